@@ -1,0 +1,1 @@
+//! Loads models and generates text for Pewter.

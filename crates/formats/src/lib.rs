@@ -1,0 +1,1 @@
+//! Pewter's readers of GGUF, safetensors and model configs.

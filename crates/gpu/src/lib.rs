@@ -1,0 +1,1 @@
+//! Pewter's Metal and Vulkan back end.

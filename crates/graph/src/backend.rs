@@ -1,0 +1,62 @@
+use std::time::Duration;
+
+use crate::{Capacity, Graph, Result, Step, Tensor};
+
+/// An open device.
+pub trait Backend: Send + Sync {
+    /// Tells this device from the others, for people and for JSON output.
+    fn name(&self) -> &str;
+
+    /// Makes the graph's weights resident and turns its nodes into a list that each step replays.
+    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>>;
+}
+
+/// A compiled graph with its buffers and the state of its layers.
+pub trait Program: Send {
+    /// Grows buffers and page pools to at least `capacity`; they never shrink. State and sampled
+    /// tokens are kept, even with steps in flight, while inputs must be written again. It costs
+    /// nothing when there is room already.
+    fn reserve(&mut self, capacity: Capacity) -> Result<()>;
+
+    /// Sets the leading rows of one of [`Graph::inputs`] for the steps submitted from now on.
+    fn write(&mut self, input: Tensor, bytes: &[u8]) -> Result<()>;
+
+    /// Starts a step and may return before it has run. Steps run in order. `reads` are among
+    /// [`Graph::outputs`].
+    fn submit(&mut self, step: &Step, reads: &[Tensor]) -> Result<()>;
+
+    /// Finishes the oldest submitted step and returns the bytes of its `reads`, with that step's rows.
+    fn wait(&mut self) -> Result<Vec<Vec<u8>>>;
+
+    /// Whether steps run while the host goes on, so that submitting one ahead saves time.
+    fn is_asynchronous(&self) -> bool;
+
+    /// Runs a step, with none in flight, and returns the time that each kind of kernel took.
+    fn profile(&mut self, step: &Step) -> Result<Vec<KernelTime>>;
+
+    /// Fills inputs, activations and pages with NaN, so that a test sees what was never written or
+    /// should not have been read.
+    fn poison(&mut self) -> Result<()>;
+}
+
+#[derive(Debug, Clone)]
+pub struct KernelTime {
+    pub name: String,
+    pub calls: usize,
+    pub total: Duration,
+}
+
+impl KernelTime {
+    /// Adds up single calls by name, slowest first.
+    pub fn summarize(calls: impl IntoIterator<Item = (String, Duration)>) -> Vec<Self> {
+        let mut kernels: Vec<Self> = Vec::new();
+        for (name, time) in calls {
+            match kernels.iter_mut().find(|kernel| kernel.name == name) {
+                Some(kernel) => (kernel.calls, kernel.total) = (kernel.calls + 1, kernel.total + time),
+                None => kernels.push(Self { name, calls: 1, total: time }),
+            }
+        }
+        kernels.sort_by_key(|kernel| std::cmp::Reverse(kernel.total));
+        kernels
+    }
+}

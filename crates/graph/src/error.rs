@@ -1,0 +1,33 @@
+/// Why a graph could not be built or run.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Shapes, types or a step that do not fit together.
+    #[error("{0}")]
+    Invalid(String),
+    /// Valid work that this device cannot do.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The device has too little memory.
+    #[error("{0}")]
+    OutOfMemory(String),
+    /// The device or its driver failed, or lost submitted work.
+    #[error("{0}")]
+    Device(String),
+    /// A weight could not be read from its file.
+    #[error("{0}")]
+    Io(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Returns [`Error::Invalid`] with a formatted message unless the condition holds.
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::Invalid(format!($($message)+)).into());
+        }
+    };
+}

@@ -1,0 +1,27 @@
+//! What models and back ends agree on: element types, the recorded graph, its memory plan, and the
+//! description of one step.
+
+mod backend;
+pub mod blocks;
+mod builder;
+mod dtype;
+mod error;
+mod graph;
+mod op;
+mod plan;
+mod shape;
+mod stage;
+mod step;
+mod weight;
+
+pub use backend::{Backend, KernelTime, Program};
+pub use builder::Builder;
+pub use dtype::DType;
+pub use error::{Error, Result};
+pub use graph::{Graph, Node, Origin, State, StateId, Tensor, TensorInfo};
+pub use op::{Activation, BinaryOp, Op, Rope, RopePairs};
+pub use plan::{Lifetime, MemoryPlan};
+pub use shape::{Rows, Shape};
+pub use stage::Stage;
+pub use step::{Capacity, PAGE_TOKENS, Sampled, Sampling, Segment, Step, Token};
+pub use weight::{Storage, Weight};

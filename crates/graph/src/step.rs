@@ -1,0 +1,207 @@
+use std::sync::Arc;
+
+use crate::{Result, Rows, ensure};
+
+/// Tokens in a page of keys and values. It is a multiple of every attention tile.
+pub const PAGE_TOKENS: usize = 64;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Token {
+    Id(u32),
+    /// What this output row drew in the program's latest step with sampling. It lets a step be
+    /// submitted before the host has seen the one before it.
+    Sampled(u32),
+}
+
+/// Consecutive tokens of one sequence. A step's segments lie back to back in its rows.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Segment {
+    pub len: usize,
+    /// Position of the first token in its sequence.
+    pub position: usize,
+    /// The sequence's pages: position `p` lives in `pages[p / PAGE_TOKENS]`. A page's number is the
+    /// same in every layer.
+    pub pages: Vec<u32>,
+}
+
+/// How to draw one token. Back ends apply the fields in their order here.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Sampling {
+    /// The tokens that penalties apply to. A token may occur several times.
+    pub recent: Vec<Token>,
+    /// Divides a recent token's positive logit and multiplies a negative one, once.
+    pub repeat_penalty: f32,
+    /// Subtracted once from a recent token.
+    pub presence_penalty: f32,
+    /// Subtracted for each time that a token is recent.
+    pub frequency_penalty: f32,
+    /// Added to logits. A token occurs at most once.
+    pub bias: Vec<(u32, f32)>,
+    /// If present, token `t` can be drawn only if bit `t % 32` of word `t / 32` is set.
+    pub mask: Option<Arc<[u32]>>,
+    /// 0 takes the largest logit, the lowest id among equals, and ignores the fields below.
+    pub temperature: f32,
+    /// Keeps the tokens whose logit is at least the k-th largest. 0 keeps all.
+    pub top_k: u32,
+    /// Of those, keeps each token for which the strictly likelier ones hold less than this share.
+    pub top_p: f32,
+    /// Keeps the tokens at least this likely relative to the likeliest.
+    pub min_p: f32,
+    /// The kept token with the largest `logit / temperature + Sampling::noise(seed, token)` is drawn,
+    /// so a seed means the same on every device. Give each draw a fresh one.
+    pub seed: u64,
+}
+
+impl Sampling {
+    pub fn greedy() -> Self {
+        Self {
+            recent: Vec::new(),
+            repeat_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            bias: Vec::new(),
+            mask: None,
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            seed: 0,
+        }
+    }
+
+    /// Gumbel noise: adding it and taking the largest is a draw from the softmax.
+    pub fn noise(seed: u64, token: u32) -> f32 {
+        // MurmurHash3's finaliser.
+        fn mix(x: u32) -> u32 {
+            let x = (x ^ (x >> 16)).wrapping_mul(0x85eb_ca6b);
+            let x = (x ^ (x >> 13)).wrapping_mul(0xc2b2_ae35);
+            x ^ (x >> 16)
+        }
+        let bits = mix(mix(token ^ mix(seed as u32)).wrapping_add((seed >> 32) as u32));
+        let uniform = ((bits >> 9) as f32 + 0.5) / (1 << 23) as f32;
+        -(-uniform.ln()).ln()
+    }
+}
+
+/// One row of the result of [`crate::Op::Sample`].
+#[derive(Debug, Clone, Copy, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Sampled {
+    /// The drawn id, or [`Sampled::NOT_FINITE`]. As a [`Token::Sampled`] the latter reads as id 0.
+    pub token: u32,
+    /// Its log-probability after penalties, bias and mask, at temperature 1.
+    pub logprob: f32,
+}
+
+impl Sampled {
+    /// The row held a NaN or an infinity, or the mask allowed nothing.
+    pub const NOT_FINITE: u32 = u32::MAX;
+}
+
+/// Everything that changes from one run of a graph to the next.
+#[derive(Debug, Clone, Default)]
+pub struct Step {
+    pub tokens: Vec<Token>,
+    pub segments: Vec<Segment>,
+    /// The rows of `tokens` whose results are wanted. With none, ops on outputs do not run.
+    pub outputs: Vec<u32>,
+    /// One for each output, or none at all.
+    pub sampling: Vec<Sampling>,
+}
+
+/// The largest step that a program has memory for.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Capacity {
+    pub tokens: usize,
+    pub outputs: usize,
+    /// Pages are numbered from 0 up to this.
+    pub pages: usize,
+}
+
+impl Capacity {
+    pub fn rows(self, rows: Rows) -> usize {
+        match rows {
+            Rows::Fixed(count) => count,
+            Rows::Tokens => self.tokens,
+            Rows::Outputs => self.outputs,
+        }
+    }
+
+    pub fn union(self, other: Self) -> Self {
+        Self {
+            tokens: self.tokens.max(other.tokens),
+            outputs: self.outputs.max(other.outputs),
+            pages: self.pages.max(other.pages),
+        }
+    }
+}
+
+impl Step {
+    pub fn rows(&self, rows: Rows) -> usize {
+        Capacity { tokens: self.tokens.len(), outputs: self.outputs.len(), pages: 0 }.rows(rows)
+    }
+
+    /// The least capacity that runs this step.
+    pub fn needs(&self) -> Capacity {
+        let last_page = self.segments.iter().flat_map(|segment| &segment.pages).max();
+        Capacity {
+            tokens: self.tokens.len(),
+            outputs: self.outputs.len(),
+            pages: last_page.map_or(0, |&page| page as usize + 1),
+        }
+    }
+
+    /// The segment and position of each token.
+    pub fn positions(&self) -> impl Iterator<Item = (&Segment, usize)> {
+        self.segments
+            .iter()
+            .flat_map(|segment| (0..segment.len).map(move |at| (segment, segment.position + at)))
+    }
+
+    /// Checks every index that kernels follow without a bounds check. `sampled_rows` is the number of
+    /// outputs in the program's latest step with sampling.
+    pub fn validate(&self, capacity: Capacity, vocabulary: Option<usize>, sampled_rows: usize) -> Result<()> {
+        let needs = self.needs();
+        ensure!(
+            capacity.union(needs) == capacity,
+            "a step needs {needs:?}, but only {capacity:?} is reserved"
+        );
+        let packed: usize = self.segments.iter().map(|segment| segment.len).sum();
+        ensure!(
+            packed == needs.tokens,
+            "the segments hold {packed} tokens, but the step has {}",
+            needs.tokens
+        );
+        for Segment { len, position, pages } in &self.segments {
+            ensure!(
+                *len > 0 && position + len <= pages.len() * PAGE_TOKENS,
+                "a segment of {len} tokens at position {position} does not fit its {} pages",
+                pages.len()
+            );
+        }
+        for &row in &self.outputs {
+            ensure!((row as usize) < packed, "output row {row} is not among the step's {packed} tokens");
+        }
+        ensure!(
+            self.sampling.is_empty() || self.sampling.len() == needs.outputs,
+            "a step has {} outputs but {} sampling settings",
+            needs.outputs,
+            self.sampling.len()
+        );
+        let vocabulary = vocabulary.unwrap_or(i32::MAX as usize);
+        for token in self.tokens.iter().chain(self.sampling.iter().flat_map(|sampling| &sampling.recent)) {
+            match *token {
+                Token::Id(id) => {
+                    ensure!(
+                        (id as usize) < vocabulary,
+                        "token id {id} is outside the model's vocabulary of {vocabulary}; use the model's own tokenizer"
+                    );
+                }
+                Token::Sampled(row) => {
+                    ensure!((row as usize) < sampled_rows, "no earlier step sampled an output row {row}");
+                }
+            }
+        }
+        Ok(())
+    }
+}

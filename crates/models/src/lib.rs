@@ -1,0 +1,1 @@
+//! Pewter's model architectures.

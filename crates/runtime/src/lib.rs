@@ -1,0 +1,1 @@
+//! Opens Pewter's devices and splits a graph over them.

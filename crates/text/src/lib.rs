@@ -1,0 +1,1 @@
+//! Pewter's tokenizers and chat templates.
