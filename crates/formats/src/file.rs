@@ -1,0 +1,135 @@
+//! Opening files, and telling what a failed download left in their place.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+use pewter_graph::Storage;
+
+use crate::{Error, Result};
+
+const BOM: &[u8] = b"\xef\xbb\xbf";
+/// Enough for a whole Git LFS pointer.
+const HEAD_BYTES: u64 = 1024;
+
+/// A UTF-8 file without its byte-order mark and with `\n` for every line ending, as Python reads it.
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    open(path)?.read_to_end(&mut bytes).map_err(Error::io(path))?;
+    let name = path.display().to_string();
+    refuse_lfs_pointer(&name, &bytes, bytes.len() as u64)?;
+    if bytes.starts_with(BOM) {
+        bytes.drain(..BOM.len());
+    }
+    let text = String::from_utf8(bytes).map_err(|error| {
+        let at = error.utf8_error().valid_up_to();
+        Error::Invalid(format!("{name} is not UTF-8 text (see byte {at}); save it as UTF-8"))
+    })?;
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
+}
+
+/// Refuses an empty file, a Git LFS pointer and an HTML page, from the first bytes of `len`.
+pub(crate) fn refuse_stand_in(name: &str, head: &[u8], len: u64) -> Result<()> {
+    if len == 0 {
+        return Err(Error::Invalid(format!("{name} is empty (0 bytes); download it again")));
+    }
+    refuse_lfs_pointer(name, head, len)?;
+    let start = head.strip_prefix(BOM).unwrap_or(head).trim_ascii_start();
+    let opens_with =
+        |tag: &str| start.get(..tag.len()).is_some_and(|s| s.eq_ignore_ascii_case(tag.as_bytes()));
+    if ["<!doctype", "<html", "<head", "<body", "<?xml", "<!--"].into_iter().any(opens_with) {
+        return Err(Error::Invalid(format!(
+            "{name} is an HTML page of {len} bytes, not a model's file; download it again from its direct link, \
+             signed in if the model is gated"
+        )));
+    }
+    Ok(())
+}
+
+fn refuse_lfs_pointer(name: &str, head: &[u8], len: u64) -> Result<()> {
+    if len > HEAD_BYTES || !head.starts_with(b"version https://git-lfs") {
+        return Ok(());
+    }
+    let text = String::from_utf8_lossy(head);
+    let size = text.lines().find_map(|line| line.strip_prefix("size ")?.trim().parse::<u64>().ok());
+    let expected = size.map_or("the file itself".to_owned(), |size| format!("the file of {size} bytes"));
+    Err(Error::Invalid(format!(
+        "{name} is a Git LFS pointer of {len} bytes, not {expected}; run `git lfs pull` in its folder"
+    )))
+}
+
+fn open(path: &Path) -> Result<File> {
+    if path.is_dir() {
+        return Err(Error::Invalid(format!("{} is a folder; name a file", path.display())));
+    }
+    File::open(path).map_err(Error::io(path))
+}
+
+/// Opens a file that can be mapped, and returns it with its first bytes.
+pub(crate) fn open_with_head(path: &Path) -> Result<(File, Vec<u8>)> {
+    // Checked before opening, which would wait for ever on a pipe.
+    if !path.metadata().map_err(Error::io(path))?.is_file() {
+        return Err(Error::Invalid(format!("{} is not a regular file; name a model's file", path.display())));
+    }
+    let file = open(path)?;
+    let mut head = Vec::new();
+    (&file).take(HEAD_BYTES).read_to_end(&mut head).map_err(Error::io(path))?;
+    Ok((file, head))
+}
+
+/// A file of weights, mapped read-only.
+#[derive(Debug)]
+pub(crate) struct MappedFile {
+    path: PathBuf,
+    file: File,
+    map: Mmap,
+}
+
+impl MappedFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let (file, head) = open_with_head(path)?;
+        let len = file.metadata().map_err(Error::io(path))?.len();
+        refuse_stand_in(&path.display().to_string(), &head, len)?;
+        // SAFETY: the mapping is read-only and every access is checked against its length. As in any
+        // program that maps its input, the file must not be rewritten in place while it is in use.
+        let map = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
+        Ok(Self { path: path.to_owned(), file, map })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn name(&self) -> String {
+        self.path.display().to_string()
+    }
+
+    pub fn size(&self) -> u64 {
+        self.map.len() as u64
+    }
+}
+
+impl Storage for MappedFile {
+    fn bytes(&self) -> &[u8] {
+        &self.map
+    }
+
+    #[cfg(unix)]
+    fn read_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
+        std::os::unix::fs::FileExt::read_exact_at(&self.file, out, offset as u64)
+    }
+
+    #[cfg(windows)]
+    fn read_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
+        use std::os::windows::fs::FileExt;
+        let mut done = 0;
+        while done < out.len() {
+            match self.file.seek_read(&mut out[done..], (offset + done) as u64)? {
+                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                read => done += read,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,265 @@
+//! The parser of a GGUF's header. Memory is taken only for bytes that are there.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use super::types::element_type;
+use super::{MAGIC, Metadata, Strings, Value};
+use crate::file::refuse_stand_in;
+use crate::tensors::element_count;
+use crate::{Error, Result, TensorEntry};
+
+const DEFAULT_ALIGNMENT: u64 = 32;
+const MAX_DIMS: u32 = 8;
+const MAX_NESTING: usize = 8;
+
+/// The metadata and tensor table of one GGUF file.
+#[derive(Debug, Clone)]
+pub struct Header {
+    pub metadata: Metadata,
+    pub tensors: Vec<TensorEntry>,
+}
+
+/// What the first bytes of a file amount to.
+#[derive(Debug, Clone)]
+pub enum Prefix {
+    Complete(Header),
+    /// The header goes on. It may be far longer than `at_least`, so fetch at least twice as much.
+    NeedMore {
+        at_least: u64,
+    },
+}
+
+impl Header {
+    /// Parses the first bytes of a file of `file_len` bytes (`u64::MAX` if that is unknown), and checks
+    /// that its tensors fit in it. `name` is for errors.
+    pub fn parse_prefix(name: &str, prefix: &[u8], file_len: u64) -> Result<Prefix> {
+        refuse_stand_in(name, prefix, file_len)?;
+        match (Reader { name, bytes: prefix, at: 0 }).header(file_len) {
+            Ok(header) => Ok(Prefix::Complete(header)),
+            Err(Stop::Short { needs }) if needs <= file_len => Ok(Prefix::NeedMore { at_least: needs }),
+            Err(Stop::Short { needs }) => Err(Error::truncated(name, format!("at least {needs}"), file_len)),
+            Err(Stop::Failed(error)) => Err(error),
+        }
+    }
+}
+
+enum Stop {
+    Short { needs: u64 },
+    Failed(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+type Parsed<T> = std::result::Result<T, Stop>;
+
+/// The numbers of GGUF's value types.
+mod kind {
+    pub const U8: u32 = 0;
+    pub const I8: u32 = 1;
+    pub const U16: u32 = 2;
+    pub const I16: u32 = 3;
+    pub const U32: u32 = 4;
+    pub const I32: u32 = 5;
+    pub const F32: u32 = 6;
+    pub const BOOL: u32 = 7;
+    pub const STRING: u32 = 8;
+    pub const ARRAY: u32 = 9;
+    pub const U64: u32 = 10;
+    pub const I64: u32 = 11;
+    pub const F64: u32 = 12;
+}
+
+struct Reader<'a> {
+    name: &'a str,
+    bytes: &'a [u8],
+    at: usize,
+}
+
+impl<'a> Reader<'a> {
+    fn header(&mut self, file_len: u64) -> Parsed<Header> {
+        self.magic_and_version()?;
+        let tensor_count = self.u64()?;
+        let value_count = self.u64()?;
+        let mut values = BTreeMap::new();
+        for _ in 0..value_count {
+            let key = self.string()?;
+            let kind = self.u32()?;
+            if values.insert(key.to_string(), self.value(&key, kind)?).is_some() {
+                return Err(self.damaged(format!("the key {key} occurs twice")));
+            }
+        }
+        let metadata = Metadata::new(self.name, values);
+        let alignment = metadata.get::<u32>("general.alignment")?.map_or(DEFAULT_ALIGNMENT, u64::from);
+        if !alignment.is_power_of_two() {
+            return Err(self.damaged(format!("general.alignment is {alignment}, not a power of two")));
+        }
+        let mut tensors = self.list(tensor_count, Self::tensor)?;
+        self.place(&mut tensors, alignment, file_len)?;
+        Ok(Header { metadata, tensors })
+    }
+
+    fn magic_and_version(&mut self) -> Parsed<()> {
+        let name = self.name;
+        let magic = self.array()?;
+        if matches!(&magic, b"lmgg" | b"fmgg" | b"tjgg") {
+            let message = format!("{name} is in the old GGML format; use a GGUF file of the model");
+            return Err(Error::Unsupported(message).into());
+        }
+        if magic != MAGIC {
+            let message = format!("{name} is not a GGUF file; name a GGUF file or a model's folder");
+            return Err(Error::Invalid(message).into());
+        }
+        let message = match self.u32()? {
+            2 | 3 => return Ok(()),
+            version if (1..=3).contains(&version.swap_bytes()) => {
+                format!("{name} is a big-endian GGUF file, which is not supported; use a little-endian one")
+            }
+            version => format!("{name} has GGUF version {version}; use a file of version 2 or 3"),
+        };
+        Err(Error::Unsupported(message).into())
+    }
+
+    fn value(&mut self, key: &str, kind: u32) -> Parsed<Value> {
+        Ok(match kind {
+            kind::F32 | kind::F64 => Value::Float(self.float(kind)?),
+            kind::BOOL => Value::Bool(self.bool()?),
+            kind::STRING => Value::String(self.string()?.into_owned()),
+            kind::ARRAY => self.values(key, 1)?,
+            _ => Value::Integer(self.integer(key, kind)?),
+        })
+    }
+
+    fn values(&mut self, key: &str, depth: usize) -> Parsed<Value> {
+        let kind = self.u32()?;
+        let count = self.u64()?;
+        Ok(match kind {
+            kind::F32 | kind::F64 => Value::Floats(self.list(count, |r| Ok(r.float(kind)? as f32))?),
+            kind::BOOL => Value::Bools(self.list(count, Self::bool)?),
+            kind::STRING => {
+                let mut strings = Strings::default();
+                self.expect(count.saturating_mul(8))?;
+                for _ in 0..count {
+                    strings.push(&self.string()?);
+                }
+                Value::Strings(strings)
+            }
+            kind::ARRAY if depth == MAX_NESTING => {
+                return Err(self.damaged(format!("{key} nests lists more than {MAX_NESTING} deep")));
+            }
+            kind::ARRAY => Value::Arrays(self.list(count, |r| r.values(key, depth + 1))?),
+            _ => Value::Integers(self.list(count, |r| Ok(r.integer(key, kind)? as i64))?),
+        })
+    }
+
+    /// An entry whose offset still counts from the start of the data.
+    fn tensor(&mut self) -> Parsed<TensorEntry> {
+        let name = self.string()?.into_owned();
+        let rank = self.u32()?;
+        if rank > MAX_DIMS {
+            return Err(self.damaged(format!("tensor {name} has {rank} dimensions")));
+        }
+        let mut dims = self.list(rank.into(), |r| Ok(usize::try_from(r.u64()?).unwrap_or(usize::MAX)))?;
+        dims.reverse();
+        let (element, block) = element_type(self.u32()?);
+        let offset = self.u64()?;
+        let (block_len, block_bytes) = block.unwrap_or((1, 0));
+        let whole_blocks = dims.last().unwrap_or(&1).is_multiple_of(block_len);
+        match element_count(&dims).and_then(|count| (count / block_len).checked_mul(block_bytes)) {
+            Some(bytes) if whole_blocks => {
+                Ok(TensorEntry { name, element, dims, offset, bytes: bytes as u64 })
+            }
+            _ => Err(self.damaged(format!("tensor {name} of {element} cannot have the shape {dims:?}"))),
+        }
+    }
+
+    /// Makes offsets absolute, and checks that the tensors lie apart and within the file.
+    fn place(&self, tensors: &mut [TensorEntry], alignment: u64, file_len: u64) -> Parsed<()> {
+        let data_start = (self.at as u64).next_multiple_of(alignment);
+        tensors.sort_by_key(|tensor| (tensor.offset, tensor.bytes));
+        let mut end = 0;
+        for tensor in tensors {
+            let start = tensor.offset.saturating_add(data_start);
+            if !tensor.offset.is_multiple_of(alignment) || start < end {
+                let name = &tensor.name;
+                return Err(self.damaged(format!("tensor {name} is misaligned or overlaps another")));
+            }
+            tensor.offset = start;
+            end = start.saturating_add(tensor.bytes);
+        }
+        if end > file_len {
+            return Err(Error::truncated(self.name, end, file_len).into());
+        }
+        Ok(())
+    }
+
+    /// The list grows as items are read, and each takes at least a byte, so `count` is never trusted.
+    fn list<T>(&mut self, count: u64, mut item: impl FnMut(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
+        self.expect(count)?;
+        (0..count).map(|_| item(self)).collect()
+    }
+
+    fn integer(&mut self, key: &str, kind: u32) -> Parsed<i128> {
+        Ok(match kind {
+            kind::U8 => u8::from_le_bytes(self.array()?).into(),
+            kind::I8 => i8::from_le_bytes(self.array()?).into(),
+            kind::U16 => u16::from_le_bytes(self.array()?).into(),
+            kind::I16 => i16::from_le_bytes(self.array()?).into(),
+            kind::U32 => self.u32()?.into(),
+            kind::I32 => i32::from_le_bytes(self.array()?).into(),
+            kind::U64 => self.u64()?.into(),
+            kind::I64 => i64::from_le_bytes(self.array()?).into(),
+            _ => return Err(self.damaged(format!("{key} has the unknown value type {kind}"))),
+        })
+    }
+
+    fn float(&mut self, kind: u32) -> Parsed<f64> {
+        Ok(match kind {
+            kind::F32 => f32::from_le_bytes(self.array()?).into(),
+            _ => f64::from_le_bytes(self.array()?),
+        })
+    }
+
+    fn bool(&mut self) -> Parsed<bool> {
+        Ok(self.array()? != [0])
+    }
+
+    fn string(&mut self) -> Parsed<Cow<'a, str>> {
+        let len = self.u64()?;
+        Ok(String::from_utf8_lossy(self.take(len)?))
+    }
+
+    fn u32(&mut self) -> Parsed<u32> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    fn u64(&mut self) -> Parsed<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    fn array<const N: usize>(&mut self) -> Parsed<[u8; N]> {
+        let mut array = [0; N];
+        array.copy_from_slice(self.take(N as u64)?);
+        Ok(array)
+    }
+
+    fn take(&mut self, len: u64) -> Parsed<&'a [u8]> {
+        self.expect(len)?;
+        let start = self.at;
+        self.at += len as usize;
+        Ok(&self.bytes[start..self.at])
+    }
+
+    fn expect(&self, len: u64) -> Parsed<()> {
+        let needs = len.saturating_add(self.at as u64);
+        if needs > self.bytes.len() as u64 { Err(Stop::Short { needs }) } else { Ok(()) }
+    }
+
+    fn damaged(&self, cause: String) -> Stop {
+        Stop::Failed(Error::damaged(self.name, cause))
+    }
+}

@@ -1,0 +1,109 @@
+//! GGUF files, versions 2 and 3.
+
+mod header;
+mod metadata;
+mod split;
+mod types;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub use header::{Header, Prefix};
+pub use metadata::{FromValue, Metadata, Strings, Value};
+use pewter_graph::{Storage, Weight};
+pub use split::SplitName;
+
+use crate::file::{MappedFile, open_with_head};
+use crate::tensors::Tensors;
+use crate::{Error, Result, Summary, TensorEntry};
+
+const MAGIC: [u8; 4] = *b"GGUF";
+
+/// Whether `path` is a readable file that starts as a GGUF does, whatever its name.
+pub fn is_gguf(path: &Path) -> bool {
+    open_with_head(path).is_ok_and(|(_, head)| head.starts_with(&MAGIC))
+}
+
+/// A mapped GGUF file, with its siblings if it is split. It need not hold a model that can run.
+#[derive(Debug)]
+pub struct Gguf {
+    metadata: Metadata,
+    pub(crate) tensors: Arc<Tensors>,
+}
+
+impl Gguf {
+    /// Opens a file, or the whole of a split model from any of its files.
+    pub fn open(path: &Path) -> Result<Self> {
+        let (file, header) = open_one(path)?;
+        let count = header.metadata.get::<usize>("split.count")?.unwrap_or(1);
+        if count > 1 {
+            return Self::open_split(path, count);
+        }
+        let mut tensors = Tensors::default();
+        tensors.add_file(file, header.tensors)?;
+        Ok(Self { metadata: header.metadata, tensors: Arc::new(tensors) })
+    }
+
+    /// The metadata of the first file, which is the one that describes the model.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    /// The tensors of all the files, in the order of their names.
+    pub fn tensors(&self) -> impl Iterator<Item = &TensorEntry> {
+        self.tensors.entries()
+    }
+
+    /// A tensor by its name in the file. A type that no back end reads is an error.
+    pub fn weight(&self, name: &str) -> Result<Option<Weight>> {
+        self.tensors.weight(name)
+    }
+
+    pub fn summary(&self) -> Summary {
+        self.tensors.summary()
+    }
+
+    fn open_split(path: &Path, count: usize) -> Result<Self> {
+        let name = path.file_name().and_then(|name| name.to_str()).and_then(SplitName::parse);
+        let Some(name) = name.filter(|name| name.count == count) else {
+            return Err(Error::Invalid(format!(
+                "{} is one of {count} files of a split model, but its name does not lead to the others; \
+                 name them NAME-00001-of-{count:05}.gguf and so on",
+                path.display()
+            )));
+        };
+        let mut tensors = Tensors::default();
+        let mut add = |number: usize| {
+            let path = path.with_file_name(name.sibling(number));
+            if !path.exists() {
+                return Err(Error::Invalid(format!(
+                    "{} is missing: it is file {number} of the {count} of a split model; download it too",
+                    path.display()
+                )));
+            }
+            let (file, Header { metadata, tensors: entries }) = open_one(&path)?;
+            if metadata.get("split.no")? != Some(number - 1) || metadata.get("split.count")? != Some(count) {
+                return Err(Error::damaged(&file.name(), format!("it is not file {number} of {count}")));
+            }
+            tensors.add_file(file, entries)?;
+            Ok(metadata)
+        };
+        let metadata = add(1)?;
+        (2..=count).try_for_each(|number| add(number).map(drop))?;
+        let found = tensors.entries().count();
+        match metadata.get::<usize>("split.tensors.count")? {
+            Some(expected) if expected != found => {
+                Err(Error::damaged(metadata.file(), format!("its files hold {found} tensors of {expected}")))
+            }
+            _ => Ok(Self { metadata, tensors: Arc::new(tensors) }),
+        }
+    }
+}
+
+fn open_one(path: &Path) -> Result<(MappedFile, Header)> {
+    let file = MappedFile::open(path)?;
+    match Header::parse_prefix(&file.name(), file.bytes(), file.size())? {
+        Prefix::Complete(header) => Ok((file, header)),
+        Prefix::NeedMore { at_least } => Err(Error::truncated(&file.name(), at_least, file.size())),
+    }
+}

@@ -1,0 +1,74 @@
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::file::refuse_stand_in;
+use crate::{Error, Result, read_text};
+
+/// A JSON file, read as [`read_text`] does.
+pub fn read_json(path: &Path) -> Result<Value> {
+    parse_json(&path.display().to_string(), &read_text(path)?)
+}
+
+/// Parses the text of the file `name`, which may start with a byte-order mark.
+pub fn parse_json(name: &str, text: &str) -> Result<Value> {
+    refuse_stand_in(name, text.as_bytes(), text.len() as u64)?;
+    serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text)).map_err(|error| {
+        let fault = if error.is_eof() { "truncated" } else { "not valid JSON" };
+        Error::Invalid(format!("{name} is {fault}: {error}; correct it or download it again"))
+    })
+}
+
+/// A JSON object whose getters take `null` for absent and whose errors name the key and the file.
+#[derive(Debug, Clone, Copy)]
+pub struct Fields<'a> {
+    file: &'a str,
+    map: &'a Map<String, Value>,
+}
+
+impl<'a> Fields<'a> {
+    pub fn new(file: &'a str, value: &'a Value) -> Result<Self> {
+        let map = value.as_object().ok_or_else(|| Error::damaged(file, "it is not a JSON object"))?;
+        Ok(Self { file, map })
+    }
+
+    pub fn file(&self) -> &'a str {
+        self.file
+    }
+
+    pub fn value(&self, key: &str) -> Option<&'a Value> {
+        self.map.get(key).filter(|value| !value.is_null())
+    }
+
+    /// Whether the key is there and `null`, for the few keys where that differs from leaving it out.
+    pub fn is_null(&self, key: &str) -> bool {
+        self.map.get(key).is_some_and(Value::is_null)
+    }
+
+    pub fn get<T: Deserialize<'a>>(&self, key: &str) -> Result<Option<T>> {
+        self.value(key).map(T::deserialize).transpose().map_err(|error| self.wrong(key, error))
+    }
+
+    pub fn require<T: Deserialize<'a>>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| {
+            Error::Invalid(format!("{} lacks \"{key}\"; add it or download the file again", self.file))
+        })
+    }
+
+    pub fn object(&self, key: &str) -> Result<Option<Self>> {
+        match self.value(key) {
+            None => Ok(None),
+            Some(Value::Object(map)) => Ok(Some(Self { file: self.file, map })),
+            Some(_) => Err(self.wrong(key, "expected an object")),
+        }
+    }
+
+    /// An error about the value of `key`.
+    pub fn wrong(&self, key: &str, cause: impl std::fmt::Display) -> Error {
+        Error::Invalid(format!(
+            "{} has a wrong \"{key}\": {cause}; correct it or download it again",
+            self.file
+        ))
+    }
+}

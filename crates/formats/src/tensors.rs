@@ -1,0 +1,121 @@
+//! The table of tensors that every format comes down to.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pewter_graph::{DType, Weight};
+
+use crate::file::MappedFile;
+use crate::{Error, Result};
+
+/// How a file stores a tensor's elements.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum ElementType {
+    Supported(DType),
+    /// A type that no back end reads, by name.
+    Other(String),
+}
+
+impl fmt::Display for ElementType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Supported(dtype) => dtype.fmt(f),
+            Self::Other(name) => f.write_str(name),
+        }
+    }
+}
+
+/// A tensor as its file's header describes it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct TensorEntry {
+    pub name: String,
+    pub element: ElementType,
+    /// Outermost first. Their product fits a `usize`.
+    pub dims: Vec<usize>,
+    /// From the start of the file.
+    pub offset: u64,
+    /// 0 for a type whose size is unknown.
+    pub bytes: u64,
+}
+
+impl TensorEntry {
+    pub fn elements(&self) -> u64 {
+        self.dims.iter().product::<usize>() as u64
+    }
+
+    /// The type, or an error that names it and the supported ones.
+    pub(crate) fn dtype(&self, file: &str) -> Result<DType> {
+        match &self.element {
+            ElementType::Supported(dtype) => Ok(*dtype),
+            ElementType::Other(other) => Err(Error::Unsupported(format!(
+                "{file} stores {} as {other}, which is not supported; use a version of the model in one of {}",
+                self.name,
+                DType::WEIGHTS.map(|dtype| dtype.to_string()).join(", ")
+            ))),
+        }
+    }
+}
+
+/// The number of elements, unless it or a partial product overflows.
+pub(crate) fn element_count(dims: &[usize]) -> Option<usize> {
+    dims.iter().try_fold(1usize, |count, &dim| count.checked_mul(dim))
+}
+
+/// What a model's weight files hold.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Summary {
+    pub parameters: u64,
+    pub tensors: usize,
+    /// By the type's name, most bytes first.
+    pub bytes_by_type: Vec<(String, u64)>,
+    /// Each file of weights with its size.
+    pub files: Vec<(PathBuf, u64)>,
+}
+
+/// The tensors of a model's files, by the names that they have there.
+#[derive(Debug, Default)]
+pub(crate) struct Tensors {
+    files: Vec<Arc<MappedFile>>,
+    entries: BTreeMap<String, (TensorEntry, usize)>,
+}
+
+impl Tensors {
+    pub fn add_file(&mut self, file: MappedFile, entries: Vec<TensorEntry>) -> Result<()> {
+        for entry in entries {
+            if let Some((twin, _)) = self.entries.insert(entry.name.clone(), (entry, self.files.len())) {
+                return Err(Error::damaged(&file.name(), format!("tensor {} occurs twice", twin.name)));
+            }
+        }
+        self.files.push(Arc::new(file));
+        Ok(())
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = &TensorEntry> {
+        self.entries.values().map(|(entry, _)| entry)
+    }
+
+    pub fn weight(&self, name: &str) -> Result<Option<Weight>> {
+        let Some((entry, file)) = self.entries.get(name) else { return Ok(None) };
+        let file = &self.files[*file];
+        let dtype = entry.dtype(&file.name())?;
+        let weight = Weight::new(name, dtype, &entry.dims, file.clone(), entry.offset as usize);
+        weight.map(Some).map_err(|error| Error::damaged(&file.name(), error))
+    }
+
+    pub fn summary(&self) -> Summary {
+        let mut by_type = BTreeMap::<String, u64>::new();
+        for entry in self.entries() {
+            *by_type.entry(entry.element.to_string()).or_default() += entry.bytes;
+        }
+        let mut bytes_by_type = Vec::from_iter(by_type);
+        bytes_by_type.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
+        Summary {
+            parameters: self.entries().map(TensorEntry::elements).fold(0, u64::saturating_add),
+            tensors: self.entries.len(),
+            bytes_by_type,
+            files: self.files.iter().map(|file| (file.path().to_owned(), file.size())).collect(),
+        }
+    }
+}
