@@ -1,14 +1,21 @@
 //! Plain conversions between f32 and every weight type.
 
-use crate::{DType, Result, Weight};
+mod decode;
+mod quantize;
 
-/// Decodes whole blocks. `bytes` may have any alignment and must hold exactly `out.len()` elements.
-pub fn decode(dtype: DType, bytes: &[u8], out: &mut [f32]) {
-    let _ = (dtype, bytes, out);
-}
+pub use decode::{IQ4_VALUES, decode, iq4_xs_scales, q3_k_scales, q4_k_scales};
+pub use quantize::quantize;
 
-/// A dense weight converted to `dtype` (Q8_0 or Q4_0).
-pub fn quantize(weight: &Weight, dtype: DType) -> Result<Weight> {
-    let _ = dtype;
-    Ok(weight.clone())
+use crate::DType;
+
+/// Byte offsets of the f16 scales in a block. Any bytes are a valid block once these are finite.
+pub fn scale_offsets(dtype: DType) -> &'static [usize] {
+    match dtype {
+        DType::U32 | DType::F32 | DType::F16 | DType::BF16 => &[],
+        DType::Q4_0 | DType::Q5_0 | DType::Q8_0 | DType::IQ4_NL | DType::IQ4_XS => &[0],
+        DType::Q4_1 | DType::Q5_1 | DType::Q4_K | DType::Q5_K => &[0, 2],
+        DType::Q2_K => &[80, 82],
+        DType::Q3_K => &[108],
+        DType::Q6_K => &[208],
+    }
 }

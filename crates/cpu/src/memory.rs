@@ -1,0 +1,96 @@
+//! Zeroed, page-aligned memory that becomes resident only where it is touched.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+use memmap2::MmapMut;
+use pewter_graph::{Error, Result};
+
+pub struct Region<T> {
+    map: Option<MmapMut>,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Region<T> {
+    pub fn new(len: usize) -> Result<Self> {
+        let bytes = len.saturating_mul(size_of::<T>());
+        let map = (bytes > 0).then(|| MmapMut::map_anon(bytes)).transpose().map_err(|error| {
+            Error::OutOfMemory(format!(
+                "cannot allocate {} MiB of memory: {error}; use a smaller model, context or batch",
+                bytes.div_ceil(1 << 20)
+            ))
+        })?;
+        Ok(Self { map, element: PhantomData })
+    }
+
+    /// Makes room for `len` elements. If it has to grow, the contents are lost.
+    pub fn ensure_len(&mut self, len: usize) -> Result<()> {
+        if len > self.len() {
+            *self = Self::new(len)?;
+        }
+        Ok(())
+    }
+}
+
+impl<T> Default for Region<T> {
+    fn default() -> Self {
+        Self { map: None, element: PhantomData }
+    }
+}
+
+impl<T: Pod> Deref for Region<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.map.as_deref().map_or(&[], bytemuck::cast_slice)
+    }
+}
+
+impl<T: Pod> DerefMut for Region<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        self.map.as_deref_mut().map_or(&mut [], bytemuck::cast_slice_mut)
+    }
+}
+
+/// One layer's pages of keys and values. It grows by adding regions, so nothing is copied.
+pub struct Pages {
+    page_len: usize,
+    /// Each with the number of its first page.
+    regions: Vec<(usize, Region<half::f16>)>,
+    count: usize,
+}
+
+impl Pages {
+    pub fn new(page_len: usize) -> Self {
+        Self { page_len, regions: Vec::new(), count: 0 }
+    }
+
+    pub fn reserve(&mut self, count: usize) -> Result<()> {
+        if count > self.count {
+            self.regions.push((self.count, Region::new((count - self.count).saturating_mul(self.page_len))?));
+            self.count = count;
+        }
+        Ok(())
+    }
+
+    fn locate(&self, page: u32) -> (usize, std::ops::Range<usize>) {
+        let region = self.regions.partition_point(|&(first, _)| first <= page as usize) - 1;
+        let start = (page as usize - self.regions[region].0) * self.page_len;
+        (region, start..start + self.page_len)
+    }
+
+    pub fn page(&self, page: u32) -> &[half::f16] {
+        let (region, range) = self.locate(page);
+        &self.regions[region].1[range]
+    }
+
+    pub fn page_mut(&mut self, page: u32) -> &mut [half::f16] {
+        let (region, range) = self.locate(page);
+        &mut self.regions[region].1[range]
+    }
+
+    pub fn poison(&mut self) {
+        self.regions.iter_mut().for_each(|(_, region)| region.fill(half::f16::NAN));
+    }
+}

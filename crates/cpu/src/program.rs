@@ -1,0 +1,217 @@
+//! What the reference and the fast path share: buffers, pages, checks and the queue of results.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use pewter_graph::{
+    Capacity, Error, Graph, KernelTime, MemoryPlan, PAGE_TOKENS, Program, Result, Sampled, Step, Tensor,
+    ensure,
+};
+
+use crate::memory::{Pages, Region};
+use crate::sample::{Sampler, token_id};
+
+/// A list of commands that computes a graph.
+pub trait Executor: Send {
+    /// Where the graph's root tensors live, by [`Tensor::index`].
+    fn plan(&self) -> MemoryPlan;
+
+    fn command_count(&self) -> usize;
+
+    /// Grows whatever it needs besides [`Memory`].
+    fn reserve(&mut self, capacity: Capacity) -> Result<()>;
+
+    /// Runs one command of a validated step. Returns its name, unless it had nothing to do.
+    fn run(&mut self, command: usize, step: &Step, memory: &mut Memory) -> Result<Option<&str>>;
+}
+
+/// Everything that commands read and write.
+pub struct Memory {
+    pub graph: Graph,
+    plan: MemoryPlan,
+    buffers: Vec<Region<f32>>,
+    /// By [`pewter_graph::StateId::index`].
+    pub pages: Vec<Pages>,
+    /// The ids of the running step's tokens.
+    pub token_ids: Vec<usize>,
+    sampler: Sampler,
+    /// What the latest finished step with sampling drew, and what the running one has.
+    drawn: Vec<Sampled>,
+    drawing: Vec<Sampled>,
+}
+
+impl Memory {
+    fn buffer_of(&self, tensor: Tensor) -> usize {
+        self.plan.buffer_of(self.graph.root(tensor).index()).expect("every value that is used has a buffer")
+    }
+
+    /// The memory from the first element of `tensor` on.
+    pub fn values(&self, tensor: Tensor) -> &[f32] {
+        &self.buffers[self.buffer_of(tensor)][self.graph.info(tensor).offset..]
+    }
+
+    /// One row of a tensor with dense rows.
+    pub fn row(&self, tensor: Tensor, row: usize) -> &[f32] {
+        let info = self.graph.info(tensor);
+        &self.values(tensor)[row * info.row_stride()..][..info.shape.row_len()]
+    }
+
+    /// Lends out the step's rows of the dense `tensor` for writing, while the rest stays readable.
+    pub fn produce<T>(
+        &mut self,
+        tensor: Tensor,
+        step: &Step,
+        fill: impl FnOnce(&mut Self, &mut [f32]) -> T,
+    ) -> T {
+        let (shape, number) = (&self.graph.info(tensor).shape, self.buffer_of(tensor));
+        let len = step.rows(shape.rows) * shape.row_len();
+        let mut buffer = std::mem::take(&mut self.buffers[number]);
+        let result = fill(self, &mut buffer[..len]);
+        self.buffers[number] = buffer;
+        result
+    }
+
+    /// Runs [`pewter_graph::Op::Sample`].
+    pub fn sample(&mut self, logits: Tensor, step: &Step, out: &mut [f32]) {
+        let mut sampler = std::mem::take(&mut self.sampler);
+        let out: &mut [Sampled] = bytemuck::cast_slice_mut(out);
+        for (row, sampling) in step.sampling.iter().enumerate() {
+            out[row] = sampler.draw(self.row(logits, row), sampling, &self.drawn);
+        }
+        self.sampler = sampler;
+        self.drawing.clear();
+        self.drawing.extend_from_slice(out);
+    }
+}
+
+pub struct CpuProgram<E> {
+    executor: E,
+    memory: Memory,
+    capacity: Capacity,
+    vocabulary: Option<usize>,
+    results: VecDeque<Vec<Vec<u8>>>,
+}
+
+impl<E: Executor> CpuProgram<E> {
+    pub fn new(graph: &Graph, executor: E) -> Result<Self> {
+        let plan = executor.plan();
+        let page_len = |state: &pewter_graph::State| 2 * PAGE_TOKENS * state.kv_heads * state.head_dim;
+        let memory = Memory {
+            graph: graph.clone(),
+            buffers: plan.buffer_bytes(Capacity::default()).map(|_| Region::default()).collect(),
+            plan,
+            pages: graph.states().iter().map(|state| Pages::new(page_len(state))).collect(),
+            token_ids: Vec::new(),
+            sampler: Sampler::default(),
+            drawn: Vec::new(),
+            drawing: Vec::new(),
+        };
+        let (capacity, vocabulary) = (Capacity::default(), graph.vocabulary());
+        let mut program = Self { executor, memory, capacity, vocabulary, results: VecDeque::new() };
+        program.grow(capacity)?;
+        Ok(program)
+    }
+
+    fn grow(&mut self, capacity: Capacity) -> Result<()> {
+        // Past this, sizes in bytes could overflow.
+        let limit = u32::MAX as usize;
+        if capacity.tokens.max(capacity.outputs).max(capacity.pages) > limit {
+            return Err(Error::OutOfMemory(format!(
+                "cannot reserve {capacity:?}; use a smaller context or batch"
+            )));
+        }
+        let Memory { graph, plan, buffers, pages, .. } = &mut self.memory;
+        for (buffer, bytes) in buffers.iter_mut().zip(plan.buffer_bytes(capacity)) {
+            buffer.ensure_len(bytes / size_of::<f32>())?;
+        }
+        for (state, _) in graph.used_states() {
+            pages[state.index()].reserve(capacity.pages)?;
+        }
+        self.executor.reserve(capacity)?;
+        self.capacity = capacity;
+        Ok(())
+    }
+
+    fn run(&mut self, step: &Step, mut times: Option<&mut Vec<(String, Duration)>>) -> Result<()> {
+        let memory = &mut self.memory;
+        step.validate(self.capacity, self.vocabulary, memory.drawn.len())?;
+        memory.token_ids.clear();
+        memory.token_ids.extend(step.tokens.iter().map(|&token| token_id(token, &memory.drawn)));
+        if let Some(vocabulary) = self.vocabulary {
+            ensure!(
+                memory.token_ids.iter().all(|&id| id < vocabulary),
+                "a sampled token is outside the embedding table of {vocabulary} rows"
+            );
+        }
+        memory.drawing.clear();
+        for command in 0..self.executor.command_count() {
+            let start = times.is_some().then(Instant::now);
+            let name = self.executor.run(command, step, memory)?;
+            if let (Some(times), Some(start), Some(name)) = (&mut times, start, name) {
+                times.push((name.into(), start.elapsed()));
+            }
+        }
+        if !memory.drawing.is_empty() {
+            std::mem::swap(&mut memory.drawn, &mut memory.drawing);
+        }
+        Ok(())
+    }
+}
+
+impl<E: Executor> Program for CpuProgram<E> {
+    fn reserve(&mut self, capacity: Capacity) -> Result<()> {
+        let capacity = self.capacity.union(capacity);
+        if capacity == self.capacity { Ok(()) } else { self.grow(capacity) }
+    }
+
+    fn write(&mut self, input: Tensor, bytes: &[u8]) -> Result<()> {
+        ensure!(self.memory.graph.inputs().contains(&input), "{input:?} is not an input of this graph");
+        let info = self.memory.graph.info(input);
+        let (rows, row_bytes) = (self.capacity.rows(info.shape.rows), info.row_bytes());
+        ensure!(
+            bytes.len().is_multiple_of(row_bytes) && bytes.len() <= rows * row_bytes,
+            "cannot write {} bytes to an input with room for {rows} rows of {row_bytes} bytes",
+            bytes.len()
+        );
+        let number = self.memory.buffer_of(input);
+        bytemuck::cast_slice_mut(&mut self.memory.buffers[number])[..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn submit(&mut self, step: &Step, reads: &[Tensor]) -> Result<()> {
+        for read in reads {
+            ensure!(self.memory.graph.outputs().contains(read), "{read:?} is not an output of this graph");
+        }
+        self.run(step, None)?;
+        let bytes = |&read: &Tensor| {
+            let shape = &self.memory.graph.info(read).shape;
+            bytemuck::cast_slice(&self.memory.values(read)[..step.rows(shape.rows) * shape.row_len()])
+                .to_vec()
+        };
+        self.results.push_back(reads.iter().map(bytes).collect());
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<Vec<Vec<u8>>> {
+        self.results
+            .pop_front()
+            .ok_or_else(|| Error::Invalid("there is no submitted step to wait for".into()))
+    }
+
+    fn is_asynchronous(&self) -> bool {
+        false
+    }
+
+    fn profile(&mut self, step: &Step) -> Result<Vec<KernelTime>> {
+        ensure!(self.results.is_empty(), "cannot profile with a step in flight; wait for it first");
+        let mut times = Vec::new();
+        self.run(step, Some(&mut times))?;
+        Ok(KernelTime::summarize(times))
+    }
+
+    fn poison(&mut self) -> Result<()> {
+        self.memory.buffers.iter_mut().for_each(|buffer| buffer.fill(f32::NAN));
+        self.memory.pages.iter_mut().for_each(Pages::poison);
+        Ok(())
+    }
+}
