@@ -1,0 +1,224 @@
+//! The Hugging Face cache layout.
+//!
+//! ```text
+//! models--org--name/blobs/CHECKSUM[.incomplete]
+//!                  /snapshots/COMMIT/FILE -> ../../blobs/CHECKSUM
+//!                  /refs/main
+//!                  /pewter/COMMIT.json       which files the commit has
+//! .locks/models--org--name/CHECKSUM.lock
+//! ```
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::error::at;
+use crate::listing::{Listing, RemoteFile, is_hex};
+use crate::{RepoId, Result};
+
+/// Deeper than any repository, and an end to links that loop.
+const MAX_DEPTH: usize = 8;
+
+/// One repository's place in the cache. It need not exist.
+pub(crate) struct CachedRepo {
+    pub folder: PathBuf,
+    pub locks: PathBuf,
+}
+
+impl CachedRepo {
+    pub fn new(cache: &Path, repo: &RepoId) -> Self {
+        let name = repo.folder_name();
+        Self { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
+    }
+
+    pub fn blob(&self, checksum: &str) -> PathBuf {
+        self.folder.join("blobs").join(checksum)
+    }
+
+    pub fn partial_blob(&self, checksum: &str) -> PathBuf {
+        self.blob(&format!("{checksum}.incomplete"))
+    }
+
+    pub fn snapshot(&self, commit: String) -> Snapshot<'_> {
+        Snapshot { repo: self, folder: self.folder.join("snapshots").join(&commit), commit }
+    }
+
+    pub fn main(&self) -> Option<String> {
+        read_ref(&self.folder.join("refs/main"))
+    }
+
+    pub fn set_main(&self, commit: &str) -> Result<()> {
+        if self.main().as_deref() == Some(commit) {
+            return Ok(());
+        }
+        self.write_atomically(&self.folder.join("refs/main"), commit.as_bytes())
+    }
+
+    /// Every snapshot: `main` first, then the others from new to old.
+    pub fn snapshots(&self) -> Vec<Snapshot<'_>> {
+        let main = self.main();
+        let commits =
+            children(&self.folder.join("snapshots")).into_iter().filter(|(name, _)| is_hex(name, 40));
+        let mut snapshots: Vec<_> = commits.map(|(commit, _)| self.snapshot(commit)).collect();
+        snapshots.sort_by_cached_key(|snapshot| {
+            let changed = fs::metadata(&snapshot.folder).and_then(|found| found.modified()).ok();
+            std::cmp::Reverse((main.as_ref() == Some(&snapshot.commit), changed))
+        });
+        snapshots
+    }
+
+    /// [`Self::snapshots`] without those that another tool fetched for another branch.
+    pub fn snapshots_of_main(&self) -> Vec<Snapshot<'_>> {
+        let main = self.main();
+        let named: Vec<_> =
+            walk(&self.folder.join("refs")).iter().filter_map(|(_, path)| read_ref(path)).collect();
+        let mut snapshots = self.snapshots();
+        snapshots
+            .retain(|snapshot| main.as_ref() == Some(&snapshot.commit) || !named.contains(&snapshot.commit));
+        snapshots
+    }
+
+    /// Waits for the lock that `huggingface_hub` also takes on a blob. Dropping the file releases it.
+    pub fn lock(&self, checksum: &str) -> Result<File> {
+        create_folder(&self.locks)?;
+        let path = self.locks.join(format!("{checksum}.lock"));
+        let file = File::options().write(true).create(true).truncate(false).open(&path).map_err(at(&path))?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                tracing::warn!("waiting for another process that is downloading the same file");
+                file.lock().map_err(at(&path))?;
+            }
+            // Some network file systems have no locks. Two writers put the same bytes at the same offsets.
+            Err(TryLockError::Error(cause)) => tracing::debug!("cannot lock {}: {cause}", path.display()),
+        }
+        Ok(file)
+    }
+
+    fn write_atomically(&self, path: &Path, bytes: &[u8]) -> Result<()> {
+        static WRITES: AtomicU64 = AtomicU64::new(0);
+        create_parent(path)?;
+        // Not beside `path`: other tools take every file under `refs` for a branch.
+        let temporary = self.folder.join(format!(
+            ".{}-{}.tmp",
+            std::process::id(),
+            WRITES.fetch_add(1, Ordering::Relaxed)
+        ));
+        let written = fs::write(&temporary, bytes).and_then(|()| fs::rename(&temporary, path));
+        if written.is_err() {
+            let _ = fs::remove_file(&temporary);
+        }
+        written.map_err(at(path))
+    }
+}
+
+/// The files of one commit that are in the cache.
+pub(crate) struct Snapshot<'a> {
+    pub repo: &'a CachedRepo,
+    pub commit: String,
+    pub folder: PathBuf,
+}
+
+impl Snapshot<'_> {
+    pub fn path(&self, name: &str) -> PathBuf {
+        name.split('/').fold(self.folder.clone(), |path, part| path.join(part))
+    }
+
+    fn listing_path(&self, folder: &str) -> PathBuf {
+        self.repo.folder.join(folder).join(format!("{}.json", self.commit))
+    }
+
+    /// What the hub has at this commit, if Pewter or `huggingface_hub` noted it.
+    pub fn listing(&self) -> Option<Listing> {
+        ["pewter", "trees"]
+            .iter()
+            .find_map(|folder| Listing::from_json(&fs::read(self.listing_path(folder)).ok()?))
+    }
+
+    /// Makes the folders and notes the listing. It is kept out of `trees`, where it would make
+    /// `huggingface_hub` reject the snapshot offline for lack of files that Pewter has no use for.
+    pub fn prepare(&self, listing: &Listing) -> Result<()> {
+        create_folder(&self.folder)?;
+        create_folder(&self.repo.folder.join("blobs"))?;
+        let path = self.listing_path("pewter");
+        let json = serde_json::to_vec(listing).map_err(io::Error::other).map_err(at(&path))?;
+        if fs::read(&path).is_ok_and(|old| old == json) {
+            return Ok(());
+        }
+        self.repo.write_atomically(&path, &json)
+    }
+
+    /// Whether `huggingface_hub` asked for this file and was told that there is none.
+    pub fn is_known_absent(&self, name: &str) -> bool {
+        self.repo.folder.join(".no_exist").join(&self.commit).join(name).exists()
+    }
+
+    /// Makes a blob appear under `name`. Where links are not allowed, the file itself goes there.
+    pub fn link(&self, name: &str, checksum: &str, is_new: bool) -> Result<()> {
+        let (path, blob) = (self.path(name), self.repo.blob(checksum));
+        create_parent(&path)?;
+        if path.symlink_metadata().is_ok() {
+            fs::remove_file(&path).map_err(at(&path))?;
+        }
+        let up = std::iter::repeat_n("..", name.split('/').count() + 1);
+        let target: PathBuf = up.chain(["blobs", checksum]).collect();
+        #[cfg(unix)]
+        let linked = std::os::unix::fs::symlink(target, &path);
+        #[cfg(windows)]
+        let linked = std::os::windows::fs::symlink_file(target, &path);
+        // A copy that is cut short has the wrong size, and so counts as missing.
+        linked
+            .or_else(|_| if is_new { fs::rename(&blob, &path) } else { fs::copy(&blob, &path).map(drop) })
+            .map_err(at(&path))
+    }
+}
+
+/// The files under a folder, as a listing without checksums.
+pub(crate) fn files_on_disk(folder: &Path) -> Listing {
+    let sized = |(name, path)| {
+        Some((name, RemoteFile { size: fs::metadata(path).ok()?.len(), ..Default::default() }))
+    };
+    Listing { files: walk(folder).into_iter().filter_map(sized).collect() }
+}
+
+pub(crate) fn has_size(path: &Path, size: u64) -> bool {
+    fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() == size)
+}
+
+/// A folder's entries, sorted by name. One that cannot be read has none.
+pub(crate) fn children(folder: &Path) -> Vec<(String, PathBuf)> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut found: Vec<_> =
+        entries.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path()))).collect();
+    found.sort();
+    found
+}
+
+/// Everything but folders under `folder`, each with its relative name in forward slashes.
+pub(crate) fn walk(folder: &Path) -> Vec<(String, PathBuf)> {
+    fn visit(folder: &Path, prefix: &str, depth: usize, found: &mut Vec<(String, PathBuf)>) {
+        for (name, path) in children(folder) {
+            if !path.is_dir() {
+                found.push((format!("{prefix}{name}"), path));
+            } else if depth < MAX_DEPTH {
+                visit(&path, &format!("{prefix}{name}/"), depth + 1, found);
+            }
+        }
+    }
+    let mut found = Vec::new();
+    visit(folder, "", 0, &mut found);
+    found
+}
+
+fn read_ref(path: &Path) -> Option<String> {
+    Some(fs::read_to_string(path).ok()?.trim().to_owned()).filter(|commit| is_hex(commit, 40))
+}
+
+fn create_folder(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder).map_err(at(folder))
+}
+
+fn create_parent(path: &Path) -> Result<()> {
+    path.parent().map_or(Ok(()), create_folder)
+}

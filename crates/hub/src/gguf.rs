@@ -1,0 +1,132 @@
+//! Tells the GGUF files of a repository apart by their names.
+
+use std::collections::BTreeMap;
+
+use crate::listing::Listing;
+use crate::{Error, RepoId, Result};
+
+/// What is taken when no quantisation is named: Q4_K_M, then its neighbours in size.
+const PREFERRED: [&str; 25] = [
+    "Q4_K_M", "Q4_K", "Q4_K_S", "Q4_K_L", "Q4_K_XL", "Q4_0", "IQ4_NL", "IQ4_XS", "Q4_1", "Q5_K_S", "Q5_K_M",
+    "Q5_K", "Q5_0", "Q5_1", "Q3_K_L", "Q3_K_M", "Q3_K", "Q6_K", "Q8_0", "Q3_K_S", "Q2_K", "F16", "BF16",
+    "F32", "Q2_K_S",
+];
+
+/// One model: a file, or a set of shards.
+#[derive(Debug)]
+pub(crate) struct Variant {
+    /// The path without shard numbers and extension.
+    stem: String,
+    quant: Option<String>,
+    /// Every shard that the names call for, listed or not.
+    pub files: Vec<String>,
+}
+
+impl Variant {
+    pub fn is_named(&self, tag: &str) -> bool {
+        let same = |name: &str| {
+            name.eq_ignore_ascii_case(tag)
+                || name.rsplit('/').next().is_some_and(|base| base.eq_ignore_ascii_case(tag))
+        };
+        self.quant.as_ref().is_some_and(|quant| *quant == canonical(tag))
+            || same(&self.stem)
+            || same(&self.files[0])
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.is_named(PREFERRED[0])
+    }
+
+    /// The shortest tag that picks this one among `all`.
+    pub fn tag(&self, all: &[Variant]) -> String {
+        let is_unique = |quant: &&String| all.iter().filter(|other| other.is_named(quant)).count() == 1;
+        self.quant.as_ref().filter(is_unique).unwrap_or(&self.stem).clone()
+    }
+}
+
+/// The models among a listing's GGUF files. A projector (mmproj) is not one.
+pub(crate) fn variants(listing: &Listing) -> Vec<Variant> {
+    let mut by_stem = BTreeMap::new();
+    for name in listing.names() {
+        let lower = name.to_ascii_lowercase();
+        if !lower.ends_with(".gguf") || lower.contains("mmproj") {
+            continue;
+        }
+        let (stem, extension) = name.split_at(name.len() - ".gguf".len());
+        match split_shard(stem) {
+            Some((stem, count)) => {
+                let shards =
+                    || (1..=count).map(|n| format!("{stem}-{n:05}-of-{count:05}{extension}")).collect();
+                by_stem.entry(stem).or_insert_with(shards);
+            }
+            // Some repositories hold a model both whole and split.
+            None => drop(by_stem.insert(stem, vec![name.to_owned()])),
+        }
+    }
+    by_stem
+        .into_iter()
+        .map(|(stem, files)| Variant { stem: stem.to_owned(), quant: quant_of(stem), files })
+        .collect()
+}
+
+/// The variant that `tag` names, or the default one. `all` is not empty.
+pub(crate) fn choose<'a>(all: &'a [Variant], repo: &RepoId, tag: Option<&str>) -> Result<&'a Variant> {
+    let named = |tag: &str| all.iter().filter(|variant| variant.is_named(tag)).collect::<Vec<_>>();
+    let matches = match tag {
+        Some(tag) => named(tag),
+        None => {
+            let nearest = PREFERRED
+                .iter()
+                .flat_map(|quant| [named(quant), named(&format!("UD-{quant}"))])
+                .find(|found| !found.is_empty());
+            nearest.unwrap_or_else(|| all.iter().collect())
+        }
+    };
+    let tags = |variants: &[&Variant]| {
+        variants.iter().map(|variant| variant.tag(all)).collect::<Vec<_>>().join(", ")
+    };
+    match matches[..] {
+        [only] => Ok(only),
+        [] => Err(Error::NotFound(format!(
+            "{repo} has no {} file; it has {}",
+            tag.unwrap_or("GGUF"),
+            tags(&all.iter().collect::<Vec<_>>())
+        ))),
+        _ => Err(Error::Name(format!(
+            "several files of {repo} fit; write {repo}:NAME with one of {}",
+            tags(&matches)
+        ))),
+    }
+}
+
+/// `model-00002-of-00003` gives `model` and 3.
+fn split_shard(stem: &str) -> Option<(&str, u32)> {
+    let number = |digits: &str| digits.parse::<u32>().ok().filter(|&number| digits.len() == 5 && number > 0);
+    let (rest, count) = stem.rsplit_once("-of-")?;
+    let (stem, index) = rest.rsplit_once('-')?;
+    number(index).and(number(count)).map(|count| (stem, count))
+}
+
+/// The last word of a path that names a type, such as `Q4_K_M`, `UD-IQ2_XXS` or `BF16`.
+fn quant_of(stem: &str) -> Option<String> {
+    let stem = stem.to_ascii_uppercase();
+    let starts = stem.rmatch_indices(['-', '.', '_', '/', ' ']).map(|(index, _)| index + 1).chain([0]);
+    starts.into_iter().find_map(|start| {
+        let word = stem[start..].split(['-', '.', '/', ' ']).next()?;
+        let is_block = ["Q", "IQ", "TQ", "MXFP"]
+            .iter()
+            .filter_map(|prefix| word.strip_prefix(prefix))
+            .any(|rest| matches!(rest.as_bytes(), [b'1'..=b'8'] | [b'1'..=b'8', b'_', ..]));
+        let word = canonical(word);
+        let prefix = if stem[..start].ends_with("-UD-") { "UD-" } else { "" };
+        (is_block || ["F16", "BF16", "F32"].contains(&word.as_str())).then(|| format!("{prefix}{word}"))
+    })
+}
+
+fn canonical(quant: &str) -> String {
+    match quant.to_ascii_uppercase().as_str() {
+        "FP16" => "F16".into(),
+        "FP32" => "F32".into(),
+        other => other.into(),
+    }
+}

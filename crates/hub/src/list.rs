@@ -1,0 +1,113 @@
+//! What is on this machine.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use crate::cache::{CachedRepo, children, files_on_disk};
+use crate::listing::Listing;
+use crate::plan::{Plan, read_from, safetensors_entry};
+use crate::{Config, Parts, RepoId, gguf, ollama};
+
+/// A model on disk.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// What to pass to `-m`.
+    pub name: String,
+    /// The folder, or the (first) GGUF file.
+    pub path: PathBuf,
+    /// Bytes on disk, with those of an unfinished download.
+    pub size: u64,
+    pub source: Source,
+    /// Whether every file is there.
+    pub complete: bool,
+}
+
+/// Whose folder a model is in.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    HuggingFace,
+    Ollama,
+    LmStudio,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::HuggingFace => "huggingface",
+            Self::Ollama => "ollama",
+            Self::LmStudio => "lmstudio",
+        })
+    }
+}
+
+pub(crate) fn all(config: &Config) -> Vec<Entry> {
+    let repos = children(&config.cache).into_iter().filter_map(|(name, _)| RepoId::from_folder_name(&name));
+    let mut entries: Vec<_> =
+        repos.flat_map(|repo| cached(&CachedRepo::new(&config.cache, &repo), &repo)).collect();
+    entries.extend(ollama::list(&config.ollama));
+    let publishers = config.lm_studio.iter().flat_map(|root| children(root));
+    entries.extend(publishers.flat_map(|(_, path)| children(&path)).flat_map(|(_, path)| lm_studio(&path)));
+    entries
+}
+
+/// The models of one cached repository, each from the snapshot that would be used.
+pub(crate) fn cached(cache: &CachedRepo, repo: &RepoId) -> Vec<Entry> {
+    let mut entries: Vec<Entry> = Vec::new();
+    for snapshot in cache.snapshots_of_main() {
+        let folder = &snapshot.folder;
+        let listing = snapshot.listing().unwrap_or_else(|| files_on_disk(folder));
+        for (tag, plan, complete) in models(&listing, folder) {
+            let partial = |name: &str| Some(cache.partial_blob(listing.files.get(name)?.checksum()?));
+            let size_of = |name: &str| size(&folder.join(name)).or_else(|| size(&partial(name)?));
+            let Some(size) = plan.files().filter_map(size_of).reduce(|sum, size| sum + size) else {
+                continue;
+            };
+            let name = tag.map_or_else(|| repo.to_string(), |tag| format!("{repo}:{tag}"));
+            let entry = Entry { name, path: plan.path(folder), size, source: Source::HuggingFace, complete };
+            match entries.iter_mut().find(|newer| newer.name == entry.name) {
+                Some(newer) if complete && !newer.complete => *newer = entry,
+                Some(_) => {}
+                None => entries.push(entry),
+            }
+        }
+    }
+    entries.sort_by(|a, b| a.name.cmp(&b.name));
+    entries
+}
+
+/// LM Studio keeps plain files under `PUBLISHER/MODEL`, so a model's name is its path.
+fn lm_studio(folder: &Path) -> Vec<Entry> {
+    let entry = |(_, plan, complete): (_, Plan, _)| {
+        let path = plan.path(folder);
+        let size = plan.files().filter_map(|name| size(&folder.join(name))).sum();
+        Entry { name: path.display().to_string(), path, size, source: Source::LmStudio, complete }
+    };
+    models(&files_on_disk(folder), folder).into_iter().map(entry).collect()
+}
+
+/// Each model that a listing offers: its GGUF tag, its files, and whether `folder` has them all.
+fn models(listing: &Listing, folder: &Path) -> Vec<(Option<String>, Plan, bool)> {
+    let mut models = Vec::new();
+    if safetensors_entry(listing).is_some() {
+        // Without its index, only a model's small files can be counted.
+        let with_weights = Plan::folder(listing, Parts::All, read_from(folder));
+        if let Ok(plan) = with_weights.or_else(|_| Plan::folder(listing, Parts::NoWeights, read_from(folder)))
+        {
+            let complete = !plan.weights.is_empty() && plan.is_complete(listing, folder);
+            models.push((None, plan, complete));
+        }
+    }
+    let variants = gguf::variants(listing);
+    for variant in &variants {
+        let plan = Plan::gguf(variant);
+        let complete = plan.is_complete(listing, folder);
+        models.push((Some(variant.tag(&variants)), plan, complete));
+    }
+    models
+}
+
+fn size(path: &Path) -> Option<u64> {
+    Some(std::fs::metadata(path).ok()?.len())
+}

@@ -1,0 +1,110 @@
+//! The files of a repository at one commit.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::client::Client;
+use crate::name::stays_inside;
+use crate::{Error, RepoId, Result};
+
+/// A thousand files a page: far above any model.
+const MAX_PAGES: usize = 100;
+
+/// Stored as `huggingface_hub` stores its `trees/COMMIT.json`, so that one type reads both.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Listing {
+    pub files: BTreeMap<String, RemoteFile>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct RemoteFile {
+    pub size: u64,
+    /// Git's SHA-1 of the file, or of its pointer if it is in LFS.
+    pub blob_id: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lfs_sha256: Option<String>,
+}
+
+impl RemoteFile {
+    /// The checksum, which also names the blob. The hub hides it from those who may not download the file.
+    pub fn checksum(&self) -> Option<&str> {
+        match &self.lfs_sha256 {
+            Some(sha256) => is_hex(sha256, 64).then_some(sha256.as_str()),
+            None => is_hex(&self.blob_id, 40).then_some(self.blob_id.as_str()),
+        }
+    }
+}
+
+pub(crate) fn is_hex(text: &str, len: usize) -> bool {
+    text.len() == len && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+impl Listing {
+    pub fn has(&self, name: &str) -> bool {
+        self.files.contains_key(name)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.files.keys().map(String::as_str)
+    }
+
+    pub fn from_json(json: &[u8]) -> Option<Self> {
+        let mut listing: Self = serde_json::from_slice(json).ok()?;
+        listing.files.retain(|name, _| stays_inside(name));
+        Some(listing)
+    }
+
+    pub fn fetch(client: &Client, repo: &RepoId, commit: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Node {
+            #[serde(rename = "type")]
+            kind: String,
+            path: String,
+            #[serde(default)]
+            size: u64,
+            #[serde(default)]
+            oid: String,
+            lfs: Option<Lfs>,
+        }
+        #[derive(Deserialize)]
+        struct Lfs {
+            oid: String,
+            size: u64,
+        }
+
+        let mut listing = Self::default();
+        let mut url = client.url(&format!("api/models/{repo}/tree/{commit}?recursive=true"));
+        for _ in 0..MAX_PAGES {
+            let (nodes, next) = client.json::<Vec<Node>>(&url)?;
+            for Node { kind, path, size, oid, lfs } in nodes {
+                if kind == "file" && stays_inside(&path) {
+                    let size = lfs.as_ref().map_or(size, |lfs| lfs.size);
+                    listing
+                        .files
+                        .insert(path, RemoteFile { size, blob_id: oid, lfs_sha256: lfs.map(|lfs| lfs.oid) });
+                }
+            }
+            match next {
+                Some(next) => url = next,
+                None => return Ok(listing),
+            }
+        }
+        Err(Error::Corrupt(format!("{repo} lists over {MAX_PAGES} pages of files, which no model has")))
+    }
+}
+
+/// The commit that `main` points to.
+pub(crate) fn newest_commit(client: &Client, repo: &RepoId) -> Result<String> {
+    #[derive(Deserialize)]
+    struct Revision {
+        sha: String,
+    }
+    let (Revision { sha }, _) = client.json(&client.url(&format!("api/models/{repo}/revision/main")))?;
+    if !is_hex(&sha, 40) {
+        return Err(Error::Corrupt(format!(
+            "the hub gave {sha:?} as the commit of {repo}; check HF_ENDPOINT"
+        )));
+    }
+    Ok(sha)
+}

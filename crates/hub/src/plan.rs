@@ -1,0 +1,151 @@
+//! Decides which files of a repository make up a model.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use crate::cache::has_size;
+use crate::error::at;
+use crate::listing::Listing;
+use crate::{Error, RepoId, Result, gguf};
+
+pub(crate) const CONFIG: &str = "config.json";
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+/// Fetched if the repository has them.
+const TEXT_FILES: [&str; 8] = [
+    CONFIG,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+];
+
+/// How much of a hub model is wanted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Parts {
+    All,
+    /// Configs, tokenizer and chat template. A GGUF holds these itself, so it is fetched whole.
+    NoWeights,
+}
+
+/// The files of one model. Each is in the listing that the plan was made from.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    /// Empty for a GGUF.
+    pub text: Vec<String>,
+    pub weights: Vec<String>,
+}
+
+impl Plan {
+    /// `read` gives the text of a listed file.
+    pub fn new(
+        listing: &Listing,
+        repo: &RepoId,
+        quant: Option<&str>,
+        parts: Parts,
+        read: impl Fn(&str) -> Result<String>,
+    ) -> Result<Self> {
+        let variants = gguf::variants(listing);
+        let is_folder = safetensors_entry(listing).is_some()
+            || parts == Parts::NoWeights && variants.is_empty() && listing.has("tokenizer.json");
+        let plan = match quant {
+            None if is_folder => Self::folder(listing, parts, read)?,
+            _ if !variants.is_empty() => Self::gguf(gguf::choose(&variants, repo, quant)?),
+            Some(quant) if is_folder => {
+                return Err(Error::NotFound(format!(
+                    "{repo} has no GGUF files, so no {quant}; name it as {repo} to use its safetensors weights"
+                )));
+            }
+            _ => {
+                return Err(Error::NotFound(format!(
+                    "{repo} has neither a GGUF file nor safetensors weights with a config.json; look for a \
+                     conversion of it in one of these formats"
+                )));
+            }
+        };
+        let absent = plan.files().find(|name| !listing.has(name));
+        match absent {
+            Some(name) => Err(Error::Corrupt(format!(
+                "{repo} lacks {name:?}, a part of its weights; use another upload"
+            ))),
+            None => Ok(plan),
+        }
+    }
+
+    pub fn gguf(variant: &gguf::Variant) -> Self {
+        Self { text: Vec::new(), weights: variant.files.clone() }
+    }
+
+    pub fn folder(listing: &Listing, parts: Parts, read: impl Fn(&str) -> Result<String>) -> Result<Self> {
+        let mut text: Vec<_> =
+            TEXT_FILES.into_iter().filter(|name| listing.has(name)).map(String::from).collect();
+        let weights = match safetensors_entry(listing).filter(|_| parts == Parts::All) {
+            Some(index) if index.ends_with(".json") => {
+                text.push(index.to_owned());
+                shards(index, &read(index)?)?
+            }
+            file => file.map(String::from).into_iter().collect(),
+        };
+        Ok(Self { text, weights })
+    }
+
+    pub fn is_gguf(&self) -> bool {
+        self.text.is_empty()
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        self.text.iter().chain(&self.weights).map(String::as_str)
+    }
+
+    /// What a loader opens, given the folder that holds the files.
+    pub fn path(&self, folder: &Path) -> PathBuf {
+        if self.is_gguf() { folder.join(&self.weights[0]) } else { folder.to_owned() }
+    }
+
+    pub fn is_complete(&self, listing: &Listing, folder: &Path) -> bool {
+        self.files()
+            .all(|name| listing.files.get(name).is_some_and(|file| has_size(&folder.join(name), file.size)))
+    }
+}
+
+/// The index or single file that holds a model's safetensors weights, if it also has a config.
+pub(crate) fn safetensors_entry(listing: &Listing) -> Option<&str> {
+    let only = |suffix: &str| {
+        // `consolidated` is a second copy under other tensor names.
+        let mut found = listing.names().filter(|name| {
+            name.ends_with(suffix)
+                && !name.contains('/')
+                && !name.starts_with("consolidated")
+                && !name.contains("-of-")
+        });
+        found.next().filter(|_| found.next().is_none())
+    };
+    let standard = [INDEX, WEIGHTS].into_iter().find(|name| listing.has(name));
+    standard
+        .or_else(|| only(".safetensors.index.json"))
+        .or_else(|| only(".safetensors"))
+        .filter(|_| listing.has(CONFIG))
+}
+
+/// A `read` for plans over files that are on disk.
+pub(crate) fn read_from(folder: &Path) -> impl Fn(&str) -> Result<String> {
+    move |name| {
+        let path = folder.join(name);
+        std::fs::read_to_string(&path).map_err(at(&path))
+    }
+}
+
+fn shards(name: &str, index: &str) -> Result<Vec<String>> {
+    #[derive(serde::Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let index: Index = serde_json::from_str(index.trim_start_matches('\u{feff}')).map_err(|cause| {
+        Error::Corrupt(format!("the model's {name} is not a valid index ({cause}); use another upload"))
+    })?;
+    Ok(index.weight_map.into_values().collect::<BTreeSet<_>>().into_iter().collect())
+}
