@@ -37,6 +37,10 @@ impl<'a> Fields<'a> {
         self.file
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.map.values().all(Value::is_null)
+    }
+
     pub fn value(&self, key: &str) -> Option<&'a Value> {
         self.map.get(key).filter(|value| !value.is_null())
     }

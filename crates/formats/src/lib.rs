@@ -1,12 +1,25 @@
-//! Reads models from GGUF files and from folders of safetensors, and presents both in one form.
+//! Reads models from GGUF files and from folders of safetensors, and presents both as a [`Checkpoint`].
+//!
+//! To learn whether a model can run before its weights are at hand, use [`DecoderConfig::from_json`], or
+//! [`gguf::Header::parse_prefix`] and [`DecoderConfig::from_gguf_header`].
 
+mod checkpoint;
+mod config;
 mod error;
 mod file;
+mod generation;
 pub mod gguf;
 mod json;
+mod names;
+mod safetensors;
 mod tensors;
+mod weights;
 
+pub use checkpoint::Checkpoint;
+pub use config::{Architecture, Biases, DecoderConfig, LayerConfig, RopeConfig, RopeScaling};
 pub use error::{Error, Result};
 pub use file::read_text;
+pub use generation::GenerationDefaults;
 pub use json::{Fields, parse_json, read_json};
 pub use tensors::{ElementType, Summary, TensorEntry};
+pub use weights::Weights;

@@ -32,7 +32,7 @@ impl fmt::Display for ElementType {
 pub struct TensorEntry {
     pub name: String,
     pub element: ElementType,
-    /// Outermost first. Their product fits a `usize`.
+    /// Outermost first.
     pub dims: Vec<usize>,
     /// From the start of the file.
     pub offset: u64,
@@ -42,7 +42,7 @@ pub struct TensorEntry {
 
 impl TensorEntry {
     pub fn elements(&self) -> u64 {
-        self.dims.iter().product::<usize>() as u64
+        self.dims.iter().fold(1, |count: u64, &dim| count.saturating_mul(dim as u64))
     }
 
     /// The type, or an error that names it and the supported ones.
@@ -56,11 +56,6 @@ impl TensorEntry {
             ))),
         }
     }
-}
-
-/// The number of elements, unless it or a partial product overflows.
-pub(crate) fn element_count(dims: &[usize]) -> Option<usize> {
-    dims.iter().try_fold(1usize, |count, &dim| count.checked_mul(dim))
 }
 
 /// What a model's weight files hold.
@@ -94,6 +89,10 @@ impl Tensors {
 
     pub fn entries(&self) -> impl Iterator<Item = &TensorEntry> {
         self.entries.values().map(|(entry, _)| entry)
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.entries.contains_key(name)
     }
 
     pub fn weight(&self, name: &str) -> Result<Option<Weight>> {

@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use super::types::element_type;
 use super::{MAGIC, Metadata, Strings, Value};
 use crate::file::refuse_stand_in;
-use crate::tensors::element_count;
 use crate::{Error, Result, TensorEntry};
 
 const DEFAULT_ALIGNMENT: u64 = 32;
@@ -169,7 +168,8 @@ impl<'a> Reader<'a> {
         let offset = self.u64()?;
         let (block_len, block_bytes) = block.unwrap_or((1, 0));
         let whole_blocks = dims.last().unwrap_or(&1).is_multiple_of(block_len);
-        match element_count(&dims).and_then(|count| (count / block_len).checked_mul(block_bytes)) {
+        let count = dims.iter().try_fold(1usize, |count, &dim| count.checked_mul(dim));
+        match count.and_then(|count| (count / block_len).checked_mul(block_bytes)) {
             Some(bytes) if whole_blocks => {
                 Ok(TensorEntry { name, element, dims, offset, bytes: bytes as u64 })
             }

@@ -6,7 +6,6 @@ mod split;
 mod types;
 
 use std::path::Path;
-use std::sync::Arc;
 
 pub use header::{Header, Prefix};
 pub use metadata::{FromValue, Metadata, Strings, Value};
@@ -28,7 +27,7 @@ pub fn is_gguf(path: &Path) -> bool {
 #[derive(Debug)]
 pub struct Gguf {
     metadata: Metadata,
-    pub(crate) tensors: Arc<Tensors>,
+    pub(crate) tensors: Tensors,
 }
 
 impl Gguf {
@@ -41,7 +40,7 @@ impl Gguf {
         }
         let mut tensors = Tensors::default();
         tensors.add_file(file, header.tensors)?;
-        Ok(Self { metadata: header.metadata, tensors: Arc::new(tensors) })
+        Ok(Self { metadata: header.metadata, tensors })
     }
 
     /// The metadata of the first file, which is the one that describes the model.
@@ -95,7 +94,7 @@ impl Gguf {
             Some(expected) if expected != found => {
                 Err(Error::damaged(metadata.file(), format!("its files hold {found} tensors of {expected}")))
             }
-            _ => Ok(Self { metadata, tensors: Arc::new(tensors) }),
+            _ => Ok(Self { metadata, tensors }),
         }
     }
 }

@@ -47,6 +47,8 @@ pub(super) fn element_type(id: u32) -> (ElementType, Option<(usize, usize)>) {
         39 => other("MXFP4", 32, 17),
         40 => other("NVFP4", 64, 36),
         41 => other("Q1_0", 128, 18),
+        42 => other("Q2_0", 64, 18),
+        43 => other("F8_E4M3", 1, 1),
         _ => (ElementType::Other(format!("type {id}")), None),
     }
 }

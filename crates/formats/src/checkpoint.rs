@@ -1,0 +1,188 @@
+//! One view of a model, whichever format it has.
+
+use std::path::{Path, PathBuf};
+
+use pewter_graph::DType;
+use serde_json::Value;
+
+use crate::gguf::{Gguf, SplitName, is_gguf};
+use crate::names::Naming;
+use crate::tensors::Tensors;
+use crate::{
+    DecoderConfig, Error, Fields, GenerationDefaults, Result, Summary, Weights, read_json, safetensors,
+};
+
+const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
+
+/// A model's files, mapped and checked for damage. One that cannot run still opens, so that it can be
+/// described; [`Checkpoint::config`] says why it cannot.
+#[derive(Debug)]
+pub struct Checkpoint {
+    path: PathBuf,
+    source: Source,
+    quantize: Option<DType>,
+}
+
+#[derive(Debug)]
+enum Source {
+    Gguf(Gguf),
+    Folder { config: Value, tensors: Tensors },
+}
+
+impl Checkpoint {
+    /// Opens a GGUF file, a folder with `config.json` and safetensors, or a folder with one GGUF model.
+    pub fn open(path: &Path) -> Result<Self> {
+        if !path.is_dir() {
+            return Ok(Self::new(path, Source::Gguf(Gguf::open(path)?)));
+        }
+        let names = file_names(path)?;
+        let has_config = names.iter().any(|name| name == CONFIG);
+        // A repository of GGUFs often keeps the config and the index of the model that they came from.
+        let has_safetensors = has_config && names.iter().any(|name| name.ends_with(".safetensors"));
+        if !has_safetensors && let Some(file) = only_gguf(path, &names)? {
+            return Ok(Self::new(&file, Source::Gguf(Gguf::open(&file)?)));
+        }
+        if has_config {
+            let config = read_json(&path.join(CONFIG))?;
+            if let Some(tensors) = safetensors::open_folder(path, &names)? {
+                return Ok(Self::new(path, Source::Folder { config, tensors }));
+            }
+        }
+        Err(no_model(path, &names))
+    }
+
+    /// Has [`Checkpoint::weights`] convert dense matrices to Q8_0 or Q4_0. Matrices that are quantised
+    /// already, or whose rows are not whole blocks, keep their type, with one warning for all.
+    pub fn quantize_at_load(&mut self, dtype: DType) -> Result<()> {
+        if !matches!(dtype, DType::Q8_0 | DType::Q4_0) {
+            return Err(Error::Unsupported(format!(
+                "cannot quantise to {dtype} while loading; use Q8_0 or Q4_0"
+            )));
+        }
+        self.quantize = Some(dtype);
+        Ok(())
+    }
+
+    /// The folder of safetensors, or the GGUF file.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The GGUF, which also holds the tokenizer and the chat template. `None` for safetensors.
+    pub fn gguf(&self) -> Option<&Gguf> {
+        match &self.source {
+            Source::Gguf(gguf) => Some(gguf),
+            Source::Folder { .. } => None,
+        }
+    }
+
+    /// The architecture as the files name it, supported or not.
+    pub fn architecture(&self) -> Result<String> {
+        match &self.source {
+            Source::Gguf(gguf) => gguf.metadata().require("general.architecture").map(str::to_owned),
+            Source::Folder { config, .. } => {
+                Fields::new(&self.name_of(CONFIG), config)?.require("model_type")
+            }
+        }
+    }
+
+    /// The model's settings, or why it cannot run.
+    pub fn config(&self) -> Result<DecoderConfig> {
+        match &self.source {
+            Source::Gguf(gguf) => DecoderConfig::from_gguf(gguf.metadata(), &Vec::from_iter(gguf.tensors())),
+            Source::Folder { config, .. } => DecoderConfig::from_json(&self.name_of(CONFIG), config),
+        }
+    }
+
+    pub fn generation_defaults(&self) -> Result<GenerationDefaults> {
+        let config = match &self.source {
+            Source::Gguf(gguf) => return GenerationDefaults::from_gguf(gguf.metadata()),
+            Source::Folder { config, .. } => config,
+        };
+        let (path, name) = (self.path.join(GENERATION_CONFIG), self.name_of(GENERATION_CONFIG));
+        let generation = path.exists().then(|| read_json(&path)).transpose()?;
+        let generation = generation.as_ref().map(|json| Fields::new(&name, json)).transpose()?;
+        GenerationDefaults::from_json(Fields::new(&self.name_of(CONFIG), config)?, generation)
+    }
+
+    /// The root scope. Call [`Weights::finish`] on it once the model has what it needs.
+    pub fn weights(&self) -> Weights<'_> {
+        let naming = match &self.source {
+            Source::Gguf(_) => Naming::Gguf,
+            Source::Folder { tensors, .. } if tensors.contains("embed_tokens.weight") => {
+                Naming::Transformers { prefix: "" }
+            }
+            Source::Folder { .. } => Naming::Transformers { prefix: "model." },
+        };
+        Weights::new(self.path.display().to_string(), self.tensors(), naming, self.quantize)
+    }
+
+    /// What the files hold, before any quantising at load.
+    pub fn summary(&self) -> Summary {
+        self.tensors().summary()
+    }
+
+    fn new(path: &Path, source: Source) -> Self {
+        Self { path: path.to_owned(), source, quantize: None }
+    }
+
+    fn tensors(&self) -> &Tensors {
+        match &self.source {
+            Source::Gguf(gguf) => &gguf.tensors,
+            Source::Folder { tensors, .. } => tensors,
+        }
+    }
+
+    fn name_of(&self, file: &str) -> String {
+        self.path.join(file).display().to_string()
+    }
+}
+
+/// In order, without hidden files such as the `._*` that macOS leaves on other file systems.
+fn file_names(folder: &Path) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in folder.read_dir().map_err(Error::io(folder))? {
+        let name = entry.map_err(Error::io(folder))?.file_name().into_string();
+        names.extend(name.ok().filter(|name| !name.starts_with('.')));
+    }
+    names.sort();
+    Ok(names)
+}
+
+fn only_gguf(folder: &Path, names: &[String]) -> Result<Option<PathBuf>> {
+    let is_model = |name: &&String| {
+        let is_companion = ["mmproj", "imatrix"].iter().any(|kind| name.to_lowercase().contains(kind));
+        !is_companion && (name.ends_with(".gguf") || is_gguf(&folder.join(name)))
+    };
+    let mut models: Vec<&str> = names.iter().filter(is_model).map(String::as_str).collect();
+    models.dedup_by_key(|name| SplitName::parse(name).map_or(name.to_owned(), |split| split.sibling(1)));
+    match models[..] {
+        [] => Ok(None),
+        [name] => Ok(Some(folder.join(name))),
+        _ => Err(Error::Invalid(format!(
+            "{} holds several GGUF models; name one of them: {}",
+            folder.display(),
+            models.join(", ")
+        ))),
+    }
+}
+
+fn no_model(folder: &Path, names: &[String]) -> Error {
+    let folder = folder.display();
+    let is_pickle = |name: &&String| {
+        (name.starts_with("pytorch_model") && name.ends_with(".bin")) || name.ends_with(".pth")
+    };
+    if names.iter().any(|name| name.ends_with(".safetensors")) {
+        Error::Invalid(format!("{folder} holds safetensors but no {CONFIG}; download it too"))
+    } else if let Some(name) = names.iter().find(is_pickle) {
+        Error::Unsupported(format!(
+            "{folder} has its weights only as a PyTorch pickle ({name}), which is not supported; \
+             convert them to safetensors, or use a GGUF file of the model"
+        ))
+    } else {
+        Error::Invalid(format!(
+            "{folder} holds no weights; name a GGUF file, or a folder with {CONFIG} and safetensors"
+        ))
+    }
+}

@@ -1,0 +1,140 @@
+//! The safetensors files of a model's folder.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path};
+
+use pewter_graph::{DType, Storage};
+use safetensors::tensor::{Dtype, Metadata};
+
+use crate::file::MappedFile;
+use crate::gguf::SplitName;
+use crate::tensors::Tensors;
+use crate::{ElementType, Error, Fields, Result, TensorEntry, read_json};
+
+const SINGLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// Opens the weights among `names`, the files of `folder`. `None` if there are no safetensors.
+pub(crate) fn open_folder(folder: &Path, names: &[String]) -> Result<Option<Tensors>> {
+    let ending = |suffix: &str| -> Vec<&str> {
+        names.iter().map(String::as_str).filter(|name| name.ends_with(suffix)).collect()
+    };
+    let (indexes, files) = (ending(".safetensors.index.json"), ending(".safetensors"));
+    let tensors = match (indexes.as_slice(), files.as_slice()) {
+        _ if indexes.contains(&INDEX) => open_indexed(folder, INDEX)?,
+        _ if files.contains(&SINGLE) => open_files(folder, [SINGLE.to_owned()])?,
+        ([index], _) => open_indexed(folder, index)?,
+        (_, []) => return Ok(None),
+        _ => open_unindexed(folder, &files)?,
+    };
+    Ok(Some(tensors))
+}
+
+fn open_indexed(folder: &Path, index: &str) -> Result<Tensors> {
+    let path = folder.join(index);
+    let (index, json) = (path.display().to_string(), read_json(&path)?);
+    let shard_of: BTreeMap<String, String> = Fields::new(&index, &json)?.require("weight_map")?;
+    let shards: BTreeSet<&String> = shard_of.values().collect();
+    if let Some(shard) = shards.iter().find(|shard| !stays_inside(shard)) {
+        return Err(Error::damaged(&index, format!("the shard {shard:?} lies outside the model's folder")));
+    }
+    // Tools that merge shards often leave the old index behind.
+    if folder.join(SINGLE).exists() && !shards.iter().any(|shard| folder.join(shard).exists()) {
+        tracing::warn!("none of the shards that {index} lists is there, so {SINGLE} is loaded");
+        return open_files(folder, [SINGLE.to_owned()]);
+    }
+    let mut tensors = Tensors::default();
+    for shard in shards {
+        let (file, mut entries) = open_shard(folder, shard)?;
+        entries.retain(|entry| shard_of.get(&entry.name).is_none_or(|listed| listed == shard));
+        tensors.add_file(file, entries)?;
+    }
+    match shard_of.iter().find(|(name, _)| !tensors.contains(name)) {
+        Some((name, shard)) => Err(Error::Invalid(format!(
+            "{} lacks the tensor {name} that {index} places there; download the model again",
+            folder.join(shard).display()
+        ))),
+        None => Ok(tensors),
+    }
+}
+
+/// Without an index, the files must be one file or one numbered series.
+fn open_unindexed(folder: &Path, files: &[&str]) -> Result<Tensors> {
+    let series: Vec<String> = match SplitName::parse(files[0]) {
+        Some(name) => (1..=name.count).map(|number| name.sibling(number)).collect(),
+        None => vec![files[0].to_owned()],
+    };
+    if !files.iter().all(|file| series.iter().any(|member| member == file)) {
+        return Err(Error::Invalid(format!(
+            "{} has no {INDEX} to say which of {} hold the model; download it, or remove the stray files",
+            folder.display(),
+            files.join(", ")
+        )));
+    }
+    open_files(folder, series)
+}
+
+fn open_files(folder: &Path, names: impl IntoIterator<Item = String>) -> Result<Tensors> {
+    let mut tensors = Tensors::default();
+    for name in names {
+        let (file, entries) = open_shard(folder, &name)?;
+        tensors.add_file(file, entries)?;
+    }
+    Ok(tensors)
+}
+
+/// Judged by the name alone, since the files of a Hugging Face cache are links that lead out.
+fn stays_inside(name: &str) -> bool {
+    !name.is_empty()
+        && !name.contains(['\\', ':'])
+        && Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+}
+
+fn open_shard(folder: &Path, name: &str) -> Result<(MappedFile, Vec<TensorEntry>)> {
+    let path = folder.join(name);
+    if !path.exists() {
+        let path = path.display();
+        return Err(Error::Invalid(format!(
+            "{path} is missing: it holds part of the model; download it too"
+        )));
+    }
+    let file = MappedFile::open(&path)?;
+    let entries = parse_header(&file.name(), file.bytes())?;
+    Ok((file, entries))
+}
+
+fn parse_header(name: &str, bytes: &[u8]) -> Result<Vec<TensorEntry>> {
+    let size = bytes.len() as u64;
+    let (len, rest) = bytes.split_first_chunk().ok_or_else(|| Error::truncated(name, "at least 8", size))?;
+    let len = u64::from_le_bytes(*len);
+    if len > MAX_HEADER_BYTES {
+        return Err(Error::Invalid(format!("{name} is not a safetensors file; download it again")));
+    }
+    let data_start = 8 + len;
+    let header =
+        rest.get(..len as usize).ok_or_else(|| Error::truncated(name, format!("over {data_start}"), size))?;
+    // Deserialising checks that each tensor's size fits its shape and that they lie back to back.
+    let metadata: Metadata = serde_json::from_slice(header).map_err(|error| Error::damaged(name, error))?;
+    let expected = data_start.saturating_add(metadata.data_len() as u64);
+    if size < expected {
+        return Err(Error::truncated(name, expected, size));
+    }
+    if size > expected {
+        return Err(Error::damaged(name, format!("it should have {expected} bytes but has {size}")));
+    }
+    let entries = metadata.tensors().into_iter().map(|(name, info)| TensorEntry {
+        name,
+        element: match info.dtype {
+            Dtype::F32 => ElementType::Supported(DType::F32),
+            Dtype::F16 => ElementType::Supported(DType::F16),
+            Dtype::BF16 => ElementType::Supported(DType::BF16),
+            other => ElementType::Other(other.to_string()),
+        },
+        dims: info.shape.clone(),
+        offset: data_start + info.data_offsets.0 as u64,
+        bytes: (info.data_offsets.1 - info.data_offsets.0) as u64,
+    });
+    Ok(entries.collect())
+}

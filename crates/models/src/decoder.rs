@@ -1,0 +1,85 @@
+//! Llama, Mistral, Qwen2 and Qwen3: one pre-norm decoder. They differ in their biases and windows, and
+//! in that Qwen3 normalises each head of q and k.
+//!
+//! The GPU fuses neighbouring ops, so the order in which they are recorded matters for speed.
+
+use pewter_formats::{Architecture, DecoderConfig, Result, Weights};
+use pewter_graph::{Activation, Builder, Rope, Tensor};
+
+use crate::layers::{gated_mlp, linear, rms_norm};
+use crate::rope;
+
+/// The logits of the step's output rows.
+pub fn logits(g: &mut Builder, config: &DecoderConfig, weights: &Weights) -> Result<Tensor> {
+    let table_dims = [config.vocabulary, config.width];
+    let table = g.weight(weights.get("embed_tokens.weight", &table_dims)?);
+    let rope = rope::load(&config.rope, weights)?;
+
+    let mut x = g.embed(table)?;
+    for index in 0..config.layers.len() {
+        x = layer(g, config, &weights.scope("layers").scope(index), &rope, index, x)?;
+        g.next_layer();
+    }
+
+    let x = rms_norm(g, &weights.scope("norm"), x, config.norm_eps)?;
+    // A fine-tune may have trained its head apart while its config still says that it is tied.
+    let tied = config.tied_embeddings && !weights.differs("lm_head.weight", "embed_tokens.weight")?;
+    let head = if tied { table } else { g.weight(weights.get("lm_head.weight", &table_dims)?) };
+    Ok(g.linear(x, head, None)?)
+}
+
+fn layer(
+    g: &mut Builder,
+    config: &DecoderConfig,
+    weights: &Weights,
+    rope: &Rope,
+    index: usize,
+    mut x: Tensor,
+) -> Result<Tensor> {
+    let DecoderConfig { width, ffn_width, norm_eps, biases, .. } = *config;
+    let self_attn = weights.scope("self_attn");
+
+    let normed = rms_norm(g, &weights.scope("input_layernorm"), x, norm_eps)?;
+    let mut attended = attention(g, config, &self_attn, rope, config.layers[index].window, normed)?;
+    if index + 1 == config.layers.len() {
+        // Every token's keys and values are stored by now, so only the output rows need the rest.
+        attended = g.select_outputs(attended)?;
+        x = g.select_outputs(x)?;
+    }
+    let update = linear(g, &self_attn.scope("o_proj"), attended, width, biases.attention_output)?;
+    let x = g.add(x, update)?;
+
+    let normed = rms_norm(g, &weights.scope("post_attention_layernorm"), x, norm_eps)?;
+    let update = gated_mlp(g, &weights.scope("mlp"), normed, ffn_width, Activation::Silu, biases.mlp)?;
+    Ok(g.add(x, update)?)
+}
+
+/// Attention up to its output projection: `[tokens, heads * head_dim]`.
+fn attention(
+    g: &mut Builder,
+    config: &DecoderConfig,
+    weights: &Weights,
+    rope: &Rope,
+    window: Option<usize>,
+    x: Tensor,
+) -> Result<Tensor> {
+    let DecoderConfig { heads, kv_heads, head_dim, norm_eps, biases, .. } = *config;
+    let mut project = |name: &str, heads: usize| -> Result<Tensor> {
+        let flat = linear(g, &weights.scope(name), x, heads * head_dim, biases.qkv)?;
+        Ok(g.reshape(flat, &[heads, head_dim])?)
+    };
+    let mut q = project("q_proj", heads)?;
+    let mut k = project("k_proj", kv_heads)?;
+    let v = project("v_proj", kv_heads)?;
+    if config.architecture == Architecture::Qwen3 {
+        q = rms_norm(g, &weights.scope("q_norm"), q, norm_eps)?;
+        k = rms_norm(g, &weights.scope("k_norm"), k, norm_eps)?;
+    }
+    let q = g.rope(q, rope)?;
+    let k = g.rope(k, rope)?;
+
+    let state = g.kv_state(kv_heads, head_dim)?;
+    g.cache_write(k, v, state)?;
+    let attended = g.attention(q, state, 1.0 / (head_dim as f32).sqrt(), window)?;
+    Ok(g.reshape(attended, &[heads * head_dim])?)
+}
