@@ -1,12 +1,15 @@
 //! Facts about the processor.
 
-/// The processor's name and the instruction set that [`crate::Cpu::new`] uses on it.
-pub fn describe() -> String {
-    processor_name().unwrap_or_else(|| std::env::consts::ARCH.into())
+use std::num::NonZeroUsize;
+
+/// Threads that share a core share its vector units, so a second one there gains nothing.
+pub fn physical_cores() -> NonZeroUsize {
+    let allowed = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+    NonZeroUsize::new(num_cpus::get_physical()).map_or(allowed, |cores| cores.min(allowed))
 }
 
 #[cfg(target_arch = "x86_64")]
-fn processor_name() -> Option<String> {
+pub fn processor_name() -> Option<String> {
     use std::arch::x86_64::__cpuid;
     const NAME_LEAVES: std::ops::RangeInclusive<u32> = 0x8000_0002..=0x8000_0004;
     if __cpuid(0x8000_0000).eax < *NAME_LEAVES.end() {
@@ -17,7 +20,7 @@ fn processor_name() -> Option<String> {
 }
 
 #[cfg(all(not(target_arch = "x86_64"), target_vendor = "apple"))]
-fn processor_name() -> Option<String> {
+pub fn processor_name() -> Option<String> {
     let mut name = [0u8; 128];
     let mut len = name.len();
     let key = c"machdep.cpu.brand_string";
@@ -29,7 +32,7 @@ fn processor_name() -> Option<String> {
 }
 
 #[cfg(not(any(target_arch = "x86_64", target_vendor = "apple")))]
-fn processor_name() -> Option<String> {
+pub fn processor_name() -> Option<String> {
     let info = std::fs::read_to_string("/proc/cpuinfo").ok()?;
     let line = info.lines().find(|line| line.starts_with("model name"))?;
     name_from(line.split_once(':')?.1.as_bytes())

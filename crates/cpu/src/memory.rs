@@ -24,6 +24,15 @@ impl<T: Pod> Region<T> {
         Ok(Self { map, element: PhantomData })
     }
 
+    /// Asks for large pages, which are quicker to fill and to stream through.
+    pub fn prefer_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        if let Some(map) = &self.map {
+            // A kernel without them refuses, and small pages serve as well.
+            let _ = map.advise(memmap2::Advice::HugePage);
+        }
+    }
+
     /// Makes room for `len` elements. If it has to grow, the contents are lost.
     pub fn ensure_len(&mut self, len: usize) -> Result<()> {
         if len > self.len() {
@@ -54,6 +63,7 @@ impl<T: Pod> DerefMut for Region<T> {
 }
 
 /// One layer's pages of keys and values. It grows by adding regions, so nothing is copied.
+#[derive(Default)]
 pub struct Pages {
     page_len: usize,
     /// Each with the number of its first page.

@@ -4,33 +4,57 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use pewter_graph::{
-    Capacity, Error, Graph, KernelTime, MemoryPlan, PAGE_TOKENS, Program, Result, Sampled, Step, Tensor,
-    ensure,
+    Capacity, Error, Graph, KernelTime, MemoryPlan, Node, Op, PAGE_TOKENS, Program, Result, Sampled, Shape,
+    State, StateId, Step, Tensor, Weight, ensure,
 };
 
 use crate::memory::{Pages, Region};
 use crate::sample::{Sampler, token_id};
+use crate::simd::Simd;
 
-/// A list of commands that computes a graph.
-pub trait Executor: Send {
-    /// Where the graph's root tensors live, by [`Tensor::index`].
-    fn plan(&self) -> MemoryPlan;
-
-    fn command_count(&self) -> usize;
-
+/// Computes the nodes of a graph.
+pub trait Executor: Send + 'static {
     /// Grows whatever it needs besides [`Memory`].
     fn reserve(&mut self, capacity: Capacity) -> Result<()>;
 
-    /// Runs one command of a validated step. Returns its name, unless it had nothing to do.
-    fn run(&mut self, command: usize, step: &Step, memory: &mut Memory) -> Result<Option<&str>>;
+    /// Runs one node of a validated step. Returns its name, unless it had nothing to do.
+    fn run(&mut self, node: usize, step: &Step, memory: &mut Memory) -> Result<Option<&str>>;
 }
 
-/// Everything that commands read and write.
+/// The shape of a node's result, or of what it stores.
+pub fn shape_of<'a>(graph: &'a Graph, node: &Node) -> &'a Shape {
+    &graph.info(node.output.unwrap_or_else(|| node.op.inputs()[0])).shape
+}
+
+pub fn has_work(op: &Op, shape: &Shape, step: &Step) -> bool {
+    step.rows(shape.rows) > 0 && !(matches!(op, Op::Sample { .. }) && step.sampling.is_empty())
+}
+
+pub fn weight_of(graph: &Graph, tensor: Tensor) -> &Weight {
+    graph.weight(tensor).expect("the builder takes only weights here")
+}
+
+/// Dense rows that lie `stride` apart.
+#[derive(Clone, Copy)]
+pub struct Strided<'a> {
+    values: &'a [f32],
+    stride: usize,
+    pub width: usize,
+}
+
+impl<'a> Strided<'a> {
+    #[inline(always)]
+    pub fn row(self, row: usize) -> &'a [f32] {
+        &self.values[row * self.stride..][..self.width]
+    }
+}
+
+/// Everything that nodes read and write.
 pub struct Memory {
     pub graph: Graph,
     plan: MemoryPlan,
     buffers: Vec<Region<f32>>,
-    /// By [`pewter_graph::StateId::index`].
+    /// By [`StateId::index`].
     pub pages: Vec<Pages>,
     /// The ids of the running step's tokens.
     pub token_ids: Vec<usize>,
@@ -50,10 +74,16 @@ impl Memory {
         &self.buffers[self.buffer_of(tensor)][self.graph.info(tensor).offset..]
     }
 
-    /// One row of a tensor with dense rows.
-    pub fn row(&self, tensor: Tensor, row: usize) -> &[f32] {
+    pub fn rows(&self, tensor: Tensor) -> Strided<'_> {
         let info = self.graph.info(tensor);
-        &self.values(tensor)[row * info.row_stride()..][..info.shape.row_len()]
+        Strided { values: self.values(tensor), stride: info.row_stride(), width: info.shape.row_len() }
+    }
+
+    /// Lends out the pages of `state` for writing, while the rest stays readable.
+    pub fn with_pages(&mut self, state: StateId, write: impl FnOnce(&Self, &mut Pages)) {
+        let mut pages = std::mem::take(&mut self.pages[state.index()]);
+        write(self, &mut pages);
+        self.pages[state.index()] = pages;
     }
 
     /// Lends out the step's rows of the dense `tensor` for writing, while the rest stays readable.
@@ -71,12 +101,15 @@ impl Memory {
         result
     }
 
-    /// Runs [`pewter_graph::Op::Sample`].
-    pub fn sample(&mut self, logits: Tensor, step: &Step, out: &mut [f32]) {
+    /// Runs [`Op::Sample`].
+    pub fn sample<S: Simd>(&mut self, simd: S, logits: Tensor, step: &Step, out: &mut [f32]) {
         let mut sampler = std::mem::take(&mut self.sampler);
         let out: &mut [Sampled] = bytemuck::cast_slice_mut(out);
         for (row, sampling) in step.sampling.iter().enumerate() {
-            out[row] = sampler.draw(self.row(logits, row), sampling, &self.drawn);
+            out[row] = simd.enter(
+                #[inline(always)]
+                || sampler.draw(self.rows(logits).row(row), sampling, &self.drawn),
+            );
         }
         self.sampler = sampler;
         self.drawing.clear();
@@ -93,9 +126,9 @@ pub struct CpuProgram<E> {
 }
 
 impl<E: Executor> CpuProgram<E> {
-    pub fn new(graph: &Graph, executor: E) -> Result<Self> {
-        let plan = executor.plan();
-        let page_len = |state: &pewter_graph::State| 2 * PAGE_TOKENS * state.kv_heads * state.head_dim;
+    pub fn boxed(graph: &Graph, executor: E) -> Result<Box<dyn Program>> {
+        let plan = MemoryPlan::for_graph(graph);
+        let page_len = |state: &State| 2 * PAGE_TOKENS * state.kv_heads * state.head_dim;
         let memory = Memory {
             graph: graph.clone(),
             buffers: plan.buffer_bytes(Capacity::default()).map(|_| Region::default()).collect(),
@@ -109,7 +142,7 @@ impl<E: Executor> CpuProgram<E> {
         let (capacity, vocabulary) = (Capacity::default(), graph.vocabulary());
         let mut program = Self { executor, memory, capacity, vocabulary, results: VecDeque::new() };
         program.grow(capacity)?;
-        Ok(program)
+        Ok(Box::new(program))
     }
 
     fn grow(&mut self, capacity: Capacity) -> Result<()> {
@@ -144,9 +177,9 @@ impl<E: Executor> CpuProgram<E> {
             );
         }
         memory.drawing.clear();
-        for command in 0..self.executor.command_count() {
+        for node in 0..memory.graph.nodes().len() {
             let start = times.is_some().then(Instant::now);
-            let name = self.executor.run(command, step, memory)?;
+            let name = self.executor.run(node, step, memory)?;
             if let (Some(times), Some(start), Some(name)) = (&mut times, start, name) {
                 times.push((name.into(), start.elapsed()));
             }

@@ -4,11 +4,12 @@
 
 use half::f16;
 use pewter_graph::{
-    Activation, BinaryOp, Capacity, Graph, MemoryPlan, Node, Op, PAGE_TOKENS, Result, Rope, RopePairs, State,
-    StateId, Step, Tensor, Weight, blocks,
+    Activation, BinaryOp, Capacity, Graph, Node, Op, PAGE_TOKENS, Result, Rope, RopePairs, State, StateId,
+    Step, Tensor, Weight, blocks,
 };
 
-use crate::program::{Executor, Memory};
+use crate::program::{Executor, Memory, has_work, shape_of, weight_of};
+use crate::simd::Portable;
 
 pub struct Reference {
     graph: Graph,
@@ -21,22 +22,14 @@ impl Reference {
 }
 
 impl Executor for Reference {
-    fn plan(&self) -> MemoryPlan {
-        MemoryPlan::for_graph(&self.graph)
-    }
-
-    fn command_count(&self) -> usize {
-        self.graph.nodes().len()
-    }
-
     fn reserve(&mut self, _: Capacity) -> Result<()> {
         Ok(())
     }
 
-    fn run(&mut self, command: usize, step: &Step, memory: &mut Memory) -> Result<Option<&str>> {
-        let Node { op, output, .. } = &self.graph.nodes()[command];
-        let shape = &self.graph.info(output.unwrap_or_else(|| op.inputs()[0])).shape;
-        if step.rows(shape.rows) == 0 || matches!(op, Op::Sample { .. }) && step.sampling.is_empty() {
+    fn run(&mut self, node: usize, step: &Step, memory: &mut Memory) -> Result<Option<&str>> {
+        let node @ Node { op, output, .. } = &self.graph.nodes()[node];
+        let shape = shape_of(&self.graph, node);
+        if !has_work(op, shape, step) {
             return Ok(None);
         }
         let width = shape.row_len();
@@ -54,35 +47,41 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
     let rows = out.chunks_exact_mut(width).enumerate();
     match *op {
         Op::Embed { table } => {
-            rows.for_each(|(row, out)| decode_row(weight_of(memory, table), memory.token_ids[row], out));
+            rows.for_each(|(row, out)| {
+                decode_row(weight_of(&memory.graph, table), memory.token_ids[row], out)
+            });
         }
         Op::SelectOutputs { x } => {
-            rows.for_each(|(row, out)| out.copy_from_slice(memory.row(x, step.outputs[row] as usize)));
+            rows.for_each(|(row, out)| out.copy_from_slice(memory.rows(x).row(step.outputs[row] as usize)));
         }
         Op::Copy { x } => copy(memory, x, out),
         Op::RmsNorm { x, weight, eps } => {
-            let weight = weight_of(memory, weight).to_f32()?;
-            rows.for_each(|(row, out)| rms_norm(memory.row(x, row), &weight, eps, out));
+            let weight = weight_of(&memory.graph, weight).to_f32()?;
+            rows.for_each(|(row, out)| rms_norm(memory.rows(x).row(row), &weight, eps, out));
         }
         Op::Linear { x, weight, bias } => {
-            let bias = bias.map(|bias| weight_of(memory, bias).to_f32()).transpose()?;
-            linear(memory, x, weight_of(memory, weight), bias.as_deref(), out);
+            let bias = bias.map(|bias| weight_of(&memory.graph, bias).to_f32()).transpose()?;
+            linear(memory, x, weight_of(&memory.graph, weight), bias.as_deref(), out);
         }
         Op::Gated { gate, up, activation: Activation::Silu } => {
             let silu_times = |gate: f64, up: f64| gate / (1.0 + (-gate).exp()) * up;
-            rows.for_each(|(row, out)| pairwise(memory.row(gate, row), memory.row(up, row), out, silu_times));
+            rows.for_each(|(row, out)| {
+                pairwise(memory.rows(gate).row(row), memory.rows(up).row(row), out, silu_times)
+            });
         }
         Op::Binary { op, a, b } => {
             let combine = |a: f64, b: f64| match op {
                 BinaryOp::Add => a + b,
                 BinaryOp::Mul => a * b,
             };
-            rows.for_each(|(row, out)| pairwise(memory.row(a, row), memory.row(b, row), out, combine));
+            rows.for_each(|(row, out)| {
+                pairwise(memory.rows(a).row(row), memory.rows(b).row(row), out, combine)
+            });
         }
         Op::Rope { x, ref rope } => {
             let head_dim = memory.graph.info(x).shape.last();
             for ((row, out), (_, position)) in rows.zip(step.positions()) {
-                out.copy_from_slice(memory.row(x, row));
+                out.copy_from_slice(memory.rows(x).row(row));
                 out.chunks_exact_mut(head_dim).for_each(|head| rotate(head, rope, position));
             }
         }
@@ -97,16 +96,12 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
                     &page[at % PAGE_TOKENS * len..][..len]
                 };
                 let seen: Vec<&[f16]> = (first..=position).map(entry).collect();
-                attend(memory.row(q, row), &seen, memory.graph.states()[state.index()], scale, out);
+                attend(memory.rows(q).row(row), &seen, memory.graph.states()[state.index()], scale, out);
             }
         }
-        Op::Sample { logits } => memory.sample(logits, step, out),
+        Op::Sample { logits } => memory.sample(Portable, logits, step, out),
     }
     Ok(())
-}
-
-fn weight_of(memory: &Memory, tensor: Tensor) -> &Weight {
-    memory.graph.weight(tensor).expect("the builder takes only weights here")
 }
 
 fn decode_row(weight: &Weight, row: usize, out: &mut [f32]) {
@@ -148,7 +143,8 @@ fn linear(memory: &Memory, x: Tensor, weight: &Weight, bias: Option<&[f32]>, out
     for n in 0..weight.rows() {
         decode_row(weight, n, &mut decoded);
         for (row, out) in out.chunks_exact_mut(weight.rows()).enumerate() {
-            out[n] = (dot(memory.row(x, row), &decoded) + bias.map_or(0.0, |bias| f64::from(bias[n]))) as f32;
+            out[n] =
+                (dot(memory.rows(x).row(row), &decoded) + bias.map_or(0.0, |bias| f64::from(bias[n]))) as f32;
         }
     }
 }
@@ -169,7 +165,7 @@ fn rotate(head: &mut [f32], rope: &Rope, position: usize) {
 
 fn cache_write(memory: &mut Memory, k: Tensor, v: Tensor, state: StateId, step: &Step) {
     for (row, (segment, position)) in step.positions().enumerate() {
-        let values = memory.row(k, row).iter().chain(memory.row(v, row));
+        let values = memory.rows(k).row(row).iter().chain(memory.rows(v).row(row));
         let entry: Vec<f16> = values.map(|value| f16::from_f32(value.clamp(-65504.0, 65504.0))).collect();
         let page = memory.pages[state.index()].page_mut(segment.pages[position / PAGE_TOKENS]);
         page[position % PAGE_TOKENS * entry.len()..][..entry.len()].copy_from_slice(&entry);

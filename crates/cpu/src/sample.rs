@@ -2,7 +2,7 @@
 
 use pewter_graph::{Sampled, Sampling, Token};
 
-use crate::math::{exp, fold_lanes};
+use crate::math::{exp, fold, larger};
 
 /// [`Sampling::noise`] lies between -2.9 and 16.7, so it cannot make up a larger gap than this.
 const NOISE_SPAN: f32 = 20.0;
@@ -27,15 +27,14 @@ pub struct Sampler {
 }
 
 impl Sampler {
+    #[inline(always)]
     pub fn draw(&mut self, row: &[f32], sampling: &Sampling, drawn: &[Sampled]) -> Sampled {
         const FAILED: Sampled = Sampled { token: Sampled::NOT_FINITE, logprob: 0.0 };
         if !row.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
             return FAILED;
         }
         self.adjust(row, sampling, drawn);
-        let larger = |a: f32, b: f32| if b > a { b } else { a };
-        let top =
-            fold_lanes(&self.logits, f32::NEG_INFINITY, larger).into_iter().fold(f32::NEG_INFINITY, larger);
+        let top = fold(&self.logits, f32::NEG_INFINITY, |logit| logit, larger);
         let total = mass(&self.logits, top, 1.0);
         if !total.is_finite() {
             return FAILED;
@@ -84,6 +83,7 @@ impl Sampler {
     }
 
     /// The logit below which a token is filtered out or cannot win.
+    #[inline(always)]
     fn lowest_kept(&mut self, top: f32, sampling: &Sampling) -> f32 {
         let &Sampling { temperature, top_p, min_p, .. } = sampling;
         let top_k = sampling.top_k as usize;
@@ -118,9 +118,17 @@ impl Sampler {
 }
 
 /// The sum of `exp((logit - top) / temperature)`.
+#[inline(always)]
 fn mass(logits: &[f32], top: f32, temperature: f32) -> f64 {
-    let lanes = |piece| fold_lanes(piece, 0.0, |sum, logit| sum + exp((logit - top) / temperature));
-    logits.chunks(512).flat_map(lanes).map(f64::from).sum()
+    let mut weights = [0.0; 256];
+    let mut total = 0.0;
+    for logits in logits.chunks(weights.len()) {
+        for (weight, logit) in weights.iter_mut().zip(logits) {
+            *weight = exp((logit - top) / temperature);
+        }
+        total += f64::from(fold(&weights[..logits.len()], 0.0, |weight| weight, |a, b| a + b));
+    }
+    total
 }
 
 fn descending(a: &f32, b: &f32) -> std::cmp::Ordering {

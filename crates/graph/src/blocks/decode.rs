@@ -102,8 +102,7 @@ fn q2_k(b: &[u8; 84]) -> [f32; 256] {
 }
 
 /// The signed 6-bit scales of a Q3_K block's sixteen parts, from its twelve bytes of them.
-#[inline]
-pub fn q3_k_scales(bytes: &[u8]) -> [i8; 16] {
+fn q3_k_scales(bytes: &[u8]) -> [i8; 16] {
     array::from_fn(|part| (field(&bytes[8..], 2, 4, part) << 4 | field(bytes, 4, 8, part)) as i8 - 32)
 }
 
@@ -116,8 +115,7 @@ fn q3_k(b: &[u8; 110]) -> [f32; 256] {
 }
 
 /// The 6-bit scale and minimum of a Q4_K or Q5_K block's eight parts, from its twelve bytes of them.
-#[inline]
-pub fn q4_k_scales(bytes: &[u8]) -> [(u8, u8); 8] {
+fn q4_k_scales(bytes: &[u8]) -> [(u8, u8); 8] {
     array::from_fn(|part| match part.checked_sub(4) {
         None => (bytes[part] & 63, bytes[part + 4] & 63),
         Some(low) => {
@@ -152,8 +150,7 @@ fn q6_k(b: &[u8; 210]) -> [f32; 256] {
 }
 
 /// The signed 6-bit scales of an IQ4_XS block's eight parts, from its six bytes of them.
-#[inline]
-pub fn iq4_xs_scales(bytes: &[u8]) -> [i8; 8] {
+fn iq4_xs_scales(bytes: &[u8]) -> [i8; 8] {
     array::from_fn(|part| (field(bytes, 2, 1, part) << 4 | field(&bytes[2..], 4, 1, part)) as i8 - 32)
 }
 

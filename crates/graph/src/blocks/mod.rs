@@ -3,13 +3,13 @@
 mod decode;
 mod quantize;
 
-pub use decode::{IQ4_VALUES, decode, iq4_xs_scales, q3_k_scales, q4_k_scales};
+pub use decode::{IQ4_VALUES, decode};
 pub use quantize::quantize;
 
 use crate::DType;
 
 /// Byte offsets of the f16 scales in a block. Any bytes are a valid block once these are finite.
-pub fn scale_offsets(dtype: DType) -> &'static [usize] {
+pub const fn scale_offsets(dtype: DType) -> &'static [usize] {
     match dtype {
         DType::U32 | DType::F32 | DType::F16 | DType::BF16 => &[],
         DType::Q4_0 | DType::Q5_0 | DType::Q8_0 | DType::IQ4_NL | DType::IQ4_XS => &[0],

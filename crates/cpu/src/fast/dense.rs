@@ -1,0 +1,219 @@
+//! F32 activations times an F32, F16 or BF16 weight, which is read where it lies.
+//!
+//! The kernel is the dot products of a few rows with a few tokens, widening the rows as it goes. A
+//! token's result does not depend on the others in its step, nor on the number of threads.
+
+use std::ops::Range;
+
+use pewter_graph::{DType, Weight, blocks};
+
+use crate::pool::{Disjoint, Pool};
+use crate::program::Strided;
+use crate::simd::{LANES, Simd};
+
+/// Rows and tokens whose sums fill the registers.
+const ROWS: usize = 4;
+const TOKENS: usize = 3;
+/// Columns of those tokens that stay in the first-level cache while rows pass.
+const CACHED_COLUMNS: usize = 1024;
+/// Rows of those columns that stay in the second-level cache while tokens pass.
+const CACHED_ROWS: usize = 64;
+/// Rows that are handed to a thread at a time: a cache line of results.
+const GRAIN: usize = 16;
+
+trait Element {
+    const DTYPE: DType;
+    /// The bytes of [`LANES`] elements.
+    type Vector: bytemuck::Pod;
+
+    fn widen<S: Simd>(s: S, vector: &Self::Vector) -> S::Floats;
+}
+
+struct F32;
+struct F16;
+struct Bf16;
+
+impl Element for F32 {
+    const DTYPE: DType = DType::F32;
+    type Vector = [u8; 4 * LANES];
+
+    #[inline(always)]
+    fn widen<S: Simd>(s: S, vector: &Self::Vector) -> S::Floats {
+        s.reinterpret(s.load_words(vector))
+    }
+}
+
+impl Element for F16 {
+    const DTYPE: DType = DType::F16;
+    type Vector = [u8; 2 * LANES];
+
+    #[inline(always)]
+    fn widen<S: Simd>(s: S, vector: &Self::Vector) -> S::Floats {
+        s.load_f16(vector)
+    }
+}
+
+impl Element for Bf16 {
+    const DTYPE: DType = DType::BF16;
+    type Vector = [u8; 2 * LANES];
+
+    #[inline(always)]
+    fn widen<S: Simd>(s: S, vector: &Self::Vector) -> S::Floats {
+        s.reinterpret(s.shift_left(s.load_u16(vector), 16))
+    }
+}
+
+struct Matmul<'a> {
+    x: Strided<'a>,
+    tokens: usize,
+    weight: &'a [u8],
+    rows: usize,
+    bias: Option<&'a [f32]>,
+    out: Disjoint<'a, f32>,
+}
+
+pub fn multiply<S: Simd>(
+    simd: S,
+    pool: &Pool,
+    x: Strided<'_>,
+    weight: &Weight,
+    bias: Option<&[f32]>,
+    out: &mut [f32],
+) {
+    let kernel = match weight.dtype() {
+        DType::F32 => Matmul::compute::<S, F32>,
+        DType::F16 => Matmul::compute::<S, F16>,
+        DType::BF16 => Matmul::compute::<S, Bf16>,
+        dtype => unreachable!("{dtype} is not a dense weight"),
+    };
+    let (rows, tokens) = (weight.rows(), out.len() / weight.rows());
+    let matmul = Matmul { x, tokens, weight: weight.bytes(), rows, bias, out: Disjoint::new(out) };
+    // SAFETY: the pool's ranges are disjoint.
+    pool.run(rows, GRAIN, &|range, _| unsafe { kernel(&matmul, simd, range) });
+}
+
+fn pieces(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
+}
+
+impl Matmul<'_> {
+    /// # Safety
+    /// No other thread may be computing any of these `rows` of the weight.
+    unsafe fn compute<S: Simd, E: Element>(&self, simd: S, rows: Range<usize>) {
+        // When one pass serves all tokens, the weight is read in order.
+        for rows in pieces(rows, if self.tokens <= TOKENS { ROWS } else { CACHED_ROWS }) {
+            // SAFETY: the caller has these rows' results alone, and each token's are taken once at a time.
+            let out = |token: usize| unsafe {
+                self.out.slice(token * self.rows + rows.start..token * self.rows + rows.end)
+            };
+            for token in 0..self.tokens {
+                match self.bias {
+                    Some(bias) => out(token).copy_from_slice(&bias[rows.clone()]),
+                    None => out(token).fill(0.0),
+                }
+            }
+            for columns in pieces(0..self.x.width, CACHED_COLUMNS) {
+                for tokens in pieces(0..self.tokens, TOKENS) {
+                    let (t, row) = (tokens.start, rows.start);
+                    let x = |token: usize| &self.x.row(token)[columns.clone()];
+                    let weight = &self.weight[E::DTYPE.bytes(row * self.x.width + columns.start)..];
+                    let stride = E::DTYPE.bytes(self.x.width);
+                    match tokens.len() {
+                        1 => add::<S, E, 1>(simd, weight, stride, [t].map(x), [t].map(out)),
+                        2 => add::<S, E, 2>(simd, weight, stride, [t, t + 1].map(x), [t, t + 1].map(out)),
+                        _ => add::<S, E, 3>(
+                            simd,
+                            weight,
+                            stride,
+                            [t, t + 1, t + 2].map(x),
+                            [t, t + 1, t + 2].map(out),
+                        ),
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Adds to `out[t][r]` the dot product of `x[t]` and the row at `r * stride` in `weight`.
+fn add<S: Simd, E: Element, const T: usize>(
+    s: S,
+    weight: &[u8],
+    stride: usize,
+    x: [&[f32]; T],
+    mut out: [&mut [f32]; T],
+) {
+    let (rows, columns) = (out[0].len(), x[0].len());
+    let whole = columns / LANES * LANES;
+    s.enter(
+        #[inline(always)]
+        || {
+            for first in (0..rows).step_by(ROWS) {
+                let mut group = [weight; ROWS];
+                for (row, bytes) in group.iter_mut().enumerate() {
+                    // Past the last row, that one is computed again.
+                    *bytes = &weight[(first + row).min(rows - 1) * stride..][..E::DTYPE.bytes(whole)];
+                }
+                let sums = dots::<S, E, T>(s, group, x, ROWS * stride);
+                for (out, sums) in out.iter_mut().zip(sums) {
+                    out[first..].iter_mut().zip(sums).for_each(|(out, sum)| *out += sum);
+                }
+            }
+        },
+    );
+    if whole < columns {
+        let mut rest = [0.0; LANES];
+        let rest = &mut rest[..columns - whole];
+        for row in 0..rows {
+            let bytes = &weight[row * stride..][E::DTYPE.bytes(whole)..E::DTYPE.bytes(columns)];
+            blocks::decode(E::DTYPE, bytes, rest);
+            for (out, x) in out.iter_mut().zip(x) {
+                out[row] += rest.iter().zip(&x[whole..]).map(|(a, b)| a * b).sum::<f32>();
+            }
+        }
+    }
+}
+
+/// The rows hold whole vectors. The next rows to be read lie `ahead` bytes on.
+#[inline(always)]
+fn dots<S: Simd, E: Element, const T: usize>(
+    s: S,
+    rows: [&[u8]; ROWS],
+    x: [&[f32]; T],
+    ahead: usize,
+) -> [[f32; ROWS]; T] {
+    let len = rows[0].len() / size_of::<E::Vector>();
+    let mut weights: [&[E::Vector]; ROWS] = [&[]; ROWS];
+    for row in 0..ROWS {
+        weights[row] = &bytemuck::cast_slice(rows[row])[..len];
+    }
+    let mut inputs: [&[[f32; LANES]]; T] = [&[]; T];
+    for token in 0..T {
+        inputs[token] = &x[token].as_chunks().0[..len];
+    }
+    let mut sums = [[s.splat(0.0); ROWS]; T];
+    let mut next = rows[0].as_ptr().wrapping_add(ahead);
+    let stride = ahead / ROWS;
+    for i in 0..len {
+        // The rows take turns, so that each of their cache lines is asked for about once.
+        s.prefetch(next.wrapping_add((i % ROWS).wrapping_mul(stride)));
+        next = next.wrapping_add(size_of::<E::Vector>());
+        let mut loaded = [s.splat(0.0); T];
+        for token in 0..T {
+            loaded[token] = s.load(&inputs[token][i]);
+        }
+        for row in 0..ROWS {
+            let weight = E::widen(s, &weights[row][i]);
+            for token in 0..T {
+                sums[token][row] = s.mul_add(weight, loaded[token], sums[token][row]);
+            }
+        }
+    }
+    let mut totals = [[0.0; ROWS]; T];
+    for token in 0..T {
+        for row in 0..ROWS {
+            totals[token][row] = s.sum(sums[token][row]);
+        }
+    }
+    totals
+}

@@ -1,0 +1,121 @@
+//! Quantised weights, repacked so that each lane of a vector belongs to another row.
+//!
+//! A panel is [`LANES`] rows, the last one padded with zeros. For each block it holds the block's 16-bit
+//! fields and then its 32-bit words, every one of them for all rows in turn. The bits are those of the
+//! file, so a weight is as large as there, and a dot product never sums across lanes.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Mutex;
+
+use pewter_graph::{DType, Graph, Result, Tensor, Weight, blocks};
+
+use crate::memory::Region;
+use crate::pool::{Pool, lock};
+use crate::program::weight_of;
+use crate::simd::LANES;
+
+/// Bytes that a thread reads from the file at a time.
+const PIECE: usize = 128 << 10;
+const CACHE_LINE: usize = 64;
+
+pub struct Panels {
+    /// All weights in the order of their first use, so that a step reads one stream.
+    bytes: Region<u8>,
+    places: BTreeMap<Tensor, Range<usize>>,
+}
+
+impl Panels {
+    pub fn new(pool: &Pool, weights: impl Iterator<Item = Tensor>, graph: &Graph) -> Result<Self> {
+        let (mut places, mut len) = (BTreeMap::new(), 0usize);
+        for tensor in weights {
+            places.entry(tensor).or_insert_with(|| {
+                let (weight, start) = (weight_of(graph, tensor), len.next_multiple_of(CACHE_LINE));
+                len = start + weight.rows().next_multiple_of(LANES) * weight.row_bytes();
+                start..len
+            });
+        }
+        let mut bytes = Region::new(len)?;
+        bytes.prefer_huge_pages();
+        for (&tensor, place) in &places {
+            repack(pool, weight_of(graph, tensor), &mut bytes[place.clone()])?;
+        }
+        Ok(Self { bytes, places })
+    }
+
+    pub fn of(&self, weight: Tensor) -> &[u8] {
+        &self.bytes[self.places[&weight].clone()]
+    }
+}
+
+/// How many 16-bit fields a block has.
+pub const fn half_count(dtype: DType) -> usize {
+    match dtype {
+        // Its scale is followed by the high bits of its parts' scales.
+        DType::IQ4_XS => 2,
+        _ => blocks::scale_offsets(dtype).len(),
+    }
+}
+
+fn repack(pool: &Pool, weight: &Weight, out: &mut [u8]) -> Result<()> {
+    let (row_bytes, panel_bytes) = (weight.row_bytes(), LANES * weight.row_bytes());
+    let piece_panels = PIECE.div_ceil(panel_bytes);
+    let outcome = Mutex::new(Ok(()));
+    pool.run_on_rows(out, panel_bytes, piece_panels, |first_panel, panels| {
+        let mut source = vec![0; piece_panels * panel_bytes];
+        for (piece, out) in panels.chunks_mut(source.len()).enumerate() {
+            let first_row = (first_panel + piece * piece_panels) * LANES;
+            let (rows, padding) = source.split_at_mut(out.len().min((weight.rows() - first_row) * row_bytes));
+            if let Err(error) = weight.read_rows(first_row, rows) {
+                *lock(&outcome) = Err(error);
+                return;
+            }
+            padding.fill(0);
+            for (rows, panel) in source.chunks_exact(panel_bytes).zip(out.chunks_exact_mut(panel_bytes)) {
+                interleave(weight.dtype(), rows, panel);
+            }
+        }
+    });
+    lock(&outcome).clone()
+}
+
+fn interleave(dtype: DType, rows: &[u8], panel: &mut [u8]) {
+    let (block_bytes, row_bytes) = (dtype.block_bytes(), rows.len() / LANES);
+    // The 16-bit fields are together, at one end of the block.
+    let (halves_at, halves_len) = (blocks::scale_offsets(dtype)[0], 2 * half_count(dtype));
+    let words_at = if halves_at == 0 { halves_len } else { 0 };
+    for (block, out) in panel.chunks_exact_mut(LANES * block_bytes).enumerate() {
+        let (halves, words) = out.split_at_mut(LANES * halves_len);
+        let source = &rows[block * block_bytes..];
+        transpose::<2>(&source[halves_at..], row_bytes, halves);
+        transpose::<4>(&source[words_at..], row_bytes, words);
+        if matches!(dtype, DType::Q5_0 | DType::Q5_1) {
+            for word in &mut words.as_chunks_mut().0[..LANES] {
+                *word = spread_fifth_bits(u32::from_le_bytes(*word)).to_le_bytes();
+            }
+        }
+    }
+}
+
+/// Fills `out` with the first field of each row, then the second, and so on.
+fn transpose<const FIELD: usize>(rows: &[u8], row_bytes: usize, out: &mut [u8]) {
+    let out = out.as_chunks_mut::<FIELD>().0.as_chunks_mut::<LANES>().0;
+    let rows: [&[[u8; FIELD]]; LANES] =
+        std::array::from_fn(|row| &rows[row * row_bytes..].as_chunks().0[..out.len()]);
+    for (field, out) in out.iter_mut().enumerate() {
+        for (out, row) in out.iter_mut().zip(rows) {
+            *out = row[field];
+        }
+    }
+}
+
+/// Moves bit `4 * i + b` to bit `i` of byte `b`, the byte that holds the rest of that element's code.
+fn spread_fifth_bits(bits: u32) -> u32 {
+    let gather = |byte: u32| {
+        let bits = bits >> byte & 0x1111_1111;
+        let bits = (bits | bits >> 3) & 0x0303_0303;
+        let bits = (bits | bits >> 6) & 0x000f_000f;
+        ((bits | bits >> 12) & 0xff) << (8 * byte)
+    };
+    gather(0) | gather(1) | gather(2) | gather(3)
+}

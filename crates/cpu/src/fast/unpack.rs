@@ -1,0 +1,244 @@
+//! Each block type, from a panel into one form that a single dot product serves.
+
+use pewter_graph::DType;
+use pewter_graph::blocks::IQ4_VALUES;
+
+use super::int8::BLOCK_LEN;
+use super::panels::half_count;
+use crate::simd::{LANES, Simd};
+
+/// Words of four codes in a part.
+pub const WORDS: usize = BLOCK_LEN / 4;
+
+/// [`BLOCK_LEN`] elements of each row of a panel. An element is `code * scale + offset`.
+pub struct Part<S: Simd> {
+    pub codes: [S::Words; WORDS],
+    pub scaling: Scaling<S::Floats>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Scaling<F> {
+    Scale(F),
+    /// A scale and an offset.
+    Affine(F, F),
+    /// The same for each half of the part.
+    Halves([(F, F); 2]),
+}
+
+pub trait Format {
+    const DTYPE: DType;
+    /// Of a code, as [`Simd::dot`] takes it.
+    const BITS: usize;
+
+    /// Part `index` of a block. The index is a constant once this is inlined, as are all shifts.
+    fn part<S: Simd>(block: Block<'_, S>, index: usize) -> Part<S>;
+}
+
+/// One block of each row of a panel.
+#[derive(Clone, Copy)]
+pub struct Block<'a, S> {
+    s: S,
+    halves: &'a [[u8; 2 * LANES]],
+    words: &'a [[u8; 4 * LANES]],
+}
+
+impl<'a, S: Simd> Block<'a, S> {
+    #[inline(always)]
+    pub fn new<F: Format>(s: S, bytes: &'a [u8]) -> Self {
+        let (halves, words) = bytes.split_at(const { 2 * LANES * half_count(F::DTYPE) });
+        Self { s, halves: halves.as_chunks().0, words: words.as_chunks().0 }
+    }
+
+    #[inline(always)]
+    fn half(self, index: usize) -> S::Floats {
+        self.s.load_f16(&self.halves[index])
+    }
+
+    #[inline(always)]
+    fn word(self, index: usize) -> S::Words {
+        self.s.load_words(&self.words[index])
+    }
+
+    /// Moves `words` so that bit `from` lands on bit `to`, and keeps the bits in `mask`.
+    #[inline(always)]
+    fn moved(self, words: S::Words, from: usize, to: usize, mask: u32) -> S::Words {
+        let s = self.s;
+        s.mask(
+            if from >= to { s.shift_right(words, from - to) } else { s.shift_left(words, to - from) },
+            mask,
+        )
+    }
+
+    /// From each byte of a word, `bits` bits from bit `from` on, placed at bit `to`.
+    #[inline(always)]
+    fn fields(self, word: usize, from: usize, bits: usize, to: usize) -> S::Words {
+        self.moved(self.word(word), from, to, (((1 << bits) - 1) << to) * 0x0101_0101)
+    }
+
+    /// The same from one byte, which is counted from the first word's.
+    #[inline(always)]
+    fn field(self, byte: usize, from: usize, bits: usize, to: usize) -> S::Words {
+        self.moved(self.word(byte / 4), byte % 4 * 8 + from, to, ((1 << bits) - 1) << to)
+    }
+
+    /// Codes that are the same field of consecutive words.
+    #[inline(always)]
+    fn codes(self, first_word: usize, from: usize, bits: usize) -> [S::Words; WORDS] {
+        let mut codes = [self.word(first_word); WORDS];
+        for (i, code) in codes.iter_mut().enumerate() {
+            *code = self.fields(first_word + i, from, bits, 0);
+        }
+        codes
+    }
+
+    /// `codes` with such a field placed at bit `to`.
+    #[inline(always)]
+    fn with_high(
+        self,
+        mut codes: [S::Words; WORDS],
+        first_word: usize,
+        from: usize,
+        bits: usize,
+        to: usize,
+    ) -> [S::Words; WORDS] {
+        for (i, code) in codes.iter_mut().enumerate() {
+            *code = self.s.or(*code, self.fields(first_word + i, from, bits, to));
+        }
+        codes
+    }
+
+    /// Codes that are the low nibbles of four words and then the high ones.
+    #[inline(always)]
+    fn nibbles(self, first_word: usize) -> [S::Words; WORDS] {
+        let mut codes = [self.word(first_word); WORDS];
+        for (i, code) in codes.iter_mut().enumerate() {
+            *code = self.fields(first_word + i % 4, i / 4 * 4, 4, 0);
+        }
+        codes
+    }
+
+    /// The codes of Q5_0 and Q5_1, whose first word has the fifth bits.
+    #[inline(always)]
+    fn five_bits(self) -> [S::Words; WORDS] {
+        let mut codes = self.nibbles(1);
+        for (i, code) in codes.iter_mut().enumerate() {
+            *code = self.s.or(*code, self.fields(0, i, 1, 4));
+        }
+        codes
+    }
+
+    #[inline(always)]
+    fn iq4_values(self, first_word: usize) -> [S::Words; WORDS] {
+        let mut codes = self.nibbles(first_word);
+        for code in &mut codes {
+            *code = self.s.look_up(*code, &IQ4_VALUES);
+        }
+        codes
+    }
+
+    #[inline(always)]
+    fn times(self, value: S::Floats, factor: f32) -> S::Floats {
+        self.s.mul(value, self.s.splat(factor))
+    }
+
+    /// The scale and offset that make the code `zero` stand for 0.
+    #[inline(always)]
+    fn centred(self, scale: S::Floats, zero: f32) -> (S::Floats, S::Floats) {
+        (scale, self.times(scale, -zero))
+    }
+
+    /// The block's scale times a 6-bit one that is stored plus 32.
+    #[inline(always)]
+    fn biased_scale(self, low: S::Words, high: S::Words) -> S::Floats {
+        let s = self.s;
+        s.mul_add(s.convert(s.or(low, high)), self.half(0), self.times(self.half(0), -32.0))
+    }
+
+    /// The scale and offset for integer multiples of the block's scale and of its minimum.
+    #[inline(always)]
+    fn with_minimum(self, scale: S::Words, minimum: S::Words) -> (S::Floats, S::Floats) {
+        let s = self.s;
+        (s.mul(s.convert(scale), self.half(0)), s.mul(s.convert(minimum), self.times(self.half(1), -1.0)))
+    }
+
+    /// Of Q4_K and Q5_K.
+    #[inline(always)]
+    fn six_bit_scaling(self, index: usize) -> Scaling<S::Floats> {
+        let s = self.s;
+        let (scale, offset) = if index < 4 {
+            self.with_minimum(self.field(index, 0, 6, 0), self.field(4 + index, 0, 6, 0))
+        } else {
+            // All four bytes are put together at once, which four parts then share.
+            let scales = s.or(self.fields(2, 0, 4, 0), self.fields(0, 6, 2, 4));
+            let minimums = s.or(self.fields(2, 4, 4, 0), self.fields(1, 6, 2, 4));
+            let from = index % 4 * 8;
+            self.with_minimum(self.moved(scales, from, 0, 0xff), self.moved(minimums, from, 0, 0xff))
+        };
+        Scaling::Affine(scale, offset)
+    }
+
+    #[inline(always)]
+    fn q2_k_scaling(self, half: usize) -> (S::Floats, S::Floats) {
+        self.with_minimum(self.field(half, 0, 4, 0), self.field(half, 4, 4, 0))
+    }
+
+    #[inline(always)]
+    fn q3_k_scaling(self, half: usize) -> (S::Floats, S::Floats) {
+        let low = self.field(96 + half % 8, half / 8 * 4, 4, 0);
+        self.centred(self.biased_scale(low, self.field(104 + half % 4, half / 4 * 2, 2, 4)), 4.0)
+    }
+
+    #[inline(always)]
+    fn q6_k_scaling(self, half: usize) -> (S::Floats, S::Floats) {
+        let s = self.s;
+        let scale = s.shift_right_signed(s.shift_left(self.word(48 + half / 4), 24 - half % 4 * 8), 24);
+        self.centred(s.mul(s.convert(scale), self.half(0)), 32.0)
+    }
+}
+
+/// Defines a [`Format`] for each type, from its code width and its codes and scaling.
+macro_rules! formats {
+    ($($name:ident, $bits:literal, |$block:ident, $index:pat_param| $part:expr;)*) => {$(
+        #[allow(non_camel_case_types)]
+        pub struct $name;
+
+        impl Format for $name {
+            const DTYPE: DType = DType::$name;
+            const BITS: usize = $bits;
+
+            #[inline(always)]
+            fn part<S: Simd>($block: Block<'_, S>, $index: usize) -> Part<S> {
+                let (codes, scaling) = $part;
+                Part { codes, scaling }
+            }
+        }
+    )*};
+}
+
+formats! {
+    Q4_0, 4, |b, _| (b.nibbles(0), Scaling::Affine(b.half(0), b.times(b.half(0), -8.0)));
+    Q4_1, 4, |b, _| (b.nibbles(0), Scaling::Affine(b.half(0), b.half(1)));
+    Q5_0, 5, |b, _| (b.five_bits(), Scaling::Affine(b.half(0), b.times(b.half(0), -16.0)));
+    Q5_1, 5, |b, _| (b.five_bits(), Scaling::Affine(b.half(0), b.half(1)));
+    Q8_0, 8, |b, _| (b.codes(0, 0, 8), Scaling::Scale(b.half(0)));
+    IQ4_NL, 8, |b, _| (b.iq4_values(0), Scaling::Scale(b.half(0)));
+    IQ4_XS, 8, |b, i| {
+        let high = b.moved(b.s.load_u16(&b.halves[1]), 2 * i, 4, 0x30);
+        (b.iq4_values(1 + 4 * i), Scaling::Scale(b.biased_scale(b.field(i / 2, i % 2 * 4, 4, 0), high)))
+    };
+    Q2_K, 2, |b, i| {
+        let codes = b.codes(4 + i / 4 * 8, i % 4 * 2, 2);
+        (codes, Scaling::Halves([b.q2_k_scaling(2 * i), b.q2_k_scaling(2 * i + 1)]))
+    };
+    Q3_K, 3, |b, i| {
+        let codes = b.with_high(b.codes(8 + i / 4 * 8, i % 4 * 2, 2), 0, i, 1, 2);
+        (codes, Scaling::Halves([b.q3_k_scaling(2 * i), b.q3_k_scaling(2 * i + 1)]))
+    };
+    Q4_K, 4, |b, i| (b.codes(3 + i / 2 * 8, i % 2 * 4, 4), b.six_bit_scaling(i));
+    Q5_K, 5, |b, i| (b.with_high(b.codes(11 + i / 2 * 8, i % 2 * 4, 4), 3, i, 1, 4), b.six_bit_scaling(i));
+    Q6_K, 6, |b, i| {
+        let low = b.codes(i / 4 * 16 + i % 2 * 8, i % 4 / 2 * 4, 4);
+        let codes = b.with_high(low, 32 + i / 4 * 8, i % 4 * 2, 2, 4);
+        (codes, Scaling::Halves([b.q6_k_scaling(2 * i), b.q6_k_scaling(2 * i + 1)]))
+    };
+}

@@ -1,0 +1,210 @@
+//! Threads that share one op at a time.
+//!
+//! A decode step is hundreds of ops of microseconds each, so workers spin between ops, and sleep once
+//! the work has stopped. The caller works too and waits only for ranges that a worker has claimed, so a
+//! worker that the system is not running holds nothing up.
+
+use std::marker::PhantomData;
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use pewter_graph::{Error, Result};
+
+/// How long a waiting thread keeps its core before it offers it to others.
+const SPIN: Duration = Duration::from_micros(30);
+/// How long a worker goes without work before it sleeps.
+const STAY_AWAKE: Duration = Duration::from_micros(500);
+
+type Task<'a> = dyn Fn(Range<usize>, usize) + Sync + 'a;
+
+struct Job<'a> {
+    task: &'a Task<'a>,
+    len: usize,
+    grain: usize,
+    panic: Mutex<Option<Box<dyn std::any::Any + Send>>>,
+}
+
+struct Shared {
+    threads: usize,
+    job: AtomicPtr<()>,
+    /// The job's grains that no thread has claimed, and those that are not done.
+    unclaimed: AtomicUsize,
+    unfinished: AtomicUsize,
+    sleepers: AtomicUsize,
+    closing: AtomicBool,
+}
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    /// Programs on different threads take turns.
+    turn: Mutex<()>,
+}
+
+/// Locks scratch data, which a panic cannot leave in a harmful state.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Pool {
+    /// `threads` counts the caller.
+    pub fn new(threads: NonZeroUsize) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            threads: threads.get(),
+            job: AtomicPtr::default(),
+            unclaimed: AtomicUsize::new(0),
+            unfinished: AtomicUsize::new(0),
+            sleepers: AtomicUsize::new(0),
+            closing: AtomicBool::new(false),
+        });
+        let mut pool = Self { shared, workers: Vec::new(), turn: Mutex::new(()) };
+        for number in 1..threads.get() {
+            let shared = pool.shared.clone();
+            let worker = thread::Builder::new().name(format!("pewter-cpu-{number}"));
+            pool.workers.push(worker.spawn(move || shared.serve(number)).map_err(|error| {
+                Error::Device(format!("cannot start {threads} threads: {error}; ask for fewer"))
+            })?);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.shared.threads
+    }
+
+    /// Calls `task` with disjoint ranges that cover `0..len` and start at multiples of `grain`, and with
+    /// the number of the thread that runs it.
+    pub fn run(&self, len: usize, grain: usize, task: &Task<'_>) {
+        let grains = len.div_ceil(grain);
+        if grains <= 1 || self.workers.is_empty() {
+            return task(0..len, 0);
+        }
+        let _turn = lock(&self.turn);
+        let (shared, job) = (&*self.shared, Job { task, len, grain, panic: Mutex::new(None) });
+        shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        shared.unfinished.store(grains, Relaxed);
+        // Sequentially consistent with a worker's last look before it sleeps: one sees the other.
+        shared.unclaimed.store(grains, SeqCst);
+        if shared.sleepers.load(SeqCst) > 0 {
+            self.workers.iter().for_each(|worker| worker.thread().unpark());
+        }
+        shared.work(0);
+        wait_until(Duration::MAX, || shared.unfinished.load(Acquire) == 0);
+        if let Some(panic) = lock(&job.panic).take() {
+            resume_unwind(panic);
+        }
+    }
+
+    /// Shares out the rows of `out`, at least `grain` at a time. `task` gets the number of its first.
+    pub fn run_on_rows<T: Send>(
+        &self,
+        out: &mut [T],
+        width: usize,
+        grain: usize,
+        task: impl Fn(usize, &mut [T]) + Sync,
+    ) {
+        let len = out.len();
+        let out = Disjoint::new(out);
+        self.run(len, grain * width, &|range, _| {
+            // SAFETY: the pool's ranges are disjoint.
+            task(range.start / width, unsafe { out.slice(range) });
+        });
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.closing.store(true, SeqCst);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            // A worker hands a task's panic to the caller, so it has none of its own to report.
+            let _ = worker.join();
+        }
+    }
+}
+
+impl Shared {
+    fn serve(&self, thread: usize) {
+        let is_called = || self.unclaimed.load(SeqCst) > 0 || self.closing.load(SeqCst);
+        while !self.closing.load(SeqCst) {
+            self.work(thread);
+            if !wait_until(STAY_AWAKE, is_called) {
+                self.sleepers.fetch_add(1, SeqCst);
+                if !is_called() {
+                    thread::park();
+                }
+                self.sleepers.fetch_sub(1, SeqCst);
+            }
+        }
+    }
+
+    /// Claims ranges until none is left: long ones first, which stream well, then ever shorter ones, so
+    /// that all threads finish together.
+    fn work(&self, thread: usize) {
+        let share = |left: usize| left.div_ceil(2 * self.threads);
+        let claim = |left: usize| (left > 0).then(|| left - share(left));
+        while let Ok(left) = self.unclaimed.fetch_update(Acquire, Relaxed, claim) {
+            // SAFETY: the claim is on the current job, which `run` keeps alive until the claimed grains
+            // are counted as finished below.
+            let job = unsafe { &*self.job.load(Relaxed).cast::<Job<'_>>() };
+            let start = (job.len.div_ceil(job.grain) - left) * job.grain;
+            let range = start..job.len.min(start + share(left) * job.grain);
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (job.task)(range, thread))) {
+                *lock(&job.panic) = Some(panic);
+            }
+            self.unfinished.fetch_sub(share(left), Release);
+        }
+    }
+}
+
+/// Whether `is_ready` came to hold within `limit`.
+fn wait_until(limit: Duration, is_ready: impl Fn() -> bool) -> bool {
+    let mut start = None;
+    loop {
+        for _ in 0..32 {
+            if is_ready() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        match start.get_or_insert_with(Instant::now).elapsed() {
+            waited if waited > limit => return false,
+            waited if waited > SPIN => thread::yield_now(),
+            _ => {}
+        }
+    }
+}
+
+/// A slice that several threads write, each in its own places.
+pub struct Disjoint<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: it only hands out parts of a mutable slice, each to one thread.
+unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+
+impl<'a, T> Disjoint<'a, T> {
+    pub fn new(slice: &'a mut [T]) -> Self {
+        Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No other slice that overlaps `range` may be in use at the same time.
+    #[inline(always)]
+    pub unsafe fn slice(&self, range: Range<usize>) -> &'a mut [T] {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range is in bounds, and the caller has it alone.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,112 @@
+//! x86-64 with AVX2, FMA and F16C.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{LANES, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+/// Defines methods whose bodies use this instruction set and follow no pointer.
+macro_rules! methods {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` exists only if `detect` found the instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+
+impl Simd for Avx2 {
+    const NAME: &str = "AVX2";
+    type Floats = __m256;
+    type Words = __m256i;
+
+    #[inline(always)]
+    fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        // SAFETY: `self` exists only if `detect` found the instructions.
+        unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> __m256 {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn to_array(self, floats: __m256) -> [f32; LANES] {
+        cast(floats)
+    }
+
+    #[inline(always)]
+    fn load_words(self, bytes: &[u8; 4 * LANES]) -> __m256i {
+        cast(*bytes)
+    }
+
+    methods! {
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn load_f16(bytes: &[u8; 2 * LANES]) -> __m256 { _mm256_cvtph_ps(cast(*bytes)) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn sum(floats: __m256) -> f32 {
+            let four = _mm_add_ps(_mm256_castps256_ps128(floats), _mm256_extractf128_ps::<1>(floats));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn load_u16(bytes: &[u8; 2 * LANES]) -> __m256i { _mm256_cvtepu16_epi32(cast(*bytes)) }
+        fn mask(words: __m256i, mask: u32) -> __m256i {
+            _mm256_and_si256(words, _mm256_set1_epi32(mask as i32))
+        }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn shift_left(words: __m256i, bits: usize) -> __m256i {
+            _mm256_sll_epi32(words, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn shift_right(words: __m256i, bits: usize) -> __m256i {
+            _mm256_srl_epi32(words, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn shift_right_signed(words: __m256i, bits: usize) -> __m256i {
+            _mm256_sra_epi32(words, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn look_up(bytes: __m256i, table: &[i8; 16]) -> __m256i {
+            _mm256_shuffle_epi8(cast([*table; 2]), bytes)
+        }
+        fn convert(words: __m256i) -> __m256 { _mm256_cvtepi32_ps(words) }
+        fn reinterpret(words: __m256i) -> __m256 { _mm256_castsi256_ps(words) }
+
+        fn dot(codes: &[__m256i], x: &[[i8; 4]], bits: usize) -> __m256i {
+            // So many sums of two products fit in an i16.
+            let run = 1 << 7usize.saturating_sub(bits);
+            let (mut total, mut pairs) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+            for i in 0..codes.len() {
+                let (mut unsigned, mut signed) = (codes[i], _mm256_set1_epi32(cast(x[i])));
+                if bits == 8 {
+                    (unsigned, signed) = (_mm256_abs_epi8(unsigned), _mm256_sign_epi8(signed, unsigned));
+                }
+                pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(unsigned, signed));
+                if (i + 1) % run == 0 || i + 1 == codes.len() {
+                    total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+                    pairs = _mm256_setzero_si256();
+                }
+            }
+            total
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The vector operations that kernels are written in. An instruction set is one file that implements
+//! them.
+//!
+//! A kernel is generic over [`Simd`], marked `#[inline(always)]` and called inside [`Simd::enter`], so
+//! that it is compiled with that instruction set. Plain loops there are vectorised with it too.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod portable;
+
+#[cfg(target_arch = "x86_64")]
+pub use avx2::Avx2;
+pub use portable::Portable;
+
+pub const LANES: usize = 8;
+
+/// An instruction set. A value proves that the processor has it.
+pub trait Simd: Copy + Send + Sync + 'static {
+    const NAME: &str;
+    /// [`LANES`] f32.
+    type Floats: Copy;
+    /// [`LANES`] 32-bit words, each an integer or four bytes.
+    type Words: Copy;
+
+    /// Runs `kernel`, a closure marked `#[inline(always)]`, with the instruction set enabled.
+    fn enter<T>(self, kernel: impl FnOnce() -> T) -> T;
+
+    /// Hints that the memory at `address`, which need not be valid, will be read soon.
+    fn prefetch(self, address: *const u8);
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, values: &[f32; LANES]) -> Self::Floats;
+    fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats;
+    fn to_array(self, floats: Self::Floats) -> [f32; LANES];
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    fn sum(self, floats: Self::Floats) -> f32;
+
+    fn load_words(self, bytes: &[u8; 4 * LANES]) -> Self::Words;
+    fn load_u16(self, bytes: &[u8; 2 * LANES]) -> Self::Words;
+    fn mask(self, words: Self::Words, mask: u32) -> Self::Words;
+    fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn shift_left(self, words: Self::Words, bits: usize) -> Self::Words;
+    fn shift_right(self, words: Self::Words, bits: usize) -> Self::Words;
+    fn shift_right_signed(self, words: Self::Words, bits: usize) -> Self::Words;
+    /// Replaces each byte, which is below 16, by its entry in `table`.
+    fn look_up(self, bytes: Self::Words, table: &[i8; 16]) -> Self::Words;
+    /// The values of signed integers.
+    fn convert(self, words: Self::Words) -> Self::Floats;
+    /// The floats with these bits.
+    fn reinterpret(self, words: Self::Words) -> Self::Floats;
+
+    /// For each lane, the sum over `i` and `b` of byte `b` of `codes[i]` times `x[i][b]`.
+    ///
+    /// Codes of 8 `bits` are signed. Narrower ones are not, and have at most 6. `x` holds no -128.
+    fn dot(self, codes: &[Self::Words], x: &[[i8; 4]], bits: usize) -> Self::Words;
+}

@@ -1,0 +1,77 @@
+//! What every processor of the target has: SSE2 on x86-64, NEON on Arm, else scalar code.
+
+use bytemuck::cast;
+use wide::{f32x8, i16x16, i32x8, u32x8};
+
+use super::{LANES, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Portable;
+
+macro_rules! inlined {
+    ($($method:item)*) => {$(
+        #[inline(always)]
+        $method
+    )*};
+}
+
+impl Simd for Portable {
+    const NAME: &str = "portable";
+    type Floats = f32x8;
+    type Words = u32x8;
+
+    #[inline(never)]
+    fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
+        kernel()
+    }
+
+    inlined! {
+        fn prefetch(self, _: *const u8) {}
+        fn splat(self, value: f32) -> f32x8 { f32x8::splat(value) }
+        fn load(self, values: &[f32; LANES]) -> f32x8 { f32x8::from_array(*values) }
+        fn load_f16(self, bytes: &[u8; 2 * LANES]) -> f32x8 {
+            let halves = self.load_u16(bytes);
+            let magnitude: i32x8 = cast(self.mask(halves, 0x7fff));
+            let is_subnormal = (magnitude - i32x8::splat(0x0400)) >> 31u32;
+            let is_not_finite = (i32x8::splat(0x7bff) - magnitude) >> 31u32;
+            let normal = ((magnitude << 13u32) + i32x8::splat((127 - 15) << 23))
+                | (is_not_finite & i32x8::splat(0xff << 23));
+            let subnormal: i32x8 = cast(f32x8::from_i32x8(magnitude) * f32x8::splat(1.0 / 16_777_216.0));
+            let unsigned: u32x8 = cast((is_subnormal & subnormal) | (!is_subnormal & normal));
+            cast(unsigned | self.mask(halves, 0x8000) << 16u32)
+        }
+        fn to_array(self, floats: f32x8) -> [f32; LANES] { floats.to_array() }
+        fn mul(self, a: f32x8, b: f32x8) -> f32x8 { a * b }
+        fn mul_add(self, a: f32x8, b: f32x8, c: f32x8) -> f32x8 { a.mul_add(b, c) }
+        fn sum(self, floats: f32x8) -> f32 { floats.reduce_add() }
+
+        fn load_words(self, bytes: &[u8; 4 * LANES]) -> u32x8 { cast(*bytes) }
+        fn load_u16(self, bytes: &[u8; 2 * LANES]) -> u32x8 {
+            cast(i32x8::from_u16x8(cast(*bytes)))
+        }
+        fn mask(self, words: u32x8, mask: u32) -> u32x8 { words & u32x8::splat(mask) }
+        fn or(self, a: u32x8, b: u32x8) -> u32x8 { a | b }
+        fn shift_left(self, words: u32x8, bits: usize) -> u32x8 { words << bits as u32 }
+        fn shift_right(self, words: u32x8, bits: usize) -> u32x8 { words >> bits as u32 }
+        fn shift_right_signed(self, words: u32x8, bits: usize) -> u32x8 {
+            cast(cast::<_, i32x8>(words) >> bits as u32)
+        }
+        fn convert(self, words: u32x8) -> f32x8 { f32x8::from_i32x8(cast(words)) }
+        fn reinterpret(self, words: u32x8) -> f32x8 { cast(words) }
+
+        fn dot(self, codes: &[u32x8], x: &[[i8; 4]], _: usize) -> u32x8 {
+            let mut total = i32x8::splat(0);
+            for i in 0..codes.len() {
+                let codes: i16x16 = cast(codes[i]);
+                let x: i16x16 = cast(i32x8::splat(cast(x[i])));
+                // The even bytes and then the odd ones, each widened in place.
+                total += ((codes << 8u32) >> 8u32).dot((x << 8u32) >> 8u32) + (codes >> 8u32).dot(x >> 8u32);
+            }
+            cast(total)
+        }
+    }
+
+    fn look_up(self, bytes: u32x8, table: &[i8; 16]) -> u32x8 {
+        cast(cast::<_, [u8; 4 * LANES]>(bytes).map(|byte| table[usize::from(byte & 15)]))
+    }
+}
