@@ -1,1 +1,20 @@
-//! Pewter's tokenizers and chat templates.
+//! Pewter's tokenizers and chat templates, and the filters that a streamed reply goes through.
+//!
+//! A prompt is [`ChatTemplate::encode`] or [`Tokenizer::encode`]. A reply's tokens go through a
+//! [`Decoder`], then a [`ReasoningSplitter`] and [`StopStrings`].
+
+mod chat;
+mod decoder;
+mod error;
+mod reasoning;
+mod stop;
+#[cfg(test)]
+mod tests;
+mod tokenizer;
+
+pub use chat::{Chat, ChatTemplate, Prompt};
+pub use decoder::Decoder;
+pub use error::{Error, Result};
+pub use reasoning::{ReasoningSplitter, Split};
+pub use stop::StopStrings;
+pub use tokenizer::{EncodeOptions, Tokenizer};

@@ -1,0 +1,143 @@
+//! Jinja as transformers sets it up.
+
+use std::io;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Serde, ValueKind};
+use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+
+use super::tojson::{STAND_INS, tojson};
+use crate::{Error, Result, Tokenizer};
+
+const NAME: &str = "template";
+/// Instructions that one rendering may run: about a second's worth.
+const FUEL: u64 = 20_000_000;
+const MAX_OUTPUT_BYTES: usize = 64 << 20;
+
+#[derive(Debug)]
+pub(super) struct Compiled {
+    origin: String,
+    source: String,
+    environment: Environment<'static>,
+}
+
+/// What a template passed to `raise_exception`.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Raised(String);
+
+impl Compiled {
+    pub fn new(origin: &str, source: &str) -> Result<Self> {
+        let wrong = |cause: &dyn std::fmt::Display| {
+            Error::Template(format!(
+                "the chat template of {origin} is not valid: {cause}; correct it or use another"
+            ))
+        };
+        // Jinja reads every line ending as `\n`, inside string literals too.
+        let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        if source.trim().is_empty() {
+            return Err(wrong(&"it is empty"));
+        }
+        let mut environment = environment().map_err(|cause| wrong(&cause))?;
+        environment
+            .add_template_owned(NAME, without_generation_tags(&source))
+            .map_err(|cause| wrong(&cause))?;
+        Ok(Self { origin: origin.into(), source, environment })
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    pub fn render(
+        &self,
+        mut context: serde_json::Map<String, serde_json::Value>,
+        tokenizer: &Tokenizer,
+        stand_ins: &str,
+    ) -> Result<String> {
+        for (name, text) in tokenizer.named_tokens() {
+            context.entry(name).or_insert(text.into());
+        }
+        context.insert(STAND_INS.into(), stand_ins.into());
+        let mut output = Bounded(Vec::new());
+        let template = self.environment.get_template(NAME).map_err(|cause| self.failure(&cause))?;
+        template.render_captured_to(Serde(&context), &mut output).map_err(|cause| self.failure(&cause))?;
+        Ok(String::from_utf8_lossy(&output.0).into_owned())
+    }
+
+    fn failure(&self, error: &minijinja::Error) -> Error {
+        let causes = || std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+        if let Some(Raised(message)) = causes().find_map(|cause| cause.downcast_ref()) {
+            return Error::Chat(format!("the model's chat template rejects this conversation: {message}"));
+        }
+        let cause = match error.kind() {
+            ErrorKind::OutOfFuel => format!("it did not finish in {FUEL} steps"),
+            ErrorKind::WriteFailure => format!("it wrote more than {} MiB", MAX_OUTPUT_BYTES >> 20),
+            _ => causes().map(ToString::to_string).collect::<Vec<_>>().join(": "),
+        };
+        Error::Template(format!(
+            "the chat template of {} failed: {cause}; check the conversation's shape, or use another template",
+            self.origin
+        ))
+    }
+}
+
+fn environment() -> std::result::Result<Environment<'static>, minijinja::Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_debug(false);
+    environment.set_fuel(Some(FUEL));
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", tojson);
+    environment.add_function("strftime_now", strftime_now);
+    environment.add_function("raise_exception", |message: Value| -> std::result::Result<Value, _> {
+        Err(minijinja::Error::from(ErrorKind::InvalidOperation).with_source(Raised(message.to_string())))
+    });
+    // In Python `None` cannot be iterated, and strings and dicts are sequences.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: &Value| {
+        matches!(
+            value.kind(),
+            ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map | ValueKind::Iterable
+        )
+    });
+    Ok(environment)
+}
+
+fn strftime_now(format: &str) -> std::result::Result<String, minijinja::Error> {
+    jiff::fmt::strtime::format(format, &jiff::Zoned::now())
+        .map_err(|cause| minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string()))
+}
+
+/// `{% generation %}` marks the assistant's text for training. It renders as a plain scope does.
+fn without_generation_tags(source: &str) -> String {
+    let mut parts = source.split("{%");
+    let mut output = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let tag = part
+            .split_once("%}")
+            .map(|(tag, _)| tag.trim_matches(|c: char| c.is_whitespace() || "-+".contains(c)));
+        output.push_str("{%");
+        match tag {
+            Some("generation" | "endgeneration") => output.push_str(&part.replacen("generation", "with", 1)),
+            _ => output.push_str(part),
+        }
+    }
+    output
+}
+
+struct Bounded(Vec<u8>);
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

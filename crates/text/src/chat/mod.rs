@@ -1,0 +1,183 @@
+//! Conversations, and the templates that turn them into prompts.
+
+mod jinja;
+mod shield;
+mod source;
+mod tojson;
+
+use std::path::Path;
+
+use pewter_formats::gguf::Metadata;
+use serde_json::{Map, Value, json};
+
+use crate::{Error, Result, Tokenizer, reasoning};
+use jinja::Compiled;
+use shield::Shield;
+use source::Sources;
+
+/// A conversation, in the shapes that transformers' `apply_chat_template` takes.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Chat {
+    /// Objects with a `role`. A tool call's `arguments` are an object.
+    pub messages: Vec<Value>,
+    /// JSON schemas of functions.
+    pub tools: Vec<Value>,
+    /// End with the start of the assistant's turn. On by default.
+    pub add_generation_prompt: bool,
+    /// More variables for the template, such as `enable_thinking`.
+    pub variables: Map<String, Value>,
+}
+
+impl Default for Chat {
+    fn default() -> Self {
+        Self { messages: Vec::new(), tools: Vec::new(), add_generation_prompt: true, variables: Map::new() }
+    }
+}
+
+impl Chat {
+    /// Adds a message of plain text.
+    pub fn push(&mut self, role: &str, content: &str) {
+        self.messages.push(json!({ "role": role, "content": content }));
+    }
+
+    /// Reads `{"messages": [...], "tools": [...]}`. `add_generation_prompt` and `chat_template_kwargs`
+    /// may be there too; any other key is an error.
+    pub fn from_json(json: Value) -> Result<Self> {
+        #[derive(serde::Deserialize)]
+        #[serde(deny_unknown_fields, expecting = "an object")]
+        struct Request {
+            messages: Vec<Value>,
+            tools: Option<Vec<Value>>,
+            add_generation_prompt: Option<bool>,
+            chat_template_kwargs: Option<Map<String, Value>>,
+        }
+        let wrong = |cause: &dyn std::fmt::Display| {
+            Error::Chat(format!(
+                r#"not a conversation: {cause}; write {{"messages": [{{"role": "user", "content": "..."}}]}}"#
+            ))
+        };
+        if !json.is_object() {
+            return Err(wrong(&"expected an object"));
+        }
+        let request: Request = serde_json::from_value(json).map_err(|cause| wrong(&cause))?;
+        Ok(Self {
+            messages: request.messages,
+            tools: request.tools.unwrap_or_default(),
+            add_generation_prompt: request.add_generation_prompt.unwrap_or(true),
+            variables: request.chat_template_kwargs.unwrap_or_default(),
+        })
+    }
+
+    /// What a template sees of the conversation.
+    fn context(&self) -> Result<Map<String, Value>> {
+        if self.messages.is_empty() {
+            return Err(Error::Chat("the conversation has no messages; add one".into()));
+        }
+        if let Some(index) = self.tools.iter().position(|tool| !tool.is_object()) {
+            return Err(Error::Chat(format!(
+                "tool {} is not a JSON object; give each tool's schema",
+                index + 1
+            )));
+        }
+        let messages = self.messages.iter().zip(1..).map(|(message, number)| normalize(message, number));
+        let mut context = self.variables.clone();
+        context.insert("messages".into(), messages.collect::<Result<_>>()?);
+        context.insert(
+            "tools".into(),
+            if self.tools.is_empty() { Value::Null } else { self.tools.clone().into() },
+        );
+        context.insert("add_generation_prompt".into(), self.add_generation_prompt.into());
+        context.entry("documents").or_insert(Value::Null);
+        Ok(context)
+    }
+}
+
+/// As transformers does, drops nulls and offers a message's reasoning under each name that templates use.
+fn normalize(message: &Value, number: usize) -> Result<Value> {
+    let wrong = |fault: &str| Err(Error::Chat(format!("message {number} {fault}")));
+    let Some(fields) = message.as_object().filter(|_| message["role"].is_string()) else {
+        return wrong(r#"has no role; write it as {"role": "user", "content": "..."}"#);
+    };
+    if !matches!(message["content"], Value::Null | Value::String(_) | Value::Array(_) | Value::Object(_)) {
+        return wrong("has a number or a boolean as its content; put it in quotes");
+    }
+    let mut fields = fields.clone();
+    fields.retain(|_, value| !value.is_null());
+    if let Some(reasoning) =
+        ["reasoning_content", "thinking", "reasoning"].iter().find_map(|&name| fields.get(name)).cloned()
+    {
+        fields.entry("thinking").or_insert(reasoning.clone());
+        fields.insert("reasoning_content".into(), reasoning);
+    }
+    Ok(fields.into())
+}
+
+/// A conversation as the model gets it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    /// Whether the template ended with `<think>`, so that the reply starts inside its reasoning.
+    pub opens_reasoning: bool,
+}
+
+/// A model's Jinja chat template, compiled.
+#[derive(Debug)]
+pub struct ChatTemplate {
+    default: Compiled,
+    /// Takes the place of `default` when there are tools.
+    tool_use: Option<Compiled>,
+}
+
+impl ChatTemplate {
+    /// `origin` says in errors where the source is from.
+    pub fn new(origin: &str, source: &str) -> Result<Self> {
+        Self::compile(Sources { origin: origin.into(), default: source.into(), tool_use: None })
+    }
+
+    /// From `chat_template.jinja`, else `tokenizer_config.json`, else `chat_template.json`.
+    /// A folder with none gives [`Error::NoChatTemplate`].
+    pub fn from_folder(folder: &Path) -> Result<Self> {
+        Self::compile(Sources::from_folder(folder)?)
+    }
+
+    /// A file with none gives [`Error::NoChatTemplate`].
+    pub fn from_gguf(metadata: &Metadata) -> Result<Self> {
+        Self::compile(Sources::from_gguf(metadata)?)
+    }
+
+    /// From a Jinja file, or a `.json` file with a `chat_template` key.
+    pub fn from_file(file: &Path) -> Result<Self> {
+        Self::compile(Sources::from_file(file)?)
+    }
+
+    fn compile(Sources { origin, default, tool_use }: Sources) -> Result<Self> {
+        let tool_use = tool_use.map(|source| Compiled::new(&origin, &source)).transpose()?;
+        Ok(Self { default: Compiled::new(&origin, &default)?, tool_use })
+    }
+
+    /// The prompt's text, for people to read. Encoding it would let messages forge control tokens:
+    /// use [`Self::encode`] for that.
+    pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<String> {
+        self.choose(chat).render(chat.context()?, tokenizer, "")
+    }
+
+    /// The prompt's tokens. Only the template can write control tokens; in a message, a tool or a
+    /// variable their spelling is ordinary text. BOS is never doubled.
+    pub fn encode(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Prompt> {
+        let (template, mut context) = (self.choose(chat), chat.context()?);
+        let shield = Shield::cover(&mut context, template.source(), tokenizer)?;
+        let text = template.render(context, tokenizer, &shield.stand_ins()).map_err(|error| match error {
+            Error::Chat(message) => Error::Chat(shield.reveal(&message).into()),
+            other => other,
+        })?;
+        let tokens = tokenizer.encode_chat(&text, |text| shield.reveal(text))?;
+        let ends_with_tag = shield.reveal(&text).trim_end().ends_with(reasoning::OPEN);
+        Ok(Prompt { tokens, opens_reasoning: chat.add_generation_prompt && ends_with_tag })
+    }
+
+    fn choose(&self, chat: &Chat) -> &Compiled {
+        self.tool_use.as_ref().filter(|_| !chat.tools.is_empty()).unwrap_or(&self.default)
+    }
+}

@@ -1,0 +1,183 @@
+//! The vocabulary in a GGUF's metadata.
+
+use std::collections::BTreeMap;
+
+use pewter_formats::gguf::{Metadata, Strings, Value};
+
+use super::added::{AddedToken, AddedTokens};
+use super::merge::{Merger, Rule, Unknown, byte_tokens};
+use super::pattern::Pattern;
+use super::pretokenize::{PRE_TOKENIZERS, PreTokenizer};
+use super::steps::{Delimiter, Step, Steps};
+use super::vocabulary::{Kind, Spelling, Vocabulary};
+use super::{END_TEXTS, Parts};
+use crate::{Error, Result};
+
+fn key(name: &str) -> String {
+    format!("tokenizer.ggml.{name}")
+}
+
+enum Family {
+    SentencePiece,
+    ByteLevel(&'static PreTokenizer),
+}
+
+pub(super) fn check(metadata: &Metadata) -> Result<()> {
+    family(metadata).map(drop)
+}
+
+fn family(metadata: &Metadata) -> Result<Family> {
+    let unsupported = |what: String, known: &str| {
+        Error::Unsupported(format!(
+            "{} has {what}, which is not supported (only {known}); use the model's tokenizer.json instead",
+            metadata.file()
+        ))
+    };
+    match metadata.get::<&str>(&key("model"))? {
+        Some("llama") => Ok(Family::SentencePiece),
+        Some("gpt2") => {
+            let name =
+                metadata.get::<&str>(&key("pre"))?.filter(|name| !name.is_empty()).unwrap_or("default");
+            PRE_TOKENIZERS.iter().find(|pre| pre.names.contains(&name)).map(Family::ByteLevel).ok_or_else(
+                || {
+                    let known: Vec<_> = PRE_TOKENIZERS.iter().flat_map(|pre| pre.names).copied().collect();
+                    unsupported(format!("the pre-tokenizer {name:?}"), &known.join(", "))
+                },
+            )
+        }
+        None | Some("none" | "no_vocab") => Err(Error::Invalid(format!(
+            "{} holds no vocabulary; use the model's tokenizer.json with it",
+            metadata.file()
+        ))),
+        Some(other) => Err(unsupported(format!("a tokenizer of the kind {other:?}"), "llama and gpt2")),
+    }
+}
+
+pub(super) fn load(metadata: &Metadata) -> Result<Parts> {
+    let (file, family) = (metadata.file(), family(metadata)?);
+    let texts: &Strings = metadata.require(&key("tokens"))?;
+    let is_pieces = matches!(family, Family::SentencePiece);
+
+    let token = |name: &str, default: Option<u32>| -> Result<Option<u32>> {
+        // Some converters write -1, in either signedness, for a token that the model lacks.
+        let stated = metadata.get::<i64>(&key(&format!("{name}_token_id")))?;
+        match stated.or(default.filter(|_| is_pieces).map(i64::from)) {
+            None | Some(-1 | 0xffff_ffff) => Ok(None),
+            Some(id) if (0..texts.len() as i64).contains(&id) => Ok(Some(id as u32)),
+            Some(id) => {
+                Err(Error::damaged(file, format!("its {name} token is {id}, of {} tokens", texts.len())))
+            }
+        }
+    };
+    let (bos, eos, unknown) = (token("bos", Some(1))?, token("eos", Some(2))?, token("unknown", Some(0))?);
+    let end_tokens: Vec<_> = [token("eot", None)?, token("eom", None)?].into_iter().flatten().collect();
+    // Nothing is ever padded, so a wrong id here does no harm.
+    let named = [
+        ("bos_token", bos),
+        ("eos_token", eos),
+        ("unk_token", unknown),
+        ("pad_token", token("padding", None).ok().flatten()),
+    ];
+    let named: BTreeMap<_, _> =
+        named.into_iter().filter_map(|(name, id)| Some((name.to_owned(), id?))).collect();
+
+    let mut kinds = kinds(metadata, texts)?;
+    for &id in end_tokens.iter().chain(&bos).chain(&eos) {
+        if kinds[id as usize] == Kind::Added {
+            kinds[id as usize] = Kind::Control;
+        }
+    }
+    let tokens = texts.iter().zip(kinds.iter().copied());
+    let added = tokens.clone().zip(0..).filter(|((_, kind), _)| matches!(kind, Kind::Added | Kind::Control));
+    let added = added.map(|((text, kind), id)| AddedToken {
+        id,
+        content: text.into(),
+        special: kind == Kind::Control,
+        ..Default::default()
+    });
+    let added = AddedTokens::new(file, added.collect())?;
+    let vocabulary = Vocabulary::new(if is_pieces { Spelling::Pieces } else { Spelling::ByteLevel }, tokens);
+
+    let space_prefix = is_pieces && metadata.get(&key("add_space_prefix"))?.unwrap_or(true);
+    let mut steps = Vec::new();
+    let (merger, usual_bos) = match family {
+        Family::SentencePiece => {
+            steps.extend(space_prefix.then(|| Step::Prepend(" ".into())));
+            steps.push(Step::MarkSpaces);
+            let (rule, byte_tokens) = (scores(metadata, texts.len())?, byte_tokens(&vocabulary));
+            (
+                Merger {
+                    rule,
+                    whole_words: false,
+                    byte_tokens,
+                    unknown: unknown.map(|id| Unknown { id, fuse: true }),
+                },
+                true,
+            )
+        }
+        Family::ByteLevel(pre) => {
+            if metadata.value(&key("pre")).is_none() {
+                tracing::warn!(
+                    "{file} names no pre-tokenizer, so its text may be split wrongly; convert the model again"
+                );
+            }
+            for pattern in pre.patterns {
+                steps.push(Step::Split(Pattern::new(pattern)?, Delimiter::Isolated));
+            }
+            steps.push(Step::SpellBytes);
+            let merges: &Strings = metadata.require(&key("merges"))?;
+            let rule = Rule::from_pairs(file, &vocabulary, merges.iter().map(|merge| merge.split_once(' ')))?;
+            (
+                Merger { rule, whole_words: pre.is_tiktoken, byte_tokens: Vec::new(), unknown: None },
+                pre.is_tiktoken,
+            )
+        }
+    };
+    let adds_bos = metadata.get(&key("add_bos_token"))?.unwrap_or(usual_bos);
+    Ok(Parts {
+        vocabulary,
+        added,
+        steps: Steps(steps),
+        merger,
+        named,
+        end_tokens,
+        added_bos: bos.filter(|_| adds_bos),
+        // Makers of GGUF files take BOS out of templates, and count on the tokenizer to add it.
+        chat_needs_bos: true,
+        strips_leading_space: space_prefix,
+    })
+}
+
+fn kinds(metadata: &Metadata, texts: &Strings) -> Result<Vec<Kind>> {
+    const UNKNOWN: i64 = 2;
+    const CONTROL: i64 = 3;
+    const USER_DEFINED: i64 = 4;
+    const UNUSED: i64 = 5;
+
+    let types = metadata.get::<&[i64]>(&key("token_type"))?;
+    if let Some(types) = types.filter(|types| types.len() < texts.len()) {
+        return Err(Error::damaged(
+            metadata.file(),
+            format!("it has {} types for {} tokens", types.len(), texts.len()),
+        ));
+    }
+    let kind = |(id, text): (usize, &str)| match types.map(|types| types[id]) {
+        Some(UNKNOWN | CONTROL) => Kind::Control,
+        // Older converters gave these the wrong type.
+        _ if text.starts_with('<') && END_TEXTS.contains(&text) => Kind::Control,
+        Some(USER_DEFINED) => Kind::Added,
+        Some(UNUSED) => Kind::Unused,
+        _ => Kind::Normal,
+    };
+    Ok(texts.iter().enumerate().map(kind).collect())
+}
+
+fn scores(metadata: &Metadata, count: usize) -> Result<Rule> {
+    match metadata.value(&key("scores")) {
+        Some(Value::Floats(scores)) if scores.len() >= count => Ok(Rule::from_scores(scores.iter().copied())),
+        Some(Value::Integers(scores)) if scores.len() >= count => {
+            Ok(Rule::from_scores(scores.iter().map(|&score| score as f32)))
+        }
+        _ => Err(Error::damaged(metadata.file(), format!("it lacks a score for each of its {count} tokens"))),
+    }
+}
