@@ -1,5 +1,7 @@
 //! Finds what tests need from outside the repository. `scripts/test` sets all of it up.
 
+pub mod hub;
+
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -24,7 +26,11 @@ pub fn llama_program(name: &str) -> Option<PathBuf> {
 
 /// A file or folder committed under `tests/fixtures`.
 pub fn fixture(relative: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(relative)
+    // A test binary may run on another machine than the one that built it.
+    let starts = [env!("CARGO_MANIFEST_DIR").into(), std::env::current_dir().unwrap_or_default()];
+    let is_root = |dir: &&Path| dir.join("Cargo.lock").is_file() && dir.join("tests/fixtures").is_dir();
+    let root = starts.iter().flat_map(|start| start.ancestors()).find(is_root);
+    root.expect("tests/fixtures was not found; run from the repository").join("tests/fixtures").join(relative)
 }
 
 fn find(variable: &str, relative: &str) -> Option<PathBuf> {

@@ -1,0 +1,164 @@
+//! The cache: its layout, its use without a network, and updates.
+
+use pewter_testing::hub::Fault;
+
+use super::*;
+use crate::{Observer, Progress};
+
+#[cfg(unix)]
+#[test]
+fn the_layout_is_the_standard_one() {
+    let setup = Setup::new();
+    let commit = setup.mock.publish(REPO, &[("config.json", b""), (WEIGHTS, b"abc")]);
+    let (folder, repo) = (setup.resolve(REPO).unwrap(), setup.repo_folder());
+    assert_eq!(folder, repo.join("snapshots").join(&commit));
+    assert_eq!(fs::read_to_string(repo.join("refs/main")).unwrap(), commit);
+    // Git's id of the empty blob, and the SHA-256 of "abc" from FIPS 180.
+    for (name, checksum) in [
+        ("config.json", "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"),
+        (WEIGHTS, "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"),
+    ] {
+        assert_eq!(fs::read_link(folder.join(name)).unwrap(), Path::new("../../blobs").join(checksum));
+        assert!(setup.config.cache.join(format!(".locks/models--acme--tiny/{checksum}.lock")).exists());
+    }
+    assert_eq!(names_in(&repo.join("blobs")).len(), 2);
+}
+
+#[test]
+fn progress_rises_to_the_total_and_a_cached_model_costs_nothing() {
+    struct Recorder(Vec<(u64, u64)>);
+    impl Observer for Recorder {
+        fn progress(&mut self, progress: Progress<'_>) {
+            self.0.push((progress.done, progress.total));
+        }
+    }
+    let (setup, mut recorder) = (Setup::with_model(), Recorder(Vec::new()));
+    let folder = setup.hub().resolve(&name(REPO), Parts::All, &mut recorder).unwrap();
+    let total = 600_005 + CONFIG.len() as u64;
+    assert!(recorder.0.is_sorted() && recorder.0.len() > 4);
+    assert_eq!([recorder.0[0], recorder.0[recorder.0.len() - 1]], [(0, total), (total, total)]);
+
+    setup.mock.take_requests();
+    recorder.0.clear();
+    assert_eq!(setup.hub().resolve(&name(REPO), Parts::All, &mut recorder).unwrap(), folder);
+    assert!(setup.mock.take_requests().is_empty() && recorder.0.is_empty());
+}
+
+#[test]
+fn offline_uses_the_cache_or_says_what_it_holds() {
+    let mut setup = Setup::new();
+    setup.publish_names(&["m-Q4_K_M.gguf", "m-Q8_0.gguf"]);
+    let file = setup.resolve("acme/tiny:Q8_0").unwrap();
+    setup.mock.take_requests();
+    setup.config.offline = true;
+    assert_eq!(setup.resolve("acme/tiny:Q8_0").unwrap(), file);
+    assert_fails(setup.resolve(REPO), &["HF_HUB_OFFLINE", "holds acme/tiny:Q8_0"]);
+    assert_fails(setup.resolve("acme/other"), &["HF_HUB_OFFLINE", "nothing"]);
+    assert_fails(setup.hub().pull(&name("acme/tiny:Q8_0"), &mut ()), &["HF_HUB_OFFLINE"]);
+    assert!(setup.mock.take_requests().is_empty());
+}
+
+#[test]
+fn a_missing_or_short_file_is_fetched_again() {
+    let setup = Setup::with_model();
+    let folder = setup.resolve(REPO).unwrap();
+    fs::remove_file(folder.join("generation_config.json")).unwrap();
+    fs::write(folder.join(WEIGHTS), "short").unwrap();
+    assert!(!setup.listed()[0].2);
+    assert_eq!(setup.resolve(REPO).unwrap(), folder);
+    assert_eq!(fs::read(folder.join(WEIGHTS)).unwrap(), weights(0));
+    assert_eq!(fs::read(folder.join("generation_config.json")).unwrap(), b"{}");
+}
+
+#[test]
+fn only_pull_moves_to_a_new_revision_and_only_when_it_is_whole() {
+    let setup = Setup::with_model();
+    let old = setup.resolve(REPO).unwrap();
+    let commit = setup.publish_model(&weights(1));
+    assert_eq!(setup.resolve(REPO).unwrap(), old);
+
+    setup.mock.fail(WEIGHTS, 1, Fault::Corrupt);
+    assert_fails(setup.hub().pull(&name(REPO), &mut ()), &["checksum"]);
+    assert_eq!(setup.resolve(REPO).unwrap(), old);
+
+    let new = setup.hub().pull(&name(REPO), &mut ()).unwrap();
+    assert!(new.ends_with(commit));
+    assert_eq!(setup.resolve(REPO).unwrap(), new);
+    assert_eq!(fs::read(new.join(WEIGHTS)).unwrap(), weights(1));
+    assert_eq!(setup.listed().len(), 1);
+}
+
+#[cfg(unix)]
+#[test]
+fn unchanged_weights_are_shared_between_revisions() {
+    let setup = Setup::with_model();
+    let old = setup.resolve(REPO).unwrap();
+    setup.publish_model(&weights(0));
+    setup.mock.take_requests();
+    assert_ne!(setup.hub().pull(&name(REPO), &mut ()).unwrap(), old);
+    assert_eq!(setup.storage_ranges(), [""; 0]);
+}
+
+#[test]
+fn a_gguf_of_an_older_revision_is_still_found() {
+    let setup = Setup::new();
+    setup.publish_names(&["m-Q4_0.gguf", "m-Q8_0.gguf"]);
+    let first = setup.resolve("acme/tiny:Q4_0").unwrap();
+    setup.publish_names(&["README.md", "m-Q4_0.gguf", "m-Q8_0.gguf"]);
+    setup.resolve("acme/tiny:Q8_0").unwrap();
+    setup.mock.take_requests();
+    assert_eq!(setup.resolve("acme/tiny:Q4_0").unwrap(), first);
+    assert!(setup.mock.take_requests().is_empty());
+}
+
+/// A snapshot as another tool leaves it: no listing, and no `generation_config.json`.
+fn foreign_snapshot(setup: &Setup, branch: &str) -> PathBuf {
+    let commit = setup.publish_model(b"weights");
+    let folder = setup.repo_folder().join("snapshots").join(&commit);
+    for (name, bytes) in [("config.json", CONFIG), ("tokenizer.json", b"[1]"), (WEIGHTS, b"weights")] {
+        write(&folder.join(name), bytes);
+    }
+    write(&setup.repo_folder().join("refs").join(branch), commit);
+    folder
+}
+
+#[test]
+fn another_tools_snapshot_is_completed_once_at_its_own_revision() {
+    let setup = Setup::new();
+    let folder = foreign_snapshot(&setup, "main");
+    setup.publish_model(b"newer");
+    setup.mock.fail("", 1, Fault::Status(503));
+    assert_eq!(setup.resolve(REPO).unwrap(), folder);
+    assert_eq!(setup.mock.take_requests().len(), 1);
+
+    assert_eq!(setup.resolve(REPO).unwrap(), folder);
+    assert!(folder.join("generation_config.json").exists());
+    assert_eq!(setup.storage_ranges(), [""; 0]);
+    setup.resolve(REPO).unwrap();
+    assert!(setup.mock.take_requests().is_empty());
+}
+
+#[test]
+fn another_tools_whole_snapshot_needs_no_request() {
+    let setup = Setup::new();
+    let folder = foreign_snapshot(&setup, "main");
+    write(&folder.join("tokenizer_config.json"), r#"{"chat_template": "x"}"#);
+    write(
+        &setup
+            .repo_folder()
+            .join(".no_exist")
+            .join(folder.file_name().unwrap())
+            .join("generation_config.json"),
+        "",
+    );
+    assert_eq!(setup.resolve(REPO).unwrap(), folder);
+    assert!(setup.mock.take_requests().is_empty());
+}
+
+#[test]
+fn another_branch_is_not_taken_for_main() {
+    let mut setup = Setup::new();
+    foreign_snapshot(&setup, "step-1000");
+    setup.config.offline = true;
+    assert_fails(setup.resolve(REPO), &["HF_HUB_OFFLINE"]);
+}
