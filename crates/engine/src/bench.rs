@@ -1,0 +1,144 @@
+//! Speed tests with llama-bench's meanings, on the step loop that replies use.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::time::Instant;
+
+use pewter_graph::KernelTime;
+
+use crate::batch::Batch;
+use crate::sampling::{Sampler, split_mix};
+use crate::scheduler::{Goal, STEP_TOKENS};
+use crate::{Engine, Error, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Work {
+    /// Reading a prompt, up to its first drawn token.
+    Prompt,
+    /// Drawing tokens, one step for each.
+    Generation,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Test {
+    pub work: Work,
+    pub tokens: NonZeroUsize,
+    /// Tokens that each sequence holds before the clock starts.
+    pub depth: usize,
+    /// Sequences that do the work together.
+    pub parallel: NonZeroUsize,
+}
+
+/// Tokens per second over all sequences: the mean of the repetitions and their sample deviation.
+#[derive(Debug, Clone, Copy)]
+pub struct Rate {
+    pub mean: f64,
+    pub stddev: f64,
+}
+
+impl Test {
+    /// The context that it needs.
+    pub fn positions(&self) -> usize {
+        self.depth.saturating_add(self.tokens.get())
+    }
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", if self.work == Work::Prompt { "pp" } else { "tg" }, self.tokens)
+    }
+}
+
+/// A test whose sequences are filled to its depth.
+pub struct Bench<'a> {
+    engine: &'a Engine,
+    test: Test,
+    batch: Batch,
+}
+
+impl<'a> Bench<'a> {
+    /// Fills the sequences and runs the test once, so that kernels are compiled and pools are grown.
+    pub fn warm_up(engine: &'a Engine, test: Test) -> Result<Self> {
+        if test.positions() > engine.context() {
+            return Err(Error::Invalid(format!(
+                "{test} at depth {} needs a context of {} tokens, but it is {}; use a smaller test or a larger context",
+                test.depth,
+                test.positions(),
+                engine.context()
+            )));
+        }
+        if test.parallel.get() > STEP_TOKENS {
+            return Err(Error::Invalid(format!(
+                "{} sequences do not fit in one step; use at most {STEP_TOKENS}",
+                test.parallel
+            )));
+        }
+        let bench = Self { engine, test, batch: engine.batch(test.parallel.get(), STEP_TOKENS)? };
+        if test.depth > 0 {
+            for member in 0..test.parallel.get() {
+                bench.batch.feed(member, &bench.tokens(member, 0, test.depth), Goal::Cache)?;
+            }
+            bench.batch.finish()?;
+        }
+        bench.seconds()?;
+        Ok(bench)
+    }
+
+    pub fn measure(&self, repetitions: NonZeroUsize) -> Result<Rate> {
+        let tokens = (self.test.tokens.get() * self.test.parallel.get()) as f64;
+        let rates: Vec<f64> =
+            (0..repetitions.get()).map(|_| Ok(tokens / self.seconds()?)).collect::<Result<_>>()?;
+        Ok(Rate::of(&rates))
+    }
+
+    /// Time per kernel in the test's first step.
+    pub fn profile(&self) -> Result<Vec<KernelTime>> {
+        self.start()?;
+        self.batch.profile()
+    }
+
+    fn seconds(&self) -> Result<f64> {
+        self.start()?;
+        let started = Instant::now();
+        self.batch.finish()?;
+        Ok(started.elapsed().as_secs_f64())
+    }
+
+    fn start(&self) -> Result<()> {
+        let Test { work, tokens, depth, parallel } = self.test;
+        let given = if work == Work::Prompt { tokens.get() } else { 1 };
+        // Either way `tokens` positions are computed, and the last of them draws one token more.
+        let until = self.test.positions() + 1;
+        self.batch.rewind(depth)?;
+        (0..parallel.get()).try_for_each(|member| {
+            let goal = Goal::Draw { sampler: Sampler::greedy(), until, end_tokens: Vec::new() };
+            self.batch.feed(member, &self.tokens(member, depth, given), goal)
+        })
+    }
+
+    fn tokens(&self, member: usize, first: usize, count: usize) -> Vec<u32> {
+        let vocabulary = self.engine.vocabulary() as u64;
+        (first..first + count).map(|at| (split_mix(member as u64, at as u64) % vocabulary) as u32).collect()
+    }
+}
+
+impl Rate {
+    fn of(rates: &[f64]) -> Self {
+        let count = rates.len() as f64;
+        let mean = rates.iter().sum::<f64>() / count;
+        let squares: f64 = rates.iter().map(|rate| (rate - mean).powi(2)).sum();
+        Self { mean, stddev: (squares / (count - 1.0).max(1.0)).sqrt() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_deviation_is_that_of_a_sample() {
+        let rate = Rate::of(&[10.0, 12.0, 14.0]);
+        assert_eq!((rate.mean, rate.stddev), (12.0, 2.0));
+        assert_eq!(Rate::of(&[7.0]).stddev, 0.0);
+    }
+}

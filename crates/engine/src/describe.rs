@@ -1,0 +1,55 @@
+use std::num::NonZeroUsize;
+use std::path::Path;
+
+use pewter_formats::{Checkpoint, DecoderConfig, Summary};
+use pewter_graph::{MemoryPlan, PAGE_TOKENS};
+
+use crate::{Result, engine};
+
+/// What a model's files say, without loading it.
+#[derive(Debug)]
+pub struct Description {
+    pub architecture: String,
+    pub summary: Summary,
+    /// What it needs to run, or why it cannot.
+    pub needs: std::result::Result<Needs, String>,
+}
+
+/// Memory on the device that runs a model, for one sequence.
+#[derive(Debug)]
+pub struct Needs {
+    pub config: DecoderConfig,
+    /// The context that these figures are for.
+    pub context: usize,
+    pub weight_bytes: u64,
+    /// Once the context is full.
+    pub cache_bytes: u64,
+    /// The activations of the largest step, before a back end fuses any away or adds scratch space.
+    pub working_bytes: u64,
+}
+
+impl Needs {
+    pub fn total_bytes(&self) -> u64 {
+        self.weight_bytes + self.cache_bytes + self.working_bytes
+    }
+}
+
+pub fn describe(path: &Path, context: Option<NonZeroUsize>) -> Result<Description> {
+    let checkpoint = Checkpoint::open(path)?;
+    let needs = match pewter_models::build(&checkpoint) {
+        Err(error) => Err(error.to_string()),
+        Ok(model) => {
+            let layout = engine::layout(&model, context)?;
+            let cached_tokens = layout.context.next_multiple_of(PAGE_TOKENS) as u64;
+            let plan = MemoryPlan::for_graph(&model.graph);
+            Ok(Needs {
+                context: layout.context,
+                weight_bytes: model.graph.weight_bytes() as u64,
+                cache_bytes: model.graph.state_bytes_per_token() as u64 * cached_tokens,
+                working_bytes: plan.buffer_bytes(layout.first_capacity()).sum::<usize>() as u64,
+                config: model.config,
+            })
+        }
+    };
+    Ok(Description { architecture: checkpoint.architecture()?, summary: checkpoint.summary(), needs })
+}

@@ -1,0 +1,113 @@
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use pewter_formats::{Checkpoint, DecoderConfig};
+use pewter_graph::DType;
+use pewter_models::TextGraph;
+use pewter_runtime::Runtime;
+
+use crate::batch::Batch;
+use crate::scheduler::{Layout, Scheduler};
+use crate::{Error, Result};
+
+/// The default context is the model's own, up to this. Its memory is taken only as it fills.
+const DEFAULT_CONTEXT_CAP: usize = 32_768;
+/// Past this an f32 no longer tells positions apart.
+const MAX_CONTEXT: usize = 1 << 24;
+
+#[derive(Debug, Clone, Default)]
+pub struct LoadOptions {
+    /// The device, CPU threads and the cap on the GPU's tier.
+    pub runtime: pewter_runtime::Options,
+    /// Converts dense matrices to Q8_0 or Q4_0 while loading.
+    pub quantize: Option<DType>,
+    /// The most tokens in one sequence.
+    pub context: Option<NonZeroUsize>,
+}
+
+/// A model's weights on a device. It works on token ids; [`crate::TextModel`] adds the tokenizer.
+pub struct Engine {
+    scheduler: Arc<Mutex<Scheduler>>,
+    config: DecoderConfig,
+    device: String,
+    context: usize,
+}
+
+impl Engine {
+    /// Loads a folder or a GGUF file; [`crate::store::resolve`] finds one by name.
+    pub fn load(path: &Path, options: &LoadOptions) -> Result<Self> {
+        Self::new(&open(path, options)?, options)
+    }
+
+    pub(crate) fn new(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
+        let model = pewter_models::build(checkpoint)?;
+        let layout = layout(&model, options.context)?;
+        let compiled = Runtime::open(&options.runtime)?.compile(&model.graph, layout.first_capacity())?;
+        Ok(Self {
+            device: compiled.device.clone(),
+            scheduler: Arc::new(Mutex::new(Scheduler::new(compiled, layout))),
+            config: model.config,
+            context: layout.context,
+        })
+    }
+
+    pub fn device(&self) -> &str {
+        &self.device
+    }
+
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// The length of a row of logits.
+    pub fn vocabulary(&self) -> usize {
+        self.config.vocabulary
+    }
+
+    pub(crate) fn batch(&self, sequences: usize, step_tokens: usize) -> Result<Batch> {
+        Batch::open(&self.scheduler, sequences, step_tokens)
+    }
+
+    /// Checks that the model knows `tokens`, and that they fit its context with `spare` more.
+    pub(crate) fn check_tokens(&self, tokens: &[u32], spare: usize) -> Result<()> {
+        let (context, vocabulary) = (self.context, self.vocabulary());
+        if tokens.is_empty() {
+            return Err(Error::Invalid("the prompt has no tokens; give the model some text".into()));
+        }
+        if tokens.len() + spare > context {
+            let (room, trained) = (context - spare, self.config.context);
+            return Err(Error::ContextExceeded { tokens: tokens.len(), room, context, trained });
+        }
+        match tokens.iter().find(|&&id| id as usize >= vocabulary) {
+            Some(id) => Err(Error::Invalid(format!(
+                "token id {id} is outside the model's vocabulary of {vocabulary}; use the model's own tokenizer"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn open(path: &Path, options: &LoadOptions) -> Result<Checkpoint> {
+    let mut checkpoint = Checkpoint::open(path)?;
+    if let Some(dtype) = options.quantize {
+        checkpoint.quantize_at_load(dtype)?;
+    }
+    Ok(checkpoint)
+}
+
+pub(crate) fn layout(model: &TextGraph, context: Option<NonZeroUsize>) -> Result<Layout> {
+    let trained = model.config.context;
+    let context = context.map_or(trained.min(DEFAULT_CONTEXT_CAP), NonZeroUsize::get);
+    if context > MAX_CONTEXT {
+        return Err(Error::Invalid(format!(
+            "a context of {context} tokens is too long; use at most {MAX_CONTEXT} (the model's own is {trained})"
+        )));
+    }
+    if context > trained {
+        tracing::warn!(
+            "the model was made for a context of {trained} tokens; it may do badly with {context}"
+        );
+    }
+    Ok(Layout { logits: model.logits, sampled: model.sampled, context })
+}

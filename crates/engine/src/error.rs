@@ -1,0 +1,35 @@
+/// Why a model could not be loaded or run. Each message names the cause and the remedy.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Hub(#[from] pewter_hub::Error),
+    #[error(transparent)]
+    Files(#[from] pewter_formats::Error),
+    #[error(transparent)]
+    Text(#[from] pewter_text::Error),
+    /// The model's own chat template is missing or broken.
+    #[error("{0}")]
+    Template(String),
+    /// A device could not be found or opened, or could not take the model.
+    #[error(transparent)]
+    Device(#[from] pewter_graph::Error),
+    /// A setting or an input that makes no sense.
+    #[error("{0}")]
+    Invalid(String),
+    #[error(
+        "the prompt has {tokens} tokens, but the context of {context} has room for {room}; \
+         shorten the prompt or ask for a larger context (the model's own is {trained})"
+    )]
+    ContextExceeded { tokens: usize, room: usize, context: usize, trained: usize },
+    #[error("{stage} failed on {device}: {cause}")]
+    Step { stage: String, device: String, cause: pewter_graph::Error },
+    #[error(
+        "{stage} on {device} gave logits that are not finite; try another device, \
+         and if that fails too, download the model again"
+    )]
+    NotFinite { stage: String, device: String },
+    #[error("another thread panicked while it ran this model; load the model again")]
+    Poisoned,
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

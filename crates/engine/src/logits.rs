@@ -1,0 +1,41 @@
+use std::num::NonZeroUsize;
+use std::ops::Range;
+
+use crate::scheduler::{Goal, Output, STEP_TOKENS};
+use crate::{Engine, Result};
+
+/// Logits that a step may hold when the caller has not fixed its size. With a large vocabulary they
+/// would otherwise take more memory than a small model.
+const STEP_LOGIT_BYTES: usize = 32 << 20;
+
+impl Engine {
+    /// The logits after each of `tokens`, as `[tokens, vocabulary]`, fed `step` tokens at a time.
+    pub fn logits(&self, tokens: &[u32], step: Option<NonZeroUsize>) -> Result<Vec<f32>> {
+        let mut logits = Vec::new();
+        for rows in self.logit_rows(tokens, 0..tokens.len(), step)? {
+            logits.extend(rows?);
+        }
+        Ok(logits)
+    }
+
+    /// The logits at `positions`, a few whole rows at a time.
+    pub fn logit_rows(
+        &self,
+        tokens: &[u32],
+        positions: Range<usize>,
+        step: Option<NonZeroUsize>,
+    ) -> Result<impl Iterator<Item = Result<Vec<f32>>> + use<>> {
+        self.check_tokens(tokens, 0)?;
+        let (step_tokens, rows_per_step) = match step {
+            Some(step) => (step.get().min(tokens.len()), step.get().min(tokens.len())),
+            None => (STEP_TOKENS, (STEP_LOGIT_BYTES / size_of::<f32>() / self.vocabulary()).max(1)),
+        };
+        let batch = self.batch(1, step_tokens)?;
+        batch.feed(0, tokens, Goal::Logits { positions, rows_per_step })?;
+        Ok(std::iter::from_fn(move || match batch.next(0) {
+            Ok(Some(Output::Logits(rows))) => Some(Ok(rows)),
+            Ok(_) => None,
+            Err(error) => Some(Err(error)),
+        }))
+    }
+}

@@ -1,0 +1,74 @@
+//! From a model's name to its files, and the models that are on disk.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+
+use pewter_formats::gguf::{Header, Prefix};
+use pewter_formats::{DecoderConfig, parse_json};
+use pewter_hub::{Config, GgufHead, Hub, ModelName, Observer, Preview, Refusal};
+pub use pewter_hub::{Entry, Parts, Progress};
+use pewter_text::Tokenizer;
+
+use crate::Result;
+
+/// The model's folder or GGUF file, downloaded if it is not on disk and can run.
+pub fn resolve(name: &OsStr, parts: Parts, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+    Ok(hub().resolve(&ModelName::parse(name)?, parts, &mut Vetting { parts, progress })?)
+}
+
+/// Downloads the newest revision of a model that can run.
+pub fn pull(name: &OsStr, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+    Ok(hub().pull(&ModelName::parse(name)?, &mut Vetting { parts: Parts::All, progress })?)
+}
+
+/// Deletes a download and returns the bytes freed.
+pub fn remove(name: &OsStr) -> Result<u64> {
+    Ok(hub().remove(&ModelName::parse(name)?)?)
+}
+
+pub fn list() -> Vec<Entry> {
+    hub().list()
+}
+
+fn hub() -> Hub {
+    Hub::new(Config::from_env())
+}
+
+/// Refuses to download weights that could not run.
+struct Vetting<'a> {
+    parts: Parts,
+    progress: &'a mut dyn FnMut(Progress),
+}
+
+impl Observer for Vetting<'_> {
+    fn check(&mut self, preview: Preview<'_>) -> std::result::Result<(), Refusal> {
+        match preview {
+            // A tokenizer is of use whatever the architecture.
+            _ if self.parts == Parts::NoWeights => {}
+            Preview::Folder { config, .. } => {
+                DecoderConfig::from_json("config.json", &parse_json("config.json", config)?)?;
+            }
+            Preview::Gguf(head) => {
+                let header = remote_header(head)?;
+                DecoderConfig::from_gguf_header(&header)?;
+                Tokenizer::check_gguf(&header.metadata)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn progress(&mut self, progress: Progress<'_>) {
+        (self.progress)(progress);
+    }
+}
+
+fn remote_header(mut head: GgufHead) -> std::result::Result<Header, Refusal> {
+    let (name, size) = (head.name().to_owned(), head.size());
+    let mut len = 1 << 20;
+    loop {
+        match Header::parse_prefix(&name, head.leading(len)?, size)? {
+            Prefix::Complete(header) => return Ok(header),
+            Prefix::NeedMore { .. } => len = len.saturating_mul(2),
+        }
+    }
+}
