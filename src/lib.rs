@@ -1,1 +1,29 @@
-//! Pewter.
+//! Runs language models on any GPU through Metal or Vulkan, or on the CPU.
+//!
+//! ```no_run
+//! use pewter::{Model, Piece, Request};
+//!
+//! let model = Model::load("HuggingFaceTB/SmolLM2-135M-Instruct")?;
+//! for piece in model.generate(&Request::new("Why is the sky blue?"))? {
+//!     if let Piece::Text(text) = piece? {
+//!         print!("{text}");
+//!     }
+//! }
+//! # Ok::<(), pewter::Error>(())
+//! ```
+//!
+//! Warnings, such as a fall back from the GPU to the CPU, go through the `tracing` crate.
+//!
+//! Both features are on by default: `cli` builds the `pewter` command, and `tls` lets downloads use HTTPS.
+
+#![warn(missing_docs)]
+
+mod error;
+mod model;
+mod reply;
+mod request;
+
+pub use error::{Error, ErrorKind, Result};
+pub use model::{LoadOptions, Model, Quantization};
+pub use reply::{FinishReason, Piece, Reply};
+pub use request::{Message, Request};

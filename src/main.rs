@@ -1,1 +1,64 @@
-fn main() {}
+//! The `pewter` command.
+
+mod cli;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::cli::failure::Failure;
+
+const FIRST_COMMAND: &str = "\
+Try this first; it downloads a small model (270 MB) that runs on any machine:
+  pewter generate -m HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\"";
+
+/// Runs language models on any GPU through Metal or Vulkan, or on the CPU
+#[derive(Parser)]
+#[command(name = "pewter", version, after_help = FIRST_COMMAND, arg_required_else_help = true)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Stream a model's reply to a prompt
+    Generate(cli::generate::Generate),
+    /// Download a model, after checking that it can run
+    Pull(cli::pull::Pull),
+    /// List the models on disk
+    List(cli::list::List),
+    /// Show a model's architecture, sizes and memory needs
+    Info(cli::info::Info),
+    /// Remove a downloaded model
+    Rm(cli::rm::Rm),
+    /// List the GPUs and the CPU
+    Devices(cli::devices::Devices),
+    /// Measure prompt and generation speed
+    Bench(cli::bench::Bench),
+    /// Measure how well a model predicts a text
+    Perplexity(cli::perplexity::Perplexity),
+    /// Print the token ids of a text or a conversation
+    Tokenize(cli::tokenize::Tokenize),
+    /// Write the logits of a list of tokens to a file
+    Logits(cli::logits::Logits),
+}
+
+fn main() -> ExitCode {
+    let Arguments { command } = Arguments::parse();
+    cli::terminal::show_warnings();
+    cli::interrupt::exit_on_interrupt();
+    let result = match command {
+        Command::Generate(command) => command.run(),
+        Command::Pull(command) => command.run(),
+        Command::List(command) => command.run(),
+        Command::Info(command) => command.run(),
+        Command::Rm(command) => command.run(),
+        Command::Devices(command) => command.run(),
+        Command::Bench(command) => command.run(),
+        Command::Perplexity(command) => command.run(),
+        Command::Tokenize(command) => command.run(),
+        Command::Logits(command) => command.run(),
+    };
+    result.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,65 @@
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use super::failure::{Failure, Result};
+use super::interrupt::unfinished_files;
+
+/// An output that appears whole or not at all.
+pub struct AtomicFile {
+    file: File,
+    path: PathBuf,
+    /// Where it grows. A device or a pipe is written in place, as renaming would replace it.
+    partial: Option<Partial>,
+}
+
+/// A path that is removed on failure and on Ctrl-C.
+struct Partial(PathBuf);
+
+impl AtomicFile {
+    pub fn create(path: &Path) -> Result<Self> {
+        Self::open(path).map_err(|error| failure(path, &error))
+    }
+
+    fn open(path: &Path) -> io::Result<Self> {
+        if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
+            return Ok(Self { file: File::create(path)?, path: path.into(), partial: None });
+        }
+        // Writes through a symbolic link, not over it.
+        let path = path.canonicalize().unwrap_or_else(|_| path.into());
+        let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
+        let mut unfinished = unfinished_files();
+        let file = File::create_new(&partial)?;
+        unfinished.push(partial.clone());
+        Ok(Self { file, path, partial: Some(Partial(partial)) })
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result {
+        self.file.write_all(bytes).map_err(|error| failure(&self.path, &error))
+    }
+
+    pub fn finish(self) -> Result {
+        let Self { file, path, partial } = self;
+        drop(file);
+        partial
+            .map_or(Ok(()), |partial| fs::rename(&partial.0, &path))
+            .map_err(|error| failure(&path, &error))
+    }
+}
+
+impl Drop for Partial {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+        unfinished_files().retain(|path| *path != self.0);
+    }
+}
+
+fn failure(path: &Path, error: &io::Error) -> Failure {
+    if error.kind() == io::ErrorKind::BrokenPipe {
+        return Failure::ClosedPipe;
+    }
+    Failure::Failed(format!(
+        "cannot write {}: {error}; name a file in a folder that exists, is writable and has room",
+        path.display()
+    ))
+}

@@ -1,0 +1,33 @@
+use std::process::ExitCode;
+
+use super::terminal;
+
+/// Why a command did not finish.
+#[derive(Debug)]
+pub enum Failure {
+    /// The command line was wrong.
+    Usage(String),
+    Failed(String),
+    /// Whoever read the results has had enough.
+    ClosedPipe,
+}
+
+pub type Result<T = ()> = std::result::Result<T, Failure>;
+
+impl Failure {
+    pub fn report(self) -> ExitCode {
+        let (message, status) = match self {
+            Self::ClosedPipe => return ExitCode::SUCCESS,
+            Self::Failed(message) => (message, 1),
+            Self::Usage(message) => (message, 2),
+        };
+        terminal::error(&message);
+        ExitCode::from(status)
+    }
+}
+
+impl From<pewter_engine::Error> for Failure {
+    fn from(error: pewter_engine::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}

@@ -1,0 +1,107 @@
+use std::path::Path;
+
+use clap::Args;
+use indicatif::HumanCount;
+use pewter_engine::store::{self, Parts};
+use pewter_engine::{Description, Needs};
+use serde_json::{Value, json};
+
+use super::failure::Result;
+use super::options::{ContextOption, ModelArgument};
+use super::progress;
+use super::terminal::{self, size};
+
+#[derive(Args)]
+pub struct Info {
+    #[command(flatten)]
+    model: ModelArgument,
+    #[command(flatten)]
+    context: ContextOption,
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Info {
+    pub fn run(self) -> Result {
+        let name = self.model.named_or_default()?;
+        let path = store::resolve(&name, Parts::All, &mut progress::download(&name))?;
+        let description = pewter_engine::describe(&path, self.context.context)?;
+        if self.json {
+            return terminal::print_line(to_json(&path, &description));
+        }
+        let lines = lines(&path, &description).into_iter();
+        terminal::print(String::from_iter(lines.map(|(label, value)| format!("{label:14}{value}\n"))))
+    }
+}
+
+fn file_bytes(description: &Description) -> u64 {
+    description.summary.files.iter().map(|(_, bytes)| bytes).sum()
+}
+
+fn lines(path: &Path, description: &Description) -> Vec<(&'static str, String)> {
+    let Description { architecture, summary, needs } = description;
+    let types = summary.bytes_by_type.iter().map(|(name, bytes)| format!("{name} {}", size(*bytes)));
+    let mut lines = vec![
+        ("path", path.display().to_string()),
+        ("architecture", architecture.escape_debug().to_string()),
+        ("parameters", format!("{} in {} tensors", HumanCount(summary.parameters), summary.tensors)),
+        ("on disk", size(file_bytes(description))),
+        ("types", Vec::from_iter(types).join(", ")),
+    ];
+    match needs {
+        Err(problem) => lines.push(("runs", format!("no: {problem}"))),
+        Ok(needs @ Needs { config, context, .. }) => lines.extend([
+            ("layers", config.layers.len().to_string()),
+            ("width", format!("{}, feed-forward {}", config.width, config.ffn_width)),
+            (
+                "heads",
+                format!("{} of {}, {} for keys and values", config.heads, config.head_dim, config.kv_heads),
+            ),
+            ("vocabulary", config.vocabulary.to_string()),
+            ("context", config.context.to_string()),
+            ("memory", format!("about {} on the CPU or GPU that runs it", size(needs.total_bytes()))),
+            ("  weights", size(needs.weight_bytes)),
+            ("  KV cache", format!("{} at {context} tokens, taken as they come", size(needs.cache_bytes))),
+            ("  working", size(needs.working_bytes)),
+            ("runs", "yes".into()),
+        ]),
+    }
+    lines
+}
+
+fn to_json(path: &Path, description: &Description) -> Value {
+    let Description { architecture, summary, needs } = description;
+    let mut value = json!({
+        "path": path.to_string_lossy(),
+        "architecture": architecture,
+        "parameters": summary.parameters,
+        "tensors": summary.tensors,
+        "size_bytes": file_bytes(description),
+        "types": Value::from_iter(summary.bytes_by_type.iter().cloned()),
+        "runs": needs.is_ok(),
+        "problem": needs.as_ref().err(),
+    });
+    if let Ok(needs @ Needs { config, .. }) = needs {
+        for (key, count) in [
+            ("layers", config.layers.len()),
+            ("width", config.width),
+            ("feed_forward", config.ffn_width),
+            ("heads", config.heads),
+            ("kv_heads", config.kv_heads),
+            ("head_size", config.head_dim),
+            ("vocabulary", config.vocabulary),
+            ("context", config.context),
+        ] {
+            value[key] = count.into();
+        }
+        value["memory"] = json!({
+            "context": needs.context,
+            "weight_bytes": needs.weight_bytes,
+            "kv_cache_bytes": needs.cache_bytes,
+            "working_bytes": needs.working_bytes,
+            "total_bytes": needs.total_bytes(),
+        });
+    }
+    value
+}

@@ -1,0 +1,20 @@
+//! One module for each subcommand, and what they share.
+
+pub mod bench;
+pub mod devices;
+pub mod generate;
+pub mod info;
+pub mod list;
+pub mod logits;
+pub mod perplexity;
+pub mod pull;
+pub mod rm;
+pub mod tokenize;
+
+mod atomic_file;
+pub mod failure;
+mod input;
+pub mod interrupt;
+mod options;
+mod progress;
+pub mod terminal;

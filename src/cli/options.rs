@@ -1,0 +1,107 @@
+//! Options that several commands share.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use pewter_engine::store::{self, Parts};
+use pewter_engine::{DType, LoadOptions, TextOptions};
+use pewter_runtime::DeviceChoice;
+
+use super::failure::{Failure, Result};
+use super::progress;
+
+#[derive(Args)]
+pub struct ModelOption {
+    /// A folder, a GGUF file, org/name, org/name:Q8_0 or ollama:name
+    #[arg(short, long, value_name = "M", env = "PEWTER_MODEL", hide_env = true)]
+    model: OsString,
+}
+
+impl ModelOption {
+    pub fn fetch(&self) -> Result<PathBuf> {
+        self.fetch_parts(Parts::All)
+    }
+
+    pub fn fetch_parts(&self, parts: Parts) -> Result<PathBuf> {
+        Ok(store::resolve(&self.model, parts, &mut progress::download(&self.model))?)
+    }
+}
+
+/// The model of a command that is about nothing else.
+#[derive(Args)]
+pub struct ModelArgument {
+    /// The model: org/name, org/name:Q8_0 or, for `info`, any that -m takes
+    #[arg(value_name = "M")]
+    name: Option<OsString>,
+    #[arg(short, long, hide = true, conflicts_with = "name")]
+    model: Option<OsString>,
+}
+
+impl ModelArgument {
+    pub fn named(self) -> Result<OsString> {
+        let missing = || Failure::Usage("name a model; `pewter list` shows those on disk".into());
+        self.name.or(self.model).ok_or_else(missing)
+    }
+
+    pub fn named_or_default(self) -> Result<OsString> {
+        self.named().or_else(|missing| std::env::var_os("PEWTER_MODEL").ok_or(missing))
+    }
+}
+
+#[derive(Args)]
+pub struct ContextOption {
+    /// Context length [default: the model's, up to 32768]
+    #[arg(short, long, value_name = "N")]
+    pub context: Option<NonZeroUsize>,
+}
+
+#[derive(Args)]
+pub struct RunOptions {
+    /// auto, cpu, gpu, gpu:N or part of a name
+    #[arg(long, value_name = "D", default_value = "auto")]
+    device: DeviceChoice,
+    /// CPU threads [default: one for each core]
+    #[arg(short, long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// Quantise dense weights while loading: q8_0 or q4_0
+    #[arg(long, value_name = "T", ignore_case = true, hide_possible_values = true)]
+    quantize: Option<Quantize>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Quantize {
+    #[value(name = "q8_0")]
+    Q8,
+    #[value(name = "q4_0")]
+    Q4,
+}
+
+impl RunOptions {
+    pub fn load_options(&self, context: Option<NonZeroUsize>) -> LoadOptions {
+        let quantize = self.quantize.map(|quantize| match quantize {
+            Quantize::Q8 => DType::Q8_0,
+            Quantize::Q4 => DType::Q4_0,
+        });
+        let runtime =
+            pewter_runtime::Options { device: self.device.clone(), threads: self.threads, max_tier: None };
+        LoadOptions { runtime, quantize, context }
+    }
+}
+
+#[derive(Args)]
+pub struct TextFiles {
+    /// A tokenizer.json to use in place of the model's
+    #[arg(long, value_name = "FILE")]
+    tokenizer: Option<PathBuf>,
+    /// A Jinja chat template to use in place of the model's
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+}
+
+impl TextFiles {
+    pub fn options(&self) -> TextOptions {
+        TextOptions { tokenizer: self.tokenizer.clone(), chat_template: self.chat_template.clone() }
+    }
+}

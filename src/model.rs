@@ -1,0 +1,139 @@
+use std::ffi::OsStr;
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pewter_engine::store::{self, Parts};
+use pewter_engine::{DType, TextModel, TextOptions};
+
+use crate::{Error, Reply, Request, Result};
+
+/// A language model on a device.
+///
+/// It is `Send` and `Sync`, and its clones share one set of weights. Any number of replies can be under
+/// way at once, on one thread or on many.
+#[derive(Clone)]
+pub struct Model(Arc<TextModel>);
+
+impl Model {
+    /// Loads a model on the best GPU, or else on the CPU. [`LoadOptions`] has the other choices.
+    ///
+    /// `name` is a folder of safetensors, a GGUF file, a Hugging Face id `org/name`, `org/name:Q8_0` for
+    /// one GGUF of a repository, or `ollama:name`. A Hugging Face model that is not in the standard cache
+    /// is downloaded into it.
+    pub fn load(name: impl AsRef<OsStr>) -> Result<Self> {
+        LoadOptions::new().load(name)
+    }
+
+    /// Starts a reply. The model runs as the reply is read, and dropping it stops the work.
+    pub fn generate(&self, request: &Request) -> Result<Reply> {
+        self.0.generate(&request.0).map(Reply).map_err(Error::from_engine)
+    }
+
+    /// The name of the device that runs it.
+    pub fn device(&self) -> &str {
+        self.0.engine().device()
+    }
+
+    /// The most tokens that a prompt and its reply can have together.
+    pub fn context(&self) -> usize {
+        self.0.engine().context()
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("device", &self.device()).field("context", &self.context()).finish()
+    }
+}
+
+/// A smaller form that dense weights can be given while they load.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Quantization {
+    /// 8.5 bits for each weight.
+    Q8_0,
+    /// 4.5 bits for each weight.
+    Q4_0,
+}
+
+/// How to load a [`Model`].
+///
+/// ```no_run
+/// let model = pewter::LoadOptions::new().device("cpu").context(2048).load("model.gguf")?;
+/// # Ok::<(), pewter::Error>(())
+/// ```
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct LoadOptions {
+    device: Option<String>,
+    threads: Option<usize>,
+    context: Option<usize>,
+    quantize: Option<Quantization>,
+    text: TextOptions,
+}
+
+impl LoadOptions {
+    /// The options of [`Model::load`].
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// `auto` (the default), `cpu`, `gpu`, `gpu:N`, or part of a GPU's name. Only `auto` falls back to
+    /// the CPU.
+    pub fn device(self, device: impl Into<String>) -> Self {
+        Self { device: Some(device.into()), ..self }
+    }
+
+    /// The threads that the CPU uses. The default is one for each physical core.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// The most tokens that a prompt and its reply can have together. The default is the model's own
+    /// limit, up to a cap. Memory is taken only as the context fills.
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: Some(tokens), ..self }
+    }
+
+    /// Quantises dense weights while loading.
+    pub fn quantize(self, quantization: Quantization) -> Self {
+        Self { quantize: Some(quantization), ..self }
+    }
+
+    /// A `tokenizer.json` to use in place of the model's.
+    pub fn tokenizer(mut self, file: impl Into<PathBuf>) -> Self {
+        self.text.tokenizer = Some(file.into());
+        self
+    }
+
+    /// A file with a Jinja chat template to use in place of the model's.
+    pub fn chat_template(mut self, file: impl Into<PathBuf>) -> Self {
+        self.text.chat_template = Some(file.into());
+        self
+    }
+
+    /// Loads a model, named as for [`Model::load`].
+    pub fn load(&self, name: impl AsRef<OsStr>) -> Result<Model> {
+        let runtime = pewter_runtime::Options {
+            device: self.device.as_deref().unwrap_or("auto").parse().map_err(Error::invalid)?,
+            threads: positive("the number of threads", self.threads)?,
+            max_tier: None,
+        };
+        let quantize = self.quantize.map(|quantization| match quantization {
+            Quantization::Q8_0 => DType::Q8_0,
+            Quantization::Q4_0 => DType::Q4_0,
+        });
+        let options =
+            pewter_engine::LoadOptions { runtime, quantize, context: positive("the context", self.context)? };
+        let model = store::resolve(name.as_ref(), Parts::All, &mut |_| {})
+            .and_then(|path| TextModel::load(&path, &options, &self.text));
+        model.map(|model| Model(Arc::new(model))).map_err(Error::from_engine)
+    }
+}
+
+fn positive(what: &str, value: Option<usize>) -> Result<Option<NonZeroUsize>> {
+    let zero = || Error::invalid(format!("{what} is 0; make it at least 1"));
+    value.map(|value| NonZeroUsize::new(value).ok_or_else(zero)).transpose()
+}

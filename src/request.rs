@@ -1,0 +1,115 @@
+use pewter_engine::{Chat, Prompt};
+
+/// One turn of a conversation.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Message {
+    role: &'static str,
+    text: String,
+}
+
+impl Message {
+    /// Instructions that set how the model behaves.
+    pub fn system(text: impl Into<String>) -> Self {
+        Self { role: "system", text: text.into() }
+    }
+
+    /// What the user says.
+    pub fn user(text: impl Into<String>) -> Self {
+        Self { role: "user", text: text.into() }
+    }
+
+    /// What the model said earlier.
+    pub fn assistant(text: impl Into<String>) -> Self {
+        Self { role: "assistant", text: text.into() }
+    }
+}
+
+/// A prompt, and how to write the reply to it.
+///
+/// Sampling settings that are not given come from the model's files. Values out of range are refused by
+/// [`Model::generate`](crate::Model::generate).
+///
+/// ```
+/// use pewter::{Message, Request};
+///
+/// let request = Request::chat([Message::system("Be brief."), Message::user("Name three colours.")])
+///     .temperature(0.0)
+///     .max_tokens(50);
+/// ```
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Request(pub(crate) pewter_engine::Request);
+
+impl Request {
+    /// A conversation of one message from the user.
+    pub fn new(prompt: impl Into<String>) -> Self {
+        Self::chat([Message::user(prompt)])
+    }
+
+    /// A conversation, put into the model's chat template. Text in a message stays text, even where it
+    /// spells one of the model's control tokens.
+    pub fn chat(messages: impl IntoIterator<Item = Message>) -> Self {
+        let mut chat = Chat::default();
+        messages.into_iter().for_each(|message| chat.push(message.role, &message.text));
+        Self(pewter_engine::Request::new(Prompt::Chat(chat)))
+    }
+
+    /// Text to continue, with no chat template. The spelling of a control token is read as that token.
+    pub fn raw(text: impl Into<String>) -> Self {
+        Self(pewter_engine::Request::new(Prompt::Raw(text.into())))
+    }
+
+    /// The most tokens to write. By default only the context limits the reply.
+    pub fn max_tokens(mut self, tokens: usize) -> Self {
+        self.0.max_tokens = Some(tokens);
+        self
+    }
+
+    /// Ends the answer before this text. Each call adds one.
+    pub fn stop(mut self, text: impl Into<String>) -> Self {
+        self.0.stop.push(text.into());
+        self
+    }
+
+    /// Switches reasoning on or off, for a model whose chat template has that switch.
+    pub fn think(mut self, think: bool) -> Self {
+        self.0.think = Some(think);
+        self
+    }
+
+    /// From 0, which always takes the likeliest token, to 100.
+    pub fn temperature(mut self, temperature: f32) -> Self {
+        self.0.sampling.temperature = Some(temperature);
+        self
+    }
+
+    /// Draws among this many of the likeliest tokens; 0 keeps all.
+    pub fn top_k(mut self, tokens: u32) -> Self {
+        self.0.sampling.top_k = Some(tokens);
+        self
+    }
+
+    /// Draws among the likeliest tokens that hold this share of the probability, from 0 to 1.
+    pub fn top_p(mut self, share: f32) -> Self {
+        self.0.sampling.top_p = Some(share);
+        self
+    }
+
+    /// Draws among the tokens at least this likely relative to the likeliest, from 0 to 1.
+    pub fn min_p(mut self, ratio: f32) -> Self {
+        self.0.sampling.min_p = Some(ratio);
+        self
+    }
+
+    /// Makes recent tokens less likely when above 1, which is off. From 0.01 to 100.
+    pub fn repeat_penalty(mut self, penalty: f32) -> Self {
+        self.0.sampling.repeat_penalty = Some(penalty);
+        self
+    }
+
+    /// Makes the reply repeatable on one device. By default each reply draws afresh.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.0.sampling.seed = Some(seed);
+        self
+    }
+}
