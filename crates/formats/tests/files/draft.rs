@@ -1,0 +1,64 @@
+//! Editable copies of the fixture checkpoints. The tests of the crates above this one include it too.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use pewter_testing::fixture;
+use safetensors::tensor::{Dtype, SafeTensors, TensorView};
+use serde_json::Value;
+use tempfile::TempDir;
+
+#[derive(Clone)]
+pub struct Stored {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: Vec<u8>,
+}
+
+pub struct Draft {
+    pub config: Value,
+    pub tensors: BTreeMap<String, Stored>,
+}
+
+impl Draft {
+    /// A checkpoint in `tests/fixtures`, or one of its `variants`.
+    pub fn of(name: &str) -> Self {
+        let folder =
+            [fixture(name), fixture("variants").join(name)].into_iter().find(|f| f.exists()).unwrap();
+        let config: Value = serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
+        let base = config["model_type"].as_str().unwrap().replace("mistral", "llama");
+        let files = [fixture(&base).join("model.safetensors"), folder.join("changes.safetensors")];
+        let tensors = files.iter().filter(|file| file.exists()).flat_map(|file| read_tensors(file)).collect();
+        Self { config, tensors }
+    }
+
+    /// Writes a model's folder, with a space and an accent in its name.
+    pub fn write(&self) -> TempDir {
+        let folder = TempDir::with_prefix("modèle d'essai ").unwrap();
+        fs::write(folder.path().join("config.json"), format!("{:#}", self.config)).unwrap();
+        write_tensors(&folder.path().join("model.safetensors"), &self.tensors);
+        for name in ["tokenizer.json", "tokenizer_config.json"] {
+            fs::write(folder.path().join(name), fs::read(fixture("llama").join(name)).unwrap()).unwrap();
+        }
+        folder
+    }
+}
+
+pub fn read_tensors(path: &Path) -> BTreeMap<String, Stored> {
+    let bytes = fs::read(path).unwrap();
+    let own = |view: TensorView| Stored {
+        dtype: view.dtype(),
+        shape: view.shape().into(),
+        bytes: view.data().into(),
+    };
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    file.iter().map(|(name, view)| (name.to_owned(), own(view))).collect()
+}
+
+pub fn write_tensors<'a>(path: &Path, tensors: impl IntoIterator<Item = (&'a String, &'a Stored)>) {
+    let view =
+        |tensor: &'a Stored| TensorView::new(tensor.dtype, tensor.shape.clone(), &tensor.bytes).unwrap();
+    let views = tensors.into_iter().map(|(name, tensor)| (name, view(tensor)));
+    fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
+}
