@@ -88,7 +88,7 @@ fn environment() -> std::result::Result<Environment<'static>, minijinja::Error> 
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_debug(false);
     environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(super::methods::call);
     environment.add_filter("tojson", tojson);
     environment.add_function("strftime_now", strftime_now);
     environment.add_function("raise_exception", |message: Value| -> std::result::Result<Value, _> {

@@ -1,6 +1,7 @@
 //! Conversations, and the templates that turn them into prompts.
 
 mod jinja;
+mod methods;
 mod shield;
 mod source;
 mod tojson;

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use minijinja::value::{Kwargs, Rest, ValueKind};
+use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Error, ErrorKind, State, Value};
 
 /// The variable that holds the [`Shield`](super::shield::Shield)'s characters, which must not be escaped.
@@ -12,7 +12,8 @@ const MAX_DEPTH: usize = 200;
 const MAX_INDENT: usize = 256;
 
 /// `tojson(ensure_ascii=False, indent=None, separators=None, sort_keys=False)`
-pub(super) fn tojson(state: &State, value: &Value, arguments: Rest<Value>) -> Result<String, Error> {
+pub(super) fn tojson(state: &State, value: &Value, arguments: Rest<ValueOrKwargs>) -> Result<String, Error> {
+    let arguments: Vec<_> = arguments.0.into_iter().map(ValueOrKwargs::into_value).collect();
     let (positional, keywords): (&[Value], Kwargs) = minijinja::value::from_args(&arguments)?;
     let argument = |index: usize, name| -> Result<Option<Value>, Error> {
         Ok(keywords

@@ -94,7 +94,7 @@ impl Tokenizer {
         gguf::load(metadata).map(Self::new)
     }
 
-    /// Whether [`Self::from_gguf`] knows this kind of tokenizer. It needs only the first keys of a file.
+    /// Whether [`Self::from_gguf`] knows this kind of tokenizer. It builds no tables.
     pub fn check_gguf(metadata: &Metadata) -> Result<()> {
         gguf::check(metadata)
     }
@@ -123,8 +123,9 @@ impl Tokenizer {
         reveal: impl Fn(&str) -> std::borrow::Cow<str>,
     ) -> Result<Vec<u32>> {
         let mut tokens = self.encode_with(text, true, reveal)?;
-        if let Some(bos) = self.0.added_bos.filter(|bos| self.0.chat_needs_bos && tokens.first() != Some(bos))
-        {
+        // A template may let white space slip out before its BOS.
+        let first = tokens.iter().find(|&&id| !self.token_bytes(id).trim_ascii().is_empty());
+        if let Some(bos) = self.0.added_bos.filter(|bos| self.0.chat_needs_bos && first != Some(bos)) {
             tokens.insert(0, bos);
         }
         Ok(tokens)
