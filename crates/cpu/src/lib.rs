@@ -12,6 +12,8 @@ mod program;
 mod reference;
 mod sample;
 mod simd;
+#[cfg(test)]
+mod tests;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;

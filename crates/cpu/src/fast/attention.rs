@@ -6,10 +6,10 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use half::f16;
 use pewter_graph::{PAGE_TOKENS, State, Step};
 
 use super::cache::head_of;
+use super::product::Product;
 use crate::math::{exp, fold, larger};
 use crate::memory::Pages;
 use crate::pool::{Disjoint, Pool, lock};
@@ -162,8 +162,10 @@ impl Partial {
 
     fn add_page<S: Simd>(&mut self, simd: S, inputs: &Inputs<'_>, tile: &Tile, page: usize) {
         let (head_dim, group) = (inputs.state.head_dim, inputs.group());
-        let stored = inputs.pages.page(inputs.step.segments[tile.segment].pages[page]);
-        let (keys, values) = head_of(stored, tile.kv_head, head_dim);
+        let pages = &inputs.step.segments[tile.segment].pages;
+        let stored = |&page: &u32| head_of(inputs.pages.page(page), tile.kv_head, head_dim);
+        let (keys, values) = stored(&pages[page]);
+        let (next_keys, _) = pages.get(page + 1).map_or((keys, values), stored);
         let slot = |position: usize| position.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
         let slots_seen = |positions: Range<usize>| {
             let seen = inputs.seen(positions);
@@ -177,6 +179,7 @@ impl Partial {
         Product {
             a: &self.queries,
             b: keys,
+            next: values,
             depth: head_dim,
             terms: 0..head_dim,
             width: PAGE_TOKENS,
@@ -198,6 +201,7 @@ impl Partial {
         Product {
             a: &self.scores,
             b: values,
+            next: next_keys,
             depth: PAGE_TOKENS,
             terms: slots,
             width: head_dim,
@@ -256,93 +260,4 @@ fn weigh(
         *score = exp(*score - new_top);
     }
     *total += fold(scores, 0.0, |weight| weight, |a, b| a + b);
-}
-
-/// `a[.., terms] · b[terms, columns]`, where rows of `a` are `depth` long and those of `b` `width`.
-struct Product<'a> {
-    a: &'a [f32],
-    b: &'a [f16],
-    depth: usize,
-    terms: Range<usize>,
-    width: usize,
-    /// Whole vectors.
-    columns: Range<usize>,
-}
-
-impl Product<'_> {
-    fn add_to<S: Simd>(&self, simd: S, out: &mut [f32]) {
-        for (a, out) in self.a.chunks(6 * self.depth).zip(out.chunks_mut(6 * self.width)) {
-            match a.len() / self.depth {
-                1 => self.add_rows::<S, 1, 8>(simd, a, out),
-                2 => self.add_rows::<S, 2, 4>(simd, a, out),
-                3 => self.add_rows::<S, 3, 2>(simd, a, out),
-                4 => self.add_rows::<S, 4, 2>(simd, a, out),
-                5 => self.add_rows::<S, 5, 2>(simd, a, out),
-                _ => self.add_rows::<S, 6, 2>(simd, a, out),
-            }
-        }
-    }
-
-    fn add_rows<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        simd: S,
-        a: &[f32],
-        out: &mut [f32],
-    ) {
-        simd.enter(
-            #[inline(always)]
-            || {
-                let mut column = self.columns.start;
-                while column + VECTORS * LANES <= self.columns.end {
-                    self.add_block::<S, ROWS, VECTORS>(simd, a, column, out);
-                    column += VECTORS * LANES;
-                }
-                for column in (column..self.columns.end).step_by(LANES) {
-                    self.add_block::<S, ROWS, 1>(simd, a, column, out);
-                }
-            },
-        );
-    }
-
-    #[inline(always)]
-    fn add_block<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        s: S,
-        a: &[f32],
-        column: usize,
-        out: &mut [f32],
-    ) {
-        let terms = self.terms.len();
-        let mut factors = [a; ROWS];
-        let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
-        for row in 0..ROWS {
-            factors[row] = &a[row * self.depth + self.terms.start..][..terms];
-            let out = out[row * self.width + column..][..VECTORS * LANES].as_chunks().0;
-            for vector in 0..VECTORS {
-                sums[row][vector] = s.load(&out[vector]);
-            }
-        }
-        let mut rest = &self.b[self.terms.start * self.width..];
-        for term in 0..terms {
-            let b;
-            (b, rest) = rest.split_at(self.width);
-            let b = bytemuck::cast_slice::<f16, u8>(&b[column..][..VECTORS * LANES]).as_chunks().0;
-            let mut widened = [s.splat(0.0); VECTORS];
-            for vector in 0..VECTORS {
-                widened[vector] = s.load_f16(&b[vector]);
-            }
-            for row in 0..ROWS {
-                let factor = s.splat(factors[row][term]);
-                for vector in 0..VECTORS {
-                    sums[row][vector] = s.mul_add(factor, widened[vector], sums[row][vector]);
-                }
-            }
-        }
-        for row in 0..ROWS {
-            let out = out[row * self.width + column..][..VECTORS * LANES].as_chunks_mut().0;
-            for vector in 0..VECTORS {
-                out[vector] = s.to_array(sums[row][vector]);
-            }
-        }
-    }
 }

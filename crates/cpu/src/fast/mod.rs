@@ -5,6 +5,7 @@ mod cache;
 mod dense;
 mod int8;
 mod panels;
+mod product;
 mod quantized;
 mod rope;
 mod rows;

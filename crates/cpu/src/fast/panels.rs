@@ -13,11 +13,10 @@ use pewter_graph::{DType, Graph, Result, Tensor, Weight, blocks};
 use crate::memory::Region;
 use crate::pool::{Pool, lock};
 use crate::program::weight_of;
-use crate::simd::LANES;
+use crate::simd::{CACHE_LINE, LANES};
 
 /// Bytes that a thread reads from the file at a time.
 const PIECE: usize = 128 << 10;
-const CACHE_LINE: usize = 64;
 
 pub struct Panels {
     /// All weights in the order of their first use, so that a step reads one stream.

@@ -8,14 +8,14 @@ use pewter_graph::{DType, Weight};
 use super::int8::{self, BLOCK_LEN, TILE_TOKENS};
 use super::unpack::{self, Block, Format, Part, Scaling, WORDS};
 use crate::pool::{Disjoint, Pool};
-use crate::simd::{LANES, Simd};
+use crate::simd::{CACHE_LINE, LANES, Simd};
 
 /// Bytes of weights that stay in the second-level cache while every tile of tokens passes.
 const CACHED_BYTES: usize = 192 << 10;
 /// Bytes of weights that are worth handing to a thread.
 const GRAIN_BYTES: usize = 16 << 10;
 /// How far ahead weights are fetched, in bytes.
-const PREFETCH_DISTANCE: usize = 2048;
+const PREFETCH_DISTANCE: usize = 4096;
 
 type PanelKernel<S> = fn(S, &[u8], &[int8::Block], &mut [<S as Simd>::Floats]);
 
@@ -106,15 +106,16 @@ fn add_blocks<S: Simd, F: Format>(s: S, panel: &[u8], x: &[int8::Block], sums: &
     let parts = const { F::DTYPE.block_len() / BLOCK_LEN };
     let blocks = panel.chunks_exact(const { LANES * F::DTYPE.block_bytes() });
     for (bytes, x) in blocks.zip(x.chunks_exact(parts * sums.len())) {
-        add_part::<S, F, 0>(s, bytes, x, sums);
+        let (block, next) = (Block::new::<F>(s, bytes), bytes.as_ptr().wrapping_add(PREFETCH_DISTANCE));
+        add_part::<S, F, 0>(s, block, next, x, sums);
         if const { F::DTYPE.block_len() > BLOCK_LEN } {
-            add_part::<S, F, 1>(s, bytes, x, sums);
-            add_part::<S, F, 2>(s, bytes, x, sums);
-            add_part::<S, F, 3>(s, bytes, x, sums);
-            add_part::<S, F, 4>(s, bytes, x, sums);
-            add_part::<S, F, 5>(s, bytes, x, sums);
-            add_part::<S, F, 6>(s, bytes, x, sums);
-            add_part::<S, F, 7>(s, bytes, x, sums);
+            add_part::<S, F, 1>(s, block, next, x, sums);
+            add_part::<S, F, 2>(s, block, next, x, sums);
+            add_part::<S, F, 3>(s, block, next, x, sums);
+            add_part::<S, F, 4>(s, block, next, x, sums);
+            add_part::<S, F, 5>(s, block, next, x, sums);
+            add_part::<S, F, 6>(s, block, next, x, sums);
+            add_part::<S, F, 7>(s, block, next, x, sums);
         }
     }
 }
@@ -122,15 +123,16 @@ fn add_blocks<S: Simd, F: Format>(s: S, panel: &[u8], x: &[int8::Block], sums: &
 #[inline(always)]
 fn add_part<S: Simd, F: Format, const INDEX: usize>(
     s: S,
-    bytes: &[u8],
+    block: Block<'_, S>,
+    next: *const u8,
     x: &[int8::Block],
     sums: &mut [S::Floats],
 ) {
     let part_bytes = const { LANES * F::DTYPE.block_bytes() * BLOCK_LEN / F::DTYPE.block_len() };
-    for line in 0..part_bytes.div_ceil(64) {
-        s.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_DISTANCE + INDEX * part_bytes + 64 * line));
+    for line in 0..part_bytes.div_ceil(CACHE_LINE) {
+        s.prefetch(next.wrapping_add(INDEX * part_bytes + line * CACHE_LINE));
     }
-    let Part { codes, scaling } = F::part(Block::new::<F>(s, bytes), INDEX);
+    let Part { codes, scaling } = F::part(block, INDEX);
     let x = &x[INDEX * sums.len()..][..sums.len()];
     for (sum, x) in sums.iter_mut().zip(x) {
         let steps = match scaling {
@@ -145,6 +147,6 @@ fn add_part<S: Simd, F: Format, const INDEX: usize>(
                 s.mul_add(high, high_scale, s.mul_add(high_offset, s.splat(x.half_sums[1]), steps))
             }
         };
-        *sum = s.mul_add(steps, s.splat(x.step), *sum);
+        *sum = s.settle(s.mul_add(steps, s.splat(x.step), *sum));
     }
 }

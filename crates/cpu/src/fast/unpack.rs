@@ -36,8 +36,11 @@ pub trait Format {
 
 /// One block of each row of a panel.
 #[derive(Clone, Copy)]
-pub struct Block<'a, S> {
+pub struct Block<'a, S: Simd> {
     s: S,
+    /// Its first and last f16 field: the scale, and the minimum if it has one.
+    scale: S::Floats,
+    minimum: S::Floats,
     halves: &'a [[u8; 2 * LANES]],
     words: &'a [[u8; 4 * LANES]],
 }
@@ -46,12 +49,14 @@ impl<'a, S: Simd> Block<'a, S> {
     #[inline(always)]
     pub fn new<F: Format>(s: S, bytes: &'a [u8]) -> Self {
         let (halves, words) = bytes.split_at(const { 2 * LANES * half_count(F::DTYPE) });
-        Self { s, halves: halves.as_chunks().0, words: words.as_chunks().0 }
-    }
-
-    #[inline(always)]
-    fn half(self, index: usize) -> S::Floats {
-        self.s.load_f16(&self.halves[index])
+        let (halves, words) = (halves.as_chunks().0, words.as_chunks().0);
+        Self {
+            s,
+            scale: s.load_f16(&halves[0]),
+            minimum: s.load_f16(&halves[halves.len() - 1]),
+            halves,
+            words,
+        }
     }
 
     #[inline(always)]
@@ -151,14 +156,14 @@ impl<'a, S: Simd> Block<'a, S> {
     #[inline(always)]
     fn biased_scale(self, low: S::Words, high: S::Words) -> S::Floats {
         let s = self.s;
-        s.mul_add(s.convert(s.or(low, high)), self.half(0), self.times(self.half(0), -32.0))
+        s.mul_add(s.convert(s.or(low, high)), self.scale, self.times(self.scale, -32.0))
     }
 
     /// The scale and offset for integer multiples of the block's scale and of its minimum.
     #[inline(always)]
     fn with_minimum(self, scale: S::Words, minimum: S::Words) -> (S::Floats, S::Floats) {
         let s = self.s;
-        (s.mul(s.convert(scale), self.half(0)), s.mul(s.convert(minimum), self.times(self.half(1), -1.0)))
+        (s.mul(s.convert(scale), self.scale), s.mul(s.convert(minimum), self.times(self.minimum, -1.0)))
     }
 
     /// Of Q4_K and Q5_K.
@@ -192,7 +197,7 @@ impl<'a, S: Simd> Block<'a, S> {
     fn q6_k_scaling(self, half: usize) -> (S::Floats, S::Floats) {
         let s = self.s;
         let scale = s.shift_right_signed(s.shift_left(self.word(48 + half / 4), 24 - half % 4 * 8), 24);
-        self.centred(s.mul(s.convert(scale), self.half(0)), 32.0)
+        self.centred(s.mul(s.convert(scale), self.scale), 32.0)
     }
 }
 
@@ -216,12 +221,12 @@ macro_rules! formats {
 }
 
 formats! {
-    Q4_0, 4, |b, _| (b.nibbles(0), Scaling::Affine(b.half(0), b.times(b.half(0), -8.0)));
-    Q4_1, 4, |b, _| (b.nibbles(0), Scaling::Affine(b.half(0), b.half(1)));
-    Q5_0, 5, |b, _| (b.five_bits(), Scaling::Affine(b.half(0), b.times(b.half(0), -16.0)));
-    Q5_1, 5, |b, _| (b.five_bits(), Scaling::Affine(b.half(0), b.half(1)));
-    Q8_0, 8, |b, _| (b.codes(0, 0, 8), Scaling::Scale(b.half(0)));
-    IQ4_NL, 8, |b, _| (b.iq4_values(0), Scaling::Scale(b.half(0)));
+    Q4_0, 4, |b, _| (b.nibbles(0), Scaling::Affine(b.scale, b.times(b.scale, -8.0)));
+    Q4_1, 4, |b, _| (b.nibbles(0), Scaling::Affine(b.scale, b.minimum));
+    Q5_0, 5, |b, _| (b.five_bits(), Scaling::Affine(b.scale, b.times(b.scale, -16.0)));
+    Q5_1, 5, |b, _| (b.five_bits(), Scaling::Affine(b.scale, b.minimum));
+    Q8_0, 8, |b, _| (b.codes(0, 0, 8), Scaling::Scale(b.scale));
+    IQ4_NL, 8, |b, _| (b.iq4_values(0), Scaling::Scale(b.scale));
     IQ4_XS, 8, |b, i| {
         let high = b.moved(b.s.load_u16(&b.halves[1]), 2 * i, 4, 0x30);
         (b.iq4_values(1 + 4 * i), Scaling::Scale(b.biased_scale(b.field(i / 2, i % 2 * 4, 4, 0), high)))

@@ -18,6 +18,14 @@ impl Avx2 {
     }
 }
 
+#[inline]
+#[target_feature(enable = "avx")]
+fn settle(mut floats: __m256) -> __m256 {
+    // SAFETY: it holds no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) floats, options(nomem, nostack, preserves_flags)) };
+    floats
+}
+
 /// Defines methods whose bodies use this instruction set and follow no pointer.
 macro_rules! methods {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
@@ -61,6 +69,7 @@ impl Simd for Avx2 {
 
     methods! {
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn settle(floats: __m256) -> __m256 { settle(floats) }
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn load_f16(bytes: &[u8; 2 * LANES]) -> __m256 { _mm256_cvtph_ps(cast(*bytes)) }
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }

@@ -13,6 +13,7 @@ pub use avx2::Avx2;
 pub use portable::Portable;
 
 pub const LANES: usize = 8;
+pub const CACHE_LINE: usize = 64;
 
 /// An instruction set. A value proves that the processor has it.
 pub trait Simd: Copy + Send + Sync + 'static {
@@ -27,6 +28,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     /// Hints that the memory at `address`, which need not be valid, will be read soon.
     fn prefetch(self, address: *const u8);
+
+    /// Returns `floats`, which the compiler must finish computing before any later prefetch. Left alone,
+    /// it gathers the prefetches of a long block into one burst, and the memory then idles.
+    fn settle(self, floats: Self::Floats) -> Self::Floats;
 
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32; LANES]) -> Self::Floats;

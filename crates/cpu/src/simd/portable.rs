@@ -27,6 +27,7 @@ impl Simd for Portable {
 
     inlined! {
         fn prefetch(self, _: *const u8) {}
+        fn settle(self, floats: f32x8) -> f32x8 { floats }
         fn splat(self, value: f32) -> f32x8 { f32x8::splat(value) }
         fn load(self, values: &[f32; LANES]) -> f32x8 { f32x8::from_array(*values) }
         fn load_f16(self, bytes: &[u8; 2 * LANES]) -> f32x8 {

@@ -1,0 +1,139 @@
+//! Each op on values that can be worked out on paper.
+
+use std::f32::consts::{FRAC_PI_2, FRAC_PI_6};
+
+use pewter_graph::{Activation, BinaryOp, Rope, RopePairs};
+
+use super::*;
+
+#[track_caller]
+fn check(graph: &Graph, step: &Step, inputs: &[&[f32]], expected: &[f32]) {
+    for cpu in all_paths() {
+        assert_close(&cpu, &run(&cpu, graph, step, inputs), expected);
+    }
+}
+
+#[test]
+fn embed_and_select_outputs() {
+    let graph = graph(|b| {
+        let table = weight(b, &[3, 2], &[0., 1., 10., 11., 20., 21.]);
+        let x = b.embed(table)?;
+        b.select_outputs(x)
+    });
+    let step = Step { tokens: [2, 0, 1].map(Token::Id).into(), outputs: vec![2, 0], ..step(0, 3) };
+    check(&graph, &step, &[], &[10., 11., 20., 21.]);
+    check(&graph, &Step { outputs: Vec::new(), ..step }, &[], &[]);
+}
+
+#[test]
+fn copy_of_a_narrowed_transposed_view() {
+    let graph = graph(|b| {
+        let x = input(b, &[2, 3]);
+        let x = b.narrow(x, 2, 1, 2)?;
+        b.transpose(x, 1, 2)
+    });
+    let x: Vec<f32> = (0..12u8).map(f32::from).collect();
+    check(&graph, &step(0, 2), &[&x], &[1., 4., 2., 5., 7., 10., 8., 11.]);
+}
+
+#[test]
+fn rms_norm_over_the_innermost_dimension() {
+    let graph = graph(|b| {
+        let (x, weight) = (input(b, &[2, 2]), weight(b, &[2], &[2., -3.]));
+        b.rms_norm(x, weight, 11.0)
+    });
+    // The mean squares are 25 and 5, so the divisors are 6 and 4.
+    check(&graph, &step(0, 1), &[&[1., 7., 3., -1.]], &[1. / 3., -3.5, 1.5, 0.75]);
+}
+
+#[test]
+fn linear_with_a_bias_on_strided_rows() {
+    let graph = graph(|b| {
+        let x = input(b, &[3]);
+        let x = b.narrow(x, 1, 1, 2)?;
+        let (matrix, bias) =
+            (weight(b, &[3, 2], &[1., 2., 3., 4., 5., 6.]), weight(b, &[3], &[0.5, 0., -1.]));
+        b.linear(x, matrix, Some(bias))
+    });
+    check(&graph, &step(0, 2), &[&[f32::NAN, 1., -1., f32::NAN, 10., 1.]], &[-0.5, -1., -2., 12.5, 34., 55.]);
+}
+
+#[test]
+fn gated_silu() {
+    let graph = graph(|b| {
+        let (gate, up) = (input(b, &[5]), input(b, &[5]));
+        b.gated(gate, up, Activation::Silu)
+    });
+    // The sigmoid of ln 3 is 3/4.
+    let ln_3 = 3f32.ln();
+    check(&graph, &step(0, 1), &[&[0., ln_3, -ln_3, 1e6, -1e6], &[4.; 5]], &[0., 3. * ln_3, -ln_3, 4e6, 0.]);
+}
+
+#[test]
+fn binary() {
+    for (op, expected) in [(BinaryOp::Add, [7., -1.]), (BinaryOp::Mul, [10., -12.])] {
+        let graph = graph(|b| {
+            let (x, y) = (input(b, &[2]), input(b, &[2]));
+            b.binary(op, x, y)
+        });
+        check(&graph, &step(0, 1), &[&[2., 3.], &[5., -4.]], &expected);
+    }
+}
+
+#[test]
+fn rope_turns_pairs_and_leaves_the_rest() {
+    // At position 3 the first pair makes a quarter turn and the second three.
+    for (pairs, expected) in
+        [(RopePairs::Halves, [-6., 8., 2., -4., 5., 6.]), (RopePairs::Adjacent, [-4., 2., 8., -6., 5., 6.])]
+    {
+        let graph = graph(|b| {
+            let x = input(b, &[2, 6]);
+            b.rope(x, &Rope { frequencies: [FRAC_PI_6, FRAC_PI_2].into(), pairs, scale: 2.0 })
+        });
+        check(&graph, &step(3, 1), &[&[1., 2., 3., 4., 5., 6.].repeat(2)], &expected.repeat(2));
+    }
+}
+
+fn attention(heads: usize, kv_heads: usize, scale: f32, window: Option<usize>) -> Graph {
+    graph(|b| {
+        let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| input(b, &[heads, 8]));
+        let state = b.kv_state(kv_heads, 8)?;
+        b.cache_write(k, v, state)?;
+        b.attention(q, state, scale, window)
+    })
+}
+
+/// A head of 8 equal elements for each value.
+fn heads(values: &[f32]) -> Vec<f32> {
+    values.iter().flat_map(|&value| [value; 8]).collect()
+}
+
+#[test]
+fn attention_is_causal_and_keeps_to_its_window() {
+    // The weights are 1, 2 and 4.
+    let (q, k, v) = (heads(&[1.; 3]), heads(&[0., 1., 2.]), heads(&[3., 6., 12.]));
+    for (window, expected) in [(None, [3., 5., 9.]), (Some(2), [3., 5., 10.]), (Some(1), [3., 6., 12.])] {
+        check(&attention(1, 1, 2f32.ln() / 8.0, window), &step(0, 3), &[&q, &k, &v], &heads(&expected));
+    }
+}
+
+#[test]
+fn neighbouring_query_heads_share_a_kv_head_of_clamped_f16() {
+    let (q, k, v) = (heads(&[1.; 6]), heads(&[1e6, -1e6, 0.]), heads(&[2049., 1e6, -1e6]));
+    let expected = heads(&[2048., 2048., 65504., 65504., -65504., -65504.]);
+    check(&attention(6, 3, 1.0, None), &step(0, 1), &[&q, &k, &v], &expected);
+}
+
+#[test]
+fn sequences_keep_to_their_own_pages() {
+    let segments = vec![
+        Segment { len: 70, position: 0, pages: vec![3, 0] },
+        Segment { len: 2, position: 0, pages: vec![1] },
+    ];
+    let step = Step { segments, ..step(0, 72) };
+    // With equal scores each result is the mean of the values so far.
+    let values: Vec<f32> = (0..70u8).chain([200, 100]).map(f32::from).collect();
+    let means: Vec<f32> = (0..70u8).map(|last| f32::from(last) / 2.0).chain([200., 150.]).collect();
+    let zeros = heads(&[0.; 72]);
+    check(&attention(1, 1, 1.0, None), &step, &[&zeros, &zeros, &heads(&values)], &heads(&means));
+}

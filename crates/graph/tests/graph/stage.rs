@@ -1,0 +1,56 @@
+use pewter_graph::Builder;
+
+use crate::{assert_fails, input, ones};
+
+#[test]
+fn a_stage_takes_and_gives_the_roots_that_cross_its_edges() {
+    let mut b = Builder::new();
+    let x = input(&mut b, &[8]);
+    let weights = [ones(&mut b, &[8, 8]), ones(&mut b, &[4, 8])];
+    let hidden = b.linear(x, weights[0], None).unwrap();
+    let first = b.add(hidden, x).unwrap();
+    b.next_layer();
+    let second = b.linear(first, weights[1], None).unwrap();
+    b.next_layer();
+    let skipping = b.narrow(first, 1, 2, 4).unwrap();
+    let third = b.add(second, skipping).unwrap();
+    b.output(third).unwrap();
+    let graph = b.finish();
+    assert_eq!(graph.layer_count(), 3);
+
+    for (layers, nodes, inputs, outputs, held) in [
+        (0..1, 2, vec![x], vec![first], &weights[..1]),
+        (1..2, 1, vec![first], vec![second], &weights[1..]),
+        (2..3, 1, vec![first, second], vec![third], &[]),
+        (0..2, 3, vec![x], vec![first, second], &weights),
+        (0..3, 4, vec![x], vec![third], &weights),
+    ] {
+        let stage = graph.stage(layers.clone()).unwrap().graph;
+        assert_eq!(
+            (stage.nodes().len(), stage.inputs(), stage.outputs()),
+            (nodes, &*inputs, &*outputs),
+            "{layers:?}"
+        );
+        assert_eq!(stage.weights().map(|(tensor, _)| tensor).collect::<Vec<_>>(), held, "{layers:?}");
+    }
+}
+
+#[test]
+fn layers_that_share_a_cache_are_not_parted() {
+    let mut b = Builder::new();
+    let x = input(&mut b, &[1, 8]);
+    let (shared, own) = (b.kv_state(1, 8).unwrap(), b.kv_state(1, 8).unwrap());
+    b.cache_write(x, x, shared).unwrap();
+    b.next_layer();
+    b.attention(x, shared, 1.0, None).unwrap();
+    b.next_layer();
+    b.cache_write(x, x, own).unwrap();
+    let graph = b.finish();
+    assert_fails(graph.stage(0..1), "share a cache");
+    assert_fails(graph.stage(1..3), "share a cache");
+    for (layers, state) in [(0..2, shared), (2..3, own)] {
+        let stage = graph.stage(layers).unwrap().graph;
+        assert_eq!(stage.used_states().map(|(id, _)| id).collect::<Vec<_>>(), [state]);
+        assert_eq!(stage.state_bytes_per_token(), 32);
+    }
+}
