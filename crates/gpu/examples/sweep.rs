@@ -1,0 +1,137 @@
+//! Times the products of real models' layers under several tunings, on the best GPU.
+//!
+//!     sweep 1 own 256,32,2,2           matrix-vector shapes: threads, lanes, team rows, depth
+//!     sweep 512 own 128,128,2,2,4      tiles: rows, columns, round units, subgroups down and across
+//!
+//! The first argument is the number of input rows, and `own` is what the device would choose. It prints
+//! microseconds for each product, with the gap between dispatches and the input's preparation.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Instant;
+
+use pewter_gpu::{MatvecShape, Options, Tile, Tuning};
+use pewter_graph::{
+    Activation, Backend, Builder, DType, Graph, Program, Rows, Segment, Shape, Step, Token, Weight,
+};
+use rayon::prelude::*;
+
+type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+
+/// Weights are repeated up to this size, so that they do not stay in the GPU's cache.
+const WORKING_SET: usize = 120 << 20;
+
+/// A type, the input's width and the rows of each matrix: one with a residual, two gated, or three.
+const PRODUCTS: &[(DType, usize, &[usize])] = &[
+    (DType::Q4_0, 2048, &[2048, 256, 256]),
+    (DType::Q4_0, 2048, &[2048]),
+    (DType::Q4_0, 2048, &[5632, 5632]),
+    (DType::Q4_0, 5632, &[2048]),
+    (DType::Q4_K, 2048, &[11008, 11008]),
+    (DType::Q4_K, 11008, &[2048]),
+    (DType::Q6_K, 11008, &[2048]),
+    (DType::Q4_0, 4096, &[4096, 4096, 4096]),
+    (DType::Q4_0, 4096, &[4096]),
+    (DType::Q4_0, 4096, &[11008, 11008]),
+    (DType::Q4_0, 11008, &[4096]),
+    (DType::Q6_K, 2048, &[32000]),
+];
+
+fn main() -> Result<()> {
+    let mut arguments = std::env::args().skip(1);
+    let tokens: usize = arguments.next().ok_or("usage: sweep ROWS TUNING...")?.parse()?;
+    let names: Vec<String> = arguments.collect();
+    let adapter = pewter_gpu::adapters().into_iter().next().ok_or("there is no GPU")?;
+    let open = |name: &String| -> Result<_> {
+        let tuning = Some(parse_tuning(name, Tuning::for_device(adapter.caps()))?);
+        Ok(adapter.open(&Options { tuning, checked: false, ..Options::default() })?)
+    };
+    let gpus: Vec<_> = names.iter().map(open).collect::<Result<_>>()?;
+    let graphs: Vec<_> =
+        PRODUCTS.par_iter().map(|&(dtype, width, rows)| record(dtype, width, rows)).collect::<Result<_>>()?;
+    let programs: Vec<Vec<_>> =
+        gpus.par_iter().map(|gpu| graphs.par_iter().map(|(graph, _)| gpu.compile(graph)).collect()).collect();
+
+    println!("{}\n{PRODUCTS:?}", adapter.caps().name);
+    for (name, programs) in names.iter().zip(programs) {
+        print!("{name:<18}");
+        for (program, (graph, repeats)) in programs.into_iter().zip(&graphs) {
+            match program {
+                Ok(mut program) => {
+                    print!("{:7.1}", microseconds(&mut *program, graph, tokens)? / *repeats as f64)
+                }
+                Err(error) => eprintln!("{error}"),
+            }
+        }
+        println!();
+    }
+    Ok(())
+}
+
+fn parse_tuning(name: &str, own: Tuning) -> Result<Tuning> {
+    if name == "own" {
+        return Ok(own);
+    }
+    match *name.split(',').map(str::parse).collect::<std::result::Result<Vec<usize>, _>>()? {
+        [threads, lanes, team_rows, depth] => {
+            Ok(Tuning { matvec: Some(MatvecShape { threads, lanes, team_rows, depth }), ..own })
+        }
+        [rows, columns, units, down, across] => {
+            Ok(Tuning { tile: Some(Tile::new(rows, columns, units, [down, across])), ..own })
+        }
+        _ => Err(format!("{name} is neither `own` nor four or five numbers").into()),
+    }
+}
+
+/// A graph that repeats one product, and how often.
+fn record(dtype: DType, width: usize, rows: &[usize]) -> Result<(Graph, usize)> {
+    let matrices: Vec<Weight> = rows.iter().map(|&rows| matrix(dtype, rows, width)).collect::<Result<_>>()?;
+    let repeats = WORKING_SET.div_ceil(matrices.iter().map(|matrix| matrix.bytes().len()).sum()).max(12);
+    let mut g = Builder::new();
+    let x = g.input(Shape::new(Rows::Tokens, &[width]));
+    let mut residual = g.input(Shape::new(Rows::Tokens, &[rows[0]]));
+    let norm = g.weight(Weight::from_f32("norm", &[width], &vec![1.0; width])?);
+    for _ in 0..repeats {
+        let x = if rows.len() > 1 { g.rms_norm(x, norm, 1e-5)? } else { x };
+        let mut results = Vec::new();
+        for matrix in &matrices {
+            let weight = g.weight(matrix.clone());
+            results.push(g.linear(x, weight, None)?);
+        }
+        match results[..] {
+            [result] => residual = g.add(residual, result)?,
+            [gate, up] => _ = g.gated(gate, up, Activation::Silu)?,
+            _ => {}
+        }
+    }
+    Ok((g.finish(), repeats))
+}
+
+fn matrix(dtype: DType, rows: usize, columns: usize) -> Result<Weight> {
+    let mut bytes: Vec<u8> = (0..dtype.bytes(rows * columns) as u32)
+        .map(|at| (at.wrapping_mul(0x9e37_79b9) >> 24) as u8)
+        .collect();
+    for block in bytes.chunks_mut(dtype.block_bytes()) {
+        // The high byte of an f16 near 1e-4.
+        pewter_graph::blocks::scale_offsets(dtype).iter().for_each(|at| block[at + 1] = 6);
+    }
+    Ok(Weight::new("matrix", dtype, &[rows, columns], Arc::new(bytes), 0)?)
+}
+
+fn microseconds(program: &mut dyn Program, graph: &Graph, tokens: usize) -> Result<f64> {
+    let segment = Segment { len: tokens, position: 0, pages: vec![0; tokens] };
+    let step = Step { tokens: vec![Token::Id(0); tokens], segments: vec![segment], ..Step::default() };
+    program.reserve(step.needs())?;
+    for &input in graph.inputs() {
+        let values: Vec<f32> =
+            (0..tokens * graph.info(input).shape.row_len()).map(|at| (at as f32).sin()).collect();
+        program.write(input, bytemuck::cast_slice(&values))?;
+    }
+    // Timestamps leave out the host's share, which a graph this short could not hide.
+    let mut best = f64::INFINITY;
+    let start = Instant::now();
+    while start.elapsed().as_millis() < 30 || best.is_infinite() {
+        best = best.min(program.profile(&step)?.iter().map(|kernel| kernel.total.as_secs_f64()).sum());
+    }
+    Ok(1e6 * best)
+}

@@ -1,0 +1,137 @@
+// Flash attention of up to 64 consecutive tokens for one head, a page at a time. A thread scores four
+// queries against four keys, then weighs a few quads of every value for the same four queries.
+{% set value_quads = (head_dim + 63) // 64 %}
+// Eight quads of a query or key, and one of padding.
+const PITCH = 9u;
+const KEYS_AT = 64u * PITCH;
+const WEIGHT_PITCH = 17u;
+
+{{ bind_quads("q", q, heads * head_dim) }}
+{{ bind("keys", "vec2<u32>") }}
+{{ bind("values", "vec2<u32>") }}
+{{ bind("out", "f32") }}
+
+// Holds 32 elements of every query and key in turn, and then the page's softmax weights.
+var<workgroup> staged: array<vec4<f32>, 2u * KEYS_AT>;
+// One value from each thread for each of its four queries.
+var<workgroup> across_keys: array<vec4<f32>, 256>;
+
+@compute @workgroup_size(256)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let head = group.x;
+    let tile = step_data[TILES_AT] + 4u * group.y;
+    let first_row = step_data[tile];
+    let first_position = step_data[tile + 1u];
+    let pages_at = step_data[tile + 2u];
+    let count = step_data[tile + 3u];
+    let last = first_position + count - 1u;
+    let across = thread % 16u;
+    let down = thread / 16u;
+    let positions = min(first_position + 4u * down + vec4(0u, 1u, 2u, 3u), vec4(last));
+    let firsts = vec4(earliest(positions.x), earliest(positions.y), earliest(positions.z), earliest(positions.w));
+
+    var peak = vec4(MASKED);
+    var sum = vec4(0.0);
+{% for v in range(value_quads) %}
+    let quad{{ v }} = min(across + {{ 16 * v }}u, HEAD / 4u - 1u);
+{% for i in range(4) %}
+    var result{{ i }}_{{ v }} = vec4(0.0);
+{% endfor %}
+{% endfor %}
+
+    for (var page = earliest(first_position) / PAGE; page <= last / PAGE; page++) {
+        let slot = first_slot(pages_at, page, head);
+        // Slots past the last token may hold anything, so that token's is read in their place.
+        let highest = min(last - page * PAGE, PAGE - 1u);
+{% for j in range(4) %}
+        var scores{{ j }} = vec4(0.0);
+{% endfor %}
+        for (var start = 0u; start < HEAD / 4u; start += 8u) {
+            let quad = min(start + thread % 8u, HEAD / 4u - 1u);
+            let scale = select(0.0, {{ scale }}, start + thread % 8u < HEAD / 4u);
+{% for r in range(2) %}
+            let query{{ r }} = load_q(first_row + min(thread / 8u + {{ 32 * r }}u, count - 1u), head * HEAD + 4u * quad);
+            let key{{ r }} = keys[(slot + min(thread / 8u + {{ 32 * r }}u, highest)) * (HEAD / 4u) + quad];
+{% endfor %}
+            workgroupBarrier();
+{% for r in range(2) %}
+            staged[(thread / 8u + {{ 32 * r }}u) * PITCH + thread % 8u] = query{{ r }} * scale;
+            staged[KEYS_AT + (thread / 8u + {{ 32 * r }}u) * PITCH + thread % 8u] = unpack_halves(key{{ r }});
+{% endfor %}
+            workgroupBarrier();
+            for (var k = 0u; k < 8u; k++) {
+{% for i in range(4) %}
+                let q{{ i }} = staged[(4u * down + {{ i }}u) * PITCH + k];
+{% endfor %}
+{% for j in range(4) %}
+                let k{{ j }} = staged[KEYS_AT + (across + {{ 16 * j }}u) * PITCH + k];
+                scores{{ j }} = vec4({% for i in range(4) %}add_products(scores{{ j }}[{{ i }}], q{{ i }}, k{{ j }}), {% endfor %});
+{% endfor %}
+            }
+        }
+
+{% for j in range(4) %}
+        let position{{ j }} = vec4(page * PAGE + across + {{ 16 * j }}u);
+        let seen{{ j }} = (position{{ j }} <= positions) & (position{{ j }} >= firsts);
+        scores{{ j }} = select(vec4(MASKED), scores{{ j }}, seen{{ j }});
+{% endfor %}
+        across_keys[thread] = max(max(scores0, scores1), max(scores2, scores3));
+        workgroupBarrier();
+        let old_peak = peak;
+        for (var i = 0u; i < 16u; i++) {
+            peak = max(peak, across_keys[16u * down + i]);
+        }
+        let fade = safe_exps(old_peak - peak);
+        sum *= fade;
+{% for j in range(4) %}
+        let weights{{ j }} = select(vec4(0.0), safe_exps(scores{{ j }} - peak), seen{{ j }});
+        sum += weights{{ j }};
+        staged[(across + {{ 16 * j }}u) * WEIGHT_PITCH + down] = weights{{ j }};
+{% endfor %}
+{% for v in range(value_quads) %}
+{% for i in range(4) %}
+        result{{ i }}_{{ v }} *= fade[{{ i }}];
+{% endfor %}
+{% endfor %}
+        workgroupBarrier();
+
+        for (var key = 0u; key <= highest; key += 8u) {
+{% for k in range(8) %}
+{% for v in range(value_quads) %}
+            let packed{{ k }}_{{ v }} = values[(slot + min(key + {{ k }}u, highest)) * (HEAD / 4u) + quad{{ v }}];
+{% endfor %}
+{% endfor %}
+{% for k in range(8) %}
+            let weight{{ k }} = staged[(key + {{ k }}u) * WEIGHT_PITCH + down];
+{% for v in range(value_quads) %}
+            let value{{ k }}_{{ v }} = unpack_halves(packed{{ k }}_{{ v }});
+{% for i in range(4) %}
+            result{{ i }}_{{ v }} += weight{{ k }}[{{ i }}] * value{{ k }}_{{ v }};
+{% endfor %}
+{% endfor %}
+{% endfor %}
+        }
+    }
+
+    across_keys[thread] = sum;
+    workgroupBarrier();
+    sum = vec4(0.0);
+    for (var i = 0u; i < 16u; i++) {
+        sum += across_keys[16u * down + i];
+    }
+{% for i in range(4) %}
+{% for v in range(value_quads) %}
+    if 4u * down + {{ i }}u < count && across + {{ 16 * v }}u < HEAD / 4u {
+        let at = {{ row_start(out, "first_row + 4u * down + " ~ i ~ "u") }} + head * HEAD + 4u * quad{{ v }};
+        let result = result{{ i }}_{{ v }} / sum[{{ i }}];
+{% for e in range(4) %}
+        out[at + {{ e }}u] = result[{{ e }}];
+{% endfor %}
+    }
+{% endfor %}
+{% endfor %}
+}
+
+fn safe_exps(x: vec4<f32>) -> vec4<f32> {
+    return vec4(safe_exp(x.x), safe_exp(x.y), safe_exp(x.z), safe_exp(x.w));
+}

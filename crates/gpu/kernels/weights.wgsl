@@ -1,0 +1,263 @@
+{#- Decoding of every weight type, shared by all kernels that read a matrix.
+
+A row is cut into units of 32 weights. A unit is two runs of 16 consecutive columns, `run_gap` runs
+apart: the two that one 16-byte load of its type yields. `weight(name, w)` declares
+
+  fetch_NAME(row, unit) -> Raw_NAME     only loads, so that it can be issued early
+  decode_NAME(raw, unit) -> Unit_NAME   only arithmetic
+  first_run_NAME(unit)                  the run of 16 columns where the unit starts
+
+and `quad(w, unit, i)` is four of a decoded unit's weights, for i from 0 to 7.
+
+A block's bytes are wide (a range of whole 16-byte vectors) or narrow (the rest). They are read
+either from the file's own layout at any byte offset or, repacked, from an aligned plane each. #}
+
+// A weight is `scale * (byte - zero) - minimum`, with a scale and a minimum for each run.
+struct Quants {
+    first: vec4<u32>,
+    second: vec4<u32>,
+    scale: vec2<f32>,
+    minimum: vec2<f32>,
+}
+
+fn bits(v: vec4<u32>, shift: u32, mask: u32) -> vec4<u32> {
+    return (v >> vec4(shift)) & vec4(mask * 0x01010101u);
+}
+
+// The low 16 bits of `flags`, each as bit 4 of a byte.
+fn fifth_bits(flags: u32) -> vec4<u32> {
+    let nibbles = (vec4(flags) >> vec4(0u, 4u, 8u, 12u)) & vec4(15u);
+    return (nibbles * 0x02040810u) & vec4(0x10101010u);
+}
+
+// The IQ4 level of each nibble, plus 128.
+fn iq4_levels(nibbles: vec4<u32>) -> vec4<u32> {
+    var levels = vec4(0u);
+{% for byte in range(4) %}
+    {
+        let index = nibbles >> vec4({{ 8 * byte }}u);
+        let odd = (index & vec4(4u)) != vec4(0u);
+        let low = select(vec4(0x3f2d1801u), vec4(0x766a5d4fu), odd);
+        let high = select(vec4(0xa6998d81u), vec4(0xf1d9c5b5u), odd);
+        let word = select(low, high, (index & vec4(8u)) != vec4(0u));
+        levels |= ((word >> ((index & vec4(3u)) * 8u)) & vec4(255u)) << vec4({{ 8 * byte }}u);
+    }
+{% endfor %}
+    return levels;
+}
+
+fn two_bytes(word: u32, gap: u32) -> vec2<f32> {
+    return vec2<f32>(vec2(word, word >> gap) & vec2(255u));
+}
+
+fn widen_bf16(words: vec2<u32>) -> vec4<f32> {
+    return bitcast<vec4<f32>>(vec4(words.x << 16u, words.x & 0xffff0000u, words.y << 16u, words.y & 0xffff0000u));
+}
+
+{#- For each type: the wide vectors, narrow words and narrow half word that unit `u` of a block needs. #}
+{% set loads = {
+    "F32": {"wide": range(8)},
+    "F16": {"wide": range(4)},
+    "BF16": {"wide": range(4)},
+    "Q4_0": {"wide": [0], "half": 0},
+    "Q4_1": {"wide": [0], "words": [0]},
+    "Q5_0": {"wide": [0], "words": [2], "half": 0},
+    "Q5_1": {"wide": [0], "words": [0, 4]},
+    "Q8_0": {"wide": [0, 1], "half": 0},
+    "Q2_K": {"wide": [0, "1u + u / 4u * 2u + u % 2u"], "words": [0]},
+    "Q3_K": {"wide": ["u % 2u", "2u + u / 4u * 2u + u % 2u"], "words": ["(u & 2u) * 2u", 8], "half": 12},
+    "Q4_K": {"wide": [0, "1u + u"]},
+    "Q5_K": {"wide": [0, "3u + u", "1u + u % 2u"]},
+    "Q6_K": {"wide": ["u", "8u + u / 4u * 2u + u % 2u", 12], "half": 0},
+    "IQ4_NL": {"wide": [0], "half": 0},
+    "IQ4_XS": {"wide": ["u"], "words": [0, 4]},
+} %}
+
+{% macro decode(type) %}
+{% if type == "Q4_0" %}
+    return Quants(bits(raw.wide0, 0u, 15u), bits(raw.wide0, 4u, 15u), vec2(d), vec2(0.0));
+{% elif type == "Q4_1" %}
+    let dm = unpack2x16float(raw.word0);
+    return Quants(bits(raw.wide0, 0u, 15u), bits(raw.wide0, 4u, 15u), dm.xx, -dm.yy);
+{% elif type == "Q5_0" %}
+    let first = bits(raw.wide0, 0u, 15u) | fifth_bits(raw.word0);
+    return Quants(first, bits(raw.wide0, 4u, 15u) | fifth_bits(raw.word0 >> 16u), vec2(d), vec2(0.0));
+{% elif type == "Q5_1" %}
+    let dm = unpack2x16float(raw.word0);
+    let first = bits(raw.wide0, 0u, 15u) | fifth_bits(raw.word1);
+    return Quants(first, bits(raw.wide0, 4u, 15u) | fifth_bits(raw.word1 >> 16u), dm.xx, -dm.yy);
+{% elif type == "Q8_0" %}
+    return Quants(raw.wide0 ^ vec4(0x80808080u), raw.wide1 ^ vec4(0x80808080u), vec2(d), vec2(0.0));
+{% elif type == "Q2_K" %}
+    let dm = unpack2x16float(raw.word0);
+    let pair = select(raw.wide0.xy, raw.wide0.zw, u >= 4u);
+    let scales = select(pair.x, pair.y, (u & 2u) != 0u) >> (u % 2u * 8u);
+    let shift = (u & 2u) * 2u;
+    let scale = dm.x * two_bytes(scales & 0x0f0f0f0fu, 16u);
+    let minimum = dm.y * two_bytes((scales >> 4u) & 0x0f0f0f0fu, 16u);
+    return Quants(bits(raw.wide1, shift, 3u), bits(raw.wide1, shift + 2u, 3u), scale, minimum);
+{% elif type == "Q3_K" %}
+    let low = (raw.word0 >> (u % 2u * 8u + (u & 4u))) & 0x000f000fu;
+    let high = (raw.word1 >> (u % 2u * 8u + (u & 6u))) & 0x00030003u;
+    let shift = (u & 2u) * 2u;
+    let first = bits(raw.wide1, shift, 3u) | (bits(raw.wide0, u & 6u, 1u) << vec4(2u));
+    let second = bits(raw.wide1, shift + 2u, 3u) | (bits(raw.wide0, (u & 6u) + 1u, 1u) << vec4(2u));
+    return Quants(first, second, d * (two_bytes(low | (high << 4u), 16u) - 32.0), vec2(0.0));
+{% elif type in ["Q4_K", "Q5_K"] %}
+    let dm = unpack2x16float(raw.wide0.x);
+    let six = raw.wide0.yzw >> vec3((u & 2u) * 8u);
+    let late = (vec2(six.z, six.z >> 4u) & vec2(0x0f0fu)) | ((six.xy >> vec2(2u)) & vec2(0x3030u));
+    let scales = select(six.xy & vec2(0x3f3fu), late, u >= 4u);
+    var first = bits(raw.wide1, 0u, 15u);
+    var second = bits(raw.wide1, 4u, 15u);
+{% if type == "Q5_K" %}
+    first |= bits(raw.wide2, u & 6u, 1u) << vec4(4u);
+    second |= bits(raw.wide2, (u & 6u) + 1u, 1u) << vec4(4u);
+{% endif %}
+    return Quants(first, second, dm.x * two_bytes(scales.x, 8u), dm.y * two_bytes(scales.y, 8u));
+{% elif type == "Q6_K" %}
+    let high = raw.wide1 >> vec4(u & 2u);
+    let first = bits(raw.wide0, 0u, 15u) | ((high << vec4(4u)) & vec4(0x30303030u));
+    let second = bits(raw.wide0, 4u, 15u) | (high & vec4(0x30303030u));
+    let words = bitcast<vec2<i32>>(select(raw.wide2.xy, raw.wide2.zw, u >= 4u));
+    let scales = (words << vec2(24u - u % 4u * 8u)) >> vec2(24u);
+    return Quants(first, second, d * vec2<f32>(scales), vec2(0.0));
+{% elif type in ["IQ4_NL", "IQ4_XS"] %}
+{% if type == "IQ4_XS" %}
+    let six = ((raw.word1 >> (4u * u)) & 15u) | (((raw.word0 >> (16u + 2u * u)) & 3u) << 4u);
+    let d = unpack2x16float(raw.word0).x * (f32(six) - 32.0);
+{% endif %}
+    return Quants(iq4_levels(raw.wide0), iq4_levels(raw.wide0 >> vec4(4u)), vec2(d), vec2(0.0));
+{% endif %}
+{% endmacro %}
+
+{% macro repacked_accessors(name, w) %}
+{{ bind(name, "vec4<u32>") }}
+fn locate_{{ name }}(row: u32, block: u32) -> u32 {
+    return row * {{ w.row_blocks }}u + block;
+}
+fn wide_{{ name }}(block: u32, index: u32) -> vec4<u32> {
+    return {{ name }}[block * {{ w.wide_count }}u + index];
+}
+fn half_{{ name }}(block: u32, byte: u32) -> u32 {
+    let at = block * {{ w.narrow_bytes }}u + byte;
+    return {{ name }}[{{ w.narrow_plane // 16 }}u + at / 16u][at / 4u % 4u] >> (at % 4u * 8u);
+}
+fn word_{{ name }}(block: u32, byte: u32) -> u32 {
+{% if w.narrow_bytes % 4 == 0 %}
+    return half_{{ name }}(block, byte);
+{% else %}
+    return (half_{{ name }}(block, byte) & 0xffffu) | (half_{{ name }}(block, byte + 2u) << 16u);
+{% endif %}
+}
+{% endmacro %}
+
+{% macro file_accessors(name, w) %}
+{{ bind(name, "u32") }}
+{{ bind(name ~ "_origin", "u32") }}
+fn locate_{{ name }}(row: u32, block: u32) -> u32 {
+    return {{ name }}_origin[0] + row * {{ w.row_bytes }}u + block * {{ w.block_bytes }}u;
+}
+fn load_{{ name }}(byte: u32) -> u32 {
+{% if w.columns % 32 != 0 %}
+    // The last unit of the last row reaches past the tensor.
+    return {{ name }}[min(byte, {{ name }}_origin[0] + {{ w.rows * w.row_bytes - 1 }}u) / 4u];
+{% else %}
+    return {{ name }}[byte / 4u];
+{% endif %}
+}
+fn wide_{{ name }}(block: u32, index: u32) -> vec4<u32> {
+    let at = block + {{ w.wide_start }}u + 16u * index;
+    let low = vec4(load_{{ name }}(at), load_{{ name }}(at + 4u), load_{{ name }}(at + 8u), load_{{ name }}(at + 12u));
+    let high = vec4(low.yzw, load_{{ name }}(at + 15u));
+    return (low >> vec4(at % 4u * 8u)) | ((high << vec4(1u)) << vec4(31u - at % 4u * 8u));
+}
+fn narrow_{{ name }}(at: u32, bytes: u32) -> u32 {
+    return (load_{{ name }}(at) >> (at % 4u * 8u)) | ((load_{{ name }}(at + bytes - 1u) << 1u) << (31u - at % 4u * 8u));
+}
+fn half_{{ name }}(block: u32, byte: u32) -> u32 {
+    return narrow_{{ name }}(block + {{ w.narrow_start }}u + byte, 2u);
+}
+fn word_{{ name }}(block: u32, byte: u32) -> u32 {
+    return narrow_{{ name }}(block + {{ w.narrow_start }}u + byte, 4u);
+}
+{% endmacro %}
+
+{#- With `like`, the weight has the type of the one of that name and shares its structs. #}
+{% macro weight(name, w, like=none) %}
+{% set load = loads[w.type] %}
+{% set words = load.words | default([]) %}
+{{ repacked_accessors(name, w) if w.repacked else file_accessors(name, w) }}
+{% if like %}
+alias Raw_{{ name }} = Raw_{{ like }};
+{% else %}
+struct Raw_{{ name }} {
+{% for _ in load.wide %}
+    wide{{ loop.index0 }}: vec4<u32>,
+{% endfor %}
+{% for _ in words %}
+    word{{ loop.index0 }}: u32,
+{% endfor %}
+{% if "half" in load %}
+    half_word: u32,
+{% endif %}
+}
+{% endif %}
+
+fn fetch_{{ name }}(row: u32, unit: u32) -> Raw_{{ name }} {
+    let block = locate_{{ name }}(row, unit / {{ w.block_units }}u);
+    let u = unit % {{ w.block_units }}u;
+    return Raw_{{ name }}(
+{% for index in load.wide %}
+        wide_{{ name }}(block, {{ index }}),
+{% endfor %}
+{% for byte in words %}
+        word_{{ name }}(block, {{ byte }}),
+{% endfor %}
+{% if "half" in load %}
+        half_{{ name }}(block, {{ load.half }}),
+{% endif %}
+    );
+}
+
+alias Unit_{{ name }} = {{ "Quants" if w.quantized else "array<vec4<f32>, 8>" }};
+fn decode_{{ name }}(raw: Raw_{{ name }}, unit: u32) -> Unit_{{ name }} {
+{% if w.quantized %}
+    let u = unit % {{ w.block_units }}u;
+{% if "half" in load %}
+    let d = unpack2x16float(raw.half_word).x;
+{% endif %}
+{{ decode(w.type) }}
+{% else %}
+{% for i in range(8) %}
+{% if w.type == "F32" %}
+    var quad{{ i }} = bitcast<vec4<f32>>(raw.wide{{ i }});
+{% else %}
+    var quad{{ i }} = {{ "unpack_halves" if w.type == "F16" else "widen_bf16" }}(raw.wide{{ i // 2 }}.{{ "zw" if i % 2 else "xy" }});
+{% endif %}
+{% if w.columns % 32 != 0 %}
+    quad{{ i }} = select(vec4(0.0), quad{{ i }}, 32u * unit + {{ 4 * i }}u + vec4(0u, 1u, 2u, 3u) < vec4({{ w.columns }}u));
+{% endif %}
+{% endfor %}
+    return array(quad0, quad1, quad2, quad3, quad4, quad5, quad6, quad7);
+{% endif %}
+}
+
+fn first_run_{{ name }}(unit: u32) -> u32 {
+    return unit / {{ w.run_gap }}u * {{ 2 * w.run_gap }}u + unit % {{ w.run_gap }}u;
+}
+{% endmacro %}
+
+{#- The four bytes of a quantised unit that make up quad `i`. #}
+{% macro quad_bytes(unit, i) %}{{ unit }}.{{ "second" if i >= 4 else "first" }}[{{ i % 4 }}]{% endmacro %}
+
+{% macro quad(w, unit, i) %}
+{%- if w.quantized -%}
+((unpack4x8unorm({{ quad_bytes(unit, i) }}) * 255.0 - {{ w.zero }}.0) * {{ unit }}.scale[{{ i // 4 }}] - {{ unit }}.minimum[{{ i // 4 }}])
+{%- else -%}
+{{ unit }}[{{ i }}]
+{%- endif -%}
+{% endmacro %}
+
+{#- The column of quad `i` (a constant or an expression) of the unit that starts at `run`. #}
+{% macro quad_column(w, run, i) %}(16u * ({{ run }} + ({{ i }}) / 4 * {{ w.run_gap }}) + ({{ i }}) % 4 * 4){% endmacro %}

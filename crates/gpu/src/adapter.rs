@@ -1,0 +1,131 @@
+//! Finds GPUs and opens them.
+
+use pewter_graph::{Error, Result};
+use wgpu::{CooperativeScalarType, Features};
+
+use crate::{Caps, Gpu, Kind, Tier, Tuning, native};
+
+/// What every kernel may assume. All Macs and all desktop Vulkan drivers have more.
+const LEAST_WORKGROUP_MEMORY: usize = 32 << 10;
+const LEAST_BINDINGS: usize = 16;
+const LEAST_THREADS: u32 = 256;
+
+/// A GPU that has not been opened.
+#[derive(Debug, Clone)]
+pub struct Adapter {
+    raw: wgpu::Adapter,
+    caps: Caps,
+}
+
+#[derive(Debug, Clone)]
+pub struct Options {
+    /// Uses no kernel of a higher tier.
+    pub max_tier: Option<Tier>,
+    /// Checks bounds in kernels. Shapes and steps are validated anyway, so this is for tests.
+    pub checked: bool,
+    /// Replaces [`Tuning::for_device`].
+    pub tuning: Option<Tuning>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { max_tier: None, checked: cfg!(debug_assertions), tuning: None }
+    }
+}
+
+/// Every GPU, the best first. It is empty on a machine without a driver.
+pub fn adapters() -> Vec<Adapter> {
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+        backends: native::BACKEND,
+        flags: wgpu::InstanceFlags::empty(),
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    });
+    let found = pollster::block_on(instance.enumerate_adapters(native::BACKEND));
+    let mut adapters: Vec<Adapter> = found.into_iter().filter_map(Adapter::describe).collect();
+    adapters.sort_by_key(|adapter| (adapter.caps.kind, std::cmp::Reverse(adapter.caps.tier())));
+    adapters
+}
+
+impl Adapter {
+    fn describe(raw: wgpu::Adapter) -> Option<Self> {
+        let facts = native::facts(&raw)?;
+        let (info, limits, features) = (raw.get_info(), raw.limits(), raw.features());
+        let matrix_sides = (raw.cooperative_matrix_properties().iter())
+            .filter(|_| features.contains(Features::SHADER_F16 | Features::EXPERIMENTAL_COOPERATIVE_MATRIX))
+            .filter(|shape| {
+                shape.ab_type == CooperativeScalarType::F16 && shape.cr_type == CooperativeScalarType::F32
+            })
+            .filter(|shape| shape.m_size == shape.n_size && shape.n_size == shape.k_size)
+            .map(|shape| shape.m_size as usize)
+            .collect();
+        let caps = Caps {
+            driver: format!("{} {}", info.driver, info.driver_info).trim().to_owned(),
+            api: facts.api,
+            kind: match info.device_type {
+                wgpu::DeviceType::DiscreteGpu => Kind::Discrete,
+                wgpu::DeviceType::IntegratedGpu => Kind::Integrated,
+                wgpu::DeviceType::VirtualGpu | wgpu::DeviceType::Other => Kind::Virtual,
+                wgpu::DeviceType::Cpu => Kind::Software,
+            },
+            unified_memory: facts.unified_memory,
+            apple7: facts.apple7,
+            // Kernels address bytes with 32 bits.
+            max_binding_bytes: limits
+                .max_storage_buffer_binding_size
+                .min(limits.max_buffer_size)
+                .min(u32::MAX.into()),
+            max_bindings: limits.max_storage_buffers_per_shader_stage as usize,
+            workgroup_memory_bytes: limits.max_compute_workgroup_storage_size as usize,
+            subgroup_widths: (features.contains(Features::SUBGROUP))
+                .then_some((info.subgroup_min_size as usize, info.subgroup_max_size as usize)),
+            matrix_sides,
+            packed_dot: facts.packed_dot,
+            name: info.name,
+        };
+        Some(Self { raw, caps })
+    }
+
+    pub fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    pub fn open(&self, options: &Options) -> Result<Gpu> {
+        let (caps, limits) = (&self.caps, self.raw.limits());
+        let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+        if caps.workgroup_memory_bytes < LEAST_WORKGROUP_MEMORY
+            || caps.max_bindings < LEAST_BINDINGS
+            || threads < LEAST_THREADS
+        {
+            return Err(Error::Unsupported(format!(
+                "{} offers {} bytes of workgroup memory, {} buffer bindings and {threads} threads in a workgroup, but \
+                 Pewter needs {LEAST_WORKGROUP_MEMORY}, {LEAST_BINDINGS} and {LEAST_THREADS}; use --device cpu",
+                caps.name, caps.workgroup_memory_bytes, caps.max_bindings
+            )));
+        }
+        let tier = caps.tier().min(options.max_tier.unwrap_or(Tier::Matrix));
+        let mut features =
+            self.raw.features() & (Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_PASSES);
+        features.set(Features::SUBGROUP, tier >= Tier::Subgroup);
+        features.set(Features::SHADER_F16 | Features::EXPERIMENTAL_COOPERATIVE_MATRIX, tier >= Tier::Matrix);
+        let (device, queue) = pollster::block_on(self.raw.request_device(&wgpu::DeviceDescriptor {
+            required_features: features,
+            required_limits: limits,
+            // SAFETY: the one experimental feature is cooperative matrices, used by one tested kernel.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+            ..Default::default()
+        }))
+        .map_err(|error| {
+            Error::Device(format!(
+                "cannot open {}: {error}; update its driver or use --device cpu",
+                caps.name
+            ))
+        })?;
+        let tuning = options.tuning.clone().unwrap_or_else(|| Tuning::for_device(caps));
+        Ok(Gpu::new(
+            device,
+            queue,
+            crate::lower::Target { caps: caps.clone(), tier, tuning },
+            options.checked,
+        ))
+    }
+}

@@ -1,0 +1,108 @@
+//! The host's side of one step in flight: a buffer for its description and one for its results.
+//! Frames are reused, so an ordinary step allocates neither.
+
+use pewter_graph::Result;
+use wgpu::BufferUsages;
+
+use crate::device::Device;
+
+const LEAST_BYTES: usize = 4096;
+const SERIAL_BYTES: usize = 4;
+
+pub struct Frame {
+    upload: wgpu::Buffer,
+    readback: wgpu::Buffer,
+}
+
+pub struct InFlight {
+    frame: Frame,
+    submission: wgpu::SubmissionIndex,
+    serial: u32,
+    lengths: Vec<usize>,
+}
+
+impl Frame {
+    /// `spare` if it has room for `words` of step data and for `reads`, or else a new frame.
+    pub fn fitting(
+        device: &Device,
+        spare: Option<Self>,
+        words: usize,
+        reads: &[(&wgpu::Buffer, usize)],
+    ) -> Result<Self> {
+        let (up, down) = (4 * words, SERIAL_BYTES + reads.iter().map(|read| read.1).sum::<usize>());
+        if let Some(frame) =
+            spare.filter(|frame| frame.upload.size() >= up as u64 && frame.readback.size() >= down as u64)
+        {
+            return Ok(frame);
+        }
+        let up = up.next_power_of_two().max(LEAST_BYTES);
+        Ok(Self {
+            upload: device.buffer("a step", up, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?,
+            readback: device.buffer(
+                "results",
+                down.max(LEAST_BYTES),
+                BufferUsages::MAP_READ | BufferUsages::COPY_DST,
+            )?,
+        })
+    }
+
+    /// Submits a copy of `words` to `step_data`, what `record` adds, and copies of the leading bytes
+    /// of `reads`.
+    pub fn submit(
+        self,
+        device: &Device,
+        words: &[u32],
+        step_data: &wgpu::Buffer,
+        reads: &[(&wgpu::Buffer, usize)],
+        record: impl FnOnce(&mut wgpu::CommandEncoder) -> Result<()>,
+    ) -> Result<InFlight> {
+        let bytes: &[u8] = bytemuck::cast_slice(words);
+        let view = self.upload.get_mapped_range_mut(..bytes.len() as u64);
+        view.map_err(|error| device.failed("starting a step", error))?.copy_from_slice(bytes);
+        self.upload.unmap();
+        let mut encoder = device.encoder();
+        encoder.copy_buffer_to_buffer(&self.upload, 0, step_data, 0, bytes.len() as u64);
+        record(&mut encoder)?;
+        let mut at = SERIAL_BYTES as u64;
+        for &(buffer, len) in reads.iter().filter(|read| read.1 > 0) {
+            encoder.copy_buffer_to_buffer(buffer, 0, &self.readback, at, len as u64);
+            at += len as u64;
+        }
+        // Last, since on Metal wgpu reports work that the watchdog killed as finished.
+        encoder.copy_buffer_to_buffer(step_data, 0, &self.readback, 0, SERIAL_BYTES as u64);
+        let submission = device.submit(encoder)?;
+        // A failure shows when the range is asked for.
+        self.upload.map_async(wgpu::MapMode::Write, .., drop);
+        self.readback.map_async(wgpu::MapMode::Read, ..at, drop);
+        Ok(InFlight {
+            frame: self,
+            submission,
+            serial: words[0],
+            lengths: reads.iter().map(|read| read.1).collect(),
+        })
+    }
+}
+
+impl InFlight {
+    /// Waits for the step and returns its reads, and the frame for reuse.
+    pub fn finish(self, device: &Device) -> Result<(Vec<Vec<u8>>, Frame)> {
+        device.wait_for(self.submission)?;
+        let len = SERIAL_BYTES + self.lengths.iter().sum::<usize>();
+        let view = self
+            .frame
+            .readback
+            .get_mapped_range(..len as u64)
+            .map_err(|error| device.failed("reading results", error))?;
+        let (serial, mut rest) = view.split_at(SERIAL_BYTES);
+        if serial != self.serial.to_ne_bytes() {
+            return Err(
+                device.failed("running a step", "the work was dropped, perhaps by the system's watchdog")
+            );
+        }
+        let reads =
+            self.lengths.iter().filter_map(|&len| rest.split_off(..len)).map(<[u8]>::to_vec).collect();
+        drop(view);
+        self.frame.readback.unmap();
+        Ok((reads, self.frame))
+    }
+}

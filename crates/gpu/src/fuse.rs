@@ -1,0 +1,193 @@
+//! The peephole pass: finds runs of nodes that one kernel can do.
+
+use pewter_graph::{Activation, BinaryOp, Graph, Node, Op, Rope, StateId, Tensor, Weight};
+
+/// More would pass the number of bindings that every device has.
+const MOST_PARTS: usize = 3;
+
+pub enum Group<'a> {
+    Product(Product),
+    Heads(Vec<HeadJob<'a>>),
+    Single(&'a Node),
+}
+
+#[derive(Clone, Copy)]
+pub struct Norm {
+    pub weight: Tensor,
+    pub eps: f32,
+}
+
+/// Linear nodes on one input, with the norm before them and the node that finishes them.
+pub struct Product {
+    pub x: Tensor,
+    pub norm: Option<Norm>,
+    pub parts: Vec<Part>,
+    pub finish: Finish,
+}
+
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
+    pub out: Tensor,
+}
+
+#[derive(Clone, Copy)]
+pub enum Finish {
+    /// Each part writes its own result.
+    Plain,
+    Residual {
+        residual: Tensor,
+        out: Tensor,
+    },
+    /// The two parts are the gate and `up`, of one type.
+    Gated {
+        activation: Activation,
+        out: Tensor,
+    },
+}
+
+/// An optional norm and rotation of each head, then a store.
+pub struct HeadJob<'a> {
+    pub x: Tensor,
+    pub norm: Option<Norm>,
+    pub rope: Option<&'a Rope>,
+    pub to: Destination,
+}
+
+#[derive(Clone, Copy)]
+pub enum Destination {
+    Tensor(Tensor),
+    Keys(StateId),
+    Values(StateId),
+}
+
+pub fn fuse(graph: &Graph) -> Vec<Group<'_>> {
+    let mut readers = vec![0; graph.tensor_count()];
+    for tensor in
+        graph.nodes().iter().flat_map(|node| node.op.inputs()).chain(graph.outputs().iter().copied())
+    {
+        readers[graph.root(tensor).index()] += 1;
+    }
+    let finder = Finder { graph, readers };
+    let mut groups = Vec::new();
+    let mut rest = graph.nodes();
+    while let Some(node) = rest.first() {
+        let (group, taken) =
+            finder.product(rest).or_else(|| finder.heads(rest)).unwrap_or((Group::Single(node), 1));
+        groups.push(group);
+        rest = &rest[taken..];
+    }
+    groups
+}
+
+/// Its methods match at the start of `nodes` and return how many of them they took.
+struct Finder<'a> {
+    graph: &'a Graph,
+    readers: Vec<usize>,
+}
+
+impl<'a> Finder<'a> {
+    fn read_once(&self, tensor: Tensor) -> bool {
+        self.readers[tensor.index()] == 1
+    }
+
+    fn product(&self, nodes: &[Node]) -> Option<(Group<'a>, usize)> {
+        let (x, norm, parts) = match nodes[0].op {
+            Op::Linear { x, .. } => (x, None, self.parts(nodes, x)),
+            Op::RmsNorm { x, weight, eps } => {
+                let normed = nodes[0].output?;
+                let parts = self.parts(&nodes[1..], normed);
+                (!parts.is_empty() && parts.len() == self.readers[normed.index()]).then_some(())?;
+                (x, Some(Norm { weight, eps }), parts)
+            }
+            _ => return None,
+        };
+        let taken = usize::from(norm.is_some()) + parts.len();
+        let finish = nodes.get(taken).and_then(|node| self.finish(node, &parts));
+        let product = Product { x, norm, parts, finish: finish.unwrap_or(Finish::Plain) };
+        Some((Group::Product(product), taken + usize::from(finish.is_some())))
+    }
+
+    /// Parts share a staged input, whose form differs between dense and quantised weights, and one
+    /// result buffer, which the caller could not read as a dense tensor.
+    fn parts(&self, nodes: &[Node], input: Tensor) -> Vec<Part> {
+        let quantized = |part: &Part| self.graph.info(part.weight).dtype.is_quantized();
+        let shares = |part: &Part| !self.graph.outputs().contains(&part.out);
+        let linears = nodes.iter().take(MOST_PARTS).map_while(|node| match node.op {
+            Op::Linear { x, weight, bias } if x == input => Some(Part { weight, bias, out: node.output? }),
+            _ => None,
+        });
+        let mut parts: Vec<Part> = Vec::new();
+        for part in linears {
+            if parts
+                .first()
+                .is_some_and(|first| quantized(first) != quantized(&part) || !shares(first) || !shares(&part))
+            {
+                break;
+            }
+            parts.push(part);
+        }
+        parts
+    }
+
+    fn finish(&self, node: &Node, parts: &[Part]) -> Option<Finish> {
+        let out = node.output.filter(|_| parts.iter().all(|part| self.read_once(part.out)))?;
+        let dtype = |part: &Part| self.graph.weight(part.weight).map(Weight::dtype);
+        match (&node.op, parts) {
+            (&Op::Binary { op: BinaryOp::Add, a, b }, [part]) if part.out == a || part.out == b => {
+                Some(Finish::Residual { residual: if part.out == a { b } else { a }, out })
+            }
+            (&Op::Gated { gate, up, activation }, [first, second])
+                if (first.out, second.out) == (gate, up) && dtype(first) == dtype(second) =>
+            {
+                Some(Finish::Gated { activation, out })
+            }
+            _ => None,
+        }
+    }
+
+    fn heads(&self, nodes: &'a [Node]) -> Option<(Group<'a>, usize)> {
+        let run =
+            nodes.iter().take_while(|node| matches!(node.op, Op::RmsNorm { .. } | Op::Rope { .. })).count();
+        if let Some(jobs) = nodes.get(run).and_then(|node| self.stores(&nodes[..run], node)) {
+            return Some((Group::Heads(jobs), run + 1));
+        }
+        let Op::Rope { x, rope } = &nodes[0].op else { return None };
+        let job = HeadJob { x: *x, norm: None, rope: Some(rope), to: Destination::Tensor(nodes[0].output?) };
+        Some((Group::Heads(vec![job]), 1))
+    }
+
+    /// A cache write with `before` it nothing but the norms and rotations of its keys, its values and
+    /// one query tensor.
+    fn stores(&self, before: &'a [Node], write: &Node) -> Option<Vec<HeadJob<'a>>> {
+        let Op::CacheWrite { k, v, state } = write.op else { return None };
+        let mut left: Vec<&Node> = before.iter().collect();
+        let mut jobs = vec![
+            self.peel(&mut left, k, Destination::Keys(state)),
+            self.peel(&mut left, v, Destination::Values(state)),
+        ];
+        if let Some(Node { op: Op::Rope { .. }, output: Some(q), .. }) = left.last() {
+            jobs.push(self.peel(&mut left, *q, Destination::Tensor(*q)));
+        }
+        let made_here =
+            |tensor: Tensor| before.iter().any(|node| node.output == Some(self.graph.root(tensor)));
+        (left.is_empty() && !jobs.iter().any(|job| made_here(job.x))).then_some(jobs)
+    }
+
+    /// Takes from `left` the rotation and the norm that lead to `result`.
+    fn peel(&self, left: &mut Vec<&'a Node>, result: Tensor, to: Destination) -> HeadJob<'a> {
+        let mut job = HeadJob { x: result, norm: None, rope: None, to };
+        while let Some(at) = left.iter().position(|node| node.output == Some(job.x)) {
+            let kept = matches!(to, Destination::Tensor(stored) if stored == job.x);
+            match &left[at].op {
+                _ if job.norm.is_some() || !(kept || self.read_once(job.x)) => break,
+                Op::Rope { x, rope } if job.rope.is_none() => (job.x, job.rope) = (*x, Some(rope)),
+                &Op::RmsNorm { x, weight, eps } => (job.x, job.norm) = (x, Some(Norm { weight, eps })),
+                _ => break,
+            }
+            left.remove(at);
+        }
+        job
+    }
+}

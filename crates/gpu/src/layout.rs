@@ -1,0 +1,105 @@
+//! Where a matrix's bytes lie on the device. `kernels/weights.wgsl` is the reading side.
+
+use std::ops::Range;
+
+use pewter_graph::{DType, Weight};
+use serde::Serialize;
+
+/// Weights in a unit, the amount that one thread decodes at a time.
+pub const UNIT: usize = 32;
+const VECTOR_BYTES: usize = 16;
+
+/// A block, or a unit of a dense type, is a range of whole 16-byte vectors and a narrow rest.
+/// Repacking puts all the wide ranges first and all the rests after them, so that loads are aligned.
+#[derive(Debug, Clone, Serialize)]
+pub struct Layout {
+    #[serde(rename = "type")]
+    name: String,
+    pub quantized: bool,
+    pub repacked: bool,
+    pub rows: usize,
+    columns: usize,
+    row_bytes: usize,
+    row_blocks: usize,
+    block_units: usize,
+    block_bytes: usize,
+    wide_start: usize,
+    wide_count: usize,
+    narrow_start: usize,
+    narrow_bytes: usize,
+    narrow_plane: usize,
+    /// How many runs of 16 columns the second half of a unit lies after the first.
+    run_gap: usize,
+    /// The byte that decodes to 0, in a type without a minimum.
+    zero: u8,
+}
+
+impl Layout {
+    pub fn new(weight: &Weight, repack: bool) -> Self {
+        let dtype = weight.dtype();
+        let (wide, run_gap, zero): (Range<usize>, usize, u8) = match dtype {
+            DType::U32 | DType::F32 | DType::F16 | DType::BF16 => (0..dtype.bytes(UNIT), 1, 0),
+            DType::Q4_0 => (2..18, 1, 8),
+            DType::Q4_1 => (4..20, 1, 0),
+            DType::Q5_0 => (6..22, 1, 16),
+            DType::Q5_1 => (8..24, 1, 0),
+            DType::Q8_0 => (2..34, 1, 128),
+            DType::Q2_K => (0..80, 2, 0),
+            DType::Q3_K => (0..96, 2, 4),
+            DType::Q4_K => (0..144, 2, 0),
+            DType::Q5_K => (0..176, 2, 0),
+            DType::Q6_K => (0..208, 4, 32),
+            DType::IQ4_NL => (2..18, 1, 128),
+            DType::IQ4_XS => (8..136, 1, 128),
+        };
+        let block_len = dtype.block_len().max(UNIT);
+        let (rows, columns) = (weight.rows(), weight.columns());
+        let row_blocks = columns.div_ceil(block_len);
+        Self {
+            name: dtype.to_string(),
+            quantized: dtype.is_quantized(),
+            repacked: repack && columns.is_multiple_of(UNIT),
+            rows,
+            columns,
+            row_bytes: weight.row_bytes(),
+            row_blocks,
+            block_units: block_len / UNIT,
+            block_bytes: dtype.bytes(block_len),
+            wide_start: wide.start,
+            wide_count: wide.len() / VECTOR_BYTES,
+            narrow_start: if wide.start == 0 { wide.end } else { 0 },
+            narrow_bytes: dtype.bytes(block_len) - wide.len(),
+            narrow_plane: rows * row_blocks * wide.len(),
+            run_gap,
+            zero,
+        }
+    }
+
+    /// Whether the bytes on the device are in another order than in the file.
+    pub fn reorders(&self) -> bool {
+        self.repacked && self.narrow_bytes > 0
+    }
+
+    /// Where the wide and the narrow bytes of a repacked `row` start.
+    pub fn row_offsets(&self, row: usize) -> [usize; 2] {
+        let block = row * self.row_blocks;
+        [block * self.wide_count * VECTOR_BYTES, self.narrow_plane + block * self.narrow_bytes]
+    }
+
+    /// The wide and the narrow bytes of whole blocks.
+    pub fn split(&self, blocks: &[u8]) -> [Vec<u8>; 2] {
+        let count = blocks.len() / self.block_bytes;
+        let mut wide = Vec::with_capacity(count * self.wide_count * VECTOR_BYTES);
+        let mut narrow = Vec::with_capacity(count * self.narrow_bytes);
+        for block in blocks.chunks_exact(self.block_bytes) {
+            // Copies of a fixed size compile to plain moves.
+            for vector in &block[self.wide_start..].as_chunks::<VECTOR_BYTES>().0[..self.wide_count] {
+                wide.extend_from_slice(vector);
+            }
+            for pair in block[self.narrow_start..][..self.narrow_bytes].as_chunks::<2>().0 {
+                narrow.extend_from_slice(pair);
+            }
+        }
+        [wide, narrow]
+    }
+}

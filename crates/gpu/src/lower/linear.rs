@@ -1,0 +1,255 @@
+//! Matrix products. Each is lowered in several forms, and a step's row count picks one.
+
+use std::ops::RangeInclusive;
+
+use minijinja::value::{Serde, merge_maps};
+use minijinja::{Value, context};
+use pewter_graph::{Result, Rows};
+
+use super::rows::{activation_name, threads_for};
+use super::{Bindings, Lowering, Operand};
+use crate::dispatch::Binding;
+use crate::fuse::{Finish, Product};
+use crate::layout::{Layout, UNIT};
+use crate::shader::float;
+use crate::{Matrices, MatvecShape, Tier};
+
+/// The row counts that get a tile of their own, each with the count that it is chosen for.
+const ROW_CLASSES: [(usize, usize); 3] = [(48, 32), (192, 128), (usize::MAX, 512)];
+/// Units of input that a matrix-vector workgroup holds at once, within about 24 KiB.
+const STAGED_INT8_UNITS: usize = 512;
+const STAGED_FLOAT_UNITS: usize = 128;
+
+/// What all forms of a product have in common.
+struct Shared {
+    rows: Rows,
+    columns: usize,
+    units: usize,
+    parts: Vec<Layout>,
+    /// Matrices that a result column takes: two when gated.
+    matrices: usize,
+    /// All but the input.
+    bindings: Vec<Binding>,
+    constants: Value,
+    detail: String,
+}
+
+impl Shared {
+    fn bindings(&self) -> Bindings {
+        Bindings(self.bindings.clone())
+    }
+
+    fn results(&self) -> usize {
+        self.parts.iter().map(|part| part.rows).sum()
+    }
+
+    fn quantized(&self) -> bool {
+        self.parts.iter().all(|part| part.quantized)
+    }
+
+    /// The constants of `kernels/linear.wgsl` and the number of workgroups, when each writes
+    /// `group_columns` columns.
+    fn share_out(&self, group_columns: usize) -> (Value, usize) {
+        let (mut parts, mut first_group, mut first_column) = (Vec::new(), 0, 0);
+        for layout in &self.parts {
+            let end_group = first_group + layout.rows.div_ceil(group_columns);
+            parts.push(context! { weight => Serde(layout), first_group, end_group, first_column });
+            (first_group, first_column) = (end_group, first_column + layout.rows);
+        }
+        (context! { parts, group_columns, ..self.constants.clone() }, first_group)
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn product(&mut self, product: &Product) -> Result<()> {
+        let shared = self.describe(product)?;
+        let few = self.target.tuning.matvec_rows;
+        let reachable = |counts: &RangeInclusive<usize>| match shared.rows {
+            Rows::Fixed(count) => counts.contains(&count),
+            _ => !counts.is_empty(),
+        };
+        if reachable(&(1..=few)) {
+            self.matvec(product, &shared, few)?;
+        }
+        let starts = [0].into_iter().chain(ROW_CLASSES.iter().map(|class| class.0));
+        let classes =
+            starts.zip(ROW_CLASSES).map(|(start, (end, typical))| (start.max(few) + 1..=end, typical));
+        let classes: Vec<_> = classes.filter(|(counts, _)| reachable(counts)).collect();
+        match self.target.caps.matrices() {
+            _ if classes.is_empty() => Ok(()),
+            Some(matrices) if self.target.tier == Tier::Matrix => {
+                self.matmul_matrix(product, &shared, matrices, &classes)
+            }
+            _ => self.matmul_portable(product, &shared, &classes),
+        }
+    }
+
+    fn describe(&mut self, product: &Product) -> Result<Shared> {
+        let shape = &self.graph.info(product.x).shape;
+        let (rows, columns) = (shape.rows, shape.row_len());
+        let gated = match product.finish {
+            Finish::Gated { activation, .. } => Some(activation_name(activation)),
+            _ => None,
+        };
+        let (mut bindings, mut parts, mut biases, mut types) =
+            (Bindings::new(), Vec::new(), Vec::new(), Vec::new());
+        for (index, part) in product.parts.iter().enumerate() {
+            let name =
+                if gated.is_some() && index == 1 { "up0".to_owned() } else { format!("weight{index}") };
+            let layout;
+            (bindings, layout) = self.bind_matrix(bindings, &name, part.weight)?;
+            biases.extend(match part.bias {
+                Some(bias) => self.weight(bias)?.to_f32()?,
+                None => vec![0.0; layout.rows],
+            });
+            types.push(self.weight(part.weight)?.dtype().to_string());
+            parts.push(layout);
+        }
+        let matrix_rows = biases.len();
+        if product.parts.iter().any(|part| part.bias.is_some()) {
+            bindings = bindings.read("bias", self.words(bytemuck::cast_vec(biases)));
+        }
+        let (out, residual) = match product.finish {
+            Finish::Residual { residual, out } => (self.operand(out), Some(self.operand(residual))),
+            Finish::Gated { out, .. } => {
+                parts.truncate(1);
+                (self.operand(out), None)
+            }
+            Finish::Plain if parts.len() == 1 => (self.operand(product.parts[0].out), None),
+            Finish::Plain => {
+                let whole = self.scratch(rows, matrix_rows);
+                let mut offset = 0;
+                for (part, layout) in product.parts.iter().zip(&parts) {
+                    self.moved.insert(part.out, Operand { offset, ..whole });
+                    offset += layout.rows;
+                }
+                (whole, None)
+            }
+        };
+        let units = columns.div_ceil(UNIT);
+        let row_count = match rows {
+            Rows::Fixed(count) => Value::from(count),
+            Rows::Tokens => Value::from("tokens"),
+            Rows::Outputs => Value::from("outputs"),
+        };
+        types.dedup();
+        Ok(Shared {
+            rows,
+            columns,
+            units,
+            matrices: if gated.is_some() { 2 } else { 1 },
+            parts,
+            bindings: bindings.read_if("residual", residual).write("out", out).0,
+            constants: context! { rows => row_count, columns, units, gated, residual, out },
+            detail: format!("{} {matrix_rows}x{columns}", types.join("+")),
+        })
+    }
+
+    /// Binds the input and the norm's weight, for a kernel that applies the norm itself.
+    fn bind_input(&mut self, bindings: Bindings, product: &Product) -> Result<(Bindings, Value)> {
+        let x = self.operand(product.x);
+        let weight = product.norm.map(|norm| self.vector(norm.weight)).transpose()?;
+        let norm = product.norm.map(|norm| context! { eps => float(norm.eps) });
+        Ok((bindings.read("x", x).read_if("norm", weight), context! { x, norm }))
+    }
+
+    fn matvec(&mut self, product: &Product, shared: &Shared, most_rows: usize) -> Result<()> {
+        let tuning = &self.target.tuning;
+        let int8 = tuning.int8_activations && shared.quantized();
+        let MatvecShape { threads, lanes, team_rows, depth } =
+            tuning.matvec_shape(shared.results(), shared.units, shared.matrices, !shared.quantized());
+        let most_units = if int8 { STAGED_INT8_UNITS } else { STAGED_FLOAT_UNITS };
+        let staged_units = match shared.units.div_ceil(most_units) {
+            1 => shared.units.next_multiple_of(8),
+            rounds => shared.units.div_ceil(rounds).next_multiple_of((lanes * depth).max(8)),
+        };
+        let (constants, groups) = shared.share_out(threads / lanes * team_rows);
+        let (bindings, input) = self.bind_input(shared.bindings(), product)?;
+        let constants = context! { threads, lanes, team_rows, depth, int8, staged_runs => 2 * staged_units, ..merge_maps([input, constants]) };
+        let rows = shared.rows;
+        self.emit("matvec", &shared.detail, bindings, constants, move |step| {
+            [step.rows(rows), groups, usize::from(step.rows(rows) <= most_rows)]
+        });
+        Ok(())
+    }
+
+    fn matmul_portable(
+        &mut self,
+        product: &Product,
+        shared: &Shared,
+        classes: &[(RangeInclusive<usize>, usize)],
+    ) -> Result<()> {
+        let x = match product.norm {
+            Some(norm) => {
+                let normed = self.scratch(shared.rows, shared.columns);
+                self.rms_norm(product.x, norm, normed, *classes[0].0.start())?;
+                normed
+            }
+            None => self.operand(product.x),
+        };
+        let (constants, groups) = shared.share_out(128 / shared.matrices);
+        for (counts, typical) in classes {
+            let thread_rows = if *typical > 32 { 4 } else { 2 };
+            let constants = context! { x, thread_rows, ..constants.clone() };
+            let grid = tiles(shared.rows, counts.clone(), 16 * thread_rows, groups);
+            self.emit("matmul_portable", &shared.detail, shared.bindings().read("x", x), constants, grid);
+        }
+        Ok(())
+    }
+
+    fn matmul_matrix(
+        &mut self,
+        product: &Product,
+        shared: &Shared,
+        matrices: Matrices,
+        classes: &[(RangeInclusive<usize>, usize)],
+    ) -> Result<()> {
+        let (caps, tuning) = (&self.target.caps, &self.target.tuning);
+        let (rows, units) = (shared.rows, shared.units);
+        let interleaved = tuning.packed_halves && shared.quantized();
+        let (halves, scales) = (self.scratch(rows, units * UNIT / 2), self.scratch(rows, 1));
+        let (bindings, input) =
+            self.bind_input(Bindings::new().write("halves", halves).write("scales", scales), product)?;
+        let constants = context! { columns => shared.columns, units, interleaved, threads => threads_for(8 * units), ..input };
+        self.emit(
+            "to_halves",
+            "",
+            bindings,
+            constants,
+            tiles(rows, *classes[0].0.start()..=usize::MAX, 1, 1),
+        );
+
+        for (counts, typical) in classes {
+            let tile = tuning.tile(caps, matrices, *typical, shared.results() * shared.matrices);
+            let (constants, groups) = shared.share_out(tile.columns / shared.matrices);
+            let constants = context! {
+                needs_matrices => true,
+                tile => Serde(tile),
+                side => matrices.side,
+                width => matrices.width,
+                vector_tiles => tuning.packed_halves,
+                interleaved,
+                ..constants
+            };
+            let bindings = shared.bindings().read("halves", halves).read("scales", scales);
+            self.emit(
+                "matmul_matrix",
+                &shared.detail,
+                bindings,
+                constants,
+                tiles(rows, counts.clone(), tile.rows, groups),
+            );
+        }
+        Ok(())
+    }
+}
+
+/// A workgroup for each `tile_rows` rows and each of `groups`, in steps whose row count is in `counts`.
+fn tiles(
+    rows: Rows,
+    counts: RangeInclusive<usize>,
+    tile_rows: usize,
+    groups: usize,
+) -> impl Fn(&crate::step_data::StepSizes) -> [usize; 3] + Send + Sync + use<> {
+    move |step| [step.rows(rows).div_ceil(tile_rows), groups, usize::from(counts.contains(&step.rows(rows)))]
+}

@@ -1,0 +1,39 @@
+use minijinja::context;
+use pewter_graph::{Result, Rows, Tensor};
+
+use super::{Bindings, Lowering};
+use crate::dispatch::Resource;
+
+const CHUNK: usize = 1024;
+/// The kernel carries token ids as f32.
+const LARGEST_VOCABULARY: usize = 1 << 24;
+
+impl Lowering<'_> {
+    pub(super) fn sample(&mut self, logits: Tensor, out: Tensor) -> Result<()> {
+        let vocabulary = self.graph.info(logits).shape.last();
+        if vocabulary > LARGEST_VOCABULARY {
+            return Err(
+                self.unsupported(format!("a vocabulary of {vocabulary}: the most is {LARGEST_VOCABULARY}"))
+            );
+        }
+        let chunks = vocabulary.div_ceil(CHUNK);
+        let (logits, out) = (self.operand(logits), self.operand(out));
+        let adjusted = self.scratch(Rows::Outputs, vocabulary);
+        let summaries = self.scratch(Rows::Outputs, 4 * chunks);
+        let candidates = self.scratch(Rows::Outputs, vocabulary + 1);
+        let constants =
+            |phase: &str| context! { phase, logits, vocabulary, chunks, chunk => CHUNK, threads => 256 };
+        let scratch = |summarizes: bool, lists: bool| {
+            let bindings = Bindings::new().with("adjusted", adjusted, summarizes);
+            bindings.with("summaries", summaries, summarizes).with("candidates", candidates, lists)
+        };
+        let bindings = scratch(true, true).read("logits", logits).read("sampled", Resource::Sampled);
+        self.emit("sample", "scan", bindings, constants("scan"), move |step| [chunks, step.samples, 1]);
+        self.emit("sample", "gather", scratch(false, true), constants("gather"), move |step| {
+            [chunks, step.samples, usize::from(!step.greedy)]
+        });
+        let bindings = scratch(false, false).write("out", out).write("drawn", Resource::Sampled);
+        self.emit("sample", "pick", bindings, constants("pick"), |step| [1, step.samples, 1]);
+        Ok(())
+    }
+}

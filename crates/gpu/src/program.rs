@@ -1,0 +1,258 @@
+//! Replays a lowered graph for each step.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pewter_graph::{Capacity, Error, Graph, KernelTime, Program, Result, Step, Tensor, ensure};
+
+use crate::device::{Device, Pipeline};
+use crate::dispatch::{Dispatch, Lowered, Resource};
+use crate::frame::{Frame, InFlight};
+use crate::lower::lower;
+use crate::memory::Memory;
+use crate::step_data::{self, StepSizes};
+use crate::upload::{upload, upload_constants};
+
+const MOST_GROUPS: usize = 65_535;
+
+pub struct GpuProgram {
+    device: Arc<Device>,
+    graph: Graph,
+    vocabulary: Option<usize>,
+    dispatches: Vec<Dispatch>,
+    pipelines: Vec<Pipeline>,
+    /// Made on first use, and kept until a buffer is replaced.
+    bind_groups: Vec<Option<wgpu::BindGroup>>,
+    bound_generation: u64,
+    memory: Memory,
+    capacity: Capacity,
+    sampled_rows: usize,
+    serial: u32,
+    words: Vec<u32>,
+    in_flight: VecDeque<InFlight>,
+    spare_frames: Vec<Frame>,
+}
+
+/// A dispatch that runs in a step: its index and its workgroups.
+type Launch = (usize, [u32; 3]);
+
+impl GpuProgram {
+    pub fn new(device: Arc<Device>, graph: &Graph) -> Result<Self> {
+        let Lowered { dispatches, constants, plan } = lower(graph, &device.target)?;
+        let (pipelines, constants) =
+            rayon::join(|| device.pipelines(&dispatches), || upload_constants(&device, &constants));
+        Ok(Self {
+            memory: Memory::new(&device, graph, plan, constants?)?,
+            pipelines: pipelines?,
+            bind_groups: vec![None; dispatches.len()],
+            bound_generation: 0,
+            dispatches,
+            device,
+            graph: graph.clone(),
+            vocabulary: graph.vocabulary(),
+            capacity: Capacity::default(),
+            sampled_rows: 0,
+            serial: 0,
+            words: Vec::new(),
+            in_flight: VecDeque::new(),
+            spare_frames: Vec::new(),
+        })
+    }
+
+    /// Packs a step and binds the dispatches that it runs.
+    fn prepare(&mut self, step: &Step) -> Result<Vec<Launch>> {
+        step.validate(self.capacity, self.vocabulary, self.sampled_rows)?;
+        self.serial = self.serial.wrapping_add(1);
+        let sizes = step_data::pack(step, self.serial, &mut self.words);
+        self.memory.reserve_step_data(&self.device, 4 * self.words.len())?;
+        if self.bound_generation != self.memory.generation() {
+            self.bind_groups.fill(None);
+            self.bound_generation = self.memory.generation();
+        }
+        let launches = self.launches(&sizes)?;
+        for &(index, _) in &launches {
+            if self.bind_groups[index].is_none() {
+                self.bind_groups[index] = Some(self.bind(index)?);
+            }
+        }
+        if sizes.samples > 0 {
+            self.sampled_rows = sizes.samples;
+        }
+        Ok(launches)
+    }
+
+    fn launches(&self, sizes: &StepSizes) -> Result<Vec<Launch>> {
+        let grids = self.dispatches.iter().map(|dispatch| (dispatch.grid)(sizes)).enumerate();
+        let launch = |(index, grid): (usize, [usize; 3])| {
+            if grid.iter().any(|&count| count > MOST_GROUPS) {
+                return Err(Error::Unsupported(format!(
+                    "the kernel \"{}\" would need {grid:?} workgroups, and a GPU runs {MOST_GROUPS} along each \
+                     axis; use smaller steps or --device cpu",
+                    self.dispatches[index].label
+                )));
+            }
+            Ok((index, grid.map(|count| count as u32)))
+        };
+        grids.filter(|(_, grid)| !grid.contains(&0)).map(launch).collect()
+    }
+
+    fn bind(&self, index: usize) -> Result<wgpu::BindGroup> {
+        let entries = self.dispatches[index].bindings.iter().zip(0..).map(|(binding, slot)| {
+            Ok(wgpu::BindGroupEntry {
+                binding: slot,
+                resource: self.memory.buffer(binding.resource)?.as_entire_binding(),
+            })
+        });
+        let entries: Vec<_> = entries.collect::<Result<_>>()?;
+        let layout = &self.pipelines[index].layout;
+        Ok(self.device.raw.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: None,
+            layout,
+            entries: &entries,
+        }))
+    }
+
+    /// Submits launches of the prepared step. With `timestamps`, one is written around each.
+    fn launch(
+        &mut self,
+        launches: &[Launch],
+        reads: &[(Tensor, usize)],
+        timestamps: Option<&Timestamps>,
+    ) -> Result<InFlight> {
+        let buffer = |&(tensor, bytes): &(Tensor, usize)| {
+            Ok((self.memory.buffer(Resource::Value(tensor.index()))?, bytes))
+        };
+        let mut reads: Vec<_> = reads.iter().map(buffer).collect::<Result<_>>()?;
+        reads.extend(timestamps.map(|timestamps| (&timestamps.resolved, 8 * (launches.len() + 1))));
+        let frame = Frame::fitting(&self.device, self.spare_frames.pop(), self.words.len(), &reads)?;
+        frame.submit(&self.device, &self.words, self.memory.buffer(Resource::StepData)?, &reads, |encoder| {
+            let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
+            timestamps.inspect(|timestamps| pass.write_timestamp(&timestamps.queries, 0));
+            for (&(index, [x, y, z]), query) in launches.iter().zip(1..) {
+                pass.set_pipeline(&self.pipelines[index].raw);
+                pass.set_bind_group(0, self.bind_groups[index].as_ref(), &[]);
+                pass.dispatch_workgroups(x, y, z);
+                timestamps.inspect(|timestamps| pass.write_timestamp(&timestamps.queries, query));
+            }
+            drop(pass);
+            if let Some(Timestamps { queries, resolved }) = timestamps {
+                encoder.resolve_query_set(queries, 0..launches.len() as u32 + 1, resolved, 0);
+            }
+            Ok(())
+        })
+    }
+
+    fn finish(&mut self, step: InFlight) -> Result<Vec<Vec<u8>>> {
+        let (reads, frame) = step.finish(&self.device)?;
+        self.spare_frames.push(frame);
+        Ok(reads)
+    }
+
+    fn time_on_device(&mut self, launches: &[Launch]) -> Result<Vec<Duration>> {
+        let count = launches.len() + 1;
+        let descriptor =
+            wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: count as u32 };
+        let timestamps = Timestamps {
+            queries: self.device.raw.create_query_set(&descriptor),
+            resolved: self.device.buffer(
+                "timestamps",
+                8 * count,
+                wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC,
+            )?,
+        };
+        let step = self.launch(launches, &[], Some(&timestamps))?;
+        let ticks: Vec<u64> = bytemuck::pod_collect_to_vec(&self.finish(step)?.concat());
+        let nanoseconds = f64::from(self.device.queue.get_timestamp_period());
+        let elapsed = |pair: &[u64]| {
+            Duration::from_nanos((pair[1].saturating_sub(pair[0]) as f64 * nanoseconds) as u64)
+        };
+        Ok(ticks.windows(2).map(elapsed).collect())
+    }
+
+    /// Each time includes a submission and a wait.
+    fn time_on_host(&mut self, launches: &[Launch]) -> Result<Vec<Duration>> {
+        let time = |launch: &[Launch]| {
+            let start = Instant::now();
+            let step = self.launch(launch, &[], None)?;
+            self.finish(step).map(|_| start.elapsed())
+        };
+        launches.chunks(1).map(time).collect()
+    }
+}
+
+struct Timestamps {
+    queries: wgpu::QuerySet,
+    resolved: wgpu::Buffer,
+}
+
+impl Program for GpuProgram {
+    fn reserve(&mut self, capacity: Capacity) -> Result<()> {
+        let capacity = self.capacity.union(capacity);
+        if capacity != self.capacity {
+            // They would keep the old buffers alive beside the new ones.
+            self.bind_groups.fill(None);
+            self.memory.reserve(&self.device, capacity)?;
+            self.capacity = capacity;
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, input: Tensor, bytes: &[u8]) -> Result<()> {
+        ensure!(self.graph.inputs().contains(&input), "{input:?} is not an input of this graph");
+        let info = self.graph.info(input);
+        let (row, rows) = (info.row_bytes(), self.capacity.rows(info.shape.rows));
+        ensure!(
+            bytes.len().is_multiple_of(row) && bytes.len() <= rows * row,
+            "cannot write {} bytes to an input with room for {rows} rows of {row}",
+            bytes.len()
+        );
+        let buffer = self.memory.buffer(Resource::Value(input.index()))?;
+        upload(&self.device, bytes.len(), |ring| ring.write(buffer, 0, bytes))
+    }
+
+    fn submit(&mut self, step: &Step, reads: &[Tensor]) -> Result<()> {
+        let length = |&tensor: &Tensor| {
+            ensure!(self.graph.outputs().contains(&tensor), "{tensor:?} is not an output of this graph");
+            let info = self.graph.info(tensor);
+            Ok((tensor, step.rows(info.shape.rows) * info.row_bytes()))
+        };
+        let reads: Vec<_> = reads.iter().map(length).collect::<Result<_>>()?;
+        let step = self.device.clone().guarded("starting a step", || {
+            let launches = self.prepare(step)?;
+            self.launch(&launches, &reads, None)
+        })?;
+        self.in_flight.push_back(step);
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<Vec<Vec<u8>>> {
+        let step =
+            self.in_flight.pop_front().ok_or_else(|| Error::Invalid("no step was submitted".into()))?;
+        self.device.clone().guarded("running a step", || self.finish(step))
+    }
+
+    fn is_asynchronous(&self) -> bool {
+        true
+    }
+
+    fn profile(&mut self, step: &Step) -> Result<Vec<KernelTime>> {
+        ensure!(self.in_flight.is_empty(), "cannot profile while a step is in flight");
+        self.device.clone().guarded("profiling a step", || {
+            let launches = self.prepare(step)?;
+            let timestamps = wgpu::Features::TIMESTAMP_QUERY | wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES;
+            let fits = launches.len() < wgpu::QUERY_SET_MAX_QUERIES as usize;
+            let times = if fits && self.device.raw.features().contains(timestamps) {
+                self.time_on_device(&launches)?
+            } else {
+                self.time_on_host(&launches)?
+            };
+            let labels = launches.iter().map(|&(index, _)| self.dispatches[index].label.clone());
+            Ok(KernelTime::summarize(labels.zip(times)))
+        })
+    }
+
+    fn poison(&mut self) -> Result<()> {
+        self.memory.poison(&self.device)
+    }
+}

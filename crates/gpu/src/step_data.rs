@@ -1,0 +1,132 @@
+//! Packs a step into the one buffer that kernels read it from. `kernels/prelude.wgsl` names the header.
+
+use pewter_graph::{PAGE_TOKENS, Rows, Sampling, Step, Token};
+
+const HEADER_WORDS: usize = 8;
+const SAMPLED_BIT: u32 = 1 << 31;
+const SETTINGS_WORDS: usize = 15;
+/// The tokens of a segment up to this long attend one by one, and those of a longer one in tiles.
+const LONGEST_LONE_SEGMENT: usize = 4;
+const TILE_TOKENS: usize = 64;
+/// Splitting attention costs a second dispatch, which only a longer context repays.
+const LONGEST_UNSPLIT_PAGES: usize = 4;
+/// Lone queries times splits never exceeds this. The merging kernel has a thread for each split.
+pub const MOST_PARTIALS: usize = 64;
+
+/// What decides a step's dispatches.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct StepSizes {
+    pub tokens: usize,
+    pub outputs: usize,
+    /// Outputs, or 0 in a step without sampling.
+    pub samples: usize,
+    pub greedy: bool,
+    pub lone_queries: usize,
+    /// Workgroups that share a lone query's pages.
+    pub splits: usize,
+    pub query_tiles: usize,
+}
+
+impl StepSizes {
+    pub fn rows(&self, rows: Rows) -> usize {
+        pewter_graph::Capacity { tokens: self.tokens, outputs: self.outputs, pages: 0 }.rows(rows)
+    }
+}
+
+/// Replaces `words`. The first is `serial`, which a finished step hands back.
+pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
+    let lone = || step.segments.iter().filter(|segment| segment.len <= LONGEST_LONE_SEGMENT);
+    let lone_queries: usize = lone().map(|segment| segment.len).sum();
+    let lone_pages = lone().map(|segment| (segment.position + segment.len).div_ceil(PAGE_TOKENS)).max();
+    let splits = match lone_pages {
+        Some(pages) if pages > LONGEST_UNSPLIT_PAGES => pages.min(MOST_PARTIALS / lone_queries).max(1),
+        _ => 1,
+    };
+    let tiled = step.segments.iter().filter(|segment| segment.len > LONGEST_LONE_SEGMENT);
+    let query_tiles: usize = tiled.map(|segment| segment.len.div_ceil(TILE_TOKENS)).sum();
+
+    let tiles_at = HEADER_WORDS + 3 * lone_queries;
+    let tokens_at = tiles_at + 4 * query_tiles;
+    let outputs_at = tokens_at + 3 * step.tokens.len();
+    let sampling_at = outputs_at + step.outputs.len();
+    words.clear();
+    words.resize(sampling_at + SETTINGS_WORDS * step.sampling.len(), 0);
+    let header = [
+        serial as usize,
+        step.tokens.len(),
+        step.outputs.len(),
+        splits,
+        tokens_at,
+        outputs_at,
+        tiles_at,
+        sampling_at,
+    ];
+    put(words, 0, header);
+    words[outputs_at..sampling_at].copy_from_slice(&step.outputs);
+
+    // Tiles are listed last first: those late in a sequence take longest and should start first.
+    let (mut row, mut lone_at, mut tile_at) = (0, HEADER_WORDS, tokens_at);
+    for segment in &step.segments {
+        let pages_at = words.len();
+        words.extend(&segment.pages[..(segment.position + segment.len).div_ceil(PAGE_TOKENS)]);
+        for index in 0..segment.len {
+            let position = segment.position + index;
+            let page = segment.pages[position / PAGE_TOKENS] as usize;
+            put(words, tokens_at + 3 * row, [encode(step.tokens[row]) as usize, position, page]);
+            if segment.len <= LONGEST_LONE_SEGMENT {
+                put(words, lone_at, [row, position, pages_at]);
+                lone_at += 3;
+            } else if index.is_multiple_of(TILE_TOKENS) {
+                tile_at -= 4;
+                put(words, tile_at, [row, position, pages_at, TILE_TOKENS.min(segment.len - index)]);
+            }
+            row += 1;
+        }
+    }
+    for (row, sampling) in step.sampling.iter().enumerate() {
+        pack_sampling(sampling, sampling_at + SETTINGS_WORDS * row, words);
+    }
+    StepSizes {
+        tokens: step.tokens.len(),
+        outputs: step.outputs.len(),
+        samples: step.sampling.len(),
+        greedy: step.sampling.iter().all(|sampling| sampling.temperature == 0.0),
+        lone_queries,
+        splits,
+        query_tiles,
+    }
+}
+
+/// `Settings` in `kernels/sample.wgsl` reads this.
+fn pack_sampling(sampling: &Sampling, at: usize, words: &mut Vec<u32>) {
+    let recent_at = words.len();
+    words.extend(sampling.recent.iter().copied().map(encode));
+    let bias_at = words.len();
+    words.extend(sampling.bias.iter().flat_map(|&(token, bias)| [token, bias.to_bits()]));
+    let mask_at = words.len();
+    words.extend(sampling.mask.iter().flat_map(|mask| mask.iter()));
+    let mask_end = if sampling.mask.is_some() { words.len() } else { 0 };
+    words[at..at + 9].copy_from_slice(&[
+        sampling.temperature.to_bits(),
+        sampling.top_k,
+        sampling.top_p.to_bits(),
+        sampling.min_p.to_bits(),
+        sampling.seed as u32,
+        (sampling.seed >> 32) as u32,
+        sampling.repeat_penalty.to_bits(),
+        sampling.presence_penalty.to_bits(),
+        sampling.frequency_penalty.to_bits(),
+    ]);
+    put(words, at + 9, [recent_at, bias_at, bias_at, mask_at, mask_at, mask_end]);
+}
+
+fn put<const N: usize>(words: &mut [u32], at: usize, values: [usize; N]) {
+    words[at..at + N].copy_from_slice(&values.map(|value| value as u32));
+}
+
+fn encode(token: Token) -> u32 {
+    match token {
+        Token::Id(id) => id,
+        Token::Sampled(row) => SAMPLED_BIT | row,
+    }
+}

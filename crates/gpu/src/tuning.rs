@@ -1,0 +1,120 @@
+//! Choices that change speed but not meaning.
+
+use serde::Serialize;
+
+use crate::{Api, Caps, Kind, Matrices};
+
+#[derive(Debug, Clone)]
+pub struct Tuning {
+    /// Splits weights into aligned planes while uploading. Otherwise kernels read the file's layout.
+    pub repack: bool,
+    /// Multiplies quantised weights by 8-bit activations when there are few rows.
+    pub int8_activations: bool,
+    /// Keeps matrix tiles as vectors of four and decodes weights in f16. Not for Metal: its matrix
+    /// loads take only scalars, and its fast math may reorder the f16 steps and lose their exactness.
+    pub packed_halves: bool,
+    /// About how many workgroups keep the device busy.
+    pub busy_groups: usize,
+    /// Up to this many input rows, a product is a matrix-vector product for each.
+    pub matvec_rows: usize,
+    /// Replaces the shape that [`Tuning::matvec_shape`] works out.
+    pub matvec: Option<MatvecShape>,
+    /// Replaces the tile that [`Tuning::tile`] works out.
+    pub tile: Option<Tile>,
+}
+
+/// How a workgroup shares out a matrix-vector product.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct MatvecShape {
+    pub threads: usize,
+    /// Threads that share a matrix row: a power of two.
+    pub lanes: usize,
+    /// Result columns of such a team.
+    pub team_rows: usize,
+    /// Units of each matrix row that a thread has in flight.
+    pub depth: usize,
+}
+
+/// A workgroup's share of a product on cooperative matrices.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct Tile {
+    /// Input rows.
+    pub rows: usize,
+    /// Matrix rows.
+    pub columns: usize,
+    /// Units of 32 that are staged at a time.
+    pub round_units: usize,
+    pub subgroups_down: usize,
+    pub subgroups_across: usize,
+}
+
+impl Tile {
+    pub const fn new(rows: usize, columns: usize, round_units: usize, subgroups: [usize; 2]) -> Self {
+        Self { rows, columns, round_units, subgroups_down: subgroups[0], subgroups_across: subgroups[1] }
+    }
+
+    pub fn workgroup_bytes(self, matrices: Matrices) -> usize {
+        let operands = (self.rows + self.columns) * (32 * self.round_units + 8) * 2;
+        operands + self.subgroups_down * self.subgroups_across * matrices.side * matrices.side * 4
+    }
+}
+
+impl Tuning {
+    pub fn for_device(caps: &Caps) -> Self {
+        Self {
+            repack: true,
+            int8_activations: caps.packed_dot,
+            packed_halves: caps.api == Api::Vulkan,
+            busy_groups: match caps.kind {
+                Kind::Discrete => 256,
+                Kind::Integrated | Kind::Virtual => 64,
+                Kind::Software => 4,
+            },
+            matvec_rows: 4,
+            matvec: None,
+            tile: None,
+        }
+    }
+
+    /// For `columns` results of `units` units each, where a result takes `matrices` matrix rows.
+    pub(crate) fn matvec_shape(
+        &self,
+        columns: usize,
+        units: usize,
+        matrices: usize,
+        dense: bool,
+    ) -> MatvecShape {
+        self.matvec.unwrap_or_else(|| {
+            let threads = 256;
+            let lanes = (units.next_power_of_two() / 2).clamp(4, 32);
+            // A dense unit takes four or eight times the registers of a quantised one.
+            let most_in_flight = if dense { 2 } else { 4 };
+            let groups = columns.div_ceil(threads / lanes);
+            let team_rows = 1 << (groups / self.busy_groups).clamp(1, most_in_flight / matrices).ilog2();
+            let depth =
+                (most_in_flight / (team_rows * matrices)).min(units.div_ceil(lanes).next_power_of_two());
+            MatvecShape { threads, lanes, team_rows, depth }
+        })
+    }
+
+    /// For about `rows` input rows and a matrix of `columns` rows.
+    pub(crate) fn tile(&self, caps: &Caps, matrices: Matrices, rows: usize, columns: usize) -> Tile {
+        const SMALLEST: Tile = Tile::new(32, 32, 1, [2, 2]);
+        let largest_first: &[Tile] = match (matrices.side, matrices.width) {
+            (16, _) => &[
+                Tile::new(128, 128, 2, [2, 4]),
+                Tile::new(128, 64, 2, [2, 2]),
+                Tile::new(64, 64, 2, [2, 2]),
+                Tile::new(32, 64, 2, [2, 2]),
+            ],
+            (_, 32..) => &[Tile::new(64, 64, 2, [2, 2]), Tile::new(32, 64, 2, [2, 2])],
+            _ => &[SMALLEST],
+        };
+        let fitting =
+            largest_first.iter().filter(|tile| tile.workgroup_bytes(matrices) <= caps.workgroup_memory_bytes);
+        let busy = |tile: &&Tile| {
+            tile.rows <= rows && (rows / tile.rows) * columns.div_ceil(tile.columns) >= self.busy_groups
+        };
+        self.tile.or(fitting.clone().find(busy).or(fitting.last()).copied()).unwrap_or(SMALLEST)
+    }
+}

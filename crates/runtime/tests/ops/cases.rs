@@ -1,0 +1,234 @@
+//! The tables of cases.
+
+use pewter_graph::{Activation, BinaryOp, Builder, DType, Result, Rope, RopePairs, Rows, Shape, Tensor};
+
+use crate::harness::{Case, steps};
+use crate::random::Random;
+
+pub const TABLE_ROWS: usize = 37;
+/// A row count for each form of the matrix product.
+const EVERY_FORM: &[&[usize]] = &[&[1], &[3], &[19], &[70], &[201]];
+const FEW_FORMS: &[&[usize]] = &[&[1], &[70]];
+
+fn input(g: &mut Builder, inner: &[usize]) -> Tensor {
+    g.input(Shape::new(Rows::Tokens, inner))
+}
+
+/// An input at an odd offset, whose rows are further apart than they are long.
+fn strided_input(g: &mut Builder, inner: &[usize]) -> Result<Tensor> {
+    let len = inner.iter().product();
+    let wide = input(g, &[len + 8]);
+    let view = g.narrow(wide, 1, 3, len)?;
+    g.reshape(view, inner)
+}
+
+fn linear(
+    g: &mut Builder,
+    random: &mut Random,
+    x: Tensor,
+    dtype: DType,
+    rows: usize,
+    bias: bool,
+) -> Result<Tensor> {
+    let weight = g.weight(random.matrix(dtype, rows, g.shape(x).last()));
+    let bias = bias.then(|| g.weight(random.vector(rows)));
+    g.linear(x, weight, bias)
+}
+
+fn norm(g: &mut Builder, random: &mut Random, x: Tensor) -> Result<Tensor> {
+    let weight = g.weight(random.vector(g.shape(x).last()));
+    g.rms_norm(x, weight, 1e-2)
+}
+
+fn rope(pairs: RopePairs, count: usize, scale: f32) -> Rope {
+    Rope { frequencies: (0..count).map(|i| 1e4f32.powf(-(i as f32) / count as f32)).collect(), pairs, scale }
+}
+
+pub fn rows() -> Vec<Case> {
+    let some = || steps(&[&[1], &[5, 2]]);
+    let mut none_wanted = some();
+    none_wanted[0].outputs.clear();
+    let mut cases = vec![
+        Case::new("copy of a transposed view", some(), |g, _| {
+            let x = input(g, &[5, 7, 11]);
+            let x = g.transpose(x, 1, 3)?;
+            Ok(vec![g.narrow(x, 2, 2, 3)?])
+        }),
+        Case::new("select outputs", none_wanted, |g, _| {
+            let x = strided_input(g, &[301])?;
+            Ok(vec![g.select_outputs(x)?])
+        }),
+        Case::new("fixed rows", some(), |g, random| {
+            let x = g.input(Shape::new(Rows::Fixed(9), &[70]));
+            let x = norm(g, random, x)?;
+            Ok(vec![linear(g, random, x, DType::F32, 41, true)?])
+        }),
+    ];
+    for scale in [1.0, 1e6] {
+        let arithmetic = Case::new(format!("add, multiply and gate at {scale}"), some(), |g, _| {
+            let (a, b) = (strided_input(g, &[515])?, input(g, &[515]));
+            Ok(vec![g.add(a, b)?, g.binary(BinaryOp::Mul, b, a)?, g.gated(a, b, Activation::Silu)?])
+        });
+        let norms = Case::new(format!("norms at {scale}"), some(), |g, random| {
+            let inputs = [strided_input(g, &[1031])?, input(g, &[3, 37])];
+            inputs.into_iter().map(|x| norm(g, random, x)).collect()
+        });
+        cases.extend([arithmetic.input_scale(scale), norms.input_scale(scale)]);
+    }
+    cases
+}
+
+pub fn weight_types() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for dtype in DType::WEIGHTS {
+        // An odd number of blocks. Dense rows end in the middle of a unit, or do not.
+        let widths: &[usize] = match dtype.block_len() {
+            1 => &[203, 224],
+            32 => &[352],
+            _ => &[768],
+        };
+        for &columns in widths {
+            cases.push(Case::new(format!("embed {dtype} of {columns}"), steps(&[&[9]]), |g, random| {
+                let table = g.weight(random.matrix(dtype, TABLE_ROWS, columns));
+                Ok(vec![g.embed(table)?])
+            }));
+            cases.push(Case::new(format!("linear {dtype} of {columns}"), steps(FEW_FORMS), |g, random| {
+                let x = input(g, &[columns]);
+                Ok(vec![linear(g, random, x, dtype, 139, false)?])
+            }));
+        }
+    }
+    cases
+}
+
+/// The two halves of a decoder layer's products, as a back end may fuse them.
+fn projections(types: [DType; 3], columns: usize, rows: [usize; 3], schedule: &[&[usize]]) -> Case {
+    Case::new(format!("projections {types:?} {rows:?} of {columns}"), steps(schedule), |g, random| {
+        let x = input(g, &[columns]);
+        let x = norm(g, random, x)?;
+        let parts: Vec<Tensor> =
+            (0..3).map(|i| linear(g, random, x, types[i], rows[i], i != 1)).collect::<Result<_>>()?;
+        parts.into_iter().map(|part| g.copy(part)).collect()
+    })
+}
+
+fn gated(types: [DType; 2], columns: usize, rows: usize, bias: bool, schedule: &[&[usize]]) -> Case {
+    Case::new(format!("gated {types:?} {rows} of {columns}"), steps(schedule), |g, random| {
+        let x = input(g, &[columns]);
+        let x = norm(g, random, x)?;
+        let (gate, up) =
+            (linear(g, random, x, types[0], rows, bias)?, linear(g, random, x, types[1], rows, bias)?);
+        Ok(vec![g.gated(gate, up, Activation::Silu)?])
+    })
+}
+
+fn residual(dtype: DType, columns: usize, rows: usize, schedule: &[&[usize]]) -> Case {
+    Case::new(format!("residual {dtype} {rows} of {columns}"), steps(schedule), |g, random| {
+        let (x, residual) = (input(g, &[columns]), strided_input(g, &[rows])?);
+        let y = linear(g, random, x, dtype, rows, false)?;
+        Ok(vec![g.add(residual, y)?])
+    })
+}
+
+pub fn products() -> Vec<Case> {
+    use DType::*;
+    vec![
+        projections([Q4_K, Q5_0, Q6_K], 256, [131, 45, 45], EVERY_FORM),
+        projections([BF16, Q8_0, Q8_0], 96, [67, 67, 131], FEW_FORMS).input_scale(1e6),
+        gated([Q4_0, Q4_0], 160, 211, true, EVERY_FORM),
+        gated([Q8_0, Q4_1], 64, 211, false, FEW_FORMS),
+        residual(F16, 96, 77, FEW_FORMS).input_scale(1e6),
+        residual(Q8_0, 96, 77, FEW_FORMS).input_scale(1e6),
+        // Longer than a workgroup can stage at once.
+        residual(Q4_K, 67 * 256, 53, &[&[2], &[5]]),
+        Case::new("strided input, and a norm that is also read", steps(FEW_FORMS), |g, random| {
+            let x = strided_input(g, &[96])?;
+            let normed = norm(g, random, x)?;
+            Ok(vec![
+                linear(g, random, normed, Q4_0, 59, true)?,
+                linear(g, random, x, Q4_0, 59, false)?,
+                normed,
+            ])
+        }),
+        Case::new("rows of zeros", steps(FEW_FORMS), |g, random| {
+            let x = input(g, &[64]);
+            let x = norm(g, random, x)?;
+            Ok(vec![linear(g, random, x, Q8_0, 45, true)?])
+        })
+        .input_scale(0.0),
+    ]
+}
+
+pub fn heads() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (pairs, head_dim, count) in
+        [(RopePairs::Halves, 128, 64), (RopePairs::Halves, 37, 11), (RopePairs::Adjacent, 80, 33)]
+    {
+        cases.push(Case::new(
+            format!("rope {pairs:?}, {count} pairs of {head_dim}"),
+            steps(&[&[70, 3], &[1, 1]]),
+            |g, _| {
+                let x = strided_input(g, &[3, head_dim])?;
+                Ok(vec![g.rope(x, &rope(pairs, count, 1.2))?])
+            },
+        ));
+    }
+    cases.push(Case::new("norms and rotations into the cache", steps(&[&[67, 3], &[1, 1]]), |g, random| {
+        let (q, k, v) = (strided_input(g, &[4, 64])?, strided_input(g, &[2, 64])?, input(g, &[2, 64]));
+        let (q, k, v) = (norm(g, random, q)?, norm(g, random, k)?, norm(g, random, v)?);
+        let rope = rope(RopePairs::Halves, 32, 1.0);
+        let (q, k, state) = (g.rope(q, &rope)?, g.rope(k, &rope)?, g.kv_state(2, 64)?);
+        g.cache_write(k, v, state)?;
+        Ok(vec![g.attention(q, state, 0.125, None)?, q])
+    }));
+    cases
+}
+
+fn attend(
+    [heads, kv_heads, head_dim]: [usize; 3],
+    scale: f32,
+    window: Option<usize>,
+    schedule: &[&[usize]],
+) -> Case {
+    let name = format!("attention {heads}/{kv_heads} of {head_dim}, scale {scale}, window {window:?}");
+    Case::new(name, steps(schedule), |g, _| {
+        let (q, k) = (strided_input(g, &[heads, head_dim])?, input(g, &[kv_heads, head_dim]));
+        let (v, state) = (strided_input(g, &[kv_heads, head_dim])?, g.kv_state(kv_heads, head_dim)?);
+        g.cache_write(k, v, state)?;
+        Ok(vec![g.attention(q, state, scale, window)?])
+    })
+}
+
+pub fn attention() -> Vec<Case> {
+    // Prefill and decode, alone and mixed, across page ends, and long enough to be split.
+    let mixed: &[&[usize]] = &[&[1, 70, 3], &[1, 1, 61], &[0, 1, 1], &[5, 259, 0], &[1, 2, 1], &[0, 1]];
+    let short: &[&[usize]] = &[&[67], &[1]];
+    vec![
+        attend([6, 2, 64], 1.0, None, mixed),
+        attend([2, 1, 128], 0.7, Some(100), mixed),
+        attend([1, 1, 80], 1.0, Some(5), mixed),
+        attend([2, 1, 256], 0.5, None, short),
+        attend([3, 1, 8], 100.0, None, short),
+        // Keys and values past the range of f16.
+        attend([2, 2, 32], 1e-11, None, short).input_scale(1e6),
+    ]
+}
+
+pub fn real_dimensions() -> Vec<Case> {
+    use DType::*;
+    let schedule: &[&[usize]] = &[&[1], &[20], &[200]];
+    vec![
+        projections([Q4_0; 3], 2048, [2048, 256, 256], schedule),
+        projections([Q4_K, Q4_K, Q6_K], 2048, [2048, 256, 256], schedule),
+        projections([Q4_0; 3], 4096, [4096; 3], &[&[1], &[193]]),
+        gated([Q4_K; 2], 2048, 11008, false, &[&[1], &[193]]),
+        gated([Q4_0; 2], 2048, 5632, false, schedule),
+        residual(Q6_K, 11008, 2048, schedule),
+        residual(Q4_0, 11008, 4096, &[&[1], &[193]]),
+        residual(F16, 4096, 4096, schedule),
+        residual(Q6_K, 2048, 151_936, &[&[1]]),
+        attend([32, 4, 64], 0.5, None, &[&[512], &[1]]),
+        attend([16, 2, 128], 0.5, None, &[&[512], &[1]]),
+        attend([2, 2, 128], 0.5, None, &[&[2100], &[2100], &[1]]),
+    ]
+}

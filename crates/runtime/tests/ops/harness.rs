@@ -1,0 +1,188 @@
+//! Runs a table of cases on back ends and compares each row of each output with the reference.
+
+use pewter_cpu::Cpu;
+use pewter_graph::{
+    Backend, Builder, DType, Graph, Op, PAGE_TOKENS, Result, Sampled, Segment, Step, Tensor, Token,
+};
+use rayon::prelude::*;
+
+use crate::random::Random;
+use crate::subjects::Subject;
+
+// Limits on a row's relative L2 error, each a few times the rounding that its arithmetic must have.
+const F32_LIMIT: f32 = 5e-5;
+/// A key or value that differs in its last f32 bit can round to the neighbouring f16.
+const CACHE_LIMIT: f32 = 5e-4;
+const F16_LIMIT: f32 = 3e-3;
+const INT8_LIMIT: f32 = 2e-2;
+const LOGPROB_LIMIT: f32 = 1e-3;
+
+type Edit = fn(&mut [f32]);
+
+pub struct Case {
+    name: String,
+    graph: Graph,
+    steps: Vec<Step>,
+    input_scale: f32,
+    edit_input: Edit,
+}
+
+impl Case {
+    /// `record` returns the tensors to compare.
+    pub fn new(
+        name: impl Into<String>,
+        steps: Vec<Step>,
+        record: impl FnOnce(&mut Builder, &mut Random) -> Result<Vec<Tensor>>,
+    ) -> Self {
+        let (name, mut builder): (String, _) = (name.into(), Builder::new());
+        let seed = name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(31) + u64::from(byte));
+        for tensor in record(&mut builder, &mut Random(seed)).unwrap() {
+            builder.output(tensor).unwrap();
+        }
+        Self { name, graph: builder.finish(), steps, input_scale: 1.0, edit_input: |_| () }
+    }
+
+    pub fn input_scale(self, input_scale: f32) -> Self {
+        Self { input_scale, ..self }
+    }
+
+    pub fn edit_input(self, edit_input: Edit) -> Self {
+        Self { edit_input, ..self }
+    }
+
+    /// The outputs of each step. Capacity grows as the steps go, and all are submitted before any is read.
+    fn run(&self, backend: &dyn Backend) -> Result<Vec<Vec<Vec<u8>>>> {
+        let mut program = backend.compile(&self.graph)?;
+        let mut random = Random(1);
+        let stateful = self.graph.used_states().next().is_some()
+            || self.steps.iter().any(|step| !step.sampling.is_empty());
+        for (index, step) in self.steps.iter().enumerate() {
+            program.reserve(step.needs())?;
+            if index == 0 || !stateful {
+                program.poison()?;
+            }
+            for &input in self.graph.inputs() {
+                let shape = &self.graph.info(input).shape;
+                let mut values = random.numbers(step.rows(shape.rows) * shape.row_len(), self.input_scale);
+                (self.edit_input)(&mut values);
+                program.write(input, bytemuck::cast_slice(&values))?;
+            }
+            program.submit(step, self.graph.outputs())?;
+        }
+        self.steps.iter().map(|_| program.wait()).collect()
+    }
+
+    fn limit(&self, subject: &Subject) -> f32 {
+        let limit = |op: &Op| match *op {
+            Op::Linear { weight, .. } if subject.int8 && self.graph.info(weight).dtype.is_quantized() => {
+                INT8_LIMIT
+            }
+            Op::Linear { .. } if subject.f16 => F16_LIMIT,
+            Op::CacheWrite { .. } => CACHE_LIMIT,
+            _ => F32_LIMIT,
+        };
+        self.graph.nodes().iter().map(|node| limit(&node.op)).fold(0.0, f32::max)
+    }
+
+    /// The largest error as a share of its limit, or what is wrong.
+    fn compare(&self, subject: &Subject, expected: &[Vec<Vec<u8>>]) -> std::result::Result<f32, String> {
+        let found = self.run(&*subject.backend).map_err(|error| error.to_string())?;
+        let mut worst = 0f32;
+        for (step, (found, expected)) in found.iter().zip(expected).enumerate() {
+            for (output, &tensor) in self.graph.outputs().iter().enumerate() {
+                let info = self.graph.info(tensor);
+                assert_eq!(found[output].len(), expected[output].len(), "{}, step {step}", self.name);
+                let rows =
+                    found[output].chunks(info.row_bytes()).zip(expected[output].chunks(info.row_bytes()));
+                for (row, (found, expected)) in rows.enumerate() {
+                    let share = match info.dtype {
+                        DType::U32 => compare_draws(found, expected),
+                        _ => compare_rows(found, expected, self.limit(subject)),
+                    };
+                    worst = worst.max(
+                        share.map_err(|fault| format!("step {step}, output {output}, row {row}: {fault}"))?,
+                    );
+                }
+            }
+        }
+        Ok(worst)
+    }
+}
+
+fn compare_rows(found: &[u8], expected: &[u8], limit: f32) -> std::result::Result<f32, String> {
+    let [found, expected] = [found, expected].map(bytemuck::pod_collect_to_vec::<u8, f32>);
+    let norm = |values: &mut dyn Iterator<Item = f32>| {
+        values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+    };
+    let distance = norm(&mut found.iter().zip(&expected).map(|(found, expected)| found - expected));
+    let error = (distance / norm(&mut expected.iter().copied()).max(1e-30)) as f32;
+    let shown = found.len().min(4);
+    // Written so that NaN fails.
+    (error <= limit).then_some(error / limit).ok_or_else(|| {
+        format!(
+            "relative error {error:e} is over {limit:e}; it starts {:?}, not {:?}",
+            &found[..shown],
+            &expected[..shown]
+        )
+    })
+}
+
+fn compare_draws(found: &[u8], expected: &[u8]) -> std::result::Result<f32, String> {
+    let [found, expected] = [found, expected].map(bytemuck::pod_read_unaligned::<Sampled>);
+    let error =
+        if expected.token == Sampled::NOT_FINITE { 0.0 } else { (found.logprob - expected.logprob).abs() };
+    let right = found.token == expected.token && error <= LOGPROB_LIMIT;
+    right.then_some(error / LOGPROB_LIMIT).ok_or_else(|| format!("drew {found:?}, not {expected:?}"))
+}
+
+pub fn check(subjects: &[Subject], cases: Vec<Case>) {
+    if subjects.is_empty() {
+        return;
+    }
+    let results: Vec<Vec<_>> = (cases.par_iter())
+        .map(|case| {
+            let expected = case.run(&Cpu::reference()).unwrap();
+            subjects.iter().map(|subject| case.compare(subject, &expected)).collect()
+        })
+        .collect();
+    let mut failures = Vec::new();
+    for (index, subject) in subjects.iter().enumerate() {
+        let mut worst = 0f32;
+        for (case, results) in cases.iter().zip(&results) {
+            match &results[index] {
+                Ok(share) => worst = worst.max(*share),
+                Err(fault) => failures.push(format!("{} on {}: {fault}", case.name, subject.name)),
+            }
+        }
+        println!(
+            "{}: {} cases, the largest passing error is {:.0}% of its limit",
+            subject.name,
+            cases.len(),
+            100.0 * worst
+        );
+    }
+    assert!(failures.is_empty(), "{} failures:\n{}", failures.len(), failures.join("\n"));
+}
+
+/// Steps in which sequence `s` gains `lengths[s]` tokens. The sequences' pages interleave, and every
+/// row is an output, last first.
+pub fn steps(schedule: &[&[usize]]) -> Vec<Step> {
+    let sequences = schedule.iter().map(|lengths| lengths.len()).max().unwrap_or(0);
+    let mut positions = vec![0; sequences];
+    let mut random = Random(2);
+    let mut step = |lengths: &&[usize]| {
+        let mut step = Step::default();
+        for (sequence, &len) in lengths.iter().enumerate().filter(|(_, len)| **len > 0) {
+            let position = positions[sequence];
+            positions[sequence] += len;
+            // Neighbouring pages swap places, so that a page's number is not its index.
+            let page = |index: usize| ((index ^ 1) * sequences + sequence) as u32;
+            let pages = (0..positions[sequence].div_ceil(PAGE_TOKENS)).map(page).collect();
+            step.segments.push(Segment { len, position, pages });
+            step.tokens.extend((0..len).map(|_| Token::Id(random.below(crate::cases::TABLE_ROWS) as u32)));
+        }
+        step.outputs = (0..step.tokens.len() as u32).rev().collect();
+        step
+    };
+    schedule.iter().map(&mut step).collect()
+}

@@ -1,0 +1,61 @@
+//! The back ends under test, and how coarse each one's arithmetic may be.
+
+use std::num::NonZeroUsize;
+
+use pewter_cpu::Cpu;
+use pewter_gpu::{Options, Tier, Tuning};
+use pewter_graph::Backend;
+
+pub struct Subject {
+    pub name: String,
+    pub backend: Box<dyn Backend>,
+    /// It may round the input of a quantised product to 8 bits.
+    pub int8: bool,
+    /// It may round the operands of a product to f16.
+    pub f16: bool,
+}
+
+pub fn cpus() -> Vec<Subject> {
+    let threads = NonZeroUsize::new(3);
+    let subject = |(name, cpu): (&str, Cpu)| Subject {
+        name: name.into(),
+        backend: Box::new(cpu),
+        int8: true,
+        f16: false,
+    };
+    [("cpu", Cpu::new(threads).unwrap()), ("cpu, no SIMD", Cpu::portable(threads).unwrap())]
+        .map(subject)
+        .into()
+}
+
+/// The best adapter in each tier, with the choices that other devices would make.
+pub fn gpus() -> Vec<Subject> {
+    let Some(adapter) = pewter_gpu::adapters().into_iter().next() else {
+        pewter_testing::skip("a GPU or a software Vulkan driver");
+        return Vec::new();
+    };
+    let caps = adapter.caps();
+    if caps.tier() < Tier::Matrix {
+        pewter_testing::skip(&format!("cooperative matrices for its last tier, which {} lacks", caps.name));
+    }
+    let own = Tuning::for_device(caps);
+    let metal = Tuning { int8_activations: false, packed_halves: false, ..own.clone() };
+    let mapped = Tuning { repack: false, ..metal.clone() };
+    let variants = [
+        (Tier::Portable, "repacked", metal),
+        (Tier::Subgroup, "file layout, int8", Tuning { int8_activations: true, ..mapped.clone() }),
+        (Tier::Matrix, "file layout, as on Metal", mapped),
+        (Tier::Matrix, "repacked, int8", Tuning { int8_activations: true, ..own }),
+    ];
+    let open = |(tier, choices, tuning): (Tier, &str, Tuning)| Subject {
+        name: format!("{}, {tier}, {choices}", caps.name),
+        int8: tuning.int8_activations,
+        f16: tier == Tier::Matrix,
+        backend: Box::new(
+            adapter
+                .open(&Options { max_tier: Some(tier), tuning: Some(tuning), ..Options::default() })
+                .unwrap(),
+        ),
+    };
+    variants.into_iter().filter(|variant| variant.0 <= caps.tier()).map(open).collect()
+}
