@@ -4,9 +4,9 @@ mod cli;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::cli::failure::Failure;
+use crate::cli::failure::{Failure, Result};
 
 const FIRST_COMMAND: &str = "\
 Try this first; it downloads a small model (270 MB) that runs on any machine:
@@ -14,10 +14,10 @@ Try this first; it downloads a small model (270 MB) that runs on any machine:
 
 /// Runs language models on any GPU through Metal or Vulkan, or on the CPU
 #[derive(Parser)]
-#[command(name = "pewter", version, after_help = FIRST_COMMAND, arg_required_else_help = true)]
+#[command(name = "pewter", version, after_help = FIRST_COMMAND)]
 struct Arguments {
     #[command(subcommand)]
-    command: Command,
+    command: Option<Command>,
 }
 
 #[derive(Subcommand)]
@@ -48,7 +48,13 @@ fn main() -> ExitCode {
     let Arguments { command } = Arguments::parse();
     cli::terminal::show_warnings();
     cli::interrupt::exit_on_interrupt();
-    let result = match command {
+    command
+        .map_or_else(|| cli::terminal::print(Arguments::command().render_help()), run)
+        .map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+}
+
+fn run(command: Command) -> Result {
+    match command {
         Command::Generate(command) => command.run(),
         Command::Pull(command) => command.run(),
         Command::List(command) => command.run(),
@@ -59,6 +65,5 @@ fn main() -> ExitCode {
         Command::Perplexity(command) => command.run(),
         Command::Tokenize(command) => command.run(),
         Command::Logits(command) => command.run(),
-    };
-    result.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+    }
 }

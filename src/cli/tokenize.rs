@@ -16,7 +16,7 @@ pub struct Tokenize {
     /// A UTF-8 text, taken exactly as it is; - is standard input
     #[arg(short, long, value_name = "FILE")]
     file: PathBuf,
-    /// Read FILE as {"messages", "tools"} and print the prompt that the model would get
+    /// FILE is {"messages", "tools"}; print the prompt that the model gets
     #[arg(long)]
     chat: bool,
     #[command(flatten)]

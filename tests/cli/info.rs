@@ -1,0 +1,29 @@
+use serde_json::json;
+
+use crate::support::{Home, Run, llama};
+
+#[test]
+fn it_gives_the_shape_the_types_and_the_memory() {
+    let home = Home::new();
+    let info = home.pewter("info --json -c 100").arg(llama()).json();
+    // From the fixture's config: a width of 96, 4 and 2 heads of 64, a feed-forward of 160, 323 tokens.
+    let layer = 2 * 96 * 256 + 2 * 96 * 128 + 3 * 96 * 160 + 2 * 96;
+    let parameters = 2 * layer + 2 * 323 * 96 + 96;
+    assert_eq!((&info["architecture"], &info["layers"]), (&json!("llama"), &json!(2)));
+    assert_eq!((&info["parameters"], &info["types"]), (&json!(parameters), &json!({"BF16": 2 * parameters})));
+    assert_eq!(info["size_bytes"], llama().join("model.safetensors").metadata().unwrap().len());
+    // Two pages of 64 tokens, two layers, keys and values, in f16.
+    assert_eq!(info["memory"]["kv_cache_bytes"], 128 * 2 * 2 * 128 * 2);
+    let text = home.pewter("info").ok().stdout;
+    assert!(text.contains("architecture  llama") && text.contains("at 4096 tokens"), "{text}");
+}
+
+#[test]
+fn a_model_that_cannot_run_is_described_with_the_reason() {
+    let home = Home::with_model();
+    home.edit_json("model/config.json", |config| config["model_type"] = "mamba".into());
+    let info = home.pewter("info model --json").json();
+    assert_eq!((&info["architecture"], &info["runs"]), (&json!("mamba"), &json!(false)));
+    assert!(info["problem"].as_str().unwrap().contains("qwen3"), "{info}");
+    home.pewter("generate hi -m model").fails(1, "\"mamba\", which is not supported");
+}

@@ -1,0 +1,54 @@
+use crate::support::{Home, Run, has_gpu, joined, read_logits};
+
+/// The fixture's tokens, and the logits that transformers computed for them.
+fn reference() -> (Vec<u32>, Vec<f32>) {
+    let bytes = std::fs::read(pewter_testing::fixture("logits/llama.safetensors")).unwrap();
+    let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    let data = |name| tensors.tensor(name).unwrap().data();
+    (
+        data("tokens").as_chunks().0.iter().copied().map(u32::from_le_bytes).collect(),
+        data("logits").as_chunks().0.iter().map(|&bytes| half::f16::from_le_bytes(bytes).to_f32()).collect(),
+    )
+}
+
+fn relative_error(options: &str) -> f32 {
+    let (home, (tokens, expected)) = (Home::new(), reference());
+    let ran = home.pewter(&format!("logits --tokens {} -o out.safetensors {options}", joined(&tokens))).ok();
+    assert_eq!(ran.stdout, "");
+    let rows = read_logits(&home.path("out.safetensors"));
+    assert_eq!((rows.len(), rows.concat().len()), (tokens.len(), expected.len()));
+    let error: f32 = rows.concat().iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum();
+    (error / expected.iter().map(|logit| logit * logit).sum::<f32>()).sqrt()
+}
+
+#[test]
+fn the_file_matches_transformers_at_any_step() {
+    for options in
+        ["--device cpu", "--device cpu --step 1 -t 1", "--device cpu --step 7", "--step 99999999999"]
+    {
+        assert!(relative_error(options) < 0.02, "{options}");
+    }
+    if has_gpu() {
+        assert!(relative_error("--device gpu") < 0.02);
+    }
+}
+
+#[test]
+fn quantising_at_load_costs_more_with_fewer_bits() {
+    let [dense, eight, four] = ["", "--quantize q8_0", "--quantize Q4_0"]
+        .map(|option| relative_error(&format!("--device cpu {option}")));
+    assert!(dense < eight && eight < 0.06 && 3.0 * eight < four, "{dense} {eight} {four}");
+}
+
+#[test]
+fn a_failure_leaves_the_old_file_and_no_other() {
+    let home = Home::new();
+    home.write("out", "old");
+    home.pewter("logits --device cpu --tokens 1,323 -o out")
+        .fails(1, "323 is outside the model's vocabulary of 323");
+    home.pewter("logits --device cpu --tokens 1,2,3 -c 2 -o out")
+        .fails(1, "has 3 tokens, but the context of 2");
+    home.pewter("logits --device cpu --tokens 1 -o nowhere/out").fails(1, "cannot write nowhere/out");
+    assert_eq!(home.names(), ["out"]);
+    assert_eq!(std::fs::read(home.path("out")).unwrap(), b"old");
+}

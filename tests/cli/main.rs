@@ -1,0 +1,17 @@
+//! The `pewter` command and library, as their users meet them.
+
+mod bench;
+mod devices;
+mod downloads;
+mod generate;
+mod info;
+mod library;
+mod logits;
+mod perplexity;
+#[cfg(unix)]
+mod process;
+mod prompts;
+mod smollm2;
+mod support;
+mod tokenize;
+mod usage;

@@ -1,0 +1,86 @@
+//! Pipes, signals, terminals and memory.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::process::{Command, Stdio};
+use std::ptr::null_mut;
+
+use pewter_testing::hub::MockHub;
+
+use crate::downloads::online;
+use crate::support::{Home, Run, llama};
+
+/// Runs a command that must succeed, and returns the most bytes that it had resident.
+#[expect(clippy::zombie_processes, reason = "wait4 reaps it")]
+pub fn peak_memory(command: &mut Command) -> u64 {
+    let child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let (pid, mut status) = (child.id() as libc::pid_t, 0);
+    // SAFETY: all zeros is a valid `rusage`, and both pointers outlive the call.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        assert_eq!(libc::wait4(pid, &mut status, 0, &mut usage), pid);
+        usage
+    };
+    assert_eq!(status, 0, "{command:?}");
+    usage.ru_maxrss as u64 * if cfg!(target_os = "macos") { 1 } else { 1024 }
+}
+
+/// What a command shows when its standard error is a terminal.
+fn on_terminal(mut command: Command) -> String {
+    let (mut screen, mut device) = (0, 0);
+    // SAFETY: `openpty` accepts null for its last three arguments, and on success gives two new
+    // descriptors that nothing else owns.
+    let (screen, device) = unsafe {
+        assert_eq!(libc::openpty(&mut screen, &mut device, null_mut(), null_mut(), null_mut()), 0);
+        (File::from_raw_fd(screen), OwnedFd::from_raw_fd(device))
+    };
+    let mut child = command.env("TERM", "xterm").stdout(Stdio::null()).stderr(device).spawn().unwrap();
+    drop(command);
+    let mut shown = Vec::new();
+    // Linux reports the end of a terminal as an error.
+    let _ = (&screen).read_to_end(&mut shown);
+    child.wait().unwrap();
+    String::from_utf8(shown).unwrap()
+}
+
+#[test]
+fn a_terminal_gets_a_bar_and_colour_unless_it_asks_for_none() {
+    let (home, hub) = (Home::new(), MockHub::start());
+    hub.publish_folder("org/tiny", &llama());
+    let shown = on_terminal(online(&home, &hub, "pull org/tiny"));
+    assert!(shown.contains(" left"), "{shown:?}");
+
+    let mut plain = home.pewter("generate hi -n 1 --device cpu");
+    plain.env("NO_COLOR", "1");
+    let plain = on_terminal(plain);
+    assert!(plain.contains("warning:") && !plain.contains('\x1b'), "{plain:?}");
+    assert!(on_terminal(home.pewter("generate hi -n 1 --device cpu")).contains("\x1b[1;33mwarning:"));
+}
+
+#[test]
+fn a_closed_pipe_ends_quietly() {
+    let home = Home::new();
+    let closed = || std::io::pipe().unwrap().1;
+    for command in ["generate hi --device cpu --temp 0", "devices", "info", "--help", ""] {
+        let ran = home.pewter(command).stdout(closed()).ok();
+        assert!(ran.stderr.lines().all(|line| line.starts_with("Running on")), "{ran:?}");
+    }
+    assert_ne!(home.pewter("generate hi --device cpu --temp 0 -n 4").stderr(closed()).ok().stdout, "");
+}
+
+#[test]
+fn ctrl_c_exits_with_130_and_leaves_no_file() {
+    let home = Home::new();
+    let tokens = vec!["1"; 30_000].join(",");
+    let mut command =
+        home.pewter(&format!("logits --device cpu -t 1 --step 1 -o out -c 30000 --tokens {tokens}"));
+    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().starts_with("Running on")));
+    assert_eq!(home.names().len(), 1, "the partial file");
+    // SAFETY: `kill` takes no pointers, and the child has not been waited for, so the id is still its own.
+    assert_eq!(unsafe { libc::kill(child.id() as libc::pid_t, libc::SIGINT) }, 0);
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    assert!(home.names().is_empty());
+}
