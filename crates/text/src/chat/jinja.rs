@@ -3,7 +3,7 @@
 use std::io;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Serde, ValueKind};
+use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
 use super::tojson::{STAND_INS, tojson};
@@ -90,6 +90,7 @@ fn environment() -> std::result::Result<Environment<'static>, minijinja::Error> 
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(super::methods::call);
     environment.add_filter("tojson", tojson);
+    environment.add_filter("indent", indent);
     environment.add_function("strftime_now", strftime_now);
     environment.add_function("raise_exception", |message: Value| -> std::result::Result<Value, _> {
         Err(minijinja::Error::from(ErrorKind::InvalidOperation).with_source(Raised(message.to_string())))
@@ -103,6 +104,25 @@ fn environment() -> std::result::Result<Environment<'static>, minijinja::Error> 
         )
     });
     Ok(environment)
+}
+
+/// Jinja keeps a final newline, which minijinja's filter drops.
+fn indent(
+    text: &str,
+    width: Option<u8>,
+    first: Option<bool>,
+    blank: Option<bool>,
+    keywords: Kwargs,
+) -> std::result::Result<String, minijinja::Error> {
+    let margin = " ".repeat(width.or(keywords.get("width")?).unwrap_or(4).into());
+    let first = first.or(keywords.get("first")?).unwrap_or(false);
+    let blank = blank.or(keywords.get("blank")?).unwrap_or(false);
+    keywords.assert_all_used()?;
+    let indented = |(index, line): (usize, &str)| {
+        let gets_margin = if index == 0 { first } else { blank || !line.is_empty() };
+        [if gets_margin { &margin } else { "" }, line].concat()
+    };
+    Ok(format!("{text}\n").lines().enumerate().map(indented).collect::<Vec<_>>().join("\n"))
 }
 
 fn strftime_now(format: &str) -> std::result::Result<String, minijinja::Error> {

@@ -1,7 +1,8 @@
 //! Byte-pair encoding, as `tokenizer.json` and GGUF files describe it.
 //!
 //! Text is cut at added tokens, normalised, cut into words, and each word is merged into tokens.
-//! Both file formats fill in the same parts.
+//! Both file formats fill in the same parts. The `tokenizers` crate is not used: it cannot merge by score
+//! as a GGUF's SentencePiece vocabulary does, and it takes about twice as long to load a large vocabulary.
 
 mod added;
 mod gguf;
@@ -21,8 +22,9 @@ use pewter_formats::gguf::Metadata;
 use crate::{Decoder, Error, Result};
 use added::{AddedTokens, Piece};
 use merge::{Merger, Scratch};
-use steps::Steps;
-use vocabulary::Vocabulary;
+use pattern::Pattern;
+use steps::{Delimiter, Step, Steps};
+use vocabulary::{SPACE_MARK, Vocabulary};
 
 /// Tokens that end a turn or a text in the chat formats in use, whichever one a file calls EOS.
 const END_TEXTS: [&str; 7] = [
@@ -86,12 +88,12 @@ impl Tokenizer {
 
     /// Reads a `tokenizer.json` under any name, with the configs beside it.
     pub fn from_file(file: &Path) -> Result<Self> {
-        json::load(file).map(Self::new)
+        json::load(file).and_then(Self::new)
     }
 
     /// Reads the vocabulary that a GGUF file holds.
     pub fn from_gguf(metadata: &Metadata) -> Result<Self> {
-        gguf::load(metadata).map(Self::new)
+        gguf::load(metadata).and_then(Self::new)
     }
 
     /// Whether [`Self::from_gguf`] knows this kind of tokenizer. It builds no tables.
@@ -99,13 +101,20 @@ impl Tokenizer {
         gguf::check(metadata)
     }
 
-    fn new(mut parts: Parts) -> Self {
+    fn new(mut parts: Parts) -> Result<Self> {
+        // SentencePiece merges a text as one word. Where no merge can cross a space, merging word by word
+        // gives the same tokens, in linear time.
+        let Merger { byte_tokens, whole_words, .. } = &parts.merger;
+        if !byte_tokens.is_empty() && !whole_words && parts.vocabulary.ends_tokens_at_spaces() {
+            let spaces = Pattern::new(&format!("{SPACE_MARK}+"))?;
+            parts.steps.0.push(Step::Split(spaces, Delimiter::MergedWithNext));
+        }
         let by_text = END_TEXTS.iter().filter_map(|text| parts.added.id(text));
         parts.end_tokens.extend(by_text.filter(|&id| parts.vocabulary.is_control(id)));
         parts.end_tokens.extend(parts.named.get("eos_token"));
         parts.end_tokens.sort_unstable();
         parts.end_tokens.dedup();
-        Self(Arc::new(parts))
+        Ok(Self(Arc::new(parts)))
     }
 
     pub fn encode(&self, text: &str, options: EncodeOptions) -> Result<Vec<u32>> {

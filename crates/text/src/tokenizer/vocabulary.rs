@@ -69,6 +69,12 @@ impl Vocabulary {
         self.ids.get(text).copied()
     }
 
+    /// Whether no token runs from the end of a word into the space after it.
+    pub fn ends_tokens_at_spaces(&self) -> bool {
+        let runs_on = |text: &str| text.trim_start_matches(SPACE_MARK).contains(SPACE_MARK);
+        self.id(&SPACE_MARK.to_string()).is_some() && !self.ids.keys().any(|text| runs_on(text))
+    }
+
     pub fn bytes(&self, id: u32) -> &[u8] {
         let id = id as usize;
         self.ends

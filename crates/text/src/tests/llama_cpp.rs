@@ -1,0 +1,130 @@
+//! GGUF vocabularies against `llama-tokenize`.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use super::*;
+
+/// Every text, then random runs of the characters that pre-tokenizers treat differently.
+fn corpus() -> String {
+    let pieces = [
+        " ", " ", " ", "\n", "\r\n", "\t", "\u{a0}", "\u{3000}", "a", "The", "ing", "X", "'s", "'LL", "'",
+        "1", "23", "٣", ".", "/", "$", "`", "_", "é", "\u{301}", "和", "한", "🙂", "<", "|>",
+    ];
+    let mut state = 1u32;
+    let mut next = |limit: usize| {
+        state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+        (state >> 16) as usize % limit
+    };
+    let random: String =
+        (0..6000).map(|_| pieces[next(pieces.len())].repeat(1 + next(3) * next(2))).collect();
+    let runs: String = [" ", "\n", "a", "7", "=", "和"].map(|piece| piece.repeat(1500) + "x").concat();
+    texts().join("\n") + &random + &runs + "  "
+}
+
+fn llama_tokenize(program: &Path, model: &Path, text: &str, options: EncodeOptions) -> Vec<u32> {
+    let folder = folder(&[("text", text)]);
+    let mut command = Command::new(program);
+    command.arg("-m").arg(model).arg("-f").arg(folder.path().join("text")).args([
+        "--ids",
+        "--no-escape",
+        "--log-disable",
+    ]);
+    command
+        .args((!options.add_bos).then_some("--no-bos"))
+        .args((!options.parse_special).then_some("--no-parse-special"));
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn compare(model: Option<PathBuf>, modes: &[EncodeOptions]) {
+    let (Some(model), Some(program)) = (model, pewter_testing::llama_program("llama-tokenize")) else {
+        return;
+    };
+    let (tokenizer, text) = (Tokenizer::from_gguf(Gguf::open(&model).unwrap().metadata()).unwrap(), corpus());
+    for &options in modes {
+        let (ours, theirs) =
+            (tokenizer.encode(&text, options).unwrap(), llama_tokenize(&program, &model, &text, options));
+        let same = ours.iter().zip(&theirs).take_while(|(ours, theirs)| ours == theirs).count();
+        let around = |ids: &[u32]| -> Vec<_> {
+            ids.iter()
+                .skip(same.saturating_sub(3))
+                .take(8)
+                .map(|&id| String::from_utf8_lossy(tokenizer.token_bytes(id)))
+                .collect()
+        };
+        assert!(
+            ours == theirs,
+            "{model:?} {options:?} at {same}: {:?}, not {:?}",
+            around(&ours),
+            around(&theirs)
+        );
+    }
+}
+
+#[test]
+fn llama_sentencepiece() {
+    compare(vocabulary_file("llama-spm"), &[PLAIN, SPECIAL]);
+}
+
+#[test]
+fn llama_bpe() {
+    compare(vocabulary_file("llama-bpe"), &[PLAIN, SPECIAL]);
+}
+
+#[test]
+fn qwen() {
+    compare(vocabulary_file("qwen2"), &[PLAIN]);
+    compare(vocabulary_file("qwen35"), &[PLAIN]);
+}
+
+#[test]
+fn smollm() {
+    compare(pewter_testing::data("gguf/smollm2-q8_0.gguf"), &[PLAIN, SPECIAL]);
+}
+
+#[test]
+fn other_pre_tokenizers() {
+    // The first names none, and so gets the default.
+    for name in ["aquila", "gpt-2", "mpt", "deepseek-coder", "falcon"] {
+        compare(vocabulary_file(name), &[PLAIN]);
+    }
+}
+
+/// Merging by rescanning, or a backtracking pattern, would take hours or fail here.
+#[test]
+fn long_runs_take_little_time_and_lose_nothing() {
+    for name in ["llama-spm", "qwen2"] {
+        let Some(tokenizer) = gguf_tokenizer(name) else { return };
+        let start = Instant::now();
+        for piece in [" ", "\n", "a", "7", "=", "和", " \n"] {
+            let text = piece.repeat(300_000) + "x";
+            assert!(tokenizer.decode(&tokenizer.encode(&text, PLAIN).unwrap()) == text, "{name} {piece:?}");
+        }
+        assert!(start.elapsed().as_secs() < 60);
+    }
+}
+
+#[test]
+fn special_tokens_are_those_of_the_model_cards() {
+    let (Some(llama2), Some(llama3), Some(qwen)) =
+        (gguf_tokenizer("llama-spm"), gguf_tokenizer("llama-bpe"), gguf_tokenizer("qwen2"))
+    else {
+        return;
+    };
+    assert_eq!(
+        (llama2.bos(), llama2.eos(), llama2.end_tokens(), llama2.vocabulary_size()),
+        (Some(1), Some(2), &[2][..], 32000)
+    );
+    assert_eq!(
+        (llama3.bos(), llama3.adds_bos(), llama3.end_tokens()),
+        (Some(128000), true, &[128001, 128009][..])
+    );
+    assert_eq!((qwen.adds_bos(), qwen.end_tokens()), (false, &[151643, 151645][..]));
+    assert_eq!(
+        (qwen.added_token("<|im_start|>"), qwen.token_bytes(151644)),
+        (Some(151644), &b"<|im_start|>"[..])
+    );
+}
