@@ -32,7 +32,7 @@ impl ModelOption {
 /// The model of a command that is about nothing else.
 #[derive(Args)]
 pub struct ModelArgument {
-    /// The model: org/name, org/name:Q8_0 or, for `info`, any that -m takes
+    /// The model, such as org/name or org/name:Q8_0
     #[arg(value_name = "M")]
     name: Option<OsString>,
     #[arg(short, long, hide = true, conflicts_with = "name")]
