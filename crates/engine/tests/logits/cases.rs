@@ -1,0 +1,134 @@
+//! The models under test.
+
+use std::fs;
+use std::path::PathBuf;
+
+use half::{bf16, f16};
+use pewter_graph::DType;
+use pewter_runtime::Tier;
+use pewter_testing::fixture;
+use safetensors::Dtype;
+use serde_json::{Map, json};
+use tempfile::TempDir;
+
+use crate::draft::{Draft, write_tensors};
+use crate::reference::Reference;
+
+pub struct Case {
+    pub name: String,
+    pub path: PathBuf,
+    pub quantize: Option<DType>,
+    /// If so, the reference was computed from the dequantised weights.
+    pub is_quantized: bool,
+    pub reference: Reference,
+    _folder: Option<TempDir>,
+}
+
+impl Case {
+    /// Cases with the same shapes and types share a tier, and so their compiled kernels.
+    pub fn software_tier(&self) -> Tier {
+        match self.name.as_str() {
+            "llama" | "llama-plain" | "llama-linear" | "llama-large" | "mistral" => Tier::Matrix,
+            name if name.starts_with("qwen") => Tier::Subgroup,
+            _ => Tier::Portable,
+        }
+    }
+
+    fn at(name: &str, path: PathBuf, reference: &str) -> Self {
+        let reference = Reference::read(reference);
+        Self { name: name.into(), path, quantize: None, is_quantized: false, reference, _folder: None }
+    }
+
+    fn written(name: &str, folder: TempDir, reference: &str) -> Self {
+        let path = folder.path().to_owned();
+        Self { _folder: Some(folder), ..Self::at(name, path, reference) }
+    }
+}
+
+pub fn safetensors() -> Vec<Case> {
+    let variants = fixture("variants").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
+    let mut names: Vec<String> = variants.map(|name| name.into_string().unwrap()).collect();
+    names.extend(["llama", "qwen2", "qwen3"].map(String::from));
+    names.sort();
+    let mut cases =
+        Vec::from_iter(names.iter().map(|name| Case::written(name, Draft::of(name).write(), name)));
+    cases.extend([
+        Case::written("llama-large as f16", converted("llama-large", Dtype::F16).write(), "llama-large"),
+        Case::written("qwen2 as f32 in shards", sharded(&converted("qwen2", Dtype::F32)), "qwen2"),
+        Case::written("qwen3-yarn saved anew", saved_anew("qwen3-yarn").write(), "qwen3-yarn"),
+        // Q8_0 leaves no choice in rounding, so these are the weights of the converter's file.
+        Case {
+            quantize: Some(DType::Q8_0),
+            is_quantized: true,
+            ..Case::written(
+                "llama-biases, Q8_0 at load",
+                Draft::of("llama-biases").write(),
+                "llama-biases-q8_0",
+            )
+        },
+    ]);
+    cases
+}
+
+pub fn gguf() -> Vec<Case> {
+    let case = |(file, reference, is_quantized): (&str, &str, bool)| Case {
+        is_quantized,
+        ..Case::at(file, fixture("gguf").join(file), reference)
+    };
+    let files = [
+        ("llama.gguf", "llama", false),
+        ("qwen2-00002-of-00003.gguf", "qwen2", false),
+        ("qwen3-yarn-tuned.gguf", "qwen3-yarn-tuned", false),
+        ("llama-biases-q8_0.gguf", "llama-biases-q8_0", true),
+        ("llama-mixed.gguf", "llama-mixed", true),
+    ];
+    files.map(case).into()
+}
+
+pub fn smollm2() -> Option<Case> {
+    Some(Case::at("SmolLM2-135M-Instruct", pewter_testing::data("smollm2")?, "smollm2"))
+}
+
+/// The fixture's bf16 weights as f32 or f16.
+fn converted(name: &str, dtype: Dtype) -> Draft {
+    let mut draft = Draft::of(name);
+    for tensor in draft.tensors.values_mut() {
+        let values = tensor.bytes.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes).to_f32());
+        tensor.bytes = match dtype {
+            Dtype::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
+            _ => values.flat_map(f32::to_le_bytes).collect(),
+        };
+        tensor.dtype = dtype;
+    }
+    draft
+}
+
+/// Two shards, the second with its data at an odd offset.
+fn sharded(draft: &Draft) -> TempDir {
+    let folder = draft.write();
+    fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+    let mut shard_of = Map::new();
+    for (number, shard) in ["first.safetensors", "second.safetensors"].into_iter().enumerate() {
+        let (path, tensors) = (folder.path().join(shard), draft.tensors.iter().skip(number).step_by(2));
+        shard_of.extend(tensors.clone().map(|(name, _)| (name.clone(), json!(shard))));
+        write_tensors(&path, tensors);
+        let mut bytes = fs::read(&path).unwrap();
+        let header_len = u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+        bytes.splice(8 + header_len..8 + header_len, vec![b' '; number]);
+        bytes[..8].copy_from_slice(&((header_len + number) as u64).to_le_bytes());
+        fs::write(path, bytes).unwrap();
+    }
+    let index = json!({ "weight_map": shard_of });
+    fs::write(folder.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
+    folder
+}
+
+/// With RoPE under the keys that transformers saves today, and the tied head stored.
+fn saved_anew(name: &str) -> Draft {
+    let mut draft = Draft::of(name);
+    let mut rope = draft.config["rope_scaling"].take();
+    rope["rope_theta"] = draft.config["rope_theta"].take();
+    draft.config["rope_parameters"] = rope;
+    draft.tensors.insert("lm_head.weight".into(), draft.tensors["model.embed_tokens.weight"].clone());
+    draft
+}

@@ -1,0 +1,98 @@
+//! Logits against those of transformers (see `tools/oracle.py`), on each device, with the tokens fed
+//! all at once and one by one. Run with `--nocapture` to see the measured errors.
+//!
+//! A real GPU runs every case in every tier. A software rasteriser takes tens of seconds to compile the
+//! kernels of each model, so it runs each case in one tier, unless `PEWTER_TEST_ALL_TIERS` is set.
+
+mod cases;
+#[path = "../../../formats/tests/files/draft.rs"]
+mod draft;
+mod reference;
+
+use std::num::NonZeroUsize;
+
+use pewter_engine::{Engine, LoadOptions};
+use pewter_runtime::{DeviceChoice, Options, Tier};
+
+use crate::cases::Case;
+
+struct Device {
+    label: String,
+    options: Options,
+    is_software: bool,
+}
+
+impl Device {
+    fn cpu() -> Self {
+        let options = Options { device: DeviceChoice::Cpu, ..Options::default() };
+        Self { label: "cpu".into(), options, is_software: false }
+    }
+
+    /// The best GPU, held to `tier`.
+    fn gpu(tier: Tier) -> Option<Self> {
+        let best = pewter_runtime::devices().unwrap().swap_remove(0);
+        if best.tier < Some(tier) {
+            pewter_testing::skip(&format!("a GPU with the {tier} tier"));
+            return None;
+        }
+        let options = Options { device: DeviceChoice::Gpu, max_tier: Some(tier), ..Options::default() };
+        Some(Self { label: tier.to_string(), options, is_software: best.kind == "software" })
+    }
+
+    fn runs(&self, case: &Case) -> bool {
+        !self.is_software
+            || self.options.max_tier == Some(case.software_tier())
+            || std::env::var_os("PEWTER_TEST_ALL_TIERS").is_some()
+    }
+
+    /// Runs every case before it fails, since the pattern of failures points to their cause.
+    fn check(&self, cases: &[Case]) {
+        let mut failures = Vec::new();
+        for case in cases.iter().filter(|case| self.runs(case)) {
+            let options =
+                LoadOptions { runtime: self.options.clone(), quantize: case.quantize, context: None };
+            let engine =
+                Engine::load(&case.path, &options).unwrap_or_else(|error| panic!("{}: {error}", case.name));
+            let tokens = &case.reference.tokens;
+            for (manner, step) in [("all at once", tokens.len()), ("token by token", 1)] {
+                let logits = engine.logits(tokens, NonZeroUsize::new(step)).unwrap();
+                let errors = case.reference.compare(&logits, engine.vocabulary());
+                let line = format!("{:8} {:30} {manner:14} {errors}", self.label, case.name);
+                println!("{line}");
+                if !errors.are_within_limits(case.is_quantized) {
+                    failures.push(line);
+                }
+            }
+        }
+        assert!(failures.is_empty(), "outside the limits:\n{}", failures.join("\n"));
+    }
+
+    fn check_all(&self) {
+        let mut smollm2 = cases::smollm2();
+        if let Some(case) = smollm2.as_mut().filter(|_| self.is_software) {
+            // Each step over a real model takes a software rasteriser long.
+            case.reference.truncate(12);
+        }
+        self.check(&Vec::from_iter(cases::safetensors().into_iter().chain(cases::gguf()).chain(smollm2)));
+    }
+}
+
+#[test]
+fn cpu() {
+    Device::cpu().check_all();
+}
+
+#[test]
+fn gpu_portable() {
+    Device::gpu(Tier::Portable).inspect(Device::check_all);
+}
+
+#[test]
+fn gpu_subgroup() {
+    Device::gpu(Tier::Subgroup).inspect(Device::check_all);
+}
+
+#[test]
+fn gpu_matrix() {
+    Device::gpu(Tier::Matrix).inspect(Device::check_all);
+}
