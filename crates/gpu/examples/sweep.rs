@@ -42,11 +42,9 @@ fn main() -> Result<()> {
     let tokens: usize = arguments.next().ok_or("usage: sweep ROWS TUNING...")?.parse()?;
     let names: Vec<String> = arguments.collect();
     let adapter = pewter_gpu::adapters().into_iter().next().ok_or("there is no GPU")?;
-    let open = |name: &String| -> Result<_> {
-        let tuning = Some(parse_tuning(name, Tuning::for_device(adapter.caps()))?);
-        Ok(adapter.open(&Options { tuning, checked: false, ..Options::default() })?)
-    };
-    let gpus: Vec<_> = names.iter().map(open).collect::<Result<_>>()?;
+    let gpu = adapter.open(&Options { checked: false, ..Options::default() })?;
+    let tuned = |name: &String| Ok(gpu.with_tuning(parse_tuning(name, Tuning::for_device(gpu.caps()))?));
+    let gpus: Vec<_> = names.iter().map(tuned).collect::<Result<_>>()?;
     let graphs: Vec<_> =
         PRODUCTS.par_iter().map(|&(dtype, width, rows)| record(dtype, width, rows)).collect::<Result<_>>()?;
     let programs: Vec<Vec<_>> =

@@ -30,12 +30,12 @@ fn merge_slices(thread: u32, softmax: vec2<f32>, low: vec4<f32>, high: vec4<f32>
     workgroupBarrier();
     if thread < 2u * OCTETS {
         var peak = MASKED;
-        for (var slice = 0u; slice < SLICES; slice++) {
+        for (var slice = 0u; slice < {{ bound(slices) }}; slice++) {
             peak = max(peak, slice_softmax[slice].x);
         }
         var sum = 0.0;
         var result = vec4(0.0);
-        for (var slice = 0u; slice < SLICES; slice++) {
+        for (var slice = 0u; slice < {{ bound(slices) }}; slice++) {
             let weight = safe_exp(slice_softmax[slice].x - peak);
             sum += weight * slice_softmax[slice].y;
             result += weight * slice_values[slice * 2u * OCTETS + thread];

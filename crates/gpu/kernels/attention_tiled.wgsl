@@ -1,6 +1,7 @@
 // Flash attention of up to 64 consecutive tokens for one head, a page at a time. A thread scores four
 // queries against four keys, then weighs a few quads of every value for the same four queries.
 {% set value_quads = (head_dim + 63) // 64 %}
+{% set keys_at_once = 1 if compact else 8 %}
 // Eight quads of a query or key, and one of padding.
 const PITCH = 9u;
 const KEYS_AT = 64u * PITCH;
@@ -59,7 +60,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             staged[KEYS_AT + (thread / 8u + {{ 32 * r }}u) * PITCH + thread % 8u] = unpack_halves(key{{ r }});
 {% endfor %}
             workgroupBarrier();
-            for (var k = 0u; k < 8u; k++) {
+            for (var k = 0u; k < {{ bound(8) }}; k++) {
 {% for i in range(4) %}
                 let q{{ i }} = staged[(4u * down + {{ i }}u) * PITCH + k];
 {% endfor %}
@@ -78,7 +79,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         across_keys[thread] = max(max(scores0, scores1), max(scores2, scores3));
         workgroupBarrier();
         let old_peak = peak;
-        for (var i = 0u; i < 16u; i++) {
+        for (var i = 0u; i < {{ bound(16) }}; i++) {
             peak = max(peak, across_keys[16u * down + i]);
         }
         let fade = safe_exps(old_peak - peak);
@@ -95,13 +96,13 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 {% endfor %}
         workgroupBarrier();
 
-        for (var key = 0u; key <= highest; key += 8u) {
-{% for k in range(8) %}
+        for (var key = 0u; key <= highest; key += {{ keys_at_once }}u) {
+{% for k in range(keys_at_once) %}
 {% for v in range(value_quads) %}
             let packed{{ k }}_{{ v }} = values[(slot + min(key + {{ k }}u, highest)) * (HEAD / 4u) + quad{{ v }}];
 {% endfor %}
 {% endfor %}
-{% for k in range(8) %}
+{% for k in range(keys_at_once) %}
             let weight{{ k }} = staged[(key + {{ k }}u) * WEIGHT_PITCH + down];
 {% for v in range(value_quads) %}
             let value{{ k }}_{{ v }} = unpack_halves(packed{{ k }}_{{ v }});
@@ -116,7 +117,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     across_keys[thread] = sum;
     workgroupBarrier();
     sum = vec4(0.0);
-    for (var i = 0u; i < 16u; i++) {
+    for (var i = 0u; i < {{ bound(16) }}; i++) {
         sum += across_keys[16u * down + i];
     }
 {% for i in range(4) %}

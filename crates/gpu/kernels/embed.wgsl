@@ -1,5 +1,6 @@
 // Decodes each token's row of the table, a unit for each thread.
-{{ weight("table", table) }}
+{{ matrix("table", table, "table") }}
+{{ decoder("table", table) }}
 {{ bind("out", "f32") }}
 
 fn put(start: u32, column: u32, values: vec4<f32>) {

@@ -1,14 +1,34 @@
 {#- What the three matrix products share: their weights and what becomes of a finished sum.
 
 A product has one to three parts, which read the same input and write neighbouring columns. Each
-workgroup belongs to one. A gated part has a second matrix, `upN`, and writes activation(gate) * up. #}
+workgroup belongs to one. Parts of one weight type form a kind and share their code. A gated product is
+one part with two matrices, the gate's and then `up`, and writes activation(gate) * up. #}
 const UNITS = {{ units }}u;
 
-{% for part in parts %}
-{{ weight("weight" ~ loop.index0, part.weight) }}
-{% if gated %}
-{{ weight("up" ~ loop.index0, part.weight, like="weight" ~ loop.index0) }}
-{% endif %}
+// What a workgroup computes.
+struct Part {
+    // Among the matrices of its kind.
+    matrix: u32,
+    rows: u32,
+    first_column: u32,
+    // The workgroup's first matrix row.
+    first: u32,
+}
+
+{% for kind in kinds %}
+{% set name = "kind" ~ loop.index0 %}
+{{ decoder(name, kind.weight) }}
+{% for one in kind.matrices %}
+{{ matrix(one.name, one.layout, name) }}
+{% endfor %}
+fn fetch_{{ name }}(matrix: u32, row: u32, unit: u32) -> Raw_{{ name }} {
+{% for one in kind.matrices[:-1] %}
+    if matrix == {{ loop.index0 }}u {
+        return fetch_{{ one.name }}(row, unit);
+    }
+{% endfor %}
+    return fetch_{{ kind.matrices[-1].name }}(row, unit);
+}
 {% endfor %}
 {% if "bias" in bindings %}
 {{ bind("bias", "f32") }}
@@ -30,11 +50,17 @@ fn finish(row: u32, column: u32, sum: f32, up: f32) {
     out[{{ row_start(out, "row") }} + column] = value;
 }
 
-{#- Calls `partN(ARGUMENTS, first)` for the part of workgroup `group`; `first` is its first matrix row. #}
+{#- Calls `kindN(ARGUMENTS, part)` for the part that workgroup `group` belongs to. #}
 {% macro run_part(group, arguments) %}
-{% for part in parts %}
-    {{ "} else " if not loop.first else "" }}if {{ group }} < {{ part.end_group }}u {
-        part{{ loop.index0 }}({{ arguments }}, ({{ group }} - {{ part.first_group }}u) * {{ group_columns }}u);
+{% for kind in kinds %}
+    {{ "} else " if not loop.first else "" }}if {{ group }} < {{ kind.parts[-1].end_group }}u {
+        var part: Part;
+{% for part in kind.parts %}
+        {% if not loop.first %}if {{ group }} >= {{ part.first_group }}u {% endif %}{
+            part = Part({{ loop.index0 }}u, {{ part.rows }}u, {{ part.first_column }}u, ({{ group }} - {{ part.first_group }}u) * {{ group_columns }}u);
+        }
+{% endfor %}
+        kind{{ loop.index0 }}({{ arguments }}, part);
 {% endfor %}
     }
 {% endmacro %}

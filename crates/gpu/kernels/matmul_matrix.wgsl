@@ -55,17 +55,9 @@ vec4<f16>({{ quad(w, "w", i) }})
 {#- Loads the round that starts at unit `at` into registers. Units past the end repeat the last. #}
 {% macro fetch_round(p, w, at) %}
 {% for i in range(weight_loads) %}
-{% if gated %}
-        if tile_column{{ i }} / {{ span }}u % 2u == 1u {
-            raw{{ i }} = fetch_up{{ p }}(matrix_row{{ i }}, min({{ at }} + weight_unit, UNITS - 1u));
-        } else {
-            raw{{ i }} = fetch_weight{{ p }}(matrix_row{{ i }}, min({{ at }} + weight_unit, UNITS - 1u));
-        }
-{% else %}
-        raw{{ i }} = fetch_weight{{ p }}(matrix_row{{ i }}, min({{ at }} + weight_unit, UNITS - 1u));
-{% endif %}
+        raw{{ i }} = fetch_kind{{ p }}(matrix{{ i }}, matrix_row{{ i }}, min({{ at }} + weight_unit, UNITS - 1u));
 {% endfor %}
-        let run = first_run_weight{{ p }}(min({{ at }} + octet / 4u, UNITS - 1u)) + octet / 2u % 2u * {{ w.run_gap }}u;
+        let run = first_run_kind{{ p }}(min({{ at }} + octet / 4u, UNITS - 1u)) + octet / 2u % 2u * {{ w.run_gap }}u;
 {% for i in range(input_loads) %}
         x{{ i }} = halves[input_start{{ i }} + 2u * run + octet % 2u];
 {% if units % tile.round_units != 0 %}
@@ -74,18 +66,20 @@ vec4<f16>({{ quad(w, "w", i) }})
 {% endfor %}
 {% endmacro %}
 
-{% for part in parts %}
+{% for kind in kinds %}
 {% set p = loop.index0 %}
-{% set w = part.weight %}
-fn part{{ p }}(subgroup: u32, lane: u32, first_row: u32, first: u32) {
+{% set w = kind.weight %}
+fn kind{{ p }}(subgroup: u32, lane: u32, first_row: u32, part: Part) {
+    let first = part.first;
     let rows = {{ row_count(rows) }};
     let thread = subgroup * {{ width }}u + lane;
     let weight_unit = thread % ROUND;
     let octet = thread % (4u * ROUND);
 {% for i in range(weight_loads) %}
     let tile_column{{ i }} = (thread + {{ i }}u * THREADS) / ROUND;
-    let matrix_row{{ i }} = min(first + tile_column{{ i }} / {{ across * side }}u * {{ span }}u + tile_column{{ i }} % {{ span }}u, {{ w.rows - 1 }}u);
-    var raw{{ i }}: Raw_weight{{ p }};
+    let matrix_row{{ i }} = min(first + tile_column{{ i }} / {{ across * side }}u * {{ span }}u + tile_column{{ i }} % {{ span }}u, part.rows - 1u);
+    let matrix{{ i }} = part.matrix{{ " + tile_column" ~ i ~ " / " ~ span ~ "u % 2u" if gated else "" }};
+    var raw{{ i }}: Raw_kind{{ p }};
 {% endfor %}
 {% for i in range(input_loads) %}
     let tile_row{{ i }} = (thread + {{ i }}u * THREADS) / (4u * ROUND);
@@ -107,7 +101,7 @@ fn part{{ p }}(subgroup: u32, lane: u32, first_row: u32, first: u32) {
 {% for i in range(weight_loads) %}
         {% if tile.columns * tile.round_units % threads != 0 %}if tile_column{{ i }} < {{ tile.columns }}u {% endif %}{
             let raw = raw{{ i }};
-            let w = decode_weight{{ p }}(raw, min(at + weight_unit, UNITS - 1u));
+            let w = decode_kind{{ p }}(raw, min(at + weight_unit, UNITS - 1u));
 {% for q in range(8) %}
             put_weights(tile_column{{ i }} * PITCH + 32u * weight_unit + {{ 4 * q }}u, {{ half_quad(w, q) }});
 {% endfor %}
@@ -119,19 +113,17 @@ fn part{{ p }}(subgroup: u32, lane: u32, first_row: u32, first: u32) {
 {% endfor %}
         workgroupBarrier();
 {{ fetch_round(p, w, "at + ROUND") }}
-{% for k in range(0, 32 * tile.round_units, side) %}
-        {
+        for (var k = 0u; k < {{ bound(32 * tile.round_units) }}; k += SIDE) {
 {% for i in range(down) %}
-            let a{{ i }} = coopLoadT<Inputs>(&inputs[((my_row + {{ i * side }}u) * PITCH + {{ k }}u) / {{ grain }}u], PITCH / {{ grain }}u);
+            let a{{ i }} = coopLoadT<Inputs>(&inputs[((my_row + {{ i * side }}u) * PITCH + k) / {{ grain }}u], PITCH / {{ grain }}u);
 {% endfor %}
 {% for j in range(across) %}
-            let b{{ j }} = coopLoad<Weights>(&weights[((my_column + {{ j * side }}u) * PITCH + {{ k }}u) / {{ grain }}u], PITCH / {{ grain }}u);
+            let b{{ j }} = coopLoad<Weights>(&weights[((my_column + {{ j * side }}u) * PITCH + k) / {{ grain }}u], PITCH / {{ grain }}u);
 {% for i in range(down) %}
             sums{{ i }}_{{ j }} = coopMultiplyAdd(a{{ i }}, b{{ j }}, sums{{ i }}_{{ j }});
 {% endfor %}
 {% endfor %}
         }
-{% endfor %}
         workgroupBarrier();
     }
 
@@ -147,8 +139,8 @@ fn part{{ p }}(subgroup: u32, lane: u32, first_row: u32, first: u32) {
         let ups = take_finished(mine + lane);
 {% endif %}
         let column = first_column + {{ j * side }}u + lane % SIDE;
-        if column < {{ w.rows }}u {
-            finish_share(first_row + my_row + {{ i * side }}u + lane / SIDE, rows, {{ part.first_column }}u + column, sums, {{ "ups" if gated else "sums" }});
+        if column < part.rows {
+            finish_share(first_row + my_row + {{ i * side }}u + lane / SIDE, rows, part.first_column + column, sums, {{ "ups" if gated else "sums" }});
         }
     }
 {% endfor %}
@@ -168,7 +160,7 @@ fn take_finished(at: u32) -> Share {
 }
 
 fn finish_share(first_row: u32, rows: u32, column: u32, sums: Share, ups: Share) {
-    for (var e = 0u; e < {{ share }}u; e++) {
+    for (var e = 0u; e < {{ bound(share) }}; e++) {
         let row = first_row + e * {{ width // side }}u;
         if row < rows {
             finish(row, column, scales[row] * sums[e], scales[row] * ups[e]);

@@ -9,14 +9,15 @@ const PITCH = 9u;
 var<workgroup> weights: array<vec4<f32>, 128u * PITCH>;
 var<workgroup> inputs: array<vec4<f32>, TILE_ROWS * PITCH>;
 
-{% for part in parts %}
+{% for kind in kinds %}
 {% set p = loop.index0 %}
-{% set w = part.weight %}
-fn part{{ p }}(thread: u32, first_row: u32, first: u32) {
+{% set w = kind.weight %}
+fn kind{{ p }}(thread: u32, first_row: u32, part: Part) {
+    let first = part.first;
     let rows = {{ row_count(rows) }};
     let across = thread % 16u;
     let down = thread / 16u * {{ thread_rows }}u;
-    let matrix_row = min(first + thread % {{ group_columns }}u, {{ w.rows - 1 }}u);
+    let matrix_row = min(first + thread % {{ group_columns }}u, part.rows - 1u);
 {% for i in range(thread_rows) %}
 {% for j in range(8) %}
     var sum{{ i }}_{{ j }} = 0.0;
@@ -25,26 +26,18 @@ fn part{{ p }}(thread: u32, first_row: u32, first: u32) {
 
     for (var unit = 0u; unit < UNITS; unit++) {
         if thread < 128u {
-            var raw: Raw_weight{{ p }};
-            if thread < {{ group_columns }}u {
-                raw = fetch_weight{{ p }}(matrix_row, unit);
-{% if gated %}
-            } else {
-                raw = fetch_up{{ p }}(matrix_row, unit);
-{% endif %}
-            }
-            let w = decode_weight{{ p }}(raw, unit);
+            let w = decode_kind{{ p }}(fetch_kind{{ p }}(part.matrix + thread / {{ group_columns }}u, matrix_row, unit), unit);
 {% for i in range(8) %}
             weights[thread * PITCH + {{ i }}u] = {{ quad(w, "w", i) }};
 {% endfor %}
         } else {
-            let column = {{ quad_column(w, "first_run_weight" ~ p ~ "(unit)", "thread % 8u") }};
+            let column = {{ quad_column(w, "first_run_kind" ~ p ~ "(unit)", "thread % 8u") }};
             for (var row = thread / 8u - 16u; row < TILE_ROWS; row += 16u) {
                 inputs[row * PITCH + thread % 8u] = load_x(min(first_row + row, rows - 1u), column);
             }
         }
         workgroupBarrier();
-        for (var k = 0u; k < 8u; k++) {
+        for (var k = 0u; k < {{ bound(8) }}; k++) {
 {% for i in range(thread_rows) %}
             let x{{ i }} = inputs[(down + {{ i }}u) * PITCH + k];
 {% endfor %}
@@ -58,14 +51,15 @@ fn part{{ p }}(thread: u32, first_row: u32, first: u32) {
         workgroupBarrier();
     }
 
-{% for i in range(thread_rows) %}
-{% for j in range(group_columns // 16) %}
-    if first_row + down + {{ i }}u < rows && first + across + {{ 16 * j }}u < {{ w.rows }}u {
-        let column = {{ part.first_column + 16 * j }}u + first + across;
-        finish(first_row + down + {{ i }}u, column, sum{{ i }}_{{ j }}, sum{{ i }}_{{ (j + 4) % 8 }});
+    let sums = array({% for i in range(thread_rows) %}{% for j in range(8) %}sum{{ i }}_{{ j }}, {% endfor %}{% endfor %});
+    for (var i = 0u; i < {{ bound(thread_rows) }}; i++) {
+        for (var j = 0u; j < {{ bound(group_columns // 16) }}; j++) {
+            let column = first + across + 16u * j;
+            if first_row + down + i < rows && column < part.rows {
+                finish(first_row + down + i, part.first_column + column, sums[8u * i + j], sums[8u * i + (j + 4u) % 8u]);
+            }
+        }
     }
-{% endfor %}
-{% endfor %}
 }
 {% endfor %}
 

@@ -74,22 +74,21 @@ dot(unpack4x8unorm({{ quad_bytes("w", 4 * r + i) }}), x{{ r }}_{{ i }})
 {%- endif -%}
 {% endmacro %}
 
-{% macro matrix_of(p, stream) %}{{ "up" if stream >= team_rows else "weight" }}{{ p }}{% endmacro %}
-
-{% for part in parts %}
+{% for kind in kinds %}
 {% set p = loop.index0 %}
-{% set w = part.weight %}
-fn part{{ p }}(me: Invocation, first: u32) {
+{% set w = kind.weight %}
+fn kind{{ p }}(me: Invocation, part: Part) {
+    let first = part.first;
     let thread = thread_index(me);
     let lane = thread % LANES;
     let team = thread / LANES;
 {% for s in range(streams) %}
-    let row{{ s }} = min(first + team * {{ team_rows }}u + {{ s % team_rows }}u, {{ w.rows - 1 }}u);
+    let row{{ s }} = min(first + team * {{ team_rows }}u + {{ s % team_rows }}u, part.rows - 1u);
     var sum{{ s }} = 0.0;
 {% endfor %}
 {% for d in range(depth) %}
 {% for s in range(streams) %}
-    var raw{{ d }}_{{ s }} = fetch_{{ matrix_of(p, s) }}(row{{ s }}, min(lane + {{ d * lanes }}u, UNITS - 1u));
+    var raw{{ d }}_{{ s }} = fetch_kind{{ p }}(part.matrix + {{ s // team_rows }}u, row{{ s }}, min(lane + {{ d * lanes }}u, UNITS - 1u));
 {% endfor %}
 {% endfor %}
 
@@ -105,7 +104,7 @@ fn part{{ p }}(me: Invocation, first: u32) {
             if at + lane + {{ d * lanes }}u < UNITS {
                 let unit = at + lane + {{ d * lanes }}u;
 {% for r in range(2) %}
-                let slot{{ r }} = slot_of(first_run_weight{{ p }}(unit) + {{ r * w.run_gap }}u);
+                let slot{{ r }} = slot_of(first_run_kind{{ p }}(unit) + {{ r * w.run_gap }}u);
                 let facts{{ r }} = run_facts[slot{{ r }}];
 {% if int8 %}
                 let x{{ r }} = staged[slot{{ r }}];
@@ -117,14 +116,14 @@ fn part{{ p }}(me: Invocation, first: u32) {
 {% endfor %}
 {% for s in range(streams) %}
                 {
-                    let w = decode_{{ matrix_of(p, s) }}(raw{{ d }}_{{ s }}, unit);
+                    let w = decode_kind{{ p }}(raw{{ d }}_{{ s }}, unit);
                     sum{{ s }} += {{ run_dot(w, 0) }} + {{ run_dot(w, 1) }};
                 }
 {% endfor %}
 {% if depth * lanes < units %}
                 if unit + {{ depth * lanes }}u < UNITS {
 {% for s in range(streams) %}
-                    raw{{ d }}_{{ s }} = fetch_{{ matrix_of(p, s) }}(row{{ s }}, unit + {{ depth * lanes }}u);
+                    raw{{ d }}_{{ s }} = fetch_kind{{ p }}(part.matrix + {{ s // team_rows }}u, row{{ s }}, unit + {{ depth * lanes }}u);
 {% endfor %}
                 }
 {% endif %}
@@ -152,12 +151,12 @@ fn part{{ p }}(me: Invocation, first: u32) {
     let scale = 1.0;
     workgroupBarrier();
 {% endif %}
-    if thread < {{ group_columns }}u && first + thread < {{ w.rows }}u {
+    if thread < {{ group_columns }}u && first + thread < part.rows {
         var sums = vec2(0.0);
-        for (var i = 0u; i < LANES / width; i++) {
+        for (var i = 0u; i < {{ bound(lanes) }} / width; i++) {
             sums += vec2(partial[thread][i], {{ "partial[thread + " ~ group_columns ~ "u][i]" if gated else "0.0" }});
         }
-        finish(me.group.x, {{ part.first_column }}u + first + thread, scale * sums.x, scale * sums.y);
+        finish(me.group.x, part.first_column + first + thread, scale * sums.x, scale * sums.y);
     }
 }
 {% endfor %}

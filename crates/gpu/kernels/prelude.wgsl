@@ -38,6 +38,9 @@ fn load_{{ name }}(row: u32, column: u32) -> vec4<f32> {
 {%- if rows == "tokens" %}step_data[TOKEN_COUNT]{% elif rows == "outputs" %}step_data[OUTPUT_COUNT]{% else %}{{ rows }}u{% endif -%}
 {% endmacro %}
 
+{#- A loop's constant bound. For compact code it is hidden from the compiler, which then cannot unroll. #}
+{% macro bound(count) %}({{ count }}u{{ " + step_data[TOKENS_AT] / SAMPLED_BIT" if compact else "" }}){% endmacro %}
+
 // The step's buffer, as `step_data.rs` writes it.
 {{ bind("step_data", "u32") }}
 const TOKEN_COUNT = 1u;

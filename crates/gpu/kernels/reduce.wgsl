@@ -33,13 +33,13 @@ fn workgroup_{{ name }}(me: Invocation, value: f32) -> f32 {
     workgroupBarrier();
     if me.index < 16u {
         var part = value;
-        for (var i = 16u; i < THREADS; i += 16u) {
+        for (var i = 16u; i < {{ bound(threads) }}; i += 16u) {
             part = {{ combine }}(part, reduced[me.index + i]);
         }
         reduced[THREADS + me.index] = part;
     }
     let first = THREADS;
-    let count = 16u;
+    let count = {{ bound(16) }};
 {% endif %}
     workgroupBarrier();
     var result = reduced[first];

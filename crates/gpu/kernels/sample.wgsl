@@ -102,7 +102,7 @@ fn main(me: Invocation) {
 
     var best = Best(MASKED, 0.0);
     var mine: array<f32, CHUNK / THREADS>;
-    for (var n = 0u; n < CHUNK / THREADS; n++) {
+    for (var n = 0u; n < {{ bound(chunk // threads) }}; n++) {
         let i = n * THREADS + thread;
         let token = first + i;
         mine[n] = MASKED;
@@ -133,7 +133,7 @@ fn main(me: Invocation) {
     }
     best = workgroup_best(me, best);
     var sums = vec2(0.0);
-    for (var n = 0u; n < CHUNK / THREADS; n++) {
+    for (var n = 0u; n < {{ bound(chunk // threads) }}; n++) {
         sums += vec2(likelihood(mine[n], best.value, 1.0), likelihood(mine[n], best.value, settings.temperature));
     }
     sums = vec2(workgroup_sum(me, sums.x), workgroup_sum(me, sums.y));
@@ -235,7 +235,8 @@ fn measure(me: Invocation, row: u32, rank: u32, peak: f32, temperature: f32) -> 
 // The highest rank whose measure reaches `wanted`, found a bit at a time; 0 if none does.
 fn threshold(me: Invocation, row: u32, wanted: f32, peak: f32, temperature: f32) -> u32 {
     var rank = 0u;
-    for (var bit = 0x80000000u; bit > 0u; bit >>= 1u) {
+    for (var place = 0u; place < {{ bound(32) }}; place++) {
+        let bit = 0x80000000u >> place;
         rank |= select(0u, bit, measure(me, row, rank | bit, peak, temperature) >= wanted);
     }
     return min(rank, rank_of(peak));

@@ -1,7 +1,7 @@
 {#- Decoding of every weight type, shared by all kernels that read a matrix.
 
 A row is cut into units of 32 weights. A unit is two runs of 16 consecutive columns, `run_gap` runs
-apart: the two that one 16-byte load of its type yields. `weight(name, w)` declares
+apart: the two that one 16-byte load of its type yields. `matrix` and `decoder` declare
 
   fetch_NAME(row, unit) -> Raw_NAME     only loads, so that it can be issued early
   decode_NAME(raw, unit) -> Unit_NAME   only arithmetic
@@ -183,41 +183,40 @@ fn word_{{ name }}(block: u32, byte: u32) -> u32 {
 }
 {% endmacro %}
 
-{#- With `like`, the weight has the type of the one of that name and shares its structs. #}
-{% macro weight(name, w, like=none) %}
+{#- Declares a bound matrix and its `fetch_NAME`, for the decoder `like`. #}
+{% macro matrix(name, w, like) %}
 {% set load = loads[w.type] %}
-{% set words = load.words | default([]) %}
 {{ repacked_accessors(name, w) if w.repacked else file_accessors(name, w) }}
-{% if like %}
-alias Raw_{{ name }} = Raw_{{ like }};
-{% else %}
-struct Raw_{{ name }} {
-{% for _ in load.wide %}
-    wide{{ loop.index0 }}: vec4<u32>,
-{% endfor %}
-{% for _ in words %}
-    word{{ loop.index0 }}: u32,
-{% endfor %}
-{% if "half" in load %}
-    half_word: u32,
-{% endif %}
-}
-{% endif %}
-
-fn fetch_{{ name }}(row: u32, unit: u32) -> Raw_{{ name }} {
+fn fetch_{{ name }}(row: u32, unit: u32) -> Raw_{{ like }} {
     let block = locate_{{ name }}(row, unit / {{ w.block_units }}u);
     let u = unit % {{ w.block_units }}u;
-    return Raw_{{ name }}(
+    return Raw_{{ like }}(
 {% for index in load.wide %}
         wide_{{ name }}(block, {{ index }}),
 {% endfor %}
-{% for byte in words %}
+{% for byte in load.words | default([]) %}
         word_{{ name }}(block, {{ byte }}),
 {% endfor %}
 {% if "half" in load %}
         half_{{ name }}(block, {{ load.half }}),
 {% endif %}
     );
+}
+{% endmacro %}
+
+{#- Declares `Raw_NAME`, `decode_NAME` and `first_run_NAME` for a type and a row length. #}
+{% macro decoder(name, w) %}
+{% set load = loads[w.type] %}
+struct Raw_{{ name }} {
+{% for _ in load.wide %}
+    wide{{ loop.index0 }}: vec4<u32>,
+{% endfor %}
+{% for _ in load.words | default([]) %}
+    word{{ loop.index0 }}: u32,
+{% endfor %}
+{% if "half" in load %}
+    half_word: u32,
+{% endif %}
 }
 
 alias Unit_{{ name }} = {{ "Quants" if w.quantized else "array<vec4<f32>, 8>" }};

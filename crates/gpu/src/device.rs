@@ -9,17 +9,18 @@ use rayon::prelude::*;
 use crate::dispatch::Dispatch;
 use crate::lower::Target;
 use crate::program::GpuProgram;
-use crate::{Caps, Tier};
+use crate::{Caps, Tier, Tuning};
 
 #[derive(Clone)]
 pub struct Gpu(pub(crate) Arc<Device>);
 
+#[derive(Clone)]
 pub(crate) struct Device {
     pub raw: wgpu::Device,
     pub queue: wgpu::Queue,
     pub target: Target,
     checked: bool,
-    pipelines: Mutex<HashMap<String, Pipeline>>,
+    pipelines: Arc<Mutex<HashMap<String, Pipeline>>>,
     /// Why the device can no longer be trusted.
     failure: Arc<OnceLock<String>>,
 }
@@ -39,7 +40,15 @@ impl Gpu {
         raw.set_device_lost_callback(move |_, message| {
             drop(lost.set(format!("the device was lost: {message}")))
         });
-        Self(Arc::new(Device { raw, queue, target, checked, pipelines: Mutex::default(), failure }))
+        Self(Arc::new(Device { raw, queue, target, checked, pipelines: Arc::default(), failure }))
+    }
+
+    /// The same device with other choices. What it has compiled is shared.
+    pub fn with_tuning(&self, tuning: Tuning) -> Self {
+        Self(Arc::new(Device {
+            target: Target { tuning, ..self.0.target.clone() },
+            ..Device::clone(&self.0)
+        }))
     }
 
     pub fn caps(&self) -> &Caps {

@@ -75,6 +75,10 @@ impl Layout {
         }
     }
 
+    pub fn same_type(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+
     /// Whether the bytes on the device are in another order than in the file.
     pub fn reorders(&self) -> bool {
         self.repacked && self.narrow_bytes > 0

@@ -13,6 +13,8 @@ pub struct Tuning {
     /// Keeps matrix tiles as vectors of four and decodes weights in f16. Not for Metal: its matrix
     /// loads take only scalars, and its fast math may reorder the f16 steps and lose their exactness.
     pub packed_halves: bool,
+    /// Keeps loops rolled. A software driver takes minutes to compile what a GPU wants unrolled.
+    pub compact: bool,
     /// About how many workgroups keep the device busy.
     pub busy_groups: usize,
     /// Up to this many input rows, a product is a matrix-vector product for each.
@@ -65,6 +67,7 @@ impl Tuning {
             repack: true,
             int8_activations: caps.packed_dot,
             packed_halves: caps.api == Api::Vulkan,
+            compact: caps.kind == Kind::Software,
             busy_groups: match caps.kind {
                 Kind::Discrete => 256,
                 Kind::Integrated | Kind::Virtual => 64,
@@ -88,7 +91,7 @@ impl Tuning {
             let threads = 256;
             let lanes = (units.next_power_of_two() / 2).clamp(4, 32);
             // A dense unit takes four or eight times the registers of a quantised one.
-            let most_in_flight = if dense { 2 } else { 4 };
+            let most_in_flight = if dense || self.compact { 2 } else { 4 };
             let groups = columns.div_ceil(threads / lanes);
             let team_rows = 1 << (groups / self.busy_groups).clamp(1, most_in_flight / matrices).ilog2();
             let depth =
@@ -99,7 +102,7 @@ impl Tuning {
 
     /// For about `rows` input rows and a matrix of `columns` rows.
     pub(crate) fn tile(&self, caps: &Caps, matrices: Matrices, rows: usize, columns: usize) -> Tile {
-        const SMALLEST: Tile = Tile::new(32, 32, 1, [2, 2]);
+        const SMALLEST: Tile = Tile::new(16, 32, 1, [2, 2]);
         let largest_first: &[Tile] = match (matrices.side, matrices.width) {
             (16, _) => &[
                 Tile::new(128, 128, 2, [2, 4]),
@@ -115,6 +118,6 @@ impl Tuning {
         let busy = |tile: &&Tile| {
             tile.rows <= rows && (rows / tile.rows) * columns.div_ceil(tile.columns) >= self.busy_groups
         };
-        self.tile.or(fitting.clone().find(busy).or(fitting.last()).copied()).unwrap_or(SMALLEST)
+        self.tile.or(fitting.clone().find(busy).or(fitting.clone().next_back()).copied()).unwrap_or(SMALLEST)
     }
 }

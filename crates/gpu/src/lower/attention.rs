@@ -47,7 +47,7 @@ impl Lowering<'_> {
         self.emit("attention_lone", "", reads().write("out", out), whole, move |step| {
             [heads, usize::from(step.splits == 1), step.lone_queries]
         });
-        let most = (MOST_QUERY_ELEMENTS / head_dim).min(4);
+        let most = (MOST_QUERY_ELEMENTS / head_dim).min(if self.target.tuning.compact { 2 } else { 4 });
         let together = (1..=most).rev().find(|&count| (heads / kv_heads).is_multiple_of(count)).unwrap_or(1);
         let partials = self.scratch(Rows::Fixed(MOST_PARTIALS), heads * (head_dim + 2));
         let split = context! { together, split => true, ..shared() };

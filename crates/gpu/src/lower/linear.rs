@@ -25,7 +25,7 @@ struct Shared {
     rows: Rows,
     columns: usize,
     units: usize,
-    parts: Vec<Layout>,
+    layouts: Vec<Layout>,
     /// Matrices that a result column takes: two when gated.
     matrices: usize,
     /// All but the input.
@@ -40,24 +40,38 @@ impl Shared {
     }
 
     fn results(&self) -> usize {
-        self.parts.iter().map(|part| part.rows).sum()
+        self.layouts.iter().map(|layout| layout.rows).sum::<usize>() / self.matrices
     }
 
     fn quantized(&self) -> bool {
-        self.parts.iter().all(|part| part.quantized)
+        self.layouts.iter().all(|layout| layout.quantized)
     }
 
     /// The constants of `kernels/linear.wgsl` and the number of workgroups, when each writes
     /// `group_columns` columns.
     fn share_out(&self, group_columns: usize) -> (Value, usize) {
-        let (mut parts, mut first_group, mut first_column) = (Vec::new(), 0, 0);
-        for layout in &self.parts {
-            let end_group = first_group + layout.rows.div_ceil(group_columns);
-            parts.push(context! { weight => Serde(layout), first_group, end_group, first_column });
-            (first_group, first_column) = (end_group, first_column + layout.rows);
+        let (mut kinds, mut first_group, mut first_column) = (Vec::new(), 0, 0);
+        let mut names = (0..).map(matrix_name);
+        for kind in self.layouts.chunk_by(Layout::same_type) {
+            let mut parts = Vec::new();
+            for &Layout { rows, .. } in kind.iter().step_by(self.matrices) {
+                let end_group = first_group + rows.div_ceil(group_columns);
+                parts.push(context! { rows, first_group, end_group, first_column });
+                (first_group, first_column) = (end_group, first_column + rows);
+            }
+            let matrices: Vec<Value> = kind
+                .iter()
+                .zip(&mut names)
+                .map(|(layout, name)| context! { name, layout => Serde(layout) })
+                .collect();
+            kinds.push(context! { weight => Serde(&kind[0]), matrices, parts });
         }
-        (context! { parts, group_columns, ..self.constants.clone() }, first_group)
+        (context! { kinds, group_columns, ..self.constants.clone() }, first_group)
     }
+}
+
+fn matrix_name(index: usize) -> String {
+    format!("weight{index}")
 }
 
 impl Lowering<'_> {
@@ -91,19 +105,17 @@ impl Lowering<'_> {
             Finish::Gated { activation, .. } => Some(activation_name(activation)),
             _ => None,
         };
-        let (mut bindings, mut parts, mut biases, mut types) =
+        let (mut bindings, mut layouts, mut biases, mut types) =
             (Bindings::new(), Vec::new(), Vec::new(), Vec::new());
         for (index, part) in product.parts.iter().enumerate() {
-            let name =
-                if gated.is_some() && index == 1 { "up0".to_owned() } else { format!("weight{index}") };
             let layout;
-            (bindings, layout) = self.bind_matrix(bindings, &name, part.weight)?;
+            (bindings, layout) = self.bind_matrix(bindings, &matrix_name(index), part.weight)?;
             biases.extend(match part.bias {
                 Some(bias) => self.weight(bias)?.to_f32()?,
                 None => vec![0.0; layout.rows],
             });
             types.push(self.weight(part.weight)?.dtype().to_string());
-            parts.push(layout);
+            layouts.push(layout);
         }
         let matrix_rows = biases.len();
         if product.parts.iter().any(|part| part.bias.is_some()) {
@@ -111,15 +123,12 @@ impl Lowering<'_> {
         }
         let (out, residual) = match product.finish {
             Finish::Residual { residual, out } => (self.operand(out), Some(self.operand(residual))),
-            Finish::Gated { out, .. } => {
-                parts.truncate(1);
-                (self.operand(out), None)
-            }
-            Finish::Plain if parts.len() == 1 => (self.operand(product.parts[0].out), None),
+            Finish::Gated { out, .. } => (self.operand(out), None),
+            Finish::Plain if layouts.len() == 1 => (self.operand(product.parts[0].out), None),
             Finish::Plain => {
                 let whole = self.scratch(rows, matrix_rows);
                 let mut offset = 0;
-                for (part, layout) in product.parts.iter().zip(&parts) {
+                for (part, layout) in product.parts.iter().zip(&layouts) {
                     self.moved.insert(part.out, Operand { offset, ..whole });
                     offset += layout.rows;
                 }
@@ -138,7 +147,7 @@ impl Lowering<'_> {
             columns,
             units,
             matrices: if gated.is_some() { 2 } else { 1 },
-            parts,
+            layouts,
             bindings: bindings.read_if("residual", residual).write("out", out).0,
             constants: context! { rows => row_count, columns, units, gated, residual, out },
             detail: format!("{} {matrix_rows}x{columns}", types.join("+")),

@@ -176,7 +176,7 @@ impl<'a> Lowering<'a> {
         Ok(self.words(words))
     }
 
-    /// Binds a matrix as `weight()` in `kernels/weights.wgsl` expects.
+    /// Binds a matrix as `matrix` in `kernels/weights.wgsl` expects.
     fn bind_matrix(&mut self, bindings: Bindings, name: &str, tensor: Tensor) -> Result<(Bindings, Layout)> {
         let weight = self.weight(tensor)?;
         let layout = Layout::new(weight, self.target.tuning.repack);
@@ -216,6 +216,7 @@ impl<'a> Lowering<'a> {
         let constants = context! {
             bindings => Value::from(slots),
             page_tokens => PAGE_TOKENS,
+            compact => self.target.tuning.compact,
             subgroups => self.target.tier >= Tier::Subgroup,
             ..constants
         };
