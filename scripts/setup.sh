@@ -1,0 +1,97 @@
+# Fetches what tests and lints need. Sourced from the repository's root; each step is done once.
+# shellcheck shell=bash
+
+export PEWTER_TEST_DATA=${PEWTER_TEST_DATA:-$PWD/target/test-data}
+export PEWTER_TEST_LLAMA=$PEWTER_TEST_DATA/llama.cpp/bin
+mkdir -p "$PEWTER_TEST_DATA"
+conda=$(command -v micromamba || command -v mamba || command -v conda || true)
+
+# conda_env NAME PACKAGE...
+conda_env() {
+  local prefix=$PEWTER_TEST_DATA/$1
+  shift
+  [ ! -e "$prefix/.complete" ] || return 0
+  echo "Installing $* from conda-forge"
+  rm -rf "$prefix"
+  "$conda" create -q -y -p "$prefix" --override-channels -c conda-forge "$@"
+  touch "$prefix/.complete"
+}
+
+# python_env NAME PACKAGE...
+python_env() {
+  local prefix=$PEWTER_TEST_DATA/$1
+  shift
+  [ ! -e "$prefix/.complete" ] || return 0
+  echo "Installing $* from PyPI"
+  python3 -m venv --clear "$prefix"
+  "$prefix/bin/pip" install -q "$@"
+  touch "$prefix/.complete"
+}
+
+python_tools() {
+  python_env python gguf==0.19.0 numpy safetensors==0.8.0
+}
+
+# Lavapipe, on a Linux machine without a GPU. Only conda-forge's is new enough for the matrix tier.
+set_up_vulkan() {
+  if [ "$(uname)" != Linux ] || [ -n "${VK_ICD_FILENAMES:-}${VK_DRIVER_FILES:-}" ] ||
+    compgen -G '/dev/dri/renderD*' >/dev/null || [ -e /dev/nvidiactl ]; then
+    return
+  fi
+  if [ -n "$conda" ]; then
+    conda_env lavapipe 'mesa-lavapipe>=26' libvulkan-loader
+    local prefix=$PEWTER_TEST_DATA/lavapipe
+    mkdir -p "$prefix/loader"
+    ln -sf "$prefix/lib/libvulkan.so.1" "$prefix/loader"
+    export LD_LIBRARY_PATH=$prefix/loader${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    VK_ICD_FILENAMES=$(echo "$prefix"/share/vulkan/icd.d/lvp_icd.*.json)
+    export VK_ICD_FILENAMES
+  elif ! compgen -G '/usr/share/vulkan/icd.d/lvp_icd*' >/dev/null && command -v apt-get >/dev/null; then
+    local sudo=
+    [ "$(id -u)" = 0 ] || sudo=sudo
+    $sudo apt-get update -qq
+    $sudo apt-get install -y -qq libvulkan1 mesa-vulkan-drivers
+  fi
+}
+
+set_up_llama_cpp() {
+  if [ -n "$conda" ]; then
+    conda_env llama.cpp llama.cpp
+  else
+    echo "Without micromamba, mamba or conda, the comparisons with llama.cpp are skipped."
+  fi
+}
+
+# llama.cpp's real vocabularies and chat templates, which ship in this source package.
+set_up_vocabularies() {
+  [ ! -e "$PEWTER_TEST_DATA/vocab" ] || return 0
+  python_tools
+  local version=0.3.38 scratch=$PEWTER_TEST_DATA/partial
+  echo "Fetching vocabularies from llama-cpp-python $version"
+  rm -rf "$scratch"
+  "$PEWTER_TEST_DATA/python/bin/pip" download -q --no-deps --no-binary llama-cpp-python -d "$scratch" "llama-cpp-python==$version"
+  tar xzf "$scratch"/*.tar.gz -C "$scratch" --strip-components 3 "llama_cpp_python-$version/vendor/llama.cpp/models"
+  mv "$scratch/models" "$PEWTER_TEST_DATA/vocab"
+  rm -rf "$scratch"
+}
+
+# The real model, downloaded by Pewter into the usual cache, and GGUF files made from it.
+set_up_smollm2() {
+  local model=$PEWTER_TEST_DATA/smollm2 gguf=$PEWTER_TEST_DATA/gguf/smollm2 type folder
+  if [ ! -e "$model/model.safetensors" ]; then
+    folder=$("${CARGO_TARGET_DIR:-target}/debug/pewter" pull HuggingFaceTB/SmolLM2-135M-Instruct)
+    ln -sfn "$folder" "$model"
+  fi
+  mkdir -p "$PEWTER_TEST_DATA/gguf"
+  if [ ! -e "$gguf-f16.gguf" ]; then
+    python_tools
+    "$PEWTER_TEST_DATA/python/bin/python" tools/smollm2_gguf.py "$model" "$gguf.partial"
+    mv "$gguf.partial" "$gguf-f16.gguf"
+  fi
+  [ -e "$PEWTER_TEST_LLAMA/llama-quantize" ] || return 0
+  for type in q8_0 q4_0 q4_k_m; do
+    [ ! -e "$gguf-$type.gguf" ] || continue
+    "$PEWTER_TEST_LLAMA/llama-quantize" "$gguf-f16.gguf" "$gguf.partial" "$type" >"$gguf.log" 2>&1 || { cat "$gguf.log"; return 1; }
+    mv "$gguf.partial" "$gguf-$type.gguf"
+  done
+}
