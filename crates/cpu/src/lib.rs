@@ -104,6 +104,10 @@ impl InstructionSet {
         if let Some(avx2) = simd::Avx2::detect() {
             return Self::of(avx2);
         }
+        #[cfg(target_arch = "aarch64")]
+        if let Some(neon) = simd::Neon::detect() {
+            return Self::of(neon);
+        }
         Self::of(Portable)
     }
 }

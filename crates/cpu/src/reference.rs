@@ -5,11 +5,14 @@
 use half::f16;
 use pewter_graph::{
     Activation, BinaryOp, Capacity, Graph, Node, Op, PAGE_TOKENS, Result, Rope, RopePairs, State, StateId,
-    Step, Tensor, Weight, blocks,
+    Step, Tensor, Weight,
 };
 
 use crate::program::{Executor, Memory, has_work, shape_of, weight_of};
 use crate::simd::Portable;
+
+/// Rows of a weight that are read at a time.
+const DECODED_ROWS: usize = 16;
 
 pub struct Reference {
     graph: Graph,
@@ -47,9 +50,10 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
     let rows = out.chunks_exact_mut(width).enumerate();
     match *op {
         Op::Embed { table } => {
-            rows.for_each(|(row, out)| {
-                decode_row(weight_of(&memory.graph, table), memory.token_ids[row], out)
-            });
+            for (row, out) in rows {
+                let id = memory.token_ids[row];
+                out.copy_from_slice(&weight_of(&memory.graph, table).slice_rows(id..id + 1)?.to_f32()?);
+            }
         }
         Op::SelectOutputs { x } => {
             rows.for_each(|(row, out)| out.copy_from_slice(memory.rows(x).row(step.outputs[row] as usize)));
@@ -61,7 +65,7 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
         }
         Op::Linear { x, weight, bias } => {
             let bias = bias.map(|bias| weight_of(&memory.graph, bias).to_f32()).transpose()?;
-            linear(memory, x, weight_of(&memory.graph, weight), bias.as_deref(), out);
+            linear(memory, x, weight_of(&memory.graph, weight), bias.as_deref(), out)?;
         }
         Op::Gated { gate, up, activation: Activation::Silu } => {
             let silu_times = |gate: f64, up: f64| gate / (1.0 + (-gate).exp()) * up;
@@ -104,10 +108,6 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
     Ok(())
 }
 
-fn decode_row(weight: &Weight, row: usize, out: &mut [f32]) {
-    blocks::decode(weight.dtype(), &weight.bytes()[row * weight.row_bytes()..][..weight.row_bytes()], out);
-}
-
 fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
@@ -138,15 +138,17 @@ fn rms_norm(x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
     }
 }
 
-fn linear(memory: &Memory, x: Tensor, weight: &Weight, bias: Option<&[f32]>, out: &mut [f32]) {
-    let mut decoded = vec![0.0; weight.columns()];
-    for n in 0..weight.rows() {
-        decode_row(weight, n, &mut decoded);
-        for (row, out) in out.chunks_exact_mut(weight.rows()).enumerate() {
-            out[n] =
-                (dot(memory.rows(x).row(row), &decoded) + bias.map_or(0.0, |bias| f64::from(bias[n]))) as f32;
+fn linear(memory: &Memory, x: Tensor, weight: &Weight, bias: Option<&[f32]>, out: &mut [f32]) -> Result<()> {
+    for first in (0..weight.rows()).step_by(DECODED_ROWS) {
+        let decoded = weight.slice_rows(first..weight.rows().min(first + DECODED_ROWS))?.to_f32()?;
+        for (n, decoded) in (first..).zip(decoded.chunks_exact(weight.columns())) {
+            let bias = bias.map_or(0.0, |bias| f64::from(bias[n]));
+            for (row, out) in out.chunks_exact_mut(weight.rows()).enumerate() {
+                out[n] = (dot(memory.rows(x).row(row), decoded) + bias) as f32;
+            }
         }
     }
+    Ok(())
 }
 
 fn rotate(head: &mut [f32], rope: &Rope, position: usize) {

@@ -11,9 +11,8 @@ use crate::pool::{Disjoint, Pool};
 use crate::program::Strided;
 use crate::simd::{LANES, Simd};
 
-/// Rows and tokens whose sums fill the registers.
+/// Rows whose sums for [`Simd::DENSE_TOKENS`] tokens fill the registers.
 const ROWS: usize = 4;
-const TOKENS: usize = 3;
 /// Columns of those tokens that stay in the first-level cache while rows pass.
 const CACHED_COLUMNS: usize = 1024;
 /// Rows of those columns that stay in the second-level cache while tokens pass.
@@ -101,7 +100,7 @@ impl Matmul<'_> {
     /// No other thread may be computing any of these `rows` of the weight.
     unsafe fn compute<S: Simd, E: Element>(&self, simd: S, rows: Range<usize>) {
         // When one pass serves all tokens, the weight is read in order.
-        for rows in pieces(rows, if self.tokens <= TOKENS { ROWS } else { CACHED_ROWS }) {
+        for rows in pieces(rows, if self.tokens <= S::DENSE_TOKENS { ROWS } else { CACHED_ROWS }) {
             // SAFETY: the caller has these rows' results alone, and each token's are taken once at a time.
             let out = |token: usize| unsafe {
                 self.out.slice(token * self.rows + rows.start..token * self.rows + rows.end)
@@ -113,7 +112,7 @@ impl Matmul<'_> {
                 }
             }
             for columns in pieces(0..self.x.width, CACHED_COLUMNS) {
-                for tokens in pieces(0..self.tokens, TOKENS) {
+                for tokens in pieces(0..self.tokens, S::DENSE_TOKENS) {
                     let (t, row) = (tokens.start, rows.start);
                     let x = |token: usize| &self.x.row(token)[columns.clone()];
                     let weight = &self.weight[E::DTYPE.bytes(row * self.x.width + columns.start)..];

@@ -77,6 +77,9 @@ impl<'a, S: Simd> Block<'a, S> {
     /// From each byte of a word, `bits` bits from bit `from` on, placed at bit `to`.
     #[inline(always)]
     fn fields(self, word: usize, from: usize, bits: usize, to: usize) -> S::Words {
+        if from + bits == 8 && to == 0 {
+            return self.s.top_bits(self.word(word), bits);
+        }
         self.moved(self.word(word), from, to, (((1 << bits) - 1) << to) * 0x0101_0101)
     }
 

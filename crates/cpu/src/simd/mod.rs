@@ -6,10 +6,14 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 #[cfg(target_arch = "x86_64")]
 pub use avx2::Avx2;
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use portable::Portable;
 
 pub const LANES: usize = 8;
@@ -18,6 +22,8 @@ pub const CACHE_LINE: usize = 64;
 /// An instruction set. A value proves that the processor has it.
 pub trait Simd: Copy + Send + Sync + 'static {
     const NAME: &str;
+    /// Tokens, at most 3, that a dense product takes at once without running out of registers.
+    const DENSE_TOKENS: usize = 3;
     /// [`LANES`] f32.
     type Floats: Copy;
     /// [`LANES`] 32-bit words, each an integer or four bytes.
@@ -49,6 +55,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn shift_left(self, words: Self::Words, bits: usize) -> Self::Words;
     fn shift_right(self, words: Self::Words, bits: usize) -> Self::Words;
     fn shift_right_signed(self, words: Self::Words, bits: usize) -> Self::Words;
+    /// The highest `bits` bits of each byte, moved to its lowest.
+    #[inline(always)]
+    fn top_bits(self, bytes: Self::Words, bits: usize) -> Self::Words {
+        self.mask(self.shift_right(bytes, 8 - bits), ((1 << bits) - 1) * 0x0101_0101)
+    }
     /// Replaces each byte, which is below 16, by its entry in `table`.
     fn look_up(self, bytes: Self::Words, table: &[i8; 16]) -> Self::Words;
     /// The values of signed integers.
@@ -58,6 +69,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     /// For each lane, the sum over `i` and `b` of byte `b` of `codes[i]` times `x[i][b]`.
     ///
-    /// Codes of 8 `bits` are signed. Narrower ones are not, and have at most 6. `x` holds no -128.
+    /// Codes of 8 `bits` are signed. Narrower ones are not, and have at most 6. `x` holds no -128. Both
+    /// have the same length, a multiple of 4.
     fn dot(self, codes: &[Self::Words], x: &[[i8; 4]], bits: usize) -> Self::Words;
 }

@@ -12,7 +12,7 @@ use crate::math::exp;
 use crate::simd::{LANES, Portable, Simd};
 
 /// Made of the given bytes, changed where needed to keep its elements finite.
-fn matrix(b: &mut Builder, dtype: DType, dims: [usize; 2], mut byte: impl FnMut() -> u8) -> Tensor {
+pub fn matrix(b: &mut Builder, dtype: DType, dims: [usize; 2], mut byte: impl FnMut() -> u8) -> Tensor {
     let mask = if dtype.is_quantized() { 0xff } else { 0xbf };
     let mut bytes: Vec<u8> = (0..dtype.bytes(dims[0] * dims[1])).map(|_| byte() & mask).collect();
     for block in bytes.chunks_exact_mut(dtype.block_bytes()) {

@@ -1,3 +1,4 @@
+mod agreement;
 mod fast;
 mod ops;
 mod program;

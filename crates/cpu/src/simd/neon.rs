@@ -1,0 +1,151 @@
+//! 64-bit Arm with the dot product extension. A vector is two of its 32 registers.
+
+use std::arch::aarch64::*;
+use std::arch::{asm, is_aarch64_feature_detected};
+
+use super::{LANES, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Neon(());
+
+impl Neon {
+    pub fn detect() -> Option<Self> {
+        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+    }
+}
+
+type Floats = [float32x4_t; 2];
+type Words = [uint32x4_t; 2];
+
+/// Adds to each lane of `sums` the products of its four signed bytes in `codes` with those of word
+/// `WORD` of `x`. The intrinsic for this is not stable.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn add_dots<const WORD: usize>(mut sums: Words, codes: Words, x: int8x16_t) -> Words {
+    for half in 0..2 {
+        // SAFETY: it changes only its result's register.
+        unsafe {
+            asm!(
+                "sdot {sum:v}.4s, {codes:v}.16b, {x:v}.4b[{word}]",
+                sum = inout(vreg) sums[half],
+                codes = in(vreg) codes[half],
+                x = in(vreg) x,
+                word = const WORD,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+    }
+    sums
+}
+
+/// Defines methods whose bodies use this instruction set and read only within their arguments.
+macro_rules! methods {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` exists only if `detect` found the instructions. Loads need no alignment.
+            unsafe { $body }
+        }
+    )*};
+}
+
+/// A vector, from an expression for each of its registers.
+macro_rules! both {
+    (|$half:ident| $value:expr) => {
+        [
+            {
+                let $half = 0;
+                $value
+            },
+            {
+                let $half = 1;
+                $value
+            },
+        ]
+    };
+}
+
+impl Simd for Neon {
+    const NAME: &str = "NEON";
+    const DENSE_TOKENS: usize = 2;
+    type Floats = Floats;
+    type Words = Words;
+
+    #[inline(always)]
+    fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
+        // Apple's baseline has the feature, so only this keeps a kernel's registers from its caller's.
+        #[inline(never)]
+        #[target_feature(enable = "dotprod")]
+        fn enabled<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        // SAFETY: `self` exists only if `detect` found the instructions.
+        unsafe { enabled(kernel) }
+    }
+
+    methods! {
+        fn prefetch(address: *const u8) -> () {
+            asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
+        }
+        fn settle(floats: Floats) -> Floats {
+            let [mut low, mut high] = floats;
+            asm!("/* {:v} {:v} */", inout(vreg) low, inout(vreg) high, options(nomem, nostack, preserves_flags));
+            [low, high]
+        }
+        fn splat(value: f32) -> Floats { [vdupq_n_f32(value); 2] }
+        fn load(values: &[f32; LANES]) -> Floats { both!(|i| vld1q_f32(values[4 * i..].as_ptr())) }
+        fn load_f16(bytes: &[u8; 2 * LANES]) -> Floats {
+            let halves = vreinterpretq_u16_u8(vld1q_u8(bytes.as_ptr()));
+            let halves = [vget_low_u16(halves), vget_high_u16(halves)];
+            both!(|i| vcvt_f32_f16(std::mem::transmute::<uint16x4_t, float16x4_t>(halves[i])))
+        }
+        fn to_array(floats: Floats) -> [f32; LANES] { std::mem::transmute::<Floats, [f32; LANES]>(floats) }
+        fn mul(a: Floats, b: Floats) -> Floats { both!(|i| vmulq_f32(a[i], b[i])) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(|i| vfmaq_f32(c[i], a[i], b[i])) }
+        fn sum(floats: Floats) -> f32 { vaddvq_f32(vaddq_f32(floats[0], floats[1])) }
+
+        fn load_words(bytes: &[u8; 4 * LANES]) -> Words {
+            both!(|i| vreinterpretq_u32_u8(vld1q_u8(bytes[16 * i..].as_ptr())))
+        }
+        fn load_u16(bytes: &[u8; 2 * LANES]) -> Words {
+            let halves = vreinterpretq_u16_u8(vld1q_u8(bytes.as_ptr()));
+            [vmovl_u16(vget_low_u16(halves)), vmovl_high_u16(halves)]
+        }
+        fn mask(words: Words, mask: u32) -> Words { both!(|i| vandq_u32(words[i], vdupq_n_u32(mask))) }
+        fn or(a: Words, b: Words) -> Words { both!(|i| vorrq_u32(a[i], b[i])) }
+        fn shift_left(words: Words, bits: usize) -> Words {
+            both!(|i| vshlq_u32(words[i], vdupq_n_s32(bits as i32)))
+        }
+        fn shift_right(words: Words, bits: usize) -> Words {
+            both!(|i| vshlq_u32(words[i], vdupq_n_s32(-(bits as i32))))
+        }
+        fn shift_right_signed(words: Words, bits: usize) -> Words {
+            let by = vdupq_n_s32(-(bits as i32));
+            both!(|i| vreinterpretq_u32_s32(vshlq_s32(vreinterpretq_s32_u32(words[i]), by)))
+        }
+        fn top_bits(bytes: Words, bits: usize) -> Words {
+            let by = vdupq_n_s8(bits as i8 - 8);
+            both!(|i| vreinterpretq_u32_u8(vshlq_u8(vreinterpretq_u8_u32(bytes[i]), by)))
+        }
+        fn look_up(bytes: Words, table: &[i8; 16]) -> Words {
+            let table = vld1q_s8(table.as_ptr());
+            both!(|i| vreinterpretq_u32_s8(vqtbl1q_s8(table, vreinterpretq_u8_u32(bytes[i]))))
+        }
+        fn convert(words: Words) -> Floats { both!(|i| vcvtq_f32_s32(vreinterpretq_s32_u32(words[i]))) }
+        fn reinterpret(words: Words) -> Floats { both!(|i| vreinterpretq_f32_u32(words[i])) }
+
+        // Narrow codes are the same whether read as signed or not.
+        fn dot(codes: &[Words], x: &[[i8; 4]], _bits: usize) -> Words {
+            let (codes, x) = (codes.as_chunks::<4>().0, x.as_chunks::<4>().0);
+            let mut sums = [vdupq_n_u32(0); 2];
+            for i in 0..codes.len() {
+                let x = vld1q_s8(x[i].as_flattened().as_ptr());
+                sums = add_dots::<0>(sums, codes[i][0], x);
+                sums = add_dots::<1>(sums, codes[i][1], x);
+                sums = add_dots::<2>(sums, codes[i][2], x);
+                sums = add_dots::<3>(sums, codes[i][3], x);
+            }
+            sums
+        }
+    }
+}
