@@ -103,6 +103,10 @@ fn normalize(message: &Value, number: usize) -> Result<Value> {
     if !matches!(message["content"], Value::Null | Value::String(_) | Value::Array(_) | Value::Object(_)) {
         return wrong("has a number or a boolean as its content; put it in quotes");
     }
+    let calls_tools = message["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty());
+    if message["content"].is_null() && !calls_tools {
+        return wrong(r#"has no content and no tool calls; for an empty message, write "content": """#);
+    }
     let mut fields = fields.clone();
     fields.retain(|_, value| !value.is_null());
     if let Some(reasoning) =

@@ -148,6 +148,9 @@ fn a_malformed_conversation_is_an_error() {
         (json!({"messages": []}), "no messages"),
         (json!({"messages": [message, "hi"]}), "message 2 has no role"),
         (json!({"messages": [{"role": "user", "content": 1}]}), "message 1 has a number"),
+        (json!({"messages": [message, {"role": "user"}]}), "message 2 has no content"),
+        (json!({"messages": [{"role": "user", "content": null}]}), "message 1 has no content"),
+        (json!({"messages": [message, {"role": "assistant", "tool_calls": []}]}), "message 2 has no content"),
         (json!({"messages": [message], "tools": ["f"]}), "tool 1"),
     ] {
         assert_fails(Chat::from_json(json).and_then(|chat| encode("a", &chat, &tiny())), part);
