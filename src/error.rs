@@ -13,8 +13,12 @@ pub struct Error {
 pub enum ErrorKind {
     /// The model could not be found, downloaded or read, or is of a kind that Pewter does not run.
     Model,
-    /// The device could not be found or opened, ran out of memory, or failed.
+    /// The device could not be found or opened, or failed.
     Device,
+    /// The device has too little memory for the model or its context.
+    OutOfMemory,
+    /// The device was lost or dropped its work. Loading the model again may help.
+    DeviceLost,
     /// An option or a request is wrong, or the model's chat template refused the conversation.
     InvalidInput,
     /// The prompt leaves no room in the context for a reply.
@@ -36,9 +40,16 @@ impl Error {
 
     /// Not a `From`, which would make the engine's type part of this crate's interface.
     pub(crate) fn from_engine(error: pewter_engine::Error) -> Self {
+        use pewter_engine::DeviceError;
         use pewter_engine::Error::*;
         let kind = match error {
             Hub(_) | Files(_) | Text(_) | Template(_) => ErrorKind::Model,
+            Device(DeviceError::OutOfMemory(_)) | Step { cause: DeviceError::OutOfMemory(_), .. } => {
+                ErrorKind::OutOfMemory
+            }
+            Device(DeviceError::DeviceLost(_)) | Step { cause: DeviceError::DeviceLost(_), .. } => {
+                ErrorKind::DeviceLost
+            }
             Device(_) | Step { .. } | NotFinite { .. } | Poisoned => ErrorKind::Device,
             Invalid(_) => ErrorKind::InvalidInput,
             ContextExceeded { .. } => ErrorKind::ContextExceeded,

@@ -34,6 +34,8 @@ enum Command {
     Rm(cli::rm::Rm),
     /// List the GPUs and the CPU
     Devices(cli::devices::Devices),
+    /// Check each device against known answers
+    Doctor(cli::doctor::Doctor),
     /// Measure prompt and generation speed
     Bench(cli::bench::Bench),
     /// Measure how well a model predicts a text
@@ -42,6 +44,8 @@ enum Command {
     Tokenize(cli::tokenize::Tokenize),
     /// Write the logits of a list of tokens to a file
     Logits(cli::logits::Logits),
+    /// Export precompiled GPU kernels
+    Shaders(cli::shaders::Shaders),
 }
 
 fn main() -> ExitCode {
@@ -61,9 +65,11 @@ fn run(command: Command) -> Result {
         Command::Info(command) => command.run(),
         Command::Rm(command) => command.run(),
         Command::Devices(command) => command.run(),
+        Command::Doctor(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Perplexity(command) => command.run(),
         Command::Tokenize(command) => command.run(),
         Command::Logits(command) => command.run(),
+        Command::Shaders(command) => command.run(),
     }
 }

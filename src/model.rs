@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pewter_engine::store::{self, Parts};
-use pewter_engine::{DType, TextModel, TextOptions};
+use pewter_engine::{Bytes, DType, TextModel, TextOptions};
 
 use crate::{Error, Reply, Request, Result};
 
@@ -69,6 +69,8 @@ pub enum Quantization {
 pub struct LoadOptions {
     device: Option<String>,
     threads: Option<usize>,
+    gpu_memory: Option<u64>,
+    shader_library: Option<PathBuf>,
     context: Option<usize>,
     quantize: Option<Quantization>,
     text: TextOptions,
@@ -80,10 +82,20 @@ impl LoadOptions {
         Self::default()
     }
 
-    /// `auto` (the default), `cpu`, `gpu`, `gpu:N`, or part of a GPU's name. Only `auto` falls back to
-    /// the CPU.
+    /// `auto` (the default), `cpu`, `gpu`, `gpu:N`, part of a GPU's name, or a list such as
+    /// `gpu:0,gpu:1,cpu` to fill with layers in that order. A named GPU that is too small is an error.
     pub fn device(self, device: impl Into<String>) -> Self {
         Self { device: Some(device.into()), ..self }
+    }
+
+    /// The most memory to take on each GPU. The default leaves room for the display.
+    pub fn gpu_memory(self, bytes: u64) -> Self {
+        Self { gpu_memory: Some(bytes), ..self }
+    }
+
+    /// Kernels that `pewter shaders export` wrote, to try before compiling their source.
+    pub fn shader_library(self, path: impl Into<PathBuf>) -> Self {
+        Self { shader_library: Some(path.into()), ..self }
     }
 
     /// The threads that the CPU uses. The default is one for each physical core.
@@ -92,7 +104,7 @@ impl LoadOptions {
     }
 
     /// The most tokens that a prompt and its reply can have together. The default is the model's own
-    /// limit, up to a cap. Memory is taken only as the context fills.
+    /// limit, up to a cap and to what fits the GPU. Memory is taken only as the context fills.
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens), ..self }
     }
@@ -119,7 +131,9 @@ impl LoadOptions {
         let runtime = pewter_runtime::Options {
             device: self.device.as_deref().unwrap_or("auto").parse().map_err(Error::invalid)?,
             threads: positive("the number of threads", self.threads)?,
-            max_tier: None,
+            gpu_memory: self.gpu_memory.map(Bytes),
+            shader_library: self.shader_library.clone(),
+            ..Default::default()
         };
         let quantize = self.quantize.map(|quantization| match quantization {
             Quantization::Q8_0 => DType::Q8_0,

@@ -1,11 +1,15 @@
 use clap::Args;
+use pewter_runtime::DeviceInfo;
 use serde_json::{Value, json};
 
 use super::failure::Result;
+use super::options::GpuLimits;
 use super::terminal;
 
 #[derive(Args)]
 pub struct Devices {
+    #[command(flatten)]
+    limits: GpuLimits,
     /// Print a JSON list
     #[arg(long)]
     json: bool,
@@ -13,18 +17,10 @@ pub struct Devices {
 
 impl Devices {
     pub fn run(self) -> Result {
-        let devices = pewter_runtime::devices().map_err(pewter_engine::Error::from)?.into_iter();
+        let devices =
+            pewter_runtime::devices(&self.limits.options()).map_err(pewter_engine::Error::from)?.into_iter();
         if self.json {
-            return terminal::print_line(Value::from_iter(devices.map(|device| {
-                json!({
-                    "id": device.id,
-                    "name": device.name,
-                    "backend": device.backend,
-                    "kind": device.kind,
-                    "tier": device.tier.map(|tier| tier.to_string()),
-                    "unified_memory": device.unified_memory,
-                })
-            })));
+            return terminal::print_line(Value::from_iter(devices.as_slice().iter().map(to_json)));
         }
         terminal::print_table(
             ["ID", "NAME", "BACKEND", "KIND", "TIER", "MEMORY", "DRIVER"],
@@ -41,4 +37,15 @@ impl Devices {
             }),
         )
     }
+}
+
+pub fn to_json(device: &DeviceInfo) -> Value {
+    json!({
+        "id": device.id,
+        "name": device.name,
+        "backend": device.backend,
+        "kind": device.kind,
+        "tier": device.tier.map(|tier| tier.to_string()),
+        "unified_memory": device.unified_memory,
+    })
 }

@@ -7,7 +7,7 @@ use pewter_engine::{Description, Needs};
 use serde_json::{Value, json};
 
 use super::failure::Result;
-use super::options::{ContextOption, ModelArgument};
+use super::options::{ContextOption, GpuLimits, ModelArgument};
 use super::progress;
 use super::terminal::{self, size};
 
@@ -17,6 +17,8 @@ pub struct Info {
     model: ModelArgument,
     #[command(flatten)]
     context: ContextOption,
+    #[command(flatten)]
+    limits: GpuLimits,
     /// Print a JSON object
     #[arg(long)]
     json: bool,
@@ -26,7 +28,7 @@ impl Info {
     pub fn run(self) -> Result {
         let name = self.model.named_or_default()?;
         let path = store::resolve(&name, Parts::All, &mut progress::download(&name))?;
-        let description = pewter_engine::describe(&path, self.context.context)?;
+        let description = pewter_engine::describe(&path, self.context.context, &self.limits.options())?;
         if self.json {
             return terminal::print_line(to_json(&path, &description));
         }
@@ -39,7 +41,7 @@ fn file_bytes(description: &Description) -> u64 {
     description.summary.files.iter().map(|(_, bytes)| bytes).sum()
 }
 
-fn lines(path: &Path, description: &Description) -> Vec<(&'static str, String)> {
+fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)> {
     let Description { architecture, summary, needs } = description;
     let types = summary.bytes_by_type.iter().map(|(name, bytes)| format!("{name} {}", size(*bytes)));
     let mut lines = vec![
@@ -60,12 +62,25 @@ fn lines(path: &Path, description: &Description) -> Vec<(&'static str, String)> 
             ),
             ("vocabulary", config.vocabulary.to_string()),
             ("context", config.context.to_string()),
-            ("memory", format!("about {} on the CPU or GPU that runs it", size(needs.total_bytes()))),
+            ("memory", format!("about {} on the CPU", size(needs.total_bytes()))),
             ("  weights", size(needs.weight_bytes)),
             ("  KV cache", format!("{} at {context} tokens, taken as they come", size(needs.cache_bytes))),
             ("  working", size(needs.working_bytes)),
             ("runs", "yes".into()),
         ]),
+    }
+    if let Ok(Needs { gpus, context, .. }) = needs {
+        lines.extend(gpus.iter().map(|gpu| {
+            let fits = match gpu.context {
+                0 => "the weights do not fit".to_string(),
+                fitting if fitting < *context => format!("fits with a context of {fitting}"),
+                _ => "fits".to_string(),
+            };
+            (
+                gpu.id.as_str(),
+                format!("{} needs {} of {}: {fits}", gpu.name, size(gpu.needed_bytes), size(gpu.limit_bytes)),
+            )
+        }));
     }
     lines
 }
@@ -102,6 +117,15 @@ fn to_json(path: &Path, description: &Description) -> Value {
             "working_bytes": needs.working_bytes,
             "total_bytes": needs.total_bytes(),
         });
+        value["gpus"] = Value::from_iter(needs.gpus.iter().map(|gpu| {
+            json!({
+                "id": gpu.id,
+                "name": gpu.name,
+                "needed_bytes": gpu.needed_bytes,
+                "limit_bytes": gpu.limit_bytes,
+                "context": gpu.context,
+            })
+        }));
     }
     value
 }

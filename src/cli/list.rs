@@ -1,5 +1,6 @@
 use clap::Args;
 use pewter_engine::store::{self, Entry};
+use pewter_runtime::{DeviceChoice, Options};
 use serde_json::{Value, json};
 
 use super::failure::Result;
@@ -48,7 +49,8 @@ fn problem(entry: &Entry) -> Option<String> {
     if !entry.complete {
         return Some("some of its files are missing; pull it again".into());
     }
-    match pewter_engine::describe(&entry.path, None) {
+    let without_gpus = Options { device: DeviceChoice::Cpu, ..Options::default() };
+    match pewter_engine::describe(&entry.path, None, &without_gpus) {
         Ok(description) => description.needs.err(),
         Err(error) => Some(error.to_string()),
     }

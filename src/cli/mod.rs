@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod devices;
+pub mod doctor;
 pub mod generate;
 pub mod info;
 pub mod list;
@@ -9,6 +10,7 @@ pub mod logits;
 pub mod perplexity;
 pub mod pull;
 pub mod rm;
+pub mod shaders;
 pub mod tokenize;
 
 mod atomic_file;

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use pewter_engine::store::{self, Parts};
-use pewter_engine::{DType, LoadOptions, TextOptions};
-use pewter_runtime::DeviceChoice;
+use pewter_engine::{Bytes, DType, LoadOptions, TextOptions};
+use pewter_runtime::{DeviceChoice, Options, Profile};
 
 use super::failure::{Failure, Result};
 use super::progress;
@@ -58,13 +58,47 @@ pub struct ContextOption {
 }
 
 #[derive(Args)]
-pub struct RunOptions {
-    /// auto, cpu, gpu, gpu:N or part of a name
+pub struct GpuLimits {
+    /// Act as firepro-d500, radeon-5500m, intel-uhd630 or apple-m1
+    #[arg(long, value_name = "P")]
+    gpu_profile: Option<Profile>,
+    /// The most memory to take on each GPU, such as 512MiB
+    #[arg(long, value_name = "SIZE")]
+    gpu_memory: Option<Bytes>,
+}
+
+impl GpuLimits {
+    pub fn options(&self) -> Options {
+        Options { profile: self.gpu_profile, gpu_memory: self.gpu_memory, ..Options::default() }
+    }
+}
+
+#[derive(Args)]
+pub struct DeviceOptions {
+    /// auto, cpu, gpu, gpu:N, part of a name, or a list
     #[arg(long, value_name = "D", default_value = "auto")]
     device: DeviceChoice,
     /// CPU threads [default: one for each core]
     #[arg(short, long, value_name = "N")]
     threads: Option<NonZeroUsize>,
+    #[command(flatten)]
+    limits: GpuLimits,
+    /// Precompiled kernels; their source is the fallback
+    #[arg(long, value_name = "F")]
+    shader_library: Option<PathBuf>,
+}
+
+impl DeviceOptions {
+    pub fn options(&self) -> Options {
+        let (device, shader_library) = (self.device.clone(), self.shader_library.clone());
+        Options { device, threads: self.threads, shader_library, ..self.limits.options() }
+    }
+}
+
+#[derive(Args)]
+pub struct RunOptions {
+    #[command(flatten)]
+    devices: DeviceOptions,
     /// Quantise dense weights while loading: q8_0 or q4_0
     #[arg(long, value_name = "T", ignore_case = true, hide_possible_values = true)]
     quantize: Option<Quantize>,
@@ -84,9 +118,7 @@ impl RunOptions {
             Quantize::Q8 => DType::Q8_0,
             Quantize::Q4 => DType::Q4_0,
         });
-        let runtime =
-            pewter_runtime::Options { device: self.device.clone(), threads: self.threads, max_tier: None };
-        LoadOptions { runtime, quantize, context }
+        LoadOptions { runtime: self.devices.options(), quantize, context }
     }
 }
 

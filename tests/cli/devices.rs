@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use crate::support::{Home, Run, has_gpu};
+use crate::support::{Home, Run, all_cores, has_gpu};
 
 #[test]
 fn the_cpu_is_listed_last() {
@@ -54,4 +54,53 @@ fn without_a_driver_auto_is_the_cpu_and_gpu_is_an_error() {
     };
     assert!(!bare("generate hi -n 1").ok().says("Running on cpu").stderr.contains("GPU"));
     bare("generate hi --device gpu").fails(1, "no GPU was found");
+}
+
+#[test]
+fn a_profile_confines_the_gpu() {
+    let home = Home::new();
+    home.pewter("devices --gpu-profile m9").fails(2, "firepro-d500, intel-uhd630, radeon-5500m, apple-m1");
+    home.pewter("generate hi --gpu-memory 512").fails(2, "write it as 512MiB");
+    if has_gpu() {
+        for (profile, unified) in [("firepro-d500", false), ("intel-uhd630", true)] {
+            let gpu = &home.pewter("devices --json --gpu-profile").arg(profile).json()[0];
+            assert_eq!((&gpu["tier"], &gpu["unified_memory"]), (&json!("portable"), &json!(unified)));
+        }
+    }
+}
+
+#[test]
+fn a_small_gpu_shrinks_the_default_context_or_refuses_with_the_sizes() {
+    if !has_gpu() {
+        return;
+    }
+    let home = Home::with_model();
+    home.edit_json("model/config.json", |config| config["max_position_embeddings"] = 32768.into());
+    let small = |command: &str| home.pewter(&format!("{command} -m model --gpu-memory 8MiB"));
+    let context = small("info --json").json()["gpus"][0]["context"].as_u64().unwrap();
+    assert!((512..32768).contains(&context));
+    small("generate hi -n 0 --device gpu").ok().says(&format!("the context is {context} tokens, not 32768"));
+    small("generate hi --device gpu -c 32768").fails(1, "may use 8.0 MiB").says(&format!("-c {context}"));
+    let spilled = small("generate hi -n 0 --json -c 32768 --device gpu,cpu").json();
+    assert!(spilled["device"].as_str().unwrap().contains("cpu"));
+}
+
+#[test]
+fn doctor_checks_and_measures_every_device() {
+    if !has_gpu() {
+        return;
+    }
+    let _cores = all_cores();
+    let report = Home::new().pewter("doctor --json --device gpu --gpu-profile firepro-d500").json();
+    let devices = report["devices"].as_array().unwrap();
+    let (gpu, cpu) = (&devices[0], devices.last().unwrap());
+    assert_eq!((&gpu["chosen"], &cpu["chosen"]), (&json!(true), &json!(false)));
+    assert_eq!(gpu["kernels"], json!({ "portable": { "ok": true, "problem": null } }));
+    for device in [gpu, cpu] {
+        assert_eq!((&device["ok"], &device["vector_add"]["ok"]), (&json!(true), &json!(true)), "{device}");
+        assert!(
+            device["bytes_per_second"].as_f64() > Some(0.0) && device["flops"].as_f64() > Some(0.0),
+            "{device}"
+        );
+    }
 }

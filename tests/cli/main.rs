@@ -11,6 +11,7 @@ mod perplexity;
 #[cfg(unix)]
 mod process;
 mod prompts;
+mod shaders;
 mod smollm2;
 mod support;
 mod tokenize;

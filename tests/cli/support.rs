@@ -9,7 +9,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// What the binary needs to start and to find a GPU driver.
-const INHERITED: [&str; 9] = ["PATH", "SYSTEMROOT", "TMP", "LD_", "DYLD_", "VK_", "LP_", "MESA_", "XDG_"];
+const INHERITED: [&str; 10] =
+    ["GALLIVM_", "PATH", "SYSTEMROOT", "TMP", "LD_", "DYLD_", "VK_", "LP_", "MESA_", "XDG_"];
 
 /// A user's home and working folder.
 pub struct Home(TempDir);
@@ -64,6 +65,8 @@ impl Home {
         command
             .env("OLLAMA_MODELS", self.path("ollama"))
             .env("HF_HUB_OFFLINE", "1")
+            // Shared, so that a model's kernels are checked once.
+            .env("PEWTER_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"))
             .env("PEWTER_MODEL", llama());
         command
     }

@@ -3,6 +3,7 @@ use std::path::Path;
 
 use pewter_formats::{Checkpoint, DecoderConfig, Summary};
 use pewter_graph::{MemoryPlan, PAGE_TOKENS};
+use pewter_runtime::{Fit, Options};
 
 use crate::{Result, engine};
 
@@ -26,6 +27,8 @@ pub struct Needs {
     pub cache_bytes: u64,
     /// The activations of the largest step, before a back end fuses any away or adds scratch space.
     pub working_bytes: u64,
+    /// The exact figures on each GPU.
+    pub gpus: Vec<Fit>,
 }
 
 impl Needs {
@@ -34,19 +37,20 @@ impl Needs {
     }
 }
 
-pub fn describe(path: &Path, context: Option<NonZeroUsize>) -> Result<Description> {
+pub fn describe(path: &Path, context: Option<NonZeroUsize>, options: &Options) -> Result<Description> {
     let checkpoint = Checkpoint::open(path)?;
     let needs = match pewter_models::build(&checkpoint) {
         Err(error) => Err(error.to_string()),
         Ok(model) => {
-            let layout = engine::layout(&model, context)?;
-            let cached_tokens = layout.context.next_multiple_of(PAGE_TOKENS) as u64;
+            let demand = engine::demand(&model, context)?;
+            let cached_tokens = demand.context.next_multiple_of(PAGE_TOKENS) as u64;
             let plan = MemoryPlan::for_graph(&model.graph);
             Ok(Needs {
-                context: layout.context,
+                context: demand.context,
                 weight_bytes: model.graph.weight_bytes() as u64,
                 cache_bytes: model.graph.state_bytes_per_token() as u64 * cached_tokens,
-                working_bytes: plan.buffer_bytes(layout.first_capacity()).sum::<usize>() as u64,
+                working_bytes: plan.buffer_bytes(demand.capacity(demand.context)).sum::<usize>() as u64,
+                gpus: pewter_runtime::fits(&model.graph, &demand, options)?,
                 config: model.config,
             })
         }

@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 use pewter_formats::{Checkpoint, DecoderConfig};
 use pewter_graph::DType;
 use pewter_models::TextGraph;
-use pewter_runtime::Runtime;
+use pewter_runtime::{Demand, Gpu, Runtime};
 
 use crate::batch::Batch;
-use crate::scheduler::{Layout, Scheduler};
+use crate::scheduler::{Layout, STEP_TOKENS, Scheduler};
 use crate::{Error, Result};
 
 /// The default context is the model's own, up to this. Its memory is taken only as it fills.
@@ -31,6 +31,7 @@ pub struct Engine {
     scheduler: Arc<Mutex<Scheduler>>,
     config: DecoderConfig,
     device: String,
+    gpus: Vec<Gpu>,
     context: usize,
 }
 
@@ -42,11 +43,13 @@ impl Engine {
 
     pub(crate) fn new(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
         let model = pewter_models::build(checkpoint)?;
-        let layout = layout(&model, options.context)?;
-        let compiled = Runtime::open(&options.runtime)?.compile(&model.graph, layout.first_capacity())?;
+        let compiled =
+            Runtime::open(&options.runtime)?.compile(&model.graph, &demand(&model, options.context)?)?;
+        let layout = Layout { logits: model.logits, sampled: model.sampled, context: compiled.context };
         Ok(Self {
             device: compiled.device.clone(),
-            scheduler: Arc::new(Mutex::new(Scheduler::new(compiled, layout))),
+            gpus: compiled.gpus,
+            scheduler: Arc::new(Mutex::new(Scheduler::new(compiled.program, compiled.device, layout))),
             config: model.config,
             context: layout.context,
         })
@@ -54,6 +57,11 @@ impl Engine {
 
     pub fn device(&self) -> &str {
         &self.device
+    }
+
+    /// The GPUs that hold its layers.
+    pub fn gpus(&self) -> &[Gpu] {
+        &self.gpus
     }
 
     pub fn context(&self) -> usize {
@@ -96,7 +104,8 @@ pub(crate) fn open(path: &Path, options: &LoadOptions) -> Result<Checkpoint> {
     Ok(checkpoint)
 }
 
-pub(crate) fn layout(model: &TextGraph, context: Option<NonZeroUsize>) -> Result<Layout> {
+pub(crate) fn demand(model: &TextGraph, context: Option<NonZeroUsize>) -> Result<Demand> {
+    let may_shrink = context.is_none();
     let trained = model.config.context;
     let context = context.map_or(trained.min(DEFAULT_CONTEXT_CAP), NonZeroUsize::get);
     if context > MAX_CONTEXT {
@@ -109,5 +118,5 @@ pub(crate) fn layout(model: &TextGraph, context: Option<NonZeroUsize>) -> Result
             "the model was made for a context of {trained} tokens; it may do badly with {context}"
         );
     }
-    Ok(Layout { logits: model.logits, sampled: model.sampled, context })
+    Ok(Demand { step_tokens: STEP_TOKENS, context, may_shrink })
 }

@@ -115,6 +115,10 @@ impl Storage for MappedFile {
         &self.map
     }
 
+    fn is_mapped(&self) -> bool {
+        true
+    }
+
     #[cfg(unix)]
     fn read_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
         std::os::unix::fs::FileExt::read_exact_at(&self.file, out, offset as u64)

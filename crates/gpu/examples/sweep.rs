@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use pewter_gpu::{MatvecShape, Options, Tile, Tuning};
+use pewter_graph::blocks::Random;
 use pewter_graph::{
     Activation, Backend, Builder, DType, Graph, Program, Rows, Segment, Shape, Step, Token, Weight,
 };
@@ -106,13 +107,7 @@ fn record(dtype: DType, width: usize, rows: &[usize]) -> Result<(Graph, usize)> 
 }
 
 fn matrix(dtype: DType, rows: usize, columns: usize) -> Result<Weight> {
-    let mut bytes: Vec<u8> = (0..dtype.bytes(rows * columns) as u32)
-        .map(|at| (at.wrapping_mul(0x9e37_79b9) >> 24) as u8)
-        .collect();
-    for block in bytes.chunks_mut(dtype.block_bytes()) {
-        // The high byte of an f16 near 1e-4.
-        pewter_graph::blocks::scale_offsets(dtype).iter().for_each(|at| block[at + 1] = 6);
-    }
+    let bytes = Random(1).matrix_bytes(dtype, rows, columns);
     Ok(Weight::new("matrix", dtype, &[rows, columns], Arc::new(bytes), 0)?)
 }
 

@@ -42,7 +42,7 @@ fn fetch_{{ name }}(matrix: u32, row: u32, unit: u32) -> Raw_{{ name }} {
 fn finish(row: u32, column: u32, sum: f32, up: f32) {
     var value = sum{{ " + bias[column]" if "bias" in bindings else "" }};
 {% if gated %}
-    value = {{ gated }}(value) * (up{{ " + bias[" ~ out.stride ~ "u + column]" if "bias" in bindings else "" }});
+    value = {{ gated }}(value) * (up{{ " + bias[" ~ kinds[0].weight.rows ~ "u + column]" if "bias" in bindings else "" }});
 {% endif %}
 {% if residual %}
     value += residual[{{ row_start(residual, "row") }} + column];

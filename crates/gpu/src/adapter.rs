@@ -1,9 +1,13 @@
 //! Finds GPUs and opens them.
 
+use std::path::PathBuf;
+use std::sync::Arc;
+
 use pewter_graph::{Error, Result};
 use wgpu::{CooperativeScalarType, Features};
 
-use crate::{Caps, Gpu, Kind, Tier, Tuning, native};
+use crate::device::Device;
+use crate::{Caps, Faults, Gpu, Kind, Profile, Target, Tier, Tuning, native};
 
 /// What every kernel may assume. All Macs and all desktop Vulkan drivers have more.
 const LEAST_WORKGROUP_MEMORY: usize = 32 << 10;
@@ -25,11 +29,18 @@ pub struct Options {
     pub checked: bool,
     /// Replaces [`Tuning::for_device`].
     pub tuning: Option<Tuning>,
+    /// The most memory to take, in place of [`Caps::memory_limit`]'s default.
+    pub memory_limit: Option<u64>,
+    /// Where compiled pipelines are kept between runs.
+    pub cache_dir: Option<PathBuf>,
+    /// Precompiled kernels to try before their source.
+    pub shader_library: Option<PathBuf>,
+    pub faults: Faults,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { max_tier: None, checked: cfg!(debug_assertions), tuning: None }
+        Self { max_tier: None, checked: cfg!(debug_assertions), tuning: None, memory_limit: None, cache_dir: None, shader_library: None, faults: Faults::default() }
     }
 }
 
@@ -42,7 +53,7 @@ pub fn adapters() -> Vec<Adapter> {
     });
     let found = pollster::block_on(instance.enumerate_adapters(native::BACKEND));
     let mut adapters: Vec<Adapter> = found.into_iter().filter_map(Adapter::describe).collect();
-    adapters.sort_by_key(|adapter| (adapter.caps.kind, std::cmp::Reverse(adapter.caps.tier())));
+    adapters.sort_by_key(|Adapter { caps, .. }| (caps.kind, caps.low_power, std::cmp::Reverse((caps.tier(), caps.memory_bytes >> 30))));
     adapters
 }
 
@@ -68,7 +79,12 @@ impl Adapter {
                 wgpu::DeviceType::Cpu => Kind::Software,
             },
             unified_memory: facts.unified_memory,
-            apple7: facts.apple7,
+            family: facts.family,
+            amd: facts.amd,
+            removable: facts.removable,
+            low_power: facts.low_power,
+            memory_bytes: facts.memory_bytes,
+            wrap_alignment: facts.wrap_alignment,
             // Kernels address bytes with 32 bits.
             max_binding_bytes: limits
                 .max_storage_buffer_binding_size
@@ -89,6 +105,10 @@ impl Adapter {
         &self.caps
     }
 
+    pub fn confined(self, profile: Profile) -> Self {
+        Self { caps: profile.confine(&self.caps), raw: self.raw }
+    }
+
     pub fn open(&self, options: &Options) -> Result<Gpu> {
         let (caps, limits) = (&self.caps, self.raw.limits());
         let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
@@ -102,30 +122,29 @@ impl Adapter {
                 caps.name, caps.workgroup_memory_bytes, caps.max_bindings
             )));
         }
-        let tier = caps.tier().min(options.max_tier.unwrap_or(Tier::Matrix));
+        let mut target = Target::new(caps, options.max_tier);
+        target.tuning = options.tuning.clone().unwrap_or(target.tuning);
+        let tier = target.tier;
         let mut features =
             self.raw.features() & (Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_PASSES);
         features.set(Features::SUBGROUP, tier >= Tier::Subgroup);
         features.set(Features::SHADER_F16 | Features::EXPERIMENTAL_COOPERATIVE_MATRIX, tier >= Tier::Matrix);
-        let (device, queue) = pollster::block_on(self.raw.request_device(&wgpu::DeviceDescriptor {
+        features |= self.raw.features() & (Features::PIPELINE_CACHE | Features::PASSTHROUGH_SHADERS);
+        let descriptor = wgpu::DeviceDescriptor {
             required_features: features,
             required_limits: limits,
             // SAFETY: the one experimental feature is cooperative matrices, used by one tested kernel.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+            // The allocator's large blocks would overshoot a small GPU's limit.
+            memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
-        }))
-        .map_err(|error| {
+        };
+        let (device, queue) = native::open(&self.raw, &descriptor, caps.wraps().is_some()).map_err(|error| {
             Error::Device(format!(
                 "cannot open {}: {error}; update its driver or use --device cpu",
                 caps.name
             ))
         })?;
-        let tuning = options.tuning.clone().unwrap_or_else(|| Tuning::for_device(caps));
-        Ok(Gpu::new(
-            device,
-            queue,
-            crate::lower::Target { caps: caps.clone(), tier, tuning },
-            options.checked,
-        ))
+        Ok(Gpu { device: Arc::new(Device::new(device, queue, caps.clone(), options)), target })
     }
 }

@@ -3,6 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
+/// Apple Silicon's.
+pub(crate) const LARGEST_PAGE: usize = 16 << 10;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Api {
     Metal,
@@ -18,8 +21,17 @@ pub enum Kind {
     Software,
 }
 
-/// What kernels may use. Each tier adds to the one before.
+/// The newest of these Metal families that a GPU belongs to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Family {
+    Mac2,
+    Metal3,
+    Apple7,
+}
+
+/// What kernels may use. Each tier adds to the one before.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Tier {
     /// f32 and workgroup memory.
     Portable,
@@ -43,9 +55,16 @@ pub struct Caps {
     pub driver: String,
     pub api: Api,
     pub kind: Kind,
+    /// Present on Metal and under a profile. Either way, choices are then made as for a Mac.
+    pub family: Option<Family>,
+    pub amd: bool,
     pub unified_memory: bool,
-    /// Metal's family Apple7 or later.
-    pub apple7: bool,
+    pub removable: bool,
+    pub low_power: bool,
+    /// Metal's recommended working set, or Vulkan's budget.
+    pub memory_bytes: u64,
+    /// What host memory must be aligned to, if the API can make a buffer over it.
+    pub wrap_alignment: Option<usize>,
     pub max_binding_bytes: u64,
     pub max_bindings: usize,
     pub workgroup_memory_bytes: usize,
@@ -58,26 +77,50 @@ pub struct Caps {
 }
 
 impl Caps {
-    /// The highest tier that is safe to use.
+    /// The highest tier to try. The self-check may still hold single kernels below it.
     pub fn tier(&self) -> Tier {
-        // On Metal, wgpu advertises subgroups and matrices for AMD and Intel GPUs too. They lack
-        // matrices, and are known to get subgroup operations wrong.
-        let trusted = self.api == Api::Vulkan || self.apple7;
+        // On Metal, wgpu advertises subgroups for every AMD and Intel GPU, though the older ones and
+        // Intel's get them wrong.
+        let has_subgroups = match self.family {
+            None | Some(Family::Apple7) => true,
+            Some(Family::Metal3) => self.amd,
+            Some(Family::Mac2) => false,
+        };
         match self.subgroup_widths {
-            Some((4.., ..=64)) if trusted && self.matrices().is_some() => Tier::Matrix,
-            Some((4.., ..=64)) if trusted => Tier::Subgroup,
+            Some((4.., ..=64)) if has_subgroups && self.matrices().is_some() => Tier::Matrix,
+            Some((4.., ..=64)) if has_subgroups => Tier::Subgroup,
             _ => Tier::Portable,
         }
     }
 
     /// The matrices to use. Their kernel is laid out for one subgroup width, so it must be known.
     pub fn matrices(&self) -> Option<Matrices> {
+        let sides: &[usize] = match self.family {
+            None => &[16, 8],
+            Some(Family::Apple7) => &[8],
+            // wgpu advertises matrices on these too, and their compiler then finds no definition.
+            Some(Family::Mac2 | Family::Metal3) => &[],
+        };
         let width = match (self.api, self.subgroup_widths?) {
-            (Api::Metal, _) => self.apple7.then_some(32)?,
+            (Api::Metal, _) => 32,
             (Api::Vulkan, (least, greatest)) => (least == greatest).then_some(least)?,
         };
-        let side = [16, 8].into_iter().find(|side| self.matrix_sides.contains(side) && *side <= width)?;
+        let side = *sides.iter().find(|side| self.matrix_sides.contains(side) && **side <= width)?;
         Some(Matrices { side, width })
+    }
+
+    /// The alignment at which weights are used in place in their mapped file, if they are. A discrete
+    /// GPU would read them over PCIe for every token.
+    pub fn wraps(&self) -> Option<usize> {
+        // A coarser alignment than the host's pages could reach outside the mapping.
+        let page = if self.api == Api::Metal { LARGEST_PAGE } else { 4 << 10 };
+        self.wrap_alignment.filter(|&alignment| self.unified_memory && alignment <= page)
+    }
+
+    /// The most memory to take. Unless the user says how much, it leaves room for the display.
+    pub fn memory_limit(&self, asked: Option<u64>) -> u64 {
+        let display = (self.memory_bytes / 8).min(1 << 30);
+        asked.map_or(self.memory_bytes - display, |asked| asked.min(self.memory_bytes))
     }
 }
 
@@ -107,35 +150,21 @@ macro_rules! display_in_lower_case {
 display_in_lower_case!(Api, Kind, Tier);
 
 #[cfg(test)]
-impl Caps {
-    /// A Mac as wgpu describes it: every one advertises subgroups and matrices.
-    pub(crate) fn mac(apple7: bool) -> Self {
-        Self {
-            name: "Mac".into(),
-            driver: String::new(),
-            api: Api::Metal,
-            kind: Kind::Integrated,
-            unified_memory: true,
-            apple7,
-            max_binding_bytes: 1 << 28,
-            max_bindings: 31,
-            workgroup_memory_bytes: 32 << 10,
-            subgroup_widths: Some((4, 64)),
-            matrix_sides: vec![8],
-            packed_dot: false,
-        }
-    }
-}
-
-#[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Profile;
 
     #[test]
-    fn only_apple_gpus_get_subgroups_and_matrices_on_metal() {
-        assert_eq!(Caps::mac(false).tier(), Tier::Portable);
-        assert_eq!(Caps::mac(true).tier(), Tier::Matrix);
-        assert_eq!(Caps::mac(true).matrices(), Some(Matrices { side: 8, width: 32 }));
+    fn each_mac_gets_its_tier_and_memory_path() {
+        let choices = Profile::ALL.map(Profile::caps).map(|caps| (caps.tier(), caps.matrices(), caps.wraps().is_some()));
+        let apple = (Tier::Matrix, Some(Matrices { side: 8, width: 32 }), true);
+        assert_eq!(choices, [(Tier::Portable, None, false), (Tier::Portable, None, true), (Tier::Subgroup, None, false), apple]);
+    }
+
+    #[test]
+    fn the_memory_limit_leaves_room_for_the_display() {
+        let caps = Caps { memory_bytes: 4 << 30, ..Profile::ALL[0].caps() };
+        assert_eq!([None, Some(4 << 30), Some(9 << 30)].map(|asked| caps.memory_limit(asked) >> 20), [3584, 4096, 4096]);
     }
 
     #[test]
@@ -149,7 +178,7 @@ mod tests {
             (Some((32, 32)), vec![16], Tier::Matrix),
         ] {
             let caps =
-                Caps { api: Api::Vulkan, subgroup_widths: widths, matrix_sides: sides, ..Caps::mac(false) };
+                Caps { api: Api::Vulkan, subgroup_widths: widths, matrix_sides: sides, family: None, ..Profile::ALL[0].caps() };
             assert_eq!(caps.tier(), tier, "{widths:?}");
         }
     }

@@ -1,129 +1,163 @@
-//! An open GPU: its errors, buffers and compiled kernels.
+//! An open device: its errors, its buffers and its queue.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::fmt::Display;
+use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError};
 
-use pewter_graph::{Backend, Error, Graph, Program, Result};
-use rayon::prelude::*;
+use pewter_graph::{Bytes, Error, Result};
+use wgpu::BufferUsages;
 
-use crate::dispatch::Dispatch;
-use crate::lower::Target;
-use crate::program::GpuProgram;
-use crate::{Caps, Tier, Tuning};
+use crate::compiler::Compiler;
+use crate::{Caps, Event, Faults, Options};
 
-#[derive(Clone)]
-pub struct Gpu(pub(crate) Arc<Device>);
-
-#[derive(Clone)]
-pub(crate) struct Device {
+pub struct Device {
     pub raw: wgpu::Device,
     pub queue: wgpu::Queue,
-    pub target: Target,
-    checked: bool,
-    pipelines: Arc<Mutex<HashMap<String, Pipeline>>>,
-    /// Why the device can no longer be trusted.
-    failure: Arc<OnceLock<String>>,
+    pub caps: Caps,
+    pub compiler: Compiler,
+    pub faults: Faults,
+    pub memory_limit: u64,
+    pub reporter: Reporter,
+    counters: Mutex<Counters>,
+    warned_of_copies: Once,
 }
 
+/// What a device has done since it was opened.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// What its programs hold now.
+    pub memory_bytes: u64,
+    /// Weights that are used in place in their mapped file.
+    pub wrapped_bytes: u64,
+    pub uploaded_bytes: u64,
+    pub downloaded_bytes: u64,
+    pub buffers: u64,
+    pub submissions: u64,
+}
+
+/// Turns what wgpu reports, and would otherwise panic over, into errors.
 #[derive(Clone)]
-pub(crate) struct Pipeline {
-    pub raw: wgpu::ComputePipeline,
-    pub layout: wgpu::BindGroupLayout,
+pub struct Reporter {
+    device: wgpu::Device,
+    name: String,
+    /// Why the device can no longer be trusted.
+    loss: Arc<OnceLock<String>>,
 }
 
-impl Gpu {
-    pub(crate) fn new(raw: wgpu::Device, queue: wgpu::Queue, target: Target, checked: bool) -> Self {
-        let failure = Arc::new(OnceLock::new());
-        let (uncaptured, lost) = (failure.clone(), failure.clone());
-        // Without a handler, wgpu panics.
-        raw.on_uncaptured_error(Arc::new(move |error| drop(uncaptured.set(error.to_string()))));
-        raw.set_device_lost_callback(move |_, message| {
-            drop(lost.set(format!("the device was lost: {message}")))
-        });
-        Self(Arc::new(Device { raw, queue, target, checked, pipelines: Arc::default(), failure }))
+impl Reporter {
+    fn new(device: &wgpu::Device, name: &str) -> Self {
+        let loss = Arc::new(OnceLock::new());
+        let (uncaptured, lost) = (loss.clone(), loss.clone());
+        device.on_uncaptured_error(Arc::new(move |error| drop(uncaptured.set(error.to_string()))));
+        device.set_device_lost_callback(move |_, message| drop(lost.set(format!("the device was lost. {message}"))));
+        Self { device: device.clone(), name: name.into(), loss }
     }
 
-    /// The same device with other choices. What it has compiled is shared.
-    pub fn with_tuning(&self, tuning: Tuning) -> Self {
-        Self(Arc::new(Device {
-            target: Target { tuning, ..self.0.target.clone() },
-            ..Device::clone(&self.0)
-        }))
+    /// Runs `work` and turns whatever wgpu reports meanwhile into an error about `what`.
+    pub fn guarded<T>(&self, what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        let [validation, internal, memory] = [Validation, Internal, OutOfMemory].map(|kind| self.device.push_error_scope(kind));
+        let result = work();
+        let [memory, internal, validation] = [memory, internal, validation].map(|scope| pollster::block_on(scope.pop()));
+        let reported = internal.or(validation);
+        if result.is_err() || reported.is_some() {
+            // A loss is announced only by a poll.
+            drop(self.device.poll(wgpu::PollType::Poll));
+        }
+        match (self.loss.get(), reported) {
+            _ if memory.is_some() => Err(self.out_of_memory(what)),
+            (Some(cause), _) => Err(self.lost(what, cause)),
+            (None, Some(error)) => Err(self.failed(what, error)),
+            (None, None) => result,
+        }
     }
 
-    pub fn caps(&self) -> &Caps {
-        &self.0.target.caps
+    pub fn failed(&self, what: &str, cause: impl Display) -> Error {
+        Error::Device(format!("{} failed while {what}: {}; try --device cpu", self.name, cause.to_string().trim_end()))
     }
 
-    /// The tier in use, which options may have lowered.
-    pub fn tier(&self) -> Tier {
-        self.0.target.tier
-    }
-}
-
-impl Backend for Gpu {
-    fn name(&self) -> &str {
-        &self.caps().name
+    pub fn lost(&self, what: &str, cause: &str) -> Error {
+        let cause = cause.trim_end_matches(['.', ' ', '\n']);
+        Error::DeviceLost(format!("{} failed while {what}: {cause}; load the model again, or try --device cpu", self.name))
     }
 
-    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
-        Ok(Box::new(GpuProgram::new(self.0.clone(), graph)?))
+    fn out_of_memory(&self, what: &str) -> Error {
+        Error::OutOfMemory(format!(
+            "{} ran out of memory while {what}; use a shorter context, a lower --gpu-memory or --device cpu",
+            self.name
+        ))
     }
 }
 
 impl Device {
-    /// Runs `work` and turns whatever wgpu reports meanwhile into an error about `what`.
-    pub fn guarded<T>(&self, what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
-        let [validation, internal, memory] =
-            [Validation, Internal, OutOfMemory].map(|kind| self.raw.push_error_scope(kind));
-        let result = work();
-        let [memory, internal, validation] =
-            [memory, internal, validation].map(|scope| pollster::block_on(scope.pop()));
-        if memory.is_some() {
-            return Err(Error::OutOfMemory(format!(
-                "{} ran out of memory while {what}; use a smaller model, a shorter context or --device cpu",
-                self.target.caps.name
-            )));
-        }
-        match internal.or(validation).map(|error| error.to_string()).or_else(|| self.failure.get().cloned()) {
-            Some(cause) => Err(self.failed(what, cause)),
-            None => result,
+    pub fn new(raw: wgpu::Device, queue: wgpu::Queue, caps: Caps, options: &Options) -> Self {
+        let reporter = Reporter::new(&raw, &caps.name);
+        Self {
+            compiler: Compiler::new(raw.clone(), reporter.clone(), options),
+            memory_limit: caps.memory_limit(options.memory_limit),
+            faults: options.faults.clone(),
+            counters: Mutex::default(),
+            warned_of_copies: Once::new(),
+            raw,
+            queue,
+            caps,
+            reporter,
         }
     }
 
-    pub fn failed(&self, what: &str, cause: impl std::fmt::Display) -> Error {
-        let name = &self.target.caps.name;
-        Error::Device(format!(
-            "{name} failed while {what}: {}; try --device cpu",
-            cause.to_string().trim_end()
-        ))
+    pub fn warn_of_copies(&self) {
+        let name = &self.caps.name;
+        self.warned_of_copies.call_once(|| tracing::warn!("{name} cannot use the model's file in place, so the weights are copied"));
     }
 
-    /// A buffer of at least `bytes` that kernels can bind as an array of vectors.
-    pub fn storage(&self, what: &str, bytes: usize) -> Result<wgpu::Buffer> {
-        let limit = self.target.caps.max_binding_bytes;
-        if bytes.next_multiple_of(16) as u64 > limit {
-            return Err(Error::OutOfMemory(format!(
-                "{what} would take {bytes} bytes, but the largest buffer on {} holds {limit}; use a shorter context \
-                 or --device cpu",
-                self.target.caps.name
-            )));
-        }
-        self.buffer(
-            what,
-            bytes,
-            wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST,
-        )
+    pub fn counters(&self) -> Counters {
+        self.count(|counters| *counters)
     }
 
-    pub fn buffer(&self, what: &str, bytes: usize, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
-        let size = bytes.max(1).next_multiple_of(16) as u64;
-        let mapped_at_creation = usage.contains(wgpu::BufferUsages::MAP_WRITE);
-        let descriptor = wgpu::BufferDescriptor { label: Some(what), size, usage, mapped_at_creation };
-        self.guarded(&format!("allocating {size} bytes for {what}"), || {
-            Ok(self.raw.create_buffer(&descriptor))
+    pub fn count<T>(&self, change: impl FnOnce(&mut Counters) -> T) -> T {
+        change(&mut self.counters.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Changes what one program holds from `old` to `new` bytes, if the limit allows it.
+    pub fn claim(&self, old: u64, new: u64) -> Result<()> {
+        self.count(|counters| {
+            let total = counters.memory_bytes - old + new;
+            if new > old && total > self.memory_limit {
+                return Err(Error::OutOfMemory(format!(
+                    "{} would need {}, but may use {}; use a shorter context or fewer sequences, or raise --gpu-memory",
+                    self.caps.name,
+                    Bytes(total),
+                    Bytes(self.memory_limit)
+                )));
+            }
+            counters.memory_bytes = total;
+            Ok(())
         })
+    }
+
+    /// A buffer of at least `bytes` that kernels can bind as an array of vectors. The host cannot map
+    /// it, so a discrete GPU keeps it in its own memory.
+    pub fn storage(&self, what: &str, bytes: usize) -> Result<wgpu::Buffer> {
+        if bytes.next_multiple_of(16) as u64 > self.caps.max_binding_bytes {
+            return Err(Error::OutOfMemory(format!(
+                "{what} would take {}, but the largest buffer on {} holds {}; use a shorter context or --device cpu",
+                Bytes(bytes as u64),
+                self.caps.name,
+                Bytes(self.caps.max_binding_bytes)
+            )));
+        }
+        self.buffer(what, bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST)
+    }
+
+    pub fn buffer(&self, what: &str, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
+        let size = bytes.max(1).next_multiple_of(16) as u64;
+        let doing = format!("allocating {} for {what}", Bytes(size));
+        if self.faults.strike(Event::Allocation) {
+            return Err(self.reporter.out_of_memory(&doing));
+        }
+        self.count(|counters| counters.buffers += 1);
+        let mapped_at_creation = usage.contains(BufferUsages::MAP_WRITE);
+        let descriptor = wgpu::BufferDescriptor { label: Some(what), size, usage, mapped_at_creation };
+        self.reporter.guarded(&doing, || Ok(self.raw.create_buffer(&descriptor)))
     }
 
     pub fn encoder(&self) -> wgpu::CommandEncoder {
@@ -131,78 +165,13 @@ impl Device {
     }
 
     pub fn submit(&self, encoder: wgpu::CommandEncoder) -> Result<wgpu::SubmissionIndex> {
-        self.queue
-            .submit([encoder.finish()])
-            .ok_or_else(|| self.failed("submitting work", "the driver refused it"))
+        self.count(|counters| counters.submissions += 1);
+        self.queue.submit([encoder.finish()]).ok_or_else(|| self.reporter.failed("submitting work", "the driver refused it"))
     }
 
-    /// Blocks until a submission has run and its buffers are mapped.
-    pub fn wait_for(&self, submission: wgpu::SubmissionIndex) -> Result<()> {
-        let wait = wgpu::PollType::Wait { submission_index: Some(submission), timeout: None };
-        self.raw.poll(wait).map(drop).map_err(|error| self.failed("waiting for its work", error))
-    }
-
-    /// A pipeline for each dispatch. Those that this device has not compiled yet compile in parallel.
-    pub fn pipelines(&self, dispatches: &[Dispatch]) -> Result<Vec<Pipeline>> {
-        let known = || self.pipelines.lock().unwrap_or_else(PoisonError::into_inner);
-        let keys: Vec<String> = dispatches.iter().map(|dispatch| dispatch.kernel.key()).collect();
-        let mut missing: HashMap<&String, &Dispatch> = keys.iter().zip(dispatches).collect();
-        missing.retain(|key, _| !known().contains_key(*key));
-        let compiled: Vec<(String, Pipeline)> = missing
-            .into_par_iter()
-            .map(|(key, dispatch)| Ok((key.clone(), self.compile(dispatch)?)))
-            .collect::<Result<_>>()?;
-        let mut known = known();
-        known.extend(compiled);
-        Ok(keys.iter().map(|key| known[key].clone()).collect())
-    }
-
-    fn compile(&self, dispatch: &Dispatch) -> Result<Pipeline> {
-        let label = Some(dispatch.label.as_str());
-        let source = wgpu::ShaderSource::Wgsl(dispatch.kernel.source()?.into());
-        let entries: Vec<_> = (dispatch.bindings.iter().zip(0..))
-            .map(|(binding, slot)| wgpu::BindGroupLayoutEntry {
-                binding: slot,
-                visibility: wgpu::ShaderStages::COMPUTE,
-                ty: wgpu::BindingType::Buffer {
-                    ty: wgpu::BufferBindingType::Storage { read_only: !binding.written },
-                    has_dynamic_offset: false,
-                    // A stated size spares a check at each dispatch.
-                    min_binding_size: wgpu::BufferSize::new(16),
-                },
-                count: None,
-            })
-            .collect();
-        let checks = wgpu::ShaderRuntimeChecks {
-            bounds_checks: self.checked,
-            ..wgpu::ShaderRuntimeChecks::unchecked()
-        };
-        self.guarded(&format!("compiling the kernel \"{}\"", dispatch.label), || {
-            // SAFETY: the source is Pewter's own and its loops end. Its indices follow from shapes that
-            // the graph builder checked and from steps that `Step::validate` checked.
-            let module = unsafe {
-                self.raw.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, checks)
-            };
-            let layout = self
-                .raw
-                .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
-            let pipeline_layout = self.raw.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-                label,
-                bind_group_layouts: &[Some(&layout)],
-                immediate_size: 0,
-            });
-            let raw = self.raw.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-                label,
-                layout: Some(&pipeline_layout),
-                module: &module,
-                entry_point: Some("main"),
-                compilation_options: wgpu::PipelineCompilationOptions {
-                    constants: &[],
-                    zero_initialize_workgroup_memory: false,
-                },
-                cache: None,
-            });
-            Ok(Pipeline { raw, layout })
-        })
+    /// Blocks until a submission has run and its buffers are mapped; without one, until all have.
+    pub fn wait_for(&self, submission: impl Into<Option<wgpu::SubmissionIndex>>) -> Result<()> {
+        let wait = wgpu::PollType::Wait { submission_index: submission.into(), timeout: None };
+        self.raw.poll(wait).map(drop).map_err(|error| self.reporter.failed("waiting for its work", error))
     }
 }

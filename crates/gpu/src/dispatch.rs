@@ -1,6 +1,8 @@
 //! The lowered form of a graph: what to run, over which buffers, with how many workgroups.
 
-use pewter_graph::{MemoryPlan, StateId, Tensor, Weight};
+use std::ops::Range;
+
+use pewter_graph::{MemoryPlan, Rows, StateId, Weight};
 
 use crate::layout::Layout;
 use crate::shader::Kernel;
@@ -30,22 +32,55 @@ pub struct Binding {
 pub type Grid = Box<dyn Fn(&StepSizes) -> [usize; 3] + Send + Sync>;
 
 pub struct Dispatch {
+    /// The kernel that it belongs to: what steps down a tier as one.
+    pub name: String,
     /// Names it in profiles and errors.
     pub label: String,
+    /// The nodes that it helps to compute.
+    pub nodes: Range<usize>,
     pub kernel: Kernel,
     pub bindings: Vec<Binding>,
     pub grid: Grid,
+    pub work: Work,
+}
+
+/// About how many multiplications a dispatch takes, for keeping submissions short.
+#[derive(Debug, Clone, Copy)]
+pub enum Work {
+    /// Too little to matter.
+    Slight,
+    PerRow(Rows, usize),
+    /// For each pair of a query and a key.
+    PerScore(usize),
+}
+
+impl Work {
+    pub fn of(self, step: &StepSizes) -> f64 {
+        // With few rows, reading the operand takes as long as this many would.
+        const READING: usize = 16;
+        match self {
+            Self::Slight => 0.0,
+            Self::PerRow(rows, each) => step.rows(rows).max(READING) as f64 * each as f64,
+            Self::PerScore(each) => (step.scores * READING.div_ceil(step.tokens.max(1))) as f64 * each as f64,
+        }
+    }
 }
 
 pub enum Constant {
-    /// Starts `origin` bytes into its buffer.
-    Matrix {
-        tensor: Tensor,
-        weight: Weight,
-        layout: Layout,
-        origin: usize,
-    },
+    Matrix { weight: Weight, layout: Layout },
+    /// One word: the byte at which an earlier constant, a matrix in its file's layout, starts in its buffer.
+    Origin { matrix: usize },
     Words(Vec<u32>),
+}
+
+impl Constant {
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Matrix { weight, .. } => weight.byte_len(),
+            Self::Origin { .. } => 4,
+            Self::Words(words) => 4 * words.len(),
+        }
+    }
 }
 
 pub struct Lowered {

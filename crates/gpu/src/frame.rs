@@ -4,6 +4,7 @@
 use pewter_graph::Result;
 use wgpu::BufferUsages;
 
+use crate::Event;
 use crate::device::Device;
 
 const LEAST_BYTES: usize = 4096;
@@ -18,18 +19,18 @@ pub struct InFlight {
     frame: Frame,
     submission: wgpu::SubmissionIndex,
     serial: u32,
+    submissions: usize,
     lengths: Vec<usize>,
 }
 
 impl Frame {
-    /// `spare` if it has room for `words` of step data and for `reads`, or else a new frame.
+    /// `spare` if it has room for `words` of step data, the serials of `submissions` and `reads`, or else a new frame.
     pub fn fitting(
         device: &Device,
         spare: Option<Self>,
-        words: usize,
-        reads: &[(&wgpu::Buffer, usize)],
+        words: usize, submissions: usize, reads: &[(&wgpu::Buffer, usize)],
     ) -> Result<Self> {
-        let (up, down) = (4 * words, SERIAL_BYTES + reads.iter().map(|read| read.1).sum::<usize>());
+        let (up, down) = (4 * words, submissions * SERIAL_BYTES + reads.iter().map(|read| read.1).sum::<usize>());
         if let Some(frame) =
             spare.filter(|frame| frame.upload.size() >= up as u64 && frame.readback.size() >= down as u64)
         {
@@ -46,40 +47,47 @@ impl Frame {
         })
     }
 
-    /// Submits a copy of `words` to `step_data`, what `record` adds, and copies of the leading bytes
-    /// of `reads`.
+    /// Copies `words` to `step_data`, makes a number of submissions of what `record` adds to each, and
+    /// copies the leading bytes of `reads`.
     pub fn submit(
         self,
         device: &Device,
         words: &[u32],
         step_data: &wgpu::Buffer,
+        submissions: usize,
         reads: &[(&wgpu::Buffer, usize)],
-        record: impl FnOnce(&mut wgpu::CommandEncoder) -> Result<()>,
+        record: impl Fn(usize, &mut wgpu::CommandEncoder),
     ) -> Result<InFlight> {
         let bytes: &[u8] = bytemuck::cast_slice(words);
         let view = self.upload.get_mapped_range_mut(..bytes.len() as u64);
-        view.map_err(|error| device.failed("starting a step", error))?.copy_from_slice(bytes);
+        view.map_err(|error| device.reporter.failed("starting a step", error))?.copy_from_slice(bytes);
         self.upload.unmap();
-        let mut encoder = device.encoder();
-        encoder.copy_buffer_to_buffer(&self.upload, 0, step_data, 0, bytes.len() as u64);
-        record(&mut encoder)?;
-        let mut at = SERIAL_BYTES as u64;
-        for &(buffer, len) in reads.iter().filter(|read| read.1 > 0) {
-            encoder.copy_buffer_to_buffer(buffer, 0, &self.readback, at, len as u64);
-            at += len as u64;
-        }
-        // Last, since on Metal wgpu reports work that the watchdog killed as finished.
-        encoder.copy_buffer_to_buffer(step_data, 0, &self.readback, 0, SERIAL_BYTES as u64);
-        let submission = device.submit(encoder)?;
+        let mut end = (submissions * SERIAL_BYTES) as u64;
+        let mut submit = |index: usize| {
+            let mut encoder = device.encoder();
+            if index == 0 {
+                encoder.copy_buffer_to_buffer(&self.upload, 0, step_data, 0, bytes.len() as u64);
+            }
+            record(index, &mut encoder);
+            for &(buffer, len) in reads.iter().filter(|read| index + 1 == submissions && read.1 > 0) {
+                encoder.copy_buffer_to_buffer(buffer, 0, &self.readback, end, len as u64);
+                end += len as u64;
+            }
+            // Last, since on Metal wgpu reports work that the watchdog killed as finished.
+            encoder.copy_buffer_to_buffer(step_data, 0, &self.readback, (index * SERIAL_BYTES) as u64, SERIAL_BYTES as u64);
+            device.submit(if device.faults.strike(Event::Submission) { device.encoder() } else { encoder })
+        };
+        (0..submissions - 1).try_for_each(|index| submit(index).map(drop))?;
+        let submission = submit(submissions - 1)?;
+        device.count(|counters| {
+            counters.uploaded_bytes += bytes.len() as u64;
+            counters.downloaded_bytes += end;
+        });
         // A failure shows when the range is asked for.
         self.upload.map_async(wgpu::MapMode::Write, .., drop);
-        self.readback.map_async(wgpu::MapMode::Read, ..at, drop);
-        Ok(InFlight {
-            frame: self,
-            submission,
-            serial: words[0],
-            lengths: reads.iter().map(|read| read.1).collect(),
-        })
+        self.readback.map_async(wgpu::MapMode::Read, ..end, drop);
+        let lengths = reads.iter().map(|read| read.1).collect();
+        Ok(InFlight { frame: self, submission, serial: words[0], submissions, lengths })
     }
 }
 
@@ -87,20 +95,14 @@ impl InFlight {
     /// Waits for the step and returns its reads, and the frame for reuse.
     pub fn finish(self, device: &Device) -> Result<(Vec<Vec<u8>>, Frame)> {
         device.wait_for(self.submission)?;
-        let len = SERIAL_BYTES + self.lengths.iter().sum::<usize>();
-        let view = self
-            .frame
-            .readback
-            .get_mapped_range(..len as u64)
-            .map_err(|error| device.failed("reading results", error))?;
-        let (serial, mut rest) = view.split_at(SERIAL_BYTES);
-        if serial != self.serial.to_ne_bytes() {
-            return Err(
-                device.failed("running a step", "the work was dropped, perhaps by the system's watchdog")
-            );
+        let serial_bytes = self.submissions * SERIAL_BYTES;
+        let view = self.frame.readback.get_mapped_range(..(serial_bytes + self.lengths.iter().sum::<usize>()) as u64);
+        let view = view.map_err(|error| device.reporter.failed("reading results", error))?;
+        let (serials, mut rest) = view.split_at(serial_bytes);
+        if serials.chunks(SERIAL_BYTES).any(|serial| serial != self.serial.to_ne_bytes()) {
+            return Err(device.reporter.lost("running a step", "the work was dropped, perhaps by the system's watchdog"));
         }
-        let reads =
-            self.lengths.iter().filter_map(|&len| rest.split_off(..len)).map(<[u8]>::to_vec).collect();
+        let reads = self.lengths.iter().filter_map(|&len| rest.split_off(..len)).map(<[u8]>::to_vec).collect();
         drop(view);
         self.frame.readback.unmap();
         Ok((reads, self.frame))

@@ -1,5 +1,7 @@
 //! The peephole pass: finds runs of nodes that one kernel can do.
 
+use std::ops::Range;
+
 use pewter_graph::{Activation, BinaryOp, Graph, Node, Op, Rope, StateId, Tensor, Weight};
 
 /// More would pass the number of bindings that every device has.
@@ -62,7 +64,8 @@ pub enum Destination {
     Values(StateId),
 }
 
-pub fn fuse(graph: &Graph) -> Vec<Group<'_>> {
+/// Each group with the range of nodes that it stands for.
+pub fn fuse(graph: &Graph) -> Vec<(Group<'_>, Range<usize>)> {
     let mut readers = vec![0; graph.tensor_count()];
     for tensor in
         graph.nodes().iter().flat_map(|node| node.op.inputs()).chain(graph.outputs().iter().copied())
@@ -75,7 +78,8 @@ pub fn fuse(graph: &Graph) -> Vec<Group<'_>> {
     while let Some(node) = rest.first() {
         let (group, taken) =
             finder.product(rest).or_else(|| finder.heads(rest)).unwrap_or((Group::Single(node), 1));
-        groups.push(group);
+        let start = graph.nodes().len() - rest.len();
+        groups.push((group, start..start + taken));
         rest = &rest[taken..];
     }
     groups
@@ -109,21 +113,16 @@ impl<'a> Finder<'a> {
         Some((Group::Product(product), taken + usize::from(finish.is_some())))
     }
 
-    /// Parts share a staged input, whose form differs between dense and quantised weights, and one
-    /// result buffer, which the caller could not read as a dense tensor.
+    /// Parts share a staged input, whose form differs between dense and quantised weights.
     fn parts(&self, nodes: &[Node], input: Tensor) -> Vec<Part> {
         let quantized = |part: &Part| self.graph.info(part.weight).dtype.is_quantized();
-        let shares = |part: &Part| !self.graph.outputs().contains(&part.out);
         let linears = nodes.iter().take(MOST_PARTS).map_while(|node| match node.op {
             Op::Linear { x, weight, bias } if x == input => Some(Part { weight, bias, out: node.output? }),
             _ => None,
         });
         let mut parts: Vec<Part> = Vec::new();
         for part in linears {
-            if parts
-                .first()
-                .is_some_and(|first| quantized(first) != quantized(&part) || !shares(first) || !shares(&part))
-            {
+            if parts.first().is_some_and(|first| quantized(first) != quantized(&part)) {
                 break;
             }
             parts.push(part);

@@ -1,30 +1,54 @@
 //! The device buffers of a program, and how they grow.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use pewter_graph::{Capacity, Error, Graph, MemoryPlan, PAGE_TOKENS, Result, StateId};
+use pewter_graph::{Capacity, Error, Result, StateId};
 
+use crate::Footprint;
+use crate::constants::Constants;
 use crate::device::Device;
-use crate::dispatch::Resource;
+use crate::dispatch::{Constant, Resource};
 use crate::upload::upload;
 
 const LEAST_STEP_BYTES: usize = 64 << 10;
 
 pub struct Memory {
-    plan: MemoryPlan,
-    constants: Vec<wgpu::Buffer>,
+    footprint: Footprint,
+    constants: Constants,
     activations: Vec<wgpu::Buffer>,
     pools: BTreeMap<StateId, Pool>,
     step_data: wgpu::Buffer,
     sampled: wgpu::Buffer,
     /// Changes whenever a buffer is replaced, which outdates bind groups.
     generation: u64,
+    claim: Claim,
 }
 
 struct Pool {
     keys: wgpu::Buffer,
     values: wgpu::Buffer,
     page_bytes: usize,
+}
+
+/// A program's share of the device's memory limit.
+struct Claim {
+    device: Arc<Device>,
+    bytes: u64,
+}
+
+impl Claim {
+    fn set(&mut self, bytes: u64) -> Result<()> {
+        self.device.claim(self.bytes, bytes).map(|()| self.bytes = bytes)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        // Giving back cannot fail. The poll makes wgpu free what was dropped.
+        drop(self.set(0));
+        drop(self.device.raw.poll(wgpu::PollType::Poll));
+    }
 }
 
 /// What becomes of a buffer's contents when it grows.
@@ -35,34 +59,21 @@ enum Contents {
 }
 
 impl Memory {
-    pub fn new(
-        device: &Device,
-        graph: &Graph,
-        plan: MemoryPlan,
-        constants: Vec<wgpu::Buffer>,
-    ) -> Result<Self> {
+    pub fn new(device: &Arc<Device>, footprint: Footprint, constants: &[Constant]) -> Result<Self> {
+        let mut claim = Claim { device: device.clone(), bytes: 0 };
+        claim.set(footprint.bytes(Capacity::default()))?;
         let empty = || device.storage("a placeholder", 0);
-        let pools = graph.used_states().map(|(id, state)| {
-            Ok((
-                id,
-                Pool {
-                    keys: empty()?,
-                    values: empty()?,
-                    page_bytes: PAGE_TOKENS * state.bytes_per_token() / 2,
-                },
-            ))
-        });
+        let pool = |&(id, page_bytes): &(StateId, usize)| Ok((id, Pool { keys: empty()?, values: empty()?, page_bytes }));
+        let activations = footprint.plan.buffer_bytes(Capacity::default()).map(|bytes| device.storage("activations", bytes));
         Ok(Self {
-            activations: plan
-                .buffer_bytes(Capacity::default())
-                .map(|bytes| device.storage("activations", bytes))
-                .collect::<Result<_>>()?,
-            pools: pools.collect::<Result<_>>()?,
+            constants: Constants::new(device, constants)?,
+            activations: activations.collect::<Result<_>>()?,
+            pools: footprint.pools.iter().map(pool).collect::<Result<_>>()?,
             step_data: device.storage("a step", LEAST_STEP_BYTES)?,
             sampled: empty()?,
-            plan,
-            constants,
+            footprint,
             generation: 0,
+            claim,
         })
     }
 
@@ -72,8 +83,8 @@ impl Memory {
 
     pub fn buffer(&self, resource: Resource) -> Result<&wgpu::Buffer> {
         let buffer = match resource {
-            Resource::Value(value) => self.plan.buffer_of(value).map(|index| &self.activations[index]),
-            Resource::Constant(index) => self.constants.get(index),
+            Resource::Value(value) => self.footprint.plan.buffer_of(value).map(|index| &self.activations[index]),
+            Resource::Constant(index) => self.constants.buffers.get(index),
             Resource::Keys(state) => self.pools.get(&state).map(|pool| &pool.keys),
             Resource::Values(state) => self.pools.get(&state).map(|pool| &pool.values),
             Resource::StepData => Some(&self.step_data),
@@ -84,8 +95,9 @@ impl Memory {
 
     /// If it fails, the buffers are still good for the capacity that they had.
     pub fn reserve(&mut self, device: &Device, capacity: Capacity) -> Result<()> {
+        self.claim.set(self.footprint.bytes(capacity))?;
         self.generation += 1;
-        for (buffer, bytes) in self.activations.iter_mut().zip(self.plan.buffer_bytes(capacity)) {
+        for (buffer, bytes) in self.activations.iter_mut().zip(self.footprint.plan.buffer_bytes(capacity)) {
             grow(device, "activations", buffer, bytes, Contents::Dropped)?;
         }
         for pool in self.pools.values_mut() {
@@ -127,7 +139,7 @@ fn grow(
     }
     let larger = device.storage(what, bytes)?;
     if contents == Contents::Kept {
-        device.guarded(&format!("growing {what}"), || {
+        device.reporter.guarded(&format!("growing {what}"), || {
             let mut encoder = device.encoder();
             encoder.copy_buffer_to_buffer(buffer, 0, &larger, 0, buffer.size());
             let submission = device.submit(encoder)?;

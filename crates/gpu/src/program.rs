@@ -1,24 +1,28 @@
 //! Replays a lowered graph for each step.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pewter_graph::{Capacity, Error, Graph, KernelTime, Program, Result, Step, Tensor, ensure};
+use pewter_graph::{Capacity, Error, Graph, KernelTime, Program, Result, Rows, Step, Tensor, ensure};
 
-use crate::device::{Device, Pipeline};
+use crate::compiler::Pipeline;
+use crate::device::Device;
 use crate::dispatch::{Dispatch, Lowered, Resource};
 use crate::frame::{Frame, InFlight};
-use crate::lower::lower;
 use crate::memory::Memory;
+use crate::pace::Pace;
 use crate::step_data::{self, StepSizes};
-use crate::upload::{upload, upload_constants};
+use crate::upload::upload;
+use crate::{Event, Footprint};
 
 const MOST_GROUPS: usize = 65_535;
 
 pub struct GpuProgram {
     device: Arc<Device>,
-    graph: Graph,
+    /// Rows and bytes in a row. The graph is not kept, since it holds the weights' host memory.
+    inputs: HashMap<Tensor, (Rows, usize)>,
+    outputs: HashMap<Tensor, (Rows, usize)>,
     vocabulary: Option<usize>,
     dispatches: Vec<Dispatch>,
     pipelines: Vec<Pipeline>,
@@ -30,26 +34,45 @@ pub struct GpuProgram {
     sampled_rows: usize,
     serial: u32,
     words: Vec<u32>,
-    in_flight: VecDeque<InFlight>,
+    sizes: StepSizes,
+    pace: Pace,
+    in_flight: VecDeque<Running>,
+    last_finished: Instant,
     spare_frames: Vec<Frame>,
 }
 
 /// A dispatch that runs in a step: its index and its workgroups.
 type Launch = (usize, [u32; 3]);
 
+struct Running {
+    frame: InFlight,
+    started: Instant,
+    tokens: usize,
+    work: f64,
+}
+
 impl GpuProgram {
-    pub fn new(device: Arc<Device>, graph: &Graph) -> Result<Self> {
-        let Lowered { dispatches, constants, plan } = lower(graph, &device.target)?;
-        let (pipelines, constants) =
-            rayon::join(|| device.pipelines(&dispatches), || upload_constants(&device, &constants));
+    pub fn new(device: Arc<Device>, graph: &Graph, lowered: Lowered) -> Result<Self> {
+        let footprint = Footprint::new(graph, &lowered);
+        let Lowered { dispatches, constants, .. } = lowered;
+        let (pipelines, memory) = std::thread::scope(|scope| {
+            let pipelines = scope.spawn(|| device.compiler.pipelines(&dispatches));
+            let memory = Memory::new(&device, footprint, &constants);
+            (pipelines.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), memory)
+        });
+        let describe = |&tensor: &Tensor| (tensor, (graph.info(tensor).shape.rows, graph.info(tensor).row_bytes()));
         Ok(Self {
-            memory: Memory::new(&device, graph, plan, constants?)?,
+            memory: memory?,
             pipelines: pipelines?,
             bind_groups: vec![None; dispatches.len()],
             bound_generation: 0,
             dispatches,
             device,
-            graph: graph.clone(),
+            inputs: graph.inputs().iter().map(describe).collect(),
+            outputs: graph.outputs().iter().map(describe).collect(),
+            sizes: StepSizes::default(),
+            pace: Pace::default(),
+            last_finished: Instant::now(),
             vocabulary: graph.vocabulary(),
             capacity: Capacity::default(),
             sampled_rows: 0,
@@ -64,20 +87,20 @@ impl GpuProgram {
     fn prepare(&mut self, step: &Step) -> Result<Vec<Launch>> {
         step.validate(self.capacity, self.vocabulary, self.sampled_rows)?;
         self.serial = self.serial.wrapping_add(1);
-        let sizes = step_data::pack(step, self.serial, &mut self.words);
+        self.sizes = step_data::pack(step, self.serial, &mut self.words);
         self.memory.reserve_step_data(&self.device, 4 * self.words.len())?;
         if self.bound_generation != self.memory.generation() {
             self.bind_groups.fill(None);
             self.bound_generation = self.memory.generation();
         }
-        let launches = self.launches(&sizes)?;
+        let launches = self.launches(&self.sizes)?;
         for &(index, _) in &launches {
             if self.bind_groups[index].is_none() {
                 self.bind_groups[index] = Some(self.bind(index)?);
             }
         }
-        if sizes.samples > 0 {
-            self.sampled_rows = sizes.samples;
+        if self.sizes.samples > 0 {
+            self.sampled_rows = self.sizes.samples;
         }
         Ok(launches)
     }
@@ -119,33 +142,39 @@ impl GpuProgram {
         launches: &[Launch],
         reads: &[(Tensor, usize)],
         timestamps: Option<&Timestamps>,
-    ) -> Result<InFlight> {
+    ) -> Result<Running> {
         let buffer = |&(tensor, bytes): &(Tensor, usize)| {
             Ok((self.memory.buffer(Resource::Value(tensor.index()))?, bytes))
         };
         let mut reads: Vec<_> = reads.iter().map(buffer).collect::<Result<_>>()?;
         reads.extend(timestamps.map(|timestamps| (&timestamps.resolved, 8 * (launches.len() + 1))));
-        let frame = Frame::fitting(&self.device, self.spare_frames.pop(), self.words.len(), &reads)?;
-        frame.submit(&self.device, &self.words, self.memory.buffer(Resource::StepData)?, &reads, |encoder| {
+        let work: Vec<f64> = launches.iter().map(|&(index, _)| self.dispatches[index].work.of(&self.sizes)).collect();
+        let cuts = self.pace.submissions(self.sizes.tokens, &work);
+        let frame = Frame::fitting(&self.device, self.spare_frames.pop(), self.words.len(), cuts.len(), &reads)?;
+        let (started, step_data) = (Instant::now(), self.memory.buffer(Resource::StepData)?);
+        let frame = frame.submit(&self.device, &self.words, step_data, cuts.len(), &reads, |cut, encoder| {
             let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
-            timestamps.inspect(|timestamps| pass.write_timestamp(&timestamps.queries, 0));
-            for (&(index, [x, y, z]), query) in launches.iter().zip(1..) {
+            timestamps.filter(|_| cut == 0).inspect(|timestamps| pass.write_timestamp(&timestamps.queries, 0));
+            for at in cuts[cut].clone() {
+                let (index, [x, y, z]) = launches[at];
                 pass.set_pipeline(&self.pipelines[index].raw);
                 pass.set_bind_group(0, self.bind_groups[index].as_ref(), &[]);
                 pass.dispatch_workgroups(x, y, z);
-                timestamps.inspect(|timestamps| pass.write_timestamp(&timestamps.queries, query));
+                timestamps.inspect(|timestamps| pass.write_timestamp(&timestamps.queries, at as u32 + 1));
             }
             drop(pass);
-            if let Some(Timestamps { queries, resolved }) = timestamps {
+            if let Some(Timestamps { queries, resolved }) = timestamps.filter(|_| cut + 1 == cuts.len()) {
                 encoder.resolve_query_set(queries, 0..launches.len() as u32 + 1, resolved, 0);
             }
-            Ok(())
-        })
+        })?;
+        Ok(Running { frame, started, tokens: self.sizes.tokens, work: work.iter().sum() })
     }
 
-    fn finish(&mut self, step: InFlight) -> Result<Vec<Vec<u8>>> {
-        let (reads, frame) = step.finish(&self.device)?;
+    fn finish(&mut self, step: Running) -> Result<Vec<Vec<u8>>> {
+        let (reads, frame) = step.frame.finish(&self.device)?;
         self.spare_frames.push(frame);
+        self.pace.record(step.tokens, step.work, step.started.max(self.last_finished).elapsed());
+        self.last_finished = Instant::now();
         Ok(reads)
     }
 
@@ -181,6 +210,13 @@ impl GpuProgram {
     }
 }
 
+impl Drop for GpuProgram {
+    fn drop(&mut self) {
+        // Running work may still read a mapped file that goes with this program.
+        drop(self.device.wait_for(None));
+    }
+}
+
 struct Timestamps {
     queries: wgpu::QuerySet,
     resolved: wgpu::Buffer,
@@ -199,9 +235,9 @@ impl Program for GpuProgram {
     }
 
     fn write(&mut self, input: Tensor, bytes: &[u8]) -> Result<()> {
-        ensure!(self.graph.inputs().contains(&input), "{input:?} is not an input of this graph");
-        let info = self.graph.info(input);
-        let (row, rows) = (info.row_bytes(), self.capacity.rows(info.shape.rows));
+        let unknown = || Error::Invalid(format!("{input:?} is not an input of this graph"));
+        let &(rows, row) = self.inputs.get(&input).ok_or_else(unknown)?;
+        let rows = self.capacity.rows(rows);
         ensure!(
             bytes.len().is_multiple_of(row) && bytes.len() <= rows * row,
             "cannot write {} bytes to an input with room for {rows} rows of {row}",
@@ -213,12 +249,15 @@ impl Program for GpuProgram {
 
     fn submit(&mut self, step: &Step, reads: &[Tensor]) -> Result<()> {
         let length = |&tensor: &Tensor| {
-            ensure!(self.graph.outputs().contains(&tensor), "{tensor:?} is not an output of this graph");
-            let info = self.graph.info(tensor);
-            Ok((tensor, step.rows(info.shape.rows) * info.row_bytes()))
+            let unknown = || Error::Invalid(format!("{tensor:?} is not an output of this graph"));
+            let &(rows, row_bytes) = self.outputs.get(&tensor).ok_or_else(unknown)?;
+            Ok((tensor, step.rows(rows) * row_bytes))
         };
         let reads: Vec<_> = reads.iter().map(length).collect::<Result<_>>()?;
-        let step = self.device.clone().guarded("starting a step", || {
+        if self.device.faults.strike(Event::DeviceLoss) {
+            self.device.raw.destroy();
+        }
+        let step = self.device.clone().reporter.guarded("starting a step", || {
             let launches = self.prepare(step)?;
             self.launch(&launches, &reads, None)
         })?;
@@ -229,7 +268,7 @@ impl Program for GpuProgram {
     fn wait(&mut self) -> Result<Vec<Vec<u8>>> {
         let step =
             self.in_flight.pop_front().ok_or_else(|| Error::Invalid("no step was submitted".into()))?;
-        self.device.clone().guarded("running a step", || self.finish(step))
+        self.device.clone().reporter.guarded("running a step", || self.finish(step))
     }
 
     fn is_asynchronous(&self) -> bool {
@@ -238,7 +277,7 @@ impl Program for GpuProgram {
 
     fn profile(&mut self, step: &Step) -> Result<Vec<KernelTime>> {
         ensure!(self.in_flight.is_empty(), "cannot profile while a step is in flight");
-        self.device.clone().guarded("profiling a step", || {
+        self.device.clone().reporter.guarded("profiling a step", || {
             let launches = self.prepare(step)?;
             let timestamps = wgpu::Features::TIMESTAMP_QUERY | wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES;
             let fits = launches.len() < wgpu::QUERY_SET_MAX_QUERIES as usize;

@@ -17,7 +17,7 @@ macro_rules! kernels {
     };
 }
 
-const KERNELS: [(&str, &str); 12] = kernels! {
+pub const KERNELS: [(&str, &str); 12] = kernels! {
     "attention_lone": ["attention"],
     "attention_merge": ["reduce", "attention"],
     "attention_tiled": ["attention"],

@@ -25,6 +25,8 @@ pub struct StepSizes {
     /// Workgroups that share a lone query's pages.
     pub splits: usize,
     pub query_tiles: usize,
+    /// Pairs of a query and a key that it may see.
+    pub scores: usize,
 }
 
 impl StepSizes {
@@ -94,6 +96,7 @@ pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
         lone_queries,
         splits,
         query_tiles,
+        scores: step.positions().map(|(_, position)| position + 1).sum(),
     }
 }
 

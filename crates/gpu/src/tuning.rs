@@ -2,13 +2,16 @@
 
 use serde::Serialize;
 
-use crate::{Api, Caps, Kind, Matrices};
+use crate::caps::LARGEST_PAGE;
+use crate::{Caps, Kind, Matrices};
 
 #[derive(Debug, Clone)]
 pub struct Tuning {
     /// Splits weights into aligned planes while uploading. Otherwise kernels read the file's layout.
     pub repack: bool,
-    /// Multiplies quantised weights by 8-bit activations when there are few rows.
+    /// A matrix of more bytes is split by rows.
+    pub largest_piece: usize,
+    /// Multiplies quantised weights by 8-bit activations when there are few rows, above the portable tier.
     pub int8_activations: bool,
     /// Keeps matrix tiles as vectors of four and decodes weights in f16. Not for Metal: its matrix
     /// loads take only scalars, and its fast math may reorder the f16 steps and lose their exactness.
@@ -64,9 +67,11 @@ impl Tile {
 impl Tuning {
     pub fn for_device(caps: &Caps) -> Self {
         Self {
-            repack: true,
+            repack: caps.wraps().is_none(),
+            // A wrapped piece is rounded out to pages at both ends.
+            largest_piece: (caps.max_binding_bytes as usize).saturating_sub(2 * LARGEST_PAGE),
             int8_activations: caps.packed_dot,
-            packed_halves: caps.api == Api::Vulkan,
+            packed_halves: caps.family.is_none(),
             compact: caps.kind == Kind::Software,
             busy_groups: match caps.kind {
                 Kind::Discrete => 256,

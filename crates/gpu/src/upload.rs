@@ -3,84 +3,22 @@
 
 use std::collections::VecDeque;
 
-use pewter_graph::{Result, Weight};
-use rayon::prelude::*;
+use pewter_graph::Result;
 
 use crate::device::Device;
-use crate::dispatch::Constant;
-use crate::layout::Layout;
 
 const STAGING_BYTES: usize = 16 << 20;
 const STAGING_BUFFERS: usize = 3;
-/// About how much of a matrix one thread reads and repacks at a time.
-const PIECE_BYTES: usize = 1 << 20;
-const COPY_ALIGNMENT: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;
-
-pub fn upload_constants(device: &Device, constants: &[Constant]) -> Result<Vec<wgpu::Buffer>> {
-    let bytes = |constant: &Constant| match constant {
-        Constant::Matrix { weight, origin, .. } => origin + weight.bytes().len(),
-        Constant::Words(words) => 4 * words.len(),
-    };
-    let buffers: Vec<_> =
-        constants.iter().map(|constant| device.storage("weights", bytes(constant))).collect::<Result<_>>()?;
-    upload(device, constants.iter().map(bytes).sum(), |ring| {
-        for (constant, buffer) in constants.iter().zip(&buffers) {
-            match constant {
-                Constant::Matrix { weight, layout, origin, .. } => {
-                    upload_matrix(ring, buffer, weight, layout, *origin)?
-                }
-                Constant::Words(words) => ring.write(buffer, 0, bytemuck::cast_slice(words))?,
-            }
-        }
-        Ok(())
-    })?;
-    Ok(buffers)
-}
+pub const COPY_ALIGNMENT: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;
 
 /// Submits what `fill` writes, which is about `bytes` in all.
 pub fn upload(device: &Device, bytes: usize, fill: impl FnOnce(&mut Ring) -> Result<()>) -> Result<()> {
     let size = bytes.clamp(4096, STAGING_BYTES).next_multiple_of(16);
-    device.guarded("uploading", || {
+    device.reporter.guarded("uploading", || {
         let mut ring = Ring { device, size, filling: None, in_flight: VecDeque::new() };
         fill(&mut ring)?;
         ring.flush()
     })
-}
-
-fn upload_matrix(
-    ring: &mut Ring,
-    buffer: &wgpu::Buffer,
-    weight: &Weight,
-    layout: &Layout,
-    origin: usize,
-) -> Result<()> {
-    let row_bytes = weight.row_bytes();
-    // An even number of rows is a whole number of words in each plane.
-    let piece_rows = PIECE_BYTES.div_ceil(row_bytes).next_multiple_of(2);
-    let starts: Vec<usize> = (0..weight.rows()).step_by(piece_rows).collect();
-    // The bytes of the last word begun, when the matrix does not start on a word.
-    let mut carried = vec![0; origin % COPY_ALIGNMENT];
-    for batch in starts.chunks(STAGING_BYTES / PIECE_BYTES) {
-        let read = |&first: &usize| {
-            let mut bytes = vec![0; piece_rows.min(weight.rows() - first) * row_bytes];
-            weight.read_rows(first, &mut bytes)?;
-            Ok(if layout.reorders() { layout.split(&bytes) } else { [bytes, Vec::new()] })
-        };
-        let pieces: Vec<[Vec<u8>; 2]> = batch.par_iter().map(read).collect::<Result<_>>()?;
-        for (&first, [mut main, narrow]) in batch.iter().zip(pieces) {
-            if layout.reorders() {
-                let [wide_at, narrow_at] = layout.row_offsets(first);
-                ring.write(buffer, wide_at, &main)?;
-                ring.write(buffer, narrow_at, &narrow)?;
-            } else {
-                let at = origin + first * row_bytes - carried.len();
-                main.splice(0..0, carried.drain(..));
-                ring.write(buffer, at, &main)?;
-                carried = main.split_off(main.len() - main.len() % COPY_ALIGNMENT);
-            }
-        }
-    }
-    Ok(())
 }
 
 pub struct Ring<'a> {
@@ -99,6 +37,7 @@ struct Filling {
 impl Ring<'_> {
     /// `offset` is a multiple of 4. The rest of the last word is overwritten too.
     pub fn write(&mut self, buffer: &wgpu::Buffer, mut offset: usize, mut bytes: &[u8]) -> Result<()> {
+        self.device.count(|counters| counters.uploaded_bytes += bytes.len() as u64);
         while !bytes.is_empty() {
             let mut filling = match self.filling.take() {
                 Some(filling) => filling,
@@ -107,7 +46,7 @@ impl Ring<'_> {
             let (now, later) = bytes.split_at(bytes.len().min(self.size - filling.used));
             let (start, len) = (filling.used as u64, now.len().next_multiple_of(COPY_ALIGNMENT) as u64);
             let view = filling.staging.get_mapped_range_mut(start..start + len);
-            view.map_err(|error| self.device.failed("uploading", error))?
+            view.map_err(|error| self.device.reporter.failed("uploading", error))?
                 .slice(..now.len())
                 .copy_from_slice(now);
             filling.encoder.copy_buffer_to_buffer(&filling.staging, start, buffer, offset as u64, len);

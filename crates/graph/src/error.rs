@@ -11,9 +11,12 @@ pub enum Error {
     /// The device has too little memory.
     #[error("{0}")]
     OutOfMemory(String),
-    /// The device or its driver failed, or lost submitted work.
+    /// The device or its driver refused something.
     #[error("{0}")]
     Device(String),
+    /// The device was lost, or dropped submitted work. Opening it again may help.
+    #[error("{0}")]
+    DeviceLost(String),
     /// A weight could not be read from its file.
     #[error("{0}")]
     Io(String),

@@ -151,7 +151,7 @@ impl Graph {
     }
 
     pub fn weight_bytes(&self) -> usize {
-        self.weights().map(|(_, weight)| weight.bytes().len()).sum()
+        self.weights().map(|(_, weight)| weight.byte_len()).sum()
     }
 
     pub fn state_bytes_per_token(&self) -> usize {

@@ -4,6 +4,7 @@
 mod backend;
 pub mod blocks;
 mod builder;
+mod bytes;
 mod dtype;
 mod error;
 mod graph;
@@ -16,12 +17,12 @@ mod weight;
 
 pub use backend::{Backend, KernelTime, Program};
 pub use builder::Builder;
+pub use bytes::Bytes;
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use graph::{Graph, Node, Origin, State, StateId, Tensor, TensorInfo};
 pub use op::{Activation, BinaryOp, Op, Rope, RopePairs};
 pub use plan::{Lifetime, MemoryPlan};
 pub use shape::{Rows, Shape};
-pub use stage::Stage;
 pub use step::{Capacity, PAGE_TOKENS, Sampled, Sampling, Segment, Step, Token};
 pub use weight::{Storage, Weight};

@@ -5,8 +5,19 @@ use std::sync::Arc;
 use crate::{DType, Error, Result, blocks, ensure};
 
 /// Immutable bytes that hold weights: a mapped file, or memory.
+#[allow(clippy::len_without_is_empty)]
 pub trait Storage: Send + Sync {
     fn bytes(&self) -> &[u8];
+
+    /// The length of [`Storage::bytes`], for a storage that makes them only when asked.
+    fn len(&self) -> usize {
+        self.bytes().len()
+    }
+
+    /// Whether the bytes are a memory mapping that starts on a page, which a GPU may use in place.
+    fn is_mapped(&self) -> bool {
+        false
+    }
 
     /// Copies bytes out. A mapped file reads them without touching its mapping, so that a weight
     /// which is repacked or uploaded is not resident twice.
@@ -53,7 +64,7 @@ impl Weight {
             .try_fold(1usize, |count, &dim| count.checked_mul(dim))
             .and_then(|count| (count / dtype.block_len()).checked_mul(dtype.block_bytes()))
             .and_then(|bytes| bytes.checked_add(offset));
-        let available = storage.bytes().len();
+        let available = storage.len();
         let Some(end) = end.filter(|&end| end <= available) else {
             return Err(Error::Invalid(format!(
                 "tensor {name} ({dtype} {dims:?} at byte {offset}) does not fit in its {available} bytes of storage"
@@ -87,8 +98,19 @@ impl Weight {
         self.range.len() / self.row_bytes()
     }
 
+    pub fn byte_len(&self) -> usize {
+        self.range.len()
+    }
+
     pub fn row_bytes(&self) -> usize {
         self.dtype.bytes(self.columns())
+    }
+
+    /// Some of a matrix's rows, in the same storage.
+    pub fn slice_rows(&self, rows: Range<usize>) -> Result<Self> {
+        ensure!(rows.end <= self.rows(), "tensor {} has no rows {rows:?}", self.name);
+        let offset = self.range.start + rows.start * self.row_bytes();
+        Self::new(&self.name, self.dtype, &[rows.len(), self.columns()], self.storage.clone(), offset)
     }
 
     /// The bytes in place. For a mapped file, reading them makes them resident.
@@ -106,10 +128,13 @@ impl Weight {
         let offset = first_row * self.row_bytes();
         ensure!(offset + out.len() <= self.range.len(), "a read passes the end of tensor {}", self.name);
         self.storage.read_at(self.range.start + offset, out).map_err(|error| {
-            Error::Io(format!(
-                "cannot read tensor {}: {error}; check that its file is still in place",
-                self.name
-            ))
+            // A storage that converts another weight has said what went wrong already.
+            error.downcast().unwrap_or_else(|error| {
+                Error::Io(format!(
+                    "cannot read tensor {}: {error}; check that its file is still in place",
+                    self.name
+                ))
+            })
         })
     }
 

@@ -15,6 +15,8 @@ pub enum DeviceChoice {
     GpuIndex(usize),
     /// The best adapter whose name holds this text, in any case.
     Named(String),
+    /// Devices that are filled with layers in this order. None is `Auto`, and only the last can be the CPU.
+    List(Vec<DeviceChoice>),
 }
 
 /// What a choice needs to know of an adapter.
@@ -32,10 +34,18 @@ impl FromStr for DeviceChoice {
         ensure!(!text.is_empty(), "the device is empty; use auto, cpu, gpu, gpu:N or part of a GPU's name");
         // An adapter's name may hold a comma too, as in "llvmpipe (LLVM 21, 256 bits)".
         let is_id = |part: &str| matches!(part, "auto" | "cpu" | "gpu") || part.starts_with("gpu:");
-        ensure!(
-            !(text.contains(',') && text.split(',').any(|part| is_id(part.trim()))),
-            "splitting a model over a list of devices is not supported; name one device"
-        );
+        if text.contains(',') && text.split(',').any(|part| is_id(part.trim())) {
+            let list: Vec<Self> = text.split(',').map(str::parse).collect::<Result<_>>()?;
+            ensure!(
+                !list.contains(&Self::Auto),
+                "auto cannot be part of a list of devices; name them, as in gpu:0,cpu"
+            );
+            ensure!(
+                !list[..list.len() - 1].contains(&Self::Cpu),
+                "the CPU takes all the layers that are left, so put it last, as in gpu:0,cpu"
+            );
+            return Ok(Self::List(list));
+        }
         Ok(match (text.as_str(), text.strip_prefix("gpu:")) {
             ("auto", _) => Self::Auto,
             ("cpu", _) => Self::Cpu,
@@ -49,11 +59,20 @@ impl FromStr for DeviceChoice {
 }
 
 impl DeviceChoice {
-    /// The index of the chosen adapter among `ranked`, or `None` for the CPU.
-    pub(crate) fn pick(&self, ranked: &[Candidate]) -> Result<Option<usize>> {
+    /// Whether layers may go to the CPU.
+    pub(crate) fn allows_cpu(&self) -> bool {
+        matches!(self, Self::Auto | Self::Cpu)
+            || matches!(self, Self::List(list) if list.contains(&Self::Cpu))
+    }
+
+    /// The indices of the chosen adapters among `ranked`.
+    pub(crate) fn pick(&self, ranked: &[Candidate]) -> Result<Vec<usize>> {
         let (found, missing) = match self {
-            Self::Cpu => return Ok(None),
-            Self::Auto => return Ok(ranked.iter().position(|gpu| !gpu.software)),
+            Self::Cpu => return Ok(Vec::new()),
+            Self::Auto => return Ok(Vec::from_iter(ranked.iter().position(|gpu| !gpu.software))),
+            Self::List(list) => {
+                return Ok(list.iter().map(|one| one.pick(ranked)).collect::<Result<Vec<_>>>()?.concat());
+            }
             Self::Gpu => (ranked.first().map(|_| 0), "no GPU was found".to_string()),
             Self::GpuIndex(index) => (ranked.get(*index).map(|_| *index), format!("there is no gpu:{index}")),
             Self::Named(part) => (
@@ -61,8 +80,8 @@ impl DeviceChoice {
                 format!("no GPU has {part:?} in its name"),
             ),
         };
-        if found.is_some() {
-            return Ok(found);
+        if let Some(found) = found {
+            return Ok(vec![found]);
         }
         let gpus: String =
             ranked.iter().enumerate().map(|(index, gpu)| format!("gpu:{index} ({}), ", gpu.name)).collect();
@@ -82,7 +101,7 @@ mod tests {
     const INTEL: Candidate = Candidate { name: "Intel UHD Graphics 630", software: false };
     const SOFTWARE: Candidate = Candidate { name: "llvmpipe (LLVM 21, 256 bits)", software: true };
 
-    fn pick(text: &str, ranked: &[Candidate]) -> Result<Option<usize>> {
+    fn pick(text: &str, ranked: &[Candidate]) -> Result<Vec<usize>> {
         text.parse::<DeviceChoice>()?.pick(ranked)
     }
 
@@ -90,12 +109,13 @@ mod tests {
     fn each_form_picks_its_device() {
         let all = [RADEON, INTEL, SOFTWARE];
         for (text, expected) in [
-            ("auto", Some(0)),
-            ("CPU", None),
-            ("gpu", Some(0)),
-            (" gpu:1 ", Some(1)),
-            ("uhd", Some(1)),
-            (SOFTWARE.name, Some(2)),
+            ("auto", vec![0]),
+            ("CPU", Vec::<usize>::new()),
+            ("gpu", vec![0]),
+            (" gpu:1 ", vec![1]),
+            ("gpu:1, radeon,cpu", vec![1, 0]),
+            ("uhd", vec![1]),
+            (SOFTWARE.name, vec![2]),
         ] {
             assert_eq!(pick(text, &all).unwrap(), expected, "{text}");
         }
@@ -103,9 +123,9 @@ mod tests {
 
     #[test]
     fn only_an_explicit_choice_takes_a_software_rasteriser() {
-        assert_eq!(pick("auto", &[SOFTWARE]).unwrap(), None);
-        assert_eq!(pick("auto", &[]).unwrap(), None);
-        assert_eq!(pick("gpu", &[SOFTWARE]).unwrap(), Some(0));
+        assert_eq!(pick("auto", &[SOFTWARE]).unwrap(), Vec::<usize>::new());
+        assert_eq!(pick("auto", &[]).unwrap(), Vec::<usize>::new());
+        assert_eq!(pick("gpu", &[SOFTWARE]).unwrap(), vec![0]);
     }
 
     #[test]
@@ -115,7 +135,9 @@ mod tests {
             ("gpu:1", &[RADEON], "there is no gpu:1; the devices are gpu:0 (AMD Radeon Pro 5500M), cpu"),
             ("nvidia", &[INTEL], "no GPU has \"nvidia\" in its name; the devices are gpu:0 (Intel"),
             ("gpu:first", &[RADEON], "needs a number"),
-            ("gpu:0,cpu", &[RADEON], "name one device"),
+            ("cpu,gpu:0", &[RADEON], "put it last"),
+            ("auto,cpu", &[RADEON], "auto cannot be part"),
+            ("gpu:0,", &[RADEON], "the device is empty"),
             ("", &[RADEON], "the device is empty"),
         ] {
             let message = pick(text, ranked).unwrap_err().to_string();

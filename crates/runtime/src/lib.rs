@@ -1,12 +1,19 @@
-//! Lists, chooses and opens devices, and runs one graph on one or several of them.
+//! Lists, chooses and opens devices, checks that they compute correctly, and places a graph on them.
 
+mod check;
 mod choice;
+mod doctor;
 mod list;
-mod open;
+mod options;
+mod placement;
+mod runtime;
 mod staged;
 
 pub use choice::DeviceChoice;
-pub use list::{DeviceInfo, devices};
-pub use open::{Compiled, Options, Runtime};
-pub use pewter_gpu::Tier;
+pub use doctor::{Diagnosis, Outcome, diagnose};
+pub use list::{DeviceInfo, Fit, devices, fits};
+pub use options::Options;
+pub use pewter_gpu::{Counters, Event, Faults, Gpu, Profile, Tier};
+pub use placement::Demand;
+pub use runtime::{Compiled, Runtime};
 pub use staged::{Placement, compile};

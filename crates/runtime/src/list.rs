@@ -1,7 +1,8 @@
 use pewter_gpu::Tier;
-use pewter_graph::Result;
+use pewter_graph::{Graph, Result};
 
-use crate::open::tier_cap;
+use crate::placement::{Planner, Seat};
+use crate::{Demand, Options};
 
 /// A device that could be opened.
 #[derive(Debug, Clone)]
@@ -20,17 +21,19 @@ pub struct DeviceInfo {
 }
 
 /// Every GPU, best first, and then the CPU.
-pub fn devices() -> Result<Vec<DeviceInfo>> {
-    let cap = tier_cap(None)?;
-    let adapters = pewter_gpu::adapters();
-    let gpus = adapters.iter().map(|adapter| adapter.caps()).enumerate().map(|(index, caps)| DeviceInfo {
-        id: format!("gpu:{index}"),
-        name: caps.name.clone(),
-        backend: caps.api.to_string(),
-        kind: caps.kind.to_string(),
-        tier: Some(cap.map_or(caps.tier(), |cap| cap.min(caps.tier()))),
-        unified_memory: caps.unified_memory,
-        driver: Some(caps.driver.clone()),
+pub fn devices(options: &Options) -> Result<Vec<DeviceInfo>> {
+    options.tier_cap()?;
+    let gpus = options.adapters().into_iter().enumerate().map(|(index, adapter)| {
+        let caps = adapter.caps();
+        Ok(DeviceInfo {
+            id: format!("gpu:{index}"),
+            name: caps.name.clone(),
+            backend: caps.api.to_string(),
+            kind: caps.kind.to_string(),
+            tier: Some(options.target(&adapter)?.tier),
+            unified_memory: caps.unified_memory,
+            driver: Some(caps.driver.clone()),
+        })
     });
     let cpu = DeviceInfo {
         id: "cpu".into(),
@@ -41,5 +44,37 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
         unified_memory: true,
         driver: None,
     };
-    Ok(gpus.chain([cpu]).collect())
+    gpus.chain([Ok(cpu)]).collect()
+}
+
+/// How a graph would sit on one GPU alone.
+#[derive(Debug, Clone)]
+pub struct Fit {
+    pub id: String,
+    pub name: String,
+    /// With the whole context that was asked for.
+    pub needed_bytes: u64,
+    pub limit_bytes: u64,
+    /// The longest context that fits, up to the one asked for. 0 if the weights do not.
+    pub context: usize,
+}
+
+/// For each GPU that can run the graph at all. None is opened.
+pub fn fits(graph: &Graph, demand: &Demand, options: &Options) -> Result<Vec<Fit>> {
+    let mut fits = Vec::new();
+    for (index, adapter) in options.adapters().iter().enumerate() {
+        let seats = [Seat::new(adapter, options)?];
+        let mut planner = Planner::new(graph, &seats, demand);
+        match planner.whole_bytes() {
+            Ok(needed_bytes) => fits.push(Fit {
+                id: format!("gpu:{index}"),
+                name: adapter.caps().name.clone(),
+                needed_bytes,
+                limit_bytes: seats[0].limit,
+                context: planner.longest_context(1)?,
+            }),
+            Err(error) => tracing::warn!("{error}"),
+        }
+    }
+    Ok(fits)
 }

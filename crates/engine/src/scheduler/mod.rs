@@ -8,7 +8,6 @@ mod tests;
 use std::collections::{HashMap, VecDeque};
 
 use pewter_graph::{Capacity, KernelTime, PAGE_TOKENS, Program, Step, Tensor};
-use pewter_runtime::Compiled;
 
 use self::pages::Pages;
 pub(crate) use self::sequence::{Goal, Output};
@@ -30,14 +29,6 @@ pub(crate) struct Layout {
     pub context: usize,
 }
 
-impl Layout {
-    /// Room for a first step of any size.
-    pub fn first_capacity(&self) -> Capacity {
-        let tokens = STEP_TOKENS.min(self.context);
-        Capacity { tokens, outputs: 1, pages: tokens.div_ceil(PAGE_TOKENS) }
-    }
-}
-
 /// A step, and whose tokens it holds.
 struct Plan {
     step: Step,
@@ -57,13 +48,12 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    /// Takes a program that has room for [`Layout::first_capacity`].
-    pub fn new(Compiled { program, device }: Compiled, layout: Layout) -> Self {
+    pub fn new(program: Box<dyn Program>, device: String, layout: Layout) -> Self {
         Self {
             program,
             device,
             layout,
-            capacity: layout.first_capacity(),
+            capacity: Capacity::default(),
             pages: Pages::default(),
             sequences: HashMap::new(),
             opened: 0,

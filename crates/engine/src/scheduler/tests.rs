@@ -1,7 +1,7 @@
 use std::sync::{Arc, Mutex};
 
 use pewter_graph::{Builder, Graph, Rope, RopePairs, Token, Weight};
-use pewter_runtime::{DeviceChoice, Options, Runtime};
+use pewter_runtime::{Compiled, Demand, DeviceChoice, Options, Runtime};
 
 use super::*;
 use crate::batch::Batch;
@@ -83,7 +83,7 @@ impl Program for Watched {
         log.waits += 1;
         let reads = self.inner.wait();
         if log.lose_wait == Some(log.waits) {
-            Err(pewter_graph::Error::Device("work was lost".into()))
+            Err(pewter_graph::Error::DeviceLost("work was lost".into()))
         } else {
             reads
         }
@@ -111,11 +111,12 @@ impl Rig {
     fn new(asynchronous: bool) -> Self {
         let (graph, layout) = network().unwrap();
         let runtime = Runtime::open(&Options { device: DeviceChoice::Cpu, ..Options::default() }).unwrap();
-        let Compiled { mut program, device } = runtime.compile(&graph, layout.first_capacity()).unwrap();
+        let demand = Demand { step_tokens: STEP_TOKENS, context: layout.context, may_shrink: false };
+        let Compiled { mut program, device, .. } = runtime.compile(&graph, &demand).unwrap();
         program.poison().unwrap();
         let log = Arc::<Mutex<Log>>::default();
         let program = Box::new(Watched { inner: program, asynchronous, log: Arc::clone(&log) });
-        Self { scheduler: Arc::new(Mutex::new(Scheduler::new(Compiled { program, device }, layout))), log }
+        Self { scheduler: Arc::new(Mutex::new(Scheduler::new(program, device, layout))), log }
     }
 
     /// Starts a reply of `count` tokens to each prompt, with a penalty so that the draws matter twice.

@@ -70,6 +70,10 @@ pub fn safetensors() -> Vec<Case> {
     cases
 }
 
+pub fn unaligned_shards() -> Case {
+    Case::written("qwen2 as bf16 in unaligned shards", sharded(&Draft::of("qwen2")), "qwen2")
+}
+
 pub fn gguf() -> Vec<Case> {
     let case = |(file, reference, is_quantized): (&str, &str, bool)| Case {
         is_quantized,

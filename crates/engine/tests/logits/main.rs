@@ -1,12 +1,13 @@
 //! Logits against those of transformers (see `tools/oracle.py`), on each device, with the tokens fed
 //! all at once and one by one. Run with `--nocapture` to see the measured errors.
 //!
-//! A real GPU runs every case in every tier. A software rasteriser takes tens of seconds to compile the
+//! A real GPU runs every case in every tier. A software rasteriser takes seconds to compile the
 //! kernels of each model, so it runs each case in one tier, unless `PEWTER_TEST_ALL_TIERS` is set.
 
 mod cases;
 #[path = "../../../formats/tests/files/draft.rs"]
 mod draft;
+mod macs;
 mod reference;
 
 use std::num::NonZeroUsize;
@@ -30,12 +31,17 @@ impl Device {
 
     /// The best GPU, held to `tier`.
     fn gpu(tier: Tier) -> Option<Self> {
-        let best = pewter_runtime::devices().unwrap().swap_remove(0);
+        let best = pewter_runtime::devices(&Options::default()).unwrap().swap_remove(0);
         if best.tier < Some(tier) {
             pewter_testing::skip(&format!("a GPU with the {tier} tier"));
             return None;
         }
-        let options = Options { device: DeviceChoice::Gpu, max_tier: Some(tier), ..Options::default() };
+        let options = Options {
+            device: DeviceChoice::Gpu,
+            max_tier: Some(tier),
+            skip_self_check: true,
+            ..Options::default()
+        };
         Some(Self { label: tier.to_string(), options, is_software: best.kind == "software" })
     }
 
@@ -68,11 +74,8 @@ impl Device {
     }
 
     fn check_all(&self) {
-        let mut smollm2 = cases::smollm2();
-        if let Some(case) = smollm2.as_mut().filter(|_| self.is_software) {
-            // Each step over a real model takes a software rasteriser long.
-            case.reference.truncate(12);
-        }
+        // On a software rasteriser the profiles in `macs` run the real model, once in each tier.
+        let smollm2 = if self.is_software { None } else { cases::smollm2() };
         self.check(&Vec::from_iter(cases::safetensors().into_iter().chain(cases::gguf()).chain(smollm2)));
     }
 }

@@ -2,7 +2,7 @@ use minijinja::context;
 use pewter_graph::{PAGE_TOKENS, Result, Rows, State, StateId, Tensor};
 
 use super::{Bindings, Lowering};
-use crate::dispatch::Resource;
+use crate::dispatch::{Resource, Work};
 use crate::shader::float;
 use crate::step_data::MOST_PARTIALS;
 
@@ -37,12 +37,15 @@ impl Lowering<'_> {
                 .read("keys", Resource::Keys(state))
                 .read("values", Resource::Values(state))
         };
+        let work = Work::PerScore(2 * heads * head_dim);
+        self.begin("attention_tiled");
         self.emit("attention_tiled", "", reads().write("out", out), shared(), move |step| {
             [heads, step.query_tiles, 1]
-        });
+        }).work = work;
 
         // A short context is bound by latency, so each head gets a workgroup. A long one is bound by
         // bandwidth, so heads that share keys are scored together.
+        self.begin("attention_lone");
         let whole = context! { together => 1, split => false, ..shared() };
         self.emit("attention_lone", "", reads().write("out", out), whole, move |step| {
             [heads, usize::from(step.splits == 1), step.lone_queries]
@@ -53,7 +56,7 @@ impl Lowering<'_> {
         let split = context! { together, split => true, ..shared() };
         self.emit("attention_lone", "split", reads().write("out", partials), split, move |step| {
             [heads / together, if step.splits > 1 { step.splits } else { 0 }, step.lone_queries]
-        });
+        }).work = work;
         let bindings = Bindings::new().read("partials", partials).write("out", out);
         let merge = context! { threads => super::rows::threads_for(head_dim.max(MOST_PARTIALS)), ..shared() };
         self.emit("attention_merge", "", bindings, merge, move |step| {

@@ -10,6 +10,7 @@ use crate::shader::float;
 
 impl Lowering<'_> {
     pub(super) fn heads(&mut self, jobs: &[HeadJob]) -> Result<()> {
+        self.begin("heads");
         let (mut bindings, mut described, mut first_head) = (Bindings::new(), Vec::new(), 0);
         for (index, job) in jobs.iter().enumerate() {
             let shape = &self.graph.info(job.x).shape;

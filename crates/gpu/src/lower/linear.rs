@@ -1,6 +1,6 @@
 //! Matrix products. Each is lowered in several forms, and a step's row count picks one.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use minijinja::value::{Serde, merge_maps};
 use minijinja::{Value, context};
@@ -8,8 +8,8 @@ use pewter_graph::{Result, Rows};
 
 use super::rows::{activation_name, threads_for};
 use super::{Bindings, Lowering, Operand};
-use crate::dispatch::Binding;
-use crate::fuse::{Finish, Product};
+use crate::dispatch::{Binding, Work};
+use crate::fuse::{Finish, Part, Product};
 use crate::layout::{Layout, UNIT};
 use crate::shader::float;
 use crate::{Matrices, MatvecShape, Tier};
@@ -19,6 +19,9 @@ const ROW_CLASSES: [(usize, usize); 3] = [(48, 32), (192, 128), (usize::MAX, 512
 /// Units of input that a matrix-vector workgroup holds at once, within about 24 KiB.
 const STAGED_INT8_UNITS: usize = 512;
 const STAGED_FLOAT_UNITS: usize = 128;
+
+/// Some rows of a part's matrix.
+type Piece = (Part, Range<usize>);
 
 /// What all forms of a product have in common.
 struct Shared {
@@ -41,6 +44,10 @@ impl Shared {
 
     fn results(&self) -> usize {
         self.layouts.iter().map(|layout| layout.rows).sum::<usize>() / self.matrices
+    }
+
+    fn work(&self) -> Work {
+        Work::PerRow(self.rows, self.results() * self.matrices * self.columns)
     }
 
     fn quantized(&self) -> bool {
@@ -76,29 +83,80 @@ fn matrix_name(index: usize) -> String {
 
 impl Lowering<'_> {
     pub(super) fn product(&mut self, product: &Product) -> Result<()> {
-        let shared = self.describe(product)?;
+        let out = self.result(product)?;
+        let pieces: Vec<_> = product.parts.iter().map(|part| self.pieces(part.weight)).collect::<Result<_>>()?;
+        let parts = product.parts.iter().copied();
+        if matches!(product.finish, Finish::Gated { .. }) {
+            // Both matrices have one shape and type, and so the same pieces.
+            for rows in &pieces[0] {
+                let both: Vec<_> = parts.clone().map(|part| (part, rows.clone())).collect();
+                self.lower_pieces(product, &both, out, rows.start)?;
+            }
+            return Ok(());
+        }
+        // The parts share a dispatch, unless one is so large that it must be split.
+        let together = if pieces.iter().all(|pieces| pieces.len() == 1) { parts.len() } else { 1 };
+        let pieces: Vec<_> = parts.zip(pieces).flat_map(|(part, pieces)| pieces.into_iter().map(move |rows| (part, rows))).collect();
+        let mut first_column = 0;
+        for pieces in pieces.chunks(together) {
+            self.lower_pieces(product, pieces, out, first_column)?;
+            first_column += pieces.iter().map(|(_, rows)| rows.len()).sum::<usize>();
+        }
+        self.copy_out_shared_results(product);
+        Ok(())
+    }
+
+    /// The caller reads dense tensors, which the columns of a shared value are not.
+    fn copy_out_shared_results(&mut self, product: &Product) {
+        for part in product.parts.iter().filter(|part| self.graph.outputs().contains(&part.out)) {
+            if let Some(columns) = self.moved.remove(&part.out) {
+                self.elementwise_from("copy", (part.out, columns), None, part.out);
+            }
+        }
+    }
+
+    /// Where a product writes. Several plain parts write neighbouring columns of one value.
+    fn result(&mut self, product: &Product) -> Result<Operand> {
+        let parts = match (product.finish, &product.parts[..]) {
+            (Finish::Residual { out, .. } | Finish::Gated { out, .. }, _) | (_, &[Part { out, .. }]) => return Ok(self.operand(out)),
+            (Finish::Plain, parts) => parts,
+        };
+        let widths: Vec<usize> = parts.iter().map(|part| Ok(self.weight(part.weight)?.rows())).collect::<Result<_>>()?;
+        let whole = self.scratch(self.graph.info(product.x).shape.rows, widths.iter().sum());
+        let mut offset = 0;
+        for (part, width) in parts.iter().zip(widths) {
+            self.moved.insert(part.out, Operand { offset, ..whole });
+            offset += width;
+        }
+        Ok(whole)
+    }
+
+    fn lower_pieces(&mut self, product: &Product, pieces: &[Piece], out: Operand, first_column: usize) -> Result<()> {
+        let shared = self.describe(product, pieces, out, first_column)?;
         let few = self.target.tuning.matvec_rows;
         let reachable = |counts: &RangeInclusive<usize>| match shared.rows {
             Rows::Fixed(count) => counts.contains(&count),
             _ => !counts.is_empty(),
         };
         if reachable(&(1..=few)) {
+            self.begin(format!("matvec {}", shared.detail));
             self.matvec(product, &shared, few)?;
         }
         let starts = [0].into_iter().chain(ROW_CLASSES.iter().map(|class| class.0));
         let classes =
             starts.zip(ROW_CLASSES).map(|(start, (end, typical))| (start.max(few) + 1..=end, typical));
         let classes: Vec<_> = classes.filter(|(counts, _)| reachable(counts)).collect();
+        self.begin(format!("matmul {}", shared.detail));
         match self.target.caps.matrices() {
             _ if classes.is_empty() => Ok(()),
-            Some(matrices) if self.target.tier == Tier::Matrix => {
+            Some(matrices) if self.tier == Tier::Matrix => {
                 self.matmul_matrix(product, &shared, matrices, &classes)
             }
             _ => self.matmul_portable(product, &shared, &classes),
         }
     }
 
-    fn describe(&mut self, product: &Product) -> Result<Shared> {
+    fn describe(&mut self, product: &Product, pieces: &[Piece], out: Operand, first_column: usize) -> Result<Shared> {
         let shape = &self.graph.info(product.x).shape;
         let (rows, columns) = (shape.rows, shape.row_len());
         let gated = match product.finish {
@@ -107,11 +165,11 @@ impl Lowering<'_> {
         };
         let (mut bindings, mut layouts, mut biases, mut types) =
             (Bindings::new(), Vec::new(), Vec::new(), Vec::new());
-        for (index, part) in product.parts.iter().enumerate() {
+        for (index, (part, rows)) in pieces.iter().enumerate() {
             let layout;
-            (bindings, layout) = self.bind_matrix(bindings, &matrix_name(index), part.weight)?;
+            (bindings, layout) = self.bind_matrix(bindings, &matrix_name(index), part.weight, rows.clone())?;
             biases.extend(match part.bias {
-                Some(bias) => self.weight(bias)?.to_f32()?,
+                Some(bias) => self.weight(bias)?.to_f32()?[rows.clone()].to_vec(),
                 None => vec![0.0; layout.rows],
             });
             types.push(self.weight(part.weight)?.dtype().to_string());
@@ -121,20 +179,12 @@ impl Lowering<'_> {
         if product.parts.iter().any(|part| part.bias.is_some()) {
             bindings = bindings.read("bias", self.words(bytemuck::cast_vec(biases)));
         }
-        let (out, residual) = match product.finish {
-            Finish::Residual { residual, out } => (self.operand(out), Some(self.operand(residual))),
-            Finish::Gated { out, .. } => (self.operand(out), None),
-            Finish::Plain if layouts.len() == 1 => (self.operand(product.parts[0].out), None),
-            Finish::Plain => {
-                let whole = self.scratch(rows, matrix_rows);
-                let mut offset = 0;
-                for (part, layout) in product.parts.iter().zip(&layouts) {
-                    self.moved.insert(part.out, Operand { offset, ..whole });
-                    offset += layout.rows;
-                }
-                (whole, None)
-            }
+        let shift = |operand: Operand| Operand { offset: operand.offset + first_column, ..operand };
+        let residual = match product.finish {
+            Finish::Residual { residual, .. } => Some(shift(self.operand(residual))),
+            _ => None,
         };
+        let out = shift(out);
         let units = columns.div_ceil(UNIT);
         let row_count = match rows {
             Rows::Fixed(count) => Value::from(count),
@@ -164,7 +214,7 @@ impl Lowering<'_> {
 
     fn matvec(&mut self, product: &Product, shared: &Shared, most_rows: usize) -> Result<()> {
         let tuning = &self.target.tuning;
-        let int8 = tuning.int8_activations && shared.quantized();
+        let int8 = tuning.int8_activations && shared.quantized() && self.tier > Tier::Portable;
         let MatvecShape { threads, lanes, team_rows, depth } =
             tuning.matvec_shape(shared.results(), shared.units, shared.matrices, !shared.quantized());
         let most_units = if int8 { STAGED_INT8_UNITS } else { STAGED_FLOAT_UNITS };
@@ -178,7 +228,7 @@ impl Lowering<'_> {
         let rows = shared.rows;
         self.emit("matvec", &shared.detail, bindings, constants, move |step| {
             [step.rows(rows), groups, usize::from(step.rows(rows) <= most_rows)]
-        });
+        }).work = shared.work();
         Ok(())
     }
 
@@ -201,7 +251,7 @@ impl Lowering<'_> {
             let thread_rows = if *typical > 32 { 4 } else { 2 };
             let constants = context! { x, thread_rows, ..constants.clone() };
             let grid = tiles(shared.rows, counts.clone(), 16 * thread_rows, groups);
-            self.emit("matmul_portable", &shared.detail, shared.bindings().read("x", x), constants, grid);
+            self.emit("matmul_portable", &shared.detail, shared.bindings().read("x", x), constants, grid).work = shared.work();
         }
         Ok(())
     }
@@ -247,7 +297,7 @@ impl Lowering<'_> {
                 bindings,
                 constants,
                 tiles(rows, counts.clone(), tile.rows, groups),
-            );
+            ).work = shared.work();
         }
         Ok(())
     }

@@ -9,21 +9,19 @@ mod sample;
 mod tests;
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 
 use minijinja::value::Serde;
 use minijinja::{Value, context};
 use pewter_graph::{Error, Graph, Lifetime, MemoryPlan, Node, Op, PAGE_TOKENS, Result, Rows, Tensor, Weight};
 use serde::Serialize;
 
-use crate::dispatch::{Binding, Constant, Dispatch, Lowered, Resource};
+use crate::dispatch::{Binding, Constant, Dispatch, Lowered, Resource, Work};
 use crate::fuse::{Group, fuse};
 use crate::layout::Layout;
 use crate::shader::Kernel;
 use crate::step_data::StepSizes;
-use crate::{Caps, Tier, Tuning};
-
-/// The strictest alignment that a device asks of a binding's offset.
-const BINDING_ALIGNMENT: usize = 256;
+use crate::{Caps, Footprint, Tier, Tuning};
 
 /// Everything that the choice of kernels depends on.
 #[derive(Debug, Clone)]
@@ -31,19 +29,36 @@ pub struct Target {
     pub caps: Caps,
     pub tier: Tier,
     pub tuning: Tuning,
+    /// Kernels that are held below `tier`.
+    pub demotions: BTreeMap<String, Tier>,
+}
+
+impl Target {
+    pub fn new(caps: &Caps, max_tier: Option<Tier>) -> Self {
+        let tier = caps.tier().min(max_tier.unwrap_or(Tier::Matrix));
+        Self { caps: caps.clone(), tier, tuning: Tuning::for_device(caps), demotions: BTreeMap::new() }
+    }
+
+    pub fn footprint(&self, graph: &Graph) -> Result<Footprint> {
+        Ok(Footprint::new(graph, &lower(graph, self)?))
+    }
 }
 
 pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
-    let tensors = (0..graph.tensor_count()).map(|_| None).collect();
     let mut lowering = Lowering {
         graph,
         target,
         dispatches: Vec::new(),
         constants: Vec::new(),
-        values: tensors,
+        matrices: HashMap::new(),
+        values: vec![None; graph.tensor_count()],
         moved: HashMap::new(),
+        nodes: 0..0,
+        name: String::new(),
+        tier: target.tier,
     };
-    for group in fuse(graph) {
+    for (group, nodes) in fuse(graph) {
+        lowering.nodes = nodes;
         match group {
             Group::Product(product) => lowering.product(&product)?,
             Group::Heads(jobs) => lowering.heads(&jobs)?,
@@ -108,10 +123,16 @@ struct Lowering<'a> {
     target: &'a Target,
     dispatches: Vec<Dispatch>,
     constants: Vec<Constant>,
+    /// The constant that holds a weight from some row on.
+    matrices: HashMap<(Tensor, usize), usize>,
     /// Rows and bytes in a row: first for the graph's tensors that need memory, then for scratch.
     values: Vec<Option<(Rows, usize)>>,
     /// Results that lie in some columns of a scratch value.
     moved: HashMap<Tensor, Operand>,
+    /// What the dispatches emitted next belong to: their nodes, and their kernel's name and tier.
+    nodes: Range<usize>,
+    name: String,
+    tier: Tier,
 }
 
 impl<'a> Lowering<'a> {
@@ -125,6 +146,7 @@ impl<'a> Lowering<'a> {
             }
             (&Op::Binary { op, a, b }, Some(out)) => self.elementwise(rows::binary_name(op), a, Some(b), out),
             (&Op::RmsNorm { x, weight, eps }, Some(out)) => {
+                self.begin("rms_norm");
                 let out = self.operand(out);
                 self.rms_norm(x, crate::fuse::Norm { weight, eps }, out, 1)?;
             }
@@ -135,6 +157,11 @@ impl<'a> Lowering<'a> {
             (op, _) => return Err(self.unsupported(format!("the {} op", op.name()))),
         }
         Ok(())
+    }
+
+    fn begin(&mut self, name: impl Into<String>) {
+        self.name = name.into();
+        self.tier = self.target.demotions.get(&self.name).map_or(self.target.tier, |&tier| tier.min(self.target.tier));
     }
 
     fn unsupported(&self, what: String) -> Error {
@@ -176,30 +203,29 @@ impl<'a> Lowering<'a> {
         Ok(self.words(words))
     }
 
-    /// Binds a matrix as `matrix` in `kernels/weights.wgsl` expects.
-    fn bind_matrix(&mut self, bindings: Bindings, name: &str, tensor: Tensor) -> Result<(Bindings, Layout)> {
+    /// The ranges of a matrix's rows that each fit in a buffer.
+    fn pieces(&self, tensor: Tensor) -> Result<Vec<Range<usize>>> {
         let weight = self.weight(tensor)?;
-        let layout = Layout::new(weight, self.target.tuning.repack);
-        // The remainder that a binding of the mapped file itself would leave.
-        let origin = if layout.repacked { 0 } else { weight.location().1.start % BINDING_ALIGNMENT };
-        let (bytes, limit) = (origin + weight.bytes().len(), self.target.caps.max_binding_bytes);
-        if bytes.next_multiple_of(16) as u64 > limit {
-            return Err(self.unsupported(format!(
-                "{weight:?}: it takes {bytes} bytes and the largest buffer holds {limit}"
-            )));
+        let most = self.target.tuning.largest_piece / weight.row_bytes();
+        if most == 0 {
+            return Err(self.unsupported(format!("{weight:?}: one row is larger than its largest buffer")));
         }
-        let same = |constant: &Constant| matches!(constant, Constant::Matrix { tensor: held, .. } if *held == tensor);
-        let index = self.constants.iter().position(same).unwrap_or_else(|| {
-            self.constants.push(Constant::Matrix {
-                tensor,
-                weight: weight.clone(),
-                layout: layout.clone(),
-                origin,
-            });
-            self.constants.len() - 1
+        let each = weight.rows().div_ceil(weight.rows().div_ceil(most));
+        Ok((0..weight.rows()).step_by(each).map(|start| start..weight.rows().min(start + each)).collect())
+    }
+
+    /// Binds one of a matrix's pieces as `matrix` in `kernels/weights.wgsl` expects.
+    fn bind_matrix(&mut self, bindings: Bindings, name: &str, tensor: Tensor, rows: Range<usize>) -> Result<(Bindings, Layout)> {
+        let weight = self.weight(tensor)?.slice_rows(rows.clone())?;
+        let layout = Layout::new(&weight, self.target.tuning.repack);
+        let matrix = *self.matrices.entry((tensor, rows.start)).or_insert_with(|| {
+            let matrix = self.constants.len();
+            self.constants.push(Constant::Matrix { weight, layout: layout.clone() });
+            self.constants.extend((!layout.repacked).then_some(Constant::Origin { matrix }));
+            matrix
         });
-        let origin = (!layout.repacked).then(|| self.words(vec![origin as u32]));
-        Ok((bindings.read(name, Resource::Constant(index)).read_if(format!("{name}_origin"), origin), layout))
+        let origin = (!layout.repacked).then_some(Resource::Constant(matrix + 1));
+        Ok((bindings.read(name, Resource::Constant(matrix)).read_if(format!("{name}_origin"), origin), layout))
     }
 
     fn emit(
@@ -209,7 +235,7 @@ impl<'a> Lowering<'a> {
         Bindings(bindings): Bindings,
         constants: Value,
         grid: impl Fn(&StepSizes) -> [usize; 3] + Send + Sync + 'static,
-    ) {
+    ) -> &mut Dispatch {
         let slots: BTreeMap<&str, Value> = (bindings.iter().enumerate())
             .map(|(slot, binding)| (binding.name.as_str(), context! { slot, written => binding.written }))
             .collect();
@@ -217,16 +243,21 @@ impl<'a> Lowering<'a> {
             bindings => Value::from(slots),
             page_tokens => PAGE_TOKENS,
             compact => self.target.tuning.compact,
-            subgroups => self.target.tier >= Tier::Subgroup,
+            subgroups => self.tier >= Tier::Subgroup,
             ..constants
         };
         let label = format!("{template} {detail}").trim_end().to_owned();
+        let index = self.dispatches.len();
         self.dispatches.push(Dispatch {
+            name: self.name.clone(),
             label,
+            nodes: self.nodes.clone(),
             kernel: Kernel { template, constants },
             bindings,
             grid: Box::new(grid),
+            work: Work::Slight,
         });
+        &mut self.dispatches[index]
     }
 
     fn finish(mut self) -> Lowered {

@@ -34,25 +34,33 @@ pub fn threads_for(elements: usize) -> usize {
 impl Lowering<'_> {
     pub(super) fn embed(&mut self, table: Tensor, out: Tensor) -> Result<()> {
         let (weight, out) = (self.weight(table)?, self.operand(out));
-        let bindings = Bindings::new().read("sampled", Resource::Sampled).write("out", out);
-        let (bindings, layout) = self.bind_matrix(bindings, "table", table)?;
-        let threads = 64;
+        let (threads, dtype) = (64, weight.dtype().to_string());
         let groups = weight.columns().div_ceil(UNIT * threads);
-        let constants = context! { table => Serde(layout), out, threads };
-        self.emit("embed", &weight.dtype().to_string(), bindings, constants, move |step| {
-            [step.tokens, groups, 1]
-        });
+        self.begin(format!("embed {dtype}"));
+        for rows in self.pieces(table)? {
+            let bindings = Bindings::new().read("sampled", Resource::Sampled).write("out", out);
+            let (bindings, layout) = self.bind_matrix(bindings, "table", table, rows.clone())?;
+            let constants = context! { table => Serde(layout), first_id => rows.start, out, threads };
+            self.emit("embed", &dtype, bindings, constants, move |step| [step.tokens, groups, 1]);
+        }
         Ok(())
     }
 
     pub(super) fn elementwise(&mut self, op: &'static str, a: Tensor, b: Option<Tensor>, out: Tensor) {
+        let placed = self.operand(a);
+        self.elementwise_from(op, (a, placed), b, out);
+    }
+
+    /// Reads the first operand from the given place.
+    pub(super) fn elementwise_from(&mut self, op: &'static str, (a, placed): (Tensor, Operand), b: Option<Tensor>, out: Tensor) {
+        self.begin(op);
         let (source, shape) = (self.graph.info(a), &self.graph.info(out).shape);
         let (rows, columns) = (shape.rows, shape.row_len());
         let axes: Vec<Value> =
             (shape.inner.iter().zip(&shape.dense_strides()[1..]).zip(&source.strides[1..]))
                 .map(|((&size, &dense), &stride)| context! { size, dense, stride })
                 .collect();
-        let (a, b, out) = (self.operand(a), b.map(|b| self.operand(b)), self.operand(out));
+        let (a, b, out) = (placed, b.map(|b| self.operand(b)), self.operand(out));
         let bindings = Bindings::new().read("a", a).read_if("b", b).write("out", out);
         let constants = context! { op, a, b, out, axes, columns, threads => THREADS };
         self.emit("elementwise", op, bindings, constants, move |step| {

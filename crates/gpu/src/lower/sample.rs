@@ -16,6 +16,7 @@ impl Lowering<'_> {
                 self.unsupported(format!("a vocabulary of {vocabulary}: the most is {LARGEST_VOCABULARY}"))
             );
         }
+        self.begin("sample");
         let chunks = vocabulary.div_ceil(CHUNK);
         let (logits, out) = (self.operand(logits), self.operand(out));
         let adjusted = self.scratch(Rows::Outputs, vocabulary);

@@ -1,1 +1,169 @@
+//! Translates every kind of kernel that each Mac can be given to MSL. No GPU is needed.
 
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, LazyLock};
+
+use pewter_graph::{
+    Activation, BinaryOp, Builder, DType, Graph, Result, Rope, RopePairs, Rows, Shape, Storage, Tensor,
+    Weight,
+};
+use rayon::prelude::*;
+
+use super::{Target, lower};
+use crate::dispatch::Dispatch;
+use crate::precompiled::translate::Shader;
+use crate::shader::KERNELS;
+use crate::{Profile, Tier};
+
+fn weight(g: &mut Builder, dtype: DType, dims: &[usize]) -> Result<Tensor> {
+    static ZEROS: LazyLock<Arc<dyn Storage>> = LazyLock::new(|| Arc::new(vec![0u8; 32 << 20]));
+    Ok(g.weight(Weight::new("weight", dtype, dims, ZEROS.clone(), 0)?))
+}
+
+fn linear(g: &mut Builder, x: Tensor, dtype: DType, width: usize, biased: bool) -> Result<Tensor> {
+    let matrix = weight(g, dtype, &[width, g.shape(x).last()])?;
+    let bias = biased.then(|| weight(g, DType::F32, &[width])).transpose()?;
+    g.linear(x, matrix, bias)
+}
+
+fn norm(g: &mut Builder, x: Tensor) -> Result<Tensor> {
+    let scale = weight(g, DType::F32, &[g.shape(x).last()])?;
+    g.rms_norm(x, scale, 1e-5)
+}
+
+/// An embedding and each form of product: of several types with a bias, gated, and with a residual.
+/// The last has rows too long to be staged at once.
+fn products(dtype: DType, width: usize) -> Result<Graph> {
+    let mut g = Builder::new();
+    let table = weight(&mut g, dtype, &[64, width])?;
+    let x = g.embed(table)?;
+    let normed = norm(&mut g, x)?;
+    let parts = [linear(&mut g, normed, dtype, 64, true)?, linear(&mut g, normed, DType::F16, 64, true)?];
+    let product = g.binary(BinaryOp::Mul, parts[0], parts[1])?;
+    g.output(product)?;
+    let normed = norm(&mut g, x)?;
+    let (gate, up) =
+        (linear(&mut g, normed, dtype, 8192, false)?, linear(&mut g, normed, dtype, 8192, false)?);
+    let hidden = g.gated(gate, up, Activation::Silu)?;
+    let down = linear(&mut g, hidden, dtype, width, false)?;
+    let sum = g.add(x, down)?;
+    g.output(sum)?;
+    Ok(g.finish())
+}
+
+fn attention(head_dim: usize, pairs: RopePairs, window: Option<usize>) -> Result<Graph> {
+    let mut g = Builder::new();
+    let [q, k, v] = [8, 2, 2].map(|heads| g.input(Shape::new(Rows::Tokens, &[heads, head_dim])));
+    let rope = Rope { frequencies: vec![0.5; head_dim / 2].into(), pairs, scale: 1.0 };
+    let (q, k) = (norm(&mut g, q)?, norm(&mut g, k)?);
+    let (q, k) = (g.rope(q, &rope)?, g.rope(k, &rope)?);
+    let state = g.kv_state(2, head_dim)?;
+    g.cache_write(k, v, state)?;
+    let attended = g.attention(q, state, 0.125, window)?;
+    g.output(attended)?;
+    Ok(g.finish())
+}
+
+fn rows_and_sampling() -> Result<Graph> {
+    let mut g = Builder::new();
+    let [a, b] = [0, 1].map(|_| g.input(Shape::new(Rows::Tokens, &[50_000])));
+    let (gated, copy) = (g.gated(a, b, Activation::Silu)?, g.copy(b)?);
+    let sum = g.add(gated, copy)?;
+    let normed = norm(&mut g, sum)?;
+    let logits = g.select_outputs(normed)?;
+    let sampled = g.sample(logits)?;
+    g.output(sampled)?;
+    Ok(g.finish())
+}
+
+fn graphs() -> Result<Vec<Graph>> {
+    let whole_units = DType::WEIGHTS.map(|dtype| products(dtype, 512));
+    let ragged = [DType::F32, DType::F16, DType::BF16].map(|dtype| products(dtype, 70));
+    let adjacent = [64, 80, 256].map(|head_dim| attention(head_dim, RopePairs::Adjacent, None));
+    let halves = [128, 512].map(|head_dim| attention(head_dim, RopePairs::Halves, Some(1024)));
+    whole_units.into_iter().chain(ragged).chain(adjacent).chain(halves).chain([rows_and_sampling()]).collect()
+}
+
+/// Checks what holds for every kernel, and gives its MSL.
+fn translate(dispatch: &Dispatch) -> String {
+    let shader = Shader::new(dispatch).unwrap();
+    let (Shader { module, info, name, .. }, label) = (&shader, &dispatch.label);
+    let shared: Vec<u32> = (module.global_variables.iter())
+        .filter(|(handle, variable)| {
+            variable.space == naga::AddressSpace::WorkGroup && !info.get_entry_point(0)[*handle].is_empty()
+        })
+        .map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx()).next_multiple_of(16))
+        .collect();
+    assert!(shared.iter().sum::<u32>() <= 32 << 10, "{label} takes {shared:?} bytes of workgroup memory");
+    assert!(shader.workgroup_size().iter().product::<u32>() <= 256, "{label}");
+
+    let msl = shader.msl().unwrap();
+    let (arguments, body) =
+        msl.split_once(&format!("kernel void {name}(")).unwrap().1.split_once(") {\n").unwrap();
+    assert!(msl.starts_with("// language: metal2.4\n") && !msl.contains("_mslBufferSizes"), "{msl}");
+    assert!(
+        arguments.trim().lines().all(|line| line.contains("[[") && !line.contains("threadgroup ")),
+        "{arguments}"
+    );
+    assert_eq!(
+        body.lines().filter(|line| line.starts_with("    threadgroup ")).count(),
+        shared.len(),
+        "{body}"
+    );
+    for line in arguments.lines().filter(|line| line.contains("[[buffer(")) {
+        let bound = |(slot, binding): (usize, &crate::dispatch::Binding)| {
+            line.contains(&format!("& {}", binding.name)) && line.contains(&format!("[[buffer({slot})]]"))
+        };
+        assert!(dispatch.bindings.iter().enumerate().any(bound), "{label}: {line}");
+    }
+    msl
+}
+
+#[test]
+fn each_mac_gets_only_the_metal_that_it_has() {
+    let graphs = graphs().unwrap();
+    let mut translated: HashMap<String, String> = HashMap::new();
+    for profile in Profile::ALL {
+        let (caps, apple) = (profile.caps(), profile.to_string() == "apple-m1");
+        let mut templates = BTreeSet::new();
+        let tiers = Tier::ALL.into_iter().filter(|&tier| tier <= caps.tier());
+        for (tier, repack) in tiers.flat_map(|tier| [(tier, false), (tier, true)]) {
+            let mut target = Target::new(&caps, Some(tier));
+            target.tuning.repack = repack;
+            let dispatches = graphs.iter().flat_map(|graph| lower(graph, &target).unwrap().dispatches);
+            let dispatches: HashMap<_, _> =
+                dispatches.map(|dispatch| (dispatch.kernel.key(), dispatch)).collect();
+            let new = dispatches.par_iter().filter(|(key, _)| !translated.contains_key(*key));
+            let new: Vec<_> = new.map(|(key, dispatch)| (key.clone(), translate(dispatch))).collect();
+            translated.extend(new);
+
+            for (key, Dispatch { label, kernel, .. }) in &dispatches {
+                let (msl, what) = (&translated[key], format!("{label} for {profile} at the {tier} tier"));
+                let matrices = [
+                    "simdgroup_half",
+                    "simdgroup_float",
+                    "simdgroup_matrix",
+                    "simdgroup_load",
+                    "simdgroup_multiply",
+                ];
+                assert!(!msl.contains("bfloat"), "{what}");
+                if apple && tier == Tier::Matrix && kernel.template.starts_with("matmul") {
+                    assert!(msl.contains("simdgroup_half8x8"), "{what}");
+                } else {
+                    assert!(!matrices.iter().any(|word| msl.contains(word)), "{what}");
+                }
+                if tier == Tier::Portable {
+                    assert!(
+                        !["simd_", "simdgroup", "quad_shuffle"].iter().any(|word| msl.contains(word)),
+                        "{what}"
+                    );
+                }
+                templates.insert(kernel.template);
+            }
+        }
+        let unused: Vec<_> =
+            KERNELS.iter().map(|kernel| kernel.0).filter(|name| !templates.contains(name)).collect();
+        assert_eq!(unused, if apple { &[][..] } else { &["matmul_matrix", "to_halves"] }, "{profile}");
+    }
+    println!("translated {} kernels", translated.len());
+}

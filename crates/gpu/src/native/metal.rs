@@ -1,17 +1,65 @@
-use objc2_metal::{MTLDevice, MTLGPUFamily};
+use std::ptr::NonNull;
 
-use super::Facts;
+use objc2::Message;
+use objc2_metal::{MTLDevice, MTLGPUFamily, MTLResourceOptions};
+use wgpu::hal::api::Metal;
+use wgpu::hal::{OpenDevice, metal};
+
+use super::{Facts, Opened, wrapped_buffer};
+use crate::Family;
 
 pub const BACKEND: wgpu::Backends = wgpu::Backends::METAL;
+/// The depth that wgpu assumes of its queue.
+const COMMAND_BUFFERS: usize = 4096;
 
 pub fn facts(adapter: &wgpu::Adapter) -> Option<Facts> {
     // SAFETY: the device is only queried, while `adapter` keeps it alive.
-    let adapter = unsafe { adapter.as_hal::<wgpu::hal::api::Metal>() }?;
+    let adapter = unsafe { adapter.as_hal::<Metal>() }?;
     let device = adapter.raw_device();
+    // A system that predates a family answers no.
+    let families = [(MTLGPUFamily::Apple7, Family::Apple7), (MTLGPUFamily::Metal3, Family::Metal3)];
+    let newest = families.into_iter().find(|(family, _)| device.supportsFamily(*family));
     Some(Facts {
         api: crate::Api::Metal,
+        family: Some(newest.map_or(Family::Mac2, |(_, family)| family)),
+        // Metal gives no vendor id.
+        amd: device.name().to_string().starts_with("AMD"),
         unified_memory: device.hasUnifiedMemory(),
-        apple7: device.supportsFamily(MTLGPUFamily::Apple7),
+        removable: device.isRemovable(),
+        low_power: device.isLowPower(),
+        memory_bytes: device.recommendedMaxWorkingSetSize(),
+        wrap_alignment: Some(if cfg!(target_arch = "aarch64") { 16 << 10 } else { 4 << 10 }),
         packed_dot: false,
     })
+}
+
+/// wgpu's own way makes its queue with a call that is public only from macOS 15.
+pub fn open(adapter: &wgpu::Adapter, descriptor: &wgpu::DeviceDescriptor, _wraps: bool) -> Opened {
+    // SAFETY: the device is retained, and is not destroyed through this handle.
+    let raw = unsafe { adapter.as_hal::<Metal>() }.ok_or("it is not a Metal device")?.raw_device().retain();
+    let queue = raw.newCommandQueueWithMaxCommandBufferCount(COMMAND_BUFFERS).ok_or("Metal made no command queue")?;
+    // Nanoseconds in a timestamp's tick, as wgpu takes them.
+    let period = if raw.name().to_string().starts_with("Intel") { 83.333 } else { 1.0 };
+    // SAFETY: the device and its queue come from this adapter, with the descriptor's features and limits.
+    let opened = unsafe {
+        let device = metal::Device::device_from_raw(raw, descriptor.required_features, &descriptor.required_limits);
+        let opened = OpenDevice::<Metal> { device, queue: metal::Queue::queue_from_raw(queue, period) };
+        adapter.create_device_from_hal(opened, descriptor)
+    };
+    opened.map_err(|error| error.to_string())
+}
+
+/// A buffer over host memory, or `None` if Metal refuses.
+///
+/// # Safety
+/// The range is whole pages of one mapping, which stays while work that binds the buffer can run.
+pub unsafe fn wrap(device: &wgpu::Device, start: *const u8, bytes: usize) -> Option<wgpu::Buffer> {
+    let start = NonNull::new(start.cast_mut().cast())?;
+    // SAFETY: the caller vouches for the range, no kernel writes weights, and without a deallocator
+    // Metal leaves the memory to its owner.
+    unsafe {
+        let shared = MTLResourceOptions::StorageModeShared;
+        let raw = device.as_hal::<Metal>()?.raw_device().newBufferWithBytesNoCopy_length_options_deallocator(start, bytes, shared, None)?;
+        Some(device.create_buffer_from_hal::<Metal>(metal::Device::buffer_from_raw(raw), &wrapped_buffer(bytes)))
+    }
 }

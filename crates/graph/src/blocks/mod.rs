@@ -2,9 +2,11 @@
 
 mod decode;
 mod quantize;
+mod random;
 
 pub use decode::{IQ4_VALUES, decode};
 pub use quantize::quantize;
+pub use random::Random;
 
 use crate::DType;
 

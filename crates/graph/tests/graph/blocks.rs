@@ -1,6 +1,8 @@
 //! Expected values are the `gguf` package's, written by `tools/block_fixtures.py`.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use pewter_graph::blocks::{decode, quantize, scale_offsets};
 use pewter_graph::{DType, Storage, Weight};
@@ -50,6 +52,7 @@ fn scale_offsets_name_the_fields_that_can_make_a_block_nan() {
 struct ReadOnly {
     in_place: Vec<u8>,
     read: Vec<u8>,
+    bytes_read: AtomicUsize,
 }
 
 impl Storage for ReadOnly {
@@ -58,25 +61,39 @@ impl Storage for ReadOnly {
     }
 
     fn read_at(&self, offset: usize, out: &mut [u8]) -> std::io::Result<()> {
+        self.bytes_read.fetch_add(out.len(), Relaxed);
         self.read.read_at(offset, out)
     }
 }
 
 #[test]
-fn quantizing_gives_the_same_bytes_without_touching_the_mapping() {
+fn quantizing_gives_the_same_bytes_for_any_range_and_keeps_none() {
     let file = fixture("quantize");
     let (values, quantized) = file.split_at(DType::F32.bytes(QUANTIZED_LEN));
     let (q8_0, q4_0) = quantized.split_at(DType::Q8_0.bytes(QUANTIZED_LEN));
     // Enough copies for several pieces and a part of one, in rows that do not line up with them.
     let (copies, columns) = (201, 96);
     let read = values.repeat(copies);
-    let storage = Arc::new(ReadOnly { in_place: vec![0; read.len()], read });
+    let storage = Arc::new(ReadOnly { in_place: vec![0; read.len()], read, bytes_read: AtomicUsize::new(0) });
     let weight =
-        Weight::new("w", DType::F32, &[copies * QUANTIZED_LEN / columns, columns], storage, 0).unwrap();
+        Weight::new("w", DType::F32, &[copies * QUANTIZED_LEN / columns, columns], storage.clone(), 0)
+            .unwrap();
     for (dtype, expected) in [(DType::Q8_0, q8_0), (DType::Q4_0, q4_0)] {
         let result = quantize(&weight, dtype).unwrap();
         assert_eq!((result.name(), result.dtype(), result.dims()), ("w", dtype, weight.dims()));
-        result.bytes().chunks(expected.len()).for_each(|copy| assert_eq!(copy, expected, "{dtype}"));
+        assert_eq!(storage.bytes_read.swap(0, Relaxed), 0);
+        let (expected, row) = (expected.repeat(copies), result.row_bytes());
+        let len = expected.len();
+        for range in [0..len, row..3 * row, 5..9, row - 1..row + 1, 7..len - 3, len - 1..len, len..len] {
+            let mut out = vec![0xaa; range.len()];
+            result.location().0.read_at(range.start, &mut out).unwrap();
+            assert!(out == expected[range.clone()], "{dtype} {range:?}");
+            let rows = range.end.div_ceil(row) - range.start / row;
+            assert_eq!(storage.bytes_read.swap(0, Relaxed), rows * weight.row_bytes(), "{dtype} {range:?}");
+        }
+        assert!(result.bytes() == expected, "{dtype}");
+        assert!(result.slice_rows(2..5).unwrap().bytes() == &expected[2 * row..5 * row], "{dtype}");
+        assert_eq!(storage.bytes_read.swap(0, Relaxed), weight.byte_len());
     }
 }
 
@@ -86,6 +103,13 @@ fn quantizing_refuses_what_it_cannot_represent() {
     assert_fails(quantize(&filled(256, 1.0), DType::Q4_K), "choose Q8_0 or Q4_0");
     assert_fails(quantize(&filled(48, 1.0), DType::Q8_0), "needs a multiple of 32");
     for value in [f32::NAN, f32::INFINITY, 1e9] {
-        assert_fails(quantize(&filled(32, value), DType::Q4_0), "a NaN or a value too large");
+        let result = quantize(&filled(32, value), DType::Q4_0).unwrap();
+        assert_eq!(
+            result.to_f32().unwrap_err().to_string(),
+            "cannot quantize tensor w: it holds a NaN or a value too large for Q4_0; load the model unquantized"
+        );
+        let mut values = [0.0; 32];
+        decode(DType::Q4_0, result.bytes(), &mut values);
+        assert!(values.iter().all(|value| value.is_nan()));
     }
 }

@@ -1,5 +1,6 @@
 mod blocks;
 mod builder;
+mod bytes;
 mod plan;
 mod stage;
 mod step;

@@ -25,7 +25,7 @@ fn a_stage_takes_and_gives_the_roots_that_cross_its_edges() {
         (0..2, 3, vec![x], vec![first, second], &weights),
         (0..3, 4, vec![x], vec![third], &weights),
     ] {
-        let stage = graph.stage(layers.clone()).unwrap().graph;
+        let stage = graph.stage(graph.layer_nodes(layers.clone())).unwrap();
         assert_eq!(
             (stage.nodes().len(), stage.inputs(), stage.outputs()),
             (nodes, &*inputs, &*outputs),
@@ -49,7 +49,7 @@ fn layers_that_share_a_cache_are_not_parted() {
     assert_fails(graph.stage(0..1), "share a cache");
     assert_fails(graph.stage(1..3), "share a cache");
     for (layers, state) in [(0..2, shared), (2..3, own)] {
-        let stage = graph.stage(layers).unwrap().graph;
+        let stage = graph.stage(graph.layer_nodes(layers)).unwrap();
         assert_eq!(stage.used_states().map(|(id, _)| id).collect::<Vec<_>>(), [state]);
         assert_eq!(stage.state_bytes_per_token(), 32);
     }

@@ -8,30 +8,26 @@ use pewter_graph::{
     Backend, Capacity, Error, Graph, KernelTime, Op, Program, Result, Sampled, Step, Tensor, Token, ensure,
 };
 
-use crate::Compiled;
-
-/// Consecutive layers and the device that runs them.
+/// Consecutive nodes and the device that runs them.
 pub struct Placement<'a> {
     pub backend: &'a dyn Backend,
-    pub layers: Range<usize>,
+    pub nodes: Range<usize>,
 }
 
-/// Compiles a graph for the devices of `placements`, which must cover its layers in order.
-pub fn compile(graph: &Graph, placements: &[Placement]) -> Result<Compiled> {
+/// Compiles a graph for the devices of `placements`, which must cover its nodes in order.
+pub fn compile(graph: &Graph, placements: &[Placement]) -> Result<Box<dyn Program>> {
     let end = placements
         .iter()
-        .try_fold(0, |end, Placement { layers, .. }| (layers.start == end).then_some(layers.end));
+        .try_fold(0, |end, Placement { nodes, .. }| (nodes.start == end).then_some(nodes.end));
     ensure!(
-        end == Some(graph.layer_count()) && placements.iter().all(|placement| !placement.layers.is_empty()),
-        "a placement must give each of the graph's {} layers one device, in order",
-        graph.layer_count()
+        end == Some(graph.nodes().len()) && placements.iter().all(|placement| !placement.nodes.is_empty()),
+        "a placement must give each of the graph's {} nodes one device, in order",
+        graph.nodes().len()
     );
-    let names: Vec<&str> = placements.iter().map(|placement| placement.backend.name()).collect();
-    let program = match placements {
-        [only] => only.backend.compile(graph)?,
-        _ => Box::new(Staged::new(graph, placements)?),
-    };
-    Ok(Compiled { program, device: names.join(" + ") })
+    match placements {
+        [only] => only.backend.compile(graph),
+        _ => Ok(Box::new(Staged::new(graph, placements)?)),
+    }
 }
 
 /// Runs the stages one after another and carries their results through the host.
@@ -63,8 +59,8 @@ impl Staged {
             sample.is_none_or(|sample| graph.outputs().contains(&sample)),
             "a graph that is split over devices must make its sampled tokens an output"
         );
-        let stages = placements.iter().map(|Placement { backend, layers }| {
-            let graph = graph.stage(layers.clone())?.graph;
+        let stages = placements.iter().map(|Placement { backend, nodes }| {
+            let graph = graph.stage(nodes.clone())?;
             Ok(CompiledStage {
                 program: backend.compile(&graph)?,
                 inputs: graph.inputs().to_vec(),

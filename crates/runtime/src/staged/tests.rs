@@ -2,7 +2,6 @@ use pewter_cpu::Cpu;
 use pewter_graph::{Builder, Sampling, Segment, Weight};
 
 use super::*;
-use crate::{DeviceChoice, Options, Runtime};
 
 const WIDTH: usize = 64;
 const VOCABULARY: usize = 96;
@@ -53,8 +52,8 @@ fn network() -> Result<Network> {
 }
 
 /// A prompt in two steps, the first without outputs, then steps that feed and penalise their own draws.
-fn run(network: &Network, placements: &[Placement]) -> (Vec<f32>, Vec<u32>) {
-    let mut program = compile(&network.graph, placements).unwrap().program;
+fn run(network: &Network, placements: &[Layers]) -> (Vec<f32>, Vec<u32>) {
+    let mut program = compile_layers(network, placements).unwrap();
     program.reserve(Capacity { tokens: 4, outputs: 1, pages: 1 }).unwrap();
     program.poison().unwrap();
     let shift: Vec<f32> = (0..4 * WIDTH).map(|at| (at % 7) as f32 * 0.01).collect();
@@ -84,8 +83,17 @@ fn run(network: &Network, placements: &[Placement]) -> (Vec<f32>, Vec<u32>) {
     (logits, tokens)
 }
 
-fn place(backend: &dyn Backend, layers: Range<usize>) -> Placement<'_> {
-    Placement { backend, layers }
+type Layers<'a> = (&'a dyn Backend, Range<usize>);
+
+fn place(backend: &dyn Backend, layers: Range<usize>) -> Layers<'_> {
+    (backend, layers)
+}
+
+fn compile_layers(Network { graph, .. }: &Network, layers: &[Layers]) -> Result<Box<dyn Program>> {
+    let placements = layers
+        .iter()
+        .map(|(backend, layers)| Placement { backend: *backend, nodes: graph.layer_nodes(layers.clone()) });
+    compile(graph, &Vec::from_iter(placements))
 }
 
 #[test]
@@ -97,11 +105,10 @@ fn a_split_over_cpus_equals_the_whole() {
 
 #[test]
 fn a_split_over_cpus_and_a_gpu_equals_the_whole() {
-    if pewter_gpu::adapters().is_empty() {
+    let Some(adapter) = pewter_gpu::adapters().into_iter().next() else {
         return pewter_testing::skip("a GPU adapter");
-    }
-    let runtime = Runtime::open(&Options { device: DeviceChoice::Gpu, ..Options::default() }).unwrap();
-    let (gpu, cpu) = (runtime.backend(), Cpu::new(None).unwrap());
+    };
+    let (gpu, cpu) = (&adapter.open(&pewter_gpu::Options::default()).unwrap(), Cpu::new(None).unwrap());
     let (network, reference) = (network().unwrap(), Cpu::reference());
     let (expected, expected_tokens) = run(&network, &[place(&reference, 0..4)]);
     for placements in [
@@ -120,7 +127,7 @@ fn a_split_over_cpus_and_a_gpu_equals_the_whole() {
 fn a_placement_must_cover_every_layer_once() {
     let (network, cpu) = (network().unwrap(), Cpu::reference());
     for (first, second) in [(0..1, 2..4), (0..2, 1..4), (0..2, 2..3), (2..4, 0..2), (0..4, 4..4)] {
-        let error = compile(&network.graph, &[place(&cpu, first), place(&cpu, second)]).err().unwrap();
-        assert!(error.to_string().contains("4 layers"), "{error}");
+        let error = compile_layers(&network, &[place(&cpu, first), place(&cpu, second)]).err().unwrap();
+        assert!(error.to_string().contains("nodes one device"), "{error}");
     }
 }

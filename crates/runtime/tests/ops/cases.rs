@@ -3,7 +3,7 @@
 use pewter_graph::{Activation, BinaryOp, Builder, DType, Result, Rope, RopePairs, Rows, Shape, Tensor};
 
 use crate::harness::{Case, steps};
-use crate::random::Random;
+use crate::random::{Random, matrix, vector};
 
 pub const TABLE_ROWS: usize = 37;
 /// A row count for each form of the matrix product.
@@ -30,13 +30,13 @@ fn linear(
     rows: usize,
     bias: bool,
 ) -> Result<Tensor> {
-    let weight = g.weight(random.matrix(dtype, rows, g.shape(x).last()));
-    let bias = bias.then(|| g.weight(random.vector(rows)));
+    let weight = g.weight(matrix(random, dtype, rows, g.shape(x).last()));
+    let bias = bias.then(|| g.weight(vector(random, rows)));
     g.linear(x, weight, bias)
 }
 
 fn norm(g: &mut Builder, random: &mut Random, x: Tensor) -> Result<Tensor> {
-    let weight = g.weight(random.vector(g.shape(x).last()));
+    let weight = g.weight(vector(random, g.shape(x).last()));
     g.rms_norm(x, weight, 1e-2)
 }
 
@@ -89,7 +89,7 @@ pub fn weight_types() -> Vec<Case> {
         };
         for &columns in widths {
             cases.push(Case::new(format!("embed {dtype} of {columns}"), steps(&[&[9]]), |g, random| {
-                let table = g.weight(random.matrix(dtype, TABLE_ROWS, columns));
+                let table = g.weight(matrix(random, dtype, TABLE_ROWS, columns));
                 Ok(vec![g.embed(table)?])
             }));
             cases.push(Case::new(format!("linear {dtype} of {columns}"), steps(FEW_FORMS), |g, random| {
@@ -108,7 +108,7 @@ fn projections(types: [DType; 3], columns: usize, rows: [usize; 3], schedule: &[
         let x = norm(g, random, x)?;
         let parts: Vec<Tensor> =
             (0..3).map(|i| linear(g, random, x, types[i], rows[i], i != 1)).collect::<Result<_>>()?;
-        parts.into_iter().map(|part| g.copy(part)).collect()
+        Ok(vec![g.copy(parts[0])?, parts[1], parts[2]])
     })
 }
 
@@ -157,6 +157,32 @@ pub fn products() -> Vec<Case> {
         })
         .input_scale(0.0),
     ]
+}
+
+/// Each has a matrix of between 4000 and 8000 bytes.
+pub fn pieces() -> Vec<Case> {
+    use DType::*;
+    vec![
+        Case::new("embed", steps(&[&[40]]), |g, random| {
+            let table = g.weight(matrix(random, Q8_0, TABLE_ROWS, 128));
+            Ok(vec![g.embed(table)?])
+        }),
+        projections([Q8_0; 3], 64, [101, 37, 37], &[&[1]]),
+        gated([Q8_0; 2], 64, 101, true, &[&[1]]),
+        residual(F16, 32, 101, FEW_FORMS),
+    ]
+}
+
+/// A case for each kernel that uses subgroups.
+pub fn reductions() -> Vec<Case> {
+    let mut cases = vec![
+        projections([DType::Q4_0; 3], 2080, [67, 37, 37], &[&[2], &[5]]),
+        residual(DType::F16, 96, 77, &[&[1]]),
+        attend([2, 1, 64], 1.0, None, &[&[260], &[1]]),
+    ];
+    cases.extend(heads().pop());
+    cases.extend(crate::sampling::cases().into_iter().take(1));
+    cases
 }
 
 pub fn heads() -> Vec<Case> {

@@ -5,6 +5,7 @@ mod harness;
 mod random;
 mod sampling;
 mod subjects;
+mod trust;
 
 macro_rules! tables {
     ($($name:ident: $cases:path,)+) => {
@@ -31,6 +32,28 @@ tables! {
     heads: crate::cases::heads,
     attention: crate::cases::attention,
     sampling: crate::sampling::cases,
+}
+
+#[test]
+fn matrices_larger_than_a_buffer_are_split() {
+    harness::check(&subjects::with_small_buffers(), cases::pieces());
+}
+
+/// Lavapipe's subgroups are as wide as its vectors, which a variable sets when it is loaded.
+#[test]
+fn subgroups_of_16() {
+    const WIDTH: &str = "LP_NATIVE_VECTOR_WIDTH";
+    let Some(adapter) = subjects::adapter().filter(|adapter| adapter.caps().name.contains("llvmpipe")) else {
+        return;
+    };
+    if std::env::var_os(WIDTH).is_none() {
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        let ran = again.args(["--exact", "subgroups_of_16"]).env(WIDTH, "512").output().unwrap();
+        let report = String::from_utf8_lossy(&ran.stdout);
+        return assert!(ran.status.success() && report.contains("1 passed"), "{report}");
+    }
+    assert_eq!(adapter.caps().subgroup_widths, Some((16, 16)));
+    harness::check(&subjects::subgroup_tier(&adapter), cases::reductions());
 }
 
 /// Too slow for a software driver, so it is run by hand on real GPUs.

@@ -4,7 +4,7 @@ use pewter_graph::{DType, Rows, Sampling, Shape, Step, Token};
 
 use crate::cases::TABLE_ROWS;
 use crate::harness::{Case, steps};
-use crate::random::Random;
+use crate::random::{Random, matrix};
 
 /// Every mix of filters, under a few seeds each.
 fn filtered() -> Vec<Sampling> {
@@ -76,7 +76,7 @@ pub fn cases() -> Vec<Case> {
         case("NaN", 5003, drawing(two_kinds(), 1)).edit_input(|logits| logits[4000] = f32::NAN),
         case("infinity", 5003, drawing(two_kinds(), 1)).edit_input(|logits| logits[9000] = f32::INFINITY),
         Case::new("sampled tokens feed the next step", fed_back, |g, random| {
-            let table = g.weight(random.matrix(DType::F32, TABLE_ROWS, TABLE_ROWS));
+            let table = g.weight(matrix(random, DType::F32, TABLE_ROWS, TABLE_ROWS));
             let rows = g.embed(table)?;
             let logits = g.select_outputs(rows)?;
             Ok(vec![g.sample(logits)?, rows])

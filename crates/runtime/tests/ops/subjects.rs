@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use pewter_cpu::Cpu;
-use pewter_gpu::{Options, Tier, Tuning};
+use pewter_gpu::{Adapter, Options, Tier, Tuning};
 use pewter_graph::Backend;
 
 pub struct Subject {
@@ -28,17 +28,47 @@ pub fn cpus() -> Vec<Subject> {
         .into()
 }
 
+pub fn adapter() -> Option<Adapter> {
+    let best = pewter_gpu::adapters().into_iter().next();
+    if best.is_none() {
+        pewter_testing::skip("a GPU or a software Vulkan driver");
+    }
+    best
+}
+
+fn open(adapter: &Adapter, tier: Tier, choices: &str, tuning: Tuning) -> Subject {
+    Subject {
+        name: format!("{}, {tier}, {choices}", adapter.caps().name),
+        int8: tuning.int8_activations && tier > Tier::Portable,
+        f16: tier == Tier::Matrix,
+        backend: Box::new(
+            adapter
+                .open(&Options { max_tier: Some(tier), tuning: Some(tuning), ..Options::default() })
+                .unwrap(),
+        ),
+    }
+}
+
+pub fn subgroup_tier(adapter: &Adapter) -> Vec<Subject> {
+    vec![open(adapter, Tier::Subgroup, "its own choices", Tuning::for_device(adapter.caps()))]
+}
+
+pub fn with_small_buffers() -> Vec<Subject> {
+    let small = |adapter: Adapter| {
+        let tuning = Tuning { largest_piece: 4000, ..Tuning::for_device(adapter.caps()) };
+        open(&adapter, adapter.caps().tier(), "buffers of 4000 bytes", tuning)
+    };
+    Vec::from_iter(adapter().map(small))
+}
+
 /// The best adapter in each tier, with the choices that other devices would make.
 pub fn gpus() -> Vec<Subject> {
-    let Some(adapter) = pewter_gpu::adapters().into_iter().next() else {
-        pewter_testing::skip("a GPU or a software Vulkan driver");
-        return Vec::new();
-    };
+    let Some(adapter) = adapter() else { return Vec::new() };
     let caps = adapter.caps();
     if caps.tier() < Tier::Matrix {
         pewter_testing::skip(&format!("cooperative matrices for its last tier, which {} lacks", caps.name));
     }
-    let own = Tuning::for_device(caps);
+    let own = Tuning { repack: true, ..Tuning::for_device(caps) };
     let metal = Tuning { int8_activations: false, packed_halves: false, ..own.clone() };
     let mapped = Tuning { repack: false, ..metal.clone() };
     let variants = [
@@ -47,15 +77,6 @@ pub fn gpus() -> Vec<Subject> {
         (Tier::Matrix, "file layout, as on Metal", mapped),
         (Tier::Matrix, "repacked, int8", Tuning { int8_activations: true, ..own }),
     ];
-    let open = |(tier, choices, tuning): (Tier, &str, Tuning)| Subject {
-        name: format!("{}, {tier}, {choices}", caps.name),
-        int8: tuning.int8_activations,
-        f16: tier == Tier::Matrix,
-        backend: Box::new(
-            adapter
-                .open(&Options { max_tier: Some(tier), tuning: Some(tuning), ..Options::default() })
-                .unwrap(),
-        ),
-    };
-    variants.into_iter().filter(|variant| variant.0 <= caps.tier()).map(open).collect()
+    let usable = variants.into_iter().filter(|variant| variant.0 <= caps.tier());
+    usable.map(|(tier, choices, tuning)| open(&adapter, tier, choices, tuning)).collect()
 }

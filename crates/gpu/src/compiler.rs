@@ -1,0 +1,218 @@
+//! Turns kernels into pipelines: once each, in parallel, and never waiting for ever.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::Duration;
+
+use pewter_graph::{Error, Result};
+
+use crate::device::Reporter;
+use crate::dispatch::Dispatch;
+use crate::precompiled::{Cache, Library};
+use crate::shader::Kernel;
+use crate::{Faults, Options};
+
+/// Some Mac drivers never finish some kernels.
+const DEADLINE: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct Pipeline {
+    pub raw: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
+}
+
+#[derive(Clone)]
+pub struct Compiler {
+    device: wgpu::Device,
+    reporter: Reporter,
+    checked: bool,
+    faults: Faults,
+    cache: Option<Arc<Cache>>,
+    library: Option<Arc<Library>>,
+    /// A thread was left behind in the driver, where it may hold the cache's lock.
+    hung: Arc<AtomicBool>,
+    /// Failures are kept too, so that a kernel can hang the compiler only once.
+    known: Arc<Mutex<HashMap<String, Result<Pipeline>>>>,
+}
+
+#[derive(Clone)]
+struct Job {
+    key: String,
+    label: String,
+    kernel: Kernel,
+    /// For each binding, whether the kernel writes it.
+    written: Vec<bool>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Compiler {
+    pub fn new(device: wgpu::Device, reporter: Reporter, options: &Options) -> Self {
+        let cache = options.cache_dir.as_ref().and_then(|folder| Cache::open(&device, &reporter, folder));
+        let library =
+            options.shader_library.as_ref().and_then(|path| Library::open(&device, &reporter, path));
+        Self {
+            device,
+            reporter,
+            checked: options.checked,
+            faults: options.faults.clone(),
+            cache: cache.map(Arc::new),
+            library: library.map(Arc::new),
+            hung: Arc::default(),
+            known: Arc::default(),
+        }
+    }
+
+    pub fn library(&self) -> Option<&Library> {
+        self.library.as_deref()
+    }
+
+    /// Tells apart the ways in which the same source may be compiled.
+    pub fn fingerprint(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (self.checked, self.library().map(|library| &library.checksum)).hash(&mut hasher);
+        hasher.finish()
+    }
+
+    /// A pipeline for each dispatch.
+    pub fn pipelines(&self, dispatches: &[Dispatch]) -> Result<Vec<Pipeline>> {
+        let keys: Vec<String> = dispatches.iter().map(|dispatch| dispatch.kernel.key()).collect();
+        let mut missing: HashMap<&String, &Dispatch> = keys.iter().zip(dispatches).collect();
+        missing.retain(|key, _| !lock(&self.known).contains_key(*key));
+        let job = |(key, dispatch): (&String, &Dispatch)| Job {
+            key: key.clone(),
+            label: dispatch.label.clone(),
+            kernel: dispatch.kernel.clone(),
+            written: dispatch.bindings.iter().map(|binding| binding.written).collect(),
+        };
+        if !missing.is_empty() {
+            let (wanted, used) = (missing.len(), self.library().map_or(0, Library::used));
+            self.compile_all(missing.into_iter().map(job).collect())?;
+            if let Some(library) = self.library() {
+                library.judge(library.used() - used, wanted);
+            }
+            if let Some(cache) = self.cache() {
+                cache.save();
+            }
+        }
+        let known = lock(&self.known);
+        keys.iter().map(|key| known[key].clone()).collect()
+    }
+
+    fn cache(&self) -> Option<&Cache> {
+        self.cache.as_deref().filter(|_| !self.hung.load(Ordering::Relaxed))
+    }
+
+    /// Leaves a result in `known` for every job. Each has a thread of its own, since a thread that is
+    /// stuck in a driver can only be left behind.
+    fn compile_all(&self, mut waiting: Vec<Job>) -> Result<()> {
+        let most = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        let deadline = self.faults.compile_deadline.unwrap_or(DEADLINE);
+        let (sender, receiver) = mpsc::channel();
+        let mut running: HashMap<String, Job> = HashMap::new();
+        loop {
+            while let Some(job) = waiting.pop_if(|_| running.len() < most) {
+                running.insert(job.key.clone(), job.clone());
+                let (compiler, sender) = (self.clone(), sender.clone());
+                let work = move || drop(sender.send((compiler.compile(&job), job.key)));
+                let started = std::thread::Builder::new().name("pewter compiler".into()).spawn(work);
+                started.map_err(|error| {
+                    Error::OutOfMemory(format!("cannot start a thread to compile kernels: {error}"))
+                })?;
+            }
+            if running.is_empty() {
+                return Ok(());
+            }
+            if let Ok((result, key)) = receiver.recv_timeout(deadline) {
+                running.remove(&key);
+                lock(&self.known).entry(key).or_insert(result);
+                continue;
+            }
+            self.hung.store(true, Ordering::Relaxed);
+            let stuck = running.drain().map(|(_, job)| job);
+            if self.library().is_some_and(Library::abandon) {
+                waiting.extend(stuck);
+            } else {
+                let failed = |label: &str| {
+                    self.reporter.failed(&compiling(label), format!("it took over {deadline:?}"))
+                };
+                lock(&self.known).extend(stuck.map(|job| (job.key, Err(failed(&job.label)))));
+            }
+        }
+    }
+
+    fn compile(&self, job: &Job) -> Result<Pipeline> {
+        let mut source = job.kernel.source()?;
+        let precompiled = self.library().and_then(|library| {
+            let build =
+                |module: &wgpu::ShaderModule, entry_point: &str| self.pipeline(job, module, entry_point);
+            library.build(&self.device, &self.reporter, (job.kernel.template, &source), build)
+        });
+        if let Some(pipeline) = precompiled {
+            return Ok(pipeline);
+        }
+        if let Some(edit) = &self.faults.edit_kernel {
+            source = edit(&job.label, source);
+        }
+        let checks = wgpu::ShaderRuntimeChecks {
+            bounds_checks: self.checked,
+            ..wgpu::ShaderRuntimeChecks::unchecked()
+        };
+        self.reporter.guarded(&compiling(&job.label), || {
+            let descriptor = wgpu::ShaderModuleDescriptor {
+                label: Some(&job.label),
+                source: wgpu::ShaderSource::Wgsl(source.into()),
+            };
+            // SAFETY: the source is Pewter's own and its loops end. Its indices follow from shapes that
+            // the graph builder checked and from steps that `Step::validate` checked.
+            let module = unsafe { self.device.create_shader_module_trusted(descriptor, checks) };
+            Ok(self.pipeline(job, &module, "main"))
+        })
+    }
+
+    /// Failures are reported to the caller's error scopes.
+    fn pipeline(&self, job: &Job, module: &wgpu::ShaderModule, entry_point: &str) -> Pipeline {
+        let (device, label) = (&self.device, Some(job.label.as_str()));
+        let entries: Vec<_> = (job.written.iter().zip(0..))
+            .map(|(written, slot)| wgpu::BindGroupLayoutEntry {
+                binding: slot,
+                visibility: wgpu::ShaderStages::COMPUTE,
+                ty: wgpu::BindingType::Buffer {
+                    ty: wgpu::BufferBindingType::Storage { read_only: !written },
+                    has_dynamic_offset: false,
+                    // A stated size spares a check at each dispatch.
+                    min_binding_size: wgpu::BufferSize::new(16),
+                },
+                count: None,
+            })
+            .collect();
+        let layout =
+            device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
+        let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+            label,
+            bind_group_layouts: &[Some(&layout)],
+            immediate_size: 0,
+        });
+        let raw = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label,
+            layout: Some(&pipeline_layout),
+            module,
+            entry_point: Some(entry_point),
+            compilation_options: wgpu::PipelineCompilationOptions {
+                constants: &[],
+                zero_initialize_workgroup_memory: false,
+            },
+            cache: self.cache().map(|cache| &cache.raw),
+        });
+        Pipeline { raw, layout }
+    }
+}
+
+fn compiling(label: &str) -> String {
+    format!("compiling the kernel \"{label}\"")
+}

@@ -1,0 +1,81 @@
+//! An open GPU, as the runtime sees it.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use pewter_graph::{Backend, Graph, Program, Result};
+
+use crate::device::{Counters, Device};
+use crate::lower::{Target, lower};
+use crate::program::GpuProgram;
+use crate::{Caps, Probe, Tier, Tuning, probe, shader};
+
+/// Its clones, and the variants made by its `with_` methods, share the device and compiled kernels.
+#[derive(Clone)]
+pub struct Gpu {
+    pub(crate) device: Arc<Device>,
+    pub(crate) target: Target,
+}
+
+impl Gpu {
+    pub fn caps(&self) -> &Caps {
+        &self.target.caps
+    }
+
+    /// What its kernels are chosen for.
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+
+    /// The most memory that its programs may take together.
+    pub fn memory_limit(&self) -> u64 {
+        self.device.memory_limit
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.device.counters()
+    }
+
+    pub fn with_tuning(&self, tuning: Tuning) -> Self {
+        Self { device: self.device.clone(), target: Target { tuning, ..self.target.clone() } }
+    }
+
+    /// Uses no kernel above `tier`.
+    pub fn with_tier(&self, tier: Tier) -> Self {
+        Self { device: self.device.clone(), target: Target { tier: tier.min(self.target.tier), ..self.target.clone() } }
+    }
+
+    /// Holds single kernels, named as in [`Probe::kernels`], to lower tiers.
+    pub fn with_demotions(&self, demotions: BTreeMap<String, Tier>) -> Self {
+        Self { device: self.device.clone(), target: Target { demotions, ..self.target.clone() } }
+    }
+
+    /// The distinct pieces of a graph, for checking its kernels one by one. They are compiled here,
+    /// all at once; one that fails to compile fails again, at once, when its piece is compiled.
+    pub fn probes(&self, graph: &Graph) -> Result<Vec<Probe>> {
+        let dispatches = lower(graph, &self.target)?.dispatches;
+        drop(self.device.compiler.pipelines(&dispatches));
+        Ok(probe::find(graph, &dispatches))
+    }
+
+    /// Changes with anything that could change what this GPU's kernels compute: the device, its
+    /// driver, the choices made for it and the kernels' source.
+    pub fn fingerprint(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        // The memory budget moves with what other programs use.
+        let target = Target { caps: Caps { memory_bytes: 0, ..self.caps().clone() }, ..self.target.clone() };
+        (env!("CARGO_PKG_VERSION"), shader::KERNELS, format!("{target:?}"), self.device.compiler.fingerprint()).hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
+impl Backend for Gpu {
+    fn name(&self) -> &str {
+        &self.caps().name
+    }
+
+    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
+        Ok(Box::new(GpuProgram::new(self.device.clone(), graph, lower(graph, &self.target)?)?))
+    }
+}

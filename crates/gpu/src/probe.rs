@@ -1,0 +1,70 @@
+//! Cuts a lowered graph into the smallest pieces that can be run and checked alone.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+
+use pewter_graph::Graph;
+
+use crate::dispatch::Dispatch;
+use crate::step_data::StepSizes;
+
+/// The shortest steps are the quickest way to reach each form of a product.
+const MOST_ROWS: usize = 256;
+
+/// Nodes that run the same few kernels wherever they occur.
+#[derive(Debug, Clone)]
+pub struct Probe {
+    /// Each place in the graph, as a range of nodes that [`Graph::stage`] can cut out.
+    pub places: Vec<Range<usize>>,
+    /// The names under which its kernels can be held to a lower tier.
+    pub kernels: Vec<String>,
+    /// Row counts that together run all of them. Attention depends on the context instead.
+    pub row_counts: Vec<usize>,
+}
+
+pub(crate) fn find(graph: &Graph, dispatches: &[Dispatch]) -> Vec<Probe> {
+    // A piece that writes a cache reaches to the last node that reads it.
+    let nodes = graph.nodes().iter().enumerate();
+    let last_use: HashMap<_, _> = nodes.filter_map(|(index, node)| Some((node.op.state()?, index + 1))).collect();
+    let reach = |nodes: &Range<usize>| {
+        let ends = graph.nodes()[nodes.clone()].iter().filter_map(|node| last_use.get(&node.op.state()?).copied());
+        ends.fold(nodes.end, usize::max)
+    };
+    let mut pieces: Vec<(Range<usize>, Vec<&Dispatch>)> = Vec::new();
+    for dispatch in dispatches {
+        let end = reach(&dispatch.nodes);
+        match pieces.last_mut().filter(|(place, _)| dispatch.nodes.start < place.end) {
+            Some((place, members)) => {
+                place.end = place.end.max(end);
+                members.push(dispatch);
+            }
+            None => pieces.push((dispatch.nodes.start..end, vec![dispatch])),
+        }
+    }
+
+    let mut probes: Vec<Probe> = Vec::new();
+    let mut known: HashMap<Vec<String>, usize> = HashMap::new();
+    for (place, members) in pieces {
+        let keys: Vec<String> = members.iter().map(|dispatch| dispatch.kernel.key()).collect();
+        let index = *known.entry(keys).or_insert_with_key(|keys| {
+            let mut kernels: Vec<String> = members.iter().map(|dispatch| dispatch.name.clone()).collect();
+            kernels.dedup();
+            probes.push(Probe { places: Vec::new(), kernels, row_counts: row_counts(&members, keys) });
+            probes.len() - 1
+        });
+        probes[index].places.push(place);
+    }
+    probes
+}
+
+fn row_counts(dispatches: &[&Dispatch], keys: &[String]) -> Vec<usize> {
+    let mut reached = HashSet::new();
+    let reaches_more = |&rows: &usize| {
+        let sizes = StepSizes { tokens: rows, outputs: rows, samples: rows, ..StepSizes::default() };
+        let before = reached.len();
+        reached.extend(dispatches.iter().zip(keys).filter(|(dispatch, _)| !(dispatch.grid)(&sizes).contains(&0)).map(|(_, key)| key));
+        reached.len() > before
+    };
+    // From 2, since one row would hide a wrong row stride.
+    (2..=MOST_ROWS).filter(reaches_more).collect()
+}

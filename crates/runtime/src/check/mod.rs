@@ -1,0 +1,93 @@
+//! The self-check: a GPU's kernels for a graph, against the CPU, before their first use.
+//!
+//! Kernels have a model's dimensions baked in, so it is the model's own pieces and weights that run.
+
+mod decoder;
+mod trial;
+mod verdict;
+
+use std::collections::BTreeMap;
+
+use pewter_gpu::{Gpu, Probe, Tier};
+use pewter_graph::{Backend, Graph, Result};
+
+pub(crate) use self::decoder::Decoder;
+pub(crate) use self::trial::Trial;
+pub(crate) use self::verdict::Verdict;
+
+type Demotions = BTreeMap<String, Tier>;
+
+/// Enough for a fault that shows only when one kernel feeds the next.
+const LAYERS_RUN_TOGETHER: usize = 2;
+
+/// Finds the highest tier at which each kernel answers as `cpu` does.
+pub(crate) fn examine(gpu: &Gpu, graph: &Graph, cpu: &dyn Backend) -> Result<Verdict> {
+    let mut verdict = Verdict::default();
+    let probes = gpu.probes(graph)?;
+    for Probe { places, kernels, row_counts } in &probes {
+        let trial = Trial::of_piece(
+            graph.stage(places[0].clone())?,
+            &affordable(gpu, graph, &places[0], row_counts)?,
+            cpu,
+        )?;
+        if !verdict.settle(gpu, &trial, kernels, true)? {
+            verdict.on_cpu.extend(places.iter().cloned());
+        }
+    }
+    // Once ops have moved to the CPU, no whole layer runs on the GPU.
+    if let (Some(first), true) = (graph.nodes().first(), verdict.on_cpu.is_empty()) {
+        let layers = graph.stage(graph.layer_nodes(first.layer..first.layer + LAYERS_RUN_TOGETHER))?;
+        let kernels: Vec<String> = probes.into_iter().flat_map(|probe| probe.kernels).collect();
+        if !verdict.settle(gpu, &Trial::of_layers(layers, cpu)?, &kernels, false)? {
+            verdict.on_cpu.push(0..graph.nodes().len());
+        }
+    }
+    Ok(verdict)
+}
+
+/// The row counts that fit the GPU's memory. A real step with more would be refused as well.
+fn affordable(
+    gpu: &Gpu,
+    graph: &Graph,
+    nodes: &std::ops::Range<usize>,
+    row_counts: &[usize],
+) -> Result<Vec<usize>> {
+    let footprint = gpu.target().footprint(&graph.stage(nodes.clone())?)?;
+    let fits = |&rows: &usize| {
+        let capacity = pewter_graph::Capacity { tokens: rows, outputs: rows, pages: 0 };
+        footprint.bytes(capacity) <= gpu.memory_limit()
+            && footprint.largest_buffer(capacity) <= gpu.caps().max_binding_bytes
+    };
+    Ok(row_counts.iter().copied().filter(fits).collect())
+}
+
+impl Verdict {
+    /// Lowers as little as it can until `trial` passes, and says whether it does. With `singly`, each
+    /// kernel is first lowered alone; whole layers have too many kernels for that.
+    fn settle(&mut self, gpu: &Gpu, trial: &Trial, kernels: &[String], singly: bool) -> Result<bool> {
+        let fault_with = |demotions: &Demotions| trial.fault_on(&gpu.with_demotions(demotions.clone()));
+        let Some(fault) = fault_with(&self.demotions)? else { return Ok(true) };
+        let all = if singly {
+            Vec::from_iter(kernels.iter().map(|name| format!("\"{name}\""))).join(" or ")
+        } else {
+            "a run of whole layers".into()
+        };
+        let alone =
+            kernels.chunks(1).filter(|_| singly).map(|one| (one, format!("the kernel \"{}\"", one[0])));
+        for (suspects, who) in alone.chain([(kernels, all.clone())]) {
+            for tier in Tier::ALL.into_iter().rev().filter(|&tier| tier < gpu.target().tier) {
+                let mut demotions = self.demotions.clone();
+                for name in suspects {
+                    demotions.entry(name.clone()).and_modify(|held| *held = tier.min(*held)).or_insert(tier);
+                }
+                if fault_with(&demotions)?.is_none() {
+                    self.demotions = demotions;
+                    self.findings.push(format!("{who} {fault}, so it uses the {tier} tier"));
+                    return Ok(true);
+                }
+            }
+        }
+        self.findings.push(format!("{all} {fault} in every tier, so it runs on the CPU"));
+        Ok(false)
+    }
+}

@@ -1,0 +1,164 @@
+//! A small graph, made-up steps for it, and the answers that it must give.
+
+use pewter_graph::blocks::Random;
+use pewter_graph::{
+    Backend, DType, Error, Graph, Op, PAGE_TOKENS, Result, Rows, Sampled, Sampling, Segment, Step, Token,
+};
+
+/// Where rows do not affect each other, only this many differ, so that the CPU has little to compute.
+const DISTINCT_ROWS: usize = 3;
+/// Prefill across a page's end, a token, more prefill, and a token whose context is long enough to be split.
+const ATTENTION_STEPS: [usize; 4] = [70, 1, 200, 1];
+const LAYER_STEPS: [usize; 3] = [9, 1, 1];
+
+// Limits on relative L2 error. They tell a broken kernel from rounding, on any real weights: a false
+// alarm would cost a user the GPU.
+const DENSE_LIMIT: f64 = 0.01;
+/// Either side may round activations to 8 bits.
+const QUANTIZED_LIMIT: f64 = 0.08;
+/// Attention amplifies that rounding.
+const LAYERS_LIMIT: f64 = 0.25;
+
+/// For each step, the bytes of each output.
+type Answers = Vec<Vec<Vec<u8>>>;
+
+pub(crate) struct Trial {
+    graph: Graph,
+    steps: Vec<usize>,
+    expected: Answers,
+    /// Rows repeat with this period, and `expected` holds one step of that many.
+    period: Option<usize>,
+    limit: f64,
+}
+
+impl Trial {
+    /// For a few nodes, whose kernels all run in steps of `row_counts`.
+    pub fn of_piece(graph: Graph, row_counts: &[usize], cpu: &dyn Backend) -> Result<Self> {
+        let rounds =
+            |op: &Op| matches!(*op, Op::Linear { weight, .. } if graph.info(weight).dtype.is_quantized());
+        let limit =
+            if graph.nodes().iter().any(|node| rounds(&node.op)) { QUANTIZED_LIMIT } else { DENSE_LIMIT };
+        if graph.used_states().next().is_some() {
+            return Self::new(graph, &ATTENTION_STEPS, None, limit, cpu);
+        }
+        Self::new(graph, row_counts, Some(DISTINCT_ROWS), limit, cpu)
+    }
+
+    pub fn of_layers(graph: Graph, cpu: &dyn Backend) -> Result<Self> {
+        Self::new(graph, &LAYER_STEPS, None, LAYERS_LIMIT, cpu)
+    }
+
+    fn new(
+        graph: Graph,
+        steps: &[usize],
+        period: Option<usize>,
+        limit: f64,
+        cpu: &dyn Backend,
+    ) -> Result<Self> {
+        let mut trial = Self { graph, steps: steps.to_vec(), expected: Vec::new(), period, limit };
+        trial.expected = trial.run(cpu, period.as_ref().map_or(steps, std::slice::from_ref))?;
+        Ok(trial)
+    }
+
+    /// What `backend` does wrong, as the end of a sentence about its kernel. Errors that are no
+    /// kernel's fault, such as a lost device, are returned.
+    pub fn fault_on(&self, backend: &dyn Backend) -> Result<Option<String>> {
+        match self.run(backend, &self.steps) {
+            Ok(answers) => Ok((!self.accepts(&answers)).then(|| "gave a wrong answer".into())),
+            Err(Error::Device(cause)) => {
+                tracing::debug!("{cause}");
+                Ok(Some(
+                    if cause.contains("while compiling") { "did not compile" } else { "did not run" }.into(),
+                ))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn run(&self, backend: &dyn Backend, lengths: &[usize]) -> Result<Answers> {
+        let mut program = backend.compile(&self.graph)?;
+        let mut position = 0;
+        let steps = lengths.iter().map(|&len| {
+            position += len;
+            self.step(len, if self.period.is_some() { 0 } else { position - len })
+        });
+        let steps: Vec<Step> = steps.collect();
+        steps.iter().try_for_each(|step| program.reserve(step.needs()))?;
+        let run = |(index, step): (usize, &Step)| {
+            // A kernel that writes nothing must not pass on what an earlier step left.
+            if index == 0 || self.period.is_some() {
+                program.poison()?;
+            }
+            for &input in self.graph.inputs() {
+                let shape = &self.graph.info(input).shape;
+                let row = |row: usize| {
+                    Random(self.seed(step, row) << 20 | input.index() as u64).numbers(shape.row_len(), 1.0)
+                };
+                program.write(
+                    input,
+                    bytemuck::cast_slice(&Vec::from_iter((0..step.rows(shape.rows)).flat_map(row))),
+                )?;
+            }
+            program.submit(step, self.graph.outputs())?;
+            program.wait()
+        };
+        steps.iter().enumerate().map(run).collect()
+    }
+
+    /// What everything about a row of a step is made from.
+    fn seed(&self, step: &Step, row: usize) -> u64 {
+        ((step.segments[0].position + row) % self.period.unwrap_or(usize::MAX)) as u64
+    }
+
+    fn step(&self, len: usize, position: usize) -> Step {
+        let pages = (0..(position + len).div_ceil(PAGE_TOKENS) as u32).collect();
+        let segments = vec![Segment { len, position, pages }];
+        let mut step = Step { segments, outputs: (0..len as u32).collect(), ..Step::default() };
+        let seeds = Vec::from_iter((0..len).map(|row| self.seed(&step, row)));
+        let vocabulary = self.graph.vocabulary().unwrap_or(1);
+        step.tokens.extend(seeds.iter().map(|&seed| Token::Id(Random(seed).below(vocabulary) as u32)));
+        if self.graph.nodes().iter().any(|node| matches!(node.op, Op::Sample { .. })) {
+            // Only a row that is made up, and so equal on both sides, can be drawn from at random.
+            let alone = self.graph.nodes().len() == 1;
+            let draw = |&seed: &u64| Sampling {
+                temperature: (seed % 3) as f32,
+                top_k: 40,
+                top_p: 0.9,
+                seed,
+                ..Sampling::greedy()
+            };
+            step.sampling.extend(seeds.iter().filter(|_| alone).map(draw));
+        }
+        step
+    }
+
+    fn accepts(&self, answers: &Answers) -> bool {
+        answers.iter().enumerate().all(|(step, outputs)| {
+            let expected = &self.expected[if self.period.is_some() { 0 } else { step }];
+            (self.graph.outputs().iter().zip(outputs).zip(expected)).all(|((&tensor, found), expected)| {
+                let info = self.graph.info(tensor);
+                let repeats = if matches!(info.shape.rows, Rows::Fixed(_)) { 1 } else { usize::MAX };
+                let expected =
+                    std::iter::repeat_n(expected, repeats).flat_map(|rows| rows.chunks(info.row_bytes()));
+                found.chunks(info.row_bytes()).zip(expected).all(|(found, expected)| match info.dtype {
+                    DType::U32 => self.graph.nodes().len() > 1 || same_draw(found, expected),
+                    _ => is_close(found, expected, self.limit),
+                })
+            })
+        })
+    }
+}
+
+fn same_draw(found: &[u8], expected: &[u8]) -> bool {
+    let [found, expected] = [found, expected].map(bytemuck::pod_read_unaligned::<Sampled>);
+    found.token == expected.token && (found.logprob - expected.logprob).abs() < 0.01
+}
+
+fn is_close(found: &[u8], expected: &[u8], limit: f64) -> bool {
+    let numbers = |bytes: &[u8]| bytemuck::pod_collect_to_vec::<u8, f32>(bytes).into_iter().map(f64::from);
+    let pairs = numbers(found).zip(numbers(expected));
+    let (error, norm) =
+        pairs.fold((0.0, 0.0), |(error, norm), (a, b)| (error + (a - b).powi(2), norm + b * b));
+    // Weights that make the CPU's answer infinite say nothing about the GPU; the model will report them.
+    !norm.is_finite() || error <= limit * limit * norm
+}

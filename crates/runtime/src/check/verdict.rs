@@ -1,0 +1,71 @@
+//! What the self-check found, kept on disk so that it runs once for a device, a driver and a model's shapes.
+
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+use std::path::Path;
+
+use pewter_gpu::Gpu;
+use pewter_graph::{Graph, Result};
+use serde::{Deserialize, Serialize};
+
+use super::Demotions;
+
+/// The folder's name is the format's version. A file that cannot be read only costs another check.
+const FOLDER: &str = "verdicts-v1";
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Verdict {
+    pub demotions: Demotions,
+    /// Nodes that no tier computes correctly.
+    pub on_cpu: Vec<Range<usize>>,
+    /// A line for the user about each of those.
+    pub findings: Vec<String>,
+}
+
+impl Verdict {
+    /// The verdict on `gpu` for `graph`: from `cache`, or else from `examine`.
+    pub fn remembered(
+        cache: Option<&Path>,
+        gpu: &Gpu,
+        graph: &Graph,
+        examine: impl FnOnce() -> Result<Self>,
+    ) -> Result<Self> {
+        let Some(cache) = cache else { return examine() };
+        let path =
+            cache.join(FOLDER).join(format!("{:016x}-{:016x}.json", gpu.fingerprint(), structure(graph)));
+        let known = fs::read(&path).ok().and_then(|bytes| serde_json::from_slice::<Self>(&bytes).ok());
+        let in_graph = |nodes: &Range<usize>| nodes.start < nodes.end && graph.stage(nodes.clone()).is_ok();
+        if let Some(verdict) = known.filter(|verdict| verdict.on_cpu.iter().all(in_graph)) {
+            return Ok(verdict);
+        }
+        let verdict = examine()?;
+        if let Err(error) = verdict.save(&path) {
+            tracing::warn!(
+                "cannot write {} ({error}), so the GPU is checked at each start; PEWTER_CACHE_DIR sets another folder",
+                path.display()
+            );
+        }
+        Ok(verdict)
+    }
+
+    fn save(&self, path: &Path) -> std::io::Result<()> {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let partial = path.with_extension(format!("{}.partial", std::process::id()));
+        fs::write(&partial, serde_json::to_vec_pretty(self)?)?;
+        fs::rename(&partial, path)
+    }
+}
+
+/// A hash of everything about a graph that its kernels can depend on.
+fn structure(graph: &Graph) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for node in graph.nodes() {
+        format!("{:?}", node.op).hash(&mut hasher);
+        for info in node.op.inputs().into_iter().map(|tensor| graph.info(tensor)) {
+            (info.dtype, &info.shape, &info.strides, info.offset).hash(&mut hasher);
+        }
+    }
+    graph.outputs().hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,96 @@
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use pewter_gpu::{Adapter, Faults, Kind, Profile, Target, Tier};
+use pewter_graph::{Bytes, Error, Result};
+
+use crate::DeviceChoice;
+use crate::choice::Candidate;
+
+const TIER_VARIABLE: &str = "PEWTER_GPU_TIER";
+const CACHE_VARIABLE: &str = "PEWTER_CACHE_DIR";
+
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    pub device: DeviceChoice,
+    /// CPU threads; by default the CPU back end chooses.
+    pub threads: Option<NonZeroUsize>,
+    /// The highest tier of GPU kernels to use; by default `PEWTER_GPU_TIER`, or else the device's best.
+    pub max_tier: Option<Tier>,
+    /// Confines every GPU to what this one has.
+    pub profile: Option<Profile>,
+    /// The most memory to take on each GPU.
+    pub gpu_memory: Option<Bytes>,
+    pub shader_library: Option<PathBuf>,
+    /// Where verdicts and pipelines are kept; by default `PEWTER_CACHE_DIR`, or else the user's cache.
+    pub cache_dir: Option<PathBuf>,
+    /// For tests of the kernels themselves, whose faults the self-check would hide.
+    pub skip_self_check: bool,
+    pub faults: Faults,
+}
+
+impl Options {
+    /// Every GPU as these options confine it, best first.
+    pub fn adapters(&self) -> Vec<Adapter> {
+        // Asking for the CPU is the way out when a driver is broken, so it must not load one.
+        if self.device == DeviceChoice::Cpu {
+            return Vec::new();
+        }
+        let adapters = pewter_gpu::adapters().into_iter();
+        match self.profile {
+            Some(profile) => adapters.map(|adapter| adapter.confined(profile)).collect(),
+            None => adapters.collect(),
+        }
+    }
+
+    /// The ranks of the GPUs that `device` names.
+    pub fn chosen(&self, adapters: &[Adapter]) -> Result<Vec<usize>> {
+        let caps = adapters.iter().map(Adapter::caps);
+        self.device.pick(&Vec::from_iter(
+            caps.map(|caps| Candidate { name: &caps.name, software: caps.kind == Kind::Software }),
+        ))
+    }
+
+    /// What an adapter's kernels would be chosen for, without opening it.
+    pub fn target(&self, adapter: &Adapter) -> Result<Target> {
+        Ok(Target::new(adapter.caps(), self.tier_cap()?))
+    }
+
+    pub(crate) fn memory_limit(&self, adapter: &Adapter) -> u64 {
+        adapter.caps().memory_limit(self.gpu_memory.map(|bytes| bytes.0))
+    }
+
+    pub(crate) fn for_gpu(&self) -> Result<pewter_gpu::Options> {
+        Ok(pewter_gpu::Options {
+            max_tier: self.tier_cap()?,
+            memory_limit: self.gpu_memory.map(|bytes| bytes.0),
+            cache_dir: self.cache_dir(),
+            shader_library: self.shader_library.clone(),
+            faults: self.faults.clone(),
+            ..Default::default()
+        })
+    }
+
+    /// `None` for a user without a home, who then repeats what would be kept there.
+    pub(crate) fn cache_dir(&self) -> Option<PathBuf> {
+        let users = || match () {
+            () if cfg!(target_vendor = "apple") => Some(std::env::home_dir()?.join("Library/Caches")),
+            () if cfg!(windows) => variable("LOCALAPPDATA"),
+            () => variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache"))),
+        };
+        self.cache_dir.clone().or_else(|| variable(CACHE_VARIABLE)).or_else(|| Some(users()?.join("pewter")))
+    }
+
+    pub(crate) fn tier_cap(&self) -> Result<Option<Tier>> {
+        let (None, Some(value)) = (self.max_tier, variable(TIER_VARIABLE)) else { return Ok(self.max_tier) };
+        let value = value.to_string_lossy();
+        value.parse().map(Some).map_err(|_| {
+            let tiers = Tier::ALL.map(|tier| tier.to_string()).join(", ");
+            Error::Invalid(format!("{TIER_VARIABLE} is {value:?}; unset it or set it to one of {tiers}"))
+        })
+    }
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}

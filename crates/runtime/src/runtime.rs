@@ -1,0 +1,165 @@
+//! Takes a graph from a user's choice of devices to a program that can be trusted.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use pewter_cpu::Cpu;
+use pewter_gpu::{Adapter, Gpu};
+use pewter_graph::{Backend, Error, Graph, Program, Result};
+
+use crate::check::{self, Verdict};
+use crate::placement::{Plan, Planner, Seat};
+use crate::{Demand, DeviceChoice, Options, Placement};
+
+/// The devices that a choice led to. Each is opened only if it gets layers.
+pub struct Runtime {
+    options: Options,
+    /// With their names. The first `chosen` are to be used, and the others only if those are too small.
+    adapters: Vec<(String, Adapter)>,
+    chosen: usize,
+    cpu: OnceCell<Cpu>,
+}
+
+/// A program, and where it runs.
+pub struct Compiled {
+    pub program: Box<dyn Program>,
+    /// The names of its devices.
+    pub device: String,
+    /// The context that there is room for.
+    pub context: usize,
+    pub gpus: Vec<Gpu>,
+}
+
+impl Runtime {
+    pub fn open(options: &Options) -> Result<Self> {
+        options.tier_cap()?;
+        let all = options.adapters();
+        let mut ranks = options.chosen(&all)?;
+        let chosen = ranks.len();
+        if let (DeviceChoice::Auto, &[best]) = (&options.device, &ranks[..]) {
+            // A lesser kind of GPU is often slower than the CPU.
+            ranks
+                .extend((best + 1..all.len()).filter(|&rank| all[rank].caps().kind == all[best].caps().kind));
+        }
+        let named = |rank: usize| {
+            let name = &all[rank].caps().name;
+            let has_twin = all.iter().filter(|other| other.caps().name == *name).count() > 1;
+            (if has_twin { format!("{name} (gpu:{rank})") } else { name.clone() }, all[rank].clone())
+        };
+        Ok(Self {
+            options: options.clone(),
+            adapters: ranks.into_iter().map(named).collect(),
+            chosen,
+            cpu: OnceCell::new(),
+        })
+    }
+
+    /// Places and compiles `graph`, with room reserved for a first step of any size.
+    pub fn compile(&self, graph: &Graph, demand: &Demand) -> Result<Compiled> {
+        let on_cpu = || self.load(graph, demand, &Plan { context: demand.context, layers: Vec::new() });
+        if self.adapters.is_empty() {
+            return on_cpu();
+        }
+        match self.plan(graph, demand).and_then(|plan| self.load(graph, demand, &plan)) {
+            Err(error)
+                if self.options.device == DeviceChoice::Auto
+                    && !matches!(error, Error::Invalid(_) | Error::Io(_)) =>
+            {
+                tracing::warn!("using the CPU, because {error}");
+                on_cpu()
+            }
+            result => result,
+        }
+    }
+
+    fn cpu(&self) -> Result<&Cpu> {
+        match self.cpu.get() {
+            Some(cpu) => Ok(cpu),
+            None => Cpu::new(self.options.threads).map(|cpu| self.cpu.get_or_init(|| cpu)),
+        }
+    }
+
+    fn plan(&self, graph: &Graph, demand: &Demand) -> Result<Plan> {
+        let seats: Vec<Seat> = self
+            .adapters
+            .iter()
+            .map(|(_, adapter)| Seat::new(adapter, &self.options))
+            .collect::<Result<_>>()?;
+        let plan = Planner::new(graph, &seats, demand).plan(self.chosen, self.options.device.allows_cpu())?;
+        if plan.context < demand.context {
+            let Plan { context, .. } = plan;
+            tracing::warn!(
+                "the context is {context} tokens, not {}, to fit the GPU's memory; -c sets it",
+                demand.context
+            );
+        }
+        let (on_gpus, layers) = (plan.layers.last().map_or(0, |last| last.end), graph.layer_count());
+        if on_gpus < layers && self.options.device == DeviceChoice::Auto {
+            tracing::warn!(
+                "the model does not fit the GPU's memory, so {} of its {layers} layers run on the CPU",
+                layers - on_gpus
+            );
+        }
+        Ok(plan)
+    }
+
+    fn load(&self, graph: &Graph, demand: &Demand, plan: &Plan) -> Result<Compiled> {
+        let (mut gpus, mut names) = (Vec::new(), Vec::new());
+        // The GPU of each node, if it has one.
+        let mut owners: Vec<Option<usize>> = vec![None; graph.nodes().len()];
+        for ((name, adapter), layers) in
+            self.adapters.iter().zip(&plan.layers).filter(|(_, layers)| !layers.is_empty())
+        {
+            let nodes = graph.layer_nodes(layers.clone());
+            let (gpu, verdict) = self.open_checked(adapter, &graph.stage(nodes.clone())?)?;
+            verdict.findings.iter().for_each(|finding| tracing::warn!("on {name}, {finding}"));
+            let owners = &mut owners[nodes];
+            owners.fill(Some(gpus.len()));
+            verdict.on_cpu.iter().for_each(|nodes| owners[nodes.clone()].fill(None));
+            names.extend(owners.iter().any(Option::is_some).then_some(name.as_str()));
+            gpus.push(gpu.with_demotions(verdict.demotions));
+        }
+        if owners.contains(&None) {
+            names.push(self.cpu()?.name());
+        }
+        let mut placements: Vec<Placement> = Vec::new();
+        for run in owners.chunk_by(|a, b| a == b) {
+            let start = placements.last().map_or(0, |last| last.nodes.end);
+            let nodes: Range<usize> = start..start + run.len();
+            let backend: &dyn Backend = match run[0] {
+                Some(gpu) => &gpus[gpu],
+                None => self.cpu()?,
+            };
+            placements.push(Placement { backend, nodes });
+        }
+        let mut program = crate::compile(graph, &placements)?;
+        program.reserve(demand.capacity(demand.step_tokens.min(plan.context)))?;
+        Ok(Compiled { program, device: names.join(" + "), context: plan.context, gpus })
+    }
+
+    fn open_checked(&self, adapter: &Adapter, stage: &Graph) -> Result<(Gpu, Verdict)> {
+        let open = |options: &pewter_gpu::Options| {
+            let gpu = adapter.open(options)?;
+            if self.options.skip_self_check {
+                return Ok((gpu, Verdict::default()));
+            }
+            let examine = || check::examine(&gpu, stage, self.cpu()?);
+            let verdict = Verdict::remembered(options.cache_dir.as_deref(), &gpu, stage, examine)?;
+            Ok((gpu, verdict))
+        };
+        let options = self.options.for_gpu()?;
+        let (gpu, verdict) = open(&options)?;
+        let Some(library) = options.shader_library.as_ref().filter(|_| !verdict.findings.is_empty()) else {
+            return Ok((gpu, verdict));
+        };
+        let from_source = open(&pewter_gpu::Options { shader_library: None, ..options.clone() })?;
+        if from_source.1 == verdict {
+            return Ok((gpu, verdict));
+        }
+        tracing::warn!(
+            "the shader library {} failed the self-check, so kernels are compiled from source",
+            library.display()
+        );
+        Ok(from_source)
+    }
+}

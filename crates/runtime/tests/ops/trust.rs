@@ -1,0 +1,269 @@
+//! Injected faults. Each must end in a right answer or in an error of its own type.
+
+use std::io::{Read, Seek};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use pewter_cpu::Cpu;
+use pewter_graph::{Backend, Builder, Bytes, DType, Error, Graph, Program, Result};
+use pewter_runtime::{Compiled, Demand, DeviceChoice, Event, Faults, Options, Runtime, Tier};
+use tempfile::TempDir;
+
+use crate::cases::TABLE_ROWS;
+use crate::harness::steps;
+use crate::random::{Random, matrix, vector};
+
+const MATVEC: &str = "matvec F32 64x64";
+const MATMUL: &str = "matmul F32 64x64";
+
+/// A table, then three layers of a norm, a product and a residual.
+fn network() -> Graph {
+    let (mut g, random) = (Builder::new(), &mut Random(5));
+    let table = g.weight(matrix(random, DType::F32, TABLE_ROWS, 64));
+    let mut x = g.embed(table).unwrap();
+    for _ in 0..3 {
+        let (norm, weight) = (g.weight(vector(random, 64)), g.weight(matrix(random, DType::F32, 64, 64)));
+        let normed = g.rms_norm(x, norm, 1e-5).unwrap();
+        let update = g.linear(normed, weight, None).unwrap();
+        x = g.add(x, update).unwrap();
+        g.next_layer();
+    }
+    g.output(x).unwrap();
+    g.finish()
+}
+
+fn answers(program: &mut dyn Program) -> Result<Vec<f32>> {
+    let mut values = Vec::new();
+    for step in steps(&[&[7], &[1]]) {
+        program.reserve(step.needs())?;
+        program.submit(&step, network().outputs())?;
+        values.extend(bytemuck::pod_collect_to_vec::<u8, f32>(&program.wait()?[0]));
+    }
+    Ok(values)
+}
+
+#[track_caller]
+fn assert_right(compiled: &mut Compiled) {
+    let expected = answers(&mut *Cpu::reference().compile(&network()).unwrap()).unwrap();
+    let found = answers(&mut *compiled.program).unwrap();
+    assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 0.02), "{found:?} is not {expected:?}");
+}
+
+/// A user with a GPU and an empty cache.
+struct User {
+    options: Options,
+    cache: TempDir,
+}
+
+impl User {
+    fn with(faults: Faults) -> Option<Self> {
+        if crate::subjects::adapter()?.caps().tier() < Tier::Matrix {
+            pewter_testing::skip("a GPU with all three tiers");
+            return None;
+        }
+        let cache = TempDir::new().unwrap();
+        let options = Options {
+            device: DeviceChoice::Gpu,
+            cache_dir: Some(cache.path().into()),
+            faults,
+            ..Options::default()
+        };
+        Some(Self { options, cache })
+    }
+
+    /// Whose compiler replaces `right` with `wrong` in the kernels whose label starts with `label`.
+    fn miscompiling(label: &'static str, right: &'static str, wrong: &'static str) -> Option<Self> {
+        let edit = move |name: &str, source: String| {
+            if name.starts_with(label) { source.replace(right, wrong) } else { source }
+        };
+        Self::with(Faults { edit_kernel: Some(Arc::new(edit)), ..Faults::default() })
+    }
+
+    /// For whom `event` fails once, when the counter that is returned has counted down to 0.
+    fn struck_by(event: Event) -> Option<(Self, Arc<AtomicIsize>)> {
+        let countdown = Arc::new(AtomicIsize::new(-1));
+        let left = countdown.clone();
+        let strikes = move |what| what == event && left.fetch_sub(1, SeqCst) == 0;
+        Some((Self::with(Faults { strikes: Some(Arc::new(strikes)), ..Faults::default() })?, countdown))
+    }
+
+    /// The program and the warnings.
+    fn load(&self) -> Result<(Compiled, Vec<String>)> {
+        let mut log = tempfile::tempfile().unwrap();
+        let subscriber = tracing_subscriber::fmt().with_writer(Arc::new(log.try_clone().unwrap())).finish();
+        let demand = Demand { step_tokens: 8, context: 64, may_shrink: false };
+        let compiled = tracing::subscriber::with_default(subscriber, || {
+            Runtime::open(&self.options)?.compile(&network(), &demand)
+        })?;
+        let mut text = String::new();
+        log.rewind().and_then(|()| log.read_to_string(&mut text)).unwrap();
+        Ok((
+            compiled,
+            text.lines().filter(|line| line.contains("pewter_runtime")).map(String::from).collect(),
+        ))
+    }
+
+    #[track_caller]
+    fn expect_step_down(&self, kernel: &str, tier: Tier, warning: &str) {
+        let (mut compiled, warnings) = self.load().unwrap();
+        assert_eq!(compiled.gpus[0].target().demotions, [(kernel.to_string(), tier)].into());
+        assert!(
+            warnings.len() == 1 && warnings[0].contains(kernel) && warnings[0].contains(warning),
+            "{warnings:?}"
+        );
+        assert!(!compiled.device.contains("cpu"));
+        assert_right(&mut compiled);
+    }
+
+    fn verdict_files(&self) -> Vec<std::path::PathBuf> {
+        let files = self.cache.path().join("verdicts-v1").read_dir().into_iter().flatten();
+        files.map(|entry| entry.unwrap().path()).collect()
+    }
+}
+
+#[test]
+fn a_refused_pipeline_steps_down_alone() {
+    let Some(user) = User::miscompiling("matmul_matrix", "coopMultiplyAdd", "no_definition") else { return };
+    user.expect_step_down(MATMUL, Tier::Subgroup, "did not compile");
+}
+
+#[test]
+fn a_wrong_kernel_steps_down_alone_and_the_verdict_is_remembered() {
+    let Some(mut user) = User::miscompiling("matvec", "subgroupShuffleXor(sum0, distance)", "sum0") else {
+        return;
+    };
+    user.expect_step_down(MATVEC, Tier::Portable, "gave a wrong answer");
+    // A second check would find nothing.
+    user.options.faults = Faults::default();
+    user.expect_step_down(MATVEC, Tier::Portable, "gave a wrong answer");
+}
+
+#[test]
+fn a_kernel_that_hangs_the_compiler_steps_down() {
+    let hangs = Arc::new(AtomicUsize::new(0));
+    let counted = hangs.clone();
+    let edit = move |_: &str, source: String| {
+        if source.contains("subgroupShuffleXor") {
+            counted.fetch_add(1, SeqCst);
+            std::thread::sleep(Duration::from_secs(3600));
+        }
+        source
+    };
+    let faults = Faults {
+        edit_kernel: Some(Arc::new(edit)),
+        compile_deadline: Some(Duration::from_secs(10)),
+        strikes: None,
+    };
+    let Some(user) = User::with(faults) else { return };
+    user.expect_step_down(MATVEC, Tier::Portable, "did not compile");
+    assert_eq!(hangs.load(SeqCst), 1);
+}
+
+#[test]
+fn an_op_with_no_working_kernel_runs_on_the_cpu() {
+    let Some(user) = User::miscompiling("embed", "= values[", "= 1.0 + values[") else { return };
+    let (mut compiled, warnings) = user.load().unwrap();
+    assert!(
+        warnings.len() == 1 && warnings[0].contains("embed F32") && warnings[0].contains("on the CPU"),
+        "{warnings:?}"
+    );
+    assert!(compiled.device.contains(" + cpu"), "{}", compiled.device);
+    let before = compiled.gpus[0].counters().submissions;
+    assert_right(&mut compiled);
+    assert!(compiled.gpus[0].counters().submissions > before, "the products must stay on the GPU");
+}
+
+#[test]
+fn a_fault_that_only_whole_layers_show_is_found() {
+    // Single kernels are never tried on one row.
+    let (right, wrong) = (
+        "subgroupShuffleXor(sum0, distance)",
+        "subgroupShuffleXor(sum0, distance) * select(1.0, -9.0, step_data[TOKEN_COUNT] == 1u)",
+    );
+    let Some(user) = User::miscompiling("matvec", right, wrong) else { return };
+    let (mut compiled, warnings) = user.load().unwrap();
+    assert!(warnings.len() == 1 && warnings[0].contains("whole layers"), "{warnings:?}");
+    assert_right(&mut compiled);
+}
+
+#[test]
+fn a_damaged_or_unwritable_verdict_costs_only_another_check() {
+    let Some(mut user) = User::with(Faults::default()) else { return };
+    assert_eq!(user.load().unwrap().1, [""; 0]);
+    let [path] = &user.verdict_files()[..] else { panic!("one verdict was expected") };
+    let whole = std::fs::read(path).unwrap();
+    let out_of_range = r#"{"demotions": {}, "on_cpu": [{"start": 5, "end": 500}], "findings": []}"#;
+    for damaged in [&b""[..], &whole[..whole.len() / 2], out_of_range.as_bytes()] {
+        std::fs::write(path, damaged).unwrap();
+        assert_right(&mut user.load().unwrap().0);
+        assert_eq!(std::fs::read(path).unwrap(), whole);
+    }
+    user.options.cache_dir = Some(path.join("not a folder"));
+    let (mut compiled, warnings) = user.load().unwrap();
+    assert!(warnings.len() == 1 && warnings[0].contains("PEWTER_CACHE_DIR"), "{warnings:?}");
+    assert_right(&mut compiled);
+}
+
+#[test]
+fn any_failed_allocation_is_out_of_memory_and_leaves_no_verdict_against_the_gpu() {
+    let Some((user, countdown)) = User::struck_by(Event::Allocation) else { return };
+    let mut failures = 0;
+    loop {
+        countdown.store(7 * failures, SeqCst);
+        match user
+            .load()
+            .and_then(|(mut compiled, warnings)| answers(&mut *compiled.program).map(|_| warnings))
+        {
+            Err(Error::OutOfMemory(_)) => failures += 1,
+            other => break assert_eq!(other.unwrap(), [""; 0]),
+        }
+    }
+    assert!(failures > 3 && countdown.swap(-1, SeqCst) >= 0);
+    assert_right(&mut user.load().unwrap().0);
+}
+
+#[test]
+fn lost_work_and_a_lost_device_are_errors_after_which_it_opens_again() {
+    for event in [Event::Submission, Event::DeviceLoss] {
+        let Some((user, countdown)) = User::struck_by(event) else { return };
+        countdown.store(1, SeqCst);
+        assert!(matches!(user.load().err(), Some(Error::DeviceLost(_))), "{event:?} in the self-check");
+        assert!(user.verdict_files().is_empty());
+        let mut compiled = user.load().unwrap().0;
+        countdown.store(1, SeqCst);
+        let error = answers(&mut *compiled.program).unwrap_err();
+        assert!(matches!(error, Error::DeviceLost(_)), "{event:?}: {error}");
+        assert_right(&mut user.load().unwrap().0);
+    }
+}
+
+#[test]
+fn a_lost_submission_in_the_middle_of_a_long_step_is_noticed() {
+    let Some((user, countdown)) = User::struck_by(Event::Submission) else { return };
+    let gpu = user.load().unwrap().0.gpus.remove(0);
+    let mut g = Builder::new();
+    let weight = g.weight(matrix(&mut Random(6), DType::Q8_0, 2048, 2048));
+    let x = g.input(pewter_graph::Shape::new(pewter_graph::Rows::Fixed(1), &[2048]));
+    // More work than a GPU that has not been timed gets in two submissions.
+    (0..70).try_fold(x, |x, _| g.linear(x, weight, None)).unwrap();
+    let mut program = gpu.compile(&g.finish()).unwrap();
+    let before = gpu.counters().submissions;
+    countdown.store(1, SeqCst);
+    program.submit(&pewter_graph::Step::default(), &[]).unwrap();
+    assert_eq!(gpu.counters().submissions - before, 3);
+    assert!(matches!(program.wait(), Err(Error::DeviceLost(_))));
+}
+
+#[test]
+fn programs_keep_within_the_memory_limit_and_give_it_back() {
+    let Some(mut user) = User::with(Faults::default()) else { return };
+    user.options.gpu_memory = Some(Bytes(1 << 20));
+    let Compiled { mut program, gpus, .. } = user.load().unwrap().0;
+    let too_many = pewter_graph::Capacity { tokens: 4096, outputs: 1, pages: 1 };
+    assert!(matches!(program.reserve(too_many), Err(Error::OutOfMemory(_))));
+    answers(&mut *program).unwrap();
+    assert!((50_000..1 << 20).contains(&gpus[0].counters().memory_bytes));
+    drop(program);
+    assert_eq!(gpus[0].counters().memory_bytes, 0);
+}

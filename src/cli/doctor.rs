@@ -1,0 +1,74 @@
+use clap::Args;
+use pewter_runtime::{Diagnosis, Outcome};
+use serde_json::{Value, json};
+
+use super::failure::{Failure, Result};
+use super::options::DeviceOptions;
+use super::{devices, terminal};
+
+#[derive(Args)]
+pub struct Doctor {
+    #[command(flatten)]
+    devices: DeviceOptions,
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Doctor {
+    pub fn run(self) -> Result {
+        let all = pewter_runtime::diagnose(&self.devices.options()).map_err(pewter_engine::Error::from)?;
+        let version = env!("CARGO_PKG_VERSION");
+        let system = format!("{} {}", std::env::consts::OS, std::env::consts::ARCH);
+        if self.json {
+            let devices = Value::from_iter(all.iter().map(to_json));
+            terminal::print_line(json!({ "version": version, "system": system, "devices": devices }))?;
+        } else {
+            terminal::print(format!(
+                "pewter {version} on {system}\n{}",
+                String::from_iter(all.iter().map(report))
+            ))?;
+        }
+        match all.iter().find(|diagnosis| diagnosis.chosen && !diagnosis.is_right) {
+            Some(wrong) => Err(Failure::Failed(format!(
+                "{} does not compute correctly; update its driver or choose another --device, and please report this output",
+                wrong.device.name
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+fn report(diagnosis: &Diagnosis) -> String {
+    let Diagnosis { device, .. } = diagnosis;
+    let verdict = |outcome: &Outcome| {
+        outcome.as_ref().map_or_else(|fault| format!("FAILED: {fault}"), |()| "ok".into())
+    };
+    let rate = |outcome: &Outcome<f64>, unit: &str| {
+        outcome.as_ref().map_or_else(Clone::clone, |rate| format!("{:.1} {unit}", rate / 1e9))
+    };
+    let mut lines = vec![("kind".to_string(), format!("{}, {}", device.kind, device.backend))];
+    lines.extend(diagnosis.facts.iter().map(|(name, value)| (name.to_string(), value.clone())));
+    lines.push(("vector add".into(), verdict(&diagnosis.vector_add)));
+    lines.extend(
+        diagnosis.kernels.iter().map(|(tier, outcome)| (format!("{tier} kernels"), verdict(outcome))),
+    );
+    lines.push(("bandwidth".into(), rate(&diagnosis.bandwidth, "GB/s")));
+    lines.push(("matmul".into(), rate(&diagnosis.matmul_rate, "GFLOP/s")));
+    let lines = String::from_iter(lines.iter().map(|(name, value)| format!("  {name:18}{value}\n")));
+    format!("\n{} {}{}\n{lines}", device.id, device.name, if diagnosis.chosen { " (chosen)" } else { "" })
+}
+
+fn to_json(diagnosis: &Diagnosis) -> Value {
+    let verdict = |outcome: &Outcome| json!({ "ok": outcome.is_ok(), "problem": outcome.as_ref().err() });
+    let mut value = devices::to_json(&diagnosis.device);
+    value["chosen"] = diagnosis.chosen.into();
+    value["ok"] = diagnosis.is_right.into();
+    value["facts"] = Value::from_iter(diagnosis.facts.iter().cloned());
+    value["vector_add"] = verdict(&diagnosis.vector_add);
+    value["kernels"] =
+        Value::from_iter(diagnosis.kernels.iter().map(|(tier, outcome)| (tier.clone(), verdict(outcome))));
+    value["bytes_per_second"] = diagnosis.bandwidth.clone().ok().into();
+    value["flops"] = diagnosis.matmul_rate.clone().ok().into();
+    value
+}
