@@ -95,3 +95,15 @@ set_up_smollm2() {
     mv "$gguf.partial" "$gguf-$type.gguf"
   done
 }
+
+# Switches to the oldest supported Rust, with the standard libraries of the other platforms.
+use_cross_toolchain() {
+  if [ -z "$conda" ]; then
+    echo "$0 gets its toolchain from conda-forge; install micromamba, mamba or conda." >&2
+    exit 1
+  fi
+  conda_env rust-1.94 rust=1.94.0 rust-std-{{x86_64,aarch64}-apple-darwin,x86_64-pc-windows-msvc,aarch64-unknown-linux-gnu}=1.94.0
+  export PATH=$PEWTER_TEST_DATA/rust-1.94/bin:$PATH
+  # Another compiler's output would replace that of the usual one.
+  export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-target}/cross
+}

@@ -47,8 +47,11 @@ fn report(diagnosis: &Diagnosis) -> String {
     let rate = |outcome: &Outcome<f64>, unit: &str| {
         outcome.as_ref().map_or_else(Clone::clone, |rate| format!("{:.1} {unit}", rate / 1e9))
     };
-    let mut lines = vec![("kind".to_string(), format!("{}, {}", device.kind, device.backend))];
+    let mut lines = Vec::from_iter(
+        device.tier.map(|_| ("kind".to_string(), format!("{}, {}", device.kind, device.backend))),
+    );
     lines.extend(diagnosis.facts.iter().map(|(name, value)| (name.to_string(), value.clone())));
+    lines.extend(diagnosis.transfer.iter().map(|outcome| ("transfer".into(), verdict(outcome))));
     lines.push(("vector add".into(), verdict(&diagnosis.vector_add)));
     lines.extend(
         diagnosis.kernels.iter().map(|(tier, outcome)| (format!("{tier} kernels"), verdict(outcome))),
@@ -65,6 +68,7 @@ fn to_json(diagnosis: &Diagnosis) -> Value {
     value["chosen"] = diagnosis.chosen.into();
     value["ok"] = diagnosis.is_right.into();
     value["facts"] = Value::from_iter(diagnosis.facts.iter().cloned());
+    value["transfer"] = diagnosis.transfer.as_ref().map(verdict).into();
     value["vector_add"] = verdict(&diagnosis.vector_add);
     value["kernels"] =
         Value::from_iter(diagnosis.kernels.iter().map(|(tier, outcome)| (tier.clone(), verdict(outcome))));

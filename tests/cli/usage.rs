@@ -1,7 +1,19 @@
 use crate::support::{Home, Run};
 
-const COMMANDS: [&str; 10] =
-    ["generate", "pull", "list", "info", "rm", "devices", "bench", "perplexity", "tokenize", "logits"];
+const COMMANDS: [&str; 12] = [
+    "doctor",
+    "shaders",
+    "generate",
+    "pull",
+    "list",
+    "info",
+    "rm",
+    "devices",
+    "bench",
+    "perplexity",
+    "tokenize",
+    "logits",
+];
 
 #[test]
 fn pewter_alone_suggests_a_first_command() {

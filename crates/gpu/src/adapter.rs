@@ -40,7 +40,15 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { max_tier: None, checked: cfg!(debug_assertions), tuning: None, memory_limit: None, cache_dir: None, shader_library: None, faults: Faults::default() }
+        Self {
+            max_tier: None,
+            checked: cfg!(debug_assertions),
+            tuning: None,
+            memory_limit: None,
+            cache_dir: None,
+            shader_library: None,
+            faults: Faults::default(),
+        }
     }
 }
 
@@ -53,7 +61,9 @@ pub fn adapters() -> Vec<Adapter> {
     });
     let found = pollster::block_on(instance.enumerate_adapters(native::BACKEND));
     let mut adapters: Vec<Adapter> = found.into_iter().filter_map(Adapter::describe).collect();
-    adapters.sort_by_key(|Adapter { caps, .. }| (caps.kind, caps.low_power, std::cmp::Reverse((caps.tier(), caps.memory_bytes >> 30))));
+    adapters.sort_by_key(|Adapter { caps, .. }| {
+        (caps.kind, caps.low_power, std::cmp::Reverse((caps.tier(), caps.memory_bytes >> 30)))
+    });
     adapters
 }
 
@@ -139,12 +149,13 @@ impl Adapter {
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
-        let (device, queue) = native::open(&self.raw, &descriptor, caps.wraps().is_some()).map_err(|error| {
-            Error::Device(format!(
-                "cannot open {}: {error}; update its driver or use --device cpu",
-                caps.name
-            ))
-        })?;
+        let (device, queue) =
+            native::open(&self.raw, &descriptor, caps.wraps().is_some()).map_err(|error| {
+                Error::Device(format!(
+                    "cannot open {}: {error}; update its driver or use --device cpu",
+                    caps.name
+                ))
+            })?;
         Ok(Gpu { device: Arc::new(Device::new(device, queue, caps.clone(), options)), target })
     }
 }

@@ -156,15 +156,28 @@ mod tests {
 
     #[test]
     fn each_mac_gets_its_tier_and_memory_path() {
-        let choices = Profile::ALL.map(Profile::caps).map(|caps| (caps.tier(), caps.matrices(), caps.wraps().is_some()));
+        let choices = Profile::ALL
+            .map(Profile::caps)
+            .map(|caps| (caps.tier(), caps.matrices(), caps.wraps().is_some()));
         let apple = (Tier::Matrix, Some(Matrices { side: 8, width: 32 }), true);
-        assert_eq!(choices, [(Tier::Portable, None, false), (Tier::Portable, None, true), (Tier::Subgroup, None, false), apple]);
+        assert_eq!(
+            choices,
+            [
+                (Tier::Portable, None, false),
+                (Tier::Portable, None, true),
+                (Tier::Subgroup, None, false),
+                apple
+            ]
+        );
     }
 
     #[test]
     fn the_memory_limit_leaves_room_for_the_display() {
         let caps = Caps { memory_bytes: 4 << 30, ..Profile::ALL[0].caps() };
-        assert_eq!([None, Some(4 << 30), Some(9 << 30)].map(|asked| caps.memory_limit(asked) >> 20), [3584, 4096, 4096]);
+        assert_eq!(
+            [None, Some(4 << 30), Some(9 << 30)].map(|asked| caps.memory_limit(asked) >> 20),
+            [3584, 4096, 4096]
+        );
     }
 
     #[test]
@@ -177,8 +190,13 @@ mod tests {
             (Some((32, 64)), vec![16], Tier::Subgroup),
             (Some((32, 32)), vec![16], Tier::Matrix),
         ] {
-            let caps =
-                Caps { api: Api::Vulkan, subgroup_widths: widths, matrix_sides: sides, family: None, ..Profile::ALL[0].caps() };
+            let caps = Caps {
+                api: Api::Vulkan,
+                subgroup_widths: widths,
+                matrix_sides: sides,
+                family: None,
+                ..Profile::ALL[0].caps()
+            };
             assert_eq!(caps.tier(), tier, "{widths:?}");
         }
     }

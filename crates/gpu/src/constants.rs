@@ -31,7 +31,10 @@ impl Constants {
             for constant in constants {
                 let (buffer, origin) = match constant {
                     Constant::Matrix { weight, layout } => {
-                        let wrappable = device.caps.wraps().filter(|_| !refused && !layout.repacked && weight.location().0.is_mapped());
+                        let wrappable = device
+                            .caps
+                            .wraps()
+                            .filter(|_| !refused && !layout.repacked && weight.location().0.is_mapped());
                         match wrappable.and_then(|alignment| wrap(device, weight, alignment)) {
                             Some(wrapped) => {
                                 mappings.push(weight.location().0.clone());
@@ -67,7 +70,13 @@ fn wrap(device: &Device, weight: &Weight, alignment: usize) -> Option<(wgpu::Buf
     let origin = bytes.as_ptr().addr() % alignment;
     // SAFETY: a mapping starts on a page and covers its last one whole, and `Caps::wraps` allows no
     // coarser alignment. `Constants` holds the mapping, and a program waits for its work before it is dropped.
-    let buffer = unsafe { native::wrap(&device.raw, bytes.as_ptr().wrapping_sub(origin), (origin + bytes.len()).next_multiple_of(alignment)) }?;
+    let buffer = unsafe {
+        native::wrap(
+            &device.raw,
+            bytes.as_ptr().wrapping_sub(origin),
+            (origin + bytes.len()).next_multiple_of(alignment),
+        )
+    }?;
     device.count(|counters| counters.wrapped_bytes += bytes.len() as u64);
     Some((buffer, origin))
 }
@@ -78,7 +87,12 @@ fn copy_words(device: &Device, ring: &mut Ring, words: &[u32]) -> Result<wgpu::B
     Ok(buffer)
 }
 
-fn copy_matrix(device: &Device, ring: &mut Ring, weight: &Weight, layout: &Layout) -> Result<(wgpu::Buffer, usize)> {
+fn copy_matrix(
+    device: &Device,
+    ring: &mut Ring,
+    weight: &Weight,
+    layout: &Layout,
+) -> Result<(wgpu::Buffer, usize)> {
     // A copy in the file's layout keeps the file's misalignment, so kernels run as they would in place.
     let origin = if layout.repacked { 0 } else { weight.location().1.start % COPY_ALIGNMENT };
     let buffer = device.storage("weights", origin + weight.byte_len())?;

@@ -48,16 +48,20 @@ impl Reporter {
         let loss = Arc::new(OnceLock::new());
         let (uncaptured, lost) = (loss.clone(), loss.clone());
         device.on_uncaptured_error(Arc::new(move |error| drop(uncaptured.set(error.to_string()))));
-        device.set_device_lost_callback(move |_, message| drop(lost.set(format!("the device was lost. {message}"))));
+        device.set_device_lost_callback(move |_, message| {
+            drop(lost.set(format!("the device was lost. {message}")))
+        });
         Self { device: device.clone(), name: name.into(), loss }
     }
 
     /// Runs `work` and turns whatever wgpu reports meanwhile into an error about `what`.
     pub fn guarded<T>(&self, what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
-        let [validation, internal, memory] = [Validation, Internal, OutOfMemory].map(|kind| self.device.push_error_scope(kind));
+        let [validation, internal, memory] =
+            [Validation, Internal, OutOfMemory].map(|kind| self.device.push_error_scope(kind));
         let result = work();
-        let [memory, internal, validation] = [memory, internal, validation].map(|scope| pollster::block_on(scope.pop()));
+        let [memory, internal, validation] =
+            [memory, internal, validation].map(|scope| pollster::block_on(scope.pop()));
         let reported = internal.or(validation);
         if result.is_err() || reported.is_some() {
             // A loss is announced only by a poll.
@@ -72,12 +76,19 @@ impl Reporter {
     }
 
     pub fn failed(&self, what: &str, cause: impl Display) -> Error {
-        Error::Device(format!("{} failed while {what}: {}; try --device cpu", self.name, cause.to_string().trim_end()))
+        Error::Device(format!(
+            "{} failed while {what}: {}; try --device cpu",
+            self.name,
+            cause.to_string().trim_end()
+        ))
     }
 
     pub fn lost(&self, what: &str, cause: &str) -> Error {
         let cause = cause.trim_end_matches(['.', ' ', '\n']);
-        Error::DeviceLost(format!("{} failed while {what}: {cause}; load the model again, or try --device cpu", self.name))
+        Error::DeviceLost(format!(
+            "{} failed while {what}: {cause}; load the model again, or try --device cpu",
+            self.name
+        ))
     }
 
     fn out_of_memory(&self, what: &str) -> Error {
@@ -106,7 +117,9 @@ impl Device {
 
     pub fn warn_of_copies(&self) {
         let name = &self.caps.name;
-        self.warned_of_copies.call_once(|| tracing::warn!("{name} cannot use the model's file in place, so the weights are copied"));
+        self.warned_of_copies.call_once(|| {
+            tracing::warn!("{name} cannot use the model's file in place, so the weights are copied")
+        });
     }
 
     pub fn counters(&self) -> Counters {
@@ -166,7 +179,9 @@ impl Device {
 
     pub fn submit(&self, encoder: wgpu::CommandEncoder) -> Result<wgpu::SubmissionIndex> {
         self.count(|counters| counters.submissions += 1);
-        self.queue.submit([encoder.finish()]).ok_or_else(|| self.reporter.failed("submitting work", "the driver refused it"))
+        self.queue
+            .submit([encoder.finish()])
+            .ok_or_else(|| self.reporter.failed("submitting work", "the driver refused it"))
     }
 
     /// Blocks until a submission has run and its buffers are mapped; without one, until all have.

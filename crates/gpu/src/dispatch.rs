@@ -67,9 +67,14 @@ impl Work {
 }
 
 pub enum Constant {
-    Matrix { weight: Weight, layout: Layout },
+    Matrix {
+        weight: Weight,
+        layout: Layout,
+    },
     /// One word: the byte at which an earlier constant, a matrix in its file's layout, starts in its buffer.
-    Origin { matrix: usize },
+    Origin {
+        matrix: usize,
+    },
     Words(Vec<u32>),
 }
 

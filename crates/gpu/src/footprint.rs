@@ -16,7 +16,10 @@ impl Footprint {
         Self {
             weights: lowered.constants.iter().map(Constant::bytes).sum::<usize>() as u64,
             plan: lowered.plan.clone(),
-            pools: graph.used_states().map(|(id, state)| (id, PAGE_TOKENS * state.bytes_per_token() / 2)).collect(),
+            pools: graph
+                .used_states()
+                .map(|(id, state)| (id, PAGE_TOKENS * state.bytes_per_token() / 2))
+                .collect(),
         }
     }
 

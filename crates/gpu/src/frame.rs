@@ -28,9 +28,12 @@ impl Frame {
     pub fn fitting(
         device: &Device,
         spare: Option<Self>,
-        words: usize, submissions: usize, reads: &[(&wgpu::Buffer, usize)],
+        words: usize,
+        submissions: usize,
+        reads: &[(&wgpu::Buffer, usize)],
     ) -> Result<Self> {
-        let (up, down) = (4 * words, submissions * SERIAL_BYTES + reads.iter().map(|read| read.1).sum::<usize>());
+        let (up, down) =
+            (4 * words, submissions * SERIAL_BYTES + reads.iter().map(|read| read.1).sum::<usize>());
         if let Some(frame) =
             spare.filter(|frame| frame.upload.size() >= up as u64 && frame.readback.size() >= down as u64)
         {
@@ -74,7 +77,13 @@ impl Frame {
                 end += len as u64;
             }
             // Last, since on Metal wgpu reports work that the watchdog killed as finished.
-            encoder.copy_buffer_to_buffer(step_data, 0, &self.readback, (index * SERIAL_BYTES) as u64, SERIAL_BYTES as u64);
+            encoder.copy_buffer_to_buffer(
+                step_data,
+                0,
+                &self.readback,
+                (index * SERIAL_BYTES) as u64,
+                SERIAL_BYTES as u64,
+            );
             device.submit(if device.faults.strike(Event::Submission) { device.encoder() } else { encoder })
         };
         (0..submissions - 1).try_for_each(|index| submit(index).map(drop))?;
@@ -96,13 +105,19 @@ impl InFlight {
     pub fn finish(self, device: &Device) -> Result<(Vec<Vec<u8>>, Frame)> {
         device.wait_for(self.submission)?;
         let serial_bytes = self.submissions * SERIAL_BYTES;
-        let view = self.frame.readback.get_mapped_range(..(serial_bytes + self.lengths.iter().sum::<usize>()) as u64);
+        let view = self
+            .frame
+            .readback
+            .get_mapped_range(..(serial_bytes + self.lengths.iter().sum::<usize>()) as u64);
         let view = view.map_err(|error| device.reporter.failed("reading results", error))?;
         let (serials, mut rest) = view.split_at(serial_bytes);
         if serials.chunks(SERIAL_BYTES).any(|serial| serial != self.serial.to_ne_bytes()) {
-            return Err(device.reporter.lost("running a step", "the work was dropped, perhaps by the system's watchdog"));
+            return Err(device
+                .reporter
+                .lost("running a step", "the work was dropped, perhaps by the system's watchdog"));
         }
-        let reads = self.lengths.iter().filter_map(|&len| rest.split_off(..len)).map(<[u8]>::to_vec).collect();
+        let reads =
+            self.lengths.iter().filter_map(|&len| rest.split_off(..len)).map(<[u8]>::to_vec).collect();
         drop(view);
         self.frame.readback.unmap();
         Ok((reads, self.frame))

@@ -43,7 +43,10 @@ impl Gpu {
 
     /// Uses no kernel above `tier`.
     pub fn with_tier(&self, tier: Tier) -> Self {
-        Self { device: self.device.clone(), target: Target { tier: tier.min(self.target.tier), ..self.target.clone() } }
+        Self {
+            device: self.device.clone(),
+            target: Target { tier: tier.min(self.target.tier), ..self.target.clone() },
+        }
     }
 
     /// Holds single kernels, named as in [`Probe::kernels`], to lower tiers.
@@ -65,7 +68,13 @@ impl Gpu {
         let mut hasher = DefaultHasher::new();
         // The memory budget moves with what other programs use.
         let target = Target { caps: Caps { memory_bytes: 0, ..self.caps().clone() }, ..self.target.clone() };
-        (env!("CARGO_PKG_VERSION"), shader::KERNELS, format!("{target:?}"), self.device.compiler.fingerprint()).hash(&mut hasher);
+        (
+            env!("CARGO_PKG_VERSION"),
+            shader::KERNELS,
+            format!("{target:?}"),
+            self.device.compiler.fingerprint(),
+        )
+            .hash(&mut hasher);
         hasher.finish()
     }
 }

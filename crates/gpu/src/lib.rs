@@ -4,6 +4,7 @@
 //! the templates in `kernels/` (`shader`), and replayed for each step (`program`).
 
 mod adapter;
+mod buffer;
 mod caps;
 mod compiler;
 mod constants;
@@ -29,6 +30,7 @@ mod tuning;
 mod upload;
 
 pub use adapter::{Adapter, Options, adapters};
+pub use buffer::Buffer;
 pub use caps::{Api, Caps, Family, Kind, Matrices, Tier};
 pub use device::Counters;
 pub use faults::{Event, Faults};

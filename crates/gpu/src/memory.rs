@@ -63,8 +63,13 @@ impl Memory {
         let mut claim = Claim { device: device.clone(), bytes: 0 };
         claim.set(footprint.bytes(Capacity::default()))?;
         let empty = || device.storage("a placeholder", 0);
-        let pool = |&(id, page_bytes): &(StateId, usize)| Ok((id, Pool { keys: empty()?, values: empty()?, page_bytes }));
-        let activations = footprint.plan.buffer_bytes(Capacity::default()).map(|bytes| device.storage("activations", bytes));
+        let pool = |&(id, page_bytes): &(StateId, usize)| {
+            Ok((id, Pool { keys: empty()?, values: empty()?, page_bytes }))
+        };
+        let activations = footprint
+            .plan
+            .buffer_bytes(Capacity::default())
+            .map(|bytes| device.storage("activations", bytes));
         Ok(Self {
             constants: Constants::new(device, constants)?,
             activations: activations.collect::<Result<_>>()?,
@@ -83,7 +88,9 @@ impl Memory {
 
     pub fn buffer(&self, resource: Resource) -> Result<&wgpu::Buffer> {
         let buffer = match resource {
-            Resource::Value(value) => self.footprint.plan.buffer_of(value).map(|index| &self.activations[index]),
+            Resource::Value(value) => {
+                self.footprint.plan.buffer_of(value).map(|index| &self.activations[index])
+            }
             Resource::Constant(index) => self.constants.buffers.get(index),
             Resource::Keys(state) => self.pools.get(&state).map(|pool| &pool.keys),
             Resource::Values(state) => self.pools.get(&state).map(|pool| &pool.values),

@@ -25,9 +25,11 @@ pub struct Probe {
 pub(crate) fn find(graph: &Graph, dispatches: &[Dispatch]) -> Vec<Probe> {
     // A piece that writes a cache reaches to the last node that reads it.
     let nodes = graph.nodes().iter().enumerate();
-    let last_use: HashMap<_, _> = nodes.filter_map(|(index, node)| Some((node.op.state()?, index + 1))).collect();
+    let last_use: HashMap<_, _> =
+        nodes.filter_map(|(index, node)| Some((node.op.state()?, index + 1))).collect();
     let reach = |nodes: &Range<usize>| {
-        let ends = graph.nodes()[nodes.clone()].iter().filter_map(|node| last_use.get(&node.op.state()?).copied());
+        let ends =
+            graph.nodes()[nodes.clone()].iter().filter_map(|node| last_use.get(&node.op.state()?).copied());
         ends.fold(nodes.end, usize::max)
     };
     let mut pieces: Vec<(Range<usize>, Vec<&Dispatch>)> = Vec::new();
@@ -62,7 +64,13 @@ fn row_counts(dispatches: &[&Dispatch], keys: &[String]) -> Vec<usize> {
     let reaches_more = |&rows: &usize| {
         let sizes = StepSizes { tokens: rows, outputs: rows, samples: rows, ..StepSizes::default() };
         let before = reached.len();
-        reached.extend(dispatches.iter().zip(keys).filter(|(dispatch, _)| !(dispatch.grid)(&sizes).contains(&0)).map(|(_, key)| key));
+        reached.extend(
+            dispatches
+                .iter()
+                .zip(keys)
+                .filter(|(dispatch, _)| !(dispatch.grid)(&sizes).contains(&0))
+                .map(|(_, key)| key),
+        );
         reached.len() > before
     };
     // From 2, since one row would hide a wrong row stride.

@@ -26,8 +26,22 @@ impl Profile {
         Self::new("apple-m1", Family::Apple7, false, true, 5120, 2048),
     ];
 
-    const fn new(name: &'static str, family: Family, amd: bool, unified_memory: bool, memory_mib: u64, buffer_mib: u64) -> Self {
-        Self { name, family, amd, unified_memory, memory_bytes: memory_mib * MIB, max_binding_bytes: buffer_mib * MIB }
+    const fn new(
+        name: &'static str,
+        family: Family,
+        amd: bool,
+        unified_memory: bool,
+        memory_mib: u64,
+        buffer_mib: u64,
+    ) -> Self {
+        Self {
+            name,
+            family,
+            amd,
+            unified_memory,
+            memory_bytes: memory_mib * MIB,
+            max_binding_bytes: buffer_mib * MIB,
+        }
     }
 
     /// What a real GPU may use of itself under this profile. It still advertises its subgroups and
@@ -87,7 +101,10 @@ impl FromStr for Profile {
 
     fn from_str(name: &str) -> Result<Self, String> {
         Self::ALL.into_iter().find(|profile| profile.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
-            format!("{name:?} is not a GPU profile; use one of {}", Self::ALL.map(|profile| profile.name).join(", "))
+            format!(
+                "{name:?} is not a GPU profile; use one of {}",
+                Self::ALL.map(|profile| profile.name).join(", ")
+            )
         })
     }
 }

@@ -60,7 +60,8 @@ impl GpuProgram {
             let memory = Memory::new(&device, footprint, &constants);
             (pipelines.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), memory)
         });
-        let describe = |&tensor: &Tensor| (tensor, (graph.info(tensor).shape.rows, graph.info(tensor).row_bytes()));
+        let describe =
+            |&tensor: &Tensor| (tensor, (graph.info(tensor).shape.rows, graph.info(tensor).row_bytes()));
         Ok(Self {
             memory: memory?,
             pipelines: pipelines?,
@@ -148,25 +149,30 @@ impl GpuProgram {
         };
         let mut reads: Vec<_> = reads.iter().map(buffer).collect::<Result<_>>()?;
         reads.extend(timestamps.map(|timestamps| (&timestamps.resolved, 8 * (launches.len() + 1))));
-        let work: Vec<f64> = launches.iter().map(|&(index, _)| self.dispatches[index].work.of(&self.sizes)).collect();
+        let work: Vec<f64> =
+            launches.iter().map(|&(index, _)| self.dispatches[index].work.of(&self.sizes)).collect();
         let cuts = self.pace.submissions(self.sizes.tokens, &work);
-        let frame = Frame::fitting(&self.device, self.spare_frames.pop(), self.words.len(), cuts.len(), &reads)?;
+        let frame =
+            Frame::fitting(&self.device, self.spare_frames.pop(), self.words.len(), cuts.len(), &reads)?;
         let (started, step_data) = (Instant::now(), self.memory.buffer(Resource::StepData)?);
-        let frame = frame.submit(&self.device, &self.words, step_data, cuts.len(), &reads, |cut, encoder| {
-            let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
-            timestamps.filter(|_| cut == 0).inspect(|timestamps| pass.write_timestamp(&timestamps.queries, 0));
-            for at in cuts[cut].clone() {
-                let (index, [x, y, z]) = launches[at];
-                pass.set_pipeline(&self.pipelines[index].raw);
-                pass.set_bind_group(0, self.bind_groups[index].as_ref(), &[]);
-                pass.dispatch_workgroups(x, y, z);
-                timestamps.inspect(|timestamps| pass.write_timestamp(&timestamps.queries, at as u32 + 1));
-            }
-            drop(pass);
-            if let Some(Timestamps { queries, resolved }) = timestamps.filter(|_| cut + 1 == cuts.len()) {
-                encoder.resolve_query_set(queries, 0..launches.len() as u32 + 1, resolved, 0);
-            }
-        })?;
+        let frame =
+            frame.submit(&self.device, &self.words, step_data, cuts.len(), &reads, |cut, encoder| {
+                let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
+                timestamps
+                    .filter(|_| cut == 0)
+                    .inspect(|timestamps| pass.write_timestamp(&timestamps.queries, 0));
+                for at in cuts[cut].clone() {
+                    let (index, [x, y, z]) = launches[at];
+                    pass.set_pipeline(&self.pipelines[index].raw);
+                    pass.set_bind_group(0, self.bind_groups[index].as_ref(), &[]);
+                    pass.dispatch_workgroups(x, y, z);
+                    timestamps.inspect(|timestamps| pass.write_timestamp(&timestamps.queries, at as u32 + 1));
+                }
+                drop(pass);
+                if let Some(Timestamps { queries, resolved }) = timestamps.filter(|_| cut + 1 == cuts.len()) {
+                    encoder.resolve_query_set(queries, 0..launches.len() as u32 + 1, resolved, 0);
+                }
+            })?;
         Ok(Running { frame, started, tokens: self.sizes.tokens, work: work.iter().sum() })
     }
 

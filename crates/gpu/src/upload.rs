@@ -7,7 +7,7 @@ use pewter_graph::Result;
 
 use crate::device::Device;
 
-const STAGING_BYTES: usize = 16 << 20;
+pub const STAGING_BYTES: usize = 16 << 20;
 const STAGING_BUFFERS: usize = 3;
 pub const COPY_ALIGNMENT: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;
 

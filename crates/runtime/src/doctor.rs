@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pewter_cpu::Cpu;
-use pewter_gpu::{Adapter, Caps, Kind, Tier};
+use pewter_gpu::{Adapter, Buffer, Caps, Gpu, Kind, Tier};
 use pewter_graph::blocks::Random;
 use pewter_graph::{Backend, Builder, Bytes, DType, Graph, Result, Rows, Shape, Step, Weight};
 
@@ -23,6 +23,8 @@ pub struct Diagnosis {
     /// Whether the options would run a model on it.
     pub chosen: bool,
     pub facts: Vec<(&'static str, String)>,
+    /// For a GPU: whether bytes written at an odd offset come back unchanged.
+    pub transfer: Option<Outcome>,
     pub vector_add: Outcome,
     /// For each tier of a GPU, or for the CPU's one path: whether all of its kernels answer correctly.
     pub kernels: Vec<(String, Outcome)>,
@@ -94,7 +96,9 @@ fn diagnose_gpu(
         .find(|(_, verdict)| outcome(verdict).is_ok())
         .map_or(Tier::Portable, |(tier, _)| *tier);
     let measured = Diagnosis::measured(device, &gpu.with_tier(best), matrices);
-    Ok(Diagnosis { facts, kernels, is_right: is_right && measured.is_right, ..measured })
+    let transfer = round_trip(&gpu);
+    let is_right = is_right && measured.is_right && transfer.is_ok();
+    Ok(Diagnosis { facts, kernels, is_right, transfer: Some(transfer), ..measured })
 }
 
 impl Diagnosis {
@@ -105,6 +109,7 @@ impl Diagnosis {
             device,
             chosen: false,
             facts,
+            transfer: None,
             vector_add: Err(cause.into()),
             kernels,
             is_right: false,
@@ -179,6 +184,17 @@ fn model() -> Result<Graph> {
             )
         },
     )
+}
+
+fn round_trip(gpu: &Gpu) -> Outcome {
+    let sent = Random(3).matrix_bytes(DType::Q8_0, 1001, 1056);
+    let mut received = vec![0; sent.len()];
+    let moved = Buffer::new(gpu, sent.len() + 3).and_then(|buffer| {
+        buffer.write(3, &sent)?;
+        buffer.read(3, &mut received)
+    });
+    moved.map_err(|error| error.to_string())?;
+    (received == sent).then_some(()).ok_or_else(|| "the bytes came back changed".into())
 }
 
 fn vector_add() -> Result<Trial> {

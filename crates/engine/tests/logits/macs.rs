@@ -14,7 +14,7 @@ fn confined(profile: &str) -> Option<Options> {
     let options = Options {
         device: "gpu".parse().unwrap(),
         profile: Some(profile.parse().unwrap()),
-        cache_dir: Some(std::env::temp_dir().join("pewter-test-cache")),
+        cache_dir: Some(Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache")),
         ..Options::default()
     };
     if options.adapters().is_empty() {

@@ -41,7 +41,8 @@ impl Lowering<'_> {
         self.begin("attention_tiled");
         self.emit("attention_tiled", "", reads().write("out", out), shared(), move |step| {
             [heads, step.query_tiles, 1]
-        }).work = work;
+        })
+        .work = work;
 
         // A short context is bound by latency, so each head gets a workgroup. A long one is bound by
         // bandwidth, so heads that share keys are scored together.
@@ -56,7 +57,8 @@ impl Lowering<'_> {
         let split = context! { together, split => true, ..shared() };
         self.emit("attention_lone", "split", reads().write("out", partials), split, move |step| {
             [heads / together, if step.splits > 1 { step.splits } else { 0 }, step.lone_queries]
-        }).work = work;
+        })
+        .work = work;
         let bindings = Bindings::new().read("partials", partials).write("out", out);
         let merge = context! { threads => super::rows::threads_for(head_dim.max(MOST_PARTIALS)), ..shared() };
         self.emit("attention_merge", "", bindings, merge, move |step| {

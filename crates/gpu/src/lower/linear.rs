@@ -84,7 +84,8 @@ fn matrix_name(index: usize) -> String {
 impl Lowering<'_> {
     pub(super) fn product(&mut self, product: &Product) -> Result<()> {
         let out = self.result(product)?;
-        let pieces: Vec<_> = product.parts.iter().map(|part| self.pieces(part.weight)).collect::<Result<_>>()?;
+        let pieces: Vec<_> =
+            product.parts.iter().map(|part| self.pieces(part.weight)).collect::<Result<_>>()?;
         let parts = product.parts.iter().copied();
         if matches!(product.finish, Finish::Gated { .. }) {
             // Both matrices have one shape and type, and so the same pieces.
@@ -96,7 +97,10 @@ impl Lowering<'_> {
         }
         // The parts share a dispatch, unless one is so large that it must be split.
         let together = if pieces.iter().all(|pieces| pieces.len() == 1) { parts.len() } else { 1 };
-        let pieces: Vec<_> = parts.zip(pieces).flat_map(|(part, pieces)| pieces.into_iter().map(move |rows| (part, rows))).collect();
+        let pieces: Vec<_> = parts
+            .zip(pieces)
+            .flat_map(|(part, pieces)| pieces.into_iter().map(move |rows| (part, rows)))
+            .collect();
         let mut first_column = 0;
         for pieces in pieces.chunks(together) {
             self.lower_pieces(product, pieces, out, first_column)?;
@@ -118,10 +122,13 @@ impl Lowering<'_> {
     /// Where a product writes. Several plain parts write neighbouring columns of one value.
     fn result(&mut self, product: &Product) -> Result<Operand> {
         let parts = match (product.finish, &product.parts[..]) {
-            (Finish::Residual { out, .. } | Finish::Gated { out, .. }, _) | (_, &[Part { out, .. }]) => return Ok(self.operand(out)),
+            (Finish::Residual { out, .. } | Finish::Gated { out, .. }, _) | (_, &[Part { out, .. }]) => {
+                return Ok(self.operand(out));
+            }
             (Finish::Plain, parts) => parts,
         };
-        let widths: Vec<usize> = parts.iter().map(|part| Ok(self.weight(part.weight)?.rows())).collect::<Result<_>>()?;
+        let widths: Vec<usize> =
+            parts.iter().map(|part| Ok(self.weight(part.weight)?.rows())).collect::<Result<_>>()?;
         let whole = self.scratch(self.graph.info(product.x).shape.rows, widths.iter().sum());
         let mut offset = 0;
         for (part, width) in parts.iter().zip(widths) {
@@ -131,7 +138,13 @@ impl Lowering<'_> {
         Ok(whole)
     }
 
-    fn lower_pieces(&mut self, product: &Product, pieces: &[Piece], out: Operand, first_column: usize) -> Result<()> {
+    fn lower_pieces(
+        &mut self,
+        product: &Product,
+        pieces: &[Piece],
+        out: Operand,
+        first_column: usize,
+    ) -> Result<()> {
         let shared = self.describe(product, pieces, out, first_column)?;
         let few = self.target.tuning.matvec_rows;
         let reachable = |counts: &RangeInclusive<usize>| match shared.rows {
@@ -156,7 +169,13 @@ impl Lowering<'_> {
         }
     }
 
-    fn describe(&mut self, product: &Product, pieces: &[Piece], out: Operand, first_column: usize) -> Result<Shared> {
+    fn describe(
+        &mut self,
+        product: &Product,
+        pieces: &[Piece],
+        out: Operand,
+        first_column: usize,
+    ) -> Result<Shared> {
         let shape = &self.graph.info(product.x).shape;
         let (rows, columns) = (shape.rows, shape.row_len());
         let gated = match product.finish {
@@ -167,7 +186,8 @@ impl Lowering<'_> {
             (Bindings::new(), Vec::new(), Vec::new(), Vec::new());
         for (index, (part, rows)) in pieces.iter().enumerate() {
             let layout;
-            (bindings, layout) = self.bind_matrix(bindings, &matrix_name(index), part.weight, rows.clone())?;
+            (bindings, layout) =
+                self.bind_matrix(bindings, &matrix_name(index), part.weight, rows.clone())?;
             biases.extend(match part.bias {
                 Some(bias) => self.weight(bias)?.to_f32()?[rows.clone()].to_vec(),
                 None => vec![0.0; layout.rows],
@@ -228,7 +248,8 @@ impl Lowering<'_> {
         let rows = shared.rows;
         self.emit("matvec", &shared.detail, bindings, constants, move |step| {
             [step.rows(rows), groups, usize::from(step.rows(rows) <= most_rows)]
-        }).work = shared.work();
+        })
+        .work = shared.work();
         Ok(())
     }
 
@@ -251,7 +272,8 @@ impl Lowering<'_> {
             let thread_rows = if *typical > 32 { 4 } else { 2 };
             let constants = context! { x, thread_rows, ..constants.clone() };
             let grid = tiles(shared.rows, counts.clone(), 16 * thread_rows, groups);
-            self.emit("matmul_portable", &shared.detail, shared.bindings().read("x", x), constants, grid).work = shared.work();
+            self.emit("matmul_portable", &shared.detail, shared.bindings().read("x", x), constants, grid)
+                .work = shared.work();
         }
         Ok(())
     }
@@ -297,7 +319,8 @@ impl Lowering<'_> {
                 bindings,
                 constants,
                 tiles(rows, counts.clone(), tile.rows, groups),
-            ).work = shared.work();
+            )
+            .work = shared.work();
         }
         Ok(())
     }

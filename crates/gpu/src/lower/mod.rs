@@ -161,7 +161,11 @@ impl<'a> Lowering<'a> {
 
     fn begin(&mut self, name: impl Into<String>) {
         self.name = name.into();
-        self.tier = self.target.demotions.get(&self.name).map_or(self.target.tier, |&tier| tier.min(self.target.tier));
+        self.tier = self
+            .target
+            .demotions
+            .get(&self.name)
+            .map_or(self.target.tier, |&tier| tier.min(self.target.tier));
     }
 
     fn unsupported(&self, what: String) -> Error {
@@ -215,7 +219,13 @@ impl<'a> Lowering<'a> {
     }
 
     /// Binds one of a matrix's pieces as `matrix` in `kernels/weights.wgsl` expects.
-    fn bind_matrix(&mut self, bindings: Bindings, name: &str, tensor: Tensor, rows: Range<usize>) -> Result<(Bindings, Layout)> {
+    fn bind_matrix(
+        &mut self,
+        bindings: Bindings,
+        name: &str,
+        tensor: Tensor,
+        rows: Range<usize>,
+    ) -> Result<(Bindings, Layout)> {
         let weight = self.weight(tensor)?.slice_rows(rows.clone())?;
         let layout = Layout::new(&weight, self.target.tuning.repack);
         let matrix = *self.matrices.entry((tensor, rows.start)).or_insert_with(|| {
@@ -225,7 +235,10 @@ impl<'a> Lowering<'a> {
             matrix
         });
         let origin = (!layout.repacked).then_some(Resource::Constant(matrix + 1));
-        Ok((bindings.read(name, Resource::Constant(matrix)).read_if(format!("{name}_origin"), origin), layout))
+        Ok((
+            bindings.read(name, Resource::Constant(matrix)).read_if(format!("{name}_origin"), origin),
+            layout,
+        ))
     }
 
     fn emit(

@@ -52,7 +52,13 @@ impl Lowering<'_> {
     }
 
     /// Reads the first operand from the given place.
-    pub(super) fn elementwise_from(&mut self, op: &'static str, (a, placed): (Tensor, Operand), b: Option<Tensor>, out: Tensor) {
+    pub(super) fn elementwise_from(
+        &mut self,
+        op: &'static str,
+        (a, placed): (Tensor, Operand),
+        b: Option<Tensor>,
+        out: Tensor,
+    ) {
         self.begin(op);
         let (source, shape) = (self.graph.info(a), &self.graph.info(out).shape);
         let (rows, columns) = (shape.rows, shape.row_len());

@@ -37,12 +37,14 @@ pub fn facts(adapter: &wgpu::Adapter) -> Option<Facts> {
 pub fn open(adapter: &wgpu::Adapter, descriptor: &wgpu::DeviceDescriptor, _wraps: bool) -> Opened {
     // SAFETY: the device is retained, and is not destroyed through this handle.
     let raw = unsafe { adapter.as_hal::<Metal>() }.ok_or("it is not a Metal device")?.raw_device().retain();
-    let queue = raw.newCommandQueueWithMaxCommandBufferCount(COMMAND_BUFFERS).ok_or("Metal made no command queue")?;
+    let queue =
+        raw.newCommandQueueWithMaxCommandBufferCount(COMMAND_BUFFERS).ok_or("Metal made no command queue")?;
     // Nanoseconds in a timestamp's tick, as wgpu takes them.
     let period = if raw.name().to_string().starts_with("Intel") { 83.333 } else { 1.0 };
     // SAFETY: the device and its queue come from this adapter, with the descriptor's features and limits.
     let opened = unsafe {
-        let device = metal::Device::device_from_raw(raw, descriptor.required_features, &descriptor.required_limits);
+        let device =
+            metal::Device::device_from_raw(raw, descriptor.required_features, &descriptor.required_limits);
         let opened = OpenDevice::<Metal> { device, queue: metal::Queue::queue_from_raw(queue, period) };
         adapter.create_device_from_hal(opened, descriptor)
     };
@@ -59,7 +61,13 @@ pub unsafe fn wrap(device: &wgpu::Device, start: *const u8, bytes: usize) -> Opt
     // Metal leaves the memory to its owner.
     unsafe {
         let shared = MTLResourceOptions::StorageModeShared;
-        let raw = device.as_hal::<Metal>()?.raw_device().newBufferWithBytesNoCopy_length_options_deallocator(start, bytes, shared, None)?;
-        Some(device.create_buffer_from_hal::<Metal>(metal::Device::buffer_from_raw(raw), &wrapped_buffer(bytes)))
+        let raw = device
+            .as_hal::<Metal>()?
+            .raw_device()
+            .newBufferWithBytesNoCopy_length_options_deallocator(start, bytes, shared, None)?;
+        Some(
+            device
+                .create_buffer_from_hal::<Metal>(metal::Device::buffer_from_raw(raw), &wrapped_buffer(bytes)),
+        )
     }
 }

@@ -28,5 +28,10 @@ type Opened = Result<(wgpu::Device, wgpu::Queue), String>;
 
 fn wrapped_buffer(bytes: usize) -> wgpu::BufferDescriptor<'static> {
     let usage = wgpu::BufferUsages::STORAGE;
-    wgpu::BufferDescriptor { label: Some("mapped weights"), size: bytes as u64, usage, mapped_at_creation: false }
+    wgpu::BufferDescriptor {
+        label: Some("mapped weights"),
+        size: bytes as u64,
+        usage,
+        mapped_at_creation: false,
+    }
 }

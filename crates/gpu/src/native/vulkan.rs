@@ -42,7 +42,8 @@ pub fn facts(adapter: &wgpu::Adapter) -> Option<Facts> {
         instance.get_physical_device_memory_properties2(handle, &mut memory);
     }
     let memory = memory.memory_properties;
-    let unified_memory = matches!(device.device_type, vk::PhysicalDeviceType::INTEGRATED_GPU | vk::PhysicalDeviceType::CPU);
+    let unified_memory =
+        matches!(device.device_type, vk::PhysicalDeviceType::INTEGRATED_GPU | vk::PhysicalDeviceType::CPU);
     let local_heaps = (memory.memory_heaps_as_slice().iter().zip(budget.heap_budget))
         .filter(|(heap, _)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL))
         .map(|(heap, budget)| if has_budget { budget } else { heap.size });
@@ -70,9 +71,12 @@ pub fn open(adapter: &wgpu::Adapter, descriptor: &wgpu::DeviceDescriptor, wraps:
     // with one more extension that the adapter has.
     unsafe {
         let raw = adapter.as_hal::<Vulkan>().ok_or("it is not a Vulkan device")?;
-        let opened = raw.open_with_callback(*required_features, required_limits, memory_hints, Some(Box::new(extend)));
+        let opened =
+            raw.open_with_callback(*required_features, required_limits, memory_hints, Some(Box::new(extend)));
         drop(raw);
-        adapter.create_device_from_hal(opened.map_err(|error| error.to_string())?, descriptor).map_err(|error| error.to_string())
+        adapter
+            .create_device_from_hal(opened.map_err(|error| error.to_string())?, descriptor)
+            .map_err(|error| error.to_string())
     }
 }
 
@@ -90,22 +94,41 @@ pub unsafe fn wrap(device: &wgpu::Device, start: *const u8, bytes: usize) -> Opt
         let raw = hal.raw_device();
         let extension = ext::external_memory_host::Device::new(hal.shared_instance().raw_instance(), raw);
         let mut pointer = vk::MemoryHostPointerPropertiesEXT::default();
-        (extension.fp().get_memory_host_pointer_properties_ext)(raw.handle(), HOST_MEMORY, start.cast(), &mut pointer).result().ok()?;
+        (extension.fp().get_memory_host_pointer_properties_ext)(
+            raw.handle(),
+            HOST_MEMORY,
+            start.cast(),
+            &mut pointer,
+        )
+        .result()
+        .ok()?;
 
         let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST_MEMORY);
-        let info = vk::BufferCreateInfo::default().size(size).usage(vk::BufferUsageFlags::STORAGE_BUFFER).push_next(&mut external);
+        let info = vk::BufferCreateInfo::default()
+            .size(size)
+            .usage(vk::BufferUsageFlags::STORAGE_BUFFER)
+            .push_next(&mut external);
         let buffer = raw.create_buffer(&info, None).ok()?;
         let needs = raw.get_buffer_memory_requirements(buffer);
         let types = needs.memory_type_bits & pointer.memory_type_bits;
-        let mut import = vk::ImportMemoryHostPointerInfoEXT::default().handle_type(HOST_MEMORY).host_pointer(start.cast_mut().cast());
-        let info = vk::MemoryAllocateInfo::default().allocation_size(size).memory_type_index(types.trailing_zeros()).push_next(&mut import);
-        let memory = (types != 0 && needs.size <= size).then(|| raw.allocate_memory(&info, None).ok()).flatten();
+        let mut import = vk::ImportMemoryHostPointerInfoEXT::default()
+            .handle_type(HOST_MEMORY)
+            .host_pointer(start.cast_mut().cast());
+        let info = vk::MemoryAllocateInfo::default()
+            .allocation_size(size)
+            .memory_type_index(types.trailing_zeros())
+            .push_next(&mut import);
+        let memory =
+            (types != 0 && needs.size <= size).then(|| raw.allocate_memory(&info, None).ok()).flatten();
         let Some(bound) = memory.filter(|&memory| raw.bind_buffer_memory(buffer, memory, 0).is_ok()) else {
             raw.destroy_buffer(buffer, None);
             memory.inspect(|&memory| raw.free_memory(memory, None));
             return None;
         };
         drop(hal);
-        Some(device.create_buffer_from_hal::<Vulkan>(vulkan::Buffer::from_raw_managed(buffer, bound, 0, size), &wrapped_buffer(bytes)))
+        Some(device.create_buffer_from_hal::<Vulkan>(
+            vulkan::Buffer::from_raw_managed(buffer, bound, 0, size),
+            &wrapped_buffer(bytes),
+        ))
     }
 }

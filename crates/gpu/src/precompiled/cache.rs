@@ -1,7 +1,6 @@
 //! The driver's pipeline cache, kept on disk. No failure here is worth more than a debug message.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::{fs, io};
 
@@ -63,8 +62,6 @@ impl CacheFile {
     }
 
     fn save(&self, data: &[u8]) -> io::Result<()> {
-        // Two devices of one kind share a file, even within a process.
-        static WRITES: AtomicUsize = AtomicUsize::new(0);
         let (new, mut old) = (header(data), self.header.lock().unwrap_or_else(PoisonError::into_inner));
         if new == *old {
             return Ok(());
@@ -72,12 +69,12 @@ impl CacheFile {
         if new.len() + data.len() > MOST_BYTES {
             return fs::remove_file(&self.path);
         }
-        self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let unique = format!("{}-{}.partial", std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed));
-        let partial = self.path.with_extension(unique);
-        let written = fs::write(&partial, [new.as_bytes(), data].concat())
-            .and_then(|()| fs::rename(&partial, &self.path));
-        written.inspect_err(|_| drop(fs::remove_file(&partial)))?;
+        // Two devices of one kind share a file, even within a process.
+        let folder = self.path.parent().unwrap_or(&self.path);
+        fs::create_dir_all(folder)?;
+        let partial = tempfile::NamedTempFile::new_in(folder)?;
+        fs::write(&partial, [new.as_bytes(), data].concat())?;
+        partial.persist(&self.path)?;
         *old = new;
         Ok(())
     }

@@ -50,10 +50,11 @@ impl Verdict {
     }
 
     fn save(&self, path: &Path) -> std::io::Result<()> {
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let partial = path.with_extension(format!("{}.partial", std::process::id()));
-        fs::write(&partial, serde_json::to_vec_pretty(self)?)?;
-        fs::rename(&partial, path)
+        let folder = path.parent().unwrap_or(path);
+        fs::create_dir_all(folder)?;
+        let mut partial = tempfile::NamedTempFile::new_in(folder)?;
+        serde_json::to_writer_pretty(&mut partial, self)?;
+        Ok(partial.persist(path).map(drop)?)
     }
 }
 

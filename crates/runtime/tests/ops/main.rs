@@ -5,6 +5,7 @@ mod harness;
 mod random;
 mod sampling;
 mod subjects;
+mod transfers;
 mod trust;
 
 macro_rules! tables {
