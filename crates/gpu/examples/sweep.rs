@@ -8,9 +8,9 @@
 
 use std::error::Error;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use pewter_gpu::{MatvecShape, Options, Tile, Tuning};
+use pewter_gpu::{Gpu, MatvecShape, Options, Tile, Tuning};
 use pewter_graph::blocks::Random;
 use pewter_graph::{
     Activation, Backend, Builder, DType, Graph, Program, Rows, Segment, Shape, Step, Token, Weight,
@@ -21,6 +21,7 @@ type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 /// Weights are repeated up to this size, so that they do not stay in the GPU's cache.
 const WORKING_SET: usize = 120 << 20;
+const MEASURING: Duration = Duration::from_secs(10);
 
 /// A type, the input's width and the rows of each matrix: one with a residual, two gated, or three.
 const PRODUCTS: &[(DType, usize, &[usize])] = &[
@@ -42,27 +43,32 @@ fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
     let tokens: usize = arguments.next().ok_or("usage: sweep ROWS TUNING...")?.parse()?;
     let names: Vec<String> = arguments.collect();
+    let segment = Segment { len: tokens, position: 0, pages: vec![0; tokens] };
+    let step = Step { tokens: vec![Token::Id(0); tokens], segments: vec![segment], ..Step::default() };
     let adapter = pewter_gpu::adapters().into_iter().next().ok_or("there is no GPU")?;
     let gpu = adapter.open(&Options { checked: false, ..Options::default() })?;
     let tuned = |name: &String| Ok(gpu.with_tuning(parse_tuning(name, Tuning::for_device(gpu.caps()))?));
     let gpus: Vec<_> = names.iter().map(tuned).collect::<Result<_>>()?;
     let graphs: Vec<_> =
         PRODUCTS.par_iter().map(|&(dtype, width, rows)| record(dtype, width, rows)).collect::<Result<_>>()?;
-    let programs: Vec<Vec<_>> =
-        gpus.par_iter().map(|gpu| graphs.par_iter().map(|(graph, _)| gpu.compile(graph)).collect()).collect();
+    let prepare = |gpu: &Gpu| graphs.par_iter().map(|(graph, _)| prepared(gpu, graph, &step)).collect();
+    let mut programs: Vec<Vec<_>> = gpus.par_iter().map(prepare).collect::<Result<_>>()?;
 
-    println!("{}\n{PRODUCTS:?}", adapter.caps().name);
-    for (name, programs) in names.iter().zip(programs) {
-        print!("{name:<18}");
-        for (program, (graph, repeats)) in programs.into_iter().zip(&graphs) {
-            match program {
-                Ok(mut program) => {
-                    print!("{:7.1}", microseconds(&mut *program, graph, tokens)? / *repeats as f64)
-                }
-                Err(error) => eprintln!("{error}"),
-            }
+    // A GPU takes seconds to raise its clocks, so all are timed several times over and the best counts.
+    let mut best = vec![vec![f64::INFINITY; graphs.len()]; gpus.len()];
+    let start = Instant::now();
+    while start.elapsed() < MEASURING {
+        for (program, best) in programs.iter_mut().flatten().zip(best.iter_mut().flatten()) {
+            *best = best.min(program.profile(&step)?.iter().map(|kernel| kernel.total.as_secs_f64()).sum());
         }
-        println!();
+    }
+    println!("{}\n{PRODUCTS:?}", adapter.caps().name);
+    for (name, best) in names.iter().zip(best) {
+        let each = best
+            .iter()
+            .zip(&graphs)
+            .map(|(seconds, (_, repeats))| format!("{:7.1}", 1e6 * seconds / *repeats as f64));
+        println!("{name:<18}{}", String::from_iter(each));
     }
     Ok(())
 }
@@ -111,20 +117,12 @@ fn matrix(dtype: DType, rows: usize, columns: usize) -> Result<Weight> {
     Ok(Weight::new("matrix", dtype, &[rows, columns], Arc::new(bytes), 0)?)
 }
 
-fn microseconds(program: &mut dyn Program, graph: &Graph, tokens: usize) -> Result<f64> {
-    let segment = Segment { len: tokens, position: 0, pages: vec![0; tokens] };
-    let step = Step { tokens: vec![Token::Id(0); tokens], segments: vec![segment], ..Step::default() };
+fn prepared(gpu: &Gpu, graph: &Graph, step: &Step) -> Result<Box<dyn Program>> {
+    let mut program = gpu.compile(graph)?;
     program.reserve(step.needs())?;
     for &input in graph.inputs() {
-        let values: Vec<f32> =
-            (0..tokens * graph.info(input).shape.row_len()).map(|at| (at as f32).sin()).collect();
+        let values = Random(2).numbers(step.tokens.len() * graph.info(input).shape.row_len(), 1.0);
         program.write(input, bytemuck::cast_slice(&values))?;
     }
-    // Timestamps leave out the host's share, which a graph this short could not hide.
-    let mut best = f64::INFINITY;
-    let start = Instant::now();
-    while start.elapsed().as_millis() < 30 || best.is_infinite() {
-        best = best.min(program.profile(&step)?.iter().map(|kernel| kernel.total.as_secs_f64()).sum());
-    }
-    Ok(1e6 * best)
+    Ok(program)
 }

@@ -165,8 +165,8 @@ fn has_top_k(settings: Settings) -> bool {
 }
 
 // The lowest logit that min-p keeps and that the noise can lift to the top.
-fn lowest_drawable(settings: Settings, peak: f32) -> f32 {
-    return peak + settings.temperature * clamp(log(max(settings.min_p, 1e-30)), -HOPELESS, 0.0);
+fn lowest_drawable(min_p: f32, temperature: f32, peak: f32) -> f32 {
+    return peak + temperature * clamp(log(max(min_p, 1e-30)), -HOPELESS, 0.0);
 }
 {% endif %}
 
@@ -195,10 +195,9 @@ fn main(me: Invocation) {
         // Even a whole vocabulary of less likely tokens would fit in the tail that top-p drops.
         lowest = whole.x + settings.temperature * min(log((1.0 - settings.top_p) * whole.w / f32(VOCABULARY)) - 0.1, 0.0);
     }
-    // After top-k, top-p needs the sum over all k tokens, drawable or not.
-    if !(has_top_k(settings) && settings.top_p < 1.0) {
-        lowest = max(lowest, lowest_drawable(settings, whole.x));
-    }
+    // After top-k, top-p needs the sum over all k tokens, even those that min-p will drop.
+    let min_p = select(settings.min_p, 0.0, has_top_k(settings) && settings.top_p < 1.0);
+    lowest = max(lowest, lowest_drawable(min_p, settings.temperature, whole.x));
     let list = row * (VOCABULARY + 1u);
     let end = min((me.group.x + 1u) * CHUNK, VOCABULARY);
     for (var token = me.group.x * CHUNK + thread_index(me); token < end; token += THREADS) {
@@ -213,27 +212,45 @@ fn main(me: Invocation) {
 {{ bind("out", "vec2<u32>") }}
 {{ bind("drawn", "u32") }}
 
+// The candidates' logits, when there is a thread for each.
+var<workgroup> few: array<f32, THREADS>;
+
 // An integer that orders as the number does.
 fn rank_of(logit: f32) -> u32 {
     let word = bitcast<u32>(logit);
     return select(word | 0x80000000u, ~word, word > 0x80000000u);
 }
 
-// Over the candidates of at least `rank`: their count, or with a temperature their likelihoods' sum.
+// What a candidate adds to a measure: 1, or with a temperature its likelihood.
+fn share(logit: f32, peak: f32, temperature: f32) -> f32 {
+    return select(1.0, likelihood(logit, peak, temperature), temperature > 0.0);
+}
+
+// The sum of the shares of the candidates of at least `rank`.
 fn measure(me: Invocation, row: u32, rank: u32, peak: f32, temperature: f32) -> f32 {
     let list = row * (VOCABULARY + 1u);
     var sum = 0.0;
     for (var i = thread_index(me); i < candidates[list]; i += THREADS) {
         let logit = adjusted[row * VOCABULARY + candidates[list + 1u + i]];
         if rank_of(logit) >= rank {
-            sum += select(1.0, likelihood(logit, peak, temperature), temperature > 0.0);
+            sum += share(logit, peak, temperature);
         }
     }
     return workgroup_sum(me, sum);
 }
 
-// The highest rank whose measure reaches `wanted`, found a bit at a time; 0 if none does.
+// The highest rank whose measure reaches `wanted`, or one below all if none does. A few candidates
+// each work out their own measure; for many, the rank is found a bit at a time.
 fn threshold(me: Invocation, row: u32, wanted: f32, peak: f32, temperature: f32) -> u32 {
+    let count = candidates[row * (VOCABULARY + 1u)];
+    if count <= THREADS {
+        let mine = few[thread_index(me)];
+        var sum = 0.0;
+        for (var i = 0u; i < count; i++) {
+            sum += select(0.0, share(few[i], peak, temperature), few[i] >= mine);
+        }
+        return rank_of(workgroup_max(me, select(MASKED, mine, sum >= wanted)));
+    }
     var rank = 0u;
     for (var place = 0u; place < {{ bound(32) }}; place++) {
         let bit = 0x80000000u >> place;
@@ -258,6 +275,14 @@ fn scramble(word: u32) -> u32 {
 }
 
 fn draw(me: Invocation, row: u32, settings: Settings, whole: vec4<f32>) -> u32 {
+    let list = row * (VOCABULARY + 1u);
+    var mine = MASKED;
+    if thread_index(me) < candidates[list] {
+        mine = adjusted[row * VOCABULARY + candidates[list + 1u + thread_index(me)]];
+    }
+    few[thread_index(me)] = mine;
+    workgroupBarrier();
+
     var lowest = 0u;
     var mass = whole.w;
     if has_top_k(settings) {
@@ -267,8 +292,7 @@ fn draw(me: Invocation, row: u32, settings: Settings, whole: vec4<f32>) -> u32 {
     if settings.top_p < 1.0 {
         lowest = max(lowest, threshold(me, row, settings.top_p * mass, whole.x, settings.temperature));
     }
-    lowest = max(lowest, rank_of(lowest_drawable(settings, whole.x)));
-    let list = row * (VOCABULARY + 1u);
+    lowest = max(lowest, rank_of(lowest_drawable(settings.min_p, settings.temperature, whole.x)));
     var best = Best(MASKED, whole.y);
     for (var i = thread_index(me); i < candidates[list]; i += THREADS) {
         let token = candidates[list + 1u + i];

@@ -1,6 +1,7 @@
 //! Makes a program's constants resident: in place in their mapped file where the device shares the
 //! host's memory, and otherwise as copies.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use pewter_graph::{Result, Storage, Weight};
@@ -15,6 +16,8 @@ use crate::{Event, native};
 /// About how much of a matrix one thread reads and repacks at a time.
 const PIECE_BYTES: usize = 1 << 20;
 const PIECES_AT_ONCE: usize = 16;
+/// The most bytes of other tensors that one wrapped buffer spans, since all of its pages get pinned.
+const LARGEST_GAP: usize = 1 << 20;
 
 pub struct Constants {
     pub buffers: Vec<wgpu::Buffer>,
@@ -22,63 +25,72 @@ pub struct Constants {
     _mappings: Vec<Arc<dyn Storage>>,
 }
 
+/// A matrix's buffer, and the byte at which it starts there.
+type Placed = (wgpu::Buffer, usize);
+
 impl Constants {
     pub fn new(device: &Device, constants: &[Constant]) -> Result<Self> {
-        let (mut buffers, mut mappings, mut refused) = (Vec::new(), Vec::new(), false);
-        let mut origins: Vec<usize> = Vec::new();
-        let staged = constants.iter().map(Constant::bytes).sum();
-        upload(device, staged, |ring| {
-            for constant in constants {
-                let (buffer, origin) = match constant {
-                    Constant::Matrix { weight, layout } => {
-                        let wrappable = device
-                            .caps
-                            .wraps()
-                            .filter(|_| !refused && !layout.repacked && weight.location().0.is_mapped());
-                        match wrappable.and_then(|alignment| wrap(device, weight, alignment)) {
-                            Some(wrapped) => {
-                                mappings.push(weight.location().0.clone());
-                                wrapped
-                            }
-                            None => {
-                                refused |= wrappable.is_some();
-                                copy_matrix(device, ring, weight, layout)?
-                            }
-                        }
+        let (mut wrapped, mappings) = wrap_matrices(device, constants);
+        let mut placed: Vec<Placed> = Vec::new();
+        let copied = constants.iter().enumerate().filter(|(index, _)| !wrapped.contains_key(index));
+        upload(device, copied.map(|(_, constant)| constant.bytes()).sum(), |ring| {
+            for (index, constant) in constants.iter().enumerate() {
+                placed.push(match (wrapped.remove(&index), constant) {
+                    (Some(in_place), _) => in_place,
+                    (None, Constant::Matrix { weight, layout }) => copy_matrix(device, ring, weight, layout)?,
+                    (None, Constant::Origin { matrix }) => {
+                        (copy_words(device, ring, &[placed[*matrix].1 as u32])?, 0)
                     }
-                    Constant::Origin { matrix } => (copy_words(device, ring, &[origins[*matrix] as u32])?, 0),
-                    Constant::Words(words) => (copy_words(device, ring, words)?, 0),
-                };
-                buffers.push(buffer);
-                origins.push(origin);
+                    (None, Constant::Words(words)) => (copy_words(device, ring, words)?, 0),
+                });
             }
             Ok(())
         })?;
-        if refused {
-            device.warn_of_copies();
-        }
-        Ok(Self { buffers, _mappings: mappings })
+        Ok(Self { buffers: placed.into_iter().map(|(buffer, _)| buffer).collect(), _mappings: mappings })
     }
 }
 
-/// A buffer over the pages that hold `weight`, and where in it the weight starts.
-fn wrap(device: &Device, weight: &Weight, alignment: usize) -> Option<(wgpu::Buffer, usize)> {
-    if device.faults.strike(Event::Wrap) {
-        return None;
+/// Places what it can of `constants`, by their index, and returns the mappings that this needs.
+/// Neighbours in a file share a buffer, since a driver may spend a file descriptor on each.
+fn wrap_matrices(device: &Device, constants: &[Constant]) -> (HashMap<usize, Placed>, Vec<Arc<dyn Storage>>) {
+    let (mut placed, mut mappings) = (HashMap::new(), Vec::new());
+    let Some(alignment) = device.caps.wraps() else { return (placed, mappings) };
+    let mapped = constants.iter().enumerate().filter_map(|(index, constant)| match constant {
+        Constant::Matrix { weight, layout } if !layout.repacked && weight.location().0.is_mapped() => {
+            Some((index, weight))
+        }
+        _ => None,
+    });
+    let mut mapped: Vec<(usize, &Weight)> = mapped.collect();
+    mapped.sort_by_key(|(_, weight)| weight.bytes().as_ptr());
+    let mut rest = &mapped[..];
+    while let Some((_, first)) = rest.first() {
+        let (storage, range) = first.location();
+        let (start, mut end) = (range.start - range.start % alignment, range.end.next_multiple_of(alignment));
+        let joins = |(_, next): &&(usize, &Weight)| {
+            let (other, range) = next.location();
+            let extended = end.max(range.end.next_multiple_of(alignment));
+            let fits = (extended - start) as u64 <= device.caps.max_binding_bytes;
+            let joins = Arc::ptr_eq(storage, other) && range.start <= end + LARGEST_GAP && fits;
+            end = if joins { extended } else { end };
+            joins
+        };
+        let neighbours;
+        (neighbours, rest) = rest.split_at(1 + rest[1..].iter().take_while(joins).count());
+        // SAFETY: a mapping starts on a page and covers its last one whole, and `Caps::wraps` allows no
+        // coarser alignment. `Constants` holds the mapping, and a program waits for its work before it is dropped.
+        let wrap = || unsafe { native::wrap(&device.raw, storage.bytes()[start..].as_ptr(), end - start) };
+        let Some(buffer) = (!device.faults.strike(Event::Wrap)).then(wrap).flatten() else {
+            device.warn_of_copies();
+            break;
+        };
+        mappings.push(storage.clone());
+        for (index, weight) in neighbours {
+            placed.insert(*index, (buffer.clone(), weight.location().1.start - start));
+            device.count(|counters| counters.wrapped_bytes += weight.byte_len() as u64);
+        }
     }
-    let bytes = weight.bytes();
-    let origin = bytes.as_ptr().addr() % alignment;
-    // SAFETY: a mapping starts on a page and covers its last one whole, and `Caps::wraps` allows no
-    // coarser alignment. `Constants` holds the mapping, and a program waits for its work before it is dropped.
-    let buffer = unsafe {
-        native::wrap(
-            &device.raw,
-            bytes.as_ptr().wrapping_sub(origin),
-            (origin + bytes.len()).next_multiple_of(alignment),
-        )
-    }?;
-    device.count(|counters| counters.wrapped_bytes += bytes.len() as u64);
-    Some((buffer, origin))
+    (placed, mappings)
 }
 
 fn copy_words(device: &Device, ring: &mut Ring, words: &[u32]) -> Result<wgpu::Buffer> {
@@ -87,12 +99,7 @@ fn copy_words(device: &Device, ring: &mut Ring, words: &[u32]) -> Result<wgpu::B
     Ok(buffer)
 }
 
-fn copy_matrix(
-    device: &Device,
-    ring: &mut Ring,
-    weight: &Weight,
-    layout: &Layout,
-) -> Result<(wgpu::Buffer, usize)> {
+fn copy_matrix(device: &Device, ring: &mut Ring, weight: &Weight, layout: &Layout) -> Result<Placed> {
     // A copy in the file's layout keeps the file's misalignment, so kernels run as they would in place.
     let origin = if layout.repacked { 0 } else { weight.location().1.start % COPY_ALIGNMENT };
     let buffer = device.storage("weights", origin + weight.byte_len())?;

@@ -4,7 +4,7 @@ use pewter_graph::{Result, Rows, Tensor};
 use super::{Bindings, Lowering};
 use crate::dispatch::Resource;
 
-const CHUNK: usize = 1024;
+const THREADS: usize = 256;
 /// The kernel carries token ids as f32.
 const LARGEST_VOCABULARY: usize = 1 << 24;
 
@@ -17,13 +17,15 @@ impl Lowering<'_> {
             );
         }
         self.begin("sample");
-        let chunks = vocabulary.div_ceil(CHUNK);
+        // Top-k shortens the list of candidates only while k is at most the number of chunks.
+        let chunk = (vocabulary / THREADS).next_power_of_two().clamp(THREADS, 4 * THREADS);
+        let chunks = vocabulary.div_ceil(chunk);
         let (logits, out) = (self.operand(logits), self.operand(out));
         let adjusted = self.scratch(Rows::Outputs, vocabulary);
         let summaries = self.scratch(Rows::Outputs, 4 * chunks);
         let candidates = self.scratch(Rows::Outputs, vocabulary + 1);
         let constants =
-            |phase: &str| context! { phase, logits, vocabulary, chunks, chunk => CHUNK, threads => 256 };
+            |phase: &str| context! { phase, logits, vocabulary, chunks, chunk, threads => THREADS };
         let scratch = |summarizes: bool, lists: bool| {
             let bindings = Bindings::new().with("adjusted", adjusted, summarizes);
             bindings.with("summaries", summaries, summarizes).with("candidates", candidates, lists)

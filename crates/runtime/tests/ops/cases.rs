@@ -256,5 +256,7 @@ pub fn real_dimensions() -> Vec<Case> {
         attend([32, 4, 64], 0.5, None, &[&[512], &[1]]),
         attend([16, 2, 128], 0.5, None, &[&[512], &[1]]),
         attend([2, 2, 128], 0.5, None, &[&[2100], &[2100], &[1]]),
+        crate::sampling::filters(32_000, 2),
+        crate::sampling::filters(151_936, 2),
     ]
 }

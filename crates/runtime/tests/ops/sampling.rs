@@ -10,7 +10,7 @@ use crate::random::{Random, matrix};
 fn filtered() -> Vec<Sampling> {
     let mut all = vec![Sampling::greedy()];
     for temperature in [0.3, 4.0] {
-        for top_k in [0, 1, 3, 40, 100_000] {
+        for top_k in [0, 1, 3, 40, 700, 100_000] {
             for (top_p, min_p) in [(1.0, 0.0), (0.5, 0.0), (1.0, 0.7), (0.8, 0.3)] {
                 all.push(Sampling { temperature, top_k, top_p, min_p, ..Sampling::greedy() });
             }
@@ -58,6 +58,10 @@ fn case(name: &str, vocabulary: usize, steps: Vec<Step>) -> Case {
     case.input_scale(10.0)
 }
 
+pub fn filters(vocabulary: usize, seeds: u64) -> Case {
+    case("filters", vocabulary, drawing(filtered(), seeds))
+}
+
 pub fn cases() -> Vec<Case> {
     let mut fed_back = drawing(vec![Sampling::greedy(); 2], 3);
     for step in &mut fed_back[1..] {
@@ -68,8 +72,8 @@ pub fn cases() -> Vec<Case> {
     let two_kinds =
         || vec![Sampling::greedy(), Sampling { temperature: 1.0, top_k: 2, ..Sampling::greedy() }];
     vec![
-        case("filters", 37, drawing(filtered(), 3)),
-        case("filters", 5003, drawing(filtered(), 1)),
+        filters(37, 3),
+        filters(5003, 1),
         case("penalties, bias and masks", 5003, drawing(adjusted(5003), 2)),
         case("ties", 5003, drawing(two_kinds(), 3))
             .edit_input(|logits| logits.iter_mut().for_each(|logit| *logit = logit.round())),
