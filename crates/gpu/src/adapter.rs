@@ -1,7 +1,7 @@
 //! Finds GPUs and opens them.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use pewter_graph::{Error, Result};
 use wgpu::{CooperativeScalarType, Features};
@@ -54,13 +54,17 @@ impl Default for Options {
 
 /// Every GPU, the best first. It is empty on a machine without a driver.
 pub fn adapters() -> Vec<Adapter> {
-    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
-        backends: native::BACKEND,
-        flags: wgpu::InstanceFlags::empty(),
-        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    // Found once and kept. NVIDIA's driver stops loading after it has been unloaded a few dozen times,
+    // and listing devices again while another thread opens one can crash.
+    static FOUND: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
+        let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+            backends: native::BACKEND,
+            flags: wgpu::InstanceFlags::empty(),
+            ..wgpu::InstanceDescriptor::new_without_display_handle()
+        });
+        pollster::block_on(instance.enumerate_adapters(native::BACKEND))
     });
-    let found = pollster::block_on(instance.enumerate_adapters(native::BACKEND));
-    let mut adapters: Vec<Adapter> = found.into_iter().filter_map(Adapter::describe).collect();
+    let mut adapters: Vec<Adapter> = FOUND.iter().cloned().filter_map(Adapter::describe).collect();
     adapters.sort_by_key(|Adapter { caps, .. }| {
         (caps.kind, caps.low_power, std::cmp::Reverse((caps.tier(), caps.memory_bytes >> 30)))
     });

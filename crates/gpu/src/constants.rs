@@ -51,7 +51,7 @@ impl Constants {
 }
 
 /// Places what it can of `constants`, by their index, and returns the mappings that this needs.
-/// Neighbours in a file share a buffer, since a driver may spend a file descriptor on each.
+/// Neighbours in a file share a buffer, so that no page is wrapped twice.
 fn wrap_matrices(device: &Device, constants: &[Constant]) -> (HashMap<usize, Placed>, Vec<Arc<dyn Storage>>) {
     let (mut placed, mut mappings) = (HashMap::new(), Vec::new());
     let Some(alignment) = device.caps.wraps() else { return (placed, mappings) };

@@ -18,8 +18,10 @@ pub struct Tuning {
     pub packed_halves: bool,
     /// Keeps loops rolled. A software driver takes minutes to compile what a GPU wants unrolled.
     pub compact: bool,
-    /// About how many workgroups keep the device busy.
+    /// About how many matrix-vector workgroups keep the device busy.
     pub busy_groups: usize,
+    /// The same for matrix tiles, each of which fills a whole core.
+    pub busy_tiles: usize,
     /// Up to this many input rows, a product is a matrix-vector product for each.
     pub matvec_rows: usize,
     /// Replaces the shape that [`Tuning::matvec_shape`] works out.
@@ -66,6 +68,11 @@ impl Tile {
 
 impl Tuning {
     pub fn for_device(caps: &Caps) -> Self {
+        let (busy_groups, busy_tiles) = match caps.kind {
+            Kind::Discrete => (256, 80),
+            Kind::Integrated | Kind::Virtual => (64, 32),
+            Kind::Software => (4, 4),
+        };
         Self {
             repack: caps.wraps().is_none(),
             // A wrapped piece is rounded out to pages at both ends.
@@ -73,11 +80,8 @@ impl Tuning {
             int8_activations: caps.packed_dot,
             packed_halves: caps.family.is_none(),
             compact: caps.kind == Kind::Software,
-            busy_groups: match caps.kind {
-                Kind::Discrete => 256,
-                Kind::Integrated | Kind::Virtual => 64,
-                Kind::Software => 4,
-            },
+            busy_groups,
+            busy_tiles,
             matvec_rows: 4,
             matvec: None,
             tile: None,
@@ -111,7 +115,7 @@ impl Tuning {
         let largest_first: &[Tile] = match (matrices.side, matrices.width) {
             (16, _) => &[
                 Tile::new(128, 128, 2, [2, 4]),
-                Tile::new(128, 64, 2, [2, 2]),
+                Tile::new(128, 64, 2, [4, 2]),
                 Tile::new(64, 64, 2, [2, 2]),
                 Tile::new(32, 64, 2, [2, 2]),
             ],
@@ -121,7 +125,7 @@ impl Tuning {
         let fitting =
             largest_first.iter().filter(|tile| tile.workgroup_bytes(matrices) <= caps.workgroup_memory_bytes);
         let busy = |tile: &&Tile| {
-            tile.rows <= rows && (rows / tile.rows) * columns.div_ceil(tile.columns) >= self.busy_groups
+            tile.rows <= rows && (rows / tile.rows) * columns.div_ceil(tile.columns) >= self.busy_tiles
         };
         self.tile.or(fitting.clone().find(busy).or(fitting.clone().next_back()).copied()).unwrap_or(SMALLEST)
     }

@@ -64,6 +64,7 @@ fn check_profile(profile: &str, tier: Tier, in_place: bool) {
     let has_apples_tile = target.caps.matrix_sides.contains(&8);
     let tier = if has_apples_tile { tier } else { tier.min(Tier::Subgroup) };
     assert_eq!((target.tier, target.demotions.len(), engine.device()), (tier, 0, &*target.caps.name));
+    let in_place = in_place && target.caps.wrap_alignment.is_some();
     assert_eq!(target.tuning.repack, !in_place);
     assert!(target.caps.subgroup_widths.is_some(), "every profile advertises subgroups");
     if !in_place || target.caps.name.contains("llvmpipe") {

@@ -6,6 +6,7 @@ use super::{Facts, Opened, wrapped_buffer};
 
 pub const BACKEND: wgpu::Backends = wgpu::Backends::VULKAN;
 const AMD: u32 = 0x1002;
+const NVIDIA: u32 = 0x10de;
 const HOST_MEMORY: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
 
 pub fn facts(adapter: &wgpu::Adapter) -> Option<Facts> {
@@ -19,7 +20,9 @@ pub fn facts(adapter: &wgpu::Adapter) -> Option<Facts> {
     if version < vk::API_VERSION_1_1 {
         return None;
     }
-    let wraps = capabilities.supports_extension(ext::external_memory_host::NAME);
+    // NVIDIA's driver refuses a read-only mapping, and then fails the process's later allocations too.
+    let wraps =
+        capabilities.supports_extension(ext::external_memory_host::NAME) && device.vendor_id != NVIDIA;
     let has_budget = capabilities.supports_extension(ext::memory_budget::NAME);
 
     let mut dot = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();

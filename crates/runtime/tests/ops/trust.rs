@@ -267,3 +267,12 @@ fn programs_keep_within_the_memory_limit_and_give_it_back() {
     drop(program);
     assert_eq!(gpus[0].counters().memory_bytes, 0);
 }
+
+#[test]
+fn the_gpu_is_still_there_after_many_loads() {
+    let Some(mut user) = User::with(Faults::default()) else { return };
+    user.options.skip_self_check = true;
+    for _ in 0..50 {
+        assert_eq!(user.load().unwrap().0.gpus.len(), 1);
+    }
+}
