@@ -74,4 +74,5 @@ jobs:
 
       - name: Test
         if: ${{ !cancelled() && steps.build.outcome == 'success' }}
-        run: scripts/test
+        # A hosted runner's virtual GPU lacks the upper tiers, which under CI would be a failure.
+        run: env -u CI scripts/test

@@ -3,7 +3,7 @@ use std::path::Path;
 use clap::Args;
 use indicatif::HumanCount;
 use pewter_engine::store::{self, Parts};
-use pewter_engine::{Description, Needs};
+use pewter_engine::{Bytes, Description, Needs};
 use serde_json::{Value, json};
 
 use super::failure::Result;
@@ -78,7 +78,12 @@ fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)
             };
             (
                 gpu.id.as_str(),
-                format!("{} needs {} of {}: {fits}", gpu.name, size(gpu.needed_bytes), size(gpu.limit_bytes)),
+                format!(
+                    "{} needs {} of {}: {fits}",
+                    gpu.name,
+                    Bytes(gpu.needed_bytes),
+                    Bytes(gpu.limit_bytes)
+                ),
             )
         }));
     }

@@ -45,7 +45,7 @@ fn wrong_usage_exits_with_2() {
         ("generate hi --quantize q3_k", "q8_0"),
         ("generate hi -c 0", "--context"),
         ("generate hi -t 0", "--threads"),
-        ("generate hi --device gpu:0,cpu", "name one device"),
+        ("generate hi --device cpu,gpu:0", "put it last"),
         ("logits --tokens 1,x -o out", "token ids such as 1,2,3"),
         ("bench -p 0 -n 0", "nothing to time"),
         ("rm", "name a model"),

@@ -142,7 +142,7 @@ impl Snapshot<'_> {
         create_folder(&self.folder)?;
         create_folder(&self.repo.folder.join("blobs"))?;
         let path = self.listing_path("pewter");
-        let json = serde_json::to_vec(listing).map_err(io::Error::other).map_err(at(&path))?;
+        let json = listing.to_json().map_err(io::Error::other).map_err(at(&path))?;
         if fs::read(&path).is_ok_and(|old| old == json) {
             return Ok(());
         }

@@ -10,9 +10,16 @@ use crate::{Error, RepoId, Result};
 
 /// A thousand files a page: far above any model.
 const MAX_PAGES: usize = 100;
+const FORMAT_VERSION: u32 = 1;
 
-/// Stored as `huggingface_hub` stores its `trees/COMMIT.json`, so that one type reads both.
-#[derive(Debug, Default, Serialize, Deserialize)]
+/// The form of `huggingface_hub`'s `trees/COMMIT.json`, so that one type reads both its files and Pewter's.
+#[derive(Serialize, Deserialize)]
+struct Stored<Files> {
+    format_version: u32,
+    files: Files,
+}
+
+#[derive(Debug, Default)]
 pub(crate) struct Listing {
     pub files: BTreeMap<String, RemoteFile>,
 }
@@ -49,8 +56,14 @@ impl Listing {
         self.files.keys().map(String::as_str)
     }
 
+    pub fn to_json(&self) -> serde_json::Result<Vec<u8>> {
+        serde_json::to_vec(&Stored { format_version: FORMAT_VERSION, files: &self.files })
+    }
+
+    /// `None` for a damaged file or another version, which the hub is then asked to replace.
     pub fn from_json(json: &[u8]) -> Option<Self> {
-        let mut listing: Self = serde_json::from_slice(json).ok()?;
+        let Stored { format_version, files } = serde_json::from_slice(json).ok()?;
+        let mut listing = (format_version == FORMAT_VERSION).then_some(Self { files })?;
         listing.files.retain(|name, _| stays_inside(name));
         Some(listing)
     }
@@ -107,4 +120,18 @@ pub(crate) fn newest_commit(client: &Client, repo: &RepoId) -> Result<String> {
         )));
     }
     Ok(sha)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_is_read_and_written_and_another_is_not_guessed_at() {
+        let stored = r#"{"format_version":1,"files":{"config.json":{"size":7,"blob_id":"ab"}}}"#;
+        let listing = Listing::from_json(stored.as_bytes()).unwrap();
+        assert_eq!(listing.files["config.json"].size, 7);
+        assert_eq!(listing.to_json().unwrap(), stored.as_bytes());
+        assert!(Listing::from_json(stored.replace(":1,", ":2,").as_bytes()).is_none());
+    }
 }
