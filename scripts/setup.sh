@@ -28,6 +28,18 @@ python_env() {
   touch "$prefix/.complete"
 }
 
+# apt_install PACKAGE...
+apt_install() {
+  local sudo=
+  [ "$(id -u)" = 0 ] || sudo=sudo
+  # Scripts run side by side, and apt fails where it could wait.
+  {
+    flock 9
+    $sudo apt-get update -qq
+    $sudo apt-get install -y -qq --no-install-recommends "$@"
+  } 9>"$PEWTER_TEST_DATA/apt.lock"
+}
+
 python_tools() {
   python_env python gguf==0.19.0 numpy safetensors==0.8.0
 }
@@ -47,10 +59,20 @@ set_up_vulkan() {
     VK_ICD_FILENAMES=$(echo "$prefix"/share/vulkan/icd.d/lvp_icd.*.json)
     export VK_ICD_FILENAMES
   elif ! compgen -G '/usr/share/vulkan/icd.d/lvp_icd*' >/dev/null && command -v apt-get >/dev/null; then
-    local sudo=
-    [ "$(id -u)" = 0 ] || sudo=sudo
-    $sudo apt-get update -qq
-    $sudo apt-get install -y -qq libvulkan1 mesa-vulkan-drivers
+    apt_install libvulkan1 mesa-vulkan-drivers
+  fi
+}
+
+# Lavapipe spends far longer compiling the tests' kernels than running them.
+hasten_lavapipe() {
+  export GALLIVM_PERF=${GALLIVM_PERF-nopt}
+  # Both the loader and cargo would split the path.
+  [[ $PEWTER_TEST_DATA != *[[:space:]:]* ]] || return 0
+  # Every AMD processor with CLFLUSHOPT (Zen and later) runs code compiled for a Skylake.
+  if grep -qs AuthenticAMD /proc/cpuinfo && grep -qw clflushopt /proc/cpuinfo; then
+    cc -shared -fPIC -o "$PEWTER_TEST_DATA/llvm-gathers.so" scripts/llvm-gathers.c
+    # Through a runner, since rustc has an LLVM too.
+    export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="env LD_PRELOAD=$PEWTER_TEST_DATA/llvm-gathers.so"
   fi
 }
 
@@ -96,13 +118,17 @@ set_up_smollm2() {
   done
 }
 
-# Switches to the oldest supported Rust, with the standard libraries of the other platforms.
-use_cross_toolchain() {
+# The oldest supported Rust, with the standard libraries of the other platforms.
+set_up_cross_toolchain() {
   if [ -z "$conda" ]; then
     echo "$0 gets its toolchain from conda-forge; install micromamba, mamba or conda." >&2
     exit 1
   fi
   conda_env rust-1.94 rust=1.94.0 rust-std-{{x86_64,aarch64}-apple-darwin,x86_64-pc-windows-msvc,aarch64-unknown-linux-gnu}=1.94.0
+}
+
+use_cross_toolchain() {
+  set_up_cross_toolchain
   export PATH=$PEWTER_TEST_DATA/rust-1.94/bin:$PATH
   # Another compiler's output would replace that of the usual one.
   export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-target}/cross
