@@ -1,13 +1,15 @@
 use std::ffi::OsStr;
 use std::fmt;
 use std::num::NonZeroUsize;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use pewter_engine::store::{self, Parts};
 use pewter_engine::{Bytes, DType, TextModel, TextOptions};
 
-use crate::{Error, Reply, Request, Result};
+use crate::error::{from_engine, invalid};
+use crate::{Reply, Request, Result};
 
 /// A language model on a device.
 ///
@@ -28,7 +30,7 @@ impl Model {
 
     /// Starts a reply. The model runs as the reply is read, and dropping it stops the work.
     pub fn generate(&self, request: &Request) -> Result<Reply> {
-        self.0.generate(&request.0).map(Reply).map_err(Error::from_engine)
+        self.0.generate(&request.0).map(Reply).map_err(from_engine)
     }
 
     /// The name of the device that runs it.
@@ -58,6 +60,18 @@ pub enum Quantization {
     Q4_0,
 }
 
+/// How far a download has come, over all of its files: see [`LoadOptions::load_with`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DownloadProgress<'a> {
+    /// The file being fetched.
+    pub file: &'a str,
+    /// The bytes on disk, with those that an interrupted download left.
+    pub done: u64,
+    /// The bytes of all the files that the cache lacked.
+    pub total: u64,
+}
+
 /// How to load a [`Model`].
 ///
 /// ```no_run
@@ -73,6 +87,7 @@ pub struct LoadOptions {
     shader_library: Option<PathBuf>,
     context: Option<usize>,
     quantize: Option<Quantization>,
+    download: Option<bool>,
     text: TextOptions,
 }
 
@@ -126,10 +141,34 @@ impl LoadOptions {
         self
     }
 
+    /// Whether the network may be used, as it may by default. If not, a Hugging Face model that is not in
+    /// the cache is an error.
+    pub fn download(self, download: bool) -> Self {
+        Self { download: Some(download), ..self }
+    }
+
     /// Loads a model, named as for [`Model::load`].
     pub fn load(&self, name: impl AsRef<OsStr>) -> Result<Model> {
+        self.load_with(name, |_| ControlFlow::Continue(()))
+    }
+
+    /// As [`LoadOptions::load`], and calls `watch` as the bytes of a download arrive. If it breaks, the
+    /// error is [`Cancelled`](crate::ErrorKind::Cancelled), and the next download resumes this one.
+    ///
+    /// ```no_run
+    /// let model = pewter::LoadOptions::new().load_with("HuggingFaceTB/SmolLM2-135M-Instruct", |progress| {
+    ///     eprint!("\r{} of {} bytes", progress.done, progress.total);
+    ///     std::ops::ControlFlow::Continue(())
+    /// })?;
+    /// # Ok::<(), pewter::Error>(())
+    /// ```
+    pub fn load_with(
+        &self,
+        name: impl AsRef<OsStr>,
+        mut watch: impl FnMut(DownloadProgress<'_>) -> ControlFlow<()>,
+    ) -> Result<Model> {
         let runtime = pewter_runtime::Options {
-            device: self.device.as_deref().unwrap_or("auto").parse().map_err(Error::invalid)?,
+            device: self.device.as_deref().unwrap_or("auto").parse().map_err(invalid)?,
             threads: positive("the number of threads", self.threads)?,
             gpu_memory: self.gpu_memory.map(Bytes),
             shader_library: self.shader_library.clone(),
@@ -141,13 +180,17 @@ impl LoadOptions {
         });
         let options =
             pewter_engine::LoadOptions { runtime, quantize, context: positive("the context", self.context)? };
-        let model = store::resolve(name.as_ref(), Parts::All, &mut |_| {})
-            .and_then(|path| TextModel::load(&path, &options, &self.text));
-        model.map(|model| Model(Arc::new(model))).map_err(Error::from_engine)
+        let mut report = |store::Progress { file, done, total, .. }: store::Progress| {
+            watch(DownloadProgress { file, done, total })
+        };
+        let model =
+            store::resolve_with(name.as_ref(), Parts::All, self.download.unwrap_or(true), &mut report)
+                .and_then(|path| TextModel::load(&path, &options, &self.text));
+        model.map(|model| Model(Arc::new(model))).map_err(from_engine)
     }
 }
 
 fn positive(what: &str, value: Option<usize>) -> Result<Option<NonZeroUsize>> {
-    let zero = || Error::invalid(format!("{what} is 0; make it at least 1"));
+    let zero = || invalid(format!("{what} is 0; make it at least 1"));
     value.map(|value| NonZeroUsize::new(value).ok_or_else(zero)).transpose()
 }

@@ -1,6 +1,7 @@
 use std::fmt;
 
-use crate::{Error, Result};
+use crate::Result;
+use crate::error::from_engine;
 
 /// A reply as it is written: an iterator of its pieces. It ends after an error.
 #[must_use = "the model runs only as its reply is read"]
@@ -37,6 +38,17 @@ impl Reply {
         answer.collect()
     }
 
+    /// As [`Iterator::next`], but asks `cancelled` between the model's steps, of which a long prompt takes
+    /// many before the first piece. If it says so, the reply ends with
+    /// [`Cancelled`](crate::ErrorKind::Cancelled).
+    pub fn next_unless(&mut self, mut cancelled: impl FnMut() -> bool) -> Option<Result<Piece>> {
+        Some(match self.0.next_unless(&mut cancelled)? {
+            Ok(pewter_engine::Piece::Text(text)) => Ok(Piece::Text(text)),
+            Ok(pewter_engine::Piece::Reasoning(text)) => Ok(Piece::Reasoning(text)),
+            Err(error) => Err(from_engine(error)),
+        })
+    }
+
     /// Why it ended, or `None` while it goes on and after an error.
     pub fn finish_reason(&self) -> Option<FinishReason> {
         self.0.finish().map(|finish| if finish.is_cut() { FinishReason::Length } else { FinishReason::Stop })
@@ -57,11 +69,7 @@ impl Iterator for Reply {
     type Item = Result<Piece>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        Some(match self.0.next()? {
-            Ok(pewter_engine::Piece::Text(text)) => Ok(Piece::Text(text)),
-            Ok(pewter_engine::Piece::Reasoning(text)) => Ok(Piece::Reasoning(text)),
-            Err(error) => Err(Error::from_engine(error)),
-        })
+        self.next_unless(|| false)
     }
 }
 

@@ -32,8 +32,16 @@ impl Batch {
 
     /// The next result of a member, or `None` once it has reached its goal.
     pub fn next(&self, member: usize) -> Result<Option<Output>> {
+        self.next_unless(member, &mut || false)
+    }
+
+    /// As [`Batch::next`]. `cancelled` is asked between steps, with no lock held.
+    pub fn next_unless(&self, member: usize, cancelled: &mut dyn FnMut() -> bool) -> Result<Option<Output>> {
         let id = self.ids[member];
         loop {
+            if cancelled() {
+                return Err(Error::Cancelled);
+            }
             let mut scheduler = lock(&self.scheduler)?;
             if let Some(output) = scheduler.take(id) {
                 return output.map(Some);

@@ -30,6 +30,8 @@ pub enum Error {
     NotFinite { stage: String, device: String },
     #[error("another thread panicked while it ran this model; load the model again")]
     Poisoned,
+    #[error("the reply was cancelled")]
+    Cancelled,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

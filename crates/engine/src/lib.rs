@@ -24,6 +24,7 @@ pub use engine::{Engine, LoadOptions};
 pub use error::{Error, Result};
 pub use perplexity::Perplexity;
 pub use pewter_graph::{Bytes, DType, Error as DeviceError, KernelTime};
+pub use pewter_hub::Error as HubError;
 pub use pewter_text::Chat;
 pub use reply::{Finish, Piece, Reply, Timings};
 pub use request::{Prompt, Request};

@@ -145,6 +145,25 @@ impl Reply {
         self.timings
     }
 
+    /// The next piece, unless `cancelled`, which is asked between the model's steps, ends the reply first.
+    pub fn next_unless(&mut self, cancelled: &mut dyn FnMut() -> bool) -> Option<Result<Piece>> {
+        let started = *self.started.get_or_insert_with(Instant::now);
+        while self.pieces.is_empty() {
+            match self.batch.as_ref()?.next_unless(0, cancelled) {
+                Ok(Some(Output::Token(token))) => {
+                    self.timings.count_draw(started.elapsed());
+                    self.accept(Some(token));
+                }
+                Ok(_) => self.accept(None),
+                Err(error) => {
+                    self.batch = None;
+                    return Some(Err(error));
+                }
+            }
+        }
+        self.pieces.pop_front().map(Ok)
+    }
+
     /// Takes in a drawn token, or `None` when the limit allows no more.
     fn accept(&mut self, drawn: Option<u32>) {
         let token = drawn.filter(|token| !self.end_tokens.contains(token));
@@ -164,20 +183,6 @@ impl Iterator for Reply {
     type Item = Result<Piece>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let started = *self.started.get_or_insert_with(Instant::now);
-        while self.pieces.is_empty() {
-            match self.batch.as_ref()?.next(0) {
-                Ok(Some(Output::Token(token))) => {
-                    self.timings.count_draw(started.elapsed());
-                    self.accept(Some(token));
-                }
-                Ok(_) => self.accept(None),
-                Err(error) => {
-                    self.batch = None;
-                    return Some(Err(error));
-                }
-            }
-        }
-        self.pieces.pop_front().map(Ok)
+        self.next_unless(&mut || false)
     }
 }

@@ -1,6 +1,7 @@
 //! From a model's name to its files, and the models that are on disk.
 
 use std::ffi::OsStr;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use pewter_formats::gguf::{Header, Prefix};
@@ -13,11 +14,24 @@ use crate::Result;
 
 /// The model's folder or GGUF file, downloaded if it is not on disk and can run.
 pub fn resolve(name: &OsStr, parts: Parts, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-    Ok(hub().resolve(&ModelName::parse(name)?, parts, &mut Vetting { parts, progress })?)
+    resolve_with(name, parts, true, &mut to_the_end(progress))
+}
+
+/// As [`resolve`], but the network is used only if `download` says so, and `progress` can cancel.
+pub fn resolve_with(
+    name: &OsStr,
+    parts: Parts,
+    download: bool,
+    progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+) -> Result<PathBuf> {
+    let mut config = Config::from_env();
+    config.download = download;
+    Ok(Hub::new(config).resolve(&ModelName::parse(name)?, parts, &mut Vetting { parts, progress })?)
 }
 
 /// Downloads the newest revision of a model that can run.
 pub fn pull(name: &OsStr, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+    let progress = &mut to_the_end(progress);
     Ok(hub().pull(&ModelName::parse(name)?, &mut Vetting { parts: Parts::All, progress })?)
 }
 
@@ -34,10 +48,17 @@ fn hub() -> Hub {
     Hub::new(Config::from_env())
 }
 
+fn to_the_end(show: &mut dyn FnMut(Progress)) -> impl FnMut(Progress) -> ControlFlow<()> {
+    move |progress| {
+        show(progress);
+        ControlFlow::Continue(())
+    }
+}
+
 /// Refuses to download weights that could not run.
 struct Vetting<'a> {
     parts: Parts,
-    progress: &'a mut dyn FnMut(Progress),
+    progress: &'a mut dyn FnMut(Progress) -> ControlFlow<()>,
 }
 
 impl Observer for Vetting<'_> {
@@ -57,8 +78,8 @@ impl Observer for Vetting<'_> {
         Ok(())
     }
 
-    fn progress(&mut self, progress: Progress<'_>) {
-        (self.progress)(progress);
+    fn progress(&mut self, progress: Progress<'_>) -> ControlFlow<()> {
+        (self.progress)(progress)
     }
 }
 

@@ -16,6 +16,8 @@ pub struct Config {
     pub token: Option<String>,
     /// Never use the network.
     pub offline: bool,
+    /// False when the calling program, rather than its user, has ruled the network out.
+    pub download: bool,
     /// Honour `ALL_PROXY`, `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`.
     pub system_proxy: bool,
     /// How long a connection may stay silent.
@@ -38,6 +40,7 @@ impl Config {
             endpoint: ENDPOINT.into(),
             token: None,
             offline: false,
+            download: true,
             system_proxy: false,
             timeout: Duration::from_secs(30),
             attempts: 4,
@@ -50,6 +53,10 @@ impl Config {
     /// Reads the variables and the token file that Python's `huggingface_hub` reads, and `OLLAMA_MODELS`.
     pub fn from_env() -> Self {
         Self::from_variables(std::env::home_dir().unwrap_or_default(), |name| std::env::var_os(name))
+    }
+
+    pub(crate) fn may_connect(&self) -> bool {
+        self.download && !self.offline
     }
 
     pub(crate) fn from_variables(home: PathBuf, lookup: impl Fn(&str) -> Option<OsString>) -> Self {

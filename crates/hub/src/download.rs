@@ -17,6 +17,9 @@ const CHUNK: usize = 256 << 10;
 /// The largest config or index that is read into memory.
 const MAX_TEXT_BYTES: u64 = 64 << 20;
 
+/// Gets the number of a file's bytes that are on disk. An error ends the download.
+type Report<'a> = dyn FnMut(u64) -> Result<()> + 'a;
+
 /// Fetches the files of one commit.
 pub(crate) struct Downloader<'a> {
     pub client: &'a Client<'a>,
@@ -54,8 +57,8 @@ impl Downloader<'_> {
         })
     }
 
-    /// Puts a file into the snapshot. `report` gets the number of its bytes that are on disk.
-    pub fn store(&self, name: &str, file: &RemoteFile, report: &mut dyn FnMut(u64)) -> Result<()> {
+    /// Puts a file into the snapshot.
+    pub fn store(&self, name: &str, file: &RemoteFile, report: &mut Report) -> Result<()> {
         let Some(expected) = file.checksum() else {
             // A request brings out the reason, if it is a lack of access.
             self.extend(name, 1, &mut Vec::new())?;
@@ -81,12 +84,11 @@ impl Downloader<'_> {
             }
             self.snapshot.link(name, expected, is_new)?;
         }
-        report(file.size);
-        Ok(())
+        report(file.size)
     }
 
     /// Completes the partial file. If its checksum is then wrong, deletes it and returns false.
-    fn fill(&self, name: &str, file: &RemoteFile, path: &Path, report: &mut dyn FnMut(u64)) -> Result<bool> {
+    fn fill(&self, name: &str, file: &RemoteFile, path: &Path, report: &mut Report) -> Result<bool> {
         let mut partial = File::options()
             .read(true)
             .write(true)
@@ -99,13 +101,12 @@ impl Downloader<'_> {
         }
         let mut hasher = checksum(file, &partial).map_err(at(path))?;
         let mut done = partial.stream_position().map_err(at(path))?;
-        report(done);
+        report(done)?;
         self.stream(name, done..file.size, &mut |chunk| {
             std::io::Write::write_all(&mut partial, chunk).map_err(at(path))?;
             hasher.update(chunk);
             done += chunk.len() as u64;
-            report(done);
-            Ok(())
+            report(done)
         })?;
         // Without this, a power cut could leave a blob of the right size and the wrong bytes.
         partial.sync_all().map_err(at(path))?;

@@ -31,6 +31,9 @@ pub enum Error {
     /// What [`Observer::check`](crate::Observer::check) returned.
     #[error("{0}")]
     Refused(Refusal),
+    /// [`Observer::progress`](crate::Observer::progress) ended the download.
+    #[error("the download was cancelled; what has arrived is kept, and the next one resumes from there")]
+    Cancelled,
     #[error("cannot use {}: {cause}{}", path.display(), remedy(cause))]
     Io { path: PathBuf, cause: io::Error },
 }

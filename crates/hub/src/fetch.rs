@@ -36,7 +36,7 @@ impl<'a> Fetch<'a> {
 
     pub fn resolve(&self, observer: &mut dyn Observer) -> Result<PathBuf> {
         let Some(cached) = self.cached() else { return self.pull(observer) };
-        if cached.is_certain || self.config.offline {
+        if cached.is_certain || !self.config.may_connect() {
             return Ok(cached.path);
         }
         let hasty =
@@ -56,7 +56,7 @@ impl<'a> Fetch<'a> {
     }
 
     pub fn pull(&self, observer: &mut dyn Observer) -> Result<PathBuf> {
-        if self.config.offline {
+        if !self.config.may_connect() {
             return Err(self.offline());
         }
         let client = Client::new(self.config, self.repo)?;
@@ -138,7 +138,8 @@ impl<'a> Fetch<'a> {
         let mut finished = 0;
         for (name, file) in missing {
             downloader.store(name, file, &mut |done| {
-                observer.progress(Progress { file: name, done: finished + done, total })
+                let flow = observer.progress(Progress { file: name, done: finished + done, total });
+                flow.continue_value().ok_or(Error::Cancelled)
             })?;
             finished += file.size;
         }
@@ -153,9 +154,13 @@ impl<'a> Fetch<'a> {
             .map(|entry| format!("{}{}", entry.name, if entry.complete { "" } else { " (incomplete)" }))
             .collect();
         let held = if held.is_empty() { "nothing of it".into() } else { held.join(", ") };
+        let (reason, remedy) = if self.config.download {
+            ("HF_HUB_OFFLINE is set", "unset HF_HUB_OFFLINE to download it".into())
+        } else {
+            ("downloads are off", format!("turn on the option `download`, or run `pewter pull {name}`"))
+        };
         Error::Offline(format!(
-            "cannot download {name} while HF_HUB_OFFLINE is set, and the cache at {} holds {held}; unset \
-             HF_HUB_OFFLINE to download it",
+            "cannot download {name} while {reason}, and the cache at {} holds {held}; {remedy}",
             self.config.cache.display()
         ))
     }

@@ -1,5 +1,7 @@
 //! The caller's part in a download.
 
+use std::ops::ControlFlow;
+
 use crate::Result;
 use crate::download::Downloader;
 use crate::listing::RemoteFile;
@@ -15,7 +17,10 @@ pub trait Observer {
     }
 
     /// Called as bytes arrive, last with `done == total`. Never called if nothing is missing.
-    fn progress(&mut self, _progress: Progress<'_>) {}
+    /// A break ends the download with [`Error::Cancelled`](crate::Error::Cancelled).
+    fn progress(&mut self, _progress: Progress<'_>) -> ControlFlow<()> {
+        ControlFlow::Continue(())
+    }
 }
 
 impl Observer for () {}

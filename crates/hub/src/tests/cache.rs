@@ -1,5 +1,7 @@
 //! The cache: its layout, its use without a network, and updates.
 
+use std::ops::ControlFlow;
+
 use pewter_testing::hub::Fault;
 
 use super::*;
@@ -28,8 +30,9 @@ fn the_layout_is_the_standard_one() {
 fn progress_rises_to_the_total_and_a_cached_model_costs_nothing() {
     struct Recorder(Vec<(u64, u64)>);
     impl Observer for Recorder {
-        fn progress(&mut self, progress: Progress<'_>) {
+        fn progress(&mut self, progress: Progress<'_>) -> ControlFlow<()> {
             self.0.push((progress.done, progress.total));
+            ControlFlow::Continue(())
         }
     }
     let (setup, mut recorder) = (Setup::with_model(), Recorder(Vec::new()));
@@ -42,6 +45,22 @@ fn progress_rises_to_the_total_and_a_cached_model_costs_nothing() {
     recorder.0.clear();
     assert_eq!(setup.hub().resolve(&name(REPO), Parts::All, &mut recorder).unwrap(), folder);
     assert!(setup.mock.take_requests().is_empty() && recorder.0.is_empty());
+}
+
+#[test]
+fn a_cancelled_download_resumes_where_it_stopped() {
+    struct Impatient(u64);
+    impl Observer for Impatient {
+        fn progress(&mut self, progress: Progress<'_>) -> ControlFlow<()> {
+            self.0 = progress.total - progress.done;
+            if progress.done > 1000 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        }
+    }
+    let (setup, mut left) = (Setup::with_model(), Impatient(0));
+    assert_fails(setup.hub().resolve(&name(REPO), Parts::All, &mut left), &["cancelled"]);
+    assert_eq!(setup.storage_ranges(), ["bytes=0-599999"]);
+    assert_eq!(fs::read(setup.resolve(REPO).unwrap().join(WEIGHTS)).unwrap(), weights(0));
+    assert_eq!(setup.storage_ranges(), [format!("bytes={}-599999", 600_000 - left.0)]);
 }
 
 #[test]
