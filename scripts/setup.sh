@@ -118,6 +118,24 @@ set_up_smollm2() {
   done
 }
 
+# Debian has a recent cbindgen ready built. Elsewhere set_up_cbindgen takes a minute to build one.
+set_up_c_tools() {
+  local missing=()
+  type valgrind pkg-config c++ >/dev/null 2>&1 || missing+=(valgrind pkg-config g++)
+  if ! command -v cbindgen >/dev/null && grep -qsx ID=debian /etc/os-release; then missing+=(cbindgen-web); fi
+  if [ ${#missing[@]} != 0 ] && command -v apt-get >/dev/null; then apt_install "${missing[@]}"; fi
+}
+
+# One minor version, since another may lay the header out differently.
+set_up_cbindgen() {
+  local version=0.29 prefix=$PEWTER_TEST_DATA/cbindgen
+  export PATH=$prefix/bin:$PATH
+  if [[ $(cbindgen --version 2>&1) != "cbindgen $version."* ]]; then
+    cargo install --quiet --locked --debug --root "$prefix" "cbindgen@~$version"
+    hash -r
+  fi
+}
+
 # The oldest supported Rust, with the standard libraries of the other platforms.
 set_up_cross_toolchain() {
   if [ -z "$conda" ]; then

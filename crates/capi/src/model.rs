@@ -1,0 +1,191 @@
+//! Loads language models.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ops::ControlFlow;
+
+use pewter::{DownloadProgress, LoadOptions, Model, Quantization};
+
+use crate::arguments::{Builder, c_string, create, given, optional_path, optional_text, unless_zero};
+use crate::dtype::{PEWTER_Q4_0, PEWTER_Q8_0, pewter_dtype};
+use crate::sized::{self, Blank, Extensible};
+use crate::status::{Failure, PEWTER_ERROR_CANCELLED, Result, call, free, invalid, pewter_status};
+
+/// A language model on a device. Any number of threads can have it write replies at once.
+pub struct pewter_model {
+    pub(crate) model: Model,
+    device: CString,
+}
+
+/// What a pewter_progress is about: a PEWTER_STAGE_*. Later versions may add stages, so skip unknown ones.
+pub type pewter_stage = i32;
+
+/// pewter_stage: a download. It counts bytes over all its files, with those that an interrupted one left,
+/// and `item` is the file being fetched.
+pub const PEWTER_STAGE_DOWNLOAD: pewter_stage = 1;
+
+/// How far a long call has come. Pewter sets `size`, which tells what fields there are.
+#[repr(C)]
+pub struct pewter_progress {
+    pub size: usize,
+    /// What is being done, which sets the unit of `done` and `total`.
+    pub stage: pewter_stage,
+    /// Always 0.
+    pub reserved: u32,
+    /// What it is being done to, or "".
+    pub item: *const c_char,
+    /// The work so far.
+    pub done: u64,
+    /// All the work of this stage.
+    pub total: u64,
+}
+
+/// Hears of progress, which lasts until the callback returns.
+pub type pewter_progress_fn =
+    Option<unsafe extern "C" fn(user: *mut c_void, progress: *const pewter_progress)>;
+
+/// Is asked often during a long call. Unless it returns 0, the call ends with PEWTER_ERROR_CANCELLED. To
+/// cancel from another thread or a signal handler, have it read an atomic flag.
+pub type pewter_cancel_fn = Option<unsafe extern "C" fn(user: *mut c_void) -> c_int>;
+
+/// How to load a model.
+#[repr(C)]
+pub struct pewter_model_options {
+    pub size: usize,
+    /// As in pewter_device_options, or a list such as "gpu:0,gpu:1,cpu" to fill with layers in that order.
+    pub device: *const c_char,
+    /// The threads that the CPU uses. The default is one for each physical core.
+    pub threads: usize,
+    /// The most bytes to take on each GPU. The default leaves room for the display.
+    pub gpu_memory: u64,
+    /// The most tokens in a prompt and its reply together. The default is the model's own limit, up to a
+    /// cap and to what fits the GPU. Memory is taken only as the context fills.
+    pub context: usize,
+    /// PEWTER_Q8_0 or PEWTER_Q4_0 quantises dense weights while loading. The default leaves them as they are.
+    pub quantize: pewter_dtype,
+    /// Allows downloading a Hugging Face model that is not in the cache. By default the network is not used.
+    pub download: c_int,
+    /// The path of a tokenizer.json to use in place of the model's.
+    pub tokenizer: *const c_char,
+    /// The path of a Jinja chat template to use in place of the model's.
+    pub chat_template: *const c_char,
+    /// The path of kernels that `pewter shaders export` wrote, to try before compiling their source.
+    pub shader_library: *const c_char,
+    /// Called as the bytes of a download arrive.
+    pub progress: pewter_progress_fn,
+    /// Passed to `progress`.
+    pub progress_user: *mut c_void,
+    /// Asked at the start and as the bytes of a download arrive. The next download resumes a cancelled one.
+    pub cancel: pewter_cancel_fn,
+    /// Passed to `cancel`.
+    pub cancel_user: *mut c_void,
+}
+
+/// What a loaded model is.
+#[repr(C)]
+pub struct pewter_model_info {
+    pub size: usize,
+    /// The name of the device that runs it. The text lives as long as the model.
+    pub device: *const c_char,
+    /// The most tokens in a prompt and its reply together.
+    pub context: usize,
+}
+
+// SAFETY: numbers and nullable pointers after a size, with no padding.
+unsafe impl Extensible for pewter_model_options {}
+// SAFETY: as above.
+unsafe impl Extensible for pewter_model_info {}
+
+/// # Safety
+/// `cancel` can be called with `user`.
+pub(crate) unsafe fn is_cancelled(cancel: pewter_cancel_fn, user: *mut c_void) -> bool {
+    // SAFETY: the caller vouches for it.
+    cancel.is_some_and(|cancel| unsafe { cancel(user) } != 0)
+}
+
+impl pewter_model_options {
+    /// # Safety
+    /// Its texts keep the header's rules.
+    unsafe fn for_rust(&self) -> Result<LoadOptions> {
+        let quantize = match self.quantize {
+            0 => None,
+            PEWTER_Q8_0 => Some(Quantization::Q8_0),
+            PEWTER_Q4_0 => Some(Quantization::Q4_0),
+            other => {
+                return Err(invalid(format_args!(
+                    "`quantize` is {other}; use PEWTER_Q8_0, PEWTER_Q4_0 or 0"
+                )));
+            }
+        };
+        // SAFETY: the caller vouches for them.
+        unsafe {
+            Ok(LoadOptions::new()
+                .download(self.download != 0)
+                .with(optional_text("device", self.device)?, LoadOptions::device)
+                .with(unless_zero(self.threads), LoadOptions::threads)
+                .with(unless_zero(self.gpu_memory), LoadOptions::gpu_memory)
+                .with(unless_zero(self.context), LoadOptions::context)
+                .with(quantize, LoadOptions::quantize)
+                .with(optional_path("tokenizer", self.tokenizer)?, LoadOptions::tokenizer)
+                .with(optional_path("chat_template", self.chat_template)?, LoadOptions::chat_template)
+                .with(optional_path("shader_library", self.shader_library)?, LoadOptions::shader_library))
+        }
+    }
+
+    /// # Safety
+    /// Its callbacks can be called.
+    unsafe fn report(&self, DownloadProgress { file, done, total, .. }: DownloadProgress) -> ControlFlow<()> {
+        let (size, stage, file) = (size_of::<pewter_progress>(), PEWTER_STAGE_DOWNLOAD, c_string(file));
+        let progress = pewter_progress { size, stage, reserved: 0, item: file.as_ptr(), done, total };
+        // SAFETY: the caller vouches for them.
+        let cancelled = unsafe {
+            self.progress.inspect(|report| report(self.progress_user, &progress));
+            is_cancelled(self.cancel, self.cancel_user)
+        };
+        if cancelled { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+}
+
+/// Loads a model. `name` is the path of a folder of safetensors or of a GGUF file, a Hugging Face id
+/// "org/name", "org/name:Q8_0" for one GGUF of a repository, or "ollama:name". `options` may be NULL.
+///
+/// A Hugging Face model that is not in the standard cache is PEWTER_ERROR_MODEL, unless `download` is set.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pewter_model_load(
+    name: *const c_char,
+    options: *const pewter_model_options,
+    out: Option<&mut MaybeUninit<Box<pewter_model>>>,
+) -> pewter_status {
+    // SAFETY: the header's rules.
+    let load = || unsafe {
+        let (name, options) =
+            (given("name", optional_path("name", name)?)?, sized::read("options", options)?);
+        let for_rust = options.for_rust()?;
+        if is_cancelled(options.cancel, options.cancel_user) {
+            return Err(Failure { status: PEWTER_ERROR_CANCELLED, message: "the load was cancelled".into() });
+        }
+        let model = for_rust.load_with(name, |progress| options.report(progress))?;
+        Ok(pewter_model { device: c_string(model.device()), model })
+    };
+    call(|| create(out, load))
+}
+
+/// Frees a model and its memory.
+#[unsafe(no_mangle)]
+pub extern "C" fn pewter_model_free(model: Option<Box<pewter_model>>) {
+    free(model);
+}
+
+/// Its device and its context.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pewter_model_get_info(
+    model: Option<&pewter_model>,
+    out: *mut pewter_model_info,
+) -> pewter_status {
+    call(|| {
+        let (pewter_model { model, device }, size) = (given("model", model)?, size_of::<pewter_model_info>());
+        // SAFETY: the header's rules.
+        let out = unsafe { Blank::new("out", out) }?;
+        out.fill(pewter_model_info { size, device: device.as_ptr(), context: model.context() })
+    })
+}
