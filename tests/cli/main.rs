@@ -3,6 +3,7 @@
 mod bench;
 mod devices;
 mod downloads;
+mod examples;
 mod generate;
 mod info;
 mod library;

@@ -1,0 +1,156 @@
+//! The devices under test.
+
+use std::cell::{Cell, RefCell};
+use std::io::{Read, Seek};
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use pewter_gpu::{Adapter, Kind, Tuning};
+use pewter_runtime::tensor::{Device, Tensor, open_with};
+use pewter_runtime::{DeviceChoice, ErrorKind, Options, Result, Tier};
+use tempfile::TempDir;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Cpu,
+    Portable,
+    Subgroup,
+    Matrix,
+    MatrixAsOnMetal,
+}
+
+/// A device whose kernels run unchecked, so that no fallback hides a fault, and what it got wrong.
+pub struct Subject {
+    pub form: Form,
+    pub device: Device,
+    pub is_software: bool,
+    pub cases: Cell<usize>,
+    pub failures: RefCell<Vec<String>>,
+}
+
+impl Subject {
+    pub fn open(form: Form) -> Option<Self> {
+        let tier = match form {
+            Form::Cpu => return Some(Self::of(form, cpu())),
+            Form::Portable => Tier::Portable,
+            Form::Subgroup => Tier::Subgroup,
+            Form::Matrix | Form::MatrixAsOnMetal => Tier::Matrix,
+        };
+        let own = Tuning::for_device(adapter_with(tier)?.caps());
+        let tuning = match form {
+            Form::MatrixAsOnMetal => {
+                Tuning { packed_halves: false, int8_activations: false, repack: false, ..own }
+            }
+            Form::Matrix => Tuning { repack: true, ..own },
+            _ => own,
+        };
+        Some(Self::of(
+            form,
+            open_with(&Options { max_tier: Some(tier), ..unchecked() }, Some(tuning)).unwrap(),
+        ))
+    }
+
+    pub fn of(form: Form, device: Device) -> Self {
+        let is_software = device.info().kind == "software";
+        Self { form, device, is_software, cases: Cell::new(0), failures: RefCell::default() }
+    }
+
+    pub fn has_matrix_units(&self) -> bool {
+        matches!(self.form, Form::Matrix | Form::MatrixAsOnMetal)
+    }
+
+    /// Fails the test if any case failed.
+    #[track_caller]
+    pub fn conclude(self) {
+        let (failures, name) = (self.failures.take(), &self.device.info().name);
+        println!("{} cases ran, on {} kernels", self.cases.get(), self.device.stats().compilations);
+        assert!(self.cases.get() > 0);
+        assert!(
+            failures.is_empty(),
+            "{} failures on {name}, {:?}:\n\n{}\n",
+            failures.len(),
+            self.form,
+            failures.join("\n\n")
+        );
+    }
+}
+
+pub fn adapter_with(tier: Tier) -> Option<Adapter> {
+    let best = pewter_gpu::adapters().into_iter().next().filter(|adapter| adapter.caps().tier() >= tier);
+    if best.is_none() {
+        pewter_testing::skip(&format!("a GPU or a software Vulkan driver with the {tier} tier"));
+    }
+    best
+}
+
+pub fn unchecked() -> Options {
+    let cache_dir = Some(std::env::temp_dir().join("pewter-tensor-tests"));
+    Options { device: DeviceChoice::Gpu, skip_self_check: true, cache_dir, ..Options::default() }
+}
+
+/// Options with the self-check on, and the empty cache that they name.
+pub fn checked() -> (Options, TempDir) {
+    let cache = TempDir::new().unwrap();
+    (Options { skip_self_check: false, cache_dir: Some(cache.path().into()), ..unchecked() }, cache)
+}
+
+pub fn cpu() -> Device {
+    let options = Options { device: DeviceChoice::Cpu, threads: NonZeroUsize::new(3), ..Options::default() };
+    open_with(&options, None).unwrap()
+}
+
+pub fn gpu() -> Option<Device> {
+    gpu_with(&unchecked())
+}
+
+pub fn gpu_with(options: &Options) -> Option<Device> {
+    adapter_with(Tier::Portable).map(|_| open_with(options, None).unwrap())
+}
+
+/// The CPU and the GPU, each with counts of its own.
+pub fn devices() -> impl Iterator<Item = Device> {
+    [Some(cpu()), gpu()].into_iter().flatten()
+}
+
+pub fn has_real_gpu() -> bool {
+    pewter_gpu::adapters().first().is_some_and(|adapter| adapter.caps().kind != Kind::Software)
+}
+
+/// The result of `work`, and the warnings that it gave on this thread.
+pub fn with_warnings<T>(work: impl FnOnce() -> T) -> (T, Vec<String>) {
+    let mut log = tempfile::tempfile().unwrap();
+    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
+    let subscriber = subscriber.with_writer(Arc::new(log.try_clone().unwrap())).finish();
+    let result = tracing::subscriber::with_default(subscriber, work);
+    let mut text = String::new();
+    log.rewind().and_then(|()| log.read_to_string(&mut text)).unwrap();
+    (result, text.lines().filter(|line| line.contains("pewter_")).map(String::from).collect())
+}
+
+/// 0, 1, 2 and so on.
+pub fn counting(len: usize) -> Vec<f32> {
+    (0..len).map(|index| index as f32).collect()
+}
+
+pub fn counter(device: &Device, dims: &[usize]) -> Tensor {
+    device.tensor(&counting(dims.iter().product()), dims).unwrap()
+}
+
+#[track_caller]
+pub fn values(tensor: &Tensor) -> Vec<f32> {
+    tensor.to_vec().unwrap()
+}
+
+/// Expects an error of this kind whose message has all of `parts`.
+#[track_caller]
+pub fn fails<T>(result: Result<T>, kind: ErrorKind, parts: &[&str]) {
+    let Err(error) = result else { panic!("there was no error about {parts:?}") };
+    let message = error.to_string();
+    assert_eq!(error.kind(), kind, "{message}");
+    assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
+}
+
+#[track_caller]
+pub fn refused<T>(result: Result<T>, parts: &[&str]) {
+    fails(result, ErrorKind::InvalidInput, parts);
+}

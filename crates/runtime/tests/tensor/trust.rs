@@ -1,0 +1,206 @@
+//! The self-check and injected faults. Each must end in a right answer or in an error of its own kind.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicIsize, Ordering::SeqCst};
+
+use pewter_runtime::tensor::DType::{BF16, F16, F32, Q8_0};
+use pewter_runtime::tensor::{Activation, DType, HeadLayout, RopePairs, open_with};
+use pewter_runtime::{ErrorKind, Event, Faults, Options, Tier};
+
+use crate::case::{Case, Operand, Output, Values};
+use crate::op::Op;
+use crate::subjects::{
+    Form, Subject, adapter_with, checked, counter, fails, gpu_with, has_real_gpu, unchecked, values,
+    with_warnings,
+};
+
+fn case(op: Op, dtype: DType, shapes: &[&[usize]]) -> Case {
+    Case::new(op, shapes.iter().map(|dims| Operand::dense(dtype, dims)))
+}
+
+fn product(dtype: DType) -> Case {
+    case(Op::Gemm { alpha: 1.0, beta: 0.0 }, dtype, &[&[24, 40], &[40, 16]])
+}
+
+/// A case for each kernel, with the start of its label.
+fn cases() -> Vec<(&'static str, Case)> {
+    let (eps, layout) = (1e-5, HeadLayout::TokensFirst);
+    let rope =
+        Op::Rope { theta: 1e4, axes: vec![8], positions: vec![3.0, 4.0], pairs: RopePairs::Halves, layout };
+    let attention = Op::Attention { layout, scale: None, causal: true, padding: true };
+    let mut attention = case(attention, BF16, &[&[5, 4, 8], &[9, 2, 8], &[9, 2, 8]]);
+    attention.operands.push(Some(Operand::dense(F32, &[9]).with(Values::Mask)));
+    let gapped = Operand { strides: vec![9, 1], offset: 1, ..Operand::dense(F16, &[3, 7]) };
+    let table = Operand::dense(BF16, &[4, 24]).weight();
+    vec![
+        (
+            "map",
+            Case {
+                output: Output::Given(gapped),
+                ..case(Op::Gated(Activation::Gelu), F16, &[&[3, 7], &[7]])
+            },
+        ),
+        (
+            "norm",
+            Case {
+                output: Output::InPlace(0),
+                ..case(Op::LayerNorm { eps }, BF16, &[&[3, 40], &[40], &[40]])
+            },
+        ),
+        ("softmax", case(Op::Softmax, F32, &[&[3, 33]])),
+        ("group_norm", case(Op::GroupNorm { groups: 2, eps }, F32, &[&[1, 4, 4, 4], &[4], &[4]])),
+        ("rotate", case(rope, F16, &[&[2, 3, 8]])),
+        ("gather", Case::new(Op::Embedding { ids: vec![3, 1] }, [table])),
+        ("gemm_portable", product(F32)),
+        ("attend", attention),
+    ]
+}
+
+/// Checks the cases on a new device, and returns the warnings and the kernels that were dispatched.
+fn run(options: &Options, cases: &[Case]) -> (Vec<String>, u64) {
+    let (dispatches, warnings) = with_warnings(|| {
+        let subject = Subject::of(Form::Matrix, open_with(options, None).unwrap());
+        cases.iter().for_each(|case| case.check(&subject));
+        let dispatches = subject.device.stats().dispatches;
+        subject.conclude();
+        dispatches
+    });
+    (warnings, dispatches)
+}
+
+/// A compiler that changes each kernel whose label starts with `label` and whose source has `feature`.
+fn miscompiling(label: &'static str, feature: &'static str, change: fn(String) -> String) -> Faults {
+    let edit = move |name: &str, source: String| {
+        if name.starts_with(label) && source.contains(feature) { change(source) } else { source }
+    };
+    Faults { edit_kernel: Some(Arc::new(edit)), ..Faults::default() }
+}
+
+fn with_wrong_answers(source: String) -> String {
+    let signature = "(start: u32, column: u32, columns: u32, values: vec4<f32>)";
+    let wrong =
+        format!("fn write_out{signature} {{ write_as_given(start, column, columns, values.yxzw * 1.25); }}");
+    source.replace("fn write_out(", "fn write_as_given(") + &wrong
+}
+
+fn with_a_syntax_error(source: String) -> String {
+    source + "no_definition"
+}
+
+#[track_caller]
+fn assert_one(warnings: &[String], parts: &[&str]) {
+    assert!(
+        warnings.len() == 1 && parts.iter().all(|part| warnings[0].contains(part)),
+        "{parts:?}: {warnings:?}"
+    );
+}
+
+#[test]
+fn sound_kernels_pass_the_self_check() {
+    let Some(_) = adapter_with(Tier::Portable) else { return };
+    let linear = |rows, dtype| {
+        Case::new(Op::Linear, [Operand::dense(BF16, &[rows, 64]), Operand::dense(dtype, &[24, 64]).weight()])
+    };
+    let conv2d = Op::Conv2d { stride: [2, 2], rows: [0, 1], columns: [0, 1] };
+    let mut all = Vec::from_iter(cases().into_iter().map(|(_, case)| case));
+    all.extend([
+        linear(1, Q8_0),
+        case(conv2d, BF16, &[&[1, 3, 8, 8], &[4, 3, 3, 3], &[4]]),
+        case(Op::Upsample, F16, &[&[2, 3]]),
+    ]);
+    // A vector of one element, whose norm is all rounding, and a result that overflows.
+    all.push(case(Op::LayerNorm { eps: 1e-5 }, F32, &[&[3, 1]]));
+    all.push(Case { output: Output::Typed(F16), ..case(Op::Scale(1e6), F32, &[&[8]]) });
+    let (options, _cache) = checked();
+    let (warnings, dispatches) = run(&options, &all);
+    assert!(warnings.is_empty() && dispatches >= all.len() as u64, "{warnings:?}");
+
+    if has_real_gpu() {
+        use crate::grid::*;
+        let subject = Subject::of(Form::Matrix, open_with(&options, None).unwrap());
+        let families = [arithmetic, rope, embedding, softmax, group_norm, linear_of_few_rows, attention];
+        assert_eq!(with_warnings(|| families.iter().for_each(|family| family(&subject))).1, [""; 0]);
+        subject.conclude();
+    }
+}
+
+#[test]
+fn an_op_whose_kernels_are_all_wrong_runs_on_the_cpu() {
+    let Some(_) = adapter_with(Tier::Portable) else { return };
+    for (label, case) in cases() {
+        let (options, _cache) = checked();
+        let options = Options { faults: miscompiling(label, "fn write_out(", with_wrong_answers), ..options };
+        let (warnings, dispatches) = run(&options, &[case.clone(), case]);
+        assert_one(&warnings, &["wrong answer", "CPU"]);
+        assert_eq!(dispatches, 0, "{label}");
+    }
+}
+
+#[test]
+fn a_kernel_that_does_not_compile_steps_down() {
+    let Some(_) = adapter_with(Tier::Matrix) else { return };
+    for (label, case, dispatches, outcome) in
+        [("gemm_matrix", product(F16), 1, "subgroup"), ("map", cases().remove(0).1, 0, "CPU")]
+    {
+        let (options, _cache) = checked();
+        let found =
+            run(&Options { faults: miscompiling(label, "", with_a_syntax_error), ..options }, &[case]);
+        assert_one(&found.0, &["did not compile", outcome]);
+        assert_eq!(found.1, dispatches, "{label}");
+    }
+}
+
+#[test]
+fn a_wrong_kernel_steps_down_for_every_shape_and_the_verdict_is_remembered() {
+    let Some(_) = adapter_with(Tier::Subgroup) else { return };
+    let (options, cache) = checked();
+    let cases = [case(Op::Softmax, F32, &[&[3, 33]]), case(Op::Softmax, F32, &[&[5, 35]])];
+    let faulty =
+        Options { faults: miscompiling("softmax", "subgroupAdd", with_wrong_answers), ..options.clone() };
+    // A second check would find nothing, since the fault is gone.
+    for options in [&faulty, &options] {
+        let (warnings, dispatches) = run(options, &cases);
+        assert_one(&warnings, &["softmax", "wrong answer", "portable"]);
+        assert_eq!(dispatches, 2);
+    }
+    for file in cache.path().join("verdicts-v1").read_dir().unwrap() {
+        std::fs::write(file.unwrap().path(), "{").unwrap();
+    }
+    assert_eq!(run(&options, &cases), (Vec::new(), 2));
+}
+
+#[test]
+fn a_first_use_on_a_trivial_shape_does_not_clear_a_wrong_kernel() {
+    let Some(_) = adapter_with(Tier::Subgroup) else { return };
+    // Its sums are right only while one thread has all of the vector.
+    let faults =
+        miscompiling("softmax", "subgroupAdd", |source| source.replace("subgroupAdd(", "subgroupMax("));
+    let (options, _cache) = checked();
+    let cases = [case(Op::Softmax, F32, &[&[1, 3]]), case(Op::Softmax, F32, &[&[2, 63]])];
+    assert_one(&run(&Options { faults, ..options }, &cases).0, &["softmax", "wrong answer"]);
+}
+
+#[test]
+fn dropped_work_is_an_error_and_never_a_result() {
+    for (event, dropped) in
+        [(Event::Submission, 0), (Event::Submission, 1), (Event::Submission, 2), (Event::DeviceLoss, 1)]
+    {
+        let countdown = Arc::new(AtomicIsize::new(-1));
+        let left = countdown.clone();
+        let strikes = move |what| what == event && left.fetch_sub(1, SeqCst) == 0;
+        let faults = Faults { strikes: Some(Arc::new(strikes)), ..Faults::default() };
+        let Some(gpu) = gpu_with(&Options { faults, ..unchecked() }) else { return };
+        let x = counter(&gpu, &[4]);
+        let double = || gpu.output(&x).add(&x, &x);
+        assert_eq!(values(&double().unwrap()), [0.0, 2.0, 4.0, 6.0]);
+
+        // Two ops and the read are a submission each.
+        countdown.store(dropped, SeqCst);
+        let read = double().and_then(|_| double()).and_then(|x| x.to_vec::<f32>());
+        println!("{event:?} at submission {dropped}");
+        fails(read, ErrorKind::DeviceLost, &["open the device again"]);
+        fails(x.to_vec::<f32>(), ErrorKind::DeviceLost, &[]);
+        fails(gpu.wait(), ErrorKind::DeviceLost, &[]);
+        fails(double(), ErrorKind::DeviceLost, &[]);
+    }
+}
