@@ -12,6 +12,8 @@
 //! # Ok::<(), pewter::Error>(())
 //! ```
 //!
+//! [`tensor`] gives programs with a network of their own the same kernels.
+//!
 //! Warnings, such as a fall back from the GPU to the CPU, go through the `tracing` crate.
 //!
 //! Both features are on by default: `cli` builds the `pewter` command, and `tls` lets downloads use HTTPS.
@@ -22,8 +24,9 @@ mod error;
 mod model;
 mod reply;
 mod request;
+pub mod tensor;
 
-pub use error::{Error, ErrorKind, Result};
-pub use model::{LoadOptions, Model, Quantization};
+pub use model::{DownloadProgress, LoadOptions, Model, Quantization};
+pub use pewter_runtime::{Error, ErrorKind, Result};
 pub use reply::{FinishReason, Piece, Reply};
 pub use request::{Message, Request};

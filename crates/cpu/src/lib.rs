@@ -3,6 +3,7 @@
 // Kernels index several small arrays in step, which the compiler unrolls into registers.
 #![allow(clippy::needless_range_loop)]
 
+mod array;
 mod fast;
 mod host;
 mod math;
@@ -12,19 +13,23 @@ mod program;
 mod reference;
 mod sample;
 mod simd;
+mod slots;
 #[cfg(test)]
 mod tests;
 
 use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use pewter_graph::{Backend, Graph, Program, Result, ensure};
+use pewter_graph::{Backend, Graph, Op, Program, Result, Weight, ensure};
 
-use fast::Fast;
-use pool::Pool;
+pub use fast::Matrix;
+use fast::{Arrays, Fast};
+use pool::{Pool, lock};
 use program::CpuProgram;
 use reference::Reference;
+pub use reference::reference_row;
 use simd::{Portable, Simd};
+pub use slots::Slot;
 
 const MAX_THREADS: usize = 1024;
 
@@ -38,7 +43,14 @@ pub fn describe() -> String {
 pub struct Cpu {
     name: String,
     /// The reference has none.
-    fast: Option<(InstructionSet, Arc<Pool>)>,
+    fast: Option<FastPath>,
+}
+
+struct FastPath {
+    set: InstructionSet,
+    pool: Arc<Pool>,
+    /// For [`Cpu::run`]. Each program has its own.
+    arrays: Mutex<Arrays>,
 }
 
 impl Cpu {
@@ -64,11 +76,38 @@ impl Cpu {
             threads.get() <= MAX_THREADS,
             "cannot run on {threads} threads; ask for at most {MAX_THREADS}"
         );
-        Ok(Self { name, fast: Some((set, Arc::new(Pool::new(threads)?))) })
+        let pool = Arc::new(Pool::new(threads)?);
+        let arrays = Mutex::new((set.arrays)(pool.clone()));
+        Ok(Self { name, fast: Some(FastPath { set, pool, arrays }) })
     }
 
     pub fn threads(&self) -> usize {
-        self.fast.as_ref().map_or(1, |(_, pool)| pool.threads())
+        self.fast.as_ref().map_or(1, |fast| fast.pool.threads())
+    }
+
+    /// Makes a weight ready for [`Op::Linear`] in [`Cpu::run`].
+    pub fn matrix(&self, weight: &Weight) -> Result<Matrix> {
+        Matrix::new(self.fast.as_ref().map(|fast| &*fast.pool), weight)
+    }
+
+    /// Runs a graph of one node, whose tensors are weights or lie in `slots`, and writes nothing but the
+    /// result's own elements. `matrix` is that of the node's weight, if it is a linear.
+    pub fn run(&self, graph: &Graph, slots: &mut [Slot<'_>], matrix: Option<&Matrix>) -> Result<()> {
+        slots::bind(graph, slots, &|node, operands| {
+            let Some(fast) = &self.fast else { return reference::run(&node.op, operands) };
+            let panels = match node.op {
+                Op::Linear { weight, .. } => Matrix::panels_of(matrix, program::weight_of(graph, weight))?,
+                _ => &[],
+            };
+            lock(&fast.arrays).run(&node.op, operands, panels)
+        })
+    }
+
+    /// Frees the room to work in that [`Cpu::run`] keeps between calls.
+    pub fn release_scratch(&self) {
+        if let Some(fast) = &self.fast {
+            lock(&fast.arrays).release_scratch();
+        }
     }
 }
 
@@ -78,8 +117,9 @@ impl Backend for Cpu {
     }
 
     fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
+        program::refuse_outside_tensors(graph)?;
         match &self.fast {
-            Some((set, pool)) => (set.compile)(pool.clone(), graph),
+            Some(FastPath { set, pool, .. }) => (set.compile)(pool.clone(), graph),
             None => CpuProgram::boxed(graph, Reference::new(graph)),
         }
     }
@@ -91,12 +131,17 @@ type Compile = dyn Fn(Arc<Pool>, &Graph) -> Result<Box<dyn Program>> + Send + Sy
 struct InstructionSet {
     name: &'static str,
     compile: Box<Compile>,
+    arrays: Box<dyn Fn(Arc<Pool>) -> Arrays + Send + Sync>,
 }
 
 impl InstructionSet {
     fn of<S: Simd>(simd: S) -> Self {
         let compile = move |pool, graph: &Graph| CpuProgram::boxed(graph, Fast::new(simd, pool, graph)?);
-        Self { name: S::NAME, compile: Box::new(compile) }
+        Self {
+            name: S::NAME,
+            compile: Box::new(compile),
+            arrays: Box::new(move |pool| Arrays::new(simd, pool)),
+        }
     }
 
     fn detect() -> Self {

@@ -2,10 +2,27 @@
 
 /// Adding this rounds a small f32 to an integer, which is then in the low bits of the sum.
 pub const ROUNDER: f32 = 12_582_912.0;
+/// A softmax gives no weight to this or less.
+pub const HIDDEN: f32 = -1e38;
 /// ln 2 in two parts. The first has so few bits that its small multiples are exact.
 const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 /// Taylor's series of `exp`, highest power first.
 const EXP_SERIES: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+/// Taylor's series of `tanh(x) / x` in `x²`.
+const TANH_SERIES: [f32; 5] = [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
+/// A Chebyshev fit of `ln(erfc(z) / t) + z²` in `t = 1 / (1 + z / 2)`, within 1.2e-7 for all `z >= 0`.
+const ERFC_FIT: [f32; 10] = [
+    0.170_872_77,
+    -0.822_152_23,
+    1.488_515_9,
+    -1.135_204,
+    0.278_868_07,
+    -0.186_288_06,
+    0.096_784_18,
+    0.374_091_96,
+    1.000_023_7,
+    -1.265_512_2,
+];
 /// At this input the power of two in [`exp`] has the bits of zero.
 const EXP_FLOOR: f32 = -88.0;
 
@@ -16,8 +33,7 @@ pub fn exp(x: f32) -> f32 {
     let shifted = x * std::f32::consts::LOG2_E + (ROUNDER + 127.0);
     let power = shifted - (ROUNDER + 127.0);
     let rest = x - power * LN_2[0] - power * LN_2[1];
-    let series = EXP_SERIES[1..].iter().fold(EXP_SERIES[0], |sum, term| sum * rest + term);
-    series * f32::from_bits(shifted.to_bits() << 23)
+    polynomial(EXP_SERIES, rest) * f32::from_bits(shifted.to_bits() << 23)
 }
 
 /// The larger one, or `a` if either is NaN. Unlike `f32::max` it is one instruction.
@@ -44,4 +60,42 @@ pub fn fold(values: &[f32], start: f32, map: impl Fn(f32) -> f32, combine: impl 
         }
     }
     rest.iter().fold(lanes[0], |total, &value| combine(total, map(value)))
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    let small = exp(-x.abs());
+    (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
+}
+
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    let small = exp(-2.0 * x.abs());
+    // Near 0 the difference would cancel.
+    if x.abs() < 0.3 {
+        x * polynomial(TANH_SERIES, x * x)
+    } else {
+        ((1.0 - small) / (1.0 + small)).copysign(x)
+    }
+}
+
+/// The share of a standard normal distribution that lies below `x`.
+#[inline(always)]
+pub fn normal_below(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + x.abs() * (0.5 * std::f32::consts::FRAC_1_SQRT_2));
+    let tail = 0.5 * t * exp(polynomial(ERFC_FIT, t) - 0.5 * x * x);
+    if x < 0.0 { tail } else { 1.0 - tail }
+}
+
+/// The same, by the approximation of [`pewter_graph::Activation::GeluTanh`].
+#[inline(always)]
+pub fn rough_normal_below(x: f32) -> f32 {
+    // (1 + tanh(u)) / 2 is the sigmoid of 2u, and the factor is 2 sqrt(2 / π).
+    sigmoid(1.595_769_2 * (x + 0.044_715 * x * x * x))
+}
+
+/// `terms` have the highest power first.
+#[inline(always)]
+fn polynomial<const N: usize>(terms: [f32; N], x: f32) -> f32 {
+    terms[1..].iter().fold(terms[0], |sum, term| sum * x + term)
 }

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use pewter_graph::{
-    Capacity, Error, Graph, KernelTime, MemoryPlan, Node, Op, PAGE_TOKENS, Program, Result, Sampled, Shape,
-    State, StateId, Step, Tensor, Weight, ensure,
+    Capacity, Error, Graph, KernelTime, MemoryPlan, Node, Op, Origin, PAGE_TOKENS, Program, Result, Sampled,
+    Shape, State, StateId, Step, Tensor, Weight, ensure,
 };
 
+use crate::array::{Array, Operands, Target};
 use crate::memory::{Pages, Region};
 use crate::sample::{Sampler, token_id};
 use crate::simd::Simd;
@@ -34,6 +35,23 @@ pub fn weight_of(graph: &Graph, tensor: Tensor) -> &Weight {
     graph.weight(tensor).expect("the builder takes only weights here")
 }
 
+pub fn check_id(id: usize, rows: usize) -> Result<()> {
+    ensure!(id < rows, "id {id} is outside an embedding table of {rows} rows");
+    Ok(())
+}
+
+pub fn refuse_outside_tensors(graph: &Graph) -> Result<()> {
+    for node in graph.nodes() {
+        let mut tensors = node.op.inputs().into_iter().chain(node.output);
+        ensure!(
+            !tensors.any(|tensor| matches!(graph.info(tensor).origin, Origin::Outside(_))),
+            "{} has an outside tensor, which a compiled program cannot bind; run the node directly",
+            node.op.name()
+        );
+    }
+    Ok(())
+}
+
 /// Dense rows that lie `stride` apart.
 #[derive(Clone, Copy)]
 pub struct Strided<'a> {
@@ -43,6 +61,22 @@ pub struct Strided<'a> {
 }
 
 impl<'a> Strided<'a> {
+    pub fn new(values: &'a [f32], stride: usize, width: usize) -> Self {
+        Self { values, stride, width }
+    }
+
+    /// What lies from this row and column on.
+    #[inline(always)]
+    pub fn from(self, row: usize, column: usize) -> Self {
+        Self { values: &self.values[row * self.stride + column..], width: self.width - column, ..self }
+    }
+
+    /// The memory and the stride.
+    #[inline(always)]
+    pub fn parts(self) -> (&'a [f32], usize) {
+        (self.values, self.stride)
+    }
+
     #[inline(always)]
     pub fn row(self, row: usize) -> &'a [f32] {
         &self.values[row * self.stride..][..self.width]
@@ -69,14 +103,16 @@ impl Memory {
         self.plan.buffer_of(self.graph.root(tensor).index()).expect("every value that is used has a buffer")
     }
 
-    /// The memory from the first element of `tensor` on.
-    pub fn values(&self, tensor: Tensor) -> &[f32] {
-        &self.buffers[self.buffer_of(tensor)][self.graph.info(tensor).offset..]
+    /// The memory of the root of `tensor`.
+    fn bytes(&self, tensor: Tensor) -> &[u8] {
+        bytemuck::cast_slice(&self.buffers[self.buffer_of(tensor)])
     }
 
+    /// Of an F32 tensor.
     pub fn rows(&self, tensor: Tensor) -> Strided<'_> {
         let info = self.graph.info(tensor);
-        Strided { values: self.values(tensor), stride: info.row_stride(), width: info.shape.row_len() }
+        let values = &self.buffers[self.buffer_of(tensor)][info.offset..];
+        Strided { values, stride: info.row_stride(), width: info.shape.row_len() }
     }
 
     /// Lends out the pages of `state` for writing, while the rest stays readable.
@@ -99,6 +135,29 @@ impl Memory {
         let result = fill(self, &mut buffer[..len]);
         self.buffers[number] = buffer;
         result
+    }
+
+    /// Lends out the tensors of the node that makes `result`.
+    pub fn with_operands(
+        &mut self,
+        result: Tensor,
+        step: &Step,
+        compute: impl FnOnce(&Operands<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let number = self.buffer_of(result);
+        let mut buffer = std::mem::take(&mut self.buffers[number]);
+        let (graph, info) = (&self.graph, self.graph.info(result));
+        // SAFETY: a node's own result is dense.
+        let out =
+            unsafe { Target::new(info, step.rows(info.shape.rows), bytemuck::cast_slice_mut(&mut buffer)) };
+        let find = |tensor: Tensor| {
+            let info = graph.info(tensor);
+            Array::new(info, step.rows(info.shape.rows), self.bytes(tensor))
+        };
+        let outcome =
+            if out.count() == 0 { Ok(()) } else { compute(&Operands { graph, out: &out, find: &find }) };
+        self.buffers[number] = buffer;
+        outcome
     }
 
     /// Runs [`Op::Sample`].
@@ -155,7 +214,7 @@ impl<E: Executor> CpuProgram<E> {
         }
         let Memory { graph, plan, buffers, pages, .. } = &mut self.memory;
         for (buffer, bytes) in buffers.iter_mut().zip(plan.buffer_bytes(capacity)) {
-            buffer.ensure_len(bytes / size_of::<f32>())?;
+            buffer.ensure_len(bytes.div_ceil(size_of::<f32>()))?;
         }
         for (state, _) in graph.used_states() {
             pages[state.index()].reserve(capacity.pages)?;
@@ -217,9 +276,8 @@ impl<E: Executor> Program for CpuProgram<E> {
         }
         self.run(step, None)?;
         let bytes = |&read: &Tensor| {
-            let shape = &self.memory.graph.info(read).shape;
-            bytemuck::cast_slice(&self.memory.values(read)[..step.rows(shape.rows) * shape.row_len()])
-                .to_vec()
+            let info = self.memory.graph.info(read);
+            self.memory.bytes(read)[..step.rows(info.shape.rows) * info.row_bytes()].to_vec()
         };
         self.results.push_back(reads.iter().map(bytes).collect());
         Ok(())
@@ -243,7 +301,8 @@ impl<E: Executor> Program for CpuProgram<E> {
     }
 
     fn poison(&mut self) -> Result<()> {
-        self.memory.buffers.iter_mut().for_each(|buffer| buffer.fill(f32::NAN));
+        // These bits are NaN in every type.
+        self.memory.buffers.iter_mut().for_each(|buffer| buffer.fill(f32::from_bits(u32::MAX)));
         self.memory.pages.iter_mut().for_each(Pages::poison);
         Ok(())
     }

@@ -30,24 +30,36 @@ fn fetch_{{ name }}(matrix: u32, row: u32, unit: u32) -> Raw_{{ name }} {
     return fetch_{{ kind.matrices[-1].name }}(row, unit);
 }
 {% endfor %}
-{% if "bias" in bindings %}
+{% if bias %}
+{{ tensor(bias) }}
+{% elif "bias" in bindings %}
 {{ bind("bias", "f32") }}
+fn one_bias(column: u32) -> f32 {
+    return bias[column];
+}
 {% endif %}
 {% if residual %}
 {{ bind("residual", "f32") }}
 {% endif %}
-{{ bind("out", "f32") }}
+{{ tensor(out) if out.type else bind("out", "f32") }}
+{% if gated %}
+{{ activation(gated, "f32") }}
+{% endif %}
 
 // `up` is ignored unless the product is gated.
 fn finish(row: u32, column: u32, sum: f32, up: f32) {
-    var value = sum{{ " + bias[column]" if "bias" in bindings else "" }};
+    var value = sum{{ " + one_bias(p.bias_offset + column)" if bias else " + one_bias(column)" if "bias" in bindings else "" }};
 {% if gated %}
-    value = {{ gated }}(value) * (up{{ " + bias[" ~ kinds[0].weight.rows ~ "u + column]" if "bias" in bindings else "" }});
+    value = activate(value) * (up{{ " + one_bias(" ~ kinds[0].weight.rows ~ "u + column)" if "bias" in bindings else "" }});
 {% endif %}
 {% if residual %}
     value += residual[{{ row_start(residual, "row") }} + column];
 {% endif %}
+{% if out.type %}
+    put_out(start_out(vec3(0u, 0u, row)) + column, value);
+{% else %}
     out[{{ row_start(out, "row") }} + column] = value;
+{% endif %}
 }
 
 {#- Calls `kindN(ARGUMENTS, part)` for the part that workgroup `group` belongs to. #}

@@ -174,5 +174,5 @@ fn main(
     @builtin(subgroup_id) subgroup: u32,
     @builtin(subgroup_invocation_id) lane: u32,
 ) {
-{{ run_part("group.y", "subgroup, lane, group.x * " ~ tile.rows ~ "u") }}
+{{ run_part("group.y", "subgroup, lane, " ~ numbered("group.x") ~ " * " ~ tile.rows ~ "u") }}
 }

@@ -65,5 +65,5 @@ fn kind{{ p }}(thread: u32, first_row: u32, part: Part) {
 
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-{{ run_part("group.y", "thread, group.x * TILE_ROWS") }}
+{{ run_part("group.y", "thread, " ~ numbered("group.x") ~ " * TILE_ROWS") }}
 }

@@ -97,7 +97,7 @@ fn kind{{ p }}(me: Invocation, part: Part) {
         if start > 0u {
             workgroupBarrier();
         }
-        squares += stage(me.group.x, 2u * start, thread);
+        squares += stage({{ numbered("me.group.x") }}, 2u * start, thread);
         workgroupBarrier();
         for (var at = start; at < min(start + STAGED_RUNS / 2u, UNITS); at += {{ depth * lanes }}u) {
 {% for d in range(depth) %}
@@ -156,7 +156,7 @@ fn kind{{ p }}(me: Invocation, part: Part) {
         for (var i = 0u; i < {{ bound(lanes) }} / width; i++) {
             sums += vec2(partial[thread][i], {{ "partial[thread + " ~ group_columns ~ "u][i]" if gated else "0.0" }});
         }
-        finish(me.group.x, part.first_column + first + thread, scale * sums.x, scale * sums.y);
+        finish({{ numbered("me.group.x") }}, part.first_column + first + thread, scale * sums.x, scale * sums.y);
     }
 }
 {% endfor %}

@@ -1,5 +1,6 @@
 {#- Precedes every kernel. The files here are minijinja templates; `shader.rs` joins and renders them. #}
 {% if needs_matrices %}
+{#- Each workgroup variable of such a kernel must be a multiple of 16 bytes, to keep the others aligned. #}
 enable f16;
 enable wgpu_cooperative_matrix;
 {% endif %}
@@ -10,32 +11,21 @@ enable wgpu_cooperative_matrix;
 var<storage, {{ "read_write" if bindings[name].written else "read" }}> {{ name }}: array<{{ element }}>;
 {% endmacro %}
 
-{#- Where a row of an activation starts, in elements. #}
-{% macro row_start(operand, row) %}({{ operand.offset }}u + ({{ row }}) * {{ operand.stride }}u){% endmacro %}
-
-{#- Declares an activation and `load_NAME(row, column)`: four columns from a multiple of 4, zero past the end. #}
-{% macro bind_quads(name, operand, columns) %}
-{% set aligned = operand.offset % 4 == 0 and operand.stride % 4 == 0 and columns % 4 == 0 %}
-{{ bind(name, "vec4<f32>" if aligned else "f32") }}
-fn load_{{ name }}(row: u32, column: u32) -> vec4<f32> {
-    let start = {{ row_start(operand, "row") }};
-{% if aligned and columns % 32 == 0 %}
-    // No caller looks past the last unit of 32.
-    return {{ name }}[(start + column) / 4u];
-{% elif aligned %}
-    return select(vec4(0.0), {{ name }}[(start + min(column, {{ columns - 4 }}u)) / 4u], column < {{ columns }}u);
-{% else %}
-    let columns = column + vec4(0u, 1u, 2u, 3u);
-    let at = start + min(columns, vec4({{ columns - 1 }}u));
-    let values = vec4({{ name }}[at.x], {{ name }}[at.y], {{ name }}[at.z], {{ name }}[at.w]);
-    return select(vec4(0.0), values, columns < vec4({{ columns }}u));
-{% endif %}
+{% if params %}
+struct Params {
+{% for param in params %}
+    {{ param }},
+{% endfor %}
 }
-{% endmacro %}
+var<immediate> p: Params;
+{% endif %}
+
+{#- A workgroup's number along the first axis, in a grid that may be started a slice at a time. #}
+{% macro numbered(group) %}({{ group }}{{ " + p.first_group" if params else "" }}){% endmacro %}
 
 {#- How many rows this step has of a tensor whose outer dimension is `rows`. #}
 {% macro row_count(rows) %}
-{%- if rows == "tokens" %}step_data[TOKEN_COUNT]{% elif rows == "outputs" %}step_data[OUTPUT_COUNT]{% else %}{{ rows }}u{% endif -%}
+{%- if rows == "tokens" %}step_data[TOKEN_COUNT]{% elif rows == "outputs" %}step_data[OUTPUT_COUNT]{% elif params %}p.rows{% else %}{{ rows }}u{% endif -%}
 {% endmacro %}
 
 {#- A loop's constant bound. For compact code it is hidden from the compiler, which then cannot unroll. #}
@@ -61,9 +51,40 @@ fn safe_exp(x: f32) -> f32 {
     return select(0.0, exp(clamp(x, -80.0, 80.0)), x > -80.0);
 }
 
-fn silu(x: f32) -> f32 {
-    return x / (1.0 + safe_exp(-x));
+// For arguments up to 0. Unlike `safe_exp`, it hands on a NaN.
+fn decays(x: vec4<f32>) -> vec4<f32> {
+    return select(exp(x), vec4(0.0), x < vec4(-88.0));
 }
+
+{#- Declares the activation `name`, for f32 or a vector of it. #}
+{% macro activation(name, type) %}
+fn activate(x: {{ type }}) -> {{ type }} {
+{% if name == "leaky_relu" %}
+    return select(x, p.amount * x, x < {{ type }}(0.0));
+{% elif name == "tanh" %}
+    // The built-in is coarse near 0 on some GPUs, and overflows under fast math.
+    let series = x * (1.0 + x * x * (-1.0 / 3.0 + x * x * (2.0 / 15.0 - 17.0 / 315.0 * x * x)));
+    let fall = exp(-2.0 * select(abs(x), {{ type }}(20.0), abs(x) > {{ type }}(20.0)));
+    return select(sign(x) * (1.0 - fall) / (1.0 + fall), series, abs(x) < {{ type }}(0.15));
+{% elif name == "gelu" %}
+    // Half of erfc(|x| / √2), by Abramowitz and Stegun's 7.1.26: within 1e-7.
+    let size = min(abs(x), {{ type }}(13.0));
+    let t = 1.0 / (1.0 + 0.2316419 * size);
+    let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+    let tail = 0.5 * series * exp(-0.5 * size * size);
+    return select(x * select(1.0 - tail, tail, x < {{ type }}(0.0)), {{ type }}(0.0), x < {{ type }}(-13.0));
+{% else %}
+{% if name == "gelu_tanh" %}
+    let near = clamp(x, {{ type }}(-20.0), {{ type }}(20.0));
+    let logit = 1.5957691216 * (near + 0.044715 * near * near * near);
+{% else %}
+    let logit = x;
+{% endif %}
+    let odds = select(exp(-abs(logit)), {{ type }}(0.0), abs(logit) > {{ type }}(88.0));
+    return {{ "" if name == "sigmoid" else "x * " }}select({{ type }}(1.0), odds, logit < {{ type }}(0.0)) / (1.0 + odds);
+{% endif %}
+}
+{% endmacro %}
 
 fn largest(v: vec4<f32>) -> f32 {
     return max(max(v.x, v.y), max(v.z, v.w));

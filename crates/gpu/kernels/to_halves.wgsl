@@ -15,7 +15,7 @@ fn weighted(values: vec4<f32>, quad: u32) -> vec4<f32> {
 
 @compute @workgroup_size(THREADS)
 fn main(me: Invocation) {
-    let row = me.group.x;
+    let row = {{ numbered("me.group.x") }};
     var squares = 0.0;
     var peak = 1e-30;
     for (var quad = thread_index(me); quad < QUADS; quad += THREADS) {

@@ -50,10 +50,6 @@ fn two_bytes(word: u32, gap: u32) -> vec2<f32> {
     return vec2<f32>(vec2(word, word >> gap) & vec2(255u));
 }
 
-fn widen_bf16(words: vec2<u32>) -> vec4<f32> {
-    return bitcast<vec4<f32>>(vec4(words.x << 16u, words.x & 0xffff0000u, words.y << 16u, words.y & 0xffff0000u));
-}
-
 {#- For each type: the wide vectors, narrow words and narrow half word that unit `u` of a block needs. #}
 {% set loads = {
     "F32": {"wide": range(8)},

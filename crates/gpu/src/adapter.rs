@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use pewter_graph::{Error, Result};
 use wgpu::{CooperativeScalarType, Features};
 
-use crate::device::Device;
+use crate::device::{Device, driver_turn};
 use crate::{Caps, Faults, Gpu, Kind, Profile, Target, Tier, Tuning, native};
 
 /// What every kernel may assume. All Macs and all desktop Vulkan drivers have more.
@@ -64,6 +64,7 @@ pub fn adapters() -> Vec<Adapter> {
         });
         pollster::block_on(instance.enumerate_adapters(native::BACKEND))
     });
+    let _turn = driver_turn();
     let mut adapters: Vec<Adapter> = FOUND.iter().cloned().filter_map(Adapter::describe).collect();
     adapters.sort_by_key(|Adapter { caps, .. }| {
         (caps.kind, caps.low_power, std::cmp::Reverse((caps.tier(), caps.memory_bytes >> 30)))
@@ -141,18 +142,20 @@ impl Adapter {
         let tier = target.tier;
         let mut features =
             self.raw.features() & (Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_PASSES);
+        features.insert(Features::IMMEDIATES);
         features.set(Features::SUBGROUP, tier >= Tier::Subgroup);
         features.set(Features::SHADER_F16 | Features::EXPERIMENTAL_COOPERATIVE_MATRIX, tier >= Tier::Matrix);
         features |= self.raw.features() & (Features::PIPELINE_CACHE | Features::PASSTHROUGH_SHADERS);
         let descriptor = wgpu::DeviceDescriptor {
             required_features: features,
             required_limits: limits,
-            // SAFETY: the one experimental feature is cooperative matrices, used by one tested kernel.
+            // SAFETY: the one experimental feature is cooperative matrices, used by tested kernels.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             // The allocator's large blocks would overshoot a small GPU's limit.
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
+        let _turn = driver_turn();
         let (device, queue) =
             native::open(&self.raw, &descriptor, caps.wraps().is_some()).map_err(|error| {
                 Error::Device(format!(

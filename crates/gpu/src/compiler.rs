@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::num::NonZeroUsize;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 
@@ -20,6 +20,8 @@ const DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Pipeline {
+    /// No two have the same.
+    pub id: u64,
     pub raw: wgpu::ComputePipeline,
     pub layout: wgpu::BindGroupLayout,
 }
@@ -42,9 +44,30 @@ pub struct Compiler {
 struct Job {
     key: String,
     label: String,
-    kernel: Kernel,
-    /// For each binding, whether the kernel writes it.
-    written: Vec<bool>,
+    source: Source,
+    interface: Interface,
+}
+
+#[derive(Clone)]
+enum Source {
+    Own(Kernel),
+    /// WGSL from the library's user. The job's label is its entry point.
+    Custom(String),
+}
+
+/// What a kernel is given.
+#[derive(Clone)]
+pub struct Interface {
+    pub slots: Vec<Slot>,
+    pub param_words: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub binding: u32,
+    pub written: bool,
+    /// Stating it spares a check at each dispatch.
+    pub least_bytes: u64,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -87,8 +110,15 @@ impl Compiler {
         let job = |(key, dispatch): (&String, &Dispatch)| Job {
             key: key.clone(),
             label: dispatch.label.clone(),
-            kernel: dispatch.kernel.clone(),
-            written: dispatch.bindings.iter().map(|binding| binding.written).collect(),
+            source: Source::Own(dispatch.kernel.clone()),
+            interface: Interface {
+                slots: Vec::from_iter(dispatch.bindings.iter().zip(0..).map(|(buffer, binding)| Slot {
+                    binding,
+                    written: buffer.written,
+                    least_bytes: 16,
+                })),
+                param_words: dispatch.params.len(),
+            },
         };
         if !missing.is_empty() {
             let (wanted, used) = (missing.len(), self.library().map_or(0, Library::used));
@@ -102,6 +132,20 @@ impl Compiler {
         }
         let known = lock(&self.known);
         keys.iter().map(|key| known[key].clone()).collect()
+    }
+
+    pub fn custom(&self, wgsl: &str, entry_point: &str, interface: &Interface) -> Result<Pipeline> {
+        let key = format!("{entry_point} of {wgsl}");
+        if !lock(&self.known).contains_key(&key) {
+            let (source, interface) = (Source::Custom(wgsl.into()), interface.clone());
+            self.compile_all(vec![Job { key: key.clone(), label: entry_point.into(), source, interface }])?;
+        }
+        lock(&self.known)[&key].clone()
+    }
+
+    /// How many kernels it has been through.
+    pub fn count(&self) -> usize {
+        lock(&self.known).len()
     }
 
     fn cache(&self) -> Option<&Cache> {
@@ -147,11 +191,28 @@ impl Compiler {
     }
 
     fn compile(&self, job: &Job) -> Result<Pipeline> {
-        let mut source = job.kernel.source()?;
+        let descriptor = |source: String| wgpu::ShaderModuleDescriptor {
+            label: Some(&job.label),
+            source: wgpu::ShaderSource::Wgsl(source.into()),
+        };
+        let kernel = match &job.source {
+            Source::Own(kernel) => kernel,
+            Source::Custom(wgsl) => {
+                let build = || {
+                    Ok(self.pipeline(
+                        job,
+                        &self.device.create_shader_module(descriptor(wgsl.clone())),
+                        &job.label,
+                    ))
+                };
+                return self.reporter.guarded(&compiling(&job.label), build);
+            }
+        };
+        let mut source = kernel.source()?;
         let precompiled = self.library().and_then(|library| {
             let build =
                 |module: &wgpu::ShaderModule, entry_point: &str| self.pipeline(job, module, entry_point);
-            library.build(&self.device, &self.reporter, (job.kernel.template, &source), build)
+            library.build(&self.device, &self.reporter, (kernel.template, &source), build)
         });
         if let Some(pipeline) = precompiled {
             return Ok(pipeline);
@@ -164,13 +225,9 @@ impl Compiler {
             ..wgpu::ShaderRuntimeChecks::unchecked()
         };
         self.reporter.guarded(&compiling(&job.label), || {
-            let descriptor = wgpu::ShaderModuleDescriptor {
-                label: Some(&job.label),
-                source: wgpu::ShaderSource::Wgsl(source.into()),
-            };
             // SAFETY: the source is Pewter's own and its loops end. Its indices follow from shapes that
             // the graph builder checked and from steps that `Step::validate` checked.
-            let module = unsafe { self.device.create_shader_module_trusted(descriptor, checks) };
+            let module = unsafe { self.device.create_shader_module_trusted(descriptor(source), checks) };
             Ok(self.pipeline(job, &module, "main"))
         })
     }
@@ -178,15 +235,14 @@ impl Compiler {
     /// Failures are reported to the caller's error scopes.
     fn pipeline(&self, job: &Job, module: &wgpu::ShaderModule, entry_point: &str) -> Pipeline {
         let (device, label) = (&self.device, Some(job.label.as_str()));
-        let entries: Vec<_> = (job.written.iter().zip(0..))
-            .map(|(written, slot)| wgpu::BindGroupLayoutEntry {
-                binding: slot,
+        let entries: Vec<_> = (job.interface.slots.iter())
+            .map(|&Slot { binding, written, least_bytes }| wgpu::BindGroupLayoutEntry {
+                binding,
                 visibility: wgpu::ShaderStages::COMPUTE,
                 ty: wgpu::BindingType::Buffer {
                     ty: wgpu::BufferBindingType::Storage { read_only: !written },
                     has_dynamic_offset: false,
-                    // A stated size spares a check at each dispatch.
-                    min_binding_size: wgpu::BufferSize::new(16),
+                    min_binding_size: wgpu::BufferSize::new(least_bytes),
                 },
                 count: None,
             })
@@ -196,7 +252,7 @@ impl Compiler {
         let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             label,
             bind_group_layouts: &[Some(&layout)],
-            immediate_size: 0,
+            immediate_size: 4 * job.interface.param_words as u32,
         });
         let raw = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label,
@@ -205,11 +261,12 @@ impl Compiler {
             entry_point: Some(entry_point),
             compilation_options: wgpu::PipelineCompilationOptions {
                 constants: &[],
-                zero_initialize_workgroup_memory: false,
+                zero_initialize_workgroup_memory: matches!(job.source, Source::Custom(_)),
             },
             cache: self.cache().map(|cache| &cache.raw),
         });
-        Pipeline { raw, layout }
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        Pipeline { id: MADE.fetch_add(1, Ordering::Relaxed), raw, layout }
     }
 }
 

@@ -21,8 +21,10 @@ const LARGEST_GAP: usize = 1 << 20;
 
 pub struct Constants {
     pub buffers: Vec<wgpu::Buffer>,
+    /// The byte of the first buffer at which its constant starts.
+    pub first_origin: usize,
     /// The files under wrapped buffers. They are dropped after the buffers.
-    _mappings: Vec<Arc<dyn Storage>>,
+    pub mappings: Vec<Arc<dyn Storage>>,
 }
 
 /// A matrix's buffer, and the byte at which it starts there.
@@ -46,7 +48,8 @@ impl Constants {
             }
             Ok(())
         })?;
-        Ok(Self { buffers: placed.into_iter().map(|(buffer, _)| buffer).collect(), _mappings: mappings })
+        let first_origin = placed.first().map_or(0, |(_, origin)| *origin);
+        Ok(Self { buffers: placed.into_iter().map(|(buffer, _)| buffer).collect(), first_origin, mappings })
     }
 }
 
@@ -78,7 +81,7 @@ fn wrap_matrices(device: &Device, constants: &[Constant]) -> (HashMap<usize, Pla
         let neighbours;
         (neighbours, rest) = rest.split_at(1 + rest[1..].iter().take_while(joins).count());
         // SAFETY: a mapping starts on a page and covers its last one whole, and `Caps::wraps` allows no
-        // coarser alignment. `Constants` holds the mapping, and a program waits for its work before it is dropped.
+        // coarser alignment. `Constants` holds the mapping, and its owner waits for the device before it lets go.
         let wrap = || unsafe { native::wrap(&device.raw, storage.bytes()[start..].as_ptr(), end - start) };
         let Some(buffer) = (!device.faults.strike(Event::Wrap)).then(wrap).flatten() else {
             device.warn_of_copies();

@@ -1,13 +1,16 @@
 //! An open device: its errors, its buffers and its queue.
 
 use std::fmt::Display;
-use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
 
 use pewter_graph::{Bytes, Error, Result};
 use wgpu::BufferUsages;
 
 use crate::compiler::Compiler;
 use crate::{Caps, Event, Faults, Options};
+
+pub const STORAGE_USAGE: BufferUsages =
+    BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
 
 pub struct Device {
     pub raw: wgpu::Device,
@@ -19,6 +22,24 @@ pub struct Device {
     pub reporter: Reporter,
     counters: Mutex<Counters>,
     warned_of_copies: Once,
+    _closer: Closer,
+}
+
+/// NVIDIA's driver can hang or crash when one thread opens or closes a device while another does.
+pub fn driver_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Holds the last references, so that the device closes in its turn. Every wgpu object is a reference too,
+/// so whatever owns both those and the [`Device`] must declare the device last.
+struct Closer(Option<(wgpu::Queue, wgpu::Device)>);
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        let _turn = driver_turn();
+        self.0 = None;
+    }
 }
 
 /// What a device has done since it was opened.
@@ -108,6 +129,7 @@ impl Device {
             faults: options.faults.clone(),
             counters: Mutex::default(),
             warned_of_copies: Once::new(),
+            _closer: Closer(Some((queue.clone(), raw.clone()))),
             raw,
             queue,
             caps,
@@ -130,8 +152,8 @@ impl Device {
         change(&mut self.counters.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// Changes what one program holds from `old` to `new` bytes, if the limit allows it.
-    pub fn claim(&self, old: u64, new: u64) -> Result<()> {
+    /// Changes what one owner holds from `old` to `new` bytes, if the limit allows it.
+    fn claim(&self, old: u64, new: u64) -> Result<()> {
         self.count(|counters| {
             let total = counters.memory_bytes - old + new;
             if new > old && total > self.memory_limit {
@@ -158,7 +180,7 @@ impl Device {
                 Bytes(self.caps.max_binding_bytes)
             )));
         }
-        self.buffer(what, bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST)
+        self.buffer(what, bytes, STORAGE_USAGE)
     }
 
     pub fn buffer(&self, what: &str, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
@@ -188,5 +210,29 @@ impl Device {
     pub fn wait_for(&self, submission: impl Into<Option<wgpu::SubmissionIndex>>) -> Result<()> {
         let wait = wgpu::PollType::Wait { submission_index: submission.into(), timeout: None };
         self.raw.poll(wait).map(drop).map_err(|error| self.reporter.failed("waiting for its work", error))
+    }
+}
+
+/// A share of a device's memory limit.
+pub struct Claim {
+    device: Arc<Device>,
+    bytes: u64,
+}
+
+impl Claim {
+    pub fn new(device: &Arc<Device>, bytes: u64) -> Result<Self> {
+        device.claim(0, bytes).map(|()| Self { device: device.clone(), bytes })
+    }
+
+    pub fn set(&mut self, bytes: u64) -> Result<()> {
+        self.device.claim(self.bytes, bytes).map(|()| self.bytes = bytes)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        // Giving back cannot fail. The poll makes wgpu free what was dropped.
+        drop(self.set(0));
+        drop(self.device.raw.poll(wgpu::PollType::Poll));
     }
 }

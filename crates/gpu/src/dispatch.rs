@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use pewter_graph::{MemoryPlan, Rows, StateId, Weight};
+use pewter_graph::{Error, MemoryPlan, Result, Rows, StateId, Weight};
 
 use crate::layout::Layout;
 use crate::shader::Kernel;
@@ -14,6 +14,8 @@ pub enum Resource {
     Value(usize),
     /// An index into [`Lowered::constants`].
     Constant(usize),
+    /// The slot of memory that the caller binds.
+    Outside(usize),
     Keys(StateId),
     Values(StateId),
     StepData,
@@ -28,6 +30,22 @@ pub struct Binding {
     pub written: bool,
 }
 
+/// The most workgroups along an axis.
+pub const MOST_GROUPS: usize = 65_535;
+/// The 128 bytes of immediate data that every Vulkan driver takes.
+pub const MOST_WORDS: usize = 32;
+
+/// A parameter that a kernel gets with each dispatch, rather than baked in.
+#[derive(Debug, Clone, Copy)]
+pub enum Word {
+    Index(u32),
+    Float(f32),
+    /// A multiple of a step's rows.
+    Rows(Rows, usize),
+    /// The number of a slice's first workgroup along the first axis. A kernel with parameters has it first.
+    FirstGroup,
+}
+
 /// Workgroups for a step. A zero in any place skips the dispatch.
 pub type Grid = Box<dyn Fn(&StepSizes) -> [usize; 3] + Send + Sync>;
 
@@ -40,8 +58,74 @@ pub struct Dispatch {
     pub nodes: Range<usize>,
     pub kernel: Kernel,
     pub bindings: Vec<Binding>,
+    pub params: Vec<Word>,
     pub grid: Grid,
     pub work: Work,
+}
+
+/// Some of a dispatch's workgroups, ready to start.
+#[derive(Debug, Clone, Copy)]
+pub struct Slice {
+    pub grid: [u32; 3],
+    pub work: f64,
+    words: [u32; MOST_WORDS],
+    word_count: usize,
+}
+
+impl Slice {
+    pub fn new(grid: [u32; 3], work: f64, params: impl IntoIterator<Item = u32>) -> Self {
+        let (mut words, mut word_count) = ([0; MOST_WORDS], 0);
+        for (word, param) in words.iter_mut().zip(params) {
+            (*word, word_count) = (param, word_count + 1);
+        }
+        Self { grid, work, words, word_count }
+    }
+
+    /// Its pipeline and bind group have been set.
+    pub fn start(&self, pass: &mut wgpu::ComputePass) {
+        if self.word_count > 0 {
+            pass.set_immediates(0, bytemuck::cast_slice(&self.words[..self.word_count]));
+        }
+        pass.dispatch_workgroups(self.grid[0], self.grid[1], self.grid[2]);
+    }
+}
+
+impl Dispatch {
+    /// What it starts in a step. A kernel with parameters is cut into slices of about `most_work`.
+    pub fn slices(&self, step: &StepSizes, most_work: f64) -> Result<impl Iterator<Item = Slice>> {
+        // Fewer would leave most of a GPU idle, and take no less time.
+        const LEAST_GROUPS: usize = 32;
+        let grid @ [x, y, z] = (self.grid)(step);
+        let (x, work) = (if grid.contains(&0) { 0 } else { x }, self.work.of(step));
+        let each = match self.params.is_empty() {
+            true => x,
+            false if work <= most_work => MOST_GROUPS,
+            false => {
+                ((x as f64 * most_work / work) as usize).clamp(LEAST_GROUPS.div_ceil(y.max(1)), MOST_GROUPS)
+            }
+        };
+        if x > 0 && each.max(y).max(z) > MOST_GROUPS {
+            return Err(Error::Unsupported(format!(
+                "the kernel \"{}\" would need {grid:?} workgroups, and a GPU runs {MOST_GROUPS} along each axis; \
+                 use smaller steps or --device cpu",
+                self.label
+            )));
+        }
+        Ok((0..x).step_by(each.max(1)).map(move |first| {
+            let value = |word: &Word| match *word {
+                Word::Index(index) => index,
+                Word::Float(number) => number.to_bits(),
+                Word::Rows(rows, each) => (step.rows(rows) * each) as u32,
+                Word::FirstGroup => first as u32,
+            };
+            let count = each.min(x - first);
+            Slice::new(
+                [count, y, z].map(|size| size as u32),
+                work * count as f64 / x as f64,
+                self.params.iter().map(value),
+            )
+        }))
+    }
 }
 
 /// About how many multiplications a dispatch takes, for keeping submissions short.
@@ -49,7 +133,10 @@ pub struct Dispatch {
 pub enum Work {
     /// Too little to matter.
     Slight,
+    /// For each row that meets a weight.
     PerRow(Rows, usize),
+    /// For each row.
+    Each(Rows, usize),
     /// For each pair of a query and a key.
     PerScore(usize),
 }
@@ -61,6 +148,7 @@ impl Work {
         match self {
             Self::Slight => 0.0,
             Self::PerRow(rows, each) => step.rows(rows).max(READING) as f64 * each as f64,
+            Self::Each(rows, each) => step.rows(rows) as f64 * each as f64,
             Self::PerScore(each) => (step.scores * READING.div_ceil(step.tokens.max(1))) as f64 * each as f64,
         }
     }
@@ -79,6 +167,14 @@ pub enum Constant {
 }
 
 impl Constant {
+    /// Adds a matrix, followed by its origin if it has one, and returns its index.
+    pub fn push_matrix(constants: &mut Vec<Self>, weight: Weight, layout: Layout) -> usize {
+        let (matrix, has_origin) = (constants.len(), !layout.repacked);
+        constants.push(Self::Matrix { weight, layout });
+        constants.extend(has_origin.then_some(Self::Origin { matrix }));
+        matrix
+    }
+
     pub fn bytes(&self) -> usize {
         match self {
             Self::Matrix { weight, .. } => weight.byte_len(),

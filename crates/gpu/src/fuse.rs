@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use pewter_graph::{Activation, BinaryOp, Graph, Node, Op, Rope, StateId, Tensor, Weight};
+use pewter_graph::{Activation, Function, Graph, Node, Op, Rope, StateId, Tensor, Weight};
 
 /// More would pass the number of bindings that every device has.
 const MOST_PARTS: usize = 3;
@@ -25,6 +25,8 @@ pub struct Product {
     pub norm: Option<Norm>,
     pub parts: Vec<Part>,
     pub finish: Finish,
+    /// It is one node that is not plain, whose input, bias and result are arrays.
+    pub typed: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -96,20 +98,33 @@ impl<'a> Finder<'a> {
         self.readers[tensor.index()] == 1
     }
 
+    /// The input and the settings of a plain norm.
+    fn norm(&self, node: &Node) -> Option<(Tensor, Norm)> {
+        let Op::Norm { x, norm } = node.op else { return None };
+        self.graph.is_plain(node).then_some((x, Norm { weight: norm.scale?, eps: norm.eps }))
+    }
+
     fn product(&self, nodes: &[Node]) -> Option<(Group<'a>, usize)> {
         let (x, norm, parts) = match nodes[0].op {
+            Op::Linear { x, weight, bias } if !self.graph.is_plain(&nodes[0]) => {
+                let parts = vec![Part { weight, bias, out: nodes[0].output? }];
+                return Some((
+                    Group::Product(Product { x, norm: None, parts, finish: Finish::Plain, typed: true }),
+                    1,
+                ));
+            }
             Op::Linear { x, .. } => (x, None, self.parts(nodes, x)),
-            Op::RmsNorm { x, weight, eps } => {
-                let normed = nodes[0].output?;
+            Op::Norm { .. } => {
+                let ((x, norm), normed) = (self.norm(&nodes[0])?, nodes[0].output?);
                 let parts = self.parts(&nodes[1..], normed);
                 (!parts.is_empty() && parts.len() == self.readers[normed.index()]).then_some(())?;
-                (x, Some(Norm { weight, eps }), parts)
+                (x, Some(norm), parts)
             }
             _ => return None,
         };
         let taken = usize::from(norm.is_some()) + parts.len();
         let finish = nodes.get(taken).and_then(|node| self.finish(node, &parts));
-        let product = Product { x, norm, parts, finish: finish.unwrap_or(Finish::Plain) };
+        let product = Product { x, norm, parts, finish: finish.unwrap_or(Finish::Plain), typed: false };
         Some((Group::Product(product), taken + usize::from(finish.is_some())))
     }
 
@@ -117,7 +132,9 @@ impl<'a> Finder<'a> {
     fn parts(&self, nodes: &[Node], input: Tensor) -> Vec<Part> {
         let quantized = |part: &Part| self.graph.info(part.weight).dtype.is_quantized();
         let linears = nodes.iter().take(MOST_PARTS).map_while(|node| match node.op {
-            Op::Linear { x, weight, bias } if x == input => Some(Part { weight, bias, out: node.output? }),
+            Op::Linear { x, weight, bias } if x == input && self.graph.is_plain(node) => {
+                Some(Part { weight, bias, out: node.output? })
+            }
             _ => None,
         });
         let mut parts: Vec<Part> = Vec::new();
@@ -133,11 +150,13 @@ impl<'a> Finder<'a> {
     fn finish(&self, node: &Node, parts: &[Part]) -> Option<Finish> {
         let out = node.output.filter(|_| parts.iter().all(|part| self.read_once(part.out)))?;
         let dtype = |part: &Part| self.graph.weight(part.weight).map(Weight::dtype);
-        match (&node.op, parts) {
-            (&Op::Binary { op: BinaryOp::Add, a, b }, [part]) if part.out == a || part.out == b => {
+        let Op::Map { function, operands } = &node.op else { return None };
+        match (*function, &operands[..], parts) {
+            _ if !self.graph.is_plain(node) || function.amount().is_some() => None,
+            (Function::Add, &[a, b], [part]) if part.out == a || part.out == b => {
                 Some(Finish::Residual { residual: if part.out == a { b } else { a }, out })
             }
-            (&Op::Gated { gate, up, activation }, [first, second])
+            (Function::Gate(activation), &[gate, up], [first, second])
                 if (first.out, second.out) == (gate, up) && dtype(first) == dtype(second) =>
             {
                 Some(Finish::Gated { activation, out })
@@ -147,8 +166,10 @@ impl<'a> Finder<'a> {
     }
 
     fn heads(&self, nodes: &'a [Node]) -> Option<(Group<'a>, usize)> {
-        let run =
-            nodes.iter().take_while(|node| matches!(node.op, Op::RmsNorm { .. } | Op::Rope { .. })).count();
+        let run = nodes
+            .iter()
+            .take_while(|node| matches!(node.op, Op::Rope { .. }) || self.norm(node).is_some())
+            .count();
         if let Some(jobs) = nodes.get(run).and_then(|node| self.stores(&nodes[..run], node)) {
             return Some((Group::Heads(jobs), run + 1));
         }
@@ -179,10 +200,10 @@ impl<'a> Finder<'a> {
         let mut job = HeadJob { x: result, norm: None, rope: None, to };
         while let Some(at) = left.iter().position(|node| node.output == Some(job.x)) {
             let kept = matches!(to, Destination::Tensor(stored) if stored == job.x);
-            match &left[at].op {
+            match (&left[at].op, self.norm(left[at])) {
                 _ if job.norm.is_some() || !(kept || self.read_once(job.x)) => break,
-                Op::Rope { x, rope } if job.rope.is_none() => (job.x, job.rope) = (*x, Some(rope)),
-                &Op::RmsNorm { x, weight, eps } => (job.x, job.norm) = (x, Some(Norm { weight, eps })),
+                (Op::Rope { x, rope }, _) if job.rope.is_none() => (job.x, job.rope) = (*x, Some(rope)),
+                (_, Some((x, norm))) => (job.x, job.norm) = (x, Some(norm)),
                 _ => break,
             }
             left.remove(at);

@@ -9,7 +9,7 @@ use pewter_graph::{Backend, Graph, Program, Result};
 use crate::device::{Counters, Device};
 use crate::lower::{Target, lower};
 use crate::program::GpuProgram;
-use crate::{Caps, Probe, Tier, Tuning, probe, shader};
+use crate::{Caps, Handles, Probe, Tier, Tuning, native, probe, shader};
 
 /// Its clones, and the variants made by its `with_` methods, share the device and compiled kernels.
 #[derive(Clone)]
@@ -35,6 +35,19 @@ impl Gpu {
 
     pub fn counters(&self) -> Counters {
         self.device.counters()
+    }
+
+    pub fn compiled_kernels(&self) -> u64 {
+        self.device.compiler.count() as u64
+    }
+
+    pub fn wgpu_device(&self) -> (wgpu::Device, wgpu::Queue) {
+        (self.device.raw.clone(), self.device.queue.clone())
+    }
+
+    pub fn native_handles(&self) -> Result<Handles> {
+        let missing = || self.device.reporter.failed("sharing its handles", "it has none");
+        native::handles(&self.device.raw, &self.device.queue).ok_or_else(missing)
     }
 
     pub fn with_tuning(&self, tuning: Tuning) -> Self {

@@ -1,10 +1,10 @@
 //! Pewter's Metal and Vulkan back end.
 //!
 //! A graph is fused (`fuse`), lowered to a list of dispatches (`lower`) whose WGSL is rendered from
-//! the templates in `kernels/` (`shader`), and replayed for each step (`program`).
+//! the templates in `kernels/` (`shader`), and replayed for each step (`program`) or queued over the
+//! caller's own buffers (`queue`).
 
 mod adapter;
-mod buffer;
 mod caps;
 mod compiler;
 mod constants;
@@ -24,20 +24,23 @@ mod precompiled;
 mod probe;
 mod profile;
 mod program;
+mod queue;
 mod shader;
 mod step_data;
 mod tuning;
 mod upload;
 
 pub use adapter::{Adapter, Options, adapters};
-pub use buffer::Buffer;
 pub use caps::{Api, Caps, Family, Kind, Matrices, Tier};
 pub use device::Counters;
 pub use faults::{Event, Faults};
 pub use footprint::Footprint;
 pub use gpu::Gpu;
 pub use lower::Target;
+pub use native::Handles;
 pub use precompiled::{Exported, export};
 pub use probe::Probe;
 pub use profile::Profile;
-pub use tuning::{MatvecShape, Tile, Tuning};
+pub use queue::{Argument, Buffer, CustomKernel, Matrix, Plan, Queue};
+pub use tuning::{GemmTile, MatvecShape, Tile, Tuning};
+pub use wgpu;

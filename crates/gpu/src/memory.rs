@@ -7,7 +7,7 @@ use pewter_graph::{Capacity, Error, Result, StateId};
 
 use crate::Footprint;
 use crate::constants::Constants;
-use crate::device::Device;
+use crate::device::{Claim, Device};
 use crate::dispatch::{Constant, Resource};
 use crate::upload::upload;
 
@@ -31,26 +31,6 @@ struct Pool {
     page_bytes: usize,
 }
 
-/// A program's share of the device's memory limit.
-struct Claim {
-    device: Arc<Device>,
-    bytes: u64,
-}
-
-impl Claim {
-    fn set(&mut self, bytes: u64) -> Result<()> {
-        self.device.claim(self.bytes, bytes).map(|()| self.bytes = bytes)
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        // Giving back cannot fail. The poll makes wgpu free what was dropped.
-        drop(self.set(0));
-        drop(self.device.raw.poll(wgpu::PollType::Poll));
-    }
-}
-
 /// What becomes of a buffer's contents when it grows.
 #[derive(PartialEq)]
 enum Contents {
@@ -60,8 +40,7 @@ enum Contents {
 
 impl Memory {
     pub fn new(device: &Arc<Device>, footprint: Footprint, constants: &[Constant]) -> Result<Self> {
-        let mut claim = Claim { device: device.clone(), bytes: 0 };
-        claim.set(footprint.bytes(Capacity::default()))?;
+        let claim = Claim::new(device, footprint.bytes(Capacity::default()))?;
         let empty = || device.storage("a placeholder", 0);
         let pool = |&(id, page_bytes): &(StateId, usize)| {
             Ok((id, Pool { keys: empty()?, values: empty()?, page_bytes }))
@@ -94,6 +73,7 @@ impl Memory {
             Resource::Constant(index) => self.constants.buffers.get(index),
             Resource::Keys(state) => self.pools.get(&state).map(|pool| &pool.keys),
             Resource::Values(state) => self.pools.get(&state).map(|pool| &pool.values),
+            Resource::Outside(_) => None,
             Resource::StepData => Some(&self.step_data),
             Resource::Sampled => Some(&self.sampled),
         };

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const TARGET: Duration = Duration::from_millis(100);
 /// Multiplications in a second on the slowest GPU that Pewter expects, until one has been timed.
@@ -16,9 +16,14 @@ pub struct Pace {
 }
 
 impl Pace {
+    /// What one submission of a step may do.
+    pub fn most_work(&self, tokens: usize) -> f64 {
+        self.rates.get(&tokens.checked_ilog2()).unwrap_or(&SLOWEST_RATE) * TARGET.as_secs_f64()
+    }
+
     /// Cuts a step's dispatches, given the work of each, into submissions. There is always one.
     pub fn submissions(&self, tokens: usize, work: &[f64]) -> Vec<Range<usize>> {
-        let most = self.rates.get(&tokens.checked_ilog2()).unwrap_or(&SLOWEST_RATE) * TARGET.as_secs_f64();
+        let most = self.most_work(tokens);
         let (mut cuts, mut start, mut sum) = (Vec::new(), 0, 0.0);
         for (index, work) in work.iter().enumerate() {
             if index > start && sum + work > most {
@@ -40,9 +45,61 @@ impl Pace {
     }
 }
 
+/// The same for a queue of ops, whose owner may do anything between submitting and waiting.
+#[derive(Debug)]
+pub struct QueuePace {
+    rate: f64,
+    /// When the device was first given work since it was last seen idle, and how much by now.
+    busy: Option<(Instant, f64)>,
+}
+
+impl Default for QueuePace {
+    fn default() -> Self {
+        Self { rate: SLOWEST_RATE, busy: None }
+    }
+}
+
+impl QueuePace {
+    pub fn most_work(&self) -> f64 {
+        self.rate * TARGET.as_secs_f64()
+    }
+
+    pub fn submitted(&mut self, work: f64) {
+        self.busy.get_or_insert_with(|| (Instant::now(), 0.0)).1 += work;
+    }
+
+    /// The device is idle, after the host has `waited` for it.
+    pub fn finished(&mut self, waited: Duration) {
+        if let Some((since, work)) = self.busy.take() {
+            self.learn(work, since.elapsed(), waited);
+        }
+    }
+
+    /// The device may have been idle for most of `elapsed`, so only a long wait shows that it is slow.
+    fn learn(&mut self, work: f64, elapsed: Duration, waited: Duration) {
+        let rate = work / elapsed.as_secs_f64().max(1e-6);
+        if rate > self.rate || waited > TARGET {
+            self.rate = rate.clamp(SLOWEST_RATE, self.rate * 16.0);
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_queue_slows_only_for_a_device_that_kept_it_waiting() {
+        let (mut pace, second) = (QueuePace::default(), Duration::from_secs(1));
+        let mut after = |work: f64, waited: Duration| {
+            pace.learn(work, second, waited);
+            (pace.most_work() / 1e9).round()
+        };
+        assert_eq!(after(1e12, second), 32.0, "trust grows by degrees");
+        assert_eq!(after(1e12, second), 100.0);
+        assert_eq!(after(1e9, Duration::ZERO), 100.0, "the host was late");
+        assert_eq!(after(1e11, second), 10.0);
+    }
 
     #[test]
     fn submissions_follow_the_measured_rate() {

@@ -8,7 +8,7 @@ use pewter_graph::{Capacity, Error, Graph, KernelTime, Program, Result, Rows, St
 
 use crate::compiler::Pipeline;
 use crate::device::Device;
-use crate::dispatch::{Dispatch, Lowered, Resource};
+use crate::dispatch::{Dispatch, Lowered, Resource, Slice};
 use crate::frame::{Frame, InFlight};
 use crate::memory::Memory;
 use crate::pace::Pace;
@@ -16,10 +16,7 @@ use crate::step_data::{self, StepSizes};
 use crate::upload::upload;
 use crate::{Event, Footprint};
 
-const MOST_GROUPS: usize = 65_535;
-
 pub struct GpuProgram {
-    device: Arc<Device>,
     /// Rows and bytes in a row. The graph is not kept, since it holds the weights' host memory.
     inputs: HashMap<Tensor, (Rows, usize)>,
     outputs: HashMap<Tensor, (Rows, usize)>,
@@ -39,10 +36,11 @@ pub struct GpuProgram {
     in_flight: VecDeque<Running>,
     last_finished: Instant,
     spare_frames: Vec<Frame>,
+    device: Arc<Device>,
 }
 
-/// A dispatch that runs in a step: its index and its workgroups.
-type Launch = (usize, [u32; 3]);
+/// A slice of the dispatch with this index.
+type Launch = (usize, Slice);
 
 struct Running {
     frame: InFlight,
@@ -107,18 +105,12 @@ impl GpuProgram {
     }
 
     fn launches(&self, sizes: &StepSizes) -> Result<Vec<Launch>> {
-        let grids = self.dispatches.iter().map(|dispatch| (dispatch.grid)(sizes)).enumerate();
-        let launch = |(index, grid): (usize, [usize; 3])| {
-            if grid.iter().any(|&count| count > MOST_GROUPS) {
-                return Err(Error::Unsupported(format!(
-                    "the kernel \"{}\" would need {grid:?} workgroups, and a GPU runs {MOST_GROUPS} along each \
-                     axis; use smaller steps or --device cpu",
-                    self.dispatches[index].label
-                )));
-            }
-            Ok((index, grid.map(|count| count as u32)))
-        };
-        grids.filter(|(_, grid)| !grid.contains(&0)).map(launch).collect()
+        let (mut launches, most_work) =
+            (Vec::with_capacity(self.dispatches.len()), self.pace.most_work(sizes.tokens));
+        for (index, dispatch) in self.dispatches.iter().enumerate() {
+            launches.extend(dispatch.slices(sizes, most_work)?.map(|slice| (index, slice)));
+        }
+        Ok(launches)
     }
 
     fn bind(&self, index: usize) -> Result<wgpu::BindGroup> {
@@ -149,8 +141,7 @@ impl GpuProgram {
         };
         let mut reads: Vec<_> = reads.iter().map(buffer).collect::<Result<_>>()?;
         reads.extend(timestamps.map(|timestamps| (&timestamps.resolved, 8 * (launches.len() + 1))));
-        let work: Vec<f64> =
-            launches.iter().map(|&(index, _)| self.dispatches[index].work.of(&self.sizes)).collect();
+        let work: Vec<f64> = launches.iter().map(|(_, slice)| slice.work).collect();
         let cuts = self.pace.submissions(self.sizes.tokens, &work);
         let frame =
             Frame::fitting(&self.device, self.spare_frames.pop(), self.words.len(), cuts.len(), &reads)?;
@@ -162,10 +153,10 @@ impl GpuProgram {
                     .filter(|_| cut == 0)
                     .inspect(|timestamps| pass.write_timestamp(&timestamps.queries, 0));
                 for at in cuts[cut].clone() {
-                    let (index, [x, y, z]) = launches[at];
+                    let &(index, ref slice) = &launches[at];
                     pass.set_pipeline(&self.pipelines[index].raw);
                     pass.set_bind_group(0, self.bind_groups[index].as_ref(), &[]);
-                    pass.dispatch_workgroups(x, y, z);
+                    slice.start(&mut pass);
                     timestamps.inspect(|timestamps| pass.write_timestamp(&timestamps.queries, at as u32 + 1));
                 }
                 drop(pass);

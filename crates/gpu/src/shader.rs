@@ -6,29 +6,40 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, Value};
 use pewter_graph::{Error, Result};
 
-/// Each kernel's text is the prelude, the shared files that it needs, and its own.
+/// Each kernel's text is the prelude, `arrays`, the shared files that it needs, and its own.
 macro_rules! kernels {
     ($($name:literal: [$($shared:literal),*],)+) => {
         [$(($name, concat!(
             include_str!("../kernels/prelude.wgsl"),
+            include_str!("../kernels/arrays.wgsl"),
             $(include_str!(concat!("../kernels/", $shared, ".wgsl")),)*
             include_str!(concat!("../kernels/", $name, ".wgsl")),
         )),)+]
     };
 }
 
-pub const KERNELS: [(&str, &str); 12] = kernels! {
+pub const KERNELS: [(&str, &str); 22] = kernels! {
+    "attend_lone": ["reduce", "attend"],
+    "attend_matrix": ["attend"],
+    "attend_portable": ["attend"],
     "attention_lone": ["attention"],
     "attention_merge": ["reduce", "attention"],
     "attention_tiled": ["attention"],
-    "elementwise": [],
     "embed": ["weights"],
+    "gather": [],
+    "gemm_matrix": ["gemm"],
+    "gemm_portable": ["gemm"],
+    "gemm_row": ["gemm"],
+    "group_norm": ["reduce", "moments"],
     "heads": ["reduce"],
+    "map": [],
     "matmul_matrix": ["weights", "linear"],
     "matmul_portable": ["weights", "linear"],
     "matvec": ["reduce", "weights", "linear"],
-    "rms_norm": ["reduce"],
+    "norm": ["reduce", "moments"],
+    "rotate": [],
     "sample": ["reduce"],
+    "softmax": ["reduce"],
     "to_halves": ["reduce"],
 };
 

@@ -28,6 +28,8 @@ pub struct Tuning {
     pub matvec: Option<MatvecShape>,
     /// Replaces the tile that [`Tuning::tile`] works out.
     pub tile: Option<Tile>,
+    /// Replaces the tile that [`Tuning::gemm_tile`] works out.
+    pub gemm: Option<GemmTile>,
 }
 
 /// How a workgroup shares out a matrix-vector product.
@@ -66,6 +68,24 @@ impl Tile {
     }
 }
 
+/// A workgroup's share of a product of arrays. The portable kernel takes squares of 64 or 128, whose side
+/// times their depth is 2048.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct GemmTile {
+    pub rows: usize,
+    pub columns: usize,
+    /// How much of k is staged at a time.
+    pub depth: usize,
+    pub subgroups_down: usize,
+    pub subgroups_across: usize,
+}
+
+impl GemmTile {
+    pub const fn new([rows, columns, depth]: [usize; 3], subgroups: [usize; 2]) -> Self {
+        Self { rows, columns, depth, subgroups_down: subgroups[0], subgroups_across: subgroups[1] }
+    }
+}
+
 impl Tuning {
     pub fn for_device(caps: &Caps) -> Self {
         let (busy_groups, busy_tiles) = match caps.kind {
@@ -85,6 +105,7 @@ impl Tuning {
             matvec_rows: 4,
             matvec: None,
             tile: None,
+            gemm: None,
         }
     }
 
@@ -128,5 +149,41 @@ impl Tuning {
             tile.rows <= rows && (rows / tile.rows) * columns.div_ceil(tile.columns) >= self.busy_tiles
         };
         self.tile.or(fitting.clone().find(busy).or(fitting.clone().next_back()).copied()).unwrap_or(SMALLEST)
+    }
+
+    /// For `count` results of `m` by `n`, on `matrices` if there are any.
+    /// A convolution `gathers` its second operand, which taller tiles do less often.
+    pub(crate) fn gemm_tile(
+        &self,
+        caps: &Caps,
+        matrices: Option<Matrices>,
+        gathers: bool,
+        [m, n, count]: [usize; 3],
+    ) -> GemmTile {
+        const PORTABLE: [GemmTile; 2] =
+            [GemmTile::new([128, 128, 16], [1, 1]), GemmTile::new([64, 64, 32], [1, 1])];
+        const WIDE: [GemmTile; 3] = [
+            GemmTile::new([256, 128, 32], [4, 2]),
+            GemmTile::new([128, 128, 32], [2, 2]),
+            GemmTile::new([64, 64, 32], [2, 2]),
+        ];
+        const APPLE: [GemmTile; 2] =
+            [GemmTile::new([64, 64, 32], [2, 2]), GemmTile::new([32, 32, 32], [2, 2])];
+        const NARROW: [GemmTile; 1] = [GemmTile::new([32, 16, 32], [2, 2])];
+        let largest_first: &[GemmTile] = match matrices.map(|matrices| (matrices.side, matrices.width)) {
+            None if self.compact => &PORTABLE[1..],
+            None => &PORTABLE,
+            // The others fit in 32 KiB.
+            Some((16, 32)) if gathers && caps.workgroup_memory_bytes >= 40 << 10 => &WIDE,
+            Some((16, _)) => &WIDE[1..],
+            Some((_, 32..)) => &APPLE,
+            Some(_) => &NARROW,
+        };
+        let suits = |tile: &&GemmTile| {
+            let busy = count * m.div_ceil(tile.rows) * n.div_ceil(tile.columns) >= self.busy_tiles;
+            busy && 2 * m > tile.rows && 2 * n > tile.columns
+        };
+        self.gemm
+            .unwrap_or(*largest_first.iter().find(suits).unwrap_or(&largest_first[largest_first.len() - 1]))
     }
 }

@@ -23,6 +23,9 @@ pub enum DType {
 }
 
 impl DType {
+    /// Every type that an activation can have.
+    pub const DENSE: [Self; 3] = [Self::F32, Self::F16, Self::BF16];
+
     /// Every type that a weight can have.
     pub const WEIGHTS: [Self; 15] = [
         Self::F32,

@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::{DType, Op, Shape, Weight};
+use crate::{DType, Function, Norm, Op, Rows, Shape, Weight};
 
 /// A handle to a value in a graph.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -22,6 +22,8 @@ pub enum Origin {
     Input,
     /// The result of a node.
     Node,
+    /// In memory that outlives the graph and is bound to this slot for each run. A node may write it.
+    Outside(usize),
     /// A window onto the memory of another tensor, which is never a view itself.
     View(Tensor),
 }
@@ -43,7 +45,17 @@ impl TensorInfo {
     }
 
     pub fn has_dense_rows(&self) -> bool {
-        self.strides[1..] == self.shape.dense_strides()[1..]
+        let mut dense = 1;
+        self.shape.inner.iter().zip(&self.strides[1..]).rev().all(|(&dim, &stride)| {
+            let follows = dim == 1 || stride == dense;
+            dense *= dim;
+            follows
+        })
+    }
+
+    pub fn is_dense(&self) -> bool {
+        self.has_dense_rows()
+            && (self.shape.rows == Rows::Fixed(1) || self.strides[0] == self.shape.row_len())
     }
 
     pub fn row_bytes(&self) -> usize {
@@ -70,7 +82,7 @@ impl StateId {
 }
 
 /// What a layer remembers between steps: keys and values, as f16 in pages of [`crate::PAGE_TOKENS`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct State {
     pub kv_heads: usize,
     pub head_dim: usize,
@@ -138,6 +150,43 @@ impl Graph {
         }
     }
 
+    /// The strides of `tensor` when it is broadcast to `rank` dimensions: its own are the last of them,
+    /// and a dimension that it lacks or has as 1 gets a stride of 0.
+    pub fn strides_as(&self, tensor: Tensor, rank: usize) -> Vec<usize> {
+        let info = self.info(tensor);
+        let own = info.shape.axes().into_iter().zip(&info.strides);
+        let own = own.map(|(axis, &stride)| if axis == Rows::Fixed(1) { 0 } else { stride });
+        std::iter::repeat_n(0, rank - info.strides.len()).chain(own).collect()
+    }
+
+    /// Whether a node has the form that language models record, for which back ends have fused and
+    /// specialised paths: F32 activations with dense rows, nothing broadcast but F32 weight vectors, and a
+    /// result of its own.
+    pub fn is_plain(&self, node: &Node) -> bool {
+        let activation = |tensor: Tensor| {
+            let info = self.info(tensor);
+            let own = !matches!(info.origin, Origin::Weight(_) | Origin::Outside(_));
+            own && info.dtype == DType::F32 && info.has_dense_rows() && !info.shape.inner.is_empty()
+        };
+        let Some(out) = node.output.filter(|_| !node.op.depends_on_step()) else { return true };
+        let shape = &self.info(out).shape;
+        let vector = |tensor: Tensor| {
+            self.weight(tensor)
+                .is_some_and(|weight| weight.dtype() == DType::F32 && weight.dims() == [shape.last()])
+        };
+        activation(out)
+            && match node.op {
+                Op::Map { function: Function::Add | Function::Mul | Function::Gate(_), ref operands } => {
+                    operands.iter().all(|&operand| activation(operand) && self.info(operand).shape == *shape)
+                }
+                Op::Norm { x, norm } => {
+                    activation(x) && norm == Norm::rms(norm.scale, norm.eps) && norm.scale.is_some_and(vector)
+                }
+                Op::Linear { x, bias, .. } => activation(x) && bias.is_none_or(vector),
+                _ => false,
+            }
+    }
+
     /// Each weight that a node reads, once.
     pub fn weights(&self) -> impl Iterator<Item = (Tensor, &Weight)> {
         let read: BTreeSet<Tensor> = self.nodes.iter().flat_map(|node| node.op.inputs()).collect();
@@ -161,7 +210,7 @@ impl Graph {
     /// One more than the highest token id that every embedding table has a row for.
     pub fn vocabulary(&self) -> Option<usize> {
         let rows = |node: &Node| match node.op {
-            Op::Embed { table } => self.weight(table).map(Weight::rows),
+            Op::Embed { table, ids: None } => self.weight(table).map(Weight::rows),
             _ => None,
         };
         self.nodes.iter().filter_map(rows).min()

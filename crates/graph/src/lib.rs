@@ -13,6 +13,7 @@ mod plan;
 mod shape;
 mod stage;
 mod step;
+mod structure;
 mod weight;
 
 pub use backend::{Backend, KernelTime, Program};
@@ -21,8 +22,9 @@ pub use bytes::Bytes;
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use graph::{Graph, Node, Origin, State, StateId, Tensor, TensorInfo};
-pub use op::{Activation, BinaryOp, Op, Rope, RopePairs};
+pub use op::{Activation, Function, Norm, Op, Rope, RopePairs, Window};
 pub use plan::{Lifetime, MemoryPlan};
 pub use shape::{Rows, Shape};
 pub use step::{Capacity, PAGE_TOKENS, Sampled, Sampling, Segment, Step, Token};
+pub use structure::Structure;
 pub use weight::{Storage, Weight};

@@ -2,25 +2,49 @@ use std::sync::Arc;
 
 use crate::{StateId, Tensor};
 
-/// One coarse operation. Activations are f32, and results are dense.
+/// One coarse operation. Its arithmetic is f32 whatever the types of its tensors, and a result is
+/// rounded to its type once.
 ///
-/// Except in [`Op::Copy`], an input activation has dense rows but any offset and row stride.
+/// Operands and results have any offset and strides, and any of F32, F16 and BF16, unless an op says
+/// otherwise. "Broadcast" is NumPy's rule: see [`crate::Graph::strides_as`]. The ops that depend on a
+/// step take F32 with dense rows, and give a dense result.
 #[derive(Debug, Clone)]
 pub enum Op {
-    /// The row of the weight `table` for each of the step's tokens: `[tokens, columns]`.
-    Embed { table: Tensor },
+    /// A row of the matrix `table` for each of the step's tokens: `[tokens, columns]`. With `ids`, a
+    /// dense U32 vector of valid rows, it is a row for each of those, and `table` need not be a weight.
+    /// The result has dense rows.
+    Embed { table: Tensor, ids: Option<Tensor> },
     /// The rows of `x` that [`crate::Step::outputs`] names: `[tokens, ..]` to `[outputs, ..]`.
     SelectOutputs { x: Tensor },
-    /// A dense copy of a view with any strides.
-    Copy { x: Tensor },
-    /// `x / sqrt(mean(x²) + eps) * weight` over the innermost dimension. `weight` is an F32 weight.
-    RmsNorm { x: Tensor, weight: Tensor, eps: f32 },
-    /// `x · weightᵀ + bias`, for `x` of `[rows, k]`, a weight of `[n, k]` and an F32 bias of `[n]`.
+    /// A function of each element of `operands`, which are broadcast.
+    Map { function: Function, operands: Vec<Tensor> },
+    /// Normalises over the innermost dimension.
+    Norm { x: Tensor, norm: Norm },
+    /// Normalises `x`, `[batch, channels, places]`, over each of `groups` runs of channels and all
+    /// places. The norm is centred, and its scale and shift are vectors of `[channels]`.
+    GroupNorm { x: Tensor, groups: usize, norm: Norm },
+    /// Over the innermost dimension. A value of -1e38 or less counts as hidden and gives 0, even where
+    /// all are.
+    Softmax { x: Tensor },
+    /// `x · weightᵀ + bias`, for `x` of `[rows, k]`, a weight of `[n, k]` and a dense bias of `[n]`. `x` and
+    /// the result have dense rows.
     Linear { x: Tensor, weight: Tensor, bias: Option<Tensor> },
-    /// `activation(gate) * up`.
-    Gated { gate: Tensor, up: Tensor, activation: Activation },
-    /// Element by element, on equal shapes.
-    Binary { op: BinaryOp, a: Tensor, b: Tensor },
+    /// `alpha * a · b + beta * addend`, for `[.., m, k]` and `[.., k, n]`. The leading dimensions and
+    /// `addend` are broadcast.
+    Matmul { a: Tensor, b: Tensor, alpha: f32, addend: Option<Tensor>, beta: f32 },
+    /// Cross-correlation of `x`, `[batch, in, height, width]`, with `weight`, `[out, in, rows, columns]`,
+    /// plus a bias of `[out]`. `x`, `weight` and the result are dense.
+    Conv2d { x: Tensor, weight: Tensor, bias: Option<Tensor>, window: Window },
+    /// Attention of `q`, `[batch, heads, queries, size]`, over `k`, `[batch, kv_heads, keys, size]`, and `v`,
+    /// `[batch, kv_heads, keys, value size]`. Query head `h` reads KV head `h / (heads / kv_heads)`.
+    ///
+    /// A key is hidden where `mask`, broadcast to `[batch, heads, queries, keys]`, is 0, and if `causal`,
+    /// from query `i` when it lies past `i + keys - queries`. A query that sees no key gives zeros.
+    Attend { q: Tensor, k: Tensor, v: Tensor, mask: Option<Tensor>, scale: f32, causal: bool },
+    /// Turns pair `i` of each innermost vector, `(a, b)`, into `(a cos - b sin, a sin + b cos)`. `cos` and
+    /// `sin` have one shape, `[.., pairs]`, whose leading dimensions are broadcast to those of `x`.
+    /// Elements past `2 * pairs` are left as they are.
+    Rotate { x: Tensor, cos: Tensor, sin: Tensor, pairs: RopePairs },
     /// Rotates each head of `x`, `[tokens, heads, head_dim]`, by its token's position.
     Rope { x: Tensor, rope: Rope },
     /// Stores `k` and `v`, `[tokens, kv_heads, head_dim]`, at their tokens' places in the pages of
@@ -36,15 +60,57 @@ pub enum Op {
     Sample { logits: Tensor },
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Activation {
-    Silu,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum BinaryOp {
+/// Of operands `a`, `b` and `c`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Function {
+    /// `a`. Between tensors of one type it keeps every bit.
+    Copy,
+    /// `amount * a`.
+    Scale(f32),
+    /// `activation(a)`.
+    Activate(Activation),
+    /// `activation(a) * b`.
+    Gate(Activation),
     Add,
     Mul,
+    /// `a + amount * b`.
+    AddScaled(f32),
+    /// `a + b * c`.
+    AddProduct,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Activation {
+    Silu,
+    /// With the error function.
+    Gelu,
+    /// `x / 2 * (1 + tanh(sqrt(2 / π) * (x + 0.044715 x³)))`.
+    GeluTanh,
+    Sigmoid,
+    Tanh,
+    /// With its slope below zero.
+    LeakyRelu(f32),
+}
+
+/// `d / sqrt(mean(d²) + eps) * (scale_offset + scale) + shift`, where `d` is `x`, less its mean if
+/// `centred`. `scale` and `shift` are broadcast to `x`; without `scale`, the factor is 1.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Norm {
+    pub centred: bool,
+    pub eps: f32,
+    pub scale: Option<Tensor>,
+    pub scale_offset: f32,
+    pub shift: Option<Tensor>,
+}
+
+/// How a convolution moves over its input. Each pair is along the height and then the width.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Window {
+    pub stride: [usize; 2],
+    /// Zeros at the top and the left.
+    pub before: [usize; 2],
+    /// Zeros at the bottom and the right.
+    pub after: [usize; 2],
 }
 
 /// Rotary position embedding. Pair `i` turns by `position * frequencies[i]` radians and is multiplied
@@ -59,10 +125,69 @@ pub struct Rope {
 /// Which two elements of a head form pair `i`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum RopePairs {
-    /// `i` and `i + frequencies.len()`.
+    /// `i` and `i` plus the number of pairs.
     Halves,
     /// `2i` and `2i + 1`.
     Adjacent,
+}
+
+impl Function {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Copy => "copy",
+            Self::Scale(_) => "scale",
+            Self::Activate(_) => "activate",
+            Self::Gate(_) => "gate",
+            Self::Add => "add",
+            Self::Mul => "mul",
+            Self::AddScaled(_) => "add_scaled",
+            Self::AddProduct => "add_product",
+        }
+    }
+
+    pub fn operand_count(self) -> usize {
+        match self {
+            Self::Copy | Self::Scale(_) | Self::Activate(_) => 1,
+            Self::Gate(_) | Self::Add | Self::Mul | Self::AddScaled(_) => 2,
+            Self::AddProduct => 3,
+        }
+    }
+
+    pub fn activation(self) -> Option<Activation> {
+        match self {
+            Self::Activate(activation) | Self::Gate(activation) => Some(activation),
+            _ => None,
+        }
+    }
+
+    /// The number that it or its activation carries.
+    pub fn amount(self) -> Option<f32> {
+        match (self, self.activation()) {
+            (Self::Scale(amount) | Self::AddScaled(amount), _) | (_, Some(Activation::LeakyRelu(amount))) => {
+                Some(amount)
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Activation {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Silu => "silu",
+            Self::Gelu => "gelu",
+            Self::GeluTanh => "gelu_tanh",
+            Self::Sigmoid => "sigmoid",
+            Self::Tanh => "tanh",
+            Self::LeakyRelu(_) => "leaky_relu",
+        }
+    }
+}
+
+impl Norm {
+    pub fn rms(scale: Option<Tensor>, eps: f32) -> Self {
+        Self { centred: false, eps, scale, scale_offset: 0.0, shift: None }
+    }
 }
 
 impl Op {
@@ -70,11 +195,16 @@ impl Op {
         match self {
             Self::Embed { .. } => "embed",
             Self::SelectOutputs { .. } => "select_outputs",
-            Self::Copy { .. } => "copy",
-            Self::RmsNorm { .. } => "rms_norm",
+            Self::Map { function, .. } => function.name(),
+            Self::Norm { norm: Norm { centred: false, .. }, .. } => "rms_norm",
+            Self::Norm { .. } => "layer_norm",
+            Self::GroupNorm { .. } => "group_norm",
+            Self::Softmax { .. } => "softmax",
             Self::Linear { .. } => "linear",
-            Self::Gated { .. } => "gated",
-            Self::Binary { .. } => "binary",
+            Self::Matmul { .. } => "matmul",
+            Self::Conv2d { .. } => "conv2d",
+            Self::Attend { .. } => "attend",
+            Self::Rotate { .. } => "rotate",
             Self::Rope { .. } => "rope",
             Self::CacheWrite { .. } => "cache_write",
             Self::Attention { .. } => "attention",
@@ -84,19 +214,44 @@ impl Op {
 
     /// The tensors that it reads, weights included.
     pub fn inputs(&self) -> Vec<Tensor> {
+        let present = |tensors: &[Option<Tensor>]| tensors.iter().flatten().copied().collect();
         match *self {
-            Self::Embed { table: x }
-            | Self::SelectOutputs { x }
-            | Self::Copy { x }
+            Self::SelectOutputs { x }
+            | Self::Softmax { x }
             | Self::Rope { x, .. }
             | Self::Attention { q: x, .. }
             | Self::Sample { logits: x } => vec![x],
-            Self::RmsNorm { x: a, weight: b, .. }
-            | Self::Gated { gate: a, up: b, .. }
-            | Self::Binary { a, b, .. }
-            | Self::CacheWrite { k: a, v: b, .. } => vec![a, b],
-            Self::Linear { x, weight, bias } => [x, weight].into_iter().chain(bias).collect(),
+            Self::Embed { table, ids } => present(&[Some(table), ids]),
+            Self::Map { ref operands, .. } => operands.clone(),
+            Self::Norm { x, norm } | Self::GroupNorm { x, norm, .. } => {
+                present(&[Some(x), norm.scale, norm.shift])
+            }
+            Self::Linear { x: a, weight: b, bias: c }
+            | Self::Conv2d { x: a, weight: b, bias: c, .. }
+            | Self::Matmul { a, b, addend: c, .. } => present(&[Some(a), Some(b), c]),
+            Self::Attend { q, k, v, mask, .. } => present(&[Some(q), Some(k), Some(v), mask]),
+            Self::Rotate { x, cos, sin, .. } => vec![x, cos, sin],
+            Self::CacheWrite { k, v, .. } => vec![k, v],
         }
+    }
+
+    /// Whether the result may take the place of `input`, given that they are the very same elements.
+    pub fn may_overwrite(&self, input: Tensor) -> bool {
+        match *self {
+            Self::Map { .. } => true,
+            Self::Norm { x, .. }
+            | Self::GroupNorm { x, .. }
+            | Self::Softmax { x }
+            | Self::Rotate { x, .. } => input == x,
+            Self::Matmul { a, b, .. } => input != a && input != b,
+            _ => false,
+        }
+    }
+
+    pub fn depends_on_step(&self) -> bool {
+        use Op::*;
+        matches!(self, Embed { ids: None, .. } | SelectOutputs { .. } | Rope { .. } | Sample { .. })
+            || self.state().is_some()
     }
 
     /// The state that it reads or writes.

@@ -1,4 +1,4 @@
-use crate::{Capacity, Graph, Rows, Tensor};
+use crate::{Capacity, Graph, Origin, Rows, Tensor};
 
 /// A value that needs memory from the command that writes it to the last one that reads it.
 #[derive(Debug, Clone, Copy)]
@@ -54,7 +54,7 @@ impl MemoryPlan {
         let mut values: Vec<Option<Lifetime>> = vec![None; graph.tensor_count()];
         let mut touch = |tensor: Tensor, first: usize, last: usize| {
             let root = graph.root(tensor);
-            if graph.weight(root).is_none() {
+            if !matches!(graph.info(root).origin, Origin::Weight(_) | Origin::Outside(_)) {
                 let info = graph.info(root);
                 let fresh = Lifetime { first, last, rows: info.shape.rows, row_bytes: info.row_bytes() };
                 let value = values[root.index()].get_or_insert(fresh);

@@ -22,6 +22,57 @@ impl Shape {
         Self { rows, inner: inner.to_vec() }
     }
 
+    /// No dimensions at all give `[1]`.
+    pub fn fixed(dims: &[usize]) -> Self {
+        let (&rows, inner) = dims.split_first().unwrap_or((&1, &[]));
+        Self::new(Rows::Fixed(rows), inner)
+    }
+
+    /// Every dimension, when there are this many rows.
+    pub fn dims(&self, rows: usize) -> Vec<usize> {
+        [&[rows], &self.inner[..]].concat()
+    }
+
+    /// Every dimension, unless the rows change from step to step.
+    pub fn fixed_dims(&self) -> Option<Vec<usize>> {
+        if let Rows::Fixed(rows) = self.rows { Some(self.dims(rows)) } else { None }
+    }
+
+    pub fn axes(&self) -> Vec<Rows> {
+        std::iter::once(self.rows).chain(self.inner.iter().map(|&dim| Rows::Fixed(dim))).collect()
+    }
+
+    /// The reverse of [`Shape::axes`].
+    pub(crate) fn of_axes(axes: &[Rows]) -> Self {
+        let size = |axis: &Rows| if let Rows::Fixed(size) = *axis { size } else { 0 };
+        Self { rows: axes[0], inner: axes[1..].iter().map(size).collect() }
+    }
+
+    /// The shape that both broadcast to, if there is one.
+    pub fn broadcast(&self, other: &Self) -> Option<Self> {
+        if self == other {
+            return Some(self.clone());
+        }
+        let (long, short) = if self.inner.len() < other.inner.len() { (other, self) } else { (self, other) };
+        let mut axes = long.axes();
+        for (axis, other) in axes.iter_mut().rev().zip(short.axes().into_iter().rev()) {
+            match (*axis, other) {
+                (Rows::Fixed(1), _) => *axis = other,
+                _ if other == *axis || other == Rows::Fixed(1) => {}
+                _ => return None,
+            }
+        }
+        Some(Self::of_axes(&axes)).filter(|shape| shape.row_len() > 0)
+    }
+
+    /// The innermost dimension, which may be a fixed number of rows.
+    pub fn innermost(&self) -> usize {
+        match (self.inner.last(), self.rows) {
+            (Some(&dim), _) | (None, Rows::Fixed(dim)) => dim,
+            (None, _) => 1,
+        }
+    }
+
     /// Elements for each index of the outermost dimension.
     pub fn row_len(&self) -> usize {
         self.inner.iter().product()

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pewter_cpu::Cpu;
-use pewter_gpu::{Adapter, Buffer, Caps, Gpu, Kind, Tier};
+use pewter_gpu::{Adapter, Buffer, Caps, Gpu, Kind, Queue, Tier};
 use pewter_graph::blocks::Random;
 use pewter_graph::{Backend, Builder, Bytes, DType, Graph, Result, Rows, Shape, Step, Weight};
 
@@ -189,9 +189,10 @@ fn model() -> Result<Graph> {
 fn round_trip(gpu: &Gpu) -> Outcome {
     let sent = Random(3).matrix_bytes(DType::Q8_0, 1001, 1056);
     let mut received = vec![0; sent.len()];
-    let moved = Buffer::new(gpu, sent.len() + 3).and_then(|buffer| {
-        buffer.write(3, &sent)?;
-        buffer.read(3, &mut received)
+    let moved = Queue::new(gpu).and_then(|mut queue| {
+        let buffer = Buffer::new(gpu, sent.len().next_multiple_of(4) + 4)?;
+        queue.write(&buffer, 4, &sent)?;
+        queue.read(&buffer, 4, &mut received)
     });
     moved.map_err(|error| error.to_string())?;
     (received == sent).then_some(()).ok_or_else(|| "the bytes came back changed".into())

@@ -1,16 +1,20 @@
 //! Lists, chooses and opens devices, checks that they compute correctly, and places a graph on them.
+//! The tensor library is here too.
 
 mod check;
 mod choice;
 mod doctor;
+mod error;
 mod list;
 mod options;
 mod placement;
 mod runtime;
 mod staged;
+pub mod tensor;
 
 pub use choice::DeviceChoice;
 pub use doctor::{Diagnosis, Outcome, diagnose};
+pub use error::{Error, ErrorKind, Result, error};
 pub use list::{DeviceInfo, Fit, devices, fits};
 pub use options::Options;
 pub use pewter_gpu::{Counters, Event, Faults, Gpu, Profile, Tier};

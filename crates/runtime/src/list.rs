@@ -1,4 +1,4 @@
-use pewter_gpu::Tier;
+use pewter_gpu::{Adapter, Tier};
 use pewter_graph::{Graph, Result};
 
 use crate::placement::{Planner, Seat};
@@ -20,31 +20,40 @@ pub struct DeviceInfo {
     pub driver: Option<String>,
 }
 
-/// Every GPU, best first, and then the CPU.
-pub fn devices(options: &Options) -> Result<Vec<DeviceInfo>> {
-    options.tier_cap()?;
-    let gpus = options.adapters().into_iter().enumerate().map(|(index, adapter)| {
+impl DeviceInfo {
+    pub(crate) fn of_gpu(rank: usize, adapter: &Adapter, options: &Options) -> Result<Self> {
         let caps = adapter.caps();
-        Ok(DeviceInfo {
-            id: format!("gpu:{index}"),
+        Ok(Self {
+            id: format!("gpu:{rank}"),
             name: caps.name.clone(),
             backend: caps.api.to_string(),
             kind: caps.kind.to_string(),
-            tier: Some(options.target(&adapter)?.tier),
+            tier: Some(options.target(adapter)?.tier),
             unified_memory: caps.unified_memory,
             driver: Some(caps.driver.clone()),
         })
-    });
-    let cpu = DeviceInfo {
-        id: "cpu".into(),
-        name: pewter_cpu::describe(),
-        backend: "cpu".into(),
-        kind: "cpu".into(),
-        tier: None,
-        unified_memory: true,
-        driver: None,
-    };
-    gpus.chain([Ok(cpu)]).collect()
+    }
+
+    pub(crate) fn of_cpu() -> Self {
+        Self {
+            id: "cpu".into(),
+            name: pewter_cpu::describe(),
+            backend: "cpu".into(),
+            kind: "cpu".into(),
+            tier: None,
+            unified_memory: true,
+            driver: None,
+        }
+    }
+}
+
+/// Every GPU, best first, and then the CPU.
+pub fn devices(options: &Options) -> Result<Vec<DeviceInfo>> {
+    options.tier_cap()?;
+    let gpus = options.adapters().into_iter().enumerate();
+    gpus.map(|(rank, adapter)| DeviceInfo::of_gpu(rank, &adapter, options))
+        .chain([Ok(DeviceInfo::of_cpu())])
+        .collect()
 }
 
 /// How a graph would sit on one GPU alone.

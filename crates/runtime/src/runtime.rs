@@ -144,7 +144,13 @@ impl Runtime {
                 return Ok((gpu, Verdict::default()));
             }
             let examine = || check::examine(&gpu, stage, self.cpu()?);
-            let verdict = Verdict::remembered(options.cache_dir.as_deref(), &gpu, stage, examine)?;
+            let verdict = Verdict::remembered(
+                options.cache_dir.as_deref(),
+                &gpu,
+                stage,
+                check::identity(stage),
+                examine,
+            )?;
             Ok((gpu, verdict))
         };
         let options = self.options.for_gpu()?;

@@ -91,6 +91,51 @@ pub fn multiply<S: Simd>(
     pool.run(rows, GRAIN, &|range, _| unsafe { kernel(&matmul, simd, range) });
 }
 
+/// `count` dense vectors that begin `stride` bytes apart.
+pub struct Vectors<'a> {
+    pub dtype: DType,
+    pub bytes: &'a [u8],
+    pub stride: usize,
+    pub count: usize,
+}
+
+/// Adds the dot product of row `t` of `x` and vector `r` of `b` to `out[t * stride + r]`, on this thread.
+pub fn add_dots<S: Simd>(
+    simd: S,
+    tokens: usize,
+    x: Strided<'_>,
+    b: Vectors<'_>,
+    out: &mut [f32],
+    stride: usize,
+) {
+    fn typed<S: Simd, E: Element>(
+        simd: S,
+        tokens: usize,
+        x: Strided<'_>,
+        b: Vectors<'_>,
+        out: &mut [f32],
+        stride: usize,
+    ) {
+        let mut rows = out.chunks_mut(stride);
+        let mut out = |_| &mut rows.next().expect("there is a row for each token")[..b.count];
+        let x = |token: usize| x.row(token);
+        for tokens in pieces(0..tokens, S::DENSE_TOKENS) {
+            let (t, out) = (tokens.start, &mut out);
+            match tokens.len() {
+                1 => add::<S, E, 1>(simd, b.bytes, b.stride, [t].map(x), [t].map(out)),
+                2 => add::<S, E, 2>(simd, b.bytes, b.stride, [t, t + 1].map(x), [t; 2].map(out)),
+                _ => add::<S, E, 3>(simd, b.bytes, b.stride, [t, t + 1, t + 2].map(x), [t; 3].map(out)),
+            }
+        }
+    }
+    let kernel = match b.dtype {
+        DType::F16 => typed::<S, F16>,
+        DType::BF16 => typed::<S, Bf16>,
+        _ => typed::<S, F32>,
+    };
+    kernel(simd, tokens, x, b, out, stride);
+}
+
 fn pieces(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
 }

@@ -1,5 +1,6 @@
 //! The threaded, vectorised path: a command for each node.
 
+mod arrays;
 mod attention;
 mod cache;
 mod dense;
@@ -13,12 +14,14 @@ mod unpack;
 
 use std::sync::Arc;
 
-use pewter_graph::{Activation, Capacity, Graph, Node, Op, Result, Shape, Step, Tensor, blocks};
+use pewter_graph::{Activation, Capacity, Function, Graph, Node, Op, Result, Shape, Step, Tensor, blocks};
 
 use crate::memory::Region;
 use crate::pool::Pool;
 use crate::program::{Executor, Memory, Strided, has_work, shape_of, weight_of};
 use crate::simd::Simd;
+pub use arrays::Arrays;
+pub use panels::Matrix;
 
 /// A node, with what was worked out for it in advance.
 struct Command {
@@ -26,7 +29,9 @@ struct Command {
     name: String,
     /// Of its result, or of what it stores.
     shape: Shape,
-    /// A norm's weight or a linear's bias.
+    /// Whether it is one of the forms that have a kernel for F32 rows.
+    is_plain: bool,
+    /// A plain norm's weight or a plain linear's bias.
     vector: Option<Vec<f32>>,
     /// Whether an earlier command left its int8 input or its angles ready.
     is_prepared: bool,
@@ -42,6 +47,7 @@ struct Kernels<S> {
     simd: S,
     pool: Arc<Pool>,
     graph: Graph,
+    arrays: Arrays,
     panels: panels::Panels,
     int8: Region<int8::Block>,
     angles: rope::Angles,
@@ -55,24 +61,34 @@ impl<S: Simd> Fast<S> {
         let mut commands = Vec::new();
         for node in graph.nodes() {
             let (mut name, mut vector, mut is_prepared) = (node.op.name().to_owned(), None, false);
+            let mut is_plain = graph.is_plain(node);
             match &node.op {
                 &Op::Linear { x, weight, bias } => {
                     let dtype = weight_of(graph, weight).dtype();
                     (name, vector) = (format!("{name} {dtype}"), bias);
-                    is_prepared = dtype.is_quantized() && last_int8.replace(x) == Some(x);
+                    is_prepared = is_plain && dtype.is_quantized() && last_int8.replace(x) == Some(x);
                 }
-                &Op::RmsNorm { weight, .. } => vector = Some(weight),
+                Op::Norm { norm, .. } => vector = norm.scale,
+                Op::Map { function: Function::Gate(activation), .. } => {
+                    is_plain &= *activation == Activation::Silu
+                }
                 Op::Rope { rope, .. } => is_prepared = last_rope.replace(rope) == Some(rope),
                 _ => {}
             }
+            let vector = vector.filter(|_| is_plain);
             let vector = vector.map(|vector| weight_of(graph, vector).to_f32()).transpose()?;
             let shape = shape_of(graph, node).clone();
-            commands.push(Command { node: node.clone(), name, shape, vector, is_prepared });
+            commands.push(Command { node: node.clone(), name, shape, is_plain, vector, is_prepared });
         }
         let kernels = Kernels {
             simd,
             graph: graph.clone(),
-            panels: panels::Panels::new(&pool, quantized_linears(graph).map(|(_, weight)| weight), graph)?,
+            arrays: Arrays::new(simd, pool.clone()),
+            panels: panels::Panels::new(
+                &pool,
+                quantized_linears(graph, graph.nodes().iter()).map(|(_, weight)| weight),
+                graph,
+            )?,
             int8: Region::default(),
             angles: rope::Angles::default(),
             attention: attention::Attention::new(pool.threads()),
@@ -84,8 +100,11 @@ impl<S: Simd> Fast<S> {
 }
 
 /// The input and the weight of each.
-fn quantized_linears(graph: &Graph) -> impl Iterator<Item = (Tensor, Tensor)> {
-    graph.nodes().iter().filter_map(|node| match node.op {
+fn quantized_linears<'a>(
+    graph: &Graph,
+    nodes: impl Iterator<Item = &'a Node>,
+) -> impl Iterator<Item = (Tensor, Tensor)> {
+    nodes.filter_map(|node| match node.op {
         Op::Linear { x, weight, .. } if graph.info(weight).dtype.is_quantized() => Some((x, weight)),
         _ => None,
     })
@@ -94,7 +113,8 @@ fn quantized_linears(graph: &Graph) -> impl Iterator<Item = (Tensor, Tensor)> {
 impl<S: Simd> Executor for Fast<S> {
     fn reserve(&mut self, capacity: Capacity) -> Result<()> {
         let Kernels { graph, int8, .. } = &mut self.kernels;
-        let shapes = quantized_linears(graph).map(|(x, _)| &graph.info(x).shape);
+        let plain = self.commands.iter().filter(|command| command.is_plain).map(|command| &command.node);
+        let shapes = quantized_linears(graph, plain).map(|(x, _)| &graph.info(x).shape);
         let elements = shapes.map(|shape| capacity.rows(shape.rows) * shape.row_len()).max();
         int8.ensure_len(elements.unwrap_or(0) / int8::BLOCK_LEN)
     }
@@ -103,6 +123,15 @@ impl<S: Simd> Executor for Fast<S> {
         let command = &self.commands[node];
         if !has_work(&command.node.op, &command.shape, step) {
             return Ok(None);
+        }
+        if let Some(output) = command.node.output.filter(|_| !command.is_plain) {
+            let Kernels { graph, arrays, panels, .. } = &mut self.kernels;
+            let panels = match command.node.op {
+                Op::Linear { weight, .. } if graph.info(weight).dtype.is_quantized() => panels.of(weight),
+                _ => &[],
+            };
+            memory.with_operands(output, step, |operands| arrays.run(&command.node.op, operands, panels))?;
+            return Ok(Some(&command.name));
         }
         let mut compute = |memory: &mut Memory, out: &mut [f32]| self.kernels.run(command, step, memory, out);
         match command.node.output {
@@ -119,7 +148,7 @@ impl<S: Simd> Kernels<S> {
         let vector = command.vector.as_deref();
         let each_row = rows::EachRow { simd, pool, width };
         match command.node.op {
-            Op::Embed { table } => {
+            Op::Embed { table, .. } => {
                 // Read from the file, so that the table is not resident, or not twice if it is tied.
                 let table = weight_of(&self.graph, table);
                 self.table_row.resize(table.row_bytes(), 0);
@@ -129,15 +158,18 @@ impl<S: Simd> Kernels<S> {
                 }
             }
             Op::SelectOutputs { x } => each_row.select(memory.rows(x), &step.outputs, out),
-            Op::Copy { x } => each_row.copy(memory.values(x), self.graph.info(x), out),
-            Op::RmsNorm { x, eps, .. } => {
-                each_row.rms_norm(memory.rows(x), vector.expect("a norm has a weight"), eps, out);
+            Op::Norm { x, norm } => {
+                each_row.rms_norm(memory.rows(x), vector.expect("a plain norm has a weight"), norm.eps, out);
             }
             Op::Linear { x, weight, .. } => self.linear(command, memory.rows(x), weight, out),
-            Op::Gated { gate, up, activation: Activation::Silu } => {
-                each_row.gated_silu(memory.rows(gate), memory.rows(up), out);
+            Op::Map { function, ref operands } => {
+                let (a, b) = (memory.rows(operands[0]), memory.rows(operands[1]));
+                match function {
+                    Function::Add => each_row.pairwise(a, b, out, |a, b| a + b),
+                    Function::Mul => each_row.pairwise(a, b, out, |a, b| a * b),
+                    _ => each_row.gated_silu(a, b, out),
+                }
             }
-            Op::Binary { op, a, b } => each_row.binary(op, memory.rows(a), memory.rows(b), out),
             Op::Rope { x, ref rope } => {
                 if !command.is_prepared {
                     self.angles.compute(rope, step);
@@ -153,6 +185,7 @@ impl<S: Simd> Kernels<S> {
                 self.attention.run(simd, pool, &inputs, out);
             }
             Op::Sample { logits } => memory.sample(simd, logits, step, out),
+            ref op => unreachable!("{} is never plain", op.name()),
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use pewter_graph::{DType, Graph, Result, Tensor, Weight, blocks};
+use pewter_graph::{DType, Graph, Result, Tensor, Weight, blocks, ensure};
 
 use crate::memory::Region;
 use crate::pool::{Pool, lock};
@@ -30,7 +30,7 @@ impl Panels {
         for tensor in weights {
             places.entry(tensor).or_insert_with(|| {
                 let (weight, start) = (weight_of(graph, tensor), len.next_multiple_of(CACHE_LINE));
-                len = start + weight.rows().next_multiple_of(LANES) * weight.row_bytes();
+                len = start + packed_len(weight);
                 start..len
             });
         }
@@ -45,6 +45,57 @@ impl Panels {
     pub fn of(&self, weight: Tensor) -> &[u8] {
         &self.bytes[self.places[&weight].clone()]
     }
+}
+
+/// A weight made ready for [`pewter_graph::Op::Linear`], by [`crate::Cpu::matrix`].
+pub struct Matrix {
+    dtype: DType,
+    dims: [usize; 2],
+    /// Empty where the weight is read as it lies.
+    panels: Region<u8>,
+}
+
+impl Matrix {
+    /// Without a pool, it is for the reference.
+    pub(crate) fn new(pool: Option<&Pool>, weight: &Weight) -> Result<Self> {
+        let dtype = weight.dtype();
+        ensure!(
+            weight.dims().len() == 2 && dtype != DType::U32,
+            "expected a matrix of real numbers, found {weight:?}"
+        );
+        let mut panels = Region::default();
+        if let Some(pool) = pool.filter(|_| dtype.is_quantized()) {
+            panels = Region::new(packed_len(weight))?;
+            panels.prefer_huge_pages();
+            repack(pool, weight, &mut panels)?;
+        }
+        Ok(Self { dtype, dims: [weight.rows(), weight.columns()], panels })
+    }
+
+    /// The memory that it holds besides the weight.
+    pub fn bytes(&self) -> usize {
+        self.panels.len()
+    }
+
+    /// The panels of `weight`, of which a dense one has none.
+    pub(crate) fn panels_of<'a>(matrix: Option<&'a Self>, weight: &Weight) -> Result<&'a [u8]> {
+        if let Some(Self { dtype, dims, .. }) = matrix {
+            ensure!(
+                *dtype == weight.dtype() && dims == weight.dims(),
+                "a matrix of {dtype} {dims:?} was not made from {weight:?}"
+            );
+        }
+        let panels = matrix.map_or(&[][..], |matrix| &matrix.panels);
+        ensure!(
+            !weight.dtype().is_quantized() || !panels.is_empty(),
+            "{weight:?} needs the matrix that this device makes of it"
+        );
+        Ok(panels)
+    }
+}
+
+fn packed_len(weight: &Weight) -> usize {
+    weight.rows().next_multiple_of(LANES) * weight.row_bytes()
 }
 
 /// How many 16-bit fields a block has.

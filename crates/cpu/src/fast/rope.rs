@@ -43,22 +43,27 @@ impl Angles {
                     (&self.sines[row * pairs..][..pairs], &self.cosines[row * pairs..][..pairs]);
                 out.copy_from_slice(x.row(row));
                 for head in out.chunks_exact_mut(head_dim) {
-                    let angles = sines.iter().zip(cosines);
-                    match rope.pairs {
-                        RopePairs::Halves => {
-                            let (first, second) = head.split_at_mut(pairs);
-                            for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(angles) {
-                                (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
-                            }
-                        }
-                        RopePairs::Adjacent => {
-                            for ([a, b], (sin, cos)) in head.as_chunks_mut().0.iter_mut().zip(angles) {
-                                (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
-                            }
-                        }
-                    }
+                    turn(rope.pairs, head, cosines, sines);
                 }
             },
         );
+    }
+}
+
+#[inline(always)]
+pub fn turn(pairs: RopePairs, head: &mut [f32], cosines: &[f32], sines: &[f32]) {
+    let angles = sines.iter().zip(cosines);
+    match pairs {
+        RopePairs::Halves => {
+            let (first, second) = head.split_at_mut(sines.len());
+            for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(angles) {
+                (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+            }
+        }
+        RopePairs::Adjacent => {
+            for ([a, b], (sin, cos)) in head.as_chunks_mut().0.iter_mut().zip(angles) {
+                (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+            }
+        }
     }
 }

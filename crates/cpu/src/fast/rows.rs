@@ -1,8 +1,6 @@
 //! Ops that treat each row by itself. They are plain loops, which the compiler vectorises.
 
-use pewter_graph::{BinaryOp, TensorInfo};
-
-use crate::math::{exp, fold};
+use crate::math::{fold, sigmoid};
 use crate::pool::Pool;
 use crate::program::Strided;
 use crate::simd::Simd;
@@ -36,12 +34,6 @@ impl<S: Simd> EachRow<'_, S> {
         self.run(out, |row, out| out.copy_from_slice(x.row(rows[row] as usize)));
     }
 
-    pub fn copy(self, values: &[f32], info: &TensorInfo, out: &mut [f32]) {
-        self.run(out, |row, out| {
-            gather(&values[row * info.row_stride()..], &info.shape.inner, &info.strides[1..], out);
-        });
-    }
-
     pub fn rms_norm(self, x: Strided<'_>, weight: &[f32], eps: f32, out: &mut [f32]) {
         let len = weight.len();
         self.run(
@@ -60,21 +52,10 @@ impl<S: Simd> EachRow<'_, S> {
     }
 
     pub fn gated_silu(self, gate: Strided<'_>, up: Strided<'_>, out: &mut [f32]) {
-        self.pairwise(gate, up, out, |gate, up| {
-            let small = exp(-gate.abs());
-            let sigmoid = if gate < 0.0 { small } else { 1.0 } / (1.0 + small);
-            gate * sigmoid * up
-        });
+        self.pairwise(gate, up, out, |gate, up| gate * sigmoid(gate) * up);
     }
 
-    pub fn binary(self, op: BinaryOp, a: Strided<'_>, b: Strided<'_>, out: &mut [f32]) {
-        match op {
-            BinaryOp::Add => self.pairwise(a, b, out, |a, b| a + b),
-            BinaryOp::Mul => self.pairwise(a, b, out, |a, b| a * b),
-        }
-    }
-
-    fn pairwise(
+    pub fn pairwise(
         self,
         a: Strided<'_>,
         b: Strided<'_>,
@@ -90,18 +71,5 @@ impl<S: Simd> EachRow<'_, S> {
                 }
             },
         );
-    }
-}
-
-fn gather(values: &[f32], dims: &[usize], strides: &[usize], out: &mut [f32]) {
-    match (dims, strides) {
-        ([], _) | ([_], [1]) => out.copy_from_slice(&values[..out.len()]),
-        ([_], &[stride]) => out.iter_mut().enumerate().for_each(|(i, out)| *out = values[i * stride]),
-        _ => {
-            let len = out.len() / dims[0];
-            for (i, out) in out.chunks_exact_mut(len).enumerate() {
-                gather(&values[i * strides[0]..], &dims[1..], &strides[1..], out);
-            }
-        }
     }
 }

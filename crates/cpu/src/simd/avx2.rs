@@ -72,6 +72,23 @@ impl Simd for Avx2 {
         fn settle(floats: __m256) -> __m256 { settle(floats) }
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn load_f16(bytes: &[u8; 2 * LANES]) -> __m256 { _mm256_cvtph_ps(cast(*bytes)) }
+        fn to_f16(floats: __m256) -> [u8; 2 * LANES] { cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats)) }
+        fn transpose(square: [__m256; LANES]) -> [__m256; LANES] {
+            let (mut twos, mut fours, mut eights) = (square, square, square);
+            for i in [0, 2, 4, 6] {
+                twos[i] = _mm256_unpacklo_ps(square[i], square[i + 1]);
+                twos[i + 1] = _mm256_unpackhi_ps(square[i], square[i + 1]);
+            }
+            for (from, to) in [(0, 0), (1, 2), (4, 4), (5, 6)] {
+                fours[to] = _mm256_shuffle_ps::<0x44>(twos[from], twos[from + 2]);
+                fours[to + 1] = _mm256_shuffle_ps::<0xee>(twos[from], twos[from + 2]);
+            }
+            for i in 0..4 {
+                eights[i] = _mm256_permute2f128_ps::<0x20>(fours[i], fours[i + 4]);
+                eights[i + 4] = _mm256_permute2f128_ps::<0x31>(fours[i], fours[i + 4]);
+            }
+            eights
+        }
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
         fn sum(floats: __m256) -> f32 {

@@ -24,6 +24,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const NAME: &str;
     /// Tokens, at most 3, that a dense product takes at once without running out of registers.
     const DENSE_TOKENS: usize = 3;
+    /// Vectors, at most 2, in each of the six rows of a packed product's tile.
+    const TILE_VECTORS: usize = 2;
     /// [`LANES`] f32.
     type Floats: Copy;
     /// [`LANES`] 32-bit words, each an integer or four bytes.
@@ -43,6 +45,17 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
     fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats;
     fn to_array(self, floats: Self::Floats) -> [f32; LANES];
+    /// Rounds to the nearest, and to even on a tie. What is too large becomes infinite.
+    fn to_f16(self, floats: Self::Floats) -> [u8; 2 * LANES];
+    /// Lane `i` of vector `j` becomes lane `j` of vector `i`.
+    #[inline(always)]
+    fn transpose(self, mut square: [Self::Floats; LANES]) -> [Self::Floats; LANES] {
+        let rows = square.map(|row| self.to_array(row));
+        for column in 0..LANES {
+            square[column] = self.load(&std::array::from_fn(|row| rows[row][column]));
+        }
+        square
+    }
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a * b + c`.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;

@@ -100,6 +100,9 @@ impl Simd for Neon {
             both!(|i| vcvt_f32_f16(std::mem::transmute::<uint16x4_t, float16x4_t>(halves[i])))
         }
         fn to_array(floats: Floats) -> [f32; LANES] { std::mem::transmute::<Floats, [f32; LANES]>(floats) }
+        fn to_f16(floats: Floats) -> [u8; 2 * LANES] {
+            std::mem::transmute::<[float16x4_t; 2], [u8; 2 * LANES]>(both!(|i| vcvt_f16_f32(floats[i])))
+        }
         fn mul(a: Floats, b: Floats) -> Floats { both!(|i| vmulq_f32(a[i], b[i])) }
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(|i| vfmaq_f32(c[i], a[i], b[i])) }
         fn sum(floats: Floats) -> f32 { vaddvq_f32(vaddq_f32(floats[0], floats[1])) }

@@ -17,6 +17,7 @@ macro_rules! inlined {
 
 impl Simd for Portable {
     const NAME: &str = "portable";
+    const TILE_VECTORS: usize = if cfg!(target_arch = "aarch64") { 2 } else { 1 };
     type Floats = f32x8;
     type Words = u32x8;
 
@@ -70,6 +71,10 @@ impl Simd for Portable {
             }
             cast(total)
         }
+    }
+
+    fn to_f16(self, floats: f32x8) -> [u8; 2 * LANES] {
+        cast(floats.to_array().map(half::f16::from_f32_const))
     }
 
     fn look_up(self, bytes: u32x8, table: &[i8; 16]) -> u32x8 {

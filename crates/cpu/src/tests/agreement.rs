@@ -1,6 +1,6 @@
 //! Every weight type and op on random values, against the reference.
 
-use pewter_graph::{Activation, BinaryOp, DType, Rope, RopePairs, Sampling};
+use pewter_graph::{Activation, DType, Function, Rope, RopePairs, Sampling};
 
 use super::fast::matrix;
 use super::*;
@@ -69,8 +69,8 @@ fn every_other_op_computes_what_the_reference_does() {
             b.rms_norm(x, weight, 1e-5)
         },
         |b, x, y| b.gated(x, y, Activation::Silu),
-        |b, x, y| b.binary(BinaryOp::Add, x, y),
-        |b, x, y| b.binary(BinaryOp::Mul, x, y),
+        |b, x, y| b.map(Function::Add, &[x, y]),
+        |b, x, y| b.map(Function::Mul, &[x, y]),
         |b, x, _| b.rope(x, &rope(RopePairs::Halves)),
         |b, x, _| b.rope(x, &rope(RopePairs::Adjacent)),
         |b, x, y| {

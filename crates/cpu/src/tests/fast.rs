@@ -150,6 +150,11 @@ fn exp_is_accurate_down_to_zero() {
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
+/// How many this thread has made.
+pub fn allocations() -> usize {
+    ALLOCATIONS.get()
+}
+
 struct Counting;
 
 // SAFETY: the system's allocator does the work.

@@ -1,8 +1,11 @@
 mod agreement;
+mod arrays;
+mod direct;
 mod fast;
 mod ops;
 mod program;
 mod sampling;
+mod values;
 
 use std::num::NonZeroUsize;
 

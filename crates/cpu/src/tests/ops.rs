@@ -2,7 +2,7 @@
 
 use std::f32::consts::{FRAC_PI_2, FRAC_PI_6};
 
-use pewter_graph::{Activation, BinaryOp, Rope, RopePairs};
+use pewter_graph::{Activation, Function, Rope, RopePairs};
 
 use super::*;
 
@@ -70,11 +70,11 @@ fn gated_silu() {
 }
 
 #[test]
-fn binary() {
-    for (op, expected) in [(BinaryOp::Add, [7., -1.]), (BinaryOp::Mul, [10., -12.])] {
+fn add_and_mul() {
+    for (op, expected) in [(Function::Add, [7., -1.]), (Function::Mul, [10., -12.])] {
         let graph = graph(|b| {
             let (x, y) = (input(b, &[2]), input(b, &[2]));
-            b.binary(op, x, y)
+            b.map(op, &[x, y])
         });
         check(&graph, &step(0, 1), &[&[2., 3.], &[5., -4.]], &expected);
     }

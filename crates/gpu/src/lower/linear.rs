@@ -4,11 +4,12 @@ use std::ops::{Range, RangeInclusive};
 
 use minijinja::value::{Serde, merge_maps};
 use minijinja::{Value, context};
-use pewter_graph::{Result, Rows};
+use pewter_graph::{Function, Result, Rows};
 
-use super::rows::{activation_name, threads_for};
+use super::array::Array;
+use super::rows::threads_for;
 use super::{Bindings, Lowering, Operand};
-use crate::dispatch::{Binding, Work};
+use crate::dispatch::{Word, Work};
 use crate::fuse::{Finish, Part, Product};
 use crate::layout::{Layout, UNIT};
 use crate::shader::float;
@@ -32,14 +33,14 @@ struct Shared {
     /// Matrices that a result column takes: two when gated.
     matrices: usize,
     /// All but the input.
-    bindings: Vec<Binding>,
+    bindings: Bindings,
     constants: Value,
     detail: String,
 }
 
 impl Shared {
     fn bindings(&self) -> Bindings {
-        Bindings(self.bindings.clone())
+        self.bindings.clone()
     }
 
     fn results(&self) -> usize {
@@ -75,6 +76,10 @@ impl Shared {
         }
         (context! { kinds, group_columns, ..self.constants.clone() }, first_group)
     }
+}
+
+fn first_bindings(product: &Product) -> Bindings {
+    if product.typed { Bindings::sliced() } else { Bindings::new() }
 }
 
 fn matrix_name(index: usize) -> String {
@@ -114,7 +119,12 @@ impl Lowering<'_> {
     fn copy_out_shared_results(&mut self, product: &Product) {
         for part in product.parts.iter().filter(|part| self.graph.outputs().contains(&part.out)) {
             if let Some(columns) = self.moved.remove(&part.out) {
-                self.elementwise_from("copy", (part.out, columns), None, part.out);
+                let (shape, out) = (&self.graph.info(part.out).shape, self.operand(part.out));
+                let arrays = vec![
+                    Array::of_operand("a", columns, shape),
+                    Array::of_operand("out", out, shape).written(),
+                ];
+                self.map_arrays(Function::Copy, arrays, shape);
             }
         }
     }
@@ -179,16 +189,16 @@ impl Lowering<'_> {
         let shape = &self.graph.info(product.x).shape;
         let (rows, columns) = (shape.rows, shape.row_len());
         let gated = match product.finish {
-            Finish::Gated { activation, .. } => Some(activation_name(activation)),
+            Finish::Gated { activation, .. } => Some(activation.name()),
             _ => None,
         };
         let (mut bindings, mut layouts, mut biases, mut types) =
-            (Bindings::new(), Vec::new(), Vec::new(), Vec::new());
+            (first_bindings(product), Vec::new(), Vec::new(), Vec::new());
         for (index, (part, rows)) in pieces.iter().enumerate() {
             let layout;
             (bindings, layout) =
                 self.bind_matrix(bindings, &matrix_name(index), part.weight, rows.clone())?;
-            biases.extend(match part.bias {
+            biases.extend(match part.bias.filter(|_| !product.typed) {
                 Some(bias) => self.weight(bias)?.to_f32()?[rows.clone()].to_vec(),
                 None => vec![0.0; layout.rows],
             });
@@ -196,7 +206,7 @@ impl Lowering<'_> {
             layouts.push(layout);
         }
         let matrix_rows = biases.len();
-        if product.parts.iter().any(|part| part.bias.is_some()) {
+        if !product.typed && product.parts.iter().any(|part| part.bias.is_some()) {
             bindings = bindings.read("bias", self.words(bytemuck::cast_vec(biases)));
         }
         let shift = |operand: Operand| Operand { offset: operand.offset + first_column, ..operand };
@@ -204,10 +214,22 @@ impl Lowering<'_> {
             Finish::Residual { residual, .. } => Some(shift(self.operand(residual))),
             _ => None,
         };
-        let out = shift(out);
+        let (out, bias) = match product.parts[0] {
+            Part { bias, out, .. } if product.typed => {
+                let shift = |array: Array| Array { offset: array.offset + first_column, ..array };
+                let bias = bias.map(|bias| self.array("bias", bias, 1).map(shift)).transpose()?;
+                let out = shift(self.rows("out", out)?.written());
+                bindings = bindings.arrays(bias.as_slice()).array(&out).word("rows", Word::Rows(rows, 1));
+                (out.describe(), bias.as_ref().map(Array::describe))
+            }
+            _ => {
+                bindings = bindings.read_if("residual", residual).write("out", out);
+                (shift(out).into(), None)
+            }
+        };
         let units = columns.div_ceil(UNIT);
         let row_count = match rows {
-            Rows::Fixed(count) => Value::from(count),
+            Rows::Fixed(count) => Value::from(if product.typed { 0 } else { count }),
             Rows::Tokens => Value::from("tokens"),
             Rows::Outputs => Value::from("outputs"),
         };
@@ -218,14 +240,18 @@ impl Lowering<'_> {
             units,
             matrices: if gated.is_some() { 2 } else { 1 },
             layouts,
-            bindings: bindings.read_if("residual", residual).write("out", out).0,
-            constants: context! { rows => row_count, columns, units, gated, residual, out },
+            bindings,
+            constants: context! { rows => row_count, columns, units, gated, residual, bias, out },
             detail: format!("{} {matrix_rows}x{columns}", types.join("+")),
         })
     }
 
     /// Binds the input and the norm's weight, for a kernel that applies the norm itself.
     fn bind_input(&mut self, bindings: Bindings, product: &Product) -> Result<(Bindings, Value)> {
+        if product.typed {
+            let x = self.rows("x", product.x)?.vectorised(self.graph.info(product.x).shape.row_len());
+            return Ok((bindings.array(&x), context! { x => x.describe() }));
+        }
         let x = self.operand(product.x);
         let weight = product.norm.map(|norm| self.vector(norm.weight)).transpose()?;
         let norm = product.norm.map(|norm| context! { eps => float(norm.eps) });
@@ -259,21 +285,21 @@ impl Lowering<'_> {
         shared: &Shared,
         classes: &[(RangeInclusive<usize>, usize)],
     ) -> Result<()> {
-        let x = match product.norm {
+        let (bindings, input) = match product.norm {
             Some(norm) => {
-                let normed = self.scratch(shared.rows, shared.columns);
-                self.rms_norm(product.x, norm, normed, *classes[0].0.start())?;
-                normed
+                let x = self.scratch(shared.rows, shared.columns);
+                self.norm_before_product(product.x, norm, x, *classes[0].0.start())?;
+                (shared.bindings().read("x", x), context! { x })
             }
-            None => self.operand(product.x),
+            None => self.bind_input(shared.bindings(), product)?,
         };
         let (constants, groups) = shared.share_out(128 / shared.matrices);
         for (counts, typical) in classes {
             let thread_rows = if *typical > 32 { 4 } else { 2 };
-            let constants = context! { x, thread_rows, ..constants.clone() };
+            let constants = context! { thread_rows, ..merge_maps([input.clone(), constants.clone()]) };
             let grid = tiles(shared.rows, counts.clone(), 16 * thread_rows, groups);
-            self.emit("matmul_portable", &shared.detail, shared.bindings().read("x", x), constants, grid)
-                .work = shared.work();
+            self.emit("matmul_portable", &shared.detail, bindings.clone(), constants, grid).work =
+                shared.work();
         }
         Ok(())
     }
@@ -289,8 +315,8 @@ impl Lowering<'_> {
         let (rows, units) = (shared.rows, shared.units);
         let interleaved = tuning.packed_halves && shared.quantized();
         let (halves, scales) = (self.scratch(rows, units * UNIT / 2), self.scratch(rows, 1));
-        let (bindings, input) =
-            self.bind_input(Bindings::new().write("halves", halves).write("scales", scales), product)?;
+        let (bindings, input) = self
+            .bind_input(first_bindings(product).write("halves", halves).write("scales", scales), product)?;
         let constants = context! { columns => shared.columns, units, interleaved, threads => threads_for(8 * units), ..input };
         self.emit(
             "to_halves",

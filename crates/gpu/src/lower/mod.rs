@@ -1,8 +1,13 @@
 //! Turns a graph into dispatches. It needs no device, so it runs for any [`Target`] on any machine.
 
+mod array;
+mod attend;
 mod attention;
+mod bindings;
+mod gemm;
 mod heads;
 mod linear;
+mod norms;
 mod rows;
 mod sample;
 #[cfg(test)]
@@ -13,10 +18,13 @@ use std::ops::Range;
 
 use minijinja::value::Serde;
 use minijinja::{Value, context};
-use pewter_graph::{Error, Graph, Lifetime, MemoryPlan, Node, Op, PAGE_TOKENS, Result, Rows, Tensor, Weight};
+use pewter_graph::{
+    Error, Graph, Lifetime, MemoryPlan, Node, Op, Origin, PAGE_TOKENS, Result, Rows, Tensor, Weight,
+};
 use serde::Serialize;
 
-use crate::dispatch::{Binding, Constant, Dispatch, Lowered, Resource, Work};
+use self::bindings::Bindings;
+use crate::dispatch::{Constant, Dispatch, Lowered, MOST_WORDS, Resource, Word, Work};
 use crate::fuse::{Group, fuse};
 use crate::layout::Layout;
 use crate::shader::Kernel;
@@ -37,6 +45,20 @@ impl Target {
     pub fn new(caps: &Caps, max_tier: Option<Tier>) -> Self {
         let tier = caps.tier().min(max_tier.unwrap_or(Tier::Matrix));
         Self { caps: caps.clone(), tier, tuning: Tuning::for_device(caps), demotions: BTreeMap::new() }
+    }
+
+    /// The ranges of a matrix's rows that each fit in a buffer.
+    pub(crate) fn pieces(&self, weight: &Weight) -> Result<Vec<Range<usize>>> {
+        let most = self.tuning.largest_piece / weight.row_bytes();
+        if most == 0 {
+            return Err(self.unsupported(format!("{weight:?}: one row is larger than its largest buffer")));
+        }
+        let each = weight.rows().div_ceil(weight.rows().div_ceil(most));
+        Ok((0..weight.rows()).step_by(each).map(|start| start..weight.rows().min(start + each)).collect())
+    }
+
+    fn unsupported(&self, what: String) -> Error {
+        Error::Unsupported(format!("{} cannot run {what}; use --device cpu", self.caps.name))
     }
 
     pub fn footprint(&self, graph: &Graph) -> Result<Footprint> {
@@ -72,43 +94,14 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
 #[derive(Debug, Clone, Copy, Serialize)]
 struct Operand {
     #[serde(skip)]
-    value: usize,
+    resource: Resource,
     offset: usize,
     stride: usize,
 }
 
-/// The buffers of a dispatch, by the names that its kernel has for them.
-struct Bindings(Vec<Binding>);
-
-impl Bindings {
-    fn new() -> Self {
-        Self(Vec::new()).read("step_data", Resource::StepData)
-    }
-
-    fn read(self, name: impl Into<String>, resource: impl Into<Resource>) -> Self {
-        self.with(name, resource, false)
-    }
-
-    fn write(self, name: impl Into<String>, resource: impl Into<Resource>) -> Self {
-        self.with(name, resource, true)
-    }
-
-    fn read_if(self, name: impl Into<String>, resource: Option<impl Into<Resource>>) -> Self {
-        match resource {
-            Some(resource) => self.read(name, resource),
-            None => self,
-        }
-    }
-
-    fn with(mut self, name: impl Into<String>, resource: impl Into<Resource>, written: bool) -> Self {
-        self.0.push(Binding { name: name.into(), resource: resource.into(), written });
-        self
-    }
-}
-
 impl From<Operand> for Resource {
     fn from(operand: Operand) -> Self {
-        Self::Value(operand.value)
+        operand.resource
     }
 }
 
@@ -138,18 +131,22 @@ struct Lowering<'a> {
 impl<'a> Lowering<'a> {
     fn single(&mut self, node: &Node) -> Result<()> {
         match (&node.op, node.output) {
-            (&Op::Embed { table }, Some(out)) => self.embed(table, out)?,
-            (&Op::SelectOutputs { x }, Some(out)) => self.elementwise("select_outputs", x, None, out),
-            (&Op::Copy { x }, Some(out)) => self.elementwise("copy", x, None, out),
-            (&Op::Gated { gate, up, activation }, Some(out)) => {
-                self.elementwise(rows::activation_name(activation), gate, Some(up), out);
+            (&Op::Embed { table, ids }, Some(out)) => self.embed(table, ids, out)?,
+            (&Op::SelectOutputs { x }, Some(out)) => self.select_outputs(x, out)?,
+            (Op::Map { function, operands }, Some(out)) => self.map(*function, operands, out)?,
+            (&Op::Norm { x, norm }, Some(out)) => self.norm(x, norm, out)?,
+            (&Op::GroupNorm { x, groups, norm }, Some(out)) => self.group_norm(x, groups, norm, out)?,
+            (&Op::Softmax { x }, Some(out)) => self.softmax(x, out)?,
+            (&Op::Matmul { a, b, alpha, addend, beta }, Some(out)) => {
+                self.matmul([a, b], alpha, (addend, beta), out)?
             }
-            (&Op::Binary { op, a, b }, Some(out)) => self.elementwise(rows::binary_name(op), a, Some(b), out),
-            (&Op::RmsNorm { x, weight, eps }, Some(out)) => {
-                self.begin("rms_norm");
-                let out = self.operand(out);
-                self.rms_norm(x, crate::fuse::Norm { weight, eps }, out, 1)?;
+            (&Op::Conv2d { x, weight, bias, window }, Some(out)) => {
+                self.conv2d([x, weight], bias, window, out)?
             }
+            (&Op::Attend { q, k, v, mask, scale, causal }, Some(out)) => {
+                self.attend([q, k, v], mask, (scale, causal), out)?
+            }
+            (&Op::Rotate { x, cos, sin, pairs }, Some(out)) => self.rotate([x, cos, sin], pairs, out)?,
             (&Op::Attention { q, state, scale, window }, Some(out)) => {
                 self.attention(q, state, scale, window, out)?
             }
@@ -169,7 +166,7 @@ impl<'a> Lowering<'a> {
     }
 
     fn unsupported(&self, what: String) -> Error {
-        Error::Unsupported(format!("{} cannot run {what}; use --device cpu", self.target.caps.name))
+        self.target.unsupported(what)
     }
 
     fn operand(&mut self, tensor: Tensor) -> Operand {
@@ -178,13 +175,25 @@ impl<'a> Lowering<'a> {
             return Operand { offset: place.offset + info.offset, ..place };
         }
         let whole = self.graph.info(root);
-        self.values[root.index()] = Some((whole.shape.rows, whole.row_bytes()));
-        Operand { value: root.index(), offset: info.offset, stride: info.row_stride() }
+        let resource = match whole.origin {
+            Origin::Outside(slot) => Resource::Outside(slot),
+            _ => {
+                self.values[root.index()] = Some((whole.shape.rows, whole.row_bytes()));
+                Resource::Value(root.index())
+            }
+        };
+        Operand { resource, offset: info.offset, stride: info.row_stride() }
     }
 
     fn scratch(&mut self, rows: Rows, row_words: usize) -> Operand {
         self.values.push(Some((rows, 4 * row_words)));
-        Operand { value: self.values.len() - 1, offset: 0, stride: row_words }
+        Operand { resource: Resource::Value(self.values.len() - 1), offset: 0, stride: row_words }
+    }
+
+    fn dims<const RANK: usize>(&self, tensor: Tensor) -> Result<[usize; RANK]> {
+        let shape = &self.graph.info(tensor).shape;
+        let dims = shape.fixed_dims().and_then(|dims| dims.try_into().ok());
+        dims.ok_or_else(|| Error::Invalid(format!("expected {RANK} fixed dimensions, found {shape:?}")))
     }
 
     fn weight(&self, tensor: Tensor) -> Result<&'a Weight> {
@@ -207,15 +216,8 @@ impl<'a> Lowering<'a> {
         Ok(self.words(words))
     }
 
-    /// The ranges of a matrix's rows that each fit in a buffer.
     fn pieces(&self, tensor: Tensor) -> Result<Vec<Range<usize>>> {
-        let weight = self.weight(tensor)?;
-        let most = self.target.tuning.largest_piece / weight.row_bytes();
-        if most == 0 {
-            return Err(self.unsupported(format!("{weight:?}: one row is larger than its largest buffer")));
-        }
-        let each = weight.rows().div_ceil(weight.rows().div_ceil(most));
-        Ok((0..weight.rows()).step_by(each).map(|start| start..weight.rows().min(start + each)).collect())
+        self.target.pieces(self.weight(tensor)?)
     }
 
     /// Binds one of a matrix's pieces as `matrix` in `kernels/weights.wgsl` expects.
@@ -228,12 +230,10 @@ impl<'a> Lowering<'a> {
     ) -> Result<(Bindings, Layout)> {
         let weight = self.weight(tensor)?.slice_rows(rows.clone())?;
         let layout = Layout::new(&weight, self.target.tuning.repack);
-        let matrix = *self.matrices.entry((tensor, rows.start)).or_insert_with(|| {
-            let matrix = self.constants.len();
-            self.constants.push(Constant::Matrix { weight, layout: layout.clone() });
-            self.constants.extend((!layout.repacked).then_some(Constant::Origin { matrix }));
-            matrix
-        });
+        let matrix = *self
+            .matrices
+            .entry((tensor, rows.start))
+            .or_insert_with(|| Constant::push_matrix(&mut self.constants, weight, layout.clone()));
         let origin = (!layout.repacked).then_some(Resource::Constant(matrix + 1));
         Ok((
             bindings.read(name, Resource::Constant(matrix)).read_if(format!("{name}_origin"), origin),
@@ -245,15 +245,20 @@ impl<'a> Lowering<'a> {
         &mut self,
         template: &'static str,
         detail: &str,
-        Bindings(bindings): Bindings,
+        Bindings { buffers: bindings, params }: Bindings,
         constants: Value,
         grid: impl Fn(&StepSizes) -> [usize; 3] + Send + Sync + 'static,
     ) -> &mut Dispatch {
         let slots: BTreeMap<&str, Value> = (bindings.iter().enumerate())
             .map(|(slot, binding)| (binding.name.as_str(), context! { slot, written => binding.written }))
             .collect();
+        debug_assert!(params.len() <= MOST_WORDS, "{template} has {} parameters", params.len());
+        let declare = |(name, word): &(String, Word)| {
+            format!("{name}: {}", if matches!(word, Word::Float(_)) { "f32" } else { "u32" })
+        };
         let constants = context! {
             bindings => Value::from(slots),
+            params => Vec::from_iter(params.iter().map(declare)),
             page_tokens => PAGE_TOKENS,
             compact => self.target.tuning.compact,
             subgroups => self.tier >= Tier::Subgroup,
@@ -267,6 +272,7 @@ impl<'a> Lowering<'a> {
             nodes: self.nodes.clone(),
             kernel: Kernel { template, constants },
             bindings,
+            params: params.into_iter().map(|(_, word)| word).collect(),
             grid: Box::new(grid),
             work: Work::Slight,
         });
@@ -275,7 +281,7 @@ impl<'a> Lowering<'a> {
 
     fn finish(mut self) -> Lowered {
         let graph = self.graph;
-        let inputs: Vec<usize> = graph.inputs().iter().map(|&input| self.operand(input).value).collect();
+        graph.inputs().iter().for_each(|&input| _ = self.operand(input));
         let mut lifetimes: Vec<Option<Lifetime>> = vec![None; self.values.len()];
         let mut touch = |value: usize, first: usize, last: usize| {
             if let Some((rows, row_bytes)) = self.values[value] {
@@ -283,7 +289,7 @@ impl<'a> Lowering<'a> {
                 lifetime.last = lifetime.last.max(last);
             }
         };
-        inputs.into_iter().for_each(|input| touch(input, 0, usize::MAX));
+        graph.inputs().iter().for_each(|input| touch(input.index(), 0, usize::MAX));
         for (at, dispatch) in self.dispatches.iter().enumerate() {
             for binding in &dispatch.bindings {
                 if let Resource::Value(value) = binding.resource {

@@ -1,30 +1,17 @@
-//! Ops that treat each row by itself.
+//! Ops that treat each element or each row by itself.
 
+use minijinja::context;
 use minijinja::value::Serde;
-use minijinja::{Value, context};
-use pewter_graph::{Activation, BinaryOp, Result, Tensor};
+use pewter_graph::{Function, Result, RopePairs, Shape, Tensor};
 
-use super::{Bindings, Lowering, Operand};
-use crate::dispatch::Resource;
-use crate::fuse::Norm;
+use super::array::{Array, Walk, move_bits};
+use super::{Bindings, Lowering};
+use crate::dispatch::{Resource, Word, Work};
 use crate::layout::UNIT;
-use crate::shader::float;
 
 const THREADS: usize = 256;
-
-/// Its function in `kernels/prelude.wgsl`.
-pub fn activation_name(activation: Activation) -> &'static str {
-    match activation {
-        Activation::Silu => "silu",
-    }
-}
-
-pub fn binary_name(op: BinaryOp) -> &'static str {
-    match op {
-        BinaryOp::Add => "add",
-        BinaryOp::Mul => "mul",
-    }
-}
+/// Moving an element takes about as long as this many multiplications.
+pub const ELEMENT_WORK: usize = 16;
 
 /// Threads for a workgroup that reduces `elements` values.
 pub fn threads_for(elements: usize) -> usize {
@@ -32,58 +19,111 @@ pub fn threads_for(elements: usize) -> usize {
 }
 
 impl Lowering<'_> {
-    pub(super) fn embed(&mut self, table: Tensor, out: Tensor) -> Result<()> {
-        let (weight, out) = (self.weight(table)?, self.operand(out));
+    pub(super) fn embed(&mut self, table: Tensor, ids: Option<Tensor>, out: Tensor) -> Result<()> {
+        let Some(weight) = self.graph.weight(table) else {
+            let table = self.array("table", table, 2)?;
+            return self.gather(table, ids, out);
+        };
+        let (rows, columns) = (self.graph.info(out).shape.rows, weight.columns());
+        let out = self.rows("out", out)?.written().vectorised(columns);
         let (threads, dtype) = (64, weight.dtype().to_string());
-        let groups = weight.columns().div_ceil(UNIT * threads);
+        let groups = columns.div_ceil(UNIT * threads);
         self.begin(format!("embed {dtype}"));
-        for rows in self.pieces(table)? {
-            let bindings = Bindings::new().read("sampled", Resource::Sampled).write("out", out);
-            let (bindings, layout) = self.bind_matrix(bindings, "table", table, rows.clone())?;
-            let constants = context! { table => Serde(layout), first_id => rows.start, out, threads };
-            self.emit("embed", &dtype, bindings, constants, move |step| [step.tokens, groups, 1]);
+        for piece in self.pieces(table)? {
+            let bindings = Bindings::sliced().array(&out).index("first_id", piece.start);
+            let bindings = match ids {
+                Some(ids) => self.bind_ids(bindings, ids)?,
+                None => bindings.read("sampled", Resource::Sampled),
+            };
+            let (bindings, layout) = self.bind_matrix(bindings, "table", table, piece)?;
+            let constants = context! { table => Serde(layout), out => out.describe(), threads };
+            self.emit("embed", &dtype, bindings, constants, move |step| [step.rows(rows), groups, 1]);
         }
         Ok(())
     }
 
-    pub(super) fn elementwise(&mut self, op: &'static str, a: Tensor, b: Option<Tensor>, out: Tensor) {
-        let placed = self.operand(a);
-        self.elementwise_from(op, (a, placed), b, out);
+    pub(super) fn select_outputs(&mut self, x: Tensor, out: Tensor) -> Result<()> {
+        let table = self.rows("table", x)?;
+        self.gather(table, None, out)
     }
 
-    /// Reads the first operand from the given place.
-    pub(super) fn elementwise_from(
-        &mut self,
-        op: &'static str,
-        (a, placed): (Tensor, Operand),
-        b: Option<Tensor>,
-        out: Tensor,
-    ) {
-        self.begin(op);
-        let (source, shape) = (self.graph.info(a), &self.graph.info(out).shape);
+    fn gather(&mut self, table: Array, ids: Option<Tensor>, out: Tensor) -> Result<()> {
+        self.begin("gather");
+        let shape = &self.graph.info(out).shape;
         let (rows, columns) = (shape.rows, shape.row_len());
-        let axes: Vec<Value> =
-            (shape.inner.iter().zip(&shape.dense_strides()[1..]).zip(&source.strides[1..]))
-                .map(|((&size, &dense), &stride)| context! { size, dense, stride })
-                .collect();
-        let (a, b, out) = (placed, b.map(|b| self.operand(b)), self.operand(out));
-        let bindings = Bindings::new().read("a", a).read_if("b", b).write("out", out);
-        let constants = context! { op, a, b, out, axes, columns, threads => THREADS };
-        self.emit("elementwise", op, bindings, constants, move |step| {
-            [step.rows(rows), columns.div_ceil(THREADS), 1]
-        });
+        let mut arrays = [table, self.rows("out", out)?.written()].map(|array| array.vectorised(columns));
+        move_bits(&mut arrays);
+        let bindings =
+            Bindings::sliced().arrays(&arrays).word("rows", Word::Rows(rows, 1)).index("columns", columns);
+        let bindings = match ids {
+            Some(ids) => self.bind_ids(bindings, ids)?,
+            None => bindings,
+        };
+        let constants =
+            context! { table => arrays[0].describe(), out => arrays[1].describe(), threads => THREADS };
+        let groups = move |rows: usize| (rows * columns.div_ceil(4)).div_ceil(THREADS);
+        self.emit("gather", "", bindings, constants, move |step| [groups(step.rows(rows)), 1, 1]).work =
+            Work::Each(rows, columns * ELEMENT_WORK);
+        Ok(())
     }
 
-    /// Runs in steps with at least `least_rows` rows.
-    pub(super) fn rms_norm(&mut self, x: Tensor, norm: Norm, out: Operand, least_rows: usize) -> Result<()> {
-        let shape = &self.graph.info(x).shape;
-        let (rows, columns, vectors) = (shape.rows, shape.last(), shape.row_len() / shape.last());
-        let x = self.operand(x);
-        let bindings = Bindings::new().read("x", x).read("norm", self.vector(norm.weight)?).write("out", out);
-        let constants = context! { x, out, columns, eps => float(norm.eps), threads => threads_for(columns) };
-        self.emit("rms_norm", "", bindings, constants, move |step| {
-            [step.rows(rows), vectors, usize::from(step.rows(rows) >= least_rows)]
-        });
+    fn bind_ids(&mut self, bindings: Bindings, ids: Tensor) -> Result<Bindings> {
+        let ids = self.array("ids", ids, 1)?;
+        Ok(bindings.read("ids", ids.resource).index("ids_offset", ids.offset))
+    }
+
+    pub(super) fn map(&mut self, function: Function, operands: &[Tensor], out: Tensor) -> Result<()> {
+        let operands = Vec::from_iter(["a", "b", "c"].into_iter().zip(operands.iter().copied().map(Some)));
+        let arrays = self.arrays(&operands, out)?;
+        self.map_arrays(function, arrays, &self.graph.info(out).shape);
         Ok(())
+    }
+
+    pub(super) fn map_arrays(&mut self, function: Function, mut arrays: Vec<Array>, shape: &Shape) {
+        let name = function.name();
+        self.begin(format!("map {name}"));
+        if function == Function::Copy {
+            move_bits(&mut arrays);
+        }
+        let (walks, columns) = Walk::of_elements(shape, &arrays);
+        for walk in walks.into_iter().map(|walk| walk.vectorised(columns)) {
+            let (bindings, constants) = walk.bind(columns);
+            let bindings = bindings.float("amount", function.amount().unwrap_or(0.0));
+            let activation_name = function.activation().map(|activation| activation.name());
+            let constants = context! { function => name, activation_name, ..constants };
+            self.emit_for_threads(("map", name), &walk, columns.div_ceil(4), bindings, constants);
+        }
+    }
+
+    pub(super) fn rotate(&mut self, [x, cos, sin]: [Tensor; 3], pairs: RopePairs, out: Tensor) -> Result<()> {
+        self.begin("rotate");
+        let shape = &self.graph.info(out).shape;
+        let (columns, count) = (shape.innermost(), self.graph.info(cos).shape.innermost());
+        let arrays = self.arrays(&[("x", Some(x)), ("cosines", Some(cos)), ("sines", Some(sin))], out)?;
+        let threads = count.div_ceil(4) + (columns - 2 * count).div_ceil(4);
+        for walk in Walk::of_vectors(shape, &arrays) {
+            let walk = if count.is_multiple_of(4) { walk.vectorised(columns) } else { walk };
+            let (bindings, constants) = walk.bind(columns);
+            let bindings = bindings.index("pairs", count).index("vector_threads", threads);
+            let constants = context! { adjacent => pairs == RopePairs::Adjacent, ..constants };
+            self.emit_for_threads(("rotate", ""), &walk, threads, bindings, constants);
+        }
+        Ok(())
+    }
+
+    /// For a kernel that has `vector_threads` for each of a walk's vectors.
+    fn emit_for_threads(
+        &mut self,
+        (template, detail): (&'static str, &str),
+        walk: &Walk,
+        vector_threads: usize,
+        bindings: Bindings,
+        constants: minijinja::Value,
+    ) {
+        let (rows, each) = walk.count();
+        let groups = move |rows: usize| (rows * each * vector_threads).div_ceil(THREADS);
+        let constants = context! { threads => THREADS, ..constants };
+        self.emit(template, detail, bindings, constants, move |step| [groups(step.rows(rows)), 1, 1]).work =
+            Work::Each(rows, each * 4 * vector_threads * ELEMENT_WORK);
     }
 }

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, LazyLock};
 
 use pewter_graph::{
-    Activation, BinaryOp, Builder, DType, Graph, Result, Rope, RopePairs, Rows, Shape, Storage, Tensor,
-    Weight,
+    Activation, Builder, DType, Function, Graph, Norm, Result, Rope, RopePairs, Rows, Shape, Storage, Tensor,
+    Weight, Window,
 };
 use rayon::prelude::*;
 
@@ -39,7 +39,7 @@ fn products(dtype: DType, width: usize) -> Result<Graph> {
     let x = g.embed(table)?;
     let normed = norm(&mut g, x)?;
     let parts = [linear(&mut g, normed, dtype, 64, true)?, linear(&mut g, normed, DType::F16, 64, true)?];
-    let product = g.binary(BinaryOp::Mul, parts[0], parts[1])?;
+    let product = g.map(Function::Mul, &[parts[0], parts[1]])?;
     g.output(product)?;
     let normed = norm(&mut g, x)?;
     let (gate, up) =
@@ -76,12 +76,59 @@ fn rows_and_sampling() -> Result<Graph> {
     Ok(g.finish())
 }
 
+/// Each op over arrays. With a `width` that is odd, they move single elements.
+fn arrays(dtype: DType, width: usize) -> Result<Graph> {
+    let mut g = Builder::new();
+    let mut slots = 0..;
+    let mut array = |g: &mut Builder, dtype: DType, dims: &[usize]| {
+        g.outside(slots.next().unwrap_or(0), dtype, dims, &Shape::fixed(dims).dense_strides(), 0)
+    };
+    let [x, y] = [(); 2].map(|()| array(&mut g, dtype, &[2, 4, width, width]));
+    let (matrix, vector) = (array(&mut g, dtype, &[width, width]), array(&mut g, dtype, &[width]));
+    let (filter, channels) = (array(&mut g, dtype, &[4, 4, 3, 3]), array(&mut g, dtype, &[4]));
+    let (half, turns) = (array(&mut g, DType::F16, &[width, width]), array(&mut g, DType::F32, &[width, 16]));
+    let (planes, ids) = (array(&mut g, dtype, &[2, 4, width]), array(&mut g, DType::U32, &[5]));
+
+    use Activation::*;
+    for activation in [Silu, Gelu, GeluTanh, Sigmoid, Tanh, LeakyRelu(0.2)] {
+        g.map(Function::Activate(activation), &[x])?;
+    }
+    g.copy(x)?;
+    g.map(Function::AddProduct, &[x, vector, y])?;
+    g.softmax(x)?;
+    let affine = |both: Tensor| Norm { centred: true, shift: Some(both), ..Norm::rms(Some(both), 1e-5) };
+    g.norm(x, affine(vector))?;
+    g.group_norm(planes, 2, affine(channels))?;
+    g.matmul(x, y, 1.0, Some((vector, 1.0)))?;
+    let across = g.outside(0, dtype, &[width, width], &[1, width], 0);
+    g.matmul(across, half, 1.0, None)?;
+    g.conv2d(x, filter, Some(channels), Window { stride: [2, 1], before: [1; 2], after: [1; 2] })?;
+    g.attend([x, y, y], Some(vector), 1.0, true)?;
+    g.rotate(x, turns, turns, RopePairs::Adjacent)?;
+    g.rotate(x, turns, turns, RopePairs::Halves)?;
+    g.gather(matrix, ids)?;
+    let table = weight(&mut g, if width.is_multiple_of(32) { DType::Q8_0 } else { dtype }, &[width, width])?;
+    let row = array(&mut g, dtype, &[1, width]);
+    g.linear(matrix, table, Some(vector))?;
+    g.linear(row, table, None)?;
+    g.matmul(row, matrix, 1.0, None)?;
+    g.matmul(row, across, 1.0, None)?;
+    let query = array(&mut g, dtype, &[2, 4, 1, width]);
+    g.attend([query, x, y], None, 1.0, false)?;
+    g.gather(table, ids)?;
+    Ok(g.finish())
+}
+
 fn graphs() -> Result<Vec<Graph>> {
     let whole_units = DType::WEIGHTS.map(|dtype| products(dtype, 512));
     let ragged = [DType::F32, DType::F16, DType::BF16].map(|dtype| products(dtype, 70));
     let adjacent = [64, 80, 256].map(|head_dim| attention(head_dim, RopePairs::Adjacent, None));
     let halves = [128, 512].map(|head_dim| attention(head_dim, RopePairs::Halves, Some(1024)));
-    whole_units.into_iter().chain(ragged).chain(adjacent).chain(halves).chain([rows_and_sampling()]).collect()
+    let arrays = [(DType::F32, 256), (DType::F16, 67), (DType::BF16, 128), (DType::BF16, 67)]
+        .map(|(dtype, width)| arrays(dtype, width));
+    let steps =
+        whole_units.into_iter().chain(ragged).chain(adjacent).chain(halves).chain([rows_and_sampling()]);
+    steps.chain(arrays).collect()
 }
 
 /// Checks what holds for every kernel, and gives its MSL.
@@ -92,9 +139,15 @@ fn translate(dispatch: &Dispatch) -> String {
         .filter(|(handle, variable)| {
             variable.space == naga::AddressSpace::WorkGroup && !info.get_entry_point(0)[*handle].is_empty()
         })
-        .map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx()).next_multiple_of(16))
+        .map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx()))
         .collect();
-    assert!(shared.iter().sum::<u32>() <= 32 << 10, "{label} takes {shared:?} bytes of workgroup memory");
+    // NVIDIA's driver packs these, and a matrix load from one that is then off 16 bytes gives garbage.
+    let aligned = shared.iter().all(|bytes| bytes % 16 == 0);
+    assert!(aligned || !dispatch.kernel.template.ends_with("_matrix"), "{label} has {shared:?} bytes");
+    assert!(
+        shared.iter().map(|bytes| bytes.next_multiple_of(16)).sum::<u32>() <= 32 << 10,
+        "{label} takes {shared:?} bytes of workgroup memory"
+    );
     assert!(shader.workgroup_size().iter().product::<u32>() <= 256, "{label}");
 
     let msl = shader.msl().unwrap();
@@ -110,11 +163,15 @@ fn translate(dispatch: &Dispatch) -> String {
         shared.len(),
         "{body}"
     );
-    for line in arguments.lines().filter(|line| line.contains("[[buffer(")) {
+    let first = usize::from(!dispatch.params.is_empty());
+    let is_params =
+        |line: &str| first == 1 && line.contains("constant Params& p") && line.contains("[[buffer(0)]]");
+    assert_eq!(arguments.lines().filter(|line| is_params(line)).count(), first, "{arguments}");
+    for line in arguments.lines().filter(|line| line.contains("[[buffer(") && !is_params(line)) {
         let bound = |(slot, binding): (usize, &crate::dispatch::Binding)| {
             line.contains(&format!("& {}", binding.name)) && line.contains(&format!("[[buffer({slot})]]"))
         };
-        assert!(dispatch.bindings.iter().enumerate().any(bound), "{label}: {line}");
+        assert!((first..).zip(&dispatch.bindings).any(bound), "{label}: {line}");
     }
     msl
 }
@@ -147,7 +204,11 @@ fn each_mac_gets_only_the_metal_that_it_has() {
                     "simdgroup_multiply",
                 ];
                 assert!(!msl.contains("bfloat"), "{what}");
-                if apple && tier == Tier::Matrix && kernel.template.starts_with("matmul") {
+                if apple
+                    && tier == Tier::Matrix
+                    && ["matmul_portable", "matmul_matrix", "gemm_matrix", "attend_matrix"]
+                        .contains(&kernel.template)
+                {
                     assert!(msl.contains("simdgroup_half8x8"), "{what}");
                 } else {
                     assert!(!matrices.iter().any(|word| msl.contains(word)), "{what}");
@@ -163,7 +224,11 @@ fn each_mac_gets_only_the_metal_that_it_has() {
         }
         let unused: Vec<_> =
             KERNELS.iter().map(|kernel| kernel.0).filter(|name| !templates.contains(name)).collect();
-        assert_eq!(unused, if apple { &[][..] } else { &["matmul_matrix", "to_halves"] }, "{profile}");
+        assert_eq!(
+            unused,
+            if apple { &[][..] } else { &["attend_matrix", "gemm_matrix", "matmul_matrix", "to_halves"] },
+            "{profile}"
+        );
     }
     println!("translated {} kernels", translated.len());
 }

@@ -1,11 +1,13 @@
 use std::ptr::NonNull;
 
 use objc2::Message;
-use objc2_metal::{MTLDevice, MTLGPUFamily, MTLResourceOptions};
+use objc2::rc::Retained;
+use objc2::runtime::ProtocolObject;
+use objc2_metal::{MTLBuffer, MTLDevice, MTLGPUFamily, MTLResourceOptions};
 use wgpu::hal::api::Metal;
 use wgpu::hal::{OpenDevice, metal};
 
-use super::{Facts, Opened, wrapped_buffer};
+use super::{Facts, Handles, Opened, wrapped_buffer};
 use crate::Family;
 
 pub const BACKEND: wgpu::Backends = wgpu::Backends::METAL;
@@ -54,10 +56,11 @@ pub fn open(adapter: &wgpu::Adapter, descriptor: &wgpu::DeviceDescriptor, _wraps
 /// A buffer over host memory, or `None` if Metal refuses.
 ///
 /// # Safety
-/// The range is whole pages of one mapping, which stays while work that binds the buffer can run.
+/// The range is whole pages of one mapping, which stays while work that binds the buffer can run, and is
+/// writable if that work writes it.
 pub unsafe fn wrap(device: &wgpu::Device, start: *const u8, bytes: usize) -> Option<wgpu::Buffer> {
     let start = NonNull::new(start.cast_mut().cast())?;
-    // SAFETY: the caller vouches for the range, no kernel writes weights, and without a deallocator
+    // SAFETY: the caller vouches for the range, and without a deallocator
     // Metal leaves the memory to its owner.
     unsafe {
         let shared = MTLResourceOptions::StorageModeShared;
@@ -65,6 +68,39 @@ pub unsafe fn wrap(device: &wgpu::Device, start: *const u8, bytes: usize) -> Opt
             .as_hal::<Metal>()?
             .raw_device()
             .newBufferWithBytesNoCopy_length_options_deallocator(start, bytes, shared, None)?;
+        Some(
+            device
+                .create_buffer_from_hal::<Metal>(metal::Device::buffer_from_raw(raw), &wrapped_buffer(bytes)),
+        )
+    }
+}
+
+pub fn handles(device: &wgpu::Device, queue: &wgpu::Queue) -> Option<Handles> {
+    // SAFETY: the objects' addresses are only copied.
+    let (device, queue) = unsafe { (device.as_hal::<Metal>()?, queue.as_hal::<Metal>()?) };
+    Some(Handles {
+        device: Retained::as_ptr(device.raw_device()).cast_mut().cast(),
+        queue: std::ptr::from_ref(queue.as_raw()).cast_mut().cast(),
+        instance: std::ptr::null_mut(),
+        physical_device: std::ptr::null_mut(),
+        queue_family: 0,
+    })
+}
+
+pub fn handle_of(buffer: &wgpu::Buffer) -> Option<u64> {
+    // SAFETY: the object's address is only copied.
+    Some(std::ptr::from_ref(unsafe { buffer.as_hal::<Metal>() }?.raw_handle()).expose_provenance() as u64)
+}
+
+/// A buffer over an `MTLBuffer`, which it retains, or `None` if that is nil or shorter than `bytes`.
+///
+/// # Safety
+/// The handle is nil or an `MTLBuffer` of this device.
+pub unsafe fn adopt(device: &wgpu::Device, handle: u64, bytes: usize) -> Option<wgpu::Buffer> {
+    let pointer = std::ptr::with_exposed_provenance_mut::<ProtocolObject<dyn MTLBuffer>>(handle as usize);
+    // SAFETY: the caller vouches for the object.
+    unsafe {
+        let raw = Retained::retain(pointer).filter(|raw| raw.length() >= bytes)?;
         Some(
             device
                 .create_buffer_from_hal::<Metal>(metal::Device::buffer_from_raw(raw), &wrapped_buffer(bytes)),

@@ -1,4 +1,4 @@
-//! What wgpu does not offer. These modules fetch facts, open the device and wrap memory; every decision
+//! What wgpu does not offer. These modules fetch facts, open the device and share memory; every decision
 //! is made from [`crate::Caps`], in code that any machine can test.
 
 #[cfg(target_vendor = "apple")]
@@ -6,10 +6,12 @@ mod metal;
 #[cfg(not(target_vendor = "apple"))]
 mod vulkan;
 
+use std::ffi::c_void;
+
 #[cfg(target_vendor = "apple")]
-pub use metal::{BACKEND, facts, open, wrap};
+pub use metal::{BACKEND, adopt, facts, handle_of, handles, open, wrap};
 #[cfg(not(target_vendor = "apple"))]
-pub use vulkan::{BACKEND, facts, open, wrap};
+pub use vulkan::{BACKEND, adopt, facts, handle_of, handles, open, wrap};
 
 /// The fields of [`crate::Caps`] that wgpu does not know.
 pub struct Facts {
@@ -24,12 +26,21 @@ pub struct Facts {
     pub packed_dot: bool,
 }
 
+/// The objects of Metal or Vulkan under a device. What an API lacks is null.
+pub struct Handles {
+    pub device: *mut c_void,
+    pub queue: *mut c_void,
+    pub instance: *mut c_void,
+    pub physical_device: *mut c_void,
+    pub queue_family: u32,
+}
+
 type Opened = Result<(wgpu::Device, wgpu::Queue), String>;
 
 fn wrapped_buffer(bytes: usize) -> wgpu::BufferDescriptor<'static> {
-    let usage = wgpu::BufferUsages::STORAGE;
+    let usage = crate::device::STORAGE_USAGE;
     wgpu::BufferDescriptor {
-        label: Some("mapped weights"),
+        label: Some("outside memory"),
         size: bytes as u64,
         usage,
         mapped_at_creation: false,

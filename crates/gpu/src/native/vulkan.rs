@@ -1,8 +1,9 @@
+use ash::vk::Handle;
 use ash::{ext, vk};
 use wgpu::hal::api::Vulkan;
 use wgpu::hal::vulkan;
 
-use super::{Facts, Opened, wrapped_buffer};
+use super::{Facts, Handles, Opened, wrapped_buffer};
 
 pub const BACKEND: wgpu::Backends = wgpu::Backends::VULKAN;
 const AMD: u32 = 0x1002;
@@ -87,10 +88,10 @@ pub fn open(adapter: &wgpu::Adapter, descriptor: &wgpu::DeviceDescriptor, wraps:
 ///
 /// # Safety
 /// The device was opened to wrap. The range is whole pages of one mapping, aligned as [`facts`] said,
-/// which stays while work that binds the buffer can run.
+/// which stays while work that binds the buffer can run, and is writable if that work writes it.
 pub unsafe fn wrap(device: &wgpu::Device, start: *const u8, bytes: usize) -> Option<wgpu::Buffer> {
     let size = bytes as u64;
-    // SAFETY: the caller vouches for the range, and no kernel writes weights. What is created here is
+    // SAFETY: the caller vouches for the range. What is created here is
     // either destroyed here or handed to wgpu, which then owns it.
     unsafe {
         let hal = device.as_hal::<Vulkan>()?;
@@ -109,11 +110,21 @@ pub unsafe fn wrap(device: &wgpu::Device, start: *const u8, bytes: usize) -> Opt
         let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST_MEMORY);
         let info = vk::BufferCreateInfo::default()
             .size(size)
-            .usage(vk::BufferUsageFlags::STORAGE_BUFFER)
+            .usage(
+                vk::BufferUsageFlags::STORAGE_BUFFER
+                    | vk::BufferUsageFlags::TRANSFER_SRC
+                    | vk::BufferUsageFlags::TRANSFER_DST,
+            )
             .push_next(&mut external);
         let buffer = raw.create_buffer(&info, None).ok()?;
         let needs = raw.get_buffer_memory_requirements(buffer);
-        let types = needs.memory_type_bits & pointer.memory_type_bits;
+        let instance = hal.shared_instance().raw_instance();
+        let memory = instance.get_physical_device_memory_properties(hal.raw_physical_device());
+        // The host reads and writes it with no flush.
+        let coherent = (memory.memory_types_as_slice().iter().enumerate())
+            .filter(|(_, kind)| kind.property_flags.contains(vk::MemoryPropertyFlags::HOST_COHERENT))
+            .fold(0, |bits, (index, _)| bits | 1 << index);
+        let types = needs.memory_type_bits & pointer.memory_type_bits & coherent;
         let mut import = vk::ImportMemoryHostPointerInfoEXT::default()
             .handle_type(HOST_MEMORY)
             .host_pointer(start.cast_mut().cast());
@@ -134,4 +145,34 @@ pub unsafe fn wrap(device: &wgpu::Device, start: *const u8, bytes: usize) -> Opt
             &wrapped_buffer(bytes),
         ))
     }
+}
+
+pub fn handles(device: &wgpu::Device, _: &wgpu::Queue) -> Option<Handles> {
+    // SAFETY: the handles are only copied.
+    let hal = unsafe { device.as_hal::<Vulkan>() }?;
+    Some(Handles {
+        device: hal.raw_device().handle().as_raw() as _,
+        queue: hal.raw_queue().as_raw() as _,
+        instance: hal.shared_instance().raw_instance().handle().as_raw() as _,
+        physical_device: hal.raw_physical_device().as_raw() as _,
+        queue_family: hal.queue_family_index(),
+    })
+}
+
+pub fn handle_of(buffer: &wgpu::Buffer) -> Option<u64> {
+    // SAFETY: the handle is only copied.
+    unsafe { Some(buffer.as_hal::<Vulkan>()?.raw_handle().as_raw()) }
+}
+
+/// A buffer over a `VkBuffer` that stays its owner's.
+///
+/// # Safety
+/// It is of this device, has `bytes` of bound memory and the usages of [`wrapped_buffer`], and stays while
+/// work that binds it can run.
+pub unsafe fn adopt(device: &wgpu::Device, handle: u64, bytes: usize) -> Option<wgpu::Buffer> {
+    // SAFETY: the caller vouches for the buffer, which wgpu is told never to destroy.
+    (handle != 0).then(|| unsafe {
+        let buffer = vulkan::Buffer::from_raw_externally_owned(vk::Buffer::from_raw(handle), Box::new(|| {}));
+        device.create_buffer_from_hal::<Vulkan>(buffer, &wrapped_buffer(bytes))
+    })
 }

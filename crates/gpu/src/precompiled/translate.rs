@@ -24,6 +24,7 @@ pub struct Shader {
     pub info: ModuleInfo,
     /// For each binding, whether the kernel writes it.
     written: Vec<bool>,
+    has_params: bool,
 }
 
 fn untranslatable(name: &str, cause: impl std::fmt::Debug) -> Error {
@@ -44,7 +45,13 @@ impl Shader {
             pipeline_constants::process_overrides(&module, &info, entry, &Default::default())
                 .map_err(|error| untranslatable(&name, error))?;
         let written = dispatch.bindings.iter().map(|binding| binding.written).collect();
-        Ok(Self { module: module.into_owned(), info: info.into_owned(), written, name })
+        Ok(Self {
+            module: module.into_owned(),
+            info: info.into_owned(),
+            written,
+            has_params: !dispatch.params.is_empty(),
+            name,
+        })
     }
 
     pub fn workgroup_size(&self) -> [u32; 3] {
@@ -99,16 +106,17 @@ impl Shader {
             .map_err(|error| untranslatable(&self.name, error))
     }
 
-    /// MSL 2.4, which macOS 12 has. Each binding's slot is its number, as wgpu assigns them.
+    /// MSL 2.4, which macOS 12 has. As wgpu assigns slots, any parameters come first and then the bindings.
     pub fn msl(&self) -> Result<String> {
+        let first = u8::from(self.has_params);
         let target = |(&mutable, slot): (&bool, u8)| {
-            let target = msl::BindTarget { buffer: Some(slot), mutable, ..Default::default() };
+            let target = msl::BindTarget { buffer: Some(first + slot), mutable, ..Default::default() };
             (ResourceBinding { group: 0, binding: slot.into() }, target)
         };
         let resources = msl::EntryPointResources {
             resources: self.written.iter().zip(0..).map(target).collect(),
-            immediates_buffer: None,
-            sizes_buffer: Some(self.written.len() as u8),
+            immediates_buffer: self.has_params.then_some(0),
+            sizes_buffer: Some(first + self.written.len() as u8),
         };
         let options = msl::Options {
             lang_version: (2, 4),

@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::SystemTime;
 
 use pewter_gpu::{Adapter, Faults, Gpu, Options, Profile, Target, Tier};
-use pewter_graph::{Backend, BinaryOp, Builder, DType, Graph, Rows, Segment, Shape, Step, Token, Weight};
+use pewter_graph::{Backend, Builder, DType, Function, Graph, Rows, Segment, Shape, Step, Token, Weight};
 use tempfile::{TempDir, tempdir};
 use tracing::span;
 
@@ -29,7 +29,7 @@ fn graph(width: usize) -> Graph {
     let mut g = Builder::new();
     let [a, b] = [0, 1].map(|_| g.input(Shape::new(Rows::Tokens, &[width])));
     let sum = g.add(a, b).unwrap();
-    let product = g.binary(BinaryOp::Mul, sum, b).unwrap();
+    let product = g.map(Function::Mul, &[sum, b]).unwrap();
     g.output(product).unwrap();
     g.finish()
 }

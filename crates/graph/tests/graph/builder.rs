@@ -25,7 +25,6 @@ fn operands_must_agree() {
     assert_fails(b.linear(x, vector, None), "expected a matrix");
     assert_fails(b.linear(x, x, None), "expected a weight");
     assert_fails(b.linear(x, matrix, Some(vector)), "expected a vector of 4");
-    assert_fails(b.linear(matrix, matrix, None), "expected an F32 activation");
     assert_fails(b.embed(vector), "expected a matrix");
     assert_fails(b.rms_norm(wider, vector, 1e-5), "expected a vector of 9");
     assert_fails(b.add(x, wider), "differ");
@@ -35,7 +34,7 @@ fn operands_must_agree() {
     assert_fails(b.select_outputs(outputs), "a row for each token");
     assert_fails(b.add(x, outputs), "differ");
     let sampled = b.sample(outputs).unwrap();
-    assert_fails(b.copy(sampled), "expected an F32 activation");
+    assert_fails(b.copy(sampled), "expected F32, F16 or BF16 elements, found U32");
 }
 
 #[test]
@@ -84,7 +83,7 @@ fn views_share_a_root_and_are_copied_only_when_rows_are_not_dense() {
     let info = graph.info(swapped);
     assert_eq!((&info.shape.inner[..], &info.strides[..], info.offset), (&[4, 3][..], &[24, 1, 4][..], 6));
     assert!(matches!(info.origin, Origin::View(root) if root == x));
-    assert_eq!(graph.nodes().iter().map(|node| node.op.name()).collect::<Vec<_>>(), ["binary", "copy"]);
+    assert_eq!(graph.nodes().iter().map(|node| node.op.name()).collect::<Vec<_>>(), ["add", "copy"]);
 }
 
 #[test]
@@ -95,7 +94,7 @@ fn vectors_are_widened_to_f32() {
     let halves = b.weight(halves);
     b.rms_norm(x, halves, 0.0).unwrap();
     let graph = b.finish();
-    let Op::RmsNorm { weight, .. } = graph.nodes()[0].op else { panic!("expected a norm") };
-    let weight = graph.weight(weight).unwrap();
+    let Op::Norm { norm, .. } = graph.nodes()[0].op else { panic!("expected a norm") };
+    let weight = graph.weight(norm.scale.unwrap()).unwrap();
     assert_eq!((weight.dtype(), weight.to_f32().unwrap()), (DType::F32, vec![1.0, -2.5]));
 }

@@ -1,3 +1,4 @@
+mod arrays;
 mod blocks;
 mod builder;
 mod bytes;

@@ -29,7 +29,7 @@ fn ops_come_in_the_order_that_the_gpu_fuses() {
         nodes.map(|node| node.op.name()).collect::<Vec<_>>().join(" ")
     };
     let attention = "rms_norm linear linear linear rms_norm rms_norm rope rope cache_write attention";
-    let rest = "linear binary rms_norm linear linear gated linear binary";
+    let rest = "linear add rms_norm linear linear gate linear add";
     assert_eq!(model.graph.layer_count(), 3);
     assert_eq!(layer(0), format!("embed {attention} {rest}"));
     assert_eq!(layer(1), format!("{attention} select_outputs select_outputs {rest}"));

@@ -3,17 +3,18 @@
 //! Kernels have a model's dimensions baked in, so it is the model's own pieces and weights that run.
 
 mod decoder;
+mod spot;
 mod trial;
 mod verdict;
 
 use std::collections::BTreeMap;
 
-use pewter_gpu::{Gpu, Probe, Tier};
-use pewter_graph::{Backend, Graph, Result};
+use pewter_gpu::{Gpu, Matrix, Plan, Probe, Tier};
+use pewter_graph::{Backend, Error, Graph, Result};
 
 pub(crate) use self::decoder::Decoder;
 pub(crate) use self::trial::Trial;
-pub(crate) use self::verdict::Verdict;
+pub(crate) use self::verdict::{Verdict, identity};
 
 type Demotions = BTreeMap<String, Tier>;
 
@@ -30,7 +31,7 @@ pub(crate) fn examine(gpu: &Gpu, graph: &Graph, cpu: &dyn Backend) -> Result<Ver
             &affordable(gpu, graph, &places[0], row_counts)?,
             cpu,
         )?;
-        if !verdict.settle(gpu, &trial, kernels, true)? {
+        if !verdict.settle(gpu, |gpu| trial.fault_on(gpu), kernels, true)? {
             verdict.on_cpu.extend(places.iter().cloned());
         }
     }
@@ -38,11 +39,34 @@ pub(crate) fn examine(gpu: &Gpu, graph: &Graph, cpu: &dyn Backend) -> Result<Ver
     if let (Some(first), true) = (graph.nodes().first(), verdict.on_cpu.is_empty()) {
         let layers = graph.stage(graph.layer_nodes(first.layer..first.layer + LAYERS_RUN_TOGETHER))?;
         let kernels: Vec<String> = probes.into_iter().flat_map(|probe| probe.kernels).collect();
-        if !verdict.settle(gpu, &Trial::of_layers(layers, cpu)?, &kernels, false)? {
+        let trial = Trial::of_layers(layers, cpu)?;
+        if !verdict.settle(gpu, |gpu| trial.fault_on(gpu), &kernels, false)? {
             verdict.on_cpu.push(0..graph.nodes().len());
         }
     }
     Ok(verdict)
+}
+
+/// The same for one op of the tensor library, with the plan that it would have and its weight's matrix.
+pub(crate) fn examine_op(gpu: &Gpu, graph: &Graph, plan: &Plan, matrix: Option<&Matrix>) -> Result<Verdict> {
+    let (mut verdict, spot) = (Verdict::default(), spot::SpotCheck::new(graph)?);
+    if !verdict.settle(gpu, |gpu| fault_of(spot.passes_on(gpu, matrix)), &plan.kernels(), true)? {
+        verdict.on_cpu.push(0..graph.nodes().len());
+    }
+    Ok(verdict)
+}
+
+/// What a run shows to be wrong, as the end of a sentence about its kernel. Errors that are no kernel's
+/// fault, such as a lost device, are returned.
+fn fault_of(passed: Result<bool>) -> Result<Option<String>> {
+    match passed {
+        Ok(passed) => Ok((!passed).then(|| "gave a wrong answer".into())),
+        Err(Error::Device(cause)) => {
+            tracing::debug!("{cause}");
+            Ok(Some(if cause.contains("while compiling") { "did not compile" } else { "did not run" }.into()))
+        }
+        Err(error) => Err(error),
+    }
 }
 
 /// The row counts that fit the GPU's memory. A real step with more would be refused as well.
@@ -62,10 +86,16 @@ fn affordable(
 }
 
 impl Verdict {
-    /// Lowers as little as it can until `trial` passes, and says whether it does. With `singly`, each
+    /// Lowers as little as it can until there is no fault, and says whether it could. With `singly`, each
     /// kernel is first lowered alone; whole layers have too many kernels for that.
-    fn settle(&mut self, gpu: &Gpu, trial: &Trial, kernels: &[String], singly: bool) -> Result<bool> {
-        let fault_with = |demotions: &Demotions| trial.fault_on(&gpu.with_demotions(demotions.clone()));
+    fn settle(
+        &mut self,
+        gpu: &Gpu,
+        fault_on: impl Fn(&Gpu) -> Result<Option<String>>,
+        kernels: &[String],
+        singly: bool,
+    ) -> Result<bool> {
+        let fault_with = |demotions: &Demotions| fault_on(&gpu.with_demotions(demotions.clone()));
         let Some(fault) = fault_with(&self.demotions)? else { return Ok(true) };
         let all = if singly {
             Vec::from_iter(kernels.iter().map(|name| format!("\"{name}\""))).join(" or ")
@@ -87,7 +117,7 @@ impl Verdict {
                 }
             }
         }
-        self.findings.push(format!("{all} {fault} in every tier, so it runs on the CPU"));
+        self.findings.push(format!("{all} {fault} at each tier, so it runs on the CPU"));
         Ok(false)
     }
 }

@@ -1,8 +1,8 @@
 //! A small graph, made-up steps for it, and the answers that it must give.
 
-use pewter_graph::blocks::Random;
+use pewter_graph::blocks::{self, Random};
 use pewter_graph::{
-    Backend, DType, Error, Graph, Op, PAGE_TOKENS, Result, Rows, Sampled, Sampling, Segment, Step, Token,
+    Backend, DType, Graph, Op, PAGE_TOKENS, Result, Rows, Sampled, Sampling, Segment, Step, Token,
 };
 
 /// Where rows do not affect each other, only this many differ, so that the CPU has little to compute.
@@ -13,9 +13,9 @@ const LAYER_STEPS: [usize; 3] = [9, 1, 1];
 
 // Limits on relative L2 error. They tell a broken kernel from rounding, on any real weights: a false
 // alarm would cost a user the GPU.
-const DENSE_LIMIT: f64 = 0.01;
+pub(super) const DENSE_LIMIT: f64 = 0.01;
 /// Either side may round activations to 8 bits.
-const QUANTIZED_LIMIT: f64 = 0.08;
+pub(super) const QUANTIZED_LIMIT: f64 = 0.08;
 /// Attention amplifies that rounding.
 const LAYERS_LIMIT: f64 = 0.25;
 
@@ -60,19 +60,8 @@ impl Trial {
         Ok(trial)
     }
 
-    /// What `backend` does wrong, as the end of a sentence about its kernel. Errors that are no
-    /// kernel's fault, such as a lost device, are returned.
     pub fn fault_on(&self, backend: &dyn Backend) -> Result<Option<String>> {
-        match self.run(backend, &self.steps) {
-            Ok(answers) => Ok((!self.accepts(&answers)).then(|| "gave a wrong answer".into())),
-            Err(Error::Device(cause)) => {
-                tracing::debug!("{cause}");
-                Ok(Some(
-                    if cause.contains("while compiling") { "did not compile" } else { "did not run" }.into(),
-                ))
-            }
-            Err(error) => Err(error),
-        }
+        super::fault_of(self.run(backend, &self.steps).map(|answers| self.accepts(&answers)))
     }
 
     fn run(&self, backend: &dyn Backend, lengths: &[usize]) -> Result<Answers> {
@@ -142,7 +131,7 @@ impl Trial {
                     std::iter::repeat_n(expected, repeats).flat_map(|rows| rows.chunks(info.row_bytes()));
                 found.chunks(info.row_bytes()).zip(expected).all(|(found, expected)| match info.dtype {
                     DType::U32 => self.graph.nodes().len() > 1 || same_draw(found, expected),
-                    _ => is_close(found, expected, self.limit),
+                    dtype => is_close(&decoded(dtype, found), &decoded(dtype, expected), self.limit),
                 })
             })
         })
@@ -154,9 +143,14 @@ fn same_draw(found: &[u8], expected: &[u8]) -> bool {
     found.token == expected.token && (found.logprob - expected.logprob).abs() < 0.01
 }
 
-fn is_close(found: &[u8], expected: &[u8], limit: f64) -> bool {
-    let numbers = |bytes: &[u8]| bytemuck::pod_collect_to_vec::<u8, f32>(bytes).into_iter().map(f64::from);
-    let pairs = numbers(found).zip(numbers(expected));
+pub(super) fn decoded(dtype: DType, bytes: &[u8]) -> Vec<f32> {
+    let mut values = vec![0.0; bytes.len() / dtype.block_bytes()];
+    blocks::decode(dtype, bytes, &mut values);
+    values
+}
+
+pub(super) fn is_close(found: &[f32], expected: &[f32], limit: f64) -> bool {
+    let pairs = found.iter().zip(expected).map(|(&a, &b)| (f64::from(a), f64::from(b)));
     let (error, norm) =
         pairs.fold((0.0, 0.0), |(error, norm), (a, b)| (error + (a - b).powi(2), norm + b * b));
     // Weights that make the CPU's answer infinite say nothing about the GPU; the model will report them.

@@ -24,16 +24,17 @@ pub(crate) struct Verdict {
 }
 
 impl Verdict {
-    /// The verdict on `gpu` for `graph`: from `cache`, or else from `examine`.
+    /// The verdict on `gpu` for `graph`, whose kernels `identity` stands for: from `cache`, or else from
+    /// `examine`.
     pub fn remembered(
         cache: Option<&Path>,
         gpu: &Gpu,
         graph: &Graph,
+        identity: u64,
         examine: impl FnOnce() -> Result<Self>,
     ) -> Result<Self> {
         let Some(cache) = cache else { return examine() };
-        let path =
-            cache.join(FOLDER).join(format!("{:016x}-{:016x}.json", gpu.fingerprint(), structure(graph)));
+        let path = cache.join(FOLDER).join(format!("{:016x}-{:016x}.json", gpu.fingerprint(), identity));
         let known = fs::read(&path).ok().and_then(|bytes| serde_json::from_slice::<Self>(&bytes).ok());
         let in_graph = |nodes: &Range<usize>| nodes.start < nodes.end && graph.stage(nodes.clone()).is_ok();
         if let Some(verdict) = known.filter(|verdict| verdict.on_cpu.iter().all(in_graph)) {
@@ -59,14 +60,8 @@ impl Verdict {
 }
 
 /// A hash of everything about a graph that its kernels can depend on.
-fn structure(graph: &Graph) -> u64 {
+pub(crate) fn identity(graph: &Graph) -> u64 {
     let mut hasher = DefaultHasher::new();
-    for node in graph.nodes() {
-        format!("{:?}", node.op).hash(&mut hasher);
-        for info in node.op.inputs().into_iter().map(|tensor| graph.info(tensor)) {
-            (info.dtype, &info.shape, &info.strides, info.offset).hash(&mut hasher);
-        }
-    }
-    graph.outputs().hash(&mut hasher);
+    graph.structure().hash(&mut hasher);
     hasher.finish()
 }

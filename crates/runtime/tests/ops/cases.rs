@@ -1,6 +1,6 @@
 //! The tables of cases.
 
-use pewter_graph::{Activation, BinaryOp, Builder, DType, Result, Rope, RopePairs, Rows, Shape, Tensor};
+use pewter_graph::{Activation, Builder, DType, Function, Result, Rope, RopePairs, Rows, Shape, Tensor};
 
 use crate::harness::{Case, steps};
 use crate::random::{Random, matrix, vector};
@@ -67,7 +67,7 @@ pub fn rows() -> Vec<Case> {
     for scale in [1.0, 1e6] {
         let arithmetic = Case::new(format!("add, multiply and gate at {scale}"), some(), |g, _| {
             let (a, b) = (strided_input(g, &[515])?, input(g, &[515]));
-            Ok(vec![g.add(a, b)?, g.binary(BinaryOp::Mul, b, a)?, g.gated(a, b, Activation::Silu)?])
+            Ok(vec![g.add(a, b)?, g.map(Function::Mul, &[b, a])?, g.gated(a, b, Activation::Silu)?])
         });
         let norms = Case::new(format!("norms at {scale}"), some(), |g, random| {
             let inputs = [strided_input(g, &[1031])?, input(g, &[3, 37])];

@@ -2,17 +2,25 @@
 //!
 //! A page holds, for each of its tokens, the keys of all heads and then the values.
 
-use half::f16;
+mod rows;
+
+use std::cell::OnceCell;
+
+use half::{bf16, f16};
 use pewter_graph::{
-    Activation, BinaryOp, Capacity, Graph, Node, Op, PAGE_TOKENS, Result, Rope, RopePairs, State, StateId,
-    Step, Tensor, Weight,
+    Capacity, DType, Function, Graph, Node, Op, PAGE_TOKENS, Result, Rope, RopePairs, State, StateId, Step,
+    Tensor,
 };
 
+use crate::array::Operands;
+use crate::memory::Region;
 use crate::program::{Executor, Memory, has_work, shape_of, weight_of};
 use crate::simd::Portable;
+use rows::Definition;
+pub use rows::reference_row;
 
-/// Rows of a weight that are read at a time.
-const DECODED_ROWS: usize = 16;
+/// Rows of a linear's result that share each decoding of its weight.
+const LINEAR_ROWS: usize = 64;
 
 pub struct Reference {
     graph: Graph,
@@ -37,6 +45,9 @@ impl Executor for Reference {
         }
         let width = shape.row_len();
         match *output {
+            Some(output) if !op.depends_on_step() => {
+                memory.with_operands(output, step, |operands| run(op, operands))?
+            }
             Some(output) => {
                 memory.produce(output, step, |memory, out| compute(op, step, memory, out, width))?
             }
@@ -46,10 +57,60 @@ impl Executor for Reference {
     }
 }
 
+/// Runs an op that does not depend on a step.
+pub fn run(op: &Op, operands: &Operands<'_>) -> Result<()> {
+    let (graph, out) = (operands.graph, operands.out);
+    let keeps_bits = matches!(op, Op::Map { function: Function::Copy, operands }
+        if graph.info(operands[0]).dtype == out.dtype());
+    let arrays: Vec<_> = op.inputs().into_iter().map(|tensor| (tensor, OnceCell::new())).collect();
+    let read = |tensor: Tensor, at: usize| {
+        let (_, array) = arrays.iter().find(|(input, _)| *input == tensor).expect("an op reads its inputs");
+        // Found only when read, since finding a weight may load it.
+        let array = array.get_or_init(|| operands.get(tensor));
+        let at = at - array.info.offset;
+        if keeps_bits { array.bits(at).into() } else { array.value(at) }
+    };
+    let round = |value: f64| match out.dtype() {
+        _ if keeps_bits => value as u32,
+        DType::F16 => f16::from_f32(value as f32).to_bits().into(),
+        DType::BF16 => bf16::from_f32(value as f32).to_bits().into(),
+        _ => (value as f32).to_bits(),
+    };
+    let (definition, (width, stride)) = (Definition { graph, read: &read }, out.axis(0));
+    let rows = out.count() / width;
+    let index_of = |mut row: usize| {
+        let mut index = vec![0; out.rank() - 1];
+        for (back, at) in (1..).zip(index.iter_mut().rev()) {
+            (row, *at) = (row / out.axis(back).0, row % out.axis(back).0);
+        }
+        index
+    };
+    // Nothing is stored until all is computed, since the result may take an operand's place.
+    let mut results = Region::<u32>::new(out.count())?;
+    let batch = if matches!(op, Op::Linear { .. }) { LINEAR_ROWS } else { 1 };
+    for (first, results) in (0..).step_by(batch).zip(results.chunks_mut(batch * width)) {
+        let values = match *op {
+            Op::Linear { x, weight, bias } => {
+                definition.linear(x, weight, bias, first..rows.min(first + batch), 0..width)?
+            }
+            _ => definition.row(op, &index_of(first), 0..width)?,
+        };
+        results.iter_mut().zip(values).for_each(|(result, value)| *result = round(value));
+    }
+    for (row, results) in results.chunks_exact(width).enumerate() {
+        let start: usize = index_of(row).iter().zip(&out.info.strides).map(|(at, stride)| at * stride).sum();
+        for (column, &bits) in results.iter().enumerate() {
+            // SAFETY: there is no other thread.
+            unsafe { out.set_bits(start + column * stride, bits) };
+        }
+    }
+    Ok(())
+}
+
 fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: usize) -> Result<()> {
     let rows = out.chunks_exact_mut(width).enumerate();
     match *op {
-        Op::Embed { table } => {
+        Op::Embed { table, .. } => {
             for (row, out) in rows {
                 let id = memory.token_ids[row];
                 out.copy_from_slice(&weight_of(&memory.graph, table).slice_rows(id..id + 1)?.to_f32()?);
@@ -57,30 +118,6 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
         }
         Op::SelectOutputs { x } => {
             rows.for_each(|(row, out)| out.copy_from_slice(memory.rows(x).row(step.outputs[row] as usize)));
-        }
-        Op::Copy { x } => copy(memory, x, out),
-        Op::RmsNorm { x, weight, eps } => {
-            let weight = weight_of(&memory.graph, weight).to_f32()?;
-            rows.for_each(|(row, out)| rms_norm(memory.rows(x).row(row), &weight, eps, out));
-        }
-        Op::Linear { x, weight, bias } => {
-            let bias = bias.map(|bias| weight_of(&memory.graph, bias).to_f32()).transpose()?;
-            linear(memory, x, weight_of(&memory.graph, weight), bias.as_deref(), out)?;
-        }
-        Op::Gated { gate, up, activation: Activation::Silu } => {
-            let silu_times = |gate: f64, up: f64| gate / (1.0 + (-gate).exp()) * up;
-            rows.for_each(|(row, out)| {
-                pairwise(memory.rows(gate).row(row), memory.rows(up).row(row), out, silu_times)
-            });
-        }
-        Op::Binary { op, a, b } => {
-            let combine = |a: f64, b: f64| match op {
-                BinaryOp::Add => a + b,
-                BinaryOp::Mul => a * b,
-            };
-            rows.for_each(|(row, out)| {
-                pairwise(memory.rows(a).row(row), memory.rows(b).row(row), out, combine)
-            });
         }
         Op::Rope { x, ref rope } => {
             let head_dim = memory.graph.info(x).shape.last();
@@ -104,49 +141,7 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
             }
         }
         Op::Sample { logits } => memory.sample(Portable, logits, step, out),
-    }
-    Ok(())
-}
-
-fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
-}
-
-fn pairwise(a: &[f32], b: &[f32], out: &mut [f32], combine: impl Fn(f64, f64) -> f64) {
-    for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) {
-        *out = combine(a.into(), b.into()) as f32;
-    }
-}
-
-fn copy(memory: &Memory, x: Tensor, out: &mut [f32]) {
-    let (info, values) = (memory.graph.info(x), memory.values(x));
-    let dense = info.shape.dense_strides();
-    for (index, out) in out.iter_mut().enumerate() {
-        let (mut rest, mut at) = (index, 0);
-        for (dense, stride) in dense.iter().zip(&info.strides) {
-            at += rest / dense * stride;
-            rest %= dense;
-        }
-        *out = values[at];
-    }
-}
-
-fn rms_norm(x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
-    for (x, out) in x.chunks_exact(weight.len()).zip(out.chunks_exact_mut(weight.len())) {
-        let rms = (dot(x, x) / x.len() as f64 + f64::from(eps)).sqrt();
-        pairwise(x, weight, out, |x, weight| x / rms * weight);
-    }
-}
-
-fn linear(memory: &Memory, x: Tensor, weight: &Weight, bias: Option<&[f32]>, out: &mut [f32]) -> Result<()> {
-    for first in (0..weight.rows()).step_by(DECODED_ROWS) {
-        let decoded = weight.slice_rows(first..weight.rows().min(first + DECODED_ROWS))?.to_f32()?;
-        for (n, decoded) in (first..).zip(decoded.chunks_exact(weight.columns())) {
-            let bias = bias.map_or(0.0, |bias| f64::from(bias[n]));
-            for (row, out) in out.chunks_exact_mut(weight.rows()).enumerate() {
-                out[n] = (dot(memory.rows(x).row(row), decoded) + bias) as f32;
-            }
-        }
+        _ => unreachable!("{} does not depend on a step", op.name()),
     }
     Ok(())
 }

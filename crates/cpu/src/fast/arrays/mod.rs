@@ -1,0 +1,111 @@
+//! The ops that do not depend on a step, for tensors of any dense type and any strides.
+//!
+//! Each loads a piece as f32, works on it there and stores it. So only the small kernels of [`Vectors`]
+//! are compiled for each instruction set, and only loads and stores know of types. No result depends on
+//! the number of threads.
+
+mod attend;
+mod conv;
+mod gemm;
+mod map;
+mod norms;
+mod transfer;
+mod vectors;
+mod walk;
+mod weights;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use pewter_graph::{Op, Result};
+
+use super::int8;
+use crate::array::Operands;
+use crate::memory::Region;
+use crate::pool::{Disjoint, Pool};
+use crate::simd::{CACHE_LINE, Simd};
+use vectors::Vectors;
+
+/// Elements in a cache line.
+const LINE: usize = CACHE_LINE / size_of::<f32>();
+
+type Task<'a> = dyn Fn(&dyn Vectors, Range<usize>, &mut [f32]) + Sync + 'a;
+
+/// The kernels, the threads and their room to work in.
+pub struct Arrays {
+    vectors: Box<dyn Vectors>,
+    pool: Arc<Pool>,
+    scratch: Region<f32>,
+    int8: Region<int8::Block>,
+}
+
+impl Arrays {
+    pub fn new<S: Simd>(simd: S, pool: Arc<Pool>) -> Self {
+        Self { vectors: Box::new(simd), pool, scratch: Region::default(), int8: Region::default() }
+    }
+
+    pub fn release_scratch(&mut self) {
+        (self.scratch, self.int8) = Default::default();
+    }
+
+    /// `panels` are those of a linear's quantised weight. The result is not empty.
+    pub fn run(&mut self, op: &Op, operands: &Operands<'_>, panels: &[u8]) -> Result<()> {
+        let (out, get) = (operands.out, |tensor| operands.get(tensor));
+        match *op {
+            Op::Embed { table, ids: Some(ids) } => self.embed(operands, table, get(ids)),
+            Op::Map { function, ref operands } => {
+                self.map(function, [0, 1, 2].map(|at| operands.get(at).copied().map(get)), out)
+            }
+            Op::Norm { x, norm } => {
+                self.norm(get(x), norm, [norm.scale, norm.shift].map(|x| x.map(get)), out)
+            }
+            Op::GroupNorm { x, groups, norm } => {
+                self.group_norm(get(x), groups, norm, [norm.scale, norm.shift].map(|x| x.map(get)), out)
+            }
+            Op::Softmax { x } => self.softmax(get(x), out),
+            Op::Linear { x, weight, bias } => self.linear(operands, get(x), weight, panels, bias.map(get)),
+            Op::Matmul { a, b, alpha, addend, beta } => {
+                self.matmul([get(a), get(b)], alpha, addend.map(get), beta, out)
+            }
+            Op::Conv2d { x, weight, bias, window } => {
+                self.conv2d(get(x), get(weight), bias.map(get), window, out)
+            }
+            Op::Attend { q, k, v, mask, scale, causal } => {
+                let (q, k, v, mask) = (get(q), get(k), get(v), mask.map(get));
+                self.attend(&attend::Attend { q, k, v, mask, scale, causal, out })
+            }
+            Op::Rotate { x, cos, sin, pairs } => self.rotate([x, cos, sin].map(get), pairs, out),
+            _ => unreachable!("{} depends on a step", op.name()),
+        }
+    }
+
+    /// As [`Pool::run`], with room for each thread to [`carve`] into parts of these lengths.
+    fn share(&mut self, len: usize, grain: usize, parts: &[usize], task: &Task<'_>) -> Result<()> {
+        let room = room_for(parts);
+        self.scratch.ensure_len(room.saturating_mul(self.pool.threads()))?;
+        let (vectors, scratch) = (&*self.vectors, Disjoint::new(&mut self.scratch));
+        self.pool.run(len, grain, &|range, thread| {
+            // SAFETY: a thread runs one range at a time.
+            task(vectors, range, unsafe { scratch.slice(thread * room..(thread + 1) * room) });
+        });
+        Ok(())
+    }
+}
+
+fn room_for(parts: &[usize]) -> usize {
+    parts.iter().map(|len| len.next_multiple_of(LINE)).sum()
+}
+
+/// Parts of `room` that each start a cache line. They hold whatever was left there.
+fn carve<const N: usize>(mut room: &mut [f32], lens: [usize; N]) -> [&mut [f32]; N] {
+    lens.map(|len| {
+        let part;
+        (part, room) = std::mem::take(&mut room).split_at_mut(len.next_multiple_of(LINE));
+        &mut part[..len]
+    })
+}
+
+/// Piece `number` of those of `len` that make up `0..total`.
+fn piece(number: usize, len: usize, total: usize) -> Range<usize> {
+    number * len..total.min((number + 1) * len)
+}

@@ -1,0 +1,58 @@
+// Attention in f32 for one query, as in decoding, and up to 128 elements of its result. In each round a
+// thread scores one key, and then adds one quad of every eighth value.
+const QUADS = 32u;
+const TEAMS = THREADS / QUADS;
+// Loops go in runs of a fixed length, whose loads can all be under way at once.
+{% set run = 16 %}
+const RUN = {{ run }}u;
+
+var<workgroup> weights: array<f32, THREADS>;
+var<workgroup> partial: array<vec4<f32>, THREADS>;
+
+@compute @workgroup_size(THREADS)
+fn main(me: Invocation) {
+    let task = task_of({{ numbered("me.group.x") }}, (value_size() + 4u * QUADS - 1u) / (4u * QUADS));
+    let thread = thread_index(me);
+    let query = start_q(vec3(task.head, task.first_query));
+    let column = 4u * (task.part * QUADS + thread % QUADS);
+    var top = MASKED;
+    var sum = 0.0;
+    var result = vec4(0.0);
+    for (var first = 0u; first < task.end; first += THREADS) {
+        var score = MASKED;
+        if sees(task, task.first_query, first + thread) {
+            let key = start_k(vec3(task.kv_head, first + thread));
+            var products = vec4(0.0);
+            for (var run = 0u; run < key_size(); run += 4u * RUN) {
+                for (var i = 0u; i < {{ bound(run) }}; i++) {
+                    let at = run + 4u * i;
+                    products += within(read_q(query, at, key_size()) * read_k(key, at, key_size()), at, key_size(), 0.0);
+                }
+            }
+            score = total(products) * p.scale;
+        }
+        let new_top = max(top, workgroup_max(me, score));
+        let decayed = decays(vec4(top, score, new_top, new_top) - new_top);
+        let weight = select(decayed.y, 0.0, score == MASKED);
+        top = new_top;
+        sum = sum * decayed.x + weight;
+        result *= decayed.x;
+        weights[thread] = weight;
+        workgroupBarrier();
+        for (var run = 0u; run < min(THREADS, task.end - first); run += TEAMS * RUN) {
+            for (var i = 0u; i < {{ bound(run) }}; i++) {
+                let key = run + i * TEAMS + thread / QUADS;
+                let start = start_v(vec3(task.kv_head, min(first + key, task.end - 1u)));
+                result += weights[key] * read_v(start, column, value_size());
+            }
+        }
+    }
+    partial[thread] = result;
+    sum = workgroup_sum(me, sum);
+    if thread < QUADS {
+        for (var team = 1u; team < {{ bound(threads // 32) }}; team++) {
+            result += partial[team * QUADS + thread];
+        }
+        write_out(start_out(vec3(task.head, task.first_query)), column, value_size(), result / select(sum, 1.0, sum == 0.0));
+    }
+}

@@ -1,0 +1,253 @@
+//! Tensors whose place comes with each dispatch. `kernels/arrays.wgsl` is the other side.
+
+use minijinja::{Value, context};
+use pewter_graph::{DType, Result, Rows, Shape, Tensor};
+
+use super::{Bindings, Lowering, Operand};
+use crate::dispatch::{Resource, Word};
+
+/// The outer coordinates that a kernel has for finding a vector.
+const OUTER_AXES: usize = 3;
+
+#[derive(Debug, Clone)]
+pub(super) struct Array {
+    pub name: &'static str,
+    pub resource: Resource,
+    pub dtype: DType,
+    pub offset: usize,
+    /// The last is the step within a vector.
+    pub strides: Vec<usize>,
+    pub output: bool,
+    /// Whether a kernel may move four elements at a time.
+    pub quads: bool,
+    /// Its 16-bit elements are moved without being read as numbers.
+    pub raw: bool,
+}
+
+impl Array {
+    /// F32 rows in a value of the memory plan.
+    pub fn of_operand(name: &'static str, place: Operand, shape: &Shape) -> Self {
+        let mut strides = shape.dense_strides();
+        strides[0] = place.stride;
+        let Operand { resource, offset, .. } = place;
+        Self { name, resource, dtype: DType::F32, offset, strides, output: false, quads: false, raw: false }
+    }
+
+    pub fn written(self) -> Self {
+        Self { output: true, ..self }
+    }
+
+    /// With only these of its axes, in this order.
+    pub fn along(self, axes: &[usize]) -> Self {
+        Self { strides: axes.iter().map(|&axis| self.strides[axis]).collect(), ..self }
+    }
+
+    /// Whether every vector of `columns` is whole, aligned runs of `count`.
+    pub fn is_aligned(&self, columns: usize, count: usize) -> bool {
+        let (&step, outer) = self.strides.split_last().unwrap_or((&0, &[]));
+        step == 1 && outer.iter().chain([&self.offset, &columns]).all(|size| size.is_multiple_of(count))
+    }
+
+    /// Moves in quads if vectors of `columns` allow it.
+    pub fn vectorised(self, columns: usize) -> Self {
+        Self { quads: self.is_aligned(columns, 4), ..self }
+    }
+
+    /// What a template needs to know.
+    pub fn describe(&self) -> Value {
+        let dtype = if self.raw { "BITS16".to_owned() } else { self.dtype.to_string() };
+        context! { name => self.name, type => dtype, output => self.output, quads => self.quads }
+    }
+}
+
+/// Has a copy between arrays of one type keep every bit.
+pub(super) fn move_bits(arrays: &mut [Array]) {
+    let raw = arrays.iter().all(|array| array.dtype == arrays[0].dtype && array.dtype != DType::F32);
+    arrays.iter_mut().for_each(|array| array.raw = raw);
+}
+
+impl Bindings {
+    pub(super) fn array(self, array: &Array) -> Self {
+        let Array { name, strides, .. } = array;
+        let padded = std::iter::repeat_n(&0, OUTER_AXES + 1 - strides.len()).chain(strides);
+        let bound =
+            self.with(*name, array.resource, array.output).index(format!("{name}_offset"), array.offset);
+        padded
+            .zip(["0", "1", "2", "step"])
+            .fold(bound, |bound, (&stride, axis)| bound.index(format!("{name}_{axis}"), stride))
+    }
+
+    pub(super) fn arrays(self, arrays: &[Array]) -> Self {
+        arrays.iter().fold(self, Self::array)
+    }
+}
+
+/// Arrays that go through the same vectors together, with no more outer axes than a kernel has.
+pub(super) struct Walk {
+    pub arrays: Vec<Array>,
+    /// Exactly as many as were asked for. Only the first can vary with the step.
+    sizes: Vec<Rows>,
+}
+
+impl Walk {
+    /// Joins outer axes where every array allows it. If more than `outer` are left, there is a walk for
+    /// each index of the shortest. The arrays' further strides are kept as they are.
+    pub fn over(sizes: &[Rows], arrays: &[Array], outer: usize) -> Vec<Self> {
+        let mut axes = join(sizes, arrays);
+        let mut offsets = vec![arrays.iter().map(|array| array.offset).collect::<Vec<_>>()];
+        while axes.len() > outer {
+            // Rows that vary sort last.
+            let shortest = (0..axes.len()).min_by_key(|&axis| axes[axis].size).unwrap_or(0);
+            let Axis { size, strides } = axes.remove(shortest);
+            let count = if let Rows::Fixed(count) = size { count } else { 1 };
+            let moved = |from: &[usize], index: usize| {
+                from.iter().zip(&strides).map(|(at, by)| at + index * by).collect()
+            };
+            offsets = offsets.iter().flat_map(|from| (0..count).map(|index| moved(from, index))).collect();
+        }
+        let varies = axes.first().is_some_and(|axis| !matches!(axis.size, Rows::Fixed(_)));
+        while axes.len() < outer {
+            axes.insert(usize::from(varies), Axis { size: Rows::Fixed(1), strides: vec![0; arrays.len()] });
+        }
+        let walk = |offsets: Vec<usize>| {
+            let placed = arrays.iter().zip(offsets).enumerate().map(|(index, (array, offset))| {
+                let inner = array.strides[sizes.len()..].iter().copied();
+                let strides = axes.iter().map(|axis| axis.strides[index]).chain(inner).collect();
+                Array { offset, strides, ..array.clone() }
+            });
+            Self { arrays: placed.collect(), sizes: axes.iter().map(|axis| axis.size).collect() }
+        };
+        offsets.into_iter().map(walk).collect()
+    }
+
+    /// For kernels that use the `walk` macro: `shape`'s innermost dimension is their vectors.
+    pub fn of_vectors(shape: &Shape, arrays: &[Array]) -> Vec<Self> {
+        Self::over(&shape.axes()[..shape.inner.len()], arrays, OUTER_AXES)
+    }
+
+    /// The same where any run of elements may be a vector, with the length of the longest.
+    pub fn of_elements(shape: &Shape, arrays: &[Array]) -> (Vec<Self>, usize) {
+        // Going through the result in its own order makes its writes neighbours.
+        let (sizes, mut order) = (shape.axes(), Vec::from_iter(0..=shape.inner.len()));
+        order.sort_by_key(|&axis| std::cmp::Reverse(arrays[arrays.len() - 1].strides[axis]));
+        let ordered = Vec::from_iter(arrays.iter().map(|array| array.clone().along(&order)));
+        let mut axes = join(&Vec::from_iter(order.iter().map(|&axis| sizes[axis])), &ordered);
+        let columns = match axes.last() {
+            Some(&Axis { size: Rows::Fixed(columns), .. }) => columns,
+            _ => {
+                axes.push(Axis { size: Rows::Fixed(1), strides: vec![0; arrays.len()] });
+                1
+            }
+        };
+        let joined = ordered.into_iter().enumerate().map(|(index, array)| Array {
+            strides: axes.iter().map(|axis| axis.strides[index]).collect(),
+            ..array
+        });
+        let outer = Vec::from_iter(axes[..axes.len() - 1].iter().map(|axis| axis.size));
+        (Self::over(&outer, &Vec::from_iter(joined), OUTER_AXES), columns)
+    }
+
+    /// Its first size, and the product of the others.
+    pub fn count(&self) -> (Rows, usize) {
+        (self.sizes[0], (1..self.sizes.len()).map(|axis| self.size(axis)).product())
+    }
+
+    pub fn size(&self, axis: usize) -> usize {
+        if let Rows::Fixed(size) = self.sizes[axis] { size } else { 1 }
+    }
+
+    /// Lets each array move in quads, if that suits vectors of `columns`. When the result cannot, none
+    /// does, which spares compiling every mixture.
+    pub fn vectorised(mut self, columns: usize) -> Self {
+        if self.arrays.last().is_some_and(|out| out.is_aligned(columns, 4)) {
+            self.arrays = self.arrays.into_iter().map(|array| array.vectorised(columns)).collect();
+        }
+        self
+    }
+
+    /// The bindings and the constants of the `walk` macro.
+    pub fn bind(&self, columns: usize) -> (Bindings, Value) {
+        let (rows, each) = self.count();
+        let bindings = Bindings::sliced().arrays(&self.arrays).word("vectors", Word::Rows(rows, each));
+        let bindings =
+            bindings.index("size_1", self.size(1)).index("size_2", self.size(2)).index("columns", columns);
+        (bindings, context! { arrays => describe(&self.arrays) })
+    }
+}
+
+pub(super) fn describe(arrays: &[Array]) -> Vec<Value> {
+    arrays.iter().map(Array::describe).collect()
+}
+
+struct Axis {
+    size: Rows,
+    /// One for each array.
+    strides: Vec<usize>,
+}
+
+/// The arrays' leading axes, without those of 1 and with neighbours made one where they lie evenly.
+fn join(sizes: &[Rows], arrays: &[Array]) -> Vec<Axis> {
+    let mut axes: Vec<Axis> = Vec::new();
+    for (axis, &size) in sizes.iter().enumerate().filter(|(_, size)| **size != Rows::Fixed(1)) {
+        let strides: Vec<usize> = arrays.iter().map(|array| array.strides[axis]).collect();
+        match (axes.last_mut(), size) {
+            (Some(Axis { size: Rows::Fixed(outer), strides: apart }), Rows::Fixed(inner))
+                if apart.iter().zip(&strides).all(|(apart, stride)| *apart == stride * inner) =>
+            {
+                (*outer, *apart) = (*outer * inner, strides);
+            }
+            _ => axes.push(Axis { size, strides }),
+        }
+    }
+    axes
+}
+
+impl Lowering<'_> {
+    /// `tensor`, broadcast to `rank` dimensions.
+    pub(super) fn array(&mut self, name: &'static str, tensor: Tensor, rank: usize) -> Result<Array> {
+        let (info, mut strides) = (self.graph.info(tensor), self.graph.strides_as(tensor, rank));
+        let (resource, offset) = match self.graph.weight(tensor) {
+            Some(weight) => {
+                let mut words = vec![0u32; weight.byte_len().div_ceil(4)];
+                weight.read_rows(0, &mut bytemuck::cast_slice_mut(&mut words)[..weight.byte_len()])?;
+                (self.words(words), 0)
+            }
+            None => {
+                let Operand { resource, offset, stride } = self.operand(tensor);
+                let rows = &mut strides[rank - info.strides.len()];
+                *rows = if *rows == 0 { 0 } else { stride };
+                (resource, offset)
+            }
+        };
+        Ok(Array {
+            name,
+            resource,
+            dtype: info.dtype,
+            offset,
+            strides,
+            output: false,
+            quads: false,
+            raw: false,
+        })
+    }
+
+    /// Those of `operands` that are present, and then `out`, all with its rank.
+    pub(super) fn arrays(
+        &mut self,
+        operands: &[(&'static str, Option<Tensor>)],
+        out: Tensor,
+    ) -> Result<Vec<Array>> {
+        let rank = self.graph.info(out).strides.len();
+        let present = operands.iter().filter_map(|&(name, tensor)| Some((name, tensor?)));
+        let mut arrays: Vec<Array> =
+            present.map(|(name, tensor)| self.array(name, tensor, rank)).collect::<Result<_>>()?;
+        arrays.push(self.array("out", out, rank)?.written());
+        Ok(arrays)
+    }
+
+    /// A tensor with dense rows, as one vector for each row.
+    pub(super) fn rows(&mut self, name: &'static str, tensor: Tensor) -> Result<Array> {
+        let array = self.array(name, tensor, self.graph.info(tensor).strides.len())?;
+        Ok(Array { strides: vec![array.strides[0], 1], ..array })
+    }
+}

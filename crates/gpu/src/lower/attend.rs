@@ -1,0 +1,75 @@
+//! Attention over arrays.
+
+use minijinja::context;
+use pewter_graph::{DType, Result, Rows, Tensor};
+
+use super::array::{Array, describe};
+use super::rows::ELEMENT_WORK;
+use super::{Bindings, Lowering};
+use crate::Tier;
+use crate::dispatch::Work;
+
+/// Queries in a workgroup of the portable kernel, and result elements in each of its spans.
+const PORTABLE_TILE: usize = 64;
+/// Result elements in a workgroup of the kernel for lone queries.
+const LONE_COLUMNS: usize = 128;
+/// The matrix kernel keeps whole heads in registers.
+const LARGEST_MATRIX_HEAD: usize = 128;
+
+impl Lowering<'_> {
+    pub(super) fn attend(
+        &mut self,
+        [q, k, v]: [Tensor; 3],
+        mask: Option<Tensor>,
+        (scale, causal): (f32, bool),
+        out: Tensor,
+    ) -> Result<()> {
+        self.begin("attend");
+        let ([batch, heads, queries, size], [_, kv_heads, keys, value_size]) = (self.dims(q)?, self.dims(v)?);
+        let mut arrays =
+            self.arrays(&[("q", Some(q)), ("k", Some(k)), ("v", Some(v)), ("mask", mask)], out)?;
+        let columns = |array: &Array| if matches!(array.name, "q" | "k") { size } else { value_size };
+        let quads = arrays.iter().all(|array| array.name == "mask" || array.is_aligned(columns(array), 4));
+        arrays.iter_mut().for_each(|array| array.quads = quads && array.name != "mask");
+        let bindings = Bindings::sliced().arrays(&arrays).float("scale", scale);
+        let bindings = bindings.index("queries", queries).index("keys", keys).index("heads", heads);
+        // These pairs share a word each, since a kernel has only 32.
+        if size.max(value_size) > usize::from(u16::MAX) {
+            return Err(self.unsupported(format!("attention with heads of {}", size.max(value_size))));
+        }
+        let bindings = bindings.index("head_sizes", size << 16 | value_size);
+        let bindings = bindings.index("sharing_and_causal", 2 * (heads / kv_heads) + usize::from(causal));
+
+        let (caps, tuning, largest) = (&self.target.caps, &self.target.tuning, size.max(value_size));
+        let exact = arrays[..3].iter().all(|array| array.dtype == DType::F32);
+        let suited = self.tier == Tier::Matrix && quads && !exact && largest <= LARGEST_MATRIX_HEAD;
+        let (template, tile, parts, constants) = match caps.matrices().filter(|_| suited) {
+            _ if queries <= tuning.matvec_rows => {
+                ("attend_lone", 1, value_size.div_ceil(LONE_COLUMNS), context! { threads => 256 })
+            }
+            Some(matrices) => {
+                let (side, width, rows) = (matrices.side, matrices.width, matrices.width.min(16));
+                // More queries share each staged key, where there is room for their scores.
+                let roomy = width == 32 && caps.workgroup_memory_bytes >= 48 << 10 && queries > 4 * rows;
+                let subgroups = if roomy { 8 } else { 4 };
+                let size = largest.next_multiple_of(32);
+                let constants = context! { needs_matrices => true, side, width, rows, size, vector_tiles => tuning.packed_halves };
+                ("attend_matrix", subgroups * rows, 1, constants)
+            }
+            None => {
+                let spans = value_size.div_ceil(PORTABLE_TILE).min(2);
+                (
+                    "attend_portable",
+                    PORTABLE_TILE,
+                    value_size.div_ceil(PORTABLE_TILE * spans),
+                    context! { spans },
+                )
+            }
+        };
+        let groups = batch * heads * queries.div_ceil(tile) * parts;
+        let constants = context! { arrays => describe(&arrays), tile, ..constants };
+        self.emit(template, "", bindings, constants, move |_| [groups, 1, 1]).work =
+            Work::Each(Rows::Fixed(groups), tile.max(ELEMENT_WORK) * keys * (size + value_size / parts));
+        Ok(())
+    }
+}

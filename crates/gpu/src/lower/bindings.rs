@@ -1,0 +1,60 @@
+use crate::dispatch::{Binding, Resource, Word};
+
+/// The buffers and parameters of a dispatch, by the names that its kernel has for them.
+#[derive(Clone)]
+pub(super) struct Bindings {
+    pub buffers: Vec<Binding>,
+    pub params: Vec<(String, Word)>,
+}
+
+impl Bindings {
+    pub fn new() -> Self {
+        Self { buffers: Vec::new(), params: Vec::new() }.read("step_data", Resource::StepData)
+    }
+
+    /// For a kernel with parameters, whose first axis of workgroups can be started a slice at a time.
+    pub fn sliced() -> Self {
+        Self::new().word("first_group", Word::FirstGroup)
+    }
+
+    pub fn read(self, name: impl Into<String>, resource: impl Into<Resource>) -> Self {
+        self.with(name, resource, false)
+    }
+
+    pub fn write(self, name: impl Into<String>, resource: impl Into<Resource>) -> Self {
+        self.with(name, resource, true)
+    }
+
+    pub fn read_if(self, name: impl Into<String>, resource: Option<impl Into<Resource>>) -> Self {
+        match resource {
+            Some(resource) => self.read(name, resource),
+            None => self,
+        }
+    }
+
+    /// A dispatch cannot bind one buffer both read-only and writable, so an op that works in place has its
+    /// input writable too.
+    pub fn with(mut self, name: impl Into<String>, resource: impl Into<Resource>, written: bool) -> Self {
+        let resource = resource.into();
+        self.buffers.push(Binding { name: name.into(), resource, written });
+        let shared =
+            |binding: &Binding| binding.resource == resource && matches!(resource, Resource::Outside(_));
+        if self.buffers.iter().any(|binding| shared(binding) && binding.written) {
+            self.buffers.iter_mut().for_each(|binding| binding.written |= shared(binding));
+        }
+        self
+    }
+
+    pub fn word(mut self, name: impl Into<String>, word: Word) -> Self {
+        self.params.push((name.into(), word));
+        self
+    }
+
+    pub fn index(self, name: impl Into<String>, index: usize) -> Self {
+        self.word(name, Word::Index(index as u32))
+    }
+
+    pub fn float(self, name: &str, number: f32) -> Self {
+        self.word(name, Word::Float(number))
+    }
+}

@@ -1,0 +1,184 @@
+//! Device memory that outlives any graph.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memmap2::MmapRaw;
+use pewter_graph::{Error, Result, Storage, Weight, ensure};
+
+use crate::constants::Constants;
+use crate::device::{Claim, Device, STORAGE_USAGE};
+use crate::dispatch::Constant;
+use crate::layout::Layout;
+use crate::{Event, Gpu, native};
+
+/// Clones share it. It is freed when they are gone and the work that uses it has run.
+#[derive(Clone)]
+pub struct Buffer(Arc<Inner>);
+
+struct Inner {
+    raw: wgpu::Buffer,
+    id: u64,
+    bytes: usize,
+    backing: Backing,
+    _claim: Option<Arc<Claim>>,
+    device: Arc<Device>,
+}
+
+enum Backing {
+    Device,
+    /// Host pages that the device works on in place.
+    Shared(MmapRaw),
+    /// Weights, which may be used in place in these.
+    Weights(Vec<Arc<dyn Storage>>),
+    /// A wgpu buffer of the caller's.
+    Borrowed,
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        let on_host = match &self.backing {
+            Backing::Borrowed => return,
+            Backing::Device => false,
+            Backing::Shared(_) => true,
+            Backing::Weights(mappings) => !mappings.is_empty(),
+        };
+        // Cached bind groups would otherwise keep the memory.
+        self.raw.destroy();
+        if on_host {
+            drop(self.device.wait_for(None));
+        }
+    }
+}
+
+impl Buffer {
+    /// `bytes` is a multiple of 4.
+    pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
+        let raw = || gpu.device.storage("a tensor", bytes);
+        // A buffer that is too large says so, which helps more than that memory is short.
+        if bytes as u64 > gpu.caps().max_binding_bytes {
+            raw()?;
+        }
+        let claim = Claim::new(&gpu.device, bytes as u64)?;
+        Ok(Self::of(gpu, raw()?, bytes, Backing::Device, Some(claim.into())))
+    }
+
+    /// One that the host can reach too, if the device has unified memory and agrees.
+    pub fn shared(gpu: &Gpu, bytes: usize) -> Result<Option<Self>> {
+        let Some(alignment) = gpu.caps().wraps().filter(|_| !gpu.device.faults.strike(Event::Wrap)) else {
+            return Ok(None);
+        };
+        let claim = Claim::new(&gpu.device, bytes as u64)?;
+        let pages = memmap2::MmapMut::map_anon(bytes.next_multiple_of(alignment)).map(MmapRaw::from);
+        let pages =
+            pages.map_err(|error| Error::OutOfMemory(format!("cannot map a tensor: {error}; use less")))?;
+        // SAFETY: these are whole, writable pages, which `Inner` keeps until the device is idle.
+        let raw = unsafe { native::wrap(&gpu.device.raw, pages.as_ptr(), pages.len()) };
+        gpu.device.count(|counters| counters.buffers += u64::from(raw.is_some()));
+        Ok(raw.map(|raw| Self::of(gpu, raw, bytes, Backing::Shared(pages), Some(claim.into()))))
+    }
+
+    /// The caller's own, which is checked to be usable here.
+    pub fn borrowed(gpu: &Gpu, raw: wgpu::Buffer) -> Result<Self> {
+        ensure!(
+            raw.usage().contains(STORAGE_USAGE),
+            "the buffer has the usages {:?}, but a tensor needs {STORAGE_USAGE:?}",
+            raw.usage()
+        );
+        let device = &gpu.device;
+        let try_clearing = || {
+            let mut encoder = device.encoder();
+            encoder.clear_buffer(&raw, 0, Some(4));
+            // Never submitted.
+            drop(encoder.finish());
+            Ok(())
+        };
+        match device.reporter.guarded("taking a buffer", try_clearing) {
+            Err(Error::Device(_)) => Err(Error::Invalid(format!(
+                "the buffer was destroyed, or was not made on this device of {}; make it on the one that Pewter gives",
+                device.caps.name
+            ))),
+            usable => {
+                usable.map(|()| Self::of(gpu, raw.clone(), raw.size() as usize, Backing::Borrowed, None))
+            }
+        }
+    }
+
+    /// The caller's own `MTLBuffer` or `VkBuffer`.
+    ///
+    /// # Safety
+    /// It is null, or is of this device, has `bytes`, can be bound and copied, and outlives the work on it.
+    pub unsafe fn from_native(gpu: &Gpu, handle: u64, bytes: u64) -> Result<Self> {
+        // SAFETY: the caller vouches for it.
+        let adopt = || Ok(unsafe { native::adopt(&gpu.device.raw, handle, bytes as usize) });
+        let raw = gpu.device.reporter.guarded("taking a buffer", adopt)?;
+        let raw =
+            raw.ok_or_else(|| Error::Invalid(format!("the buffer is null, or has under {bytes} bytes")))?;
+        // Destroying wgpu's buffer leaves the native one as it is.
+        Ok(Self::of(gpu, raw, bytes as usize, Backing::Device, None))
+    }
+
+    fn of(gpu: &Gpu, raw: wgpu::Buffer, bytes: usize, backing: Backing, claim: Option<Arc<Claim>>) -> Self {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let id = MADE.fetch_add(1, Ordering::Relaxed);
+        Self(Arc::new(Inner { device: gpu.device.clone(), raw, id, bytes, backing, _claim: claim }))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.bytes
+    }
+
+    /// Of one from [`Buffer::shared`].
+    pub fn host_pointer(&self) -> Option<NonNull<u8>> {
+        if let Backing::Shared(pages) = &self.0.backing { NonNull::new(pages.as_mut_ptr()) } else { None }
+    }
+
+    pub fn wgpu_buffer(&self) -> &wgpu::Buffer {
+        &self.0.raw
+    }
+
+    pub fn native_handle(&self) -> Result<u64> {
+        let gone = || self.0.device.reporter.failed("sharing a buffer", "it has been destroyed");
+        native::handle_of(&self.0.raw).ok_or_else(gone)
+    }
+
+    /// No two have the same.
+    pub(super) fn id(&self) -> u64 {
+        self.0.id
+    }
+}
+
+/// A weight on the device, as any [`super::Plan`] with one weight of its type and shape reads it.
+pub struct Matrix {
+    /// In the order of such a plan's constants.
+    pub(super) buffers: Vec<Buffer>,
+    /// Where its bytes start, if they are all in the first buffer.
+    origin: Option<usize>,
+}
+
+impl Matrix {
+    pub fn new(gpu: &Gpu, weight: &Weight) -> Result<Self> {
+        let (pieces, mut constants) = (gpu.target.pieces(weight)?, Vec::new());
+        for rows in &pieces {
+            let piece = weight.slice_rows(rows.clone())?;
+            let layout = Layout::new(&piece, gpu.target.tuning.repack);
+            Constant::push_matrix(&mut constants, piece, layout);
+        }
+        let claim = Arc::new(Claim::new(&gpu.device, weight.byte_len() as u64)?);
+        let Constants { buffers, first_origin, mappings } = Constants::new(&gpu.device, &constants)?;
+        let keep = |raw: wgpu::Buffer| {
+            let bytes = raw.size() as usize;
+            Buffer::of(gpu, raw, bytes, Backing::Weights(mappings.clone()), Some(claim.clone()))
+        };
+        Ok(Self {
+            buffers: buffers.into_iter().map(keep).collect(),
+            origin: (pieces.len() == 1).then_some(first_origin),
+        })
+    }
+
+    /// The buffer of a dense weight and the byte of its first element, unless it had to be split.
+    pub fn in_one_buffer(&self) -> Option<(&Buffer, usize)> {
+        self.origin.map(|origin| (&self.buffers[0], origin))
+    }
+}

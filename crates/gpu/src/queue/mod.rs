@@ -1,0 +1,387 @@
+//! Runs small graphs, one after another, over buffers that the caller owns.
+
+mod buffer;
+mod custom;
+mod plan;
+mod receipts;
+mod staging;
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use pewter_graph::{Capacity, Error, Result, ensure};
+
+pub use self::buffer::{Buffer, Matrix};
+pub use self::custom::{Argument, CustomKernel};
+pub use self::plan::Plan;
+use self::receipts::Receipts;
+use self::staging::{Downloads, Uploads};
+use crate::compiler::Pipeline;
+use crate::dispatch::{Resource, Slice};
+use crate::pace::QueuePace;
+use crate::step_data::StepSizes;
+use crate::upload::COPY_ALIGNMENT;
+use crate::{Event, Gpu};
+
+/// Those of freed buffers are never asked for again, so the cache starts afresh at this size.
+const MOST_BIND_GROUPS: usize = 16 << 10;
+/// A dispatch takes at least as long as this many multiplications on a slow GPU.
+const DISPATCH_WORK: f64 = 1e5;
+
+/// Work gathers until [`Queue::submit`], a read, or until it would make a submission too long.
+pub struct Queue {
+    pending: Vec<Command>,
+    /// What pending commands use. Once they are submitted, wgpu keeps it.
+    held: Vec<Buffer>,
+    pending_work: f64,
+    /// By pipeline, and then by each buffer and its bound size.
+    bind_groups: HashMap<Vec<u64>, wgpu::BindGroup>,
+    /// By the index in a plan's scratch. Ops run in order, so they can all share these.
+    scratch: Vec<Buffer>,
+    uploads: Uploads,
+    downloads: Downloads,
+    receipts: Receipts,
+    pace: QueuePace,
+    /// After work has failed, no buffer's contents can be trusted.
+    failure: Option<Error>,
+    dispatches: u64,
+    submissions: u64,
+    gpu: Gpu,
+}
+
+enum Command {
+    Dispatch(wgpu::ComputePipeline, wgpu::BindGroup, Slice),
+    Copy { from: (wgpu::Buffer, u64), to: (wgpu::Buffer, u64), len: u64 },
+    Zero(wgpu::Buffer),
+}
+
+/// A binding's number, its buffer, and its size unless it is the whole. The step data has no buffer.
+type Entry<'a> = (u32, Option<&'a Buffer>, Option<u64>);
+
+impl Queue {
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        Ok(Self {
+            receipts: Receipts::new(&gpu.device)?,
+            gpu: gpu.clone(),
+            pending: Vec::new(),
+            held: Vec::new(),
+            pending_work: 0.0,
+            bind_groups: HashMap::new(),
+            scratch: Vec::new(),
+            uploads: Uploads::default(),
+            downloads: Downloads::default(),
+            pace: QueuePace::default(),
+            failure: None,
+            dispatches: 0,
+            submissions: 0,
+        })
+    }
+
+    pub fn dispatches(&self) -> u64 {
+        self.dispatches
+    }
+
+    pub fn submissions(&self) -> u64 {
+        self.submissions
+    }
+
+    /// Of its scratch and staging buffers.
+    pub fn held_bytes(&self) -> u64 {
+        let scratch: usize = self.scratch.iter().map(Buffer::bytes).sum();
+        scratch as u64 + self.uploads.held_bytes() + self.downloads.held_bytes()
+    }
+
+    pub fn ensure_alive(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Each of the plan's outside tensors lies within the buffer of its slot, and `matrix` is for its
+    /// weight. If this fails for lack of memory, nothing was queued.
+    pub fn run(&mut self, plan: &Plan, slots: &[&Buffer], matrix: Option<&Matrix>) -> Result<()> {
+        // wgpu would refuse the whole submission.
+        let is_repeated = |(at, slot): (usize, &&Buffer)| {
+            slots[..at].iter().any(|other| other.wgpu_buffer() == slot.wgpu_buffer())
+        };
+        ensure!(
+            !slots.iter().enumerate().any(is_repeated),
+            "two of the op's tensors lie in one buffer without being views of each other; wrap it once, and take views"
+        );
+        let pipelines = plan.pipelines(&self.gpu.device.compiler)?;
+        self.grow_scratch(plan)?;
+        let scratch = if plan.scratch.buffer_bytes(Capacity::default()).next().is_some() {
+            self.scratch.clone()
+        } else {
+            Vec::new()
+        };
+        let (step, mut commands) = (StepSizes::default(), Vec::new());
+        for (dispatch, pipeline) in plan.dispatches.iter().zip(pipelines) {
+            let entries = dispatch.bindings.iter().zip(0..).map(|(binding, number)| {
+                let buffer = match binding.resource {
+                    Resource::StepData => return Ok((number, None, None)),
+                    Resource::Outside(slot) => slots.get(slot).copied(),
+                    Resource::Constant(index) => matrix.and_then(|matrix| matrix.buffers.get(index)),
+                    Resource::Value(value) => plan.scratch.buffer_of(value).map(|index| &scratch[index]),
+                    _ => None,
+                };
+                let unbound = || Error::Invalid(format!("nothing is bound for {:?}", binding.resource));
+                Ok((number, Some(buffer.ok_or_else(unbound)?), None))
+            });
+            let entries: Vec<Entry> = entries.collect::<Result<_>>()?;
+            let group = self.bind(pipeline, &entries)?;
+            commands.push((pipeline, group, entries, dispatch.slices(&step, self.pace.most_work())?));
+        }
+        for (pipeline, group, entries, slices) in commands {
+            for slice in slices {
+                self.start(pipeline, &group, &entries, slice)?;
+            }
+            self.dispatches += 1;
+        }
+        Ok(())
+    }
+
+    pub fn dispatch(
+        &mut self,
+        kernel: &CustomKernel,
+        arguments: &[Argument],
+        params: &[u32],
+        groups: [u32; 3],
+    ) -> Result<()> {
+        kernel.check(arguments, params, groups)?;
+        let entry = |binding: u32| {
+            let argument = &arguments[binding as usize];
+            (binding, Some(&argument.buffer), Some(argument.bound_bytes()))
+        };
+        let entries = Vec::from_iter(kernel.interface.slots.iter().map(|slot| entry(slot.binding)));
+        let group = self.bind(&kernel.pipeline, &entries)?;
+        self.dispatches += 1;
+        self.start(&kernel.pipeline, &group, &entries, Slice::new(groups, 0.0, params.iter().copied()))
+    }
+
+    /// `offset` is a multiple of 4, and the rest of the last word is overwritten too.
+    pub fn write(&mut self, buffer: &Buffer, mut offset: usize, mut bytes: &[u8]) -> Result<()> {
+        self.check_range(buffer, offset, bytes.len())?;
+        ensure!(
+            offset.is_multiple_of(COPY_ALIGNMENT),
+            "a write cannot start at byte {offset}, within a word"
+        );
+        while !bytes.is_empty() {
+            if self.uploads.is_full() {
+                self.submit()?;
+            }
+            let device = &self.gpu.device;
+            let staged = device.reporter.guarded("uploading", || self.uploads.stage(device, bytes))?;
+            let (to, len) = (
+                (buffer.wgpu_buffer().clone(), offset as u64),
+                staged.len.next_multiple_of(COPY_ALIGNMENT) as u64,
+            );
+            self.push(Command::Copy { from: (staged.buffer, staged.offset), to, len }, [buffer]);
+            (offset, bytes) = (offset + staged.len, &bytes[staged.len..]);
+        }
+        Ok(())
+    }
+
+    pub fn zero(&mut self, buffer: &Buffer) -> Result<()> {
+        self.ensure_alive()?;
+        self.push(Command::Zero(buffer.wgpu_buffer().clone()), [buffer]);
+        Ok(())
+    }
+
+    /// All of `from`, to the start of `to`.
+    pub fn copy(&mut self, from: &Buffer, to: &Buffer) -> Result<()> {
+        self.check_range(to, 0, from.bytes())?;
+        let start = |buffer: &Buffer| (buffer.wgpu_buffer().clone(), 0);
+        self.push(Command::Copy { from: start(from), to: start(to), len: from.bytes() as u64 }, [from, to]);
+        Ok(())
+    }
+
+    /// Waits for all work before it.
+    pub fn read(&mut self, buffer: &Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
+        self.check_range(buffer, offset, out.len())?;
+        let (skipped, piece_bytes) = (offset % COPY_ALIGNMENT, Downloads::MOST_BYTES - COPY_ALIGNMENT);
+        for (piece, start) in out.chunks_mut(piece_bytes).zip((offset - skipped..).step_by(piece_bytes)) {
+            let len = (skipped + piece.len()).next_multiple_of(COPY_ALIGNMENT) as u64;
+            let staging = self.downloads.with_room(&self.gpu.device, len as usize)?;
+            let from = (buffer.wgpu_buffer().clone(), start as u64);
+            self.push(Command::Copy { from, to: (staging.clone(), 0), len }, [buffer]);
+            self.submit()?;
+            self.attempt("reading a tensor", |queue| {
+                // A failure shows when the range is asked for.
+                staging.map_async(wgpu::MapMode::Read, ..len, drop);
+                queue.finish()?;
+                let device = &queue.gpu.device;
+                let view = staging.get_mapped_range(..len);
+                piece.copy_from_slice(
+                    &view.map_err(|error| device.reporter.failed("reading a tensor", error))?[skipped..]
+                        [..piece.len()],
+                );
+                staging.unmap();
+                device.count(|counters| counters.downloaded_bytes += piece.len() as u64);
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Hands the device what has gathered, without waiting for it.
+    pub fn submit(&mut self) -> Result<()> {
+        if self.pending.is_empty() {
+            return self.ensure_alive();
+        }
+        if self.gpu.device.faults.strike(Event::DeviceLoss) {
+            self.gpu.device.raw.destroy();
+        }
+        let submitted = self.attempt("starting ops", |queue| {
+            if queue.receipts.is_full() {
+                queue.finish()?;
+            }
+            let device = &queue.gpu.device;
+            let mut encoder = device.encoder();
+            encode(&queue.pending, &mut encoder);
+            queue.receipts.issue(&mut encoder);
+            queue.pace.submitted(queue.pending_work);
+            queue.submissions += 1;
+            let dropped = device.faults.strike(Event::Submission);
+            queue.uploads.hand_over(|| device.submit(if dropped { device.encoder() } else { encoder }))
+        });
+        self.pending.clear();
+        self.held.clear();
+        self.pending_work = 0.0;
+        submitted
+    }
+
+    pub fn wait(&mut self) -> Result<()> {
+        self.submit()?;
+        self.attempt("running ops", Self::finish)
+    }
+
+    /// Waits, and drops its references to the caller's buffers.
+    pub fn let_go(&mut self) -> Result<()> {
+        let waited = self.wait();
+        self.bind_groups.clear();
+        // Even failed work must have stopped before a buffer is freed.
+        drop(self.gpu.device.wait_for(None));
+        waited
+    }
+
+    /// The same, and frees its own buffers until they are needed again.
+    pub fn release(&mut self) -> Result<()> {
+        self.let_go()?;
+        (self.scratch, self.uploads, self.downloads) = Default::default();
+        self.let_go()
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        let start = Instant::now();
+        self.receipts.collect(&self.gpu.device)?;
+        self.pace.finished(start.elapsed());
+        Ok(())
+    }
+
+    /// For work whose failure leaves buffers in an unknown state.
+    fn attempt(&mut self, what: &str, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.ensure_alive()?;
+        let done = self.gpu.device.clone().reporter.guarded(what, || work(self));
+        done.map_err(|error| self.failure.insert(Error::DeviceLost(error.to_string())).clone())
+    }
+
+    fn check_range(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<()> {
+        let size = buffer.bytes();
+        ensure!(
+            offset.saturating_add(len) <= size,
+            "{len} bytes from byte {offset} pass the end of a buffer of {size}"
+        );
+        self.ensure_alive()
+    }
+
+    fn grow_scratch(&mut self, plan: &Plan) -> Result<()> {
+        for (index, bytes) in plan.scratch.buffer_bytes(Capacity::default()).enumerate() {
+            if self.scratch.get(index).is_none_or(|buffer| buffer.bytes() < bytes) {
+                // With room to spare, for an input that grows a little at a time.
+                let larger =
+                    Buffer::new(&self.gpu, bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(16)))?;
+                self.scratch.splice(index..self.scratch.len().min(index + 1), [larger]);
+            }
+        }
+        Ok(())
+    }
+
+    fn bind(&mut self, pipeline: &Pipeline, entries: &[Entry]) -> Result<wgpu::BindGroup> {
+        self.ensure_alive()?;
+        let buffers =
+            entries.iter().flat_map(|&(_, buffer, bytes)| buffer.map(Buffer::id).into_iter().chain(bytes));
+        let key = Vec::from_iter([pipeline.id].into_iter().chain(buffers));
+        if let Some(group) = self.bind_groups.get(&key) {
+            return Ok(group.clone());
+        }
+        let entries = Vec::from_iter(entries.iter().map(|&(binding, buffer, bytes)| {
+            let buffer = buffer.map_or(&self.receipts.marks, Buffer::wgpu_buffer);
+            let size = bytes.and_then(wgpu::BufferSize::new);
+            wgpu::BindGroupEntry {
+                binding,
+                resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset: 0, size }),
+            }
+        }));
+        let (device, layout) = (&self.gpu.device, &pipeline.layout);
+        let descriptor = wgpu::BindGroupDescriptor { label: None, layout, entries: &entries };
+        let group =
+            device.reporter.guarded("binding tensors", || Ok(device.raw.create_bind_group(&descriptor)))?;
+        if self.bind_groups.len() == MOST_BIND_GROUPS {
+            self.bind_groups.clear();
+        }
+        Ok(self.bind_groups.entry(key).or_insert(group).clone())
+    }
+
+    fn start(
+        &mut self,
+        pipeline: &Pipeline,
+        group: &wgpu::BindGroup,
+        entries: &[Entry],
+        slice: Slice,
+    ) -> Result<()> {
+        let work = slice.work + DISPATCH_WORK;
+        if self.pending_work > 0.0 && self.pending_work + work > self.pace.most_work() {
+            self.submit()?;
+        }
+        self.pending_work += work;
+        self.push(
+            Command::Dispatch(pipeline.raw.clone(), group.clone(), slice),
+            entries.iter().filter_map(|entry| entry.1),
+        );
+        Ok(())
+    }
+
+    fn push<'a>(&mut self, command: Command, uses: impl IntoIterator<Item = &'a Buffer>) {
+        self.pending.push(command);
+        self.held.extend(uses.into_iter().cloned());
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // What is still pending may write a buffer that the caller keeps.
+        drop(self.let_go());
+    }
+}
+
+/// Neighbouring dispatches share a pass.
+fn encode(commands: &[Command], encoder: &mut wgpu::CommandEncoder) {
+    let is_dispatch = |command: &Command| matches!(command, Command::Dispatch(..));
+    for run in commands.chunk_by(|a, b| is_dispatch(a) && is_dispatch(b)) {
+        match &run[0] {
+            Command::Copy { from, to, len } => {
+                encoder.copy_buffer_to_buffer(&from.0, from.1, &to.0, to.1, *len)
+            }
+            Command::Zero(buffer) => encoder.clear_buffer(buffer, 0, None),
+            Command::Dispatch(..) => {
+                let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
+                for command in run {
+                    if let Command::Dispatch(pipeline, group, slice) = command {
+                        pass.set_pipeline(pipeline);
+                        pass.set_bind_group(0, group, &[]);
+                        slice.start(&mut pass);
+                    }
+                }
+            }
+        }
+    }
+}

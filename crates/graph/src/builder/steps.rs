@@ -1,0 +1,111 @@
+//! The ops that depend on a step: its tokens, their positions, its pages or its sampling.
+
+use super::Builder;
+use crate::{DType, Error, Node, Op, Origin, Result, Rope, Rows, Shape, State, StateId, Tensor, ensure};
+
+impl Builder {
+    pub fn kv_state(&mut self, kv_heads: usize, head_dim: usize) -> Result<StateId> {
+        ensure!(
+            kv_heads > 0 && head_dim > 0 && head_dim.is_multiple_of(8),
+            "attention needs at least one KV head and a head size that is a multiple of 8, not {kv_heads} of {head_dim}"
+        );
+        self.states.push(State { kv_heads, head_dim });
+        Ok(StateId(self.states.len() as u32 - 1))
+    }
+
+    pub fn embed(&mut self, table: Tensor) -> Result<Tensor> {
+        let [_, columns] = self.matrix(table)?;
+        self.node(Op::Embed { table, ids: None }, Shape::new(Rows::Tokens, &[columns]))
+    }
+
+    pub fn select_outputs(&mut self, x: Tensor) -> Result<Tensor> {
+        let x = self.activation(x)?;
+        let shape = self.shape(x);
+        ensure!(
+            shape.rows == Rows::Tokens,
+            "outputs are selected from a row for each token, not from {shape:?}"
+        );
+        self.node(Op::SelectOutputs { x }, Shape::new(Rows::Outputs, &shape.inner))
+    }
+
+    pub fn rope(&mut self, x: Tensor, rope: &Rope) -> Result<Tensor> {
+        let x = self.activation(x)?;
+        let [_, head_dim] = self.heads(x)?;
+        let rotated = 2 * rope.frequencies.len();
+        ensure!(
+            (2..=head_dim).contains(&rotated),
+            "cannot rotate {rotated} elements of a head of {head_dim}"
+        );
+        self.node(Op::Rope { x, rope: rope.clone() }, self.shape(x).clone())
+    }
+
+    pub fn cache_write(&mut self, k: Tensor, v: Tensor, state: StateId) -> Result<()> {
+        let (k, v) = self.alike(k, v)?;
+        let State { kv_heads, head_dim } = self.states[state.index()];
+        ensure!(
+            self.heads(k)? == [kv_heads, head_dim],
+            "cannot store {:?} in a cache of {kv_heads} heads of {head_dim}",
+            self.shape(k)
+        );
+        self.nodes.push(Node { op: Op::CacheWrite { k, v, state }, output: None, layer: self.layer });
+        Ok(())
+    }
+
+    pub fn attention(
+        &mut self,
+        q: Tensor,
+        state: StateId,
+        scale: f32,
+        window: Option<usize>,
+    ) -> Result<Tensor> {
+        let q = self.activation(q)?;
+        let State { kv_heads, head_dim } = self.states[state.index()];
+        let [heads, query_dim] = self.heads(q)?;
+        ensure!(
+            query_dim == head_dim && heads.is_multiple_of(kv_heads),
+            "{heads} query heads of {query_dim} cannot share {kv_heads} KV heads of {head_dim}"
+        );
+        ensure!(window != Some(0), "an attention window must hold at least one token");
+        self.node(Op::Attention { q, state, scale, window }, self.shape(q).clone())
+    }
+
+    pub fn sample(&mut self, logits: Tensor) -> Result<Tensor> {
+        let logits = self.activation(logits)?;
+        let shape = self.shape(logits);
+        ensure!(
+            shape.rows == Rows::Outputs && shape.inner.len() == 1,
+            "sampling needs [outputs, vocabulary], not {shape:?}"
+        );
+        let sampled = self.dense(DType::U32, Shape::new(Rows::Outputs, &[2]), Origin::Node);
+        self.nodes.push(Node { op: Op::Sample { logits }, output: Some(sampled), layer: self.layer });
+        Ok(sampled)
+    }
+
+    fn node(&mut self, op: Op, shape: Shape) -> Result<Tensor> {
+        self.push_node(op, DType::F32, shape)
+    }
+
+    /// `x` in the form that these ops take.
+    fn activation(&mut self, x: Tensor) -> Result<Tensor> {
+        let info = self.computed(x)?;
+        ensure!(
+            info.dtype == DType::F32,
+            "expected an F32 activation, found {} {:?}",
+            info.dtype,
+            info.shape
+        );
+        self.with_dense_rows(x)
+    }
+
+    fn alike(&mut self, a: Tensor, b: Tensor) -> Result<(Tensor, Tensor)> {
+        ensure!(self.shape(a) == self.shape(b), "shapes {:?} and {:?} differ", self.shape(a), self.shape(b));
+        Ok((self.activation(a)?, self.activation(b)?))
+    }
+
+    fn heads(&self, x: Tensor) -> Result<[usize; 2]> {
+        match self.shape(x) {
+            Shape { rows: Rows::Tokens, inner } if inner.len() == 2 => Ok([inner[0], inner[1]]),
+            shape => Err(Error::Invalid(format!("expected [tokens, heads, head size], found {shape:?}"))),
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Tells graphs apart by all that a plan for them can depend on: everything but the tensors' values.
+
+use std::hash::{Hash, Hasher};
+use std::mem::discriminant;
+
+use crate::{Graph, Norm, Op, Origin, Window};
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Structure(Vec<u8>);
+
+/// Keeps what it is given, so that two structures never collide.
+struct Recorder(Vec<u8>);
+
+impl Hasher for Recorder {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.extend_from_slice(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0.len() as u64
+    }
+}
+
+impl Graph {
+    pub fn structure(&self) -> Structure {
+        let mut to = Recorder(Vec::with_capacity(1024));
+        (self.nodes.len(), &self.inputs, &self.outputs, &self.states).hash(&mut to);
+        for node in &self.nodes {
+            let inputs = node.op.inputs();
+            (discriminant(&node.op), inputs.len(), node.output.is_some()).hash(&mut to);
+            record_settings(&node.op, &mut to);
+            for tensor in inputs.into_iter().chain(node.output) {
+                let info = self.info(tensor);
+                let slot = if let Origin::Outside(slot) = info.origin { Some(slot) } else { None };
+                (self.root(tensor), discriminant(&info.origin), slot).hash(&mut to);
+                (info.dtype, &info.shape, &info.strides, info.offset).hash(&mut to);
+            }
+        }
+        Structure(to.0)
+    }
+}
+
+/// All of an op but its tensors.
+fn record_settings(op: &Op, to: &mut Recorder) {
+    let numbers = |Norm { centred, eps, scale, scale_offset, shift: _ }: Norm| {
+        (centred, eps.to_bits(), scale.is_some(), scale_offset.to_bits())
+    };
+    match *op {
+        Op::Embed { .. } | Op::SelectOutputs { .. } | Op::Softmax { .. } => {}
+        Op::Linear { .. } | Op::Sample { .. } => {}
+        Op::Map { function, operands: _ } => {
+            let activation = function.activation().as_ref().map(discriminant);
+            (discriminant(&function), activation, function.amount().map(f32::to_bits)).hash(to);
+        }
+        Op::Norm { norm, x: _ } => numbers(norm).hash(to),
+        Op::GroupNorm { groups, norm, x: _ } => (groups, numbers(norm)).hash(to),
+        Op::Matmul { alpha, beta, .. } => (alpha.to_bits(), beta.to_bits()).hash(to),
+        Op::Conv2d { window: Window { stride, before, after }, .. } => (stride, before, after).hash(to),
+        Op::Attend { scale, causal, .. } => (scale.to_bits(), causal).hash(to),
+        Op::Rotate { pairs, .. } => pairs.hash(to),
+        Op::Rope { ref rope, x: _ } => {
+            (bytemuck::cast_slice::<f32, u32>(&rope.frequencies), rope.pairs, rope.scale.to_bits()).hash(to);
+        }
+        Op::CacheWrite { state, .. } => state.hash(to),
+        Op::Attention { state, scale, window, q: _ } => (state, scale.to_bits(), window).hash(to),
+    }
+}
