@@ -1,33 +1,29 @@
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
+use crate::Result;
 use crate::scheduler::{Goal, Output, Scheduler, SequenceId};
-use crate::{Error, Result};
 
-/// Open sequences that advance together, and are closed when it is dropped. It locks the scheduler for
-/// one step at a time, so any number of batches can be alive, on one thread or many.
+/// The open sequences of one reader, which are closed when it is dropped. Any number of batches can be
+/// alive, on one thread or many, and they all share their steps.
 pub(crate) struct Batch {
-    scheduler: Arc<Mutex<Scheduler>>,
+    scheduler: Arc<Scheduler>,
     ids: Vec<SequenceId>,
-    step_tokens: usize,
 }
 
 impl Batch {
-    pub fn open(scheduler: &Arc<Mutex<Scheduler>>, sequences: usize, step_tokens: usize) -> Result<Self> {
-        let mut batch = Self { scheduler: Arc::clone(scheduler), ids: Vec::new(), step_tokens };
-        let mut scheduler = lock(scheduler)?;
-        batch.ids.extend((0..sequences).map(|_| scheduler.open()));
-        Ok(batch)
+    pub fn open(scheduler: &Arc<Scheduler>, sequences: usize, step_tokens: usize) -> Self {
+        let mut table = scheduler.lock();
+        let ids = (0..sequences).map(|_| table.open(step_tokens, sequences)).collect();
+        Self { scheduler: Arc::clone(scheduler), ids }
     }
 
-    pub fn feed(&self, member: usize, tokens: &[u32], goal: Goal) -> Result<()> {
-        lock(&self.scheduler)?.feed(self.ids[member], tokens, goal);
-        Ok(())
+    pub fn feed(&self, member: usize, tokens: &[u32], goal: Goal) {
+        self.scheduler.lock().feed(self.ids[member], tokens, goal);
     }
 
-    pub fn rewind(&self, len: usize) -> Result<()> {
-        let mut scheduler = lock(&self.scheduler)?;
-        self.ids.iter().for_each(|&id| scheduler.rewind(id, len));
-        Ok(())
+    pub fn rewind(&self, len: usize) {
+        let mut table = self.scheduler.lock();
+        self.ids.iter().for_each(|&id| table.rewind(id, len));
     }
 
     /// The next result of a member, or `None` once it has reached its goal.
@@ -37,20 +33,12 @@ impl Batch {
 
     /// As [`Batch::next`]. `cancelled` is asked between steps, with no lock held.
     pub fn next_unless(&self, member: usize, cancelled: &mut dyn FnMut() -> bool) -> Result<Option<Output>> {
-        let id = self.ids[member];
-        loop {
-            if cancelled() {
-                return Err(Error::Cancelled);
-            }
-            let mut scheduler = lock(&self.scheduler)?;
-            if let Some(output) = scheduler.take(id) {
-                return output.map(Some);
-            }
-            if !scheduler.is_busy(id) {
-                return Ok(None);
-            }
-            scheduler.advance(&self.ids, self.step_tokens);
-        }
+        self.scheduler.next(self.ids[member], cancelled)
+    }
+
+    /// How many of a member's tokens came from the prefix cache.
+    pub fn cached_tokens(&self, member: usize) -> usize {
+        self.scheduler.lock().cached_tokens(self.ids[member])
     }
 
     /// Takes every member to its goal, discarding the results.
@@ -63,18 +51,13 @@ impl Batch {
 
     /// See [`Scheduler::profile`].
     pub fn profile(&self) -> Result<Vec<pewter_graph::KernelTime>> {
-        lock(&self.scheduler)?.profile(&self.ids)
+        self.scheduler.profile()
     }
 }
 
 impl Drop for Batch {
     fn drop(&mut self) {
-        if let Ok(mut scheduler) = self.scheduler.lock() {
-            self.ids.iter().for_each(|&id| scheduler.close(id));
-        }
+        let mut table = self.scheduler.lock();
+        self.ids.iter().for_each(|&id| table.close(id));
     }
-}
-
-fn lock(scheduler: &Mutex<Scheduler>) -> Result<MutexGuard<'_, Scheduler>> {
-    scheduler.lock().map_err(|_| Error::Poisoned)
 }

@@ -8,7 +8,7 @@ use pewter_graph::KernelTime;
 
 use crate::batch::Batch;
 use crate::sampling::{Sampler, split_mix};
-use crate::scheduler::{Goal, STEP_TOKENS};
+use crate::scheduler::{Draw, Goal, STEP_TOKENS};
 use crate::{Engine, Error, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -73,10 +73,10 @@ impl<'a> Bench<'a> {
                 test.parallel
             )));
         }
-        let bench = Self { engine, test, batch: engine.batch(test.parallel.get(), STEP_TOKENS)? };
+        let bench = Self { engine, test, batch: engine.batch(test.parallel.get(), STEP_TOKENS) };
         if test.depth > 0 {
             for member in 0..test.parallel.get() {
-                bench.batch.feed(member, &bench.tokens(member, 0, test.depth), Goal::Cache)?;
+                bench.batch.feed(member, &bench.tokens(member, 0, test.depth), Goal::Cache);
             }
             bench.batch.finish()?;
         }
@@ -93,27 +93,27 @@ impl<'a> Bench<'a> {
 
     /// Time per kernel in the test's first step.
     pub fn profile(&self) -> Result<Vec<KernelTime>> {
-        self.start()?;
+        self.start();
         self.batch.profile()
     }
 
     fn seconds(&self) -> Result<f64> {
-        self.start()?;
+        self.start();
         let started = Instant::now();
         self.batch.finish()?;
         Ok(started.elapsed().as_secs_f64())
     }
 
-    fn start(&self) -> Result<()> {
+    fn start(&self) {
         let Test { work, tokens, depth, parallel } = self.test;
         let given = if work == Work::Prompt { tokens.get() } else { 1 };
         // Either way `tokens` positions are computed, and the last of them draws one token more.
         let until = self.test.positions() + 1;
-        self.batch.rewind(depth)?;
-        (0..parallel.get()).try_for_each(|member| {
-            let goal = Goal::Draw { sampler: Sampler::greedy(), until, end_tokens: Vec::new() };
-            self.batch.feed(member, &self.tokens(member, depth, given), goal)
-        })
+        self.batch.rewind(depth);
+        for member in 0..parallel.get() {
+            let goal = Goal::Draw(Draw::new(Sampler::greedy(), until, Vec::new()));
+            self.batch.feed(member, &self.tokens(member, depth, given), goal);
+        }
     }
 
     fn tokens(&self, member: usize, first: usize, count: usize) -> Vec<u32> {

@@ -1,20 +1,23 @@
 use std::num::NonZeroUsize;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use pewter_formats::{Checkpoint, DecoderConfig};
-use pewter_graph::DType;
+use pewter_graph::{Bytes, DType, PAGE_TOKENS};
 use pewter_models::TextGraph;
 use pewter_runtime::{Demand, Gpu, Runtime};
 
 use crate::batch::Batch;
-use crate::scheduler::{Layout, STEP_TOKENS, Scheduler};
+use crate::scheduler::{Layout, Limits, STEP_TOKENS, Scheduler, Stats};
 use crate::{Error, Result};
 
 /// The default context is the model's own, up to this. Its memory is taken only as it fills.
 const DEFAULT_CONTEXT_CAP: usize = 32_768;
 /// Past this an f32 no longer tells positions apart.
 const MAX_CONTEXT: usize = 1 << 24;
+const DEFAULT_PARALLEL: usize = 32;
+/// The prefix cache adds at most this, or one context, to the memory that sequences have needed at once.
+const MOST_CACHE_BYTES: usize = 512 << 20;
 
 #[derive(Debug, Clone, Default)]
 pub struct LoadOptions {
@@ -24,11 +27,15 @@ pub struct LoadOptions {
     pub quantize: Option<DType>,
     /// The most tokens in one sequence.
     pub context: Option<NonZeroUsize>,
+    /// The most sequences in one step. Others wait for their turn.
+    pub parallel: Option<NonZeroUsize>,
+    /// The most memory for keys and values. By default it is what the device gives.
+    pub kv_memory: Option<Bytes>,
 }
 
 /// A model's weights on a device. It works on token ids; [`crate::TextModel`] adds the tokenizer.
 pub struct Engine {
-    scheduler: Arc<Mutex<Scheduler>>,
+    scheduler: Arc<Scheduler>,
     config: DecoderConfig,
     device: String,
     gpus: Vec<Gpu>,
@@ -45,13 +52,21 @@ impl Engine {
         let model = pewter_models::build(checkpoint)?;
         let compiled =
             Runtime::open(&options.runtime)?.compile(&model.graph, &demand(&model, options.context)?)?;
-        let layout = Layout { logits: model.logits, sampled: model.sampled, context: compiled.context };
+        let layout = Layout { logits: model.logits, sampled: model.sampled, hidden: model.hidden };
+        let (context, page_bytes) =
+            (compiled.context, PAGE_TOKENS * model.graph.state_bytes_per_token().max(1));
+        let limits = Limits {
+            context,
+            parallel: options.parallel.map_or(DEFAULT_PARALLEL, NonZeroUsize::get),
+            pages: options.kv_memory.map_or(u32::MAX as usize, |bytes| bytes.0 as usize / page_bytes),
+            cached_pages: context.div_ceil(PAGE_TOKENS).min(MOST_CACHE_BYTES / page_bytes),
+        };
         Ok(Self {
             device: compiled.device.clone(),
             gpus: compiled.gpus,
-            scheduler: Arc::new(Mutex::new(Scheduler::new(compiled.program, compiled.device, layout))),
+            scheduler: Arc::new(Scheduler::new(compiled.program, compiled.device, layout, limits)),
             config: model.config,
-            context: layout.context,
+            context,
         })
     }
 
@@ -73,7 +88,16 @@ impl Engine {
         self.config.vocabulary
     }
 
-    pub(crate) fn batch(&self, sequences: usize, step_tokens: usize) -> Result<Batch> {
+    pub fn stats(&self) -> Stats {
+        self.scheduler.lock().stats()
+    }
+
+    /// Whether its device was lost or a thread panicked in a step, so that it must be loaded again.
+    pub fn is_lost(&self) -> bool {
+        self.scheduler.lock().is_lost()
+    }
+
+    pub(crate) fn batch(&self, sequences: usize, step_tokens: usize) -> Batch {
         Batch::open(&self.scheduler, sequences, step_tokens)
     }
 

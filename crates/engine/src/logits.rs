@@ -1,7 +1,7 @@
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
-use crate::scheduler::{Goal, Output, STEP_TOKENS};
+use crate::scheduler::{Goal, Output, RowKind, STEP_TOKENS};
 use crate::{Engine, Result};
 
 /// Logits that a step may hold when the caller has not fixed its size. With a large vocabulary they
@@ -30,10 +30,10 @@ impl Engine {
             Some(step) => (step.get().min(tokens.len()), step.get().min(tokens.len())),
             None => (STEP_TOKENS, (STEP_LOGIT_BYTES / size_of::<f32>() / self.vocabulary()).max(1)),
         };
-        let batch = self.batch(1, step_tokens)?;
-        batch.feed(0, tokens, Goal::Logits { positions, rows_per_step })?;
+        let batch = self.batch(1, step_tokens);
+        batch.feed(0, tokens, Goal::Rows { kind: RowKind::Logits, positions, rows_per_step });
         Ok(std::iter::from_fn(move || match batch.next(0) {
-            Ok(Some(Output::Logits(rows))) => Some(Ok(rows)),
+            Ok(Some(Output::Rows(rows))) => Some(Ok(rows)),
             Ok(_) => None,
             Err(error) => Some(Err(error)),
         }))

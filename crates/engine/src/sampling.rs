@@ -1,6 +1,8 @@
 //! From what the user and the model ask for to the settings of each draw.
 
+use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 
 use pewter_formats::GenerationDefaults;
 use pewter_graph::{Sampling, Token};
@@ -9,6 +11,8 @@ use crate::{Error, Result};
 
 /// How many of the latest tokens, the prompt's included, the repeat penalty applies to.
 const PENALTY_WINDOW: usize = 64;
+/// With a presence or frequency penalty, all penalties apply to this many of the reply's own tokens instead.
+const REPLY_PENALTY_WINDOW: usize = 1024;
 
 /// What the user asked for; the model's own values fill the rest.
 #[derive(Debug, Clone, Default)]
@@ -20,6 +24,12 @@ pub struct SamplingOptions {
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
     pub repeat_penalty: Option<f32>,
+    /// Subtracted from the logit of a token that the reply has used.
+    pub presence_penalty: Option<f32>,
+    /// The same, for each time.
+    pub frequency_penalty: Option<f32>,
+    /// Added to the logits of these tokens.
+    pub logit_bias: Vec<(u32, f32)>,
     /// By default each reply has a new one.
     pub seed: Option<u64>,
 }
@@ -61,18 +71,31 @@ impl SamplingOptions {
             ("top-p", self.top_p, 0.0..=1.0),
             ("min-p", self.min_p, 0.0..=1.0),
             ("the repeat penalty", self.repeat_penalty, 0.01..=100.0),
+            ("the presence penalty", self.presence_penalty, -2.0..=2.0),
+            ("the frequency penalty", self.frequency_penalty, -2.0..=2.0),
         ] {
             if let Some(value) = value.filter(|value| !range.contains(value)) {
                 let (least, most) = range.into_inner();
                 return Err(Error::Invalid(format!("{name} is {value}; make it from {least} to {most}")));
             }
         }
-        Ok(())
+        let mut biased = HashSet::new();
+        match self.logit_bias.iter().find(|(token, bias)| !(bias.is_finite() && biased.insert(token))) {
+            Some((token, _)) => {
+                Err(Error::Invalid(format!("token {token} needs one finite bias, and no more")))
+            }
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn sampler(&self, model: &GenerationDefaults) -> Sampler {
         let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
-        Sampler::new(SamplingSettings::new(self, model), seed)
+        Sampler {
+            presence_penalty: self.presence_penalty.unwrap_or(0.0),
+            frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
+            bias: self.logit_bias.clone(),
+            ..Sampler::new(SamplingSettings::new(self, model), seed)
+        }
     }
 }
 
@@ -80,6 +103,9 @@ impl SamplingOptions {
 #[derive(Debug, Clone)]
 pub(crate) struct Sampler {
     settings: SamplingSettings,
+    presence_penalty: f32,
+    frequency_penalty: f32,
+    bias: Vec<(u32, f32)>,
     seed: u64,
 }
 
@@ -89,19 +115,29 @@ impl Sampler {
         if settings.temperature < 1e-5 || settings.top_p == 0.0 {
             settings.temperature = 0.0;
         }
-        Self { settings, seed }
+        Self { settings, presence_penalty: 0.0, frequency_penalty: 0.0, bias: Vec::new(), seed }
     }
 
     pub fn greedy() -> Self {
         Self::new(SamplingSettings { temperature: 0.0, ..SamplingSettings::NEUTRAL }, 0)
     }
 
-    /// How to draw the token at `position`. It does not depend on how the sequence was cut into steps.
-    pub fn draw(&self, position: usize, token_at: impl Fn(usize) -> Option<Token>) -> Sampling {
+    /// How to draw the token after the positions of `reply`. It does not depend on how the sequence was cut into steps.
+    pub fn draw(&self, reply: Range<usize>, token_at: impl Fn(usize) -> Option<Token>) -> Sampling {
         let SamplingSettings { temperature, top_k, top_p, min_p, repeat_penalty } = self.settings;
-        let window = if repeat_penalty == 1.0 { 0 } else { PENALTY_WINDOW };
+        let (Self { presence_penalty, frequency_penalty, .. }, position) = (self, reply.end);
+        let window = match () {
+            () if *presence_penalty != 0.0 || *frequency_penalty != 0.0 => {
+                reply.len().min(REPLY_PENALTY_WINDOW)
+            }
+            () if repeat_penalty != 1.0 => PENALTY_WINDOW,
+            () => 0,
+        };
         Sampling {
             recent: (position.saturating_sub(window)..position).filter_map(token_at).collect(),
+            presence_penalty: *presence_penalty,
+            frequency_penalty: *frequency_penalty,
+            bias: self.bias.clone(),
             repeat_penalty,
             temperature,
             top_k,
@@ -123,8 +159,6 @@ pub(crate) fn split_mix(seed: u64, index: u64) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashSet;
-
     use super::*;
 
     #[test]
@@ -163,7 +197,7 @@ mod tests {
     #[test]
     fn no_two_draws_of_neighbouring_seeds_share_their_noise() {
         let draw =
-            |seed, position| Sampler::new(SamplingSettings::NEUTRAL, seed).draw(position, |_| None).seed;
+            |seed, position| Sampler::new(SamplingSettings::NEUTRAL, seed).draw(0..position, |_| None).seed;
         let seeds: HashSet<u64> = (0..50).flat_map(|seed| (0..50).map(move |at| draw(seed, at))).collect();
         assert_eq!(seeds.len(), 2500);
     }
@@ -171,7 +205,12 @@ mod tests {
     #[test]
     fn the_penalty_sees_the_latest_tokens() {
         let sampler = Sampler::new(SamplingSettings { repeat_penalty: 1.1, ..SamplingSettings::NEUTRAL }, 0);
-        let recent = sampler.draw(100, |at| Some(Token::Id(at as u32))).recent;
+        let recent = sampler.draw(90..100, |at| Some(Token::Id(at as u32))).recent;
         assert_eq!(recent, Vec::from_iter((36..100).map(Token::Id)));
+
+        let options = SamplingOptions { presence_penalty: Some(0.5), ..SamplingOptions::default() };
+        let draw =
+            options.sampler(&GenerationDefaults::default()).draw(90..100, |at| Some(Token::Id(at as u32)));
+        assert_eq!((draw.presence_penalty, draw.recent), (0.5, Vec::from_iter((90..100).map(Token::Id))));
     }
 }

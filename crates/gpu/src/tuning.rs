@@ -139,6 +139,8 @@ impl Tuning {
                 Tile::new(128, 64, 2, [4, 2]),
                 Tile::new(64, 64, 2, [2, 2]),
                 Tile::new(32, 64, 2, [2, 2]),
+                // With too few tiles to hide the wait for memory, it is better to wait less often.
+                Tile::new(32, 32, 8, [2, 1]),
             ],
             (_, 32..) => &[Tile::new(64, 64, 2, [2, 2]), Tile::new(32, 64, 2, [2, 2])],
             _ => &[SMALLEST],

@@ -9,8 +9,8 @@ use pewter_graph::{Activation, Builder, Rope, Tensor};
 use crate::layers::{gated_mlp, linear, rms_norm};
 use crate::rope;
 
-/// The logits of the step's output rows.
-pub fn logits(g: &mut Builder, config: &DecoderConfig, weights: &Weights) -> Result<Tensor> {
+/// The step's output rows: before the final norm, and as logits.
+pub fn logits(g: &mut Builder, config: &DecoderConfig, weights: &Weights) -> Result<[Tensor; 2]> {
     let table_dims = [config.vocabulary, config.width];
     let table = g.weight(weights.get("embed_tokens.weight", &table_dims)?);
     let rope = rope::load(&config.rope, weights)?;
@@ -21,11 +21,11 @@ pub fn logits(g: &mut Builder, config: &DecoderConfig, weights: &Weights) -> Res
         g.next_layer();
     }
 
-    let x = rms_norm(g, &weights.scope("norm"), x, config.norm_eps)?;
+    let normed = rms_norm(g, &weights.scope("norm"), x, config.norm_eps)?;
     // A fine-tune may have trained its head apart while its config still says that it is tied.
     let tied = config.tied_embeddings && !weights.differs("lm_head.weight", "embed_tokens.weight")?;
     let head = if tied { table } else { g.weight(weights.get("lm_head.weight", &table_dims)?) };
-    Ok(g.linear(x, head, None)?)
+    Ok([x, g.linear(normed, head, None)?])
 }
 
 fn layer(

@@ -19,6 +19,8 @@ pub struct TextGraph {
     pub logits: Tensor,
     /// An output with a [`pewter_graph::Sampled`] for each row of `logits`.
     pub sampled: Tensor,
+    /// An output of `[outputs, width]`: the residual stream before the final norm.
+    pub hidden: Tensor,
     pub config: DecoderConfig,
 }
 
@@ -27,13 +29,13 @@ pub fn build(checkpoint: &Checkpoint) -> Result<TextGraph> {
     let config = checkpoint.config()?;
     let weights = checkpoint.weights();
     let mut g = Builder::new();
-    let logits = match config.architecture {
+    let [hidden, logits] = match config.architecture {
         Architecture::Llama | Architecture::Mistral | Architecture::Qwen2 | Architecture::Qwen3 => {
             decoder::logits(&mut g, &config, &weights)?
         }
     };
     weights.finish()?;
     let sampled = g.sample(logits)?;
-    let (logits, sampled) = (g.output(logits)?, g.output(sampled)?);
-    Ok(TextGraph { graph: g.finish(), logits, sampled, config })
+    let (logits, sampled, hidden) = (g.output(logits)?, g.output(sampled)?, g.output(hidden)?);
+    Ok(TextGraph { graph: g.finish(), logits, sampled, hidden, config })
 }

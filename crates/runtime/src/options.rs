@@ -72,7 +72,7 @@ impl Options {
     }
 
     /// `None` for a user without a home, who then repeats what would be kept there.
-    pub(crate) fn cache_dir(&self) -> Option<PathBuf> {
+    pub fn cache_dir(&self) -> Option<PathBuf> {
         let users = || match () {
             () if cfg!(target_vendor = "apple") => Some(std::env::home_dir()?.join("Library/Caches")),
             () if cfg!(windows) => variable("LOCALAPPDATA"),

@@ -1,204 +1,148 @@
-//! The one step loop: packs sequences into steps, keeps the device a step ahead, and hands out results.
+//! The one step loop: packs all open sequences into steps, keeps the device a step ahead, and hands out
+//! results.
+//!
+//! It has no thread. A reader who finds nothing to read runs the next step for everyone, or waits for the
+//! reader who does. So a lone reply crosses no thread, and an idle model takes no processor time.
 
+mod goal;
 mod pages;
+mod plan;
+mod runner;
 mod sequence;
+mod table;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{HashMap, VecDeque};
+use std::ops::{Deref, DerefMut};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use pewter_graph::{Capacity, KernelTime, PAGE_TOKENS, Program, Step, Tensor};
+use pewter_graph::{KernelTime, Program};
 
-use self::pages::Pages;
-pub(crate) use self::sequence::{Goal, Output};
-use self::sequence::{Sequence, Share};
+pub(crate) use self::goal::{Constraint, Draw, Drawn, Goal, Output, RowKind};
+pub(crate) use self::runner::Layout;
+use self::runner::Runner;
+pub use self::table::Stats;
+pub(crate) use self::table::{Limits, SequenceId, Table};
 use crate::{Error, Result};
 
 /// The most tokens in a step, unless the caller says otherwise.
 pub(crate) const STEP_TOKENS: usize = 512;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct SequenceId(u64);
-
-/// What the scheduler needs to know of a model.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Layout {
-    pub logits: Tensor,
-    pub sampled: Tensor,
-    /// The most tokens in one sequence.
-    pub context: usize,
-}
-
-/// A step, and whose tokens it holds.
-struct Plan {
-    step: Step,
-    shares: Vec<(SequenceId, Share)>,
-}
-
 pub(crate) struct Scheduler {
-    program: Box<dyn Program>,
-    device: String,
-    layout: Layout,
-    capacity: Capacity,
-    pages: Pages,
-    sequences: HashMap<SequenceId, Sequence>,
-    opened: u64,
-    /// Submitted steps, oldest first. Between calls there is at most one.
-    in_flight: VecDeque<Plan>,
+    state: Mutex<State>,
+    stepped: Condvar,
+}
+
+pub(crate) struct State {
+    table: Table,
+    /// Absent while a thread runs a step.
+    runner: Option<Runner>,
+    /// A thread panicked while it had the runner.
+    broken: bool,
+}
+
+/// A thread's turn at running steps. When it ends, the waiting readers look again.
+struct Turn<'a> {
+    scheduler: &'a Scheduler,
+    runner: Option<Runner>,
 }
 
 impl Scheduler {
-    pub fn new(program: Box<dyn Program>, device: String, layout: Layout) -> Self {
-        Self {
-            program,
-            device,
-            layout,
-            capacity: Capacity::default(),
-            pages: Pages::default(),
-            sequences: HashMap::new(),
-            opened: 0,
-            in_flight: VecDeque::new(),
-        }
-    }
-
-    pub fn open(&mut self) -> SequenceId {
-        self.opened += 1;
-        self.sequences.insert(SequenceId(self.opened), Sequence::new());
-        SequenceId(self.opened)
-    }
-
-    /// Appends tokens to a sequence that has no goal, and sets one. Nothing runs yet.
-    pub fn feed(&mut self, id: SequenceId, tokens: &[u32], goal: Goal) {
-        let sequence = self.sequence(id);
-        sequence.tokens.extend(tokens);
-        sequence.goal = Some(goal);
-    }
-
-    /// Drops a sequence's goal, its results, and its tokens from `len` on.
-    pub fn rewind(&mut self, id: SequenceId, len: usize) {
-        self.sequence(id).goal = None;
-        while self.in_flight.iter().any(|plan| plan.shares.iter().any(|(member, _)| *member == id)) {
-            self.finish_oldest();
-        }
-        let sequence = self.sequence(id);
-        sequence.outputs.clear();
-        sequence.tokens.truncate(len);
-        sequence.fed = sequence.fed.min(len);
-        let spare = sequence.pages.split_off(sequence.fed.div_ceil(PAGE_TOKENS));
-        self.pages.give_back(spare);
-    }
-
-    pub fn close(&mut self, id: SequenceId) {
-        self.rewind(id, 0);
-        self.sequences.remove(&id);
-        debug_assert!(!self.sequences.is_empty() || self.pages.in_use() == 0, "a page was lost");
-    }
-
-    /// Whether a sequence is still on its way to its goal.
-    pub fn is_busy(&self, id: SequenceId) -> bool {
-        self.sequences[&id].goal.is_some()
-    }
-
-    /// A sequence's oldest result that has not been taken.
-    pub fn take(&mut self, id: SequenceId) -> Option<Result<Output>> {
-        self.sequence(id).outputs.pop_front()
-    }
-
-    /// Finishes one step, and on a device that works alongside the host leaves the next one running.
-    /// Steps hold up to `step_tokens` tokens of `ids`, served in order. A failure is a result of the
-    /// sequences that it hit.
-    pub fn advance(&mut self, ids: &[SequenceId], step_tokens: usize) {
-        let depth = if self.program.is_asynchronous() { 2 } else { 1 };
-        while self.in_flight.len() < depth {
-            let Some(plan) = self.plan(ids, step_tokens) else { break };
-            match self.submit(&plan.step) {
-                Ok(()) => self.in_flight.push_back(plan),
-                Err(error) => self.fail(&plan, &error),
-            }
-        }
-        self.finish_oldest();
-    }
-
-    /// Runs the next step of `ids` for its time per kernel. Its results are lost, so rewind them next.
-    pub fn profile(&mut self, ids: &[SequenceId]) -> Result<Vec<KernelTime>> {
-        while !self.in_flight.is_empty() {
-            self.finish_oldest();
-        }
-        let Some(plan) = self.plan(ids, STEP_TOKENS) else { return Ok(Vec::new()) };
-        self.reserve(plan.step.needs())?;
-        Ok(self.program.profile(&plan.step)?)
-    }
-
-    fn sequence(&mut self, id: SequenceId) -> &mut Sequence {
-        self.sequences.get_mut(&id).expect("a sequence is used only while it is open")
-    }
-
-    fn plan(&mut self, ids: &[SequenceId], step_tokens: usize) -> Option<Plan> {
-        let mut plan = Plan { step: Step::default(), shares: Vec::new() };
-        // A step samples all of its outputs or none, so the first sequence decides who may join.
-        let mut draws = None;
-        for &id in ids {
-            let Some(sequence) = self.sequences.get_mut(&id) else { continue };
-            let room = step_tokens - plan.step.tokens.len();
-            if room == 0 || draws.is_some_and(|draws| draws != sequence.draws()) {
-                continue;
-            }
-            let undelivered = (self.in_flight.iter().flat_map(|plan| &plan.shares))
-                .find(|(member, share)| *member == id && sequence.draws() && !share.rows.is_empty())
-                .map(|(_, share)| share.rows.start);
-            if let Some(share) = sequence.join(&mut plan.step, room, undelivered, &mut self.pages) {
-                draws = Some(sequence.draws());
-                plan.shares.push((id, share));
-            }
-        }
-        draws.map(|_| plan)
-    }
-
-    fn reserve(&mut self, needs: Capacity) -> pewter_graph::Result<()> {
-        let most = self.sequences.len() * self.layout.context.div_ceil(PAGE_TOKENS);
-        let pages = pages::grown(self.capacity.pages, needs.pages, most);
-        let capacity = self.capacity.union(Capacity { pages, ..needs });
-        if capacity != self.capacity {
-            self.program.reserve(capacity)?;
-            self.capacity = capacity;
-        }
-        Ok(())
-    }
-
-    fn submit(&mut self, step: &Step) -> pewter_graph::Result<()> {
-        self.reserve(step.needs())?;
-        let read = if step.sampling.is_empty() { self.layout.logits } else { self.layout.sampled };
-        self.program.submit(step, (!step.outputs.is_empty()).then_some(read).as_slice())
-    }
-
-    fn finish_oldest(&mut self) {
-        let Some(plan) = self.in_flight.pop_front() else { return };
-        let result = match self.program.wait() {
-            Ok(mut reads) => reads.pop().unwrap_or_default(),
-            Err(error) => return self.fail(&plan, &error),
+    pub fn new(program: Box<dyn Program>, device: String, layout: Layout, limits: Limits) -> Self {
+        let state = State {
+            table: Table::new(device, limits),
+            runner: Some(Runner::new(program, layout)),
+            broken: false,
         };
-        let row_bytes = result.len().checked_div(plan.step.outputs.len()).unwrap_or(0);
-        for (id, share) in &plan.shares {
-            let rows = &result[share.rows.start * row_bytes..share.rows.end * row_bytes];
-            if !self.sequence(*id).deliver(share, rows) {
-                let error = Error::NotFinite { stage: stage(share), device: self.device.clone() };
-                self.sequence(*id).fail(error);
+        Self { state: Mutex::new(state), stepped: Condvar::new() }
+    }
+
+    /// After a panic it is still good for closing sequences and for reading that the model is lost.
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A sequence's next result, or `None` once it has reached its goal. `cancelled` is asked between steps,
+    /// with no lock held.
+    pub fn next(&self, id: SequenceId, cancelled: &mut dyn FnMut() -> bool) -> Result<Option<Output>> {
+        while !cancelled() {
+            let mut state = self.lock();
+            let Some(sequence) = state.sequences.get_mut(&id) else { return Ok(None) };
+            if !sequence.outputs.is_empty() || sequence.goal.is_none() {
+                return sequence.outputs.pop_front().transpose();
             }
+            if let Some(mut turn) = self.take_turn(state)? {
+                turn.runner.iter_mut().for_each(|runner| self.advance(runner));
+            }
+        }
+        Err(Error::Cancelled)
+    }
+
+    /// Runs the next step for its time per kernel. Its results are lost, so rewind its sequences next.
+    pub fn profile(&self) -> Result<Vec<KernelTime>> {
+        loop {
+            let Some(mut turn) = self.take_turn(self.lock())? else { continue };
+            let Some(runner) = &mut turn.runner else { continue };
+            while let Some((plan, reads)) = runner.finish() {
+                self.lock().deliver(&plan, reads);
+            }
+            let plan = self.lock().plan(runner);
+            return plan.map_or(Ok(Vec::new()), |plan| Ok(runner.profile(&plan)?));
         }
     }
 
-    fn fail(&mut self, plan: &Plan, error: &pewter_graph::Error) {
-        for (id, share) in &plan.shares {
-            let error =
-                Error::Step { stage: stage(share), device: self.device.clone(), cause: error.clone() };
-            self.sequence(*id).fail(error);
+    /// If another thread has the turn, it waits for that to end and gives `None`.
+    fn take_turn(&self, mut state: MutexGuard<'_, State>) -> Result<Option<Turn<'_>>> {
+        if state.broken {
+            return Err(Error::Poisoned);
+        }
+        if let Some(runner) = state.runner.take() {
+            return Ok(Some(Turn { scheduler: self, runner: Some(runner) }));
+        }
+        drop(self.stepped.wait(state));
+        Ok(None)
+    }
+
+    /// Finishes one step, and leaves the next one running if the device can. A failure is a result of the
+    /// sequences that it hit.
+    fn advance(&self, runner: &mut Runner) {
+        while runner.has_room() {
+            let mut state = self.lock();
+            let plan = state.plan(runner);
+            state.stats.pages_reserved = runner.capacity().pages;
+            drop(state);
+            let Some(plan) = plan else { break };
+            if let Some((plan, cause)) = runner.submit(plan) {
+                self.lock().deliver(&plan, Err(cause));
+            }
+        }
+        if let Some((plan, reads)) = runner.finish() {
+            self.lock().deliver(&plan, reads);
         }
     }
 }
 
-fn stage(Share { positions, .. }: &Share) -> String {
-    match positions.len() {
-        1 => format!("decoding at position {}", positions.start),
-        _ => format!("prefill of positions {} to {}", positions.start, positions.end - 1),
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let mut state = self.scheduler.lock();
+        state.runner = self.runner.take();
+        state.broken |= std::thread::panicking();
+        state.table.lost |= state.broken;
+        drop(state);
+        self.scheduler.stepped.notify_all();
+    }
+}
+
+impl Deref for State {
+    type Target = Table;
+
+    fn deref(&self) -> &Table {
+        &self.table
+    }
+}
+
+impl DerefMut for State {
+    fn deref_mut(&mut self) -> &mut Table {
+        &mut self.table
     }
 }

@@ -1,29 +1,16 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use pewter_graph::{PAGE_TOKENS, Sampled, Segment, Step, Token};
+use pewter_graph::{PAGE_TOKENS, Sampled, Sampling, Segment, Step, Token};
 
-use super::pages::Pages;
-use crate::Error;
-use crate::sampling::Sampler;
+use super::goal::{Draw, Drawn, Goal, Output};
+use super::pages::{Pages, Prefix};
+use crate::{Error, Result};
 
-/// What is wanted of a sequence once its tokens are in.
-#[derive(Debug, Clone)]
-pub(crate) enum Goal {
-    /// Draw tokens until one of `end_tokens` comes or the sequence is `until` tokens long.
-    Draw { sampler: Sampler, until: usize, end_tokens: Vec<u32> },
-    /// The logits at these positions, at most `rows_per_step` at a time.
-    Logits { positions: Range<usize>, rows_per_step: usize },
-    /// Only fill the cache.
-    Cache,
-}
-
-#[derive(Debug)]
-pub(crate) enum Output {
-    Token(u32),
-    /// The next whole rows of logits.
-    Logits(Vec<f32>),
-}
+/// A sequence pauses when its reader lags by this many tokens. Only the reader sees a stop string, so
+/// more would be wasted.
+const MOST_UNREAD_TOKENS: usize = 16;
+const MOST_UNREAD_ROWS: usize = 2;
 
 /// A sequence's share of a step.
 #[derive(Debug, Clone)]
@@ -32,6 +19,7 @@ pub(super) struct Share {
     pub positions: Range<usize>,
     /// Its rows among the step's outputs.
     pub rows: Range<usize>,
+    pub epoch: u64,
 }
 
 pub(super) struct Sequence {
@@ -40,86 +28,176 @@ pub(super) struct Sequence {
     /// How many positions have been submitted. A step that runs ahead makes it one more than are known.
     pub fed: usize,
     pub pages: Vec<u32>,
+    /// How many of its leading pages are known to the cache, and the prefix that they make.
+    pub published: (usize, Prefix),
     /// None once it is reached, or has failed.
     pub goal: Option<Goal>,
-    pub outputs: VecDeque<Result<Output, Error>>,
+    pub outputs: VecDeque<Result<Output>>,
+    /// The most tokens in a step that it leads.
+    pub step_tokens: usize,
+    /// How many sequences its reader has, all of which must advance together.
+    pub company: usize,
+    /// Changes when it is rewound, so that steps from before are ignored.
+    pub epoch: u64,
+    /// How many tokens it was given, and how many of those it found in the cache.
+    pub given: usize,
+    pub cached: usize,
+    pub preempted: bool,
 }
 
 impl Sequence {
-    pub fn new() -> Self {
-        Self { tokens: Vec::new(), fed: 0, pages: Vec::new(), goal: None, outputs: VecDeque::new() }
+    pub fn new(step_tokens: usize, company: usize) -> Self {
+        Self {
+            tokens: Vec::new(),
+            fed: 0,
+            pages: Vec::new(),
+            published: Default::default(),
+            goal: None,
+            outputs: VecDeque::new(),
+            step_tokens,
+            company,
+            epoch: 0,
+            given: 0,
+            cached: 0,
+            preempted: false,
+        }
     }
 
-    pub fn draws(&self) -> bool {
-        matches!(self.goal, Some(Goal::Draw { .. }))
+    pub fn draw(&self) -> Option<&Draw> {
+        if let Some(Goal::Draw(draw)) = &self.goal { Some(draw) } else { None }
     }
 
-    /// Adds up to `room` of its next tokens to `step`. `undelivered` is its row in a step that is
-    /// still drawing its next token.
+    pub fn shares_prefix(&self) -> bool {
+        self.draw().is_some_and(|draw| draw.shares_prefix)
+    }
+
+    /// Whether it has a goal, and a reader who keeps up.
+    pub fn is_active(&self) -> bool {
+        let most = if self.draw().is_some() { MOST_UNREAD_TOKENS } else { MOST_UNREAD_ROWS };
+        self.goal.is_some() && (self.company > 1 || self.outputs.len() < most)
+    }
+
+    /// How many tokens it could feed now. `drawing` says that a step in flight is drawing its next one.
+    pub fn ready(&self, drawing: bool) -> usize {
+        let available = self.tokens.len() + usize::from(drawing);
+        match self.draw() {
+            // A mask follows from the token before.
+            Some(draw) if available >= draw.until || drawing && draw.constraint.is_some() => 0,
+            _ => available.saturating_sub(self.fed),
+        }
+    }
+
+    /// The positions whose results a step needs, if it feeds `count` of the `ready` tokens.
+    pub fn wanted(&self, count: usize, ready: usize) -> Range<usize> {
+        let end = self.fed + count;
+        match &self.goal {
+            Some(Goal::Draw(_)) if count == ready => end - 1..end,
+            Some(Goal::Rows { positions, .. }) => self.fed.max(positions.start)..end.min(positions.end),
+            _ => 0..0,
+        }
+    }
+
+    /// The pages that it lacks for its first `len` positions.
+    pub fn missing_pages(&self, len: usize) -> usize {
+        len.div_ceil(PAGE_TOKENS).saturating_sub(self.pages.len())
+    }
+
+    /// The published pages that continue what it has. Its last token is always computed, for the logits.
+    pub fn find_cached(&self, pages: &Pages) -> Vec<(u32, Prefix)> {
+        let (count, prefix) = self.published;
+        let rest = self.tokens.get(self.fed..self.tokens.len().saturating_sub(1));
+        let rest = rest.filter(|_| self.shares_prefix() && self.fed == count * PAGE_TOKENS);
+        pages.find(prefix, rest.unwrap_or_default())
+    }
+
+    /// Takes what [`Sequence::find_cached`] gave, and returns how many tokens that spares.
+    pub fn adopt(&mut self, found: Vec<(u32, Prefix)>, pages: &mut Pages) -> usize {
+        // After a preemption it finds its own pages again, which is no saving.
+        let spared = if self.preempted { 0 } else { found.len() * PAGE_TOKENS };
+        for (number, prefix) in found {
+            pages.share(number);
+            self.pages.push(number);
+            self.published = (self.pages.len(), prefix);
+            self.fed += PAGE_TOKENS;
+        }
+        self.cached += spared;
+        spared
+    }
+
+    /// Whether `other` is about to publish the page that this one needs next.
+    pub fn follows(&self, other: &Self) -> bool {
+        let end = self.fed + PAGE_TOKENS;
+        let could_adopt = self.fed == self.published.0 * PAGE_TOKENS && end < self.tokens.len();
+        let will_publish = other.published.0 * PAGE_TOKENS < end;
+        let both_share = self.shares_prefix() && other.shares_prefix();
+        both_share && could_adopt && will_publish && other.tokens.get(..end) == Some(&self.tokens[..end])
+    }
+
+    /// Adds `count` of its next tokens to `step`. `drawing` is its row in a step that is still drawing its
+    /// next token.
     pub fn join(
         &mut self,
         step: &mut Step,
-        room: usize,
-        undelivered: Option<usize>,
+        count: usize,
+        drawing: Option<usize>,
         pages: &mut Pages,
-    ) -> Option<Share> {
-        let known = self.tokens.len();
+    ) -> Result<Share> {
+        let (start, end) = (self.fed, self.fed + count);
+        let wanted = self.wanted(count, self.ready(drawing.is_some()));
         let token_at = |position: usize| match self.tokens.get(position) {
             Some(&id) => Some(Token::Id(id)),
-            None => undelivered.map(|row| Token::Sampled(row as u32)),
+            None => drawing.map(|row| Token::Sampled(row as u32)),
         };
-        let available = known + usize::from(undelivered.is_some());
-        let start = self.fed;
-        let mut end = available.min(start + room);
-        let wanted = match self.goal.as_ref()? {
-            Goal::Draw { until, .. } if available >= *until => return None,
-            Goal::Draw { .. } if end == available => end - 1..end,
-            Goal::Logits { positions, rows_per_step } => {
-                let first = start.max(positions.start);
-                end = end.min(first + rows_per_step);
-                first..end.min(positions.end)
-            }
-            Goal::Draw { .. } | Goal::Cache => 0..0,
-        };
-        if start >= end {
-            return None;
+        if let (Some(Goal::Draw(draw)), false) = (&mut self.goal, wanted.is_empty()) {
+            let mask = draw.constraint.as_mut().map(|constraint| constraint.mask()).transpose()?.flatten();
+            step.sampling.push(Sampling { mask, ..draw.sampler.draw(self.given..end, token_at) });
         }
         let (first_token, first_row) = (step.tokens.len(), step.outputs.len());
         step.tokens.extend((start..end).filter_map(token_at));
-        step.outputs.extend(wanted.clone().map(|position| (first_token + position - start) as u32));
-        if let (Some(Goal::Draw { sampler, .. }), false) = (&self.goal, wanted.is_empty()) {
-            step.sampling.push(sampler.draw(end, token_at));
-        }
-        while self.pages.len() * PAGE_TOKENS < end {
+        step.outputs.extend(wanted.map(|position| (first_token + position - start) as u32));
+        for _ in 0..self.missing_pages(end) {
             self.pages.push(pages.take());
         }
-        step.segments.push(Segment { len: end - start, position: start, pages: self.pages.clone() });
+        step.segments.push(Segment { len: count, position: start, pages: self.pages.clone() });
         self.fed = end;
-        Some(Share { positions: start..end, rows: first_row..step.outputs.len() })
+        Ok(Share { positions: start..end, rows: first_row..step.outputs.len(), epoch: self.epoch })
     }
 
-    /// Takes in its rows of a finished step's result, and says whether they were finite.
-    pub fn deliver(&mut self, share: &Share, rows: &[u8]) -> bool {
-        let reached = match &self.goal {
+    /// Takes in its `rows` of a finished step's result, and its `logits` if they were read as well. Says
+    /// whether they were finite.
+    pub fn deliver(&mut self, share: &Share, [rows, logits]: [&[u8]; 2], pages: &mut Pages) -> bool {
+        if self.shares_prefix() {
+            let full = self.tokens[..share.positions.end].as_chunks().0;
+            for (tokens, &number) in full.iter().zip(&self.pages).skip(self.published.0) {
+                self.published = (self.published.0 + 1, pages.publish(self.published.1, tokens, number));
+            }
+        }
+        let reached = match &mut self.goal {
             // A step that ran ahead of an end token or a failure.
             None => return true,
-            Some(Goal::Draw { .. }) if rows.is_empty() => false,
-            Some(Goal::Draw { until, end_tokens, .. }) => {
+            Some(Goal::Draw(_)) if rows.is_empty() => false,
+            Some(Goal::Draw(draw)) => {
                 let Sampled { token, .. } = bytemuck::pod_read_unaligned(rows);
                 if token == Sampled::NOT_FINITE {
                     return false;
                 }
+                let refusal = draw.constraint.as_mut().and_then(|constraint| constraint.accept(token).err());
+                let logits = draw.with_logits.then(|| bytemuck::pod_collect_to_vec(logits));
                 self.tokens.push(token);
-                self.outputs.push_back(Ok(Output::Token(token)));
-                self.tokens.len() == *until || end_tokens.contains(&token)
+                let reached =
+                    refusal.is_some() || self.tokens.len() == draw.until || draw.end_tokens.contains(&token);
+                self.outputs.push_back(refusal.map_or(Ok(Output::Token(Drawn { token, logits })), Err));
+                reached
             }
-            Some(Goal::Logits { .. } | Goal::Cache) => {
-                let logits: Vec<f32> = bytemuck::pod_collect_to_vec(rows);
-                if !logits.iter().all(|logit| logit.is_finite()) {
+            Some(goal) => {
+                let values: Vec<f32> = bytemuck::pod_collect_to_vec(rows);
+                if !values.iter().all(|value| value.is_finite()) {
                     return false;
                 }
-                if !logits.is_empty() {
-                    self.outputs.push_back(Ok(Output::Logits(logits)));
+                if let (Goal::Rows { positions, .. }, false) = (goal, values.is_empty()) {
+                    // So that a preemption repeats none.
+                    positions.start = share.positions.end;
+                    self.outputs.push_back(Ok(Output::Rows(values)));
                 }
                 share.positions.end == self.tokens.len()
             }
@@ -128,6 +206,14 @@ impl Sequence {
             self.goal = None;
         }
         true
+    }
+
+    /// Gives up its keys and values from position `len` on. If it has published any, that is all of them.
+    pub fn unfeed(&mut self, len: usize, pages: &mut Pages) {
+        self.fed = if self.published.0 > 0 { 0 } else { self.fed.min(len) };
+        self.published = Default::default();
+        self.epoch += 1;
+        pages.give_back(self.pages.split_off(self.fed.div_ceil(PAGE_TOKENS)));
     }
 
     pub fn fail(&mut self, error: Error) {

@@ -25,7 +25,7 @@ fn confined(profile: &str) -> Option<Options> {
 }
 
 fn load(path: &Path, runtime: Options) -> Engine {
-    Engine::load(path, &LoadOptions { runtime, quantize: None, context: None }).unwrap()
+    Engine::load(path, &LoadOptions { runtime, quantize: None, context: None, ..Default::default() }).unwrap()
 }
 
 fn fixture(name: &str) -> Case {
@@ -127,7 +127,7 @@ fn a_model_split_over_two_gpus_and_the_cpu_matches() {
             Options { device: device.parse().unwrap(), gpu_memory, skip_self_check: true, ..options.clone() };
         Engine::load(
             &case.path,
-            &LoadOptions { runtime, quantize: None, context: NonZeroUsize::new(case.reference.tokens.len()) },
+            &LoadOptions { runtime, quantize: None, context: NonZeroUsize::new(case.reference.tokens.len()), ..Default::default() },
         )
     };
     let whole = load_with("gpu", None).unwrap();

@@ -34,7 +34,7 @@ fn ops_come_in_the_order_that_the_gpu_fuses() {
     assert_eq!(layer(0), format!("embed {attention} {rest}"));
     assert_eq!(layer(1), format!("{attention} select_outputs select_outputs {rest}"));
     assert_eq!(layer(2), "rms_norm linear sample");
-    assert_eq!(model.graph.outputs(), [model.logits, model.sampled]);
+    assert_eq!(model.graph.outputs(), [model.logits, model.sampled, model.hidden]);
     assert_eq!(model.graph.info(model.logits).shape, Shape::new(Rows::Outputs, &[323]));
 }
 

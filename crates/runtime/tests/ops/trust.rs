@@ -162,7 +162,7 @@ fn a_kernel_that_hangs_the_compiler_steps_down() {
 
 #[test]
 fn an_op_with_no_working_kernel_runs_on_the_cpu() {
-    let Some(user) = User::miscompiling("embed", "= values[", "= 1.0 + values[") else { return };
+    let Some(user) = User::miscompiling("embed", "= values;", "= 1.0 + values;") else { return };
     let (mut compiled, warnings) = user.load().unwrap();
     assert!(
         warnings.len() == 1 && warnings[0].contains("embed F32") && warnings[0].contains("on the CPU"),

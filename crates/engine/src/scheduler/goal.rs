@@ -1,0 +1,84 @@
+//! What a sequence is asked for, and what it gives.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::sampling::Sampler;
+
+/// What is wanted of a sequence once its tokens are in.
+pub(crate) enum Goal {
+    Draw(Draw),
+    /// A row for each of these positions, at most `rows_per_step` at a time.
+    Rows {
+        kind: RowKind,
+        positions: Range<usize>,
+        rows_per_step: usize,
+    },
+    /// Only fill the cache.
+    Cache,
+}
+
+/// Draws tokens until one of `end_tokens` comes or the sequence is `until` tokens long.
+pub(crate) struct Draw {
+    pub sampler: Sampler,
+    pub until: usize,
+    pub end_tokens: Vec<u32>,
+    pub constraint: Option<Box<dyn Constraint>>,
+    /// Each token comes with the logits that it was drawn from.
+    pub with_logits: bool,
+    /// It uses the pages that others have filled, and leaves them its own.
+    pub shares_prefix: bool,
+}
+
+impl Draw {
+    pub fn new(sampler: Sampler, until: usize, end_tokens: Vec<u32>) -> Self {
+        Self { sampler, until, end_tokens, constraint: None, with_logits: false, shares_prefix: false }
+    }
+}
+
+/// Limits what may be drawn. Whichever thread runs a step calls it: `mask` and `accept`, in turn.
+pub(crate) trait Constraint: Send {
+    /// As [`pewter_graph::Sampling::mask`].
+    fn mask(&mut self) -> Result<Option<Arc<[u32]>>>;
+    fn accept(&mut self, token: u32) -> Result<()>;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum RowKind {
+    Logits,
+    /// The residual stream before the final norm.
+    Hidden,
+}
+
+#[derive(Debug)]
+pub(crate) enum Output {
+    Token(Drawn),
+    /// The next whole rows.
+    Rows(Vec<f32>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Drawn {
+    pub token: u32,
+    /// Before any penalty, bias or mask.
+    pub logits: Option<Vec<f32>>,
+}
+
+/// A step reads one kind of result for all of its outputs, so only goals of one kind share it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Kind {
+    Draw,
+    Rows(RowKind),
+    Cache,
+}
+
+impl Goal {
+    pub(super) fn kind(&self) -> Kind {
+        match self {
+            Self::Draw(_) => Kind::Draw,
+            Self::Rows { kind, .. } => Kind::Rows(*kind),
+            Self::Cache => Kind::Cache,
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! The program, and the steps that are on its device. One thread at a time has it.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use pewter_graph::{Capacity, Error, KernelTime, Program, Result, Tensor};
+
+use super::goal::{Kind, RowKind};
+use super::plan::Plan;
+use super::{STEP_TOKENS, SequenceId, pages};
+
+/// About how long prompts may hold up each token of the replies that are under way.
+const STALL: Duration = Duration::from_millis(100);
+/// Fewer would spend more time reading weights than using them.
+const LEAST_CHUNK: usize = 32;
+
+/// The results of a model's graph.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Layout {
+    pub logits: Tensor,
+    pub sampled: Tensor,
+    pub hidden: Tensor,
+}
+
+pub(super) struct Runner {
+    program: Box<dyn Program>,
+    layout: Layout,
+    capacity: Capacity,
+    /// Submitted steps, oldest first, each with the time that submitting it took.
+    in_flight: VecDeque<(Plan, Duration)>,
+    /// Prompt tokens that take about [`STALL`].
+    chunk: usize,
+}
+
+impl Runner {
+    pub fn new(program: Box<dyn Program>, layout: Layout) -> Self {
+        Self {
+            program,
+            layout,
+            capacity: Capacity::default(),
+            in_flight: VecDeque::new(),
+            chunk: LEAST_CHUNK,
+        }
+    }
+
+    pub fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    pub fn prompt_chunk(&self) -> usize {
+        self.chunk
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
+    /// A device that works alongside the host is kept a step ahead.
+    pub fn has_room(&self) -> bool {
+        self.in_flight.len() < if self.program.is_asynchronous() { 2 } else { 1 }
+    }
+
+    /// A sequence's row in a step that is still drawing its next token.
+    pub fn drawing_row(&self, id: SequenceId, epoch: u64) -> Option<usize> {
+        let draws = self.in_flight.iter().filter(|(plan, _)| plan.kind == Kind::Draw);
+        let mut shares = draws.flat_map(|(plan, _)| &plan.shares);
+        let found =
+            shares.find(|(member, share)| *member == id && share.epoch == epoch && !share.rows.is_empty());
+        found.map(|(_, share)| share.rows.start)
+    }
+
+    /// Takes spare pages too, up to `most_pages`, and fewer if memory is short.
+    pub fn reserve(&mut self, needs: Capacity, most_pages: usize) -> Result<()> {
+        let least = self.capacity.union(needs);
+        let mut spare = pages::grown(self.capacity.pages, needs.pages, most_pages) - least.pages;
+        while self.capacity.union(least) != self.capacity {
+            let capacity = Capacity { pages: least.pages + spare, ..least };
+            match self.program.reserve(capacity) {
+                Ok(()) => self.capacity = capacity,
+                Err(Error::OutOfMemory(_)) if spare > 0 => spare /= 2,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the plan back if it fails.
+    pub fn submit(&mut self, plan: Plan) -> Option<(Plan, Error)> {
+        let Layout { logits, sampled, hidden } = self.layout;
+        let reads: &[Tensor] = match plan.kind {
+            _ if plan.step.outputs.is_empty() => &[],
+            Kind::Draw if plan.with_logits => &[sampled, logits],
+            Kind::Draw => &[sampled],
+            Kind::Rows(RowKind::Hidden) => &[hidden],
+            Kind::Rows(RowKind::Logits) | Kind::Cache => &[logits],
+        };
+        let start = Instant::now();
+        match self.program.submit(&plan.step, reads) {
+            Ok(()) => {
+                self.in_flight.push_back((plan, start.elapsed()));
+                None
+            }
+            Err(error) => Some((plan, error)),
+        }
+    }
+
+    /// Waits for the oldest step, if there is one, and gives what it read.
+    pub fn finish(&mut self) -> Option<(Plan, Result<Vec<Vec<u8>>>)> {
+        let (plan, submitting) = self.in_flight.pop_front()?;
+        let (start, reads) = (Instant::now(), self.program.wait());
+        let tokens = plan.step.tokens.len();
+        if tokens >= LEAST_CHUNK {
+            let fitting = tokens as f64 * STALL.div_duration_f64(submitting + start.elapsed());
+            self.chunk = (fitting as usize).clamp(LEAST_CHUNK, STEP_TOKENS.min(4 * self.chunk));
+        }
+        Some((plan, reads))
+    }
+
+    pub fn profile(&mut self, plan: &Plan) -> Result<Vec<KernelTime>> {
+        self.program.profile(&plan.step)
+    }
+}

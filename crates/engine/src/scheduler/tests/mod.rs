@@ -1,0 +1,204 @@
+mod sharing;
+mod steps;
+
+use std::sync::{Arc, Mutex};
+
+use pewter_graph::{Builder, Capacity, Graph, PAGE_TOKENS, Rope, RopePairs, Step, Tensor, Token, Weight};
+use pewter_runtime::{Compiled, Demand, DeviceChoice, Options, Runtime};
+
+use super::*;
+use crate::batch::Batch;
+use crate::sampling::{Sampler, SamplingSettings, split_mix};
+
+const WIDTH: usize = 64;
+const VOCABULARY: usize = 200;
+const CONTEXT: usize = 1200;
+const LIMITS: Limits = Limits { context: CONTEXT, parallel: 32, pages: 1000, cached_pages: 19 };
+/// Its embedding is NaN. Its logit is 0, far below the likely ones.
+const BROKEN_TOKEN: u32 = 199;
+
+fn network() -> pewter_graph::Result<(Graph, Layout)> {
+    let mut builder = Builder::new();
+    let matrix = |builder: &mut Builder, seed: u64, rows: usize, last_row: Option<f32>| {
+        let uniform = |at: usize| (split_mix(seed, at as u64) >> 40) as f32 / (1 << 24) as f32 - 0.5;
+        let mut values: Vec<f32> = (0..rows * WIDTH).map(uniform).collect();
+        if let Some(value) = last_row {
+            values[(rows - 1) * WIDTH..].fill(value);
+        }
+        Weight::from_f32("matrix", &[rows, WIDTH], &values).map(|weight| builder.weight(weight))
+    };
+    let table = matrix(&mut builder, 1, VOCABULARY, Some(f32::NAN))?;
+    let x = builder.embed(table)?;
+    let frequencies = (0..WIDTH / 2).map(|pair| 0.8f32.powi(pair as i32)).collect();
+    let rope = Rope { frequencies, pairs: RopePairs::Halves, scale: 1.0 };
+    let mut project = |seed| {
+        let weight = matrix(&mut builder, seed, WIDTH, None)?;
+        let projected = builder.linear(x, weight, None)?;
+        let head = builder.reshape(projected, &[1, WIDTH])?;
+        builder.rope(head, &rope)
+    };
+    let (q, k, v) = (project(2)?, project(3)?, project(4)?);
+    let cache = builder.kv_state(1, WIDTH)?;
+    builder.cache_write(k, v, cache)?;
+    let attended = builder.attention(q, cache, 1.0, None)?;
+    let attended = builder.reshape(attended, &[WIDTH])?;
+    let x = builder.add(x, attended)?;
+    let x = builder.select_outputs(x)?;
+    let head = matrix(&mut builder, 5, VOCABULARY, Some(0.0))?;
+    let logits = builder.linear(x, head, None)?;
+    let sampled = builder.sample(logits)?;
+    let layout = Layout {
+        logits: builder.output(logits)?,
+        sampled: builder.output(sampled)?,
+        hidden: builder.output(x)?,
+    };
+    Ok((builder.finish(), layout))
+}
+
+#[derive(Default)]
+struct Log {
+    steps: Vec<Step>,
+    waits: usize,
+    reserved_pages: Vec<usize>,
+    lose_wait: Option<usize>,
+    /// More than this cannot be reserved.
+    room: Option<Capacity>,
+}
+
+/// A CPU program that records its calls, may claim to be asynchronous and may lose a step.
+struct Watched {
+    inner: Box<dyn Program>,
+    asynchronous: bool,
+    log: Arc<Mutex<Log>>,
+}
+
+impl Program for Watched {
+    fn reserve(&mut self, capacity: Capacity) -> pewter_graph::Result<()> {
+        let mut log = self.log.lock().unwrap();
+        if log.room.is_some_and(|room| room.union(capacity) != room) {
+            return Err(pewter_graph::Error::OutOfMemory("the device is full".into()));
+        }
+        log.reserved_pages.push(capacity.pages);
+        self.inner.reserve(capacity)
+    }
+
+    fn write(&mut self, input: Tensor, bytes: &[u8]) -> pewter_graph::Result<()> {
+        self.inner.write(input, bytes)
+    }
+
+    fn submit(&mut self, step: &Step, reads: &[Tensor]) -> pewter_graph::Result<()> {
+        self.log.lock().unwrap().steps.push(step.clone());
+        self.inner.submit(step, reads)
+    }
+
+    fn wait(&mut self) -> pewter_graph::Result<Vec<Vec<u8>>> {
+        let mut log = self.log.lock().unwrap();
+        log.waits += 1;
+        let reads = self.inner.wait();
+        if log.lose_wait == Some(log.waits) {
+            Err(pewter_graph::Error::DeviceLost("work was lost".into()))
+        } else {
+            reads
+        }
+    }
+
+    fn is_asynchronous(&self) -> bool {
+        self.asynchronous
+    }
+
+    fn profile(&mut self, step: &Step) -> pewter_graph::Result<Vec<KernelTime>> {
+        self.inner.profile(step)
+    }
+
+    fn poison(&mut self) -> pewter_graph::Result<()> {
+        self.inner.poison()
+    }
+}
+
+struct Rig {
+    scheduler: Arc<Scheduler>,
+    log: Arc<Mutex<Log>>,
+}
+
+impl Rig {
+    fn new(asynchronous: bool) -> Self {
+        Self::limited(asynchronous, LIMITS)
+    }
+
+    fn limited(asynchronous: bool, limits: Limits) -> Self {
+        let (graph, layout) = network().unwrap();
+        let runtime = Runtime::open(&Options {
+            device: DeviceChoice::Cpu,
+            threads: Some(std::num::NonZeroUsize::MIN),
+            ..Options::default()
+        })
+        .unwrap();
+        let demand = Demand { step_tokens: STEP_TOKENS, context: CONTEXT, may_shrink: false };
+        let Compiled { mut program, device, .. } = runtime.compile(&graph, &demand).unwrap();
+        program.poison().unwrap();
+        let log = Arc::<Mutex<Log>>::default();
+        let program = Box::new(Watched { inner: program, asynchronous, log: Arc::clone(&log) });
+        Self { scheduler: Arc::new(Scheduler::new(program, device, layout, limits)), log }
+    }
+
+    /// Starts a reply of `count` tokens to each prompt.
+    fn start(&self, prompts: &[Vec<u32>], count: usize, end_tokens: &[u32]) -> Batch {
+        let batch = Batch::open(&self.scheduler, prompts.len(), STEP_TOKENS);
+        for (member, prompt) in prompts.iter().enumerate() {
+            batch.feed(
+                member,
+                prompt,
+                Goal::Draw(Draw { end_tokens: end_tokens.into(), ..draw(prompt, count) }),
+            );
+        }
+        batch
+    }
+
+    fn one(&self, prompt: &[u32], goal: Goal) -> Batch {
+        let batch = Batch::open(&self.scheduler, 1, STEP_TOKENS);
+        batch.feed(0, prompt, goal);
+        batch
+    }
+
+    /// A reply that uses the prefix cache.
+    fn share(&self, prompt: &[u32], count: usize) -> Batch {
+        self.one(prompt, Goal::Draw(Draw { shares_prefix: true, ..draw(prompt, count) }))
+    }
+
+    fn stats(&self) -> Stats {
+        self.scheduler.lock().stats()
+    }
+
+    fn alone(&self, prompt: &[u32], count: usize) -> Vec<u32> {
+        rest(&self.start(&[prompt.into()], count, &[]), 0)
+    }
+
+    fn assert_idle(&self) {
+        let Stats { running, waiting, pages_in_use, .. } = self.stats();
+        assert_eq!((running, waiting, pages_in_use, self.scheduler.lock().sequences.len()), (0, 0, 0, 0));
+        let log = self.log.lock().unwrap();
+        assert!(log.steps.len() <= log.waits + 1);
+    }
+}
+
+/// With a penalty, so that the draws matter twice.
+fn draw(prompt: &[u32], count: usize) -> Draw {
+    let settings =
+        SamplingSettings { temperature: 0.5, top_k: 8, top_p: 1.0, min_p: 0.0, repeat_penalty: 1.3 };
+    Draw::new(Sampler::new(settings, 7), prompt.len() + count, Vec::new())
+}
+
+fn prompt(seed: u64, len: usize) -> Vec<u32> {
+    (0..len).map(|at| (split_mix(seed, at as u64) % u64::from(BROKEN_TOKEN)) as u32).collect()
+}
+
+fn next(batch: &Batch, member: usize) -> Option<u32> {
+    batch.next(member).unwrap().map(|output| match output {
+        Output::Token(drawn) => drawn.token,
+        Output::Rows(_) => panic!("a reply got rows"),
+    })
+}
+
+fn rest(batch: &Batch, member: usize) -> Vec<u32> {
+    std::iter::from_fn(|| next(batch, member)).collect()
+}
