@@ -30,7 +30,7 @@ impl Model {
 
     /// Starts a reply. The model runs as the reply is read, and dropping it stops the work.
     pub fn generate(&self, request: &Request) -> Result<Reply> {
-        self.0.generate(&request.0).map(Reply).map_err(from_engine)
+        self.0.generate(request.checked()?).map(Reply).map_err(from_engine)
     }
 
     /// The name of the device that runs it.
@@ -178,8 +178,12 @@ impl LoadOptions {
             Quantization::Q8_0 => DType::Q8_0,
             Quantization::Q4_0 => DType::Q4_0,
         });
-        let options =
-            pewter_engine::LoadOptions { runtime, quantize, context: positive("the context", self.context)? };
+        let options = pewter_engine::LoadOptions {
+            runtime,
+            quantize,
+            context: positive("the context", self.context)?,
+            ..Default::default()
+        };
         let mut report = |store::Progress { file, done, total, .. }: store::Progress| {
             watch(DownloadProgress { file, done, total })
         };

@@ -45,6 +45,7 @@ impl Reply {
         Some(match self.0.next_unless(&mut cancelled)? {
             Ok(pewter_engine::Piece::Text(text)) => Ok(Piece::Text(text)),
             Ok(pewter_engine::Piece::Reasoning(text)) => Ok(Piece::Reasoning(text)),
+            Ok(pewter_engine::Piece::ToolCall(_)) => unreachable!("a request cannot offer tools"),
             Err(error) => Err(from_engine(error)),
         })
     }
@@ -57,6 +58,12 @@ impl Reply {
     /// The number of tokens in the prompt, with those that the chat template added.
     pub fn prompt_tokens(&self) -> usize {
         self.0.prompt_tokens()
+    }
+
+    /// How many of the prompt's tokens an earlier request had already computed. It is 0 until the first
+    /// piece has been read.
+    pub fn cached_tokens(&self) -> usize {
+        self.0.cached_tokens()
     }
 
     /// The ids of the tokens written so far, without the end token.

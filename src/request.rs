@@ -1,4 +1,7 @@
-use pewter_engine::{Chat, Prompt};
+use pewter_engine::{Chat, Format, Prompt};
+
+use crate::Result;
+use crate::error::invalid;
 
 /// One turn of a conversation.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -38,7 +41,11 @@ impl Message {
 /// ```
 #[derive(Debug, Clone)]
 #[must_use]
-pub struct Request(pub(crate) pewter_engine::Request);
+pub struct Request {
+    inner: pewter_engine::Request,
+    /// Why the schema could not be read.
+    schema_fault: Option<String>,
+}
 
 impl Request {
     /// A conversation of one message from the user.
@@ -51,65 +58,89 @@ impl Request {
     pub fn chat(messages: impl IntoIterator<Item = Message>) -> Self {
         let mut chat = Chat::default();
         messages.into_iter().for_each(|message| chat.push(message.role, &message.text));
-        Self(pewter_engine::Request::new(Prompt::Chat(chat)))
+        Self::of(Prompt::Chat(chat))
     }
 
     /// Text to continue, with no chat template. The spelling of a control token is read as that token.
     pub fn raw(text: impl Into<String>) -> Self {
-        Self(pewter_engine::Request::new(Prompt::Raw(text.into())))
+        Self::of(Prompt::Raw(text.into()))
+    }
+
+    fn of(prompt: Prompt) -> Self {
+        let inner =
+            pewter_engine::Request { continue_assistant: false, ..pewter_engine::Request::new(prompt) };
+        Self { inner, schema_fault: None }
+    }
+
+    pub(crate) fn checked(&self) -> Result<&pewter_engine::Request> {
+        self.schema_fault.as_ref().map_or(Ok(&self.inner), |fault| Err(invalid(fault)))
     }
 
     /// The most tokens to write. By default only the context limits the reply.
     pub fn max_tokens(mut self, tokens: usize) -> Self {
-        self.0.max_tokens = Some(tokens);
+        self.inner.max_tokens = Some(tokens);
         self
     }
 
     /// Ends the answer before this text. Each call adds one.
     pub fn stop(mut self, text: impl Into<String>) -> Self {
-        self.0.stop.push(text.into());
+        self.inner.stop.push(text.into());
+        self
+    }
+
+    /// Makes the answer JSON that this JSON Schema accepts, unless it is cut short. The model does not see
+    /// the schema, so say in the prompt what you want. One that is wrong or cannot be enforced is refused by
+    /// [`Model::generate`](crate::Model::generate).
+    ///
+    /// ```
+    /// let request = pewter::Request::new("Is the sky blue?").json_schema(r#"{"type": "boolean"}"#);
+    /// ```
+    pub fn json_schema(mut self, text: impl AsRef<str>) -> Self {
+        let format = Format::parse_schema(text.as_ref());
+        self.schema_fault =
+            format.map(|format| self.inner.format = format).err().map(|error| error.to_string());
         self
     }
 
     /// Switches reasoning on or off, for a model whose chat template has that switch.
     pub fn think(mut self, think: bool) -> Self {
-        self.0.think = Some(think);
+        self.inner.think = Some(think);
         self
     }
 
     /// From 0, which always takes the likeliest token, to 100.
     pub fn temperature(mut self, temperature: f32) -> Self {
-        self.0.sampling.temperature = Some(temperature);
+        self.inner.sampling.temperature = Some(temperature);
         self
     }
 
     /// Draws among this many of the likeliest tokens; 0 keeps all.
     pub fn top_k(mut self, tokens: u32) -> Self {
-        self.0.sampling.top_k = Some(tokens);
+        self.inner.sampling.top_k = Some(tokens);
         self
     }
 
     /// Draws among the likeliest tokens that hold this share of the probability, from 0 to 1.
     pub fn top_p(mut self, share: f32) -> Self {
-        self.0.sampling.top_p = Some(share);
+        self.inner.sampling.top_p = Some(share);
         self
     }
 
     /// Draws among the tokens at least this likely relative to the likeliest, from 0 to 1.
     pub fn min_p(mut self, ratio: f32) -> Self {
-        self.0.sampling.min_p = Some(ratio);
+        self.inner.sampling.min_p = Some(ratio);
         self
     }
 
     /// Makes recent tokens less likely when above 1, which is off. From 0.01 to 100.
     pub fn repeat_penalty(mut self, penalty: f32) -> Self {
-        self.0.sampling.repeat_penalty = Some(penalty);
+        self.inner.sampling.repeat_penalty = Some(penalty);
         self
     }
 
     /// Makes the reply repeatable on one device. By default each reply draws afresh.
     pub fn seed(mut self, seed: u64) -> Self {
-        self.0.sampling.seed = Some(seed);
+        self.inner.sampling.seed = Some(seed);
         self
     }
 }

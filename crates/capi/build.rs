@@ -8,5 +8,7 @@ fn main() {
     } else if target("FAMILY") == "unix" {
         // Its worker threads outlive every handle, so `dlclose` must not unmap their code.
         println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libpewter.so.1,-z,nodelete");
+        // llguidance has a C API of its own, which would be exported too.
+        println!("cargo::rustc-link-arg-cdylib=-Wl,--exclude-libs,ALL");
     }
 }

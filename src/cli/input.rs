@@ -1,6 +1,7 @@
 //! Text from files and from standard input.
 
-use std::io::{self, BufRead, IsTerminal, Read};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
@@ -13,8 +14,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 pub const STDIN: &str = "-";
 
-/// A UTF-8 file, byte for byte. [`STDIN`] is standard input.
-pub fn exact_text(path: &Path) -> Result<String> {
+/// A file that is meant to be UTF-8. [`STDIN`] is standard input.
+pub fn bytes(path: &Path) -> Result<Vec<u8>> {
     let bytes = if path == STDIN {
         let mut bytes = Vec::new();
         io::stdin().read_to_end(&mut bytes).map(|_| bytes)
@@ -22,14 +23,17 @@ pub fn exact_text(path: &Path) -> Result<String> {
         std::fs::read(path)
     };
     let name = name(path);
-    let bytes = bytes.map_err(|error| {
-        Failure::Failed(format!("cannot read {name}: {error}; check the path and its permissions"))
-    })?;
+    let bytes = bytes.map_err(|error| unreadable(&name, &error))?;
     if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
         return Err(Failure::Failed(format!("{name} is UTF-16 or UTF-32 text; save it as UTF-8")));
     }
-    String::from_utf8(bytes).map_err(|error| {
-        let at = error.utf8_error().valid_up_to();
+    Ok(bytes)
+}
+
+/// A UTF-8 file, byte for byte.
+pub fn exact_text(path: &Path) -> Result<String> {
+    String::from_utf8(bytes(path)?).map_err(|error| {
+        let (name, at) = (name(path), error.utf8_error().valid_up_to());
         Failure::Failed(format!("{name} is not UTF-8 text (see byte {at}); save it as UTF-8"))
     })
 }
@@ -44,6 +48,28 @@ pub fn text(path: &Path) -> Result<String> {
         )));
     }
     Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// A file's lines as they arrive, without their endings or a byte-order mark.
+pub fn lines(path: &Path) -> Result<impl Iterator<Item = Result<String>> + Send + use<>> {
+    let name = name(path);
+    let source: Box<dyn Read + Send> = if path == STDIN {
+        Box::new(io::stdin())
+    } else {
+        Box::new(File::open(path).map_err(|error| unreadable(&name, &error))?)
+    };
+    Ok(BufReader::new(source).split(b'\n').zip(1u64..).map(move |(bytes, number)| {
+        let bytes = bytes.map_err(|error| unreadable(&name, &error))?;
+        let line = str::from_utf8(&bytes).ok().filter(|line| !line.contains('\0')).ok_or_else(|| {
+            Failure::Failed(format!("line {number} of {name} is not UTF-8 text; save it as UTF-8"))
+        })?;
+        let line = line.strip_prefix('\u{feff}').filter(|_| number == 1).unwrap_or(line);
+        Ok(line.strip_suffix('\r').unwrap_or(line).to_owned())
+    }))
+}
+
+fn unreadable(name: &str, error: &io::Error) -> Failure {
+    Failure::Failed(format!("cannot read {name}: {error}; check the path and its permissions"))
 }
 
 pub fn name(path: &Path) -> String {

@@ -1,8 +1,13 @@
 //! The `pewter` command and library, as their users meet them.
 
+mod batch;
 mod bench;
+mod chat;
+#[cfg(unix)]
+mod chat_terminal;
 mod devices;
 mod downloads;
+mod embed;
 mod examples;
 mod generate;
 mod info;
@@ -12,8 +17,10 @@ mod perplexity;
 #[cfg(unix)]
 mod process;
 mod prompts;
+mod schema;
 mod shaders;
 mod smollm2;
+mod stress;
 mod support;
 mod tokenize;
 mod usage;

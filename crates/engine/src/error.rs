@@ -34,4 +34,16 @@ pub enum Error {
     Cancelled,
 }
 
+impl Error {
+    /// Tells a fault in a request from one in the model's files.
+    pub(crate) fn from_text(error: pewter_text::Error) -> Self {
+        match error {
+            pewter_text::Error::Chat(message) | pewter_text::Error::Grammar(message) => {
+                Self::Invalid(message)
+            }
+            error => error.into(),
+        }
+    }
+}
+
 pub type Result<T> = std::result::Result<T, Error>;

@@ -1,17 +1,19 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use pewter_text::{Decoder, ReasoningSplitter, Split, StopStrings};
+use pewter_text::{Tokenizer, ToolCall};
 
-use crate::Result;
 use crate::batch::Batch;
-use crate::scheduler::Output;
+use crate::filters::Filters;
+use crate::scheduler::{Drawn, Output};
+use crate::{Result, TokenLogprobs};
 
-/// Whole characters, and never none.
+/// Text is whole characters, and never none. A call comes whole.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Piece {
     Text(String),
     Reasoning(String),
+    ToolCall(ToolCall),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,6 +23,8 @@ pub enum Finish {
     /// The request's limit on tokens.
     Limit,
     ContextFull,
+    /// The reply is complete, and holds calls for the caller to answer.
+    ToolCalls,
 }
 
 impl Finish {
@@ -38,12 +42,14 @@ pub struct Timings {
     /// From the first drawn token to the latest.
     pub generation: Duration,
     prompt_tokens: usize,
+    cached_tokens: usize,
     draws: usize,
 }
 
 impl Timings {
+    /// Of the tokens that were computed, not those from the cache.
     pub fn prompt_rate(&self) -> Option<f64> {
-        (self.draws > 0).then(|| self.prompt_tokens as f64 / self.prompt.as_secs_f64())
+        (self.draws > 0).then(|| (self.prompt_tokens - self.cached_tokens) as f64 / self.prompt.as_secs_f64())
     }
 
     pub fn generation_rate(&self) -> Option<f64> {
@@ -59,38 +65,6 @@ impl Timings {
     }
 }
 
-/// What turns tokens into pieces, in order.
-pub(crate) struct Filters {
-    pub decoder: Decoder,
-    pub reasoning: Option<ReasoningSplitter>,
-    pub stop: StopStrings,
-}
-
-impl Filters {
-    /// The pieces that a token completes, or with `None` all that was held back.
-    fn push(&mut self, token: Option<u32>) -> impl Iterator<Item = Piece> + use<> {
-        let text = match token {
-            Some(token) => self.decoder.push(token),
-            None => self.decoder.finish(),
-        };
-        let mut split = match &mut self.reasoning {
-            Some(splitter) => splitter.push(&text),
-            None => Split { reasoning: String::new(), answer: text },
-        };
-        if let (None, Some(splitter)) = (token, &mut self.reasoning) {
-            let rest = splitter.finish();
-            split.reasoning += &rest.reasoning;
-            split.answer += &rest.answer;
-        }
-        let mut answer = self.stop.push(&split.answer);
-        if token.is_none() {
-            answer += &self.stop.finish();
-        }
-        let reasoning = (!split.reasoning.is_empty()).then_some(Piece::Reasoning(split.reasoning));
-        reasoning.into_iter().chain((!answer.is_empty()).then_some(Piece::Text(answer)))
-    }
-}
-
 /// A reply as it is written. It ends after an error.
 pub struct Reply {
     /// None once it has ended, so that its pages go back at once.
@@ -101,6 +75,9 @@ pub struct Reply {
     filters: Filters,
     pieces: VecDeque<Piece>,
     tokens: Vec<u32>,
+    /// How many alternatives to record, and what spells them.
+    wants_logprobs: Option<(usize, Tokenizer)>,
+    logprobs: Vec<TokenLogprobs>,
     finish: Option<Finish>,
     started: Option<Instant>,
     timings: Timings,
@@ -113,6 +90,7 @@ impl Reply {
         end_tokens: Vec<u32>,
         cut: Finish,
         filters: Filters,
+        wants_logprobs: Option<(usize, Tokenizer)>,
     ) -> Self {
         Self {
             batch: Some(batch),
@@ -121,6 +99,8 @@ impl Reply {
             filters,
             pieces: VecDeque::new(),
             tokens: Vec::new(),
+            wants_logprobs,
+            logprobs: Vec::new(),
             finish: None,
             started: None,
             timings: Timings { prompt_tokens, ..Timings::default() },
@@ -136,6 +116,21 @@ impl Reply {
         self.timings.prompt_tokens
     }
 
+    /// How many of the prompt's tokens came from the prefix cache. Known once a token has been drawn.
+    pub fn cached_tokens(&self) -> usize {
+        self.timings.cached_tokens
+    }
+
+    /// Those of the tokens drawn since the last call, without the end token, if the request asks for them.
+    pub fn take_logprobs(&mut self) -> Vec<TokenLogprobs> {
+        std::mem::take(&mut self.logprobs)
+    }
+
+    /// The stop string that ended it.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.filters.stop.seen()
+    }
+
     /// Known once the last piece has been read.
     pub fn finish(&self) -> Option<Finish> {
         self.finish.filter(|_| self.pieces.is_empty())
@@ -149,10 +144,14 @@ impl Reply {
     pub fn next_unless(&mut self, cancelled: &mut dyn FnMut() -> bool) -> Option<Result<Piece>> {
         let started = *self.started.get_or_insert_with(Instant::now);
         while self.pieces.is_empty() {
-            match self.batch.as_ref()?.next_unless(0, cancelled) {
-                Ok(Some(Output::Token(token))) => {
+            let batch = self.batch.as_ref()?;
+            match batch.next_unless(0, cancelled) {
+                Ok(Some(Output::Token(drawn))) => {
+                    if self.timings.draws == 0 {
+                        self.timings.cached_tokens = batch.cached_tokens(0).min(self.timings.prompt_tokens);
+                    }
                     self.timings.count_draw(started.elapsed());
-                    self.accept(Some(token));
+                    self.accept(Some(drawn));
                 }
                 Ok(_) => self.accept(None),
                 Err(error) => {
@@ -165,16 +164,23 @@ impl Reply {
     }
 
     /// Takes in a drawn token, or `None` when the limit allows no more.
-    fn accept(&mut self, drawn: Option<u32>) {
-        let token = drawn.filter(|token| !self.end_tokens.contains(token));
+    fn accept(&mut self, drawn: Option<Drawn>) {
+        let token = drawn.as_ref().map(|drawn| drawn.token).filter(|token| !self.end_tokens.contains(token));
         self.tokens.extend(token);
-        self.pieces.extend(self.filters.push(token));
-        self.finish = match (drawn, token) {
-            _ if self.filters.stop.is_stopped() => Some(Finish::StopString),
-            (None, _) => Some(self.cut),
-            (Some(_), None) => Some(Finish::EndToken),
-            (Some(_), Some(_)) => return,
-        };
+        if let (Some(token), Some(Drawn { logits: Some(logits), .. }), Some((alternatives, tokenizer))) =
+            (token, &drawn, &self.wants_logprobs)
+        {
+            self.logprobs.push(TokenLogprobs::new(logits, token, *alternatives, tokenizer));
+        }
+        self.filters.push(token, &mut self.pieces);
+        let is_over = self.filters.is_over();
+        self.finish = Some(match (drawn, token) {
+            (Some(_), Some(_)) if !is_over => return,
+            (None, _) if !is_over => self.cut,
+            _ if self.filters.calls_made > 0 => Finish::ToolCalls,
+            _ if is_over => Finish::StopString,
+            _ => Finish::EndToken,
+        });
         self.batch = None;
     }
 }

@@ -1,8 +1,9 @@
 use std::path::{Path, PathBuf};
+use std::sync::{Once, OnceLock};
 
 use pewter_formats::Checkpoint;
 use pewter_formats::gguf::{Gguf, Strings};
-use pewter_text::{Chat, ChatTemplate, EncodeOptions, Tokenizer};
+use pewter_text::{Chat, ChatTemplate, EncodeOptions, Tokenizer, ToolSupport};
 
 use crate::{Error, Result};
 
@@ -20,6 +21,8 @@ pub struct Text {
     tokenizer: Tokenizer,
     /// A missing or broken template matters only once there is a conversation to encode.
     template: std::result::Result<ChatTemplate, String>,
+    tool_support: OnceLock<ToolSupport>,
+    switch_checked: Once,
 }
 
 impl Text {
@@ -60,7 +63,7 @@ impl Text {
             ),
             error => error.to_string(),
         });
-        Ok(Self { tokenizer, template })
+        Ok(Self { tokenizer, template, tool_support: OnceLock::new(), switch_checked: Once::new() })
     }
 
     pub(crate) fn tokenizer(&self) -> &Tokenizer {
@@ -72,11 +75,34 @@ impl Text {
         Ok(self.tokenizer.encode(text, EncodeOptions::default())?)
     }
 
+    /// What the chat template makes of a conversation, as it is.
     pub fn encode_chat(&self, chat: &Chat) -> Result<pewter_text::Prompt> {
-        let template = self.template.as_ref().map_err(|problem| Error::Template(problem.clone()))?;
-        template.encode(chat, &self.tokenizer).map_err(|error| match error {
-            pewter_text::Error::Chat(message) => Error::Invalid(message),
-            error => error.into(),
-        })
+        self.template()?.encode(chat, &self.tokenizer).map_err(Error::from_text)
+    }
+
+    pub(crate) fn template(&self) -> Result<&ChatTemplate> {
+        self.template.as_ref().map_err(|problem| Error::Template(problem.clone()))
+    }
+
+    pub(crate) fn tool_support(&self) -> Result<ToolSupport> {
+        let template = self.template()?;
+        Ok(*self.tool_support.get_or_init(|| template.tool_support(&self.tokenizer)))
+    }
+
+    /// Says so once, however many requests try the switch.
+    pub(crate) fn warn_without_reasoning_switch(&self) {
+        let encode = |think: bool| {
+            let mut chat = Chat::default();
+            chat.push("user", "Hello");
+            chat.variables.insert("enable_thinking".into(), think.into());
+            self.encode_chat(&chat).ok()
+        };
+        self.switch_checked.call_once(|| {
+            if encode(true).is_some_and(|on| Some(on) == encode(false)) {
+                tracing::warn!(
+                    "this model's chat template has no switch for reasoning, so it is left as it is"
+                );
+            }
+        });
     }
 }

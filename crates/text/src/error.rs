@@ -19,6 +19,9 @@ pub enum Error {
     /// The conversation is malformed, or the template rejects it.
     #[error("{0}")]
     Chat(String),
+    /// A JSON Schema is wrong, or cannot be enforced.
+    #[error("{0}")]
+    Grammar(String),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

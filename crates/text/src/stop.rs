@@ -6,7 +6,8 @@ pub struct StopStrings {
     stops: Vec<String>,
     /// Text that may be the start of a stop string.
     held: String,
-    stopped: bool,
+    /// The one that has been seen.
+    stopped: Option<usize>,
 }
 
 impl StopStrings {
@@ -18,7 +19,7 @@ impl StopStrings {
 
     /// The text that is safe to show now. The stop string and what follows it never are.
     pub fn push(&mut self, text: &str) -> String {
-        if self.stopped {
+        if self.is_stopped() {
             return String::new();
         }
         self.held.push_str(text);
@@ -26,10 +27,11 @@ impl StopStrings {
         let found = self
             .stops
             .iter()
-            .filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)))
+            .enumerate()
+            .filter_map(|(index, stop)| self.held.find(stop).map(|start| (start + stop.len(), start, index)))
             .min();
-        if let Some((_, start)) = found {
-            self.stopped = true;
+        if let Some((_, start, index)) = found {
+            self.stopped = Some(index);
             self.held.truncate(start);
             return self.finish();
         }
@@ -39,7 +41,12 @@ impl StopStrings {
 
     /// Whether a stop string has been seen.
     pub fn is_stopped(&self) -> bool {
-        self.stopped
+        self.stopped.is_some()
+    }
+
+    /// The stop string that has been seen.
+    pub fn seen(&self) -> Option<&str> {
+        self.stopped.map(|index| self.stops[index].as_str())
     }
 
     /// What was held back, for when the text ends some other way.

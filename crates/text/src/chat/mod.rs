@@ -16,6 +16,9 @@ use jinja::Compiled;
 use shield::Shield;
 use source::Sources;
 
+/// Follows a message that is to be continued, so that its end can be found and is not trimmed.
+const END_MARK: &str = "PEWTER0CONTINUES0HERE";
+
 /// A conversation, in the shapes that transformers' `apply_chat_template` takes.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
@@ -125,6 +128,10 @@ pub struct Prompt {
     pub tokens: Vec<u32>,
     /// Whether the template ended with `<think>`, so that the reply starts inside its reasoning.
     pub opens_reasoning: bool,
+    /// Whether the place for reasoning has passed, as when a template switches it off with `</think>`.
+    pub closes_reasoning: bool,
+    /// The start of the answer, where the prompt ends inside it.
+    pub written: String,
 }
 
 /// A model's Jinja chat template, compiled.
@@ -171,15 +178,69 @@ impl ChatTemplate {
     /// The prompt's tokens. Only the template can write control tokens; in a message, a tool or a
     /// variable their spelling is ordinary text. BOS is never doubled.
     pub fn encode(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Prompt> {
+        let (text, shield) = self.render_shielded(chat, tokenizer)?;
+        let tokens = tokenizer.encode_chat(&text, |text| shield.reveal(text))?;
+        let text = shield.reveal(&text);
+        let ends_with = |tag| chat.add_generation_prompt && text.trim_end().ends_with(tag);
+        Ok(Prompt {
+            tokens,
+            opens_reasoning: ends_with(reasoning::OPEN),
+            closes_reasoning: ends_with(reasoning::CLOSE),
+            written: String::new(),
+        })
+    }
+
+    /// As [`Self::encode`], but a last message of the assistant is left open for the reply to go on from,
+    /// unless it calls tools.
+    pub fn encode_continuing(&self, mut chat: Chat, tokenizer: &Tokenizer) -> Result<Prompt> {
+        let is_open = |last: &&mut Value| last["role"] == "assistant" && last["tool_calls"][0].is_null();
+        let Some(Value::String(content)) =
+            chat.messages.last_mut().filter(is_open).and_then(|last| last.get_mut("content"))
+        else {
+            return self.encode(&chat, tokenizer);
+        };
+        let said = content.clone();
+        content.push_str(END_MARK);
+        chat.add_generation_prompt = said.is_empty();
+        if said.is_empty() {
+            chat.messages.pop();
+            return self.encode(&chat, tokenizer);
+        }
+        let (text, shield) = self.render_shielded(&chat, tokenizer)?;
+        let (text, _) = text.rsplit_once(END_MARK).ok_or_else(|| {
+            Error::Chat(
+                "the model's chat template drops the assistant's last message, so it cannot be continued; \
+                 end with a message of the user"
+                    .into(),
+            )
+        })?;
+        let tokens = tokenizer.encode_chat(text, |text| shield.reveal(text))?;
+        let thought = said.trim_start().strip_prefix(reasoning::OPEN);
+        let written = match thought.map(|thought| thought.split_once(reasoning::CLOSE)) {
+            None => Some(said.as_str()),
+            Some(parts) => parts.map(|(_, answer)| answer.trim_start()),
+        };
+        Ok(Prompt {
+            tokens,
+            opens_reasoning: written.is_none(),
+            closes_reasoning: written.is_some(),
+            written: written.unwrap_or_default().into(),
+        })
+    }
+
+    /// Whether the template knows of reasoning between `<think>` tags.
+    pub fn has_reasoning(&self) -> bool {
+        [reasoning::OPEN, reasoning::CLOSE].iter().any(|tag| self.default.source().contains(tag))
+    }
+
+    fn render_shielded(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<(String, Shield)> {
         let (template, mut context) = (self.choose(chat), chat.context()?);
         let shield = Shield::cover(&mut context, template.source(), tokenizer)?;
         let text = template.render(context, tokenizer, &shield.stand_ins()).map_err(|error| match error {
             Error::Chat(message) => Error::Chat(shield.reveal(&message).into()),
             other => other,
         })?;
-        let tokens = tokenizer.encode_chat(&text, |text| shield.reveal(text))?;
-        let ends_with_tag = shield.reveal(&text).trim_end().ends_with(reasoning::OPEN);
-        Ok(Prompt { tokens, opens_reasoning: chat.add_generation_prompt && ends_with_tag })
+        Ok((text, shield))
     }
 
     fn choose(&self, chat: &Chat) -> &Compiled {

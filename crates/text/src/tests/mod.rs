@@ -3,8 +3,10 @@
 
 mod chat;
 mod files;
+mod grammar;
 mod llama_cpp;
 mod streaming;
+mod tools;
 mod transformers;
 
 use std::collections::HashMap;

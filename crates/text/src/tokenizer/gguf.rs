@@ -134,6 +134,7 @@ pub(super) fn load(metadata: &Metadata) -> Result<Parts> {
         }
     };
     let adds_bos = metadata.get(&key("add_bos_token"))?.unwrap_or(usual_bos);
+    let adds_eos = metadata.get(&key("add_eos_token"))?.unwrap_or(false);
     Ok(Parts {
         vocabulary,
         added,
@@ -142,6 +143,7 @@ pub(super) fn load(metadata: &Metadata) -> Result<Parts> {
         named,
         end_tokens,
         added_bos: bos.filter(|_| adds_bos),
+        appended: eos.filter(|_| adds_eos),
         // Makers of GGUF files take BOS out of templates, and count on the tokenizer to add it.
         chat_needs_bos: true,
         strips_leading_space: space_prefix,

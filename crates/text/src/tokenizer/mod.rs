@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use pewter_formats::gguf::Metadata;
 
-use crate::{Decoder, Error, Result};
+use crate::{Decoder, Error, Result, reasoning, tools};
 use added::{AddedTokens, Piece};
 use merge::{Merger, Scratch};
 use pattern::Pattern;
@@ -51,6 +51,8 @@ struct Parts {
     end_tokens: Vec<u32>,
     /// What [`EncodeOptions::add_bos`] puts first.
     added_bos: Option<u32>,
+    /// What the files ask to have after a text, as embedding models do.
+    appended: Option<u32>,
     /// Whether a chat gets that token even when its template writes none.
     chat_needs_bos: bool,
     /// Whether the space that encoding puts before a text is taken off again.
@@ -207,6 +209,11 @@ impl Tokenizer {
         self.0.added_bos.is_some()
     }
 
+    /// The token that the files ask to have after a text. Encoding never adds it, as a prompt must stay open.
+    pub fn appended_token(&self) -> Option<u32> {
+        self.0.appended
+    }
+
     pub fn eos(&self) -> Option<u32> {
         self.0.named.get("eos_token").copied()
     }
@@ -216,13 +223,16 @@ impl Tokenizer {
         &self.0.end_tokens
     }
 
-    /// What decoding shows of a token. The reasoning tags show even where a file marks them as control
-    /// tokens, since the reply is split at them.
+    /// What decoding shows of a token. The tags of reasoning and of tool calls show even where a file marks
+    /// them as control tokens, since the reply is split at them.
     pub(crate) fn visible_bytes(&self, id: u32) -> &[u8] {
         let bytes = self.token_bytes(id);
-        let is_tag =
-            || [crate::reasoning::OPEN, crate::reasoning::CLOSE].iter().any(|tag| tag.as_bytes() == bytes);
-        if self.is_control(id) && !is_tag() { &[] } else { bytes }
+        let tags = [reasoning::OPEN, reasoning::CLOSE, tools::OPEN, tools::CLOSE];
+        if self.is_control(id) && !tags.iter().any(|tag| tag.as_bytes() == bytes) { &[] } else { bytes }
+    }
+
+    pub(crate) fn strips_leading_space(&self) -> bool {
+        self.0.strips_leading_space
     }
 
     /// `bos_token` and the like, with their spellings.

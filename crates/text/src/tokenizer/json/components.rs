@@ -17,6 +17,7 @@ pub(super) struct Components {
     pub steps: Vec<Step>,
     pub spelling: Spelling,
     pub bos: Option<u32>,
+    pub appended: Option<u32>,
     pub strips_leading_space: bool,
 }
 
@@ -28,8 +29,13 @@ pub(super) fn unsupported(file: &str, what: &str) -> Error {
 
 impl Components {
     pub fn new(file: &str, json: &TokenizerJson) -> Result<Self> {
-        let mut components =
-            Self { steps: Vec::new(), spelling: Spelling::Pieces, bos: None, strips_leading_space: false };
+        let mut components = Self {
+            steps: Vec::new(),
+            spelling: Spelling::Pieces,
+            bos: None,
+            appended: None,
+            strips_leading_space: false,
+        };
         let steps =
             [flatten(file, json.normalizer.as_ref())?, flatten(file, json.pre_tokenizer.as_ref())?].concat();
         if steps.len() > MAX_STEPS {
@@ -39,7 +45,8 @@ impl Components {
             components.add_step(step)?;
         }
         for processor in flatten(file, json.post_processor.as_ref())? {
-            components.bos = components.bos.or(leading_token(processor));
+            components.bos = components.bos.or(template_token(processor, <[Value]>::first));
+            components.appended = template_token(processor, <[Value]>::last).or(components.appended);
         }
         for decoder in flatten(file, json.decoder.as_ref())? {
             components.strips_leading_space |= match decoder.require("type")? {
@@ -141,8 +148,8 @@ fn prepend_scheme<'a>(metaspace: Fields<'a>) -> Result<&'a str> {
     }
 }
 
-/// The token that a `TemplateProcessing` puts before a text.
-fn leading_token(processor: Fields) -> Option<u32> {
-    let name = processor.value("single")?[0]["SpecialToken"]["id"].as_str()?;
+/// The token that a `TemplateProcessing` puts at one end of a text.
+fn template_token(processor: Fields, end: fn(&[Value]) -> Option<&Value>) -> Option<u32> {
+    let name = end(processor.value("single")?.as_array()?)?["SpecialToken"]["id"].as_str()?;
     processor.value("special_tokens")?[name]["ids"][0].as_u64()?.try_into().ok()
 }

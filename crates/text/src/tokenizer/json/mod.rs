@@ -67,6 +67,7 @@ pub(super) fn load(path: &Path) -> Result<Parts> {
         named,
         end_tokens: Vec::new(),
         added_bos: components.bos,
+        appended: components.appended,
         // As in transformers, and so in the model's training, a chat has the BOS that its template writes.
         chat_needs_bos: false,
         strips_leading_space: components.strips_leading_space,

@@ -1,17 +1,24 @@
+mod batch;
+
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use clap::{Args, ValueEnum};
-use pewter_engine::{Chat, Finish, Piece, Prompt, Reply, Request, SamplingOptions, TextModel};
-use serde_json::json;
+use clap::Args;
+use pewter_engine::{Chat, Finish, Format, Piece, Prompt, Reply, Request, TextModel};
+use serde_json::{Value, json};
 
 use super::failure::{Failure, Result};
 use super::options::{ContextOption, ModelOption, RunOptions, TextFiles};
+use super::reply_options::ReplyOptions;
 use super::{input, terminal};
+use batch::Batch;
+
+/// With clap's headings the help would not fit a screen.
+const HELP: &str = "{about}\n\n{usage-heading} {usage}\n\n{positionals}\n{options}";
 
 #[derive(Args)]
-#[command(allow_negative_numbers = true)]
+#[command(allow_negative_numbers = true, help_template = HELP)]
 pub struct Generate {
     #[command(flatten)]
     model: ModelOption,
@@ -20,39 +27,20 @@ pub struct Generate {
     /// Read the prompt from a file; - waits for standard input
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
+    /// Answer each request in a JSON Lines file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "file"])]
+    batch: Option<PathBuf>,
+    /// Answer in JSON that fits the JSON Schema in this file
+    #[arg(long, value_name = "FILE")]
+    schema: Option<PathBuf>,
     /// A system message
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
     /// Continue the prompt as it is, with no chat template
     #[arg(long, conflicts_with_all = ["system", "think", "chat_template"])]
     raw: bool,
-    /// Whether a model that can reason does so
-    #[arg(long, value_name = "on|off", hide_possible_values = true)]
-    think: Option<Switch>,
-    /// The most tokens to write [default: until it stops]
-    #[arg(short = 'n', long, value_name = "N")]
-    max_tokens: Option<usize>,
-    /// End the reply before this text; may be repeated
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    stop: Vec<String>,
-    /// Temperature; 0 is greedy [default: the model's]
-    #[arg(long, value_name = "X")]
-    temp: Option<f32>,
-    /// Keep the N likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "N")]
-    top_k: Option<u32>,
-    /// Keep the likeliest tokens up to this share
-    #[arg(long, value_name = "X")]
-    top_p: Option<f32>,
-    /// Keep tokens at least X times as likely as the best
-    #[arg(long, value_name = "X")]
-    min_p: Option<f32>,
-    /// Penalise the last 64 tokens; 1 is off
-    #[arg(long, value_name = "X")]
-    repeat_penalty: Option<f32>,
-    /// Make the draws repeatable
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
+    #[command(flatten)]
+    reply: ReplyOptions,
     /// Print one JSON object at the end
     #[arg(long)]
     json: bool,
@@ -64,16 +52,11 @@ pub struct Generate {
     text: TextFiles,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Switch {
-    On,
-    Off,
-}
-
 impl Generate {
     pub fn run(self) -> Result {
         let request = self.request()?;
         request.validate().map_err(|error| Failure::Usage(error.to_string()))?;
+        let batch = self.batch.as_deref().map(Batch::read).transpose()?;
         let path = self.model.fetch()?;
         let started = Instant::now();
         let model =
@@ -81,10 +64,13 @@ impl Generate {
         let load = started.elapsed();
         let device = model.engine().device();
         terminal::note(&format!("Running on {device}"));
+        if let Some(batch) = batch {
+            return batch.run(&self, &request, &model, load);
+        }
 
         let mut reply = model.generate(&request)?;
         if self.json {
-            print_json(&mut reply, device, load)?;
+            terminal::print_line(read_to_json(&mut reply, device, load, || false)?)?;
         } else {
             stream(&mut reply)?;
         }
@@ -92,26 +78,30 @@ impl Generate {
         Ok(())
     }
 
+    /// With `--batch` it has no prompt, and each line starts from it.
     fn request(&self) -> Result<Request> {
-        let text = self.prompt_text()?;
-        let prompt = if self.raw {
-            Prompt::Raw(text)
-        } else {
-            let mut chat = Chat::default();
-            self.system.iter().for_each(|system| chat.push("system", system));
-            chat.push("user", &text);
-            Prompt::Chat(chat)
-        };
-        let sampling = SamplingOptions {
-            temperature: self.temp,
-            top_k: self.top_k,
-            top_p: self.top_p,
-            min_p: self.min_p,
-            repeat_penalty: self.repeat_penalty,
-            seed: self.seed,
-        };
-        let think = self.think.map(|think| think == Switch::On);
-        Ok(Request { prompt, think, max_tokens: self.max_tokens, sampling, stop: self.stop.clone() })
+        let format = self.format()?;
+        let prompt = self.prompt_of(if self.batch.is_some() { String::new() } else { self.prompt_text()? });
+        Ok(Request { format, ..self.reply.request(prompt) })
+    }
+
+    fn format(&self) -> Result<Format> {
+        let Some(file) = &self.schema else { return Ok(Format::Text) };
+        if file == input::STDIN && [&self.file, &self.batch].contains(&&self.schema) {
+            return Err(Failure::Usage("standard input can be read once; put the schema in a file".into()));
+        }
+        Format::parse_schema(&input::text(file)?)
+            .map_err(|error| Failure::Failed(format!("{}: {error}", input::name(file))))
+    }
+
+    fn prompt_of(&self, text: String) -> Prompt {
+        if self.raw {
+            return Prompt::Raw(text);
+        }
+        let mut chat = Chat::default();
+        self.system.iter().for_each(|system| chat.push("system", system));
+        chat.push("user", &text);
+        Prompt::Chat(chat)
     }
 
     fn prompt_text(&self) -> Result<String> {
@@ -151,6 +141,7 @@ fn stream(reply: &mut Reply) -> Result {
             text_is_open = !text.ends_with('\n');
             terminal::print(text)
         }
+        Piece::ToolCall(_) => unreachable!("this command offers no tools"),
     });
     if reasoning_is_open {
         terminal::note("");
@@ -158,16 +149,22 @@ fn stream(reply: &mut Reply) -> Result {
     streamed.and(if text_is_open { terminal::print("\n") } else { Ok(()) })
 }
 
-fn print_json(reply: &mut Reply, device: &str, load: Duration) -> Result {
+fn read_to_json(
+    reply: &mut Reply,
+    device: &str,
+    load: Duration,
+    mut cancelled: impl FnMut() -> bool,
+) -> pewter_engine::Result<Value> {
     let (mut text, mut reasoning) = (String::new(), String::new());
-    for piece in &mut *reply {
+    while let Some(piece) = reply.next_unless(&mut cancelled) {
         match piece? {
             Piece::Text(piece) => text.push_str(&piece),
             Piece::Reasoning(piece) => reasoning.push_str(&piece),
+            Piece::ToolCall(_) => unreachable!("this command offers no tools"),
         }
     }
     let timings = reply.timings();
-    terminal::print_line(json!({
+    Ok(json!({
         "text": text,
         "reasoning": reasoning,
         "tokens": reply.tokens(),

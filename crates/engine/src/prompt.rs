@@ -1,0 +1,88 @@
+//! From a request to its tokens, and to what its reply may be.
+
+use pewter_text::{CallForm, Calls, EncodeOptions, Shape, Thinking, Tool};
+use serde_json::Value;
+
+use crate::{Error, Prompt, Request, Result, Text, ToolChoice};
+
+#[derive(Default)]
+pub(crate) struct Encoded {
+    pub tokens: Vec<u32>,
+    /// Whether the reply starts an answer of its own, and does not go on from text.
+    pub starts_turn: bool,
+    pub thinking: Thinking,
+    /// The start of the answer, if the prompt holds it.
+    pub written: String,
+    /// Those that the model may call.
+    pub tools: Vec<Tool>,
+    /// None if the tools are described to a model that has no form of its own.
+    pub native_form: Option<CallForm>,
+}
+
+impl Encoded {
+    pub fn new(request: &Request, text: &Text) -> Result<Self> {
+        request.validate()?;
+        let mut chat = match &request.prompt {
+            Prompt::Chat(chat) => chat.clone(),
+            Prompt::Tokens(tokens) => return Ok(Self { tokens: tokens.clone(), ..Self::default() }),
+            Prompt::Raw(raw) => {
+                let options = EncodeOptions { add_bos: true, parse_special: true };
+                return Ok(Self { tokens: text.tokenizer().encode(raw, options)?, ..Self::default() });
+            }
+        };
+        let mut tools = Tool::list(&chat.tools).map_err(Error::from_text)?;
+        match &request.tool_choice {
+            ToolChoice::Auto | ToolChoice::Required => {}
+            ToolChoice::None => (chat.tools, tools) = Default::default(),
+            ToolChoice::Named(name) => {
+                tools.retain(|tool| tool.name == *name);
+                if tools.is_empty() {
+                    return Err(Error::Invalid(format!(
+                        "the tool choice names {name:?}, which is not among the tools; add it or name another"
+                    )));
+                }
+            }
+        }
+        if let Some(think) = request.think {
+            text.warn_without_reasoning_switch();
+            chat.variables.insert("enable_thinking".into(), think.into());
+        }
+        let (template, support) = (text.template()?, text.tool_support()?);
+        let prompt = chat.adapted(support).and_then(|chat| match request.continue_assistant {
+            true => template.encode_continuing(chat, text.tokenizer()),
+            false => template.encode(&chat, text.tokenizer()),
+        });
+        let prompt = prompt.map_err(Error::from_text)?;
+        let thinking = match prompt.opens_reasoning {
+            true => Thinking::Open,
+            false if template.has_reasoning() && !prompt.closes_reasoning => Thinking::Optional,
+            false => Thinking::Never,
+        };
+        Ok(Self {
+            tokens: prompt.tokens,
+            starts_turn: prompt.written.is_empty(),
+            thinking,
+            written: prompt.written,
+            tools,
+            native_form: support.offered,
+        })
+    }
+
+    pub fn form(&self) -> CallForm {
+        self.native_form.unwrap_or(CallForm::Tagged)
+    }
+
+    /// None if the reply needs no grammar. A model trained on its form of call is trusted with it.
+    pub fn shape<'a>(&'a self, request: &Request, schema: Option<&'a Value>) -> Option<Shape<'a>> {
+        let calls = (!self.tools.is_empty()).then(|| Calls {
+            form: self.form(),
+            tools: &self.tools,
+            required: request.tool_choice != ToolChoice::Auto,
+            // One that was not trained on the form would make the same call over and over.
+            parallel: request.allows_several_calls() && self.native_form.is_some(),
+        });
+        let confines_calls = calls.is_some_and(|calls| calls.required || self.native_form.is_none());
+        let shape = Shape { thinking: self.thinking, schema, calls, written: &self.written };
+        (schema.is_some() || confines_calls).then_some(shape)
+    }
+}

@@ -1,0 +1,150 @@
+//! Confines a reply to JSON or to tool calls, token by token, with llguidance.
+
+mod rules;
+mod schema;
+
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+
+use crate::{Error, Result, Tokenizer};
+use rules::Rules;
+pub use rules::{Calls, Shape, Thinking};
+
+/// llguidance bounds its own work, far below this. It is for whatever slips through.
+const COMPILE_TIME: Duration = Duration::from_secs(10);
+/// llguidance recurses once for each property and `$ref`. Only the part that it touches takes memory.
+const COMPILE_STACK: usize = 256 << 20;
+
+/// A model's vocabulary as a trie, which all of its grammars share.
+pub struct Grammars {
+    factory: Arc<ParserFactory>,
+    end_tokens: Vec<u32>,
+    strips_leading_space: bool,
+}
+
+impl Grammars {
+    /// `vocabulary` is the length of the model's logits. Ids that the tokenizer lacks are never allowed.
+    pub fn new(tokenizer: &Tokenizer, vocabulary: usize, end_tokens: &[u32]) -> Result<Self> {
+        let end_tokens = Vec::from_iter(end_tokens.iter().copied().filter(|&id| (id as usize) < vocabulary));
+        let Some(&end) = end_tokens.first() else {
+            return Err(Error::Grammar(
+                "the model has no end token, so a reply could not stop where its JSON does; \
+                 name one as eos_token_id in its config"
+                    .into(),
+            ));
+        };
+        let word = |id: u32| match tokenizer.visible_bytes(id) {
+            _ if end_tokens.contains(&id) => {
+                [&[TokTrie::SPECIAL_TOKEN_MARKER][..], format!("<end{id}>").as_bytes()].concat()
+            }
+            // The marker is never part of UTF-8 text.
+            bytes if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) => Vec::new(),
+            bytes => bytes.to_vec(),
+        };
+        let words = Vec::from_iter((0..vocabulary as u32).map(word));
+        let trie =
+            TokTrie::from(&TokRxInfo::new(vocabulary as u32, end), &words).with_eos_tokens(&end_tokens);
+        // No tokens are forced: the model chooses among all that spell what must come next.
+        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut factory = ParserFactory::new_simple(&environment)
+            .map_err(|error| Error::Grammar(format!("this tokenizer cannot follow a grammar: {error}")))?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        let strips_leading_space = tokenizer.strips_leading_space();
+        Ok(Self { factory: Arc::new(factory), end_tokens, strips_leading_space })
+    }
+
+    pub fn compile(&self, shape: &Shape) -> Result<Grammar> {
+        let ways = shape.rules(self.strips_leading_space)?;
+        let (factory, (sender, compiled)) = (Arc::clone(&self.factory), mpsc::channel());
+        let compile = move || {
+            let matchers = ways.iter().map(|rules| matcher(&factory, rules));
+            // Nobody listens once the time is up.
+            let _ = sender.send(matchers.collect::<Result<Vec<_>>>());
+        };
+        (std::thread::Builder::new().name("grammar".into()).stack_size(COMPILE_STACK).spawn(compile))
+            .map_err(|error| Error::Grammar(format!("cannot start a thread for the schema: {error}")))?;
+        let too_slow = format!("the schema did not compile in {COMPILE_TIME:?}; simplify it");
+        let ways = compiled.recv_timeout(COMPILE_TIME).map_err(|_| Error::Grammar(too_slow))??;
+        Ok(Grammar { ways, end_tokens: self.end_tokens.clone() })
+    }
+}
+
+fn matcher(factory: &ParserFactory, rules: &Rules) -> Result<Matcher> {
+    let start = |grammar, written: &str| {
+        let mut matcher = Matcher::new(factory.create_parser(grammar));
+        let tokens = factory.tok_env().tokenize(written);
+        let fits = matcher.try_consume_tokens(&tokens).map_err(cause)? == tokens.len();
+        // Some schemas that nothing satisfies show only here.
+        matcher.compute_mask_or_eos().map_err(cause)?;
+        Ok::<_, String>(fits.then_some(matcher))
+    };
+    let message = match start(rules.whole(), &rules.written) {
+        Ok(Some(matcher)) => return Ok(matcher),
+        Ok(None) => "the assistant's last message is not the start of JSON in the format asked for; \
+                     correct it or leave it out"
+            .into(),
+        Err(cause) => {
+            let mut parts = rules.parts();
+            let culprit = parts.find_map(|(title, part)| start(part, "").err().map(|cause| (title, cause)));
+            let (title, cause) = culprit.unwrap_or(("the schema", cause));
+            format!("{title} cannot be enforced: {cause}; correct or simplify it")
+        }
+    };
+    Err(Error::Grammar(message))
+}
+
+/// llguidance's message on one line, without its notes for debugging and on its own options.
+fn cause(error: impl std::fmt::Display) -> String {
+    let mut message = error.to_string();
+    for note in ["<non-verbose/>", "<backtrace>", ". Enable 'coerce_one_of'"] {
+        message.truncate(message.find(note).unwrap_or(message.len()));
+    }
+    if message.contains("NoExtension") {
+        return "no JSON can satisfy it".into();
+    }
+    Vec::from_iter(message.split_whitespace()).join(" ").chars().take(300).collect()
+}
+
+/// How far one reply has come in its grammar.
+pub struct Grammar {
+    /// The readings that are still possible. A call and an answer in JSON can start alike, and one
+    /// grammar's lexer would have to choose between them too soon.
+    ways: Vec<Matcher>,
+    end_tokens: Vec<u32>,
+}
+
+impl Grammar {
+    /// The tokens that may come next: token `t` is bit `t % 32` of word `t / 32`.
+    pub fn mask(&mut self) -> Result<Arc<[u32]>> {
+        let mut allowed: Option<SimpleVob> = None;
+        for way in &mut self.ways {
+            let mask = way.compute_mask_or_eos().map_err(stuck)?;
+            match &mut allowed {
+                Some(allowed) => allowed.or(&mask),
+                None => allowed = Some(mask),
+            }
+        }
+        let allowed = allowed.ok_or_else(|| stuck("the model left it"))?;
+        Ok(allowed.as_slice()[..allowed.len().div_ceil(32)].into())
+    }
+
+    /// Takes in a token that [`Self::mask`] allowed.
+    pub fn accept(&mut self, token: u32) -> Result<()> {
+        if self.end_tokens.contains(&token) {
+            return Ok(());
+        }
+        for mut way in std::mem::take(&mut self.ways) {
+            if !way.is_stopped() && way.try_consume_tokens(&[token]).map_err(stuck)? == 1 {
+                self.ways.push(way);
+            }
+        }
+        if self.ways.is_empty() { Err(stuck(format!("it does not allow token {token}"))) } else { Ok(()) }
+    }
+}
+
+fn stuck(error: impl std::fmt::Display) -> Error {
+    Error::Grammar(format!("the reply cannot follow its schema any further: {}; simplify it", cause(error)))
+}

@@ -1,0 +1,88 @@
+//! `generate --batch`.
+
+use serde_json::{Value, json};
+
+use crate::support::{Home, Ran, Run};
+
+const GENERATE: &str = "generate --device cpu -t 1";
+
+fn lines(ran: &Ran) -> Vec<Value> {
+    ran.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn each_line_gets_the_reply_that_it_gets_alone() {
+    let home = Home::new();
+    let cases = [
+        (json!({"prompt": "slow", "max_tokens": 30}), "--system terse --temp 0 -n 30 slow"),
+        (json!({"prompt": "plain", "seed": null}), "--system terse --temp 0 -n 4 plain"),
+        (json!({"messages": [{"role": "user", "content": "hi"}]}), "--system terse --temp 0 -n 4 hi"),
+        (
+            json!({"messages": [{"role": "system", "content": "own"}, {"role": "user", "content": "hi"}]}),
+            "--system own --temp 0 -n 4 hi",
+        ),
+        (
+            json!({"prompt": "hot", "temperature": 2, "top_k": 9, "seed": 5}),
+            "--system terse --temp 2 --top-k 9 --seed 5 -n 4 hot",
+        ),
+    ];
+    let file: String = cases.iter().map(|(line, _)| format!("{line}\r\n \r\n")).collect();
+    home.write("requests", format!("\u{feff}{file}"));
+    let ran = home.pewter(&format!("{GENERATE} --system terse --temp 0 -n 4 --batch requests")).ok();
+    let results = lines(&ran.says("replies were cut"));
+    assert_eq!(results.len(), cases.len());
+    for (mut result, (_, options)) in results.into_iter().zip(cases) {
+        let mut alone = home.pewter(&format!("{GENERATE} --json {options}")).json();
+        assert!(result["timings"].take().is_object() && alone["timings"].take().is_object());
+        assert_eq!(result, alone, "{options}");
+    }
+}
+
+#[test]
+fn more_lines_than_threads_come_back_in_order() {
+    let line =
+        |index: usize| format!("{}\n", json!({"prompt": "x", "schema": {"const": format!("n{index}")}}));
+    let input: String = (0..80).map(line).collect();
+    let ran = Home::new().pewter(&format!("{GENERATE} --batch -")).run_with_input(input.as_bytes()).ok();
+    let texts = Vec::from_iter(lines(&ran).into_iter().map(|result| result["text"].clone()));
+    assert_eq!(texts, Vec::from_iter((0..80).map(|index| json!(format!("\"n{index}\"")))));
+}
+
+#[test]
+fn a_bad_line_is_named_and_the_others_still_run() {
+    let bad: [(&[u8], &str); 9] = [
+        (b"{\"prompt\": ", "not valid JSON"),
+        (b"{\"prompt\": \"\xff\"}", "not valid JSON"),
+        (b"[1]", "not a JSON object"),
+        (b"{}", "either a prompt or messages"),
+        (br#"{"prompt": "a", "messages": []}"#, "either a prompt or messages"),
+        (br#"{"messages": []}"#, "no messages"),
+        (br#"{"prompt": "a", "temp": 1}"#, "\"temp\" is not a field"),
+        (br#"{"prompt": "a", "max_tokens": -1}"#, "max_tokens is wrong"),
+        (br#"{"prompt": "a", "top_p": 95}"#, "top-p is 95"),
+    ];
+    let home = Home::new();
+    let good = br#"{"prompt": "a"}"#.as_slice();
+    home.write("requests", [&[good, b""], &bad.map(|(line, _)| line)[..], &[good]].concat().join(&b'\n'));
+    let ran = home.pewter(&format!("{GENERATE} --temp 0 -n 2 --batch requests")).run();
+    let ran = ran.says("9 of 11 requests in requests failed, first line 3");
+    let results = lines(&ran);
+    assert_eq!((ran.status, results.len()), (Some(1), 11));
+    assert!(results[0]["tokens"].is_array() && results[0]["tokens"] == results[10]["tokens"]);
+    for ((result, (_, cause)), number) in results[1..].iter().zip(bad).zip(3..) {
+        let error = result["error"].as_str().unwrap();
+        assert!(error.starts_with(&format!("line {number}: ")) && error.contains(cause), "{error}");
+        assert_eq!(result["line"], number);
+    }
+    home.pewter("generate --batch requests hi").fails(2, "cannot be used with");
+    home.pewter("generate --batch missing").fails(1, "cannot read missing");
+}
+
+#[test]
+fn a_missing_reasoning_switch_is_reported_once() {
+    let input = "{\"prompt\": \"a\"}\n".repeat(3);
+    let home = Home::new();
+    let ran =
+        home.pewter(&format!("{GENERATE} --think off -n 1 --batch -")).run_with_input(input.as_bytes()).ok();
+    assert_eq!(ran.stderr.matches("no switch for reasoning").count(), 1, "{ran:?}");
+}
