@@ -7,6 +7,8 @@ OUT/llama, qwen2, qwen3      checkpoints in the published layout, with a tokeniz
 OUT/variants/NAME            config.json for one of those; changes.safetensors adds or replaces tensors
 OUT/gguf                     files written by llama.cpp's converter, quantiser and splitter
 OUT/logits/NAME.safetensors  tokens [n] and logits [n, vocabulary], or only the logits of `columns`
+OUT/embedding                a model laid out as Qwen3-Embedding is; OUT/gguf has it too
+OUT/embeddings.json          texts, and their pooled vectors from that model and from OUT/llama
 OUT/rope.json                RoPE frequencies at the settings of full-size models
 """
 
@@ -27,7 +29,7 @@ from unittest import mock
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from torch import Tensor
 
 Json = dict[str, Any]
@@ -177,6 +179,17 @@ MIXED_TYPES = {
     "blk.1.ffn_down": "q3_k",
 }
 
+# As in Qwen3-Embedding-8B, the config is that of a model with a head of its own, which the weights lack.
+EMBEDDING: Json = BASES["qwen3"] | {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "tie_word_embeddings": False,
+}
+EMBEDDED_TEXTS = ["Why is the sky blue?", "a", " Zinn ist weich, 锡很软 ", TRAINING_TEXT * 3]
+
 FULL_SIZE_ROPE: dict[str, Json] = {
     "default": {"rope_theta": 1e4},
     "linear": {"rope_theta": 1e5, "rope_scaling": {"type": "linear", "factor": 4.0}},
@@ -202,7 +215,7 @@ FULL_SIZE_ROPE: dict[str, Json] = {
 }
 
 
-def write_json(path: Path, value: Json) -> None:
+def write_json(path: Path, value: Json | list[Json]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(value, indent=2) + "\n")
 
@@ -377,6 +390,47 @@ def write_ggufs(out: Path, scratch: Path, tokens: Tensor, tools: LlamaCpp) -> No
     write_logits(out, file.stem, load_dequantized(WIDE, file), tokens)
 
 
+def write_embedding_model(folder: Path) -> None:
+    tensors = draw_missing(EMBEDDING, {})
+    del tensors["lm_head.weight"]
+    write_model(folder, EMBEDDING, {name.removeprefix("model."): tensor for name, tensor in tensors.items()})
+    # The token that it appends is not the one that its config calls EOS.
+    tokenizer, end = Tokenizer.from_file(str(folder / "tokenizer.json")), SPECIAL_TOKENS[0]
+    template = processors.TemplateProcessing(f"$A {end}", f"$A $B {end}", [(end, 0)])
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), template])
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    stages = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules: list[Json] = [
+        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for index, (kind, path) in enumerate(stages.items())
+    ]
+    write_json(folder / "modules.json", modules)
+    modes = "cls_token mean_tokens max_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
+    pooling: Json = {f"pooling_mode_{mode}": mode == "lasttoken" for mode in modes.split()}
+    pooling |= {"word_embedding_dimension": EMBEDDING["hidden_size"], "include_prompt": True}
+    write_json(folder / "1_Pooling" / "config.json", pooling)
+
+
+def write_embeddings(out: Path, tools: LlamaCpp) -> None:
+    torch.manual_seed(0)  # So that the model does not depend on what was drawn before it.
+    write_embedding_model(out / "embedding")
+    tools.convert(out / "embedding", out / "gguf" / "embedding.gguf", "bf16")
+    cases: Json = {"texts": EMBEDDED_TEXTS}
+    for name, poolings in {"embedding": ["last", "mean"], "llama": ["mean"]}.items():
+        loaders: Any = transformers
+        tokenizer = loaders.AutoTokenizer.from_pretrained(out / name)
+        model = loaders.AutoModel.from_pretrained(out / name, dtype=torch.float32)
+        for text in EMBEDDED_TEXTS:
+            states = model(input_ids=tokenizer(text, return_tensors="pt")["input_ids"]).last_hidden_state[0]
+            print(f"{name} embeds {len(states)} tokens")
+            for pooling in poolings:
+                vector = states[-1] if pooling == "last" else states.mean(0)
+                values = [round(value, 5) for value in (vector / vector.norm()).tolist()]
+                cases.setdefault(f"{name} {pooling}", []).append(values)
+    lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in cases.items()]
+    (out / "embeddings.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def write_smollm2(out: Path, folder: Path) -> None:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
     tokens = tokenizer.apply_chat_template(SMOLLM2_CHAT, return_tensors="pt")["input_ids"][0]
@@ -412,7 +466,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as directory:
         scratch, staged = Path(directory), Path(directory) / "fixtures"
         write_checkpoints(staged, scratch, tokens)
-        write_ggufs(staged, scratch, tokens, LlamaCpp(arguments.llama_source, arguments.llama_bin))
+        tools = LlamaCpp(arguments.llama_source, arguments.llama_bin)
+        write_ggufs(staged, scratch, tokens, tools)
+        write_embeddings(staged, tools)
         write_smollm2(staged, arguments.smollm2)
         write_rope(staged)
         shutil.copytree(staged, arguments.out, dirs_exist_ok=True)

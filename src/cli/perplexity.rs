@@ -34,6 +34,7 @@ impl Perplexity {
         let files = TextOptions { tokenizer: self.tokenizer, chat_template: None };
         let model =
             TextModel::load(&self.model.fetch()?, &self.run.load_options(Some(self.context)), &files)?;
+        model.check_generates()?;
         terminal::note(&format!("Running on {}", model.engine().device()));
         let bar = progress::bar("[{wide_bar}] chunk {pos} of {len}, perplexity {msg}, {eta} left");
         // llama-perplexity drops a last newline too, and it can decide whether a last chunk is whole.

@@ -45,7 +45,11 @@ pub struct Engine {
 impl Engine {
     /// Loads a folder or a GGUF file; [`crate::store::resolve`] finds one by name.
     pub fn load(path: &Path, options: &LoadOptions) -> Result<Self> {
-        Self::new(&open(path, options)?, options)
+        let checkpoint = open(path, options)?;
+        if checkpoint.only_embeds() {
+            tracing::warn!("this model makes embeddings and has no output head, so its logits mean nothing");
+        }
+        Self::new(&checkpoint, options)
     }
 
     pub(crate) fn new(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {

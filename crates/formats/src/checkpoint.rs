@@ -9,7 +9,8 @@ use crate::gguf::{Gguf, SplitName, is_gguf};
 use crate::names::Naming;
 use crate::tensors::Tensors;
 use crate::{
-    DecoderConfig, Error, Fields, GenerationDefaults, Result, Summary, Weights, read_json, safetensors,
+    DecoderConfig, Error, Fields, GenerationDefaults, Pooling, Result, Summary, Weights, read_json,
+    safetensors,
 };
 
 const CONFIG: &str = "config.json";
@@ -91,8 +92,27 @@ impl Checkpoint {
     pub fn config(&self) -> Result<DecoderConfig> {
         match &self.source {
             Source::Gguf(gguf) => DecoderConfig::from_gguf(gguf.metadata(), &Vec::from_iter(gguf.tensors())),
-            Source::Folder { config, .. } => DecoderConfig::from_json(&self.name_of(CONFIG), config),
+            Source::Folder { config, .. } => {
+                let mut config = DecoderConfig::from_json(&self.name_of(CONFIG), config)?;
+                // Such a model's config is that of the one it was tuned from, whose head may have been its own.
+                config.tied_embeddings |= self.only_embeds();
+                Ok(config)
+            }
         }
+    }
+
+    /// The pooling that the files ask for, or why it cannot be done.
+    pub fn pooling(&self) -> Result<Option<Pooling>> {
+        match &self.source {
+            Source::Gguf(gguf) => Pooling::from_gguf(gguf.metadata()),
+            Source::Folder { .. } => Pooling::from_folder(&self.path),
+        }
+    }
+
+    /// Whether it is an embedding model without an output head, whose logits therefore mean nothing.
+    pub fn only_embeds(&self) -> bool {
+        let has_head = ["lm_head.weight", "output.weight"].iter().any(|name| self.tensors().contains(name));
+        !has_head && !matches!(self.pooling(), Ok(None))
     }
 
     pub fn generation_defaults(&self) -> Result<GenerationDefaults> {

@@ -86,7 +86,7 @@ fn open_files(folder: &Path, names: impl IntoIterator<Item = String>) -> Result<
 }
 
 /// Judged by the name alone, since the files of a Hugging Face cache are links that lead out.
-fn stays_inside(name: &str) -> bool {
+pub(crate) fn stays_inside(name: &str) -> bool {
     !name.is_empty()
         && !name.contains(['\\', ':'])
         && Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))

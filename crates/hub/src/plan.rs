@@ -12,7 +12,7 @@ pub(crate) const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// Fetched if the repository has them.
-const TEXT_FILES: [&str; 8] = [
+const TEXT_FILES: [&str; 10] = [
     CONFIG,
     "generation_config.json",
     "tokenizer.json",
@@ -21,6 +21,8 @@ const TEXT_FILES: [&str; 8] = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    "modules.json",
+    "1_Pooling/config.json",
 ];
 
 /// How much of a hub model is wanted.

@@ -1,0 +1,148 @@
+//! One vector for a text: the model's last hidden states, pooled and scaled to unit length.
+
+use std::sync::Once;
+
+use pewter_formats::{Checkpoint, Pooling};
+use pewter_text::EncodeOptions;
+
+use crate::scheduler::{Goal, Output, RowKind, STEP_TOKENS};
+use crate::{Error, Result, TextModel};
+
+/// A step has room for the logits of each row that it gives out, so rows are given out a few at a time.
+const STEP_LOGIT_BYTES: usize = 32 << 20;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum EmbedInput {
+    /// It gets the tokens that the tokenizer puts around a text. The spelling of a control token stays text.
+    Text(String),
+    /// Taken as they are.
+    Tokens(Vec<u32>),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Embedding {
+    /// As long as the model is wide, and of unit length.
+    pub vector: Vec<f32>,
+    /// How many tokens the model read.
+    pub tokens: usize,
+}
+
+/// What the host needs to turn hidden states into an embedding.
+pub(crate) struct Embedder {
+    /// A pooling that cannot be done matters only once there is something to embed.
+    pooling: std::result::Result<Option<Pooling>, String>,
+    only_embeds: bool,
+    norm_weight: Vec<f32>,
+    norm_eps: f32,
+    warned: Once,
+}
+
+impl Embedder {
+    pub fn new(checkpoint: &Checkpoint) -> Result<Self> {
+        let config = checkpoint.config()?;
+        Ok(Self {
+            pooling: checkpoint.pooling().map_err(|error| error.to_string()),
+            only_embeds: checkpoint.only_embeds(),
+            norm_weight: checkpoint.weights().get("norm.weight", &[config.width])?.to_f32()?,
+            norm_eps: config.norm_eps,
+            warned: Once::new(),
+        })
+    }
+
+    fn pooling(&self, appends_end: bool) -> Result<Pooling> {
+        let stated = self.pooling.clone().map_err(pewter_formats::Error::Unsupported)?;
+        Ok(stated.unwrap_or_else(|| {
+            // Only a model that was tuned to sum a text up in an end token has its tokenizer append one.
+            let (pooling, name) = match appends_end {
+                true => (Pooling::LastToken, "the state of the end token that its tokenizer appends"),
+                false => (Pooling::Mean, "the mean of its tokens' states"),
+            };
+            self.warned.call_once(|| {
+                tracing::warn!(
+                    "this model names no pooling, so a text's embedding is {name}; \
+                     a model made for embeddings, such as Qwen3-Embedding, does better"
+                );
+            });
+            pooling
+        }))
+    }
+
+    /// Adds rows of the residual stream to `sum`, each after the model's final norm.
+    fn accumulate(&self, rows: &[f32], sum: &mut [f64]) {
+        for row in rows.chunks_exact(sum.len()) {
+            let mean_square = row.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / row.len() as f64;
+            let scale = (mean_square + f64::from(self.norm_eps)).sqrt().recip();
+            for ((sum, &x), &weight) in sum.iter_mut().zip(row).zip(&self.norm_weight) {
+                *sum += f64::from(x) * scale * f64::from(weight);
+            }
+        }
+    }
+}
+
+impl TextModel {
+    /// Whether it is an embedding model that cannot write.
+    pub fn only_embeds(&self) -> bool {
+        self.embedder.only_embeds
+    }
+
+    /// Refuses such a model, whose replies would be noise.
+    pub fn check_generates(&self) -> Result<()> {
+        if self.only_embeds() {
+            return Err(Error::Invalid(
+                "this model makes embeddings and has no output head, so it cannot write; \
+                 use it to embed (pewter embed), or name another model"
+                    .into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Calls on several threads share the model's steps. `cancelled` is asked between them.
+    pub fn embed(&self, input: &EmbedInput, cancelled: &mut dyn FnMut() -> bool) -> Result<Embedding> {
+        let pooling = self.embedder.pooling(self.text().tokenizer().appended_token().is_some())?;
+        match input {
+            EmbedInput::Text(text) => self.pool(&self.encode_to_embed(text)?, pooling, cancelled),
+            EmbedInput::Tokens(tokens) => self.pool(tokens, pooling, cancelled),
+        }
+    }
+
+    pub(crate) fn pool(
+        &self,
+        tokens: &[u32],
+        pooling: Pooling,
+        cancelled: &mut dyn FnMut() -> bool,
+    ) -> Result<Embedding> {
+        let (engine, embedder) = (self.engine(), &self.embedder);
+        engine.check_tokens(tokens, 0)?;
+        let positions = match pooling {
+            Pooling::LastToken => tokens.len() - 1..tokens.len(),
+            Pooling::Mean => 0..tokens.len(),
+        };
+        let rows_per_step = (STEP_LOGIT_BYTES / size_of::<f32>() / engine.vocabulary()).max(1);
+        let batch = engine.batch(1, STEP_TOKENS);
+        batch.feed(0, tokens, Goal::Rows { kind: RowKind::Hidden, positions, rows_per_step });
+
+        let mut sum = vec![0.0; embedder.norm_weight.len()];
+        while let Some(Output::Rows(rows)) = batch.next_unless(0, cancelled)? {
+            embedder.accumulate(&rows, &mut sum);
+        }
+        let length = sum.iter().map(|x| x * x).sum::<f64>().sqrt();
+        if !length.is_normal() {
+            return Err(Error::Invalid(format!(
+                "the embedding has the length {length}, so the model's weights are damaged; download it again"
+            )));
+        }
+        Ok(Embedding { vector: sum.iter().map(|x| (x / length) as f32).collect(), tokens: tokens.len() })
+    }
+
+    fn encode_to_embed(&self, text: &str) -> Result<Vec<u32>> {
+        let tokenizer = self.text().tokenizer();
+        let mut tokens = tokenizer.encode(text, EncodeOptions { add_bos: true, parse_special: false })?;
+        tokens.extend(tokenizer.appended_token());
+        // An empty text has a vector too, so that a blank line keeps its place in a list.
+        if tokens.is_empty() {
+            tokens.extend(tokenizer.eos());
+        }
+        Ok(tokens)
+    }
+}

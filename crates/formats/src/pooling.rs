@@ -1,0 +1,124 @@
+//! How an embedding model makes one vector of its tokens' states.
+
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::gguf::Metadata;
+use crate::safetensors::stays_inside;
+use crate::{Error, Fields, Result, read_json};
+
+/// sentence-transformers' list of the stages that a text goes through.
+const MODULES: &str = "modules.json";
+const USUAL_FOLDER: &str = "1_Pooling";
+const CONFIG: &str = "config.json";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pooling {
+    LastToken,
+    Mean,
+}
+
+#[derive(Deserialize)]
+struct Module {
+    #[serde(rename = "type")]
+    class: String,
+    #[serde(default)]
+    path: String,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a name or a list of them")]
+enum Modes {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Pooling {
+    pub(crate) fn from_folder(folder: &Path) -> Result<Option<Self>> {
+        let Some(stage) = pooling_folder(folder)? else { return Ok(None) };
+        let path = folder.join(stage).join(CONFIG);
+        let file = path.display().to_string();
+        if !path.exists() {
+            return Err(Error::Invalid(format!(
+                "{file} is missing: it says how the model pools its tokens; download it too"
+            )));
+        }
+        let modes = modes(&file, &read_json(&path)?)?;
+        match Vec::from_iter(modes.iter().map(String::as_str))[..] {
+            ["lasttoken"] => Ok(Some(Self::LastToken)),
+            ["mean" | "mean_tokens"] => Ok(Some(Self::Mean)),
+            [] => Err(Error::damaged(&file, "it names no pooling")),
+            _ => Err(unsupported(&file, &modes.join(" and "))),
+        }
+    }
+
+    pub(crate) fn from_gguf(metadata: &Metadata) -> Result<Option<Self>> {
+        let architecture: &str = metadata.require("general.architecture")?;
+        let refuse = |name: &str| Err(unsupported(metadata.file(), name));
+        match metadata.get::<i64>(&format!("{architecture}.pooling_type"))? {
+            // "Unspecified", in either signedness, and "none".
+            None | Some(-1 | 0xffff_ffff | 0) => Ok(None),
+            Some(1) => Ok(Some(Self::Mean)),
+            Some(2) => refuse("cls"),
+            Some(3) => Ok(Some(Self::LastToken)),
+            Some(4) => refuse("rank"),
+            Some(other) => refuse(&format!("type {other}")),
+        }
+    }
+}
+
+/// Where the pooling's settings are, within `folder`.
+fn pooling_folder(folder: &Path) -> Result<Option<String>> {
+    let path = folder.join(MODULES);
+    if !path.exists() {
+        return Ok(folder.join(USUAL_FOLDER).exists().then(|| USUAL_FOLDER.into()));
+    }
+    let file = path.display().to_string();
+    let modules: Vec<Module> =
+        serde_json::from_value(read_json(&path)?).map_err(|error| Error::damaged(&file, error))?;
+    let mut found = None;
+    for Module { class, path } in modules {
+        match class.rsplit('.').next() {
+            // Every embedding is normalised, whether or not the model asks.
+            Some("Transformer" | "Normalize") => {}
+            Some("Pooling") if stays_inside(&path) => found = Some(path),
+            Some("Pooling") => {
+                return Err(Error::damaged(&file, format!("{path:?} is not a folder within the model's")));
+            }
+            _ => {
+                return Err(Error::Unsupported(format!(
+                    "{file} asks for the module {class}, which is not supported; \
+                     use a model that only pools and normalises"
+                )));
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// Newer files name the pooling, and older ones have a flag for each kind.
+fn modes(file: &str, json: &Value) -> Result<Vec<String>> {
+    let fields = Fields::new(file, json)?;
+    match fields.get("pooling_mode")? {
+        Some(Modes::One(mode)) => return Ok(vec![mode]),
+        Some(Modes::Many(modes)) => return Ok(modes),
+        None => {}
+    }
+    let mut modes = Vec::new();
+    for key in json.as_object().into_iter().flat_map(|object| object.keys()) {
+        if let Some(mode) = key.strip_prefix("pooling_mode_")
+            && fields.get(key)? == Some(true)
+        {
+            modes.push(mode.to_owned());
+        }
+    }
+    Ok(modes)
+}
+
+fn unsupported(file: &str, pooling: &str) -> Error {
+    Error::Unsupported(format!(
+        "{file} asks for {pooling} pooling, which is not supported; use a model with last-token or mean pooling"
+    ))
+}
