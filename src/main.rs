@@ -24,6 +24,12 @@ struct Arguments {
 enum Command {
     /// Stream a model's reply to a prompt
     Generate(cli::generate::Generate),
+    /// Talk with a model in the terminal
+    Chat(cli::chat::Chat),
+    /// Serve the OpenAI and Anthropic APIs, and a chat page
+    Serve(cli::serve::Serve),
+    /// Print a vector for each line of input
+    Embed(cli::embed::Embed),
     /// Download a model, after checking that it can run
     Pull(cli::pull::Pull),
     /// List the models on disk
@@ -38,6 +44,8 @@ enum Command {
     Doctor(cli::doctor::Doctor),
     /// Measure prompt and generation speed
     Bench(cli::bench::Bench),
+    /// Check that replies stay right and memory level under load
+    Stress(cli::stress::Stress),
     /// Measure how well a model predicts a text
     Perplexity(cli::perplexity::Perplexity),
     /// Print the token ids of a text or a conversation
@@ -65,6 +73,9 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result {
     match command {
         Command::Generate(command) => command.run(),
+        Command::Chat(command) => command.run(),
+        Command::Serve(command) => command.run(),
+        Command::Embed(command) => command.run(),
         Command::Pull(command) => command.run(),
         Command::List(command) => command.run(),
         Command::Info(command) => command.run(),
@@ -72,6 +83,7 @@ fn run(command: Command) -> Result {
         Command::Devices(command) => command.run(),
         Command::Doctor(command) => command.run(),
         Command::Bench(command) => command.run(),
+        Command::Stress(command) => command.run(),
         Command::Perplexity(command) => command.run(),
         Command::Tokenize(command) => command.run(),
         Command::Logits(command) => command.run(),

@@ -31,6 +31,8 @@ impl AtomicFile {
         let mut unfinished = unfinished_files();
         let file = File::create_new(&partial)?;
         unfinished.push(partial.clone());
+        // A private file stays private. Some file systems have no permissions to set.
+        let _ = path.metadata().and_then(|replaced| file.set_permissions(replaced.permissions()));
         Ok(Self { file, path, partial: Some(Partial(partial)) })
     }
 
@@ -40,6 +42,10 @@ impl AtomicFile {
 
     pub fn finish(self) -> Result {
         let Self { file, path, partial } = self;
+        // Otherwise a power cut could leave an empty file in place of the old one.
+        if partial.is_some() {
+            file.sync_data().map_err(|error| failure(&path, &error))?;
+        }
         drop(file);
         partial
             .map_or(Ok(()), |partial| fs::rename(&partial.0, &path))

@@ -1,8 +1,10 @@
 //! One module for each subcommand, and what they share.
 
 pub mod bench;
+pub mod chat;
 pub mod devices;
 pub mod doctor;
+pub mod embed;
 pub mod generate;
 pub mod info;
 pub mod list;
@@ -10,7 +12,9 @@ pub mod logits;
 pub mod perplexity;
 pub mod pull;
 pub mod rm;
+pub mod serve;
 pub mod shaders;
+pub mod stress;
 pub mod tokenize;
 
 mod atomic_file;
@@ -19,4 +23,5 @@ mod input;
 pub mod interrupt;
 mod options;
 mod progress;
+mod reply_options;
 pub mod terminal;

@@ -118,7 +118,7 @@ impl RunOptions {
             Quantize::Q8 => DType::Q8_0,
             Quantize::Q4 => DType::Q4_0,
         });
-        LoadOptions { runtime: self.devices.options(), quantize, context }
+        LoadOptions { runtime: self.devices.options(), quantize, context, ..Default::default() }
     }
 }
 

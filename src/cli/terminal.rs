@@ -10,9 +10,24 @@ use tracing_subscriber::registry::LookupSpan;
 
 use super::failure::{Failure, Result};
 
-/// Writes part of the result at once.
+/// Text that cannot command a terminal: but for line breaks and tabs, control characters become pictures.
+pub fn printable(text: &str) -> String {
+    const PICTURES: u32 = 0x2400;
+    let shown = |character: char| match character {
+        '\n' | '\t' => Some(character),
+        // Half of a line break, or else a way to write over the line.
+        '\r' => None,
+        ..' ' => char::from_u32(PICTURES + u32::from(character)),
+        _ if character.is_control() => Some(char::REPLACEMENT_CHARACTER),
+        _ => Some(character),
+    };
+    text.chars().filter_map(shown).collect()
+}
+
+/// Writes part of the result at once. A terminal gets it [`printable`], and a file or a pipe as it is.
 pub fn print(text: impl Display) -> Result {
     let mut stdout = io::stdout().lock();
+    let text = if stdout.is_terminal() { printable(&text.to_string()) } else { text.to_string() };
     write!(stdout, "{text}").and_then(|()| stdout.flush()).map_err(|error| match error.kind() {
         io::ErrorKind::BrokenPipe => Failure::ClosedPipe,
         _ => Failure::Failed(format!("cannot write to standard output: {error}")),
@@ -46,7 +61,7 @@ pub fn size(bytes: u64) -> String {
 
 /// Writes text that is not part of the result. With standard error closed there is nobody to tell.
 pub fn aside(text: &str) {
-    let _ = write!(io::stderr(), "{}", styled(DIM, text));
+    let _ = write!(io::stderr(), "{}", styled(DIM, &printable(text)));
 }
 
 pub fn note(text: &str) {
@@ -54,7 +69,7 @@ pub fn note(text: &str) {
 }
 
 pub fn error(message: &str) {
-    let _ = writeln!(io::stderr(), "{} {message}", styled(RED, "error:"));
+    let _ = writeln!(io::stderr(), "{} {}", styled(RED, "error:"), printable(message));
 }
 
 /// Prints the warnings of every layer below, one line each.

@@ -1,6 +1,9 @@
 use crate::support::{Home, Run};
 
-const COMMANDS: [&str; 12] = [
+const COMMANDS: [&str; 15] = [
+    "chat",
+    "embed",
+    "stress",
     "doctor",
     "shaders",
     "generate",

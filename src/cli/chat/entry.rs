@@ -1,0 +1,89 @@
+//! What one entry at the prompt asks for.
+
+use std::path::PathBuf;
+
+use crate::cli::failure::{Failure, Result};
+
+pub const HELP: &str = r#"/system TEXT   Set the system prompt; alone it shows it, and /system - removes it
+/clear         Forget the conversation, but not the system prompt
+/save FILE     Save the conversation
+/load FILE     Go on from a saved conversation
+/help          Show this
+/exit          Leave, as Ctrl-D does
+
+For several lines, paste them, break them with Alt-Enter, or put them between """ and """.
+Ctrl-C stops a reply. Up and Ctrl-R find earlier messages."#;
+
+const QUOTES: &str = r#"""""#;
+
+pub enum Entry {
+    Blank,
+    Message(String),
+    ShowSystem,
+    SetSystem(Option<String>),
+    Clear,
+    Save(PathBuf),
+    Load(PathBuf),
+    Help,
+    Exit,
+}
+
+impl Entry {
+    pub fn parse(text: &str) -> Result<Self> {
+        let Some((name, argument)) = command(text) else {
+            let text = unquoted(text);
+            return Ok(if text.trim().is_empty() { Self::Blank } else { Self::Message(text.into()) });
+        };
+        let wrong = |message: String| Err(Failure::Failed(message));
+        Ok(match (name, argument) {
+            ("system", "") => Self::ShowSystem,
+            ("system", "-") => Self::SetSystem(None),
+            ("system", text) => Self::SetSystem(Some(unquoted(text).into())),
+            ("clear", "") => Self::Clear,
+            ("help", "") => Self::Help,
+            ("exit", "") => Self::Exit,
+            ("clear" | "help" | "exit", _) => return wrong(format!("/{name} takes nothing after it")),
+            ("save" | "load", "") => return wrong(format!("name a file, as in /{name} chat.json")),
+            ("save", name) => Self::Save(path(name)),
+            ("load", name) => Self::Load(path(name)),
+            _ => {
+                return wrong(format!(
+                    "there is no command /{name}; /help lists them, and a space before it sends it as a message"
+                ));
+            }
+        })
+    }
+}
+
+/// Whether the first line of an entry opens triple quotes and leaves them open.
+pub fn opens_quotes(line: &str) -> bool {
+    let text = command(line).map_or(line, |(_, argument)| argument);
+    text.strip_prefix(QUOTES).is_some_and(|rest| !rest.contains(QUOTES))
+}
+
+pub fn closes_quotes(line: &str) -> bool {
+    line.trim_end().ends_with(QUOTES)
+}
+
+/// A command's name and argument. A path or a comment that starts with a slash is no command.
+fn command(text: &str) -> Option<(&str, &str)> {
+    let text = text.strip_prefix('/')?;
+    let (name, argument) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
+    let is_name = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphabetic());
+    is_name.then(|| (name, argument.trim()))
+}
+
+fn unquoted(text: &str) -> &str {
+    let inside = text.trim_end().strip_prefix(QUOTES).and_then(|rest| rest.strip_suffix(QUOTES));
+    inside.map_or(text, |inside| inside.trim_matches('\n'))
+}
+
+/// No shell has seen the name, so this takes off its quotes and expands `~`.
+fn path(name: &str) -> PathBuf {
+    let quoted = ['"', '\''].into_iter().find_map(|quote| name.strip_prefix(quote)?.strip_suffix(quote));
+    let path = PathBuf::from(quoted.unwrap_or(name));
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    }
+}

@@ -1,0 +1,131 @@
+//! A conversation in the terminal.
+
+mod answer;
+mod conversation;
+mod entry;
+mod saved;
+mod source;
+
+use std::ops::ControlFlow;
+
+use clap::Args;
+use clap::builder::FalseyValueParser;
+use pewter_engine::{Prompt, TextModel};
+
+use self::answer::Answerer;
+use self::conversation::{Conversation, Turn};
+use self::entry::Entry;
+use self::source::Source;
+use super::failure::{Failure, Result};
+use super::interrupt::Caught;
+use super::options::{ContextOption, ModelOption, RunOptions, TextFiles};
+use super::reply_options::ReplyOptions;
+use super::terminal;
+
+const HISTORY_FILE: &str = "chat-history";
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Chat {
+    #[command(flatten)]
+    model: ModelOption,
+    /// A system message
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    #[command(flatten)]
+    reply: ReplyOptions,
+    /// Neither read nor keep the history of what is typed
+    #[arg(long, env = "PEWTER_NO_HISTORY", hide_env = true, value_parser = FalseyValueParser::new())]
+    no_history: bool,
+    #[command(flatten)]
+    context: ContextOption,
+    #[command(flatten)]
+    run: RunOptions,
+    #[command(flatten)]
+    text: TextFiles,
+}
+
+impl Chat {
+    pub fn run(self) -> Result {
+        let mut conversation = Conversation::default();
+        conversation.system = self.system;
+        let greeting = conversation.prompt(&Turn { user: "Hello".into(), assistant: String::new() });
+        let settings = self.reply.request(Prompt::Chat(greeting.clone()));
+        settings.validate().map_err(|error| Failure::Usage(error.to_string()))?;
+        let options = self.run.load_options(self.context.context);
+        let model = TextModel::load(&self.model.fetch()?, &options, &self.text.options())?;
+        let answerer = Answerer { model: &model, settings: &settings };
+        // A model that cannot chat says so before anything is typed.
+        model.check_generates()?;
+        answerer.count(greeting)?;
+        terminal::note(&format!("Running on {}", model.engine().device()));
+
+        let history = options.runtime.cache_dir().map(|folder| folder.join(HISTORY_FILE));
+        converse(&answerer, conversation, Source::open(history.filter(|_| !self.no_history))?)
+    }
+}
+
+fn converse(answerer: &Answerer, mut conversation: Conversation, mut source: Source) -> Result {
+    // On a terminal, a Ctrl-C that just misses a reply must not end the program.
+    let _interrupts = source.is_terminal().then(Caught::new);
+    if source.is_terminal() {
+        terminal::note("/help lists the commands, and Ctrl-D leaves");
+    }
+    let mut failed = 0;
+    while let Some(text) = source.next_entry()? {
+        match Entry::parse(&text).and_then(|entry| act(answerer, &mut conversation, entry)) {
+            Ok(ControlFlow::Continue(())) => {}
+            Ok(ControlFlow::Break(())) => break,
+            Err(Failure::Failed(message)) => {
+                terminal::error(&message);
+                failed += 1;
+            }
+            Err(failure) => return Err(failure),
+        }
+    }
+    // A person has seen the errors. A script learns of them here.
+    if failed > 0 && !source.is_terminal() {
+        return Err(Failure::Failed(format!("{failed} of the entries failed; see above")));
+    }
+    Ok(())
+}
+
+fn act(answerer: &Answerer, conversation: &mut Conversation, entry: Entry) -> Result<ControlFlow<()>> {
+    match entry {
+        Entry::Blank => {}
+        Entry::Message(message) => answerer.answer(conversation, message)?,
+        Entry::ShowSystem => {
+            terminal::note(conversation.system.as_deref().unwrap_or("There is no system prompt"));
+        }
+        Entry::SetSystem(system) => {
+            terminal::note(if system.is_some() {
+                "Set the system prompt"
+            } else {
+                "Removed the system prompt"
+            });
+            conversation.system = system;
+        }
+        Entry::Clear => {
+            conversation.clear();
+            terminal::note("Cleared the conversation");
+        }
+        Entry::Save(path) => {
+            let place = if saved::save(&path, conversation)? { "over the chat in" } else { "to" };
+            terminal::note(&format!("Saved {} {place} {}", turns(conversation), path.display()));
+        }
+        Entry::Load(path) => {
+            *conversation = saved::load(&path)?;
+            terminal::note(&format!("Loaded {} from {}", turns(conversation), path.display()));
+        }
+        Entry::Help => terminal::note(entry::HELP),
+        Entry::Exit => return Ok(ControlFlow::Break(())),
+    }
+    Ok(ControlFlow::Continue(()))
+}
+
+fn turns(conversation: &Conversation) -> String {
+    match conversation.turns.len() {
+        1 => "1 turn".into(),
+        count => format!("{count} turns"),
+    }
+}
