@@ -1,0 +1,137 @@
+//! `/v1/completions`
+
+use pewter_engine::{Piece, Prompt, Request, TokenLogprobs};
+use serde_json::{Value, json};
+
+use super::openai::{self, Envelope, Input};
+use super::options::{self, MAX_ALTERNATIVES, MAX_CHOICES};
+use crate::error::{ApiError, Result};
+use crate::fields::Fields;
+use crate::job::{Ask, Event};
+use crate::respond::{Events, Writer};
+
+const OBJECT: &str = "text_completion";
+/// OpenAI's default.
+const MAX_TOKENS: usize = 16;
+
+pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, CompletionWriter)> {
+    let n = fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1);
+    let prompts = openai::inputs(fields, "prompt", MAX_CHOICES / n)?;
+    if fields.peek("best_of") == n {
+        fields.value("best_of");
+    }
+    let mut request = options::request(fields, Prompt::Raw(String::new()))?;
+    request.max_tokens = options::max_tokens(fields, "max_tokens")?.or(Some(MAX_TOKENS));
+    request.stop = options::stop(fields, "stop")?;
+    request.format = options::format(fields, "response_format")?;
+    request.logprobs = fields.within("logprobs", 0..=MAX_ALTERNATIVES)?;
+
+    let (echoes, mut choices) = (fields.flag("echo")?, Vec::new());
+    for prompt in &prompts {
+        let (text, offset) = match prompt {
+            Input::Text(text) if !echoes => ("", text.chars().count()),
+            Input::Text(text) if request.logprobs.is_none() => (text.as_str(), 0),
+            Input::Tokens(_) if !echoes => ("", 0),
+            _ => return Err(fields.invalid("echo", "is supported only for text, and without `logprobs`")),
+        };
+        choices.extend((0..n).map(|_| Choice {
+            text: text.into(),
+            start: offset,
+            offset,
+            ..Choice::default()
+        }));
+    }
+    let writer = CompletionWriter {
+        envelope: Envelope::new(fields, "cmpl-", n)?,
+        has_logprobs: request.logprobs.is_some(),
+        choices,
+    };
+    let requests = prompts.into_iter().map(|prompt| Request { prompt: prompt.into(), ..request.clone() });
+    Ok((options::ask(fields, requests.collect(), n)?, writer))
+}
+
+pub(super) struct CompletionWriter {
+    envelope: Envelope,
+    has_logprobs: bool,
+    choices: Vec<Choice>,
+}
+
+#[derive(Default)]
+struct Choice {
+    text: String,
+    logprobs: Vec<TokenLogprobs>,
+    /// Where the first token starts, in characters from the start of the prompt.
+    start: usize,
+    /// Where the next one does.
+    offset: usize,
+    finish_reason: Option<&'static str>,
+}
+
+/// Moves `offset` past the tokens.
+fn logprobs(tokens: &[TokenLogprobs], offset: &mut usize) -> Value {
+    let advance = |token: &TokenLogprobs| {
+        let characters = token.chosen.bytes.iter().filter(|&byte| byte & 0xc0 != 0x80).count();
+        std::mem::replace(offset, *offset + characters)
+    };
+    let top = |token: &TokenLogprobs| -> Value {
+        token
+            .top
+            .iter()
+            .chain([&token.chosen])
+            .map(|it| (openai::token_text(it), openai::logprob(it)))
+            .collect()
+    };
+    json!({
+        "tokens": Vec::from_iter(tokens.iter().map(|token| openai::token_text(&token.chosen))),
+        "token_logprobs": Vec::from_iter(tokens.iter().map(|token| openai::logprob(&token.chosen))),
+        "top_logprobs": Vec::from_iter(tokens.iter().map(top)),
+        "text_offset": Vec::from_iter(tokens.iter().map(advance)),
+    })
+}
+
+fn describe(index: usize, text: &str, logprobs: Option<Value>, finish_reason: Option<&str>) -> Value {
+    json!({ "index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason })
+}
+
+impl Writer for CompletionWriter {
+    fn open(&mut self, model: &str, _: usize, out: &mut Events) {
+        self.envelope.model = model.into();
+        for (index, echo) in self.choices.iter().enumerate().filter(|(_, choice)| !choice.text.is_empty()) {
+            self.envelope.send(OBJECT, describe(index, &echo.text, None, None), out);
+        }
+    }
+
+    fn write(&mut self, index: usize, event: Event, out: &mut Events) {
+        let choice = &mut self.choices[index];
+        let (text, tokens) = match event {
+            Event::Piece(Piece::Text(text), tokens) => (text, tokens),
+            // A raw prompt's reply is not searched for reasoning or calls.
+            Event::Piece(..) => return,
+            Event::Done(summary) => {
+                choice.finish_reason = Some(openai::finish_reason(summary.finish));
+                self.envelope.count(index, summary.usage);
+                (String::new(), summary.logprobs)
+            }
+        };
+        let logprobs = (!tokens.is_empty()).then(|| logprobs(&tokens, &mut choice.offset));
+        self.envelope.send(OBJECT, describe(index, &text, logprobs, choice.finish_reason), out);
+        choice.text += &text;
+        choice.logprobs.extend(tokens);
+    }
+
+    fn close(&mut self, out: &mut Events) {
+        self.envelope.close(OBJECT, out);
+    }
+
+    fn fail(&mut self, error: &ApiError, out: &mut Events) {
+        openai::fail(error, out);
+    }
+
+    fn whole(self) -> Value {
+        let choices = self.choices.into_iter().enumerate().map(|(index, mut choice)| {
+            let logprobs = self.has_logprobs.then(|| logprobs(&choice.logprobs, &mut choice.start));
+            describe(index, &choice.text, logprobs, choice.finish_reason)
+        });
+        self.envelope.whole(OBJECT, choices.collect())
+    }
+}

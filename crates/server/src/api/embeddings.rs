@@ -1,0 +1,124 @@
+//! `/v1/embeddings`
+
+use std::sync::Arc;
+
+use axum::extract::Request;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use pewter_engine::{EmbedInput, Embedding, Error};
+use serde_json::{Value, json};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::task::spawn_blocking;
+
+use super::openai::{self, Input};
+use crate::error::{ApiError, Result};
+use crate::fields::Fields;
+use crate::models::Slot;
+use crate::{App, body};
+
+/// OpenAI's limit.
+const MAX_INPUTS: usize = 2048;
+
+struct Ask {
+    model: Option<String>,
+    inputs: Vec<EmbedInput>,
+    is_base64: bool,
+    dimensions: Option<usize>,
+}
+
+/// An input's index, its count of tokens, and its entry in the answer as JSON text.
+type Entry = (usize, usize, String);
+
+fn translate(fields: &mut Fields) -> Result<Ask> {
+    let input = |input| match input {
+        Input::Text(text) if !text.is_empty() => Some(EmbedInput::Text(text)),
+        Input::Tokens(tokens) if !tokens.is_empty() => Some(EmbedInput::Tokens(tokens)),
+        _ => None,
+    };
+    let inputs: Option<_> = openai::inputs(fields, "input", MAX_INPUTS)?.into_iter().map(input).collect();
+    Ok(Ask {
+        inputs: inputs.ok_or_else(|| fields.invalid("input", "has an empty item; leave that out"))?,
+        model: fields.take("model")?,
+        is_base64: match fields.take::<String>("encoding_format")?.as_deref() {
+            None | Some("float") => false,
+            Some("base64") => true,
+            Some(other) => return Err(fields.unsupported("encoding_format", other, "float or base64")),
+        },
+        dimensions: fields.take("dimensions")?,
+    })
+}
+
+pub(super) async fn embed(app: Arc<App>, request: Request) -> Result<Response> {
+    let ask = Arc::new(body::read(request, translate).await?);
+    let slot = app.models.find(ask.model.as_deref())?;
+    // Each lane is one place in the queue, and goes to the back of it after every input.
+    let lanes = ask.inputs.len().min(slot.parallel());
+    let (sender, mut results) = unbounded_channel();
+    for (lane, ticket) in slot.admit(lanes)?.into_iter().enumerate() {
+        let (slot, ask, sender) = (slot.clone(), ask.clone(), sender.clone());
+        tokio::spawn(async move {
+            for index in (lane..ask.inputs.len()).step_by(lanes) {
+                if sender.send(embed_one(&slot, &ask, index, &sender).await).is_err() {
+                    break;
+                }
+            }
+            drop(ticket);
+        });
+    }
+    drop(sender);
+    let (mut entries, mut tokens) = (vec![String::new(); ask.inputs.len()], 0);
+    while let Some((index, count, entry)) = results.recv().await.transpose()? {
+        entries[index] = entry;
+        tokens += count;
+    }
+    // Millions of numbers would hold up the streams if this thread wrote them, so the lanes have.
+    let (data, model) = (entries.join(","), Value::from(slot.name()));
+    let usage = json!({ "prompt_tokens": tokens, "total_tokens": tokens });
+    let answer = format!(r#"{{"object":"list","data":[{data}],"model":{model},"usage":{usage}}}"#);
+    Ok(([(header::CONTENT_TYPE, "application/json")], answer).into_response())
+}
+
+async fn embed_one(
+    slot: &Arc<Slot>,
+    ask: &Arc<Ask>,
+    index: usize,
+    client: &UnboundedSender<Result<Entry>>,
+) -> Result<Entry> {
+    // Before the turn, which an unloading in progress may be waiting for.
+    drop(slot.model().await?);
+    let _turn = tokio::select! {
+        biased;
+        () = client.closed() => return Err(Error::Cancelled.into()),
+        turn = slot.turn() => turn?,
+    };
+    let (model, slot, ask, client) = (slot.model().await?, slot.clone(), ask.clone(), client.clone());
+    spawn_blocking(move || {
+        let mut cancelled = || client.is_closed() || slot.is_closed();
+        let Embedding { mut vector, tokens } =
+            model.embed(&ask.inputs[index], &mut cancelled).inspect_err(|error| slot.note(error))?;
+        if let Some(dimensions) = ask.dimensions {
+            shorten(&mut vector, dimensions)?;
+        }
+        let embedding = if ask.is_base64 {
+            format!("\"{}\"", STANDARD.encode(Vec::from_iter(vector.iter().flat_map(|x| x.to_le_bytes()))))
+        } else {
+            serde_json::to_string(&vector).expect("numbers can always be written")
+        };
+        Ok((index, tokens, format!(r#"{{"object":"embedding","index":{index},"embedding":{embedding}}}"#)))
+    })
+    .await?
+}
+
+/// Keeps the first dimensions, at unit length.
+fn shorten(vector: &mut Vec<f32>, dimensions: usize) -> Result<()> {
+    if !(1..=vector.len()).contains(&dimensions) {
+        let message = format!("`dimensions` is {dimensions}; make it from 1 to {}", vector.len());
+        return Err(ApiError::bad_request("invalid_value", message).about("dimensions"));
+    }
+    vector.truncate(dimensions);
+    let length = vector.iter().map(|x| x * x).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
+    vector.iter_mut().for_each(|x| *x /= length);
+    Ok(())
+}

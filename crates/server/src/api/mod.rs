@@ -1,0 +1,86 @@
+//! The routes. Each translates one API onto the engine's requests, and its replies back.
+
+mod chat;
+mod completions;
+mod conversation;
+mod embeddings;
+mod messages;
+mod models;
+mod openai;
+mod options;
+mod responses;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::response::Response;
+use axum::routing::{MethodRouter, get, post};
+use serde_json::json;
+
+use crate::error::{ApiError, Dialect, Result};
+use crate::fields::Fields;
+use crate::job::Ask;
+use crate::respond::{self, Writer};
+use crate::{App, body};
+
+const CHAT: &str = "/v1/chat/completions";
+const COMPLETIONS: &str = "/v1/completions";
+const EMBEDDINGS: &str = "/v1/embeddings";
+const RESPONSES: &str = "/v1/responses";
+const MESSAGES: &str = "/v1/messages";
+const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
+const MODELS: &str = "/v1/models";
+pub(crate) const PATHS: [&str; 7] =
+    [CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS, MODELS];
+
+pub(crate) fn routes() -> Router<Arc<App>> {
+    Router::new()
+        .route(CHAT, generating(chat::translate))
+        .route(COMPLETIONS, generating(completions::translate))
+        .route(RESPONSES, generating(responses::translate))
+        .route(MESSAGES, generating(messages::translate))
+        .route(COUNT_TOKENS, posting(messages::count_tokens))
+        .route(EMBEDDINGS, posting(embeddings::embed))
+        .route(MODELS, get(models::list))
+        .route("/v1/models/{*name}", get(models::retrieve))
+}
+
+fn generating<W: Writer>(translate: fn(&mut Fields) -> Result<(Ask, W)>) -> MethodRouter<Arc<App>> {
+    posting(move |app, request| async move {
+        let (ask, writer) = body::read(request, translate).await?;
+        respond::generate(&app, ask, writer).await
+    })
+}
+
+fn posting<F: Future<Output = Result<Response>> + Send>(
+    answer: impl Fn(Arc<App>, Request) -> F + Clone + Send + Sync + 'static,
+) -> MethodRouter<Arc<App>> {
+    post(move |State(app): State<Arc<App>>, request: Request| async move {
+        let dialect = Dialect::of(&request);
+        answer(app, request).await.unwrap_or_else(|error| error.response(dialect))
+    })
+}
+
+pub(crate) async fn health(State(app): State<Arc<App>>) -> Response {
+    let is_up = app.models.all().iter().all(|slot| !matches!(slot.state(), crate::models::State::Down(_)));
+    // It is served without the key, so it does not name the models.
+    let mut response = respond::json(&json!({ "status": if is_up { "ok" } else { "unavailable" } }));
+    if !is_up {
+        *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
+    }
+    response
+}
+
+pub(crate) async fn no_such_route(request: Request) -> Response {
+    let message =
+        format!("there is nothing at {}; the routes are {}", request.uri().path(), PATHS.join(", "));
+    body::refuse(request, &ApiError::new(StatusCode::NOT_FOUND, "unknown_url", message))
+}
+
+pub(crate) async fn wrong_method(request: Request) -> Response {
+    let message =
+        format!("{} does not take {}; see the Allow header", request.uri().path(), request.method());
+    body::refuse(request, &ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message))
+}

@@ -1,0 +1,116 @@
+//! The fields that every API which generates has, as standard or as an extension.
+
+use std::collections::BTreeMap;
+
+use pewter_engine::{Format, Prompt, Request, SamplingOptions};
+use serde_json::{Map, Value};
+
+use crate::error::Result;
+use crate::fields::Fields;
+use crate::job::Ask;
+
+/// The most replies to one request.
+pub(super) const MAX_CHOICES: usize = 128;
+pub(super) const MAX_ALTERNATIVES: usize = 20;
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+const MAX_BIASES: usize = 1024;
+
+/// A request for `prompt` with the sampling fields.
+pub(super) fn request(fields: &mut Fields, prompt: Prompt) -> Result<Request> {
+    let repetition_penalty = fields.within("repetition_penalty", 0.01..=100.0)?;
+    let sampling = SamplingOptions {
+        temperature: fields.within("temperature", 0.0..=100.0)?,
+        // -1 is vLLM's way to keep all.
+        top_k: fields.within("top_k", -1..=i64::from(u32::MAX))?.map(|count| count.max(0) as u32),
+        top_p: fields.within("top_p", 0.0..=1.0)?,
+        min_p: fields.within("min_p", 0.0..=1.0)?,
+        repeat_penalty: fields.within("repeat_penalty", 0.01..=100.0)?.or(repetition_penalty),
+        presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?,
+        frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?,
+        logit_bias: logit_bias(fields)?,
+        seed: fields.within("seed", i128::from(i64::MIN)..=i128::from(u64::MAX))?.and_then(|seed| {
+            // -1 is llama.cpp's way to ask for a new one.
+            (seed != -1).then_some(seed as u64)
+        }),
+    };
+    Ok(Request { sampling, ..Request::new(prompt) })
+}
+
+fn logit_bias(fields: &mut Fields) -> Result<Vec<(u32, f32)>> {
+    let biases: BTreeMap<String, f32> = fields.take("logit_bias")?.unwrap_or_default();
+    if biases.len() > MAX_BIASES {
+        return Err(
+            fields.invalid("logit_bias", format!("has {} tokens; give at most {MAX_BIASES}", biases.len()))
+        );
+    }
+    let entry =
+        |(token, bias): (String, f32)| match token.parse() {
+            Ok(token) if bias.abs() <= 100.0 => Ok((token, bias)),
+            _ => Err(fields
+                .invalid("logit_bias", format!("maps {token:?} to {bias}; map token ids to -100 to 100"))),
+        };
+    biases.into_iter().map(entry).collect()
+}
+
+/// The engine clamps a limit that the context has no room for.
+pub(super) fn max_tokens(fields: &mut Fields, name: &str) -> Result<Option<usize>> {
+    match fields.take::<i64>(name)? {
+        None => Ok(None),
+        // llama.cpp's way to ask for no limit.
+        Some(-1) => Ok(Some(usize::MAX)),
+        Some(limit @ 0..) => Ok(Some(usize::try_from(limit).unwrap_or(usize::MAX))),
+        Some(limit) => Err(fields.invalid(name, format!("is {limit}; make it positive"))),
+    }
+}
+
+pub(super) fn stop(fields: &mut Fields, name: &str) -> Result<Vec<String>> {
+    let stops: Vec<String> = if fields.peek(name).is_string() {
+        vec![fields.need(name)?]
+    } else {
+        fields.take(name)?.unwrap_or_default()
+    };
+    if stops.len() > MAX_STOPS || stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
+        return Err(fields
+            .invalid(name, format!("must hold up to {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes")));
+    }
+    Ok(stops)
+}
+
+/// An object whose `type` names a format. The schema is in it, or in its `json_schema`.
+pub(super) fn format(fields: &mut Fields, name: &str) -> Result<Format> {
+    let Some(mut format) = fields.object(name)? else { return Ok(Format::Text) };
+    match format.need::<String>("type")?.as_str() {
+        "text" => Ok(Format::Text),
+        "json_object" => Ok(schema(&mut format)?.unwrap_or(Format::Json)),
+        "json_schema" => {
+            let mut holder = format.object("json_schema")?.unwrap_or(format);
+            schema(&mut holder)?.ok_or_else(|| holder.missing("schema"))
+        }
+        other => Err(format.unsupported("type", other, "text, json_object or json_schema")),
+    }
+}
+
+fn schema(fields: &mut Fields) -> Result<Option<Format>> {
+    Ok(fields.take::<Map<_, _>>("schema")?.map(|schema| Format::Schema(Value::Object(schema))))
+}
+
+/// Whether an effort means reasoning. Chat templates have a switch and no levels.
+pub(super) fn effort(fields: &mut Fields, name: &str) -> Result<Option<bool>> {
+    match fields.take::<String>(name)?.as_deref() {
+        None => Ok(None),
+        Some("none" | "minimal") => Ok(Some(false)),
+        Some("low" | "medium" | "high" | "xhigh" | "max") => Ok(Some(true)),
+        Some(other) => Err(fields.unsupported(name, other, "none, minimal, low, medium, high, xhigh or max")),
+    }
+}
+
+pub(super) fn ask(fields: &mut Fields, requests: Vec<Request>, n: usize) -> Result<Ask> {
+    Ok(Ask {
+        model: fields.take("model")?,
+        requests,
+        n,
+        ignore_eos: fields.flag("ignore_eos")?,
+        stream: fields.flag("stream")?,
+    })
+}

@@ -1,0 +1,242 @@
+//! Takes a JSON object apart field by field, so that each complaint names its field. Null is absence.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::sync::{Mutex, PoisonError};
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::error::{ApiError, Result};
+
+/// Fields of the published APIs, llama.cpp and vLLM that would change a reply. One that a route has not
+/// taken is refused, unless it is empty or false, or has the value here, with which it does nothing.
+const UNSUPPORTED: &[(&str, &str)] = &[
+    ("add_generation_prompt", "true"),
+    ("allowed_token_ids", ""),
+    ("audio", ""),
+    ("background", ""),
+    ("bad_words", ""),
+    ("best_of", "1"),
+    ("chat_template", ""),
+    ("container", ""),
+    ("conversation", ""),
+    ("documents", ""),
+    ("dry_multiplier", "0"),
+    ("dynatemp_range", "0"),
+    ("echo", ""),
+    ("function_call", "\"none\""),
+    ("functions", ""),
+    ("grammar", ""),
+    ("guided_choice", ""),
+    ("guided_grammar", ""),
+    ("guided_json", ""),
+    ("guided_regex", ""),
+    ("image_data", ""),
+    ("images", ""),
+    ("include_stop_str_in_output", ""),
+    ("json_schema", ""),
+    ("length_penalty", "1"),
+    ("logprobs", ""),
+    ("lora", ""),
+    ("max_new_tokens", ""),
+    ("max_tokens", ""),
+    ("mcp_servers", ""),
+    ("min_tokens", "0"),
+    ("mirostat", "0"),
+    ("modalities", "[\"text\"]"),
+    ("moderation", ""),
+    ("n", "1"),
+    ("n_predict", "-1"),
+    ("n_probs", "0"),
+    ("previous_response_id", ""),
+    ("prompt", ""),
+    ("prompt_logprobs", ""),
+    ("repeat_last_n", "64"),
+    ("response_format", "{\"type\":\"text\"}"),
+    ("samplers", ""),
+    ("stop", ""),
+    ("stop_token_ids", ""),
+    ("structured_outputs", ""),
+    ("suffix", ""),
+    ("tfs_z", "1"),
+    ("tools", ""),
+    ("top_a", "0"),
+    ("top_n_sigma", "-1"),
+    ("truncate_prompt_tokens", ""),
+    ("truncation", "\"disabled\""),
+    ("typical_p", "1"),
+    ("use_beam_search", ""),
+    ("verbosity", "\"medium\""),
+    ("web_search_options", ""),
+    ("xtc_probability", "0"),
+];
+
+/// Labels, and hints on storage, billing and speed.
+const HARMLESS: &[&str] = &[
+    "cache_control",
+    "cache_prompt",
+    "client_metadata",
+    "inference_geo",
+    "max_tool_calls",
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "speed",
+    "store",
+    "stream_options",
+    "user",
+];
+
+/// Clients choose the names, so only so many are remembered and shown.
+const MAX_WARNINGS: usize = 64;
+
+pub(crate) struct Fields {
+    path: String,
+    map: Map<String, Value>,
+}
+
+impl Fields {
+    pub fn root(map: Map<String, Value>) -> Self {
+        Self { path: String::new(), map }
+    }
+
+    fn nested(path: String, value: Value) -> Result<Self> {
+        match value {
+            Value::Object(map) => Ok(Self { path, map }),
+            _ => {
+                Err(ApiError::bad_request("invalid_value", format!("`{path}` must be an object")).about(path))
+            }
+        }
+    }
+
+    fn path_of(&self, name: &str) -> String {
+        if self.path.is_empty() { name.into() } else { format!("{}.{name}", self.path) }
+    }
+
+    fn complain(&self, code: &'static str, name: &str, fault: impl Display) -> ApiError {
+        let path = self.path_of(name);
+        ApiError::bad_request(code, format!("`{path}` {fault}")).about(path)
+    }
+
+    /// `fault` continues a sentence that starts with the field.
+    pub fn invalid(&self, name: &str, fault: impl Display) -> ApiError {
+        self.complain("invalid_value", name, fault)
+    }
+
+    pub fn missing(&self, name: &str) -> ApiError {
+        self.complain("missing_required_parameter", name, "is missing; add it")
+    }
+
+    /// For a `value` of a field that may have only `supported` ones.
+    pub fn unsupported(&self, name: &str, value: &str, supported: &str) -> ApiError {
+        let value: String = value.chars().take(64).collect();
+        self.complain(
+            "unsupported_value",
+            name,
+            format!("is {value:?}, which is not supported; use {supported}"),
+        )
+    }
+
+    pub fn peek(&self, name: &str) -> &Value {
+        self.map.get(name).unwrap_or(&Value::Null)
+    }
+
+    pub fn value(&mut self, name: &str) -> Option<Value> {
+        self.map.remove(name).filter(|value| !value.is_null())
+    }
+
+    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
+        let taken = self.value(name).map(serde_json::from_value).transpose();
+        taken.map_err(|error| self.invalid(name, format!("is wrong: {error}")))
+    }
+
+    pub fn need<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
+        self.take(name)?.ok_or_else(|| self.missing(name))
+    }
+
+    pub fn flag(&mut self, name: &str) -> Result<bool> {
+        Ok(self.take(name)?.unwrap_or(false))
+    }
+
+    pub fn within<T>(&mut self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>>
+    where
+        T: DeserializeOwned + PartialOrd + Display,
+    {
+        match self.take(name)? {
+            Some(value) if !range.contains(&value) => {
+                Err(self
+                    .invalid(name, format!("is {value}; make it from {} to {}", range.start(), range.end())))
+            }
+            value => Ok(value),
+        }
+    }
+
+    pub fn object(&mut self, name: &str) -> Result<Option<Self>> {
+        self.value(name).map(|value| Self::nested(self.path_of(name), value)).transpose()
+    }
+
+    pub fn need_object(&mut self, name: &str) -> Result<Self> {
+        self.object(name)?.ok_or_else(|| self.missing(name))
+    }
+
+    /// A list of objects, which is empty if it is absent.
+    pub fn objects(&mut self, name: &str) -> Result<impl Iterator<Item = Result<Self>> + use<>> {
+        let items = match self.value(name) {
+            None => Vec::new(),
+            Some(Value::Array(items)) => items,
+            Some(_) => return Err(self.invalid(name, "must be a list")),
+        };
+        let path = self.path_of(name);
+        Ok(items
+            .into_iter()
+            .enumerate()
+            .map(move |(index, item)| Self::nested(format!("{path}[{index}]"), item)))
+    }
+
+    /// Deals with the fields that nobody took. Clients add new ones all the time, so one that is not known
+    /// to matter gets a warning and not a refusal.
+    pub fn finish(self) -> Result<()> {
+        for (name, value) in self.map.iter().filter(|(_, value)| !value.is_null()) {
+            match UNSUPPORTED.iter().find(|(known, _)| known == name) {
+                Some((_, neutral)) if does_nothing(name, value, neutral) => {}
+                Some(_) => {
+                    return Err(self.complain(
+                        "unsupported_parameter",
+                        name,
+                        "is not supported here; leave it out",
+                    ));
+                }
+                None if HARMLESS.contains(&name.as_str()) => {}
+                None => warn_once(name),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn does_nothing(name: &str, value: &Value, neutral: &str) -> bool {
+    let neutral = serde_json::from_str(neutral).unwrap_or(Value::Bool(false));
+    match value {
+        Value::Number(number) => number.as_f64() == neutral.as_f64(),
+        Value::String(text) if text.is_empty() => true,
+        Value::Array(items) if items.is_empty() => true,
+        // There an empty object is how searching is switched on.
+        Value::Object(fields) if fields.is_empty() => name != "web_search_options",
+        _ => *value == neutral,
+    }
+}
+
+fn warn_once(name: &str) {
+    static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let name: String = name.chars().take(64).collect();
+    let mut seen = SEEN.lock().unwrap_or_else(PoisonError::into_inner);
+    if seen.len() < MAX_WARNINGS && seen.insert(name.clone()) {
+        tracing::warn!("a request has the unknown field {name:?}, which is ignored");
+    }
+}

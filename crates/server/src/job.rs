@@ -1,0 +1,207 @@
+//! Runs a request's replies, and hands over what they write as events. Dropping a job cancels it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use pewter_engine::{Error, Finish, Piece, Reply, Request, TextModel, TokenLogprobs};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+
+use crate::error::Result;
+use crate::models::{Slot, Ticket, Turn};
+
+/// The bias that bans a token.
+const BAN: f32 = -10_000.0;
+
+/// What a route asks of a model.
+pub(crate) struct Ask {
+    pub model: Option<String>,
+    /// One for each prompt.
+    pub requests: Vec<Request>,
+    /// Replies to each prompt. Reply `r` to prompt `p` is choice `p * n + r`.
+    pub n: usize,
+    pub ignore_eos: bool,
+    pub stream: bool,
+}
+
+pub(crate) enum Event {
+    /// With the log probabilities of the tokens since the last event.
+    Piece(Piece, Vec<TokenLogprobs>),
+    Done(Summary),
+}
+
+pub(crate) struct Summary {
+    pub finish: Finish,
+    pub stop_string: Option<String>,
+    pub usage: Usage,
+    /// Of the last tokens, if they made no piece.
+    pub logprobs: Vec<TokenLogprobs>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    pub prompt: usize,
+    /// Part of `prompt`.
+    pub cached: usize,
+    pub completion: usize,
+    /// Part of `completion`.
+    pub reasoning: usize,
+}
+
+/// An event and the choice that it belongs to.
+pub(crate) type Message = Result<(usize, Event)>;
+
+pub(crate) struct Job {
+    /// Unbounded, so that a slow client never keeps a turn. The context bounds it.
+    events: UnboundedReceiver<Message>,
+    /// Of the first prompt.
+    pub prompt_tokens: usize,
+}
+
+impl Job {
+    /// Whatever is wrong with the request is found here, before any wait for a turn.
+    pub async fn start(slot: &Arc<Slot>, ask: Ask) -> Result<Self> {
+        let Ask { mut requests, n, ignore_eos, .. } = ask;
+        let arrived = Instant::now();
+        let tickets = slot.admit(requests.len() * n)?;
+        let model = slot.model().await?;
+        if ignore_eos {
+            let is_known = |token: &u32| (*token as usize) < model.engine().vocabulary();
+            let banned: BTreeSet<u32> = model.end_tokens().iter().copied().filter(is_known).collect();
+            for bias in requests.iter_mut().map(|request| &mut request.sampling.logit_bias) {
+                bias.retain(|(token, _)| !banned.contains(token));
+                bias.extend(banned.iter().map(|&token| (token, BAN)));
+            }
+        }
+        let turn = slot.try_turn();
+        // The tickets go along, so that work that cannot be cancelled still counts against the queue.
+        let work = move || open(&model, &requests, turn).map(|opened| (tickets, requests, opened));
+        let (tickets, requests, (mut first, prompt_tokens)) = spawn_blocking(work).await??;
+        let mut tickets = tickets.into_iter();
+
+        let (sender, events) = unbounded_channel();
+        for (prompt, request) in requests.into_iter().enumerate() {
+            let request = Arc::new(request);
+            let (prefilling, prefilled) = watch::channel(());
+            let mut prefilling = Some(prefilling);
+            for (number, ticket) in tickets.by_ref().take(n).enumerate() {
+                let choice = Choice {
+                    slot: slot.clone(),
+                    index: prompt * n + number,
+                    number: number as u64,
+                    request: request.clone(),
+                    events: sender.clone(),
+                    arrived,
+                    prefilling: prefilling.take(),
+                };
+                tokio::spawn(choice.run(ticket, first.take(), (number > 0).then(|| prefilled.clone())));
+            }
+        }
+        Ok(Self { events, prompt_tokens })
+    }
+
+    /// `None` when every choice is done.
+    pub async fn next(&mut self) -> Option<Message> {
+        self.events.recv().await
+    }
+
+    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Message>> {
+        self.events.poll_recv(context)
+    }
+}
+
+type Opened = Option<(Reply, Turn)>;
+
+/// Checks every request, and starts the first if it has a turn. Also counts the first's prompt.
+fn open(model: &TextModel, requests: &[Request], turn: Option<Turn>) -> Result<(Opened, usize)> {
+    // A reply of no tokens goes through every check and gives the model no work.
+    let check = |request: &Request| model.generate(&Request { max_tokens: Some(0), ..request.clone() });
+    for request in &requests[1..] {
+        check(request)?;
+    }
+    let reply = if turn.is_some() { model.generate(&requests[0]) } else { check(&requests[0]) }?;
+    let prompt_tokens = reply.prompt_tokens();
+    Ok((turn.map(|turn| (reply, turn)), prompt_tokens))
+}
+
+struct Choice {
+    slot: Arc<Slot>,
+    index: usize,
+    /// Among the replies to its prompt.
+    number: u64,
+    request: Arc<Request>,
+    events: UnboundedSender<Message>,
+    arrived: Instant,
+    /// Dropped once the prompt is in the prefix cache. The other replies to it wait for that.
+    prefilling: Option<watch::Sender<()>>,
+}
+
+impl Choice {
+    async fn run(self, ticket: Ticket, opened: Opened, prefilled: Option<watch::Receiver<()>>) {
+        let (slot, events, index) = (self.slot.clone(), self.events.clone(), self.index);
+        let summary = self.wait_and_write(opened, prefilled).await;
+        // First, so that the client's next request finds the place free.
+        drop(ticket);
+        if events.send(summary.map(|summary| (index, Event::Done(summary)))).is_err() {
+            slot.cancelled.fetch_add(1, SeqCst);
+        }
+    }
+
+    async fn wait_and_write(self, opened: Opened, prefilled: Option<watch::Receiver<()>>) -> Result<Summary> {
+        if let Some((reply, _turn)) = opened {
+            return spawn_blocking(move || self.write(reply)).await?;
+        }
+        let wait = async {
+            if let Some(mut prefilled) = prefilled {
+                let _ = prefilled.changed().await;
+            }
+            self.slot.turn().await
+        };
+        let _turn = tokio::select! {
+            biased;
+            () = self.events.closed() => return Err(Error::Cancelled.into()),
+            turn = wait => turn?,
+        };
+        let model = self.slot.model().await?;
+        spawn_blocking(move || {
+            let mut request = Request::clone(&self.request);
+            request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(self.number));
+            self.write(model.generate(&request)?)
+        })
+        .await?
+    }
+
+    fn write(mut self, mut reply: Reply) -> Result<Summary> {
+        let (mut reasoning, mut is_first) = (0, true);
+        let mut cancelled = || self.events.is_closed() || self.slot.is_closed();
+        while let Some(piece) = reply.next_unless(&mut cancelled) {
+            let piece = piece.inspect_err(|error| self.slot.note(error))?;
+            if std::mem::take(&mut is_first) {
+                self.prefilling = None;
+                self.slot.first_token.record(self.arrived.elapsed());
+            }
+            if matches!(piece, Piece::Reasoning(_)) {
+                reasoning = reply.tokens().len();
+            }
+            let event = Event::Piece(piece, reply.take_logprobs());
+            if self.events.send(Ok((self.index, event))).is_err() || self.slot.is_closed() {
+                return Err(Error::Cancelled.into());
+            }
+        }
+        Ok(Summary {
+            finish: reply.finish().ok_or(Error::Cancelled)?,
+            stop_string: reply.stop_string().map(String::from),
+            usage: Usage {
+                prompt: reply.prompt_tokens(),
+                cached: reply.cached_tokens(),
+                completion: reply.tokens().len(),
+                reasoning,
+            },
+            logprobs: reply.take_logprobs(),
+        })
+    }
+}

@@ -1,0 +1,321 @@
+//! The served models: who may use each, and when it is loaded.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use pewter_engine::{Capabilities, Stats, TextModel};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use crate::error::{ApiError, Result, is_device_failure};
+use crate::metrics::Histogram;
+use crate::{Config, Error, Model};
+
+const MAX_PARALLEL: usize = 1024;
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+
+pub(crate) struct Models(Vec<Arc<Slot>>);
+
+impl Models {
+    pub fn load(config: &Config) -> Result<Self, Error> {
+        if config.parallel.get() > MAX_PARALLEL {
+            return Err(Error::Config(format!(
+                "--parallel is {}; use at most {MAX_PARALLEL}",
+                config.parallel
+            )));
+        }
+        for (index, Model { name, .. }) in config.models.iter().enumerate() {
+            if config.models[..index].iter().any(|earlier| earlier.name == *name) {
+                return Err(Error::Config(format!("two models are called {name}; name one with -m ALIAS=M")));
+            }
+        }
+        let slots = config.models.iter().map(|model| Slot::new(model.clone(), config).map(Arc::new));
+        slots.collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn all(&self) -> &[Arc<Slot>] {
+        &self.0
+    }
+
+    /// A lone model answers to any name.
+    pub fn find(&self, name: Option<&str>) -> Result<&Arc<Slot>> {
+        if let Some(slot) = self.0.iter().find(|slot| self.0.len() == 1 || Some(slot.name()) == name) {
+            return Ok(slot);
+        }
+        let names = self.0.iter().map(|slot| slot.name()).collect::<Vec<_>>().join(", ");
+        let error = match name {
+            Some(name) => {
+                let message = format!("there is no model called {name:?}; use one of {names}");
+                ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message)
+            }
+            None => ApiError::bad_request(
+                "missing_required_parameter",
+                format!("`model` is missing; use one of {names}"),
+            ),
+        };
+        Err(error.about("model"))
+    }
+}
+
+#[derive(Clone)]
+pub(crate) enum State {
+    Ready(Arc<TextModel>),
+    /// For want of use. The next request loads it.
+    Unloaded,
+    /// For this reason. It is being loaded again.
+    Down(String),
+}
+
+/// What stays known of a model while it is not loaded.
+#[derive(Clone)]
+pub(crate) struct Facts {
+    pub device: String,
+    pub context: usize,
+    pub capabilities: Capabilities,
+    pub only_embeds: bool,
+}
+
+impl Facts {
+    fn of(model: &TextModel) -> Self {
+        Self {
+            device: model.engine().device().into(),
+            context: model.engine().context(),
+            capabilities: model.capabilities(),
+            only_embeds: model.only_embeds(),
+        }
+    }
+}
+
+pub(crate) struct Slot {
+    source: Model,
+    /// Only the supervisor changes it.
+    state: watch::Sender<State>,
+    /// Whether the loaded model's device has failed a step.
+    has_failed: AtomicBool,
+    facts: Mutex<Facts>,
+    /// The counters of earlier loads.
+    retired: Mutex<Stats>,
+    /// One permit for each reply that may run, handed out in the order of asking.
+    turns: Arc<Semaphore>,
+    parallel: usize,
+    queue: usize,
+    /// Tickets that are out.
+    admitted: AtomicUsize,
+    /// Wakes the supervisor whenever a ticket is taken or returned.
+    activity: Notify,
+    idle_unload: Option<Duration>,
+    pub loads: AtomicU64,
+    pub cancelled: AtomicU64,
+    pub first_token: Histogram,
+}
+
+/// A place among a model's running and waiting replies.
+pub(crate) struct Ticket(Arc<Slot>);
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.0.admitted.fetch_sub(1, SeqCst);
+        self.0.activity.notify_one();
+    }
+}
+
+/// The right to run one reply.
+pub(crate) type Turn = OwnedSemaphorePermit;
+
+impl Slot {
+    fn new(mut source: Model, config: &Config) -> Result<Self, Error> {
+        source.load.parallel = Some(config.parallel);
+        let model = TextModel::load(&source.path, &source.load, &source.text)
+            .map_err(|cause| Error::Load { name: source.name.clone(), cause: cause.into() })?;
+        Ok(Self {
+            source,
+            facts: Mutex::new(Facts::of(&model)),
+            state: watch::Sender::new(State::Ready(Arc::new(model))),
+            has_failed: AtomicBool::new(false),
+            retired: Mutex::default(),
+            turns: Arc::new(Semaphore::new(config.parallel.get())),
+            parallel: config.parallel.get(),
+            queue: config.queue,
+            admitted: AtomicUsize::new(0),
+            activity: Notify::new(),
+            idle_unload: config.idle_unload,
+            loads: AtomicU64::new(1),
+            cancelled: AtomicU64::new(0),
+            first_token: Histogram::default(),
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.source.name
+    }
+
+    pub fn parallel(&self) -> usize {
+        self.parallel
+    }
+
+    pub fn facts(&self) -> Facts {
+        lock(&self.facts).clone()
+    }
+
+    pub fn state(&self) -> State {
+        match &*self.state.borrow() {
+            State::Ready(model) if model.engine().is_lost() || self.has_failed.load(SeqCst) => {
+                State::Down("its device failed".into())
+            }
+            state => state.clone(),
+        }
+    }
+
+    /// Takes note of a reply's error, while the reply still has its turn. A driver may refuse a step before
+    /// it admits that the device is lost, so a refusal has the model loaded again too.
+    pub fn note(&self, error: &pewter_engine::Error) {
+        self.has_failed.fetch_or(is_device_failure(error), SeqCst);
+    }
+
+    /// The engine's figures, with counters that go on from one load to the next.
+    pub fn stats(&self) -> Stats {
+        let mut stats = match &*self.state.borrow() {
+            State::Ready(model) => model.engine().stats(),
+            _ => Stats::default(),
+        };
+        let retired = lock(&self.retired);
+        stats.steps += retired.steps;
+        stats.prompt_tokens += retired.prompt_tokens;
+        stats.cached_tokens += retired.cached_tokens;
+        stats.generated_tokens += retired.generated_tokens;
+        stats.preemptions += retired.preemptions;
+        stats
+    }
+
+    /// How many replies are running, and how many are waiting for a turn.
+    pub fn demand(&self) -> (usize, usize) {
+        let admitted = self.admitted.load(SeqCst);
+        let running = admitted.min(self.parallel - self.turns.available_permits());
+        (running, admitted - running)
+    }
+
+    /// A ticket for each of a request's replies. An idle model takes any request, or one with more replies
+    /// than there are places would be told to try again for ever.
+    pub fn admit(self: &Arc<Self>, replies: usize) -> Result<Vec<Ticket>> {
+        let admitted = self.admitted.load(SeqCst);
+        if admitted > 0 && admitted + replies > self.parallel.saturating_add(self.queue) {
+            let message = format!(
+                "{} is busy: it writes {} replies at once and lets {} wait; try again shortly",
+                self.name(),
+                self.parallel,
+                self.queue
+            );
+            return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message));
+        }
+        // Only the connections' thread admits, so the count cannot have risen since it was read.
+        self.admitted.fetch_add(replies, SeqCst);
+        self.activity.notify_one();
+        Ok((0..replies).map(|_| Ticket(self.clone())).collect())
+    }
+
+    /// The model, once it is loaded. The caller holds a ticket, which is what has it loaded.
+    pub async fn model(&self) -> Result<Arc<TextModel>> {
+        let mut changes = self.state.subscribe();
+        loop {
+            match self.state() {
+                State::Ready(model) => return Ok(model),
+                State::Unloaded => drop(changes.changed().await),
+                State::Down(cause) => {
+                    let message =
+                        format!("{} is being loaded again ({cause}); try again shortly", self.name());
+                    return Err(ApiError::unavailable("model_unavailable", message));
+                }
+            }
+        }
+    }
+
+    pub fn try_turn(&self) -> Option<Turn> {
+        self.turns.clone().try_acquire_owned().ok()
+    }
+
+    pub async fn turn(&self) -> Result<Turn> {
+        self.turns.clone().acquire_owned().await.map_err(|_| ApiError::stopping())
+    }
+
+    /// Ends every reply, running or waiting, with an error.
+    pub fn close(&self) {
+        self.turns.close();
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.turns.is_closed()
+    }
+
+    /// Unloads the model when it is idle or lost, and loads it again. It sleeps between those events.
+    pub async fn supervise(self: Arc<Self>) {
+        let mut retry = FIRST_RETRY;
+        loop {
+            let is_idle = self.admitted.load(SeqCst) == 0;
+            let is_held = matches!(*self.state.borrow(), State::Ready(_));
+            // A copy of the model must not be kept across a wait, or it could not be freed.
+            let down = match self.state() {
+                State::Down(cause) => Some(cause),
+                _ => None,
+            };
+            match (is_held, down, self.idle_unload) {
+                (true, Some(cause), _) => {
+                    tracing::warn!("{} is being loaded again, as {cause}", self.name());
+                    self.unload(State::Down(cause)).await;
+                }
+                (true, None, Some(patience)) if is_idle => {
+                    if timeout(patience, self.activity.notified()).await.is_err() {
+                        self.unload(State::Unloaded).await;
+                    }
+                }
+                (false, down, _) if down.is_some() || !is_idle => {
+                    if self.load().await {
+                        retry = FIRST_RETRY;
+                    } else {
+                        sleep(retry).await;
+                        retry = LONGEST_RETRY.min(retry * 2);
+                    }
+                }
+                _ => self.activity.notified().await,
+            }
+        }
+    }
+
+    async fn unload(&self, next: State) {
+        let totals = self.stats();
+        *lock(&self.retired) = totals;
+        let old = self.state.send_replace(next);
+        // The device may have no room for a second copy, so the replies that hold this one must end first.
+        drop(self.turns.acquire_many(self.parallel as u32).await);
+        let _ = spawn_blocking(move || drop(old)).await;
+    }
+
+    async fn load(&self) -> bool {
+        let Model { path, load, text, .. } = self.source.clone();
+        let cause = match spawn_blocking(move || TextModel::load(&path, &load, &text)).await {
+            Ok(Ok(model)) => {
+                let facts = Facts::of(&model);
+                if facts.device != self.facts().device {
+                    tracing::warn!("{} now runs on {}", self.name(), facts.device);
+                }
+                *lock(&self.facts) = facts;
+                self.has_failed.store(false, SeqCst);
+                self.loads.fetch_add(1, SeqCst);
+                self.state.send_replace(State::Ready(Arc::new(model)));
+                return true;
+            }
+            Ok(Err(error)) => error.to_string(),
+            Err(panic) => panic.to_string(),
+        };
+        tracing::warn!("cannot load {}: {cause}", self.name());
+        self.state.send_replace(State::Down(cause));
+        false
+    }
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,7 @@
+//! The server's guards, limits and life cycle, over real sockets and with tiny models.
+
+mod client;
+mod guards;
+mod life;
+mod limits;
+mod translation;

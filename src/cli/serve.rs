@@ -1,0 +1,136 @@
+use std::ffi::{OsStr, OsString};
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::sync::Once;
+use std::time::Duration;
+
+use clap::Args;
+use pewter_engine::store::{self, Parts};
+use pewter_server::{Config, Error, Model, Server};
+
+use super::failure::{Failure, Result};
+use super::options::{ContextOption, RunOptions, TextFiles};
+use super::{interrupt, progress, terminal};
+
+#[derive(Args)]
+pub struct Serve {
+    /// A model, as M or ALIAS=M; may be repeated
+    #[arg(short, long, value_name = "M", env = "PEWTER_MODEL", hide_env = true, required = true)]
+    model: Vec<OsString>,
+    /// The address to listen on
+    #[arg(long, default_value_t = Config::default().host)]
+    host: String,
+    /// 0 picks a free port
+    #[arg(long, default_value_t = Config::default().port)]
+    port: u16,
+    /// Require this key [or set PEWTER_API_KEY]
+    #[arg(long, value_name = "KEY", env = "PEWTER_API_KEY", hide_env = true)]
+    api_key: Option<String>,
+    /// Let this origin's web pages call; may be repeated, or *
+    #[arg(long, value_name = "URL")]
+    allow_origin: Vec<String>,
+    /// Answer to this host name too; may be repeated, or *
+    #[arg(long, value_name = "NAME")]
+    allow_host: Vec<String>,
+    /// Replies that each model writes at once
+    #[arg(long, value_name = "N", default_value_t = Config::default().parallel)]
+    parallel: NonZeroUsize,
+    /// Replies that may wait for each model
+    #[arg(long, value_name = "N", default_value_t = Config::default().queue)]
+    max_queue: usize,
+    /// Unload a model unused for this long, such as 90s or 5m
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    idle_unload: Option<Duration>,
+    #[command(flatten)]
+    context: ContextOption,
+    #[command(flatten)]
+    run: RunOptions,
+    #[command(flatten)]
+    text: TextFiles,
+}
+
+impl Serve {
+    pub fn run(self) -> Result {
+        let (load, text) = (self.run.load_options(self.context.context), self.text.options());
+        if self.model.len() > 1 && (text.tokenizer.is_some() || text.chat_template.is_some()) {
+            return Err(Failure::Usage(
+                "--tokenizer and --chat-template belong to one model; serve that model alone".into(),
+            ));
+        }
+        let fetch = |argument: &OsString| {
+            let (name, model) = name_and_model(argument)?;
+            let path = store::resolve(model, Parts::All, &mut progress::download(model))?;
+            Ok(Model { name, path, load: load.clone(), text: text.clone() })
+        };
+        let server = Server::open(&Config {
+            models: self.model.iter().map(fetch).collect::<Result<_>>()?,
+            host: self.host,
+            port: self.port,
+            api_key: self.api_key,
+            allowed_origins: self.allow_origin,
+            allowed_hosts: self.allow_host,
+            parallel: self.parallel,
+            queue: self.max_queue,
+            idle_unload: self.idle_unload,
+            ..Config::default()
+        })?;
+        server.stop_on_terminate()?;
+        let (stopper, told) = (server.stopper(), Once::new());
+        interrupt::postpone(
+            move || {
+                stopper.stop();
+                told.call_once(|| {
+                    terminal::note("Stopping when the replies are done; Ctrl-C again cuts them")
+                });
+            },
+            || {
+                for (name, device) in server.devices() {
+                    terminal::note(&format!("Running {name} on {device}"));
+                }
+                terminal::note(&format!("Listening on http://{}", server.address()));
+                server.run();
+            },
+        );
+        Ok(())
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Config(message) => Self::Usage(message),
+            error => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+/// A model on disk is called by its file's name, so that clients learn nothing of the folders around it.
+fn name_and_model(argument: &OsStr) -> Result<(String, &OsStr)> {
+    if let Some(name) = file_name(Path::new(argument)) {
+        return Ok((name, argument));
+    }
+    match argument.to_str().and_then(|text| text.split_once('=')) {
+        Some(("", _) | (_, "")) => {
+            Err(Failure::Usage(format!("-m {} lacks an alias or a model; write ALIAS=M", argument.display())))
+        }
+        Some((alias, model)) => Ok((alias.into(), model.as_ref())),
+        None => Ok((argument.to_string_lossy().into(), argument)),
+    }
+}
+
+/// `None` if there is no such file.
+fn file_name(path: &Path) -> Option<String> {
+    let resolved = path.canonicalize().ok()?;
+    let name = path.file_name().or(resolved.file_name())?.to_string_lossy();
+    Some(name.strip_suffix(".gguf").unwrap_or(&name).into())
+}
+
+fn duration(text: &str) -> std::result::Result<Duration, &'static str> {
+    let units = [("s", 1.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
+    let seconds =
+        units.into_iter().find_map(|(unit, size)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * size));
+    seconds
+        .filter(|&seconds| seconds > 0.0)
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .ok_or("write a time above zero, such as 90s, 5m or 2h")
+}
