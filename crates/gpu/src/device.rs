@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
+use std::time::Duration;
 
 use pewter_graph::{Bytes, Error, Result};
 use wgpu::BufferUsages;
@@ -11,6 +12,9 @@ use crate::{Caps, Event, Faults, Options};
 
 pub const STORAGE_USAGE: BufferUsages =
     BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
+
+/// How long an error waits to learn whether the device was lost.
+const LOSS_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Device {
     pub raw: wgpu::Device,
@@ -85,8 +89,8 @@ impl Reporter {
             [memory, internal, validation].map(|scope| pollster::block_on(scope.pop()));
         let reported = internal.or(validation);
         if result.is_err() || reported.is_some() {
-            // A loss is announced only by a poll.
-            drop(self.device.poll(wgpu::PollType::Poll));
+            // A loss is announced only by a poll that finds no work under way.
+            drop(self.device.poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(LOSS_WAIT) }));
         }
         match (self.loss.get(), reported) {
             _ if memory.is_some() => Err(self.out_of_memory(what)),

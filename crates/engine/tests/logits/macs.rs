@@ -127,7 +127,12 @@ fn a_model_split_over_two_gpus_and_the_cpu_matches() {
             Options { device: device.parse().unwrap(), gpu_memory, skip_self_check: true, ..options.clone() };
         Engine::load(
             &case.path,
-            &LoadOptions { runtime, quantize: None, context: NonZeroUsize::new(case.reference.tokens.len()), ..Default::default() },
+            &LoadOptions {
+                runtime,
+                quantize: None,
+                context: NonZeroUsize::new(case.reference.tokens.len()),
+                ..Default::default()
+            },
         )
     };
     let whole = load_with("gpu", None).unwrap();

@@ -55,8 +55,12 @@ impl Device {
     fn check(&self, cases: &[Case]) {
         let mut failures = Vec::new();
         for case in cases.iter().filter(|case| self.runs(case)) {
-            let options =
-                LoadOptions { runtime: self.options.clone(), quantize: case.quantize, context: None, ..Default::default() };
+            let options = LoadOptions {
+                runtime: self.options.clone(),
+                quantize: case.quantize,
+                context: None,
+                ..Default::default()
+            };
             let engine =
                 Engine::load(&case.path, &options).unwrap_or_else(|error| panic!("{}: {error}", case.name));
             let tokens = &case.reference.tokens;

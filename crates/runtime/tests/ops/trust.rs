@@ -238,16 +238,30 @@ fn lost_work_and_a_lost_device_are_errors_after_which_it_opens_again() {
     }
 }
 
+/// More work than a GPU that has not been timed gets in two submissions.
+fn long_step(gpu: &pewter_gpu::Gpu) -> Box<dyn Program> {
+    let mut g = Builder::new();
+    let weight = g.weight(matrix(&mut Random(6), DType::Q8_0, 2048, 2048));
+    let x = g.input(pewter_graph::Shape::new(pewter_graph::Rows::Fixed(1), &[2048]));
+    (0..70).try_fold(x, |x, _| g.linear(x, weight, None)).unwrap();
+    gpu.compile(&g.finish()).unwrap()
+}
+
+#[test]
+fn a_device_that_is_lost_with_a_step_in_flight_is_named_as_lost() {
+    let Some((user, countdown)) = User::struck_by(Event::DeviceLoss) else { return };
+    let mut program = long_step(&user.load().unwrap().0.gpus.remove(0));
+    program.submit(&pewter_graph::Step::default(), &[]).unwrap();
+    countdown.store(1, SeqCst);
+    let error = program.submit(&pewter_graph::Step::default(), &[]).unwrap_err();
+    assert!(matches!(error, Error::DeviceLost(_)), "{error}");
+}
+
 #[test]
 fn a_lost_submission_in_the_middle_of_a_long_step_is_noticed() {
     let Some((user, countdown)) = User::struck_by(Event::Submission) else { return };
     let gpu = user.load().unwrap().0.gpus.remove(0);
-    let mut g = Builder::new();
-    let weight = g.weight(matrix(&mut Random(6), DType::Q8_0, 2048, 2048));
-    let x = g.input(pewter_graph::Shape::new(pewter_graph::Rows::Fixed(1), &[2048]));
-    // More work than a GPU that has not been timed gets in two submissions.
-    (0..70).try_fold(x, |x, _| g.linear(x, weight, None)).unwrap();
-    let mut program = gpu.compile(&g.finish()).unwrap();
+    let mut program = long_step(&gpu);
     let before = gpu.counters().submissions;
     countdown.store(1, SeqCst);
     program.submit(&pewter_graph::Step::default(), &[]).unwrap();
