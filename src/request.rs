@@ -138,7 +138,8 @@ impl Request {
         self
     }
 
-    /// Makes the reply repeatable on one device. By default each reply draws afresh.
+    /// Makes the reply repeatable on one device, except where two tokens nearly tie: a GPU rounds otherwise
+    /// when a prompt is cached or other replies share its steps. By default each reply draws afresh.
     pub fn seed(mut self, seed: u64) -> Self {
         self.inner.sampling.seed = Some(seed);
         self
