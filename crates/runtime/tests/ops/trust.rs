@@ -253,7 +253,8 @@ fn a_device_that_is_lost_with_a_step_in_flight_is_named_as_lost() {
     let mut program = long_step(&user.load().unwrap().0.gpus.remove(0));
     program.submit(&pewter_graph::Step::default(), &[]).unwrap();
     countdown.store(1, SeqCst);
-    let error = program.submit(&pewter_graph::Step::default(), &[]).unwrap_err();
+    let second = program.submit(&pewter_graph::Step::default(), &[]);
+    let error = second.and_then(|()| program.wait()).and_then(|_| program.wait()).unwrap_err();
     assert!(matches!(error, Error::DeviceLost(_)), "{error}");
 }
 
