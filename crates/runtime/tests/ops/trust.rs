@@ -252,7 +252,7 @@ fn a_device_that_is_lost_with_a_step_in_flight_is_named_as_lost() {
     let Some((user, countdown)) = User::struck_by(Event::DeviceLoss) else { return };
     let mut program = long_step(&user.load().unwrap().0.gpus.remove(0));
     program.submit(&pewter_graph::Step::default(), &[]).unwrap();
-    countdown.store(1, SeqCst);
+    countdown.store(0, SeqCst);
     let second = program.submit(&pewter_graph::Step::default(), &[]);
     let error = second.and_then(|()| program.wait()).and_then(|_| program.wait()).unwrap_err();
     assert!(matches!(error, Error::DeviceLost(_)), "{error}");
