@@ -187,7 +187,7 @@ pub struct CpuProgram<E> {
 impl<E: Executor> CpuProgram<E> {
     pub fn boxed(graph: &Graph, executor: E) -> Result<Box<dyn Program>> {
         let plan = MemoryPlan::for_graph(graph);
-        let page_len = |state: &State| 2 * PAGE_TOKENS * state.kv_heads * state.head_dim;
+        let page_len = |state: &State| PAGE_TOKENS * state.bytes_per_token() / size_of::<half::f16>();
         let memory = Memory {
             graph: graph.clone(),
             buffers: plan.buffer_bytes(Capacity::default()).map(|_| Region::default()).collect(),

@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::{DType, Function, Norm, Op, Rows, Shape, Weight};
+use crate::{DType, Function, Norm, Op, Result, Rows, Shape, Weight, ensure};
 
 /// A handle to a value in a graph.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -81,17 +81,20 @@ impl StateId {
     }
 }
 
-/// What a layer remembers between steps: keys and values, as f16 in pages of [`crate::PAGE_TOKENS`].
+/// What a layer remembers between steps: keys and values, in pages of [`crate::PAGE_TOKENS`]. The
+/// layout of a page is each back end's own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct State {
     pub kv_heads: usize,
     pub head_dim: usize,
+    /// F16, unless [`Graph::with_cache_type`] made it Q8_0.
+    pub dtype: DType,
 }
 
 impl State {
     /// Keys and values together.
     pub fn bytes_per_token(self) -> usize {
-        2 * DType::F16.bytes(self.kv_heads * self.head_dim)
+        2 * self.dtype.bytes(self.kv_heads * self.head_dim)
     }
 }
 
@@ -125,6 +128,23 @@ impl Graph {
 
     pub fn states(&self) -> &[State] {
         &self.states
+    }
+
+    /// The same graph with the keys and values of every state kept as `dtype`, which is F16 or Q8_0.
+    pub fn with_cache_type(mut self, dtype: DType) -> Result<Self> {
+        ensure!(
+            matches!(dtype, DType::F16 | DType::Q8_0),
+            "cannot keep keys and values as {dtype}; choose an f16 or q8_0 KV cache"
+        );
+        for State { head_dim, .. } in self.states.iter() {
+            ensure!(
+                head_dim.is_multiple_of(dtype.block_len()),
+                "a q8_0 KV cache needs a head size that is a multiple of {}, but this model's is {head_dim}; use an f16 KV cache",
+                dtype.block_len()
+            );
+        }
+        self.states = self.states.iter().map(|&state| State { dtype, ..state }).collect();
+        Ok(self)
     }
 
     pub fn tensor_count(&self) -> usize {

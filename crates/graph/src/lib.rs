@@ -25,6 +25,6 @@ pub use graph::{Graph, Node, Origin, State, StateId, Tensor, TensorInfo};
 pub use op::{Activation, Function, Norm, Op, Rope, RopePairs, Window};
 pub use plan::{Lifetime, MemoryPlan};
 pub use shape::{Rows, Shape};
-pub use step::{Capacity, PAGE_TOKENS, Sampled, Sampling, Segment, Step, Token};
+pub use step::{Capacity, EXACT_TOKENS, PAGE_TOKENS, Sampled, Sampling, Segment, Step, Token};
 pub use structure::Structure;
 pub use weight::{Storage, Weight};

@@ -48,11 +48,15 @@ pub enum Op {
     /// Rotates each head of `x`, `[tokens, heads, head_dim]`, by its token's position.
     Rope { x: Tensor, rope: Rope },
     /// Stores `k` and `v`, `[tokens, kv_heads, head_dim]`, at their tokens' places in the pages of
-    /// `state`, as f16 clamped to ±65504. It has no result.
+    /// `state`, clamped to ±65504 and then rounded to its type. It has no result.
+    ///
+    /// For Q8_0, each run of 32 in a head becomes a block: its step is its largest magnitude over 127, a
+    /// code is the nearest whole number of steps, and the step is then kept as f16. A NaN makes its whole
+    /// block NaN.
     CacheWrite { k: Tensor, v: Tensor, state: StateId },
     /// Causal attention of `q`, `[tokens, heads, head_dim]`, over what `state` holds for its sequence.
     /// A token at position `p` sees the positions in `(p - window, p]`. Query head `h` reads KV head
-    /// `h / (heads / kv_heads)`.
+    /// `h / (heads / kv_heads)`. Queries are not rounded, whatever the type of `state`.
     Attention { q: Tensor, state: StateId, scale: f32, window: Option<usize> },
     /// Draws a token from each row of `logits`, `[outputs, vocabulary]`, as [`crate::Sampling`] says.
     /// The result is U32 `[outputs, 2]`, a [`crate::Sampled`] for each row. It does not run in a step

@@ -5,6 +5,10 @@ use crate::{Result, Rows, ensure};
 /// Tokens in a page of keys and values. It is a multiple of every attention tile.
 pub const PAGE_TOKENS: usize = 64;
 
+/// On every back end, a step that is one segment of up to this many tokens gives each of them the same
+/// bits as steps of one token would. So checking a draft cannot change a reply.
+pub const EXACT_TOKENS: usize = 8;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Token {
     Id(u32),

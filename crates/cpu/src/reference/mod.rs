@@ -9,7 +9,7 @@ use std::cell::OnceCell;
 use half::{bf16, f16};
 use pewter_graph::{
     Capacity, DType, Function, Graph, Node, Op, PAGE_TOKENS, Result, Rope, RopePairs, State, StateId, Step,
-    Tensor,
+    Tensor, blocks,
 };
 
 use crate::array::Operands;
@@ -131,13 +131,16 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
             for ((row, out), (segment, position)) in rows.zip(step.positions()) {
                 let first = window.map_or(0, |window| (position + 1).saturating_sub(window));
                 let pages = &memory.pages[state.index()];
+                let state = memory.graph.states()[state.index()];
                 let entry = |at: usize| {
-                    let page = pages.page(segment.pages[at / PAGE_TOKENS]);
-                    let len = page.len() / PAGE_TOKENS;
-                    &page[at % PAGE_TOKENS * len..][..len]
+                    let page: &[u8] = bytemuck::cast_slice(pages.page(segment.pages[at / PAGE_TOKENS]));
+                    let (len, mut entry) =
+                        (state.bytes_per_token(), vec![0.0; 2 * state.kv_heads * state.head_dim]);
+                    blocks::decode(state.dtype, &page[at % PAGE_TOKENS * len..][..len], &mut entry);
+                    entry
                 };
-                let seen: Vec<&[f16]> = (first..=position).map(entry).collect();
-                attend(memory.rows(q).row(row), &seen, memory.graph.states()[state.index()], scale, out);
+                let seen: Vec<Vec<f32>> = (first..=position).map(entry).collect();
+                attend(memory.rows(q).row(row), &seen, state, scale, out);
             }
         }
         Op::Sample { logits } => memory.sample(Portable, logits, step, out),
@@ -163,21 +166,33 @@ fn rotate(head: &mut [f32], rope: &Rope, position: usize) {
 fn cache_write(memory: &mut Memory, k: Tensor, v: Tensor, state: StateId, step: &Step) {
     for (row, (segment, position)) in step.positions().enumerate() {
         let values = memory.rows(k).row(row).iter().chain(memory.rows(v).row(row));
-        let entry: Vec<f16> = values.map(|value| f16::from_f32(value.clamp(-65504.0, 65504.0))).collect();
+        let values: Vec<f32> = values.map(|value| value.clamp(-65504.0, 65504.0)).collect();
+        let entry: Vec<u8> = match memory.graph.states()[state.index()].dtype {
+            DType::Q8_0 => values.chunks_exact(DType::Q8_0.block_len()).flat_map(q8_0_block).collect(),
+            _ => values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
+        };
         let page = memory.pages[state.index()].page_mut(segment.pages[position / PAGE_TOKENS]);
+        let page: &mut [u8] = bytemuck::cast_slice_mut(page);
         page[position % PAGE_TOKENS * entry.len()..][..entry.len()].copy_from_slice(&entry);
     }
 }
 
+fn q8_0_block(values: &[f32]) -> impl Iterator<Item = u8> {
+    // In this order a NaN is the largest.
+    let step = values.iter().map(|value| value.abs()).max_by(f32::total_cmp).unwrap_or(0.0) / 127.0;
+    let codes = values.iter().map(move |value| (value * step.recip()).round() as i8 as u8);
+    f16::from_f32(step).to_le_bytes().into_iter().chain(codes)
+}
+
 /// One token's attention over the cache entries that it sees.
-fn attend(q: &[f32], seen: &[&[f16]], state: State, scale: f32, out: &mut [f32]) {
-    let State { kv_heads, head_dim } = state;
+fn attend(q: &[f32], seen: &[Vec<f32>], state: State, scale: f32, out: &mut [f32]) {
+    let State { kv_heads, head_dim, .. } = state;
     let group = q.len() / head_dim / kv_heads;
     for (head, (q, out)) in q.chunks_exact(head_dim).zip(out.chunks_exact_mut(head_dim)).enumerate() {
         let key_at = head / group * head_dim;
         let value_at = key_at + kv_heads * head_dim;
-        let score = |entry: &&[f16]| {
-            let products = q.iter().zip(&entry[key_at..]).map(|(&q, key)| f64::from(q) * key.to_f64());
+        let score = |entry: &Vec<f32>| {
+            let products = q.iter().zip(&entry[key_at..]).map(|(&q, &key)| f64::from(q) * f64::from(key));
             products.sum::<f64>() * f64::from(scale)
         };
         let scores: Vec<f64> = seen.iter().map(score).collect();
@@ -185,7 +200,8 @@ fn attend(q: &[f32], seen: &[&[f16]], state: State, scale: f32, out: &mut [f32])
         let weights: Vec<f64> = scores.iter().map(|score| (score - top).exp()).collect();
         let total: f64 = weights.iter().sum();
         for (i, out) in out.iter_mut().enumerate() {
-            let terms = weights.iter().zip(seen).map(|(weight, entry)| weight * entry[value_at + i].to_f64());
+            let terms =
+                weights.iter().zip(seen).map(|(weight, entry)| weight * f64::from(entry[value_at + i]));
             *out = (terms.sum::<f64>() / total) as f32;
         }
     }

@@ -20,7 +20,7 @@ impl Lowering<'_> {
         window: Option<usize>,
         out: Tensor,
     ) -> Result<()> {
-        let State { kv_heads, head_dim } = self.graph.states()[state.index()];
+        let State { kv_heads, head_dim, .. } = self.graph.states()[state.index()];
         if head_dim > LARGEST_HEAD {
             return Err(
                 self.unsupported(format!("attention heads of {head_dim}: the most is {LARGEST_HEAD}"))

@@ -9,7 +9,7 @@ impl Builder {
             kv_heads > 0 && head_dim > 0 && head_dim.is_multiple_of(8),
             "attention needs at least one KV head and a head size that is a multiple of 8, not {kv_heads} of {head_dim}"
         );
-        self.states.push(State { kv_heads, head_dim });
+        self.states.push(State { kv_heads, head_dim, dtype: DType::F16 });
         Ok(StateId(self.states.len() as u32 - 1))
     }
 
@@ -41,7 +41,7 @@ impl Builder {
 
     pub fn cache_write(&mut self, k: Tensor, v: Tensor, state: StateId) -> Result<()> {
         let (k, v) = self.alike(k, v)?;
-        let State { kv_heads, head_dim } = self.states[state.index()];
+        let State { kv_heads, head_dim, .. } = self.states[state.index()];
         ensure!(
             self.heads(k)? == [kv_heads, head_dim],
             "cannot store {:?} in a cache of {kv_heads} heads of {head_dim}",
@@ -59,7 +59,7 @@ impl Builder {
         window: Option<usize>,
     ) -> Result<Tensor> {
         let q = self.activation(q)?;
-        let State { kv_heads, head_dim } = self.states[state.index()];
+        let State { kv_heads, head_dim, .. } = self.states[state.index()];
         let [heads, query_dim] = self.heads(q)?;
         ensure!(
             query_dim == head_dim && heads.is_multiple_of(kv_heads),

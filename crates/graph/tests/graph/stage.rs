@@ -1,4 +1,4 @@
-use pewter_graph::Builder;
+use pewter_graph::{Builder, DType};
 
 use crate::{assert_fails, input, ones};
 
@@ -53,4 +53,25 @@ fn layers_that_share_a_cache_are_not_parted() {
         assert_eq!(stage.used_states().map(|(id, _)| id).collect::<Vec<_>>(), [state]);
         assert_eq!(stage.state_bytes_per_token(), 32);
     }
+}
+
+#[test]
+fn a_cache_type_reaches_every_stage_and_tells_graphs_apart() {
+    let cached = |head_dims: [usize; 2]| {
+        let mut b = Builder::new();
+        for head_dim in head_dims {
+            let (x, state) = (input(&mut b, &[3, head_dim]), b.kv_state(3, head_dim).unwrap());
+            b.cache_write(x, x, state).unwrap();
+            b.next_layer();
+        }
+        b.finish()
+    };
+    let wide = cached([32, 64]);
+    let narrow = wide.clone().with_cache_type(DType::Q8_0).unwrap();
+    assert_eq!([&wide, &narrow].map(|graph| graph.state_bytes_per_token()), [18 * 64, 18 * 34]);
+    assert_eq!(narrow.stage(1..2).unwrap().state_bytes_per_token(), 12 * 34);
+    assert_ne!(narrow.structure(), wide.structure());
+    assert_eq!(narrow.with_cache_type(DType::F16).unwrap().structure(), wide.structure());
+    assert_fails(wide.with_cache_type(DType::Q4_0), "choose an f16 or q8_0");
+    assert_fails(cached([32, 80]).with_cache_type(DType::Q8_0), "this model's is 80; use an f16 KV cache");
 }
