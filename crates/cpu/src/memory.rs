@@ -7,6 +7,11 @@ use bytemuck::Pod;
 use memmap2::MmapMut;
 use pewter_graph::{Error, Result};
 
+use crate::simd::CACHE_LINE;
+
+/// The f32 in a cache line.
+pub const LINE: usize = CACHE_LINE / size_of::<f32>();
+
 pub struct Region<T> {
     map: Option<MmapMut>,
     element: PhantomData<T>,
@@ -60,6 +65,20 @@ impl<T: Pod> DerefMut for Region<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         self.map.as_deref_mut().map_or(&mut [], bytemuck::cast_slice_mut)
     }
+}
+
+/// How much [`carve`] needs for parts of these lengths.
+pub fn room_for(parts: &[usize]) -> usize {
+    parts.iter().map(|len| len.next_multiple_of(LINE)).sum()
+}
+
+/// Parts of `room` that each start a cache line. They hold whatever was left there.
+pub fn carve<const N: usize>(mut room: &mut [f32], lens: [usize; N]) -> [&mut [f32]; N] {
+    lens.map(|len| {
+        let part;
+        (part, room) = std::mem::take(&mut room).split_at_mut(len.next_multiple_of(LINE));
+        &mut part[..len]
+    })
 }
 
 /// One layer's pages of keys and values. It grows by adding regions, so nothing is copied.

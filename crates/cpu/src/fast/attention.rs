@@ -1,27 +1,27 @@
 //! Flash attention, a page at a time.
 //!
-//! A tile is the queries that read one KV head: those of its whole group, for a few tokens. When there
-//! are too few tiles for the threads, as in decoding, each tile's pages are split among several.
+//! A tile is the queries that read one KV head: those of its whole group, for a few tokens. A sequence's
+//! pages are cut into spans at fixed places, each span gets a softmax of its own, and these are merged in
+//! order. When there are too few tiles for the threads, as in decoding, each span is a task. A token's
+//! result is the same either way, and does not depend on the others in its step.
 
 use std::ops::Range;
-use std::sync::Mutex;
 
-use pewter_graph::{PAGE_TOKENS, State, Step};
+use pewter_graph::{DType, EXACT_TOKENS, PAGE_TOKENS, Result, State, Step};
 
-use super::cache::head_of;
-use super::product::Product;
+use super::cache::{BLOCK_LEN, head_of};
+use super::product::{Halves, KeyCodes, Product, ValueCodes};
+use super::rows::GRAIN;
 use crate::math::{exp, fold, larger};
-use crate::memory::Pages;
-use crate::pool::{Disjoint, Pool, lock};
+use crate::memory::{Pages, Region, carve, room_for};
+use crate::pool::{Disjoint, Pool};
 use crate::program::Strided;
 use crate::simd::{LANES, Simd};
 
-/// Queries in a tile, unless one token has more.
+/// Queries in a tile, unless [`EXACT_TOKENS`] have more.
 const TILE_QUERIES: usize = 48;
-/// Tiles are split until each thread has this many tasks.
+/// With fewer tiles than this for each thread, spans become tasks.
 const TASKS_PER_THREAD: usize = 3;
-/// Fewer pages than this are not worth a task.
-const PAGES_PER_SPLIT: usize = 2;
 
 pub struct Inputs<'a> {
     pub q: Strided<'a>,
@@ -50,189 +50,281 @@ impl Inputs<'_> {
     }
 }
 
+/// Cuts `pages` into spans. Later ones are longer, so that a deep context has few to merge.
+fn spans(mut pages: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    std::iter::from_fn(move || {
+        let len = 1 << (pages.start / 8).clamp(2, 16).ilog2();
+        let span = pages.start..pages.end.min((pages.start + 1).next_multiple_of(len));
+        pages.start = span.end;
+        (!span.is_empty()).then_some(span)
+    })
+}
+
 struct Tile {
     segment: usize,
     kv_head: usize,
     first_row: usize,
     positions: Range<usize>,
+    /// Its entries in [`Attention::tasks`], if spans are tasks.
+    tasks: Range<usize>,
 }
 
-/// A softmax in progress for each query of a tile.
 #[derive(Default)]
-struct Partial {
-    queries: Vec<f32>,
-    /// For the current page: scores, and then their weights.
-    scores: Vec<f32>,
-    /// The largest score so far. `totals` and `sums` are relative to it.
-    tops: Vec<f32>,
-    totals: Vec<f32>,
-    sums: Vec<f32>,
-}
-
 pub struct Attention {
     tiles: Vec<Tile>,
-    /// One for each task if tiles are split, else one for each thread.
-    partials: Vec<Mutex<Partial>>,
+    /// A tile's number and one of its spans.
+    tasks: Vec<(usize, Range<usize>)>,
+    /// Each thread's room, and then each task's softmax.
+    scratch: Region<f32>,
 }
 
 impl Attention {
-    pub fn new(threads: usize) -> Self {
-        Self {
-            tiles: Vec::new(),
-            partials: (0..TASKS_PER_THREAD * threads).map(|_| Mutex::default()).collect(),
-        }
-    }
-
-    pub fn run<S: Simd>(&mut self, simd: S, pool: &Pool, inputs: &Inputs<'_>, out: &mut [f32]) {
+    pub fn run<S: Simd>(&mut self, simd: S, pool: &Pool, inputs: &Inputs<'_>, out: &mut [f32]) -> Result<()> {
         self.cut_tiles(inputs);
-        let Self { tiles, partials } = &*self;
-        let most_pages = tiles.iter().map(|tile| inputs.seen_pages(tile.positions.clone()).len()).max();
-        let splits = match pool.threads() {
-            1 => 1,
-            _ => (partials.len() / tiles.len()).min(most_pages.unwrap_or(0) / PAGES_PER_SPLIT).max(1),
-        };
-        let out = Disjoint::new(out);
-        pool.run(tiles.len() * splits, 1, &|tasks, thread| {
-            for task in tasks {
-                let (tile, split) = (&tiles[task / splits], task % splits);
-                let pages = inputs.seen_pages(tile.positions.clone());
-                let boundary = |split: usize| pages.start + pages.len() * split / splits;
-                let mut partial = lock(&partials[if splits > 1 { task } else { thread }]);
-                partial.start(inputs, tile);
-                (boundary(split)..boundary(split + 1))
-                    .for_each(|page| partial.add_page(simd, inputs, tile, page));
-                if splits == 1 {
-                    // SAFETY: this is the tile's only task.
-                    unsafe { partial.finish(inputs, tile, &out) };
+        self.cut_tasks(inputs, pool.threads());
+        let Self { tiles, tasks, scratch } = self;
+        let head_dim = inputs.state.head_dim;
+        let most = tiles.iter().map(|tile| tile.positions.len()).max().unwrap_or(0) * inputs.group();
+        let softmax_len = room_for(&Softmax::parts(most, head_dim));
+        let parts = [room_for(&Reader::parts(most, head_dim)), softmax_len, softmax_len];
+        let (room, rooms) = (room_for(&parts), pool.threads() * room_for(&parts));
+        scratch.ensure_len((rooms + tasks.len() * softmax_len).next_power_of_two())?;
+        let (scratch, out) = (Disjoint::new(scratch), Disjoint::new(out));
+        // SAFETY: a thread runs one range at a time.
+        let room_of =
+            |thread: usize| carve(unsafe { scratch.slice(thread * room..(thread + 1) * room) }, parts);
+        if tasks.is_empty() {
+            pool.run(tiles.len(), 1, &|range, thread| {
+                let [reader, whole, part] = room_of(thread);
+                for tile in &tiles[range] {
+                    let mut reader = Reader::new(inputs, tile, reader);
+                    let mut whole = Softmax::empty(inputs, tile, whole);
+                    for span in spans(inputs.seen_pages(tile.positions.clone())) {
+                        whole.merge(simd, &reader.read(simd, span, part));
+                    }
+                    // SAFETY: the pool's ranges of tiles are disjoint.
+                    unsafe { whole.finish(inputs, tile, &out) };
                 }
+            });
+            return Ok(());
+        }
+        // SAFETY: in each of the two rounds below, only one thread comes to a task.
+        let softmax_of = |task: usize| unsafe {
+            scratch.slice(rooms + task * softmax_len..rooms + (task + 1) * softmax_len)
+        };
+        pool.run(tasks.len(), 1, &|range, thread| {
+            let [reader, ..] = room_of(thread);
+            for task in range {
+                let (tile, span) = tasks[task].clone();
+                Reader::new(inputs, &tiles[tile], reader).read(simd, span, softmax_of(task));
             }
         });
-        if splits > 1 {
-            for (tile, partials) in tiles.iter().zip(partials.chunks_exact(splits)) {
-                let mut whole = lock(&partials[0]);
-                partials[1..].iter().for_each(|partial| whole.merge(&lock(partial)));
-                // SAFETY: the other threads have finished.
+        pool.run(tiles.len(), (GRAIN * tiles.len()).div_ceil(tasks.len() * softmax_len), &|range, thread| {
+            let [_, whole, _] = room_of(thread);
+            for tile in &tiles[range] {
+                let mut whole = Softmax::empty(inputs, tile, whole);
+                for task in tile.tasks.clone() {
+                    whole.merge(simd, &Softmax::at(inputs, tile, softmax_of(task)));
+                }
+                // SAFETY: the pool's ranges of tiles are disjoint.
                 unsafe { whole.finish(inputs, tile, &out) };
             }
-        }
+        });
+        Ok(())
     }
 
     fn cut_tiles(&mut self, inputs: &Inputs<'_>) {
-        let tokens = (TILE_QUERIES / inputs.group()).max(1);
+        let tokens = (TILE_QUERIES / inputs.group()).max(EXACT_TOKENS);
         self.tiles.clear();
         for kv_head in 0..inputs.state.kv_heads {
             let mut first_row = 0;
             for (number, segment) in inputs.step.segments.iter().enumerate() {
                 let end = segment.position + segment.len;
                 for start in (segment.position..end).step_by(tokens) {
-                    let positions = start..end.min(start + tokens);
-                    self.tiles.push(Tile {
-                        segment: number,
-                        kv_head,
-                        first_row,
-                        positions: positions.clone(),
-                    });
-                    first_row += positions.len();
+                    let len = tokens.min(end - start);
+                    let positions = start..start + len;
+                    self.tiles.push(Tile { segment: number, kv_head, first_row, positions, tasks: 0..0 });
+                    first_row += len;
                 }
             }
         }
     }
-}
 
-impl Partial {
-    fn start(&mut self, inputs: &Inputs<'_>, tile: &Tile) {
-        let count = tile.positions.len() * inputs.group();
-        let group_len = inputs.group() * inputs.state.head_dim;
-        self.queries.clear();
-        for row in tile.first_row..tile.first_row + tile.positions.len() {
-            let queries = &inputs.q.row(row)[tile.kv_head * group_len..][..group_len];
-            self.queries.extend(queries.iter().map(|element| element * inputs.scale));
+    /// Leaves no tasks if whole tiles serve as well.
+    fn cut_tasks(&mut self, inputs: &Inputs<'_>, threads: usize) {
+        self.tasks.clear();
+        if threads == 1 || self.tiles.len() >= TASKS_PER_THREAD * threads {
+            return;
         }
-        // A finite top keeps a query that sees nothing in its first page free of NaN.
-        for (values, len, value) in [
-            (&mut self.scores, count * PAGE_TOKENS, 0.0),
-            (&mut self.tops, count, f32::MIN),
-            (&mut self.totals, count, 0.0),
-            (&mut self.sums, self.queries.len(), 0.0),
-        ] {
-            values.clear();
-            values.resize(len, value);
+        for (number, tile) in self.tiles.iter_mut().enumerate() {
+            let first = self.tasks.len();
+            self.tasks.extend(spans(inputs.seen_pages(tile.positions.clone())).map(|span| (number, span)));
+            tile.tasks = first..self.tasks.len();
+        }
+        if self.tasks.len() == self.tiles.len() {
+            self.tasks.clear();
         }
     }
+}
 
-    fn add_page<S: Simd>(&mut self, simd: S, inputs: &Inputs<'_>, tile: &Tile, page: usize) {
+/// A tile's queries, with room to meet a page in.
+struct Reader<'a> {
+    inputs: &'a Inputs<'a>,
+    tile: &'a Tile,
+    queries: &'a [f32],
+    /// For the current page: scores, and then their weights.
+    scores: &'a mut [f32],
+    steps: &'a mut [f32],
+}
+
+impl<'a> Reader<'a> {
+    fn parts(queries: usize, head_dim: usize) -> [usize; 3] {
+        [queries * head_dim, queries * PAGE_TOKENS, head_dim / BLOCK_LEN * PAGE_TOKENS]
+    }
+
+    fn new(inputs: &'a Inputs<'a>, tile: &'a Tile, room: &'a mut [f32]) -> Self {
         let (head_dim, group) = (inputs.state.head_dim, inputs.group());
-        let pages = &inputs.step.segments[tile.segment].pages;
-        let stored = |&page: &u32| head_of(inputs.pages.page(page), tile.kv_head, head_dim);
-        let (keys, values) = stored(&pages[page]);
-        let (next_keys, _) = pages.get(page + 1).map_or((keys, values), stored);
+        let [queries, scores, steps] = carve(room, Self::parts(tile.positions.len() * group, head_dim));
+        for (row, queries) in (tile.first_row..).zip(queries.chunks_exact_mut(group * head_dim)) {
+            let given = &inputs.q.row(row)[tile.kv_head * queries.len()..];
+            queries.iter_mut().zip(given).for_each(|(query, given)| *query = given * inputs.scale);
+        }
+        Self { inputs, tile, queries, scores, steps }
+    }
+
+    fn read<'r, S: Simd>(&mut self, simd: S, span: Range<usize>, room: &'r mut [f32]) -> Softmax<'r> {
+        let mut softmax = Softmax::empty(self.inputs, self.tile, room);
+        span.for_each(|page| self.add_page(simd, page, &mut softmax));
+        softmax
+    }
+
+    fn add_page<S: Simd>(&mut self, simd: S, page: usize, softmax: &mut Softmax<'_>) {
+        let Self { inputs, tile, .. } = *self;
+        let (head_dim, group) = (inputs.state.head_dim, inputs.group());
+        let segment = &inputs.step.segments[tile.segment];
+        let stored = |&page: &u32| head_of(inputs.pages.page(page), tile.kv_head, inputs.state);
+        let (keys, values) = stored(&segment.pages[page]);
+        let (next_keys, _) = segment.pages.get(page + 1).map_or((keys, values), stored);
+        let has_codes = inputs.state.dtype == DType::Q8_0;
         let slot = |position: usize| position.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
-        let slots_seen = |positions: Range<usize>| {
-            let seen = inputs.seen(positions);
+        let slots_seen = |first_token: usize, tokens: usize| {
+            let first = tile.positions.start + first_token;
+            let seen = inputs.seen(first..first + tokens);
             slot(seen.start)..slot(seen.end)
         };
-        let slots = slots_seen(tile.positions.clone());
+        let tokens = tile.positions.len();
+        let slots = slots_seen(0, tokens);
 
         // Scores come in whole vectors. Those of unseen slots may be NaN, and are overwritten.
-        let columns = slots.start / LANES * LANES..slots.end.next_multiple_of(LANES);
-        self.scores.fill(0.0);
-        Product {
-            a: &self.queries,
+        let product = Product {
+            a: self.queries,
             b: keys,
             next: values,
             depth: head_dim,
             terms: 0..head_dim,
             width: PAGE_TOKENS,
-            columns,
-        }
-        .add_to(simd, &mut self.scores);
+            columns: slots.start / LANES * LANES..slots.end.next_multiple_of(LANES),
+        };
+        self.scores.fill(0.0);
+        let add = if has_codes { Product::add_to::<S, KeyCodes> } else { Product::add_to::<S, Halves> };
+        add(&product, simd, self.steps, self.scores);
+        let Softmax { tops, totals, sums } = softmax;
         simd.enter(
             #[inline(always)]
             || {
-                let rows = self.scores.as_chunks_mut().0.iter_mut().zip(self.sums.chunks_exact_mut(head_dim));
-                for (query, (scores, sums)) in rows.enumerate() {
-                    let position = tile.positions.start + query / group;
-                    let seen = slots_seen(position..position + 1);
-                    weigh(scores, seen, &mut self.tops[query], &mut self.totals[query], sums);
+                let scores = self.scores.as_chunks_mut().0;
+                for token in 0..tokens {
+                    let seen = slots_seen(token, 1);
+                    for query in token * group..(token + 1) * group {
+                        let sums = &mut sums[query * head_dim..][..head_dim];
+                        weigh(&mut scores[query], seen.clone(), &mut tops[query], &mut totals[query], sums);
+                    }
                 }
             },
         );
-        // Values of slots that no query sees are left out, since 0 times NaN is NaN.
-        Product {
-            a: &self.scores,
-            b: values,
-            next: next_keys,
-            depth: PAGE_TOKENS,
-            terms: slots,
-            width: head_dim,
-            columns: 0..head_dim,
+        // Values of slots that no query sees are left out, since 0 times NaN is NaN. In a short step, so
+        // are those that only other tokens see.
+        let is_uneven = slots_seen(0, 1) != slots_seen(tokens - 1, 1);
+        let together = if is_uneven && segment.len <= EXACT_TOKENS { 1 } else { tokens };
+        let weights = self.scores.chunks_exact(together * group * PAGE_TOKENS);
+        for (first, (weights, sums)) in weights.zip(sums.chunks_mut(together * group * head_dim)).enumerate()
+        {
+            let product = Product {
+                a: weights,
+                b: values,
+                next: next_keys,
+                depth: PAGE_TOKENS,
+                terms: slots_seen(first, together),
+                width: head_dim,
+                columns: 0..head_dim,
+            };
+            let add = if has_codes { Product::add_to::<S, ValueCodes> } else { Product::add_to::<S, Halves> };
+            add(&product, simd, self.steps, sums);
         }
-        .add_to(simd, &mut self.sums);
+    }
+}
+
+/// A softmax in progress for each query of a tile.
+struct Softmax<'a> {
+    /// The largest score so far. `totals` and `sums` are relative to it.
+    tops: &'a mut [f32],
+    totals: &'a mut [f32],
+    sums: &'a mut [f32],
+}
+
+impl<'a> Softmax<'a> {
+    fn parts(queries: usize, head_dim: usize) -> [usize; 3] {
+        [queries, queries, queries * head_dim]
     }
 
-    fn merge(&mut self, other: &Self) {
+    /// The one that was left in `room`.
+    fn at(inputs: &Inputs<'_>, tile: &Tile, room: &'a mut [f32]) -> Self {
+        let parts = Self::parts(tile.positions.len() * inputs.group(), inputs.state.head_dim);
+        let [tops, totals, sums] = carve(room, parts);
+        Self { tops, totals, sums }
+    }
+
+    /// Merging it with another leaves that as it is, so a span that a query does not see changes nothing.
+    fn empty(inputs: &Inputs<'_>, tile: &Tile, room: &'a mut [f32]) -> Self {
+        let softmax = Self::at(inputs, tile, room);
+        // A finite top keeps a query that sees nothing in its first page free of NaN.
+        softmax.tops.fill(f32::MIN);
+        softmax.totals.fill(0.0);
+        softmax.sums.fill(0.0);
+        softmax
+    }
+
+    fn merge<S: Simd>(&mut self, simd: S, other: &Softmax<'_>) {
         let head_dim = self.sums.len() / self.tops.len();
         let rows = self.sums.chunks_exact_mut(head_dim).zip(other.sums.chunks_exact(head_dim));
-        for (query, (sums, other_sums)) in rows.enumerate() {
-            let top = larger(self.tops[query], other.tops[query]);
-            let (ours, theirs) = (exp(self.tops[query] - top), exp(other.tops[query] - top));
-            self.tops[query] = top;
-            self.totals[query] = self.totals[query] * ours + other.totals[query] * theirs;
-            sums.iter_mut().zip(other_sums).for_each(|(sum, other)| *sum = *sum * ours + other * theirs);
-        }
+        simd.enter(
+            #[inline(always)]
+            || {
+                for (query, (sums, others)) in rows.enumerate() {
+                    let top = larger(self.tops[query], other.tops[query]);
+                    let (ours, theirs) = (exp(self.tops[query] - top), exp(other.tops[query] - top));
+                    self.tops[query] = top;
+                    self.totals[query] = self.totals[query] * ours + other.totals[query] * theirs;
+                    for (sum, other) in sums.iter_mut().zip(others) {
+                        *sum = *sum * ours + other * theirs;
+                    }
+                }
+            },
+        );
     }
 
     /// # Safety
     /// No other thread may be writing this tile's results.
     unsafe fn finish(&self, inputs: &Inputs<'_>, tile: &Tile, out: &Disjoint<'_, f32>) {
         let (head_dim, group) = (inputs.state.head_dim, inputs.group());
-        for (query, (sums, total)) in self.sums.chunks_exact(head_dim).zip(&self.totals).enumerate() {
+        for (query, (sums, total)) in self.sums.chunks_exact(head_dim).zip(&*self.totals).enumerate() {
             let (row, head) = (tile.first_row + query / group, tile.kv_head * group + query % group);
             let start = row * inputs.q.width + head * head_dim;
             // SAFETY: a head of a row belongs to one tile, which the caller has alone.
             let out = unsafe { out.slice(start..start + head_dim) };
             let scale = total.recip();
-            out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * scale);
+            // Terms of no weight can change the sign of a zero, which adding one settles.
+            out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * scale + 0.0);
         }
     }
 }

@@ -1,26 +1,36 @@
 //! The layout of a page of keys and values.
 //!
 //! Each KV head has its keys as `[head_dim, PAGE_TOKENS]` and then its values as `[PAGE_TOKENS,
-//! head_dim]`. So both products of attention broadcast one operand and sum no lanes.
+//! head_dim]`. So both products of attention broadcast one operand and sum no lanes. In Q8_0 these are
+//! codes, and each of the two is followed by its f16 steps as `[blocks in a head, PAGE_TOKENS]`.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use pewter_graph::{PAGE_TOKENS, Step};
+use pewter_graph::{DType, PAGE_TOKENS, State, Step};
 
 use super::rows::GRAIN;
 use crate::memory::Pages;
 use crate::pool::Pool;
 use crate::program::Strided;
 
-/// The keys and the values of one KV head.
-#[inline(always)]
-pub fn head_of(page: &[f16], head: usize, head_dim: usize) -> (&[f16], &[f16]) {
-    let len = PAGE_TOKENS * head_dim;
-    page[2 * head * len..][..2 * len].split_at(len)
+/// Elements of a head that share a step.
+pub const BLOCK_LEN: usize = DType::Q8_0.block_len();
+
+/// How much of a page, in its 16-bit units, the keys or the values of one head take.
+fn part_len(state: State) -> usize {
+    PAGE_TOKENS * state.dtype.bytes(state.head_dim) / size_of::<f16>()
 }
 
-pub fn write(pool: &Pool, [k, v]: [Strided<'_>; 2], head_dim: usize, step: &Step, pages: &mut Pages) {
-    let head_len = 2 * PAGE_TOKENS * head_dim;
+/// The keys and the values of one KV head.
+pub fn head_of(page: &[f16], head: usize, state: State) -> (&[u8], &[u8]) {
+    let len = part_len(state);
+    let (keys, values) = page[2 * head * len..][..2 * len].split_at(len);
+    (bytemuck::cast_slice(keys), bytemuck::cast_slice(values))
+}
+
+pub fn write(pool: &Pool, [k, v]: [Strided<'_>; 2], state: State, step: &Step, pages: &mut Pages) {
+    let (head_dim, head_len) = (state.head_dim, 2 * part_len(state));
+    let store = if state.dtype == DType::Q8_0 { store_q8_0 } else { store_f16 };
     let mut first_row = 0;
     for segment in &step.segments {
         let (mut position, end) = (segment.position, segment.position + segment.len);
@@ -30,9 +40,10 @@ pub fn write(pool: &Pool, [k, v]: [Strided<'_>; 2], head_dim: usize, step: &Step
             let page = pages.page_mut(segment.pages[position / PAGE_TOKENS]);
             pool.run_on_rows(page, head_len, GRAIN.div_ceil(2 * tokens * head_dim), |first_head, heads| {
                 for (head, stored) in (first_head..).zip(heads.chunks_exact_mut(head_len)) {
+                    let (keys, values) = stored.split_at_mut(head_len / 2);
                     for (row, slot) in (first_row..).zip(first_slot..first_slot + tokens) {
                         let [key, value] = [k, v].map(|x| &x.row(row)[head * head_dim..][..head_dim]);
-                        store(key, value, slot, stored);
+                        store(key, value, slot, keys, values);
                     }
                 }
             });
@@ -41,8 +52,7 @@ pub fn write(pool: &Pool, [k, v]: [Strided<'_>; 2], head_dim: usize, step: &Step
     }
 }
 
-fn store(key: &[f32], value: &[f32], slot: usize, head: &mut [f16]) {
-    let (keys, values) = head.split_at_mut(PAGE_TOKENS * key.len());
+fn store_f16(key: &[f32], value: &[f32], slot: usize, keys: &mut [f16], values: &mut [f16]) {
     let place = &mut values[slot * key.len()..][..key.len()];
     // The value's place holds the key until that is spread over its column.
     narrow(key, place);
@@ -56,4 +66,30 @@ fn narrow(values: &[f32], out: &mut [f16]) {
     out.convert_from_f32_slice(values);
     // An infinity's bits are one more than those of the largest number of its sign.
     out.iter_mut().for_each(|half| *half = f16::from_bits(half.to_bits() - u16::from(half.is_infinite())));
+}
+
+fn store_q8_0(key: &[f32], value: &[f32], slot: usize, keys: &mut [f16], values: &mut [f16]) {
+    let head_dim = key.len();
+    // How far apart a part's tokens are, and the elements of one.
+    for (head, part, [token, element]) in [(key, keys, [1, PAGE_TOKENS]), (value, values, [head_dim, 1])] {
+        let (codes, steps) = part.split_at_mut(PAGE_TOKENS * head_dim / size_of::<f16>());
+        let codes: &mut [i8] = bytemuck::cast_slice_mut(codes);
+        for (block, values) in head.as_chunks().0.iter().enumerate() {
+            let (step, rounded) = quantize(values);
+            steps[block * PAGE_TOKENS + slot] = step;
+            for (at, code) in (block * BLOCK_LEN..).zip(rounded) {
+                codes[slot * token + at * element] = code;
+            }
+        }
+    }
+}
+
+fn quantize(values: &[f32; BLOCK_LEN]) -> (f16, [i8; BLOCK_LEN]) {
+    let values = values.map(|value| value.clamp(-65504.0, 65504.0));
+    // Compared as bits, a NaN is the largest.
+    let largest = values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest));
+    let step = f32::from_bits(largest) / 127.0;
+    // This is `round`, which would be a library call on x86-64.
+    let round = |steps: f32| (steps + 0.5f32.next_down().copysign(steps)) as i8;
+    (f16::from_f32(step), values.map(|value| round(value * step.recip())))
 }

@@ -91,7 +91,7 @@ impl<S: Simd> Fast<S> {
             )?,
             int8: Region::default(),
             angles: rope::Angles::default(),
-            attention: attention::Attention::new(pool.threads()),
+            attention: attention::Attention::default(),
             table_row: Vec::new(),
             pool,
         };
@@ -177,12 +177,18 @@ impl<S: Simd> Kernels<S> {
                 self.angles.rotate(each_row, memory.rows(x), rope, command.shape.last(), out);
             }
             Op::CacheWrite { k, v, state } => memory.with_pages(state, |memory, pages| {
-                cache::write(pool, [memory.rows(k), memory.rows(v)], command.shape.last(), step, pages);
+                cache::write(
+                    pool,
+                    [memory.rows(k), memory.rows(v)],
+                    self.graph.states()[state.index()],
+                    step,
+                    pages,
+                );
             }),
             Op::Attention { q, state, scale, window } => {
                 let (pages, state) = (&memory.pages[state.index()], self.graph.states()[state.index()]);
                 let inputs = attention::Inputs { q: memory.rows(q), pages, state, scale, window, step };
-                self.attention.run(simd, pool, &inputs, out);
+                self.attention.run(simd, pool, &inputs, out)?;
             }
             Op::Sample { logits } => memory.sample(simd, logits, step, out),
             ref op => unreachable!("{} is never plain", op.name()),

@@ -72,6 +72,9 @@ impl Simd for Avx2 {
         fn settle(floats: __m256) -> __m256 { settle(floats) }
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn load_f16(bytes: &[u8; 2 * LANES]) -> __m256 { _mm256_cvtph_ps(cast(*bytes)) }
+        fn load_i8(bytes: &[u8; LANES]) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(cast(*bytes))))
+        }
         fn to_f16(floats: __m256) -> [u8; 2 * LANES] { cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats)) }
         fn transpose(square: [__m256; LANES]) -> [__m256; LANES] {
             let (mut twos, mut fours, mut eights) = (square, square, square);

@@ -44,6 +44,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
     fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats;
+    /// The values of signed bytes.
+    fn load_i8(self, bytes: &[u8; LANES]) -> Self::Floats;
     fn to_array(self, floats: Self::Floats) -> [f32; LANES];
     /// Rounds to the nearest, and to even on a tie. What is too large becomes infinite.
     fn to_f16(self, floats: Self::Floats) -> [u8; 2 * LANES];

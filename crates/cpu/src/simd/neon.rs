@@ -99,6 +99,10 @@ impl Simd for Neon {
             let halves = [vget_low_u16(halves), vget_high_u16(halves)];
             both!(|i| vcvt_f32_f16(std::mem::transmute::<uint16x4_t, float16x4_t>(halves[i])))
         }
+        fn load_i8(bytes: &[u8; LANES]) -> Floats {
+            let halves = vmovl_s8(vreinterpret_s8_u8(vld1_u8(bytes.as_ptr())));
+            [vcvtq_f32_s32(vmovl_s16(vget_low_s16(halves))), vcvtq_f32_s32(vmovl_high_s16(halves))]
+        }
         fn to_array(floats: Floats) -> [f32; LANES] { std::mem::transmute::<Floats, [f32; LANES]>(floats) }
         fn to_f16(floats: Floats) -> [u8; 2 * LANES] {
             std::mem::transmute::<[float16x4_t; 2], [u8; 2 * LANES]>(both!(|i| vcvt_f16_f32(floats[i])))

@@ -1,7 +1,7 @@
 //! What every processor of the target has: SSE2 on x86-64, NEON on Arm, else scalar code.
 
 use bytemuck::cast;
-use wide::{f32x8, i16x16, i32x8, u32x8};
+use wide::{f32x8, i16x8, i16x16, i32x8, u32x8};
 
 use super::{LANES, Simd};
 
@@ -41,6 +41,9 @@ impl Simd for Portable {
             let subnormal: i32x8 = cast(f32x8::from_i32x8(magnitude) * f32x8::splat(1.0 / 16_777_216.0));
             let unsigned: u32x8 = cast((is_subnormal & subnormal) | (!is_subnormal & normal));
             cast(unsigned | self.mask(halves, 0x8000) << 16u32)
+        }
+        fn load_i8(self, bytes: &[u8; LANES]) -> f32x8 {
+            f32x8::from_i32x8(i32x8::from_i16x8(i16x8::from_array(bytes.map(|byte| (byte as i8).into()))))
         }
         fn to_array(self, floats: f32x8) -> [f32; LANES] { floats.to_array() }
         fn mul(self, a: f32x8, b: f32x8) -> f32x8 { a * b }

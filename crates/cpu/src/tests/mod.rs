@@ -1,6 +1,8 @@
 mod agreement;
 mod arrays;
+mod cache;
 mod direct;
+mod exact;
 mod fast;
 mod ops;
 mod program;

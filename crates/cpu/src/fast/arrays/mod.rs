@@ -21,13 +21,10 @@ use pewter_graph::{Op, Result};
 
 use super::int8;
 use crate::array::Operands;
-use crate::memory::Region;
+use crate::memory::{LINE, Region, carve, room_for};
 use crate::pool::{Disjoint, Pool};
-use crate::simd::{CACHE_LINE, Simd};
+use crate::simd::Simd;
 use vectors::Vectors;
-
-/// Elements in a cache line.
-const LINE: usize = CACHE_LINE / size_of::<f32>();
 
 type Task<'a> = dyn Fn(&dyn Vectors, Range<usize>, &mut [f32]) + Sync + 'a;
 
@@ -90,19 +87,6 @@ impl Arrays {
         });
         Ok(())
     }
-}
-
-fn room_for(parts: &[usize]) -> usize {
-    parts.iter().map(|len| len.next_multiple_of(LINE)).sum()
-}
-
-/// Parts of `room` that each start a cache line. They hold whatever was left there.
-fn carve<const N: usize>(mut room: &mut [f32], lens: [usize; N]) -> [&mut [f32]; N] {
-    lens.map(|len| {
-        let part;
-        (part, room) = std::mem::take(&mut room).split_at_mut(len.next_multiple_of(LINE));
-        &mut part[..len]
-    })
 }
 
 /// Piece `number` of those of `len` that make up `0..total`.
