@@ -61,7 +61,11 @@ impl<'a> Fetch<'a> {
         }
         let client = Client::new(self.config, self.repo)?;
         let snapshot = self.cache.snapshot(newest_commit(&client, self.repo)?);
-        let listing = Listing::fetch(&client, self.repo, &snapshot.commit)?;
+        let listing = match Listing::fetch(&client, self.repo, &snapshot.commit) {
+            // Some mirrors list only branches. Files still come by commit, and are checked against the list.
+            Err(Error::NotFound(_)) => Listing::fetch(&client, self.repo, "main")?,
+            listing => listing?,
+        };
         let path = self.complete(&client, &snapshot, &listing, observer)?;
         // Last, so that an interrupted update leaves the older revision in use.
         self.cache.set_main(&snapshot.commit)?;

@@ -68,7 +68,7 @@ impl Listing {
         Some(listing)
     }
 
-    pub fn fetch(client: &Client, repo: &RepoId, commit: &str) -> Result<Self> {
+    pub fn fetch(client: &Client, repo: &RepoId, revision: &str) -> Result<Self> {
         #[derive(Deserialize)]
         struct Node {
             #[serde(rename = "type")]
@@ -87,7 +87,7 @@ impl Listing {
         }
 
         let mut listing = Self::default();
-        let mut url = client.url(&format!("api/models/{repo}/tree/{commit}?recursive=true"));
+        let mut url = client.url(&format!("api/models/{repo}/tree/{revision}?recursive=true"));
         for _ in 0..MAX_PAGES {
             let (nodes, next) = client.json::<Vec<Node>>(&url)?;
             for Node { kind, path, size, oid, lfs } in nodes {

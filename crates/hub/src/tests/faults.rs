@@ -25,6 +25,15 @@ fn interrupt(setup: &Setup) -> PathBuf {
 }
 
 #[test]
+fn a_mirror_that_lists_only_branches_serves() {
+    let setup = Setup::new();
+    let commit = setup.publish_model(&weights(0));
+    setup.mock.fail(&format!("/tree/{commit}"), 9, Fault::Status(404));
+    assert_downloads(&setup);
+    assert!(setup.mock.take_requests().iter().any(|request| request.path.ends_with("/tree/main")));
+}
+
+#[test]
 fn a_cut_connection_resumes_for_as_long_as_it_advances() {
     let setup = Setup::with_model();
     setup.mock.fail(WEIGHTS, 5, Fault::Cut(100_000));
