@@ -26,7 +26,7 @@ mod reply;
 mod request;
 pub mod tensor;
 
-pub use model::{DownloadProgress, LoadOptions, Model, Quantization};
+pub use model::{DownloadProgress, KvCache, LoadOptions, Model, Quantization};
 pub use pewter_runtime::{Error, ErrorKind, Result};
 pub use reply::{FinishReason, Piece, Reply};
 pub use request::{Message, Request};

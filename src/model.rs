@@ -60,6 +60,17 @@ pub enum Quantization {
     Q4_0,
 }
 
+/// How the keys and values of a context are kept.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum KvCache {
+    /// 16 bits for each.
+    #[default]
+    F16,
+    /// 8.5 bits for each. The model's head size must be a multiple of 32.
+    Q8_0,
+}
+
 /// How far a download has come, over all of its files: see [`LoadOptions::load_with`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -87,6 +98,7 @@ pub struct LoadOptions {
     shader_library: Option<PathBuf>,
     context: Option<usize>,
     quantize: Option<Quantization>,
+    kv_cache: KvCache,
     download: Option<bool>,
     text: TextOptions,
 }
@@ -127,6 +139,11 @@ impl LoadOptions {
     /// Quantises dense weights while loading.
     pub fn quantize(self, quantization: Quantization) -> Self {
         Self { quantize: Some(quantization), ..self }
+    }
+
+    /// How keys and values are kept. A smaller form lets a longer context fit.
+    pub fn kv_cache(self, kv_cache: KvCache) -> Self {
+        Self { kv_cache, ..self }
     }
 
     /// A `tokenizer.json` to use in place of the model's.
@@ -181,6 +198,10 @@ impl LoadOptions {
         let options = pewter_engine::LoadOptions {
             runtime,
             quantize,
+            kv_cache: Some(match self.kv_cache {
+                KvCache::F16 => DType::F16,
+                KvCache::Q8_0 => DType::Q8_0,
+            }),
             context: positive("the context", self.context)?,
             ..Default::default()
         };

@@ -3,11 +3,11 @@ use std::path::Path;
 use clap::Args;
 use indicatif::HumanCount;
 use pewter_engine::store::{self, Parts};
-use pewter_engine::{Bytes, Description, Needs};
+use pewter_engine::{Bytes, Description, LoadOptions, Needs};
 use serde_json::{Value, json};
 
 use super::failure::Result;
-use super::options::{ContextOption, GpuLimits, ModelArgument};
+use super::options::{CacheOption, ContextOption, GpuLimits, ModelArgument};
 use super::progress;
 use super::terminal::{self, size};
 
@@ -17,6 +17,8 @@ pub struct Info {
     model: ModelArgument,
     #[command(flatten)]
     context: ContextOption,
+    #[command(flatten)]
+    cache: CacheOption,
     #[command(flatten)]
     limits: GpuLimits,
     /// Print a JSON object
@@ -28,7 +30,13 @@ impl Info {
     pub fn run(self) -> Result {
         let name = self.model.named_or_default()?;
         let path = store::resolve(&name, Parts::All, &mut progress::download(&name))?;
-        let description = pewter_engine::describe(&path, self.context.context, &self.limits.options())?;
+        let options = LoadOptions {
+            runtime: self.limits.options(),
+            kv_cache: self.cache.dtype(),
+            context: self.context.context,
+            ..LoadOptions::default()
+        };
+        let description = pewter_engine::describe(&path, &options)?;
         if self.json {
             return terminal::print_line(to_json(&path, &description));
         }

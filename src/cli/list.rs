@@ -1,4 +1,5 @@
 use clap::Args;
+use pewter_engine::LoadOptions;
 use pewter_engine::store::{self, Entry};
 use pewter_runtime::{DeviceChoice, Options};
 use serde_json::{Value, json};
@@ -50,7 +51,10 @@ fn problem(entry: &Entry) -> Option<String> {
         return Some("some of its files are missing; pull it again".into());
     }
     let without_gpus = Options { device: DeviceChoice::Cpu, ..Options::default() };
-    match pewter_engine::describe(&entry.path, None, &without_gpus) {
+    match pewter_engine::describe(
+        &entry.path,
+        &LoadOptions { runtime: without_gpus, ..LoadOptions::default() },
+    ) {
         Ok(description) => description.needs.err(),
         Err(error) => Some(error.to_string()),
     }

@@ -96,12 +96,37 @@ impl DeviceOptions {
 }
 
 #[derive(Args)]
+pub struct CacheOption {
+    /// Keep keys and values as f16 (the default) or q8_0
+    #[arg(long, value_name = "T", ignore_case = true, hide_possible_values = true)]
+    kv_cache: Option<KvCache>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum KvCache {
+    F16,
+    #[value(name = "q8_0")]
+    Q8,
+}
+
+impl CacheOption {
+    pub fn dtype(&self) -> Option<DType> {
+        self.kv_cache.map(|cache| match cache {
+            KvCache::F16 => DType::F16,
+            KvCache::Q8 => DType::Q8_0,
+        })
+    }
+}
+
+#[derive(Args)]
 pub struct RunOptions {
     #[command(flatten)]
     devices: DeviceOptions,
     /// Quantise dense weights while loading: q8_0 or q4_0
     #[arg(long, value_name = "T", ignore_case = true, hide_possible_values = true)]
     quantize: Option<Quantize>,
+    #[command(flatten)]
+    cache: CacheOption,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -118,7 +143,8 @@ impl RunOptions {
             Quantize::Q8 => DType::Q8_0,
             Quantize::Q4 => DType::Q4_0,
         });
-        LoadOptions { runtime: self.devices.options(), quantize, context, ..Default::default() }
+        let (runtime, kv_cache) = (self.devices.options(), self.cache.dtype());
+        LoadOptions { runtime, quantize, kv_cache, context, ..Default::default() }
     }
 }
 

@@ -5,7 +5,7 @@ use pewter_engine::DType;
 use pewter_engine::shaders::{self, Api, ExportOptions, Profile};
 
 use super::failure::Result;
-use super::options::ModelOption;
+use super::options::{CacheOption, ModelOption};
 use super::terminal;
 
 #[derive(Args)]
@@ -39,6 +39,8 @@ struct Export {
     /// For weights that are quantised while loading: q8_0 or q4_0
     #[arg(long, value_name = "T", value_parser = quantized_type)]
     quantize: Option<DType>,
+    #[command(flatten)]
+    cache: CacheOption,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -61,13 +63,15 @@ fn quantized_type(text: &str) -> std::result::Result<DType, &'static str> {
 
 impl Shaders {
     pub fn run(self) -> Result {
-        let Action::Export(Export { model, output, target, device, gpu_profile, quantize }) = self.action;
+        let Action::Export(Export { model, output, target, device, gpu_profile, quantize, cache }) =
+            self.action;
         let api = match target {
             Some(Language::Msl) => Api::Metal,
             None if gpu_profile.is_some() || cfg!(target_vendor = "apple") => Api::Metal,
             Some(Language::Spirv) | None => Api::Vulkan,
         };
-        let options = ExportOptions { api, gpu: device, profile: gpu_profile, quantize };
+        let options =
+            ExportOptions { api, gpu: device, profile: gpu_profile, quantize, kv_cache: cache.dtype() };
         let exported = shaders::export(&model.fetch()?, &output, &options)?;
         terminal::print_line(format_args!("Wrote {} kernels to {}", exported.kernels, output.display()))?;
         if let Some(script) = &exported.build_script {

@@ -14,6 +14,9 @@ fn it_gives_the_shape_the_types_and_the_memory() {
     assert_eq!(info["size_bytes"], llama().join("model.safetensors").metadata().unwrap().len());
     // Two pages of 64 tokens, two layers, keys and values, in f16.
     assert_eq!(info["memory"]["kv_cache_bytes"], 128 * 2 * 2 * 128 * 2);
+    // 32 values and their scale take 34 bytes.
+    let smaller = home.pewter("info --json -c 100 --kv-cache q8_0").json();
+    assert_eq!(smaller["memory"]["kv_cache_bytes"], 128 * 2 * 2 * 4 * 34);
     let text = home.pewter("info").ok().stdout;
     assert!(text.contains("architecture  llama") && text.contains("at 4096 tokens"), "{text}");
 }

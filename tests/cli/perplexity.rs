@@ -48,24 +48,38 @@ fn smollm2_agrees_with_llama_perplexity() {
     let Some(program) = llama_program("llama-perplexity") else { return };
     let (home, _cores) = (Home::new(), all_cores());
     home.write("text", TEXT);
-    for (kind, tolerance) in [("f16", 0.005), ("q8_0", 0.02), ("q4_0", 0.02), ("q4_k_m", 0.02)] {
+    let mut seen = Vec::new();
+    for (kind, cache, tolerance) in [
+        ("f16", "f16", 0.005),
+        ("f16", "q8_0", 0.005),
+        ("q8_0", "f16", 0.02),
+        ("q4_0", "f16", 0.02),
+        ("q4_k_m", "f16", 0.02),
+    ] {
         let Some(model) = data(&format!("gguf/smollm2-{kind}.gguf")) else { return };
         let theirs = Command::new(&program)
             .args(["-c", "512", "-b", "512", "-ngl", "0", "--device", "none", "--no-warmup", "-m"])
             .arg(&model)
-            .arg("-f")
+            .args(["-ctk", cache, "-ctv", cache, "-f"])
             .arg(home.path("text"))
             .ok();
         let log = theirs.stdout + &theirs.stderr;
         let estimate = log.split("Final estimate: PPL = ").nth(1).unwrap_or_else(|| panic!("{log}"));
         let theirs: f64 = estimate.split(' ').next().unwrap().parse().unwrap();
-        let ours = home.pewter("perplexity --device cpu --json text -m").arg(&model).json();
+        let ours = home
+            .pewter(&format!("perplexity --device cpu --kv-cache {cache} --json text -m"))
+            .arg(&model)
+            .json();
         let ours = ours["perplexity"].as_f64().unwrap();
         let difference = ours / theirs - 1.0;
         // Written to the handle, which the test harness does not capture.
-        let figures =
-            format!("perplexity of {kind}: {ours:.4}, llama.cpp {theirs:.4} ({:+.2}%)", 100.0 * difference);
+        let figures = format!(
+            "perplexity of {kind}, cache {cache}: {ours:.4}, llama.cpp {theirs:.4} ({:+.2}%)",
+            100.0 * difference
+        );
         writeln!(std::io::stderr(), "{figures}").unwrap();
         assert!(difference.abs() <= tolerance, "{figures}");
+        assert!(!seen.contains(&ours), "the cache's type changed nothing: {figures}");
+        seen.push(ours);
     }
 }

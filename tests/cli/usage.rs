@@ -46,6 +46,7 @@ fn wrong_usage_exits_with_2() {
         ("generate hi --stop=", "a stop string is empty"),
         ("generate hi --raw --system terse", "cannot be used with"),
         ("generate hi --quantize q3_k", "q8_0"),
+        ("generate hi --kv-cache q4_0", "q8_0"),
         ("generate hi -c 0", "--context"),
         ("generate hi -t 0", "--threads"),
         ("generate hi --device cpu,gpu:0", "put it last"),

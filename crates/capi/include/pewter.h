@@ -449,6 +449,14 @@ typedef struct {
      * Passed to `cancel`.
      */
     void *cancel_user;
+    /**
+     * PEWTER_Q8_0 keeps keys and values in 8.5 bits, so that a longer context fits. The default is PEWTER_F16.
+     */
+    pewter_dtype kv_cache;
+    /**
+     * Must be 0.
+     */
+    uint32_t reserved;
 } pewter_model_options;
 
 /**

@@ -4,12 +4,12 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ops::ControlFlow;
 
-use pewter::{DownloadProgress, LoadOptions, Model, Quantization};
+use pewter::{DownloadProgress, KvCache, LoadOptions, Model, Quantization};
 
 use crate::arguments::{Builder, c_string, create, given, optional_path, optional_text, unless_zero};
-use crate::dtype::{PEWTER_Q4_0, PEWTER_Q8_0, pewter_dtype};
+use crate::dtype::{PEWTER_F16, PEWTER_Q4_0, PEWTER_Q8_0, pewter_dtype};
 use crate::sized::{self, Blank, Extensible};
-use crate::status::{Failure, PEWTER_ERROR_CANCELLED, Result, call, free, invalid, pewter_status};
+use crate::status::{Failure, PEWTER_ERROR_CANCELLED, Result, call, free, invalid, pewter_status, require};
 
 /// A language model on a device. Any number of threads can have it write replies at once.
 pub struct pewter_model {
@@ -79,6 +79,10 @@ pub struct pewter_model_options {
     pub cancel: pewter_cancel_fn,
     /// Passed to `cancel`.
     pub cancel_user: *mut c_void,
+    /// PEWTER_Q8_0 keeps keys and values in 8.5 bits, so that a longer context fits. The default is PEWTER_F16.
+    pub kv_cache: pewter_dtype,
+    /// Must be 0.
+    pub reserved: u32,
 }
 
 /// What a loaded model is.
@@ -117,9 +121,18 @@ impl pewter_model_options {
                 )));
             }
         };
+        let kv_cache = match self.kv_cache {
+            0 | PEWTER_F16 => KvCache::F16,
+            PEWTER_Q8_0 => KvCache::Q8_0,
+            other => {
+                return Err(invalid(format_args!("`kv_cache` is {other}; use PEWTER_F16, PEWTER_Q8_0 or 0")));
+            }
+        };
+        require!(self.reserved == 0, "`reserved` is {}; zero it, or use a later library", self.reserved);
         // SAFETY: the caller vouches for them.
         unsafe {
             Ok(LoadOptions::new()
+                .kv_cache(kv_cache)
                 .download(self.download != 0)
                 .with(optional_text("device", self.device)?, LoadOptions::device)
                 .with(unless_zero(self.threads), LoadOptions::threads)

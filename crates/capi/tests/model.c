@@ -59,7 +59,19 @@ static void loading(void) {
     FAILS(LOAD(.tokenizer = "absent.json"), MODEL, "absent.json");
     REFUSED(LOAD(.quantize = PEWTER_Q6_K), "`quantize` is 14");
     FAILS(LOAD(.cancel = countdown, .cancel_user = &(int){0}), CANCELLED, "cancelled");
+    REFUSED(LOAD(.kv_cache = PEWTER_Q4_0), "`kv_cache` is 2");
+    REFUSED(LOAD(.reserved = 1), "`reserved` is 1");
     ASSERT(!model);
+
+    /* A program from before `kv_cache`, whose struct ends there. */
+    pewter_model_options older = {
+        .size = offsetof(pewter_model_options, kv_cache), .device = "cpu", .kv_cache = PEWTER_Q4_0};
+    OK(pewter_model_load(folder, &older, &model));
+
+    Reply reply;
+    OK(LOAD(.kv_cache = PEWTER_Q8_0));
+    OK(COMPLETE(&reply, .temperature = &GREEDY));
+    ASSERT(reply.length > 0);
 
     OK(LOAD(.context = 600));
     pewter_model_info info = {.size = sizeof info};

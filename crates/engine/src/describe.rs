@@ -1,11 +1,10 @@
-use std::num::NonZeroUsize;
 use std::path::Path;
 
-use pewter_formats::{Checkpoint, DecoderConfig, Summary};
+use pewter_formats::{DecoderConfig, Summary};
 use pewter_graph::{MemoryPlan, PAGE_TOKENS};
-use pewter_runtime::{Fit, Options};
+use pewter_runtime::Fit;
 
-use crate::{Result, engine};
+use crate::{LoadOptions, Result, engine};
 
 /// What a model's files say, without loading it.
 #[derive(Debug)]
@@ -37,12 +36,12 @@ impl Needs {
     }
 }
 
-pub fn describe(path: &Path, context: Option<NonZeroUsize>, options: &Options) -> Result<Description> {
-    let checkpoint = Checkpoint::open(path)?;
-    let needs = match pewter_models::build(&checkpoint) {
+pub fn describe(path: &Path, options: &LoadOptions) -> Result<Description> {
+    let checkpoint = engine::open(path, options)?;
+    let needs = match engine::build(&checkpoint, options.kv_cache) {
         Err(error) => Err(error.to_string()),
         Ok(model) => {
-            let demand = engine::demand(&model, context)?;
+            let demand = engine::demand(&model, options.context)?;
             let cached_tokens = demand.context.next_multiple_of(PAGE_TOKENS) as u64;
             let plan = MemoryPlan::for_graph(&model.graph);
             Ok(Needs {
@@ -50,7 +49,7 @@ pub fn describe(path: &Path, context: Option<NonZeroUsize>, options: &Options) -
                 weight_bytes: model.graph.weight_bytes() as u64,
                 cache_bytes: model.graph.state_bytes_per_token() as u64 * cached_tokens,
                 working_bytes: plan.buffer_bytes(demand.capacity(demand.context)).sum::<usize>() as u64,
-                gpus: pewter_runtime::fits(&model.graph, &demand, options)?,
+                gpus: pewter_runtime::fits(&model.graph, &demand, &options.runtime)?,
                 config: model.config,
             })
         }

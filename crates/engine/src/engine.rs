@@ -25,6 +25,8 @@ pub struct LoadOptions {
     pub runtime: pewter_runtime::Options,
     /// Converts dense matrices to Q8_0 or Q4_0 while loading.
     pub quantize: Option<DType>,
+    /// How keys and values are kept: as F16, the default, or Q8_0.
+    pub kv_cache: Option<DType>,
     /// The most tokens in one sequence.
     pub context: Option<NonZeroUsize>,
     /// The most sequences in one step. Others wait for their turn.
@@ -53,7 +55,7 @@ impl Engine {
     }
 
     pub(crate) fn new(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
-        let model = pewter_models::build(checkpoint)?;
+        let model = build(checkpoint, options.kv_cache)?;
         let compiled =
             Runtime::open(&options.runtime)?.compile(&model.graph, &demand(&model, options.context)?)?;
         let layout = Layout { logits: model.logits, sampled: model.sampled, hidden: model.hidden };
@@ -130,6 +132,15 @@ pub(crate) fn open(path: &Path, options: &LoadOptions) -> Result<Checkpoint> {
         checkpoint.quantize_at_load(dtype)?;
     }
     Ok(checkpoint)
+}
+
+pub(crate) fn build(checkpoint: &Checkpoint, kv_cache: Option<DType>) -> Result<TextGraph> {
+    let mut model = pewter_models::build(checkpoint)?;
+    if let Some(dtype) = kv_cache {
+        model.graph =
+            model.graph.with_cache_type(dtype).map_err(|error| Error::Invalid(error.to_string()))?;
+    }
+    Ok(model)
 }
 
 pub(crate) fn demand(model: &TextGraph, context: Option<NonZeroUsize>) -> Result<Demand> {

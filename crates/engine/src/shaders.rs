@@ -16,13 +16,14 @@ pub struct ExportOptions {
     pub gpu: usize,
     pub profile: Option<Profile>,
     pub quantize: Option<DType>,
+    pub kv_cache: Option<DType>,
 }
 
 pub fn export(model: &Path, folder: &Path, options: &ExportOptions) -> Result<Exported> {
     let target = Target::new(&caps(options)?, None);
     let checkpoint =
         engine::open(model, &LoadOptions { quantize: options.quantize, ..LoadOptions::default() })?;
-    Ok(pewter_gpu::export(&pewter_models::build(&checkpoint)?.graph, &target, folder)?)
+    Ok(pewter_gpu::export(&engine::build(&checkpoint, options.kv_cache)?.graph, &target, folder)?)
 }
 
 fn caps(&ExportOptions { api, gpu, profile, .. }: &ExportOptions) -> Result<Caps> {

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use clap::Args;
+use clap::{ArgAction, Args};
 use pewter_engine::{Chat, Finish, Format, Piece, Prompt, Reply, Request, TextModel};
 use serde_json::{Value, json};
 
@@ -14,11 +14,11 @@ use super::reply_options::ReplyOptions;
 use super::{input, terminal};
 use batch::Batch;
 
-/// With clap's headings the help would not fit a screen.
-const HELP: &str = "{about}\n\n{usage-heading} {usage}\n\n{positionals}\n{options}";
+/// With clap's headings and its line for `--help`, the help would not fit a screen.
+const HELP: &str = "{about}\n{usage-heading} {usage}\n\n{positionals}\n{options}";
 
 #[derive(Args)]
-#[command(allow_negative_numbers = true, help_template = HELP)]
+#[command(allow_negative_numbers = true, help_template = HELP, disable_help_flag = true)]
 pub struct Generate {
     #[command(flatten)]
     model: ModelOption,
@@ -50,6 +50,8 @@ pub struct Generate {
     run: RunOptions,
     #[command(flatten)]
     text: TextFiles,
+    #[arg(short, long, action = ArgAction::HelpShort, hide = true)]
+    help: (),
 }
 
 impl Generate {

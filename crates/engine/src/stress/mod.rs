@@ -19,7 +19,7 @@ use pewter_graph::{Bytes, PAGE_TOKENS};
 pub use self::report::{Check, GROWTH_LIMIT, Memory, Report};
 use self::work::{Case, Work, at_once, judge_vector, read};
 use crate::scheduler::STEP_TOKENS;
-use crate::{LoadOptions, Result, TextModel, TextOptions};
+use crate::{LoadOptions, Result, TextModel, TextOptions, engine};
 
 const CONTEXT: usize = 1024;
 /// Each case's own tokens almost fill a page. Every other case has a shared page before them.
@@ -35,8 +35,8 @@ const TAIL_TOKENS: usize = 32;
 
 /// Loads a model with the context and the KV memory that [`run`] is made for.
 pub fn load(path: &Path, options: &LoadOptions, text: &TextOptions) -> Result<TextModel> {
-    let page_bytes =
-        PAGE_TOKENS * pewter_models::build(&Checkpoint::open(path)?)?.graph.state_bytes_per_token();
+    let graph = engine::build(&Checkpoint::open(path)?, options.kv_cache)?.graph;
+    let page_bytes = PAGE_TOKENS * graph.state_bytes_per_token();
     let (context, kv_memory) = (NonZeroUsize::new(CONTEXT), Some(Bytes((PAGES * page_bytes) as u64)));
     TextModel::load(path, &LoadOptions { context, kv_memory, ..options.clone() }, text)
 }
