@@ -1,4 +1,4 @@
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pewter_engine::store::{self, Parts};
-use pewter_engine::{Bytes, DType, TextModel, TextOptions};
+use pewter_engine::{Bytes, DType, Speculation, TextModel, TextOptions};
 
 use crate::error::{from_engine, invalid};
 use crate::{Reply, Request, Result};
@@ -99,6 +99,8 @@ pub struct LoadOptions {
     context: Option<usize>,
     quantize: Option<Quantization>,
     kv_cache: KvCache,
+    lookup: bool,
+    draft: Option<OsString>,
     download: Option<bool>,
     text: TextOptions,
 }
@@ -146,6 +148,18 @@ impl LoadOptions {
         Self { kv_cache, ..self }
     }
 
+    /// Whether a reply that runs alone guesses that it repeats earlier text, and checks several tokens in one
+    /// step. It is off by default. It changes the speed, and never the reply.
+    pub fn lookup(self, lookup: bool) -> Self {
+        Self { lookup, ..self }
+    }
+
+    /// In place of [`LoadOptions::lookup`], a smaller model with the same vocabulary makes the guesses. It is
+    /// named as for [`Model::load`], and both models share the device and its memory.
+    pub fn draft(self, name: impl AsRef<OsStr>) -> Self {
+        Self { draft: Some(name.as_ref().into()), ..self }
+    }
+
     /// A `tokenizer.json` to use in place of the model's.
     pub fn tokenizer(mut self, file: impl Into<PathBuf>) -> Self {
         self.text.tokenizer = Some(file.into());
@@ -184,6 +198,9 @@ impl LoadOptions {
         name: impl AsRef<OsStr>,
         mut watch: impl FnMut(DownloadProgress<'_>) -> ControlFlow<()>,
     ) -> Result<Model> {
+        if self.lookup && self.draft.is_some() {
+            return Err(invalid("both prompt lookup and a draft model are asked for; choose one"));
+        }
         let runtime = pewter_runtime::Options {
             device: self.device.as_deref().unwrap_or("auto").parse().map_err(invalid)?,
             threads: positive("the number of threads", self.threads)?,
@@ -195,7 +212,7 @@ impl LoadOptions {
             Quantization::Q8_0 => DType::Q8_0,
             Quantization::Q4_0 => DType::Q4_0,
         });
-        let options = pewter_engine::LoadOptions {
+        let mut options = pewter_engine::LoadOptions {
             runtime,
             quantize,
             kv_cache: Some(match self.kv_cache {
@@ -208,9 +225,17 @@ impl LoadOptions {
         let mut report = |store::Progress { file, done, total, .. }: store::Progress| {
             watch(DownloadProgress { file, done, total })
         };
-        let model =
-            store::resolve_with(name.as_ref(), Parts::All, self.download.unwrap_or(true), &mut report)
-                .and_then(|path| TextModel::load(&path, &options, &self.text));
+        let mut resolve = |name: &OsStr| {
+            store::resolve_with(name, Parts::All, self.download.unwrap_or(true), &mut report)
+                .map_err(from_engine)
+        };
+        let path = resolve(name.as_ref())?;
+        options.speculation = match &self.draft {
+            Some(name) => Speculation::Draft(resolve(name)?),
+            None if self.lookup => Speculation::Lookup,
+            None => Speculation::Off,
+        };
+        let model = TextModel::load(&path, &options, &self.text);
         model.map(|model| Model(Arc::new(model))).map_err(from_engine)
     }
 }

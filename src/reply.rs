@@ -66,6 +66,17 @@ impl Reply {
         self.0.cached_tokens()
     }
 
+    /// How many tokens [lookup](crate::LoadOptions::lookup) or a [draft model](crate::LoadOptions::draft) has
+    /// guessed so far.
+    pub fn drafted_tokens(&self) -> usize {
+        self.0.drafts().drafted as usize
+    }
+
+    /// How many of the guessed tokens were right.
+    pub fn accepted_tokens(&self) -> usize {
+        self.0.drafts().accepted as usize
+    }
+
     /// The ids of the tokens written so far, without the end token.
     pub fn tokens(&self) -> &[u32] {
         self.0.tokens()

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use pewter_engine::store::{self, Parts};
-use pewter_engine::{Bytes, DType, LoadOptions, TextOptions};
+use pewter_engine::{Bytes, DType, LoadOptions, Speculation, TextOptions};
 use pewter_runtime::{DeviceChoice, Options, Profile};
 
 use super::failure::{Failure, Result};
@@ -145,6 +145,28 @@ impl RunOptions {
         });
         let (runtime, kv_cache) = (self.devices.options(), self.cache.dtype());
         LoadOptions { runtime, quantize, kv_cache, context, ..Default::default() }
+    }
+}
+
+#[derive(Args)]
+pub struct SpeculationOptions {
+    /// Write faster where the reply repeats earlier text
+    #[arg(long)]
+    lookup: bool,
+    /// Write faster by checking this smaller model's guesses
+    #[arg(long, value_name = "M", conflicts_with = "lookup")]
+    pub draft: Option<OsString>,
+}
+
+impl SpeculationOptions {
+    pub fn fetch(&self) -> Result<Speculation> {
+        Ok(match &self.draft {
+            Some(name) => {
+                Speculation::Draft(store::resolve(name, Parts::All, &mut progress::download(name))?)
+            }
+            None if self.lookup => Speculation::Lookup,
+            None => Speculation::Off,
+        })
     }
 }
 

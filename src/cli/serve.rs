@@ -9,7 +9,7 @@ use pewter_engine::store::{self, Parts};
 use pewter_server::{Config, Error, Model, Server};
 
 use super::failure::{Failure, Result};
-use super::options::{ContextOption, RunOptions, TextFiles};
+use super::options::{ContextOption, RunOptions, SpeculationOptions, TextFiles};
 use super::{interrupt, progress, terminal};
 
 #[derive(Args)]
@@ -46,17 +46,23 @@ pub struct Serve {
     #[command(flatten)]
     run: RunOptions,
     #[command(flatten)]
+    speculation: SpeculationOptions,
+    #[command(flatten)]
     text: TextFiles,
 }
 
 impl Serve {
     pub fn run(self) -> Result {
-        let (load, text) = (self.run.load_options(self.context.context), self.text.options());
+        let (mut load, text) = (self.run.load_options(self.context.context), self.text.options());
         if self.model.len() > 1 && (text.tokenizer.is_some() || text.chat_template.is_some()) {
             return Err(Failure::Usage(
                 "--tokenizer and --chat-template belong to one model; serve that model alone".into(),
             ));
         }
+        if self.model.len() > 1 && self.speculation.draft.is_some() {
+            return Err(Failure::Usage("--draft belongs to one model; serve that model alone".into()));
+        }
+        load.speculation = self.speculation.fetch()?;
         let fetch = |argument: &OsString| {
             let (name, model) = name_and_model(argument)?;
             let path = store::resolve(model, Parts::All, &mut progress::download(model))?;

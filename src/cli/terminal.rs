@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 use std::io::{self, IsTerminal, Write};
 
+use pewter_engine::Drafts;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
@@ -111,4 +112,9 @@ fn styled(style: &str, text: &str) -> String {
     } else {
         text.to_string()
     }
+}
+
+/// The end of a reply's statistics.
+pub fn drafts(Drafts { drafted, accepted }: Drafts) -> String {
+    if drafted == 0 { String::new() } else { format!("; accepted {accepted} of {drafted} drafted") }
 }

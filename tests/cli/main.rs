@@ -20,6 +20,7 @@ mod prompts;
 mod schema;
 mod shaders;
 mod smollm2;
+mod speculation;
 mod stress;
 mod support;
 mod tokenize;

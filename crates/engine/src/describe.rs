@@ -42,6 +42,7 @@ pub fn describe(path: &Path, options: &LoadOptions) -> Result<Description> {
         Err(error) => Err(error.to_string()),
         Ok(model) => {
             let demand = engine::demand(&model, options.context)?;
+            engine::warn_of_long_context(&model, &demand);
             let cached_tokens = demand.context.next_multiple_of(PAGE_TOKENS) as u64;
             let plan = MemoryPlan::for_graph(&model.graph);
             Ok(Needs {

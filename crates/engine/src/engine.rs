@@ -8,8 +8,8 @@ use pewter_models::TextGraph;
 use pewter_runtime::{Demand, Gpu, Runtime};
 
 use crate::batch::Batch;
-use crate::scheduler::{Layout, Limits, STEP_TOKENS, Scheduler, Stats};
-use crate::{Error, Result};
+use crate::scheduler::{Drafter, Layout, Limits, STEP_TOKENS, Scheduler, Stats};
+use crate::{Error, Result, Speculation};
 
 /// The default context is the model's own, up to this. Its memory is taken only as it fills.
 const DEFAULT_CONTEXT_CAP: usize = 32_768;
@@ -33,6 +33,8 @@ pub struct LoadOptions {
     pub parallel: Option<NonZeroUsize>,
     /// The most memory for keys and values. By default it is what the device gives.
     pub kv_memory: Option<Bytes>,
+    /// For the replies of a [`crate::TextModel`].
+    pub speculation: Speculation,
 }
 
 /// A model's weights on a device. It works on token ids; [`crate::TextModel`] adds the tokenizer.
@@ -51,13 +53,13 @@ impl Engine {
         if checkpoint.only_embeds() {
             tracing::warn!("this model makes embeddings and has no output head, so its logits mean nothing");
         }
-        Self::new(&checkpoint, options)
+        Self::new(build(&checkpoint, options.kv_cache)?, options)
     }
 
-    pub(crate) fn new(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
-        let model = build(checkpoint, options.kv_cache)?;
-        let compiled =
-            Runtime::open(&options.runtime)?.compile(&model.graph, &demand(&model, options.context)?)?;
+    pub(crate) fn new(model: TextGraph, options: &LoadOptions) -> Result<Self> {
+        let demand = demand(&model, options.context)?;
+        warn_of_long_context(&model, &demand);
+        let compiled = Runtime::open(&options.runtime)?.compile(&model.graph, &demand)?;
         let layout = Layout { logits: model.logits, sampled: model.sampled, hidden: model.hidden };
         let (context, page_bytes) =
             (compiled.context, PAGE_TOKENS * model.graph.state_bytes_per_token().max(1));
@@ -101,6 +103,10 @@ impl Engine {
     /// Whether its device was lost or a thread panicked in a step, so that it must be loaded again.
     pub fn is_lost(&self) -> bool {
         self.scheduler.lock().is_lost()
+    }
+
+    pub(crate) fn speculate(&self, drafter: Box<dyn Drafter>) {
+        self.scheduler.speculate(drafter);
     }
 
     pub(crate) fn batch(&self, sequences: usize, step_tokens: usize) -> Batch {
@@ -152,10 +158,14 @@ pub(crate) fn demand(model: &TextGraph, context: Option<NonZeroUsize>) -> Result
             "a context of {context} tokens is too long; use at most {MAX_CONTEXT} (the model's own is {trained})"
         )));
     }
+    Ok(Demand { step_tokens: STEP_TOKENS, context, may_shrink })
+}
+
+pub(crate) fn warn_of_long_context(model: &TextGraph, &Demand { context, .. }: &Demand) {
+    let trained = model.config.context;
     if context > trained {
         tracing::warn!(
             "the model was made for a context of {trained} tokens; it may do badly with {context}"
         );
     }
-    Ok(Demand { step_tokens: STEP_TOKENS, context, may_shrink })
 }

@@ -5,7 +5,7 @@ use pewter_text::{Tokenizer, ToolCall};
 
 use crate::batch::Batch;
 use crate::filters::Filters;
-use crate::scheduler::{Drawn, Output};
+use crate::scheduler::{Drafts, Drawn, Output};
 use crate::{Result, TokenLogprobs};
 
 /// Text is whole characters, and never none. A call comes whole.
@@ -81,6 +81,7 @@ pub struct Reply {
     finish: Option<Finish>,
     started: Option<Instant>,
     timings: Timings,
+    drafts: Drafts,
 }
 
 impl Reply {
@@ -104,6 +105,7 @@ impl Reply {
             finish: None,
             started: None,
             timings: Timings { prompt_tokens, ..Timings::default() },
+            drafts: Drafts::default(),
         }
     }
 
@@ -140,6 +142,11 @@ impl Reply {
         self.timings
     }
 
+    /// Of the tokens read so far.
+    pub fn drafts(&self) -> Drafts {
+        self.drafts
+    }
+
     /// The next piece, unless `cancelled`, which is asked between the model's steps, ends the reply first.
     pub fn next_unless(&mut self, cancelled: &mut dyn FnMut() -> bool) -> Option<Result<Piece>> {
         let started = *self.started.get_or_insert_with(Instant::now);
@@ -151,6 +158,7 @@ impl Reply {
                         self.timings.cached_tokens = batch.cached_tokens(0).min(self.timings.prompt_tokens);
                     }
                     self.timings.count_draw(started.elapsed());
+                    self.drafts += drawn.drafts;
                     self.accept(Some(drawn));
                 }
                 Ok(_) => self.accept(None),

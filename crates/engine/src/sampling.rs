@@ -122,6 +122,13 @@ impl Sampler {
         Self::new(SamplingSettings { temperature: 0.0, ..SamplingSettings::NEUTRAL }, 0)
     }
 
+    /// The same, for a model that lacks the ids from `vocabulary` on.
+    pub fn within(&self, vocabulary: u32) -> Self {
+        let mut sampler = self.clone();
+        sampler.bias.retain(|&(token, _)| token < vocabulary);
+        sampler
+    }
+
     /// How to draw the token after the positions of `reply`. It does not depend on how the sequence was cut into steps.
     pub fn draw(&self, reply: Range<usize>, token_at: impl Fn(usize) -> Option<Token>) -> Sampling {
         let SamplingSettings { temperature, top_k, top_p, min_p, repeat_penalty } = self.settings;

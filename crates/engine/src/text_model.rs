@@ -9,7 +9,11 @@ use crate::embed::Embedder;
 use crate::filters::Filters;
 use crate::prompt::Encoded;
 use crate::scheduler::{Constraint, Draw, Goal, STEP_TOKENS};
-use crate::{Engine, Error, Finish, Format, LoadOptions, Reply, Request, Result, Text, TextOptions, engine};
+use crate::speculation::{DraftFiles, Lookup};
+use crate::{
+    Engine, Error, Finish, Format, LoadOptions, Reply, Request, Result, Speculation, Text, TextOptions,
+    engine,
+};
 
 /// What a model's chat template knows of.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -35,12 +39,23 @@ impl TextModel {
     pub fn load(path: &Path, options: &LoadOptions, text: &TextOptions) -> Result<Self> {
         let checkpoint = engine::open(path, options)?;
         let mut defaults = checkpoint.generation_defaults()?;
-        let (engine, text) = std::thread::scope(|scope| {
-            let text = scope.spawn(|| Text::new(checkpoint.path(), checkpoint.gguf(), text));
-            let engine = Engine::new(&checkpoint, options);
-            (engine, text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-        });
-        let (engine, text) = (engine?, text?);
+        let read_text = || Text::new(checkpoint.path(), checkpoint.gguf(), text);
+        let build = || engine::build(&checkpoint, options.kv_cache);
+        let (engine, text) = if let Speculation::Draft(path) = &options.speculation {
+            // The vocabularies are compared before any weights are loaded.
+            let (model, text) = (build()?, read_text()?);
+            (DraftFiles::open(path, options)?.load(model, &text, options)?, text)
+        } else {
+            let (engine, text) = std::thread::scope(|scope| {
+                let text = scope.spawn(read_text);
+                let engine = build().and_then(|model| Engine::new(model, options));
+                (engine, text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            });
+            (engine?, text?)
+        };
+        if options.speculation == Speculation::Lookup {
+            engine.speculate(Box::new(Lookup::default()));
+        }
         defaults.end_tokens.extend(text.tokenizer().end_tokens());
         let embedder = Embedder::new(&checkpoint)?;
         Ok(Self { engine, text, embedder, grammars: OnceLock::new(), defaults })

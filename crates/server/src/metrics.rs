@@ -37,6 +37,8 @@ const PER_MODEL: &[Metric] = &[
     ("cached_tokens_total", "Prompt tokens found in the prefix cache", |_, stats| stats.cached_tokens),
     ("generated_tokens_total", "Tokens generated", |_, stats| stats.generated_tokens),
     ("preemptions_total", "Times that a reply gave up its KV pages", |_, stats| stats.preemptions),
+    ("drafted_tokens_total", "Tokens that speculation guessed", |_, stats| stats.drafts.drafted),
+    ("accepted_tokens_total", "Guessed tokens that were right", |_, stats| stats.drafts.accepted),
 ];
 
 #[derive(Default)]

@@ -188,6 +188,7 @@ impl Slot {
         stats.cached_tokens += retired.cached_tokens;
         stats.generated_tokens += retired.generated_tokens;
         stats.preemptions += retired.preemptions;
+        stats.drafts += retired.drafts;
         stats
     }
 

@@ -161,8 +161,9 @@ fn report(reply: &Reply, written: usize, context: usize) {
     }
     let rate = reply.timings().generation_rate().map_or(String::new(), |rate| format!(" at {rate:.1}/s"));
     terminal::note(&format!(
-        "Read {} tokens, {} of them cached; wrote {written}{rate}",
+        "Read {} tokens, {} of them cached; wrote {written}{rate}{}",
         reply.prompt_tokens(),
         reply.cached_tokens(),
+        terminal::drafts(reply.drafts()),
     ));
 }

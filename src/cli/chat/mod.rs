@@ -10,7 +10,7 @@ use std::ops::ControlFlow;
 
 use clap::Args;
 use clap::builder::FalseyValueParser;
-use pewter_engine::{Prompt, TextModel};
+use pewter_engine::{LoadOptions, Prompt, TextModel};
 
 use self::answer::Answerer;
 use self::conversation::{Conversation, Turn};
@@ -18,7 +18,7 @@ use self::entry::Entry;
 use self::source::Source;
 use super::failure::{Failure, Result};
 use super::interrupt::Caught;
-use super::options::{ContextOption, ModelOption, RunOptions, TextFiles};
+use super::options::{ContextOption, ModelOption, RunOptions, SpeculationOptions, TextFiles};
 use super::reply_options::ReplyOptions;
 use super::terminal;
 
@@ -42,6 +42,8 @@ pub struct Chat {
     #[command(flatten)]
     run: RunOptions,
     #[command(flatten)]
+    speculation: SpeculationOptions,
+    #[command(flatten)]
     text: TextFiles,
 }
 
@@ -52,8 +54,9 @@ impl Chat {
         let greeting = conversation.prompt(&Turn { user: "Hello".into(), assistant: String::new() });
         let settings = self.reply.request(Prompt::Chat(greeting.clone()));
         settings.validate().map_err(|error| Failure::Usage(error.to_string()))?;
-        let options = self.run.load_options(self.context.context);
-        let model = TextModel::load(&self.model.fetch()?, &options, &self.text.options())?;
+        let (path, speculation) = (self.model.fetch()?, self.speculation.fetch()?);
+        let options = LoadOptions { speculation, ..self.run.load_options(self.context.context) };
+        let model = TextModel::load(&path, &options, &self.text.options())?;
         let answerer = Answerer { model: &model, settings: &settings };
         // A model that cannot chat says so before anything is typed.
         model.check_generates()?;

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clap::{ArgAction, Args};
-use pewter_engine::{Chat, Finish, Format, Piece, Prompt, Reply, Request, TextModel};
+use pewter_engine::{Chat, Finish, Format, LoadOptions, Piece, Prompt, Reply, Request, TextModel};
 use serde_json::{Value, json};
 
 use super::failure::{Failure, Result};
-use super::options::{ContextOption, ModelOption, RunOptions, TextFiles};
+use super::options::{ContextOption, ModelOption, RunOptions, SpeculationOptions, TextFiles};
 use super::reply_options::ReplyOptions;
 use super::{input, terminal};
 use batch::Batch;
@@ -49,6 +49,8 @@ pub struct Generate {
     #[command(flatten)]
     run: RunOptions,
     #[command(flatten)]
+    speculation: SpeculationOptions,
+    #[command(flatten)]
     text: TextFiles,
     #[arg(short, long, action = ArgAction::HelpShort, hide = true)]
     help: (),
@@ -60,9 +62,12 @@ impl Generate {
         request.validate().map_err(|error| Failure::Usage(error.to_string()))?;
         let batch = self.batch.as_deref().map(Batch::read).transpose()?;
         let path = self.model.fetch()?;
+        let options = LoadOptions {
+            speculation: self.speculation.fetch()?,
+            ..self.run.load_options(self.context.context)
+        };
         let started = Instant::now();
-        let model =
-            TextModel::load(&path, &self.run.load_options(self.context.context), &self.text.options())?;
+        let model = TextModel::load(&path, &options, &self.text.options())?;
         let load = started.elapsed();
         let device = model.engine().device();
         terminal::note(&format!("Running on {device}"));
@@ -173,6 +178,8 @@ fn read_to_json(
         "prompt_tokens": reply.prompt_tokens(),
         "finish_reason": if reply.finish().is_some_and(Finish::is_cut) { "length" } else { "stop" },
         "device": device,
+        "drafted_tokens": reply.drafts().drafted,
+        "accepted_tokens": reply.drafts().accepted,
         "timings": {
             "load_seconds": load.as_secs_f64(),
             "prompt_seconds": timings.prompt.as_secs_f64(),
@@ -197,10 +204,11 @@ fn report(reply: &Reply, load: Duration, context: usize) {
     let rate = |rate: Option<f64>| rate.map_or(String::new(), |rate| format!(" at {rate:.1}/s"));
     let timings = reply.timings();
     terminal::note(&format!(
-        "Loaded in {:.2} s; read {} tokens{}; wrote {written}{}",
+        "Loaded in {:.2} s; read {} tokens{}; wrote {written}{}{}",
         load.as_secs_f64(),
         reply.prompt_tokens(),
         rate(timings.prompt_rate()),
         rate(timings.generation_rate()),
+        terminal::drafts(reply.drafts()),
     ));
 }

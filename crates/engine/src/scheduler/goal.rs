@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::Drafts;
 use crate::Result;
 use crate::sampling::Sampler;
 
@@ -61,8 +62,12 @@ pub(crate) enum Output {
 #[derive(Debug)]
 pub(crate) struct Drawn {
     pub token: u32,
+    /// As [`pewter_graph::Sampled::logprob`].
+    pub logprob: f32,
     /// Before any penalty, bias or mask.
     pub logits: Option<Vec<f32>>,
+    /// Its part in a draft. Those that were rejected count with the token drawn in their place.
+    pub drafts: Drafts,
 }
 
 /// A step reads one kind of result for all of its outputs, so only goals of one kind share it.

@@ -9,11 +9,12 @@ mod pages;
 mod plan;
 mod runner;
 mod sequence;
+mod speculate;
 mod table;
 #[cfg(test)]
 mod tests;
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{ControlFlow, Deref, DerefMut};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use pewter_graph::{KernelTime, Program};
@@ -21,6 +22,8 @@ use pewter_graph::{KernelTime, Program};
 pub(crate) use self::goal::{Constraint, Draw, Drawn, Goal, Output, RowKind};
 pub(crate) use self::runner::Layout;
 use self::runner::Runner;
+pub(crate) use self::speculate::Drafter;
+pub use self::speculate::Drafts;
 pub use self::table::Stats;
 pub(crate) use self::table::{Limits, SequenceId, Table};
 use crate::{Error, Result};
@@ -57,6 +60,13 @@ impl Scheduler {
         Self { state: Mutex::new(state), stepped: Condvar::new() }
     }
 
+    /// Has lone replies check this drafter's guesses. Call it before any sequence is open.
+    pub fn speculate(&self, drafter: Box<dyn Drafter>) {
+        if let Some(runner) = &mut self.lock().runner {
+            runner.drafter = Some(drafter);
+        }
+    }
+
     /// After a panic it is still good for closing sequences and for reading that the model is lost.
     pub fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
@@ -86,7 +96,7 @@ impl Scheduler {
             while let Some((plan, reads)) = runner.finish() {
                 self.lock().deliver(&plan, reads);
             }
-            let plan = self.lock().plan(runner);
+            let plan = self.lock().plan(runner, None);
             return plan.map_or(Ok(Vec::new()), |plan| Ok(runner.profile(&plan)?));
         }
     }
@@ -107,8 +117,9 @@ impl Scheduler {
     /// sequences that it hit.
     fn advance(&self, runner: &mut Runner) {
         while runner.has_room() {
+            let ControlFlow::Continue(draft) = self.draft(runner) else { break };
             let mut state = self.lock();
-            let plan = state.plan(runner);
+            let plan = state.plan(runner, draft.as_ref());
             state.stats.pages_reserved = runner.capacity().pages;
             drop(state);
             let Some(plan) = plan else { break };

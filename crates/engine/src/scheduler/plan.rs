@@ -1,10 +1,11 @@
 //! Decides what the next step holds: who is admitted, how many tokens each feeds, and who must give way.
 
-use pewter_graph::{Capacity, PAGE_TOKENS, Step};
+use pewter_graph::{Capacity, EXACT_TOKENS, PAGE_TOKENS, Step};
 
 use super::goal::{Goal, Kind};
 use super::runner::Runner;
 use super::sequence::{Sequence, Share};
+use super::speculate::Draft;
 use super::{SequenceId, Table};
 use crate::Error;
 
@@ -23,12 +24,14 @@ struct Seat {
     drawing: Option<usize>,
     ready: usize,
     count: usize,
+    /// Guessed tokens, which are the last of its `count`.
+    draft: Vec<u32>,
 }
 
 impl Table {
     /// `None` if nothing can be added to the steps in flight. With none in flight, that means that no
     /// sequence is active.
-    pub(super) fn plan(&mut self, runner: &mut Runner) -> Option<Plan> {
+    pub(super) fn plan(&mut self, runner: &mut Runner, draft: Option<&Draft>) -> Option<Plan> {
         loop {
             let active = self.sequences.values().filter(|sequence| sequence.is_active());
             let kinds = active.filter_map(|sequence| sequence.goal.as_ref().map(Goal::kind));
@@ -39,10 +42,13 @@ impl Table {
             if seats.is_empty() {
                 return None;
             }
+            if let ([seat], Some(draft)) = (&mut seats[..], draft) {
+                self.add_draft(seat, draft);
+            }
             let (more, needs) = self.needs(&seats);
             if more <= self.pages.available() {
                 match runner.reserve(needs, self.most_pages()) {
-                    Ok(()) => match self.commit(kind, &seats) {
+                    Ok(()) => match self.commit(kind, seats) {
                         Some(plan) => return Some(plan),
                         None => continue,
                     },
@@ -102,6 +108,7 @@ impl Table {
                 drawing,
                 ready: if waits { 0 } else { sequence.ready(drawing.is_some()) },
                 count: 0,
+                draft: Vec::new(),
             });
         }
         seats
@@ -140,6 +147,17 @@ impl Table {
         }
     }
 
+    /// As much of it as there is memory for: nobody gives way to a guess.
+    fn add_draft(&self, seat: &mut Seat, draft: &Draft) {
+        if seat.id == draft.id && seat.ready == 1 && seat.drawing.is_none() {
+            let sequence = self.sequence(seat);
+            let positions = (sequence.pages.len() + self.pages.available()).saturating_mul(PAGE_TOKENS);
+            let room = (positions - sequence.fed).min(self.most_outputs).saturating_sub(1);
+            seat.draft.extend(draft.tokens.iter().take(room));
+            seat.count += seat.draft.len();
+        }
+    }
+
     /// The pages that a step takes, and the capacity that it then needs.
     fn needs(&self, seats: &[Seat]) -> (usize, Capacity) {
         let (mut more, mut needs) = (0, Capacity::default());
@@ -148,6 +166,11 @@ impl Table {
             more += sequence.missing_pages(sequence.fed + seat.count);
             needs.tokens += seat.count;
             needs.outputs += sequence.wanted(seat.count, seat.ready).len();
+            if !seat.draft.is_empty() {
+                // Buffers grow once, not for each longer draft.
+                needs.outputs = EXACT_TOKENS.min(self.most_outputs);
+                needs.tokens = needs.outputs;
+            }
         }
         (more, Capacity { pages: self.pages.count_after(more), ..needs })
     }
@@ -194,13 +217,13 @@ impl Table {
     }
 
     /// `None` if every sequence failed to join.
-    fn commit(&mut self, kind: Kind, seats: &[Seat]) -> Option<Plan> {
+    fn commit(&mut self, kind: Kind, seats: Vec<Seat>) -> Option<Plan> {
         let mut plan = Plan { step: Step::default(), kind, with_logits: false, shares: Vec::new() };
         self.stats.steps += 1;
         self.served.insert(kind, self.stats.steps);
-        for &Seat { id, drawing, count, .. } in seats {
+        for Seat { id, drawing, count, draft, .. } in seats {
             let sequence = self.sequences.get_mut(&id)?;
-            match sequence.join(&mut plan.step, count, drawing, &mut self.pages) {
+            match sequence.join(&mut plan.step, count, drawing, draft, &mut self.pages) {
                 Ok(share) => {
                     let of_prompt = share.positions.start..share.positions.end.min(sequence.given);
                     self.stats.prompt_tokens += of_prompt.len() as u64;

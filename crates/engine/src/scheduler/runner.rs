@@ -7,7 +7,7 @@ use pewter_graph::{Capacity, Error, KernelTime, Program, Result, Tensor};
 
 use super::goal::{Kind, RowKind};
 use super::plan::Plan;
-use super::{STEP_TOKENS, SequenceId, pages};
+use super::{Drafter, STEP_TOKENS, SequenceId, pages};
 
 /// About how long prompts may hold up each token of the replies that are under way.
 const STALL: Duration = Duration::from_millis(100);
@@ -30,6 +30,7 @@ pub(super) struct Runner {
     in_flight: VecDeque<(Plan, Duration)>,
     /// Prompt tokens that take about [`STALL`].
     chunk: usize,
+    pub drafter: Option<Box<dyn Drafter>>,
 }
 
 impl Runner {
@@ -40,6 +41,7 @@ impl Runner {
             capacity: Capacity::default(),
             in_flight: VecDeque::new(),
             chunk: LEAST_CHUNK,
+            drafter: None,
         }
     }
 

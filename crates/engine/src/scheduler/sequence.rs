@@ -5,6 +5,7 @@ use pewter_graph::{PAGE_TOKENS, Sampled, Sampling, Segment, Step, Token};
 
 use super::goal::{Draw, Drawn, Goal, Output};
 use super::pages::{Pages, Prefix};
+use super::speculate::{Drafts, Throttle};
 use crate::{Error, Result};
 
 /// A sequence pauses when its reader lags by this many tokens. Only the reader sees a stop string, so
@@ -19,13 +20,16 @@ pub(super) struct Share {
     pub positions: Range<usize>,
     /// Its rows among the step's outputs.
     pub rows: Range<usize>,
+    /// The guessed tokens at the last of its positions.
+    pub draft: Vec<u32>,
     pub epoch: u64,
 }
 
 pub(super) struct Sequence {
     /// The tokens that the host knows: those it was given and those drawn so far.
     pub tokens: Vec<u32>,
-    /// How many positions have been submitted. A step that runs ahead makes it one more than are known.
+    /// How many positions have been submitted. A step that runs ahead makes it one more than are known,
+    /// and a draft in flight counts too.
     pub fed: usize,
     pub pages: Vec<u32>,
     /// How many of its leading pages are known to the cache, and the prefix that they make.
@@ -43,6 +47,9 @@ pub(super) struct Sequence {
     pub given: usize,
     pub cached: usize,
     pub preempted: bool,
+    pub throttle: Throttle,
+    /// Those that the model's totals do not have yet.
+    pub drafts: Drafts,
 }
 
 impl Sequence {
@@ -60,6 +67,8 @@ impl Sequence {
             given: 0,
             cached: 0,
             preempted: false,
+            throttle: Throttle::default(),
+            drafts: Drafts::default(),
         }
     }
 
@@ -87,11 +96,11 @@ impl Sequence {
         }
     }
 
-    /// The positions whose results a step needs, if it feeds `count` of the `ready` tokens.
+    /// The positions whose results a step needs, if it feeds `count` of the `ready` tokens. Any more are a draft.
     pub fn wanted(&self, count: usize, ready: usize) -> Range<usize> {
         let end = self.fed + count;
         match &self.goal {
-            Some(Goal::Draw(_)) if count == ready => end - 1..end,
+            Some(Goal::Draw(_)) if count >= ready => self.fed + ready - 1..end,
             Some(Goal::Rows { positions, .. }) => self.fed.max(positions.start)..end.min(positions.end),
             _ => 0..0,
         }
@@ -133,24 +142,33 @@ impl Sequence {
         both_share && could_adopt && will_publish && other.tokens.get(..end) == Some(&self.tokens[..end])
     }
 
-    /// Adds `count` of its next tokens to `step`. `drawing` is its row in a step that is still drawing its
-    /// next token.
+    /// Adds `count` tokens to `step`: its next ones, and then `draft`. `drawing` is its row in a step that is
+    /// still drawing its next token.
     pub fn join(
         &mut self,
         step: &mut Step,
         count: usize,
         drawing: Option<usize>,
+        draft: Vec<u32>,
         pages: &mut Pages,
     ) -> Result<Share> {
         let (start, end) = (self.fed, self.fed + count);
         let wanted = self.wanted(count, self.ready(drawing.is_some()));
-        let token_at = |position: usize| match self.tokens.get(position) {
+        let token_at = |position: usize| match self
+            .tokens
+            .get(position)
+            .or_else(|| draft.get(position - self.tokens.len()))
+        {
             Some(&id) => Some(Token::Id(id)),
             None => drawing.map(|row| Token::Sampled(row as u32)),
         };
-        if let (Some(Goal::Draw(draw)), false) = (&mut self.goal, wanted.is_empty()) {
-            let mask = draw.constraint.as_mut().map(|constraint| constraint.mask()).transpose()?.flatten();
-            step.sampling.push(Sampling { mask, ..draw.sampler.draw(self.given..end, token_at) });
+        if let Some(Goal::Draw(draw)) = &mut self.goal {
+            for position in wanted.clone() {
+                let mask =
+                    draw.constraint.as_mut().map(|constraint| constraint.mask()).transpose()?.flatten();
+                step.sampling
+                    .push(Sampling { mask, ..draw.sampler.draw(self.given..position + 1, token_at) });
+            }
         }
         let (first_token, first_row) = (step.tokens.len(), step.outputs.len());
         step.tokens.extend((start..end).filter_map(token_at));
@@ -160,49 +178,81 @@ impl Sequence {
         }
         step.segments.push(Segment { len: count, position: start, pages: self.pages.clone() });
         self.fed = end;
-        Ok(Share { positions: start..end, rows: first_row..step.outputs.len(), epoch: self.epoch })
+        Ok(Share { positions: start..end, rows: first_row..step.outputs.len(), draft, epoch: self.epoch })
     }
 
     /// Takes in its `rows` of a finished step's result, and its `logits` if they were read as well. Says
     /// whether they were finite.
     pub fn deliver(&mut self, share: &Share, [rows, logits]: [&[u8]; 2], pages: &mut Pages) -> bool {
-        if self.shares_prefix() {
-            let full = self.tokens[..share.positions.end].as_chunks().0;
+        let shares_prefix = self.shares_prefix();
+        let is_finite = match &self.goal {
+            // A step that ran ahead of an end token or a failure.
+            None => true,
+            Some(Goal::Draw(_)) => self.take_draws(share, rows, logits),
+            Some(_) => self.take_rows(share, rows),
+        };
+        let mut end = share.positions.end;
+        if !share.draft.is_empty() {
+            // A rejected token's keys and values are overwritten before their page is full enough to publish.
+            end = self.tokens.len() - 1;
+            self.fed = end;
+            pages.give_back(self.pages.split_off(end.div_ceil(PAGE_TOKENS)));
+        }
+        if shares_prefix {
+            let full = self.tokens[..end].as_chunks().0;
             for (tokens, &number) in full.iter().zip(&self.pages).skip(self.published.0) {
                 self.published = (self.published.0 + 1, pages.publish(self.published.1, tokens, number));
             }
         }
-        let reached = match &mut self.goal {
-            // A step that ran ahead of an end token or a failure.
-            None => return true,
-            Some(Goal::Draw(_)) if rows.is_empty() => false,
-            Some(Goal::Draw(draw)) => {
-                let Sampled { token, .. } = bytemuck::pod_read_unaligned(rows);
-                if token == Sampled::NOT_FINITE {
-                    return false;
-                }
-                let refusal = draw.constraint.as_mut().and_then(|constraint| constraint.accept(token).err());
-                let logits = draw.with_logits.then(|| bytemuck::pod_collect_to_vec(logits));
-                self.tokens.push(token);
-                let reached =
-                    refusal.is_some() || self.tokens.len() == draw.until || draw.end_tokens.contains(&token);
-                self.outputs.push_back(refusal.map_or(Ok(Output::Token(Drawn { token, logits })), Err));
-                reached
+        is_finite
+    }
+
+    /// Takes a token from each row, up to the first that is not the draft's.
+    fn take_draws(&mut self, share: &Share, rows: &[u8], logits: &[u8]) -> bool {
+        let (drafted, mut accepted) = (share.draft.len(), 0);
+        for (index, row) in rows.chunks_exact(size_of::<Sampled>()).enumerate() {
+            let Some(Goal::Draw(draw)) = &mut self.goal else { break };
+            let Sampled { token, logprob } = bytemuck::pod_read_unaligned(row);
+            if token == Sampled::NOT_FINITE {
+                return false;
             }
-            Some(goal) => {
-                let values: Vec<f32> = bytemuck::pod_collect_to_vec(rows);
-                if !values.iter().all(|value| value.is_finite()) {
-                    return false;
-                }
-                if let (Goal::Rows { positions, .. }, false) = (goal, values.is_empty()) {
-                    // So that a preemption repeats none.
-                    positions.start = share.positions.end;
-                    self.outputs.push_back(Ok(Output::Rows(values)));
-                }
-                share.positions.end == self.tokens.len()
+            let refusal = draw.constraint.as_mut().and_then(|constraint| constraint.accept(token).err());
+            let row_bytes = logits.len() / share.rows.len();
+            let logits = draw
+                .with_logits
+                .then(|| bytemuck::pod_collect_to_vec(&logits[index * row_bytes..][..row_bytes]));
+            self.tokens.push(token);
+            if refusal.is_some() || self.tokens.len() == draw.until || draw.end_tokens.contains(&token) {
+                self.goal = None;
             }
-        };
-        if reached {
+            let is_guessed = share.draft.get(index) == Some(&token);
+            let settled = if is_guessed { 1 } else { drafted - index };
+            let drafts = Drafts { drafted: settled as u64, accepted: is_guessed.into() };
+            self.drafts += drafts;
+            let drawn = Drawn { token, logprob, logits, drafts };
+            self.outputs.push_back(refusal.map_or(Ok(Output::Token(drawn)), Err));
+            if !is_guessed {
+                break;
+            }
+            accepted += 1;
+        }
+        if drafted > 0 {
+            self.throttle.record(drafted, accepted, self.tokens.len());
+        }
+        true
+    }
+
+    fn take_rows(&mut self, share: &Share, rows: &[u8]) -> bool {
+        let values: Vec<f32> = bytemuck::pod_collect_to_vec(rows);
+        if !values.iter().all(|value| value.is_finite()) {
+            return false;
+        }
+        if let (Some(Goal::Rows { positions, .. }), false) = (&mut self.goal, values.is_empty()) {
+            // So that a preemption repeats none.
+            positions.start = share.positions.end;
+            self.outputs.push_back(Ok(Output::Rows(values)));
+        }
+        if share.positions.end == self.tokens.len() {
             self.goal = None;
         }
         true

@@ -9,6 +9,7 @@ use super::goal::{Goal, Kind};
 use super::pages::Pages;
 use super::plan::Plan;
 use super::sequence::Sequence;
+use super::speculate::Drafts;
 use crate::Error;
 
 /// Older sequences have lower ones.
@@ -46,6 +47,7 @@ pub struct Stats {
     pub cached_tokens: u64,
     pub generated_tokens: u64,
     pub preemptions: u64,
+    pub drafts: Drafts,
 }
 
 pub(crate) struct Table {
@@ -152,6 +154,7 @@ impl Table {
             let known = sequence.tokens.len();
             if sequence.deliver(share, rows, &mut self.pages) {
                 self.stats.generated_tokens += (sequence.tokens.len() - known) as u64;
+                self.stats.drafts += std::mem::take(&mut sequence.drafts);
             } else {
                 sequence
                     .fail(Error::NotFinite { stage: stage(&share.positions), device: self.device.clone() });

@@ -141,3 +141,17 @@ fn replies_that_outlast_a_stop_end_with_an_error() {
         wait_until("it ends", || server.thread.is_finished());
     }
 }
+
+#[test]
+fn a_draft_model_changes_no_reply_and_is_counted() {
+    let mut drafting = config();
+    drafting.models[0].load.speculation = pewter_engine::Speculation::Draft(pewter_testing::fixture("llama"));
+    let [plain, drafting] = [config(), drafting].map(|config| Running::new(&config));
+    let request = chat(json!({ "max_tokens": 30, "seed": 1, "ignore_eos": true, "logprobs": true }));
+    let choices = |server: &Running| server.post(CHAT, &request).ok()["choices"].clone();
+    assert_eq!(choices(&drafting), choices(&plain));
+    assert_eq!(plain.metric("drafted_tokens_total"), 0);
+    assert!(
+        (10..=drafting.metric("drafted_tokens_total")).contains(&drafting.metric("accepted_tokens_total"))
+    );
+}

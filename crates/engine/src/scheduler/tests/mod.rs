@@ -1,4 +1,5 @@
 mod sharing;
+mod speculation;
 mod steps;
 
 use std::sync::{Arc, Mutex};

@@ -182,7 +182,7 @@ fn a_token_comes_with_its_own_logits() {
     let greedy = Draw { with_logits: true, ..Draw::new(Sampler::greedy(), 40, Vec::new()) };
     let batch = rig.one(&tokens, Goal::Draw(greedy));
     for _ in 0..10 {
-        let Some(Output::Token(Drawn { token, logits: Some(logits) })) = batch.next(0).unwrap() else {
+        let Some(Output::Token(Drawn { token, logits: Some(logits), .. })) = batch.next(0).unwrap() else {
             panic!()
         };
         assert_eq!(logits.len(), VOCABULARY);
