@@ -3,6 +3,8 @@
 mod cli;
 
 use std::process::ExitCode;
+use std::sync::LazyLock;
+use std::time::Instant;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
@@ -11,6 +13,9 @@ use crate::cli::failure::{Failure, Result};
 const FIRST_COMMAND: &str = "\
 Try this first; it downloads a small model (270 MB) that runs on any machine:
   pewter generate -m HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\"";
+
+/// When the process began.
+static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// Runs language models on any GPU through Metal or Vulkan, or on the CPU
 #[derive(Parser)]
@@ -57,6 +62,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    LazyLock::force(&STARTED);
     let Arguments { command } = Arguments::parse();
     if cfg!(target_os = "linux") && std::env::var_os("XDG_RUNTIME_DIR").is_none() {
         // Mesa's layer for ordering GPUs asks Wayland, which prints an error when there is no desktop.

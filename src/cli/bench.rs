@@ -2,7 +2,7 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use clap::Args;
-use pewter_engine::bench::{self, Rate, Test, Work};
+use pewter_engine::bench::{self, Rate, StepBytes, Test, Work};
 use pewter_engine::{Engine, KernelTime};
 use serde_json::{Value, json};
 
@@ -26,6 +26,10 @@ pub struct Bench {
     /// Sequences at once; the rate is their total
     #[arg(long, value_name = "N", value_delimiter = ',', default_value = "1")]
     parallel: Vec<NonZeroUsize>,
+    /// Exactly these tests, such as pp512,tg128@d8192,tg128@d128x32
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_label)]
+    #[arg(conflicts_with_all = ["prompt", "generate", "depth", "parallel"])]
+    tests: Vec<Test>,
     /// Timed runs of each test, after one to warm up
     #[arg(short, long, value_name = "N", default_value = "5")]
     repetitions: NonZeroUsize,
@@ -45,6 +49,7 @@ pub struct Bench {
 struct Outcome {
     test: Test,
     rate: Rate,
+    bytes: Option<StepBytes>,
     kernels: Option<Vec<KernelTime>>,
 }
 
@@ -62,7 +67,8 @@ impl Bench {
         for test in tests {
             let bench = bench::Bench::warm_up(&engine, test)?;
             let rate = bench.measure(self.repetitions)?;
-            let outcome = Outcome { test, rate, kernels: self.profile.then(|| bench.profile()).transpose()? };
+            let kernels = self.profile.then(|| bench.profile()).transpose()?;
+            let outcome = Outcome { test, rate, bytes: bench.step_bytes(), kernels };
             if self.json {
                 outcomes.push(outcome.to_json(engine.device()));
             } else {
@@ -73,6 +79,9 @@ impl Bench {
     }
 
     fn tests(&self) -> Vec<Test> {
+        if !self.tests.is_empty() {
+            return self.tests.clone();
+        }
         let mut tests = Vec::new();
         for &depth in &self.depth {
             for &parallel in &self.parallel {
@@ -90,6 +99,27 @@ fn label(test: &Test) -> String {
     let depth = if test.depth > 0 { format!(" @ d{}", test.depth) } else { String::new() };
     let parallel = if test.parallel.get() > 1 { format!(" x{}", test.parallel) } else { String::new() };
     format!("{test}{depth}{parallel}")
+}
+
+/// Reads what [`label`] writes, with or without its spaces.
+fn parse_label(text: &str) -> std::result::Result<Test, &'static str> {
+    let text = text.replace(' ', "");
+    let parse = || {
+        let (rest, parallel) = text.split_once('x').unwrap_or((&text, "1"));
+        let (rest, depth) = rest.split_once("@d").unwrap_or((rest, "0"));
+        let (work, tokens) = match rest.split_at_checked(2)? {
+            ("pp", tokens) => (Work::Prompt, tokens),
+            ("tg", tokens) => (Work::Generation, tokens),
+            _ => return None,
+        };
+        Some(Test {
+            work,
+            tokens: tokens.parse().ok()?,
+            depth: depth.parse().ok()?,
+            parallel: parallel.parse().ok()?,
+        })
+    };
+    parse().ok_or("write ppN or tgN, then @dN for a depth and xN for sequences, as in tg128@d128x32")
 }
 
 fn microseconds(time: Duration) -> f64 {
@@ -124,6 +154,9 @@ impl Outcome {
             "device": device,
             "depth": self.test.depth,
             "parallel": self.test.parallel,
+            "step_bytes": self.bytes.map(|bytes| bytes.weights + bytes.cache),
+            "step_weight_bytes": self.bytes.map(|bytes| bytes.weights),
+            "step_kv_bytes": self.bytes.map(|bytes| bytes.cache),
         });
         if let Some(kernels) = &self.kernels {
             value["kernels"] = Value::from_iter(kernels.iter().map(|kernel| {

@@ -43,3 +43,23 @@ fn a_test_past_the_context_is_refused() {
         .fails(1, "needs a context of 68 tokens, but it is 64");
     home.pewter("bench --device cpu --parallel 100000").fails(1, "at most 512");
 }
+
+#[test]
+fn named_tests_run_as_given_and_decode_rows_say_what_a_step_reads() {
+    let home = Home::new();
+    let rows = home.pewter("bench --device cpu --tests pp8,tg3,tg5@d70x4 -r 1 --json").json();
+    let field = |name: &str| json!(Vec::from_iter(rows.as_array().unwrap().iter().map(|row| &row[name])));
+    let expected = [json!(["pp8", "tg3", "tg5"]), json!([0, 0, 70]), json!([1, 1, 4])];
+    assert_eq!(["test", "depth", "parallel"].map(field), expected);
+
+    // The fixture has two layers and a head of its own in BF16, five norms that become F32, and a table of
+    // which each sequence reads a row. A token's keys and values are 128 each in a layer.
+    let matrices = 2 * (2 * 96 * 256 + 2 * 96 * 128 + 3 * 96 * 160) + 323 * 96;
+    let [lone, four] = [1, 4].map(|sequences| 2 * matrices + 4 * 5 * 96 + sequences * 2 * 96);
+    let token = 2 * 2 * 128 * 2;
+    assert_eq!(field("step_weight_bytes"), json!([null, lone, four]));
+    assert_eq!(field("step_kv_bytes"), json!([null, 2 * token, 4 * 73 * token]));
+    assert_eq!(rows[1]["step_bytes"], lone + 2 * token);
+    let smaller = home.pewter("bench --device cpu --tests tg3 -r 1 --json --kv-cache q8_0").json();
+    assert_eq!(smaller[0]["step_kv_bytes"], 2 * token * 34 / 64);
+}

@@ -167,3 +167,16 @@ fn weights_that_are_not_finite_are_an_error_and_not_a_reply() {
     }
     assert!(!home.path("out").exists());
 }
+
+#[test]
+fn the_first_token_is_timed_from_the_start_of_the_process() {
+    let (home, started) = (Home::new(), std::time::Instant::now());
+    let timings = home.pewter("generate hi --device cpu -n 2 --json").json()["timings"].take();
+    let seconds = |name: &str| timings[format!("{name}_seconds")].as_f64().unwrap();
+    let possible = seconds("load") + seconds("prompt")..started.elapsed().as_secs_f64();
+    assert!(possible.contains(&seconds("first_token")), "{timings}");
+    assert!(
+        home.pewter("generate hi --device cpu -n 0 --json").json()["timings"]["first_token_seconds"]
+            .is_null()
+    );
+}

@@ -52,6 +52,8 @@ fn wrong_usage_exits_with_2() {
         ("generate hi --device cpu,gpu:0", "put it last"),
         ("logits --tokens 1,x -o out", "token ids such as 1,2,3"),
         ("bench -p 0 -n 0", "nothing to time"),
+        ("bench --tests tg8@128", "as in tg128@d128x32"),
+        ("bench --tests tg8 -d 4", "cannot be used with"),
         ("rm", "name a model"),
     ] {
         home.pewter(arguments).fails(2, message);

@@ -36,6 +36,14 @@ pub struct Rate {
     pub stddev: f64,
 }
 
+/// What one decode step of all of a test's sequences reads.
+#[derive(Debug, Clone, Copy)]
+pub struct StepBytes {
+    pub weights: u64,
+    /// Keys and values, as the mean over the test's steps.
+    pub cache: u64,
+}
+
 impl Test {
     /// The context that it needs.
     pub fn positions(&self) -> usize {
@@ -89,6 +97,15 @@ impl<'a> Bench<'a> {
         let rates: Vec<f64> =
             (0..repetitions.get()).map(|_| Ok(tokens / self.seconds()?)).collect::<Result<_>>()?;
         Ok(Rate::of(&rates))
+    }
+
+    /// `None` for a prompt, which is not bound by memory.
+    pub fn step_bytes(&self) -> Option<StepBytes> {
+        let (Test { work, depth, parallel, .. }, traffic) = (self.test, &self.engine.traffic);
+        (work == Work::Generation).then(|| StepBytes {
+            weights: traffic.weight_bytes(parallel.get()),
+            cache: traffic.cache_bytes(parallel.get(), depth..self.test.positions()),
+        })
     }
 
     /// Time per kernel in the test's first step.

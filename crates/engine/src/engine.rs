@@ -9,6 +9,7 @@ use pewter_runtime::{Demand, Gpu, Runtime};
 
 use crate::batch::Batch;
 use crate::scheduler::{Drafter, Layout, Limits, STEP_TOKENS, Scheduler, Stats};
+use crate::traffic::Traffic;
 use crate::{Error, Result, Speculation};
 
 /// The default context is the model's own, up to this. Its memory is taken only as it fills.
@@ -44,6 +45,7 @@ pub struct Engine {
     device: String,
     gpus: Vec<Gpu>,
     context: usize,
+    pub(crate) traffic: Traffic,
 }
 
 impl Engine {
@@ -73,6 +75,7 @@ impl Engine {
             device: compiled.device.clone(),
             gpus: compiled.gpus,
             scheduler: Arc::new(Scheduler::new(compiled.program, compiled.device, layout, limits)),
+            traffic: Traffic::of(&model.graph),
             config: model.config,
             context,
         })

@@ -24,6 +24,7 @@ pub mod store;
 pub mod stress;
 mod text;
 mod text_model;
+mod traffic;
 
 pub use describe::{Description, Needs, describe};
 pub use embed::{EmbedInput, Embedding};

@@ -41,6 +41,8 @@ pub struct Timings {
     pub prompt: Duration,
     /// From the first drawn token to the latest.
     pub generation: Duration,
+    /// When the first token was drawn.
+    pub first_token: Option<Instant>,
     prompt_tokens: usize,
     cached_tokens: usize,
     draws: usize,
@@ -56,9 +58,10 @@ impl Timings {
         (self.draws > 1).then(|| (self.draws - 1) as f64 / self.generation.as_secs_f64())
     }
 
-    fn count_draw(&mut self, elapsed: Duration) {
+    fn count_draw(&mut self, started: Instant) {
+        let elapsed = started.elapsed();
         if self.draws == 0 {
-            self.prompt = elapsed;
+            (self.prompt, self.first_token) = (elapsed, Some(started + elapsed));
         }
         self.generation = elapsed - self.prompt;
         self.draws += 1;
@@ -157,7 +160,7 @@ impl Reply {
                     if self.timings.draws == 0 {
                         self.timings.cached_tokens = batch.cached_tokens(0).min(self.timings.prompt_tokens);
                     }
-                    self.timings.count_draw(started.elapsed());
+                    self.timings.count_draw(started);
                     self.drafts += drawn.drafts;
                     self.accept(Some(drawn));
                 }

@@ -182,6 +182,7 @@ fn read_to_json(
         "accepted_tokens": reply.drafts().accepted,
         "timings": {
             "load_seconds": load.as_secs_f64(),
+            "first_token_seconds": timings.first_token.map(|at| (at - *crate::STARTED).as_secs_f64()),
             "prompt_seconds": timings.prompt.as_secs_f64(),
             "prompt_tokens_per_second": timings.prompt_rate(),
             "generation_seconds": timings.generation.as_secs_f64(),

@@ -47,7 +47,7 @@ impl Table {
             }
             let (more, needs) = self.needs(&seats);
             if more <= self.pages.available() {
-                match runner.reserve(needs, self.most_pages()) {
+                match runner.reserve(needs, self.coming_pages(&seats), self.most_pages()) {
                     Ok(()) => match self.commit(kind, seats) {
                         Some(plan) => return Some(plan),
                         None => continue,
@@ -173,6 +173,13 @@ impl Table {
             }
         }
         (more, Capacity { pages: self.pages.count_after(more), ..needs })
+    }
+
+    /// How many pages there will be once these prompts are read. Growing stalls the device, so a long prompt
+    /// does it once.
+    fn coming_pages(&self, seats: &[Seat]) -> usize {
+        let sequences = seats.iter().map(|seat| self.sequence(seat));
+        self.pages.count_after(sequences.map(|sequence| sequence.missing_pages(sequence.tokens.len())).sum())
     }
 
     fn most_pages(&self) -> usize {

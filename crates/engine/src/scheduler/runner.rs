@@ -71,10 +71,15 @@ impl Runner {
         found.map(|(_, share)| share.rows.start)
     }
 
-    /// Takes spare pages too, up to `most_pages`, and fewer if memory is short.
-    pub fn reserve(&mut self, needs: Capacity, most_pages: usize) -> Result<()> {
+    /// If the pools must grow, it takes spare pages too: enough for `coming_pages` and up to `most_pages`,
+    /// or fewer if memory is short.
+    pub fn reserve(&mut self, needs: Capacity, coming_pages: usize, most_pages: usize) -> Result<()> {
         let least = self.capacity.union(needs);
-        let mut spare = pages::grown(self.capacity.pages, needs.pages, most_pages) - least.pages;
+        let wanted = match needs.pages > self.capacity.pages {
+            true => coming_pages.min(most_pages).max(needs.pages),
+            false => needs.pages,
+        };
+        let mut spare = pages::grown(self.capacity.pages, wanted, most_pages) - least.pages;
         while self.capacity.union(least) != self.capacity {
             let capacity = Capacity { pages: least.pages + spare, ..least };
             match self.program.reserve(capacity) {
