@@ -38,8 +38,8 @@ impl Drafter for Lookup {
         if !tokens.starts_with(&self.tokens) {
             *self = Self::default();
         }
-        for position in self.tokens.len()..tokens.len() {
-            self.tokens.push(tokens[position]);
+        for (position, &token) in tokens.iter().enumerate().skip(self.tokens.len()) {
+            self.tokens.push(token);
             self.earlier.push(self.tokens.last_chunk().and_then(|run| self.latest.insert(*run, position)));
         }
         matches!(self.earlier.last(), Some(Some(_)))

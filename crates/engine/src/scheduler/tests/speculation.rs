@@ -96,6 +96,19 @@ fn a_draft_rejected_across_pages_leaves_nothing_in_the_prefix_cache() {
 }
 
 #[test]
+fn a_reply_that_is_dropped_at_a_rejection_leaves_that_page_out_of_the_cache() {
+    let (rig, tokens) = (Rig::new(false), prompt(8, 58));
+    let expected = foretell(&rig, &tokens, 20, |at| at == 63);
+    let batch = rig.share(&tokens, 20);
+    // Up to the page's last token, whose place still holds the keys and values of the guess.
+    assert_eq!(Vec::from_iter((58..64).flat_map(|_| next(&batch, 0))), expected[..6]);
+    assert!(fed(&rig).last().is_some_and(|step| step.start < 63 && step.end > 64));
+    drop(batch);
+    let next_turn = rig.share(&[tokens, expected].concat(), 1);
+    assert_eq!((rest(&next_turn, 0).len(), next_turn.cached_tokens(0)), (1, 0));
+}
+
+#[test]
 fn wrong_drafts_become_rare_and_steps_run_ahead_again() {
     let (rig, tokens) = (Rig::new(true), prompt(2, 20));
     let expected = foretell(&rig, &tokens, 600, |_| true);
@@ -107,7 +120,7 @@ fn wrong_drafts_become_rare_and_steps_run_ahead_again() {
 
 #[test]
 fn guesses_that_never_last_until_their_step_hardly_hold_it_back() {
-    let (never, fleeting): (fn(usize) -> bool, fn(usize) -> bool) = (|_| false, |known| known % 2 == 0);
+    let [never, fleeting]: [fn(usize) -> bool; 2] = [|_| false, |known| known % 2 == 0];
     for (guesses, least) in [(never, 599), (fleeting, 560)] {
         let (rig, tokens) = (Rig::new(true), prompt(2, 20));
         let expected = Rig::new(false).alone(&tokens, 600);

@@ -17,6 +17,17 @@ fn running_ahead_equals_step_by_step_and_stops_at_the_limit() {
 }
 
 #[test]
+fn the_device_has_a_step_whenever_one_of_many_readers_has_a_token() {
+    let rig = Rig::new(true);
+    let batches = Vec::from_iter((0..32).map(|seed| rig.share(&prompt(seed, 10), 50)));
+    for batch in batches.iter().cycle().take(32 * 49) {
+        next(batch, 0).unwrap();
+        let log = rig.log.lock().unwrap();
+        assert_eq!((log.steps.len(), log.steps[log.waits].segments.len()), (log.waits + 1, 32));
+    }
+}
+
+#[test]
 fn each_draw_follows_from_everything_before_it() {
     let rig = Rig::new(true);
     let mut tokens = prompt(2, 60);
