@@ -86,7 +86,7 @@ def main() -> None:
         without = max(map(rate, replies.pop("plain")))
         for mode, rounds in replies.items():
             best = max(rounds, key=rate)
-            drafted, accepted = best["drafted_tokens"], best["accepted_tokens"]
+            drafted, accepted = best["timings"]["drafted_tokens"], best["timings"]["accepted_tokens"]
             share = f" ({accepted / drafted:.0%})" if drafted else ""
             print(
                 f"| {name} | {len(best['tokens'])} | {mode} | {without:,.1f} | {rate(best):,.1f} "

@@ -13,8 +13,8 @@ fn the_commands_write_the_same_and_report_the_counts() {
             |options: &str| home.pewter(&format!("{GENERATE} --json --device {device} {options}")).json();
         let (plain, drafted) = (run(""), run("--draft model"));
         assert_eq!([&drafted["tokens"], &run("--lookup")["tokens"]], [&plain["tokens"]; 2], "on {device}");
-        assert_eq!([&plain["drafted_tokens"], &plain["accepted_tokens"]], [0, 0]);
-        assert!(drafted["accepted_tokens"].as_u64().unwrap() >= 20, "{drafted}");
+        assert_eq!([&plain["timings"]["drafted_tokens"], &plain["timings"]["accepted_tokens"]], [0, 0]);
+        assert!(drafted["timings"]["accepted_tokens"].as_u64().unwrap() >= 20, "{drafted}");
     }
     home.pewter(&format!("{GENERATE} --device cpu --draft model")).ok().says("; accepted ");
     let chat = |options: &str| {

@@ -178,8 +178,6 @@ fn read_to_json(
         "prompt_tokens": reply.prompt_tokens(),
         "finish_reason": if reply.finish().is_some_and(Finish::is_cut) { "length" } else { "stop" },
         "device": device,
-        "drafted_tokens": reply.drafts().drafted,
-        "accepted_tokens": reply.drafts().accepted,
         "timings": {
             "load_seconds": load.as_secs_f64(),
             "first_token_seconds": timings.first_token.map(|at| (at - *crate::STARTED).as_secs_f64()),
@@ -187,6 +185,8 @@ fn read_to_json(
             "prompt_tokens_per_second": timings.prompt_rate(),
             "generation_seconds": timings.generation.as_secs_f64(),
             "generation_tokens_per_second": timings.generation_rate(),
+            "drafted_tokens": reply.drafts().drafted,
+            "accepted_tokens": reply.drafts().accepted,
         },
     }))
 }
