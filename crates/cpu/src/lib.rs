@@ -6,6 +6,7 @@
 mod array;
 mod fast;
 mod host;
+mod instruction_set;
 mod math;
 mod memory;
 mod pool;
@@ -22,21 +23,25 @@ use std::sync::{Arc, Mutex};
 
 use pewter_graph::{Backend, Graph, Op, Program, Result, Weight, ensure};
 
+use fast::Arrays;
 pub use fast::Matrix;
-use fast::{Arrays, Fast};
+use instruction_set::InstructionSet;
 use pool::{Pool, lock};
 use program::CpuProgram;
 use reference::Reference;
 pub use reference::reference_row;
-use simd::{Portable, Simd};
 pub use slots::Slot;
 
 const MAX_THREADS: usize = 1024;
 
 /// The processor's name and the instruction set that [`Cpu::new`] uses on it.
-pub fn describe() -> String {
+pub fn describe() -> Result<String> {
+    InstructionSet::best().map(|set| describe_with(&set))
+}
+
+fn describe_with(set: &InstructionSet) -> String {
     let name = host::processor_name().unwrap_or_else(|| std::env::consts::ARCH.into());
-    format!("{name}, {}", InstructionSet::detect().name)
+    format!("{name}, {}", set.name)
 }
 
 /// The processor, as a device.
@@ -59,18 +64,18 @@ impl Cpu {
         Self { name: "cpu (reference)".into(), fast: None }
     }
 
-    /// The fastest path that this processor has. By default it has a thread for each physical core that
-    /// the process may use.
+    /// The fastest path that this processor has and `PEWTER_CPU_ISA` allows. By default it has a thread for
+    /// each physical core that the process may use.
     pub fn new(threads: Option<NonZeroUsize>) -> Result<Self> {
-        Self::threaded(format!("cpu ({})", describe()), InstructionSet::detect(), threads)
+        Self::threaded(InstructionSet::best()?, threads)
     }
 
-    /// As [`Cpu::new`], but with no instructions beyond the target's baseline.
-    pub fn portable(threads: Option<NonZeroUsize>) -> Result<Self> {
-        Self::threaded("cpu (portable)".into(), InstructionSet::of(Portable), threads)
+    /// For tests: one for each instruction set that this processor has, best first and portable last.
+    pub fn on_each_instruction_set(threads: Option<NonZeroUsize>) -> Result<Vec<Self>> {
+        InstructionSet::all().map(|set| Self::threaded(set, threads)).collect()
     }
 
-    fn threaded(name: String, set: InstructionSet, threads: Option<NonZeroUsize>) -> Result<Self> {
+    fn threaded(set: InstructionSet, threads: Option<NonZeroUsize>) -> Result<Self> {
         let threads = threads.unwrap_or_else(host::physical_cores);
         ensure!(
             threads.get() <= MAX_THREADS,
@@ -78,7 +83,10 @@ impl Cpu {
         );
         let pool = Arc::new(Pool::new(threads)?);
         let arrays = Mutex::new((set.arrays)(pool.clone()));
-        Ok(Self { name, fast: Some(FastPath { set, pool, arrays }) })
+        Ok(Self {
+            name: format!("cpu ({})", describe_with(&set)),
+            fast: Some(FastPath { set, pool, arrays }),
+        })
     }
 
     pub fn threads(&self) -> usize {
@@ -87,7 +95,7 @@ impl Cpu {
 
     /// Makes a weight ready for [`Op::Linear`] in [`Cpu::run`].
     pub fn matrix(&self, weight: &Weight) -> Result<Matrix> {
-        Matrix::new(self.fast.as_ref().map(|fast| &*fast.pool), weight)
+        Matrix::new(self.fast.as_ref().map(|fast| (&*fast.pool, fast.set.panel_rows)), weight)
     }
 
     /// Runs a graph of one node, whose tensors are weights or lie in `slots`, and writes nothing but the
@@ -96,7 +104,9 @@ impl Cpu {
         slots::bind(graph, slots, &|node, operands| {
             let Some(fast) = &self.fast else { return reference::run(&node.op, operands) };
             let panels = match node.op {
-                Op::Linear { weight, .. } => Matrix::panels_of(matrix, program::weight_of(graph, weight))?,
+                Op::Linear { weight, .. } => {
+                    Matrix::panels_of(matrix, program::weight_of(graph, weight), fast.set.panel_rows)?
+                }
                 _ => &[],
             };
             lock(&fast.arrays).run(&node.op, operands, panels)
@@ -122,37 +132,5 @@ impl Backend for Cpu {
             Some(FastPath { set, pool, .. }) => (set.compile)(pool.clone(), graph),
             None => CpuProgram::boxed(graph, Reference::new(graph)),
         }
-    }
-}
-
-type Compile = dyn Fn(Arc<Pool>, &Graph) -> Result<Box<dyn Program>> + Send + Sync;
-
-/// The fast path, built for one [`Simd`].
-struct InstructionSet {
-    name: &'static str,
-    compile: Box<Compile>,
-    arrays: Box<dyn Fn(Arc<Pool>) -> Arrays + Send + Sync>,
-}
-
-impl InstructionSet {
-    fn of<S: Simd>(simd: S) -> Self {
-        let compile = move |pool, graph: &Graph| CpuProgram::boxed(graph, Fast::new(simd, pool, graph)?);
-        Self {
-            name: S::NAME,
-            compile: Box::new(compile),
-            arrays: Box::new(move |pool| Arrays::new(simd, pool)),
-        }
-    }
-
-    fn detect() -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = simd::Avx2::detect() {
-            return Self::of(avx2);
-        }
-        #[cfg(target_arch = "aarch64")]
-        if let Some(neon) = simd::Neon::detect() {
-            return Self::of(neon);
-        }
-        Self::of(Portable)
     }
 }

@@ -1,5 +1,7 @@
 //! Scalar functions without branches or library calls, so that loops over them vectorise.
 
+use crate::simd::Simd;
+
 /// Adding this rounds a small f32 to an integer, which is then in the low bits of the sum.
 pub const ROUNDER: f32 = 12_582_912.0;
 /// A softmax gives no weight to this or less.
@@ -34,6 +36,20 @@ pub fn exp(x: f32) -> f32 {
     let power = shifted - (ROUNDER + 127.0);
     let rest = x - power * LN_2[0] - power * LN_2[1];
     polynomial(EXP_SERIES, rest) * f32::from_bits(shifted.to_bits() << 23)
+}
+
+/// [`exp`] of each lane, with fused multiply-adds where there are any.
+#[inline(always)]
+pub fn exp_lanes<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    let x = s.max(x, s.splat(EXP_FLOOR));
+    let shifted = s.mul_add(x, s.splat(std::f32::consts::LOG2_E), s.splat(ROUNDER + 127.0));
+    let power = s.add(shifted, s.splat(-ROUNDER - 127.0));
+    let rest = s.mul_add(power, s.splat(-LN_2[1]), s.mul_add(power, s.splat(-LN_2[0]), x));
+    let mut series = s.splat(EXP_SERIES[0]);
+    for term in 1..EXP_SERIES.len() {
+        series = s.mul_add(series, rest, s.splat(EXP_SERIES[term]));
+    }
+    s.mul(series, s.reinterpret(s.shift_left(s.bits(shifted), 23)))
 }
 
 /// The larger one, or `a` if either is NaN. Unlike `f32::max` it is one instruction.

@@ -196,6 +196,12 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    /// For a prefetch. `at` need not be in bounds.
+    #[inline(always)]
+    pub fn address(&self, at: usize) -> *const u8 {
+        self.start.wrapping_add(at).cast_const().cast()
+    }
+
     /// # Safety
     /// No other slice that overlaps `range` may be in use at the same time.
     #[inline(always)]

@@ -34,16 +34,16 @@ impl DeviceInfo {
         })
     }
 
-    pub(crate) fn of_cpu() -> Self {
-        Self {
+    pub(crate) fn of_cpu() -> Result<Self> {
+        Ok(Self {
             id: "cpu".into(),
-            name: pewter_cpu::describe(),
+            name: pewter_cpu::describe()?,
             backend: "cpu".into(),
             kind: "cpu".into(),
             tier: None,
             unified_memory: true,
             driver: None,
-        }
+        })
     }
 }
 
@@ -52,7 +52,7 @@ pub fn devices(options: &Options) -> Result<Vec<DeviceInfo>> {
     options.tier_cap()?;
     let gpus = options.adapters().into_iter().enumerate();
     gpus.map(|(rank, adapter)| DeviceInfo::of_gpu(rank, &adapter, options))
-        .chain([Ok(DeviceInfo::of_cpu())])
+        .chain([DeviceInfo::of_cpu()])
         .collect()
 }
 

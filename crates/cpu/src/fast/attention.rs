@@ -7,16 +7,16 @@
 
 use std::ops::Range;
 
-use pewter_graph::{DType, EXACT_TOKENS, PAGE_TOKENS, Result, State, Step};
+use pewter_graph::{EXACT_TOKENS, PAGE_TOKENS, Result, State, Step};
 
 use super::cache::{BLOCK_LEN, head_of};
-use super::product::{Halves, KeyCodes, Product, ValueCodes};
+use super::product::Product;
 use super::rows::GRAIN;
-use crate::math::{exp, fold, larger};
+use crate::math::{exp_lanes, larger};
 use crate::memory::{Pages, Region, carve, room_for};
 use crate::pool::{Disjoint, Pool};
 use crate::program::Strided;
-use crate::simd::{LANES, Simd};
+use crate::simd::{MOST_LANES, Simd};
 
 /// Queries in a tile, unless [`EXACT_TOKENS`] have more.
 const TILE_QUERIES: usize = 48;
@@ -171,6 +171,7 @@ impl Attention {
 struct Reader<'a> {
     inputs: &'a Inputs<'a>,
     tile: &'a Tile,
+    /// `[head_dim, queries]`, scaled.
     queries: &'a [f32],
     /// For the current page: scores, and then their weights.
     scores: &'a mut [f32],
@@ -185,9 +186,15 @@ impl<'a> Reader<'a> {
     fn new(inputs: &'a Inputs<'a>, tile: &'a Tile, room: &'a mut [f32]) -> Self {
         let (head_dim, group) = (inputs.state.head_dim, inputs.group());
         let [queries, scores, steps] = carve(room, Self::parts(tile.positions.len() * group, head_dim));
-        for (row, queries) in (tile.first_row..).zip(queries.chunks_exact_mut(group * head_dim)) {
-            let given = &inputs.q.row(row)[tile.kv_head * queries.len()..];
-            queries.iter_mut().zip(given).for_each(|(query, given)| *query = given * inputs.scale);
+        let count = tile.positions.len() * group;
+        for token in 0..tile.positions.len() {
+            let heads =
+                &inputs.q.row(tile.first_row + token)[tile.kv_head * group * head_dim..][..group * head_dim];
+            for (query, head) in (token * group..).zip(heads.chunks_exact(head_dim)) {
+                for (queries, element) in queries.chunks_exact_mut(count).zip(head) {
+                    queries[query] = element * inputs.scale;
+                }
+            }
         }
         Self { inputs, tile, queries, scores, steps }
     }
@@ -205,29 +212,16 @@ impl<'a> Reader<'a> {
         let stored = |&page: &u32| head_of(inputs.pages.page(page), tile.kv_head, inputs.state);
         let (keys, values) = stored(&segment.pages[page]);
         let (next_keys, _) = segment.pages.get(page + 1).map_or((keys, values), stored);
-        let has_codes = inputs.state.dtype == DType::Q8_0;
         let slot = |position: usize| position.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
         let slots_seen = |first_token: usize, tokens: usize| {
             let first = tile.positions.start + first_token;
             let seen = inputs.seen(first..first + tokens);
             slot(seen.start)..slot(seen.end)
         };
-        let tokens = tile.positions.len();
-        let slots = slots_seen(0, tokens);
-
-        // Scores come in whole vectors. Those of unseen slots may be NaN, and are overwritten.
-        let product = Product {
-            a: self.queries,
-            b: keys,
-            next: values,
-            depth: head_dim,
-            terms: 0..head_dim,
-            width: PAGE_TOKENS,
-            columns: slots.start / LANES * LANES..slots.end.next_multiple_of(LANES),
-        };
-        self.scores.fill(0.0);
-        let add = if has_codes { Product::add_to::<S, KeyCodes> } else { Product::add_to::<S, Halves> };
-        add(&product, simd, self.steps, self.scores);
+        let (tokens, state) = (tile.positions.len(), inputs.state);
+        let product =
+            Product { state, stored: keys, next: values, slots: slots_seen(0, tokens), steps: self.steps };
+        product.score(simd, self.queries, self.scores);
         let Softmax { tops, totals, sums } = softmax;
         simd.enter(
             #[inline(always)]
@@ -237,7 +231,14 @@ impl<'a> Reader<'a> {
                     let seen = slots_seen(token, 1);
                     for query in token * group..(token + 1) * group {
                         let sums = &mut sums[query * head_dim..][..head_dim];
-                        weigh(&mut scores[query], seen.clone(), &mut tops[query], &mut totals[query], sums);
+                        weigh(
+                            simd,
+                            &mut scores[query],
+                            seen.clone(),
+                            &mut tops[query],
+                            &mut totals[query],
+                            sums,
+                        );
                     }
                 }
             },
@@ -249,17 +250,9 @@ impl<'a> Reader<'a> {
         let weights = self.scores.chunks_exact(together * group * PAGE_TOKENS);
         for (first, (weights, sums)) in weights.zip(sums.chunks_mut(together * group * head_dim)).enumerate()
         {
-            let product = Product {
-                a: weights,
-                b: values,
-                next: next_keys,
-                depth: PAGE_TOKENS,
-                terms: slots_seen(first, together),
-                width: head_dim,
-                columns: 0..head_dim,
-            };
-            let add = if has_codes { Product::add_to::<S, ValueCodes> } else { Product::add_to::<S, Halves> };
-            add(&product, simd, self.steps, sums);
+            let slots = slots_seen(first, together);
+            Product { state, stored: values, next: next_keys, slots, steps: self.steps }
+                .add_values(simd, weights, sums);
         }
     }
 }
@@ -268,20 +261,21 @@ impl<'a> Reader<'a> {
 struct Softmax<'a> {
     /// The largest score so far. `totals` and `sums` are relative to it.
     tops: &'a mut [f32],
-    totals: &'a mut [f32],
+    /// Of the weights, in lanes that are added up at the end.
+    totals: &'a mut [[f32; MOST_LANES]],
     sums: &'a mut [f32],
 }
 
 impl<'a> Softmax<'a> {
     fn parts(queries: usize, head_dim: usize) -> [usize; 3] {
-        [queries, queries, queries * head_dim]
+        [queries, queries * MOST_LANES, queries * head_dim]
     }
 
     /// The one that was left in `room`.
     fn at(inputs: &Inputs<'_>, tile: &Tile, room: &'a mut [f32]) -> Self {
         let parts = Self::parts(tile.positions.len() * inputs.group(), inputs.state.head_dim);
         let [tops, totals, sums] = carve(room, parts);
-        Self { tops, totals, sums }
+        Self { tops, totals: totals.as_chunks_mut().0, sums }
     }
 
     /// Merging it with another leaves that as it is, so a span that a query does not see changes nothing.
@@ -289,24 +283,28 @@ impl<'a> Softmax<'a> {
         let softmax = Self::at(inputs, tile, room);
         // A finite top keeps a query that sees nothing in its first page free of NaN.
         softmax.tops.fill(f32::MIN);
-        softmax.totals.fill(0.0);
+        softmax.totals.fill([0.0; MOST_LANES]);
         softmax.sums.fill(0.0);
         softmax
     }
 
-    fn merge<S: Simd>(&mut self, simd: S, other: &Softmax<'_>) {
+    fn merge<S: Simd>(&mut self, s: S, other: &Softmax<'_>) {
         let head_dim = self.sums.len() / self.tops.len();
         let rows = self.sums.chunks_exact_mut(head_dim).zip(other.sums.chunks_exact(head_dim));
-        simd.enter(
+        s.enter(
             #[inline(always)]
             || {
                 for (query, (sums, others)) in rows.enumerate() {
                     let top = larger(self.tops[query], other.tops[query]);
-                    let (ours, theirs) = (exp(self.tops[query] - top), exp(other.tops[query] - top));
+                    let ours = exp_lanes(s, s.splat(self.tops[query] - top));
+                    let theirs = exp_lanes(s, s.splat(other.tops[query] - top));
                     self.tops[query] = top;
-                    self.totals[query] = self.totals[query] * ours + other.totals[query] * theirs;
-                    for (sum, other) in sums.iter_mut().zip(others) {
-                        *sum = *sum * ours + other * theirs;
+                    let totals = (&mut self.totals[query][..], &other.totals[query][..]);
+                    for (sums, others) in [(sums, others), totals] {
+                        for (sum, other) in sums.chunks_exact_mut(S::LANES).zip(others.chunks_exact(S::LANES))
+                        {
+                            s.store(s.mul_add(s.load(other), theirs, s.mul(s.load(sum), ours)), sum);
+                        }
                     }
                 }
             },
@@ -322,34 +320,45 @@ impl<'a> Softmax<'a> {
             let start = row * inputs.q.width + head * head_dim;
             // SAFETY: a head of a row belongs to one tile, which the caller has alone.
             let out = unsafe { out.slice(start..start + head_dim) };
-            let scale = total.recip();
+            let scale = total.iter().sum::<f32>().recip();
             // Terms of no weight can change the sign of a zero, which adding one settles.
             out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * scale + 0.0);
         }
     }
 }
 
-/// Turns one query's scores into weights, and rescales what it has summed if its top has risen.
+/// Turns one query's scores into weights, and rescales what it has summed to its new top.
 #[inline(always)]
-fn weigh(
+fn weigh<S: Simd>(
+    s: S,
     scores: &mut [f32; PAGE_TOKENS],
     seen: Range<usize>,
     top: &mut f32,
-    total: &mut f32,
+    totals: &mut [f32; MOST_LANES],
     sums: &mut [f32],
 ) {
+    let mut tops = s.splat(*top);
     if seen.len() < PAGE_TOKENS {
-        scores[..seen.start].fill(f32::NEG_INFINITY);
-        scores[seen.end..].fill(f32::NEG_INFINITY);
+        let (first, len) = (seen.start as u32, seen.len() as u32);
+        for (slot, score) in (0u32..).zip(scores.iter_mut()) {
+            *score = if slot.wrapping_sub(first) < len { *score } else { f32::NEG_INFINITY };
+        }
     }
-    let new_top = fold(scores, *top, |score| score, larger);
-    if new_top > *top {
-        let shrink = exp(*top - new_top);
-        sums.iter_mut().for_each(|sum| *sum *= shrink);
-        (*top, *total) = (new_top, *total * shrink);
+    for scores in scores.chunks_exact(S::LANES) {
+        tops = s.max(tops, s.load(scores));
     }
-    for score in scores.iter_mut() {
-        *score = exp(*score - new_top);
+    let new_top = s.largest(tops);
+    // It is exactly 1 unless the top has risen, which a branch would often guess wrongly.
+    let shrink = exp_lanes(s, s.splat(*top - new_top));
+    for sums in sums.chunks_exact_mut(S::LANES) {
+        s.store(s.mul(s.load(sums), shrink), sums);
     }
-    *total += fold(scores, 0.0, |weight| weight, |a, b| a + b);
+    let mut total = s.mul(s.load(totals), shrink);
+    for scores in scores.chunks_exact_mut(S::LANES) {
+        let weights = exp_lanes(s, s.add(s.load(scores), s.splat(-new_top)));
+        s.store(weights, scores);
+        total = s.add(total, weights);
+    }
+    s.store(total, totals);
+    *top = new_top;
 }

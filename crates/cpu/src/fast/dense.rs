@@ -3,13 +3,14 @@
 //! The kernel is the dot products of a few rows with a few tokens, widening the rows as it goes. A
 //! token's result does not depend on the others in its step, nor on the number of threads.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use pewter_graph::{DType, Weight, blocks};
 
 use crate::pool::{Disjoint, Pool};
 use crate::program::Strided;
-use crate::simd::{LANES, Simd};
+use crate::simd::{CACHE_LINE, MOST_LANES, Simd};
 
 /// Rows whose sums for [`Simd::DENSE_TOKENS`] tokens fill the registers.
 const ROWS: usize = 4;
@@ -22,10 +23,8 @@ const GRAIN: usize = 16;
 
 trait Element {
     const DTYPE: DType;
-    /// The bytes of [`LANES`] elements.
-    type Vector: bytemuck::Pod;
 
-    fn widen<S: Simd>(s: S, vector: &Self::Vector) -> S::Floats;
+    fn widen<S: Simd>(s: S, vector: &[u8]) -> S::Floats;
 }
 
 struct F32;
@@ -34,30 +33,27 @@ struct Bf16;
 
 impl Element for F32 {
     const DTYPE: DType = DType::F32;
-    type Vector = [u8; 4 * LANES];
 
     #[inline(always)]
-    fn widen<S: Simd>(s: S, vector: &Self::Vector) -> S::Floats {
+    fn widen<S: Simd>(s: S, vector: &[u8]) -> S::Floats {
         s.reinterpret(s.load_words(vector))
     }
 }
 
 impl Element for F16 {
     const DTYPE: DType = DType::F16;
-    type Vector = [u8; 2 * LANES];
 
     #[inline(always)]
-    fn widen<S: Simd>(s: S, vector: &Self::Vector) -> S::Floats {
+    fn widen<S: Simd>(s: S, vector: &[u8]) -> S::Floats {
         s.load_f16(vector)
     }
 }
 
 impl Element for Bf16 {
     const DTYPE: DType = DType::BF16;
-    type Vector = [u8; 2 * LANES];
 
     #[inline(always)]
-    fn widen<S: Simd>(s: S, vector: &Self::Vector) -> S::Floats {
+    fn widen<S: Simd>(s: S, vector: &[u8]) -> S::Floats {
         s.reinterpret(s.shift_left(s.load_u16(vector), 16))
     }
 }
@@ -117,16 +113,8 @@ pub fn add_dots<S: Simd>(
         stride: usize,
     ) {
         let mut rows = out.chunks_mut(stride);
-        let mut out = |_| &mut rows.next().expect("there is a row for each token")[..b.count];
-        let x = |token: usize| x.row(token);
-        for tokens in pieces(0..tokens, S::DENSE_TOKENS) {
-            let (t, out) = (tokens.start, &mut out);
-            match tokens.len() {
-                1 => add::<S, E, 1>(simd, b.bytes, b.stride, [t].map(x), [t].map(out)),
-                2 => add::<S, E, 2>(simd, b.bytes, b.stride, [t, t + 1].map(x), [t; 2].map(out)),
-                _ => add::<S, E, 3>(simd, b.bytes, b.stride, [t, t + 1, t + 2].map(x), [t; 3].map(out)),
-            }
-        }
+        let out = |_| &mut rows.next().expect("there is a row for each token")[..b.count];
+        add_tokens::<S, E>(simd, b.bytes, b.stride, tokens, |token| x.row(token), out);
     }
     let kernel = match b.dtype {
         DType::F16 => typed::<S, F16>,
@@ -157,21 +145,36 @@ impl Matmul<'_> {
                 }
             }
             for columns in pieces(0..self.x.width, CACHED_COLUMNS) {
-                for tokens in pieces(0..self.tokens, S::DENSE_TOKENS) {
-                    let (t, row) = (tokens.start, rows.start);
-                    let x = |token: usize| &self.x.row(token)[columns.clone()];
-                    let weight = &self.weight[E::DTYPE.bytes(row * self.x.width + columns.start)..];
-                    let stride = E::DTYPE.bytes(self.x.width);
-                    match tokens.len() {
-                        1 => add::<S, E, 1>(simd, weight, stride, [t].map(x), [t].map(out)),
-                        2 => add::<S, E, 2>(simd, weight, stride, [t, t + 1].map(x), [t, t + 1].map(out)),
-                        _ => add::<S, E, 3>(
-                            simd,
-                            weight,
-                            stride,
-                            [t, t + 1, t + 2].map(x),
-                            [t, t + 1, t + 2].map(out),
-                        ),
+                let x = |token: usize| &self.x.row(token)[columns.clone()];
+                let weight = &self.weight[E::DTYPE.bytes(rows.start * self.x.width + columns.start)..];
+                add_tokens::<S, E>(simd, weight, E::DTYPE.bytes(self.x.width), self.tokens, x, out);
+            }
+        }
+    }
+}
+
+/// As [`add`], for any number of tokens. It calls `out` for each of them in order.
+fn add_tokens<'a, S: Simd, E: Element>(
+    s: S,
+    weight: &[u8],
+    stride: usize,
+    count: usize,
+    x: impl Fn(usize) -> &'a [f32],
+    mut out: impl FnMut(usize) -> &'a mut [f32],
+) {
+    for tokens in pieces(0..count, S::DENSE_TOKENS) {
+        let (x, mut out) = (|at| x(tokens.start + at), |at| out(tokens.start + at));
+        let out = &mut out;
+        match tokens.len() {
+            1 => add::<S, E, 1>(s, weight, stride, from_fn(x), from_fn(out)),
+            2 => add::<S, E, 2>(s, weight, stride, from_fn(x), from_fn(out)),
+            3 => add::<S, E, 3>(s, weight, stride, from_fn(x), from_fn(out)),
+            more => {
+                if const { S::DENSE_TOKENS > 3 } {
+                    match more {
+                        4 => add::<S, E, 4>(s, weight, stride, from_fn(x), from_fn(out)),
+                        5 => add::<S, E, 5>(s, weight, stride, from_fn(x), from_fn(out)),
+                        _ => add::<S, E, 6>(s, weight, stride, from_fn(x), from_fn(out)),
                     }
                 }
             }
@@ -188,7 +191,7 @@ fn add<S: Simd, E: Element, const T: usize>(
     mut out: [&mut [f32]; T],
 ) {
     let (rows, columns) = (out[0].len(), x[0].len());
-    let whole = columns / LANES * LANES;
+    let whole = columns / S::LANES * S::LANES;
     s.enter(
         #[inline(always)]
         || {
@@ -206,14 +209,29 @@ fn add<S: Simd, E: Element, const T: usize>(
         },
     );
     if whole < columns {
-        let mut rest = [0.0; LANES];
-        let rest = &mut rest[..columns - whole];
-        for row in 0..rows {
-            let bytes = &weight[row * stride..][E::DTYPE.bytes(whole)..E::DTYPE.bytes(columns)];
-            blocks::decode(E::DTYPE, bytes, rest);
-            for (out, x) in out.iter_mut().zip(x) {
-                out[row] += rest.iter().zip(&x[whole..]).map(|(a, b)| a * b).sum::<f32>();
-            }
+        add_rest(E::DTYPE, weight, stride, whole..columns, &x, &mut out);
+    }
+}
+
+/// As [`add`], for `columns` that do not fill a vector.
+fn add_rest(
+    dtype: DType,
+    weight: &[u8],
+    stride: usize,
+    columns: Range<usize>,
+    x: &[&[f32]],
+    out: &mut [&mut [f32]],
+) {
+    let mut rest = [0.0; MOST_LANES];
+    let rest = &mut rest[..columns.len()];
+    for row in 0..out[0].len() {
+        blocks::decode(
+            dtype,
+            &weight[row * stride..][dtype.bytes(columns.start)..dtype.bytes(columns.end)],
+            rest,
+        );
+        for (out, x) in out.iter_mut().zip(x) {
+            out[row] += rest.iter().zip(&x[columns.start..]).map(|(a, b)| a * b).sum::<f32>();
         }
     }
 }
@@ -226,28 +244,32 @@ fn dots<S: Simd, E: Element, const T: usize>(
     x: [&[f32]; T],
     ahead: usize,
 ) -> [[f32; ROWS]; T] {
-    let len = rows[0].len() / size_of::<E::Vector>();
-    let mut weights: [&[E::Vector]; ROWS] = [&[]; ROWS];
-    for row in 0..ROWS {
-        weights[row] = &bytemuck::cast_slice(rows[row])[..len];
-    }
-    let mut inputs: [&[[f32; LANES]]; T] = [&[]; T];
-    for token in 0..T {
-        inputs[token] = &x[token].as_chunks().0[..len];
-    }
+    let vector_bytes = const { S::LANES * E::DTYPE.block_bytes() };
+    let len = x[0].len() / S::LANES;
+    assert!(rows.iter().all(|row| len * vector_bytes <= row.len()));
+    assert!(x.iter().all(|x| len * S::LANES <= x.len()));
     let mut sums = [[s.splat(0.0); ROWS]; T];
     let mut next = rows[0].as_ptr().wrapping_add(ahead);
-    let stride = ahead / ROWS;
+    let (stride, mut turn) = (ahead / ROWS, 0);
     for i in 0..len {
         // The rows take turns, so that each of their cache lines is asked for about once.
-        s.prefetch(next.wrapping_add((i % ROWS).wrapping_mul(stride)));
-        next = next.wrapping_add(size_of::<E::Vector>());
+        let lines = const { (ROWS * S::LANES * E::DTYPE.block_bytes()).div_ceil(CACHE_LINE) };
+        for line in 0..lines {
+            s.prefetch(next.wrapping_add(turn + line * stride));
+        }
+        turn = if turn + lines * stride < ahead { turn + lines * stride } else { 0 };
+        next = next.wrapping_add(vector_bytes);
         let mut loaded = [s.splat(0.0); T];
         for token in 0..T {
-            loaded[token] = s.load(&inputs[token][i]);
+            // SAFETY: each token was found to have `len` vectors.
+            loaded[token] =
+                s.load(unsafe { x[token].get_unchecked(i * S::LANES..).get_unchecked(..S::LANES) });
         }
         for row in 0..ROWS {
-            let weight = E::widen(s, &weights[row][i]);
+            // SAFETY: so was each row.
+            let weight = E::widen(s, unsafe {
+                rows[row].get_unchecked(i * vector_bytes..).get_unchecked(..vector_bytes)
+            });
             for token in 0..T {
                 sums[token][row] = s.mul_add(weight, loaded[token], sums[token][row]);
             }

@@ -22,6 +22,7 @@ use crate::program::{Executor, Memory, Strided, has_work, shape_of, weight_of};
 use crate::simd::Simd;
 pub use arrays::Arrays;
 pub use panels::Matrix;
+pub use quantized::Products;
 
 /// A node, with what was worked out for it in advance.
 struct Command {
@@ -45,6 +46,7 @@ pub struct Fast<S> {
 /// The threads, the repacked weights and room to work in.
 struct Kernels<S> {
     simd: S,
+    products: Arc<dyn Products>,
     pool: Arc<Pool>,
     graph: Graph,
     arrays: Arrays,
@@ -56,7 +58,7 @@ struct Kernels<S> {
 }
 
 impl<S: Simd> Fast<S> {
-    pub fn new(simd: S, pool: Arc<Pool>, graph: &Graph) -> Result<Self> {
+    pub fn new(simd: S, products: Arc<dyn Products>, pool: Arc<Pool>, graph: &Graph) -> Result<Self> {
         let (mut last_int8, mut last_rope) = (None, None);
         let mut commands = Vec::new();
         for node in graph.nodes() {
@@ -66,7 +68,8 @@ impl<S: Simd> Fast<S> {
                 &Op::Linear { x, weight, bias } => {
                     let dtype = weight_of(graph, weight).dtype();
                     (name, vector) = (format!("{name} {dtype}"), bias);
-                    is_prepared = is_plain && dtype.is_quantized() && last_int8.replace(x) == Some(x);
+                    is_prepared =
+                        is_plain && dtype.is_quantized() && last_int8.replace((x, dtype)) == Some((x, dtype));
                 }
                 Op::Norm { norm, .. } => vector = norm.scale,
                 Op::Map { function: Function::Gate(activation), .. } => {
@@ -83,9 +86,10 @@ impl<S: Simd> Fast<S> {
         let kernels = Kernels {
             simd,
             graph: graph.clone(),
-            arrays: Arrays::new(simd, pool.clone()),
+            arrays: Arrays::new(simd, products.clone(), pool.clone()),
             panels: panels::Panels::new(
                 &pool,
+                products.panel_rows(),
                 quantized_linears(graph, graph.nodes().iter()).map(|(_, weight)| weight),
                 graph,
             )?,
@@ -93,6 +97,7 @@ impl<S: Simd> Fast<S> {
             angles: rope::Angles::default(),
             attention: attention::Attention::default(),
             table_row: Vec::new(),
+            products,
             pool,
         };
         Ok(Self { commands, kernels })
@@ -188,9 +193,13 @@ impl<S: Simd> Kernels<S> {
             Op::Attention { q, state, scale, window } => {
                 let (pages, state) = (&memory.pages[state.index()], self.graph.states()[state.index()]);
                 let inputs = attention::Inputs { q: memory.rows(q), pages, state, scale, window, step };
-                self.attention.run(simd, pool, &inputs, out)?;
+                if state.head_dim.is_multiple_of(S::LANES) {
+                    self.attention.run(simd, pool, &inputs, out)?;
+                } else {
+                    self.attention.run(simd.narrow(), pool, &inputs, out)?;
+                }
             }
-            Op::Sample { logits } => memory.sample(simd, logits, step, out),
+            Op::Sample { logits } => memory.sample(simd.narrow(), logits, step, out),
             ref op => unreachable!("{} is never plain", op.name()),
         }
         Ok(())
@@ -203,8 +212,8 @@ impl<S: Simd> Kernels<S> {
         }
         let int8 = &mut self.int8[..out.len() / weight.rows() * x.width / int8::BLOCK_LEN];
         if !command.is_prepared {
-            int8::quantize(self.simd, &self.pool, x, int8);
+            self.products.quantize(&self.pool, x, weight.dtype(), int8);
         }
-        quantized::multiply(self.simd, &self.pool, int8, weight, self.panels.of(tensor), bias, out);
+        self.products.multiply(&self.pool, int8, (weight, self.panels.of(tensor)), bias, out);
     }
 }

@@ -1,191 +1,212 @@
-//! The small matrix product that attention uses for scores and for values.
+//! The two matrix products of attention, with the keys and with the values of one head in one page.
 //!
-//! Each result adds its terms one by one and in order, however many rows are computed with it.
+//! Each result adds its terms one by one and in order, however many queries are computed with it.
 
 use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use pewter_graph::PAGE_TOKENS;
+use pewter_graph::{DType, PAGE_TOKENS, State};
 
 use super::cache::BLOCK_LEN;
-use crate::simd::{CACHE_LINE, LANES, Simd};
+use crate::simd::{CACHE_LINE, Simd};
 
-/// How the keys or the values of a head lie in a page.
-pub trait Stored {
-    const ELEMENT_BYTES: usize;
-
-    /// The vector whose bytes are at `elements`, which is that of `column` in row `term`.
-    ///
-    /// # Safety
-    /// The vector and its steps must be readable.
-    unsafe fn load<S: Simd>(s: S, elements: *const u8, steps: *const f32, at: [usize; 2]) -> S::Floats;
-}
-
-pub struct Halves;
-pub struct KeyCodes;
-pub struct ValueCodes;
-
-impl Stored for Halves {
-    const ELEMENT_BYTES: usize = 2;
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(s: S, elements: *const u8, _: *const f32, _: [usize; 2]) -> S::Floats {
-        // SAFETY: the caller's promise.
-        s.load_f16(unsafe { &*elements.cast() })
-    }
-}
-
-impl Stored for KeyCodes {
-    const ELEMENT_BYTES: usize = 1;
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(s: S, codes: *const u8, steps: *const f32, at: [usize; 2]) -> S::Floats {
-        let step = at[0] / BLOCK_LEN * PAGE_TOKENS + at[1];
-        // SAFETY: the caller's promise.
-        unsafe { s.mul(s.load_i8(&*codes.cast()), s.load(&*steps.add(step).cast())) }
-    }
-}
-
-impl Stored for ValueCodes {
-    const ELEMENT_BYTES: usize = 1;
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(s: S, codes: *const u8, steps: *const f32, at: [usize; 2]) -> S::Floats {
-        let step = at[1] / BLOCK_LEN * PAGE_TOKENS + at[0];
-        // SAFETY: the caller's promise.
-        unsafe { s.mul(s.load_i8(&*codes.cast()), s.splat(*steps.add(step))) }
-    }
-}
-
-/// `a[.., terms] · b[terms, columns]`, where rows of `a` are `depth` long and those of `b` `width`.
 pub struct Product<'a> {
-    pub a: &'a [f32],
-    pub b: &'a [u8],
-    /// What will be `b` in the next product. It is fetched meanwhile.
+    pub state: State,
+    /// The keys or the values.
+    pub stored: &'a [u8],
+    /// What the next product will read. It is fetched meanwhile.
     pub next: &'a [u8],
-    pub depth: usize,
-    pub terms: Range<usize>,
-    pub width: usize,
-    /// Whole vectors.
-    pub columns: Range<usize>,
+    /// The page's tokens that count.
+    pub slots: Range<usize>,
+    /// Room for the steps of codes.
+    pub steps: &'a mut [f32],
 }
-
-/// Where the fetching of the next product's operand has got to, and the bytes that it moves for a vector.
-struct Ahead {
-    at: *const u8,
-    pace: usize,
-}
-
-/// Rows that share each widening of `b`.
-const ROWS: usize = 6;
 
 impl Product<'_> {
-    /// `steps` is room for those of `b`, if it is made of codes.
-    pub fn add_to<S: Simd, B: Stored>(&self, s: S, steps: &mut [f32], out: &mut [f32]) {
-        let len = self.depth * self.width;
-        assert!(self.terms.end <= self.depth && self.columns.end <= self.width);
-        assert!(self.columns.len().is_multiple_of(LANES) && len * B::ELEMENT_BYTES <= self.b.len());
-        if B::ELEMENT_BYTES == 1 {
-            self.widen_steps(s, &mut steps[..len / BLOCK_LEN]);
-        }
-        let passes = self.a.len().div_ceil(ROWS * self.depth);
-        let ahead = &mut Ahead { at: self.next.as_ptr(), pace: (LANES * B::ELEMENT_BYTES).div_ceil(passes) };
-        for (a, out) in self.a.chunks(ROWS * self.depth).zip(out.chunks_mut(ROWS * self.width)) {
-            let add_rows = match a.len() / self.depth {
-                1 => Self::add_rows::<S, B, 1, 8>,
-                2 => Self::add_rows::<S, B, 2, 4>,
-                3 => Self::add_rows::<S, B, 3, 2>,
-                4 => Self::add_rows::<S, B, 4, 2>,
-                5 => Self::add_rows::<S, B, 5, 2>,
-                _ => Self::add_rows::<S, B, 6, 2>,
-            };
-            add_rows(self, s, a, steps, ahead, out);
+    /// `queries` is `[head_dim, count]`, and `scores` `[count, PAGE_TOKENS]`. Other slots than those that
+    /// count get any value.
+    pub fn score<S: Simd>(self, s: S, queries: &[f32], scores: &mut [f32]) {
+        match self.state.dtype {
+            DType::Q8_0 => self.run::<S, true, true>(s, queries, scores),
+            _ => self.run::<S, true, false>(s, queries, scores),
         }
     }
 
-    fn widen_steps<S: Simd>(&self, s: S, steps: &mut [f32]) {
-        let [ours, next] = [self.b, self.next].map(|part| &part[self.depth * self.width..]);
+    /// `weights` is `[count, PAGE_TOKENS]`, and `sums` `[count, head_dim]`.
+    pub fn add_values<S: Simd>(self, s: S, weights: &[f32], sums: &mut [f32]) {
+        match self.state.dtype {
+            DType::Q8_0 => self.run::<S, false, true>(s, weights, sums),
+            _ => self.run::<S, false, false>(s, weights, sums),
+        }
+    }
+
+    fn run<S: Simd, const KEYS: bool, const CODES: bool>(mut self, s: S, a: &[f32], out: &mut [f32]) {
+        let head_dim = self.state.head_dim;
+        let [depth, width] = if KEYS { [head_dim, PAGE_TOKENS] } else { [PAGE_TOKENS, head_dim] };
+        let count = a.len() / depth;
+        assert!(out.len() == count * width && self.slots.end <= PAGE_TOKENS);
+        assert!(head_dim.is_multiple_of(if CODES { BLOCK_LEN } else { S::LANES }));
+        assert!(self.stored.len() == PAGE_TOKENS * self.state.dtype.bytes(head_dim));
+        if CODES {
+            self.widen_steps(s);
+        }
+        let mut pass = Pass::<KEYS, CODES> {
+            a: a.as_ptr(),
+            b: self.stored.as_ptr(),
+            steps: self.steps.as_ptr(),
+            out: out.as_mut_ptr(),
+            count,
+            head_dim,
+            slots: self.slots,
+            next: self.next.as_ptr(),
+            pace: (S::LANES * Pass::<KEYS, CODES>::ELEMENT_BYTES).div_ceil(count.div_ceil(S::QUERIES)),
+        };
+        for first in (0..count).step_by(S::QUERIES) {
+            let rows = if const { S::QUERIES == 8 } {
+                match count - first {
+                    1 => Pass::rows::<S, 1, 4>,
+                    2 => Pass::rows::<S, 2, 4>,
+                    3 => Pass::rows::<S, 3, 4>,
+                    4 => Pass::rows::<S, 4, 4>,
+                    5 => Pass::rows::<S, 5, 2>,
+                    6 => Pass::rows::<S, 6, 2>,
+                    7 => Pass::rows::<S, 7, 2>,
+                    _ => Pass::rows::<S, 8, 2>,
+                }
+            } else {
+                match count - first {
+                    1 => Pass::rows::<S, 1, 8>,
+                    2 => Pass::rows::<S, 2, 4>,
+                    3 => Pass::rows::<S, 3, 2>,
+                    4 => Pass::rows::<S, 4, 2>,
+                    5 => Pass::rows::<S, 5, 2>,
+                    _ => Pass::rows::<S, 6, 2>,
+                }
+            };
+            // SAFETY: the operands were found to have their shapes, and these rows are among `count`.
+            unsafe { rows(&mut pass, s, first) };
+        }
+    }
+
+    fn widen_steps<S: Simd>(&mut self, s: S) {
+        let len = PAGE_TOKENS * self.state.head_dim;
+        let (ours, next, steps) =
+            (&self.stored[len..], &self.next[len..], &mut self.steps[..len / BLOCK_LEN]);
         s.enter(
             #[inline(always)]
             || {
                 next.chunks(CACHE_LINE).for_each(|line| s.prefetch(line.as_ptr()));
-                for (steps, halves) in steps.as_chunks_mut().0.iter_mut().zip(ours.as_chunks().0) {
-                    *steps = s.to_array(s.load_f16(halves));
+                for (steps, halves) in steps.chunks_exact_mut(S::LANES).zip(ours.chunks_exact(2 * S::LANES)) {
+                    s.store(s.load_f16(halves), steps);
                 }
             },
         );
     }
+}
 
-    fn add_rows<S: Simd, B: Stored, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        s: S,
-        a: &[f32],
-        steps: &[f32],
-        ahead: &mut Ahead,
-        out: &mut [f32],
-    ) {
+/// `a · b`, where `b` is keys or else values, and codes or else f16.
+struct Pass<const KEYS: bool, const CODES: bool> {
+    a: *const f32,
+    b: *const u8,
+    steps: *const f32,
+    out: *mut f32,
+    /// Rows of the result.
+    count: usize,
+    head_dim: usize,
+    slots: Range<usize>,
+    /// How far the fetching has got, and the bytes that it moves on for each vector that is read.
+    next: *const u8,
+    pace: usize,
+}
+
+impl<const KEYS: bool, const CODES: bool> Pass<KEYS, CODES> {
+    const ELEMENT_BYTES: usize = if CODES { 1 } else { 2 };
+
+    /// # Safety
+    /// The pointers must be to whole operands, and the result must have `ROWS` rows from `first` on.
+    unsafe fn rows<S: Simd, const ROWS: usize, const VECTORS: usize>(&mut self, s: S, first: usize) {
         s.enter(
             #[inline(always)]
             || {
-                let mut column = self.columns.start;
-                while column + VECTORS * LANES <= self.columns.end {
-                    self.add_block::<S, B, ROWS, VECTORS>(s, a, steps, column, ahead, out);
-                    column += VECTORS * LANES;
-                }
-                for column in (column..self.columns.end).step_by(LANES) {
-                    self.add_block::<S, B, ROWS, 1>(s, a, steps, column, ahead, out);
+                let wide = VECTORS * S::LANES;
+                assert!(PAGE_TOKENS.is_multiple_of(wide));
+                let Range { start, end } = if KEYS { self.slots.clone() } else { 0..self.head_dim };
+                let mut column = start / wide * wide;
+                while column < end {
+                    if KEYS || column + wide <= end {
+                        // SAFETY: a page's slots, or what is left of a head, hold such a block.
+                        unsafe { self.block::<S, ROWS, VECTORS>(s, first, column) };
+                        column += wide;
+                    } else {
+                        // SAFETY: a head is whole vectors.
+                        unsafe { self.block::<S, ROWS, 1>(s, first, column) };
+                        column += S::LANES;
+                    }
                 }
             },
         );
     }
 
+    /// # Safety
+    /// As for [`Pass::rows`], and the result must have `VECTORS` vectors from `column` on.
     #[inline(always)]
-    fn add_block<S: Simd, B: Stored, const ROWS: usize, const VECTORS: usize>(
-        &self,
+    unsafe fn block<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        &mut self,
         s: S,
-        a: &[f32],
-        steps: &[f32],
+        first: usize,
         column: usize,
-        ahead: &mut Ahead,
-        out: &mut [f32],
     ) {
-        let Range { start, end } = self.terms;
-        let mut factors = [a; ROWS];
-        let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
-        for row in 0..ROWS {
-            factors[row] = &a[row * self.depth..][..end];
-            let out = out[row * self.width + column..][..VECTORS * LANES].as_chunks().0;
-            for vector in 0..VECTORS {
-                sums[row][vector] = s.load(&out[vector]);
-            }
-        }
-        let (mut next, pace) = (ahead.at, VECTORS * ahead.pace);
-        let (mut b, stride) = (self.b.as_ptr(), self.width * B::ELEMENT_BYTES);
-        b = b.wrapping_add(start * stride + column * B::ELEMENT_BYTES);
-        for term in start..end {
-            for line in 0..(VECTORS * LANES * B::ELEMENT_BYTES).div_ceil(CACHE_LINE) {
-                s.prefetch(next.wrapping_add(line * CACHE_LINE));
-            }
-            let mut widened = [s.splat(0.0); VECTORS];
-            for vector in 0..VECTORS {
-                let elements = b.wrapping_add(vector * LANES * B::ELEMENT_BYTES);
-                // SAFETY: `add_to` found that `b` and `steps` have these terms and columns.
-                widened[vector] =
-                    unsafe { B::load(s, elements, steps.as_ptr(), [term, column + vector * LANES]) };
-            }
-            (next, b) = (next.wrapping_add(pace), b.wrapping_add(stride));
-            for row in 0..ROWS {
-                let factor = s.splat(factors[row][term]);
+        let (terms, width) =
+            if KEYS { (0..self.head_dim, PAGE_TOKENS) } else { (self.slots.clone(), self.head_dim) };
+        // One of the strides of `a` is a constant, so that all its rows share one pointer.
+        let [row_stride, term_stride] = if KEYS { [1, self.count] } else { [PAGE_TOKENS, 1] };
+        let Self { a, b, steps, out, mut next, pace, .. } = *self;
+        // SAFETY: every index is that of a row, a term and a column which the operands have.
+        unsafe {
+            let (a, out) = (a.add(first * row_stride), out.add(first * width + column));
+            let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
+            for row in 0..if KEYS { 0 } else { ROWS } {
                 for vector in 0..VECTORS {
-                    sums[row][vector] = s.mul_add(factor, widened[vector], sums[row][vector]);
+                    sums[row][vector] =
+                        s.load(from_raw_parts(out.add(row * width + vector * S::LANES), S::LANES));
+                }
+            }
+            for term in terms {
+                for line in 0..(VECTORS * S::LANES * Self::ELEMENT_BYTES).div_ceil(CACHE_LINE) {
+                    s.prefetch(next.wrapping_add(line * CACHE_LINE));
+                }
+                next = next.wrapping_add(VECTORS * pace);
+                let mut widened = [s.splat(0.0); VECTORS];
+                for vector in 0..VECTORS {
+                    let column = column + vector * S::LANES;
+                    let bytes = b.add((term * width + column) * Self::ELEMENT_BYTES);
+                    let bytes = from_raw_parts(bytes, S::LANES * Self::ELEMENT_BYTES);
+                    widened[vector] = if !CODES {
+                        s.load_f16(bytes)
+                    } else if KEYS {
+                        let steps = steps.add(term / BLOCK_LEN * PAGE_TOKENS + column);
+                        s.mul(s.load_i8(bytes), s.load(from_raw_parts(steps, S::LANES)))
+                    } else {
+                        s.mul(s.load_i8(bytes), s.splat(*steps.add(column / BLOCK_LEN * PAGE_TOKENS + term)))
+                    };
+                }
+                let a = a.add(term * term_stride);
+                for row in 0..ROWS {
+                    let factor = s.splat(*a.add(row * row_stride));
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = s.mul_add(factor, widened[vector], sums[row][vector]);
+                    }
+                }
+            }
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    s.store(
+                        sums[row][vector],
+                        from_raw_parts_mut(out.add(row * width + vector * S::LANES), S::LANES),
+                    );
                 }
             }
         }
-        ahead.at = next;
-        for row in 0..ROWS {
-            let out = out[row * self.width + column..][..VECTORS * LANES].as_chunks_mut().0;
-            for vector in 0..VECTORS {
-                out[vector] = s.to_array(sums[row][vector]);
-            }
-        }
+        self.next = next;
     }
 }

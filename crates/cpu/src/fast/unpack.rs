@@ -5,32 +5,31 @@ use pewter_graph::blocks::IQ4_VALUES;
 
 use super::int8::BLOCK_LEN;
 use super::panels::half_count;
-use crate::simd::{LANES, Simd};
+use crate::simd::Simd;
 
 /// Words of four codes in a part.
 pub const WORDS: usize = BLOCK_LEN / 4;
 
-/// [`BLOCK_LEN`] elements of each row of a panel. An element is `code * scale + offset`.
+/// [`BLOCK_LEN`] elements of each row of a panel, with a scale for each of the format's runs.
+#[derive(Clone, Copy)]
 pub struct Part<S: Simd> {
     pub codes: [S::Words; WORDS],
-    pub scaling: Scaling<S::Floats>,
-}
-
-#[derive(Clone, Copy)]
-pub enum Scaling<F> {
-    Scale(F),
-    /// A scale and an offset.
-    Affine(F, F),
-    /// The same for each half of the part.
-    Halves([(F, F); 2]),
+    pub scales: [S::Floats; 2],
+    /// Of a format that has no [`Format::ZERO`].
+    pub offsets: [S::Floats; 2],
 }
 
 pub trait Format {
     const DTYPE: DType;
     /// Of a code, as [`Simd::dot`] takes it.
     const BITS: usize;
+    /// With one, an element is `(code - zero) * scale`; without, `code * scale + offset`.
+    const ZERO: Option<i32>;
+    /// How many runs, 1 or 2, of a part have a scale of their own.
+    const RUNS: usize;
+    const PARTS: usize = Self::DTYPE.block_len() / BLOCK_LEN;
 
-    /// Part `index` of a block. The index is a constant once this is inlined, as are all shifts.
+    /// Part `index` of a block.
     fn part<S: Simd>(block: Block<'_, S>, index: usize) -> Part<S>;
 }
 
@@ -41,27 +40,21 @@ pub struct Block<'a, S: Simd> {
     /// Its first and last f16 field: the scale, and the minimum if it has one.
     scale: S::Floats,
     minimum: S::Floats,
-    halves: &'a [[u8; 2 * LANES]],
-    words: &'a [[u8; 4 * LANES]],
+    halves: &'a [u8],
+    words: &'a [u8],
 }
 
 impl<'a, S: Simd> Block<'a, S> {
     #[inline(always)]
     pub fn new<F: Format>(s: S, bytes: &'a [u8]) -> Self {
-        let (halves, words) = bytes.split_at(const { 2 * LANES * half_count(F::DTYPE) });
-        let (halves, words) = (halves.as_chunks().0, words.as_chunks().0);
-        Self {
-            s,
-            scale: s.load_f16(&halves[0]),
-            minimum: s.load_f16(&halves[halves.len() - 1]),
-            halves,
-            words,
-        }
+        let (halves, words) = bytes.split_at(const { 2 * S::LANES * half_count(F::DTYPE) });
+        let minimum = s.load_f16(&halves[halves.len() - 2 * S::LANES..]);
+        Self { s, scale: s.load_f16(halves), minimum, halves, words }
     }
 
     #[inline(always)]
     fn word(self, index: usize) -> S::Words {
-        self.s.load_words(&self.words[index])
+        self.s.load_words(&self.words[index * 4 * S::LANES..])
     }
 
     /// Moves `words` so that bit `from` lands on bit `to`, and keeps the bits in `mask`.
@@ -149,12 +142,6 @@ impl<'a, S: Simd> Block<'a, S> {
         self.s.mul(value, self.s.splat(factor))
     }
 
-    /// The scale and offset that make the code `zero` stand for 0.
-    #[inline(always)]
-    fn centred(self, scale: S::Floats, zero: f32) -> (S::Floats, S::Floats) {
-        (scale, self.times(scale, -zero))
-    }
-
     /// The block's scale times a 6-bit one that is stored plus 32.
     #[inline(always)]
     fn biased_scale(self, low: S::Words, high: S::Words) -> S::Floats {
@@ -171,9 +158,9 @@ impl<'a, S: Simd> Block<'a, S> {
 
     /// Of Q4_K and Q5_K.
     #[inline(always)]
-    fn six_bit_scaling(self, index: usize) -> Scaling<S::Floats> {
+    fn six_bit_scaling(self, index: usize) -> (S::Floats, S::Floats) {
         let s = self.s;
-        let (scale, offset) = if index < 4 {
+        if index < 4 {
             self.with_minimum(self.field(index, 0, 6, 0), self.field(4 + index, 0, 6, 0))
         } else {
             // All four bytes are put together at once, which four parts then share.
@@ -181,8 +168,7 @@ impl<'a, S: Simd> Block<'a, S> {
             let minimums = s.or(self.fields(2, 4, 4, 0), self.fields(1, 6, 2, 4));
             let from = index % 4 * 8;
             self.with_minimum(self.moved(scales, from, 0, 0xff), self.moved(minimums, from, 0, 0xff))
-        };
-        Scaling::Affine(scale, offset)
+        }
     }
 
     #[inline(always)]
@@ -191,62 +177,78 @@ impl<'a, S: Simd> Block<'a, S> {
     }
 
     #[inline(always)]
-    fn q3_k_scaling(self, half: usize) -> (S::Floats, S::Floats) {
+    fn q3_k_scale(self, half: usize) -> S::Floats {
         let low = self.field(96 + half % 8, half / 8 * 4, 4, 0);
-        self.centred(self.biased_scale(low, self.field(104 + half % 4, half / 4 * 2, 2, 4)), 4.0)
+        self.biased_scale(low, self.field(104 + half % 4, half / 4 * 2, 2, 4))
     }
 
     #[inline(always)]
-    fn q6_k_scaling(self, half: usize) -> (S::Floats, S::Floats) {
+    fn q6_k_scale(self, half: usize) -> S::Floats {
         let s = self.s;
         let scale = s.shift_right_signed(s.shift_left(self.word(48 + half / 4), 24 - half % 4 * 8), 24);
-        self.centred(s.mul(s.convert(scale), self.scale), 32.0)
+        s.mul(s.convert(scale), self.scale)
     }
 }
 
-/// Defines a [`Format`] for each type, from its code width and its codes and scaling.
+impl<S: Simd> Part<S> {
+    #[inline(always)]
+    fn scaled<const RUNS: usize>(codes: [S::Words; WORDS], scales: [S::Floats; RUNS]) -> Self {
+        let scales = [scales[0], scales[RUNS - 1]];
+        Self { codes, scales, offsets: scales }
+    }
+
+    #[inline(always)]
+    fn offset<const RUNS: usize>(codes: [S::Words; WORDS], runs: [(S::Floats, S::Floats); RUNS]) -> Self {
+        let (first, last) = (runs[0], runs[RUNS - 1]);
+        Self { codes, scales: [first.0, last.0], offsets: [first.1, last.1] }
+    }
+}
+
+/// Defines a [`Format`] for each type, from its code width, its zero, its runs and its parts.
 macro_rules! formats {
-    ($($name:ident, $bits:literal, |$block:ident, $index:pat_param| $part:expr;)*) => {$(
+    ($($name:ident, $bits:literal, $zero:expr, $runs:literal, |$block:ident, $index:pat_param| $part:expr;)*) => {$(
         #[allow(non_camel_case_types)]
         pub struct $name;
 
         impl Format for $name {
             const DTYPE: DType = DType::$name;
             const BITS: usize = $bits;
+            const ZERO: Option<i32> = $zero;
+            const RUNS: usize = $runs;
 
             #[inline(always)]
             fn part<S: Simd>($block: Block<'_, S>, $index: usize) -> Part<S> {
-                let (codes, scaling) = $part;
-                Part { codes, scaling }
+                $part
             }
         }
     )*};
 }
 
 formats! {
-    Q4_0, 4, |b, _| (b.nibbles(0), Scaling::Affine(b.scale, b.times(b.scale, -8.0)));
-    Q4_1, 4, |b, _| (b.nibbles(0), Scaling::Affine(b.scale, b.minimum));
-    Q5_0, 5, |b, _| (b.five_bits(), Scaling::Affine(b.scale, b.times(b.scale, -16.0)));
-    Q5_1, 5, |b, _| (b.five_bits(), Scaling::Affine(b.scale, b.minimum));
-    Q8_0, 8, |b, _| (b.codes(0, 0, 8), Scaling::Scale(b.scale));
-    IQ4_NL, 8, |b, _| (b.iq4_values(0), Scaling::Scale(b.scale));
-    IQ4_XS, 8, |b, i| {
-        let high = b.moved(b.s.load_u16(&b.halves[1]), 2 * i, 4, 0x30);
-        (b.iq4_values(1 + 4 * i), Scaling::Scale(b.biased_scale(b.field(i / 2, i % 2 * 4, 4, 0), high)))
+    Q4_0, 4, Some(8), 1, |b, _| Part::scaled(b.nibbles(0), [b.scale]);
+    Q4_1, 4, None, 1, |b, _| Part::offset(b.nibbles(0), [(b.scale, b.minimum)]);
+    Q5_0, 5, Some(16), 1, |b, _| Part::scaled(b.five_bits(), [b.scale]);
+    Q5_1, 5, None, 1, |b, _| Part::offset(b.five_bits(), [(b.scale, b.minimum)]);
+    Q8_0, 8, Some(0), 1, |b, _| Part::scaled(b.codes(0, 0, 8), [b.scale]);
+    IQ4_NL, 8, Some(0), 1, |b, _| Part::scaled(b.iq4_values(0), [b.scale]);
+    IQ4_XS, 8, Some(0), 1, |b, i| {
+        let high = b.moved(b.s.load_u16(&b.halves[2 * S::LANES..]), 2 * i, 4, 0x30);
+        Part::scaled(b.iq4_values(1 + 4 * i), [b.biased_scale(b.field(i / 2, i % 2 * 4, 4, 0), high)])
     };
-    Q2_K, 2, |b, i| {
-        let codes = b.codes(4 + i / 4 * 8, i % 4 * 2, 2);
-        (codes, Scaling::Halves([b.q2_k_scaling(2 * i), b.q2_k_scaling(2 * i + 1)]))
+    Q2_K, 2, None, 2, |b, i| {
+        Part::offset(b.codes(4 + i / 4 * 8, i % 4 * 2, 2), [b.q2_k_scaling(2 * i), b.q2_k_scaling(2 * i + 1)])
     };
-    Q3_K, 3, |b, i| {
+    Q3_K, 3, Some(4), 2, |b, i| {
         let codes = b.with_high(b.codes(8 + i / 4 * 8, i % 4 * 2, 2), 0, i, 1, 2);
-        (codes, Scaling::Halves([b.q3_k_scaling(2 * i), b.q3_k_scaling(2 * i + 1)]))
+        Part::scaled(codes, [b.q3_k_scale(2 * i), b.q3_k_scale(2 * i + 1)])
     };
-    Q4_K, 4, |b, i| (b.codes(3 + i / 2 * 8, i % 2 * 4, 4), b.six_bit_scaling(i));
-    Q5_K, 5, |b, i| (b.with_high(b.codes(11 + i / 2 * 8, i % 2 * 4, 4), 3, i, 1, 4), b.six_bit_scaling(i));
-    Q6_K, 6, |b, i| {
+    Q4_K, 4, None, 1, |b, i| Part::offset(b.codes(3 + i / 2 * 8, i % 2 * 4, 4), [b.six_bit_scaling(i)]);
+    Q5_K, 5, None, 1, |b, i| {
+        Part::offset(b.with_high(b.codes(11 + i / 2 * 8, i % 2 * 4, 4), 3, i, 1, 4), [b.six_bit_scaling(i)])
+    };
+    Q6_K, 6, Some(32), 2, |b, i| {
         let low = b.codes(i / 4 * 16 + i % 2 * 8, i % 4 / 2 * 4, 4);
         let codes = b.with_high(low, 32 + i / 4 * 8, i % 4 * 2, 2, 4);
-        (codes, Scaling::Halves([b.q6_k_scaling(2 * i), b.q6_k_scaling(2 * i + 1)]))
+        Part::scaled(codes, [b.q6_k_scale(2 * i), b.q6_k_scale(2 * i + 1)])
     };
 }

@@ -4,32 +4,67 @@
 //! A kernel is generic over [`Simd`], marked `#[inline(always)]` and called inside [`Simd::enter`], so
 //! that it is compiled with that instruction set. Plain loops there are vectorised with it too.
 
+/// Defines methods whose bodies use the file's instruction set and stay within their arguments.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! methods {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` exists only if `detect` found the instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
 
 #[cfg(target_arch = "x86_64")]
-pub use avx2::Avx2;
+pub use avx2::{Avx2, AvxVnni};
+#[cfg(target_arch = "x86_64")]
+pub use avx512::Avx512;
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
 pub use portable::Portable;
 
+use crate::math::ROUNDER;
+
+/// Of a [`Narrow`] vector.
 pub const LANES: usize = 8;
+/// Of any vector.
+pub const MOST_LANES: usize = 16;
 pub const CACHE_LINE: usize = 64;
 
 /// An instruction set. A value proves that the processor has it.
+///
+/// Loads and stores take the start of their slice, and panic if it is too short.
 pub trait Simd: Copy + Send + Sync + 'static {
-    const NAME: &str;
-    /// Tokens, at most 3, that a dense product takes at once without running out of registers.
+    const LANES: usize = LANES;
+    /// Tokens, at most 6, that a dense product takes at once without running out of registers.
     const DENSE_TOKENS: usize = 3;
-    /// Vectors, at most 2, in each of the six rows of a packed product's tile.
-    const TILE_VECTORS: usize = 2;
-    /// [`LANES`] f32.
+    /// Queries, 6 or 8, that attention takes at once.
+    const QUERIES: usize = 6;
+    /// Panels, at most 2, and tokens, at most 4, whose int8 sums are computed side by side.
+    const DOT_TILE: [usize; 2] = [1, 1];
+    /// Words that each of those sums takes in its turn.
+    const DOT_WORDS: usize = 8;
+    /// Whether each part of a block gets code of its own, which is quicker but slow to compile.
+    const UNROLLS: bool = true;
+    /// What [`Simd::dot`] adds to each signed code.
+    const SIGNED_BIAS: i32 = 0;
+    /// [`Simd::LANES`] f32.
     type Floats: Copy;
-    /// [`LANES`] 32-bit words, each an integer or four bytes.
+    /// As many 32-bit words, each an integer or four bytes.
     type Words: Copy;
+    /// The instruction set for what does not fill these vectors, or gains nothing from this one.
+    type Narrow: Narrow;
+
+    fn narrow(self) -> Self::Narrow;
 
     /// Runs `kernel`, a closure marked `#[inline(always)]`, with the instruction set enabled.
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T;
@@ -42,29 +77,24 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn settle(self, floats: Self::Floats) -> Self::Floats;
 
     fn splat(self, value: f32) -> Self::Floats;
-    fn load(self, values: &[f32; LANES]) -> Self::Floats;
-    fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Floats;
+    fn load(self, values: &[f32]) -> Self::Floats;
+    fn load_f16(self, bytes: &[u8]) -> Self::Floats;
     /// The values of signed bytes.
-    fn load_i8(self, bytes: &[u8; LANES]) -> Self::Floats;
-    fn to_array(self, floats: Self::Floats) -> [f32; LANES];
-    /// Rounds to the nearest, and to even on a tie. What is too large becomes infinite.
-    fn to_f16(self, floats: Self::Floats) -> [u8; 2 * LANES];
-    /// Lane `i` of vector `j` becomes lane `j` of vector `i`.
-    #[inline(always)]
-    fn transpose(self, mut square: [Self::Floats; LANES]) -> [Self::Floats; LANES] {
-        let rows = square.map(|row| self.to_array(row));
-        for column in 0..LANES {
-            square[column] = self.load(&std::array::from_fn(|row| rows[row][column]));
-        }
-        square
-    }
+    fn load_i8(self, bytes: &[u8]) -> Self::Floats;
+    fn store(self, floats: Self::Floats, out: &mut [f32]);
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a * b + c`.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// The larger, and NaN if `a` is. A NaN in `b` may be lost.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sum(self, floats: Self::Floats) -> f32;
+    /// A NaN may be lost.
+    fn largest(self, floats: Self::Floats) -> f32;
+    fn bits(self, floats: Self::Floats) -> Self::Words;
 
-    fn load_words(self, bytes: &[u8; 4 * LANES]) -> Self::Words;
-    fn load_u16(self, bytes: &[u8; 2 * LANES]) -> Self::Words;
+    fn load_words(self, bytes: &[u8]) -> Self::Words;
+    fn load_u16(self, bytes: &[u8]) -> Self::Words;
     fn mask(self, words: Self::Words, mask: u32) -> Self::Words;
     fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn shift_left(self, words: Self::Words, bits: usize) -> Self::Words;
@@ -82,9 +112,57 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// The floats with these bits.
     fn reinterpret(self, words: Self::Words) -> Self::Floats;
 
-    /// For each lane, the sum over `i` and `b` of byte `b` of `codes[i]` times `x[i][b]`.
+    /// Adds to each lane of `sums` the sum over `i` and `b` of byte `b` of `codes[i]` times `x[i][b]`.
     ///
     /// Codes of 8 `bits` are signed. Narrower ones are not, and have at most 6. `x` holds no -128. Both
-    /// have the same length, a multiple of 4.
-    fn dot(self, codes: &[Self::Words], x: &[[i8; 4]], bits: usize) -> Self::Words;
+    /// have the same length, which is [`Simd::DOT_WORDS`] or 4.
+    fn dot(self, sums: Self::Words, codes: &[Self::Words], x: &[[i8; 4]], bits: usize) -> Self::Words;
+
+    /// `scale` times the integers that were added to the bits of [`ROUNDER`] to make `sums`.
+    ///
+    /// As a float, a sum is `ROUNDER` plus its integer, so it needs no conversion. A scale has so few bits
+    /// that its product with `ROUNDER` is exact, and a fused multiply-add then rounds only the result.
+    #[inline(always)]
+    fn scale_sums(self, sums: Self::Words, scale: Self::Floats) -> Self::Floats {
+        self.mul_add(self.reinterpret(sums), scale, self.mul(scale, self.splat(-ROUNDER)))
+    }
+}
+
+/// An instruction set whose vectors have [`LANES`] lanes.
+pub trait Narrow: Simd {
+    /// Vectors, at most 2, in each of the six rows of a packed product's tile.
+    const TILE_VECTORS: usize = 2;
+
+    #[inline(always)]
+    fn to_array(self, floats: Self::Floats) -> [f32; LANES] {
+        let mut array = [0.0; LANES];
+        self.store(floats, &mut array);
+        array
+    }
+    /// Rounds to the nearest, and to even on a tie. What is too large becomes infinite.
+    fn to_f16(self, floats: Self::Floats) -> [u8; 2 * LANES];
+    /// Lane `i` of vector `j` becomes lane `j` of vector `i`.
+    #[inline(always)]
+    fn transpose(self, mut square: [Self::Floats; LANES]) -> [Self::Floats; LANES] {
+        let rows = square.map(|row| self.to_array(row));
+        for column in 0..LANES {
+            square[column] = self.load(&rows.map(|row| row[column]));
+        }
+        square
+    }
+}
+
+/// The value whose bytes are at the start of `slice`.
+#[inline(always)]
+fn read<T: bytemuck::Pod, E: bytemuck::Pod>(slice: &[E]) -> T {
+    assert!(size_of::<T>() <= size_of_val(slice));
+    // SAFETY: the slice is long enough, and any bytes make a `T`.
+    unsafe { slice.as_ptr().cast::<T>().read_unaligned() }
+}
+
+#[inline(always)]
+fn write<T: bytemuck::Pod>(vector: T, out: &mut [f32]) {
+    assert!(size_of::<T>() <= size_of_val(out));
+    // SAFETY: the slice is long enough, and any bytes make floats.
+    unsafe { out.as_mut_ptr().cast::<T>().write_unaligned(vector) }
 }

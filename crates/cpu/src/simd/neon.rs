@@ -2,8 +2,9 @@
 
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
+use std::mem::transmute;
 
-use super::{LANES, Simd};
+use super::{LANES, Narrow, Simd, read, write};
 
 #[derive(Clone, Copy)]
 pub struct Neon(());
@@ -38,17 +39,6 @@ fn add_dots<const WORD: usize>(mut sums: Words, codes: Words, x: int8x16_t) -> W
     sums
 }
 
-/// Defines methods whose bodies use this instruction set and read only within their arguments.
-macro_rules! methods {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
-        #[inline(always)]
-        fn $name(self, $($argument: $type),*) -> $result {
-            // SAFETY: `self` exists only if `detect` found the instructions. Loads need no alignment.
-            unsafe { $body }
-        }
-    )*};
-}
-
 /// A vector, from an expression for each of its registers.
 macro_rules! both {
     (|$half:ident| $value:expr) => {
@@ -66,10 +56,14 @@ macro_rules! both {
 }
 
 impl Simd for Neon {
-    const NAME: &str = "NEON";
     const DENSE_TOKENS: usize = 2;
     type Floats = Floats;
     type Words = Words;
+    type Narrow = Self;
+
+    fn narrow(self) -> Self {
+        self
+    }
 
     #[inline(always)]
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
@@ -93,29 +87,30 @@ impl Simd for Neon {
             [low, high]
         }
         fn splat(value: f32) -> Floats { [vdupq_n_f32(value); 2] }
-        fn load(values: &[f32; LANES]) -> Floats { both!(|i| vld1q_f32(values[4 * i..].as_ptr())) }
-        fn load_f16(bytes: &[u8; 2 * LANES]) -> Floats {
-            let halves = vreinterpretq_u16_u8(vld1q_u8(bytes.as_ptr()));
+        fn load(values: &[f32]) -> Floats { both!(|i| vld1q_f32(values[..LANES][4 * i..].as_ptr())) }
+        fn load_f16(bytes: &[u8]) -> Floats {
+            let halves = vreinterpretq_u16_u8(vld1q_u8(bytes[..2 * LANES].as_ptr()));
             let halves = [vget_low_u16(halves), vget_high_u16(halves)];
-            both!(|i| vcvt_f32_f16(std::mem::transmute::<uint16x4_t, float16x4_t>(halves[i])))
+            both!(|i| vcvt_f32_f16(transmute::<uint16x4_t, float16x4_t>(halves[i])))
         }
-        fn load_i8(bytes: &[u8; LANES]) -> Floats {
-            let halves = vmovl_s8(vreinterpret_s8_u8(vld1_u8(bytes.as_ptr())));
+        fn load_i8(bytes: &[u8]) -> Floats {
+            let halves = vmovl_s8(vcreate_s8(read(bytes)));
             [vcvtq_f32_s32(vmovl_s16(vget_low_s16(halves))), vcvtq_f32_s32(vmovl_high_s16(halves))]
         }
-        fn to_array(floats: Floats) -> [f32; LANES] { std::mem::transmute::<Floats, [f32; LANES]>(floats) }
-        fn to_f16(floats: Floats) -> [u8; 2 * LANES] {
-            std::mem::transmute::<[float16x4_t; 2], [u8; 2 * LANES]>(both!(|i| vcvt_f16_f32(floats[i])))
-        }
+        fn store(floats: Floats, out: &mut [f32]) -> () { write(transmute::<Floats, [f32; LANES]>(floats), out) }
+        fn add(a: Floats, b: Floats) -> Floats { both!(|i| vaddq_f32(a[i], b[i])) }
         fn mul(a: Floats, b: Floats) -> Floats { both!(|i| vmulq_f32(a[i], b[i])) }
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(|i| vfmaq_f32(c[i], a[i], b[i])) }
+        fn max(a: Floats, b: Floats) -> Floats { both!(|i| vmaxq_f32(a[i], b[i])) }
+        fn largest(floats: Floats) -> f32 { vmaxvq_f32(vmaxq_f32(floats[0], floats[1])) }
+        fn bits(floats: Floats) -> Words { both!(|i| vreinterpretq_u32_f32(floats[i])) }
         fn sum(floats: Floats) -> f32 { vaddvq_f32(vaddq_f32(floats[0], floats[1])) }
 
-        fn load_words(bytes: &[u8; 4 * LANES]) -> Words {
-            both!(|i| vreinterpretq_u32_u8(vld1q_u8(bytes[16 * i..].as_ptr())))
+        fn load_words(bytes: &[u8]) -> Words {
+            both!(|i| vreinterpretq_u32_u8(vld1q_u8(bytes[..4 * LANES][16 * i..].as_ptr())))
         }
-        fn load_u16(bytes: &[u8; 2 * LANES]) -> Words {
-            let halves = vreinterpretq_u16_u8(vld1q_u8(bytes.as_ptr()));
+        fn load_u16(bytes: &[u8]) -> Words {
+            let halves = vreinterpretq_u16_u8(vld1q_u8(bytes[..2 * LANES].as_ptr()));
             [vmovl_u16(vget_low_u16(halves)), vmovl_high_u16(halves)]
         }
         fn mask(words: Words, mask: u32) -> Words { both!(|i| vandq_u32(words[i], vdupq_n_u32(mask))) }
@@ -142,9 +137,9 @@ impl Simd for Neon {
         fn reinterpret(words: Words) -> Floats { both!(|i| vreinterpretq_f32_u32(words[i])) }
 
         // Narrow codes are the same whether read as signed or not.
-        fn dot(codes: &[Words], x: &[[i8; 4]], _bits: usize) -> Words {
+        fn dot(sums: Words, codes: &[Words], x: &[[i8; 4]], _bits: usize) -> Words {
             let (codes, x) = (codes.as_chunks::<4>().0, x.as_chunks::<4>().0);
-            let mut sums = [vdupq_n_u32(0); 2];
+            let mut sums = sums;
             for i in 0..codes.len() {
                 let x = vld1q_s8(x[i].as_flattened().as_ptr());
                 sums = add_dots::<0>(sums, codes[i][0], x);
@@ -153,6 +148,14 @@ impl Simd for Neon {
                 sums = add_dots::<3>(sums, codes[i][3], x);
             }
             sums
+        }
+    }
+}
+
+impl Narrow for Neon {
+    methods! {
+        fn to_f16(floats: Floats) -> [u8; 2 * LANES] {
+            transmute::<[float16x4_t; 2], [u8; 2 * LANES]>(both!(|i| vcvt_f16_f32(floats[i])))
         }
     }
 }

@@ -3,7 +3,8 @@
 use bytemuck::cast;
 use wide::{f32x8, i16x8, i16x16, i32x8, u32x8};
 
-use super::{LANES, Simd};
+use super::{LANES, Narrow, Simd, read, write};
+use crate::math::{ROUNDER, larger};
 
 #[derive(Clone, Copy)]
 pub struct Portable;
@@ -16,10 +17,10 @@ macro_rules! inlined {
 }
 
 impl Simd for Portable {
-    const NAME: &str = "portable";
-    const TILE_VECTORS: usize = if cfg!(target_arch = "aarch64") { 2 } else { 1 };
+    const UNROLLS: bool = false;
     type Floats = f32x8;
     type Words = u32x8;
+    type Narrow = Self;
 
     #[inline(never)]
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
@@ -27,11 +28,12 @@ impl Simd for Portable {
     }
 
     inlined! {
+        fn narrow(self) -> Self { self }
         fn prefetch(self, _: *const u8) {}
         fn settle(self, floats: f32x8) -> f32x8 { floats }
         fn splat(self, value: f32) -> f32x8 { f32x8::splat(value) }
-        fn load(self, values: &[f32; LANES]) -> f32x8 { f32x8::from_array(*values) }
-        fn load_f16(self, bytes: &[u8; 2 * LANES]) -> f32x8 {
+        fn load(self, values: &[f32]) -> f32x8 { read(values) }
+        fn load_f16(self, bytes: &[u8]) -> f32x8 {
             let halves = self.load_u16(bytes);
             let magnitude: i32x8 = cast(self.mask(halves, 0x7fff));
             let is_subnormal = (magnitude - i32x8::splat(0x0400)) >> 31u32;
@@ -42,17 +44,24 @@ impl Simd for Portable {
             let unsigned: u32x8 = cast((is_subnormal & subnormal) | (!is_subnormal & normal));
             cast(unsigned | self.mask(halves, 0x8000) << 16u32)
         }
-        fn load_i8(self, bytes: &[u8; LANES]) -> f32x8 {
-            f32x8::from_i32x8(i32x8::from_i16x8(i16x8::from_array(bytes.map(|byte| (byte as i8).into()))))
+        fn load_i8(self, bytes: &[u8]) -> f32x8 {
+            f32x8::from_i32x8(i32x8::from_i16x8(i16x8::from_array(read::<[i8; LANES], _>(bytes).map(i16::from))))
         }
-        fn to_array(self, floats: f32x8) -> [f32; LANES] { floats.to_array() }
+        fn store(self, floats: f32x8, out: &mut [f32]) { write(floats, out) }
+        fn add(self, a: f32x8, b: f32x8) -> f32x8 { a + b }
         fn mul(self, a: f32x8, b: f32x8) -> f32x8 { a * b }
         fn mul_add(self, a: f32x8, b: f32x8, c: f32x8) -> f32x8 { a.mul_add(b, c) }
+        fn max(self, a: f32x8, b: f32x8) -> f32x8 {
+            let is_larger = b.simd_gt(a);
+            (is_larger & b) | (!is_larger & a)
+        }
+        fn largest(self, floats: f32x8) -> f32 { floats.to_array().into_iter().fold(f32::NEG_INFINITY, larger) }
+        fn bits(self, floats: f32x8) -> u32x8 { cast(floats) }
         fn sum(self, floats: f32x8) -> f32 { floats.reduce_add() }
 
-        fn load_words(self, bytes: &[u8; 4 * LANES]) -> u32x8 { cast(*bytes) }
-        fn load_u16(self, bytes: &[u8; 2 * LANES]) -> u32x8 {
-            cast(i32x8::from_u16x8(cast(*bytes)))
+        fn load_words(self, bytes: &[u8]) -> u32x8 { read(bytes) }
+        fn load_u16(self, bytes: &[u8]) -> u32x8 {
+            cast(i32x8::from_u16x8(read(bytes)))
         }
         fn mask(self, words: u32x8, mask: u32) -> u32x8 { words & u32x8::splat(mask) }
         fn or(self, a: u32x8, b: u32x8) -> u32x8 { a | b }
@@ -64,8 +73,8 @@ impl Simd for Portable {
         fn convert(self, words: u32x8) -> f32x8 { f32x8::from_i32x8(cast(words)) }
         fn reinterpret(self, words: u32x8) -> f32x8 { cast(words) }
 
-        fn dot(self, codes: &[u32x8], x: &[[i8; 4]], _: usize) -> u32x8 {
-            let mut total = i32x8::splat(0);
+        fn dot(self, sums: u32x8, codes: &[u32x8], x: &[[i8; 4]], _: usize) -> u32x8 {
+            let mut total: i32x8 = cast(sums);
             for i in 0..codes.len() {
                 let codes: i16x16 = cast(codes[i]);
                 let x: i16x16 = cast(i32x8::splat(cast(x[i])));
@@ -74,13 +83,21 @@ impl Simd for Portable {
             }
             cast(total)
         }
-    }
-
-    fn to_f16(self, floats: f32x8) -> [u8; 2 * LANES] {
-        cast(floats.to_array().map(half::f16::from_f32_const))
+        // Here a multiply-add may round twice.
+        fn scale_sums(self, sums: u32x8, scale: f32x8) -> f32x8 {
+            (self.reinterpret(sums) - f32x8::splat(ROUNDER)) * scale
+        }
     }
 
     fn look_up(self, bytes: u32x8, table: &[i8; 16]) -> u32x8 {
         cast(cast::<_, [u8; 4 * LANES]>(bytes).map(|byte| table[usize::from(byte & 15)]))
+    }
+}
+
+impl Narrow for Portable {
+    const TILE_VECTORS: usize = if cfg!(target_arch = "aarch64") { 2 } else { 1 };
+
+    fn to_f16(self, floats: f32x8) -> [u8; 2 * LANES] {
+        cast(floats.to_array().map(half::f16::from_f32_const))
     }
 }

@@ -4,32 +4,57 @@ use pewter_graph::{Activation, DType, Function, Rope, RopePairs, Sampling};
 
 use super::fast::matrix;
 use super::*;
+use crate::instruction_set::InstructionSet;
+
+/// Each instruction set of the target, best first: its key, its name and whether the processor has it.
+fn instruction_sets() -> Vec<(&'static str, &'static str, bool)> {
+    #[cfg(target_arch = "x86_64")]
+    let sets = [
+        ("avx512", "AVX-512 VNNI", is_x86_feature_detected!("avx512vnni")),
+        ("avx-vnni", "AVX-VNNI", is_x86_feature_detected!("avxvnni")),
+        ("avx2", "AVX2", is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")),
+    ];
+    #[cfg(target_arch = "aarch64")]
+    let sets = [("neon", "NEON", std::arch::is_aarch64_feature_detected!("dotprod"))];
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let sets = [];
+    sets.into_iter().chain([("portable", "portable", true)]).collect()
+}
 
 /// Where the processor is known, as under an emulator, `PEWTER_TEST_SIMD` names what it must get.
 #[test]
-fn the_processor_gets_its_best_instruction_set() {
-    #[cfg(target_arch = "x86_64")]
-    let best = (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some("AVX2");
-    #[cfg(target_arch = "aarch64")]
-    let best = std::arch::is_aarch64_feature_detected!("dotprod").then_some("NEON");
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    let best = None;
-    let expected = std::env::var("PEWTER_TEST_SIMD").unwrap_or_else(|_| best.unwrap_or("portable").into());
-    let [chosen, _] = fast_paths(1);
-    assert!(chosen.name().ends_with(&format!(", {expected})")), "{} is not {expected}", chosen.name());
+fn the_processor_gets_its_best_instruction_set_and_the_tests_get_all() {
+    let present: Vec<_> = instruction_sets().into_iter().filter(|set| set.2).map(|set| set.1).collect();
+    let best = std::env::var("PEWTER_TEST_SIMD").unwrap_or_else(|_| present[0].into());
+    assert_eq!(InstructionSet::best_within("".as_ref()).unwrap().name, best);
+    let cpus = fast_paths(1);
+    let tested = cpus.iter().map(|cpu| cpu.name().rsplit_once(", ").unwrap().1.trim_end_matches(')'));
+    assert_eq!(tested.collect::<Vec<_>>(), present);
+}
+
+#[test]
+fn a_cap_gives_the_best_instruction_set_within_it() {
+    let sets = instruction_sets();
+    for (at, (key, ..)) in sets.iter().enumerate() {
+        let expected = sets[at..].iter().find(|set| set.2).unwrap().1;
+        assert_eq!(InstructionSet::best_within(key.as_ref()).unwrap().name, expected);
+    }
+    let message = InstructionSet::best_within("sse9".as_ref()).err().unwrap().to_string();
+    assert!(message.starts_with("PEWTER_CPU_ISA is \"sse9\"; unset it"), "{message}");
+    assert!(sets.iter().all(|(key, ..)| message.contains(key)), "{message}");
 }
 
 #[test]
 fn every_weight_type_multiplies_as_the_reference_does() {
-    let (mut random, rows) = (Random(4), 21);
+    let (mut random, rows) = (Random(4), 37);
     for dtype in DType::WEIGHTS {
-        let columns = if dtype.is_quantized() { 512 } else { 77 };
+        let columns = if dtype.is_quantized() { 352usize.next_multiple_of(dtype.block_len()) } else { 77 };
         let graph = graph(|b| {
             let (x, bias) = (input(b, &[columns]), weight(b, &[rows], &random.values(rows)));
             let weight = matrix(b, dtype, [rows, columns], || random.bits() as u8);
             b.linear(x, weight, Some(bias))
         });
-        for tokens in [1, 2, 19] {
+        for tokens in [1, 2, 4, 5, 19, 65] {
             // Whole steps, with 127 of them somewhere in each block, are exact in int8.
             let mut x = random.values(tokens * columns);
             for block in x.chunks_mut(32) {

@@ -103,8 +103,11 @@ impl Case {
             _ => 0.0,
         };
         FAST.with(|paths| {
-            let results = paths.each_ref().map(|cpu| run(cpu, &graph).unwrap());
-            assert!(results[0] == results[2], "the result depends on the number of threads: {graph:?}");
+            let results = paths.iter().map(|cpu| run(cpu, &graph).unwrap()).collect::<Vec<_>>();
+            assert!(
+                results.first() == results.last(),
+                "the result depends on the number of threads: {graph:?}"
+            );
             for (cpu, found) in paths.iter().zip(results) {
                 for (at, (found, expected)) in decode(dtype, &found).into_iter().zip(&expected).enumerate() {
                     let is_close = (found - expected).abs() <= slack + step * expected.abs();
@@ -146,10 +149,7 @@ impl Case {
 
 thread_local! {
     /// They last through a test, so that each case meets what earlier ones left in the scratch.
-    static FAST: [Cpu; 3] = {
-        let ([best, portable], [single, _]) = (fast_paths(3), fast_paths(1));
-        [best, portable, single]
-    };
+    static FAST: Vec<Cpu> = fast_paths(3).into_iter().chain(fast_paths(1).into_iter().take(1)).collect();
 }
 
 #[track_caller]
@@ -209,13 +209,21 @@ fn a_quantised_weight_needs_its_own_matrix() {
         (case.holding(DType::F32, &[1, 32], &[0.; 32]), case.holding(DType::F32, &[1, 3], &[0.; 3]));
     let (weight, dense) = (matrix(&mut case.b, DType::Q8_0, [3, 32], || 1), case.weight(&[3, 32]));
     let result = case.b.linear(x, weight, None).unwrap();
-    let (graph, [cpu, _]) = (case.finish(result, target).0, fast_paths(1));
+    let (graph, cpus) = (case.finish(result, target).0, fast_paths(1));
+    let cpu = cpus.last().unwrap();
     let [own, other] = [weight, dense].map(|weight| cpu.matrix(graph.weight(weight).unwrap()).unwrap());
     assert_eq!([own.bytes(), other.bytes()], [8 * 34, 0]);
     let run = |matrix| cpu.run(&graph, &mut [Slot::Read(&[0; 128]), Slot::Write(&mut [0; 12])], matrix);
     run(Some(&own)).unwrap();
     assert_fails(run(Some(&other)), "was not made from");
     assert_fails(run(None), "needs the matrix");
+    let taller = cpus[0].matrix(graph.weight(weight).unwrap()).unwrap();
+    if taller.bytes() != own.bytes() {
+        assert_fails(
+            cpu.run(&graph, &mut [Slot::Read(&[0; 128]), Slot::Write(&mut [0; 12])], Some(&taller)),
+            "needs the matrix",
+        );
+    }
     assert_fails(cpu.matrix(&Weight::from_f32("w", &[1], &[0.]).unwrap()), "expected a matrix");
 }
 
@@ -228,7 +236,7 @@ fn a_run_allocates_only_its_list_of_inputs_and_survives_the_release_of_its_scrat
     let [x, target] = [0, 1].map(|slot| b.outside(slot, DType::F32, &[20, 20], &[20, 1], 0));
     let result = b.matmul(x, x, 1.0, None).unwrap();
     b.place(result, target).unwrap();
-    let (graph, [cpu, _], ones) = (b.finish(), shared(fast_paths(1)), [1f32; 400]);
+    let (graph, cpu, ones) = (b.finish(), shared(fast_paths(1).remove(0)), [1f32; 400]);
     for _ in 0..2 {
         let (mut out, before) = ([0f32; 400], allocations());
         let slots =

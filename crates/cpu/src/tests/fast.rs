@@ -8,8 +8,8 @@ use half::f16;
 use pewter_graph::{Activation, DType, Rope, RopePairs, Sampling, blocks};
 
 use super::*;
-use crate::math::exp;
-use crate::simd::{LANES, Portable, Simd};
+use crate::math::{exp, exp_lanes};
+use crate::simd::{LANES, MOST_LANES, Narrow, Portable, Simd};
 
 /// Made of the given bytes, changed where needed to keep its elements finite.
 pub fn matrix(b: &mut Builder, dtype: DType, dims: [usize; 2], mut byte: impl FnMut() -> u8) -> Tensor {
@@ -63,7 +63,7 @@ fn int8_does_not_hide_a_nan_or_an_infinity() {
 
 #[test]
 fn a_linear_gives_the_same_bits_for_any_batch_and_thread_count() {
-    let (mut random, tokens, dims) = (Random(2), 35, [203, 1280]);
+    let (mut random, tokens, dims) = (Random(2), 71, [203, 1280]);
     let x = random.values(tokens * dims[1]);
     for dtype in DType::WEIGHTS {
         let graph = linear(dtype, dims, || random.bits() as u8);
@@ -132,7 +132,7 @@ fn the_portable_path_widens_every_f16() {
     let halves: Vec<f16> = (0..=u16::MAX).map(f16::from_bits).collect();
     for halves in halves.as_chunks::<LANES>().0 {
         for (found, half) in
-            Portable.to_array(Portable.load_f16(bytemuck::cast_ref(halves))).iter().zip(halves)
+            Portable.to_array(Portable.load_f16(bytemuck::cast_slice(halves))).iter().zip(halves)
         {
             assert!(found.to_bits() == half.to_f32().to_bits() || found.is_nan() && half.is_nan(), "{half}");
         }
@@ -141,11 +141,28 @@ fn the_portable_path_widens_every_f16() {
 
 #[test]
 fn exp_is_accurate_down_to_zero() {
-    for x in (0..87_000).map(|thousandths| thousandths as f32 / -1000.0) {
-        assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7, "{x}");
+    fn in_lanes<S: Simd>(s: S, x: f32) -> f32 {
+        let mut lanes = [0.0; MOST_LANES];
+        s.store(exp_lanes(s, s.splat(x)), &mut lanes);
+        lanes[0]
     }
-    assert_eq!([0.0, -88.0, f32::MIN, f32::NEG_INFINITY].map(exp), [1.0, 0.0, 0.0, 0.0]);
-    assert!(exp(f32::NAN).is_nan());
+    let mut forms: Vec<Box<dyn Fn(f32) -> f32>> = vec![Box::new(exp), Box::new(|x| in_lanes(Portable, x))];
+    #[cfg(target_arch = "x86_64")]
+    let fused = crate::simd::Avx2::detect();
+    #[cfg(target_arch = "aarch64")]
+    let fused = crate::simd::Neon::detect();
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let fused = None::<Portable>;
+    if let Some(s) = fused {
+        forms.push(Box::new(move |x| in_lanes(s, x)));
+    }
+    for exp in &forms {
+        for x in (0..87_000).map(|thousandths| thousandths as f32 / -1000.0) {
+            assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7, "{x}");
+        }
+        assert_eq!([0.0, -88.0, f32::MIN, f32::NEG_INFINITY].map(exp), [1.0, 0.0, 0.0, 0.0]);
+        assert!(exp(f32::NAN).is_nan());
+    }
 }
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });

@@ -17,9 +17,8 @@ use pewter_graph::{
 
 use crate::Cpu;
 
-fn fast_paths(threads: usize) -> [Cpu; 2] {
-    let threads = NonZeroUsize::new(threads);
-    [Cpu::new(threads).unwrap(), Cpu::portable(threads).unwrap()]
+fn fast_paths(threads: usize) -> Vec<Cpu> {
+    Cpu::on_each_instruction_set(NonZeroUsize::new(threads)).unwrap()
 }
 
 fn all_paths() -> impl Iterator<Item = Cpu> {

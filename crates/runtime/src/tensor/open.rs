@@ -150,7 +150,7 @@ fn open_on(gpu: Option<(usize, Adapter)>, options: &Options, tuning: Option<Tuni
 fn describe(gpu: Option<&(usize, Adapter)>, options: &Options) -> Result<DeviceInfo> {
     let crate::DeviceInfo { id, name, backend, kind, tier, .. } = match gpu {
         Some((rank, adapter)) => crate::DeviceInfo::of_gpu(*rank, adapter, options)?,
-        None => crate::DeviceInfo::of_cpu(),
+        None => crate::DeviceInfo::of_cpu()?,
     };
     let adapter = gpu.map(|(_, adapter)| adapter);
     Ok(DeviceInfo {

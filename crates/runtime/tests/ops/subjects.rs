@@ -16,16 +16,9 @@ pub struct Subject {
 }
 
 pub fn cpus() -> Vec<Subject> {
-    let threads = NonZeroUsize::new(3);
-    let subject = |(name, cpu): (&str, Cpu)| Subject {
-        name: name.into(),
-        backend: Box::new(cpu),
-        int8: true,
-        f16: false,
-    };
-    [("cpu", Cpu::new(threads).unwrap()), ("cpu, no SIMD", Cpu::portable(threads).unwrap())]
-        .map(subject)
-        .into()
+    let subject =
+        |cpu: Cpu| Subject { name: cpu.name().into(), backend: Box::new(cpu), int8: true, f16: false };
+    Cpu::on_each_instruction_set(NonZeroUsize::new(3)).unwrap().into_iter().map(subject).collect()
 }
 
 pub fn adapter() -> Option<Adapter> {

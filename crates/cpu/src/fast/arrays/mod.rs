@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use pewter_graph::{Op, Result};
 
-use super::int8;
+use super::{Products, int8};
 use crate::array::Operands;
 use crate::memory::{LINE, Region, carve, room_for};
 use crate::pool::{Disjoint, Pool};
@@ -31,14 +31,21 @@ type Task<'a> = dyn Fn(&dyn Vectors, Range<usize>, &mut [f32]) + Sync + 'a;
 /// The kernels, the threads and their room to work in.
 pub struct Arrays {
     vectors: Box<dyn Vectors>,
+    products: Arc<dyn Products>,
     pool: Arc<Pool>,
     scratch: Region<f32>,
     int8: Region<int8::Block>,
 }
 
 impl Arrays {
-    pub fn new<S: Simd>(simd: S, pool: Arc<Pool>) -> Self {
-        Self { vectors: Box::new(simd), pool, scratch: Region::default(), int8: Region::default() }
+    pub fn new<S: Simd>(simd: S, products: Arc<dyn Products>, pool: Arc<Pool>) -> Self {
+        Self {
+            vectors: Box::new(simd.narrow()),
+            products,
+            pool,
+            scratch: Region::default(),
+            int8: Region::default(),
+        }
     }
 
     pub fn release_scratch(&mut self) {

@@ -1,12 +1,11 @@
 //! All that these ops need of an instruction set, behind one dynamic call for each row or block.
 
-use pewter_graph::{Activation, DType, Function, RopePairs, Weight};
+use pewter_graph::{Activation, DType, Function, RopePairs};
 
-use crate::fast::{dense, int8, quantized};
+use crate::fast::dense;
 use crate::math::{self, exp, fold, larger};
-use crate::pool::Pool;
 use crate::program::Strided;
-use crate::simd::{CACHE_LINE, LANES, Simd};
+use crate::simd::{CACHE_LINE, LANES, Narrow};
 
 /// The block of results that stays in registers.
 pub const TILE_ROWS: usize = 6;
@@ -49,17 +48,6 @@ pub trait Vectors: Send + Sync {
 
     /// Adds to `rows` rows of `out` the dot products of those of `a` with the vectors of `b`.
     fn add_dots(&self, rows: usize, a: Strided<'_>, b: dense::Vectors<'_>, out: Rows<'_>);
-
-    /// `x` times a quantised weight and its panels. `int8` is room for `x`.
-    fn multiply_blocks(
-        &self,
-        pool: &Pool,
-        x: Strided<'_>,
-        int8: &mut [int8::Block],
-        weight: (&Weight, &[u8]),
-        bias: Option<&[f32]>,
-        out: &mut [f32],
-    );
 }
 
 /// Runs a block with the instruction set enabled.
@@ -72,7 +60,7 @@ macro_rules! enter {
     };
 }
 
-impl<S: Simd> Vectors for S {
+impl<S: Narrow> Vectors for S {
     fn fetch(&self, start: *const u8, len: usize) {
         (0..len.div_ceil(CACHE_LINE)).for_each(|line| self.prefetch(start.wrapping_add(line * CACHE_LINE)));
     }
@@ -81,7 +69,8 @@ impl<S: Simd> Vectors for S {
         let (s, halves) = (*self, bytes.as_chunks::<2>().0);
         match dtype {
             DType::F16 => enter!(s, {
-                let ((whole, rest), (out, out_rest)) = (bytes.as_chunks(), out.as_chunks_mut());
+                let ((whole, rest), (out, out_rest)) =
+                    (bytes.as_chunks::<{ 2 * LANES }>(), out.as_chunks_mut());
                 for (out, bytes) in out.iter_mut().zip(whole) {
                     *out = s.to_array(s.load_f16(bytes));
                 }
@@ -104,7 +93,7 @@ impl<S: Simd> Vectors for S {
         let s = *self;
         match dtype {
             DType::F16 => enter!(s, {
-                let ((whole, rest), (out, out_rest)) = (values.as_chunks(), out.as_chunks_mut());
+                let ((whole, rest), (out, out_rest)) = (values.as_chunks::<LANES>(), out.as_chunks_mut());
                 for (out, values) in out.iter_mut().zip(whole) {
                     *out = s.to_f16(s.load(values));
                 }
@@ -138,7 +127,7 @@ impl<S: Simd> Vectors for S {
             for block in 0..whole {
                 let mut square = [s.splat(0.0); LANES];
                 for run in 0..LANES {
-                    square[run] = s.load(&runs[run].as_chunks().0[block]);
+                    square[run] = s.load(&runs[run].as_chunks::<LANES>().0[block]);
                 }
                 for (row, vector) in (block * LANES..).zip(s.transpose(square)) {
                     out.values[row * out.stride..][..LANES].copy_from_slice(&s.to_array(vector));
@@ -245,23 +234,10 @@ impl<S: Simd> Vectors for S {
     fn add_dots(&self, rows: usize, a: Strided<'_>, b: dense::Vectors<'_>, out: Rows<'_>) {
         dense::add_dots(*self, rows, a, b, out.values, out.stride);
     }
-
-    fn multiply_blocks(
-        &self,
-        pool: &Pool,
-        x: Strided<'_>,
-        int8: &mut [int8::Block],
-        (weight, panels): (&Weight, &[u8]),
-        bias: Option<&[f32]>,
-        out: &mut [f32],
-    ) {
-        int8::quantize(*self, pool, x, int8);
-        quantized::multiply(*self, pool, int8, weight, panels, bias, out);
-    }
 }
 
-/// Adds the first [`Simd::TILE_VECTORS`] vectors of up to `ROWS` rows of `a · b` to `out`.
-fn add_tile<S: Simd, const ROWS: usize>(s: S, rows: usize, a: Strided<'_>, b: Strided<'_>, out: Rows<'_>) {
+/// Adds the first [`Narrow::TILE_VECTORS`] vectors of up to `ROWS` rows of `a · b` to `out`.
+fn add_tile<S: Narrow, const ROWS: usize>(s: S, rows: usize, a: Strided<'_>, b: Strided<'_>, out: Rows<'_>) {
     enter!(s, {
         let depth = a.width;
         let mut factors = [&[][..]; ROWS];
@@ -277,8 +253,9 @@ fn add_tile<S: Simd, const ROWS: usize>(s: S, rows: usize, a: Strided<'_>, b: St
             let mut loaded = [s.splat(0.0); 2];
             for vector in 0..S::TILE_VECTORS {
                 // SAFETY: the last term's vectors were found to lie within `values`.
-                loaded[vector] =
-                    s.load(unsafe { &*values.as_ptr().add(term * stride + vector * LANES).cast() });
+                loaded[vector] = s.load(unsafe {
+                    &*values.as_ptr().add(term * stride + vector * LANES).cast::<[f32; LANES]>()
+                });
             }
             for row in 0..ROWS {
                 let factor = s.splat(factors[row][term]);
@@ -289,7 +266,8 @@ fn add_tile<S: Simd, const ROWS: usize>(s: S, rows: usize, a: Strided<'_>, b: St
         }
         for row in 0..ROWS {
             if row < rows {
-                let out = out.values[row * out.stride..][..S::TILE_VECTORS * LANES].as_chunks_mut().0;
+                let out =
+                    out.values[row * out.stride..][..S::TILE_VECTORS * LANES].as_chunks_mut::<LANES>().0;
                 for vector in 0..S::TILE_VECTORS {
                     out[vector] =
                         s.to_array(s.mul_add(s.splat(1.0), sums[row][vector], s.load(&out[vector])));

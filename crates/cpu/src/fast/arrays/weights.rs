@@ -14,7 +14,7 @@ use crate::pool::lock;
 use crate::program::{Strided, check_id, weight_of};
 
 /// Rows that meet a quantised weight at a time, which bounds the room for them and their results as f32.
-const BATCH_ROWS: usize = 16 * TILE_TOKENS;
+const BATCH_ROWS: usize = 4 * TILE_TOKENS;
 
 impl Arrays {
     pub(super) fn embed(&mut self, operands: &Operands<'_>, table: Tensor, ids: Array<'_>) -> Result<()> {
@@ -77,7 +77,8 @@ impl Arrays {
                 }
             });
             let int8 = &mut self.int8[..inputs.len() / BLOCK_LEN];
-            v.multiply_blocks(&self.pool, Strided::new(inputs, k, k), int8, (weight, panels), bias, results);
+            self.products.quantize(&self.pool, Strided::new(inputs, k, k), weight.dtype(), int8);
+            self.products.multiply(&self.pool, int8, (weight, panels), bias, results);
             self.pool.run_on_rows(results, n, GRAIN.div_ceil(n), |first, results| {
                 for (row, values) in (rows.start + first..).zip(results.chunks_exact(n)) {
                     // SAFETY: the pool's ranges of rows are disjoint.
