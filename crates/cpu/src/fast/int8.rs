@@ -10,8 +10,8 @@ use crate::program::Strided;
 use crate::simd::Simd;
 
 pub const BLOCK_LEN: usize = 32;
-/// Tokens that share each unpacking of a weight.
-pub const TILE_TOKENS: usize = 64;
+/// The most that [`Simd::TILE_TOKENS`] can be.
+pub const MOST_TOKENS: usize = 64;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -33,14 +33,15 @@ pub struct Form {
     pub zero: Option<i32>,
 }
 
-/// Fills `out` with tiles of [`TILE_TOKENS`] rows, the last perhaps fewer, each `[blocks, rows]`.
+/// Fills `out` with tiles of [`Simd::TILE_TOKENS`] rows, the last perhaps fewer, each `[blocks, rows]`.
 pub fn quantize<S: Simd>(simd: S, pool: &Pool, x: Strided<'_>, form: Form, out: &mut [Block]) {
     let blocks = x.width / BLOCK_LEN;
-    let (tile_len, tokens) = (TILE_TOKENS * blocks, out.len() / blocks);
-    let (whole, rest) = out.split_at_mut(tokens / TILE_TOKENS * tile_len);
-    for (out, first_row, rows) in
-        [(whole, 0, TILE_TOKENS), (rest, tokens / TILE_TOKENS * TILE_TOKENS, tokens % TILE_TOKENS)]
-    {
+    let (tile_len, tokens) = (S::TILE_TOKENS * blocks, out.len() / blocks);
+    let (whole, rest) = out.split_at_mut(tokens / S::TILE_TOKENS * tile_len);
+    for (out, first_row, rows) in [
+        (whole, 0, S::TILE_TOKENS),
+        (rest, tokens / S::TILE_TOKENS * S::TILE_TOKENS, tokens % S::TILE_TOKENS),
+    ] {
         if out.is_empty() {
             continue;
         }
@@ -48,8 +49,8 @@ pub fn quantize<S: Simd>(simd: S, pool: &Pool, x: Strided<'_>, form: Form, out: 
             while !out.is_empty() {
                 // A few blocks of each row in turn, so that both what is read and what is written stay cached.
                 let (tile, block) = (first / blocks, first % blocks);
-                let count = (blocks - block).min(out.len() / rows).min(8 * TILE_TOKENS / rows);
-                let x = x.from(first_row + tile * TILE_TOKENS, block * BLOCK_LEN);
+                let count = (blocks - block).min(out.len() / rows).min(8 * MOST_TOKENS / rows);
+                let x = x.from(first_row + tile * S::TILE_TOKENS, block * BLOCK_LEN);
                 let part;
                 (part, out) = out.split_at_mut(count * rows);
                 fill(simd, x, form, rows, part);

@@ -4,6 +4,7 @@ mod arrays;
 mod attention;
 mod cache;
 mod dense;
+mod dots;
 mod int8;
 mod panels;
 mod product;

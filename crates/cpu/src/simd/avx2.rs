@@ -31,7 +31,6 @@ fn settle(mut floats: __m256) -> __m256 {
 }
 
 impl<const VNNI: bool> Simd for Avx<VNNI> {
-    const DOT_TILE: [usize; 2] = [1, if VNNI { 4 } else { 1 }];
     const DOT_WORDS: usize = if VNNI { 1 } else { 8 };
     const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
     type Floats = __m256;
@@ -118,9 +117,7 @@ impl<const VNNI: bool> Simd for Avx<VNNI> {
         fn dot(sums: __m256i, codes: &[__m256i], x: &[[i8; 4]], bits: usize) -> __m256i {
             if VNNI {
                 let unsigned = _mm256_xor_si256(codes[0], _mm256_set1_epi8(if bits == 8 { i8::MIN } else { 0 }));
-                let sums = _mm256_dpbusd_avx_epi32(sums, unsigned, _mm256_set1_epi32(cast(x[0])));
-                // Left alone, the compiler reorders the sums' turns and runs out of registers.
-                return _mm256_castps_si256(settle(_mm256_castsi256_ps(sums)));
+                return _mm256_dpbusd_avx_epi32(sums, unsigned, _mm256_set1_epi32(cast(x[0])));
             }
             // So many sums of two products fit in an i16.
             let run = 1 << 7usize.saturating_sub(bits);

@@ -33,6 +33,7 @@ impl Simd for Avx512 {
     const LANES: usize = 16;
     const DENSE_TOKENS: usize = 6;
     const QUERIES: usize = 8;
+    const TILE_TOKENS: usize = 64;
     const DOT_TILE: [usize; 2] = [2, 4];
     const DOT_WORDS: usize = 1;
     const SIGNED_BIAS: i32 = 128;

@@ -49,11 +49,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const DENSE_TOKENS: usize = 3;
     /// Queries, 6 or 8, that attention takes at once.
     const QUERIES: usize = 6;
+    /// Tokens, at most 64, that share each unpacking of a weight. They should fit the second-level cache.
+    const TILE_TOKENS: usize = 16;
     /// Panels, at most 2, and tokens, at most 4, whose int8 sums are computed side by side.
     const DOT_TILE: [usize; 2] = [1, 1];
     /// Words that each of those sums takes in its turn.
     const DOT_WORDS: usize = 8;
-    /// Whether each part of a block gets code of its own, which is quicker but slow to compile.
+    /// Whether a product of several tokens has code for each part of a block: quicker, but slow to compile.
     const UNROLLS: bool = true;
     /// What [`Simd::dot`] adds to each signed code.
     const SIGNED_BIAS: i32 = 0;
