@@ -44,6 +44,14 @@ fn a_variable_caps_the_tier() {
 }
 
 #[test]
+fn a_tuning_time_that_is_no_time_is_an_error() {
+    for value in ["long", "-1", "inf"] {
+        let home = Home::new();
+        home.pewter("generate hi").env("PEWTER_TUNE_SECONDS", value).fails(1, "a number of seconds");
+    }
+}
+
+#[test]
 #[cfg(target_os = "linux")]
 fn without_a_driver_auto_is_the_cpu_and_gpu_is_an_error() {
     let home = Home::new();

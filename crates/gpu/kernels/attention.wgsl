@@ -1,10 +1,10 @@
-// What the attention kernels share. A pool holds f16 as [page][KV head][PAGE][HEAD].
-const HEAD = {{ head_dim }}u;
+// What the kernels that attend over KV pages share.
 const HEADS = {{ heads }}u;
+const SHARING = {{ heads // cache.kv_heads }}u;
 
-// The slot of the first token of a sequence's page, for the KV head that query head `head` reads.
-fn first_slot(pages_at: u32, page: u32, head: u32) -> u32 {
-    return (step_data[pages_at + page] * {{ kv_heads }}u + head / {{ heads // kv_heads }}u) * PAGE;
+// The slab of a sequence's page, for the KV head that query head `head` reads.
+fn slab_at(pages_at: u32, page: u32, head: u32) -> u32 {
+    return slab_of(step_data[pages_at + page], head / SHARING);
 }
 
 // The earliest position that a query at `position` sees.
@@ -12,7 +12,15 @@ fn earliest(position: u32) -> u32 {
     return {{ "position - min(position, " ~ (window - 1) ~ "u)" if window else "0u" }};
 }
 
-// A split's result for one head: its weighted values, then its largest score and its sum of weights.
-fn partial_at(query: u32, split: u32, head: u32) -> u32 {
-    return ((query * step_data[SPLIT_COUNT] + split) * HEADS + head) * (HEAD + 2u);
+// Up to 64 consecutive tokens of a sequence.
+struct QueryTile {
+    first_row: u32,
+    first_position: u32,
+    pages_at: u32,
+    count: u32,
+}
+
+fn query_tile(index: u32) -> QueryTile {
+    let at = step_data[TILES_AT] + 4u * index;
+    return QueryTile(step_data[at], step_data[at + 1u], step_data[at + 2u], step_data[at + 3u]);
 }

@@ -1,132 +1,109 @@
-// Attention of one token for `together` heads that share a KV head, a page at a time. With `split`,
-// workgroups share out the pages and `attention_merge.wgsl` joins their results.
+// Attention of one token for `together` heads that share a KV head, over a split of its pages. Four
+// threads score each key, and a page needs one barrier.
 //
-// Four threads score each key. Then each thread weighs eight elements of a slice of the page's values
-// and keeps a running softmax of its own, so a page needs one barrier.
-{% set octets = head_dim // 8 %}
+// In a step whose tokens are each of another sequence, no token needs another's key. So the workgroup then
+// does the `jobs` for its own heads first, which saves a dispatch.
+{% set octets = cache.head_dim // 8 %}
 {% set slice_keys = page_tokens // slices %}
-const OCTETS = {{ octets }}u;
-const SLICES = {{ slices }}u;
 
-{{ bind_quads("q", q, heads * head_dim) }}
-{{ bind("keys", "vec4<u32>") }}
-{{ bind("values", "vec4<u32>") }}
-{{ bind("out", "f32") }}
-
+{{ bind_quads("q", q, heads * cache.head_dim) }}
 var<workgroup> queries: array<vec4<f32>, {{ together }}u * 2u * OCTETS>;
-// Two sets, used in turn.
-var<workgroup> scores: array<array<f32, {{ together }}u * 4u * PAGE>, 2>;
-var<workgroup> slice_values: array<vec4<f32>, SLICES * 2u * OCTETS>;
-var<workgroup> slice_softmax: array<vec2<f32>, SLICES>;
+// Two sets, used in turn. Without subgroups, a key's four parts are added by those who read them.
+var<workgroup> scores: array<array<f32, {{ together * (1 if subgroups else 4) }}u * PAGE>, 2>;
 
-fn merge_slices(thread: u32, softmax: vec2<f32>, low: vec4<f32>, high: vec4<f32>, start: u32) {
-    if thread < SLICES * OCTETS {
-        slice_values[2u * thread] = low;
-        slice_values[2u * thread + 1u] = high;
-        if thread % OCTETS == 0u {
-            slice_softmax[thread / OCTETS] = softmax;
-        }
-    }
-    workgroupBarrier();
-    if thread < 2u * OCTETS {
-        var peak = MASKED;
-        for (var slice = 0u; slice < {{ bound(slices) }}; slice++) {
-            peak = max(peak, slice_softmax[slice].x);
-        }
-        var sum = 0.0;
-        var result = vec4(0.0);
-        for (var slice = 0u; slice < {{ bound(slices) }}; slice++) {
-            let weight = safe_exp(slice_softmax[slice].x - peak);
-            sum += weight * slice_softmax[slice].y;
-            result += weight * slice_values[slice * 2u * OCTETS + thread];
-        }
-{% if split %}
-        if thread == 0u {
-            out[start + HEAD] = peak;
-            out[start + HEAD + 1u] = sum;
-        }
+fn score_of(page: u32, key: u32) -> f32 {
+{% if subgroups %}
+    return scores[page % 2u][key];
 {% else %}
-        result /= sum;
+    return total(vec4({% for i in range(4) %}scores[page % 2u][4u * key + {{ i }}u], {% endfor %})) * {{ scale }};
 {% endif %}
-{% for i in range(4) %}
-        out[start + 4u * thread + {{ i }}u] = result[{{ i }}];
-{% endfor %}
-    }
 }
 
-@compute @workgroup_size(256)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let first_head = group.x * {{ together }}u;
-    let row = step_data[LONE_QUERIES + 3u * group.z];
-    let last = step_data[LONE_QUERIES + 3u * group.z + 1u];
-    let pages_at = step_data[LONE_QUERIES + 3u * group.z + 2u];
-    let first = earliest(last);
-{% if split %}
-    let share = (last / PAGE - first / PAGE) / step_data[SPLIT_COUNT] + 1u;
-    let first_page = first / PAGE + group.y * share;
-    let end_page = min(first_page + share, last / PAGE + 1u);
-{% else %}
-    let first_page = first / PAGE;
-    let end_page = last / PAGE + 1u;
+@compute @workgroup_size(THREADS)
+fn main(me: Invocation) {
+    let thread = thread_index(me);
+    let query = lone_query(me.group.x);
+    let first_head = me.group.y * {{ together }}u;
+    let split = me.group.z;
+    if split >= query.splits {
+        return;
+    }
+    let first = earliest(query.position);
+    let first_page = query.first_page + split * query.pages / query.splits;
+    let end_page = query.first_page + (split + 1u) * query.pages / query.splits;
+    var next_slab = slab_at(query.pages_at, first_page, first_head);
+{% if jobs %}
+    if step_data[DECODING] == 1u {
+        // Workgroups that share a KV head store the same bytes, and each reads only after its own store.
+        let team = thread / TEAM;
+        let stores = split + 1u == query.splits && (team == 10u || team == 12u);
+        let job = select(select(NO_JOB, team / 12u, stores), 2u, team < {{ together }}u);
+        do_head_job(thread, job, select(first_head + team, first_head / SHARING, stores), query.row);
+        storageBarrier();
+    } else
 {% endif %}
-    for (var i = thread; i < {{ together }}u * 2u * OCTETS; i += 256u) {
-        queries[i] = load_q(row, first_head * HEAD + 4u * i) * {{ scale }};
+    {
+        for (var i = thread; i < {{ together }}u * 2u * OCTETS; i += THREADS) {
+            queries[i] = load_q(query.row, first_head * HEAD + 4u * i);
+        }
     }
     workgroupBarrier();
 
     let first_key = min(thread / OCTETS, SLICES - 1u) * {{ slice_keys }}u;
 {% for h in range(together) %}
-    var softmax{{ h }} = vec2(MASKED, 0.0);
-    var low{{ h }} = vec4(0.0);
-    var high{{ h }} = vec4(0.0);
+    var weighed{{ h }} = NOTHING_WEIGHED;
 {% endfor %}
     for (var page = first_page; page < end_page; page++) {
-        let slot = first_slot(pages_at, page, first_head);
+        let slab = next_slab;
         // Slots out of sight may hold anything, so the nearest one in sight is read in their place.
-        let lowest = max(first, page * PAGE) - page * PAGE;
-        let highest = min(last - page * PAGE, PAGE - 1u);
-        let key_start = (slot + clamp(thread / 4u, lowest, highest)) * OCTETS;
+        let lowest = {{ "max(first, page * PAGE) - page * PAGE" if window else "0u" }};
+        let highest = min(query.position - page * PAGE, PAGE - 1u);
 {% for i in range(0, octets, 4) %}
-        let key{{ i }} = keys[key_start + min(thread % 4u + {{ i }}u, OCTETS - 1u)];
+        let key{{ i }} = fetch_keys(slab, clamp(thread / 4u, lowest, highest), min(thread % 4u + {{ i }}u, OCTETS - 1u));
 {% endfor %}
 {% for k in range(slice_keys) %}
-        let value{{ k }} = values[(slot + clamp(first_key + {{ k }}u, lowest, highest)) * OCTETS + thread % OCTETS];
+        let packed{{ k }} = fetch_values(slab, clamp(first_key + {{ k }}u, lowest, highest), thread % OCTETS);
 {% endfor %}
+        next_slab = slab_at(query.pages_at, min(page + 1u, end_page - 1u), first_head);
 {% for h in range(together) %}
         var score{{ h }} = 0.0;
 {% endfor %}
 {% for i in range(0, octets, 4) %}
         if thread % 4u + {{ i }}u < OCTETS {
+            let key = unpack_octet(key{{ i }}, {{ i }}u);
 {% for h in range(together) %}
             let at{{ h }} = 2u * (thread % 4u + {{ h * octets + i }}u);
-            score{{ h }} = add_products(score{{ h }}, queries[at{{ h }}], unpack_halves(key{{ i }}.xy));
-            score{{ h }} = add_products(score{{ h }}, queries[at{{ h }} + 1u], unpack_halves(key{{ i }}.zw));
+            score{{ h }} = add_products(add_products(score{{ h }}, queries[at{{ h }}], key[0]), queries[at{{ h }} + 1u], key[1]);
 {% endfor %}
         }
 {% endfor %}
 {% for h in range(together) %}
+{% if subgroups %}
+        score{{ h }} += subgroupShuffleXor(score{{ h }}, 1u);
+        score{{ h }} += subgroupShuffleXor(score{{ h }}, 2u);
+        if thread % 4u == 0u {
+            scores[page % 2u][{{ h }}u * PAGE + thread / 4u] = score{{ h }} * {{ scale }};
+        }
+{% else %}
         scores[page % 2u][{{ h }}u * 4u * PAGE + thread] = score{{ h }};
+{% endif %}
 {% endfor %}
         workgroupBarrier();
 
+{% for k in range(slice_keys) %}
+        let seen{{ k }} = first_key + {{ k }}u >= lowest && first_key + {{ k }}u <= highest;
+        let value{{ k }} = unpack_octet(packed{{ k }}, thread % OCTETS);
+{% endfor %}
 {% for h in range(together) %}
         {
-            var peak = softmax{{ h }}.x;
+            var top = MASKED;
 {% for k in range(slice_keys) %}
-            let seen{{ k }} = first_key + {{ k }}u >= lowest && first_key + {{ k }}u <= highest;
-            let at{{ k }} = 4u * ({{ h }}u * PAGE + first_key + {{ k }}u);
-            let score{{ k }} = total(vec4({% for i in range(4) %}scores[page % 2u][at{{ k }} + {{ i }}u], {% endfor %}));
-            peak = max(peak, select(MASKED, score{{ k }}, seen{{ k }}));
+            let score{{ k }} = select(MASKED, score_of(page, {{ h }}u * PAGE + first_key + {{ k }}u), seen{{ k }});
+            top = max(top, score{{ k }});
 {% endfor %}
-            let fade = safe_exp(softmax{{ h }}.x - peak);
-            softmax{{ h }} = vec2(peak, softmax{{ h }}.y * fade);
-            low{{ h }} *= fade;
-            high{{ h }} *= fade;
+            weighed{{ h }} = raised(weighed{{ h }}, top);
 {% for k in range(slice_keys) %}
-            let weight{{ k }} = select(0.0, safe_exp(score{{ k }} - peak), seen{{ k }});
-            softmax{{ h }}.y += weight{{ k }};
-            low{{ h }} += weight{{ k }} * unpack_halves(value{{ k }}.xy);
-            high{{ h }} += weight{{ k }} * unpack_halves(value{{ k }}.zw);
+            weighed{{ h }} = added(weighed{{ h }}, score{{ k }}, 1.0, value{{ k }});
 {% endfor %}
         }
 {% endfor %}
@@ -136,10 +113,6 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 {% if h > 0 %}
     workgroupBarrier();
 {% endif %}
-{% if split %}
-    merge_slices(thread, softmax{{ h }}, low{{ h }}, high{{ h }}, partial_at(group.z, group.y, first_head + {{ h }}u));
-{% else %}
-    merge_slices(thread, softmax{{ h }}, low{{ h }}, high{{ h }}, {{ row_start(out, "row") }} + (first_head + {{ h }}u) * HEAD);
-{% endif %}
+    merge_slices(thread, weighed{{ h }}, query, first_head + {{ h }}u, query.splits == 1u, split);
 {% endfor %}
 }

@@ -1,29 +1,22 @@
 // Joins the splits of `attention_lone.wgsl` for one head of one token.
-{{ bind("partials", "f32") }}
-{{ bind("out", "f32") }}
-var<workgroup> weights: array<f32, THREADS>;
-
-@compute @workgroup_size(THREADS)
-fn main(me: Invocation) {
-    let head = me.group.x;
-    let query = me.group.z;
-    let splits = step_data[SPLIT_COUNT];
-    let thread = thread_index(me);
-    var softmax = vec2(MASKED, 0.0);
-    if thread < splits {
-        let at = partial_at(query, thread, head) + HEAD;
-        softmax = vec2(partials[at], partials[at + 1u]);
+@compute @workgroup_size(256)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let query = lone_query(group.x);
+    if query.splits == 1u {
+        return;
     }
-    let weight = safe_exp(softmax.x - workgroup_max(me, softmax.x));
-    weights[thread] = weight;
-    let sum = workgroup_sum(me, weight * softmax.y);
-    let start = {{ row_start(out, "step_data[LONE_QUERIES + 3u * query]") }} + head * HEAD;
-    let first = partial_at(query, 0u, head);
-    for (var i = thread; i < HEAD; i += THREADS) {
-        var result = 0.0;
-        for (var split = 0u; split < splits; split++) {
-            result += weights[split] * partials[first + split * HEADS * (HEAD + 2u) + i];
-        }
-        out[start + i] = result / sum;
+    var mine = NOTHING_WEIGHED;
+{% set at_once = 1 if compact else [(most_splits + slices - 1) // slices, 4] | min %}
+    for (var first = min(thread / OCTETS, SLICES - 1u); first < query.splits; first += {{ at_once }}u * SLICES) {
+{% for i in range(at_once) %}
+        let at{{ i }} = partial_at(query, min(first + {{ i }}u * SLICES, query.splits - 1u), group.y);
+        let softmax{{ i }} = partials[at{{ i }} + 2u * OCTETS];
+        let octet{{ i }} = array(partials[at{{ i }} + thread % OCTETS * 2u], partials[at{{ i }} + thread % OCTETS * 2u + 1u]);
+{% endfor %}
+{% for i in range(at_once) %}
+        let top{{ i }} = select(MASKED, softmax{{ i }}.x, first + {{ i }}u * SLICES < query.splits);
+        mine = added(raised(mine, top{{ i }}), top{{ i }}, softmax{{ i }}.y, octet{{ i }});
+{% endfor %}
     }
+    merge_slices(thread, mine, query, group.y, true, 0u);
 }

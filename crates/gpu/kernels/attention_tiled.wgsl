@@ -1,16 +1,14 @@
 // Flash attention of up to 64 consecutive tokens for one head, a page at a time. A thread scores four
 // queries against four keys, then weighs a few quads of every value for the same four queries.
-{% set value_quads = (head_dim + 63) // 64 %}
+{% set value_quads = (cache.head_dim + 63) // 64 %}
 {% set keys_at_once = 1 if compact else 8 %}
 // Eight quads of a query or key, and one of padding.
 const PITCH = 9u;
 const KEYS_AT = 64u * PITCH;
 const WEIGHT_PITCH = 17u;
 
-{{ bind_quads("q", q, heads * head_dim) }}
-{{ bind("keys", "vec2<u32>") }}
-{{ bind("values", "vec2<u32>") }}
-{{ bind("out", "f32") }}
+{{ bind_quads("q", q, heads * cache.head_dim) }}
+{{ bind("out", "vec4<f32>") }}
 
 // Holds 32 elements of every query and key in turn, and then the page's softmax weights.
 var<workgroup> staged: array<vec4<f32>, 2u * KEYS_AT>;
@@ -20,11 +18,10 @@ var<workgroup> across_keys: array<vec4<f32>, 256>;
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let head = group.x;
-    let tile = step_data[TILES_AT] + 4u * group.y;
-    let first_row = step_data[tile];
-    let first_position = step_data[tile + 1u];
-    let pages_at = step_data[tile + 2u];
-    let count = step_data[tile + 3u];
+    let tile = query_tile(group.y);
+    let first_row = tile.first_row;
+    let first_position = tile.first_position;
+    let count = tile.count;
     let last = first_position + count - 1u;
     let across = thread % 16u;
     let down = thread / 16u;
@@ -41,7 +38,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 {% endfor %}
 
     for (var page = earliest(first_position) / PAGE; page <= last / PAGE; page++) {
-        let slot = first_slot(pages_at, page, head);
+        let slab = slab_at(tile.pages_at, page, head);
         // Slots past the last token may hold anything, so that token's is read in their place.
         let highest = min(last - page * PAGE, PAGE - 1u);
 {% for j in range(4) %}
@@ -52,12 +49,12 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             let scale = select(0.0, {{ scale }}, start + thread % 8u < HEAD / 4u);
 {% for r in range(2) %}
             let query{{ r }} = load_q(first_row + min(thread / 8u + {{ 32 * r }}u, count - 1u), head * HEAD + 4u * quad);
-            let key{{ r }} = keys[(slot + min(thread / 8u + {{ 32 * r }}u, highest)) * (HEAD / 4u) + quad];
+            let key{{ r }} = fetch_keys(slab, min(thread / 8u + {{ 32 * r }}u, highest), quad);
 {% endfor %}
             workgroupBarrier();
 {% for r in range(2) %}
             staged[(thread / 8u + {{ 32 * r }}u) * PITCH + thread % 8u] = query{{ r }} * scale;
-            staged[KEYS_AT + (thread / 8u + {{ 32 * r }}u) * PITCH + thread % 8u] = unpack_halves(key{{ r }});
+            staged[KEYS_AT + (thread / 8u + {{ 32 * r }}u) * PITCH + thread % 8u] = unpack_quad(key{{ r }}, quad);
 {% endfor %}
             workgroupBarrier();
             for (var k = 0u; k < {{ bound(8) }}; k++) {
@@ -99,13 +96,13 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         for (var key = 0u; key <= highest; key += {{ keys_at_once }}u) {
 {% for k in range(keys_at_once) %}
 {% for v in range(value_quads) %}
-            let packed{{ k }}_{{ v }} = values[(slot + min(key + {{ k }}u, highest)) * (HEAD / 4u) + quad{{ v }}];
+            let packed{{ k }}_{{ v }} = fetch_values(slab, min(key + {{ k }}u, highest), quad{{ v }});
 {% endfor %}
 {% endfor %}
 {% for k in range(keys_at_once) %}
             let weight{{ k }} = staged[(key + {{ k }}u) * WEIGHT_PITCH + down];
 {% for v in range(value_quads) %}
-            let value{{ k }}_{{ v }} = unpack_halves(packed{{ k }}_{{ v }});
+            let value{{ k }}_{{ v }} = unpack_quad(packed{{ k }}_{{ v }}, quad{{ v }});
 {% for i in range(4) %}
             result{{ i }}_{{ v }} += weight{{ k }}[{{ i }}] * value{{ k }}_{{ v }};
 {% endfor %}
@@ -124,10 +121,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 {% for v in range(value_quads) %}
     if 4u * down + {{ i }}u < count && across + {{ 16 * v }}u < HEAD / 4u {
         let at = {{ row_start(out, "first_row + 4u * down + " ~ i ~ "u") }} + head * HEAD + 4u * quad{{ v }};
-        let result = result{{ i }}_{{ v }} / sum[{{ i }}];
-{% for e in range(4) %}
-        out[at + {{ e }}u] = result[{{ e }}];
-{% endfor %}
+        out[at / 4u] = result{{ i }}_{{ v }} / sum[{{ i }}];
     }
 {% endfor %}
 {% endfor %}

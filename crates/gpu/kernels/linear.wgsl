@@ -46,14 +46,28 @@ fn one_bias(column: u32) -> f32 {
 {{ activation(gated, "f32") }}
 {% endif %}
 
-// `up` is ignored unless the product is gated.
-fn finish(row: u32, column: u32, sum: f32, up: f32) {
-    var value = sum{{ " + one_bias(p.bias_offset + column)" if bias else " + one_bias(column)" if "bias" in bindings else "" }};
+// What is added to a result. It is apart from `finish`, so that it can be loaded early.
+struct Addends {
+    bias: f32,
+    up_bias: f32,
+    residual: f32,
+}
+
+fn addends(row: u32, column: u32) -> Addends {
+    return Addends(
+        {{ "one_bias(p.bias_offset + column)" if bias else "one_bias(column)" if "bias" in bindings else "0.0" }},
+        {{ "one_bias(" ~ kinds[0].weight.rows ~ "u + column)" if gated and "bias" in bindings else "0.0" }},
+        {{ "residual[" ~ row_start(residual, "row") ~ " + column]" if residual else "0.0" }},
+    );
+}
+
+// The second of `sums` is that of `up`, in a gated product.
+fn finish(row: u32, column: u32, sums: vec2<f32>, scale: f32, extra: Addends) {
+    var value = fma(sums.x, scale, extra.bias);
 {% if gated %}
-    value = activate(value) * (up{{ " + one_bias(" ~ kinds[0].weight.rows ~ "u + column)" if "bias" in bindings else "" }});
-{% endif %}
-{% if residual %}
-    value += residual[{{ row_start(residual, "row") }} + column];
+    value = activate(value) * fma(sums.y, scale, extra.up_bias);
+{% elif residual %}
+    value += extra.residual;
 {% endif %}
 {% if out.type %}
     put_out(start_out(vec3(0u, 0u, row)) + column, value);

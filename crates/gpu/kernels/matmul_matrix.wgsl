@@ -1,19 +1,26 @@
 // Matrix product on cooperative matrices: f16 operands, f32 sums. `to_halves.wgsl` prepared the input.
-// Each round decodes `round_units` units of the tile's matrix rows into workgroup memory while the
-// next round's are being loaded. In a gated product, a subgroup's columns are gate rows and then the
-// same rows of `up`.
-{% set threads = tile.subgroups_down * tile.subgroups_across * width %}
+// Each round multiplies `round_units` units of the tile's matrix rows, decoded into workgroup memory,
+// while the `ahead` rounds after it are being loaded. Subgroups share out the tile's rows and columns, and
+// in `subgroups_deep` layers a round's units. In a gated product, a subgroup's columns are gate rows and
+// then the same rows of `up`.
+{% set layer = tile.subgroups_down * tile.subgroups_across %}
+{% set deep = tile.subgroups_deep %}
+{% set threads = layer * deep * width %}
 {% set down = tile.rows // tile.subgroups_down // side %}
 {% set across = tile.columns // tile.subgroups_across // side %}
 {% set span = across * side // (2 if gated else 1) %}
 {% set weight_loads = (tile.columns * tile.round_units + threads - 1) // threads %}
 {% set input_loads = tile.rows * tile.round_units * 4 // threads %}
+{% set stages = [tile.ahead, 1] | max %}
+{% set rounds = (units + tile.round_units - 1) // tile.round_units %}
 {% set grain = 4 if vector_tiles else 1 %}
 const THREADS = {{ threads }}u;
 const SIDE = {{ side }}u;
 const ROUND = {{ tile.round_units }}u;
 // Halves in a row of a tile. The padding keeps the rows of a matrix in different banks.
 const PITCH = 32u * ROUND + 8u;
+// A row of a tile holds this many octets of each unit in turn, so that neighbours write different banks.
+const TOGETHER = {{ [[8 // tile.round_units, 1] | max, 4] | min }}u;
 
 alias Inputs = coop_mat{{ side }}x{{ side }}<f16, A>;
 alias Weights = coop_mat{{ side }}x{{ side }}<f16, B>;
@@ -22,7 +29,7 @@ alias Sums = coop_mat{{ side }}x{{ side }}<f32, C>;
 {{ bind("halves", "vec4<u32>") }}
 {{ bind("scales", "f32") }}
 {% for name, count in [("weights", tile.columns), ("inputs", tile.rows)] %}
-var<workgroup> {{ name }}: array<{{ "vec4<f16>" if vector_tiles else "f16" }}, {{ count }}u * PITCH / {{ grain }}u>;
+var<workgroup> {{ name }}: array<{{ "vec4<f16>" if vector_tiles else "f16" }}, {{ tile.buffers * count }}u * PITCH / {{ grain }}u>;
 fn put_{{ name }}(at: u32, quad: vec4<f16>) {
 {% if vector_tiles %}
     {{ name }}[at / 4u] = quad;
@@ -36,15 +43,19 @@ fn put_{{ name }}(at: u32, quad: vec4<f16>) {
 // Matrices have no element access, so each subgroup passes its sums through here, one matrix at a time.
 var<workgroup> finished: array<f32, {{ threads // width }}u * SIDE * SIDE>;
 
-// Bytes 0, 2, 1 and 3, less `zero`. A byte in the mantissa of 1024 needs no conversion instruction.
-fn interleaved_halves(bytes: u32, zero: f16) -> vec4<f16> {
-    let biased = (vec2(bytes, bytes >> 8u) & vec2(0x00ff00ffu)) | vec2(0x64006400u);
-    return bitcast<vec4<f16>>(biased) - (1024.0h + zero);
+// What `mask` leaves of bytes 0, 2, 1 and 3, as the mantissas of `base`. So the low bits of a byte in that of
+// 1024, or its high nibble in that of 64, need no conversion instruction.
+fn interleaved_halves(bytes: u32, mask: u32, base: u32) -> vec4<f16> {
+    return bitcast<vec4<f16>>((vec2(bytes, bytes >> 8u) & vec2(mask * 0x10001u)) | vec2(base));
 }
 
 {% macro half_quad(w, i) %}
 {%- if interleaved -%}
-interleaved_halves({{ quad_bytes("w", i) }}, {{ w.zero }}.0h) * f16(w.scale[{{ i // 4 }}]){% if not w.zero %} - f16(w.minimum[{{ i // 4 }}]){% endif %}
+{%- if "nibbles" not in loads[w.type] -%}
+(interleaved_halves({{ quad_bytes("w", i) }}, 0xffu, 0x64006400u + zero) - {{ 1024 + w.zero }}.0h)
+{%- else -%}
+(interleaved_halves(raw.wide{{ loads[w.type].nibbles }}[{{ i % 4 }}], {{ "0xfu, 0x64006400u + zero" if i < 4 else "0xf0u, 0x54005400u + zero" }}) - {{ (1024 if i < 4 else 64) + w.zero }}.0h)
+{%- endif %} * f16(w.scale[{{ i // 4 }}]){% if not w.zero %} - f16(w.minimum[{{ i // 4 }}]){% endif %}
 {%- elif w.type == "F16" and w.columns % 32 == 0 -%}
 bitcast<vec4<f16>>(raw.wide{{ i // 2 }}.{{ "zw" if i % 2 else "xy" }})
 {%- else -%}
@@ -52,118 +63,193 @@ vec4<f16>({{ quad(w, "w", i) }})
 {%- endif -%}
 {% endmacro %}
 
-{#- Loads the round that starts at unit `at` into registers. Units past the end repeat the last. #}
-{% macro fetch_round(p, w, at) %}
+{#- Loads a round into the registers of `stage`. Rounds and units past the end repeat the last. #}
+{% macro fetch_round(p, w, stage, round) %}
+        {
+            let first = min({{ round }}, {{ rounds - 1 }}u) * ROUND;
+            let units = {{ "min(first + my_units, vec2(UNITS - 1u))" if units % tile.round_units else "first + my_units" }};
 {% for i in range(weight_loads) %}
-        raw{{ i }} = fetch_kind{{ p }}(matrix{{ i }}, matrix_row{{ i }}, min({{ at }} + weight_unit, UNITS - 1u));
+            raw{{ stage }}_{{ i }} = fetch_kind{{ p }}(matrix{{ i }}, matrix_row{{ i }}, units.x);
 {% endfor %}
-        let run = first_run_kind{{ p }}(min({{ at }} + octet / 4u, UNITS - 1u)) + octet / 2u % 2u * {{ w.run_gap }}u;
+            let run = first_run_kind{{ p }}(units.y) + octet / 2u * {{ w.run_gap }}u;
 {% for i in range(input_loads) %}
-        x{{ i }} = halves[input_start{{ i }} + 2u * run + octet % 2u];
-{% if units % tile.round_units != 0 %}
-        x{{ i }} = select(vec4(0u), x{{ i }}, {{ at }} + octet / 4u < UNITS);
-{% endif %}
+            x{{ stage }}_{{ i }} = halves[input_start{{ i }} + 2u * run + octet % 2u];
 {% endfor %}
+        }
 {% endmacro %}
 
+{#- Decodes the registers of `stage` into workgroup memory. #}
+{% macro store_round(p, w, stage, round) %}
+        {
+            let buffer = ({{ round }}) % {{ tile.buffers }}u;
+            let units = ({{ round }}) * ROUND + my_units;
+{% for i in range(weight_loads) %}
+            {% if tile.columns * tile.round_units % threads != 0 %}if tile_column{{ i }} < {{ tile.columns }}u {% endif %}{
+                let raw = raw{{ stage }}_{{ i }};
+                let w = decode_kind{{ p }}(raw, {{ "units.x" if w.quantized else "min(units.x, UNITS - 1u)" }});
+                let start = (buffer * {{ tile.columns }}u + tile_column{{ i }}) * PITCH + 8u * TOGETHER * my_units.x;
+{% for q in range(8) %}
+                put_weights(start + 8u * ({{ q // 2 }}u / TOGETHER * TOGETHER * ROUND + {{ q // 2 }}u % TOGETHER) + {{ q % 2 * 4 }}u, {{ half_quad(w, q) }});
+{% endfor %}
+            }
+{% endfor %}
+{% for i in range(input_loads) %}
+            {
+                let x = {% if units % tile.round_units %}select(vec4(0u), x{{ stage }}_{{ i }}, units.y < UNITS){% else %}x{{ stage }}_{{ i }}{% endif %};
+                let start = (buffer * {{ tile.rows }}u + tile_row{{ i }}) * PITCH + 8u * place;
+                put_inputs(start, bitcast<vec4<f16>>(x.xy));
+                put_inputs(start + 4u, bitcast<vec4<f16>>(x.zw));
+            }
+{% endfor %}
+        }
+        workgroupBarrier();
+{% endmacro %}
+
+{% macro multiply_round(round) %}
+        for (var k = 0u; k < {{ bound(32 * tile.round_units // deep) }}; k += SIDE) {
+            let buffer = ({{ round }}) % {{ tile.buffers }}u;
+{% for i in range(down) %}
+            let a{{ i }} = coopLoadT<Inputs>(&inputs[((buffer * {{ tile.rows }}u + my_row + {{ i * side }}u) * PITCH + my_k + k) / {{ grain }}u], PITCH / {{ grain }}u);
+{% endfor %}
+{% for j in range(across) %}
+            let b{{ j }} = coopLoad<Weights>(&weights[((buffer * {{ tile.columns }}u + my_column + {{ j * side }}u) * PITCH + my_k + k) / {{ grain }}u], PITCH / {{ grain }}u);
+{% for i in range(down) %}
+            sums{{ i }}_{{ j }} = coopMultiplyAdd(a{{ i }}, b{{ j }}, sums{{ i }}_{{ j }});
+{% endfor %}
+{% endfor %}
+        }
+{% if tile.buffers == 1 %}
+        workgroupBarrier();
+{% endif %}
+{% endmacro %}
+
+{#- A lane's elements of a matrix. They lie in one column, since SIDE divides the subgroup's width. #}
+{% set share = side * side // width // deep %}
 {% for kind in kinds %}
 {% set p = loop.index0 %}
 {% set w = kind.weight %}
 fn kind{{ p }}(subgroup: u32, lane: u32, first_row: u32, part: Part) {
-    let first = part.first;
-    let rows = {{ row_count(rows) }};
+    let last_row = {{ row_count(rows) }} - 1u;
     let thread = subgroup * {{ width }}u + lane;
-    let weight_unit = thread % ROUND;
-    let octet = thread % (4u * ROUND);
+    // As a constant, a base would take an instruction apart from its mask's.
+    let zero = hidden_zero();
+    let place = thread % (4u * ROUND);
+    let octet = place / (TOGETHER * ROUND) * TOGETHER + place % TOGETHER;
+    // Within a round: the unit of weights that this thread loads, and that of input.
+    let my_units = vec2(thread % ROUND, place / TOGETHER % ROUND);
 {% for i in range(weight_loads) %}
     let tile_column{{ i }} = (thread + {{ i }}u * THREADS) / ROUND;
-    let matrix_row{{ i }} = min(first + tile_column{{ i }} / {{ across * side }}u * {{ span }}u + tile_column{{ i }} % {{ span }}u, part.rows - 1u);
+    let matrix_row{{ i }} = min(part.first + tile_column{{ i }} / {{ across * side }}u * {{ span }}u + tile_column{{ i }} % {{ span }}u, part.rows - 1u);
     let matrix{{ i }} = part.matrix{{ " + tile_column" ~ i ~ " / " ~ span ~ "u % 2u" if gated else "" }};
-    var raw{{ i }}: Raw_kind{{ p }};
+{% for stage in range(stages) %}
+    var raw{{ stage }}_{{ i }}: Raw_kind{{ p }};
+{% endfor %}
 {% endfor %}
 {% for i in range(input_loads) %}
-    let tile_row{{ i }} = (thread + {{ i }}u * THREADS) / (4u * ROUND);
-    let input_start{{ i }} = min(first_row + tile_row{{ i }}, rows - 1u) * 4u * UNITS;
-    var x{{ i }}: vec4<u32>;
+    let tile_row{{ i }} = row_of(thread / (4u * ROUND)) + {{ i }}u * THREADS / (4u * ROUND);
+    let input_start{{ i }} = min(first_row + tile_row{{ i }}, last_row) * 4u * UNITS;
+{% for stage in range(stages) %}
+    var x{{ stage }}_{{ i }}: vec4<u32>;
+{% endfor %}
 {% endfor %}
     let my_row = subgroup % {{ tile.subgroups_down }}u * {{ down * side }}u;
-    let my_column = subgroup / {{ tile.subgroups_down }}u * {{ across * side }}u;
+    let my_span = subgroup / {{ tile.subgroups_down }}u % {{ tile.subgroups_across }}u;
+    let my_column = my_span * {{ across * side }}u;
+    let my_layer = subgroup / {{ layer }}u % {{ deep }}u;
+    let my_k = my_layer * {{ 32 * tile.round_units // deep }}u;
 {% for i in range(down) %}
 {% for j in range(across) %}
     var sums{{ i }}_{{ j }}: Sums;
 {% endfor %}
 {% endfor %}
 
-    {
-{{ fetch_round(p, w, "0u") }}
+{% if tile.ahead == 0 %}
+    for (var round = 0u; round < {{ rounds }}u; round++) {
+{{ fetch_round(p, w, 0, "round") }}
+{{ store_round(p, w, 0, "round") }}
+{{ multiply_round("round") }}
     }
-    for (var at = 0u; at < UNITS; at += ROUND) {
-{% for i in range(weight_loads) %}
-        {% if tile.columns * tile.round_units % threads != 0 %}if tile_column{{ i }} < {{ tile.columns }}u {% endif %}{
-            let raw = raw{{ i }};
-            let w = decode_kind{{ p }}(raw, min(at + weight_unit, UNITS - 1u));
-{% for q in range(8) %}
-            put_weights(tile_column{{ i }} * PITCH + 32u * weight_unit + {{ 4 * q }}u, {{ half_quad(w, q) }});
+{% else %}
+{% for stage in range(stages) %}
+{{ fetch_round(p, w, stage, stage ~ "u") }}
 {% endfor %}
+    for (var round = 0u; round < {{ rounds }}u; round += {{ stages }}u) {
+{% for stage in range(stages) %}
+{% if stage > 0 and stage == rounds % stages %}
+        if round + {{ stage }}u == {{ rounds }}u {
+            break;
         }
+{% endif %}
+{{ store_round(p, w, stage, "round + " ~ stage ~ "u") }}
+{{ fetch_round(p, w, stage, "round + " ~ (stage + stages) ~ "u") }}
+{{ multiply_round("round + " ~ stage ~ "u") }}
 {% endfor %}
-{% for i in range(input_loads) %}
-        put_inputs(tile_row{{ i }} * PITCH + 8u * octet, bitcast<vec4<f16>>(x{{ i }}.xy));
-        put_inputs(tile_row{{ i }} * PITCH + 8u * octet + 4u, bitcast<vec4<f16>>(x{{ i }}.zw));
-{% endfor %}
-        workgroupBarrier();
-{{ fetch_round(p, w, "at + ROUND") }}
-        for (var k = 0u; k < {{ bound(32 * tile.round_units) }}; k += SIDE) {
-{% for i in range(down) %}
-            let a{{ i }} = coopLoadT<Inputs>(&inputs[((my_row + {{ i * side }}u) * PITCH + k) / {{ grain }}u], PITCH / {{ grain }}u);
-{% endfor %}
-{% for j in range(across) %}
-            let b{{ j }} = coopLoad<Weights>(&weights[((my_column + {{ j * side }}u) * PITCH + k) / {{ grain }}u], PITCH / {{ grain }}u);
-{% for i in range(down) %}
-            sums{{ i }}_{{ j }} = coopMultiplyAdd(a{{ i }}, b{{ j }}, sums{{ i }}_{{ j }});
-{% endfor %}
-{% endfor %}
-        }
-        workgroupBarrier();
     }
+{% endif %}
 
     let mine = subgroup * SIDE * SIDE;
-    let first_column = first + subgroup / {{ tile.subgroups_down }}u * {{ span }}u;
+    let taken = subgroup % {{ layer }}u * SIDE * SIDE + my_layer * {{ share * width }}u + lane;
 {% for i in range(down) %}
-{% for j in range(span // side) %}
     {
-        coopStoreT(sums{{ i }}_{{ j }}, &finished[mine], SIDE);
-        let sums = take_finished(mine + lane);
+        let row = first_row + my_row + {{ i * side }}u + (my_layer * {{ share * width }}u + lane) / SIDE;
+        let row_scales = scales_of(row, last_row);
+{% for j in range(span // side) %}
+        {
+            let column = part.first + my_span * {{ span }}u + {{ j * side }}u + lane % SIDE;
+            let extras = addends_of(row, last_row, part.first_column + min(column, part.rows - 1u));
+            coopStoreT(sums{{ i }}_{{ j }}, &finished[mine], SIDE);
+            let sums = take_finished(taken);
 {% if gated %}
-        coopStoreT(sums{{ i }}_{{ j + across // 2 }}, &finished[mine], SIDE);
-        let ups = take_finished(mine + lane);
+            coopStoreT(sums{{ i }}_{{ j + across // 2 }}, &finished[mine], SIDE);
+            let ups = take_finished(taken);
 {% endif %}
-        let column = first_column + {{ j * side }}u + lane % SIDE;
-        if column < part.rows {
-            finish_share(first_row + my_row + {{ i * side }}u + lane / SIDE, rows, part.first_column + column, sums, {{ "ups" if gated else "sums" }});
+            if column < part.rows {
+                finish_share(row, last_row, part.first_column + column, sums, {{ "ups" if gated else "sums" }}, row_scales, extras);
+            }
         }
-    }
 {% endfor %}
+    }
 {% endfor %}
 }
 {% endfor %}
 
-// A lane's elements of a matrix. They lie in one column, since SIDE divides the subgroup's width.
-{% set share = side * side // width %}
+// With one unit in a round, two rows are written at once, and those four apart are in different banks.
+fn row_of(team: u32) -> u32 {
+    return {{ "team % 2u * 4u + team / 2u % 4u + team / 8u * 8u" if tile.round_units == 1 else "team" }};
+}
+
+const ROW_STEP = {{ width // side }}u;
 alias Share = array<f32, {{ share }}>;
+alias Extras = array<Addends, {{ share }}>;
+
+fn scales_of(row: u32, last_row: u32) -> Share {
+    return Share({% for e in range(share) %}scales[min(row + {{ e }}u * ROW_STEP, last_row)], {% endfor %});
+}
+
+fn addends_of(row: u32, last_row: u32, column: u32) -> Extras {
+    var extras: Extras;
+    for (var e = 0u; e < {{ bound(share) }}; e++) {
+        extras[e] = addends(min(row + e * ROW_STEP, last_row), column);
+    }
+    return extras;
+}
 
 fn take_finished(at: u32) -> Share {
     workgroupBarrier();
-    let share = Share({% for e in range(share) %}finished[at + {{ e * width }}u], {% endfor %});
+    let share = Share(
+{% for e in range(share) %}
+        {% for z in range(deep) %}finished[at + {{ e * width + z * layer * side * side }}u]{{ "," if loop.last else " + " }}{% endfor %}
+
+{% endfor %}
+    );
     workgroupBarrier();
     return share;
 }
 
-fn finish_share(first_row: u32, rows: u32, column: u32, sums: Share, ups: Share) {
+fn finish_share(row: u32, last_row: u32, column: u32, sums: Share, ups: Share, row_scales: Share, extras: Extras) {
     for (var e = 0u; e < {{ bound(share) }}; e++) {
-        let row = first_row + e * {{ width // side }}u;
-        if row < rows {
-            finish(row, column, scales[row] * sums[e], scales[row] * ups[e]);
+        if row + e * ROW_STEP <= last_row {
+            finish(row + e * ROW_STEP, column, vec2(sums[e], ups[e]), row_scales[e], extras[e]);
         }
     }
 }

@@ -56,7 +56,8 @@ fn kind{{ p }}(thread: u32, first_row: u32, part: Part) {
         for (var j = 0u; j < {{ bound(group_columns // 16) }}; j++) {
             let column = first + across + 16u * j;
             if first_row + down + i < rows && column < part.rows {
-                finish(first_row + down + i, part.first_column + column, sums[8u * i + j], sums[8u * i + (j + 4u) % 8u]);
+                let both = vec2(sums[8u * i + j], sums[8u * i + (j + 4u) % 8u]);
+                finish(first_row + down + i, part.first_column + column, both, 1.0, addends(first_row + down + i, part.first_column + column));
             }
         }
     }

@@ -1,165 +1,224 @@
-// Matrix times one row of input. The workgroup stages the input in its own memory, with the norm's
-// weight applied; the norm's divisor is a scalar and is applied to the sums. Each team of LANES threads
-// then walks along a few matrix rows, with `depth` units of each in flight.
-const LANES = {{ lanes }}u;
-const STAGED_RUNS = {{ staged_runs }}u;
+// Matrix times `inputs` rows of input. Each team of LANES threads walks along a few matrix rows, with
+// `depth` units of each in flight. A norm's divisor is a scalar, and is applied to the sums. Several rows
+// were `prepared` by `stage_rows.wgsl`, and are copied to workgroup memory a batch at a time.
+//
+// A result's bits depend on LANES alone, so every step of a sum is written out as a fused one.
+const BATCH = {{ depth * lanes }}u;
 {% set streams = team_rows * (2 if gated else 1) %}
-{% set slots = lanes // 4 if subgroups and lanes > 4 else (1 if subgroups else lanes) %}
+{% set slots = lanes // 4 if subgroups else lanes %}
+{% set chunked = not prepared and staged_runs < 2 * units %}
+{% set matrix_rows = threads // lanes * streams %}
+{% set copies = (staged_runs + threads - 1) // threads if prepared else 0 %}
 
-{{ bind_quads("x", x, columns) }}
-{% if norm %}
-{{ bind_quads("norm", {"offset": 0, "stride": 0}, columns) }}
+{% if prepared %}
+{{ bind("prepared_runs", element) }}
+{{ bind("prepared_facts", "vec2<f32>") }}
+const ROW_RUNS = {{ row_runs }}u;
 {% endif %}
-
-{% if int8 %}
-var<workgroup> staged: array<vec4<u32>, STAGED_RUNS>;
-{% else %}
-var<workgroup> staged: array<vec4<f32>, 4u * STAGED_RUNS>;
-{% endif %}
-// For each run, the scale of its bytes and its sum.
-var<workgroup> run_facts: array<vec2<f32>, STAGED_RUNS>;
 // A row's partial sums. The padding keeps the threads that add them up in different banks.
-var<workgroup> partial: array<array<f32, {{ slots + 1 }}>, {{ threads // lanes * streams }}>;
+var<workgroup> partial: array<array<f32, {{ slots + 1 }}>, {{ matrix_rows * inputs }}>;
 
-// Spreads the runs that eight neighbouring lanes read over all banks, for each run gap.
-fn slot_of(run: u32) -> u32 {
-    return (run ^ (run / 8u % 2u * 7u)){{ " % STAGED_RUNS" if staged_runs < 2 * units else "" }};
-}
-
-// Stages the runs from `first` on and returns this thread's share of their squares.
-fn stage(row: u32, first: u32, thread: u32) -> f32 {
-    var squares = 0.0;
-    for (var run = first + thread; run < min(first + STAGED_RUNS, 2u * UNITS); run += THREADS) {
-{% for i in range(4) %}
-        var x{{ i }} = load_x(row, 16u * run + {{ 4 * i }}u);
-{% if norm %}
-        squares += dot(x{{ i }}, x{{ i }});
-        x{{ i }} *= load_norm(0u, 16u * run + {{ 4 * i }}u);
-{% endif %}
-{% endfor %}
-        let slot = slot_of(run);
+{#- Adds to `sum` the product of run `r` (0 or 1) of the decoded unit `unit` with the loaded input. #}
+{% macro add_run(sum, w, unit, r) %}
+{% set signed = int8 and w.zero == 128 %}
+            {
 {% if int8 %}
-        let peak = largest(max(max(abs(x0), abs(x1)), max(abs(x2), abs(x3))));
-        let inverse = 1.0 / max(peak, 1e-30);
-        let bytes = vec4({% for i in range(4) %}pack4x8snorm(x{{ i }} * inverse), {% endfor %});
-        let sum = {% for i in range(4) %}dot4I8Packed(bytes[{{ i }}], 0x01010101u) + {% endfor %}0;
-        staged[slot] = bytes;
-        run_facts[slot] = peak / 127.0 * vec2(1.0, f32(sum));
+                let products = f32(0{% for i in range(4) %} + dot4I8Packed({{ quad_bytes(unit, 4 * r + i) }}{{ " ^ 0x80808080u" if signed else "" }}, x{{ r }}_0[{{ i }}]){% endfor %});
 {% else %}
+                var products = 0.0;
 {% for i in range(4) %}
-        staged[slot + {{ i }}u * STAGED_RUNS] = x{{ i }};
+                products = add_products(products, {{ "unpack4x8unorm(" ~ quad_bytes(unit, 4 * r + i) ~ ")" if w.quantized else quad(w, unit, 4 * r + i) }}, x{{ r }}_{{ i }});
 {% endfor %}
-        run_facts[slot] = vec2(255.0, total((x0 + x1) + (x2 + x3)));
 {% endif %}
-    }
-    return squares;
-}
+{% if not w.quantized %}
+                {{ sum }} += products;
+{% elif w.zero and not signed %}
+                {{ sum }} = fma({{ unit }}.scale[{{ r }}], fma(facts{{ r }}.x, products, -{{ w.zero }}.0 * facts{{ r }}.y), {{ sum }});
+{% else %}
+                {{ sum }} = fma({{ unit }}.scale[{{ r }}], facts{{ r }}.x * products, {{ sum }});
+{% if not w.zero %}
+                {{ sum }} = fma(-{{ unit }}.minimum[{{ r }}], facts{{ r }}.y, {{ sum }});
+{% endif %}
+{% endif %}
+            }
+{% endmacro %}
 
-{#- The dot product of run `r` (0 or 1) of the decoded unit `w` with the staged input. #}
-{% macro run_dot(w, r) %}
-{%- if not w.quantized -%}
-({% for i in range(4) %}dot(w[{{ 4 * r + i }}], x{{ r }}_{{ i }}){{ " + " if not loop.last else "" }}{% endfor %})
-{%- else -%}
-{%- set signed = int8 and w.zero == 128 -%}
-(w.scale[{{ r }}] * (facts{{ r }}.x * f32(
-{%- for i in range(4) -%}
-{%- if int8 -%}
-dot4I8Packed({{ quad_bytes("w", 4 * r + i) }}{{ " ^ 0x80808080u" if signed else "" }}, x{{ r }}[{{ i }}])
-{%- else -%}
-dot(unpack4x8unorm({{ quad_bytes("w", 4 * r + i) }}), x{{ r }}_{{ i }})
-{%- endif -%}
-{{ " + " if not loop.last else "" }}
-{%- endfor -%}
-){% if w.zero and not signed %} - {{ w.zero }}.0 * facts{{ r }}.y{% endif %}){% if not w.zero %} - w.minimum[{{ r }}] * facts{{ r }}.y{% endif %})
-{%- endif -%}
+{#- Loads the batch that starts at unit `at`. Units past the end repeat the last, and meet zeros. #}
+{% macro fetch_batch(p, declare, at) %}
+{% for c in range(copies) %}
+{% set slot = "(thread + " ~ (c * threads) ~ "u)" %}
+    let input{{ c }} = min(first_input + {{ slot }} / (2u * BATCH), last_input) * ROW_RUNS;
+    let run{{ c }} = min(2u * ({{ at }}) + {{ slot }} % (2u * BATCH), ROW_RUNS - 1u);
+    {{ declare }}next_facts{{ c }} = prepared_facts[input{{ c }} + run{{ c }}];
+{% for i in range(planes) %}
+    {{ declare }}next{{ c }}_{{ i }} = prepared_runs[{{ planes }}u * input{{ c }} + {{ i }}u * ROW_RUNS + run{{ c }}];
+{% endfor %}
+{% endfor %}
+{% for d in range(depth) %}
+{% set unit = at ~ " + lane + " ~ d * lanes ~ "u" %}
+{% for s in range(streams) %}
+    {{ declare }}raw{{ d }}_{{ s }} = fetch_kind{{ p }}(part.matrix + {{ s // team_rows }}u, row{{ s }}, {{ "min(" ~ unit ~ ", UNITS - 1u)" if 0 < units % (depth * lanes) < (d + 1) * lanes else unit }});
+{% endfor %}
+{% endfor %}
 {% endmacro %}
 
 {% for kind in kinds %}
 {% set p = loop.index0 %}
 {% set w = kind.weight %}
 fn kind{{ p }}(me: Invocation, part: Part) {
-    let first = part.first;
+    let first_input = {{ numbered("me.group.x") }} * {{ inputs }}u;
+    let last_input = {{ row_count(rows) }} - 1u;
     let thread = thread_index(me);
     let lane = thread % LANES;
     let team = thread / LANES;
 {% for s in range(streams) %}
-    let row{{ s }} = min(first + team * {{ team_rows }}u + {{ s % team_rows }}u, part.rows - 1u);
-    var sum{{ s }} = 0.0;
+    let row{{ s }} = min(part.first + team * {{ team_rows }}u + {{ s % team_rows }}u, part.rows - 1u);
+{% for n in range(inputs) %}
+    var sum{{ n }}_{{ s }} = 0.0;
 {% endfor %}
-{% for d in range(depth) %}
-{% for s in range(streams) %}
-    var raw{{ d }}_{{ s }} = fetch_kind{{ p }}(part.matrix + {{ s // team_rows }}u, row{{ s }}, min(lane + {{ d * lanes }}u, UNITS - 1u));
 {% endfor %}
+    var at = 0u;
+{{ fetch_batch(p, "var ", "at") }}
+{% if not prepared %}
+    let extra = addends(first_input, part.first_column + min(part.first + thread % {{ group_columns }}u, part.rows - 1u));
+    var squares = 0.0;
+{% if not chunked %}
+    stage(first_input, 0u, thread, &squares);
+    workgroupBarrier();
+{% endif %}
+{% endif %}
+{% for r in range(2) %}
+    let slot{{ r }} = slot_of(first_run_kind{{ p }}(lane) + {{ r * w.run_gap }}u);
 {% endfor %}
 
-    var squares = 0.0;
-    for (var start = 0u; start < UNITS; start += STAGED_RUNS / 2u) {
-        if start > 0u {
+    loop {
+{% if prepared %}
+        workgroupBarrier();
+{% for c in range(copies) %}
+        {% if staged_runs % threads %}if thread + {{ c * threads }}u < STAGED_RUNS {% endif %}{
+            run_facts[thread + {{ c * threads }}u] = next_facts{{ c }};
+{% for i in range(planes) %}
+            staged[thread + {{ c * threads + i * staged_runs }}u] = next{{ c }}_{{ i }};
+{% endfor %}
+        }
+{% endfor %}
+        workgroupBarrier();
+{% elif chunked %}
+        if 2u * at % STAGED_RUNS == 0u {
+            workgroupBarrier();
+            stage(first_input, 2u * at, thread, &squares);
             workgroupBarrier();
         }
-        squares += stage({{ numbered("me.group.x") }}, 2u * start, thread);
-        workgroupBarrier();
-        for (var at = start; at < min(start + STAGED_RUNS / 2u, UNITS); at += {{ depth * lanes }}u) {
+{% endif %}
 {% for d in range(depth) %}
-            if at + lane + {{ d * lanes }}u < UNITS {
-                let unit = at + lane + {{ d * lanes }}u;
+{% for s in range(streams) %}
+        let due{{ d }}_{{ s }} = raw{{ d }}_{{ s }};
+{% endfor %}
+{% endfor %}
+{% if depth * lanes < units and prepared %}
+        // Several rows take long enough to hide the wait for the next batch.
+        if at + BATCH < UNITS {
+{{ fetch_batch(p, "", "at + BATCH") }}
+        }
+{% endif %}
+{% for d in range(depth) %}
+        {% if 0 < units % (depth * lanes) <= d * lanes %}if at + {{ d * lanes }}u < UNITS {% endif %}{
+{% for s in range(streams) %}
+            let w{{ s }} = decode_kind{{ p }}(due{{ d }}_{{ s }}, {{ "lane" if w.quantized else "at + lane + " ~ d * lanes ~ "u" }});
+{% endfor %}
+{% for n in range(inputs) %}
+            {
+            let run = {{ (2 * n) ~ "u * BATCH" if prepared else "2u * at % STAGED_RUNS" if chunked else "2u * at" }} + {{ 2 * d * lanes }}u;
 {% for r in range(2) %}
-                let slot{{ r }} = slot_of(first_run_kind{{ p }}(unit) + {{ r * w.run_gap }}u);
-                let facts{{ r }} = run_facts[slot{{ r }}];
-{% if int8 %}
-                let x{{ r }} = staged[slot{{ r }}];
-{% else %}
-{% for i in range(4) %}
-                let x{{ r }}_{{ i }} = staged[slot{{ r }} + {{ i }}u * STAGED_RUNS];
-{% endfor %}
-{% endif %}
+            let facts{{ r }} = run_facts[run + slot{{ r }}];
+{% for i in range(planes) %}
+            let x{{ r }}_{{ i }} = staged[run + slot{{ r }} + {{ i }}u * STAGED_RUNS];
 {% endfor %}
 {% for s in range(streams) %}
-                {
-                    let w = decode_kind{{ p }}(raw{{ d }}_{{ s }}, unit);
-                    sum{{ s }} += {{ run_dot(w, 0) }} + {{ run_dot(w, 1) }};
-                }
+{{ add_run("sum" ~ n ~ "_" ~ s, w, "w" ~ s, r) }}
 {% endfor %}
-{% if depth * lanes < units %}
-                if unit + {{ depth * lanes }}u < UNITS {
-{% for s in range(streams) %}
-                    raw{{ d }}_{{ s }} = fetch_kind{{ p }}(part.matrix + {{ s // team_rows }}u, row{{ s }}, unit + {{ depth * lanes }}u);
 {% endfor %}
-                }
-{% endif %}
             }
 {% endfor %}
         }
+{% endfor %}
+        at += BATCH;
+        if at >= UNITS {
+            break;
+        }
+{% if depth * lanes < units and not prepared %}
+{{ fetch_batch(p, "", "at") }}
+{% endif %}
     }
 
     let width = {{ "min(me.width, LANES)" if subgroups else "1u" }};
+{% set count = inputs * streams %}
+{% set spread = 4 if subgroups and count % 4 == 0 else 1 %}
+    var sums = array({% for n in range(inputs) %}{% for s in range(streams) %}sum{{ n }}_{{ s }}, {% endfor %}{% endfor %});
+{% if spread == 4 %}
+    // The first two steps leave each of four lanes with a quarter of the sums, which saves most shuffles.
+{% for distance in [1, 2] %}
+{% for i in range(count // (2 * distance)) %}
+    sums[{{ i }}] = add_across(sums[{{ 2 * i }}], sums[{{ 2 * i + 1 }}], lane, {{ distance }}u);
+{% endfor %}
+{% endfor %}
+{% endif %}
 {% if subgroups %}
-    for (var distance = 1u; distance < width; distance *= 2u) {
-{% for s in range(streams) %}
-        sum{{ s }} += subgroupShuffleXor(sum{{ s }}, distance);
+    for (var distance = {{ spread }}u; distance < width; distance *= 2u) {
+{% for i in range(count // spread) %}
+        sums[{{ i }}] += subgroupShuffleXor(sums[{{ i }}], distance);
 {% endfor %}
     }
 {% endif %}
-    if lane % width == 0u {
-{% for s in range(streams) %}
-        partial[team * {{ team_rows }}u + {{ s % team_rows + s // team_rows * group_columns }}u][lane / width] = sum{{ s }};
+    if lane % width < {{ spread }}u {
+{% for i in range(count // spread) %}
+        partial[place_of(team, {{ spread * i }}u + lane % {{ spread }}u)][lane / width] = sums[{{ i }}];
 {% endfor %}
     }
-{% if norm %}
-    let scale = inverseSqrt(workgroup_sum(me, squares) / {{ columns }}.0 + {{ norm.eps }});
+{% if norm and not prepared %}
+    let scale = norm_scale(me, squares);
 {% else %}
     let scale = 1.0;
     workgroupBarrier();
 {% endif %}
-    if thread < {{ group_columns }}u && first + thread < part.rows {
-        var sums = vec2(0.0);
-        for (var i = 0u; i < {{ bound(lanes) }} / width; i++) {
-            sums += vec2(partial[thread][i], {{ "partial[thread + " ~ group_columns ~ "u][i]" if gated else "0.0" }});
+{% if prepared %}
+    for (var result = thread; result < {{ group_columns * inputs }}u; result += THREADS) {
+        let input = first_input + result / {{ group_columns }}u;
+        let column = part.first + result % {{ group_columns }}u;
+        if input <= last_input && column < part.rows {
+            let whole = sums_at(result / {{ group_columns }}u * {{ matrix_rows }}u + result % {{ group_columns }}u, width);
+            finish(input, part.first_column + column, whole, {{ "scales[input]" if norm else "scale" }}, addends(input, part.first_column + column));
         }
-        finish({{ numbered("me.group.x") }}, part.first_column + first + thread, scale * sums.x, scale * sums.y);
     }
+{% else %}
+    if thread < {{ group_columns }}u && part.first + thread < part.rows {
+        finish(first_input, part.first_column + part.first + thread, sums_at(thread, width), scale, extra);
+    }
+{% endif %}
 }
 {% endfor %}
+
+{% if subgroups %}
+// Of two lanes `distance` apart, the lower gets the sum of both's `a`, and the higher that of their `b`.
+fn add_across(a: f32, b: f32, lane: u32, distance: u32) -> f32 {
+    let higher = (lane & distance) != 0u;
+    return select(a, b, higher) + subgroupShuffleXor(select(b, a, higher), distance);
+}
+{% endif %}
+
+// The row of `partial` for one of a team's sums.
+fn place_of(team: u32, sum: u32) -> u32 {
+    let stream = sum % {{ streams }}u;
+    return sum / {{ streams }}u * {{ matrix_rows }}u + stream / {{ team_rows }}u * {{ group_columns }}u + team * {{ team_rows }}u + stream % {{ team_rows }}u;
+}
+
+fn sums_at(row: u32, width: u32) -> vec2<f32> {
+    var sums = vec2(0.0);
+    for (var i = 0u; i < {{ bound(lanes) }} / width; i++) {
+        sums += vec2(partial[row][i], {{ "partial[row + " ~ group_columns ~ "u][i]" if gated else "0.0" }});
+    }
+    return sums;
+}
 
 @compute @workgroup_size(THREADS)
 fn main(me: Invocation) {

@@ -29,19 +29,24 @@ var<immediate> p: Params;
 {% endmacro %}
 
 {#- A loop's constant bound. For compact code it is hidden from the compiler, which then cannot unroll. #}
-{% macro bound(count) %}({{ count }}u{{ " + step_data[TOKENS_AT] / SAMPLED_BIT" if compact else "" }}){% endmacro %}
+{% macro bound(count) %}({{ count }}u{{ " + hidden_zero()" if compact else "" }}){% endmacro %}
 
 // The step's buffer, as `step_data.rs` writes it.
 {{ bind("step_data", "u32") }}
 const TOKEN_COUNT = 1u;
 const OUTPUT_COUNT = 2u;
-const SPLIT_COUNT = 3u;
+const DECODING = 3u;
 const TOKENS_AT = 4u;
 const OUTPUTS_AT = 5u;
 const TILES_AT = 6u;
 const SAMPLING_AT = 7u;
 const LONE_QUERIES = 8u;
 const SAMPLED_BIT = 0x80000000u;
+
+// Zero, unknown to the compiler.
+fn hidden_zero() -> u32 {
+    return step_data[TOKENS_AT] / SAMPLED_BIT;
+}
 
 const PAGE = {{ page_tokens }}u;
 // Stands for minus infinity, which fast math does not honour.
@@ -96,6 +101,10 @@ fn total(v: vec4<f32>) -> f32 {
 
 fn unpack_halves(words: vec2<u32>) -> vec4<f32> {
     return vec4(unpack2x16float(words.x), unpack2x16float(words.y));
+}
+
+fn pack_halves(values: vec4<f32>) -> vec2<u32> {
+    return vec2(pack2x16float(values.xy), pack2x16float(values.zw));
 }
 
 {% if "sampled" in bindings %}

@@ -46,23 +46,29 @@ fn iq4_levels(nibbles: vec4<u32>) -> vec4<u32> {
     return levels;
 }
 
+// From a word and the bit at which the half starts. Shifting it as it is loaded would wait for the load.
+fn half_of(loaded: vec2<u32>) -> u32 {
+    return loaded.x >> loaded.y;
+}
+
 fn two_bytes(word: u32, gap: u32) -> vec2<f32> {
     return vec2<f32>(vec2(word, word >> gap) & vec2(255u));
 }
 
-{#- For each type: the wide vectors, narrow words and narrow half word that unit `u` of a block needs. #}
+{#- For each type: the wide vectors, narrow words and narrow half word that unit `u` of a block needs. Where a
+unit's bytes are just the nibbles of one vector, `nibbles` names it. #}
 {% set loads = {
     "F32": {"wide": range(8)},
     "F16": {"wide": range(4)},
     "BF16": {"wide": range(4)},
-    "Q4_0": {"wide": [0], "half": 0},
-    "Q4_1": {"wide": [0], "words": [0]},
+    "Q4_0": {"wide": [0], "half": 0, "nibbles": 0},
+    "Q4_1": {"wide": [0], "words": [0], "nibbles": 0},
     "Q5_0": {"wide": [0], "words": [2], "half": 0},
     "Q5_1": {"wide": [0], "words": [0, 4]},
     "Q8_0": {"wide": [0, 1], "half": 0},
     "Q2_K": {"wide": [0, "1u + u / 4u * 2u + u % 2u"], "words": [0]},
     "Q3_K": {"wide": ["u % 2u", "2u + u / 4u * 2u + u % 2u"], "words": ["(u & 2u) * 2u", 8], "half": 12},
-    "Q4_K": {"wide": [0, "1u + u"]},
+    "Q4_K": {"wide": [0, "1u + u"], "nibbles": 1},
     "Q5_K": {"wide": [0, "3u + u", "1u + u % 2u"]},
     "Q6_K": {"wide": ["u", "8u + u / 4u * 2u + u % 2u", 12], "half": 0},
     "IQ4_NL": {"wide": [0], "half": 0},
@@ -135,15 +141,15 @@ fn locate_{{ name }}(row: u32, block: u32) -> u32 {
 fn wide_{{ name }}(block: u32, index: u32) -> vec4<u32> {
     return {{ name }}[block * {{ w.wide_count }}u + index];
 }
-fn half_{{ name }}(block: u32, byte: u32) -> u32 {
+fn half_{{ name }}(block: u32, byte: u32) -> vec2<u32> {
     let at = block * {{ w.narrow_bytes }}u + byte;
-    return {{ name }}[{{ w.narrow_plane // 16 }}u + at / 16u][at / 4u % 4u] >> (at % 4u * 8u);
+    return vec2({{ name }}[{{ w.narrow_plane // 16 }}u + at / 16u][at / 4u % 4u], at % 4u * 8u);
 }
 fn word_{{ name }}(block: u32, byte: u32) -> u32 {
 {% if w.narrow_bytes % 4 == 0 %}
-    return half_{{ name }}(block, byte);
+    return half_{{ name }}(block, byte).x;
 {% else %}
-    return (half_{{ name }}(block, byte) & 0xffffu) | (half_{{ name }}(block, byte + 2u) << 16u);
+    return (half_of(half_{{ name }}(block, byte)) & 0xffffu) | (half_of(half_{{ name }}(block, byte + 2u)) << 16u);
 {% endif %}
 }
 {% endmacro %}
@@ -171,8 +177,8 @@ fn wide_{{ name }}(block: u32, index: u32) -> vec4<u32> {
 fn narrow_{{ name }}(at: u32, bytes: u32) -> u32 {
     return (load_{{ name }}(at) >> (at % 4u * 8u)) | ((load_{{ name }}(at + bytes - 1u) << 1u) << (31u - at % 4u * 8u));
 }
-fn half_{{ name }}(block: u32, byte: u32) -> u32 {
-    return narrow_{{ name }}(block + {{ w.narrow_start }}u + byte, 2u);
+fn half_{{ name }}(block: u32, byte: u32) -> vec2<u32> {
+    return vec2(narrow_{{ name }}(block + {{ w.narrow_start }}u + byte, 2u), 0u);
 }
 fn word_{{ name }}(block: u32, byte: u32) -> u32 {
     return narrow_{{ name }}(block + {{ w.narrow_start }}u + byte, 4u);
@@ -211,7 +217,7 @@ struct Raw_{{ name }} {
     word{{ loop.index0 }}: u32,
 {% endfor %}
 {% if "half" in load %}
-    half_word: u32,
+    half_word: vec2<u32>,
 {% endif %}
 }
 
@@ -220,7 +226,7 @@ fn decode_{{ name }}(raw: Raw_{{ name }}, unit: u32) -> Unit_{{ name }} {
 {% if w.quantized %}
     let u = unit % {{ w.block_units }}u;
 {% if "half" in load %}
-    let d = unpack2x16float(raw.half_word).x;
+    let d = unpack2x16float(half_of(raw.half_word)).x;
 {% endif %}
 {{ decode(w.type) }}
 {% else %}

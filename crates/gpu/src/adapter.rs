@@ -10,7 +10,7 @@ use crate::device::{Device, driver_turn};
 use crate::{Caps, Faults, Gpu, Kind, Profile, Target, Tier, Tuning, native};
 
 /// What every kernel may assume. All Macs and all desktop Vulkan drivers have more.
-const LEAST_WORKGROUP_MEMORY: usize = 32 << 10;
+pub(crate) const LEAST_WORKGROUP_MEMORY: usize = 32 << 10;
 const LEAST_BINDINGS: usize = 16;
 const LEAST_THREADS: u32 = 256;
 

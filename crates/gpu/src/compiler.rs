@@ -17,6 +17,7 @@ use crate::{Faults, Options};
 
 /// Some Mac drivers never finish some kernels.
 const DEADLINE: Duration = Duration::from_secs(60);
+const TRIAL_DEADLINE: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Pipeline {
@@ -91,6 +92,12 @@ impl Compiler {
         }
     }
 
+    /// One for kernels that are only timed. It keeps nothing on disk, and soon gives up on a kernel.
+    pub fn for_trials(&self) -> Self {
+        let faults = Faults { compile_deadline: Some(TRIAL_DEADLINE), ..self.faults.clone() };
+        Self { faults, cache: None, library: None, known: Arc::default(), ..self.clone() }
+    }
+
     pub fn library(&self) -> Option<&Library> {
         self.library.as_deref()
     }
@@ -103,7 +110,8 @@ impl Compiler {
     }
 
     /// A pipeline for each dispatch.
-    pub fn pipelines(&self, dispatches: &[Dispatch]) -> Result<Vec<Pipeline>> {
+    pub fn pipelines<'a>(&self, dispatches: impl IntoIterator<Item = &'a Dispatch>) -> Result<Vec<Pipeline>> {
+        let dispatches = Vec::from_iter(dispatches);
         let keys: Vec<String> = dispatches.iter().map(|dispatch| dispatch.kernel.key()).collect();
         let mut missing: HashMap<&String, &Dispatch> = keys.iter().zip(dispatches).collect();
         missing.retain(|key, _| !lock(&self.known).contains_key(*key));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use pewter_graph::{Bytes, Error, Result};
 use wgpu::BufferUsages;
 
-use crate::compiler::Compiler;
+use crate::compiler::{Compiler, Pipeline};
 use crate::{Caps, Event, Faults, Options};
 
 pub const STORAGE_USAGE: BufferUsages =
@@ -199,14 +199,36 @@ impl Device {
         self.reporter.guarded(&doing, || Ok(self.raw.create_buffer(&descriptor)))
     }
 
+    /// Binds whole buffers, in the order of the pipeline's slots.
+    pub fn bind_group<'a>(
+        &self,
+        pipeline: &Pipeline,
+        buffers: impl IntoIterator<Item = &'a wgpu::Buffer>,
+    ) -> wgpu::BindGroup {
+        let entry = |(buffer, binding): (&'a wgpu::Buffer, u32)| wgpu::BindGroupEntry {
+            binding,
+            resource: buffer.as_entire_binding(),
+        };
+        let entries = Vec::from_iter(buffers.into_iter().zip(0..).map(entry));
+        self.raw.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: None,
+            layout: &pipeline.layout,
+            entries: &entries,
+        })
+    }
+
     pub fn encoder(&self) -> wgpu::CommandEncoder {
         self.raw.create_command_encoder(&wgpu::CommandEncoderDescriptor::default())
     }
 
     pub fn submit(&self, encoder: wgpu::CommandEncoder) -> Result<wgpu::SubmissionIndex> {
+        self.submit_finished(encoder.finish())
+    }
+
+    pub fn submit_finished(&self, commands: wgpu::CommandBuffer) -> Result<wgpu::SubmissionIndex> {
         self.count(|counters| counters.submissions += 1);
         self.queue
-            .submit([encoder.finish()])
+            .submit([commands])
             .ok_or_else(|| self.reporter.failed("submitting work", "the driver refused it"))
     }
 

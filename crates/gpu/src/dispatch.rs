@@ -7,8 +7,9 @@ use pewter_graph::{Error, MemoryPlan, Result, Rows, StateId, Weight};
 use crate::layout::Layout;
 use crate::shader::Kernel;
 use crate::step_data::StepSizes;
+use crate::tuning::Question;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Resource {
     /// An activation or scratch value: an index into the memory plan.
     Value(usize),
@@ -189,4 +190,5 @@ pub struct Lowered {
     pub constants: Vec<Constant>,
     /// A dense tensor's value has the index of the tensor.
     pub plan: MemoryPlan,
+    pub questions: Vec<Question>,
 }

@@ -1,4 +1,4 @@
-use pewter_graph::{Capacity, Graph, MemoryPlan, PAGE_TOKENS, StateId};
+use pewter_graph::{Capacity, Graph, MemoryPlan, PAGE_TOKENS, State, StateId};
 
 use crate::dispatch::{Constant, Lowered};
 
@@ -16,10 +16,7 @@ impl Footprint {
         Self {
             weights: lowered.constants.iter().map(Constant::bytes).sum::<usize>() as u64,
             plan: lowered.plan.clone(),
-            pools: graph
-                .used_states()
-                .map(|(id, state)| (id, PAGE_TOKENS * state.bytes_per_token() / 2))
-                .collect(),
+            pools: graph.used_states().map(|(id, state)| (id, page_bytes(state))).collect(),
         }
     }
 
@@ -40,4 +37,11 @@ impl Footprint {
         let pools = self.pools.iter().flat_map(move |(_, page_bytes)| [capacity.pages * page_bytes; 2]);
         self.plan.buffer_bytes(capacity).chain(pools).map(|bytes| bytes as u64)
     }
+}
+
+/// Of keys alone, as `kernels/cache.wgsl` lays them out.
+fn page_bytes(State { kv_heads, head_dim, dtype }: State) -> usize {
+    let vector =
+        if dtype.is_quantized() { head_dim + 8 * head_dim.div_ceil(128) } else { dtype.bytes(head_dim) };
+    PAGE_TOKENS * kv_heads * vector
 }

@@ -10,6 +10,7 @@ const MOST_PARTS: usize = 3;
 pub enum Group<'a> {
     Product(Product),
     Heads(Vec<HeadJob<'a>>),
+    Attention(Attention<'a>),
     Single(&'a Node),
 }
 
@@ -59,11 +60,28 @@ pub struct HeadJob<'a> {
     pub to: Destination,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Destination {
     Tensor(Tensor),
     Keys(StateId),
     Values(StateId),
+}
+
+/// Attention over a cache, after the jobs that store its keys and values and make its queries, if it has them.
+pub struct Attention<'a> {
+    pub jobs: Vec<HeadJob<'a>>,
+    pub q: Tensor,
+    pub state: StateId,
+    pub scale: f32,
+    pub window: Option<usize>,
+    pub out: Tensor,
+}
+
+impl Attention<'_> {
+    fn of(node: &Node) -> Option<Self> {
+        let Op::Attention { q, state, scale, window } = node.op else { return None };
+        Some(Self { jobs: Vec::new(), q, state, scale, window, out: node.output? })
+    }
 }
 
 /// Each group with the range of nodes that it stands for.
@@ -78,8 +96,8 @@ pub fn fuse(graph: &Graph) -> Vec<(Group<'_>, Range<usize>)> {
     let mut groups = Vec::new();
     let mut rest = graph.nodes();
     while let Some(node) = rest.first() {
-        let (group, taken) =
-            finder.product(rest).or_else(|| finder.heads(rest)).unwrap_or((Group::Single(node), 1));
+        let alone = || (Attention::of(node).map_or(Group::Single(node), Group::Attention), 1);
+        let (group, taken) = finder.product(rest).or_else(|| finder.heads(rest)).unwrap_or_else(alone);
         let start = graph.nodes().len() - rest.len();
         groups.push((group, start..start + taken));
         rest = &rest[taken..];
@@ -171,7 +189,18 @@ impl<'a> Finder<'a> {
             .take_while(|node| matches!(node.op, Op::Rope { .. }) || self.norm(node).is_some())
             .count();
         if let Some(jobs) = nodes.get(run).and_then(|node| self.stores(&nodes[..run], node)) {
-            return Some((Group::Heads(jobs), run + 1));
+            let takes_all = |attention: &Attention| {
+                let own = [
+                    Destination::Keys(attention.state),
+                    Destination::Values(attention.state),
+                    Destination::Tensor(attention.q),
+                ];
+                jobs.iter().map(|job| job.to).eq(own) && self.read_once(attention.q)
+            };
+            return Some(match nodes.get(run + 1).and_then(Attention::of).filter(takes_all) {
+                Some(attention) => (Group::Attention(Attention { jobs, ..attention }), run + 2),
+                None => (Group::Heads(jobs), run + 1),
+            });
         }
         let Op::Rope { x, rope } = &nodes[0].op else { return None };
         let job = HeadJob { x: *x, norm: None, rope: Some(rope), to: Destination::Tensor(nodes[0].output?) };

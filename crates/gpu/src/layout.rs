@@ -29,7 +29,7 @@ pub struct Layout {
     narrow_bytes: usize,
     narrow_plane: usize,
     /// How many runs of 16 columns the second half of a unit lies after the first.
-    run_gap: usize,
+    pub run_gap: usize,
     /// The byte that decodes to 0, in a type without a minimum.
     zero: u8,
 }

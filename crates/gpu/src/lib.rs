@@ -42,5 +42,5 @@ pub use precompiled::{Exported, export};
 pub use probe::Probe;
 pub use profile::Profile;
 pub use queue::{Argument, Buffer, CustomKernel, Matrix, Plan, Queue};
-pub use tuning::{GemmTile, MatvecShape, Tile, Tuning};
+pub use tuning::{GemmTile, Measured, Tuning};
 pub use wgpu;

@@ -1,24 +1,29 @@
 //! Keeps each submission far shorter than the few seconds after which a system's watchdog kills it.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 const TARGET: Duration = Duration::from_millis(100);
 /// Multiplications in a second on the slowest GPU that Pewter expects, until one has been timed.
-const SLOWEST_RATE: f64 = 2e10;
+pub const SLOWEST_RATE: f64 = 2e10;
 
 /// How fast steps ran, by the magnitude of their token count: short steps use a GPU less well. It works
 /// from the host's clock, since AMD and Intel Macs have no timestamps.
 #[derive(Debug, Default)]
 pub struct Pace {
-    rates: HashMap<Option<u32>, f64>,
+    rates: BTreeMap<Option<u32>, f64>,
 }
 
 impl Pace {
     /// What one submission of a step may do.
     pub fn most_work(&self, tokens: usize) -> f64 {
-        self.rates.get(&tokens.checked_ilog2()).unwrap_or(&SLOWEST_RATE) * TARGET.as_secs_f64()
+        self.rate(tokens.checked_ilog2()) * TARGET.as_secs_f64()
+    }
+
+    /// A step of a size that has not been timed is no slower for its work than the next shorter one.
+    fn rate(&self, magnitude: Option<u32>) -> f64 {
+        self.rates.range(..=magnitude).next_back().map_or(SLOWEST_RATE, |(_, &rate)| rate)
     }
 
     /// Cuts a step's dispatches, given the work of each, into submissions. There is always one.
@@ -36,16 +41,27 @@ impl Pace {
         cuts
     }
 
-    /// `elapsed` may include time that the host was late, which only makes submissions shorter.
-    pub fn record(&mut self, tokens: usize, work: f64, elapsed: Duration) {
-        let rate = work / elapsed.as_secs_f64().max(1e-6);
-        let known = self.rates.entry(tokens.checked_ilog2()).or_insert(SLOWEST_RATE);
-        // A step that had already run when the host asked looks instant, so trust grows by degrees.
-        *known = rate.min(*known * 16.0);
+    /// `elapsed` is since the step before was seen to end, and `at_most` since this one was submitted. Both may
+    /// include time that the host was late, which only makes submissions shorter.
+    pub fn record(&mut self, tokens: usize, work: f64, elapsed: Duration, at_most: Duration) {
+        let rate = |time: Duration| work / time.as_secs_f64().max(1e-6);
+        let magnitude = tokens.checked_ilog2();
+        // A step that had already run when the host asked looks instant, so past the rate that is certain,
+        // trust grows by degrees.
+        self.rates.insert(magnitude, rate(elapsed).min(self.rate(magnitude) * 16.0).max(rate(at_most)));
     }
 }
 
-/// The same for a queue of ops, whose owner may do anything between submitting and waiting.
+/// Cuts off the start of a long first submission, for an idle GPU to run while the rest is encoded.
+pub fn start_early(cuts: &mut Vec<Range<usize>>) {
+    const LEAST_DISPATCHES: usize = 96;
+    if cuts[0].len() >= LEAST_DISPATCHES {
+        cuts[0].start = cuts[0].end / 4;
+        cuts.insert(0, 0..cuts[0].start);
+    }
+}
+
+/// Paces a queue of ops, whose owner may do anything between submitting and waiting.
 #[derive(Debug)]
 pub struct QueuePace {
     rate: f64,
@@ -102,14 +118,23 @@ mod tests {
     }
 
     #[test]
+    fn a_certain_rate_is_trusted_at_once_and_by_longer_steps() {
+        // 128 tokens of a 7B model in 11 ms, and then 512.
+        let (mut pace, time) = (Pace::default(), Duration::from_millis(11));
+        pace.record(128, 8.5e11, time, time);
+        assert_eq!(pace.submissions(512, &[3.4e9; 1000]).len(), 1);
+    }
+
+    #[test]
     fn submissions_follow_the_measured_rate() {
         let (mut pace, work) = (Pace::default(), [1e9; 10]);
         assert_eq!(pace.submissions(512, &work), [0..2, 2..4, 4..6, 6..8, 8..10]);
-        pace.record(512, 1e10, Duration::from_secs(5));
+        let slow = Duration::from_secs(5);
+        pace.record(512, 1e10, slow, slow);
         assert_eq!(pace.submissions(512, &work).len(), 10, "each dispatch takes 0.5 s");
-        pace.record(512, 1e10, Duration::from_millis(10));
+        pace.record(512, 1e10, Duration::from_millis(10), slow);
         assert_eq!(pace.submissions(512, &work).len(), 4);
-        pace.record(512, 1e10, Duration::from_millis(10));
+        pace.record(512, 1e10, Duration::from_millis(10), slow);
         assert_eq!(pace.submissions(512, &work).len(), 1);
         assert_eq!(pace.submissions(1, &work).len(), 5, "decoding has not been timed");
         assert_eq!(pace.submissions(1, &[]).len(), 1);

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use pewter_graph::Graph;
+use pewter_graph::{EXACT_TOKENS, Graph};
 
 use crate::dispatch::Dispatch;
 use crate::step_data::StepSizes;
@@ -62,7 +62,8 @@ pub(crate) fn find(graph: &Graph, dispatches: &[Dispatch]) -> Vec<Probe> {
 fn row_counts(dispatches: &[&Dispatch], keys: &[String]) -> Vec<usize> {
     let mut reached = HashSet::new();
     let reaches_more = |&rows: &usize| {
-        let sizes = StepSizes { tokens: rows, outputs: rows, samples: rows, ..StepSizes::default() };
+        let exact = rows <= EXACT_TOKENS;
+        let sizes = StepSizes { tokens: rows, outputs: rows, samples: rows, exact, ..StepSizes::default() };
         let before = reached.len();
         reached.extend(
             dispatches
@@ -73,6 +74,6 @@ fn row_counts(dispatches: &[&Dispatch], keys: &[String]) -> Vec<usize> {
         );
         reached.len() > before
     };
-    // From 2, since one row would hide a wrong row stride.
-    (2..=MOST_ROWS).filter(reaches_more).collect()
+    // One row comes last, since it would hide a wrong row stride.
+    (2..=MOST_ROWS).chain([1]).filter(reaches_more).collect()
 }

@@ -11,7 +11,7 @@ use crate::device::Device;
 use crate::dispatch::{Dispatch, Lowered, Resource, Slice};
 use crate::frame::{Frame, InFlight};
 use crate::memory::Memory;
-use crate::pace::Pace;
+use crate::pace::{self, Pace};
 use crate::step_data::{self, StepSizes};
 use crate::upload::upload;
 use crate::{Event, Footprint};
@@ -114,19 +114,9 @@ impl GpuProgram {
     }
 
     fn bind(&self, index: usize) -> Result<wgpu::BindGroup> {
-        let entries = self.dispatches[index].bindings.iter().zip(0..).map(|(binding, slot)| {
-            Ok(wgpu::BindGroupEntry {
-                binding: slot,
-                resource: self.memory.buffer(binding.resource)?.as_entire_binding(),
-            })
-        });
-        let entries: Vec<_> = entries.collect::<Result<_>>()?;
-        let layout = &self.pipelines[index].layout;
-        Ok(self.device.raw.create_bind_group(&wgpu::BindGroupDescriptor {
-            label: None,
-            layout,
-            entries: &entries,
-        }))
+        let buffers =
+            self.dispatches[index].bindings.iter().map(|binding| self.memory.buffer(binding.resource));
+        Ok(self.device.bind_group(&self.pipelines[index], buffers.collect::<Result<Vec<_>>>()?))
     }
 
     /// Submits launches of the prepared step. With `timestamps`, one is written around each.
@@ -142,7 +132,10 @@ impl GpuProgram {
         let mut reads: Vec<_> = reads.iter().map(buffer).collect::<Result<_>>()?;
         reads.extend(timestamps.map(|timestamps| (&timestamps.resolved, 8 * (launches.len() + 1))));
         let work: Vec<f64> = launches.iter().map(|(_, slice)| slice.work).collect();
-        let cuts = self.pace.submissions(self.sizes.tokens, &work);
+        let mut cuts = self.pace.submissions(self.sizes.tokens, &work);
+        if self.in_flight.is_empty() {
+            pace::start_early(&mut cuts);
+        }
         let frame =
             Frame::fitting(&self.device, self.spare_frames.pop(), self.words.len(), cuts.len(), &reads)?;
         let (started, step_data) = (Instant::now(), self.memory.buffer(Resource::StepData)?);
@@ -170,7 +163,8 @@ impl GpuProgram {
     fn finish(&mut self, step: Running) -> Result<Vec<Vec<u8>>> {
         let (reads, frame) = step.frame.finish(&self.device)?;
         self.spare_frames.push(frame);
-        self.pace.record(step.tokens, step.work, step.started.max(self.last_finished).elapsed());
+        let elapsed = step.started.max(self.last_finished).elapsed();
+        self.pace.record(step.tokens, step.work, elapsed, step.started.elapsed());
         self.last_finished = Instant::now();
         Ok(reads)
     }

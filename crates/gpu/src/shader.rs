@@ -18,28 +18,30 @@ macro_rules! kernels {
     };
 }
 
-pub const KERNELS: [(&str, &str); 22] = kernels! {
+pub const KERNELS: [(&str, &str); 24] = kernels! {
     "attend_lone": ["reduce", "attend"],
-    "attend_matrix": ["attend"],
+    "attend_matrix": ["attend", "flash"],
     "attend_portable": ["attend"],
-    "attention_lone": ["attention"],
-    "attention_merge": ["reduce", "attention"],
-    "attention_tiled": ["attention"],
+    "attention_lone": ["reduce", "cache", "attention", "lone", "head_jobs"],
+    "attention_matrix": ["cache", "attention", "flash"],
+    "attention_merge": ["cache", "attention", "lone"],
+    "attention_tiled": ["cache", "attention"],
     "embed": ["weights"],
     "gather": [],
     "gemm_matrix": ["gemm"],
     "gemm_portable": ["gemm"],
     "gemm_row": ["gemm"],
     "group_norm": ["reduce", "moments"],
-    "heads": ["reduce"],
+    "heads": ["cache", "head_jobs"],
     "map": [],
     "matmul_matrix": ["weights", "linear"],
     "matmul_portable": ["weights", "linear"],
-    "matvec": ["reduce", "weights", "linear"],
+    "matvec": ["reduce", "weights", "linear", "staging"],
     "norm": ["reduce", "moments"],
     "rotate": [],
     "sample": ["reduce"],
     "softmax": ["reduce"],
+    "stage_rows": ["reduce", "staging"],
     "to_halves": ["reduce"],
 };
 

@@ -1,17 +1,17 @@
 //! Packs a step into the one buffer that kernels read it from. `kernels/prelude.wgsl` names the header.
 
-use pewter_graph::{PAGE_TOKENS, Rows, Sampling, Step, Token};
+use pewter_graph::{EXACT_TOKENS, PAGE_TOKENS, Rows, Sampling, Segment, Step, Token};
 
 const HEADER_WORDS: usize = 8;
 const SAMPLED_BIT: u32 = 1 << 31;
 const SETTINGS_WORDS: usize = 15;
+const LONE_WORDS: usize = 5;
 /// The tokens of a segment up to this long attend one by one, and those of a longer one in tiles.
-const LONGEST_LONE_SEGMENT: usize = 4;
-const TILE_TOKENS: usize = 64;
-/// Splitting attention costs a second dispatch, which only a longer context repays.
-const LONGEST_UNSPLIT_PAGES: usize = 4;
-/// Lone queries times splits never exceeds this. The merging kernel has a thread for each split.
-pub const MOST_PARTIALS: usize = 64;
+const LONGEST_LONE_SEGMENT: usize = EXACT_TOKENS;
+pub const TILE_TOKENS: usize = 64;
+/// Lone queries share the GPU in portions of this, by the length of their contexts. In an exact step each has
+/// the whole, as it would alone.
+pub const WHOLE_PORTION: usize = 1 << 16;
 
 /// What decides a step's dispatches.
 #[derive(Debug, Clone, Copy, Default)]
@@ -21,9 +21,14 @@ pub struct StepSizes {
     /// Outputs, or 0 in a step without sampling.
     pub samples: usize,
     pub greedy: bool,
+    /// Each token must get the bits that it would get alone.
+    pub exact: bool,
+    /// Each token is of another sequence.
+    pub decoding: bool,
     pub lone_queries: usize,
-    /// Workgroups that share a lone query's pages.
-    pub splits: usize,
+    /// The pages and the portion of the lone query that has most.
+    pub lone_pages: usize,
+    pub lone_portion: usize,
     pub query_tiles: usize,
     /// Pairs of a query and a key that it may see.
     pub scores: usize,
@@ -39,15 +44,19 @@ impl StepSizes {
 pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
     let lone = || step.segments.iter().filter(|segment| segment.len <= LONGEST_LONE_SEGMENT);
     let lone_queries: usize = lone().map(|segment| segment.len).sum();
-    let lone_pages = lone().map(|segment| (segment.position + segment.len).div_ceil(PAGE_TOKENS)).max();
-    let splits = match lone_pages {
-        Some(pages) if pages > LONGEST_UNSPLIT_PAGES => pages.min(MOST_PARTIALS / lone_queries).max(1),
-        _ => 1,
+    let pages_of = |segment: &Segment| {
+        (segment.position..segment.position + segment.len).map(|position| position / PAGE_TOKENS + 1)
     };
+    let (lone_pages, all_pages) =
+        (lone().flat_map(pages_of).max().unwrap_or(0), lone().flat_map(pages_of).sum());
+    let exact = step.segments.len() == 1 && lone_queries > 0;
+    let portion =
+        |pages: usize| if exact { WHOLE_PORTION } else { WHOLE_PORTION * pages / usize::max(all_pages, 1) };
+    let decoding = step.segments.iter().all(|segment| segment.len == 1);
     let tiled = step.segments.iter().filter(|segment| segment.len > LONGEST_LONE_SEGMENT);
     let query_tiles: usize = tiled.map(|segment| segment.len.div_ceil(TILE_TOKENS)).sum();
 
-    let tiles_at = HEADER_WORDS + 3 * lone_queries;
+    let tiles_at = HEADER_WORDS + LONE_WORDS * lone_queries;
     let tokens_at = tiles_at + 4 * query_tiles;
     let outputs_at = tokens_at + 3 * step.tokens.len();
     let sampling_at = outputs_at + step.outputs.len();
@@ -57,7 +66,7 @@ pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
         serial as usize,
         step.tokens.len(),
         step.outputs.len(),
-        splits,
+        usize::from(decoding),
         tokens_at,
         outputs_at,
         tiles_at,
@@ -67,7 +76,7 @@ pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
     words[outputs_at..sampling_at].copy_from_slice(&step.outputs);
 
     // Tiles are listed last first: those late in a sequence take longest and should start first.
-    let (mut row, mut lone_at, mut tile_at) = (0, HEADER_WORDS, tokens_at);
+    let (mut row, mut lone_at, mut tile_at, mut allotted) = (0, HEADER_WORDS, tokens_at, 0);
     for segment in &step.segments {
         let pages_at = words.len();
         words.extend(&segment.pages[..(segment.position + segment.len).div_ceil(PAGE_TOKENS)]);
@@ -76,8 +85,9 @@ pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
             let page = segment.pages[position / PAGE_TOKENS] as usize;
             put(words, tokens_at + 3 * row, [encode(step.tokens[row]) as usize, position, page]);
             if segment.len <= LONGEST_LONE_SEGMENT {
-                put(words, lone_at, [row, position, pages_at]);
-                lone_at += 3;
+                let portion = portion(position / PAGE_TOKENS + 1);
+                put(words, lone_at, [row, position, pages_at, portion, allotted]);
+                (lone_at, allotted) = (lone_at + LONE_WORDS, allotted + portion);
             } else if index.is_multiple_of(TILE_TOKENS) {
                 tile_at -= 4;
                 put(words, tile_at, [row, position, pages_at, TILE_TOKENS.min(segment.len - index)]);
@@ -93,8 +103,11 @@ pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
         outputs: step.outputs.len(),
         samples: step.sampling.len(),
         greedy: step.sampling.iter().all(|sampling| sampling.temperature == 0.0),
+        exact,
+        decoding,
         lone_queries,
-        splits,
+        lone_pages,
+        lone_portion: portion(lone_pages),
         query_tiles,
         scores: step.positions().map(|(_, position)| position + 1).sum(),
     }

@@ -5,12 +5,14 @@ mod check;
 mod choice;
 mod doctor;
 mod error;
+mod kept;
 mod list;
 mod options;
 mod placement;
 mod runtime;
 mod staged;
 pub mod tensor;
+mod tune;
 
 pub use choice::DeviceChoice;
 pub use doctor::{Diagnosis, Outcome, diagnose};

@@ -1,7 +1,8 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use pewter_gpu::{Adapter, Faults, Kind, Profile, Target, Tier};
+use pewter_gpu::{Adapter, Caps, Faults, Kind, Profile, Target, Tier};
 use pewter_graph::{Bytes, Error, Result};
 
 use crate::DeviceChoice;
@@ -9,6 +10,8 @@ use crate::choice::Candidate;
 
 const TIER_VARIABLE: &str = "PEWTER_GPU_TIER";
 const CACHE_VARIABLE: &str = "PEWTER_CACHE_DIR";
+const TUNING_VARIABLE: &str = "PEWTER_TUNE_SECONDS";
+const TUNING_TIME: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Clone, Default)]
 pub struct Options {
@@ -24,6 +27,8 @@ pub struct Options {
     pub shader_library: Option<PathBuf>,
     /// Where verdicts and pipelines are kept; by default `PEWTER_CACHE_DIR`, or else the user's cache.
     pub cache_dir: Option<PathBuf>,
+    /// How long a first load may time a GPU's kernels; by default `PEWTER_TUNE_SECONDS`, or else 3 s.
+    pub tuning_time: Option<Duration>,
     /// For tests of the kernels themselves, whose faults the self-check would hide.
     pub skip_self_check: bool,
     pub faults: Faults,
@@ -79,6 +84,25 @@ impl Options {
             () => variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache"))),
         };
         self.cache_dir.clone().or_else(|| variable(CACHE_VARIABLE)).or_else(|| Some(users()?.join("pewter")))
+    }
+
+    /// `None` if the rules of thumb are to stand. A software driver compiles too slowly to try much else.
+    pub(crate) fn tuning_time(&self, caps: &Caps) -> Result<Option<Duration>> {
+        let usual = (caps.kind != Kind::Software).then_some(TUNING_TIME);
+        Ok(self.asked_tuning_time()?.or(usual).filter(|time| !time.is_zero()))
+    }
+
+    pub(crate) fn asked_tuning_time(&self) -> Result<Option<Duration>> {
+        let (None, Some(value)) = (self.tuning_time, variable(TUNING_VARIABLE)) else {
+            return Ok(self.tuning_time);
+        };
+        let value = value.to_string_lossy();
+        let time = value.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        time.map(Some).ok_or_else(|| {
+            Error::Invalid(format!(
+                "{TUNING_VARIABLE} is {value:?}; unset it or set it to a number of seconds, 0 for none"
+            ))
+        })
     }
 
     pub(crate) fn tier_cap(&self) -> Result<Option<Tier>> {

@@ -9,7 +9,7 @@ use pewter_graph::{Backend, Error, Graph, Program, Result};
 
 use crate::check::{self, Verdict};
 use crate::placement::{Plan, Planner, Seat};
-use crate::{Demand, DeviceChoice, Options, Placement};
+use crate::{Demand, DeviceChoice, Options, Placement, tune};
 
 /// The devices that a choice led to. Each is opened only if it gets layers.
 pub struct Runtime {
@@ -33,6 +33,7 @@ pub struct Compiled {
 impl Runtime {
     pub fn open(options: &Options) -> Result<Self> {
         options.tier_cap()?;
+        options.asked_tuning_time()?;
         let all = options.adapters();
         let mut ranks = options.chosen(&all)?;
         let chosen = ranks.len();
@@ -138,21 +139,8 @@ impl Runtime {
     }
 
     fn open_checked(&self, adapter: &Adapter, stage: &Graph) -> Result<(Gpu, Verdict)> {
-        let open = |options: &pewter_gpu::Options| {
-            let gpu = adapter.open(options)?;
-            if self.options.skip_self_check {
-                return Ok((gpu, Verdict::default()));
-            }
-            let examine = || check::examine(&gpu, stage, self.cpu()?);
-            let verdict = Verdict::remembered(
-                options.cache_dir.as_deref(),
-                &gpu,
-                stage,
-                check::identity(stage),
-                examine,
-            )?;
-            Ok((gpu, verdict))
-        };
+        let open =
+            |options: &pewter_gpu::Options| self.tune_and_check(adapter.open(options)?, options, stage);
         let options = self.options.for_gpu()?;
         let (gpu, verdict) = open(&options)?;
         let Some(library) = options.shader_library.as_ref().filter(|_| !verdict.findings.is_empty()) else {
@@ -167,5 +155,35 @@ impl Runtime {
             library.display()
         );
         Ok(from_source)
+    }
+
+    fn tune_and_check(
+        &self,
+        usual: Gpu,
+        options: &pewter_gpu::Options,
+        stage: &Graph,
+    ) -> Result<(Gpu, Verdict)> {
+        let cache = options.cache_dir.as_deref();
+        let verdict_on = |gpu: &Gpu| match self.options.skip_self_check {
+            true => Ok(Verdict::default()),
+            false => Verdict::remembered(cache, gpu, stage, check::identity(stage), || {
+                check::examine(gpu, stage, self.cpu()?)
+            }),
+        };
+        // A library holds only the usual shapes.
+        let budget = self.options.tuning_time(usual.caps())?.filter(|_| options.shader_library.is_none());
+        let Some((cache, budget)) = cache.zip(budget) else {
+            return verdict_on(&usual).map(|verdict| (usual, verdict));
+        };
+        let tuned = tune::tuned(cache, &usual, stage, budget)?;
+        let verdict = verdict_on(&tuned)?;
+        if !verdict.findings.is_empty() {
+            let usual_verdict = verdict_on(&usual)?;
+            if usual_verdict != verdict {
+                tracing::debug!("the measured shapes are passed over, since {:?}", verdict.findings);
+                return Ok((usual, usual_verdict));
+            }
+        }
+        Ok((tuned, verdict))
     }
 }

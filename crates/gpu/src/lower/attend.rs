@@ -1,20 +1,21 @@
 //! Attention over arrays.
 
-use minijinja::context;
+use minijinja::{Value, context};
 use pewter_graph::{DType, Result, Rows, Tensor};
 
 use super::array::{Array, describe};
 use super::rows::ELEMENT_WORK;
 use super::{Bindings, Lowering};
-use crate::Tier;
 use crate::dispatch::Work;
+use crate::tuning::FEW_ROWS;
+use crate::{Matrices, Tier};
 
 /// Queries in a workgroup of the portable kernel, and result elements in each of its spans.
 const PORTABLE_TILE: usize = 64;
 /// Result elements in a workgroup of the kernel for lone queries.
 const LONE_COLUMNS: usize = 128;
 /// The matrix kernel keeps whole heads in registers.
-const LARGEST_MATRIX_HEAD: usize = 128;
+pub const LARGEST_MATRIX_HEAD: usize = 128;
 
 impl Lowering<'_> {
     pub(super) fn attend(
@@ -40,21 +41,22 @@ impl Lowering<'_> {
         let bindings = bindings.index("head_sizes", size << 16 | value_size);
         let bindings = bindings.index("sharing_and_causal", 2 * (heads / kv_heads) + usize::from(causal));
 
-        let (caps, tuning, largest) = (&self.target.caps, &self.target.tuning, size.max(value_size));
+        let (caps, largest) = (&self.target.caps, size.max(value_size));
         let exact = arrays[..3].iter().all(|array| array.dtype == DType::F32);
         let suited = self.tier == Tier::Matrix && quads && !exact && largest <= LARGEST_MATRIX_HEAD;
         let (template, tile, parts, constants) = match caps.matrices().filter(|_| suited) {
-            _ if queries <= tuning.matvec_rows => {
+            _ if queries <= FEW_ROWS => {
                 ("attend_lone", 1, value_size.div_ceil(LONE_COLUMNS), context! { threads => 256 })
             }
             Some(matrices) => {
-                let (side, width, rows) = (matrices.side, matrices.width, matrices.width.min(16));
+                let rows = matrices.width.min(16);
                 // More queries share each staged key, where there is room for their scores.
-                let roomy = width == 32 && caps.workgroup_memory_bytes >= 48 << 10 && queries > 4 * rows;
-                let subgroups = if roomy { 8 } else { 4 };
-                let size = largest.next_multiple_of(32);
-                let constants = context! { needs_matrices => true, side, width, rows, size, vector_tiles => tuning.packed_halves };
-                ("attend_matrix", subgroups * rows, 1, constants)
+                let roomy =
+                    matrices.width == 32 && caps.workgroup_memory_bytes >= 48 << 10 && queries > 4 * rows;
+                let tile = rows * if roomy { 8 } else { 4 };
+                let scaled = arrays[..3].iter().filter(|array| array.dtype != DType::F16);
+                let scaled = Vec::from_iter(scaled.map(|array| array.name));
+                ("attend_matrix", tile, 1, context! { scaled, ..self.flash(matrices, rows, tile, largest) })
             }
             None => {
                 let spans = value_size.div_ceil(PORTABLE_TILE).min(2);
@@ -71,5 +73,17 @@ impl Lowering<'_> {
         self.emit(template, "", bindings, constants, move |_| [groups, 1, 1]).work =
             Work::Each(Rows::Fixed(groups), tile.max(ELEMENT_WORK) * keys * (size + value_size / parts));
         Ok(())
+    }
+
+    /// For `kernels/flash.wgsl`, with `rows` of a workgroup's `tile` queries in each subgroup.
+    pub(super) fn flash(
+        &self,
+        Matrices { side, width }: Matrices,
+        rows: usize,
+        tile: usize,
+        head: usize,
+    ) -> Value {
+        let (size, vector_tiles) = (head.next_multiple_of(32), self.target.tuning.packed_halves);
+        context! { needs_matrices => true, side, width, rows, tile, size, vector_tiles }
     }
 }

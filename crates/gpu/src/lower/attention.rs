@@ -1,68 +1,136 @@
-use minijinja::context;
-use pewter_graph::{PAGE_TOKENS, Result, Rows, State, StateId, Tensor};
+//! Attention over KV pages: of tiles of a long segment's tokens, and of lone tokens.
 
-use super::{Bindings, Lowering};
+use std::f32::consts::LOG2_E;
+
+use minijinja::value::merge_maps;
+use minijinja::{Value, context};
+use pewter_graph::{EXACT_TOKENS, PAGE_TOKENS, Result, Rows, State};
+
+use super::attend::LARGEST_MATRIX_HEAD;
+use super::{Bindings, Lowering, Operand};
 use crate::dispatch::{Resource, Work};
+use crate::fuse::Attention;
 use crate::shader::float;
-use crate::step_data::MOST_PARTIALS;
+use crate::step_data::{StepSizes, TILE_TOKENS, WHOLE_PORTION};
+use crate::tuning::{Occasion, distinct};
+use crate::{Matrices, Tier};
 
 const THREADS: usize = 256;
-const LARGEST_HEAD: usize = 512;
 /// Heads that one workgroup can score against a page, times their size, within its registers.
 const MOST_QUERY_ELEMENTS: usize = 512;
+/// Splitting a token's pages costs a second dispatch, which only a longer context repays.
+const UNSPLIT_PAGES: usize = 4;
+const MOST_SPLITS: usize = 128;
+
+/// What the kernels have in common.
+struct Shared {
+    q: Operand,
+    out: Operand,
+    heads: usize,
+    state: State,
+    cache: Value,
+    constants: Value,
+}
+
+impl Shared {
+    fn work(&self) -> Work {
+        Work::PerScore(2 * self.heads * self.state.head_dim)
+    }
+}
 
 impl Lowering<'_> {
-    pub(super) fn attention(
-        &mut self,
-        q: Tensor,
-        state: StateId,
-        scale: f32,
-        window: Option<usize>,
-        out: Tensor,
-    ) -> Result<()> {
-        let State { kv_heads, head_dim, .. } = self.graph.states()[state.index()];
-        if head_dim > LARGEST_HEAD {
-            return Err(
-                self.unsupported(format!("attention heads of {head_dim}: the most is {LARGEST_HEAD}"))
-            );
+    pub(super) fn attention(&mut self, attention: &Attention) -> Result<()> {
+        if !attention.jobs.is_empty() {
+            self.heads(&attention.jobs, true)?;
         }
-        let heads = self.graph.info(q).shape.row_len() / head_dim;
-        let (q, out) = (self.operand(q), self.operand(out));
-        let window = window.map(|window| window.min(u32::MAX as usize));
-        let slices = (1 << (THREADS / (head_dim / 8)).ilog2()).min(PAGE_TOKENS);
-        let shared = || context! { q, out, heads, kv_heads, head_dim, window, slices, scale => float(scale) };
-        let reads = || {
-            Bindings::new()
-                .read("q", q)
-                .read("keys", Resource::Keys(state))
-                .read("values", Resource::Values(state))
-        };
-        let work = Work::PerScore(2 * heads * head_dim);
-        self.begin("attention_tiled");
-        self.emit("attention_tiled", "", reads().write("out", out), shared(), move |step| {
-            [heads, step.query_tiles, 1]
-        })
-        .work = work;
+        let state = self.graph.states()[attention.state.index()];
+        let heads = self.graph.info(attention.q).shape.row_len() / state.head_dim;
+        let (q, out) = (self.operand(attention.q), self.operand(attention.out));
+        let window = attention.window.map(|window| window.min(u32::MAX as usize));
+        let cache = self.describe_cache(attention.state)?;
+        let scale = float(attention.scale * LOG2_E);
+        let constants = context! { q, out, heads, window, scale, cache => cache.clone() };
+        let shared = Shared { q, out, heads, state, cache, constants };
+        self.attend_in_tiles(attention, &shared);
+        self.attend_alone(attention, &shared)
+    }
 
-        // A short context is bound by latency, so each head gets a workgroup. A long one is bound by
-        // bandwidth, so heads that share keys are scored together.
+    fn attend_in_tiles(&mut self, attention: &Attention, shared: &Shared) {
+        self.begin("attention_tiled");
+        let (heads, head_dim, constants) = (shared.heads, shared.state.head_dim, shared.constants.clone());
+        let suits = |matrices: &Matrices| {
+            self.tier == Tier::Matrix
+                && (32..=LARGEST_MATRIX_HEAD).contains(&head_dim)
+                && TILE_TOKENS / matrices.side * matrices.width <= THREADS
+        };
+        let (template, constants) = match self.target.caps.matrices().filter(suits) {
+            Some(matrices) => {
+                let flash = self.flash(matrices, matrices.side, TILE_TOKENS, head_dim);
+                let constants = merge_maps([flash, constants]);
+                ("attention_matrix", context! { whole_queries => true, scaled => ["q"], ..constants })
+            }
+            None => {
+                let cache = context! { in_quads => true, ..shared.cache.clone() };
+                ("attention_tiled", context! { cache, scale => float(attention.scale), ..constants })
+            }
+        };
+        let bindings = Bindings::new().read("q", shared.q).write("out", shared.out);
+        let bindings = bindings
+            .read("keys", Resource::Keys(attention.state))
+            .read("values", Resource::Values(attention.state));
+        self.emit(template, "", bindings, constants, move |step| [heads, step.query_tiles, 1]).work =
+            shared.work();
+    }
+
+    fn attend_alone(&mut self, attention: &Attention, shared: &Shared) -> Result<()> {
         self.begin("attention_lone");
-        let whole = context! { together => 1, split => false, ..shared() };
-        self.emit("attention_lone", "", reads().write("out", out), whole, move |step| {
-            [heads, usize::from(step.splits == 1), step.lone_queries]
-        });
-        let most = (MOST_QUERY_ELEMENTS / head_dim).min(if self.target.tuning.compact { 2 } else { 4 });
+        let (tuning, heads) = (&self.target.tuning, shared.heads);
+        let State { kv_heads, head_dim, dtype } = shared.state;
+        let most = (MOST_QUERY_ELEMENTS / head_dim).min(if tuning.compact { 2 } else { 4 });
         let together = (1..=most).rev().find(|&count| (heads / kv_heads).is_multiple_of(count)).unwrap_or(1);
-        let partials = self.scratch(Rows::Fixed(MOST_PARTIALS), heads * (head_dim + 2));
-        let split = context! { together, split => true, ..shared() };
-        self.emit("attention_lone", "split", reads().write("out", partials), split, move |step| {
-            [heads / together, if step.splits > 1 { step.splits } else { 0 }, step.lone_queries]
-        })
-        .work = work;
-        let bindings = Bindings::new().read("partials", partials).write("out", out);
-        let merge = context! { threads => super::rows::threads_for(head_dim.max(MOST_PARTIALS)), ..shared() };
-        self.emit("attention_merge", "", bindings, merge, move |step| {
-            [heads, usize::from(step.splits > 1), step.lone_queries]
+        let splits_for = |groups: usize| (groups * together / heads).clamp(3, MOST_SPLITS);
+        let options = distinct([4, 2, 3, 6, 8].map(|halves| splits_for(halves * tuning.busy_groups / 2)));
+        let detail = format!("attention {heads}/{kv_heads} of {head_dim} in {dtype}");
+        let most_splits = self.choose(&detail, Occasion::LongContext, options);
+        // `kernels/lone.wgsl` works out the same for each query.
+        let most_pages = attention.window.map_or(usize::MAX, |window| window.div_ceil(PAGE_TOKENS) + 1);
+        let splits = move |step: &StepSizes| match step.lone_pages.min(most_pages) {
+            ..=UNSPLIT_PAGES => 1,
+            pages => (step.lone_portion * most_splits / WHOLE_PORTION).clamp(1, pages),
+        };
+        let constants = context! {
+            threads => THREADS,
+            slices => (1 << (THREADS / (head_dim / 8)).ilog2()).min(PAGE_TOKENS),
+            most_splits,
+            whole_portion => WHOLE_PORTION,
+            unsplit_pages => UNSPLIT_PAGES,
+            ..shared.constants.clone()
+        };
+        let partials = self.scratch(Rows::Fixed(EXACT_TOKENS), most_splits * heads * (head_dim + 4));
+
+        let stores = !attention.jobs.is_empty();
+        let bindings =
+            Bindings::new().read("q", shared.q).write("out", shared.out).write("partials", partials);
+        let bindings = bindings.with("keys", Resource::Keys(attention.state), stores);
+        let bindings = bindings.with("values", Resource::Values(attention.state), stores);
+        let (bindings, jobs) = self.bind_head_jobs(bindings, &attention.jobs, true)?;
+        // Little work is bound by latency, so each head gets a workgroup. More is bound by bandwidth, so heads
+        // that share keys are scored together. Both give the same bits.
+        let busy_groups = tuning.busy_groups;
+        let heads_in = move |step: &StepSizes| {
+            let (queries, splits) = (step.lone_queries, splits(step));
+            if heads * queries * splits > busy_groups || queries.min(splits) > 1 { together } else { 1 }
+        };
+        for count in distinct([1, together]) {
+            let constants = context! { together => count, jobs => jobs.clone(), ..constants.clone() };
+            self.emit("attention_lone", "", bindings.clone(), constants, move |step| {
+                [step.lone_queries, heads / count, if heads_in(step) == count { splits(step) } else { 0 }]
+            })
+            .work = shared.work();
+        }
+        let bindings = Bindings::new().read("partials", partials).write("out", shared.out);
+        self.emit("attention_merge", "", bindings, constants, move |step| {
+            [step.lone_queries, heads, usize::from(splits(step) > 1)]
         });
         Ok(())
     }

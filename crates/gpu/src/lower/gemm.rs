@@ -8,6 +8,7 @@ use super::array::{Array, Walk};
 use super::rows::ELEMENT_WORK;
 use super::{Bindings, Lowering};
 use crate::dispatch::Work;
+use crate::tuning::FEW_ROWS;
 use crate::{GemmTile, Tier};
 
 /// That of `kernels/gemm_row.wgsl`.
@@ -89,7 +90,7 @@ impl Lowering<'_> {
     ) {
         let (caps, tuning) = (&self.target.caps, &self.target.tuning);
         let exact = arrays[..2].iter().all(|operand| operand.dtype == DType::F32);
-        let by_row = m <= tuning.matvec_rows && window.is_none();
+        let by_row = m <= FEW_ROWS && window.is_none();
         let units = caps.matrices().filter(|_| self.tier == Tier::Matrix && !exact && !by_row);
         let tile =
             if by_row { ROW_TILE } else { tuning.gemm_tile(caps, units, window.is_some(), [m, n, matrices]) };

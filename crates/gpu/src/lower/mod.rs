@@ -29,6 +29,7 @@ use crate::fuse::{Group, fuse};
 use crate::layout::Layout;
 use crate::shader::Kernel;
 use crate::step_data::StepSizes;
+use crate::tuning::{Occasion, Question};
 use crate::{Caps, Footprint, Tier, Tuning};
 
 /// Everything that the choice of kernels depends on.
@@ -72,6 +73,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
         target,
         dispatches: Vec::new(),
         constants: Vec::new(),
+        questions: Vec::new(),
         matrices: HashMap::new(),
         values: vec![None; graph.tensor_count()],
         moved: HashMap::new(),
@@ -83,7 +85,8 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
         lowering.nodes = nodes;
         match group {
             Group::Product(product) => lowering.product(&product)?,
-            Group::Heads(jobs) => lowering.heads(&jobs)?,
+            Group::Heads(jobs) => lowering.heads(&jobs, false)?,
+            Group::Attention(attention) => lowering.attention(&attention)?,
             Group::Single(node) => lowering.single(node)?,
         }
     }
@@ -116,6 +119,7 @@ struct Lowering<'a> {
     target: &'a Target,
     dispatches: Vec<Dispatch>,
     constants: Vec<Constant>,
+    questions: Vec<Question>,
     /// The constant that holds a weight from some row on.
     matrices: HashMap<(Tensor, usize), usize>,
     /// Rows and bytes in a row: first for the graph's tensors that need memory, then for scratch.
@@ -147,9 +151,6 @@ impl<'a> Lowering<'a> {
                 self.attend([q, k, v], mask, (scale, causal), out)?
             }
             (&Op::Rotate { x, cos, sin, pairs }, Some(out)) => self.rotate([x, cos, sin], pairs, out)?,
-            (&Op::Attention { q, state, scale, window }, Some(out)) => {
-                self.attention(q, state, scale, window, out)?
-            }
             (&Op::Sample { logits }, Some(out)) => self.sample(logits, out)?,
             (op, _) => return Err(self.unsupported(format!("the {} op", op.name()))),
         }
@@ -163,6 +164,15 @@ impl<'a> Lowering<'a> {
             .demotions
             .get(&self.name)
             .map_or(self.target.tier, |&tier| tier.min(self.target.tier));
+    }
+
+    /// One of `options`, of which there is at least one, for the kernel of `subject`.
+    fn choose<T: ToString>(&mut self, subject: &str, occasion: Occasion, mut options: Vec<T>) -> T {
+        let names = options.iter().map(T::to_string).collect();
+        let question = Question::new(subject, occasion, names, self.nodes.clone());
+        let answer = self.target.tuning.answer(&question);
+        self.questions.extend((options.len() > 1).then_some(question));
+        options.swap_remove(answer)
     }
 
     fn unsupported(&self, what: String) -> Error {
@@ -298,6 +308,7 @@ impl<'a> Lowering<'a> {
             }
         }
         graph.outputs().iter().for_each(|output| touch(output.index(), 0, usize::MAX));
-        Lowered { dispatches: self.dispatches, constants: self.constants, plan: MemoryPlan::new(&lifetimes) }
+        let Self { dispatches, constants, questions, .. } = self;
+        Lowered { dispatches, constants, plan: MemoryPlan::new(&lifetimes), questions }
     }
 }

@@ -7,25 +7,31 @@ use super::array::{Array, Walk, describe};
 use super::rows::ELEMENT_WORK;
 use super::{Bindings, Lowering, Operand};
 use crate::dispatch::Work;
+use crate::step_data::StepSizes;
 
 /// The elements of a channel that a workgroup of the group norm takes.
 const PIECE: usize = 16 << 10;
+
+/// Says whether a step runs a dispatch.
+pub trait Needed: Fn(&StepSizes) -> bool + Copy + Send + Sync + 'static {}
+
+impl<F: Fn(&StepSizes) -> bool + Copy + Send + Sync + 'static> Needed for F {}
 
 impl Lowering<'_> {
     pub(super) fn norm(&mut self, x: Tensor, norm: Norm, out: Tensor) -> Result<()> {
         self.begin("norm");
         let arrays = self.arrays(&[("x", Some(x)), ("scale", norm.scale), ("shift", norm.shift)], out)?;
-        self.norm_arrays(&arrays, norm, &self.graph.info(out).shape, 1);
+        self.norm_arrays(&arrays, norm, &self.graph.info(out).shape, |_: &StepSizes| true);
         Ok(())
     }
 
-    /// A product's norm, into scratch, in steps with at least `least_rows` rows.
+    /// A product's norm, into scratch, in the steps that need it.
     pub(super) fn norm_before_product(
         &mut self,
         x: Tensor,
         norm: crate::fuse::Norm,
         out: Operand,
-        least_rows: usize,
+        needed: impl Needed,
     ) -> Result<()> {
         let shape = &self.graph.info(x).shape;
         let arrays = [
@@ -33,20 +39,26 @@ impl Lowering<'_> {
             self.array("scale", norm.weight, 2)?,
             Array::of_operand("out", out, shape).written(),
         ];
-        self.norm_arrays(&arrays, Norm::rms(Some(norm.weight), norm.eps), shape, least_rows);
+        self.norm_arrays(&arrays, Norm::rms(Some(norm.weight), norm.eps), shape, needed);
         Ok(())
     }
 
-    fn norm_arrays(&mut self, arrays: &[Array], norm: Norm, shape: &Shape, least_rows: usize) {
+    fn norm_arrays(&mut self, arrays: &[Array], norm: Norm, shape: &Shape, needed: impl Needed) {
         let settings =
             |bindings: Bindings| bindings.float("eps", norm.eps).float("scale_base", norm.scale_offset);
-        self.reduce("norm", arrays, (shape, least_rows), settings, context! { centred => norm.centred });
+        self.reduce("norm", arrays, (shape, needed), settings, context! { centred => norm.centred });
     }
 
     pub(super) fn softmax(&mut self, x: Tensor, out: Tensor) -> Result<()> {
         self.begin("softmax");
         let arrays = self.arrays(&[("x", Some(x))], out)?;
-        self.reduce("softmax", &arrays, (&self.graph.info(out).shape, 1), |bindings| bindings, context! {});
+        self.reduce(
+            "softmax",
+            &arrays,
+            (&self.graph.info(out).shape, |_: &StepSizes| true),
+            |bindings| bindings,
+            context! {},
+        );
         Ok(())
     }
 
@@ -55,18 +67,18 @@ impl Lowering<'_> {
         &mut self,
         template: &'static str,
         arrays: &[Array],
-        (shape, least_rows): (&Shape, usize),
+        (shape, needed): (&Shape, impl Needed),
         settings: impl Fn(Bindings) -> Bindings,
         constants: Value,
     ) {
-        let (all_rows, columns) = (shape.rows, shape.innermost());
+        let columns = shape.innermost();
         let threads = if columns <= 1024 { 64 } else { 256 };
         for walk in Walk::of_vectors(shape, arrays).into_iter().map(|walk| walk.vectorised(columns)) {
             let ((bindings, walking), (rows, each)) = (walk.bind(columns), walk.count());
             let constants =
                 context! { threads, ..minijinja::value::merge_maps([walking, constants.clone()]) };
             self.emit(template, "", settings(bindings), constants, move |step| {
-                [step.rows(rows) * each, 1, usize::from(step.rows(all_rows) >= least_rows)]
+                [step.rows(rows) * each, 1, usize::from(needed(step))]
             })
             .work = Work::Each(rows, each * columns * ELEMENT_WORK);
         }

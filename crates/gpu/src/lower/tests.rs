@@ -13,7 +13,7 @@ use super::{Target, lower};
 use crate::dispatch::Dispatch;
 use crate::precompiled::translate::Shader;
 use crate::shader::KERNELS;
-use crate::{Profile, Tier};
+use crate::{Profile, Tier, Tuning};
 
 fn weight(g: &mut Builder, dtype: DType, dims: &[usize]) -> Result<Tensor> {
     static ZEROS: LazyLock<Arc<dyn Storage>> = LazyLock::new(|| Arc::new(vec![0u8; 32 << 20]));
@@ -51,7 +51,7 @@ fn products(dtype: DType, width: usize) -> Result<Graph> {
     Ok(g.finish())
 }
 
-fn attention(head_dim: usize, pairs: RopePairs, window: Option<usize>) -> Result<Graph> {
+fn attention(head_dim: usize, pairs: RopePairs, window: Option<usize>, cache: DType) -> Result<Graph> {
     let mut g = Builder::new();
     let [q, k, v] = [8, 2, 2].map(|heads| g.input(Shape::new(Rows::Tokens, &[heads, head_dim])));
     let rope = Rope { frequencies: vec![0.5; head_dim / 2].into(), pairs, scale: 1.0 };
@@ -61,7 +61,7 @@ fn attention(head_dim: usize, pairs: RopePairs, window: Option<usize>) -> Result
     g.cache_write(k, v, state)?;
     let attended = g.attention(q, state, 0.125, window)?;
     g.output(attended)?;
-    Ok(g.finish())
+    g.finish().with_cache_type(cache)
 }
 
 fn rows_and_sampling() -> Result<Graph> {
@@ -122,8 +122,9 @@ fn arrays(dtype: DType, width: usize) -> Result<Graph> {
 fn graphs() -> Result<Vec<Graph>> {
     let whole_units = DType::WEIGHTS.map(|dtype| products(dtype, 512));
     let ragged = [DType::F32, DType::F16, DType::BF16].map(|dtype| products(dtype, 70));
-    let adjacent = [64, 80, 256].map(|head_dim| attention(head_dim, RopePairs::Adjacent, None));
-    let halves = [128, 512].map(|head_dim| attention(head_dim, RopePairs::Halves, Some(1024)));
+    let adjacent = [64, 80, 256].map(|head_dim| attention(head_dim, RopePairs::Adjacent, None, DType::F16));
+    let halves = [(128, DType::F16), (128, DType::Q8_0), (512, DType::Q8_0)]
+        .map(|(head_dim, cache)| attention(head_dim, RopePairs::Halves, Some(1024), cache));
     let arrays = [(DType::F32, 256), (DType::F16, 67), (DType::BF16, 128), (DType::BF16, 67)]
         .map(|(dtype, width)| arrays(dtype, width));
     let steps =
@@ -188,6 +189,14 @@ fn each_mac_gets_only_the_metal_that_it_has() {
             let mut target = Target::new(&caps, Some(tier));
             target.tuning.repack = repack;
             let dispatches = graphs.iter().flat_map(|graph| lower(graph, &target).unwrap().dispatches);
+            // A measurement may choose any option.
+            let measured = products(DType::Q4_K, 4096).unwrap();
+            let options =
+                (1..Tuning::MOST_OPTIONS).filter(|_| repack && tier == caps.tier()).flat_map(|unmeasured| {
+                    let tuning = Tuning { unmeasured, ..target.tuning.clone() };
+                    lower(&measured, &Target { tuning, ..target.clone() }).unwrap().dispatches
+                });
+            let dispatches = dispatches.chain(options);
             let dispatches: HashMap<_, _> =
                 dispatches.map(|dispatch| (dispatch.kernel.key(), dispatch)).collect();
             let new = dispatches.par_iter().filter(|(key, _)| !translated.contains_key(*key));
@@ -206,8 +215,14 @@ fn each_mac_gets_only_the_metal_that_it_has() {
                 assert!(!msl.contains("bfloat"), "{what}");
                 if apple
                     && tier == Tier::Matrix
-                    && ["matmul_portable", "matmul_matrix", "gemm_matrix", "attend_matrix"]
-                        .contains(&kernel.template)
+                    && [
+                        "matmul_portable",
+                        "matmul_matrix",
+                        "gemm_matrix",
+                        "attend_matrix",
+                        "attention_matrix",
+                    ]
+                    .contains(&kernel.template)
                 {
                     assert!(msl.contains("simdgroup_half8x8"), "{what}");
                 } else {
@@ -226,7 +241,11 @@ fn each_mac_gets_only_the_metal_that_it_has() {
             KERNELS.iter().map(|kernel| kernel.0).filter(|name| !templates.contains(name)).collect();
         assert_eq!(
             unused,
-            if apple { &[][..] } else { &["attend_matrix", "gemm_matrix", "matmul_matrix", "to_halves"] },
+            if apple {
+                &[][..]
+            } else {
+                &["attend_matrix", "attention_matrix", "gemm_matrix", "matmul_matrix", "to_halves"]
+            },
             "{profile}"
         );
     }

@@ -19,7 +19,7 @@ pub struct Plan {
 impl Plan {
     /// Nothing is compiled until it first runs.
     pub fn new(gpu: &Gpu, graph: &Graph) -> Result<Self> {
-        let Lowered { dispatches, constants, plan } = lower(graph, &gpu.target)?;
+        let Lowered { dispatches, constants, plan, .. } = lower(graph, &gpu.target)?;
         let rebindable = graph.weights().count() <= 1
             && !constants.iter().any(|constant| matches!(constant, Constant::Words(_)));
         ensure!(

@@ -7,14 +7,14 @@ use pewter_graph::{
 
 /// Where rows do not affect each other, only this many differ, so that the CPU has little to compute.
 const DISTINCT_ROWS: usize = 3;
-/// Prefill across a page's end, a token, more prefill, and a token whose context is long enough to be split.
-const ATTENTION_STEPS: [usize; 4] = [70, 1, 200, 1];
-const LAYER_STEPS: [usize; 3] = [9, 1, 1];
+/// Prefill across a page's end, a token, more prefill, and one and two tokens whose context is split.
+const ATTENTION_STEPS: [usize; 5] = [70, 1, 200, 1, 2];
+const LAYER_STEPS: [usize; 3] = [9, 2, 1];
 
 // Limits on relative L2 error. They tell a broken kernel from rounding, on any real weights: a false
 // alarm would cost a user the GPU.
 pub(super) const DENSE_LIMIT: f64 = 0.01;
-/// Either side may round activations to 8 bits.
+/// Either side may round activations or keys to 8 bits.
 pub(super) const QUANTIZED_LIMIT: f64 = 0.08;
 /// Attention amplifies that rounding.
 const LAYERS_LIMIT: f64 = 0.25;
@@ -34,8 +34,11 @@ pub(crate) struct Trial {
 impl Trial {
     /// For a few nodes, whose kernels all run in steps of `row_counts`.
     pub fn of_piece(graph: Graph, row_counts: &[usize], cpu: &dyn Backend) -> Result<Self> {
-        let rounds =
-            |op: &Op| matches!(*op, Op::Linear { weight, .. } if graph.info(weight).dtype.is_quantized());
+        let rounds = |op: &Op| match *op {
+            Op::Linear { weight, .. } => graph.info(weight).dtype.is_quantized(),
+            Op::CacheWrite { state, .. } => graph.states()[state.index()].dtype.is_quantized(),
+            _ => false,
+        };
         let limit =
             if graph.nodes().iter().any(|node| rounds(&node.op)) { QUANTIZED_LIMIT } else { DENSE_LIMIT };
         if graph.used_states().next().is_some() {

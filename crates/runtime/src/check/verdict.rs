@@ -1,6 +1,5 @@
 //! What the self-check found, kept on disk so that it runs once for a device, a driver and a model's shapes.
 
-use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::path::Path;
@@ -10,6 +9,7 @@ use pewter_graph::{Graph, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Demotions;
+use crate::kept::Kept;
 
 /// The folder's name is the format's version. A file that cannot be read only costs another check.
 const FOLDER: &str = "verdicts-v1";
@@ -34,28 +34,19 @@ impl Verdict {
         examine: impl FnOnce() -> Result<Self>,
     ) -> Result<Self> {
         let Some(cache) = cache else { return examine() };
-        let path = cache.join(FOLDER).join(format!("{:016x}-{:016x}.json", gpu.fingerprint(), identity));
-        let known = fs::read(&path).ok().and_then(|bytes| serde_json::from_slice::<Self>(&bytes).ok());
+        let kept = Kept::new(cache, FOLDER, gpu, identity);
+        let known = kept.read::<Self>();
         let in_graph = |nodes: &Range<usize>| nodes.start < nodes.end && graph.stage(nodes.clone()).is_ok();
         if let Some(verdict) = known.filter(|verdict| verdict.on_cpu.iter().all(in_graph)) {
             return Ok(verdict);
         }
         let verdict = examine()?;
-        if let Err(error) = verdict.save(&path) {
+        if let Err(cause) = kept.write(&verdict) {
             tracing::warn!(
-                "cannot write {} ({error}), so the GPU is checked at each start; PEWTER_CACHE_DIR sets another folder",
-                path.display()
+                "{cause}, so the GPU is checked at each start; PEWTER_CACHE_DIR sets another folder"
             );
         }
         Ok(verdict)
-    }
-
-    fn save(&self, path: &Path) -> std::io::Result<()> {
-        let folder = path.parent().unwrap_or(path);
-        fs::create_dir_all(folder)?;
-        let mut partial = tempfile::NamedTempFile::new_in(folder)?;
-        serde_json::to_writer_pretty(&mut partial, self)?;
-        Ok(partial.persist(path).map(drop)?)
     }
 }
 

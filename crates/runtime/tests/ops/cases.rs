@@ -7,7 +7,7 @@ use crate::random::{Random, matrix, vector};
 
 pub const TABLE_ROWS: usize = 37;
 /// A row count for each form of the matrix product.
-const EVERY_FORM: &[&[usize]] = &[&[1], &[3], &[19], &[70], &[201]];
+const EVERY_FORM: &[&[usize]] = &[&[1], &[3], &[8], &[5, 2], &[19], &[70], &[201]];
 const FEW_FORMS: &[&[usize]] = &[&[1], &[70]];
 
 fn input(g: &mut Builder, inner: &[usize]) -> Tensor {
@@ -22,7 +22,7 @@ fn strided_input(g: &mut Builder, inner: &[usize]) -> Result<Tensor> {
     g.reshape(view, inner)
 }
 
-fn linear(
+pub fn linear(
     g: &mut Builder,
     random: &mut Random,
     x: Tensor,
@@ -35,12 +35,12 @@ fn linear(
     g.linear(x, weight, bias)
 }
 
-fn norm(g: &mut Builder, random: &mut Random, x: Tensor) -> Result<Tensor> {
+pub fn norm(g: &mut Builder, random: &mut Random, x: Tensor) -> Result<Tensor> {
     let weight = g.weight(vector(random, g.shape(x).last()));
     g.rms_norm(x, weight, 1e-2)
 }
 
-fn rope(pairs: RopePairs, count: usize, scale: f32) -> Rope {
+pub fn rope(pairs: RopePairs, count: usize, scale: f32) -> Rope {
     Rope { frequencies: (0..count).map(|i| 1e4f32.powf(-(i as f32) / count as f32)).collect(), pairs, scale }
 }
 
@@ -140,7 +140,7 @@ pub fn products() -> Vec<Case> {
         residual(F16, 96, 77, FEW_FORMS).input_scale(1e6),
         residual(Q8_0, 96, 77, FEW_FORMS).input_scale(1e6),
         // Longer than a workgroup can stage at once.
-        residual(Q4_K, 67 * 256, 53, &[&[2], &[5]]),
+        residual(Q4_K, 67 * 256, 53, &[&[1], &[2], &[19]]),
         Case::new("strided input, and a norm that is also read", steps(FEW_FORMS), |g, random| {
             let x = strided_input(g, &[96])?;
             let normed = norm(g, random, x)?;
@@ -176,7 +176,7 @@ pub fn pieces() -> Vec<Case> {
 /// A case for each kernel that uses subgroups.
 pub fn reductions() -> Vec<Case> {
     let mut cases = vec![
-        projections([DType::Q4_0; 3], 2080, [67, 37, 37], &[&[2], &[5]]),
+        projections([DType::Q4_0; 3], 2080, [67, 37, 37], &[&[1], &[2], &[19]]),
         residual(DType::F16, 96, 77, &[&[1]]),
         attend([2, 1, 64], 1.0, None, &[&[260], &[1]]),
     ];
@@ -207,7 +207,49 @@ pub fn heads() -> Vec<Case> {
         g.cache_write(k, v, state)?;
         Ok(vec![g.attention(q, state, 0.125, None)?, q])
     }));
+    cases.push(rotate_and_attend(
+        [4, 2, 40],
+        rope(RopePairs::Adjacent, 13, 1.1),
+        &[&[300, 9], &[1, 1], &[2], &[1]],
+    ));
     cases
+}
+
+/// As in a decoder, where a GPU may do all of it in one kernel.
+fn rotate_and_attend([heads, kv_heads, head_dim]: [usize; 3], rope: Rope, schedule: &[&[usize]]) -> Case {
+    Case::new(
+        format!("rotation and attention {heads}/{kv_heads} of {head_dim}"),
+        steps(schedule),
+        |g, random| {
+            let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| input(g, &[heads, head_dim]));
+            let (q, k) = (norm(g, random, q)?, norm(g, random, k)?);
+            let (q, k, state) = (g.rope(q, &rope)?, g.rope(k, &rope)?, g.kv_state(kv_heads, head_dim)?);
+            g.cache_write(k, v, state)?;
+            Ok(vec![g.attention(q, state, 0.125, None)?])
+        },
+    )
+}
+
+pub fn quantized_cache() -> Vec<Case> {
+    // Each block has its own scale, so that taking another's shows.
+    let uneven = |values: &mut [f32]| {
+        values.iter_mut().enumerate().for_each(|(at, value)| *value /= (1 + at / 32 % 7) as f32);
+    };
+    let schedule: &[&[usize]] = &[&[262, 3], &[1, 1], &[2]];
+    let cases = [
+        rotate_and_attend([4, 2, 96], rope(RopePairs::Halves, 48, 1.0), schedule),
+        attend([1, 1, 160], 1.0, Some(100), schedule),
+    ];
+    cases.map(|case| case.cache_type(DType::Q8_0).edit_input(uneven)).into()
+}
+
+/// A product of each form and a long context, for every option that a measurement may choose.
+pub fn tuned() -> Vec<Case> {
+    let schedule: &[&[usize]] = &[&[1], &[3], &[4, 3], &[13], &[35], &[70], &[201]];
+    vec![
+        gated([DType::Q4_0; 2], 2208, 75, true, schedule),
+        attend([2, 1, 32], 1.0, None, &[&[700, 330], &[1], &[1, 1]]),
+    ]
 }
 
 fn attend(
@@ -242,15 +284,20 @@ pub fn attention() -> Vec<Case> {
 
 pub fn real_dimensions() -> Vec<Case> {
     use DType::*;
-    let schedule: &[&[usize]] = &[&[1], &[20], &[200]];
+    let schedule: &[&[usize]] = &[&[1], &[5], &[9], &[20], &[100], &[200]];
+    let long: &[&[usize]] = &[&[700, 20], &[1], &[1, 1], &[8]];
     vec![
+        rotate_and_attend([32, 32, 128], rope(RopePairs::Adjacent, 64, 1.0), long),
+        rotate_and_attend([16, 2, 128], rope(RopePairs::Halves, 64, 1.0), long),
+        rotate_and_attend([32, 4, 64], rope(RopePairs::Adjacent, 32, 1.0), long).cache_type(Q8_0),
+        residual(Q5_K, 11008, 2048, schedule),
         projections([Q4_0; 3], 2048, [2048, 256, 256], schedule),
         projections([Q4_K, Q4_K, Q6_K], 2048, [2048, 256, 256], schedule),
-        projections([Q4_0; 3], 4096, [4096; 3], &[&[1], &[193]]),
-        gated([Q4_K; 2], 2048, 11008, false, &[&[1], &[193]]),
+        projections([Q4_0; 3], 4096, [4096; 3], &[&[1], &[4], &[9], &[32], &[193]]),
+        gated([Q4_K; 2], 2048, 11008, false, &[&[1], &[4], &[9], &[32], &[193]]),
         gated([Q4_0; 2], 2048, 5632, false, schedule),
         residual(Q6_K, 11008, 2048, schedule),
-        residual(Q4_0, 11008, 4096, &[&[1], &[193]]),
+        residual(Q4_0, 11008, 4096, &[&[1], &[4], &[9], &[32], &[193]]),
         residual(F16, 4096, 4096, schedule),
         residual(Q6_K, 2048, 151_936, &[&[1]]),
         attend([32, 4, 64], 0.5, None, &[&[512], &[1]]),

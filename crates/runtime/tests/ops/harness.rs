@@ -13,6 +13,8 @@ use crate::subjects::Subject;
 const F32_LIMIT: f32 = 5e-5;
 /// A key or value that differs in its last f32 bit can round to the neighbouring f16.
 const CACHE_LIMIT: f32 = 5e-4;
+/// Or to the neighbouring code, which is 1/127 of its block's largest away.
+const Q8_CACHE_LIMIT: f32 = 8e-3;
 const F16_LIMIT: f32 = 3e-3;
 const INT8_LIMIT: f32 = 2e-2;
 const LOGPROB_LIMIT: f32 = 1e-3;
@@ -44,6 +46,10 @@ impl Case {
 
     pub fn input_scale(self, input_scale: f32) -> Self {
         Self { input_scale, ..self }
+    }
+
+    pub fn cache_type(self, dtype: DType) -> Self {
+        Self { graph: self.graph.with_cache_type(dtype).unwrap(), ..self }
     }
 
     pub fn edit_input(self, edit_input: Edit) -> Self {
@@ -78,6 +84,9 @@ impl Case {
                 INT8_LIMIT
             }
             Op::Linear { .. } if subject.f16 => F16_LIMIT,
+            Op::CacheWrite { state, .. } if self.graph.states()[state.index()].dtype.is_quantized() => {
+                Q8_CACHE_LIMIT
+            }
             Op::CacheWrite { .. } => CACHE_LIMIT,
             _ => F32_LIMIT,
         };

@@ -1,12 +1,14 @@
 //! Every op, weight type and tier against the CPU reference, on odd sizes and with poisoned memory.
 
 mod cases;
+mod exact;
 mod harness;
 mod random;
 mod sampling;
 mod subjects;
 mod transfers;
 mod trust;
+mod tuning;
 
 macro_rules! tables {
     ($($name:ident: $cases:path,)+) => {
@@ -32,6 +34,7 @@ tables! {
     products: crate::cases::products,
     heads: crate::cases::heads,
     attention: crate::cases::attention,
+    quantized_cache: crate::cases::quantized_cache,
     sampling: crate::sampling::cases,
 }
 

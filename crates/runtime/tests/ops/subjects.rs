@@ -46,6 +46,16 @@ pub fn subgroup_tier(adapter: &Adapter) -> Vec<Subject> {
     vec![open(adapter, Tier::Subgroup, "its own choices", Tuning::for_device(adapter.caps()))]
 }
 
+/// Between them they take every option but the first of every question.
+pub fn with_each_option() -> Vec<Subject> {
+    let Some(adapter) = adapter() else { return Vec::new() };
+    let subject = |unmeasured: usize| {
+        let tuning = Tuning { unmeasured, ..Tuning::for_device(adapter.caps()) };
+        open(&adapter, adapter.caps().tier(), &format!("option {unmeasured}"), tuning)
+    };
+    (1..Tuning::MOST_OPTIONS).map(subject).collect()
+}
+
 pub fn with_small_buffers() -> Vec<Subject> {
     let small = |adapter: Adapter| {
         let tuning = Tuning { largest_piece: 4000, ..Tuning::for_device(adapter.caps()) };

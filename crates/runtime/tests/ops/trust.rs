@@ -35,7 +35,7 @@ fn network() -> Graph {
 
 fn answers(program: &mut dyn Program) -> Result<Vec<f32>> {
     let mut values = Vec::new();
-    for step in steps(&[&[7], &[1]]) {
+    for step in steps(&[&[19], &[3], &[1]]) {
         program.reserve(step.needs())?;
         program.submit(&step, network().outputs())?;
         values.extend(bytemuck::pod_collect_to_vec::<u8, f32>(&program.wait()?[0]));
@@ -44,20 +44,20 @@ fn answers(program: &mut dyn Program) -> Result<Vec<f32>> {
 }
 
 #[track_caller]
-fn assert_right(compiled: &mut Compiled) {
+pub fn assert_right(compiled: &mut Compiled) {
     let expected = answers(&mut *Cpu::reference().compile(&network()).unwrap()).unwrap();
     let found = answers(&mut *compiled.program).unwrap();
     assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 0.02), "{found:?} is not {expected:?}");
 }
 
 /// A user with a GPU and an empty cache.
-struct User {
-    options: Options,
-    cache: TempDir,
+pub struct User {
+    pub options: Options,
+    pub cache: TempDir,
 }
 
 impl User {
-    fn with(faults: Faults) -> Option<Self> {
+    pub fn with(faults: Faults) -> Option<Self> {
         if crate::subjects::adapter()?.caps().tier() < Tier::Matrix {
             pewter_testing::skip("a GPU with all three tiers");
             return None;
@@ -66,6 +66,7 @@ impl User {
         let options = Options {
             device: DeviceChoice::Gpu,
             cache_dir: Some(cache.path().into()),
+            tuning_time: Some(Duration::ZERO),
             faults,
             ..Options::default()
         };
@@ -73,7 +74,7 @@ impl User {
     }
 
     /// Whose compiler replaces `right` with `wrong` in the kernels whose label starts with `label`.
-    fn miscompiling(label: &'static str, right: &'static str, wrong: &'static str) -> Option<Self> {
+    pub fn miscompiling(label: &'static str, right: &'static str, wrong: &'static str) -> Option<Self> {
         let edit = move |name: &str, source: String| {
             if name.starts_with(label) { source.replace(right, wrong) } else { source }
         };
@@ -89,7 +90,7 @@ impl User {
     }
 
     /// The program and the warnings.
-    fn load(&self) -> Result<(Compiled, Vec<String>)> {
+    pub fn load(&self) -> Result<(Compiled, Vec<String>)> {
         let mut log = tempfile::tempfile().unwrap();
         let subscriber = tracing_subscriber::fmt().with_writer(Arc::new(log.try_clone().unwrap())).finish();
         let demand = Demand { step_tokens: 8, context: 64, may_shrink: false };
@@ -130,7 +131,8 @@ fn a_refused_pipeline_steps_down_alone() {
 
 #[test]
 fn a_wrong_kernel_steps_down_alone_and_the_verdict_is_remembered() {
-    let Some(mut user) = User::miscompiling("matvec", "subgroupShuffleXor(sum0, distance)", "sum0") else {
+    let Some(mut user) = User::miscompiling("matvec", "subgroupShuffleXor(sums[0], distance)", "sums[0]")
+    else {
         return;
     };
     user.expect_step_down(MATVEC, Tier::Portable, "gave a wrong answer");
@@ -143,8 +145,8 @@ fn a_wrong_kernel_steps_down_alone_and_the_verdict_is_remembered() {
 fn a_kernel_that_hangs_the_compiler_steps_down() {
     let hangs = Arc::new(AtomicUsize::new(0));
     let counted = hangs.clone();
-    let edit = move |_: &str, source: String| {
-        if source.contains("subgroupShuffleXor") {
+    let edit = move |label: &str, source: String| {
+        if label == MATVEC && source.contains("subgroupShuffleXor") {
             counted.fetch_add(1, SeqCst);
             std::thread::sleep(Duration::from_secs(3600));
         }
@@ -176,10 +178,10 @@ fn an_op_with_no_working_kernel_runs_on_the_cpu() {
 
 #[test]
 fn a_fault_that_only_whole_layers_show_is_found() {
-    // Single kernels are never tried on one row.
+    // Products are tried alone only at the start of a sequence.
     let (right, wrong) = (
-        "subgroupShuffleXor(sum0, distance)",
-        "subgroupShuffleXor(sum0, distance) * select(1.0, -9.0, step_data[TOKEN_COUNT] == 1u)",
+        "subgroupShuffleXor(sums[0], distance)",
+        "subgroupShuffleXor(sums[0], distance) * select(1.0, -9.0, step_data[step_data[TOKENS_AT] + 1u] > 0u)",
     );
     let Some(user) = User::miscompiling("matvec", right, wrong) else { return };
     let (mut compiled, warnings) = user.load().unwrap();

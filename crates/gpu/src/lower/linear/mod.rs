@@ -1,25 +1,47 @@
 //! Matrix products. Each is lowered in several forms, and a step's row count picks one.
 
+mod matmul;
+mod matvec;
+
 use std::ops::{Range, RangeInclusive};
 
-use minijinja::value::{Serde, merge_maps};
+use minijinja::value::Serde;
 use minijinja::{Value, context};
-use pewter_graph::{Function, Result, Rows};
+use pewter_graph::{EXACT_TOKENS, Function, Result, Rows};
 
 use super::array::Array;
-use super::rows::threads_for;
 use super::{Bindings, Lowering, Operand};
+use crate::Tier;
 use crate::dispatch::{Word, Work};
 use crate::fuse::{Finish, Part, Product};
 use crate::layout::{Layout, UNIT};
 use crate::shader::float;
-use crate::{Matrices, MatvecShape, Tier};
+use crate::step_data::StepSizes;
+use crate::tuning::{FEW_ROWS, Occasion};
 
-/// The row counts that get a tile of their own, each with the count that it is chosen for.
-const ROW_CLASSES: [(usize, usize); 3] = [(48, 32), (192, 128), (usize::MAX, 512)];
-/// Units of input that a matrix-vector workgroup holds at once, within about 24 KiB.
-const STAGED_INT8_UNITS: usize = 512;
-const STAGED_FLOAT_UNITS: usize = 128;
+/// Which steps take the matrix-vector kernels, and which the tiled ones.
+#[derive(Clone, Copy)]
+struct Route {
+    rows: Rows,
+    /// The most rows for the former, in a step that need not be exact.
+    few: usize,
+}
+
+impl Route {
+    fn reaches(self, counts: &RangeInclusive<usize>) -> bool {
+        match self.rows {
+            Rows::Fixed(count) => counts.contains(&count),
+            _ => !counts.is_empty(),
+        }
+    }
+
+    /// The step's rows, if they are few.
+    fn few_rows(self, step: &StepSizes) -> Option<usize> {
+        let exact = step.exact && !matches!(self.rows, Rows::Fixed(_));
+        let most = if exact { self.few.max(EXACT_TOKENS) } else { self.few };
+        Some(step.rows(self.rows)).filter(|&rows| rows <= most)
+    }
+}
 
 /// Some rows of a part's matrix.
 type Piece = (Part, Range<usize>);
@@ -156,27 +178,19 @@ impl Lowering<'_> {
         first_column: usize,
     ) -> Result<()> {
         let shared = self.describe(product, pieces, out, first_column)?;
-        let few = self.target.tuning.matvec_rows;
-        let reachable = |counts: &RangeInclusive<usize>| match shared.rows {
-            Rows::Fixed(count) => counts.contains(&count),
-            _ => !counts.is_empty(),
-        };
-        if reachable(&(1..=few)) {
-            self.begin(format!("matvec {}", shared.detail));
-            self.matvec(product, &shared, few)?;
-        }
-        let starts = [0].into_iter().chain(ROW_CLASSES.iter().map(|class| class.0));
-        let classes =
-            starts.zip(ROW_CLASSES).map(|(start, (end, typical))| (start.max(few) + 1..=end, typical));
-        let classes: Vec<_> = classes.filter(|(counts, _)| reachable(counts)).collect();
-        self.begin(format!("matmul {}", shared.detail));
-        match self.target.caps.matrices() {
-            _ if classes.is_empty() => Ok(()),
-            Some(matrices) if self.tier == Tier::Matrix => {
-                self.matmul_matrix(product, &shared, matrices, &classes)
+        let (trial_rows, options) = match self.target.tier {
+            Tier::Matrix if self.target.tuning.int8_activations && shared.quantized() && !product.typed => {
+                (8, vec![8, FEW_ROWS])
             }
-            _ => self.matmul_portable(product, &shared, &classes),
-        }
+            Tier::Matrix => (8, vec![FEW_ROWS, 8]),
+            _ => (16, vec![16, 8]),
+        };
+        let few = self.choose(&shared.detail, Occasion::Crossover(trial_rows), options);
+        let route = Route { rows: shared.rows, few };
+        self.begin(format!("matvec {}", shared.detail));
+        self.matvec(product, &shared, route)?;
+        self.begin(format!("matmul {}", shared.detail));
+        self.tiled(product, &shared, route)
     }
 
     fn describe(
@@ -257,107 +271,4 @@ impl Lowering<'_> {
         let norm = product.norm.map(|norm| context! { eps => float(norm.eps) });
         Ok((bindings.read("x", x).read_if("norm", weight), context! { x, norm }))
     }
-
-    fn matvec(&mut self, product: &Product, shared: &Shared, most_rows: usize) -> Result<()> {
-        let tuning = &self.target.tuning;
-        let int8 = tuning.int8_activations && shared.quantized() && self.tier > Tier::Portable;
-        let MatvecShape { threads, lanes, team_rows, depth } =
-            tuning.matvec_shape(shared.results(), shared.units, shared.matrices, !shared.quantized());
-        let most_units = if int8 { STAGED_INT8_UNITS } else { STAGED_FLOAT_UNITS };
-        let staged_units = match shared.units.div_ceil(most_units) {
-            1 => shared.units.next_multiple_of(8),
-            rounds => shared.units.div_ceil(rounds).next_multiple_of((lanes * depth).max(8)),
-        };
-        let (constants, groups) = shared.share_out(threads / lanes * team_rows);
-        let (bindings, input) = self.bind_input(shared.bindings(), product)?;
-        let constants = context! { threads, lanes, team_rows, depth, int8, staged_runs => 2 * staged_units, ..merge_maps([input, constants]) };
-        let rows = shared.rows;
-        self.emit("matvec", &shared.detail, bindings, constants, move |step| {
-            [step.rows(rows), groups, usize::from(step.rows(rows) <= most_rows)]
-        })
-        .work = shared.work();
-        Ok(())
-    }
-
-    fn matmul_portable(
-        &mut self,
-        product: &Product,
-        shared: &Shared,
-        classes: &[(RangeInclusive<usize>, usize)],
-    ) -> Result<()> {
-        let (bindings, input) = match product.norm {
-            Some(norm) => {
-                let x = self.scratch(shared.rows, shared.columns);
-                self.norm_before_product(product.x, norm, x, *classes[0].0.start())?;
-                (shared.bindings().read("x", x), context! { x })
-            }
-            None => self.bind_input(shared.bindings(), product)?,
-        };
-        let (constants, groups) = shared.share_out(128 / shared.matrices);
-        for (counts, typical) in classes {
-            let thread_rows = if *typical > 32 { 4 } else { 2 };
-            let constants = context! { thread_rows, ..merge_maps([input.clone(), constants.clone()]) };
-            let grid = tiles(shared.rows, counts.clone(), 16 * thread_rows, groups);
-            self.emit("matmul_portable", &shared.detail, bindings.clone(), constants, grid).work =
-                shared.work();
-        }
-        Ok(())
-    }
-
-    fn matmul_matrix(
-        &mut self,
-        product: &Product,
-        shared: &Shared,
-        matrices: Matrices,
-        classes: &[(RangeInclusive<usize>, usize)],
-    ) -> Result<()> {
-        let (caps, tuning) = (&self.target.caps, &self.target.tuning);
-        let (rows, units) = (shared.rows, shared.units);
-        let interleaved = tuning.packed_halves && shared.quantized();
-        let (halves, scales) = (self.scratch(rows, units * UNIT / 2), self.scratch(rows, 1));
-        let (bindings, input) = self
-            .bind_input(first_bindings(product).write("halves", halves).write("scales", scales), product)?;
-        let constants = context! { columns => shared.columns, units, interleaved, threads => threads_for(8 * units), ..input };
-        self.emit(
-            "to_halves",
-            "",
-            bindings,
-            constants,
-            tiles(rows, *classes[0].0.start()..=usize::MAX, 1, 1),
-        );
-
-        for (counts, typical) in classes {
-            let tile = tuning.tile(caps, matrices, *typical, shared.results() * shared.matrices);
-            let (constants, groups) = shared.share_out(tile.columns / shared.matrices);
-            let constants = context! {
-                needs_matrices => true,
-                tile => Serde(tile),
-                side => matrices.side,
-                width => matrices.width,
-                vector_tiles => tuning.packed_halves,
-                interleaved,
-                ..constants
-            };
-            let bindings = shared.bindings().read("halves", halves).read("scales", scales);
-            self.emit(
-                "matmul_matrix",
-                &shared.detail,
-                bindings,
-                constants,
-                tiles(rows, counts.clone(), tile.rows, groups),
-            )
-            .work = shared.work();
-        }
-        Ok(())
-    }
-}
-
-/// A workgroup for each `tile_rows` rows and each of `groups`, in steps whose row count is in `counts`.
-fn tiles(
-    rows: Rows,
-    counts: RangeInclusive<usize>,
-    tile_rows: usize,
-    groups: usize,
-) -> impl Fn(&crate::step_data::StepSizes) -> [usize; 3] + Send + Sync + use<> {
-    move |step| [step.rows(rows).div_ceil(tile_rows), groups, usize::from(counts.contains(&step.rows(rows)))]
 }

@@ -1,9 +1,24 @@
 //! Choices that change speed but not meaning.
 
+mod matvec;
+mod measure;
+mod stopwatch;
+mod tiles;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use pewter_graph::{Graph, Rows};
 use serde::Serialize;
 
+pub(crate) use self::matvec::{Matvec, MatvecShape};
+pub use self::measure::Measured;
+pub(crate) use self::tiles::Tile;
 use crate::caps::LARGEST_PAGE;
 use crate::{Caps, Kind, Matrices};
+
+/// Up to this many rows, sharing a tile among them is never worth it.
+pub(crate) const FEW_ROWS: usize = 4;
 
 #[derive(Debug, Clone)]
 pub struct Tuning {
@@ -22,50 +37,82 @@ pub struct Tuning {
     pub busy_groups: usize,
     /// The same for matrix tiles, each of which fills a whole core.
     pub busy_tiles: usize,
-    /// Up to this many input rows, a product is a matrix-vector product for each.
-    pub matvec_rows: usize,
-    /// Replaces the shape that [`Tuning::matvec_shape`] works out.
-    pub matvec: Option<MatvecShape>,
-    /// Replaces the tile that [`Tuning::tile`] works out.
-    pub tile: Option<Tile>,
+    /// The option that [`crate::Gpu::measure`] found best for each question. One that is no longer on offer
+    /// is passed over.
+    pub choices: BTreeMap<String, String>,
+    /// Which option the other questions get, counting round. The first is the rule of thumb.
+    pub unmeasured: usize,
     /// Replaces the tile that [`Tuning::gemm_tile`] works out.
     pub gemm: Option<GemmTile>,
 }
 
-/// How a workgroup shares out a matrix-vector product.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-pub struct MatvecShape {
-    pub threads: usize,
-    /// Threads that share a matrix row: a power of two.
-    pub lanes: usize,
-    /// Result columns of such a team.
-    pub team_rows: usize,
-    /// Units of each matrix row that a thread has in flight.
-    pub depth: usize,
+/// The kind of step that a choice is made for.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Occasion {
+    OneRow,
+    FewRows(usize),
+    /// Whether this many rows are still few.
+    Crossover(usize),
+    Tiles(usize),
+    LongContext,
 }
 
-/// A workgroup's share of a product on cooperative matrices.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-pub struct Tile {
-    /// Input rows.
-    pub rows: usize,
-    /// Matrix rows.
-    pub columns: usize,
-    /// Units of 32 that are staged at a time.
-    pub round_units: usize,
-    pub subgroups_down: usize,
-    pub subgroups_across: usize,
+/// `rows` sequences, each with one token at `position`.
+#[derive(Debug, Clone, Copy)]
+pub struct TrialStep {
+    rows: usize,
+    position: usize,
 }
 
-impl Tile {
-    pub const fn new(rows: usize, columns: usize, round_units: usize, subgroups: [usize; 2]) -> Self {
-        Self { rows, columns, round_units, subgroups_down: subgroups[0], subgroups_across: subgroups[1] }
+/// A choice that lowering made, and that a measurement could make better.
+pub struct Question {
+    key: String,
+    options: Vec<String>,
+    nodes: Range<usize>,
+    step: TrialStep,
+    /// Questions are measured in this order, as far as there is time.
+    rank: usize,
+}
+
+impl Question {
+    pub(crate) fn new(subject: &str, occasion: Occasion, options: Vec<String>, nodes: Range<usize>) -> Self {
+        debug_assert!(options.len() <= Tuning::MOST_OPTIONS, "{options:?}");
+        let (what, rows, position, rank) = match occasion {
+            Occasion::OneRow => ("one row".into(), 1, 0, 0),
+            Occasion::LongContext => ("splits".into(), 1, 8191, 2),
+            Occasion::FewRows(rows) => (format!("{rows} rows"), rows, 0, 4),
+            Occasion::Crossover(rows) => ("most rows without tiles".into(), rows, 0, 7),
+            Occasion::Tiles(rows) => {
+                let rank = match rows {
+                    ..=16 => 5,
+                    17..=32 => 3,
+                    33..=128 => 6,
+                    _ => 1,
+                };
+                (format!("tiles for {rows}"), rows, 0, rank)
+            }
+        };
+        Self { key: format!("{subject}, {what}"), options, nodes, step: TrialStep { rows, position }, rank }
     }
 
-    pub fn workgroup_bytes(self, matrices: Matrices) -> usize {
-        let operands = (self.rows + self.columns) * (32 * self.round_units + 8) * 2;
-        operands + self.subgroups_down * self.subgroups_across * matrices.side * matrices.side * 4
+    /// The nodes to time, if they can run alone and steps like the trial's are usual for them.
+    fn piece(&self, graph: &Graph) -> Option<Graph> {
+        const USUAL_OUTPUTS: usize = 32;
+        let piece = graph.stage(self.nodes.clone()).ok()?;
+        let over_tokens = piece.inputs().iter().any(|&input| piece.info(input).shape.rows == Rows::Tokens);
+        (over_tokens || self.step.rows <= USUAL_OUTPUTS).then_some(piece)
     }
+}
+
+/// Without repeats, in their order.
+pub(crate) fn distinct<T: PartialEq>(options: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut kept = Vec::new();
+    for option in options {
+        if !kept.contains(&option) {
+            kept.push(option);
+        }
+    }
+    kept
 }
 
 /// A workgroup's share of a product of arrays. The portable kernel takes squares of 64 or 128, whose side
@@ -87,6 +134,9 @@ impl GemmTile {
 }
 
 impl Tuning {
+    /// Of any question. Each takes a compilation to try.
+    pub const MOST_OPTIONS: usize = 6;
+
     pub fn for_device(caps: &Caps) -> Self {
         let (busy_groups, busy_tiles) = match caps.kind {
             Kind::Discrete => (256, 80),
@@ -102,55 +152,17 @@ impl Tuning {
             compact: caps.kind == Kind::Software,
             busy_groups,
             busy_tiles,
-            matvec_rows: 4,
-            matvec: None,
-            tile: None,
+            choices: BTreeMap::new(),
+            unmeasured: 0,
             gemm: None,
         }
     }
 
-    /// For `columns` results of `units` units each, where a result takes `matrices` matrix rows.
-    pub(crate) fn matvec_shape(
-        &self,
-        columns: usize,
-        units: usize,
-        matrices: usize,
-        dense: bool,
-    ) -> MatvecShape {
-        self.matvec.unwrap_or_else(|| {
-            let threads = 256;
-            let lanes = (units.next_power_of_two() / 2).clamp(4, 32);
-            // A dense unit takes four or eight times the registers of a quantised one.
-            let most_in_flight = if dense || self.compact { 2 } else { 4 };
-            let groups = columns.div_ceil(threads / lanes);
-            let team_rows = 1 << (groups / self.busy_groups).clamp(1, most_in_flight / matrices).ilog2();
-            let depth =
-                (most_in_flight / (team_rows * matrices)).min(units.div_ceil(lanes).next_power_of_two());
-            MatvecShape { threads, lanes, team_rows, depth }
-        })
-    }
-
-    /// For about `rows` input rows and a matrix of `columns` rows.
-    pub(crate) fn tile(&self, caps: &Caps, matrices: Matrices, rows: usize, columns: usize) -> Tile {
-        const SMALLEST: Tile = Tile::new(16, 32, 1, [2, 2]);
-        let largest_first: &[Tile] = match (matrices.side, matrices.width) {
-            (16, _) => &[
-                Tile::new(128, 128, 2, [2, 4]),
-                Tile::new(128, 64, 2, [4, 2]),
-                Tile::new(64, 64, 2, [2, 2]),
-                Tile::new(32, 64, 2, [2, 2]),
-                // With too few tiles to hide the wait for memory, it is better to wait less often.
-                Tile::new(32, 32, 8, [2, 1]),
-            ],
-            (_, 32..) => &[Tile::new(64, 64, 2, [2, 2]), Tile::new(32, 64, 2, [2, 2])],
-            _ => &[SMALLEST],
-        };
-        let fitting =
-            largest_first.iter().filter(|tile| tile.workgroup_bytes(matrices) <= caps.workgroup_memory_bytes);
-        let busy = |tile: &&Tile| {
-            tile.rows <= rows && (rows / tile.rows) * columns.div_ceil(tile.columns) >= self.busy_tiles
-        };
-        self.tile.or(fitting.clone().find(busy).or(fitting.clone().next_back()).copied()).unwrap_or(SMALLEST)
+    /// The index of the option to take.
+    pub(crate) fn answer(&self, Question { key, options, .. }: &Question) -> usize {
+        let measured =
+            self.choices.get(key).and_then(|chosen| options.iter().position(|option| option == chosen));
+        measured.unwrap_or(self.unmeasured % options.len())
     }
 
     /// For `count` results of `m` by `n`, on `matrices` if there are any.

@@ -1,0 +1,98 @@
+// What `attention_lone.wgsl` and `attention_merge.wgsl` share. In both, a thread weighs one octet of a slice
+// of the vectors, and keeps a running softmax of its own. Scores are powers of two.
+const SLICES = {{ slices }}u;
+
+{{ bind("out", "vec4<f32>") }}
+// A split's result for one head: its weighted values, then its top score and its sum of weights.
+{{ bind("partials", "vec4<f32>") }}
+
+struct Query {
+    row: u32,
+    position: u32,
+    pages_at: u32,
+    first_page: u32,
+    pages: u32,
+    // Workgroups that share out the pages. `lower/attention.rs` works out the most.
+    splits: u32,
+    first_partial: u32,
+}
+
+fn lone_query(index: u32) -> Query {
+    let at = LONE_QUERIES + 5u * index;
+    let position = step_data[at + 1u];
+    let first_page = earliest(position) / PAGE;
+    let pages = position / PAGE + 1u - first_page;
+    let allotted = vec2(step_data[at + 3u], step_data[at + 4u]) * {{ most_splits }}u / {{ whole_portion }}u;
+    let splits = select(clamp(allotted.x, 1u, pages), 1u, pages <= {{ unsplit_pages }}u);
+    return Query(step_data[at], position, step_data[at + 2u], first_page, pages, splits, allotted.y);
+}
+
+fn partial_at(query: Query, split: u32, head: u32) -> u32 {
+    return ((query.first_partial + split) * HEADS + head) * (2u * OCTETS + 1u);
+}
+
+struct Weighed {
+    top: f32,
+    sum: f32,
+    low: vec4<f32>,
+    high: vec4<f32>,
+}
+
+// Its top is above MASKED, so that a masked score weighs nothing even before there is another.
+const NOTHING_WEIGHED = Weighed(0.5 * MASKED, 0.0, vec4(0.0), vec4(0.0));
+
+// For arguments up to 0.
+fn power_of_two(x: f32) -> f32 {
+    return select(exp2(x), 0.0, x < -126.0);
+}
+
+fn raised(weighed: Weighed, score: f32) -> Weighed {
+    let top = max(weighed.top, score);
+    let fade = power_of_two(weighed.top - top);
+    return Weighed(top, weighed.sum * fade, weighed.low * fade, weighed.high * fade);
+}
+
+// Adds an octet that stands for `count` vectors.
+fn added(weighed: Weighed, score: f32, count: f32, octet: array<vec4<f32>, 2>) -> Weighed {
+    let weight = power_of_two(score - weighed.top);
+    return Weighed(weighed.top, fma(weight, count, weighed.sum), fma(vec4(weight), octet[0], weighed.low), fma(vec4(weight), octet[1], weighed.high));
+}
+
+var<workgroup> slice_values: array<vec4<f32>, SLICES * 2u * OCTETS>;
+var<workgroup> slice_softmax: array<vec2<f32>, SLICES>;
+
+// Writes the result of all slices: to `out` if it is `whole`, and otherwise as that of a split.
+fn merge_slices(thread: u32, mine: Weighed, query: Query, head: u32, whole: bool, split: u32) {
+    if thread < SLICES * OCTETS {
+        slice_values[thread] = mine.low;
+        slice_values[SLICES * OCTETS + thread] = mine.high;
+        if thread % OCTETS == 0u {
+            slice_softmax[thread / OCTETS] = vec2(mine.top, mine.sum);
+        }
+    }
+    workgroupBarrier();
+    if thread < 2u * OCTETS {
+        var top = MASKED;
+        for (var slice = 0u; slice < {{ bound(slices) }}; slice++) {
+            top = max(top, slice_softmax[slice].x);
+        }
+        var sum = 0.0;
+        var result = vec4(0.0);
+        for (var slice = 0u; slice < {{ bound(slices) }}; slice++) {
+            let weight = power_of_two(slice_softmax[slice].x - top);
+            sum = fma(weight, slice_softmax[slice].y, sum);
+            result = fma(vec4(weight), slice_values[(thread / OCTETS * SLICES + slice) * OCTETS + thread % OCTETS], result);
+        }
+        let quad = thread % OCTETS * 2u + thread / OCTETS;
+        if whole {
+            out[({{ row_start(out, "query.row") }} + head * HEAD) / 4u + quad] = result * (1.0 / sum);
+{% if bindings.partials.written %}
+        } else {
+            partials[partial_at(query, split, head) + quad] = result;
+            if thread == 0u {
+                partials[partial_at(query, split, head) + 2u * OCTETS] = vec4(top, sum, 0.0, 0.0);
+            }
+{% endif %}
+        }
+    }
+}
