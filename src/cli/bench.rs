@@ -30,7 +30,7 @@ pub struct Bench {
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_label)]
     #[arg(conflicts_with_all = ["prompt", "generate", "depth", "parallel"])]
     tests: Vec<Test>,
-    /// Timed runs of each test, after one to warm up
+    /// Timed runs of each test, after a warm-up
     #[arg(short, long, value_name = "N", default_value = "5")]
     repetitions: NonZeroUsize,
     /// Also give the time per kernel in one step of each test

@@ -11,6 +11,9 @@ use crate::sampling::{Sampler, split_mix};
 use crate::scheduler::{Draw, Goal, STEP_TOKENS};
 use crate::{Engine, Error, Result};
 
+/// An idle H100 runs at a sixth of its clock, and takes some tenths of a second of work to raise it.
+const WARM_UP_SECONDS: f64 = 0.5;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Work {
     /// Reading a prompt, up to its first drawn token.
@@ -65,7 +68,7 @@ pub struct Bench<'a> {
 }
 
 impl<'a> Bench<'a> {
-    /// Fills the sequences and runs the test once, so that kernels are compiled and pools are grown.
+    /// Fills the sequences and runs the test, so that pools are grown and a GPU has raised its clock.
     pub fn warm_up(engine: &'a Engine, test: Test) -> Result<Self> {
         if test.positions() > engine.context() {
             return Err(Error::Invalid(format!(
@@ -88,7 +91,10 @@ impl<'a> Bench<'a> {
             }
             bench.batch.finish()?;
         }
-        bench.seconds()?;
+        let mut warmed = bench.seconds()?;
+        while warmed < WARM_UP_SECONDS && !engine.gpus().is_empty() {
+            warmed += bench.seconds()?;
+        }
         Ok(bench)
     }
 
