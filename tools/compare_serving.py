@@ -16,20 +16,9 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from peer import Peer, Test
+
 TOKENS = 128
-
-
-def peer_rate(program: str, model: Path, parallel: int, on_gpu: bool, threads: list[str]) -> float:
-    sizes = ["-npp", str(TOKENS), "-ntg", str(TOKENS), "-c", str(2 * TOKENS * parallel)]
-    # The first of the two includes compiling shaders.
-    sizes += ["-npl", f"{parallel},{parallel}" if on_gpu else str(parallel)]
-    device = ["-ngl", "99" if on_gpu else "0", "-fa", "on", *threads]
-    command = [program, "-m", str(model), *sizes, *device, "--output-format", "jsonl"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    rates = re.findall(r'"speed_tg": ([\d.]+)', result.stdout + result.stderr)
-    if not rates:
-        sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
-    return max(map(float, rates))
 
 
 def stream(address: str, seed: int) -> tuple[list[float], int]:
@@ -73,6 +62,7 @@ def main() -> None:
     parser.add_argument("-t", help="CPU threads")
     args = parser.parse_args()
     threads = ["-t", args.t] if args.t else []
+    llama = Peer("llama-bench", args.batched_bench, args.device == "gpu", threads)
     print("| model | llama.cpp | Pewter | ratio |\n|---|--:|--:|--:|")
     for model in args.models:
         command = [args.pewter, "serve", "-m", str(model), "--device", args.device, "--port", "0", *threads]
@@ -82,10 +72,7 @@ def main() -> None:
                 address = next(filter(None, found)).group(1)
                 peer = ours = 0.0
                 for _ in range(args.rounds):
-                    peer = max(
-                        peer,
-                        peer_rate(args.batched_bench, model, args.parallel, args.device == "gpu", threads),
-                    )
+                    peer = max(peer, llama.parallel_rate(model, Test("tg", TOKENS, TOKENS, args.parallel)))
                     ours = max(ours, served_rate(address, args.parallel))
                     # A GPU's clock has fallen while the peer loaded.
                     ours = max(ours, served_rate(address, args.parallel)) if args.device == "gpu" else ours
