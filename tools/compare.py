@@ -38,15 +38,16 @@ def gpu_bandwidth() -> float:
 
 
 def cpu_bandwidth(threads: int) -> float:
-    """Bytes read in a second by all threads together."""
+    """Bytes moved in a second by all threads together, in a search or a copy, whichever moves more."""
     import numpy as np
 
-    parts, best = np.array_split(np.ones(COPIED_BYTES // 4, np.int32), threads), 0.0
+    sources, targets = (np.array_split(np.ones(COPIED_BYTES, np.uint8), threads) for _ in range(2))
+    best = 0.0
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(10):
+        for work, operands in 10 * [(np.max, [sources]), (np.copyto, [targets, sources])]:
             started = time.perf_counter()
-            list(pool.map(np.max, parts))
-            best = max(best, COPIED_BYTES / (time.perf_counter() - started))
+            list(pool.map(work, *operands))
+            best = max(best, len(operands) * COPIED_BYTES / (time.perf_counter() - started))
     return best
 
 
