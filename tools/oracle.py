@@ -340,11 +340,11 @@ class LlamaCpp:
         self.source, self.programs = source, programs
         sys.path[:0] = [str(source), str(source / "gguf-py")]
 
-    def convert(self, folder: Path, file: Path, dtype: str) -> Path:
-        arguments = ["convert", str(folder), "--outfile", str(file), "--outtype", dtype]
+    def convert(self, folder: Path, file: Path, dtype: str, *options: str, pre: str = "smollm") -> Path:
+        arguments = ["convert", str(folder), "--outfile", str(file), "--outtype", dtype, *options]
         # The converter knows pre-tokenizers only by a hash of real vocabularies.
         with (
-            mock.patch("conversion.base.TextModel.get_vocab_base_pre", return_value="smollm"),
+            mock.patch("conversion.base.TextModel.get_vocab_base_pre", return_value=pre),
             mock.patch.object(sys, "argv", arguments),
         ):
             runpy.run_path(str(self.source / "convert_hf_to_gguf.py"), run_name="__main__")

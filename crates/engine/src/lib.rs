@@ -3,6 +3,7 @@
 //! An [`Engine`] is a model's weights on a device, and works on token ids. A [`TextModel`] adds the
 //! tokenizer and the chat template. Replies, logits, perplexity and benchmarks all run on one step loop.
 
+mod attachment;
 mod batch;
 pub mod bench;
 mod describe;
@@ -10,6 +11,7 @@ mod embed;
 mod engine;
 mod error;
 mod filters;
+mod insert;
 mod logits;
 mod logprobs;
 mod perplexity;
@@ -26,10 +28,12 @@ mod text;
 mod text_model;
 mod traffic;
 
+pub use attachment::{Attachment, MediaKind};
 pub use describe::{Description, Needs, describe};
 pub use embed::{EmbedInput, Embedding};
 pub use engine::{Engine, LoadOptions};
 pub use error::{Error, Result};
+pub use insert::Insert;
 pub use logprobs::{Candidate, TokenLogprobs};
 pub use perplexity::Perplexity;
 pub use pewter_graph::{Bytes, DType, Error as DeviceError, KernelTime};

@@ -1,7 +1,7 @@
 use pewter_text::Chat;
 use serde_json::Value;
 
-use crate::{Error, Result, SamplingOptions};
+use crate::{Attachment, Error, Result, SamplingOptions};
 
 /// The most alternatives that [`Request::logprobs`] can ask for.
 const MAX_ALTERNATIVES: usize = 20;
@@ -52,6 +52,9 @@ pub enum ToolChoice {
 #[derive(Debug, Clone)]
 pub struct Request {
     pub prompt: Prompt,
+    /// One for each part of the type `image` or `audio` in a chat's messages, in their order, or for each
+    /// placeholder in any other prompt.
+    pub attachments: Vec<Attachment>,
     /// The chat template's `enable_thinking`.
     pub think: Option<bool>,
     /// By default only the context limits the reply.
@@ -74,6 +77,7 @@ impl Request {
     pub fn new(prompt: Prompt) -> Self {
         Self {
             prompt,
+            attachments: Vec::new(),
             think: None,
             max_tokens: None,
             sampling: SamplingOptions::default(),

@@ -22,6 +22,8 @@ pub struct Capabilities {
     /// Whether it has a form of tool call that Pewter reads. Other chat models get tools by a generic prompt.
     pub native_tools: bool,
     pub reasoning: bool,
+    pub pictures: bool,
+    pub sound: bool,
 }
 
 /// A model that reads and writes text.
@@ -79,6 +81,8 @@ impl TextModel {
             chat: self.text.template().is_ok(),
             native_tools: self.text.tool_support().is_ok_and(|support| support.offered.is_some()),
             reasoning: self.text.template().is_ok_and(|template| template.has_reasoning()),
+            pictures: false,
+            sound: false,
         }
     }
 

@@ -25,5 +25,6 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         "mul": "x * y",
         "add_scaled": "x + p.amount * y",
         "add_product": "x + y * z",
+        "clamp": "select(select(x, y, x < y), z, select(x, y, x < y) > z)",
     }[function] }});
 }

@@ -81,6 +81,8 @@ pub enum Function {
     AddScaled(f32),
     /// `a + b * c`.
     AddProduct,
+    /// `a`, but at least `b` and at most `c`. A NaN in `a` stays.
+    Clamp,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -146,6 +148,7 @@ impl Function {
             Self::Mul => "mul",
             Self::AddScaled(_) => "add_scaled",
             Self::AddProduct => "add_product",
+            Self::Clamp => "clamp",
         }
     }
 
@@ -153,7 +156,7 @@ impl Function {
         match self {
             Self::Copy | Self::Scale(_) | Self::Activate(_) => 1,
             Self::Gate(_) | Self::Add | Self::Mul | Self::AddScaled(_) => 2,
-            Self::AddProduct => 3,
+            Self::AddProduct | Self::Clamp => 3,
         }
     }
 

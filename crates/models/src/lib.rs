@@ -1,6 +1,7 @@
 //! Model architectures, each a function that records a graph. None names a device or a file format.
 
 mod decoder;
+pub mod eager;
 mod layers;
 mod rope;
 

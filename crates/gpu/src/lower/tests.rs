@@ -95,6 +95,7 @@ fn arrays(dtype: DType, width: usize) -> Result<Graph> {
     }
     g.copy(x)?;
     g.map(Function::AddProduct, &[x, vector, y])?;
+    g.map(Function::Clamp, &[x, vector, y])?;
     g.softmax(x)?;
     let affine = |both: Tensor| Norm { centred: true, shift: Some(both), ..Norm::rms(Some(both), 1e-5) };
     g.norm(x, affine(vector))?;

@@ -11,6 +11,7 @@ mod engine;
 mod failure;
 mod gpu_engine;
 mod handle;
+pub mod internal;
 mod interop;
 mod kernel;
 mod mapped;

@@ -149,7 +149,7 @@ impl Device {
         )
     }
 
-    fn constant(&self, host: pewter_graph::Weight, dtype: DType, class: Class) -> Result<Tensor> {
+    pub(super) fn constant(&self, host: pewter_graph::Weight, dtype: DType, class: Class) -> Result<Tensor> {
         let view = View::dense(host.dims())?;
         let storage = Arc::new(Storage::Constant(Constant { host, class, resident: Mutex::default() }));
         let mut constants = lock(&self.shared.constants);

@@ -128,7 +128,7 @@ impl Ops {
         })
     }
 
-    fn map(&self, function: Function, operands: &[(&str, &Tensor)]) -> Result<Tensor> {
+    pub(crate) fn map(&self, function: Function, operands: &[(&str, &Tensor)]) -> Result<Tensor> {
         self.run(|call| {
             let operands: Vec<_> =
                 operands.iter().map(|(role, x)| call.operand(role, x)).collect::<Result<_>>()?;

@@ -1,0 +1,64 @@
+//! Rows from a tower, in the place of some of a sequence's embeddings.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+
+/// The tokens at its positions are placeholders.
+#[derive(Debug, Clone)]
+pub struct Insert {
+    pub(crate) positions: Range<usize>,
+    pub(crate) values: Arc<[f32]>,
+    /// Its rows and columns, for a model whose positions have a height and a width.
+    grid: Option<[usize; 2]>,
+    /// Tells it from any other in the prefix cache.
+    digest: [u8; 32],
+}
+
+impl Insert {
+    /// `values` has a row of the model's width for each of `positions`.
+    pub fn new(positions: Range<usize>, values: Arc<[f32]>, grid: Option<[usize; 2]>) -> Self {
+        let shape = format!("{positions:?} {grid:?}");
+        let digest = Sha256::new().chain_update(shape).chain_update(bytemuck::cast_slice(&values)).finalize();
+        Self { positions, values, grid, digest: digest.into() }
+    }
+}
+
+/// A sequence's, in their order.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Inserts(pub Vec<Insert>);
+
+impl Inserts {
+    /// What tells these positions from others that have the same tokens and follow the same prefix.
+    pub fn digests(&self, positions: Range<usize>) -> Vec<[u8; 32]> {
+        let starting = self.0.iter().filter(|insert| positions.contains(&insert.positions.start));
+        starting.map(|insert| insert.digest).collect()
+    }
+
+    /// Each that has some of `positions`, with those.
+    pub fn within(&self, positions: Range<usize>) -> impl Iterator<Item = (&Insert, Range<usize>)> {
+        self.0.iter().filter_map(move |insert| {
+            let Range { start, end } = insert.positions;
+            let shared = start.max(positions.start)..end.min(positions.end);
+            (!shared.is_empty()).then_some((insert, shared))
+        })
+    }
+
+    /// As [`pewter_graph::Segment::places`]. A grid takes as many places as its longer side.
+    pub fn places(&self, positions: Range<usize>) -> Vec<[u32; 3]> {
+        let grids = Vec::from_iter(self.0.iter().filter_map(|insert| Some((&insert.positions, insert.grid?))));
+        let place = |position: usize| {
+            let mut spared = 0;
+            for &(held, [rows, columns]) in grids.iter().take_while(|(held, _)| held.start <= position) {
+                if position < held.end {
+                    let (corner, at) = (held.start - spared, position - held.start);
+                    return [corner, corner + at / columns, corner + at % columns];
+                }
+                spared += held.len() - rows.max(columns);
+            }
+            [position - spared; 3]
+        };
+        positions.filter(|_| !grids.is_empty()).map(|position| place(position).map(|at| at as u32)).collect()
+    }
+}

@@ -1,0 +1,1 @@
+//! Decodes and resamples sound, and takes its spectrum.
