@@ -52,7 +52,7 @@ impl TensorEntry {
             ElementType::Other(other) => Err(Error::Unsupported(format!(
                 "{file} stores {} as {other}, which is not supported; use a version of the model in one of {}",
                 self.name,
-                DType::WEIGHTS.map(|dtype| dtype.to_string()).join(", ")
+                DType::GGUF.map(|dtype| dtype.to_string()).join(", ")
             ))),
         }
     }

@@ -55,7 +55,7 @@ fn interleaved_halves(bytes: u32, mask: u32, base: u32) -> vec4<f16> {
 (interleaved_halves({{ quad_bytes("w", i) }}, 0xffu, 0x64006400u + zero) - {{ 1024 + w.zero }}.0h)
 {%- else -%}
 (interleaved_halves(raw.wide{{ loads[w.type].nibbles }}[{{ i % 4 }}], {{ "0xfu, 0x64006400u + zero" if i < 4 else "0xf0u, 0x54005400u + zero" }}) - {{ (1024 if i < 4 else 64) + w.zero }}.0h)
-{%- endif %} * f16(w.scale[{{ i // 4 }}]){% if not w.zero %} - f16(w.minimum[{{ i // 4 }}]){% endif %}
+{%- endif %} * f16(w.scale[{{ i // 4 }}]){% if w.has_minimum %} - f16(w.minimum[{{ i // 4 }}]){% endif %}
 {%- elif w.type == "F16" and w.columns % 32 == 0 -%}
 bitcast<vec4<f16>>(raw.wide{{ i // 2 }}.{{ "zw" if i % 2 else "xy" }})
 {%- else -%}

@@ -36,9 +36,9 @@ var<workgroup> partial: array<array<f32, {{ slots + 1 }}>, {{ matrix_rows * inpu
                 {{ sum }} = fma({{ unit }}.scale[{{ r }}], fma(facts{{ r }}.x, products, -{{ w.zero }}.0 * facts{{ r }}.y), {{ sum }});
 {% else %}
                 {{ sum }} = fma({{ unit }}.scale[{{ r }}], facts{{ r }}.x * products, {{ sum }});
-{% if not w.zero %}
-                {{ sum }} = fma(-{{ unit }}.minimum[{{ r }}], facts{{ r }}.y, {{ sum }});
 {% endif %}
+{% if w.has_minimum %}
+                {{ sum }} = fma(-{{ unit }}.minimum[{{ r }}], facts{{ r }}.y, {{ sum }});
 {% endif %}
             }
 {% endmacro %}

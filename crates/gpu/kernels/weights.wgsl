@@ -30,6 +30,11 @@ fn fifth_bits(flags: u32) -> vec4<u32> {
     return (nibbles * 0x02040810u) & vec4(0x10101010u);
 }
 
+// Each of the four pairs of bits in the bytes of `pairs`, as bits 4 and 5 of those bytes.
+fn high_pairs(pairs: u32) -> vec4<u32> {
+    return vec4(pairs << 4u, pairs << 2u, pairs, pairs >> 2u) & vec4(0x30303030u);
+}
+
 // The IQ4 level of each nibble, plus 128.
 fn iq4_levels(nibbles: vec4<u32>) -> vec4<u32> {
     var levels = vec4(0u);
@@ -73,12 +78,15 @@ unit's bytes are just the nibbles of one vector, `nibbles` names it. #}
     "Q6_K": {"wide": ["u", "8u + u / 4u * 2u + u % 2u", 12], "half": 0},
     "IQ4_NL": {"wide": [0], "half": 0},
     "IQ4_XS": {"wide": ["u"], "words": [0, 4]},
+    "Q4_G64": {"wide": ["u"], "words": [0], "nibbles": 0},
+    "Q6_G32": {"wide": [0], "words": [0, 4, 8]},
+    "Q8_G32": {"wide": [0, 1], "words": [0]},
 } %}
 
 {% macro decode(type) %}
 {% if type == "Q4_0" %}
     return Quants(bits(raw.wide0, 0u, 15u), bits(raw.wide0, 4u, 15u), vec2(d), vec2(0.0));
-{% elif type == "Q4_1" %}
+{% elif type in ["Q4_1", "Q4_G64"] %}
     let dm = unpack2x16float(raw.word0);
     return Quants(bits(raw.wide0, 0u, 15u), bits(raw.wide0, 4u, 15u), dm.xx, -dm.yy);
 {% elif type == "Q5_0" %}
@@ -90,6 +98,13 @@ unit's bytes are just the nibbles of one vector, `nibbles` names it. #}
     return Quants(first, bits(raw.wide0, 4u, 15u) | fifth_bits(raw.word1 >> 16u), dm.xx, -dm.yy);
 {% elif type == "Q8_0" %}
     return Quants(raw.wide0 ^ vec4(0x80808080u), raw.wide1 ^ vec4(0x80808080u), vec2(d), vec2(0.0));
+{% elif type == "Q6_G32" %}
+    let dm = unpack2x16float(raw.word0);
+    let first = bits(raw.wide0, 0u, 15u) | high_pairs(raw.word1);
+    return Quants(first, bits(raw.wide0, 4u, 15u) | high_pairs(raw.word2), dm.xx, -dm.yy);
+{% elif type == "Q8_G32" %}
+    let dm = unpack2x16float(raw.word0);
+    return Quants(raw.wide0 ^ vec4(0x80808080u), raw.wide1 ^ vec4(0x80808080u), dm.xx, -128.0 * dm.xx - dm.yy);
 {% elif type == "Q2_K" %}
     let dm = unpack2x16float(raw.word0);
     let pair = select(raw.wide0.xy, raw.wide0.zw, u >= 4u);

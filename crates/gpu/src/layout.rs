@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use pewter_graph::{DType, Weight};
+use pewter_graph::{DType, Weight, blocks};
 use serde::Serialize;
 
 /// Weights in a unit, the amount that one thread decodes at a time.
@@ -30,8 +30,9 @@ pub struct Layout {
     narrow_plane: usize,
     /// How many runs of 16 columns the second half of a unit lies after the first.
     pub run_gap: usize,
-    /// The byte that decodes to 0, in a type without a minimum.
+    /// What is taken from a byte before it is scaled.
     zero: u8,
+    has_minimum: bool,
 }
 
 impl Layout {
@@ -51,6 +52,9 @@ impl Layout {
             DType::Q6_K => (0..208, 4, 32),
             DType::IQ4_NL => (2..18, 1, 128),
             DType::IQ4_XS => (8..136, 1, 128),
+            DType::Q4_G64 => (4..36, 1, 0),
+            DType::Q6_G32 => (12..28, 1, 0),
+            DType::Q8_G32 => (4..36, 1, 128),
         };
         let block_len = dtype.block_len().max(UNIT);
         let (rows, columns) = (weight.rows(), weight.columns());
@@ -72,6 +76,7 @@ impl Layout {
             narrow_plane: rows * row_blocks * wide.len(),
             run_gap,
             zero,
+            has_minimum: blocks::scale_offsets(dtype).len() == 2,
         }
     }
 

@@ -1,6 +1,6 @@
 use std::fmt;
 
-/// How elements are stored. The block types have the byte layout that they have in GGUF files.
+/// How elements are stored. The block types of GGUF files have the byte layout that they have there.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[allow(non_camel_case_types)]
 pub enum DType {
@@ -20,14 +20,21 @@ pub enum DType {
     Q6_K,
     IQ4_NL,
     IQ4_XS,
+    /// Q4_1 with one scale and offset for two of its blocks. This and the next two are in no file:
+    /// [`crate::blocks::Affine`] makes them.
+    Q4_G64,
+    /// An f16 scale and offset, eight bytes with the codes' high two bits, and Q4_1's nibbles.
+    Q6_G32,
+    /// An f16 scale and offset, and a byte for each code with its top bit flipped, as if it were signed.
+    Q8_G32,
 }
 
 impl DType {
     /// Every type that an activation can have.
     pub const DENSE: [Self; 3] = [Self::F32, Self::F16, Self::BF16];
 
-    /// Every type that a weight can have.
-    pub const WEIGHTS: [Self; 15] = [
+    /// Every type that a weight in a GGUF file can have.
+    pub const GGUF: [Self; 15] = [
         Self::F32,
         Self::F16,
         Self::BF16,
@@ -45,6 +52,15 @@ impl DType {
         Self::IQ4_XS,
     ];
 
+    /// Every type that a weight can have.
+    pub const WEIGHTS: [Self; 18] = {
+        let mut all = [Self::F32; 18];
+        let (gguf, affine) = all.split_at_mut(Self::GGUF.len());
+        gguf.copy_from_slice(&Self::GGUF);
+        affine.copy_from_slice(&[Self::Q4_G64, Self::Q6_G32, Self::Q8_G32]);
+        all
+    };
+
     /// Elements and bytes in one block.
     const fn block(self) -> (usize, usize) {
         match self {
@@ -61,6 +77,9 @@ impl DType {
             Self::Q5_K => (256, 176),
             Self::Q6_K => (256, 210),
             Self::IQ4_XS => (256, 136),
+            Self::Q4_G64 => (64, 36),
+            Self::Q6_G32 => (32, 28),
+            Self::Q8_G32 => (32, 36),
         }
     }
 

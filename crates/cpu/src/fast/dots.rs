@@ -60,13 +60,19 @@ impl<S: Simd> Kernels<S> {
             DType::Q6_K => Self::new::<unpack::Q6_K>(),
             DType::IQ4_NL => Self::new::<unpack::IQ4_NL>(),
             DType::IQ4_XS => Self::new::<unpack::IQ4_XS>(),
+            DType::Q4_G64 => Self::new::<unpack::Q4_G64>(),
+            DType::Q6_G32 => Self::new::<unpack::Q6_G32>(),
+            DType::Q8_G32 => Self::new::<unpack::Q8_G32>(),
             DType::U32 | DType::F32 | DType::F16 | DType::BF16 => unreachable!("{dtype} is not repacked"),
         }
     }
 
     fn new<F: Format>() -> Self {
         Self {
-            form: Form { runs: F::RUNS, zero: if F::BITS == 8 { Some(S::SIGNED_BIAS) } else { F::ZERO } },
+            form: Form {
+                runs: F::RUNS,
+                zero: F::ZERO.map(|zero| if F::BITS == 8 { S::SIGNED_BIAS } else { zero }),
+            },
             add_panel: add_panel::<S, F>,
             tile: if const { S::DOT_TILE[0] * S::DOT_TILE[1] == 1 } {
                 TileKernels::Direct(add_direct::<S, F>)
@@ -81,15 +87,17 @@ impl<S: Simd> Kernels<S> {
 macro_rules! each_part {
     ($unrolled:expr, $format:ty, |$index:ident| $body:block) => {
         if const { $unrolled && <$format>::PARTS > 1 } {
-            each_part!(@ $index $body 0 1 2 3 4 5 6 7);
+            each_part!(@ $format, $index $body 0 1 2 3 4 5 6 7);
         } else {
             for $index in 0..<$format>::PARTS $body
         }
     };
-    (@ $index:ident $body:block $($value:literal)*) => {$({
-        let $index: usize = $value;
-        $body
-    })*};
+    (@ $format:ty, $index:ident $body:block $($value:literal)*) => {$(
+        if const { $value < <$format>::PARTS } {
+            let $index: usize = $value;
+            $body
+        }
+    )*};
 }
 
 /// Adds the product of a panel and one token to `total`.

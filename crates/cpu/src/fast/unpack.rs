@@ -128,6 +128,22 @@ impl<'a, S: Simd> Block<'a, S> {
         codes
     }
 
+    /// The codes of Q6_G32, whose first two words have the high bits.
+    #[inline(always)]
+    fn six_bits(self) -> [S::Words; WORDS] {
+        let mut codes = self.nibbles(2);
+        for (i, code) in codes.iter_mut().enumerate() {
+            *code = self.s.or(*code, self.fields(i / 4, i % 4 * 2, 2, 4));
+        }
+        codes
+    }
+
+    /// The offset of Q8_G32, with the part of its codes' 128 that [`Simd::dot`] does not add back.
+    #[inline(always)]
+    fn signed_offset(self) -> S::Floats {
+        self.s.mul_add(self.scale, self.s.splat((128 - S::SIGNED_BIAS) as f32), self.minimum)
+    }
+
     #[inline(always)]
     fn iq4_values(self, first_word: usize) -> [S::Words; WORDS] {
         let mut codes = self.nibbles(first_word);
@@ -230,6 +246,9 @@ formats! {
     Q5_0, 5, Some(16), 1, |b, _| Part::scaled(b.five_bits(), [b.scale]);
     Q5_1, 5, None, 1, |b, _| Part::offset(b.five_bits(), [(b.scale, b.minimum)]);
     Q8_0, 8, Some(0), 1, |b, _| Part::scaled(b.codes(0, 0, 8), [b.scale]);
+    Q4_G64, 4, None, 1, |b, i| Part::offset(b.nibbles(4 * i), [(b.scale, b.minimum)]);
+    Q6_G32, 6, None, 1, |b, _| Part::offset(b.six_bits(), [(b.scale, b.minimum)]);
+    Q8_G32, 8, None, 1, |b, _| Part::offset(b.codes(0, 0, 8), [(b.scale, b.signed_offset())]);
     IQ4_NL, 8, Some(0), 1, |b, _| Part::scaled(b.iq4_values(0), [b.scale]);
     IQ4_XS, 8, Some(0), 1, |b, i| {
         let high = b.moved(b.s.load_u16(&b.halves[2 * S::LANES..]), 2 * i, 4, 0x30);

@@ -34,6 +34,9 @@ pub fn decode(dtype: DType, bytes: &[u8], out: &mut [f32]) {
         DType::Q6_K => each(bytes, out, q6_k),
         DType::IQ4_NL => each(bytes, out, iq4_nl),
         DType::IQ4_XS => each(bytes, out, iq4_xs),
+        DType::Q4_G64 => each(bytes, out, q4_g64),
+        DType::Q6_G32 => each(bytes, out, q6_g32),
+        DType::Q8_G32 => each(bytes, out, q8_g32),
     }
 }
 
@@ -86,6 +89,21 @@ fn q5_1(b: &[u8; 24]) -> [f32; 32] {
 fn q8_0(b: &[u8; 34]) -> [f32; 32] {
     let d = half_at(b, 0);
     array::from_fn(|i| d * f32::from(b[2 + i] as i8))
+}
+
+fn q4_g64(b: &[u8; 36]) -> [f32; 64] {
+    let (d, min) = (half_at(b, 0), half_at(b, 2));
+    array::from_fn(|i| d * f32::from(field(&b[4..], 4, 16, i)) + min)
+}
+
+fn q6_g32(b: &[u8; 28]) -> [f32; 32] {
+    let (d, min) = (half_at(b, 0), half_at(b, 2));
+    array::from_fn(|i| d * f32::from(field(&b[4..], 2, 4, i) << 4 | field(&b[12..], 4, 16, i)) + min)
+}
+
+fn q8_g32(b: &[u8; 36]) -> [f32; 32] {
+    let (d, min) = (half_at(b, 0), half_at(b, 2));
+    array::from_fn(|i| d * f32::from(b[4 + i] ^ 0x80) + min)
 }
 
 fn iq4_nl(b: &[u8; 18]) -> [f32; 32] {

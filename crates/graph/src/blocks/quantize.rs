@@ -1,13 +1,10 @@
 //! Quantising at load, with the bytes that ggml's reference quantiser gives.
 
-use std::io;
-use std::sync::{Arc, OnceLock};
-
 use half::f16;
-use rayon::prelude::*;
 
+use super::converted::converted;
 use super::decode;
-use crate::{DType, Error, Result, Storage, Weight, ensure};
+use crate::{DType, Error, Result, Weight, ensure};
 
 /// Elements that a thread reads and converts at a time.
 const PIECE: usize = 1 << 16;
@@ -29,78 +26,36 @@ pub fn quantize(weight: &Weight, dtype: DType) -> Result<Weight> {
         dtype.block_len(),
         weight.dtype()
     );
-    let storage = Quantized { source: weight.clone(), dtype, encode, whole: OnceLock::new() };
-    Weight::new(name, dtype, weight.dims(), Arc::new(storage), 0)
+    let source = weight.clone();
+    converted(name, dtype, weight.dims(), PIECE, move |first_row, out| {
+        quantize_rows(&source, dtype, encode, first_row, out)
+    })
 }
 
-struct Quantized {
-    source: Weight,
+fn quantize_rows(
+    weight: &Weight,
     dtype: DType,
     encode: fn(&[f32; 32], &mut [u8]) -> f32,
-    /// Made only if the bytes are wanted in place.
-    whole: OnceLock<Vec<u8>>,
-}
-
-impl Quantized {
-    fn row_bytes(&self) -> usize {
-        self.dtype.bytes(self.source.columns())
-    }
-
-    /// Fills `out` with whole rows.
-    fn convert(&self, first_row: usize, out: &mut [u8]) -> Result<()> {
-        let Self { source: weight, dtype, encode, .. } = self;
-        let (columns, row_bytes) = (weight.columns(), self.row_bytes());
-        let piece_rows = PIECE.div_ceil(columns);
-        out.par_chunks_mut(piece_rows * row_bytes).enumerate().try_for_each(|(piece, out)| {
-            let (first_row, rows) = (first_row + piece * piece_rows, out.len() / row_bytes);
-            let (mut source, mut values) = (vec![0; rows * weight.row_bytes()], vec![0.0; columns]);
-            weight.read_rows(first_row, &mut source)?;
-            for (source, out) in source.chunks_exact(weight.row_bytes()).zip(out.chunks_exact_mut(row_bytes)) {
-                decode(weight.dtype(), source, &mut values);
-                for (values, block) in values.as_chunks().0.iter().zip(out.chunks_exact_mut(dtype.block_bytes())) {
-                    let (scale, codes) = block.split_at_mut(2);
-                    let step = f16::from_f32(encode(values, codes));
-                    ensure!(
-                        values.iter().fold(step.is_finite(), |finite, value| finite & value.is_finite()),
-                        "cannot quantize tensor {}: it holds a NaN or a value too large for {dtype}; load the model unquantized",
-                        weight.name()
-                    );
-                    scale.copy_from_slice(&step.to_le_bytes());
-                }
-            }
-            Ok(())
-        })
-    }
-}
-
-impl Storage for Quantized {
-    /// This has no way to report a failure, so every element is then NaN.
-    fn bytes(&self) -> &[u8] {
-        // Converted outside the lock, since a waiting rayon thread may take up another call of this.
-        self.whole.get().unwrap_or_else(|| {
-            let mut bytes = vec![0; self.len()];
-            if self.convert(0, &mut bytes).is_err() {
-                bytes.fill(0xff);
-            }
-            self.whole.get_or_init(|| bytes)
-        })
-    }
-
-    fn len(&self) -> usize {
-        self.source.rows() * self.row_bytes()
-    }
-
-    fn read_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
-        let row_bytes = self.row_bytes();
-        let (first_row, skipped) = (offset / row_bytes, offset % row_bytes);
-        if skipped == 0 && out.len().is_multiple_of(row_bytes) {
-            return self.convert(first_row, out).map_err(io::Error::other);
+    first_row: usize,
+    out: &mut [u8],
+) -> Result<()> {
+    let (columns, row_bytes) = (weight.columns(), dtype.bytes(weight.columns()));
+    let (mut source, mut values) = (vec![0; out.len() / row_bytes * weight.row_bytes()], vec![0.0; columns]);
+    weight.read_rows(first_row, &mut source)?;
+    for (source, out) in source.chunks_exact(weight.row_bytes()).zip(out.chunks_exact_mut(row_bytes)) {
+        decode(weight.dtype(), source, &mut values);
+        for (values, block) in values.as_chunks().0.iter().zip(out.chunks_exact_mut(dtype.block_bytes())) {
+            let (scale, codes) = block.split_at_mut(2);
+            let step = f16::from_f32(encode(values, codes));
+            ensure!(
+                values.iter().fold(step.is_finite(), |finite, value| finite & value.is_finite()),
+                "cannot quantize tensor {}: it holds a NaN or a value too large for {dtype}; load the model unquantized",
+                weight.name()
+            );
+            scale.copy_from_slice(&step.to_le_bytes());
         }
-        let mut rows = vec![0; (skipped + out.len()).next_multiple_of(row_bytes)];
-        self.convert(first_row, &mut rows).map_err(io::Error::other)?;
-        out.copy_from_slice(&rows[skipped..][..out.len()]);
-        Ok(())
     }
+    Ok(())
 }
 
 fn reciprocal(step: f32) -> f32 {

@@ -35,6 +35,8 @@ impl Random {
         let largest_level = match dtype {
             DType::Q4_K | DType::Q5_K | DType::Q6_K | DType::IQ4_XS => 1000.0,
             DType::Q8_0 | DType::IQ4_NL | DType::Q3_K => 100.0,
+            DType::Q6_G32 => 64.0,
+            DType::Q8_G32 => 256.0,
             _ => 16.0,
         };
         let mut bytes = vec![0; dtype.bytes(rows * columns)];

@@ -24,7 +24,7 @@ fn decoded(dtype: DType, bytes: &[u8]) -> Vec<f32> {
 
 #[test]
 fn every_type_decodes_exactly_at_any_alignment() {
-    for dtype in DType::WEIGHTS {
+    for dtype in DType::GGUF {
         let file = fixture(dtype);
         let (blocks, values) = file.split_at(dtype.bytes(DECODED_LEN));
         let expected: Vec<f32> = bytemuck::pod_collect_to_vec(values);
