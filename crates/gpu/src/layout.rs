@@ -62,7 +62,8 @@ impl Layout {
         Self {
             name: dtype.to_string(),
             quantized: dtype.is_quantized(),
-            repacked: repack && columns.is_multiple_of(UNIT),
+            // What must be copied in any case may as well be aligned.
+            repacked: (repack || weight.location().0.is_converted()) && columns.is_multiple_of(UNIT),
             rows,
             columns,
             row_bytes: weight.row_bytes(),

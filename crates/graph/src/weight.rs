@@ -19,6 +19,11 @@ pub trait Storage: Send + Sync {
         false
     }
 
+    /// Whether the bytes are made as they are read, so that there is nothing to use in place.
+    fn is_converted(&self) -> bool {
+        false
+    }
+
     /// Copies bytes out. A mapped file reads them without touching its mapping, so that a weight
     /// which is repacked or uploaded is not resident twice.
     fn read_at(&self, offset: usize, out: &mut [u8]) -> std::io::Result<()> {

@@ -61,6 +61,10 @@ impl<Fill: Fn(usize, &mut [u8]) -> Result<()> + Send + Sync> Storage for Convert
         self.rows * self.row_bytes
     }
 
+    fn is_converted(&self) -> bool {
+        true
+    }
+
     fn read_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
         let row_bytes = self.row_bytes;
         let (first_row, skipped) = (offset / row_bytes, offset % row_bytes);

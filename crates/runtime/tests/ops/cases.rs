@@ -85,6 +85,7 @@ pub fn weight_types() -> Vec<Case> {
         let widths: &[usize] = match dtype.block_len() {
             1 => &[203, 224],
             32 => &[352],
+            64 => &[320],
             _ => &[768],
         };
         for &columns in widths {
