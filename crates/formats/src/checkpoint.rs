@@ -9,7 +9,7 @@ use crate::gguf::{Gguf, SplitName, is_gguf};
 use crate::names::Naming;
 use crate::tensors::Tensors;
 use crate::{
-    DecoderConfig, Error, Fields, GenerationDefaults, Pooling, Result, Summary, Weights, read_json,
+    DecoderConfig, Error, Fields, GenerationDefaults, Pooling, Result, Summary, Weights, mlx, read_json,
     safetensors,
 };
 
@@ -46,7 +46,8 @@ impl Checkpoint {
         }
         if has_config {
             let config = read_json(&path.join(CONFIG))?;
-            if let Some(tensors) = safetensors::open_folder(path, &names)? {
+            if let Some(mut tensors) = safetensors::open_folder(path, &names)? {
+                mlx::restore(&path.join(CONFIG), &config, &mut tensors)?;
                 return Ok(Self::new(path, Source::Folder { config, tensors }));
             }
         }

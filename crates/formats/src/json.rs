@@ -41,6 +41,10 @@ impl<'a> Fields<'a> {
         self.map.values().all(Value::is_null)
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.map.keys().map(String::as_str)
+    }
+
     pub fn value(&self, key: &str) -> Option<&'a Value> {
         self.map.get(key).filter(|value| !value.is_null())
     }

@@ -10,6 +10,7 @@ mod file;
 mod generation;
 pub mod gguf;
 mod json;
+mod mlx;
 mod names;
 mod pooling;
 mod safetensors;

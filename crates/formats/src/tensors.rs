@@ -8,6 +8,7 @@ use std::sync::Arc;
 use pewter_graph::{DType, Weight};
 
 use crate::file::MappedFile;
+use crate::mlx::Stored;
 use crate::{Error, Result};
 
 /// How a file stores a tensor's elements.
@@ -69,17 +70,25 @@ pub struct Summary {
     pub files: Vec<(PathBuf, u64)>,
 }
 
-/// The tensors of a model's files, by the names that they have there.
+/// The tensors of a model's files, by the names that they have there, or had before MLX converted them.
 #[derive(Debug, Default)]
 pub(crate) struct Tensors {
     files: Vec<Arc<MappedFile>>,
-    entries: BTreeMap<String, (TensorEntry, usize)>,
+    entries: BTreeMap<String, (TensorEntry, Origin)>,
+}
+
+#[derive(Debug)]
+enum Origin {
+    /// By its place in [`Tensors::files`].
+    File(usize),
+    Mlx(Box<Stored>),
 }
 
 impl Tensors {
     pub fn add_file(&mut self, file: MappedFile, entries: Vec<TensorEntry>) -> Result<()> {
         for entry in entries {
-            if let Some((twin, _)) = self.entries.insert(entry.name.clone(), (entry, self.files.len())) {
+            let origin = Origin::File(self.files.len());
+            if let Some((twin, _)) = self.entries.insert(entry.name.clone(), (entry, origin)) {
                 return Err(Error::damaged(&file.name(), format!("tensor {} occurs twice", twin.name)));
             }
         }
@@ -95,12 +104,44 @@ impl Tensors {
         self.entries.contains_key(name)
     }
 
+    pub fn entry(&self, name: &str) -> Option<&TensorEntry> {
+        self.entries.get(name).map(|(entry, _)| entry)
+    }
+
     pub fn weight(&self, name: &str) -> Result<Option<Weight>> {
-        let Some((entry, file)) = self.entries.get(name) else { return Ok(None) };
-        let file = &self.files[*file];
-        let dtype = entry.dtype(&file.name())?;
+        self.weight_as(name, None)
+    }
+
+    /// With a `dtype`, that is the tensor's type, although no model can use it.
+    pub fn weight_as(&self, name: &str, dtype: Option<DType>) -> Result<Option<Weight>> {
+        let (entry, file) = match self.entries.get(name) {
+            None => return Ok(None),
+            Some((_, Origin::Mlx(stored))) => return stored.original().map(Some),
+            Some((entry, Origin::File(file))) => (entry, &self.files[*file]),
+        };
+        let dtype = dtype.map_or_else(|| entry.dtype(&file.name()), Ok)?;
         let weight = Weight::new(name, dtype, &entry.dims, file.clone(), entry.offset as usize);
         weight.map(Some).map_err(|error| Error::damaged(&file.name(), error))
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.entries.remove(name);
+    }
+
+    /// Puts what MLX made of a tensor in the place of that tensor.
+    pub fn replace(&mut self, entry: TensorEntry, stored: Stored) {
+        self.entries.insert(entry.name.clone(), (entry, Origin::Mlx(Box::new(stored))));
+    }
+
+    /// `model` is for errors.
+    pub fn rename(&mut self, model: &str, renamed: impl Fn(&str) -> String) -> Result<()> {
+        for (mut entry, origin) in std::mem::take(&mut self.entries).into_values() {
+            entry.name = renamed(&entry.name);
+            if let Some((twin, _)) = self.entries.insert(entry.name.clone(), (entry, origin)) {
+                return Err(Error::damaged(model, format!("tensor {} occurs under two names", twin.name)));
+            }
+        }
+        Ok(())
     }
 
     pub fn summary(&self) -> Summary {

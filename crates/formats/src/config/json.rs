@@ -7,7 +7,7 @@ use super::{
     Architecture, Biases, DecoderConfig, LayerConfig, MAX_LAYERS, ROPE_THETA, RopeConfig, RopeScaling,
     YARN_BETA_FAST, YARN_BETA_SLOW, check_size, unsupported, unsupported_rope, yarn_attention_factor,
 };
-use crate::{Error, Fields, Result};
+use crate::{Error, Fields, Result, mlx};
 
 impl DecoderConfig {
     /// Reads a `config.json`; an error says why the model cannot run. `file` is for errors.
@@ -48,6 +48,9 @@ impl DecoderConfig {
 }
 
 fn refuse_quantization(config: Fields) -> Result<()> {
+    if mlx::Quantization::of(config)?.is_some() {
+        return Ok(());
+    }
     let Some(settings) = config.object("quantization_config")?.or(config.object("quantization")?) else {
         return Ok(());
     };
@@ -56,11 +59,9 @@ fn refuse_quantization(config: Fields) -> Result<()> {
         None if settings.value("load_in_4bit").or(settings.value("load_in_8bit")).is_some() => {
             "BITSANDBYTES".into()
         }
-        // MLX names no method.
-        None if settings.value("bits").is_some() => "MLX".into(),
         None => "an unnamed".into(),
     };
-    let instead = "in F32, F16 or BF16 safetensors, or a GGUF file of this one";
+    let instead = "in F32, F16 or BF16 safetensors, or a GGUF or MLX version of this one";
     Err(unsupported(config.file(), format!("{method} quantisation"), instead))
 }
 

@@ -103,8 +103,6 @@ fn what_cannot_run_is_refused_by_name() {
         (quantized("awq"), &["AWQ", "GGUF"]),
         (quantized("gptq"), &["GPTQ"]),
         (quantized("fp8"), &["FP8"]),
-        (json!({ "quantization_config": { "group_size": 64, "bits": 4 } }), &["MLX"]),
-        (json!({ "quantization": { "group_size": 64, "bits": 4, "lm_head": { "bits": 8 } } }), &["MLX"]),
         (json!({ "architectures": ["LlamaForSequenceClassification"] }), &["LlamaForSequenceClassification"]),
         (json!({ "hidden_act": "gelu" }), &["\"gelu\""]),
         (json!({ "layer_types": ["full_attention", "linear_attention"] }), &["linear_attention"]),

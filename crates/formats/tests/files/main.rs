@@ -3,6 +3,7 @@ mod damage;
 mod draft;
 mod folders;
 mod gguf;
+mod mlx;
 mod writer;
 
 use std::fmt::Debug;
