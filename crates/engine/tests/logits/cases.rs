@@ -89,6 +89,14 @@ pub fn gguf() -> Vec<Case> {
     files.map(case).into()
 }
 
+pub fn mlx() -> Vec<Case> {
+    let case = |name: &str| Case {
+        is_quantized: true,
+        ..Case::at(&format!("{name} by MLX"), fixture("mlx").join(name), &format!("mlx-{name}"))
+    };
+    ["llama", "qwen2", "qwen3"].map(case).into()
+}
+
 pub fn smollm2() -> Option<Case> {
     Some(Case::at("SmolLM2-135M-Instruct", pewter_testing::data("smollm2")?, "smollm2"))
 }

@@ -80,7 +80,8 @@ impl Device {
     fn check_all(&self) {
         // On a software rasteriser the profiles in `macs` run the real model, once in each tier.
         let smollm2 = if self.is_software { None } else { cases::smollm2() };
-        self.check(&Vec::from_iter(cases::safetensors().into_iter().chain(cases::gguf()).chain(smollm2)));
+        let fixtures = [cases::safetensors(), cases::gguf(), cases::mlx()];
+        self.check(&Vec::from_iter(fixtures.into_iter().flatten().chain(smollm2)));
     }
 }
 
