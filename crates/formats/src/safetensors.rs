@@ -23,16 +23,16 @@ pub(crate) fn open_folder(folder: &Path, names: &[String]) -> Result<Option<Tens
     };
     let (indexes, files) = (ending(".safetensors.index.json"), ending(".safetensors"));
     let tensors = match (indexes.as_slice(), files.as_slice()) {
-        _ if indexes.contains(&INDEX) => open_indexed(folder, INDEX)?,
+        _ if indexes.contains(&INDEX) => open_indexed(folder, INDEX, &files)?,
         _ if files.contains(&SINGLE) => open_files(folder, [SINGLE.to_owned()])?,
-        ([index], _) => open_indexed(folder, index)?,
+        ([index], _) => open_indexed(folder, index, &files)?,
         (_, []) => return Ok(None),
         _ => open_unindexed(folder, &files)?,
     };
     Ok(Some(tensors))
 }
 
-fn open_indexed(folder: &Path, index: &str) -> Result<Tensors> {
+fn open_indexed(folder: &Path, index: &str, files: &[&str]) -> Result<Tensors> {
     let path = folder.join(index);
     let (index, json) = (path.display().to_string(), read_json(&path)?);
     let shard_of: BTreeMap<String, String> = Fields::new(&index, &json)?.require("weight_map")?;
@@ -40,16 +40,30 @@ fn open_indexed(folder: &Path, index: &str) -> Result<Tensors> {
     if let Some(shard) = shards.iter().find(|shard| !stays_inside(shard)) {
         return Err(Error::damaged(&index, format!("the shard {shard:?} lies outside the model's folder")));
     }
-    // Tools that merge shards often leave the old index behind.
-    if folder.join(SINGLE).exists() && !shards.iter().any(|shard| folder.join(shard).exists()) {
-        tracing::warn!("none of the shards that {index} lists is there, so {SINGLE} is loaded");
-        return open_files(folder, [SINGLE.to_owned()]);
+    // Tools that merge or convert shards, mlx-vlm among them, often leave the old index behind.
+    if !shards.iter().any(|shard| folder.join(shard).exists()) {
+        let series = Vec::from_iter(files.iter().copied().filter(|file| file.starts_with("model-0")));
+        if files.contains(&SINGLE) {
+            tracing::warn!("none of the shards that {index} lists is there, so {SINGLE} is loaded");
+            return open_files(folder, [SINGLE.to_owned()]);
+        } else if let Some(first) = series.first() {
+            tracing::warn!(
+                "none of the shards that {index} lists is there, so the series of {first} is loaded"
+            );
+            return open_unindexed(folder, &series);
+        }
     }
     let mut tensors = Tensors::default();
     for shard in shards {
         let (file, mut entries) = open_shard(folder, shard)?;
         entries.retain(|entry| shard_of.get(&entry.name).is_none_or(|listed| listed == shard));
         tensors.add_file(file, entries)?;
+    }
+    if tensors.entries().next().is_some() && !shard_of.keys().any(|name| tensors.contains(name)) {
+        tracing::warn!(
+            "none of the tensors that {index} lists is in its shards, so all that they hold is loaded"
+        );
+        return Ok(tensors);
     }
     match shard_of.iter().find(|(name, _)| !tensors.contains(name)) {
         Some((name, shard)) => Err(Error::Invalid(format!(

@@ -88,7 +88,7 @@ impl Plan {
         let weights = match safetensors_entry(listing).filter(|_| parts == Parts::All) {
             Some(index) if index.ends_with(".json") => {
                 text.push(index.to_owned());
-                shards(index, &read(index)?)?
+                current_shards(listing, shards(index, &read(index)?)?)
             }
             file => file.map(String::from).into_iter().collect(),
         };
@@ -139,6 +139,16 @@ pub(crate) fn read_from(folder: &Path) -> impl Fn(&str) -> Result<String> {
         let path = folder.join(name);
         std::fs::read_to_string(&path).map_err(at(&path))
     }
+}
+
+/// A conversion may have kept the index of the model that it came from. Its own files then have the usual names.
+fn current_shards(listing: &Listing, indexed: Vec<String>) -> Vec<String> {
+    let is_numbered = |name: &&str| name.starts_with("model-0") && name.ends_with(".safetensors");
+    let usual = match listing.has(WEIGHTS) {
+        true => vec![WEIGHTS.to_owned()],
+        false => listing.names().filter(is_numbered).map(String::from).collect(),
+    };
+    if usual.is_empty() || indexed.iter().any(|name| listing.has(name)) { indexed } else { usual }
 }
 
 fn shards(name: &str, index: &str) -> Result<Vec<String>> {

@@ -87,6 +87,17 @@ fn an_index_left_behind_by_a_merge_is_passed_over() {
 }
 
 #[test]
+fn an_index_left_behind_by_a_conversion_is_passed_over() {
+    let draft = Draft::of("llama");
+    let folder = sharded(&draft, &NUMBERED);
+    for shard in ["model-00001-of-00004.safetensors", NUMBERED[0]] {
+        let map = json!({ "old.a": shard, "old.b": shard.replace("00001", "00002") });
+        fs::write(folder.path().join(INDEX), json!({ "weight_map": map }).to_string()).unwrap();
+        assert_holds(folder.path(), &draft);
+    }
+}
+
+#[test]
 fn every_tensor_of_the_index_is_required() {
     let draft = Draft::of("llama");
     let folder = sharded(&draft, &["all.safetensors"]);

@@ -139,6 +139,21 @@ fn a_gguf_is_chosen_by_its_quantisation() {
 }
 
 #[test]
+fn an_index_of_other_files_is_passed_over() {
+    let index = br#"{"weight_map": {"a": "model-00001-of-00004.safetensors"}}"#;
+    for weights in [&[WEIGHTS][..], &["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]]
+    {
+        let setup = Setup::new();
+        let mut files: Vec<(&str, &[u8])> =
+            vec![("config.json", CONFIG), ("model.safetensors.index.json", index)];
+        files.extend(weights.iter().map(|name| (*name, name.as_bytes())));
+        setup.mock.publish(REPO, &files);
+        let folder = setup.resolve(REPO).unwrap();
+        assert!(weights.iter().all(|name| folder.join(name).exists()));
+    }
+}
+
+#[test]
 fn what_a_repository_lacks_is_named() {
     for (published, tag, message) in [
         (
