@@ -81,7 +81,7 @@ pub fn carve<const N: usize>(mut room: &mut [f32], lens: [usize; N]) -> [&mut [f
     })
 }
 
-/// One layer's pages of keys and values. It grows by adding regions, so nothing is copied.
+/// The units of one layer's state. It grows by adding regions, so nothing is copied.
 #[derive(Default)]
 pub struct Pages {
     page_len: usize,
@@ -120,6 +120,6 @@ impl Pages {
     }
 
     pub fn poison(&mut self) {
-        self.regions.iter_mut().for_each(|(_, region)| region.fill(half::f16::NAN));
+        self.regions.iter_mut().for_each(|(_, region)| region.fill(half::f16::from_bits(u16::MAX)));
     }
 }

@@ -4,8 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use pewter_graph::{
-    Capacity, Error, Graph, KernelTime, MemoryPlan, Node, Op, Origin, PAGE_TOKENS, Program, Result, Sampled,
-    Shape, State, StateId, Step, Tensor, Weight, ensure,
+    Capacity, Error, Graph, KernelTime, MemoryPlan, Node, Op, Origin, Program, Result, Sampled, Shape, SlotCopy, Slotted, State, StateId, Step, Tensor, Weight, ensure,
 };
 
 use crate::array::{Array, Operands, Target};
@@ -115,11 +114,22 @@ impl Memory {
         Strided { values, stride: info.row_stride(), width: info.shape.row_len() }
     }
 
+    fn copy_slot(&mut self, SlotCopy { from, to }: SlotCopy) {
+        for (id, state) in self.graph.used_states() {
+            let pages = &mut self.pages[id.index()];
+            for (from, to) in state.units_of(from).zip(state.units_of(to)) {
+                let contents = pages.page(from).to_vec();
+                pages.page_mut(to).copy_from_slice(&contents);
+            }
+        }
+    }
+
     /// Lends out the pages of `state` for writing, while the rest stays readable.
-    pub fn with_pages(&mut self, state: StateId, write: impl FnOnce(&Self, &mut Pages)) {
+    pub fn with_pages<T>(&mut self, state: StateId, write: impl FnOnce(&Self, &mut Pages) -> T) -> T {
         let mut pages = std::mem::take(&mut self.pages[state.index()]);
-        write(self, &mut pages);
+        let result = write(self, &mut pages);
         self.pages[state.index()] = pages;
+        result
     }
 
     /// Lends out the step's rows of the dense `tensor` for writing, while the rest stays readable.
@@ -181,13 +191,14 @@ pub struct CpuProgram<E> {
     memory: Memory,
     capacity: Capacity,
     vocabulary: Option<usize>,
+    slotted: Option<Slotted>,
     results: VecDeque<Vec<Vec<u8>>>,
 }
 
 impl<E: Executor> CpuProgram<E> {
     pub fn boxed(graph: &Graph, executor: E) -> Result<Box<dyn Program>> {
         let plan = MemoryPlan::for_graph(graph);
-        let page_len = |state: &State| PAGE_TOKENS * state.bytes_per_token() / size_of::<half::f16>();
+        let page_len = |state: &State| state.unit_bytes() / size_of::<half::f16>();
         let memory = Memory {
             graph: graph.clone(),
             buffers: plan.buffer_bytes(Capacity::default()).map(|_| Region::default()).collect(),
@@ -199,7 +210,8 @@ impl<E: Executor> CpuProgram<E> {
             drawing: Vec::new(),
         };
         let (capacity, vocabulary) = (Capacity::default(), graph.vocabulary());
-        let mut program = Self { executor, memory, capacity, vocabulary, results: VecDeque::new() };
+        let slotted = graph.slotted();
+        let mut program = Self { executor, memory, capacity, vocabulary, slotted, results: VecDeque::new() };
         program.grow(capacity)?;
         Ok(Box::new(program))
     }
@@ -207,7 +219,7 @@ impl<E: Executor> CpuProgram<E> {
     fn grow(&mut self, capacity: Capacity) -> Result<()> {
         // Past this, sizes in bytes could overflow.
         let limit = u32::MAX as usize;
-        if capacity.tokens.max(capacity.outputs).max(capacity.pages) > limit {
+        if capacity.tokens.max(capacity.outputs).max(capacity.pages).max(capacity.slots) > limit {
             return Err(Error::OutOfMemory(format!(
                 "cannot reserve {capacity:?}; use a smaller context or batch"
             )));
@@ -216,8 +228,8 @@ impl<E: Executor> CpuProgram<E> {
         for (buffer, bytes) in buffers.iter_mut().zip(plan.buffer_bytes(capacity)) {
             buffer.ensure_len(bytes.div_ceil(size_of::<f32>()))?;
         }
-        for (state, _) in graph.used_states() {
-            pages[state.index()].reserve(capacity.pages)?;
+        for (id, state) in graph.used_states() {
+            pages[id.index()].reserve(state.units(capacity))?;
         }
         self.executor.reserve(capacity)?;
         self.capacity = capacity;
@@ -227,6 +239,8 @@ impl<E: Executor> CpuProgram<E> {
     fn run(&mut self, step: &Step, mut times: Option<&mut Vec<(String, Duration)>>) -> Result<()> {
         let memory = &mut self.memory;
         step.validate(self.capacity, self.vocabulary, memory.drawn.len())?;
+        step.validate_slots(self.slotted)?;
+        step.copies.iter().for_each(|&copy| memory.copy_slot(copy));
         memory.token_ids.clear();
         memory.token_ids.extend(step.tokens.iter().map(|&token| token_id(token, &memory.drawn)));
         if let Some(vocabulary) = self.vocabulary {

@@ -4,7 +4,7 @@ const SHARING = {{ heads // cache.kv_heads }}u;
 
 // The slab of a sequence's page, for the KV head that query head `head` reads.
 fn slab_at(pages_at: u32, page: u32, head: u32) -> u32 {
-    return slab_of(step_data[pages_at + page], head / SHARING);
+    return slab_of(unit_of(pages_at, page), head / SHARING);
 }
 
 // The earliest position that a query at `position` sees.
@@ -21,6 +21,6 @@ struct QueryTile {
 }
 
 fn query_tile(index: u32) -> QueryTile {
-    let at = step_data[TILES_AT] + 4u * index;
+    let at = step_data[{{ "OUTPUT_TILES_AT" if over_outputs else "TILES_AT" }}] + 4u * index;
     return QueryTile(step_data[at], step_data[at + 1u], step_data[at + 2u], step_data[at + 3u]);
 }

@@ -34,12 +34,16 @@ fn main(me: Invocation) {
     var next_slab = slab_at(query.pages_at, first_page, first_head);
 {% if jobs %}
     if step_data[DECODING] == 1u {
-        // Workgroups that share a KV head store the same bytes, and each reads only after its own store.
         let team = thread / TEAM;
+{% if jobs | length == 1 %}
+        do_head_job(thread, select(NO_JOB, 0u, team < {{ together }}u), first_head + team, query.row);
+{% else %}
+        // Workgroups that share a KV head store the same bytes, and each reads only after its own store.
         let stores = split + 1u == query.splits && (team == 10u || team == 12u);
         let job = select(select(NO_JOB, team / 12u, stores), 2u, team < {{ together }}u);
         do_head_job(thread, job, select(first_head + team, first_head / SHARING, stores), query.row);
         storageBarrier();
+{% endif %}
     } else
 {% endif %}
     {

@@ -6,6 +6,15 @@ const HEAD = {{ cache.head_dim }}u;
 const OCTETS = HEAD / 8u;
 const STEP_QUADS = {{ (cache.head_dim + 127) // 128 if cache.quantized else 0 }}u;
 
+// Where in the pool a sequence has its `page`.
+fn unit_of(pages_at: u32, page: u32) -> u32 {
+{% if cache.ring %}
+    return segment_at(pages_at).slot * {{ cache.ring }}u + page % {{ cache.ring }}u;
+{% else %}
+    return step_data[pages_at + page];
+{% endif %}
+}
+
 // Where a slab starts, in octets.
 fn slab_of(page: u32, kv_head: u32) -> u32 {
     return (page * {{ cache.kv_heads }}u + kv_head) * PAGE * (OCTETS + STEP_QUADS);

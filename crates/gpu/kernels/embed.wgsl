@@ -11,8 +11,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let row = {{ numbered("group.x") }};
     let unit = group.y * {{ threads }}u + thread;
     // A table that is too large for one buffer has a dispatch for each piece.
-    let id = {{ "ids[p.ids_offset + row]" if "ids" in bindings else "token_id(step_data[step_data[TOKENS_AT] + 3u * row])" }} - p.first_id;
-    if 32u * unit >= {{ table.columns }}u || id >= {{ table.rows }}u {
+    let id = {{ "ids[p.ids_offset + row]" if "ids" in bindings else "step_data[FIRST_HOST_ROW] + row" if from_host else "token_id(step_data[token_at(row)])" }} - p.first_id;
+    if 32u * unit >= {{ table.columns }}u{{ "" if from_host else " || id >= " ~ table.rows ~ "u" }} {
         return;
     }
     let w = decode_table(fetch_table(id, unit), unit);

@@ -4,7 +4,7 @@ A team of 16 threads takes one head of one of them, an octet at a time. #}
 {% if jobs %}
 const TEAM = 16u;
 const NO_JOB = 3u;
-{% set quantizes = cache and cache.quantized %}
+{% set quantizes = jobs[0].to == "keys" and cache.quantized %}
 
 var<workgroup> head_squares: array<f32, 256>;
 {% if quantizes %}
@@ -49,7 +49,7 @@ fn weighted{{ j }}(start: u32, elements: vec4<u32>) -> vec4<f32> {
     return four_x{{ j }}(start, elements){{ " * four_norm" ~ j ~ "(0u, elements)" if job.norm else "" }};
 }
 
-fn head_quad{{ j }}(start: u32, first: u32, position: u32, scale: f32) -> vec4<f32> {
+fn head_quad{{ j }}(start: u32, first: u32, token: u32, scale: f32) -> vec4<f32> {
     let elements = four_from(first);
     var quad = weighted{{ j }}(start, elements);
 {% if job.rope %}
@@ -64,6 +64,12 @@ fn head_quad{{ j }}(start: u32, first: u32, position: u32, scale: f32) -> vec4<f
 {% endif %}
     // A frequency is a fraction of a turn in 32 bits, so that the product wraps exactly and sin and cos
     // get the small argument that GPUs compute well.
+{% if job.rope.axes %}
+    // Each pair's axis follows the frequencies.
+    let position = vec4({% for i in range(4) %}step_data[token + 4u + frequencies{{ j }}[PAIRS + pairs[{{ i }}]]], {% endfor %});
+{% else %}
+    let position = step_data[token + 1u];
+{% endif %}
     let turns = position * vec4({% for i in range(4) %}frequencies{{ j }}[pairs[{{ i }}]], {% endfor %});
     let angles = vec4<f32>(bitcast<vec4<i32>>(turns)) * (6.283185307179586 / 4294967296.0);
     quad = select(quad, fma(quad, cos(angles), partners * sin(angles)) * {{ job.rope.scale }}, elements < vec4(2u * PAIRS));
@@ -79,15 +85,16 @@ fn head_quad{{ j }}(start: u32, first: u32, position: u32, scale: f32) -> vec4<f
 {% endmacro %}
 
 {% macro finished_octet(j) %}
-        let low = head_quad{{ j }}(start, 8u * octet, position, scale);
-        let high = head_quad{{ j }}(start, 8u * octet + 4u, position, scale);
+        let low = head_quad{{ j }}(start, 8u * octet, token, scale);
+        let high = head_quad{{ j }}(start, 8u * octet + 4u, token, scale);
 {% endmacro %}
 
 // Every thread must call it.
 fn do_head_job(thread: u32, job: u32, head: u32, row: u32) {
     let team = thread / TEAM;
-    let position = step_data[step_data[TOKENS_AT] + 3u * row + 1u];
-    let page = step_data[step_data[TOKENS_AT] + 3u * row + 2u];
+    let token = token_at(row);
+    let position = step_data[token + 1u];
+    let page = {{ "unit_of(step_data[token + 3u], position / PAGE)" if cache and cache.ring else "step_data[token + 2u]" }};
     var scale = 1.0;
 {% if jobs | selectattr("norm") | list %}
     var squares = 0.0;

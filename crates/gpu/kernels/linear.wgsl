@@ -2,7 +2,8 @@
 
 A product has one to three parts, which read the same input and write neighbouring columns. Each
 workgroup belongs to one. Parts of one weight type form a kind and share their code. A gated product is
-one part with two matrices, the gate's and then `up`, and writes activation(gate) * up. #}
+one part with two matrices, the gate's and then `up`, and writes activation(gate) * up. A `gating` one
+has its `up` in the place of a residual. #}
 const UNITS = {{ units }}u;
 
 // What a workgroup computes.
@@ -42,8 +43,8 @@ fn one_bias(column: u32) -> f32 {
 {{ bind("residual", "f32") }}
 {% endif %}
 {{ tensor(out) if out.type else bind("out", "f32") }}
-{% if gated %}
-{{ activation(gated, "f32") }}
+{% if gated or gating %}
+{{ activation(gated or gating, "f32") }}
 {% endif %}
 
 // What is added to a result. It is apart from `finish`, so that it can be loaded early.
@@ -66,6 +67,8 @@ fn finish(row: u32, column: u32, sums: vec2<f32>, scale: f32, extra: Addends) {
     var value = fma(sums.x, scale, extra.bias);
 {% if gated %}
     value = activate(value) * fma(sums.y, scale, extra.up_bias);
+{% elif gating %}
+    value = activate(value) * extra.residual;
 {% elif residual %}
     value += extra.residual;
 {% endif %}

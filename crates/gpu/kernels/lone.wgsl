@@ -18,7 +18,7 @@ struct Query {
 }
 
 fn lone_query(index: u32) -> Query {
-    let at = LONE_QUERIES + 5u * index;
+    let at = {{ "step_data[OUTPUT_LONE_AT]" if over_outputs else "LONE_QUERIES" }} + 5u * index;
     let position = step_data[at + 1u];
     let first_page = earliest(position) / PAGE;
     let pages = position / PAGE + 1u - first_page;

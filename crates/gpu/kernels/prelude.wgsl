@@ -40,8 +40,35 @@ const TOKENS_AT = 4u;
 const OUTPUTS_AT = 5u;
 const TILES_AT = 6u;
 const SAMPLING_AT = 7u;
-const LONE_QUERIES = 8u;
+const SEGMENTS_AT = 8u;
+const COPIES_AT = 9u;
+const OUTPUT_TOKENS_AT = 10u;
+const OUTPUT_LONE_AT = 11u;
+const OUTPUT_TILES_AT = 12u;
+const FIRST_HOST_ROW = 13u;
+const LONE_QUERIES = 14u;
 const SAMPLED_BIT = 0x80000000u;
+
+// Where a row has its token, its position, its page, its segment's `pages_at` and its three places.
+fn token_at(row: u32) -> u32 {
+    return step_data[{{ "OUTPUT_TOKENS_AT" if over_outputs else "TOKENS_AT" }}] + 7u * row;
+}
+
+struct Segment {
+    first_row: u32,
+    position: u32,
+    len: u32,
+    slot: u32,
+}
+
+// It lies just before the numbers of its pages.
+fn segment_at(pages_at: u32) -> Segment {
+    return Segment(step_data[pages_at - 4u], step_data[pages_at - 3u], step_data[pages_at - 2u], step_data[pages_at - 1u]);
+}
+
+fn segment_of_token(row: u32) -> Segment {
+    return segment_at(step_data[token_at(row) + 3u]);
+}
 
 // Zero, unknown to the compiler.
 fn hidden_zero() -> u32 {

@@ -17,6 +17,7 @@ pub enum Resource {
     Constant(usize),
     /// The slot of memory that the caller binds.
     Outside(usize),
+    /// Of a recurrent state, these are its matrices and its history.
     Keys(StateId),
     Values(StateId),
     StepData,
@@ -139,7 +140,7 @@ pub enum Work {
     /// For each row.
     Each(Rows, usize),
     /// For each pair of a query and a key.
-    PerScore(usize),
+    PerScore(Rows, usize),
 }
 
 impl Work {
@@ -150,7 +151,7 @@ impl Work {
             Self::Slight => 0.0,
             Self::PerRow(rows, each) => step.rows(rows).max(READING) as f64 * each as f64,
             Self::Each(rows, each) => step.rows(rows) as f64 * each as f64,
-            Self::PerScore(each) => (step.scores * READING.div_ceil(step.tokens.max(1))) as f64 * each as f64,
+            Self::PerScore(rows, each) => (step.queries(rows).scores * READING.div_ceil(step.rows(rows).max(1))) as f64 * each as f64,
         }
     }
 }

@@ -1,4 +1,4 @@
-use pewter_graph::{Capacity, Graph, MemoryPlan, PAGE_TOKENS, State, StateId};
+use pewter_graph::{Capacity, Graph, Keeping, MemoryPlan, PAGE_TOKENS, State, StateId};
 
 use crate::dispatch::{Constant, Lowered};
 
@@ -7,8 +7,7 @@ use crate::dispatch::{Constant, Lowered};
 pub struct Footprint {
     weights: u64,
     pub(crate) plan: MemoryPlan,
-    /// The bytes of a page of each state's keys, and as many of its values.
-    pub(crate) pools: Vec<(StateId, usize)>,
+    pub(crate) pools: Vec<(StateId, State)>,
 }
 
 impl Footprint {
@@ -16,7 +15,7 @@ impl Footprint {
         Self {
             weights: lowered.constants.iter().map(Constant::bytes).sum::<usize>() as u64,
             plan: lowered.plan.clone(),
-            pools: graph.used_states().map(|(id, state)| (id, page_bytes(state))).collect(),
+            pools: graph.used_states().collect(),
         }
     }
 
@@ -34,14 +33,22 @@ impl Footprint {
     }
 
     fn growing_buffers(&self, capacity: Capacity) -> impl Iterator<Item = u64> {
-        let pools = self.pools.iter().flat_map(move |(_, page_bytes)| [capacity.pages * page_bytes; 2]);
+        let pools = self.pools.iter().flat_map(move |&(_, state)| pool_bytes(state, capacity));
         self.plan.buffer_bytes(capacity).chain(pools).map(|bytes| bytes as u64)
     }
 }
 
-/// Of keys alone, as `kernels/cache.wgsl` lays them out.
-fn page_bytes(State { kv_heads, head_dim, dtype }: State) -> usize {
+/// Of a state's two buffers.
+pub(crate) fn pool_bytes(state: State, capacity: Capacity) -> [usize; 2] {
+    unit_bytes(state).map(|bytes| state.units(capacity) * bytes)
+}
+
+/// In each of those, as `kernels/cache.wgsl` and `kernels/delta.wgsl` lay them out.
+pub(crate) fn unit_bytes(state @ State { kv_heads, head_dim, dtype, keeping }: State) -> [usize; 2] {
+    if let Keeping::Recurrent { history } = keeping {
+        return [state.matrices_len(), history].map(|len| dtype.bytes(len));
+    }
     let vector =
         if dtype.is_quantized() { head_dim + 8 * head_dim.div_ceil(128) } else { dtype.bytes(head_dim) };
-    PAGE_TOKENS * kv_heads * vector
+    [PAGE_TOKENS * kv_heads * vector; 2]
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use pewter_graph::{Activation, Function, Graph, Node, Op, Rope, StateId, Tensor, Weight};
+use pewter_graph::{Activation, Function, Graph, Node, Op, Rope, Rows, StateId, Tensor, Weight};
 
 /// More would pass the number of bindings that every device has.
 const MOST_PARTS: usize = 3;
@@ -45,6 +45,9 @@ pub enum Finish {
         residual: Tensor,
         out: Tensor,
     },
+    /// The one part is the gate of `up`.
+    Gating {
+ activation: Activation, up: Tensor, out: Tensor },
     /// The two parts are the gate and `up`, of one type.
     Gated {
         activation: Activation,
@@ -67,7 +70,8 @@ pub enum Destination {
     Values(StateId),
 }
 
-/// Attention over a cache, after the jobs that store its keys and values and make its queries, if it has them.
+/// Attention over a cache, after the jobs that store its keys and values and make its queries, or only the last
+/// of those, or none.
 pub struct Attention<'a> {
     pub jobs: Vec<HeadJob<'a>>,
     pub q: Tensor,
@@ -174,6 +178,9 @@ impl<'a> Finder<'a> {
             (Function::Add, &[a, b], [part]) if part.out == a || part.out == b => {
                 Some(Finish::Residual { residual: if part.out == a { b } else { a }, out })
             }
+            (Function::Gate(activation), &[gate, up], [part]) if part.out == gate => {
+ Some(Finish::Gating { activation, up, out })
+}
             (Function::Gate(activation), &[gate, up], [first, second])
                 if (first.out, second.out) == (gate, up) && dtype(first) == dtype(second) =>
             {
@@ -202,6 +209,13 @@ impl<'a> Finder<'a> {
                 None => (Group::Heads(jobs), run + 1),
             });
         }
+        if let Some(attention) = nodes.get(run).and_then(Attention::of).filter(|one| run > 0 && self.read_once(one.q)) {
+            let mut left: Vec<&Node> = nodes[..run].iter().collect();
+            let jobs = vec![self.peel(&mut left, attention.q, Destination::Tensor(attention.q))];
+            if left.is_empty() {
+                return Some((Group::Attention(Attention { jobs, ..attention }), run + 1));
+            }
+        }
         let Op::Rope { x, rope } = &nodes[0].op else { return None };
         let job = HeadJob { x: *x, norm: None, rope: Some(rope), to: Destination::Tensor(nodes[0].output?) };
         Some((Group::Heads(vec![job]), 1))
@@ -216,7 +230,8 @@ impl<'a> Finder<'a> {
             self.peel(&mut left, k, Destination::Keys(state)),
             self.peel(&mut left, v, Destination::Values(state)),
         ];
-        if let Some(Node { op: Op::Rope { .. }, output: Some(q), .. }) = left.last() {
+        if let Some(Node { op: Op::Rope { .. }, output: Some(q), .. }) = left.last()
+ && self.graph.info(*q).shape.rows == Rows::Tokens {
             jobs.push(self.peel(&mut left, *q, Destination::Tensor(*q)));
         }
         let made_here =

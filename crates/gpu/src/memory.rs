@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pewter_graph::{Capacity, Error, Result, StateId};
+use pewter_graph::{Capacity, Error, Result, State, StateId};
 
 use crate::Footprint;
 use crate::constants::Constants;
 use crate::device::{Claim, Device};
 use crate::dispatch::{Constant, Resource};
+use crate::footprint::pool_bytes;
 use crate::upload::upload;
 
 const LEAST_STEP_BYTES: usize = 64 << 10;
@@ -28,7 +29,7 @@ pub struct Memory {
 struct Pool {
     keys: wgpu::Buffer,
     values: wgpu::Buffer,
-    page_bytes: usize,
+    state: State,
 }
 
 /// What becomes of a buffer's contents when it grows.
@@ -42,8 +43,8 @@ impl Memory {
     pub fn new(device: &Arc<Device>, footprint: Footprint, constants: &[Constant]) -> Result<Self> {
         let claim = Claim::new(device, footprint.bytes(Capacity::default()))?;
         let empty = || device.storage("a placeholder", 0);
-        let pool = |&(id, page_bytes): &(StateId, usize)| {
-            Ok((id, Pool { keys: empty()?, values: empty()?, page_bytes }))
+        let pool = |&(id, state): &(StateId, State)| {
+            Ok((id, Pool { keys: empty()?, values: empty()?, state }))
         };
         let activations = footprint
             .plan
@@ -88,8 +89,8 @@ impl Memory {
             grow(device, "activations", buffer, bytes, Contents::Dropped)?;
         }
         for pool in self.pools.values_mut() {
-            for buffer in [&mut pool.keys, &mut pool.values] {
-                grow(device, "a layer's KV cache", buffer, capacity.pages * pool.page_bytes, Contents::Kept)?;
+            for (buffer, bytes) in [&mut pool.keys, &mut pool.values].into_iter().zip(pool_bytes(pool.state, capacity)) {
+                grow(device, "a layer's KV cache", buffer, bytes, Contents::Kept)?;
             }
         }
         grow(device, "sampled tokens", &mut self.sampled, 4 * capacity.outputs, Contents::Kept)

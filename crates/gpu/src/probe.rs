@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use pewter_graph::{EXACT_TOKENS, Graph};
+use pewter_graph::{EXACT_TOKENS, Graph, Op};
 
 use crate::dispatch::Dispatch;
 use crate::step_data::StepSizes;
@@ -14,7 +14,7 @@ const MOST_ROWS: usize = 256;
 /// Nodes that run the same few kernels wherever they occur.
 #[derive(Debug, Clone)]
 pub struct Probe {
-    /// Each place in the graph, as a range of nodes that [`Graph::stage`] can cut out.
+    /// Each place in the graph, as a range of nodes that [`Graph::piece`] can cut out.
     pub places: Vec<Range<usize>>,
     /// The names under which its kernels can be held to a lower tier.
     pub kernels: Vec<String>,
@@ -23,15 +23,13 @@ pub struct Probe {
 }
 
 pub(crate) fn find(graph: &Graph, dispatches: &[Dispatch]) -> Vec<Probe> {
-    // A piece that writes a cache reaches to the last node that reads it.
-    let nodes = graph.nodes().iter().enumerate();
-    let last_use: HashMap<_, _> =
-        nodes.filter_map(|(index, node)| Some((node.op.state()?, index + 1))).collect();
-    let reach = |nodes: &Range<usize>| {
-        let ends =
-            graph.nodes()[nodes.clone()].iter().filter_map(|node| last_use.get(&node.op.state()?).copied());
-        ends.fold(nodes.end, usize::max)
+    // A piece that writes a cache reaches to the first node that reads it.
+    let first_reader = |index: usize| {
+        let Op::CacheWrite { state, .. } = graph.nodes()[index].op else { return None };
+        let later = graph.nodes()[index + 1..].iter().position(|node| node.op.state() == Some(state));
+        later.map(|later| index + 1 + later)
     };
+    let reach = |nodes: &Range<usize>| nodes.clone().filter_map(first_reader).fold(nodes.end, |end, at| end.max(at + 1));
     let mut pieces: Vec<(Range<usize>, Vec<&Dispatch>)> = Vec::new();
     for dispatch in dispatches {
         let end = reach(&dispatch.nodes);

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pewter_graph::{Capacity, Error, Graph, KernelTime, Program, Result, Rows, Step, Tensor, ensure};
+use pewter_graph::{Capacity, Error, Graph, KernelTime, Op, Program, Result, Rows, Slotted, Step, Tensor, Weight, ensure};
 
 use crate::compiler::Pipeline;
 use crate::device::Device;
@@ -21,6 +21,8 @@ pub struct GpuProgram {
     inputs: HashMap<Tensor, (Rows, usize)>,
     outputs: HashMap<Tensor, (Rows, usize)>,
     vocabulary: Option<usize>,
+    slotted: Option<Slotted>,
+    host_table: Option<Weight>,
     dispatches: Vec<Dispatch>,
     pipelines: Vec<Pipeline>,
     /// Made on first use, and kept until a buffer is replaced.
@@ -73,6 +75,11 @@ impl GpuProgram {
             pace: Pace::default(),
             last_finished: Instant::now(),
             vocabulary: graph.vocabulary(),
+            slotted: graph.slotted(),
+            host_table: graph.nodes().iter().find_map(|node| match node.op {
+                Op::HostRows { table } => graph.weight(table).cloned(),
+                _ => None,
+            }),
             capacity: Capacity::default(),
             sampled_rows: 0,
             serial: 0,
@@ -85,8 +92,12 @@ impl GpuProgram {
     /// Packs a step and binds the dispatches that it runs.
     fn prepare(&mut self, step: &Step) -> Result<Vec<Launch>> {
         step.validate(self.capacity, self.vocabulary, self.sampled_rows)?;
+        step.validate_slots(self.slotted)?;
         self.serial = self.serial.wrapping_add(1);
         self.sizes = step_data::pack(step, self.serial, &mut self.words);
+        if let Some(table) = &self.host_table {
+ step_data::pack_host_rows(table, step, &mut self.words)?;
+}
         self.memory.reserve_step_data(&self.device, 4 * self.words.len())?;
         if self.bound_generation != self.memory.generation() {
             self.bind_groups.fill(None);
@@ -263,7 +274,8 @@ impl Program for GpuProgram {
     }
 
     fn is_asynchronous(&self) -> bool {
-        true
+        // The host cannot read a token's row before it knows the token.
+        self.host_table.is_none()
     }
 
     fn profile(&mut self, step: &Step) -> Result<Vec<KernelTime>> {

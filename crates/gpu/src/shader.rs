@@ -18,7 +18,7 @@ macro_rules! kernels {
     };
 }
 
-pub const KERNELS: [(&str, &str); 24] = kernels! {
+pub const KERNELS: [(&str, &str); 29] = kernels! {
     "attend_lone": ["reduce", "attend"],
     "attend_matrix": ["attend", "flash"],
     "attend_portable": ["attend"],
@@ -26,6 +26,11 @@ pub const KERNELS: [(&str, &str); 24] = kernels! {
     "attention_matrix": ["cache", "attention", "flash"],
     "attention_merge": ["cache", "attention", "lone"],
     "attention_tiled": ["cache", "attention"],
+    "copy_slots": [],
+    "delta_finish": ["delta"],
+    "delta_prepare": ["delta"],
+    "delta_scan": ["reduce", "delta"],
+    "delta_step": ["delta"],
     "embed": ["weights"],
     "gather": [],
     "gemm_matrix": ["gemm"],

@@ -1,11 +1,16 @@
 //! Packs a step into the one buffer that kernels read it from. `kernels/prelude.wgsl` names the header.
 
-use pewter_graph::{EXACT_TOKENS, PAGE_TOKENS, Rows, Sampling, Segment, Step, Token};
+use std::borrow::Cow;
 
-const HEADER_WORDS: usize = 8;
+use pewter_graph::{Capacity, EXACT_TOKENS, Error, PAGE_TOKENS, Result, Rows, Sampling, Segment, Step, Token, Weight};
+
+const HEADER_WORDS: usize = 14;
+const FIRST_HOST_ROW: usize = HEADER_WORDS - 1;
 const SAMPLED_BIT: u32 = 1 << 31;
 const SETTINGS_WORDS: usize = 15;
 const LONE_WORDS: usize = 5;
+const TILE_WORDS: usize = 4;
+const TOKEN_WORDS: usize = 7;
 /// The tokens of a segment up to this long attend one by one, and those of a longer one in tiles.
 const LONGEST_LONE_SEGMENT: usize = EXACT_TOKENS;
 pub const TILE_TOKENS: usize = 64;
@@ -18,6 +23,8 @@ pub const WHOLE_PORTION: usize = 1 << 16;
 pub struct StepSizes {
     pub tokens: usize,
     pub outputs: usize,
+    pub segments: usize,
+    pub copies: usize,
     /// Outputs, or 0 in a step without sampling.
     pub samples: usize,
     pub greedy: bool,
@@ -25,92 +32,144 @@ pub struct StepSizes {
     pub exact: bool,
     /// Each token is of another sequence.
     pub decoding: bool,
-    pub lone_queries: usize,
+    /// Of all tokens, and of the outputs.
+    pub queries: [Queries; 2],
+}
+
+/// How some rows attend.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Queries {
+    pub lone: usize,
     /// The pages and the portion of the lone query that has most.
     pub lone_pages: usize,
     pub lone_portion: usize,
-    pub query_tiles: usize,
+    pub tiles: usize,
     /// Pairs of a query and a key that it may see.
     pub scores: usize,
 }
 
+/// Where the tables about some rows start.
+#[derive(Clone, Copy)]
+struct Tables {
+    lone: usize,
+    tiles: usize,
+    tokens: usize,
+    segments: usize,
+}
+
 impl StepSizes {
     pub fn rows(&self, rows: Rows) -> usize {
-        pewter_graph::Capacity { tokens: self.tokens, outputs: self.outputs, pages: 0 }.rows(rows)
+        Capacity { tokens: self.tokens, outputs: self.outputs, ..Capacity::default() }.rows(rows)
+    }
+
+    pub fn queries(&self, rows: Rows) -> Queries {
+        self.queries[usize::from(rows == Rows::Outputs)]
     }
 }
 
 /// Replaces `words`. The first is `serial`, which a finished step hands back.
 pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
-    let lone = || step.segments.iter().filter(|segment| segment.len <= LONGEST_LONE_SEGMENT);
-    let lone_queries: usize = lone().map(|segment| segment.len).sum();
-    let pages_of = |segment: &Segment| {
-        (segment.position..segment.position + segment.len).map(|position| position / PAGE_TOKENS + 1)
+    let exact = matches!(step.segments[..], [Segment { len: ..=EXACT_TOKENS, .. }]);
+    let decoding = step.segments.iter().all(|segment| segment.len == 1);
+    words.clear();
+    words.resize(HEADER_WORDS, 0);
+    let (all, all_queries) = pack_segments(&step.segments, exact, words);
+    for (row, &token) in step.tokens.iter().enumerate() {
+        words[all.tokens + TOKEN_WORDS * row] = encode(token);
+    }
+    let (wanted, wanted_queries) = match step.segments_of(Rows::Outputs) {
+        Cow::Borrowed(_) => (all, all_queries),
+        Cow::Owned(segments) => pack_segments(&segments, exact && step.outputs.len() <= EXACT_TOKENS, words),
     };
-    let (lone_pages, all_pages) =
-        (lone().flat_map(pages_of).max().unwrap_or(0), lone().flat_map(pages_of).sum());
-    let exact = step.segments.len() == 1 && lone_queries > 0;
+    let outputs_at = words.len();
+    words.extend(&step.outputs);
+    let copies_at = words.len();
+    words.extend(step.copies.iter().flat_map(|copy| [copy.from, copy.to]));
+    let sampling_at = grow(words, SETTINGS_WORDS * step.sampling.len());
+    for (row, sampling) in step.sampling.iter().enumerate() {
+        pack_sampling(sampling, sampling_at + SETTINGS_WORDS * row, words);
+    }
+    let (tokens, outputs) = (step.tokens.len(), step.outputs.len());
+    put(words, 0, [serial as usize, tokens, outputs, usize::from(decoding), all.tokens, outputs_at, all.tiles]);
+    put(words, 7, [sampling_at, all.segments, copies_at, wanted.tokens, wanted.lone, wanted.tiles]);
+    StepSizes {
+        tokens,
+        outputs,
+        segments: step.segments.len(),
+        copies: step.copies.len(),
+        samples: step.sampling.len(),
+        greedy: step.sampling.iter().all(|sampling| sampling.temperature == 0.0),
+        exact,
+        decoding,
+        queries: [all_queries, wanted_queries],
+    }
+}
+
+/// Adds the row of `table` for each token. Kernels take all of `words` for a matrix with such rows.
+pub fn pack_host_rows(table: &Weight, step: &Step, words: &mut Vec<u32>) -> Result<()> {
+    let row_bytes = table.row_bytes();
+    let first = (4 * words.len()).div_ceil(row_bytes);
+    words[FIRST_HOST_ROW] = first as u32;
+    words.resize(((first + step.tokens.len()) * row_bytes).div_ceil(4), 0);
+    let rows = bytemuck::cast_slice_mut::<u32, u8>(words).chunks_exact_mut(row_bytes).skip(first);
+    step.tokens.iter().zip(rows).try_for_each(|(token, row)| match *token {
+        Token::Id(id) => table.read_rows(id as usize, row),
+        Token::Sampled(_) => Err(Error::Invalid(format!("the host must know a token to read its row of {table:?}"))),
+    })
+}
+
+/// Adds the tables about the rows of `segments`, the lone queries first.
+fn pack_segments(segments: &[Segment], exact: bool, words: &mut Vec<u32>) -> (Tables, Queries) {
+    let positions = |segment: &Segment| segment.position..segment.position + segment.len;
+    let lone = || segments.iter().filter(|segment| segment.len <= LONGEST_LONE_SEGMENT).flat_map(positions);
+    let pages_to = |position: usize| position / PAGE_TOKENS + 1;
+    let (lone_pages, all_pages) = (lone().map(pages_to).max().unwrap_or(0), lone().map(pages_to).sum());
     let portion =
         |pages: usize| if exact { WHOLE_PORTION } else { WHOLE_PORTION * pages / usize::max(all_pages, 1) };
-    let decoding = step.segments.iter().all(|segment| segment.len == 1);
-    let tiled = step.segments.iter().filter(|segment| segment.len > LONGEST_LONE_SEGMENT);
-    let query_tiles: usize = tiled.map(|segment| segment.len.div_ceil(TILE_TOKENS)).sum();
-
-    let tiles_at = HEADER_WORDS + LONE_WORDS * lone_queries;
-    let tokens_at = tiles_at + 4 * query_tiles;
-    let outputs_at = tokens_at + 3 * step.tokens.len();
-    let sampling_at = outputs_at + step.outputs.len();
-    words.clear();
-    words.resize(sampling_at + SETTINGS_WORDS * step.sampling.len(), 0);
-    let header = [
-        serial as usize,
-        step.tokens.len(),
-        step.outputs.len(),
-        usize::from(decoding),
-        tokens_at,
-        outputs_at,
-        tiles_at,
-        sampling_at,
-    ];
-    put(words, 0, header);
-    words[outputs_at..sampling_at].copy_from_slice(&step.outputs);
+    let tiled = segments.iter().filter(|segment| segment.len > LONGEST_LONE_SEGMENT);
+    let queries = Queries {
+        lone: lone().count(),
+        lone_pages,
+        lone_portion: portion(lone_pages),
+        tiles: tiled.map(|segment| segment.len.div_ceil(TILE_TOKENS)).sum(),
+        scores: segments.iter().flat_map(positions).map(|position| position + 1).sum(),
+    };
+    let tables = Tables {
+        lone: grow(words, LONE_WORDS * queries.lone),
+        tiles: grow(words, TILE_WORDS * queries.tiles),
+        tokens: grow(words, TOKEN_WORDS * segments.iter().map(|segment| segment.len).sum::<usize>()),
+        segments: grow(words, segments.len()),
+    };
 
     // Tiles are listed last first: those late in a sequence take longest and should start first.
-    let (mut row, mut lone_at, mut tile_at, mut allotted) = (0, HEADER_WORDS, tokens_at, 0);
-    for segment in &step.segments {
+    let (mut row, mut lone_at, mut tile_at, mut allotted) = (0, tables.lone, tables.tokens, 0);
+    for (number, segment) in segments.iter().enumerate() {
+        words.extend([row as u32, segment.position as u32, segment.len as u32, segment.slot.unwrap_or(0)]);
         let pages_at = words.len();
         words.extend(&segment.pages[..(segment.position + segment.len).div_ceil(PAGE_TOKENS)]);
-        for index in 0..segment.len {
-            let position = segment.position + index;
-            let page = segment.pages[position / PAGE_TOKENS] as usize;
-            put(words, tokens_at + 3 * row, [encode(step.tokens[row]) as usize, position, page]);
+        put(words, tables.segments + number, [pages_at]);
+        for (index, position) in positions(segment).enumerate() {
+            let (page, at) = (segment.pages[position / PAGE_TOKENS] as usize, tables.tokens + TOKEN_WORDS * row);
+            put(words, at + 1, [position, page, pages_at]);
+            words[at + 4..at + TOKEN_WORDS].copy_from_slice(&segment.place(index));
             if segment.len <= LONGEST_LONE_SEGMENT {
-                let portion = portion(position / PAGE_TOKENS + 1);
+                let portion = portion(pages_to(position));
                 put(words, lone_at, [row, position, pages_at, portion, allotted]);
                 (lone_at, allotted) = (lone_at + LONE_WORDS, allotted + portion);
             } else if index.is_multiple_of(TILE_TOKENS) {
-                tile_at -= 4;
+                tile_at -= TILE_WORDS;
                 put(words, tile_at, [row, position, pages_at, TILE_TOKENS.min(segment.len - index)]);
             }
             row += 1;
         }
     }
-    for (row, sampling) in step.sampling.iter().enumerate() {
-        pack_sampling(sampling, sampling_at + SETTINGS_WORDS * row, words);
-    }
-    StepSizes {
-        tokens: step.tokens.len(),
-        outputs: step.outputs.len(),
-        samples: step.sampling.len(),
-        greedy: step.sampling.iter().all(|sampling| sampling.temperature == 0.0),
-        exact,
-        decoding,
-        lone_queries,
-        lone_pages,
-        lone_portion: portion(lone_pages),
-        query_tiles,
-        scores: step.positions().map(|(_, position)| position + 1).sum(),
-    }
+    (tables, queries)
+}
+
+/// Adds `count` zeros, and says where they start.
+fn grow(words: &mut Vec<u32>, count: usize) -> usize {
+    words.resize(words.len() + count, 0);
+    words.len() - count
 }
 
 /// `Settings` in `kernels/sample.wgsl` reads this.

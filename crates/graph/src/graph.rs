@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::{DType, Function, Norm, Op, Result, Rows, Shape, Weight, ensure};
+use crate::{DType, Function, Keeping, Norm, Op, Result, Rows, Shape, Slotted, State, StateId, Weight, ensure};
 
 /// A handle to a value in a graph.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -71,33 +71,6 @@ pub struct Node {
     pub layer: usize,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct StateId(pub(crate) u32);
-
-impl StateId {
-    /// A dense index into [`Graph::states`].
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
-
-/// What a layer remembers between steps: keys and values, in pages of [`crate::PAGE_TOKENS`]. The
-/// layout of a page is each back end's own.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct State {
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    /// F16, unless [`Graph::with_cache_type`] made it Q8_0.
-    pub dtype: DType,
-}
-
-impl State {
-    /// Keys and values together.
-    pub fn bytes_per_token(self) -> usize {
-        2 * self.dtype.bytes(self.kv_heads * self.head_dim)
-    }
-}
-
 /// A recorded, validated computation. Nodes are in an order in which they can run.
 ///
 /// The stages of a graph share its tables, so a handle means the same in each of them; a back end
@@ -136,14 +109,16 @@ impl Graph {
             matches!(dtype, DType::F16 | DType::Q8_0),
             "cannot keep keys and values as {dtype}; choose an f16 or q8_0 KV cache"
         );
-        for State { head_dim, .. } in self.states.iter() {
+        let is_cache = |state: &State| !matches!(state.keeping, Keeping::Recurrent { .. });
+        for State { head_dim, .. } in self.states.iter().copied().filter(is_cache) {
             ensure!(
                 head_dim.is_multiple_of(dtype.block_len()),
                 "a q8_0 KV cache needs a head size that is a multiple of {}, but this model's is {head_dim}; use an f16 KV cache",
                 dtype.block_len()
             );
         }
-        self.states = self.states.iter().map(|&state| State { dtype, ..state }).collect();
+        let retyped = |&state: &State| if is_cache(&state) { State { dtype, ..state } } else { state };
+        self.states = self.states.iter().map(retyped).collect();
         Ok(self)
     }
 
@@ -219,18 +194,27 @@ impl Graph {
         used.into_iter().map(|id| (id, self.states[id.index()]))
     }
 
+    /// Without the tables of [`Op::HostRows`], which are never resident.
     pub fn weight_bytes(&self) -> usize {
-        self.weights().map(|(_, weight)| weight.byte_len()).sum()
+        let stays = |tensor| self.nodes.iter().any(|node| matches!(node.op, Op::HostRows { table } if table == tensor));
+        self.weights().filter(|&(tensor, _)| !stays(tensor)).map(|(_, weight)| weight.byte_len()).sum()
     }
 
+    /// Of the states that grow with a sequence.
     pub fn state_bytes_per_token(&self) -> usize {
-        self.used_states().map(|(_, state)| state.bytes_per_token()).sum()
+        let paged = self.used_states().filter(|(_, state)| state.keeping == Keeping::Pages);
+        paged.map(|(_, state)| state.bytes_per_token()).sum()
+    }
+
+    /// `None` if sequences need no slot.
+    pub fn slotted(&self) -> Option<Slotted> {
+        self.used_states().filter_map(|(_, state)| state.slotted()).reduce(Slotted::with)
     }
 
     /// One more than the highest token id that every embedding table has a row for.
     pub fn vocabulary(&self) -> Option<usize> {
         let rows = |node: &Node| match node.op {
-            Op::Embed { table, ids: None } => self.weight(table).map(Weight::rows),
+            Op::Embed { table, ids: None } | Op::HostRows { table } => self.weight(table).map(Weight::rows),
             _ => None,
         };
         self.nodes.iter().filter_map(rows).min()

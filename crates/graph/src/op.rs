@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::{StateId, Tensor};
+use crate::{Segment, StateId, Tensor};
 
 /// One coarse operation. Its arithmetic is f32 whatever the types of its tensors, and a result is
 /// rounded to its type once.
@@ -14,6 +14,9 @@ pub enum Op {
     /// dense U32 vector of valid rows, it is a row for each of those, and `table` need not be a weight.
     /// The result has dense rows.
     Embed { table: Tensor, ids: Option<Tensor> },
+    /// The same for the step's tokens, from a table too large to hold: the host reads each row as it is needed.
+    /// So the tokens must be ids.
+    HostRows { table: Tensor },
     /// The rows of `x` that [`crate::Step::outputs`] names: `[tokens, ..]` to `[outputs, ..]`.
     SelectOutputs { x: Tensor },
     /// A function of each element of `operands`, which are broadcast.
@@ -45,7 +48,7 @@ pub enum Op {
     /// `sin` have one shape, `[.., pairs]`, whose leading dimensions are broadcast to those of `x`.
     /// Elements past `2 * pairs` are left as they are.
     Rotate { x: Tensor, cos: Tensor, sin: Tensor, pairs: RopePairs },
-    /// Rotates each head of `x`, `[tokens, heads, head_dim]`, by its token's position.
+    /// Rotates each head of `x`, `[tokens or outputs, heads, head_dim]`, by its token's position.
     Rope { x: Tensor, rope: Rope },
     /// Stores `k` and `v`, `[tokens, kv_heads, head_dim]`, at their tokens' places in the pages of
     /// `state`, clamped to ±65504 and then rounded to its type. It has no result.
@@ -54,14 +57,57 @@ pub enum Op {
     /// code is the nearest whole number of steps, and the step is then kept as f16. A NaN makes its whole
     /// block NaN.
     CacheWrite { k: Tensor, v: Tensor, state: StateId },
-    /// Causal attention of `q`, `[tokens, heads, head_dim]`, over what `state` holds for its sequence.
+    /// Causal attention of `q`, `[tokens or outputs, heads, head_dim]`, over what `state` holds for its sequence.
     /// A token at position `p` sees the positions in `(p - window, p]`. Query head `h` reads KV head
     /// `h / (heads / kv_heads)`. Queries are not rounded, whatever the type of `state`.
     Attention { q: Tensor, state: StateId, scale: f32, window: Option<usize> },
+    /// A layer of linear attention, from its projections to `[tokens, heads * size]`.
+    GatedDelta(Delta),
     /// Draws a token from each row of `logits`, `[outputs, vocabulary]`, as [`crate::Sampling`] says.
     /// The result is U32 `[outputs, 2]`, a [`crate::Sampled`] for each row. It does not run in a step
     /// without sampling.
     Sample { logits: Tensor },
+}
+
+/// The gated delta rule. The state gives the number of heads and their size, and is zero before position 0.
+///
+/// A token's `qkv` becomes the SiLU of its causal convolution, and is then parted into queries and keys of
+/// `key_heads`, and values. Each query and key is divided by `sqrt(its sum of squares + 1e-6)`, and a query
+/// also by `sqrt(size)`. Then, for each head and its matrix `S`:
+///
+/// ```text
+/// S *= exp(rate * softplus(a + a_bias))
+/// S += k ⊗ (v - k · S) * sigmoid(b)
+/// result = rms_norm(q · S) * norm * silu(z)
+/// ```
+///
+/// A step of one token may round otherwise than a longer one, whatever [`crate::EXACT_TOKENS`] says.
+#[derive(Debug, Clone, Copy)]
+pub struct Delta {
+    pub qkv: Tensor,
+    pub z: Tensor,
+    /// `[tokens, heads]`, as is `b`.
+    pub a: Tensor,
+    pub b: Tensor,
+    /// Weights: `[channels of qkv, taps]` with the latest token's tap last, two of `[heads]`, and `[size]`.
+    pub convolution: Tensor,
+    pub rate: Tensor,
+    pub a_bias: Tensor,
+    pub norm: Tensor,
+    pub eps: f32,
+    pub key_heads: usize,
+    /// Head `h` has key head `h % key_heads`, and otherwise `h / (heads / key_heads)`.
+    pub tiled: bool,
+    pub state: StateId,
+}
+
+impl Delta {
+    /// Added to a query's or a key's sum of squares.
+    pub const LENGTH_EPS: f32 = 1e-6;
+
+    pub fn key_head_of(&self, head: usize, heads: usize) -> usize {
+        if self.tiled { head % self.key_heads } else { head / (heads / self.key_heads) }
+    }
 }
 
 /// Of operands `a`, `b` and `c`.
@@ -126,6 +172,18 @@ pub struct Rope {
     pub frequencies: Arc<[f32]>,
     pub pairs: RopePairs,
     pub scale: f32,
+    /// For each pair, which of a token's three [`crate::Segment::places`] stands for its position.
+    pub axes: Option<Arc<[u8]>>,
+}
+
+impl Rope {
+    /// What `pair` turns by, in the token at `index` of `segment`.
+    pub fn position(&self, pair: usize, segment: &Segment, index: usize) -> usize {
+        match &self.axes {
+            Some(axes) => segment.place(index)[usize::from(axes[pair])] as usize,
+            None => segment.position + index,
+        }
+    }
 }
 
 /// Which two elements of a head form pair `i`.
@@ -201,6 +259,7 @@ impl Op {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Embed { .. } => "embed",
+            Self::HostRows { .. } => "host_rows",
             Self::SelectOutputs { .. } => "select_outputs",
             Self::Map { function, .. } => function.name(),
             Self::Norm { norm: Norm { centred: false, .. }, .. } => "rms_norm",
@@ -215,6 +274,7 @@ impl Op {
             Self::Rope { .. } => "rope",
             Self::CacheWrite { .. } => "cache_write",
             Self::Attention { .. } => "attention",
+            Self::GatedDelta(_) => "gated_delta",
             Self::Sample { .. } => "sample",
         }
     }
@@ -224,6 +284,7 @@ impl Op {
         let present = |tensors: &[Option<Tensor>]| tensors.iter().flatten().copied().collect();
         match *self {
             Self::SelectOutputs { x }
+            | Self::HostRows { table: x }
             | Self::Softmax { x }
             | Self::Rope { x, .. }
             | Self::Attention { q: x, .. }
@@ -239,6 +300,9 @@ impl Op {
             Self::Attend { q, k, v, mask, .. } => present(&[Some(q), Some(k), Some(v), mask]),
             Self::Rotate { x, cos, sin, .. } => vec![x, cos, sin],
             Self::CacheWrite { k, v, .. } => vec![k, v],
+            Self::GatedDelta(Delta { qkv, z, a, b, convolution, rate, a_bias, norm, .. }) => {
+                vec![qkv, z, a, b, convolution, rate, a_bias, norm]
+            }
         }
     }
 
@@ -257,7 +321,7 @@ impl Op {
 
     pub fn depends_on_step(&self) -> bool {
         use Op::*;
-        matches!(self, Embed { ids: None, .. } | SelectOutputs { .. } | Rope { .. } | Sample { .. })
+        matches!(self, Embed { ids: None, .. } | HostRows { .. } | SelectOutputs { .. } | Rope { .. } | Sample { .. })
             || self.state().is_some()
     }
 
@@ -265,6 +329,7 @@ impl Op {
     pub fn state(&self) -> Option<StateId> {
         match *self {
             Self::CacheWrite { state, .. } | Self::Attention { state, .. } => Some(state),
+            Self::GatedDelta(delta) => Some(delta.state),
             _ => None,
         }
     }

@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use crate::{Graph, Node, Result, Tensor, ensure};
+use crate::{DType, Graph, Node, Op, Origin, Result, Rows, Shape, State, Tensor, TensorInfo, ensure};
 
 impl Graph {
     pub fn layer_count(&self) -> usize {
@@ -17,18 +17,55 @@ impl Graph {
     /// Cuts out a range of nodes as a graph for one device. Its inputs are the activations that it
     /// reads but does not make, and its outputs are the results that other nodes or the caller read.
     pub fn stage(&self, nodes: Range<usize>) -> Result<Graph> {
+        let stage = self.cut(nodes.clone())?;
+        ensure!(
+            self.unbroken(nodes.clone()) == nodes,
+            "nodes {nodes:?} share a cache with another node, so they must stay on its device"
+        );
+        Ok(stage)
+    }
+
+    /// The least range around `nodes` that [`Graph::stage`] can cut out.
+    pub fn unbroken(&self, mut nodes: Range<usize>) -> Range<usize> {
+        loop {
+            let states = BTreeSet::from_iter(self.nodes[nodes.clone()].iter().filter_map(|node| node.op.state()));
+            let shares = |node: &Node| node.op.state().is_some_and(|state| states.contains(&state));
+            let start = self.nodes[..nodes.start].iter().position(shares).unwrap_or(nodes.start);
+            let end = nodes.end + self.nodes[nodes.end..].iter().rposition(shares).map_or(0, |last| last + 1);
+            if (start..end) == nodes {
+                return nodes;
+            }
+            nodes = start..end;
+        }
+    }
+
+    /// As a stage, but for trying the nodes by themselves: a cache that they only read is filled from two more
+    /// inputs.
+    pub fn piece(&self, nodes: Range<usize>) -> Result<Graph> {
+        let mut piece = self.cut(nodes)?;
+        for (state, State { kv_heads, head_dim, .. }) in Vec::from_iter(piece.used_states()) {
+            let mut users = piece.nodes.iter().filter(|node| node.op.state() == Some(state));
+            if users.all(|node| matches!(node.op, Op::Attention { .. })) {
+                let shape = Shape::new(Rows::Tokens, &[kv_heads, head_dim]);
+                let strides = shape.dense_strides();
+                let input = TensorInfo { dtype: DType::F32, shape, strides, offset: 0, origin: Origin::Input };
+                let [k, v] = [0, 1].map(|index| Tensor((piece.tensors.len() + index) as u32));
+                piece.tensors = piece.tensors.iter().cloned().chain([input.clone(), input]).collect();
+                piece.inputs.extend([k, v]);
+                let layer = piece.nodes[0].layer;
+                piece.nodes.insert(0, Node { op: Op::CacheWrite { k, v, state }, output: None, layer });
+            }
+        }
+        Ok(piece)
+    }
+
+    fn cut(&self, nodes: Range<usize>) -> Result<Graph> {
         ensure!(
             nodes.start <= nodes.end && nodes.end <= self.nodes.len(),
             "the graph has no nodes {nodes:?}"
         );
         let inside: Vec<&Node> = self.nodes[nodes.clone()].iter().collect();
         let outside: Vec<&Node> = self.nodes[..nodes.start].iter().chain(&self.nodes[nodes.end..]).collect();
-        let shares_state =
-            |a: &Node| a.op.state().is_some() && outside.iter().any(|b| b.op.state() == a.op.state());
-        ensure!(
-            !inside.iter().any(|node| shares_state(node)),
-            "nodes {nodes:?} share a cache with another node, so they must stay on its device"
-        );
         let activations_read = |nodes: &[&Node]| -> BTreeSet<Tensor> {
             let roots = nodes.iter().flat_map(|node| node.op.inputs()).map(|tensor| self.root(tensor));
             roots.filter(|&root| self.weight(root).is_none()).collect()

@@ -1,6 +1,8 @@
+use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::{Result, Rows, ensure};
+use crate::{Result, Rows, Slotted, ensure};
 
 /// Tokens in a page of keys and values. It is a multiple of every attention tile.
 pub const PAGE_TOKENS: usize = 64;
@@ -18,7 +20,7 @@ pub enum Token {
 }
 
 /// Consecutive tokens of one sequence. A step's segments lie back to back in its rows.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Segment {
     pub len: usize,
     /// Position of the first token in its sequence.
@@ -26,6 +28,23 @@ pub struct Segment {
     /// The sequence's pages: position `p` lives in `pages[p / PAGE_TOKENS]`. A page's number is the
     /// same in every layer.
     pub pages: Vec<u32>,
+    /// Where the sequence has its states of a fixed size, in every layer that keeps one.
+    pub slot: Option<u32>,
+    /// Each token's time, row and column, or none if all three are its position.
+    pub places: Vec<[u32; 3]>,
+}
+
+impl Segment {
+    pub fn place(&self, index: usize) -> [u32; 3] {
+        self.places.get(index).copied().unwrap_or([(self.position + index) as u32; 3])
+    }
+}
+
+/// Gives one slot the contents of another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct SlotCopy {
+    pub from: u32,
+    pub to: u32,
 }
 
 /// How to draw one token. Back ends apply the fields in their order here.
@@ -111,6 +130,8 @@ pub struct Step {
     pub outputs: Vec<u32>,
     /// One for each output, or none at all.
     pub sampling: Vec<Sampling>,
+    /// Made before any token is computed.
+    pub copies: Vec<SlotCopy>,
 }
 
 /// The largest step that a program has memory for.
@@ -118,8 +139,9 @@ pub struct Step {
 pub struct Capacity {
     pub tokens: usize,
     pub outputs: usize,
-    /// Pages are numbered from 0 up to this.
+    /// Pages are numbered from 0 up to this, as are slots.
     pub pages: usize,
+    pub slots: usize,
 }
 
 impl Capacity {
@@ -136,22 +158,26 @@ impl Capacity {
             tokens: self.tokens.max(other.tokens),
             outputs: self.outputs.max(other.outputs),
             pages: self.pages.max(other.pages),
+            slots: self.slots.max(other.slots),
         }
     }
 }
 
 impl Step {
     pub fn rows(&self, rows: Rows) -> usize {
-        Capacity { tokens: self.tokens.len(), outputs: self.outputs.len(), pages: 0 }.rows(rows)
+        Capacity { tokens: self.tokens.len(), outputs: self.outputs.len(), ..Capacity::default() }.rows(rows)
     }
 
     /// The least capacity that runs this step.
     pub fn needs(&self) -> Capacity {
         let last_page = self.segments.iter().flat_map(|segment| &segment.pages).max();
+        let copied = self.copies.iter().flat_map(|copy| [copy.from, copy.to]);
+        let last_slot = self.segments.iter().filter_map(|segment| segment.slot).chain(copied).max();
         Capacity {
             tokens: self.tokens.len(),
             outputs: self.outputs.len(),
             pages: last_page.map_or(0, |&page| page as usize + 1),
+            slots: last_slot.map_or(0, |slot| slot as usize + 1),
         }
     }
 
@@ -160,6 +186,40 @@ impl Step {
         self.segments
             .iter()
             .flat_map(|segment| (0..segment.len).map(move |at| (segment, segment.position + at)))
+    }
+
+    /// The segments of a tensor with these rows. Outputs have one for each run of consecutive tokens.
+    pub fn segments_of(&self, rows: Rows) -> Cow<'_, [Segment]> {
+        if rows != Rows::Outputs || self.outputs.iter().copied().eq(0..self.tokens.len() as u32) {
+            return Cow::Borrowed(&self.segments);
+        }
+        let numbered = self.segments.iter().enumerate();
+        let owners = Vec::from_iter(numbered.flat_map(|(number, segment)| (0..segment.len).map(move |at| (number, at))));
+        let wanted = Vec::from_iter(self.outputs.iter().map(|&row| owners[row as usize]));
+        let part = |run: &[(usize, usize)]| {
+            let ((number, first), len) = (run[0], run.len());
+            let Segment { position, ref pages, slot, ref places, .. } = self.segments[number];
+            let places = places.get(first..first + len).unwrap_or_default().to_vec();
+            Segment { len, position: position + first, pages: pages.clone(), slot, places }
+        };
+        wanted.chunk_by(|a, b| (a.0, a.1 + 1) == *b).map(part).collect()
+    }
+
+    /// Checks what the states that are kept in slots rely on.
+    pub fn validate_slots(&self, slotted: Option<Slotted>) -> Result<()> {
+        let Some(Slotted { longest_segment, .. }) = slotted else { return Ok(()) };
+        let (mut advanced, mut filled) = (BTreeSet::new(), BTreeSet::new());
+        for &Segment { len, slot, .. } in &self.segments {
+            ensure!(slot.is_some_and(|slot| advanced.insert(slot)), "each segment needs a slot of its own");
+            ensure!(len <= longest_segment, "a segment of {len} tokens overruns a ring, which takes {longest_segment}");
+        }
+        ensure!(
+            self.copies.iter().all(|copy| filled.insert(copy.to))
+                && self.copies.iter().all(|copy| !filled.contains(&copy.from)),
+            "the copies {:?} overlap",
+            self.copies
+        );
+        Ok(())
     }
 
     /// Checks every index that kernels follow without a bounds check. `sampled_rows` is the number of
@@ -176,7 +236,8 @@ impl Step {
             "the segments hold {packed} tokens, but the step has {}",
             needs.tokens
         );
-        for Segment { len, position, pages } in &self.segments {
+        for Segment { len, position, pages, places, .. } in &self.segments {
+            ensure!([0, *len].contains(&places.len()), "a segment of {len} tokens has {} places", places.len());
             ensure!(
                 *len > 0 && position + len <= pages.len() * PAGE_TOKENS,
                 "a segment of {len} tokens at position {position} does not fit its {} pages",

@@ -47,7 +47,7 @@ fn record_settings(op: &Op, to: &mut Recorder) {
     };
     match *op {
         Op::Embed { .. } | Op::SelectOutputs { .. } | Op::Softmax { .. } => {}
-        Op::Linear { .. } | Op::Sample { .. } => {}
+        Op::HostRows { .. } | Op::Linear { .. } | Op::Sample { .. } => {}
         Op::Map { function, operands: _ } => {
             let activation = function.activation().as_ref().map(discriminant);
             (discriminant(&function), activation, function.amount().map(f32::to_bits)).hash(to);
@@ -60,8 +60,10 @@ fn record_settings(op: &Op, to: &mut Recorder) {
         Op::Rotate { pairs, .. } => pairs.hash(to),
         Op::Rope { ref rope, x: _ } => {
             (bytemuck::cast_slice::<f32, u32>(&rope.frequencies), rope.pairs, rope.scale.to_bits()).hash(to);
+            rope.axes.hash(to);
         }
         Op::CacheWrite { state, .. } => state.hash(to),
+        Op::GatedDelta(delta) => (delta.eps.to_bits(), delta.key_heads, delta.tiled, delta.state).hash(to),
         Op::Attention { state, scale, window, q: _ } => (state, scale.to_bits(), window).hash(to),
     }
 }

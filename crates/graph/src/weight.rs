@@ -118,6 +118,13 @@ impl Weight {
         Self::new(&self.name, self.dtype, &[rows.len(), self.columns()], self.storage.clone(), offset)
     }
 
+    /// The same elements with other dimensions.
+    pub fn reshaped(&self, dims: &[usize]) -> Result<Self> {
+        let count = |dims: &[usize]| dims.iter().fold(1usize, |count, &dim| count.saturating_mul(dim));
+        ensure!(count(dims) == count(&self.dims), "cannot reshape {self:?} to {dims:?}");
+        Self::new(&self.name, self.dtype, dims, self.storage.clone(), self.range.start)
+    }
+
     /// The bytes in place. For a mapped file, reading them makes them resident.
     pub fn bytes(&self) -> &[u8] {
         &self.storage.bytes()[self.range.clone()]

@@ -13,6 +13,9 @@ use crate::Options;
 const USEFUL_CONTEXT: usize = 4096;
 /// And to this before a model is refused.
 const LEAST_CONTEXT: usize = 512;
+/// A sequence's own, and a snapshot of its prompt.
+const LEAST_SLOTS: usize = 2;
+const MOST_SLOTS: usize = 1 << 16;
 
 /// What a program must have room for.
 #[derive(Debug, Clone, Copy)]
@@ -28,7 +31,7 @@ pub struct Demand {
 impl Demand {
     /// One sequence that has `context` tokens.
     pub fn capacity(&self, context: usize) -> Capacity {
-        Capacity { tokens: self.step_tokens.min(context), outputs: 1, pages: context.div_ceil(PAGE_TOKENS) }
+        Capacity { tokens: self.step_tokens.min(context), outputs: 1, pages: context.div_ceil(PAGE_TOKENS), slots: LEAST_SLOTS }
     }
 }
 
@@ -55,12 +58,16 @@ pub(crate) struct Planner<'a> {
     graph: &'a Graph,
     seats: &'a [Seat],
     demand: Demand,
+    /// The numbers of layers after which another device may take over: those that part no cache from its readers.
+    cuts: Vec<usize>,
     footprints: HashMap<(usize, Range<usize>), Footprint>,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(graph: &'a Graph, seats: &'a [Seat], demand: &Demand) -> Self {
-        Self { graph, seats, demand: *demand, footprints: HashMap::new() }
+        let is_whole = |nodes: Range<usize>| graph.unbroken(nodes.clone()) == nodes;
+        let cuts = (0..=graph.layer_count()).filter(|&count| is_whole(graph.layer_nodes(0..count))).collect();
+        Self { graph, seats, demand: *demand, cuts, footprints: HashMap::new() }
     }
 
     /// Tries the first `chosen` seats, then all of them, and then the CPU as well if that is allowed.
@@ -101,20 +108,29 @@ impl<'a> Planner<'a> {
         greatest(asked.div_ceil(PAGE_TOKENS), holds_all).map(context)
     }
 
+    /// The slots that leave the plan's context its memory.
+    pub fn most_slots(&mut self, plan: &Plan) -> Result<usize> {
+        let (capacity, mut most) = (self.demand.capacity(plan.context), MOST_SLOTS);
+        for (seat, layers) in plan.layers.iter().enumerate().filter(|(_, layers)| !layers.is_empty()) {
+            most = greatest(most, |slots| self.fits(seat, layers.clone(), Capacity { slots, ..capacity }))?;
+        }
+        Ok(most)
+    }
+
     /// Gives each seat in turn as many layers as it has room for.
     fn fill(&mut self, seats: usize, context: usize) -> Result<Vec<Range<usize>>> {
         let (capacity, mut start) = (self.demand.capacity(context), 0);
         let mut take = |seat: usize| {
-            let Seat { target, limit } = &self.seats[seat];
-            let count = greatest(self.graph.layer_count() - start, |count| {
-                let footprint = self.footprint(seat, start..start + count)?;
-                Ok(footprint.bytes(capacity) <= *limit
-                    && footprint.largest_buffer(capacity) <= target.caps.max_binding_bytes)
-            })?;
-            start += count;
-            Ok(start - count..start)
+            let first = self.cuts[start];
+            start += greatest(self.cuts.len() - 1 - start, |count| self.fits(seat, first..self.cuts[start + count], capacity))?;
+            Ok(first..self.cuts[start])
         };
         (0..seats).map(&mut take).collect()
+    }
+
+    fn fits(&mut self, seat: usize, layers: Range<usize>, capacity: Capacity) -> Result<bool> {
+        let (Seat { target, limit }, footprint) = (&self.seats[seat], self.footprint(seat, layers)?);
+        Ok(footprint.bytes(capacity) <= *limit && footprint.largest_buffer(capacity) <= target.caps.max_binding_bytes)
     }
 
     fn footprint(&mut self, seat: usize, layers: Range<usize>) -> Result<&Footprint> {

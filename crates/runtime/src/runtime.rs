@@ -27,6 +27,8 @@ pub struct Compiled {
     pub device: String,
     /// The context that there is room for.
     pub context: usize,
+    /// The slots that there is room for beside it.
+    pub slots: usize,
     pub gpus: Vec<Gpu>,
 }
 
@@ -57,11 +59,11 @@ impl Runtime {
 
     /// Places and compiles `graph`, with room reserved for a first step of any size.
     pub fn compile(&self, graph: &Graph, demand: &Demand) -> Result<Compiled> {
-        let on_cpu = || self.load(graph, demand, &Plan { context: demand.context, layers: Vec::new() });
+        let on_cpu = || self.load(graph, demand, &Plan { context: demand.context, layers: Vec::new() }, usize::MAX);
         if self.adapters.is_empty() {
             return on_cpu();
         }
-        match self.plan(graph, demand).and_then(|plan| self.load(graph, demand, &plan)) {
+        match self.plan(graph, demand).and_then(|(plan, slots)| self.load(graph, demand, &plan, slots)) {
             Err(error)
                 if self.options.device == DeviceChoice::Auto
                     && !matches!(error, Error::Invalid(_) | Error::Io(_)) =>
@@ -80,13 +82,15 @@ impl Runtime {
         }
     }
 
-    fn plan(&self, graph: &Graph, demand: &Demand) -> Result<Plan> {
+    /// With the most slots.
+    fn plan(&self, graph: &Graph, demand: &Demand) -> Result<(Plan, usize)> {
         let seats: Vec<Seat> = self
             .adapters
             .iter()
             .map(|(_, adapter)| Seat::new(adapter, &self.options))
             .collect::<Result<_>>()?;
-        let plan = Planner::new(graph, &seats, demand).plan(self.chosen, self.options.device.allows_cpu())?;
+        let mut planner = Planner::new(graph, &seats, demand);
+        let plan = planner.plan(self.chosen, self.options.device.allows_cpu())?;
         if plan.context < demand.context {
             let Plan { context, .. } = plan;
             tracing::warn!(
@@ -101,10 +105,10 @@ impl Runtime {
                 layers - on_gpus
             );
         }
-        Ok(plan)
+        planner.most_slots(&plan).map(|slots| (plan, slots))
     }
 
-    fn load(&self, graph: &Graph, demand: &Demand, plan: &Plan) -> Result<Compiled> {
+    fn load(&self, graph: &Graph, demand: &Demand, plan: &Plan, slots: usize) -> Result<Compiled> {
         let (mut gpus, mut names) = (Vec::new(), Vec::new());
         // The GPU of each node, if it has one.
         let mut owners: Vec<Option<usize>> = vec![None; graph.nodes().len()];
@@ -135,7 +139,7 @@ impl Runtime {
         }
         let mut program = crate::compile(graph, &placements)?;
         program.reserve(demand.capacity(demand.step_tokens.min(plan.context)))?;
-        Ok(Compiled { program, device: names.join(" + "), context: plan.context, gpus })
+        Ok(Compiled { program, device: names.join(" + "), context: plan.context, slots, gpus })
     }
 
     fn open_checked(&self, adapter: &Adapter, stage: &Graph) -> Result<(Gpu, Verdict)> {

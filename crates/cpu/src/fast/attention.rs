@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use pewter_graph::{EXACT_TOKENS, PAGE_TOKENS, Result, State, Step};
+use pewter_graph::{EXACT_TOKENS, PAGE_TOKENS, Result, Segment, State};
 
 use super::cache::{BLOCK_LEN, head_of};
 use super::product::Product;
@@ -29,7 +29,7 @@ pub struct Inputs<'a> {
     pub state: State,
     pub scale: f32,
     pub window: Option<usize>,
-    pub step: &'a Step,
+    pub segments: &'a [Segment],
 }
 
 impl Inputs<'_> {
@@ -138,7 +138,7 @@ impl Attention {
         self.tiles.clear();
         for kv_head in 0..inputs.state.kv_heads {
             let mut first_row = 0;
-            for (number, segment) in inputs.step.segments.iter().enumerate() {
+            for (number, segment) in inputs.segments.iter().enumerate() {
                 let end = segment.position + segment.len;
                 for start in (segment.position..end).step_by(tokens) {
                     let len = tokens.min(end - start);
@@ -208,10 +208,9 @@ impl<'a> Reader<'a> {
     fn add_page<S: Simd>(&mut self, simd: S, page: usize, softmax: &mut Softmax<'_>) {
         let Self { inputs, tile, .. } = *self;
         let (head_dim, group) = (inputs.state.head_dim, inputs.group());
-        let segment = &inputs.step.segments[tile.segment];
-        let stored = |&page: &u32| head_of(inputs.pages.page(page), tile.kv_head, inputs.state);
-        let (keys, values) = stored(&segment.pages[page]);
-        let (next_keys, _) = segment.pages.get(page + 1).map_or((keys, values), stored);
+        let segment = &inputs.segments[tile.segment];
+        let stored = |page| head_of(inputs.pages.page(inputs.state.unit_of(segment, page)), tile.kv_head, inputs.state);
+        let ((keys, values), (next_keys, _)) = (stored(page), stored((page + 1).min(segment.pages.len() - 1)));
         let slot = |position: usize| position.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
         let slots_seen = |first_token: usize, tokens: usize| {
             let first = tile.positions.start + first_token;

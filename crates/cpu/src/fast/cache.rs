@@ -37,7 +37,7 @@ pub fn write(pool: &Pool, [k, v]: [Strided<'_>; 2], state: State, step: &Step, p
         while position < end {
             let first_slot = position % PAGE_TOKENS;
             let tokens = (PAGE_TOKENS - first_slot).min(end - position);
-            let page = pages.page_mut(segment.pages[position / PAGE_TOKENS]);
+            let page = pages.page_mut(state.unit_of(segment, position / PAGE_TOKENS));
             pool.run_on_rows(page, head_len, GRAIN.div_ceil(2 * tokens * head_dim), |first_head, heads| {
                 for (head, stored) in (first_head..).zip(heads.chunks_exact_mut(head_len)) {
                     let (keys, values) = stored.split_at_mut(head_len / 2);

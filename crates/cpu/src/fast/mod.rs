@@ -3,6 +3,7 @@
 mod arrays;
 mod attention;
 mod cache;
+mod delta;
 mod dense;
 mod dots;
 mod int8;
@@ -37,6 +38,7 @@ struct Command {
     vector: Option<Vec<f32>>,
     /// Whether an earlier command left its int8 input or its angles ready.
     is_prepared: bool,
+    delta: Option<delta::Layer>,
 }
 
 pub struct Fast<S> {
@@ -55,6 +57,8 @@ struct Kernels<S> {
     int8: Region<int8::Block>,
     angles: rope::Angles,
     attention: attention::Attention,
+    /// Each token's convolved queries, keys and values.
+    mixed: Region<f32>,
     table_row: Vec<u8>,
 }
 
@@ -64,7 +68,7 @@ impl<S: Simd> Fast<S> {
         let mut commands = Vec::new();
         for node in graph.nodes() {
             let (mut name, mut vector, mut is_prepared) = (node.op.name().to_owned(), None, false);
-            let mut is_plain = graph.is_plain(node);
+            let (mut is_plain, mut delta) = (graph.is_plain(node), None);
             match &node.op {
                 &Op::Linear { x, weight, bias } => {
                     let dtype = weight_of(graph, weight).dtype();
@@ -76,13 +80,17 @@ impl<S: Simd> Fast<S> {
                 Op::Map { function: Function::Gate(activation), .. } => {
                     is_plain &= *activation == Activation::Silu
                 }
-                Op::Rope { rope, .. } => is_prepared = last_rope.replace(rope) == Some(rope),
+                Op::Rope { x, rope } => {
+ let angles = (rope, graph.info(*x).shape.rows);
+ is_prepared = last_rope.replace(angles) == Some(angles);
+}
+ Op::GatedDelta(op) => delta = Some(delta::Layer::new(graph, op)?),
                 _ => {}
             }
             let vector = vector.filter(|_| is_plain);
             let vector = vector.map(|vector| weight_of(graph, vector).to_f32()).transpose()?;
             let shape = shape_of(graph, node).clone();
-            commands.push(Command { node: node.clone(), name, shape, is_plain, vector, is_prepared });
+            commands.push(Command { node: node.clone(), name, shape, is_plain, vector, is_prepared, delta });
         }
         let kernels = Kernels {
             simd,
@@ -97,6 +105,7 @@ impl<S: Simd> Fast<S> {
             int8: Region::default(),
             angles: rope::Angles::default(),
             attention: attention::Attention::default(),
+            mixed: Region::default(),
             table_row: Vec::new(),
             products,
             pool,
@@ -118,7 +127,9 @@ fn quantized_linears<'a>(
 
 impl<S: Simd> Executor for Fast<S> {
     fn reserve(&mut self, capacity: Capacity) -> Result<()> {
-        let Kernels { graph, int8, .. } = &mut self.kernels;
+        let Kernels { graph, int8, mixed, .. } = &mut self.kernels;
+        let channels = self.commands.iter().filter_map(|command| Some(command.delta.as_ref()?.channels())).max();
+        mixed.ensure_len(capacity.tokens * channels.unwrap_or(0))?;
         let plain = self.commands.iter().filter(|command| command.is_plain).map(|command| &command.node);
         let shapes = quantized_linears(graph, plain).map(|(x, _)| &graph.info(x).shape);
         let elements = shapes.map(|shape| capacity.rows(shape.rows) * shape.row_len()).max();
@@ -154,7 +165,7 @@ impl<S: Simd> Kernels<S> {
         let vector = command.vector.as_deref();
         let each_row = rows::EachRow { simd, pool, width };
         match command.node.op {
-            Op::Embed { table, .. } => {
+            Op::Embed { table, .. } | Op::HostRows { table } => {
                 // Read from the file, so that the table is not resident, or not twice if it is tied.
                 let table = weight_of(&self.graph, table);
                 self.table_row.resize(table.row_bytes(), 0);
@@ -178,7 +189,7 @@ impl<S: Simd> Kernels<S> {
             }
             Op::Rope { x, ref rope } => {
                 if !command.is_prepared {
-                    self.angles.compute(rope, step);
+                    self.angles.compute(rope, &step.segments_of(command.shape.rows));
                 }
                 self.angles.rotate(each_row, memory.rows(x), rope, command.shape.last(), out);
             }
@@ -193,13 +204,18 @@ impl<S: Simd> Kernels<S> {
             }),
             Op::Attention { q, state, scale, window } => {
                 let (pages, state) = (&memory.pages[state.index()], self.graph.states()[state.index()]);
-                let inputs = attention::Inputs { q: memory.rows(q), pages, state, scale, window, step };
+                let segments = &step.segments_of(command.shape.rows);
+                let inputs = attention::Inputs { q: memory.rows(q), pages, state, scale, window, segments };
                 if state.head_dim.is_multiple_of(S::LANES) {
                     self.attention.run(simd, pool, &inputs, out)?;
                 } else {
                     self.attention.run(simd.narrow(), pool, &inputs, out)?;
                 }
             }
+            Op::GatedDelta(ref op) => memory.with_pages(op.state, |memory, slots| {
+                let layer = command.delta.as_ref().expect("it was made with the command");
+                layer.run(each_row, step, (memory, slots), &mut self.mixed, out);
+            }),
             Op::Sample { logits } => memory.sample(simd.narrow(), logits, step, out),
             ref op => unreachable!("{} is never plain", op.name()),
         }

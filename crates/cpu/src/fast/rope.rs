@@ -1,6 +1,6 @@
 //! Rotary embedding from a table that the layers of a step share.
 
-use pewter_graph::{Rope, RopePairs, Step};
+use pewter_graph::{Rope, RopePairs, Segment};
 
 use super::rows::EachRow;
 use crate::program::Strided;
@@ -14,12 +14,12 @@ pub struct Angles {
 }
 
 impl Angles {
-    pub fn compute(&mut self, rope: &Rope, step: &Step) {
+    pub fn compute(&mut self, rope: &Rope, segments: &[Segment]) {
         self.sines.clear();
         self.cosines.clear();
-        for (_, position) in step.positions() {
-            for frequency in rope.frequencies.iter() {
-                let (sin, cos) = (position as f32 * frequency).sin_cos();
+        for (segment, index) in segments.iter().flat_map(|segment| (0..segment.len).map(move |index| (segment, index))) {
+            for (pair, frequency) in rope.frequencies.iter().enumerate() {
+                let (sin, cos) = (rope.position(pair, segment, index) as f32 * frequency).sin_cos();
                 self.sines.push(sin * rope.scale);
                 self.cosines.push(cos * rope.scale);
             }

@@ -2,13 +2,14 @@
 //!
 //! A page holds, for each of its tokens, the keys of all heads and then the values.
 
+mod delta;
 mod rows;
 
 use std::cell::OnceCell;
 
 use half::{bf16, f16};
 use pewter_graph::{
-    Capacity, DType, Function, Graph, Node, Op, PAGE_TOKENS, Result, Rope, RopePairs, State, StateId, Step,
+    Capacity, DType, Function, Graph, Node, Op, PAGE_TOKENS, Result, Rope, RopePairs, Segment, State, StateId, Step,
     Tensor, blocks,
 };
 
@@ -110,7 +111,7 @@ pub fn run(op: &Op, operands: &Operands<'_>) -> Result<()> {
 fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: usize) -> Result<()> {
     let rows = out.chunks_exact_mut(width).enumerate();
     match *op {
-        Op::Embed { table, .. } => {
+        Op::Embed { table, .. } | Op::HostRows { table } => {
             for (row, out) in rows {
                 let id = memory.token_ids[row];
                 out.copy_from_slice(&weight_of(&memory.graph, table).slice_rows(id..id + 1)?.to_f32()?);
@@ -120,20 +121,23 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
             rows.for_each(|(row, out)| out.copy_from_slice(memory.rows(x).row(step.outputs[row] as usize)));
         }
         Op::Rope { x, ref rope } => {
-            let head_dim = memory.graph.info(x).shape.last();
-            for ((row, out), (_, position)) in rows.zip(step.positions()) {
+            let shape = &memory.graph.info(x).shape;
+            let (head_dim, segments) = (shape.last(), step.segments_of(shape.rows));
+            for ((row, out), (segment, index)) in rows.zip(tokens_of(&segments)) {
                 out.copy_from_slice(memory.rows(x).row(row));
-                out.chunks_exact_mut(head_dim).for_each(|head| rotate(head, rope, position));
+                out.chunks_exact_mut(head_dim).for_each(|head| rotate(head, rope, segment, index));
             }
         }
         Op::CacheWrite { k, v, state } => cache_write(memory, k, v, state, step),
         Op::Attention { q, state, scale, window } => {
-            for ((row, out), (segment, position)) in rows.zip(step.positions()) {
+            let segments = step.segments_of(memory.graph.info(q).shape.rows);
+            for ((row, out), (segment, index)) in rows.zip(tokens_of(&segments)) {
+                let position = segment.position + index;
                 let first = window.map_or(0, |window| (position + 1).saturating_sub(window));
                 let pages = &memory.pages[state.index()];
                 let state = memory.graph.states()[state.index()];
                 let entry = |at: usize| {
-                    let page: &[u8] = bytemuck::cast_slice(pages.page(segment.pages[at / PAGE_TOKENS]));
+                    let page: &[u8] = bytemuck::cast_slice(pages.page(state.unit_of(segment, at / PAGE_TOKENS)));
                     let (len, mut entry) =
                         (state.bytes_per_token(), vec![0.0; 2 * state.kv_heads * state.head_dim]);
                     blocks::decode(state.dtype, &page[at % PAGE_TOKENS * len..][..len], &mut entry);
@@ -143,20 +147,26 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
                 attend(memory.rows(q).row(row), &seen, state, scale, out);
             }
         }
+        Op::GatedDelta(ref op) => memory.with_pages(op.state, |memory, slots| delta::run(op, step, memory, slots, out))?,
         Op::Sample { logits } => memory.sample(Portable, logits, step, out),
         _ => unreachable!("{} does not depend on a step", op.name()),
     }
     Ok(())
 }
 
-fn rotate(head: &mut [f32], rope: &Rope, position: usize) {
+/// Each token's segment, and its index there.
+fn tokens_of(segments: &[Segment]) -> impl Iterator<Item = (&Segment, usize)> {
+    segments.iter().flat_map(|segment| (0..segment.len).map(move |index| (segment, index)))
+}
+
+fn rotate(head: &mut [f32], rope: &Rope, segment: &Segment, index: usize) {
     for (pair, &frequency) in rope.frequencies.iter().enumerate() {
         let (first, second) = match rope.pairs {
             RopePairs::Halves => (pair, pair + rope.frequencies.len()),
             RopePairs::Adjacent => (2 * pair, 2 * pair + 1),
         };
         // The angle is an f32, as it was when the models were trained.
-        let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+        let (sin, cos) = f64::from(rope.position(pair, segment, index) as f32 * frequency).sin_cos();
         let (a, b, scale) = (f64::from(head[first]), f64::from(head[second]), f64::from(rope.scale));
         head[first] = ((a * cos - b * sin) * scale) as f32;
         head[second] = ((a * sin + b * cos) * scale) as f32;
@@ -171,7 +181,8 @@ fn cache_write(memory: &mut Memory, k: Tensor, v: Tensor, state: StateId, step: 
             DType::Q8_0 => values.chunks_exact(DType::Q8_0.block_len()).flat_map(q8_0_block).collect(),
             _ => values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
         };
-        let page = memory.pages[state.index()].page_mut(segment.pages[position / PAGE_TOKENS]);
+        let unit = memory.graph.states()[state.index()].unit_of(segment, position / PAGE_TOKENS);
+        let page = memory.pages[state.index()].page_mut(unit);
         let page: &mut [u8] = bytemuck::cast_slice_mut(page);
         page[position % PAGE_TOKENS * entry.len()..][..entry.len()].copy_from_slice(&entry);
     }

@@ -26,6 +26,7 @@ const MOST_SPLITS: usize = 128;
 struct Shared {
     q: Operand,
     out: Operand,
+    rows: Rows,
     heads: usize,
     state: State,
     cache: Value,
@@ -34,7 +35,7 @@ struct Shared {
 
 impl Shared {
     fn work(&self) -> Work {
-        Work::PerScore(2 * self.heads * self.state.head_dim)
+        Work::PerScore(self.rows, 2 * self.heads * self.state.head_dim)
     }
 }
 
@@ -44,13 +45,14 @@ impl Lowering<'_> {
             self.heads(&attention.jobs, true)?;
         }
         let state = self.graph.states()[attention.state.index()];
-        let heads = self.graph.info(attention.q).shape.row_len() / state.head_dim;
+        let shape = &self.graph.info(attention.q).shape;
+        let (rows, heads) = (shape.rows, shape.row_len() / state.head_dim);
         let (q, out) = (self.operand(attention.q), self.operand(attention.out));
         let window = attention.window.map(|window| window.min(u32::MAX as usize));
         let cache = self.describe_cache(attention.state)?;
         let scale = float(attention.scale * LOG2_E);
-        let constants = context! { q, out, heads, window, scale, cache => cache.clone() };
-        let shared = Shared { q, out, heads, state, cache, constants };
+        let constants = context! { q, out, heads, window, scale, cache => cache.clone(), over_outputs => rows == Rows::Outputs };
+        let shared = Shared { q, out, rows, heads, state, cache, constants };
         self.attend_in_tiles(attention, &shared);
         self.attend_alone(attention, &shared)
     }
@@ -78,25 +80,27 @@ impl Lowering<'_> {
         let bindings = bindings
             .read("keys", Resource::Keys(attention.state))
             .read("values", Resource::Values(attention.state));
-        self.emit(template, "", bindings, constants, move |step| [heads, step.query_tiles, 1]).work =
+        let rows = shared.rows;
+        self.emit(template, "", bindings, constants, move |step| [heads, step.queries(rows).tiles, 1]).work =
             shared.work();
     }
 
     fn attend_alone(&mut self, attention: &Attention, shared: &Shared) -> Result<()> {
         self.begin("attention_lone");
-        let (tuning, heads) = (&self.target.tuning, shared.heads);
-        let State { kv_heads, head_dim, dtype } = shared.state;
+        let (tuning, rows, heads) = (&self.target.tuning, shared.rows, shared.heads);
+        let State { kv_heads, head_dim, dtype, .. } = shared.state;
         let most = (MOST_QUERY_ELEMENTS / head_dim).min(if tuning.compact { 2 } else { 4 });
         let together = (1..=most).rev().find(|&count| (heads / kv_heads).is_multiple_of(count)).unwrap_or(1);
         let splits_for = |groups: usize| (groups * together / heads).clamp(3, MOST_SPLITS);
         let options = distinct([4, 2, 3, 6, 8].map(|halves| splits_for(halves * tuning.busy_groups / 2)));
-        let detail = format!("attention {heads}/{kv_heads} of {head_dim} in {dtype}");
+        let within = attention.window.map_or(String::new(), |window| format!(" within {window}"));
+        let detail = format!("attention {heads}/{kv_heads} of {head_dim} in {dtype}{within}");
         let most_splits = self.choose(&detail, Occasion::LongContext, options);
         // `kernels/lone.wgsl` works out the same for each query.
         let most_pages = attention.window.map_or(usize::MAX, |window| window.div_ceil(PAGE_TOKENS) + 1);
-        let splits = move |step: &StepSizes| match step.lone_pages.min(most_pages) {
+        let splits = move |step: &StepSizes| match step.queries(rows).lone_pages.min(most_pages) {
             ..=UNSPLIT_PAGES => 1,
-            pages => (step.lone_portion * most_splits / WHOLE_PORTION).clamp(1, pages),
+            pages => (step.queries(rows).lone_portion * most_splits / WHOLE_PORTION).clamp(1, pages),
         };
         let constants = context! {
             threads => THREADS,
@@ -108,7 +112,7 @@ impl Lowering<'_> {
         };
         let partials = self.scratch(Rows::Fixed(EXACT_TOKENS), most_splits * heads * (head_dim + 4));
 
-        let stores = !attention.jobs.is_empty();
+        let stores = attention.jobs.len() > 1;
         let bindings =
             Bindings::new().read("q", shared.q).write("out", shared.out).write("partials", partials);
         let bindings = bindings.with("keys", Resource::Keys(attention.state), stores);
@@ -118,19 +122,19 @@ impl Lowering<'_> {
         // that share keys are scored together. Both give the same bits.
         let busy_groups = tuning.busy_groups;
         let heads_in = move |step: &StepSizes| {
-            let (queries, splits) = (step.lone_queries, splits(step));
+            let (queries, splits) = (step.queries(rows).lone, splits(step));
             if heads * queries * splits > busy_groups || queries.min(splits) > 1 { together } else { 1 }
         };
         for count in distinct([1, together]) {
             let constants = context! { together => count, jobs => jobs.clone(), ..constants.clone() };
             self.emit("attention_lone", "", bindings.clone(), constants, move |step| {
-                [step.lone_queries, heads / count, if heads_in(step) == count { splits(step) } else { 0 }]
+                [step.queries(rows).lone, heads / count, if heads_in(step) == count { splits(step) } else { 0 }]
             })
             .work = shared.work();
         }
         let bindings = Bindings::new().read("partials", partials).write("out", shared.out);
         self.emit("attention_merge", "", bindings, constants, move |step| {
-            [step.lone_queries, heads, usize::from(splits(step) > 1)]
+            [step.queries(rows).lone, heads, usize::from(splits(step) > 1)]
         });
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use minijinja::{Value, context};
-use pewter_graph::{Result, RopePairs, State, StateId};
+use pewter_graph::{Result, RopePairs, Rows, State, StateId};
 
 use super::{Bindings, Lowering, Operand};
 use crate::dispatch::Resource;
@@ -26,21 +26,23 @@ impl Lowering<'_> {
         }
         let shapes = jobs.iter().map(|job| &self.graph.info(job.x).shape);
         let groups = shapes.map(|shape| shape.row_len() / shape.last()).sum::<usize>().div_ceil(TEAMS);
-        self.emit("heads", "", bindings, context! { jobs => described, cache }, move |step| {
-            [step.tokens, groups, usize::from(!(in_attention && step.decoding))]
+        let rows = self.graph.info(jobs[0].x).shape.rows;
+        let constants = context! { jobs => described, cache, over_outputs => rows == Rows::Outputs };
+        self.emit("heads", "", bindings, constants, move |step| {
+            [step.rows(rows), groups, usize::from(!(in_attention && step.decoding))]
         });
         Ok(())
     }
 
     /// For `kernels/cache.wgsl`.
     pub(super) fn describe_cache(&self, state: StateId) -> Result<Value> {
-        let State { kv_heads, head_dim, dtype } = self.graph.states()[state.index()];
+        let state @ State { kv_heads, head_dim, dtype, .. } = self.graph.states()[state.index()];
         if head_dim > LARGEST_CACHED_HEAD {
             return Err(
                 self.unsupported(format!("attention heads of {head_dim}: the most is {LARGEST_CACHED_HEAD}"))
             );
         }
-        Ok(context! { kv_heads, head_dim, quantized => dtype.is_quantized() })
+        Ok(context! { kv_heads, head_dim, quantized => dtype.is_quantized(), ring => state.slot_units() })
     }
 
     /// For `kernels/head_jobs.wgsl`, but for the pools. With `to_queries`, no activation is written.
@@ -62,8 +64,10 @@ impl Lowering<'_> {
                 Destination::Values(_) => ("values", None),
             };
             let norm = job.norm.map(|norm| self.vector(norm.weight)).transpose()?;
-            let frequencies =
-                job.rope.map(|rope| self.words(rope.frequencies.iter().copied().map(turns).collect()));
+            let frequencies = job.rope.map(|rope| {
+                let axes = rope.axes.iter().flat_map(|axes| axes.iter().copied().map(u32::from));
+                self.words(rope.frequencies.iter().copied().map(turns).chain(axes).collect())
+            });
             bindings = bindings
                 .read(format!("x{index}"), x)
                 .read_if(format!("norm{index}"), norm)
@@ -80,7 +84,7 @@ impl Lowering<'_> {
             let norm = job.norm.map(|norm| context! { eps => float(norm.eps) });
             let rope = job.rope.map(|rope| {
                 let adjacent = rope.pairs == RopePairs::Adjacent;
-                context! { pairs => rope.frequencies.len(), adjacent, scale => float(rope.scale) }
+                context! { pairs => rope.frequencies.len(), adjacent, scale => float(rope.scale), axes => rope.axes.is_some() }
             });
             described.push(context! { x, to, out, norm, rope, heads, head_dim, aligned });
         }

@@ -4,22 +4,24 @@ mod array;
 mod attend;
 mod attention;
 mod bindings;
+mod delta;
 mod gemm;
 mod heads;
 mod linear;
 mod norms;
 mod rows;
 mod sample;
+mod slots;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
 use minijinja::value::Serde;
 use minijinja::{Value, context};
 use pewter_graph::{
-    Error, Graph, Lifetime, MemoryPlan, Node, Op, Origin, PAGE_TOKENS, Result, Rows, Tensor, Weight,
+    Error, Graph, Lifetime, MemoryPlan, Node, Op, Origin, PAGE_TOKENS, Result, Rows, StateId, Tensor, Weight,
 };
 use serde::Serialize;
 
@@ -77,12 +79,14 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
         matrices: HashMap::new(),
         values: vec![None; graph.tensor_count()],
         moved: HashMap::new(),
+        copied: HashSet::new(),
         nodes: 0..0,
         name: String::new(),
         tier: target.tier,
     };
     for (group, nodes) in fuse(graph) {
         lowering.nodes = nodes;
+        lowering.copy_slots();
         match group {
             Group::Product(product) => lowering.product(&product)?,
             Group::Heads(jobs) => lowering.heads(&jobs, false)?,
@@ -126,6 +130,8 @@ struct Lowering<'a> {
     values: Vec<Option<(Rows, usize)>>,
     /// Results that lie in some columns of a scratch value.
     moved: HashMap<Tensor, Operand>,
+    /// The states whose slots have a dispatch to copy them.
+    copied: HashSet<StateId>,
     /// What the dispatches emitted next belong to: their nodes, and their kernel's name and tier.
     nodes: Range<usize>,
     name: String,
@@ -136,6 +142,8 @@ impl<'a> Lowering<'a> {
     fn single(&mut self, node: &Node) -> Result<()> {
         match (&node.op, node.output) {
             (&Op::Embed { table, ids }, Some(out)) => self.embed(table, ids, out)?,
+            (&Op::HostRows { table }, Some(out)) => self.host_rows(table, out)?,
+            (Op::GatedDelta(op), Some(out)) => self.gated_delta(op, out)?,
             (&Op::SelectOutputs { x }, Some(out)) => self.select_outputs(x, out)?,
             (Op::Map { function, operands }, Some(out)) => self.map(*function, operands, out)?,
             (&Op::Norm { x, norm }, Some(out)) => self.norm(x, norm, out)?,

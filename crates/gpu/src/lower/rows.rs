@@ -7,9 +7,10 @@ use pewter_graph::{Function, Result, RopePairs, Shape, Tensor};
 use super::array::{Array, Walk, move_bits};
 use super::{Bindings, Lowering};
 use crate::dispatch::{Resource, Word, Work};
-use crate::layout::UNIT;
+use crate::layout::{Layout, UNIT};
 
 const THREADS: usize = 256;
+const EMBED_THREADS: usize = 64;
 /// Moving an element takes about as long as this many multiplications.
 pub const ELEMENT_WORK: usize = 16;
 
@@ -26,7 +27,7 @@ impl Lowering<'_> {
         };
         let (rows, columns) = (self.graph.info(out).shape.rows, weight.columns());
         let out = self.rows("out", out)?.written().vectorised(columns);
-        let (threads, dtype) = (64, weight.dtype().to_string());
+        let (threads, dtype) = (EMBED_THREADS, weight.dtype().to_string());
         let groups = columns.div_ceil(UNIT * threads);
         self.begin(format!("embed {dtype}"));
         for piece in self.pieces(table)? {
@@ -39,6 +40,20 @@ impl Lowering<'_> {
             let constants = context! { table => Serde(layout), out => out.describe(), threads };
             self.emit("embed", &dtype, bindings, constants, move |step| [step.rows(rows), groups, 1]);
         }
+        Ok(())
+    }
+
+    /// The rows come with the step, as the file has them.
+    pub(super) fn host_rows(&mut self, table: Tensor, out: Tensor) -> Result<()> {
+        let weight = self.weight(table)?;
+        let (dtype, groups) = (weight.dtype().to_string(), weight.columns().div_ceil(UNIT * EMBED_THREADS));
+        self.begin(format!("embed {dtype}"));
+        let out = self.rows("out", out)?.written().vectorised(weight.columns());
+        let bindings = Bindings::sliced().array(&out).index("first_id", 0).read("table", Resource::StepData);
+        let bindings = bindings.read("table_origin", self.words(vec![0]));
+        let table = Serde(Layout::new(weight, false));
+        let constants = context! { table, from_host => true, out => out.describe(), threads => EMBED_THREADS };
+        self.emit("embed", &dtype, bindings, constants, move |step| [step.tokens, groups, 1]);
         Ok(())
     }
 

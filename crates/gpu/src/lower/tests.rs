@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, LazyLock};
 
 use pewter_graph::{
-    Activation, Builder, DType, Function, Graph, Norm, Result, Rope, RopePairs, Rows, Shape, Storage, Tensor,
+    Activation, Builder, DType, Delta, Function, Graph, Norm, Result, Rope, RopePairs, Rows, Shape, Storage, Tensor,
     Weight, Window,
 };
 use rayon::prelude::*;
@@ -62,6 +62,29 @@ fn attention(head_dim: usize, pairs: RopePairs, window: Option<usize>, cache: DT
     let attended = g.attention(q, state, 0.125, window)?;
     g.output(attended)?;
     g.finish().with_cache_type(cache)
+}
+
+/// Gemma 4's and Qwen3.5's kinds of layer.
+fn slotted() -> Result<Graph> {
+    let mut g = Builder::new();
+    let table = weight(&mut g, DType::Q4_0, &[64, 256])?;
+    let x = g.host_rows(table)?;
+    let [qkv, z, a] = [8192, 4096, 32].map(|width| g.input(Shape::new(Rows::Tokens, &[width])));
+    let [convolution, rate, scale] = [&[8192, 4][..], &[32], &[128]].map(|dims| weight(&mut g, DType::F32, dims));
+    let (convolution, rate, state) = (convolution?, rate?, g.recurrent_state(32, 128, [8192, 4])?);
+    let delta = Delta { qkv, z, a, b: a, convolution, rate, a_bias: rate, norm: scale?, eps: 1e-6, key_heads: 16, tiled: true, state };
+    let read = g.gated_delta(delta)?;
+    let gate = linear(&mut g, read, DType::Q4_0, 256, false)?;
+    let gated = g.gated(gate, x, Activation::GeluTanh)?;
+
+    let (head, ring) = (g.reshape(gated, &[1, 256])?, g.ring_state(1, 256, 512)?);
+    g.cache_write(head, head, ring)?;
+    let wanted = g.select_outputs(head)?;
+    let axes = Some([1; 32].into());
+    let q = g.rope(wanted, &Rope { frequencies: [0.5; 32].into(), pairs: RopePairs::Halves, scale: 1.0, axes })?;
+    let attended = g.attention(q, ring, 1.0, Some(512))?;
+    g.output(attended)?;
+    Ok(g.finish())
 }
 
 fn rows_and_sampling() -> Result<Graph> {
@@ -129,7 +152,7 @@ fn graphs() -> Result<Vec<Graph>> {
     let arrays = [(DType::F32, 256), (DType::F16, 67), (DType::BF16, 128), (DType::BF16, 67)]
         .map(|(dtype, width)| arrays(dtype, width));
     let steps =
-        whole_units.into_iter().chain(ragged).chain(adjacent).chain(halves).chain([rows_and_sampling()]);
+        whole_units.into_iter().chain(ragged).chain(adjacent).chain(halves).chain([slotted(), rows_and_sampling()]);
     steps.chain(arrays).collect()
 }
 

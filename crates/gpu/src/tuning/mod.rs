@@ -98,7 +98,7 @@ impl Question {
     /// The nodes to time, if they can run alone and steps like the trial's are usual for them.
     fn piece(&self, graph: &Graph) -> Option<Graph> {
         const USUAL_OUTPUTS: usize = 32;
-        let piece = graph.stage(self.nodes.clone()).ok()?;
+        let piece = graph.piece(self.nodes.clone()).ok()?;
         let over_tokens = piece.inputs().iter().any(|&input| piece.info(input).shape.rows == Rows::Tokens);
         (over_tokens || self.step.rows <= USUAL_OUTPUTS).then_some(piece)
     }

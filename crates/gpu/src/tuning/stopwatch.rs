@@ -12,6 +12,7 @@ use crate::Footprint;
 use crate::compiler::Compiler;
 use crate::device::{Claim, Device};
 use crate::dispatch::{Constant, Dispatch, Lowered, Resource};
+use crate::footprint::pool_bytes;
 use crate::pace::SLOWEST_RATE;
 use crate::step_data::{self, StepSizes};
 
@@ -38,9 +39,9 @@ impl Entrant {
         let pages = Vec::from_iter(0..(position + 1).div_ceil(PAGE_TOKENS) as u32);
         let step = Step {
             tokens: vec![Token::Id(0); rows],
-            segments: vec![Segment { len: 1, position, pages }; rows],
+            segments: vec![Segment { len: 1, position, pages, slot: Some(0), ..Segment::default() }; rows],
             outputs: (0..rows as u32).collect(),
-            sampling: Vec::new(),
+            ..Step::default()
         };
         let mut words = Vec::new();
         let sizes = step_data::pack(&step, 0, &mut words);
@@ -75,7 +76,7 @@ impl Entrant {
             }
             Resource::Keys(state) | Resource::Values(state) => {
                 let pool = self.footprint.pools.iter().find(|(id, _)| *id == state);
-                (binding.resource, pool.map_or(0, |(_, page)| page * self.capacity.pages), true)
+                (binding.resource, pool.map_or(0, |&(_, state)| pool_bytes(state, self.capacity)[0]), true)
             }
             _ => (binding.resource, 4 * self.words.len(), false),
         })

@@ -1,21 +1,55 @@
 //! The ops that depend on a step: its tokens, their positions, its pages or its sampling.
 
 use super::Builder;
-use crate::{DType, Error, Node, Op, Origin, Result, Rope, Rows, Shape, State, StateId, Tensor, ensure};
+use crate::{DType, Delta, Error, Keeping, Node, Op, Origin, Result, Rope, Rows, Shape, State, StateId, Tensor, ensure};
 
 impl Builder {
     pub fn kv_state(&mut self, kv_heads: usize, head_dim: usize) -> Result<StateId> {
+        self.cache(kv_heads, head_dim, Keeping::Pages)
+    }
+
+    /// For attention that never looks past `window`, in memory that does not grow with a sequence.
+    pub fn ring_state(&mut self, kv_heads: usize, head_dim: usize, window: usize) -> Result<StateId> {
+        ensure!(window > 0, "an attention window must hold at least one token");
+        self.cache(kv_heads, head_dim, Keeping::Ring { window })
+    }
+
+    /// For one [`Op::GatedDelta`], whose convolution has these dimensions.
+    pub fn recurrent_state(&mut self, heads: usize, size: usize, [channels, taps]: [usize; 2]) -> Result<StateId> {
+        ensure!(
+            heads > 0 && (32..=128).contains(&size) && size.is_multiple_of(32),
+            "linear attention needs at least one head and a size of 32, 64, 96 or 128, not {heads} of {size}"
+        );
+        let keeping = Keeping::Recurrent { history: channels * taps };
+        Ok(self.state(State { kv_heads: heads, head_dim: size, dtype: DType::F32, keeping }))
+    }
+
+    fn cache(&mut self, kv_heads: usize, head_dim: usize, keeping: Keeping) -> Result<StateId> {
         ensure!(
             kv_heads > 0 && head_dim > 0 && head_dim.is_multiple_of(8),
             "attention needs at least one KV head and a head size that is a multiple of 8, not {kv_heads} of {head_dim}"
         );
-        self.states.push(State { kv_heads, head_dim, dtype: DType::F16 });
-        Ok(StateId(self.states.len() as u32 - 1))
+        Ok(self.state(State { kv_heads, head_dim, dtype: DType::F16, keeping }))
+    }
+
+    fn state(&mut self, state: State) -> StateId {
+        self.states.push(state);
+        StateId(self.states.len() as u32 - 1)
     }
 
     pub fn embed(&mut self, table: Tensor) -> Result<Tensor> {
         let [_, columns] = self.matrix(table)?;
         self.node(Op::Embed { table, ids: None }, Shape::new(Rows::Tokens, &[columns]))
+    }
+
+    pub fn host_rows(&mut self, table: Tensor) -> Result<Tensor> {
+        let [_, columns] = self.matrix(table)?;
+        ensure!(columns.is_multiple_of(32), "a table on the host needs rows of a multiple of 32, not {columns}");
+        ensure!(
+            !self.nodes.iter().any(|node| matches!(node.op, Op::HostRows { .. })),
+            "a graph can have only one table on the host"
+        );
+        self.node(Op::HostRows { table }, Shape::new(Rows::Tokens, &[columns]))
     }
 
     pub fn select_outputs(&mut self, x: Tensor) -> Result<Tensor> {
@@ -36,14 +70,19 @@ impl Builder {
             (2..=head_dim).contains(&rotated),
             "cannot rotate {rotated} elements of a head of {head_dim}"
         );
+        ensure!(
+            rope.axes.iter().all(|axes| 2 * axes.len() == rotated && axes.iter().all(|&axis| axis < 3)),
+            "each rotated pair needs one of three axes"
+        );
         self.node(Op::Rope { x, rope: rope.clone() }, self.shape(x).clone())
     }
 
     pub fn cache_write(&mut self, k: Tensor, v: Tensor, state: StateId) -> Result<()> {
         let (k, v) = self.alike(k, v)?;
-        let State { kv_heads, head_dim, .. } = self.states[state.index()];
+        let State { kv_heads, head_dim, keeping, .. } = self.states[state.index()];
+        let is_cache = !matches!(keeping, Keeping::Recurrent { .. });
         ensure!(
-            self.heads(k)? == [kv_heads, head_dim],
+            self.heads(k)? == [kv_heads, head_dim] && self.shape(k).rows == Rows::Tokens && is_cache,
             "cannot store {:?} in a cache of {kv_heads} heads of {head_dim}",
             self.shape(k)
         );
@@ -59,14 +98,40 @@ impl Builder {
         window: Option<usize>,
     ) -> Result<Tensor> {
         let q = self.activation(q)?;
-        let State { kv_heads, head_dim, .. } = self.states[state.index()];
+        let State { kv_heads, head_dim, keeping, .. } = self.states[state.index()];
         let [heads, query_dim] = self.heads(q)?;
         ensure!(
             query_dim == head_dim && heads.is_multiple_of(kv_heads),
             "{heads} query heads of {query_dim} cannot share {kv_heads} KV heads of {head_dim}"
         );
         ensure!(window != Some(0), "an attention window must hold at least one token");
+        ensure!(
+            keeping == Keeping::Pages || window.is_some_and(|window| keeping == Keeping::Ring { window }),
+            "attention with a window of {window:?} cannot read a state of {keeping:?}"
+        );
         self.node(Op::Attention { q, state, scale, window }, self.shape(q).clone())
+    }
+
+    pub fn gated_delta(&mut self, mut delta: Delta) -> Result<Tensor> {
+        let State { kv_heads: heads, head_dim: size, keeping, .. } = self.states[delta.state.index()];
+        let (key_heads, [channels, taps]) = (delta.key_heads, self.matrix(delta.convolution)?);
+        ensure!(
+            heads.is_multiple_of(key_heads)
+                && channels == (2 * key_heads + heads) * size
+                && keeping == Keeping::Recurrent { history: channels * taps }
+                && self.nodes.iter().all(|node| node.op.state() != Some(delta.state)),
+            "{heads} heads of {size} cannot have {key_heads} key heads, {channels} channels and a state of {keeping:?}"
+        );
+        let Delta { qkv, z, a, b, rate, a_bias, norm, .. } = &mut delta;
+        for (x, width) in [(qkv, channels), (z, heads * size), (a, heads), (b, heads)] {
+            *x = self.activation(*x)?;
+            let expected = Shape::new(Rows::Tokens, &[width]);
+            ensure!(*self.shape(*x) == expected, "expected {expected:?}, found {:?}", self.shape(*x));
+        }
+        for (vector, len) in [(rate, heads), (a_bias, heads), (norm, size)] {
+            *vector = self.vector(*vector, len)?;
+        }
+        self.node(Op::GatedDelta(delta), Shape::new(Rows::Tokens, &[heads * size]))
     }
 
     pub fn sample(&mut self, logits: Tensor) -> Result<Tensor> {
@@ -104,7 +169,7 @@ impl Builder {
 
     fn heads(&self, x: Tensor) -> Result<[usize; 2]> {
         match self.shape(x) {
-            Shape { rows: Rows::Tokens, inner } if inner.len() == 2 => Ok([inner[0], inner[1]]),
+            Shape { rows: Rows::Tokens | Rows::Outputs, inner } if inner.len() == 2 => Ok([inner[0], inner[1]]),
             shape => Err(Error::Invalid(format!("expected [tokens, heads, head size], found {shape:?}"))),
         }
     }

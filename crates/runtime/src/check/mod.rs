@@ -27,17 +27,17 @@ pub(crate) fn examine(gpu: &Gpu, graph: &Graph, cpu: &dyn Backend) -> Result<Ver
     let probes = gpu.probes(graph)?;
     for Probe { places, kernels, row_counts } in &probes {
         let trial = Trial::of_piece(
-            graph.stage(places[0].clone())?,
+            graph.piece(places[0].clone())?,
             &affordable(gpu, graph, &places[0], row_counts)?,
             cpu,
         )?;
         if !verdict.settle(gpu, |gpu| trial.fault_on(gpu), kernels, true)? {
-            verdict.on_cpu.extend(places.iter().cloned());
+            verdict.on_cpu.extend(places.iter().map(|place| graph.unbroken(place.clone())));
         }
     }
     // Once ops have moved to the CPU, no whole layer runs on the GPU.
     if let (Some(first), true) = (graph.nodes().first(), verdict.on_cpu.is_empty()) {
-        let layers = graph.stage(graph.layer_nodes(first.layer..first.layer + LAYERS_RUN_TOGETHER))?;
+        let layers = graph.piece(graph.layer_nodes(first.layer..first.layer + LAYERS_RUN_TOGETHER))?;
         let kernels: Vec<String> = probes.into_iter().flat_map(|probe| probe.kernels).collect();
         let trial = Trial::of_layers(layers, cpu)?;
         if !verdict.settle(gpu, |gpu| trial.fault_on(gpu), &kernels, false)? {
@@ -76,9 +76,9 @@ fn affordable(
     nodes: &std::ops::Range<usize>,
     row_counts: &[usize],
 ) -> Result<Vec<usize>> {
-    let footprint = gpu.target().footprint(&graph.stage(nodes.clone())?)?;
+    let footprint = gpu.target().footprint(&graph.piece(nodes.clone())?)?;
     let fits = |&rows: &usize| {
-        let capacity = pewter_graph::Capacity { tokens: rows, outputs: rows, pages: 0 };
+        let capacity = pewter_graph::Capacity { tokens: rows, outputs: rows, ..Default::default() };
         footprint.bytes(capacity) <= gpu.memory_limit()
             && footprint.largest_buffer(capacity) <= gpu.caps().max_binding_bytes
     };

@@ -2,7 +2,7 @@
 
 use pewter_graph::blocks::{self, Random};
 use pewter_graph::{
-    Backend, DType, Graph, Op, PAGE_TOKENS, Result, Rows, Sampled, Sampling, Segment, Step, Token,
+    Backend, DType, Graph, Op, PAGE_TOKENS, Result, Rows, Sampled, Sampling, Segment, SlotCopy, Step, Token,
 };
 
 /// Where rows do not affect each other, only this many differ, so that the CPU has little to compute.
@@ -70,9 +70,11 @@ impl Trial {
     fn run(&self, backend: &dyn Backend, lengths: &[usize]) -> Result<Answers> {
         let mut program = backend.compile(&self.graph)?;
         let mut position = 0;
-        let steps = lengths.iter().map(|&len| {
+        let longest = self.graph.slotted().map_or(usize::MAX, |slotted| slotted.longest_segment);
+        let steps = lengths.iter().zip(0..).map(|(&len, number)| {
+            let len = len.min(longest);
             position += len;
-            self.step(len, if self.period.is_some() { 0 } else { position - len })
+            self.step(len, if self.period.is_some() { 0 } else { position - len }, number)
         });
         let steps: Vec<Step> = steps.collect();
         steps.iter().try_for_each(|step| program.reserve(step.needs()))?;
@@ -102,10 +104,13 @@ impl Trial {
         ((step.segments[0].position + row) % self.period.unwrap_or(usize::MAX)) as u64
     }
 
-    fn step(&self, len: usize, position: usize) -> Step {
+    /// The sequence moves to the other of two slots before each step.
+    fn step(&self, len: usize, position: usize, number: u32) -> Step {
         let pages = (0..(position + len).div_ceil(PAGE_TOKENS) as u32).collect();
-        let segments = vec![Segment { len, position, pages }];
-        let mut step = Step { segments, outputs: (0..len as u32).collect(), ..Step::default() };
+        let (slot, places) = (number % 2, (position..position + len).map(|at| [1, 2, 3].map(|by| at as u32 / by)));
+        let segments = vec![Segment { len, position, pages, slot: Some(slot), places: places.collect() }];
+        let copies = vec![SlotCopy { from: 1 - slot, to: slot }];
+        let mut step = Step { segments, copies, outputs: (0..len as u32).collect(), ..Step::default() };
         let seeds = Vec::from_iter((0..len).map(|row| self.seed(&step, row)));
         let vocabulary = self.graph.vocabulary().unwrap_or(1);
         step.tokens.extend(seeds.iter().map(|&seed| Token::Id(Random(seed).below(vocabulary) as u32)));

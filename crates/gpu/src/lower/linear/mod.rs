@@ -154,7 +154,7 @@ impl Lowering<'_> {
     /// Where a product writes. Several plain parts write neighbouring columns of one value.
     fn result(&mut self, product: &Product) -> Result<Operand> {
         let parts = match (product.finish, &product.parts[..]) {
-            (Finish::Residual { out, .. } | Finish::Gated { out, .. }, _) | (_, &[Part { out, .. }]) => {
+            (Finish::Residual { out, .. } | Finish::Gating { out, .. } | Finish::Gated { out, .. }, _) | (_, &[Part { out, .. }]) => {
                 return Ok(self.operand(out));
             }
             (Finish::Plain, parts) => parts,
@@ -202,9 +202,10 @@ impl Lowering<'_> {
     ) -> Result<Shared> {
         let shape = &self.graph.info(product.x).shape;
         let (rows, columns) = (shape.rows, shape.row_len());
-        let gated = match product.finish {
-            Finish::Gated { activation, .. } => Some(activation.name()),
-            _ => None,
+        let (gated, gating) = match product.finish {
+            Finish::Gated { activation, .. } => (Some(activation.name()), None),
+            Finish::Gating { activation, .. } => (None, Some(activation.name())),
+            _ => (None, None),
         };
         let (mut bindings, mut layouts, mut biases, mut types) =
             (first_bindings(product), Vec::new(), Vec::new(), Vec::new());
@@ -225,7 +226,7 @@ impl Lowering<'_> {
         }
         let shift = |operand: Operand| Operand { offset: operand.offset + first_column, ..operand };
         let residual = match product.finish {
-            Finish::Residual { residual, .. } => Some(shift(self.operand(residual))),
+            Finish::Residual { residual, .. } | Finish::Gating { up: residual, .. } => Some(shift(self.operand(residual))),
             _ => None,
         };
         let (out, bias) = match product.parts[0] {
@@ -255,7 +256,7 @@ impl Lowering<'_> {
             matrices: if gated.is_some() { 2 } else { 1 },
             layouts,
             bindings,
-            constants: context! { rows => row_count, columns, units, gated, residual, bias, out },
+            constants: context! { rows => row_count, columns, units, gated, gating, residual, bias, out },
             detail: format!("{} {matrix_rows}x{columns}", types.join("+")),
         })
     }
