@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::Result;
+use crate::{Insert, Result};
 use crate::scheduler::{Goal, Output, Scheduler, SequenceId};
 
 /// The open sequences of one reader, which are closed when it is dropped. Any number of batches can be
@@ -18,7 +18,20 @@ impl Batch {
     }
 
     pub fn feed(&self, member: usize, tokens: &[u32], goal: Goal) {
-        self.scheduler.lock().feed(self.ids[member], tokens, goal);
+        self.feed_with(member, tokens, goal, Vec::new());
+    }
+
+    /// The `inserts` have passed [`crate::Engine::check_inserts`].
+    pub fn feed_with(&self, member: usize, tokens: &[u32], goal: Goal, inserts: Vec<Insert>) {
+        self.scheduler.lock().feed(self.ids[member], tokens, goal, inserts);
+    }
+
+    /// Computes again whatever a rewind has cost its members.
+    pub fn refill(&self) -> Result<()> {
+        let mut table = self.scheduler.lock();
+        self.ids.iter().for_each(|&id| table.refill(id));
+        drop(table);
+        self.finish()
     }
 
     pub fn rewind(&self, len: usize) {

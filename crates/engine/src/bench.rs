@@ -116,27 +116,29 @@ impl<'a> Bench<'a> {
 
     /// Time per kernel in the test's first step.
     pub fn profile(&self) -> Result<Vec<KernelTime>> {
-        self.start();
+        self.start()?;
         self.batch.profile()
     }
 
     fn seconds(&self) -> Result<f64> {
-        self.start();
+        self.start()?;
         let started = Instant::now();
         self.batch.finish()?;
         Ok(started.elapsed().as_secs_f64())
     }
 
-    fn start(&self) {
+    fn start(&self) -> Result<()> {
         let Test { work, tokens, depth, parallel } = self.test;
         let given = if work == Work::Prompt { tokens.get() } else { 1 };
         // Either way `tokens` positions are computed, and the last of them draws one token more.
         let until = self.test.positions() + 1;
         self.batch.rewind(depth);
+        self.batch.refill()?;
         for member in 0..parallel.get() {
             let goal = Goal::Draw(Draw::new(Sampler::greedy(), until, Vec::new()));
             self.batch.feed(member, &self.tokens(member, depth, given), goal);
         }
+        Ok(())
     }
 
     fn tokens(&self, member: usize, first: usize, count: usize) -> Vec<u32> {

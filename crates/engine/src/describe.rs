@@ -44,11 +44,12 @@ pub fn describe(path: &Path, options: &LoadOptions) -> Result<Description> {
             let demand = engine::demand(&model, options.context)?;
             engine::warn_of_long_context(&model, &demand);
             let cached_tokens = demand.context.next_multiple_of(PAGE_TOKENS) as u64;
+            let slot_bytes = model.graph.slotted().map_or(0, |slotted| slotted.bytes * demand.capacity(0).slots);
             let plan = MemoryPlan::for_graph(&model.graph);
             Ok(Needs {
                 context: demand.context,
                 weight_bytes: model.graph.weight_bytes() as u64,
-                cache_bytes: model.graph.state_bytes_per_token() as u64 * cached_tokens,
+                cache_bytes: model.graph.state_bytes_per_token() as u64 * cached_tokens + slot_bytes as u64,
                 working_bytes: plan.buffer_bytes(demand.capacity(demand.context)).sum::<usize>() as u64,
                 gpus: pewter_runtime::fits(&model.graph, &demand, &options.runtime)?,
                 config: model.config,

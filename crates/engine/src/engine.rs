@@ -3,12 +3,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use pewter_formats::{Checkpoint, DecoderConfig};
-use pewter_graph::{Bytes, DType, PAGE_TOKENS};
+use pewter_graph::{Bytes, DType, EXACT_TOKENS, PAGE_TOKENS, Slotted};
 use pewter_models::TextGraph;
 use pewter_runtime::{Demand, Gpu, Runtime};
 
 use crate::batch::Batch;
-use crate::scheduler::{Drafter, Layout, Limits, STEP_TOKENS, Scheduler, Stats};
+use crate::scheduler::{Drafter, Layout, Limits, STEP_TOKENS, Scheduler, SlotLimits, Stats};
 use crate::traffic::Traffic;
 use crate::{Error, Result, Speculation};
 
@@ -19,6 +19,8 @@ const MAX_CONTEXT: usize = 1 << 24;
 const DEFAULT_PARALLEL: usize = 32;
 /// The prefix cache adds at most this, or one context, to the memory that sequences have needed at once.
 const MOST_CACHE_BYTES: usize = 512 << 20;
+/// And as much again in snapshots of slots, but no more than this many.
+const MOST_SNAPSHOTS: usize = 8;
 
 #[derive(Debug, Clone, Default)]
 pub struct LoadOptions {
@@ -45,6 +47,8 @@ pub struct Engine {
     device: String,
     gpus: Vec<Gpu>,
     context: usize,
+    /// The model's width, if it takes rows from towers.
+    pub(crate) insert_width: Option<usize>,
     pub(crate) traffic: Traffic,
 }
 
@@ -59,10 +63,13 @@ impl Engine {
     }
 
     pub(crate) fn new(model: TextGraph, options: &LoadOptions) -> Result<Self> {
+        if options.speculation != Speculation::Off {
+ check_rewinds(&model)?;
+}
         let demand = demand(&model, options.context)?;
         warn_of_long_context(&model, &demand);
         let compiled = Runtime::open(&options.runtime)?.compile(&model.graph, &demand)?;
-        let layout = Layout { logits: model.logits, sampled: model.sampled, hidden: model.hidden };
+        let layout = Layout { logits: model.logits, sampled: model.sampled, hidden: model.hidden, inserts: model.inserts };
         let (context, page_bytes) =
             (compiled.context, PAGE_TOKENS * model.graph.state_bytes_per_token().max(1));
         let limits = Limits {
@@ -70,11 +77,18 @@ impl Engine {
             parallel: options.parallel.map_or(DEFAULT_PARALLEL, NonZeroUsize::get),
             pages: options.kv_memory.map_or(u32::MAX as usize, |bytes| bytes.0 as usize / page_bytes),
             cached_pages: context.div_ceil(PAGE_TOKENS).min(MOST_CACHE_BYTES / page_bytes),
+            slots: model.graph.slotted().map(|Slotted { bytes, longest_segment, rewinds }| SlotLimits {
+                most: compiled.slots,
+                cached: (MOST_CACHE_BYTES / bytes).clamp(1, MOST_SNAPSHOTS),
+                longest_segment,
+                rewinds,
+            }),
         };
         Ok(Self {
             device: compiled.device.clone(),
             gpus: compiled.gpus,
             scheduler: Arc::new(Scheduler::new(compiled.program, compiled.device, layout, limits)),
+            insert_width: model.inserts.map(|inputs| inputs.width),
             traffic: Traffic::of(&model.graph),
             config: model.config,
             context,
@@ -150,6 +164,16 @@ pub(crate) fn build(checkpoint: &Checkpoint, kv_cache: Option<DType>) -> Result<
             model.graph.with_cache_type(dtype).map_err(|error| Error::Invalid(error.to_string()))?;
     }
     Ok(model)
+}
+
+/// Speculation takes back the tokens that it guessed wrongly.
+pub(crate) fn check_rewinds(model: &TextGraph) -> Result<()> {
+    if model.graph.slotted().is_some_and(|slotted| slotted.rewinds < EXACT_TOKENS) {
+        return Err(Error::Invalid(
+            "a model with linear attention, such as Qwen3.5, cannot take back a wrong guess; run it without speculation".into(),
+        ));
+    }
+    Ok(())
 }
 
 pub(crate) fn demand(model: &TextGraph, context: Option<NonZeroUsize>) -> Result<Demand> {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+use crate::{Engine, Error, Result};
+
 /// The tokens at its positions are placeholders.
 #[derive(Debug, Clone)]
 pub struct Insert {
@@ -22,6 +24,28 @@ impl Insert {
         let shape = format!("{positions:?} {grid:?}");
         let digest = Sha256::new().chain_update(shape).chain_update(bytemuck::cast_slice(&values)).finalize();
         Self { positions, values, grid, digest: digest.into() }
+    }
+}
+
+impl Engine {
+    /// Checks that they lie in order among a sequence's `tokens`, and have the model's width.
+    pub(crate) fn check_inserts(&self, inserts: &[Insert], tokens: usize) -> Result<()> {
+        let mut end = 0;
+        for Insert { positions, values, grid, .. } in inserts {
+            let Some(width) = self.insert_width else {
+                return Err(Error::Invalid("this model takes only text; use one that was trained with pictures or sound".into()));
+            };
+            let fills = values.len() == positions.len() * width && grid.is_none_or(|[rows, columns]| rows * columns == positions.len());
+            if positions.start < end || positions.is_empty() || positions.end > tokens || !fills {
+                return Err(Error::Invalid(format!(
+                    "{} values do not make rows of {width} for the positions {positions:?} of {tokens} tokens; use the \
+                     towers that came with the model",
+                    values.len()
+                )));
+            }
+            end = positions.end;
+        }
+        Ok(())
     }
 }
 

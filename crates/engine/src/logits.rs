@@ -2,7 +2,7 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use crate::scheduler::{Goal, Output, RowKind, STEP_TOKENS};
-use crate::{Engine, Result};
+use crate::{Engine, Insert, Result};
 
 /// Logits that a step may hold when the caller has not fixed its size. With a large vocabulary they
 /// would otherwise take more memory than a small model.
@@ -11,8 +11,13 @@ const STEP_LOGIT_BYTES: usize = 32 << 20;
 impl Engine {
     /// The logits after each of `tokens`, as `[tokens, vocabulary]`, fed `step` tokens at a time.
     pub fn logits(&self, tokens: &[u32], step: Option<NonZeroUsize>) -> Result<Vec<f32>> {
+        self.logits_with(tokens, step, Vec::new())
+    }
+
+    /// The same, with rows from towers in the place of some embeddings.
+    pub fn logits_with(&self, tokens: &[u32], step: Option<NonZeroUsize>, inserts: Vec<Insert>) -> Result<Vec<f32>> {
         let mut logits = Vec::new();
-        for rows in self.logit_rows(tokens, 0..tokens.len(), step)? {
+        for rows in self.logit_rows_with(tokens, 0..tokens.len(), step, inserts)? {
             logits.extend(rows?);
         }
         Ok(logits)
@@ -25,13 +30,24 @@ impl Engine {
         positions: Range<usize>,
         step: Option<NonZeroUsize>,
     ) -> Result<impl Iterator<Item = Result<Vec<f32>>> + use<>> {
+        self.logit_rows_with(tokens, positions, step, Vec::new())
+    }
+
+    pub fn logit_rows_with(
+        &self,
+        tokens: &[u32],
+        positions: Range<usize>,
+        step: Option<NonZeroUsize>,
+        inserts: Vec<Insert>,
+    ) -> Result<impl Iterator<Item = Result<Vec<f32>>> + use<>> {
         self.check_tokens(tokens, 0)?;
+        self.check_inserts(&inserts, tokens.len())?;
         let (step_tokens, rows_per_step) = match step {
             Some(step) => (step.get().min(tokens.len()), step.get().min(tokens.len())),
             None => (STEP_TOKENS, (STEP_LOGIT_BYTES / size_of::<f32>() / self.vocabulary()).max(1)),
         };
         let batch = self.batch(1, step_tokens);
-        batch.feed(0, tokens, Goal::Rows { kind: RowKind::Logits, positions, rows_per_step });
+        batch.feed_with(0, tokens, Goal::Rows { kind: RowKind::Logits, positions, rows_per_step }, inserts);
         Ok(std::iter::from_fn(move || match batch.next(0) {
             Ok(Some(Output::Rows(rows))) => Some(Ok(rows)),
             Ok(_) => None,

@@ -13,14 +13,18 @@ pub(crate) struct Traffic {
     rows: usize,
     /// The bytes of a token in each layer's cache, and the layer's window.
     caches: Vec<(usize, Option<usize>)>,
+    /// A sequence's recurrent states, which are read and written.
+    recurrent: usize,
 }
 
 impl Traffic {
     pub fn of(graph: &Graph) -> Self {
         let (mut whole, mut tables, mut caches) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+        let mut recurrent = 0;
         for node in graph.nodes() {
             match node.op {
-                Op::Embed { table, .. } => tables.extend([table]),
+                Op::Embed { table, .. } | Op::HostRows { table } => tables.extend([table]),
+                Op::GatedDelta(delta) => recurrent += 2 * graph.states()[delta.state.index()].unit_bytes(),
                 Op::Attention { state, window, .. } => {
                     caches.push((graph.states()[state.index()].bytes_per_token(), window));
                 }
@@ -32,6 +36,7 @@ impl Traffic {
             shared_weights: whole.iter().filter_map(|&tensor| Some(graph.weight(tensor)?.byte_len())).sum(),
             rows: looked_up.map(|table| table.byte_len() / table.rows()).sum(),
             caches,
+            recurrent,
         }
     }
 
@@ -45,6 +50,6 @@ impl Traffic {
             let seen = |window: Option<usize>| window.unwrap_or(usize::MAX).min(position + 1) as u64;
             self.caches.iter().map(|&(bytes, window)| bytes as u64 * seen(window)).sum()
         };
-        positions.clone().map(at).sum::<u64>() / positions.len() as u64 * sequences as u64
+        (positions.clone().map(at).sum::<u64>() / positions.len() as u64 + self.recurrent as u64) * sequences as u64
     }
 }

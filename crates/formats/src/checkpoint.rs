@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use pewter_graph::DType;
 use serde_json::Value;
 
-use crate::gguf::{Gguf, SplitName, is_gguf};
-use crate::names::Naming;
+use crate::gguf::{Gguf, SplitName, Strings, is_gguf};
+use crate::names::{Naming, PREFIXES};
 use crate::tensors::Tensors;
 use crate::{
-    DecoderConfig, Error, Fields, GenerationDefaults, Pooling, Result, Summary, Weights, mlx, read_json,
+    Architecture, DecoderConfig, Error, Fields, GenerationDefaults, Pooling, Result, Summary, Weights, mlx, read_json,
     safetensors,
 };
 
@@ -79,6 +79,14 @@ impl Checkpoint {
         }
     }
 
+    /// A folder's `config.json`.
+    pub fn json(&self) -> Option<&Value> {
+        match &self.source {
+            Source::Gguf(_) => None,
+            Source::Folder { config, .. } => Some(config),
+        }
+    }
+
     /// The architecture as the files name it, supported or not.
     pub fn architecture(&self) -> Result<String> {
         match &self.source {
@@ -127,16 +135,38 @@ impl Checkpoint {
         GenerationDefaults::from_json(Fields::new(&self.name_of(CONFIG), config)?, generation)
     }
 
-    /// The root scope. Call [`Weights::finish`] on it once the model has what it needs.
+    /// The decoder's root scope. Call [`Weights::finish`] on it once the model has what it needs.
     pub fn weights(&self) -> Weights<'_> {
+        let config = self.config().map(|config| (config.architecture, config.layers.len()));
+        let (architecture, layers) = config.unwrap_or((Architecture::Llama, 0));
         let naming = match &self.source {
-            Source::Gguf(_) => Naming::Gguf,
-            Source::Folder { tensors, .. } if tensors.contains("embed_tokens.weight") => {
-                Naming::Transformers { prefix: "" }
+            Source::Gguf(_) => Naming::Gguf { architecture, layers },
+            Source::Folder { tensors, .. } => {
+                let has_table = |prefix: &&str| tensors.contains(&format!("{prefix}embed_tokens.weight"));
+                Naming::Transformers { architecture, prefix: PREFIXES.into_iter().find(has_table).unwrap_or(PREFIXES[0]) }
             }
-            Source::Folder { .. } => Naming::Transformers { prefix: "model." },
         };
         Weights::new(self.path.display().to_string(), self.tensors(), naming, self.quantize)
+    }
+
+    /// The tensors by the names and in the types that the files have.
+    pub fn weights_as_named(&self) -> Weights<'_> {
+        Weights::new(self.path.display().to_string(), self.tensors(), Naming::By(str::to_owned), None)
+    }
+
+    /// Whether its decoder was trained to take rows from towers, which may be in another file.
+    pub fn takes_media(&self) -> bool {
+        const SMOLVLM_TOKEN: &str = "<fake_token_around_image>";
+        let metadata = match &self.source {
+            Source::Folder { config, .. } => return ["vision_config", "audio_config"].iter().any(|&key| config[key].is_object()),
+            Source::Gguf(gguf) => gguf.metadata(),
+        };
+        let tokens = metadata.get::<&Strings>("tokenizer.ggml.tokens").ok().flatten();
+        self.config().is_ok_and(|config| match config.architecture {
+            Architecture::Qwen3_5 | Architecture::Gemma4 => true,
+            Architecture::Llama => tokens.is_some_and(|tokens| tokens.iter().any(|token| token == SMOLVLM_TOKEN)),
+            _ => false,
+        })
     }
 
     /// What the files hold, before any quantising at load.
@@ -148,7 +178,7 @@ impl Checkpoint {
         Self { path: path.to_owned(), source, quantize: None }
     }
 
-    fn tensors(&self) -> &Tensors {
+    pub(crate) fn tensors(&self) -> &Tensors {
         match &self.source {
             Source::Gguf(gguf) => &gguf.tensors,
             Source::Folder { tensors, .. } => tensors,

@@ -39,7 +39,7 @@ impl GenerationDefaults {
         // Models from before `generation_config.json` keep these settings in their config.
         let settings = generation.unwrap_or(config);
         let mut end_tokens = Vec::new();
-        for place in [config, settings] {
+        for place in [config.object("text_config")?, Some(config), generation].into_iter().flatten() {
             match place.get("eos_token_id")? {
                 Some(Ids::One(id)) => end_tokens.push(id),
                 Some(Ids::Many(ids)) => end_tokens.extend(ids),

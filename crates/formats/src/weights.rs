@@ -45,11 +45,16 @@ impl<'a> Weights<'a> {
         Self { source: Rc::new(source), prefix: String::new() }
     }
 
+    /// The root scope, with `rename` from a model's name for a tensor to the file's.
+    pub fn renamed(&self, rename: fn(&str) -> String) -> Self {
+        Self::new(self.source.model.clone(), self.source.tensors, Naming::By(rename), self.source.quantize)
+    }
+
     pub fn scope(&self, name: impl Display) -> Self {
         Self { source: self.source.clone(), prefix: format!("{}{name}.", self.prefix) }
     }
 
-    /// The tensor, which must have `dims`. A dense matrix is quantised if the checkpoint asks for that.
+    /// The tensor, which must have `dims`, but for those of 1. A dense matrix is quantised if the checkpoint asks for that.
     pub fn get(&self, name: &str, dims: &[usize]) -> Result<Weight> {
         self.get_optional(name, dims)?.ok_or_else(|| {
             Error::Invalid(format!(
@@ -62,7 +67,7 @@ impl<'a> Weights<'a> {
 
     pub fn get_optional(&self, name: &str, dims: &[usize]) -> Result<Option<Weight>> {
         let Some(weight) = self.stored(name)? else { return Ok(None) };
-        if weight.dims() != dims {
+        if !weight.dims().iter().filter(|&&dim| dim != 1).eq(dims.iter().filter(|&&dim| dim != 1)) {
             return Err(Error::Invalid(format!(
                 "in {}, {} has the shape {:?}, but the model's settings imply {dims:?}; \
                  check that its config and weights belong together",
@@ -71,7 +76,15 @@ impl<'a> Weights<'a> {
                 weight.dims()
             )));
         }
-        self.quantized(weight).map(Some)
+        if self.source.naming.is_less_one(&self.name_in_file(name)) {
+            return Ok(Some(weight.map(|stored| stored + 1.0)?));
+        }
+        self.quantized(weight.reshaped(dims)?).map(Some)
+    }
+
+    /// Lets this scope's weight and bias go unread.
+    pub fn pass_over(&self) {
+        self.source.tally.borrow_mut().read.extend(["weight", "bias"].map(|name| self.name_in_file(name)));
     }
 
     /// Whether `name` is there and is no exact copy of `original`. A copy need not be read.

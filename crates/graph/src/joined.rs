@@ -35,6 +35,10 @@ impl Storage for Joined {
         })
     }
 
+    fn is_converted(&self) -> bool {
+        true
+    }
+
     fn len(&self) -> usize {
         self.parts.iter().map(Weight::byte_len).sum()
     }

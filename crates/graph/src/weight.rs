@@ -150,6 +150,11 @@ impl Weight {
         })
     }
 
+    /// A function of each element, as F32. Meant for small tensors.
+    pub fn map(&self, function: impl Fn(f32) -> f32) -> Result<Self> {
+        Self::from_f32(&self.name, &self.dims, &Vec::from_iter(self.to_f32()?.into_iter().map(function)))
+    }
+
     /// Every element, decoded. Meant for small tensors such as norm weights.
     pub fn to_f32(&self) -> Result<Vec<f32>> {
         let mut bytes = vec![0; self.range.len()];

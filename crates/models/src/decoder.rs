@@ -9,23 +9,14 @@ use pewter_graph::{Activation, Builder, Rope, Tensor};
 use crate::layers::{gated_mlp, linear, rms_norm};
 use crate::rope;
 
-/// The step's output rows: before the final norm, and as logits.
-pub fn logits(g: &mut Builder, config: &DecoderConfig, weights: &Weights) -> Result<[Tensor; 2]> {
-    let table_dims = [config.vocabulary, config.width];
-    let table = g.weight(weights.get("embed_tokens.weight", &table_dims)?);
+/// From the tokens' embeddings to the output rows before the final norm.
+pub fn layers(g: &mut Builder, config: &DecoderConfig, weights: &Weights, mut x: Tensor) -> Result<Tensor> {
     let rope = rope::load(&config.rope, weights)?;
-
-    let mut x = g.embed(table)?;
     for index in 0..config.layers.len() {
         x = layer(g, config, &weights.scope("layers").scope(index), &rope, index, x)?;
         g.next_layer();
     }
-
-    let normed = rms_norm(g, &weights.scope("norm"), x, config.norm_eps)?;
-    // A fine-tune may have trained its head apart while its config still says that it is tied.
-    let tied = config.tied_embeddings && !weights.differs("lm_head.weight", "embed_tokens.weight")?;
-    let head = if tied { table } else { g.weight(weights.get("lm_head.weight", &table_dims)?) };
-    Ok([x, g.linear(normed, head, None)?])
+    Ok(x)
 }
 
 fn layer(

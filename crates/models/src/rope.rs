@@ -5,11 +5,16 @@ use std::f64::consts::TAU;
 use pewter_formats::{Error, Result, RopeConfig, RopeScaling, Weights};
 use pewter_graph::Rope;
 
+pub fn of(config: &RopeConfig) -> Rope {
+    let frequencies = (0..config.dims / 2).map(|pair| frequency(config, pair) as f32).collect();
+    Rope { frequencies, pairs: config.pairs, scale: config.attention_factor as f32, axes: None }
+}
+
+/// The same, for a checkpoint that may store its scaling as a table.
 pub fn load(config: &RopeConfig, weights: &Weights) -> Result<Rope> {
-    let pairs = config.dims / 2;
-    let mut frequencies: Vec<f32> = (0..pairs).map(|pair| frequency(config, pair) as f32).collect();
-    // Some checkpoints store their scaling as a table.
-    if let Some(divisors) = weights.get_optional("rope_divisors.weight", &[pairs])? {
+    let rope = of(config);
+    let mut frequencies = rope.frequencies.to_vec();
+    if let Some(divisors) = weights.get_optional("rope_divisors.weight", &[frequencies.len()])? {
         for (frequency, divisor) in frequencies.iter_mut().zip(divisors.to_f32()?) {
             if !(divisor.is_normal() && divisor > 0.0) {
                 let name = divisors.name();
@@ -20,7 +25,7 @@ pub fn load(config: &RopeConfig, weights: &Weights) -> Result<Rope> {
             *frequency /= divisor;
         }
     }
-    Ok(Rope { frequencies: frequencies.into(), pairs: config.pairs, scale: config.attention_factor as f32 })
+    Ok(Rope { frequencies: frequencies.into(), ..rope })
 }
 
 /// Each scaling slows a pair down by up to its `factor`; they differ in which pairs and by how much.
@@ -29,6 +34,7 @@ fn frequency(config: &RopeConfig, pair: usize) -> f64 {
     let plain = config.theta.powf(-2.0 * pair / dims);
     let (factor, slowed_share) = match config.scaling {
         RopeScaling::None => return plain,
+        RopeScaling::Proportional { share } => return if pair < (share * dims / 2.0).floor() { plain } else { 0.0 },
         RopeScaling::Linear { factor } => (factor, 1.0),
         RopeScaling::Llama3 { factor, original_context, low_freq_factor, high_freq_factor } => {
             let turns = original_context * plain / TAU;

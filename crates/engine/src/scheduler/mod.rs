@@ -5,10 +5,13 @@
 //! reader who does. So a lone reply crosses no thread, and an idle model takes no processor time.
 
 mod goal;
+mod inlet;
 mod pages;
 mod plan;
 mod runner;
 mod sequence;
+mod slots;
+mod snapshots;
 mod speculate;
 mod table;
 #[cfg(test)]
@@ -22,6 +25,7 @@ use pewter_graph::{KernelTime, Program};
 pub(crate) use self::goal::{Constraint, Draw, Drawn, Goal, Output, RowKind};
 pub(crate) use self::runner::Layout;
 use self::runner::Runner;
+pub(crate) use self::slots::SlotLimits;
 pub(crate) use self::speculate::Drafter;
 pub use self::speculate::Drafts;
 pub use self::table::Stats;
@@ -97,7 +101,7 @@ impl Scheduler {
                 self.lock().deliver(&plan, reads);
             }
             let plan = self.lock().plan(runner, None);
-            return plan.map_or(Ok(Vec::new()), |plan| Ok(runner.profile(&plan)?));
+            return plan.map_or(Ok(Vec::new()), |mut plan| Ok(runner.profile(&mut plan)?));
         }
     }
 

@@ -8,8 +8,11 @@ use pewter_graph::PAGE_TOKENS;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Prefix(u64);
 
-/// A page's tokens, after those of a prefix.
-type Key = (Prefix, [u32; PAGE_TOKENS]);
+/// A page's tokens, and the digests of the inserts that start among them.
+pub(super) type Contents = ([u32; PAGE_TOKENS], Vec<[u8; 32]>);
+
+/// Those, after a prefix.
+type Key = (Prefix, Contents);
 
 #[derive(Debug, Default)]
 struct Page {
@@ -92,22 +95,21 @@ impl Pages {
 
     /// Lets others find the full page `number`, unless one with its tokens is known. Returns the prefix that
     /// ends with it.
-    pub fn publish(&mut self, before: Prefix, tokens: &[u32; PAGE_TOKENS], number: u32) -> Prefix {
-        let key = (before, *tokens);
-        let entry = self.published.entry(key).or_insert_with(|| {
+    pub fn publish(&mut self, before: Prefix, contents: Contents, number: u32) -> Prefix {
+        let entry = self.published.entry((before, contents)).or_insert_with_key(|key| {
             self.clock += 1;
-            self.all[number as usize].key = Some(Box::new(key));
+            self.all[number as usize].key = Some(Box::new(key.clone()));
             (number, Prefix(self.clock))
         });
         entry.1
     }
 
-    /// The published pages that hold `tokens` after `before`, each with the prefix that ends with it.
-    pub fn find(&self, before: Prefix, tokens: &[u32]) -> Vec<(u32, Prefix)> {
-        let next = |before: &mut Prefix, tokens: &[u32; PAGE_TOKENS]| {
-            self.published.get(&(*before, *tokens)).inspect(|(_, prefix)| *before = *prefix).copied()
+    /// The published pages that hold `contents` after `before`, each with the prefix that ends with it.
+    pub fn find(&self, before: Prefix, contents: impl Iterator<Item = Contents>) -> Vec<(u32, Prefix)> {
+        let next = |before: &mut Prefix, contents: Contents| {
+            self.published.get(&(*before, contents)).inspect(|(_, prefix)| *before = *prefix).copied()
         };
-        tokens.as_chunks().0.iter().scan(before, next).collect()
+        contents.scan(before, next).collect()
     }
 
     pub fn is_held(&self, number: u32) -> bool {
@@ -146,15 +148,15 @@ mod tests {
         let mut before = Prefix::default();
         let publish = |&value: &u32| {
             let number = pages.take();
-            before = pages.publish(before, &[value; PAGE_TOKENS], number);
+            before = pages.publish(before, ([value; PAGE_TOKENS], Vec::new()), number);
             number
         };
         values.iter().map(publish).collect()
     }
 
     fn found(pages: &Pages, values: &[u32]) -> Vec<u32> {
-        let tokens = Vec::from_iter(values.iter().flat_map(|&value| [value; PAGE_TOKENS]));
-        pages.find(Prefix::default(), &tokens).into_iter().map(|(number, _)| number).collect()
+        let contents = values.iter().map(|&value| ([value; PAGE_TOKENS], Vec::new()));
+        pages.find(Prefix::default(), contents).into_iter().map(|(number, _)| number).collect()
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use pewter_graph::{Capacity, EXACT_TOKENS, PAGE_TOKENS, Step};
 
 use super::goal::{Goal, Kind};
+use super::inlet::Placed;
 use super::runner::Runner;
 use super::sequence::{Sequence, Share};
 use super::speculate::Draft;
@@ -15,6 +16,7 @@ pub(super) struct Plan {
     pub kind: Kind,
     pub with_logits: bool,
     pub shares: Vec<(SequenceId, Share)>,
+    pub inserts: Vec<Placed>,
 }
 
 /// A sequence that is to be in the step.
@@ -26,6 +28,8 @@ struct Seat {
     count: usize,
     /// Guessed tokens, which are the last of its `count`.
     draft: Vec<u32>,
+    /// It leaves a snapshot before its tokens.
+    saves: bool,
 }
 
 impl Table {
@@ -45,8 +49,10 @@ impl Table {
             if let ([seat], Some(draft)) = (&mut seats[..], draft) {
                 self.add_draft(seat, draft);
             }
+            let slots = self.allot_slots(&mut seats);
             let (more, needs) = self.needs(&seats);
-            if more <= self.pages.available() {
+            if let Some(slots) = slots.filter(|_| more <= self.pages.available()) {
+                let needs = Capacity { slots, ..needs };
                 match runner.reserve(needs, self.coming_pages(&seats), self.most_pages()) {
                     Ok(()) => match self.commit(kind, seats) {
                         Some(plan) => return Some(plan),
@@ -83,32 +89,38 @@ impl Table {
             }
             // With a page to spare, so that it is not preempted at once.
             let whole = sequence.tokens.len() + PAGE_TOKENS;
-            let found = if open || !sequence.pages.is_empty() {
-                sequence.find_cached(&self.pages)
-            } else {
-                Vec::new()
-            };
-            if sequence.pages.is_empty() {
+            let is_new = sequence.pages.is_empty();
+            let mut found = if open || !is_new { sequence.find_cached(&self.pages) } else { Vec::new() };
+            let known = found.len();
+            found.truncate(self.usable_pages(sequence, &found));
+            if is_new {
                 let shared = found.iter().filter(|(number, _)| self.pages.is_held(*number)).count();
                 // Once one has to wait, so do all that came later.
                 open &= seats.is_empty()
-                    || promised + sequence.missing_pages(whole) - shared <= self.pages.available();
+                    || promised + sequence.missing_pages(whole) - shared <= self.pages.available()
+                        && self.has_slot_after(seats.iter().map(|seat| seat.id), found.last());
                 if !open {
                     continue;
                 }
+                let earlier = Vec::from_iter(seats.iter().map(|seat| seat.id));
+                if self.awaits_snapshot(id, &earlier, found.len()) {
+                    continue;
+                }
+                self.start_from_snapshot(id, &found, known);
             }
             let Some(sequence) = self.sequences.get_mut(&id) else { continue };
             self.stats.cached_tokens += sequence.adopt(found, &mut self.pages) as u64;
             promised += sequence.missing_pages(whole);
             let (sequence, drawing) =
                 (&self.sequences[&id], runner.drawing_row(id, self.sequences[&id].epoch));
-            let waits = seats.iter().any(|earlier| sequence.follows(self.sequence(earlier)));
+            let waits = self.slots.is_none() && seats.iter().any(|earlier| sequence.follows(self.sequence(earlier)));
             seats.push(Seat {
                 id,
                 drawing,
                 ready: if waits { 0 } else { sequence.ready(drawing.is_some()) },
                 count: 0,
                 draft: Vec::new(),
+                saves: false,
             });
         }
         seats
@@ -130,14 +142,15 @@ impl Table {
             }
         }
         room = if replying { room.min(chunk) } else { room };
+        let most = |seat: &Seat| seat.ready.min(self.longest_segment(self.sequence(seat)));
         if let [oldest, _, ..] = &mut prompts[..] {
-            oldest.count = oldest.ready.min(room.div_ceil(2));
+            oldest.count = most(oldest).min(room.div_ceil(2));
             room -= oldest.count;
         }
         prompts.sort_by_key(|seat| seat.ready);
         let mut rows = 0;
         for seat in prompts {
-            let (sequence, more) = (self.sequence(seat), room.min(seat.ready - seat.count));
+            let (sequence, more) = (self.sequence(seat), room.min(most(seat) - seat.count));
             (seat.count, room) = (seat.count + more, room - more);
             if let Some(Goal::Rows { positions, rows_per_step, .. }) = &sequence.goal {
                 let most = rows_per_step.min(&self.most_outputs).saturating_sub(rows);
@@ -156,6 +169,17 @@ impl Table {
             seat.draft.extend(draft.tokens.iter().take(room));
             seat.count += seat.draft.len();
         }
+    }
+
+    /// How many slots there are after the step, or `None` if too few. Snapshots get only those that are left.
+    fn allot_slots(&self, seats: &mut [Seat]) -> Option<usize> {
+        let Some(slots) = &self.slots else { return Some(0) };
+        let mut more = seats.iter().filter(|seat| self.sequence(seat).lacks_slot()).count();
+        for seat in seats {
+            seat.saves = more < slots.available() && self.sequence(seat).is_at_mark();
+            more += usize::from(seat.saves);
+        }
+        (more <= slots.available()).then(|| slots.count_after(more))
     }
 
     /// The pages that a step takes, and the capacity that it then needs.
@@ -192,6 +216,8 @@ impl Table {
         // A narrower step costs only speed, so that is tried first.
         if is_short && needs.outputs > has.outputs.max(1) {
             self.most_outputs = has.outputs.max(1);
+        } else if let Some(slots) = self.slots.as_mut().filter(|_| is_short && needs.slots > has.slots.max(2)) {
+            slots.limits.most = has.slots.max(2);
         } else if is_short && needs.pages > has.pages && has.pages > 0 {
             self.pages.limit = has.pages;
         } else {
@@ -210,7 +236,7 @@ impl Table {
             self.sequences.iter_mut().filter(|(id, sequence)| **id != oldest && !sequence.pages.is_empty());
         let victim = holders.max_by_key(|(id, sequence)| (!sequence.is_active(), **id));
         if let Some((_, sequence)) = victim {
-            sequence.unfeed(0, &mut self.pages);
+            sequence.unfeed(0, &mut self.pages, self.slots.as_mut());
             sequence.preempted = true;
             self.stats.preemptions += u64::from(sequence.goal.is_some());
         } else if let Some(sequence) = self.sequences.get_mut(&oldest) {
@@ -225,13 +251,21 @@ impl Table {
 
     /// `None` if every sequence failed to join.
     fn commit(&mut self, kind: Kind, seats: Vec<Seat>) -> Option<Plan> {
-        let mut plan = Plan { step: Step::default(), kind, with_logits: false, shares: Vec::new() };
+        let mut plan = Plan { step: Step::default(), kind, with_logits: false, shares: Vec::new(), inserts: Vec::new() };
+        let mut copied = Vec::new();
         self.stats.steps += 1;
         self.served.insert(kind, self.stats.steps);
-        for Seat { id, drawing, count, draft, .. } in seats {
-            let sequence = self.sequences.get_mut(&id)?;
+        for Seat { id, drawing, count, draft, saves, .. } in seats {
+            let (sequence, first_row) = (self.sequences.get_mut(&id)?, plan.step.tokens.len());
             match sequence.join(&mut plan.step, count, drawing, draft, &mut self.pages) {
-                Ok(share) => {
+                Ok(mut share) => {
+                    if let Some(slots) = &mut self.slots {
+                        copied.push(sequence.join_slots(&mut plan.step, &mut share, saves, slots));
+                    }
+                    plan.inserts.extend(sequence.inserts.within(share.positions.clone()).map(|(insert, positions)| {
+                        let first_row = first_row + positions.start - share.positions.start;
+                        Placed { insert: insert.clone(), positions, first_row }
+                    }));
                     let of_prompt = share.positions.start..share.positions.end.min(sequence.given);
                     self.stats.prompt_tokens += of_prompt.len() as u64;
                     plan.with_logits |=
@@ -241,6 +275,10 @@ impl Table {
                 Err(error) => sequence.fail(error),
             }
         }
+        // Only now, or the step might also write a snapshot that it reads.
+        if let Some(slots) = &mut self.slots {
+ copied.into_iter().for_each(|holding| slots.give_back(holding));
+}
         (!plan.shares.is_empty()).then_some(plan)
     }
 }

@@ -4,8 +4,10 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use pewter_graph::{Capacity, Error, KernelTime, Program, Result, Tensor};
+use pewter_models::InsertInputs;
 
 use super::goal::{Kind, RowKind};
+use super::inlet::Inlet;
 use super::plan::Plan;
 use super::{Drafter, STEP_TOKENS, SequenceId, pages};
 
@@ -14,17 +16,19 @@ const STALL: Duration = Duration::from_millis(100);
 /// Fewer would spend more time reading weights than using them.
 const LEAST_CHUNK: usize = 32;
 
-/// The results of a model's graph.
+/// The results and the inputs of a model's graph.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Layout {
     pub logits: Tensor,
     pub sampled: Tensor,
     pub hidden: Tensor,
+    pub inserts: Option<InsertInputs>,
 }
 
 pub(super) struct Runner {
     program: Box<dyn Program>,
     layout: Layout,
+    inlet: Option<Inlet>,
     capacity: Capacity,
     /// Submitted steps, oldest first, each with the time that submitting it took.
     in_flight: VecDeque<(Plan, Duration)>,
@@ -38,6 +42,7 @@ impl Runner {
         Self {
             program,
             layout,
+            inlet: layout.inserts.map(Inlet::new),
             capacity: Capacity::default(),
             in_flight: VecDeque::new(),
             chunk: LEAST_CHUNK,
@@ -82,6 +87,7 @@ impl Runner {
         let mut spare = pages::grown(self.capacity.pages, wanted, most_pages) - least.pages;
         while self.capacity.union(least) != self.capacity {
             let capacity = Capacity { pages: least.pages + spare, ..least };
+            self.inlet.iter_mut().for_each(Inlet::forget);
             match self.program.reserve(capacity) {
                 Ok(()) => self.capacity = capacity,
                 Err(Error::OutOfMemory(_)) if spare > 0 => spare /= 2,
@@ -92,8 +98,8 @@ impl Runner {
     }
 
     /// Gives the plan back if it fails.
-    pub fn submit(&mut self, plan: Plan) -> Option<(Plan, Error)> {
-        let Layout { logits, sampled, hidden } = self.layout;
+    pub fn submit(&mut self, mut plan: Plan) -> Option<(Plan, Error)> {
+        let Layout { logits, sampled, hidden, .. } = self.layout;
         let reads: &[Tensor] = match plan.kind {
             _ if plan.step.outputs.is_empty() => &[],
             Kind::Draw if plan.with_logits => &[sampled, logits],
@@ -102,7 +108,7 @@ impl Runner {
             Kind::Rows(RowKind::Logits) | Kind::Cache => &[logits],
         };
         let start = Instant::now();
-        match self.program.submit(&plan.step, reads) {
+        match self.fill_inputs(&mut plan).and_then(|()| self.program.submit(&plan.step, reads)) {
             Ok(()) => {
                 self.in_flight.push_back((plan, start.elapsed()));
                 None
@@ -123,7 +129,12 @@ impl Runner {
         Some((plan, reads))
     }
 
-    pub fn profile(&mut self, plan: &Plan) -> Result<Vec<KernelTime>> {
+    pub fn profile(&mut self, plan: &mut Plan) -> Result<Vec<KernelTime>> {
+        self.fill_inputs(plan)?;
         self.program.profile(&plan.step)
+    }
+
+    fn fill_inputs(&mut self, plan: &mut Plan) -> Result<()> {
+        self.inlet.iter_mut().try_for_each(|inlet| inlet.fill(&mut *self.program, &mut plan.step, &plan.inserts))
     }
 }

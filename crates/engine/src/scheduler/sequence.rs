@@ -1,11 +1,13 @@
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
 use pewter_graph::{PAGE_TOKENS, Sampled, Sampling, Segment, Step, Token};
 
 use super::goal::{Draw, Drawn, Goal, Output};
-use super::pages::{Pages, Prefix};
+use super::pages::{Contents, Pages, Prefix};
+use super::slots::{Holding, Slots};
 use super::speculate::{Drafts, Throttle};
+use crate::insert::Inserts;
 use crate::{Error, Result};
 
 /// A sequence pauses when its reader lags by this many tokens. Only the reader sees a stop string, so
@@ -22,6 +24,8 @@ pub(super) struct Share {
     pub rows: Range<usize>,
     /// The guessed tokens at the last of its positions.
     pub draft: Vec<u32>,
+    /// The slot that gets a snapshot from before its first position.
+    pub snapshot: Option<u32>,
     pub epoch: u64,
 }
 
@@ -31,7 +35,13 @@ pub(super) struct Sequence {
     /// How many positions have been submitted. A step that runs ahead makes it one more than are known,
     /// and a draft in flight counts too.
     pub fed: usize,
+    pub inserts: Inserts,
     pub pages: Vec<u32>,
+    pub holding: Holding,
+    /// The most positions that its slot has held.
+    reach: usize,
+    /// The positions at which it is to leave a snapshot, until that is done.
+    pub marks: BTreeSet<usize>,
     /// How many of its leading pages are known to the cache, and the prefix that they make.
     pub published: (usize, Prefix),
     /// None once it is reached, or has failed.
@@ -57,7 +67,11 @@ impl Sequence {
         Self {
             tokens: Vec::new(),
             fed: 0,
+            inserts: Inserts::default(),
             pages: Vec::new(),
+            holding: Holding::Nothing,
+            reach: 0,
+            marks: BTreeSet::new(),
             published: Default::default(),
             goal: None,
             outputs: VecDeque::new(),
@@ -114,9 +128,24 @@ impl Sequence {
     /// The published pages that continue what it has. Its last token is always computed, for the logits.
     pub fn find_cached(&self, pages: &Pages) -> Vec<(u32, Prefix)> {
         let (count, prefix) = self.published;
-        let rest = self.tokens.get(self.fed..self.tokens.len().saturating_sub(1));
-        let rest = rest.filter(|_| self.shares_prefix() && self.fed == count * PAGE_TOKENS);
-        pages.find(prefix, rest.unwrap_or_default())
+        let could_adopt = self.shares_prefix() && self.fed == count * PAGE_TOKENS;
+        let end = if could_adopt { self.cacheable_pages() } else { 0 };
+        pages.find(prefix, (count..end).map(|page| self.contents(page)))
+    }
+
+    /// The whole pages before its last token.
+    pub fn cacheable_pages(&self) -> usize {
+        self.tokens.len().saturating_sub(1) / PAGE_TOKENS
+    }
+
+    fn contents(&self, page: usize) -> Contents {
+        (self.tokens.as_chunks().0[page], self.inserts.digests(page * PAGE_TOKENS..(page + 1) * PAGE_TOKENS))
+    }
+
+    /// How many of its first `most` pages `other` has too.
+    pub fn common_pages(&self, other: &Self, most: usize) -> usize {
+        let both = most.min(self.tokens.len().min(other.tokens.len()) / PAGE_TOKENS);
+        (0..both).take_while(|&page| self.contents(page) == other.contents(page)).count()
     }
 
     /// Takes what [`Sequence::find_cached`] gave, and returns how many tokens that spares.
@@ -139,7 +168,7 @@ impl Sequence {
         let could_adopt = self.fed == self.published.0 * PAGE_TOKENS && end < self.tokens.len();
         let will_publish = other.published.0 * PAGE_TOKENS < end;
         let both_share = self.shares_prefix() && other.shares_prefix();
-        both_share && could_adopt && will_publish && other.tokens.get(..end) == Some(&self.tokens[..end])
+        both_share && could_adopt && will_publish && self.common_pages(other, end / PAGE_TOKENS) * PAGE_TOKENS == end
     }
 
     /// Adds `count` tokens to `step`: its next ones, and then `draft`. `drawing` is its row in a step that is
@@ -176,9 +205,10 @@ impl Sequence {
         for _ in 0..self.missing_pages(end) {
             self.pages.push(pages.take());
         }
-        step.segments.push(Segment { len: count, position: start, pages: self.pages.clone() });
-        self.fed = end;
-        Ok(Share { positions: start..end, rows: first_row..step.outputs.len(), draft, epoch: self.epoch })
+        let places = self.inserts.places(start..end);
+        step.segments.push(Segment { len: count, position: start, pages: self.pages.clone(), slot: None, places });
+        (self.fed, self.reach) = (end, self.reach.max(end));
+        Ok(Share { positions: start..end, rows: first_row..step.outputs.len(), draft, snapshot: None, epoch: self.epoch })
     }
 
     /// Takes in its `rows` of a finished step's result, and its `logits` if they were read as well. Says
@@ -199,9 +229,8 @@ impl Sequence {
             pages.give_back(self.pages.split_off(end.div_ceil(PAGE_TOKENS)));
         }
         if shares_prefix {
-            let full = self.tokens[..end].as_chunks().0;
-            for (tokens, &number) in full.iter().zip(&self.pages).skip(self.published.0) {
-                self.published = (self.published.0 + 1, pages.publish(self.published.1, tokens, number));
+            for page in self.published.0..end / PAGE_TOKENS {
+                self.published = (page + 1, pages.publish(self.published.1, self.contents(page), self.pages[page]));
             }
         }
         is_finite
@@ -258,9 +287,16 @@ impl Sequence {
         true
     }
 
-    /// Gives up its keys and values from position `len` on. If it has published any, that is all of them.
-    pub fn unfeed(&mut self, len: usize, pages: &mut Pages) {
-        self.fed = if self.published.0 > 0 { 0 } else { self.fed.min(len) };
+    /// Gives up its keys and values from position `len` on. If it has published any, or its slot
+    /// cannot go back so far, that is all of them.
+    pub fn unfeed(&mut self, len: usize, pages: &mut Pages, slots: Option<&mut Slots>) {
+        let is_too_far = slots.as_ref().is_some_and(|slots| self.reach.saturating_sub(len) > slots.limits.rewinds);
+        self.fed = if self.published.0 > 0 || is_too_far { 0 } else { self.fed.min(len) };
+        if let Some(slots) = slots.filter(|_| self.fed == 0) {
+            slots.give_back(std::mem::take(&mut self.holding));
+            self.reach = 0;
+        }
+        self.marks.clear();
         self.published = Default::default();
         self.epoch += 1;
         pages.give_back(self.pages.split_off(self.fed.div_ceil(PAGE_TOKENS)));

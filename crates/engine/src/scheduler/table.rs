@@ -9,8 +9,9 @@ use super::goal::{Goal, Kind};
 use super::pages::Pages;
 use super::plan::Plan;
 use super::sequence::Sequence;
+use super::slots::{SlotLimits, Slots};
 use super::speculate::Drafts;
-use crate::Error;
+use crate::{Error, Insert};
 
 /// Older sequences have lower ones.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +27,8 @@ pub(crate) struct Limits {
     pub pages: usize,
     /// How many pages the prefix cache may add to those that sequences have needed at once.
     pub cached_pages: usize,
+    /// For a model whose sequences need one.
+    pub slots: Option<SlotLimits>,
 }
 
 /// What a model is doing now, and has done since it was loaded.
@@ -40,6 +43,7 @@ pub struct Stats {
     pub pages_cached: usize,
     /// What the device's pools have room for.
     pub pages_reserved: usize,
+    pub slots_in_use: usize,
     pub steps: u64,
     /// Computed, again too after a preemption.
     pub prompt_tokens: u64,
@@ -55,6 +59,7 @@ pub(crate) struct Table {
     pub(super) limits: Limits,
     pub(super) sequences: BTreeMap<SequenceId, Sequence>,
     pub(super) pages: Pages,
+    pub(super) slots: Option<Slots>,
     /// The most outputs that the device has turned out to have room for.
     pub(super) most_outputs: usize,
     /// The latest step of each kind, so that the kinds take turns.
@@ -71,6 +76,7 @@ impl Table {
             limits,
             sequences: BTreeMap::new(),
             pages: Pages::new(limits.cached_pages, limits.pages),
+            slots: limits.slots.map(Slots::new),
             most_outputs: usize::MAX,
             served: BTreeMap::new(),
             stats: Stats::default(),
@@ -87,10 +93,18 @@ impl Table {
     }
 
     /// Appends tokens to a sequence that has no goal, and sets one. Nothing runs yet.
-    pub fn feed(&mut self, id: SequenceId, tokens: &[u32], goal: Goal) {
+    pub fn feed(&mut self, id: SequenceId, tokens: &[u32], goal: Goal, inserts: Vec<Insert>) {
         if let Some(sequence) = self.sequences.get_mut(&id) {
             sequence.tokens.extend(tokens);
+            sequence.inserts.0.extend(inserts);
             (sequence.given, sequence.goal) = (sequence.tokens.len(), Some(goal));
+        }
+    }
+
+    /// Has a sequence without a goal feed the tokens that it has, if any are left to feed.
+    pub fn refill(&mut self, id: SequenceId) {
+        if self.sequences.get(&id).is_some_and(|sequence| sequence.fed < sequence.tokens.len()) {
+            self.feed(id, &[], Goal::Cache, Vec::new());
         }
     }
 
@@ -101,7 +115,8 @@ impl Table {
             sequence.goal = None;
             sequence.outputs.clear();
             sequence.tokens.truncate(len);
-            sequence.unfeed(len, &mut self.pages);
+            sequence.inserts.0.retain(|insert| insert.positions.end <= len);
+            sequence.unfeed(len, &mut self.pages, self.slots.as_mut());
         }
     }
 
@@ -112,6 +127,9 @@ impl Table {
             debug_assert_eq!(self.pages.in_use(), 0, "a page was lost");
             // Memory that another program had may be free by the next time.
             (self.pages.limit, self.most_outputs) = (self.limits.pages, usize::MAX);
+            if let Some((slots, limits)) = self.slots.as_mut().zip(self.limits.slots) {
+ slots.limits = limits;
+}
         }
     }
 
@@ -123,7 +141,8 @@ impl Table {
         let busy = || self.sequences.values().filter(|sequence| sequence.goal.is_some());
         let waiting = busy().filter(|sequence| sequence.pages.is_empty()).count();
         let (pages_in_use, pages_cached) = (self.pages.in_use(), self.pages.cached());
-        Stats { running: busy().count() - waiting, waiting, pages_in_use, pages_cached, ..self.stats }
+        let slots_in_use = self.slots.as_ref().map_or(0, Slots::in_use);
+        Stats { running: busy().count() - waiting, waiting, pages_in_use, pages_cached, slots_in_use, ..self.stats }
     }
 
     pub fn is_lost(&self) -> bool {
@@ -135,6 +154,7 @@ impl Table {
         // Also when all of its sequences have left.
         self.lost |= matches!(reads, Err(pewter_graph::Error::DeviceLost(_)));
         for (id, share) in &plan.shares {
+            self.keep_snapshot(*id, share, reads.is_ok());
             let Some(sequence) = self.sequences.get_mut(id).filter(|sequence| sequence.epoch == share.epoch)
             else {
                 continue;

@@ -31,7 +31,8 @@ impl DraftFiles {
         if checkpoint.only_embeds() {
             return Err(refuse("it makes embeddings and has no output head; name a model that writes"));
         }
-        let model = engine::build(&checkpoint, options.kv_cache).map_err(|error| match error {
+        let built = engine::build(&checkpoint, options.kv_cache);
+        let model = built.and_then(|model| engine::check_rewinds(&model).map(|()| model)).map_err(|error| match error {
             Error::Invalid(cause) => refuse(&cause),
             error => error,
         })?;

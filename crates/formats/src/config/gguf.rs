@@ -3,16 +3,16 @@
 use pewter_graph::RopePairs;
 
 use super::{
-    Architecture, Biases, DecoderConfig, LayerConfig, MAX_LAYERS, ROPE_THETA, RopeConfig, RopeScaling,
-    YARN_BETA_FAST, YARN_BETA_SLOW, check_size, unsupported, unsupported_rope, yarn_attention_factor,
+    Architecture, Biases, DecoderConfig, Extras, LayerConfig, MAX_LAYERS, ROPE_THETA, RopeConfig, RopeScaling,
+    YARN_BETA_FAST, YARN_BETA_SLOW, check_size, gemma4, qwen3_5, unsupported, unsupported_rope, yarn_attention_factor,
 };
 use crate::gguf::{FromValue, Header, Metadata, Strings, Value};
-use crate::names::Naming;
+use crate::names::{Naming, is_known_in_gguf};
 use crate::weights::unused_tensors;
 use crate::{Error, Result, TensorEntry};
 
-struct Keys<'a> {
-    metadata: &'a Metadata,
+pub(super) struct Keys<'a> {
+    pub metadata: &'a Metadata,
     architecture: &'a str,
 }
 
@@ -21,16 +21,31 @@ impl<'a> Keys<'a> {
         self.metadata.value(&format!("{}.{key}", self.architecture))
     }
 
-    fn get<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
+    pub fn get<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
         self.metadata.get(&format!("{}.{key}", self.architecture))
     }
 
-    fn require<T: FromValue<'a>>(&self, key: &str) -> Result<T> {
+    pub fn require<T: FromValue<'a>>(&self, key: &str) -> Result<T> {
         self.metadata.require(&format!("{}.{key}", self.architecture))
     }
 
+    /// A size that is given once, or for each of `count` layers.
+    pub fn each_layer(&self, key: &str, count: usize) -> Result<Vec<usize>> {
+        match self.value(key) {
+            Some(Value::Integers(sizes)) if sizes.len() == count => Ok(sizes.iter().map(|&size| size as usize).collect()),
+            _ => Ok(vec![self.require(key)?; count]),
+        }
+    }
+
+    /// One that is the same in every layer.
+    fn uniform(&self, key: &str, count: usize) -> Result<usize> {
+        let sizes = self.each_layer(key, count)?;
+        let differs = || unsupported(self.metadata.file(), format!("a {key} for each layer"), "whose layers share it");
+        sizes.iter().all(|&size| size == sizes[0]).then_some(sizes[0]).ok_or_else(differs)
+    }
+
     /// Writers put 0 for a setting that is off.
-    fn nonzero<T: FromValue<'a> + Default + PartialEq>(&self, key: &str) -> Result<Option<T>> {
+    pub fn nonzero<T: FromValue<'a> + Default + PartialEq>(&self, key: &str) -> Result<Option<T>> {
         Ok(self.get(key)?.filter(|value| *value != T::default()))
     }
 }
@@ -46,7 +61,7 @@ impl DecoderConfig {
         let keys = Keys { metadata, architecture: metadata.require("general.architecture")? };
         let architecture = Architecture::from_name(file, keys.architecture)?;
         refuse_variants(&keys)?;
-        check_tensors(metadata, tensors)?;
+        check_types(metadata, tensors)?;
 
         let find = |name: &str| tensors.iter().find(|tensor| tensor.name == name);
         let vocabulary = match find("token_embd.weight").and_then(|table| table.dims.first()) {
@@ -61,15 +76,21 @@ impl DecoderConfig {
             return Err(unsupported(file, "keys and values of different sizes", "in which they are equal"));
         }
         let context = keys.require("context_length")?;
-        let decoder = Self {
+        let layers = layers(&keys)?;
+        let ffn_width = match architecture {
+            Architecture::Gemma4 => keys.each_layer("feed_forward_length", layers.len())?[0],
+            _ => keys.uniform("feed_forward_length", layers.len())?,
+        };
+        let kv_heads = "attention.head_count_kv";
+        let mut decoder = Self {
             architecture,
             vocabulary,
             width,
-            ffn_width: keys.require("feed_forward_length")?,
+            ffn_width,
             heads,
-            kv_heads: keys.get("attention.head_count_kv")?.unwrap_or(heads),
+            kv_heads: keys.value(kv_heads).map_or(Ok(heads), |_| keys.uniform(kv_heads, layers.len()))?,
             head_dim,
-            layers: layers(&keys)?,
+            layers,
             context,
             norm_eps: keys.require("attention.layer_norm_rms_epsilon")?,
             rope: rope(&keys, architecture, head_dim, context as f64)?,
@@ -79,7 +100,16 @@ impl DecoderConfig {
                 mlp: find("blk.0.ffn_up.bias").is_some(),
             },
             tied_embeddings: find("output.weight").is_none(),
+            extras: Extras::None,
         };
+        match architecture {
+            Architecture::Qwen3_5 => qwen3_5::add_gguf(&mut decoder, &keys)?,
+            Architecture::Gemma4 => gemma4::add_gguf(&mut decoder, &keys)?,
+            _ => {}
+        }
+        let naming = Naming::Gguf { architecture, layers: decoder.layers.len() };
+        let names = tensors.iter().map(|tensor| tensor.name.as_str());
+        unused_tensors(file, names.filter(|name| !is_known_in_gguf(architecture, name) && !naming.is_redundant(name)))?;
         decoder.validated(file)
     }
 }
@@ -98,15 +128,13 @@ fn refuse_variants(keys: &Keys) -> Result<()> {
     Ok(())
 }
 
-fn check_tensors(metadata: &Metadata, tensors: &[&TensorEntry]) -> Result<()> {
+fn check_types(metadata: &Metadata, tensors: &[&TensorEntry]) -> Result<()> {
     let file = metadata.file();
     // The first file of a split model may hold nothing but metadata.
     if tensors.is_empty() && metadata.get::<usize>("split.tensors.count")?.unwrap_or(0) == 0 {
         return Err(Error::Invalid(format!("{file} holds a vocabulary but no weights; name a model's file")));
     }
-    tensors.iter().try_for_each(|tensor| tensor.dtype(file).map(drop))?;
-    let names = tensors.iter().map(|tensor| tensor.name.as_str());
-    unused_tensors(file, names.filter(|name| !Naming::is_known_in_gguf(name)))
+    tensors.iter().try_for_each(|tensor| tensor.dtype(file).map(drop))
 }
 
 fn layers(keys: &Keys) -> Result<Vec<LayerConfig>> {
@@ -137,7 +165,7 @@ fn rope(keys: &Keys, architecture: Architecture, head_dim: usize, context: f64) 
         pairs: match architecture {
             // The converter interleaves the two halves of each head of q and k.
             Architecture::Llama | Architecture::Mistral => RopePairs::Adjacent,
-            Architecture::Qwen2 | Architecture::Qwen3 => RopePairs::Halves,
+            _ => RopePairs::Halves,
         },
         scaling,
         attention_factor: attention_factor * keys.get("rope.scaling.attn_factor")?.unwrap_or(1.0),

@@ -1,34 +1,51 @@
 //! `config.json`, as model makers publish it and as transformers saves it. Defaults are transformers'.
 
 use pewter_graph::RopePairs;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Architecture, Biases, DecoderConfig, LayerConfig, MAX_LAYERS, ROPE_THETA, RopeConfig, RopeScaling,
-    YARN_BETA_FAST, YARN_BETA_SLOW, check_size, unsupported, unsupported_rope, yarn_attention_factor,
+    Architecture, Biases, DecoderConfig, Extras, LayerConfig, MAX_LAYERS, ROPE_THETA, RopeConfig, RopeScaling,
+    YARN_BETA_FAST, YARN_BETA_SLOW, check_size, gemma4, qwen3_5, unsupported, unsupported_rope, yarn_attention_factor,
 };
 use crate::{Error, Fields, Result, mlx};
+
+/// Models with towers, whose decoder's settings are under `text_config`, and that decoder's usual type.
+const WITH_TOWERS: [(&str, &str); 4] = [("qwen3_5", "qwen3_5"), ("gemma4", "gemma4"), ("idefics3", "llama"), ("smolvlm", "llama")];
 
 impl DecoderConfig {
     /// Reads a `config.json`; an error says why the model cannot run. `file` is for errors.
     pub fn from_json(file: &str, json: &Value) -> Result<Self> {
-        let config = Fields::new(file, json)?;
-        let architecture = Architecture::from_name(file, config.require("model_type")?)?;
-        refuse_quantization(config)?;
-        refuse_variants(config)?;
+        let whole = Fields::new(file, json)?;
+        let model_type: &str = whole.require("model_type")?;
+        let inner = WITH_TOWERS.iter().find(|(outer, _)| *outer == model_type);
+        let (config, model_type) = match inner.zip(whole.object("text_config")?) {
+            Some((&(_, usual), config)) => (config, config.get("model_type")?.unwrap_or(usual)),
+            None => (whole, model_type),
+        };
+        let architecture = Architecture::from_name(file, model_type)?;
+        refuse_quantization(whole)?;
+        refuse_other_heads(whole)?;
+        refuse_variants(config, architecture)?;
 
         let width: usize = config.require("hidden_size")?;
-        let heads: usize = config.require("num_attention_heads")?;
+        let heads: usize = match config.get("num_attention_heads")? {
+            // An inner config leaves out what equals the default.
+            None if inner.is_some() && architecture == Architecture::Llama => 32,
+            _ => config.require("num_attention_heads")?,
+        };
         let head_dim = config.get("head_dim")?.unwrap_or(match architecture {
             Architecture::Qwen3 => 128,
+            Architecture::Qwen3_5 | Architecture::Gemma4 => 256,
             _ => width / heads.max(1),
         });
         let context = config.get("max_position_embeddings")?.unwrap_or(match architecture {
             Architecture::Llama => 2048,
-            Architecture::Mistral => 131_072,
-            Architecture::Qwen2 | Architecture::Qwen3 => 32_768,
+            Architecture::Mistral | Architecture::Gemma4 => 131_072,
+            Architecture::Qwen2 | Architecture::Qwen3 | Architecture::Qwen3_5 => 32_768,
         });
-        let decoder = Self {
+        let tied = whole.get("tie_word_embeddings")?.or(config.get("tie_word_embeddings")?);
+        let mut decoder = Self {
             architecture,
             vocabulary: config.require("vocab_size")?,
             width,
@@ -39,10 +56,16 @@ impl DecoderConfig {
             layers: layers(config, architecture)?,
             context,
             norm_eps: config.get("rms_norm_eps")?.unwrap_or(1e-6),
-            rope: rope(config, head_dim, context as f64)?,
+            rope: rope(config, architecture, head_dim, context as f64)?,
             biases: biases(config, architecture)?,
-            tied_embeddings: config.get("tie_word_embeddings")?.unwrap_or(false),
+            tied_embeddings: tied.unwrap_or(architecture == Architecture::Gemma4),
+            extras: Extras::None,
         };
+        match architecture {
+            Architecture::Qwen3_5 => qwen3_5::add_json(&mut decoder, config)?,
+            Architecture::Gemma4 => gemma4::add_json(&mut decoder, config)?,
+            _ => {}
+        }
         decoder.validated(file)
     }
 }
@@ -65,18 +88,23 @@ fn refuse_quantization(config: Fields) -> Result<()> {
     Err(unsupported(config.file(), format!("{method} quantisation"), instead))
 }
 
-/// Settings that share a supported `model_type` and compute something else.
-fn refuse_variants(config: Fields) -> Result<()> {
+fn refuse_other_heads(config: Fields) -> Result<()> {
     let classes: Vec<&str> = config.get("architectures")?.unwrap_or_default();
-    let has_other_head = |class: &&str| class.contains("For") && !class.ends_with("ForCausalLM");
+    let has_other_head = |class: &&str| class.split_once("For").is_some_and(|(_, head)| !["CausalLM", "ConditionalGeneration"].contains(&head));
     if let Some(class) = classes.into_iter().find(has_other_head) {
         return Err(unsupported(config.file(), format!("the class {class}"), "that generates text"));
     }
-    match config.get("hidden_act")? {
-        None | Some("silu" | "swish") => {}
-        Some(other) => {
-            return Err(unsupported(config.file(), format!("the activation {other:?}"), "with SiLU"));
-        }
+    Ok(())
+}
+
+/// Settings that share a supported `model_type` and compute something else.
+fn refuse_variants(config: Fields, architecture: Architecture) -> Result<()> {
+    let (key, known, instead): (_, &[&str], _) = match architecture {
+        Architecture::Gemma4 => ("hidden_activation", &["gelu_pytorch_tanh"], "with gelu_pytorch_tanh"),
+        _ => ("hidden_act", &["silu", "swish"], "with SiLU"),
+    };
+    if let Some(other) = config.get::<&str>(key)?.filter(|name| !known.contains(name)) {
+        return Err(unsupported(config.file(), format!("the activation {other:?}"), instead));
     }
     if config.get("is_causal")? == Some(false) {
         return Err(unsupported(config.file(), "attention in both directions", "that generates text"));
@@ -91,7 +119,8 @@ fn biases(config: Fields, architecture: Architecture) -> Result<Biases> {
         Architecture::Llama => Biases { qkv: attention, attention_output: attention, mlp },
         Architecture::Mistral => Biases::default(),
         Architecture::Qwen2 => Biases { qkv: true, ..Biases::default() },
-        Architecture::Qwen3 => Biases { qkv: attention, attention_output: attention, mlp: false },
+        Architecture::Qwen3_5 if attention => return Err(unsupported(config.file(), "attention_bias", "without it")),
+        Architecture::Qwen3 | Architecture::Qwen3_5 | Architecture::Gemma4 => Biases { qkv: attention, attention_output: attention, mlp: false },
     })
 }
 
@@ -99,6 +128,8 @@ fn layers(config: Fields, architecture: Architecture) -> Result<Vec<LayerConfig>
     let count =
         check_size(config.file(), "number of layers", config.require("num_hidden_layers")?, MAX_LAYERS)?;
     let first_sliding = match architecture {
+        // Their own readers tell the layers apart.
+        Architecture::Qwen3_5 | Architecture::Gemma4 => return Ok(vec![LayerConfig { window: None }; count]),
         Architecture::Mistral => Some(0),
         Architecture::Qwen2 | Architecture::Qwen3 if config.get("use_sliding_window")? == Some(true) => {
             Some(config.get("max_window_layers")?.unwrap_or(28))
@@ -110,15 +141,12 @@ fn layers(config: Fields, architecture: Architecture) -> Result<Vec<LayerConfig>
         Some(_) if !config.is_null("sliding_window") => Some(config.get("sliding_window")?.unwrap_or(4096)),
         _ => None,
     };
-    let Some(kinds) = config.get::<Vec<&str>>("layer_types")? else {
+    let Some(kinds) = layer_types(config, count)? else {
         let slides = |index: usize| first_sliding.is_some_and(|first| index >= first);
         return Ok((0..count)
             .map(|index| LayerConfig { window: window.filter(|_| slides(index)) })
             .collect());
     };
-    if kinds.len() != count {
-        return Err(config.wrong("layer_types", format!("it lists {} layers of {count}", kinds.len())));
-    }
     let layer = |kind: &str| match kind {
         "full_attention" => Ok(LayerConfig { window: None }),
         "sliding_attention" if window.is_some() => Ok(LayerConfig { window }),
@@ -128,15 +156,44 @@ fn layers(config: Fields, architecture: Architecture) -> Result<Vec<LayerConfig>
     kinds.into_iter().map(layer).collect()
 }
 
-fn rope(config: Fields, head_dim: usize, context: f64) -> Result<RopeConfig> {
-    // Someone who adds `rope_scaling` to a newer config means it, so it comes first.
-    let places = [config.object("rope_scaling")?, config.object("rope_parameters")?, Some(config)];
-    let anywhere = |key: &str| -> Result<Option<f64>> {
-        places.iter().flatten().find_map(|place| place.get(key).transpose()).transpose()
-    };
-    if anywhere("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
-        return Err(unsupported(config.file(), "a partial_rotary_factor", "that rotates whole heads"));
+fn layer_types(config: Fields<'_>, count: usize) -> Result<Option<Vec<&str>>> {
+    match config.get::<Vec<&str>>("layer_types")? {
+        Some(kinds) if kinds.len() != count => {
+            Err(config.wrong("layer_types", format!("it lists {} layers of {count}", kinds.len())))
+        }
+        kinds => Ok(kinds),
     }
+}
+
+/// Which layers are of `kind`, where the others have full attention: by default every `interval`th.
+pub(super) fn layers_of_kind(config: Fields, kind: &str, count: usize, interval: usize) -> Result<Vec<bool>> {
+    let Some(kinds) = layer_types(config, count)? else {
+        return Ok((1..=count).map(|number| !number.is_multiple_of(interval)).collect());
+    };
+    match kinds.iter().find(|other| ![kind, "full_attention"].contains(other)) {
+        Some(other) => Err(unsupported(config.file(), format!("layers of {other:?}"), &format!("with full_attention and {kind}"))),
+        None => Ok(kinds.into_iter().map(|other| other == kind).collect()),
+    }
+}
+
+/// Someone who adds `rope_scaling` to a newer config means it, so it comes first.
+fn rope_places(config: Fields<'_>) -> Result<[Option<Fields<'_>>; 3]> {
+    Ok([config.object("rope_scaling")?, config.object("rope_parameters")?, Some(config)])
+}
+
+pub(super) fn rope_setting<'a, T: Deserialize<'a>>(config: Fields<'a>, key: &str) -> Result<Option<T>> {
+    rope_places(config)?.iter().flatten().find_map(|place| place.get(key).transpose()).transpose()
+}
+
+fn rope(config: Fields, architecture: Architecture, head_dim: usize, context: f64) -> Result<RopeConfig> {
+    let anywhere = |key: &str| rope_setting::<f64>(config, key);
+    let dims = match (architecture, anywhere("partial_rotary_factor")?) {
+        (Architecture::Qwen3_5, share) => (head_dim as f64 * share.unwrap_or(0.25)) as usize,
+        (Architecture::Gemma4, _) | (_, None | Some(1.0)) => head_dim,
+        _ => return Err(unsupported(config.file(), "a partial_rotary_factor", "that rotates whole heads")),
+    };
+    // Gemma 4 has settings for each kind of layer, which its own reader takes.
+    let places = if architecture == Architecture::Gemma4 { [None; 3] } else { rope_places(config)? };
     let (scaling, attention_factor) = match places[..2].iter().flatten().find(|place| !place.is_empty()) {
         Some(&settings) => {
             let original_context = anywhere("original_max_position_embeddings")?.unwrap_or(context);
@@ -145,7 +202,7 @@ fn rope(config: Fields, head_dim: usize, context: f64) -> Result<RopeConfig> {
         None => (RopeScaling::None, 1.0),
     };
     let theta = anywhere("rope_theta")?.unwrap_or(ROPE_THETA);
-    Ok(RopeConfig { theta, dims: head_dim, pairs: RopePairs::Halves, scaling, attention_factor })
+    Ok(RopeConfig { theta, dims, pairs: RopePairs::Halves, scaling, attention_factor })
 }
 
 /// The scaling and its attention factor.

@@ -1,10 +1,14 @@
 //! A decoder's settings, the same whichever format they were read from.
 
+mod gemma4;
 mod gguf;
 mod json;
+mod qwen3_5;
 
 use pewter_graph::RopePairs;
 
+pub use self::gemma4::Gemma4Config;
+pub use self::qwen3_5::Qwen3_5Config;
 use crate::{Error, Result};
 
 /// Bounds that no real model comes near, so that a damaged config can size no allocation.
@@ -18,15 +22,19 @@ pub enum Architecture {
     Mistral,
     Qwen2,
     Qwen3,
+    Qwen3_5,
+    Gemma4,
 }
 
 impl Architecture {
-    const NAMES: [(&str, Self); 4] =
-        [("llama", Self::Llama), ("mistral", Self::Mistral), ("qwen2", Self::Qwen2), ("qwen3", Self::Qwen3)];
+    const NAMES: [(&str, Self); 6] =
+        [("llama", Self::Llama), ("mistral", Self::Mistral), ("qwen2", Self::Qwen2), ("qwen3", Self::Qwen3), ("qwen3_5", Self::Qwen3_5), ("gemma4", Self::Gemma4)];
+    /// GGUF's spelling, and those of a decoder that is saved without its towers.
+    const ALIASES: [(&str, Self); 3] = [("qwen35", Self::Qwen3_5), ("qwen3_5_text", Self::Qwen3_5), ("gemma4_text", Self::Gemma4)];
 
     /// From `model_type` or `general.architecture` in `file`.
     fn from_name(file: &str, name: &str) -> Result<Self> {
-        let known = Self::NAMES.iter().find(|(known, _)| *known == name);
+        let known = Self::NAMES.iter().chain(&Self::ALIASES).find(|(known, _)| *known == name);
         known.map(|&(_, architecture)| architecture).ok_or_else(|| {
             Error::Unsupported(format!(
                 "{file} has the architecture {name:?}, which is not supported; use a model of one of {}",
@@ -55,6 +63,15 @@ pub struct DecoderConfig {
     pub biases: Biases,
     /// Whether the embedding table is also the output head.
     pub tied_embeddings: bool,
+    pub extras: Extras,
+}
+
+/// The settings that only one architecture has.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Extras {
+    None,
+    Qwen3_5(Qwen3_5Config),
+    Gemma4(Gemma4Config),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -87,6 +104,8 @@ pub struct RopeConfig {
 pub enum RopeScaling {
     None,
     Linear { factor: f64 },
+    /// Only this share of the pairs turns: the fastest.
+    Proportional { share: f64 },
     Llama3 { factor: f64, original_context: f64, low_freq_factor: f64, high_freq_factor: f64 },
     Yarn { factor: f64, original_context: f64, beta_fast: f64, beta_slow: f64, truncate: bool },
 }
@@ -136,26 +155,8 @@ impl DecoderConfig {
         if !heads.is_multiple_of(kv_heads) {
             return Err(Error::damaged(file, format!("{heads} heads cannot share {kv_heads} KV heads")));
         }
-        if !head_dim.is_multiple_of(8) {
-            return Err(unsupported(
-                file,
-                format!("heads of {head_dim}"),
-                "whose head size is a multiple of 8",
-            ));
-        }
-        if !check_size(file, "number of rotated dimensions", self.rope.dims, head_dim)?.is_multiple_of(2) {
-            return Err(Error::damaged(file, "it rotates an odd number of dimensions"));
-        }
-        let mut bounded = self.rope.lower_bounds();
-        bounded.push(("norm epsilon", self.norm_eps.into(), 0.0));
-        for (what, value, bound) in bounded {
-            if !(value > bound && (value as f32).is_normal()) {
-                return Err(Error::damaged(
-                    file,
-                    format!("its {what} is {value}, not a number above {bound}"),
-                ));
-            }
-        }
+        self.rope.check(file, head_dim)?;
+        check_above(file, ("norm epsilon", self.norm_eps.into(), 0.0))?;
         // Model cards have users add YaRN to a config and leave its context length as it is.
         if let RopeScaling::Yarn { factor, original_context, .. } = self.rope.scaling {
             self.context = self.context.max((factor * original_context) as u32 as usize);
@@ -164,7 +165,25 @@ impl DecoderConfig {
     }
 }
 
+fn check_above(file: &str, (what, value, bound): (&str, f64, f64)) -> Result<()> {
+    if value > bound && (value as f32).is_normal() {
+        return Ok(());
+    }
+    Err(Error::damaged(file, format!("its {what} is {value}, not a number above {bound}")))
+}
+
 impl RopeConfig {
+    /// Checks it together with the size of its heads.
+    fn check(&self, file: &str, head_dim: usize) -> Result<()> {
+        if !head_dim.is_multiple_of(8) {
+            return Err(unsupported(file, format!("heads of {head_dim}"), "whose head size is a multiple of 8"));
+        }
+        if !check_size(file, "number of rotated dimensions", self.dims, head_dim)?.is_multiple_of(2) {
+            return Err(Error::damaged(file, "it rotates an odd number of dimensions"));
+        }
+        self.lower_bounds().into_iter().try_for_each(|setting| check_above(file, setting))
+    }
+
     /// Each setting with its value and what that must exceed.
     fn lower_bounds(&self) -> Vec<(&'static str, f64, f64)> {
         let mut bounds =
@@ -172,6 +191,7 @@ impl RopeConfig {
         match self.scaling {
             RopeScaling::None => {}
             RopeScaling::Linear { factor } => bounds.push(("RoPE factor", factor, 0.0)),
+            RopeScaling::Proportional { share } => bounds.push(("partial_rotary_factor", share, 0.0)),
             RopeScaling::Llama3 { factor, original_context, low_freq_factor, high_freq_factor } => {
                 bounds.extend([
                     ("RoPE factor", factor, 0.0),
