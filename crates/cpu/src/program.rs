@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use pewter_graph::{
-    Capacity, Error, Graph, KernelTime, MemoryPlan, Node, Op, Origin, Program, Result, Sampled, Shape, SlotCopy, Slotted, State, StateId, Step, Tensor, Weight, ensure,
+    Capacity, Error, Graph, KernelTime, MemoryPlan, Node, Op, Origin, Program, Result, Sampled, Shape,
+    SlotCopy, Slotted, State, StateId, Step, Tensor, Weight, ensure,
 };
 
 use crate::array::{Array, Operands, Target};

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
-use crate::{Insert, Result};
 use crate::scheduler::{Goal, Output, Scheduler, SequenceId};
+use crate::{Insert, Result};
 
 /// The open sequences of one reader, which are closed when it is dropped. Any number of batches can be
 /// alive, on one thread or many, and they all share their steps.

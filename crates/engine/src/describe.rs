@@ -44,7 +44,8 @@ pub fn describe(path: &Path, options: &LoadOptions) -> Result<Description> {
             let demand = engine::demand(&model, options.context)?;
             engine::warn_of_long_context(&model, &demand);
             let cached_tokens = demand.context.next_multiple_of(PAGE_TOKENS) as u64;
-            let slot_bytes = model.graph.slotted().map_or(0, |slotted| slotted.bytes * demand.capacity(0).slots);
+            let slot_bytes =
+                model.graph.slotted().map_or(0, |slotted| slotted.bytes * demand.capacity(0).slots);
             let plan = MemoryPlan::for_graph(&model.graph);
             Ok(Needs {
                 context: demand.context,

@@ -64,12 +64,17 @@ impl Engine {
 
     pub(crate) fn new(model: TextGraph, options: &LoadOptions) -> Result<Self> {
         if options.speculation != Speculation::Off {
- check_rewinds(&model)?;
-}
+            check_rewinds(&model)?;
+        }
         let demand = demand(&model, options.context)?;
         warn_of_long_context(&model, &demand);
         let compiled = Runtime::open(&options.runtime)?.compile(&model.graph, &demand)?;
-        let layout = Layout { logits: model.logits, sampled: model.sampled, hidden: model.hidden, inserts: model.inserts };
+        let layout = Layout {
+            logits: model.logits,
+            sampled: model.sampled,
+            hidden: model.hidden,
+            inserts: model.inserts,
+        };
         let (context, page_bytes) =
             (compiled.context, PAGE_TOKENS * model.graph.state_bytes_per_token().max(1));
         let limits = Limits {

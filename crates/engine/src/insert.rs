@@ -33,9 +33,12 @@ impl Engine {
         let mut end = 0;
         for Insert { positions, values, grid, .. } in inserts {
             let Some(width) = self.insert_width else {
-                return Err(Error::Invalid("this model takes only text; use one that was trained with pictures or sound".into()));
+                return Err(Error::Invalid(
+                    "this model takes only text; use one that was trained with pictures or sound".into(),
+                ));
             };
-            let fills = values.len() == positions.len() * width && grid.is_none_or(|[rows, columns]| rows * columns == positions.len());
+            let fills = values.len() == positions.len() * width
+                && grid.is_none_or(|[rows, columns]| rows * columns == positions.len());
             if positions.start < end || positions.is_empty() || positions.end > tokens || !fills {
                 return Err(Error::Invalid(format!(
                     "{} values do not make rows of {width} for the positions {positions:?} of {tokens} tokens; use the \

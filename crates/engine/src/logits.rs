@@ -15,7 +15,12 @@ impl Engine {
     }
 
     /// The same, with rows from towers in the place of some embeddings.
-    pub fn logits_with(&self, tokens: &[u32], step: Option<NonZeroUsize>, inserts: Vec<Insert>) -> Result<Vec<f32>> {
+    pub fn logits_with(
+        &self,
+        tokens: &[u32],
+        step: Option<NonZeroUsize>,
+        inserts: Vec<Insert>,
+    ) -> Result<Vec<f32>> {
         let mut logits = Vec::new();
         for rows in self.logit_rows_with(tokens, 0..tokens.len(), step, inserts)? {
             logits.extend(rows?);

@@ -50,6 +50,7 @@ impl Traffic {
             let seen = |window: Option<usize>| window.unwrap_or(usize::MAX).min(position + 1) as u64;
             self.caches.iter().map(|&(bytes, window)| bytes as u64 * seen(window)).sum()
         };
-        (positions.clone().map(at).sum::<u64>() / positions.len() as u64 + self.recurrent as u64) * sequences as u64
+        (positions.clone().map(at).sum::<u64>() / positions.len() as u64 + self.recurrent as u64)
+            * sequences as u64
     }
 }

@@ -206,9 +206,15 @@ fn a_stop_string_ends_text_but_not_a_call() {
 
 #[test]
 fn capabilities_come_from_the_template() {
-    assert_eq!(tiny().capabilities(), Capabilities { chat: true, native_tools: false, reasoning: false });
+    assert_eq!(
+        tiny().capabilities(),
+        Capabilities { chat: true, native_tools: false, reasoning: false, pictures: false, sound: false }
+    );
     let Some(qwen3) = tiny_with_template("Qwen-Qwen3-0.6B") else { return };
-    assert_eq!(qwen3.capabilities(), Capabilities { chat: true, native_tools: true, reasoning: true });
+    assert_eq!(
+        qwen3.capabilities(),
+        Capabilities { chat: true, native_tools: true, reasoning: true, pictures: false, sound: false }
+    );
 }
 
 #[test]

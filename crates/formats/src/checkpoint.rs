@@ -9,8 +9,8 @@ use crate::gguf::{Gguf, SplitName, Strings, is_gguf};
 use crate::names::{Naming, PREFIXES};
 use crate::tensors::Tensors;
 use crate::{
-    Architecture, DecoderConfig, Error, Fields, GenerationDefaults, Pooling, Result, Summary, Weights, mlx, read_json,
-    safetensors,
+    Architecture, DecoderConfig, Error, Fields, GenerationDefaults, Pooling, Result, Summary, Weights, mlx,
+    read_json, safetensors,
 };
 
 const CONFIG: &str = "config.json";
@@ -143,7 +143,10 @@ impl Checkpoint {
             Source::Gguf(_) => Naming::Gguf { architecture, layers },
             Source::Folder { tensors, .. } => {
                 let has_table = |prefix: &&str| tensors.contains(&format!("{prefix}embed_tokens.weight"));
-                Naming::Transformers { architecture, prefix: PREFIXES.into_iter().find(has_table).unwrap_or(PREFIXES[0]) }
+                Naming::Transformers {
+                    architecture,
+                    prefix: PREFIXES.into_iter().find(has_table).unwrap_or(PREFIXES[0]),
+                }
             }
         };
         Weights::new(self.path.display().to_string(), self.tensors(), naming, self.quantize)
@@ -158,13 +161,17 @@ impl Checkpoint {
     pub fn takes_media(&self) -> bool {
         const SMOLVLM_TOKEN: &str = "<fake_token_around_image>";
         let metadata = match &self.source {
-            Source::Folder { config, .. } => return ["vision_config", "audio_config"].iter().any(|&key| config[key].is_object()),
+            Source::Folder { config, .. } => {
+                return ["vision_config", "audio_config"].iter().any(|&key| config[key].is_object());
+            }
             Source::Gguf(gguf) => gguf.metadata(),
         };
         let tokens = metadata.get::<&Strings>("tokenizer.ggml.tokens").ok().flatten();
         self.config().is_ok_and(|config| match config.architecture {
             Architecture::Qwen3_5 | Architecture::Gemma4 => true,
-            Architecture::Llama => tokens.is_some_and(|tokens| tokens.iter().any(|token| token == SMOLVLM_TOKEN)),
+            Architecture::Llama => {
+                tokens.is_some_and(|tokens| tokens.iter().any(|token| token == SMOLVLM_TOKEN))
+            }
             _ => false,
         })
     }

@@ -18,7 +18,10 @@ mod tensors;
 mod weights;
 
 pub use checkpoint::Checkpoint;
-pub use config::{Architecture, Biases, DecoderConfig, Extras, Gemma4Config, LayerConfig, Qwen3_5Config, RopeConfig, RopeScaling};
+pub use config::{
+    Architecture, Biases, DecoderConfig, Extras, Gemma4Config, LayerConfig, Qwen3_5Config, RopeConfig,
+    RopeScaling,
+};
 pub use error::{Error, Result};
 pub use file::read_text;
 pub use generation::GenerationDefaults;

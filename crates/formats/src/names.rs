@@ -65,22 +65,38 @@ const GEMMA4_LAYER: Table = &[
 pub(crate) const PREFIXES: [&str; 4] = ["model.", "", "model.language_model.", "model.text_model."];
 
 /// The parts of a folder that are not its decoder: towers, and Qwen3.5's draft head.
-const OTHER_PARTS: [&str; 8] =
-    ["audio_tower", "connector", "embed_audio", "embed_vision", "mtp", "vision_model", "vision_tower", "visual"];
+const OTHER_PARTS: [&str; 8] = [
+    "audio_tower",
+    "connector",
+    "embed_audio",
+    "embed_vision",
+    "mtp",
+    "vision_model",
+    "vision_tower",
+    "visual",
+];
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Naming {
     /// Blocks past `layers` are a draft head.
-    Gguf { architecture: Architecture, layers: usize },
+    Gguf {
+        architecture: Architecture,
+        layers: usize,
+    },
     /// `prefix` comes before everything but the output head.
-    Transformers { architecture: Architecture, prefix: &'static str },
+    Transformers {
+        architecture: Architecture,
+        prefix: &'static str,
+    },
     By(fn(&str) -> String),
 }
 
 impl Naming {
     pub fn name_in_file(self, name: &str) -> String {
         match self {
-            Self::Gguf { architecture, .. } => gguf_name(architecture, name).unwrap_or_else(|| name.to_owned()),
+            Self::Gguf { architecture, .. } => {
+                gguf_name(architecture, name).unwrap_or_else(|| name.to_owned())
+            }
             Self::Transformers { .. } if name.starts_with("lm_head.") => name.to_owned(),
             Self::Transformers { prefix, .. } => format!("{prefix}{name}"),
             Self::By(rename) => rename(name),
@@ -96,7 +112,8 @@ impl Naming {
             }
             Self::Transformers { .. } => {
                 let part = name_in_file.strip_prefix("model.").unwrap_or(name_in_file).split('.').next();
-                name_in_file.ends_with(".rotary_emb.inv_freq") || part.is_some_and(|part| OTHER_PARTS.contains(&part))
+                name_in_file.ends_with(".rotary_emb.inv_freq")
+                    || part.is_some_and(|part| OTHER_PARTS.contains(&part))
             }
             Self::By(_) => false,
         }
@@ -118,7 +135,8 @@ pub(crate) fn is_known_in_gguf(architecture: Architecture, name: &str) -> bool {
 
 fn gguf_name(architecture: Architecture, name: &str) -> Option<String> {
     let translate = |in_layer: bool, name: &str| {
-        names(architecture, in_layer).find_map(|(known, translated)| Some(format!("{translated}{}", part_of(name, known)?)))
+        names(architecture, in_layer)
+            .find_map(|(known, translated)| Some(format!("{translated}{}", part_of(name, known)?)))
     };
     match split_layer(name, "layers.") {
         Some((layer, name)) => Some(format!("blk.{layer}.{}", translate(true, name)?)),

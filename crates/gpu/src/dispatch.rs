@@ -151,7 +151,9 @@ impl Work {
             Self::Slight => 0.0,
             Self::PerRow(rows, each) => step.rows(rows).max(READING) as f64 * each as f64,
             Self::Each(rows, each) => step.rows(rows) as f64 * each as f64,
-            Self::PerScore(rows, each) => (step.queries(rows).scores * READING.div_ceil(step.rows(rows).max(1))) as f64 * each as f64,
+            Self::PerScore(rows, each) => {
+                (step.queries(rows).scores * READING.div_ceil(step.rows(rows).max(1))) as f64 * each as f64
+            }
         }
     }
 }

@@ -47,7 +47,10 @@ pub enum Finish {
     },
     /// The one part is the gate of `up`.
     Gating {
- activation: Activation, up: Tensor, out: Tensor },
+        activation: Activation,
+        up: Tensor,
+        out: Tensor,
+    },
     /// The two parts are the gate and `up`, of one type.
     Gated {
         activation: Activation,
@@ -179,8 +182,8 @@ impl<'a> Finder<'a> {
                 Some(Finish::Residual { residual: if part.out == a { b } else { a }, out })
             }
             (Function::Gate(activation), &[gate, up], [part]) if part.out == gate => {
- Some(Finish::Gating { activation, up, out })
-}
+                Some(Finish::Gating { activation, up, out })
+            }
             (Function::Gate(activation), &[gate, up], [first, second])
                 if (first.out, second.out) == (gate, up) && dtype(first) == dtype(second) =>
             {
@@ -209,7 +212,9 @@ impl<'a> Finder<'a> {
                 None => (Group::Heads(jobs), run + 1),
             });
         }
-        if let Some(attention) = nodes.get(run).and_then(Attention::of).filter(|one| run > 0 && self.read_once(one.q)) {
+        if let Some(attention) =
+            nodes.get(run).and_then(Attention::of).filter(|one| run > 0 && self.read_once(one.q))
+        {
             let mut left: Vec<&Node> = nodes[..run].iter().collect();
             let jobs = vec![self.peel(&mut left, attention.q, Destination::Tensor(attention.q))];
             if left.is_empty() {
@@ -231,7 +236,8 @@ impl<'a> Finder<'a> {
             self.peel(&mut left, v, Destination::Values(state)),
         ];
         if let Some(Node { op: Op::Rope { .. }, output: Some(q), .. }) = left.last()
- && self.graph.info(*q).shape.rows == Rows::Tokens {
+            && self.graph.info(*q).shape.rows == Rows::Tokens
+        {
             jobs.push(self.peel(&mut left, *q, Destination::Tensor(*q)));
         }
         let made_here =

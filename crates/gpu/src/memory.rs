@@ -43,9 +43,8 @@ impl Memory {
     pub fn new(device: &Arc<Device>, footprint: Footprint, constants: &[Constant]) -> Result<Self> {
         let claim = Claim::new(device, footprint.bytes(Capacity::default()))?;
         let empty = || device.storage("a placeholder", 0);
-        let pool = |&(id, state): &(StateId, State)| {
-            Ok((id, Pool { keys: empty()?, values: empty()?, state }))
-        };
+        let pool =
+            |&(id, state): &(StateId, State)| Ok((id, Pool { keys: empty()?, values: empty()?, state }));
         let activations = footprint
             .plan
             .buffer_bytes(Capacity::default())
@@ -89,7 +88,9 @@ impl Memory {
             grow(device, "activations", buffer, bytes, Contents::Dropped)?;
         }
         for pool in self.pools.values_mut() {
-            for (buffer, bytes) in [&mut pool.keys, &mut pool.values].into_iter().zip(pool_bytes(pool.state, capacity)) {
+            for (buffer, bytes) in
+                [&mut pool.keys, &mut pool.values].into_iter().zip(pool_bytes(pool.state, capacity))
+            {
                 grow(device, "a layer's KV cache", buffer, bytes, Contents::Kept)?;
             }
         }

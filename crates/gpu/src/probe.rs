@@ -29,7 +29,9 @@ pub(crate) fn find(graph: &Graph, dispatches: &[Dispatch]) -> Vec<Probe> {
         let later = graph.nodes()[index + 1..].iter().position(|node| node.op.state() == Some(state));
         later.map(|later| index + 1 + later)
     };
-    let reach = |nodes: &Range<usize>| nodes.clone().filter_map(first_reader).fold(nodes.end, |end, at| end.max(at + 1));
+    let reach = |nodes: &Range<usize>| {
+        nodes.clone().filter_map(first_reader).fold(nodes.end, |end, at| end.max(at + 1))
+    };
     let mut pieces: Vec<(Range<usize>, Vec<&Dispatch>)> = Vec::new();
     for dispatch in dispatches {
         let end = reach(&dispatch.nodes);

@@ -4,7 +4,9 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pewter_graph::{Capacity, Error, Graph, KernelTime, Op, Program, Result, Rows, Slotted, Step, Tensor, Weight, ensure};
+use pewter_graph::{
+    Capacity, Error, Graph, KernelTime, Op, Program, Result, Rows, Slotted, Step, Tensor, Weight, ensure,
+};
 
 use crate::compiler::Pipeline;
 use crate::device::Device;
@@ -96,8 +98,8 @@ impl GpuProgram {
         self.serial = self.serial.wrapping_add(1);
         self.sizes = step_data::pack(step, self.serial, &mut self.words);
         if let Some(table) = &self.host_table {
- step_data::pack_host_rows(table, step, &mut self.words)?;
-}
+            step_data::pack_host_rows(table, step, &mut self.words)?;
+        }
         self.memory.reserve_step_data(&self.device, 4 * self.words.len())?;
         if self.bound_generation != self.memory.generation() {
             self.bind_groups.fill(None);

@@ -2,7 +2,9 @@
 
 use std::borrow::Cow;
 
-use pewter_graph::{Capacity, EXACT_TOKENS, Error, PAGE_TOKENS, Result, Rows, Sampling, Segment, Step, Token, Weight};
+use pewter_graph::{
+    Capacity, EXACT_TOKENS, Error, PAGE_TOKENS, Result, Rows, Sampling, Segment, Step, Token, Weight,
+};
 
 const HEADER_WORDS: usize = 14;
 const FIRST_HOST_ROW: usize = HEADER_WORDS - 1;
@@ -90,7 +92,11 @@ pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
         pack_sampling(sampling, sampling_at + SETTINGS_WORDS * row, words);
     }
     let (tokens, outputs) = (step.tokens.len(), step.outputs.len());
-    put(words, 0, [serial as usize, tokens, outputs, usize::from(decoding), all.tokens, outputs_at, all.tiles]);
+    put(
+        words,
+        0,
+        [serial as usize, tokens, outputs, usize::from(decoding), all.tokens, outputs_at, all.tiles],
+    );
     put(words, 7, [sampling_at, all.segments, copies_at, wanted.tokens, wanted.lone, wanted.tiles]);
     StepSizes {
         tokens,
@@ -114,7 +120,9 @@ pub fn pack_host_rows(table: &Weight, step: &Step, words: &mut Vec<u32>) -> Resu
     let rows = bytemuck::cast_slice_mut::<u32, u8>(words).chunks_exact_mut(row_bytes).skip(first);
     step.tokens.iter().zip(rows).try_for_each(|(token, row)| match *token {
         Token::Id(id) => table.read_rows(id as usize, row),
-        Token::Sampled(_) => Err(Error::Invalid(format!("the host must know a token to read its row of {table:?}"))),
+        Token::Sampled(_) => {
+            Err(Error::Invalid(format!("the host must know a token to read its row of {table:?}")))
+        }
     })
 }
 
@@ -149,7 +157,8 @@ fn pack_segments(segments: &[Segment], exact: bool, words: &mut Vec<u32>) -> (Ta
         words.extend(&segment.pages[..(segment.position + segment.len).div_ceil(PAGE_TOKENS)]);
         put(words, tables.segments + number, [pages_at]);
         for (index, position) in positions(segment).enumerate() {
-            let (page, at) = (segment.pages[position / PAGE_TOKENS] as usize, tables.tokens + TOKEN_WORDS * row);
+            let (page, at) =
+                (segment.pages[position / PAGE_TOKENS] as usize, tables.tokens + TOKEN_WORDS * row);
             put(words, at + 1, [position, page, pages_at]);
             words[at + 4..at + TOKEN_WORDS].copy_from_slice(&segment.place(index));
             if segment.len <= LONGEST_LONE_SEGMENT {

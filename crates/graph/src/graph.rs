@@ -1,7 +1,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::{DType, Function, Keeping, Norm, Op, Result, Rows, Shape, Slotted, State, StateId, Weight, ensure};
+use crate::{
+    DType, Function, Keeping, Norm, Op, Result, Rows, Shape, Slotted, State, StateId, Weight, ensure,
+};
 
 /// A handle to a value in a graph.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -196,7 +198,9 @@ impl Graph {
 
     /// Without the tables of [`Op::HostRows`], which are never resident.
     pub fn weight_bytes(&self) -> usize {
-        let stays = |tensor| self.nodes.iter().any(|node| matches!(node.op, Op::HostRows { table } if table == tensor));
+        let stays = |tensor| {
+            self.nodes.iter().any(|node| matches!(node.op, Op::HostRows { table } if table == tensor))
+        };
         self.weights().filter(|&(tensor, _)| !stays(tensor)).map(|(_, weight)| weight.byte_len()).sum()
     }
 

@@ -321,8 +321,10 @@ impl Op {
 
     pub fn depends_on_step(&self) -> bool {
         use Op::*;
-        matches!(self, Embed { ids: None, .. } | HostRows { .. } | SelectOutputs { .. } | Rope { .. } | Sample { .. })
-            || self.state().is_some()
+        matches!(
+            self,
+            Embed { ids: None, .. } | HostRows { .. } | SelectOutputs { .. } | Rope { .. } | Sample { .. }
+        ) || self.state().is_some()
     }
 
     /// The state that it reads or writes.

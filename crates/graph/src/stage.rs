@@ -28,7 +28,8 @@ impl Graph {
     /// The least range around `nodes` that [`Graph::stage`] can cut out.
     pub fn unbroken(&self, mut nodes: Range<usize>) -> Range<usize> {
         loop {
-            let states = BTreeSet::from_iter(self.nodes[nodes.clone()].iter().filter_map(|node| node.op.state()));
+            let states =
+                BTreeSet::from_iter(self.nodes[nodes.clone()].iter().filter_map(|node| node.op.state()));
             let shares = |node: &Node| node.op.state().is_some_and(|state| states.contains(&state));
             let start = self.nodes[..nodes.start].iter().position(shares).unwrap_or(nodes.start);
             let end = nodes.end + self.nodes[nodes.end..].iter().rposition(shares).map_or(0, |last| last + 1);
@@ -48,7 +49,8 @@ impl Graph {
             if users.all(|node| matches!(node.op, Op::Attention { .. })) {
                 let shape = Shape::new(Rows::Tokens, &[kv_heads, head_dim]);
                 let strides = shape.dense_strides();
-                let input = TensorInfo { dtype: DType::F32, shape, strides, offset: 0, origin: Origin::Input };
+                let input =
+                    TensorInfo { dtype: DType::F32, shape, strides, offset: 0, origin: Origin::Input };
                 let [k, v] = [0, 1].map(|index| Tensor((piece.tensors.len() + index) as u32));
                 piece.tensors = piece.tensors.iter().cloned().chain([input.clone(), input]).collect();
                 piece.inputs.extend([k, v]);

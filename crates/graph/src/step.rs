@@ -194,7 +194,9 @@ impl Step {
             return Cow::Borrowed(&self.segments);
         }
         let numbered = self.segments.iter().enumerate();
-        let owners = Vec::from_iter(numbered.flat_map(|(number, segment)| (0..segment.len).map(move |at| (number, at))));
+        let owners = Vec::from_iter(
+            numbered.flat_map(|(number, segment)| (0..segment.len).map(move |at| (number, at))),
+        );
         let wanted = Vec::from_iter(self.outputs.iter().map(|&row| owners[row as usize]));
         let part = |run: &[(usize, usize)]| {
             let ((number, first), len) = (run[0], run.len());
@@ -211,7 +213,10 @@ impl Step {
         let (mut advanced, mut filled) = (BTreeSet::new(), BTreeSet::new());
         for &Segment { len, slot, .. } in &self.segments {
             ensure!(slot.is_some_and(|slot| advanced.insert(slot)), "each segment needs a slot of its own");
-            ensure!(len <= longest_segment, "a segment of {len} tokens overruns a ring, which takes {longest_segment}");
+            ensure!(
+                len <= longest_segment,
+                "a segment of {len} tokens overruns a ring, which takes {longest_segment}"
+            );
         }
         ensure!(
             self.copies.iter().all(|copy| filled.insert(copy.to))
@@ -237,7 +242,11 @@ impl Step {
             needs.tokens
         );
         for Segment { len, position, pages, places, .. } in &self.segments {
-            ensure!([0, *len].contains(&places.len()), "a segment of {len} tokens has {} places", places.len());
+            ensure!(
+                [0, *len].contains(&places.len()),
+                "a segment of {len} tokens has {} places",
+                places.len()
+            );
             ensure!(
                 *len > 0 && position + len <= pages.len() * PAGE_TOKENS,
                 "a segment of {len} tokens at position {position} does not fit its {} pages",

@@ -22,27 +22,42 @@ struct Kind {
 }
 
 /// From the tokens' embeddings to the output rows before the final norm.
-pub fn layers(g: &mut Builder, config: &DecoderConfig, own: &Gemma4Config, weights: &Weights, mut x: Tensor) -> Result<Tensor> {
+pub fn layers(
+    g: &mut Builder,
+    config: &DecoderConfig,
+    own: &Gemma4Config,
+    weights: &Weights,
+    mut x: Tensor,
+) -> Result<Tensor> {
     let DecoderConfig { width, norm_eps: eps, .. } = *config;
     let (full_rope, mut kinds) = (rope::load(&own.full_rope, weights)?, HashMap::new());
-    let mut per_layer = (own.per_layer_width > 0).then(|| per_layer_inputs(g, config, own, weights, x)).transpose()?;
+    let mut per_layer =
+        (own.per_layer_width > 0).then(|| per_layer_inputs(g, config, own, weights, x)).transpose()?;
     for (index, layer) in config.layers.iter().enumerate() {
         let weights = weights.scope("layers").scope(index);
         let kind = kinds.entry(layer.window).or_insert_with(|| match layer.window {
-            Some(_) => Kind { head_dim: config.head_dim, rope: rope::of(&config.rope), window: layer.window, state: None },
+            Some(_) => Kind {
+                head_dim: config.head_dim,
+                rope: rope::of(&config.rope),
+                window: layer.window,
+                state: None,
+            },
             None => Kind { head_dim: own.full_head_dim, rope: full_rope.clone(), window: None, state: None },
         });
         let normed = rms_norm(g, &weights.scope("input_layernorm"), x, eps)?;
-        let mut attended = attention(g, config, &weights.scope("self_attn"), kind, index < own.caching_layers, normed)?;
+        let mut attended =
+            attention(g, config, &weights.scope("self_attn"), kind, index < own.caching_layers, normed)?;
         if index + 1 == own.caching_layers {
             (attended, x) = (g.select_outputs(attended)?, g.select_outputs(x)?);
             per_layer = per_layer.map(|all| g.select_outputs(all)).transpose()?;
         }
-        let update = linear(g, &weights.scope("self_attn.o_proj"), attended, width, config.biases.attention_output)?;
+        let update =
+            linear(g, &weights.scope("self_attn.o_proj"), attended, width, config.biases.attention_output)?;
         x = add_normed(g, &weights.scope("post_attention_layernorm"), x, update, eps)?;
 
         let normed = rms_norm(g, &weights.scope("pre_feedforward_layernorm"), x, eps)?;
-        let update = gated_mlp(g, &weights.scope("mlp"), normed, own.ffn_widths[index], Activation::GeluTanh, false)?;
+        let update =
+            gated_mlp(g, &weights.scope("mlp"), normed, own.ffn_widths[index], Activation::GeluTanh, false)?;
         x = add_normed(g, &weights.scope("post_feedforward_layernorm"), x, update, eps)?;
 
         if let Some(all) = per_layer {
@@ -65,13 +80,21 @@ pub fn cap_logits(g: &mut Builder, logits: Tensor, cap: f32) -> Result<Tensor> {
 }
 
 /// `[tokens, layers * per_layer_width]`: the sum, over √2, of a row of a table and a projection of `x`.
-fn per_layer_inputs(g: &mut Builder, config: &DecoderConfig, own: &Gemma4Config, weights: &Weights, x: Tensor) -> Result<Tensor> {
+fn per_layer_inputs(
+    g: &mut Builder,
+    config: &DecoderConfig,
+    own: &Gemma4Config,
+    weights: &Weights,
+    x: Tensor,
+) -> Result<Tensor> {
     let (layers, each) = (config.layers.len(), own.per_layer_width);
     let table = g.weight(weights.get("embed_tokens_per_layer.weight", &[config.vocabulary, layers * each])?);
     let rows = g.host_rows(table)?;
     let projected = linear(g, &weights.scope("per_layer_model_projection"), x, layers * each, false)?;
     let projected = g.reshape(projected, &[layers, each])?;
-    let scale = g.weight(weights.get("per_layer_projection_norm.weight", &[each])?.map(|scale| scale * FRAC_1_SQRT_2)?);
+    let scale = g.weight(
+        weights.get("per_layer_projection_norm.weight", &[each])?.map(|scale| scale * FRAC_1_SQRT_2)?,
+    );
     // The projection is meant to be divided by the root of the width first, which only the epsilon feels.
     let normed = g.rms_norm(projected, scale, config.norm_eps * config.width as f32)?;
     let normed = g.reshape(normed, &[layers * each])?;
@@ -85,7 +108,14 @@ fn add_normed(g: &mut Builder, weights: &Weights, x: Tensor, update: Tensor, eps
 }
 
 /// Up to the output projection. A layer that `caches` makes keys and values.
-fn attention(g: &mut Builder, config: &DecoderConfig, weights: &Weights, kind: &mut Kind, caches: bool, x: Tensor) -> Result<Tensor> {
+fn attention(
+    g: &mut Builder,
+    config: &DecoderConfig,
+    weights: &Weights,
+    kind: &mut Kind,
+    caches: bool,
+    x: Tensor,
+) -> Result<Tensor> {
     let (DecoderConfig { heads, kv_heads, norm_eps: eps, biases, .. }, head_dim) = (config, kind.head_dim);
     let project = |g: &mut Builder, name: &str, heads: usize| -> Result<Tensor> {
         let flat = linear(g, &weights.scope(name), x, heads * head_dim, biases.qkv)?;

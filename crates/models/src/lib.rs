@@ -71,7 +71,12 @@ pub fn build(checkpoint: &Checkpoint) -> Result<TextGraph> {
     Ok(TextGraph { graph: builder.finish(), logits, sampled, hidden, inserts, config })
 }
 
-fn embed(g: &mut Builder, config: &DecoderConfig, table: Tensor, takes_media: bool) -> Result<(Tensor, Option<InsertInputs>)> {
+fn embed(
+    g: &mut Builder,
+    config: &DecoderConfig,
+    table: Tensor,
+    takes_media: bool,
+) -> Result<(Tensor, Option<InsertInputs>)> {
     let (x, width) = (g.embed(table)?, config.width);
     let (factor, stand_in) = match &config.extras {
         Extras::Gemma4(own) => ((width as f32).sqrt(), Some(own.pad_token)),

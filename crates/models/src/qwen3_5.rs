@@ -7,7 +7,13 @@ use crate::layers::{gated_mlp, linear, rms_norm};
 use crate::rope;
 
 /// From the tokens' embeddings to the output rows before the final norm.
-pub fn layers(g: &mut Builder, config: &DecoderConfig, own: &Qwen3_5Config, weights: &Weights, mut x: Tensor) -> Result<Tensor> {
+pub fn layers(
+    g: &mut Builder,
+    config: &DecoderConfig,
+    own: &Qwen3_5Config,
+    weights: &Weights,
+    mut x: Tensor,
+) -> Result<Tensor> {
     let DecoderConfig { width, ffn_width, norm_eps, .. } = *config;
     let rope = interleaved(rope::of(&config.rope), own.rope_sections);
     for (index, &is_linear) in own.linear.iter().enumerate() {
@@ -38,7 +44,13 @@ fn interleaved(rope: Rope, sections: [usize; 3]) -> Rope {
     Rope { axes: Some((0..rope.frequencies.len()).map(axis).collect()), ..rope }
 }
 
-fn linear_attention(g: &mut Builder, config: &DecoderConfig, own: &Qwen3_5Config, weights: &Weights, x: Tensor) -> Result<Tensor> {
+fn linear_attention(
+    g: &mut Builder,
+    config: &DecoderConfig,
+    own: &Qwen3_5Config,
+    weights: &Weights,
+    x: Tensor,
+) -> Result<Tensor> {
     let Qwen3_5Config { key_heads, value_heads: heads, head_dim, taps, .. } = *own;
     let channels = (2 * key_heads + heads) * head_dim;
     let [qkv, z] = projections(g, weights, x, [("qkv", channels), ("z", heads * head_dim)], false)?;
@@ -53,7 +65,8 @@ fn linear_attention(g: &mut Builder, config: &DecoderConfig, own: &Qwen3_5Config
         z,
         a,
         b,
-        convolution: g.weight(weights.get("conv1d.weight", &[channels, 1, taps])?.reshaped(&[channels, taps])?),
+        convolution: g
+            .weight(weights.get("conv1d.weight", &[channels, 1, taps])?.reshaped(&[channels, taps])?),
         rate: g.weight(rate),
         a_bias: g.weight(weights.get("dt_bias", &[heads])?),
         norm: g.weight(weights.get("norm.weight", &[head_dim])?),
@@ -67,16 +80,28 @@ fn linear_attention(g: &mut Builder, config: &DecoderConfig, own: &Qwen3_5Config
 
 /// Two projections of `x`, by their names and widths, whose matrices may be stored as one. If not, they are
 /// made one where that is asked for and possible.
-fn projections(g: &mut Builder, weights: &Weights, x: Tensor, parts: [(&str, usize); 2], join: bool) -> Result<[Tensor; 2]> {
+fn projections(
+    g: &mut Builder,
+    weights: &Weights,
+    x: Tensor,
+    parts: [(&str, usize); 2],
+    join: bool,
+) -> Result<[Tensor; 2]> {
     let ([(first, rows), (second, more)], width) = (parts, g.shape(x).last());
-    let matrices = match weights.get_optional(&format!("in_proj_{first}_{second}.weight"), &[rows + more, width])? {
-        Some(both) => vec![both],
-        None => {
-            let [a, b] = parts.map(|(name, rows)| weights.get(&format!("in_proj_{name}.weight"), &[rows, width]));
-            let (a, b) = (a?, b?);
-            if join && a.dtype() == b.dtype() { vec![Weight::join(a.name(), vec![a.clone(), b])?] } else { vec![a, b] }
-        }
-    };
+    let matrices =
+        match weights.get_optional(&format!("in_proj_{first}_{second}.weight"), &[rows + more, width])? {
+            Some(both) => vec![both],
+            None => {
+                let [a, b] =
+                    parts.map(|(name, rows)| weights.get(&format!("in_proj_{name}.weight"), &[rows, width]));
+                let (a, b) = (a?, b?);
+                if join && a.dtype() == b.dtype() {
+                    vec![Weight::join(a.name(), vec![a.clone(), b])?]
+                } else {
+                    vec![a, b]
+                }
+            }
+        };
     let mut results = Vec::new();
     for matrix in matrices {
         let matrix = g.weight(matrix);
@@ -89,12 +114,19 @@ fn projections(g: &mut Builder, weights: &Weights, x: Tensor, parts: [(&str, usi
 }
 
 /// Up to the output projection.
-fn attention(g: &mut Builder, config: &DecoderConfig, weights: &Weights, rope: &Rope, x: Tensor) -> Result<Tensor> {
+fn attention(
+    g: &mut Builder,
+    config: &DecoderConfig,
+    weights: &Weights,
+    rope: &Rope,
+    x: Tensor,
+) -> Result<Tensor> {
     let DecoderConfig { width, heads, kv_heads, head_dim, norm_eps, .. } = *config;
     // Each head's query is followed by its gate. All the queries go first, so that their rows are dense.
     let (all, mixed) = (heads * head_dim, weights.get("q_proj.weight", &[2 * heads * head_dim, width])?);
     let starts = [0, head_dim].into_iter().flat_map(|first| (first..2 * all).step_by(2 * head_dim));
-    let parts = starts.map(|start| mixed.slice_rows(start..start + head_dim)).collect::<pewter_graph::Result<_>>()?;
+    let parts =
+        starts.map(|start| mixed.slice_rows(start..start + head_dim)).collect::<pewter_graph::Result<_>>()?;
     let sorted = g.weight(Weight::join(mixed.name(), parts)?);
     let both = g.linear(x, sorted, None)?;
     let k = linear(g, &weights.scope("k_proj"), x, kv_heads * head_dim, false)?;

@@ -34,7 +34,9 @@ fn frequency(config: &RopeConfig, pair: usize) -> f64 {
     let plain = config.theta.powf(-2.0 * pair / dims);
     let (factor, slowed_share) = match config.scaling {
         RopeScaling::None => return plain,
-        RopeScaling::Proportional { share } => return if pair < (share * dims / 2.0).floor() { plain } else { 0.0 },
+        RopeScaling::Proportional { share } => {
+            return if pair < (share * dims / 2.0).floor() { plain } else { 0.0 };
+        }
         RopeScaling::Linear { factor } => (factor, 1.0),
         RopeScaling::Llama3 { factor, original_context, low_freq_factor, high_freq_factor } => {
             let turns = original_context * plain / TAU;

@@ -31,7 +31,12 @@ pub struct Demand {
 impl Demand {
     /// One sequence that has `context` tokens.
     pub fn capacity(&self, context: usize) -> Capacity {
-        Capacity { tokens: self.step_tokens.min(context), outputs: 1, pages: context.div_ceil(PAGE_TOKENS), slots: LEAST_SLOTS }
+        Capacity {
+            tokens: self.step_tokens.min(context),
+            outputs: 1,
+            pages: context.div_ceil(PAGE_TOKENS),
+            slots: LEAST_SLOTS,
+        }
     }
 }
 
@@ -122,7 +127,9 @@ impl<'a> Planner<'a> {
         let (capacity, mut start) = (self.demand.capacity(context), 0);
         let mut take = |seat: usize| {
             let first = self.cuts[start];
-            start += greatest(self.cuts.len() - 1 - start, |count| self.fits(seat, first..self.cuts[start + count], capacity))?;
+            start += greatest(self.cuts.len() - 1 - start, |count| {
+                self.fits(seat, first..self.cuts[start + count], capacity)
+            })?;
             Ok(first..self.cuts[start])
         };
         (0..seats).map(&mut take).collect()
@@ -130,7 +137,8 @@ impl<'a> Planner<'a> {
 
     fn fits(&mut self, seat: usize, layers: Range<usize>, capacity: Capacity) -> Result<bool> {
         let (Seat { target, limit }, footprint) = (&self.seats[seat], self.footprint(seat, layers)?);
-        Ok(footprint.bytes(capacity) <= *limit && footprint.largest_buffer(capacity) <= target.caps.max_binding_bytes)
+        Ok(footprint.bytes(capacity) <= *limit
+            && footprint.largest_buffer(capacity) <= target.caps.max_binding_bytes)
     }
 
     fn footprint(&mut self, seat: usize, layers: Range<usize>) -> Result<&Footprint> {

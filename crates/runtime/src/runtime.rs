@@ -59,7 +59,8 @@ impl Runtime {
 
     /// Places and compiles `graph`, with room reserved for a first step of any size.
     pub fn compile(&self, graph: &Graph, demand: &Demand) -> Result<Compiled> {
-        let on_cpu = || self.load(graph, demand, &Plan { context: demand.context, layers: Vec::new() }, usize::MAX);
+        let on_cpu =
+            || self.load(graph, demand, &Plan { context: demand.context, layers: Vec::new() }, usize::MAX);
         if self.adapters.is_empty() {
             return on_cpu();
         }

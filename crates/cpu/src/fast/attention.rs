@@ -209,8 +209,11 @@ impl<'a> Reader<'a> {
         let Self { inputs, tile, .. } = *self;
         let (head_dim, group) = (inputs.state.head_dim, inputs.group());
         let segment = &inputs.segments[tile.segment];
-        let stored = |page| head_of(inputs.pages.page(inputs.state.unit_of(segment, page)), tile.kv_head, inputs.state);
-        let ((keys, values), (next_keys, _)) = (stored(page), stored((page + 1).min(segment.pages.len() - 1)));
+        let stored = |page| {
+            head_of(inputs.pages.page(inputs.state.unit_of(segment, page)), tile.kv_head, inputs.state)
+        };
+        let ((keys, values), (next_keys, _)) =
+            (stored(page), stored((page + 1).min(segment.pages.len() - 1)));
         let slot = |position: usize| position.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
         let slots_seen = |first_token: usize, tokens: usize| {
             let first = tile.positions.start + first_token;

@@ -41,7 +41,14 @@ impl Layer {
         let (by_channel, count) = (values(op.convolution)?, weight_of(graph, op.convolution).columns());
         let taps = (0..count).flat_map(|tap| by_channel[tap..].iter().step_by(count).copied()).collect();
         let state = graph.states()[op.state.index()];
-        Ok(Self { op: *op, state, taps, rate: values(op.rate)?, a_bias: values(op.a_bias)?, norm: values(op.norm)? })
+        Ok(Self {
+            op: *op,
+            state,
+            taps,
+            rate: values(op.rate)?,
+            a_bias: values(op.a_bias)?,
+            norm: values(op.norm)?,
+        })
     }
 
     pub fn channels(&self) -> usize {
@@ -64,7 +71,8 @@ impl Layer {
                 slot.fill(0.0);
             }
             let (matrices, history) = slot.split_at_mut(self.state.matrices_len());
-            let [qkv, z, a, b] = [self.op.qkv, self.op.z, self.op.a, self.op.b].map(|x| memory.rows(x).from(first_row, 0));
+            let [qkv, z, a, b] =
+                [self.op.qkv, self.op.z, self.op.a, self.op.b].map(|x| memory.rows(x).from(first_row, 0));
             let mixed = &mut mixed[..segment.len * channels];
             self.convolve(EachRow { width: channels, ..each_row }, segment, qkv, history, mixed);
             let out = &mut out[first_row * width..][..segment.len * width];
@@ -178,7 +186,8 @@ impl Update<'_> {
             }
             for ((row, &k), &q) in rows.iter_mut().zip(self.k).zip(self.q) {
                 for i in 0..vectors {
-                    let entries = s.mul_add(change[i], s.splat(k), s.mul(s.load(&row[i * S::LANES..]), decay));
+                    let entries =
+                        s.mul_add(change[i], s.splat(k), s.mul(s.load(&row[i * S::LANES..]), decay));
                     s.store(entries, &mut row[i * S::LANES..]);
                     read[i] = s.mul_add(entries, s.splat(q), read[i]);
                 }

@@ -81,10 +81,10 @@ impl<S: Simd> Fast<S> {
                     is_plain &= *activation == Activation::Silu
                 }
                 Op::Rope { x, rope } => {
- let angles = (rope, graph.info(*x).shape.rows);
- is_prepared = last_rope.replace(angles) == Some(angles);
-}
- Op::GatedDelta(op) => delta = Some(delta::Layer::new(graph, op)?),
+                    let angles = (rope, graph.info(*x).shape.rows);
+                    is_prepared = last_rope.replace(angles) == Some(angles);
+                }
+                Op::GatedDelta(op) => delta = Some(delta::Layer::new(graph, op)?),
                 _ => {}
             }
             let vector = vector.filter(|_| is_plain);
@@ -128,7 +128,8 @@ fn quantized_linears<'a>(
 impl<S: Simd> Executor for Fast<S> {
     fn reserve(&mut self, capacity: Capacity) -> Result<()> {
         let Kernels { graph, int8, mixed, .. } = &mut self.kernels;
-        let channels = self.commands.iter().filter_map(|command| Some(command.delta.as_ref()?.channels())).max();
+        let channels =
+            self.commands.iter().filter_map(|command| Some(command.delta.as_ref()?.channels())).max();
         mixed.ensure_len(capacity.tokens * channels.unwrap_or(0))?;
         let plain = self.commands.iter().filter(|command| command.is_plain).map(|command| &command.node);
         let shapes = quantized_linears(graph, plain).map(|(x, _)| &graph.info(x).shape);

@@ -17,7 +17,9 @@ impl Angles {
     pub fn compute(&mut self, rope: &Rope, segments: &[Segment]) {
         self.sines.clear();
         self.cosines.clear();
-        for (segment, index) in segments.iter().flat_map(|segment| (0..segment.len).map(move |index| (segment, index))) {
+        for (segment, index) in
+            segments.iter().flat_map(|segment| (0..segment.len).map(move |index| (segment, index)))
+        {
             for (pair, frequency) in rope.frequencies.iter().enumerate() {
                 let (sin, cos) = (rope.position(pair, segment, index) as f32 * frequency).sin_cos();
                 self.sines.push(sin * rope.scale);

@@ -9,8 +9,8 @@ use std::cell::OnceCell;
 
 use half::{bf16, f16};
 use pewter_graph::{
-    Capacity, DType, Function, Graph, Node, Op, PAGE_TOKENS, Result, Rope, RopePairs, Segment, State, StateId, Step,
-    Tensor, blocks,
+    Capacity, DType, Function, Graph, Node, Op, PAGE_TOKENS, Result, Rope, RopePairs, Segment, State,
+    StateId, Step, Tensor, blocks,
 };
 
 use crate::array::Operands;
@@ -137,7 +137,8 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
                 let pages = &memory.pages[state.index()];
                 let state = memory.graph.states()[state.index()];
                 let entry = |at: usize| {
-                    let page: &[u8] = bytemuck::cast_slice(pages.page(state.unit_of(segment, at / PAGE_TOKENS)));
+                    let page: &[u8] =
+                        bytemuck::cast_slice(pages.page(state.unit_of(segment, at / PAGE_TOKENS)));
                     let (len, mut entry) =
                         (state.bytes_per_token(), vec![0.0; 2 * state.kv_heads * state.head_dim]);
                     blocks::decode(state.dtype, &page[at % PAGE_TOKENS * len..][..len], &mut entry);
@@ -147,7 +148,9 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
                 attend(memory.rows(q).row(row), &seen, state, scale, out);
             }
         }
-        Op::GatedDelta(ref op) => memory.with_pages(op.state, |memory, slots| delta::run(op, step, memory, slots, out))?,
+        Op::GatedDelta(ref op) => {
+            memory.with_pages(op.state, |memory, slots| delta::run(op, step, memory, slots, out))?
+        }
         Op::Sample { logits } => memory.sample(Portable, logits, step, out),
         _ => unreachable!("{} does not depend on a step", op.name()),
     }

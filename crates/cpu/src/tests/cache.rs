@@ -59,8 +59,8 @@ fn attention_over_codes_matches_the_reference() {
             }
             values
         });
-        let part = |position, len| Segment { len, position, pages: vec![4, 0, 2] };
-        let other = |position, len| Segment { len, position, pages: vec![3] };
+        let part = |position, len| Segment { len, position, pages: vec![4, 0, 2], ..Segment::default() };
+        let other = |position, len| Segment { len, position, pages: vec![3], ..Segment::default() };
         let steps = [vec![part(0, 131), other(0, 9)], vec![other(9, 1), part(131, 1)], vec![part(132, 5)]]
             .map(|segments| Step {
                 segments: segments.clone(),

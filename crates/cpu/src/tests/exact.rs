@@ -73,7 +73,12 @@ fn norms_rope_and_activations() {
         let y = b.rms_norm(x, scale, 1e-5)?;
         let y = b.rope(
             y,
-            &Rope { frequencies: Random(15).values(35).into(), pairs: RopePairs::Halves, scale: 1.0 },
+            &Rope {
+                frequencies: Random(15).values(35).into(),
+                pairs: RopePairs::Halves,
+                scale: 1.0,
+                axes: None,
+            },
         )?;
         let y = b.gated(y, x, Activation::Silu)?;
         let y = b.norm(y, Norm { centred: true, ..Norm::rms(Some(scale), 1e-5) })?;

@@ -79,8 +79,12 @@ fn a_linear_gives_the_same_bits_for_any_batch_and_thread_count() {
 fn int8_inputs_and_angles_are_reused_only_when_they_are_the_same() {
     let graph = graph(|b| {
         let (x, y) = (input(b, &[32]), input(b, &[32]));
-        let rope =
-            |frequency: f32| Rope { frequencies: [frequency].into(), pairs: RopePairs::Halves, scale: 1.0 };
+        let rope = |frequency: f32| Rope {
+            frequencies: [frequency].into(),
+            pairs: RopePairs::Halves,
+            scale: 1.0,
+            axes: None,
+        };
         let mut results = Vec::new();
         for (x, dtype, frequency) in [
             (x, DType::F32, 0.1),
@@ -199,7 +203,10 @@ fn an_ordinary_step_allocates_nothing() {
         let x = b.embed(table)?;
         let y = b.rms_norm(x, norm, 1e-5)?;
         let y = b.reshape(y, &[4, 8])?;
-        let y = b.rope(y, &Rope { frequencies: [1.0; 4].into(), pairs: RopePairs::Adjacent, scale: 1.0 })?;
+        let y = b.rope(
+            y,
+            &Rope { frequencies: [1.0; 4].into(), pairs: RopePairs::Adjacent, scale: 1.0, axes: None },
+        )?;
         b.cache_write(y, y, state)?;
         let y = b.attention(y, state, 1.0, None)?;
         let y = b.transpose(y, 1, 2)?;

@@ -46,7 +46,7 @@ fn step(position: usize, len: usize) -> Step {
     let pages = (0..(position + len).div_ceil(PAGE_TOKENS) as u32).collect();
     Step {
         tokens: vec![Token::Id(0); len],
-        segments: vec![Segment { len, position, pages }],
+        segments: vec![Segment { len, position, pages, ..Segment::default() }],
         ..Step::default()
     }
 }

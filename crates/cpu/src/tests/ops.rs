@@ -88,7 +88,7 @@ fn rope_turns_pairs_and_leaves_the_rest() {
     {
         let graph = graph(|b| {
             let x = input(b, &[2, 6]);
-            b.rope(x, &Rope { frequencies: [FRAC_PI_6, FRAC_PI_2].into(), pairs, scale: 2.0 })
+            b.rope(x, &Rope { frequencies: [FRAC_PI_6, FRAC_PI_2].into(), pairs, scale: 2.0, axes: None })
         });
         check(&graph, &step(3, 1), &[&[1., 2., 3., 4., 5., 6.].repeat(2)], &expected.repeat(2));
     }
@@ -127,8 +127,8 @@ fn neighbouring_query_heads_share_a_kv_head_of_clamped_f16() {
 #[test]
 fn sequences_keep_to_their_own_pages() {
     let segments = vec![
-        Segment { len: 70, position: 0, pages: vec![3, 0] },
-        Segment { len: 2, position: 0, pages: vec![1] },
+        Segment { len: 70, position: 0, pages: vec![3, 0], ..Segment::default() },
+        Segment { len: 2, position: 0, pages: vec![1], ..Segment::default() },
     ];
     let step = Step { segments, ..step(0, 72) };
     // With equal scores each result is the mean of the values so far.

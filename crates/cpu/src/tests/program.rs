@@ -30,7 +30,7 @@ fn sampled_tokens_feed_later_steps_across_growth_and_steps_that_draw_nothing() {
         let mut program = poisoned(&cpu, &graph, &next);
         assert!(program.submit(&next, &[]).unwrap_err().to_string().contains("no earlier step sampled"));
         program.submit(&drawing(Token::Id(0), Sampling::greedy()), graph.outputs()).unwrap();
-        program.reserve(Capacity { tokens: 5000, outputs: 5000, pages: 9 }).unwrap();
+        program.reserve(Capacity { tokens: 5000, outputs: 5000, pages: 9, slots: 0 }).unwrap();
         program.submit(&next, graph.outputs()).unwrap();
         assert_eq!([drawn(&mut *program), drawn(&mut *program)], [1, 2]);
 

@@ -31,14 +31,17 @@ impl Inlet {
     }
 
     pub fn fill(&mut self, program: &mut dyn Program, step: &mut Step, placed: &[Placed]) -> Result<()> {
-        let (InsertInputs { rows, factors, width, factor, stand_in }, tokens) = (self.inputs, step.tokens.len());
+        let (InsertInputs { rows, factors, width, factor, stand_in }, tokens) =
+            (self.inputs, step.tokens.len());
         if placed.is_empty() && tokens <= self.plain_rows {
             return Ok(());
         }
         let (mut values, mut each_factor) = (vec![0.0f32; tokens * width], vec![factor; tokens]);
         for Placed { insert, positions, first_row } in placed {
-            let (skipped, to) = (positions.start - insert.positions.start, *first_row..first_row + positions.len());
-            values[to.start * width..to.end * width].copy_from_slice(&insert.values[skipped * width..][..to.len() * width]);
+            let (skipped, to) =
+                (positions.start - insert.positions.start, *first_row..first_row + positions.len());
+            values[to.start * width..to.end * width]
+                .copy_from_slice(&insert.values[skipped * width..][..to.len() * width]);
             each_factor[to.clone()].fill(0.0);
             stand_in.inspect(|&id| step.tokens[to].fill(Token::Id(id)));
         }

@@ -113,7 +113,8 @@ impl Table {
             promised += sequence.missing_pages(whole);
             let (sequence, drawing) =
                 (&self.sequences[&id], runner.drawing_row(id, self.sequences[&id].epoch));
-            let waits = self.slots.is_none() && seats.iter().any(|earlier| sequence.follows(self.sequence(earlier)));
+            let waits =
+                self.slots.is_none() && seats.iter().any(|earlier| sequence.follows(self.sequence(earlier)));
             seats.push(Seat {
                 id,
                 drawing,
@@ -216,7 +217,8 @@ impl Table {
         // A narrower step costs only speed, so that is tried first.
         if is_short && needs.outputs > has.outputs.max(1) {
             self.most_outputs = has.outputs.max(1);
-        } else if let Some(slots) = self.slots.as_mut().filter(|_| is_short && needs.slots > has.slots.max(2)) {
+        } else if let Some(slots) = self.slots.as_mut().filter(|_| is_short && needs.slots > has.slots.max(2))
+        {
             slots.limits.most = has.slots.max(2);
         } else if is_short && needs.pages > has.pages && has.pages > 0 {
             self.pages.limit = has.pages;
@@ -251,7 +253,8 @@ impl Table {
 
     /// `None` if every sequence failed to join.
     fn commit(&mut self, kind: Kind, seats: Vec<Seat>) -> Option<Plan> {
-        let mut plan = Plan { step: Step::default(), kind, with_logits: false, shares: Vec::new(), inserts: Vec::new() };
+        let mut plan =
+            Plan { step: Step::default(), kind, with_logits: false, shares: Vec::new(), inserts: Vec::new() };
         let mut copied = Vec::new();
         self.stats.steps += 1;
         self.served.insert(kind, self.stats.steps);
@@ -262,10 +265,12 @@ impl Table {
                     if let Some(slots) = &mut self.slots {
                         copied.push(sequence.join_slots(&mut plan.step, &mut share, saves, slots));
                     }
-                    plan.inserts.extend(sequence.inserts.within(share.positions.clone()).map(|(insert, positions)| {
-                        let first_row = first_row + positions.start - share.positions.start;
-                        Placed { insert: insert.clone(), positions, first_row }
-                    }));
+                    plan.inserts.extend(sequence.inserts.within(share.positions.clone()).map(
+                        |(insert, positions)| {
+                            let first_row = first_row + positions.start - share.positions.start;
+                            Placed { insert: insert.clone(), positions, first_row }
+                        },
+                    ));
                     let of_prompt = share.positions.start..share.positions.end.min(sequence.given);
                     self.stats.prompt_tokens += of_prompt.len() as u64;
                     plan.with_logits |=
@@ -277,8 +282,8 @@ impl Table {
         }
         // Only now, or the step might also write a snapshot that it reads.
         if let Some(slots) = &mut self.slots {
- copied.into_iter().for_each(|holding| slots.give_back(holding));
-}
+            copied.into_iter().for_each(|holding| slots.give_back(holding));
+        }
         (!plan.shares.is_empty()).then_some(plan)
     }
 }

@@ -135,6 +135,8 @@ impl Runner {
     }
 
     fn fill_inputs(&mut self, plan: &mut Plan) -> Result<()> {
-        self.inlet.iter_mut().try_for_each(|inlet| inlet.fill(&mut *self.program, &mut plan.step, &plan.inserts))
+        self.inlet
+            .iter_mut()
+            .try_for_each(|inlet| inlet.fill(&mut *self.program, &mut plan.step, &plan.inserts))
     }
 }

@@ -168,7 +168,10 @@ impl Sequence {
         let could_adopt = self.fed == self.published.0 * PAGE_TOKENS && end < self.tokens.len();
         let will_publish = other.published.0 * PAGE_TOKENS < end;
         let both_share = self.shares_prefix() && other.shares_prefix();
-        both_share && could_adopt && will_publish && self.common_pages(other, end / PAGE_TOKENS) * PAGE_TOKENS == end
+        both_share
+            && could_adopt
+            && will_publish
+            && self.common_pages(other, end / PAGE_TOKENS) * PAGE_TOKENS == end
     }
 
     /// Adds `count` tokens to `step`: its next ones, and then `draft`. `drawing` is its row in a step that is
@@ -206,9 +209,21 @@ impl Sequence {
             self.pages.push(pages.take());
         }
         let places = self.inserts.places(start..end);
-        step.segments.push(Segment { len: count, position: start, pages: self.pages.clone(), slot: None, places });
+        step.segments.push(Segment {
+            len: count,
+            position: start,
+            pages: self.pages.clone(),
+            slot: None,
+            places,
+        });
         (self.fed, self.reach) = (end, self.reach.max(end));
-        Ok(Share { positions: start..end, rows: first_row..step.outputs.len(), draft, snapshot: None, epoch: self.epoch })
+        Ok(Share {
+            positions: start..end,
+            rows: first_row..step.outputs.len(),
+            draft,
+            snapshot: None,
+            epoch: self.epoch,
+        })
     }
 
     /// Takes in its `rows` of a finished step's result, and its `logits` if they were read as well. Says
@@ -230,7 +245,8 @@ impl Sequence {
         }
         if shares_prefix {
             for page in self.published.0..end / PAGE_TOKENS {
-                self.published = (page + 1, pages.publish(self.published.1, self.contents(page), self.pages[page]));
+                self.published =
+                    (page + 1, pages.publish(self.published.1, self.contents(page), self.pages[page]));
             }
         }
         is_finite
@@ -290,7 +306,8 @@ impl Sequence {
     /// Gives up its keys and values from position `len` on. If it has published any, or its slot
     /// cannot go back so far, that is all of them.
     pub fn unfeed(&mut self, len: usize, pages: &mut Pages, slots: Option<&mut Slots>) {
-        let is_too_far = slots.as_ref().is_some_and(|slots| self.reach.saturating_sub(len) > slots.limits.rewinds);
+        let is_too_far =
+            slots.as_ref().is_some_and(|slots| self.reach.saturating_sub(len) > slots.limits.rewinds);
         self.fed = if self.published.0 > 0 || is_too_far { 0 } else { self.fed.min(len) };
         if let Some(slots) = slots.filter(|_| self.fed == 0) {
             slots.give_back(std::mem::take(&mut self.holding));

@@ -71,7 +71,8 @@ impl Slots {
     pub fn take(&mut self) -> u32 {
         let grows = self.count_after(1) > self.count;
         let oldest = self.idle().min_by_key(|(_, snapshot)| snapshot.used).map(|(&prefix, _)| prefix);
-        let reused = self.free.pop_first().or_else(|| Some(self.snapshots.remove(&oldest.filter(|_| !grows)?)?.slot));
+        let reused =
+            self.free.pop_first().or_else(|| Some(self.snapshots.remove(&oldest.filter(|_| !grows)?)?.slot));
         reused.unwrap_or_else(|| {
             self.count += 1;
             self.count as u32 - 1
@@ -82,7 +83,9 @@ impl Slots {
         match holding {
             Holding::Nothing => {}
             Holding::Own(slot) => _ = self.free.insert(slot),
-            Holding::Snapshot(prefix) => self.snapshots.get_mut(&prefix).into_iter().for_each(|kept| kept.holders -= 1),
+            Holding::Snapshot(prefix) => {
+                self.snapshots.get_mut(&prefix).into_iter().for_each(|kept| kept.holders -= 1)
+            }
         }
     }
 

@@ -24,7 +24,13 @@ impl Sequence {
     }
 
     /// Gives the segment that it has just added to `step` a slot. Returns what it held instead, if anything.
-    pub fn join_slots(&mut self, step: &mut Step, share: &mut Share, saves: bool, slots: &mut Slots) -> Holding {
+    pub fn join_slots(
+        &mut self,
+        step: &mut Step,
+        share: &mut Share,
+        saves: bool,
+        slots: &mut Slots,
+    ) -> Holding {
         let (slot, before) = match self.holding {
             Holding::Own(slot) => (slot, Holding::Nothing),
             before => (slots.take(), before),
@@ -54,10 +60,15 @@ impl Table {
     }
 
     /// Whether a slot is left after the `seated` have theirs, for a sequence that starts after the page `last`.
-    pub(super) fn has_slot_after(&self, seated: impl Iterator<Item = SequenceId>, last: Option<&(u32, Prefix)>) -> bool {
+    pub(super) fn has_slot_after(
+        &self,
+        seated: impl Iterator<Item = SequenceId>,
+        last: Option<&(u32, Prefix)>,
+    ) -> bool {
         self.slots.as_ref().is_none_or(|slots| {
             let held = last.is_some_and(|&(_, prefix)| slots.is_idle(prefix));
-            seated.filter(|id| self.sequences[id].lacks_slot()).count() + usize::from(held) < slots.available()
+            seated.filter(|id| self.sequences[id].lacks_slot()).count() + usize::from(held)
+                < slots.available()
         })
     }
 
@@ -71,7 +82,8 @@ impl Table {
         let parting = |other: &SequenceId| {
             let leader = Some(&self.sequences[other]).filter(|leader| leader.shares_prefix())?;
             let position = PAGE_TOKENS * sequence.common_pages(leader, sequence.cacheable_pages());
-            let will_pass = leader.marks.contains(&position) || leader.fed < position && position < leader.tokens.len();
+            let will_pass =
+                leader.marks.contains(&position) || leader.fed < position && position < leader.tokens.len();
             (will_pass && position > usable * PAGE_TOKENS).then_some((position, *other))
         };
         let Some((position, leader)) = earlier.iter().filter_map(parting).max() else { return false };
@@ -95,7 +107,8 @@ impl Table {
 
     /// The most tokens that a sequence can feed in its next step, which ends at a mark.
     pub(super) fn longest_segment(&self, sequence: &Sequence) -> usize {
-        let to_mark = sequence.marks.range(sequence.fed + 1..).next().map_or(usize::MAX, |mark| mark - sequence.fed);
+        let to_mark =
+            sequence.marks.range(sequence.fed + 1..).next().map_or(usize::MAX, |mark| mark - sequence.fed);
         self.slots.as_ref().map_or(usize::MAX, |slots| slots.limits.longest_segment.min(to_mark))
     }
 

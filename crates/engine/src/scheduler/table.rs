@@ -128,8 +128,8 @@ impl Table {
             // Memory that another program had may be free by the next time.
             (self.pages.limit, self.most_outputs) = (self.limits.pages, usize::MAX);
             if let Some((slots, limits)) = self.slots.as_mut().zip(self.limits.slots) {
- slots.limits = limits;
-}
+                slots.limits = limits;
+            }
         }
     }
 
@@ -142,7 +142,14 @@ impl Table {
         let waiting = busy().filter(|sequence| sequence.pages.is_empty()).count();
         let (pages_in_use, pages_cached) = (self.pages.in_use(), self.pages.cached());
         let slots_in_use = self.slots.as_ref().map_or(0, Slots::in_use);
-        Stats { running: busy().count() - waiting, waiting, pages_in_use, pages_cached, slots_in_use, ..self.stats }
+        Stats {
+            running: busy().count() - waiting,
+            waiting,
+            pages_in_use,
+            pages_cached,
+            slots_in_use,
+            ..self.stats
+        }
     }
 
     pub fn is_lost(&self) -> bool {

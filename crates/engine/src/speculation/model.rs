@@ -32,10 +32,12 @@ impl DraftFiles {
             return Err(refuse("it makes embeddings and has no output head; name a model that writes"));
         }
         let built = engine::build(&checkpoint, options.kv_cache);
-        let model = built.and_then(|model| engine::check_rewinds(&model).map(|()| model)).map_err(|error| match error {
-            Error::Invalid(cause) => refuse(&cause),
-            error => error,
-        })?;
+        let model = built.and_then(|model| engine::check_rewinds(&model).map(|()| model)).map_err(
+            |error| match error {
+                Error::Invalid(cause) => refuse(&cause),
+                error => error,
+            },
+        )?;
         Ok(Self { checkpoint, model })
     }
 

@@ -29,6 +29,7 @@ impl Case {
     pub fn software_tier(&self) -> Tier {
         match self.name.as_str() {
             "llama" | "llama-plain" | "llama-linear" | "llama-large" | "mistral" => Tier::Matrix,
+            "gemma4" | "gemma4-large" | "qwen3_5" | "qwen3_5-large" => Tier::Matrix,
             name if name.starts_with("qwen") => Tier::Subgroup,
             _ => Tier::Portable,
         }
@@ -48,7 +49,7 @@ impl Case {
 pub fn safetensors() -> Vec<Case> {
     let variants = fixture("variants").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
     let mut names: Vec<String> = variants.map(|name| name.into_string().unwrap()).collect();
-    names.extend(["llama", "qwen2", "qwen3"].map(String::from));
+    names.extend(["llama", "qwen2", "qwen3", "qwen3_5", "gemma4"].map(String::from));
     names.sort();
     let mut cases =
         Vec::from_iter(names.iter().map(|name| Case::written(name, Draft::of(name).write(), name)));
@@ -85,6 +86,9 @@ pub fn gguf() -> Vec<Case> {
         ("qwen3-yarn-tuned.gguf", "qwen3-yarn-tuned", false),
         ("llama-biases-q8_0.gguf", "llama-biases-q8_0", true),
         ("llama-mixed.gguf", "llama-mixed", true),
+        ("qwen3_5/qwen3_5-q8_0.gguf", "qwen3_5", true),
+        ("qwen3_5-apart.gguf", "qwen3_5", true),
+        ("gemma4/gemma4-q8_0.gguf", "gemma4", true),
     ];
     files.map(case).into()
 }
@@ -94,7 +98,7 @@ pub fn mlx() -> Vec<Case> {
         is_quantized: true,
         ..Case::at(&format!("{name} by MLX"), fixture("mlx").join(name), &format!("mlx-{name}"))
     };
-    ["llama", "qwen2", "qwen3"].map(case).into()
+    ["llama", "qwen2", "qwen3", "qwen3_5", "gemma4"].map(case).into()
 }
 
 pub fn smollm2() -> Option<Case> {

@@ -7,8 +7,8 @@ use serde_json::Value;
 
 use super::gguf::Keys;
 use super::{
-    DecoderConfig, Extras, LayerConfig, MAX_HEAD_DIM, MAX_SIZE, ROPE_THETA, RopeConfig, RopeScaling, check_size, json,
-    unsupported, unsupported_rope,
+    DecoderConfig, Extras, LayerConfig, MAX_HEAD_DIM, MAX_SIZE, ROPE_THETA, RopeConfig, RopeScaling,
+    check_size, json, unsupported, unsupported_rope,
 };
 use crate::{Error, Fields, Result};
 
@@ -53,7 +53,8 @@ pub(super) fn add_json(decoder: &mut DecoderConfig, config: Fields) -> Result<()
 
     let caching_layers = count.saturating_sub(config.get("num_kv_shared_layers")?.unwrap_or(0));
     let doubles = config.get("use_double_wide_mlp")? == Some(true);
-    let ffn_width = |index| decoder.ffn_width.saturating_mul(if doubles && index >= caching_layers { 2 } else { 1 });
+    let ffn_width =
+        |index| decoder.ffn_width.saturating_mul(if doubles && index >= caching_layers { 2 } else { 1 });
     let full_head_dim = full_head_dim(config, &slides, decoder.head_dim)?;
     let own = Gemma4Config {
         full_head_dim,
@@ -73,7 +74,8 @@ fn full_head_dim(config: Fields, slides: &[bool], usual: usize) -> Result<usize>
     let Some(layers) = config.get::<BTreeMap<&str, BTreeMap<&str, Value>>>("per_layer_config")? else {
         return Ok(config.get("global_head_dim")?.unwrap_or(512));
     };
-    let other = || unsupported(config.file(), "this per_layer_config", "whose full layers differ only in head_dim");
+    let other =
+        || unsupported(config.file(), "this per_layer_config", "whose full layers differ only in head_dim");
     let mut sizes = vec![usual; slides.len()];
     for (index, settings) in layers {
         let size = index.parse().ok().and_then(|index: usize| sizes.get_mut(index)).ok_or_else(other)?;
@@ -88,7 +90,9 @@ fn full_head_dim(config: Fields, slides: &[bool], usual: usize) -> Result<usize>
 
 /// Of a `kind` of layer, with its usual base and share of turning pairs.
 fn rope(config: Fields, kind: &str, dims: usize, (mut theta, mut share): (f64, f64)) -> Result<RopeConfig> {
-    if let Some(settings) = config.object("rope_parameters")?.map(|all| all.object(kind)).transpose()?.flatten() {
+    if let Some(settings) =
+        config.object("rope_parameters")?.map(|all| all.object(kind)).transpose()?.flatten()
+    {
         theta = settings.get("rope_theta")?.unwrap_or(theta);
         share = settings.get("partial_rotary_factor")?.unwrap_or(1.0);
         match settings.get("rope_type")?.unwrap_or("default") {
@@ -141,7 +145,10 @@ impl Gemma4Config {
             return Err(Error::damaged(file, format!("its logit cap is {cap}, not a number above 0")));
         }
         if self.pad_token as usize >= decoder.vocabulary {
-            return Err(Error::damaged(file, format!("its pad token {} is outside its vocabulary", self.pad_token)));
+            return Err(Error::damaged(
+                file,
+                format!("its pad token {} is outside its vocabulary", self.pad_token),
+            ));
         }
         Ok(Extras::Gemma4(self))
     }

@@ -3,8 +3,9 @@
 use pewter_graph::RopePairs;
 
 use super::{
-    Architecture, Biases, DecoderConfig, Extras, LayerConfig, MAX_LAYERS, ROPE_THETA, RopeConfig, RopeScaling,
-    YARN_BETA_FAST, YARN_BETA_SLOW, check_size, gemma4, qwen3_5, unsupported, unsupported_rope, yarn_attention_factor,
+    Architecture, Biases, DecoderConfig, Extras, LayerConfig, MAX_LAYERS, ROPE_THETA, RopeConfig,
+    RopeScaling, YARN_BETA_FAST, YARN_BETA_SLOW, check_size, gemma4, qwen3_5, unsupported, unsupported_rope,
+    yarn_attention_factor,
 };
 use crate::gguf::{FromValue, Header, Metadata, Strings, Value};
 use crate::names::{Naming, is_known_in_gguf};
@@ -32,7 +33,9 @@ impl<'a> Keys<'a> {
     /// A size that is given once, or for each of `count` layers.
     pub fn each_layer(&self, key: &str, count: usize) -> Result<Vec<usize>> {
         match self.value(key) {
-            Some(Value::Integers(sizes)) if sizes.len() == count => Ok(sizes.iter().map(|&size| size as usize).collect()),
+            Some(Value::Integers(sizes)) if sizes.len() == count => {
+                Ok(sizes.iter().map(|&size| size as usize).collect())
+            }
             _ => Ok(vec![self.require(key)?; count]),
         }
     }
@@ -40,7 +43,8 @@ impl<'a> Keys<'a> {
     /// One that is the same in every layer.
     fn uniform(&self, key: &str, count: usize) -> Result<usize> {
         let sizes = self.each_layer(key, count)?;
-        let differs = || unsupported(self.metadata.file(), format!("a {key} for each layer"), "whose layers share it");
+        let differs =
+            || unsupported(self.metadata.file(), format!("a {key} for each layer"), "whose layers share it");
         sizes.iter().all(|&size| size == sizes[0]).then_some(sizes[0]).ok_or_else(differs)
     }
 
@@ -109,7 +113,10 @@ impl DecoderConfig {
         }
         let naming = Naming::Gguf { architecture, layers: decoder.layers.len() };
         let names = tensors.iter().map(|tensor| tensor.name.as_str());
-        unused_tensors(file, names.filter(|name| !is_known_in_gguf(architecture, name) && !naming.is_redundant(name)))?;
+        unused_tensors(
+            file,
+            names.filter(|name| !is_known_in_gguf(architecture, name) && !naming.is_redundant(name)),
+        )?;
         decoder.validated(file)
     }
 }

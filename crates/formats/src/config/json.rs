@@ -5,13 +5,15 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Architecture, Biases, DecoderConfig, Extras, LayerConfig, MAX_LAYERS, ROPE_THETA, RopeConfig, RopeScaling,
-    YARN_BETA_FAST, YARN_BETA_SLOW, check_size, gemma4, qwen3_5, unsupported, unsupported_rope, yarn_attention_factor,
+    Architecture, Biases, DecoderConfig, Extras, LayerConfig, MAX_LAYERS, ROPE_THETA, RopeConfig,
+    RopeScaling, YARN_BETA_FAST, YARN_BETA_SLOW, check_size, gemma4, qwen3_5, unsupported, unsupported_rope,
+    yarn_attention_factor,
 };
 use crate::{Error, Fields, Result, mlx};
 
 /// Models with towers, whose decoder's settings are under `text_config`, and that decoder's usual type.
-const WITH_TOWERS: [(&str, &str); 4] = [("qwen3_5", "qwen3_5"), ("gemma4", "gemma4"), ("idefics3", "llama"), ("smolvlm", "llama")];
+const WITH_TOWERS: [(&str, &str); 4] =
+    [("qwen3_5", "qwen3_5"), ("gemma4", "gemma4"), ("idefics3", "llama"), ("smolvlm", "llama")];
 
 impl DecoderConfig {
     /// Reads a `config.json`; an error says why the model cannot run. `file` is for errors.
@@ -29,7 +31,7 @@ impl DecoderConfig {
         refuse_variants(config, architecture)?;
 
         let width: usize = config.require("hidden_size")?;
-        let heads: usize = match config.get("num_attention_heads")? {
+        let heads: usize = match config.value("num_attention_heads") {
             // An inner config leaves out what equals the default.
             None if inner.is_some() && architecture == Architecture::Llama => 32,
             _ => config.require("num_attention_heads")?,
@@ -90,7 +92,11 @@ fn refuse_quantization(config: Fields) -> Result<()> {
 
 fn refuse_other_heads(config: Fields) -> Result<()> {
     let classes: Vec<&str> = config.get("architectures")?.unwrap_or_default();
-    let has_other_head = |class: &&str| class.split_once("For").is_some_and(|(_, head)| !["CausalLM", "ConditionalGeneration"].contains(&head));
+    let has_other_head = |class: &&str| {
+        class
+            .split_once("For")
+            .is_some_and(|(_, head)| !["CausalLM", "ConditionalGeneration"].contains(&head))
+    };
     if let Some(class) = classes.into_iter().find(has_other_head) {
         return Err(unsupported(config.file(), format!("the class {class}"), "that generates text"));
     }
@@ -119,8 +125,12 @@ fn biases(config: Fields, architecture: Architecture) -> Result<Biases> {
         Architecture::Llama => Biases { qkv: attention, attention_output: attention, mlp },
         Architecture::Mistral => Biases::default(),
         Architecture::Qwen2 => Biases { qkv: true, ..Biases::default() },
-        Architecture::Qwen3_5 if attention => return Err(unsupported(config.file(), "attention_bias", "without it")),
-        Architecture::Qwen3 | Architecture::Qwen3_5 | Architecture::Gemma4 => Biases { qkv: attention, attention_output: attention, mlp: false },
+        Architecture::Qwen3_5 if attention => {
+            return Err(unsupported(config.file(), "attention_bias", "without it"));
+        }
+        Architecture::Qwen3 | Architecture::Qwen3_5 | Architecture::Gemma4 => {
+            Biases { qkv: attention, attention_output: attention, mlp: false }
+        }
     })
 }
 
@@ -171,7 +181,11 @@ pub(super) fn layers_of_kind(config: Fields, kind: &str, count: usize, interval:
         return Ok((1..=count).map(|number| !number.is_multiple_of(interval)).collect());
     };
     match kinds.iter().find(|other| ![kind, "full_attention"].contains(other)) {
-        Some(other) => Err(unsupported(config.file(), format!("layers of {other:?}"), &format!("with full_attention and {kind}"))),
+        Some(other) => Err(unsupported(
+            config.file(),
+            format!("layers of {other:?}"),
+            &format!("with full_attention and {kind}"),
+        )),
         None => Ok(kinds.into_iter().map(|other| other == kind).collect()),
     }
 }

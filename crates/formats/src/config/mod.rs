@@ -27,10 +27,17 @@ pub enum Architecture {
 }
 
 impl Architecture {
-    const NAMES: [(&str, Self); 6] =
-        [("llama", Self::Llama), ("mistral", Self::Mistral), ("qwen2", Self::Qwen2), ("qwen3", Self::Qwen3), ("qwen3_5", Self::Qwen3_5), ("gemma4", Self::Gemma4)];
+    const NAMES: [(&str, Self); 6] = [
+        ("llama", Self::Llama),
+        ("mistral", Self::Mistral),
+        ("qwen2", Self::Qwen2),
+        ("qwen3", Self::Qwen3),
+        ("qwen3_5", Self::Qwen3_5),
+        ("gemma4", Self::Gemma4),
+    ];
     /// GGUF's spelling, and those of a decoder that is saved without its towers.
-    const ALIASES: [(&str, Self); 3] = [("qwen35", Self::Qwen3_5), ("qwen3_5_text", Self::Qwen3_5), ("gemma4_text", Self::Gemma4)];
+    const ALIASES: [(&str, Self); 3] =
+        [("qwen35", Self::Qwen3_5), ("qwen3_5_text", Self::Qwen3_5), ("gemma4_text", Self::Gemma4)];
 
     /// From `model_type` or `general.architecture` in `file`.
     fn from_name(file: &str, name: &str) -> Result<Self> {
@@ -103,11 +110,26 @@ pub struct RopeConfig {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum RopeScaling {
     None,
-    Linear { factor: f64 },
+    Linear {
+        factor: f64,
+    },
     /// Only this share of the pairs turns: the fastest.
-    Proportional { share: f64 },
-    Llama3 { factor: f64, original_context: f64, low_freq_factor: f64, high_freq_factor: f64 },
-    Yarn { factor: f64, original_context: f64, beta_fast: f64, beta_slow: f64, truncate: bool },
+    Proportional {
+        share: f64,
+    },
+    Llama3 {
+        factor: f64,
+        original_context: f64,
+        low_freq_factor: f64,
+        high_freq_factor: f64,
+    },
+    Yarn {
+        factor: f64,
+        original_context: f64,
+        beta_fast: f64,
+        beta_slow: f64,
+        truncate: bool,
+    },
 }
 
 const YARN_BETA_FAST: f64 = 32.0;
@@ -176,7 +198,11 @@ impl RopeConfig {
     /// Checks it together with the size of its heads.
     fn check(&self, file: &str, head_dim: usize) -> Result<()> {
         if !head_dim.is_multiple_of(8) {
-            return Err(unsupported(file, format!("heads of {head_dim}"), "whose head size is a multiple of 8"));
+            return Err(unsupported(
+                file,
+                format!("heads of {head_dim}"),
+                "whose head size is a multiple of 8",
+            ));
         }
         if !check_size(file, "number of rotated dimensions", self.dims, head_dim)?.is_multiple_of(2) {
             return Err(Error::damaged(file, "it rotates an odd number of dimensions"));

@@ -51,15 +51,20 @@ pub(super) fn add_json(decoder: &mut DecoderConfig, config: Fields) -> Result<()
 pub(super) fn add_gguf(decoder: &mut DecoderConfig, keys: &Keys) -> Result<()> {
     let file = keys.metadata.file();
     let drafting = keys.get("nextn_predict_layers")?.unwrap_or(0);
-    let count = check_size(file, "number of layers", decoder.layers.len().saturating_sub(drafting), MAX_SIZE)?;
+    let count =
+        check_size(file, "number of layers", decoder.layers.len().saturating_sub(drafting), MAX_SIZE)?;
     decoder.layers.truncate(count);
     let interval = keys.get("full_attention_interval")?.unwrap_or(FULL_INTERVAL);
     let linear = match keys.get::<&[bool]>("attention.recurrent_layers")? {
-        Some(flags) => flags.get(..count).ok_or_else(|| Error::damaged(file, "it lists too few layers"))?.to_vec(),
+        Some(flags) => {
+            flags.get(..count).ok_or_else(|| Error::damaged(file, "it lists too few layers"))?.to_vec()
+        }
         None => (1..=count).map(|number| !number.is_multiple_of(interval)).collect(),
     };
     let rope_sections = match keys.get::<&[i64]>("rope.dimension_sections")? {
-        Some(&[time, rows, columns, ..]) if time.min(rows).min(columns) >= 0 => [time, rows, columns].map(|pairs| pairs as usize),
+        Some(&[time, rows, columns, ..]) if time.min(rows).min(columns) >= 0 => {
+            [time, rows, columns].map(|pairs| pairs as usize)
+        }
         Some(_) => return Err(Error::damaged(file, "its RoPE sections are not three counts")),
         None => ROPE_SECTIONS,
     };
@@ -83,10 +88,14 @@ impl Qwen3_5Config {
         check_size(file, "number of value heads", value_heads, MAX_SIZE)?;
         check_size(file, "convolution's length", self.taps, MOST_TAPS)?;
         if !value_heads.is_multiple_of(key_heads) {
-            return Err(Error::damaged(file, format!("{value_heads} value heads cannot share {key_heads} key heads")));
+            return Err(Error::damaged(
+                file,
+                format!("{value_heads} value heads cannot share {key_heads} key heads"),
+            ));
         }
         if ![32, 64, 96, 128].contains(&head_dim) || values != value_heads * head_dim {
-            let what = format!("linear attention with keys of {head_dim} and values of {}", values / value_heads);
+            let what =
+                format!("linear attention with keys of {head_dim} and values of {}", values / value_heads);
             return Err(unsupported(file, what, "in which both are 32, 64, 96 or 128"));
         }
         Ok(Extras::Qwen3_5(self))

@@ -26,9 +26,15 @@ impl Draft {
     pub fn of(name: &str) -> Self {
         let folder =
             [fixture(name), fixture("variants").join(name)].into_iter().find(|f| f.exists()).unwrap();
-        let config: Value = serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
+        // A variant without a config has its base's.
+        let config = [folder.clone(), fixture(name.split('-').next().unwrap())]
+            .map(|folder| folder.join("config.json"));
+        let config: Value =
+            serde_json::from_slice(&config.iter().find_map(|path| fs::read(path).ok()).unwrap()).unwrap();
         let base = config["model_type"].as_str().unwrap().replace("mistral", "llama");
-        let files = [fixture(&base).join("model.safetensors"), folder.join("changes.safetensors")];
+        let [single, shard] = ["model.safetensors", "model.safetensors-00001-of-00001.safetensors"]
+            .map(|name| fixture(&base).join(name));
+        let files = [single, shard, folder.join("changes.safetensors")];
         let tensors = files.iter().filter(|file| file.exists()).flat_map(|file| read_tensors(file)).collect();
         Self { config, tensors }
     }

@@ -128,7 +128,11 @@ impl Lowering<'_> {
         for count in distinct([1, together]) {
             let constants = context! { together => count, jobs => jobs.clone(), ..constants.clone() };
             self.emit("attention_lone", "", bindings.clone(), constants, move |step| {
-                [step.queries(rows).lone, heads / count, if heads_in(step) == count { splits(step) } else { 0 }]
+                [
+                    step.queries(rows).lone,
+                    heads / count,
+                    if heads_in(step) == count { splits(step) } else { 0 },
+                ]
             })
             .work = shared.work();
         }

@@ -41,12 +41,15 @@ impl Lowering<'_> {
         .work = work;
 
         self.begin("delta_scan");
-        let in_bands = |count: usize| move |step: &StepSizes| [step.tokens, count.div_ceil(BANDS), usize::from(!step.decoding)];
+        let in_bands = |count: usize| {
+            move |step: &StepSizes| [step.tokens, count.div_ceil(BANDS), usize::from(!step.decoding)]
+        };
         let prepared = self.scratch(Rows::Tokens, convolution.rows() + 4 * heads);
         let reads = self.scratch(Rows::Tokens, heads * size);
         let bindings = gates.read("history", history).write("prepared", prepared);
         self.emit("delta_prepare", "", bindings, constants.clone(), in_bands(key_heads));
-        let bindings = Bindings::new().read("prepared", prepared).write("matrices", matrices).write("reads", reads);
+        let bindings =
+            Bindings::new().read("prepared", prepared).write("matrices", matrices).write("reads", reads);
         self.emit("delta_scan", "", bindings, constants.clone(), move |step| {
             [if step.decoding { 0 } else { step.segments }, heads, size / SCANNED_COLUMNS]
         })
@@ -60,7 +63,10 @@ impl Lowering<'_> {
         let values = |tensor| self.weight(tensor)?.to_f32();
         let (by_channel, taps) = (values(op.convolution)?, self.weight(op.convolution)?.columns());
         let by_tap = (0..taps).flat_map(|tap| by_channel[tap..].iter().step_by(taps).copied());
-        let by_head = values(op.rate)?.into_iter().zip(values(op.a_bias)?).flat_map(|(rate, bias)| [rate, bias, 0.0, 0.0]);
+        let by_head = values(op.rate)?
+            .into_iter()
+            .zip(values(op.a_bias)?)
+            .flat_map(|(rate, bias)| [rate, bias, 0.0, 0.0]);
         let words = by_tap.chain(values(op.norm)?).chain(by_head).map(f32::to_bits).collect();
         Ok(self.words(words))
     }

@@ -18,7 +18,8 @@ impl Lowering<'_> {
             }
             self.begin("copy_slots");
             let [first, second] = unit_bytes(state).map(|bytes| state.slot_units() * bytes / THREAD_BYTES);
-            let bindings = Bindings::sliced().write("first", Resource::Keys(id)).write("second", Resource::Values(id));
+            let bindings =
+                Bindings::sliced().write("first", Resource::Keys(id)).write("second", Resource::Values(id));
             let bindings = bindings.index("first_len", first).index("second_len", second);
             self.emit("copy_slots", "", bindings, context! { threads => THREADS }, move |step| {
                 [first.max(second).div_ceil(THREADS), step.copies, 1]

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, LazyLock};
 
 use pewter_graph::{
-    Activation, Builder, DType, Delta, Function, Graph, Norm, Result, Rope, RopePairs, Rows, Shape, Storage, Tensor,
-    Weight, Window,
+    Activation, Builder, DType, Delta, Function, Graph, Norm, Result, Rope, RopePairs, Rows, Shape, Storage,
+    Tensor, Weight, Window,
 };
 use rayon::prelude::*;
 
@@ -54,7 +54,7 @@ fn products(dtype: DType, width: usize) -> Result<Graph> {
 fn attention(head_dim: usize, pairs: RopePairs, window: Option<usize>, cache: DType) -> Result<Graph> {
     let mut g = Builder::new();
     let [q, k, v] = [8, 2, 2].map(|heads| g.input(Shape::new(Rows::Tokens, &[heads, head_dim])));
-    let rope = Rope { frequencies: vec![0.5; head_dim / 2].into(), pairs, scale: 1.0 };
+    let rope = Rope { frequencies: vec![0.5; head_dim / 2].into(), pairs, scale: 1.0, axes: None };
     let (q, k) = (norm(&mut g, q)?, norm(&mut g, k)?);
     let (q, k) = (g.rope(q, &rope)?, g.rope(k, &rope)?);
     let state = g.kv_state(2, head_dim)?;
@@ -70,9 +70,23 @@ fn slotted() -> Result<Graph> {
     let table = weight(&mut g, DType::Q4_0, &[64, 256])?;
     let x = g.host_rows(table)?;
     let [qkv, z, a] = [8192, 4096, 32].map(|width| g.input(Shape::new(Rows::Tokens, &[width])));
-    let [convolution, rate, scale] = [&[8192, 4][..], &[32], &[128]].map(|dims| weight(&mut g, DType::F32, dims));
+    let [convolution, rate, scale] =
+        [&[8192, 4][..], &[32], &[128]].map(|dims| weight(&mut g, DType::F32, dims));
     let (convolution, rate, state) = (convolution?, rate?, g.recurrent_state(32, 128, [8192, 4])?);
-    let delta = Delta { qkv, z, a, b: a, convolution, rate, a_bias: rate, norm: scale?, eps: 1e-6, key_heads: 16, tiled: true, state };
+    let delta = Delta {
+        qkv,
+        z,
+        a,
+        b: a,
+        convolution,
+        rate,
+        a_bias: rate,
+        norm: scale?,
+        eps: 1e-6,
+        key_heads: 16,
+        tiled: true,
+        state,
+    };
     let read = g.gated_delta(delta)?;
     let gate = linear(&mut g, read, DType::Q4_0, 256, false)?;
     let gated = g.gated(gate, x, Activation::GeluTanh)?;
@@ -81,7 +95,8 @@ fn slotted() -> Result<Graph> {
     g.cache_write(head, head, ring)?;
     let wanted = g.select_outputs(head)?;
     let axes = Some([1; 32].into());
-    let q = g.rope(wanted, &Rope { frequencies: [0.5; 32].into(), pairs: RopePairs::Halves, scale: 1.0, axes })?;
+    let q =
+        g.rope(wanted, &Rope { frequencies: [0.5; 32].into(), pairs: RopePairs::Halves, scale: 1.0, axes })?;
     let attended = g.attention(q, ring, 1.0, Some(512))?;
     g.output(attended)?;
     Ok(g.finish())
@@ -151,8 +166,12 @@ fn graphs() -> Result<Vec<Graph>> {
         .map(|(head_dim, cache)| attention(head_dim, RopePairs::Halves, Some(1024), cache));
     let arrays = [(DType::F32, 256), (DType::F16, 67), (DType::BF16, 128), (DType::BF16, 67)]
         .map(|(dtype, width)| arrays(dtype, width));
-    let steps =
-        whole_units.into_iter().chain(ragged).chain(adjacent).chain(halves).chain([slotted(), rows_and_sampling()]);
+    let steps = whole_units
+        .into_iter()
+        .chain(ragged)
+        .chain(adjacent)
+        .chain(halves)
+        .chain([slotted(), rows_and_sampling()]);
     steps.chain(arrays).collect()
 }
 

@@ -68,7 +68,7 @@ struct Outcome {
 
 fn answer(gpu: &Gpu, graph: &Graph, inputs: &[&[f32]]) -> Vec<f32> {
     let mut program = gpu.compile(graph).unwrap();
-    let segments = vec![Segment { len: 1, position: 0, pages: vec![0] }];
+    let segments = vec![Segment { len: 1, position: 0, pages: vec![0], ..Segment::default() }];
     let step = Step { tokens: vec![Token::Id(0)], segments, ..Step::default() };
     program.reserve(step.needs()).unwrap();
     for (&input, values) in graph.inputs().iter().zip(inputs) {

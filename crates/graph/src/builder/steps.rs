@@ -1,7 +1,9 @@
 //! The ops that depend on a step: its tokens, their positions, its pages or its sampling.
 
 use super::Builder;
-use crate::{DType, Delta, Error, Keeping, Node, Op, Origin, Result, Rope, Rows, Shape, State, StateId, Tensor, ensure};
+use crate::{
+    DType, Delta, Error, Keeping, Node, Op, Origin, Result, Rope, Rows, Shape, State, StateId, Tensor, ensure,
+};
 
 impl Builder {
     pub fn kv_state(&mut self, kv_heads: usize, head_dim: usize) -> Result<StateId> {
@@ -15,7 +17,12 @@ impl Builder {
     }
 
     /// For one [`Op::GatedDelta`], whose convolution has these dimensions.
-    pub fn recurrent_state(&mut self, heads: usize, size: usize, [channels, taps]: [usize; 2]) -> Result<StateId> {
+    pub fn recurrent_state(
+        &mut self,
+        heads: usize,
+        size: usize,
+        [channels, taps]: [usize; 2],
+    ) -> Result<StateId> {
         ensure!(
             heads > 0 && (32..=128).contains(&size) && size.is_multiple_of(32),
             "linear attention needs at least one head and a size of 32, 64, 96 or 128, not {heads} of {size}"
@@ -44,7 +51,10 @@ impl Builder {
 
     pub fn host_rows(&mut self, table: Tensor) -> Result<Tensor> {
         let [_, columns] = self.matrix(table)?;
-        ensure!(columns.is_multiple_of(32), "a table on the host needs rows of a multiple of 32, not {columns}");
+        ensure!(
+            columns.is_multiple_of(32),
+            "a table on the host needs rows of a multiple of 32, not {columns}"
+        );
         ensure!(
             !self.nodes.iter().any(|node| matches!(node.op, Op::HostRows { .. })),
             "a graph can have only one table on the host"
@@ -169,7 +179,9 @@ impl Builder {
 
     fn heads(&self, x: Tensor) -> Result<[usize; 2]> {
         match self.shape(x) {
-            Shape { rows: Rows::Tokens | Rows::Outputs, inner } if inner.len() == 2 => Ok([inner[0], inner[1]]),
+            Shape { rows: Rows::Tokens | Rows::Outputs, inner } if inner.len() == 2 => {
+                Ok([inner[0], inner[1]])
+            }
             shape => Err(Error::Invalid(format!("expected [tokens, heads, head size], found {shape:?}"))),
         }
     }

@@ -2,7 +2,7 @@ use pewter_graph::{Builder, Capacity, Lifetime, MemoryPlan, Rows};
 
 use crate::input;
 
-const CAPACITY: Capacity = Capacity { tokens: 7, outputs: 2, pages: 0 };
+const CAPACITY: Capacity = Capacity { tokens: 7, outputs: 2, pages: 0, slots: 0 };
 
 #[test]
 fn live_values_never_share_a_buffer_and_all_fit() {

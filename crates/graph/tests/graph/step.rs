@@ -7,15 +7,16 @@ fn step() -> Step {
     Step {
         tokens: vec![Token::Id(0), Token::Id(9), Token::Sampled(1)],
         segments: vec![
-            Segment { len: 2, position: 126, pages: vec![4, 0] },
-            Segment { len: 1, position: 0, pages: vec![2] },
+            Segment { len: 2, position: 126, pages: vec![4, 0], ..Segment::default() },
+            Segment { len: 1, position: 0, pages: vec![2], ..Segment::default() },
         ],
         outputs: vec![1, 2],
         sampling: vec![Sampling::greedy(); 2],
+        copies: Vec::new(),
     }
 }
 
-const CAPACITY: Capacity = Capacity { tokens: 3, outputs: 2, pages: 5 };
+const CAPACITY: Capacity = Capacity { tokens: 3, outputs: 2, pages: 5, slots: 0 };
 
 fn validate(change: impl FnOnce(&mut Step)) -> Result<()> {
     let mut step = step();
@@ -44,7 +45,7 @@ fn one_past_any_limit_is_refused() {
     assert_fails(validate(|step| step.segments[1].pages[0] = 5), "is reserved");
     assert_fails(validate(|step| step.segments[1].len = 2), "the segments hold 4 tokens");
     assert_fails(validate(|step| step.segments[0].position = 127), "does not fit its 2 pages");
-    let empty = Segment { len: 0, position: 0, pages: vec![1] };
+    let empty = Segment { len: 0, position: 0, pages: vec![1], ..Segment::default() };
     assert_fails(validate(|step| step.segments.push(empty)), "a segment of 0 tokens");
     assert_fails(validate(|step| step.outputs[0] = 3), "output row 3");
     assert_fails(validate(|step| step.sampling.truncate(1)), "2 outputs but 1 sampling");

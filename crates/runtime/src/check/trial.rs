@@ -107,7 +107,8 @@ impl Trial {
     /// The sequence moves to the other of two slots before each step.
     fn step(&self, len: usize, position: usize, number: u32) -> Step {
         let pages = (0..(position + len).div_ceil(PAGE_TOKENS) as u32).collect();
-        let (slot, places) = (number % 2, (position..position + len).map(|at| [1, 2, 3].map(|by| at as u32 / by)));
+        let (slot, places) =
+            (number % 2, (position..position + len).map(|at| [1, 2, 3].map(|by| at as u32 / by)));
         let segments = vec![Segment { len, position, pages, slot: Some(slot), places: places.collect() }];
         let copies = vec![SlotCopy { from: 1 - slot, to: slot }];
         let mut step = Step { segments, copies, outputs: (0..len as u32).collect(), ..Step::default() };

@@ -54,15 +54,16 @@ fn network() -> Result<Network> {
 /// A prompt in two steps, the first without outputs, then steps that feed and penalise their own draws.
 fn run(network: &Network, placements: &[Layers]) -> (Vec<f32>, Vec<u32>) {
     let mut program = compile_layers(network, placements).unwrap();
-    program.reserve(Capacity { tokens: 4, outputs: 1, pages: 1 }).unwrap();
+    program.reserve(Capacity { tokens: 4, outputs: 1, pages: 1, slots: 0 }).unwrap();
     program.poison().unwrap();
     let shift: Vec<f32> = (0..4 * WIDTH).map(|at| (at % 7) as f32 * 0.01).collect();
     program.write(network.shift, bytemuck::cast_slice(&shift)).unwrap();
     let step = |tokens: Vec<Token>, position, sampling: Vec<Sampling>| Step {
-        segments: vec![Segment { len: tokens.len(), position, pages: vec![0] }],
+        segments: vec![Segment { len: tokens.len(), position, pages: vec![0], ..Segment::default() }],
         outputs: sampling.iter().map(|_| tokens.len() as u32 - 1).collect(),
         tokens,
         sampling,
+        copies: Vec::new(),
     };
     program.submit(&step([5, 9, 2, 70].map(Token::Id).into(), 0, Vec::new()), &[]).unwrap();
     program

@@ -10,12 +10,12 @@ pub const TABLE_ROWS: usize = 37;
 const EVERY_FORM: &[&[usize]] = &[&[1], &[3], &[8], &[5, 2], &[19], &[70], &[201]];
 const FEW_FORMS: &[&[usize]] = &[&[1], &[70]];
 
-fn input(g: &mut Builder, inner: &[usize]) -> Tensor {
+pub fn input(g: &mut Builder, inner: &[usize]) -> Tensor {
     g.input(Shape::new(Rows::Tokens, inner))
 }
 
 /// An input at an odd offset, whose rows are further apart than they are long.
-fn strided_input(g: &mut Builder, inner: &[usize]) -> Result<Tensor> {
+pub fn strided_input(g: &mut Builder, inner: &[usize]) -> Result<Tensor> {
     let len = inner.iter().product();
     let wide = input(g, &[len + 8]);
     let view = g.narrow(wide, 1, 3, len)?;
@@ -41,7 +41,12 @@ pub fn norm(g: &mut Builder, random: &mut Random, x: Tensor) -> Result<Tensor> {
 }
 
 pub fn rope(pairs: RopePairs, count: usize, scale: f32) -> Rope {
-    Rope { frequencies: (0..count).map(|i| 1e4f32.powf(-(i as f32) / count as f32)).collect(), pairs, scale }
+    Rope {
+        frequencies: (0..count).map(|i| 1e4f32.powf(-(i as f32) / count as f32)).collect(),
+        pairs,
+        scale,
+        axes: None,
+    }
 }
 
 pub fn rows() -> Vec<Case> {

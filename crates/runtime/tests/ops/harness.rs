@@ -187,7 +187,13 @@ pub fn steps(schedule: &[&[usize]]) -> Vec<Step> {
             // Neighbouring pages swap places, so that a page's number is not its index.
             let page = |index: usize| ((index ^ 1) * sequences + sequence) as u32;
             let pages = (0..positions[sequence].div_ceil(PAGE_TOKENS)).map(page).collect();
-            step.segments.push(Segment { len, position, pages });
+            step.segments.push(Segment {
+                len,
+                position,
+                pages,
+                slot: Some(sequence as u32),
+                ..Segment::default()
+            });
             step.tokens.extend((0..len).map(|_| Token::Id(random.below(crate::cases::TABLE_ROWS) as u32)));
         }
         step.outputs = (0..step.tokens.len() as u32).rev().collect();

@@ -5,6 +5,7 @@ mod exact;
 mod harness;
 mod random;
 mod sampling;
+mod slots;
 mod subjects;
 mod transfers;
 mod trust;
@@ -36,6 +37,7 @@ tables! {
     attention: crate::cases::attention,
     quantized_cache: crate::cases::quantized_cache,
     sampling: crate::sampling::cases,
+    slots: crate::slots::cases,
 }
 
 #[test]
@@ -65,4 +67,10 @@ fn subgroups_of_16() {
 #[ignore = "needs a real GPU"]
 fn real_dimensions() {
     harness::check(&subjects::gpus(), cases::real_dimensions());
+}
+
+#[test]
+#[ignore = "needs a real GPU"]
+fn real_dimensions_in_slots() {
+    harness::check(&subjects::gpus(), slots::real_dimensions());
 }

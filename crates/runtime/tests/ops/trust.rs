@@ -277,7 +277,7 @@ fn programs_keep_within_the_memory_limit_and_give_it_back() {
     let Some(mut user) = User::with(Faults::default()) else { return };
     user.options.gpu_memory = Some(Bytes(1 << 20));
     let Compiled { mut program, gpus, .. } = user.load().unwrap().0;
-    let too_many = pewter_graph::Capacity { tokens: 4096, outputs: 1, pages: 1 };
+    let too_many = pewter_graph::Capacity { tokens: 4096, outputs: 1, pages: 1, slots: 0 };
     assert!(matches!(program.reserve(too_many), Err(Error::OutOfMemory(_))));
     answers(&mut *program).unwrap();
     assert!((50_000..1 << 20).contains(&gpus[0].counters().memory_bytes));

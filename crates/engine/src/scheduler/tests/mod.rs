@@ -1,10 +1,13 @@
 mod sharing;
+mod slots;
 mod speculation;
 mod steps;
 
 use std::sync::{Arc, Mutex};
 
-use pewter_graph::{Builder, Capacity, Graph, PAGE_TOKENS, Rope, RopePairs, Step, Tensor, Token, Weight};
+use pewter_graph::{
+    Builder, Capacity, Delta, Graph, PAGE_TOKENS, Rope, RopePairs, Step, Tensor, Token, Weight,
+};
 use pewter_runtime::{Compiled, Demand, DeviceChoice, Options, Runtime};
 
 use super::*;
@@ -12,13 +15,15 @@ use crate::batch::Batch;
 use crate::sampling::{Sampler, SamplingSettings, split_mix};
 
 const WIDTH: usize = 64;
+const WINDOW: usize = 30;
 const VOCABULARY: usize = 200;
 const CONTEXT: usize = 1200;
-const LIMITS: Limits = Limits { context: CONTEXT, parallel: 32, pages: 1000, cached_pages: 19 };
+const LIMITS: Limits = Limits { context: CONTEXT, parallel: 32, pages: 1000, cached_pages: 19, slots: None };
 /// Its embedding is NaN. Its logit is 0, far below the likely ones.
 const BROKEN_TOKEN: u32 = 199;
 
-fn network() -> pewter_graph::Result<(Graph, Layout)> {
+/// With `slots`, it also has a ring and a recurrent state.
+fn network(slots: bool) -> pewter_graph::Result<(Graph, Layout)> {
     let mut builder = Builder::new();
     let matrix = |builder: &mut Builder, seed: u64, rows: usize, last_row: Option<f32>| {
         let uniform = |at: usize| (split_mix(seed, at as u64) >> 40) as f32 / (1 << 24) as f32 - 0.5;
@@ -31,7 +36,7 @@ fn network() -> pewter_graph::Result<(Graph, Layout)> {
     let table = matrix(&mut builder, 1, VOCABULARY, Some(f32::NAN))?;
     let x = builder.embed(table)?;
     let frequencies = (0..WIDTH / 2).map(|pair| 0.8f32.powi(pair as i32)).collect();
-    let rope = Rope { frequencies, pairs: RopePairs::Halves, scale: 1.0 };
+    let rope = Rope { frequencies, pairs: RopePairs::Halves, scale: 1.0, axes: None };
     let mut project = |seed| {
         let weight = matrix(&mut builder, seed, WIDTH, None)?;
         let projected = builder.linear(x, weight, None)?;
@@ -43,7 +48,37 @@ fn network() -> pewter_graph::Result<(Graph, Layout)> {
     builder.cache_write(k, v, cache)?;
     let attended = builder.attention(q, cache, 1.0, None)?;
     let attended = builder.reshape(attended, &[WIDTH])?;
-    let x = builder.add(x, attended)?;
+    let mut x = builder.add(x, attended)?;
+    if slots {
+        let ring = builder.ring_state(1, WIDTH, WINDOW)?;
+        builder.cache_write(v, k, ring)?;
+        let recent = builder.attention(q, ring, 1.0, Some(WINDOW))?;
+        let recent = builder.reshape(recent, &[WIDTH])?;
+        let weight = matrix(&mut builder, 6, 3 * WIDTH, None)?;
+        let (qkv, gate) = (builder.linear(x, weight, None)?, builder.narrow(x, 1, 0, 1)?);
+        let [convolution, rate, norm] =
+            [(&[3 * WIDTH, 4][..], 0.5), (&[1], -0.002), (&[WIDTH], 1.0)].map(|(dims, value)| {
+                builder
+                    .weight(Weight::from_f32("constant", dims, &vec![value; dims.iter().product()]).unwrap())
+            });
+        let state = builder.recurrent_state(1, WIDTH, [3 * WIDTH, 4])?;
+        let delta = Delta {
+            qkv,
+            z: x,
+            a: gate,
+            b: gate,
+            convolution,
+            rate,
+            a_bias: rate,
+            norm,
+            eps: 1e-6,
+            key_heads: 1,
+            tiled: false,
+            state,
+        };
+        let read = builder.gated_delta(delta)?;
+        x = builder.add(recent, read)?;
+    }
     let x = builder.select_outputs(x)?;
     let head = matrix(&mut builder, 5, VOCABULARY, Some(0.0))?;
     let logits = builder.linear(x, head, None)?;
@@ -52,6 +87,7 @@ fn network() -> pewter_graph::Result<(Graph, Layout)> {
         logits: builder.output(logits)?,
         sampled: builder.output(sampled)?,
         hidden: builder.output(x)?,
+        inserts: None,
     };
     Ok((builder.finish(), layout))
 }
@@ -127,7 +163,7 @@ impl Rig {
     }
 
     fn limited(asynchronous: bool, limits: Limits) -> Self {
-        let (graph, layout) = network().unwrap();
+        let (graph, layout) = network(limits.slots.is_some()).unwrap();
         let runtime = Runtime::open(&Options {
             device: DeviceChoice::Cpu,
             threads: Some(std::num::NonZeroUsize::MIN),

@@ -88,7 +88,8 @@ fn short_memory_preempts_and_every_reply_is_as_if_alone() {
     for (asynchronous, is_told) in [(false, true), (true, true), (true, false)] {
         // It is given the limit, or runs into it.
         let rig = Rig::limited(asynchronous, Limits { pages: if is_told { 11 } else { 1000 }, ..LIMITS });
-        rig.log.lock().unwrap().room = Some(Capacity { tokens: STEP_TOKENS, outputs: 4, pages: 11 });
+        rig.log.lock().unwrap().room =
+            Some(Capacity { tokens: STEP_TOKENS, outputs: 4, pages: 11, slots: 0 });
         let batches = Vec::from_iter(prompts.iter().map(|prompt| rig.share(prompt, 250)));
         let leaving = rig.share(&prompt(50, 100), 200);
         let leaver = thread::spawn(move || next(&leaving, 0));

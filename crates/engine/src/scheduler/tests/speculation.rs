@@ -169,7 +169,7 @@ fn a_draft_takes_only_the_memory_that_there_is() {
     assert!(batch.next(0).unwrap_err().to_string().contains("room for the keys and values of 64 tokens"));
 
     let rig = Rig::new(true);
-    rig.log.lock().unwrap().room = Some(Capacity { tokens: STEP_TOKENS, outputs: 1, pages: 8 });
+    rig.log.lock().unwrap().room = Some(Capacity { tokens: STEP_TOKENS, outputs: 1, pages: 8, slots: 0 });
     foretell(&rig, &tokens, 60, |_| false);
     assert_eq!((rig.alone(&tokens, 60), rig.stats().drafts.drafted), (expected, 0));
 }

@@ -154,7 +154,8 @@ impl Lowering<'_> {
     /// Where a product writes. Several plain parts write neighbouring columns of one value.
     fn result(&mut self, product: &Product) -> Result<Operand> {
         let parts = match (product.finish, &product.parts[..]) {
-            (Finish::Residual { out, .. } | Finish::Gating { out, .. } | Finish::Gated { out, .. }, _) | (_, &[Part { out, .. }]) => {
+            (Finish::Residual { out, .. } | Finish::Gating { out, .. } | Finish::Gated { out, .. }, _)
+            | (_, &[Part { out, .. }]) => {
                 return Ok(self.operand(out));
             }
             (Finish::Plain, parts) => parts,
@@ -226,7 +227,9 @@ impl Lowering<'_> {
         }
         let shift = |operand: Operand| Operand { offset: operand.offset + first_column, ..operand };
         let residual = match product.finish {
-            Finish::Residual { residual, .. } | Finish::Gating { up: residual, .. } => Some(shift(self.operand(residual))),
+            Finish::Residual { residual, .. } | Finish::Gating { up: residual, .. } => {
+                Some(shift(self.operand(residual)))
+            }
             _ => None,
         };
         let (out, bias) = match product.parts[0] {

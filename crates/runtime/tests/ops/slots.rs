@@ -1,0 +1,113 @@
+//! The cases of states that are kept in slots, and of the other ops that came with them.
+
+use pewter_graph::{Activation, Builder, DType, Delta, Function, Rope, RopePairs, SlotCopy, Step};
+
+use crate::cases::{TABLE_ROWS, input, linear, norm, rope, strided_input};
+use crate::harness::{Case, steps};
+use crate::random::{matrix, vector};
+
+/// Each sequence moves to another slot before every other step, and has places that differ in each axis.
+fn moving(schedule: &[&[usize]]) -> Vec<Step> {
+    let (mut steps, mut slots) = (steps(schedule), [0, 1, 2, 3]);
+    for (number, step) in steps.iter_mut().enumerate() {
+        for segment in &mut step.segments {
+            let slot = &mut slots[segment.slot.unwrap() as usize];
+            if number % 2 == 1 {
+                step.copies.push(SlotCopy { from: *slot, to: *slot ^ 4 });
+                *slot ^= 4;
+            }
+            let positions = segment.position as u32..(segment.position + segment.len) as u32;
+            (segment.slot, segment.places) =
+                (Some(*slot), positions.map(|at| [at / 7, at % 5, 3 * at]).collect());
+        }
+    }
+    steps
+}
+
+fn delta([heads, key_heads, size, taps]: [usize; 4], tiled: bool, schedule: &[&[usize]]) -> Case {
+    let name = format!("gated delta {heads}/{key_heads} of {size}, {taps} taps, tiled {tiled}");
+    Case::new(name, moving(schedule), |g: &mut Builder, random| {
+        let channels = (2 * key_heads + heads) * size;
+        let delta = Delta {
+            qkv: strided_input(g, &[channels])?,
+            z: input(g, &[heads * size]),
+            a: strided_input(g, &[heads])?,
+            b: input(g, &[heads]),
+            convolution: g.weight(matrix(random, DType::F32, channels, taps)),
+            // Slow enough for the first token to count at the last.
+            rate: g.weight(vector(random, heads).map(|x| -0.02 * x.abs())?),
+            a_bias: g.weight(vector(random, heads).map(|x| 4.0 * x - 4.0)?),
+            norm: g.weight(vector(random, size)),
+            eps: 1e-4,
+            key_heads,
+            tiled,
+            state: g.recurrent_state(heads, size, [channels, taps])?,
+        };
+        Ok(vec![g.gated_delta(delta)?])
+    })
+}
+
+/// A layer with a ring, and one that reads it for the outputs alone.
+fn ring([heads, kv_heads, head_dim]: [usize; 3], window: usize, mut steps: Vec<Step>) -> Case {
+    for step in steps.iter_mut().skip(1) {
+        // A run long enough for a tile, and single rows.
+        step.outputs = (0..step.tokens.len() as u32).filter(|row| row % 17 < 11 || row % 17 == 13).collect();
+    }
+    Case::new(format!("a ring of {window} for {heads}/{kv_heads} of {head_dim}"), steps, |g, random| {
+        let axes = Some((0..head_dim / 8).map(|pair| pair as u8 % 3).collect());
+        let rope = Rope { axes, ..rope(RopePairs::Halves, head_dim / 8, 1.0) };
+        let [q, k, v, later] = [heads, kv_heads, kv_heads, heads].map(|heads| input(g, &[heads, head_dim]));
+        let (k, q, state) = (g.rope(k, &rope)?, g.rope(q, &rope)?, g.ring_state(kv_heads, head_dim, window)?);
+        g.cache_write(k, v, state)?;
+        let own = g.attention(q, state, 0.2, Some(window))?;
+        let later = g.select_outputs(later)?;
+        let later = norm(g, random, later)?;
+        let later = g.rope(later, &rope)?;
+        Ok(vec![own, g.attention(later, state, 0.2, Some(window))?])
+    })
+}
+
+fn host_rows(dtype: DType, width: usize) -> Case {
+    Case::new(
+        format!("rows of {width} {dtype} from the host"),
+        steps(&[&[1], &[5, 2], &[70]]),
+        |g, random| {
+            let table = g.weight(matrix(random, dtype, TABLE_ROWS, width));
+            let rows = g.host_rows(table)?;
+            Ok(vec![g.map(Function::Copy, &[rows])?])
+        },
+    )
+}
+
+pub fn cases() -> Vec<Case> {
+    // Segments shorter than the convolution, a fresh sequence among older ones, and more than a batch of the scan.
+    let mixed: &[&[usize]] = &[&[1], &[2, 37], &[1, 1, 1], &[1, 2, 16], &[1, 1], &[1, 0, 1], &[5]];
+    let wrapping: &[&[usize]] = &[&[70, 3], &[88, 1], &[1, 1], &[87, 60], &[8], &[1, 1]];
+    vec![
+        delta([4, 2, 128, 4], true, mixed),
+        delta([18, 9, 32, 2], false, mixed),
+        ring([4, 2, 32], 40, moving(wrapping)),
+        ring([1, 1, 96], 5, moving(&wrapping[..3])).cache_type(DType::Q8_0),
+        host_rows(DType::Q4_0, 96),
+        host_rows(DType::Q6_K, 256),
+        host_rows(DType::BF16, 32),
+        Case::new("a product that gates an input", steps(&[&[1], &[3], &[70]]), |g, random| {
+            let (x, up) = (input(g, &[64]), strided_input(g, &[40])?);
+            let gate = linear(g, random, x, DType::F16, 40, false)?;
+            Ok(vec![g.gated(gate, up, Activation::GeluTanh)?])
+        }),
+    ]
+}
+
+/// Of Qwen3.5 4B and Gemma 4 E4B.
+pub fn real_dimensions() -> Vec<Case> {
+    let long: &[&[usize]] = &[&[200, 20], &[1], &[1, 1], &[8]];
+    let wrapping: &[&[usize]] = &[&[512, 20], &[500], &[100], &[1, 1], &[8], &[1]];
+    vec![
+        delta([32, 16, 128, 4], true, long),
+        delta([3, 1, 96, 4], false, long),
+        ring([8, 2, 256], 512, moving(wrapping)),
+        ring([2, 1, 512], 512, moving(wrapping)),
+        host_rows(DType::Q4_K, 10_752),
+    ]
+}
