@@ -65,6 +65,28 @@ fn weights_that_cannot_run_are_not_downloaded_but_their_tokenizer_is() {
 }
 
 #[test]
+fn an_mlx_model_is_pulled_described_and_run_unless_its_mode_is_unknown() {
+    let (home, hub) = (Home::with_model(), MockHub::start());
+    hub.publish_folder("org/tiny-4bit", &fixture("mlx/qwen2"));
+    online(&home, &hub, "pull org/tiny-4bit").ok();
+    assert_eq!(home.pewter("list --json").json()[0]["runs"], true);
+    let [info, dense] = [
+        home.pewter("info org/tiny-4bit --json").json(),
+        home.pewter("info --json").arg(fixture("qwen2")).json(),
+    ];
+    assert!(info["types"]["MLX 4-bit g64"].is_u64() && info["parameters"] == dense["parameters"], "{info}");
+    assert!(!home.pewter(&format!("{GREEDY} -m org/tiny-4bit")).ok().stdout.trim().is_empty());
+
+    home.edit_json("model/config.json", |config| {
+        config["quantization"] = json!({ "bits": 4, "mode": "mxfp4" })
+    });
+    hub.publish_folder("org/tiny-mxfp4", &home.path("model"));
+    hub.take_requests();
+    online(&home, &hub, "pull org/tiny-mxfp4").fails(1, "MLX's \"mxfp4\" quantisation");
+    assert!(hub.take_requests().iter().all(|request| !request.path.contains(".safetensors")));
+}
+
+#[test]
 fn a_gated_model_needs_its_token() {
     let (home, hub) = (Home::new(), MockHub::start());
     hub.publish_folder("org/gated", &llama());
