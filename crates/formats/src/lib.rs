@@ -14,6 +14,7 @@ mod names;
 mod pooling;
 mod safetensors;
 mod tensors;
+pub mod towers;
 mod weights;
 
 pub use checkpoint::Checkpoint;

@@ -1,0 +1,127 @@
+//! From a prompt's tokens and attachments to its expanded tokens and the rows that stand in some of them.
+
+mod cache;
+mod expansion;
+mod room;
+mod towers;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cache::{Cache, Key};
+pub(crate) use expansion::Expansion;
+use pewter_models::towers::Span;
+use pewter_text::Tokenizer;
+use room::Room;
+pub(crate) use room::{set_aside, usual_bytes};
+pub(crate) use towers::Towers;
+
+use crate::{Attachment, Engine, Error, Insert, MediaKind, Result};
+
+const MOST_ATTACHMENTS: usize = 1000;
+/// The cache holds the rows of one context, up to this.
+const MOST_CACHE_BYTES: usize = 256 << 20;
+
+pub(crate) struct Media {
+    towers: Towers,
+    tokenizer: Tokenizer,
+    width: usize,
+    /// Its lock lets one tower run at a time, since they share the memory that is set aside.
+    room: Mutex<Room>,
+    cache: Mutex<Cache>,
+}
+
+/// What a tower made of an attachment.
+struct Encoding {
+    layout: Vec<Span>,
+    /// For each of the layout's runs of rows.
+    rows: Vec<Arc<[f32]>>,
+}
+
+impl Media {
+    /// `options` are those that `engine` was placed with.
+    pub fn new(towers: Towers, tokenizer: &Tokenizer, engine: &Engine, options: &pewter_runtime::Options) -> Self {
+        let width = towers.width();
+        let cached_bytes = (engine.context() * width * size_of::<f32>()).min(MOST_CACHE_BYTES);
+        Self {
+            towers,
+            tokenizer: tokenizer.clone(),
+            width,
+            room: Room::new(options, !engine.gpus().is_empty()).into(),
+            cache: Cache::new(cached_bytes).into(),
+        }
+    }
+
+    /// The token that stands for an attachment of `kind`, or why the model takes none.
+    pub fn placeholder(&self, kind: MediaKind) -> Result<u32> {
+        let spelling = self.towers.get(kind)?.placeholder();
+        self.tokenizer.added_token(spelling).ok_or_else(|| {
+            Error::Invalid(format!(
+                "this model's tokenizer lacks the token {spelling}, so it takes no {}; use the tokenizer and the \
+                 mmproj file that came with it",
+                kind.plural()
+            ))
+        })
+    }
+
+    /// Runs the towers, for the attachments that they have not seen lately.
+    pub fn inserts(&self, expansion: &Expansion) -> Result<Vec<Insert>> {
+        let mut inserts = Vec::new();
+        for placed in expansion.attachments() {
+            let encoding = self.encoding(placed.attachment, &placed.key, &placed.layout)?;
+            let runs = placed.runs.iter().zip(&encoding.rows);
+            inserts.extend(runs.map(|((positions, grid), rows)| Insert::new(positions.clone(), rows.clone(), *grid)));
+        }
+        inserts.sort_by_key(|insert| insert.positions.start);
+        Ok(inserts)
+    }
+
+    fn layout(&self, attachment: &Attachment, key: &Key) -> Result<Vec<Span>> {
+        let cached = lock(&self.cache).get(key);
+        match cached {
+            Some(encoding) => Ok(encoding.layout.clone()),
+            None => Ok(self.towers.get(attachment.kind)?.layout(&attachment.name, &attachment.bytes)?),
+        }
+    }
+
+    fn encoding(&self, attachment: &Attachment, key: &Key, layout: &[Span]) -> Result<Arc<Encoding>> {
+        let cached = || lock(&self.cache).get(key);
+        if let Some(encoding) = cached() {
+            return Ok(encoding);
+        }
+        let mut room = lock(&self.room);
+        // Whoever had the room may have had the same attachment.
+        if let Some(encoding) = cached() {
+            return Ok(encoding);
+        }
+        let counts = Vec::from_iter(runs(layout).map(|(count, _)| count));
+        let values = room.encode(self.towers.get(attachment.kind)?, attachment, counts.iter().sum(), self.width)?;
+        let mut rest = &values[..];
+        let rows = counts.iter().filter_map(|count| rest.split_off(..count * self.width)).map(Arc::from).collect();
+        let encoding = Arc::new(Encoding { layout: layout.to_vec(), rows });
+        lock(&self.cache).put(*key, encoding.clone());
+        Ok(encoding)
+    }
+}
+
+/// The count and the grid of each run of rows.
+fn runs(layout: &[Span]) -> impl Iterator<Item = (usize, Option<[usize; 2]>)> {
+    layout.iter().filter_map(|span| match *span {
+        Span::Rows { count, grid } => Some((count, grid)),
+        Span::Text(_) => None,
+    })
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl MediaKind {
+    const ALL: [Self; 2] = [Self::Picture, Self::Sound];
+
+    fn plural(self) -> &'static str {
+        match self {
+            Self::Picture => "pictures",
+            Self::Sound => "recordings",
+        }
+    }
+}

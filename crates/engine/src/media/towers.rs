@@ -1,0 +1,64 @@
+//! The towers that a model's files have. Only their settings are read here.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use pewter_formats::Checkpoint;
+use pewter_formats::towers::TowerFiles;
+use pewter_models::towers::{self, Tower};
+
+use crate::{Error, MediaKind, Result};
+
+/// A tower, or why there is none. That matters only once something is attached.
+type Found = std::result::Result<Box<dyn Tower>, String>;
+
+pub(crate) struct Towers {
+    pictures: Found,
+    sound: Found,
+    width: usize,
+}
+
+impl Towers {
+    /// For a language model of `width`. A fault in an `mmproj` file that the user has named is an error at once.
+    pub fn find(model: &Arc<Checkpoint>, mmproj: Option<&Path>, width: usize) -> Result<Self> {
+        let files = match mmproj {
+            Some(path) => Ok(Some(TowerFiles::open_mmproj(path, width)?)),
+            None => TowerFiles::find(model, width),
+        };
+        let find = |kind: MediaKind| -> Result<Found> {
+            let none = |remedy: &str| Err(format!("this model takes no {}; {remedy}", kind.plural()));
+            let broken = |cause: &dyn std::fmt::Display| Err(format!("cannot take {}: {cause}", kind.plural()));
+            let tower = match (&files, kind) {
+                (Ok(Some(files)), MediaKind::Picture) => towers::for_pictures(files, width),
+                (Ok(Some(files)), MediaKind::Sound) => towers::for_sound(files, width),
+                (Ok(None), _) => {
+                    return Ok(none("if it has an mmproj file, put that beside it or name it with --mmproj"));
+                }
+                (Err(error), _) => return Ok(broken(error)),
+            };
+            Ok(match tower {
+                Ok(Some(tower)) => Ok(tower),
+                Ok(None) => none("its files have no tower for them, so use a model that has one, such as Gemma 4"),
+                Err(error) if mmproj.is_some() => return Err(error.into()),
+                Err(error) => broken(&error),
+            })
+        };
+        Ok(Self { pictures: find(MediaKind::Picture)?, sound: find(MediaKind::Sound)?, width })
+    }
+
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    pub fn get(&self, kind: MediaKind) -> Result<&dyn Tower> {
+        let found = match kind {
+            MediaKind::Picture => &self.pictures,
+            MediaKind::Sound => &self.sound,
+        };
+        found.as_deref().map_err(|problem| Error::Invalid(problem.clone()))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &dyn Tower> {
+        [&self.pictures, &self.sound].into_iter().filter_map(|found| found.as_deref().ok())
+    }
+}
