@@ -3,11 +3,11 @@ use std::path::Path;
 use clap::Args;
 use indicatif::HumanCount;
 use pewter_engine::store::{self, Parts};
-use pewter_engine::{Bytes, Description, LoadOptions, Needs};
+use pewter_engine::{Bytes, Description, LoadOptions, MediaKind, Needs};
 use serde_json::{Value, json};
 
 use super::failure::Result;
-use super::options::{CacheOption, ContextOption, GpuLimits, ModelArgument};
+use super::options::{CacheOption, ContextOption, GpuLimits, ModelArgument, TowerOption};
 use super::progress;
 use super::terminal::{self, size};
 
@@ -21,6 +21,8 @@ pub struct Info {
     cache: CacheOption,
     #[command(flatten)]
     limits: GpuLimits,
+    #[command(flatten)]
+    towers: TowerOption,
     /// Print a JSON object
     #[arg(long)]
     json: bool,
@@ -34,6 +36,7 @@ impl Info {
             runtime: self.limits.options(),
             kv_cache: self.cache.dtype(),
             context: self.context.context,
+            mmproj: self.towers.mmproj,
             ..LoadOptions::default()
         };
         let description = pewter_engine::describe(&path, &options)?;
@@ -47,6 +50,14 @@ impl Info {
 
 fn file_bytes(description: &Description) -> u64 {
     description.summary.files.iter().map(|(_, bytes)| bytes).sum()
+}
+
+fn inputs(needs: &Needs) -> Vec<&'static str> {
+    let media = needs.media.iter().map(|kind| match kind {
+        MediaKind::Picture => "pictures",
+        MediaKind::Sound => "sound",
+    });
+    ["text"].into_iter().chain(media).collect()
 }
 
 fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)> {
@@ -70,14 +81,18 @@ fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)
             ),
             ("vocabulary", config.vocabulary.to_string()),
             ("context", config.context.to_string()),
+            ("takes", inputs(needs).join(", ")),
             ("memory", format!("about {} on the CPU", size(needs.total_bytes()))),
             ("  weights", size(needs.weight_bytes)),
             ("  KV cache", format!("{} at {context} tokens, taken as they come", size(needs.cache_bytes))),
             ("  working", size(needs.working_bytes)),
-            ("runs", "yes".into()),
         ]),
     }
-    if let Ok(Needs { gpus, context, .. }) = needs {
+    if let Ok(Needs { gpus, context, tower_bytes, .. }) = needs {
+        if *tower_bytes > 0 {
+            lines.push(("  towers", format!("{}, while they encode", size(*tower_bytes))));
+        }
+        lines.push(("runs", "yes".into()));
         lines.extend(gpus.iter().map(|gpu| {
             let fits = match gpu.context {
                 0 => "the weights do not fit".to_string(),
@@ -123,11 +138,13 @@ fn to_json(path: &Path, description: &Description) -> Value {
         ] {
             value[key] = count.into();
         }
+        value["takes"] = inputs(needs).into();
         value["memory"] = json!({
             "context": needs.context,
             "weight_bytes": needs.weight_bytes,
             "kv_cache_bytes": needs.cache_bytes,
             "working_bytes": needs.working_bytes,
+            "tower_bytes": needs.tower_bytes,
             "total_bytes": needs.total_bytes(),
         });
         value["gpus"] = Value::from_iter(needs.gpus.iter().map(|gpu| {

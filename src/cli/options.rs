@@ -127,6 +127,15 @@ pub struct RunOptions {
     quantize: Option<Quantize>,
     #[command(flatten)]
     cache: CacheOption,
+    #[command(flatten)]
+    towers: TowerOption,
+}
+
+#[derive(Args)]
+pub struct TowerOption {
+    /// A GGUF model's towers for pictures and sound [default: beside it]
+    #[arg(long, value_name = "F")]
+    pub mmproj: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -144,7 +153,7 @@ impl RunOptions {
             Quantize::Q4 => DType::Q4_0,
         });
         let (runtime, kv_cache) = (self.devices.options(), self.cache.dtype());
-        LoadOptions { runtime, quantize, kv_cache, context, ..Default::default() }
+        LoadOptions { runtime, quantize, kv_cache, context, mmproj: self.towers.mmproj.clone(), ..Default::default() }
     }
 }
 

@@ -62,6 +62,11 @@ impl Serve {
         if self.model.len() > 1 && self.speculation.draft.is_some() {
             return Err(Failure::Usage("--draft belongs to one model; serve that model alone".into()));
         }
+        if self.model.len() > 1 && load.mmproj.is_some() {
+            return Err(Failure::Usage(
+                "--mmproj belongs to one model; serve that model alone, or put the file beside it".into(),
+            ));
+        }
         load.speculation = self.speculation.fetch()?;
         let fetch = |argument: &OsString| {
             let (name, model) = name_and_model(argument)?;

@@ -1,10 +1,12 @@
 use std::path::Path;
+use std::sync::Arc;
 
 use pewter_formats::{DecoderConfig, Summary};
 use pewter_graph::{MemoryPlan, PAGE_TOKENS};
 use pewter_runtime::Fit;
 
-use crate::{LoadOptions, Result, engine};
+use crate::media::{self, Towers};
+use crate::{LoadOptions, MediaKind, Result, engine};
 
 /// What a model's files say, without loading it.
 #[derive(Debug)]
@@ -26,18 +28,22 @@ pub struct Needs {
     pub cache_bytes: u64,
     /// The activations of the largest step, before a back end fuses any away or adds scratch space.
     pub working_bytes: u64,
+    /// The kinds of attachment that it has towers for.
+    pub media: Vec<MediaKind>,
+    /// For the towers while they encode an attachment of a usual size.
+    pub tower_bytes: u64,
     /// The exact figures on each GPU.
     pub gpus: Vec<Fit>,
 }
 
 impl Needs {
     pub fn total_bytes(&self) -> u64 {
-        self.weight_bytes + self.cache_bytes + self.working_bytes
+        self.weight_bytes + self.cache_bytes + self.working_bytes + self.tower_bytes
     }
 }
 
 pub fn describe(path: &Path, options: &LoadOptions) -> Result<Description> {
-    let checkpoint = engine::open(path, options)?;
+    let checkpoint = Arc::new(engine::open(path, options)?);
     let needs = match engine::build(&checkpoint, options.kv_cache) {
         Err(error) => Err(error.to_string()),
         Ok(model) => {
@@ -45,12 +51,17 @@ pub fn describe(path: &Path, options: &LoadOptions) -> Result<Description> {
             engine::warn_of_long_context(&model, &demand);
             let cached_tokens = demand.context.next_multiple_of(PAGE_TOKENS) as u64;
             let plan = MemoryPlan::for_graph(&model.graph);
+            let towers = Towers::find(&checkpoint, options.mmproj.as_deref(), model.config.width)?;
+            let tower_bytes = media::usual_bytes(&towers, demand.context);
+            let runtime = pewter_runtime::Options { set_aside: tower_bytes, ..options.runtime.clone() };
             Ok(Needs {
+                media: MediaKind::ALL.into_iter().filter(|&kind| towers.get(kind).is_ok()).collect(),
+                tower_bytes,
                 context: demand.context,
                 weight_bytes: model.graph.weight_bytes() as u64,
                 cache_bytes: model.graph.state_bytes_per_token() as u64 * cached_tokens,
                 working_bytes: plan.buffer_bytes(demand.capacity(demand.context)).sum::<usize>() as u64,
-                gpus: pewter_runtime::fits(&model.graph, &demand, &options.runtime)?,
+                gpus: pewter_runtime::fits(&model.graph, &demand, &runtime)?,
                 config: model.config,
             })
         }

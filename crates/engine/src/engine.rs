@@ -1,5 +1,5 @@
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pewter_formats::{Checkpoint, DecoderConfig};
@@ -36,6 +36,8 @@ pub struct LoadOptions {
     pub kv_memory: Option<Bytes>,
     /// For the replies of a [`crate::TextModel`].
     pub speculation: Speculation,
+    /// The GGUF file with a [`crate::TextModel`]'s towers. By default it is looked for beside a GGUF model.
+    pub mmproj: Option<PathBuf>,
 }
 
 /// A model's weights on a device. It works on token ids; [`crate::TextModel`] adds the tokenizer.
@@ -116,16 +118,23 @@ impl Engine {
         Batch::open(&self.scheduler, sequences, step_tokens)
     }
 
-    /// Checks that the model knows `tokens`, and that they fit its context with `spare` more.
-    pub(crate) fn check_tokens(&self, tokens: &[u32], spare: usize) -> Result<()> {
-        let (context, vocabulary) = (self.context, self.vocabulary());
-        if tokens.is_empty() {
+    /// Checks that a prompt of this many `tokens` fits the context with `spare` more.
+    pub(crate) fn check_length(&self, tokens: usize, spare: usize) -> Result<()> {
+        let context = self.context;
+        if tokens == 0 {
             return Err(Error::Invalid("the prompt has no tokens; give the model some text".into()));
         }
-        if tokens.len() + spare > context {
+        if tokens + spare > context {
             let (room, trained) = (context - spare, self.config.context);
-            return Err(Error::ContextExceeded { tokens: tokens.len(), room, context, trained });
+            return Err(Error::ContextExceeded { tokens, room, context, trained });
         }
+        Ok(())
+    }
+
+    /// Checks that the model knows `tokens`, and that they fit its context with `spare` more.
+    pub(crate) fn check_tokens(&self, tokens: &[u32], spare: usize) -> Result<()> {
+        self.check_length(tokens.len(), spare)?;
+        let vocabulary = self.vocabulary();
         match tokens.iter().find(|&&id| id as usize >= vocabulary) {
             Some(id) => Err(Error::Invalid(format!(
                 "token id {id} is outside the model's vocabulary of {vocabulary}; use the model's own tokenizer"

@@ -14,6 +14,7 @@ mod filters;
 mod insert;
 mod logits;
 mod logprobs;
+mod media;
 mod perplexity;
 mod prompt;
 mod reply;

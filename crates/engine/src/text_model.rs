@@ -7,15 +7,16 @@ use serde_json::json;
 
 use crate::embed::Embedder;
 use crate::filters::Filters;
+use crate::media::{self, Expansion, Media, Towers};
 use crate::prompt::Encoded;
 use crate::scheduler::{Constraint, Draw, Goal, STEP_TOKENS};
 use crate::speculation::{DraftFiles, Lookup};
 use crate::{
-    Engine, Error, Finish, Format, LoadOptions, Reply, Request, Result, Speculation, Text, TextOptions,
+    Attachment, Engine, Error, Finish, Format, Insert, LoadOptions, MediaKind, Prompt, Reply, Request, Result, Speculation, Text, TextOptions,
     engine,
 };
 
-/// What a model's chat template knows of.
+/// What a model's chat template knows of, and what its towers take.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Capabilities {
     pub chat: bool,
@@ -30,6 +31,7 @@ pub struct Capabilities {
 pub struct TextModel {
     engine: Engine,
     text: Text,
+    media: Media,
     defaults: GenerationDefaults,
     pub(crate) embedder: Embedder,
     /// Built for the first request that needs a grammar.
@@ -39,28 +41,35 @@ pub struct TextModel {
 impl TextModel {
     /// Loads a folder or a GGUF file; [`crate::store::resolve`] finds one by name.
     pub fn load(path: &Path, options: &LoadOptions, text: &TextOptions) -> Result<Self> {
-        let checkpoint = engine::open(path, options)?;
+        let checkpoint = Arc::new(engine::open(path, options)?);
         let mut defaults = checkpoint.generation_defaults()?;
         let read_text = || Text::new(checkpoint.path(), checkpoint.gguf(), text);
-        let build = || engine::build(&checkpoint, options.kv_cache);
-        let (engine, text) = if let Speculation::Draft(path) = &options.speculation {
+        let options = &mut options.clone();
+        let build = |options: &mut LoadOptions| -> Result<_> {
+            let model = engine::build(&checkpoint, options.kv_cache)?;
+            let towers = Towers::find(&checkpoint, options.mmproj.as_deref(), model.config.width)?;
+            options.runtime.set_aside = media::set_aside(&towers, &model, options)?;
+            Ok((model, towers))
+        };
+        let ((engine, towers), text) = if let Speculation::Draft(path) = options.speculation.clone() {
             // The vocabularies are compared before any weights are loaded.
-            let (model, text) = (build()?, read_text()?);
-            (DraftFiles::open(path, options)?.load(model, &text, options)?, text)
+            let ((model, towers), text) = (build(options)?, read_text()?);
+            ((DraftFiles::open(&path, options)?.load(model, &text, options)?, towers), text)
         } else {
-            let (engine, text) = std::thread::scope(|scope| {
+            let (loaded, text) = std::thread::scope(|scope| {
                 let text = scope.spawn(read_text);
-                let engine = build().and_then(|model| Engine::new(model, options));
-                (engine, text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                let loaded = build(options).and_then(|(model, towers)| Ok((Engine::new(model, options)?, towers)));
+                (loaded, text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             });
-            (engine?, text?)
+            (loaded?, text?)
         };
         if options.speculation == Speculation::Lookup {
             engine.speculate(Box::new(Lookup::default()));
         }
         defaults.end_tokens.extend(text.tokenizer().end_tokens());
         let embedder = Embedder::new(&checkpoint)?;
-        Ok(Self { engine, text, embedder, grammars: OnceLock::new(), defaults })
+        let media = Media::new(towers, text.tokenizer(), &engine, &options.runtime);
+        Ok(Self { engine, text, media, embedder, grammars: OnceLock::new(), defaults })
     }
 
     pub fn engine(&self) -> &Engine {
@@ -81,24 +90,47 @@ impl TextModel {
             chat: self.text.template().is_ok(),
             native_tools: self.text.tool_support().is_ok_and(|support| support.offered.is_some()),
             reasoning: self.text.template().is_ok_and(|template| template.has_reasoning()),
-            pictures: false,
-            sound: false,
+            pictures: self.media.placeholder(MediaKind::Picture).is_ok(),
+            sound: self.media.placeholder(MediaKind::Sound).is_ok(),
         }
     }
 
-    /// The length of a request's prompt, even one that the context has no room for.
-    pub fn count_tokens(&self, request: &Request) -> Result<usize> {
-        Ok(Encoded::new(request, &self.text)?.tokens.len())
+    /// Says why the model takes no attachments of this kind, if it does not.
+    pub fn check_takes(&self, kind: MediaKind) -> Result<()> {
+        self.media.placeholder(kind).map(drop)
     }
 
-    /// Starts a reply. The model runs as the reply is read.
+    /// The rows for tokens that a processor has expanded already, and so hold a placeholder for each row.
+    pub fn inserts(&self, tokens: &[u32], attachments: &[Attachment]) -> Result<Vec<Insert>> {
+        self.engine.check_tokens(tokens, 0)?;
+        self.media.inserts(&self.media.locate(tokens, attachments)?)
+    }
+
+    /// The length of a request's prompt with its attachments, even one that the context has no room for.
+    pub fn count_tokens(&self, request: &Request) -> Result<usize> {
+        Ok(self.expand(request, &Encoded::new(request, &self.text)?)?.token_count())
+    }
+
+    /// The tokens that the model would get for a request, with a placeholder for each row of its attachments.
+    pub fn prompt_tokens(&self, request: &Request) -> Result<Vec<u32>> {
+        let expansion = self.expand(request, &Encoded::new(request, &self.text)?)?;
+        self.engine.check_length(expansion.token_count(), 0)?;
+        Ok(expansion.tokens())
+    }
+
+    /// Starts a reply. The towers run now, once the request has been found sound, and the language model as the
+    /// reply is read.
     pub fn generate(&self, request: &Request) -> Result<Reply> {
         self.check_generates()?;
-        let prompt = Encoded::new(request, &self.text)?;
-        let length = prompt.tokens.len();
+        let mut prompt = Encoded::new(request, &self.text)?;
+        let expansion = self.expand(request, &prompt)?;
+        let length = expansion.token_count();
+        self.engine.check_length(length, 1)?;
+        prompt.tokens = expansion.tokens();
         self.engine.check_tokens(&prompt.tokens, 1)?;
         self.check_bias(request)?;
         let constraint = self.constraint(request, &prompt)?;
+        let inserts = self.media.inserts(&expansion)?;
 
         let room = self.engine.context() - length;
         let (count, cut) = match request.max_tokens {
@@ -112,10 +144,18 @@ impl TextModel {
                 Draw::new(request.sampling.sampler(&self.defaults), length + count, end_tokens.clone());
             let with_logits = request.logprobs.is_some();
             let draw = Draw { constraint, with_logits, shares_prefix: true, ..draw };
-            batch.feed(0, &prompt.tokens, Goal::Draw(draw));
+            batch.feed_with(0, &prompt.tokens, Goal::Draw(draw), inserts);
         }
         let logprobs = request.logprobs.map(|alternatives| (alternatives, self.text.tokenizer().clone()));
         Ok(Reply::new(batch, length, end_tokens, cut, self.filters(request, prompt), logprobs))
+    }
+
+    fn expand<'a>(&self, request: &'a Request, prompt: &Encoded) -> Result<Expansion<'a>> {
+        match (&request.prompt, &request.attachments[..]) {
+            // Ids may be any that the model has drawn, a placeholder among them.
+            (Prompt::Tokens(tokens), []) => Ok(Expansion::unchanged(tokens)),
+            (_, attachments) => self.media.expand(&prompt.tokens, attachments),
+        }
     }
 
     fn check_bias(&self, request: &Request) -> Result<()> {

@@ -25,7 +25,8 @@ pub(crate) struct Fetch<'a> {
 struct Cached {
     path: PathBuf,
     commit: String,
-    /// False if another tool fetched it, left no listing, and may have skipped something.
+    /// False if another tool fetched it, left no listing, and may have skipped something, or if it lacks
+    /// the files for pictures and sound.
     is_certain: bool,
 }
 
@@ -87,7 +88,8 @@ impl<'a> Fetch<'a> {
                     || snapshot.is_known_absent("tokenizer.json"));
             is_usable.then(|| Cached {
                 path: plan.path(&snapshot.folder),
-                is_certain: is_noted || self.lacks_nothing(&snapshot, &listing, &plan),
+                is_certain: plan.has_media_files(&listing, &snapshot.folder)
+                    && (is_noted || self.lacks_nothing(&snapshot, &listing, &plan)),
                 commit: snapshot.commit,
             })
         })

@@ -12,6 +12,9 @@ const PREFERRED: [&str; 25] = [
     "F32", "Q2_K_S",
 ];
 
+/// The same for an mmproj file. Towers lose more than language models do when they are quantised.
+const PREFERRED_MMPROJ: [&str; 4] = ["F16", "BF16", "Q8_0", "F32"];
+
 /// One model: a file, or a set of shards.
 #[derive(Debug)]
 pub(crate) struct Variant {
@@ -35,6 +38,24 @@ impl Variant {
 
     pub fn is_default(&self) -> bool {
         self.is_named(PREFERRED[0])
+    }
+
+    /// The file beside it that holds its towers, unless there are some for several models and none has its name.
+    pub fn mmproj<'a>(&self, listing: &'a Listing) -> Option<&'a str> {
+        let folder = |name: &str| name.rsplit_once('/').map(|(folder, _)| folder.to_owned());
+        let stem = |name: &'a str| &name[..name.len() - ".gguf".len()];
+        let mut found = Vec::from_iter(listing.names().filter(|name| {
+            let lower = name.to_ascii_lowercase();
+            lower.ends_with(".gguf") && lower.contains("mmproj") && folder(name) == folder(&self.stem)
+        }));
+        if found.iter().any(|name| title(stem(name)) != title(stem(found[0]))) {
+            found.retain(|name| title(stem(name)) == title(&self.stem));
+        }
+        let rank = |name: &&'a str| {
+            let quant = quant_of(stem(name));
+            PREFERRED_MMPROJ.iter().position(|preferred| quant.as_deref() == Some(preferred)).unwrap_or(usize::MAX)
+        };
+        found.into_iter().min_by_key(rank)
     }
 
     /// The shortest tag that picks this one among `all`.
@@ -121,6 +142,13 @@ fn quant_of(stem: &str) -> Option<String> {
         let prefix = if stem[..start].ends_with("-UD-") { "UD-" } else { "" };
         (is_block || ["F16", "BF16", "F32"].contains(&word.as_str())).then(|| format!("{prefix}{word}"))
     })
+}
+
+/// What the names of one model's files share, whatever their type.
+fn title(stem: &str) -> String {
+    let name = stem.to_ascii_uppercase().replace("MMPROJ", "").replace("FP16", "F16").replace("FP32", "F32");
+    let name = quant_of(stem).map_or(name.clone(), |quant| name.replace(&quant, ""));
+    name.chars().filter(char::is_ascii_alphanumeric).collect()
 }
 
 fn canonical(quant: &str) -> String {

@@ -61,9 +61,11 @@ pub(crate) fn cached(cache: &CachedRepo, repo: &RepoId) -> Vec<Entry> {
         for (tag, plan, complete) in models(&listing, folder) {
             let partial = |name: &str| Some(cache.partial_blob(listing.files.get(name)?.checksum()?));
             let size_of = |name: &str| size(&folder.join(name)).or_else(|| size(&partial(name)?));
-            let Some(size) = plan.files().filter_map(size_of).reduce(|sum, size| sum + size) else {
+            // An mmproj file is shared, and is no sign of this model.
+            if plan.text.iter().chain(&plan.weights).all(|name| size_of(name).is_none()) {
                 continue;
-            };
+            }
+            let size = plan.files().filter_map(size_of).sum();
             let name = tag.map_or_else(|| repo.to_string(), |tag| format!("{repo}:{tag}"));
             let entry = Entry { name, path: plan.path(folder), size, source: Source::HuggingFace, complete };
             match entries.iter_mut().find(|newer| newer.name == entry.name) {
@@ -101,7 +103,7 @@ fn models(listing: &Listing, folder: &Path) -> Vec<(Option<String>, Plan, bool)>
     }
     let variants = gguf::variants(listing);
     for variant in &variants {
-        let plan = Plan::gguf(variant);
+        let plan = Plan::gguf(listing, variant);
         let complete = plan.is_complete(listing, folder);
         models.push((Some(variant.tag(&variants)), plan, complete));
     }

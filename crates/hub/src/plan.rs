@@ -25,6 +25,9 @@ const TEXT_FILES: [&str; 10] = [
     "1_Pooling/config.json",
 ];
 
+/// These say how pictures and sound are prepared.
+const PROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+
 /// How much of a hub model is wanted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -40,6 +43,8 @@ pub(crate) struct Plan {
     /// Empty for a GGUF.
     pub text: Vec<String>,
     pub weights: Vec<String>,
+    /// Needed only for pictures and sound, so a model without them still counts as complete.
+    pub for_media: Vec<String>,
 }
 
 impl Plan {
@@ -56,7 +61,10 @@ impl Plan {
             || parts == Parts::NoWeights && variants.is_empty() && listing.has("tokenizer.json");
         let plan = match quant {
             None if is_folder => Self::folder(listing, parts, read)?,
-            _ if !variants.is_empty() => Self::gguf(gguf::choose(&variants, repo, quant)?),
+            _ if !variants.is_empty() => {
+                let plan = Self::gguf(listing, gguf::choose(&variants, repo, quant)?);
+                if parts == Parts::All { plan } else { Self { for_media: Vec::new(), ..plan } }
+            }
             Some(quant) if is_folder => {
                 return Err(Error::NotFound(format!(
                     "{repo} has no GGUF files, so no {quant}; name it as {repo} to use its safetensors weights"
@@ -78,8 +86,9 @@ impl Plan {
         }
     }
 
-    pub fn gguf(variant: &gguf::Variant) -> Self {
-        Self { text: Vec::new(), weights: variant.files.clone() }
+    pub fn gguf(listing: &Listing, variant: &gguf::Variant) -> Self {
+        let for_media = Vec::from_iter(variant.mmproj(listing).map(String::from));
+        Self { text: Vec::new(), weights: variant.files.clone(), for_media }
     }
 
     pub fn folder(listing: &Listing, parts: Parts, read: impl Fn(&str) -> Result<String>) -> Result<Self> {
@@ -92,7 +101,8 @@ impl Plan {
             }
             file => file.map(String::from).into_iter().collect(),
         };
-        Ok(Self { text, weights })
+        let for_media = PROCESSOR_FILES.into_iter().filter(|name| parts == Parts::All && listing.has(name));
+        Ok(Self { text, weights, for_media: for_media.map(String::from).collect() })
     }
 
     pub fn is_gguf(&self) -> bool {
@@ -100,7 +110,7 @@ impl Plan {
     }
 
     pub fn files(&self) -> impl Iterator<Item = &str> {
-        self.text.iter().chain(&self.weights).map(String::as_str)
+        self.text.iter().chain(&self.weights).chain(&self.for_media).map(String::as_str)
     }
 
     /// What a loader opens, given the folder that holds the files.
@@ -109,9 +119,16 @@ impl Plan {
     }
 
     pub fn is_complete(&self, listing: &Listing, folder: &Path) -> bool {
-        self.files()
-            .all(|name| listing.files.get(name).is_some_and(|file| has_size(&folder.join(name), file.size)))
+        self.text.iter().chain(&self.weights).all(|name| is_on_disk(name, listing, folder))
     }
+
+    pub fn has_media_files(&self, listing: &Listing, folder: &Path) -> bool {
+        self.for_media.iter().all(|name| is_on_disk(name, listing, folder))
+    }
+}
+
+fn is_on_disk(name: &str, listing: &Listing, folder: &Path) -> bool {
+    listing.files.get(name).is_some_and(|file| has_size(&folder.join(name), file.size))
 }
 
 /// The index or single file that holds a model's safetensors weights, if it also has a config.

@@ -52,7 +52,7 @@ pub(crate) fn remove(config: &Config, name: &ModelName) -> Result<u64> {
     Ok(freed + sweep_shared_blobs(&config.cache, shared)?)
 }
 
-/// Removes one GGUF from every snapshot. `None` if there was nothing of it.
+/// Removes one GGUF from every snapshot, with the mmproj file if no other needs that. `None` if there was nothing of it.
 fn remove_gguf(cache: &CachedRepo, repo: &RepoId, tag: &str) -> Result<Option<u64>> {
     let (mut doomed, mut blobs) = (BTreeSet::new(), BTreeSet::new());
     for snapshot in cache.snapshots() {
@@ -61,7 +61,13 @@ fn remove_gguf(cache: &CachedRepo, repo: &RepoId, tag: &str) -> Result<Option<u6
         if !variants.iter().any(|variant| variant.is_named(tag)) {
             continue;
         }
-        for name in &gguf::choose(&variants, repo, Some(tag))?.files {
+        let chosen = gguf::choose(&variants, repo, Some(tag))?;
+        let is_needed = |mmproj: &&str| {
+            let mut others = variants.iter().filter(|other| other.files != chosen.files);
+            others.any(|other| other.mmproj(&listing) == Some(mmproj) && snapshot.path(&other.files[0]).exists())
+        };
+        let mmproj = chosen.mmproj(&listing).filter(|mmproj| !is_needed(mmproj));
+        for name in chosen.files.iter().map(String::as_str).chain(mmproj) {
             let path = snapshot.path(name);
             blobs.extend(blob_behind(cache, &path));
             doomed.insert(path);

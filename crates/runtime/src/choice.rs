@@ -60,7 +60,7 @@ impl FromStr for DeviceChoice {
 
 impl DeviceChoice {
     /// Whether layers may go to the CPU.
-    pub(crate) fn allows_cpu(&self) -> bool {
+    pub fn allows_cpu(&self) -> bool {
         matches!(self, Self::Auto | Self::Cpu)
             || matches!(self, Self::List(list) if list.contains(&Self::Cpu))
     }

@@ -61,7 +61,7 @@ pub fn devices(options: &Options) -> Result<Vec<DeviceInfo>> {
 pub struct Fit {
     pub id: String,
     pub name: String,
-    /// With the whole context that was asked for.
+    /// With the whole context that was asked for, and what is set aside.
     pub needed_bytes: u64,
     pub limit_bytes: u64,
     /// The longest context that fits, up to the one asked for. 0 if the weights do not.
@@ -72,14 +72,14 @@ pub struct Fit {
 pub fn fits(graph: &Graph, demand: &Demand, options: &Options) -> Result<Vec<Fit>> {
     let mut fits = Vec::new();
     for (index, adapter) in options.adapters().iter().enumerate() {
-        let seats = [Seat::new(adapter, options)?];
+        let seats = [Seat::new(adapter, options, options.set_aside)?];
         let mut planner = Planner::new(graph, &seats, demand);
         match planner.whole_bytes() {
             Ok(needed_bytes) => fits.push(Fit {
                 id: format!("gpu:{index}"),
                 name: adapter.caps().name.clone(),
-                needed_bytes,
-                limit_bytes: seats[0].limit,
+                needed_bytes: needed_bytes + options.set_aside,
+                limit_bytes: options.memory_limit(adapter),
                 context: planner.longest_context(1)?,
             }),
             Err(error) => tracing::warn!("{error}"),

@@ -24,6 +24,8 @@ pub struct Options {
     pub profile: Option<Profile>,
     /// The most memory to take on each GPU.
     pub gpu_memory: Option<Bytes>,
+    /// The bytes of that which a model leaves free on the first GPU, for its towers.
+    pub set_aside: u64,
     pub shader_library: Option<PathBuf>,
     /// Where verdicts and pipelines are kept; by default `PEWTER_CACHE_DIR`, or else the user's cache.
     pub cache_dir: Option<PathBuf>,

@@ -36,11 +36,14 @@ impl Demand {
 pub(crate) struct Seat {
     pub target: Target,
     pub limit: u64,
+    /// What the GPU has beyond that, for the model's towers.
+    pub set_aside: u64,
 }
 
 impl Seat {
-    pub fn new(adapter: &Adapter, options: &Options) -> Result<Self> {
-        Ok(Self { target: options.target(adapter)?, limit: options.memory_limit(adapter) })
+    pub fn new(adapter: &Adapter, options: &Options, set_aside: u64) -> Result<Self> {
+        let limit = options.memory_limit(adapter).saturating_sub(set_aside);
+        Ok(Self { target: options.target(adapter)?, limit, set_aside })
     }
 }
 
@@ -129,9 +132,13 @@ impl<'a> Planner<'a> {
     fn refusal(&mut self, longest: usize) -> Result<Error> {
         let (needed, context) = (Bytes(self.whole_bytes()?), self.demand.context);
         let weights = Bytes(self.footprint(0, 0..self.graph.layer_count())?.weights());
-        let room = |Seat { target: Target { caps, .. }, limit }: &Seat| {
+        let room = |Seat { target: Target { caps, .. }, limit, set_aside }: &Seat| {
+            let towers = match *set_aside {
+                0 => String::new(),
+                bytes => format!(" (and {} for pictures and sound)", Bytes(bytes)),
+            };
             format!(
-                "{} may use {} in buffers of up to {}",
+                "{} may use {}{towers} in buffers of up to {}",
                 caps.name,
                 Bytes(*limit),
                 Bytes(caps.max_binding_bytes)
@@ -191,7 +198,7 @@ mod tests {
     fn plan(limits_mib: &[u64], chosen: usize, cpu: bool, context: usize, may_shrink: bool) -> Result<Plan> {
         let target = Target::new(&Profile::ALL[0].caps(), None);
         let seats =
-            Vec::from_iter(limits_mib.iter().map(|mib| Seat { target: target.clone(), limit: mib * MIB }));
+            Vec::from_iter(limits_mib.iter().map(|mib| Seat { target: target.clone(), limit: mib * MIB, set_aside: 0 }));
         Planner::new(&qwen(), &seats, &Demand { step_tokens: 512, context, may_shrink }).plan(chosen, cpu)
     }
 

@@ -80,12 +80,15 @@ impl Runtime {
         }
     }
 
+    fn set_aside_on(&self, seat: usize) -> u64 {
+        if seat == 0 { self.options.set_aside } else { 0 }
+    }
+
     fn plan(&self, graph: &Graph, demand: &Demand) -> Result<Plan> {
-        let seats: Vec<Seat> = self
-            .adapters
-            .iter()
-            .map(|(_, adapter)| Seat::new(adapter, &self.options))
-            .collect::<Result<_>>()?;
+        let seat = |(index, (_, adapter)): (usize, &(String, Adapter))| {
+            Seat::new(adapter, &self.options, self.set_aside_on(index))
+        };
+        let seats: Vec<Seat> = self.adapters.iter().enumerate().map(seat).collect::<Result<_>>()?;
         let plan = Planner::new(graph, &seats, demand).plan(self.chosen, self.options.device.allows_cpu())?;
         if plan.context < demand.context {
             let Plan { context, .. } = plan;
@@ -108,11 +111,10 @@ impl Runtime {
         let (mut gpus, mut names) = (Vec::new(), Vec::new());
         // The GPU of each node, if it has one.
         let mut owners: Vec<Option<usize>> = vec![None; graph.nodes().len()];
-        for ((name, adapter), layers) in
-            self.adapters.iter().zip(&plan.layers).filter(|(_, layers)| !layers.is_empty())
-        {
+        let seats = self.adapters.iter().zip(&plan.layers).enumerate();
+        for (seat, ((name, adapter), layers)) in seats.filter(|(_, (_, layers))| !layers.is_empty()) {
             let nodes = graph.layer_nodes(layers.clone());
-            let (gpu, verdict) = self.open_checked(adapter, &graph.stage(nodes.clone())?)?;
+            let (gpu, verdict) = self.open_checked(adapter, self.set_aside_on(seat), &graph.stage(nodes.clone())?)?;
             verdict.findings.iter().for_each(|finding| tracing::warn!("on {name}, {finding}"));
             let owners = &mut owners[nodes];
             owners.fill(Some(gpus.len()));
@@ -138,10 +140,11 @@ impl Runtime {
         Ok(Compiled { program, device: names.join(" + "), context: plan.context, gpus })
     }
 
-    fn open_checked(&self, adapter: &Adapter, stage: &Graph) -> Result<(Gpu, Verdict)> {
+    fn open_checked(&self, adapter: &Adapter, set_aside: u64, stage: &Graph) -> Result<(Gpu, Verdict)> {
         let open =
             |options: &pewter_gpu::Options| self.tune_and_check(adapter.open(options)?, options, stage);
-        let options = self.options.for_gpu()?;
+        let memory_limit = Some(self.options.memory_limit(adapter).saturating_sub(set_aside));
+        let options = pewter_gpu::Options { memory_limit, ..self.options.for_gpu()? };
         let (gpu, verdict) = open(&options)?;
         let Some(library) = options.shader_library.as_ref().filter(|_| !verdict.findings.is_empty()) else {
             return Ok((gpu, verdict));

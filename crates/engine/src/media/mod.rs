@@ -116,7 +116,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl MediaKind {
-    const ALL: [Self; 2] = [Self::Picture, Self::Sound];
+    pub(crate) const ALL: [Self; 2] = [Self::Picture, Self::Sound];
 
     fn plural(self) -> &'static str {
         match self {

@@ -15,31 +15,30 @@ const USUAL_ROWS: usize = 2048;
 const DEVICE_BYTES: usize = 48 << 20;
 
 fn bytes_for(tower: &dyn Tower, rows: usize) -> u64 {
-    (tower.working_bytes(rows) + DEVICE_BYTES) as u64
+    (tower.working_bytes(rows.min(tower.most_rows())) + DEVICE_BYTES) as u64
 }
 
 fn largest_need(towers: &Towers, rows: usize) -> u64 {
-    towers.all().map(|tower| bytes_for(tower, rows.min(tower.most_rows()))).max().unwrap_or(0)
+    towers.all().map(|tower| bytes_for(tower, rows)).max().unwrap_or(0)
 }
 
 /// The least that is set aside.
-pub(crate) fn usual_bytes(towers: &Towers) -> u64 {
-    largest_need(towers, USUAL_ROWS)
+pub(crate) fn usual_bytes(towers: &Towers, context: usize) -> u64 {
+    largest_need(towers, USUAL_ROWS.min(context))
 }
 
 /// What usual attachments need, and for larger ones up to half of what a full context leaves. A GPU that would
 /// lose half its memory sets none aside.
 pub(crate) fn set_aside(towers: &Towers, model: &TextGraph, options: &LoadOptions) -> Result<u64> {
-    let (runtime, usual) = (&options.runtime, usual_bytes(towers));
+    let (runtime, demand) = (&options.runtime, engine::demand(model, options.context)?);
+    let (usual, most) = (usual_bytes(towers, demand.context), largest_need(towers, demand.context));
     if usual == 0 {
         return Ok(0);
     }
     let adapters = runtime.adapters();
     let Some(first) = runtime.chosen(&adapters)?.first().map(|&rank| &adapters[rank]) else { return Ok(0) };
     let limit = first.caps().memory_limit(runtime.gpu_memory.map(|bytes| bytes.0));
-    let demand = engine::demand(model, options.context)?;
-    let most = largest_need(towers, demand.context);
-    if usual.min(most) > limit / 2 {
+    if usual > limit / 2 {
         return Ok(0);
     }
     if most <= usual {
@@ -88,7 +87,7 @@ impl Room {
         let Options { set_aside, ref device, .. } = self.options;
         if self.on_gpu && needed <= set_aside {
             let first = self.options.chosen(&self.options.adapters())?.first().copied().unwrap_or(0);
-            let (device, gpu_memory) = (DeviceChoice::Index(first), Some(Bytes(set_aside)));
+            let (device, gpu_memory) = (DeviceChoice::GpuIndex(first), Some(Bytes(set_aside)));
             return Ok((&mut self.gpu, Options { device, gpu_memory, set_aside: 0, ..self.options.clone() }));
         }
         if self.on_gpu {

@@ -52,7 +52,8 @@ impl DraftFiles {
         let (for_model, context) = room::share(&model, &self.model, options)?;
         let engine = Engine::new(model, &for_model)?;
         let context = NonZeroUsize::new(context.min(engine.context()));
-        let draft = Engine::new(self.model, &LoadOptions { context, ..options.clone() })?;
+        let runtime = pewter_runtime::Options { set_aside: 0, ..options.runtime.clone() };
+        let draft = Engine::new(self.model, &LoadOptions { context, runtime, ..options.clone() })?;
         if draft.device() != engine.device() {
             tracing::warn!("the draft model runs on {}", draft.device());
         }
