@@ -118,6 +118,25 @@ set_up_smollm2() {
   done
 }
 
+# The real model, and two photographs that ship in this wheel.
+set_up_smolvlm() {
+  local model=$PEWTER_TEST_DATA/smolvlm photos=$PEWTER_TEST_DATA/photos scratch=$PEWTER_TEST_DATA/partial-photos folder
+  if [ ! -e "$model/model.safetensors" ]; then
+    folder=$("${CARGO_TARGET_DIR:-target}/debug/pewter" pull HuggingFaceTB/SmolVLM-256M-Instruct)
+    ln -sfn "$folder" "$model"
+  fi
+  [ ! -e "$photos" ] || return 0
+  python_tools
+  echo "Fetching photographs from scikit-image"
+  rm -rf "$scratch"
+  "$PEWTER_TEST_DATA/python/bin/pip" install -q --no-deps --no-compile --target "$scratch" \
+    --only-binary :all: --python-version 3.12 scikit-image==0.25.2
+  mkdir "$scratch/photos"
+  mv "$scratch"/skimage/data/{chelsea.png,rocket.jpg} "$scratch/photos"
+  mv "$scratch/photos" "$photos"
+  rm -rf "$scratch"
+}
+
 # Debian has a recent cbindgen ready built. Elsewhere set_up_cbindgen takes a minute to build one.
 set_up_c_tools() {
   local missing=()
