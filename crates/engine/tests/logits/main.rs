@@ -4,10 +4,12 @@
 //! A real GPU runs every case in every tier. A software rasteriser takes seconds to compile the
 //! kernels of each model, so it runs each case in one tier, unless `PEWTER_TEST_ALL_TIERS` is set.
 
+mod attachments;
 mod cases;
 #[path = "../../../formats/tests/files/draft.rs"]
 mod draft;
 mod macs;
+mod pictures;
 mod reference;
 
 use std::num::NonZeroUsize;

@@ -220,3 +220,42 @@ fn a_model_can_be_refused_before_its_weights() {
     setup.mock.gate(REPO, "key");
     assert!(matches!(setup.hub().pull(&name(REPO), &mut refuser), Err(Error::Denied(_))));
 }
+
+#[test]
+fn the_files_for_pictures_and_sound_come_along() {
+    let folder = ["config.json", WEIGHTS, "preprocessor_config.json", "processor_config.json"];
+    let two_models = ["a-Q4_0.gguf", "b-Q8_0.gguf", "mmproj-a-f16.gguf", "mmproj-b-Q8_0.gguf", "c-F16.gguf"];
+    for (published, tag, expected) in [
+        (&folder[..], "", &folder[..]),
+        (&["m-Q4_0.gguf", "mmproj-BF16.gguf", "mmproj-F16.gguf", "mmproj-F32.gguf"], "", &["m-Q4_0.gguf", "mmproj-F16.gguf"]),
+        (&two_models, ":Q8_0", &["b-Q8_0.gguf", "mmproj-b-Q8_0.gguf"]),
+        (&two_models, ":F16", &["c-F16.gguf"]),
+    ] {
+        let setup = Setup::new();
+        let snapshot = setup.repo_folder().join("snapshots").join(setup.publish_names(published));
+        setup.resolve(&format!("{REPO}{tag}")).unwrap();
+        assert_eq!(names_in(&snapshot), expected);
+    }
+}
+
+#[test]
+fn an_mmproj_file_is_shared_and_a_model_runs_without_it() {
+    let mut setup = Setup::new();
+    let names = ["m-Q4_0.gguf", "m-Q8_0.gguf", "mmproj-m-f16.gguf"];
+    let snapshot = setup.repo_folder().join("snapshots").join(setup.publish_names(&names));
+    let [four, eight] = ["Q4_0", "Q8_0"].map(|tag| format!("{REPO}:{tag}"));
+    setup.resolve(&four).unwrap();
+    assert_eq!(setup.listed(), [(four.clone(), 11 + 17, true)]);
+
+    fs::remove_file(snapshot.join(names[2])).unwrap();
+    setup.config.offline = true;
+    assert_eq!(setup.resolve(&four).unwrap(), snapshot.join(names[0]));
+    setup.config.offline = false;
+    setup.resolve(&four).unwrap();
+    assert_eq!(names_in(&snapshot), [names[0], names[2]]);
+
+    setup.resolve(&eight).unwrap();
+    assert_eq!(setup.hub().remove(&name(&four)).unwrap(), 11);
+    setup.hub().remove(&name(&eight)).unwrap();
+    assert!(!setup.repo_folder().exists());
+}

@@ -1,0 +1,189 @@
+//! What surrounds a tower: the prefix cache, refusals, mmproj files and memory.
+
+use std::fs;
+use std::num::NonZeroUsize;
+use std::path::Path;
+
+use pewter_engine::{Attachment, Bytes, Error, LoadOptions, MediaKind, Prompt, Request, TextModel, TextOptions};
+use pewter_runtime::{Options, Tier};
+use pewter_testing::fixture;
+
+use crate::Device;
+use crate::pictures::{FAMILIES, ask, blank, copy_of, edit_json, gguf, picture};
+
+const MIB: u64 = 1 << 20;
+
+fn on_cpu(path: &Path) -> TextModel {
+    Device::cpu().load(path)
+}
+
+fn load(path: &Path, options: LoadOptions) -> Result<TextModel, Error> {
+    TextModel::load(path, &options, &TextOptions::default())
+}
+
+fn with_mmproj(model: &Path, mmproj: &Path) -> Result<TextModel, Error> {
+    load(model, LoadOptions { runtime: Device::cpu().options, mmproj: Some(mmproj.into()), ..Default::default() })
+}
+
+#[track_caller]
+fn assert_refused<T>(result: Result<T, Error>, part: &str) {
+    let message = result.err().expect("it should be refused").to_string();
+    assert!(message.contains(part), "{message:?} should mention {part:?}");
+}
+
+/// How many of the prompt's tokens were cached, and the log probability of the reply.
+fn outcome(model: &TextModel, request: &Request) -> (usize, f32) {
+    let mut reply = model.generate(&Request { logprobs: Some(0), ..request.clone() }).unwrap();
+    reply.by_ref().for_each(|piece| drop(piece.unwrap()));
+    (reply.cached_tokens(), reply.take_logprobs().iter().map(|token| token.chosen.logprob).sum())
+}
+
+#[test]
+fn the_prefix_cache_tells_pictures_behind_the_same_tokens_apart() {
+    for family in FAMILIES {
+        let (model, question) = (on_cpu(&fixture(family)), "And what is this? ".repeat(12));
+        let [first, second] = ["tall.webp", "flipped.png"].map(|name| ask(&[picture(name)], &question));
+        assert_eq!(model.prompt_tokens(&first).unwrap(), model.prompt_tokens(&second).unwrap());
+        let (fresh, other, again) = (outcome(&model, &first), outcome(&model, &second), outcome(&model, &first));
+        assert_eq!(other, outcome(&on_cpu(&fixture(family)), &second), "{family}");
+        assert!(other.0 == 0 && (other.1 - fresh.1).abs() > 1e-2, "{family}: {fresh:?} {other:?}");
+        assert!(again.0 >= 64 && (again.1 - fresh.1).abs() < 1e-2, "{family}: {fresh:?} {again:?}");
+    }
+}
+
+#[test]
+fn a_placeholders_spelling_in_a_message_is_text() {
+    for (family, spelling) in FAMILIES.into_iter().zip(["<|image_pad|>", "<|image|>", "<image>"]) {
+        let model = on_cpu(&fixture(family));
+        let count = |pictures: &[Attachment], text: &str| model.count_tokens(&ask(pictures, text)).unwrap();
+        let spelled = count(&[], spelling) - count(&[], "");
+        assert!(spelled > 3, "{family}");
+        assert_eq!(count(&[blank(9, 9)], spelling), count(&[blank(9, 9)], "") + spelled, "{family}");
+    }
+}
+
+#[test]
+fn places_and_attachments_must_agree() {
+    let model = on_cpu(&fixture("idefics3"));
+    let one = ask(&[picture("tall.webp")], "Hi");
+    for count in [0, 2] {
+        let request = Request { attachments: vec![picture("tall.webp"); count], ..one.clone() };
+        let message = format!("attached number {count}, but the prompt's places for them (<image>) number 1");
+        assert_refused(model.generate(&request), &message);
+    }
+    let raw = Request { prompt: Prompt::Raw("<image>Hi".into()), ..one.clone() };
+    assert!(model.generate(&raw).unwrap().prompt_tokens() > 7 * 16);
+    assert_refused(model.generate(&ask(&vec![blank(1, 1); 1001], "Hi")), "a prompt may have 1000");
+
+    let mut tokens = model.prompt_tokens(&one).unwrap();
+    assert_eq!(model.inserts(&tokens, &one.attachments).unwrap().len(), 7);
+    assert_refused(model.inserts(&tokens, &[picture("wide.png")]), "but the tokens hold 112");
+    assert_refused(model.inserts(&tokens, &[picture("sign.png")]), "but the tokens hold 112");
+    tokens.insert(tokens.iter().position(|&token| token == 4).unwrap() + 1, 99);
+    assert_refused(model.inserts(&tokens, &one.attachments), "need runs of [16, 16");
+}
+
+#[test]
+fn a_model_says_what_it_does_not_take() {
+    let request = ask(&[picture("tall.webp")], "Hi");
+    let text_only = on_cpu(&fixture("llama"));
+    assert!(!text_only.capabilities().pictures);
+    assert_refused(text_only.generate(&request), "this model takes no pictures");
+
+    let model = on_cpu(&fixture("qwen3_5"));
+    assert!(model.capabilities().pictures && !model.capabilities().sound);
+    assert_refused(model.check_takes(MediaKind::Sound), "this model takes no recordings");
+    assert_refused(model.generate(&ask(&[blank(2, 401)], "Hi")), "over 200 times as long");
+}
+
+#[test]
+fn the_context_is_checked_before_a_picture_is_decoded() {
+    let mut cut = picture("wide.png");
+    cut.bytes = cut.bytes[..1000].into();
+    let request = ask(&[cut], "Hi");
+    let options = LoadOptions { runtime: Device::cpu().options, context: NonZeroUsize::new(128), ..Default::default() };
+    let refusal = load(&fixture("idefics3"), options).unwrap().generate(&request).err();
+    assert!(matches!(refusal, Some(Error::ContextExceeded { tokens: 161.., .. })), "{refusal:?}");
+    assert_refused(on_cpu(&fixture("idefics3")).generate(&request), "wide.png is a damaged picture");
+}
+
+#[test]
+fn a_fault_in_a_towers_settings_leaves_text_working() {
+    let set = |file: &str, path: &str, value: serde_json::Value| {
+        let folder = copy_of(&fixture("idefics3"));
+        edit_json(&folder.path().join(file), |json| *json.pointer_mut(path).unwrap() = value);
+        folder
+    };
+    let without = copy_of(&fixture("idefics3"));
+    fs::remove_file(without.path().join("preprocessor_config.json")).unwrap();
+    for (folder, message) in [
+        (without, "has no preprocessor_config.json"),
+        (set("preprocessor_config.json", "/resample", 0.into()), "the filter 0"),
+        (set("config.json", "/vision_config/patch_size", 0.into()), "make no sense"),
+        (set("config.json", "/vision_config/hidden_act", "relu".into()), "the activation \"relu\""),
+        (set("config.json", "/vision_config/num_hidden_layers", 3.into()), "lacks the tensor"),
+    ] {
+        let model = on_cpu(folder.path());
+        assert_refused(model.generate(&ask(&[picture("tall.webp")], "Hi")), message);
+        assert!(outcome(&model, &ask(&[], "Hi")).1 < 0.0);
+    }
+}
+
+#[test]
+fn an_mmproj_file_is_named_or_found_beside_the_model() {
+    let (folder, own) = (tempfile::tempdir().unwrap(), fixture("gguf/idefics3/mmproj-idefics3-f16.gguf"));
+    let (model, bytes) = (folder.path().join("model.gguf"), fs::read(&own).unwrap());
+    fs::copy(gguf("idefics3"), &model).unwrap();
+    let finds = || on_cpu(&model).check_takes(MediaKind::Picture);
+    let put = |name: &str, title: &[u8; 8]| {
+        let (mut bytes, at) = (bytes.clone(), bytes.windows(8).position(|text| text == b"Idefics3").unwrap());
+        bytes[at..at + 8].copy_from_slice(title);
+        fs::write(folder.path().join(name), bytes).unwrap();
+    };
+    fs::copy(fixture("gguf/qwen3_5/mmproj-qwen3_5-q8_0.gguf"), folder.path().join("mmproj-qwen.gguf")).unwrap();
+    assert_refused(finds(), "name it with --mmproj");
+    assert!(with_mmproj(&model, &own).unwrap().capabilities().pictures);
+    put("mmproj-a.gguf", b"Tuned 01");
+    put("A.MMPROJ-F32.GGUF", b"Tuned 01");
+    finds().unwrap();
+    put("mmproj-b.gguf", b"Tuned 02");
+    assert_refused(finds(), "several mmproj files");
+    put("mmproj-c.gguf", b"Idefics3");
+    finds().unwrap();
+
+    assert_refused(with_mmproj(&model, &model), "is not an mmproj file");
+    assert_refused(with_mmproj(&fixture("llama"), &own), "for a model of width 64, and this one has 96");
+}
+
+#[test]
+fn a_processors_settings_beside_an_mmproj_file_count_if_they_are_its_own() {
+    let (folder, request) = (copy_of(&fixture("gguf/gemma4")), ask(&[blank(100, 100)], "Hi"));
+    let count = |path: &Path| on_cpu(path).count_tokens(&request).unwrap();
+    let beside = |family: &str, name: &str| {
+        fs::copy(fixture(family).join(name), folder.path().join(name)).unwrap();
+        count(folder.path())
+    };
+    assert_eq!(beside("idefics3", "preprocessor_config.json"), count(&gguf("gemma4")));
+    assert_eq!(beside("gemma4", "processor_config.json"), count(&fixture("gemma4")));
+    assert_eq!(count(&gguf("gemma4")) - count(&fixture("gemma4")), 16 * 16 - 8 * 8);
+}
+
+#[test]
+fn towers_stay_within_the_gpus_memory() {
+    let Some(gpu) = Device::gpu(Tier::Portable) else { return };
+    let request = ask(&[picture("tall.webp")], "Hi");
+    let within = |device: &str, mib: u64| {
+        let (device, gpu_memory) = (device.parse().unwrap(), Some(Bytes(mib * MIB)));
+        let runtime = Options { device, gpu_memory, ..gpu.options.clone() };
+        load(&fixture("idefics3"), LoadOptions { runtime, ..Default::default() }).unwrap()
+    };
+    let roomy = within("gpu", 128);
+    let left = 128 * MIB - roomy.engine().gpus()[0].memory_limit();
+    assert!((48 * MIB..64 * MIB).contains(&left), "{left}");
+    let expected = outcome(&roomy, &request).1;
+
+    let tight = within("gpu", 64);
+    assert_eq!(tight.engine().gpus()[0].memory_limit(), 64 * MIB);
+    assert_refused(tight.generate(&request), "raise --gpu-memory");
+    assert!((outcome(&within("gpu,cpu", 64), &request).1 - expected).abs() < 0.05);
+}
