@@ -101,6 +101,7 @@ pub struct LoadOptions {
     kv_cache: KvCache,
     lookup: bool,
     draft: Option<OsString>,
+    mmproj: Option<PathBuf>,
     download: Option<bool>,
     text: TextOptions,
 }
@@ -158,6 +159,12 @@ impl LoadOptions {
     /// named as for [`Model::load`], and both models share the device and its memory.
     pub fn draft(self, name: impl AsRef<OsStr>) -> Self {
         Self { draft: Some(name.as_ref().into()), ..self }
+    }
+
+    /// The GGUF file that holds a model's towers for pictures and sound. By default it is looked for beside a
+    /// GGUF model.
+    pub fn mmproj(self, file: impl Into<PathBuf>) -> Self {
+        Self { mmproj: Some(file.into()), ..self }
     }
 
     /// A `tokenizer.json` to use in place of the model's.
@@ -220,6 +227,7 @@ impl LoadOptions {
                 KvCache::Q8_0 => DType::Q8_0,
             }),
             context: positive("the context", self.context)?,
+            mmproj: self.mmproj.clone(),
             ..Default::default()
         };
         let mut report = |store::Progress { file, done, total, .. }: store::Progress| {
