@@ -6,6 +6,7 @@ mod gemma4;
 mod layers;
 mod qwen3_5;
 mod rope;
+pub mod towers;
 
 use pewter_formats::{Checkpoint, DecoderConfig, Extras, Gemma4Config};
 pub use pewter_formats::{Error, Result};
