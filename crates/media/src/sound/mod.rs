@@ -1,1 +1,97 @@
 //! Decodes and resamples sound, and takes its spectrum.
+
+mod decode;
+mod gemma4;
+mod mel;
+mod mp4;
+mod resample;
+#[cfg(test)]
+mod tests;
+mod whisper;
+
+use std::fs::File;
+use std::io::{self, Cursor, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use symphonia::core::io::MediaSource;
+
+pub use self::gemma4::{GEMMA4_BINS, gemma4_features, gemma4_frames};
+pub use self::whisper::{WHISPER_FRAMES, WhisperFeatures};
+use crate::{Error, Result};
+
+/// The samples in a second, for every model.
+pub const RATE: u32 = 16_000;
+/// The samples from one frame of a spectrum to the next.
+pub const HOP: usize = 160;
+/// A pipe cannot be read twice, so it is kept in memory.
+const MOST_PIPED_BYTES: u64 = 1 << 30;
+
+/// A recording's file. Its format is known by its content.
+#[derive(Clone)]
+pub struct Sound {
+    /// What errors call it.
+    name: String,
+    content: Content,
+}
+
+#[derive(Clone)]
+enum Content {
+    File(PathBuf),
+    Bytes(Arc<[u8]>),
+}
+
+impl Sound {
+    pub fn from_bytes(name: impl Into<String>, bytes: impl Into<Arc<[u8]>>) -> Self {
+        Self { name: name.into(), content: Content::Bytes(bytes.into()) }
+    }
+
+    /// A regular file is read as it is decoded. Anything else is read now.
+    pub fn from_file(path: &Path) -> Result<Self> {
+        let name = path.display().to_string();
+        let file = File::open(path).map_err(|cause| unreadable(&name, &cause))?;
+        if file.metadata().is_ok_and(|metadata| metadata.is_file()) {
+            return Ok(Self { name, content: Content::File(path.into()) });
+        }
+        Self::from_pipe(&name, file)
+    }
+
+    pub fn from_pipe(name: &str, pipe: impl Read) -> Result<Self> {
+        let mut bytes = Vec::new();
+        pipe.take(MOST_PIPED_BYTES + 1).read_to_end(&mut bytes).map_err(|cause| unreadable(name, &cause))?;
+        if bytes.len() as u64 > MOST_PIPED_BYTES {
+            return Err(Error(format!("{name} brings more than 1 GiB; save it to a file, and name that")));
+        }
+        Ok(Self::from_bytes(name, bytes))
+    }
+
+    /// Checks its format and its stated length, and decodes nothing.
+    pub fn check(&self, most_seconds: f64) -> Result<()> {
+        decode::Decoder::open(self, most_seconds).map(drop)
+    }
+
+    /// All of it, as the mean of its channels at [`RATE`].
+    pub fn samples(&self, most_seconds: f64) -> Result<Vec<f32>> {
+        let (mut decoder, mut samples) = (decode::Decoder::open(self, most_seconds)?, Vec::new());
+        while decoder.read(&mut samples)? {}
+        decoder.warn_of_damage();
+        Ok(samples)
+    }
+
+    fn open(&self) -> io::Result<Box<dyn MediaSource>> {
+        Ok(match &self.content {
+            Content::File(path) => Box::new(File::open(path)?),
+            Content::Bytes(bytes) => Box::new(Cursor::new(bytes.clone())),
+        })
+    }
+}
+
+impl std::fmt::Debug for Sound {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Sound({})", self.name)
+    }
+}
+
+fn unreadable(name: &str, cause: &io::Error) -> Error {
+    Error(format!("cannot read {name}: {cause}; check the path and its permissions"))
+}
