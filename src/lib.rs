@@ -12,7 +12,7 @@
 //! # Ok::<(), pewter::Error>(())
 //! ```
 //!
-//! [`tensor`] gives programs with a network of their own the same kernels.
+//! [`Transcriber`] writes down speech. [`tensor`] gives programs with a network of their own the same kernels.
 //!
 //! Warnings, such as a fall back from the GPU to the CPU, go through the `tracing` crate.
 //!
@@ -24,9 +24,11 @@ mod error;
 mod model;
 mod reply;
 mod request;
+mod speech;
 pub mod tensor;
 
 pub use model::{DownloadProgress, KvCache, LoadOptions, Model, Quantization};
 pub use pewter_runtime::{Error, ErrorKind, Result};
 pub use reply::{FinishReason, Piece, Reply};
 pub use request::{Message, Request};
+pub use speech::{Recording, Segment, Transcriber, Transcript};

@@ -35,6 +35,8 @@ enum Command {
     Serve(cli::serve::Serve),
     /// Print a vector for each line of input
     Embed(cli::embed::Embed),
+    /// Write down the speech in a recording, as text or subtitles
+    Transcribe(cli::transcribe::Transcribe),
     /// Download a model, after checking that it can run
     Pull(cli::pull::Pull),
     /// List the models on disk
@@ -82,6 +84,7 @@ fn run(command: Command) -> Result {
         Command::Chat(command) => command.run(),
         Command::Serve(command) => command.run(),
         Command::Embed(command) => command.run(),
+        Command::Transcribe(command) => command.run(),
         Command::Pull(command) => command.run(),
         Command::List(command) => command.run(),
         Command::Info(command) => command.run(),

@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pewter_engine::store::{self, Parts};
-use pewter_engine::{Bytes, DType, Speculation, TextModel, TextOptions};
+use pewter_engine::{Bytes, DType, Speculation, TextModel, TextOptions, speech};
 
 use crate::error::{from_engine, invalid};
-use crate::{Reply, Request, Result};
+use crate::{Reply, Request, Result, Transcriber};
 
 /// A language model on a device.
 ///
@@ -201,13 +201,7 @@ impl LoadOptions {
         if self.lookup && self.draft.is_some() {
             return Err(invalid("both prompt lookup and a draft model are asked for; choose one"));
         }
-        let runtime = pewter_runtime::Options {
-            device: self.device.as_deref().unwrap_or("auto").parse().map_err(invalid)?,
-            threads: positive("the number of threads", self.threads)?,
-            gpu_memory: self.gpu_memory.map(Bytes),
-            shader_library: self.shader_library.clone(),
-            ..Default::default()
-        };
+        let runtime = self.runtime()?;
         let quantize = self.quantize.map(|quantization| match quantization {
             Quantization::Q8_0 => DType::Q8_0,
             Quantization::Q4_0 => DType::Q4_0,
@@ -237,6 +231,26 @@ impl LoadOptions {
         };
         let model = TextModel::load(&path, &options, &self.text);
         model.map(|model| Model(Arc::new(model))).map_err(from_engine)
+    }
+
+    /// Loads a Whisper model. It takes the options for the device, the tokenizer and downloads.
+    pub fn load_transcriber(&self, name: impl AsRef<OsStr>) -> Result<Transcriber> {
+        let options = pewter_engine::LoadOptions { runtime: self.runtime()?, ..Default::default() };
+        let download = self.download.unwrap_or(true);
+        store::resolve_with(name.as_ref(), Parts::All, download, &mut |_| ControlFlow::Continue(()))
+            .and_then(|path| speech::Transcriber::load(&path, &options, self.text.tokenizer.as_deref()))
+            .map(|model| Transcriber(Arc::new(model)))
+            .map_err(from_engine)
+    }
+
+    fn runtime(&self) -> Result<pewter_runtime::Options> {
+        Ok(pewter_runtime::Options {
+            device: self.device.as_deref().unwrap_or("auto").parse().map_err(invalid)?,
+            threads: positive("the number of threads", self.threads)?,
+            gpu_memory: self.gpu_memory.map(Bytes),
+            shader_library: self.shader_library.clone(),
+            ..Default::default()
+        })
     }
 }
 

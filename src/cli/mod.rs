@@ -16,6 +16,7 @@ pub mod serve;
 pub mod shaders;
 pub mod stress;
 pub mod tokenize;
+pub mod transcribe;
 
 mod atomic_file;
 pub mod failure;

@@ -22,6 +22,7 @@ mod sampling;
 mod scheduler;
 pub mod shaders;
 mod speculation;
+pub mod speech;
 pub mod store;
 pub mod stress;
 mod text;

@@ -67,7 +67,9 @@ impl Observer for Vetting<'_> {
             // A tokenizer is of use whatever the architecture.
             _ if self.parts == Parts::NoWeights => {}
             Preview::Folder { config, .. } => {
-                DecoderConfig::from_json("config.json", &parse_json("config.json", config)?)?;
+                let config = parse_json("config.json", config)?;
+                let as_decoder = || DecoderConfig::from_json("config.json", &config).map(drop);
+                crate::speech::check_config("config.json", &config).unwrap_or_else(as_decoder)?;
             }
             Preview::Gguf(head) => {
                 let header = remote_header(head)?;

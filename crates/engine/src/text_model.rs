@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// What a model's chat template knows of.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Capabilities {
     pub chat: bool,
     /// Whether it has a form of tool call that Pewter reads. Other chat models get tools by a generic prompt.

@@ -4,6 +4,7 @@ mod decoder;
 pub mod eager;
 mod layers;
 mod rope;
+pub mod whisper;
 
 use pewter_formats::{Architecture, Checkpoint, DecoderConfig};
 pub use pewter_formats::{Error, Result};

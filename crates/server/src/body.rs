@@ -28,11 +28,7 @@ pub(crate) async fn read<T: Send + 'static>(
     request: Request,
     translate: fn(&mut Fields) -> Result<T>,
 ) -> Result<T> {
-    let too_slow = |_| {
-        let message = format!("the body did not arrive within {} s; send it again", READ_TIMEOUT.as_secs());
-        ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
-    };
-    let bytes = timeout(READ_TIMEOUT, collect(request.into_body())).await.map_err(too_slow)??;
+    let bytes = bytes(request).await?;
     let is_short = bytes.len() <= INLINE_BYTES;
     let work = move || {
         let mut fields = parse(&bytes)?;
@@ -41,6 +37,14 @@ pub(crate) async fn read<T: Send + 'static>(
         Ok(translated)
     };
     if is_short { work() } else { spawn_blocking(work).await? }
+}
+
+pub(crate) async fn bytes(request: Request) -> Result<Vec<u8>> {
+    let too_slow = |_| {
+        let message = format!("the body did not arrive within {} s; send it again", READ_TIMEOUT.as_secs());
+        ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
+    };
+    timeout(READ_TIMEOUT, collect(request.into_body())).await.map_err(too_slow)?
 }
 
 /// Answers without looking at the body.

@@ -133,6 +133,10 @@ impl Fields {
         self.complain("missing_required_parameter", name, "is missing; add it")
     }
 
+    pub fn refuse(&self, name: &str) -> ApiError {
+        self.complain("unsupported_parameter", name, "is not supported here; leave it out")
+    }
+
     /// For a `value` of a field that may have only `supported` ones.
     pub fn unsupported(&self, name: &str, value: &str, supported: &str) -> ApiError {
         let value: String = value.chars().take(64).collect();
@@ -205,13 +209,7 @@ impl Fields {
         for (name, value) in self.map.iter().filter(|(_, value)| !value.is_null()) {
             match UNSUPPORTED.iter().find(|(known, _)| known == name) {
                 Some((_, neutral)) if does_nothing(name, value, neutral) => {}
-                Some(_) => {
-                    return Err(self.complain(
-                        "unsupported_parameter",
-                        name,
-                        "is not supported here; leave it out",
-                    ));
-                }
+                Some(_) => return Err(self.refuse(name)),
                 None if HARMLESS.contains(&name.as_str()) => {}
                 None => warn_once(name),
             }

@@ -7,6 +7,7 @@ mod api;
 mod body;
 mod error;
 mod fields;
+mod form;
 mod guard;
 mod job;
 mod listen;

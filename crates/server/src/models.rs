@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use axum::http::StatusCode;
+use pewter_engine::speech::{Transcriber, is_speech_model};
 use pewter_engine::{Capabilities, Stats, TextModel};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::spawn_blocking;
@@ -62,8 +63,27 @@ impl Models {
 }
 
 #[derive(Clone)]
+pub(crate) enum Loaded {
+    Text(Arc<TextModel>),
+    Speech(Arc<Transcriber>),
+}
+
+impl Loaded {
+    fn new(Model { path, load, text, .. }: &Model) -> pewter_engine::Result<Self> {
+        Ok(match is_speech_model(path)? {
+            true => Self::Speech(Transcriber::load(path, load, text.tokenizer.as_deref())?.into()),
+            false => Self::Text(TextModel::load(path, load, text)?.into()),
+        })
+    }
+
+    fn is_lost(&self) -> bool {
+        matches!(self, Self::Text(model) if model.engine().is_lost())
+    }
+}
+
+#[derive(Clone)]
 pub(crate) enum State {
-    Ready(Arc<TextModel>),
+    Ready(Loaded),
     /// For want of use. The next request loads it.
     Unloaded,
     /// For this reason. It is being loaded again.
@@ -77,15 +97,27 @@ pub(crate) struct Facts {
     pub context: usize,
     pub capabilities: Capabilities,
     pub only_embeds: bool,
+    /// If so, it does nothing else.
+    pub transcribes: bool,
 }
 
 impl Facts {
-    fn of(model: &TextModel) -> Self {
-        Self {
-            device: model.engine().device().into(),
-            context: model.engine().context(),
-            capabilities: model.capabilities(),
-            only_embeds: model.only_embeds(),
+    fn of(model: &Loaded) -> Self {
+        match model {
+            Loaded::Text(model) => Self {
+                device: model.engine().device().into(),
+                context: model.engine().context(),
+                capabilities: model.capabilities(),
+                only_embeds: model.only_embeds(),
+                transcribes: false,
+            },
+            Loaded::Speech(model) => Self {
+                device: model.device().into(),
+                context: model.context(),
+                capabilities: Capabilities::default(),
+                only_embeds: false,
+                transcribes: true,
+            },
         }
     }
 }
@@ -129,12 +161,12 @@ pub(crate) type Turn = OwnedSemaphorePermit;
 impl Slot {
     fn new(mut source: Model, config: &Config) -> Result<Self, Error> {
         source.load.parallel = Some(config.parallel);
-        let model = TextModel::load(&source.path, &source.load, &source.text)
+        let model = Loaded::new(&source)
             .map_err(|cause| Error::Load { name: source.name.clone(), cause: cause.into() })?;
         Ok(Self {
             source,
             facts: Mutex::new(Facts::of(&model)),
-            state: watch::Sender::new(State::Ready(Arc::new(model))),
+            state: watch::Sender::new(State::Ready(model)),
             has_failed: AtomicBool::new(false),
             retired: Mutex::default(),
             turns: Arc::new(Semaphore::new(config.parallel.get())),
@@ -163,7 +195,7 @@ impl Slot {
 
     pub fn state(&self) -> State {
         match &*self.state.borrow() {
-            State::Ready(model) if model.engine().is_lost() || self.has_failed.load(SeqCst) => {
+            State::Ready(model) if model.is_lost() || self.has_failed.load(SeqCst) => {
                 State::Down("its device failed".into())
             }
             state => state.clone(),
@@ -179,7 +211,7 @@ impl Slot {
     /// The engine's figures, with counters that go on from one load to the next.
     pub fn stats(&self) -> Stats {
         let mut stats = match &*self.state.borrow() {
-            State::Ready(model) => model.engine().stats(),
+            State::Ready(Loaded::Text(model)) => model.engine().stats(),
             _ => Stats::default(),
         };
         let retired = lock(&self.retired);
@@ -218,8 +250,28 @@ impl Slot {
         Ok((0..replies).map(|_| Ticket(self.clone())).collect())
     }
 
-    /// The model, once it is loaded. The caller holds a ticket, which is what has it loaded.
     pub async fn model(&self) -> Result<Arc<TextModel>> {
+        match self.loaded().await? {
+            Loaded::Text(model) => Ok(model),
+            Loaded::Speech(_) => Err(self.misused("only writes down speech; use /v1/audio/transcriptions")),
+        }
+    }
+
+    pub async fn transcriber(&self) -> Result<Arc<Transcriber>> {
+        match self.loaded().await? {
+            Loaded::Speech(model) => Ok(model),
+            Loaded::Text(_) => {
+                Err(self.misused("is a language model; serve a Whisper model, such as openai/whisper-small"))
+            }
+        }
+    }
+
+    fn misused(&self, fault: &str) -> ApiError {
+        ApiError::bad_request("invalid_value", format!("{} {fault}", self.name())).about("model")
+    }
+
+    /// The model, once it is loaded. The caller holds a ticket, which is what has it loaded.
+    async fn loaded(&self) -> Result<Loaded> {
         let mut changes = self.state.subscribe();
         loop {
             match self.state() {
@@ -295,8 +347,8 @@ impl Slot {
     }
 
     async fn load(&self) -> bool {
-        let Model { path, load, text, .. } = self.source.clone();
-        let cause = match spawn_blocking(move || TextModel::load(&path, &load, &text)).await {
+        let source = self.source.clone();
+        let cause = match spawn_blocking(move || Loaded::new(&source)).await {
             Ok(Ok(model)) => {
                 let facts = Facts::of(&model);
                 if facts.device != self.facts().device {
@@ -305,7 +357,7 @@ impl Slot {
                 *lock(&self.facts) = facts;
                 self.has_failed.store(false, SeqCst);
                 self.loads.fetch_add(1, SeqCst);
-                self.state.send_replace(State::Ready(Arc::new(model)));
+                self.state.send_replace(State::Ready(model));
                 return true;
             }
             Ok(Err(error)) => error.to_string(),

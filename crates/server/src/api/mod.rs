@@ -1,5 +1,6 @@
 //! The routes. Each translates one API onto the engine's requests, and its replies back.
 
+mod audio;
 mod chat;
 mod completions;
 mod conversation;
@@ -31,9 +32,11 @@ const EMBEDDINGS: &str = "/v1/embeddings";
 const RESPONSES: &str = "/v1/responses";
 const MESSAGES: &str = "/v1/messages";
 const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
+const TRANSCRIPTIONS: &str = "/v1/audio/transcriptions";
+const TRANSLATIONS: &str = "/v1/audio/translations";
 const MODELS: &str = "/v1/models";
-pub(crate) const PATHS: [&str; 7] =
-    [CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS, MODELS];
+pub(crate) const PATHS: [&str; 9] =
+    [CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS, TRANSCRIPTIONS, TRANSLATIONS, MODELS];
 
 pub(crate) fn routes() -> Router<Arc<App>> {
     Router::new()
@@ -43,6 +46,8 @@ pub(crate) fn routes() -> Router<Arc<App>> {
         .route(MESSAGES, generating(messages::translate))
         .route(COUNT_TOKENS, posting(messages::count_tokens))
         .route(EMBEDDINGS, posting(embeddings::embed))
+        .route(TRANSCRIPTIONS, posting(|app, request| audio::transcribe(app, request, false)))
+        .route(TRANSLATIONS, posting(|app, request| audio::transcribe(app, request, true)))
         .route(MODELS, get(models::list))
         .route("/v1/models/{*name}", get(models::retrieve))
 }

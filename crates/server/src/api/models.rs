@@ -38,7 +38,7 @@ pub(super) async fn retrieve(
 }
 
 fn describe(slot: &Slot, dialect: Dialect) -> Value {
-    let Facts { context, capabilities, only_embeds, .. } = slot.facts();
+    let Facts { context, capabilities, only_embeds, transcribes, .. } = slot.facts();
     let chats = capabilities.chat && !only_embeds;
     match dialect {
         Dialect::OpenAi => json!({
@@ -48,12 +48,13 @@ fn describe(slot: &Slot, dialect: Dialect) -> Value {
             "owned_by": "pewter",
             "context_length": context,
             "capabilities": {
-                "completion": !only_embeds,
+                "completion": !only_embeds && !transcribes,
                 "chat": chats,
                 "tools": chats,
                 "native_tools": chats && capabilities.native_tools,
                 "reasoning": chats && capabilities.reasoning,
-                "embeddings": true,
+                "embeddings": !transcribes,
+                "transcription": transcribes,
             },
             "loaded": matches!(slot.state(), models::State::Ready(_)),
         }),

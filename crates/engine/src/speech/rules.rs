@@ -1,0 +1,57 @@
+//! Which token comes next in a window.
+
+use pewter_graph::Sampling;
+
+use super::vocabulary::Vocabulary;
+
+const NEVER: f32 = f32::NEG_INFINITY;
+
+/// Rules out what cannot follow `written`. With `timestamps`, each segment lies between two, and time advances.
+pub(super) fn restrict(logits: &mut [f32], vocabulary: &Vocabulary, written: &[u32], timestamps: bool) {
+    let at_start = vocabulary.suppressed_at_start.iter().filter(|_| written.is_empty());
+    vocabulary.suppressed.iter().chain(at_start).for_each(|&token| logits[token as usize] = NEVER);
+    if !timestamps {
+        return;
+    }
+    logits[vocabulary.no_timestamps as usize] = NEVER;
+    let first = vocabulary.first_timestamp();
+    let (others, times) = logits.split_at_mut(first as usize);
+    let latest = written.iter().rev().find_map(|token| token.checked_sub(first)).map(|time| time as usize);
+    match (written, latest) {
+        // A segment has ended. The next may start at that same time.
+        ([.., before, last], Some(latest)) if *before < first && *last >= first => {
+            others[..vocabulary.end as usize].fill(NEVER);
+            times[..latest].fill(NEVER);
+        }
+        ([.., last], _) if *last >= first => times.fill(NEVER),
+        (_, Some(latest)) => times[..=latest].fill(NEVER),
+        (_, None) => {
+            others.fill(NEVER);
+            times.iter_mut().skip(vocabulary.latest_start.saturating_add(1)).for_each(|time| *time = NEVER);
+        }
+    }
+    // A time's probability is spread over its neighbours.
+    if log_sum_exp(times) > others[largest(others)] {
+        others.fill(NEVER);
+    }
+}
+
+pub(super) fn draw(logits: &[f32], temperature: f32, seed: u64) -> u32 {
+    if temperature == 0.0 {
+        return largest(logits) as u32;
+    }
+    let noisy = logits.iter().zip(0..).map(|(logit, token)| logit + temperature * Sampling::noise(seed, token));
+    largest(&Vec::from_iter(noisy)) as u32
+}
+
+/// The index of the first of the largest.
+pub(super) fn largest(values: &[f32]) -> usize {
+    (0..values.len()).fold(0, |best, index| if values[index] > values[best] { index } else { best })
+}
+
+pub(super) fn log_sum_exp(values: &[f32]) -> f32 {
+    match values[largest(values)] {
+        NEVER => NEVER,
+        most => most + values.iter().map(|value| f64::from((value - most).exp())).sum::<f64>().ln() as f32,
+    }
+}

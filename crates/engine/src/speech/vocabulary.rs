@@ -1,0 +1,138 @@
+//! Whisper's tokens: text, the end, the start, the languages, a few for tasks, and then the timestamps.
+
+use std::ops::Range;
+use std::path::Path;
+
+use pewter_formats::{Fields, read_json};
+use pewter_text::{EncodeOptions, Tokenizer};
+
+use super::TranscribeOptions;
+use super::languages::language_code;
+use crate::{Error, Result};
+
+/// Models for English alone have one token fewer.
+const LEAST_MULTILINGUAL: usize = 51_865;
+const ENGLISH: &str = "en";
+
+pub(super) struct Vocabulary {
+    tokenizer: Tokenizer,
+    pub end: u32,
+    pub start: u32,
+    translate: u32,
+    transcribe: u32,
+    /// Comes before text that was said earlier.
+    earlier: u32,
+    pub no_timestamps: u32,
+    is_multilingual: bool,
+    /// Their codes, in the order of their tokens.
+    pub languages: Vec<String>,
+    /// The one that the model was tuned for.
+    own_language: Option<String>,
+    pub suppressed: Vec<u32>,
+    pub suppressed_at_start: Vec<u32>,
+    /// The last timestamp that a window's first segment may start at.
+    pub latest_start: usize,
+}
+
+impl Vocabulary {
+    /// `size` is the model's, which may have more timestamps than the tokenizer.
+    pub fn read(folder: &Path, tokenizer: Tokenizer, config: Fields, size: usize) -> Result<Self> {
+        let misfit = |fault: &str| {
+            let folder = folder.display();
+            pewter_formats::Error::Invalid(format!("the tokenizer of {folder} {fault}; use the model's own"))
+        };
+        let id = |name: &str| {
+            tokenizer.added_token(&format!("<|{name}|>")).ok_or_else(|| misfit(&format!("lacks <|{name}|>")))
+        };
+        let [end, start, translate] = [id("endoftext")?, id("startoftranscript")?, id("translate")?];
+        let [transcribe, earlier, no_timestamps] = [id("transcribe")?, id("startofprev")?, id("notimestamps")?];
+        let order = [end, start, start + 1, translate, transcribe, earlier, no_timestamps, no_timestamps + 1];
+        if !order.is_sorted_by(|a, b| a < b) || no_timestamps as usize + 1 >= size {
+            return Err(misfit("does not number its tokens as the model does").into());
+        }
+        let path = folder.join("generation_config.json");
+        let (name, json) = (path.display().to_string(), path.exists().then(|| read_json(&path)).transpose()?);
+        let settings = json.as_ref().map_or(Ok(config), |json| Fields::new(&name, json))?;
+        let tokens = |key: &str| match settings.get::<Vec<u32>>(key)?.unwrap_or_default() {
+            tokens if tokens.iter().all(|&token| (token as usize) < size) => Ok(tokens),
+            _ => Err(settings.wrong(key, format!("the model has {size} tokens"))),
+        };
+        let is_multilingual = settings.get("is_multilingual")?.unwrap_or(size >= LEAST_MULTILINGUAL);
+        let code = |token: u32| language_code(&String::from_utf8_lossy(tokenizer.token_bytes(token)));
+        Ok(Self {
+            languages: if is_multilingual { (start + 1..translate).map(code).collect() } else { vec![ENGLISH.into()] },
+            own_language: if is_multilingual { settings.get("language")? } else { Some(ENGLISH.into()) },
+            suppressed: tokens("suppress_tokens")?,
+            suppressed_at_start: tokens("begin_suppress_tokens")?,
+            latest_start: settings.get("max_initial_timestamp_index")?.unwrap_or(usize::MAX),
+            tokenizer,
+            end,
+            start,
+            translate,
+            transcribe,
+            earlier,
+            no_timestamps,
+            is_multilingual,
+        })
+    }
+
+    pub fn no_speech(&self) -> u32 {
+        self.no_timestamps - 1
+    }
+
+    pub fn first_timestamp(&self) -> u32 {
+        self.no_timestamps + 1
+    }
+
+    pub fn language_tokens(&self) -> Range<usize> {
+        self.start as usize + 1..self.translate as usize
+    }
+
+    /// The index of the language, or `None` if it is to be detected. Refuses a task that the model cannot do.
+    pub fn chosen_language(&self, options: &TranscribeOptions) -> Result<Option<usize>> {
+        let Some(name) = options.language.as_ref().or(self.own_language.as_ref()) else { return Ok(None) };
+        let code = language_code(name);
+        let index = self.languages.iter().position(|known| *known == code);
+        if !self.is_multilingual && (options.translate || index.is_none()) {
+            return Err(Error::Invalid(
+                "this model knows only English; use a multilingual one, such as openai/whisper-small".into(),
+            ));
+        }
+        index.map(Some).ok_or_else(|| {
+            let (name, mut known) = (String::from_iter(name.chars().take(64)), self.languages.clone());
+            known.sort();
+            Error::Invalid(format!("this model has no language {name:?}; use one of {}", known.join(", ")))
+        })
+    }
+
+    /// What goes before the start. It takes at most half of the `context`.
+    pub fn earlier_text(&self, prompt: Option<&str>, context: usize) -> Result<Vec<u32>> {
+        let Some(prompt) = prompt.map(str::trim).filter(|prompt| !prompt.is_empty()) else {
+            return Ok(Vec::new());
+        };
+        // Timestamps are not marked as control tokens, so only a cut within its spelling keeps one as text.
+        let (mut tokens, room) = (Vec::new(), context / 2 - 1);
+        let prompt = format!(" {prompt}");
+        let mut rest = prompt.as_str();
+        while !rest.is_empty() {
+            let (piece, after) = rest.split_at(rest.find("<|").map_or(rest.len(), |at| at + "<|".len()));
+            tokens.extend(self.tokenizer.encode(piece, EncodeOptions::default())?);
+            rest = after;
+        }
+        if tokens.len() > room {
+            tracing::warn!("the prompt has {} tokens, of which this model takes the last {room}", tokens.len());
+        }
+        Ok([&[self.earlier], &tokens[tokens.len().saturating_sub(room)..]].concat())
+    }
+
+    /// What follows the start.
+    pub fn task(&self, language: usize, translate: bool, timestamps: bool) -> Vec<u32> {
+        let task = [self.start + 1 + language as u32, if translate { self.translate } else { self.transcribe }];
+        let task = task.into_iter().filter(|_| self.is_multilingual);
+        task.chain((!timestamps).then_some(self.no_timestamps)).collect()
+    }
+
+    pub fn text(&self, tokens: &[u32]) -> String {
+        self.tokenizer.decode(&Vec::from_iter(tokens.iter().copied().filter(|&token| token < self.end)))
+    }
+}

@@ -1,0 +1,152 @@
+//! `/v1/audio/transcriptions` and `/v1/audio/translations`
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use axum::extract::Request;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use pewter_engine::Error;
+use pewter_engine::speech::{Progress, Segment, Sound, TranscribeOptions, Transcript, TranscriptFormat, language_name};
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
+
+use crate::error::Result;
+use crate::fields::Fields;
+use crate::{App, form, respond};
+
+/// Fields that would change the answer, each with the value that does not.
+const ONLY: [(&str, &str); 4] =
+    [("stream", "false"), ("timestamp_granularities", "segment"), ("chunking_strategy", "auto"), ("n", "1")];
+const UNSUPPORTED: [&str; 3] = ["include", "known_speaker_names", "known_speaker_references"];
+
+struct Ask {
+    model: Option<String>,
+    sound: Sound,
+    options: TranscribeOptions,
+    form: Form,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Json,
+    Text,
+    VerboseJson,
+    Subtitles(TranscriptFormat),
+}
+
+fn translate(file: Arc<[u8]>, fields: &mut Fields) -> Result<Ask> {
+    for (name, only) in ONLY {
+        let values = match fields.value(name) {
+            Some(Value::Array(values)) => values,
+            value => Vec::from_iter(value),
+        };
+        if let Some(other) = values.iter().filter_map(Value::as_str).find(|text| !text.eq_ignore_ascii_case(only)) {
+            return Err(fields.unsupported(name, other, only));
+        }
+    }
+    if let Some(name) = UNSUPPORTED.into_iter().find(|name| !fields.peek(name).is_null()) {
+        return Err(fields.refuse(name));
+    }
+    let form = match fields.take::<String>("response_format")?.as_deref() {
+        None | Some("json") => Form::Json,
+        Some("text") => Form::Text,
+        Some("verbose_json") => Form::VerboseJson,
+        Some("srt") => Form::Subtitles(TranscriptFormat::Srt),
+        Some("vtt") => Form::Subtitles(TranscriptFormat::Vtt),
+        Some(other) => {
+            return Err(fields.unsupported("response_format", other, "json, text, srt, vtt or verbose_json"));
+        }
+    };
+    let temperature = fields.take::<String>("temperature")?.map_or(Ok(0.0), |text| text.trim().parse());
+    let options = TranscribeOptions {
+        language: fields.take("language")?,
+        translate: false,
+        prompt: fields.take("prompt")?,
+        temperature: temperature.map_err(|_| fields.invalid("temperature", "must be a number"))?,
+        timestamps: !matches!(form, Form::Json | Form::Text),
+    };
+    options.validate()?;
+    Ok(Ask { model: fields.take("model")?, sound: Sound::from_bytes("the file", file), options, form })
+}
+
+pub(super) async fn transcribe(app: Arc<App>, request: Request, into_english: bool) -> Result<Response> {
+    let mut ask = form::read(request, translate).await?;
+    ask.options.translate = into_english;
+    let (slot, ask) = (app.models.find(ask.model.as_deref())?.clone(), Arc::new(ask));
+    let ticket = slot.admit(1)?;
+    // Before the turn, so that a wrong request need not wait, and an unloading in progress can end.
+    let (model, checked) = (slot.transcriber().await?, ask.clone());
+    let ticket = spawn_blocking(move || model.check(&checked.sound, &checked.options).map(|()| ticket)).await??;
+    let turn = slot.turn().await?;
+    let model = slot.transcriber().await?;
+    // The receiver is dropped with the connection.
+    let (client, answer) = oneshot::channel();
+    let work = spawn_blocking(move || {
+        let mut watch = |_: Progress| match client.is_closed() || slot.is_closed() {
+            true => ControlFlow::Break(()),
+            false => ControlFlow::Continue(()),
+        };
+        let transcript = model.transcribe(&ask.sound, &ask.options, &mut watch).inspect_err(|error| slot.note(error));
+        // First, so that the client's next request finds the place free.
+        drop((model, turn, ticket));
+        if client.send(transcript.map(|transcript| write(&ask, &transcript))).is_err() {
+            slot.cancelled.fetch_add(1, SeqCst);
+        }
+    });
+    work.await?;
+    Ok(answer.await.map_err(|_| Error::Cancelled)??)
+}
+
+fn write(ask: &Ask, transcript: &Transcript) -> Response {
+    let plain = |kind: &'static str, text: String| ([(header::CONTENT_TYPE, kind)], text).into_response();
+    let usage = json!({ "type": "duration", "seconds": transcript.seconds.ceil() as u64 });
+    match ask.form {
+        Form::Json => respond::json(&json!({ "text": transcript.text(), "usage": usage })),
+        Form::Text => plain("text/plain; charset=utf-8", transcript.text() + "\n"),
+        Form::Subtitles(format @ TranscriptFormat::Vtt) => plain("text/vtt; charset=utf-8", format.whole(transcript)),
+        Form::Subtitles(format) => plain("text/plain; charset=utf-8", format.whole(transcript)),
+        Form::VerboseJson => {
+            let TranscribeOptions { translate, temperature, .. } = ask.options;
+            // A translation's is that of its text.
+            let code = if translate { "en" } else { transcript.language.as_deref().unwrap_or_default() };
+            respond::json(&json!({
+                "task": if translate { "translate" } else { "transcribe" },
+                "language": language_name(code).unwrap_or(code),
+                "duration": transcript.seconds,
+                "text": transcript.text(),
+                "segments": segments(transcript, temperature),
+                "usage": usage,
+            }))
+        }
+    }
+}
+
+fn segments(transcript: &Transcript, temperature: f32) -> Vec<Value> {
+    let windows = transcript.segments.chunk_by(|a, b| a.first_frame == b.first_frame);
+    let rated = windows.flat_map(|window| window.iter().zip(std::iter::repeat(compression_ratio(window))));
+    let describe = |(id, (segment, ratio)): (usize, (&Segment, f64))| {
+        json!({
+            "id": id,
+            "seek": segment.first_frame,
+            "start": segment.start,
+            "end": segment.end,
+            "text": segment.text,
+            "tokens": segment.tokens,
+            "temperature": temperature,
+            "avg_logprob": segment.mean_logprob,
+            "compression_ratio": ratio,
+            "no_speech_prob": segment.no_speech_probability,
+        })
+    };
+    rated.enumerate().map(describe).collect()
+}
+
+/// Clients take a high one as a sign that the model repeats itself.
+fn compression_ratio(window: &[Segment]) -> f64 {
+    let text = String::from_iter(window.iter().map(|segment| segment.text.as_str()));
+    let text = text.trim().as_bytes();
+    text.len() as f64 / miniz_oxide::deflate::compress_to_vec_zlib(text, 6).len() as f64
+}

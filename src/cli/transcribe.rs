@@ -1,0 +1,160 @@
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use clap::{Args, ValueEnum};
+use pewter_engine::LoadOptions;
+use pewter_engine::speech::{
+    Progress, Segment, Sound, TranscribeOptions, Transcriber, Transcript, TranscriptFormat, language_name,
+};
+use serde_json::{Value, json};
+
+use super::atomic_file::AtomicFile;
+use super::failure::{Failure, Result};
+use super::options::{DeviceOptions, ModelOption};
+use super::{input, progress, terminal};
+
+#[derive(Args)]
+pub struct Transcribe {
+    /// A WAV, MP3, FLAC, Ogg or M4A file, or - for standard input
+    audio: PathBuf,
+    #[command(flatten)]
+    model: ModelOption,
+    /// What is spoken, such as de or German [default: detected]
+    #[arg(short, long, value_name = "L")]
+    language: Option<String>,
+    /// Write English, whatever is spoken
+    #[arg(long)]
+    translate: bool,
+    /// Text to take spellings and style from
+    #[arg(long, value_name = "TEXT")]
+    prompt: Option<String>,
+    /// Temperature, from 0 (greedy) to 2
+    #[arg(long, value_name = "T", default_value_t = 0.0, allow_negative_numbers = true)]
+    temp: f32,
+    /// text, srt, vtt or json [default: by the output's extension, or text]
+    #[arg(long, value_name = "F", ignore_case = true, hide_possible_values = true)]
+    format: Option<Format>,
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+    /// Write to this file
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    devices: DeviceOptions,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Srt,
+    Vtt,
+    Json,
+}
+
+impl Transcribe {
+    pub fn run(self) -> Result {
+        let format = self.format();
+        let options = TranscribeOptions {
+            language: self.language,
+            translate: self.translate,
+            prompt: self.prompt,
+            temperature: self.temp,
+            timestamps: format != Some(TranscriptFormat::Text),
+        };
+        options.validate().map_err(|error| Failure::Usage(error.to_string()))?;
+        let place = |path: &Path| path.canonicalize().ok();
+        if place(&self.audio).is_some_and(|audio| self.output.as_deref().and_then(place) == Some(audio)) {
+            return Err(Failure::Usage("the output is the recording itself; name another file".into()));
+        }
+        // Both are tried before a download or a load.
+        let sound = open(&self.audio)?;
+        let mut file = self.output.as_deref().map(AtomicFile::create).transpose()?;
+        let load = LoadOptions { runtime: self.devices.options(), ..LoadOptions::default() };
+        let model = Transcriber::load(&self.model.fetch()?, &load, None)?;
+        model.check(&sound, &options)?;
+        terminal::note(&format!("Running on {}", model.device()));
+
+        let mut write = |text: &str| match &mut file {
+            Some(file) => file.write(text.as_bytes()),
+            None => terminal::print(text),
+        };
+        let started = Instant::now();
+        let transcript = stream(&model, &sound, &options, format, &mut write)?;
+        if format.is_none() {
+            write(&format!("{}\n", to_json(&transcript, model.device())))?;
+        }
+        file.map(AtomicFile::finish).transpose()?;
+        let heard = match transcript.language.as_deref().filter(|_| !transcript.segments.is_empty()) {
+            Some(code) => format!("language: {}", language_name(code).unwrap_or(code)),
+            None => "no speech was found".into(),
+        };
+        let (seconds, took) = (transcript.seconds, started.elapsed().as_secs_f64());
+        terminal::note(&format!("{seconds:.1} s of sound in {took:.1} s; {heard}"));
+        Ok(())
+    }
+
+    /// `None` is JSON.
+    fn format(&self) -> Option<TranscriptFormat> {
+        let by_extension = || Format::from_str(self.output.as_ref()?.extension()?.to_str()?, true).ok();
+        match self.format.or(self.json.then_some(Format::Json)).or_else(by_extension) {
+            None | Some(Format::Text) => Some(TranscriptFormat::Text),
+            Some(Format::Srt) => Some(TranscriptFormat::Srt),
+            Some(Format::Vtt) => Some(TranscriptFormat::Vtt),
+            Some(Format::Json) => None,
+        }
+    }
+}
+
+fn open(path: &Path) -> pewter_engine::Result<Sound> {
+    let sound = match path == input::STDIN {
+        true => Sound::from_pipe(&input::name(path), std::io::stdin().lock())?,
+        false => Sound::from_file(path)?,
+    };
+    sound.check(f64::INFINITY)?;
+    Ok(sound)
+}
+
+/// Writes each segment as it comes, if there is a `format`.
+fn stream(
+    model: &Transcriber,
+    sound: &Sound,
+    options: &TranscribeOptions,
+    format: Option<TranscriptFormat>,
+    write: &mut dyn FnMut(&str) -> Result,
+) -> Result<Transcript> {
+    let bar = progress::bar("{msg} [{wide_bar}] {pos} / {len} s, {eta} left").with_message("Reading");
+    bar.tick();
+    let (mut head, mut written, mut failure) = (format.map(TranscriptFormat::head), 0, None);
+    let transcript = model.transcribe(sound, options, &mut |Progress { seconds_done, seconds, segments }| {
+        let Some(seconds) = seconds else { return ControlFlow::Continue(()) };
+        if bar.length().is_none() {
+            bar.set_length(seconds.ceil() as u64);
+            bar.set_message("Transcribing");
+            bar.reset_eta();
+        }
+        bar.set_position(seconds_done as u64);
+        let mut text = head.take().unwrap_or_default().to_owned();
+        text.extend((written..segments.len()).filter_map(|index| Some(format?.entry(index, &segments[index]))));
+        written = segments.len();
+        if !text.is_empty() {
+            failure = bar.suspend(|| write(&text)).err();
+        }
+        if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    failure.map_or_else(|| Ok(transcript?), Err)
+}
+
+fn to_json(transcript: &Transcript, device: &str) -> Value {
+    let segment = |Segment { start, end, text, tokens, .. }: &Segment| {
+        json!({ "start": start, "end": end, "text": text.trim(), "tokens": tokens })
+    };
+    json!({
+        "text": transcript.text(),
+        "language": transcript.language,
+        "duration": transcript.seconds,
+        "segments": Value::from_iter(transcript.segments.iter().map(segment)),
+        "device": device,
+    })
+}
