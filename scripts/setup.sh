@@ -118,6 +118,13 @@ set_up_smollm2() {
   done
 }
 
+set_up_whisper() {
+  local model=$PEWTER_TEST_DATA/whisper folder
+  [ ! -e "$model/model.safetensors" ] || return 0
+  folder=$("${CARGO_TARGET_DIR:-target}/debug/pewter" pull openai/whisper-tiny)
+  ln -sfn "$folder" "$model"
+}
+
 # Debian has a recent cbindgen ready built. Elsewhere set_up_cbindgen takes a minute to build one.
 set_up_c_tools() {
   local missing=()

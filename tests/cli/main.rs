@@ -24,4 +24,5 @@ mod speculation;
 mod stress;
 mod support;
 mod tokenize;
+mod transcribe;
 mod usage;

@@ -1,6 +1,6 @@
 use crate::support::{Home, Run};
 
-const COMMANDS: [&str; 15] = [
+const COMMANDS: [&str; 16] = [
     "chat",
     "embed",
     "stress",
@@ -15,6 +15,7 @@ const COMMANDS: [&str; 15] = [
     "bench",
     "perplexity",
     "tokenize",
+    "transcribe",
     "logits",
 ];
 

@@ -68,6 +68,10 @@ impl Running {
 
     /// `request` is a method and a path. Host and Content-Length are added unless `headers` settle them.
     pub fn send(&self, request: &str, headers: &[&str], body: &str) -> Call {
+        self.send_bytes(request, headers, body.as_bytes())
+    }
+
+    pub fn send_bytes(&self, request: &str, headers: &[&str], body: &[u8]) -> Call {
         let mut stream = TcpStream::connect(self.address).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         let lacks = |name: &str| !headers.iter().any(|header| header.starts_with(name));
@@ -76,7 +80,7 @@ impl Running {
         lines.extend(lacks("Host").then(|| format!("Host: {}", self.address)));
         let is_unsized = lacks("Content-Length") && lacks("Transfer-Encoding");
         lines.extend(is_unsized.then(|| format!("Content-Length: {}", body.len())));
-        stream.write_all(format!("{}\r\n\r\n{body}", lines.join("\r\n")).as_bytes()).unwrap();
+        stream.write_all(&[lines.join("\r\n").as_bytes(), b"\r\n\r\n", body].concat()).unwrap();
         Call(BufReader::new(stream))
     }
 

@@ -1,5 +1,6 @@
 //! The server's guards, limits and life cycle, over real sockets and with tiny models.
 
+mod audio;
 mod client;
 mod guards;
 mod life;

@@ -1,0 +1,157 @@
+//! Whisper, and prompts with sound, against transformers through `tools/oracle_sound.py`.
+
+use std::fs;
+use std::num::NonZeroUsize;
+use std::path::Path;
+
+use pewter_engine::{Attachment, MediaKind, Prompt, Request};
+use pewter_formats::{Checkpoint, Fields};
+use pewter_media::sound::{Sound, WhisperFeatures};
+use pewter_models::eager::Loader;
+use pewter_models::whisper::{Config, Whisper};
+use pewter_runtime::{Tier, tensor};
+use pewter_testing::fixture;
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::Device;
+use crate::draft::{read_tensors, write_tensors};
+use crate::pictures::{attach, copy_of, edit_json, gguf};
+use crate::reference::Reference;
+
+const QUESTION: &str = "What is said in these two recordings?";
+
+fn recording(name: &str) -> Attachment {
+    Attachment { kind: MediaKind::Sound, ..attach(&fixture("sound").join(name)) }
+}
+
+fn ask(recordings: &[Attachment]) -> Request {
+    let mut request = crate::pictures::ask(recordings, QUESTION);
+    if let Prompt::Chat(chat) = &mut request.prompt {
+        (0..recordings.len()).for_each(|index| chat.messages[0]["content"][index] = json!({"type": "audio"}));
+    }
+    request
+}
+
+/// With the names and the order of axes that mlx-vlm's converter leaves.
+fn as_mlx() -> TempDir {
+    let (folder, file) = (copy_of(&fixture("gemma4")), "model.safetensors");
+    let converted = read_tensors(&fixture("gemma4").join(file)).into_iter().map(|(name, mut tensor)| {
+        if let (true, &[outputs, inputs, ref window @ ..]) = (name.contains("audio_tower"), &tensor.shape.clone()[..]) {
+            let (len, values) = (window.iter().product::<usize>(), tensor.bytes.as_chunks::<2>().0);
+            let from = |at: usize| at / (len * inputs) * len * inputs + at % inputs * len + at / inputs % len;
+            tensor.bytes = (0..values.len()).flat_map(|at| values[from(at)]).collect();
+            tensor.shape = [&[outputs], window, &[inputs]].concat();
+        }
+        (name["model.".len()..].replace("language_model.", "language_model.model."), tensor)
+    });
+    fs::remove_file(folder.path().join(file)).unwrap();
+    write_tensors(&folder.path().join(file), &std::collections::BTreeMap::from_iter(converted));
+    folder
+}
+
+impl Device {
+    fn check_gemma(&self, name: &str, path: &Path, failures: &mut Vec<String>) {
+        let (model, expected) = (self.load(path), Reference::read("gemma4-sound"));
+        let (engine, tokens) = (model.engine(), &expected.tokens);
+        let recordings = [recording("hello.flac"), recording("formats/s16.wav")];
+        assert_eq!(&model.prompt_tokens(&ask(&recordings)).unwrap(), tokens, "{name}");
+        let inserts = model.inserts(tokens, &recordings).unwrap();
+        let logits = |step: usize| engine.logits_with(tokens, NonZeroUsize::new(step), inserts.clone()).unwrap();
+        // A reply that nobody reads still takes its part in the next steps.
+        let beside_others = || {
+            let _others = [ask(&recordings[1..]), ask(&[])].map(|request| model.generate(&request).unwrap());
+            logits(40)
+        };
+        let runs =
+            [("all at once", logits(tokens.len())), ("token by token", logits(1)), ("beside others", beside_others())];
+        for (manner, logits) in runs {
+            let errors = expected.compare(&logits, engine.vocabulary());
+            let line = format!("{:8} {name:18} {manner:14} {errors}", self.label);
+            println!("{line}");
+            failures.extend((!errors.are_within_limits(path.is_file())).then_some(line));
+        }
+    }
+
+    fn check_whisper(&self, failures: &mut Vec<String>) {
+        let checkpoint = Checkpoint::open(&fixture("whisper")).unwrap();
+        let config = Config::new(Fields::new("config.json", checkpoint.json().unwrap()).unwrap()).unwrap();
+        let device = tensor::open_with(&self.options, None).unwrap();
+        let whisper = Whisper::load(config, &Loader { device: &device, weights: checkpoint.weights_as_named() }).unwrap();
+        let sound = Sound::from_file(&fixture("sound/short.mp3")).unwrap();
+        let mut features = WhisperFeatures::survey(&sound, config.bins, 30.0, || pewter_media::Result::Ok(())).unwrap();
+        let mut window = whisper.listen(&features.window(0).unwrap().unwrap(), &mut || false).unwrap().unwrap();
+        let expected = Reference::read("whisper");
+        let tokens = &expected.tokens;
+        let one_by_one = Vec::from_iter(tokens.iter().flat_map(|&token| window.feed(&[token]).unwrap()));
+        let at_once = Vec::from_iter((1..=tokens.len()).flat_map(|len| {
+            window.rewind();
+            window.feed(&tokens[..len]).unwrap()
+        }));
+        for (manner, logits) in [("token by token", one_by_one), ("all at once", at_once)] {
+            let errors = expected.compare(&logits, config.vocabulary);
+            let line = format!("{:8} {:18} {manner:14} {errors}", self.label, "whisper");
+            println!("{line}");
+            failures.extend((!errors.are_within_limits(false)).then_some(line));
+        }
+    }
+
+    fn check_all_sound(&self) {
+        // Gemma's is the tier in which other tests have compiled its language model.
+        let runs = |software_tier: Tier| {
+            !self.is_software
+                || self.options.max_tier == Some(software_tier)
+                || std::env::var_os("PEWTER_TEST_ALL_TIERS").is_some()
+        };
+        let mut failures = Vec::new();
+        if runs(Tier::Subgroup) {
+            self.check_whisper(&mut failures);
+        }
+        if runs(Tier::Matrix) {
+            self.check_gemma("gemma4", &fixture("gemma4"), &mut failures);
+            self.check_gemma("gemma4 as GGUF", &gguf("gemma4"), &mut failures);
+        }
+        if self.options.max_tier.is_none() {
+            self.check_gemma("gemma4 as from MLX", as_mlx().path(), &mut failures);
+        }
+        assert!(failures.is_empty(), "outside the limits:\n{}", failures.join("\n"));
+    }
+}
+
+#[test]
+fn cpu() {
+    Device::cpu().check_all_sound();
+}
+
+#[test]
+fn gpu_portable() {
+    Device::gpu(Tier::Portable).inspect(Device::check_all_sound);
+}
+
+#[test]
+fn gpu_subgroup() {
+    Device::gpu(Tier::Subgroup).inspect(Device::check_all_sound);
+}
+
+#[test]
+fn gpu_matrix() {
+    Device::gpu(Tier::Matrix).inspect(Device::check_all_sound);
+}
+
+#[test]
+fn gemma_refuses_what_it_would_hear_wrongly() {
+    let refusal = |path: &Path, name: &str| {
+        Device::cpu().load(path).generate(&ask(&[recording(name)])).err().expect("it should be refused").to_string()
+    };
+    let too_long = refusal(&fixture("gemma4"), "long.mp3");
+    assert!(too_long.contains("long.mp3 lasts 42.4 s: this model takes at most 30 s"), "{too_long}");
+    for (file, pointer) in [
+        ("config.json", "/audio_config/attention_context_right"),
+        ("processor_config.json", "/feature_extractor/preemphasis"),
+    ] {
+        let folder = copy_of(&fixture("gemma4"));
+        edit_json(&folder.path().join(file), |json| *json.pointer_mut(pointer).unwrap() = 1.into());
+        let message = refusal(folder.path(), "hello.flac");
+        assert!(message.contains(&format!("{} is 1 and not 0", pointer.rsplit('/').next().unwrap())), "{message}");
+    }
+}

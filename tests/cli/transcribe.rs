@@ -1,0 +1,186 @@
+//! Against transformers, through `tools/oracle_sound.py`.
+
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use pewter::{ErrorKind, LoadOptions, Recording};
+use pewter_testing::fixture;
+use pewter_testing::hub::MockHub;
+use serde_json::{Value, json};
+
+use crate::downloads::online;
+use crate::support::{Home, Run, all_cores, has_gpu};
+
+fn sound(name: &str) -> PathBuf {
+    fixture("sound").join(name)
+}
+
+fn cases(model: &str) -> Vec<Value> {
+    let all: Vec<Value> = serde_json::from_slice(&std::fs::read(sound("transcripts.json")).unwrap()).unwrap();
+    all.into_iter().filter(|case| case["model"] == model).collect()
+}
+
+/// The small model, with random weights, on the CPU.
+fn small(home: &Home, arguments: &str) -> Command {
+    let mut command = home.pewter(&format!("transcribe --device cpu -t 1 {arguments}"));
+    command.env("PEWTER_MODEL", fixture("whisper"));
+    command
+}
+
+fn check(model: &Path, device: &str, case: &Value) {
+    let (home, options) = (Home::new(), &case["options"]);
+    let mut command = home.pewter(&format!("transcribe --device {device}"));
+    command.arg(sound(case["file"].as_str().unwrap())).arg("-m").arg(model);
+    for name in ["language", "prompt"] {
+        command.args(options[name].as_str().map(|value| format!("--{name}={value}")));
+    }
+    command.args(options.get("translate").map(|_| "--translate"));
+    if options.get("timestamps").is_none() {
+        return assert_eq!(command.ok().stdout, format!("{}\n", case["text"].as_str().unwrap()));
+    }
+    let mut actual = command.arg("--json").json();
+    for segment in actual["segments"].as_array_mut().unwrap() {
+        let time = |edge: &str| (segment[edge].as_f64().unwrap() * 1e4).round() / 1e4;
+        *segment = json!({ "start": time("start"), "end": time("end"), "text": segment["text"] });
+    }
+    for key in ["text", "language", "duration", "segments"] {
+        assert_eq!(actual[key], case[key], "{key} of {}", case["file"]);
+    }
+}
+
+#[test]
+fn whisper_tiny_writes_what_it_does_in_transformers() {
+    let Some(model) = pewter_testing::data("whisper") else { return };
+    let _cores = all_cores();
+    cases("real").iter().for_each(|case| check(&model, "cpu", case));
+}
+
+#[test]
+#[ignore = "takes minutes on a software rasteriser"]
+fn whisper_tiny_writes_the_same_on_a_gpu() {
+    let Some(model) = pewter_testing::data("whisper").filter(|_| has_gpu()) else { return };
+    cases("real").iter().for_each(|case| check(&model, "gpu", case));
+}
+
+#[test]
+fn a_model_for_english_alone_writes_what_it_does_in_transformers() {
+    cases("small").iter().for_each(|case| check(&fixture("whisper"), "cpu", case));
+    let home = Home::new();
+    small(&home, "--language English").arg(sound("hello.flac")).ok().says("language: english");
+    for option in ["--language de", "--translate"] {
+        small(&home, option).arg(sound("hello.flac")).fails(1, "knows only English");
+    }
+}
+
+#[test]
+fn subtitles_go_to_standard_output_or_a_file_of_their_extension() {
+    let home = Home::new();
+    home.write("talk.txt", std::fs::read(sound("long.mp3")).unwrap());
+    let run = |options: &str| small(&home, &format!("talk.txt --prompt Bread {options}")).ok().stdout;
+    let (srt, vtt) = (run("--format srt"), run("--format VTT"));
+    assert!(srt.starts_with("1\n00:00:00,900 --> 00:00:16,740\nw\n\n2\n00:00:21,360 --> "), "{srt}");
+    assert!(vtt.starts_with("WEBVTT\n\n00:00:00.900 --> 00:00:16.740\nw\n\n00:00:21.360 --> "), "{vtt}");
+    assert_eq!(run("").lines().count(), cases("small")[1]["segments"].as_array().unwrap().len());
+    for (name, expected) in [("out.SRT", srt), ("out.vtt", vtt), ("out.json", run("--json"))] {
+        assert_eq!(run(&format!("-o {name}")), "");
+        assert_eq!(std::fs::read_to_string(home.path(name)).unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_recording_may_be_piped_cut_short_or_silent() {
+    let (home, wav) = (Home::new(), std::fs::read(sound("formats/s32.wav")).unwrap());
+    let from_file = small(&home, "--json").arg(sound("formats/s32.wav")).json();
+    assert_eq!(small(&home, "- --json").run_with_input(&wav).json(), from_file);
+    small(&home, "-").run_with_input(&wav[..1000]).ok().says("should last 0.4 s, but has only 0 s");
+    let samples = wav.windows(4).position(|word| word == b"data").unwrap() + 8;
+    let silence = [&wav[..samples], &vec![0; wav.len() - samples]].concat();
+    let ran = small(&home, "- --format vtt").run_with_input(&silence).ok().says("no speech was found");
+    assert_eq!(ran.stdout, "WEBVTT\n\n");
+}
+
+#[test]
+fn wrong_input_is_refused_before_a_model_is_sought_and_leaves_the_output_alone() {
+    let home = Home::new();
+    home.write("talk.flac", std::fs::read(sound("hello.flac")).unwrap());
+    home.write("out", "earlier");
+    for (arguments, status, message) in [
+        ("missing.wav -o out", 1, "cannot read missing.wav"),
+        ("out", 1, "out is not a recording"),
+        ("talk.flac -o missing/out", 1, "cannot write missing/out"),
+        ("talk.flac -o ./talk.flac", 2, "the recording itself"),
+        ("talk.flac --temp -1", 2, "the temperature is -1"),
+        ("talk.flac --format doc", 2, "--format"),
+        ("talk.flac -o out", 1, "HF_HUB_OFFLINE"),
+    ] {
+        home.pewter(&format!("transcribe -m some/model {arguments}")).fails(status, message);
+    }
+    assert_eq!((home.names().len(), std::fs::read(home.path("out")).unwrap()), (2, b"earlier".into()));
+    if let Some(model) = pewter_testing::data("whisper") {
+        let mut command = home.pewter("transcribe talk.flac --device cpu --language elvish -m");
+        command.arg(model).fails(1, "no language \"elvish\"; use one of af, am,");
+    }
+}
+
+#[test]
+fn each_kind_of_model_names_the_command_for_it() {
+    let home = Home::new();
+    home.pewter("transcribe").arg(sound("hello.flac")).fails(1, "is not a Whisper model");
+    for command in ["generate hi", "embed", "bench", "logits --tokens 1 -o out"] {
+        home.pewter(command).env("PEWTER_MODEL", fixture("whisper")).fails(1, "use `pewter transcribe`");
+    }
+}
+
+#[test]
+fn it_is_pulled_listed_and_described() {
+    let (home, hub) = (Home::new(), MockHub::start());
+    hub.publish_folder("org/whisper", &fixture("whisper"));
+    online(&home, &hub, "pull org/whisper").ok();
+    assert_eq!(home.pewter("list --json").json()[0]["runs"], true);
+    let info = home.pewter("info org/whisper --json").json();
+    assert_eq!([&info["architecture"], &info["runs"], &info["mel_bins"]], [&json!("whisper"), &json!(true), &json!(128)]);
+    // Keys and values of two layers, for the sound and the text, in f16.
+    assert_eq!(info["memory"]["kv_cache_bytes"], 2 * 2 * (1500 + 32) * 64 * 2);
+    assert!(home.pewter("info org/whisper").ok().stdout.contains("pewter transcribe"));
+    let pulled = small(&home, "-m org/whisper").arg(sound("short.mp3")).ok();
+    assert_eq!(pulled.stdout.trim(), cases("small")[0]["text"]);
+}
+
+#[test]
+fn the_library_writes_the_same_and_can_be_cancelled() {
+    let (case, options) = (&cases("small")[1], LoadOptions::new().device("cpu").threads(1));
+    let whisper = options.load_transcriber(fixture("whisper")).unwrap();
+    let (recording, mut shares) = (Recording::from_file(sound("long.mp3")).prompt("Bread"), Vec::new());
+    let watch = |share: f64| {
+        shares.push(share);
+        ControlFlow::Continue(())
+    };
+    let transcript = whisper.transcribe_with(&recording, watch).unwrap();
+    assert_eq!((json!(transcript.text), transcript.language.as_deref()), (case["text"].clone(), Some("en")));
+    assert_eq!(json!(transcript.segments[1].start), case["segments"][1]["start"]);
+    assert!(shares.is_sorted() && shares.ends_with(&[1.0]) && shares.iter().any(|share| (0.1..0.9).contains(share)));
+
+    let halfway = |share: f64| if share > 0.0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+    assert_eq!(whisper.transcribe_with(&recording, halfway).unwrap_err().kind(), ErrorKind::Cancelled);
+    assert_eq!(whisper.transcribe(&Recording::from_bytes(*b"text")).unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(options.load_transcriber(fixture("llama")).unwrap_err().kind(), ErrorKind::Model);
+}
+
+#[cfg(unix)]
+#[test]
+fn memory_does_not_grow_with_the_recording() {
+    let (home, wav) = (Home::new(), std::fs::read(sound("formats/u8.wav")).unwrap());
+    let samples = wav.windows(4).position(|word| word == b"data").unwrap() + 8;
+    // Silence follows, so that the model has little to do. The header leaves the length open.
+    let peak = |minutes: usize| {
+        let mut long = [&wav[..], &vec![128; minutes * 60 * 11_025]].concat();
+        long[4..8].fill(0xff);
+        long[samples - 4..samples].fill(0xff);
+        home.write("long.wav", long);
+        crate::process::peak_memory(&mut small(&home, "long.wav"))
+    };
+    // The samples of the 10 minutes would take 38 MB, and their features 31 MB.
+    let (short, long) = (peak(1), peak(11));
+    assert!(long < short + 10_000_000, "{short} and {long}");
+}
