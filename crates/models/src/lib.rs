@@ -7,6 +7,7 @@ mod layers;
 mod qwen3_5;
 mod rope;
 pub mod towers;
+pub mod whisper;
 
 use pewter_formats::{Checkpoint, DecoderConfig, Extras, Gemma4Config};
 pub use pewter_formats::{Error, Result};
