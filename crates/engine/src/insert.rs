@@ -47,7 +47,8 @@ impl Inserts {
 
     /// As [`pewter_graph::Segment::places`]. A grid takes as many places as its longer side.
     pub fn places(&self, positions: Range<usize>) -> Vec<[u32; 3]> {
-        let grids = Vec::from_iter(self.0.iter().filter_map(|insert| Some((&insert.positions, insert.grid?))));
+        let grids =
+            Vec::from_iter(self.0.iter().filter_map(|insert| Some((&insert.positions, insert.grid?))));
         let place = |position: usize| {
             let mut spared = 0;
             for &(held, [rows, columns]) in grids.iter().take_while(|(held, _)| held.start <= position) {

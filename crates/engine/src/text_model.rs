@@ -153,7 +153,9 @@ impl TextModel {
                 true => tokenizer.decoder(),
                 false => tokenizer.decoder_after(&prompt.tokens),
             },
-            reasoning: prompt.starts_turn.then(|| ReasoningSplitter::new(prompt.thinking == Thinking::Open)),
+            reasoning: prompt.starts_turn.then(|| {
+                ReasoningSplitter::new(tokenizer.reasoning_form(), prompt.thinking == Thinking::Open)
+            }),
             calls: if request.format == Format::Text {
                 parser
             } else {

@@ -42,7 +42,11 @@ impl Loader<'_> {
 
     pub fn layer_norm(&self, name: &str, width: usize, eps: f32) -> Result<LayerNorm> {
         let scope = self.scope(name);
-        Ok(LayerNorm { weight: scope.tensor("weight", &[width])?, bias: scope.tensor("bias", &[width])?, eps })
+        Ok(LayerNorm {
+            weight: scope.tensor("weight", &[width])?,
+            bias: scope.tensor("bias", &[width])?,
+            eps,
+        })
     }
 }
 

@@ -19,7 +19,7 @@ pub use chat::{Chat, ChatTemplate, Prompt};
 pub use decoder::Decoder;
 pub use error::{Error, Result};
 pub use grammar::{Calls, Grammar, Grammars, Shape, Thinking};
-pub use reasoning::{ReasoningSplitter, Split};
+pub use reasoning::{ReasoningForm, ReasoningSplitter, Split};
 pub use stop::StopStrings;
 pub use tokenizer::{EncodeOptions, Tokenizer};
 pub use tools::{CallForm, CallParser, Parsed, Tool, ToolCall, ToolSupport};

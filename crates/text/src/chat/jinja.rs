@@ -1,11 +1,14 @@
 //! Jinja as transformers sets it up.
 
 use std::io;
+use std::sync::OnceLock;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+use serde_json::json;
 
+use super::parts;
 use super::tojson::{STAND_INS, tojson};
 use crate::{Error, Result, Tokenizer};
 
@@ -19,6 +22,7 @@ pub(super) struct Compiled {
     origin: String,
     source: String,
     environment: Environment<'static>,
+    needs_parts: OnceLock<bool>,
 }
 
 /// What a template passed to `raise_exception`.
@@ -42,7 +46,7 @@ impl Compiled {
         environment
             .add_template_owned(NAME, without_generation_tags(&source))
             .map_err(|cause| wrong(&cause))?;
-        Ok(Self { origin: origin.into(), source, environment })
+        Ok(Self { origin: origin.into(), source, environment, needs_parts: OnceLock::new() })
     }
 
     pub fn source(&self) -> &str {
@@ -50,6 +54,35 @@ impl Compiled {
     }
 
     pub fn render(
+        &self,
+        mut context: serde_json::Map<String, serde_json::Value>,
+        tokenizer: &Tokenizer,
+        stand_ins: &str,
+    ) -> Result<String> {
+        if self.needs_parts(tokenizer) {
+            let messages =
+                context.get_mut("messages").and_then(|list| list.as_array_mut()).into_iter().flatten();
+            for content in messages.filter_map(|message| message.get_mut("content")) {
+                *content = parts::to_list(content.take()).into();
+            }
+        }
+        self.run(context, tokenizer, stand_ins)
+    }
+
+    /// Whether it finds text only in a list of parts, and would silently drop a string.
+    fn needs_parts(&self, tokenizer: &Tokenizer) -> bool {
+        const TEXT: &str = "Sounds_the_depth";
+        let shows = |content: serde_json::Value| {
+            let messages = ("messages".into(), json!([{ "role": "user", "content": content }]));
+            self.run([messages].into_iter().collect(), tokenizer, "")
+                .is_ok_and(|prompt| prompt.contains(TEXT))
+        };
+        *self.needs_parts.get_or_init(|| {
+            self.source.contains("text") && !shows(TEXT.into()) && shows(parts::to_list(TEXT.into()).into())
+        })
+    }
+
+    fn run(
         &self,
         mut context: serde_json::Map<String, serde_json::Value>,
         tokenizer: &Tokenizer,

@@ -2,6 +2,7 @@
 
 mod jinja;
 mod methods;
+pub(crate) mod parts;
 mod shield;
 mod source;
 mod tojson;
@@ -11,7 +12,7 @@ use std::path::Path;
 use pewter_formats::gguf::Metadata;
 use serde_json::{Map, Value, json};
 
-use crate::{Error, Result, Tokenizer, reasoning};
+use crate::{Error, ReasoningForm, Result, Tokenizer, reasoning};
 use jinja::Compiled;
 use shield::Shield;
 use source::Sources;
@@ -23,7 +24,8 @@ const END_MARK: &str = "PEWTER0CONTINUES0HERE";
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Chat {
-    /// Objects with a `role`. A tool call's `arguments` are an object.
+    /// Objects with a `role`. A tool call's `arguments` are an object. In a list of parts,
+    /// `{"type": "image"}` and `{"type": "audio"}` mark where the template puts a placeholder.
     pub messages: Vec<Value>,
     /// JSON schemas of functions.
     pub tools: Vec<Value>,
@@ -126,7 +128,7 @@ fn normalize(message: &Value, number: usize) -> Result<Value> {
 #[non_exhaustive]
 pub struct Prompt {
     pub tokens: Vec<u32>,
-    /// Whether the template ended with `<think>`, so that the reply starts inside its reasoning.
+    /// Whether the template ended with a tag such as `<think>`, so that the reply starts inside its reasoning.
     pub opens_reasoning: bool,
     /// Whether the place for reasoning has passed, as when a template switches it off with `</think>`.
     pub closes_reasoning: bool,
@@ -148,7 +150,8 @@ impl ChatTemplate {
         Self::compile(Sources { origin: origin.into(), default: source.into(), tool_use: None })
     }
 
-    /// From `chat_template.jinja`, else `tokenizer_config.json`, else `chat_template.json`.
+    /// From `chat_template.jinja`, else `tokenizer_config.json`, else a processor's `chat_template.json` or
+    /// `processor_config.json`, which come second in a folder that has a processor.
     /// A folder with none gives [`Error::NoChatTemplate`].
     pub fn from_folder(folder: &Path) -> Result<Self> {
         Self::compile(Sources::from_folder(folder)?)
@@ -182,12 +185,8 @@ impl ChatTemplate {
         let tokens = tokenizer.encode_chat(&text, |text| shield.reveal(text))?;
         let text = shield.reveal(&text);
         let ends_with = |tag| chat.add_generation_prompt && text.trim_end().ends_with(tag);
-        Ok(Prompt {
-            tokens,
-            opens_reasoning: ends_with(reasoning::OPEN),
-            closes_reasoning: ends_with(reasoning::CLOSE),
-            written: String::new(),
-        })
+        let [opens_reasoning, closes_reasoning] = tokenizer.reasoning_form().tags().map(ends_with);
+        Ok(Prompt { tokens, opens_reasoning, closes_reasoning, written: String::new() })
     }
 
     /// As [`Self::encode`], but a last message of the assistant is left open for the reply to go on from,
@@ -216,6 +215,7 @@ impl ChatTemplate {
         })?;
         let tokens = tokenizer.encode_chat(text, |text| shield.reveal(text))?;
         let thought = said.trim_start().strip_prefix(reasoning::OPEN);
+        let thought = thought.filter(|_| tokenizer.reasoning_form() == ReasoningForm::Think);
         let written = match thought.map(|thought| thought.split_once(reasoning::CLOSE)) {
             None => Some(said.as_str()),
             Some(parts) => parts.map(|(_, answer)| answer.trim_start()),
@@ -228,18 +228,25 @@ impl ChatTemplate {
         })
     }
 
-    /// Whether the template knows of reasoning between `<think>` tags.
+    /// Whether the template knows of reasoning, in either form.
     pub fn has_reasoning(&self) -> bool {
-        [reasoning::OPEN, reasoning::CLOSE].iter().any(|tag| self.default.source().contains(tag))
+        [reasoning::OPEN, reasoning::CLOSE, reasoning::CHANNEL_CLOSE]
+            .iter()
+            .any(|tag| self.default.source().contains(tag))
     }
 
     fn render_shielded(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<(String, Shield)> {
         let (template, mut context) = (self.choose(chat), chat.context()?);
         let shield = Shield::cover(&mut context, template.source(), tokenizer)?;
-        let text = template.render(context, tokenizer, &shield.stand_ins()).map_err(|error| match error {
-            Error::Chat(message) => Error::Chat(shield.reveal(&message).into()),
-            other => other,
-        })?;
+        let mut text =
+            template.render(context, tokenizer, &shield.stand_ins()).map_err(|error| match error {
+                Error::Chat(message) => Error::Chat(shield.reveal(&message).into()),
+                other => other,
+            })?;
+        // After a call with both text and results, Gemma 4's template ends the turn and begins no other.
+        if chat.add_generation_prompt && text.ends_with("<turn|>\n") {
+            text.push_str("<|turn>model\n");
+        }
         Ok((text, shield))
     }
 

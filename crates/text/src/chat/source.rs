@@ -26,7 +26,13 @@ impl Sources {
                 ..Self::from_file(&jinja)?
             });
         }
-        for path in ["tokenizer_config.json", "chat_template.json"].map(|name| folder.join(name)) {
+        // A model that takes media has its template from its processor, as the tokenizer's may know only text.
+        let mut names = ["tokenizer_config.json", "chat_template.json", "processor_config.json"];
+        if ["preprocessor_config.json", "processor_config.json"].iter().any(|name| folder.join(name).exists())
+        {
+            names.rotate_left(1);
+        }
+        for path in names.map(|name| folder.join(name)) {
             if path.exists()
                 && let Some(sources) = Self::from_json(&path)?
             {

@@ -1,5 +1,6 @@
 //! Confines a reply to JSON or to tool calls, token by token, with llguidance.
 
+mod arguments;
 mod rules;
 mod schema;
 
@@ -9,9 +10,9 @@ use std::time::Duration;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use crate::{Error, Result, Tokenizer};
-use rules::Rules;
+use crate::{Error, ReasoningForm, Result, Tokenizer};
 pub use rules::{Calls, Shape, Thinking};
+use rules::{Rules, TOKEN_TAGS};
 
 /// llguidance bounds its own work, far below this. It is for whatever slips through.
 const COMPILE_TIME: Duration = Duration::from_secs(10);
@@ -23,6 +24,7 @@ pub struct Grammars {
     factory: Arc<ParserFactory>,
     end_tokens: Vec<u32>,
     strips_leading_space: bool,
+    reasoning: ReasoningForm,
 }
 
 impl Grammars {
@@ -36,15 +38,19 @@ impl Grammars {
                     .into(),
             ));
         };
+        let special = |name: &str| [&[TokTrie::SPECIAL_TOKEN_MARKER][..], name.as_bytes()].concat();
         let word = |id: u32| match tokenizer.visible_bytes(id) {
-            _ if end_tokens.contains(&id) => {
-                [&[TokTrie::SPECIAL_TOKEN_MARKER][..], format!("<end{id}>").as_bytes()].concat()
-            }
+            _ if end_tokens.contains(&id) => special(&format!("<end{id}>")),
             // The marker is never part of UTF-8 text.
             bytes if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) => Vec::new(),
             bytes => bytes.to_vec(),
         };
-        let words = Vec::from_iter((0..vocabulary as u32).map(word));
+        let mut words = Vec::from_iter((0..vocabulary as u32).map(word));
+        for (tag, name) in TOKEN_TAGS {
+            if let Some(word) = tokenizer.added_token(tag).and_then(|id| words.get_mut(id as usize)) {
+                *word = special(name);
+            }
+        }
         let trie =
             TokTrie::from(&TokRxInfo::new(vocabulary as u32, end), &words).with_eos_tokens(&end_tokens);
         // No tokens are forced: the model chooses among all that spell what must come next.
@@ -52,12 +58,13 @@ impl Grammars {
         let mut factory = ParserFactory::new_simple(&environment)
             .map_err(|error| Error::Grammar(format!("this tokenizer cannot follow a grammar: {error}")))?;
         factory.quiet().limits_mut().verbose_errors = false;
-        let strips_leading_space = tokenizer.strips_leading_space();
-        Ok(Self { factory: Arc::new(factory), end_tokens, strips_leading_space })
+        let (strips_leading_space, reasoning) =
+            (tokenizer.strips_leading_space(), tokenizer.reasoning_form());
+        Ok(Self { factory: Arc::new(factory), end_tokens, strips_leading_space, reasoning })
     }
 
     pub fn compile(&self, shape: &Shape) -> Result<Grammar> {
-        let ways = shape.rules(self.strips_leading_space)?;
+        let ways = shape.rules(self.strips_leading_space, self.reasoning)?;
         let (factory, (sender, compiled)) = (Arc::clone(&self.factory), mpsc::channel());
         let compile = move || {
             let matchers = ways.iter().map(|rules| matcher(&factory, rules));

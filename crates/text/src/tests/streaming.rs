@@ -1,7 +1,7 @@
 //! The decoder and the filters after it.
 
 use super::*;
-use crate::{ReasoningSplitter, StopStrings};
+use crate::{ReasoningForm, ReasoningSplitter, StopStrings};
 
 #[test]
 fn streamed_text_is_the_text_that_was_encoded() {
@@ -87,7 +87,7 @@ fn reasoning_is_split_off_however_the_text_is_cut() {
         (true, "<th", "<th", ""),
     ] {
         for pieces in cuts(text) {
-            let mut splitter = ReasoningSplitter::new(is_open);
+            let mut splitter = ReasoningSplitter::new(ReasoningForm::Think, is_open);
             let mut splits: Vec<_> = pieces.iter().map(|piece| splitter.push(piece)).collect();
             splits.push(splitter.finish());
             let found: (String, String) =
@@ -95,5 +95,8 @@ fn reasoning_is_split_off_however_the_text_is_cut() {
             assert_eq!(found, (reasoning.into(), answer.into()), "{pieces:?}");
         }
     }
-    assert_eq!(ReasoningSplitter::new(false).push("<think>so far </").reasoning, "so far");
+    assert_eq!(
+        ReasoningSplitter::new(ReasoningForm::Think, false).push("<think>so far </").reasoning,
+        "so far"
+    );
 }

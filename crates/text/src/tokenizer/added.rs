@@ -19,10 +19,10 @@ pub(super) struct AddedToken {
 
 impl AddedToken {
     /// Whether a message must not produce this token. Some files leave the flag off role markers such as
-    /// `<｜User｜>`; tags that a model writes in its replies, such as `<think>`, are not markup.
+    /// `<｜User｜>` and Gemma's `<|channel>`; tags that read as text, such as `<think>`, are not markup.
     fn is_markup(&self) -> bool {
         let is_between = |open, close| self.content.starts_with(open) && self.content.ends_with(close);
-        self.special || is_between("<|", "|>") || is_between("<｜", "｜>")
+        self.special || is_between("<|", ">") || is_between("<", "|>") || is_between("<｜", "｜>")
     }
 }
 

@@ -19,6 +19,8 @@ fn key(name: &str) -> String {
 
 enum Family {
     SentencePiece,
+    /// SentencePiece's spelling, with a list of merges.
+    Gemma4,
     ByteLevel(&'static PreTokenizer),
 }
 
@@ -35,6 +37,7 @@ fn family(metadata: &Metadata) -> Result<Family> {
     };
     match metadata.get::<&str>(&key("model"))? {
         Some("llama") => Ok(Family::SentencePiece),
+        Some("gemma4") => Ok(Family::Gemma4),
         Some("gpt2") => {
             let name =
                 metadata.get::<&str>(&key("pre"))?.filter(|name| !name.is_empty()).unwrap_or("default");
@@ -49,7 +52,9 @@ fn family(metadata: &Metadata) -> Result<Family> {
             "{} holds no vocabulary; use the model's tokenizer.json with it",
             metadata.file()
         ))),
-        Some(other) => Err(unsupported(format!("a tokenizer of the kind {other:?}"), "llama and gpt2")),
+        Some(other) => {
+            Err(unsupported(format!("a tokenizer of the kind {other:?}"), "llama, gpt2 and gemma4"))
+        }
     }
 }
 
@@ -57,6 +62,7 @@ pub(super) fn load(metadata: &Metadata) -> Result<Parts> {
     let (file, family) = (metadata.file(), family(metadata)?);
     let texts: &Strings = metadata.require(&key("tokens"))?;
     let is_pieces = matches!(family, Family::SentencePiece);
+    let is_gemma = matches!(family, Family::Gemma4);
 
     let token = |name: &str, default: Option<u32>| -> Result<Option<u32>> {
         // Some converters write -1, in either signedness, for a token that the model lacks.
@@ -96,15 +102,21 @@ pub(super) fn load(metadata: &Metadata) -> Result<Parts> {
         ..Default::default()
     });
     let added = AddedTokens::new(file, added.collect())?;
-    let vocabulary = Vocabulary::new(if is_pieces { Spelling::Pieces } else { Spelling::ByteLevel }, tokens);
+    let spelling = if is_pieces || is_gemma { Spelling::Pieces } else { Spelling::ByteLevel };
+    let vocabulary = Vocabulary::new(spelling, tokens);
+    let listed_merges = || {
+        let merges: &Strings = metadata.require(&key("merges"))?;
+        Rule::from_pairs(file, &vocabulary, merges.iter().map(|merge| merge.split_once(' ')))
+    };
 
     let space_prefix = is_pieces && metadata.get(&key("add_space_prefix"))?.unwrap_or(true);
     let mut steps = Vec::new();
     let (merger, usual_bos) = match family {
-        Family::SentencePiece => {
+        Family::SentencePiece | Family::Gemma4 => {
             steps.extend(space_prefix.then(|| Step::Prepend(" ".into())));
             steps.push(Step::MarkSpaces);
-            let (rule, byte_tokens) = (scores(metadata, texts.len())?, byte_tokens(&vocabulary));
+            let rule = if is_gemma { listed_merges() } else { scores(metadata, texts.len()) }?;
+            let byte_tokens = byte_tokens(&vocabulary);
             (
                 Merger {
                     rule,
@@ -125,15 +137,15 @@ pub(super) fn load(metadata: &Metadata) -> Result<Parts> {
                 steps.push(Step::Split(Pattern::new(pattern)?, Delimiter::Isolated));
             }
             steps.push(Step::SpellBytes);
-            let merges: &Strings = metadata.require(&key("merges"))?;
-            let rule = Rule::from_pairs(file, &vocabulary, merges.iter().map(|merge| merge.split_once(' ')))?;
+            let rule = listed_merges()?;
             (
                 Merger { rule, whole_words: pre.is_tiktoken, byte_tokens: Vec::new(), unknown: None },
                 pre.is_tiktoken,
             )
         }
     };
-    let adds_bos = metadata.get(&key("add_bos_token"))?.unwrap_or(usual_bos);
+    // Early files of Gemma 4 deny the BOS that it needs.
+    let adds_bos = is_gemma || metadata.get(&key("add_bos_token"))?.unwrap_or(usual_bos);
     let adds_eos = metadata.get(&key("add_eos_token"))?.unwrap_or(false);
     Ok(Parts {
         vocabulary,

@@ -19,7 +19,8 @@ use std::sync::Arc;
 
 use pewter_formats::gguf::Metadata;
 
-use crate::{Decoder, Error, Result, reasoning, tools};
+use crate::tools::gemma;
+use crate::{Decoder, Error, ReasoningForm, Result, reasoning, tools};
 use added::{AddedTokens, Piece};
 use merge::{Merger, Scratch};
 use pattern::Pattern;
@@ -27,7 +28,7 @@ use steps::{Delimiter, Step, Steps};
 use vocabulary::{SPACE_MARK, Vocabulary};
 
 /// Tokens that end a turn or a text in the chat formats in use, whichever one a file calls EOS.
-const END_TEXTS: [&str; 7] = [
+const END_TEXTS: [&str; 11] = [
     "<|eot_id|>",
     "<|eom_id|>",
     "<|im_end|>",
@@ -35,6 +36,24 @@ const END_TEXTS: [&str; 7] = [
     "<end_of_turn>",
     "<|end_of_text|>",
     "<|endoftext|>",
+    "<end_of_utterance>",
+    "<eos>",
+    "<turn|>",
+    // Gemma 4 writes this after its calls, and waits for their results.
+    "<|tool_response>",
+];
+
+/// The tags at which a reply is split into reasoning, text and calls.
+const REPLY_TAGS: [&str; 9] = [
+    reasoning::OPEN,
+    reasoning::CLOSE,
+    reasoning::CHANNEL_OPEN,
+    reasoning::CHANNEL_CLOSE,
+    tools::OPEN,
+    tools::CLOSE,
+    gemma::OPEN,
+    gemma::CLOSE,
+    gemma::QUOTE,
 ];
 
 /// Turns text into token ids and back. Clones share their tables.
@@ -223,12 +242,19 @@ impl Tokenizer {
         &self.0.end_tokens
     }
 
+    pub fn reasoning_form(&self) -> ReasoningForm {
+        let tags = [reasoning::CHANNEL_OPEN, reasoning::CHANNEL_CLOSE];
+        match tags.iter().all(|tag| self.added_token(tag).is_some()) {
+            true => ReasoningForm::Channel,
+            false => ReasoningForm::Think,
+        }
+    }
+
     /// What decoding shows of a token. The tags of reasoning and of tool calls show even where a file marks
     /// them as control tokens, since the reply is split at them.
     pub(crate) fn visible_bytes(&self, id: u32) -> &[u8] {
         let bytes = self.token_bytes(id);
-        let tags = [reasoning::OPEN, reasoning::CLOSE, tools::OPEN, tools::CLOSE];
-        if self.is_control(id) && !tags.iter().any(|tag| tag.as_bytes() == bytes) { &[] } else { bytes }
+        if self.is_control(id) && !REPLY_TAGS.iter().any(|tag| tag.as_bytes() == bytes) { &[] } else { bytes }
     }
 
     pub(crate) fn strips_leading_space(&self) -> bool {

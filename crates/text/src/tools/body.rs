@@ -13,7 +13,7 @@ pub(super) enum Miss {
     Wrong,
 }
 
-type Read<T> = Result<T, Miss>;
+pub(super) type Read<T> = Result<T, Miss>;
 
 /// A call between tags, and the text after it.
 pub(super) fn tagged<'a>(mut text: &'a str, tools: &[Tool]) -> Read<(ToolCall, &'a str)> {
@@ -130,26 +130,26 @@ fn allows(schema: &Value, value: &Value, root: &Value, fuel: &mut u32) -> bool {
     })
 }
 
-fn find<'a>(tools: &'a [Tool], name: &str) -> Read<&'a Tool> {
+pub(super) fn find<'a>(tools: &'a [Tool], name: &str) -> Read<&'a Tool> {
     tools.iter().find(|tool| tool.name == name).ok_or(Miss::Wrong)
 }
 
 /// Passes white space and then `word`.
-fn expect(rest: &mut &str, word: &str) -> Read<()> {
+pub(super) fn expect(rest: &mut &str, word: &str) -> Read<()> {
     let text = rest.trim_start();
     *rest =
         text.strip_prefix(word).ok_or(if word.starts_with(text) { Miss::Unfinished } else { Miss::Wrong })?;
     Ok(())
 }
 
-fn until<'a>(rest: &mut &'a str, end: &str) -> Read<&'a str> {
+pub(super) fn until<'a>(rest: &mut &'a str, end: &str) -> Read<&'a str> {
     let (before, after) = rest.split_once(end).ok_or(Miss::Unfinished)?;
     *rest = after;
     Ok(before)
 }
 
 /// The next JSON value, and its text.
-fn json<'a, T: DeserializeOwned>(rest: &mut &'a str) -> Read<(T, &'a str)> {
+pub(super) fn json<'a, T: DeserializeOwned>(rest: &mut &'a str) -> Read<(T, &'a str)> {
     let text = rest.trim_start();
     let mut values = serde_json::Deserializer::from_str(text).into_iter();
     match values.next() {

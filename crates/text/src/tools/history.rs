@@ -2,12 +2,14 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{CLOSE, CallForm, OPEN, ToolSupport, function};
+use super::{CLOSE, CallForm, OPEN, ToolSupport, function, gemma};
+use crate::chat::parts;
 use crate::{Chat, Error, Result};
 
 impl Chat {
     /// The conversation in the shape that a template with this `support` renders whole. A `developer` is
-    /// the system, lists of text parts become text, and arguments become objects. If the template cannot
+    /// the system, lists of text parts become text, and arguments become objects. Parts of the type `image`
+    /// and `audio` keep their order. If the template cannot
     /// show the tools or the earlier calls, they become text in the [`CallForm::Tagged`] form.
     pub fn adapted(mut self, support: ToolSupport) -> Result<Self> {
         for (message, number) in self.messages.iter_mut().zip(1..) {
@@ -15,11 +17,18 @@ impl Chat {
                 tidy(fields).map_err(|fault| Error::Chat(format!("message {number} {fault}")))?;
             }
         }
-        match if self.tools.is_empty() { support.recalled } else { support.offered } {
+        let form = if self.tools.is_empty() { support.recalled } else { support.offered };
+        // Gemma's results are never messages of their own.
+        if form.is_some_and(|form| form == CallForm::Gemma || !support.media_in_results) {
+            self.messages = media_after_results(self.messages);
+        }
+        match form {
             Some(form) => {
                 self.tools.iter_mut().for_each(complete_tool);
-                if form == CallForm::Llama3 {
-                    self.messages = one_call_to_a_turn(self.messages);
+                match form {
+                    CallForm::Llama3 => self.messages = one_call_to_a_turn(self.messages),
+                    CallForm::Gemma => self.messages = gemma::results_with_calls(self.messages),
+                    CallForm::Tagged | CallForm::Xml => {}
                 }
             }
             None => {
@@ -41,12 +50,13 @@ impl Chat {
              Its result comes back in <tool_response> tags. If no tool is needed, just answer."
         );
         // Some templates refuse a system message, so none is added.
-        let first = &self.messages[0];
-        match (first["role"].as_str(), first["content"].as_str()) {
-            (Some("system"), Some(text)) => self.messages[0]["content"] = format!("{text}\n\n{guide}").into(),
-            (Some("user"), Some(text)) => self.messages[0]["content"] = format!("{guide}\n\n{text}").into(),
-            _ => self.messages.insert(0, json!({ "role": "user", "content": guide })),
-        }
+        let (first, guide) = (&mut self.messages[0], Value::from(guide));
+        let contents = match (first["role"].as_str(), first["content"].clone()) {
+            (Some("system"), content @ Value::String(_)) => [content, guide],
+            (Some("user"), content @ (Value::String(_) | Value::Array(_))) => [guide, content],
+            _ => return self.messages.insert(0, json!({ "role": "user", "content": guide })),
+        };
+        first["content"] = parts::join(contents, "\n\n");
     }
 }
 
@@ -54,10 +64,16 @@ fn tidy(message: &mut Map<String, Value>) -> std::result::Result<(), String> {
     if let Some(role) = message.get_mut("role").filter(|role| *role == "developer") {
         *role = "system".into();
     }
-    if let Some(Value::Array(parts)) = message.get("content") {
-        let texts: Option<Vec<&str>> = parts.iter().map(|part| part["text"].as_str()).collect();
-        let texts = texts.ok_or("has a part that is not text, which this model cannot read; leave it out")?;
-        message.insert("content".into(), texts.join("\n").into());
+    let takes_media = message.get("role").is_some_and(|role| role == "user" || role == "tool");
+    if let Some(content) = message.get_mut("content").filter(|content| content.is_array()) {
+        let list = parts::to_list(content.take());
+        if list.iter().any(|part| !parts::is_media(part) && !part["text"].is_string()) {
+            return Err("has a part that is not text, an image or audio; leave it out".into());
+        }
+        if !takes_media && list.iter().any(parts::is_media) {
+            return Err("has a picture or a recording; move that to a message of the user".into());
+        }
+        *content = parts::merge(list, "\n");
     }
     // Templates ask whether the key is there, not whether the list is empty.
     let mut calls = match message.shift_remove("tool_calls") {
@@ -101,6 +117,26 @@ fn complete_tool(tool: &mut Value) {
     }
 }
 
+/// Moves the pictures and recordings of results into a message of the user that follows them.
+fn media_after_results(messages: Vec<Value>) -> Vec<Value> {
+    let (mut turns, mut media, mut messages) = (Vec::new(), Vec::new(), messages.into_iter().peekable());
+    while let Some(mut message) = messages.next() {
+        if is_result(&message) && message["content"].is_array() {
+            let (moved, texts): (Vec<_>, Vec<_>) =
+                parts::to_list(message["content"].take()).into_iter().partition(parts::is_media);
+            message["content"] = parts::merge(texts, "\n");
+            media.extend(moved);
+        }
+        turns.push(message);
+        if !media.is_empty() && !messages.peek().is_some_and(is_result) {
+            let next = messages.next_if(|next| next["role"] == "user").map(|mut next| next["content"].take());
+            let contents = [std::mem::take(&mut media).into(), next.unwrap_or_default()];
+            turns.push(json!({ "role": "user", "content": parts::join(contents, "\n") }));
+        }
+    }
+    turns
+}
+
 /// Gives each of a message's calls a turn of its own, followed by its result.
 fn one_call_to_a_turn(messages: Vec<Value>) -> Vec<Value> {
     let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
@@ -128,8 +164,8 @@ fn calls_as_text(messages: Vec<Value>) -> Vec<Value> {
     for mut message in messages {
         let is_result = is_result(&message);
         if is_result {
-            let content = format!("<tool_response>\n{}\n</tool_response>", text_of(&message));
-            message = json!({ "role": "user", "content": content });
+            let contents = ["<tool_response>".into(), message["content"].take(), "</tool_response>".into()];
+            message = json!({ "role": "user", "content": parts::join(contents, "\n") });
         } else if let Some(calls) = message.as_object_mut().and_then(|fields| fields.remove("tool_calls")) {
             let written = calls.as_array().into_iter().flatten().map(function).map(|call| {
                 format!(
@@ -141,7 +177,9 @@ fn calls_as_text(messages: Vec<Value>) -> Vec<Value> {
             message["content"] = Vec::from_iter(said.into_iter().chain(written)).join("\n").into();
         }
         match turns.last_mut().filter(|_| follows_result && message["role"] == "user") {
-            Some(last) => last["content"] = format!("{}\n{}", text_of(last), text_of(&message)).into(),
+            Some(last) => {
+                last["content"] = parts::join([last["content"].take(), message["content"].take()], "\n")
+            }
             None => turns.push(message),
         }
         follows_result = is_result;

@@ -2,6 +2,7 @@
 
 mod body;
 mod form;
+pub(crate) mod gemma;
 mod history;
 mod parser;
 

@@ -1,7 +1,7 @@
 //! Separates a streamed answer's tool calls from its text.
 
 use super::body::{self, Miss};
-use super::{CallForm, OPEN, Tool, ToolCall};
+use super::{CallForm, OPEN, Tool, ToolCall, gemma};
 use crate::stop::overlap;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -46,7 +46,8 @@ impl CallParser {
 
     fn advance(&mut self, is_last: bool) -> Vec<Parsed> {
         let (opener, read): (_, fn(_, _) -> _) = match self.form {
-            CallForm::Tagged => (OPEN, body::tagged),
+            CallForm::Tagged | CallForm::Xml => (OPEN, body::tagged),
+            CallForm::Gemma => (gemma::OPEN, gemma::call),
             CallForm::Llama3 => ("{", body::bare),
         };
         let (held, tools) = (std::mem::take(&mut self.held), std::mem::take(&mut self.tools));
