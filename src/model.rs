@@ -30,7 +30,17 @@ impl Model {
 
     /// Starts a reply. The model runs as the reply is read, and dropping it stops the work.
     pub fn generate(&self, request: &Request) -> Result<Reply> {
-        self.0.generate(request.checked()?).map(Reply).map_err(from_engine)
+        self.0.generate(&request.checked()?).map(Reply).map_err(from_engine)
+    }
+
+    /// Whether a request may hold [pictures](Request::image).
+    pub fn takes_images(&self) -> bool {
+        self.0.capabilities().pictures
+    }
+
+    /// Whether a request may hold [recordings](Request::audio).
+    pub fn takes_audio(&self) -> bool {
+        self.0.capabilities().sound
     }
 
     /// The name of the device that runs it.

@@ -1,4 +1,4 @@
-use pewter_engine::{Chat, Format, Prompt};
+use pewter_engine::{Attachment, Chat, Format, MediaKind, Prompt};
 
 use crate::Result;
 use crate::error::invalid;
@@ -8,23 +8,48 @@ use crate::error::invalid;
 pub struct Message {
     role: &'static str,
     text: String,
+    attachments: Vec<Attachment>,
 }
 
 impl Message {
     /// Instructions that set how the model behaves.
     pub fn system(text: impl Into<String>) -> Self {
-        Self { role: "system", text: text.into() }
+        Self::of("system", text.into())
     }
 
     /// What the user says.
     pub fn user(text: impl Into<String>) -> Self {
-        Self { role: "user", text: text.into() }
+        Self::of("user", text.into())
     }
 
     /// What the model said earlier.
     pub fn assistant(text: impl Into<String>) -> Self {
-        Self { role: "assistant", text: text.into() }
+        Self::of("assistant", text.into())
     }
+
+    fn of(role: &'static str, text: String) -> Self {
+        Self { role, text, attachments: Vec::new() }
+    }
+
+    /// Adds a picture, as the bytes of a PNG, JPEG, WebP or GIF file, to a message of the user. Pictures and
+    /// recordings come before the text, in the order of the calls.
+    #[must_use]
+    pub fn image(mut self, file: impl AsRef<[u8]>) -> Self {
+        self.attachments.push(attachment(MediaKind::Picture, file.as_ref()));
+        self
+    }
+
+    /// As [`Message::image`], for a recording in a WAV, MP3, FLAC, Ogg or M4A file.
+    #[must_use]
+    pub fn audio(mut self, file: impl AsRef<[u8]>) -> Self {
+        self.attachments.push(attachment(MediaKind::Sound, file.as_ref()));
+        self
+    }
+}
+
+/// It is named once its place in the request is known.
+fn attachment(kind: MediaKind, file: &[u8]) -> Attachment {
+    Attachment { kind, name: String::new(), bytes: file.into() }
 }
 
 /// A prompt, and how to write the reply to it.
@@ -42,7 +67,9 @@ impl Message {
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Request {
+    /// Without the messages of a chat.
     inner: pewter_engine::Request,
+    messages: Vec<Message>,
     /// Why the schema could not be read.
     schema_fault: Option<String>,
 }
@@ -56,9 +83,7 @@ impl Request {
     /// A conversation, put into the model's chat template. Text in a message stays text, even where it
     /// spells one of the model's control tokens.
     pub fn chat(messages: impl IntoIterator<Item = Message>) -> Self {
-        let mut chat = Chat::default();
-        messages.into_iter().for_each(|message| chat.push(message.role, &message.text));
-        Self::of(Prompt::Chat(chat))
+        Self { messages: messages.into_iter().collect(), ..Self::of(Prompt::Chat(Chat::default())) }
     }
 
     /// Text to continue, with no chat template. The spelling of a control token is read as that token.
@@ -69,11 +94,50 @@ impl Request {
     fn of(prompt: Prompt) -> Self {
         let inner =
             pewter_engine::Request { continue_assistant: false, ..pewter_engine::Request::new(prompt) };
-        Self { inner, schema_fault: None }
+        Self { inner, messages: Vec::new(), schema_fault: None }
     }
 
-    pub(crate) fn checked(&self) -> Result<&pewter_engine::Request> {
-        self.schema_fault.as_ref().map_or(Ok(&self.inner), |fault| Err(invalid(fault)))
+    pub(crate) fn checked(&self) -> Result<pewter_engine::Request> {
+        if let Some(fault) = &self.schema_fault {
+            return Err(invalid(fault));
+        }
+        let mut request = self.inner.clone();
+        if let Prompt::Chat(chat) = &mut request.prompt {
+            for (index, message) in self.messages.iter().enumerate() {
+                chat.push(message.role, &message.text);
+                Attachment::lead(&message.attachments, &mut chat.messages[index]);
+                request.attachments.extend_from_slice(&message.attachments);
+            }
+        }
+        for (attachment, number) in request.attachments.iter_mut().zip(1..) {
+            attachment.name = format!("attachment {number}");
+        }
+        Ok(request)
+    }
+
+    /// Adds a picture to the last message, as [`Message::image`] does. A raw prompt must spell the model's
+    /// placeholder for each. A file that the model cannot take is refused by
+    /// [`Model::generate`](crate::Model::generate).
+    ///
+    /// ```no_run
+    /// let request = pewter::Request::new("What is this?").image(std::fs::read("photo.jpg")?);
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    pub fn image(self, file: impl AsRef<[u8]>) -> Self {
+        self.attach(attachment(MediaKind::Picture, file.as_ref()))
+    }
+
+    /// As [`Request::image`], for a recording.
+    pub fn audio(self, file: impl AsRef<[u8]>) -> Self {
+        self.attach(attachment(MediaKind::Sound, file.as_ref()))
+    }
+
+    fn attach(mut self, attachment: Attachment) -> Self {
+        self.messages
+            .last_mut()
+            .map_or(&mut self.inner.attachments, |last| &mut last.attachments)
+            .push(attachment);
+        self
     }
 
     /// The most tokens to write. By default only the context limits the reply.

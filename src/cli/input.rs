@@ -68,7 +68,7 @@ pub fn lines(path: &Path) -> Result<impl Iterator<Item = Result<String>> + Send 
     }))
 }
 
-fn unreadable(name: &str, error: &io::Error) -> Failure {
+pub fn unreadable(name: &str, error: &io::Error) -> Failure {
     Failure::Failed(format!("cannot read {name}: {error}; check the path and its permissions"))
 }
 

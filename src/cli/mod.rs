@@ -21,6 +21,7 @@ mod atomic_file;
 pub mod failure;
 mod input;
 pub mod interrupt;
+mod media;
 mod options;
 mod progress;
 mod reply_options;

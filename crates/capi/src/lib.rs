@@ -30,6 +30,7 @@ mod native;
 mod host_gemm;
 mod host_ops;
 
+mod media;
 mod model;
 mod reply;
 

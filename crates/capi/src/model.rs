@@ -93,6 +93,10 @@ pub struct pewter_model_info {
     pub device: *const c_char,
     /// The most tokens in a prompt and its reply together.
     pub context: usize,
+    /// 1 if it takes PEWTER_MEDIA_IMAGE, or else 0.
+    pub takes_images: c_int,
+    /// Likewise for PEWTER_MEDIA_AUDIO.
+    pub takes_audio: c_int,
 }
 
 // SAFETY: numbers and nullable pointers after a size, with no padding.
@@ -189,7 +193,7 @@ pub extern "C" fn pewter_model_free(model: Option<Box<pewter_model>>) {
     free(model);
 }
 
-/// Its device and its context.
+/// Its device, its context and the media that it takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pewter_model_get_info(
     model: Option<&pewter_model>,
@@ -199,6 +203,12 @@ pub unsafe extern "C" fn pewter_model_get_info(
         let (pewter_model { model, device }, size) = (given("model", model)?, size_of::<pewter_model_info>());
         // SAFETY: the header's rules.
         let out = unsafe { Blank::new("out", out) }?;
-        out.fill(pewter_model_info { size, device: device.as_ptr(), context: model.context() })
+        out.fill(pewter_model_info {
+            size,
+            device: device.as_ptr(),
+            context: model.context(),
+            takes_images: model.takes_images().into(),
+            takes_audio: model.takes_audio().into(),
+        })
     })
 }

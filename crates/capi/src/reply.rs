@@ -4,7 +4,8 @@ use std::ffi::{c_char, c_int, c_void};
 
 use pewter::{FinishReason, Message, Piece, Reply, Request};
 
-use crate::arguments::{Builder, array, check_array, given, product, text, unless_zero};
+use crate::arguments::{Builder, array, given, text, unless_zero};
+use crate::media::{Media, pewter_media};
 use crate::model::{is_cancelled, pewter_cancel_fn, pewter_model};
 use crate::sized::{self, Blank, Extensible};
 use crate::status::{Result, call, invalid, pewter_status, require};
@@ -72,6 +73,10 @@ pub struct pewter_reply_options {
     pub cancel: pewter_cancel_fn,
     /// Passed to `cancel`.
     pub cancel_user: *mut c_void,
+    /// Pictures and recordings. Those of one message keep their order.
+    pub media: *const pewter_media,
+    /// How many there are.
+    pub media_count: usize,
 }
 
 /// How a reply went.
@@ -97,30 +102,27 @@ unsafe impl Extensible for pewter_reply_info {}
 
 /// # Safety
 /// The header's rules hold for `count` messages.
-unsafe fn conversation(messages: *const pewter_message, count: usize) -> Result<Request> {
+unsafe fn conversation(messages: *const pewter_message, count: usize) -> Result<Vec<Message>> {
     require!(count > 0, "`count` is 0; give at least one message");
-    // The caller's own struct may be shorter or longer than this one, so its size is the array's stride.
-    // SAFETY: the caller vouches for it.
-    let stride = unsafe { sized::declared_size("messages", messages) }?;
-    check_array("messages", messages.cast::<u8>(), product("messages", &[count, stride])?)?;
-    // SAFETY: as above.
-    let message = |index: usize| unsafe {
-        let (name, start) = (format!("messages[{index}]"), messages.byte_add(index * stride));
-        let size = sized::declared_size(&name, start)?;
-        require!(
-            size == stride,
-            "the size in `{name}` is {size}, but {stride} in the first; set each to sizeof"
-        );
-        let message = sized::read(&name, start)?;
-        let said = text(&format!("{name}.text"), message.text)?;
-        match text(&format!("{name}.role"), message.role)? {
-            "system" => Ok(Message::system(said)),
-            "user" => Ok(Message::user(said)),
-            "assistant" => Ok(Message::assistant(said)),
-            role => Err(invalid(format_args!("`{name}.role` is {role:?}; use system, user or assistant"))),
-        }
-    };
-    Ok(Request::chat((0..count).map(message).collect::<Result<Vec<_>>>()?))
+    // SAFETY: the caller vouches for them.
+    unsafe {
+        sized::read_each("messages", messages, count, |name, message| {
+            let said = text(&format!("{name}.text"), message.text)?;
+            match text(&format!("{name}.role"), message.role)? {
+                "system" => Ok(Message::system(said)),
+                "user" => Ok(Message::user(said)),
+                "assistant" => Ok(Message::assistant(said)),
+                role => {
+                    Err(invalid(format_args!("`{name}.role` is {role:?}; use system, user or assistant")))
+                }
+            }
+        })
+    }
+}
+
+enum Prompt<'a> {
+    Chat(Vec<Message>),
+    Raw(&'a str),
 }
 
 /// # Safety
@@ -133,9 +135,22 @@ unsafe fn setting<T>(value: *const T) -> Option<T> {
 impl pewter_reply_options {
     /// # Safety
     /// Its pointers keep the header's rules.
-    unsafe fn apply(&self, mut request: Request) -> Result<Request> {
+    unsafe fn request(&self, prompt: Prompt) -> Result<Request> {
         // SAFETY: the caller vouches for them.
         unsafe {
+            let mut request = match prompt {
+                Prompt::Raw(text) => {
+                    let media = Media::list(self.media, self.media_count, 1)?;
+                    media.iter().fold(Request::raw(text), |request, media| media.add_to_request(request))
+                }
+                Prompt::Chat(messages) => {
+                    let media = Media::list(self.media, self.media_count, messages.len())?;
+                    Request::chat(messages.into_iter().enumerate().map(|(index, message)| {
+                        let own = media.iter().filter(|media| media.message == index);
+                        own.fold(message, |message, media| media.add_to_message(message))
+                    }))
+                }
+            };
             for (index, &stop) in array("stop", self.stop, self.stop_count)?.iter().enumerate() {
                 request = request.stop(text(&format!("stop[{index}]"), stop)?);
             }
@@ -172,7 +187,7 @@ impl From<&Reply> for pewter_reply_info {
 /// The arguments keep the header's rules.
 unsafe fn stream(
     model: Option<&pewter_model>,
-    request: Request,
+    prompt: Prompt,
     options: *const pewter_reply_options,
     (on_piece, user): (pewter_piece_fn, *mut c_void),
     out: *mut pewter_reply_info,
@@ -182,7 +197,7 @@ unsafe fn stream(
     unsafe {
         let (options, out) =
             (sized::read("options", options)?, (!out.is_null()).then(|| Blank::new("out", out)));
-        let (out, mut reply) = (out.transpose()?, model.generate(&options.apply(request)?)?);
+        let (out, mut reply) = (out.transpose()?, model.generate(&options.request(prompt)?)?);
         let mut pieces =
             std::iter::from_fn(|| reply.next_unless(|| is_cancelled(options.cancel, options.cancel_user)));
         let outcome = pieces.try_for_each(|piece| {
@@ -214,7 +229,9 @@ pub unsafe extern "C" fn pewter_model_chat(
     out: *mut pewter_reply_info,
 ) -> pewter_status {
     // SAFETY: the header's rules.
-    call(|| unsafe { stream(model, conversation(messages, count)?, options, (on_piece, user), out) })
+    call(|| unsafe {
+        stream(model, Prompt::Chat(conversation(messages, count)?), options, (on_piece, user), out)
+    })
 }
 
 /// As pewter_model_chat(), but continues `prompt`, with no chat template. The spelling of a control token
@@ -229,5 +246,5 @@ pub unsafe extern "C" fn pewter_model_complete(
     out: *mut pewter_reply_info,
 ) -> pewter_status {
     // SAFETY: the header's rules.
-    call(|| unsafe { stream(model, Request::raw(text("prompt", prompt)?), options, (on_piece, user), out) })
+    call(|| unsafe { stream(model, Prompt::Raw(text("prompt", prompt)?), options, (on_piece, user), out) })
 }

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use crate::arguments::check_array;
+use crate::arguments::{check_array, product};
 use crate::status::{Result, require};
 
 const WORD: usize = size_of::<usize>();
@@ -48,6 +48,36 @@ pub(crate) unsafe fn read<T: Extensible>(name: &str, start: *const T) -> Result<
     }
     // SAFETY: any bytes are a `T`.
     Ok(unsafe { value.assume_init() })
+}
+
+/// Hands `take` each struct of the caller's array, with its name.
+///
+/// # Safety
+/// Unless it is null, `start` points to `count` structs of as many bytes as the first declares.
+pub(crate) unsafe fn read_each<T: Extensible, R>(
+    name: &str,
+    start: *const T,
+    count: usize,
+    take: impl Fn(&str, T) -> Result<R>,
+) -> Result<Vec<R>> {
+    if count == 0 {
+        return Ok(Vec::new());
+    }
+    // The caller's own struct may be shorter or longer than this one, so its size is the array's stride.
+    // SAFETY: the caller vouches for it.
+    let stride = unsafe { declared_size(name, start) }?;
+    check_array(name, start.cast::<u8>(), product(name, &[count, stride])?)?;
+    // SAFETY: as above.
+    let each = |index: usize| unsafe {
+        let (name, start) = (format!("{name}[{index}]"), start.byte_add(index * stride));
+        let size = declared_size(&name, start)?;
+        require!(
+            size == stride,
+            "the size in `{name}` is {size}, but {stride} in the first; set each to sizeof"
+        );
+        take(&name, read(&name, start)?)
+    };
+    (0..count).map(each).collect()
 }
 
 /// A struct of the caller's that has been found fit to fill.

@@ -14,7 +14,7 @@ export class Api {
 
   async chatModels() {
     const { data } = await (await this.#fetch("v1/models", {})).json();
-    return data.filter((model) => model.capabilities?.chat !== false).map((model) => model.id);
+    return data.filter((model) => model.capabilities?.chat !== false);
   }
 
   // Yields the chunks of a streamed reply, and throws unless the server ends it properly.

@@ -1,6 +1,7 @@
 // The conversation and the controls around it.
 
 import { Api } from "./api.js";
+import { Tray, content } from "./attachments.js";
 import { setting } from "./dom.js";
 import { Turn } from "./turn.js";
 
@@ -11,7 +12,9 @@ const savedSystem = setting("localStorage", "system");
 // On a touch screen Enter adds a line, and taking the focus would raise the keyboard.
 const touch = matchMedia("(pointer: coarse)");
 const api = new Api(askForKey);
+const tray = new Tray({ list: $("unsent"), attach: $("attach"), input: $("files"), message });
 
+let models = [];
 let turns = [];
 // The AbortController of the reply being written.
 let running = null;
@@ -28,9 +31,9 @@ async function send(question, replaced) {
   try {
     if (!$("model").value) await loadModels();
     const model = $("model").value;
+    const messages = await messagesFor(question, replaced ? conversation.slice(0, -1) : conversation);
     controller.signal.throwIfAborted();
     if (replaced) conversation.pop().node.remove();
-    const messages = messagesFor(question);
     turn = new Turn(question, model);
     $("turns").append(turn.node);
     following = true;
@@ -46,8 +49,10 @@ async function send(question, replaced) {
   if (failure && (!turn || turn.isEmpty)) {
     // Nothing came, so everything goes back to how it was.
     turn?.node.remove();
-    if (replaced) keep(replaced);
-    else setMessage(message.value ? `${question}\n\n${message.value}` : question);
+    if (!replaced) {
+      setMessage([question.text, message.value].filter(Boolean).join("\n\n"));
+      tray.putBack(question.attachments);
+    } else if (turn) keep(replaced);
     return;
   }
   const interruption = failure && (stopped ? "Stopped" : "Incomplete");
@@ -65,22 +70,30 @@ function keep(turn) {
   if (!turn.node.isConnected) $("turns").append(turn.node);
 }
 
-function messagesFor(question) {
+async function messagesFor(question, earlier) {
   const system = $("system").value.trim();
-  return [
-    ...(system ? [{ role: "system", content: system }] : []),
-    ...turns.flatMap((turn) => [
-      { role: "user", content: turn.question },
-      { role: "assistant", content: turn.answer },
-    ]),
-    { role: "user", content: question },
-  ];
+  const messages = system ? [{ role: "system", content: system }] : [];
+  for (const turn of earlier) {
+    messages.push({ role: "user", content: await content(turn.question) }, { role: "assistant", content: turn.answer });
+  }
+  return [...messages, { role: "user", content: await content(question) }];
 }
 
 async function loadModels() {
-  const names = await api.chatModels();
+  models = await api.chatModels();
+  const names = models.map((model) => model.id);
   if (names.length === 0) throw new Error("None of this server's models can chat.");
   $("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === savedModel.get())));
+  offerAttachments();
+}
+
+function offerAttachments() {
+  tray.offer(models.find((model) => model.id === $("model").value)?.capabilities);
+}
+
+function attach(files) {
+  showError(tray.add(files));
+  focusMessage();
 }
 
 function askForKey(refused) {
@@ -129,8 +142,8 @@ function markSystemPrompt() {
 
 $("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  const question = message.value;
-  if (running || !question.trim()) return;
+  if (running || (!message.value.trim() && tray.isEmpty)) return;
+  const question = { text: message.value, attachments: tray.take() };
   setMessage("");
   send(question);
 });
@@ -144,6 +157,29 @@ message.addEventListener("keydown", (event) => {
   $("composer").requestSubmit();
 });
 
+$("attach").addEventListener("click", () => $("files").click());
+$("files").addEventListener("change", () => {
+  attach($("files").files);
+  // Or choosing the same file again would be no change.
+  $("files").value = "";
+});
+message.addEventListener("paste", (event) => {
+  const { files, types } = event.clipboardData;
+  // Office programs put a picture of the copied text beside it.
+  if (files.length === 0 || (types.includes("text/plain") && types.includes("text/html"))) return;
+  event.preventDefault();
+  attach(files);
+});
+// Left to itself, the browser would open a dropped file in place of the conversation.
+for (const type of ["dragover", "dragleave", "drop"]) {
+  document.addEventListener(type, (event) => {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault();
+    document.body.classList.toggle("dropping", type === "dragover");
+    if (type === "drop") attach(event.dataTransfer.files);
+  });
+}
+
 $("stop").addEventListener("click", () => running?.abort());
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !event.isComposing && !$("key-dialog").open) running?.abort();
@@ -152,13 +188,17 @@ document.addEventListener("keydown", (event) => {
 $("new-chat").addEventListener("click", () => {
   running?.abort();
   setRunning(null);
+  turns.flatMap((turn) => turn.question.attachments).forEach((attachment) => attachment.release());
   turns = [];
   $("turns").replaceChildren();
   showError("");
   focusMessage();
 });
 
-$("model").addEventListener("change", () => savedModel.set($("model").value));
+$("model").addEventListener("change", () => {
+  savedModel.set($("model").value);
+  offerAttachments();
+});
 $("show-system").addEventListener("click", () => {
   const show = $("system-panel").hidden;
   $("system-panel").hidden = !show;

@@ -46,16 +46,19 @@ export class Turn {
   #usage = null;
   #finish = null;
 
+  // `question` has the `text` and the `attachments` of the user's message.
   constructor(question, model) {
     this.question = question;
     this.#model = model;
-    const bubble = element("article", "question", question);
+    const bubble = element("article", "question", question.text);
+    bubble.hidden = !question.text;
+    const previews = question.attachments.map((attachment) => element("li", null, attachment.preview()));
     bubble.dir = "auto";
     bubble.setAttribute("aria-label", "You");
     this.#reply.setAttribute("aria-label", model);
     this.#reply.setAttribute("aria-busy", "true");
     this.#details.hidden = true;
-    this.node = element("div", "turn", bubble, this.#reply);
+    this.node = element("div", "turn", element("ul", "attachments", ...previews), bubble, this.#reply);
   }
 
   get answer() {

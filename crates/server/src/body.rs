@@ -16,7 +16,11 @@ use tokio::time::timeout;
 use crate::error::{ApiError, Dialect, Result};
 use crate::fields::Fields;
 
-const MAX_BYTES: usize = 16 << 20;
+/// Room for a conversation with several of a phone's photos.
+const MAX_BYTES: usize = 64 << 20;
+/// Without its media. Parsing and tokenizing take many times as much memory as their text.
+const MAX_TEXT_BYTES: usize = 16 << 20;
+const MEDIA_KEYS: [&[u8]; 3] = [b"data", b"url", b"image_url"];
 const MAX_DEPTH: usize = 64;
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
@@ -81,6 +85,11 @@ async fn collect(mut body: Body) -> Result<Vec<u8>> {
 
 fn parse(bytes: &[u8]) -> Result<Fields> {
     let invalid = |message: String| Err(ApiError::bad_request("invalid_json", message));
+    if bytes.len() > MAX_TEXT_BYTES && bytes.len() - media_bytes(bytes) > MAX_TEXT_BYTES {
+        let message =
+            format!("the body is larger than {} MiB without its media; send less", MAX_TEXT_BYTES >> 20);
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
+    }
     if is_too_deep(bytes) {
         return invalid(format!("the JSON is nested more than {MAX_DEPTH} deep; flatten it"));
     }
@@ -89,6 +98,25 @@ fn parse(bytes: &[u8]) -> Result<Fields> {
         Ok(_) => invalid("the body is not a JSON object; send the request's fields in one".into()),
         Err(error) => invalid(format!("the body is not valid JSON: {error}")),
     }
+}
+
+/// The length of the strings that follow the keys under which media come.
+fn media_bytes(json: &[u8]) -> usize {
+    let (mut total, mut start, mut escaped, mut follows_key) = (0, None, false, false);
+    for (at, byte) in json.iter().enumerate() {
+        match (byte, start) {
+            _ if escaped => escaped = false,
+            (b'\\', Some(_)) => escaped = true,
+            (b'"', None) => start = Some(at + 1),
+            (b'"', Some(from)) => {
+                total += if follows_key { at - from } else { 0 };
+                (start, follows_key) = (None, MEDIA_KEYS.contains(&&json[from..at]));
+            }
+            (b',' | b'{' | b'[', None) => follows_key = false,
+            _ => {}
+        }
+    }
+    total
 }
 
 pub(crate) fn is_too_deep(json: &[u8]) -> bool {

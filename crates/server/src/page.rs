@@ -6,10 +6,10 @@ use axum::http::header::{
 };
 use axum::routing::get;
 
-/// The page may load its own files and call its own server. Trusted types, with no policy to make
-/// one, turn any attempt to parse a string as HTML into an error.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
-    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+/// The page may load its own files, show the user's, and call its own server. Trusted types, with no policy
+/// to make one, turn any attempt to parse a string as HTML into an error.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; \
+    media-src blob:; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
 const HTML: &str = "text/html; charset=utf-8";
@@ -17,11 +17,12 @@ const CSS: &str = "text/css; charset=utf-8";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 const SVG: &str = "image/svg+xml";
 
-const FILES: [(&str, &str, &str); 9] = [
+const FILES: [(&str, &str, &str); 10] = [
     ("/", HTML, include_str!("../page/index.html")),
     ("/page/style.css", CSS, include_str!("../page/style.css")),
     ("/page/icon.svg", SVG, include_str!("../page/icon.svg")),
     ("/page/api.js", SCRIPT, include_str!("../page/api.js")),
+    ("/page/attachments.js", SCRIPT, include_str!("../page/attachments.js")),
     ("/page/chat.js", SCRIPT, include_str!("../page/chat.js")),
     ("/page/dom.js", SCRIPT, include_str!("../page/dom.js")),
     ("/page/inline.js", SCRIPT, include_str!("../page/inline.js")),

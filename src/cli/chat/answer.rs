@@ -1,8 +1,8 @@
 //! Answers one message: makes room in the context, and streams the reply.
 
-use pewter_engine::{Chat, Error, Finish, Piece, Prompt, Reply, Request, TextModel};
+use pewter_engine::{Attachment, Error, Finish, Piece, Prompt, Reply, Request, TextModel};
 
-use super::conversation::{Conversation, Turn};
+use super::conversation::{Conversation, Messages, Turn};
 use crate::cli::failure::{Failure, Result};
 use crate::cli::interrupt::Caught;
 use crate::cli::terminal;
@@ -17,7 +17,7 @@ impl Answerer<'_> {
     /// The turn joins the conversation if any of its answer was shown, or the model had nothing to say.
     pub fn answer(&self, conversation: &mut Conversation, message: String) -> Result {
         let interrupt = Caught::new();
-        let mut turn = Turn { user: message, assistant: String::new() };
+        let mut turn = Turn { attachments: conversation.unsent.clone(), user: message, ..Turn::default() };
         let context = self.model.engine().context();
         let bare = self.count(conversation.bare_prompt(&turn))?;
         if bare >= context {
@@ -38,6 +38,7 @@ impl Answerer<'_> {
         let is_kept = !turn.assistant.is_empty() || finish.is_some_and(|finish| !finish.is_cut());
         if is_kept {
             conversation.turns.push(turn);
+            conversation.unsent.clear();
         }
         report_dropped(dropped, context);
         let (reply, written) = replied?;
@@ -92,15 +93,23 @@ impl Answerer<'_> {
     fn make_room(&self, conversation: &mut Conversation, turn: &Turn) -> Result<usize> {
         let most = self.count(conversation.bare_prompt(turn))?.midpoint(self.model.engine().context());
         let now = self.count(conversation.prompt(turn))?;
-        conversation.drop_until(turn, |chat| Ok(self.count(chat)? < most.min(now)))
+        conversation.drop_until(turn, |messages| Ok(self.count(messages)? < most.min(now)))
     }
 
-    pub fn count(&self, chat: Chat) -> Result<usize> {
-        Ok(self.model.count_tokens(&self.request(chat))?)
+    pub fn count(&self, messages: Messages) -> Result<usize> {
+        Ok(self.model.count_tokens(&self.request(messages))?)
     }
 
-    fn request(&self, chat: Chat) -> Request {
-        Request { prompt: Prompt::Chat(chat), ..self.settings.clone() }
+    /// The tokens that an attachment adds to a message, or why the model cannot take it.
+    pub fn measure(&self, attachment: &Attachment) -> Result<usize> {
+        let count = |attachments| {
+            self.count(Conversation::default().prompt(&Turn { attachments, ..Turn::default() }))
+        };
+        Ok(count(vec![attachment.clone()])?.saturating_sub(count(Vec::new())?))
+    }
+
+    fn request(&self, Messages { chat, attachments }: Messages) -> Request {
+        Request { prompt: Prompt::Chat(chat), attachments, ..self.settings.clone() }
     }
 }
 

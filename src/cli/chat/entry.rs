@@ -2,9 +2,14 @@
 
 use std::path::PathBuf;
 
+use pewter_engine::MediaKind;
+
+use super::paths;
 use crate::cli::failure::{Failure, Result};
 
 pub const HELP: &str = r#"/system TEXT   Set the system prompt; alone it shows it, and /system - removes it
+/image FILE    Send a picture with the next message; /image - takes it back
+/audio FILE    Send a recording likewise
 /clear         Forget the conversation, but not the system prompt
 /save FILE     Save the conversation
 /load FILE     Go on from a saved conversation
@@ -21,6 +26,8 @@ pub enum Entry {
     Message(String),
     ShowSystem,
     SetSystem(Option<String>),
+    Attach(MediaKind, Vec<PathBuf>),
+    Detach(MediaKind),
     Clear,
     Save(PathBuf),
     Load(PathBuf),
@@ -39,13 +46,18 @@ impl Entry {
             ("system", "") => Self::ShowSystem,
             ("system", "-") => Self::SetSystem(None),
             ("system", text) => Self::SetSystem(Some(unquoted(text).into())),
+            ("image" | "audio", "") => return wrong(format!("name a file after /{name}, or drop one there")),
+            ("image", "-") => Self::Detach(MediaKind::Picture),
+            ("audio", "-") => Self::Detach(MediaKind::Sound),
+            ("image", names) => Self::Attach(MediaKind::Picture, paths::several(names)),
+            ("audio", names) => Self::Attach(MediaKind::Sound, paths::several(names)),
             ("clear", "") => Self::Clear,
             ("help", "") => Self::Help,
             ("exit", "") => Self::Exit,
             ("clear" | "help" | "exit", _) => return wrong(format!("/{name} takes nothing after it")),
             ("save" | "load", "") => return wrong(format!("name a file, as in /{name} chat.json")),
-            ("save", name) => Self::Save(path(name)),
-            ("load", name) => Self::Load(path(name)),
+            ("save", name) => Self::Save(paths::one(name)),
+            ("load", name) => Self::Load(paths::one(name)),
             _ => {
                 return wrong(format!(
                     "there is no command /{name}; /help lists them, and a space before it sends it as a message"
@@ -76,14 +88,4 @@ fn command(text: &str) -> Option<(&str, &str)> {
 fn unquoted(text: &str) -> &str {
     let inside = text.trim_end().strip_prefix(QUOTES).and_then(|rest| rest.strip_suffix(QUOTES));
     inside.map_or(text, |inside| inside.trim_matches('\n'))
-}
-
-/// No shell has seen the name, so this takes off its quotes and expands `~`.
-fn path(name: &str) -> PathBuf {
-    let quoted = ['"', '\''].into_iter().find_map(|quote| name.strip_prefix(quote)?.strip_suffix(quote));
-    let path = PathBuf::from(quoted.unwrap_or(name));
-    match (path.strip_prefix("~"), std::env::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => path,
-    }
 }

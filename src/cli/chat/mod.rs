@@ -3,10 +3,12 @@
 mod answer;
 mod conversation;
 mod entry;
+mod paths;
 mod saved;
 mod source;
 
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::FalseyValueParser;
@@ -20,7 +22,7 @@ use super::failure::{Failure, Result};
 use super::interrupt::Caught;
 use super::options::{ContextOption, ModelOption, RunOptions, SpeculationOptions, TextFiles};
 use super::reply_options::ReplyOptions;
-use super::terminal;
+use super::{media, terminal};
 
 const HISTORY_FILE: &str = "chat-history";
 
@@ -51,8 +53,8 @@ impl Chat {
     pub fn run(self) -> Result {
         let mut conversation = Conversation::default();
         conversation.system = self.system;
-        let greeting = conversation.prompt(&Turn { user: "Hello".into(), assistant: String::new() });
-        let settings = self.reply.request(Prompt::Chat(greeting.clone()));
+        let greeting = conversation.prompt(&Turn { user: "Hello".into(), ..Turn::default() });
+        let settings = self.reply.request(Prompt::Chat(greeting.chat.clone()));
         settings.validate().map_err(|error| Failure::Usage(error.to_string()))?;
         let (path, speculation) = (self.model.fetch()?, self.speculation.fetch()?);
         let options = LoadOptions { speculation, ..self.run.load_options(self.context.context) };
@@ -86,6 +88,7 @@ fn converse(answerer: &Answerer, mut conversation: Conversation, mut source: Sou
             Err(failure) => return Err(failure),
         }
     }
+    warn_of_unsent(&conversation, "the chat ended");
     // A person has seen the errors. A script learns of them here.
     if failed > 0 && !source.is_terminal() {
         return Err(Failure::Failed(format!("{failed} of the entries failed; see above")));
@@ -108,6 +111,26 @@ fn act(answerer: &Answerer, conversation: &mut Conversation, entry: Entry) -> Re
             });
             conversation.system = system;
         }
+        Entry::Attach(kind, paths) => {
+            let read = |path: &PathBuf| {
+                let attachment = media::read(kind, path)?;
+                Ok((answerer.measure(&attachment)?, attachment))
+            };
+            for (tokens, attachment) in paths.iter().map(read).collect::<Result<Vec<_>>>()? {
+                terminal::note(&format!(
+                    "{} goes with the next message, as {tokens} tokens",
+                    attachment.name
+                ));
+                conversation.unsent.push(attachment);
+            }
+        }
+        Entry::Detach(kind) => {
+            let taken = conversation.unsent.extract_if(.., |attachment| attachment.kind == kind);
+            terminal::note(&match Vec::from_iter(taken.map(|attachment| attachment.name)).as_slice() {
+                [] => "There is none to take back".into(),
+                names => format!("Took back {}", names.join(", ")),
+            });
+        }
         Entry::Clear => {
             conversation.clear();
             terminal::note("Cleared the conversation");
@@ -115,15 +138,28 @@ fn act(answerer: &Answerer, conversation: &mut Conversation, entry: Entry) -> Re
         Entry::Save(path) => {
             let place = if saved::save(&path, conversation)? { "over the chat in" } else { "to" };
             terminal::note(&format!("Saved {} {place} {}", turns(conversation), path.display()));
+            warn_of_unsent(conversation, "the chat was saved");
         }
         Entry::Load(path) => {
-            *conversation = saved::load(&path)?;
+            let mut loaded = saved::load(&path)?;
+            // Otherwise every later message would fail.
+            for attachment in loaded.turns.iter().flat_map(|turn| &turn.attachments) {
+                answerer.measure(attachment)?;
+            }
+            loaded.unsent = std::mem::take(&mut conversation.unsent);
+            *conversation = loaded;
             terminal::note(&format!("Loaded {} from {}", turns(conversation), path.display()));
         }
         Entry::Help => terminal::note(entry::HELP),
         Entry::Exit => return Ok(ControlFlow::Break(())),
     }
     Ok(ControlFlow::Continue(()))
+}
+
+fn warn_of_unsent(conversation: &Conversation, event: &str) {
+    for attachment in &conversation.unsent {
+        tracing::warn!("{event} without {}, as no message has followed it", attachment.name);
+    }
 }
 
 fn turns(conversation: &Conversation) -> String {

@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use pewter_engine::{Chat, Format, Prompt, Request, TextModel};
+use pewter_engine::{Attachment, Chat, Format, MediaKind, Prompt, Request, TextModel};
 use serde_json::{Value, from_value, json};
 
-use super::{Generate, read_to_json};
+use super::{Generate, lead_with, read_to_json};
 use crate::cli::failure::{Failure, Result};
-use crate::cli::{input, terminal};
+use crate::cli::{input, media, terminal};
 
 /// As many requests as share one step of the model.
 const THREADS: usize = 32;
@@ -106,8 +106,20 @@ fn request(line: &[u8], command: &Generate, defaults: &Request) -> std::result::
         }
     };
     fields.retain(|_, value| !value.is_null());
-    let prompt = match (fields.remove("prompt"), fields.remove("messages")) {
-        (Some(Value::String(text)), None) if !text.is_empty() => command.prompt_of(text),
+    let (mut attachments, mut in_messages) = (defaults.attachments.clone(), Vec::new());
+    for kind in [MediaKind::Picture, MediaKind::Sound] {
+        let paths = match fields.remove(kind.part_type()) {
+            Some(Value::Array(paths)) => paths,
+            path => Vec::from_iter(path),
+        };
+        for path in &paths {
+            attachments.push(attachment(kind, path)?);
+        }
+    }
+    let mut prompt = match (fields.remove("prompt"), fields.remove("messages")) {
+        (Some(Value::String(text)), None) if !text.is_empty() || !attachments.is_empty() => {
+            command.prompt_of(text)
+        }
         (Some(_), None) => return Err("the prompt is empty or not a string; give it some text".into()),
         (None, Some(messages)) => {
             let mut chat =
@@ -117,11 +129,18 @@ fn request(line: &[u8], command: &Generate, defaults: &Request) -> std::result::
             if let Some(system) = command.system.as_ref().filter(|_| lacks_system) {
                 chat.messages.insert(0, json!({ "role": "system", "content": system }));
             }
+            for part in chat.messages.iter().filter_map(|message| message["content"].as_array()).flatten() {
+                in_messages.extend(
+                    MediaKind::of_part(part).map(|kind| attachment(kind, &part["path"])).transpose()?,
+                );
+            }
             Prompt::Chat(chat)
         }
         _ => return Err(format!("there must be either a prompt or messages; {EXAMPLE}")),
     };
-    let mut request = Request { prompt, ..defaults.clone() };
+    lead_with(&attachments, &mut prompt);
+    attachments.append(&mut in_messages);
+    let mut request = Request { prompt, attachments, ..defaults.clone() };
     for (key, value) in fields {
         let sampling = &mut request.sampling;
         let set = match key.as_str() {
@@ -138,11 +157,22 @@ fn request(line: &[u8], command: &Generate, defaults: &Request) -> std::result::
             _ => {
                 return Err(format!(
                     "{key:?} is not a field of a request; use max_tokens, temperature, top_k, top_p, min_p, \
-                     repeat_penalty, seed, stop or schema"
+                     repeat_penalty, seed, stop, schema, image or audio"
                 ));
             }
         };
         set.map_err(|error| format!("{key} is wrong: {error}; correct it"))?;
     }
     Ok(request)
+}
+
+fn attachment(kind: MediaKind, path: &Value) -> std::result::Result<Attachment, String> {
+    let name = kind.part_type();
+    let path = path.as_str().ok_or_else(|| {
+        format!(r#"an {name} has no path; write "{name}": "FILE", or the part {{"type": "{name}", "path": "FILE"}}"#)
+    })?;
+    media::read(kind, Path::new(path)).map_err(|failure| match failure {
+        Failure::Failed(message) | Failure::Usage(message) => message,
+        Failure::ClosedPipe => unreachable!("reading prints nothing"),
+    })
 }

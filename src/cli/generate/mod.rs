@@ -4,21 +4,31 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use clap::{ArgAction, Args};
-use pewter_engine::{Chat, Finish, Format, LoadOptions, Piece, Prompt, Reply, Request, TextModel};
+use clap::{Arg, ArgAction, Args};
+use pewter_engine::{
+    Attachment, Chat, Finish, Format, LoadOptions, Piece, Prompt, Reply, Request, TextModel,
+};
 use serde_json::{Value, json};
 
 use super::failure::{Failure, Result};
+use super::media::MediaFiles;
 use super::options::{ContextOption, ModelOption, RunOptions, SpeculationOptions, TextFiles};
 use super::reply_options::ReplyOptions;
 use super::{input, terminal};
 use batch::Batch;
 
 /// With clap's headings and its line for `--help`, the help would not fit a screen.
-const HELP: &str = "{about}\n{usage-heading} {usage}\n\n{positionals}\n{options}";
+const HELP: &str = "{about}\n{usage-heading} {usage}\n\n{positionals}\n{options}\n\
+    As in `pewter chat -h`: --mmproj, --tokenizer, --chat-template, --shader-library, --gpu-profile";
+/// The options that share the help's last line.
+const RARE: [&str; 5] = ["mmproj", "tokenizer", "chat_template", "shader_library", "gpu_profile"];
+
+fn hide_rare(option: Arg) -> Arg {
+    if RARE.contains(&option.get_id().as_str()) { option.hide(true) } else { option }
+}
 
 #[derive(Args)]
-#[command(allow_negative_numbers = true, help_template = HELP, disable_help_flag = true)]
+#[command(allow_negative_numbers = true, help_template = HELP, disable_help_flag = true, mut_args = hide_rare)]
 pub struct Generate {
     #[command(flatten)]
     model: ModelOption,
@@ -27,6 +37,8 @@ pub struct Generate {
     /// Read the prompt from a file; - waits for standard input
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
+    #[command(flatten)]
+    media: MediaFiles,
     /// Answer each request in a JSON Lines file
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "file"])]
     batch: Option<PathBuf>,
@@ -88,8 +100,12 @@ impl Generate {
     /// With `--batch` it has no prompt, and each line starts from it.
     fn request(&self) -> Result<Request> {
         let format = self.format()?;
-        let prompt = self.prompt_of(if self.batch.is_some() { String::new() } else { self.prompt_text()? });
-        Ok(Request { format, ..self.reply.request(prompt) })
+        let attachments = self.media.read()?;
+        let text =
+            if self.batch.is_some() { String::new() } else { self.prompt_text(!attachments.is_empty())? };
+        let mut prompt = self.prompt_of(text);
+        lead_with(&attachments, &mut prompt);
+        Ok(Request { format, attachments, ..self.reply.request(prompt) })
     }
 
     fn format(&self) -> Result<Format> {
@@ -111,10 +127,12 @@ impl Generate {
         Prompt::Chat(chat)
     }
 
-    fn prompt_text(&self) -> Result<String> {
+    /// A picture or a recording can be the whole prompt.
+    fn prompt_text(&self, has_media: bool) -> Result<String> {
         let document = match (&self.file, &self.prompt) {
             (Some(file), _) => Some(input::text(file)?),
             (None, Some(_)) => input::piped_text()?,
+            (None, None) if has_media => input::piped_text()?,
             (None, None) if io::stdin().is_terminal() => None,
             (None, None) => Some(input::text(Path::new(input::STDIN))?),
         };
@@ -124,12 +142,21 @@ impl Generate {
         });
         let parts: Vec<&str> =
             document.into_iter().chain(self.prompt.as_deref()).filter(|part| !part.is_empty()).collect();
-        if parts.is_empty() {
+        if parts.is_empty() && !has_media {
             return Err(Failure::Usage(
                 "the prompt is empty; give it as an argument, with -f FILE or through a pipe".into(),
             ));
         }
         Ok(parts.join("\n\n"))
+    }
+}
+
+/// Puts them before the user's first words. A raw prompt spells its own placeholders.
+fn lead_with(attachments: &[Attachment], prompt: &mut Prompt) {
+    if let Prompt::Chat(chat) = prompt
+        && let Some(message) = chat.messages.iter_mut().find(|message| message["role"] == "user")
+    {
+        Attachment::lead(attachments, message);
     }
 }
 

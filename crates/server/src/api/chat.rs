@@ -1,6 +1,6 @@
 //! `/v1/chat/completions`
 
-use pewter_engine::{Piece, Prompt, TokenLogprobs};
+use pewter_engine::{Attachment, Piece, Prompt, TokenLogprobs};
 use serde_json::{Value, json};
 
 use super::conversation::{self, Assistant};
@@ -15,13 +15,16 @@ const CHUNK: &str = "chat.completion.chunk";
 
 pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, ChatWriter)> {
     let mut chat = conversation::chat(fields)?;
-    chat.messages = fields.objects("messages")?.map(|it| message(it?)).collect::<Result<_>>()?;
+    let mut attachments = Vec::new();
+    chat.messages =
+        fields.objects("messages")?.map(|it| message(it?, &mut attachments)).collect::<Result<_>>()?;
     if chat.messages.is_empty() {
         return Err(fields.invalid("messages", "is missing or empty; give at least one message"));
     }
     chat.tools = conversation::openai_tools(fields)?;
 
     let mut request = options::request(fields, Prompt::Chat(chat))?;
+    request.attachments = attachments;
     let older_limit = options::max_tokens(fields, "max_tokens")?;
     request.max_tokens = options::max_tokens(fields, "max_completion_tokens")?.or(older_limit);
     // vLLM's fields.
@@ -51,11 +54,15 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, ChatWriter)> {
     Ok((options::ask(fields, vec![request], n)?, writer))
 }
 
-fn message(mut fields: Fields) -> Result<Value> {
+fn message(mut fields: Fields, attachments: &mut Vec<Attachment>) -> Result<Value> {
     let role = conversation::role(&mut fields, &["system", "developer", "user", "assistant", "tool"])?;
-    let content = conversation::text(&mut fields, "content")?;
+    let content = match role {
+        "assistant" => None,
+        "system" => conversation::text(&mut fields, "content")?.map(Value::from),
+        _ => conversation::content(&mut fields, "content", attachments)?,
+    };
     let mut message = match (role, content) {
-        ("assistant", content) => assistant(&mut fields, content)?,
+        ("assistant", _) => assistant(&mut fields)?,
         (_, None) => return Err(fields.missing("content")),
         ("tool", Some(content)) => conversation::tool_result(fields.take("tool_call_id")?, content),
         (_, Some(content)) => json!({ "role": role, "content": content }),
@@ -66,7 +73,8 @@ fn message(mut fields: Fields) -> Result<Value> {
     Ok(message)
 }
 
-fn assistant(fields: &mut Fields, content: Option<String>) -> Result<Value> {
+fn assistant(fields: &mut Fields) -> Result<Value> {
+    let content = conversation::text(fields, "content")?;
     if let Some(name) = ["audio", "function_call"].into_iter().find(|name| !fields.peek(name).is_null()) {
         return Err(fields.invalid(name, "is not supported; use `content` and `tool_calls`"));
     }

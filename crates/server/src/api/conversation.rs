@@ -1,8 +1,9 @@
 //! Builds the messages and tools that chat templates take, from any API's.
 
-use pewter_engine::{Chat, ToolChoice};
+use pewter_engine::{Attachment, Chat, ToolChoice};
 use serde_json::{Map, Value, json};
 
+use super::media;
 use crate::body;
 use crate::error::Result;
 use crate::fields::Fields;
@@ -14,7 +15,7 @@ pub(super) fn chat(fields: &mut Fields) -> Result<Chat> {
     Ok(chat)
 }
 
-/// Content that is a string or a list of parts of text. Nothing that a part points to is ever opened.
+/// Content that is a string or a list of parts of text.
 pub(super) fn text(fields: &mut Fields, name: &str) -> Result<Option<String>> {
     match fields.peek(name) {
         Value::Null | Value::String(_) => fields.take(name),
@@ -26,13 +27,47 @@ pub(super) fn text(fields: &mut Fields, name: &str) -> Result<Option<String>> {
 pub(super) fn parts(fields: &mut Fields, name: &str) -> Result<Vec<String>> {
     let text = |part: Result<Fields>| {
         let mut part = part?;
-        match part.need::<String>("type")?.as_str() {
-            "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.need("text"),
-            "refusal" => part.need("refusal"),
-            other => Err(part.unsupported("type", other, "text")),
-        }
+        text_of(&part.need::<String>("type")?, &mut part, "text, as only users and tools send media")
     };
     fields.objects(name)?.map(text).collect()
+}
+
+fn text_of(kind: &str, part: &mut Fields, supported: &str) -> Result<String> {
+    match kind {
+        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.need("text"),
+        "refusal" => part.need("refusal"),
+        other => Err(part.unsupported("type", other, supported)),
+    }
+}
+
+pub(super) fn text_part(text: String) -> Value {
+    json!({ "type": "text", "text": text })
+}
+
+/// Content that may hold pictures and recordings, which are added to `attachments`.
+pub(super) fn content(
+    fields: &mut Fields,
+    name: &str,
+    attachments: &mut Vec<Attachment>,
+) -> Result<Option<Value>> {
+    if !fields.peek(name).is_array() {
+        return Ok(text(fields, name)?.map(Value::from));
+    }
+    let read = |fields: Result<Fields>| {
+        let mut fields = fields?;
+        part(&fields.need::<String>("type")?, &mut fields, attachments)
+    };
+    fields.objects(name)?.map(read).collect::<Result<_>>().map(Some)
+}
+
+/// A part of this type as templates take it.
+pub(super) fn part(kind: &str, part: &mut Fields, attachments: &mut Vec<Attachment>) -> Result<Value> {
+    let Some(attachment) = media::attachment(kind, part)? else {
+        return text_of(kind, part, "text, a picture or a recording").map(text_part);
+    };
+    let place = attachment.part();
+    attachments.push(attachment);
+    Ok(place)
 }
 
 /// The role of a message, if it is one of `roles`, as templates know it.
@@ -93,7 +128,7 @@ pub(super) fn arguments(call: &mut Fields) -> Result<Map<String, Value>> {
     }
 }
 
-pub(super) fn tool_result(id: Option<String>, content: String) -> Value {
+pub(super) fn tool_result(id: Option<String>, content: Value) -> Value {
     let mut message = json!({ "role": "tool", "content": content });
     if let Some(id) = id {
         message["tool_call_id"] = id.into();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::response::Response;
-use pewter_engine::{Chat, Finish, Format, Piece, Prompt, Request, ToolChoice};
+use pewter_engine::{Attachment, Chat, Finish, Format, Piece, Prompt, Request, ToolChoice};
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
@@ -57,14 +57,15 @@ fn request(fields: &mut Fields) -> Result<Request> {
     if !system.is_empty() {
         chat.push("system", &system.join("\n"));
     }
-    let before = chat.messages.len();
-    fields.objects("messages")?.try_for_each(|message| add_message(&mut chat, message?))?;
+    let (before, mut attachments) = (chat.messages.len(), Vec::new());
+    fields.objects("messages")?.try_for_each(|message| add_message(&mut chat, &mut attachments, message?))?;
     if chat.messages.len() == before {
         return Err(fields.invalid("messages", "is missing or empty; give at least one message"));
     }
     chat.tools = fields.objects("tools")?.map(|it| tool(it?)).collect::<Result<_>>()?;
 
     let mut request = options::request(fields, Prompt::Chat(chat))?;
+    request.attachments = attachments;
     request.format = options::format(fields, "output_format")?;
     if let Some(mut config) = fields.object("output_config")? {
         match options::format(&mut config, "format")? {
@@ -100,17 +101,21 @@ fn tool(mut tool: Fields) -> Result<Value> {
     }
 }
 
-fn add_message(chat: &mut Chat, mut message: Fields) -> Result<()> {
+fn add_message(chat: &mut Chat, attachments: &mut Vec<Attachment>, mut message: Fields) -> Result<()> {
     let role = conversation::role(&mut message, &["user", "assistant", "system"])?;
     if !message.peek("content").is_array() {
         chat.push(role, &message.need::<String>("content")?);
         return Ok(());
     }
-    let mut turn = Assistant::default();
+    // Results become messages of their own, before the rest of this one.
+    let (mut turn, mut parts, mut own) = (Assistant::default(), Vec::new(), Vec::new());
     for block in message.objects("content")? {
         let mut block = block?;
         match (block.need::<String>("type")?.as_str(), role) {
-            ("text", _) => turn.content.push(block.need("text")?),
+            ("text", "assistant") => turn.content.push(block.need("text")?),
+            (kind @ "text", _) | (kind @ "image", "user") => {
+                parts.push(conversation::part(kind, &mut block, &mut own)?)
+            }
             ("thinking", "assistant") => turn.reasoning.push(block.need("thinking")?),
             // Only the model that wrote it can read it.
             ("redacted_thinking", "assistant") => {}
@@ -118,24 +123,38 @@ fn add_message(chat: &mut Chat, mut message: Fields) -> Result<()> {
                 turn.call(block.take("id")?, block.need("name")?, block.need("input")?)
             }
             ("tool_result", "user") => {
-                let mut content = conversation::text(&mut block, "content")?.unwrap_or_default();
+                let mut content =
+                    conversation::content(&mut block, "content", attachments)?.unwrap_or("".into());
                 if block.flag("is_error")? {
-                    content.insert_str(0, "Error: ");
+                    mark_as_error(&mut content);
                 }
                 chat.messages.push(conversation::tool_result(block.take("tool_use_id")?, content));
             }
             (other, "assistant") => {
                 return Err(block.unsupported("type", other, "text, thinking or tool_use"));
             }
-            (other, _) => return Err(block.unsupported("type", other, "text or tool_result")),
+            (other, _) => return Err(block.unsupported("type", other, "text, image or tool_result")),
         }
     }
     if role == "assistant" {
         chat.messages.push(turn.message());
-    } else if !turn.content.is_empty() {
-        chat.push(role, &turn.content.join("\n"));
+    } else if !parts.is_empty() {
+        chat.messages.push(json!({ "role": role, "content": parts }));
+        attachments.append(&mut own);
     }
     Ok(())
+}
+
+fn mark_as_error(content: &mut Value) {
+    const MARK: &str = "Error: ";
+    match content {
+        Value::String(text) => text.insert_str(0, MARK),
+        Value::Array(parts) => match parts.first_mut().and_then(|part| part.get_mut("text")) {
+            Some(text) => mark_as_error(text),
+            None => parts.insert(0, conversation::text_part(MARK.into())),
+        },
+        _ => {}
+    }
 }
 
 #[derive(Default)]

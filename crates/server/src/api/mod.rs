@@ -4,6 +4,7 @@ mod chat;
 mod completions;
 mod conversation;
 mod embeddings;
+mod media;
 mod messages;
 mod models;
 mod openai;

@@ -53,6 +53,8 @@ fn describe(slot: &Slot, dialect: Dialect) -> Value {
                 "tools": chats,
                 "native_tools": chats && capabilities.native_tools,
                 "reasoning": chats && capabilities.reasoning,
+                "vision": chats && capabilities.pictures,
+                "audio": chats && capabilities.sound,
                 "embeddings": true,
             },
             "loaded": matches!(slot.state(), models::State::Ready(_)),

@@ -1,6 +1,6 @@
 //! `/v1/responses`. Nothing is stored, so a client sends the whole conversation each time.
 
-use pewter_engine::{Chat, Piece, Prompt, ToolCall};
+use pewter_engine::{Attachment, Chat, Piece, Prompt, ToolCall};
 use serde_json::{Value, json};
 
 use super::conversation::{self, Assistant};
@@ -25,11 +25,11 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, ResponseWriter)> {
     if let Some(instructions) = fields.take::<String>("instructions")?.filter(|text| !text.is_empty()) {
         chat.push("system", &instructions);
     }
-    let before = chat.messages.len();
+    let (before, mut attachments) = (chat.messages.len(), Vec::new());
     if fields.peek("input").is_string() {
         chat.push("user", &fields.need::<String>("input")?);
     } else {
-        add_items(&mut chat, fields)?;
+        add_items(&mut chat, &mut attachments, fields)?;
     }
     if chat.messages.len() == before {
         return Err(fields.invalid("input", "is missing or empty; give a string or at least one message"));
@@ -38,6 +38,7 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, ResponseWriter)> {
 
     let mut request = options::request(fields, Prompt::Chat(chat))?;
     request.max_tokens = options::max_tokens(fields, "max_output_tokens")?;
+    request.attachments = attachments;
     request.continue_assistant = false;
     request.tool_choice = conversation::openai_tool_choice(fields)?;
     request.parallel_tool_calls = fields.take("parallel_tool_calls")?.unwrap_or(true);
@@ -90,20 +91,24 @@ fn blank_response(fields: &Fields) -> Value {
 }
 
 /// The reasoning, text and calls of one turn are separate items here, and one message to a template.
-fn add_items(chat: &mut Chat, fields: &mut Fields) -> Result<()> {
+fn add_items(chat: &mut Chat, attachments: &mut Vec<Attachment>, fields: &mut Fields) -> Result<()> {
     let mut turn = Assistant::default();
     for item in fields.objects("input")? {
         let mut item = item?;
         let message = match item.take::<String>("type")?.as_deref() {
             None | Some("message") => {
                 let role = conversation::role(&mut item, &["system", "developer", "user", "assistant"])?;
-                let content =
-                    conversation::text(&mut item, "content")?.ok_or_else(|| item.missing("content"))?;
-                if role == "assistant" {
-                    turn.content.push(content);
-                    continue;
+                let content = match role {
+                    "user" => conversation::content(&mut item, "content", attachments)?,
+                    _ => conversation::text(&mut item, "content")?.map(Value::from),
+                };
+                match content.ok_or_else(|| item.missing("content"))? {
+                    Value::String(text) if role == "assistant" => {
+                        turn.content.push(text);
+                        continue;
+                    }
+                    content => json!({ "role": role, "content": content }),
                 }
-                json!({ "role": role, "content": content })
             }
             Some("reasoning") => {
                 let name = if item.peek("content").is_null() { "summary" } else { "content" };
@@ -115,8 +120,8 @@ fn add_items(chat: &mut Chat, fields: &mut Fields) -> Result<()> {
                 continue;
             }
             Some("function_call_output") => {
-                let output =
-                    conversation::text(&mut item, "output")?.ok_or_else(|| item.missing("output"))?;
+                let output = conversation::content(&mut item, "output", attachments)?
+                    .ok_or_else(|| item.missing("output"))?;
                 conversation::tool_result(item.take("call_id")?, output)
             }
             Some(other) => {

@@ -1,0 +1,77 @@
+//! Pictures and recordings, which come only inside a request. No URL is fetched and no path is opened.
+
+use base64::Engine;
+use base64::alphabet::STANDARD;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use pewter_engine::{Attachment, MediaKind};
+
+use crate::error::Result;
+use crate::fields::Fields;
+
+const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &STANDARD,
+    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+);
+const NO_FETCHING: &str = "this server fetches no URL and opens no file";
+
+/// What a part of this type holds, in whichever API's shape, or `None` if that is not media.
+pub(super) fn attachment(kind: &str, part: &mut Fields) -> Result<Option<Attachment>> {
+    let attachment = match kind {
+        "image_url" | "input_image" if part.peek("image_url").is_object() => {
+            data_url(&mut part.need_object("image_url")?, "url")
+        }
+        "image_url" | "input_image" if !part.peek("file_id").is_null() => {
+            Err(part
+                .invalid("file_id", "is not supported, as nothing is stored; send a data URL in `image_url`"))
+        }
+        "image_url" | "input_image" => data_url(part, "image_url"),
+        "input_audio" => bare(MediaKind::Sound, &mut part.need_object("input_audio")?),
+        "image" => {
+            let mut source = part.need_object("source")?;
+            match source.need::<String>("type")?.as_str() {
+                "base64" => bare(MediaKind::Picture, &mut source),
+                other => Err(source.unsupported("type", other, &format!("base64, as {NO_FETCHING}"))),
+            }
+        }
+        _ => return Ok(None),
+    };
+    attachment.map(Some)
+}
+
+/// The stated type of a file is never read, since its bytes tell better.
+fn after_data_header(url: &str) -> Option<&str> {
+    let (header, data) = url.split_once(',')?;
+    let header = header.to_ascii_lowercase();
+    (header.starts_with("data:") && header.ends_with(";base64")).then_some(data)
+}
+
+fn data_url(fields: &mut Fields, name: &str) -> Result<Attachment> {
+    let url: String = fields.need(name)?;
+    let data = after_data_header(&url).ok_or_else(|| {
+        let remedy = "send the picture itself, as data:image/png;base64,...";
+        fields.invalid(name, format!("is not a data URL in base64, and {NO_FETCHING}; {remedy}"))
+    })?;
+    decode(MediaKind::Picture, data, fields, name)
+}
+
+fn bare(kind: MediaKind, fields: &mut Fields) -> Result<Attachment> {
+    let data: String = fields.need("data")?;
+    decode(kind, after_data_header(&data).unwrap_or(&data), fields, "data")
+}
+
+fn decode(kind: MediaKind, data: &str, fields: &Fields, name: &str) -> Result<Attachment> {
+    // The `base64` command wraps its lines.
+    let bytes =
+        BASE64.decode(data).or_else(|_| BASE64.decode(String::from_iter(data.split_ascii_whitespace())));
+    match bytes {
+        Ok(bytes) if bytes.is_empty() => {
+            Err(fields.invalid(name, "is empty; give the file's bytes in base64"))
+        }
+        Ok(bytes) => {
+            Ok(Attachment { kind, name: format!("`{}`", fields.path_of(name)), bytes: bytes.into() })
+        }
+        Err(_) => {
+            Err(fields.invalid(name, format!("is not base64, and {NO_FETCHING}; encode the file's bytes")))
+        }
+    }
+}
