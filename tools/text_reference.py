@@ -125,6 +125,9 @@ def main() -> None:
     # with and that its tokenizer.json and GGUF files have.
     smollm2 = PreTrainedTokenizerFast.from_pretrained(data / "smollm2")
     tokenizers = {"smollm2": {**encodings(smollm2), "chats": prompts(smollm2, None, True)}}
+    smolvlm = PreTrainedTokenizerFast.from_pretrained(data / "smolvlm")
+    template = json.loads((data / "smolvlm/chat_template.json").read_text())["chat_template"]
+    tokenizers["smolvlm"] = {**encodings(smolvlm), "chats": prompts(smolvlm, template, True)}
     for name, recipe in read("tokenizers.json").items():
         with tempfile.TemporaryDirectory() as folder:
             tokenizer = build_tokenizer(data, recipe, Path(folder))

@@ -7,7 +7,7 @@ fn controls(tokenizer: &Tokenizer, tokens: &[u32]) -> Vec<u32> {
     tokens.iter().copied().filter(|&id| tokenizer.is_control(id)).collect()
 }
 
-fn spelled(tokenizer: &Tokenizer, tokens: &[u32]) -> String {
+pub fn spelled(tokenizer: &Tokenizer, tokens: &[u32]) -> String {
     String::from_utf8(tokens.iter().flat_map(|&id| tokenizer.token_bytes(id)).copied().collect()).unwrap()
 }
 
@@ -166,6 +166,9 @@ fn a_folders_template_is_found_wherever_it_is() {
     let jinja = ("chat_template.jinja", "\u{feff}{% if true %}\r\nown\r\nfile{% endif %}\r\n");
     for (files, expected) in [
         (&[inline, ("chat_template.json", named)][..], ["inline"; 2]),
+        (&[inline, ("chat_template.json", named), ("preprocessor_config.json", "{}")], ["chat", "tools"]),
+        (&[inline, ("processor_config.json", named)], ["chat", "tools"]),
+        (&[inline, ("processor_config.json", "{}")], ["inline"; 2]),
         (&[inline, jinja], ["own\nfile"; 2]),
         (&[jinja, ("additional_chat_templates/tool_use.jinja", "tools")], ["own\nfile", "tools"]),
         (&[("tokenizer_config.json", named)], ["chat", "tools"]),

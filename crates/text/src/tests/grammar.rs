@@ -3,28 +3,28 @@
 use serde_json::{Map, Value, json};
 
 use super::{PLAIN, gguf_tokenizer, tiny};
-use crate::{CallForm, Calls, Grammars, Shape, Thinking, Tokenizer, Tool};
+use crate::{CallForm, Calls, EncodeOptions, Grammars, Shape, Thinking, Tokenizer, Tool};
 
 /// Rows of logits that have no token.
 const PADDING: usize = 45;
 
-struct Model {
+pub struct Model {
     tokenizer: Tokenizer,
     grammars: Grammars,
 }
 
 impl Model {
-    fn new(tokenizer: Tokenizer) -> Self {
+    pub fn new(tokenizer: Tokenizer) -> Self {
         let grammars =
             Grammars::new(&tokenizer, tokenizer.vocabulary_size() + PADDING, tokenizer.end_tokens());
         Self { grammars: grammars.unwrap(), tokenizer }
     }
 
     /// Whether the masks allow each token of `reply`, and then the end.
-    fn allows(&self, shape: &Shape, reply: &str) -> bool {
+    pub fn allows(&self, shape: &Shape, reply: &str) -> bool {
         let size = self.tokenizer.vocabulary_size();
         let mut grammar = self.grammars.compile(shape).unwrap();
-        let tokens = self.tokenizer.encode(reply, PLAIN).unwrap();
+        let tokens = self.tokenizer.encode(reply, EncodeOptions { parse_special: true, ..PLAIN }).unwrap();
         tokens.iter().chain(&self.tokenizer.end_tokens()[..1]).all(|&token| {
             let mask = grammar.mask().unwrap();
             let has = |token: usize| mask[token / 32] >> (token % 32) & 1 == 1;
@@ -35,7 +35,7 @@ impl Model {
     }
 
     #[track_caller]
-    fn check(&self, shape: &Shape, allowed: &[&str], refused: &[&str]) {
+    pub fn check(&self, shape: &Shape, allowed: &[&str], refused: &[&str]) {
         allowed.iter().for_each(|reply| assert!(self.allows(shape, reply), "{reply:?} is refused"));
         refused.iter().for_each(|reply| assert!(!self.allows(shape, reply), "{reply:?} is allowed"));
     }
@@ -45,7 +45,7 @@ impl Model {
     }
 }
 
-fn person() -> Value {
+pub fn person() -> Value {
     let properties = json!({"name": {"type": "string"}, "age": {"$ref": "#/$defs/age"}});
     let age = json!({"type": "integer", "minimum": 0, "maximum": 150});
     json!({"type": "object", "properties": properties, "required": ["name", "age"], "$defs": {"age": age}})
@@ -133,6 +133,40 @@ fn a_required_call_has_a_known_name_and_fitting_arguments() {
     model.check(&shape(CallForm::Tagged, false), &[&now], &[&both]);
     let bare = format!(r#"{{"name": "greet", "parameters": {ADA}}}"#);
     model.check(&shape(CallForm::Llama3, true), &[&bare], &[ADA, &now]);
+}
+
+#[test]
+fn a_model_of_the_xml_form_is_held_to_that_form() {
+    let properties = json!({
+        "city": {"type": "string", "description": "Where"},
+        "unit": {"type": "string", "enum": ["c", "f"]},
+        "days": {"type": "integer", "maximum": 7},
+        "near": {"type": ["array", "null"], "items": {"type": "number"}},
+    });
+    let weather = json!({"name": "weather", "parameters": {"properties": properties, "required": ["city"]}});
+    let tools = [tools(), Tool::list(&[weather]).unwrap()].concat();
+    let calls = Calls { form: CallForm::Xml, tools: &tools, required: true, parallel: true };
+    let xml = |name: &str, values: &[(&str, &str)]| {
+        let each = values.iter().map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n"));
+        format!("<tool_call>\n<function={name}>\n{}</function>\n</tool_call>", String::from_iter(each))
+    };
+    let weather = |values: &[(&str, &str)]| xml("weather", values);
+    Model::new(tiny()).check(
+        &Shape { calls: Some(calls), ..Shape::default() },
+        &[
+            &weather(&[("city", "\"Old\"\n</p> 和"), ("unit", "c"), ("days", "7"), ("near", "[1.5, 2]")]),
+            &format!("{}\n{}", weather(&[("city", ""), ("near", "null")]), xml("now", &[])),
+            // Its schema has a reference, which only JSON can follow.
+            &tagged("greet", ADA),
+        ],
+        &[
+            &weather(&[("unit", "c")]),
+            &weather(&[("city", "a"), ("unit", "k")]),
+            &weather(&[("city", "a"), ("days", "8")]),
+            &weather(&[("city", "a</parameter>b")]),
+            &tagged("weather", r#"{"city": "a"}"#),
+        ],
+    );
 }
 
 #[test]

@@ -20,7 +20,8 @@ fn corpus() -> String {
     let random: String =
         (0..6000).map(|_| pieces[next(pieces.len())].repeat(1 + next(3) * next(2))).collect();
     let runs: String = [" ", "\n", "a", "7", "=", "和"].map(|piece| piece.repeat(1500) + "x").concat();
-    texts().join("\n") + &random + &runs + "  "
+    let tags = "<|turn>a<turn|><|channel>thought<channel|><|tool_call><|\"|><|tool_response><eos><b> </b>";
+    texts().join("\n") + tags + &random + &runs + "  "
 }
 
 fn llama_tokenize(program: &Path, model: &Path, text: &str, options: EncodeOptions) -> Vec<u32> {
@@ -78,6 +79,11 @@ fn llama_bpe() {
 fn qwen() {
     compare(vocabulary_file("qwen2"), &[PLAIN]);
     compare(vocabulary_file("qwen35"), &[PLAIN]);
+}
+
+#[test]
+fn gemma() {
+    compare(vocabulary_file("gemma-4"), &[PLAIN, SPECIAL]);
 }
 
 #[test]

@@ -3,8 +3,10 @@
 
 mod chat;
 mod files;
+mod gemma;
 mod grammar;
 mod llama_cpp;
+mod media;
 mod streaming;
 mod tools;
 mod transformers;

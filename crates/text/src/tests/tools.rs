@@ -3,15 +3,15 @@
 use serde_json::{Value, json};
 
 use super::{assert_fails, real_template, tiny, user};
-use crate::CallForm::{Llama3, Tagged};
+use crate::CallForm::{Llama3, Tagged, Xml};
 use crate::{CallForm, CallParser, Chat, ChatTemplate, Parsed, Tool, ToolCall};
 
 const NATIVE: [(&str, CallForm); 10] = [
     ("Qwen-Qwen2.5-7B-Instruct", Tagged),
     ("Qwen-Qwen3-0.6B", Tagged),
     ("Qwen-QwQ-32B", Tagged),
-    ("Qwen3-Coder", Tagged),
-    ("Qwen3.5-4B", Tagged),
+    ("Qwen3-Coder", Xml),
+    ("Qwen3.5-4B", Xml),
     ("NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use", Tagged),
     ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", Tagged),
     ("meta-llama-Llama-3.1-8B-Instruct", Llama3),
@@ -26,7 +26,7 @@ const GENERIC: [&str; 4] = [
     "GLM-4.6",
 ];
 
-fn offered() -> Vec<Value> {
+pub fn offered() -> Vec<Value> {
     let properties = json!({
         "text": {"type": "string"},
         "code": {"type": "string"},
@@ -41,13 +41,13 @@ fn offered() -> Vec<Value> {
     ]
 }
 
-fn arguments() -> Value {
+pub fn arguments() -> Value {
     let text = "和 \"}\n</tool_call> {\"name\": \\";
     json!({"text": text, "code": "12", "count": -1.5e-7, "force": true, "tags": ["a", "}"]})
 }
 
 /// As an OpenAI client sends it.
-fn calling(calls: &[(&str, &str, Value)]) -> Value {
+pub fn calling(calls: &[(&str, &str, Value)]) -> Value {
     let call = |(id, name, arguments): &(&str, &str, Value)| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments.to_string()}});
     json!({"role": "assistant", "content": null, "tool_calls": Vec::from_iter(calls.iter().map(call))})
 }
@@ -59,7 +59,7 @@ fn rendered(template: &ChatTemplate, chat: Chat) -> String {
 
 /// What `parser` makes of `text`, which must be the same wherever it is split.
 #[track_caller]
-fn parse_with(parser: &CallParser, text: &str) -> Vec<Parsed> {
+pub fn parse_with(parser: &CallParser, text: &str) -> Vec<Parsed> {
     let run = |pieces: &[&str]| {
         let (mut parser, mut merged) = (parser.clone(), Vec::new());
         let mut parts = Vec::from_iter(pieces.iter().flat_map(|piece| parser.push(piece)));
@@ -81,15 +81,15 @@ fn parse_with(parser: &CallParser, text: &str) -> Vec<Parsed> {
     whole
 }
 
-fn parser(form: CallForm) -> CallParser {
+pub fn parser(form: CallForm) -> CallParser {
     CallParser::new(form, Tool::list(&offered()).unwrap())
 }
 
-fn text(text: &str) -> Parsed {
+pub fn text(text: &str) -> Parsed {
     Parsed::Text(text.into())
 }
 
-fn call(name: &str, arguments: &str) -> Parsed {
+pub fn call(name: &str, arguments: &str) -> Parsed {
     Parsed::Call(ToolCall { name: name.into(), arguments: arguments.into() })
 }
 
@@ -107,13 +107,13 @@ fn what_a_template_writes_is_read_back_at_every_split() {
     for (name, form) in NATIVE {
         let Some(template) = real_template(name) else { return };
         let calls = [("a", "write", arguments()), ("b", "now", json!({}))];
-        let calls = &calls[..if form == Tagged { 2 } else { 1 }];
+        let calls = &calls[..if form == Llama3 { 1 } else { 2 }];
         let mut chat = Chat { tools: offered(), add_generation_prompt: false, ..user("Go.") };
         chat.messages.push(calling(calls));
         let prompt = rendered(&template.unwrap(), chat);
         let (start, end) = match form {
-            Tagged => ("<|im_start|>assistant", "<|im_end|>"),
             Llama3 => ("assistant<|end_header_id|>", "<|eot_id|>"),
+            _ => ("<|im_start|>assistant", "<|im_end|>"),
         };
         let turn = prompt.rsplit(start).next().unwrap().split(end).next().unwrap();
         let turn = turn.rsplit("</think>").next().unwrap();
@@ -124,7 +124,7 @@ fn what_a_template_writes_is_read_back_at_every_split() {
         let written = calls.iter().map(|(_, name, arguments)| (name.to_string(), arguments.clone()));
         assert_eq!(Vec::from_iter(read), Vec::from_iter(written), "{name}");
 
-        let whole = turn.find(if form == Tagged { "<tool_call>" } else { "{" }).unwrap()..;
+        let whole = turn.find(if form == Llama3 { "{" } else { "<tool_call>" }).unwrap()..;
         let first = turn[whole].split("\n<tool_call>").next().unwrap().trim_end();
         for cut in first.char_indices().skip(1).map(|(at, _)| &first[..at]) {
             let mut parser = parser(form);

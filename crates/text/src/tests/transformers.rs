@@ -75,10 +75,12 @@ fn assert_none(differences: Vec<String>) {
 }
 
 #[test]
-fn smollm2() {
-    let Some(folder) = pewter_testing::data("smollm2") else { return };
-    let template = ChatTemplate::from_folder(&folder).unwrap();
-    assert_none(tokenizer_differences("smollm2", &Tokenizer::from_folder(&folder).unwrap(), Some(template)));
+fn real_folders() {
+    for name in ["smollm2", "smolvlm"] {
+        let Some(folder) = pewter_testing::data(name) else { return };
+        let template = ChatTemplate::from_folder(&folder).unwrap();
+        assert_none(tokenizer_differences(name, &Tokenizer::from_folder(&folder).unwrap(), Some(template)));
+    }
 }
 
 #[test]
