@@ -154,7 +154,7 @@ fn a_file_that_is_no_sound_chat_is_neither_loaded_nor_replaced() {
     let home = Home::new();
     home.write("v1", sample());
     for (text, message) in [
-        (sample().replace("\"version\": 1", "\"version\": 2"), "version 2"),
+        (sample().replace("\"version\": 1", "\"version\": 3"), "version 3"),
         (sample().replace("\"version\": 1", "\"version\": \"1\""), "no valid version"),
         (sample()[..200].into(), "damaged"),
         (sample().replacen("assistant", "tool", 1), "message 3 should have the role \"assistant\""),

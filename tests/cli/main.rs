@@ -1,5 +1,6 @@
 //! The `pewter` command and library, as their users meet them.
 
+mod attachments;
 mod batch;
 mod bench;
 mod chat;

@@ -77,8 +77,8 @@ def test_schema(client: anthropic.Anthropic) -> None:
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_errors(client: anthropic.Anthropic, stream: bool) -> None:
-    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-    for content, expected in [(" tin" * 9000, "8192"), ([picture], "image")]:
+    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    for content, expected in [(" tin" * 9000, "8192"), ([picture], "takes no pictures")]:
         messages: Any = [{"role": "user", "content": content}]
         with pytest.raises(anthropic.BadRequestError, match=expected) as caught:
             client.messages.create(**GREEDY, messages=messages, stream=stream)

@@ -1,5 +1,6 @@
 """The chat page in headless Chromium."""
 
+import base64
 import json
 import os
 import re
@@ -11,7 +12,7 @@ from typing import Any
 
 import pytest
 from canned import DONE, Canned, delta, event, saying
-from conftest import SMOLLM2, Server
+from conftest import FIXTURES, SMOLLM2, Server
 from playwright.sync_api import Browser, ConsoleMessage, Locator, Page, expect, sync_playwright
 
 expect.set_options(timeout=60_000)
@@ -379,3 +380,62 @@ def test_unbalanced_markdown_does_not_hang_the_page(canned: Canned, page: Page) 
         started = time.monotonic()
         page.evaluate(DRAW, [unit * (100_000 // len(unit)) + "end", 1000])
         assert time.monotonic() - started < 10, unit
+
+
+def give(page: Page, how: str, name: str) -> None:
+    """Pastes or drops a fixture, with a name but no type."""
+    script = """([how, name, bytes]) => {
+        const data = new DataTransfer();
+        data.items.add(new File([new Uint8Array(bytes)], name));
+        const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+        document.activeElement.dispatchEvent(new (how === "paste" ? ClipboardEvent : DragEvent)(how, options));
+    }"""
+    box(page).focus()
+    page.evaluate(script, [how, name, list((FIXTURES / "attachments" / name).read_bytes())])
+
+
+def test_attachments_are_chosen_pasted_dropped_and_sent(serve: Callable[..., Server], page: Page) -> None:
+    server = serve("-m", FIXTURES / "llama", "-m", FIXTURES / "gemma4")
+    files, sent = FIXTURES / "attachments", []
+    steer(page, max_tokens=3, ignore_eos=True, temperature=0)
+    page.on(
+        "request", lambda request: sent.extend([request.post_data_json] if request.method == "POST" else [])
+    )
+    page.goto(server.url)
+    model, unsent = page.get_by_label("Model", exact=True), page.locator("#unsent li")
+    expect(model).to_have_value("llama")
+    expect(button(page, "Attach")).to_be_hidden()
+    give(page, "drop", "rings.png")
+    expect(page.get_by_role("alert")).to_contain_text("this model takes only text")
+
+    model.select_option("gemma4")
+    with page.expect_file_chooser() as chooser:
+        button(page, "Attach").click()
+    chooser.value.set_files([files / "stripes.png", files / "replies.json"])
+    expect(page.get_by_role("alert")).to_contain_text("replies.json was not attached")
+    give(page, "paste", "rings.png")
+    give(page, "drop", "chirp.wav")
+    button(page, "Remove stripes.png").click()
+    expect(unsent.locator("img")).to_have_js_property("naturalWidth", 96)
+    expect(unsent.locator("audio")).to_have_js_property("duration", 0.5)
+
+    # A refused message comes back whole.
+    model.select_option("llama")
+    send(page, "What is this?")
+    expect(page.get_by_role("alert")).to_contain_text("takes no pictures")
+    expect(unsent).to_have_count(2)
+    model.select_option("gemma4")
+    ask(page, "What is this?")
+    expect(unsent).to_have_count(0)
+    expect(page.locator(".turn img")).to_have_js_property("naturalWidth", 96)
+    give(page, "paste", "stripes.png")
+    ask(page, "")
+
+    def encoded(name: str) -> str:
+        return base64.b64encode((files / name).read_bytes()).decode()
+
+    first, _, second = (message["content"] for message in sent[-1]["messages"])
+    assert first[0]["image_url"]["url"].endswith(f";base64,{encoded('rings.png')}")
+    assert first[1]["input_audio"] == {"data": encoded("chirp.wav"), "format": "wav"}
+    assert (first[2]["text"], [part["type"] for part in second]) == ("What is this?", ["image_url"])
+    expect(page.get_by_role("alert")).to_be_hidden()

@@ -42,6 +42,7 @@ void test_guards(void);
 void test_host_gemm(void);
 void test_host_ops(void);
 void test_model(const char *folder);
+void test_media(const char *fixtures);
 void test_gpu(void);
 /* Calls every function with zeros and NULLs. It is generated from the header. */
 void test_null_arguments(void);

@@ -64,6 +64,7 @@ int main(int argc, char **argv) {
         test_gpu();
     } else if (argc > 2) {
         test_model(argv[2]);
+        if (argc > 3) test_media(argv[3]);
     } else {
         test_null_arguments();
         test_guards();

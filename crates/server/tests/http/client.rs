@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
+pub const RESPONSES: &str = "/v1/responses";
 pub const MESSAGES: &str = "/v1/messages";
 /// Long enough that neither filling it nor reading it ends within a test.
 pub const CONTEXT: usize = 200_000;

@@ -4,4 +4,5 @@ mod client;
 mod guards;
 mod life;
 mod limits;
+mod media;
 mod translation;

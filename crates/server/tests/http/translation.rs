@@ -5,9 +5,7 @@ use pewter_server::Config;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::client::{CHAT, COMPLETIONS, MESSAGES, Running, chat, config, model};
-
-const RESPONSES: &str = "/v1/responses";
+use crate::client::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, Running, chat, config, model};
 
 #[test]
 fn what_cannot_be_honoured_is_refused_by_name() {
@@ -27,7 +25,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         (
             CHAT,
             saying(json!({ "type": "image_url", "image_url": { "url": "a.png" } })),
-            "messages[0].content[0].type",
+            "messages[0].content[0].image_url.url",
         ),
         (CHAT, saying(json!({ "type": "file", "file": {} })), "messages[0].content[0].type"),
         (CHAT, chat(json!({ "temperature": "hot" })), "temperature"),
@@ -54,7 +52,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         (RESPONSES, json!({ "input": "a", "truncation": "auto" }), "truncation"),
         (RESPONSES, json!({ "input": "a", "tools": [{ "type": "web_search" }] }), "tools[0].type"),
         (RESPONSES, json!({ "input": [{ "type": "item_reference", "id": "a" }] }), "input[0].type"),
-        (MESSAGES, saying(picture), "messages[0].content[0].type"),
+        (MESSAGES, saying(picture), "messages[0].content[0].source.data"),
         (MESSAGES, chat(json!({ "max_tokens": null })), "max_tokens"),
         (MESSAGES, chat(json!({ "tools": [{ "type": "bash_20250124", "name": "bash" }] })), "tools[0].type"),
         ("/v1/embeddings", json!({ "input": ["a", ""] }), "input"),

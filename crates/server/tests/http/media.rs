@@ -1,0 +1,217 @@
+//! Pictures and sound in each API, against `tools/oracle_replies.py`, and the new models' own calls.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use pewter_server::Config;
+use pewter_testing::fixture;
+use pewter_text::Tokenizer;
+use serde_json::{Value, json};
+
+use crate::client::{CHAT, MESSAGES, RESPONSES, Running, chat, config, events, model};
+
+fn server(names: &[&str]) -> Running {
+    Running::new(&Config { models: names.iter().map(|name| model(name)).collect(), ..config() })
+}
+
+fn bytes(name: &str) -> Vec<u8> {
+    std::fs::read(fixture("attachments").join(name)).unwrap()
+}
+
+/// A file as the API at `path` takes it.
+fn part(path: &str, name: &str) -> Value {
+    let data = STANDARD.encode(bytes(name));
+    let url = format!("data:image/png;base64,{data}");
+    match path {
+        _ if name.ends_with(".wav") => {
+            json!({ "type": "input_audio", "input_audio": { "data": data, "format": "wav" } })
+        }
+        CHAT => json!({ "type": "image_url", "image_url": { "url": url, "detail": "auto" } }),
+        RESPONSES => json!({ "type": "input_image", "image_url": url, "file_id": null }),
+        _ => {
+            json!({ "type": "image", "source": { "type": "base64", "media_type": "image/png", "data": data } })
+        }
+    }
+}
+
+fn saying(parts: &[Value]) -> Value {
+    chat(json!({ "messages": [{ "role": "user", "content": parts }] }))
+}
+
+#[test]
+fn every_api_replies_as_transformers_does() {
+    let server = server(&["qwen3_5", "gemma4"]);
+    for case in serde_json::from_slice::<Vec<Value>>(&bytes("replies.json")).unwrap() {
+        let (name, files) = (case["model"].as_str().unwrap(), case["files"].as_array().unwrap());
+        let tokens: Vec<u32> = serde_json::from_value(case["tokens"].clone()).unwrap();
+        let expected = Tokenizer::from_folder(&fixture(name)).unwrap().decode(&tokens);
+        let post = |route: &str, path: &str, list: &str, limit: &str| {
+            let mut parts = Vec::from_iter(files.iter().map(|file| part(path, file.as_str().unwrap())));
+            parts.push(json!({ "type": "text", "text": case["question"] }));
+            let messages = json!([{ "role": "user", "content": parts }]);
+            server
+                .post(route, &json!({ "model": name, list: messages, limit: tokens.len(), "temperature": 0 }))
+                .ok()
+        };
+        let answer = post(CHAT, CHAT, "messages", "max_tokens");
+        assert_eq!(answer["choices"][0]["message"]["content"], expected, "{case}");
+        assert_eq!(answer["usage"]["prompt_tokens"], case["prompt_tokens"]);
+        let answer = post(RESPONSES, RESPONSES, "input", "max_output_tokens");
+        assert_eq!(answer["output"][0]["content"][0]["text"], expected, "{case}");
+        // Anthropic's API has no sound.
+        if !files.contains(&"chirp.wav".into()) {
+            assert_eq!(post(MESSAGES, MESSAGES, "messages", "max_tokens")["content"][0]["text"], expected);
+            let count = post("/v1/messages/count_tokens", MESSAGES, "messages", "max_tokens");
+            assert_eq!(count["input_tokens"], case["prompt_tokens"]);
+        }
+    }
+}
+
+#[test]
+fn pictures_in_results_keep_their_order_in_every_api() {
+    let server = server(&["qwen3_5"]);
+    let reply = |path: &str, list: &str, messages: Value| {
+        let limit = if path == RESPONSES { "max_output_tokens" } else { "max_tokens" };
+        server.post(path, &json!({ list: messages, limit: 12, "temperature": 0, "ignore_eos": true })).ok()
+    };
+    let go = json!({ "role": "user", "content": "Go." });
+    let completed = |shot: &str, own: &str| {
+        let call = json!({ "id": "c", "function": { "name": "f", "arguments": "{}" } });
+        let messages = json!([
+            go,
+            { "role": "assistant", "tool_calls": [call] },
+            { "role": "tool", "tool_call_id": "c", "content": [part(CHAT, shot)] },
+            { "role": "user", "content": [part(CHAT, own)] },
+        ]);
+        reply(CHAT, "messages", messages)["choices"][0]["message"]["content"].take()
+    };
+    let expected = completed("rings.png", "stripes.png");
+    assert_ne!(expected, completed("stripes.png", "rings.png"));
+
+    let input = json!([
+        go,
+        { "type": "function_call", "call_id": "c", "name": "f", "arguments": "{}" },
+        { "type": "function_call_output", "call_id": "c", "output": [part(RESPONSES, "rings.png")] },
+        { "role": "user", "content": [part(RESPONSES, "stripes.png")] },
+    ]);
+    assert_eq!(reply(RESPONSES, "input", input)["output"][0]["content"][0]["text"], expected);
+    // The result reaches the model first, wherever its block is.
+    let result =
+        json!({ "type": "tool_result", "tool_use_id": "c", "content": [part(MESSAGES, "rings.png")] });
+    let messages = json!([
+        go,
+        { "role": "assistant", "content": [{ "type": "tool_use", "id": "c", "name": "f", "input": {} }] },
+        { "role": "user", "content": [part(MESSAGES, "stripes.png"), result] },
+    ]);
+    assert_eq!(reply(MESSAGES, "messages", messages)["content"][0]["text"], expected);
+}
+
+#[test]
+fn each_model_says_what_it_takes_and_refuses_the_rest() {
+    let server = server(&["llama", "qwen3_5", "gemma4"]);
+    for (name, takes) in [("llama", [false, false]), ("qwen3_5", [true, false]), ("gemma4", [true, true])] {
+        let capabilities = &server.get(&format!("/v1/models/{name}"), &[]).ok()["capabilities"];
+        assert_eq!([&capabilities["vision"], &capabilities["audio"]], takes);
+        for (file, is_taken) in ["rings.png", "chirp.wav"].into_iter().zip(takes) {
+            let mut request = saying(&[part(CHAT, file)]);
+            request["model"] = name.into();
+            match server.post(CHAT, &request) {
+                answer if is_taken => drop(answer.ok()),
+                answer => assert!(answer.error(400)["message"].as_str().unwrap().contains("takes no")),
+            }
+        }
+    }
+}
+
+#[test]
+fn only_bytes_in_the_request_are_read() {
+    let server = server(&["gemma4"]);
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let link = format!("http://{}/a.png", listener.local_addr().unwrap());
+    let file = fixture("attachments/rings.png").display().to_string();
+    let at = |url: &str| json!({ "type": "image_url", "image_url": { "url": url } });
+    for (path, part, field, fault) in [
+        (CHAT, at(&link), "image_url.url", "fetches no URL"),
+        (CHAT, at(&file), "image_url.url", "opens no file"),
+        (CHAT, at(&format!("file://{file}")), "image_url.url", "opens no file"),
+        (CHAT, at("data:image/png;base64,?"), "image_url.url", "not base64"),
+        (CHAT, at("data:image/png;base64,"), "image_url.url", "is empty"),
+        (CHAT, at("data:image/png;base64,AAAA"), "image_url.url", "PNG"),
+        (
+            CHAT,
+            json!({ "type": "input_audio", "input_audio": { "data": link } }),
+            "input_audio.data",
+            "not base64",
+        ),
+        (CHAT, json!({ "type": "input_image", "file_id": "a" }), "file_id", "nothing is stored"),
+        (
+            MESSAGES,
+            json!({ "type": "image", "source": { "type": "url", "url": link } }),
+            "source.type",
+            "no URL",
+        ),
+    ] {
+        let message = server.post(path, &saying(&[part])).error(400)["message"].to_string();
+        assert!(
+            message.contains(&format!("`messages[0].content[0].{field}`")) && message.contains(fault),
+            "{message}"
+        );
+    }
+    listener.set_nonblocking(true).unwrap();
+    assert_eq!(listener.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+
+    let wrapped = STANDARD.encode(bytes("stripes.png")).replace('A', "A\r\n").replace('=', "");
+    server.post(CHAT, &saying(&[at(&format!("DATA:image/jpeg;name=a;base64,{wrapped}"))])).ok();
+    // A decoder passes over what follows the picture.
+    let large = STANDARD.encode([bytes("rings.png"), vec![0; 13 << 20]].concat());
+    server.post(CHAT, &saying(&[at(&format!("data:image/png;base64,{large}"))])).ok();
+    server.post(CHAT, &saying(&[json!({ "type": "text", "text": large })])).error(413);
+}
+
+/// The weights are random, so the grammar writes the call, and a bias the reasoning.
+#[test]
+fn the_real_templates_give_calls_and_reasoning_in_a_stream() {
+    for (name, template, tags) in [
+        ("qwen3_5", "Qwen3.5-4B", ["<think>", "</think>"]),
+        ("gemma4", "google-gemma-4-31B-it", ["<|channel>", "<channel|>"]),
+    ] {
+        let mut model = model(name);
+        model.text.chat_template = pewter_testing::data(&format!("vocab/templates/{template}.jinja"));
+        let Some(_) = model.text.chat_template else { return };
+        let server = Running::new(&Config { models: vec![model], ..config() });
+        let capabilities = &server.get("/v1/models/any", &[]).ok()["capabilities"];
+        assert_eq!([&capabilities["native_tools"], &capabilities["reasoning"]], [true, true]);
+
+        let deltas = |fields: Value| {
+            let mut request = chat(fields);
+            (request["stream"], request["temperature"]) = (true.into(), 0.into());
+            Vec::from_iter(
+                events(&server.post(CHAT, &request).body).iter().map(|event| event["choices"][0].clone()),
+            )
+        };
+        let properties = json!({ "city": { "enum": ["Oslo"] }, "days": { "const": 3, "type": "integer" } });
+        let parameters = json!({ "type": "object", "properties": properties, "required": ["city", "days"] });
+        let tools =
+            json!([{ "type": "function", "function": { "name": "weather", "parameters": parameters } }]);
+        let called = deltas(json!({
+            "tools": tools, "tool_choice": "required", "parallel_tool_calls": false,
+            "reasoning_effort": "none", "max_tokens": 300,
+        }));
+        let call = json!({ "name": "weather", "arguments": r#"{"city":"Oslo","days":3}"# });
+        assert_eq!(called[1]["delta"]["tool_calls"][0]["function"], call, "{called:?}");
+        assert_eq!((called.len(), &called[2]["finish_reason"]), (3, &"tool_calls".into()));
+
+        // The penalty lets each biased token win in turn.
+        let tokenizer = Tokenizer::from_folder(&fixture(name)).unwrap();
+        let letter = |text| tokenizer.encode(text, Default::default()).unwrap()[0];
+        let [open, close] = tags.map(|tag| tokenizer.added_token(tag).unwrap());
+        let order = [open, letter("a"), close, letter("e")].into_iter().zip([100, 75, 50, 25]);
+        let bias = serde_json::Map::from_iter(order.map(|(token, bias)| (token.to_string(), bias.into())));
+        let thought = deltas(
+            json!({ "logit_bias": bias, "repeat_penalty": 100, "reasoning_effort": "high", "max_tokens": 4 }),
+        );
+        assert_eq!(
+            [&thought[1]["delta"], &thought[2]["delta"]],
+            [&json!({ "reasoning_content": "a" }), &json!({ "content": "e" })]
+        );
+    }
+}
