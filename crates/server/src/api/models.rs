@@ -55,6 +55,8 @@ fn describe(slot: &Slot, dialect: Dialect) -> Value {
                 "reasoning": chats && capabilities.reasoning,
                 "embeddings": !transcribes,
                 "transcription": transcribes,
+                "vision": chats && capabilities.pictures,
+                "audio": chats && capabilities.sound,
             },
             "loaded": matches!(slot.state(), models::State::Ready(_)),
         }),
