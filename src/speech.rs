@@ -88,7 +88,8 @@ impl Transcriber {
             watch(progress.seconds.map_or(0.0, |seconds| progress.seconds_done / seconds))
         };
         let transcript = self.0.transcribe(&sound, &recording.options, &mut report).map_err(from_engine)?;
-        let segment = |speech::Segment { start, end, text, .. }| Segment { start, end, text: text.trim().into() };
+        let segment =
+            |speech::Segment { start, end, text, .. }| Segment { start, end, text: text.trim().into() };
         Ok(Transcript {
             text: transcript.text(),
             language: transcript.language,

@@ -57,7 +57,7 @@ fn inputs(needs: &Needs) -> Vec<&'static str> {
         MediaKind::Picture => "pictures",
         MediaKind::Sound => "sound",
     });
-    ["text"].into_iter().chain(media).collect()
+    needs.takes_text.then_some("text").into_iter().chain(media).collect()
 }
 
 fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)> {
@@ -72,15 +72,15 @@ fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)
     ];
     match needs {
         Err(problem) => lines.push(("runs", format!("no: {problem}"))),
-        Ok(needs @ Needs { config, context, .. }) => lines.extend([
-            ("layers", config.layers.len().to_string()),
-            ("width", format!("{}, feed-forward {}", config.width, config.ffn_width)),
+        Ok(needs @ Needs { sizes, context, .. }) => lines.extend([
+            ("layers", sizes.layers.to_string()),
+            ("width", format!("{}, feed-forward {}", sizes.width, sizes.ffn_width)),
             (
                 "heads",
-                format!("{} of {}, {} for keys and values", config.heads, config.head_dim, config.kv_heads),
+                format!("{} of {}, {} for keys and values", sizes.heads, sizes.head_dim, sizes.kv_heads),
             ),
-            ("vocabulary", config.vocabulary.to_string()),
-            ("context", config.context.to_string()),
+            ("vocabulary", sizes.vocabulary.to_string()),
+            ("context", sizes.context.to_string()),
             ("takes", inputs(needs).join(", ")),
             ("memory", format!("about {} on the CPU", size(needs.total_bytes()))),
             ("  weights", size(needs.weight_bytes)),
@@ -125,16 +125,16 @@ fn to_json(path: &Path, description: &Description) -> Value {
         "runs": needs.is_ok(),
         "problem": needs.as_ref().err(),
     });
-    if let Ok(needs @ Needs { config, .. }) = needs {
+    if let Ok(needs @ Needs { sizes, .. }) = needs {
         for (key, count) in [
-            ("layers", config.layers.len()),
-            ("width", config.width),
-            ("feed_forward", config.ffn_width),
-            ("heads", config.heads),
-            ("kv_heads", config.kv_heads),
-            ("head_size", config.head_dim),
-            ("vocabulary", config.vocabulary),
-            ("context", config.context),
+            ("layers", sizes.layers),
+            ("width", sizes.width),
+            ("feed_forward", sizes.ffn_width),
+            ("heads", sizes.heads),
+            ("kv_heads", sizes.kv_heads),
+            ("head_size", sizes.head_dim),
+            ("vocabulary", sizes.vocabulary),
+            ("context", sizes.context),
         ] {
             value[key] = count.into();
         }

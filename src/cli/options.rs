@@ -153,7 +153,14 @@ impl RunOptions {
             Quantize::Q4 => DType::Q4_0,
         });
         let (runtime, kv_cache) = (self.devices.options(), self.cache.dtype());
-        LoadOptions { runtime, quantize, kv_cache, context, mmproj: self.towers.mmproj.clone(), ..Default::default() }
+        LoadOptions {
+            runtime,
+            quantize,
+            kv_cache,
+            context,
+            mmproj: self.towers.mmproj.clone(),
+            ..Default::default()
+        }
     }
 }
 

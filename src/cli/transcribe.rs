@@ -136,7 +136,9 @@ fn stream(
         }
         bar.set_position(seconds_done as u64);
         let mut text = head.take().unwrap_or_default().to_owned();
-        text.extend((written..segments.len()).filter_map(|index| Some(format?.entry(index, &segments[index]))));
+        text.extend(
+            (written..segments.len()).filter_map(|index| Some(format?.entry(index, &segments[index]))),
+        );
         written = segments.len();
         if !text.is_empty() {
             failure = bar.suspend(|| write(&text)).err();
@@ -147,9 +149,7 @@ fn stream(
 }
 
 fn to_json(transcript: &Transcript, device: &str) -> Value {
-    let segment = |Segment { start, end, text, tokens, .. }: &Segment| {
-        json!({ "start": start, "end": end, "text": text.trim(), "tokens": tokens })
-    };
+    let segment = |Segment { start, end, text, tokens, .. }: &Segment| json!({ "start": start, "end": end, "text": text.trim(), "tokens": tokens });
     json!({
         "text": transcript.text(),
         "language": transcript.language,

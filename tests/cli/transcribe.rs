@@ -139,7 +139,10 @@ fn it_is_pulled_listed_and_described() {
     online(&home, &hub, "pull org/whisper").ok();
     assert_eq!(home.pewter("list --json").json()[0]["runs"], true);
     let info = home.pewter("info org/whisper --json").json();
-    assert_eq!([&info["architecture"], &info["runs"], &info["mel_bins"]], [&json!("whisper"), &json!(true), &json!(128)]);
+    assert_eq!(
+        [&info["architecture"], &info["runs"], &info["mel_bins"]],
+        [&json!("whisper"), &json!(true), &json!(128)]
+    );
     // Keys and values of two layers, for the sound and the text, in f16.
     assert_eq!(info["memory"]["kv_cache_bytes"], 2 * 2 * (1500 + 32) * 64 * 2);
     assert!(home.pewter("info org/whisper").ok().stdout.contains("pewter transcribe"));
@@ -159,11 +162,18 @@ fn the_library_writes_the_same_and_can_be_cancelled() {
     let transcript = whisper.transcribe_with(&recording, watch).unwrap();
     assert_eq!((json!(transcript.text), transcript.language.as_deref()), (case["text"].clone(), Some("en")));
     assert_eq!(json!(transcript.segments[1].start), case["segments"][1]["start"]);
-    assert!(shares.is_sorted() && shares.ends_with(&[1.0]) && shares.iter().any(|share| (0.1..0.9).contains(share)));
+    assert!(
+        shares.is_sorted()
+            && shares.ends_with(&[1.0])
+            && shares.iter().any(|share| (0.1..0.9).contains(share))
+    );
 
     let halfway = |share: f64| if share > 0.0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
     assert_eq!(whisper.transcribe_with(&recording, halfway).unwrap_err().kind(), ErrorKind::Cancelled);
-    assert_eq!(whisper.transcribe(&Recording::from_bytes(*b"text")).unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(
+        whisper.transcribe(&Recording::from_bytes(*b"text")).unwrap_err().kind(),
+        ErrorKind::InvalidInput
+    );
     assert_eq!(options.load_transcriber(fixture("llama")).unwrap_err().kind(), ErrorKind::Model);
 }
 

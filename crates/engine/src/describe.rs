@@ -1,12 +1,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use pewter_formats::{DecoderConfig, Summary};
+use pewter_formats::{Checkpoint, DecoderConfig, Summary};
 use pewter_graph::{MemoryPlan, PAGE_TOKENS};
+use pewter_models::TextGraph;
 use pewter_runtime::Fit;
 
 use crate::media::{self, Towers};
-use crate::{LoadOptions, MediaKind, Result, engine};
+use crate::{LoadOptions, MediaKind, Result, engine, speech};
 
 /// What a model's files say, without loading it.
 #[derive(Debug)]
@@ -20,7 +21,7 @@ pub struct Description {
 /// Memory on the device that runs a model, for one sequence.
 #[derive(Debug)]
 pub struct Needs {
-    pub config: DecoderConfig,
+    pub sizes: Sizes,
     /// The context that these figures are for.
     pub context: usize,
     pub weight_bytes: u64,
@@ -28,12 +29,32 @@ pub struct Needs {
     pub cache_bytes: u64,
     /// The activations of the largest step, before a back end fuses any away or adds scratch space.
     pub working_bytes: u64,
-    /// The kinds of attachment that it has towers for.
+    pub takes_text: bool,
     pub media: Vec<MediaKind>,
     /// For the towers while they encode an attachment of a usual size.
     pub tower_bytes: u64,
     /// The exact figures on each GPU.
     pub gpus: Vec<Fit>,
+}
+
+#[derive(Debug)]
+pub struct Sizes {
+    pub layers: usize,
+    pub width: usize,
+    pub ffn_width: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub vocabulary: usize,
+    /// The longest that the model was made for.
+    pub context: usize,
+}
+
+impl From<&DecoderConfig> for Sizes {
+    fn from(config: &DecoderConfig) -> Self {
+        let &DecoderConfig { width, ffn_width, heads, kv_heads, head_dim, vocabulary, context, .. } = config;
+        Self { layers: config.layers.len(), width, ffn_width, heads, kv_heads, head_dim, vocabulary, context }
+    }
 }
 
 impl Needs {
@@ -44,29 +65,35 @@ impl Needs {
 
 pub fn describe(path: &Path, options: &LoadOptions) -> Result<Description> {
     let checkpoint = Arc::new(engine::open(path, options)?);
-    let needs = match engine::build(&checkpoint, options.kv_cache) {
-        Err(error) => Err(error.to_string()),
-        Ok(model) => {
-            let demand = engine::demand(&model, options.context)?;
-            engine::warn_of_long_context(&model, &demand);
-            let cached_tokens = demand.context.next_multiple_of(PAGE_TOKENS) as u64;
-            let slot_bytes =
-                model.graph.slotted().map_or(0, |slotted| slotted.bytes * demand.capacity(0).slots);
-            let plan = MemoryPlan::for_graph(&model.graph);
-            let towers = Towers::find(&checkpoint, options.mmproj.as_deref(), model.config.width)?;
-            let tower_bytes = media::usual_bytes(&towers, demand.context);
-            let runtime = pewter_runtime::Options { set_aside: tower_bytes, ..options.runtime.clone() };
-            Ok(Needs {
-                media: MediaKind::ALL.into_iter().filter(|&kind| towers.get(kind).is_ok()).collect(),
-                tower_bytes,
-                context: demand.context,
-                weight_bytes: model.graph.weight_bytes() as u64,
-                cache_bytes: model.graph.state_bytes_per_token() as u64 * cached_tokens + slot_bytes as u64,
-                working_bytes: plan.buffer_bytes(demand.capacity(demand.context)).sum::<usize>() as u64,
-                gpus: pewter_runtime::fits(&model.graph, &demand, &runtime)?,
-                config: model.config,
-            })
-        }
+    let needs = match speech::recognizes(&checkpoint) {
+        true => speech::needs(&checkpoint),
+        false => match engine::build(&checkpoint, options.kv_cache) {
+            Ok(model) => Ok(needs(&checkpoint, &model, options)?),
+            Err(error) => Err(error),
+        },
     };
+    let needs = needs.map_err(|error| error.to_string());
     Ok(Description { architecture: checkpoint.architecture()?, summary: checkpoint.summary(), needs })
+}
+
+fn needs(checkpoint: &Arc<Checkpoint>, model: &TextGraph, options: &LoadOptions) -> Result<Needs> {
+    let demand = engine::demand(model, options.context)?;
+    engine::warn_of_long_context(model, &demand);
+    let cached_tokens = demand.context.next_multiple_of(PAGE_TOKENS) as u64;
+    let slot_bytes = model.graph.slotted().map_or(0, |slotted| slotted.bytes * demand.capacity(0).slots);
+    let plan = MemoryPlan::for_graph(&model.graph);
+    let towers = Towers::find(checkpoint, options.mmproj.as_deref(), model.config.width)?;
+    let tower_bytes = media::usual_bytes(&towers, demand.context);
+    let runtime = pewter_runtime::Options { set_aside: tower_bytes, ..options.runtime.clone() };
+    Ok(Needs {
+        media: MediaKind::ALL.into_iter().filter(|&kind| towers.get(kind).is_ok()).collect(),
+        tower_bytes,
+        context: demand.context,
+        weight_bytes: model.graph.weight_bytes() as u64,
+        cache_bytes: model.graph.state_bytes_per_token() as u64 * cached_tokens + slot_bytes as u64,
+        working_bytes: plan.buffer_bytes(demand.capacity(demand.context)).sum::<usize>() as u64,
+        gpus: pewter_runtime::fits(&model.graph, &demand, &runtime)?,
+        sizes: (&model.config).into(),
+        takes_text: true,
+    })
 }

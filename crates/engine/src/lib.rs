@@ -31,7 +31,7 @@ mod text_model;
 mod traffic;
 
 pub use attachment::{Attachment, MediaKind};
-pub use describe::{Description, Needs, describe};
+pub use describe::{Description, Needs, Sizes, describe};
 pub use embed::{EmbedInput, Embedding};
 pub use engine::{Engine, LoadOptions};
 pub use error::{Error, Result};

@@ -12,8 +12,8 @@ use crate::prompt::Encoded;
 use crate::scheduler::{Constraint, Draw, Goal, STEP_TOKENS};
 use crate::speculation::{DraftFiles, Lookup};
 use crate::{
-    Attachment, Engine, Error, Finish, Format, Insert, LoadOptions, MediaKind, Prompt, Reply, Request, Result, Speculation, Text, TextOptions,
-    engine,
+    Attachment, Engine, Error, Finish, Format, Insert, LoadOptions, MediaKind, Prompt, Reply, Request,
+    Result, Speculation, Text, TextOptions, engine,
 };
 
 /// What a model's chat template knows of, and what its towers take.
@@ -58,7 +58,8 @@ impl TextModel {
         } else {
             let (loaded, text) = std::thread::scope(|scope| {
                 let text = scope.spawn(read_text);
-                let loaded = build(options).and_then(|(model, towers)| Ok((Engine::new(model, options)?, towers)));
+                let loaded =
+                    build(options).and_then(|(model, towers)| Ok((Engine::new(model, options)?, towers)));
                 (loaded, text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             });
             (loaded?, text?)

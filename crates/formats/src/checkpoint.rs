@@ -198,7 +198,7 @@ impl Checkpoint {
 }
 
 /// In order, without hidden files such as the `._*` that macOS leaves on other file systems.
-fn file_names(folder: &Path) -> Result<Vec<String>> {
+pub(crate) fn file_names(folder: &Path) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for entry in folder.read_dir().map_err(Error::io(folder))? {
         let name = entry.map_err(Error::io(folder))?.file_name().into_string();

@@ -53,7 +53,10 @@ impl Variant {
         }
         let rank = |name: &&'a str| {
             let quant = quant_of(stem(name));
-            PREFERRED_MMPROJ.iter().position(|preferred| quant.as_deref() == Some(preferred)).unwrap_or(usize::MAX)
+            PREFERRED_MMPROJ
+                .iter()
+                .position(|preferred| quant.as_deref() == Some(preferred))
+                .unwrap_or(usize::MAX)
         };
         found.into_iter().min_by_key(rank)
     }

@@ -64,7 +64,9 @@ fn remove_gguf(cache: &CachedRepo, repo: &RepoId, tag: &str) -> Result<Option<u6
         let chosen = gguf::choose(&variants, repo, Some(tag))?;
         let is_needed = |mmproj: &&str| {
             let mut others = variants.iter().filter(|other| other.files != chosen.files);
-            others.any(|other| other.mmproj(&listing) == Some(mmproj) && snapshot.path(&other.files[0]).exists())
+            others.any(|other| {
+                other.mmproj(&listing) == Some(mmproj) && snapshot.path(&other.files[0]).exists()
+            })
         };
         let mmproj = chosen.mmproj(&listing).filter(|mmproj| !is_needed(mmproj));
         for name in chosen.files.iter().map(String::as_str).chain(mmproj) {

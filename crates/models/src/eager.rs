@@ -80,7 +80,8 @@ pub struct ClampedLinear {
 
 impl ClampedLinear {
     pub fn apply(&self, ops: &Ops, x: &Tensor) -> Result<Tensor> {
-        let clamped = self.input.as_ref().map(|[low, high]| internal::clamp(ops, x, low, high)).transpose()?;
+        let clamped =
+            self.input.as_ref().map(|[low, high]| internal::clamp(ops, x, low, high)).transpose()?;
         let y = self.linear.apply(ops, clamped.as_ref().unwrap_or(x))?;
         if let Some([low, high]) = &self.output {
             internal::clamp(&ops.output(&y), &y, low, high)?;

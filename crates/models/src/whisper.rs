@@ -4,9 +4,7 @@ use std::ops::Range;
 
 use pewter_formats::{Error, Fields};
 use pewter_media::sound::WHISPER_FRAMES;
-use pewter_runtime::tensor::{
-    Activation, AttentionOptions, Conv2dOptions, DType, Device, Tensor, internal,
-};
+use pewter_runtime::tensor::{Activation, AttentionOptions, Conv2dOptions, DType, Device, Tensor, internal};
 
 use crate::eager::{LayerNorm, Linear, Loader, Result};
 
@@ -143,12 +141,17 @@ impl Whisper {
     }
 
     /// Encodes a window of `[bins, WHISPER_FRAMES]`. `None` if `cancelled`, which is asked before each layer.
-    pub fn listen(&self, features: &[f32], cancelled: &mut dyn FnMut() -> bool) -> Result<Option<Window<'_>>> {
+    pub fn listen(
+        &self,
+        features: &[f32],
+        cancelled: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<Window<'_>>> {
         let (ops, Config { bins, width, context, decoder, .. }) = (&self.device, self.config);
         let batch = ops.batch();
         let mut x = ops.tensor(features, &[1, bins, 1, WHISPER_FRAMES])?;
         for (Linear { weight, bias }, stride) in self.convolutions.iter().zip([1, 2]) {
-            x = ops.conv2d(&x, weight, bias.as_ref(), &Conv2dOptions::new().stride(1, stride).padding(0, 1))?;
+            x =
+                ops.conv2d(&x, weight, bias.as_ref(), &Conv2dOptions::new().stride(1, stride).padding(0, 1))?;
             ops.output(&x).activate(&x, Activation::Gelu)?;
         }
         let x = ops.add(&x.reshape(&[width, SOUND_ROWS])?.transpose(0, 1)?, &self.sound_positions)?;
@@ -233,7 +236,14 @@ impl Attention {
         Ok([self.k.apply(&ops, x)?, self.v.apply(&ops, x)?])
     }
 
-    fn add_to(&self, ops: &Device, x: &Tensor, normed: &Tensor, [k, v]: &[Tensor; 2], causal: bool) -> Result<()> {
+    fn add_to(
+        &self,
+        ops: &Device,
+        x: &Tensor,
+        normed: &Tensor,
+        [k, v]: &[Tensor; 2],
+        causal: bool,
+    ) -> Result<()> {
         let heads = |x: &Tensor| x.reshape(&[x.dims()[0], self.heads, x.dims()[1] / self.heads]);
         let (q, options) = (self.q.apply(ops, normed)?, AttentionOptions::new().causal(causal));
         let attended = ops.attention(&heads(&q)?, &heads(k)?, &heads(v)?, &options)?;

@@ -139,7 +139,7 @@ impl<'a> Planner<'a> {
     }
 
     fn fits(&mut self, seat: usize, layers: Range<usize>, capacity: Capacity) -> Result<bool> {
-        let (Seat { target, limit }, footprint) = (&self.seats[seat], self.footprint(seat, layers)?);
+        let (Seat { target, limit, .. }, footprint) = (&self.seats[seat], self.footprint(seat, layers)?);
         Ok(footprint.bytes(capacity) <= *limit
             && footprint.largest_buffer(capacity) <= target.caps.max_binding_bytes)
     }
@@ -221,8 +221,11 @@ mod tests {
 
     fn plan(limits_mib: &[u64], chosen: usize, cpu: bool, context: usize, may_shrink: bool) -> Result<Plan> {
         let target = Target::new(&Profile::ALL[0].caps(), None);
-        let seats =
-            Vec::from_iter(limits_mib.iter().map(|mib| Seat { target: target.clone(), limit: mib * MIB, set_aside: 0 }));
+        let seats = Vec::from_iter(limits_mib.iter().map(|mib| Seat {
+            target: target.clone(),
+            limit: mib * MIB,
+            set_aside: 0,
+        }));
         Planner::new(&qwen(), &seats, &Demand { step_tokens: 512, context, may_shrink }).plan(chosen, cpu)
     }
 

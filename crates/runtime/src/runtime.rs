@@ -119,7 +119,8 @@ impl Runtime {
         let seats = self.adapters.iter().zip(&plan.layers).enumerate();
         for (seat, ((name, adapter), layers)) in seats.filter(|(_, (_, layers))| !layers.is_empty()) {
             let nodes = graph.layer_nodes(layers.clone());
-            let (gpu, verdict) = self.open_checked(adapter, self.set_aside_on(seat), &graph.stage(nodes.clone())?)?;
+            let (gpu, verdict) =
+                self.open_checked(adapter, self.set_aside_on(seat), &graph.stage(nodes.clone())?)?;
             verdict.findings.iter().for_each(|finding| tracing::warn!("on {name}, {finding}"));
             let owners = &mut owners[nodes];
             owners.fill(Some(gpus.len()));

@@ -47,7 +47,8 @@ async fn parse(mut form: Multipart<'_>) -> Result<(Option<Arc<[u8]>>, Fields)> {
         };
         let name = String::from_iter(field.name().unwrap_or_default().chars().take(64));
         let bytes = field.bytes().await.map_err(invalid)?;
-        let wrong = |fault: &str| ApiError::bad_request("invalid_value", format!("`{name}` {fault}")).about(&name);
+        let wrong =
+            |fault: &str| ApiError::bad_request("invalid_value", format!("`{name}` {fault}")).about(&name);
         if name == FILE {
             if file.replace(Arc::from(&*bytes)).is_some() {
                 return Err(wrong("is there twice; send one in each request"));
@@ -55,7 +56,8 @@ async fn parse(mut form: Multipart<'_>) -> Result<(Option<Arc<[u8]>>, Fields)> {
             continue;
         }
         let text = str::from_utf8(&bytes).ok().filter(|text| text.len() <= MAX_TEXT_BYTES);
-        let text = text.ok_or_else(|| wrong(&format!("must be UTF-8 text of up to {} KiB", MAX_TEXT_BYTES >> 10)))?;
+        let text =
+            text.ok_or_else(|| wrong(&format!("must be UTF-8 text of up to {} KiB", MAX_TEXT_BYTES >> 10)))?;
         match name.strip_suffix("[]") {
             _ if text.is_empty() => {}
             Some(name) => match map.entry(name).or_insert(Value::Array(Vec::new())) {

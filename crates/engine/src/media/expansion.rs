@@ -80,7 +80,10 @@ impl Media {
                 match *span {
                     Span::Text(ref text) => {
                         let options = EncodeOptions { add_bos: false, parse_special: true };
-                        self.tokenizer.encode(text, options)?.into_iter().for_each(|token| expansion.push(token, 1));
+                        self.tokenizer
+                            .encode(text, options)?
+                            .into_iter()
+                            .for_each(|token| expansion.push(token, 1));
                     }
                     Span::Rows { count, grid } => {
                         placed.runs.push((expansion.len..expansion.len + count, grid));
@@ -98,7 +101,8 @@ impl Media {
         let mut expansion = Expansion::unchanged(tokens);
         for (kind, placeholder, attached) in self.by_kind(attachments)? {
             let mut all = attached.into_iter().map(|one| self.laid_out(one)).collect::<Result<Vec<_>>>()?;
-            let counts = Vec::from_iter(all.iter().flat_map(|placed| runs(&placed.layout)).map(|(count, _)| count));
+            let counts =
+                Vec::from_iter(all.iter().flat_map(|placed| runs(&placed.layout)).map(|(count, _)| count));
             let places = Vec::from_iter((0..tokens.len()).filter(|&at| tokens[at] == placeholder));
             let misfit = || {
                 Error::Invalid(format!(
@@ -112,7 +116,9 @@ impl Media {
             for placed in &mut all {
                 for (count, grid) in runs(&placed.layout) {
                     match rest.split_off(..count).and_then(|run| run.first().zip(run.last())) {
-                        Some((&first, &last)) if last - first + 1 == count => placed.runs.push((first..last + 1, grid)),
+                        Some((&first, &last)) if last - first + 1 == count => {
+                            placed.runs.push((first..last + 1, grid))
+                        }
                         _ => return Err(misfit()),
                     }
                 }
@@ -126,7 +132,10 @@ impl Media {
     }
 
     /// Each kind that the model takes, with its placeholder and its attachments.
-    fn by_kind<'a>(&self, attachments: &'a [Attachment]) -> Result<Vec<(MediaKind, u32, Vec<&'a Attachment>)>> {
+    fn by_kind<'a>(
+        &self,
+        attachments: &'a [Attachment],
+    ) -> Result<Vec<(MediaKind, u32, Vec<&'a Attachment>)>> {
         if attachments.len() > MOST_ATTACHMENTS {
             return Err(Error::Invalid(format!(
                 "there are {} attachments, but a prompt may have {MOST_ATTACHMENTS}; leave some out",

@@ -39,7 +39,12 @@ struct Encoding {
 
 impl Media {
     /// `options` are those that `engine` was placed with.
-    pub fn new(towers: Towers, tokenizer: &Tokenizer, engine: &Engine, options: &pewter_runtime::Options) -> Self {
+    pub fn new(
+        towers: Towers,
+        tokenizer: &Tokenizer,
+        engine: &Engine,
+        options: &pewter_runtime::Options,
+    ) -> Self {
         let width = towers.width();
         let cached_bytes = (engine.context() * width * size_of::<f32>()).min(MOST_CACHE_BYTES);
         Self {
@@ -69,7 +74,9 @@ impl Media {
         for placed in expansion.attachments() {
             let encoding = self.encoding(placed.attachment, &placed.key, &placed.layout)?;
             let runs = placed.runs.iter().zip(&encoding.rows);
-            inserts.extend(runs.map(|((positions, grid), rows)| Insert::new(positions.clone(), rows.clone(), *grid)));
+            inserts.extend(
+                runs.map(|((positions, grid), rows)| Insert::new(positions.clone(), rows.clone(), *grid)),
+            );
         }
         inserts.sort_by_key(|insert| insert.positions.start);
         Ok(inserts)
@@ -94,9 +101,11 @@ impl Media {
             return Ok(encoding);
         }
         let counts = Vec::from_iter(runs(layout).map(|(count, _)| count));
-        let values = room.encode(self.towers.get(attachment.kind)?, attachment, counts.iter().sum(), self.width)?;
+        let values =
+            room.encode(self.towers.get(attachment.kind)?, attachment, counts.iter().sum(), self.width)?;
         let mut rest = &values[..];
-        let rows = counts.iter().filter_map(|count| rest.split_off(..count * self.width)).map(Arc::from).collect();
+        let rows =
+            counts.iter().filter_map(|count| rest.split_off(..count * self.width)).map(Arc::from).collect();
         let encoding = Arc::new(Encoding { layout: layout.to_vec(), rows });
         lock(&self.cache).put(*key, encoding.clone());
         Ok(encoding)

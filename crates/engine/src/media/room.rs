@@ -64,7 +64,13 @@ impl Room {
     }
 
     /// The attachment's `rows`, each of `width`.
-    pub fn encode(&mut self, tower: &dyn Tower, attachment: &Attachment, rows: usize, width: usize) -> Result<Vec<f32>> {
+    pub fn encode(
+        &mut self,
+        tower: &dyn Tower,
+        attachment: &Attachment,
+        rows: usize,
+        width: usize,
+    ) -> Result<Vec<f32>> {
         let Attachment { name, bytes, .. } = attachment;
         let (slot, options) = self.choose(name, bytes_for(tower, rows))?;
         let device = slot.take().map_or_else(|| tensor::open_with(&options, None), Ok)?;

@@ -27,7 +27,8 @@ impl Towers {
         };
         let find = |kind: MediaKind| -> Result<Found> {
             let none = |remedy: &str| Err(format!("this model takes no {}; {remedy}", kind.plural()));
-            let broken = |cause: &dyn std::fmt::Display| Err(format!("cannot take {}: {cause}", kind.plural()));
+            let broken =
+                |cause: &dyn std::fmt::Display| Err(format!("cannot take {}: {cause}", kind.plural()));
             let tower = match (&files, kind) {
                 (Ok(Some(files)), MediaKind::Picture) => towers::for_pictures(files, width),
                 (Ok(Some(files)), MediaKind::Sound) => towers::for_sound(files, width),
@@ -38,7 +39,9 @@ impl Towers {
             };
             Ok(match tower {
                 Ok(Some(tower)) => Ok(tower),
-                Ok(None) => none("its files have no tower for them, so use a model that has one, such as Gemma 4"),
+                Ok(None) => {
+                    none("its files have no tower for them, so use a model that has one, such as Gemma 4")
+                }
                 Err(error) if mmproj.is_some() => return Err(error.into()),
                 Err(error) => broken(&error),
             })

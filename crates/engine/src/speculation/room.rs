@@ -26,8 +26,9 @@ pub(super) fn share(
     let target = runtime.target(first)?;
     let (large, small) = (target.footprint(&model.graph)?, target.footprint(&draft.graph)?);
     let draft_bytes = |context| small.bytes(demand.capacity(own(context)));
-    let model_bytes =
-        |context| large.bytes(Capacity { outputs: EXACT_TOKENS, ..demand.capacity(context) }) + runtime.set_aside;
+    let model_bytes = |context| {
+        large.bytes(Capacity { outputs: EXACT_TOKENS, ..demand.capacity(context) }) + runtime.set_aside
+    };
 
     let least = if demand.may_shrink { demand.context.min(USEFUL_CONTEXT) } else { demand.context };
     let mut longer = (least..=demand.context).rev().step_by(PAGE_TOKENS);

@@ -14,22 +14,7 @@ use serde_json::Value;
 
 use super::Transcriber;
 use super::vocabulary::Vocabulary;
-use crate::{DeviceError, Error, LoadOptions, Result};
-
-/// Memory on the device that runs a speech model.
-#[derive(Debug)]
-pub struct SpeechNeeds {
-    pub config: Config,
-    pub weight_bytes: u64,
-    pub cache_bytes: u64,
-    pub working_bytes: u64,
-}
-
-impl SpeechNeeds {
-    pub fn total_bytes(&self) -> u64 {
-        self.weight_bytes + self.cache_bytes + self.working_bytes
-    }
-}
+use crate::{DeviceError, Error, LoadOptions, MediaKind, Needs, Result, Sizes};
 
 /// Whether the files at `path` are for a [`Transcriber`].
 pub fn is_speech_model(path: &Path) -> Result<bool> {
@@ -57,18 +42,33 @@ pub(crate) fn refuse_to_generate(checkpoint: &Checkpoint) -> Result<()> {
 }
 
 /// Fails where loading would, but reads no weights.
-pub(crate) fn needs(checkpoint: &Checkpoint) -> Result<SpeechNeeds> {
+pub(crate) fn needs(checkpoint: &Checkpoint) -> Result<Needs> {
     let runtime = Options { device: DeviceChoice::Cpu, threads: 1.try_into().ok(), ..Options::default() };
     let transcriber = Transcriber::new(checkpoint, &runtime, None)?;
     Ok(needs_of(checkpoint, transcriber.network.config))
 }
 
-fn needs_of(checkpoint: &Checkpoint, config: Config) -> SpeechNeeds {
-    SpeechNeeds {
-        config,
+fn needs_of(checkpoint: &Checkpoint, config: Config) -> Needs {
+    let Config { width, encoder, decoder, vocabulary, context, .. } = config;
+    Needs {
+        sizes: Sizes {
+            layers: encoder.layers + decoder.layers,
+            width,
+            ffn_width: decoder.ffn_width,
+            heads: decoder.heads,
+            kv_heads: decoder.heads,
+            head_dim: width / decoder.heads,
+            vocabulary,
+            context,
+        },
+        context,
         weight_bytes: checkpoint.summary().bytes_by_type.iter().map(|(_, bytes)| bytes).sum(),
         cache_bytes: config.cache_bytes() as u64,
         working_bytes: config.working_bytes() as u64,
+        takes_text: false,
+        media: vec![MediaKind::Sound],
+        tower_bytes: 0,
+        gpus: Vec::new(),
     }
 }
 

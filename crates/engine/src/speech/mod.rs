@@ -14,7 +14,7 @@ use std::ops::ControlFlow;
 use std::sync::{Mutex, PoisonError};
 
 pub use languages::language_name;
-pub use load::{SpeechNeeds, is_speech_model};
+pub use load::is_speech_model;
 pub(crate) use load::{check_config, needs, recognizes, refuse_to_generate};
 pub use pewter_media::sound::Sound;
 use pewter_media::sound::{HOP, RATE, WHISPER_FRAMES, WhisperFeatures};
@@ -144,7 +144,8 @@ impl Transcriber {
         let time = |frame: usize| seconds.min((frame * HOP) as f64 / f64::from(RATE));
         let (mut segments, mut first) = (Vec::new(), 0);
         while first < frames {
-            let progress = Progress { seconds_done: time(first), seconds: Some(seconds), segments: &segments };
+            let progress =
+                Progress { seconds_done: time(first), seconds: Some(seconds), segments: &segments };
             report(progress)?;
             let Some(heard) = features.window(first)? else {
                 first += WHISPER_FRAMES;
@@ -158,7 +159,8 @@ impl Transcriber {
                 None => self.detect_language(&mut window)?,
             };
             let task = vocabulary.task(spoken, options.translate, timestamps);
-            let written = self.write(window, [&earlier, &task], options.temperature, timestamps, &mut cancelled)?;
+            let written =
+                self.write(window, [&earlier, &task], options.temperature, timestamps, &mut cancelled)?;
             drop(turn);
             let Written { tokens, mean_logprob, no_speech_probability } = written;
             if no_speech_probability > NO_SPEECH_PROBABILITY && mean_logprob < NO_SPEECH_LOGPROB {
@@ -200,7 +202,8 @@ impl Transcriber {
     ) -> Result<Written> {
         let vocabulary = &self.vocabulary;
         let mut logits = self.feed(&mut window, &[earlier, &[vocabulary.start]].concat())?;
-        let no_speech_probability = (logits[vocabulary.no_speech() as usize] - rules::log_sum_exp(&logits)).exp();
+        let no_speech_probability =
+            (logits[vocabulary.no_speech() as usize] - rules::log_sum_exp(&logits)).exp();
         if !task.is_empty() {
             logits = self.feed(&mut window, task)?;
         }

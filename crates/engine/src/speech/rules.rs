@@ -40,7 +40,8 @@ pub(super) fn draw(logits: &[f32], temperature: f32, seed: u64) -> u32 {
     if temperature == 0.0 {
         return largest(logits) as u32;
     }
-    let noisy = logits.iter().zip(0..).map(|(logit, token)| logit + temperature * Sampling::noise(seed, token));
+    let noisy =
+        logits.iter().zip(0..).map(|(logit, token)| logit + temperature * Sampling::noise(seed, token));
     largest(&Vec::from_iter(noisy)) as u32
 }
 

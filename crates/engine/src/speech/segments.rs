@@ -12,7 +12,9 @@ type Stretch<'a> = (Range<usize>, &'a [u32]);
 /// The whole segments, and how many frames they settle. One that the window's end cut off is left to the next.
 pub(super) fn split(tokens: &[u32], first_timestamp: u32) -> (Vec<Stretch<'_>>, usize) {
     let frame = |token: &u32| {
-        token.checked_sub(first_timestamp).map(|time| (time as usize * FRAMES_PER_TIMESTAMP).min(WHISPER_FRAMES))
+        token
+            .checked_sub(first_timestamp)
+            .map(|time| (time as usize * FRAMES_PER_TIMESTAMP).min(WHISPER_FRAMES))
     };
     let mut parts = Vec::from_iter(tokens.chunk_by(|a, b| frame(a).and(frame(b)).is_none()));
     if parts.len() < 2 {

@@ -19,7 +19,8 @@ impl TranscriptFormat {
     pub fn entry(self, index: usize, segment: &Segment) -> String {
         // A blank line would end a subtitle, and an arrow would start the next.
         let text = Vec::from_iter(segment.text.split_whitespace()).join(" ");
-        let times = |point: char| format!("{} --> {}", clock(segment.start, point), clock(segment.end, point));
+        let times =
+            |point: char| format!("{} --> {}", clock(segment.start, point), clock(segment.end, point));
         match self {
             Self::Text => format!("{text}\n"),
             Self::Srt => format!("{}\n{}\n{}\n\n", index + 1, times(','), text.replace("-->", "→")),
@@ -31,7 +32,8 @@ impl TranscriptFormat {
     }
 
     pub fn whole(self, transcript: &Transcript) -> String {
-        let entries = transcript.segments.iter().enumerate().map(|(index, segment)| self.entry(index, segment));
+        let entries =
+            transcript.segments.iter().enumerate().map(|(index, segment)| self.entry(index, segment));
         [self.head().to_owned()].into_iter().chain(entries).collect()
     }
 }
@@ -59,6 +61,9 @@ mod tests {
         };
         let entry = |format: TranscriptFormat| format.entry(1, &segment);
         assert_eq!(entry(TranscriptFormat::Srt), "2\n00:01:00,000 --> 01:02:03,040\nR&D <b> → é\n\n");
-        assert_eq!(entry(TranscriptFormat::Vtt), "00:01:00.000 --> 01:02:03.040\nR&amp;D &lt;b&gt; --&gt; é\n\n");
+        assert_eq!(
+            entry(TranscriptFormat::Vtt),
+            "00:01:00.000 --> 01:02:03.040\nR&amp;D &lt;b&gt; --&gt; é\n\n"
+        );
     }
 }

@@ -45,7 +45,8 @@ impl Vocabulary {
             tokenizer.added_token(&format!("<|{name}|>")).ok_or_else(|| misfit(&format!("lacks <|{name}|>")))
         };
         let [end, start, translate] = [id("endoftext")?, id("startoftranscript")?, id("translate")?];
-        let [transcribe, earlier, no_timestamps] = [id("transcribe")?, id("startofprev")?, id("notimestamps")?];
+        let [transcribe, earlier, no_timestamps] =
+            [id("transcribe")?, id("startofprev")?, id("notimestamps")?];
         let order = [end, start, start + 1, translate, transcribe, earlier, no_timestamps, no_timestamps + 1];
         if !order.is_sorted_by(|a, b| a < b) || no_timestamps as usize + 1 >= size {
             return Err(misfit("does not number its tokens as the model does").into());
@@ -60,7 +61,11 @@ impl Vocabulary {
         let is_multilingual = settings.get("is_multilingual")?.unwrap_or(size >= LEAST_MULTILINGUAL);
         let code = |token: u32| language_code(&String::from_utf8_lossy(tokenizer.token_bytes(token)));
         Ok(Self {
-            languages: if is_multilingual { (start + 1..translate).map(code).collect() } else { vec![ENGLISH.into()] },
+            languages: if is_multilingual {
+                (start + 1..translate).map(code).collect()
+            } else {
+                vec![ENGLISH.into()]
+            },
             own_language: if is_multilingual { settings.get("language")? } else { Some(ENGLISH.into()) },
             suppressed: tokens("suppress_tokens")?,
             suppressed_at_start: tokens("begin_suppress_tokens")?,
@@ -120,14 +125,18 @@ impl Vocabulary {
             rest = after;
         }
         if tokens.len() > room {
-            tracing::warn!("the prompt has {} tokens, of which this model takes the last {room}", tokens.len());
+            tracing::warn!(
+                "the prompt has {} tokens, of which this model takes the last {room}",
+                tokens.len()
+            );
         }
         Ok([&[self.earlier], &tokens[tokens.len().saturating_sub(room)..]].concat())
     }
 
     /// What follows the start.
     pub fn task(&self, language: usize, translate: bool, timestamps: bool) -> Vec<u32> {
-        let task = [self.start + 1 + language as u32, if translate { self.translate } else { self.transcribe }];
+        let task =
+            [self.start + 1 + language as u32, if translate { self.translate } else { self.transcribe }];
         let task = task.into_iter().filter(|_| self.is_multilingual);
         task.chain((!timestamps).then_some(self.no_timestamps)).collect()
     }

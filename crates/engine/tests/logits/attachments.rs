@@ -4,7 +4,9 @@ use std::fs;
 use std::num::NonZeroUsize;
 use std::path::Path;
 
-use pewter_engine::{Attachment, Bytes, Error, LoadOptions, MediaKind, Prompt, Request, TextModel, TextOptions};
+use pewter_engine::{
+    Attachment, Bytes, Error, LoadOptions, MediaKind, Prompt, Request, TextModel, TextOptions,
+};
 use pewter_runtime::{Options, Tier};
 use pewter_testing::fixture;
 
@@ -22,7 +24,10 @@ fn load(path: &Path, options: LoadOptions) -> Result<TextModel, Error> {
 }
 
 fn with_mmproj(model: &Path, mmproj: &Path) -> Result<TextModel, Error> {
-    load(model, LoadOptions { runtime: Device::cpu().options, mmproj: Some(mmproj.into()), ..Default::default() })
+    load(
+        model,
+        LoadOptions { runtime: Device::cpu().options, mmproj: Some(mmproj.into()), ..Default::default() },
+    )
 }
 
 #[track_caller]
@@ -44,7 +49,8 @@ fn the_prefix_cache_tells_pictures_behind_the_same_tokens_apart() {
         let (model, question) = (on_cpu(&fixture(family)), "And what is this? ".repeat(12));
         let [first, second] = ["tall.webp", "flipped.png"].map(|name| ask(&[picture(name)], &question));
         assert_eq!(model.prompt_tokens(&first).unwrap(), model.prompt_tokens(&second).unwrap());
-        let (fresh, other, again) = (outcome(&model, &first), outcome(&model, &second), outcome(&model, &first));
+        let (fresh, other, again) =
+            (outcome(&model, &first), outcome(&model, &second), outcome(&model, &first));
         assert_eq!(other, outcome(&on_cpu(&fixture(family)), &second), "{family}");
         assert!(other.0 == 0 && (other.1 - fresh.1).abs() > 1e-2, "{family}: {fresh:?} {other:?}");
         assert!(again.0 >= 64 && (again.1 - fresh.1).abs() < 1e-2, "{family}: {fresh:?} {again:?}");
@@ -101,7 +107,8 @@ fn the_context_is_checked_before_a_picture_is_decoded() {
     let mut cut = picture("wide.png");
     cut.bytes = cut.bytes[..1000].into();
     let request = ask(&[cut], "Hi");
-    let options = LoadOptions { runtime: Device::cpu().options, context: NonZeroUsize::new(128), ..Default::default() };
+    let options =
+        LoadOptions { runtime: Device::cpu().options, context: NonZeroUsize::new(128), ..Default::default() };
     let refusal = load(&fixture("idefics3"), options).unwrap().generate(&request).err();
     assert!(matches!(refusal, Some(Error::ContextExceeded { tokens: 161.., .. })), "{refusal:?}");
     assert_refused(on_cpu(&fixture("idefics3")).generate(&request), "wide.png is a damaged picture");
@@ -140,7 +147,8 @@ fn an_mmproj_file_is_named_or_found_beside_the_model() {
         bytes[at..at + 8].copy_from_slice(title);
         fs::write(folder.path().join(name), bytes).unwrap();
     };
-    fs::copy(fixture("gguf/qwen3_5/mmproj-qwen3_5-q8_0.gguf"), folder.path().join("mmproj-qwen.gguf")).unwrap();
+    fs::copy(fixture("gguf/qwen3_5/mmproj-qwen3_5-q8_0.gguf"), folder.path().join("mmproj-qwen.gguf"))
+        .unwrap();
     assert_refused(finds(), "name it with --mmproj");
     assert!(with_mmproj(&model, &own).unwrap().capabilities().pictures);
     put("mmproj-a.gguf", b"Tuned 01");

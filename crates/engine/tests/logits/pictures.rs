@@ -4,7 +4,9 @@ use std::fs;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use pewter_engine::{Attachment, Chat, LoadOptions, MediaKind, Piece, Prompt, Request, TextModel, TextOptions};
+use pewter_engine::{
+    Attachment, Chat, LoadOptions, MediaKind, Piece, Prompt, Request, TextModel, TextOptions,
+};
 use pewter_runtime::Tier;
 use pewter_testing::fixture;
 use serde_json::{Value, json};
@@ -36,7 +38,8 @@ pub fn blank(height: u16, width: u16) -> Attachment {
 pub fn ask(attachments: &[Attachment], question: &str) -> Request {
     let mut parts = vec![json!({"type": "image"}); attachments.len()];
     parts.push(json!({"type": "text", "text": question}));
-    let chat = Chat { messages: vec![json!({"role": "user", "content": parts})], ..Chat::default() };
+    let mut chat = Chat::default();
+    chat.messages.push(json!({"role": "user", "content": parts}));
     let mut request = Request { attachments: attachments.to_vec(), ..Request::new(Prompt::Chat(chat)) };
     (request.max_tokens, request.sampling.temperature) = (Some(16), Some(0.0));
     request
@@ -82,7 +85,8 @@ impl Device {
         let pictures = [picture("wide.png"), picture("tall.webp")];
         assert_eq!(&model.prompt_tokens(&ask(&pictures, QUESTION)).unwrap(), tokens, "{reference}");
         let inserts = model.inserts(tokens, &pictures).unwrap();
-        let logits = |step: usize| engine.logits_with(tokens, NonZeroUsize::new(step), inserts.clone()).unwrap();
+        let logits =
+            |step: usize| engine.logits_with(tokens, NonZeroUsize::new(step), inserts.clone()).unwrap();
         // A reply that nobody reads still takes its part in the next steps.
         let beside_others = || {
             let _others = [ask(&[picture("flipped.png")], "Why?"), ask(&[], QUESTION)]
@@ -107,7 +111,9 @@ impl Device {
 
     fn check_all_pictures(&self) {
         let mut failures = Vec::new();
-        for (family, software_tier) in FAMILIES.into_iter().zip([Tier::Subgroup, Tier::Matrix, Tier::Portable]) {
+        for (family, software_tier) in
+            FAMILIES.into_iter().zip([Tier::Subgroup, Tier::Matrix, Tier::Portable])
+        {
             if self.is_software
                 && self.options.max_tier != Some(software_tier)
                 && std::env::var_os("PEWTER_TEST_ALL_TIERS").is_none()
@@ -144,9 +150,15 @@ fn gpu_matrix() {
 #[test]
 fn a_picture_of_any_size_gets_its_processors_tokens() {
     let recorded = pewter_formats::read_json(&fixture("pictures/processors.json")).unwrap();
-    let forms = FAMILIES.into_iter().flat_map(|family| [(fixture(family), family.into()), (gguf(family), published(family))]);
+    let forms = FAMILIES
+        .into_iter()
+        .flat_map(|family| [(fixture(family), family.into()), (gguf(family), published(family))]);
     for (path, form) in forms {
-        let options = LoadOptions { runtime: Device::cpu().options, context: NonZeroUsize::new(16_384), ..Default::default() };
+        let options = LoadOptions {
+            runtime: Device::cpu().options,
+            context: NonZeroUsize::new(16_384),
+            ..Default::default()
+        };
         let model = TextModel::load(&path, &options, &TextOptions::default()).unwrap();
         let cases = recorded["tokens"][&form].as_array().unwrap();
         assert_eq!(cases.len(), 9);
@@ -163,7 +175,8 @@ fn a_picture_of_any_size_gets_its_processors_tokens() {
 
 #[test]
 fn real_smolvlm_answers_as_transformers_does() {
-    let Some((published, photos)) = pewter_testing::data("smolvlm").zip(pewter_testing::data("photos")) else {
+    let Some((published, photos)) = pewter_testing::data("smolvlm").zip(pewter_testing::data("photos"))
+    else {
         return;
     };
     let (folder, recorded) = (copy_of(&published), fixture("pictures/smolvlm.json"));

@@ -96,7 +96,8 @@ impl TowerFiles {
         let size = |key: &str, usual: usize| vision.get(key).map(|size| size.unwrap_or(usual));
         let (root, activation, config) = match model.require("model_type")? {
             "qwen3_5" => {
-                if vision.get::<Vec<usize>>("deepstack_visual_indexes")?.is_some_and(|deep| !deep.is_empty()) {
+                if vision.get::<Vec<usize>>("deepstack_visual_indexes")?.is_some_and(|deep| !deep.is_empty())
+                {
                     return Err(deepstack(vision.file()));
                 }
                 let family = VisionFamily::Qwen3_5 {
@@ -104,7 +105,8 @@ impl TowerFiles {
                     frames: size("temporal_patch_size", 2)?,
                     pixels: QWEN_PIXELS,
                 };
-                let sizes = [size("depth", 27)?, size("hidden_size", 1152)?, size("intermediate_size", 4304)?];
+                let sizes =
+                    [size("depth", 27)?, size("hidden_size", 1152)?, size("intermediate_size", 4304)?];
                 let grid = [size("patch_size", 16)?, size("spatial_merge_size", 2)?];
                 ("visual", "hidden_act", VisionConfig::new(family, sizes, size("num_heads", 16)?, grid))
             }
@@ -121,18 +123,28 @@ impl TowerFiles {
                     standardizes: vision.get("standardize")?.unwrap_or(false),
                     most_rows: GEMMA_ROWS,
                 };
-                let sizes =
-                    [size("num_hidden_layers", 16)?, size("hidden_size", 768)?, size("intermediate_size", 3072)?];
+                let sizes = [
+                    size("num_hidden_layers", 16)?,
+                    size("hidden_size", 768)?,
+                    size("intermediate_size", 3072)?,
+                ];
                 let grid = [size("patch_size", 16)?, size("pooling_kernel_size", 3)?];
                 let config = VisionConfig::new(family, sizes, heads, grid);
                 let eps = vision.get("rms_norm_eps")?.unwrap_or(config.eps);
-                ("vision_tower", "hidden_activation", VisionConfig { head_dim: size("head_dim", 64)?, eps, ..config })
+                (
+                    "vision_tower",
+                    "hidden_activation",
+                    VisionConfig { head_dim: size("head_dim", 64)?, eps, ..config },
+                )
             }
             "idefics3" | "smolvlm" => {
                 let tile = size("image_size", 224)?;
                 let family = VisionFamily::Idefics3 { tile, longest_side: 4 * 364, splits: true };
-                let sizes =
-                    [size("num_hidden_layers", 12)?, size("hidden_size", 1152)?, size("intermediate_size", 3072)?];
+                let sizes = [
+                    size("num_hidden_layers", 12)?,
+                    size("hidden_size", 1152)?,
+                    size("intermediate_size", 3072)?,
+                ];
                 let grid = [size("patch_size", 32)?, model.get("scale_factor")?.unwrap_or(2)];
                 let config = VisionConfig::new(family, sizes, size("num_attention_heads", 16)?, grid);
                 let eps = vision.get("layer_norm_eps")?.unwrap_or(config.eps);
@@ -160,7 +172,8 @@ impl TowerFiles {
                 if deep.is_some_and(|layers| layers.contains(&true)) {
                     return Err(deepstack(metadata.file()));
                 }
-                let family = VisionFamily::Qwen3_5 { positions: positions.isqrt(), frames: 2, pixels: QWEN_PIXELS };
+                let family =
+                    VisionFamily::Qwen3_5 { positions: positions.isqrt(), frames: 2, pixels: QWEN_PIXELS };
                 (family, optional("spatial_merge_size")?.unwrap_or(2))
             }
             "gemma4v" => {
@@ -271,7 +284,9 @@ impl VisionConfig {
             };
         match is_sound {
             true => Ok(()),
-            false => Err(Error::damaged(name, format!("its vision tower's settings make no sense ({self:?})"))),
+            false => {
+                Err(Error::damaged(name, format!("its vision tower's settings make no sense ({self:?})")))
+            }
         }
     }
 }

@@ -70,7 +70,11 @@ fn in_mmproj(name: &str) -> String {
 /// published files are from then.
 fn in_early_mmproj(name: &str) -> String {
     let name = in_mmproj(name);
-    if name.contains("ffn_up") { name.replace("ffn_up", "ffn_down") } else { name.replace("ffn_down", "ffn_up") }
+    if name.contains("ffn_up") {
+        name.replace("ffn_up", "ffn_down")
+    } else {
+        name.replace("ffn_down", "ffn_up")
+    }
 }
 
 impl TowerFiles {
@@ -96,7 +100,8 @@ impl TowerFiles {
         let mut matrix = Vec::new();
         for part in parts {
             // PyTorch has the channels before the window, and MLX after it.
-            let (weight, [channel_step, pixel_step]) = match weights.get(part, &[&[width, 3], &window[..]].concat())
+            let (weight, [channel_step, pixel_step]) = match weights
+                .get(part, &[&[width, 3], &window[..]].concat())
             {
                 Ok(weight) => (weight, [len, 1]),
                 Err(error) => {

@@ -242,7 +242,11 @@ fn the_files_for_pictures_and_sound_come_along() {
     let two_models = ["a-Q4_0.gguf", "b-Q8_0.gguf", "mmproj-a-f16.gguf", "mmproj-b-Q8_0.gguf", "c-F16.gguf"];
     for (published, tag, expected) in [
         (&folder[..], "", &folder[..]),
-        (&["m-Q4_0.gguf", "mmproj-BF16.gguf", "mmproj-F16.gguf", "mmproj-F32.gguf"], "", &["m-Q4_0.gguf", "mmproj-F16.gguf"]),
+        (
+            &["m-Q4_0.gguf", "mmproj-BF16.gguf", "mmproj-F16.gguf", "mmproj-F32.gguf"],
+            "",
+            &["m-Q4_0.gguf", "mmproj-F16.gguf"],
+        ),
         (&two_models, ":Q8_0", &["b-Q8_0.gguf", "mmproj-b-Q8_0.gguf"]),
         (&two_models, ":F16", &["c-F16.gguf"]),
     ] {

@@ -36,7 +36,8 @@ impl Picture {
             return Ok(Self { size, levels: image.into_rgb8().into_raw() });
         }
         let over_white = |&[red, green, blue, alpha]: &[u8; 4]| {
-            [red, green, blue].map(|level| 255 - ((u32::from(255 - level) * u32::from(alpha) + 127) / 255) as u8)
+            [red, green, blue]
+                .map(|level| 255 - ((u32::from(255 - level) * u32::from(alpha) + 127) / 255) as u8)
         };
         let levels = image.into_rgba8().as_chunks().0.iter().flat_map(over_white).collect();
         Ok(Self { size, levels })

@@ -29,7 +29,9 @@ impl Picture {
         let mut values = Vec::with_capacity(corners.len() * side * side * 3);
         for &[top, left] in corners {
             for pixel in (top..top + side).flat_map(|row| &pixels[row * self.size[1] + left..][..side]) {
-                values.extend(pixel.iter().zip(channels).map(|(&level, [by, plus])| f32::from(level) * by + plus));
+                values.extend(
+                    pixel.iter().zip(channels).map(|(&level, [by, plus])| f32::from(level) * by + plus),
+                );
             }
         }
         values

@@ -67,8 +67,10 @@ impl Taps {
         }));
         let largest = exact.iter().flat_map(|(_, weights)| weights).copied().fold(0.0, f64::max);
         let fixed = |weight: f64, bits: u32| (weight * f64::from(1 << bits)).round();
-        let bits = (1..MOST_BITS).find(|bits| fixed(largest, bits + 1) > i16::MAX.into()).unwrap_or(MOST_BITS);
-        let rounded = |weights: Vec<f64>| weights.into_iter().map(|weight| fixed(weight, bits) as i16).collect();
+        let bits =
+            (1..MOST_BITS).find(|bits| fixed(largest, bits + 1) > i16::MAX.into()).unwrap_or(MOST_BITS);
+        let rounded =
+            |weights: Vec<f64>| weights.into_iter().map(|weight| fixed(weight, bits) as i16).collect();
         Self { pixels: exact.into_iter().map(|(first, weights)| (first, rounded(weights))).collect(), bits }
     }
 

@@ -38,7 +38,8 @@ fn every_form_of_file_gives_pillows_picture() {
         let picture = decode(&name);
         assert_eq!([picture.size, size(&name, &read(&name)).unwrap()], [expected.size; 2], "{name}");
         let errors = picture.levels.iter().zip(&expected.levels).map(|(&a, &b)| f64::from(a.abs_diff(b)));
-        let (mean, largest) = (errors.clone().sum::<f64>() / picture.levels.len() as f64, errors.fold(0.0, f64::max));
+        let (mean, largest) =
+            (errors.clone().sum::<f64>() / picture.levels.len() as f64, errors.fold(0.0, f64::max));
         println!("{name:28} mean {mean:.3}  largest {largest}");
         // JPEG leaves a decoder free in its rounding, and in how it stretches the colour planes.
         if mean > if name.ends_with(".jpg") { 1.0 } else { 0.0 } {
@@ -73,7 +74,11 @@ fn each_processors_resizing_is_matched_to_the_bit() {
         for step in case["steps"].as_array().unwrap() {
             picture = picture.resized(serde_json::from_value(step["size"].clone()).unwrap(), filter);
             let digest = Sha256::digest(&picture.levels);
-            assert_eq!(String::from_iter(digest.iter().map(|byte| format!("{byte:02x}"))), step["sha256"], "{case}");
+            assert_eq!(
+                String::from_iter(digest.iter().map(|byte| format!("{byte:02x}"))),
+                step["sha256"],
+                "{case}"
+            );
         }
     }
 }
@@ -86,7 +91,9 @@ fn the_limits_are_checked_on_the_header() {
         gif.clone()
     };
     assert_eq!(size("it", &claim(12_000, 10_000)).unwrap(), [10_000, 12_000]);
-    assert!(refusal(&claim(12_000, 10_001)).contains("12000x10001 pixels, but a picture may have 120 million"));
+    assert!(
+        refusal(&claim(12_000, 10_001)).contains("12000x10001 pixels, but a picture may have 120 million")
+    );
     assert!(refusal(&claim(0, 10)).contains("damaged"));
 }
 
@@ -107,7 +114,11 @@ fn a_file_that_is_cut_short_is_refused_and_no_damage_panics() {
     for name in ["plain.png", "plain.jpg", "progressive.jpg", "plain.gif", "lossy.webp", "clear.webp"] {
         let bytes = read(&format!("formats/{name}"));
         for len in [13, bytes.len() / 2, bytes.len() * 9 / 10] {
-            assert!(refusal(&bytes[..len]).contains("damaged"), "{name} of {len}: {}", refusal(&bytes[..len]));
+            assert!(
+                refusal(&bytes[..len]).contains("damaged"),
+                "{name} of {len}: {}",
+                refusal(&bytes[..len])
+            );
         }
         for at in (0..bytes.len()).step_by(5) {
             let mut changed = bytes.clone();

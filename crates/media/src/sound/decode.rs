@@ -233,7 +233,8 @@ fn stated_seconds(reader: &dyn FormatReader, track: &Track, file_bytes: u64) -> 
     match reader.format_info().format {
         FORMAT_ID_MP3 if track.padding.is_none() => return None,
         FORMAT_ID_WAVE => {
-            let bits = parameters.bits_per_sample.unwrap_or(32) as usize * parameters.channels.as_ref()?.count();
+            let bits =
+                parameters.bits_per_sample.unwrap_or(32) as usize * parameters.channels.as_ref()?.count();
             let bytes = track.num_frames?.saturating_mul(bits as u64) / 8;
             if bytes > file_bytes.max(UNKNOWN_WAV_BYTES) {
                 return None;
@@ -269,7 +270,10 @@ fn span(seconds: f64) -> String {
 }
 
 fn too_long(name: &str, length: &str, most_seconds: f64) -> Error {
-    Error(format!("{name} lasts {length}: this model takes at most {}; cut it into parts", span(most_seconds)))
+    Error(format!(
+        "{name} lasts {length}: this model takes at most {}; cut it into parts",
+        span(most_seconds)
+    ))
 }
 
 fn damaged(name: &str, cause: impl Display) -> Error {

@@ -15,16 +15,12 @@ const MOST_BOXES: usize = 4096;
 const HEAD_BYTES: u64 = 256;
 
 /// By the track's edit list, if that plays one stretch. The end is `u64::MAX` if it is not stated.
-pub(super) fn edited_frames(
-    file: &mut (impl Read + Seek),
-    track: &Track,
-    rate: u32,
-) -> Option<Range<u64>> {
+pub(super) fn edited_frames(file: &mut (impl Read + Seek), track: &Track, rate: u32) -> Option<Range<u64>> {
     let movie = children(file, &(0..u64::MAX), b"moov").pop()?;
     let movie_scale = after_dates(&head(file, &movie, b"mvhd")?)?;
-    let trak = children(file, &movie, b"trak")
-        .into_iter()
-        .find(|trak| head(file, trak, b"tkhd").and_then(|head| after_dates(&head)) == Some(track.id.into()))?;
+    let trak = children(file, &movie, b"trak").into_iter().find(|trak| {
+        head(file, trak, b"tkhd").and_then(|head| after_dates(&head)) == Some(track.id.into())
+    })?;
     let edits = children(file, &trak, b"edts").pop()?;
     let list = head(file, &edits, b"elst")?;
     let width = if *list.first()? == 1 { 8 } else { 4 };

@@ -76,12 +76,14 @@ fn every_format_gives_the_samples_of_ffmpeg_and_soxr() {
 fn a_tone_keeps_its_level_and_phase_at_any_rate_unless_it_is_too_high() {
     for rate in [1000, 7999, 16_001, 44_100, 192_000, 768_000] {
         let tone = |hertz: f64, rate: u32| {
-            let sample = move |at: u32| (std::f64::consts::TAU * hertz * f64::from(at) / f64::from(rate)).sin();
+            let sample =
+                move |at: u32| (std::f64::consts::TAU * hertz * f64::from(at) / f64::from(rate)).sin();
             Vec::from_iter((0..3 * rate).map(|at| sample(at) as f32))
         };
         // Away from the ends, where the tone starts and stops at once.
         let middle = 2000..46_000;
-        let heard = |hertz: f64| decode(&whole_wav(rate, &tone(hertz, rate))).unwrap()[middle.clone()].to_vec();
+        let heard =
+            |hertz: f64| decode(&whole_wav(rate, &tone(hertz, rate))).unwrap()[middle.clone()].to_vec();
         assert_near(&format!("{rate} Hz"), &heard(440.0), &tone(440.0, RATE)[middle.clone()], 1e-4);
         assert!(rate < 44_100 || heard(8100.0).iter().all(|sample| sample.abs() < 1e-5), "{rate}");
     }
@@ -94,10 +96,12 @@ fn whispers_features_are_those_of_transformers() {
         let mut features = WhisperFeatures::survey(&file(name), bins, ANY_LENGTH, || Result::Ok(())).unwrap();
         let frames = features.frames().max(WHISPER_FRAMES);
         // The second window starts within the first.
-        let second = frames.min(WHISPER_FRAMES + 2000) - WHISPER_FRAMES + usize::from(frames > WHISPER_FRAMES);
+        let second =
+            frames.min(WHISPER_FRAMES + 2000) - WHISPER_FRAMES + usize::from(frames > WHISPER_FRAMES);
         let windows = [0, second].map(|first| features.window(first).unwrap().unwrap());
         let frame = |frame: usize| {
-            let (window, at) = if frame < second { (&windows[0], frame) } else { (&windows[1], frame - second) };
+            let (window, at) =
+                if frame < second { (&windows[0], frame) } else { (&windows[1], frame - second) };
             window[at..].iter().step_by(WHISPER_FRAMES).copied()
         };
         let kept = Vec::from_iter((0..frames).step_by(FRAME_STEP).chain([frames - 1]).flat_map(frame));
@@ -131,7 +135,10 @@ fn length_is_limited_by_the_header_and_again_while_decoding() {
         assert_refused(file(name).check(1.0), " s: this model takes at most 1 s");
     }
     assert_refused(file("formats/aac.m4a").check(0.1), "lasts 0.4 s");
-    assert_refused(Sound::from_bytes("it", wav(1000, &[0.0], 400_000_000)).check(86_400.0), "lasts 27.8 hours");
+    assert_refused(
+        Sound::from_bytes("it", wav(1000, &[0.0], 400_000_000)).check(86_400.0),
+        "lasts 27.8 hours",
+    );
     // As written to a pipe, by espeak-ng and by ffmpeg.
     for stated in [0x7fff_f000, u32::MAX] {
         let piped = Sound::from_bytes("it", wav(RATE, &[0.1; 32_000], stated));
@@ -143,7 +150,9 @@ fn length_is_limited_by_the_header_and_again_while_decoding() {
 
 #[test]
 fn files_that_were_joined_are_heard_to_the_end() {
-    for (first, second) in [("formats/stereo.mp3", "short.mp3"), ("short.mp3", "long.mp3"), ("formats/vorbis.ogg", "german.ogg")] {
+    for (first, second) in
+        [("formats/stereo.mp3", "short.mp3"), ("short.mp3", "long.mp3"), ("formats/vorbis.ogg", "german.ogg")]
+    {
         let apart = [first, second].map(|name| decode(&bytes(name)).unwrap().len());
         let joined = decode(&[bytes(first), bytes(second)].concat()).unwrap().len();
         // The second MP3 keeps its padding.

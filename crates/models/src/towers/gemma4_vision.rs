@@ -56,7 +56,8 @@ impl Tower for Gemma {
         let pooling = device.tensor(&vec![(width as f32).sqrt() / merged as f32; merged], &[1, merged])?;
         let standard = |name: &str| self.standardizes.then(|| load.tensor(name, &[width])).transpose();
         let standard = standard("std_bias")?.zip(standard("std_scale")?);
-        let projection = root.linear("embed_vision.embedding_projection", [width, vision.out_width], false)?;
+        let projection =
+            root.linear("embed_vision.embedding_projection", [width, vision.out_width], false)?;
         vision.rows(&x, |x| {
             let mut pooled = device.matmul(&pooling, x)?;
             if let Some((bias, scale)) = &standard {
@@ -96,9 +97,16 @@ impl Gemma {
     }
 
     /// The table has a half for columns and a half for rows, of which a picture needs only the first entries.
-    fn add_positions(&self, load: &Loader, x: &Tensor, grid: [usize; 2], places: &[[usize; 2]]) -> Result<()> {
+    fn add_positions(
+        &self,
+        load: &Loader,
+        x: &Tensor,
+        grid: [usize; 2],
+        places: &[[usize; 2]],
+    ) -> Result<()> {
         let (device, width) = (load.device, self.vision.config.width);
-        let table = load.weights.get("patch_embedder.position_embedding_table", &[2, self.positions, width])?;
+        let table =
+            load.weights.get("patch_embedder.position_embedding_table", &[2, self.positions, width])?;
         for (axis, first) in [(1, 0), (0, self.positions)] {
             let entries = table.slice_rows(first..first + grid[axis]).map_err(pewter_formats::Error::from)?;
             let entries = internal::constant(device, entries)?;
@@ -162,7 +170,12 @@ impl Block<'_> {
         Ok(self.device.rms_norm(x, Some(weight), self.config.eps)?)
     }
 
-    fn normed_heads(&self, x: &Tensor, projection: &ClampedLinear, weight: Option<&Tensor>) -> Result<Tensor> {
+    fn normed_heads(
+        &self,
+        x: &Tensor,
+        projection: &ClampedLinear,
+        weight: Option<&Tensor>,
+    ) -> Result<Tensor> {
         let VisionConfig { heads, head_dim, eps, .. } = *self.config;
         let heads = projection.apply(self.device, x)?.reshape(&[x.dims()[0], heads, head_dim])?;
         Ok(self.device.rms_norm(&heads, weight, eps)?)

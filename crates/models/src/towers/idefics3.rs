@@ -47,8 +47,10 @@ impl Tower for Idefics {
         vision.run(device, &tiles, |index| self.block(&load.scope("encoder.layers").scope(index)))?;
 
         let (norm, merged) = (load.layer_norm("post_layernorm", width, eps)?, width * vision.merged());
-        let connector = root.linear("connector.modality_projection.proj", [merged, vision.out_width], false)?;
-        let project = |x: &Tensor| connector.apply(device, &norm.apply(device, x)?.reshape(&[x.dims()[0], merged])?);
+        let connector =
+            root.linear("connector.modality_projection.proj", [merged, vision.out_width], false)?;
+        let project =
+            |x: &Tensor| connector.apply(device, &norm.apply(device, x)?.reshape(&[x.dims()[0], merged])?);
         Ok(tiles.iter().map(|x| vision.rows(x, project)).collect::<Result<Vec<_>>>()?.concat())
     }
 
@@ -57,7 +59,8 @@ impl Tower for Idefics {
     }
 
     fn working_bytes(&self, rows: usize) -> usize {
-        let outer = self.vision.config.width * self.vision.merged() * self.vision.out_width.max(self.tile_rows());
+        let outer =
+            self.vision.config.width * self.vision.merged() * self.vision.out_width.max(self.tile_rows());
         self.vision.working_bytes(rows, outer)
     }
 }
@@ -88,11 +91,15 @@ impl Idefics {
     fn embed(&self, root: &Loader, picture: Picture) -> Result<Vec<Tensor>> {
         let (vision, device, size) = (&self.vision, root.device, self.first_size(picture.size()));
         let (grid, side) = (self.grid(size), self.tile / vision.config.patch);
-        let picture = picture.resized(size, vision.filter).resized(grid.map(|tiles| tiles * self.tile), vision.filter);
+        let picture =
+            picture.resized(size, vision.filter).resized(grid.map(|tiles| tiles * self.tile), vision.filter);
 
         let places = vision.places([side, side]);
         let layer = vision.patch_layer(root, "vision_model.embeddings.patch_embedding", true)?;
-        let table = root.tensor("vision_model.embeddings.position_embedding.weight", &[side * side, vision.config.width])?;
+        let table = root.tensor(
+            "vision_model.embeddings.position_embedding.weight",
+            &[side * side, vision.config.width],
+        )?;
         let ids = Vec::from_iter(places.iter().map(|[row, column]| (row * side + column) as u32));
         let positions = device.embedding(&table, &ids)?;
         let embed = |picture: &Picture, tile: [usize; 2]| -> Result<Tensor> {

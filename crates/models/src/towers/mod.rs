@@ -50,7 +50,9 @@ pub fn for_pictures(files: &TowerFiles, width: usize) -> Result<Option<Box<dyn T
     let Some(config) = files.vision()? else { return Ok(None) };
     let mut vision = patches::Vision::new(files, config, width)?;
     Ok(Some(match vision.config.family {
-        VisionFamily::Qwen3_5 { positions, pixels, .. } => Box::new(qwen3_5::Qwen { vision, positions, pixels }),
+        VisionFamily::Qwen3_5 { positions, pixels, .. } => {
+            Box::new(qwen3_5::Qwen { vision, positions, pixels })
+        }
         VisionFamily::Gemma4 { positions, rope_theta, clamps, standardizes, most_rows } => {
             // It takes levels from -1 to 1, where its processor gives them from 0 to 1.
             vision.config.levels = vision.config.levels.map(|[by, plus]| [2.0 * by, 2.0 * plus - 1.0]);

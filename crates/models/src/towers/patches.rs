@@ -81,10 +81,17 @@ impl Vision {
     }
 
     /// A residual of the patches at `places` from the pixel `corner` on, each through `layer`.
-    pub fn embed(&self, layer: &Linear, picture: &Picture, corner: [usize; 2], places: &[[usize; 2]]) -> Result<Tensor> {
+    pub fn embed(
+        &self,
+        layer: &Linear,
+        picture: &Picture,
+        corner: [usize; 2],
+        places: &[[usize; 2]],
+    ) -> Result<Tensor> {
         let (device, &VisionConfig { width, patch, levels, .. }) = (layer.weight.device(), &self.config);
         let x = device.empty(DType::F32, &[places.len(), width])?;
-        let corners = Vec::from_iter(places.iter().map(|place| [0, 1].map(|axis| corner[axis] + place[axis] * patch)));
+        let corners =
+            Vec::from_iter(places.iter().map(|place| [0, 1].map(|axis| corner[axis] + place[axis] * patch)));
         for chunk in self.chunks(places.len()) {
             let pixels = picture.squares(&corners[chunk.clone()], patch, levels);
             let pixels = device.tensor(&pixels, &[chunk.len(), 3 * patch * patch])?;
@@ -94,7 +101,12 @@ impl Vision {
     }
 
     /// Passes each of `residuals`, whose patches attend to one another, through the layers in place.
-    pub fn run<L: Layer>(&self, device: &Device, residuals: &[Tensor], load: impl Fn(usize) -> Result<L>) -> Result<()> {
+    pub fn run<L: Layer>(
+        &self,
+        device: &Device,
+        residuals: &[Tensor],
+        load: impl Fn(usize) -> Result<L>,
+    ) -> Result<()> {
         for index in 0..self.config.layers {
             // The weights of the layer before go only once the device has finished with them.
             device.clear_pool()?;
@@ -115,7 +127,8 @@ impl Vision {
                 device.output(&all.slice(0, chunk.clone())?).copy(part)?;
             }
         }
-        let options = L::SCALE.map_or_else(AttentionOptions::new, |scale| AttentionOptions::new().scale(scale));
+        let options =
+            L::SCALE.map_or_else(AttentionOptions::new, |scale| AttentionOptions::new().scale(scale));
         for chunk in self.chunks(patches) {
             let (x, len) = (x.slice(0, chunk.clone())?, chunk.len());
             let attended = device.attention(&layer.queries(&x, chunk)?, &keys, &values, &options)?;
@@ -141,7 +154,8 @@ impl Vision {
         let weights = (inner * (4 * inner + 3 * ffn_width)).max(outer_weights + 3 * patch * patch * width);
         // The residual, the keys and values at half its size each, and the angles of RoPE.
         let whole = patches * (2 * inner + head_dim);
-        let chunk = patches.min(CHUNK_PATCHES + self.merged()) * (8 * inner + 3 * ffn_width + 3 * patch * patch);
+        let chunk =
+            patches.min(CHUNK_PATCHES + self.merged()) * (8 * inner + 3 * ffn_width + 3 * patch * patch);
         // A tensor is rounded up by at most an eighth.
         size_of::<f32>() * (weights + (whole + chunk) * 9 / 8)
     }

@@ -38,11 +38,18 @@ impl Tower for Qwen {
         let (root, places) = (vision.loader(device), vision.places(grid));
         let load = root.scope("visual");
 
-        let x = vision.embed(&vision.patch_layer(&root, "visual.patch_embed.proj", true)?, &picture, [0, 0], &places)?;
+        let x = vision.embed(
+            &vision.patch_layer(&root, "visual.patch_embed.proj", true)?,
+            &picture,
+            [0, 0],
+            &places,
+        )?;
         self.add_positions(&load, &x, grid, &places)?;
         let positions = Vec::from_iter(places.as_flattened().iter().map(|&at| at as f32));
         let rope = device.rope_table(ROPE_THETA, &[head_dim / 2; 2], &positions)?;
-        vision.run(device, std::slice::from_ref(&x), |index| self.block(&load.scope("blocks").scope(index), &rope))?;
+        vision.run(device, std::slice::from_ref(&x), |index| {
+            self.block(&load.scope("blocks").scope(index), &rope)
+        })?;
 
         let (merger, merged) = (load.scope("merger"), width * vision.merged());
         let norm = merger.layer_norm("norm", width, eps)?;
@@ -92,7 +99,13 @@ impl Qwen {
     }
 
     /// The learned table is stretched over the picture, corner to corner, and read between its entries.
-    fn add_positions(&self, load: &Loader, x: &Tensor, grid: [usize; 2], places: &[[usize; 2]]) -> Result<()> {
+    fn add_positions(
+        &self,
+        load: &Loader,
+        x: &Tensor,
+        grid: [usize; 2],
+        places: &[[usize; 2]],
+    ) -> Result<()> {
         let (device, side) = (load.device, self.positions);
         let table = load.tensor("pos_embed.weight", &[side * side, self.vision.config.width])?;
         let neighbour = |place: &[usize; 2], axis: usize, step: usize| {

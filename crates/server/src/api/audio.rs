@@ -8,7 +8,9 @@ use axum::extract::Request;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use pewter_engine::Error;
-use pewter_engine::speech::{Progress, Segment, Sound, TranscribeOptions, Transcript, TranscriptFormat, language_name};
+use pewter_engine::speech::{
+    Progress, Segment, Sound, TranscribeOptions, Transcript, TranscriptFormat, language_name,
+};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
@@ -43,7 +45,9 @@ fn translate(file: Arc<[u8]>, fields: &mut Fields) -> Result<Ask> {
             Some(Value::Array(values)) => values,
             value => Vec::from_iter(value),
         };
-        if let Some(other) = values.iter().filter_map(Value::as_str).find(|text| !text.eq_ignore_ascii_case(only)) {
+        if let Some(other) =
+            values.iter().filter_map(Value::as_str).find(|text| !text.eq_ignore_ascii_case(only))
+        {
             return Err(fields.unsupported(name, other, only));
         }
     }
@@ -79,7 +83,8 @@ pub(super) async fn transcribe(app: Arc<App>, request: Request, into_english: bo
     let ticket = slot.admit(1)?;
     // Before the turn, so that a wrong request need not wait, and an unloading in progress can end.
     let (model, checked) = (slot.transcriber().await?, ask.clone());
-    let ticket = spawn_blocking(move || model.check(&checked.sound, &checked.options).map(|()| ticket)).await??;
+    let ticket =
+        spawn_blocking(move || model.check(&checked.sound, &checked.options).map(|()| ticket)).await??;
     let turn = slot.turn().await?;
     let model = slot.transcriber().await?;
     // The receiver is dropped with the connection.
@@ -89,7 +94,8 @@ pub(super) async fn transcribe(app: Arc<App>, request: Request, into_english: bo
             true => ControlFlow::Break(()),
             false => ControlFlow::Continue(()),
         };
-        let transcript = model.transcribe(&ask.sound, &ask.options, &mut watch).inspect_err(|error| slot.note(error));
+        let transcript =
+            model.transcribe(&ask.sound, &ask.options, &mut watch).inspect_err(|error| slot.note(error));
         // First, so that the client's next request finds the place free.
         drop((model, turn, ticket));
         if client.send(transcript.map(|transcript| write(&ask, &transcript))).is_err() {
@@ -106,7 +112,9 @@ fn write(ask: &Ask, transcript: &Transcript) -> Response {
     match ask.form {
         Form::Json => respond::json(&json!({ "text": transcript.text(), "usage": usage })),
         Form::Text => plain("text/plain; charset=utf-8", transcript.text() + "\n"),
-        Form::Subtitles(format @ TranscriptFormat::Vtt) => plain("text/vtt; charset=utf-8", format.whole(transcript)),
+        Form::Subtitles(format @ TranscriptFormat::Vtt) => {
+            plain("text/vtt; charset=utf-8", format.whole(transcript))
+        }
         Form::Subtitles(format) => plain("text/plain; charset=utf-8", format.whole(transcript)),
         Form::VerboseJson => {
             let TranscribeOptions { translate, temperature, .. } = ask.options;

@@ -22,9 +22,16 @@ fn alone() -> Config {
 /// `fields` are `name=value`, parted by spaces.
 fn start(server: &Running, file: &[u8], fields: &str) -> Call {
     let texts = fields.split_whitespace().filter_map(|field| field.split_once('='));
-    let fields = texts.map(|(name, value)| (name, value.as_bytes())).chain((!file.is_empty()).then_some(("file", file)));
+    let fields = texts
+        .map(|(name, value)| (name, value.as_bytes()))
+        .chain((!file.is_empty()).then_some(("file", file)));
     let part = |(name, value): (&str, &[u8])| {
-        [format!("--between\r\nContent-Disposition: form-data; name=\"{name}\"\r\n\r\n").as_bytes(), value, b"\r\n"].concat()
+        [
+            format!("--between\r\nContent-Disposition: form-data; name=\"{name}\"\r\n\r\n").as_bytes(),
+            value,
+            b"\r\n",
+        ]
+        .concat()
     };
     let body = Vec::from_iter(fields.flat_map(part).chain(*b"--between--\r\n"));
     server.send_bytes(&format!("POST {TRANSCRIPTIONS}"), &[FORM], &body)
@@ -36,7 +43,10 @@ fn every_format_has_what_transformers_writes() {
     let (server, expected) = (Running::new(&alone()), cases.last().unwrap());
     let ask = |fields: &str| start(&server, &sound("long.mp3"), &format!("prompt=Bread {fields}")).answer();
     let text = expected["text"].as_str().unwrap();
-    assert_eq!(ask("model=whisper-1 language= new=1").ok(), json!({ "text": text, "usage": { "type": "duration", "seconds": 43 } }));
+    assert_eq!(
+        ask("model=whisper-1 language= new=1").ok(),
+        json!({ "text": text, "usage": { "type": "duration", "seconds": 43 } })
+    );
     assert_eq!(ask("response_format=text temperature=0 stream=false").body, format!("{text}\n"));
     assert!(ask("response_format=srt").body.starts_with("1\n00:00:00,900 --> 00:00:16,740\nw\n\n2\n"));
     assert!(ask("response_format=vtt").body.starts_with("WEBVTT\n\n00:00:00.900 --> 00:00:16.740\nw\n\n"));
@@ -53,7 +63,11 @@ fn a_wrong_request_is_refused_by_its_field() {
     let (server, hello) = (Running::new(&alone()), sound("hello.flac"));
     for (fields, code, param) in [
         ("response_format=diarized_json", "unsupported_value", "response_format"),
-        ("timestamp_granularities[]=segment timestamp_granularities[]=word", "unsupported_value", "timestamp_granularities"),
+        (
+            "timestamp_granularities[]=segment timestamp_granularities[]=word",
+            "unsupported_value",
+            "timestamp_granularities",
+        ),
         ("stream=true", "unsupported_value", "stream"),
         ("include[]=logprobs", "unsupported_parameter", "include"),
         ("use_beam_search=true", "unsupported_parameter", "use_beam_search"),
@@ -70,7 +84,10 @@ fn a_wrong_request_is_refused_by_its_field() {
         (start(&server, &hello, "language=de").answer(), "knows only English"),
         (start(&server, &hello, "temperature=NaN").answer(), "the temperature is NaN"),
         (server.post(TRANSCRIPTIONS, &json!({})), "not multipart/form-data"),
-        (server.send(&format!("POST {TRANSCRIPTIONS}"), &[FORM], "--between\r\nCont").answer(), "is not a form"),
+        (
+            server.send(&format!("POST {TRANSCRIPTIONS}"), &[FORM], "--between\r\nCont").answer(),
+            "is not a form",
+        ),
     ] {
         let error = answer.error(400);
         assert!(error["message"].as_str().unwrap().contains(message), "{error}");
@@ -91,7 +108,10 @@ fn each_model_serves_only_its_own_routes() {
     assert!(error["message"].as_str().unwrap().contains(TRANSCRIPTIONS), "{error}");
     let models = server.get("/v1/models", &[]).ok();
     let can = |name: &str| [0, 1].map(|index| models["data"][index]["capabilities"][name] == true);
-    assert_eq!([can("transcription"), can("chat"), can("embeddings")], [[false, true], [true, false], [true, false]]);
+    assert_eq!(
+        [can("transcription"), can("chat"), can("embeddings")],
+        [[false, true], [true, false], [true, false]]
+    );
 }
 
 #[test]
