@@ -37,7 +37,9 @@ fn ask(recordings: &[Attachment]) -> Request {
 fn as_mlx() -> TempDir {
     let (folder, file) = (copy_of(&fixture("gemma4")), "model.safetensors");
     let converted = read_tensors(&fixture("gemma4").join(file)).into_iter().map(|(name, mut tensor)| {
-        if let (true, &[outputs, inputs, ref window @ ..]) = (name.contains("audio_tower"), &tensor.shape.clone()[..]) {
+        if let (true, &[outputs, inputs, ref window @ ..]) =
+            (name.contains("audio_tower"), &tensor.shape.clone()[..])
+        {
             let (len, values) = (window.iter().product::<usize>(), tensor.bytes.as_chunks::<2>().0);
             let from = |at: usize| at / (len * inputs) * len * inputs + at % inputs * len + at / inputs % len;
             tensor.bytes = (0..values.len()).flat_map(|at| values[from(at)]).collect();
@@ -57,14 +59,18 @@ impl Device {
         let recordings = [recording("hello.flac"), recording("formats/s16.wav")];
         assert_eq!(&model.prompt_tokens(&ask(&recordings)).unwrap(), tokens, "{name}");
         let inserts = model.inserts(tokens, &recordings).unwrap();
-        let logits = |step: usize| engine.logits_with(tokens, NonZeroUsize::new(step), inserts.clone()).unwrap();
+        let logits =
+            |step: usize| engine.logits_with(tokens, NonZeroUsize::new(step), inserts.clone()).unwrap();
         // A reply that nobody reads still takes its part in the next steps.
         let beside_others = || {
             let _others = [ask(&recordings[1..]), ask(&[])].map(|request| model.generate(&request).unwrap());
             logits(40)
         };
-        let runs =
-            [("all at once", logits(tokens.len())), ("token by token", logits(1)), ("beside others", beside_others())];
+        let runs = [
+            ("all at once", logits(tokens.len())),
+            ("token by token", logits(1)),
+            ("beside others", beside_others()),
+        ];
         for (manner, logits) in runs {
             let errors = expected.compare(&logits, engine.vocabulary());
             let line = format!("{:8} {name:18} {manner:14} {errors}", self.label);
@@ -77,10 +83,14 @@ impl Device {
         let checkpoint = Checkpoint::open(&fixture("whisper")).unwrap();
         let config = Config::new(Fields::new("config.json", checkpoint.json().unwrap()).unwrap()).unwrap();
         let device = tensor::open_with(&self.options, None).unwrap();
-        let whisper = Whisper::load(config, &Loader { device: &device, weights: checkpoint.weights_as_named() }).unwrap();
+        let whisper =
+            Whisper::load(config, &Loader { device: &device, weights: checkpoint.weights_as_named() })
+                .unwrap();
         let sound = Sound::from_file(&fixture("sound/short.mp3")).unwrap();
-        let mut features = WhisperFeatures::survey(&sound, config.bins, 30.0, || pewter_media::Result::Ok(())).unwrap();
-        let mut window = whisper.listen(&features.window(0).unwrap().unwrap(), &mut || false).unwrap().unwrap();
+        let mut features =
+            WhisperFeatures::survey(&sound, config.bins, 30.0, || pewter_media::Result::Ok(())).unwrap();
+        let mut window =
+            whisper.listen(&features.window(0).unwrap().unwrap(), &mut || false).unwrap().unwrap();
         let expected = Reference::read("whisper");
         let tokens = &expected.tokens;
         let one_by_one = Vec::from_iter(tokens.iter().flat_map(|&token| window.feed(&[token]).unwrap()));
@@ -141,7 +151,12 @@ fn gpu_matrix() {
 #[test]
 fn gemma_refuses_what_it_would_hear_wrongly() {
     let refusal = |path: &Path, name: &str| {
-        Device::cpu().load(path).generate(&ask(&[recording(name)])).err().expect("it should be refused").to_string()
+        Device::cpu()
+            .load(path)
+            .generate(&ask(&[recording(name)]))
+            .err()
+            .expect("it should be refused")
+            .to_string()
     };
     let too_long = refusal(&fixture("gemma4"), "long.mp3");
     assert!(too_long.contains("long.mp3 lasts 42.4 s: this model takes at most 30 s"), "{too_long}");
@@ -152,6 +167,9 @@ fn gemma_refuses_what_it_would_hear_wrongly() {
         let folder = copy_of(&fixture("gemma4"));
         edit_json(&folder.path().join(file), |json| *json.pointer_mut(pointer).unwrap() = 1.into());
         let message = refusal(folder.path(), "hello.flac");
-        assert!(message.contains(&format!("{} is 1 and not 0", pointer.rsplit('/').next().unwrap())), "{message}");
+        assert!(
+            message.contains(&format!("{} is 1 and not 0", pointer.rsplit('/').next().unwrap())),
+            "{message}"
+        );
     }
 }

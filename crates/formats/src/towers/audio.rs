@@ -98,10 +98,12 @@ impl TowerFiles {
             }
             _ => None,
         };
-        let Some(config @ AudioConfig { layers, width, heads, channels, taps, out_width, eps, .. }) = config else {
+        let Some(config @ AudioConfig { layers, width, heads, channels, taps, out_width, eps, .. }) = config
+        else {
             return Ok(None);
         };
-        let is_gemmas = |(_, json): &(String, Value)| json["feature_extractor_type"] == "Gemma4AudioFeatureExtractor";
+        let is_gemmas =
+            |(_, json): &(String, Value)| json["feature_extractor_type"] == "Gemma4AudioFeatureExtractor";
         if let Some((file, json)) = self.processor("feature_extractor")?.filter(is_gemmas) {
             let extractor = Fields::new(&file, &json)?;
             require_usual(extractor, &EXTRACTOR)?;
@@ -112,7 +114,10 @@ impl TowerFiles {
         let sizes = [layers, width, heads, channels[0], channels[1], taps, out_width];
         if !(sizes.iter().all(|size| (1..=LARGEST).contains(size)) && width % (2 * heads) == 0 && eps > 0.0) {
             let name = self.0.path().display().to_string();
-            return Err(Error::damaged(&name, format!("its audio tower's settings make no sense ({config:?})")));
+            return Err(Error::damaged(
+                &name,
+                format!("its audio tower's settings make no sense ({config:?})"),
+            ));
         }
         Ok(Some(config))
     }
@@ -127,7 +132,8 @@ impl TowerFiles {
         convolution.get("weight", &dims).or_else(|error| {
             let stored = convolution.get("weight", &[outputs, 3, 3, inputs]).map_err(|_| error)?.to_f32()?;
             let filters = stored.chunks(9 * inputs);
-            let values = filters.flat_map(|filter| (0..9 * inputs).map(|at| filter[at % 9 * inputs + at / 9]));
+            let values =
+                filters.flat_map(|filter| (0..9 * inputs).map(|at| filter[at % 9 * inputs + at / 9]));
             Ok(Weight::from_f32("weight", &dims, &Vec::from_iter(values))?)
         })
     }
@@ -143,12 +149,17 @@ impl TowerFiles {
         if metadata.get("clip.has_audio_encoder")? != Some(true) {
             return Ok(None);
         }
-        let projector = metadata.get::<&str>("clip.audio.projector_type")?.or(metadata.get("clip.projector_type")?);
+        let projector =
+            metadata.get::<&str>("clip.audio.projector_type")?.or(metadata.get("clip.projector_type")?);
         if projector != Some("gemma4a") {
-            return Err(unsupported(metadata.file(), &format!("of the kind {:?}", projector.unwrap_or_default())));
+            return Err(unsupported(
+                metadata.file(),
+                &format!("of the kind {:?}", projector.unwrap_or_default()),
+            ));
         }
         let tensors = self.0.tensors();
-        let dims = |name: &str| tensors.entries().find(|entry| entry.name == name).map(|entry| &entry.dims[..]);
+        let dims =
+            |name: &str| tensors.entries().find(|entry| entry.name == name).map(|entry| &entry.dims[..]);
         let rows = |name: &str| dims(name).and_then(<[usize]>::first).copied().unwrap_or(0);
         Ok(Some(AudioConfig {
             layers: metadata.require("clip.audio.block_count")?,
@@ -204,5 +215,7 @@ fn in_mmproj(name: &str) -> String {
 }
 
 fn unsupported(file: &str, what: &str) -> Error {
-    Error::Unsupported(format!("{file} has an audio tower {what}, which is not supported; use that of Gemma 4"))
+    Error::Unsupported(format!(
+        "{file} has an audio tower {what}, which is not supported; use that of Gemma 4"
+    ))
 }

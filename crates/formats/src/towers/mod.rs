@@ -1,5 +1,6 @@
 //! The files of the networks that take pictures and sound: a model's own folder, or an mmproj file.
 
+mod audio;
 mod beside;
 mod vision;
 mod vision_weights;
@@ -7,6 +8,7 @@ mod vision_weights;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use audio::AudioConfig;
 use serde_json::Value;
 pub use vision::{VisionConfig, VisionFamily};
 

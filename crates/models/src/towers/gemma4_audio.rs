@@ -35,7 +35,11 @@ impl Tower for Conformer {
 
     fn layout(&self, name: &str, bytes: &[u8]) -> Result<Vec<Span>> {
         let count = gemma4_frames(samples(name, bytes)?.len()).div_ceil(FRAMES_PER_ROW);
-        Ok(vec![Span::Text("<|audio>".into()), Span::Rows { count, grid: None }, Span::Text("<audio|>".into())])
+        Ok(vec![
+            Span::Text("<|audio>".into()),
+            Span::Rows { count, grid: None },
+            Span::Text("<audio|>".into()),
+        ])
     }
 
     fn encode(&self, device: &Device, name: &str, bytes: &[u8]) -> Result<Vec<f32>> {
@@ -58,7 +62,8 @@ impl Tower for Conformer {
         }
         device.clear_pool()?;
         let x = load.linear("output_proj", [width, out_width], true)?.apply(device, &x)?;
-        let projection = root.linear("embed_audio.embedding_projection", [out_width, self.text_width], false)?;
+        let projection =
+            root.linear("embed_audio.embedding_projection", [out_width, self.text_width], false)?;
         Ok(projection.apply(device, &device.rms_norm(&x, None, eps)?)?.to_vec()?)
     }
 
@@ -68,7 +73,8 @@ impl Tower for Conformer {
 
     fn working_bytes(&self, rows: usize) -> usize {
         let AudioConfig { width, channels: [first, second], out_width, .. } = self.config;
-        let subsampling = rows * GEMMA4_BINS * (3 * first + second + 8) + second * (9 * first + GEMMA4_BINS * width);
+        let subsampling =
+            rows * GEMMA4_BINS * (3 * first + second + 8) + second * (9 * first + GEMMA4_BINS * width);
         let layer = (4 * FFN_FACTOR + 8) * width * width + (rows + WINDOW) * width * (2 * FFN_FACTOR + 16);
         let projections = (out_width + rows) * (width + self.text_width) + 2 * rows * out_width;
         subsampling.max(layer).max(projections) * size_of::<f32>() * 9 / 8
@@ -82,7 +88,8 @@ impl Conformer {
         let mut x = ops.tensor(features, &[1, features.len() / GEMMA4_BINS, GEMMA4_BINS, 1])?;
         for (name, shape) in [("layer0", [1, first]), ("layer1", [first, second])] {
             let (load, options) = (load.scope(name), Conv2dOptions::new().stride(2, 2).padding(1, 1));
-            let filters = internal::constant(ops, self.files.audio_filters(&load.weights.scope("conv"), shape)?)?;
+            let filters =
+                internal::constant(ops, self.files.audio_filters(&load.weights.scope("conv"), shape)?)?;
             let planes = ops.conv2d(&x.permute(&[0, 3, 1, 2])?, &filters, None, &options)?;
             x = ops.copy(&planes.permute(&[0, 2, 3, 1])?)?;
             ops.output(&x).layer_norm(&x, Some(&load.tensor("norm.weight", &[shape[1]])?), None, eps)?;
@@ -94,7 +101,8 @@ impl Conformer {
 
     fn feed_forward(&self, load: &Loader, x: &Tensor) -> Result<()> {
         let (ops, width) = (load.device, self.config.width);
-        let hidden = self.linear(load, "ffw_layer_1", &norm(load, "pre_layer_norm", x, EPS)?, FFN_FACTOR * width)?;
+        let hidden =
+            self.linear(load, "ffw_layer_1", &norm(load, "pre_layer_norm", x, EPS)?, FFN_FACTOR * width)?;
         ops.output(&hidden).activate(&hidden, Activation::Silu)?;
         let update = norm(load, "post_layer_norm", &self.linear(load, "ffw_layer_2", &hidden, width)?, EPS)?;
         ops.output(x).add_scaled(x, &update, 0.5)?;
@@ -103,7 +111,8 @@ impl Conformer {
 
     /// Each row's query is a matrix of its own, and meets its window of keys in a view whose windows overlap.
     fn attend(&self, layer: &Loader, x: &Tensor, distances: &Tensor, mask: &Tensor) -> Result<()> {
-        let (ops, load, AudioConfig { width, heads, .. }) = (layer.device, layer.scope("self_attn"), self.config);
+        let (ops, load, AudioConfig { width, heads, .. }) =
+            (layer.device, layer.scope("self_attn"), self.config);
         let (rows, size) = (x.dims()[0], width / heads);
         let normed = norm(layer, "norm_pre_attn", x, EPS)?;
         let windows = |name: &str| -> Result<Tensor> {
@@ -116,9 +125,11 @@ impl Conformer {
 
         let places = load.linear("relative_k_proj", [width; 2], false)?.apply(ops, distances)?;
         let by_place = ops.matmul(&q, &places.reshape(&[WINDOW, heads, size])?.permute(&[1, 2, 0])?)?;
-        let (q, by_place) = (q.reshape(&[heads, rows, 1, size])?, by_place.reshape(&[heads, rows, 1, WINDOW])?);
+        let (q, by_place) =
+            (q.reshape(&[heads, rows, 1, size])?, by_place.reshape(&[heads, rows, 1, WINDOW])?);
         let (scale, key_scale) = (1.0 / ((size as f32).sqrt() * LN_2 * SCORE_CAP), (1.0 + E).log2());
-        let scores = ops.gemm(scale * key_scale, &q, &windows("k_proj")?.transpose(2, 3)?, scale, Some(&by_place))?;
+        let scores =
+            ops.gemm(scale * key_scale, &q, &windows("k_proj")?.transpose(2, 3)?, scale, Some(&by_place))?;
         let capped = ops.add_scaled(mask, &ops.activate(&scores, Activation::Tanh)?, SCORE_CAP)?;
         let attended = ops.matmul(&ops.softmax(&capped)?, &windows("v_proj")?)?;
 
@@ -136,7 +147,11 @@ impl Conformer {
         let (padded, sum) = (after_zeros(taps - 1, &gated)?, ops.zeros(DType::F32, x.dims())?);
         let weights = load.tensor("depthwise_conv1d.weight", &[width, taps])?.transpose(0, 1)?;
         for tap in 0..taps {
-            ops.output(&sum).add_gated(&sum, &weights.slice(0, tap..=tap)?, &padded.slice(0, tap..tap + rows)?)?;
+            ops.output(&sum).add_gated(
+                &sum,
+                &weights.slice(0, tap..=tap)?,
+                &padded.slice(0, tap..tap + rows)?,
+            )?;
         }
         let hidden = ops.activate(&norm(load, "conv_norm", &sum, eps)?, Activation::Silu)?;
         ops.output(x).add(x, &self.linear(load, "linear_end", &hidden, width)?)?;
@@ -153,7 +168,9 @@ fn samples(name: &str, bytes: &[u8]) -> Result<Vec<f32>> {
     // What little is over the limit counts as an encoder's padding.
     samples.truncate(MOST_SAMPLES);
     if gemma4_frames(samples.len()) == 0 {
-        return Err(pewter_media::Error(format!("{name} lasts only 10 ms or less; use a longer recording")).into());
+        return Err(
+            pewter_media::Error(format!("{name} lasts only 10 ms or less; use a longer recording")).into()
+        );
     }
     Ok(samples)
 }
@@ -173,7 +190,8 @@ fn after_zeros(count: usize, x: &Tensor) -> Result<Tensor> {
 fn distances(device: &Device, width: usize) -> Result<Tensor> {
     let half = width / 2;
     let row = |distance: usize| {
-        let angles = (0..half).map(move |at| distance as f64 * 1e-4f64.powf(at as f64 / (half - 1).max(1) as f64));
+        let angles =
+            (0..half).map(move |at| distance as f64 * 1e-4f64.powf(at as f64 / (half - 1).max(1) as f64));
         angles.clone().map(f64::sin).chain(angles.map(f64::cos)).map(|value| value as f32)
     };
     Ok(device.tensor(&Vec::from_iter((0..WINDOW).rev().flat_map(row)), &[WINDOW, width])?)

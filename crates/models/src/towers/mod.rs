@@ -3,6 +3,7 @@
 //! A tower keeps nothing on a device. It takes each layer's weights from the files as it reaches that layer,
 //! so it needs room for one layer and its activations.
 
+mod gemma4_audio;
 mod gemma4_vision;
 mod idefics3;
 mod patches;
@@ -65,6 +66,7 @@ pub fn for_pictures(files: &TowerFiles, width: usize) -> Result<Option<Box<dyn T
 }
 
 /// As [`for_pictures`], for sound.
-pub fn for_sound(_files: &TowerFiles, _width: usize) -> Result<Option<Box<dyn Tower>>> {
-    Ok(None)
+pub fn for_sound(files: &TowerFiles, width: usize) -> Result<Option<Box<dyn Tower>>> {
+    let Some(config) = files.audio()? else { return Ok(None) };
+    Ok(Some(Box::new(gemma4_audio::Conformer { files: files.clone(), config, text_width: width })))
 }
