@@ -23,7 +23,7 @@ use crate::{LoadOptions, Result};
 #[derive(Clone)]
 pub struct Transcriber(pub(crate) Arc<speech::Transcriber>);
 
-/// A WAV, MP3, FLAC, Ogg Vorbis or M4A file, and how to write it down.
+/// A WAV, MP3, FLAC, Ogg or M4A file, and how to write it down.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Recording {

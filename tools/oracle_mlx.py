@@ -6,7 +6,8 @@
 FIXTURES/mlx/NAME            the checkpoint NAME as mlx-lm wrote it or, if it has towers, as mlx-vlm did
 FIXTURES/mlx/NAME-text.json  mlx-lm's config for the latter, whose tensors it writes alike, but for the towers
 FIXTURES/mlx/blocks          a matrix for each width and group; expected.bin has their values, as safetensors
-FIXTURES/logits              mlx-NAME, as oracle.py writes them, from the dequantised weights
+FIXTURES/logits              mlx-NAME, also with -pictures and -sound, as oracle.py writes them,
+                             from the dequantised weights
 """
 
 import argparse
@@ -23,9 +24,12 @@ import mlx_lm
 import numpy as np
 import oracle
 import oracle_multimodal
+import oracle_pictures
+import oracle_sound
 import torch
 from mlx_vlm.convert import convert as convert_with_towers
 from oracle import TOKEN_COUNT, VOCABULARY, Json, Tensors, write_json, write_logits, write_tensors
+from PIL import Image
 from torch import Tensor
 
 BITS = (2, 3, 4, 5, 6, 8)
@@ -118,6 +122,23 @@ def write_reference(fixtures: Path, name: str, model: Any, converted: Path, toke
         raise RuntimeError(f"mlx-lm and transformers disagree on {name}")
 
 
+def write_media_references(fixtures: Path, name: str, model: Any) -> None:
+    """`model` has the converted language model already. Of a tower, only what was quantised has changed."""
+    folder = fixtures / "mlx" / name
+    settings, arrays = json.loads((folder / "config.json").read_text())["quantization"], load_arrays(folder)
+    for module in (key.removesuffix(".scales") for key in arrays if key.endswith(".scales")):
+        if not module.startswith("language_model."):
+            path = module.replace("vision_tower.", "visual.") if name == "qwen3_5" else module
+            weight = dequantized(arrays, module, settings.get(module, settings))
+            model.get_parameter(f"model.{path}.weight").copy_(weight)
+    processor = oracle_pictures.LOADERS.AutoProcessor.from_pretrained(fixtures / name)
+    pictures: list[Any] = [Image.open(fixtures / "pictures" / file) for file in ("wide.png", "tall.webp")]
+    inputs = oracle_pictures.prepare(processor, pictures, oracle_pictures.QUESTION, {})
+    oracle_pictures.write_reference(fixtures / "logits" / f"mlx-{name}-pictures.safetensors", model, inputs)
+    if name == "gemma4":
+        oracle_sound.write_gemma_logits(fixtures, model, f"mlx-{name}")
+
+
 def with_vocabulary(source: Path, copy: Path) -> Path:
     """mlx-lm takes Gemma 4's vocabulary from the top of its config, and otherwise assumes the real one."""
     config = json.loads((source / "config.json").read_text())
@@ -187,7 +208,9 @@ def main() -> None:
             require_same_decoder(text, whole)
             keep(whole, out / name)
             shutil.copy(text / "config.json", out / f"{name}-text.json")
-            write_reference(fixtures, name, oracle_multimodal.load_model(source), text, tokens)
+            model = oracle_multimodal.load_model(source)
+            write_reference(fixtures, name, model, text, tokens)
+            write_media_references(fixtures, name, model)
 
 
 if __name__ == "__main__":

@@ -270,7 +270,11 @@ def write_qwen_tokenizer(folder: Path) -> None:
     tokenizer.train_from_iterator([TRAINING_TEXT], trainer)
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in QWEN_PLAIN])
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    settings = {"tokenizer_class": "TokenizersBackend", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    settings = {
+        "tokenizer_class": "TokenizersBackend",
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|endoftext|>",
+    }
     write_json(folder / "tokenizer_config.json", settings)
     (folder / "chat_template.jinja").write_text(QWEN_TEMPLATE)
 
@@ -284,10 +288,14 @@ def write_gemma_tokenizer(folder: Path) -> Any:
     learnt = json.loads(learner.to_str())["model"]
     vocabulary = {text: index for index, text in enumerate([*first, *learnt["vocab"]])}
     loaders: Any = transformers
-    tokenizer = loaders.GemmaTokenizer(vocabulary, [tuple(pair) for pair in learnt["merges"]], mask_token=None)
+    tokenizer = loaders.GemmaTokenizer(
+        vocabulary, [tuple(pair) for pair in learnt["merges"]], mask_token=None
+    )
     tokenizer.add_tokens([AddedToken(text, special=True) for text in GEMMA_SPECIAL], special_tokens=True)
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     named = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk")}
+    # llama.cpp's converter makes control tokens of only those that are named here.
+    named |= {"sot_token": "<|turn>", "eot_token": "<turn|>", "think_token": "<|think|>"}
     settings = {"tokenizer_class": "GemmaTokenizer", "mask_token": None, **named, **GEMMA_MEDIA}
     write_json(folder / "tokenizer_config.json", settings)
     (folder / "chat_template.jinja").write_text(GEMMA_TEMPLATE)
@@ -305,7 +313,9 @@ def write_qwen(folder: Path) -> Tensors:
         tensors[name] = tensor if name.endswith(("A_log", "linear_attn.norm.weight")) else tensor.bfloat16()
     # So is the unused draft head. Zeros take no room in git.
     layer, width = "model.language_model.layers.1.", QWEN["text_config"]["hidden_size"]
-    shapes = {f"layers.0.{name.removeprefix(layer)}": like.shape for name, like in tensors.items() if layer in name}
+    shapes = {
+        f"layers.0.{name.removeprefix(layer)}": like.shape for name, like in tensors.items() if layer in name
+    }
     shapes["fc.weight"] = torch.Size([width, 2 * width])
     for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
         shapes[f"{norm}.weight"] = torch.Size([width])

@@ -125,7 +125,9 @@ def write_16_bits(file: Path, picture: Image.Image) -> None:
 
     rows = b"".join(b"\0" + row.tobytes() for row in (np.array(picture).astype(int) * 257).astype(">u2"))
     header = b"IHDR" + struct.pack(">IIBBBBB", *picture.size, 16, 2, 0, 0, 0)
-    file.write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT" + zlib.compress(rows)) + chunk(b"IEND"))
+    file.write_bytes(
+        b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT" + zlib.compress(rows)) + chunk(b"IEND")
+    )
 
 
 def write_formats(folder: Path) -> Tensors:
@@ -176,7 +178,9 @@ def write_small_smolvlm(folder: Path) -> None:
     write_tensors(folder / "model.safetensors", {name: tensor.bfloat16() for name, tensor in tensors.items()})
     write_json(folder / "config.json", SMOL)
     write_json(folder / "preprocessor_config.json", SMOL_PROCESSOR)
-    write_json(folder / "processor_config.json", {"image_seq_len": 16, "processor_class": "Idefics3Processor"})
+    write_json(
+        folder / "processor_config.json", {"image_seq_len": 16, "processor_class": "Idefics3Processor"}
+    )
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -187,7 +191,11 @@ def write_small_smolvlm(folder: Path) -> None:
     # Two line breaks are one token in the real vocabulary too.
     tokenizer.train_from_iterator([TRAINING_TEXT, *["\n\n"] * 50], trainer)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    settings = {"tokenizer_class": "TokenizersBackend", "eos_token": SMOL_SPECIAL[2], "pad_token": SMOL_SPECIAL[0]}
+    settings = {
+        "tokenizer_class": "TokenizersBackend",
+        "eos_token": SMOL_SPECIAL[2],
+        "pad_token": SMOL_SPECIAL[0],
+    }
     write_json(folder / "tokenizer_config.json", settings)
     (folder / "chat_template.jinja").write_text(SMOL_TEMPLATE)
 
@@ -197,7 +205,11 @@ def prepare(processor: Any, pictures: list[Image.Image], question: str, settings
     chat = [{"role": "user", "content": parts}]
     text = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     return processor(
-        text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt", images_kwargs=dict(settings)
+        text=[text],
+        images=[pictures],
+        add_special_tokens=False,
+        return_tensors="pt",
+        images_kwargs=dict(settings),
     )
 
 
@@ -252,7 +264,9 @@ def write_random_models(fixtures: Path, tools: LlamaCpp) -> None:
     files, tokens, pixels = [folder / "wide.png", folder / "tall.webp"], {}, []
     for name in ("qwen3_5", "gemma4", "idefics3"):
         processor, model = LOADERS.AutoProcessor.from_pretrained(fixtures / name), load_model(fixtures / name)
-        forms = {name: {}} | ({f"{name}-published": PUBLISHED[name]} if name in PUBLISHED else {})
+        forms: dict[str, Json] = {name: {}}
+        if name in PUBLISHED:
+            forms[f"{name}-published"] = PUBLISHED[name]
         for form, settings in forms.items():
             inputs = prepare(processor, [Image.open(file) for file in files], QUESTION, settings)
             write_reference(fixtures / "logits" / f"{form}-pictures.safetensors", model, inputs)
@@ -277,7 +291,9 @@ def write_answers(fixtures: Path, smolvlm: Path, photos: Path) -> None:
         length = inputs["input_ids"].shape[1]
         reply = model.generate(**inputs, max_new_tokens=16, do_sample=False)[0, length:]
         text = processor.decode(reply, skip_special_tokens=True)
-        answers.append({"file": file.name, "side": side, "question": question, "prompt": length, "answer": text})
+        answers.append(
+            {"file": file.name, "side": side, "question": question, "prompt": length, "answer": text}
+        )
     write_json(fixtures / "pictures" / "smolvlm.json", {"answers": answers})
 
 

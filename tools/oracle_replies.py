@@ -3,7 +3,7 @@
 
     oracle_replies.py FIXTURES
 
-It reads the checkpoints of oracle_multimodal.py, and writes the files and replies.json to FIXTURES/attachments.
+It reads the checkpoints of oracle_multimodal.py, and writes files and replies.json to FIXTURES/attachments.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from PIL import Image
 
 RATE = 16_000
 TOKENS = 6
-# A reply ends before a token that wins by less than this share of the logits' spread, as rounding could flip it.
+# A reply ends before a token that leads by under this share of the logits' spread: rounding could flip it.
 LEAST_LEAD = 0.04
 QUESTION = "What is this?"
 # Each is one message of the user. The same files in another order must get another reply.

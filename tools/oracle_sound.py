@@ -16,7 +16,7 @@ import json
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import soundfile
@@ -29,7 +29,7 @@ from oracle import LEAST_EFFECT, Json, Tensors, new_model, write_json, write_ten
 from oracle_multimodal import draw, load_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-Samples = NDArray[np.float32]
+Samples: TypeAlias = NDArray[np.float32]
 LOADERS: Any = transformers
 RATE = 16_000
 FRAME_STEP = 37  # One in so many of Whisper's frames is kept, and the last.
@@ -37,12 +37,13 @@ QUESTION = "What is said in these two recordings?"
 
 SHORT = "The ferry leaves the harbour at seven in the morning, and it comes back before dark."
 GERMAN = "Guten Morgen. Das Wetter ist heute sehr schön, und wir gehen mit den Kindern in den Garten."
-LONG = """Every morning the baker opens his shop before the sun comes up. He lights the oven, and then he makes
-the bread. The first people to come in are the drivers, who want coffee and something warm to eat. After them
-come the children on their way to school. They look at the cakes in the window and count their money. In the
-afternoon the street is quiet, so the baker reads the newspaper or talks with his neighbour about the weather.
-When the evening comes he gives away what he has not sold. Then he washes the floor, turns off the light, and
-walks home along the river. He has done this for thirty years, and he says that he would not change a thing."""
+LONG = """Every morning the baker opens his shop before the sun comes up. He lights the oven, and then he
+makes the bread. The first people to come in are the drivers, who want coffee and something warm to eat.
+After them come the children on their way to school. They look at the cakes in the window and count their
+money. In the afternoon the street is quiet, so the baker reads the newspaper or talks with his neighbour
+about the weather. When the evening comes he gives away what he has not sold. Then he washes the floor,
+turns off the light, and walks home along the river. He has done this for thirty years, and he says that he
+would not change a thing."""
 
 # Each file's rate, channels and further options for ffmpeg.
 FORMATS = {
@@ -60,6 +61,9 @@ FORMATS = {
     "stereo.mp3": (44_100, 2, "-b:a 128k"),
     "bare.mp3": (22_050, 1, "-q:a 4 -write_xing 0"),
     "vorbis.ogg": (44_100, 2, "-c:a libvorbis"),
+    "voice.opus": (48_000, 1, "-c:a libopus -application voip -b:a 16k"),
+    "music.opus": (48_000, 2, "-c:a libopus"),
+    "browser.webm": (48_000, 1, "-c:a libopus"),
     "aac.m4a": (44_100, 2, "-c:a aac -aac_pns 0"),
     "apple.m4a": (48_000, 1, "-c:a aac -aac_pns 0 -use_editlist 0"),
     "alac.m4a": (32_000, 1, "-c:a alac -sample_fmt s16p"),
@@ -78,7 +82,16 @@ TRANSCRIPTS: list[tuple[str, str, Json]] = [
     ("small", "long.mp3", {"timestamps": True, "prompt": "Bread"}),
 ]
 
-SPECIAL = ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "startoflm", "startofprev"]
+SPECIAL = [
+    "endoftext",
+    "startoftranscript",
+    "en",
+    "de",
+    "translate",
+    "transcribe",
+    "startoflm",
+    "startofprev",
+]
 SPECIAL += ["nocaptions", "notimestamps"]
 IDS = {name: 256 + index for index, name in enumerate(SPECIAL)}
 TOKENS: Json = {
@@ -111,14 +124,18 @@ GENERATION: Json = {
 
 
 def ffmpeg(source: Path, options: str, target: Path) -> None:
-    quiet = ["-v", "error", "-y", "-i", str(source), "-bitexact", "-map_metadata", "-1"]
+    # ffmpeg's own Opus decoder resamples speech differently from the reference.
+    decoder = ["-c:a", "libopus"] if source.suffix in (".opus", ".webm") else []
+    quiet = ["-v", "error", "-y", *decoder, "-i", str(source), "-bitexact", "-map_metadata", "-1"]
     subprocess.run(["ffmpeg", *quiet, *options.split(), str(target)], check=True)
 
 
 def speak(text: str, voice: str, options: str, target: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         spoken = Path(scratch) / "spoken.wav"
-        subprocess.run(["espeak-ng", "-v", voice, "-s", "150", "-w", spoken, " ".join(text.split())], check=True)
+        subprocess.run(
+            ["espeak-ng", "-v", voice, "-s", "150", "-w", spoken, " ".join(text.split())], check=True
+        )
         ffmpeg(spoken, options, target)
 
 
@@ -140,25 +157,31 @@ def write_formats(folder: Path) -> Tensors:
     for name, (rate, count, options) in FORMATS.items():
         time = np.arange(round(CLIP_SECONDS * rate)) / rate
         sweep = np.sin(2 * np.pi * min(0.45 * rate, 15_000) * time**2 / (2 * CLIP_SECONDS))
-        channels = [0.3 * sweep + 0.3 * np.sin(2 * np.pi * 310 * (index + 1) * time) for index in range(count)]
+        channels = [
+            0.3 * sweep + 0.3 * np.sin(2 * np.pi * 310 * (index + 1) * time) for index in range(count)
+        ]
         with tempfile.TemporaryDirectory() as scratch:
             soundfile.write(Path(scratch) / "clip.wav", np.stack(channels, 1), rate, "FLOAT")
             ffmpeg(Path(scratch) / "clip.wav", options, folder / name)
         if name == "apple.m4a":
-            tagged: Any = MP4(folder / name)  # type: ignore[no-untyped-call]
+            tagged: Any = MP4(folder / name)
             text = f" 00000000 {AAC_DELAY:08X} {-len(time) % 1024:08X} {len(time):016X}"
-            tagged["----:com.apple.iTunes:iTunSMPB"] = MP4FreeForm(text.encode())  # type: ignore[no-untyped-call]
+            tagged["----:com.apple.iTunes:iTunSMPB"] = MP4FreeForm(text.encode())
             tagged.save()
         # ffmpeg leaves the padding at the end of these in.
-        samples[name] = torch.from_numpy(read(folder / name, CLIP_SECONDS if name != "bare.mp3" else None)).half()
-    ffmpeg(folder / "f64.wav", "-c:a libopus -b:a 8k", folder.parent / "opus.ogg")
+        samples[name] = torch.from_numpy(
+            read(folder / name, CLIP_SECONDS if name != "bare.mp3" else None)
+        ).half()
+    ffmpeg(folder / "f64.wav", "-c:a ac3 -ar 32000 -b:a 32k -f mp4", folder.parent / "dolby.m4a")
     return samples
 
 
 def whisper_features(samples: Samples, bins: int) -> torch.Tensor:
     long = {"truncation": False, "padding": "longest"} if len(samples) > 30 * RATE else {}
     extractor = LOADERS.WhisperFeatureExtractor(feature_size=bins)
-    features: torch.Tensor = extractor(samples, sampling_rate=RATE, return_tensors="pt", **long).input_features
+    features: torch.Tensor = extractor(
+        samples, sampling_rate=RATE, return_tensors="pt", **long
+    ).input_features
     return features
 
 
@@ -199,6 +222,9 @@ def transcribe(folder: Path, file: Path, options: Json) -> Json:
         task = "translate" if options.get("translate") else "transcribe"
         settings |= {"task": task, "language": options.get("language")}
         language = tokenizer.id_to_token(int(model.detect_language(features))).strip("<|>")
+    if not settings["return_timestamps"]:  # Random weights would write some all the same.
+        times = range(generation.no_timestamps_token_id + 1, model.config.vocab_size)
+        settings["suppress_tokens"] = [*generation.suppress_tokens, *times]
     if "prompt" in options:
         prompt = tokenizer.encode(" " + options["prompt"], add_special_tokens=False).ids
         settings["prompt_ids"] = torch.tensor([generation.prev_sot_token_id, *prompt])
@@ -226,18 +252,22 @@ def transcribe(folder: Path, file: Path, options: Json) -> Json:
 def write_whisper_logits(fixtures: Path) -> None:
     model, tokens = load_model(fixtures / "whisper"), torch.arange(12) * 131 + 7
     logits, other = (
-        model(whisper_features(read(fixtures / "sound" / name), 128), decoder_input_ids=tokens[None]).logits[0]
+        model(whisper_features(read(fixtures / "sound" / name), 128), decoder_input_ids=tokens[None]).logits[
+            0
+        ]
         for name in ("short.mp3", "german.ogg")
     )
     require_effect(logits, other)
-    write_tensors(fixtures / "logits" / "whisper.safetensors", {"tokens": tokens.int(), "logits": logits.half()})
+    write_tensors(
+        fixtures / "logits" / "whisper.safetensors", {"tokens": tokens.int(), "logits": logits.half()}
+    )
 
 
-def write_gemma_logits(fixtures: Path) -> None:
-    processor, model = LOADERS.AutoProcessor.from_pretrained(fixtures / "gemma4"), load_model(fixtures / "gemma4")
+def write_gemma_logits(fixtures: Path, model: Any, name: str) -> None:
+    processor = LOADERS.AutoProcessor.from_pretrained(fixtures / "gemma4")
     content = [{"type": "audio"}, {"type": "audio"}, {"type": "text", "text": QUESTION}]
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-    clips = [read(fixtures / "sound" / name) for name in ("hello.flac", "formats/s16.wav")]
+    clips = [read(fixtures / "sound" / clip) for clip in ("hello.flac", "formats/s16.wav")]
     inputs, backwards = (
         processor(text=text, audio=audio, add_special_tokens=False, return_tensors="pt")
         for audio in (clips, [clip[::-1].copy() for clip in clips])
@@ -245,7 +275,7 @@ def write_gemma_logits(fixtures: Path) -> None:
     logits = model(**inputs).logits[0]
     require_effect(logits, model(**backwards).logits[0])
     tensors = {"tokens": inputs.input_ids[0].int(), "logits": logits.half()}
-    write_tensors(fixtures / "logits" / "gemma4-sound.safetensors", tensors)
+    write_tensors(fixtures / "logits" / f"{name}-sound.safetensors", tensors)
 
 
 def require_effect(logits: torch.Tensor, of_another_sound: torch.Tensor) -> None:
@@ -270,10 +300,15 @@ def main() -> None:
     write_features(folder)
     write_small_whisper(fixtures / "whisper")
     write_whisper_logits(fixtures)
-    write_gemma_logits(fixtures)
+    write_gemma_logits(fixtures, load_model(fixtures / "gemma4"), "gemma4")
     folders = {"real": arguments.whisper, "small": fixtures / "whisper"}
     cases = [
-        {"model": model, "file": name, "options": options, **transcribe(folders[model], folder / name, options)}
+        {
+            "model": model,
+            "file": name,
+            "options": options,
+            **transcribe(folders[model], folder / name, options),
+        }
         for model, name, options in TRANSCRIPTS
     ]
     write_json(folder / "transcripts.json", cases)

@@ -88,11 +88,11 @@ fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)
             ("  working", size(needs.working_bytes)),
         ]),
     }
-    if let Ok(Needs { gpus, context, tower_bytes, .. }) = needs {
+    if let Ok(Needs { gpus, context, tower_bytes, takes_text, .. }) = needs {
         if *tower_bytes > 0 {
             lines.push(("  towers", format!("{}, while they encode", size(*tower_bytes))));
         }
-        lines.push(("runs", "yes".into()));
+        lines.push(("runs", if *takes_text { "yes" } else { "yes, with `pewter transcribe`" }.into()));
         lines.extend(gpus.iter().map(|gpu| {
             let fits = match gpu.context {
                 0 => "the weights do not fit".to_string(),

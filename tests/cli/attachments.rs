@@ -74,7 +74,14 @@ fn generate_replies_as_transformers_does_from_either_format() {
     let home = home();
     for case in cases() {
         case.check(&case.generate(&home, &case.model));
-        case.check(&case.generate(&home, &format!("gguf/{0}/{0}-q8_0.gguf", case.model)));
+        // The small processor's settings are not the published ones, which an mmproj file implies.
+        let (source, converted) = (fixture(&case.model), fixture("gguf").join(&case.model));
+        let settings = ["preprocessor_config.json", "processor_config.json"].map(|name| source.join(name));
+        let (folder, files) = (tempfile::tempdir().unwrap(), converted.read_dir().unwrap());
+        for file in files.map(|entry| entry.unwrap().path()).chain(settings).filter(|file| file.exists()) {
+            std::fs::copy(&file, folder.path().join(file.file_name().unwrap())).unwrap();
+        }
+        case.check(&case.generate(&home, folder.path().to_str().unwrap()));
     }
 }
 

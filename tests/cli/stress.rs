@@ -25,6 +25,24 @@ fn a_real_model_passes() {
 }
 
 #[test]
+fn models_with_slots_pass() {
+    for family in ["qwen3_5", "gemma4"] {
+        let model = pewter_testing::fixture(family);
+        let ran = Home::new().pewter("stress --device cpu -t 1 --seconds 1 --json -m").arg(model).run();
+        let report: Value = serde_json::from_str(&ran.stdout).unwrap();
+        // So small a process grows by more than the limit for no fault of the model.
+        let problems = report["checks"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .flat_map(|check| check["problems"].as_array().unwrap());
+        let others =
+            problems.filter(|problem| !problem.as_str().unwrap().starts_with("resident memory grew"));
+        assert!(others.count() == 0 && report["checks"][5]["compared"].as_u64() > Some(0), "{report}");
+    }
+}
+
+#[test]
 fn weights_that_are_not_finite_fail_it() {
     let home = Home::with_model();
     let mut weights = std::fs::read(home.path("model/model.safetensors")).unwrap();

@@ -140,8 +140,8 @@ fn it_is_pulled_listed_and_described() {
     assert_eq!(home.pewter("list --json").json()[0]["runs"], true);
     let info = home.pewter("info org/whisper --json").json();
     assert_eq!(
-        [&info["architecture"], &info["runs"], &info["mel_bins"]],
-        [&json!("whisper"), &json!(true), &json!(128)]
+        [&info["architecture"], &info["runs"], &info["takes"]],
+        [&json!("whisper"), &json!(true), &json!(["sound"])]
     );
     // Keys and values of two layers, for the sound and the text, in f16.
     assert_eq!(info["memory"]["kv_cache_bytes"], 2 * 2 * (1500 + 32) * 64 * 2);

@@ -24,5 +24,7 @@ def test_transcriptions_and_translations(serve: Callable[..., Server]) -> None:
     assert [segment.end for segment in verbose.segments or []] == pytest.approx(
         [segment["end"] for segment in GERMAN["segments"]]
     )
-    translated = audio.translations.create(model="whisper-1", file=SOUND / "german.ogg", response_format="text")
+    translated = audio.translations.create(
+        model="whisper-1", file=SOUND / "german.ogg", response_format="text"
+    )
     assert translated == TRANSLATED["text"] + "\n"

@@ -388,7 +388,8 @@ def give(page: Page, how: str, name: str) -> None:
         const data = new DataTransfer();
         data.items.add(new File([new Uint8Array(bytes)], name));
         const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
-        document.activeElement.dispatchEvent(new (how === "paste" ? ClipboardEvent : DragEvent)(how, options));
+        const kind = how === "paste" ? ClipboardEvent : DragEvent;
+        document.activeElement.dispatchEvent(new kind(how, options));
     }"""
     box(page).focus()
     page.evaluate(script, [how, name, list((FIXTURES / "attachments" / name).read_bytes())])

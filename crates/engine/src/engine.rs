@@ -36,6 +36,8 @@ pub struct LoadOptions {
     pub parallel: Option<NonZeroUsize>,
     /// The most memory for keys and values. By default it is what the device gives.
     pub kv_memory: Option<Bytes>,
+    /// The same for slots, of which there are at least 2.
+    pub most_slots: Option<usize>,
     /// For the replies of a [`crate::TextModel`].
     pub speculation: Speculation,
     /// The GGUF file with a [`crate::TextModel`]'s towers. By default it is looked for beside a GGUF model.
@@ -85,7 +87,7 @@ impl Engine {
             pages: options.kv_memory.map_or(u32::MAX as usize, |bytes| bytes.0 as usize / page_bytes),
             cached_pages: context.div_ceil(PAGE_TOKENS).min(MOST_CACHE_BYTES / page_bytes),
             slots: model.graph.slotted().map(|Slotted { bytes, longest_segment, rewinds }| SlotLimits {
-                most: compiled.slots,
+                most: options.most_slots.map_or(compiled.slots, |most| most.clamp(2, compiled.slots)),
                 cached: (MOST_CACHE_BYTES / bytes).clamp(1, MOST_SNAPSHOTS),
                 longest_segment,
                 rewinds,

@@ -136,3 +136,26 @@ fn smollm2_is_unchanged_by_a_draft_rejected_across_pages() {
     assert_eq!(write(&model, &second).0, write(&plain, &second).0);
     assert_eq!(model.engine().stats().cached_tokens, 64);
 }
+
+#[test]
+fn gemma_4_takes_drafts_back_from_its_rings() {
+    let open = |speculation| load(&fixture("gemma4"), &options("cpu", speculation));
+    // Its rings hold 128 tokens, and so turn twice.
+    let request = request(
+        Prompt::Tokens((40..70).collect()),
+        250,
+        SamplingOptions { logit_bias: vec![(1, -100.0), (12, -100.0)], ..sampled() },
+    );
+    let expected = write(&open(Speculation::Off), &request).0;
+    let (written, drafts) = write(&open(Speculation::Draft(fixture("mlx/gemma4"))), &request);
+    assert_eq!((written.tokens.len(), &written), (250, &expected));
+    assert!((1..drafts.drafted).contains(&drafts.accepted), "{drafts:?}");
+}
+
+#[test]
+fn a_recurrent_state_cannot_take_a_draft_back() {
+    let refusal =
+        TextModel::load(&fixture("qwen3_5"), &options("cpu", Speculation::Lookup), &TextOptions::default());
+    let message = refusal.err().unwrap().to_string();
+    assert!(message.contains("run it without speculation"), "{message}");
+}

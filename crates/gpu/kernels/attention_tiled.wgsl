@@ -1,7 +1,7 @@
 // Flash attention of up to 64 consecutive tokens for one head, a page at a time. A thread scores four
 // queries against four keys, then weighs a few quads of every value for the same four queries.
 {% set value_quads = (cache.head_dim + 63) // 64 %}
-{% set keys_at_once = 1 if compact else 8 %}
+{% set keys_at_once = 1 if compact else 8 if value_quads <= 2 else 4 if value_quads <= 4 else 2 %}
 // Eight quads of a query or key, and one of padding.
 const PITCH = 9u;
 const KEYS_AT = 64u * PITCH;

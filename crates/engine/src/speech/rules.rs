@@ -10,12 +10,12 @@ const NEVER: f32 = f32::NEG_INFINITY;
 pub(super) fn restrict(logits: &mut [f32], vocabulary: &Vocabulary, written: &[u32], timestamps: bool) {
     let at_start = vocabulary.suppressed_at_start.iter().filter(|_| written.is_empty());
     vocabulary.suppressed.iter().chain(at_start).for_each(|&token| logits[token as usize] = NEVER);
-    if !timestamps {
-        return;
-    }
-    logits[vocabulary.no_timestamps as usize] = NEVER;
     let first = vocabulary.first_timestamp();
     let (others, times) = logits.split_at_mut(first as usize);
+    if !timestamps {
+        return times.fill(NEVER);
+    }
+    others[vocabulary.no_timestamps as usize] = NEVER;
     let latest = written.iter().rev().find_map(|token| token.checked_sub(first)).map(|time| time as usize);
     match (written, latest) {
         // A segment has ended. The next may start at that same time.

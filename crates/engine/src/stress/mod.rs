@@ -1,6 +1,6 @@
 //! Loads a model hard and for long, and checks that its replies stay right and its memory level.
 //!
-//! KV memory is capped, and the first checks fill it and run the largest steps. So every buffer has its final
+//! KV memory and slots are capped, and the first checks fill them and run the largest steps. So every buffer has its final
 //! size before the long run starts, and what grows after that is a leak.
 
 mod long_run;
@@ -38,7 +38,11 @@ pub fn load(path: &Path, options: &LoadOptions, text: &TextOptions) -> Result<Te
     let graph = engine::build(&Checkpoint::open(path)?, options.kv_cache)?.graph;
     let page_bytes = PAGE_TOKENS * graph.state_bytes_per_token();
     let (context, kv_memory) = (NonZeroUsize::new(CONTEXT), Some(Bytes((PAGES * page_bytes) as u64)));
-    TextModel::load(path, &LoadOptions { context, kv_memory, ..options.clone() }, text)
+    TextModel::load(
+        path,
+        &LoadOptions { context, kv_memory, most_slots: Some(CASES), ..options.clone() },
+        text,
+    )
 }
 
 /// Runs four checks of a fixed size, and then two that share `duration`. `resident` gives the bytes that the
@@ -99,7 +103,11 @@ impl Stress<'_> {
 
     /// For when no request is open.
     fn count_pages(&self, check: &mut Check) {
-        check.pages_lost = check.pages_lost.max(self.work.0.engine().stats().pages_in_use);
+        let stats = self.work.0.engine().stats();
+        if stats.slots_in_use > 0 {
+            check.fail(format!("{} slots did not come back", stats.slots_in_use));
+        }
+        check.pages_lost = check.pages_lost.max(stats.pages_in_use);
         if check.pages_lost > 0 {
             check.fail(format!("{} KV pages did not come back", check.pages_lost));
         }

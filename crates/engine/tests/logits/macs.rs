@@ -150,6 +150,28 @@ fn a_model_split_over_two_gpus_and_the_cpu_matches() {
 }
 
 #[test]
+fn models_with_slots_pass_the_self_check_and_split_where_no_cache_is_parted() {
+    let Some(options) = confined("firepro-d500") else { return };
+    for case in ["qwen3_5/qwen3_5-q8_0.gguf", "gemma4/gemma4-q8_0.gguf"].map(fixture) {
+        let load_with = |runtime| {
+            let context = NonZeroUsize::new(case.reference.tokens.len());
+            Engine::load(&case.path, &LoadOptions { runtime, context, ..Default::default() }).unwrap()
+        };
+        let whole = load_with(options.clone());
+        let target = whole.gpus()[0].target();
+        assert_eq!((target.demotions.len(), whole.device()), (0, &*target.caps.name));
+        assert_matches(&whole, &case);
+
+        let gpu_memory = Some(Bytes(whole.gpus()[0].counters().memory_bytes * 3 / 4));
+        let device = "gpu,cpu".parse().unwrap();
+        let split = load_with(Options { device, gpu_memory, skip_self_check: true, ..options.clone() });
+        // Gemma's last layer reads the third's cache, and its fourth the second's.
+        assert!(split.device().contains(" + cpu"), "{}", split.device());
+        assert_matches(&split, &case);
+    }
+}
+
+#[test]
 fn a_decode_step_moves_a_few_bytes_and_creates_no_buffer() {
     let Some(options) = confined("firepro-d500") else { return };
     let engine = load(&fixture("qwen2").path, Options { skip_self_check: true, ..options });

@@ -11,6 +11,7 @@ mod draft;
 mod macs;
 mod pictures;
 mod reference;
+mod slots;
 mod sound;
 
 use std::num::NonZeroUsize;

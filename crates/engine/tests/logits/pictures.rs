@@ -93,9 +93,9 @@ impl Device {
                 .map(|request| model.generate(&request).unwrap());
             logits(100)
         };
-        let is_gguf = path.is_file();
+        let is_quantized = path.is_file() || reference.starts_with("mlx");
         let mut runs = vec![("all at once", logits(tokens.len())), ("beside others", beside_others())];
-        if !(self.is_software && is_gguf) {
+        if !(self.is_software && is_quantized) {
             runs.push(("token by token", logits(1)));
         }
         for (manner, logits) in runs {
@@ -103,7 +103,7 @@ impl Device {
             let name = path.strip_prefix(fixture("")).unwrap().display().to_string();
             let line = format!("{:8} {name:34} {manner:14} {errors}", self.label);
             println!("{line}");
-            if !errors.are_within_limits(is_gguf) {
+            if !errors.are_within_limits(is_quantized) {
                 failures.push(line);
             }
         }
@@ -122,6 +122,9 @@ impl Device {
             }
             self.check_pictures(&fixture(family), family, &mut failures);
             self.check_pictures(&gguf(family), &published(family), &mut failures);
+            if family != "idefics3" && !self.is_software {
+                self.check_pictures(&fixture("mlx").join(family), &format!("mlx-{family}"), &mut failures);
+            }
         }
         assert!(failures.is_empty(), "outside the limits:\n{}", failures.join("\n"));
     }

@@ -1,6 +1,5 @@
 //! Whisper, and prompts with sound, against transformers through `tools/oracle_sound.py`.
 
-use std::fs;
 use std::num::NonZeroUsize;
 use std::path::Path;
 
@@ -12,10 +11,8 @@ use pewter_models::whisper::{Config, Whisper};
 use pewter_runtime::{Tier, tensor};
 use pewter_testing::fixture;
 use serde_json::json;
-use tempfile::TempDir;
 
 use crate::Device;
-use crate::draft::{read_tensors, write_tensors};
 use crate::pictures::{attach, copy_of, edit_json, gguf};
 use crate::reference::Reference;
 
@@ -33,28 +30,10 @@ fn ask(recordings: &[Attachment]) -> Request {
     request
 }
 
-/// With the names and the order of axes that mlx-vlm's converter leaves.
-fn as_mlx() -> TempDir {
-    let (folder, file) = (copy_of(&fixture("gemma4")), "model.safetensors");
-    let converted = read_tensors(&fixture("gemma4").join(file)).into_iter().map(|(name, mut tensor)| {
-        if let (true, &[outputs, inputs, ref window @ ..]) =
-            (name.contains("audio_tower"), &tensor.shape.clone()[..])
-        {
-            let (len, values) = (window.iter().product::<usize>(), tensor.bytes.as_chunks::<2>().0);
-            let from = |at: usize| at / (len * inputs) * len * inputs + at % inputs * len + at / inputs % len;
-            tensor.bytes = (0..values.len()).flat_map(|at| values[from(at)]).collect();
-            tensor.shape = [&[outputs], window, &[inputs]].concat();
-        }
-        (name["model.".len()..].replace("language_model.", "language_model.model."), tensor)
-    });
-    fs::remove_file(folder.path().join(file)).unwrap();
-    write_tensors(&folder.path().join(file), &std::collections::BTreeMap::from_iter(converted));
-    folder
-}
-
 impl Device {
-    fn check_gemma(&self, name: &str, path: &Path, failures: &mut Vec<String>) {
-        let (model, expected) = (self.load(path), Reference::read("gemma4-sound"));
+    fn check_gemma(&self, path: &Path, reference: &str, failures: &mut Vec<String>) {
+        let (model, expected) = (self.load(path), Reference::read(&format!("{reference}-sound")));
+        let name = path.strip_prefix(fixture("")).unwrap().display().to_string();
         let (engine, tokens) = (model.engine(), &expected.tokens);
         let recordings = [recording("hello.flac"), recording("formats/s16.wav")];
         assert_eq!(&model.prompt_tokens(&ask(&recordings)).unwrap(), tokens, "{name}");
@@ -73,9 +52,9 @@ impl Device {
         ];
         for (manner, logits) in runs {
             let errors = expected.compare(&logits, engine.vocabulary());
-            let line = format!("{:8} {name:18} {manner:14} {errors}", self.label);
+            let line = format!("{:8} {name:34} {manner:14} {errors}", self.label);
             println!("{line}");
-            failures.extend((!errors.are_within_limits(path.is_file())).then_some(line));
+            failures.extend((!errors.are_within_limits(name != "gemma4")).then_some(line));
         }
     }
 
@@ -100,7 +79,7 @@ impl Device {
         }));
         for (manner, logits) in [("token by token", one_by_one), ("all at once", at_once)] {
             let errors = expected.compare(&logits, config.vocabulary);
-            let line = format!("{:8} {:18} {manner:14} {errors}", self.label, "whisper");
+            let line = format!("{:8} {:34} {manner:14} {errors}", self.label, "whisper");
             println!("{line}");
             failures.extend((!errors.are_within_limits(false)).then_some(line));
         }
@@ -118,11 +97,11 @@ impl Device {
             self.check_whisper(&mut failures);
         }
         if runs(Tier::Matrix) {
-            self.check_gemma("gemma4", &fixture("gemma4"), &mut failures);
-            self.check_gemma("gemma4 as GGUF", &gguf("gemma4"), &mut failures);
+            self.check_gemma(&fixture("gemma4"), "gemma4", &mut failures);
+            self.check_gemma(&gguf("gemma4"), "gemma4", &mut failures);
         }
-        if self.options.max_tier.is_none() {
-            self.check_gemma("gemma4 as from MLX", as_mlx().path(), &mut failures);
+        if !self.is_software {
+            self.check_gemma(&fixture("mlx/gemma4"), "mlx-gemma4", &mut failures);
         }
         assert!(failures.is_empty(), "outside the limits:\n{}", failures.join("\n"));
     }

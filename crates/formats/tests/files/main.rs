@@ -1,6 +1,7 @@
 mod config;
 mod damage;
 mod draft;
+mod families;
 mod folders;
 mod gguf;
 mod mlx;

@@ -3,6 +3,7 @@ mod blocks;
 mod builder;
 mod bytes;
 mod plan;
+mod slots;
 mod stage;
 mod step;
 

@@ -48,6 +48,9 @@ fn layers_that_share_a_cache_are_not_parted() {
     let graph = b.finish();
     assert_fails(graph.stage(0..1), "share a cache");
     assert_fails(graph.stage(1..3), "share a cache");
+    assert_eq!([0..1, 1..3, 2..3].map(|nodes| graph.unbroken(nodes)), [0..2, 0..3, 2..3]);
+    let reader = graph.piece(1..2).unwrap();
+    assert_eq!((reader.nodes().len(), reader.inputs().len()), (2, 3), "it fills the cache itself");
     for (layers, state) in [(0..2, shared), (2..3, own)] {
         let stage = graph.stage(graph.layer_nodes(layers)).unwrap();
         assert_eq!(stage.used_states().map(|(id, _)| id).collect::<Vec<_>>(), [state]);

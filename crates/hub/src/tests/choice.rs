@@ -134,6 +134,9 @@ fn a_gguf_is_chosen_by_its_quantisation() {
         let setup = Setup::new();
         let snapshot = setup.repo_folder().join("snapshots").join(setup.publish_names(published));
         assert_eq!(setup.resolve(&format!("{REPO}{tag}")).unwrap(), snapshot.join(expected[0]));
+        let towers = published.iter().filter(|name| name.starts_with("mmproj"));
+        let mut expected = Vec::from_iter(expected.iter().chain(towers).copied());
+        expected.sort();
         assert_eq!(names_in(&snapshot), expected);
     }
 }

@@ -72,7 +72,8 @@ fn lm_studios_models_are_listed_by_path_and_never_removed() {
             .iter()
             .map(|entry| (name(&entry.name), entry.size, entry.complete, entry.source))
             .collect::<Vec<_>>(),
-        [("a/g/m-Q4_0.gguf", 4, true), ("a/g/m-Q8_0-00001-of-00002.gguf", 4, false), ("a/s", 8, true)].map(
+        // A GGUF model's size includes its towers.
+        [("a/g/m-Q4_0.gguf", 8, true), ("a/g/m-Q8_0-00001-of-00002.gguf", 8, false), ("a/s", 8, true)].map(
             |(path, size, complete)| (ModelName::Path(root.join(path)), size, complete, Source::LmStudio)
         )
     );

@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::{Range, RangeInclusive};
 
+use symphonia::core::codecs::audio::AudioCodecParameters;
 use symphonia::core::codecs::audio::well_known::*;
-use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder, AudioDecoderOptions};
 use symphonia::core::errors::Error as Fault;
 use symphonia::core::formats::probe::Hint;
 use symphonia::core::formats::well_known::{FORMAT_ID_ISOMP4, FORMAT_ID_MP3, FORMAT_ID_WAVE};
@@ -14,11 +14,12 @@ use symphonia::core::io::{MediaSource, MediaSourceStream};
 use symphonia::core::packet::Packet;
 use symphonia::core::units::Duration;
 
+use super::codec::Codec;
 use super::resample::Resampler;
 use super::{RATE, Sound, mp4, unreadable};
 use crate::{Error, Result};
 
-const FORMATS: &str = "WAV, MP3, FLAC, Ogg Vorbis or M4A";
+const FORMATS: &str = "WAV, MP3, FLAC, Ogg or M4A";
 const RATES: RangeInclusive<u32> = 1000..=768_000;
 /// Encoders pad what they are given, so lengths within this many seconds count as equal.
 const PADDING_SECONDS: f64 = 0.25;
@@ -31,7 +32,7 @@ pub(super) struct Decoder {
     name: String,
     reader: Box<dyn FormatReader>,
     track: Track,
-    codec: Box<dyn AudioDecoder>,
+    codec: Codec,
     /// The frames that are not the encoder's padding, where the codec does not know them itself.
     kept: Range<u64>,
     /// Decoded so far, with the padding.
@@ -52,8 +53,7 @@ impl Decoder {
         let bytes = source.byte_len().unwrap_or(u64::MAX);
         let mut reader = probe(name, source)?;
         let (track, codec) = choose_track(name, &*reader)?;
-        let rate = codec.codec_params().sample_rate;
-        let rate = rate.map(|rate| check_rate(name, rate)).transpose()?;
+        let rate = codec.rate().map(|rate| check_rate(name, rate)).transpose()?;
         let mut kept = None;
         if let (FORMAT_ID_ISOMP4, Some(rate)) = (reader.format_info().format, rate) {
             let mut file = sound.open().map_err(|cause| unreadable(name, &cause))?;
@@ -115,11 +115,11 @@ impl Decoder {
         if self.reader.format_info().format == FORMAT_ID_MP3 && !self.ends_mp3(&packet) {
             packet.trim_end = Duration::ZERO;
         }
-        let mut outcome = self.decode_into_buffer(&packet);
+        let mut outcome = self.codec.decode(&packet, &mut self.interleaved);
         if outcome.is_err() && self.reader.format_info().format == FORMAT_ID_MP3 {
             // Only a new decoder takes another rate or number of channels, as files that were joined have.
             self.codec = choose_track(&self.name, &*self.reader)?.1;
-            outcome = self.decode_into_buffer(&packet);
+            outcome = self.codec.decode(&packet, &mut self.interleaved);
         }
         let (rate, channels) = match (outcome, &self.resampler) {
             (Ok((rate, channels)), _) => (check_rate(&self.name, rate)?, channels.max(1)),
@@ -150,13 +150,6 @@ impl Decoder {
         }
         self.resampler.get_or_insert_with(|| Resampler::new(rate, RATE)).push(&mono, out);
         Ok(())
-    }
-
-    /// Returns the rate and the number of channels.
-    fn decode_into_buffer(&mut self, packet: &Packet) -> std::result::Result<(u32, usize), Fault> {
-        let decoded = self.codec.decode(packet)?;
-        decoded.copy_to_vec_interleaved(&mut self.interleaved);
-        Ok((decoded.spec().rate(), decoded.num_planes()))
     }
 
     /// Symphonia trims all that comes after an MP3's length, which may be a guess, or that of the first of
@@ -199,16 +192,16 @@ fn skip_tags(stream: &mut MediaSourceStream) -> io::Result<()> {
     stream.seek(SeekFrom::Start(start)).map(drop)
 }
 
-fn choose_track(name: &str, reader: &dyn FormatReader) -> Result<(Track, Box<dyn AudioDecoder>)> {
+fn choose_track(name: &str, reader: &dyn FormatReader) -> Result<(Track, Codec)> {
     let track = reader.default_track(TrackType::Audio).or(reader.first_track(TrackType::Audio));
     let Some((track, parameters)) = track.zip(track.and_then(parameters)) else {
         return Err(Error(format!("{name} has no sound track that can be read; use {FORMATS}")));
     };
-    match symphonia::default::get_codecs().make_audio_decoder(parameters, &AudioDecoderOptions::default()) {
+    match Codec::new(parameters) {
         Ok(codec) => Ok((track.clone(), codec)),
         Err(Fault::Unsupported(_)) => {
             let codec = match parameters.codec {
-                CODEC_ID_OPUS => "Opus",
+                CODEC_ID_OPUS => "Opus with a rare layout of channels",
                 CODEC_ID_AAC => "AAC that is high-efficiency or has over two channels",
                 CODEC_ID_AC3 | CODEC_ID_EAC3 => "Dolby Digital",
                 CODEC_ID_MP1 | CODEC_ID_MP2 => "MPEG layer 1 or 2",

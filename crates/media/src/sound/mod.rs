@@ -1,5 +1,6 @@
 //! Decodes and resamples sound, and takes its spectrum.
 
+mod codec;
 mod decode;
 mod gemma4;
 mod mel;

@@ -170,7 +170,10 @@ fn a_large_picture_in_a_tag_is_passed_over() {
 
 #[test]
 fn what_cannot_be_heard_is_refused_with_its_cause() {
-    assert_refused(decode(&bytes("opus.ogg")), "it holds Opus, which cannot be decoded; convert it");
+    assert_refused(
+        decode(&bytes("dolby.m4a")),
+        "it holds Dolby Digital, which cannot be decoded; convert it",
+    );
     for other in [&b""[..], b"Hello", b"<!DOCTYPE html><html></html>", &bytes("transcripts.json")] {
         assert_refused(decode(other), "it is not a recording");
     }

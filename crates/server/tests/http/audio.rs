@@ -80,7 +80,7 @@ fn a_wrong_request_is_refused_by_its_field() {
     for (answer, message) in [
         (start(&server, b"", "model=x").answer(), "`file` is missing"),
         (start(&server, b"text", "").answer(), "the file is not a recording"),
-        (start(&server, &sound("opus.ogg"), "").answer(), "holds Opus"),
+        (start(&server, &sound("dolby.m4a"), "").answer(), "holds Dolby"),
         (start(&server, &hello, "language=de").answer(), "knows only English"),
         (start(&server, &hello, "temperature=NaN").answer(), "the temperature is NaN"),
         (server.post(TRANSCRIPTIONS, &json!({})), "not multipart/form-data"),

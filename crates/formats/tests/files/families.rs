@@ -1,0 +1,89 @@
+//! The settings that Qwen3.5 and Gemma 4 add to a decoder's.
+
+use pewter_formats::{Checkpoint, DecoderConfig, Extras, Gemma4Config, Qwen3_5Config, Result, RopeScaling};
+use pewter_testing::fixture;
+use serde_json::{Value, json};
+
+use crate::assert_refused;
+use crate::draft::Draft;
+
+/// A fixture's config with these keys set for its language model.
+fn changed(name: &str, changes: Value) -> Result<DecoderConfig> {
+    let mut config = Draft::of(name).config;
+    config["text_config"].as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    DecoderConfig::from_json("config.json", &config)
+}
+
+fn converted(name: &str) -> DecoderConfig {
+    Checkpoint::open(&fixture("gguf").join(name)).unwrap().config().unwrap()
+}
+
+fn qwen(config: DecoderConfig) -> Qwen3_5Config {
+    let Extras::Qwen3_5(own) = config.extras else { panic!("{config:?}") };
+    own
+}
+
+fn gemma(config: DecoderConfig) -> Gemma4Config {
+    let Extras::Gemma4(own) = config.extras else { panic!("{config:?}") };
+    own
+}
+
+#[test]
+fn every_spelling_of_qwen3_5_means_the_same() {
+    let expected = changed("qwen3_5", json!({})).unwrap();
+    let own = qwen(expected.clone());
+    assert_eq!(
+        (expected.rope.dims, &*own.linear, own.rope_sections),
+        (64, &[true, false, true][..], [11, 11, 10])
+    );
+    let scaling = json!({ "type": "default", "mrope_interleaved": true, "mrope_section": [11, 11, 10] });
+    let older = json!({ "rope_parameters": null, "rope_theta": 1e4, "partial_rotary_factor": 0.25, "rope_scaling": scaling });
+    for changes in [json!({ "layer_types": null }), json!({ "full_attention_interval": null }), older] {
+        assert_eq!(changed("qwen3_5", changes.clone()).unwrap(), expected, "{changes}");
+    }
+    // The first of these also has the layer that predicts a further token.
+    for file in ["qwen3_5/qwen3_5-q8_0.gguf", "qwen3_5-apart.gguf"] {
+        assert_eq!(qwen(converted(file)), Qwen3_5Config { tiled_heads: true, ..own.clone() }, "{file}");
+    }
+}
+
+#[test]
+fn every_spelling_of_gemma_4_means_the_same() {
+    let expected = changed("gemma4", json!({})).unwrap();
+    let own = gemma(expected.clone());
+    assert_eq!(
+        (own.full_head_dim, own.caching_layers, &*own.ffn_widths),
+        (512, 3, &[64, 64, 64, 128, 128][..])
+    );
+    assert_eq!(own.full_rope.scaling, RopeScaling::Proportional { share: 0.25 });
+    let saved = json!({ "global_head_dim": null, "per_layer_config": { "2": { "head_dim": 512 }, "4": { "head_dim": 512 } } });
+    for changes in [saved, json!({ "rope_parameters": null })] {
+        assert_eq!(changed("gemma4", changes.clone()).unwrap(), expected, "{changes}");
+    }
+    let file = converted("gemma4/gemma4-q8_0.gguf");
+    assert_eq!((&file.layers, file.head_dim), (&expected.layers, 256));
+    // The file has its share of turning pairs as a tensor.
+    assert_eq!(Gemma4Config { full_rope: own.full_rope.clone(), ..gemma(file) }, own);
+}
+
+#[test]
+fn other_sizes_of_the_families_are_refused_by_name() {
+    for (name, changes, expected) in [
+        ("qwen3_5", json!({ "attn_output_gate": false }), "without a gate"),
+        ("qwen3_5", json!({ "linear_num_key_heads": 3 }), "4 value heads cannot share 3"),
+        ("qwen3_5", json!({ "linear_num_key_heads": 0 }), "4 value heads cannot share 0"),
+        ("qwen3_5", json!({ "linear_value_head_dim": 64 }), "keys of 128 and values of 64"),
+        ("qwen3_5", json!({ "linear_conv_kernel_dim": 0 }), "convolution's length"),
+        ("qwen3_5", json!({ "layer_types": ["linear_attention"] }), "layer_types"),
+        ("gemma4", json!({ "enable_moe_block": true }), "experts"),
+        ("gemma4", json!({ "attention_k_eq_v": true }), "keys that are also values"),
+        ("gemma4", json!({ "use_bidirectional_attention": "vision" }), "both directions"),
+        ("gemma4", json!({ "num_kv_shared_layers": 3 }), "no layer of its kind"),
+        ("gemma4", json!({ "per_layer_config": { "2": { "head_dim": 512 } } }), "per_layer_config"),
+        ("gemma4", json!({ "per_layer_config": { "9": { "head_dim": 512 } } }), "per_layer_config"),
+        ("gemma4", json!({ "final_logit_softcapping": 0 }), "logit cap is 0"),
+        ("gemma4", json!({ "pad_token_id": 389 }), "pad token 389"),
+    ] {
+        assert_refused(changed(name, changes), &["config.json", expected]);
+    }
+}
