@@ -63,7 +63,8 @@ FORMATS = {
     "vorbis.ogg": (44_100, 2, "-c:a libvorbis"),
     "voice.opus": (48_000, 1, "-c:a libopus -application voip -b:a 16k"),
     "music.opus": (48_000, 2, "-c:a libopus"),
-    "browser.webm": (48_000, 1, "-c:a libopus"),
+    # As a browser records it, it ends with a whole packet.
+    "browser.webm": (48_000, 1, "-c:a libopus -af atrim=end_sample=18888"),
     "aac.m4a": (44_100, 2, "-c:a aac -aac_pns 0"),
     "apple.m4a": (48_000, 1, "-c:a aac -aac_pns 0 -use_editlist 0"),
     "alac.m4a": (32_000, 1, "-c:a alac -sample_fmt s16p"),

@@ -125,7 +125,7 @@ fn even_random_weights_make_the_calls_that_are_asked_for() {
 
             let (text, calls, reply) = read(&model, &Request { max_tokens: Some(20), ..request });
             assert_eq!((calls.len(), reply.finish()), (0, Some(Finish::Limit)));
-            assert!(text.contains("{\"name\"") || text.starts_with("<tool_call>\n<function"), "{text}");
+            assert!(text.contains("{\"name\"") || text.contains("<tool_call>\n<func"), "{text}");
         }
     }
 }

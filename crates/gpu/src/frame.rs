@@ -50,44 +50,49 @@ impl Frame {
         })
     }
 
-    /// Copies `words` to `step_data`, makes a number of submissions of what `record` adds to each, and
-    /// copies the leading bytes of `reads`.
+    /// Submission `index` of `count`, around what `record` adds. The first copies `words` words to `step_data`, and
+    /// the last the leading bytes of `reads`.
+    pub fn commands(
+        &self,
+        device: &Device,
+        (step_data, words): (&wgpu::Buffer, usize),
+        (index, count): (usize, usize),
+        reads: &[(&wgpu::Buffer, usize)],
+        record: impl FnOnce(&mut wgpu::CommandEncoder),
+    ) -> wgpu::CommandBuffer {
+        let mut encoder = device.encoder();
+        if index == 0 {
+            encoder.copy_buffer_to_buffer(&self.upload, 0, step_data, 0, 4 * words as u64);
+        }
+        record(&mut encoder);
+        let mut end = (count * SERIAL_BYTES) as u64;
+        for &(buffer, len) in reads.iter().filter(|read| index + 1 == count && read.1 > 0) {
+            encoder.copy_buffer_to_buffer(buffer, 0, &self.readback, end, len as u64);
+            end += len as u64;
+        }
+        // Last, since on Metal wgpu reports work that the watchdog killed as finished.
+        let place = (index * SERIAL_BYTES) as u64;
+        encoder.copy_buffer_to_buffer(step_data, 0, &self.readback, place, SERIAL_BYTES as u64);
+        if device.faults.strike(Event::Submission) { device.encoder() } else { encoder }.finish()
+    }
+
+    /// Submits what `commands` gives for each index, each before the next is asked for.
     pub fn submit(
         self,
         device: &Device,
         words: &[u32],
-        step_data: &wgpu::Buffer,
         submissions: usize,
-        reads: &[(&wgpu::Buffer, usize)],
-        record: impl Fn(usize, &mut wgpu::CommandEncoder),
+        lengths: Vec<usize>,
+        mut commands: impl FnMut(&Self, usize) -> wgpu::CommandBuffer,
     ) -> Result<InFlight> {
         let bytes: &[u8] = bytemuck::cast_slice(words);
         let view = self.upload.get_mapped_range_mut(..bytes.len() as u64);
         view.map_err(|error| device.reporter.failed("starting a step", error))?.copy_from_slice(bytes);
         self.upload.unmap();
-        let mut end = (submissions * SERIAL_BYTES) as u64;
-        let mut submit = |index: usize| {
-            let mut encoder = device.encoder();
-            if index == 0 {
-                encoder.copy_buffer_to_buffer(&self.upload, 0, step_data, 0, bytes.len() as u64);
-            }
-            record(index, &mut encoder);
-            for &(buffer, len) in reads.iter().filter(|read| index + 1 == submissions && read.1 > 0) {
-                encoder.copy_buffer_to_buffer(buffer, 0, &self.readback, end, len as u64);
-                end += len as u64;
-            }
-            // Last, since on Metal wgpu reports work that the watchdog killed as finished.
-            encoder.copy_buffer_to_buffer(
-                step_data,
-                0,
-                &self.readback,
-                (index * SERIAL_BYTES) as u64,
-                SERIAL_BYTES as u64,
-            );
-            device.submit(if device.faults.strike(Event::Submission) { device.encoder() } else { encoder })
-        };
+        let mut submit = |index: usize| device.submit_finished(commands(&self, index));
         (0..submissions - 1).try_for_each(|index| submit(index).map(drop))?;
         let submission = submit(submissions - 1)?;
+        let end = (submissions * SERIAL_BYTES + lengths.iter().sum::<usize>()) as u64;
         device.count(|counters| {
             counters.uploaded_bytes += bytes.len() as u64;
             counters.downloaded_bytes += end;
@@ -95,7 +100,6 @@ impl Frame {
         // A failure shows when the range is asked for.
         self.upload.map_async(wgpu::MapMode::Write, .., drop);
         self.readback.map_async(wgpu::MapMode::Read, ..end, drop);
-        let lengths = reads.iter().map(|read| read.1).collect();
         Ok(InFlight { frame: self, submission, serial: words[0], submissions, lengths })
     }
 }

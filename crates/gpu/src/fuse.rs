@@ -6,9 +6,12 @@ use pewter_graph::{Activation, Function, Graph, Node, Op, Rope, Rows, StateId, T
 
 /// More would pass the number of bindings that every device has.
 const MOST_PARTS: usize = 3;
+/// A longer row would not stay in registers.
+const MOST_NORMED_COLUMNS: usize = 8192;
 
 pub enum Group<'a> {
     Product(Product),
+    NormedSum(NormedSum),
     Heads(Vec<HeadJob<'a>>),
     Attention(Attention<'a>),
     Single(&'a Node),
@@ -18,6 +21,15 @@ pub enum Group<'a> {
 pub struct Norm {
     pub weight: Tensor,
     pub eps: f32,
+}
+
+/// `(residual + norm(x)) * factor`.
+pub struct NormedSum {
+    pub x: Tensor,
+    pub norm: Norm,
+    pub residual: Tensor,
+    pub factor: f32,
+    pub out: Tensor,
 }
 
 /// Linear nodes on one input, with the norm before them and the node that finishes them.
@@ -104,7 +116,11 @@ pub fn fuse(graph: &Graph) -> Vec<(Group<'_>, Range<usize>)> {
     let mut rest = graph.nodes();
     while let Some(node) = rest.first() {
         let alone = || (Attention::of(node).map_or(Group::Single(node), Group::Attention), 1);
-        let (group, taken) = finder.product(rest).or_else(|| finder.heads(rest)).unwrap_or_else(alone);
+        let (group, taken) = finder
+            .product(rest)
+            .or_else(|| finder.normed_sum(rest))
+            .or_else(|| finder.heads(rest))
+            .unwrap_or_else(alone);
         let start = graph.nodes().len() - rest.len();
         groups.push((group, start..start + taken));
         rest = &rest[taken..];
@@ -127,6 +143,34 @@ impl<'a> Finder<'a> {
     fn norm(&self, node: &Node) -> Option<(Tensor, Norm)> {
         let Op::Norm { x, norm } = node.op else { return None };
         self.graph.is_plain(node).then_some((x, Norm { weight: norm.scale?, eps: norm.eps }))
+    }
+
+    fn normed_sum(&self, nodes: &[Node]) -> Option<(Group<'a>, usize)> {
+        let Op::Norm { x, norm } = nodes[0].op else { return None };
+        let (residual, sum, shape) = (norm.shift?, nodes[0].output?, &self.graph.info(x).shape);
+        let plain = |op: Op, out: Tensor| Node { op, output: Some(out), ..nodes[0] };
+        let adds_to = |out: Tensor| {
+            self.graph.is_plain(&plain(Op::Map { function: Function::Add, operands: vec![x, residual] }, out))
+        };
+        let (_, norm) =
+            self.norm(&plain(Op::Norm { x, norm: pewter_graph::Norm { shift: None, ..norm } }, sum))?;
+        let columns = shape.row_len();
+        if !(adds_to(sum)
+            && shape.inner.len() == 1
+            && columns.is_multiple_of(4)
+            && columns <= MOST_NORMED_COLUMNS)
+        {
+            return None;
+        }
+        let (factor, out, taken) = match nodes.get(1) {
+            Some(&Node {
+                op: Op::Map { function: Function::Scale(factor), ref operands },
+                output: Some(out),
+                ..
+            }) if operands[..] == [sum] && self.read_once(sum) && adds_to(out) => (factor, out, 2),
+            _ => (1.0, sum, 1),
+        };
+        Some((Group::NormedSum(NormedSum { x, norm, residual, factor, out }), taken))
     }
 
     fn product(&self, nodes: &[Node]) -> Option<(Group<'a>, usize)> {

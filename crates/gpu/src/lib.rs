@@ -15,6 +15,7 @@ mod footprint;
 mod frame;
 mod fuse;
 mod gpu;
+mod host_table;
 mod layout;
 mod lower;
 mod memory;

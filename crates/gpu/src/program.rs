@@ -1,17 +1,19 @@
 //! Replays a lowered graph for each step.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pewter_graph::{
-    Capacity, Error, Graph, KernelTime, Op, Program, Result, Rows, Slotted, Step, Tensor, Weight, ensure,
+    Capacity, Error, Graph, KernelTime, Program, Result, Rows, Slotted, Step, Tensor, Token, ensure,
 };
 
 use crate::compiler::Pipeline;
 use crate::device::Device;
 use crate::dispatch::{Dispatch, Lowered, Resource, Slice};
 use crate::frame::{Frame, InFlight};
+use crate::host_table::HostTable;
 use crate::memory::Memory;
 use crate::pace::{self, Pace};
 use crate::step_data::{self, StepSizes};
@@ -24,7 +26,7 @@ pub struct GpuProgram {
     outputs: HashMap<Tensor, (Rows, usize)>,
     vocabulary: Option<usize>,
     slotted: Option<Slotted>,
-    host_table: Option<Weight>,
+    host_table: Option<HostTable>,
     dispatches: Vec<Dispatch>,
     pipelines: Vec<Pipeline>,
     /// Made on first use, and kept until a buffer is replaced.
@@ -38,6 +40,8 @@ pub struct GpuProgram {
     sizes: StepSizes,
     pace: Pace,
     in_flight: VecDeque<Running>,
+    /// What came of steps before those, which a later step had to wait for.
+    finished: VecDeque<Result<Vec<Vec<u8>>>>,
     last_finished: Instant,
     spare_frames: Vec<Frame>,
     device: Arc<Device>,
@@ -51,6 +55,8 @@ struct Running {
     started: Instant,
     tokens: usize,
     work: f64,
+    /// Which read holds draws that the host table needs.
+    draws: Option<usize>,
 }
 
 impl GpuProgram {
@@ -78,15 +84,13 @@ impl GpuProgram {
             last_finished: Instant::now(),
             vocabulary: graph.vocabulary(),
             slotted: graph.slotted(),
-            host_table: graph.nodes().iter().find_map(|node| match node.op {
-                Op::HostRows { table } => graph.weight(table).cloned(),
-                _ => None,
-            }),
+            host_table: HostTable::of(graph),
             capacity: Capacity::default(),
             sampled_rows: 0,
             serial: 0,
             words: Vec::new(),
             in_flight: VecDeque::new(),
+            finished: VecDeque::new(),
             spare_frames: Vec::new(),
         })
     }
@@ -98,7 +102,7 @@ impl GpuProgram {
         self.serial = self.serial.wrapping_add(1);
         self.sizes = step_data::pack(step, self.serial, &mut self.words);
         if let Some(table) = &self.host_table {
-            step_data::pack_host_rows(table, step, &mut self.words)?;
+            table.make_room(step, &mut self.words);
         }
         self.memory.reserve_step_data(&self.device, 4 * self.words.len())?;
         if self.bound_generation != self.memory.generation() {
@@ -135,46 +139,87 @@ impl GpuProgram {
     /// Submits launches of the prepared step. With `timestamps`, one is written around each.
     fn launch(
         &mut self,
+        step: &Step,
         launches: &[Launch],
         reads: &[(Tensor, usize)],
         timestamps: Option<&Timestamps>,
     ) -> Result<Running> {
+        let sampled =
+            self.host_table.as_ref().and_then(|table| table.sampled).filter(|_| self.sizes.samples > 0);
+        let draws = reads.iter().position(|&(tensor, _)| Some(tensor) == sampled);
         let buffer = |&(tensor, bytes): &(Tensor, usize)| {
-            Ok((self.memory.buffer(Resource::Value(tensor.index()))?, bytes))
+            Ok((self.memory.buffer(Resource::Value(tensor.index()))?.clone(), bytes))
         };
-        let mut reads: Vec<_> = reads.iter().map(buffer).collect::<Result<_>>()?;
+        let buffers: Vec<_> = reads.iter().map(buffer).collect::<Result<_>>()?;
+        let mut reads = Vec::from_iter(buffers.iter().map(|(buffer, bytes)| (buffer, *bytes)));
         reads.extend(timestamps.map(|timestamps| (&timestamps.resolved, 8 * (launches.len() + 1))));
         let work: Vec<f64> = launches.iter().map(|(_, slice)| slice.work).collect();
         let mut cuts = self.pace.submissions(self.sizes.tokens, &work);
-        if self.in_flight.is_empty() {
+        let awaits_draws =
+            self.host_table.is_some() && step.tokens.iter().any(|token| matches!(token, Token::Sampled(_)));
+        if self.in_flight.is_empty() || awaits_draws {
             pace::start_early(&mut cuts);
         }
         let frame =
             Frame::fitting(&self.device, self.spare_frames.pop(), self.words.len(), cuts.len(), &reads)?;
-        let (started, step_data) = (Instant::now(), self.memory.buffer(Resource::StepData)?);
-        let frame =
-            frame.submit(&self.device, &self.words, step_data, cuts.len(), &reads, |cut, encoder| {
-                let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
-                timestamps
-                    .filter(|_| cut == 0)
-                    .inspect(|timestamps| pass.write_timestamp(&timestamps.queries, 0));
-                for at in cuts[cut].clone() {
-                    let &(index, ref slice) = &launches[at];
-                    pass.set_pipeline(&self.pipelines[index].raw);
-                    pass.set_bind_group(0, self.bind_groups[index].as_ref(), &[]);
-                    slice.start(&mut pass);
-                    timestamps.inspect(|timestamps| pass.write_timestamp(&timestamps.queries, at as u32 + 1));
-                }
-                drop(pass);
-                if let Some(Timestamps { queries, resolved }) = timestamps.filter(|_| cut + 1 == cuts.len()) {
-                    encoder.resolve_query_set(queries, 0..launches.len() as u32 + 1, resolved, 0);
-                }
-            })?;
-        Ok(Running { frame, started, tokens: self.sizes.tokens, work: work.iter().sum() })
+        let step_data = self.memory.buffer(Resource::StepData)?.clone();
+        let encode = |program: &Self, frame: &Frame, cut: usize| {
+            let record = |encoder: &mut _| program.record(encoder, launches, cuts[cut].clone(), timestamps);
+            frame.commands(
+                &program.device,
+                (&step_data, program.words.len()),
+                (cut, cuts.len()),
+                &reads,
+                record,
+            )
+        };
+        // Encoding takes far longer than submitting, and needs no token. So it overlaps the step that draws one.
+        let mut encoded = VecDeque::new();
+        if awaits_draws {
+            encoded.extend((0..cuts.len()).map(|cut| encode(self, &frame, cut)));
+            while let Some(earlier) = self.in_flight.pop_front() {
+                let outcome = self.device.clone().reporter.guarded("running a step", || self.finish(earlier));
+                self.finished.push_back(outcome);
+            }
+        }
+        if let Some(table) = &self.host_table {
+            table.fill(step, &mut self.words)?;
+        }
+        let (started, lengths) = (Instant::now(), reads.iter().map(|read| read.1).collect());
+        let commands = |frame: &Frame, cut| encoded.pop_front().unwrap_or_else(|| encode(self, frame, cut));
+        let frame = frame.submit(&self.device, &self.words, cuts.len(), lengths, commands)?;
+        Ok(Running { frame, started, tokens: self.sizes.tokens, work: work.iter().sum(), draws })
+    }
+
+    fn record(
+        &self,
+        encoder: &mut wgpu::CommandEncoder,
+        launches: &[Launch],
+        cut: Range<usize>,
+        timestamps: Option<&Timestamps>,
+    ) {
+        let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
+        timestamps
+            .filter(|_| cut.start == 0)
+            .inspect(|timestamps| pass.write_timestamp(&timestamps.queries, 0));
+        for at in cut.clone() {
+            let &(index, ref slice) = &launches[at];
+            pass.set_pipeline(&self.pipelines[index].raw);
+            pass.set_bind_group(0, self.bind_groups[index].as_ref(), &[]);
+            slice.start(&mut pass);
+            timestamps.inspect(|timestamps| pass.write_timestamp(&timestamps.queries, at as u32 + 1));
+        }
+        drop(pass);
+        if let Some(Timestamps { queries, resolved }) = timestamps.filter(|_| cut.end == launches.len()) {
+            encoder.resolve_query_set(queries, 0..launches.len() as u32 + 1, resolved, 0);
+        }
     }
 
     fn finish(&mut self, step: Running) -> Result<Vec<Vec<u8>>> {
         let (reads, frame) = step.frame.finish(&self.device)?;
+        if let Some((table, read)) = self.host_table.as_mut().zip(step.draws) {
+            table.note_draws(&reads[read]);
+        }
         self.spare_frames.push(frame);
         let elapsed = step.started.max(self.last_finished).elapsed();
         self.pace.record(step.tokens, step.work, elapsed, step.started.elapsed());
@@ -182,7 +227,7 @@ impl GpuProgram {
         Ok(reads)
     }
 
-    fn time_on_device(&mut self, launches: &[Launch]) -> Result<Vec<Duration>> {
+    fn time_on_device(&mut self, step: &Step, launches: &[Launch]) -> Result<Vec<Duration>> {
         let count = launches.len() + 1;
         let descriptor =
             wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: count as u32 };
@@ -194,7 +239,7 @@ impl GpuProgram {
                 wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC,
             )?,
         };
-        let step = self.launch(launches, &[], Some(&timestamps))?;
+        let step = self.launch(step, launches, &[], Some(&timestamps))?;
         let ticks: Vec<u64> = bytemuck::pod_collect_to_vec(&self.finish(step)?.concat());
         let nanoseconds = f64::from(self.device.queue.get_timestamp_period());
         let elapsed = |pair: &[u64]| {
@@ -204,10 +249,10 @@ impl GpuProgram {
     }
 
     /// Each time includes a submission and a wait.
-    fn time_on_host(&mut self, launches: &[Launch]) -> Result<Vec<Duration>> {
+    fn time_on_host(&mut self, step: &Step, launches: &[Launch]) -> Result<Vec<Duration>> {
         let time = |launch: &[Launch]| {
             let start = Instant::now();
-            let step = self.launch(launch, &[], None)?;
+            let step = self.launch(step, launch, &[], None)?;
             self.finish(step).map(|_| start.elapsed())
         };
         launches.chunks(1).map(time).collect()
@@ -263,21 +308,23 @@ impl Program for GpuProgram {
         }
         let step = self.device.clone().reporter.guarded("starting a step", || {
             let launches = self.prepare(step)?;
-            self.launch(&launches, &reads, None)
+            self.launch(step, &launches, &reads, None)
         })?;
         self.in_flight.push_back(step);
         Ok(())
     }
 
     fn wait(&mut self) -> Result<Vec<Vec<u8>>> {
+        if let Some(outcome) = self.finished.pop_front() {
+            return outcome;
+        }
         let step =
             self.in_flight.pop_front().ok_or_else(|| Error::Invalid("no step was submitted".into()))?;
         self.device.clone().reporter.guarded("running a step", || self.finish(step))
     }
 
     fn is_asynchronous(&self) -> bool {
-        // The host cannot read a token's row before it knows the token.
-        self.host_table.is_none()
+        true
     }
 
     fn profile(&mut self, step: &Step) -> Result<Vec<KernelTime>> {
@@ -287,9 +334,9 @@ impl Program for GpuProgram {
             let timestamps = wgpu::Features::TIMESTAMP_QUERY | wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES;
             let fits = launches.len() < wgpu::QUERY_SET_MAX_QUERIES as usize;
             let times = if fits && self.device.raw.features().contains(timestamps) {
-                self.time_on_device(&launches)?
+                self.time_on_device(step, &launches)?
             } else {
-                self.time_on_host(&launches)?
+                self.time_on_host(step, &launches)?
             };
             let labels = launches.iter().map(|&(index, _)| self.dispatches[index].label.clone());
             Ok(KernelTime::summarize(labels.zip(times)))

@@ -18,7 +18,8 @@ macro_rules! kernels {
     };
 }
 
-pub const KERNELS: [(&str, &str); 29] = kernels! {
+pub const KERNELS: [(&str, &str); 30] = kernels! {
+    "add_normed": ["reduce"],
     "attend_lone": ["reduce", "attend"],
     "attend_matrix": ["attend", "flash"],
     "attend_portable": ["attend"],

@@ -2,12 +2,10 @@
 
 use std::borrow::Cow;
 
-use pewter_graph::{
-    Capacity, EXACT_TOKENS, Error, PAGE_TOKENS, Result, Rows, Sampling, Segment, Step, Token, Weight,
-};
+use pewter_graph::{Capacity, EXACT_TOKENS, PAGE_TOKENS, Rows, Sampling, Segment, Step, Token};
 
 const HEADER_WORDS: usize = 14;
-const FIRST_HOST_ROW: usize = HEADER_WORDS - 1;
+pub const FIRST_HOST_ROW: usize = HEADER_WORDS - 1;
 const SAMPLED_BIT: u32 = 1 << 31;
 const SETTINGS_WORDS: usize = 15;
 const LONE_WORDS: usize = 5;
@@ -109,21 +107,6 @@ pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
         decoding,
         queries: [all_queries, wanted_queries],
     }
-}
-
-/// Adds the row of `table` for each token. Kernels take all of `words` for a matrix with such rows.
-pub fn pack_host_rows(table: &Weight, step: &Step, words: &mut Vec<u32>) -> Result<()> {
-    let row_bytes = table.row_bytes();
-    let first = (4 * words.len()).div_ceil(row_bytes);
-    words[FIRST_HOST_ROW] = first as u32;
-    words.resize(((first + step.tokens.len()) * row_bytes).div_ceil(4), 0);
-    let rows = bytemuck::cast_slice_mut::<u32, u8>(words).chunks_exact_mut(row_bytes).skip(first);
-    step.tokens.iter().zip(rows).try_for_each(|(token, row)| match *token {
-        Token::Id(id) => table.read_rows(id as usize, row),
-        Token::Sampled(_) => {
-            Err(Error::Invalid(format!("the host must know a token to read its row of {table:?}")))
-        }
-    })
 }
 
 /// Adds the tables about the rows of `segments`, the lone queries first.

@@ -89,6 +89,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
         lowering.copy_slots();
         match group {
             Group::Product(product) => lowering.product(&product)?,
+            Group::NormedSum(sum) => lowering.normed_sum(&sum)?,
             Group::Heads(jobs) => lowering.heads(&jobs, false)?,
             Group::Attention(attention) => lowering.attention(&attention)?,
             Group::Single(node) => lowering.single(node)?,

@@ -7,6 +7,7 @@ use super::array::{Array, Walk, describe};
 use super::rows::ELEMENT_WORK;
 use super::{Bindings, Lowering, Operand};
 use crate::dispatch::Work;
+use crate::fuse::NormedSum;
 use crate::step_data::StepSizes;
 
 /// The elements of a channel that a workgroup of the group norm takes.
@@ -22,6 +23,20 @@ impl Lowering<'_> {
         self.begin("norm");
         let arrays = self.arrays(&[("x", Some(x)), ("scale", norm.scale), ("shift", norm.shift)], out)?;
         self.norm_arrays(&arrays, norm, &self.graph.info(out).shape, |_: &StepSizes| true);
+        Ok(())
+    }
+
+    pub(super) fn normed_sum(&mut self, sum: &NormedSum) -> Result<()> {
+        self.begin("add_normed");
+        let shape = &self.graph.info(sum.x).shape;
+        let (rows, columns) = (shape.rows, shape.row_len());
+        let [x, residual, out] = [sum.x, sum.residual, sum.out].map(|tensor| self.operand(tensor));
+        let bindings = Bindings::sliced().read("x", x).read("residual", residual).write("out", out);
+        let bindings = bindings.read("weight", self.vector(sum.norm.weight)?);
+        let bindings = bindings.float("eps", sum.norm.eps).float("factor", sum.factor);
+        let constants = context! { x, residual, columns, threads => 256 };
+        self.emit("add_normed", "", bindings, constants, move |step| [step.rows(rows), 1, 1]).work =
+            Work::Each(rows, columns * ELEMENT_WORK);
         Ok(())
     }
 

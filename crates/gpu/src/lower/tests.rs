@@ -108,6 +108,8 @@ fn rows_and_sampling() -> Result<Graph> {
     let (gated, copy) = (g.gated(a, b, Activation::Silu)?, g.copy(b)?);
     let sum = g.add(gated, copy)?;
     let normed = norm(&mut g, sum)?;
+    let (part, scale) = (g.narrow(a, 1, 0, 2560)?, weight(&mut g, DType::F32, &[2560])?);
+    g.norm(part, Norm { shift: Some(part), ..Norm::rms(Some(scale), 1e-6) })?;
     let logits = g.select_outputs(normed)?;
     let sampled = g.sample(logits)?;
     g.output(sampled)?;
@@ -293,4 +295,15 @@ fn each_mac_gets_only_the_metal_that_it_has() {
         );
     }
     println!("translated {} kernels", translated.len());
+}
+
+/// Neither a Mac nor a software driver has these, and they have the most tiles.
+#[test]
+fn matrices_of_16_have_no_more_options_than_tests_try() {
+    let mut caps =
+        Profile::ALL.map(Profile::caps).into_iter().find(|caps| caps.matrices().is_some()).unwrap();
+    (caps.matrix_sides, caps.workgroup_memory_bytes) = (vec![16], 48 << 10);
+    let tuning = Tuning::for_device(&caps);
+    let tiles = |rows| tuning.tiles(&caps, caps.matrices().unwrap(), rows, 4096).len();
+    assert_eq!((1..=512).map(tiles).max(), Some(Tuning::MOST_OPTIONS));
 }

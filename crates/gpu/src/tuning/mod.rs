@@ -135,7 +135,7 @@ impl GemmTile {
 
 impl Tuning {
     /// Of any question. Each takes a compilation to try.
-    pub const MOST_OPTIONS: usize = 6;
+    pub const MOST_OPTIONS: usize = 8;
 
     pub fn for_device(caps: &Caps) -> Self {
         let (busy_groups, busy_tiles) = match caps.kind {

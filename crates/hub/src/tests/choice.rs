@@ -134,7 +134,8 @@ fn a_gguf_is_chosen_by_its_quantisation() {
         let setup = Setup::new();
         let snapshot = setup.repo_folder().join("snapshots").join(setup.publish_names(published));
         assert_eq!(setup.resolve(&format!("{REPO}{tag}")).unwrap(), snapshot.join(expected[0]));
-        let towers = published.iter().filter(|name| name.starts_with("mmproj"));
+        // Towers come along only from the model's own folder, where they are looked for.
+        let towers = published.iter().filter(|name| name.starts_with("mmproj") && !expected[0].contains('/'));
         let mut expected = Vec::from_iter(expected.iter().chain(towers).copied());
         expected.sort();
         assert_eq!(names_in(&snapshot), expected);

@@ -1,6 +1,8 @@
 //! The cases of states that are kept in slots, and of the other ops that came with them.
 
-use pewter_graph::{Activation, Builder, DType, Delta, Function, Rope, RopePairs, SlotCopy, Step};
+use pewter_graph::{
+    Activation, Builder, DType, Delta, Function, Norm, Rope, RopePairs, Sampling, SlotCopy, Step, Token,
+};
 
 use crate::cases::{TABLE_ROWS, input, linear, norm, rope, strided_input};
 use crate::harness::{Case, steps};
@@ -79,6 +81,34 @@ fn host_rows(dtype: DType, width: usize) -> Case {
     )
 }
 
+/// Once by itself, and once scaled.
+fn normed_sums(width: usize) -> Case {
+    Case::new(format!("normed sums of {width}"), steps(&[&[1], &[3], &[70]]), |g, random| {
+        let (x, residual, scale) =
+            (strided_input(g, &[width])?, input(g, &[width]), g.weight(vector(random, width)));
+        let sum = g.norm(x, Norm { shift: Some(residual), ..Norm::rms(Some(scale), 0.1) })?;
+        let next = g.norm(sum, Norm { shift: Some(x), ..Norm::rms(Some(scale), 0.1) })?;
+        Ok(vec![sum, g.map(Function::Scale(0.7), &[next])?])
+    })
+}
+
+/// Each step goes on from what the one before drew, which has not been read yet.
+fn host_rows_of_draws() -> Case {
+    let mut steps = steps(&[&[3, 2], &[1, 1], &[1, 1], &[1, 1]]);
+    for (number, step) in steps.iter_mut().enumerate() {
+        step.sampling = vec![Sampling::greedy(); step.outputs.len()];
+        if number > 0 {
+            step.tokens = vec![Token::Sampled(0), Token::Sampled(1)];
+        }
+    }
+    Case::new("rows from the host for drawn tokens", steps, |g, random| {
+        let table = g.weight(matrix(random, DType::F32, TABLE_ROWS, TABLE_ROWS));
+        let rows = g.host_rows(table)?;
+        let logits = g.select_outputs(rows)?;
+        Ok(vec![logits, g.sample(logits)?])
+    })
+}
+
 pub fn cases() -> Vec<Case> {
     // Segments shorter than the convolution, a fresh sequence among older ones, and more than a batch of the scan.
     let mixed: &[&[usize]] = &[&[1], &[2, 37], &[1, 1, 1], &[1, 2, 16], &[1, 1], &[1, 0, 1], &[5]];
@@ -91,6 +121,8 @@ pub fn cases() -> Vec<Case> {
         host_rows(DType::Q4_0, 96),
         host_rows(DType::Q6_K, 256),
         host_rows(DType::BF16, 32),
+        host_rows_of_draws(),
+        normed_sums(1100),
         Case::new("a product that gates an input", steps(&[&[1], &[3], &[70]]), |g, random| {
             let (x, up) = (input(g, &[64]), strided_input(g, &[40])?);
             let gate = linear(g, random, x, DType::F16, 40, false)?;
@@ -109,5 +141,6 @@ pub fn real_dimensions() -> Vec<Case> {
         ring([8, 2, 256], 512, moving(wrapping)),
         ring([2, 1, 512], 512, moving(wrapping)),
         host_rows(DType::Q4_K, 10_752),
+        normed_sums(2560),
     ]
 }

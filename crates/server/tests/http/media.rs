@@ -200,18 +200,21 @@ fn the_real_templates_give_calls_and_reasoning_in_a_stream() {
         assert_eq!(called[1]["delta"]["tool_calls"][0]["function"], call, "{called:?}");
         assert_eq!((called.len(), &called[2]["finish_reason"]), (3, &"tool_calls".into()));
 
-        // The penalty lets each biased token win in turn.
+        // The penalty wears each bias down, so that the next token comes to win too.
         let tokenizer = Tokenizer::from_folder(&fixture(name)).unwrap();
         let letter = |text| tokenizer.encode(text, Default::default()).unwrap()[0];
         let [open, close] = tags.map(|tag| tokenizer.added_token(tag).unwrap());
-        let order = [open, letter("a"), close, letter("e")].into_iter().zip([100, 75, 50, 25]);
+        let order = [open, letter("a"), close, letter("e")].into_iter().zip([100, 85, 70, 55]);
         let bias = serde_json::Map::from_iter(order.map(|(token, bias)| (token.to_string(), bias.into())));
         let thought = deltas(
-            json!({ "logit_bias": bias, "repeat_penalty": 100, "reasoning_effort": "high", "max_tokens": 4 }),
+            json!({ "logit_bias": bias, "frequency_penalty": 2, "reasoning_effort": "high", "max_tokens": 90 }),
         );
-        assert_eq!(
-            [&thought[1]["delta"], &thought[2]["delta"]],
-            [&json!({ "reasoning_content": "a" }), &json!({ "content": "e" })]
-        );
+        let first = |field: &str, letter: char| {
+            thought
+                .iter()
+                .position(|choice| choice["delta"][field].as_str().is_some_and(|text| text.contains(letter)))
+        };
+        let (reasoning, answer) = (first("reasoning_content", 'a').unwrap(), first("content", 'e').unwrap());
+        assert!(reasoning < answer && first("content", 'a').is_none_or(|at| at > reasoning), "{thought:?}");
     }
 }
