@@ -302,8 +302,8 @@ fn each_mac_gets_only_the_metal_that_it_has() {
 fn matrices_of_16_have_no_more_options_than_tests_try() {
     let mut caps =
         Profile::ALL.map(Profile::caps).into_iter().find(|caps| caps.matrices().is_some()).unwrap();
-    (caps.matrix_sides, caps.workgroup_memory_bytes) = (vec![16], 48 << 10);
-    let tuning = Tuning::for_device(&caps);
-    let tiles = |rows| tuning.tiles(&caps, caps.matrices().unwrap(), rows, 4096).len();
+    caps.workgroup_memory_bytes = 48 << 10;
+    let (tuning, matrices) = (Tuning::for_device(&caps), crate::Matrices { side: 16, width: 32 });
+    let tiles = |rows| tuning.tiles(&caps, matrices, rows, 4096).len();
     assert_eq!((1..=512).map(tiles).max(), Some(Tuning::MOST_OPTIONS));
 }

@@ -102,7 +102,7 @@ fn host_rows_of_draws() -> Case {
         }
     }
     Case::new("rows from the host for drawn tokens", steps, |g, random| {
-        let table = g.weight(matrix(random, DType::F32, TABLE_ROWS, TABLE_ROWS));
+        let table = g.weight(matrix(random, DType::F32, TABLE_ROWS, 32));
         let rows = g.host_rows(table)?;
         let logits = g.select_outputs(rows)?;
         Ok(vec![logits, g.sample(logits)?])

@@ -200,21 +200,20 @@ fn the_real_templates_give_calls_and_reasoning_in_a_stream() {
         assert_eq!(called[1]["delta"]["tool_calls"][0]["function"], call, "{called:?}");
         assert_eq!((called.len(), &called[2]["finish_reason"]), (3, &"tool_calls".into()));
 
-        // The penalty wears each bias down, so that the next token comes to win too.
         let tokenizer = Tokenizer::from_folder(&fixture(name)).unwrap();
-        let letter = |text| tokenizer.encode(text, Default::default()).unwrap()[0];
-        let [open, close] = tags.map(|tag| tokenizer.added_token(tag).unwrap());
-        let order = [open, letter("a"), close, letter("e")].into_iter().zip([100, 85, 70, 55]);
-        let bias = serde_json::Map::from_iter(order.map(|(token, bias)| (token.to_string(), bias.into())));
-        let thought = deltas(
-            json!({ "logit_bias": bias, "frequency_penalty": 2, "reasoning_effort": "high", "max_tokens": 90 }),
-        );
-        let first = |field: &str, letter: char| {
-            thought
-                .iter()
-                .position(|choice| choice["delta"][field].as_str().is_some_and(|text| text.contains(letter)))
-        };
-        let (reasoning, answer) = (first("reasoning_content", 'a').unwrap(), first("content", 'e').unwrap());
-        assert!(reasoning < answer && first("content", 'a').is_none_or(|at| at > reasoning), "{thought:?}");
+        let fields = ["reasoning_content", "content"];
+        for (tag, [wanted, other]) in tags.into_iter().zip([fields, [fields[1], fields[0]]]) {
+            // The tag wins until the penalty has worn its bias down, and then the letter does too.
+            let (tag, letter) =
+                (tokenizer.added_token(tag).unwrap(), tokenizer.encode("a", Default::default()).unwrap()[0]);
+            let bias = json!({ tag.to_string(): 100, letter.to_string(): 80 });
+            let reply = deltas(
+                json!({ "logit_bias": bias, "frequency_penalty": 2, "reasoning_effort": "high", "max_tokens": 40 }),
+            );
+            let text = |field: &str| {
+                String::from_iter(reply.iter().filter_map(|choice| choice["delta"][field].as_str()))
+            };
+            assert!(text(wanted).contains('a') && text(other).is_empty(), "{name}: {reply:?}");
+        }
     }
 }
