@@ -1,9 +1,11 @@
 //! Progress bars. They are drawn only when standard error is a terminal.
 
 use std::ffi::OsStr;
+use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use pewter_engine::store::Progress;
+use pewter_engine::{Reply, Request, TextModel};
 
 use super::terminal;
 
@@ -25,4 +27,11 @@ pub fn download(model: &OsStr) -> impl FnMut(Progress) {
         bar.set_length(progress.total);
         bar.set_position(progress.done);
     }
+}
+
+/// Towers run before a reply starts, and can take a minute on a CPU.
+pub fn start_reply(model: &TextModel, request: &Request) -> pewter_engine::Result<Reply> {
+    let spinner = (!request.attachments.is_empty()).then(|| bar("{spinner} Encoding attachments, {elapsed}"));
+    spinner.iter().for_each(|spinner| spinner.enable_steady_tick(Duration::from_millis(200)));
+    model.generate(request)
 }

@@ -40,6 +40,7 @@ fn check(model: &Path, device: &str, case: &Value) {
         return assert_eq!(command.ok().stdout, format!("{}\n", case["text"].as_str().unwrap()));
     }
     let mut actual = command.arg("--json").json();
+    assert_eq!(actual["device"].as_str().unwrap().starts_with("cpu ("), device == "cpu");
     for segment in actual["segments"].as_array_mut().unwrap() {
         let time = |edge: &str| (segment[edge].as_f64().unwrap() * 1e4).round() / 1e4;
         *segment = json!({ "start": time("start"), "end": time("end"), "text": segment["text"] });

@@ -64,7 +64,7 @@ impl Answerer<'_> {
         loop {
             let mut request = self.request(conversation.prompt(turn));
             request.max_tokens = request.max_tokens.map(|limit| limit - written);
-            let mut reply = self.model.generate(&request)?;
+            let mut reply = crate::cli::progress::start_reply(&self.model, &request)?;
             while let Some(piece) = reply.next_unless(&mut || interrupt.happened()) {
                 match piece {
                     Ok(Piece::Text(text)) => {

@@ -87,7 +87,7 @@ impl Generate {
             return batch.run(&self, &request, &model, load);
         }
 
-        let mut reply = model.generate(&request)?;
+        let mut reply = super::progress::start_reply(&model, &request)?;
         if self.json {
             terminal::print_line(read_to_json(&mut reply, device, load, || false)?)?;
         } else {

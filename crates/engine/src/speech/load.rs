@@ -7,7 +7,7 @@ use pewter_formats::{Checkpoint, Fields};
 use pewter_graph::Bytes;
 use pewter_models::eager::Loader;
 use pewter_models::whisper::{ARCHITECTURE, Config, Whisper};
-use pewter_runtime::tensor::{self, Device};
+use pewter_runtime::tensor::{self, Device, DeviceInfo};
 use pewter_runtime::{DeviceChoice, Options};
 use pewter_text::Tokenizer;
 use serde_json::Value;
@@ -97,7 +97,9 @@ impl Transcriber {
         let root = Loader { device: &device, weights: checkpoint.weights_as_named() };
         let network = Whisper::load(config, &root)?;
         root.weights.finish()?;
-        let device = device.info().name.clone();
+        let DeviceInfo { id, name, .. } = device.info();
+        // As a language model names it.
+        let device = if id == "cpu" { format!("cpu ({name})") } else { name.clone() };
         Ok(Self { network, vocabulary, device, turn: Mutex::default() })
     }
 }

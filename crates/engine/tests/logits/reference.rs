@@ -11,7 +11,7 @@ use crate::draft::read_tensors;
 const DENSE_L2: f64 = 0.02;
 const QUANTIZED_KL: f64 = 0.02;
 /// Random weights give flat distributions, on which KL alone would let a relative error of 0.2 pass.
-/// This leaves room for 8-bit activations, which cost up to 0.025.
+/// This leaves room for 8-bit activations, which cost up to 0.045.
 const QUANTIZED_L2: f64 = 0.06;
 
 pub struct Reference {
