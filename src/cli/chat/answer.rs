@@ -5,6 +5,7 @@ use pewter_engine::{Attachment, Error, Finish, Piece, Prompt, Reply, Request, Te
 use super::conversation::{Conversation, Messages, Turn};
 use crate::cli::failure::{Failure, Result};
 use crate::cli::interrupt::Caught;
+use crate::cli::progress;
 use crate::cli::terminal;
 
 pub struct Answerer<'a> {
@@ -64,7 +65,7 @@ impl Answerer<'_> {
         loop {
             let mut request = self.request(conversation.prompt(turn));
             request.max_tokens = request.max_tokens.map(|limit| limit - written);
-            let mut reply = crate::cli::progress::start_reply(&self.model, &request)?;
+            let mut reply = progress::start_reply(self.model, &request)?;
             while let Some(piece) = reply.next_unless(&mut || interrupt.happened()) {
                 match piece {
                     Ok(Piece::Text(text)) => {
