@@ -2,11 +2,12 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
-use pewter_engine::Engine;
+use pewter_engine::{Engine, Insert, TextModel, TextOptions};
 use serde_json::json;
 
 use super::atomic_file::AtomicFile;
 use super::failure::Result;
+use super::media::MediaFiles;
 use super::options::{ContextOption, ModelOption, RunOptions};
 use super::terminal;
 
@@ -24,6 +25,8 @@ pub struct Logits {
     #[arg(long, value_name = "N")]
     step: Option<NonZeroUsize>,
     #[command(flatten)]
+    media: MediaFiles,
+    #[command(flatten)]
     context: ContextOption,
     #[command(flatten)]
     run: RunOptions,
@@ -36,11 +39,21 @@ fn token_id(text: &str) -> std::result::Result<u32, &'static str> {
 
 impl Logits {
     pub fn run(self) -> Result {
-        let mut file = AtomicFile::create(&self.output)?;
-        let engine = Engine::load(&self.model.fetch()?, &self.run.load_options(self.context.context))?;
+        let file = AtomicFile::create(&self.output)?;
+        let attachments = self.media.read()?;
+        let (path, options) = (self.model.fetch()?, self.run.load_options(self.context.context));
+        // Only attachments need a tokenizer, which names their placeholders.
+        if attachments.is_empty() {
+            return self.write(&Engine::load(&path, &options)?, Vec::new(), file);
+        }
+        let model = TextModel::load(&path, &options, &TextOptions::default())?;
+        self.write(model.engine(), model.inserts(&self.tokens, &attachments)?, file)
+    }
+
+    fn write(&self, engine: &Engine, inserts: Vec<Insert>, mut file: AtomicFile) -> Result {
         terminal::note(&format!("Running on {}", engine.device()));
         let count = self.tokens.len();
-        let chunks = engine.logit_rows(&self.tokens, 0..count, self.step)?;
+        let chunks = engine.logit_rows_with(&self.tokens, 0..count, self.step, inserts)?;
         file.write(&header(count, engine.vocabulary()))?;
         for rows in chunks {
             file.write(&rows?.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<u8>>())?;

@@ -1,8 +1,8 @@
 use crate::support::{Home, Run, has_gpu, joined, read_logits};
 
 /// The fixture's tokens, and the logits that transformers computed for them.
-fn reference() -> (Vec<u32>, Vec<f32>) {
-    let bytes = std::fs::read(pewter_testing::fixture("logits/llama.safetensors")).unwrap();
+fn reference(name: &str) -> (Vec<u32>, Vec<f32>) {
+    let bytes = std::fs::read(pewter_testing::fixture(&format!("logits/{name}.safetensors"))).unwrap();
     let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap();
     let data = |name| tensors.tensor(name).unwrap().data();
     (
@@ -12,7 +12,11 @@ fn reference() -> (Vec<u32>, Vec<f32>) {
 }
 
 fn relative_error(options: &str) -> f32 {
-    let (home, (tokens, expected)) = (Home::new(), reference());
+    error_from("llama", &Home::new(), options)
+}
+
+fn error_from(name: &str, home: &Home, options: &str) -> f32 {
+    let (tokens, expected) = reference(name);
     let ran = home.pewter(&format!("logits --tokens {} -o out.safetensors {options}", joined(&tokens))).ok();
     assert_eq!(ran.stdout, "");
     let rows = read_logits(&home.path("out.safetensors"));
@@ -31,6 +35,21 @@ fn the_file_matches_transformers_at_any_step() {
     if has_gpu() {
         assert!(relative_error("--device gpu") < 0.02);
     }
+}
+
+#[test]
+fn attachments_fill_the_placeholders_in_the_tokens() {
+    let (home, fixture) = (Home::new(), pewter_testing::fixture);
+    for (name, source) in [("a.flac", "sound/hello.flac"), ("b.wav", "sound/formats/s16.wav")] {
+        home.write(name, std::fs::read(fixture(source)).unwrap());
+    }
+    std::fs::create_dir(home.path("gemma")).unwrap();
+    for file in fixture("gemma4").read_dir().unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), home.path("gemma").join(file.file_name())).unwrap();
+    }
+    assert!(error_from("gemma4-sound", &home, "--device cpu -m gemma --audio a.flac --audio b.wav") < 0.02);
+    home.pewter("logits --device cpu -m gemma --audio a.flac --tokens 2,8,8 -o out")
+        .fails(1, "the tokens hold 2");
 }
 
 #[test]
