@@ -3,6 +3,7 @@
 use pewter_text::{CallForm, Calls, EncodeOptions, Shape, Thinking, Tool};
 use serde_json::Value;
 
+use crate::media::Media;
 use crate::{Error, Prompt, Request, Result, Text, ToolChoice};
 
 #[derive(Default)]
@@ -20,7 +21,7 @@ pub(crate) struct Encoded {
 }
 
 impl Encoded {
-    pub fn new(request: &Request, text: &Text) -> Result<Self> {
+    pub fn new(request: &Request, text: &Text, media: &Media) -> Result<Self> {
         request.validate()?;
         let mut chat = match &request.prompt {
             Prompt::Chat(chat) => chat.clone(),
@@ -30,6 +31,7 @@ impl Encoded {
                 return Ok(Self { tokens: text.tokenizer().encode(raw, options)?, ..Self::default() });
             }
         };
+        chat.markers = media.markers(&request.attachments)?;
         let mut tools = Tool::list(&chat.tools).map_err(Error::from_text)?;
         match &request.tool_choice {
             ToolChoice::Auto | ToolChoice::Required => {}

@@ -109,12 +109,12 @@ impl TextModel {
 
     /// The length of a request's prompt with its attachments, even one that the context has no room for.
     pub fn count_tokens(&self, request: &Request) -> Result<usize> {
-        Ok(self.expand(request, &self.encode(request)?)?.token_count())
+        Ok(self.expand(request, &Encoded::new(request, &self.text, &self.media)?)?.token_count())
     }
 
     /// The tokens that the model would get for a request, with a placeholder for each row of its attachments.
     pub fn prompt_tokens(&self, request: &Request) -> Result<Vec<u32>> {
-        let expansion = self.expand(request, &self.encode(request)?)?;
+        let expansion = self.expand(request, &Encoded::new(request, &self.text, &self.media)?)?;
         self.engine.check_length(expansion.token_count(), 0)?;
         Ok(expansion.tokens())
     }
@@ -123,7 +123,7 @@ impl TextModel {
     /// reply is read.
     pub fn generate(&self, request: &Request) -> Result<Reply> {
         self.check_generates()?;
-        let mut prompt = self.encode(request)?;
+        let mut prompt = Encoded::new(request, &self.text, &self.media)?;
         let expansion = self.expand(request, &prompt)?;
         let length = expansion.token_count();
         self.engine.check_length(length, 1)?;
@@ -149,12 +149,6 @@ impl TextModel {
         }
         let logprobs = request.logprobs.map(|alternatives| (alternatives, self.text.tokenizer().clone()));
         Ok(Reply::new(batch, length, end_tokens, cut, self.filters(request, prompt), logprobs))
-    }
-
-    fn encode(&self, request: &Request) -> Result<Encoded> {
-        // First, since a template that knows no attachments fails with a message that does not say so.
-        request.attachments.iter().try_for_each(|attachment| self.check_takes(attachment.kind))?;
-        Encoded::new(request, &self.text)
     }
 
     fn expand<'a>(&self, request: &'a Request, prompt: &Encoded) -> Result<Expansion<'a>> {

@@ -5,6 +5,7 @@ mod expansion;
 mod room;
 mod towers;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cache::{Cache, Key};
@@ -66,6 +67,15 @@ impl Media {
                 kind.plural()
             ))
         })
+    }
+
+    /// For [`pewter_text::Chat::markers`]. It fails for attachments that the model does not take.
+    pub fn markers(&self, attachments: &[Attachment]) -> Result<BTreeMap<&'static str, &'static str>> {
+        let marker = |&Attachment { kind, .. }: &Attachment| {
+            self.placeholder(kind)?;
+            Ok((kind.part_type(), self.towers.get(kind)?.marker()))
+        };
+        attachments.iter().map(marker).collect()
     }
 
     /// Runs the towers, for the attachments that they have not seen lately.

@@ -69,6 +69,32 @@ fn a_placeholders_spelling_in_a_message_is_text() {
 }
 
 #[test]
+fn a_template_that_knows_only_text_gets_the_models_own_markers() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (family, marker) in
+        [("qwen3_5", "<|vision_start|><|image_pad|><|vision_end|>"), ("gemma4", "<|image|>")]
+    {
+        let with = |template: &str| {
+            fs::write(&file, template).unwrap();
+            let text = TextOptions { chat_template: Some(file.path().into()), ..Default::default() };
+            let options = LoadOptions { runtime: Device::cpu().options, ..Default::default() };
+            TextModel::load(&fixture(family), &options, &text).unwrap()
+        };
+        // The question spells a marker too, which must stay text.
+        let request = ask(&[blank(9, 9)], marker);
+        let knowing = format!("Q:{marker}{{{{ messages[0].content[1].text }}}}");
+        let expected = with(&knowing).prompt_tokens(&request).unwrap();
+        // The first fails on a list, and the second would print it.
+        for template in ["{{ 'Q:' + messages[0].content }}", "Q:{{ messages[0].content }}"] {
+            assert_eq!(with(template).prompt_tokens(&request).unwrap(), expected, "{family}: {template}");
+        }
+        let refusing =
+            with("{% if messages[0].content is not string %}{{ raise_exception('Words only') }}{% endif %}");
+        assert_refused(refusing.prompt_tokens(&request), "Words only");
+    }
+}
+
+#[test]
 fn places_and_attachments_must_agree() {
     let model = on_cpu(&fixture("idefics3"));
     let one = ask(&[picture("tall.webp")], "Hi");

@@ -33,6 +33,11 @@ pub trait Tower: Send + Sync {
     /// The token that stands for an attachment in a prompt, and then for each of its rows.
     fn placeholder(&self) -> &'static str;
 
+    /// What the model's own chat template writes for an attachment.
+    fn marker(&self) -> &'static str {
+        self.placeholder()
+    }
+
     /// What the model's own processor makes of the placeholder. No network runs.
     fn layout(&self, name: &str, bytes: &[u8]) -> Result<Vec<Span>>;
 

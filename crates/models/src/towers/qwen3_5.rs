@@ -25,6 +25,10 @@ impl Tower for Qwen {
         "<|image_pad|>"
     }
 
+    fn marker(&self) -> &'static str {
+        "<|vision_start|><|image_pad|><|vision_end|>"
+    }
+
     fn layout(&self, name: &str, bytes: &[u8]) -> Result<Vec<Span>> {
         let grid = self.grid(name, picture::size(name, bytes)?)?;
         Ok(vec![Span::Rows { count: grid[0] * grid[1], grid: Some(grid) }])

@@ -7,6 +7,7 @@ mod shield;
 mod source;
 mod tojson;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use pewter_formats::gguf::Metadata;
@@ -33,11 +34,19 @@ pub struct Chat {
     pub add_generation_prompt: bool,
     /// More variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
+    /// For each type of media part in the messages, what to write in its place if the template knows only text.
+    pub markers: BTreeMap<&'static str, &'static str>,
 }
 
 impl Default for Chat {
     fn default() -> Self {
-        Self { messages: Vec::new(), tools: Vec::new(), add_generation_prompt: true, variables: Map::new() }
+        Self {
+            messages: Vec::new(),
+            tools: Vec::new(),
+            add_generation_prompt: true,
+            variables: Map::new(),
+            markers: BTreeMap::new(),
+        }
     }
 }
 
@@ -68,6 +77,7 @@ impl Chat {
         }
         let request: Request = serde_json::from_value(json).map_err(|cause| wrong(&cause))?;
         Ok(Self {
+            markers: BTreeMap::new(),
             messages: request.messages,
             tools: request.tools.unwrap_or_default(),
             add_generation_prompt: request.add_generation_prompt.unwrap_or(true),
@@ -238,11 +248,20 @@ impl ChatTemplate {
     fn render_shielded(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<(String, Shield)> {
         let (template, mut context) = (self.choose(chat), chat.context()?);
         let shield = Shield::cover(&mut context, template.source(), tokenizer)?;
-        let mut text =
-            template.render(context, tokenizer, &shield.stand_ins()).map_err(|error| match error {
-                Error::Chat(message) => Error::Chat(shield.reveal(&message).into()),
-                other => other,
-            })?;
+        let render = |context| template.render(context, tokenizer, &shield.stand_ins());
+        let marked = (!chat.markers.is_empty()).then(|| parts::with_markers(context.clone(), &chat.markers));
+        let rendered = match (render(context), marked) {
+            (Ok(text), Some(marked)) if !chat.markers.values().all(|marker| text.contains(marker)) => {
+                render(marked)
+            }
+            // One that refuses the conversation on purpose is heeded.
+            (Err(error), Some(marked)) if !matches!(error, Error::Chat(_)) => render(marked),
+            (rendered, _) => rendered,
+        };
+        let mut text = rendered.map_err(|error| match error {
+            Error::Chat(message) => Error::Chat(shield.reveal(&message).into()),
+            other => other,
+        })?;
         // After a call with both text and results, Gemma 4's template ends the turn and begins no other.
         if chat.add_generation_prompt && text.ends_with("<turn|>\n") {
             text.push_str("<|turn>model\n");

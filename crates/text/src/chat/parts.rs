@@ -1,6 +1,8 @@
 //! A message's content as a list of parts: text, and the places of pictures and recordings.
 
-use serde_json::{Value, json};
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value, json};
 
 fn text_part(text: &str) -> Value {
     json!({ "type": "text", "text": text })
@@ -37,4 +39,21 @@ pub(crate) fn merge(parts: impl IntoIterator<Item = Value>, gap: &str) -> Value 
 
 pub(crate) fn join(contents: impl IntoIterator<Item = Value>, gap: &str) -> Value {
     merge(contents.into_iter().flat_map(to_list), gap)
+}
+
+/// A template's context in which each list of parts is a string, with a marker for each picture or recording.
+pub(super) fn with_markers(
+    mut context: Map<String, Value>,
+    markers: &BTreeMap<&str, &str>,
+) -> Map<String, Value> {
+    let messages = context.get_mut("messages").and_then(Value::as_array_mut).into_iter().flatten();
+    for content in
+        messages.filter_map(|message| message.get_mut("content")).filter(|content| content.is_array())
+    {
+        let parts = to_list(join([content.take()], "\n"));
+        let marker = |part: &Value| markers.get(part["type"].as_str()?).copied();
+        *content =
+            String::from_iter(parts.iter().filter_map(|part| marker(part).or(part["text"].as_str()))).into();
+    }
+    context
 }
