@@ -472,6 +472,14 @@ typedef struct {
      * The most tokens in a prompt and its reply together.
      */
     size_t context;
+    /**
+     * 1 if it takes PEWTER_MEDIA_IMAGE, or else 0.
+     */
+    int takes_images;
+    /**
+     * Likewise for PEWTER_MEDIA_AUDIO.
+     */
+    int takes_audio;
 } pewter_model_info;
 
 /**
@@ -488,6 +496,39 @@ typedef struct {
      */
     const char *text;
 } pewter_message;
+
+/**
+ * What a pewter_media holds: a PEWTER_MEDIA_*.
+ */
+typedef int32_t pewter_media_kind;
+
+/**
+ * A picture or a recording. In an array, each has the same `size`.
+ */
+typedef struct {
+    size_t size;
+    /**
+     * Which of the two it is.
+     */
+    pewter_media_kind kind;
+    /**
+     * Must be 0.
+     */
+    uint32_t reserved;
+    /**
+     * The index of the user's message whose text it comes before. For pewter_model_complete() it is 0, and
+     * the prompt spells the model's placeholder for each.
+     */
+    size_t message;
+    /**
+     * The bytes of its file.
+     */
+    const void *bytes;
+    /**
+     * How many there are.
+     */
+    size_t length;
+} pewter_media;
 
 /**
  * How to write a reply. A setting for which 0 is a value is a pointer, and NULL leaves it to the model's
@@ -543,6 +584,14 @@ typedef struct {
      * Passed to `cancel`.
      */
     void *cancel_user;
+    /**
+     * Pictures and recordings. Those of one message keep their order.
+     */
+    const pewter_media *media;
+    /**
+     * How many there are.
+     */
+    size_t media_count;
 } pewter_reply_options;
 
 /**
@@ -788,6 +837,16 @@ typedef struct {
  * 2i and 2i + 1, as in Flux.
  */
 #define PEWTER_ROPE_ADJACENT 1
+
+/**
+ * pewter_media_kind: a picture, as PNG, JPEG, WebP or GIF.
+ */
+#define PEWTER_MEDIA_IMAGE 1
+
+/**
+ * A recording, as WAV, MP3, FLAC, Ogg or M4A.
+ */
+#define PEWTER_MEDIA_AUDIO 2
 
 /**
  * pewter_stage: a download. It counts bytes over all its files, with those that an interrupted one left,
@@ -1641,7 +1700,7 @@ pewter_status pewter_model_load(const char *name, const pewter_model_options *op
 void pewter_model_free(pewter_model *model);
 
 /**
- * Its device and its context.
+ * Its device, its context and the media that it takes.
  */
 pewter_status pewter_model_get_info(const pewter_model *model, pewter_model_info *out);
 
