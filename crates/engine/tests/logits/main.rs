@@ -49,16 +49,16 @@ impl Device {
         Some(Self { label: tier.to_string(), options, is_software: best.kind == "software" })
     }
 
-    fn runs(&self, case: &Case) -> bool {
+    fn runs(&self, software_tier: Tier) -> bool {
         !self.is_software
-            || self.options.max_tier == Some(case.software_tier())
+            || self.options.max_tier == Some(software_tier)
             || std::env::var_os("PEWTER_TEST_ALL_TIERS").is_some()
     }
 
     /// Runs every case before it fails, since the pattern of failures points to their cause.
     fn check(&self, cases: &[Case]) {
         let mut failures = Vec::new();
-        for case in cases.iter().filter(|case| self.runs(case)) {
+        for case in cases.iter().filter(|case| self.runs(case.software_tier())) {
             let options = LoadOptions {
                 runtime: self.options.clone(),
                 quantize: case.quantize,

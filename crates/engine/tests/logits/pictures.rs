@@ -79,23 +79,30 @@ impl Device {
         TextModel::load(path, &options, &TextOptions::default()).unwrap()
     }
 
-    fn check_pictures(&self, path: &Path, reference: &str, failures: &mut Vec<String>) {
-        let (model, expected) = (self.load(path), Reference::read(&format!("{reference}-pictures")));
+    /// Holds a request's logits against `reference`: alone, and in steps of `shared_step` tokens beside `others`.
+    pub fn check_attached(
+        &self,
+        path: &Path,
+        reference: &str,
+        request: &Request,
+        (others, shared_step): ([Request; 2], usize),
+        failures: &mut Vec<String>,
+    ) {
+        let (model, expected) = (self.load(path), Reference::read(reference));
         let (engine, tokens) = (model.engine(), &expected.tokens);
-        let pictures = [picture("wide.png"), picture("tall.webp")];
-        assert_eq!(&model.prompt_tokens(&ask(&pictures, QUESTION)).unwrap(), tokens, "{reference}");
-        let inserts = model.inserts(tokens, &pictures).unwrap();
+        assert_eq!(&model.prompt_tokens(request).unwrap(), tokens, "{reference}");
+        let inserts = model.inserts(tokens, &request.attachments).unwrap();
         let logits =
             |step: usize| engine.logits_with(tokens, NonZeroUsize::new(step), inserts.clone()).unwrap();
         // A reply that nobody reads still takes its part in the next steps.
         let beside_others = || {
-            let _others = [ask(&[picture("flipped.png")], "Why?"), ask(&[], QUESTION)]
-                .map(|request| model.generate(&request).unwrap());
-            logits(100)
+            let _others = others.map(|request| model.generate(&request).unwrap());
+            logits(shared_step)
         };
         let is_quantized = path.is_file() || reference.starts_with("mlx");
         let mut runs = vec![("all at once", logits(tokens.len())), ("beside others", beside_others())];
-        if !(self.is_software && is_quantized) {
+        // An mmproj file gives a picture hundreds of tokens.
+        if !(self.is_software && is_quantized && reference.ends_with("-pictures")) {
             runs.push(("token by token", logits(1)));
         }
         for (manner, logits) in runs {
@@ -103,10 +110,14 @@ impl Device {
             let name = path.strip_prefix(fixture("")).unwrap().display().to_string();
             let line = format!("{:8} {name:34} {manner:14} {errors}", self.label);
             println!("{line}");
-            if !errors.are_within_limits(is_quantized) {
-                failures.push(line);
-            }
+            failures.extend((!errors.are_within_limits(is_quantized)).then_some(line));
         }
+    }
+
+    fn check_pictures(&self, path: &Path, reference: &str, failures: &mut Vec<String>) {
+        let request = ask(&[picture("wide.png"), picture("tall.webp")], QUESTION);
+        let others = [ask(&[picture("flipped.png")], "Why?"), ask(&[], QUESTION)];
+        self.check_attached(path, &format!("{reference}-pictures"), &request, (others, 100), failures);
     }
 
     fn check_all_pictures(&self) {
@@ -114,10 +125,7 @@ impl Device {
         for (family, software_tier) in
             FAMILIES.into_iter().zip([Tier::Subgroup, Tier::Matrix, Tier::Portable])
         {
-            if self.is_software
-                && self.options.max_tier != Some(software_tier)
-                && std::env::var_os("PEWTER_TEST_ALL_TIERS").is_none()
-            {
+            if !self.runs(software_tier) {
                 continue;
             }
             self.check_pictures(&fixture(family), family, &mut failures);

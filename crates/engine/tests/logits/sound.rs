@@ -1,6 +1,5 @@
 //! Whisper, and prompts with sound, against transformers through `tools/oracle_sound.py`.
 
-use std::num::NonZeroUsize;
 use std::path::Path;
 
 use pewter_engine::{Attachment, MediaKind, Prompt, Request};
@@ -32,30 +31,9 @@ fn ask(recordings: &[Attachment]) -> Request {
 
 impl Device {
     fn check_gemma(&self, path: &Path, reference: &str, failures: &mut Vec<String>) {
-        let (model, expected) = (self.load(path), Reference::read(&format!("{reference}-sound")));
-        let name = path.strip_prefix(fixture("")).unwrap().display().to_string();
-        let (engine, tokens) = (model.engine(), &expected.tokens);
         let recordings = [recording("hello.flac"), recording("formats/s16.wav")];
-        assert_eq!(&model.prompt_tokens(&ask(&recordings)).unwrap(), tokens, "{name}");
-        let inserts = model.inserts(tokens, &recordings).unwrap();
-        let logits =
-            |step: usize| engine.logits_with(tokens, NonZeroUsize::new(step), inserts.clone()).unwrap();
-        // A reply that nobody reads still takes its part in the next steps.
-        let beside_others = || {
-            let _others = [ask(&recordings[1..]), ask(&[])].map(|request| model.generate(&request).unwrap());
-            logits(40)
-        };
-        let runs = [
-            ("all at once", logits(tokens.len())),
-            ("token by token", logits(1)),
-            ("beside others", beside_others()),
-        ];
-        for (manner, logits) in runs {
-            let errors = expected.compare(&logits, engine.vocabulary());
-            let line = format!("{:8} {name:34} {manner:14} {errors}", self.label);
-            println!("{line}");
-            failures.extend((!errors.are_within_limits(name != "gemma4")).then_some(line));
-        }
+        let others = [ask(&recordings[1..]), ask(&[])];
+        self.check_attached(path, &format!("{reference}-sound"), &ask(&recordings), (others, 40), failures);
     }
 
     fn check_whisper(&self, failures: &mut Vec<String>) {
@@ -86,17 +64,12 @@ impl Device {
     }
 
     fn check_all_sound(&self) {
-        // Gemma's is the tier in which other tests have compiled its language model.
-        let runs = |software_tier: Tier| {
-            !self.is_software
-                || self.options.max_tier == Some(software_tier)
-                || std::env::var_os("PEWTER_TEST_ALL_TIERS").is_some()
-        };
         let mut failures = Vec::new();
-        if runs(Tier::Subgroup) {
+        if self.runs(Tier::Subgroup) {
             self.check_whisper(&mut failures);
         }
-        if runs(Tier::Matrix) {
+        // The tier in which other tests have compiled Gemma's language model.
+        if self.runs(Tier::Matrix) {
             self.check_gemma(&fixture("gemma4"), "gemma4", &mut failures);
             self.check_gemma(&gguf("gemma4"), "gemma4", &mut failures);
         }

@@ -34,15 +34,14 @@ impl Tower for Gemma {
 
     fn encode(&self, device: &Device, name: &str, bytes: &[u8]) -> Result<Vec<f32>> {
         let (vision, picture) = (&self.vision, Picture::decode(name, bytes)?);
-        let VisionConfig { width, head_dim, eps, patch, merge, .. } = vision.config;
+        let VisionConfig { width, head_dim, eps, merge, .. } = vision.config;
         let grid = self.grid(name, picture.size())?.map(|side| side * merge);
-        let picture = picture.resized(grid.map(|side| side * patch), vision.filter);
-        let (root, places) = (vision.loader(device), vision.places(grid));
-        let load = root.scope("vision_tower");
-
-        let layer = vision.patch_layer(&root, "vision_tower.patch_embedder.input_proj", false)?;
-        let x = vision.embed(&layer, &picture, [0, 0], &places)?;
-        drop(layer);
+        let root = vision.loader(device);
+        let (load, layer) = (
+            root.scope("vision_tower"),
+            vision.patch_layer(&root, "vision_tower.patch_embedder.input_proj", false)?,
+        );
+        let (x, places) = vision.embed_whole(layer, picture, grid)?;
         self.add_positions(&load, &x, grid, &places)?;
         let table = |axis: usize| {
             let positions = Vec::from_iter(places.iter().map(|place| place[axis] as f32));

@@ -80,6 +80,18 @@ impl Vision {
         })
     }
 
+    /// A residual of all of a picture, resized to a `grid` of patches, and where each of them lies.
+    pub fn embed_whole(
+        &self,
+        layer: Linear,
+        picture: Picture,
+        grid: [usize; 2],
+    ) -> Result<(Tensor, Vec<[usize; 2]>)> {
+        let (picture, places) =
+            (picture.resized(grid.map(|side| side * self.config.patch), self.filter), self.places(grid));
+        Ok((self.embed(&layer, &picture, [0, 0], &places)?, places))
+    }
+
     /// A residual of the patches at `places` from the pixel `corner` on, each through `layer`.
     pub fn embed(
         &self,

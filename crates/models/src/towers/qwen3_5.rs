@@ -36,18 +36,12 @@ impl Tower for Qwen {
 
     fn encode(&self, device: &Device, name: &str, bytes: &[u8]) -> Result<Vec<f32>> {
         let (vision, picture) = (&self.vision, Picture::decode(name, bytes)?);
-        let VisionConfig { width, head_dim, eps, patch, merge, .. } = vision.config;
+        let VisionConfig { width, head_dim, eps, merge, .. } = vision.config;
         let grid = self.grid(name, picture.size())?.map(|side| side * merge);
-        let picture = picture.resized(grid.map(|side| side * patch), vision.filter);
-        let (root, places) = (vision.loader(device), vision.places(grid));
-        let load = root.scope("visual");
-
-        let x = vision.embed(
-            &vision.patch_layer(&root, "visual.patch_embed.proj", true)?,
-            &picture,
-            [0, 0],
-            &places,
-        )?;
+        let root = vision.loader(device);
+        let (load, layer) =
+            (root.scope("visual"), vision.patch_layer(&root, "visual.patch_embed.proj", true)?);
+        let (x, places) = vision.embed_whole(layer, picture, grid)?;
         self.add_positions(&load, &x, grid, &places)?;
         let positions = Vec::from_iter(places.as_flattened().iter().map(|&at| at as f32));
         let rope = device.rope_table(ROPE_THETA, &[head_dim / 2; 2], &positions)?;
