@@ -10,10 +10,10 @@ use crate::names::{Naming, PREFIXES};
 use crate::tensors::Tensors;
 use crate::{
     Architecture, DecoderConfig, Error, Fields, GenerationDefaults, Pooling, Result, Summary, Weights, mlx,
-    read_json, safetensors,
+    pipeline, read_json, safetensors,
 };
 
-const CONFIG: &str = "config.json";
+pub(crate) const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 
 /// A model's files, mapped and checked for damage. One that cannot run still opens, so that it can be
@@ -33,7 +33,22 @@ enum Source {
 
 impl Checkpoint {
     /// Opens a GGUF file, a folder with `config.json` and safetensors, or a folder with one GGUF model.
+    /// A model of images is refused.
     pub fn open(path: &Path) -> Result<Self> {
+        let opened = Self::open_any(path);
+        let kind = match &opened {
+            Ok(checkpoint) => pipeline::Content::of(checkpoint.tensors().entries()).kind(),
+            Err(_) => pipeline::kind_of(path).ok().flatten(),
+        };
+        kind.map_or(opened, |kind| Err(kind.misused(path)))
+    }
+
+    /// Tensors under the names of transformers, with the `config.json` that they would have.
+    pub(crate) fn from_tensors(path: &Path, config: Value, tensors: Tensors) -> Self {
+        Self::new(path, Source::Folder { config, tensors })
+    }
+
+    fn open_any(path: &Path) -> Result<Self> {
         if !path.is_dir() {
             return Ok(Self::new(path, Source::Gguf(Gguf::open(path)?)));
         }

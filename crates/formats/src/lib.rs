@@ -1,4 +1,5 @@
 //! Reads models from GGUF files and from folders of safetensors, and presents both as a [`Checkpoint`].
+//! Models that make or enlarge images are in [`pipeline`].
 //!
 //! To learn whether a model can run before its weights are at hand, use [`DecoderConfig::from_json`], or
 //! [`gguf::Header::parse_prefix`] and [`DecoderConfig::from_gguf_header`].
@@ -12,6 +13,7 @@ pub mod gguf;
 mod json;
 mod mlx;
 mod names;
+pub mod pipeline;
 mod pooling;
 mod safetensors;
 mod tensors;

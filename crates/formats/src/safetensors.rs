@@ -32,6 +32,18 @@ pub(crate) fn open_folder(folder: &Path, names: &[String]) -> Result<Option<Tens
     Ok(Some(tensors))
 }
 
+/// Opens a file, or the whole of a numbered series from any of its files.
+pub(crate) fn open_file(path: &Path) -> Result<Tensors> {
+    if let Some(name) = path.file_name().and_then(|name| name.to_str()).and_then(SplitName::parse) {
+        let folder = path.parent().unwrap_or(path);
+        return open_files(folder, (1..=name.count).map(|number| name.sibling(number)));
+    }
+    let (file, mut tensors) = (MappedFile::open(path)?, Tensors::default());
+    let entries = parse_header(&file.name(), file.bytes())?;
+    tensors.add_file(file, entries)?;
+    Ok(tensors)
+}
+
 fn open_indexed(folder: &Path, index: &str, files: &[&str]) -> Result<Tensors> {
     let path = folder.join(index);
     let (index, json) = (path.display().to_string(), read_json(&path)?);

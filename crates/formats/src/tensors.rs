@@ -82,6 +82,8 @@ enum Origin {
     /// By its place in [`Tensors::files`].
     File(usize),
     Mlx(Box<Stored>),
+    /// Cut or rearranged from what a file has.
+    Derived(Weight),
 }
 
 impl Tensors {
@@ -117,6 +119,7 @@ impl Tensors {
         let (entry, file) = match self.entries.get(name) {
             None => return Ok(None),
             Some((_, Origin::Mlx(stored))) => return stored.original().map(Some),
+            Some((_, Origin::Derived(weight))) => return Ok(Some(weight.clone())),
             Some((entry, Origin::File(file))) => (entry, &self.files[*file]),
         };
         let dtype = dtype.map_or_else(|| entry.dtype(&file.name()), Ok)?;
@@ -126,6 +129,25 @@ impl Tensors {
 
     pub fn remove(&mut self, name: &str) {
         self.entries.remove(name);
+    }
+
+    pub fn retain(&mut self, keeps: impl Fn(&str) -> bool) {
+        self.entries.retain(|name, _| keeps(name));
+    }
+
+    /// Adds `weight` as `name`, in the place of any tensor of that name.
+    pub fn put(&mut self, name: &str, weight: &Weight) -> Result<()> {
+        let (storage, range) = weight.location();
+        let weight = Weight::new(name, weight.dtype(), weight.dims(), storage.clone(), range.start)?;
+        let entry = TensorEntry {
+            name: name.to_owned(),
+            element: ElementType::Supported(weight.dtype()),
+            dims: weight.dims().to_vec(),
+            offset: range.start as u64,
+            bytes: range.len() as u64,
+        };
+        self.entries.insert(name.to_owned(), (entry, Origin::Derived(weight)));
+        Ok(())
     }
 
     /// Puts what MLX made of a tensor in the place of that tensor.
@@ -145,17 +167,32 @@ impl Tensors {
     }
 
     pub fn summary(&self) -> Summary {
-        let mut by_type = BTreeMap::<String, u64>::new();
-        for entry in self.entries() {
-            *by_type.entry(entry.element.to_string()).or_default() += entry.bytes;
-        }
-        let mut bytes_by_type = Vec::from_iter(by_type);
-        bytes_by_type.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
         Summary {
             parameters: self.entries().map(TensorEntry::elements).fold(0, u64::saturating_add),
             tensors: self.entries.len(),
-            bytes_by_type,
+            bytes_by_type: by_type(self.entries().map(|entry| (entry.element.to_string(), entry.bytes))),
             files: self.files.iter().map(|file| (file.path().to_owned(), file.size())).collect(),
         }
     }
+}
+
+impl Summary {
+    pub(crate) fn joined(self, other: Self) -> Self {
+        Self {
+            parameters: self.parameters.saturating_add(other.parameters),
+            tensors: self.tensors + other.tensors,
+            bytes_by_type: by_type(self.bytes_by_type.into_iter().chain(other.bytes_by_type)),
+            files: [self.files, other.files].concat(),
+        }
+    }
+}
+
+fn by_type(sizes: impl Iterator<Item = (String, u64)>) -> Vec<(String, u64)> {
+    let mut totals = BTreeMap::<String, u64>::new();
+    for (name, bytes) in sizes {
+        *totals.entry(name).or_default() += bytes;
+    }
+    let mut totals = Vec::from_iter(totals);
+    totals.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
+    totals
 }

@@ -12,9 +12,9 @@ pub use self::qwen3_5::Qwen3_5Config;
 use crate::{Error, Result};
 
 /// Bounds that no real model comes near, so that a damaged config can size no allocation.
-const MAX_LAYERS: usize = 4096;
-const MAX_HEAD_DIM: usize = 4096;
-const MAX_SIZE: usize = 1 << 24;
+pub(crate) const MAX_LAYERS: usize = 4096;
+pub(crate) const MAX_HEAD_DIM: usize = 4096;
+pub(crate) const MAX_SIZE: usize = 1 << 24;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Architecture {
@@ -141,7 +141,7 @@ fn yarn_attention_factor(factor: f64, mscale: f64) -> f64 {
     if factor <= 1.0 { 1.0 } else { 1.0 + 0.1 * mscale * factor.ln() }
 }
 
-fn unsupported(file: &str, what: impl std::fmt::Display, instead: &str) -> Error {
+pub(crate) fn unsupported(file: &str, what: impl std::fmt::Display, instead: &str) -> Error {
     Error::Unsupported(format!("{file} asks for {what}, which is not supported; use a model {instead}"))
 }
 
@@ -153,7 +153,7 @@ fn unsupported_rope(file: &str, kind: &str) -> Error {
     )
 }
 
-fn check_size(file: &str, what: &str, size: usize, most: usize) -> Result<usize> {
+pub(crate) fn check_size(file: &str, what: &str, size: usize, most: usize) -> Result<usize> {
     if (1..=most).contains(&size) {
         return Ok(size);
     }
@@ -187,7 +187,7 @@ impl DecoderConfig {
     }
 }
 
-fn check_above(file: &str, (what, value, bound): (&str, f64, f64)) -> Result<()> {
+pub(crate) fn check_above(file: &str, (what, value, bound): (&str, f64, f64)) -> Result<()> {
     if value > bound && (value as f32).is_normal() {
         return Ok(());
     }

@@ -62,6 +62,10 @@ impl Gguf {
         self.tensors.summary()
     }
 
+    pub(crate) fn into_parts(self) -> (Metadata, Tensors) {
+        (self.metadata, self.tensors)
+    }
+
     fn open_split(path: &Path, count: usize) -> Result<Self> {
         let name = path.file_name().and_then(|name| name.to_str()).and_then(SplitName::parse);
         let Some(name) = name.filter(|name| name.count == count) else {

@@ -1,0 +1,167 @@
+//! The tensors of one part of a model, from a file or a folder.
+
+use std::path::{Path, PathBuf};
+
+use pewter_graph::{DType, Weight};
+use serde_json::Value;
+
+use super::Content;
+use super::shapes::original_dims;
+use crate::checkpoint::{CONFIG, file_names};
+use crate::file::open_with_head;
+use crate::gguf::{Gguf, Metadata, SplitName, is_gguf};
+use crate::names::Naming;
+use crate::tensors::Tensors;
+use crate::{Error, Result, Summary, TensorEntry, Weights, read_json, safetensors};
+
+/// What diffusers and transformers call the weights that go with a `config.json`.
+const STEMS: [&str; 2] = ["diffusion_pytorch_model", "model"];
+const PICKLES: [&str; 4] = ["pth", "pt", "ckpt", "bin"];
+/// The elements of a tensor that is decoded as the file is opened. Only small projections need that.
+const MAX_DECODED: u64 = 1 << 24;
+
+#[derive(Debug)]
+pub(super) struct Component {
+    pub path: PathBuf,
+    pub content: Content,
+    pub tensors: Tensors,
+    /// Of the tensors as the files have them.
+    pub summary: Summary,
+    /// A `config.json`, with its name for errors.
+    pub config: Option<(String, Value)>,
+    /// Only a GGUF has it.
+    pub metadata: Option<Metadata>,
+}
+
+impl Component {
+    /// Opens a file, or a folder for which [`Component::is_folder`] holds.
+    pub fn open(path: &Path) -> Result<Self> {
+        let (mut metadata, mut config) = (None, None);
+        let tensors = if path.is_dir() {
+            config = Some(path.join(CONFIG));
+            open_folder(path)?
+        } else if is_gguf(path) || has_extension(path, &["gguf"]) {
+            let (values, tensors) = Gguf::open(path)?.into_parts();
+            metadata = Some(values);
+            tensors
+        } else {
+            refuse_pickle(path)?;
+            if path.file_name().and_then(|name| name.to_str()).is_some_and(is_standard) {
+                config = Some(path.with_file_name(CONFIG)).filter(|config| config.exists());
+            }
+            safetensors::open_file(path)?
+        };
+        let config = config.map(|path| read_json(&path).map(|json| (path.display().to_string(), json)));
+        Ok(Self {
+            path: path.to_owned(),
+            content: Content::of(tensors.entries()),
+            summary: tensors.summary(),
+            config: config.transpose()?,
+            tensors,
+            metadata,
+        })
+    }
+
+    /// Whether `path` is a folder that is one part, as diffusers and transformers save it.
+    pub fn is_folder(path: &Path) -> bool {
+        let has_weights = |names: Vec<String>| names.iter().any(|name| is_standard(name));
+        path.join(CONFIG).exists() && file_names(path).is_ok_and(has_weights)
+    }
+
+    pub fn name(&self) -> String {
+        self.path.display().to_string()
+    }
+
+    pub fn weights(&self, quantize: Option<DType>) -> Weights<'_> {
+        Weights::new(self.name(), &self.tensors, Naming::By(str::to_owned), quantize)
+    }
+
+    /// Checks the types of the tensors, and gives them the shapes that they had before they were converted.
+    pub fn restore(&mut self) -> Result<()> {
+        let file = self.name();
+        check_types(&file, self.tensors.entries())?;
+        let Some(metadata) = &self.metadata else { return Ok(()) };
+        for entry in Vec::from_iter(self.tensors.entries().cloned()) {
+            let Some(dims) = original_dims(metadata, &entry)? else { continue };
+            let Some(stored) = self.tensors.weight(&entry.name)? else { continue };
+            let restored = if dims.last().is_some_and(|row| row.is_multiple_of(stored.dtype().block_len())) {
+                stored.reshaped(&dims)?
+            } else if entry.elements() <= MAX_DECODED {
+                Weight::from_f32(&entry.name, &dims, &stored.to_f32()?)?
+            } else {
+                return Err(Error::Unsupported(format!(
+                    "{file} quantises {} in blocks that span its rows; use a version of the model in Q8_0",
+                    entry.name
+                )));
+            };
+            self.tensors.put(&entry.name, &restored)?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn check_types<'a>(file: &str, entries: impl Iterator<Item = &'a TensorEntry>) -> Result<()> {
+    let entries = Vec::from_iter(entries);
+    // Such a file also has scales and settings in other types, which would not name the cause.
+    if let Some(entry) = entries.iter().find(|entry| entry.element.to_string().starts_with("F8_")) {
+        return Err(Error::Unsupported(format!(
+            "{file} has its weights in fp8 ({}), which is not supported; use a version in BF16, or a GGUF \
+             file in Q8_0, which is as small",
+            entry.element
+        )));
+    }
+    entries.iter().try_for_each(|entry| entry.dtype(file).map(drop))
+}
+
+/// The files of `folder` that may hold weights. Of a numbered series, only the first.
+pub(super) fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let names = file_names(folder)?.into_iter();
+    let firsts = names.filter(|name| SplitName::parse(name).is_none_or(|split| split.number == 1));
+    let paths = firsts.map(|name| folder.join(name));
+    Ok(paths.filter(|path| has_extension(path, &["safetensors", "sft", "gguf"])).collect())
+}
+
+/// Whether a file is a GGUF or safetensors, by its name or its first bytes.
+pub(super) fn holds_tensors(path: &Path) -> bool {
+    let starts_as_safetensors = |head: &[u8]| head.get(4..9) == Some(b"\0\0\0\0{");
+    has_extension(path, &["safetensors", "sft"])
+        || is_gguf(path)
+        || open_with_head(path).is_ok_and(|(_, head)| starts_as_safetensors(&head))
+}
+
+pub(super) fn refuse_pickle(path: &Path) -> Result<()> {
+    if !has_extension(path, &PICKLES) || holds_tensors(path) {
+        return Ok(());
+    }
+    Err(Error::Unsupported(format!(
+        "{} is a PyTorch pickle, which is not supported; use a safetensors version, or convert it in Python: \
+         `state = torch.load(PATH, weights_only=True)`, then \
+         `safetensors.torch.save_file(state.get(\"params_ema\", state.get(\"params\", state)), \"model.safetensors\")`",
+        path.display()
+    )))
+}
+
+fn has_extension(path: &Path, known: &[&str]) -> bool {
+    path.extension().is_some_and(|extension| known.iter().any(|known| extension.eq_ignore_ascii_case(known)))
+}
+
+/// Whether it is safetensors under one of [`STEMS`]: whole, a shard, or a variant such as `.fp16`.
+fn is_standard(name: &str) -> bool {
+    let mut rests = STEMS.iter().filter_map(|stem| name.strip_prefix(stem));
+    name.ends_with(".safetensors") && rests.any(|rest| rest.starts_with('.') || rest.starts_with("-0"))
+}
+
+fn open_folder(folder: &Path) -> Result<Tensors> {
+    let mut names = file_names(folder)?;
+    // Variants such as `.fp16.safetensors` count only where the plain files are absent.
+    let is_plain =
+        |name: &String| name.split_once('.').is_some_and(|(_, extension)| extension == "safetensors");
+    if names.iter().any(|name| is_standard(name) && is_plain(name)) {
+        names.retain(|name| {
+            name.ends_with(".safetensors.index.json") || (is_standard(name) && is_plain(name))
+        });
+    }
+    safetensors::open_folder(folder, &names)?.ok_or_else(|| {
+        Error::Invalid(format!("{} holds no safetensors; download the model again", folder.display()))
+    })
+}

@@ -1,0 +1,123 @@
+//! The files of models that make images, and of those that enlarge them.
+//!
+//! A generator has a transformer, a text encoder with its tokenizer, and a VAE. They come as a diffusers
+//! folder, or as single files whose settings are inferred from their tensors.
+
+mod component;
+mod content;
+mod encoder;
+mod index;
+mod noise;
+mod schedule;
+mod search;
+mod settings;
+mod shapes;
+mod transformer;
+mod transformer_names;
+mod upscaler;
+mod vae;
+mod variant;
+
+use std::path::{Path, PathBuf};
+
+use pewter_graph::DType;
+
+use self::component::Component;
+pub(crate) use self::content::Content;
+pub use self::content::{Kind, kind_of};
+use self::index::Index;
+pub use self::noise::read_noise;
+pub use self::schedule::{DynamicShift, Schedule};
+pub use self::transformer::{Flux2Config, Transformer, ZImageConfig};
+pub use self::upscaler::{RrdbConfig, UpscalerFile};
+pub use self::vae::{LatentScaling, VaeConfig};
+use crate::{Checkpoint, Result, Summary, Weights};
+
+/// Parts to use instead of a folder's own, or of those beside a file. Each is a file, a folder with the part,
+/// or a diffusers folder to take it from.
+#[derive(Debug, Clone, Default)]
+pub struct Parts {
+    pub text_encoder: Option<PathBuf>,
+    pub vae: Option<PathBuf>,
+    pub tokenizer: Option<PathBuf>,
+}
+
+/// A generator's files, mapped, with parts that fit one another.
+#[derive(Debug)]
+pub struct Pipeline {
+    pub transformer: Transformer,
+    pub vae: VaeConfig,
+    pub schedule: Schedule,
+    /// Whether it was trained to take a few steps without guidance.
+    pub distilled: bool,
+    /// A Qwen3, whose output head may be absent.
+    pub text_encoder: Checkpoint,
+    /// A `tokenizer.json`, or a folder with one. `None` if the encoder's GGUF has the tokenizer.
+    pub tokenizer: Option<PathBuf>,
+    transformer_files: Component,
+    vae_files: Component,
+    quantize: Option<DType>,
+}
+
+impl Pipeline {
+    /// Opens a diffusers folder, a transformer's file, or a folder that holds one such file.
+    pub fn open(path: &Path, parts: &Parts) -> Result<Self> {
+        let index = Index::open(path)?;
+        let mut transformer_files = search::transformer(path)?;
+        let transformer = Transformer::read(&transformer_files)?;
+        transformer_names::convert(&mut transformer_files)?;
+
+        let (schedule, distilled) = match &index {
+            Some(index) => index.sampling(&transformer)?,
+            None => {
+                let distilled = !variant::is_named_base(&transformer_files.path);
+                (Schedule::published(&transformer, distilled), distilled)
+            }
+        };
+
+        // A diffusers folder names its own parts.
+        let own = index.as_ref().map(|_| path);
+        let model = &transformer_files.path;
+        let text_encoder =
+            search::TEXT_ENCODER.find(parts.text_encoder.as_deref().or(own), model, |files| {
+                encoder::open(files, &transformer)
+            })?;
+        let (vae, vae_files) =
+            search::VAE.find(parts.vae.as_deref().or(own), model, |files| vae::open(files, &transformer))?;
+        let tokenizer = search::tokenizer(parts.tokenizer.as_deref(), own, model, &text_encoder)?;
+        Ok(Self {
+            transformer,
+            vae,
+            schedule,
+            distilled,
+            text_encoder,
+            tokenizer,
+            transformer_files,
+            vae_files,
+            quantize: None,
+        })
+    }
+
+    /// As [`Checkpoint::quantize_at_load`], for the text encoder and the transformer.
+    pub fn quantize_at_load(&mut self, dtype: DType) -> Result<()> {
+        self.text_encoder.quantize_at_load(dtype)?;
+        self.quantize = Some(dtype);
+        Ok(())
+    }
+
+    /// By the names and in the layouts of diffusers, whichever the files have.
+    pub fn transformer_weights(&self) -> Weights<'_> {
+        self.transformer_files.weights(self.quantize)
+    }
+
+    /// By the names of diffusers, whichever the files have.
+    pub fn vae_weights(&self) -> Weights<'_> {
+        self.vae_files.weights(None)
+    }
+
+    /// What the files of all three parts hold, before any quantising at load.
+    pub fn summary(&self) -> Summary {
+        let transformer = self.transformer_files.summary.clone();
+        transformer.joined(self.text_encoder.summary()).joined(self.vae_files.summary.clone())
+    }
+}

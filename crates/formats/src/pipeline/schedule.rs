@@ -1,0 +1,87 @@
+//! The settings of diffusers' `FlowMatchEulerDiscreteScheduler`.
+
+use serde_json::{Value, json};
+
+use super::Transformer;
+use super::settings::expect;
+use crate::config::{MAX_SIZE, check_above, check_size};
+use crate::{Fields, Result};
+
+/// Far above any real shift, and low enough for its exponential.
+const MAX_DYNAMIC_SHIFT: f64 = 20.0;
+
+/// How the noise levels of the steps are moved towards pure noise.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Schedule {
+    /// Holds unless there is a `dynamic` one.
+    pub shift: f64,
+    pub dynamic: Option<DynamicShift>,
+}
+
+/// The logarithm of the shift, at two counts of image tokens.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct DynamicShift {
+    pub base_tokens: usize,
+    pub most_tokens: usize,
+    pub base_shift: f64,
+    pub most_shift: f64,
+}
+
+impl DynamicShift {
+    const USUAL: Self = Self { base_tokens: 256, most_tokens: 4096, base_shift: 0.5, most_shift: 1.15 };
+
+    fn from_json(config: Fields) -> Result<Self> {
+        let shift = |key: &str, usual: f64| match config.get(key)?.unwrap_or(usual) {
+            shift if (-MAX_DYNAMIC_SHIFT..=MAX_DYNAMIC_SHIFT).contains(&shift) => Ok(shift),
+            _ => Err(config.wrong(key, format!("it is not within {MAX_DYNAMIC_SHIFT} of 0"))),
+        };
+        let tokens = |key: &str, usual: usize| {
+            check_size(config.file(), key, config.get(key)?.unwrap_or(usual), MAX_SIZE)
+        };
+        let dynamic = Self {
+            base_tokens: tokens("base_image_seq_len", Self::USUAL.base_tokens)?,
+            most_tokens: tokens("max_image_seq_len", Self::USUAL.most_tokens)?,
+            base_shift: shift("base_shift", Self::USUAL.base_shift)?,
+            most_shift: shift("max_shift", Self::USUAL.most_shift)?,
+        };
+        if dynamic.most_tokens <= dynamic.base_tokens {
+            return Err(config.wrong("max_image_seq_len", "it is not above base_image_seq_len"));
+        }
+        Ok(dynamic)
+    }
+}
+
+impl Schedule {
+    pub(super) const Z_IMAGE_BASE_SHIFT: f64 = 6.0;
+
+    /// What the model's makers publish it with.
+    pub(super) fn published(transformer: &Transformer, distilled: bool) -> Self {
+        match transformer {
+            Transformer::Flux2(_) => Self { shift: 3.0, dynamic: Some(DynamicShift::USUAL) },
+            Transformer::ZImage(_) if distilled => Self { shift: 3.0, dynamic: None },
+            Transformer::ZImage(_) => Self { shift: Self::Z_IMAGE_BASE_SHIFT, dynamic: None },
+        }
+    }
+
+    pub(super) fn from_json(file: &str, json: &Value) -> Result<Self> {
+        let config = Fields::new(file, json)?;
+        expect(
+            config,
+            &[
+                ("_class_name", json!("FlowMatchEulerDiscreteScheduler")),
+                ("num_train_timesteps", json!(1000)),
+                ("time_shift_type", json!("exponential")),
+                ("shift_terminal", Value::Null),
+                ("invert_sigmas", json!(false)),
+                ("stochastic_sampling", json!(false)),
+                ("use_beta_sigmas", json!(false)),
+                ("use_exponential_sigmas", json!(false)),
+                ("use_karras_sigmas", json!(false)),
+            ],
+        )?;
+        let shift = config.get("shift")?.unwrap_or(1.0);
+        check_above(file, ("shift", shift, 0.0))?;
+        let is_dynamic = config.get("use_dynamic_shifting")? == Some(true);
+        Ok(Self { shift, dynamic: is_dynamic.then(|| DynamicShift::from_json(config)).transpose()? })
+    }
+}
