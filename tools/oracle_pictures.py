@@ -6,6 +6,7 @@
 
 FIXTURES/pictures               the pictures; formats/ has one in every form that a file can take
 FIXTURES/pictures/levels.bin    safetensors: Pillow's decoding of formats/, and torchvision's resizing
+FIXTURES/pictures/pillow.bin    safetensors: Pillow's own resizing, cropping, grey and RGBA
 FIXTURES/pictures/*.json        the processors' tokens and pixels, and real SmolVLM's answers
 FIXTURES/idefics3, gguf/        a small SmolVLM, as published and by llama.cpp's converter
 FIXTURES/logits                 NAME-pictures, as oracle.py writes them
@@ -172,6 +173,18 @@ def resizings(picture: Image.Image) -> Tensors:
     }
 
 
+def write_pillows_operations(folder: Path) -> None:
+    picture = Image.open(folder / "noise.png")
+    # Widths and heights. The last two lie on either side of where Pillow changes the order of its passes.
+    sizes = [(9, 13), (64, 40), (20, 29), (47, 3), (1, 1), (60, 11), (42, 19), (42, 18)]
+    results = {f"lanczos {size}": picture.resize(size, Image.Resampling.LANCZOS) for size in sizes}
+    results["grey"] = picture.convert("L")
+    results["cropped"] = picture.crop((5, 20, 17, 29))
+    results["clear"] = Image.open(folder / "formats" / "clear.png")
+    levels = {name: torch.tensor(np.array(result)) for name, result in results.items()}
+    write_tensors(folder / "pillow.bin", levels)
+
+
 def write_small_smolvlm(folder: Path) -> None:
     tensors = draw_all(SMOL)
     tensors["lm_head.weight"] = tensors["model.text_model.embed_tokens.weight"].flip(0)
@@ -250,6 +263,7 @@ def write_random_models(fixtures: Path, tools: LlamaCpp) -> None:
     levels = write_formats(folder / "formats")
     noise(29, 47).save(folder / "noise.png")
     write_tensors(folder / "levels.bin", levels | resizings(noise(29, 47)))
+    write_pillows_operations(folder)
     draw_shapes(530, 740).save(folder / "wide.png")
     # The second has the first's size, and so its tokens.
     draw_shapes(101, 57).save(folder / "tall.webp", lossless=True)

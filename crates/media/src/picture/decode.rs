@@ -6,7 +6,7 @@ use std::io::Cursor;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
 
-use super::Picture;
+use super::{Picture, Raster};
 use crate::{Error, Result};
 
 /// Above the 108 million of the larger cameras in phones.
@@ -28,19 +28,23 @@ impl Picture {
     /// The file's picture or first frame, turned as its EXIF data says, over white where it is transparent.
     /// `name` is what errors call it.
     pub fn decode(name: &str, bytes: &[u8]) -> Result<Self> {
+        let raster = Raster::decode(name, bytes)?;
+        Ok(if raster.alpha.is_some() { raster.over_white() } else { raster.colours })
+    }
+}
+
+impl Raster {
+    /// The file's picture or first frame, turned as its EXIF data says. `name` is what errors call it.
+    pub fn decode(name: &str, bytes: &[u8]) -> Result<Self> {
         let (decoder, orientation) = open(name, bytes)?;
         let mut image = DynamicImage::from_decoder(decoder).map_err(|cause| damaged(name, cause))?;
         image.apply_orientation(orientation);
         let size = [image.height() as usize, image.width() as usize];
-        if !image.color().has_alpha() {
-            return Ok(Self { size, levels: image.into_rgb8().into_raw() });
+        if image.color().has_alpha() {
+            Self::from_interleaved(size, 4, &image.into_rgba8())
+        } else {
+            Ok(Picture { size, levels: image.into_rgb8().into_raw() }.into())
         }
-        let over_white = |&[red, green, blue, alpha]: &[u8; 4]| {
-            [red, green, blue]
-                .map(|level| 255 - ((u32::from(255 - level) * u32::from(alpha) + 127) / 255) as u8)
-        };
-        let levels = image.into_rgba8().as_chunks().0.iter().flat_map(over_white).collect();
-        Ok(Self { size, levels })
     }
 }
 

@@ -1,12 +1,19 @@
 //! Pictures, from a file's bytes to the pixels that a model's own processor would make of them.
 
 mod decode;
+mod encode;
+mod raster;
 mod resize;
 #[cfg(test)]
 mod tests;
 
+use std::fmt;
+
 pub use decode::{MOST_PIXELS, MOST_SIDE, size};
+pub use raster::Raster;
 pub use resize::Filter;
+
+use crate::{Error, Result};
 
 /// Upright and opaque, with 8 bits for each of red, green and blue.
 #[derive(Clone, PartialEq, Eq)]
@@ -17,9 +24,46 @@ pub struct Picture {
 }
 
 impl Picture {
+    /// From red, green and blue for each pixel, row by row. `size` is the height and the width.
+    pub fn from_levels(size: [usize; 2], levels: Vec<u8>) -> Result<Self> {
+        check_length(size, 3, levels.len())?;
+        Ok(Self { size, levels })
+    }
+
+    /// From one level for each pixel.
+    pub fn from_grey(size: [usize; 2], levels: &[u8]) -> Result<Self> {
+        check_length(size, 1, levels.len())?;
+        Ok(Self { size, levels: levels.iter().flat_map(|&level| [level; 3]).collect() })
+    }
+
     /// The height and the width.
     pub fn size(&self) -> [usize; 2] {
         self.size
+    }
+
+    /// Red, green and blue for each pixel, row by row.
+    pub fn levels(&self) -> &[u8] {
+        &self.levels
+    }
+
+    /// One level for each pixel, as in Pillow's mode `L`.
+    pub fn grey(&self) -> Vec<u8> {
+        let luma = |pixel: &[u8; 3]| {
+            let [red, green, blue] = pixel.map(u32::from);
+            ((19_595 * red + 38_470 * green + 7_471 * blue + (1 << 15)) >> 16) as u8
+        };
+        self.levels.as_chunks().0.iter().map(luma).collect()
+    }
+
+    /// The part with this top left corner, height and width, which must lie within the picture.
+    pub fn cropped(&self, [top, left]: [usize; 2], size: [usize; 2]) -> Self {
+        let mut levels = Vec::with_capacity(size[0] * size[1] * 3);
+        for row in
+            self.levels[top * self.size[1] * 3..][..size[0] * self.size[1] * 3].chunks(self.size[1] * 3)
+        {
+            levels.extend_from_slice(&row[left * 3..][..size[1] * 3]);
+        }
+        Self { size, levels }
     }
 
     /// The squares of `side` pixels with these top left corners, each row by row. A channel's levels are
@@ -36,4 +80,22 @@ impl Picture {
         }
         values
     }
+}
+
+impl fmt::Debug for Picture {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "Picture({}x{})", self.size[1], self.size[0])
+    }
+}
+
+fn check_length([height, width]: [usize; 2], channels: usize, length: usize) -> Result<()> {
+    if height == 0 || width == 0 {
+        return Err(Error(format!("a picture of {width}x{height} has no pixels; give sides of at least 1")));
+    }
+    if height.checked_mul(width).and_then(|pixels| pixels.checked_mul(channels)) != Some(length) {
+        return Err(Error(format!(
+            "{length} levels do not make a picture of {width}x{height}; give {channels} for each pixel"
+        )));
+    }
+    Ok(())
 }

@@ -1,5 +1,5 @@
-//! Antialiased resizing in the fixed-point arithmetic that torchvision uses for 8-bit pictures, so that each
-//! level is the one that a model's own processor gets.
+//! Antialiased resizing in the fixed-point arithmetic that torchvision and Pillow use for 8-bit pictures, so
+//! that each level is the one that a model's own processor gets.
 
 use std::f64::consts::PI;
 
@@ -12,14 +12,17 @@ const MOST_BITS: u32 = 22;
 pub enum Filter {
     Bilinear,
     Bicubic,
+    /// As Pillow computes it, which is what diffusers calls. The other filters are torchvision's.
     Lanczos,
+    /// With weights of 16 bits, so a level may be one off Pillow's.
+    TorchvisionLanczos,
 }
 
 impl Filter {
-    /// From a processor's `resample`.
+    /// From a processor's `resample`, which has Pillow's numbers for torchvision's filters.
     pub fn from_pillow(number: u8) -> Option<Self> {
         match number {
-            1 => Some(Self::Lanczos),
+            1 => Some(Self::TorchvisionLanczos),
             2 => Some(Self::Bilinear),
             3 => Some(Self::Bicubic),
             _ => None,
@@ -30,7 +33,7 @@ impl Filter {
         match self {
             Self::Bilinear => 1.0,
             Self::Bicubic => 2.0,
-            Self::Lanczos => 3.0,
+            Self::Lanczos | Self::TorchvisionLanczos => 3.0,
         }
     }
 
@@ -41,7 +44,7 @@ impl Filter {
             Self::Bilinear => 1.0 - x,
             Self::Bicubic if x < 1.0 => (1.5 * x - 2.5) * x * x + 1.0,
             Self::Bicubic => ((-0.5 * x + 2.5) * x - 4.0) * x + 2.0,
-            Self::Lanczos => sinc(x) * sinc(x / 3.0),
+            Self::Lanczos | Self::TorchvisionLanczos => sinc(x) * sinc(x / 3.0),
         }
     }
 }
@@ -49,7 +52,7 @@ impl Filter {
 /// How one axis is resampled.
 struct Taps {
     /// For each new pixel, the first old one that it draws on, and the weights from there on.
-    pixels: Vec<(usize, Vec<i16>)>,
+    pixels: Vec<(usize, Vec<i32>)>,
     bits: u32,
 }
 
@@ -67,10 +70,11 @@ impl Taps {
         }));
         let largest = exact.iter().flat_map(|(_, weights)| weights).copied().fold(0.0, f64::max);
         let fixed = |weight: f64, bits: u32| (weight * f64::from(1 << bits)).round();
-        let bits =
-            (1..MOST_BITS).find(|bits| fixed(largest, bits + 1) > i16::MAX.into()).unwrap_or(MOST_BITS);
+        let fills_a_weight =
+            |bits: &u32| filter != Filter::Lanczos && fixed(largest, bits + 1) > i16::MAX.into();
+        let bits = (1..MOST_BITS).find(fills_a_weight).unwrap_or(MOST_BITS);
         let rounded =
-            |weights: Vec<f64>| weights.into_iter().map(|weight| fixed(weight, bits) as i16).collect();
+            |weights: Vec<f64>| weights.into_iter().map(|weight| fixed(weight, bits) as i32).collect();
         Self { pixels: exact.into_iter().map(|(first, weights)| (first, rounded(weights))).collect(), bits }
     }
 
@@ -82,6 +86,13 @@ impl Taps {
 impl Picture {
     /// With this height and width, neither of them 0.
     pub fn resized(mut self, [height, width]: [usize; 2], filter: Filter) -> Self {
+        // Each pass rounds, so their order shows. Pillow starts with the rows when far more of them go.
+        if filter == Filter::Lanczos
+            && height < self.size[0]
+            && self.size[0] + 2 * width > height + 2 * self.size[1]
+        {
+            self = self.with_rows(&Taps::new(filter, self.size[0], height));
+        }
         if width != self.size[1] {
             self = self.with_columns(&Taps::new(filter, self.size[1], width));
         }
@@ -120,8 +131,8 @@ impl Picture {
     }
 }
 
-fn add_weighted(sums: &mut [i32], levels: &[u8], weight: i16) {
+fn add_weighted(sums: &mut [i32], levels: &[u8], weight: i32) {
     for (sum, &level) in sums.iter_mut().zip(levels) {
-        *sum += i32::from(level) * i32::from(weight);
+        *sum += i32::from(level) * weight;
     }
 }

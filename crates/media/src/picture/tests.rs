@@ -1,5 +1,7 @@
 //! Against Pillow, torchvision and the models' own processors, through `tools/oracle_pictures.py`.
 
+use std::io::Cursor;
+
 use pewter_testing::fixture;
 use safetensors::SafeTensors;
 use serde_json::Value;
@@ -25,8 +27,20 @@ fn expected(wanted: fn(&str) -> bool) -> Vec<(String, Picture)> {
     pictures.collect()
 }
 
+/// The shape and the levels of each tensor that Pillow made under a name that starts with `prefix`.
+fn pillows(prefix: &str) -> Vec<(Vec<usize>, Vec<u8>)> {
+    let bytes = read("pillow.bin");
+    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
+    let wanted = tensors.filter(|(name, _)| name.starts_with(prefix));
+    wanted.map(|(_, levels)| (levels.shape().to_vec(), levels.data().to_vec())).collect()
+}
+
+fn raster(name: &str) -> Raster {
+    Raster::decode(name, &read(name)).unwrap()
+}
+
 fn refusal(bytes: &[u8]) -> String {
-    Picture::decode("it", bytes).err().expect("it should be refused").0
+    Picture::decode("it", bytes).unwrap_err().0
 }
 
 #[test]
@@ -57,7 +71,7 @@ fn each_filter_gives_torchvisions_levels() {
         let filter = match name.split(' ').next().unwrap() {
             "bilinear" => Filter::Bilinear,
             "bicubic" => Filter::Bicubic,
-            _ => Filter::Lanczos,
+            _ => Filter::TorchvisionLanczos,
         };
         assert_eq!(decode("noise.png").resized(expected.size, filter).levels, expected.levels, "{name}");
     }
@@ -128,4 +142,76 @@ fn a_file_that_is_cut_short_is_refused_and_no_damage_panics() {
             }
         }
     }
+}
+
+#[test]
+fn lanczos_gives_pillows_levels() {
+    let pictures = pillows("lanczos");
+    assert_eq!(pictures.len(), 8);
+    for (shape, levels) in pictures {
+        assert_eq!(
+            decode("noise.png").resized([shape[0], shape[1]], Filter::Lanczos).levels(),
+            levels,
+            "{shape:?}"
+        );
+    }
+}
+
+#[test]
+fn grey_and_a_crop_are_pillows() {
+    let (noise, grey) = (decode("noise.png"), pillows("grey").remove(0).1);
+    assert_eq!(noise.grey(), grey);
+    assert_eq!(Picture::from_grey(noise.size(), &grey).unwrap().grey(), grey);
+    assert_eq!(
+        noise.cropped([20, 5], [9, 12]),
+        Picture::from_levels([9, 12], pillows("cropped").remove(0).1).unwrap()
+    );
+}
+
+#[test]
+fn a_raster_keeps_transparency_and_the_colours_under_it() {
+    let (clear, levels) = (raster("formats/clear.png"), pillows("clear").remove(0).1);
+    assert_eq!(clear.interleaved(), levels);
+    assert_eq!(Raster::from_interleaved([21, 35], 4, &levels).unwrap(), clear);
+    assert_eq!(raster("formats/turned-6.png"), decode("formats/turned-6.png").into());
+    assert_eq!(format!("{clear:?} {:?}", clear.colours), "Raster(35x21) Picture(35x21)");
+}
+
+#[test]
+fn levels_that_make_no_picture_are_refused() {
+    for (size, channels, length, message) in [
+        ([2, 3], 1, 5, "5 levels do not make a picture of 3x2"),
+        ([2, 3], 3, 24, "give 3 for each pixel"),
+        ([2, 3], 4, 18, "give 4 for each pixel"),
+        ([2, 3], 2, 12, "cannot have 2 channels"),
+        ([0, 3], 3, 0, "no pixels"),
+        ([usize::MAX / 2 + 1, 2], 3, 0, "do not make"),
+    ] {
+        let error = Raster::from_interleaved(size, channels, &vec![0; length]).unwrap_err().0;
+        assert!(error.contains(message), "{error}");
+    }
+    let short = Raster { colours: decode("noise.png"), alpha: Some(vec![0]) };
+    assert!(short.to_png(&[]).is_err() && short.to_jpeg(90).is_err());
+}
+
+#[test]
+fn a_png_keeps_every_level_and_any_text() {
+    for raster in ["noise.png", "formats/clear.png"].map(raster) {
+        let bytes = raster.to_png(&[("seed", "7".into()), ("prompt", "灯台\n🌊\0".into())]).unwrap();
+        assert_eq!(Raster::decode("it", &bytes).unwrap(), raster);
+        let reader = png::Decoder::new(Cursor::new(bytes)).read_info().unwrap();
+        let (seed, prompt) = (&reader.info().uncompressed_latin1_text[0], &reader.info().utf8_text[0]);
+        assert_eq!([&seed.keyword, &seed.text], ["seed", "7"]);
+        assert_eq!([&prompt.keyword, &prompt.get_text().unwrap()], ["prompt", "灯台\n🌊\u{fffd}"]);
+    }
+}
+
+#[test]
+fn a_jpeg_is_the_picture_over_white() {
+    let written = Picture::decode("it", &raster("formats/clear.png").to_jpeg(100).unwrap()).unwrap();
+    let expected = expected(|name| name == "formats/clear.png").remove(0).1;
+    assert_eq!(written.size, expected.size);
+    let errors = written.levels.iter().zip(&expected.levels).map(|(&a, &b)| f64::from(a.abs_diff(b)));
+    let mean = errors.sum::<f64>() / written.levels.len() as f64;
+    assert!(mean < 2.0, "{mean}");
 }
