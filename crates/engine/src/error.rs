@@ -27,13 +27,13 @@ pub enum Error {
     #[error("{stage} failed on {device}: {cause}")]
     Step { stage: String, device: String, cause: pewter_graph::Error },
     #[error(
-        "{stage} on {device} gave logits that are not finite; try another device, \
+        "{stage} on {device} gave {what} that are not finite; try another device, \
          and if that fails too, download the model again"
     )]
-    NotFinite { stage: String, device: String },
+    NotFinite { stage: String, device: String, what: &'static str },
     #[error("another thread panicked while it ran this model; load the model again")]
     Poisoned,
-    #[error("the reply was cancelled")]
+    #[error("the work was cancelled")]
     Cancelled,
 }
 
@@ -64,6 +64,7 @@ impl From<pewter_models::eager::Error> for Error {
             Files(error) => error.into(),
             Media(error) => error.into(),
             Tensor(error) => error.into(),
+            Cancelled => Self::Cancelled,
         }
     }
 }

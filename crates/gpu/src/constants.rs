@@ -5,17 +5,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use pewter_graph::{Result, Storage, Weight};
-use rayon::prelude::*;
 
 use crate::device::Device;
 use crate::dispatch::Constant;
 use crate::layout::Layout;
-use crate::upload::{COPY_ALIGNMENT, Ring, upload};
+use crate::upload::{COPY_ALIGNMENT, Ring, Stock, upload};
 use crate::{Event, native};
 
 /// About how much of a matrix one thread reads and repacks at a time.
 const PIECE_BYTES: usize = 1 << 20;
-const PIECES_AT_ONCE: usize = 16;
 /// The most bytes of other tensors that one wrapped buffer spans, since all of its pages get pinned.
 const LARGEST_GAP: usize = 1 << 20;
 
@@ -31,11 +29,11 @@ pub struct Constants {
 type Placed = (wgpu::Buffer, usize);
 
 impl Constants {
-    pub fn new(device: &Device, constants: &[Constant]) -> Result<Self> {
+    pub fn new(device: &Device, constants: &[Constant], stock: &mut Stock) -> Result<Self> {
         let (mut wrapped, mappings) = wrap_matrices(device, constants);
         let mut placed: Vec<Placed> = Vec::new();
         let copied = constants.iter().enumerate().filter(|(index, _)| !wrapped.contains_key(index));
-        upload(device, copied.map(|(_, constant)| constant.bytes()).sum(), |ring| {
+        upload(device, copied.map(|(_, constant)| constant.bytes()).sum(), stock, |ring| {
             for (index, constant) in constants.iter().enumerate() {
                 placed.push(match (wrapped.remove(&index), constant) {
                     (Some(in_place), _) => in_place,
@@ -106,31 +104,33 @@ fn copy_matrix(device: &Device, ring: &mut Ring, weight: &Weight, layout: &Layou
     // A copy in the file's layout keeps the file's misalignment, so kernels run as they would in place.
     let origin = if layout.repacked { 0 } else { weight.location().1.start % COPY_ALIGNMENT };
     let buffer = device.storage("weights", origin + weight.byte_len())?;
-    let row_bytes = weight.row_bytes();
-    // An even number of rows is a whole number of words in each plane.
-    let piece_rows = PIECE_BYTES.div_ceil(row_bytes).next_multiple_of(2);
-    let starts: Vec<usize> = (0..weight.rows()).step_by(piece_rows).collect();
-    // The bytes of the last word begun.
-    let mut carried = vec![0; origin];
-    for batch in starts.chunks(PIECES_AT_ONCE) {
-        let read = |&first: &usize| {
-            let mut bytes = vec![0; piece_rows.min(weight.rows() - first) * row_bytes];
-            weight.read_rows(first, &mut bytes)?;
-            Ok(if layout.reorders() { layout.split(&bytes) } else { [bytes, Vec::new()] })
-        };
-        let pieces: Vec<[Vec<u8>; 2]> = batch.par_iter().map(read).collect::<Result<_>>()?;
-        for (&first, [mut main, narrow]) in batch.iter().zip(pieces) {
-            if layout.reorders() {
-                let [wide_at, narrow_at] = layout.row_offsets(first);
-                ring.write(&buffer, wide_at, &main)?;
-                ring.write(&buffer, narrow_at, &narrow)?;
-            } else {
-                let at = origin + first * row_bytes - carried.len();
-                main.splice(0..0, carried.drain(..));
-                ring.write(&buffer, at, &main)?;
-                carried = main.split_off(main.len() - main.len() % COPY_ALIGNMENT);
-            }
-        }
+    if layout.reorders() {
+        write_planes(ring, &buffer, weight, layout)?;
+        return Ok((buffer, origin));
     }
+    let len = origin + weight.byte_len();
+    let starts = (0..len).step_by(PIECE_BYTES);
+    let pieces = Vec::from_iter(starts.map(|start| [start..len.min(start + PIECE_BYTES), 0..0]));
+    ring.write_pieces(&buffer, &pieces, |[place, _]| {
+        let (mut bytes, lead) = (vec![0; place.len()], origin.saturating_sub(place.start));
+        weight.read_bytes(place.start + lead - origin, &mut bytes[lead..])?;
+        Ok([bytes, Vec::new()])
+    })?;
     Ok((buffer, origin))
+}
+
+fn write_planes(ring: &mut Ring, buffer: &wgpu::Buffer, weight: &Weight, layout: &Layout) -> Result<()> {
+    // An even number of rows is a whole number of words in each plane.
+    let piece_rows = (PIECE_BYTES / weight.row_bytes() / 2 * 2).max(2);
+    let places = |first: usize| {
+        let [start, end] = [first, weight.rows().min(first + piece_rows)].map(|row| layout.row_offsets(row));
+        [start[0]..end[0], start[1]..end[1]]
+    };
+    let pieces = Vec::from_iter((0..weight.rows()).step_by(piece_rows).map(places));
+    let wide_row_bytes = layout.row_offsets(1)[0];
+    ring.write_pieces(buffer, &pieces, |[wide, narrow]| {
+        let mut bytes = vec![0; wide.len() + narrow.len()];
+        weight.read_rows(wide.start / wide_row_bytes, &mut bytes)?;
+        Ok(layout.split(&bytes))
+    })
 }

@@ -50,7 +50,7 @@ impl Memory {
             .buffer_bytes(Capacity::default())
             .map(|bytes| device.storage("activations", bytes));
         Ok(Self {
-            constants: Constants::new(device, constants)?,
+            constants: Constants::new(device, constants, &mut Default::default())?,
             activations: activations.collect::<Result<_>>()?,
             pools: footprint.pools.iter().map(pool).collect::<Result<_>>()?,
             step_data: device.storage("a step", LEAST_STEP_BYTES)?,
@@ -110,7 +110,7 @@ impl Memory {
         for buffer in self.activations.iter().chain(pools) {
             // NaN as f32 and as f16.
             let bytes = vec![0xff; buffer.size() as usize];
-            upload(device, bytes.len(), |ring| ring.write(buffer, 0, &bytes))?;
+            upload(device, bytes.len(), &mut Default::default(), |ring| ring.write(buffer, 0, &bytes))?;
         }
         Ok(())
     }

@@ -293,7 +293,7 @@ impl Program for GpuProgram {
             bytes.len()
         );
         let buffer = self.memory.buffer(Resource::Value(input.index()))?;
-        upload(&self.device, bytes.len(), |ring| ring.write(buffer, 0, bytes))
+        upload(&self.device, bytes.len(), &mut Default::default(), |ring| ring.write(buffer, 0, bytes))
     }
 
     fn submit(&mut self, step: &Step, reads: &[Tensor]) -> Result<()> {

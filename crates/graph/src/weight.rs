@@ -137,7 +137,11 @@ impl Weight {
 
     /// Copies whole rows from `first_row` on into `out`, as [`Storage::read_at`] does.
     pub fn read_rows(&self, first_row: usize, out: &mut [u8]) -> Result<()> {
-        let offset = first_row * self.row_bytes();
+        self.read_bytes(first_row * self.row_bytes(), out)
+    }
+
+    /// The same from any of its bytes on.
+    pub fn read_bytes(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         ensure!(offset + out.len() <= self.range.len(), "a read passes the end of tensor {}", self.name);
         self.storage.read_at(self.range.start + offset, out).map_err(|error| {
             // A storage that converts another weight has said what went wrong already.

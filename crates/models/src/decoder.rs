@@ -9,21 +9,31 @@ use pewter_graph::{Activation, Builder, Rope, Tensor};
 use crate::layers::{gated_mlp, linear, rms_norm};
 use crate::rope;
 
+/// How the tokens of a layer find one another.
+#[derive(Clone, Copy)]
+pub enum Sight<'a> {
+    /// Through the cache, at the positions that a step gives them.
+    Cached(&'a Rope),
+    /// They are one whole sequence, with a row of `cos` and `sin` each. Those where `mask` is 0 are padding, which
+    /// no token sees.
+    Masked { cos: Tensor, sin: Tensor, mask: Tensor },
+}
+
 /// From the tokens' embeddings to the output rows before the final norm.
 pub fn layers(g: &mut Builder, config: &DecoderConfig, weights: &Weights, mut x: Tensor) -> Result<Tensor> {
     let rope = rope::load(&config.rope, weights)?;
     for index in 0..config.layers.len() {
-        x = layer(g, config, &weights.scope("layers").scope(index), &rope, index, x)?;
+        x = layer(g, config, &weights.scope("layers").scope(index), Sight::Cached(&rope), index, x)?;
         g.next_layer();
     }
     Ok(x)
 }
 
-fn layer(
+pub fn layer(
     g: &mut Builder,
     config: &DecoderConfig,
     weights: &Weights,
-    rope: &Rope,
+    sight: Sight,
     index: usize,
     mut x: Tensor,
 ) -> Result<Tensor> {
@@ -31,8 +41,8 @@ fn layer(
     let self_attn = weights.scope("self_attn");
 
     let normed = rms_norm(g, &weights.scope("input_layernorm"), x, norm_eps)?;
-    let mut attended = attention(g, config, &self_attn, rope, config.layers[index].window, normed)?;
-    if index + 1 == config.layers.len() {
+    let mut attended = attention(g, config, &self_attn, sight, config.layers[index].window, normed)?;
+    if index + 1 == config.layers.len() && matches!(sight, Sight::Cached(_)) {
         // Every token's keys and values are stored by now, so only the output rows need the rest.
         attended = g.select_outputs(attended)?;
         x = g.select_outputs(x)?;
@@ -50,7 +60,7 @@ fn attention(
     g: &mut Builder,
     config: &DecoderConfig,
     weights: &Weights,
-    rope: &Rope,
+    sight: Sight,
     window: Option<usize>,
     x: Tensor,
 ) -> Result<Tensor> {
@@ -66,11 +76,19 @@ fn attention(
         q = rms_norm(g, &weights.scope("q_norm"), q, norm_eps)?;
         k = rms_norm(g, &weights.scope("k_norm"), k, norm_eps)?;
     }
-    let q = g.rope(q, rope)?;
-    let k = g.rope(k, rope)?;
-
-    let state = g.kv_state(kv_heads, head_dim)?;
-    g.cache_write(k, v, state)?;
-    let attended = g.attention(q, state, 1.0 / (head_dim as f32).sqrt(), window)?;
+    let scale = 1.0 / (head_dim as f32).sqrt();
+    let attended = match sight {
+        Sight::Cached(rope) => {
+            let (q, k) = (g.rope(q, rope)?, g.rope(k, rope)?);
+            let state = g.kv_state(kv_heads, head_dim)?;
+            g.cache_write(k, v, state)?;
+            g.attention(q, state, scale, window)?
+        }
+        Sight::Masked { cos, sin, mask } => {
+            let pairs = config.rope.pairs;
+            let (q, k) = (g.rotate(q, cos, sin, pairs)?, g.rotate(k, cos, sin, pairs)?);
+            g.attend_rows([q, k, v], Some(mask), scale)?
+        }
+    };
     Ok(g.reshape(attended, &[heads * head_dim])?)
 }

@@ -13,6 +13,14 @@ pub enum Error {
     Media(#[from] pewter_media::Error),
     #[error(transparent)]
     Tensor(#[from] pewter_runtime::Error),
+    #[error("the work was cancelled")]
+    Cancelled,
+}
+
+impl From<pewter_graph::Error> for Error {
+    fn from(error: pewter_graph::Error) -> Self {
+        Self::Tensor(error.into())
+    }
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

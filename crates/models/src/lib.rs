@@ -3,6 +3,7 @@
 mod decoder;
 pub mod eager;
 mod gemma4;
+pub mod image;
 mod layers;
 mod qwen3_5;
 mod rope;

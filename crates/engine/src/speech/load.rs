@@ -4,17 +4,15 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use pewter_formats::{Checkpoint, Fields};
-use pewter_graph::Bytes;
 use pewter_models::eager::Loader;
 use pewter_models::whisper::{ARCHITECTURE, Config, Whisper};
-use pewter_runtime::tensor::{self, Device, DeviceInfo};
 use pewter_runtime::{DeviceChoice, Options};
 use pewter_text::Tokenizer;
 use serde_json::Value;
 
 use super::Transcriber;
 use super::vocabulary::Vocabulary;
-use crate::{DeviceError, Error, LoadOptions, MediaKind, Needs, Result, Sizes};
+use crate::{Error, LoadOptions, MediaKind, Needs, Result, Sizes, tensor_device};
 
 /// Whether the files at `path` are for a [`Transcriber`].
 pub fn is_speech_model(path: &Path) -> Result<bool> {
@@ -93,44 +91,15 @@ impl Transcriber {
         let config = Config::new(fields)?;
         let tokenizer = tokenizer.map_or_else(|| Tokenizer::from_folder(folder), Tokenizer::from_file)?;
         let vocabulary = Vocabulary::read(folder, tokenizer, fields, config.vocabulary)?;
-        let device = open_device(options, needs_of(checkpoint, config).total_bytes())?;
+        let device = tensor_device::open(options, needs_of(checkpoint, config).total_bytes())?;
         let root = Loader { device: &device, weights: checkpoint.weights_as_named() };
         let network = Whisper::load(config, &root)?;
         root.weights.finish()?;
-        let DeviceInfo { id, name, .. } = device.info();
-        // As a language model names it.
-        let device = if id == "cpu" { format!("cpu ({name})") } else { name.clone() };
+        let device = tensor_device::label(&device);
         Ok(Self { network, vocabulary, device, turn: Mutex::default() })
     }
 }
 
 fn unsupported(checkpoint: &Checkpoint, fault: &str) -> Error {
     pewter_formats::Error::Unsupported(format!("{} {fault}", checkpoint.path().display())).into()
-}
-
-/// The first of the chosen devices that has room for all of the model.
-fn open_device(options: &Options, bytes: u64) -> Result<Device> {
-    let open = |choice: &DeviceChoice| {
-        let device = tensor::open_with(&Options { device: choice.clone(), ..options.clone() }, None)?;
-        match device.info().memory_limit.filter(|&limit| limit < bytes) {
-            None => Ok(device),
-            Some(limit) => Err(Error::Device(DeviceError::OutOfMemory(format!(
-                "the model needs {}, but {} has {}; use a smaller model or another device",
-                Bytes(bytes),
-                device.info().name,
-                Bytes(limit)
-            )))),
-        }
-    };
-    let choices = match &options.device {
-        DeviceChoice::List(list) => list.clone(),
-        DeviceChoice::Auto => vec![DeviceChoice::Auto, DeviceChoice::Cpu],
-        choice => vec![choice.clone()],
-    };
-    choices[1..].iter().fold(open(&choices[0]), |opened, next| {
-        opened.or_else(|error| {
-            tracing::warn!("using the next device, because {error}");
-            open(next)
-        })
-    })
 }

@@ -11,6 +11,7 @@ use crate::constants::Constants;
 use crate::device::{Claim, Device, STORAGE_USAGE};
 use crate::dispatch::Constant;
 use crate::layout::Layout;
+use crate::upload::Stock;
 use crate::{Event, Gpu, native};
 
 /// Clones share it. It is freed when they are gone and the work that uses it has run.
@@ -158,7 +159,7 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    pub fn new(gpu: &Gpu, weight: &Weight) -> Result<Self> {
+    pub(super) fn new(gpu: &Gpu, weight: &Weight, stock: &mut Stock) -> Result<Self> {
         let (pieces, mut constants) = (gpu.target.pieces(weight)?, Vec::new());
         for rows in &pieces {
             let piece = weight.slice_rows(rows.clone())?;
@@ -166,7 +167,7 @@ impl Matrix {
             Constant::push_matrix(&mut constants, piece, layout);
         }
         let claim = Arc::new(Claim::new(&gpu.device, weight.byte_len() as u64)?);
-        let Constants { buffers, first_origin, mappings } = Constants::new(&gpu.device, &constants)?;
+        let Constants { buffers, first_origin, mappings } = Constants::new(&gpu.device, &constants, stock)?;
         let keep = |raw: wgpu::Buffer| {
             let bytes = raw.size() as usize;
             Buffer::of(gpu, raw, bytes, Backing::Weights(mappings.clone()), Some(claim.clone()))

@@ -9,7 +9,7 @@ mod staging;
 use std::collections::HashMap;
 use std::time::Instant;
 
-use pewter_graph::{Capacity, Error, Result, ensure};
+use pewter_graph::{Capacity, Error, Result, Weight, ensure};
 
 pub use self::buffer::{Buffer, Matrix};
 pub use self::custom::{Argument, CustomKernel};
@@ -20,7 +20,7 @@ use crate::compiler::Pipeline;
 use crate::dispatch::{Resource, Slice};
 use crate::pace::QueuePace;
 use crate::step_data::StepSizes;
-use crate::upload::COPY_ALIGNMENT;
+use crate::upload::{COPY_ALIGNMENT, Stock};
 use crate::{Event, Gpu};
 
 /// Those of freed buffers are never asked for again, so the cache starts afresh at this size.
@@ -40,6 +40,8 @@ pub struct Queue {
     scratch: Vec<Buffer>,
     uploads: Uploads,
     downloads: Downloads,
+    /// For weights.
+    stock: Stock,
     receipts: Receipts,
     pace: QueuePace,
     /// After work has failed, no buffer's contents can be trusted.
@@ -70,6 +72,7 @@ impl Queue {
             scratch: Vec::new(),
             uploads: Uploads::default(),
             downloads: Downloads::default(),
+            stock: Stock::default(),
             pace: QueuePace::default(),
             failure: None,
             dispatches: 0,
@@ -88,11 +91,15 @@ impl Queue {
     /// Of its scratch and staging buffers.
     pub fn held_bytes(&self) -> u64 {
         let scratch: usize = self.scratch.iter().map(Buffer::bytes).sum();
-        scratch as u64 + self.uploads.held_bytes() + self.downloads.held_bytes()
+        scratch as u64 + self.uploads.held_bytes() + self.downloads.held_bytes() + self.stock.held_bytes()
     }
 
     pub fn ensure_alive(&self) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn upload(&mut self, weight: &Weight) -> Result<Matrix> {
+        Matrix::new(&self.gpu, weight, &mut self.stock)
     }
 
     /// Each of the plan's outside tensors lies within the buffer of its slot, and `matrix` is for its
@@ -266,7 +273,7 @@ impl Queue {
     /// The same, and frees its own buffers until they are needed again.
     pub fn release(&mut self) -> Result<()> {
         self.let_go()?;
-        (self.scratch, self.uploads, self.downloads) = Default::default();
+        (self.scratch, self.uploads, self.downloads, self.stock) = Default::default();
         self.let_go()
     }
 

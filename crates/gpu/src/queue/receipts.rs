@@ -20,7 +20,9 @@ pub struct Receipts {
 impl Receipts {
     pub fn new(device: &Device) -> Result<Self> {
         let marks = device.storage("receipts", 64)?;
-        crate::upload::upload(device, 12, |ring| ring.write(&marks, 0, bytemuck::cast_slice(&[0u32, 1, 2])))?;
+        crate::upload::upload(device, 12, &mut Default::default(), |ring| {
+            ring.write(&marks, 0, bytemuck::cast_slice(&[0u32, 1, 2]))
+        })?;
         let log = device.buffer("receipts", 4 * SLOTS, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
         Ok(Self { marks, log, expected: [0; SLOTS], issued: 0 })
     }

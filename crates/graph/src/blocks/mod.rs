@@ -3,11 +3,13 @@
 mod affine;
 mod converted;
 mod decode;
+mod halves;
 mod quantize;
 mod random;
 
 pub use affine::Affine;
 pub use decode::{IQ4_VALUES, decode};
+pub use halves::{as_halves, fits_halves};
 pub use quantize::quantize;
 pub use random::Random;
 

@@ -203,6 +203,24 @@ impl Builder {
         self.typed_node(Op::Attend { q, k, v, mask, scale, causal }, q, shape)
     }
 
+    /// Causal attention within one sequence of a fixed length, whose operands and result are
+    /// `[tokens, heads, size]`.
+    pub fn attend_rows(&mut self, operands: [Tensor; 3], mask: Option<Tensor>, scale: f32) -> Result<Tensor> {
+        let mut heads_first = operands;
+        for x in &mut heads_first {
+            let [tokens, heads, size] = self.dims(*x, "an operand of attention", "[tokens, heads, size]")?;
+            let mut view = self.computed(*x)?.clone();
+            view.shape = Shape::fixed(&[1, heads, tokens, size]);
+            view.strides = vec![0, view.strides[1], view.strides[0], view.strides[2]];
+            *x = self.view(*x, view);
+        }
+        let attended = self.attend(heads_first, mask, scale, true)?;
+        let [_, heads, tokens, size] = self.dims(attended, "attention", "[batch, heads, tokens, size]")?;
+        let mut view = self.info(attended).clone();
+        (view.shape, view.strides) = (Shape::fixed(&[tokens, heads, size]), vec![size, tokens * size, 1]);
+        Ok(self.view(attended, view))
+    }
+
     pub fn rotate(&mut self, x: Tensor, cos: Tensor, sin: Tensor, pairs: RopePairs) -> Result<Tensor> {
         let (shape, table) = (self.vectors(x, "a rotation")?, self.vectors(cos, "a rotation")?);
         ensure!(

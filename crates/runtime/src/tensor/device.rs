@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::engine::{Backend, Engine};
 use super::memory::Pool;
+use super::room::Turns;
 use super::storage::{Class, Storage};
 use super::{DeviceInfo, Ops};
 use crate::Result;
@@ -188,7 +189,7 @@ impl Device {
 
 impl Shared {
     pub fn new(info: DeviceInfo, backend: Backend) -> Self {
-        let mut engine = Engine { backend, open_batches: 0, allocations: 0 };
+        let mut engine = Engine { backend, open_batches: 0, allocations: 0, turns: Turns::default() };
         let largest_piece = engine.gpu().map(|engine| engine.gpu.target().tuning.largest_piece);
         Self {
             info,
@@ -203,19 +204,7 @@ impl Shared {
         lock(&self.engine).gpu().is_some_and(|engine| engine.queue.ensure_alive().is_err())
     }
 
-    /// Does `work`, and if memory is short, does it again with the pool emptied.
-    pub fn with_room<T>(
-        &self,
-        engine: &mut Engine,
-        mut work: impl FnMut(&mut Engine) -> pewter_graph::Result<T>,
-    ) -> pewter_graph::Result<T> {
-        match work(engine) {
-            Err(pewter_graph::Error::OutOfMemory(_)) => self.clear_pool(engine).and_then(|()| work(engine)),
-            result => result,
-        }
-    }
-
-    fn clear_pool(&self, engine: &mut Engine) -> pewter_graph::Result<()> {
+    pub fn clear_pool(&self, engine: &mut Engine) -> pewter_graph::Result<()> {
         let free = lock(&self.pool).drain();
         drop(free);
         engine.let_go()

@@ -7,6 +7,7 @@ use pewter_graph::{Error, Graph, Result, Weight};
 
 use super::gpu_engine::GpuEngine;
 use super::memory::{Block, HostBytes, Memory};
+use super::room::Turns;
 use super::storage::{Bound, Resident};
 
 pub(super) struct Engine {
@@ -14,6 +15,7 @@ pub(super) struct Engine {
     pub open_batches: usize,
     /// Of tensors' memory.
     pub allocations: u64,
+    pub turns: Turns,
 }
 
 pub(super) enum Backend {
@@ -46,13 +48,13 @@ impl Engine {
     }
 
     pub fn upload(&mut self, weight: &Weight) -> Result<Resident> {
-        Ok(match &self.backend {
+        Ok(match &mut self.backend {
             Backend::Cpu { cpu, .. } if weight.dims().len() == 2 => {
                 Resident { gpu: None, cpu: cpu.matrix(weight)?.into() }
             }
             Backend::Cpu { .. } => Resident { gpu: None, cpu: OnceLock::new() },
             Backend::Gpu(engine) => {
-                Resident { gpu: Some(pewter_gpu::Matrix::new(&engine.gpu, weight)?), cpu: OnceLock::new() }
+                Resident { gpu: Some(engine.queue.upload(weight)?), cpu: OnceLock::new() }
             }
         })
     }
@@ -64,7 +66,7 @@ impl Engine {
                 // SAFETY: `&mut self` is the device's lock.
                 unsafe { run_on_cpu(cpu, job, &job.slots) }
             }
-            Backend::Gpu(engine) => engine.run(job),
+            Backend::Gpu(engine) => engine.run(job, self.turns.can_make_room),
         }
     }
 

@@ -48,13 +48,14 @@ impl GpuEngine {
         })
     }
 
-    pub fn run(&mut self, job: &Job) -> Result<()> {
+    /// A check that lacks memory is an error if the caller `can_make_room`, and is otherwise left out.
+    pub fn run(&mut self, job: &Job, can_make_room: bool) -> Result<()> {
         self.queue.ensure_alive()?;
         let structure = job.graph.structure();
         let plan = match self.plans.get(&structure) {
             Some(plan) => plan.clone(),
             None => {
-                let plan = self.plan(job)?.map(Arc::new);
+                let plan = self.plan(job, can_make_room)?.map(Arc::new);
                 if self.plans.len() == MOST_PLANS {
                     self.plans.clear();
                 }
@@ -71,7 +72,7 @@ impl GpuEngine {
         self.queue.release()
     }
 
-    fn plan(&mut self, job: &Job) -> Result<Option<Plan>> {
+    fn plan(&mut self, job: &Job, can_make_room: bool) -> Result<Option<Plan>> {
         let plan = Plan::new(&self.gpu, &job.graph)?;
         if self.skip_self_check {
             return Ok(Some(plan));
@@ -88,7 +89,7 @@ impl GpuEngine {
                     self.verdicts.insert(identity, verdict);
                 }
                 // The op itself may still fit, and the check is tried again with the next new shape.
-                Err(Error::OutOfMemory(_)) => {
+                Err(Error::OutOfMemory(_)) if !can_make_room => {
                     self.warn(format!(
                         "there is no memory to check {}, so it runs unchecked",
                         plan.kernels().join(" and ")

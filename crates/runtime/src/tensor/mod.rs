@@ -19,6 +19,8 @@ mod memory;
 pub mod native;
 mod open;
 mod ops;
+mod recorded;
+mod room;
 mod rope_table;
 mod storage;
 mod transfer;

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::ops::Deref;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use memmap2::{Mmap, MmapMut, MmapOptions};
 use pewter_graph::{Bytes, blocks};
@@ -151,7 +151,7 @@ impl Device {
 
     pub(super) fn constant(&self, host: pewter_graph::Weight, dtype: DType, class: Class) -> Result<Tensor> {
         let view = View::dense(host.dims())?;
-        let storage = Arc::new(Storage::Constant(Constant { host, class, resident: Mutex::default() }));
+        let storage = Arc::new(Storage::Constant(Constant::new(host, class)));
         let mut constants = lock(&self.shared.constants);
         if constants.len() == constants.capacity() {
             constants.retain(|constant| constant.strong_count() > 0);

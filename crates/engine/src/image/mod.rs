@@ -1,0 +1,66 @@
+//! Makes, edits and enlarges pictures.
+
+mod flow;
+mod generate;
+mod model;
+mod pixels;
+mod progress;
+mod prompt;
+mod request;
+mod upscale;
+
+use std::time::Duration;
+
+pub use pewter_formats::pipeline::{Kind, Parts, kind_of, read_noise};
+pub use pewter_media::picture::{Picture, Raster};
+
+pub use self::model::ImageModel;
+pub use self::progress::{Progress, Stage, Watch};
+pub use self::request::{ImageRequest, MOST_REFERENCES, MOST_SIDE, MOST_STEPS, Settings, Size};
+pub use self::upscale::Upscaler;
+
+#[derive(Debug, Clone)]
+pub struct Image {
+    pub picture: Picture,
+    pub settings: Settings,
+    pub timings: ImageTimings,
+}
+
+/// Each includes the upload of any weights that were not on the device.
+#[derive(Debug, Clone, Default)]
+pub struct ImageTimings {
+    pub text: Duration,
+    /// Of the pictures that were given.
+    pub encode: Duration,
+    pub steps: Vec<Duration>,
+    pub decode: Duration,
+}
+
+/// The results along the way, laid out as diffusers has them.
+#[derive(Debug, Clone, Copy)]
+pub enum Trace<'a> {
+    Embeddings(&'a [f32]),
+    /// The whole schedule, with any steps that a strength leaves out.
+    Sigmas(&'a [f32]),
+    /// After each step.
+    Latents(&'a [f32]),
+    /// `[height, width, 3]`, from 0 to 1.
+    Pixels(&'a [f32]),
+}
+
+impl Image {
+    /// What a file should record, so that the picture can be made again.
+    pub fn metadata(&self, prompt: &str, model: &str) -> Vec<(&'static str, String)> {
+        let Settings { steps, seed, guidance, strength, .. } = self.settings;
+        let mut texts = vec![
+            ("prompt", prompt.to_owned()),
+            ("seed", seed.to_string()),
+            ("model", model.to_owned()),
+            ("steps", steps.to_string()),
+        ];
+        texts.extend(guidance.map(|guidance| ("guidance", guidance.to_string())));
+        texts.extend(strength.map(|strength| ("strength", strength.to_string())));
+        texts.push(("Software", format!("Pewter {}", env!("CARGO_PKG_VERSION"))));
+        texts
+    }
+}

@@ -1,0 +1,67 @@
+//! From a prompt to the tokens that a text encoder was trained on.
+
+use pewter_formats::pipeline::Pipeline;
+use pewter_models::image::MOST_TOKENS;
+use pewter_text::{Chat, ChatTemplate, Tokenizer};
+
+use super::model::Family;
+use crate::{Error, Result};
+
+const PADDING: &str = "<|endoftext|>";
+/// Qwen3's chat form, written out since single files come without a template, or with that of a later Qwen.
+const TURN: &str = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n";
+const NO_REASONING: &str = "<think>\n\n</think>\n\n";
+/// No token is nearly so long, so a prompt of more bytes need not be tokenised to be refused.
+const MOST_BYTES: usize = 1024 * MOST_TOKENS;
+
+pub struct Prompter {
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    pub padding: u32,
+}
+
+impl Prompter {
+    pub fn new(pipeline: &Pipeline, family: Family) -> Result<Self> {
+        let encoder = &pipeline.text_encoder;
+        let tokenizer = match (&pipeline.tokenizer, encoder.gguf()) {
+            (Some(folder), _) if folder.is_dir() => Tokenizer::from_folder(folder),
+            (Some(file), _) => Tokenizer::from_file(file),
+            (None, Some(gguf)) => Tokenizer::from_gguf(gguf.metadata()),
+            (None, None) => Tokenizer::from_folder(encoder.path()),
+        }?;
+        let is_qwens =
+            ["<|im_start|>", "<|im_end|>"].iter().all(|token| tokenizer.added_token(token).is_some());
+        let fits = tokenizer.vocabulary_size() <= encoder.config()?.vocabulary;
+        let Some(padding) = tokenizer.added_token(PADDING).filter(|_| is_qwens && fits) else {
+            return Err(pewter_formats::Error::Invalid(format!(
+                "the tokenizer is not that of the text encoder {}; name Qwen3's tokenizer.json with --tokenizer",
+                encoder.path().display()
+            ))
+            .into());
+        };
+        let ending = if family == Family::Flux2 { NO_REASONING } else { "" };
+        // A template loses one last newline.
+        let template = ChatTemplate::new("the image prompt", &format!("{TURN}{ending}\n"))?;
+        Ok(Self { tokenizer, template, padding })
+    }
+
+    /// `what` names the prompt in errors.
+    pub fn tokens(&self, what: &str, prompt: &str) -> Result<Vec<u32>> {
+        let too_long = |length: String| {
+            Error::Invalid(format!(
+                "{what} has {length}, but the model reads at most {MOST_TOKENS} tokens; shorten it"
+            ))
+        };
+        if prompt.len() > MOST_BYTES {
+            return Err(too_long(format!("{} bytes", prompt.len())));
+        }
+        let mut chat = Chat::default();
+        chat.push("user", prompt);
+        let tokens = self.template.encode(&chat, &self.tokenizer).map_err(Error::from_text)?.tokens;
+        if tokens.len() > MOST_TOKENS {
+            Err(too_long(format!("{} tokens", tokens.len())))
+        } else {
+            Ok(tokens)
+        }
+    }
+}
