@@ -39,7 +39,7 @@ pub(crate) fn open_file(path: &Path) -> Result<Tensors> {
         return open_files(folder, (1..=name.count).map(|number| name.sibling(number)));
     }
     let (file, mut tensors) = (MappedFile::open(path)?, Tensors::default());
-    let entries = parse_header(&file.name(), file.bytes())?;
+    let entries = parse_header(&file.name(), file.bytes(), file.size())?;
     tensors.add_file(file, entries)?;
     Ok(tensors)
 }
@@ -127,20 +127,24 @@ fn open_shard(folder: &Path, name: &str) -> Result<(MappedFile, Vec<TensorEntry>
         )));
     }
     let file = MappedFile::open(&path)?;
-    let entries = parse_header(&file.name(), file.bytes())?;
+    let entries = parse_header(&file.name(), file.bytes(), file.size())?;
     Ok((file, entries))
 }
 
-fn parse_header(name: &str, bytes: &[u8]) -> Result<Vec<TensorEntry>> {
-    let size = bytes.len() as u64;
-    let (len, rest) = bytes.split_first_chunk().ok_or_else(|| Error::truncated(name, "at least 8", size))?;
-    let len = u64::from_le_bytes(*len);
-    if len > MAX_HEADER_BYTES {
-        return Err(Error::Invalid(format!("{name} is not a safetensors file; download it again")));
+/// How many bytes lie before the tensors, from the first 8 of a file of `size`.
+pub(crate) fn header_len(name: &str, bytes: &[u8], size: u64) -> Result<usize> {
+    let len = bytes.first_chunk().ok_or_else(|| Error::truncated(name, "at least 8", size))?;
+    match u64::from_le_bytes(*len) {
+        len @ ..=MAX_HEADER_BYTES => Ok(8 + len as usize),
+        _ => Err(Error::Invalid(format!("{name} is not a safetensors file; download it again"))),
     }
-    let data_start = 8 + len;
-    let header =
-        rest.get(..len as usize).ok_or_else(|| Error::truncated(name, format!("over {data_start}"), size))?;
+}
+
+/// `bytes` are the start of a file of `size`.
+pub(crate) fn parse_header(name: &str, bytes: &[u8], size: u64) -> Result<Vec<TensorEntry>> {
+    let len = header_len(name, bytes, size)?;
+    let header = bytes.get(8..len).ok_or_else(|| Error::truncated(name, format!("over {len}"), size))?;
+    let data_start = len as u64;
     // Deserialising checks that each tensor's size fits its shape and that they lie back to back.
     let metadata: Metadata = serde_json::from_slice(header).map_err(|error| Error::damaged(name, error))?;
     let expected = data_start.saturating_add(metadata.data_len() as u64);

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::Transformer;
 use super::component::Component;
 use super::shapes::Shapes;
-use crate::{Architecture, Checkpoint, Error, Result};
+use crate::{Architecture, Checkpoint, DecoderConfig, Error, Result};
 
 /// Flux.2 klein reads the hidden states after layers 9, 18 and 27.
 const FLUX2_STATES: usize = 3;
@@ -24,13 +24,17 @@ pub(super) fn open(mut files: Component, transformer: &Transformer) -> Result<Ch
         files.restore()?;
         let config = match files.config.take() {
             Some((_, config)) => config,
-            None => inferred_config(&files)?,
+            None => inferred_config(&Shapes::of(&file, files.tensors.entries()))?,
         };
         Checkpoint::from_tensors(&path, config, files.tensors)
     };
-    let config = encoder.config()?;
+    check_fit(&file, &encoder.config()?, transformer)?;
+    Ok(encoder)
+}
+
+pub(super) fn check_fit(file: &str, config: &DecoderConfig, transformer: &Transformer) -> Result<()> {
     if config.architecture != Architecture::Qwen3 {
-        return Err(no_qwen3(&file));
+        return Err(no_qwen3(file));
     }
     let (states, text_width, least_layers) = match transformer {
         Transformer::Flux2(config) => (FLUX2_STATES, config.text_width, FLUX2_LAYERS),
@@ -38,7 +42,7 @@ pub(super) fn open(mut files: Component, transformer: &Transformer) -> Result<Ch
     };
     let (width, layers) = (config.width, config.layers.len());
     if states * width == text_width && layers >= least_layers {
-        return Ok(encoder);
+        return Ok(());
     }
     let wanted = match text_width / states {
         2560 => "Qwen3-4B",
@@ -53,17 +57,15 @@ pub(super) fn open(mut files: Component, transformer: &Transformer) -> Result<Ch
 }
 
 /// What the tensors do not show is the same in every published Qwen3 that these models use.
-fn inferred_config(files: &Component) -> Result<Value> {
-    let file = files.name();
-    let shapes = Shapes::of(&file, files.tensors.entries());
+pub(super) fn inferred_config(shapes: &Shapes) -> Result<Value> {
     let prefix = if shapes.has("embed_tokens.weight") { "" } else { "model." };
     let (table, layer) = (format!("{prefix}embed_tokens.weight"), format!("{prefix}layers.0."));
     let attention = |module: &str| format!("{layer}self_attn.{module}.weight");
-    let in_layer = files.tensors.entries().filter(|entry| entry.name.starts_with(&layer)).count();
+    let in_layer = shapes.names().filter(|name| name.starts_with(&layer)).count();
     // Qwen3-VL has the same layers, with another RoPE base.
-    let has_tower = files.tensors.entries().any(|entry| entry.name.contains("visual."));
+    let has_tower = shapes.names().any(|name| name.contains("visual."));
     if !shapes.has(&attention("q_norm")) || in_layer != TENSORS_IN_LAYER || has_tower {
-        return Err(no_qwen3(&file));
+        return Err(no_qwen3(&shapes.file));
     }
     let head_dim = shapes.size(&attention("q_norm"), 0)?;
     Ok(json!({

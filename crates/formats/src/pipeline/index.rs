@@ -9,7 +9,7 @@ use super::{Schedule, Transformer, variant};
 use crate::{Error, Fields, Result, read_json};
 
 pub(super) const INDEX: &str = "model_index.json";
-const SCHEDULER: &str = "scheduler/scheduler_config.json";
+pub(super) const SCHEDULER: &str = "scheduler/scheduler_config.json";
 
 const CLASSES: [(&str, Family); 5] = [
     ("Flux2KleinPipeline", Family::Flux2),

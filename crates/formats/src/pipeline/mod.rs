@@ -3,11 +3,13 @@
 //! A generator has a transformer, a text encoder with its tokenizer, and a VAE. They come as a diffusers
 //! folder, or as single files whose settings are inferred from their tensors.
 
+pub mod check;
 mod component;
 mod content;
 mod encoder;
 mod index;
 mod noise;
+mod outline;
 mod schedule;
 mod search;
 mod settings;
@@ -27,6 +29,7 @@ pub(crate) use self::content::Content;
 pub use self::content::{Kind, kind_of};
 use self::index::Index;
 pub use self::noise::read_noise;
+pub use self::outline::Outline;
 pub use self::schedule::{DynamicShift, Schedule};
 pub use self::transformer::{Flux2Config, Transformer, ZImageConfig};
 pub use self::upscaler::{RrdbConfig, UpscalerFile};
@@ -117,7 +120,11 @@ impl Pipeline {
 
     /// What the files of all three parts hold, before any quantising at load.
     pub fn summary(&self) -> Summary {
-        let transformer = self.transformer_files.summary.clone();
-        transformer.joined(self.text_encoder.summary()).joined(self.vae_files.summary.clone())
+        self.summaries().into_iter().fold(Summary::default(), Summary::joined)
+    }
+
+    /// The same for the transformer, the text encoder and the VAE.
+    pub fn summaries(&self) -> [Summary; 3] {
+        [self.transformer_files.summary.clone(), self.text_encoder.summary(), self.vae_files.summary.clone()]
     }
 }

@@ -20,6 +20,10 @@ impl Shapes {
         Self { file: file.to_owned(), dims: dims.into_iter().collect() }
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.dims.keys().map(String::as_str)
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.dims.contains_key(name)
     }

@@ -4,11 +4,12 @@ use std::path::Path;
 
 use super::component::Component;
 use super::content::UPSCALER_PREFIXES;
+use super::index::INDEX;
 use super::shapes::Shapes;
 use super::transformer_names::translated;
 use super::{Content, Kind, search};
 use crate::config::unsupported;
-use crate::{Result, Summary, Weights};
+use crate::{Result, Summary, TensorEntry, Weights};
 
 /// Modules in the older releases, and in basicsr.
 const MODULES: [(&str, &str); 11] = [
@@ -45,13 +46,15 @@ pub struct UpscalerFile {
 impl UpscalerFile {
     /// Opens a safetensors or GGUF file, or a folder with one.
     pub fn open(path: &Path) -> Result<Self> {
+        if path.join(INDEX).exists() {
+            return Err(Kind::Generator.misused(path));
+        }
         let mut files = search::only_model(path, Kind::Upscaler)?;
         let file = files.name();
         if files.content != Content::Upscaler {
             return Err(files.content.refusal(&file, Kind::Upscaler));
         }
-        let has = |prefix: &&str| files.tensors.entries().any(|entry| entry.name.starts_with(prefix));
-        let prefix = UPSCALER_PREFIXES.into_iter().find(has).unwrap_or("");
+        let prefix = prefix_of(&Vec::from_iter(files.tensors.entries()));
         files.tensors.retain(|name| name.starts_with(prefix));
         files.restore()?;
         files.tensors.rename(&file, |name| in_basicsr(&name[prefix.len()..]))?;
@@ -70,6 +73,13 @@ impl UpscalerFile {
 }
 
 impl RrdbConfig {
+    pub(super) fn from_tensors(file: &str, entries: &[&TensorEntry]) -> Result<Self> {
+        let prefix = prefix_of(entries);
+        let shape =
+            |entry: &&TensorEntry| Some((in_basicsr(entry.name.strip_prefix(prefix)?), entry.dims.clone()));
+        Self::from_shapes(&Shapes::new(file, entries.iter().filter_map(shape)))
+    }
+
     fn from_shapes(shapes: &Shapes) -> Result<Self> {
         let refusal = |what: String, instead: &str| Err(unsupported(&shapes.file, what, instead));
         if !shapes.has("conv_up2.weight") || !shapes.has("conv_hr.weight") || shapes.has("conv_up3.weight") {
@@ -90,6 +100,12 @@ impl RrdbConfig {
             scale,
         })
     }
+}
+
+/// What comes before the names of the weights to use.
+fn prefix_of(entries: &[&TensorEntry]) -> &'static str {
+    let is_used = |prefix: &&str| entries.iter().any(|entry| entry.name.starts_with(prefix));
+    UPSCALER_PREFIXES.into_iter().find(is_used).unwrap_or("")
 }
 
 fn in_basicsr(name: &str) -> String {

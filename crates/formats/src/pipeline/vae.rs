@@ -13,6 +13,8 @@ use crate::{Error, Fields, Result};
 
 /// Each but the last halves the picture's sides.
 const LEVELS: usize = 4;
+/// An integer that only training reads.
+pub(super) const BATCH_COUNT: &str = "bn.num_batches_tracked";
 const GROUPS: usize = 32;
 const BATCH_NORM_EPS: f32 = 1e-4;
 /// Of Flux.1's VAE, which is also Z-Image's.
@@ -63,7 +65,7 @@ pub enum LatentScaling {
 /// Reads the VAE that `files` hold, if it fits `transformer`.
 pub(super) fn open(mut files: Component, transformer: &Transformer) -> Result<(VaeConfig, Component)> {
     let file = files.name();
-    files.tensors.remove("bn.num_batches_tracked");
+    files.tensors.remove(BATCH_COUNT);
     files.restore()?;
     files.tensors.rename(&file, in_diffusers)?;
     if !files.tensors.contains("encoder.conv_in.weight") {
@@ -181,7 +183,7 @@ impl VaeConfig {
         Ok(self)
     }
 
-    fn check_fit(&self, file: &str, transformer: &Transformer) -> Result<()> {
+    pub(super) fn check_fit(&self, file: &str, transformer: &Transformer) -> Result<()> {
         let (channels, has_batch_norm, owner) = match transformer {
             Transformer::Flux2(config) => (config.channels, true, "Flux.2"),
             Transformer::ZImage(config) => (config.channels * PATCH_AREA, false, "Z-Image or Flux.1"),

@@ -5,6 +5,8 @@ mod families;
 mod folders;
 mod gguf;
 mod mlx;
+mod pipelines;
+mod upscalers;
 mod writer;
 
 use std::fmt::Debug;

@@ -1,0 +1,95 @@
+//! Whether a model of images, or a part of one, can run, judged before its weights are at hand.
+
+use serde_json::Value;
+
+use super::component::check_types;
+use super::index::{self, INDEX, SCHEDULER};
+use super::shapes::Shapes;
+use super::transformer::Family;
+use super::vae::BATCH_COUNT;
+use super::{Content, Kind, RrdbConfig, Schedule, Transformer, VaeConfig, encoder};
+use crate::gguf::{Header, Metadata};
+use crate::{DecoderConfig, Error, Result, TensorEntry, parse_json, safetensors};
+
+const TRANSFORMER: &str = "transformer/config.json";
+const ENCODER: &str = "text_encoder/config.json";
+const VAE: &str = "vae/config.json";
+
+/// Checks a diffusers folder by the names and texts of its configs. Unless it `is_whole`, only some
+/// parts are wanted, and they may be of any pipeline.
+pub fn folder(configs: &[(&str, String)], is_whole: bool) -> Result<()> {
+    let json = |file: &str| {
+        let found = configs.iter().find(|(name, _)| *name == file);
+        found.map(|(name, text)| parse_json(name, text)).transpose()
+    };
+    let required = |file: &str| {
+        json(file)?.ok_or_else(|| Error::Invalid(format!("the model lacks {file}; use another upload")))
+    };
+    let mut transformer = None;
+    if is_whole {
+        let family = index::family(INDEX, &required(INDEX)?)?;
+        transformer = Some(Transformer::from_json(TRANSFORMER, &required(TRANSFORMER)?, family)?);
+        Schedule::from_json(SCHEDULER, &required(SCHEDULER)?)?;
+    }
+    if let Some(json) = json(ENCODER)? {
+        let config = DecoderConfig::from_json(ENCODER, &json)?;
+        transformer.iter().try_for_each(|transformer| encoder::check_fit(ENCODER, &config, transformer))?;
+    }
+    if let Some(json) = json(VAE)? {
+        let config = VaeConfig::from_json(VAE, &json, true)?;
+        transformer.iter().try_for_each(|transformer| config.check_fit(VAE, transformer))?;
+    }
+    Ok(())
+}
+
+/// Checks the `config.json` of a transformer or a VAE. `None` if it is not from diffusers.
+pub fn config(file: &str, json: &Value) -> Option<Result<()>> {
+    Some(match json["_class_name"].as_str()? {
+        "Flux2Transformer2DModel" => Transformer::from_json(file, json, Family::Flux2).map(drop),
+        "ZImageTransformer2DModel" => Transformer::from_json(file, json, Family::ZImage).map(drop),
+        class if class.starts_with("Autoencoder") => VaeConfig::from_json(file, json, true).map(drop),
+        class => Err(Error::Unsupported(format!(
+            "{file} names the class {class:?}, which is not supported; use Flux.2 klein or Z-Image"
+        ))),
+    })
+}
+
+/// Checks a GGUF by its header. `None` if it holds neither a model of images nor a VAE.
+pub fn gguf(header: &Header) -> Option<Result<()>> {
+    let content = Content::of(header.tensors.iter());
+    let is_for_images = content.kind().is_some() || content == Content::Vae;
+    is_for_images.then(|| tensors(header.metadata.file(), &header.tensors, Some(&header.metadata)))
+}
+
+/// How many bytes of a safetensors file of `size` [`safetensors()`] needs, from its first 8.
+pub fn safetensors_header_len(file: &str, start: &[u8], size: u64) -> Result<usize> {
+    safetensors::header_len(file, start, size)
+}
+
+/// Checks a safetensors file of `size` that comes without a config, by its first bytes.
+pub fn safetensors(file: &str, start: &[u8], size: u64) -> Result<()> {
+    tensors(file, &safetensors::parse_header(file, start, size)?, None)
+}
+
+fn tensors(file: &str, entries: &[TensorEntry], metadata: Option<&Metadata>) -> Result<()> {
+    let entries = Vec::from_iter(entries.iter().filter(|entry| entry.name != BATCH_COUNT));
+    let all = || entries.iter().copied();
+    match Content::of(all()) {
+        Content::Transformer(_) => drop(Transformer::from_tensors(file, &entries, metadata)?),
+        Content::Upscaler => RrdbConfig::from_tensors(file, &entries).map(drop)?,
+        Content::Vae => {}
+        Content::Decoder => {
+            check_types(file, all())?;
+            encoder::inferred_config(&Shapes::of(file, all()))?;
+        }
+        other @ Content::OtherGenerator(_) => return Err(other.refusal(file, Kind::Generator)),
+        other @ Content::OtherUpscaler(_) => return Err(other.refusal(file, Kind::Upscaler)),
+        Content::Unknown => {
+            return Err(Error::Unsupported(format!(
+                "{file} has no config.json that names its architecture, and holds no part of Flux.2 klein, \
+                 Z-Image or Real-ESRGAN; use another model"
+            )));
+        }
+    }
+    check_types(file, all())
+}
