@@ -5,14 +5,17 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use pewter_formats::gguf::{Header, Prefix};
+use pewter_formats::pipeline::check;
 use pewter_formats::{DecoderConfig, parse_json};
-use pewter_hub::{Config, GgufHead, Hub, ModelName, Observer, Preview, Refusal};
+use pewter_hub::{Config, FileHead, Hub, ModelName, Observer, Preview, Refusal};
 pub use pewter_hub::{Entry, Parts, Progress};
 use pewter_text::Tokenizer;
 
 use crate::Result;
 
-/// The model's folder or GGUF file, downloaded if it is not on disk and can run.
+const CONFIG: &str = "config.json";
+
+/// The model's folder or file, downloaded if it is not on disk and can run.
 pub fn resolve(name: &OsStr, parts: Parts, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
     resolve_with(name, parts, true, &mut to_the_end(progress))
 }
@@ -66,16 +69,26 @@ impl Observer for Vetting<'_> {
         match preview {
             // A tokenizer is of use whatever the architecture.
             _ if self.parts == Parts::NoWeights => {}
-            Preview::Folder { config, .. } => {
-                let config = parse_json("config.json", config)?;
-                let as_decoder = || DecoderConfig::from_json("config.json", &config).map(drop);
-                crate::speech::check_config("config.json", &config).unwrap_or_else(as_decoder)?;
+            Preview::Folder { config, weights, .. } => {
+                let config = parse_json(CONFIG, config)?;
+                match crate::speech::check_config(CONFIG, &config).or_else(|| check::config(CONFIG, &config))
+                {
+                    Some(verdict) => verdict?,
+                    // An upscaler's config, if it has one, follows no convention.
+                    None if config["model_type"].is_null() => check_by_tensors(weights)?,
+                    None => DecoderConfig::from_json(CONFIG, &config).map(drop)?,
+                }
             }
             Preview::Gguf(head) => {
                 let header = remote_header(head)?;
+                if let Some(verdict) = check::gguf(&header) {
+                    return Ok(verdict?);
+                }
                 DecoderConfig::from_gguf_header(&header)?;
                 Tokenizer::check_gguf(&header.metadata)?;
             }
+            Preview::Safetensors(head) => check_by_tensors(head)?,
+            Preview::Diffusers { configs } => check::folder(configs, self.parts == Parts::All)?,
         }
         Ok(())
     }
@@ -85,7 +98,13 @@ impl Observer for Vetting<'_> {
     }
 }
 
-fn remote_header(mut head: GgufHead) -> std::result::Result<Header, Refusal> {
+fn check_by_tensors(mut head: FileHead) -> std::result::Result<(), Refusal> {
+    let (name, size) = (head.name().to_owned(), head.size());
+    let len = check::safetensors_header_len(&name, head.leading(size_of::<u64>())?, size)?;
+    Ok(check::safetensors(&name, head.leading(len)?, size)?)
+}
+
+fn remote_header(mut head: FileHead) -> std::result::Result<Header, Refusal> {
     let (name, size) = (head.name().to_owned(), head.size());
     let mut len = 1 << 20;
     loop {

@@ -7,8 +7,10 @@ use crate::cache::{CachedRepo, Snapshot, files_on_disk, has_size};
 use crate::client::Client;
 use crate::download::Downloader;
 use crate::listing::{Listing, newest_commit};
-use crate::plan::{CONFIG, Plan, read_from};
-use crate::{Config, Error, GgufHead, Observer, Parts, Preview, Progress, RepoId, Result, gguf, list};
+use crate::plan::{CONFIG, Form, Plan, read_from};
+use crate::{
+    Config, Error, FileHead, Observer, Parts, Preview, Progress, RepoId, Result, diffusers, gguf, list,
+};
 
 /// How long a model that can probably run waits for the hub to confirm that it is whole.
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(3);
@@ -83,7 +85,7 @@ impl<'a> Fetch<'a> {
                 Plan::new(&listing, self.repo, self.quant, self.parts, read_from(&snapshot.folder)).ok()?;
             let is_usable = plan.is_complete(&listing, &snapshot.folder)
                 && (is_noted
-                    || plan.is_gguf()
+                    || plan.form != Form::Folder
                     || listing.has("tokenizer.json")
                     || snapshot.is_known_absent("tokenizer.json"));
             is_usable.then(|| Cached {
@@ -97,8 +99,13 @@ impl<'a> Fetch<'a> {
 
     /// Whether the files on disk are enough to tell that the hub has nothing to add.
     fn lacks_nothing(&self, snapshot: &Snapshot, on_disk: &Listing, plan: &Plan) -> bool {
-        if plan.is_gguf() {
-            return self.quant.is_some() || gguf::variants(on_disk).iter().any(gguf::Variant::is_default);
+        match plan.form {
+            Form::Gguf => {
+                return self.quant.is_some() || gguf::variants(on_disk).iter().any(gguf::Variant::is_default);
+            }
+            Form::Loose => return self.quant.is_some(),
+            Form::Diffusers => return self.parts == Parts::Vae || on_disk.has(diffusers::TOKENIZER),
+            Form::Folder => {}
         }
         let is_settled = |name| on_disk.has(name) || snapshot.is_known_absent(name);
         let has_inline_template = || {
@@ -122,19 +129,30 @@ impl<'a> Fetch<'a> {
         let plan = Plan::new(listing, self.repo, self.quant, self.parts, read)?;
         let is_missing = |name: &str| !has_size(&snapshot.path(name), listing.files[name].size);
 
-        if plan.weights.iter().any(|name| is_missing(name)) {
-            let verdict = if plan.is_gguf() {
+        if plan.lacking.is_some() || plan.weights.iter().any(|name| is_missing(name)) {
+            let head = || {
                 let name = &plan.weights[0];
-                let head =
-                    GgufHead { downloader: &downloader, name, file: &listing.files[name], bytes: Vec::new() };
-                observer.check(Preview::Gguf(head))
-            } else {
-                let files: Vec<_> = plan.text.iter().map(String::as_str).collect();
-                observer.check(Preview::Folder { config: &read(CONFIG)?, files: &files })
+                FileHead { downloader: &downloader, name, file: &listing.files[name], bytes: Vec::new() }
+            };
+            let files: Vec<_> = plan.text.iter().map(String::as_str).collect();
+            let verdict = match plan.form {
+                Form::Gguf => observer.check(Preview::Gguf(head())),
+                Form::Loose => observer.check(Preview::Safetensors(head())),
+                Form::Folder => {
+                    observer.check(Preview::Folder { config: &read(CONFIG)?, files: &files, weights: head() })
+                }
+                Form::Diffusers => {
+                    let names = files.into_iter().filter(|name| diffusers::is_config(name));
+                    let configs = names.map(|name| Ok((name, read(name)?))).collect::<Result<Vec<_>>>()?;
+                    observer.check(Preview::Diffusers { configs: &configs })
+                }
             };
             // A failure to fetch the head is not the caller's refusal.
             verdict
                 .map_err(|refusal| refusal.downcast::<Error>().map_or_else(Error::Refused, |error| *error))?;
+        }
+        if let Some(name) = &plan.lacking {
+            return Err(Error::NotFound(format!("{} lacks {name}; use another upload", self.repo)));
         }
 
         snapshot.prepare(listing)?;

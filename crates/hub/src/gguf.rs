@@ -124,7 +124,7 @@ pub(crate) fn choose<'a>(all: &'a [Variant], repo: &RepoId, tag: Option<&str>) -
 }
 
 /// `model-00002-of-00003` gives `model` and 3.
-fn split_shard(stem: &str) -> Option<(&str, u32)> {
+pub(crate) fn split_shard(stem: &str) -> Option<(&str, u32)> {
     let number = |digits: &str| digits.parse::<u32>().ok().filter(|&number| digits.len() == 5 && number > 0);
     let (rest, count) = stem.rsplit_once("-of-")?;
     let (stem, index) = rest.rsplit_once('-')?;

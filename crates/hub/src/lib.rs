@@ -6,12 +6,14 @@
 mod cache;
 mod client;
 mod config;
+mod diffusers;
 mod download;
 mod error;
 mod fetch;
 mod gguf;
 mod list;
 mod listing;
+mod loose;
 mod name;
 mod observer;
 mod ollama;
@@ -26,7 +28,7 @@ pub use config::Config;
 pub use error::{Error, Result};
 pub use list::{Entry, Source};
 pub use name::{ModelName, RepoId};
-pub use observer::{GgufHead, Observer, Preview, Progress, Refusal};
+pub use observer::{FileHead, Observer, Preview, Progress, Refusal};
 pub use plan::Parts;
 
 use fetch::Fetch;
@@ -42,7 +44,7 @@ impl Hub {
         Self { config }
     }
 
-    /// The model's folder or (first) GGUF file, downloaded if need be. A cached model costs no request.
+    /// The model's folder or (first) file, downloaded if need be. A cached model costs no request.
     ///
     /// The path may be a link into the cache. Do not canonicalise it: its siblings lie beside the link.
     pub fn resolve(&self, name: &ModelName, parts: Parts, observer: &mut dyn Observer) -> Result<PathBuf> {
@@ -70,7 +72,7 @@ impl Hub {
         list::all(&self.config)
     }
 
-    /// Deletes a downloaded repository, or one GGUF of it, and returns the bytes freed.
+    /// Deletes a downloaded repository, or one file of it, and returns the bytes freed.
     pub fn remove(&self, name: &ModelName) -> Result<u64> {
         remove::remove(&self.config, name)
     }

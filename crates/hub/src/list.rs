@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use crate::cache::{CachedRepo, children, files_on_disk};
 use crate::listing::Listing;
-use crate::plan::{Plan, read_from, safetensors_entry};
-use crate::{Config, Parts, RepoId, gguf, ollama};
+use crate::plan::{Form, Plan, read_from, safetensors_entry};
+use crate::{Config, Parts, RepoId, diffusers, gguf, loose, ollama};
 
 /// A model on disk.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -14,7 +14,7 @@ use crate::{Config, Parts, RepoId, gguf, ollama};
 pub struct Entry {
     /// What to pass to `-m`.
     pub name: String,
-    /// The folder, or the (first) GGUF file.
+    /// The folder, or the (first) file.
     pub path: PathBuf,
     /// Bytes on disk, with those of an unfinished download.
     pub size: u64,
@@ -89,10 +89,14 @@ fn lm_studio(folder: &Path) -> Vec<Entry> {
     models(&files_on_disk(folder), folder).into_iter().map(entry).collect()
 }
 
-/// Each model that a listing offers: its GGUF tag, its files, and whether `folder` has them all.
+/// Each model that a listing offers: its tag, its files, and whether `folder` has them all.
 fn models(listing: &Listing, folder: &Path) -> Vec<(Option<String>, Plan, bool)> {
     let mut models = Vec::new();
-    if safetensors_entry(listing).is_some() {
+    if diffusers::is_repository(listing) {
+        let plan = diffusers::plan(listing, Parts::All);
+        let complete = plan.is_complete(listing, folder);
+        models.push((None, plan, complete));
+    } else if safetensors_entry(listing).is_some() {
         // Without its index, only a model's small files can be counted.
         let with_weights = Plan::folder(listing, Parts::All, read_from(folder));
         if let Ok(plan) = with_weights.or_else(|_| Plan::folder(listing, Parts::NoWeights, read_from(folder)))
@@ -106,6 +110,12 @@ fn models(listing: &Listing, folder: &Path) -> Vec<(Option<String>, Plan, bool)>
         let plan = Plan::gguf(listing, variant);
         let complete = plan.is_complete(listing, folder);
         models.push((Some(variant.tag(&variants)), plan, complete));
+    }
+    let files = loose::files(listing);
+    for &name in &files {
+        let plan = Plan::of(Form::Loose, vec![name.to_owned()]);
+        let complete = plan.is_complete(listing, folder);
+        models.push((loose::tag(listing, &files, name), plan, complete));
     }
     models
 }

@@ -12,7 +12,8 @@ use crate::{Error, Result};
 pub enum ModelName {
     /// A file or folder that exists.
     Path(PathBuf),
-    /// `org/name`, or `org/name:Q8_0` for one GGUF of it. A GGUF's file name serves as `quant` too.
+    /// `org/name`, or `org/name:Q8_0` for one GGUF of it. The name of a GGUF or safetensors file serves as
+    /// `quant` too.
     Hub { repo: RepoId, quant: Option<String> },
     /// What follows `ollama:`.
     Ollama(String),

@@ -27,21 +27,26 @@ impl Observer for () {}
 
 /// What can be known of a model before its weights are fetched.
 pub enum Preview<'a> {
-    /// A safetensors model: the text of `config.json`, and the small files that its folder will hold.
-    Folder { config: &'a str, files: &'a [&'a str] },
+    /// A safetensors model: the text of `config.json`, the small files that its folder will hold, and its
+    /// first file of weights.
+    Folder { config: &'a str, files: &'a [&'a str], weights: FileHead<'a> },
     /// A GGUF file, or the first shard of one.
-    Gguf(GgufHead<'a>),
+    Gguf(FileHead<'a>),
+    /// A safetensors file without a config.
+    Safetensors(FileHead<'a>),
+    /// A diffusers model: the name and text of its index and of each wanted part's config.
+    Diffusers { configs: &'a [(&'a str, String)] },
 }
 
-/// The start of a GGUF file that is still on the hub.
-pub struct GgufHead<'a> {
+/// The start of a file that is still on the hub.
+pub struct FileHead<'a> {
     pub(crate) downloader: &'a Downloader<'a>,
     pub(crate) name: &'a str,
     pub(crate) file: &'a RemoteFile,
     pub(crate) bytes: Vec<u8>,
 }
 
-impl GgufHead<'_> {
+impl FileHead<'_> {
     /// The file's name in its repository.
     pub fn name(&self) -> &str {
         self.name

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use crate::cache::has_size;
 use crate::error::at;
 use crate::listing::Listing;
-use crate::{Error, RepoId, Result, gguf};
+use crate::{Error, RepoId, Result, diffusers, gguf, loose};
 
 pub(crate) const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// Fetched if the repository has them.
-const TEXT_FILES: [&str; 10] = [
+pub(crate) const TEXT_FILES: [&str; 10] = [
     CONFIG,
     "generation_config.json",
     "tokenizer.json",
@@ -35,16 +35,33 @@ pub enum Parts {
     All,
     /// Configs, tokenizer and chat template. A GGUF holds these itself, so it is fetched whole.
     NoWeights,
+    /// Of a diffusers model, only the text encoder and its tokenizer. Of any other, the weights as for `All`.
+    TextEncoder,
+    /// The same for the VAE.
+    Vae,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    /// Safetensors with a config.
+    Folder,
+    Gguf,
+    /// One safetensors file without a config.
+    Loose,
+    Diffusers,
 }
 
 /// The files of one model. Each is in the listing that the plan was made from.
 #[derive(Debug)]
 pub(crate) struct Plan {
-    /// Empty for a GGUF.
+    pub form: Form,
+    /// Empty for a model in one file.
     pub text: Vec<String>,
     pub weights: Vec<String>,
     /// Needed only for pictures and sound, so a model without them still counts as complete.
     pub for_media: Vec<String>,
+    /// A file that a diffusers model needs and the listing lacks. Its configs may give a better reason.
+    pub lacking: Option<String>,
 }
 
 impl Plan {
@@ -59,13 +76,19 @@ impl Plan {
         let variants = gguf::variants(listing);
         let is_folder = safetensors_entry(listing).is_some()
             || parts == Parts::NoWeights && variants.is_empty() && listing.has("tokenizer.json");
+        let loose = loose::files(listing);
+        let lone =
+            |tag| loose::choose(&loose, repo, tag).map(|name| Self::of(Form::Loose, vec![name.into()]));
         let plan = match quant {
+            Some(tag) if loose::is_tag(tag) => lone(quant)?,
+            None if diffusers::is_repository(listing) => diffusers::plan(listing, parts),
             None if is_folder => Self::folder(listing, parts, read)?,
             _ if !variants.is_empty() => {
                 let plan = Self::gguf(listing, gguf::choose(&variants, repo, quant)?);
                 if parts == Parts::All { plan } else { Self { for_media: Vec::new(), ..plan } }
             }
-            Some(quant) if is_folder => {
+            None if !loose.is_empty() && parts != Parts::NoWeights => lone(None)?,
+            Some(quant) if is_folder || diffusers::is_repository(listing) || !loose.is_empty() => {
                 return Err(Error::NotFound(format!(
                     "{repo} has no GGUF files, so no {quant}; name it as {repo} to use its safetensors weights"
                 )));
@@ -86,15 +109,19 @@ impl Plan {
         }
     }
 
+    pub fn of(form: Form, weights: Vec<String>) -> Self {
+        Self { form, text: Vec::new(), weights, for_media: Vec::new(), lacking: None }
+    }
+
     pub fn gguf(listing: &Listing, variant: &gguf::Variant) -> Self {
         let for_media = Vec::from_iter(variant.mmproj(listing).map(String::from));
-        Self { text: Vec::new(), weights: variant.files.clone(), for_media }
+        Self { for_media, ..Self::of(Form::Gguf, variant.files.clone()) }
     }
 
     pub fn folder(listing: &Listing, parts: Parts, read: impl Fn(&str) -> Result<String>) -> Result<Self> {
         let mut text: Vec<_> =
             TEXT_FILES.into_iter().filter(|name| listing.has(name)).map(String::from).collect();
-        let weights = match safetensors_entry(listing).filter(|_| parts == Parts::All) {
+        let weights = match safetensors_entry(listing).filter(|_| parts != Parts::NoWeights) {
             Some(index) if index.ends_with(".json") => {
                 text.push(index.to_owned());
                 current_shards(listing, shards(index, &read(index)?)?)
@@ -102,11 +129,7 @@ impl Plan {
             file => file.map(String::from).into_iter().collect(),
         };
         let for_media = PROCESSOR_FILES.into_iter().filter(|name| parts == Parts::All && listing.has(name));
-        Ok(Self { text, weights, for_media: for_media.map(String::from).collect() })
-    }
-
-    pub fn is_gguf(&self) -> bool {
-        self.text.is_empty()
+        Ok(Self { text, for_media: for_media.map(String::from).collect(), ..Self::of(Form::Folder, weights) })
     }
 
     pub fn files(&self) -> impl Iterator<Item = &str> {
@@ -115,11 +138,15 @@ impl Plan {
 
     /// What a loader opens, given the folder that holds the files.
     pub fn path(&self, folder: &Path) -> PathBuf {
-        if self.is_gguf() { folder.join(&self.weights[0]) } else { folder.to_owned() }
+        match self.form {
+            Form::Gguf | Form::Loose => folder.join(&self.weights[0]),
+            Form::Folder | Form::Diffusers => folder.to_owned(),
+        }
     }
 
     pub fn is_complete(&self, listing: &Listing, folder: &Path) -> bool {
-        self.text.iter().chain(&self.weights).all(|name| is_on_disk(name, listing, folder))
+        self.lacking.is_none()
+            && self.text.iter().chain(&self.weights).all(|name| is_on_disk(name, listing, folder))
     }
 
     pub fn has_media_files(&self, listing: &Listing, folder: &Path) -> bool {

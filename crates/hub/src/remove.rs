@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use crate::cache::{CachedRepo, children, files_on_disk, walk};
+use crate::cache::{CachedRepo, Snapshot, children, files_on_disk, walk};
 use crate::error::at;
-use crate::{Config, Error, ModelName, RepoId, Result, gguf, list};
+use crate::listing::Listing;
+use crate::{Config, Error, ModelName, RepoId, Result, gguf, list, loose};
 
 pub(crate) fn remove(config: &Config, name: &ModelName) -> Result<u64> {
     let (repo, quant) = match name {
@@ -42,7 +43,7 @@ pub(crate) fn remove(config: &Config, name: &ModelName) -> Result<u64> {
     let shared = targets(&cache.folder.join("blobs"));
     let mut freed = 0;
     if let Some(quant) = quant {
-        freed += remove_gguf(&cache, repo, quant)?.ok_or_else(absent)?;
+        freed += remove_tagged(&cache, repo, quant)?.ok_or_else(absent)?;
     }
     let is_empty = |folder| walk(&cache.folder.join(folder)).is_empty();
     if quant.is_none() || is_empty("snapshots") && is_empty("blobs") {
@@ -52,24 +53,12 @@ pub(crate) fn remove(config: &Config, name: &ModelName) -> Result<u64> {
     Ok(freed + sweep_shared_blobs(&config.cache, shared)?)
 }
 
-/// Removes one GGUF from every snapshot, with the mmproj file if no other needs that. `None` if there was nothing of it.
-fn remove_gguf(cache: &CachedRepo, repo: &RepoId, tag: &str) -> Result<Option<u64>> {
+/// Removes the model that `tag` names from every snapshot. `None` if there was nothing of it.
+fn remove_tagged(cache: &CachedRepo, repo: &RepoId, tag: &str) -> Result<Option<u64>> {
     let (mut doomed, mut blobs) = (BTreeSet::new(), BTreeSet::new());
     for snapshot in cache.snapshots() {
         let listing = snapshot.listing().unwrap_or_else(|| files_on_disk(&snapshot.folder));
-        let variants = gguf::variants(&listing);
-        if !variants.iter().any(|variant| variant.is_named(tag)) {
-            continue;
-        }
-        let chosen = gguf::choose(&variants, repo, Some(tag))?;
-        let is_needed = |mmproj: &&str| {
-            let mut others = variants.iter().filter(|other| other.files != chosen.files);
-            others.any(|other| {
-                other.mmproj(&listing) == Some(mmproj) && snapshot.path(&other.files[0]).exists()
-            })
-        };
-        let mmproj = chosen.mmproj(&listing).filter(|mmproj| !is_needed(mmproj));
-        for name in chosen.files.iter().map(String::as_str).chain(mmproj) {
+        for name in &tagged_files(&snapshot, &listing, repo, tag)? {
             let path = snapshot.path(name);
             blobs.extend(blob_behind(cache, &path));
             doomed.insert(path);
@@ -88,6 +77,24 @@ fn remove_gguf(cache: &CachedRepo, repo: &RepoId, tag: &str) -> Result<Option<u6
         *freed.get_or_insert(0) += remove_file(path)?;
     }
     Ok(freed)
+}
+
+/// A safetensors file, or a GGUF with its mmproj file if no other needs that.
+fn tagged_files(snapshot: &Snapshot, listing: &Listing, repo: &RepoId, tag: &str) -> Result<Vec<String>> {
+    let (files, variants) = (loose::files(listing), gguf::variants(listing));
+    if !loose::named(&files, tag).is_empty() {
+        return Ok(vec![loose::choose(&files, repo, Some(tag))?.to_owned()]);
+    }
+    if !variants.iter().any(|variant| variant.is_named(tag)) {
+        return Ok(Vec::new());
+    }
+    let chosen = gguf::choose(&variants, repo, Some(tag))?;
+    let is_needed = |mmproj: &&str| {
+        let mut others = variants.iter().filter(|other| other.files != chosen.files);
+        others.any(|other| other.mmproj(listing) == Some(mmproj) && snapshot.path(&other.files[0]).exists())
+    };
+    let mmproj = chosen.mmproj(listing).filter(|mmproj| !is_needed(mmproj));
+    Ok(chosen.files.iter().cloned().chain(mmproj.map(String::from)).collect())
 }
 
 /// The repository's blob of the name that a link points to, wherever the link really leads.

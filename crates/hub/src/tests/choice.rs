@@ -206,7 +206,7 @@ struct Refuser(Vec<u8>);
 impl Observer for Refuser {
     fn check(&mut self, preview: Preview<'_>) -> std::result::Result<(), Refusal> {
         self.0 = match preview {
-            Preview::Folder { config, files } => {
+            Preview::Folder { config, files, .. } => {
                 assert!(files.contains(&"tokenizer.json"));
                 config.into()
             }
@@ -216,6 +216,7 @@ impl Observer for Refuser {
                 assert_eq!(head.leading(10)?.len(), 10);
                 head.leading(5000)?.to_vec()
             }
+            Preview::Safetensors(_) | Preview::Diffusers { .. } => panic!("it is a language model"),
         };
         Err("cannot run".into())
     }

@@ -1,6 +1,7 @@
 mod cache;
 mod choice;
 mod faults;
+mod images;
 mod local;
 
 use std::fs;
