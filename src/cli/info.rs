@@ -1,12 +1,14 @@
+use std::ffi::OsString;
 use std::path::Path;
 
 use clap::Args;
 use indicatif::HumanCount;
+use pewter_engine::image::{self, Kind};
 use pewter_engine::store::{self, Parts};
-use pewter_engine::{Bytes, Description, LoadOptions, MediaKind, Needs};
+use pewter_engine::{Bytes, Description, ImageDescription, LoadOptions, MediaKind, Needs, Summary};
 use serde_json::{Value, json};
 
-use super::failure::Result;
+use super::failure::{Failure, Result};
 use super::options::{CacheOption, ContextOption, GpuLimits, ModelArgument, TowerOption};
 use super::progress;
 use super::terminal::{self, size};
@@ -23,6 +25,15 @@ pub struct Info {
     limits: GpuLimits,
     #[command(flatten)]
     towers: TowerOption,
+    /// An image model's text encoder
+    #[arg(long, value_name = "M")]
+    text_encoder: Option<OsString>,
+    /// An image model's VAE
+    #[arg(long, value_name = "M")]
+    vae: Option<OsString>,
+    /// An image model's tokenizer.json
+    #[arg(long, value_name = "F")]
+    tokenizer: Option<OsString>,
     /// Print a JSON object
     #[arg(long)]
     json: bool,
@@ -31,7 +42,29 @@ pub struct Info {
 impl Info {
     pub fn run(self) -> Result {
         let name = self.model.named_or_default()?;
-        let path = store::resolve(&name, Parts::All, &mut progress::download(&name))?;
+        let fetch = |name: &OsString, parts| store::resolve(name, parts, &mut progress::download(name));
+        let path = fetch(&name, Parts::All)?;
+        let named = [&self.text_encoder, &self.vae, &self.tokenizer];
+        if named.iter().any(|name| name.is_some())
+            && image::kind_of(&path).ok() != Some(Some(Kind::Generator))
+        {
+            return Err(Failure::Usage(
+                "--text-encoder, --vae and --tokenizer are for a model that makes images; leave them out"
+                    .into(),
+            ));
+        }
+        let part = |name: &Option<OsString>, parts| name.as_ref().map(|name| fetch(name, parts)).transpose();
+        let parts = image::Parts {
+            text_encoder: part(&self.text_encoder, Parts::TextEncoder)?,
+            vae: part(&self.vae, Parts::Vae)?,
+            tokenizer: part(&self.tokenizer, Parts::NoWeights)?,
+        };
+        if let Some(description) = pewter_engine::describe_image(&path, &parts)? {
+            return match self.json {
+                true => terminal::print_line(image_json(&path, &description)),
+                false => print(image_lines(&path, &description)),
+            };
+        }
         let options = LoadOptions {
             runtime: self.limits.options(),
             kv_cache: self.cache.dtype(),
@@ -43,13 +76,94 @@ impl Info {
         if self.json {
             return terminal::print_line(to_json(&path, &description));
         }
-        let lines = lines(&path, &description).into_iter();
-        terminal::print(String::from_iter(lines.map(|(label, value)| format!("{label:14}{value}\n"))))
+        print(lines(&path, &description))
     }
 }
 
-fn file_bytes(description: &Description) -> u64 {
-    description.summary.files.iter().map(|(_, bytes)| bytes).sum()
+fn print(lines: Vec<(&str, String)>) -> Result {
+    terminal::print(String::from_iter(lines.into_iter().map(|(label, value)| format!("{label:14}{value}\n"))))
+}
+
+fn file_bytes(summary: &Summary) -> u64 {
+    summary.files.iter().map(|(_, bytes)| bytes).sum()
+}
+
+fn file_lines(path: &Path, architecture: &str, summary: &Summary) -> Vec<(&'static str, String)> {
+    let types = summary.bytes_by_type.iter().map(|(name, bytes)| format!("{name} {}", size(*bytes)));
+    vec![
+        ("path", path.display().to_string()),
+        ("architecture", architecture.escape_debug().to_string()),
+        ("parameters", format!("{} in {} tensors", HumanCount(summary.parameters), summary.tensors)),
+        ("on disk", size(file_bytes(summary))),
+        ("types", Vec::from_iter(types).join(", ")),
+    ]
+}
+
+fn file_json(path: &Path, architecture: &str, summary: &Summary, problem: Option<&String>) -> Value {
+    json!({
+        "path": path.to_string_lossy(),
+        "architecture": architecture,
+        "parameters": summary.parameters,
+        "tensors": summary.tensors,
+        "size_bytes": file_bytes(summary),
+        "types": Value::from_iter(summary.bytes_by_type.iter().cloned()),
+        "runs": problem.is_none(),
+        "problem": problem,
+    })
+}
+
+/// The command that runs a model of images.
+fn command(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Generator => "image",
+        Kind::Upscaler => "upscale",
+    }
+}
+
+fn image_lines(path: &Path, description: &ImageDescription) -> Vec<(&'static str, String)> {
+    let mut lines = file_lines(path, &description.architecture, &description.summary);
+    let details = match &description.details {
+        Ok(details) => details,
+        Err(problem) => return [lines, vec![("runs", format!("no: {problem}"))]].concat(),
+    };
+    let label = |key| match key {
+        "feed_forward" => "feed-forward",
+        "head_size" => "head size",
+        "text_encoder" => "text encoder",
+        "vae" => "VAE",
+        key => key,
+    };
+    lines.extend(details.sizes.iter().map(|&(key, count)| (label(key), count.to_string())));
+    lines.extend(
+        details.distilled.map(|distilled| ("distilled", if distilled { "yes" } else { "no" }.into())),
+    );
+    lines.extend(details.parts.iter().map(|(key, part)| {
+        let files = Vec::from_iter(part.files.iter().map(|(file, _)| {
+            file.strip_prefix(path).ok().filter(|_| path.is_dir()).unwrap_or(file).display().to_string()
+        }));
+        (label(key), format!("{} in {}", size(file_bytes(part)), files.join(", ")))
+    }));
+    lines.push(("runs", format!("yes, with `pewter {}`", command(description.kind))));
+    lines
+}
+
+fn image_json(path: &Path, description: &ImageDescription) -> Value {
+    let ImageDescription { kind, architecture, summary, details, .. } = description;
+    let mut value = file_json(path, architecture, summary, details.as_ref().err());
+    value["command"] = command(*kind).into();
+    let Ok(details) = details else { return value };
+    for &(key, count) in &details.sizes {
+        value[key] = count.into();
+    }
+    if let Some(distilled) = details.distilled {
+        value["distilled"] = distilled.into();
+    }
+    for (key, part) in &details.parts {
+        let files = Value::from_iter(part.files.iter().map(|(file, _)| file.to_string_lossy()));
+        value["parts"][key] =
+            json!({ "files": files, "parameters": part.parameters, "size_bytes": file_bytes(part) });
+    }
+    value
 }
 
 fn inputs(needs: &Needs) -> Vec<&'static str> {
@@ -62,14 +176,7 @@ fn inputs(needs: &Needs) -> Vec<&'static str> {
 
 fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)> {
     let Description { architecture, summary, needs } = description;
-    let types = summary.bytes_by_type.iter().map(|(name, bytes)| format!("{name} {}", size(*bytes)));
-    let mut lines = vec![
-        ("path", path.display().to_string()),
-        ("architecture", architecture.escape_debug().to_string()),
-        ("parameters", format!("{} in {} tensors", HumanCount(summary.parameters), summary.tensors)),
-        ("on disk", size(file_bytes(description))),
-        ("types", Vec::from_iter(types).join(", ")),
-    ];
+    let mut lines: Vec<(&str, String)> = file_lines(path, architecture, summary);
     match needs {
         Err(problem) => lines.push(("runs", format!("no: {problem}"))),
         Ok(needs @ Needs { sizes, context, .. }) => lines.extend([
@@ -115,16 +222,7 @@ fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)
 
 fn to_json(path: &Path, description: &Description) -> Value {
     let Description { architecture, summary, needs } = description;
-    let mut value = json!({
-        "path": path.to_string_lossy(),
-        "architecture": architecture,
-        "parameters": summary.parameters,
-        "tensors": summary.tensors,
-        "size_bytes": file_bytes(description),
-        "types": Value::from_iter(summary.bytes_by_type.iter().cloned()),
-        "runs": needs.is_ok(),
-        "problem": needs.as_ref().err(),
-    });
+    let mut value = file_json(path, architecture, summary, needs.as_ref().err());
     if let Ok(needs @ Needs { sizes, .. }) = needs {
         for (key, count) in [
             ("layers", sizes.layers),

@@ -1,5 +1,6 @@
 use clap::Args;
 use pewter_engine::LoadOptions;
+use pewter_engine::image::Parts;
 use pewter_engine::store::{self, Entry};
 use pewter_runtime::{DeviceChoice, Options};
 use serde_json::{Value, json};
@@ -49,6 +50,11 @@ impl List {
 fn problem(entry: &Entry) -> Option<String> {
     if !entry.complete {
         return Some("some of its files are missing; pull it again".into());
+    }
+    match pewter_engine::describe_image(&entry.path, &Parts::default()) {
+        Ok(Some(description)) => return description.details.err(),
+        Ok(None) => {}
+        Err(error) => return Some(error.to_string()),
     }
     let without_gpus = Options { device: DeviceChoice::Cpu, ..Options::default() };
     match pewter_engine::describe(

@@ -11,6 +11,7 @@ mod downloads;
 mod embed;
 mod examples;
 mod generate;
+mod image_files;
 mod info;
 mod library;
 mod logits;
