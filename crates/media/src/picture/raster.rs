@@ -48,6 +48,18 @@ impl Raster {
         }
         picture
     }
+
+    /// White where a picture is to be repainted: where this is transparent, or else, if it is wholly opaque,
+    /// where it is white.
+    pub fn into_mask(self) -> Picture {
+        match self.alpha.filter(|alpha| alpha.iter().any(|&alpha| alpha < u8::MAX)) {
+            Some(alpha) => Picture {
+                size: self.colours.size,
+                levels: alpha.iter().flat_map(|alpha| [u8::MAX - alpha; 3]).collect(),
+            },
+            None => self.colours,
+        }
+    }
 }
 
 impl From<Picture> for Raster {

@@ -215,3 +215,10 @@ fn a_jpeg_is_the_picture_over_white() {
     let mean = errors.sum::<f64>() / written.levels.len() as f64;
     assert!(mean < 2.0, "{mean}");
 }
+
+#[test]
+fn a_mask_is_its_transparency_if_it_has_any() {
+    let mask = |levels: [u8; 8]| Raster::from_interleaved([1, 2], 4, &levels).unwrap().into_mask().grey();
+    assert_eq!(mask([255, 255, 255, 255, 0, 0, 0, 55]), [0, 200]);
+    assert_eq!(mask([255, 255, 255, 255, 0, 0, 0, 255]), [255, 0]);
+}
