@@ -17,7 +17,7 @@ Try this first; it downloads a small model (270 MB) that runs on any machine:
 /// When the process began.
 static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
 
-/// Runs language models on any GPU through Metal or Vulkan, or on the CPU
+/// Runs language and image models on any GPU through Metal or Vulkan, or on the CPU
 #[derive(Parser)]
 #[command(name = "pewter", version, after_help = FIRST_COMMAND)]
 struct Arguments {
@@ -37,6 +37,10 @@ enum Command {
     Embed(cli::embed::Embed),
     /// Write down the speech in a recording, as text or subtitles
     Transcribe(cli::transcribe::Transcribe),
+    /// Draw a picture from a prompt, or edit one
+    Image(cli::image::Image),
+    /// Enlarge a picture with Real-ESRGAN
+    Upscale(cli::upscale::Upscale),
     /// Download a model, after checking that it can run
     Pull(cli::pull::Pull),
     /// List the models on disk
@@ -49,7 +53,7 @@ enum Command {
     Devices(cli::devices::Devices),
     /// Check each device against known answers
     Doctor(cli::doctor::Doctor),
-    /// Measure prompt and generation speed
+    /// Measure a model's speed
     Bench(cli::bench::Bench),
     /// Check that replies stay right and memory level under load
     Stress(cli::stress::Stress),
@@ -85,6 +89,8 @@ fn run(command: Command) -> Result {
         Command::Serve(command) => command.run(),
         Command::Embed(command) => command.run(),
         Command::Transcribe(command) => command.run(),
+        Command::Image(command) => command.run(),
+        Command::Upscale(command) => command.run(),
         Command::Pull(command) => command.run(),
         Command::List(command) => command.run(),
         Command::Info(command) => command.run(),

@@ -21,6 +21,11 @@ impl AtomicFile {
         Self::open(path).map_err(|error| failure(path, &error))
     }
 
+    /// Whether `path` could be created now. A pipe is left alone, as its reader would take this for the end.
+    pub fn check(path: &Path) -> Result {
+        if is_device(path) { Ok(()) } else { Self::create(path).map(drop) }
+    }
+
     fn open(path: &Path) -> io::Result<Self> {
         if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
             return Ok(Self { file: File::create(path)?, path: path.into(), partial: None });
@@ -51,6 +56,30 @@ impl AtomicFile {
             .map_or(Ok(()), |partial| fs::rename(&partial.0, &path))
             .map_err(|error| failure(&path, &error))
     }
+
+    /// As [`Self::finish`], unless something has taken the path meanwhile. Returns whether it was free.
+    pub fn finish_if_free(self) -> Result<bool> {
+        let Self { file, path, partial } = self;
+        let Some(partial) = partial else { return Ok(false) };
+        file.sync_data().map_err(|error| failure(&path, &error))?;
+        drop(file);
+        // An empty file claims the name on any file system. Ctrl-C must not find it there.
+        let uninterrupted = unfinished_files();
+        let placed = File::create_new(&path)
+            .map(drop)
+            .and_then(|()| fs::rename(&partial.0, &path).inspect_err(|_| drop(fs::remove_file(&path))));
+        drop(uninterrupted);
+        match placed {
+            Ok(()) => Ok(true),
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+            Err(error) => Err(failure(&path, &error)),
+        }
+    }
+}
+
+/// Whether it exists and is neither a file nor a folder.
+pub fn is_device(path: &Path) -> bool {
+    path.metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir())
 }
 
 impl Drop for Partial {

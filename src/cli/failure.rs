@@ -15,6 +15,14 @@ pub enum Failure {
 pub type Result<T = ()> = std::result::Result<T, Failure>;
 
 impl Failure {
+    /// For the check of a request that the command line made.
+    pub fn of_request(error: pewter_engine::Error) -> Self {
+        match error {
+            pewter_engine::Error::Invalid(message) => Self::Usage(message),
+            error => error.into(),
+        }
+    }
+
     pub fn report(self) -> ExitCode {
         let (message, status) = match self {
             Self::ClosedPipe => return ExitCode::SUCCESS,
@@ -29,5 +37,11 @@ impl Failure {
 impl From<pewter_engine::Error> for Failure {
     fn from(error: pewter_engine::Error) -> Self {
         Self::Failed(error.to_string())
+    }
+}
+
+impl From<pewter_media::Error> for Failure {
+    fn from(error: pewter_media::Error) -> Self {
+        Self::Failed(error.0)
     }
 }

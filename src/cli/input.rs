@@ -76,11 +76,29 @@ pub fn name(path: &Path) -> String {
     if path == STDIN { "standard input".into() } else { path.display().to_string() }
 }
 
-/// What is piped in, if it starts promptly. A parent that leaves its pipe open must not hang a script.
-pub fn piped_text() -> Result<Option<String>> {
-    if io::stdin().is_terminal() {
-        return Ok(None);
+/// The part of a prompt that comes from `file` or else a pipe, which is not waited for if it `is_optional`.
+pub fn document(file: Option<&Path>, is_optional: bool) -> Result<Option<String>> {
+    match file {
+        Some(file) => text(file).map(Some),
+        None if io::stdin().is_terminal() => Ok(None),
+        None if is_optional => piped_text(),
+        None => text(Path::new(STDIN)).map(Some),
     }
+}
+
+/// The document, a blank line and the argument.
+pub fn prompt(document: Option<&str>, argument: Option<&str>, may_be_empty: bool) -> Result<String> {
+    let parts: Vec<&str> = document.into_iter().chain(argument).filter(|part| !part.is_empty()).collect();
+    if parts.is_empty() && !may_be_empty {
+        return Err(Failure::Usage(
+            "the prompt is empty; give it as an argument, with -f FILE or through a pipe".into(),
+        ));
+    }
+    Ok(parts.join("\n\n"))
+}
+
+/// What is piped in, if it starts promptly. A parent that leaves its pipe open must not hang a script.
+fn piped_text() -> Result<Option<String>> {
     let (sender, started) = mpsc::channel();
     std::thread::spawn(move || sender.send(io::stdin().lock().fill_buf().is_ok()));
     match started.recv_timeout(PATIENCE) {

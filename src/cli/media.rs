@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 use pewter_engine::{Attachment, MediaKind};
+use pewter_media::picture::Raster;
 
 use super::failure::{Failure, Result};
 use super::input;
@@ -64,4 +65,9 @@ pub fn read(kind: MediaKind, path: &Path) -> Result<Attachment> {
         return Err(Failure::Failed(format!("{name} is larger than {limit} MiB; shrink or shorten it")));
     }
     Ok(Attachment { kind, name, bytes: bytes.into() })
+}
+
+pub fn read_raster(path: &Path) -> Result<Raster> {
+    let file = read(MediaKind::Picture, path)?;
+    Ok(Raster::decode(&file.name, &file.bytes)?)
 }

@@ -2,9 +2,10 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
+use pewter_engine::image;
 use pewter_engine::store::{self, Parts};
 use pewter_engine::{Bytes, DType, LoadOptions, Speculation, TextOptions};
 use pewter_runtime::{DeviceChoice, Options, Profile};
@@ -26,6 +27,13 @@ impl ModelOption {
 
     pub fn fetch_parts(&self, parts: Parts) -> Result<PathBuf> {
         Ok(store::resolve(&self.model, parts, &mut progress::download(&self.model))?)
+    }
+
+    /// A hub id, or else the name of the file or folder, which says nothing of where it is kept.
+    pub fn public_name(&self) -> String {
+        let path = Path::new(&self.model);
+        let Ok(place) = path.canonicalize() else { return self.model.display().to_string() };
+        path.file_name().or(place.file_name()).unwrap_or_default().display().to_string()
     }
 }
 
@@ -122,9 +130,8 @@ impl CacheOption {
 pub struct RunOptions {
     #[command(flatten)]
     devices: DeviceOptions,
-    /// Quantise dense weights while loading: q8_0 or q4_0
-    #[arg(long, value_name = "T", ignore_case = true, hide_possible_values = true)]
-    quantize: Option<Quantize>,
+    #[command(flatten)]
+    quantize: QuantizeOption,
     #[command(flatten)]
     cache: CacheOption,
     #[command(flatten)]
@@ -138,6 +145,13 @@ pub struct TowerOption {
     pub mmproj: Option<PathBuf>,
 }
 
+#[derive(Args)]
+pub struct QuantizeOption {
+    /// Quantise dense weights while loading: q8_0 or q4_0
+    #[arg(long, value_name = "T", ignore_case = true, hide_possible_values = true)]
+    quantize: Option<Quantize>,
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum Quantize {
     #[value(name = "q8_0")]
@@ -146,16 +160,21 @@ enum Quantize {
     Q4,
 }
 
-impl RunOptions {
-    pub fn load_options(&self, context: Option<NonZeroUsize>) -> LoadOptions {
-        let quantize = self.quantize.map(|quantize| match quantize {
+impl QuantizeOption {
+    pub fn dtype(&self) -> Option<DType> {
+        self.quantize.map(|quantize| match quantize {
             Quantize::Q8 => DType::Q8_0,
             Quantize::Q4 => DType::Q4_0,
-        });
+        })
+    }
+}
+
+impl RunOptions {
+    pub fn load_options(&self, context: Option<NonZeroUsize>) -> LoadOptions {
         let (runtime, kv_cache) = (self.devices.options(), self.cache.dtype());
         LoadOptions {
             runtime,
-            quantize,
+            quantize: self.quantize.dtype(),
             kv_cache,
             context,
             mmproj: self.towers.mmproj.clone(),
@@ -199,5 +218,29 @@ pub struct TextFiles {
 impl TextFiles {
     pub fn options(&self) -> TextOptions {
         TextOptions { tokenizer: self.tokenizer.clone(), chat_template: self.chat_template.clone() }
+    }
+}
+
+/// The parts of an image model that is kept in single files.
+#[derive(Args)]
+pub struct ImageFiles {
+    /// An image model's text encoder [default: beside it]
+    #[arg(long, value_name = "F")]
+    text_encoder: Option<PathBuf>,
+    /// An image model's VAE [default: beside it]
+    #[arg(long, value_name = "F")]
+    vae: Option<PathBuf>,
+    /// An image model's tokenizer.json [default: beside it]
+    #[arg(long, value_name = "F")]
+    tokenizer: Option<PathBuf>,
+}
+
+impl ImageFiles {
+    pub fn parts(&self) -> image::Parts {
+        image::Parts {
+            text_encoder: self.text_encoder.clone(),
+            vae: self.vae.clone(),
+            tokenizer: self.tokenizer.clone(),
+        }
     }
 }

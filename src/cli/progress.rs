@@ -1,11 +1,12 @@
 //! Progress bars. They are drawn only when standard error is a terminal.
 
 use std::ffi::OsStr;
+use std::ops::ControlFlow;
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 use pewter_engine::store::Progress;
-use pewter_engine::{Reply, Request, TextModel};
+use pewter_engine::{Reply, Request, TextModel, image};
 
 use super::terminal;
 
@@ -34,4 +35,22 @@ pub fn start_reply(model: &TextModel, request: &Request) -> pewter_engine::Resul
     let spinner = (!request.attachments.is_empty()).then(|| bar("{spinner} Encoding attachments, {elapsed}"));
     spinner.iter().for_each(|spinner| spinner.enable_steady_tick(Duration::from_millis(200)));
     model.generate(request)
+}
+
+/// Shows the making of one picture until it is dropped, and ends that once `cancelled` says so.
+pub fn picture(
+    label: String,
+    cancelled: impl Fn() -> bool,
+) -> impl FnMut(image::Progress) -> ControlFlow<()> {
+    const WHOLE: u64 = 10_000;
+    let bar = bar("{msg} [{wide_bar}] {percent:>3}%{prefix:12}");
+    bar.set_length(WHOLE);
+    move |image::Progress { stage, done }| {
+        bar.set_message(format!("{label}{:20}", stage.to_string()));
+        bar.set_position((done * WHOLE as f64) as u64);
+        if bar.position() > 0 {
+            bar.set_prefix(format!(", {:#} left", HumanDuration(bar.eta())));
+        }
+        if cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
 }

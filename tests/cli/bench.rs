@@ -1,4 +1,5 @@
-use serde_json::json;
+use pewter_testing::image_model;
+use serde_json::{Value, json};
 
 use crate::support::{Home, Run, has_gpu};
 
@@ -62,4 +63,53 @@ fn named_tests_run_as_given_and_decode_rows_say_what_a_step_reads() {
     assert_eq!(rows[1]["step_bytes"], lone + 2 * token);
     let smaller = home.pewter("bench --device cpu --tests tg3 -r 1 --json --kv-cache q8_0").json();
     assert_eq!(smaller[0]["step_kv_bytes"], 2 * token * 34 / 64);
+}
+
+fn timed_tests(rows: &Value) -> Vec<&str> {
+    let rows = rows.as_array().unwrap();
+    for row in rows {
+        assert!(
+            row["milliseconds"].as_f64().unwrap() > 0.0 && row["stddev"].as_f64().unwrap() >= 0.0,
+            "{row}"
+        );
+        assert!(row["device"].as_str().unwrap().starts_with("cpu"));
+    }
+    rows.iter().map(|row| row["test"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn an_image_model_is_timed_by_stage_and_size() {
+    let bench = |model: &str, options: &str| {
+        let home = Home::new();
+        home.pewter(&format!("bench --device cpu -r 2 {options} -m")).arg(image_model(model)).ok()
+    };
+    let rows = bench("z-image", "--size 32x32 --size 64x48 --json").json();
+    assert_eq!(timed_tests(&rows), ["step32x32", "decode32x32", "step64x48", "decode64x48", "text"]);
+    assert_eq!(timed_tests(&bench("esrgan-x2", "--size 32x16 --json").json()), ["upscale32x16"]);
+    let table = bench("z-image", "--size 32x32").stdout;
+    assert!(table.starts_with("step32x32 ") && table.lines().all(|line| line.ends_with(" ms")), "{table}");
+}
+
+#[test]
+fn options_for_another_kind_of_model_are_refused() {
+    let home = Home::new();
+    for option in ["--size 32x32", "--vae a", "--text-encoder a", "--tokenizer a"] {
+        home.pewter(&format!("bench {option}")).fails(2, "does not apply to a language model");
+    }
+    let bench = |model: &str, option: &str| {
+        let mut command = home.pewter(&format!("bench --device cpu {option} -m"));
+        command.arg(image_model(model));
+        command
+    };
+    for option in
+        ["-p 512", "-n 1", "-d 0", "--parallel 1", "--tests pp8", "--profile", "-c 8", "--kv-cache f16"]
+    {
+        bench("z-image", option)
+            .fails(2, "does not apply to an image model")
+            .says(option.split(' ').next().unwrap());
+    }
+    for option in ["-p 512", "--vae a", "--quantize q8_0"] {
+        bench("esrgan-x2", option).fails(2, "does not apply to an upscaler");
+    }
+    bench("z-image", "--size 32x32,33x32").fails(2, "16");
 }

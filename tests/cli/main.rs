@@ -11,10 +11,14 @@ mod downloads;
 mod embed;
 mod examples;
 mod generate;
+mod image;
+#[cfg(unix)]
+mod image_terminal;
 mod info;
 mod library;
 mod logits;
 mod perplexity;
+mod pictures;
 #[cfg(unix)]
 mod process;
 mod prompts;
@@ -24,6 +28,9 @@ mod smollm2;
 mod speculation;
 mod stress;
 mod support;
+#[cfg(unix)]
+mod terminal;
 mod tokenize;
 mod transcribe;
+mod upscale;
 mod usage;

@@ -27,7 +27,7 @@ pub fn peak_memory(command: &mut Command) -> u64 {
 }
 
 /// What a command shows when its standard error is a terminal.
-fn on_terminal(mut command: Command) -> String {
+pub fn on_terminal(mut command: Command) -> String {
     let (mut screen, mut device) = (0, 0);
     // SAFETY: `openpty` accepts null for its last three arguments, and on success gives two new
     // descriptors that nothing else owns.

@@ -1,6 +1,6 @@
 use crate::support::{Home, Run};
 
-const COMMANDS: [&str; 16] = [
+const COMMANDS: [&str; 18] = [
     "chat",
     "embed",
     "stress",
@@ -17,6 +17,8 @@ const COMMANDS: [&str; 16] = [
     "tokenize",
     "transcribe",
     "logits",
+    "image",
+    "upscale",
 ];
 
 #[test]

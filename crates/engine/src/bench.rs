@@ -148,7 +148,7 @@ impl<'a> Bench<'a> {
 }
 
 impl Rate {
-    fn of(rates: &[f64]) -> Self {
+    pub(crate) fn of(rates: &[f64]) -> Self {
         let count = rates.len() as f64;
         let mean = rates.iter().sum::<f64>() / count;
         let squares: f64 = rates.iter().map(|rate| (rate - mean).powi(2)).sum();

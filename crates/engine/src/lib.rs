@@ -6,6 +6,7 @@
 mod attachment;
 mod batch;
 pub mod bench;
+pub mod bench_image;
 mod describe;
 mod embed;
 mod engine;

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use pewter_engine::MediaKind;
 
-use super::paths;
+use crate::cli::editor::paths;
+use crate::cli::editor::syntax::{command, unquoted};
 use crate::cli::failure::{Failure, Result};
 
 pub const HELP: &str = r#"/system TEXT   Set the system prompt; alone it shows it, and /system - removes it
@@ -18,8 +19,6 @@ pub const HELP: &str = r#"/system TEXT   Set the system prompt; alone it shows i
 
 For several lines, paste them, break them with Alt-Enter, or put them between """ and """.
 Ctrl-C stops a reply. Up and Ctrl-R find earlier messages."#;
-
-const QUOTES: &str = r#"""""#;
 
 pub enum Entry {
     Blank,
@@ -65,27 +64,4 @@ impl Entry {
             }
         })
     }
-}
-
-/// Whether the first line of an entry opens triple quotes and leaves them open.
-pub fn opens_quotes(line: &str) -> bool {
-    let text = command(line).map_or(line, |(_, argument)| argument);
-    text.strip_prefix(QUOTES).is_some_and(|rest| !rest.contains(QUOTES))
-}
-
-pub fn closes_quotes(line: &str) -> bool {
-    line.trim_end().ends_with(QUOTES)
-}
-
-/// A command's name and argument. A path or a comment that starts with a slash is no command.
-fn command(text: &str) -> Option<(&str, &str)> {
-    let text = text.strip_prefix('/')?;
-    let (name, argument) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
-    let is_name = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphabetic());
-    is_name.then(|| (name, argument.trim()))
-}
-
-fn unquoted(text: &str) -> &str {
-    let inside = text.trim_end().strip_prefix(QUOTES).and_then(|rest| rest.strip_suffix(QUOTES));
-    inside.map_or(text, |inside| inside.trim_matches('\n'))
 }

@@ -3,23 +3,19 @@
 mod answer;
 mod conversation;
 mod entry;
-mod paths;
 mod saved;
-mod source;
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use clap::Args;
-use clap::builder::FalseyValueParser;
 use pewter_engine::{LoadOptions, Prompt, TextModel};
 
 use self::answer::Answerer;
 use self::conversation::{Conversation, Turn};
 use self::entry::Entry;
-use self::source::Source;
+use super::editor::{HistoryOption, Source};
 use super::failure::{Failure, Result};
-use super::interrupt::Caught;
 use super::options::{ContextOption, ModelOption, RunOptions, SpeculationOptions, TextFiles};
 use super::reply_options::ReplyOptions;
 use super::{media, terminal};
@@ -36,9 +32,8 @@ pub struct Chat {
     system: Option<String>,
     #[command(flatten)]
     reply: ReplyOptions,
-    /// Neither read nor keep the history of what is typed
-    #[arg(long, env = "PEWTER_NO_HISTORY", hide_env = true, value_parser = FalseyValueParser::new())]
-    no_history: bool,
+    #[command(flatten)]
+    history: HistoryOption,
     #[command(flatten)]
     context: ContextOption,
     #[command(flatten)]
@@ -65,35 +60,13 @@ impl Chat {
         answerer.count(greeting)?;
         terminal::note(&format!("Running on {}", model.engine().device()));
 
-        let history = options.runtime.cache_dir().map(|folder| folder.join(HISTORY_FILE));
-        converse(&answerer, conversation, Source::open(history.filter(|_| !self.no_history))?)
-    }
-}
-
-fn converse(answerer: &Answerer, mut conversation: Conversation, mut source: Source) -> Result {
-    // On a terminal, a Ctrl-C that just misses a reply must not end the program.
-    let _interrupts = source.is_terminal().then(Caught::new);
-    if source.is_terminal() {
-        terminal::note("/help lists the commands, and Ctrl-D leaves");
-    }
-    let mut failed = 0;
-    while let Some(text) = source.next_entry()? {
-        match Entry::parse(&text).and_then(|entry| act(answerer, &mut conversation, entry)) {
-            Ok(ControlFlow::Continue(())) => {}
-            Ok(ControlFlow::Break(())) => break,
-            Err(Failure::Failed(message)) => {
-                terminal::error(&message);
-                failed += 1;
-            }
-            Err(failure) => return Err(failure),
+        let source = Source::open(self.history.file(&options.runtime, HISTORY_FILE))?;
+        let ended = source.each_entry(|text| act(&answerer, &mut conversation, Entry::parse(text)?));
+        if !matches!(ended, Err(Failure::ClosedPipe)) {
+            warn_of_unsent(&conversation, "the chat ended");
         }
+        ended
     }
-    warn_of_unsent(&conversation, "the chat ended");
-    // A person has seen the errors. A script learns of them here.
-    if failed > 0 && !source.is_terminal() {
-        return Err(Failure::Failed(format!("{failed} of the entries failed; see above")));
-    }
-    Ok(())
 }
 
 fn act(answerer: &Answerer, conversation: &mut Conversation, entry: Entry) -> Result<ControlFlow<()>> {

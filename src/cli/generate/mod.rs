@@ -1,7 +1,6 @@
 mod batch;
 
-use std::io::{self, IsTerminal};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::{Arg, ArgAction, Args};
@@ -129,25 +128,12 @@ impl Generate {
 
     /// A picture or a recording can be the whole prompt.
     fn prompt_text(&self, has_media: bool) -> Result<String> {
-        let document = match (&self.file, &self.prompt) {
-            (Some(file), _) => Some(input::text(file)?),
-            (None, Some(_)) => input::piped_text()?,
-            (None, None) if has_media => input::piped_text()?,
-            (None, None) if io::stdin().is_terminal() => None,
-            (None, None) => Some(input::text(Path::new(input::STDIN))?),
-        };
+        let document = input::document(self.file.as_deref(), self.prompt.is_some() || has_media)?;
         // Editors and `echo` end a text with a newline that its writer does not think of as part of it.
         let document = document.as_deref().map(|text| {
             if self.raw { text.strip_suffix('\n').unwrap_or(text) } else { text.trim_end_matches('\n') }
         });
-        let parts: Vec<&str> =
-            document.into_iter().chain(self.prompt.as_deref()).filter(|part| !part.is_empty()).collect();
-        if parts.is_empty() && !has_media {
-            return Err(Failure::Usage(
-                "the prompt is empty; give it as an argument, with -f FILE or through a pipe".into(),
-            ));
-        }
-        Ok(parts.join("\n\n"))
+        input::prompt(document, self.prompt.as_deref(), has_media)
     }
 }
 

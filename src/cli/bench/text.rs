@@ -1,49 +1,42 @@
+//! Tokens per second of a language model.
+
 use std::num::NonZeroUsize;
+use std::path::Path;
 use std::time::Duration;
 
 use clap::Args;
 use pewter_engine::bench::{self, Rate, StepBytes, Test, Work};
-use pewter_engine::{Engine, KernelTime};
+use pewter_engine::{Engine, KernelTime, LoadOptions};
 use serde_json::{Value, json};
 
-use super::failure::{Failure, Result};
-use super::options::{ModelOption, RunOptions};
-use super::terminal;
+use super::or;
+use crate::cli::failure::{Failure, Result};
+use crate::cli::terminal;
 
 #[derive(Args)]
-pub struct Bench {
-    #[command(flatten)]
-    model: ModelOption,
-    /// Prompt lengths to time, separated by commas; 0 skips
-    #[arg(short, long, value_name = "N", value_delimiter = ',', default_value = "512")]
+pub struct TextTests {
+    /// Prompt lengths to time, separated by commas; 0 skips [default: 512]
+    #[arg(short, long, value_name = "N", value_delimiter = ',')]
     prompt: Vec<usize>,
-    /// Numbers of generated tokens to time; 0 skips
-    #[arg(short = 'n', long, value_name = "N", value_delimiter = ',', default_value = "128")]
+    /// Numbers of generated tokens to time; 0 skips [default: 128]
+    #[arg(short = 'n', long, value_name = "N", value_delimiter = ',')]
     generate: Vec<usize>,
-    /// Tokens in the context before the clock starts
-    #[arg(short, long, value_name = "N", value_delimiter = ',', default_value = "0")]
+    /// Tokens in the context before the clock starts [default: 0]
+    #[arg(short, long, value_name = "N", value_delimiter = ',')]
     depth: Vec<usize>,
-    /// Sequences at once; the rate is their total
-    #[arg(long, value_name = "N", value_delimiter = ',', default_value = "1")]
+    /// Sequences at once; the rate is their total [default: 1]
+    #[arg(long, value_name = "N", value_delimiter = ',')]
     parallel: Vec<NonZeroUsize>,
     /// Exactly these tests, such as pp512,tg128@d8192,tg128@d128x32
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_label)]
     #[arg(conflicts_with_all = ["prompt", "generate", "depth", "parallel"])]
     tests: Vec<Test>,
-    /// Timed runs of each test, after a warm-up
-    #[arg(short, long, value_name = "N", default_value = "5")]
-    repetitions: NonZeroUsize,
     /// Also give the time per kernel in one step of each test
     #[arg(long)]
     profile: bool,
-    /// Print a JSON list
-    #[arg(long)]
-    json: bool,
     /// Context length in tokens [default: what the tests need]
     #[arg(short, long, value_name = "N")]
     context: Option<NonZeroUsize>,
-    #[command(flatten)]
-    run: RunOptions,
 }
 
 struct Outcome {
@@ -53,29 +46,42 @@ struct Outcome {
     kernels: Option<Vec<KernelTime>>,
 }
 
-impl Bench {
-    pub fn run(self) -> Result {
+impl TextTests {
+    /// Each option, and whether it was given.
+    pub fn given(&self) -> [(&'static str, bool); 7] {
+        [
+            ("-p", !self.prompt.is_empty()),
+            ("-n", !self.generate.is_empty()),
+            ("-d", !self.depth.is_empty()),
+            ("--parallel", !self.parallel.is_empty()),
+            ("--tests", !self.tests.is_empty()),
+            ("--profile", self.profile),
+            ("-c", self.context.is_some()),
+        ]
+    }
+
+    pub fn run(&self, model: &Path, options: LoadOptions, repetitions: NonZeroUsize, json: bool) -> Result {
         let tests = self.tests();
         let Some(positions) = tests.iter().map(Test::positions).max() else {
             return Err(Failure::Usage("there is nothing to time; give -p or -n a value above 0".into()));
         };
-        let options = self.run.load_options(self.context.or(NonZeroUsize::new(positions)));
-        let engine = Engine::load(&self.model.fetch()?, &options)?;
+        let options = LoadOptions { context: self.context.or(NonZeroUsize::new(positions)), ..options };
+        let engine = Engine::load(model, &options)?;
         terminal::note(&format!("Running on {}", engine.device()));
         let width = tests.iter().map(|test| label(test).len()).max().unwrap_or(0);
         let mut outcomes = Vec::new();
         for test in tests {
             let bench = bench::Bench::warm_up(&engine, test)?;
-            let rate = bench.measure(self.repetitions)?;
+            let rate = bench.measure(repetitions)?;
             let kernels = self.profile.then(|| bench.profile()).transpose()?;
             let outcome = Outcome { test, rate, bytes: bench.step_bytes(), kernels };
-            if self.json {
+            if json {
                 outcomes.push(outcome.to_json(engine.device()));
             } else {
                 outcome.print(width)?;
             }
         }
-        if self.json { terminal::print_line(Value::from(outcomes)) } else { Ok(()) }
+        if json { terminal::print_line(Value::from(outcomes)) } else { Ok(()) }
     }
 
     fn tests(&self) -> Vec<Test> {
@@ -83,9 +89,11 @@ impl Bench {
             return self.tests.clone();
         }
         let mut tests = Vec::new();
-        for &depth in &self.depth {
-            for &parallel in &self.parallel {
-                for (work, counts) in [(Work::Prompt, &self.prompt), (Work::Generation, &self.generate)] {
+        for &depth in or(&self.depth, &[0]) {
+            for &parallel in or(&self.parallel, &[NonZeroUsize::MIN]) {
+                for (work, counts) in
+                    [(Work::Prompt, or(&self.prompt, &[512])), (Work::Generation, or(&self.generate, &[128]))]
+                {
                     let counts = counts.iter().filter_map(|&count| NonZeroUsize::new(count));
                     tests.extend(counts.map(|tokens| Test { work, tokens, depth, parallel }));
                 }

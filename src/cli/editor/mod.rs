@@ -1,18 +1,39 @@
 //! Where entries come from: a line editor on a terminal, or else the lines of standard input.
 
+pub mod paths;
+pub mod syntax;
+
 use std::io::{self, IsTerminal};
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
+use clap::Args;
+use clap::builder::FalseyValueParser;
+use pewter_runtime::Options;
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 
-use super::entry::{closes_quotes, opens_quotes};
-use crate::cli::failure::{Failure, Result};
-use crate::cli::{input, terminal};
+use self::syntax::{closes_quotes, opens_quotes};
+use super::failure::{Failure, Result};
+use super::interrupt::Caught;
+use super::{input, terminal};
 
 const PROMPT: &str = ">>> ";
 const NEXT_PROMPT: &str = "... ";
 const HISTORY_ENTRIES: usize = 1000;
+
+#[derive(Args)]
+pub struct HistoryOption {
+    /// Neither read nor keep the history of what is typed
+    #[arg(long, env = "PEWTER_NO_HISTORY", hide_env = true, value_parser = FalseyValueParser::new())]
+    no_history: bool,
+}
+
+impl HistoryOption {
+    pub fn file(&self, options: &Options, name: &str) -> Option<PathBuf> {
+        options.cache_dir().filter(|_| !self.no_history).map(|folder| folder.join(name))
+    }
+}
 
 pub enum Source {
     Terminal { editor: Box<DefaultEditor>, history: Option<PathBuf> },
@@ -44,12 +65,38 @@ impl Source {
         Ok(Self::Terminal { editor, history })
     }
 
-    pub fn is_terminal(&self) -> bool {
+    /// Hands each entry to `act` until it breaks or the input ends. An entry that fails is only reported.
+    pub fn each_entry(mut self, mut act: impl FnMut(&str) -> Result<ControlFlow<()>>) -> Result {
+        // On a terminal, a Ctrl-C that just misses the work must not end the program.
+        let _interrupts = self.is_terminal().then(Caught::new);
+        if self.is_terminal() {
+            terminal::note("/help lists the commands, and Ctrl-D leaves");
+        }
+        let mut failed = 0;
+        while let Some(text) = self.next_entry()? {
+            match act(&text) {
+                Ok(ControlFlow::Continue(())) => {}
+                Ok(ControlFlow::Break(())) => break,
+                Err(Failure::Failed(message) | Failure::Usage(message)) => {
+                    terminal::error(&message);
+                    failed += 1;
+                }
+                Err(Failure::ClosedPipe) => return Err(Failure::ClosedPipe),
+            }
+        }
+        // A person has seen the errors. A script learns of them here.
+        if failed > 0 && !self.is_terminal() {
+            return Err(Failure::Failed(format!("{failed} of the entries failed; see above")));
+        }
+        Ok(())
+    }
+
+    fn is_terminal(&self) -> bool {
         matches!(self, Self::Terminal { .. })
     }
 
     /// The next entry, of however many lines, or `None` at the end of the input.
-    pub fn next_entry(&mut self) -> Result<Option<String>> {
+    fn next_entry(&mut self) -> Result<Option<String>> {
         'entry: loop {
             let mut entry = match self.line(PROMPT)? {
                 Line::Text(line) => line,
@@ -97,7 +144,7 @@ impl Source {
         }
     }
 
-    /// Writes at once, so that neither a crash nor a second chat loses an entry.
+    /// Writes at once, so that neither a crash nor a second process loses an entry.
     fn remember(&mut self, entry: &str) {
         let Self::Terminal { editor, history } = self else { return };
         let is_new = editor.add_history_entry(entry).unwrap_or(false);
@@ -113,7 +160,7 @@ impl Source {
 
 fn warn_of_history(path: &Path, error: &ReadlineError) {
     tracing::warn!(
-        "cannot use {} ({error}), so this chat's history is not kept; PEWTER_CACHE_DIR sets another folder",
+        "cannot use {} ({error}), so the history is not kept; PEWTER_CACHE_DIR sets another folder",
         path.display()
     );
 }

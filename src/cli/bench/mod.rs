@@ -1,0 +1,87 @@
+mod image;
+mod text;
+
+use std::num::NonZeroUsize;
+
+use clap::Args;
+use pewter_engine::image::{ImageModel, Kind, Size, Upscaler, kind_of};
+
+use self::text::TextTests;
+use super::failure::{Failure, Result};
+use super::options::{ImageFiles, ModelOption, RunOptions};
+
+const GENERATOR_SIZES: [Size; 2] = [square(512), square(1024)];
+const UPSCALER_SIZES: [Size; 1] = [square(256)];
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    model: ModelOption,
+    #[command(flatten)]
+    text: TextTests,
+    /// Sizes to time an image model at [default: 512x512,1024x1024]
+    #[arg(long, value_name = "WxH", value_delimiter = ',')]
+    size: Vec<Size>,
+    /// Timed runs of each test, after a warm-up
+    #[arg(short, long, value_name = "N", default_value = "5")]
+    repetitions: NonZeroUsize,
+    /// Print a JSON list
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    run: RunOptions,
+    #[command(flatten)]
+    files: ImageFiles,
+}
+
+impl Bench {
+    pub fn run(self) -> Result {
+        let path = self.model.fetch()?;
+        let (options, parts) = (self.run.load_options(None), self.files.parts());
+        let for_text = [("--kv-cache", options.kv_cache.is_some()), ("--mmproj", options.mmproj.is_some())];
+        let for_text = self.text.given().into_iter().chain(for_text);
+        let for_generators = [
+            ("--text-encoder", parts.text_encoder.is_some()),
+            ("--vae", parts.vae.is_some()),
+            ("--tokenizer", parts.tokenizer.is_some()),
+        ];
+        match kind_of(&path).map_err(pewter_engine::Error::from)? {
+            None => {
+                refuse(
+                    "a language model",
+                    [("--size", !self.size.is_empty())].into_iter().chain(for_generators),
+                )?;
+                self.text.run(&path, options, self.repetitions, self.json)
+            }
+            Some(Kind::Generator) => {
+                refuse("an image model", for_text)?;
+                let model = ImageModel::load(&path, &options, &parts)?;
+                image::generator(&model, or(&self.size, &GENERATOR_SIZES), self.repetitions, self.json)
+            }
+            Some(Kind::Upscaler) => {
+                refuse(
+                    "an upscaler",
+                    for_text.chain(for_generators).chain([("--quantize", options.quantize.is_some())]),
+                )?;
+                let model = Upscaler::load(&path, &options)?;
+                image::upscaler(&model, or(&self.size, &UPSCALER_SIZES), self.repetitions, self.json)
+            }
+        }
+    }
+}
+
+/// Fails if any of these options was given.
+fn refuse(model: &str, mut options: impl Iterator<Item = (&'static str, bool)>) -> Result {
+    options.find(|&(_, is_given)| is_given).map_or(Ok(()), |(option, _)| {
+        Err(Failure::Usage(format!("{option} does not apply to {model}; leave it out")))
+    })
+}
+
+/// A default that clap filled in could not be told from an option that was given.
+fn or<'a, T>(given: &'a [T], default: &'a [T]) -> &'a [T] {
+    if given.is_empty() { default } else { given }
+}
+
+const fn square(side: usize) -> Size {
+    Size { width: side, height: side }
+}
