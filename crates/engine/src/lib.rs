@@ -6,6 +6,7 @@
 mod attachment;
 mod batch;
 pub mod bench;
+pub mod bench_image;
 mod describe;
 mod describe_image;
 mod embed;
