@@ -1,9 +1,12 @@
 //! Finds what tests need from outside the repository. `scripts/test` sets all of it up.
 
 pub mod hub;
+mod image_models;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+
+pub use crate::image_models::image_model;
 
 /// Says that the running test is skipped for want of `what`. Under CI that is a failure.
 pub fn skip(what: &str) {
