@@ -8,6 +8,7 @@ mod attachments;
 mod cases;
 #[path = "../../../formats/tests/files/draft.rs"]
 mod draft;
+mod images;
 mod macs;
 mod pictures;
 mod reference;
@@ -49,10 +50,12 @@ impl Device {
         Some(Self { label: tier.to_string(), options, is_software: best.kind == "software" })
     }
 
+    fn runs_everything(&self) -> bool {
+        !self.is_software || std::env::var_os("PEWTER_TEST_ALL_TIERS").is_some()
+    }
+
     fn runs(&self, software_tier: Tier) -> bool {
-        !self.is_software
-            || self.options.max_tier == Some(software_tier)
-            || std::env::var_os("PEWTER_TEST_ALL_TIERS").is_some()
+        self.runs_everything() || self.options.max_tier == Some(software_tier)
     }
 
     /// Runs every case before it fails, since the pattern of failures points to their cause.
