@@ -1,10 +1,12 @@
 use std::ffi::{OsStr, OsString};
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Once;
 use std::time::Duration;
 
 use clap::Args;
+use pewter_engine::Speculation;
+use pewter_engine::image::{self, Kind};
 use pewter_engine::store::{self, Parts};
 use pewter_server::{Config, Error, Model, Server};
 
@@ -49,6 +51,12 @@ pub struct Serve {
     speculation: SpeculationOptions,
     #[command(flatten)]
     text: TextFiles,
+    /// An image model's text encoder [default: beside it]
+    #[arg(long, value_name = "F")]
+    text_encoder: Option<PathBuf>,
+    /// An image model's VAE [default: beside it]
+    #[arg(long, value_name = "F")]
+    vae: Option<PathBuf>,
 }
 
 impl Serve {
@@ -68,13 +76,20 @@ impl Serve {
             ));
         }
         load.speculation = self.speculation.fetch()?;
+        let parts = image::Parts {
+            text_encoder: self.text_encoder,
+            vae: self.vae,
+            tokenizer: text.tokenizer.clone(),
+        };
         let fetch = |argument: &OsString| {
             let (name, model) = name_and_model(argument)?;
             let path = store::resolve(model, Parts::All, &mut progress::download(model))?;
-            Ok(Model { name, path, load: load.clone(), text: text.clone() })
+            Ok(Model { name, path, load: load.clone(), text: text.clone(), parts: parts.clone() })
         };
+        let models = self.model.iter().map(fetch).collect::<Result<Vec<_>>>()?;
+        check_owners(&models)?;
         let server = Server::open(&Config {
-            models: self.model.iter().map(fetch).collect::<Result<_>>()?,
+            models,
             host: self.host,
             port: self.port,
             api_key: self.api_key,
@@ -115,6 +130,30 @@ impl From<Error> for Failure {
     }
 }
 
+/// Each file that an option names must have a model that takes it. All of `models` have the same options.
+fn check_owners(models: &[Model]) -> Result {
+    let Some(Model { load, text, parts, .. }) = models.first() else { return Ok(()) };
+    // One that cannot be read is reported when it is loaded, by its name.
+    let Ok(kinds) =
+        models.iter().map(|model| image::kind_of(&model.path)).collect::<std::result::Result<Vec<_>, _>>()
+    else {
+        return Ok(());
+    };
+    let generators = kinds.iter().filter(|&&kind| kind == Some(Kind::Generator)).count();
+    if generators != 1 && (parts.text_encoder.is_some() || parts.vae.is_some()) {
+        return Err(Failure::Usage(format!(
+            "--text-encoder and --vae belong to one image model, but -m names {generators}; serve exactly one, or leave them out"
+        )));
+    }
+    let has_draft = matches!(load.speculation, Speculation::Draft(_));
+    if generators == models.len() && (text.chat_template.is_some() || load.mmproj.is_some() || has_draft) {
+        return Err(Failure::Usage(
+            "--chat-template, --mmproj and --draft belong to a language model; leave them out".into(),
+        ));
+    }
+    Ok(())
+}
+
 /// A model on disk is called by its file's name, so that clients learn nothing of the folders around it.
 fn name_and_model(argument: &OsStr) -> Result<(String, &OsStr)> {
     if let Some(name) = file_name(Path::new(argument)) {
@@ -133,7 +172,7 @@ fn name_and_model(argument: &OsStr) -> Result<(String, &OsStr)> {
 fn file_name(path: &Path) -> Option<String> {
     let resolved = path.canonicalize().ok()?;
     let name = path.file_name().or(resolved.file_name())?.to_string_lossy();
-    Some(name.strip_suffix(".gguf").unwrap_or(&name).into())
+    Some(name.strip_suffix(".gguf").or(name.strip_suffix(".safetensors")).unwrap_or(&name).into())
 }
 
 fn duration(text: &str) -> std::result::Result<Duration, &'static str> {

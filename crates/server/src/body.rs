@@ -20,7 +20,7 @@ use crate::fields::Fields;
 const MAX_BYTES: usize = 64 << 20;
 /// Without its media. Parsing and tokenizing take many times as much memory as their text.
 const MAX_TEXT_BYTES: usize = 16 << 20;
-const MEDIA_KEYS: [&[u8]; 3] = [b"data", b"url", b"image_url"];
+const MEDIA_KEYS: [&[u8]; 5] = [b"data", b"url", b"image_url", b"image", b"mask"];
 const MAX_DEPTH: usize = 64;
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);

@@ -3,6 +3,7 @@
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::Response;
 use pewter_engine::{DeviceError, Error};
+use pewter_runtime::ErrorKind;
 use serde_json::{Value, json};
 use tokio::task::JoinError;
 
@@ -98,10 +99,14 @@ impl ApiError {
 
 /// Whether loading the model again is the remedy.
 pub(crate) fn is_device_failure(error: &Error) -> bool {
-    matches!(
-        error,
-        Error::Poisoned | Error::Step { cause: DeviceError::DeviceLost(_) | DeviceError::Device(_), .. }
-    )
+    match error {
+        Error::Poisoned => true,
+        Error::Step { cause, .. } | Error::Device(cause) => {
+            matches!(cause, DeviceError::DeviceLost(_) | DeviceError::Device(_))
+        }
+        Error::Tensor(error) => matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::Device),
+        _ => false,
+    }
 }
 
 impl From<Error> for ApiError {

@@ -137,6 +137,10 @@ impl Fields {
         self.complain("unsupported_parameter", name, "is not supported here; leave it out")
     }
 
+    pub fn refuse_for(&self, name: &str, instead: &str) -> ApiError {
+        self.complain("unsupported_parameter", name, format!("is not supported here; use `{instead}`"))
+    }
+
     /// For a `value` of a field that may have only `supported` ones.
     pub fn unsupported(&self, name: &str, value: &str, supported: &str) -> ApiError {
         let value: String = value.chars().take(64).collect();
@@ -145,6 +149,17 @@ impl Fields {
             name,
             format!("is {value:?}, which is not supported; use {supported}"),
         )
+    }
+
+    /// Reads these as numbers or booleans, which a form has as text. Other text stays, to be refused when taken.
+    pub fn unquote(&mut self, names: &[&str]) {
+        for (_, value) in self.map.iter_mut().filter(|(name, _)| names.contains(&name.as_str())) {
+            if let Some(Ok(parsed @ (Value::Number(_) | Value::Bool(_)))) =
+                value.as_str().map(serde_json::from_str)
+            {
+                *value = parsed;
+            }
+        }
     }
 
     pub fn peek(&self, name: &str) -> &Value {

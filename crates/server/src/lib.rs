@@ -25,6 +25,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::middleware::from_fn_with_state;
 use axum::routing::get;
+use pewter_engine::image::Parts;
 use pewter_engine::{LoadOptions, TextOptions};
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
@@ -44,6 +45,8 @@ pub struct Model {
     pub path: PathBuf,
     pub load: LoadOptions,
     pub text: TextOptions,
+    /// Of an image model.
+    pub parts: Parts,
 }
 
 #[derive(Clone)]
@@ -57,7 +60,7 @@ pub struct Config {
     pub allowed_origins: Vec<String>,
     /// Names, beside its own, that the server may be called by. `*` is any.
     pub allowed_hosts: Vec<String>,
-    /// How many replies each model writes at once.
+    /// How many replies each model writes at once. Images are made one at a time.
     pub parallel: NonZeroUsize,
     /// How many more may wait for each model.
     pub queue: usize,

@@ -28,6 +28,7 @@ const PER_MODEL: &[Metric] = &[
     ("replies_running", "Replies that have a turn", |slot, _| slot.demand().0 as u64),
     ("replies_queued", "Replies that wait for a turn", |slot, _| slot.demand().1 as u64),
     ("replies_cancelled_total", "Replies whose client left", |slot, _| slot.cancelled.load(SeqCst)),
+    ("images_total", "Images made", |slot, _| slot.images.load(SeqCst)),
     ("sequences_waiting", "Replies that have a turn and wait for KV pages", |_, stats| stats.waiting as u64),
     ("kv_pages_in_use", "KV pages that replies hold", |_, stats| stats.pages_in_use as u64),
     ("kv_pages_cached", "KV pages that only the prefix cache holds", |_, stats| stats.pages_cached as u64),

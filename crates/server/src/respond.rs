@@ -15,15 +15,17 @@ use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use crate::App;
 use crate::error::{ApiError, Result};
-use crate::job::{Ask, Event, Job, Message};
+use crate::job::{Ask, Event, Job};
 
 /// How long a stream's head waits for the first token, so that an early failure can be an HTTP status.
 const HEAD_PATIENCE: Duration = Duration::from_secs(2);
 
+pub(crate) const COMMENT: &str = ": keep-alive\n\n";
+
 /// Writes a job in one API's terms. It gets the same calls whether the answer is streamed or not.
 pub(crate) trait Writer: Send + Unpin + 'static {
     /// What to send when there is nothing to say.
-    const KEEP_ALIVE: &str = ": keep-alive\n\n";
+    const KEEP_ALIVE: &str = COMMENT;
 
     fn open(&mut self, model: &str, prompt_tokens: usize, out: &mut Events);
     fn write(&mut self, choice: usize, event: Event, out: &mut Events);
@@ -33,10 +35,23 @@ pub(crate) trait Writer: Send + Unpin + 'static {
     fn whole(self) -> Value;
 }
 
+/// Where a stream's events come from.
+pub(crate) trait Feed: Send + Unpin + 'static {
+    /// What to send when there is nothing to say.
+    const KEEP_ALIVE: &str;
+
+    /// Writes all that has come, and is ready once there will be no more.
+    fn poll_events(&mut self, context: &mut Context<'_>, out: &mut Events) -> Poll<()>;
+}
+
 /// Server-sent events that have yet to be sent, or `None` if they are not wanted.
 pub(crate) struct Events(Option<Vec<u8>>);
 
 impl Events {
+    pub fn wanted() -> Self {
+        Self(Some(Vec::new()))
+    }
+
     pub fn raw(&mut self, text: &str) {
         if let Some(bytes) = &mut self.0 {
             bytes.extend_from_slice(text.as_bytes());
@@ -86,42 +101,62 @@ pub(crate) async fn generate(app: &App, ask: Ask, mut writer: impl Writer) -> Re
         writer.close(&mut out);
         return Ok(json(&writer.whole()));
     }
-    if let Ok(Some(first)) = timeout(HEAD_PATIENCE.min(app.keep_alive), job.next()).await {
+    if let Ok(Some(first)) = timeout(head_patience(app), job.next()).await {
         let (choice, event) = first?;
         writer.write(choice, event, &mut out);
     }
+    Ok(stream(app, Replies { job, writer }, out))
+}
+
+pub(crate) fn head_patience(app: &App) -> Duration {
+    HEAD_PATIENCE.min(app.keep_alive)
+}
+
+/// Sends `out`, and then what `feed` writes. A client that leaves drops the feed.
+pub(crate) fn stream(app: &App, feed: impl Feed, out: Events) -> Response {
     let keep_alive = app.keep_alive;
-    let stream = Stream { job: Some(job), writer, out, keep_alive, silence: Box::pin(sleep(keep_alive)) };
+    let stream = Stream { feed: Some(feed), out, keep_alive, silence: Box::pin(sleep(keep_alive)) };
     let headers = [
         ("content-type", "text/event-stream"),
         ("cache-control", "no-cache"),
         // Keeps nginx from collecting the stream.
         ("x-accel-buffering", "no"),
     ];
-    Ok((headers, Body::new(stream)).into_response())
+    (headers, Body::new(stream)).into_response()
 }
 
-struct Stream<W> {
-    /// `None` once it has ended.
-    job: Option<Job>,
+struct Replies<W> {
+    job: Job,
     writer: W,
+}
+
+impl<W: Writer> Feed for Replies<W> {
+    const KEEP_ALIVE: &str = W::KEEP_ALIVE;
+
+    fn poll_events(&mut self, context: &mut Context<'_>, out: &mut Events) -> Poll<()> {
+        loop {
+            match ready!(self.job.poll_next(context)) {
+                Some(Ok((choice, event))) => {
+                    self.writer.write(choice, event, out);
+                    continue;
+                }
+                Some(Err(error)) => self.writer.fail(&error, out),
+                None => self.writer.close(out),
+            }
+            return Poll::Ready(());
+        }
+    }
+}
+
+struct Stream<F> {
+    /// `None` once it has ended.
+    feed: Option<F>,
     out: Events,
     keep_alive: Duration,
     silence: Pin<Box<Sleep>>,
 }
 
-impl<W: Writer> Stream<W> {
-    fn accept(&mut self, message: Option<Message>) {
-        match message {
-            Some(Ok((choice, event))) => return self.writer.write(choice, event, &mut self.out),
-            Some(Err(error)) => self.writer.fail(&error, &mut self.out),
-            None => self.writer.close(&mut self.out),
-        }
-        self.job = None;
-    }
-}
-
-impl<W: Writer> http_body::Body for Stream<W> {
+impl<F: Feed> http_body::Body for Stream<F> {
     type Data = Bytes;
     type Error = Infallible;
 
@@ -130,16 +165,14 @@ impl<W: Writer> http_body::Body for Stream<W> {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let this = self.get_mut();
-        while let Some(Poll::Ready(message)) = this.job.as_mut().map(|job| job.poll_next(context)) {
-            this.accept(message);
-        }
+        this.feed.take_if(|feed| feed.poll_events(context, &mut this.out).is_ready());
         let mut bytes = Bytes::from(this.out.0.replace(Vec::new()).unwrap_or_default());
         if bytes.is_empty() {
-            if this.job.is_none() {
+            if this.feed.is_none() {
                 return Poll::Ready(None);
             }
             ready!(this.silence.as_mut().poll(context));
-            bytes = Bytes::from_static(W::KEEP_ALIVE.as_bytes());
+            bytes = Bytes::from_static(F::KEEP_ALIVE.as_bytes());
         }
         this.silence.as_mut().reset(Instant::now() + this.keep_alive);
         Poll::Ready(Some(Ok(Frame::data(bytes))))

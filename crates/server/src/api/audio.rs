@@ -17,8 +17,10 @@ use tokio::task::spawn_blocking;
 
 use crate::error::Result;
 use crate::fields::Fields;
+use crate::form::Files;
 use crate::{App, form, respond};
 
+const FILE: &str = "file";
 /// Fields that would change the answer, each with the value that does not.
 const ONLY: [(&str, &str); 4] =
     [("stream", "false"), ("timestamp_granularities", "segment"), ("chunking_strategy", "auto"), ("n", "1")];
@@ -39,7 +41,8 @@ enum Form {
     Subtitles(TranscriptFormat),
 }
 
-fn translate(file: Arc<[u8]>, fields: &mut Fields) -> Result<Ask> {
+fn translate(files: &Files, fields: &mut Fields) -> Result<Ask> {
+    let file = files.one(FILE)?.ok_or_else(|| fields.missing(FILE))?;
     for (name, only) in ONLY {
         let values = match fields.value(name) {
             Some(Value::Array(values)) => values,
@@ -77,7 +80,7 @@ fn translate(file: Arc<[u8]>, fields: &mut Fields) -> Result<Ask> {
 }
 
 pub(super) async fn transcribe(app: Arc<App>, request: Request, into_english: bool) -> Result<Response> {
-    let mut ask = form::read(request, translate).await?;
+    let mut ask = form::read(request, &[FILE], translate).await?;
     ask.options.translate = into_english;
     let (slot, ask) = (app.models.find(ask.model.as_deref())?.clone(), Arc::new(ask));
     let ticket = slot.admit(1)?;

@@ -17,14 +17,7 @@ const NO_FETCHING: &str = "this server fetches no URL and opens no file";
 /// What a part of this type holds, in whichever API's shape, or `None` if that is not media.
 pub(super) fn attachment(kind: &str, part: &mut Fields) -> Result<Option<Attachment>> {
     let attachment = match kind {
-        "image_url" | "input_image" if part.peek("image_url").is_object() => {
-            data_url(&mut part.need_object("image_url")?, "url")
-        }
-        "image_url" | "input_image" if !part.peek("file_id").is_null() => {
-            Err(part
-                .invalid("file_id", "is not supported, as nothing is stored; send a data URL in `image_url`"))
-        }
-        "image_url" | "input_image" => data_url(part, "image_url"),
+        "image_url" | "input_image" => picture(part),
         "input_audio" => bare(MediaKind::Sound, &mut part.need_object("input_audio")?),
         "image" => {
             let mut source = part.need_object("source")?;
@@ -38,6 +31,19 @@ pub(super) fn attachment(kind: &str, part: &mut Fields) -> Result<Option<Attachm
     attachment.map(Some)
 }
 
+/// From an object that has an `image_url`.
+pub(super) fn picture(part: &mut Fields) -> Result<Attachment> {
+    if part.peek("image_url").is_object() {
+        return data_url(&mut part.need_object("image_url")?, "url");
+    }
+    if !part.peek("file_id").is_null() {
+        return Err(
+            part.invalid("file_id", "is not supported, as nothing is stored; send a data URL in `image_url`")
+        );
+    }
+    data_url(part, "image_url")
+}
+
 /// The stated type of a file is never read, since its bytes tell better.
 fn after_data_header(url: &str) -> Option<&str> {
     let (header, data) = url.split_once(',')?;
@@ -45,7 +51,7 @@ fn after_data_header(url: &str) -> Option<&str> {
     (header.starts_with("data:") && header.ends_with(";base64")).then_some(data)
 }
 
-fn data_url(fields: &mut Fields, name: &str) -> Result<Attachment> {
+pub(super) fn data_url(fields: &mut Fields, name: &str) -> Result<Attachment> {
     let url: String = fields.need(name)?;
     let data = after_data_header(&url).ok_or_else(|| {
         let remedy = "send the picture itself, as data:image/png;base64,...";

@@ -5,6 +5,7 @@ mod chat;
 mod completions;
 mod conversation;
 mod embeddings;
+mod images;
 mod media;
 mod messages;
 mod models;
@@ -35,9 +36,22 @@ const MESSAGES: &str = "/v1/messages";
 const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
 const TRANSCRIPTIONS: &str = "/v1/audio/transcriptions";
 const TRANSLATIONS: &str = "/v1/audio/translations";
+const GENERATIONS: &str = "/v1/images/generations";
+const EDITS: &str = "/v1/images/edits";
 const MODELS: &str = "/v1/models";
-pub(crate) const PATHS: [&str; 9] =
-    [CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS, TRANSCRIPTIONS, TRANSLATIONS, MODELS];
+pub(crate) const PATHS: [&str; 11] = [
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    RESPONSES,
+    MESSAGES,
+    COUNT_TOKENS,
+    TRANSCRIPTIONS,
+    TRANSLATIONS,
+    GENERATIONS,
+    EDITS,
+    MODELS,
+];
 
 pub(crate) fn routes() -> Router<Arc<App>> {
     Router::new()
@@ -49,6 +63,8 @@ pub(crate) fn routes() -> Router<Arc<App>> {
         .route(EMBEDDINGS, posting(embeddings::embed))
         .route(TRANSCRIPTIONS, posting(|app, request| audio::transcribe(app, request, false)))
         .route(TRANSLATIONS, posting(|app, request| audio::transcribe(app, request, true)))
+        .route(GENERATIONS, posting(images::generate))
+        .route(EDITS, posting(images::edit))
         .route(MODELS, get(models::list))
         .route("/v1/models/{*name}", get(models::retrieve))
 }

@@ -7,7 +7,7 @@ use axum::response::Response;
 use serde_json::{Value, json};
 
 use crate::error::Dialect;
-use crate::models::{self, Facts, Slot};
+use crate::models::{self, Facts, Kind, Slot};
 use crate::{App, respond};
 
 /// A model's files do not say when it was made, but clients expect a time that does not change.
@@ -38,7 +38,7 @@ pub(super) async fn retrieve(
 }
 
 fn describe(slot: &Slot, dialect: Dialect) -> Value {
-    let Facts { context, capabilities, only_embeds, transcribes, .. } = slot.facts();
+    let Facts { context, capabilities, only_embeds, kind, takes_references, .. } = slot.facts();
     let chats = capabilities.chat && !only_embeds;
     match dialect {
         Dialect::OpenAi => json!({
@@ -48,15 +48,17 @@ fn describe(slot: &Slot, dialect: Dialect) -> Value {
             "owned_by": "pewter",
             "context_length": context,
             "capabilities": {
-                "completion": !only_embeds && !transcribes,
+                "completion": kind == Kind::Text && !only_embeds,
                 "chat": chats,
                 "tools": chats,
                 "native_tools": chats && capabilities.native_tools,
                 "reasoning": chats && capabilities.reasoning,
-                "embeddings": !transcribes,
-                "transcription": transcribes,
+                "embeddings": kind == Kind::Text,
+                "transcription": kind == Kind::Speech,
                 "vision": chats && capabilities.pictures,
                 "audio": chats && capabilities.sound,
+                "image_generation": kind == Kind::Image,
+                "image_references": takes_references,
             },
             "loaded": matches!(slot.state(), models::State::Ready(_)),
         }),

@@ -6,10 +6,9 @@ use pewter_server::Config;
 use pewter_testing::fixture;
 use serde_json::{Value, json};
 
-use crate::client::{CHAT, Call, Running, chat, config, model};
+use crate::client::{CHAT, Call, FORM, Running, chat, config, model};
 
 const TRANSCRIPTIONS: &str = "/v1/audio/transcriptions";
-const FORM: &str = "Content-Type: multipart/form-data; boundary=between";
 
 fn sound(name: &str) -> Vec<u8> {
     std::fs::read(fixture("sound").join(name)).unwrap()
@@ -19,22 +18,8 @@ fn alone() -> Config {
     Config { models: vec![model("whisper")], ..config() }
 }
 
-/// `fields` are `name=value`, parted by spaces.
 fn start(server: &Running, file: &[u8], fields: &str) -> Call {
-    let texts = fields.split_whitespace().filter_map(|field| field.split_once('='));
-    let fields = texts
-        .map(|(name, value)| (name, value.as_bytes()))
-        .chain((!file.is_empty()).then_some(("file", file)));
-    let part = |(name, value): (&str, &[u8])| {
-        [
-            format!("--between\r\nContent-Disposition: form-data; name=\"{name}\"\r\n\r\n").as_bytes(),
-            value,
-            b"\r\n",
-        ]
-        .concat()
-    };
-    let body = Vec::from_iter(fields.flat_map(part).chain(*b"--between--\r\n"));
-    server.send_bytes(&format!("POST {TRANSCRIPTIONS}"), &[FORM], &body)
+    server.start_form(TRANSCRIPTIONS, (!file.is_empty()).then_some(("file", file)).as_slice(), fields)
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::num::NonZeroUsize;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use pewter_engine::image::Parts;
 use pewter_engine::{LoadOptions, TextOptions};
 use pewter_runtime::{DeviceChoice, Options};
 use pewter_server::{Config, Model, Server, Stopper};
@@ -15,6 +16,7 @@ pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const RESPONSES: &str = "/v1/responses";
 pub const MESSAGES: &str = "/v1/messages";
+pub const FORM: &str = "Content-Type: multipart/form-data; boundary=between";
 /// Long enough that neither filling it nor reading it ends within a test.
 pub const CONTEXT: usize = 200_000;
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -22,7 +24,13 @@ const PATIENCE: Duration = Duration::from_secs(120);
 pub fn model(fixture: &str) -> Model {
     let runtime = Options { device: DeviceChoice::Cpu, threads: NonZeroUsize::new(1), ..Options::default() };
     let load = LoadOptions { runtime, context: NonZeroUsize::new(CONTEXT), ..LoadOptions::default() };
-    Model { name: fixture.into(), path: pewter_testing::fixture(fixture), load, text: TextOptions::default() }
+    Model {
+        name: fixture.into(),
+        path: pewter_testing::fixture(fixture),
+        load,
+        text: TextOptions::default(),
+        parts: Parts::default(),
+    }
 }
 
 pub fn config() -> Config {
@@ -87,6 +95,18 @@ impl Running {
 
     pub fn start(&self, path: &str, body: &Value) -> Call {
         self.send(&format!("POST {path}"), &[], &body.to_string())
+    }
+
+    /// `fields` are `name=value`, parted by spaces.
+    pub fn start_form(&self, path: &str, files: &[(&str, &[u8])], fields: &str) -> Call {
+        let texts = fields.split_whitespace().filter_map(|field| field.split_once('='));
+        let fields = texts.map(|(name, value)| (name, value.as_bytes())).chain(files.iter().copied());
+        let part = |(name, value): (&str, &[u8])| {
+            let head = format!("--between\r\nContent-Disposition: form-data; name=\"{name}\"\r\n\r\n");
+            [head.as_bytes(), value, b"\r\n"].concat()
+        };
+        let body = Vec::from_iter(fields.flat_map(part).chain(*b"--between--\r\n"));
+        self.send_bytes(&format!("POST {path}"), &[FORM], &body)
     }
 
     pub fn post(&self, path: &str, body: &Value) -> Answer {

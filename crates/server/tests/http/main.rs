@@ -3,6 +3,7 @@
 mod audio;
 mod client;
 mod guards;
+mod images;
 mod life;
 mod limits;
 mod media;

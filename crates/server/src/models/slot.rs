@@ -1,85 +1,25 @@
-//! The served models: who may use each, and when it is loaded.
+//! One served model: who may use it, and when it is loaded.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use pewter_engine::speech::{Transcriber, is_speech_model};
-use pewter_engine::{Capabilities, Stats, TextModel};
+use pewter_engine::image::ImageModel;
+use pewter_engine::speech::Transcriber;
+use pewter_engine::{Stats, TextModel};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
+use super::loaded::{Facts, Kind, Loaded};
+use super::lock;
 use crate::error::{ApiError, Result, is_device_failure};
 use crate::metrics::Histogram;
 use crate::{Config, Error, Model};
 
-const MAX_PARALLEL: usize = 1024;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
-
-pub(crate) struct Models(Vec<Arc<Slot>>);
-
-impl Models {
-    pub fn load(config: &Config) -> Result<Self, Error> {
-        if config.parallel.get() > MAX_PARALLEL {
-            return Err(Error::Config(format!(
-                "--parallel is {}; use at most {MAX_PARALLEL}",
-                config.parallel
-            )));
-        }
-        for (index, Model { name, .. }) in config.models.iter().enumerate() {
-            if config.models[..index].iter().any(|earlier| earlier.name == *name) {
-                return Err(Error::Config(format!("two models are called {name}; name one with -m ALIAS=M")));
-            }
-        }
-        let slots = config.models.iter().map(|model| Slot::new(model.clone(), config).map(Arc::new));
-        slots.collect::<Result<_, _>>().map(Self)
-    }
-
-    pub fn all(&self) -> &[Arc<Slot>] {
-        &self.0
-    }
-
-    /// A lone model answers to any name.
-    pub fn find(&self, name: Option<&str>) -> Result<&Arc<Slot>> {
-        if let Some(slot) = self.0.iter().find(|slot| self.0.len() == 1 || Some(slot.name()) == name) {
-            return Ok(slot);
-        }
-        let names = self.0.iter().map(|slot| slot.name()).collect::<Vec<_>>().join(", ");
-        let error = match name {
-            Some(name) => {
-                let message = format!("there is no model called {name:?}; use one of {names}");
-                ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message)
-            }
-            None => ApiError::bad_request(
-                "missing_required_parameter",
-                format!("`model` is missing; use one of {names}"),
-            ),
-        };
-        Err(error.about("model"))
-    }
-}
-
-#[derive(Clone)]
-pub(crate) enum Loaded {
-    Text(Arc<TextModel>),
-    Speech(Arc<Transcriber>),
-}
-
-impl Loaded {
-    fn new(Model { path, load, text, .. }: &Model) -> pewter_engine::Result<Self> {
-        Ok(match is_speech_model(path)? {
-            true => Self::Speech(Transcriber::load(path, load, text.tokenizer.as_deref())?.into()),
-            false => Self::Text(TextModel::load(path, load, text)?.into()),
-        })
-    }
-
-    fn is_lost(&self) -> bool {
-        matches!(self, Self::Text(model) if model.engine().is_lost())
-    }
-}
 
 #[derive(Clone)]
 pub(crate) enum State {
@@ -88,38 +28,6 @@ pub(crate) enum State {
     Unloaded,
     /// For this reason. It is being loaded again.
     Down(String),
-}
-
-/// What stays known of a model while it is not loaded.
-#[derive(Clone)]
-pub(crate) struct Facts {
-    pub device: String,
-    pub context: usize,
-    pub capabilities: Capabilities,
-    pub only_embeds: bool,
-    /// If so, it does nothing else.
-    pub transcribes: bool,
-}
-
-impl Facts {
-    fn of(model: &Loaded) -> Self {
-        match model {
-            Loaded::Text(model) => Self {
-                device: model.engine().device().into(),
-                context: model.engine().context(),
-                capabilities: model.capabilities(),
-                only_embeds: model.only_embeds(),
-                transcribes: false,
-            },
-            Loaded::Speech(model) => Self {
-                device: model.device().into(),
-                context: model.context(),
-                capabilities: Capabilities::default(),
-                only_embeds: false,
-                transcribes: true,
-            },
-        }
-    }
 }
 
 pub(crate) struct Slot {
@@ -142,6 +50,7 @@ pub(crate) struct Slot {
     idle_unload: Option<Duration>,
     pub loads: AtomicU64,
     pub cancelled: AtomicU64,
+    pub images: AtomicU64,
     pub first_token: Histogram,
 }
 
@@ -159,24 +68,28 @@ impl Drop for Ticket {
 pub(crate) type Turn = OwnedSemaphorePermit;
 
 impl Slot {
-    fn new(mut source: Model, config: &Config) -> Result<Self, Error> {
+    pub(super) fn new(mut source: Model, config: &Config) -> Result<Self, Error> {
         source.load.parallel = Some(config.parallel);
         let model = Loaded::new(&source)
             .map_err(|cause| Error::Load { name: source.name.clone(), cause: cause.into() })?;
+        let facts = Facts::of(&model);
+        // One image fills the device, so a second would only wait inside the model, out of order.
+        let parallel = if facts.kind == Kind::Image { 1 } else { config.parallel.get() };
         Ok(Self {
             source,
-            facts: Mutex::new(Facts::of(&model)),
+            facts: Mutex::new(facts),
             state: watch::Sender::new(State::Ready(model)),
             has_failed: AtomicBool::new(false),
             retired: Mutex::default(),
-            turns: Arc::new(Semaphore::new(config.parallel.get())),
-            parallel: config.parallel.get(),
+            turns: Arc::new(Semaphore::new(parallel)),
+            parallel,
             queue: config.queue,
             admitted: AtomicUsize::new(0),
             activity: Notify::new(),
             idle_unload: config.idle_unload,
             loads: AtomicU64::new(1),
             cancelled: AtomicU64::new(0),
+            images: AtomicU64::new(0),
             first_token: Histogram::default(),
         })
     }
@@ -236,12 +149,12 @@ impl Slot {
     pub fn admit(self: &Arc<Self>, replies: usize) -> Result<Vec<Ticket>> {
         let admitted = self.admitted.load(SeqCst);
         if admitted > 0 && admitted + replies > self.parallel.saturating_add(self.queue) {
-            let message = format!(
-                "{} is busy: it writes {} replies at once and lets {} wait; try again shortly",
-                self.name(),
-                self.parallel,
-                self.queue
-            );
+            let pace = match lock(&self.facts).kind {
+                Kind::Image => "makes one image at a time".into(),
+                _ => format!("writes {} replies at once", self.parallel),
+            };
+            let message =
+                format!("{} is busy: it {pace} and lets {} wait; try again shortly", self.name(), self.queue);
             return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message));
         }
         // Only the connections' thread admits, so the count cannot have risen since it was read.
@@ -253,20 +166,35 @@ impl Slot {
     pub async fn model(&self) -> Result<Arc<TextModel>> {
         match self.loaded().await? {
             Loaded::Text(model) => Ok(model),
-            Loaded::Speech(_) => Err(self.misused("only writes down speech; use /v1/audio/transcriptions")),
+            _ => Err(self.misused(Kind::Text)),
         }
     }
 
     pub async fn transcriber(&self) -> Result<Arc<Transcriber>> {
         match self.loaded().await? {
             Loaded::Speech(model) => Ok(model),
-            Loaded::Text(_) => {
-                Err(self.misused("is a language model; serve a Whisper model, such as openai/whisper-small"))
-            }
+            _ => Err(self.misused(Kind::Speech)),
         }
     }
 
-    fn misused(&self, fault: &str) -> ApiError {
+    pub async fn image_model(&self) -> Result<Arc<ImageModel>> {
+        match self.loaded().await? {
+            Loaded::Image(model) => Ok(model),
+            _ => Err(self.misused(Kind::Image)),
+        }
+    }
+
+    fn misused(&self, wanted: Kind) -> ApiError {
+        let fault = match (lock(&self.facts).kind, wanted) {
+            (Kind::Speech, _) => "only writes down speech; use /v1/audio/transcriptions",
+            (Kind::Image, _) => "only makes images; use /v1/images/generations",
+            (Kind::Text, Kind::Speech) => {
+                "is a language model; serve a Whisper model, such as openai/whisper-small"
+            }
+            (Kind::Text, _) => {
+                "is a language model; serve an image model, such as black-forest-labs/FLUX.2-klein-4B"
+            }
+        };
         ApiError::bad_request("invalid_value", format!("{} {fault}", self.name())).about("model")
     }
 
@@ -367,8 +295,4 @@ impl Slot {
         self.state.send_replace(State::Down(cause));
         false
     }
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

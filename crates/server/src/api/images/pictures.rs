@@ -1,0 +1,60 @@
+//! The pictures of an edit, and the part that each plays in it.
+
+use pewter_engine::image::{ImageRequest, Picture, Raster};
+use pewter_engine::{Attachment, Error};
+
+use crate::error::{ApiError, Result};
+
+/// In all the pictures of a request. Room for a dozen of a phone's photos.
+const MAX_PIXELS: usize = 150_000_000;
+
+/// As the files that they came in.
+#[derive(Default)]
+pub(super) struct Pictures {
+    pub images: Vec<Attachment>,
+    pub mask: Option<Attachment>,
+}
+
+impl Pictures {
+    /// The first is the one to start from if the request or the model implies that. The rest are references.
+    pub fn add_to(&self, mut request: ImageRequest, takes_references: bool) -> Result<ImageRequest> {
+        let mut pixels = 0;
+        let mut decode = |file: &Attachment, param: &str| {
+            let raster = Raster::decode(&file.name, &file.bytes)
+                .map_err(|error| ApiError::from(Error::from(error)).about(param))?;
+            pixels += raster.colours.size().iter().product::<usize>();
+            if pixels > MAX_PIXELS {
+                let message = format!(
+                    "the pictures have more than {} million pixels in all; scale them down",
+                    MAX_PIXELS / 1_000_000
+                );
+                return Err(ApiError::bad_request("invalid_value", message).about(param));
+            }
+            Ok(raster)
+        };
+        let starts_from_first = self.mask.is_some() || request.strength.is_some() || !takes_references;
+        for (index, file) in self.images.iter().enumerate() {
+            let picture = decode(file, "image")?.over_white();
+            if index == 0 && starts_from_first {
+                request.init = Some(picture);
+            } else {
+                request.references.push(picture);
+            }
+        }
+        if let Some(file) = &self.mask {
+            request.mask = Some(white_where_repainted(decode(file, "mask")?)?);
+        }
+        Ok(request)
+    }
+}
+
+/// OpenAI's masks are transparent there. One with no transparent part is taken to be white there already.
+fn white_where_repainted(Raster { colours, alpha, .. }: Raster) -> Result<Picture, Error> {
+    match alpha.filter(|alpha| alpha.iter().any(|&level| level < u8::MAX)) {
+        Some(alpha) => Ok(Picture::from_grey(
+            colours.size(),
+            &Vec::from_iter(alpha.iter().map(|level| u8::MAX - level)),
+        )?),
+        None => Ok(colours),
+    }
+}

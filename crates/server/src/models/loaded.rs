@@ -1,0 +1,90 @@
+//! The kinds of model, and what each can do.
+
+use std::sync::Arc;
+
+use pewter_engine::image::{self, ImageModel};
+use pewter_engine::speech::{Transcriber, is_speech_model};
+use pewter_engine::{Capabilities, Error, LoadOptions, Result, TextModel};
+
+use crate::Model;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Text,
+    Speech,
+    Image,
+}
+
+#[derive(Clone)]
+pub(crate) enum Loaded {
+    Text(Arc<TextModel>),
+    Speech(Arc<Transcriber>),
+    Image(Arc<ImageModel>),
+}
+
+impl Loaded {
+    pub fn new(Model { path, load, text, parts, .. }: &Model) -> Result<Self> {
+        Ok(match image::kind_of(path)? {
+            Some(image::Kind::Generator) => {
+                // The other options are for the language models that are served beside it.
+                let load = LoadOptions {
+                    runtime: load.runtime.clone(),
+                    quantize: load.quantize,
+                    ..LoadOptions::default()
+                };
+                Self::Image(ImageModel::load(path, &load, parts)?.into())
+            }
+            Some(image::Kind::Upscaler) => {
+                return Err(Error::Invalid(
+                    "it is an upscaler, which no route uses; run it with `pewter upscale`".into(),
+                ));
+            }
+            None if is_speech_model(path)? => {
+                Self::Speech(Transcriber::load(path, load, text.tokenizer.as_deref())?.into())
+            }
+            None => Self::Text(TextModel::load(path, load, text)?.into()),
+        })
+    }
+
+    pub fn is_lost(&self) -> bool {
+        matches!(self, Self::Text(model) if model.engine().is_lost())
+    }
+}
+
+/// What stays known of a model while it is not loaded.
+#[derive(Clone)]
+pub(crate) struct Facts {
+    pub kind: Kind,
+    pub device: String,
+    /// An image model has none.
+    pub context: Option<usize>,
+    pub capabilities: Capabilities,
+    pub only_embeds: bool,
+    /// Whether an image model can draw from pictures that it does not start from.
+    pub takes_references: bool,
+}
+
+impl Facts {
+    pub fn of(model: &Loaded) -> Self {
+        let plain = |kind, device: &str, context| Self {
+            kind,
+            device: device.into(),
+            context,
+            capabilities: Capabilities::default(),
+            only_embeds: false,
+            takes_references: false,
+        };
+        match model {
+            Loaded::Text(model) => Self {
+                capabilities: model.capabilities(),
+                only_embeds: model.only_embeds(),
+                ..plain(Kind::Text, model.engine().device(), Some(model.engine().context()))
+            },
+            Loaded::Speech(model) => plain(Kind::Speech, model.device(), Some(model.context())),
+            Loaded::Image(model) => Self {
+                takes_references: model.family() == "flux2-klein",
+                ..plain(Kind::Image, model.device(), None)
+            },
+        }
+    }
+}
