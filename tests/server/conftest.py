@@ -1,7 +1,8 @@
-"""Starts `pewter serve` for the tests, which scripts/test-server runs."""
+"""Starts `pewter serve` and a browser for the tests, which scripts/test-server runs."""
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import threading
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 import pytest
+from playwright.sync_api import Browser, ConsoleMessage, Page, expect, sync_playwright
 
 ROOT = Path(__file__).resolve().parents[2]
 PEWTER = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug" / "pewter"
@@ -22,6 +24,13 @@ SMOLLM2 = QUANTIZED if QUANTIZED.exists() else DATA / "smollm2"
 
 # The servers are on this machine, whatever proxy the environment names.
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1,localhost"
+expect.set_options(timeout=60_000)
+
+
+def image_model(name: str) -> Path:
+    """A small model with random weights, from `pewter_testing::image_model`."""
+    program = PEWTER.parent / "examples" / "image_model"
+    return ROOT / subprocess.check_output([program, name], cwd=ROOT, text=True).removesuffix("\n")
 
 
 class Server:
@@ -80,3 +89,30 @@ def server() -> Iterator[Server]:
     """The real SmolLM2, as `smollm2`, shared by every test."""
     with Server("-m", f"smollm2={SMOLLM2}") as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def browser() -> Iterator[Browser]:
+    path = shutil.which("chromium") or shutil.which("google-chrome")
+    if not path:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def page(browser: Browser) -> Iterator[Page]:
+    """A page that must raise no error and break no rule of its security policy."""
+    problems: list[str] = []
+
+    def note(message: ConsoleMessage) -> None:
+        # Chromium logs the failed requests that some tests ask for.
+        if message.type == "error" and "/v1/" not in message.location["url"]:
+            problems.append(message.text)
+
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        page = context.new_page()
+        page.on("console", note)
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        yield page
+    assert problems == []

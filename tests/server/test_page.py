@@ -2,9 +2,7 @@
 
 import base64
 import json
-import os
 import re
-import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,36 +11,7 @@ from typing import Any
 import pytest
 from canned import DONE, Canned, delta, event, saying
 from conftest import FIXTURES, SMOLLM2, Server
-from playwright.sync_api import Browser, ConsoleMessage, Locator, Page, expect, sync_playwright
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser() -> Iterator[Browser]:
-    path = shutil.which("chromium") or shutil.which("google-chrome")
-    if not path:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
-
-
-@pytest.fixture
-def page(browser: Browser) -> Iterator[Page]:
-    """A page that must raise no error and break no rule of its security policy."""
-    problems: list[str] = []
-
-    def note(message: ConsoleMessage) -> None:
-        # Chromium logs the failed requests that some tests ask for.
-        if message.type == "error" and "/v1/" not in message.location["url"]:
-            problems.append(message.text)
-
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        page = context.new_page()
-        page.on("console", note)
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        yield page
-    assert problems == []
+from playwright.sync_api import Locator, Page, expect
 
 
 @pytest.fixture
