@@ -1,4 +1,4 @@
-"""A server of canned replies for the chat page, which it fetches from a real server.
+"""A server of canned replies for the page, which it fetches from a real server.
 
 Everything is under a path prefix, as it would be behind a proxy.
 """
@@ -35,6 +35,9 @@ class Canned(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.real_url = real_url
         self.url = f"http://127.0.0.1:{self.server_port}{PREFIX}"
+        # Each one's capabilities.
+        self.models = {"first": {"chat": True}, "embedder": {"chat": False}, "second": {"chat": True}}
+        self.routes: list[str] = []
         self.replies: list[Reply] = []
         self.requests: list[Any] = []
 
@@ -44,8 +47,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         if self.path == f"{PREFIX}v1/models":
-            chats = {"first": True, "embedder": False, "second": True}
-            models = [{"id": name, "capabilities": {"chat": chat}} for name, chat in chats.items()]
+            models = [{"id": name, "capabilities": can} for name, can in self.server.models.items()]
             self.answer(200, {"Content-Type": "application/json"}, [json.dumps({"data": models}).encode()])
         elif self.path.startswith(PREFIX):
             with urllib.request.urlopen(f"{self.server.real_url}/{self.path.removeprefix(PREFIX)}") as real:
@@ -54,7 +56,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_error(404)
 
     def do_POST(self) -> None:
-        assert self.path == f"{PREFIX}v1/chat/completions"
+        assert self.path.startswith(PREFIX)
+        self.server.routes.append(self.path.removeprefix(PREFIX))
         self.server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         reply = self.server.replies.pop(0)
         if isinstance(reply, tuple):

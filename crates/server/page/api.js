@@ -1,7 +1,8 @@
-// The two calls that the page makes. Their URLs are relative, so a proxy may put it under a prefix.
+// The calls that the page makes. Their URLs are relative, so a proxy may put it under a prefix.
 
 import { setting } from "./dom.js";
 
+const DONE = "[DONE]";
 const apiKey = setting("sessionStorage", "key");
 
 export class Api {
@@ -12,25 +13,42 @@ export class Api {
     this.#askForKey = askForKey;
   }
 
-  async chatModels() {
-    const { data } = await (await this.#fetch("v1/models", {})).json();
-    return data.filter((model) => model.capabilities?.chat !== false);
+  async models() {
+    return (await (await this.#fetch("v1/models", {})).json()).data;
   }
 
   // Yields the chunks of a streamed reply, and throws unless the server ends it properly.
   async *chat(model, messages, signal) {
-    const body = JSON.stringify({ model, messages, stream: true, stream_options: { include_usage: true } });
-    const headers = { "Content-Type": "application/json" };
-    const response = await this.#fetch("v1/chat/completions", { method: "POST", headers, body, signal });
-    for await (const line of lines(response.body)) {
-      if (!line.startsWith("data:")) continue;
-      const data = line.slice("data:".length).trim();
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
+    const fields = { model, messages, stream_options: { include_usage: true } };
+    for await (const chunk of this.#events("v1/chat/completions", fields, signal)) {
+      if (chunk === DONE) return;
       yield chunk;
     }
     throw new Error("The connection closed before the reply was complete.");
+  }
+
+  // Yields the events of progress and the images, and throws unless all `fields.n` of those come.
+  async *images(fields, signal) {
+    const url = fields.images ? "v1/images/edits" : "v1/images/generations";
+    let made = 0;
+    for await (const event of this.#events(url, { ...fields, progress: true }, signal)) {
+      if (event.b64_json) made += 1;
+      yield event;
+    }
+    if (made < fields.n) throw new Error("The connection closed before the images were complete.");
+  }
+
+  async *#events(url, fields, signal) {
+    const body = JSON.stringify({ ...fields, stream: true });
+    const headers = { "Content-Type": "application/json" };
+    const response = await this.#fetch(url, { method: "POST", headers, body, signal });
+    for await (const line of lines(response.body)) {
+      if (!line.startsWith("data:")) continue;
+      const data = line.slice("data:".length).trim();
+      const event = data === DONE ? DONE : JSON.parse(data);
+      if (event.error) throw new Error(event.error.message);
+      yield event;
+    }
   }
 
   async #fetch(url, options) {
@@ -43,7 +61,7 @@ export class Api {
       if (response.ok) return response;
       if (response.status !== 401) throw new Error(await describeFailure(response));
       apiKey.set((await this.#askForKey(key !== "")) ?? "");
-      if (!apiKey.get()) throw new Error("This server needs an API key. Send a message to enter one.");
+      if (!apiKey.get()) throw new Error("This server needs an API key. Send again to enter one.");
     }
   }
 }

@@ -70,7 +70,7 @@ export async function content({ text, attachments }) {
   return text ? [...parts, { type: "text", text }] : parts;
 }
 
-// The attachments of the next message.
+// The attachments of the next request.
 export class Tray {
   #waiting = [];
   #kinds = [];
@@ -83,6 +83,37 @@ export class Tray {
 
   get isEmpty() {
     return this.#waiting.length === 0;
+  }
+
+  get waiting() {
+    return [...this.#waiting];
+  }
+
+  // Calls `attach` with the files that are chosen, pasted, or dropped while `panel` is the one in view.
+  listen(panel, attach) {
+    const { attach: choose, input, message } = this.#nodes;
+    choose.addEventListener("click", () => input.click());
+    input.addEventListener("change", () => {
+      attach(input.files);
+      // Or choosing the same file again would be no change.
+      input.value = "";
+    });
+    message.addEventListener("paste", (event) => {
+      const { files, types } = event.clipboardData;
+      // Office programs put a picture of the copied text beside it.
+      if (files.length === 0 || (types.includes("text/plain") && types.includes("text/html"))) return;
+      event.preventDefault();
+      attach(files);
+    });
+    // Left to itself, the browser would open a dropped file in place of the page.
+    for (const type of ["dragover", "dragleave", "drop"]) {
+      document.addEventListener(type, (event) => {
+        if (panel.hidden || !event.dataTransfer.types.includes("Files")) return;
+        event.preventDefault();
+        panel.classList.toggle("dropping", type === "dragover");
+        if (type === "drop") attach(event.dataTransfer.files);
+      });
+    }
   }
 
   offer(capabilities) {

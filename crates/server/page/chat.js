@@ -1,20 +1,14 @@
 // The conversation and the controls around it.
 
-import { Api } from "./api.js";
 import { Tray, content } from "./attachments.js";
-import { setting } from "./dom.js";
+import { $, onEscape, setting, submitOnEnter, touch } from "./dom.js";
+import { api, loadModels, offerModels } from "./server.js";
 import { Turn } from "./turn.js";
 
-const $ = (id) => document.getElementById(id);
 const [message, scroller] = [$("message"), $("scroller")];
-const savedModel = setting("localStorage", "model");
 const savedSystem = setting("localStorage", "system");
-// On a touch screen Enter adds a line, and taking the focus would raise the keyboard.
-const touch = matchMedia("(pointer: coarse)");
-const api = new Api(askForKey);
 const tray = new Tray({ list: $("unsent"), attach: $("attach"), input: $("files"), message });
 
-let models = [];
 let turns = [];
 // The AbortController of the reply being written.
 let running = null;
@@ -31,6 +25,7 @@ async function send(question, replaced) {
   try {
     if (!$("model").value) await loadModels();
     const model = $("model").value;
+    if (!model) throw new Error("None of this server's models can chat.");
     const messages = await messagesFor(question, replaced ? conversation.slice(0, -1) : conversation);
     controller.signal.throwIfAborted();
     if (replaced) conversation.pop().node.remove();
@@ -79,34 +74,9 @@ async function messagesFor(question, earlier) {
   return [...messages, { role: "user", content: await content(question) }];
 }
 
-async function loadModels() {
-  models = await api.chatModels();
-  const names = models.map((model) => model.id);
-  if (names.length === 0) throw new Error("None of this server's models can chat.");
-  $("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === savedModel.get())));
-  offerAttachments();
-}
-
-function offerAttachments() {
-  tray.offer(models.find((model) => model.id === $("model").value)?.capabilities);
-}
-
 function attach(files) {
   showError(tray.add(files));
   focusMessage();
-}
-
-function askForKey(refused) {
-  const dialog = $("key-dialog");
-  $("key-reason").textContent = refused
-    ? "The server refused that key. Enter another."
-    : "This server needs a key. It is kept until you close the tab.";
-  $("key").value = dialog.returnValue = "";
-  if (!dialog.open) dialog.showModal();
-  return new Promise((resolve) => {
-    const answer = () => resolve(dialog.returnValue === "use" ? $("key").value.trim() : null);
-    dialog.addEventListener("close", answer, { once: true });
-  });
 }
 
 function setRunning(controller) {
@@ -117,7 +87,7 @@ function setRunning(controller) {
   if (onButton) focusMessage();
 }
 
-function showError(text) {
+export function showError(text) {
   $("error").textContent = text;
   $("error").hidden = !text;
 }
@@ -148,42 +118,11 @@ $("composer").addEventListener("submit", (event) => {
   send(question);
 });
 message.addEventListener("input", fitMessage);
-message.addEventListener("keydown", (event) => {
-  // Safari ends a composition before this event, and tells only by the key code.
-  const composing = event.isComposing || event.keyCode === 229;
-  if (event.key !== "Enter" || event.shiftKey || composing) return;
-  if (touch.matches && !event.ctrlKey && !event.metaKey) return;
-  event.preventDefault();
-  $("composer").requestSubmit();
-});
-
-$("attach").addEventListener("click", () => $("files").click());
-$("files").addEventListener("change", () => {
-  attach($("files").files);
-  // Or choosing the same file again would be no change.
-  $("files").value = "";
-});
-message.addEventListener("paste", (event) => {
-  const { files, types } = event.clipboardData;
-  // Office programs put a picture of the copied text beside it.
-  if (files.length === 0 || (types.includes("text/plain") && types.includes("text/html"))) return;
-  event.preventDefault();
-  attach(files);
-});
-// Left to itself, the browser would open a dropped file in place of the conversation.
-for (const type of ["dragover", "dragleave", "drop"]) {
-  document.addEventListener(type, (event) => {
-    if (!event.dataTransfer.types.includes("Files")) return;
-    event.preventDefault();
-    document.body.classList.toggle("dropping", type === "dragover");
-    if (type === "drop") attach(event.dataTransfer.files);
-  });
-}
+submitOnEnter(message);
+tray.listen($("chat"), attach);
 
 $("stop").addEventListener("click", () => running?.abort());
-document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing && !$("key-dialog").open) running?.abort();
-});
+onEscape($("chat"), () => running?.abort());
 
 $("new-chat").addEventListener("click", () => {
   running?.abort();
@@ -195,10 +134,7 @@ $("new-chat").addEventListener("click", () => {
   focusMessage();
 });
 
-$("model").addEventListener("change", () => {
-  savedModel.set($("model").value);
-  offerAttachments();
-});
+offerModels($("model"), "chat", setting("localStorage", "model"), (model) => tray.offer(model?.capabilities));
 $("show-system").addEventListener("click", () => {
   const show = $("system-panel").hidden;
   $("system-panel").hidden = !show;
@@ -232,4 +168,3 @@ resized.observe(scroller);
 
 $("system").value = savedSystem.get();
 markSystemPrompt();
-loadModels().catch((error) => showError(error.message));

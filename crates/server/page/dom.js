@@ -1,5 +1,27 @@
 // Small helpers around the browser. Strings only ever become text nodes.
 
+export const $ = (id) => document.getElementById(id);
+// On a touch screen Enter adds a line, and taking the focus would raise the keyboard.
+export const touch = matchMedia("(pointer: coarse)");
+
+export function submitOnEnter(box) {
+  box.addEventListener("keydown", (event) => {
+    // Safari ends a composition before this event, and tells only by the key code.
+    const composing = event.isComposing || event.keyCode === 229;
+    if (event.key !== "Enter" || event.shiftKey || composing) return;
+    if (touch.matches && !event.ctrlKey && !event.metaKey) return;
+    event.preventDefault();
+    box.form.requestSubmit();
+  });
+}
+
+// Only while `panel` is the one in view.
+export function onEscape(panel, action) {
+  document.addEventListener("keydown", (event) => {
+    if (event.key === "Escape" && !event.isComposing && !panel.hidden && !$("key-dialog").open) action();
+  });
+}
+
 export function element(tag, className, ...children) {
   const node = document.createElement(tag);
   if (className) node.className = className;

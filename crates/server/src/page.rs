@@ -1,4 +1,4 @@
-//! The chat page, whose files are compiled into the binary.
+//! The page for chat and images, whose files are compiled into the binary.
 
 use axum::Router;
 use axum::http::header::{
@@ -17,7 +17,7 @@ const CSS: &str = "text/css; charset=utf-8";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 const SVG: &str = "image/svg+xml";
 
-const FILES: [(&str, &str, &str); 10] = [
+const FILES: [(&str, &str, &str); 13] = [
     ("/", HTML, include_str!("../page/index.html")),
     ("/page/style.css", CSS, include_str!("../page/style.css")),
     ("/page/icon.svg", SVG, include_str!("../page/icon.svg")),
@@ -25,8 +25,11 @@ const FILES: [(&str, &str, &str); 10] = [
     ("/page/attachments.js", SCRIPT, include_str!("../page/attachments.js")),
     ("/page/chat.js", SCRIPT, include_str!("../page/chat.js")),
     ("/page/dom.js", SCRIPT, include_str!("../page/dom.js")),
+    ("/page/images.js", SCRIPT, include_str!("../page/images.js")),
     ("/page/inline.js", SCRIPT, include_str!("../page/inline.js")),
+    ("/page/main.js", SCRIPT, include_str!("../page/main.js")),
     ("/page/markdown.js", SCRIPT, include_str!("../page/markdown.js")),
+    ("/page/server.js", SCRIPT, include_str!("../page/server.js")),
     ("/page/turn.js", SCRIPT, include_str!("../page/turn.js")),
 ];
 
