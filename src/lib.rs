@@ -1,4 +1,4 @@
-//! Runs language models on any GPU through Metal or Vulkan, or on the CPU.
+//! Runs language and image models on any GPU through Metal or Vulkan, or on the CPU.
 //!
 //! ```no_run
 //! use pewter::{Model, Piece, Request};
@@ -12,7 +12,8 @@
 //! # Ok::<(), pewter::Error>(())
 //! ```
 //!
-//! [`Transcriber`] writes down speech. [`tensor`] gives programs with a network of their own the same kernels.
+//! [`ImageModel`] makes and edits pictures, [`Upscaler`] enlarges them, and [`Transcriber`] writes down speech.
+//! [`tensor`] gives programs with a network of their own the same kernels.
 //!
 //! Warnings, such as a fall back from the GPU to the CPU, go through the `tracing` crate.
 //!
@@ -21,14 +22,20 @@
 #![warn(missing_docs)]
 
 mod error;
+mod image;
+mod image_request;
 mod model;
+mod pixels;
 mod reply;
 mod request;
 mod speech;
 pub mod tensor;
 
+pub use image::{ImageModel, ImageProgress, Upscaler};
+pub use image_request::ImageRequest;
 pub use model::{DownloadProgress, KvCache, LoadOptions, Model, Quantization};
 pub use pewter_runtime::{Error, ErrorKind, Result};
+pub use pixels::Pixels;
 pub use reply::{FinishReason, Piece, Reply};
 pub use request::{Message, Request};
 pub use speech::{Recording, Segment, Transcriber, Transcript};

@@ -2,14 +2,14 @@ use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pewter_engine::store::{self, Parts};
-use pewter_engine::{Bytes, DType, Speculation, TextModel, TextOptions, speech};
+use pewter_engine::{Bytes, DType, Speculation, TextModel, TextOptions, image, speech};
 
 use crate::error::{from_engine, invalid};
-use crate::{Reply, Request, Result, Transcriber};
+use crate::{ImageModel, Reply, Request, Result, Transcriber, Upscaler};
 
 /// A language model on a device.
 ///
@@ -93,7 +93,7 @@ pub struct DownloadProgress<'a> {
     pub total: u64,
 }
 
-/// How to load a [`Model`].
+/// How to load a [`Model`], a [`Transcriber`], an [`ImageModel`] or an [`Upscaler`].
 ///
 /// ```no_run
 /// let model = pewter::LoadOptions::new().device("cpu").context(2048).load("model.gguf")?;
@@ -112,6 +112,8 @@ pub struct LoadOptions {
     lookup: bool,
     draft: Option<OsString>,
     mmproj: Option<PathBuf>,
+    text_encoder: Option<OsString>,
+    vae: Option<PathBuf>,
     download: Option<bool>,
     text: TextOptions,
 }
@@ -177,6 +179,17 @@ impl LoadOptions {
         Self { mmproj: Some(file.into()), ..self }
     }
 
+    /// The Qwen3 model that reads an [`ImageModel`]'s prompts, named as for [`Model::load`]. A transformer that
+    /// comes as a single file needs one.
+    pub fn text_encoder(self, name: impl AsRef<OsStr>) -> Self {
+        Self { text_encoder: Some(name.as_ref().into()), ..self }
+    }
+
+    /// The file or folder of an [`ImageModel`]'s VAE. A transformer that comes as a single file needs one.
+    pub fn vae(self, path: impl Into<PathBuf>) -> Self {
+        Self { vae: Some(path.into()), ..self }
+    }
+
     /// A `tokenizer.json` to use in place of the model's.
     pub fn tokenizer(mut self, file: impl Into<PathBuf>) -> Self {
         self.text.tokenizer = Some(file.into());
@@ -218,14 +231,9 @@ impl LoadOptions {
         if self.lookup && self.draft.is_some() {
             return Err(invalid("both prompt lookup and a draft model are asked for; choose one"));
         }
-        let runtime = self.runtime()?;
-        let quantize = self.quantize.map(|quantization| match quantization {
-            Quantization::Q8_0 => DType::Q8_0,
-            Quantization::Q4_0 => DType::Q4_0,
-        });
         let mut options = pewter_engine::LoadOptions {
-            runtime,
-            quantize,
+            runtime: self.runtime()?,
+            quantize: self.quantized_type(),
             kv_cache: Some(match self.kv_cache {
                 KvCache::F16 => DType::F16,
                 KvCache::Q8_0 => DType::Q8_0,
@@ -234,16 +242,9 @@ impl LoadOptions {
             mmproj: self.mmproj.clone(),
             ..Default::default()
         };
-        let mut report = |store::Progress { file, done, total, .. }: store::Progress| {
-            watch(DownloadProgress { file, done, total })
-        };
-        let mut resolve = |name: &OsStr| {
-            store::resolve_with(name, Parts::All, self.download.unwrap_or(true), &mut report)
-                .map_err(from_engine)
-        };
-        let path = resolve(name.as_ref())?;
+        let path = self.resolve(name.as_ref(), &mut watch)?;
         options.speculation = match &self.draft {
-            Some(name) => Speculation::Draft(resolve(name)?),
+            Some(name) => Speculation::Draft(self.resolve(name, &mut watch)?),
             None if self.lookup => Speculation::Lookup,
             None => Speculation::Off,
         };
@@ -254,11 +255,67 @@ impl LoadOptions {
     /// Loads a Whisper model. It takes the options for the device, the tokenizer and downloads.
     pub fn load_transcriber(&self, name: impl AsRef<OsStr>) -> Result<Transcriber> {
         let options = pewter_engine::LoadOptions { runtime: self.runtime()?, ..Default::default() };
-        let download = self.download.unwrap_or(true);
-        store::resolve_with(name.as_ref(), Parts::All, download, &mut |_| ControlFlow::Continue(()))
-            .and_then(|path| speech::Transcriber::load(&path, &options, self.text.tokenizer.as_deref()))
-            .map(|model| Transcriber(Arc::new(model)))
-            .map_err(from_engine)
+        let path = self.resolve(name.as_ref(), |_| ControlFlow::Continue(()))?;
+        let model = speech::Transcriber::load(&path, &options, self.text.tokenizer.as_deref());
+        model.map(|model| Transcriber(Arc::new(model))).map_err(from_engine)
+    }
+
+    /// Loads an image model: a diffusers folder, a Hugging Face id, or the transformer's own safetensors or GGUF
+    /// file. It takes the options for the device, quantisation, the text encoder, the VAE, the tokenizer and
+    /// downloads.
+    ///
+    /// ```no_run
+    /// let options = pewter::LoadOptions::new().text_encoder("Qwen3-4B-Q8_0.gguf").vae("vae.safetensors");
+    /// let model = options.load_image_model("flux-2-klein-4b-Q8_0.gguf")?;
+    /// # Ok::<(), pewter::Error>(())
+    /// ```
+    pub fn load_image_model(&self, name: impl AsRef<OsStr>) -> Result<ImageModel> {
+        self.load_image_model_with(name, |_| ControlFlow::Continue(()))
+    }
+
+    /// As [`LoadOptions::load_image_model`], and calls `watch` as [`LoadOptions::load_with`] does.
+    pub fn load_image_model_with(
+        &self,
+        name: impl AsRef<OsStr>,
+        mut watch: impl FnMut(DownloadProgress<'_>) -> ControlFlow<()>,
+    ) -> Result<ImageModel> {
+        let (name, runtime, quantize) = (name.as_ref(), self.runtime()?, self.quantized_type());
+        let options = pewter_engine::LoadOptions { runtime, quantize, ..Default::default() };
+        let path = self.resolve(name, &mut watch)?;
+        let parts = image::Parts {
+            text_encoder: self.text_encoder.as_ref().map(|name| self.resolve(name, watch)).transpose()?,
+            vae: self.vae.clone(),
+            tokenizer: self.text.tokenizer.clone(),
+        };
+        let model = image::ImageModel::load(&path, &options, &parts).map_err(from_engine)?;
+        // Pictures get passed on, and should not tell what folders their maker has.
+        let name = path.file_name().filter(|_| path == Path::new(name)).unwrap_or(name);
+        Ok(ImageModel { model: Arc::new(model), name: name.to_string_lossy().into() })
+    }
+
+    /// Loads an upscaler from a safetensors file. It takes the options for the device.
+    pub fn load_upscaler(&self, path: impl AsRef<Path>) -> Result<Upscaler> {
+        let options = pewter_engine::LoadOptions { runtime: self.runtime()?, ..Default::default() };
+        let model = image::Upscaler::load(path.as_ref(), &options).map_err(from_engine)?;
+        Ok(Upscaler { model: Arc::new(model), tile: None })
+    }
+
+    fn resolve(
+        &self,
+        name: &OsStr,
+        mut watch: impl FnMut(DownloadProgress<'_>) -> ControlFlow<()>,
+    ) -> Result<PathBuf> {
+        let mut report = |store::Progress { file, done, total, .. }: store::Progress| {
+            watch(DownloadProgress { file, done, total })
+        };
+        store::resolve_with(name, Parts::All, self.download.unwrap_or(true), &mut report).map_err(from_engine)
+    }
+
+    fn quantized_type(&self) -> Option<DType> {
+        self.quantize.map(|quantization| match quantization {
+            Quantization::Q8_0 => DType::Q8_0,
+            Quantization::Q4_0 => DType::Q4_0,
+        })
     }
 
     fn runtime(&self) -> Result<pewter_runtime::Options> {

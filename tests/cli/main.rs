@@ -13,6 +13,7 @@ mod examples;
 mod generate;
 mod info;
 mod library;
+mod library_images;
 mod logits;
 mod perplexity;
 #[cfg(unix)]
