@@ -108,6 +108,15 @@ pub(crate) fn unless_zero<T: Default + PartialEq>(value: T) -> Option<T> {
     (value != T::default()).then_some(value)
 }
 
+/// For a number where 0 is a value, and null asks for the default.
+///
+/// # Safety
+/// Unless it is null, `value` points to one.
+pub(crate) unsafe fn setting<T>(value: *const T) -> Option<T> {
+    // SAFETY: the caller vouches for it.
+    (!value.is_null()).then(|| unsafe { value.read_unaligned() })
+}
+
 /// Calls a builder's method if there is a value for it.
 pub(crate) trait Builder: Sized {
     fn with<T>(self, value: Option<T>, set: impl FnOnce(Self, T) -> Self) -> Self {

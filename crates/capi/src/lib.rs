@@ -30,9 +30,15 @@ mod native;
 mod host_gemm;
 mod host_ops;
 
+mod progress;
+
 mod media;
 mod model;
 mod reply;
+
+mod image;
+mod image_model;
+mod upscaler;
 
 mod arguments;
 mod sized;

@@ -1,6 +1,6 @@
-//! Loads language models.
+//! Loads language models, with the options that every kind of model takes.
 
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{CString, OsStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ops::ControlFlow;
 
@@ -8,6 +8,9 @@ use pewter::{DownloadProgress, KvCache, LoadOptions, Model, Quantization};
 
 use crate::arguments::{Builder, c_string, create, given, optional_path, optional_text, unless_zero};
 use crate::dtype::{PEWTER_F16, PEWTER_Q4_0, PEWTER_Q8_0, pewter_dtype};
+use crate::progress::{
+    PEWTER_STAGE_DOWNLOAD, is_cancelled, pewter_cancel_fn, pewter_progress, pewter_progress_fn,
+};
 use crate::sized::{self, Blank, Extensible};
 use crate::status::{Failure, PEWTER_ERROR_CANCELLED, Result, call, free, invalid, pewter_status, require};
 
@@ -16,37 +19,6 @@ pub struct pewter_model {
     pub(crate) model: Model,
     device: CString,
 }
-
-/// What a pewter_progress is about: a PEWTER_STAGE_*. Later versions may add stages, so skip unknown ones.
-pub type pewter_stage = i32;
-
-/// pewter_stage: a download. It counts bytes over all its files, with those that an interrupted one left,
-/// and `item` is the file being fetched.
-pub const PEWTER_STAGE_DOWNLOAD: pewter_stage = 1;
-
-/// How far a long call has come. Pewter sets `size`, which tells what fields there are.
-#[repr(C)]
-pub struct pewter_progress {
-    pub size: usize,
-    /// What is being done, which sets the unit of `done` and `total`.
-    pub stage: pewter_stage,
-    /// Always 0.
-    pub reserved: u32,
-    /// What it is being done to, or "".
-    pub item: *const c_char,
-    /// The work so far.
-    pub done: u64,
-    /// All the work of this stage.
-    pub total: u64,
-}
-
-/// Hears of progress, which lasts until the callback returns.
-pub type pewter_progress_fn =
-    Option<unsafe extern "C" fn(user: *mut c_void, progress: *const pewter_progress)>;
-
-/// Is asked often during a long call. Unless it returns 0, the call ends with PEWTER_ERROR_CANCELLED. To
-/// cancel from another thread or a signal handler, have it read an atomic flag.
-pub type pewter_cancel_fn = Option<unsafe extern "C" fn(user: *mut c_void) -> c_int>;
 
 /// How to load a model.
 #[repr(C)]
@@ -83,6 +55,10 @@ pub struct pewter_model_options {
     pub kv_cache: pewter_dtype,
     /// Must be 0.
     pub reserved: u32,
+    /// The Qwen3 model that reads an image model's prompts, named as for pewter_model_load().
+    pub text_encoder: *const c_char,
+    /// The path of an image model's VAE, as a file or a folder.
+    pub vae: *const c_char,
 }
 
 /// What a loaded model is.
@@ -103,13 +79,6 @@ pub struct pewter_model_info {
 unsafe impl Extensible for pewter_model_options {}
 // SAFETY: as above.
 unsafe impl Extensible for pewter_model_info {}
-
-/// # Safety
-/// `cancel` can be called with `user`.
-pub(crate) unsafe fn is_cancelled(cancel: pewter_cancel_fn, user: *mut c_void) -> bool {
-    // SAFETY: the caller vouches for it.
-    cancel.is_some_and(|cancel| unsafe { cancel(user) } != 0)
-}
 
 impl pewter_model_options {
     /// # Safety
@@ -143,6 +112,8 @@ impl pewter_model_options {
                 .with(unless_zero(self.gpu_memory), LoadOptions::gpu_memory)
                 .with(unless_zero(self.context), LoadOptions::context)
                 .with(quantize, LoadOptions::quantize)
+                .with(optional_path("text_encoder", self.text_encoder)?, LoadOptions::text_encoder)
+                .with(optional_path("vae", self.vae)?, LoadOptions::vae)
                 .with(optional_path("tokenizer", self.tokenizer)?, LoadOptions::tokenizer)
                 .with(optional_path("chat_template", self.chat_template)?, LoadOptions::chat_template)
                 .with(optional_path("shader_library", self.shader_library)?, LoadOptions::shader_library))
@@ -151,7 +122,10 @@ impl pewter_model_options {
 
     /// # Safety
     /// Its callbacks can be called.
-    unsafe fn report(&self, DownloadProgress { file, done, total, .. }: DownloadProgress) -> ControlFlow<()> {
+    pub(crate) unsafe fn report(
+        &self,
+        DownloadProgress { file, done, total, .. }: DownloadProgress,
+    ) -> ControlFlow<()> {
         let (size, stage, file) = (size_of::<pewter_progress>(), PEWTER_STAGE_DOWNLOAD, c_string(file));
         let progress = pewter_progress { size, stage, reserved: 0, item: file.as_ptr(), done, total };
         // SAFETY: the caller vouches for them.
@@ -160,6 +134,27 @@ impl pewter_model_options {
             is_cancelled(self.cancel, self.cancel_user)
         };
         if cancelled { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+}
+
+/// Reads the arguments of a load, and asks once whether to cancel it. `argument` is what the header calls `name`.
+///
+/// # Safety
+/// They keep the header's rules, and `name` stays as it is for `'a`.
+pub(crate) unsafe fn start_load<'a>(
+    argument: &str,
+    name: *const c_char,
+    options: *const pewter_model_options,
+) -> Result<(&'a OsStr, pewter_model_options, LoadOptions)> {
+    // SAFETY: the caller vouches for them.
+    unsafe {
+        let name = given(argument, optional_path(argument, name)?)?;
+        let options = sized::read("options", options)?;
+        let for_rust = options.for_rust()?;
+        if is_cancelled(options.cancel, options.cancel_user) {
+            return Err(Failure { status: PEWTER_ERROR_CANCELLED, message: "the load was cancelled".into() });
+        }
+        Ok((name, options, for_rust))
     }
 }
 
@@ -175,12 +170,7 @@ pub unsafe extern "C" fn pewter_model_load(
 ) -> pewter_status {
     // SAFETY: the header's rules.
     let load = || unsafe {
-        let (name, options) =
-            (given("name", optional_path("name", name)?)?, sized::read("options", options)?);
-        let for_rust = options.for_rust()?;
-        if is_cancelled(options.cancel, options.cancel_user) {
-            return Err(Failure { status: PEWTER_ERROR_CANCELLED, message: "the load was cancelled".into() });
-        }
+        let (name, options, for_rust) = start_load("name", name, options)?;
         let model = for_rust.load_with(name, |progress| options.report(progress))?;
         Ok(pewter_model { device: c_string(model.device()), model })
     };

@@ -4,9 +4,10 @@ use std::ffi::{c_char, c_int, c_void};
 
 use pewter::{FinishReason, Message, Piece, Reply, Request};
 
-use crate::arguments::{Builder, array, given, text, unless_zero};
+use crate::arguments::{Builder, array, given, setting, text, unless_zero};
 use crate::media::{Media, pewter_media};
-use crate::model::{is_cancelled, pewter_cancel_fn, pewter_model};
+use crate::model::pewter_model;
+use crate::progress::{is_cancelled, pewter_cancel_fn};
 use crate::sized::{self, Blank, Extensible};
 use crate::status::{Result, call, invalid, pewter_status, require};
 
@@ -123,13 +124,6 @@ unsafe fn conversation(messages: *const pewter_message, count: usize) -> Result<
 enum Prompt<'a> {
     Chat(Vec<Message>),
     Raw(&'a str),
-}
-
-/// # Safety
-/// Unless it is null, `value` points to one.
-unsafe fn setting<T>(value: *const T) -> Option<T> {
-    // SAFETY: the caller vouches for it.
-    (!value.is_null()).then(|| unsafe { value.read_unaligned() })
 }
 
 impl pewter_reply_options {

@@ -8,6 +8,7 @@ use pewter_testing::fixture;
 use pewter_testing::hub::MockHub;
 
 use crate::model::*;
+use crate::progress::*;
 use crate::status::*;
 
 fn last_error() -> String {

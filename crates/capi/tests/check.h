@@ -43,6 +43,8 @@ void test_host_gemm(void);
 void test_host_ops(void);
 void test_model(const char *folder);
 void test_media(const char *fixtures);
+void test_images(const char *fixtures);
+void test_pixels(void);
 void test_gpu(void);
 /* Calls every function with zeros and NULLs. It is generated from the header. */
 void test_null_arguments(void);

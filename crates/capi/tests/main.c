@@ -1,4 +1,5 @@
-/* Usage: tests gpu, tests cpu, or tests cpu MODEL. It writes files in the working folder. */
+/* Usage: tests gpu, tests cpu, tests cpu MODEL [FIXTURES], tests cpu --pixels, or tests cpu --images FIXTURES.
+ * It writes files in the working folder. */
 #include "check.h"
 
 pewter_device *device;
@@ -62,6 +63,10 @@ int main(int argc, char **argv) {
     OK(pewter_device_open(&options, &device));
     if (strcmp(argv[1], "cpu")) {
         test_gpu();
+    } else if (argc > 2 && !strcmp(argv[2], "--pixels")) {
+        test_pixels();
+    } else if (argc > 3 && !strcmp(argv[2], "--images")) {
+        test_images(argv[3]);
     } else if (argc > 2) {
         test_model(argv[2]);
         if (argc > 3) test_media(argv[3]);
