@@ -61,8 +61,8 @@ fn reporting_to(
 }
 
 impl ImageModel {
-    /// Loads a diffusers folder or a Hugging Face id, as [`Model::load`](crate::Model::load) does.
-    /// [`LoadOptions::load_image_model`] has the other choices, and takes a model that comes as single files.
+    /// Loads a diffusers folder, a transformer's file with the other parts beside it, or a Hugging Face id.
+    /// [`LoadOptions::load_image_model`] has the other choices.
     pub fn load(name: impl AsRef<OsStr>) -> Result<Self> {
         LoadOptions::new().load_image_model(name)
     }

@@ -179,13 +179,13 @@ impl LoadOptions {
         Self { mmproj: Some(file.into()), ..self }
     }
 
-    /// The Qwen3 model that reads an [`ImageModel`]'s prompts, named as for [`Model::load`]. A transformer that
-    /// comes as a single file needs one.
+    /// The Qwen3 model that reads an [`ImageModel`]'s prompts, named as for [`Model::load`]. By default it is the
+    /// folder's own, or is looked for beside a single file.
     pub fn text_encoder(self, name: impl AsRef<OsStr>) -> Self {
         Self { text_encoder: Some(name.as_ref().into()), ..self }
     }
 
-    /// The file or folder of an [`ImageModel`]'s VAE. A transformer that comes as a single file needs one.
+    /// The file or folder of an [`ImageModel`]'s VAE. By default it is found as the text encoder is.
     pub fn vae(self, path: impl Into<PathBuf>) -> Self {
         Self { vae: Some(path.into()), ..self }
     }

@@ -1950,8 +1950,8 @@ pewter_status pewter_image_get_seed(const pewter_image *image, uint64_t *out);
 
 /**
  * Loads an image model: a diffusers folder, a Hugging Face id, or the transformer's own safetensors or GGUF
- * file with `text_encoder` and `vae`. It downloads as pewter_model_load() does, and has no use for `context`,
- * `chat_template` and `kv_cache`. `options` may be NULL.
+ * file, whose other parts lie beside it or are named in `options`. It downloads as pewter_model_load() does,
+ * and has no use for `context`, `chat_template` and `kv_cache`. `options` may be NULL.
  */
 pewter_status pewter_image_model_load(const char *name,
                                       const pewter_model_options *options,

@@ -108,8 +108,8 @@ impl pewter_image_options {
 }
 
 /// Loads an image model: a diffusers folder, a Hugging Face id, or the transformer's own safetensors or GGUF
-/// file with `text_encoder` and `vae`. It downloads as pewter_model_load() does, and has no use for `context`,
-/// `chat_template` and `kv_cache`. `options` may be NULL.
+/// file, whose other parts lie beside it or are named in `options`. It downloads as pewter_model_load() does,
+/// and has no use for `context`, `chat_template` and `kv_cache`. `options` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pewter_image_model_load(
     name: *const c_char,
