@@ -17,6 +17,7 @@ mod image;
 mod image_terminal;
 mod info;
 mod library;
+mod library_images;
 mod logits;
 mod perplexity;
 mod pictures;
