@@ -27,13 +27,17 @@ class Test:
         return f"{self.work}{self.tokens}{depth}" + (f"x{self.parallel}" if self.parallel > 1 else "")
 
 
-def output_of(command: list[str]) -> subprocess.CompletedProcess[str]:
+def output_of(command: list[str], timeout: float | None = None) -> subprocess.CompletedProcess[str]:
     try:
         result = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False, timeout=timeout
         )
     except FileNotFoundError:
         sys.exit(f"{command[0]} was not found; --help shows how to name it")
+    except subprocess.TimeoutExpired as error:
+        sys.exit(
+            f"{' '.join(command)} ran past {timeout} s:\n{(error.stderr or b'').decode(errors='replace')}"
+        )
     if result.returncode != 0:
         sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
     return result
