@@ -113,7 +113,7 @@ pub struct LoadOptions {
     draft: Option<OsString>,
     mmproj: Option<PathBuf>,
     text_encoder: Option<OsString>,
-    vae: Option<PathBuf>,
+    vae: Option<OsString>,
     download: Option<bool>,
     text: TextOptions,
 }
@@ -185,9 +185,9 @@ impl LoadOptions {
         Self { text_encoder: Some(name.as_ref().into()), ..self }
     }
 
-    /// The file or folder of an [`ImageModel`]'s VAE. By default it is found as the text encoder is.
-    pub fn vae(self, path: impl Into<PathBuf>) -> Self {
-        Self { vae: Some(path.into()), ..self }
+    /// An [`ImageModel`]'s VAE, which is named and by default found as the text encoder is.
+    pub fn vae(self, name: impl AsRef<OsStr>) -> Self {
+        Self { vae: Some(name.as_ref().into()), ..self }
     }
 
     /// A `tokenizer.json` to use in place of the model's.
@@ -242,9 +242,9 @@ impl LoadOptions {
             mmproj: self.mmproj.clone(),
             ..Default::default()
         };
-        let path = self.resolve(name.as_ref(), &mut watch)?;
+        let path = self.resolve(name.as_ref(), Parts::All, &mut watch)?;
         options.speculation = match &self.draft {
-            Some(name) => Speculation::Draft(self.resolve(name, &mut watch)?),
+            Some(name) => Speculation::Draft(self.resolve(name, Parts::All, &mut watch)?),
             None if self.lookup => Speculation::Lookup,
             None => Speculation::Off,
         };
@@ -255,7 +255,7 @@ impl LoadOptions {
     /// Loads a Whisper model. It takes the options for the device, the tokenizer and downloads.
     pub fn load_transcriber(&self, name: impl AsRef<OsStr>) -> Result<Transcriber> {
         let options = pewter_engine::LoadOptions { runtime: self.runtime()?, ..Default::default() };
-        let path = self.resolve(name.as_ref(), |_| ControlFlow::Continue(()))?;
+        let path = self.resolve(name.as_ref(), Parts::All, |_| ControlFlow::Continue(()))?;
         let model = speech::Transcriber::load(&path, &options, self.text.tokenizer.as_deref());
         model.map(|model| Transcriber(Arc::new(model))).map_err(from_engine)
     }
@@ -281,10 +281,13 @@ impl LoadOptions {
     ) -> Result<ImageModel> {
         let (name, runtime, quantize) = (name.as_ref(), self.runtime()?, self.quantized_type());
         let options = pewter_engine::LoadOptions { runtime, quantize, ..Default::default() };
-        let path = self.resolve(name, &mut watch)?;
+        let path = self.resolve(name, Parts::All, &mut watch)?;
+        let mut part = |name: &Option<OsString>, parts| {
+            name.as_ref().map(|name| self.resolve(name, parts, &mut watch)).transpose()
+        };
         let parts = image::Parts {
-            text_encoder: self.text_encoder.as_ref().map(|name| self.resolve(name, watch)).transpose()?,
-            vae: self.vae.clone(),
+            text_encoder: part(&self.text_encoder, Parts::TextEncoder)?,
+            vae: part(&self.vae, Parts::Vae)?,
             tokenizer: self.text.tokenizer.clone(),
         };
         let model = image::ImageModel::load(&path, &options, &parts).map_err(from_engine)?;
@@ -303,12 +306,13 @@ impl LoadOptions {
     fn resolve(
         &self,
         name: &OsStr,
+        parts: Parts,
         mut watch: impl FnMut(DownloadProgress<'_>) -> ControlFlow<()>,
     ) -> Result<PathBuf> {
         let mut report = |store::Progress { file, done, total, .. }: store::Progress| {
             watch(DownloadProgress { file, done, total })
         };
-        store::resolve_with(name, Parts::All, self.download.unwrap_or(true), &mut report).map_err(from_engine)
+        store::resolve_with(name, parts, self.download.unwrap_or(true), &mut report).map_err(from_engine)
     }
 
     fn quantized_type(&self) -> Option<DType> {

@@ -1,4 +1,3 @@
-use std::ffi::OsString;
 use std::path::Path;
 
 use clap::Args;
@@ -9,7 +8,7 @@ use pewter_engine::{Bytes, Description, ImageDescription, LoadOptions, MediaKind
 use serde_json::{Value, json};
 
 use super::failure::{Failure, Result};
-use super::options::{CacheOption, ContextOption, GpuLimits, ModelArgument, TowerOption};
+use super::options::{CacheOption, ContextOption, GpuLimits, ImageFiles, ModelArgument, TowerOption};
 use super::progress;
 use super::terminal::{self, size};
 
@@ -25,15 +24,8 @@ pub struct Info {
     limits: GpuLimits,
     #[command(flatten)]
     towers: TowerOption,
-    /// An image model's text encoder
-    #[arg(long, value_name = "M")]
-    text_encoder: Option<OsString>,
-    /// An image model's VAE
-    #[arg(long, value_name = "M")]
-    vae: Option<OsString>,
-    /// An image model's tokenizer.json
-    #[arg(long, value_name = "F")]
-    tokenizer: Option<OsString>,
+    #[command(flatten)]
+    files: ImageFiles,
     /// Print a JSON object
     #[arg(long)]
     json: bool,
@@ -42,10 +34,8 @@ pub struct Info {
 impl Info {
     pub fn run(self) -> Result {
         let name = self.model.named_or_default()?;
-        let fetch = |name: &OsString, parts| store::resolve(name, parts, &mut progress::download(name));
-        let path = fetch(&name, Parts::All)?;
-        let named = [&self.text_encoder, &self.vae, &self.tokenizer];
-        if named.iter().any(|name| name.is_some())
+        let path = store::resolve(&name, Parts::All, &mut progress::download(&name))?;
+        if self.files.given().iter().any(|&(_, is_given)| is_given)
             && image::kind_of(&path).ok() != Some(Some(Kind::Generator))
         {
             return Err(Failure::Usage(
@@ -53,13 +43,7 @@ impl Info {
                     .into(),
             ));
         }
-        let part = |name: &Option<OsString>, parts| name.as_ref().map(|name| fetch(name, parts)).transpose();
-        let parts = image::Parts {
-            text_encoder: part(&self.text_encoder, Parts::TextEncoder)?,
-            vae: part(&self.vae, Parts::Vae)?,
-            tokenizer: part(&self.tokenizer, Parts::NoWeights)?,
-        };
-        if let Some(description) = pewter_engine::describe_image(&path, &parts)? {
+        if let Some(description) = pewter_engine::describe_image(&path, &self.files.fetch()?)? {
             return match self.json {
                 true => terminal::print_line(image_json(&path, &description)),
                 false => print(image_lines(&path, &description)),

@@ -221,26 +221,50 @@ impl TextFiles {
     }
 }
 
-/// The parts of an image model that is kept in single files.
+/// The networks of an image model that is kept in single files.
+#[derive(Args)]
+pub struct ImageNetworks {
+    /// An image model's text encoder [default: beside it]
+    #[arg(long, value_name = "M")]
+    text_encoder: Option<OsString>,
+    /// An image model's VAE [default: beside it]
+    #[arg(long, value_name = "M")]
+    vae: Option<OsString>,
+}
+
+impl ImageNetworks {
+    pub fn fetch(&self, tokenizer: Option<PathBuf>) -> Result<image::Parts> {
+        let fetch = |name: &Option<OsString>, parts| {
+            name.as_ref().map(|name| store::resolve(name, parts, &mut progress::download(name))).transpose()
+        };
+        Ok(image::Parts {
+            text_encoder: fetch(&self.text_encoder, Parts::TextEncoder)?,
+            vae: fetch(&self.vae, Parts::Vae)?,
+            tokenizer,
+        })
+    }
+}
+
 #[derive(Args)]
 pub struct ImageFiles {
-    /// An image model's text encoder [default: beside it]
-    #[arg(long, value_name = "F")]
-    text_encoder: Option<PathBuf>,
-    /// An image model's VAE [default: beside it]
-    #[arg(long, value_name = "F")]
-    vae: Option<PathBuf>,
+    #[command(flatten)]
+    networks: ImageNetworks,
     /// An image model's tokenizer.json [default: beside it]
     #[arg(long, value_name = "F")]
     tokenizer: Option<PathBuf>,
 }
 
 impl ImageFiles {
-    pub fn parts(&self) -> image::Parts {
-        image::Parts {
-            text_encoder: self.text_encoder.clone(),
-            vae: self.vae.clone(),
-            tokenizer: self.tokenizer.clone(),
-        }
+    /// Each option, and whether it was given.
+    pub fn given(&self) -> [(&'static str, bool); 3] {
+        [
+            ("--text-encoder", self.networks.text_encoder.is_some()),
+            ("--vae", self.networks.vae.is_some()),
+            ("--tokenizer", self.tokenizer.is_some()),
+        ]
+    }
+
+    pub fn fetch(&self) -> Result<image::Parts> {
+        self.networks.fetch(self.tokenizer.clone())
     }
 }

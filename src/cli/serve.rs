@@ -1,6 +1,6 @@
 use std::ffi::{OsStr, OsString};
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Once;
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use pewter_engine::store::{self, Parts};
 use pewter_server::{Config, Error, Model, Server};
 
 use super::failure::{Failure, Result};
-use super::options::{ContextOption, RunOptions, SpeculationOptions, TextFiles};
+use super::options::{ContextOption, ImageNetworks, RunOptions, SpeculationOptions, TextFiles};
 use super::{interrupt, progress, terminal};
 
 #[derive(Args)]
@@ -51,12 +51,8 @@ pub struct Serve {
     speculation: SpeculationOptions,
     #[command(flatten)]
     text: TextFiles,
-    /// An image model's text encoder [default: beside it]
-    #[arg(long, value_name = "F")]
-    text_encoder: Option<PathBuf>,
-    /// An image model's VAE [default: beside it]
-    #[arg(long, value_name = "F")]
-    vae: Option<PathBuf>,
+    #[command(flatten)]
+    networks: ImageNetworks,
 }
 
 impl Serve {
@@ -76,11 +72,7 @@ impl Serve {
             ));
         }
         load.speculation = self.speculation.fetch()?;
-        let parts = image::Parts {
-            text_encoder: self.text_encoder,
-            vae: self.vae,
-            tokenizer: text.tokenizer.clone(),
-        };
+        let parts = self.networks.fetch(text.tokenizer.clone())?;
         let fetch = |argument: &OsString| {
             let (name, model) = name_and_model(argument)?;
             let path = store::resolve(model, Parts::All, &mut progress::download(model))?;

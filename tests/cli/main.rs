@@ -11,8 +11,8 @@ mod downloads;
 mod embed;
 mod examples;
 mod generate;
-mod image_files;
 mod image;
+mod image_files;
 #[cfg(unix)]
 mod image_terminal;
 mod info;

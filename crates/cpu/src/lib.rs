@@ -49,6 +49,7 @@ pub struct Cpu {
     name: String,
     /// The reference has none.
     fast: Option<FastPath>,
+    float_activations: bool,
 }
 
 struct FastPath {
@@ -61,7 +62,7 @@ struct FastPath {
 impl Cpu {
     /// One thread, one op at a time, sums in f64: slow, and what every other path is tested against.
     pub fn reference() -> Self {
-        Self { name: "cpu (reference)".into(), fast: None }
+        Self { name: "cpu (reference)".into(), fast: None, float_activations: true }
     }
 
     /// The fastest path that this processor has and `PEWTER_CPU_ISA` allows. By default it has a thread for
@@ -86,7 +87,13 @@ impl Cpu {
         Ok(Self {
             name: format!("cpu ({})", describe_with(&set)),
             fast: Some(FastPath { set, pool, arrays }),
+            float_activations: false,
         })
+    }
+
+    /// Whether [`Cpu::run`] multiplies a quantised weight by floats, where it would round them to 8 bits.
+    pub fn with_float_activations(self, float_activations: bool) -> Self {
+        Self { float_activations, ..self }
     }
 
     pub fn threads(&self) -> usize {
@@ -95,7 +102,8 @@ impl Cpu {
 
     /// Makes a weight ready for [`Op::Linear`] in [`Cpu::run`].
     pub fn matrix(&self, weight: &Weight) -> Result<Matrix> {
-        Matrix::new(self.fast.as_ref().map(|fast| (&*fast.pool, fast.set.panel_rows)), weight)
+        let fast = self.fast.as_ref().filter(|_| !self.float_activations);
+        Matrix::new(fast.map(|fast| (&*fast.pool, fast.set.panel_rows)), weight)
     }
 
     /// Runs a graph of one node, whose tensors are weights or lie in `slots`, and writes nothing but the
@@ -104,7 +112,7 @@ impl Cpu {
         slots::bind(graph, slots, &|node, operands| {
             let Some(fast) = &self.fast else { return reference::run(&node.op, operands) };
             let panels = match node.op {
-                Op::Linear { weight, .. } => {
+                Op::Linear { weight, .. } if !self.float_activations => {
                     Matrix::panels_of(matrix, program::weight_of(graph, weight), fast.set.panel_rows)?
                 }
                 _ => &[],

@@ -46,6 +46,7 @@ pub use perplexity::Perplexity;
 pub use pewter_formats::Summary;
 pub use pewter_graph::{Bytes, DType, Error as DeviceError, KernelTime};
 pub use pewter_hub::Error as HubError;
+pub use pewter_runtime::ErrorKind;
 pub use pewter_text::{Chat, ToolCall};
 pub use reply::{Finish, Piece, Reply, Timings};
 pub use request::{Format, Prompt, Request, ToolChoice};

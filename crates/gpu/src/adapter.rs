@@ -29,6 +29,8 @@ pub struct Options {
     pub checked: bool,
     /// Replaces [`Tuning::for_device`].
     pub tuning: Option<Tuning>,
+    /// Never rounds activations to 8 bits.
+    pub float_activations: bool,
     /// The most memory to take, in place of [`Caps::memory_limit`]'s default.
     pub memory_limit: Option<u64>,
     /// Where compiled pipelines are kept between runs.
@@ -44,6 +46,7 @@ impl Default for Options {
             max_tier: None,
             checked: cfg!(debug_assertions),
             tuning: None,
+            float_activations: false,
             memory_limit: None,
             cache_dir: None,
             shader_library: None,
@@ -139,6 +142,7 @@ impl Adapter {
         }
         let mut target = Target::new(caps, options.max_tier);
         target.tuning = options.tuning.clone().unwrap_or(target.tuning);
+        target.tuning.int8_activations &= !options.float_activations;
         let tier = target.tier;
         let mut features =
             self.raw.features() & (Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_PASSES);

@@ -26,6 +26,8 @@ pub struct Options {
     pub gpu_memory: Option<Bytes>,
     /// The bytes of that which a model leaves free on the first GPU, for its towers.
     pub set_aside: u64,
+    /// Keeps a tensor device from rounding activations to 8 bits for a quantised weight.
+    pub float_activations: bool,
     pub shader_library: Option<PathBuf>,
     /// Where verdicts and pipelines are kept; by default `PEWTER_CACHE_DIR`, or else the user's cache.
     pub cache_dir: Option<PathBuf>,
@@ -73,6 +75,7 @@ impl Options {
             memory_limit: self.gpu_memory.map(|bytes| bytes.0),
             cache_dir: self.cache_dir(),
             shader_library: self.shader_library.clone(),
+            float_activations: self.float_activations,
             faults: self.faults.clone(),
             ..Default::default()
         })

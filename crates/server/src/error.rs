@@ -2,8 +2,7 @@
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::Response;
-use pewter_engine::{DeviceError, Error};
-use pewter_runtime::ErrorKind;
+use pewter_engine::{DeviceError, Error, ErrorKind};
 use serde_json::{Value, json};
 use tokio::task::JoinError;
 

@@ -37,14 +37,10 @@ pub struct Bench {
 impl Bench {
     pub fn run(self) -> Result {
         let path = self.model.fetch()?;
-        let (options, parts) = (self.run.load_options(None), self.files.parts());
+        let options = self.run.load_options(None);
         let for_text = [("--kv-cache", options.kv_cache.is_some()), ("--mmproj", options.mmproj.is_some())];
         let for_text = self.text.given().into_iter().chain(for_text);
-        let for_generators = [
-            ("--text-encoder", parts.text_encoder.is_some()),
-            ("--vae", parts.vae.is_some()),
-            ("--tokenizer", parts.tokenizer.is_some()),
-        ];
+        let for_generators = self.files.given();
         match kind_of(&path).map_err(pewter_engine::Error::from)? {
             None => {
                 refuse(
@@ -55,7 +51,7 @@ impl Bench {
             }
             Some(Kind::Generator) => {
                 refuse("an image model", for_text)?;
-                let model = ImageModel::load(&path, &options, &parts)?;
+                let model = ImageModel::load(&path, &options, &self.files.fetch()?)?;
                 image::generator(&model, or(&self.size, &GENERATOR_SIZES), self.repetitions, self.json)
             }
             Some(Kind::Upscaler) => {

@@ -87,14 +87,14 @@ impl Image {
         }
         output.check(count, &self.request.pictures())?;
 
-        let (path, name) = (self.model.fetch()?, self.model.public_name());
+        let (path, parts, name) = (self.model.fetch()?, self.files.fetch()?, self.model.public_name());
         let options = LoadOptions {
             runtime: self.devices.options(),
             quantize: self.quantize.dtype(),
             ..LoadOptions::default()
         };
         let started = Instant::now();
-        let model = ImageModel::load(&path, &options, &self.files.parts())?;
+        let model = ImageModel::load(&path, &options, &parts)?;
         let load = started.elapsed();
         let painter = Painter { model, name, load, output, count, preview: self.preview, json: self.json };
         painter.settings(&request)?;

@@ -8,6 +8,7 @@ use pewter_formats::pipeline::{Flux2Config, Pipeline, Schedule, Transformer, ZIm
 use pewter_graph::Bytes;
 use pewter_models::eager::Loader;
 use pewter_models::image::{Denoiser, Embeddings, MOST_TOKENS, TextEncoder, Vae, denoiser};
+use pewter_runtime::Options;
 use pewter_runtime::tensor::{Device, Stats};
 
 use super::pixels::{GRAIN, natural_size};
@@ -129,7 +130,9 @@ impl ImageModel {
         let extent = Extent { width, ffn_width, blocks, text_work, pixel_work };
 
         let prompter = Prompter::new(&pipeline, family)?;
-        let device = tensor_device::open(&options.runtime, extent.least_bytes(MOST_TOKENS))?;
+        // With activations of 8 bits, pictures are off by half a level.
+        let runtime = Options { float_activations: true, ..options.runtime.clone() };
+        let device = tensor_device::open(&runtime, extent.least_bytes(MOST_TOKENS))?;
         let transformer = Loader { device: &device, weights: pipeline.transformer_weights() };
         let autoencoder = Loader { device: &device, weights: pipeline.vae_weights() };
         let (denoiser, vae) =
@@ -139,7 +142,7 @@ impl ImageModel {
         Ok(Self {
             family,
             distilled: pipeline.distilled,
-            schedule: pipeline.schedule.clone(),
+            schedule: pipeline.schedule,
             extent,
             prompter,
             text_encoder: TextEncoder::load(&device, &pipeline.text_encoder, &states)?,

@@ -176,7 +176,7 @@ impl ImageRequest {
         let Some((given, values)) = &self.noise else { return Ok(()) };
         let batched = [&[1], &dims[..]].concat();
         require!(
-            (*given == batched || *given == dims) && values.len() == dims.iter().product(),
+            (*given == batched || *given == dims) && values.len() == dims.iter().product::<usize>(),
             "the noise has the shape {given:?} and {} values, but a picture of {size} needs {batched:?}; \
              give other noise, or another size",
             values.len()

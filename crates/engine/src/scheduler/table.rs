@@ -183,8 +183,11 @@ impl Table {
                 self.stats.generated_tokens += (sequence.tokens.len() - known) as u64;
                 self.stats.drafts += std::mem::take(&mut sequence.drafts);
             } else {
-                sequence
-                    .fail(Error::NotFinite { stage: stage(&share.positions), device: self.device.clone() });
+                sequence.fail(Error::NotFinite {
+                    stage: stage(&share.positions),
+                    device: self.device.clone(),
+                    what: "logits",
+                });
                 // The fault may lie in any page that it read.
                 self.pages.forget();
             }

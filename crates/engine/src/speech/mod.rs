@@ -231,7 +231,11 @@ impl Transcriber {
     fn feed(&self, window: &mut Window, tokens: &[u32]) -> Result<Vec<f32>> {
         let logits = window.feed(tokens)?;
         if !logits.iter().all(|logit| logit.is_finite()) {
-            return Err(Error::NotFinite { stage: "transcribing".into(), device: self.device.clone() });
+            return Err(Error::NotFinite {
+                stage: "transcribing".into(),
+                device: self.device.clone(),
+                what: "logits",
+            });
         }
         Ok(logits)
     }

@@ -43,7 +43,7 @@ impl Rrdb {
                 .collect()
         };
         Ok(Self {
-            config: config.clone(),
+            config: *config,
             first: Conv::load(root, "conv_first", [COLOURS * (GAIN / scale).pow(2), features], 3)?,
             blocks: (0..3 * config.blocks).map(block).collect::<Result<_>>()?,
             body: even("conv_body")?,

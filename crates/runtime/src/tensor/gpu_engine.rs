@@ -29,6 +29,7 @@ pub(super) struct GpuEngine {
     cache_dir: Option<PathBuf>,
     skip_self_check: bool,
     threads: Option<NonZeroUsize>,
+    float_activations: bool,
     cpu: Option<Cpu>,
     pub gpu: Gpu,
 }
@@ -44,6 +45,7 @@ impl GpuEngine {
             cache_dir: options.cache_dir(),
             skip_self_check: options.skip_self_check,
             threads: options.threads,
+            float_activations: options.float_activations,
             cpu: None,
         })
     }
@@ -132,7 +134,7 @@ impl GpuEngine {
         }
         let cpu = match &mut self.cpu {
             Some(cpu) => cpu,
-            none => none.insert(Cpu::new(self.threads)?),
+            none => none.insert(Cpu::new(self.threads)?.with_float_activations(self.float_activations)),
         };
         // SAFETY: the copies are this function's own.
         unsafe { run_on_cpu(cpu, job, &copies) }?;

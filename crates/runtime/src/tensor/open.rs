@@ -142,7 +142,10 @@ fn open_on(gpu: Option<(usize, Adapter)>, options: &Options, tuning: Option<Tuni
             let gpu = adapter.open(&pewter_gpu::Options { tuning, ..options.for_gpu()? })?;
             Backend::Gpu(Box::new(GpuEngine::new(gpu, options)?))
         }
-        None => Backend::Cpu { cpu: Cpu::new(options.threads)?, ops: 0 },
+        None => Backend::Cpu {
+            cpu: Cpu::new(options.threads)?.with_float_activations(options.float_activations),
+            ops: 0,
+        },
     };
     Ok(Device::new(Shared::new(describe(gpu.as_ref(), options)?, backend).into()))
 }

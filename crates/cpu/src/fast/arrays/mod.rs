@@ -52,7 +52,8 @@ impl Arrays {
         (self.scratch, self.int8) = Default::default();
     }
 
-    /// `panels` are those of a linear's quantised weight. The result is not empty.
+    /// `panels` are those of a linear's quantised weight, or none if activations stay floats. The result is not
+    /// empty.
     pub fn run(&mut self, op: &Op, operands: &Operands<'_>, panels: &[u8]) -> Result<()> {
         let (out, get) = (operands.out, |tensor| operands.get(tensor));
         match *op {

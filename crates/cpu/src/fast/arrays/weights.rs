@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use pewter_graph::{Result, Tensor, blocks};
+use pewter_graph::{DType, Result, Tensor, TensorInfo, blocks};
 
 use super::gemm::{Batch, Product};
 use super::transfer::Plane;
@@ -15,6 +15,8 @@ use crate::program::{Strided, check_id, weight_of};
 
 /// Rows that meet a quantised weight at a time, which bounds the room for them and their results as f32.
 const BATCH_ROWS: usize = 4 * MOST_TOKENS;
+/// Rows of a quantised weight that are decoded at a time, for activations that stay floats.
+const DECODED_ROWS: usize = 1024;
 
 impl Arrays {
     pub(super) fn embed(&mut self, operands: &Operands<'_>, table: Tensor, ids: Array<'_>) -> Result<()> {
@@ -61,6 +63,9 @@ impl Arrays {
             let (a, addend) = (Plane::new(x, 0), bias.map(|bias| Plane::new(bias, 0)));
             return self.multiply_planes(batch, &|_| Product { a, b, addend, out: Plane::new(**out, 0) });
         }
+        if panels.is_empty() {
+            return self.decoded_linear(operands, x, tensor, bias);
+        }
         let parts = [m.min(BATCH_ROWS) * k, m.min(BATCH_ROWS) * n, n];
         self.scratch.ensure_len(super::room_for(&parts))?;
         self.int8.ensure_len(parts[0] / BLOCK_LEN)?;
@@ -85,6 +90,36 @@ impl Arrays {
                     unsafe { out.store(v, row * out.axis(1).1, 1, values) };
                 }
             });
+        }
+        Ok(())
+    }
+
+    fn decoded_linear(
+        &mut self,
+        operands: &Operands<'_>,
+        x: Array<'_>,
+        tensor: Tensor,
+        bias: Option<Array<'_>>,
+    ) -> Result<()> {
+        let (out, weight) = (operands.out, weight_of(operands.graph, tensor));
+        let ([m, k], n) = (x.dims(), weight.rows());
+        let info = TensorInfo { dtype: DType::F32, ..operands.graph.info(tensor).clone() };
+        let mut decoded = vec![0.0; n.min(DECODED_ROWS) * k];
+        for (index, bytes) in weight.bytes().chunks(DECODED_ROWS * weight.row_bytes()).enumerate() {
+            let rows = piece(index, DECODED_ROWS, n);
+            let decoded = &mut decoded[..rows.len() * k];
+            self.pool.run_on_rows(decoded, k, GRAIN.div_ceil(k), |first, values| {
+                let bytes = &bytes[first * weight.row_bytes()..][..weight.dtype().bytes(values.len())];
+                blocks::decode(weight.dtype(), bytes, values);
+            });
+            let columns = |array| {
+                let whole = Plane::new(array, 0);
+                Plane { start: whole.at(0, rows.start), ..whole }
+            };
+            let b = Plane::new(Array::new(&info, rows.len(), bytemuck::cast_slice(decoded)), 0).transposed();
+            let batch = Batch { count: 1, dims: [m, k, rows.len()], alpha: 1.0, beta: 1.0, out };
+            let (a, addend) = (Plane::new(x, 0), bias.map(columns));
+            self.multiply_planes(batch, &|_| Product { a, b, addend, out: columns(**out) })?;
         }
         Ok(())
     }

@@ -136,7 +136,7 @@ fn a_weight_that_is_nan_is_an_error_that_names_the_stage() {
         let model = case.load_from(folder.path(), &device);
         // What was not finite must not be kept for the next image.
         for _ in 0..2 {
-            let message = model.generate(&case.request(), &mut carry_on).err().expect(tensor).to_string();
+            let message = model.generate(&case.request(), &mut carry_on).expect_err(tensor).to_string();
             assert!(message.contains(&stage.to_string()) && message.contains("not finite"), "{message}");
         }
     }

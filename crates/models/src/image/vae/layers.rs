@@ -21,7 +21,7 @@ pub enum Layer {
     /// After a norm and SiLU.
     Last(GroupNorm, Conv),
     Residual {
-        halves: [(GroupNorm, Conv); 2],
+        halves: Box<[(GroupNorm, Conv); 2]>,
         shortcut: Option<Conv>,
     },
     /// One head over all places. The projections are q, k, v and the output's.
@@ -100,7 +100,8 @@ impl Layer {
                 };
                 convolve(x, conv, 1, [channels, 2 * height, 2 * width], doubled, as_it_is, pause)
             }
-            Self::Residual { halves: [first, second], shortcut } => {
+            Self::Residual { halves, shortcut } => {
+                let [first, second] = &**halves;
                 let hidden = convolve(x, &first.1, 1, x.dims, first.0.activated(x)?, as_it_is, pause)?;
                 let add_x = |rows, out: Tensor| {
                     let x = x.rows(rows)?;

@@ -60,7 +60,7 @@ impl Stack {
             (self.norm(&root, "norm1")?, self.conv(&root, "conv1", outputs, 3)?),
             (self.norm(&root, "norm2")?, self.conv(&root, "conv2", outputs, 3)?),
         ];
-        self.layers.push(Layer::Residual { halves, shortcut: shortcut.transpose()? });
+        self.layers.push(Layer::Residual { halves: halves.into(), shortcut: shortcut.transpose()? });
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! The pictures of an edit, and the part that each plays in it.
 
-use pewter_engine::image::{ImageRequest, Picture, Raster};
+use pewter_engine::image::{ImageRequest, Raster};
 use pewter_engine::{Attachment, Error};
 
 use crate::error::{ApiError, Result};
@@ -42,19 +42,8 @@ impl Pictures {
             }
         }
         if let Some(file) = &self.mask {
-            request.mask = Some(white_where_repainted(decode(file, "mask")?)?);
+            request.mask = Some(decode(file, "mask")?.into_mask());
         }
         Ok(request)
-    }
-}
-
-/// OpenAI's masks are transparent there. One with no transparent part is taken to be white there already.
-fn white_where_repainted(Raster { colours, alpha, .. }: Raster) -> Result<Picture, Error> {
-    match alpha.filter(|alpha| alpha.iter().any(|&level| level < u8::MAX)) {
-        Some(alpha) => Ok(Picture::from_grey(
-            colours.size(),
-            &Vec::from_iter(alpha.iter().map(|level| u8::MAX - level)),
-        )?),
-        None => Ok(colours),
     }
 }
