@@ -101,9 +101,7 @@ fn options_for_another_kind_of_model_are_refused() {
         command.arg(image_model(model));
         command
     };
-    for option in
-        ["-p 512", "-n 1", "-d 0", "--parallel 1", "--tests pp8", "--profile", "-c 8", "--kv-cache f16"]
-    {
+    for option in ["-p 512", "-n 1", "-d 0", "--parallel 1", "--tests pp8", "-c 8", "--kv-cache f16"] {
         bench("z-image", option)
             .fails(2, "does not apply to an image model")
             .says(option.split(' ').next().unwrap());

@@ -4,10 +4,15 @@ use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
+use pewter_runtime::tensor::Device;
+use pewter_runtime::tensor::internal::profile;
+
 use crate::bench::Rate;
-use crate::image::{ImageModel, ImageRequest, ImageTimings, MOST_SIDE, Raster, Size, Upscaler};
+use crate::image::{
+    ImageModel, ImageRequest, ImageTimings, MOST_SIDE, Progress, Raster, Size, Stage, Upscaler, Watch,
+};
 use crate::sampling::split_mix;
-use crate::{Error, Result};
+use crate::{Error, KernelTime, Result};
 
 /// Every step of a picture does the same work.
 const STEPS: usize = 2;
@@ -20,13 +25,42 @@ pub struct Timing {
     pub test: String,
     pub milliseconds: f64,
     pub stddev: f64,
+    /// From one more run, if it was asked for.
+    pub kernels: Option<Vec<KernelTime>>,
 }
 
 impl Timing {
-    fn of(test: String, times: impl IntoIterator<Item = Duration>) -> Self {
+    fn of(test: String, times: impl IntoIterator<Item = Duration>, kernels: Option<Vec<KernelTime>>) -> Self {
         let Rate { mean, stddev } =
             Rate::of(&Vec::from_iter(times.into_iter().map(|time| time.as_secs_f64() * 1e3)));
-        Self { test, milliseconds: mean, stddev }
+        Self { test, milliseconds: mean, stddev, kernels }
+    }
+}
+
+/// The time per kernel in each stage of some work.
+#[derive(Default)]
+struct Profile(Vec<(Stage, Vec<KernelTime>)>);
+
+impl Profile {
+    fn of<T>(device: &Device, work: impl FnOnce(Watch) -> Result<T>) -> Result<Self> {
+        if device.info().tier.is_none() {
+            return Err(Error::Invalid(
+                "an image model's kernels are timed only on a GPU; leave out --profile".into(),
+            ));
+        }
+        let (mut stages, mut current) = (Vec::new(), None);
+        let done = work(&mut |Progress { stage, .. }| {
+            if current != Some(stage) {
+                stages.extend(current.replace(stage).zip(Some(profile(device, true))));
+            }
+            ControlFlow::Continue(())
+        });
+        stages.extend(current.zip(Some(profile(device, false))));
+        done.map(|_| Self(stages))
+    }
+
+    fn stage(&self, wanted: Stage) -> Option<Vec<KernelTime>> {
+        self.0.iter().find(|(stage, _)| *stage == wanted).map(|(_, kernels)| kernels.clone())
     }
 }
 
@@ -34,11 +68,13 @@ pub struct GeneratorBench<'a> {
     model: &'a ImageModel,
     pictures: u64,
     texts: Vec<Duration>,
+    /// The latest, if they are wanted.
+    profile: Option<Profile>,
 }
 
 impl<'a> GeneratorBench<'a> {
-    pub fn new(model: &'a ImageModel) -> Self {
-        Self { model, pictures: 0, texts: Vec::new() }
+    pub fn new(model: &'a ImageModel, profiles: bool) -> Self {
+        Self { model, pictures: 0, texts: Vec::new(), profile: profiles.then(Profile::default) }
     }
 
     /// Whether the model draws at this size.
@@ -48,24 +84,40 @@ impl<'a> GeneratorBench<'a> {
 
     /// The times of one step and of the decoding, after one picture to warm up.
     pub fn measure(&mut self, size: Size, repetitions: NonZeroUsize) -> Result<[Timing; 2]> {
-        self.draw(size)?;
+        self.draw(size, &mut carry_on)?;
+        if self.profile.is_some() {
+            self.profile = Some(Profile::of(&self.model.device, |watch| self.draw(size, watch))?);
+        }
         let runs: Vec<ImageTimings> =
-            (0..repetitions.get()).map(|_| self.draw(size)).collect::<Result<_>>()?;
+            (0..repetitions.get()).map(|_| self.draw(size, &mut carry_on)).collect::<Result<_>>()?;
         self.texts.extend(runs.iter().map(|run| run.text));
         Ok([
-            Timing::of(format!("step{size}"), runs.iter().flat_map(|run| run.steps.iter().copied())),
-            Timing::of(format!("decode{size}"), runs.iter().map(|run| run.decode)),
+            Timing::of(
+                format!("step{size}"),
+                runs.iter().flat_map(|run| run.steps.iter().copied()),
+                self.kernels(Stage::Step { index: STEPS - 1, count: STEPS }),
+            ),
+            Timing::of(
+                format!("decode{size}"),
+                runs.iter().map(|run| run.decode),
+                self.kernels(Stage::Decode),
+            ),
         ])
     }
 
     /// The time to read a prompt, over all that was measured, as it does not depend on the size.
     pub fn text(&self) -> Option<Timing> {
-        (!self.texts.is_empty()).then(|| Timing::of("text".into(), self.texts.iter().copied()))
+        (!self.texts.is_empty())
+            .then(|| Timing::of("text".into(), self.texts.iter().copied(), self.kernels(Stage::Text)))
     }
 
-    fn draw(&mut self, size: Size) -> Result<ImageTimings> {
+    fn kernels(&self, stage: Stage) -> Option<Vec<KernelTime>> {
+        self.profile.as_ref()?.stage(stage)
+    }
+
+    fn draw(&mut self, size: Size, watch: Watch) -> Result<ImageTimings> {
         self.pictures += 1;
-        Ok(self.model.generate(&self.request(size), &mut |_| ControlFlow::Continue(()))?.timings)
+        Ok(self.model.generate(&self.request(size), watch)?.timings)
     }
 
     fn request(&self, size: Size) -> ImageRequest {
@@ -81,7 +133,7 @@ impl<'a> GeneratorBench<'a> {
 }
 
 /// The time to enlarge a picture of this size, after one to warm up.
-pub fn upscale(model: &Upscaler, size: Size, repetitions: NonZeroUsize) -> Result<Timing> {
+pub fn upscale(model: &Upscaler, size: Size, repetitions: NonZeroUsize, profiles: bool) -> Result<Timing> {
     let Size { width, height } = size;
     if width.max(height) > MOST_SIDE {
         return Err(Error::Invalid(format!(
@@ -92,10 +144,16 @@ pub fn upscale(model: &Upscaler, size: Size, repetitions: NonZeroUsize) -> Resul
     let noise = Raster::from_interleaved([height, width], 3, &levels)?;
     let time = || -> Result<Duration> {
         let started = Instant::now();
-        model.upscale(&noise, None, &mut |_| ControlFlow::Continue(()))?;
+        model.upscale(&noise, None, &mut carry_on)?;
         Ok(started.elapsed())
     };
     time()?;
+    let profile = profiles.then(|| Profile::of(&model.device, |watch| model.upscale(&noise, None, watch)));
+    let kernels = profile.transpose()?.and_then(|profile| profile.stage(Stage::Upscale));
     let times: Vec<Duration> = (0..repetitions.get()).map(|_| time()).collect::<Result<_>>()?;
-    Ok(Timing::of(format!("upscale{size}"), times))
+    Ok(Timing::of(format!("upscale{size}"), times, kernels))
+}
+
+fn carry_on(_: Progress) -> ControlFlow<()> {
+    ControlFlow::Continue(())
 }

@@ -1,4 +1,5 @@
 mod image;
+mod kernels;
 mod text;
 
 use std::num::NonZeroUsize;
@@ -22,16 +23,25 @@ pub struct Bench {
     /// Sizes to time an image model at [default: 512x512,1024x1024]
     #[arg(long, value_name = "WxH", value_delimiter = ',')]
     size: Vec<Size>,
-    /// Timed runs of each test, after a warm-up
-    #[arg(short, long, value_name = "N", default_value = "5")]
-    repetitions: NonZeroUsize,
-    /// Print a JSON list
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    manner: Manner,
     #[command(flatten)]
     run: RunOptions,
     #[command(flatten)]
     files: ImageFiles,
+}
+
+#[derive(Args, Clone, Copy)]
+struct Manner {
+    /// Timed runs of each test, after a warm-up
+    #[arg(short, long, value_name = "N", default_value = "5")]
+    repetitions: NonZeroUsize,
+    /// Also give the time per kernel in one step of each test
+    #[arg(long)]
+    profile: bool,
+    /// Print a JSON list
+    #[arg(long)]
+    json: bool,
 }
 
 impl Bench {
@@ -47,12 +57,12 @@ impl Bench {
                     "a language model",
                     [("--size", !self.size.is_empty())].into_iter().chain(for_generators),
                 )?;
-                self.text.run(&path, options, self.repetitions, self.json)
+                self.text.run(&path, options, self.manner)
             }
             Some(Kind::Generator) => {
                 refuse("an image model", for_text)?;
                 let model = ImageModel::load(&path, &options, &self.files.fetch()?)?;
-                image::generator(&model, or(&self.size, &GENERATOR_SIZES), self.repetitions, self.json)
+                image::generator(&model, or(&self.size, &GENERATOR_SIZES), self.manner)
             }
             Some(Kind::Upscaler) => {
                 refuse(
@@ -60,7 +70,7 @@ impl Bench {
                     for_text.chain(for_generators).chain([("--quantize", options.quantize.is_some())]),
                 )?;
                 let model = Upscaler::load(&path, &options)?;
-                image::upscaler(&model, or(&self.size, &UPSCALER_SIZES), self.repetitions, self.json)
+                image::upscaler(&model, or(&self.size, &UPSCALER_SIZES), self.manner)
             }
         }
     }

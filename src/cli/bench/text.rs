@@ -2,14 +2,13 @@
 
 use std::num::NonZeroUsize;
 use std::path::Path;
-use std::time::Duration;
 
 use clap::Args;
 use pewter_engine::bench::{self, Rate, StepBytes, Test, Work};
 use pewter_engine::{Engine, KernelTime, LoadOptions};
 use serde_json::{Value, json};
 
-use super::or;
+use super::{Manner, kernels, or};
 use crate::cli::failure::{Failure, Result};
 use crate::cli::terminal;
 
@@ -31,9 +30,6 @@ pub struct TextTests {
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_label)]
     #[arg(conflicts_with_all = ["prompt", "generate", "depth", "parallel"])]
     tests: Vec<Test>,
-    /// Also give the time per kernel in one step of each test
-    #[arg(long)]
-    profile: bool,
     /// Context length in tokens [default: what the tests need]
     #[arg(short, long, value_name = "N")]
     context: Option<NonZeroUsize>,
@@ -48,19 +44,23 @@ struct Outcome {
 
 impl TextTests {
     /// Each option, and whether it was given.
-    pub fn given(&self) -> [(&'static str, bool); 7] {
+    pub fn given(&self) -> [(&'static str, bool); 6] {
         [
             ("-p", !self.prompt.is_empty()),
             ("-n", !self.generate.is_empty()),
             ("-d", !self.depth.is_empty()),
             ("--parallel", !self.parallel.is_empty()),
             ("--tests", !self.tests.is_empty()),
-            ("--profile", self.profile),
             ("-c", self.context.is_some()),
         ]
     }
 
-    pub fn run(&self, model: &Path, options: LoadOptions, repetitions: NonZeroUsize, json: bool) -> Result {
+    pub(super) fn run(
+        &self,
+        model: &Path,
+        options: LoadOptions,
+        Manner { repetitions, profile, json }: Manner,
+    ) -> Result {
         let tests = self.tests();
         let Some(positions) = tests.iter().map(Test::positions).max() else {
             return Err(Failure::Usage("there is nothing to time; give -p or -n a value above 0".into()));
@@ -73,7 +73,7 @@ impl TextTests {
         for test in tests {
             let bench = bench::Bench::warm_up(&engine, test)?;
             let rate = bench.measure(repetitions)?;
-            let kernels = self.profile.then(|| bench.profile()).transpose()?;
+            let kernels = profile.then(|| bench.profile()).transpose()?;
             let outcome = Outcome { test, rate, bytes: bench.step_bytes(), kernels };
             if json {
                 outcomes.push(outcome.to_json(engine.device()));
@@ -130,28 +130,11 @@ fn parse_label(text: &str) -> std::result::Result<Test, &'static str> {
     parse().ok_or("write ppN or tgN, then @dN for a depth and xN for sequences, as in tg128@d128x32")
 }
 
-fn microseconds(time: Duration) -> f64 {
-    time.as_secs_f64() * 1e6
-}
-
 impl Outcome {
     fn print(&self, width: usize) -> Result {
         let Rate { mean, stddev } = self.rate;
         terminal::print_line(format!("{:width$}  {mean:10.2} ± {stddev:.2} tokens/s", label(&self.test)))?;
-        let Some(kernels) = &self.kernels else { return Ok(()) };
-        let step: f64 = kernels.iter().map(|kernel| microseconds(kernel.total)).sum();
-        let rows = kernels.iter().map(|KernelTime { name, calls, total }| {
-            let total = microseconds(*total);
-            [
-                name.clone(),
-                format!("{calls:5}"),
-                format!("{total:10.1}"),
-                format!("{:10.1}", total / *calls as f64),
-                format!("{:4.1}%", 100.0 * total / step),
-            ]
-        });
-        let header = ["KERNEL", "CALLS", "  TOTAL µs", "   EACH µs", "SHARE"];
-        terminal::print_line(terminal::table(header, rows))
+        self.kernels.as_deref().map_or(Ok(()), kernels::print)
     }
 
     fn to_json(&self, device: &str) -> Value {
@@ -167,9 +150,7 @@ impl Outcome {
             "step_kv_bytes": self.bytes.map(|bytes| bytes.cache),
         });
         if let Some(kernels) = &self.kernels {
-            value["kernels"] = Value::from_iter(kernels.iter().map(|kernel| {
-                json!({"name": kernel.name, "calls": kernel.calls, "microseconds": microseconds(kernel.total)})
-            }));
+            value["kernels"] = kernels::to_json(kernels);
         }
         value
     }

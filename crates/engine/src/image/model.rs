@@ -94,7 +94,7 @@ pub struct ImageModel {
     pub(super) denoiser: Box<dyn Denoiser>,
     pub(super) vae: Vae,
     pub(super) kept: Mutex<Kept>,
-    pub(super) device: Device,
+    pub(crate) device: Device,
     label: String,
 }
 

@@ -29,7 +29,7 @@ pub struct Upscaler {
     pixel_work: f64,
     /// The pace of [`Meter`]. Pictures take turns at it.
     rate: Mutex<f64>,
-    device: Device,
+    pub(crate) device: Device,
     label: String,
 }
 

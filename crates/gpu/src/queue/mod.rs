@@ -7,7 +7,7 @@ mod receipts;
 mod staging;
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pewter_graph::{Capacity, Error, Result, Weight, ensure};
 
@@ -48,6 +48,8 @@ pub struct Queue {
     failure: Option<Error>,
     dispatches: u64,
     submissions: u64,
+    /// While this is present, each dispatch of a plan is waited for, and noted here by its label.
+    pub times: Option<Vec<(String, Duration)>>,
     gpu: Gpu,
 }
 
@@ -77,6 +79,7 @@ impl Queue {
             failure: None,
             dispatches: 0,
             submissions: 0,
+            times: None,
         })
     }
 
@@ -137,9 +140,14 @@ impl Queue {
             let group = self.bind(pipeline, &entries)?;
             commands.push((pipeline, group, entries, dispatch.slices(&step, self.pace.most_work())?));
         }
-        for (pipeline, group, entries, slices) in commands {
+        for (dispatch, (pipeline, group, entries, slices)) in plan.dispatches.iter().zip(commands) {
+            let started = self.times.is_some().then(|| self.wait().map(|()| Instant::now())).transpose()?;
             for slice in slices {
                 self.start(pipeline, &group, &entries, slice)?;
+            }
+            if let Some(started) = started.filter(|_| !self.pending.is_empty()) {
+                self.wait()?;
+                self.times.get_or_insert_default().push((dispatch.label.clone(), started.elapsed()));
             }
             self.dispatches += 1;
         }

@@ -2,7 +2,7 @@
 
 use half::f16;
 use half::vec::HalfFloatVecExt;
-use pewter_graph::{Function, blocks};
+use pewter_graph::{Function, KernelTime, blocks};
 
 use super::device::lock;
 pub use super::recorded::Recorded;
@@ -62,4 +62,11 @@ pub fn begin_turn(device: &Device) -> Result<()> {
     }
     device.clear_weights()?;
     device.clear_pool()
+}
+
+/// The time per kernel since the last call that `goes_on`, as the host sees it. The CPU keeps none.
+pub fn profile(device: &Device, goes_on: bool) -> Vec<KernelTime> {
+    let mut engine = lock(&device.shared.engine);
+    let times = engine.gpu().and_then(|gpu| std::mem::replace(&mut gpu.queue.times, goes_on.then(Vec::new)));
+    KernelTime::summarize(times.unwrap_or_default())
 }
