@@ -31,7 +31,7 @@ enum Command {
     Generate(cli::generate::Generate),
     /// Talk with a model in the terminal
     Chat(cli::chat::Chat),
-    /// Serve the OpenAI and Anthropic APIs, and a chat page
+    /// Serve the OpenAI and Anthropic APIs, and a web page
     Serve(cli::serve::Serve),
     /// Print a vector for each line of input
     Embed(cli::embed::Embed),
