@@ -1,6 +1,8 @@
 // Joins the splits of `attention_lone.wgsl` for one head of one token.
 @compute @workgroup_size(256)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn main(me: Invocation) {
+    let group = me.group;
+    let thread = thread_index(me);
     let query = lone_query(group.x);
     if query.splits == 1u {
         return;

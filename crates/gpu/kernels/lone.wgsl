@@ -71,19 +71,32 @@ fn merge_slices(thread: u32, mine: Weighed, query: Query, head: u32, whole: bool
         }
     }
     workgroupBarrier();
-    if thread < 2u * OCTETS {
+    // Neighbouring threads share out the slices of a quad.
+    let part = thread / {{ merge_lanes }}u;
+    if thread < {{ merge_lanes }}u * 2u * OCTETS {
         var top = MASKED;
-        for (var slice = 0u; slice < {{ bound(slices) }}; slice++) {
-            top = max(top, slice_softmax[slice].x);
+        for (var turn = 0u; turn < {{ bound(slices // merge_lanes) }}; turn++) {
+            top = max(top, slice_softmax[turn * {{ merge_lanes }}u + thread % {{ merge_lanes }}u].x);
         }
+{% for other in range(1, merge_lanes // 2 + 1) %}
+        top = max(top, subgroupShuffleXor(top, {{ other }}u));
+{% endfor %}
         var sum = 0.0;
         var result = vec4(0.0);
-        for (var slice = 0u; slice < {{ bound(slices) }}; slice++) {
+        for (var turn = 0u; turn < {{ bound(slices // merge_lanes) }}; turn++) {
+            let slice = turn * {{ merge_lanes }}u + thread % {{ merge_lanes }}u;
             let weight = power_of_two(slice_softmax[slice].x - top);
             sum = fma(weight, slice_softmax[slice].y, sum);
-            result = fma(vec4(weight), slice_values[(thread / OCTETS * SLICES + slice) * OCTETS + thread % OCTETS], result);
+            result = fma(vec4(weight), slice_values[(part / OCTETS * SLICES + slice) * OCTETS + part % OCTETS], result);
         }
-        let quad = thread % OCTETS * 2u + thread / OCTETS;
+{% for other in range(1, merge_lanes // 2 + 1) %}
+        sum += subgroupShuffleXor(sum, {{ other }}u);
+        result += subgroupShuffleXor(result, {{ other }}u);
+{% endfor %}
+        let quad = part % OCTETS * 2u + part / OCTETS;
+        if thread != part * {{ merge_lanes }}u {
+            return;
+        }
         if whole {
             out[({{ row_start(out, "query.row") }} + head * HEAD) / 4u + quad] = result * (1.0 / sum);
 {% if bindings.partials.written %}

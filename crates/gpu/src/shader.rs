@@ -25,7 +25,7 @@ pub const KERNELS: [(&str, &str); 30] = kernels! {
     "attend_portable": ["attend"],
     "attention_lone": ["reduce", "cache", "attention", "lone", "head_jobs"],
     "attention_matrix": ["cache", "attention", "flash"],
-    "attention_merge": ["cache", "attention", "lone"],
+    "attention_merge": ["reduce", "cache", "attention", "lone"],
     "attention_tiled": ["cache", "attention"],
     "copy_slots": [],
     "delta_finish": ["delta"],

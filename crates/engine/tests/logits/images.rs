@@ -109,16 +109,18 @@ fn upscalers_on_the_gpu() {
 
 #[test]
 fn a_gpu_with_less_memory_than_the_weights_meets_the_same_limits() {
-    // Staging takes 16 MiB. Z-Image's transformer has 17 MiB of weights, and all of Flux has 10.
-    // One of the VAE's activations at full size is over 1 MiB.
-    for (name, mebibytes) in [("z-image-init", 20), ("flux2-klein-edit-odd", 24)] {
+    // Z-Image's transformer has 17 MiB of weights, and all of Flux has 10. A map of the VAE at full size is over
+    // 1 MiB, which is more than a twelfth of either limit, so it is cut into bands.
+    for (name, mebibytes) in [("z-image-init", 12), ("flux2-klein-edit-odd", 6)] {
         let Some(mut device) = Device::gpu(Tier::Portable) else { return };
         device.options.gpu_memory = Some(Bytes(mebibytes << 20));
         device.label = format!("{mebibytes} MiB");
         let case = Case::named(name);
         let model = case.load(&device);
         case.compare(&model, &device).unwrap();
-        assert!(model.stats().total_bytes() <= mebibytes << 20, "{name}: {:?}", model.stats());
+        // Staging buffers, which count as scratch, come on top of a limit.
+        let stats = model.stats();
+        assert!(stats.total_bytes() - stats.scratch_bytes <= mebibytes << 20, "{name}: {stats:?}");
     }
 }
 

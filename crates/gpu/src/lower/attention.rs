@@ -105,6 +105,7 @@ impl Lowering<'_> {
         let constants = context! {
             threads => THREADS,
             slices => (1 << (THREADS / (head_dim / 8)).ilog2()).min(PAGE_TOKENS),
+            merge_lanes => if self.tier > Tier::Portable && head_dim <= THREADS { 4 } else { 1 },
             most_splits,
             whole_portion => WHOLE_PORTION,
             unsplit_pages => UNSPLIT_PAGES,
