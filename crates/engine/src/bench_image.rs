@@ -14,8 +14,8 @@ use crate::image::{
 use crate::sampling::split_mix;
 use crate::{Error, KernelTime, Result};
 
-/// Every step of a picture does the same work.
-const STEPS: usize = 2;
+/// As in the shortest real pictures, whose first step also prepares the prompt's embeddings.
+const STEPS: usize = 4;
 
 /// The mean of the repetitions and their sample deviation.
 #[derive(Debug, Clone)]

@@ -11,6 +11,7 @@
 {% set span = across * side // (2 if gated else 1) %}
 {% set weight_loads = (tile.columns * tile.round_units + threads - 1) // threads %}
 {% set input_loads = tile.rows * tile.round_units * 4 // threads %}
+{% set octet_loads = tile.columns * tile.round_units * 4 // threads %}
 {% set stages = [tile.ahead, 1] | max %}
 {% set rounds = (units + tile.round_units - 1) // tile.round_units %}
 {% set grain = 4 if vector_tiles else 1 %}
@@ -49,6 +50,14 @@ fn interleaved_halves(bytes: u32, mask: u32, base: u32) -> vec4<f16> {
     return bitcast<vec4<f16>>((vec2(bytes, bytes >> 8u) & vec2(mask * 0x10001u)) | vec2(base));
 }
 
+fn halves_of_F16(bits: vec2<u32>) -> vec4<f16> {
+    return bitcast<vec4<f16>>(bits);
+}
+
+fn halves_of_BF16(bits: vec2<u32>) -> vec4<f16> {
+    return vec4<f16>(widen_bf16(bits));
+}
+
 {% macro half_quad(w, i) %}
 {%- if interleaved -%}
 {%- if "nibbles" not in loads[w.type] -%}
@@ -56,20 +65,26 @@ fn interleaved_halves(bytes: u32, mask: u32, base: u32) -> vec4<f16> {
 {%- else -%}
 (interleaved_halves(raw.wide{{ loads[w.type].nibbles }}[{{ i % 4 }}], {{ "0xfu, 0x64006400u + zero" if i < 4 else "0xf0u, 0x54005400u + zero" }}) - {{ (1024 if i < 4 else 64) + w.zero }}.0h)
 {%- endif %} * f16(w.scale[{{ i // 4 }}]){% if w.has_minimum %} - f16(w.minimum[{{ i // 4 }}]){% endif %}
-{%- elif w.type == "F16" and w.columns % 32 == 0 -%}
-bitcast<vec4<f16>>(raw.wide{{ i // 2 }}.{{ "zw" if i % 2 else "xy" }})
 {%- else -%}
 vec4<f16>({{ quad(w, "w", i) }})
 {%- endif -%}
 {% endmacro %}
+
+{#- Weights of 16 bits need no decoding by unit. They are loaded as the input is, with neighbours side by side. #}
+{% set in_octets = ["F16", "BF16"] if columns % 32 == 0 and octet_loads * threads == tile.columns * tile.round_units * 4 else [] %}
+{% macro loads_of(w) %}{{ octet_loads if w.type in in_octets else weight_loads }}{% endmacro %}
 
 {#- Loads a round into the registers of `stage`. Rounds and units past the end repeat the last. #}
 {% macro fetch_round(p, w, stage, round) %}
         {
             let first = min({{ round }}, {{ rounds - 1 }}u) * ROUND;
             let units = {{ "min(first + my_units, vec2(UNITS - 1u))" if units % tile.round_units else "first + my_units" }};
-{% for i in range(weight_loads) %}
+{% for i in range(loads_of(w) | int) %}
+{% if w.type in in_octets %}
+            raw{{ stage }}_{{ i }} = octet_kind{{ p }}(matrix{{ i }}, matrix_row{{ i }}, units.y, octet);
+{% else %}
             raw{{ stage }}_{{ i }} = fetch_kind{{ p }}(matrix{{ i }}, matrix_row{{ i }}, units.x);
+{% endif %}
 {% endfor %}
             let run = first_run_kind{{ p }}(units.y) + octet / 2u * {{ w.run_gap }}u;
 {% for i in range(input_loads) %}
@@ -83,7 +98,12 @@ vec4<f16>({{ quad(w, "w", i) }})
         {
             let buffer = ({{ round }}) % {{ tile.buffers }}u;
             let units = ({{ round }}) * ROUND + my_units;
-{% for i in range(weight_loads) %}
+{% for i in range(loads_of(w) | int) %}
+{% if w.type in in_octets %}
+{% for half in ["xy", "zw"] %}
+            put_weights((buffer * {{ tile.columns }}u + tile_column{{ i }}) * PITCH + 8u * place + {{ 4 * loop.index0 }}u, halves_of_{{ w.type }}(raw{{ stage }}_{{ i }}.{{ half }}));
+{% endfor %}
+{% else %}
             {% if tile.columns * tile.round_units % threads != 0 %}if tile_column{{ i }} < {{ tile.columns }}u {% endif %}{
                 let raw = raw{{ stage }}_{{ i }};
                 let w = decode_kind{{ p }}(raw, {{ "units.x" if w.quantized else "min(units.x, UNITS - 1u)" }});
@@ -92,6 +112,7 @@ vec4<f16>({{ quad(w, "w", i) }})
                 put_weights(start + 8u * ({{ q // 2 }}u / TOGETHER * TOGETHER * ROUND + {{ q // 2 }}u % TOGETHER) + {{ q % 2 * 4 }}u, {{ half_quad(w, q) }});
 {% endfor %}
             }
+{% endif %}
 {% endfor %}
 {% for i in range(input_loads) %}
             {
@@ -128,6 +149,14 @@ vec4<f16>({{ quad(w, "w", i) }})
 {% for kind in kinds %}
 {% set p = loop.index0 %}
 {% set w = kind.weight %}
+{% if w.type in in_octets %}
+fn octet_kind{{ p }}(matrix: u32, row: u32, unit: u32, octet: u32) -> vec4<u32> {
+{% for one in kind.matrices %}
+    {% if not loop.last %}if matrix == {{ loop.index0 }}u { {% endif %}return wide_{{ one.name }}(locate_{{ one.name }}(row, unit), octet);{{ "" if loop.last else " }" }}
+{% endfor %}
+}
+{% endif %}
+
 fn kind{{ p }}(subgroup: u32, lane: u32, first_row: u32, part: Part) {
     let last_row = {{ row_count(rows) }} - 1u;
     let thread = subgroup * {{ width }}u + lane;
@@ -137,12 +166,16 @@ fn kind{{ p }}(subgroup: u32, lane: u32, first_row: u32, part: Part) {
     let octet = place / (TOGETHER * ROUND) * TOGETHER + place % TOGETHER;
     // Within a round: the unit of weights that this thread loads, and that of input.
     let my_units = vec2(thread % ROUND, place / TOGETHER % ROUND);
-{% for i in range(weight_loads) %}
+{% for i in range(loads_of(w) | int) %}
+{% if w.type in in_octets %}
+    let tile_column{{ i }} = row_of(thread / (4u * ROUND)) + {{ i }}u * THREADS / (4u * ROUND);
+{% else %}
     let tile_column{{ i }} = (thread + {{ i }}u * THREADS) / ROUND;
+{% endif %}
     let matrix_row{{ i }} = min(part.first + tile_column{{ i }} / {{ across * side }}u * {{ span }}u + tile_column{{ i }} % {{ span }}u, part.rows - 1u);
     let matrix{{ i }} = part.matrix{{ " + tile_column" ~ i ~ " / " ~ span ~ "u % 2u" if gated else "" }};
 {% for stage in range(stages) %}
-    var raw{{ stage }}_{{ i }}: Raw_kind{{ p }};
+    var raw{{ stage }}_{{ i }}: {{ "vec4<u32>" if w.type in in_octets else "Raw_kind" ~ p }};
 {% endfor %}
 {% endfor %}
 {% for i in range(input_loads) %}

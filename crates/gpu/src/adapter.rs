@@ -150,13 +150,18 @@ impl Adapter {
         features.set(Features::SUBGROUP, tier >= Tier::Subgroup);
         features.set(Features::SHADER_F16 | Features::EXPERIMENTAL_COOPERATIVE_MATRIX, tier >= Tier::Matrix);
         features |= self.raw.features() & (Features::PIPELINE_CACHE | Features::PASSTHROUGH_SHADERS);
+        // Half of each of the allocator's blocks can lie unused, and a larger buffer gets memory of its own. So blocks
+        // are as small as a driver's limit of 4,096 allocations allows.
+        let block =
+            (caps.memory_limit(options.memory_limit) / 1024).next_power_of_two().clamp(4 << 20, 64 << 20);
         let descriptor = wgpu::DeviceDescriptor {
             required_features: features,
             required_limits: limits,
             // SAFETY: the one experimental feature is cooperative matrices, used by tested kernels.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
-            // The allocator's large blocks would overshoot a small GPU's limit.
-            memory_hints: wgpu::MemoryHints::MemoryUsage,
+            memory_hints: wgpu::MemoryHints::Manual {
+                suballocated_device_memory_block_size: block.min(8 << 20)..block,
+            },
             ..Default::default()
         };
         let _turn = driver_turn();
