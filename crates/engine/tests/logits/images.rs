@@ -4,9 +4,11 @@ mod cases;
 mod requests;
 
 use std::fs;
+use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 
-use pewter_engine::image::{ImageRequest, Progress, Raster, Upscaler};
+use pewter_engine::bench_image::GeneratorBench;
+use pewter_engine::image::{ImageRequest, Progress, Raster, Size, Upscaler};
 use pewter_engine::{Bytes, LoadOptions};
 use pewter_runtime::Tier;
 use pewter_testing::{fixture, image_model};
@@ -167,4 +169,19 @@ fn a_second_image_reuses_the_embeddings_and_the_weights() {
     let (other, _, last) = generate("Tin 2");
     assert!(other != first);
     assert!(after.dispatches - before.dispatches < last.dispatches - after.dispatches);
+}
+
+#[test]
+fn a_profile_parts_the_kernels_by_stage() {
+    let (case, size) = (Case::named("z-image"), Size { width: 32, height: 32 });
+    let measure = |model| GeneratorBench::new(model, true).measure(size, NonZeroUsize::MIN);
+    let on_cpu = case.load(&Device::cpu());
+    assert!(measure(&on_cpu).unwrap_err().to_string().contains("only on a GPU"));
+
+    let Some(on_gpu) = Device::gpu(Tier::Portable).map(|device| case.load(&device)) else { return };
+    let names = measure(&on_gpu).unwrap().map(|timing| {
+        Vec::from_iter(timing.kernels.unwrap().into_iter().map(|kernel| kernel.name)).join(", ")
+    });
+    assert_eq!(names.each_ref().map(|names| names.contains("attend")), [true, false], "{names:?}");
+    assert_eq!(names.each_ref().map(|names| names.contains("conv")), [false, true], "{names:?}");
 }

@@ -3,7 +3,7 @@
 use pewter_gpu::Tuning;
 use pewter_graph::blocks::Random;
 use pewter_runtime::tensor::{DType, HeadLayout, RopePairs, open_with};
-use pewter_runtime::{ErrorKind, Tier};
+use pewter_runtime::{DeviceChoice, ErrorKind, Options, Tier};
 use tempfile::TempDir;
 
 use crate::case::{Case, Operand, random_blocks};
@@ -126,5 +126,45 @@ fn rope_tables_are_sliced_and_joined_by_their_tokens() {
         assert_eq!(turn(&x, &joined), turn(&x, &whole));
         assert_eq!(turn(&last, &newest), turn(&x, &whole)[36..]);
         refused(text.join(&device.rope_table(100.0, &[2], &[0.0]).unwrap()), &["3 and 1 pairs"]);
+    }
+}
+
+#[test]
+fn float_activations_meet_a_quantised_weight_unrounded() {
+    // The CPU decodes 1,024 rows at a time.
+    let (n, k) = (1030, 256);
+    let (bytes, weights) = random_blocks(&mut Random(5), DType::Q4_K, [n, k]);
+    let biases = counting(n);
+    for choice in [DeviceChoice::Cpu, DeviceChoice::Gpu] {
+        if choice == DeviceChoice::Gpu && adapter_with(Tier::Portable).is_none() {
+            continue;
+        }
+        let options = Options {
+            device: choice,
+            max_tier: Some(Tier::Subgroup),
+            float_activations: true,
+            ..unchecked()
+        };
+        let tuning = adapter_with(Tier::Portable)
+            .map(|adapter| Tuning { int8_activations: true, ..Tuning::for_device(adapter.caps()) });
+        let device = open_with(&options, tuning).unwrap();
+        let weight = device.weight_from_bytes(&bytes, DType::Q4_K, &[n, k]).unwrap();
+        let bias = device.tensor(&biases, &[n]).unwrap();
+        for rows in [1, 19] {
+            // Beside each 300, a step of 8 bits would leave nothing of the rest.
+            let x =
+                Vec::from_iter((0..rows * k).map(|at| if at % 32 == 0 { 300.0 } else { (at as f32).sin() }));
+            let product = device.linear(&device.tensor(&x, &[rows, k]).unwrap(), &weight, Some(&bias));
+            for (at, found) in values(&product.unwrap()).into_iter().enumerate() {
+                let terms = x[at / n * k..][..k].iter().zip(&weights[at % n * k..]);
+                let terms = terms.map(|(&x, &weight)| f64::from(x) * f64::from(weight));
+                let terms = terms.chain([f64::from(biases[at % n])]);
+                let (sum, size) = terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
+                assert!(
+                    (f64::from(found) - sum).abs() < 1e-5 * size,
+                    "{device:?} at {at}: {found}, not {sum}"
+                );
+            }
+        }
     }
 }
