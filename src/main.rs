@@ -14,12 +14,16 @@ const FIRST_COMMAND: &str = "\
 Try this first; it downloads a small model (270 MB) that runs on any machine:
   pewter generate -m HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\"";
 
+/// The two options are in the usage line, so that the help fits a screen.
+const USAGE: &str = "pewter [-h|--help] [-V|--version] [COMMAND]";
+const HELP: &str = "{about}\n\n{usage-heading} {usage}\n\nCommands:\n{subcommands}{after-help}";
+
 /// When the process began.
 static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// Runs language and image models on any GPU through Metal or Vulkan, or on the CPU
 #[derive(Parser)]
-#[command(name = "pewter", version, after_help = FIRST_COMMAND)]
+#[command(name = "pewter", version, override_usage = USAGE, help_template = HELP, after_help = FIRST_COMMAND)]
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
@@ -65,6 +69,10 @@ enum Command {
     Logits(cli::logits::Logits),
     /// Export precompiled GPU kernels
     Shaders(cli::shaders::Shaders),
+    /// Print a shell's completion script
+    Completions(cli::completions::Completions),
+    /// Write a man page for each command
+    Man(cli::man::Man),
 }
 
 fn main() -> ExitCode {
@@ -103,5 +111,7 @@ fn run(command: Command) -> Result {
         Command::Tokenize(command) => command.run(),
         Command::Logits(command) => command.run(),
         Command::Shaders(command) => command.run(),
+        Command::Completions(command) => command.run(Arguments::command()),
+        Command::Man(command) => command.run(Arguments::command()),
     }
 }

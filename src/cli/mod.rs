@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod chat;
+pub mod completions;
 pub mod devices;
 pub mod doctor;
 pub mod embed;
@@ -10,6 +11,7 @@ pub mod image;
 pub mod info;
 pub mod list;
 pub mod logits;
+pub mod man;
 pub mod perplexity;
 pub mod pull;
 pub mod rm;

@@ -6,6 +6,7 @@ mod bench;
 mod chat;
 #[cfg(unix)]
 mod chat_terminal;
+mod completions;
 mod devices;
 mod downloads;
 mod embed;

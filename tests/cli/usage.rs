@@ -1,6 +1,9 @@
 use crate::support::{Home, Run};
 
-const COMMANDS: [&str; 18] = [
+const COMMANDS: [&str; 21] = [
+    "man",
+    "completions",
+    "serve",
     "chat",
     "embed",
     "stress",
@@ -30,7 +33,7 @@ fn pewter_alone_suggests_a_first_command() {
 
 #[test]
 fn each_help_fits_a_screen() {
-    for command in COMMANDS {
+    for command in COMMANDS.into_iter().chain([""]) {
         let help = Home::new().pewter(&format!("{command} --help")).ok().stdout;
         assert!(help.lines().count() <= 32, "{help}");
         assert!(help.lines().all(|line| line.chars().count() <= 100), "{help}");
