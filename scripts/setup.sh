@@ -6,11 +6,22 @@ export PEWTER_TEST_LLAMA=$PEWTER_TEST_DATA/llama.cpp/bin
 mkdir -p "$PEWTER_TEST_DATA"
 conda=$(command -v micromamba || command -v mamba || command -v conda || true)
 
+# needs PROGRAM...: fails unless one of them is installed.
+needs() {
+  local program
+  for program; do
+    ! command -v "$program" >/dev/null || return 0
+  done
+  echo "Not installed: $*" >&2
+  return 1
+}
+
 # conda_env NAME PACKAGE...
 conda_env() {
   local prefix=$PEWTER_TEST_DATA/$1
   shift
   [ ! -e "$prefix/.complete" ] || return 0
+  needs micromamba mamba conda || return
   echo "Installing $* from conda-forge"
   rm -rf "$prefix"
   "$conda" create -q -y -p "$prefix" --override-channels -c conda-forge "$@"
@@ -22,6 +33,7 @@ python_env() {
   local prefix=$PEWTER_TEST_DATA/$1
   shift
   [ ! -e "$prefix/.complete" ] || return 0
+  needs python3 || return
   echo "Installing $* from PyPI"
   python3 -m venv --clear "$prefix"
   "$prefix/bin/pip" install -q "$@"
@@ -44,23 +56,38 @@ python_tools() {
   python_env python gguf==0.19.0 numpy safetensors==0.8.0
 }
 
+lacks_vulkan_driver() {
+  [ "$(uname)" = Linux ] && [ -z "${VK_ICD_FILENAMES:-}${VK_DRIVER_FILES:-}" ] &&
+    ! compgen -G '/dev/dri/renderD*' >/dev/null && [ ! -e /dev/nvidiactl ]
+}
+
 # Lavapipe, on a Linux machine without a GPU. Only conda-forge's is new enough for the matrix tier.
+fetch_lavapipe() {
+  lacks_vulkan_driver || return 0
+  if [ -z "$conda" ] && [ ! -e "$PEWTER_TEST_DATA/lavapipe/.complete" ]; then
+    ! compgen -G '/usr/share/vulkan/icd.d/lvp_icd*' >/dev/null || return 0
+    # Running the tests must not stop to ask for a password.
+    if command -v apt-get >/dev/null && { [ "$(id -u)" = 0 ] || sudo -n true 2>/dev/null; }; then
+      apt_install libvulkan1 mesa-vulkan-drivers
+      return
+    fi
+  fi
+  conda_env lavapipe 'mesa-lavapipe>=26' libvulkan-loader
+}
+
+use_lavapipe() {
+  local prefix=$PEWTER_TEST_DATA/lavapipe
+  lacks_vulkan_driver && [ -e "$prefix/.complete" ] || return 0
+  mkdir -p "$prefix/loader"
+  ln -sf "$prefix/lib/libvulkan.so.1" "$prefix/loader"
+  export LD_LIBRARY_PATH=$prefix/loader${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+  VK_ICD_FILENAMES=$(echo "$prefix"/share/vulkan/icd.d/lvp_icd.*.json)
+  export VK_ICD_FILENAMES
+}
+
 set_up_vulkan() {
-  if [ "$(uname)" != Linux ] || [ -n "${VK_ICD_FILENAMES:-}${VK_DRIVER_FILES:-}" ] ||
-    compgen -G '/dev/dri/renderD*' >/dev/null || [ -e /dev/nvidiactl ]; then
-    return
-  fi
-  if [ -n "$conda" ]; then
-    conda_env lavapipe 'mesa-lavapipe>=26' libvulkan-loader
-    local prefix=$PEWTER_TEST_DATA/lavapipe
-    mkdir -p "$prefix/loader"
-    ln -sf "$prefix/lib/libvulkan.so.1" "$prefix/loader"
-    export LD_LIBRARY_PATH=$prefix/loader${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-    VK_ICD_FILENAMES=$(echo "$prefix"/share/vulkan/icd.d/lvp_icd.*.json)
-    export VK_ICD_FILENAMES
-  elif ! compgen -G '/usr/share/vulkan/icd.d/lvp_icd*' >/dev/null && command -v apt-get >/dev/null; then
-    apt_install libvulkan1 mesa-vulkan-drivers
-  fi
+  fetch_lavapipe
+  use_lavapipe
 }
 
 # Lavapipe spends far longer compiling the tests' kernels than running them.
@@ -69,19 +96,15 @@ hasten_lavapipe() {
   # Both the loader and cargo would split the path.
   [[ $PEWTER_TEST_DATA != *[[:space:]:]* ]] || return 0
   # Every AMD processor with CLFLUSHOPT (Zen and later) runs code compiled for a Skylake.
-  if grep -qs AuthenticAMD /proc/cpuinfo && grep -qw clflushopt /proc/cpuinfo; then
-    cc -shared -fPIC -o "$PEWTER_TEST_DATA/llvm-gathers.so" scripts/llvm-gathers.c
+  if grep -qs AuthenticAMD /proc/cpuinfo && grep -qw clflushopt /proc/cpuinfo &&
+    cc -shared -fPIC -o "$PEWTER_TEST_DATA/llvm-gathers.so" scripts/llvm-gathers.c; then
     # Through a runner, since rustc has an LLVM too.
     export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="env LD_PRELOAD=$PEWTER_TEST_DATA/llvm-gathers.so"
   fi
 }
 
 set_up_llama_cpp() {
-  if [ -n "$conda" ]; then
-    conda_env llama.cpp llama.cpp
-  else
-    echo "Without micromamba, mamba or conda, the comparisons with llama.cpp are skipped."
-  fi
+  conda_env llama.cpp llama.cpp
 }
 
 # llama.cpp's real vocabularies and chat templates, which ship in this source package.
