@@ -11,6 +11,10 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::thread;
 use std::time::Duration;
 
+use sha1::{Digest, Sha1};
+
+use crate::{hex, sha256};
+
 /// Entries on a page of a listing: few, so that every client has to follow the links.
 const PAGE: usize = 4;
 
@@ -22,6 +26,8 @@ pub enum Fault {
     RetryAfter(u32),
     /// The connection closes after this many bytes of the body.
     Cut(usize),
+    /// The connection closes before any answer.
+    HangUp,
     /// One byte of the body is wrong.
     Corrupt,
     /// The whole file comes, whatever part was asked for.
@@ -211,6 +217,7 @@ impl Server {
             }
             Some(Fault::Page(page)) => response = Response::new(200, String::new(), page),
             Some(Fault::Loop) => response = Response::new(302, format!("location: {target}\r\n"), ""),
+            Some(Fault::HangUp) => return None,
             Some(Fault::Delay(delay)) => thread::sleep(delay),
             Some(Fault::Corrupt) => *Arc::make_mut(&mut response.body).last_mut()? ^= 1,
             _ => {}
@@ -301,77 +308,9 @@ fn is_lfs(name: &str) -> bool {
     [".safetensors", ".gguf", ".bin", ".onnx"].iter().any(|extension| name.ends_with(extension))
 }
 
-/// Git's SHA-1 of a blob. Both digests are written out, so that they check the client's libraries.
+/// Git's SHA-1 of a blob.
 fn git_id(bytes: &[u8]) -> String {
-    let blob = [format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat();
-    digest(&blob, [0x67452301, 0xefcdab89, 0x98badcfe, 0x10325476, 0xc3d2e1f0], |mut state, words| {
-        for round in 0..80 {
-            if round >= 16 {
-                words.push(
-                    (words[round - 3] ^ words[round - 8] ^ words[round - 14] ^ words[round - 16])
-                        .rotate_left(1),
-                );
-            }
-            let [a, b, c, d, e] = state;
-            let (mixed, constant) = match round / 20 {
-                0 => (b & c | !b & d, 0x5a827999),
-                1 => (b ^ c ^ d, 0x6ed9eba1),
-                2 => (b & c | b & d | c & d, 0x8f1bbcdc),
-                _ => (b ^ c ^ d, 0xca62c1d6),
-            };
-            state = [sum([a.rotate_left(5), mixed, e, constant, words[round]]), a, b.rotate_left(30), c, d];
-        }
-        state
-    })
-}
-
-fn sha256(bytes: &[u8]) -> String {
-    let primes: Vec<_> =
-        (2..312).filter(|n| (2..*n).all(|divisor| n % divisor != 0)).map(f64::from).collect();
-    let fraction = |root: f64| (root.fract() * 2f64.powi(32)) as u32;
-    let constants: Vec<_> = primes.iter().map(|prime| fraction(prime.cbrt())).collect();
-    let spread = |word: u32, first, second| word.rotate_right(first) ^ word.rotate_right(second);
-    digest(bytes, std::array::from_fn(|index| fraction(primes[index].sqrt())), |mut state, words| {
-        for (round, &constant) in constants.iter().enumerate() {
-            if round >= 16 {
-                let (x, y) = (words[round - 15], words[round - 2]);
-                words.push(sum([
-                    words[round - 16],
-                    spread(x, 7, 18) ^ x >> 3,
-                    words[round - 7],
-                    spread(y, 17, 19) ^ y >> 10,
-                ]));
-            }
-            let [a, b, c, d, e, f, g, h] = state;
-            let first =
-                sum([h, spread(e, 6, 11) ^ e.rotate_right(25), e & f ^ !e & g, constant, words[round]]);
-            let second = sum([spread(a, 2, 13) ^ a.rotate_right(22), a & b ^ a & c ^ b & c]);
-            state = [sum([first, second]), a, b, c, sum([d, first]), e, f, g];
-        }
-        state
-    })
-}
-
-/// The padding and chaining that SHA-1 and SHA-256 share. `rounds` gets a block's 16 words.
-fn digest<const N: usize>(
-    bytes: &[u8],
-    mut state: [u32; N],
-    rounds: impl Fn([u32; N], &mut Vec<u32>) -> [u32; N],
-) -> String {
-    let zeros = vec![0; (119 - bytes.len() % 64) % 64];
-    let padded = [bytes, &[0x80], &zeros, &(bytes.len() as u64 * 8).to_be_bytes()].concat();
-    let mut words = Vec::new();
-    for block in padded.chunks(64) {
-        words.clear();
-        words.extend(block.as_chunks().0.iter().map(|&word| u32::from_be_bytes(word)));
-        let mixed = rounds(state, &mut words);
-        state = std::array::from_fn(|index| sum([state[index], mixed[index]]));
-    }
-    state.iter().map(|word| format!("{word:08x}")).collect()
-}
-
-fn sum<const N: usize>(words: [u32; N]) -> u32 {
-    words.into_iter().fold(0, u32::wrapping_add)
+    hex(&Sha1::new_with_prefix(format!("blob {}\0", bytes.len())).chain_update(bytes).finalize())
 }
 
 fn unescape(path: &str) -> Option<String> {

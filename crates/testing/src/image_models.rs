@@ -7,9 +7,8 @@ use std::str::{FromStr, SplitWhitespace};
 use std::sync::{Mutex, PoisonError};
 
 use half::{bf16, f16};
-use sha2::{Digest, Sha256};
 
-use crate::fixture;
+use crate::{fixture, sha256};
 
 /// The folder of a small image model, or the file of a model that has only one. It is written on first
 /// use and shared between tests and runs, so a test that changes anything must work on a copy.
@@ -49,10 +48,6 @@ pub fn image_model(name: &str) -> PathBuf {
 
 fn read(path: &Path) -> Vec<u8> {
     fs::read(path).unwrap_or_else(|error| panic!("cannot read {}: {error}", path.display()))
-}
-
-fn sha256(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn expand(fills: &Path) -> Vec<u8> {

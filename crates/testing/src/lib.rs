@@ -6,6 +6,8 @@ mod image_models;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use sha2::{Digest, Sha256};
+
 pub use crate::image_models::image_model;
 
 /// Says that the running test is skipped for want of `what`. Under CI that is a failure.
@@ -43,4 +45,12 @@ fn find(variable: &str, relative: &str) -> Option<PathBuf> {
         skip(&format!("{relative} in ${variable}"));
     }
     found
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    hex(&Sha256::digest(bytes))
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
