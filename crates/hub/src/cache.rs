@@ -13,9 +13,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::error::at;
+use crate::error::{at, broken_link};
 use crate::listing::{Listing, RemoteFile, is_hex};
-use crate::{RepoId, Result};
+use crate::{Error, RepoId, Result};
 
 /// Deeper than any repository, and an end to links that loop.
 const MAX_DEPTH: usize = 8;
@@ -96,6 +96,13 @@ impl CachedRepo {
         Ok(file)
     }
 
+    /// To be called with the blob's lock held.
+    fn copy_of(&self, checksum: &str) -> Result<PathBuf> {
+        let copy = self.partial_blob(checksum);
+        fs::copy(self.blob(checksum), &copy).map_err(at(&copy))?;
+        Ok(copy)
+    }
+
     fn write_atomically(&self, path: &Path, bytes: &[u8]) -> Result<()> {
         static WRITES: AtomicU64 = AtomicU64::new(0);
         create_parent(path)?;
@@ -167,10 +174,13 @@ impl Snapshot<'_> {
         let linked = std::os::unix::fs::symlink(target, &path);
         #[cfg(windows)]
         let linked = std::os::windows::fs::symlink_file(target, &path);
-        // A copy that is cut short has the wrong size, and so counts as missing.
-        linked
-            .or_else(|_| if is_new { fs::rename(&blob, &path) } else { fs::copy(&blob, &path).map(drop) })
-            .map_err(at(&path))
+        // The link leads nowhere if the snapshots are themselves behind one.
+        if linked.is_ok() && path.exists() {
+            return Ok(());
+        }
+        // A copy can have its full size before it is whole.
+        let whole = if is_new { blob } else { self.repo.copy_of(checksum)? };
+        fs::rename(whole, &path).map_err(at(&path))
     }
 }
 
@@ -216,7 +226,8 @@ fn read_ref(path: &Path) -> Option<String> {
 }
 
 fn create_folder(folder: &Path) -> Result<()> {
-    fs::create_dir_all(folder).map_err(at(folder))
+    fs::create_dir_all(folder)
+        .map_err(|cause| broken_link(folder).map_or_else(|| at(folder)(cause), Error::NotFound))
 }
 
 fn create_parent(path: &Path) -> Result<()> {

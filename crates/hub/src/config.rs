@@ -1,6 +1,6 @@
 use std::ffi::OsString;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 const ENDPOINT: &str = "https://huggingface.co";
@@ -71,12 +71,9 @@ impl Config {
         let cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
         let mut config = Self::new(cache.unwrap_or_else(|| hf_home.join("hub")));
         config.endpoint = text("HF_ENDPOINT").unwrap_or(config.endpoint);
-        config.token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(|| {
-            trimmed(
-                &std::fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or_else(|| hf_home.join("token")))
-                    .ok()?,
-            )
-        });
+        config.token = text("HF_TOKEN")
+            .or_else(|| text("HUGGING_FACE_HUB_TOKEN"))
+            .or_else(|| saved_token(&path("HF_TOKEN_PATH").unwrap_or_else(|| hf_home.join("token"))));
         config.offline = text("HF_HUB_OFFLINE")
             .is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()));
         config.system_proxy = true;
@@ -96,6 +93,15 @@ impl Config {
         config.lm_studio = vec![home.join(".lmstudio/models"), home.join(".cache/lm-studio/models")];
         config
     }
+}
+
+fn saved_token(file: &Path) -> Option<String> {
+    let text = String::from_utf8(std::fs::read(file).ok()?);
+    trimmed(
+        &text
+            .inspect_err(|_| tracing::warn!("ignoring the token in {}: save it as UTF-8", file.display()))
+            .ok()?,
+    )
 }
 
 fn trimmed(text: &str) -> Option<String> {

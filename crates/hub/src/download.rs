@@ -32,7 +32,7 @@ impl Downloader<'_> {
     pub fn text(&self, name: &str, file: &RemoteFile) -> Result<String> {
         if file.size > MAX_TEXT_BYTES {
             return Err(Error::Corrupt(format!(
-                "{name} of {} is too large, at {} bytes",
+                "{name} of {} is too large, at {} bytes; use another upload",
                 self.repo, file.size
             )));
         }

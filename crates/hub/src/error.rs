@@ -46,6 +46,7 @@ fn remedy(cause: &io::Error) -> &'static str {
         StorageFull | QuotaExceeded => {
             "; the disk is full: free some space and run this again to resume, or set HF_HOME to a larger disk"
         }
+        FileTooLarge => "; the disk or `ulimit -f` allows no file of this size: set HF_HOME to another disk",
         PermissionDenied | ReadOnlyFilesystem | NotADirectory => {
             "; set HF_HOME to a folder that you can write to"
         }
@@ -56,4 +57,16 @@ fn remedy(cause: &io::Error) -> &'static str {
 /// For `map_err`: names the path that an operation failed on.
 pub(crate) fn at(path: &Path) -> impl FnOnce(io::Error) -> Error + '_ {
     move |cause| Error::Io { path: path.to_owned(), cause }
+}
+
+/// Says so if `path` is, or lies behind, a link to nothing. The system's error would not mention the link.
+pub(crate) fn broken_link(path: &Path) -> Option<String> {
+    let is_absent = |link: &&Path| matches!(link.try_exists(), Ok(false));
+    let (link, target) =
+        path.ancestors().take_while(is_absent).find_map(|link| Some((link, link.read_link().ok()?)))?;
+    Some(format!(
+        "{} is a link to {}, which does not exist; connect its disk, or correct the link",
+        link.display(),
+        target.display()
+    ))
 }

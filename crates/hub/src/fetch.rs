@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::cache::{CachedRepo, Snapshot, files_on_disk, has_size};
 use crate::client::Client;
 use crate::download::Downloader;
+use crate::error::broken_link;
 use crate::listing::{Listing, newest_commit};
 use crate::plan::{CONFIG, Form, Plan, read_from};
 use crate::{
@@ -171,6 +172,9 @@ impl<'a> Fetch<'a> {
     }
 
     fn offline(&self) -> Error {
+        if let Some(problem) = broken_link(&self.cache.folder) {
+            return Error::NotFound(problem);
+        }
         let name = crate::ModelName::Hub { repo: self.repo.clone(), quant: self.quant.map(String::from) };
         let entries = list::cached(&self.cache, self.repo);
         let held: Vec<_> = entries

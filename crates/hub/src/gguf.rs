@@ -15,13 +15,16 @@ const PREFERRED: [&str; 25] = [
 /// The same for an mmproj file. Towers lose more than language models do when they are quantised.
 const PREFERRED_MMPROJ: [&str; 4] = ["F16", "BF16", "Q8_0", "F32"];
 
+/// Naming them all takes time by their square. Repositories hold a few dozen.
+const MAX_VARIANTS: usize = 1000;
+
 /// One model: a file, or a set of shards.
 #[derive(Debug)]
 pub(crate) struct Variant {
     /// The path without shard numbers and extension.
     stem: String,
     quant: Option<String>,
-    /// Every shard that the names call for, listed or not.
+    /// The shards that are listed, and the first that is not. A name alone may call for 99,999.
     pub files: Vec<String>,
 }
 
@@ -70,7 +73,7 @@ impl Variant {
 
 /// The models among a listing's GGUF files. A projector (mmproj) is not one.
 pub(crate) fn variants(listing: &Listing) -> Vec<Variant> {
-    let mut by_stem = BTreeMap::new();
+    let mut by_stem: BTreeMap<_, Vec<String>> = BTreeMap::new();
     for name in listing.names() {
         let lower = name.to_ascii_lowercase();
         if !lower.ends_with(".gguf") || lower.contains("mmproj") {
@@ -79,22 +82,32 @@ pub(crate) fn variants(listing: &Listing) -> Vec<Variant> {
         let (stem, extension) = name.split_at(name.len() - ".gguf".len());
         match split_shard(stem) {
             Some((stem, count)) => {
-                let shards =
-                    || (1..=count).map(|n| format!("{stem}-{n:05}-of-{count:05}{extension}")).collect();
-                by_stem.entry(stem).or_insert_with(shards);
+                let shard = |n| format!("{stem}-{n:05}-of-{count:05}{extension}");
+                let first_absent = || Vec::from_iter((1..=count).map(shard).find(|name| !listing.has(name)));
+                let files = by_stem.entry(stem).or_insert_with(first_absent);
+                let ending = &name[stem.len() + "-00001".len()..];
+                if files.first().is_none_or(|first| first.ends_with(ending)) && *name <= *shard(count) {
+                    files.push(name.to_owned());
+                }
             }
             // Some repositories hold a model both whole and split.
             None => drop(by_stem.insert(stem, vec![name.to_owned()])),
         }
     }
-    by_stem
-        .into_iter()
-        .map(|(stem, files)| Variant { stem: stem.to_owned(), quant: quant_of(stem), files })
-        .collect()
+    let variant = |(stem, mut files): (&str, Vec<String>)| {
+        files.sort();
+        Variant { stem: stem.to_owned(), quant: quant_of(stem), files }
+    };
+    by_stem.into_iter().map(variant).collect()
 }
 
 /// The variant that `tag` names, or the default one. `all` is not empty.
 pub(crate) fn choose<'a>(all: &'a [Variant], repo: &RepoId, tag: Option<&str>) -> Result<&'a Variant> {
+    if all.len() > MAX_VARIANTS {
+        return Err(Error::Corrupt(format!(
+            "{repo} holds over {MAX_VARIANTS} GGUF models; download the one you want with another tool"
+        )));
+    }
     let named = |tag: &str| all.iter().filter(|variant| variant.is_named(tag)).collect::<Vec<_>>();
     let matches = match tag {
         Some(tag) => named(tag),

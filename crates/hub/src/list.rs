@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::cache::{CachedRepo, children, files_on_disk};
+use crate::error::broken_link;
 use crate::listing::Listing;
 use crate::plan::{Form, Plan, read_from, safetensors_entry};
 use crate::{Config, Parts, RepoId, diffusers, gguf, loose, ollama};
@@ -43,6 +44,13 @@ impl fmt::Display for Source {
 }
 
 pub(crate) fn all(config: &Config) -> Vec<Entry> {
+    match (broken_link(&config.cache), config.cache.read_dir()) {
+        (Some(problem), _) => tracing::warn!("{problem}"),
+        (None, Err(cause)) if cause.kind() != std::io::ErrorKind::NotFound => {
+            tracing::warn!("cannot list the downloads in {}: {cause}; check HF_HOME", config.cache.display());
+        }
+        _ => {}
+    }
     let repos = children(&config.cache).into_iter().filter_map(|(name, _)| RepoId::from_folder_name(&name));
     let mut entries: Vec<_> =
         repos.flat_map(|repo| cached(&CachedRepo::new(&config.cache, &repo), &repo)).collect();

@@ -10,6 +10,7 @@ use crate::{Error, RepoId, Result};
 
 /// A thousand files a page: far above any model.
 const MAX_PAGES: usize = 100;
+const MAX_FILES: usize = 100_000;
 const FORMAT_VERSION: u32 = 1;
 
 /// The form of `huggingface_hub`'s `trees/COMMIT.json`, so that one type reads both its files and Pewter's.
@@ -99,11 +100,14 @@ impl Listing {
                 }
             }
             match next {
+                _ if listing.files.len() > MAX_FILES => break,
                 Some(next) => url = next,
                 None => return Ok(listing),
             }
         }
-        Err(Error::Corrupt(format!("{repo} lists over {MAX_PAGES} pages of files, which no model has")))
+        Err(Error::Corrupt(format!(
+            "{repo} lists over {MAX_FILES} files or {MAX_PAGES} pages of them, which no model has; use another upload"
+        )))
     }
 }
 

@@ -5,11 +5,14 @@ use crate::listing::Listing;
 use crate::plan::safetensors_entry;
 use crate::{Error, RepoId, Result, diffusers, gguf};
 
-const EXTENSION: &str = ".safetensors";
-
 /// Whether a tag names such a file rather than a GGUF.
 pub(crate) fn is_tag(tag: &str) -> bool {
-    tag.ends_with(EXTENSION)
+    stem(tag).is_some()
+}
+
+fn stem(name: &str) -> Option<&str> {
+    let (stem, extension) = name.rsplit_once('.')?;
+    extension.eq_ignore_ascii_case("safetensors").then_some(stem)
 }
 
 /// Those that are no part of a model with a config.
@@ -18,7 +21,7 @@ pub(crate) fn files(listing: &Listing) -> Vec<&str> {
         return Vec::new();
     }
     let has_components = diffusers::is_repository(listing);
-    let is_whole = |name: &str| name.strip_suffix(EXTENSION).is_some_and(|stem| split_shard(stem).is_none());
+    let is_whole = |name: &str| stem(name).is_some_and(|stem| split_shard(stem).is_none());
     listing.names().filter(|name| is_whole(name) && !(has_components && name.contains('/'))).collect()
 }
 

@@ -2,8 +2,10 @@
 
 use std::ffi::OsStr;
 use std::fmt;
+use std::io::ErrorKind::PermissionDenied;
 use std::path::{Path, PathBuf};
 
+use crate::error::broken_link;
 use crate::{Error, Result};
 
 /// A model as a user names it.
@@ -31,18 +33,33 @@ impl ModelName {
         }
         match path.try_exists() {
             Ok(true) => return Ok(Self::Path(path.to_owned())),
-            Err(cause) if cause.kind() == std::io::ErrorKind::PermissionDenied && path.is_absolute() => {
-                return Err(Error::NotFound(format!("cannot open {}: {cause}", path.display())));
+            // In a working folder that is closed to us, every name is denied, that of a hub model too.
+            Err(cause)
+                if cause.kind() == PermissionDenied && (path.is_absolute() || Path::new(".").exists()) =>
+            {
+                return Err(Error::NotFound(format!(
+                    "cannot open {}: {cause}; check the permissions of its folders",
+                    path.display()
+                )));
             }
             _ => {}
         }
+        if let Some(problem) = broken_link(path) {
+            return Err(Error::NotFound(problem));
+        }
         let text = path.to_str().ok_or_else(|| missing(FORMS))?;
-        if let Some(name) = text.strip_prefix("ollama:") {
-            return Ok(Self::Ollama(name.to_owned()));
+        match text.strip_prefix("ollama:") {
+            Some("") => {
+                return Err(Error::Name(
+                    "no name follows ollama:; `pewter list` shows Ollama's models".into(),
+                ));
+            }
+            Some(name) => return Ok(Self::Ollama(name.to_owned())),
+            None => {}
         }
         let address = text.strip_prefix("https://").unwrap_or(text);
         if let Some(id) = address.strip_prefix("hf.co/").or_else(|| address.strip_prefix("huggingface.co/")) {
-            return Self::hub(id.trim_end_matches('/'))
+            return Self::page(id)
                 .ok_or_else(|| Error::Name(format!("{text} is not a repository's address; {FORMS}")));
         }
         let Some(Self::Hub { repo, quant }) = Self::hub(text) else { return Err(missing(FORMS)) };
@@ -55,6 +72,16 @@ impl ModelName {
             )));
         }
         Ok(Self::Hub { repo, quant })
+    }
+
+    /// What follows the host in a browser's address for a repository, or for a file on its main branch.
+    fn page(path: &str) -> Option<Self> {
+        let path = path.split('?').next()?.trim_end_matches('/');
+        match Vec::from_iter(path.splitn(5, '/'))[..] {
+            [owner, name, "tree", "main"] => Self::hub(&format!("{owner}/{name}")),
+            [owner, name, "blob" | "resolve", "main", file] => Self::hub(&format!("{owner}/{name}:{file}")),
+            _ => Self::hub(path),
+        }
     }
 
     fn hub(text: &str) -> Option<Self> {

@@ -47,6 +47,12 @@ pub(crate) fn remove(config: &Config, name: &ModelName) -> Result<u64> {
     }
     let is_empty = |folder| walk(&cache.folder.join(folder)).is_empty();
     if quant.is_none() || is_empty("snapshots") && is_empty("blobs") {
+        if let Ok(target) = cache.folder.read_link() {
+            tracing::warn!(
+                "{repo} is a link to {}, whose files stay; delete them yourself",
+                target.display()
+            );
+        }
         freed += bytes_under(&cache.folder);
         fs::remove_dir_all(&cache.folder).map_err(at(&cache.folder))?;
     }

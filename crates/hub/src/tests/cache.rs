@@ -181,3 +181,22 @@ fn another_branch_is_not_taken_for_main() {
     setup.config.offline = true;
     assert_fails(setup.resolve(REPO), &["HF_HUB_OFFLINE"]);
 }
+
+#[cfg(unix)]
+#[test]
+fn any_folder_of_the_cache_may_be_a_link() {
+    let repo = "/models--acme--tiny";
+    for place in [String::new(), repo.into(), format!("{repo}/blobs"), format!("{repo}/snapshots")] {
+        let setup = Setup::with_model();
+        let (link, disk) =
+            (format!("{}{place}", setup.config.cache.display()), setup.home.path().join("disk"));
+        fs::create_dir_all(Path::new(&link).parent().unwrap()).unwrap();
+        std::os::unix::fs::symlink(&disk, &link).unwrap();
+        assert_fails(setup.resolve(REPO), &[&link, "is a link to", "connect its disk"]);
+        assert_fails(ModelName::parse(format!("{link}/m.gguf")), &[&link, "is a link to"]);
+
+        fs::create_dir(disk).unwrap();
+        assert_eq!(fs::read(setup.resolve(REPO).unwrap().join(WEIGHTS)).unwrap(), weights(0), "{place}");
+        assert!(setup.listed()[0].2, "{place}");
+    }
+}

@@ -1,7 +1,8 @@
 //! Names, settings, and which files a name stands for.
 
 use super::*;
-use crate::{Error, Observer, Preview, Refusal};
+use crate::listing::Listing;
+use crate::{Error, Observer, Preview, Refusal, RepoId, gguf};
 
 #[test]
 fn names_are_told_apart() {
@@ -13,6 +14,9 @@ fn names_are_told_apart() {
         ("a/b:sub/file.gguf", "a/b:sub/file.gguf"),
         ("hf.co/src/b:F16", "src/b:F16"),
         ("https://huggingface.co/a/b/", "a/b"),
+        ("https://huggingface.co/a/b/tree/main", "a/b"),
+        ("https://huggingface.co/a/b/blob/main/sub/m.gguf", "a/b:sub/m.gguf"),
+        ("https://huggingface.co/a/b/resolve/main/m.gguf?download=true", "a/b:m.gguf"),
     ] {
         assert!(matches!(name(text), ModelName::Hub { .. }));
         assert_eq!(name(text).to_string(), id);
@@ -28,6 +32,8 @@ fn a_mistyped_path_is_not_a_download() {
         assert_fails(ModelName::parse(text), &["no such file or folder", text]);
     }
     assert_fails(ModelName::parse(""), &["empty"]);
+    assert_fails(ModelName::parse("ollama:"), &["no name follows"]);
+    assert_fails(ModelName::parse("hf.co/a/b/tree/other-branch"), &["not a repository"]);
     assert_fails(ModelName::parse("hf.co/a/../b"), &["not a repository"]);
 }
 
@@ -282,4 +288,23 @@ fn an_mmproj_file_is_shared_and_a_model_runs_without_it() {
     assert_eq!(setup.hub().remove(&name(&four)).unwrap(), 11);
     setup.hub().remove(&name(&eight)).unwrap();
     assert!(!setup.repo_folder().exists());
+}
+
+#[test]
+fn names_alone_cannot_fill_the_memory() {
+    let names = (0..1001).map(|number| (format!("m{number}-00002-of-99999.gguf"), Default::default()));
+    let variants = gguf::variants(&Listing { files: names.collect() });
+    assert_eq!(variants[0].files, ["m0-00001-of-99999.gguf", "m0-00002-of-99999.gguf"]);
+    assert_fails(gguf::choose(&variants, &RepoId::new(REPO).unwrap(), None), &["over 1000 GGUF models"]);
+}
+
+#[test]
+fn an_extension_may_be_in_upper_case() {
+    for file in ["M.GGUF", "M.SAFETENSORS"] {
+        let setup = Setup::new();
+        setup.publish_names(&[file]);
+        for model in [REPO.into(), format!("{REPO}:{file}")] {
+            assert_eq!(fs::read(setup.resolve(&model).unwrap()).unwrap(), file.as_bytes());
+        }
+    }
 }

@@ -102,6 +102,7 @@ fn each_refusal_names_its_remedy() {
         (Fault::Status(503), 4, ["503", "try again later"]),
         (Fault::Page("<html>"), 1, ["did not answer as a model hub", "HF_ENDPOINT"]),
         (Fault::Page(r#"{"sha": "../x"}"#), 1, ["as the commit", "HF_ENDPOINT"]),
+        (Fault::HangUp, 4, ["check the connection", "HTTPS_PROXY"]),
         (Fault::Loop, 11, ["in a loop", "HF_ENDPOINT"]),
     ] {
         let setup = Setup::with_model();
