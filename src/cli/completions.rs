@@ -7,8 +7,8 @@ use super::terminal;
 const EXAMPLES: &str = "\
 Save the script where the shell looks for it, and start a new shell:
   pewter completions bash > ~/.local/share/bash-completion/completions/pewter
-  pewter completions fish > ~/.config/fish/completions/pewter.fish
-  pewter completions zsh > ~/.zfunc/_pewter    # with ~/.zfunc in $fpath";
+  pewter completions fish > ~/.local/share/fish/vendor_completions.d/pewter.fish
+  pewter completions zsh > ~/.local/share/zsh/site-functions/_pewter    # a folder in $fpath";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
