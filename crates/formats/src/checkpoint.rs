@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use pewter_graph::DType;
 use serde_json::Value;
 
+use crate::file::has_suffix;
 use crate::gguf::{Gguf, SplitName, Strings, is_gguf};
 use crate::names::{Naming, PREFIXES};
 use crate::tensors::Tensors;
@@ -55,7 +56,7 @@ impl Checkpoint {
         let names = file_names(path)?;
         let has_config = names.iter().any(|name| name == CONFIG);
         // A repository of GGUFs often keeps the config and the index of the model that they came from.
-        let has_safetensors = has_config && names.iter().any(|name| name.ends_with(".safetensors"));
+        let has_safetensors = has_config && names.iter().any(|name| has_suffix(name, ".safetensors"));
         if !has_safetensors && let Some(file) = only_gguf(path, &names)? {
             return Ok(Self::new(&file, Source::Gguf(Gguf::open(&file)?)));
         }
@@ -226,7 +227,7 @@ pub(crate) fn file_names(folder: &Path) -> Result<Vec<String>> {
 fn only_gguf(folder: &Path, names: &[String]) -> Result<Option<PathBuf>> {
     let is_model = |name: &&String| {
         let is_companion = ["mmproj", "imatrix"].iter().any(|kind| name.to_lowercase().contains(kind));
-        !is_companion && (name.ends_with(".gguf") || is_gguf(&folder.join(name)))
+        !is_companion && (has_suffix(name, ".gguf") || is_gguf(&folder.join(name)))
     };
     let mut models: Vec<&str> = names.iter().filter(is_model).map(String::as_str).collect();
     models.dedup_by_key(|name| SplitName::parse(name).map_or(name.to_owned(), |split| split.sibling(1)));
@@ -244,9 +245,9 @@ fn only_gguf(folder: &Path, names: &[String]) -> Result<Option<PathBuf>> {
 fn no_model(folder: &Path, names: &[String]) -> Error {
     let folder = folder.display();
     let is_pickle = |name: &&String| {
-        (name.starts_with("pytorch_model") && name.ends_with(".bin")) || name.ends_with(".pth")
+        (name.starts_with("pytorch_model") && has_suffix(name, ".bin")) || has_suffix(name, ".pth")
     };
-    if names.iter().any(|name| name.ends_with(".safetensors")) {
+    if names.iter().any(|name| has_suffix(name, ".safetensors")) {
         Error::Invalid(format!("{folder} holds safetensors but no {CONFIG}; download it too"))
     } else if let Some(name) = names.iter().find(is_pickle) {
         Error::Unsupported(format!(

@@ -12,12 +12,24 @@ use crate::{Error, Result};
 const BOM: &[u8] = b"\xef\xbb\xbf";
 /// Enough for a whole Git LFS pointer.
 const HEAD_BYTES: u64 = 1024;
+/// The largest tokenizers have about 35 MB.
+const MAX_TEXT_BYTES: u64 = 128 << 20;
 
 /// A UTF-8 file without its byte-order mark and with `\n` for every line ending, as Python reads it.
 pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
-    open(path)?.read_to_end(&mut bytes).map_err(Error::io(path))?;
+    open(path)?.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes).map_err(Error::io(path))?;
     let name = path.display().to_string();
+    if bytes.len() as u64 > MAX_TEXT_BYTES {
+        return Err(Error::Invalid(format!(
+            "{name} has over {} MiB, which no config, tokenizer or template has; check that it is the right file",
+            MAX_TEXT_BYTES >> 20
+        )));
+    }
+    // Without a byte-order mark it would pass for UTF-8.
+    if matches!(bytes[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, 1..=0xff, ..] | [1..=0xff, 0, ..]) {
+        return Err(Error::Invalid(format!("{name} is UTF-16, not UTF-8 text; save it as UTF-8")));
+    }
     refuse_lfs_pointer(&name, &bytes, bytes.len() as u64)?;
     if bytes.starts_with(BOM) {
         bytes.drain(..BOM.len());
@@ -66,12 +78,22 @@ fn open(path: &Path) -> Result<File> {
     File::open(path).map_err(Error::io(path))
 }
 
-/// Opens a file that can be mapped, and returns it with its first bytes.
-pub(crate) fn open_with_head(path: &Path) -> Result<(File, Vec<u8>)> {
-    // Checked before opening, which would wait for ever on a pipe.
+/// Opening a pipe would wait for ever.
+pub(crate) fn refuse_irregular(path: &Path) -> Result<()> {
     if !path.metadata().map_err(Error::io(path))?.is_file() {
         return Err(Error::Invalid(format!("{} is not a regular file; name a model's file", path.display())));
     }
+    Ok(())
+}
+
+/// Whether a file's name ends with `suffix`, in any case.
+pub(crate) fn has_suffix(name: &str, suffix: &str) -> bool {
+    name.to_ascii_lowercase().ends_with(suffix)
+}
+
+/// Opens a file that can be mapped, and returns it with its first bytes.
+pub(crate) fn open_with_head(path: &Path) -> Result<(File, Vec<u8>)> {
+    refuse_irregular(path)?;
     let file = open(path)?;
     let mut head = Vec::new();
     (&file).take(HEAD_BYTES).read_to_end(&mut head).map_err(Error::io(path))?;

@@ -3,21 +3,54 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::file::refuse_stand_in;
+use crate::file::{refuse_irregular, refuse_stand_in};
 use crate::{Error, Result, read_text};
 
-/// A JSON file, read as [`read_text`] does.
+/// In a config, an index or a header. A value of two bytes takes 72 or more once it is parsed.
+pub(crate) const MAX_VALUES: usize = 1 << 20;
+
+/// A model's JSON file, read as [`read_text`] does.
 pub fn read_json(path: &Path) -> Result<Value> {
+    refuse_irregular(path)?;
     parse_json(&path.display().to_string(), &read_text(path)?)
 }
 
 /// Parses the text of the file `name`, which may start with a byte-order mark.
 pub fn parse_json(name: &str, text: &str) -> Result<Value> {
-    refuse_stand_in(name, text.as_bytes(), text.len() as u64)?;
-    serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text)).map_err(|error| {
+    check_json_size(name, text.as_bytes(), MAX_VALUES)?;
+    serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text))
+        .map_err(|error| json_error(name, text, &error))
+}
+
+/// Says what `text`, which gave `error`, is instead of JSON.
+pub fn json_error(name: &str, text: &str, error: &serde_json::Error) -> Error {
+    refuse_stand_in(name, text.as_bytes(), text.len() as u64).err().unwrap_or_else(|| {
         let fault = if error.is_eof() { "truncated" } else { "not valid JSON" };
         Error::Invalid(format!("{name} is {fault}: {error}; correct it or download it again"))
     })
+}
+
+/// Refuses JSON of over `most` values, without parsing it.
+pub fn check_json_size(name: &str, text: &[u8], most: usize) -> Result<()> {
+    let starts_value = |byte: &u8| matches!(byte, b',' | b'[' | b'{');
+    // Counting those in strings too is far quicker, and settles nearly every file.
+    let count_in =
+        |chunk: &[u8]| usize::from(chunk.iter().map(|byte| u8::from(starts_value(byte))).sum::<u8>());
+    if text.chunks(128).map(count_in).sum::<usize>() <= most {
+        return Ok(());
+    }
+    let (mut count, mut in_string, mut bytes) = (0, false, text.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => drop(bytes.next()),
+            b'"' => in_string = !in_string,
+            _ => count += usize::from(!in_string && starts_value(byte)),
+        }
+        if count > most {
+            return Err(Error::damaged(name, format!("it has over {most} JSON values")));
+        }
+    }
+    Ok(())
 }
 
 /// A JSON object whose getters take `null` for absent and whose errors name the key and the file.

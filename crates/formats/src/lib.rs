@@ -28,7 +28,7 @@ pub use config::{
 pub use error::{Error, Result};
 pub use file::read_text;
 pub use generation::GenerationDefaults;
-pub use json::{Fields, parse_json, read_json};
+pub use json::{Fields, check_json_size, json_error, parse_json, read_json};
 pub use pooling::Pooling;
 pub use tensors::{ElementType, Summary, TensorEntry};
 pub use weights::Weights;

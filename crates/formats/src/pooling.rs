@@ -24,8 +24,7 @@ pub enum Pooling {
 struct Module {
     #[serde(rename = "type")]
     class: String,
-    #[serde(default)]
-    path: String,
+    path: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -80,6 +79,7 @@ fn pooling_folder(folder: &Path) -> Result<Option<String>> {
         serde_json::from_value(read_json(&path)?).map_err(|error| Error::damaged(&file, error))?;
     let mut found = None;
     for Module { class, path } in modules {
+        let path = path.unwrap_or_default();
         match class.rsplit('.').next() {
             // Every embedding is normalised, whether or not the model asks.
             Some("Transformer" | "Normalize") => {}

@@ -6,8 +6,9 @@ use std::path::{Component, Path};
 use pewter_graph::{DType, Storage};
 use safetensors::tensor::{Dtype, Metadata};
 
-use crate::file::MappedFile;
+use crate::file::{MappedFile, has_suffix};
 use crate::gguf::SplitName;
+use crate::json::{MAX_VALUES, check_json_size};
 use crate::tensors::Tensors;
 use crate::{ElementType, Error, Fields, Result, TensorEntry, read_json};
 
@@ -19,7 +20,7 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// Opens the weights among `names`, the files of `folder`. `None` if there are no safetensors.
 pub(crate) fn open_folder(folder: &Path, names: &[String]) -> Result<Option<Tensors>> {
     let ending = |suffix: &str| -> Vec<&str> {
-        names.iter().map(String::as_str).filter(|name| name.ends_with(suffix)).collect()
+        names.iter().map(String::as_str).filter(|name| has_suffix(name, suffix)).collect()
     };
     let (indexes, files) = (ending(".safetensors.index.json"), ending(".safetensors"));
     let tensors = match (indexes.as_slice(), files.as_slice()) {
@@ -51,6 +52,11 @@ fn open_indexed(folder: &Path, index: &str, files: &[&str]) -> Result<Tensors> {
     let shards: BTreeSet<&String> = shard_of.values().collect();
     if let Some(shard) = shards.iter().find(|shard| !stays_inside(shard)) {
         return Err(Error::damaged(&index, format!("the shard {shard:?} lies outside the model's folder")));
+    }
+    // Or one file would be read again for each spelling.
+    let mut paths = BTreeSet::new();
+    if let Some(shard) = shards.iter().find(|shard| !paths.insert(folder.join(shard))) {
+        return Err(Error::damaged(&index, format!("the shard {shard:?} is listed under two names")));
     }
     // Tools that merge or convert shards, mlx-vlm among them, often leave the old index behind.
     if !shards.iter().any(|shard| folder.join(shard).exists()) {
@@ -144,6 +150,7 @@ pub(crate) fn header_len(name: &str, bytes: &[u8], size: u64) -> Result<usize> {
 pub(crate) fn parse_header(name: &str, bytes: &[u8], size: u64) -> Result<Vec<TensorEntry>> {
     let len = header_len(name, bytes, size)?;
     let header = bytes.get(8..len).ok_or_else(|| Error::truncated(name, format!("over {len}"), size))?;
+    check_json_size(name, header, MAX_VALUES)?;
     let data_start = len as u64;
     // Deserialising checks that each tensor's size fits its shape and that they lie back to back.
     let metadata: Metadata = serde_json::from_slice(header).map_err(|error| Error::damaged(name, error))?;

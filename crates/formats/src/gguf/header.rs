@@ -11,6 +11,14 @@ use crate::{Error, Result, TensorEntry};
 const DEFAULT_ALIGNMENT: u64 = 32;
 const MAX_DIMS: u32 = 8;
 const MAX_NESTING: usize = 8;
+/// In a large file, a damaged count has bytes enough behind it to fill the memory. Gemma's header, the largest, has
+/// 16 MB and 1.3 million items.
+const MAX_BYTES: u64 = 128 << 20;
+const MAX_ITEMS: u64 = 1 << 23;
+/// Keys, tensors and inner lists, which take far more memory than they do bytes.
+const MAX_ENTRIES: u64 = 1 << 17;
+/// The format's limit for keys. Errors repeat names.
+const MAX_NAME_BYTES: usize = 65_535;
 
 /// The metadata and tensor table of one GGUF file.
 #[derive(Debug, Clone)]
@@ -34,7 +42,7 @@ impl Header {
     /// that its tensors fit in it. `name` is for errors.
     pub fn parse_prefix(name: &str, prefix: &[u8], file_len: u64) -> Result<Prefix> {
         refuse_stand_in(name, prefix, file_len)?;
-        match (Reader { name, bytes: prefix, at: 0 }).header(file_len) {
+        match (Reader { name, bytes: prefix, at: 0, file_len, items: 0, entries: 0 }).header() {
             Ok(header) => Ok(Prefix::Complete(header)),
             Err(Stop::Short { needs }) if needs <= file_len => Ok(Prefix::NeedMore { at_least: needs }),
             Err(Stop::Short { needs }) => Err(Error::truncated(name, format!("at least {needs}"), file_len)),
@@ -77,16 +85,20 @@ struct Reader<'a> {
     name: &'a str,
     bytes: &'a [u8],
     at: usize,
+    file_len: u64,
+    /// Counted towards [`MAX_ITEMS`] and [`MAX_ENTRIES`].
+    items: u64,
+    entries: u64,
 }
 
 impl<'a> Reader<'a> {
-    fn header(&mut self, file_len: u64) -> Parsed<Header> {
+    fn header(&mut self) -> Parsed<Header> {
         self.magic_and_version()?;
         let tensor_count = self.u64()?;
         let value_count = self.u64()?;
         let mut values = BTreeMap::new();
         for _ in 0..value_count {
-            let key = self.string()?;
+            let key = self.entry_name()?;
             let kind = self.u32()?;
             if values.insert(key.to_string(), self.value(&key, kind)?).is_some() {
                 return Err(self.damaged(format!("the key {key} occurs twice")));
@@ -98,7 +110,7 @@ impl<'a> Reader<'a> {
             return Err(self.damaged(format!("general.alignment is {alignment}, not a power of two")));
         }
         let mut tensors = self.list(tensor_count, Self::tensor)?;
-        self.place(&mut tensors, alignment, file_len)?;
+        self.place(&mut tensors, alignment)?;
         Ok(Header { metadata, tensors })
     }
 
@@ -136,12 +148,13 @@ impl<'a> Reader<'a> {
     fn values(&mut self, key: &str, depth: usize) -> Parsed<Value> {
         let kind = self.u32()?;
         let count = self.u64()?;
+        self.count_entry()?;
         Ok(match kind {
             kind::F32 | kind::F64 => Value::Floats(self.list(count, |r| Ok(r.float(kind)? as f32))?),
             kind::BOOL => Value::Bools(self.list(count, Self::bool)?),
             kind::STRING => {
                 let mut strings = Strings::default();
-                self.expect(count.saturating_mul(8))?;
+                self.expect_items(count, 8)?;
                 for _ in 0..count {
                     strings.push(&self.string()?);
                 }
@@ -157,7 +170,7 @@ impl<'a> Reader<'a> {
 
     /// An entry whose offset still counts from the start of the data.
     fn tensor(&mut self) -> Parsed<TensorEntry> {
-        let name = self.string()?.into_owned();
+        let name = self.entry_name()?.into_owned();
         let rank = self.u32()?;
         if rank > MAX_DIMS {
             return Err(self.damaged(format!("tensor {name} has {rank} dimensions")));
@@ -178,7 +191,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Makes offsets absolute, and checks that the tensors lie apart and within the file.
-    fn place(&self, tensors: &mut [TensorEntry], alignment: u64, file_len: u64) -> Parsed<()> {
+    fn place(&self, tensors: &mut [TensorEntry], alignment: u64) -> Parsed<()> {
         let data_start = (self.at as u64).next_multiple_of(alignment);
         tensors.sort_by_key(|tensor| (tensor.offset, tensor.bytes));
         let mut end = 0;
@@ -191,15 +204,15 @@ impl<'a> Reader<'a> {
             tensor.offset = start;
             end = start.saturating_add(tensor.bytes);
         }
-        if end > file_len {
-            return Err(Error::truncated(self.name, end, file_len).into());
+        if end > self.file_len {
+            return Err(Error::truncated(self.name, end, self.file_len).into());
         }
         Ok(())
     }
 
     /// The list grows as items are read, and each takes at least a byte, so `count` is never trusted.
     fn list<T>(&mut self, count: u64, mut item: impl FnMut(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
-        self.expect(count)?;
+        self.expect_items(count, 1)?;
         (0..count).map(|_| item(self)).collect()
     }
 
@@ -233,6 +246,31 @@ impl<'a> Reader<'a> {
         Ok(String::from_utf8_lossy(self.take(len)?))
     }
 
+    fn entry_name(&mut self) -> Parsed<Cow<'a, str>> {
+        self.count_entry()?;
+        match self.string()? {
+            name if name.len() > MAX_NAME_BYTES => {
+                Err(self.too_many(MAX_NAME_BYTES as u64, "bytes in a name"))
+            }
+            name => Ok(name),
+        }
+    }
+
+    fn count_entry(&mut self) -> Parsed<()> {
+        self.entries += 1;
+        if self.entries > MAX_ENTRIES {
+            Err(self.too_many(MAX_ENTRIES, "keys, lists and tensors"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn expect_items(&mut self, count: u64, least_bytes: u64) -> Parsed<()> {
+        self.expect(count.saturating_mul(least_bytes))?;
+        self.items += count;
+        if self.items > MAX_ITEMS { Err(self.too_many(MAX_ITEMS, "items in its lists")) } else { Ok(()) }
+    }
+
     fn u32(&mut self) -> Parsed<u32> {
         self.array().map(u32::from_le_bytes)
     }
@@ -256,7 +294,14 @@ impl<'a> Reader<'a> {
 
     fn expect(&self, len: u64) -> Parsed<()> {
         let needs = len.saturating_add(self.at as u64);
+        if needs > MAX_BYTES && needs <= self.file_len {
+            return Err(self.too_many(MAX_BYTES, "bytes"));
+        }
         if needs > self.bytes.len() as u64 { Err(Stop::Short { needs }) } else { Ok(()) }
+    }
+
+    fn too_many(&self, most: u64, what: &str) -> Stop {
+        self.damaged(format!("its header has over {most} {what}"))
     }
 
     fn damaged(&self, cause: String) -> Stop {

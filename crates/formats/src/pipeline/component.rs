@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::Content;
 use super::shapes::original_dims;
 use crate::checkpoint::{CONFIG, file_names};
-use crate::file::open_with_head;
+use crate::file::{has_suffix, open_with_head};
 use crate::gguf::{Gguf, Metadata, SplitName, is_gguf};
 use crate::names::Naming;
 use crate::tensors::Tensors;
@@ -148,17 +148,18 @@ fn has_extension(path: &Path, known: &[&str]) -> bool {
 /// Whether it is safetensors under one of [`STEMS`]: whole, a shard, or a variant such as `.fp16`.
 fn is_standard(name: &str) -> bool {
     let mut rests = STEMS.iter().filter_map(|stem| name.strip_prefix(stem));
-    name.ends_with(".safetensors") && rests.any(|rest| rest.starts_with('.') || rest.starts_with("-0"))
+    has_suffix(name, ".safetensors") && rests.any(|rest| rest.starts_with('.') || rest.starts_with("-0"))
 }
 
 fn open_folder(folder: &Path) -> Result<Tensors> {
     let mut names = file_names(folder)?;
     // Variants such as `.fp16.safetensors` count only where the plain files are absent.
-    let is_plain =
-        |name: &String| name.split_once('.').is_some_and(|(_, extension)| extension == "safetensors");
+    let is_plain = |name: &String| {
+        name.split_once('.').is_some_and(|(_, extension)| extension.eq_ignore_ascii_case("safetensors"))
+    };
     if names.iter().any(|name| is_standard(name) && is_plain(name)) {
         names.retain(|name| {
-            name.ends_with(".safetensors.index.json") || (is_standard(name) && is_plain(name))
+            has_suffix(name, ".safetensors.index.json") || (is_standard(name) && is_plain(name))
         });
     }
     safetensors::open_folder(folder, &names)?.ok_or_else(|| {

@@ -3,11 +3,9 @@
 use pewter_graph::Weight;
 use serde_json::Value;
 
-use super::TowerFiles;
+use super::{TowerFiles, are_sane, is_positive, mmproj_name};
 use crate::gguf::Metadata;
 use crate::{Error, Fields, Result, Weights};
-
-const LARGEST: usize = 1 << 16;
 
 /// The feature extractor's settings, as every published model has them. Absence counts as these.
 const EXTRACTOR: [(&str, f64); 11] = [
@@ -112,7 +110,7 @@ impl TowerFiles {
             }
         }
         let sizes = [layers, width, heads, channels[0], channels[1], taps, out_width];
-        if !(sizes.iter().all(|size| (1..=LARGEST).contains(size)) && width % (2 * heads) == 0 && eps > 0.0) {
+        if !(are_sane(&sizes) && width % (2 * heads) == 0 && is_positive(eps)) {
             let name = self.0.path().display().to_string();
             return Err(Error::damaged(
                 &name,
@@ -202,16 +200,7 @@ fn require_usual(settings: Fields, usual: &[(&str, f64)]) -> Result<()> {
 }
 
 fn in_mmproj(name: &str) -> String {
-    let translate = |table: &[(&str, &str)], name: &str| {
-        table.iter().find_map(|(published, short)| Some(format!("{short}{}", name.strip_prefix(published)?)))
-    };
-    let translated = match name.strip_prefix("audio_tower.layers.").and_then(|rest| rest.split_once('.')) {
-        Some((layer, rest)) => {
-            translate(&IN_LAYER, &rest.replace(".linear.", ".")).map(|rest| format!("a.blk.{layer}.{rest}"))
-        }
-        None => translate(&OUTSIDE_LAYERS, name),
-    };
-    translated.unwrap_or_else(|| name.into())
+    mmproj_name(name, "a", &["audio_tower.layers."], &IN_LAYER, &OUTSIDE_LAYERS)
 }
 
 fn unsupported(file: &str, what: &str) -> Error {

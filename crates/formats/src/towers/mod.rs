@@ -17,6 +17,11 @@ use crate::{Checkpoint, Error, Fields, Result, Weights, read_json};
 
 const PROCESSOR: &str = "processor_config.json";
 const PREPROCESSOR: &str = "preprocessor_config.json";
+/// No size or count of a real tower comes near this, and with it no product of a few can overflow.
+const LARGEST: usize = 1 << 16;
+
+/// How names start in a published model, and in an mmproj file.
+type Starts = [(&'static str, &'static str)];
 
 /// A tower names its tensors as the published model does, without the leading `model.`.
 #[derive(Debug, Clone)]
@@ -99,4 +104,25 @@ impl TowerFiles {
             |name| name.strip_prefix("visual.").map_or(name.into(), |rest| format!("vision_tower.{rest}"))
         }
     }
+}
+
+fn are_sane(sizes: &[usize]) -> bool {
+    sizes.iter().all(|size| (1..=LARGEST).contains(size))
+}
+
+fn is_positive(number: f32) -> bool {
+    number.is_normal() && number > 0.0
+}
+
+/// A tensor's name in an mmproj file, where the layers that are published under one of `lists` are `TOWER.blk`.
+fn mmproj_name(name: &str, tower: &str, lists: &[&str], in_layer: &Starts, outside: &Starts) -> String {
+    let translate = |table: &Starts, name: &str| {
+        table.iter().find_map(|(published, short)| Some(format!("{short}{}", name.strip_prefix(published)?)))
+    };
+    let translated = match lists.iter().find_map(|list| name.strip_prefix(list)?.split_once('.')) {
+        Some((layer, rest)) => translate(in_layer, &rest.replace(".linear.", "."))
+            .map(|rest| format!("{tower}.blk.{layer}.{rest}")),
+        None => translate(outside, name),
+    };
+    translated.unwrap_or_else(|| name.into())
 }

@@ -2,13 +2,13 @@
 
 use serde_json::{Map, Value};
 
-use super::{TowerFiles, beside};
+use super::{TowerFiles, are_sane, beside, is_positive};
 use crate::gguf::Metadata;
 use crate::{Error, Fields, Result};
 
-/// No size or count of a real tower comes near this, and with it no product of a few can overflow.
-const LARGEST: usize = 1 << 16;
 const MOST_PIXELS: usize = 1 << 26;
+/// Along a picture's side. SmolVLM has 4.
+const MOST_TILES: usize = 64;
 const GELU: &str = "gelu_pytorch_tanh";
 const BICUBIC: u8 = 3;
 const LANCZOS: u8 = 1;
@@ -265,21 +265,28 @@ impl VisionConfig {
 
     fn check(&self, name: &str) -> Result<()> {
         let Self { layers, width, ffn_width, heads, head_dim, patch, merge, .. } = *self;
-        let sane = |sizes: &[usize]| sizes.iter().all(|size| (1..=LARGEST).contains(size));
-        let is_sound = sane(&[layers, width, ffn_width, heads, head_dim, patch, merge])
+        let is_sound = are_sane(&[layers, width, ffn_width, heads, head_dim, patch, merge])
             && patch * merge <= 1024
+            && is_positive(self.eps)
             && self.levels.as_flattened().iter().all(|value| value.is_finite())
             && match self.family {
                 VisionFamily::Qwen3_5 { positions, frames, pixels: [least, most] } => {
-                    sane(&[positions, frames]) && head_dim % 4 == 0 && least <= most && most <= MOST_PIXELS
+                    are_sane(&[positions, frames])
+                        && head_dim % 4 == 0
+                        && least <= most
+                        && most <= MOST_PIXELS
                 }
-                VisionFamily::Gemma4 { positions, most_rows, .. } => {
-                    sane(&[positions, most_rows])
+                VisionFamily::Gemma4 { positions, most_rows, rope_theta, .. } => {
+                    are_sane(&[positions, most_rows])
+                        && is_positive(rope_theta)
                         && head_dim % 4 == 0
                         && most_rows * (patch * merge).pow(2) <= MOST_PIXELS
                 }
                 VisionFamily::Idefics3 { tile, longest_side, .. } => {
-                    sane(&[longest_side]) && (patch..=4096).contains(&tile) && tile / patch % merge == 0
+                    are_sane(&[longest_side])
+                        && (patch..=4096).contains(&tile)
+                        && tile / patch % merge == 0
+                        && longest_side <= MOST_TILES * tile
                 }
             };
         match is_sound {

@@ -2,7 +2,7 @@
 
 use pewter_graph::Weight;
 
-use super::{TowerFiles, VisionConfig, VisionFamily};
+use super::{TowerFiles, VisionConfig, VisionFamily, mmproj_name};
 use crate::{Result, Weights};
 
 /// How a name starts in a published model, and in an mmproj file.
@@ -54,16 +54,7 @@ const IN_LAYER: [(&str, &str); 24] = [
 ];
 
 fn in_mmproj(name: &str) -> String {
-    let translate = |table: &[(&str, &str)], name: &str| {
-        table.iter().find_map(|(published, short)| Some(format!("{short}{}", name.strip_prefix(published)?)))
-    };
-    let translated = match LAYERS.iter().find_map(|layers| name.strip_prefix(layers)?.split_once('.')) {
-        Some((layer, rest)) => {
-            translate(&IN_LAYER, &rest.replace(".linear.", ".")).map(|rest| format!("v.blk.{layer}.{rest}"))
-        }
-        None => translate(&OUTSIDE_LAYERS, name),
-    };
-    translated.unwrap_or_else(|| name.into())
+    mmproj_name(name, "v", &LAYERS, &IN_LAYER, &OUTSIDE_LAYERS)
 }
 
 /// The converter once gave each of a layer's two feed-forward matrices the other's name, and SmolVLM's

@@ -68,10 +68,20 @@ fn damaged_text_files_are_told_apart() {
         (b"", "is empty"),
         (b"{\"a\": [1,", "is truncated"),
         (b"{\"a\": 1,}", "not valid JSON"),
-        (b"\xff\xfe{\0}\0", "not UTF-8"),
+        (b"\xff\xfe{\0}\0", "is UTF-16"),
+        (b"{\0}\0", "is UTF-16"),
+        (b"{\"\xe9\": 1}", "not UTF-8 text (see byte 2)"),
+        (format!("[{}0]", "0,".repeat(1 << 20)).as_bytes(), "over 1048576 JSON values"),
     ] {
         fs::write(&path, bytes).unwrap();
         assert_refused(read_json(&path), &["tokenizer.json", expected]);
     }
+    let commas = format!("\"{}", ",".repeat(2 << 20));
+    fs::write(&path, serde_json::json!(commas).to_string()).unwrap();
+    assert!(read_json(&path).unwrap() == commas);
+    fs::File::create(&path).unwrap().set_len(129 << 20).unwrap();
+    assert_refused(read_text(&path), &["over 128 MiB"]);
+    #[cfg(unix)]
+    assert_refused(read_json("/dev/zero".as_ref()), &["not a regular file"]);
     assert_refused(read_text(folder.path()), &["is a folder"]);
 }

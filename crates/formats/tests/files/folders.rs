@@ -197,3 +197,17 @@ fn a_bom_and_crlf_change_nothing() {
     let config = |path: &Path| Checkpoint::open(path).unwrap().config().unwrap();
     assert_eq!(config(folder.path()), config(&fixture("llama")));
 }
+
+#[test]
+fn extensions_may_be_in_upper_case() {
+    let draft = Draft::of("llama");
+    let folder = draft.write();
+    fs::rename(folder.path().join("model.safetensors"), folder.path().join("weights.SAFETENSORS")).unwrap();
+    assert_holds(folder.path(), &draft);
+}
+
+#[test]
+fn a_shard_has_one_name() {
+    let folder = sharded(&Draft::of("llama"), &["a.safetensors", "./a.safetensors"]);
+    assert_refused(Checkpoint::open(folder.path()), &["listed under two names"]);
+}

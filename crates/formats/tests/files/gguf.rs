@@ -222,3 +222,18 @@ fn a_real_vocabulary_opens_without_weights() {
     assert_eq!(checkpoint.generation_defaults().unwrap().end_tokens, [151_643, 151_645]);
     assert_refused(checkpoint.config(), &["a vocabulary but no weights"]);
 }
+
+#[test]
+fn a_count_that_a_large_file_has_bytes_for_is_still_bounded() {
+    let new = Writer::new;
+    for (writer, expected) in [
+        (new().value("k", 8, &(1u64 << 30).to_le_bytes()), "over 134217728 bytes"),
+        (new().value("k", 9, &array(0, 9 << 20, &[])), "over 8388608 items"),
+        (new().value("k", 9, &array(9, 1 << 18, &[])), "over 131072 keys, lists and tensors"),
+        (new().u32(&"k".repeat(1 << 16), 0), "over 65535 bytes in a name"),
+    ] {
+        let mut start = writer.bytes();
+        start.resize(10 << 20, 0);
+        assert_refused(Header::parse_prefix("test.gguf", &start, 8 << 30), &["test.gguf", expected]);
+    }
+}

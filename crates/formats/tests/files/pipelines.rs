@@ -402,3 +402,26 @@ fn noise_is_one_finite_tensor() {
     assert_refused(noise("noise", [0.5, -2.0]), &["named latents"]);
     assert_refused(noise("latents", [0.5, f32::NAN]), &["not finite"]);
 }
+
+#[test]
+fn no_value_in_a_config_causes_a_panic() {
+    let values = json!([null, 0, -1, 1e300, 16_777_216, u64::MAX, "", [], [0, u64::MAX, 1, 1], {}]);
+    for model in ["flux2-klein", "z-image"] {
+        let mut outcomes = [0, 0];
+        let files = ["model_index.json", SCHEDULER, "transformer/config.json", "vae/config.json"];
+        let configs = files.map(|file| (file, fs::read_to_string(image_model(model).join(file)).unwrap()));
+        for (index, (_, text)) in configs.iter().enumerate() {
+            let config: Value = serde_json::from_str(text).unwrap();
+            for key in config.as_object().unwrap().keys() {
+                for value in values.as_array().unwrap() {
+                    let (mut configs, mut config) = (configs.clone(), config.clone());
+                    config[key] = value.clone();
+                    configs[index].1 = config.to_string();
+                    outcomes[usize::from(pewter_formats::pipeline::check::folder(&configs, true).is_ok())] +=
+                        1;
+                }
+            }
+        }
+        assert!(!outcomes.contains(&0), "{model}: {outcomes:?}");
+    }
+}
