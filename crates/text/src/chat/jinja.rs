@@ -4,24 +4,25 @@ use std::io;
 use std::sync::OnceLock;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde, ValueKind};
-use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+use minijinja::value::{Kwargs, Rest, Serde, ValueKind, ValueOrKwargs, from_args};
+use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
 use serde_json::json;
 
+use super::bounds::{self, MAX_OUTPUT_BYTES, MAX_SOURCE_BYTES, STACK_BYTES, STACK_PER_SOURCE_BYTE, Watch};
 use super::parts;
+use super::rewrite::rewritten;
 use super::tojson::{STAND_INS, tojson};
 use crate::{Error, Result, Tokenizer};
 
 const NAME: &str = "template";
-/// Instructions that one rendering may run: about a second's worth.
-const FUEL: u64 = 20_000_000;
-const MAX_OUTPUT_BYTES: usize = 64 << 20;
+const MAX_TIME_FORMAT_BYTES: usize = 1024;
 
 #[derive(Debug)]
 pub(super) struct Compiled {
     origin: String,
     source: String,
     environment: Environment<'static>,
+    watch: Watch,
     needs_parts: OnceLock<bool>,
 }
 
@@ -42,11 +43,16 @@ impl Compiled {
         if source.trim().is_empty() {
             return Err(wrong(&"it is empty"));
         }
-        let mut environment = environment().map_err(|cause| wrong(&cause))?;
-        environment
-            .add_template_owned(NAME, without_generation_tags(&source))
-            .map_err(|cause| wrong(&cause))?;
-        Ok(Self { origin: origin.into(), source, environment, needs_parts: OnceLock::new() })
+        if source.len() > MAX_SOURCE_BYTES {
+            return Err(wrong(&format!("it is longer than {} KiB", MAX_SOURCE_BYTES >> 10)));
+        }
+        let (watch, rewritten) = (Watch::default(), rewritten(&source));
+        let compiled = watch.run(STACK_BYTES + STACK_PER_SOURCE_BYTE * source.len(), || {
+            let mut environment = environment()?;
+            environment.add_template_owned(NAME, rewritten).map(|()| environment)
+        });
+        let environment = compiled.map_err(|cause| wrong(&cause))?;
+        Ok(Self { origin: origin.into(), source, environment, watch, needs_parts: OnceLock::new() })
     }
 
     pub fn source(&self) -> &str {
@@ -92,19 +98,24 @@ impl Compiled {
             context.entry(name).or_insert(text.into());
         }
         context.insert(STAND_INS.into(), stand_ins.into());
-        let mut output = Bounded(Vec::new());
-        let template = self.environment.get_template(NAME).map_err(|cause| self.failure(&cause))?;
-        template.render_captured_to(Serde(&context), &mut output).map_err(|cause| self.failure(&cause))?;
-        Ok(String::from_utf8_lossy(&output.0).into_owned())
+        let (context, mut environment) = (Value::from(Serde(&context)), self.environment.clone());
+        let fuel = bounds::fuel(&context);
+        environment.set_fuel(Some(fuel));
+        let rendered = self.watch.run(STACK_BYTES, move || {
+            let mut output = Bounded(Vec::new());
+            environment.get_template(NAME)?.render_captured_to(context, &mut output)?;
+            Ok(String::from_utf8_lossy(&output.0).into_owned())
+        });
+        rendered.map_err(|cause| self.failure(&cause, fuel))
     }
 
-    fn failure(&self, error: &minijinja::Error) -> Error {
+    fn failure(&self, error: &minijinja::Error, fuel: u64) -> Error {
         let causes = || std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
         if let Some(Raised(message)) = causes().find_map(|cause| cause.downcast_ref()) {
             return Error::Chat(format!("the model's chat template rejects this conversation: {message}"));
         }
         let cause = match error.kind() {
-            ErrorKind::OutOfFuel => format!("it did not finish in {FUEL} steps"),
+            ErrorKind::OutOfFuel => format!("it did not finish in {fuel} steps"),
             ErrorKind::WriteFailure => format!("it wrote more than {} MiB", MAX_OUTPUT_BYTES >> 20),
             _ => causes().map(ToString::to_string).collect::<Vec<_>>().join(": "),
         };
@@ -120,14 +131,18 @@ fn environment() -> std::result::Result<Environment<'static>, minijinja::Error> 
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_debug(false);
-    environment.set_fuel(Some(FUEL));
+    environment.add_test(bounds::IS_SMALL, bounds::is_small);
     environment.set_unknown_method_callback(super::methods::call);
     environment.add_filter("tojson", tojson);
     environment.add_filter("indent", indent);
     environment.add_function("strftime_now", strftime_now);
-    environment.add_function("raise_exception", |message: Value| -> std::result::Result<Value, _> {
-        Err(minijinja::Error::from(ErrorKind::InvalidOperation).with_source(Raised(message.to_string())))
-    });
+    environment.add_function(
+        "raise_exception",
+        |state: &State, message: Value| -> std::result::Result<Value, _> {
+            bounds::is_small(state, &message)?;
+            Err(minijinja::Error::from(ErrorKind::InvalidOperation).with_source(Raised(message.to_string())))
+        },
+    );
     // In Python `None` cannot be iterated, and strings and dicts are sequences.
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {
@@ -141,16 +156,18 @@ fn environment() -> std::result::Result<Environment<'static>, minijinja::Error> 
 
 /// Jinja keeps a final newline, which minijinja's filter drops.
 fn indent(
+    state: &State,
     text: &str,
-    width: Option<u8>,
-    first: Option<bool>,
-    blank: Option<bool>,
-    keywords: Kwargs,
+    arguments: Rest<ValueOrKwargs>,
 ) -> std::result::Result<String, minijinja::Error> {
+    let arguments = Vec::from_iter(arguments.0.into_iter().map(ValueOrKwargs::into_value));
+    let (width, first, blank, keywords): (Option<u8>, Option<bool>, Option<bool>, Kwargs) =
+        from_args(&arguments)?;
     let margin = " ".repeat(width.or(keywords.get("width")?).unwrap_or(4).into());
     let first = first.or(keywords.get("first")?).unwrap_or(false);
     let blank = blank.or(keywords.get("blank")?).unwrap_or(false);
     keywords.assert_all_used()?;
+    bounds::pay(state, text.lines().count(), margin.len() + 2 * size_of::<String>())?;
     let indented = |(index, line): (usize, &str)| {
         let gets_margin = if index == 0 { first } else { blank || !line.is_empty() };
         [if gets_margin { &margin } else { "" }, line].concat()
@@ -159,25 +176,11 @@ fn indent(
 }
 
 fn strftime_now(format: &str) -> std::result::Result<String, minijinja::Error> {
-    jiff::fmt::strtime::format(format, &jiff::Zoned::now())
-        .map_err(|cause| minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string()))
-}
-
-/// `{% generation %}` marks the assistant's text for training. It renders as a plain scope does.
-fn without_generation_tags(source: &str) -> String {
-    let mut parts = source.split("{%");
-    let mut output = parts.next().unwrap_or_default().to_owned();
-    for part in parts {
-        let tag = part
-            .split_once("%}")
-            .map(|(tag, _)| tag.trim_matches(|c: char| c.is_whitespace() || "-+".contains(c)));
-        output.push_str("{%");
-        match tag {
-            Some("generation" | "endgeneration") => output.push_str(&part.replacen("generation", "with", 1)),
-            _ => output.push_str(part),
-        }
+    if format.len() > MAX_TIME_FORMAT_BYTES {
+        return Err(bounds::invalid(format!("a format for the time may have {MAX_TIME_FORMAT_BYTES} bytes")));
     }
-    output
+    jiff::fmt::strtime::format(format, &jiff::Zoned::now())
+        .map_err(|cause| bounds::invalid(cause.to_string()))
 }
 
 struct Bounded(Vec<u8>);

@@ -1,7 +1,9 @@
 //! Python's methods on strings, lists and dicts: minijinja-contrib's, and string methods that it lacks.
 
 use minijinja::value::{Tuple, from_args};
-use minijinja::{Error, ErrorKind, State, Value};
+use minijinja::{Error, State, Value};
+
+use super::bounds::{invalid, is_small, pay};
 
 pub(super) fn call(
     state: &mut State,
@@ -9,6 +11,9 @@ pub(super) fn call(
     method: &str,
     arguments: &[Value],
 ) -> Result<Value, Error> {
+    if let Some(text) = value.as_str() {
+        pay_ahead(state, text, method, arguments.first())?;
+    }
     match (value.as_str(), method) {
         (Some(text), "removeprefix" | "removesuffix") => {
             let (affix,): (&str,) = from_args(arguments)?;
@@ -40,11 +45,27 @@ pub(super) fn call(
             match find(text, needle, start.unwrap_or(0)) {
                 Some(index) => Ok(index.into()),
                 None if method == "find" => Ok((-1).into()),
-                None => Err(Error::new(ErrorKind::InvalidOperation, "substring not found")),
+                None => Err(invalid("substring not found")),
             }
         }
         _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments),
     }
+}
+
+/// For the methods whose result can be far larger than their string.
+fn pay_ahead(state: &State, text: &str, method: &str, argument: Option<&Value>) -> Result<(), Error> {
+    let parts = match (method, argument.and_then(Value::as_str)) {
+        ("split" | "rsplit", Some(separator)) => text.matches(separator).count(),
+        ("split" | "rsplit", None) => text.split_whitespace().count(),
+        ("splitlines", _) => text.lines().count(),
+        ("join", _) => {
+            let Some(items) = argument else { return Ok(()) };
+            is_small(state, items)?;
+            return pay(state, items.try_iter()?.count(), text.len());
+        }
+        _ => return Ok(()),
+    };
+    pay(state, parts, 2 * size_of::<Value>())
 }
 
 /// The parts from last to first, after at most `limit` cuts.

@@ -1,8 +1,10 @@
 //! Conversations, and the templates that turn them into prompts.
 
+mod bounds;
 mod jinja;
 mod methods;
 pub(crate) mod parts;
+mod rewrite;
 mod shield;
 mod source;
 mod tojson;

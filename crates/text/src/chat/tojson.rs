@@ -3,17 +3,22 @@
 use std::fmt::Write;
 
 use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs};
-use minijinja::{Error, ErrorKind, State, Value};
+use minijinja::{Error, State, Value};
+
+use super::bounds::{MAX_OUTPUT_BYTES, invalid, is_small, pay};
 
 /// The variable that holds the [`Shield`](super::shield::Shield)'s characters, which must not be escaped.
 /// No template can spell its name.
 pub(super) const STAND_INS: &str = "stand ins";
-const MAX_DEPTH: usize = 200;
 const MAX_INDENT: usize = 256;
+/// Writing a byte takes about as long as copying this many.
+const COST_OF_BYTE: usize = 8;
 
 /// `tojson(ensure_ascii=False, indent=None, separators=None, sort_keys=False)`
 pub(super) fn tojson(state: &State, value: &Value, arguments: Rest<ValueOrKwargs>) -> Result<String, Error> {
     let arguments: Vec<_> = arguments.0.into_iter().map(ValueOrKwargs::into_value).collect();
+    is_small(state, value)?;
+    arguments.iter().try_for_each(|argument| is_small(state, argument).map(drop))?;
     let (positional, keywords): (&[Value], Kwargs) = minijinja::value::from_args(&arguments)?;
     let argument = |index: usize, name| -> Result<Option<Value>, Error> {
         Ok(keywords
@@ -22,7 +27,7 @@ pub(super) fn tojson(state: &State, value: &Value, arguments: Rest<ValueOrKwargs
             .filter(|value| !value.is_none()))
     };
     let indent = argument(1, "indent")?.map(|indent| match (indent.as_str(), indent.as_usize()) {
-        (Some(text), _) => Ok(text.to_owned()),
+        (Some(text), _) if text.len() <= MAX_INDENT => Ok(text.to_owned()),
         (_, Some(count @ ..=MAX_INDENT)) => Ok(" ".repeat(count)),
         _ => Err(invalid(format!("cannot indent by {indent}"))),
     });
@@ -42,6 +47,7 @@ pub(super) fn tojson(state: &State, value: &Value, arguments: Rest<ValueOrKwargs
     };
     keywords.assert_all_used()?;
     writer.value(value, 0)?;
+    pay(state, writer.output.len(), COST_OF_BYTE)?;
     Ok(writer.output)
 }
 
@@ -57,8 +63,8 @@ struct Writer {
 
 impl Writer {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
-        if depth > MAX_DEPTH {
-            return Err(invalid(format!("tojson met more than {MAX_DEPTH} levels")));
+        if self.output.len() > MAX_OUTPUT_BYTES {
+            return Err(invalid(format!("tojson wrote more than {} MiB", MAX_OUTPUT_BYTES >> 20)));
         }
         match value.kind() {
             ValueKind::String => self.string(value.as_str().unwrap_or_default())?,
@@ -153,8 +159,4 @@ fn float(number: f64) -> String {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
         None => text,
     }
-}
-
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message)
 }

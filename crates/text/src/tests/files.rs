@@ -10,8 +10,10 @@ fn load(text: &str) -> Result<Tokenizer> {
 }
 
 #[test]
-fn a_bom_and_crlf_change_nothing() {
-    let saved = format!("\u{feff}{:#}", tiny_json()).replace('\n', "\r\n");
+fn a_bom_crlf_and_a_null_change_nothing() {
+    let mut json = tiny_json();
+    json["added_tokens"][0]["lstrip"] = Value::Null;
+    let saved = format!("\u{feff}{json:#}").replace('\n', "\r\n");
     assert_eq!(load(&saved).unwrap().encode("a a\n", SPECIAL).unwrap(), [263, 258, 258, 10]);
 }
 

@@ -7,6 +7,7 @@ mod gemma;
 mod grammar;
 mod llama_cpp;
 mod media;
+mod strangers;
 mod streaming;
 mod tools;
 mod transformers;

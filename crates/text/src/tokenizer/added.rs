@@ -1,20 +1,34 @@
 //! Tokens that are found by their spelling before the rest of a text is merged.
 
 use aho_corasick::{AhoCorasick, Input, MatchKind};
+use serde::{Deserialize, Deserializer};
 
 use crate::{Error, Result};
 
-#[derive(Debug, Clone, Default, serde::Deserialize)]
+/// The automata take up to 1 KiB for each byte of a few tokens, and some tens of bytes for each of many.
+const MAX_TOKEN_BYTES: usize = 1024;
+const MAX_TOTAL_BYTES: usize = 8 << 20;
+
+#[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 pub(super) struct AddedToken {
     pub id: u32,
     pub content: String,
+    #[serde(deserialize_with = "flag")]
     pub special: bool,
     /// Swallow white space on the left, or on the right.
+    #[serde(deserialize_with = "flag")]
     pub lstrip: bool,
+    #[serde(deserialize_with = "flag")]
     pub rstrip: bool,
     /// Match only between words.
+    #[serde(deserialize_with = "flag")]
     pub single_word: bool,
+}
+
+/// `null` is off.
+fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<bool, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 impl AddedToken {
@@ -40,6 +54,14 @@ pub(super) struct AddedTokens {
 impl AddedTokens {
     pub fn new(file: &str, mut tokens: Vec<AddedToken>) -> Result<Self> {
         tokens.retain(|token| !token.content.is_empty());
+        let lengths = tokens.iter().map(|token| token.content.len());
+        if lengths.clone().any(|len| len > MAX_TOKEN_BYTES) || lengths.sum::<usize>() > MAX_TOTAL_BYTES {
+            let cause = format!(
+                "an added token has over {MAX_TOKEN_BYTES} bytes, or they have over {} MiB in all",
+                MAX_TOTAL_BYTES >> 20
+            );
+            return Err(Error::damaged(file, cause));
+        }
         tokens.sort_by(|a, b| a.content.cmp(&b.content));
         let finder = |keep: fn(&AddedToken) -> bool| {
             let tokens: Vec<_> = tokens.iter().filter(|token| keep(token)).cloned().collect();

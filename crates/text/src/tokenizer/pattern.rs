@@ -10,6 +10,7 @@ use crate::{Error, Result};
 const SPACES_AHEAD: &str = r"|\s+(?!\S)";
 /// The place of `\s+\s` in [`Pattern::Linear`].
 const SPACES_AND_ONE: PatternID = PatternID::new_unchecked(2);
+const MAX_SOURCE_BYTES: usize = 64 << 10;
 
 pub(super) enum Pattern {
     /// Alternatives, in order of preference. A backtracking engine runs out of stack on long runs of
@@ -20,6 +21,12 @@ pub(super) enum Pattern {
 
 impl Pattern {
     pub fn new(source: &str) -> Result<Self> {
+        if source.len() > MAX_SOURCE_BYTES {
+            return Err(Error::Unsupported(format!(
+                "the tokenizer has a pattern of over {} KiB, which is not supported; try a GGUF of the model",
+                MAX_SOURCE_BYTES >> 10
+            )));
+        }
         let alternatives = match source.split_once(SPACES_AHEAD) {
             Some((before, "")) => vec![before, r"\s+\z", r"\s+\s"],
             Some((before, after)) if after.starts_with('|') => vec![before, r"\s+\z", r"\s+\s", &after[1..]],
@@ -45,13 +52,7 @@ impl Pattern {
     pub fn matches(&self, text: &str) -> Result<Vec<Range<usize>>> {
         let regex = match self {
             Self::Linear(regex) => regex,
-            Self::Backtracking(regex) => {
-                return regex.find_iter(text).map(|found| Ok(found?.range())).collect::<fancy_regex::Result<_>>().map_err(|cause| {
-                    Error::Unsupported(format!(
-                        "the tokenizer's pattern gave up on this text ({cause}); shorten its longest run of similar characters"
-                    ))
-                });
-            }
+            Self::Backtracking(regex) => return backtracked(regex, text),
         };
         let (mut matches, mut from) = (Vec::new(), 0);
         while from < text.len() {
@@ -72,4 +73,22 @@ impl Pattern {
         }
         Ok(matches)
     }
+}
+
+fn backtracked(regex: &fancy_regex::Regex, text: &str) -> Result<Vec<Range<usize>>> {
+    let gave_up = |cause: &dyn std::fmt::Display| {
+        Error::Unsupported(format!(
+            "the tokenizer's pattern gave up on this text ({cause}); shorten its longest run of similar characters"
+        ))
+    };
+    let mut matches = Vec::<Range<usize>>::new();
+    for found in regex.find_iter(text) {
+        let found = found.map_err(|cause| gave_up(&cause))?.range();
+        // `\K` in a look-behind moves a match's start back, and may keep the search from advancing.
+        if matches.last().is_some_and(|last| found.start < last.end || found == *last) {
+            return Err(gave_up(&"its matches overlap"));
+        }
+        matches.push(found);
+    }
+    Ok(matches)
 }

@@ -7,7 +7,10 @@ use unicode_normalization::{UnicodeNormalization, is_nfc};
 
 use super::pattern::Pattern;
 use super::vocabulary::{SPACE_MARK, char_of};
-use crate::Result;
+use crate::{Error, Result};
+
+/// How many times as long a step's output may be as the text. NFKC and byte spelling together reach 22.
+const MAX_GROWTH: usize = 64;
 
 /// Applied in order, each to every piece that the one before it made.
 pub(super) struct Steps(pub Vec<Step>);
@@ -47,23 +50,32 @@ pub(super) enum Delimiter {
 impl Steps {
     /// `is_first` says whether `text` starts the whole input.
     pub fn words(&self, text: &str, is_first: bool, emit: &mut dyn FnMut(&str)) -> Result<()> {
-        apply(&self.0, text, is_first, emit)
+        let mut room = vec![(text.len() + 16) * MAX_GROWTH; self.0.len()];
+        apply(&self.0, &mut room, text, is_first, emit)
     }
 }
 
-fn apply(steps: &[Step], text: &str, is_first: bool, emit: &mut dyn FnMut(&str)) -> Result<()> {
+/// `room` has the bytes that each step may yet give.
+fn apply(
+    steps: &[Step],
+    room: &mut [usize],
+    text: &str,
+    is_first: bool,
+    emit: &mut dyn FnMut(&str),
+) -> Result<()> {
     if text.is_empty() {
         return Ok(());
     }
-    let Some((step, rest)) = steps.split_first() else {
+    let Some(((step, rest), (left, room))) = steps.split_first().zip(room.split_first_mut()) else {
         emit(text);
         return Ok(());
     };
     let changed: Cow<str> = match step {
         Step::Split(pattern, delimiter) => {
             let mut pieces = split(text.len(), pattern.matches(text)?, *delimiter).into_iter();
-            return pieces
-                .try_for_each(|piece| apply(rest, &text[piece.clone()], is_first && piece.start == 0, emit));
+            return pieces.try_for_each(|piece| {
+                apply(rest, room, &text[piece.clone()], is_first && piece.start == 0, emit)
+            });
         }
         Step::Nfc if is_nfc(text) => text.into(),
         Step::Nfc => text.nfc().collect(),
@@ -74,6 +86,9 @@ fn apply(steps: &[Step], text: &str, is_first: bool, emit: &mut dyn FnMut(&str))
             for found in pattern.matches(text)? {
                 replaced.extend([&text[done..found.start], content]);
                 done = found.end;
+                if replaced.len() > *left {
+                    return Err(overgrown());
+                }
             }
             (replaced + &text[done..]).into()
         }
@@ -87,7 +102,14 @@ fn apply(steps: &[Step], text: &str, is_first: bool, emit: &mut dyn FnMut(&str))
         }
         Step::StartWith { character, .. } => format!("{character}{text}").into(),
     };
-    apply(rest, &changed, is_first, emit)
+    *left = left.checked_sub(changed.len()).ok_or_else(overgrown)?;
+    apply(rest, room, &changed, is_first, emit)
+}
+
+fn overgrown() -> Error {
+    Error::Invalid(format!(
+        "the tokenizer makes this text over {MAX_GROWTH} times as long; use the tokenizer.json that came with the model"
+    ))
 }
 
 /// Some of the pieces may be empty.

@@ -6,7 +6,7 @@ mod schema;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use pewter_formats::{Fields, parse_json, read_json, read_text};
+use pewter_formats::{Fields, check_json_size, json_error, read_json, read_text};
 use serde_json::{Map, Value};
 
 use super::Parts;
@@ -20,9 +20,12 @@ use schema::{Model, TokenizerJson};
 
 /// How far ids may run past the number of tokens, which bounds what a wrong id can allocate.
 const MAX_GAP: usize = 1 << 20;
+/// Gemma's has under 2 million.
+const MAX_VALUES: usize = 1 << 23;
 
 pub(super) fn load(path: &Path) -> Result<Parts> {
     let (file, text) = (&path.display().to_string(), read_text(path)?);
+    check_json_size(file, text.as_bytes(), MAX_VALUES)?;
     let json: TokenizerJson = serde_json::from_str(&text).map_err(|cause| diagnose(file, &text, cause))?;
     let model = &json.model;
     check_model(file, model)?;
@@ -56,8 +59,13 @@ pub(super) fn load(path: &Path) -> Result<Parts> {
             .and_then(id_of)
             .map(|id| Unknown { id, fuse: model.fuse_unk == Some(true) }),
     };
-    if let Some(bos) = components.bos.filter(|&bos| bos as usize >= vocabulary.len()) {
-        return Err(Error::damaged(file, format!("its BOS token is {bos}, of {} tokens", vocabulary.len())));
+    for (name, id) in [("BOS", components.bos), ("appended", components.appended)] {
+        if let Some(id) = id.filter(|&id| id as usize >= vocabulary.len()) {
+            return Err(Error::damaged(
+                file,
+                format!("its {name} token is {id}, of {} tokens", vocabulary.len()),
+            ));
+        }
     }
     Ok(Parts {
         vocabulary,
@@ -76,12 +84,20 @@ pub(super) fn load(path: &Path) -> Result<Parts> {
 
 /// The slow way to a better message: the file may be no JSON at all, or another kind of tokenizer.
 fn diagnose(file: &str, text: &str, cause: serde_json::Error) -> Error {
-    match parse_json(file, text) {
-        Err(error) => error.into(),
-        Ok(json) => match json["model"]["type"].as_str() {
-            Some(kind) if kind != "BPE" => components::unsupported(file, &format!("a {kind} model")),
-            _ => Error::damaged(file, cause),
-        },
+    #[derive(serde::Deserialize)]
+    struct Outline {
+        model: Class,
+    }
+    #[derive(serde::Deserialize)]
+    struct Class {
+        r#type: String,
+    }
+    match serde_json::from_str(text) {
+        Ok(Outline { model: Class { r#type: kind } }) if kind != "BPE" => {
+            components::unsupported(file, &format!("a {kind} model"))
+        }
+        Err(error) if !error.is_data() => json_error(file, text, &error).into(),
+        _ => Error::damaged(file, cause),
     }
 }
 

@@ -1,0 +1,147 @@
+//! Tokenizers, templates and replies that were made to do harm, or damaged at random. `scripts/fuzz` goes further.
+
+use super::tools::{parse_with, parser};
+use super::*;
+use crate::{CallForm, Parsed};
+
+/// `text` with one to three of its runs of characters replaced by others of it, the same for each `seed`.
+fn spliced(text: &str, seed: u32) -> String {
+    let (mut chars, random) = (Vec::from_iter(text.chars()), Sha256::digest(seed.to_le_bytes()));
+    for &[a, b, c, d, removed, added] in &random.as_chunks().0[..=seed as usize % 3] {
+        let [at, from] = [[a, b], [c, d]].map(|bytes| usize::from(u16::from_le_bytes(bytes)) % chars.len());
+        let run = Vec::from_iter(chars[from..].iter().take(usize::from(added) % 6).copied());
+        chars.splice(at..chars.len().min(at + usize::from(removed) % 4), run);
+    }
+    chars.into_iter().collect()
+}
+
+/// Both outcomes must occur, or the damage did not reach far.
+#[track_caller]
+fn assert_mixed(outcomes: impl Iterator<Item = bool>) {
+    assert_eq!(std::collections::BTreeSet::from_iter(outcomes).len(), 2);
+}
+
+#[test]
+fn a_template_cannot_take_all_time_memory_or_stack() {
+    let grown = |first: &str, step: &str| {
+        format!(
+            "{{% set n = namespace(x={first}) %}}{{% for _ in range(9999) %}}{{% set n.x = {step} %}}{{% endfor %}}"
+        )
+    };
+    let (tokenizer, large) = (tiny(), "it made a value of over");
+    for (source, message) in [
+        (grown("'x' * 999999", "n.x ~ n.x"), large),
+        (grown("[1]", "[n.x]"), large),
+        (grown("['x' * 999]", "n.x + n.x"), large),
+        (grown("1", "n"), large),
+        (
+            format!(
+                "{{% set a = 'x' * 999 %}}{}{{{{ a ~ '' }}}}",
+                "{%- set a, b = (a, a), '%}' -%}".repeat(60)
+            ),
+            large,
+        ),
+        ("{{ ([['x' * 999] * 9999] * 9999)|tojson }}".into(), large),
+        ("{{ raise_exception([['x' * 999] * 9999] * 9999) }}".into(), large),
+        ("{{ range(9999)|tojson(separators=('x' * 99999, ':')) }}".into(), "more than 64 MiB"),
+        ("{{ ('\n' * 999999)|indent(255, blank=true) }}".into(), "did not finish in 4"),
+        ("{{ ('x' * 99999).join(range(99999)) }}".into(), "did not finish in 4"),
+        ("{{ ('x' * 9999999).rsplit('x')|length }}".into(), "did not finish in 4"),
+        ("{{ strftime_now('%255Y' * 9999) }}".into(), "may have 1024 bytes"),
+        ("x".repeat(300_000), "longer than 256 KiB"),
+    ] {
+        let rendered =
+            ChatTemplate::new("test", &source).and_then(|template| template.render(&user("a"), &tokenizer));
+        assert_fails(rendered, message);
+    }
+    let chain = format!("{{% if false %}}{}{{% else %}}end{{% endif %}}", "{% elif a %}".repeat(10_000));
+    assert_eq!(ChatTemplate::new("test", &chain).unwrap().render(&user("a"), &tokenizer).unwrap(), "end");
+}
+
+/// The texts are Jinja2's, with `trim_blocks` and `lstrip_blocks`.
+#[test]
+fn the_test_after_each_assignment_changes_no_text() {
+    for (source, expected) in [
+        ("a\n  {% set x = 1 %}\nb {%- set x = 2 -%} \n c{% set x = 3 +%}\n{{ x }}", "a\nbc\n3"),
+        (
+            "{% set x = {'a': {'b': '%}\\'{% set y = 1 %}'}} %}{{ x.a.b }}{{ '{% set z = 1 %}' }}",
+            "%}'{% set y = 1 %}{% set z = 1 %}",
+        ),
+        ("{# {% set x = ' #}{% raw %}{% set x = 1 %}{% endraw %}", "{% set x = 1 %}"),
+        ("{% set x | indent(width=1) %}a\nb{% endset %}{% set (y, z) = 1, 2 %}{{ x }}{{ z }}", "a\n b2"),
+        ("{% for a in 'ab' %}{% set outer = loop %}{{ outer.index }}{{ a }}{% endfor %}", "1a2b"),
+    ] {
+        assert_eq!(ChatTemplate::new("test", source).unwrap().render(&user("a"), &tiny()).unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_damaged_template_gives_text_or_an_error() {
+    let (tokenizer, chat, snippets) = (tiny(), user("a"), snippets());
+    let sources =
+        snippets.values().cycle().zip(0..2000).map(|(source, seed)| spliced(source.as_str().unwrap(), seed));
+    let render = |source: String| ChatTemplate::new("test", &source)?.render(&chat, &tokenizer);
+    assert_mixed(sources.map(|source| render(source).is_ok()));
+}
+
+#[test]
+fn a_tokenizer_cannot_take_all_memory() {
+    let replace =
+        |pattern: Value, content: &str| json!({"type": "Replace", "pattern": pattern, "content": content});
+    let repeated = |step: Value| json!({"type": "Sequence", "normalizers": vec![step; 50]});
+    for (key, value, part) in [
+        ("normalizer", repeated(replace(json!({"String": "a"}), "aaaa")), "64 times as long"),
+        ("normalizer", repeated(json!({"type": "ByteLevel", "use_regex": false})), "64 times as long"),
+        ("normalizer", replace(json!({"Regex": "a".repeat(70_000)}), ""), "over 64 KiB"),
+        ("normalizer", replace(json!({"Regex": r"(?<=\K..)."}), ""), "gave up"),
+        ("added_tokens", json!([{"id": 270, "content": "a".repeat(1025)}]), "over 1024 bytes"),
+    ] {
+        let mut json = tiny_json();
+        json[key] = value;
+        let folder = folder(&[("tokenizer.json", &json.to_string())]);
+        assert_fails(Tokenizer::from_folder(folder.path()).and_then(|it| it.encode("a é aaa", PLAIN)), part);
+    }
+}
+
+#[test]
+fn a_damaged_tokenizer_gives_its_own_tokens_or_an_error() {
+    let mut json = tiny_json();
+    json["model"]["vocab"] = json!({"▁": 0, "a": 1, "▁a": 2, "<0x0A>": 3});
+    let (json, folder) = (json.to_string(), folder(&[]));
+    assert_mixed((0..1000).map(|seed| {
+        fs::write(folder.path().join("tokenizer.json"), spliced(&json, seed)).unwrap();
+        let Ok(tokenizer) = Tokenizer::from_folder(folder.path()) else { return false };
+        let tokens = tokenizer.encode(" a\n<s>zz [X] 和", SPECIAL).unwrap();
+        assert!(tokens.iter().all(|&id| (id as usize) < tokenizer.vocabulary_size()), "seed {seed}");
+        true
+    }));
+}
+
+#[test]
+fn a_damaged_call_is_the_same_text_or_call_wherever_it_is_split() {
+    for (form, reply) in [
+        (
+            CallForm::Tagged,
+            r#"a <tool_call>{"name": "write", "arguments": {"count": -1e3, "text": "é\n"}}</tool_call> b"#,
+        ),
+        (
+            CallForm::Xml,
+            "<tool_call><function=write><parameter=count>\n12\n</parameter></function></tool_call>",
+        ),
+        (
+            CallForm::Gemma,
+            r#"<|tool_call>call:write{tags:[1.5,None,{}],text:<|"|>é<|"|>,"k":"v"}<tool_call|>"#,
+        ),
+        (
+            CallForm::Llama3,
+            r#"{"name": "now", "parameters": {}}; {"name": "write", "parameters": {"count": 1}}"#,
+        ),
+    ] {
+        let is_call = |part: &Parsed| match part {
+            Parsed::Call(call) => serde_json::from_str::<Value>(&call.arguments).unwrap().is_object(),
+            Parsed::Text(_) => false,
+        };
+        let parser = parser(form);
+        assert_mixed((0..300).map(|seed| parse_with(&parser, &spliced(reply, seed)).iter().any(is_call)));
+    }
+}
