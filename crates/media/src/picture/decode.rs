@@ -28,8 +28,7 @@ impl Picture {
     /// The file's picture or first frame, turned as its EXIF data says, over white where it is transparent.
     /// `name` is what errors call it.
     pub fn decode(name: &str, bytes: &[u8]) -> Result<Self> {
-        let raster = Raster::decode(name, bytes)?;
-        Ok(if raster.alpha.is_some() { raster.over_white() } else { raster.colours })
+        Raster::decode(name, bytes).map(Raster::into_opaque)
     }
 }
 
@@ -37,15 +36,31 @@ impl Raster {
     /// The file's picture or first frame, turned as its EXIF data says. `name` is what errors call it.
     pub fn decode(name: &str, bytes: &[u8]) -> Result<Self> {
         let (decoder, orientation) = open(name, bytes)?;
+        check_memory(name, &decoder)?;
         let mut image = DynamicImage::from_decoder(decoder).map_err(|cause| damaged(name, cause))?;
         image.apply_orientation(orientation);
         let size = [image.height() as usize, image.width() as usize];
         if image.color().has_alpha() {
-            Self::from_interleaved(size, 4, &image.into_rgba8())
+            Ok(Self::from_rgba(size, image.into_rgba8().into_raw()))
         } else {
             Ok(Picture { size, levels: image.into_rgb8().into_raw() }.into())
         }
     }
+}
+
+/// A decoder ends the process if it cannot allocate, so the memory is tried first: for its pixels, and for the
+/// copy that turns or converts them.
+fn check_memory(name: &str, decoder: &impl ImageDecoder) -> Result<()> {
+    let ((width, height), mut trial) = (decoder.dimensions(), Vec::<u8>::new());
+    let bytes = decoder.total_bytes() + decoder.total_bytes().max(3 * u64::from(width) * u64::from(height));
+    let reserved = trial.try_reserve_exact(bytes as usize);
+    std::hint::black_box(trial);
+    reserved.map_err(|_| {
+        Error(format!(
+            "{name} has {width}x{height} pixels, and the {} MiB to decode them are not free; scale it down",
+            bytes >> 20
+        ))
+    })
 }
 
 fn open<'a>(name: &str, bytes: &'a [u8]) -> Result<(impl ImageDecoder + use<'a>, Orientation)> {

@@ -21,15 +21,23 @@ impl Raster {
             3 => Picture::from_levels(size, levels.to_vec()).map(Self::from),
             4 => {
                 check_length(size, channels, levels.len())?;
-                let pixels = levels.as_chunks::<4>().0;
-                let levels = pixels.iter().flat_map(|&[red, green, blue, _]| [red, green, blue]).collect();
-                let alpha = pixels.iter().map(|&[.., alpha]| alpha).collect();
-                Ok(Self { colours: Picture { size, levels }, alpha: Some(alpha) })
+                Ok(Self::from_rgba(size, levels.to_vec()))
             }
             _ => Err(Error(format!(
                 "a picture cannot have {channels} channels; give 1 (grey), 3 (RGB) or 4 (RGBA)"
             ))),
         }
+    }
+
+    /// The colours close up in place, since a large photograph has hundreds of megabytes.
+    pub(super) fn from_rgba(size: [usize; 2], mut levels: Vec<u8>) -> Self {
+        let alpha = Vec::from_iter(levels.as_chunks::<4>().0.iter().map(|&[.., alpha]| alpha));
+        for pixel in 0..alpha.len() {
+            levels.copy_within(4 * pixel..4 * pixel + 3, 3 * pixel);
+        }
+        levels.truncate(3 * alpha.len());
+        levels.shrink_to_fit();
+        Self { colours: Picture { size, levels }, alpha: Some(alpha) }
     }
 
     /// RGB, or RGBA if there is an `alpha`.
@@ -40,7 +48,11 @@ impl Raster {
     }
 
     pub fn over_white(&self) -> Picture {
-        let mut picture = self.colours.clone();
+        self.clone().into_opaque()
+    }
+
+    pub(super) fn into_opaque(self) -> Picture {
+        let mut picture = self.colours;
         for (pixel, &alpha) in
             picture.levels.as_chunks_mut::<3>().0.iter_mut().zip(self.alpha.iter().flatten())
         {

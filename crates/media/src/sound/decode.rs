@@ -21,6 +21,8 @@ use crate::{Error, Result};
 
 const FORMATS: &str = "WAV, MP3, FLAC, Ogg or M4A";
 const RATES: RangeInclusive<u32> = 1000..=768_000;
+/// Each costs a new filter, which for an odd rate takes long to make. One more is allowed for each second.
+const RATE_CHANGES: f64 = 8.0;
 /// Encoders pad what they are given, so lengths within this many seconds count as equal.
 const PADDING_SECONDS: f64 = 0.25;
 /// Full scale is 1, though some programs write floats on the scale of 16-bit integers.
@@ -44,6 +46,7 @@ pub(super) struct Decoder {
     most_seconds: f64,
     seconds: f64,
     damaged_packets: usize,
+    rate_changes: u32,
 }
 
 impl Decoder {
@@ -81,6 +84,7 @@ impl Decoder {
             most_seconds,
             seconds: 0.0,
             damaged_packets: 0,
+            rate_changes: 0,
         })
     }
 
@@ -146,6 +150,10 @@ impl Decoder {
             return Err(too_long(&self.name, "too long", self.most_seconds));
         }
         if let Some(earlier) = self.resampler.take_if(|resampler| resampler.input_rate() != rate) {
+            self.rate_changes += 1;
+            if f64::from(self.rate_changes) > RATE_CHANGES + self.seconds {
+                return Err(damaged(&self.name, "its rate changes more than once a second"));
+            }
             earlier.finish(out);
         }
         self.resampler.get_or_insert_with(|| Resampler::new(rate, RATE)).push(&mono, out);

@@ -201,3 +201,10 @@ fn damage_gives_sound_or_an_error() {
         }
     }
 }
+
+#[test]
+fn a_rate_that_keeps_changing_is_refused() {
+    let joined = [bytes("formats/vorbis.ogg"), bytes("formats/voice.opus")].concat();
+    assert!(decode(&joined.repeat(2)).is_ok());
+    assert_refused(decode(&joined.repeat(20)), "its rate changes more than once a second");
+}
