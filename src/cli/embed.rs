@@ -1,18 +1,13 @@
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc;
-use std::thread;
+use std::path::PathBuf;
 
 use clap::Args;
-use pewter_engine::{EmbedInput, TextModel, TextOptions};
+use pewter_engine::store::Job;
+use pewter_engine::{EmbedInput, TextModel};
 
 use super::failure::{Failure, Result};
-use super::options::{ContextOption, ModelOption, RunOptions};
-use super::{input, terminal};
-
-/// Lines that have been read and not yet printed. They share the model's steps.
-const IN_FLIGHT: usize = 32;
+use super::input::{self, Line, Lines};
+use super::options::{ContextOption, ModelOption, RunOptions, TokenizerOption};
+use super::terminal;
 
 #[derive(Args)]
 pub struct Embed {
@@ -25,80 +20,25 @@ pub struct Embed {
     context: ContextOption,
     #[command(flatten)]
     run: RunOptions,
-    /// A tokenizer.json to use in place of the model's
-    #[arg(long, value_name = "FILE")]
-    tokenizer: Option<PathBuf>,
-}
-
-enum Event {
-    Read(String),
-    /// A line's number, from 1, and its vector.
-    Embedded(usize, Result<Vec<f32>>),
-    Ended(Result),
+    #[command(flatten)]
+    tokenizer: TokenizerOption,
 }
 
 impl Embed {
     pub fn run(self) -> Result {
-        let lines = input::lines(&self.file)?;
-        let text = TextOptions { tokenizer: self.tokenizer, ..TextOptions::default() };
-        let model =
-            TextModel::load(&self.model.fetch()?, &self.run.load_options(self.context.context), &text)?;
+        let lines = Lines::open(&self.file)?;
+        let (path, options) = (self.model.fetch(Job::Text)?, self.run.load_options(self.context.context));
+        let model = TextModel::load(&path, &options, &self.tokenizer.options())?;
         terminal::note(&format!("Running on {}", model.engine().device()));
-        let stop = AtomicBool::new(false);
-        thread::scope(|scope| {
-            let result = print_vectors(scope, &model, &self.file, lines, &stop);
-            stop.store(true, Ordering::Relaxed);
-            result
+        let embed = |line: Line, is_stopped: &dyn Fn() -> bool| {
+            let number = line.number;
+            let embedding = model.embed(&EmbedInput::Text(line.text_in(&self.file)?), &mut || is_stopped());
+            embedding.map_err(|error| {
+                Failure::Failed(format!("line {number} of {}: {error}", input::name(&self.file)))
+            })
+        };
+        input::in_order(lines, embed, |embedding| {
+            terminal::print_line(serde_json::to_string(&embedding?.vector).expect("numbers are valid JSON"))
         })
     }
-}
-
-/// Prints each vector as soon as those before it are out, so a program can send a line and wait for it.
-fn print_vectors<'scope>(
-    scope: &'scope thread::Scope<'scope, '_>,
-    model: &'scope TextModel,
-    file: &'scope Path,
-    mut lines: impl Iterator<Item = Result<String>> + Send + 'static,
-    stop: &'scope AtomicBool,
-) -> Result {
-    let (sender, events) = mpsc::channel();
-    let (take_seat, seats) = mpsc::sync_channel(IN_FLIGHT);
-    // Outside the scope, so that a failure does not wait for input that may never come.
-    let reader = sender.clone();
-    thread::spawn(move || {
-        let ended = lines.try_for_each(|line| {
-            let sent = take_seat.send(()).is_ok() && reader.send(Event::Read(line?)).is_ok();
-            sent.then_some(()).ok_or(Failure::ClosedPipe)
-        });
-        let _ = reader.send(Event::Ended(ended));
-    });
-
-    let (mut read, mut printed, mut ended, mut ready) = (0, 0, None, BTreeMap::new());
-    for event in events {
-        match event {
-            Event::Read(line) => {
-                read += 1;
-                let sender = sender.clone();
-                scope.spawn(move || {
-                    let embedding =
-                        model.embed(&EmbedInput::Text(line), &mut || stop.load(Ordering::Relaxed));
-                    let vector = embedding.map(|embedding| embedding.vector).map_err(|error| {
-                        Failure::Failed(format!("line {read} of {}: {error}", input::name(file)))
-                    });
-                    let _ = sender.send(Event::Embedded(read, vector));
-                });
-            }
-            Event::Embedded(number, vector) => drop(ready.insert(number, vector)),
-            Event::Ended(result) => ended = Some(result),
-        }
-        while let Some(vector) = ready.remove(&(printed + 1)) {
-            terminal::print_line(serde_json::to_string(&vector?).expect("numbers are valid JSON"))?;
-            printed += 1;
-            let _ = seats.recv();
-        }
-        if printed == read && ended.is_some() {
-            break;
-        }
-    }
-    ended.unwrap_or(Ok(()))
 }

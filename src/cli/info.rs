@@ -3,13 +3,12 @@ use std::path::Path;
 use clap::Args;
 use indicatif::HumanCount;
 use pewter_engine::image::{self, Kind};
-use pewter_engine::store::{self, Parts};
+use pewter_engine::store::Parts;
 use pewter_engine::{Bytes, Description, ImageDescription, LoadOptions, MediaKind, Needs, Summary};
 use serde_json::{Value, json};
 
 use super::failure::{Failure, Result};
-use super::options::{CacheOption, ContextOption, GpuLimits, ImageFiles, ModelArgument, TowerOption};
-use super::progress;
+use super::options::{self, CacheOption, ContextOption, GpuLimits, ImageFiles, ModelArgument, TowerOption};
 use super::terminal::{self, size};
 
 #[derive(Args)]
@@ -34,7 +33,7 @@ pub struct Info {
 impl Info {
     pub fn run(self) -> Result {
         let name = self.model.named_or_default()?;
-        let path = store::resolve(&name, Parts::All, &mut progress::download(&name))?;
+        let path = options::fetch(&name, Parts::All)?;
         if self.files.given().iter().any(|&(_, is_given)| is_given)
             && image::kind_of(&path).ok() != Some(Some(Kind::Generator))
         {

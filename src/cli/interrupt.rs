@@ -1,5 +1,8 @@
+//! Ctrl-C, and the other signals that end the program.
+
+use std::fs;
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -50,17 +53,38 @@ pub fn unfinished_files() -> MutexGuard<'static, Vec<PathBuf>> {
     UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Removes an unfinished file or folder.
+pub fn remove(path: &Path) {
+    let _ = fs::remove_file(path);
+    // Another thread may still be adding to it.
+    for _ in 0..100 {
+        if !path.is_dir() || fs::remove_dir_all(path).is_ok() {
+            break;
+        }
+    }
+}
+
+/// No other file is begun while the guard is held.
+fn remove_unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
+    let files = unfinished_files();
+    files.iter().for_each(|file| remove(file));
+    files
+}
+
 pub fn exit_on_interrupt() {
+    // A write past `ulimit -f` then fails as on a full disk, and does not end the program on the spot.
+    // SAFETY: ignoring a signal installs no code.
+    #[cfg(unix)]
+    unsafe {
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+    }
     let installed = ctrlc::set_handler(|| {
         if CATCHERS.load(Ordering::SeqCst) > 0 {
             CAUGHT.fetch_add(1, Ordering::SeqCst);
             ON_CAUGHT.get().inspect(|stop| stop());
             return;
         }
-        let files = unfinished_files();
-        for file in files.iter() {
-            let _ = std::fs::remove_file(file);
-        }
+        let _files = remove_unfinished();
         if std::io::stderr().is_terminal() {
             super::terminal::note("");
         }
@@ -68,6 +92,35 @@ pub fn exit_on_interrupt() {
     });
     if let Err(error) = installed {
         tracing::warn!("Ctrl-C may leave a partial file behind: {error}");
+    }
+}
+
+/// From now on `kill`, `timeout` and a closed terminal also remove the unfinished files. `serve` never calls this, as it
+/// has its own answer to them.
+pub fn clean_up_on_termination() {
+    #[cfg(unix)]
+    {
+        static WATCHING: std::sync::Once = std::sync::Once::new();
+        WATCHING.call_once(|| {
+            // Under nohup, a closed terminal must not end the program.
+            let fatal = [libc::SIGTERM, libc::SIGHUP].into_iter().filter(|&signal| !is_ignored(signal));
+            let Ok(mut signals) = signal_hook::iterator::Signals::new(fatal) else { return };
+            std::thread::spawn(move || {
+                for signal in signals.forever() {
+                    let _files = remove_unfinished();
+                    let _ = signal_hook::low_level::emulate_default_handler(signal);
+                }
+            });
+        });
+    }
+}
+
+#[cfg(unix)]
+fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
     }
 }
 

@@ -2,11 +2,12 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
+use pewter_engine::store::Job;
 use pewter_engine::{Engine, Insert, TextModel, TextOptions};
 use serde_json::json;
 
 use super::atomic_file::AtomicFile;
-use super::failure::Result;
+use super::failure::{Failure, Result};
 use super::media::MediaFiles;
 use super::options::{ContextOption, ModelOption, RunOptions};
 use super::terminal;
@@ -39,9 +40,14 @@ fn token_id(text: &str) -> std::result::Result<u32, &'static str> {
 
 impl Logits {
     pub fn run(self) -> Result {
+        if self.output.as_os_str() == "-" {
+            return Err(Failure::Usage(
+                "logits are not printed; name a file, such as logits.safetensors".into(),
+            ));
+        }
         let file = AtomicFile::create(&self.output)?;
         let attachments = self.media.read()?;
-        let (path, options) = (self.model.fetch()?, self.run.load_options(self.context.context));
+        let (path, options) = (self.model.fetch(Job::Text)?, self.run.load_options(self.context.context));
         // Only attachments need a tokenizer, which names their placeholders.
         if attachments.is_empty() {
             return self.write(&Engine::load(&path, &options)?, Vec::new(), file);

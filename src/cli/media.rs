@@ -8,7 +8,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_pars
 use pewter_engine::{Attachment, MediaKind};
 use pewter_media::picture::Raster;
 
-use super::failure::{Failure, Result};
+use super::failure::Result;
 use super::input;
 
 /// So that a film or a model, named by mistake, is not read into memory.
@@ -61,8 +61,7 @@ pub fn read(kind: MediaKind, path: &Path) -> Result<Attachment> {
     let (name, mut bytes) = (path.display().to_string(), Vec::new());
     let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
     if read.map_err(|error| input::unreadable(&name, &error))? as u64 > MAX_BYTES {
-        let limit = MAX_BYTES >> 20;
-        return Err(Failure::Failed(format!("{name} is larger than {limit} MiB; shrink or shorten it")));
+        return Err(input::too_large(&name, MAX_BYTES));
     }
     Ok(Attachment { kind, name, bytes: bytes.into() })
 }

@@ -1,12 +1,12 @@
 //! Options that several commands share.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use clap::{Args, ValueEnum};
+use clap::{Arg, Args, ValueEnum};
 use pewter_engine::image;
-use pewter_engine::store::{self, Parts};
+use pewter_engine::store::{self, Job, Parts};
 use pewter_engine::{Bytes, DType, LoadOptions, Speculation, TextOptions};
 use pewter_runtime::{DeviceChoice, Options, Profile};
 
@@ -21,19 +21,59 @@ pub struct ModelOption {
 }
 
 impl ModelOption {
-    pub fn fetch(&self) -> Result<PathBuf> {
-        self.fetch_parts(Parts::All)
+    /// A model that is meant for another job is not downloaded.
+    pub fn fetch(&self, job: Job) -> Result<PathBuf> {
+        fetch_for(&self.model, job)
     }
 
     pub fn fetch_parts(&self, parts: Parts) -> Result<PathBuf> {
-        Ok(store::resolve(&self.model, parts, &mut progress::download(&self.model))?)
+        fetch(&self.model, parts)
     }
 
-    /// A hub id, or else the name of the file or folder, which says nothing of where it is kept.
+    /// A hub id, or else the name of the file or folder.
     pub fn public_name(&self) -> String {
-        let path = Path::new(&self.model);
-        let Ok(place) = path.canonicalize() else { return self.model.display().to_string() };
-        path.file_name().or(place.file_name()).unwrap_or_default().display().to_string()
+        file_name(Path::new(&self.model)).unwrap_or_else(|| self.model.display().to_string())
+    }
+}
+
+/// The model's folder or file, after any download.
+pub fn fetch(name: &OsStr, parts: Parts) -> Result<PathBuf> {
+    Ok(store::resolve(name, parts, &mut progress::download(name))?)
+}
+
+fn fetch_for(name: &OsStr, job: Job) -> Result<PathBuf> {
+    Ok(store::resolve_for(name, job, &mut progress::download(name))?)
+}
+
+/// A name that says nothing of where a model is kept. `None` if there is no such file or folder.
+pub fn file_name(path: &Path) -> Option<String> {
+    let place = path.canonicalize().ok()?;
+    Some(path.file_name().or(place.file_name())?.display().to_string())
+}
+
+/// Refuses what follows a prompt, with better advice than clap's "unexpected argument".
+#[derive(Args)]
+pub struct StrayWords {
+    #[arg(hide = true, value_name = "PROMPT", value_parser = stray_word)]
+    stray: Vec<String>,
+}
+
+fn stray_word(_: &str) -> std::result::Result<String, &'static str> {
+    Err("a prompt is one argument; put it in quotes, and the model after -m")
+}
+
+/// A help without clap's headings, for a command that would not fit a screen with them. The `rare` options are to be
+/// hidden, and share its last line.
+pub fn short_help(rare: &[&str]) -> String {
+    let rare = rare.join(", --");
+    format!(
+        "{{about}}\n{{usage-heading}} {{usage}}\n\n{{positionals}}\n{{options}}\nAs in `pewter chat -h`: --{rare}"
+    )
+}
+
+pub fn hide(rare: &[&str]) -> impl Fn(Arg) -> Arg {
+    |option| {
+        if option.get_long().is_some_and(|long| rare.contains(&long)) { option.hide(true) } else { option }
     }
 }
 
@@ -196,9 +236,7 @@ pub struct SpeculationOptions {
 impl SpeculationOptions {
     pub fn fetch(&self) -> Result<Speculation> {
         Ok(match &self.draft {
-            Some(name) => {
-                Speculation::Draft(store::resolve(name, Parts::All, &mut progress::download(name))?)
-            }
+            Some(name) => Speculation::Draft(fetch_for(name, Job::Text)?),
             None if self.lookup => Speculation::Lookup,
             None => Speculation::Off,
         })
@@ -206,10 +244,22 @@ impl SpeculationOptions {
 }
 
 #[derive(Args)]
-pub struct TextFiles {
+pub struct TokenizerOption {
     /// A tokenizer.json to use in place of the model's
     #[arg(long, value_name = "FILE")]
     tokenizer: Option<PathBuf>,
+}
+
+impl TokenizerOption {
+    pub fn options(&self) -> TextOptions {
+        TextOptions { tokenizer: self.tokenizer.clone(), chat_template: None }
+    }
+}
+
+#[derive(Args)]
+pub struct TextFiles {
+    #[command(flatten)]
+    tokenizer: TokenizerOption,
     /// A Jinja chat template to use in place of the model's
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
@@ -217,7 +267,7 @@ pub struct TextFiles {
 
 impl TextFiles {
     pub fn options(&self) -> TextOptions {
-        TextOptions { tokenizer: self.tokenizer.clone(), chat_template: self.chat_template.clone() }
+        TextOptions { chat_template: self.chat_template.clone(), ..self.tokenizer.options() }
     }
 }
 
@@ -234,9 +284,7 @@ pub struct ImageNetworks {
 
 impl ImageNetworks {
     pub fn fetch(&self, tokenizer: Option<PathBuf>) -> Result<image::Parts> {
-        let fetch = |name: &Option<OsString>, parts| {
-            name.as_ref().map(|name| store::resolve(name, parts, &mut progress::download(name))).transpose()
-        };
+        let fetch = |name: &Option<OsString>, parts| name.as_ref().map(|name| fetch(name, parts)).transpose();
         Ok(image::Parts {
             text_encoder: fetch(&self.text_encoder, Parts::TextEncoder)?,
             vae: fetch(&self.vae, Parts::Vae)?,

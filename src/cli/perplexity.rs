@@ -2,11 +2,12 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
-use pewter_engine::{TextModel, TextOptions};
+use pewter_engine::TextModel;
+use pewter_engine::store::Job;
 use serde_json::json;
 
 use super::failure::Result;
-use super::options::{ModelOption, RunOptions};
+use super::options::{ModelOption, RunOptions, TokenizerOption};
 use super::{input, progress, terminal};
 
 #[derive(Args)]
@@ -23,17 +24,19 @@ pub struct Perplexity {
     json: bool,
     #[command(flatten)]
     run: RunOptions,
-    /// A tokenizer.json to use in place of the model's
-    #[arg(long, value_name = "FILE")]
-    tokenizer: Option<PathBuf>,
+    #[command(flatten)]
+    tokenizer: TokenizerOption,
 }
 
 impl Perplexity {
     pub fn run(self) -> Result {
         let text = input::exact_text(&self.file)?;
-        let files = TextOptions { tokenizer: self.tokenizer, chat_template: None };
-        let model =
-            TextModel::load(&self.model.fetch()?, &self.run.load_options(Some(self.context)), &files)?;
+        let files = self.tokenizer.options();
+        let model = TextModel::load(
+            &self.model.fetch(Job::Text)?,
+            &self.run.load_options(Some(self.context)),
+            &files,
+        )?;
         model.check_generates()?;
         terminal::note(&format!("Running on {}", model.engine().device()));
         let bar = progress::bar("[{wide_bar}] chunk {pos} of {len}, perplexity {msg}, {eta} left");

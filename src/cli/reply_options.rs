@@ -1,7 +1,7 @@
 //! How a reply is drawn and where it ends.
 
 use clap::{Args, ValueEnum};
-use pewter_engine::{Prompt, Request, SamplingOptions};
+use pewter_engine::{Finish, Prompt, Request, SamplingOptions};
 
 #[derive(Args)]
 pub struct ReplyOptions {
@@ -53,5 +53,17 @@ impl ReplyOptions {
         };
         let (think, stop) = (self.think.map(|think| think == Switch::On), self.stop.clone());
         Request { think, max_tokens: self.max_tokens, sampling, stop, ..Request::new(prompt) }
+    }
+}
+
+pub fn warn_if_cut(finish: Option<Finish>, written: usize, context: usize) {
+    match finish {
+        Some(Finish::Limit) => tracing::warn!("the reply was cut at {written} tokens; raise -n for more"),
+        Some(Finish::ContextFull) => {
+            tracing::warn!(
+                "the reply was cut, as the context of {context} tokens is full; raise -c for more"
+            );
+        }
+        _ => {}
     }
 }

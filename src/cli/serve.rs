@@ -7,12 +7,12 @@ use std::time::Duration;
 use clap::Args;
 use pewter_engine::Speculation;
 use pewter_engine::image::{self, Kind};
-use pewter_engine::store::{self, Parts};
+use pewter_engine::store::Parts;
 use pewter_server::{Config, Error, Model, Server};
 
 use super::failure::{Failure, Result};
-use super::options::{ContextOption, ImageNetworks, RunOptions, SpeculationOptions, TextFiles};
-use super::{interrupt, progress, terminal};
+use super::options::{self, ContextOption, ImageNetworks, RunOptions, SpeculationOptions, TextFiles};
+use super::{interrupt, terminal};
 
 #[derive(Args)]
 pub struct Serve {
@@ -75,7 +75,7 @@ impl Serve {
         let parts = self.networks.fetch(text.tokenizer.clone())?;
         let fetch = |argument: &OsString| {
             let (name, model) = name_and_model(argument)?;
-            let path = store::resolve(model, Parts::All, &mut progress::download(model))?;
+            let path = options::fetch(model, Parts::All)?;
             Ok(Model { name, path, load: load.clone(), text: text.clone(), parts: parts.clone() })
         };
         let models = self.model.iter().map(fetch).collect::<Result<Vec<_>>>()?;
@@ -148,8 +148,11 @@ fn check_owners(models: &[Model]) -> Result {
 
 /// A model on disk is called by its file's name, so that clients learn nothing of the folders around it.
 fn name_and_model(argument: &OsStr) -> Result<(String, &OsStr)> {
-    if let Some(name) = file_name(Path::new(argument)) {
-        return Ok((name, argument));
+    if let Some(name) = options::file_name(Path::new(argument)) {
+        let is_format =
+            |end: &str| ["gguf", "safetensors"].iter().any(|format| end.eq_ignore_ascii_case(format));
+        let stem = name.rsplit_once('.').filter(|(_, end)| is_format(end)).map_or(&*name, |(stem, _)| stem);
+        return Ok((stem.into(), argument));
     }
     match argument.to_str().and_then(|text| text.split_once('=')) {
         Some(("", _) | (_, "")) => {
@@ -158,13 +161,6 @@ fn name_and_model(argument: &OsStr) -> Result<(String, &OsStr)> {
         Some((alias, model)) => Ok((alias.into(), model.as_ref())),
         None => Ok((argument.to_string_lossy().into(), argument)),
     }
-}
-
-/// `None` if there is no such file.
-fn file_name(path: &Path) -> Option<String> {
-    let resolved = path.canonicalize().ok()?;
-    let name = path.file_name().or(resolved.file_name())?.to_string_lossy();
-    Some(name.strip_suffix(".gguf").or(name.strip_suffix(".safetensors")).unwrap_or(&name).into())
 }
 
 fn duration(text: &str) -> std::result::Result<Duration, &'static str> {

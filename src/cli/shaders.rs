@@ -1,11 +1,13 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand, ValueEnum};
-use pewter_engine::DType;
 use pewter_engine::shaders::{self, Api, ExportOptions, Profile};
+use pewter_engine::store::Job;
+use serde_json::Value;
 
-use super::failure::Result;
-use super::options::{CacheOption, ModelOption};
+use super::atomic_file::AtomicFolder;
+use super::failure::{Failure, Result};
+use super::options::{CacheOption, ModelOption, QuantizeOption};
 use super::terminal;
 
 #[derive(Args)]
@@ -36,9 +38,8 @@ struct Export {
     /// Export for a kind of Mac; MSL then needs no GPU
     #[arg(long, value_name = "P")]
     gpu_profile: Option<Profile>,
-    /// For weights that are quantised while loading: q8_0 or q4_0
-    #[arg(long, value_name = "T", value_parser = quantized_type)]
-    quantize: Option<DType>,
+    #[command(flatten)]
+    quantize: QuantizeOption,
     #[command(flatten)]
     cache: CacheOption,
 }
@@ -56,11 +57,6 @@ fn gpu_rank(text: &str) -> std::result::Result<usize, &'static str> {
     }
 }
 
-fn quantized_type(text: &str) -> std::result::Result<DType, &'static str> {
-    let named = |dtype: &DType| dtype.to_string().eq_ignore_ascii_case(text);
-    [DType::Q8_0, DType::Q4_0].into_iter().find(named).ok_or("use q8_0 or q4_0")
-}
-
 impl Shaders {
     pub fn run(self) -> Result {
         let Action::Export(Export { model, output, target, device, gpu_profile, quantize, cache }) =
@@ -70,17 +66,45 @@ impl Shaders {
             None if gpu_profile.is_some() || cfg!(target_vendor = "apple") => Api::Metal,
             Some(Language::Spirv) | None => Api::Vulkan,
         };
-        let options =
-            ExportOptions { api, gpu: device, profile: gpu_profile, quantize, kv_cache: cache.dtype() };
-        let exported = shaders::export(&model.fetch()?, &output, &options)?;
+        let (quantize, kv_cache) = (quantize.dtype(), cache.dtype());
+        let options = ExportOptions { api, gpu: device, profile: gpu_profile, quantize, kv_cache };
+        check_replaceable(&output)?;
+        let folder = AtomicFolder::create(&output)?;
+        let staging = folder.staging().to_owned();
+        let exported = shaders::export(&model.fetch(Job::Text)?, &staging, &options).map_err(|error| {
+            Failure::Failed(error.to_string().replace(&*staging.to_string_lossy(), &output.to_string_lossy()))
+        })?;
+        folder.finish()?;
+        let placed = |path: &Path| {
+            quoted(
+                &output
+                    .components()
+                    .chain(path.strip_prefix(&staging).unwrap_or(path).components())
+                    .collect::<PathBuf>(),
+            )
+        };
         terminal::print_line(format_args!("Wrote {} kernels to {}", exported.kernels, output.display()))?;
         if let Some(script) = &exported.build_script {
             terminal::print_line(format_args!(
                 "Build them on a Mac that has Xcode's Metal tools: sh {}",
-                quoted(script)
+                placed(script)
             ))?;
         }
-        terminal::print_line(format_args!("Use them with: --shader-library {}", quoted(&exported.library)))
+        terminal::print_line(format_args!("Use them with: --shader-library {}", placed(&exported.library)))
+    }
+}
+
+/// An export has two files with names that any project may have.
+fn check_replaceable(folder: &Path) -> Result {
+    let [manifest, script] = ["manifest.json", "build.sh"].map(|name| folder.join(name));
+    let found = std::fs::read(&manifest).ok().and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
+    let is_export = found.is_some_and(|found| found["kernels"].is_array());
+    match [manifest, script].iter().find(|file| !is_export && file.exists()) {
+        Some(file) => Err(Failure::Failed(format!(
+            "{} is not part of an export, and could be replaced; name another folder, or remove it",
+            file.display()
+        ))),
+        None => Ok(()),
     }
 }
 

@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use clap::Args;
 use pewter_engine::TextOptions;
+use pewter_engine::store::Job;
 use pewter_engine::stress::{self, Check, GROWTH_LIMIT, Memory, Report};
 use serde_json::{Value, json};
 
@@ -26,8 +27,11 @@ pub struct Stress {
 impl Stress {
     pub fn run(self) -> Result {
         use_one_arena();
-        let model =
-            stress::load(&self.model.fetch()?, &self.run.load_options(None), &TextOptions::default())?;
+        let model = stress::load(
+            &self.model.fetch(Job::Text)?,
+            &self.run.load_options(None),
+            &TextOptions::default(),
+        )?;
         let device = model.engine().device();
         terminal::note(&format!("Running on {device}"));
         let report = stress::run(

@@ -7,6 +7,7 @@ use pewter_engine::LoadOptions;
 use pewter_engine::speech::{
     Progress, Segment, Sound, TranscribeOptions, Transcriber, Transcript, TranscriptFormat, language_name,
 };
+use pewter_engine::store::Job;
 use serde_json::{Value, json};
 
 use super::atomic_file::AtomicFile;
@@ -38,7 +39,7 @@ pub struct Transcribe {
     /// The same as --format json
     #[arg(long, conflicts_with = "format")]
     json: bool,
-    /// Write to this file
+    /// Write to this file [default: standard output]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -64,15 +65,16 @@ impl Transcribe {
             timestamps: format != Some(TranscriptFormat::Text),
         };
         options.validate().map_err(|error| Failure::Usage(error.to_string()))?;
+        let output = self.output.as_deref().filter(|path| path.as_os_str() != "-");
         let place = |path: &Path| path.canonicalize().ok();
-        if place(&self.audio).is_some_and(|audio| self.output.as_deref().and_then(place) == Some(audio)) {
+        if place(&self.audio).is_some_and(|audio| output.and_then(place) == Some(audio)) {
             return Err(Failure::Usage("the output is the recording itself; name another file".into()));
         }
         // Both are tried before a download or a load.
         let sound = open(&self.audio)?;
-        let mut file = self.output.as_deref().map(AtomicFile::create).transpose()?;
+        let mut file = output.map(AtomicFile::create).transpose()?;
         let load = LoadOptions { runtime: self.devices.options(), ..LoadOptions::default() };
-        let model = Transcriber::load(&self.model.fetch()?, &load, None)?;
+        let model = Transcriber::load(&self.model.fetch(Job::Speech)?, &load, None)?;
         model.check(&sound, &options)?;
         terminal::note(&format!("Running on {}", model.device()));
 

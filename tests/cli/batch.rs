@@ -22,7 +22,7 @@ fn each_line_gets_the_reply_that_it_gets_alone() {
             "--system own --temp 0 -n 4 hi",
         ),
         (
-            json!({"prompt": "hot", "temperature": 2, "top_k": 9, "seed": 5}),
+            json!({"prompt": "hot", "temperature": 2, "top_k": 9.0, "seed": 5.0}),
             "--system terse --temp 2 --top-k 9 --seed 5 -n 4 hot",
         ),
     ];
@@ -50,9 +50,11 @@ fn more_lines_than_threads_come_back_in_order() {
 
 #[test]
 fn a_bad_line_is_named_and_the_others_still_run() {
-    let bad: [(&[u8], &str); 9] = [
+    let bad: [(&[u8], &str); 11] = [
         (b"{\"prompt\": ", "not valid JSON"),
-        (b"{\"prompt\": \"\xff\"}", "not valid JSON"),
+        (b"{\"prompt\": \"\xff\"}", "not UTF-8"),
+        (br#"{"messages": [{"role": "User", "content": "a"}]}"#, r#"the role "User"; write "user""#),
+        (br#"{"prompt": "a", "seed": 1.5}"#, "seed is wrong"),
         (b"[1]", "not a JSON object"),
         (b"{}", "either a prompt or messages"),
         (br#"{"prompt": "a", "messages": []}"#, "either a prompt or messages"),
@@ -65,10 +67,10 @@ fn a_bad_line_is_named_and_the_others_still_run() {
     let good = br#"{"prompt": "a"}"#.as_slice();
     home.write("requests", [&[good, b""], &bad.map(|(line, _)| line)[..], &[good]].concat().join(&b'\n'));
     let ran = home.pewter(&format!("{GENERATE} --temp 0 -n 2 --batch requests")).run();
-    let ran = ran.says("9 of 11 requests in requests failed, first line 3");
+    let ran = ran.says("11 of 13 requests in requests failed, first line 3");
     let results = lines(&ran);
-    assert_eq!((ran.status, results.len()), (Some(1), 11));
-    assert!(results[0]["tokens"].is_array() && results[0]["tokens"] == results[10]["tokens"]);
+    assert_eq!((ran.status, results.len()), (Some(1), 13));
+    assert!(results[0]["tokens"].is_array() && results[0]["tokens"] == results[12]["tokens"]);
     for ((result, (_, cause)), number) in results[1..].iter().zip(bad).zip(3..) {
         let error = result["error"].as_str().unwrap();
         assert!(error.starts_with(&format!("line {number}: ")) && error.contains(cause), "{error}");
@@ -76,6 +78,7 @@ fn a_bad_line_is_named_and_the_others_still_run() {
     }
     home.pewter("generate --batch requests hi").fails(2, "cannot be used with");
     home.pewter("generate --batch missing").fails(1, "cannot read missing");
+    home.pewter(&format!("{GENERATE} --batch -")).ok().says("standard input holds no requests");
 }
 
 #[test]

@@ -1,7 +1,8 @@
 use std::process::Command;
+use std::time::Duration;
 
-use pewter_testing::fixture;
-use pewter_testing::hub::MockHub;
+use pewter_testing::hub::{Fault, MockHub};
+use pewter_testing::{fixture, image_model};
 use serde_json::json;
 
 use crate::support::{Home, Run, llama};
@@ -101,4 +102,49 @@ fn rm_leaves_a_users_own_files_alone() {
     let home = Home::with_model();
     home.pewter("rm model").fails(1, "model");
     assert!(home.path("model/model.safetensors").exists());
+}
+
+#[test]
+fn a_model_for_another_command_is_not_downloaded() {
+    let (home, hub) = (Home::new(), MockHub::start());
+    hub.publish_folder("org/text", &llama());
+    hub.publish_folder("org/speech", &fixture("whisper"));
+    hub.publish("org/x2", &[("x2.safetensors", &std::fs::read(image_model("esrgan-x2")).unwrap())]);
+    home.write("hello.flac", std::fs::read(fixture("sound/hello.flac")).unwrap());
+    for (command, message) in [
+        ("generate hi -m org/speech", "`pewter transcribe`"),
+        ("generate hi --draft org/speech", "`pewter transcribe`"),
+        ("chat -m org/x2", "`pewter upscale`"),
+        ("image cup -m org/text", "`pewter generate`"),
+        ("transcribe hello.flac -m org/text", "`pewter generate`"),
+    ] {
+        online(&home, &hub, command).fails(1, "so it was not downloaded").says(message);
+    }
+    assert!(!home.path("hf").exists());
+}
+
+#[test]
+fn a_header_without_an_end_is_not_fetched() {
+    let (home, hub) = (Home::new(), MockHub::start());
+    // Version 3, no tensors, and one key of 129 MiB.
+    let fields = [0, 1, 129 << 20].map(u64::to_le_bytes).concat();
+    let gguf = [b"GGUF\x03\0\0\0".as_slice(), &fields, &[0; 1 << 20]].concat();
+    let listing = format!(r#"[{{"type": "file", "path": "m.gguf", "size": {}}}]"#, 1u64 << 40);
+    let commit = hub.publish("org/endless", &[("m.gguf", &gguf)]);
+    hub.fail(&commit, 1, Fault::Page(listing.leak()));
+    online(&home, &hub, "pull org/endless").fails(1, "its header has over");
+}
+
+#[test]
+fn two_pulls_at_once_fetch_the_weights_once() {
+    let (home, hub) = (Home::new(), MockHub::start());
+    hub.publish_folder("org/tiny", &llama());
+    hub.fail(".safetensors", 1, Fault::Delay(Duration::from_millis(200)));
+    let pull = || online(&home, &hub, "pull org/tiny").ok().stdout;
+    std::thread::scope(|scope| {
+        let other = scope.spawn(pull);
+        assert_eq!(pull(), other.join().unwrap());
+    });
+    assert_eq!(hub.take_requests().iter().filter(|request| request.is_storage).count(), 1);
+    assert_eq!(home.pewter("list --json").json()[0]["runs"], true);
 }

@@ -30,6 +30,7 @@ fn publish(hub: &MockHub, repo: &str, folder: &Path, edit: impl Fn(String) -> St
 fn a_diffusers_model_is_pulled_listed_and_described() {
     let (home, hub) = (Home::new(), MockHub::start());
     publish(&hub, "org/z", &image_model("z-image"), |text| text);
+    online(&home, &hub, "generate hi -m org/z").fails(1, "not downloaded; run it with `pewter image`");
     online(&home, &hub, "pull org/z").ok();
     assert_eq!(home.pewter("list --json").json()[0]["runs"], true);
     let info = home.pewter("info org/z --json").json();

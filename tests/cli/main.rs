@@ -20,11 +20,14 @@ mod info;
 mod library;
 mod library_images;
 mod logits;
+#[cfg(unix)]
+mod outputs;
 mod perplexity;
 mod pictures;
 #[cfg(unix)]
 mod process;
 mod prompts;
+mod saved_files;
 mod schema;
 mod shaders;
 mod smollm2;

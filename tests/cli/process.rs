@@ -1,10 +1,12 @@
 //! Pipes, signals, terminals and memory.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::process::{Command, Stdio};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
 use std::ptr::null_mut;
+use std::time::{Duration, Instant};
 
 use pewter_testing::hub::MockHub;
 
@@ -24,6 +26,48 @@ pub fn peak_memory(command: &mut Command) -> u64 {
     };
     assert_eq!(status, 0, "{command:?}");
     usage.ru_maxrss as u64 * if cfg!(target_os = "macos") { 1 } else { 1024 }
+}
+
+/// The child must not have been waited for, so that its id is still its own.
+pub fn send(child: &Child, signal: libc::c_int) {
+    // SAFETY: `kill` takes no pointers.
+    assert_eq!(unsafe { libc::kill(child.id() as libc::pid_t, signal) }, 0);
+}
+
+#[track_caller]
+pub fn wait_until(mut has_happened: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !has_happened() {
+        assert!(started.elapsed() < Duration::from_secs(60), "it never happened");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Makes writes fail once a file has this size, as they do on a disk that fills.
+pub fn with_room(command: &mut Command, bytes: libc::rlim_t) -> &mut Command {
+    let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
+    // SAFETY: `setrlimit` is safe after a fork, and its pointer outlives the call.
+    unsafe { command.pre_exec(move || succeeded(libc::setrlimit(libc::RLIMIT_FSIZE, &limit))) }
+}
+
+/// Has permissions bind the command, also when the tests run as root.
+pub fn unprivileged(command: &mut Command) -> &mut Command {
+    const NOBODY: libc::uid_t = 65534;
+    // SAFETY: these calls take no pointers, and are safe after a fork.
+    unsafe {
+        command.pre_exec(|| {
+            // Root without its powers can still reach a checkout in its home, which another user cannot.
+            #[cfg(target_os = "linux")]
+            if libc::prctl(libc::PR_SET_SECUREBITS, libc::SECBIT_NOROOT as libc::c_ulong) == 0 {
+                return Ok(());
+            }
+            if libc::geteuid() == 0 { succeeded(libc::setuid(NOBODY)) } else { Ok(()) }
+        })
+    }
+}
+
+fn succeeded(status: libc::c_int) -> io::Result<()> {
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// What a command shows when its standard error is a terminal.
@@ -62,7 +106,18 @@ fn a_terminal_gets_a_bar_and_colour_unless_it_asks_for_none() {
 fn a_closed_pipe_ends_quietly() {
     let home = Home::new();
     let closed = || std::io::pipe().unwrap().1;
-    for command in ["generate hi --device cpu --temp 0", "devices", "info", "--help", ""] {
+    home.write("lines", "{\"prompt\": \"hi\", \"max_tokens\": 1}\n".repeat(40));
+    for command in [
+        "generate hi --device cpu --temp 0",
+        "generate --device cpu --batch lines",
+        "tokenize -f lines",
+        "bench --device cpu -p 1 -n 0 -r 1",
+        "list --json",
+        "devices",
+        "info",
+        "--help",
+        "",
+    ] {
         let ran = home.pewter(command).stdout(closed()).ok();
         assert!(ran.stderr.lines().all(|line| line.starts_with("Running on")), "{ran:?}");
     }
@@ -79,8 +134,7 @@ fn ctrl_c_exits_with_130_and_leaves_no_file() {
     let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
     assert!(lines.any(|line| line.unwrap().starts_with("Running on")));
     assert_eq!(home.names().len(), 1, "the partial file");
-    // SAFETY: `kill` takes no pointers, and the child has not been waited for, so the id is still its own.
-    assert_eq!(unsafe { libc::kill(child.id() as libc::pid_t, libc::SIGINT) }, 0);
+    send(&child, libc::SIGINT);
     assert_eq!(child.wait().unwrap().code(), Some(130));
     assert!(home.names().is_empty());
 }

@@ -36,8 +36,7 @@ fn a_file_or_a_pipe_gives_the_same_prompt_however_it_was_saved() {
 fn a_file_in_another_encoding_is_refused_by_name() {
     let home = Home::new();
     for (bytes, message) in [
-        (&b"\xff\xfeh\0i\0"[..], "prompt.txt is UTF-16"),
-        (b"h\0i\0", "UTF-16"),
+        (&b"h\0i\0"[..], "prompt.txt holds NUL bytes, so it is UTF-16"),
         (b"caf\xe9", "prompt.txt is not UTF-8 text (see byte 3)"),
     ] {
         home.write("prompt.txt", bytes);

@@ -33,7 +33,7 @@ fn pewter_alone_suggests_a_first_command() {
 
 #[test]
 fn each_help_fits_a_screen() {
-    for command in COMMANDS.into_iter().chain([""]) {
+    for command in COMMANDS.into_iter().chain(["", "shaders export"]) {
         let help = Home::new().pewter(&format!("{command} --help")).ok().stdout;
         assert!(help.lines().count() <= 32, "{help}");
         assert!(help.lines().all(|line| line.chars().count() <= 100), "{help}");
@@ -47,6 +47,9 @@ fn wrong_usage_exits_with_2() {
     for (arguments, message) in [
         ("generat hi", "generate"),
         ("generate", "the prompt is empty"),
+        ("generate why is the sky blue", "put it in quotes"),
+        ("image org/name cup", "the model after -m"),
+        ("logits --tokens 1 -o -", "name a file"),
         ("generate hi --temp -1", "the temperature is -1"),
         ("generate hi --top-p 95", "top-p is 95"),
         ("generate hi --stop=", "a stop string is empty"),

@@ -15,9 +15,24 @@ use crate::Result;
 
 const CONFIG: &str = "config.json";
 
+/// What a model is wanted for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Job {
+    Text,
+    Speech,
+    Drawing,
+    Upscaling,
+}
+
 /// The model's folder or file, downloaded if it is not on disk and can run.
 pub fn resolve(name: &OsStr, parts: Parts, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
     resolve_with(name, parts, true, &mut to_the_end(progress))
+}
+
+/// As [`resolve`], but a model for another job is not downloaded.
+pub fn resolve_for(name: &OsStr, job: Job, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+    let (name, parts, progress) = (ModelName::parse(name)?, Parts::All, &mut to_the_end(progress));
+    Ok(hub().resolve(&name, parts, &mut Vetting { parts, wanted: Some((&name, job)), progress })?)
 }
 
 /// As [`resolve`], but the network is used only if `download` says so, and `progress` can cancel.
@@ -29,13 +44,17 @@ pub fn resolve_with(
 ) -> Result<PathBuf> {
     let mut config = Config::from_env();
     config.download = download;
-    Ok(Hub::new(config).resolve(&ModelName::parse(name)?, parts, &mut Vetting { parts, progress })?)
+    Ok(Hub::new(config).resolve(
+        &ModelName::parse(name)?,
+        parts,
+        &mut Vetting { parts, wanted: None, progress },
+    )?)
 }
 
 /// Downloads the newest revision of a model that can run.
 pub fn pull(name: &OsStr, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
     let progress = &mut to_the_end(progress);
-    Ok(hub().pull(&ModelName::parse(name)?, &mut Vetting { parts: Parts::All, progress })?)
+    Ok(hub().pull(&ModelName::parse(name)?, &mut Vetting { parts: Parts::All, wanted: None, progress })?)
 }
 
 /// Deletes a download and returns the bytes freed.
@@ -61,41 +80,63 @@ fn to_the_end(show: &mut dyn FnMut(Progress)) -> impl FnMut(Progress) -> Control
 /// Refuses to download weights that could not run.
 struct Vetting<'a> {
     parts: Parts,
+    wanted: Option<(&'a ModelName, Job)>,
     progress: &'a mut dyn FnMut(Progress) -> ControlFlow<()>,
 }
 
 impl Observer for Vetting<'_> {
     fn check(&mut self, preview: Preview<'_>) -> std::result::Result<(), Refusal> {
-        match preview {
-            // A tokenizer is of use whatever the architecture.
-            _ if self.parts == Parts::NoWeights => {}
-            Preview::Folder { config, weights, .. } => {
-                let config = parse_json(CONFIG, config)?;
-                match crate::speech::check_config(CONFIG, &config).or_else(|| check::config(CONFIG, &config))
-                {
-                    Some(verdict) => verdict?,
-                    // An upscaler's config, if it has one, follows no convention.
-                    None if config["model_type"].is_null() => check_by_tensors(weights)?,
-                    None => DecoderConfig::from_json(CONFIG, &config).map(drop)?,
-                }
-            }
-            Preview::Gguf(head) => {
-                let header = remote_header(head)?;
-                if let Some(verdict) = check::gguf(&header) {
-                    return Ok(verdict?);
-                }
-                DecoderConfig::from_gguf_header(&header)?;
-                Tokenizer::check_gguf(&header.metadata)?;
-            }
-            Preview::Safetensors(head) => check_by_tensors(head)?,
-            Preview::Diffusers { configs } => check::folder(configs, self.parts == Parts::All)?,
+        // A tokenizer is of use whatever the architecture.
+        if self.parts == Parts::NoWeights {
+            return Ok(());
         }
-        Ok(())
+        let jobs = jobs_of(preview, self.parts)?;
+        let Some((name, _)) = self.wanted.filter(|(_, job)| !jobs.contains(job)) else { return Ok(()) };
+        let (kind, commands) = match jobs {
+            [Job::Text] => ("a language model", "`pewter generate` or `pewter chat`"),
+            [Job::Speech] => ("a Whisper model", "`pewter transcribe`"),
+            [Job::Drawing] => ("a model that makes images", "`pewter image`"),
+            _ => ("a model of images, or a part of one", "`pewter image` or `pewter upscale`"),
+        };
+        Err(format!("{name} is {kind}, so it was not downloaded; run it with {commands}").into())
     }
 
     fn progress(&mut self, progress: Progress<'_>) -> ControlFlow<()> {
         (self.progress)(progress)
     }
+}
+
+/// What a model may be for, or why it cannot run.
+fn jobs_of(preview: Preview, parts: Parts) -> std::result::Result<&'static [Job], Refusal> {
+    const IMAGES: &[Job] = &[Job::Drawing, Job::Upscaling];
+    Ok(match preview {
+        Preview::Folder { config, weights, .. } => {
+            let config = parse_json(CONFIG, config)?;
+            if let Some(verdict) = crate::speech::check_config(CONFIG, &config) {
+                verdict.map(|()| &[Job::Speech])?
+            } else if let Some(verdict) = check::config(CONFIG, &config) {
+                verdict.map(|()| IMAGES)?
+            } else if config["model_type"].is_null() {
+                // An upscaler's config, if it has one, follows no convention.
+                check_by_tensors(weights).map(|()| IMAGES)?
+            } else {
+                DecoderConfig::from_json(CONFIG, &config).map(|_| &[Job::Text])?
+            }
+        }
+        Preview::Gguf(head) => {
+            let header = remote_header(head)?;
+            if let Some(verdict) = check::gguf(&header) {
+                return Ok(verdict.map(|()| IMAGES)?);
+            }
+            DecoderConfig::from_gguf_header(&header)?;
+            Tokenizer::check_gguf(&header.metadata)?;
+            &[Job::Text]
+        }
+        Preview::Safetensors(head) => check_by_tensors(head).map(|()| IMAGES)?,
+        Preview::Diffusers { configs } => {
+            check::folder(configs, parts == Parts::All).map(|()| &[Job::Drawing])?
+        }
+    })
 }
 
 fn check_by_tensors(mut head: FileHead) -> std::result::Result<(), Refusal> {

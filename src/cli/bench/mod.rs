@@ -6,6 +6,7 @@ use std::num::NonZeroUsize;
 
 use clap::Args;
 use pewter_engine::image::{ImageModel, Kind, Size, Upscaler, kind_of};
+use pewter_engine::store::Parts;
 
 use self::text::TextTests;
 use super::failure::{Failure, Result};
@@ -46,7 +47,7 @@ struct Manner {
 
 impl Bench {
     pub fn run(self) -> Result {
-        let path = self.model.fetch()?;
+        let path = self.model.fetch_parts(Parts::All)?;
         let options = self.run.load_options(None);
         let for_text = [("--kv-cache", options.kv_cache.is_some()), ("--mmproj", options.mmproj.is_some())];
         let for_text = self.text.given().into_iter().chain(for_text);

@@ -6,6 +6,7 @@ use super::conversation::{Conversation, Messages, Turn};
 use crate::cli::failure::{Failure, Result};
 use crate::cli::interrupt::Caught;
 use crate::cli::progress;
+use crate::cli::reply_options::warn_if_cut;
 use crate::cli::terminal;
 
 pub struct Answerer<'a> {
@@ -159,16 +160,10 @@ fn report_dropped(count: usize, context: usize) {
 }
 
 fn report(reply: &Reply, written: usize, context: usize) {
-    match reply.finish() {
-        None => return terminal::note("Stopped"),
-        Some(Finish::Limit) => tracing::warn!("the reply was cut at {written} tokens; raise -n for more"),
-        Some(Finish::ContextFull) => {
-            tracing::warn!(
-                "the reply was cut, as the context of {context} tokens is full; raise -c for more"
-            );
-        }
-        Some(_) => {}
+    if reply.finish().is_none() {
+        return terminal::note("Stopped");
     }
+    warn_if_cut(reply.finish(), written, context);
     let rate = reply.timings().generation_rate().map_or(String::new(), |rate| format!(" at {rate:.1}/s"));
     terminal::note(&format!(
         "Read {} tokens, {} of them cached; wrote {written}{rate}{}",

@@ -57,11 +57,12 @@ pub fn save(path: &Path, conversation: &Conversation) -> Result<bool> {
 pub fn load(path: &Path) -> Result<Conversation> {
     let refuse = |fault: &str| Failure::Failed(format!("{} {fault}", path.display()));
     let foreign = || refuse("is not a saved chat; name a file that /save wrote");
-    if path.metadata().is_ok_and(|metadata| !metadata.is_file() || metadata.len() > MAX_BYTES) {
+    if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
         return Err(foreign());
     }
     // Here `-` is a file like any other.
-    let text = input::text(&if path == input::STDIN { Path::new(".").join(path) } else { path.into() })?;
+    let file = if path == input::STDIN { Path::new(".").join(path) } else { path.into() };
+    let text = input::text_up_to(&file, MAX_BYTES)?;
     let saved: Value = serde_json::from_str(&text).map_err(|error| {
         refuse(&format!(
             "is damaged or not a saved chat: {error}; correct it, or name a file that /save wrote"

@@ -37,7 +37,7 @@ impl HistoryOption {
 
 pub enum Source {
     Terminal { editor: Box<DefaultEditor>, history: Option<PathBuf> },
-    Pipe(Box<dyn Iterator<Item = Result<String>>>),
+    Pipe(input::Lines),
 }
 
 enum Line {
@@ -50,7 +50,7 @@ impl Source {
     /// `history` is the file that keeps what is typed from one run to the next.
     pub fn open(history: Option<PathBuf>) -> Result<Self> {
         if !io::stdin().is_terminal() {
-            return Ok(Self::Pipe(Box::new(input::lines(Path::new(input::STDIN))?)));
+            return Ok(Self::Pipe(input::Lines::open(Path::new(input::STDIN))?));
         }
         // With the replies going to a file, the prompt must not go there too.
         let behavior = if io::stdout().is_terminal() { Behavior::Stdio } else { Behavior::PreferTerm };
@@ -127,7 +127,9 @@ impl Source {
 
     fn line(&mut self, prompt: &str) -> Result<Line> {
         match self {
-            Self::Pipe(lines) => Ok(lines.next().transpose()?.map_or(Line::End, Line::Text)),
+            Self::Pipe(lines) => lines
+                .next()
+                .map_or(Ok(Line::End), |line| line?.text_in(Path::new(input::STDIN)).map(Line::Text)),
             Self::Terminal { editor, .. } => loop {
                 return match editor.readline(prompt) {
                     Ok(line) => Ok(Line::Text(line)),

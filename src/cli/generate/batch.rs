@@ -1,9 +1,6 @@
 //! `generate --batch`: a JSON Lines file of requests.
 
-use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::mpsc;
 use std::time::Duration;
 
 use pewter_engine::{Attachment, Chat, Format, MediaKind, Prompt, Request, TextModel};
@@ -11,93 +8,63 @@ use serde_json::{Value, from_value, json};
 
 use super::{Generate, lead_with, read_to_json};
 use crate::cli::failure::{Failure, Result};
-use crate::cli::{input, media, terminal};
+use crate::cli::input::{self, Line, Lines};
+use crate::cli::{media, terminal};
 
-/// As many requests as share one step of the model.
-const THREADS: usize = 32;
+const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
 pub struct Batch {
     name: String,
-    /// Those that are not blank, with their numbers.
-    lines: Vec<(usize, Vec<u8>)>,
+    lines: Lines,
 }
 
 impl Batch {
-    pub fn read(file: &Path) -> Result<Self> {
-        let bytes = input::bytes(file)?;
-        let lines = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).split(|&byte| byte == b'\n');
-        let lines = (1..).zip(lines).filter(|(_, line)| !line.trim_ascii().is_empty());
-        Ok(Self {
-            name: input::name(file),
-            lines: lines.map(|(number, line)| (number, line.into())).collect(),
-        })
+    pub fn open(file: &Path) -> Result<Self> {
+        Ok(Self { name: input::name(file), lines: Lines::open(file)? })
     }
 
-    /// Prints each result once those before it are printed. `defaults` holds the command's options.
-    pub fn run(&self, command: &Generate, defaults: &Request, model: &TextModel, load: Duration) -> Result {
-        let (next, stopped) = (AtomicUsize::new(0), AtomicBool::new(false));
-        let is_stopped = || stopped.load(Ordering::Relaxed);
-        let answer = |line: &[u8]| {
-            let request = request(line, command, defaults)?;
-            let reply = model.generate(&request);
-            (reply.and_then(|mut reply| read_to_json(&mut reply, model.engine().device(), load, is_stopped)))
-                .map_err(|error| error.to_string())
-        };
-        let work = |results: mpsc::Sender<_>| {
-            while !is_stopped() {
-                let index = next.fetch_add(1, Ordering::Relaxed);
-                let Some((_, line)) = self.lines.get(index) else { break };
-                // Nobody listens once the output is closed.
-                let _ = results.send((index, answer(line)));
-            }
-        };
-        std::thread::scope(|scope| {
-            let (sender, results) = mpsc::channel();
-            let started = (0..THREADS.min(self.lines.len())).try_for_each(|_| {
-                let (sender, work) = (sender.clone(), &work);
-                std::thread::Builder::new().spawn_scoped(scope, move || work(sender)).map(drop)
+    /// `defaults` holds the command's options.
+    pub fn run(self, command: &Generate, defaults: &Request, model: &TextModel, load: Duration) -> Result {
+        let is_blank = |line: &Line| line.text.as_ref().is_ok_and(|text| text.trim().is_empty());
+        let lines = self.lines.filter(move |line| !line.as_ref().is_ok_and(is_blank));
+        let answer = |line: Line, is_stopped: &dyn Fn() -> bool| {
+            let text = line.text.map_err(|fault| format!("it {fault}"));
+            let result = text.and_then(|text| request(&text, command, defaults)).and_then(|request| {
+                let read = |mut reply| read_to_json(&mut reply, model.engine().device(), load, is_stopped);
+                model.generate(&request).and_then(read).map_err(|error| error.to_string())
             });
-            drop(sender);
-            let started = started.map_err(|error| Failure::Failed(format!("cannot start a thread: {error}")));
-            let printed = started.and_then(|()| self.print(results));
-            stopped.store(true, Ordering::Relaxed);
-            printed
-        })
-    }
-
-    fn print(&self, results: mpsc::Receiver<(usize, std::result::Result<Value, String>)>) -> Result {
-        let (mut early, mut printed, mut cut, mut failed) = (BTreeMap::new(), 0, 0, Vec::new());
-        for (index, result) in results {
-            early.insert(index, result);
-            while let Some(result) = early.remove(&printed) {
-                let (number, _) = self.lines[printed];
-                let output = result.unwrap_or_else(|cause| {
-                    let error = format!("line {number}: {cause}");
-                    failed.push(error.clone());
-                    json!({ "error": error, "line": number })
-                });
-                cut += usize::from(output["finish_reason"] == "length");
-                terminal::print_line(output)?;
-                printed += 1;
-            }
+            (line.number, result)
+        };
+        let (mut printed, mut cut, mut failed, mut first_error) = (0, 0, 0, None);
+        input::in_order(lines, answer, |(number, result)| {
+            let output = result.unwrap_or_else(|cause| {
+                let error = format!("line {number}: {cause}");
+                failed += 1;
+                first_error.get_or_insert_with(|| error.clone());
+                json!({ "error": error, "line": number })
+            });
+            cut += usize::from(output["finish_reason"] == "length");
+            printed += 1;
+            terminal::print_line(output)
+        })?;
+        if printed == 0 {
+            tracing::warn!("{} holds no requests", self.name);
         }
         if cut > 0 {
             tracing::warn!("{cut} of {printed} replies were cut; raise -n, max_tokens or -c for more");
         }
-        match failed.first() {
-            Some(first) => Err(Failure::Failed(format!(
-                "{} of {printed} requests in {} failed, first {first}",
-                failed.len(),
+        first_error.map_or(Ok(()), |first| {
+            Err(Failure::Failed(format!(
+                "{failed} of {printed} requests in {} failed, first {first}",
                 self.name
-            ))),
-            None => Ok(()),
-        }
+            )))
+        })
     }
 }
 
-fn request(line: &[u8], command: &Generate, defaults: &Request) -> std::result::Result<Request, String> {
+fn request(line: &str, command: &Generate, defaults: &Request) -> std::result::Result<Request, String> {
     const EXAMPLE: &str = r#"write {"prompt": "..."} or {"messages": [...]} on one line"#;
-    let mut fields = match serde_json::from_slice(line) {
+    let mut fields = match serde_json::from_str(line) {
         Ok(Value::Object(fields)) => fields,
         Ok(_) => return Err(format!("not a JSON object; {EXAMPLE}")),
         Err(error) => {
@@ -124,6 +91,7 @@ fn request(line: &[u8], command: &Generate, defaults: &Request) -> std::result::
         (None, Some(messages)) => {
             let mut chat =
                 Chat::from_json(json!({ "messages": messages })).map_err(|error| error.to_string())?;
+            chat.messages.iter().try_for_each(check_role)?;
             let is_system = |message: &Value| message["role"] == "system" || message["role"] == "developer";
             let lacks_system = chat.messages.first().is_some_and(|first| !is_system(first));
             if let Some(system) = command.system.as_ref().filter(|_| lacks_system) {
@@ -144,13 +112,13 @@ fn request(line: &[u8], command: &Generate, defaults: &Request) -> std::result::
     for (key, value) in fields {
         let sampling = &mut request.sampling;
         let set = match key.as_str() {
-            "max_tokens" => from_value(value).map(|value| request.max_tokens = value),
+            "max_tokens" => from_value(whole(value)).map(|value| request.max_tokens = value),
             "temperature" => from_value(value).map(|value| sampling.temperature = value),
-            "top_k" => from_value(value).map(|value| sampling.top_k = value),
+            "top_k" => from_value(whole(value)).map(|value| sampling.top_k = value),
             "top_p" => from_value(value).map(|value| sampling.top_p = value),
             "min_p" => from_value(value).map(|value| sampling.min_p = value),
             "repeat_penalty" => from_value(value).map(|value| sampling.repeat_penalty = value),
-            "seed" => from_value(value).map(|value| sampling.seed = value),
+            "seed" => from_value(whole(value)).map(|value| sampling.seed = value),
             "stop" if value.is_string() => from_value(value).map(|value| request.stop = vec![value]),
             "stop" => from_value(value).map(|value| request.stop = value),
             "schema" => from_value(value).map(|value| request.format = Format::Schema(value)),
@@ -164,6 +132,22 @@ fn request(line: &[u8], command: &Generate, defaults: &Request) -> std::result::
         set.map_err(|error| format!("{key} is wrong: {error}; correct it"))?;
     }
     Ok(request)
+}
+
+/// A template drops a role that it does not know, or shows it to the model as it is. Some have roles of their own.
+fn check_role(message: &Value) -> std::result::Result<(), String> {
+    let role = message["role"].as_str().unwrap_or_default();
+    let letters = role.trim_matches(|character: char| !character.is_alphanumeric());
+    match ROLES.into_iter().find(|known| known.eq_ignore_ascii_case(letters)) {
+        Some(known) if known != role => Err(format!("a message has the role {role:?}; write {known:?}")),
+        _ => Ok(()),
+    }
+}
+
+/// pandas writes 30 as 30.0 in a column that has gaps. From 2⁵³ on, such a number may have been rounded.
+fn whole(value: Value) -> Value {
+    let is_exact = |number: &f64| number.fract() == 0.0 && (0.0..2f64.powi(53)).contains(number);
+    value.as_f64().filter(is_exact).map_or(value, |number| (number as u64).into())
 }
 
 fn attachment(kind: MediaKind, path: &Value) -> std::result::Result<Attachment, String> {

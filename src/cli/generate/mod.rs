@@ -3,7 +3,8 @@ mod batch;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use clap::{Arg, ArgAction, Args};
+use clap::{ArgAction, Args};
+use pewter_engine::store::Job;
 use pewter_engine::{
     Attachment, Chat, Finish, Format, LoadOptions, Piece, Prompt, Reply, Request, TextModel,
 };
@@ -11,28 +12,25 @@ use serde_json::{Value, json};
 
 use super::failure::{Failure, Result};
 use super::media::MediaFiles;
-use super::options::{ContextOption, ModelOption, RunOptions, SpeculationOptions, TextFiles};
-use super::reply_options::ReplyOptions;
+use super::options::{
+    self, ContextOption, ModelOption, RunOptions, SpeculationOptions, StrayWords, TextFiles,
+};
+use super::reply_options::{ReplyOptions, warn_if_cut};
 use super::{input, terminal};
 use batch::Batch;
 
-/// With clap's headings and its line for `--help`, the help would not fit a screen.
-const HELP: &str = "{about}\n{usage-heading} {usage}\n\n{positionals}\n{options}\n\
-    As in `pewter chat -h`: --mmproj, --tokenizer, --chat-template, --shader-library, --gpu-profile";
-/// The options that share the help's last line.
-const RARE: [&str; 5] = ["mmproj", "tokenizer", "chat_template", "shader_library", "gpu_profile"];
-
-fn hide_rare(option: Arg) -> Arg {
-    if RARE.contains(&option.get_id().as_str()) { option.hide(true) } else { option }
-}
+const RARE: &[&str] = &["mmproj", "tokenizer", "chat-template", "shader-library", "gpu-profile"];
 
 #[derive(Args)]
-#[command(allow_negative_numbers = true, help_template = HELP, disable_help_flag = true, mut_args = hide_rare)]
+#[command(allow_negative_numbers = true, disable_help_flag = true)]
+#[command(help_template = options::short_help(RARE), mut_args = options::hide(RARE))]
 pub struct Generate {
     #[command(flatten)]
     model: ModelOption,
     /// What to ask; it follows the text of -f or of a pipe
     prompt: Option<String>,
+    #[command(flatten)]
+    stray: StrayWords,
     /// Read the prompt from a file; - waits for standard input
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
@@ -71,8 +69,8 @@ impl Generate {
     pub fn run(self) -> Result {
         let request = self.request()?;
         request.validate().map_err(|error| Failure::Usage(error.to_string()))?;
-        let batch = self.batch.as_deref().map(Batch::read).transpose()?;
-        let path = self.model.fetch()?;
+        let batch = self.batch.as_deref().map(Batch::open).transpose()?;
+        let path = self.model.fetch(Job::Text)?;
         let options = LoadOptions {
             speculation: self.speculation.fetch()?,
             ..self.run.load_options(self.context.context)
@@ -206,15 +204,7 @@ fn read_to_json(
 
 fn report(reply: &Reply, load: Duration, context: usize) {
     let written = reply.tokens().len();
-    match reply.finish() {
-        Some(Finish::Limit) => tracing::warn!("the reply was cut at {written} tokens; raise -n for more"),
-        Some(Finish::ContextFull) => {
-            tracing::warn!(
-                "the reply was cut, as the context of {context} tokens is full; raise -c for more"
-            );
-        }
-        _ => {}
-    }
+    warn_if_cut(reply.finish(), written, context);
     let rate = |rate: Option<f64>| rate.map_or(String::new(), |rate| format!(" at {rate:.1}/s"));
     let timings = reply.timings();
     terminal::note(&format!(

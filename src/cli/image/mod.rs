@@ -8,15 +8,16 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use clap::{Arg, ArgAction, Args, value_parser};
+use clap::{ArgAction, Args, value_parser};
 use pewter_engine::LoadOptions;
 use pewter_engine::image::ImageModel;
+use pewter_engine::store::Job;
 
 use self::painter::Painter;
 use self::request::RequestOptions;
 use super::editor::{HistoryOption, Source};
 use super::failure::{Failure, Result};
-use super::options::{DeviceOptions, ImageFiles, ModelOption, QuantizeOption};
+use super::options::{self, DeviceOptions, ImageFiles, ModelOption, QuantizeOption, StrayWords};
 use super::picture_file::{Naming, Output};
 use super::preview::PreviewOption;
 use super::{input, terminal};
@@ -25,23 +26,18 @@ const HISTORY_FILE: &str = "image-history";
 const DEFAULT_OUTPUT: &str = "image.png";
 const MOST_COUNT: u64 = 10_000;
 
-/// With clap's headings and its line for `--help`, the help would not fit a screen.
-const HELP: &str = "{about}\n{usage-heading} {usage}\n\n{positionals}\n{options}\n\
-    As in `pewter chat -h`: --shader-library, --gpu-profile, --no-history";
-/// The options that share the help's last line.
-const RARE: [&str; 3] = ["shader_library", "gpu_profile", "no_history"];
-
-fn hide_rare(option: Arg) -> Arg {
-    if RARE.contains(&option.get_id().as_str()) { option.hide(true) } else { option }
-}
+const RARE: &[&str] = &["shader-library", "gpu-profile", "no-history"];
 
 #[derive(Args)]
-#[command(allow_negative_numbers = true, help_template = HELP, disable_help_flag = true, mut_args = hide_rare)]
+#[command(allow_negative_numbers = true, disable_help_flag = true)]
+#[command(help_template = options::short_help(RARE), mut_args = options::hide(RARE))]
 pub struct Image {
     #[command(flatten)]
     model: ModelOption,
     /// What to draw; without it, a terminal asks for one prompt after another
     prompt: Option<String>,
+    #[command(flatten)]
+    stray: StrayWords,
     /// Read the prompt from a file; - waits for standard input
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
@@ -87,7 +83,8 @@ impl Image {
         }
         output.check(count, &self.request.pictures())?;
 
-        let (path, parts, name) = (self.model.fetch()?, self.files.fetch()?, self.model.public_name());
+        let (path, parts, name) =
+            (self.model.fetch(Job::Drawing)?, self.files.fetch()?, self.model.public_name());
         let options = LoadOptions {
             runtime: self.devices.options(),
             quantize: self.quantize.dtype(),

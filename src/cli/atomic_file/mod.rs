@@ -1,20 +1,23 @@
+//! Outputs that appear whole or not at all.
+
+mod folder;
+mod partial;
+
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+pub use self::folder::AtomicFolder;
+use self::partial::Partial;
 use super::failure::{Failure, Result};
 use super::interrupt::unfinished_files;
 
-/// An output that appears whole or not at all.
 pub struct AtomicFile {
     file: File,
     path: PathBuf,
     /// Where it grows. A device or a pipe is written in place, as renaming would replace it.
     partial: Option<Partial>,
 }
-
-/// A path that is removed on failure and on Ctrl-C.
-struct Partial(PathBuf);
 
 impl AtomicFile {
     pub fn create(path: &Path) -> Result<Self> {
@@ -27,18 +30,25 @@ impl AtomicFile {
     }
 
     fn open(path: &Path) -> io::Result<Self> {
-        if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
-            return Ok(Self { file: File::create(path)?, path: path.into(), partial: None });
+        let replaced = match path.metadata() {
+            Ok(metadata) if !metadata.is_file() => {
+                return Ok(Self { file: File::create(path)?, path: path.into(), partial: None });
+            }
+            // Renaming would replace a file that its owner has protected.
+            Ok(metadata) => File::options().write(true).open(path).map(|_| Some(metadata))?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound && names_a_file(path) => None,
+            Err(error) => return Err(error),
+        };
+        // Writes through a symbolic link, not over it. `metadata` has failed for links that loop.
+        let mut path = path.to_owned();
+        while let Ok(target) = path.read_link() {
+            path.pop();
+            path.push(target);
         }
-        // Writes through a symbolic link, not over it.
-        let path = path.canonicalize().unwrap_or_else(|_| path.into());
-        let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
-        let mut unfinished = unfinished_files();
-        let file = File::create_new(&partial)?;
-        unfinished.push(partial.clone());
+        let (partial, file) = Partial::create(path.parent().unwrap_or(&path), |path| File::create_new(path))?;
         // A private file stays private. Some file systems have no permissions to set.
-        let _ = path.metadata().and_then(|replaced| file.set_permissions(replaced.permissions()));
-        Ok(Self { file, path, partial: Some(Partial(partial)) })
+        let _ = replaced.map(|replaced| file.set_permissions(replaced.permissions()));
+        Ok(Self { file, path, partial: Some(partial) })
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result {
@@ -53,7 +63,7 @@ impl AtomicFile {
         }
         drop(file);
         partial
-            .map_or(Ok(()), |partial| fs::rename(&partial.0, &path))
+            .map_or(Ok(()), |partial| fs::rename(partial.path(), &path))
             .map_err(|error| failure(&path, &error))
     }
 
@@ -67,7 +77,7 @@ impl AtomicFile {
         let uninterrupted = unfinished_files();
         let placed = File::create_new(&path)
             .map(drop)
-            .and_then(|()| fs::rename(&partial.0, &path).inspect_err(|_| drop(fs::remove_file(&path))));
+            .and_then(|()| fs::rename(partial.path(), &path).inspect_err(|_| drop(fs::remove_file(&path))));
         drop(uninterrupted);
         match placed {
             Ok(()) => Ok(true),
@@ -82,11 +92,8 @@ pub fn is_device(path: &Path) -> bool {
     path.metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir())
 }
 
-impl Drop for Partial {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
-        unfinished_files().retain(|path| *path != self.0);
-    }
+fn names_a_file(path: &Path) -> bool {
+    path.file_name().is_some() && !path.to_string_lossy().ends_with(std::path::is_separator)
 }
 
 fn failure(path: &Path, error: &io::Error) -> Failure {
@@ -94,7 +101,7 @@ fn failure(path: &Path, error: &io::Error) -> Failure {
         return Failure::ClosedPipe;
     }
     Failure::Failed(format!(
-        "cannot write {}: {error}; name a file in a folder that exists, is writable and has room",
+        "cannot write {}: {error}; name a file that is not read-only, in a folder that exists, is writable and has room",
         path.display()
     ))
 }
