@@ -79,7 +79,10 @@ impl GroupNorm {
     /// The same, followed by SiLU.
     fn activated<'a>(&'a self, x: &'a Bands) -> Result<impl Fn(Range<usize>) -> Result<Tensor> + 'a> {
         let normed = self.over(x)?;
-        Ok(move |rows| Ok(x.device.activate(&normed(rows)?, Activation::Silu)?))
+        Ok(move |rows| {
+            let normed = normed(rows)?;
+            Ok(x.device.output(&normed).activate(&normed, Activation::Silu)?)
+        })
     }
 }
 
@@ -106,7 +109,7 @@ impl Layer {
                 let add_x = |rows, out: Tensor| {
                     let x = x.rows(rows)?;
                     let x = shortcut.as_ref().map_or(Ok(x.clone()), |shortcut| shortcut.apply(device, &x))?;
-                    Ok(device.add(&out, &x)?)
+                    Ok(device.output(&out).add(&out, &x)?)
                 };
                 let widest = [channels.max(hidden.dims[0]), height, width];
                 convolve(x, &second.1, 1, widest, second.0.activated(&hidden)?, add_x, pause)
