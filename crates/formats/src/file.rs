@@ -78,8 +78,8 @@ fn open(path: &Path) -> Result<File> {
     File::open(path).map_err(Error::io(path))
 }
 
-/// Opening a pipe would wait for ever.
-pub(crate) fn refuse_irregular(path: &Path) -> Result<()> {
+/// For a file of a model, which may be a link to anything. Opening a pipe would wait for ever.
+pub fn refuse_irregular(path: &Path) -> Result<()> {
     if !path.metadata().map_err(Error::io(path))?.is_file() {
         return Err(Error::Invalid(format!("{} is not a regular file; name a model's file", path.display())));
     }

@@ -77,18 +77,23 @@ fn damaged_safetensors_headers() {
     mutate(folder.path(), &file, 8 + len as usize, 4);
 }
 
+/// Of all that `value` holds, but for the later items of lists.
+fn pointers(value: &Value) -> Vec<String> {
+    let fields = value.as_object().into_iter().flatten().map(|(key, inner)| (key.as_str(), inner));
+    let within = |(key, inner)| {
+        pointers(inner).into_iter().chain([String::new()]).map(move |rest| format!("/{key}{rest}"))
+    };
+    fields.chain(value.get(0).map(|first| ("0", first))).flat_map(within).collect()
+}
+
 #[test]
 fn extreme_values_in_configs() {
     let values = json!([null, 0, 1, -1, 0.5, 1e-320, 1e300, 16_777_216, u64::MAX, true, "", [], [1], {}]);
-    for name in ["llama", "qwen2-window", "qwen3-yarn-tuned"] {
+    for name in ["llama", "qwen2-window", "qwen3-yarn-tuned", "qwen3_5", "gemma4"] {
         let draft = Draft::of(name);
         let folder = draft.write();
-        let keys =
-            |value: &Value| value.as_object().into_iter().flatten().map(|(key, _)| key.clone()).collect();
-        let (outer, inner): (Vec<_>, Vec<_>) = (keys(&draft.config), keys(&draft.config["rope_scaling"]));
-        let pointers = outer.iter().map(|key| format!("/{key}"));
         let mut outcomes = [0, 0];
-        for pointer in pointers.chain(inner.iter().map(|key| format!("/rope_scaling/{key}"))) {
+        for pointer in pointers(&draft.config) {
             for value in values.as_array().unwrap() {
                 let mut config = draft.config.clone();
                 *config.pointer_mut(&pointer).unwrap() = value.clone();

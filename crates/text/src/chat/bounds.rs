@@ -10,7 +10,8 @@ use std::time::Duration;
 use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, State, Value};
 
-pub(super) const MAX_SOURCE_BYTES: usize = 256 << 10;
+/// Most have a few KB, and one that holds a dictionary has 156.
+pub(super) const MAX_SOURCE_BYTES: usize = 1 << 20;
 pub(super) const MAX_OUTPUT_BYTES: usize = 64 << 20;
 const MAX_DEPTH: usize = 200;
 const MAX_ITEMS: usize = 1 << 21;

@@ -44,7 +44,7 @@ impl Compiled {
             return Err(wrong(&"it is empty"));
         }
         if source.len() > MAX_SOURCE_BYTES {
-            return Err(wrong(&format!("it is longer than {} KiB", MAX_SOURCE_BYTES >> 10)));
+            return Err(wrong(&format!("it is longer than {} MiB", MAX_SOURCE_BYTES >> 20)));
         }
         let (watch, rewritten) = (Watch::default(), rewritten(&source));
         let compiled = watch.run(STACK_BYTES + STACK_PER_SOURCE_BYTE * source.len(), || {

@@ -54,10 +54,12 @@ pub(super) fn call(
 
 /// For the methods whose result can be far larger than their string.
 fn pay_ahead(state: &State, text: &str, method: &str, argument: Option<&Value>) -> Result<(), Error> {
+    // Counting stops where the fuel would.
+    let most = state.fuel_levels().map_or(usize::MAX, |(_, left)| 2 * left as usize);
     let parts = match (method, argument.and_then(Value::as_str)) {
-        ("split" | "rsplit", Some(separator)) => text.matches(separator).count(),
-        ("split" | "rsplit", None) => text.split_whitespace().count(),
-        ("splitlines", _) => text.lines().count(),
+        ("split" | "rsplit", Some(separator)) => text.matches(separator).take(most).count(),
+        ("split" | "rsplit", None) => text.split_whitespace().take(most).count(),
+        ("splitlines", _) => text.lines().take(most).count(),
         ("join", _) => {
             let Some(items) = argument else { return Ok(()) };
             is_small(state, items)?;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use pewter_formats::gguf::Metadata;
-use pewter_formats::{Fields, read_json, read_text};
+use pewter_formats::{Fields, read_json, read_text, refuse_irregular};
 
 use crate::{Error, Result};
 
@@ -21,6 +21,7 @@ impl Sources {
         if jinja.exists() {
             let tool_use =
                 Some(folder.join("additional_chat_templates/tool_use.jinja")).filter(|path| path.exists());
+            tool_use.iter().chain([&jinja]).try_for_each(|path| refuse_irregular(path))?;
             return Ok(Self {
                 tool_use: tool_use.as_deref().map(read_text).transpose()?,
                 ..Self::from_file(&jinja)?

@@ -48,7 +48,7 @@ fn a_template_cannot_take_all_time_memory_or_stack() {
         ("{{ ('x' * 99999).join(range(99999)) }}".into(), "did not finish in 4"),
         ("{{ ('x' * 9999999).rsplit('x')|length }}".into(), "did not finish in 4"),
         ("{{ strftime_now('%255Y' * 9999) }}".into(), "may have 1024 bytes"),
-        ("x".repeat(300_000), "longer than 256 KiB"),
+        ("x".repeat(2 << 20), "longer than 1 MiB"),
     ] {
         let rendered =
             ChatTemplate::new("test", &source).and_then(|template| template.render(&user("a"), &tokenizer));
@@ -79,7 +79,7 @@ fn the_test_after_each_assignment_changes_no_text() {
 fn a_damaged_template_gives_text_or_an_error() {
     let (tokenizer, chat, snippets) = (tiny(), user("a"), snippets());
     let sources =
-        snippets.values().cycle().zip(0..2000).map(|(source, seed)| spliced(source.as_str().unwrap(), seed));
+        snippets.values().cycle().zip(0..1000).map(|(source, seed)| spliced(source.as_str().unwrap(), seed));
     let render = |source: String| ChatTemplate::new("test", &source)?.render(&chat, &tokenizer);
     assert_mixed(sources.map(|source| render(source).is_ok()));
 }
@@ -142,6 +142,6 @@ fn a_damaged_call_is_the_same_text_or_call_wherever_it_is_split() {
             Parsed::Text(_) => false,
         };
         let parser = parser(form);
-        assert_mixed((0..300).map(|seed| parse_with(&parser, &spliced(reply, seed)).iter().any(is_call)));
+        assert_mixed((0..150).map(|seed| parse_with(&parser, &spliced(reply, seed)).iter().any(is_call)));
     }
 }

@@ -92,6 +92,7 @@ impl Tokenizer {
     pub fn from_folder(folder: &Path) -> Result<Self> {
         let file = folder.join("tokenizer.json");
         if file.exists() {
+            pewter_formats::refuse_irregular(&file)?;
             return Self::from_file(&file);
         }
         let older = ["tokenizer.model", "vocab.json", "tekken.json"]
