@@ -1,0 +1,165 @@
+//! Models on disk, of which an input replaces one file, or the header of one.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use pewter_formats::gguf::{Header, Prefix};
+use pewter_formats::pipeline::{Outline, Parts, Pipeline, UpscalerFile, check};
+use pewter_formats::towers::TowerFiles;
+use pewter_formats::{Checkpoint, DecoderConfig, Summary};
+use pewter_testing::{fixture, image_model};
+use pewter_text::{ChatTemplate, Tokenizer};
+
+use crate::{Case, Cases, files_in, text};
+
+const FOLDERS: [&str; 10] = [
+    "embedding",
+    "gemma4",
+    "idefics3",
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3_5",
+    "mlx/gemma4",
+    "mlx/llama",
+    "mlx/qwen3_5",
+];
+const IMAGE_MODELS: [&str; 6] =
+    ["flux2-klein", "flux2-klein-files", "flux2-klein-single", "z-image", "z-image-files", "esrgan-x2"];
+
+pub fn gguf() -> Cases {
+    cases([("gguf", fixture("gguf"))], |_| true, |_, file| language_model(file))
+}
+
+pub fn safetensors() -> Cases {
+    cases(folders(), |name| name.contains("safetensors"), |folder, _| language_model(folder))
+}
+
+pub fn configs() -> Cases {
+    let is_config = |name: &str| {
+        name == "modules.json" || name.ends_with("config.json") && !name.starts_with("tokenizer")
+    };
+    cases(folders(), is_config, |folder, _| language_model(folder))
+}
+
+pub fn tokenizers() -> Cases {
+    let run = |folder: &Path, _: &Path| {
+        let _ = ChatTemplate::from_folder(folder);
+        let _ = Tokenizer::from_folder(folder).map(text::use_tokenizer);
+    };
+    cases(folders(), |name| name.starts_with("tokenizer"), run)
+}
+
+pub fn pipelines() -> Cases {
+    let models = IMAGE_MODELS.map(|name| (name, image_model(name)));
+    cases(models, |name| !name.starts_with("tokenizer"), image_model_in)
+}
+
+fn folders() -> [(&'static str, PathBuf); 10] {
+    FOLDERS.map(|name| (name, fixture(name)))
+}
+
+/// A case for each `wanted` file of copies of the `models`. `run` gets the copy's folder and the file.
+fn cases(
+    models: impl IntoIterator<Item = (&'static str, PathBuf)>,
+    wanted: fn(&str) -> bool,
+    run: fn(&Path, &Path),
+) -> Cases {
+    let mut cases = Cases::new();
+    for (model, source) in models {
+        let folder = std::env::temp_dir().join("models").join(model);
+        let root = if source.is_dir() { &source } else { source.parent().unwrap() };
+        for original in files_in(source.clone()) {
+            let name = original.strip_prefix(root).unwrap();
+            let (file, folder) = (folder.join(name), folder.clone());
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(&file, fs::read(&original).unwrap()).unwrap();
+            if wanted(file.file_name().unwrap().to_str().unwrap()) {
+                let (seed, write) = head_of(file.clone());
+                let seeds = vec![seed.clone()];
+                let run = Box::new(move |head: &[u8]| {
+                    write(head);
+                    run(&folder, &file);
+                    write(&seed);
+                });
+                cases.insert(format!("{model}/{}", name.display()), Case { seeds, run });
+            }
+        }
+    }
+    cases
+}
+
+/// What a parser reads of a file, and a function that writes the file with other bytes for that. Its tensors
+/// become a hole, which costs nothing to write.
+fn head_of(path: PathBuf) -> (Vec<u8>, impl Fn(&[u8])) {
+    let bytes = fs::read(&path).unwrap();
+    let has_length = path.extension().unwrap() == "safetensors";
+    let head = match Header::parse_prefix("", &bytes, bytes.len() as u64) {
+        Ok(Prefix::Complete(header)) => 0..header.tensors[0].offset as usize,
+        _ if has_length => 8..8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize,
+        _ => 0..bytes.len(),
+    };
+    let tail = bytes.len() - head.end;
+    let write = move |head: &[u8]| {
+        let length = (head.len() as u64).to_le_bytes();
+        let bytes = [if has_length { &length[..] } else { &[] }, head].concat();
+        let mut file = File::create(&path).unwrap();
+        file.write_all(&bytes).unwrap();
+        file.set_len((bytes.len() + tail) as u64).unwrap();
+    };
+    (bytes[head].to_vec(), write)
+}
+
+fn language_model(path: &Path) {
+    let Ok(checkpoint) = Checkpoint::open(path).map(Arc::new) else { return };
+    assert_fits(checkpoint.summary());
+    let _ = (checkpoint.generation_defaults(), checkpoint.pooling(), checkpoint.takes_media());
+    let Some(gguf) = checkpoint.gguf() else { return read_decoder(&checkpoint) };
+    for tensor in gguf.tensors() {
+        if let Ok(Some(weight)) = gguf.weight(&tensor.name) {
+            assert_eq!(weight.bytes().len() as u64, tensor.bytes);
+        }
+    }
+    let _ = Tokenizer::from_gguf(gguf.metadata()).map(text::use_tokenizer);
+    if let Ok(Some(width)) = gguf.metadata().get("clip.vision.projection_dim") {
+        let _ = TowerFiles::open_mmproj(path, width).map(read_towers);
+    }
+    read_decoder(&checkpoint);
+}
+
+fn read_decoder(checkpoint: &Arc<Checkpoint>) {
+    let Ok(DecoderConfig { vocabulary, width, .. }) = checkpoint.config() else { return };
+    let weights = checkpoint.weights();
+    let _ = (weights.get("embed_tokens.weight", &[vocabulary, width]), weights.get("norm.weight", &[width]));
+    let _ = weights.finish();
+    let _ = TowerFiles::find(checkpoint, width).map(|towers| towers.map(read_towers));
+}
+
+fn read_towers(files: TowerFiles) {
+    let _ = files.audio();
+    if let Ok(Some(config)) = files.vision() {
+        let _ = files.patch_weight(&config, "vision_model.embeddings.patch_embedding");
+    }
+}
+
+fn image_model_in(folder: &Path, file: &Path) {
+    // As before a download.
+    let size = file.metadata().unwrap().len();
+    let mut head = Vec::new();
+    File::open(file).unwrap().take(1 << 17).read_to_end(&mut head).unwrap();
+    let _ = check::safetensors("it", &head, size);
+    if let Ok(Prefix::Complete(header)) = Header::parse_prefix("it", &head, size) {
+        let _ = check::gguf(&header);
+    }
+    match Pipeline::open(folder, &Parts::default()) {
+        Ok(pipeline) => assert_fits(pipeline.summary()),
+        Err(_) => drop((Outline::of(folder), UpscalerFile::open(file))),
+    }
+}
+
+fn assert_fits(summary: Summary) {
+    let stored: u64 = summary.bytes_by_type.iter().map(|(_, bytes)| bytes).sum();
+    assert!(stored <= summary.files.iter().map(|(_, size)| size).sum());
+}
