@@ -3,6 +3,8 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use crate::Result;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum MediaKind {
     Picture,
@@ -36,6 +38,11 @@ impl Attachment {
     /// What holds its place in a message.
     pub fn part(&self) -> Value {
         json!({ "type": self.kind.part_type() })
+    }
+
+    /// The height and width of a picture, from its header alone.
+    pub fn picture_size(&self) -> Result<[usize; 2]> {
+        Ok(pewter_media::picture::size(&self.name, &self.bytes)?)
     }
 
     /// Puts the parts for these at the start of a message that has a string or a list as its content.

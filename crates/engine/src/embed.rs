@@ -5,11 +5,9 @@ use std::sync::Once;
 use pewter_formats::{Checkpoint, Pooling};
 use pewter_text::EncodeOptions;
 
+use crate::bounds::Bounds;
 use crate::scheduler::{Goal, Output, RowKind, STEP_TOKENS};
 use crate::{Error, Result, TextModel};
-
-/// A step has room for the logits of each row that it gives out, so rows are given out a few at a time.
-const STEP_LOGIT_BYTES: usize = 32 << 20;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum EmbedInput {
@@ -100,10 +98,22 @@ impl TextModel {
     /// Calls on several threads share the model's steps. `cancelled` is asked between them.
     pub fn embed(&self, input: &EmbedInput, cancelled: &mut dyn FnMut() -> bool) -> Result<Embedding> {
         let pooling = self.embedder.pooling(self.text().tokenizer().appended_token().is_some())?;
-        match input {
-            EmbedInput::Text(text) => self.pool(&self.encode_to_embed(text)?, pooling, cancelled),
-            EmbedInput::Tokens(tokens) => self.pool(tokens, pooling, cancelled),
-        }
+        self.pool(&self.tokens_to_embed(input)?, pooling, cancelled)
+    }
+
+    /// The length of a vector.
+    pub fn embedding_width(&self) -> usize {
+        self.embedder.norm_weight.len()
+    }
+
+    /// What the model would read of `input`, or why it cannot.
+    pub fn tokens_to_embed(&self, input: &EmbedInput) -> Result<Vec<u32>> {
+        let tokens = match input {
+            EmbedInput::Text(text) => self.encode_to_embed(text)?,
+            EmbedInput::Tokens(tokens) => tokens.clone(),
+        };
+        self.engine().check_tokens(&tokens, 0)?;
+        Ok(tokens)
     }
 
     pub(crate) fn pool(
@@ -118,11 +128,11 @@ impl TextModel {
             Pooling::LastToken => tokens.len() - 1..tokens.len(),
             Pooling::Mean => 0..tokens.len(),
         };
-        let rows_per_step = (STEP_LOGIT_BYTES / size_of::<f32>() / engine.vocabulary()).max(1);
+        let rows_per_step = engine.rows_per_step();
         let batch = engine.batch(1, STEP_TOKENS);
         batch.feed(0, tokens, Goal::Rows { kind: RowKind::Hidden, positions, rows_per_step });
 
-        let mut sum = vec![0.0; embedder.norm_weight.len()];
+        let mut sum = vec![0.0; self.embedding_width()];
         while let Some(Output::Rows(rows)) = batch.next_unless(0, cancelled)? {
             embedder.accumulate(&rows, &mut sum);
         }
@@ -136,6 +146,7 @@ impl TextModel {
     }
 
     fn encode_to_embed(&self, text: &str) -> Result<Vec<u32>> {
+        Bounds::to_run(self.engine(), 0).check_text(text)?;
         let tokenizer = self.text().tokenizer();
         let mut tokens = tokenizer.encode(text, EncodeOptions { add_bos: true, parse_special: false })?;
         tokens.extend(tokenizer.appended_token());

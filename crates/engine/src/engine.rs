@@ -10,7 +10,7 @@ use pewter_runtime::{Demand, Gpu, Runtime};
 use crate::batch::Batch;
 use crate::scheduler::{Drafter, Layout, Limits, STEP_TOKENS, Scheduler, SlotLimits, Stats};
 use crate::traffic::Traffic;
-use crate::{Error, Result, Speculation};
+use crate::{Error, Length, Result, Speculation};
 
 /// The default context is the model's own, up to this. Its memory is taken only as it fills.
 const DEFAULT_CONTEXT_CAP: usize = 32_768;
@@ -141,15 +141,18 @@ impl Engine {
 
     /// Checks that a prompt of this many `tokens` fits the context with `spare` more.
     pub(crate) fn check_length(&self, tokens: usize, spare: usize) -> Result<()> {
-        let context = self.context;
         if tokens == 0 {
             return Err(Error::Invalid("the prompt has no tokens; give the model some text".into()));
         }
-        if tokens + spare > context {
-            let (room, trained) = (context - spare, self.config.context);
-            return Err(Error::ContextExceeded { tokens, room, context, trained });
+        if tokens + spare > self.context {
+            return Err(self.too_long(Length::Tokens(tokens), spare));
         }
         Ok(())
+    }
+
+    pub(crate) fn too_long(&self, length: Length, spare: usize) -> Error {
+        let (context, trained) = (self.context, self.config.context);
+        Error::ContextExceeded { length, room: context - spare, context, trained }
     }
 
     /// Checks that the model knows `tokens`, and that they fit its context with `spare` more.

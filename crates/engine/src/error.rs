@@ -1,3 +1,5 @@
+use crate::Length;
+
 /// Why a model could not be loaded or run. Each message names the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -20,10 +22,10 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     #[error(
-        "the prompt has {tokens} tokens, but the context of {context} has room for {room}; \
+        "the prompt has {length}, but the context of {context} has room for {room}; \
          shorten the prompt or ask for a larger context (the model's own is {trained})"
     )]
-    ContextExceeded { tokens: usize, room: usize, context: usize, trained: usize },
+    ContextExceeded { length: Length, room: usize, context: usize, trained: usize },
     #[error("{stage} failed on {device}: {cause}")]
     Step { stage: String, device: String, cause: pewter_graph::Error },
     #[error(

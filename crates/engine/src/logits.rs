@@ -9,6 +9,11 @@ use crate::{Engine, Insert, Result};
 const STEP_LOGIT_BYTES: usize = 32 << 20;
 
 impl Engine {
+    /// A step has room for the logits of each row that it gives out, so rows are given out a few at a time.
+    pub(crate) fn rows_per_step(&self) -> usize {
+        (STEP_LOGIT_BYTES / size_of::<f32>() / self.vocabulary()).max(1)
+    }
+
     /// The logits after each of `tokens`, as `[tokens, vocabulary]`, fed `step` tokens at a time.
     pub fn logits(&self, tokens: &[u32], step: Option<NonZeroUsize>) -> Result<Vec<f32>> {
         self.logits_with(tokens, step, Vec::new())
@@ -49,7 +54,7 @@ impl Engine {
         self.check_inserts(&inserts, tokens.len())?;
         let (step_tokens, rows_per_step) = match step {
             Some(step) => (step.get().min(tokens.len()), step.get().min(tokens.len())),
-            None => (STEP_TOKENS, (STEP_LOGIT_BYTES / size_of::<f32>() / self.vocabulary()).max(1)),
+            None => (STEP_TOKENS, self.rows_per_step()),
         };
         let batch = self.batch(1, step_tokens);
         batch.feed_with(0, tokens, Goal::Rows { kind: RowKind::Logits, positions, rows_per_step }, inserts);

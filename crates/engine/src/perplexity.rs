@@ -1,3 +1,4 @@
+use crate::logprobs::normalizer;
 use crate::{Error, Result, TextModel};
 
 /// Perplexity over the chunks scored so far.
@@ -56,7 +57,6 @@ impl TextModel {
 }
 
 fn log_probability(logits: &[f32], token: u32) -> f64 {
-    let largest = logits.iter().copied().fold(f32::MIN, f32::max);
-    let sum: f64 = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
-    f64::from(logits[token as usize] - largest) - sum.ln()
+    let (largest, log_sum) = normalizer(logits);
+    f64::from(logits[token as usize] - largest) - log_sum
 }

@@ -3,6 +3,7 @@
 use pewter_text::{CallForm, Calls, EncodeOptions, Shape, Thinking, Tool};
 use serde_json::Value;
 
+use crate::bounds::Bounds;
 use crate::media::Media;
 use crate::{Error, Prompt, Request, Result, Text, ToolChoice};
 
@@ -21,12 +22,14 @@ pub(crate) struct Encoded {
 }
 
 impl Encoded {
-    pub fn new(request: &Request, text: &Text, media: &Media) -> Result<Self> {
+    pub fn new(request: &Request, text: &Text, media: &Media, bounds: Option<Bounds>) -> Result<Self> {
         request.validate()?;
-        let mut chat = match &request.prompt {
-            Prompt::Chat(chat) => chat.clone(),
+        let check_text = |text: &str| bounds.map_or(Ok(()), |bounds| bounds.check_text(text));
+        let (may_be_long, mut chat) = match &request.prompt {
+            Prompt::Chat(chat) => (bounds.map_or(Ok(false), |bounds| bounds.check_chat(chat))?, chat.clone()),
             Prompt::Tokens(tokens) => return Ok(Self { tokens: tokens.clone(), ..Self::default() }),
             Prompt::Raw(raw) => {
+                check_text(raw)?;
                 let options = EncodeOptions { add_bos: true, parse_special: true };
                 return Ok(Self { tokens: text.tokenizer().encode(raw, options)?, ..Self::default() });
             }
@@ -50,10 +53,19 @@ impl Encoded {
             chat.variables.insert("enable_thinking".into(), think.into());
         }
         let (template, support) = (text.template()?, text.tool_support()?);
-        let prompt = chat.adapted(support).and_then(|chat| match request.continue_assistant {
+        let chat = chat.adapted(support).map_err(Error::from_text)?;
+        if may_be_long {
+            match template.render(&chat, text.tokenizer()) {
+                Ok(rendered) => check_text(&rendered)?,
+                // Encoding has another way for a template that knows only text.
+                Err(_) if !chat.markers.is_empty() => {}
+                Err(error) => return Err(Error::from_text(error)),
+            }
+        }
+        let prompt = match request.continue_assistant {
             true => template.encode_continuing(chat, text.tokenizer()),
             false => template.encode(&chat, text.tokenizer()),
-        });
+        };
         let prompt = prompt.map_err(Error::from_text)?;
         let thinking = match prompt.opens_reasoning {
             true => Thinking::Open,

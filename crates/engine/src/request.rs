@@ -4,7 +4,7 @@ use serde_json::Value;
 use crate::{Attachment, Error, Result, SamplingOptions};
 
 /// The most alternatives that [`Request::logprobs`] can ask for.
-const MAX_ALTERNATIVES: usize = 20;
+pub const MAX_ALTERNATIVES: usize = 20;
 
 #[derive(Debug, Clone)]
 pub enum Prompt {

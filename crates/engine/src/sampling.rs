@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use pewter_formats::GenerationDefaults;
 use pewter_graph::{Sampling, Token};
@@ -65,14 +65,19 @@ impl SamplingSettings {
 }
 
 impl SamplingOptions {
+    pub const TEMPERATURES: RangeInclusive<f32> = 0.0..=100.0;
+    pub const REPEAT_PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
+    /// For presence and for frequency.
+    pub const USE_PENALTIES: RangeInclusive<f32> = -2.0..=2.0;
+
     pub fn validate(&self) -> Result<()> {
         for (name, value, range) in [
-            ("the temperature", self.temperature, 0.0..=100.0),
+            ("the temperature", self.temperature, Self::TEMPERATURES),
             ("top-p", self.top_p, 0.0..=1.0),
             ("min-p", self.min_p, 0.0..=1.0),
-            ("the repeat penalty", self.repeat_penalty, 0.01..=100.0),
-            ("the presence penalty", self.presence_penalty, -2.0..=2.0),
-            ("the frequency penalty", self.frequency_penalty, -2.0..=2.0),
+            ("the repeat penalty", self.repeat_penalty, Self::REPEAT_PENALTIES),
+            ("the presence penalty", self.presence_penalty, Self::USE_PENALTIES),
+            ("the frequency penalty", self.frequency_penalty, Self::USE_PENALTIES),
         ] {
             if let Some(value) = value.filter(|value| !range.contains(value)) {
                 let (least, most) = range.into_inner();

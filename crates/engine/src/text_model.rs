@@ -5,6 +5,7 @@ use pewter_formats::GenerationDefaults;
 use pewter_text::{CallParser, Grammar, Grammars, ReasoningSplitter, StopStrings, Thinking};
 use serde_json::json;
 
+use crate::bounds::{self, Bounds};
 use crate::embed::Embedder;
 use crate::filters::Filters;
 use crate::media::{self, Expansion, Media, Towers};
@@ -96,11 +97,6 @@ impl TextModel {
         }
     }
 
-    /// Says why the model takes no attachments of this kind, if it does not.
-    pub fn check_takes(&self, kind: MediaKind) -> Result<()> {
-        self.media.placeholder(kind).map(drop)
-    }
-
     /// The rows for tokens that a processor has expanded already, and so hold a placeholder for each row.
     pub fn inserts(&self, tokens: &[u32], attachments: &[Attachment]) -> Result<Vec<Insert>> {
         self.engine.check_tokens(tokens, 0)?;
@@ -109,12 +105,17 @@ impl TextModel {
 
     /// The length of a request's prompt with its attachments, even one that the context has no room for.
     pub fn count_tokens(&self, request: &Request) -> Result<usize> {
-        Ok(self.expand(request, &Encoded::new(request, &self.text, &self.media)?)?.token_count())
+        Ok(self.encode(request, None)?.1.token_count())
+    }
+
+    /// The same for a stranger's request, which is refused if it is far larger than any context.
+    pub fn count_tokens_within_limits(&self, request: &Request) -> Result<usize> {
+        Ok(self.encode(request, Some(Bounds::to_count(&self.engine)))?.1.token_count())
     }
 
     /// The tokens that the model would get for a request, with a placeholder for each row of its attachments.
     pub fn prompt_tokens(&self, request: &Request) -> Result<Vec<u32>> {
-        let expansion = self.expand(request, &Encoded::new(request, &self.text, &self.media)?)?;
+        let (_, expansion) = self.encode(request, Some(Bounds::to_run(&self.engine, 0)))?;
         self.engine.check_length(expansion.token_count(), 0)?;
         Ok(expansion.tokens())
     }
@@ -123,8 +124,7 @@ impl TextModel {
     /// reply is read.
     pub fn generate(&self, request: &Request) -> Result<Reply> {
         self.check_generates()?;
-        let mut prompt = Encoded::new(request, &self.text, &self.media)?;
-        let expansion = self.expand(request, &prompt)?;
+        let (mut prompt, expansion) = self.encode(request, Some(Bounds::to_run(&self.engine, 1)))?;
         let length = expansion.token_count();
         self.engine.check_length(length, 1)?;
         prompt.tokens = expansion.tokens();
@@ -151,12 +151,14 @@ impl TextModel {
         Ok(Reply::new(batch, length, end_tokens, cut, self.filters(request, prompt), logprobs))
     }
 
-    fn expand<'a>(&self, request: &'a Request, prompt: &Encoded) -> Result<Expansion<'a>> {
-        match (&request.prompt, &request.attachments[..]) {
+    fn encode<'a>(&self, request: &'a Request, bounds: Option<Bounds>) -> Result<(Encoded, Expansion<'a>)> {
+        let prompt = Encoded::new(request, &self.text, &self.media, bounds)?;
+        let expansion = match (&request.prompt, &request.attachments[..]) {
             // Ids may be any that the model has drawn, a placeholder among them.
-            (Prompt::Tokens(tokens), []) => Ok(Expansion::unchanged(tokens)),
-            (_, attachments) => self.media.expand(&prompt.tokens, attachments),
-        }
+            (Prompt::Tokens(tokens), []) => Expansion::unchanged(tokens),
+            (_, attachments) => self.media.expand(&prompt.tokens, attachments, bounds)?,
+        };
+        Ok((prompt, expansion))
     }
 
     fn check_bias(&self, request: &Request) -> Result<()> {
@@ -178,6 +180,7 @@ impl TextModel {
             Format::Schema(schema) => Some(schema),
         };
         let Some(shape) = prompt.shape(request, schema) else { return Ok(None) };
+        bounds::check_schemas(&shape)?;
         let grammars = self.grammars.get_or_init(|| {
             Grammars::new(self.text.tokenizer(), self.engine.vocabulary(), &self.defaults.end_tokens)
                 .map_err(|error| error.to_string())

@@ -1,4 +1,4 @@
-//! Reads a request's JSON, within limits.
+//! Receives a request's body, within limits of size, time and memory.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -10,18 +10,22 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use http_body::Body as _;
 use serde_json::Value;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::error::{ApiError, Dialect, Result};
 use crate::fields::Fields;
+use crate::json::Tally;
 
 /// Room for a conversation with several of a phone's photos.
 const MAX_BYTES: usize = 64 << 20;
-/// Without its media. Parsing and tokenizing take many times as much memory as their text.
-const MAX_TEXT_BYTES: usize = 16 << 20;
-const MEDIA_KEYS: [&[u8]; 5] = [b"data", b"url", b"image_url", b"image", b"mask"];
-const MAX_DEPTH: usize = 64;
+/// A longer body is received only once there is room for all of it.
+const FREE_BYTES: usize = 1 << 20;
+/// A permit for each byte of the long bodies that are being received or parsed.
+static ROOM: Semaphore = Semaphore::const_new(4 * MAX_BYTES);
+/// Parsing takes many times as much memory again.
+static PARSING: Semaphore = Semaphore::const_new(2);
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
 /// A longer body is parsed on another thread, so that it does not hold up the streams.
@@ -32,23 +36,30 @@ pub(crate) async fn read<T: Send + 'static>(
     request: Request,
     translate: fn(&mut Fields) -> Result<T>,
 ) -> Result<T> {
-    let bytes = bytes(request).await?;
-    let is_short = bytes.len() <= INLINE_BYTES;
-    let work = move || {
-        let mut fields = parse(&bytes)?;
-        let translated = translate(&mut fields)?;
-        fields.finish()?;
-        Ok(translated)
-    };
-    if is_short { work() } else { spawn_blocking(work).await? }
+    read_with(request, INLINE_BYTES, move |bytes| parse(bytes)?.translate(translate)).await
 }
 
-pub(crate) async fn bytes(request: Request) -> Result<Vec<u8>> {
+/// Hands the body to `parse`, which runs on another thread unless it is shorter than `inline_bytes`.
+pub(crate) async fn read_with<T: Send + 'static>(
+    request: Request,
+    inline_bytes: usize,
+    parse: impl FnOnce(Vec<u8>) -> Result<T> + Send + 'static,
+) -> Result<T> {
     let too_slow = |_| {
         let message = format!("the body did not arrive within {} s; send it again", READ_TIMEOUT.as_secs());
         ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
     };
-    timeout(READ_TIMEOUT, collect(request.into_body())).await.map_err(too_slow)?
+    let (bytes, room) = timeout(READ_TIMEOUT, collect(request.into_body())).await.map_err(too_slow)??;
+    if bytes.len() < inline_bytes {
+        return parse(bytes);
+    }
+    let turn = PARSING.acquire().await;
+    // The permits go along, as this work goes on when its client leaves.
+    spawn_blocking(move || {
+        let _permits = (room, turn);
+        parse(bytes)
+    })
+    .await?
 }
 
 /// Answers without looking at the body.
@@ -71,11 +82,16 @@ async fn next_chunk(body: &mut Body) -> Option<Result<Bytes, axum::Error>> {
     Some(frame.map(|frame| frame.into_data().unwrap_or_default()))
 }
 
-async fn collect(mut body: Body) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
+async fn collect(mut body: Body) -> Result<(Vec<u8>, Option<SemaphorePermit<'static>>)> {
+    let (mut bytes, mut room) = (Vec::new(), None);
     while body.size_hint().lower().saturating_add(bytes.len() as u64) <= MAX_BYTES as u64 {
+        if bytes.len() > FREE_BYTES && room.is_none() {
+            let rest = body.size_hint().exact().map(|rest| rest as usize);
+            room = ROOM.acquire_many(rest.map_or(MAX_BYTES, |rest| bytes.len() + rest) as u32).await.ok();
+            bytes.reserve_exact(rest.unwrap_or(0));
+        }
         match next_chunk(&mut body).await {
-            None => return Ok(bytes),
+            None => return Ok((bytes, room)),
             Some(Ok(chunk)) => bytes.extend_from_slice(&chunk),
             Some(Err(error)) => {
                 return Err(ApiError::bad_request("invalid_json", format!("cannot read the body: {error}")));
@@ -83,57 +99,15 @@ async fn collect(mut body: Body) -> Result<Vec<u8>> {
         }
     }
     discard(body);
-    let message = format!("the body is larger than {} MiB; send less", MAX_BYTES >> 20);
-    Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message))
+    Err(ApiError::too_large(format!("the body is larger than {} MiB; send less", MAX_BYTES >> 20)))
 }
 
-fn parse(bytes: &[u8]) -> Result<Fields> {
+fn parse(bytes: Vec<u8>) -> Result<Fields> {
     let invalid = |message: String| Err(ApiError::bad_request("invalid_json", message));
-    if bytes.len() > MAX_TEXT_BYTES && bytes.len() - media_bytes(bytes) > MAX_TEXT_BYTES {
-        let message =
-            format!("the body is larger than {} MiB without its media; send less", MAX_TEXT_BYTES >> 20);
-        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
-    }
-    if is_too_deep(bytes) {
-        return invalid(format!("the JSON is nested more than {MAX_DEPTH} deep; flatten it"));
-    }
-    match serde_json::from_slice(bytes) {
-        Ok(Value::Object(map)) => Ok(Fields::root(map)),
+    let tally = Tally::default().add("the JSON", &bytes)?;
+    match serde_json::from_slice(&bytes) {
+        Ok(Value::Object(map)) => Ok(Fields::root(map, tally)),
         Ok(_) => invalid("the body is not a JSON object; send the request's fields in one".into()),
         Err(error) => invalid(format!("the body is not valid JSON: {error}")),
     }
-}
-
-/// The length of the strings that follow the keys under which media come.
-fn media_bytes(json: &[u8]) -> usize {
-    let (mut total, mut start, mut escaped, mut follows_key) = (0, None, false, false);
-    for (at, byte) in json.iter().enumerate() {
-        match (byte, start) {
-            _ if escaped => escaped = false,
-            (b'\\', Some(_)) => escaped = true,
-            (b'"', None) => start = Some(at + 1),
-            (b'"', Some(from)) => {
-                total += if follows_key { at - from } else { 0 };
-                (start, follows_key) = (None, MEDIA_KEYS.contains(&&json[from..at]));
-            }
-            (b',' | b'{' | b'[', None) => follows_key = false,
-            _ => {}
-        }
-    }
-    total
-}
-
-pub(crate) fn is_too_deep(json: &[u8]) -> bool {
-    let (mut depth, mut in_string, mut escaped) = (0_usize, false, false);
-    json.iter().any(|byte| {
-        match byte {
-            _ if escaped => escaped = false,
-            b'\\' if in_string => escaped = true,
-            b'"' => in_string = !in_string,
-            b'[' | b'{' if !in_string => depth += 1,
-            b']' | b'}' if !in_string => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        depth > MAX_DEPTH
-    })
 }

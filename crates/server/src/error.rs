@@ -8,6 +8,8 @@ use tokio::task::JoinError;
 
 use crate::respond;
 
+const MAX_MESSAGE_BYTES: usize = 4096;
+
 pub(crate) type Result<T, E = ApiError> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,7 +43,18 @@ pub(crate) struct ApiError {
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into(), param: None }
+        let mut message = message.into();
+        // It may quote a request's value, of any length. The cause is at its start and the remedy at its end.
+        if message.len() > MAX_MESSAGE_BYTES {
+            let [start, end] = [MAX_MESSAGE_BYTES / 2, message.len() - MAX_MESSAGE_BYTES / 2];
+            let [start, end] = [start, end].map(|at| message.floor_char_boundary(at));
+            message = format!("{} ... {}", &message[..start], &message[end..]);
+        }
+        Self { status, code, message, param: None }
+    }
+
+    pub fn too_large(message: String) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
     }
 
     pub fn bad_request(code: &'static str, message: impl Into<String>) -> Self {

@@ -1,14 +1,17 @@
 //! Takes a JSON object apart field by field, so that each complaint names its field. Null is absence.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
+use std::rc::Rc;
 use std::sync::{Mutex, PoisonError};
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::error::{ApiError, Result};
+use crate::json::Tally;
 
 /// Fields of the published APIs, llama.cpp and vLLM that would change a reply. One that a route has not
 /// taken is refused, unless it is empty or false, or has the value here, with which it does nothing.
@@ -99,16 +102,24 @@ const MAX_WARNINGS: usize = 64;
 pub(crate) struct Fields {
     path: String,
     map: Map<String, Value>,
+    /// Of the whole request.
+    tally: Rc<Cell<Tally>>,
 }
 
 impl Fields {
-    pub fn root(map: Map<String, Value>) -> Self {
-        Self { path: String::new(), map }
+    pub fn root(map: Map<String, Value>, tally: Tally) -> Self {
+        Self { path: String::new(), map, tally: Rc::new(tally.into()) }
     }
 
-    fn nested(path: String, value: Value) -> Result<Self> {
+    /// Lets `translate` take what it knows, and [finishes](Self::finish).
+    pub fn translate<T>(mut self, translate: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let translated = translate(&mut self)?;
+        self.finish().map(|()| translated)
+    }
+
+    fn nested(path: String, value: Value, tally: &Rc<Cell<Tally>>) -> Result<Self> {
         match value {
-            Value::Object(map) => Ok(Self { path, map }),
+            Value::Object(map) => Ok(Self { path, map, tally: tally.clone() }),
             _ => {
                 Err(ApiError::bad_request("invalid_value", format!("`{path}` must be an object")).about(path))
             }
@@ -197,7 +208,16 @@ impl Fields {
     }
 
     pub fn object(&mut self, name: &str) -> Result<Option<Self>> {
-        self.value(name).map(|value| Self::nested(self.path_of(name), value)).transpose()
+        self.value(name).map(|value| Self::nested(self.path_of(name), value, &self.tally)).transpose()
+    }
+
+    /// Parses `text`, which was this field's, within what is left of the request's limits.
+    pub fn object_in(&self, name: &str, text: &str) -> Result<Map<String, Value>> {
+        let path = self.path_of(name);
+        let tally = self.tally.get().add(&format!("`{path}`"), text.as_bytes());
+        self.tally.set(tally.map_err(|error| error.about(path))?);
+        serde_json::from_str(text)
+            .map_err(|error| self.invalid(name, format!("is not the text of a JSON object: {error}")))
     }
 
     pub fn need_object(&mut self, name: &str) -> Result<Self> {
@@ -211,11 +231,11 @@ impl Fields {
             Some(Value::Array(items)) => items,
             Some(_) => return Err(self.invalid(name, "must be a list")),
         };
-        let path = self.path_of(name);
+        let (path, tally) = (self.path_of(name), self.tally.clone());
         Ok(items
             .into_iter()
             .enumerate()
-            .map(move |(index, item)| Self::nested(format!("{path}[{index}]"), item)))
+            .map(move |(index, item)| Self::nested(format!("{path}[{index}]"), item, &tally)))
     }
 
     /// Deals with the fields that nobody took. Clients add new ones all the time, so one that is not known

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use multer::Multipart;
 use serde_json::{Map, Value};
 use tokio::runtime::Handle;
-use tokio::task::spawn_blocking;
 
 use crate::body;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
+use crate::json::Tally;
 
 const MAX_FIELDS: usize = 256;
 const MAX_TEXT_BYTES: usize = 64 << 10;
@@ -47,24 +47,21 @@ pub(crate) async fn read<T: Send + 'static>(
     translate: fn(&Files, &mut Fields) -> Result<T>,
 ) -> Result<T> {
     let boundary = boundary(&request);
-    let bytes = body::bytes(request).await?;
-    let boundary = boundary.ok_or_else(|| invalid("its content type is not multipart/form-data"))?;
-    // On another thread, so that a long one does not hold up the streams.
-    spawn_blocking(move || {
+    // Always on another thread, where it may block.
+    body::read_with(request, 0, move |bytes| {
+        let boundary = boundary.ok_or_else(|| invalid("its content type is not multipart/form-data"))?;
         let form = Multipart::new(Body::from(bytes).into_data_stream(), boundary);
-        let (files, mut fields) = Handle::current().block_on(parse(form, file_names))?;
-        let translated = translate(&files, &mut fields)?;
-        fields.finish()?;
-        Ok(translated)
+        let (files, fields) = Handle::current().block_on(parse(form, file_names))?;
+        fields.translate(|fields| translate(&files, fields))
     })
-    .await?
+    .await
 }
 
 async fn parse(mut form: Multipart<'_>, file_names: &[&'static str]) -> Result<(Files, Fields)> {
     let (mut files, mut map) = (Vec::new(), Map::new());
     for _ in 0..=MAX_FIELDS {
         let Some(field) = form.next_field().await.map_err(invalid)? else {
-            return Ok((Files(files), Fields::root(map)));
+            return Ok((Files(files), Fields::root(map, Tally::default())));
         };
         let name = String::from_iter(field.name().unwrap_or_default().chars().take(64));
         let bytes = field.bytes().await.map_err(invalid)?;
@@ -90,8 +87,7 @@ async fn parse(mut form: Multipart<'_>, file_names: &[&'static str]) -> Result<(
             None => drop(map.insert(name.clone(), text.into())),
         }
     }
-    let message = format!("the form has more than {MAX_FIELDS} fields; send fewer");
-    Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message))
+    Err(ApiError::too_large(format!("the form has more than {MAX_FIELDS} fields; send fewer")))
 }
 
 fn wrong(name: &str, fault: &str) -> ApiError {

@@ -1,12 +1,13 @@
 //! Runs a request's replies, and hands over what they write as events. Dropping a job cancels it.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use pewter_engine::{Error, Finish, Piece, Reply, Request, TextModel, TokenLogprobs};
+use pewter_engine::{Error, Finish, Piece, Prompt, Reply, Request, TextModel, TokenLogprobs};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -20,12 +21,41 @@ const BAN: f32 = -10_000.0;
 /// What a route asks of a model.
 pub(crate) struct Ask {
     pub model: Option<String>,
-    /// One for each prompt.
-    pub requests: Vec<Request>,
+    pub requests: Requests,
     /// Replies to each prompt. Reply `r` to prompt `p` is choice `p * n + r`.
     pub n: usize,
     pub ignore_eos: bool,
     pub stream: bool,
+}
+
+/// One for each prompt. Each is put together only when it is needed, as what they share may be large.
+pub(crate) struct Requests {
+    /// Its prompt is not used.
+    pub shared: Request,
+    pub prompts: Vec<Prompt>,
+}
+
+impl From<Request> for Requests {
+    fn from(mut shared: Request) -> Self {
+        let prompt = std::mem::replace(&mut shared.prompt, Prompt::Tokens(Vec::new()));
+        Self { shared, prompts: vec![prompt] }
+    }
+}
+
+impl Requests {
+    fn get(&self, index: usize) -> Request {
+        Request { prompt: self.prompts[index].clone(), ..self.shared.clone() }
+    }
+
+    /// In which a prompt that is too long is found soonest.
+    fn order_of_checks(&self) -> Vec<usize> {
+        let mut order = Vec::from_iter(0..self.prompts.len());
+        order.sort_by_key(|&index| match &self.prompts[index] {
+            Prompt::Raw(text) => Reverse(text.len()),
+            Prompt::Tokens(_) | Prompt::Chat(_) => Reverse(usize::MAX),
+        });
+        order
+    }
 }
 
 pub(crate) enum Event {
@@ -67,25 +97,23 @@ impl Job {
     pub async fn start(slot: &Arc<Slot>, ask: Ask) -> Result<Self> {
         let Ask { mut requests, n, ignore_eos, .. } = ask;
         let arrived = Instant::now();
-        let tickets = slot.admit(requests.len() * n)?;
+        let tickets = slot.admit(requests.prompts.len() * n)?;
         let model = slot.model().await?;
         if ignore_eos {
             let is_known = |token: &u32| (*token as usize) < model.engine().vocabulary();
             let banned: BTreeSet<u32> = model.end_tokens().iter().copied().filter(is_known).collect();
-            for bias in requests.iter_mut().map(|request| &mut request.sampling.logit_bias) {
-                bias.retain(|(token, _)| !banned.contains(token));
-                bias.extend(banned.iter().map(|&token| (token, BAN)));
-            }
+            let bias = &mut requests.shared.sampling.logit_bias;
+            bias.retain(|(token, _)| !banned.contains(token));
+            bias.extend(banned.iter().map(|&token| (token, BAN)));
         }
         let turn = slot.try_turn();
         // The tickets go along, so that work that cannot be cancelled still counts against the queue.
         let work = move || open(&model, &requests, turn).map(|opened| (tickets, requests, opened));
         let (tickets, requests, (mut first, prompt_tokens)) = spawn_blocking(work).await??;
-        let mut tickets = tickets.into_iter();
+        let (mut tickets, requests) = (tickets.into_iter(), Arc::new(requests));
 
         let (sender, events) = unbounded_channel();
-        for (prompt, request) in requests.into_iter().enumerate() {
-            let request = Arc::new(request);
+        for prompt in 0..requests.prompts.len() {
             let (prefilling, prefilled) = watch::channel(());
             let mut prefilling = Some(prefilling);
             for (number, ticket) in tickets.by_ref().take(n).enumerate() {
@@ -93,7 +121,8 @@ impl Job {
                     slot: slot.clone(),
                     index: prompt * n + number,
                     number: number as u64,
-                    request: request.clone(),
+                    requests: requests.clone(),
+                    prompt,
                     events: sender.clone(),
                     arrived,
                     prefilling: prefilling.take(),
@@ -117,13 +146,13 @@ impl Job {
 type Opened = Option<(Reply, Turn)>;
 
 /// Checks every request, and starts the first if it has a turn. Also counts the first's prompt.
-fn open(model: &TextModel, requests: &[Request], turn: Option<Turn>) -> Result<(Opened, usize)> {
+fn open(model: &TextModel, requests: &Requests, turn: Option<Turn>) -> Result<(Opened, usize)> {
     // A reply of no tokens goes through every check and gives the model no work.
-    let check = |request: &Request| model.generate(&Request { max_tokens: Some(0), ..request.clone() });
-    for request in &requests[1..] {
-        check(request)?;
+    let check = |index| model.generate(&Request { max_tokens: Some(0), ..requests.get(index) });
+    if requests.prompts.len() > 1 {
+        requests.order_of_checks().into_iter().try_for_each(|index| check(index).map(drop))?;
     }
-    let reply = if turn.is_some() { model.generate(&requests[0]) } else { check(&requests[0]) }?;
+    let reply = if turn.is_some() { model.generate(&requests.get(0)) } else { check(0) }?;
     let prompt_tokens = reply.prompt_tokens();
     Ok((turn.map(|turn| (reply, turn)), prompt_tokens))
 }
@@ -133,7 +162,8 @@ struct Choice {
     index: usize,
     /// Among the replies to its prompt.
     number: u64,
-    request: Arc<Request>,
+    requests: Arc<Requests>,
+    prompt: usize,
     events: UnboundedSender<Message>,
     arrived: Instant,
     /// Dropped once the prompt is in the prefix cache. The other replies to it wait for that.
@@ -168,9 +198,11 @@ impl Choice {
         };
         let model = self.slot.model().await?;
         spawn_blocking(move || {
-            let mut request = Request::clone(&self.request);
+            let mut request = self.requests.get(self.prompt);
             request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(self.number));
-            self.write(model.generate(&request)?)
+            let reply = model.generate(&request)?;
+            drop(request);
+            self.write(reply)
         })
         .await?
     }

@@ -10,6 +10,7 @@ mod fields;
 mod form;
 mod guard;
 mod job;
+mod json;
 mod listen;
 mod metrics;
 mod models;

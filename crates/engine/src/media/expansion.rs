@@ -7,6 +7,7 @@ use pewter_text::EncodeOptions;
 
 use super::cache::Key;
 use super::{MOST_ATTACHMENTS, Media, runs};
+use crate::bounds::Bounds;
 use crate::{Attachment, Error, MediaKind, Result};
 
 #[derive(Default)]
@@ -53,7 +54,12 @@ impl<'a> Expansion<'a> {
 
 impl Media {
     /// Replaces each placeholder as the model's processor does, for the next attachment of its kind.
-    pub fn expand<'a>(&self, tokens: &[u32], attachments: &'a [Attachment]) -> Result<Expansion<'a>> {
+    pub fn expand<'a>(
+        &self,
+        tokens: &[u32],
+        attachments: &'a [Attachment],
+        bounds: Option<Bounds>,
+    ) -> Result<Expansion<'a>> {
         let mut waiting = Vec::new();
         for (kind, placeholder, attached) in self.by_kind(attachments)? {
             let places = tokens.iter().filter(|&&token| token == placeholder).count();
@@ -75,6 +81,10 @@ impl Media {
                 expansion.push(token, 1);
                 continue;
             };
+            // A picture is measured by its header, but a recording only by decoding it.
+            if let (MediaKind::Sound, Some(bounds)) = (attachment.kind, bounds) {
+                bounds.check_tokens_so_far(expansion.len)?;
+            }
             let mut placed = self.laid_out(attachment)?;
             for span in &placed.layout {
                 match *span {

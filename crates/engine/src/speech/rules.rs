@@ -3,6 +3,7 @@
 use pewter_graph::Sampling;
 
 use super::vocabulary::Vocabulary;
+use crate::logprobs::normalizer;
 
 const NEVER: f32 = f32::NEG_INFINITY;
 
@@ -51,8 +52,8 @@ pub(super) fn largest(values: &[f32]) -> usize {
 }
 
 pub(super) fn log_sum_exp(values: &[f32]) -> f32 {
-    match values[largest(values)] {
-        NEVER => NEVER,
-        most => most + values.iter().map(|value| f64::from((value - most).exp())).sum::<f64>().ln() as f32,
+    match normalizer(values) {
+        (NEVER, _) => NEVER,
+        (most, log_sum) => most + log_sum as f32,
     }
 }

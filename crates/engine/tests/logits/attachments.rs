@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use pewter_engine::{
-    Attachment, Bytes, Error, LoadOptions, MediaKind, Prompt, Request, TextModel, TextOptions,
+    Attachment, Bytes, Error, Length, LoadOptions, MediaKind, Prompt, Request, TextModel, TextOptions,
 };
 use pewter_runtime::{Options, Tier};
 use pewter_testing::fixture;
@@ -124,7 +124,8 @@ fn a_model_says_what_it_does_not_take() {
 
     let model = on_cpu(&fixture("qwen3_5"));
     assert!(model.capabilities().pictures && !model.capabilities().sound);
-    assert_refused(model.check_takes(MediaKind::Sound), "this model takes no recordings");
+    let recording = Attachment { kind: MediaKind::Sound, ..picture("tall.webp") };
+    assert_refused(model.generate(&ask(&[recording], "Hi")), "this model takes no recordings");
     assert_refused(model.generate(&ask(&[blank(2, 401)], "Hi")), "over 200 times as long");
 }
 
@@ -136,7 +137,10 @@ fn the_context_is_checked_before_a_picture_is_decoded() {
     let options =
         LoadOptions { runtime: Device::cpu().options, context: NonZeroUsize::new(128), ..Default::default() };
     let refusal = load(&fixture("idefics3"), options).unwrap().generate(&request).err();
-    assert!(matches!(refusal, Some(Error::ContextExceeded { tokens: 161.., .. })), "{refusal:?}");
+    assert!(
+        matches!(refusal, Some(Error::ContextExceeded { length: Length::Tokens(161..), .. })),
+        "{refusal:?}"
+    );
     assert_refused(on_cpu(&fixture("idefics3")).generate(&request), "wide.png is a damaged picture");
 }
 
@@ -167,7 +171,7 @@ fn an_mmproj_file_is_named_or_found_beside_the_model() {
     let (folder, own) = (tempfile::tempdir().unwrap(), fixture("gguf/idefics3/mmproj-idefics3-f16.gguf"));
     let (model, bytes) = (folder.path().join("model.gguf"), fs::read(&own).unwrap());
     fs::copy(gguf("idefics3"), &model).unwrap();
-    let finds = || on_cpu(&model).check_takes(MediaKind::Picture);
+    let finds = || on_cpu(&model).count_tokens(&ask(&[picture("tall.webp")], "Hi"));
     let put = |name: &str, title: &[u8; 8]| {
         let (mut bytes, at) = (bytes.clone(), bytes.windows(8).position(|text| text == b"Idefics3").unwrap());
         bytes[at..at + 8].copy_from_slice(title);

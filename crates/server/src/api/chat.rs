@@ -1,11 +1,11 @@
 //! `/v1/chat/completions`
 
-use pewter_engine::{Attachment, Piece, Prompt, TokenLogprobs};
+use pewter_engine::{Attachment, MAX_ALTERNATIVES, Piece, Prompt, TokenLogprobs};
 use serde_json::{Value, json};
 
 use super::conversation::{self, Assistant};
 use super::openai::{self, Envelope};
-use super::options::{self, MAX_ALTERNATIVES, MAX_CHOICES};
+use super::options::{self, MAX_CHOICES};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::job::{Ask, Event};
@@ -51,7 +51,7 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, ChatWriter)> {
         has_logprobs: request.logprobs.is_some(),
         choices: (0..n).map(|_| Choice::default()).collect(),
     };
-    Ok((options::ask(fields, vec![request], n)?, writer))
+    Ok((options::ask(fields, request.into(), n)?, writer))
 }
 
 fn message(mut fields: Fields, attachments: &mut Vec<Attachment>) -> Result<Value> {

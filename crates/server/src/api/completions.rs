@@ -1,13 +1,15 @@
 //! `/v1/completions`
 
-use pewter_engine::{Piece, Prompt, Request, TokenLogprobs};
+use std::sync::Arc;
+
+use pewter_engine::{MAX_ALTERNATIVES, Piece, Prompt, TokenLogprobs};
 use serde_json::{Value, json};
 
 use super::openai::{self, Envelope, Input};
-use super::options::{self, MAX_ALTERNATIVES, MAX_CHOICES};
+use super::options::{self, MAX_CHOICES};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::job::{Ask, Event};
+use crate::job::{Ask, Event, Requests};
 use crate::respond::{Events, Writer};
 
 const OBJECT: &str = "text_completion";
@@ -34,8 +36,9 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, CompletionWriter)> 
             Input::Tokens(_) if !echoes => ("", 0),
             _ => return Err(fields.invalid("echo", "is supported only for text, and without `logprobs`")),
         };
+        let echo = Arc::<str>::from(text);
         choices.extend((0..n).map(|_| Choice {
-            text: text.into(),
+            echo: echo.clone(),
             start: offset,
             offset,
             ..Choice::default()
@@ -46,8 +49,8 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, CompletionWriter)> 
         has_logprobs: request.logprobs.is_some(),
         choices,
     };
-    let requests = prompts.into_iter().map(|prompt| Request { prompt: prompt.into(), ..request.clone() });
-    Ok((options::ask(fields, requests.collect(), n)?, writer))
+    let requests = Requests { shared: request, prompts: prompts.into_iter().map(Prompt::from).collect() };
+    Ok((options::ask(fields, requests, n)?, writer))
 }
 
 pub(super) struct CompletionWriter {
@@ -58,6 +61,8 @@ pub(super) struct CompletionWriter {
 
 #[derive(Default)]
 struct Choice {
+    /// The prompt, if it is to be repeated before the text.
+    echo: Arc<str>,
     text: String,
     logprobs: Vec<TokenLogprobs>,
     /// Where the first token starts, in characters from the start of the prompt.
@@ -96,8 +101,8 @@ fn describe(index: usize, text: &str, logprobs: Option<Value>, finish_reason: Op
 impl Writer for CompletionWriter {
     fn open(&mut self, model: &str, _: usize, out: &mut Events) {
         self.envelope.model = model.into();
-        for (index, echo) in self.choices.iter().enumerate().filter(|(_, choice)| !choice.text.is_empty()) {
-            self.envelope.send(OBJECT, describe(index, &echo.text, None, None), out);
+        for (index, choice) in self.choices.iter().enumerate().filter(|(_, choice)| !choice.echo.is_empty()) {
+            self.envelope.send(OBJECT, describe(index, &choice.echo, None, None), out);
         }
     }
 
@@ -130,7 +135,7 @@ impl Writer for CompletionWriter {
     fn whole(self) -> Value {
         let choices = self.choices.into_iter().enumerate().map(|(index, mut choice)| {
             let logprobs = self.has_logprobs.then(|| logprobs(&choice.logprobs, &mut choice.start));
-            describe(index, &choice.text, logprobs, choice.finish_reason)
+            describe(index, &[&*choice.echo, &choice.text].concat(), logprobs, choice.finish_reason)
         });
         self.envelope.whole(OBJECT, choices.collect())
     }

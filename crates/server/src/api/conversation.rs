@@ -4,7 +4,6 @@ use pewter_engine::{Attachment, Chat, ToolChoice};
 use serde_json::{Map, Value, json};
 
 use super::media;
-use crate::body;
 use crate::error::Result;
 use crate::fields::Fields;
 
@@ -120,11 +119,7 @@ pub(super) fn arguments(call: &mut Fields) -> Result<Map<String, Value>> {
     }
     match call.need::<String>("arguments")?.trim() {
         "" => Ok(Map::new()),
-        text if body::is_too_deep(text.as_bytes()) => {
-            Err(call.invalid("arguments", "is nested too deep; flatten it"))
-        }
-        text => serde_json::from_str(text)
-            .map_err(|error| call.invalid("arguments", format!("is not the text of a JSON object: {error}"))),
+        text => call.object_in("arguments", text),
     }
 }
 

@@ -1,5 +1,6 @@
 //! `/v1/embeddings`
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use axum::extract::Request;
@@ -7,7 +8,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
-use pewter_engine::{EmbedInput, Embedding, Error};
+use pewter_engine::{EmbedInput, Embedding, Error, TextModel};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::spawn_blocking;
@@ -51,12 +52,16 @@ fn translate(fields: &mut Fields) -> Result<Ask> {
 }
 
 pub(super) async fn embed(app: Arc<App>, request: Request) -> Result<Response> {
-    let ask = Arc::new(body::read(request, translate).await?);
+    let ask = body::read(request, translate).await?;
     let slot = app.models.find(ask.model.as_deref())?;
     // Each lane is one place in the queue, and goes to the back of it after every input.
     let lanes = ask.inputs.len().min(slot.parallel());
+    let (tickets, model) = (slot.admit(lanes)?, slot.model().await?);
+    // The tickets go along, so that work that cannot be cancelled still counts against the queue.
+    let (ask, tickets) =
+        spawn_blocking(move || check(&model, ask).map(|ask| (Arc::new(ask), tickets))).await??;
     let (sender, mut results) = unbounded_channel();
-    for (lane, ticket) in slot.admit(lanes)?.into_iter().enumerate() {
+    for (lane, ticket) in tickets.into_iter().enumerate() {
         let (slot, ask, sender) = (slot.clone(), ask.clone(), sender.clone());
         tokio::spawn(async move {
             for index in (lane..ask.inputs.len()).step_by(lanes) {
@@ -80,6 +85,25 @@ pub(super) async fn embed(app: Arc<App>, request: Request) -> Result<Response> {
     Ok(([(header::CONTENT_TYPE, "application/json")], answer).into_response())
 }
 
+/// Finds whatever is wrong before any input is embedded, and leaves the inputs as tokens.
+fn check(model: &TextModel, mut ask: Ask) -> Result<Ask> {
+    let width = model.embedding_width();
+    if let Some(dimensions) = ask.dimensions.filter(|dimensions| !(1..=width).contains(dimensions)) {
+        let message = format!("`dimensions` is {dimensions}; make it from 1 to {width}");
+        return Err(ApiError::bad_request("invalid_value", message).about("dimensions"));
+    }
+    // So that one that is too long is found soonest.
+    let mut inputs = Vec::from_iter(&mut ask.inputs);
+    inputs.sort_by_key(|input| match input {
+        EmbedInput::Text(text) => Reverse(text.len()),
+        EmbedInput::Tokens(_) => Reverse(usize::MAX),
+    });
+    for input in inputs {
+        *input = EmbedInput::Tokens(model.tokens_to_embed(input)?);
+    }
+    Ok(ask)
+}
+
 async fn embed_one(
     slot: &Arc<Slot>,
     ask: &Arc<Ask>,
@@ -99,7 +123,7 @@ async fn embed_one(
         let Embedding { mut vector, tokens } =
             model.embed(&ask.inputs[index], &mut cancelled).inspect_err(|error| slot.note(error))?;
         if let Some(dimensions) = ask.dimensions {
-            shorten(&mut vector, dimensions)?;
+            shorten(&mut vector, dimensions);
         }
         let embedding = if ask.is_base64 {
             format!("\"{}\"", STANDARD.encode(Vec::from_iter(vector.iter().flat_map(|x| x.to_le_bytes()))))
@@ -112,13 +136,8 @@ async fn embed_one(
 }
 
 /// Keeps the first dimensions, at unit length.
-fn shorten(vector: &mut Vec<f32>, dimensions: usize) -> Result<()> {
-    if !(1..=vector.len()).contains(&dimensions) {
-        let message = format!("`dimensions` is {dimensions}; make it from 1 to {}", vector.len());
-        return Err(ApiError::bad_request("invalid_value", message).about("dimensions"));
-    }
+fn shorten(vector: &mut Vec<f32>, dimensions: usize) {
     vector.truncate(dimensions);
     let length = vector.iter().map(|x| x * x).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
     vector.iter_mut().for_each(|x| *x /= length);
-    Ok(())
 }

@@ -24,7 +24,7 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, MessageWriter)> {
     request.max_tokens =
         Some(options::max_tokens(fields, "max_tokens")?.ok_or_else(|| fields.missing("max_tokens"))?);
     request.stop = options::stop(fields, "stop_sequences")?;
-    Ok((options::ask(fields, vec![request], 1)?, MessageWriter::default()))
+    Ok((options::ask(fields, request.into(), 1)?, MessageWriter::default()))
 }
 
 pub(super) async fn count_tokens(app: Arc<App>, http: axum::extract::Request) -> Result<Response> {
@@ -39,7 +39,7 @@ pub(super) async fn count_tokens(app: Arc<App>, http: axum::extract::Request) ->
     let model = slot.model().await?;
     let count = spawn_blocking(move || {
         let _ticket = ticket;
-        model.count_tokens(&request)
+        model.count_tokens_within_limits(&request)
     });
     Ok(respond::json(&json!({ "input_tokens": count.await?? })))
 }

@@ -7,27 +7,28 @@ use serde_json::{Map, Value};
 
 use crate::error::Result;
 use crate::fields::Fields;
-use crate::job::Ask;
+use crate::job::{Ask, Requests};
 
 /// The most replies to one request.
 pub(super) const MAX_CHOICES: usize = 128;
-pub(super) const MAX_ALTERNATIVES: usize = 20;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_BIASES: usize = 1024;
 
 /// A request for `prompt` with the sampling fields.
 pub(super) fn request(fields: &mut Fields, prompt: Prompt) -> Result<Request> {
-    let repetition_penalty = fields.within("repetition_penalty", 0.01..=100.0)?;
+    let repetition_penalty = fields.within("repetition_penalty", SamplingOptions::REPEAT_PENALTIES)?;
     let sampling = SamplingOptions {
-        temperature: fields.within("temperature", 0.0..=100.0)?,
+        temperature: fields.within("temperature", SamplingOptions::TEMPERATURES)?,
         // -1 is vLLM's way to keep all.
         top_k: fields.within("top_k", -1..=i64::from(u32::MAX))?.map(|count| count.max(0) as u32),
         top_p: fields.within("top_p", 0.0..=1.0)?,
         min_p: fields.within("min_p", 0.0..=1.0)?,
-        repeat_penalty: fields.within("repeat_penalty", 0.01..=100.0)?.or(repetition_penalty),
-        presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?,
-        frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?,
+        repeat_penalty: fields
+            .within("repeat_penalty", SamplingOptions::REPEAT_PENALTIES)?
+            .or(repetition_penalty),
+        presence_penalty: fields.within("presence_penalty", SamplingOptions::USE_PENALTIES)?,
+        frequency_penalty: fields.within("frequency_penalty", SamplingOptions::USE_PENALTIES)?,
         logit_bias: logit_bias(fields)?,
         seed: fields.within("seed", i128::from(i64::MIN)..=i128::from(u64::MAX))?.and_then(|seed| {
             // -1 is llama.cpp's way to ask for a new one.
@@ -105,7 +106,7 @@ pub(super) fn effort(fields: &mut Fields, name: &str) -> Result<Option<bool>> {
     }
 }
 
-pub(super) fn ask(fields: &mut Fields, requests: Vec<Request>, n: usize) -> Result<Ask> {
+pub(super) fn ask(fields: &mut Fields, requests: Requests, n: usize) -> Result<Ask> {
     Ok(Ask {
         model: fields.take("model")?,
         requests,

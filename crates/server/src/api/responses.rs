@@ -1,11 +1,11 @@
 //! `/v1/responses`. Nothing is stored, so a client sends the whole conversation each time.
 
-use pewter_engine::{Attachment, Chat, Piece, Prompt, ToolCall};
+use pewter_engine::{Attachment, Chat, MAX_ALTERNATIVES, Piece, Prompt, ToolCall};
 use serde_json::{Value, json};
 
 use super::conversation::{self, Assistant};
 use super::openai;
-use super::options::{self, MAX_ALTERNATIVES};
+use super::options;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::job::{Ask, Event, Summary, Usage};
@@ -53,7 +53,7 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, ResponseWriter)> {
     let is_included = include.iter().any(|name| name == "message.output_text.logprobs");
     let alternatives = fields.within("top_logprobs", 0..=MAX_ALTERNATIVES)?.unwrap_or(0);
     request.logprobs = (is_included || alternatives > 0).then_some(alternatives);
-    Ok((options::ask(fields, vec![request], 1)?, writer))
+    Ok((options::ask(fields, request.into(), 1)?, writer))
 }
 
 /// A response repeats its request's settings.

@@ -211,7 +211,14 @@ fn a_wrong_request_is_refused_without_waiting_for_a_turn() {
 
     let init = file("init.png");
     let image = ("image", &init[..]);
+    let mut huge = Raster::from(Picture::from_grey([8, 8], &[0; 64]).unwrap()).to_jpeg(50).unwrap();
+    let frame = huge.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap();
+    huge[frame + 5..][..4].copy_from_slice(&[10_000_u16.to_be_bytes(); 2].concat());
+    // Decoding would find it damaged, so the limits must be met before that.
+    let cut = ("image", &init[..init.len() / 2]);
     for (answer, message) in [
+        (edit(&server, &[cut, ("image", &huge), ("mask", &huge)], ""), "more than 150 million pixels"),
+        (edit(&server, &[cut], "size=8192x8192"), "up to 4096"),
         (edit(&server, &[], ""), "`image` is missing"),
         (edit(&server, &[image, ("image", b"text")], ""), "`image[1]` is not a picture"),
         (edit(&server, &[image, ("mask", &init[..init.len() / 2])], ""), "`mask` is a damaged picture"),

@@ -29,6 +29,21 @@ fn a_large_body_gets_413() {
 }
 
 #[test]
+fn long_bodies_wait_for_room_and_short_ones_do_not() {
+    let (server, post) = (Running::new(&config()), format!("POST {CHAT}"));
+    let (promise, start) = (format!("Content-Length: {}", 64 << 20), " ".repeat(60 << 20));
+    // More than a connection buffers, so each has been given its room by the time that it is sent.
+    let mut stalled = Vec::from_iter((0..4).map(|_| server.send(&post, &[&promise], &start)));
+    let long = chat(json!({})).to_string() + &" ".repeat(2 << 20);
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| server.send(&post, &[], &long).answer().ok());
+        server.post(CHAT, &chat(json!({ "max_tokens": 500, "ignore_eos": true }))).ok();
+        assert!(!waiting.is_finished());
+        stalled.pop();
+    });
+}
+
+#[test]
 fn broken_or_deep_json_gets_400() {
     let server = Running::new(&config());
     let post = |body: &str| server.send(&format!("POST {CHAT}"), &[], body).answer();

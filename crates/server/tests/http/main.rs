@@ -2,9 +2,11 @@
 
 mod audio;
 mod client;
+mod clients;
 mod guards;
 mod images;
 mod life;
 mod limits;
 mod media;
+mod sizes;
 mod translation;

@@ -13,7 +13,7 @@ use axum::extract::Request;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use pewter_engine::Error;
-use pewter_engine::image::{ImageModel, ImageRequest, Progress};
+use pewter_engine::image::{ImageModel, ImageRequest, Progress, Size};
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::spawn_blocking;
@@ -27,6 +27,8 @@ use crate::{App, body, form};
 
 /// A small file can hold a huge picture, so only a few requests may have theirs decoded for a check.
 static DECODING: Semaphore = Semaphore::const_new(2);
+/// Stands in for the size of a picture that has not been decoded.
+const SMALLEST: Size = Size { width: 16, height: 16 };
 
 pub(super) async fn generate(app: Arc<App>, request: Request) -> Result<Response> {
     answer(&app, body::read(request, ask::generation).await?).await
@@ -77,6 +79,12 @@ impl Work {
         // The tickets go along, so that work that cannot be cancelled still counts against the queue.
         spawn_blocking(move || {
             let _permit = permit;
+            if self.ask.is_edit() {
+                // Large pictures take seconds to decode, so first comes all that needs no pixels.
+                self.ask.pictures.check()?;
+                let size = self.ask.request.size.or(Some(SMALLEST));
+                model.settings(&ImageRequest { size, strength: None, ..self.ask.request.clone() })?;
+            }
             model.settings(&self.request()?)?;
             Ok((self, tickets))
         })

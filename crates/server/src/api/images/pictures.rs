@@ -16,13 +16,13 @@ pub(super) struct Pictures {
 }
 
 impl Pictures {
-    /// The first is the one to start from if the request or the model implies that. The rest are references.
-    pub fn add_to(&self, mut request: ImageRequest, takes_references: bool) -> Result<ImageRequest> {
+    /// Reads only their headers.
+    pub fn check(&self) -> Result<()> {
         let mut pixels = 0;
-        let mut decode = |file: &Attachment, param: &str| {
-            let raster = Raster::decode(&file.name, &file.bytes)
-                .map_err(|error| ApiError::from(Error::from(error)).about(param))?;
-            pixels += raster.colours.size().iter().product::<usize>();
+        let images = self.images.iter().map(|file| (file, "image"));
+        for (file, param) in images.chain(self.mask.iter().map(|file| (file, "mask"))) {
+            let [height, width] = file.picture_size().map_err(|error| ApiError::from(error).about(param))?;
+            pixels += height * width;
             if pixels > MAX_PIXELS {
                 let message = format!(
                     "the pictures have more than {} million pixels in all; scale them down",
@@ -30,7 +30,15 @@ impl Pictures {
                 );
                 return Err(ApiError::bad_request("invalid_value", message).about(param));
             }
-            Ok(raster)
+        }
+        Ok(())
+    }
+
+    /// The first is the one to start from if the request or the model implies that. The rest are references.
+    pub fn add_to(&self, mut request: ImageRequest, takes_references: bool) -> Result<ImageRequest> {
+        let decode = |file: &Attachment, param: &str| {
+            Raster::decode(&file.name, &file.bytes)
+                .map_err(|error| ApiError::from(Error::from(error)).about(param))
         };
         let starts_from_first = self.mask.is_some() || request.strength.is_some() || !takes_references;
         for (index, file) in self.images.iter().enumerate() {
