@@ -89,3 +89,16 @@ fn a_missing_reasoning_switch_is_reported_once() {
         home.pewter(&format!("{GENERATE} --think off -n 1 --batch -")).run_with_input(input.as_bytes()).ok();
     assert_eq!(ran.stderr.matches("no switch for reasoning").count(), 1, "{ran:?}");
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_gigabyte_of_addresses_is_enough_for_many_lines_at_once() {
+    use std::os::unix::process::CommandExt;
+    let (home, limit) = (Home::new(), libc::rlimit { rlim_cur: 1 << 30, rlim_max: 1 << 30 });
+    let mut command = home.pewter(&format!("{GENERATE} -n 2 --batch -"));
+    // SAFETY: `setrlimit` is safe after a fork, and its pointer outlives the call.
+    unsafe {
+        command.pre_exec(move || crate::process::succeeded(libc::setrlimit(libc::RLIMIT_AS, &limit)));
+    }
+    assert_eq!(lines(&command.run_with_input(&b"{\"prompt\": \"a\"}\n".repeat(200)).ok()).len(), 200);
+}

@@ -66,7 +66,7 @@ pub fn unprivileged(command: &mut Command) -> &mut Command {
     }
 }
 
-fn succeeded(status: libc::c_int) -> io::Result<()> {
+pub fn succeeded(status: libc::c_int) -> io::Result<()> {
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 

@@ -1,6 +1,7 @@
 //! `generate --batch`: a JSON Lines file of requests.
 
 use std::path::Path;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use pewter_engine::{Attachment, Chat, Format, MediaKind, Prompt, Request, TextModel};
@@ -27,11 +28,17 @@ impl Batch {
     pub fn run(self, command: &Generate, defaults: &Request, model: &TextModel, load: Duration) -> Result {
         let is_blank = |line: &Line| line.text.as_ref().is_ok_and(|text| text.trim().is_empty());
         let lines = self.lines.filter(move |line| !line.as_ref().is_ok_and(is_blank));
+        // One at a time, as templates and schemas take large stacks, and pictures much memory. Replies run together.
+        let starting = Mutex::new(());
+        let start = |request: &Request| {
+            let _turn = starting.lock();
+            model.generate(request)
+        };
         let answer = |line: Line, is_stopped: &dyn Fn() -> bool| {
             let text = line.text.map_err(|fault| format!("it {fault}"));
             let result = text.and_then(|text| request(&text, command, defaults)).and_then(|request| {
                 let read = |mut reply| read_to_json(&mut reply, model.engine().device(), load, is_stopped);
-                model.generate(&request).and_then(read).map_err(|error| error.to_string())
+                start(&request).and_then(read).map_err(|error| error.to_string())
             });
             (line.number, result)
         };

@@ -26,7 +26,9 @@ pub fn in_order<T: Send + 'static>(
     work: impl Fn(Line, &dyn Fn() -> bool) -> T + Sync,
     mut deliver: impl FnMut(T) -> Result,
 ) -> Result {
-    let no_thread = |error| Failure::Failed(format!("cannot start a thread: {error}; allow more processes"));
+    spare_address_space();
+    let no_thread =
+        |error| Failure::Failed(format!("cannot start a thread: {error}; allow more processes or memory"));
     let (sender, events) = mpsc::channel();
     let (take_seat, seats) = mpsc::sync_channel(AT_ONCE);
     let reader = sender.clone();
@@ -51,7 +53,10 @@ pub fn in_order<T: Send + 'static>(
                     Event::Read(line) => {
                         let (sender, work) = (sender.clone(), &work);
                         let run = move || drop(sender.send(Event::Done(started, work(line))));
-                        thread::Builder::new().spawn_scoped(scope, run).map_err(no_thread)?;
+                        // A limit on processes or memory then only means fewer at once.
+                        if thread::Builder::new().spawn_scoped(scope, run.clone()).is_err() {
+                            run();
+                        }
                         started += 1;
                     }
                     Event::Done(place, result) => {
@@ -74,4 +79,16 @@ pub fn in_order<T: Send + 'static>(
         stopped.store(true, Ordering::Relaxed);
         result
     })
+}
+
+/// glibc reserves 64 MiB of addresses for each thread that allocates, which would use up a `ulimit -v`.
+fn spare_address_space() {
+    // SAFETY: the pointer outlives its call, and `mallopt` takes none and locks the allocator itself.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        if libc::getrlimit(libc::RLIMIT_AS, &mut limit) == 0 && limit.rlim_cur != libc::RLIM_INFINITY {
+            libc::mallopt(libc::M_ARENA_MAX, 1);
+        }
+    }
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use super::{HAS_NUL, MAX_BYTES, Source, decoded, name, open, too_large, unreadable};
 use crate::cli::failure::{Failure, Result};
 
+#[derive(Clone)]
 pub struct Line {
     /// From 1.
     pub number: usize,
