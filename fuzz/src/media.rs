@@ -32,7 +32,22 @@ pub fn sounds() -> Cases {
 
 /// In WebM, since Ogg's checksums keep damage from the codec.
 pub fn opus() -> Cases {
-    case(vec![fixture("sound/formats/browser.webm")], 1200, hear)
+    let mut cases = case(vec![fixture("sound/formats/browser.webm")], 1200, hear);
+    for seed in cases.values_mut().flat_map(|case| &mut case.seeds) {
+        // What is left of the segment and its cluster must not claim more, so their sizes become "unknown".
+        for id in [b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"] {
+            let size = seed.windows(4).rposition(|bytes| bytes == id).unwrap() + 4;
+            let more = seed[size].leading_zeros() as usize;
+            seed[size] = 0xff >> more;
+            seed[size + 1..][..more].fill(0xff);
+        }
+        // The list of places, which points past the cut, becomes an element that is passed over.
+        let places = seed.windows(4).position(|bytes| bytes == b"\x11\x4d\x9b\x74").unwrap();
+        seed[places..][..4].copy_from_slice(b"\xec\x10\0\0");
+        seed[places + 4] &= 0x7f;
+        Sound::from_bytes("the seed", &seed[..]).samples(MOST_SECONDS).unwrap();
+    }
+    cases
 }
 
 fn hear(bytes: &[u8]) {
