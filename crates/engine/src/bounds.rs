@@ -21,6 +21,8 @@ const MARKUP_BYTES: usize = 256;
 /// Compiling takes time for each byte of a name or a constant, and far more for each of a pattern.
 const MOST_SCHEMA_BYTES: usize = 1 << 20;
 const MOST_PATTERN_BYTES: usize = 64 << 10;
+/// Such as `\p{L}`, each of which becomes a table of up to 50 kB.
+const MOST_UNICODE_CLASSES: usize = 500;
 
 /// What is known of a prompt that does not fit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -94,14 +96,15 @@ impl<'a> Bounds<'a> {
 
 pub(crate) fn check_schemas(shape: &Shape) -> Result<()> {
     let tools = shape.calls.iter().flat_map(|calls| calls.tools).map(|tool| &tool.parameters);
-    let Size { bytes, pattern_bytes, .. } = Size::of(shape.schema.into_iter().chain(tools));
-    for (found, most, what) in
-        [(bytes, MOST_SCHEMA_BYTES, "text"), (pattern_bytes, MOST_PATTERN_BYTES, "patterns")]
-    {
+    let size = Size::of(shape.schema.into_iter().chain(tools));
+    for (found, most, what) in [
+        (size.bytes, MOST_SCHEMA_BYTES, "bytes of text"),
+        (size.pattern_bytes, MOST_PATTERN_BYTES, "bytes of patterns"),
+        (size.unicode_classes, MOST_UNICODE_CLASSES, "Unicode classes"),
+    ] {
         if found > most {
             return Err(Error::Invalid(format!(
-                "the schemas of the request hold {found} bytes of {what}, but may hold {} KiB; shorten them",
-                most >> 10
+                "the schemas of the request hold {found} {what}, but may hold {most}; shorten them"
             )));
         }
     }
@@ -115,6 +118,7 @@ struct Size {
     bytes: usize,
     /// Of those that a schema takes as regular expressions.
     pattern_bytes: usize,
+    unicode_classes: usize,
 }
 
 impl Size {
@@ -124,6 +128,11 @@ impl Size {
         size
     }
 
+    fn add_pattern(&mut self, pattern: &str) {
+        self.pattern_bytes += pattern.len();
+        self.unicode_classes += pattern.matches(r"\p").chain(pattern.matches(r"\P")).count();
+    }
+
     fn add(&mut self, value: &Value) {
         self.values += 1;
         match value {
@@ -131,11 +140,13 @@ impl Size {
             Value::Array(items) => items.iter().for_each(|item| self.add(item)),
             Value::Object(fields) => fields.iter().for_each(|(key, value)| {
                 self.bytes += key.len();
-                self.pattern_bytes += match (key.as_str(), value) {
-                    ("pattern", Value::String(pattern)) => pattern.len(),
-                    ("patternProperties", Value::Object(named)) => named.keys().map(String::len).sum(),
-                    _ => 0,
-                };
+                match (key.as_str(), value) {
+                    ("pattern", Value::String(pattern)) => self.add_pattern(pattern),
+                    ("patternProperties", Value::Object(named)) => {
+                        named.keys().for_each(|pattern| self.add_pattern(pattern))
+                    }
+                    _ => {}
+                }
                 self.add(value);
             }),
             _ => {}

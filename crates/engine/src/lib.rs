@@ -50,6 +50,7 @@ pub use pewter_graph::{Bytes, DType, Error as DeviceError, KernelTime};
 pub use pewter_hub::Error as HubError;
 pub use pewter_runtime::ErrorKind;
 pub use pewter_text::{Chat, ToolCall};
+pub use prompt::Encoded;
 pub use reply::{Finish, Piece, Reply, Timings};
 pub use request::{Format, MAX_ALTERNATIVES, Prompt, Request, ToolChoice};
 pub use sampling::SamplingOptions;

@@ -7,27 +7,32 @@ use crate::bounds::Bounds;
 use crate::media::Media;
 use crate::{Error, Prompt, Request, Result, Text, ToolChoice};
 
-#[derive(Default)]
-pub(crate) struct Encoded {
-    pub tokens: Vec<u32>,
+/// A prompt as tokens, from which any number of replies can start.
+#[derive(Clone, Default)]
+pub struct Encoded {
+    pub(crate) tokens: Vec<u32>,
+    /// Whether they were given as ids.
+    pub(crate) is_verbatim: bool,
     /// Whether the reply starts an answer of its own, and does not go on from text.
-    pub starts_turn: bool,
-    pub thinking: Thinking,
+    pub(crate) starts_turn: bool,
+    pub(crate) thinking: Thinking,
     /// The start of the answer, if the prompt holds it.
-    pub written: String,
+    pub(crate) written: String,
     /// Those that the model may call.
-    pub tools: Vec<Tool>,
+    pub(crate) tools: Vec<Tool>,
     /// None if the tools are described to a model that has no form of its own.
-    pub native_form: Option<CallForm>,
+    pub(crate) native_form: Option<CallForm>,
 }
 
 impl Encoded {
-    pub fn new(request: &Request, text: &Text, media: &Media, bounds: Option<Bounds>) -> Result<Self> {
+    pub(crate) fn new(request: &Request, text: &Text, media: &Media, bounds: Option<Bounds>) -> Result<Self> {
         request.validate()?;
         let check_text = |text: &str| bounds.map_or(Ok(()), |bounds| bounds.check_text(text));
         let (may_be_long, mut chat) = match &request.prompt {
             Prompt::Chat(chat) => (bounds.map_or(Ok(false), |bounds| bounds.check_chat(chat))?, chat.clone()),
-            Prompt::Tokens(tokens) => return Ok(Self { tokens: tokens.clone(), ..Self::default() }),
+            Prompt::Tokens(tokens) => {
+                return Ok(Self { tokens: tokens.clone(), is_verbatim: true, ..Self::default() });
+            }
             Prompt::Raw(raw) => {
                 check_text(raw)?;
                 let options = EncodeOptions { add_bos: true, parse_special: true };
@@ -74,6 +79,7 @@ impl Encoded {
         };
         Ok(Self {
             tokens: prompt.tokens,
+            is_verbatim: false,
             starts_turn: prompt.written.is_empty(),
             thinking,
             written: prompt.written,
@@ -82,12 +88,12 @@ impl Encoded {
         })
     }
 
-    pub fn form(&self) -> CallForm {
+    pub(crate) fn form(&self) -> CallForm {
         self.native_form.unwrap_or(CallForm::Tagged)
     }
 
     /// None if the reply needs no grammar. A model trained on its form of call is trusted with it.
-    pub fn shape<'a>(&'a self, request: &Request, schema: Option<&'a Value>) -> Option<Shape<'a>> {
+    pub(crate) fn shape<'a>(&'a self, request: &Request, schema: Option<&'a Value>) -> Option<Shape<'a>> {
         let calls = (!self.tools.is_empty()).then(|| Calls {
             form: self.form(),
             tools: &self.tools,

@@ -13,8 +13,8 @@ use crate::prompt::Encoded;
 use crate::scheduler::{Constraint, Draw, Goal, STEP_TOKENS};
 use crate::speculation::{DraftFiles, Lookup};
 use crate::{
-    Attachment, Engine, Error, Finish, Format, Insert, LoadOptions, MediaKind, Prompt, Reply, Request,
-    Result, Speculation, Text, TextOptions, engine,
+    Attachment, Engine, Error, Finish, Format, Insert, LoadOptions, MediaKind, Reply, Request, Result,
+    Speculation, Text, TextOptions, engine,
 };
 
 /// What a model's chat template knows of, and what its towers take.
@@ -105,17 +105,17 @@ impl TextModel {
 
     /// The length of a request's prompt with its attachments, even one that the context has no room for.
     pub fn count_tokens(&self, request: &Request) -> Result<usize> {
-        Ok(self.encode(request, None)?.1.token_count())
+        Ok(self.measure(request, None)?.token_count())
     }
 
     /// The same for a stranger's request, which is refused if it is far larger than any context.
     pub fn count_tokens_within_limits(&self, request: &Request) -> Result<usize> {
-        Ok(self.encode(request, Some(Bounds::to_count(&self.engine)))?.1.token_count())
+        Ok(self.measure(request, Some(Bounds::to_count(&self.engine)))?.token_count())
     }
 
     /// The tokens that the model would get for a request, with a placeholder for each row of its attachments.
     pub fn prompt_tokens(&self, request: &Request) -> Result<Vec<u32>> {
-        let (_, expansion) = self.encode(request, Some(Bounds::to_run(&self.engine, 0)))?;
+        let expansion = self.measure(request, Some(Bounds::to_run(&self.engine, 0)))?;
         self.engine.check_length(expansion.token_count(), 0)?;
         Ok(expansion.tokens())
     }
@@ -123,8 +123,18 @@ impl TextModel {
     /// Starts a reply. The towers run now, once the request has been found sound, and the language model as the
     /// reply is read.
     pub fn generate(&self, request: &Request) -> Result<Reply> {
+        self.generate_from(self.encode(request)?, request)
+    }
+
+    /// The part of [`Self::generate`] that replies to the same prompt can share.
+    pub fn encode(&self, request: &Request) -> Result<Encoded> {
         self.check_generates()?;
-        let (mut prompt, expansion) = self.encode(request, Some(Bounds::to_run(&self.engine, 1)))?;
+        Encoded::new(request, &self.text, &self.media, Some(Bounds::to_run(&self.engine, 1)))
+    }
+
+    /// The rest of it. `request` is the one that was encoded, but its prompt is not read again.
+    pub fn generate_from(&self, mut prompt: Encoded, request: &Request) -> Result<Reply> {
+        let expansion = self.expand(request, &prompt, Some(Bounds::to_run(&self.engine, 1)))?;
         let length = expansion.token_count();
         self.engine.check_length(length, 1)?;
         prompt.tokens = expansion.tokens();
@@ -151,14 +161,21 @@ impl TextModel {
         Ok(Reply::new(batch, length, end_tokens, cut, self.filters(request, prompt), logprobs))
     }
 
-    fn encode<'a>(&self, request: &'a Request, bounds: Option<Bounds>) -> Result<(Encoded, Expansion<'a>)> {
-        let prompt = Encoded::new(request, &self.text, &self.media, bounds)?;
-        let expansion = match (&request.prompt, &request.attachments[..]) {
+    fn measure<'a>(&self, request: &'a Request, bounds: Option<Bounds>) -> Result<Expansion<'a>> {
+        self.expand(request, &Encoded::new(request, &self.text, &self.media, bounds)?, bounds)
+    }
+
+    fn expand<'a>(
+        &self,
+        request: &'a Request,
+        prompt: &Encoded,
+        bounds: Option<Bounds>,
+    ) -> Result<Expansion<'a>> {
+        match &request.attachments[..] {
             // Ids may be any that the model has drawn, a placeholder among them.
-            (Prompt::Tokens(tokens), []) => Expansion::unchanged(tokens),
-            (_, attachments) => self.media.expand(&prompt.tokens, attachments, bounds)?,
-        };
-        Ok((prompt, expansion))
+            [] if prompt.is_verbatim => Ok(Expansion::unchanged(&prompt.tokens)),
+            attachments => self.media.expand(&prompt.tokens, attachments, bounds),
+        }
     }
 
     fn check_bias(&self, request: &Request) -> Result<()> {

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use pewter_engine::{Error, Finish, Piece, Prompt, Reply, Request, TextModel, TokenLogprobs};
+use pewter_engine::{Encoded, Error, Finish, Piece, Prompt, Reply, Request, TextModel, TokenLogprobs};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -17,6 +17,7 @@ use crate::models::{Slot, Ticket, Turn};
 
 /// The bias that bans a token.
 const BAN: f32 = -10_000.0;
+const NO_PROMPT: Prompt = Prompt::Tokens(Vec::new());
 
 /// What a route asks of a model.
 pub(crate) struct Ask {
@@ -28,7 +29,7 @@ pub(crate) struct Ask {
     pub stream: bool,
 }
 
-/// One for each prompt. Each is put together only when it is needed, as what they share may be large.
+/// Prompts, and the rest of a request for each.
 pub(crate) struct Requests {
     /// Its prompt is not used.
     pub shared: Request,
@@ -37,25 +38,15 @@ pub(crate) struct Requests {
 
 impl From<Request> for Requests {
     fn from(mut shared: Request) -> Self {
-        let prompt = std::mem::replace(&mut shared.prompt, Prompt::Tokens(Vec::new()));
+        let prompt = std::mem::replace(&mut shared.prompt, NO_PROMPT);
         Self { shared, prompts: vec![prompt] }
     }
 }
 
-impl Requests {
-    fn get(&self, index: usize) -> Request {
-        Request { prompt: self.prompts[index].clone(), ..self.shared.clone() }
-    }
-
-    /// In which a prompt that is too long is found soonest.
-    fn order_of_checks(&self) -> Vec<usize> {
-        let mut order = Vec::from_iter(0..self.prompts.len());
-        order.sort_by_key(|&index| match &self.prompts[index] {
-            Prompt::Raw(text) => Reverse(text.len()),
-            Prompt::Tokens(_) | Prompt::Chat(_) => Reverse(usize::MAX),
-        });
-        order
-    }
+/// The same as tokens, so that a conversation is rendered once for all its replies, and does not wait with them.
+struct Checked {
+    shared: Request,
+    prompts: Vec<Encoded>,
 }
 
 pub(crate) enum Event {
@@ -108,8 +99,8 @@ impl Job {
         }
         let turn = slot.try_turn();
         // The tickets go along, so that work that cannot be cancelled still counts against the queue.
-        let work = move || open(&model, &requests, turn).map(|opened| (tickets, requests, opened));
-        let (tickets, requests, (mut first, prompt_tokens)) = spawn_blocking(work).await??;
+        let work = move || open(&model, requests, turn).map(|opened| (tickets, opened));
+        let (tickets, (requests, mut first, prompt_tokens)) = spawn_blocking(work).await??;
         let (mut tickets, requests) = (tickets.into_iter(), Arc::new(requests));
 
         let (sender, events) = unbounded_channel();
@@ -146,15 +137,29 @@ impl Job {
 type Opened = Option<(Reply, Turn)>;
 
 /// Checks every request, and starts the first if it has a turn. Also counts the first's prompt.
-fn open(model: &TextModel, requests: &Requests, turn: Option<Turn>) -> Result<(Opened, usize)> {
+fn open(model: &TextModel, requests: Requests, turn: Option<Turn>) -> Result<(Checked, Opened, usize)> {
+    let Requests { mut shared, prompts } = requests;
+    let (mut encoded, is_alone) = (vec![Encoded::default(); prompts.len()], prompts.len() == 1);
+    // So that one that is too long is found soonest.
+    let mut prompts = Vec::from_iter(prompts.into_iter().enumerate());
+    prompts.sort_by_key(|(_, prompt)| match prompt {
+        Prompt::Raw(text) => Reverse(text.len()),
+        Prompt::Tokens(_) | Prompt::Chat(_) => Reverse(usize::MAX),
+    });
     // A reply of no tokens goes through every check and gives the model no work.
-    let check = |index| model.generate(&Request { max_tokens: Some(0), ..requests.get(index) });
-    if requests.prompts.len() > 1 {
-        requests.order_of_checks().into_iter().try_for_each(|index| check(index).map(drop))?;
+    let max_tokens = shared.max_tokens.replace(0);
+    for (index, prompt) in prompts {
+        shared.prompt = prompt;
+        encoded[index] = model.encode(&shared)?;
+        if !is_alone {
+            model.generate_from(encoded[index].clone(), &shared)?;
+        }
     }
-    let reply = if turn.is_some() { model.generate(&requests.get(0)) } else { check(0) }?;
+    (shared.prompt, shared.max_tokens) = (NO_PROMPT, if turn.is_some() { max_tokens } else { Some(0) });
+    let reply = model.generate_from(encoded[0].clone(), &shared)?;
+    shared.max_tokens = max_tokens;
     let prompt_tokens = reply.prompt_tokens();
-    Ok((turn.map(|turn| (reply, turn)), prompt_tokens))
+    Ok((Checked { shared, prompts: encoded }, turn.map(|turn| (reply, turn)), prompt_tokens))
 }
 
 struct Choice {
@@ -162,7 +167,7 @@ struct Choice {
     index: usize,
     /// Among the replies to its prompt.
     number: u64,
-    requests: Arc<Requests>,
+    requests: Arc<Checked>,
     prompt: usize,
     events: UnboundedSender<Message>,
     arrived: Instant,
@@ -198,10 +203,9 @@ impl Choice {
         };
         let model = self.slot.model().await?;
         spawn_blocking(move || {
-            let mut request = self.requests.get(self.prompt);
+            let mut request = self.requests.shared.clone();
             request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(self.number));
-            let reply = model.generate(&request)?;
-            drop(request);
+            let reply = model.generate_from(self.requests.prompts[self.prompt].clone(), &request)?;
             self.write(reply)
         })
         .await?

@@ -114,10 +114,11 @@ fn schemas_are_measured_before_they_are_compiled() {
         server.post(CHAT, &chat(json!({ "response_format": { "type": "json_schema", "schema": schema } })))
     };
     shaped(json!({ "title": "a".repeat(MIB - "title".len()) })).ok();
-    assert_says(shaped(json!({ "title": "a".repeat(MIB) })), 400, "bytes of text, but may hold 1024 KiB");
+    assert_says(shaped(json!({ "title": "a".repeat(MIB) })), 400, "bytes of text, but may hold 1048576");
     let pattern = "a".repeat(33 << 10);
     let twice = json!({ "pattern": pattern, "patternProperties": { pattern.clone(): true } });
-    assert_says(shaped(twice.clone()), 400, "bytes of patterns, but may hold 64 KiB");
+    assert_says(shaped(twice.clone()), 400, "bytes of patterns, but may hold 65536");
+    assert_says(shaped(json!({ "pattern": r"\pL\PN".repeat(251) })), 400, "502 Unicode classes");
     let tools = json!([{ "function": { "name": "f", "parameters": twice } }]);
     assert_says(server.post(CHAT, &chat(json!({ "tools": tools }))), 400, "bytes of patterns");
 }
