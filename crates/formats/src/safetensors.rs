@@ -142,7 +142,9 @@ pub(crate) fn header_len(name: &str, bytes: &[u8], size: u64) -> Result<usize> {
     let len = bytes.first_chunk().ok_or_else(|| Error::truncated(name, "at least 8", size))?;
     match u64::from_le_bytes(*len) {
         len @ ..=MAX_HEADER_BYTES => Ok(8 + len as usize),
-        _ => Err(Error::Invalid(format!("{name} is not a safetensors file; download it again"))),
+        _ => Err(Error::Invalid(format!(
+            "{name} is not a safetensors file; name the model's own file, or download it again"
+        ))),
     }
 }
 

@@ -69,10 +69,13 @@ pub fn adapters() -> Vec<Adapter> {
     });
     let _turn = driver_turn();
     let mut adapters: Vec<Adapter> = FOUND.iter().cloned().filter_map(Adapter::describe).collect();
-    adapters.sort_by_key(|Adapter { caps, .. }| {
-        (caps.kind, caps.low_power, std::cmp::Reverse((caps.tier(), caps.memory_bytes >> 30)))
-    });
+    adapters.sort_by_key(|adapter| rank(&adapter.caps));
     adapters
+}
+
+/// The best is the least.
+fn rank(caps: &Caps) -> impl Ord + use<> {
+    (caps.kind, caps.low_power, std::cmp::Reverse((caps.tier(), caps.memory_bytes >> 30)))
 }
 
 impl Adapter {
@@ -173,5 +176,24 @@ impl Adapter {
                 ))
             })?;
         Ok(Gpu { device: Arc::new(Device::new(device, queue, caps.clone(), options)), target })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_weak_gpu_is_not_chosen_for_being_listed_first() {
+        let [firepro, intel, radeon, _] = Profile::ALL.map(Profile::caps);
+        let best_first = [
+            Caps { memory_bytes: 8 << 30, ..radeon.clone() },
+            radeon.clone(),
+            Caps { memory_bytes: 16 << 30, ..firepro },
+            Caps { low_power: true, ..radeon.clone() },
+            intel,
+            Caps { kind: Kind::Software, ..radeon },
+        ];
+        assert!(best_first.is_sorted_by(|better, worse| rank(better) < rank(worse)));
     }
 }

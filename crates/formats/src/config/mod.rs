@@ -41,6 +41,11 @@ impl Architecture {
 
     /// From `model_type` or `general.architecture` in `file`.
     fn from_name(file: &str, name: &str) -> Result<Self> {
+        if name == "clip" {
+            return Err(Error::Invalid(format!(
+                "{file} holds only a model's towers; name the model's own file, and this one with --mmproj"
+            )));
+        }
         let known = Self::NAMES.iter().chain(&Self::ALIASES).find(|(known, _)| *known == name);
         known.map(|&(_, architecture)| architecture).ok_or_else(|| {
             Error::Unsupported(format!(

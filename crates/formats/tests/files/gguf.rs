@@ -237,3 +237,9 @@ fn a_count_that_a_large_file_has_bytes_for_is_still_bounded() {
         assert_refused(Header::parse_prefix("test.gguf", &start, 8 << 30), &["test.gguf", expected]);
     }
 }
+
+#[test]
+fn towers_named_as_the_model_are_pointed_to_their_option() {
+    let file = saved(&Writer::model("clip"));
+    assert_refused(Checkpoint::open(file.path()).and_then(|towers| towers.config()), &["--mmproj"]);
+}

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 
-fn text_part(text: &str) -> Value {
-    json!({ "type": "text", "text": text })
+/// It moves the text, which `json!` would copy: a turn may be joined from thousands of results, one by one.
+fn text_part(text: String) -> Value {
+    Value::from_iter([("type", "text".to_owned()), ("text", text)])
 }
 
 pub(crate) fn is_media(part: &Value) -> bool {
@@ -16,18 +17,22 @@ pub(crate) fn to_list(content: Value) -> Vec<Value> {
     match content {
         Value::Array(parts) => parts,
         Value::Null => Vec::new(),
-        Value::String(text) => vec![text_part(&text)],
-        other => vec![text_part(&other.to_string())],
+        Value::String(text) => vec![text_part(text)],
+        other => vec![text_part(other.to_string())],
     }
 }
 
 /// Joins neighbouring texts with `gap`. Without media the result is a string, which every template takes.
 pub(crate) fn merge(parts: impl IntoIterator<Item = Value>, gap: &str) -> Value {
     let mut merged = Vec::<Value>::new();
-    for part in parts {
-        match (merged.last_mut().and_then(|last| last.get_mut("text")), part["text"].as_str()) {
+    for mut part in parts {
+        let text = match part.get_mut("text").map(Value::take) {
+            Some(Value::String(text)) => Some(text),
+            _ => None,
+        };
+        match (merged.last_mut().and_then(|last| last.get_mut("text")), text) {
             _ if is_media(&part) => merged.push(json!({ "type": part["type"] })),
-            (Some(Value::String(before)), Some(text)) => before.extend([gap, text]),
+            (Some(Value::String(before)), Some(text)) => before.extend([gap, &text]),
             (_, text) => merged.push(text_part(text.unwrap_or_default())),
         }
     }

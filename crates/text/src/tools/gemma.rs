@@ -3,6 +3,8 @@
 //! Keys are bare, and a string stands between two tokens with nothing escaped. JSON's strings are read too,
 //! since a grammar falls back on them.
 
+use std::collections::HashMap;
+
 use serde_json::{Value, json};
 
 use super::body::{Miss, Read, expect, find, json as json_value, until};
@@ -94,8 +96,10 @@ pub(super) fn results_with_calls(messages: Vec<Value>) -> Vec<Value> {
     while let Some(mut message) = messages.next() {
         if let Some(calls) = message["tool_calls"].as_array() {
             let results = std::iter::from_fn(|| messages.next_if(|next| next["role"] == "tool"));
+            let by_id: HashMap<_, _> =
+                calls.iter().rev().filter(|call| call["id"] != "").map(|call| (&call["id"], call)).collect();
             let response = |(index, result): (usize, Value)| {
-                let own = calls.iter().find(|call| call["id"] != "" && call["id"] == result["tool_call_id"]);
+                let own = by_id.get(&result["tool_call_id"]).copied();
                 let name = own.or(calls.get(index)).map_or(&result["name"], |call| &function(call)["name"]);
                 json!({ "name": name.as_str().unwrap_or("unknown"), "response": result["content"] })
             };

@@ -1,5 +1,7 @@
 //! From the messages that API clients send to those that a chat template takes.
 
+use std::collections::{HashMap, VecDeque};
+
 use serde_json::{Map, Value, json};
 
 use super::{CLOSE, CallForm, OPEN, ToolSupport, function, gemma};
@@ -146,13 +148,18 @@ fn one_call_to_a_turn(messages: Vec<Value>) -> Vec<Value> {
             continue;
         };
         let mut results = Vec::from_iter(std::iter::from_fn(|| messages.next_if(is_result)));
+        let mut claimed: HashMap<_, _> =
+            calls.iter().map(|call| (call["id"].clone(), VecDeque::new())).collect();
+        let mut unclaimed = VecDeque::new();
+        for (at, result) in results.iter().enumerate() {
+            claimed.get_mut(&result["tool_call_id"]).unwrap_or(&mut unclaimed).push_back(at);
+        }
         for call in calls {
             turns.push(json!({ "role": "assistant", "content": "", "tool_calls": [call] }));
-            let own = results.iter().position(|result| result["tool_call_id"] == call["id"]);
-            let unclaimed = |result: &Value| calls.iter().all(|call| result["tool_call_id"] != call["id"]);
-            turns.extend(own.or_else(|| results.iter().position(unclaimed)).map(|at| results.remove(at)));
+            let own = claimed.get_mut(&call["id"]).and_then(VecDeque::pop_front);
+            turns.extend(own.or_else(|| unclaimed.pop_front()).map(|at| results[at].take()));
         }
-        turns.append(&mut results);
+        turns.extend(results.into_iter().filter(|result| !result.is_null()));
     }
     turns
 }
