@@ -101,6 +101,8 @@ fn a_png_holds_the_prompt_from_wherever_it_came() {
     home.sketch("-f prompt.txt --seed 5 -o file.png").ok();
     let texts = ["prompt", "seed", "model"].map(|keyword| home.png_text("file.png", keyword));
     assert_eq!(texts, ["灯台 🌊\nat dawn", "5", "z-image"]);
+    assert_eq!(home.png_text("file.png", "Software"), concat!("Pewter ", env!("CARGO_PKG_VERSION")));
+    assert!(home.png_text("file.png", "steps").parse::<usize>().is_ok());
     home.sketch("-o pipe.png").run_with_input(b"a cup\n").ok();
     assert_eq!(home.png_text("pipe.png", "prompt"), "a cup");
     home.sketch("tin -o both.png").run_with_input(b"a cup\n").ok();

@@ -18,14 +18,21 @@ use crate::support::{Home, Run, llama};
 pub fn peak_memory(command: &mut Command) -> u64 {
     let child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
     let (pid, mut status) = (child.id() as libc::pid_t, 0);
-    // SAFETY: all zeros is a valid `rusage`, and both pointers outlive the call.
-    let usage = unsafe {
-        let mut usage: libc::rusage = std::mem::zeroed();
-        assert_eq!(libc::wait4(pid, &mut status, 0, &mut usage), pid);
-        usage
+    // On Linux a child's `ru_maxrss` starts at the peak of this process, with all its other tests.
+    let own_peak = || -> Option<u64> {
+        let facts = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        facts.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()
     };
+    // SAFETY: all zeros is a valid `rusage`.
+    let (mut usage, mut kibibytes): (libc::rusage, _) = (unsafe { std::mem::zeroed() }, None);
+    // SAFETY: both pointers outlive the call.
+    while unsafe { libc::wait4(pid, &mut status, libc::WNOHANG, &mut usage) } == 0 {
+        kibibytes = own_peak().or(kibibytes);
+        std::thread::sleep(Duration::from_millis(1));
+    }
     assert_eq!(status, 0, "{command:?}");
-    usage.ru_maxrss as u64 * if cfg!(target_os = "macos") { 1 } else { 1024 }
+    kibibytes
+        .map_or(usage.ru_maxrss as u64 * if cfg!(target_os = "macos") { 1 } else { 1024 }, |peak| peak << 10)
 }
 
 /// The child must not have been waited for, so that its id is still its own.

@@ -119,6 +119,9 @@ def test_a_request_has_the_model_the_system_prompt_and_the_turns(canned: Canned,
     models.select_option("second")
     button(page, "System prompt").click()
     page.keyboard.type("Be brief.")
+    # Users' browsers hold these names already.
+    kept = page.evaluate("({...localStorage})")
+    assert (kept["pewter.v1.system"], kept["pewter.v1.model"]) == ("Be brief.", "second")
     page.reload()
     expect(models).to_have_value("second")
 

@@ -16,7 +16,8 @@ pub fn skip(what: &str) {
     let test = thread.name().unwrap_or("a test");
     assert!(std::env::var_os("CI").is_none(), "{test} needs {what}; scripts/test sets it up");
     // Written to the handle, since the test harness swallows `eprintln!` of a test that passes.
-    let _ = writeln!(std::io::stderr(), "skipped {test}: it needs {what}; scripts/test sets it up");
+    let notice = format!("skipped {test}: it needs {what}; scripts/test sets it up\n");
+    let _ = std::io::stderr().write_all(notice.as_bytes());
 }
 
 /// A file or folder under `PEWTER_TEST_DATA`, or `None` after [`skip`].
