@@ -1,9 +1,10 @@
 //! What a template may cost, since it comes from a stranger.
 //!
 //! minijinja's fuel pays for steps and for new strings. It does not see that a list which holds another twice
-//! is twice as large to print or compare, nor that deep nesting takes stack.
+//! is twice as large to print or compare, nor that deep nesting takes stack. [`guards`](super::guards) adds that.
 
-use std::sync::{Mutex, PoisonError, mpsc};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -18,30 +19,30 @@ const MAX_ITEMS: usize = 1 << 21;
 /// A unit of fuel is one step, or pays for this many bytes.
 const BYTES_PER_FUEL: usize = 64;
 const LEAST_FUEL: usize = 4_000_000;
-const MOST_FUEL: usize = 20_000_000;
+const MOST_FUEL: usize = 30_000_000;
 /// Some templates go through the messages once for each message.
 const FUEL_PER_ITEM: usize = 5_000;
 const FUEL_PER_BYTE: usize = 100;
-/// Fuel ends a template far sooner. This is for whatever slips through.
+/// Fuel ends most templates far sooner, but it does not pay for comparing large values.
 const MOST_TIME: Duration = Duration::from_secs(10);
-/// Only the part of a stack that is touched takes memory.
-pub(super) const STACK_BYTES: usize = 32 << 20;
-/// The compiler recurses for each operator in a chain.
-pub(super) const STACK_PER_SOURCE_BYTE: usize = 2048;
-
-/// The name of [`is_small`] as a test.
-pub(super) const IS_SMALL: &str = "pewter_small";
 
 /// Of a value with all that it holds, each part as often as it occurs.
 #[derive(Default)]
-struct Size {
-    items: usize,
+pub(super) struct Size {
+    pub items: usize,
+    pub depth: usize,
     bytes: usize,
 }
 
 impl Size {
+    /// About how many bytes it takes as text.
+    pub fn written(&self) -> usize {
+        self.bytes + 8 * self.items
+    }
+
     fn add(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         self.items += 1;
+        self.depth = self.depth.max(depth);
         self.bytes += value.as_bytes().map_or(0, <[u8]>::len);
         if depth > MAX_DEPTH || self.items > MAX_ITEMS || self.bytes > MAX_OUTPUT_BYTES {
             return Err(invalid(format!(
@@ -49,14 +50,26 @@ impl Size {
                 MAX_OUTPUT_BYTES >> 20
             )));
         }
-        for item in value.as_object().and_then(|object| object.try_iter()).into_iter().flatten() {
-            self.add(&item, depth + 1)?;
-            if value.kind() == ValueKind::Map {
-                self.add(&value.get_item(&item)?, depth + 1)?;
-            }
+        let Some(object) = value.as_object() else { return Ok(()) };
+        if value.kind() != ValueKind::Map {
+            return object.try_iter().into_iter().flatten().try_for_each(|item| self.add(&item, depth + 1));
         }
-        Ok(())
+        if depth > 0 {
+            refuse_changing(value)?;
+        }
+        let mut pairs = object.try_iter_pairs().into_iter().flatten();
+        pairs.try_for_each(|(key, item)| self.add(&key, depth + 1).and_then(|()| self.add(&item, depth + 1)))
     }
+}
+
+/// Whether it is a namespace or a loop. Their types are private.
+pub(super) fn can_change(value: &Value) -> bool {
+    let name = value.as_object().map_or("", |object| object.type_name());
+    name.ends_with("::Namespace") || name.ends_with("::Loop")
+}
+
+pub(super) fn refuse_changing(value: &Value) -> Result<(), Error> {
+    if can_change(value) { Err(invalid("it put a namespace or a loop inside another value")) } else { Ok(()) }
 }
 
 /// The fuel for a conversation.
@@ -67,11 +80,11 @@ pub(super) fn fuel(context: &Value) -> u64 {
     MOST_FUEL.min(LEAST_FUEL + FUEL_PER_ITEM * size.items + FUEL_PER_BYTE * size.bytes) as u64
 }
 
-/// True, or else an error.
-pub(super) fn is_small(state: &State, value: &Value) -> Result<bool, Error> {
+/// Refuses a value that is too large.
+pub(super) fn measure(state: &State, value: &Value) -> Result<Size, Error> {
     let mut size = Size::default();
     size.add(value, 0)?;
-    state.consume_fuel(size.items as u64 / 4).map(|()| true)
+    state.consume_fuel(size.items as u64 / 4).map(|()| size)
 }
 
 /// Pays for memory before it is taken.
@@ -83,31 +96,37 @@ pub(super) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
 }
 
+pub(super) fn too_slow() -> Error {
+    invalid(format!("it did not finish in {MOST_TIME:?}"))
+}
+
 /// Does a template's work on a thread of its own, whose stack is large enough and whose panic is an error.
 #[derive(Debug, Default)]
 pub(super) struct Watch {
-    /// A thread cannot be stopped. While one is late no other starts, so that they do not pile up.
+    /// A late thread stops only at its next check. Until then no other starts, so that they do not pile up.
     late: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Watch {
+    /// `work` gets a flag that is set when its time is up.
     pub fn run<T: Send + 'static>(
         &self,
         stack_bytes: usize,
-        work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+        work: impl FnOnce(&Arc<AtomicBool>) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let late = || self.late.lock().unwrap_or_else(PoisonError::into_inner);
-        let too_slow = || invalid(format!("it did not finish in {MOST_TIME:?}"));
         if late().as_ref().is_some_and(|thread| !thread.is_finished()) {
             return Err(too_slow());
         }
-        let (sender, outcome) = mpsc::channel();
+        let ((sender, outcome), is_late) = (mpsc::channel(), Arc::<AtomicBool>::default());
+        let flag = Arc::clone(&is_late);
         let thread = thread::Builder::new().name("template".into()).stack_size(stack_bytes);
-        let thread = thread.spawn(move || drop(sender.send(work())));
+        let thread = thread.spawn(move || drop(sender.send(work(&flag))));
         let thread = thread.map_err(|cause| invalid(format!("no thread can be started for it ({cause})")))?;
         outcome.recv_timeout(MOST_TIME).map_err(|cause| match cause {
             mpsc::RecvTimeoutError::Disconnected => invalid("it broke the template engine"),
             mpsc::RecvTimeoutError::Timeout => {
+                is_late.store(true, Ordering::Relaxed);
                 *late() = Some(thread);
                 too_slow()
             }

@@ -1,26 +1,34 @@
 //! Jinja as transformers sets it up.
 
 use std::io;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
+use minijinja::machinery::{self, CodeGenerator};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Rest, Serde, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
 use serde_json::json;
 
-use super::bounds::{self, MAX_OUTPUT_BYTES, MAX_SOURCE_BYTES, STACK_BYTES, STACK_PER_SOURCE_BYTE, Watch};
+use super::bounds::{self, MAX_OUTPUT_BYTES, MAX_SOURCE_BYTES, Watch};
+use super::guards::{add_checks, guarded};
 use super::parts;
 use super::rewrite::rewritten;
 use super::tojson::{STAND_INS, tojson};
 use crate::{Error, Result, Tokenizer};
 
 const NAME: &str = "template";
+/// Only the part of a stack that is touched takes memory.
+const STACK_BYTES: usize = 16 << 20;
+const STACK_PER_ELIF: usize = 8 << 10;
 const MAX_TIME_FORMAT_BYTES: usize = 1024;
 
 #[derive(Debug)]
 pub(super) struct Compiled {
     origin: String,
     source: String,
+    /// Instructions borrow their source, so each run compiles it again, which is quick.
+    rewritten: Arc<str>,
+    stack_bytes: usize,
     environment: Environment<'static>,
     watch: Watch,
     needs_parts: OnceLock<bool>,
@@ -46,13 +54,16 @@ impl Compiled {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(wrong(&format!("it is longer than {} MiB", MAX_SOURCE_BYTES >> 20)));
         }
-        let (watch, rewritten) = (Watch::default(), rewritten(&source));
-        let compiled = watch.run(STACK_BYTES + STACK_PER_SOURCE_BYTE * source.len(), || {
-            let mut environment = environment()?;
-            environment.add_template_owned(NAME, rewritten).map(|()| environment)
+        let environment = environment().map_err(|cause| wrong(&cause))?;
+        let syntax = environment.syntax().clone();
+        let changed = rewritten(&source, syntax.clone()).map_err(|cause| wrong(&cause))?;
+        let (watch, stack_bytes) = (Watch::default(), STACK_BYTES + STACK_PER_ELIF * changed.elifs);
+        let parsed = watch.run(stack_bytes, move |_| {
+            machinery::parse(&changed.source, NAME, syntax)?;
+            Ok(changed.source.into())
         });
-        let environment = compiled.map_err(|cause| wrong(&cause))?;
-        Ok(Self { origin: origin.into(), source, environment, watch, needs_parts: OnceLock::new() })
+        let (origin, rewritten) = (origin.into(), parsed.map_err(|cause| wrong(&cause))?);
+        Ok(Self { origin, source, rewritten, stack_bytes, environment, watch, needs_parts: OnceLock::new() })
     }
 
     pub fn source(&self) -> &str {
@@ -101,10 +112,10 @@ impl Compiled {
         let (context, mut environment) = (Value::from(Serde(&context)), self.environment.clone());
         let fuel = bounds::fuel(&context);
         environment.set_fuel(Some(fuel));
-        let rendered = self.watch.run(STACK_BYTES, move || {
-            let mut output = Bounded(Vec::new());
-            environment.get_template(NAME)?.render_captured_to(context, &mut output)?;
-            Ok(String::from_utf8_lossy(&output.0).into_owned())
+        let source = Arc::clone(&self.rewritten);
+        let rendered = self.watch.run(self.stack_bytes, move |is_late| {
+            add_checks(&mut environment, is_late);
+            evaluate(environment, source, context)
         });
         rendered.map_err(|cause| self.failure(&cause, fuel))
     }
@@ -126,23 +137,42 @@ impl Compiled {
     }
 }
 
+fn evaluate(
+    environment: Environment<'static>,
+    source: Arc<str>,
+    context: Value,
+) -> std::result::Result<String, minijinja::Error> {
+    // Only a formatter is lent an `Output` that writes to a place of our choice.
+    let mut lender = Environment::empty();
+    lender.set_debug(false);
+    lender.set_formatter(move |output, _, _| {
+        let mut generator = CodeGenerator::new(NAME, &source);
+        generator.compile_stmt(&machinery::parse(&source, NAME, environment.syntax().clone())?);
+        let (code, blocks) = generator.finish();
+        let blocks = blocks.iter().map(|(&name, code)| (name, guarded(code))).collect();
+        machinery::eval(&environment, &guarded(&code), context.clone(), &blocks, output, AutoEscape::None)
+            .map(drop)
+    });
+    let mut output = Bounded(Vec::new());
+    lender.template_from_named_str(NAME, "{{ 0 }}")?.render_captured_to((), &mut output)?;
+    Ok(String::from_utf8_lossy(&output.0).into_owned())
+}
+
 fn environment() -> std::result::Result<Environment<'static>, minijinja::Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_debug(false);
-    environment.add_test(bounds::IS_SMALL, bounds::is_small);
+    // Jinja has none of these, and what they cost cannot be seen in their results.
+    environment.remove_filter("chain");
+    environment.remove_filter("zip");
+    environment.remove_global("debug");
     environment.set_unknown_method_callback(super::methods::call);
     environment.add_filter("tojson", tojson);
     environment.add_filter("indent", indent);
     environment.add_function("strftime_now", strftime_now);
-    environment.add_function(
-        "raise_exception",
-        |state: &State, message: Value| -> std::result::Result<Value, _> {
-            bounds::is_small(state, &message)?;
-            Err(minijinja::Error::from(ErrorKind::InvalidOperation).with_source(Raised(message.to_string())))
-        },
-    );
+    environment.add_function("raise_exception", |message: Value| -> std::result::Result<Value, _> {
+        Err(minijinja::Error::from(ErrorKind::InvalidOperation).with_source(Raised(message.to_string())))
+    });
     // In Python `None` cannot be iterated, and strings and dicts are sequences.
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {

@@ -3,7 +3,7 @@
 use minijinja::value::{Tuple, from_args};
 use minijinja::{Error, State, Value};
 
-use super::bounds::{invalid, is_small, pay};
+use super::bounds::invalid;
 
 pub(super) fn call(
     state: &mut State,
@@ -11,9 +11,6 @@ pub(super) fn call(
     method: &str,
     arguments: &[Value],
 ) -> Result<Value, Error> {
-    if let Some(text) = value.as_str() {
-        pay_ahead(state, text, method, arguments.first())?;
-    }
     match (value.as_str(), method) {
         (Some(text), "removeprefix" | "removesuffix") => {
             let (affix,): (&str,) = from_args(arguments)?;
@@ -50,24 +47,6 @@ pub(super) fn call(
         }
         _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments),
     }
-}
-
-/// For the methods whose result can be far larger than their string.
-fn pay_ahead(state: &State, text: &str, method: &str, argument: Option<&Value>) -> Result<(), Error> {
-    // Counting stops where the fuel would.
-    let most = state.fuel_levels().map_or(usize::MAX, |(_, left)| 2 * left as usize);
-    let parts = match (method, argument.and_then(Value::as_str)) {
-        ("split" | "rsplit", Some(separator)) => text.matches(separator).take(most).count(),
-        ("split" | "rsplit", None) => text.split_whitespace().take(most).count(),
-        ("splitlines", _) => text.lines().take(most).count(),
-        ("join", _) => {
-            let Some(items) = argument else { return Ok(()) };
-            is_small(state, items)?;
-            return pay(state, items.try_iter()?.count(), text.len());
-        }
-        _ => return Ok(()),
-    };
-    pay(state, parts, 2 * size_of::<Value>())
 }
 
 /// The parts from last to first, after at most `limit` cuts.

@@ -1,6 +1,8 @@
 //! Conversations, and the templates that turn them into prompts.
 
 mod bounds;
+mod costs;
+mod guards;
 mod jinja;
 mod methods;
 pub(crate) mod parts;

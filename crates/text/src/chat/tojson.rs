@@ -5,7 +5,7 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Error, State, Value};
 
-use super::bounds::{MAX_OUTPUT_BYTES, invalid, is_small, pay};
+use super::bounds::{MAX_OUTPUT_BYTES, invalid, pay};
 
 /// The variable that holds the [`Shield`](super::shield::Shield)'s characters, which must not be escaped.
 /// No template can spell its name.
@@ -17,8 +17,6 @@ const COST_OF_BYTE: usize = 8;
 /// `tojson(ensure_ascii=False, indent=None, separators=None, sort_keys=False)`
 pub(super) fn tojson(state: &State, value: &Value, arguments: Rest<ValueOrKwargs>) -> Result<String, Error> {
     let arguments: Vec<_> = arguments.0.into_iter().map(ValueOrKwargs::into_value).collect();
-    is_small(state, value)?;
-    arguments.iter().try_for_each(|argument| is_small(state, argument).map(drop))?;
     let (positional, keywords): (&[Value], Kwargs) = minijinja::value::from_args(&arguments)?;
     let argument = |index: usize, name| -> Result<Option<Value>, Error> {
         Ok(keywords

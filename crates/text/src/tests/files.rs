@@ -116,3 +116,27 @@ fn a_wrong_gguf_vocabulary_is_refused_by_cause() {
         assert_fails(Tokenizer::from_gguf(&metadata(changes)), part);
     }
 }
+
+/// The texts are those of `tokenizers`.
+#[test]
+fn counted_repetitions_are_read_as_oniguruma_does() {
+    let digits = "1".repeat(600) + "x";
+    for (pattern, text, expected) in [
+        (r"\A\p{Nd}{1,2}(?=\p{Nd}{3}+\z)", "1234567", "a234567"),
+        (r"\p{Nd}{1,510}(?=(?>\p{Nd}{510})*(?:\P{Nd}|$))|\G\p{Nd}{510}", &digits, "aax"),
+        (r"[0-9]{1,2}+(?=x)", "12345x", "ax"),
+        (r"(?:ab){2}+(?=x)", "ababababx", "ax"),
+        (r"\p{L}+(?=1)", "xy1", "a1"),
+        (r"\p{Nd}{1,3}+", "12345", "a"),
+    ] {
+        let mut json = tiny_json();
+        json["normalizer"] = json!({"type": "Replace", "pattern": {"Regex": pattern}, "content": "a"});
+        let tokenizer =
+            Tokenizer::from_folder(folder(&[("tokenizer.json", &json.to_string())]).path()).unwrap();
+        assert_eq!(
+            tokenizer.encode(text, PLAIN).unwrap(),
+            tiny().encode(expected, PLAIN).unwrap(),
+            "{pattern}"
+        );
+    }
+}

@@ -9,6 +9,7 @@ mod llama_cpp;
 mod media;
 mod strangers;
 mod streaming;
+mod template_bounds;
 mod tools;
 mod transformers;
 

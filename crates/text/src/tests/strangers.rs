@@ -1,4 +1,4 @@
-//! Tokenizers, templates and replies that were made to do harm, or damaged at random. `scripts/fuzz` goes further.
+//! Tokenizers that were made to do harm, and templates and replies damaged at random. `scripts/fuzz` goes further.
 
 use super::tools::{parse_with, parser};
 use super::*;
@@ -22,60 +22,6 @@ fn assert_mixed(outcomes: impl Iterator<Item = bool>) {
 }
 
 #[test]
-fn a_template_cannot_take_all_time_memory_or_stack() {
-    let grown = |first: &str, step: &str| {
-        format!(
-            "{{% set n = namespace(x={first}) %}}{{% for _ in range(9999) %}}{{% set n.x = {step} %}}{{% endfor %}}"
-        )
-    };
-    let (tokenizer, large) = (tiny(), "it made a value of over");
-    for (source, message) in [
-        (grown("'x' * 999999", "n.x ~ n.x"), large),
-        (grown("[1]", "[n.x]"), large),
-        (grown("['x' * 999]", "n.x + n.x"), large),
-        (grown("1", "n"), large),
-        (
-            format!(
-                "{{% set a = 'x' * 999 %}}{}{{{{ a ~ '' }}}}",
-                "{%- set a, b = (a, a), '%}' -%}".repeat(60)
-            ),
-            large,
-        ),
-        ("{{ ([['x' * 999] * 9999] * 9999)|tojson }}".into(), large),
-        ("{{ raise_exception([['x' * 999] * 9999] * 9999) }}".into(), large),
-        ("{{ range(9999)|tojson(separators=('x' * 99999, ':')) }}".into(), "more than 64 MiB"),
-        ("{{ ('\n' * 999999)|indent(255, blank=true) }}".into(), "did not finish in 4"),
-        ("{{ ('x' * 99999).join(range(99999)) }}".into(), "did not finish in 4"),
-        ("{{ ('x' * 9999999).rsplit('x')|length }}".into(), "did not finish in 4"),
-        ("{{ strftime_now('%255Y' * 9999) }}".into(), "may have 1024 bytes"),
-        ("x".repeat(2 << 20), "longer than 1 MiB"),
-    ] {
-        let rendered =
-            ChatTemplate::new("test", &source).and_then(|template| template.render(&user("a"), &tokenizer));
-        assert_fails(rendered, message);
-    }
-    let chain = format!("{{% if false %}}{}{{% else %}}end{{% endif %}}", "{% elif a %}".repeat(10_000));
-    assert_eq!(ChatTemplate::new("test", &chain).unwrap().render(&user("a"), &tokenizer).unwrap(), "end");
-}
-
-/// The texts are Jinja2's, with `trim_blocks` and `lstrip_blocks`.
-#[test]
-fn the_test_after_each_assignment_changes_no_text() {
-    for (source, expected) in [
-        ("a\n  {% set x = 1 %}\nb {%- set x = 2 -%} \n c{% set x = 3 +%}\n{{ x }}", "a\nbc\n3"),
-        (
-            "{% set x = {'a': {'b': '%}\\'{% set y = 1 %}'}} %}{{ x.a.b }}{{ '{% set z = 1 %}' }}",
-            "%}'{% set y = 1 %}{% set z = 1 %}",
-        ),
-        ("{# {% set x = ' #}{% raw %}{% set x = 1 %}{% endraw %}", "{% set x = 1 %}"),
-        ("{% set x | indent(width=1) %}a\nb{% endset %}{% set (y, z) = 1, 2 %}{{ x }}{{ z }}", "a\n b2"),
-        ("{% for a in 'ab' %}{% set outer = loop %}{{ outer.index }}{{ a }}{% endfor %}", "1a2b"),
-    ] {
-        assert_eq!(ChatTemplate::new("test", source).unwrap().render(&user("a"), &tiny()).unwrap(), expected);
-    }
-}
-
-#[test]
 fn a_damaged_template_gives_text_or_an_error() {
     let (tokenizer, chat, snippets) = (tiny(), user("a"), snippets());
     let sources =
@@ -93,6 +39,10 @@ fn a_tokenizer_cannot_take_all_memory() {
         ("normalizer", repeated(replace(json!({"String": "a"}), "aaaa")), "64 times as long"),
         ("normalizer", repeated(json!({"type": "ByteLevel", "use_regex": false})), "64 times as long"),
         ("normalizer", replace(json!({"Regex": "a".repeat(70_000)}), ""), "over 64 KiB"),
+        ("normalizer", repeated(replace(json!({"String": "a".repeat(2_000)}), "")), "over 64 KiB"),
+        ("normalizer", repeated(replace(json!({"Regex": r"\p{L}{200}"}), "")), "over 32 MiB"),
+        ("normalizer", repeated(replace(json!({"Regex": r"(?i)\pL\pL"}), "")), "over 32 MiB"),
+        ("normalizer", replace(json!({"Regex": r"(?=(a{999}|b){1,999})"}), ""), "over 32 MiB"),
         ("normalizer", replace(json!({"Regex": r"(?<=\K..)."}), ""), "gave up"),
         ("added_tokens", json!([{"id": 270, "content": "a".repeat(1025)}]), "over 1024 bytes"),
     ] {

@@ -10,7 +10,6 @@ use crate::{Error, Result};
 const SPACES_AHEAD: &str = r"|\s+(?!\S)";
 /// The place of `\s+\s` in [`Pattern::Linear`].
 const SPACES_AND_ONE: PatternID = PatternID::new_unchecked(2);
-const MAX_SOURCE_BYTES: usize = 64 << 10;
 
 pub(super) enum Pattern {
     /// Alternatives, in order of preference. A backtracking engine runs out of stack on long runs of
@@ -21,12 +20,6 @@ pub(super) enum Pattern {
 
 impl Pattern {
     pub fn new(source: &str) -> Result<Self> {
-        if source.len() > MAX_SOURCE_BYTES {
-            return Err(Error::Unsupported(format!(
-                "the tokenizer has a pattern of over {} KiB, which is not supported; try a GGUF of the model",
-                MAX_SOURCE_BYTES >> 10
-            )));
-        }
         let alternatives = match source.split_once(SPACES_AHEAD) {
             Some((before, "")) => vec![before, r"\s+\z", r"\s+\s"],
             Some((before, after)) if after.starts_with('|') => vec![before, r"\s+\z", r"\s+\s", &after[1..]],
@@ -37,15 +30,13 @@ impl Pattern {
         if !is_possessive && let Ok(regex) = meta::Regex::new_many(&alternatives) {
             return Ok(Self::Linear(regex));
         }
-        fancy_regex::Regex::new(source).map(Self::Backtracking).map_err(|cause| {
-            Error::Unsupported(format!(
-                "the tokenizer's pattern {source:?} is not supported ({cause}); try a GGUF of the model"
-            ))
-        })
+        fancy_regex::Regex::new(source).map(Self::Backtracking).map_err(|cause| Self::refusal(source, &cause))
     }
 
-    pub fn literal(text: &str) -> Result<Self> {
-        Self::new(&fancy_regex::escape(text))
+    pub fn refusal(source: &str, cause: &fancy_regex::Error) -> Error {
+        Error::Unsupported(format!(
+            "the tokenizer's pattern {source:?} is not supported ({cause}); try a GGUF of the model"
+        ))
     }
 
     /// The matches in order. An empty one only marks a place to cut.

@@ -3,6 +3,7 @@
 use pewter_formats::Fields;
 use serde_json::Value;
 
+use super::budget::Budget;
 use super::schema::TokenizerJson;
 use crate::tokenizer::pattern::Pattern;
 use crate::tokenizer::pretokenize::GPT2;
@@ -41,8 +42,9 @@ impl Components {
         if steps.len() > MAX_STEPS {
             return Err(unsupported(file, &format!("over {MAX_STEPS} steps")));
         }
+        let mut budget = Budget::default();
         for step in steps {
-            components.add_step(step)?;
+            components.add_step(step, &mut budget)?;
         }
         for processor in flatten(file, json.post_processor.as_ref())? {
             components.bos = components.bos.or(template_token(processor, <[Value]>::first));
@@ -58,7 +60,7 @@ impl Components {
         Ok(components)
     }
 
-    fn add_step(&mut self, step: Fields) -> Result<()> {
+    fn add_step(&mut self, step: Fields, budget: &mut Budget) -> Result<()> {
         let kind: &str = step.require("type")?;
         let is_set = |key, default| step.get(key).map(|flag| flag.unwrap_or(default));
         let steps = &mut self.steps;
@@ -67,14 +69,14 @@ impl Components {
             "NFKC" => steps.push(Step::Nfkc),
             "Lowercase" => steps.push(Step::Lowercase),
             "Prepend" => steps.push(Step::Prepend(step.require("prepend")?)),
-            "Replace" => steps.push(Step::Replace(pattern(step)?, step.require("content")?)),
+            "Replace" => steps.push(Step::Replace(pattern(step, budget)?, step.require("content")?)),
             "Split" => {
                 let delimiter = match (step.require("behavior")?, is_set("invert", false)?) {
                     (delimiter, false) | (delimiter @ Delimiter::Isolated, true) => delimiter,
                     (Delimiter::Removed, true) => Delimiter::Only,
                     _ => return Err(unsupported(step.file(), "an inverted Split that merges")),
                 };
-                steps.push(Step::Split(pattern(step)?, delimiter));
+                steps.push(Step::Split(pattern(step, budget)?, delimiter));
             }
             "Digits" => {
                 let digits = if is_set("individual_digits", false)? { r"\p{N}" } else { r"\p{N}+" };
@@ -92,10 +94,8 @@ impl Components {
                         .then(|| Step::StartWith { character: SPACE_MARK, only_first: scheme == "first" }),
                 );
                 if is_set("split", true)? {
-                    steps.push(Step::Split(
-                        Pattern::literal(&SPACE_MARK.to_string())?,
-                        Delimiter::MergedWithNext,
-                    ));
+                    steps
+                        .push(Step::Split(Pattern::new(&SPACE_MARK.to_string())?, Delimiter::MergedWithNext));
                 }
             }
             "ByteLevel" => {
@@ -127,15 +127,15 @@ fn flatten<'a>(file: &'a str, component: Option<&'a Value>) -> Result<Vec<Fields
     Ok(lists.flatten().map(|member| flatten(file, Some(member))).collect::<Result<Vec<_>>>()?.concat())
 }
 
-fn pattern(step: Fields) -> Result<Pattern> {
+fn pattern(step: Fields, budget: &mut Budget) -> Result<Pattern> {
     #[derive(serde::Deserialize)]
     enum Source {
         String(String),
         Regex(String),
     }
     match step.require("pattern")? {
-        Source::String(text) => Pattern::literal(&text),
-        Source::Regex(source) => Pattern::new(&source),
+        Source::String(text) => budget.compile(step.file(), &fancy_regex::escape(&text)),
+        Source::Regex(source) => budget.compile(step.file(), &source),
     }
 }
 

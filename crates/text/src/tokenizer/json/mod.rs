@@ -1,6 +1,8 @@
 //! `tokenizer.json` and the configs beside it.
 
+mod budget;
 mod components;
+mod oniguruma;
 mod schema;
 
 use std::collections::BTreeMap;
