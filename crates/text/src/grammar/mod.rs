@@ -3,9 +3,9 @@
 mod arguments;
 mod rules;
 mod schema;
+mod turns;
 
-use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::sync::Arc;
 
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
@@ -13,11 +13,6 @@ use llguidance::{Matcher, ParserFactory};
 use crate::{Error, ReasoningForm, Result, Tokenizer};
 pub use rules::{Calls, Shape, Thinking};
 use rules::{Rules, TOKEN_TAGS};
-
-/// llguidance bounds its own work, far below this. It is for whatever slips through.
-const COMPILE_TIME: Duration = Duration::from_secs(10);
-/// llguidance recurses once for each property and `$ref`. Only the part that it touches takes memory.
-const COMPILE_STACK: usize = 256 << 20;
 
 /// A model's vocabulary as a trie, which all of its grammars share.
 pub struct Grammars {
@@ -65,16 +60,8 @@ impl Grammars {
 
     pub fn compile(&self, shape: &Shape) -> Result<Grammar> {
         let ways = shape.rules(self.strips_leading_space, self.reasoning)?;
-        let (factory, (sender, compiled)) = (Arc::clone(&self.factory), mpsc::channel());
-        let compile = move || {
-            let matchers = ways.iter().map(|rules| matcher(&factory, rules));
-            // Nobody listens once the time is up.
-            let _ = sender.send(matchers.collect::<Result<Vec<_>>>());
-        };
-        (std::thread::Builder::new().name("grammar".into()).stack_size(COMPILE_STACK).spawn(compile))
-            .map_err(|error| Error::Grammar(format!("cannot start a thread for the schema: {error}")))?;
-        let too_slow = format!("the schema did not compile in {COMPILE_TIME:?}; simplify it");
-        let ways = compiled.recv_timeout(COMPILE_TIME).map_err(|_| Error::Grammar(too_slow))??;
+        let factory = Arc::clone(&self.factory);
+        let ways = turns::in_turn(move || ways.iter().map(|rules| matcher(&factory, rules)).collect())?;
         Ok(Grammar { ways, end_tokens: self.end_tokens.clone() })
     }
 }
