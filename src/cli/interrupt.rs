@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
+use pewter_runtime::CACHE_FILES;
+
 const INTERRUPTED: i32 = 130;
 
 static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -44,6 +46,7 @@ pub fn postpone(stop: impl Fn() + Send + Sync + 'static, work: impl FnOnce()) {
     let caught = Caught::new();
     work();
     if caught.happened() {
+        let _files = remove_unfinished();
         exit_now();
     }
 }
@@ -68,6 +71,7 @@ pub fn remove(path: &Path) {
 fn remove_unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
     let files = unfinished_files();
     files.iter().for_each(|file| remove(file));
+    CACHE_FILES.close();
     files
 }
 

@@ -5,6 +5,7 @@
 //! caller's own buffers (`queue`).
 
 mod adapter;
+mod cache_files;
 mod caps;
 mod compiler;
 mod constants;
@@ -32,6 +33,7 @@ mod tuning;
 mod upload;
 
 pub use adapter::{Adapter, Options, adapters};
+pub use cache_files::{CACHE_FILES, CacheFiles};
 pub use caps::{Api, Caps, Family, Kind, Matrices, Tier};
 pub use device::Counters;
 pub use faults::{Event, Faults};

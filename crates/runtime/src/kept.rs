@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use pewter_gpu::Gpu;
+use pewter_gpu::{CACHE_FILES, Gpu};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -24,13 +24,7 @@ impl Kept {
 
     /// A failure is the start of a sentence.
     pub fn write(&self, value: &impl Serialize) -> Result<(), String> {
-        let write = || -> std::io::Result<()> {
-            let folder = self.path.parent().unwrap_or(&self.path);
-            fs::create_dir_all(folder)?;
-            let mut partial = tempfile::NamedTempFile::new_in(folder)?;
-            serde_json::to_writer_pretty(&mut partial, value)?;
-            Ok(partial.persist(&self.path).map(drop)?)
-        };
+        let write = || CACHE_FILES.replace(&self.path, &serde_json::to_vec_pretty(value)?);
         write().map_err(|error| format!("cannot write {} ({error})", self.path.display()))
     }
 }

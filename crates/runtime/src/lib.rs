@@ -19,7 +19,7 @@ pub use doctor::{Diagnosis, Outcome, diagnose};
 pub use error::{Error, ErrorKind, Result, error};
 pub use list::{DeviceInfo, Fit, devices, fits};
 pub use options::Options;
-pub use pewter_gpu::{Counters, Event, Faults, Gpu, Profile, Tier};
+pub use pewter_gpu::{CACHE_FILES, Counters, Event, Faults, Gpu, Profile, Tier};
 pub use placement::Demand;
 pub use runtime::{Compiled, Runtime};
 pub use staged::{Placement, compile};

@@ -5,6 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use std::{fs, io};
 
 use super::{checksum, read};
+use crate::CACHE_FILES;
 use crate::device::Reporter;
 
 /// Starts the file's first line, which ends with the checksum of all that follows it.
@@ -69,12 +70,7 @@ impl CacheFile {
         if new.len() + data.len() > MOST_BYTES {
             return fs::remove_file(&self.path);
         }
-        // Two devices of one kind share a file, even within a process.
-        let folder = self.path.parent().unwrap_or(&self.path);
-        fs::create_dir_all(folder)?;
-        let partial = tempfile::NamedTempFile::new_in(folder)?;
-        fs::write(&partial, [new.as_bytes(), data].concat())?;
-        partial.persist(&self.path)?;
+        CACHE_FILES.replace(&self.path, &[new.as_bytes(), data].concat())?;
         *old = new;
         Ok(())
     }
