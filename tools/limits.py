@@ -243,6 +243,11 @@ REFUSALS: dict[str, Callable[[], Request]] = {
     ),
     "schema with a pattern of 600 kB": lambda: shaped(type="string", pattern="\\w" * 300_000),
     "schema of 21,000 Unicode classes": lambda: shaped(type="string", pattern="(?i)" + "\\pL" * 21_000),
+    "schema of 4,000 formats": lambda: shaped(prefixItems=[{"format": "uri"}] * 4000),
+    "schema of 4,000 ranges": lambda: shaped(prefixItems=[{"maximum": 3**36 + n} for n in range(4000)]),
+    "schema of 4,000 long lists": lambda: shaped(
+        prefixItems=[{"minItems": n, "maxItems": 99_999 + n} for n in range(4000)]
+    ),
     "schema with a pattern that explodes": lambda: shaped(type="string", pattern="((a{999}){999}){999}\\b"),
     "schema that doubles 60 times by anyOf": lambda: doubling("anyOf", 60),
     "schema that doubles 60 times by allOf": lambda: doubling("allOf", 60),

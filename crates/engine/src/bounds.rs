@@ -23,6 +23,9 @@ const MOST_SCHEMA_BYTES: usize = 1 << 20;
 const MOST_PATTERN_BYTES: usize = 64 << 10;
 /// Such as `\p{L}`, each of which becomes a table of up to 50 kB.
 const MOST_UNICODE_CLASSES: usize = 500;
+/// Each format, and each digit of a number's range, becomes a pattern too.
+const MOST_FORMATS: usize = 1_000;
+const MOST_RANGE_DIGITS: usize = 20_000;
 
 /// What is known of a prompt that does not fit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -101,6 +104,8 @@ pub(crate) fn check_schemas(shape: &Shape) -> Result<()> {
         (size.bytes, MOST_SCHEMA_BYTES, "bytes of text"),
         (size.pattern_bytes, MOST_PATTERN_BYTES, "bytes of patterns"),
         (size.unicode_classes, MOST_UNICODE_CLASSES, "Unicode classes"),
+        (size.formats, MOST_FORMATS, "formats"),
+        (size.range_digits, MOST_RANGE_DIGITS, "digits in ranges"),
     ] {
         if found > most {
             return Err(Error::Invalid(format!(
@@ -119,6 +124,8 @@ struct Size {
     /// Of those that a schema takes as regular expressions.
     pattern_bytes: usize,
     unicode_classes: usize,
+    formats: usize,
+    range_digits: usize,
 }
 
 impl Size {
@@ -144,6 +151,11 @@ impl Size {
                     ("pattern", Value::String(pattern)) => self.add_pattern(pattern),
                     ("patternProperties", Value::Object(named)) => {
                         named.keys().for_each(|pattern| self.add_pattern(pattern))
+                    }
+                    ("format", Value::String(_)) => self.formats += 1,
+                    ("minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum", Value::Number(end)) => {
+                        let written = end.as_f64().unwrap_or_default().to_string();
+                        self.range_digits += written.bytes().filter(u8::is_ascii_digit).count();
                     }
                     _ => {}
                 }

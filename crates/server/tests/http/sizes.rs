@@ -119,6 +119,13 @@ fn schemas_are_measured_before_they_are_compiled() {
     let twice = json!({ "pattern": pattern, "patternProperties": { pattern.clone(): true } });
     assert_says(shaped(twice.clone()), 400, "bytes of patterns, but may hold 65536");
     assert_says(shaped(json!({ "pattern": r"\pL\PN".repeat(251) })), 400, "502 Unicode classes");
+    let dates = vec![json!({ "format": "date" }); 1001];
+    assert_says(shaped(json!({ "prefixItems": dates })), 400, "1001 formats");
+    let ranges = vec![json!({ "minimum": -1e9, "exclusiveMaximum": 1e-9 }); 1001];
+    assert_says(shaped(json!({ "prefixItems": ranges })), 400, "20020 digits in ranges");
+    let lists =
+        Vec::from_iter((0..900).map(|item| json!({ "items": { "const": item }, "maxItems": 1e9 as u32 })));
+    assert_says(shaped(json!({ "prefixItems": lists })), 400, "its grammar is too large");
     let tools = json!([{ "function": { "name": "f", "parameters": twice } }]);
     assert_says(server.post(CHAT, &chat(json!({ "tools": tools }))), 400, "bytes of patterns");
 }

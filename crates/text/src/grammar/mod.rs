@@ -14,6 +14,11 @@ use crate::{Error, ReasoningForm, Result, Tokenizer};
 pub use rules::{Calls, Shape, Thinking};
 use rules::{Rules, TOKEN_TAGS};
 
+/// Each takes about 2 kB while a grammar is compiled.
+const MOST_SYMBOLS: usize = 150_000;
+/// At one place in a reply. Each optional property that may come next counts four times.
+const MOST_READINGS: usize = 5 * schema::MAX_PROPERTIES;
+
 /// A model's vocabulary as a trie, which all of its grammars share.
 pub struct Grammars {
     factory: Arc<ParserFactory>,
@@ -52,7 +57,11 @@ impl Grammars {
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&environment)
             .map_err(|error| Error::Grammar(format!("this tokenizer cannot follow a grammar: {error}")))?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        limits.max_grammar_size = MOST_SYMBOLS;
+        limits.max_items_in_row = MOST_READINGS;
+        limits.step_max_items = 25 * MOST_READINGS;
         let (strips_leading_space, reasoning) =
             (tokenizer.strips_leading_space(), tokenizer.reasoning_form());
         Ok(Self { factory: Arc::new(factory), end_tokens, strips_leading_space, reasoning })
@@ -82,7 +91,10 @@ fn matcher(factory: &ParserFactory, rules: &Rules) -> Result<Matcher> {
             .into(),
         Err(cause) => {
             let mut parts = rules.parts();
-            let culprit = parts.find_map(|(title, part)| start(part, "").err().map(|cause| (title, cause)));
+            let culprit = match parts.len() {
+                1 => parts.next().map(|(title, _)| (title, cause.clone())),
+                _ => parts.find_map(|(title, part)| start(part, "").err().map(|cause| (title, cause))),
+            };
             let (title, cause) = culprit.unwrap_or(("the schema", cause));
             format!("{title} cannot be enforced: {cause}; correct or simplify it")
         }
@@ -98,6 +110,9 @@ fn cause(error: impl std::fmt::Display) -> String {
     }
     if message.contains("NoExtension") {
         return "no JSON can satisfy it".into();
+    }
+    if message.contains("symbols.len() <") || message.contains("number of symbols") {
+        return "its grammar is too large".into();
     }
     Vec::from_iter(message.split_whitespace()).join(" ").chars().take(300).collect()
 }

@@ -72,7 +72,7 @@ impl Rules {
         grammar
     }
 
-    pub fn parts(&self) -> impl Iterator<Item = (&str, TopLevelGrammar)> {
+    pub fn parts(&self) -> impl ExactSizeIterator<Item = (&str, TopLevelGrammar)> {
         let alone = |schema: &Value| TopLevelGrammar::from_json_schema(schema.clone());
         self.schemas.iter().map(move |(title, schema)| (title.as_str(), alone(schema)))
     }

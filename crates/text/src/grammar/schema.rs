@@ -8,7 +8,7 @@ use crate::{Error, Result};
 pub(super) const MAX_VALUES: usize = 20_000;
 const MAX_DEPTH: usize = 100;
 /// In one schema. llguidance's time grows faster than their number, and it has no limit of its own for that.
-const MAX_PROPERTIES: usize = 2_000;
+pub(super) const MAX_PROPERTIES: usize = 2_000;
 /// What may stand between two tokens of JSON. With no bound, a small model can write blanks for ever.
 const WHITE_SPACE: &str = r" |\n[ \t]{0,20}";
 

@@ -257,6 +257,7 @@ fn the_largest_schemas_compile_or_fail_in_time() {
         json!({"type": "object", "properties": named(2_000, &|_| json!(true))}),
         json!({"type": "object", "properties": named(2_000, &|_| json!(true)), "additionalProperties": true}),
         json!({"prefixItems": vec![true; 19_000]}),
+        json!({"prefixItems": Vec::from_iter((0..1_000).map(|n| json!({"minItems": n, "maxItems": 99_999 + n})))}),
         json!({"enum": Vec::from_iter(0..19_000)}),
         json!({"oneOf": Vec::from_iter((0..9_000).map(|value| json!({"const": value})))}),
         json!({"type": "array", "minItems": 1_000_000_000}),
@@ -266,4 +267,13 @@ fn the_largest_schemas_compile_or_fail_in_time() {
         let message = failure.map(|error| error.to_string()).unwrap_or_default();
         assert!(!message.contains("did not compile in") && !message.contains("panic"), "{message}");
     }
+}
+
+#[test]
+fn as_many_optional_properties_as_allowed_can_be_followed() {
+    let properties =
+        Map::from_iter((0..2_000).map(|index| (format!("n{index}"), json!({"type": "integer"}))));
+    let schema = json!({"type": "object", "properties": properties});
+    let shape = Shape { schema: Some(&schema), ..Shape::default() };
+    Model::new(tiny()).check(&shape, &[r#"{"n0": 1, "n1": 2, "n1999": 3}"#], &[r#"{"n2000": 1}"#]);
 }
