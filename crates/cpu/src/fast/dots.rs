@@ -130,7 +130,6 @@ fn add_blocks<S: Simd, F: Format, const LONE: bool>(
 ) {
     let blocks = panel.chunks_exact(const { S::LANES * F::DTYPE.block_bytes() });
     for (bytes, x) in blocks.zip(x.chunks_exact(F::PARTS * sums.len())) {
-        // From the block's end, since that is where the first part of Q6_K has its scales.
         let next = bytes.as_ptr_range().end.wrapping_add(PREFETCH_DISTANCE);
         let block = Block::new::<F>(s, bytes);
         each_part!(LONE || S::UNROLLS, F, |index| {

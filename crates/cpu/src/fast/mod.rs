@@ -10,6 +10,7 @@ mod int8;
 mod panels;
 mod product;
 mod quantized;
+mod regroup;
 mod rope;
 mod rows;
 mod unpack;

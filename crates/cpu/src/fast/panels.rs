@@ -2,7 +2,7 @@
 //!
 //! A panel is a row for each lane, the last one padded with zeros. For each block it holds the block's
 //! 16-bit fields and then its 32-bit words, every one of them for all rows in turn. The bits are those of the
-//! file, so a weight is as large as there, and a dot product never sums across lanes.
+//! file, some [regrouped](super::regroup), so a weight is as large as there. A dot product never sums across lanes.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,6 +10,7 @@ use std::sync::Mutex;
 
 use pewter_graph::{DType, Graph, Result, Tensor, Weight, blocks, ensure};
 
+use super::regroup::regroup;
 use crate::memory::Region;
 use crate::pool::{Pool, lock};
 use crate::program::weight_of;
@@ -152,11 +153,7 @@ fn interleave<const LANES: usize>(dtype: DType, rows: &[u8], panel: &mut [u8]) {
         let source = &rows[block * block_bytes..];
         transpose::<2, LANES>(&source[halves_at..], row_bytes, halves);
         transpose::<4, LANES>(&source[words_at..], row_bytes, words);
-        if matches!(dtype, DType::Q5_0 | DType::Q5_1) {
-            for word in &mut words.as_chunks_mut().0[..LANES] {
-                *word = spread_fifth_bits(u32::from_le_bytes(*word)).to_le_bytes();
-            }
-        }
+        regroup::<LANES>(dtype, words.as_chunks_mut().0.as_chunks_mut().0);
     }
 }
 
@@ -170,15 +167,4 @@ fn transpose<const FIELD: usize, const LANES: usize>(rows: &[u8], row_bytes: usi
             *out = row[field];
         }
     }
-}
-
-/// Moves bit `4 * i + b` to bit `i` of byte `b`, the byte that holds the rest of that element's code.
-fn spread_fifth_bits(bits: u32) -> u32 {
-    let gather = |byte: u32| {
-        let bits = bits >> byte & 0x1111_1111;
-        let bits = (bits | bits >> 3) & 0x0303_0303;
-        let bits = (bits | bits >> 6) & 0x000f_000f;
-        ((bits | bits >> 12) & 0xff) << (8 * byte)
-    };
-    gather(0) | gather(1) | gather(2) | gather(3)
 }

@@ -92,18 +92,18 @@ impl<'a, S: Simd> Block<'a, S> {
         codes
     }
 
-    /// `codes` with such a field placed at bit `to`.
+    /// A piece of code word `i`, where the words from `first_word` on hold one such piece after another.
     #[inline(always)]
-    fn with_high(
-        self,
-        mut codes: [S::Words; WORDS],
-        first_word: usize,
-        from: usize,
-        bits: usize,
-        to: usize,
-    ) -> [S::Words; WORDS] {
+    fn piece(self, first_word: usize, i: usize, bits: usize, to: usize) -> S::Words {
+        self.fields(first_word + i * bits / 8, i * bits % 8, bits, to)
+    }
+
+    /// The codes of a part that [`regroup`](super::regroup) has put together, with so many high and low bits.
+    #[inline(always)]
+    fn regrouped(self, first_word: usize, high: usize, low: usize) -> [S::Words; WORDS] {
+        let mut codes = [self.word(first_word); WORDS];
         for (i, code) in codes.iter_mut().enumerate() {
-            *code = self.s.or(*code, self.fields(first_word + i, from, bits, to));
+            *code = self.s.or(self.piece(first_word, i, high, low), self.piece(first_word + high, i, low, 0));
         }
         codes
     }
@@ -118,22 +118,12 @@ impl<'a, S: Simd> Block<'a, S> {
         codes
     }
 
-    /// The codes of Q5_0 and Q5_1, whose first word has the fifth bits.
+    /// The codes of a block of one part, whose first words have the `high` bits above its nibbles.
     #[inline(always)]
-    fn five_bits(self) -> [S::Words; WORDS] {
-        let mut codes = self.nibbles(1);
+    fn over_nibbles(self, high: usize) -> [S::Words; WORDS] {
+        let mut codes = self.nibbles(high);
         for (i, code) in codes.iter_mut().enumerate() {
-            *code = self.s.or(*code, self.fields(0, i, 1, 4));
-        }
-        codes
-    }
-
-    /// The codes of Q6_G32, whose first two words have the high bits.
-    #[inline(always)]
-    fn six_bits(self) -> [S::Words; WORDS] {
-        let mut codes = self.nibbles(2);
-        for (i, code) in codes.iter_mut().enumerate() {
-            *code = self.s.or(*code, self.fields(i / 4, i % 4 * 2, 2, 4));
+            *code = self.s.or(*code, self.piece(0, i, high, 4));
         }
         codes
     }
@@ -194,14 +184,14 @@ impl<'a, S: Simd> Block<'a, S> {
 
     #[inline(always)]
     fn q3_k_scale(self, half: usize) -> S::Floats {
-        let low = self.field(96 + half % 8, half / 8 * 4, 4, 0);
-        self.biased_scale(low, self.field(104 + half % 4, half / 4 * 2, 2, 4))
+        let low = self.field(half % 8, half / 8 * 4, 4, 0);
+        self.biased_scale(low, self.field(8 + half % 4, half / 4 * 2, 2, 4))
     }
 
     #[inline(always)]
     fn q6_k_scale(self, half: usize) -> S::Floats {
         let s = self.s;
-        let scale = s.shift_right_signed(s.shift_left(self.word(48 + half / 4), 24 - half % 4 * 8), 24);
+        let scale = s.shift_right_signed(s.shift_left(self.word(half / 4), 24 - half % 4 * 8), 24);
         s.mul(s.convert(scale), self.scale)
     }
 }
@@ -243,11 +233,11 @@ macro_rules! formats {
 formats! {
     Q4_0, 4, Some(8), 1, |b, _| Part::scaled(b.nibbles(0), [b.scale]);
     Q4_1, 4, None, 1, |b, _| Part::offset(b.nibbles(0), [(b.scale, b.minimum)]);
-    Q5_0, 5, Some(16), 1, |b, _| Part::scaled(b.five_bits(), [b.scale]);
-    Q5_1, 5, None, 1, |b, _| Part::offset(b.five_bits(), [(b.scale, b.minimum)]);
+    Q5_0, 5, Some(16), 1, |b, _| Part::scaled(b.over_nibbles(1), [b.scale]);
+    Q5_1, 5, None, 1, |b, _| Part::offset(b.over_nibbles(1), [(b.scale, b.minimum)]);
     Q8_0, 8, Some(0), 1, |b, _| Part::scaled(b.codes(0, 0, 8), [b.scale]);
     Q4_G64, 4, None, 1, |b, i| Part::offset(b.nibbles(4 * i), [(b.scale, b.minimum)]);
-    Q6_G32, 6, None, 1, |b, _| Part::offset(b.six_bits(), [(b.scale, b.minimum)]);
+    Q6_G32, 6, None, 1, |b, _| Part::offset(b.over_nibbles(2), [(b.scale, b.minimum)]);
     Q8_G32, 8, None, 1, |b, _| Part::offset(b.codes(0, 0, 8), [(b.scale, b.signed_offset())]);
     IQ4_NL, 8, Some(0), 1, |b, _| Part::scaled(b.iq4_values(0), [b.scale]);
     IQ4_XS, 8, Some(0), 1, |b, i| {
@@ -258,16 +248,11 @@ formats! {
         Part::offset(b.codes(4 + i / 4 * 8, i % 4 * 2, 2), [b.q2_k_scaling(2 * i), b.q2_k_scaling(2 * i + 1)])
     };
     Q3_K, 3, Some(4), 2, |b, i| {
-        let codes = b.with_high(b.codes(8 + i / 4 * 8, i % 4 * 2, 2), 0, i, 1, 2);
-        Part::scaled(codes, [b.q3_k_scale(2 * i), b.q3_k_scale(2 * i + 1)])
+        Part::scaled(b.regrouped(3 + 3 * i, 1, 2), [b.q3_k_scale(2 * i), b.q3_k_scale(2 * i + 1)])
     };
     Q4_K, 4, None, 1, |b, i| Part::offset(b.codes(3 + i / 2 * 8, i % 2 * 4, 4), [b.six_bit_scaling(i)]);
-    Q5_K, 5, None, 1, |b, i| {
-        Part::offset(b.with_high(b.codes(11 + i / 2 * 8, i % 2 * 4, 4), 3, i, 1, 4), [b.six_bit_scaling(i)])
-    };
+    Q5_K, 5, None, 1, |b, i| Part::offset(b.regrouped(3 + 5 * i, 1, 4), [b.six_bit_scaling(i)]);
     Q6_K, 6, Some(32), 2, |b, i| {
-        let low = b.codes(i / 4 * 16 + i % 2 * 8, i % 4 / 2 * 4, 4);
-        let codes = b.with_high(low, 32 + i / 4 * 8, i % 4 * 2, 2, 4);
-        Part::scaled(codes, [b.q6_k_scale(2 * i), b.q6_k_scale(2 * i + 1)])
+        Part::scaled(b.regrouped(4 + 6 * i, 2, 4), [b.q6_k_scale(2 * i), b.q6_k_scale(2 * i + 1)])
     };
 }
