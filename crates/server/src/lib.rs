@@ -146,6 +146,8 @@ impl Server {
             .max_blocking_threads(
                 config.parallel.get().saturating_mul(config.models.len()).saturating_add(16),
             )
+            // wgpu never frees what it keeps for a thread, so a new one after each lull would leak.
+            .thread_keep_alive(Duration::from_secs(24 * 60 * 60))
             .build()?;
         let listener = runtime
             .block_on(TcpListener::bind((config.host.trim_matches(['[', ']']), config.port)))
