@@ -45,7 +45,7 @@ impl Reply {
         Some(match self.0.next_unless(&mut cancelled)? {
             Ok(pewter_engine::Piece::Text(text)) => Ok(Piece::Text(text)),
             Ok(pewter_engine::Piece::Reasoning(text)) => Ok(Piece::Reasoning(text)),
-            Ok(pewter_engine::Piece::ToolCall(_)) => unreachable!("a request cannot offer tools"),
+            Ok(_) => unreachable!("a request cannot offer tools"),
             Err(error) => Err(from_engine(error)),
         })
     }

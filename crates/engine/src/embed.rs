@@ -36,10 +36,10 @@ pub(crate) struct Embedder {
 }
 
 impl Embedder {
-    pub fn new(checkpoint: &Checkpoint) -> Result<Self> {
+    pub fn new(checkpoint: &Checkpoint, given: Option<Pooling>) -> Result<Self> {
         let config = checkpoint.config()?;
         Ok(Self {
-            pooling: checkpoint.pooling().map_err(|error| error.to_string()),
+            pooling: checkpoint.pooling().map(|stated| stated.or(given)).map_err(|error| error.to_string()),
             only_embeds: checkpoint.only_embeds(),
             norm_weight: checkpoint.weights().get("norm.weight", &[config.width])?.to_f32()?,
             norm_eps: config.norm_eps,

@@ -42,6 +42,8 @@ pub struct LoadOptions {
     pub speculation: Speculation,
     /// The GGUF file with a [`crate::TextModel`]'s towers. By default it is looked for beside a GGUF model.
     pub mmproj: Option<PathBuf>,
+    /// How a model whose files state no pooling embeds.
+    pub pooling: Option<pewter_formats::Pooling>,
 }
 
 /// A model's weights on a device. It works on token ids; [`crate::TextModel`] adds the tokenizer.

@@ -33,6 +33,9 @@ pub enum Error {
          and if that fails too, download the model again"
     )]
     NotFinite { stage: String, device: String, what: &'static str },
+    /// The system lacks something for now, and the same request may work later.
+    #[error("{0}")]
+    Unavailable(String),
     #[error("another thread panicked while it ran this model; load the model again")]
     Poisoned,
     #[error("the work was cancelled")]

@@ -8,11 +8,17 @@ use crate::filters::Filters;
 use crate::scheduler::{Drafts, Drawn, Output};
 use crate::{Result, TokenLogprobs};
 
-/// Text is whole characters, and never none. A call comes whole.
+/// Text is whole characters, and never none.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Piece {
     Text(String),
     Reasoning(String),
+    /// The name of a call that is being written, under [`crate::Request::stream_calls`].
+    CallName(String),
+    /// More of its arguments. If anything else follows but the whole call, the call was broken off, and its
+    /// arguments are not valid JSON.
+    CallArguments(String),
+    /// A whole call. Its arguments are what came in pieces, if any did.
     ToolCall(ToolCall),
 }
 

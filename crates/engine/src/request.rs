@@ -49,6 +49,14 @@ pub enum ToolChoice {
     Named(String),
 }
 
+/// How much a model should reason.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Effort {
+    Low,
+    Medium,
+    High,
+}
+
 #[derive(Debug, Clone)]
 pub struct Request {
     pub prompt: Prompt,
@@ -57,6 +65,9 @@ pub struct Request {
     pub attachments: Vec<Attachment>,
     /// The chat template's `enable_thinking`.
     pub think: Option<bool>,
+    pub effort: Option<Effort>,
+    /// The most tokens of reasoning. Then it is closed, and the answer follows.
+    pub think_budget: Option<usize>,
     /// By default only the context limits the reply.
     pub max_tokens: Option<usize>,
     pub sampling: SamplingOptions,
@@ -68,6 +79,8 @@ pub struct Request {
     pub tool_choice: ToolChoice,
     /// Whether a reply may hold more than one call, as it may by default.
     pub parallel_tool_calls: bool,
+    /// Whether a call also comes in pieces, as it is written.
+    pub stream_calls: bool,
     /// Whether the reply goes on from a last message of the assistant, as it does by default, or is a new
     /// turn. A message with tool calls is always complete.
     pub continue_assistant: bool,
@@ -79,6 +92,8 @@ impl Request {
             prompt,
             attachments: Vec::new(),
             think: None,
+            effort: None,
+            think_budget: None,
             max_tokens: None,
             sampling: SamplingOptions::default(),
             stop: Vec::new(),
@@ -86,6 +101,7 @@ impl Request {
             format: Format::Text,
             tool_choice: ToolChoice::Auto,
             parallel_tool_calls: true,
+            stream_calls: false,
             continue_assistant: true,
         }
     }

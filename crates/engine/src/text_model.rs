@@ -69,7 +69,7 @@ impl TextModel {
             engine.speculate(Box::new(Lookup::default()));
         }
         defaults.end_tokens.extend(text.tokenizer().end_tokens());
-        let embedder = Embedder::new(&checkpoint)?;
+        let embedder = Embedder::new(&checkpoint, options.pooling)?;
         let media = Media::new(towers, text.tokenizer(), &engine, &options.runtime);
         Ok(Self { engine, text, media, embedder, grammars: OnceLock::new(), defaults })
     }

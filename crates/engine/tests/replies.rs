@@ -46,6 +46,7 @@ fn read(model: &TextModel, request: &Request) -> (String, Vec<ToolCall>, Reply) 
     let (mut text, mut calls, mut reply) = (String::new(), Vec::new(), model.generate(request).unwrap());
     for piece in &mut reply {
         match piece.unwrap() {
+            Piece::CallName(_) | Piece::CallArguments(_) => panic!("calls are not streamed unless asked"),
             Piece::Text(piece) => text += &piece,
             Piece::ToolCall(call) => calls.push(call),
             Piece::Reasoning(_) => {}

@@ -23,6 +23,19 @@ pub struct GenerationDefaults {
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
     pub repeat_penalty: Option<f32>,
+    /// How many of the last tokens `repeat_penalty` covers. By default it is all, with the prompt.
+    pub repeat_window: Option<usize>,
+    pub presence_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub seed: Option<u64>,
+    pub max_tokens: Option<usize>,
+    pub stop: Vec<String>,
+    /// Tokens that are never drawn.
+    pub banned_tokens: Vec<u32>,
+    /// The system message of a conversation that has none.
+    pub system: Option<String>,
+    /// Roles and texts that come before every conversation, after its system message.
+    pub messages: Vec<(String, String)>,
     /// Every token that ends a reply, in ascending order.
     pub end_tokens: Vec<u32>,
 }
@@ -54,6 +67,7 @@ impl GenerationDefaults {
             min_p: settings.get("min_p")?,
             repeat_penalty: settings.get("repetition_penalty")?,
             end_tokens,
+            ..Self::default()
         };
         defaults.validated(settings.file())
     }
@@ -81,6 +95,7 @@ impl GenerationDefaults {
             min_p: metadata.get("general.sampling.min_p")?,
             repeat_penalty: metadata.get("general.sampling.penalty_repeat")?,
             end_tokens,
+            ..Self::default()
         };
         defaults.validated(metadata.file())
     }

@@ -75,7 +75,7 @@ impl Answerer<'_> {
                     }
                     Ok(Piece::Reasoning(text)) => screen.reasoning(&text),
                     // No tools are offered.
-                    Ok(Piece::ToolCall(_)) | Err(Error::Cancelled) => {}
+                    Ok(_) | Err(Error::Cancelled) => {}
                     Err(error) => return Err(error.into()),
                 }
             }

@@ -159,7 +159,7 @@ fn stream(reply: &mut Reply) -> Result {
             text_is_open = !text.ends_with('\n');
             terminal::print(text)
         }
-        Piece::ToolCall(_) => unreachable!("this command offers no tools"),
+        _ => unreachable!("this command offers no tools"),
     });
     if reasoning_is_open {
         terminal::note("");
@@ -178,7 +178,7 @@ fn read_to_json(
         match piece? {
             Piece::Text(piece) => text.push_str(&piece),
             Piece::Reasoning(piece) => reasoning.push_str(&piece),
-            Piece::ToolCall(_) => unreachable!("this command offers no tools"),
+            _ => unreachable!("this command offers no tools"),
         }
     }
     let timings = reply.timings();

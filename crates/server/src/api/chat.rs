@@ -142,6 +142,7 @@ impl Writer for ChatWriter {
                 choice.reasoning += &text;
                 (json!({ "reasoning_content": text }), tokens)
             }
+            Event::Piece(Piece::CallName(_) | Piece::CallArguments(_), _) => return,
             Event::Piece(Piece::ToolCall(call), tokens) => {
                 let mut call = json!({
                     "id": respond::new_id("call_"),

@@ -248,6 +248,7 @@ impl Writer for MessageWriter {
         match event {
             Event::Piece(Piece::Text(text), _) => self.append("text", &text, out),
             Event::Piece(Piece::Reasoning(text), _) => self.append("thinking", &text, out),
+            Event::Piece(Piece::CallName(_) | Piece::CallArguments(_), _) => {}
             Event::Piece(Piece::ToolCall(call), _) => {
                 let id = respond::new_id("toolu_");
                 self.start_block(

@@ -301,6 +301,7 @@ impl Writer for ResponseWriter {
                 self.append(false, &text, openai::logprobs(&tokens), out)
             }
             Event::Piece(Piece::Reasoning(text), _) => self.append(true, &text, Vec::new(), out),
+            Event::Piece(Piece::CallName(_) | Piece::CallArguments(_), _) => {}
             Event::Piece(Piece::ToolCall(call), _) => self.call(call, out),
             Event::Done(summary) => self.finish(summary, out),
         }
