@@ -6,6 +6,7 @@
 
 mod chat;
 mod decoder;
+mod dialects;
 mod error;
 mod grammar;
 mod reasoning;

@@ -19,8 +19,7 @@ use std::sync::Arc;
 
 use pewter_formats::gguf::Metadata;
 
-use crate::tools::gemma;
-use crate::{Decoder, Error, ReasoningForm, Result, reasoning, tools};
+use crate::{Decoder, Error, Result, dialects};
 use added::{AddedTokens, Piece};
 use merge::{Merger, Scratch};
 use pattern::Pattern;
@@ -41,19 +40,6 @@ const END_TEXTS: [&str; 11] = [
     "<turn|>",
     // Gemma 4 writes this after its calls, and waits for their results.
     "<|tool_response>",
-];
-
-/// The tags at which a reply is split into reasoning, text and calls.
-const REPLY_TAGS: [&str; 9] = [
-    reasoning::OPEN,
-    reasoning::CLOSE,
-    reasoning::CHANNEL_OPEN,
-    reasoning::CHANNEL_CLOSE,
-    tools::OPEN,
-    tools::CLOSE,
-    gemma::OPEN,
-    gemma::CLOSE,
-    gemma::QUOTE,
 ];
 
 /// Turns text into token ids and back. Clones share their tables.
@@ -243,19 +229,11 @@ impl Tokenizer {
         &self.0.end_tokens
     }
 
-    pub fn reasoning_form(&self) -> ReasoningForm {
-        let tags = [reasoning::CHANNEL_OPEN, reasoning::CHANNEL_CLOSE];
-        match tags.iter().all(|tag| self.added_token(tag).is_some()) {
-            true => ReasoningForm::Channel,
-            false => ReasoningForm::Think,
-        }
-    }
-
     /// What decoding shows of a token. The tags of reasoning and of tool calls show even where a file marks
     /// them as control tokens, since the reply is split at them.
     pub(crate) fn visible_bytes(&self, id: u32) -> &[u8] {
         let bytes = self.token_bytes(id);
-        if self.is_control(id) && !REPLY_TAGS.iter().any(|tag| tag.as_bytes() == bytes) { &[] } else { bytes }
+        if self.is_control(id) && !dialects::is_tag(bytes) { &[] } else { bytes }
     }
 
     pub(crate) fn strips_leading_space(&self) -> bool {
