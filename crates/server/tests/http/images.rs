@@ -288,12 +288,10 @@ fn images_queue_and_end_with_their_clients() {
 fn a_model_in_separate_files_is_guarded_unloaded_and_loaded_again() {
     let folder = image_model("flux2-klein-files");
     let part = |name: &str| Some(folder.join(name));
-    let parts = Parts {
-        text_encoder: part("Qwen3-Q8_0.gguf"),
-        vae: part("vae.safetensors"),
-        tokenizer: part("tokenizer.json"),
-    };
-    let model = Model { path: folder.join("flux-2-klein-Q8_0.gguf"), parts, ..painter(FLUX) };
+    let mut model = Model { path: folder.join("flux-2-klein-Q8_0.gguf"), ..painter(FLUX) };
+    model.parts.text_encoder = part("Qwen3-Q8_0.gguf");
+    model.parts.vae = part("vae.safetensors");
+    model.parts.tokenizer = part("tokenizer.json");
     let (api_key, idle_unload) = (Some("key".into()), Some(Duration::from_millis(50)));
     let server = Running::new(&Config { models: vec![model.clone()], api_key, idle_unload, ..config() });
     for path in [GENERATIONS, EDITS] {
