@@ -5,6 +5,7 @@ use pewter_formats::{Checkpoint, DecoderConfig, Summary};
 use pewter_graph::{MemoryPlan, PAGE_TOKENS};
 use pewter_models::TextGraph;
 use pewter_runtime::Fit;
+use pewter_text::Tokenizer;
 
 use crate::media::{self, Towers};
 use crate::{LoadOptions, MediaKind, Result, engine, speech};
@@ -67,13 +68,25 @@ pub fn describe(path: &Path, options: &LoadOptions) -> Result<Description> {
     let checkpoint = Arc::new(engine::open(path, options)?);
     let needs = match speech::recognizes(&checkpoint) {
         true => speech::needs(&checkpoint),
-        false => match engine::build(&checkpoint, options.kv_cache) {
+        false => match engine::build(&checkpoint, options.kv_cache)
+            .and_then(|model| check(&checkpoint).map(|()| model))
+        {
             Ok(model) => Ok(needs(&checkpoint, &model, options)?),
             Err(error) => Err(error),
         },
     };
     let needs = needs.map_err(|error| error.to_string());
     Ok(Description { architecture: checkpoint.architecture()?, summary: checkpoint.summary(), needs })
+}
+
+/// What loading would refuse besides the network.
+fn check(checkpoint: &Checkpoint) -> Result<()> {
+    checkpoint.generation_defaults()?;
+    // A file without a vocabulary runs with a `tokenizer.json`.
+    match checkpoint.gguf().map(|gguf| Tokenizer::check_gguf(gguf.metadata())) {
+        Some(Err(error @ pewter_text::Error::Unsupported(_))) => Err(error.into()),
+        _ => Ok(()),
+    }
 }
 
 fn needs(checkpoint: &Arc<Checkpoint>, model: &TextGraph, options: &LoadOptions) -> Result<Needs> {

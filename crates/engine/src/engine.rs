@@ -12,7 +12,7 @@ use crate::scheduler::{Drafter, Layout, Limits, STEP_TOKENS, Scheduler, SlotLimi
 use crate::traffic::Traffic;
 use crate::{Error, Length, Result, Speculation};
 
-/// The default context is the model's own, up to this. Its memory is taken only as it fills.
+/// The default context is the model's own, up to this unless its files ask for more. Its memory is taken only as it fills.
 const DEFAULT_CONTEXT_CAP: usize = 32_768;
 /// Past this an f32 no longer tells positions apart.
 const MAX_CONTEXT: usize = 1 << 24;
@@ -40,7 +40,7 @@ pub struct LoadOptions {
     pub most_slots: Option<usize>,
     /// For the replies of a [`crate::TextModel`].
     pub speculation: Speculation,
-    /// The GGUF file with a [`crate::TextModel`]'s towers. By default it is looked for beside a GGUF model.
+    /// The GGUF file with a [`crate::TextModel`]'s towers. By default it is the model's own, or lies beside it.
     pub mmproj: Option<PathBuf>,
     /// How a model whose files state no pooling embeds.
     pub pooling: Option<pewter_formats::Pooling>,
@@ -214,7 +214,8 @@ pub(crate) fn check_rewinds(model: &TextGraph) -> Result<()> {
 pub(crate) fn demand(model: &TextGraph, context: Option<NonZeroUsize>) -> Result<Demand> {
     let may_shrink = context.is_none();
     let trained = model.config.context;
-    let context = context.map_or(trained.min(DEFAULT_CONTEXT_CAP), NonZeroUsize::get);
+    let usual = trained.min(model.preferred_context.unwrap_or(DEFAULT_CONTEXT_CAP));
+    let context = context.map_or(usual, NonZeroUsize::get);
     if context > MAX_CONTEXT {
         return Err(Error::Invalid(format!(
             "a context of {context} tokens is too long; use at most {MAX_CONTEXT} (the model's own is {trained})"

@@ -51,10 +51,10 @@ impl Text {
                 }
             }
         }?;
-        let template = match (&options.chat_template, metadata) {
+        let template = match (&options.chat_template, gguf) {
             (Some(file), _) => Ok(ChatTemplate::from_file(file)?),
             (None, None) => ChatTemplate::from_folder(path),
-            (None, Some(metadata)) => ChatTemplate::from_gguf(metadata),
+            (None, Some(gguf)) => ChatTemplate::for_gguf_model(gguf, &tokenizer),
         };
         let template = template.map_err(|error| match error {
             pewter_text::Error::NoChatTemplate(_) => format!(

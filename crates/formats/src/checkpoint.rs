@@ -6,8 +6,10 @@ use pewter_graph::DType;
 use serde_json::Value;
 
 use crate::file::has_suffix;
+use crate::generation::positive;
 use crate::gguf::{Gguf, SplitName, Strings, is_gguf};
 use crate::names::{Naming, PREFIXES};
+use crate::ollama::Modelfile;
 use crate::tensors::Tensors;
 use crate::{
     Architecture, DecoderConfig, Error, Fields, GenerationDefaults, Pooling, Result, Summary, Weights, mlx,
@@ -16,6 +18,8 @@ use crate::{
 
 pub(crate) const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
+/// The weights of a LoRA adapter, as PEFT and MLX save them.
+const ADAPTERS: [&str; 3] = ["adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"];
 
 /// A model's files, mapped and checked for damage. One that cannot run still opens, so that it can be
 /// described; [`Checkpoint::config`] says why it cannot.
@@ -33,8 +37,8 @@ enum Source {
 }
 
 impl Checkpoint {
-    /// Opens a GGUF file, a folder with `config.json` and safetensors, or a folder with one GGUF model.
-    /// A model of images is refused.
+    /// Opens a GGUF file, an Ollama manifest, a folder with `config.json` and safetensors, or a folder with one
+    /// GGUF model. A model of images is refused.
     pub fn open(path: &Path) -> Result<Self> {
         let opened = Self::open_any(path);
         let kind = match &opened {
@@ -49,16 +53,27 @@ impl Checkpoint {
         Self::new(path, Source::Folder { config, tensors })
     }
 
+    pub(crate) fn from_gguf(path: &Path, gguf: Gguf) -> Self {
+        Self::new(path, Source::Gguf(gguf))
+    }
+
     fn open_any(path: &Path) -> Result<Self> {
         if !path.is_dir() {
-            return Ok(Self::new(path, Source::Gguf(Gguf::open(path)?)));
+            return Ok(Self::from_gguf(path, Gguf::open(path)?));
         }
         let names = file_names(path)?;
         let has_config = names.iter().any(|name| name == CONFIG);
         // A repository of GGUFs often keeps the config and the index of the model that they came from.
         let has_safetensors = has_config && names.iter().any(|name| has_suffix(name, ".safetensors"));
         if !has_safetensors && let Some(file) = only_gguf(path, &names)? {
-            return Ok(Self::new(&file, Source::Gguf(Gguf::open(&file)?)));
+            return Ok(Self::from_gguf(&file, Gguf::open(&file)?));
+        }
+        if let Some(adapter) = names.iter().find(|name| ADAPTERS.contains(&name.as_str())) {
+            return Err(Error::Unsupported(format!(
+                "{} holds a LoRA adapter ({adapter}), which is not supported; merge it into its model, as PEFT's \
+                 merge_and_unload does, or move it away if the model's weights have it already",
+                path.display()
+            )));
         }
         if has_config {
             let config = read_json(&path.join(CONFIG))?;
@@ -82,7 +97,7 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// The folder of safetensors, or the GGUF file.
+    /// The folder of safetensors, the GGUF file or the Ollama manifest.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -116,7 +131,10 @@ impl Checkpoint {
     /// The model's settings, or why it cannot run.
     pub fn config(&self) -> Result<DecoderConfig> {
         match &self.source {
-            Source::Gguf(gguf) => DecoderConfig::from_gguf(gguf.metadata(), &Vec::from_iter(gguf.tensors())),
+            Source::Gguf(gguf) => {
+                gguf.modelfile().map_or(Ok(()), Modelfile::check)?;
+                DecoderConfig::from_gguf(gguf.metadata(), &Vec::from_iter(gguf.tensors()))
+            }
             Source::Folder { config, .. } => {
                 let mut config = DecoderConfig::from_json(&self.name_of(CONFIG), config)?;
                 // Such a model's config is that of the one it was tuned from, whose head may have been its own.
@@ -130,19 +148,46 @@ impl Checkpoint {
     pub fn pooling(&self) -> Result<Option<Pooling>> {
         match &self.source {
             Source::Gguf(gguf) => Pooling::from_gguf(gguf.metadata()),
-            Source::Folder { .. } => Pooling::from_folder(&self.path),
+            Source::Folder { config, .. } => match Pooling::from_folder(&self.path) {
+                // MLX's converters drop the head of Qwen3-Embedding, and the folder that names its pooling.
+                Ok(None) if self.is_headless_qwen3() && config["tie_word_embeddings"] == false => {
+                    Ok(Some(Pooling::LastToken))
+                }
+                Err(Error::Invalid(_))
+                    if self.is_headless_qwen3()
+                        && safetensors::is_mlx(self.tensors())
+                        && !self.path.join("1_Pooling").exists() =>
+                {
+                    Ok(Some(Pooling::LastToken))
+                }
+                stated => stated,
+            },
         }
     }
 
     /// Whether it is an embedding model without an output head, whose logits therefore mean nothing.
     pub fn only_embeds(&self) -> bool {
-        let has_head = ["lm_head.weight", "output.weight"].iter().any(|name| self.tensors().contains(name));
-        !has_head && !matches!(self.pooling(), Ok(None))
+        !self.has_head() && !matches!(self.pooling(), Ok(None))
+    }
+
+    fn has_head(&self) -> bool {
+        ["lm_head.weight", "output.weight"].iter().any(|name| self.tensors().contains(name))
+    }
+
+    fn is_headless_qwen3(&self) -> bool {
+        !self.has_head() && self.architecture().is_ok_and(|name| name == "qwen3")
+    }
+
+    /// The context that the files ask for, as a Modelfile's `num_ctx` does.
+    pub fn preferred_context(&self) -> Result<Option<usize>> {
+        let Some(modelfile) = self.gguf().and_then(Gguf::modelfile) else { return Ok(None) };
+        let Some(parameters) = modelfile.parameters()? else { return Ok(None) };
+        Ok(parameters.get("num_ctx")?.and_then(positive))
     }
 
     pub fn generation_defaults(&self) -> Result<GenerationDefaults> {
         let config = match &self.source {
-            Source::Gguf(gguf) => return GenerationDefaults::from_gguf(gguf.metadata()),
+            Source::Gguf(gguf) => return GenerationDefaults::from_gguf(gguf.metadata(), gguf.modelfile()),
             Source::Folder { config, .. } => config,
         };
         let (path, name) = (self.path.join(GENERATION_CONFIG), self.name_of(GENERATION_CONFIG));
@@ -226,7 +271,9 @@ pub(crate) fn file_names(folder: &Path) -> Result<Vec<String>> {
 
 fn only_gguf(folder: &Path, names: &[String]) -> Result<Option<PathBuf>> {
     let is_model = |name: &&String| {
-        let is_companion = ["mmproj", "imatrix"].iter().any(|kind| name.to_lowercase().contains(kind));
+        let lower = name.to_lowercase();
+        let is_companion =
+            lower.starts_with("mtp-") || ["mmproj", "imatrix"].iter().any(|kind| lower.contains(kind));
         !is_companion && (has_suffix(name, ".gguf") || is_gguf(&folder.join(name)))
     };
     let mut models: Vec<&str> = names.iter().filter(is_model).map(String::as_str).collect();

@@ -13,6 +13,7 @@ pub mod gguf;
 mod json;
 mod mlx;
 mod names;
+pub mod ollama;
 pub mod pipeline;
 mod pooling;
 mod safetensors;

@@ -37,6 +37,8 @@ const QWEN3_5_LAYER: Table = &[
     ("linear_attn.in_proj_a", "ssm_alpha"),
     ("linear_attn.conv1d", "ssm_conv1d"),
     ("linear_attn.dt_bias", "ssm_dt.bias"),
+    // Ollama's name for it.
+    ("linear_attn.dt", "ssm_dt"),
     ("linear_attn.norm", "ssm_norm"),
     ("linear_attn.out_proj", "ssm_out"),
     // Only GGUF has these: `-exp(A_log)`, and in its newer layout two pairs of projections as one.
@@ -76,6 +78,9 @@ const OTHER_PARTS: [&str; 8] = [
     "visual",
 ];
 
+/// The same in a GGUF file that Ollama wrote.
+const OTHER_PARTS_IN_GGUF: [&str; 5] = ["v.", "a.", "mm.", "mtp.", "model.vision_tower."];
+
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Naming {
     /// Blocks past `layers` are a draft head.
@@ -108,7 +113,13 @@ impl Naming {
         match self {
             Self::Gguf { architecture, layers } => {
                 let number = split_layer(name_in_file, "blk.").and_then(|(layer, _)| layer.parse().ok());
-                architecture == Architecture::Qwen3_5 && number.is_some_and(|number: usize| number >= layers)
+                let is_other_part = OTHER_PARTS_IN_GGUF.iter().any(|part| name_in_file.starts_with(part));
+                match architecture {
+                    Architecture::Qwen3_5 => is_other_part || number.is_some_and(|at: usize| at >= layers),
+                    Architecture::Gemma4 => is_other_part,
+                    // Early converters copied `rotary_emb.inv_freq`.
+                    _ => name_in_file.trim_end_matches(".weight").ends_with(".attn_rot_embd"),
+                }
             }
             Self::Transformers { .. } => {
                 let part = name_in_file.strip_prefix("model.").unwrap_or(name_in_file).split('.').next();

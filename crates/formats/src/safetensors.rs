@@ -58,30 +58,36 @@ fn open_indexed(folder: &Path, index: &str, files: &[&str]) -> Result<Tensors> {
     if let Some(shard) = shards.iter().find(|shard| !paths.insert(folder.join(shard))) {
         return Err(Error::damaged(&index, format!("the shard {shard:?} is listed under two names")));
     }
-    // Tools that merge or convert shards, mlx-vlm among them, often leave the old index behind.
-    if !shards.iter().any(|shard| folder.join(shard).exists()) {
-        let series = Vec::from_iter(files.iter().copied().filter(|file| file.starts_with("model-0")));
-        if files.contains(&SINGLE) {
-            tracing::warn!("none of the shards that {index} lists is there, so {SINGLE} is loaded");
-            return open_files(folder, [SINGLE.to_owned()]);
-        } else if let Some(first) = series.first() {
-            tracing::warn!(
-                "none of the shards that {index} lists is there, so the series of {first} is loaded"
-            );
-            return open_unindexed(folder, &series);
+    // MLX reads every `model*.safetensors`, and its converters leave the index of the original behind.
+    let own = files.iter().copied().filter(|&file| file == SINGLE || file.starts_with("model-0"));
+    let own = Vec::from_iter(own);
+    if !own.is_empty()
+        && let Ok(tensors) = open_unindexed(folder, &own)
+    {
+        if is_mlx(&tensors) {
+            return Ok(tensors);
+        } else if !shards.iter().any(|shard| folder.join(shard).exists()) {
+            return Err(Error::Invalid(format!(
+                "{index} does not list {}, and none of the shards that it lists is there; download them, or \
+                 delete the index if it is left from an earlier model",
+                own.join(", ")
+            )));
         }
     }
     let mut tensors = Tensors::default();
     for shard in shards {
         let (file, mut entries) = open_shard(folder, shard)?;
-        entries.retain(|entry| shard_of.get(&entry.name).is_none_or(|listed| listed == shard));
+        let is_unlisted =
+            |name: &str| !shard_of.contains_key(name) && !name.ends_with(".rotary_emb.inv_freq");
+        if let Some(name) = entries.iter().map(|entry| &entry.name).filter(|name| is_unlisted(name)).min() {
+            return Err(Error::Invalid(format!(
+                "{} holds the tensor {name}, which {index} does not list, so they are of different models; \
+                 download the model again, or delete the index if it is left from an earlier model",
+                file.name()
+            )));
+        }
+        entries.retain(|entry| shard_of.get(&entry.name) == Some(shard));
         tensors.add_file(file, entries)?;
-    }
-    if tensors.entries().next().is_some() && !shard_of.keys().any(|name| tensors.contains(name)) {
-        tracing::warn!(
-            "none of the tensors that {index} lists is in its shards, so all that they hold is loaded"
-        );
-        return Ok(tensors);
     }
     match shard_of.iter().find(|(name, _)| !tensors.contains(name)) {
         Some((name, shard)) => Err(Error::Invalid(format!(
@@ -90,6 +96,20 @@ fn open_indexed(folder: &Path, index: &str, files: &[&str]) -> Result<Tensors> {
         ))),
         None => Ok(tensors),
     }
+}
+
+/// Whether MLX saved the files, by the mark that it leaves in their headers.
+pub(crate) fn is_mlx(tensors: &Tensors) -> bool {
+    #[derive(serde::Deserialize)]
+    struct Header {
+        #[serde(rename = "__metadata__")]
+        notes: BTreeMap<String, String>,
+    }
+    tensors.files().all(|file| {
+        let len = header_len("", file.bytes(), file.size()).unwrap_or(0);
+        let header = serde_json::from_slice::<Header>(file.bytes().get(8..len).unwrap_or_default());
+        header.is_ok_and(|header| header.notes.get("format").is_some_and(|format| format == "mlx"))
+    })
 }
 
 /// Without an index, the files must be one file or one numbered series.

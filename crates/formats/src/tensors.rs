@@ -102,6 +102,10 @@ impl Tensors {
         self.entries.values().map(|(entry, _)| entry)
     }
 
+    pub fn files(&self) -> impl Iterator<Item = &MappedFile> {
+        self.files.iter().map(Arc::as_ref)
+    }
+
     pub fn contains(&self, name: &str) -> bool {
         self.entries.contains_key(name)
     }
@@ -164,6 +168,15 @@ impl Tensors {
             }
         }
         Ok(())
+    }
+
+    /// The tensors, as their files have them, for which `renamed` gives a name.
+    pub fn renamed_view(&self, renamed: impl Fn(&str) -> Option<String>) -> Self {
+        let entries = self.entries.values().filter_map(|(entry, origin)| {
+            let (name, &Origin::File(file)) = (renamed(&entry.name)?, origin) else { return None };
+            Some((name.clone(), (TensorEntry { name, ..entry.clone() }, Origin::File(file))))
+        });
+        Self { files: self.files.clone(), entries: entries.collect() }
     }
 
     pub fn summary(&self) -> Summary {

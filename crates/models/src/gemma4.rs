@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use pewter_formats::{DecoderConfig, Gemma4Config, Result, Weights};
+use pewter_formats::{DecoderConfig, Gemma4Config, Result, RopeScaling, Weights};
 use pewter_graph::{Activation, Builder, Function, Norm, Rope, StateId, Tensor, Weight};
 
 use crate::layers::{gated_mlp, linear, rms_norm};
@@ -30,6 +30,10 @@ pub fn layers(
     mut x: Tensor,
 ) -> Result<Tensor> {
     let DecoderConfig { width, norm_eps: eps, .. } = *config;
+    if !matches!(own.full_rope.scaling, RopeScaling::Proportional { .. }) {
+        // A GGUF has only this table to say which pairs turn.
+        weights.get("rope_divisors.weight", &[own.full_rope.dims / 2])?;
+    }
     let (full_rope, mut kinds) = (rope::load(&own.full_rope, weights)?, HashMap::new());
     let mut per_layer =
         (own.per_layer_width > 0).then(|| per_layer_inputs(g, config, own, weights, x)).transpose()?;

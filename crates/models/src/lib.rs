@@ -30,6 +30,8 @@ pub struct TextGraph {
     /// Of a model that takes pictures or sound.
     pub inserts: Option<InsertInputs>,
     pub config: DecoderConfig,
+    /// The context that the model's files ask for.
+    pub preferred_context: Option<usize>,
 }
 
 /// The inputs through which a tower's rows take the place of embeddings. The first layer gets
@@ -71,7 +73,8 @@ pub fn build(checkpoint: &Checkpoint) -> Result<TextGraph> {
     weights.finish()?;
     let sampled = g.sample(logits)?;
     let (logits, sampled, hidden) = (g.output(logits)?, g.output(sampled)?, g.output(hidden)?);
-    Ok(TextGraph { graph: builder.finish(), logits, sampled, hidden, inserts, config })
+    let preferred_context = checkpoint.preferred_context()?;
+    Ok(TextGraph { graph: builder.finish(), logits, sampled, hidden, inserts, config, preferred_context })
 }
 
 fn embed(

@@ -60,6 +60,8 @@ fn linear_attention(
         Some(rate) => rate,
         None => weights.get("A_log", &[heads])?.map(|log| -log.exp())?,
     };
+    let a_bias =
+        weights.get_optional("dt", &[heads])?.map_or_else(|| weights.get("dt_bias", &[heads]), Ok)?;
     let delta = Delta {
         qkv,
         z,
@@ -68,7 +70,7 @@ fn linear_attention(
         convolution: g
             .weight(weights.get("conv1d.weight", &[channels, 1, taps])?.reshaped(&[channels, taps])?),
         rate: g.weight(rate),
-        a_bias: g.weight(weights.get("dt_bias", &[heads])?),
+        a_bias: g.weight(a_bias),
         norm: g.weight(weights.get("norm.weight", &[head_dim])?),
         eps: config.norm_eps,
         key_heads,

@@ -69,6 +69,14 @@ impl Media {
         })
     }
 
+    /// Whether the model takes this attachment and can read it. No network runs.
+    #[allow(dead_code)]
+    pub fn check(&self, attachment: &Attachment) -> Result<()> {
+        self.placeholder(attachment.kind)?;
+        self.towers.get(attachment.kind)?.layout(&attachment.name, &attachment.bytes)?;
+        Ok(())
+    }
+
     /// For [`pewter_text::Chat::markers`]. It fails for attachments that the model does not take.
     pub fn markers(&self, attachments: &[Attachment]) -> Result<BTreeMap<&'static str, &'static str>> {
         let marker = |&Attachment { kind, .. }: &Attachment| {

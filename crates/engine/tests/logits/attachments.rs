@@ -182,11 +182,9 @@ fn an_mmproj_file_is_named_or_found_beside_the_model() {
     assert_refused(finds(), "name it with --mmproj");
     assert!(with_mmproj(&model, &own).unwrap().capabilities().pictures);
     put("mmproj-a.gguf", b"Tuned 01");
-    put("A.MMPROJ-F32.GGUF", b"Tuned 01");
-    finds().unwrap();
-    put("mmproj-b.gguf", b"Tuned 02");
-    assert_refused(finds(), "several mmproj files");
+    assert_refused(finds(), "may be for another model");
     put("mmproj-c.gguf", b"Idefics3");
+    put("C.MMPROJ-F32.GGUF", b"Idefics3");
     finds().unwrap();
 
     assert_refused(with_mmproj(&model, &model), "is not an mmproj file");

@@ -93,6 +93,14 @@ pub fn gguf() -> Vec<Case> {
     files.map(case).into()
 }
 
+pub fn ollama() -> Vec<Case> {
+    let case = |name: &str| Case {
+        is_quantized: true,
+        ..Case::at(&format!("{name} by Ollama"), crate::ollama::manifest(name), name)
+    };
+    ["qwen3_5", "gemma4"].map(case).into()
+}
+
 pub fn mlx() -> Vec<Case> {
     let case = |name: &str| Case {
         is_quantized: true,

@@ -10,6 +10,7 @@ mod cases;
 mod draft;
 mod images;
 mod macs;
+mod ollama;
 mod pictures;
 mod reference;
 mod slots;
@@ -95,6 +96,8 @@ impl Device {
 #[test]
 fn cpu() {
     Device::cpu().check_all();
+    // These differ from other GGUF files only in their names and keys.
+    Device::cpu().check(&cases::ollama());
 }
 
 #[test]

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::Device;
+use crate::ollama::manifest;
 use crate::reference::Reference;
 
 pub const FAMILIES: [&str; 3] = ["qwen3_5", "gemma4", "idefics3"];
@@ -90,7 +91,10 @@ impl Device {
     ) {
         let (model, expected) = (self.load(path), Reference::read(reference));
         let (engine, tokens) = (model.engine(), &expected.tokens);
-        assert_eq!(&model.prompt_tokens(request).unwrap(), tokens, "{reference}");
+        let prompt = model.prompt_tokens(request).unwrap();
+        // Ollama's Qwen3.5 has the published chat format, which goes on to open the reasoning.
+        let opened = if path == manifest("qwen3_5") { 2 } else { 0 };
+        assert_eq!(&prompt[..prompt.len() - opened], tokens, "{reference}");
         let inserts = model.inserts(tokens, &request.attachments).unwrap();
         let logits =
             |step: usize| engine.logits_with(tokens, NonZeroUsize::new(step), inserts.clone()).unwrap();
@@ -141,6 +145,24 @@ impl Device {
 #[test]
 fn cpu() {
     Device::cpu().check_all_pictures();
+}
+
+#[test]
+fn ollamas_towers() {
+    let mut failures = Vec::new();
+    // Its file records the sizes of pictures for Qwen3.5 only.
+    for (family, reference) in [("qwen3_5", "qwen3_5"), ("gemma4", "gemma4-published")] {
+        Device::cpu().check_pictures(&manifest(family), reference, &mut failures);
+    }
+    let recordings = ["hello.flac", "formats/s16.wav"]
+        .map(|name| Attachment { kind: MediaKind::Sound, ..attach(&fixture("sound").join(name)) });
+    let mut request = ask(&recordings, "What is said in these two recordings?");
+    if let Prompt::Chat(chat) = &mut request.prompt {
+        (0..2).for_each(|index| chat.messages[0]["content"][index]["type"] = "audio".into());
+    }
+    let others = [ask(&[], "Why?"), ask(&[], QUESTION)];
+    Device::cpu().check_attached(&manifest("gemma4"), "gemma4-sound", &request, (others, 40), &mut failures);
+    assert!(failures.is_empty(), "outside the limits:\n{}", failures.join("\n"));
 }
 
 #[test]

@@ -38,9 +38,6 @@ pub(super) fn add_json(decoder: &mut DecoderConfig, config: Fields) -> Result<()
             return Err(unsupported(file, what, SMALL_MODELS));
         }
     }
-    if config.value("use_bidirectional_attention").is_some_and(|kind| *kind != false) {
-        return Err(unsupported(file, "attention in both directions", SMALL_MODELS));
-    }
     if config.get("vocab_size_per_layer_input")?.is_some_and(|rows: usize| rows != decoder.vocabulary) {
         return Err(unsupported(file, "per-layer embeddings for some tokens only", SMALL_MODELS));
     }

@@ -12,13 +12,32 @@ use crate::names::{Naming, is_known_in_gguf};
 use crate::weights::unused_tensors;
 use crate::{Error, Result, TensorEntry};
 
+/// Keys that change what other architectures compute. Writers put 0, or 1 for a factor, where one is off.
+const FOREIGN_TERMS: [&str; 7] = [
+    "attn_logit_softcapping",
+    "attention.max_alibi_bias",
+    "attention.clamp_kqv",
+    "attention.temperature_scale",
+    "use_parallel_residual",
+    "rope.scaling.alpha",
+    "swin_norm",
+];
+const FOREIGN_FACTORS: [&str; 6] = [
+    "logit_scale",
+    "embedding_scale",
+    "residual_scale",
+    "attention.output_scale",
+    "attention.value_scale",
+    "num_loops",
+];
+
 pub(super) struct Keys<'a> {
     pub metadata: &'a Metadata,
     architecture: &'a str,
 }
 
 impl<'a> Keys<'a> {
-    fn value(&self, key: &str) -> Option<&'a Value> {
+    pub fn value(&self, key: &str) -> Option<&'a Value> {
         self.metadata.value(&format!("{}.{key}", self.architecture))
     }
 
@@ -40,9 +59,12 @@ impl<'a> Keys<'a> {
         }
     }
 
-    /// One that is the same in every layer.
+    /// One that is the same in every layer that has it. Ollama gives linear attention 0 KV heads.
     fn uniform(&self, key: &str, count: usize) -> Result<usize> {
-        let sizes = self.each_layer(key, count)?;
+        let mut sizes = self.each_layer(key, count)?;
+        if self.architecture == "qwen35" && sizes.iter().any(|&size| size != 0) {
+            sizes.retain(|&size| size != 0);
+        }
         let differs =
             || unsupported(self.metadata.file(), format!("a {key} for each layer"), "whose layers share it");
         sizes.iter().all(|&size| size == sizes[0]).then_some(sizes[0]).ok_or_else(differs)
@@ -64,7 +86,7 @@ impl DecoderConfig {
         let file = metadata.file();
         let keys = Keys { metadata, architecture: metadata.require("general.architecture")? };
         let architecture = Architecture::from_name(file, keys.architecture)?;
-        refuse_variants(&keys)?;
+        refuse_variants(&keys, architecture)?;
         check_types(metadata, tensors)?;
 
         let find = |name: &str| tensors.iter().find(|tensor| tensor.name == name);
@@ -106,6 +128,16 @@ impl DecoderConfig {
             tied_embeddings: find("output.weight").is_none(),
             extras: Extras::None,
         };
+        // Converters, Ollama's among them, have derived this from the width although the heads have their own size.
+        if architecture == Architecture::Llama && decoder.rope.dims == width / heads.max(1) {
+            decoder.rope.dims = head_dim;
+        }
+        let usual_scale =
+            if architecture == Architecture::Gemma4 { 1.0 } else { (head_dim as f64).powf(-0.5) };
+        if keys.nonzero("attention.scale")?.is_some_and(|scale: f64| (scale / usual_scale - 1.0).abs() > 1e-6)
+        {
+            return Err(unsupported(file, "its own attention.scale", "without it"));
+        }
         match architecture {
             Architecture::Qwen3_5 => qwen3_5::add_gguf(&mut decoder, &keys)?,
             Architecture::Gemma4 => gemma4::add_gguf(&mut decoder, &keys)?,
@@ -121,7 +153,7 @@ impl DecoderConfig {
     }
 }
 
-fn refuse_variants(keys: &Keys) -> Result<()> {
+fn refuse_variants(keys: &Keys, architecture: Architecture) -> Result<()> {
     let file = keys.metadata.file();
     if let Some(kind @ "adapter") = keys.metadata.get("general.type")? {
         return Err(Error::Unsupported(format!("{file} is an {kind}, not a model; merge it into its model")));
@@ -131,6 +163,34 @@ fn refuse_variants(keys: &Keys) -> Result<()> {
     }
     if keys.get("attention.causal")? == Some(false) {
         return Err(unsupported(file, "attention in both directions", "that generates text"));
+    }
+    let is_on = |key: &&str| match keys.value(key) {
+        Some(Value::Integer(number)) => *number != 0,
+        Some(Value::Float(number)) => *number != 0.0,
+        Some(Value::Bool(flag)) => *flag,
+        other => other.is_some(),
+    };
+    let is_not_one = |key: &&str| !matches!(keys.value(key), Some(Value::Integer(1) | Value::Float(1.0)));
+    let cap = (architecture != Architecture::Gemma4).then_some("final_logit_softcapping");
+    let factors = FOREIGN_FACTORS.into_iter().filter(is_not_one);
+    if let Some(key) = FOREIGN_TERMS.into_iter().chain(cap).chain(factors).find(is_on) {
+        return Err(unsupported(file, key, "without it"));
+    }
+    let activations: &[&str] = match architecture {
+        Architecture::Gemma4 => &["gelu_pytorch_tanh", "gelu", "geglu"],
+        _ => &["silu", "swish", "swiglu"],
+    };
+    if let Some(other) = keys.get::<&str>("hidden_activation")?.filter(|name| !activations.contains(name)) {
+        return Err(unsupported(
+            file,
+            format!("the activation {other:?}"),
+            &format!("with {}", activations[0]),
+        ));
+    }
+    if let Some(Value::Bools(rotates)) = keys.value("attention.rope_pattern")
+        && rotates.contains(&false)
+    {
+        return Err(unsupported(file, "layers without RoPE", "whose layers all have it"));
     }
     Ok(())
 }
@@ -180,7 +240,8 @@ fn rope(keys: &Keys, architecture: Architecture, head_dim: usize, context: f64) 
 }
 
 fn yarn(keys: &Keys, context: f64) -> Result<(RopeScaling, f64)> {
-    if keys.get("rope.scaling.yarn_ext_factor")?.is_some_and(|mix: f64| mix != 1.0) {
+    // llama.cpp writes -1 for its default, which is 1.
+    if keys.get("rope.scaling.yarn_ext_factor")?.is_some_and(|mix: f64| mix >= 0.0 && mix != 1.0) {
         return Err(unsupported(keys.metadata.file(), "a yarn_ext_factor other than 1", "with plain YaRN"));
     }
     let factor = keys.require("rope.scaling.factor")?;
@@ -193,6 +254,8 @@ fn yarn(keys: &Keys, context: f64) -> Result<(RopeScaling, f64)> {
     };
     let mscale_all_dim = keys.get("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0);
     let fitted = yarn_attention_factor(factor, 1.0) / yarn_attention_factor(factor, mscale_all_dim);
-    // The converter copies the config's `attention_factor` to this key.
-    Ok((scaling, keys.get("rope.scaling.yarn_attn_factor")?.unwrap_or(fitted)))
+    // The converter copies either of two settings to this key. transformers takes `attention_factor`, which is
+    // above 1, in place of the fitted factor. It ignores `attn_factor`, which is 1 or damps that factor.
+    let stated = keys.get("rope.scaling.yarn_attn_factor")?.filter(|&stated: &f64| stated > 1.0);
+    Ok((scaling, stated.unwrap_or(fitted)))
 }

@@ -112,8 +112,11 @@ fn refuse_variants(config: Fields, architecture: Architecture) -> Result<()> {
     if let Some(other) = config.get::<&str>(key)?.filter(|name| !known.contains(name)) {
         return Err(unsupported(config.file(), format!("the activation {other:?}"), instead));
     }
-    if config.get("is_causal")? == Some(false) {
-        return Err(unsupported(config.file(), "attention in both directions", "that generates text"));
+    if config.get("is_causal")? == Some(false)
+        || config.value("use_bidirectional_attention").is_some_and(|kind| *kind != false)
+    {
+        let instead = "whose tokens see only earlier ones, such as Qwen3 or Gemma 4 E4B";
+        return Err(unsupported(config.file(), "attention in both directions", instead));
     }
     Ok(())
 }

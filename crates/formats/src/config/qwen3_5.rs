@@ -50,16 +50,27 @@ pub(super) fn add_json(decoder: &mut DecoderConfig, config: Fields) -> Result<()
 
 pub(super) fn add_gguf(decoder: &mut DecoderConfig, keys: &Keys) -> Result<()> {
     let file = keys.metadata.file();
+    if keys.get("rope.mrope_interleaved")? == Some(false) {
+        return Err(unsupported(file, "RoPE axes that do not interleave", "with mrope_interleaved"));
+    }
+    if let Some(order) = keys.get::<&str>("rope.section_order")?.filter(|&order| order != "tyxz") {
+        return Err(unsupported(file, format!("RoPE axes in the order {order:?}"), "with time first"));
+    }
+    let kv_heads = "attention.head_count_kv";
+    let kv_heads =
+        keys.value(kv_heads).map(|_| keys.each_layer(kv_heads, decoder.layers.len())).transpose()?;
     let drafting = keys.get("nextn_predict_layers")?.unwrap_or(0);
     let count =
         check_size(file, "number of layers", decoder.layers.len().saturating_sub(drafting), MAX_SIZE)?;
     decoder.layers.truncate(count);
     let interval = keys.get("full_attention_interval")?.unwrap_or(FULL_INTERVAL);
-    let linear = match keys.get::<&[bool]>("attention.recurrent_layers")? {
-        Some(flags) => {
+    let linear = match (keys.get::<&[bool]>("attention.recurrent_layers")?, kv_heads) {
+        // Ollama marks the linear layers so.
+        (None, Some(heads)) if heads.contains(&0) => heads[..count].iter().map(|&heads| heads == 0).collect(),
+        (Some(flags), _) => {
             flags.get(..count).ok_or_else(|| Error::damaged(file, "it lists too few layers"))?.to_vec()
         }
-        None => (1..=count).map(|number| !number.is_multiple_of(interval)).collect(),
+        (None, _) => (1..=count).map(|number| !number.is_multiple_of(interval)).collect(),
     };
     let rope_sections = match keys.get::<&[i64]>("rope.dimension_sections")? {
         Some(&[time, rows, columns, ..]) if time.min(rows).min(columns) >= 0 => {
@@ -74,7 +85,7 @@ pub(super) fn add_gguf(decoder: &mut DecoderConfig, keys: &Keys) -> Result<()> {
         value_heads: keys.require("ssm.time_step_rank")?,
         head_dim: keys.require("ssm.state_size")?,
         taps: keys.require("ssm.conv_kernel")?,
-        tiled_heads: true,
+        tiled_heads: keys.get("ssm.v_head_reordered")?.unwrap_or(true),
         rope_sections,
     };
     decoder.extras = own.validated(file, keys.require("ssm.inner_size")?)?;

@@ -5,7 +5,7 @@ mod metadata;
 mod split;
 mod types;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use header::{Header, Prefix};
 pub use metadata::{FromValue, Metadata, Strings, Value};
@@ -13,6 +13,7 @@ use pewter_graph::{Storage, Weight};
 pub use split::SplitName;
 
 use crate::file::{MappedFile, open_with_head};
+use crate::ollama::{Manifest, Modelfile};
 use crate::tensors::Tensors;
 use crate::{Error, Result, Summary, TensorEntry};
 
@@ -28,19 +29,34 @@ pub fn is_gguf(path: &Path) -> bool {
 pub struct Gguf {
     metadata: Metadata,
     pub(crate) tensors: Tensors,
+    modelfile: Option<Modelfile>,
 }
 
 impl Gguf {
-    /// Opens a file, or the whole of a split model from any of its files.
+    /// Opens a file, the whole of a split model from any of its files, or the model of an Ollama manifest.
     pub fn open(path: &Path) -> Result<Self> {
+        if let Some(manifest) = Manifest::find(path)? {
+            let modelfile = Some(manifest.modelfile()?);
+            return Ok(Self { modelfile, ..Self::open_parts(&manifest.model_files()?)? });
+        }
         let (file, header) = open_one(path)?;
         let count = header.metadata.get::<usize>("split.count")?.unwrap_or(1);
         if count > 1 {
-            return Self::open_split(path, count);
+            return Self::open_parts(&siblings(path, count)?);
         }
         let mut tensors = Tensors::default();
         tensors.add_file(file, header.tensors)?;
-        Ok(Self { metadata: header.metadata, tensors })
+        Ok(Self::from_parts(header.metadata, tensors))
+    }
+
+    /// What Ollama's layers add to the file, if it was opened by its manifest.
+    pub fn modelfile(&self) -> Option<&Modelfile> {
+        self.modelfile.as_ref()
+    }
+
+    /// Whether it is from Ollama's store, or has a key that only Ollama's converter writes.
+    pub fn is_ollamas(&self) -> bool {
+        self.modelfile.is_some() || self.metadata.value("tokenizer.ggml.add_padding_token").is_some()
     }
 
     /// The metadata of the first file, which is the one that describes the model.
@@ -66,26 +82,25 @@ impl Gguf {
         (self.metadata, self.tensors)
     }
 
-    fn open_split(path: &Path, count: usize) -> Result<Self> {
-        let name = path.file_name().and_then(|name| name.to_str()).and_then(SplitName::parse);
-        let Some(name) = name.filter(|name| name.count == count) else {
-            return Err(Error::Invalid(format!(
-                "{} is one of {count} files of a split model, but its name does not lead to the others; \
-                 name them NAME-00001-of-{count:05}.gguf and so on",
-                path.display()
-            )));
-        };
-        let mut tensors = Tensors::default();
+    pub(crate) fn from_parts(metadata: Metadata, tensors: Tensors) -> Self {
+        Self { metadata, tensors, modelfile: None }
+    }
+
+    /// `paths` are all the files of a model, in their order.
+    fn open_parts(paths: &[PathBuf]) -> Result<Self> {
+        let (mut tensors, count) = (Tensors::default(), paths.len());
         let mut add = |number: usize| {
-            let path = path.with_file_name(name.sibling(number));
+            let path = &paths[number - 1];
             if !path.exists() {
                 return Err(Error::Invalid(format!(
                     "{} is missing: it is file {number} of the {count} of a split model; download it too",
                     path.display()
                 )));
             }
-            let (file, Header { metadata, tensors: entries }) = open_one(&path)?;
-            if metadata.get("split.no")? != Some(number - 1) || metadata.get("split.count")? != Some(count) {
+            let (file, Header { metadata, tensors: entries }) = open_one(path)?;
+            // Joining a split model leaves a count of 0.
+            let stated = metadata.get::<usize>("split.count")?.unwrap_or(1).max(1);
+            if metadata.get("split.no")?.unwrap_or(0) != number - 1 || stated != count {
                 return Err(Error::damaged(&file.name(), format!("it is not file {number} of {count}")));
             }
             tensors.add_file(file, entries)?;
@@ -95,12 +110,25 @@ impl Gguf {
         (2..=count).try_for_each(|number| add(number).map(drop))?;
         let found = tensors.entries().count();
         match metadata.get::<usize>("split.tensors.count")? {
-            Some(expected) if expected != found => {
+            Some(expected) if expected != found && count > 1 => {
                 Err(Error::damaged(metadata.file(), format!("its files hold {found} tensors of {expected}")))
             }
-            _ => Ok(Self { metadata, tensors }),
+            _ => Ok(Self::from_parts(metadata, tensors)),
         }
     }
+}
+
+/// All the files of the split model that `path` is one of.
+fn siblings(path: &Path, count: usize) -> Result<Vec<PathBuf>> {
+    let name = path.file_name().and_then(|name| name.to_str()).and_then(SplitName::parse);
+    let Some(name) = name.filter(|name| name.count == count) else {
+        return Err(Error::Invalid(format!(
+            "{} is one of {count} files of a split model, but its name does not lead to the others; \
+             name them NAME-00001-of-{count:05}.gguf and so on",
+            path.display()
+        )));
+    };
+    Ok((1..=count).map(|number| path.with_file_name(name.sibling(number))).collect())
 }
 
 fn open_one(path: &Path) -> Result<(MappedFile, Header)> {

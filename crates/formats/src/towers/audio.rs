@@ -7,6 +7,8 @@ use super::{TowerFiles, are_sane, is_positive, mmproj_name};
 use crate::gguf::Metadata;
 use crate::{Error, Fields, Result, Weights};
 
+const EPS: f32 = 1e-6;
+
 /// The feature extractor's settings, as every published model has them. Absence counts as these.
 const EXTRACTOR: [(&str, f64); 11] = [
     ("feature_size", 128.0),
@@ -155,18 +157,27 @@ impl TowerFiles {
                 &format!("of the kind {:?}", projector.unwrap_or_default()),
             ));
         }
+        if let Some(bins) = metadata.get::<usize>("clip.audio.num_mel_bins")?.filter(|&bins| bins != 128) {
+            return Err(unsupported(metadata.file(), &format!("with {bins} mel bins")));
+        }
         let tensors = self.0.tensors();
         let dims =
             |name: &str| tensors.entries().find(|entry| entry.name == name).map(|entry| &entry.dims[..]);
         let rows = |name: &str| dims(name).and_then(<[usize]>::first).copied().unwrap_or(0);
+        let layers = metadata.require("clip.audio.block_count")?;
+        self.refuse_unknown("a", layers, &IN_LAYER, &OUTSIDE_LAYERS)?;
         Ok(Some(AudioConfig {
-            layers: metadata.require("clip.audio.block_count")?,
+            layers,
             width: metadata.require("clip.audio.embedding_length")?,
             heads: metadata.require("clip.audio.attention.head_count")?,
             channels: [rows("a.conv1d.0.weight"), rows("a.conv1d.1.weight")],
             taps: dims("a.blk.0.conv_dw.weight").and_then(<[usize]>::last).copied().unwrap_or(0),
             out_width: rows("a.pre_encode.out.weight"),
-            eps: metadata.require("clip.audio.attention.layer_norm_epsilon")?,
+            // Until May 2026 llama.cpp's converter wrote Gemma 3n's 1e-5 here, whatever the config said.
+            eps: metadata
+                .get("clip.audio.attention.layer_norm_epsilon")?
+                .filter(|&eps| eps != 1e-5)
+                .unwrap_or(EPS),
             clamps: tensors.contains("a.blk.0.attn_q.input_min"),
         }))
     }
@@ -185,7 +196,7 @@ fn audio_in_folder(audio: Fields) -> Result<AudioConfig> {
         channels: audio.get("subsampling_conv_channels")?.unwrap_or([128, 32]),
         taps: size("conv_kernel_size", 5)?,
         out_width: size("output_proj_dims", 1536)?,
-        eps: audio.get("rms_norm_eps")?.unwrap_or(1e-6),
+        eps: audio.get("rms_norm_eps")?.unwrap_or(EPS),
         clamps: audio.get("use_clipped_linears")?.unwrap_or(true),
     })
 }

@@ -1,7 +1,8 @@
-//! The files of the networks that take pictures and sound: a model's own folder, or an mmproj file.
+//! The files of the networks that take pictures and sound: a model's own folder or GGUF file, or an mmproj file.
 
 mod audio;
 mod beside;
+mod ollama;
 mod vision;
 mod vision_weights;
 
@@ -13,6 +14,7 @@ use serde_json::Value;
 pub use vision::{VisionConfig, VisionFamily};
 
 use crate::gguf::{Gguf, Metadata};
+use crate::weights::unused_tensors;
 use crate::{Checkpoint, Error, Fields, Result, Weights, read_json};
 
 const PROCESSOR: &str = "processor_config.json";
@@ -30,7 +32,8 @@ pub struct TowerFiles(Arc<Checkpoint>);
 impl TowerFiles {
     /// The mmproj file at `path`, which must be for a language model of `width`.
     pub fn open_mmproj(path: &Path, width: usize) -> Result<Self> {
-        let files = Self(Checkpoint::open(path)?.into());
+        let file = Checkpoint::open(path)?;
+        let files = Self::inside(&file)?.unwrap_or_else(|| Self(file.into()));
         let name = path.display();
         match files.metadata().map(beside::projected_width).transpose()?.flatten() {
             Some(projected) if projected == width => Ok(files),
@@ -44,13 +47,22 @@ impl TowerFiles {
         }
     }
 
-    /// A folder's own towers, or the mmproj file that lies beside a GGUF model of `width`.
+    /// The model's own towers, those of its Ollama projector, or its mmproj file nearby. `width` is the model's.
     pub fn find(model: &Arc<Checkpoint>, width: usize) -> Result<Option<Self>> {
-        if model.gguf().is_none() {
-            return Ok(Some(Self(model.clone())));
-        }
-        let found = beside::mmproj(model, width)?;
+        let Some(gguf) = model.gguf() else { return Ok(Some(Self(model.clone()))) };
+        let projectors = gguf.modelfile().map(|modelfile| &modelfile.projectors);
+        let found = match (projectors.and_then(|all| all.first()), Self::inside(model)?) {
+            (Some(projector), _) => Some(projector.clone()),
+            (None, None) if projectors.is_none() => beside::mmproj(model, gguf, width)?,
+            (None, own) => return Ok(own),
+        };
         found.map(|path| Self::open_mmproj(&path, width)).transpose()
+    }
+
+    /// The towers in a language model's own GGUF file.
+    fn inside(model: &Checkpoint) -> Result<Option<Self>> {
+        let towers = model.gguf().map(ollama::towers).transpose()?.flatten();
+        Ok(towers.map(|gguf| Self(Checkpoint::from_gguf(model.path(), gguf).into())))
     }
 
     pub fn checkpoint(&self) -> &Checkpoint {
@@ -91,6 +103,24 @@ impl TowerFiles {
             return Ok(Some((file, settings)));
         }
         read(PREPROCESSOR)
+    }
+
+    /// Refuses an mmproj file with a tensor of the tower `v` or `a` that is not among those of its `layers`.
+    fn refuse_unknown(&self, tower: &str, layers: usize, in_layer: &Starts, outside: &Starts) -> Result<()> {
+        let is_among = |table: &Starts, name: &str| table.iter().any(|(_, start)| name.starts_with(start));
+        let is_unknown = |name: &&str| match Vec::from_iter(name.splitn(4, '.'))[..] {
+            [own, "blk", layer, rest] if own == tower => {
+                !(layer.parse().is_ok_and(|layer: usize| layer < layers) && is_among(in_layer, rest))
+            }
+            ["mm", "a", ..] => tower == "a" && !is_among(outside, name),
+            ["mm", ..] => tower == "v" && !is_among(outside, name),
+            // Ollama's converter may add a table of the bounds that each layer also has.
+            ["v", "clamp_data"] => !self.0.tensors().contains("v.blk.0.attn_q.input_min"),
+            [own, ..] => own == tower && !is_among(outside, name),
+            [] => false,
+        };
+        let names = self.0.tensors().entries().map(|entry| entry.name.as_str());
+        unused_tensors(&self.0.path().display().to_string(), names.filter(is_unknown))
     }
 
     fn folder_naming(&self) -> fn(&str) -> String {

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::{TowerFiles, are_sane, beside, is_positive};
-use crate::gguf::Metadata;
+use crate::gguf::{self, Metadata};
 use crate::{Error, Fields, Result};
 
 const MOST_PIXELS: usize = 1 << 26;
@@ -12,7 +12,7 @@ const MOST_TILES: usize = 64;
 const GELU: &str = "gelu_pytorch_tanh";
 const BICUBIC: u8 = 3;
 const LANCZOS: u8 = 1;
-/// Those of the published Qwen3.5 and Gemma 4, which an mmproj file does not record.
+/// Those of the published Qwen3.5 and Gemma 4, which an mmproj file seldom records.
 const QWEN_PIXELS: [usize; 2] = [1 << 16, 1 << 24];
 const GEMMA_ROWS: usize = 280;
 
@@ -100,6 +100,10 @@ impl TowerFiles {
                 {
                     return Err(deepstack(vision.file()));
                 }
+                let rope = vision.object("rope_parameters")?.unwrap_or(vision);
+                if let Some(theta) = rope.get::<f64>("rope_theta")?.filter(|&theta| theta != 10_000.0) {
+                    return Err(unsupported(vision.file(), &format!("with a rope_theta of {theta}")));
+                }
                 let family = VisionFamily::Qwen3_5 {
                     positions: size("num_position_embeddings", 2304)?.isqrt(),
                     frames: size("temporal_patch_size", 2)?,
@@ -114,6 +118,9 @@ impl TowerFiles {
                 let heads = size("num_attention_heads", 12)?;
                 if size("num_key_value_heads", 12)? != heads {
                     return Err(unsupported(vision.file(), "whose heads share their keys"));
+                }
+                if vision.get("attention_bias")? == Some(true) {
+                    return Err(unsupported(vision.file(), "with attention_bias"));
                 }
                 let rope = vision.object("rope_parameters")?.unwrap_or(vision);
                 let family = VisionFamily::Gemma4 {
@@ -169,11 +176,23 @@ impl TowerFiles {
         let (family, merge) = match projector {
             "qwen3vl_merger" => {
                 let deep = metadata.get::<&[bool]>("clip.vision.is_deepstack_layers")?;
-                if deep.is_some_and(|layers| layers.contains(&true)) {
+                let listed = metadata.value("clip.vision.deepstack_visual_indexes");
+                if deep.is_some_and(|layers| layers.contains(&true))
+                    || matches!(listed, Some(gguf::Value::Integers(layers)) if !layers.is_empty())
+                {
                     return Err(deepstack(metadata.file()));
                 }
-                let family =
-                    VisionFamily::Qwen3_5 { positions: positions.isqrt(), frames: 2, pixels: QWEN_PIXELS };
+                let limit = |key: &str, usual: usize| {
+                    optional(key).map(|pixels| pixels.filter(|&pixels| pixels > 0).unwrap_or(usual))
+                };
+                let family = VisionFamily::Qwen3_5 {
+                    positions: positions.isqrt(),
+                    frames: optional("temporal_patch_size")?.unwrap_or(2),
+                    pixels: [
+                        limit("image_min_pixels", QWEN_PIXELS[0])?,
+                        limit("image_max_pixels", QWEN_PIXELS[1])?,
+                    ],
+                };
                 (family, optional("spatial_merge_size")?.unwrap_or(2))
             }
             "gemma4v" => {
@@ -193,9 +212,13 @@ impl TowerFiles {
             }
             other => return Err(unsupported(metadata.file(), &format!("of the kind {other:?}"))),
         };
+        if metadata.get("clip.use_silu")? == Some(true) {
+            return Err(unsupported(metadata.file(), "with the activation SiLU"));
+        }
         let sizes = [size("block_count")?, size("embedding_length")?, size("feed_forward_length")?];
         let mut config =
             VisionConfig::new(family, sizes, size("attention.head_count")?, [size("patch_size")?, merge]);
+        self.check_vision_names(config.layers)?;
         config.eps = metadata.require("clip.vision.attention.layer_norm_epsilon")?;
         let channels = |key: &str| {
             let values = metadata.require::<&[f32]>(key)?.try_into();
@@ -230,6 +253,16 @@ impl VisionConfig {
         let is_on = |key: &str, usual: bool| processor.get(key).map(|on| on.unwrap_or(usual));
         if !is_on("do_resize", true)? {
             return Err(processor.wrong("do_resize", "pictures of any size need resizing"));
+        }
+        for (key, size) in
+            [("patch_size", self.patch), ("merge_size", self.merge), ("pooling_kernel_size", self.merge)]
+        {
+            if processor.get(key)?.is_some_and(|stated: usize| stated != size) {
+                return Err(processor.wrong(key, format!("the tower has {size}")));
+            }
+        }
+        if is_on("do_center_crop", false)? {
+            return Err(unsupported(processor.file(), "whose pictures are cropped (do_center_crop)"));
         }
         self.resample = processor.get("resample")?.unwrap_or(self.resample);
         let scale = match is_on("do_rescale", true)? {

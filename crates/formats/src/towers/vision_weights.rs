@@ -69,6 +69,10 @@ fn in_early_mmproj(name: &str) -> String {
 }
 
 impl TowerFiles {
+    pub(super) fn check_vision_names(&self, layers: usize) -> Result<()> {
+        self.refuse_unknown("v", layers, &IN_LAYER, &OUTSIDE_LAYERS)
+    }
+
     pub fn vision_weights(&self, config: &VisionConfig) -> Weights<'_> {
         let down = self.0.tensors().entries().find(|entry| entry.name == "v.blk.0.ffn_down.weight");
         let widens = down.is_some_and(|down| down.dims.first().is_some_and(|&rows| rows > config.width));
@@ -82,7 +86,9 @@ impl TowerFiles {
         let (area, is_mmproj) = (patch * patch, self.metadata().is_some());
         let (parts, frames) = match config.family {
             VisionFamily::Gemma4 { .. } if !is_mmproj => return weights.get("weight", &[width, 3 * area]),
-            VisionFamily::Qwen3_5 { .. } if is_mmproj => (&["weight", "weight.1"][..], None),
+            VisionFamily::Qwen3_5 { .. } if self.0.tensors().contains("v.patch_embd.weight.1") => {
+                (&["weight", "weight.1"][..], None)
+            }
             VisionFamily::Qwen3_5 { frames, .. } => (&["weight"][..], Some(frames)),
             _ => (&["weight"][..], None),
         };

@@ -195,6 +195,7 @@ fn sampling_defaults_come_from_either_format() {
         min_p: Some(0.05),
         repeat_penalty: Some(1.1),
         end_tokens: vec![1, 3, 4, 5],
+        ..GenerationDefaults::default()
     };
     let generation = json!({
         "do_sample": true, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05,
@@ -223,4 +224,98 @@ fn sampling_defaults_come_from_either_format() {
     fs::write(&file, writer.bytes()).unwrap();
     let read = Checkpoint::open(file.path()).unwrap().generation_defaults().unwrap();
     assert_eq!(read, GenerationDefaults { do_sample: None, ..expected });
+}
+
+#[test]
+fn every_setting_of_a_generation_config_is_applied_or_refused() {
+    let stated = json!({
+        "max_new_tokens": 9, "stop_strings": "END", "suppress_tokens": [8], "bad_words_ids": [[7], [2]],
+        "presence_penalty": 0.5, "frequency_penalty": 0.25,
+        // transformers once wrote all its defaults.
+        "max_length": 20, "min_length": 0, "num_beams": 1, "typical_p": 1.0, "no_repeat_ngram_size": 0,
+        "length_penalty": 1.0, "forced_bos_token_id": null, "begin_suppress_tokens": [], "token_healing": false,
+    });
+    let expected = GenerationDefaults {
+        max_tokens: Some(9),
+        stop: vec!["END".into()],
+        banned_tokens: vec![7, 8],
+        presence_penalty: Some(0.5),
+        frequency_penalty: Some(0.25),
+        end_tokens: vec![2],
+        ..GenerationDefaults::default()
+    };
+    assert_eq!(defaults(json!(2), Some(stated)).unwrap(), expected);
+    for (key, value) in [
+        ("num_beams", json!(4)),
+        ("no_repeat_ngram_size", json!(3)),
+        ("forced_bos_token_id", json!(0)),
+        ("bad_words_ids", json!([[1, 2]])),
+        ("sequence_bias", json!([[[5], -1.0]])),
+    ] {
+        assert_refused(defaults(json!(2), Some(json!({ key: value }))), &["generation_config.json", key]);
+    }
+}
+
+#[test]
+fn every_sampling_key_of_a_gguf_is_applied_or_refused() {
+    let read = |writer: Writer| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, writer.bytes()).unwrap();
+        Checkpoint::open(file.path())?.generation_defaults()
+    };
+    let stated =
+        (Writer::new().u32("general.sampling.penalty_last_n", 32).u32("general.sampling.mirostat", 0))
+            .value("tokenizer.ggml.suppress_tokens", 9, &array(0, 2, &[9, 4]))
+            .u32("tokenizer.ggml.eot_token_id", u32::MAX);
+    let expected =
+        GenerationDefaults { repeat_window: Some(32), banned_tokens: vec![4, 9], ..Default::default() };
+    assert_eq!(read(stated).unwrap(), expected);
+    for key in ["general.sampling.mirostat", "general.sampling.xtc_probability"] {
+        assert_refused(read(Writer::new().u32(key, 1)), &[key]);
+    }
+}
+
+fn gguf_config(writer: Writer) -> Result<DecoderConfig> {
+    DecoderConfig::from_gguf_header(&writer.header()?)
+}
+
+#[test]
+fn a_ggufs_yarn_has_the_attention_factor_of_transformers() {
+    let yarn =
+        Writer::model("qwen3").text("qwen3.rope.scaling.type", "yarn").f32("qwen3.rope.scaling.factor", 4.0);
+    // The first is the `attn_factor` of DeepSeek-R1-0528-Qwen3-8B, which leaves 1 + 0.1 ln 4 as it is.
+    for (stated, expected) in [(0.878_248_9, 1.138_629), (1.0, 1.138_629), (1.3, 1.3)] {
+        let config = gguf_config(yarn.clone().f32("qwen3.rope.scaling.yarn_attn_factor", stated)).unwrap();
+        assert!((config.rope.attention_factor - expected).abs() < 1e-6, "{stated}: {:?}", config.rope);
+    }
+}
+
+#[test]
+fn a_ggufs_keys_for_other_computations_are_refused_unless_they_are_off() {
+    let with =
+        |key: &str, value: f32| gguf_config(Writer::model("llama").f32(&format!("llama.{key}"), value));
+    for (key, off) in [
+        ("final_logit_softcapping", 0.0),
+        ("attn_logit_softcapping", 0.0),
+        ("rope.scaling.alpha", 0.0),
+        ("logit_scale", 1.0),
+        ("embedding_scale", 0.0),
+        ("attention.scale", 32f32.powf(-0.5)),
+    ] {
+        with(key, off).unwrap();
+        assert_refused(with(key, 8.0), &[key]);
+    }
+    let unrotated = Writer::model("llama").value("llama.attention.rope_pattern", 9, &array(7, 2, &[1, 0]));
+    assert_refused(gguf_config(unrotated), &["layers without RoPE"]);
+}
+
+#[test]
+fn the_slips_of_converters_are_passed_over() {
+    let stray = Writer::model("llama").tensor("blk.0.attn_rot_embd", &[16], 0, &[0; 64]);
+    let stray = stray.tensor("blk.1.attn_rot_embd.weight", &[16], 0, &[0; 64]);
+    assert_eq!(gguf_config(stray).unwrap(), gguf_config(Writer::model("llama")).unwrap());
+    // Ollama writes the width over the number of heads.
+    let wide =
+        Writer::model("llama").u32("llama.attention.key_length", 64).u32("llama.rope.dimension_count", 32);
+    assert_eq!(gguf_config(wide).unwrap().rope.dims, 64);
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use pewter_formats::{Checkpoint, read_json, read_text};
+use pewter_formats::{Checkpoint, Pooling, read_json, read_text};
 use pewter_testing::fixture;
 use safetensors::Dtype;
 use serde_json::{Map, json};
@@ -79,22 +79,67 @@ fn a_missing_shard_is_named() {
 }
 
 #[test]
-fn an_index_left_behind_by_a_merge_is_passed_over() {
+fn weights_that_the_index_does_not_list_are_refused() {
     let draft = Draft::of("llama");
-    let folder = draft.write();
-    fs::copy(sharded(&draft, &NUMBERED).path().join(INDEX), folder.path().join(INDEX)).unwrap();
-    assert_holds(folder.path(), &draft);
+    let merged = draft.write();
+    fs::copy(sharded(&draft, &NUMBERED).path().join(INDEX), merged.path().join(INDEX)).unwrap();
+    assert_refused(Checkpoint::open(merged.path()), &["does not list model.safetensors", "delete the index"]);
+
+    let folder = sharded(&draft, &NUMBERED);
+    let mut index = read_json(&folder.path().join(INDEX)).unwrap();
+    index["weight_map"].as_object_mut().unwrap().remove("lm_head.weight");
+    for (index, expected) in [
+        (index, "lm_head.weight, which"),
+        (json!({ "weight_map": { "old": NUMBERED[0] } }), "does not list"),
+        (
+            json!({ "weight_map": { "old": "model-00001-of-00004.safetensors" } }),
+            "does not list model-00001-of-00002",
+        ),
+    ] {
+        fs::write(folder.path().join(INDEX), index.to_string()).unwrap();
+        assert_refused(Checkpoint::open(folder.path()), &[INDEX, expected]);
+    }
 }
 
 #[test]
-fn an_index_left_behind_by_a_conversion_is_passed_over() {
-    let draft = Draft::of("llama");
-    let folder = sharded(&draft, &NUMBERED);
-    for shard in ["model-00001-of-00004.safetensors", NUMBERED[0]] {
-        let map = json!({ "old.a": shard, "old.b": shard.replace("00001", "00002") });
-        fs::write(folder.path().join(INDEX), json!({ "weight_map": map }).to_string()).unwrap();
-        assert_holds(folder.path(), &draft);
+fn the_index_that_mlx_leaves_behind_is_passed_over() {
+    let folder = folder_with(&["mlx/qwen2/config.json", "mlx/qwen2/model.safetensors"]);
+    let expected = Checkpoint::open(folder.path()).unwrap().summary();
+    for shard in [NUMBERED[0], "model.safetensors"] {
+        fs::write(folder.path().join(INDEX), json!({ "weight_map": { "old": shard } }).to_string()).unwrap();
+        assert_eq!(Checkpoint::open(folder.path()).unwrap().summary(), expected);
     }
+}
+
+#[test]
+fn an_adapter_in_a_models_folder_is_refused() {
+    let folder = Draft::of("llama").write();
+    // A merged model often keeps this file.
+    fs::write(folder.path().join("adapter_config.json"), "{}").unwrap();
+    Checkpoint::open(folder.path()).unwrap();
+    fs::write(folder.path().join("adapter_model.safetensors"), "not read").unwrap();
+    for removed in ["adapter_config.json", "model.safetensors", "config.json"] {
+        fs::remove_file(folder.path().join(removed)).unwrap();
+        assert_refused(
+            Checkpoint::open(folder.path()),
+            &["LoRA adapter (adapter_model.safetensors)", "merge"],
+        );
+    }
+}
+
+#[test]
+fn qwen3_embedding_is_known_without_its_head_and_its_pooling_folder() {
+    let folder = folder_with(&["mlx/qwen3/config.json", "mlx/qwen3/model.safetensors"]);
+    let pooling = || Checkpoint::open(folder.path()).unwrap().pooling().unwrap();
+    assert_eq!(pooling(), None);
+    fs::copy(fixture("embedding/modules.json"), folder.path().join("modules.json")).unwrap();
+    assert_eq!(pooling(), Some(Pooling::LastToken));
+
+    let mut draft = Draft::of("qwen3");
+    draft.config["tie_word_embeddings"] = false.into();
+    let folder = draft.write();
+    let untied = Checkpoint::open(folder.path()).unwrap();
+    assert!(untied.only_embeds() && untied.config().unwrap().tied_embeddings);
 }
 
 #[test]

@@ -5,7 +5,9 @@ mod families;
 mod folders;
 mod gguf;
 mod mlx;
+mod ollama;
 mod pipelines;
+mod towers;
 mod upscalers;
 mod writer;
 

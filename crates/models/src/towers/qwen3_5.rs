@@ -128,9 +128,19 @@ impl Qwen {
 
     fn block<'a>(&self, load: &Loader<'a>, rope: &'a RopeTable) -> Result<Block<'a>> {
         let VisionConfig { width, ffn_width, heads, eps, .. } = self.vision.config;
-        let weight = load.weights.get("attn.qkv.weight", &[3 * width, width])?;
-        let bias = load.tensor("attn.qkv.bias", &[3 * width])?;
+        let fused = match load.weights.get_optional("attn.qkv.weight", &[3 * width, width])? {
+            Some(weight) => Some((weight, load.tensor("attn.qkv.bias", &[3 * width])?)),
+            None => None,
+        };
         let third = |index: usize| -> Result<Linear> {
+            // Ollama's converter stores the three apart.
+            let Some((weight, bias)) = &fused else {
+                return load.linear(
+                    &format!("self_attn.{}_proj", ["q", "k", "v"][index]),
+                    [width, width],
+                    true,
+                );
+            };
             let rows = index * width..(index + 1) * width;
             let weight = weight.slice_rows(rows.clone()).map_err(pewter_formats::Error::from)?;
             Ok(Linear { weight: internal::constant(load.device, weight)?, bias: Some(bias.slice(0, rows)?) })

@@ -1,5 +1,10 @@
 //! Where models keep their chat templates.
 
+mod go;
+mod ollama;
+#[cfg(test)]
+mod tests;
+
 use std::path::Path;
 
 use pewter_formats::gguf::Metadata;
@@ -9,6 +14,7 @@ use crate::{Error, Result};
 
 const KEY: &str = "chat_template";
 
+#[derive(Clone)]
 pub(super) struct Sources {
     pub origin: String,
     pub default: String,

@@ -1,8 +1,11 @@
 //! GGUF vocabularies against `llama-tokenize`.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
+
+use pewter_formats::gguf;
 
 use super::*;
 
@@ -93,9 +96,68 @@ fn smollm() {
 
 #[test]
 fn other_pre_tokenizers() {
-    // The first names none, and so gets the default.
-    for name in ["aquila", "gpt-2", "mpt", "deepseek-coder", "falcon"] {
+    for name in ["gpt-2", "mpt", "deepseek-coder", "falcon"] {
         compare(vocabulary_file(name), &[PLAIN]);
+    }
+}
+
+/// A real vocabulary, with these keys under `tokenizer.ggml` set, or left out.
+fn changed(file: &Path, changes: &[(&str, Option<gguf::Value>)]) -> Result<Tokenizer> {
+    let gguf = Gguf::open(file).unwrap();
+    let mut values =
+        BTreeMap::from_iter(gguf.metadata().iter().map(|(key, value)| (key.to_owned(), value.clone())));
+    for (key, value) in changes {
+        values.remove(&format!("tokenizer.ggml.{key}"));
+        values.extend(value.clone().map(|value| (format!("tokenizer.ggml.{key}"), value)));
+    }
+    Tokenizer::from_gguf(&gguf::Metadata::new("changed.gguf", values))
+}
+
+#[test]
+fn a_vocabulary_tells_its_pre_tokenizer_or_is_refused() {
+    let (text, default) = (corpus(), gguf::Value::String("default".into()));
+    let names = ["llama-bpe", "qwen2", "gpt-2", "mpt", "starcoder", "refact", "deepseek-coder", "falcon"];
+    let files =
+        names.map(vocabulary_file).into_iter().chain([pewter_testing::data("gguf/smollm2-q8_0.gguf")]);
+    for (file, pre) in files.flatten().zip([None, Some(default)].into_iter().cycle()) {
+        let encode = |changes| changed(&file, changes).unwrap().encode(&text, SPECIAL).unwrap();
+        assert!(encode(&[("pre", pre)]) == encode(&[]), "{file:?}");
+    }
+    let Some(unknown) = vocabulary_file("aquila") else { return };
+    assert_fails(changed(&unknown, &[]), "names no pre-tokenizer");
+}
+
+#[test]
+fn ollamas_spellings_of_gemma_4_and_llama_3_give_the_same_tokens() {
+    let text = |text: &str| Some(gguf::Value::String(text.into()));
+    for (name, model, pre) in [("gemma-4", "llama", "gemma4"), ("llama-bpe", "gpt2", "llama-bpe")] {
+        let Some(file) = vocabulary_file(name) else { return };
+        let ollamas = [
+            ("model", text(model)),
+            ("pre", text(pre)),
+            ("scores", Some(gguf::Value::Floats((0..1 << 18).map(|id| id as f32).collect()))),
+            ("add_bos_token", Some(gguf::Value::Bool(false))),
+            ("add_space_prefix", None),
+        ];
+        let encode = |changes| changed(&file, changes).unwrap().encode(&corpus(), SPECIAL).unwrap();
+        assert!(encode(&ollamas) == encode(&[]), "{name}");
+    }
+}
+
+#[test]
+fn a_ggufs_normalizers_are_applied_or_refused() {
+    let (file, on) =
+        (pewter_testing::fixture("gguf/qwen3_5/qwen3_5-q8_0.gguf"), Some(gguf::Value::Bool(true)));
+    let original = Tokenizer::from_folder(&pewter_testing::fixture("qwen3_5")).unwrap();
+    let ids = |tokenizer: &Tokenizer, text: &str| tokenizer.encode(text, PLAIN).unwrap();
+    let decomposed = "The Cafe\u{301}";
+    assert_eq!(ids(&changed(&file, &[]).unwrap(), decomposed), ids(&original, "The Café"));
+    let without = changed(&file, &[("normalizer.nfc", Some(gguf::Value::Bool(false)))]).unwrap();
+    assert_eq!(without.decode(&ids(&without, decomposed)), decomposed);
+    let lower = changed(&file, &[("normalizer.lowercase", on.clone())]).unwrap();
+    assert_eq!(ids(&lower, decomposed), ids(&original, "the café"));
+    for key in ["normalizer.strip_accents", "remove_extra_whitespaces"] {
+        assert_fails(changed(&file, &[(key, on.clone())]), key);
     }
 }
 

@@ -7,7 +7,7 @@ use pewter_formats::gguf::{Metadata, Strings, Value};
 use super::added::{AddedToken, AddedTokens};
 use super::merge::{Merger, Rule, Unknown, byte_tokens};
 use super::pattern::Pattern;
-use super::pretokenize::{PRE_TOKENIZERS, PreTokenizer};
+use super::pretokenize::{PRE_TOKENIZERS, PreTokenizer, recognize};
 use super::steps::{Delimiter, Step, Steps};
 use super::vocabulary::{Kind, Spelling, Vocabulary};
 use super::{END_TEXTS, Parts};
@@ -25,26 +25,59 @@ enum Family {
 }
 
 pub(super) fn check(metadata: &Metadata) -> Result<()> {
-    family(metadata).map(drop)
+    family(metadata).and_then(|_| normalizers(metadata)).map(drop)
+}
+
+fn unsupported(metadata: &Metadata, what: &str, known: &str) -> Error {
+    Error::Unsupported(format!(
+        "{} has {what}, which is not supported (only {known}); name the model's tokenizer.json with --tokenizer",
+        metadata.file()
+    ))
+}
+
+fn normalizers(metadata: &Metadata) -> Result<Vec<Step>> {
+    let mut steps = Vec::new();
+    for (name, value) in metadata.iter() {
+        match (name.strip_prefix(&key("")).unwrap_or_default(), value) {
+            (_, Value::Bool(false)) => {}
+            ("precompiled_charsmap", Value::Integers(map)) if map.is_empty() => {}
+            ("normalizer.nfc", _) => steps.insert(0, Step::Nfc),
+            ("normalizer.lowercase", _) => steps.push(Step::Lowercase),
+            ("precompiled_charsmap" | "remove_extra_whitespaces", _) => {
+                return Err(unsupported(metadata, name, "NFC and lower case"));
+            }
+            (other, _) if other.starts_with("normalizer.") => {
+                return Err(unsupported(metadata, name, "NFC and lower case"));
+            }
+            _ => {}
+        }
+    }
+    Ok(steps)
 }
 
 fn family(metadata: &Metadata) -> Result<Family> {
-    let unsupported = |what: String, known: &str| {
-        Error::Unsupported(format!(
-            "{} has {what}, which is not supported (only {known}); use the model's tokenizer.json instead",
-            metadata.file()
-        ))
-    };
+    // Ollama's converter writes "default" for a pre-tokenizer that it does not know.
+    let pre = metadata.get::<&str>(&key("pre"))?.filter(|name| !["", "default"].contains(name));
+    let is_gemma = pre == Some("gemma4") || metadata.get("general.architecture")? == Some("gemma4");
     match metadata.get::<&str>(&key("model"))? {
+        // Its scores for Gemma 4 are only the tokens' ids.
+        Some("llama") if is_gemma => Ok(Family::Gemma4),
         Some("llama") => Ok(Family::SentencePiece),
         Some("gemma4") => Ok(Family::Gemma4),
         Some("gpt2") => {
-            let name =
-                metadata.get::<&str>(&key("pre"))?.filter(|name| !name.is_empty()).unwrap_or("default");
+            let tokens = metadata.get(&key("tokens"))?;
+            let name = pre.or_else(|| recognize(tokens?)).ok_or_else(|| {
+                Error::Unsupported(format!(
+                    "{} names no pre-tokenizer in tokenizer.ggml.pre and its vocabulary is not a known one, so its \
+                     text would be split wrongly; name the model's tokenizer.json with --tokenizer, or convert the \
+                     model again with llama.cpp",
+                    metadata.file()
+                ))
+            })?;
             PRE_TOKENIZERS.iter().find(|pre| pre.names.contains(&name)).map(Family::ByteLevel).ok_or_else(
                 || {
                     let known: Vec<_> = PRE_TOKENIZERS.iter().flat_map(|pre| pre.names).copied().collect();
-                    unsupported(format!("the pre-tokenizer {name:?}"), &known.join(", "))
+                    unsupported(metadata, &format!("the pre-tokenizer {name:?}"), &known.join(", "))
                 },
             )
         }
@@ -52,9 +85,11 @@ fn family(metadata: &Metadata) -> Result<Family> {
             "{} holds no vocabulary; use the model's tokenizer.json with it",
             metadata.file()
         ))),
-        Some(other) => {
-            Err(unsupported(format!("a tokenizer of the kind {other:?}"), "llama, gpt2 and gemma4"))
-        }
+        Some(other) => Err(unsupported(
+            metadata,
+            &format!("a tokenizer of the kind {other:?}"),
+            "llama, gpt2 and gemma4",
+        )),
     }
 }
 
@@ -110,7 +145,7 @@ pub(super) fn load(metadata: &Metadata) -> Result<Parts> {
     };
 
     let space_prefix = is_pieces && metadata.get(&key("add_space_prefix"))?.unwrap_or(true);
-    let mut steps = Vec::new();
+    let mut steps = normalizers(metadata)?;
     let (merger, usual_bos) = match family {
         Family::SentencePiece | Family::Gemma4 => {
             steps.extend(space_prefix.then(|| Step::Prepend(" ".into())));
@@ -128,11 +163,6 @@ pub(super) fn load(metadata: &Metadata) -> Result<Parts> {
             )
         }
         Family::ByteLevel(pre) => {
-            if metadata.value(&key("pre")).is_none() {
-                tracing::warn!(
-                    "{file} names no pre-tokenizer, so its text may be split wrongly; convert the model again"
-                );
-            }
             for pattern in pre.patterns {
                 steps.push(Step::Split(Pattern::new(pattern)?, Delimiter::Isolated));
             }
@@ -144,8 +174,10 @@ pub(super) fn load(metadata: &Metadata) -> Result<Parts> {
             )
         }
     };
-    // Early files of Gemma 4 deny the BOS that it needs.
-    let adds_bos = is_gemma || metadata.get(&key("add_bos_token"))?.unwrap_or(usual_bos);
+    // Early files of Gemma 4 deny the BOS that it needs. So does Ollama's converter for Llama 3, whose config is
+    // silent on it; only that converter gives merged tokens scores.
+    let is_denied_wrongly = is_gemma || (!is_pieces && usual_bos && metadata.value(&key("scores")).is_some());
+    let adds_bos = is_denied_wrongly || metadata.get(&key("add_bos_token"))?.unwrap_or(usual_bos);
     let adds_eos = metadata.get(&key("add_eos_token"))?.unwrap_or(false);
     Ok(Parts {
         vocabulary,

@@ -1,5 +1,7 @@
 //! The patterns behind the names in a GGUF's `tokenizer.ggml.pre`, as the models' own tokenizers have them.
 
+use pewter_formats::gguf::Strings;
+
 pub(super) const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -29,8 +31,28 @@ const fn tiktoken(names: &'static [&'static str], patterns: &'static [&'static s
     PreTokenizer { names, patterns, is_tiktoken: true }
 }
 
-pub(super) const PRE_TOKENIZERS: [PreTokenizer; 10] = [
-    merged(&["default"], &[r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", THREE_DIGITS]),
+/// The published vocabularies, each by two of its words with their ids, and the pre-tokenizer that it has.
+const VOCABULARIES: [([(usize, &str); 2], &str); 11] = [
+    ([(51_180, "Ġoxide"), (127_988, "Ġparamet")], "llama-bpe"),
+    ([(48_240, "Ġparadigm"), (143_934, "Ġnoktas")], "qwen2"),
+    ([(23_467, "Ġauthorship"), (49_149, "Ġexfol")], "smollm"),
+    ([(999, "<SPECIAL_999>"), (1000, "Ā")], "tekken"),
+    ([(23_944, "Ġadvertised"), (50_255, "Ġgazed")], "gpt-2"),
+    ([(24_451, "Ġseller"), (50_251, "Ġfortified")], "mpt"),
+    ([(24_665, "Ġsymfony"), (49_144, "Ġvirtuella")], "starcoder"),
+    ([(24_633, "Ġrebuild"), (49_139, "Ġgroupe")], "refact"),
+    ([(127_104, "Ġexchanging"), (254_993, "Ġikiye")], "command-r"),
+    ([(17_291, "Ġfinance"), (31_998, "Ġcertainty")], "deepseek-coder"),
+    ([(31_959, "Ġchromos"), (65_023, "Ġvictoria")], "falcon"),
+];
+
+/// The name of the pre-tokenizer that goes with `tokens`, for a file that gives none.
+pub(super) fn recognize(tokens: &Strings) -> Option<&'static str> {
+    let has = |&(id, text): &(usize, &str)| tokens.get(id) == Some(text);
+    VOCABULARIES.iter().find(|(words, _)| words.iter().all(has)).map(|&(_, name)| name)
+}
+
+pub(super) const PRE_TOKENIZERS: [PreTokenizer; 9] = [
     merged(&["gpt-2", "phi-2", "mpt", "olmo"], &[GPT2]),
     tiktoken(&["llama-bpe", "llama3", "llama-v3", "falcon3"], &[LLAMA3]),
     merged(&["dbrx", "smaug-bpe"], &[LLAMA3]),
