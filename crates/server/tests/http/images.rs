@@ -7,7 +7,7 @@ use std::time::Duration;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use pewter_engine::LoadOptions;
-use pewter_engine::image::{ImageModel, ImageRequest, MOST_STEPS, Parts, Picture, Raster, Size};
+use pewter_engine::image::{ImageModel, ImageRequest, MOST_STEPS, Picture, Raster, Size};
 use pewter_server::{Config, Model, Server};
 use pewter_testing::{fixture, image_model};
 use serde_json::{Value, json};

@@ -1,12 +1,16 @@
 //! Opening files, and telling what a failed download left in their place.
 
+mod changes;
+
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 
-use memmap2::Mmap;
 use pewter_graph::Storage;
 
+use self::changes::Mapping;
+pub use self::changes::ModelFiles;
 use crate::{Error, Result};
 
 const BOM: &[u8] = b"\xef\xbb\xbf";
@@ -75,7 +79,7 @@ fn open(path: &Path) -> Result<File> {
     if path.is_dir() {
         return Err(Error::Invalid(format!("{} is a folder; name a file", path.display())));
     }
-    File::open(path).map_err(Error::io(path))
+    File::open(path).inspect(|file| changes::note_opened(path, file)).map_err(Error::io(path))
 }
 
 /// For a file of a model, which may be a link to anything. Opening a pipe would wait for ever.
@@ -102,60 +106,59 @@ pub(crate) fn open_with_head(path: &Path) -> Result<(File, Vec<u8>)> {
 
 /// A file of weights, mapped read-only.
 #[derive(Debug)]
-pub(crate) struct MappedFile {
-    path: PathBuf,
-    file: File,
-    map: Mmap,
-}
+pub(crate) struct MappedFile(Arc<Mapping>);
 
 impl MappedFile {
     pub fn open(path: &Path) -> Result<Self> {
         let (file, head) = open_with_head(path)?;
         let len = file.metadata().map_err(Error::io(path))?.len();
         refuse_stand_in(&path.display().to_string(), &head, len)?;
-        // SAFETY: the mapping is read-only and every access is checked against its length. As in any
-        // program that maps its input, the file must not be rewritten in place while it is in use.
-        let map = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
-        Ok(Self { path: path.to_owned(), file, map })
+        Mapping::new(path, file).map(Self).map_err(Error::io(path))
     }
 
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.0.path
     }
 
     pub fn name(&self) -> String {
-        self.path.display().to_string()
+        self.path().display().to_string()
     }
 
     pub fn size(&self) -> u64 {
-        self.map.len() as u64
+        self.0.map.len() as u64
     }
 }
 
 impl Storage for MappedFile {
     fn bytes(&self) -> &[u8] {
-        &self.map
+        &self.0.map
     }
 
     fn is_mapped(&self) -> bool {
         true
     }
 
-    #[cfg(unix)]
     fn read_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
-        std::os::unix::fs::FileExt::read_exact_at(&self.file, out, offset as u64)
+        let read = read_exact_at(&self.0.file, out, offset as u64);
+        // Otherwise a copy of the weights could mix two versions of the file.
+        self.0.check().map_err(io::Error::other).and(read)
     }
+}
 
-    #[cfg(windows)]
-    fn read_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
-        use std::os::windows::fs::FileExt;
-        let mut done = 0;
-        while done < out.len() {
-            match self.file.seek_read(&mut out[done..], (offset + done) as u64)? {
-                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-                read => done += read,
-            }
+#[cfg(unix)]
+fn read_exact_at(file: &File, out: &mut [u8], offset: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
+}
+
+#[cfg(windows)]
+fn read_exact_at(file: &File, out: &mut [u8], offset: u64) -> io::Result<()> {
+    use std::os::windows::fs::FileExt;
+    let mut done = 0;
+    while done < out.len() {
+        match file.seek_read(&mut out[done..], offset + done as u64)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            read => done += read,
         }
-        Ok(())
     }
+    Ok(())
 }
