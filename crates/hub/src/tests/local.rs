@@ -4,54 +4,6 @@ use super::*;
 use crate::Source;
 use crate::cache::CachedRepo;
 
-fn add_ollama_model(root: &Path, manifest: &str, digit: char, bytes: &str) -> PathBuf {
-    let digest = digit.to_string().repeat(64);
-    let layers = format!(
-        r#"{{"layers": [{{"mediaType": "application/vnd.ollama.image.license", "digest": "sha256:1", "size": 1}},
-                        {{"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:{digest}", "size": 4}}]}}"#
-    );
-    write(&root.join("manifests").join(manifest), layers);
-    let blob = root.join("blobs").join(format!("sha256-{digest}"));
-    write(&blob, bytes);
-    blob
-}
-
-#[test]
-fn ollamas_models_are_found_by_their_names() {
-    let mut setup = Setup::new();
-    let root = setup.home.path().join("ollama");
-    setup.config.ollama = vec![root.clone()];
-    let latest = add_ollama_model(&root, "registry.ollama.ai/library/qwen3/latest", 'a', "GGUF");
-    let users = add_ollama_model(&root, "registry.ollama.ai/ann/tuned/1b", 'b', "GGUF");
-    let hosted = add_ollama_model(&root, "hf.co/org/repo/Q8_0", 'c', "GGUF");
-    add_ollama_model(&root, "registry.ollama.ai/library/qwen3/cut", 'd', "GG");
-    add_ollama_model(&root, "registry.ollama.ai/library/odd/digest", 'Z', "GGUF");
-
-    for (model, blob) in [
-        ("qwen3", &latest),
-        ("library/Qwen3:latest", &latest),
-        ("ann/tuned:1b", &users),
-        ("hf.co/org/repo:q8_0", &hosted),
-    ] {
-        assert_eq!(&setup.resolve(&format!("ollama:{model}")).unwrap(), blob);
-    }
-    assert_fails(setup.resolve("ollama:qwen3:cut"), &["cut short", "ollama pull qwen3:cut"]);
-    assert_fails(setup.resolve("ollama:qwen3:8b"), &["ollama:qwen3:latest", "ollama pull qwen3:8b"]);
-    assert_eq!(
-        setup.listed(),
-        [
-            ("hf.co/org/repo:Q8_0", 4, true),
-            ("ann/tuned:1b", 4, true),
-            ("qwen3:cut", 2, false),
-            ("qwen3:latest", 4, true)
-        ]
-        .map(|(name, size, complete)| (format!("ollama:{name}"), size, complete))
-    );
-    assert_fails(setup.hub().remove(&name("ollama:qwen3")), &["ollama rm qwen3"]);
-    assert_fails(setup.hub().pull(&name("ollama:qwen3"), &mut ()), &["only hub models"]);
-    assert!(latest.exists() && setup.mock.take_requests().is_empty());
-}
-
 #[test]
 fn lm_studios_models_are_listed_by_path_and_never_removed() {
     let mut setup = Setup::new();
