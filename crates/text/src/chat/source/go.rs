@@ -2,15 +2,13 @@
 //! as any other, and a message cannot forge control tokens in it either.
 
 use std::fmt::Write;
-use std::iter::Peekable;
-use std::vec::IntoIter;
 
 /// Gives a conversation the shape that Ollama's templates know, around a macro `turn`.
 const FRAME: &str = include_str!("go.jinja");
 /// Of blocks, and of parentheses.
 const MAX_DEPTH: usize = 32;
-/// Jinja has a limit of its own, which some functions would multiply their arguments past.
-const MAX_EXPRESSION_BYTES: usize = 1 << 16;
+/// Each part of an expression copies the text of those inside it.
+const MAX_EXPRESSION_BYTES: usize = 1 << 14;
 const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
 
 /// The error is what could not be translated.
@@ -122,8 +120,6 @@ fn token(text: &str, follows_group: bool) -> Result<(Token<'_>, usize)> {
         len => Ok((Token::Word(&text[..len]), len)),
     }
 }
-
-type Tokens<'a> = Peekable<IntoIter<Token<'a>>>;
 
 /// An open `if`, `with` or `range`.
 struct Block {
@@ -263,51 +259,53 @@ impl<'a> Writer<'a> {
     }
 
     fn expression(&self, tokens: Vec<Token>) -> Result<String> {
-        let mut tokens = tokens.into_iter().peekable();
-        let value = self.pipeline(&mut tokens, 0)?;
-        tokens.next().map_or(Ok(value), |_| Err("a ) without its (".into()))
+        let mut rest = &tokens[..];
+        let value = self.pipeline(&mut rest, 0)?;
+        if rest.is_empty() { Ok(value) } else { Err("a ) without its (".into()) }
     }
 
     /// Each command's value is the last argument of the next.
-    fn pipeline(&self, tokens: &mut Tokens, depth: usize) -> Result<String> {
+    fn pipeline(&self, tokens: &mut &[Token], depth: usize) -> Result<String> {
+        use Token::{Mark, Word};
+        // Templates find the last message so. Slicing for each one would take the square of their number.
+        if let [Word("len"), Mark("("), Word("slice"), Word(list), Word(start), Mark(")"), ref rest @ ..] =
+            **tokens
+            && matches!(rest, [] | [Mark(")"), ..])
+        {
+            *tokens = rest;
+            return Ok(format!("({}|length - {})", self.word(list)?, self.word(start)?));
+        }
         let mut piped = None;
         loop {
-            let function = tokens.next_if(|token| matches!(token, Token::Word(word) if is_function(word)));
+            let function = take_if(tokens, |token| matches!(token, Word(word) if is_function(word)));
             let mut arguments = Vec::new();
-            while let Some(token) = tokens.next_if(|token| !matches!(token, Token::Mark(")" | "|"))) {
+            while let Some(token) = take_if(tokens, |token| !matches!(token, Mark(")" | "|"))) {
                 arguments.push(self.operand(token, tokens, depth)?);
             }
             arguments.extend(piped.take());
             let value = match (function, &arguments[..]) {
-                (Some(Token::Word(name)), _) => call(name, &arguments)?,
+                (Some(Word(name)), _) => call(name, &arguments)?,
                 (_, [value]) => value.clone(),
                 _ => return Err("a call of a method".into()),
             };
             if value.len() > MAX_EXPRESSION_BYTES {
                 return Err("so long an action".into());
             }
-            if tokens.next_if_eq(&Token::Mark("|")).is_none() {
+            if take_if(tokens, |token| *token == Mark("|")).is_none() {
                 return Ok(value);
             }
             piped = Some(value);
         }
     }
 
-    fn operand(&self, token: Token, tokens: &mut Tokens, depth: usize) -> Result<String> {
+    fn operand(&self, token: &Token, tokens: &mut &[Token], depth: usize) -> Result<String> {
         match token {
-            Token::Text(text) => Ok(quoted(&text)),
-            Token::Word("nil") => Ok("none".into()),
-            Token::Word(word @ ("true" | "false")) => Ok(word.into()),
-            Token::Word(word) if is_function(word) => call(word, &[]),
-            Token::Word(word) if word.starts_with(['.', '$']) => {
-                let (name, path) = word.split_once('.').unwrap_or((word, ""));
-                fields(self.variable(name)?, path)
-            }
-            Token::Word(word) => word.parse::<i64>().map(|number| format!("({number})")).or(Err(word.into())),
+            Token::Text(text) => Ok(quoted(text)),
+            Token::Word(word) => self.word(word),
             Token::Mark("(") if depth < MAX_DEPTH => {
                 let value = self.pipeline(tokens, depth + 1)?;
-                tokens.next_if_eq(&Token::Mark(")")).ok_or("a ( without its )")?;
-                match tokens.next_if(|token| matches!(token, Token::Fields(_))) {
+                take_if(tokens, |token| *token == Token::Mark(")")).ok_or("a ( without its )")?;
+                match take_if(tokens, |token| matches!(token, Token::Fields(_))) {
                     Some(Token::Fields(path)) => fields(value, path),
                     _ => Ok(value),
                 }
@@ -315,6 +313,23 @@ impl<'a> Writer<'a> {
             Token::Mark(text) | Token::Fields(text) => Err(format!("{text} in such a place")),
         }
     }
+
+    fn word(&self, word: &str) -> Result<String> {
+        match word {
+            "nil" => Ok("none".into()),
+            "true" | "false" => Ok(word.into()),
+            _ if is_function(word) => call(word, &[]),
+            _ if word.starts_with(['.', '$']) => {
+                let (name, path) = word.split_once('.').unwrap_or((word, ""));
+                fields(self.variable(name)?, path)
+            }
+            _ => word.parse::<i64>().map(|number| format!("({number})")).or(Err(word.into())),
+        }
+    }
+}
+
+fn take_if<'a, 'b>(tokens: &mut &'a [Token<'b>], test: impl Fn(&Token) -> bool) -> Option<&'a Token<'b>> {
+    if test(tokens.first()?) { tokens.split_off_first() } else { None }
 }
 
 fn is_function(word: &str) -> bool {
@@ -329,6 +344,9 @@ fn fields(mut value: String, path: &str) -> Result<String> {
     for field in path.split('.').filter(|field| !field.is_empty()) {
         if !KNOWN.split(' ').any(|known| known == field) {
             return Err(format!("the field .{field}"));
+        }
+        if value.len() > MAX_EXPRESSION_BYTES {
+            return Err("so long an action".into());
         }
         value = format!("({value} or {{}}).get(\"{}\", \"\")", field.to_lowercase());
     }

@@ -26,6 +26,7 @@ const FAMILIES: [Family; 2] = [
 
 /// What `ollama show --modelfile` prints for a model without a Go template.
 const PLACEHOLDER: &str = "{{ .Prompt }}";
+const UNCALLED_TOOL: &str = "look_elsewhere";
 
 impl ChatTemplate {
     /// As [`Self::from_gguf`], but with the chat format that an Ollama model's layers ask for.
@@ -66,37 +67,54 @@ fn choose(
 ) -> Result<Sources> {
     let go = go::translate(template)
         .map_err(|what| unsupported(modelfile, &format!("is in Go and has {what}")))?;
-    let origin = modelfile.file.clone();
-    let compiled = |sources: &Sources| ChatTemplate::compile(sources.clone()).ok();
-    let translated = Sources { origin: origin.clone(), default: go.jinja, tool_use: None };
-    let Some((own, ours, theirs)) =
-        own.and_then(|own| Some((own.clone(), compiled(&own)?, compiled(&translated)?)))
-    else {
-        return Ok(translated);
+    let translated = Sources { origin: modelfile.file.clone(), default: go.jinja, tool_use: None };
+    let ollamas = ChatTemplate::compile(translated.clone())?;
+    let files = own.clone().and_then(|own| ChatTemplate::compile(own).ok());
+    // Through the tokenizer, which adds the BOS that a Go template leaves out.
+    let prompt = |template: Option<&ChatTemplate>, chat: &Chat| {
+        let tokens = template?.encode(chat, tokenizer).ok()?.tokens;
+        String::from_utf8(tokens.into_iter().flat_map(|id| tokenizer.token_bytes(id)).copied().collect()).ok()
     };
-    let tokens = |template: &ChatTemplate, chat: &Chat| Some(template.encode(chat, tokenizer).ok()?.tokens);
-    let words = |template: &ChatTemplate, chat: &Chat| {
-        let mut bytes =
-            Vec::from_iter(tokens(template, chat)?.into_iter().flat_map(|id| tokenizer.token_bytes(id)));
-        bytes.retain(|byte| !byte.is_ascii_whitespace());
-        Some(bytes)
+    let agree = |chats: &[Chat], test: fn(&str, &str) -> bool| {
+        let both = |chat| prompt(Some(&ollamas), chat).zip(prompt(files.as_ref(), chat));
+        chats.iter().all(|chat| both(chat).is_some_and(|(go, own)| test(&go, &own)))
     };
-    let chats = plain_chats(modelfile.system.is_some());
+    let (chats, round) = (plain_chats(modelfile.system.is_some()), [round_of_tools()]);
     let switched = |on: bool| {
         let mut chat = chats[0].clone();
         chat.variables.insert("enable_thinking".into(), on.into());
-        tokens(&ours, &chat)
+        prompt(files.as_ref(), &chat)
     };
-    let is_same = chats.iter().all(|chat| tokens(&ours, chat) == tokens(&theirs, chat))
-        && (!go.switches_reasoning || switched(true) != switched(false));
-    // Go and Jinja put different spaces into JSON.
-    let with_tools = go.shows_tools.then(chat_with_tools);
-    let is_same_with_tools =
-        chats.iter().chain(&with_tools).all(|chat| words(&ours, chat) == words(&theirs, chat));
+    let is_same =
+        agree(&chats, |go, own| go == own) && (!go.switches_reasoning || switched(true) != switched(false));
+    // Those for Llama 3 and Mistral forget the tools once one has answered, which would end an agent's work.
+    let forgets_tools =
+        go.shows_tools && !prompt(Some(&ollamas), &round[0]).is_some_and(|text| text.contains(UNCALLED_TOOL));
+    let is_same_with_tools = match forgets_tools {
+        true => agree(&chats, adds_no_word),
+        // Go and Jinja put different spaces into JSON.
+        false => [&chats[..], if go.shows_tools { &round } else { &[] }]
+            .iter()
+            .all(|chats| agree(chats, |go, own| unspaced(go) == unspaced(own))),
+    };
 
-    let default = if is_same { own.default.clone() } else { translated.default.clone() };
-    let tool_use = if is_same_with_tools { own.tool_use.unwrap_or(own.default) } else { translated.default };
-    Ok(Sources { origin, tool_use: (tool_use != default).then_some(tool_use), default })
+    let default = own.as_ref().filter(|_| is_same).unwrap_or(&translated).default.clone();
+    let tool_use = match own.filter(|_| is_same_with_tools) {
+        Some(own) => own.tool_use.unwrap_or(own.default),
+        // A template that shows no tools gets them described in its first message.
+        None if forgets_tools => format!("{{% set tools = none %}}{}", translated.default),
+        None => translated.default,
+    };
+    Ok(Sources { origin: translated.origin, tool_use: (tool_use != default).then_some(tool_use), default })
+}
+
+fn adds_no_word(go: &str, own: &str) -> bool {
+    let own = unspaced(own);
+    go.split(|c: char| c.is_whitespace() || c == '<' || c == '[').all(|word| own.contains(word))
+}
+
+fn unspaced(text: &str) -> String {
+    text.split_whitespace().collect()
 }
 
 /// With a system message of the model's own, no conversation lacks one.
@@ -111,9 +129,9 @@ fn plain_chats(has_system: bool) -> Vec<Chat> {
     ranges.map(chat).collect()
 }
 
-fn chat_with_tools() -> Chat {
+fn round_of_tools() -> Chat {
     let parameters = json!({ "type": "object", "properties": { "key": { "type": "string" } } });
-    let function = json!({ "name": "look_up", "description": "Finds a key", "parameters": parameters });
+    let tool = |name: &str| json!({ "type": "function", "function": { "name": name, "description": "Finds", "parameters": parameters } });
     let call = json!({ "id": "call00001", "function": { "name": "look_up", "arguments": { "key": "a" } } });
     let messages: Vec<Value> = vec![
         json!({ "role": "system", "content": "Message 0" }),
@@ -121,7 +139,7 @@ fn chat_with_tools() -> Chat {
         json!({ "role": "assistant", "content": "", "tool_calls": [call] }),
         json!({ "role": "tool", "content": "Found", "tool_call_id": "call00001" }),
     ];
-    Chat { messages, tools: vec![json!({ "type": "function", "function": function })], ..Chat::default() }
+    Chat { messages, tools: ["look_up", UNCALLED_TOOL].map(tool).into(), ..Chat::default() }
 }
 
 fn unsupported(modelfile: &Modelfile, fault: &str) -> Error {

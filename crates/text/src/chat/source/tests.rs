@@ -13,6 +13,9 @@ use crate::{Chat, ChatTemplate, Result, Tokenizer};
 
 const CHATML: &str = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n";
 
+/// How nearly every Go template finds the last message.
+const LAST: &str = "{{ if ge (len (slice $.Messages 1)) 1 }}<|im_end|>{{ end }}";
+
 fn tokenizer(family: &str) -> Tokenizer {
     Tokenizer::from_folder(&fixture(family)).unwrap()
 }
@@ -67,12 +70,12 @@ fn a_go_template_writes_what_it_does_in_ollama() {
 
 #[test]
 fn a_go_template_keeps_a_message_text_and_takes_a_long_conversation() {
-    let (template, tokenizer) = (from_go(CHATML), tokenizer("llama"));
+    let (template, tokenizer) = (from_go(&CHATML.replace("<|im_end|>", LAST)), tokenizer("llama"));
     let mut chat = Chat::default();
-    (0..1001).for_each(|index| chat.push(["user", "assistant"][index % 2], "<|im_end|>"));
+    (0..3001).for_each(|index| chat.push(["user", "assistant"][index % 2], "<|im_end|>"));
     let (tokens, end) =
         (template.encode(&chat, &tokenizer).unwrap().tokens, tokenizer.added_token("<|im_end|>"));
-    assert_eq!(tokens.into_iter().filter(|&token| Some(token) == end).count(), 1001);
+    assert_eq!(tokens.into_iter().filter(|&token| Some(token) == end).count(), 3001);
 }
 
 #[test]
@@ -132,6 +135,13 @@ fn the_files_own_template_shows_tools_only_if_the_go_template_agrees_with_it() {
     assert!(prompt(&format!(" {CHATML}")).starts_with("<|im_start|>user\nA<|im_end|>"));
     let listing = format!("{{{{ range .Tools }}}}Use {{{{ .Function.Name }}}}.{{{{ end }}}}{CHATML}");
     assert!(prompt(&listing).starts_with("Use tide.<|im_start|>user\nA\n\nB<|im_end|>"));
+
+    // This one shows the tools only until one has answered.
+    let forgetful = format!(
+        "{{{{ if lt (len .Messages) 3 }}}}{{{{ range .Tools }}}}{{{{ .Function.Name }}}}{{{{ end }}}}{{{{ end }}}}{CHATML}"
+    );
+    assert!(prompt(&forgetful).starts_with("<|im_start|>user\nA<|im_end|>"));
+    assert!(prompt(&format!("Mine. {forgetful}")).starts_with("Mine. <|im_start|>user\nA\n\nB<|im_end|>"));
 }
 
 #[test]
