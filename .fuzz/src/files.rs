@@ -30,7 +30,16 @@ const IMAGE_MODELS: [&str; 6] =
     ["flux2-klein", "flux2-klein-files", "flux2-klein-single", "z-image", "z-image-files", "esrgan-x2"];
 
 pub fn gguf() -> Cases {
-    cases([("gguf", fixture("gguf"))], |_| true, |_, file| language_model(file))
+    let mut all = cases([("gguf", fixture("gguf"))], |_| true, |_, file| language_model(file));
+    let in_store = |store: &Path, _: &Path| {
+        files_in(store.join("manifests")).iter().for_each(|manifest| language_model(manifest));
+    };
+    all.extend(cases(
+        [("ollama", fixture("ollama"))],
+        |name| name.starts_with("sha256-") || name == "latest",
+        in_store,
+    ));
+    all
 }
 
 pub fn safetensors() -> Cases {
@@ -95,7 +104,7 @@ fn cases(
 /// become a hole, which costs nothing to write.
 fn head_of(path: PathBuf) -> (Vec<u8>, impl Fn(&[u8])) {
     let bytes = fs::read(&path).unwrap();
-    let has_length = path.extension().unwrap() == "safetensors";
+    let has_length = path.extension().is_some_and(|extension| extension == "safetensors");
     let head = match Header::parse_prefix("", &bytes, bytes.len() as u64) {
         Ok(Prefix::Complete(header)) => 0..header.tensors[0].offset as usize,
         _ if has_length => 8..8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize,

@@ -30,3 +30,21 @@ fn a_model_that_cannot_run_is_described_with_the_reason() {
     assert!(info["problem"].as_str().unwrap().contains("qwen3"), "{info}");
     home.pewter("generate hi -m model").fails(1, "\"mamba\", which is not supported");
 }
+
+#[test]
+fn an_ollama_model_has_its_towers_and_its_modelfiles_context() {
+    let info = |name: &str| {
+        let store = pewter_testing::fixture("ollama");
+        Home::new().pewter(&format!("info --json ollama:{name}")).env("OLLAMA_MODELS", store).json()
+    };
+    assert_eq!(info("gemma4")["takes"], json!(["text", "pictures", "sound"]));
+    assert_eq!(info("tuned")["memory"]["context"], 512);
+}
+
+#[test]
+fn a_setting_that_loading_would_refuse_is_the_reason() {
+    let home = Home::with_model();
+    home.write("model/generation_config.json", r#"{"num_beams": 4}"#);
+    let info = home.pewter("info model --json").json();
+    assert!(info["runs"] == false && info["problem"].as_str().unwrap().contains("num_beams"), "{info}");
+}

@@ -77,7 +77,11 @@ impl Checkpoint {
         }
         if has_config {
             let config = read_json(&path.join(CONFIG))?;
-            if let Some(mut tensors) = safetensors::open_folder(path, &names)? {
+            // With this key, transformers reads no other file or index.
+            let named =
+                config["transformers_weights"].as_str().filter(|name| safetensors::stays_inside(name));
+            let named = named.map(|name| vec![name.to_owned()]);
+            if let Some(mut tensors) = safetensors::open_folder(path, named.as_ref().unwrap_or(&names))? {
                 mlx::restore(&path.join(CONFIG), &config, &mut tensors)?;
                 return Ok(Self::new(path, Source::Folder { config, tensors }));
             }

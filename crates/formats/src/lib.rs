@@ -27,7 +27,7 @@ pub use config::{
     RopeScaling,
 };
 pub use error::{Error, Result};
-pub use file::{read_text, refuse_irregular};
+pub use file::{ModelFiles, read_text, refuse_irregular};
 pub use generation::GenerationDefaults;
 pub use json::{Fields, check_json_size, json_error, parse_json, read_json};
 pub use pooling::Pooling;

@@ -70,6 +70,16 @@ fn without_an_index_one_file_or_one_series_is_found() {
 }
 
 #[test]
+fn a_config_may_name_its_weights() {
+    let mut draft = Draft::of("llama");
+    draft.config["transformers_weights"] = "tuned.safetensors".into();
+    let folder = draft.write();
+    write_tensors(&folder.path().join("tuned.safetensors"), &draft.tensors);
+    write_tensors(&folder.path().join("model.safetensors"), &Draft::of("qwen2").tensors);
+    assert_holds(folder.path(), &draft);
+}
+
+#[test]
 fn a_missing_shard_is_named() {
     let folder = sharded(&Draft::of("llama"), &NUMBERED);
     for removed in [NUMBERED[1], INDEX] {

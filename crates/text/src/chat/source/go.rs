@@ -348,9 +348,10 @@ fn fields(mut value: String, path: &str) -> Result<String> {
         if value.len() > MAX_EXPRESSION_BYTES {
             return Err("so long an action".into());
         }
-        value = format!("({value} or {{}}).get(\"{}\", \"\")", field.to_lowercase());
+        value = format!("({value} or {{}})[\"{}\"]", field.to_lowercase());
     }
-    Ok(value)
+    // A filter or a method would pay for measuring the whole conversation each time.
+    Ok(if path.is_empty() { value } else { format!("({value} if {value} is defined else \"\")") })
 }
 
 fn call(function: &str, arguments: &[String]) -> Result<String> {

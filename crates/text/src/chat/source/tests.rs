@@ -99,6 +99,18 @@ fn what_cannot_be_translated_is_named() {
 }
 
 #[test]
+fn no_cut_in_a_go_template_causes_a_panic() {
+    let (recorded, mut refused) = (read_json(&fixture("ollama/prompts.json")).unwrap(), 0);
+    for source in recorded["templates"].as_object().unwrap().values().filter_map(Value::as_str) {
+        for (start, len) in (0..source.len()).flat_map(|start| [1, 3, 9, 999].map(|len| (start, len))) {
+            let cut = [&source[..start], source.get(start + len..).unwrap_or_default()].concat();
+            refused += usize::from(translate(&cut).is_err());
+        }
+    }
+    assert!(refused > 1000, "{refused}");
+}
+
+#[test]
 fn a_models_layers_choose_its_template() {
     let (llama, qwen) = ("gguf/llama.gguf", "gguf/qwen3_5/qwen3_5-q8_0.gguf");
     let own = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n";
