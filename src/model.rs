@@ -285,10 +285,12 @@ impl LoadOptions {
         let mut part = |name: &Option<OsString>, parts| {
             name.as_ref().map(|name| self.resolve(name, parts, &mut watch)).transpose()
         };
+        #[allow(clippy::needless_update)]
         let parts = image::Parts {
             text_encoder: part(&self.text_encoder, Parts::TextEncoder)?,
             vae: part(&self.vae, Parts::Vae)?,
             tokenizer: self.text.tokenizer.clone(),
+            ..Default::default()
         };
         let model = image::ImageModel::load(&path, &options, &parts).map_err(from_engine)?;
         // Pictures get passed on, and should not tell what folders their maker has.
