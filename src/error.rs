@@ -21,7 +21,6 @@ pub(crate) fn from_engine(error: pewter_engine::Error) -> Error {
             ErrorKind::DeviceLost
         }
         Device(_) | Step { .. } | NotFinite { .. } | Poisoned => ErrorKind::Device,
-        Unavailable(_) => ErrorKind::OutOfMemory,
         Invalid(_) => ErrorKind::InvalidInput,
         ContextExceeded { .. } => ErrorKind::ContextExceeded,
     };

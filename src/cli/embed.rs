@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use pewter_engine::store::Job;
-use pewter_engine::{EmbedInput, TextModel};
+use pewter_engine::{EmbedInput, Pooling, TextModel};
 
 use super::failure::{Failure, Result};
 use super::input::{self, Line, Lines};
@@ -22,13 +22,41 @@ pub struct Embed {
     run: RunOptions,
     #[command(flatten)]
     tokenizer: TokenizerOption,
+    #[command(flatten)]
+    pooling: PoolingOption,
+}
+
+#[derive(Args)]
+pub struct PoolingOption {
+    /// Embed with a model that states none: mean, last or cls
+    #[arg(long, value_name = "KIND", hide_possible_values = true)]
+    pooling: Option<PoolingName>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum PoolingName {
+    Mean,
+    Last,
+    Cls,
+}
+
+impl PoolingOption {
+    pub fn get(&self) -> Option<Pooling> {
+        self.pooling.map(|name| match name {
+            PoolingName::Mean => Pooling::Mean,
+            PoolingName::Last => Pooling::LastToken,
+            PoolingName::Cls => Pooling::FirstToken,
+        })
+    }
 }
 
 impl Embed {
     pub fn run(self) -> Result {
         let lines = Lines::open(&self.file)?;
-        let (path, options) = (self.model.fetch(Job::Text)?, self.run.load_options(self.context.context));
+        let (path, mut options) = (self.model.fetch(Job::Text)?, self.run.load_options(self.context.context));
+        options.pooling = self.pooling.get();
         let model = TextModel::load(&path, &options, &self.tokenizer.options())?;
+        model.check_embeds()?;
         terminal::note(&format!("Running on {}", model.engine().device()));
         let embed = |line: Line, is_stopped: &dyn Fn() -> bool| {
             let number = line.number;

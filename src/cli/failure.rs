@@ -1,5 +1,7 @@
 use std::process::ExitCode;
 
+use pewter_engine::ModelFiles;
+
 use super::terminal;
 
 /// Why a command did not finish.
@@ -14,6 +16,11 @@ pub enum Failure {
 
 pub type Result<T = ()> = std::result::Result<T, Failure>;
 
+/// Call it before a model's result leaves the program.
+pub fn check_model_files() -> Result {
+    ModelFiles::check_all().map_err(|cause| Failure::Failed(cause.to_string()))
+}
+
 impl Failure {
     /// For the check of a request that the command line made.
     pub fn of_request(error: pewter_engine::Error) -> Self {
@@ -26,7 +33,10 @@ impl Failure {
     pub fn report(self) -> ExitCode {
         let (message, status) = match self {
             Self::ClosedPipe => return ExitCode::SUCCESS,
-            Self::Failed(message) => (message, 1),
+            // Weights that were written over fail in many ways, none of which names the cause.
+            Self::Failed(message) => {
+                (ModelFiles::check_all().map_or_else(|cause| cause.to_string(), |()| message), 1)
+            }
             Self::Usage(message) => (message, 2),
         };
         terminal::error(&message);

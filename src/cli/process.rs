@@ -20,4 +20,46 @@ pub unsafe fn prepare() {
     }
     // If the system refuses, the limit that there is serves most uses.
     drop(rlimit::increase_nofile_limit(OPEN_FILES));
+    #[cfg(unix)]
+    bus_errors::survive();
+}
+
+/// Reading mapped weights raises SIGBUS once their file has shrunk, as it does under `cp`, or its disk is gone.
+#[cfg(unix)]
+mod bus_errors {
+    use std::ffi::{c_int, c_void};
+    use std::ptr::null_mut;
+    use std::sync::OnceLock;
+
+    use pewter_engine::ModelFiles;
+
+    /// Rust's own, which reports a stack overflow.
+    static EARLIER: OnceLock<libc::sigaction> = OnceLock::new();
+
+    pub fn survive() {
+        // SAFETY: all zeros is a valid `sigaction`, and the handler has the signature that SA_SIGINFO asks for.
+        unsafe {
+            let [mut action, mut earlier]: [libc::sigaction; 2] = std::mem::zeroed();
+            action.sa_sigaction = handle as *const () as usize;
+            action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
+            libc::sigaction(libc::SIGBUS, &action, &mut earlier);
+            EARLIER.get_or_init(|| earlier);
+        }
+    }
+
+    /// Puts zeros in the file's place, so that the step ends. Its result then fails the check of the model's files.
+    extern "C" fn handle(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
+        // SAFETY: the system passes a valid `info`. The range is one live mapping, which nothing writes to.
+        unsafe {
+            let is_mended = ModelFiles::report_fault((*info).si_addr().addr()).is_some_and(|range| {
+                let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANON;
+                libc::mmap(range.start as *mut c_void, range.len(), libc::PROT_READ, flags, -1, 0)
+                    != libc::MAP_FAILED
+            });
+            if !is_mended {
+                // The fault comes again, and is then handled as it would have been.
+                libc::sigaction(libc::SIGBUS, EARLIER.get().unwrap_or(&std::mem::zeroed()), null_mut());
+            }
+        }
+    }
 }

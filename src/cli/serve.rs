@@ -1,7 +1,7 @@
 use std::ffi::{OsStr, OsString};
 use std::num::NonZeroUsize;
-use std::path::Path;
-use std::sync::Once;
+use std::path::{Path, PathBuf};
+use std::sync::{Once, mpsc};
 use std::time::Duration;
 
 use clap::Args;
@@ -10,9 +10,15 @@ use pewter_engine::image::{self, Kind};
 use pewter_engine::store::Parts;
 use pewter_server::{Config, Error, Model, Server};
 
+use super::embed::PoolingOption;
 use super::failure::{Failure, Result};
 use super::options::{self, ContextOption, ImageNetworks, RunOptions, SpeculationOptions, TextFiles};
 use super::{interrupt, terminal};
+
+/// How many lines may wait for a slow reader of the log.
+const LOG_LINES: usize = 4096;
+/// How long a server that has stopped waits for that reader.
+const LOG_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct Serve {
@@ -53,6 +59,8 @@ pub struct Serve {
     text: TextFiles,
     #[command(flatten)]
     networks: ImageNetworks,
+    #[command(flatten)]
+    pooling: PoolingOption,
 }
 
 impl Serve {
@@ -71,15 +79,32 @@ impl Serve {
                 "--mmproj belongs to one model; serve that model alone, or put the file beside it".into(),
             ));
         }
-        load.speculation = self.speculation.fetch()?;
+        (load.speculation, load.pooling) = (self.speculation.fetch()?, self.pooling.get());
         let parts = self.networks.fetch(text.tokenizer.clone())?;
         let fetch = |argument: &OsString| {
             let (name, model) = name_and_model(argument)?;
             let path = options::fetch(model, Parts::All)?;
-            Ok(Model { name, path, load: load.clone(), text: text.clone(), parts: parts.clone() })
+            Ok((
+                Model { name, path, load: load.clone(), text: text.clone(), parts: parts.clone() },
+                PathBuf::from(model),
+            ))
         };
-        let models = self.model.iter().map(fetch).collect::<Result<Vec<_>>>()?;
+        let (mut models, given): (Vec<_>, Vec<_>) = self.model.iter().map(fetch).collect::<Result<_>>()?;
         check_owners(&models)?;
+        // The server gets the names, since `rm` and `pull` may move the files between two loads.
+        for (model, given) in models.iter_mut().zip(given) {
+            model.path = given;
+            if let Some(draft) = &self.speculation.draft {
+                model.load.speculation = Speculation::Draft(draft.into());
+            }
+        }
+        let (log, lines) = mpsc::sync_channel::<String>(LOG_LINES);
+        let (logging, logged) = mpsc::channel::<()>();
+        let write_log = move || {
+            lines.iter().for_each(|line| terminal::note(&line));
+            drop(logging);
+        };
+        std::thread::Builder::new().spawn(write_log).map_err(Error::System)?;
         let server = Server::open(&Config {
             models,
             host: self.host,
@@ -90,6 +115,7 @@ impl Serve {
             parallel: self.parallel,
             queue: self.max_queue,
             idle_unload: self.idle_unload,
+            log: Some(log),
             ..Config::default()
         })?;
         server.stop_on_terminate()?;
@@ -107,6 +133,7 @@ impl Serve {
                 }
                 terminal::note(&format!("Listening on http://{}", server.address()));
                 server.run();
+                let _ = logged.recv_timeout(LOG_PATIENCE);
             },
         );
         Ok(())

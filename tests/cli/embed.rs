@@ -94,12 +94,24 @@ fn a_gpu_matches_transformers() {
 }
 
 #[test]
-fn a_model_without_a_pooling_says_once_what_it_gets() {
-    let home = Home::new();
-    let ran = matches(&mut home.pewter(EMBED), "llama mean");
-    assert_eq!(ran.stderr.matches("the mean of its tokens").count(), 1, "{ran:?}");
+fn a_model_without_a_pooling_is_refused_unless_it_is_given_one() {
+    let home = home();
+    let embed = |options: &str| home.pewter(&format!("{EMBED} {options}"));
+    for remedy in ["Qwen/Qwen3-Embedding", "--pooling"] {
+        embed("").fails(1, remedy);
+    }
+    assert!(!matches(&mut embed("--pooling mean"), "llama mean").stderr.contains("warning"));
     write_gguf(&home, 0);
-    matches(&mut home.pewter(&format!("{EMBED} -m model.gguf")), "embedding last").says("the end token");
+    embed("-m model.gguf").fails(1, "--pooling");
+    matches(&mut embed("-m model.gguf --pooling last"), "embedding last");
+    matches(&mut embed("-m model --pooling mean"), "embedding last").says("--pooling does not apply");
+
+    // An empty line is this model's end token alone, so its first token's state is also its last.
+    let of = |options: &str, lines: &str| embed(options).run_with_input(lines.as_bytes()).ok();
+    let first = vectors(&of("-m model.gguf --pooling cls", "\na\na b c\n").says("first token sees none"));
+    let last = vectors(&of("-m model.gguf --pooling last", "\na\n"));
+    assert_eq!((&first[0], &first[1]), (&last[0], &first[2]));
+    assert!(distance(&first[1], &last[1]) > LIMIT);
 }
 
 #[test]
@@ -153,8 +165,11 @@ fn many_lines_keep_their_order_and_a_blank_one_its_place() {
     let found = vectors(&home.pewter(&format!("{EMBED} -m model -f lines")).ok());
     assert_eq!(found.len(), order.len() + 1);
     assert!(order.iter().zip(&found).all(|(&text, vector)| distance(vector, &expected[text]) < LIMIT));
-    assert_eq!(vectors(&home.pewter(EMBED).run_with_input(b"\n\n").ok()).len(), 2);
-    assert_eq!(home.pewter(EMBED).ok().stdout, "");
+    assert_eq!(
+        vectors(&home.pewter(EMBED).args(["--pooling", "mean"]).run_with_input(b"\n\n").ok()).len(),
+        2
+    );
+    assert_eq!(home.pewter(&format!("{EMBED} -m model")).ok().stdout, "");
 }
 
 #[test]

@@ -18,6 +18,7 @@ from playwright.sync_api import Browser, ConsoleMessage, Page, expect, sync_play
 ROOT = Path(__file__).resolve().parents[2]
 PEWTER = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug" / "pewter"
 DATA = ROOT / os.environ.get("PEWTER_TEST_DATA", "target/test-data")
+TEMPLATES = DATA / "vocab" / "templates"
 FIXTURES = ROOT / "tests" / "fixtures"
 QUANTIZED = DATA / "gguf" / "smollm2-q8_0.gguf"
 SMOLLM2 = QUANTIZED if QUANTIZED.exists() else DATA / "smollm2"
@@ -87,7 +88,7 @@ def serve() -> Iterator[Callable[..., Server]]:
 @pytest.fixture(scope="session")
 def server() -> Iterator[Server]:
     """The real SmolLM2, as `smollm2`, shared by every test."""
-    with Server("-m", f"smollm2={SMOLLM2}") as running:
+    with Server("-m", f"smollm2={SMOLLM2}", "--pooling", "mean") as running:
         yield running
 
 

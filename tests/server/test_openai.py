@@ -180,7 +180,7 @@ def test_embeddings(client: openai.OpenAI) -> None:
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_errors(client: openai.OpenAI, stream: bool) -> None:
-    with pytest.raises(openai.BadRequestError, match=r"9\d\d\d tokens.*8192") as caught:
+    with pytest.raises(openai.BadRequestError, match=r"9\d\d\d tokens > 8191 maximum") as caught:
         say(client, [{"role": "user", "content": " tin" * 9000}], stream=stream)
     assert (caught.value.code, caught.value.type) == ("context_length_exceeded", "invalid_request_error")
     with pytest.raises(openai.BadRequestError) as caught:

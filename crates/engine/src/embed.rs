@@ -1,7 +1,5 @@
 //! One vector for a text: the model's last hidden states, pooled and scaled to unit length.
 
-use std::sync::Once;
-
 use pewter_formats::{Checkpoint, Pooling};
 use pewter_text::EncodeOptions;
 
@@ -32,37 +30,39 @@ pub(crate) struct Embedder {
     only_embeds: bool,
     norm_weight: Vec<f32>,
     norm_eps: f32,
-    warned: Once,
 }
 
 impl Embedder {
     pub fn new(checkpoint: &Checkpoint, given: Option<Pooling>) -> Result<Self> {
         let config = checkpoint.config()?;
+        let pooling = checkpoint.pooling().map(|stated| stated.or(given)).map_err(|error| error.to_string());
+        match pooling {
+            Ok(used) if given.is_some() && used != given => {
+                tracing::warn!("this model's files state its pooling, so --pooling does not apply to it");
+            }
+            Ok(Some(Pooling::FirstToken)) => tracing::warn!(
+                "this model's first token sees none after it, so with cls pooling all texts that start alike \
+                 get one vector; use --pooling mean or last"
+            ),
+            _ => {}
+        }
         Ok(Self {
-            pooling: checkpoint.pooling().map(|stated| stated.or(given)).map_err(|error| error.to_string()),
+            pooling,
             only_embeds: checkpoint.only_embeds(),
             norm_weight: checkpoint.weights().get("norm.weight", &[config.width])?.to_f32()?,
             norm_eps: config.norm_eps,
-            warned: Once::new(),
         })
     }
 
-    fn pooling(&self, appends_end: bool) -> Result<Pooling> {
-        let stated = self.pooling.clone().map_err(pewter_formats::Error::Unsupported)?;
-        Ok(stated.unwrap_or_else(|| {
-            // Only a model that was tuned to sum a text up in an end token has its tokenizer append one.
-            let (pooling, name) = match appends_end {
-                true => (Pooling::LastToken, "the state of the end token that its tokenizer appends"),
-                false => (Pooling::Mean, "the mean of its tokens' states"),
-            };
-            self.warned.call_once(|| {
-                tracing::warn!(
-                    "this model names no pooling, so a text's embedding is {name}; \
-                     a model made for embeddings, such as Qwen3-Embedding, does better"
-                );
-            });
-            pooling
-        }))
+    fn pooling(&self) -> Result<Pooling> {
+        self.pooling.clone().map_err(Error::Invalid)?.ok_or_else(|| {
+            Error::Invalid(
+                "this model's files state no pooling, so it was probably not made for embeddings, and its vectors \
+                 would not find related texts; use a model that was, such as Qwen/Qwen3-Embedding-0.6B, \
+                 or load this one with --pooling mean, last or cls"
+                    .into(),
+            )
+        })
     }
 
     /// Adds rows of the residual stream to `sum`, each after the model's final norm.
@@ -95,9 +95,14 @@ impl TextModel {
         Ok(())
     }
 
+    /// Refuses a model that has no pooling, or one that cannot be done.
+    pub fn check_embeds(&self) -> Result<()> {
+        self.embedder.pooling().map(drop)
+    }
+
     /// Calls on several threads share the model's steps. `cancelled` is asked between them.
     pub fn embed(&self, input: &EmbedInput, cancelled: &mut dyn FnMut() -> bool) -> Result<Embedding> {
-        let pooling = self.embedder.pooling(self.text().tokenizer().appended_token().is_some())?;
+        let pooling = self.embedder.pooling()?;
         self.pool(&self.tokens_to_embed(input)?, pooling, cancelled)
     }
 
@@ -127,10 +132,15 @@ impl TextModel {
         let positions = match pooling {
             Pooling::LastToken => tokens.len() - 1..tokens.len(),
             Pooling::Mean => 0..tokens.len(),
+            Pooling::FirstToken => 0..1,
         };
         let rows_per_step = engine.rows_per_step();
         let batch = engine.batch(1, STEP_TOKENS);
-        batch.feed(0, tokens, Goal::Rows { kind: RowKind::Hidden, positions, rows_per_step });
+        batch.feed(
+            0,
+            &tokens[..positions.end],
+            Goal::Rows { kind: RowKind::Hidden, positions, rows_per_step },
+        );
 
         let mut sum = vec![0.0; self.embedding_width()];
         while let Some(Output::Rows(rows)) = batch.next_unless(0, cancelled)? {

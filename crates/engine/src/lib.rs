@@ -46,7 +46,7 @@ pub use error::{Error, Result};
 pub use insert::Insert;
 pub use logprobs::{Candidate, TokenLogprobs};
 pub use perplexity::Perplexity;
-pub use pewter_formats::{Pooling, Summary};
+pub use pewter_formats::{ModelFiles, Pooling, Summary};
 pub use pewter_graph::{Bytes, DType, Error as DeviceError, KernelTime};
 pub use pewter_hub::Error as HubError;
 pub use pewter_runtime::ErrorKind;

@@ -18,6 +18,8 @@ const CONFIG: &str = "config.json";
 pub enum Pooling {
     LastToken,
     Mean,
+    /// Only on request: files that state it are an encoder's, whose first token sees the whole text.
+    FirstToken,
 }
 
 #[derive(Deserialize)]

@@ -19,7 +19,7 @@ use crate::fields::Fields;
 use crate::json::Tally;
 
 /// Room for a conversation with several of a phone's photos.
-const MAX_BYTES: usize = 64 << 20;
+pub(crate) const MAX_BYTES: usize = 64 << 20;
 /// A longer body is received only once there is room for all of it.
 const FREE_BYTES: usize = 1 << 20;
 /// A permit for each byte of the long bodies that are being received or parsed.
@@ -34,7 +34,7 @@ const INLINE_BYTES: usize = 32 << 10;
 /// Reads the body as a JSON object, whatever its content type says, and hands that to `translate`.
 pub(crate) async fn read<T: Send + 'static>(
     request: Request,
-    translate: fn(&mut Fields) -> Result<T>,
+    translate: impl FnOnce(&mut Fields) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     read_with(request, INLINE_BYTES, move |bytes| parse(bytes)?.translate(translate)).await
 }

@@ -2,12 +2,13 @@
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::Response;
-use pewter_engine::{DeviceError, Error, ErrorKind};
+use pewter_engine::{DeviceError, Error, ErrorKind, Length};
 use serde_json::{Value, json};
 use tokio::task::JoinError;
 
 use crate::respond;
 
+pub(crate) const CONTEXT_EXCEEDED: &str = "context_length_exceeded";
 const MAX_MESSAGE_BYTES: usize = 4096;
 
 pub(crate) type Result<T, E = ApiError> = std::result::Result<T, E>;
@@ -99,6 +100,8 @@ impl ApiError {
     pub fn response(&self, dialect: Dialect) -> Response {
         let mut response = respond::json(&self.body(dialect));
         *response.status_mut() = self.status;
+        // For the log.
+        response.extensions_mut().insert(self.clone());
         let (name, value) = match self.status.as_u16() {
             401 => (header::WWW_AUTHENTICATE, "Bearer"),
             429 | 503 => (header::RETRY_AFTER, "1"),
@@ -125,7 +128,18 @@ impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let message = error.to_string();
         match error {
-            Error::ContextExceeded { .. } => Self::bad_request("context_length_exceeded", message),
+            // Agents compact their conversation on OpenAI's code or on Anthropic's wording, and stop at any other.
+            Error::ContextExceeded { length, room, context, trained } => {
+                let excess = match length {
+                    Length::Bytes(_) => format!("{length}, where {room} tokens are the maximum"),
+                    _ => format!("{length} > {room} maximum"),
+                };
+                let remedy = format!(
+                    "shorten it, or raise the server's -c from {context} (the model's own is {trained})"
+                );
+                Self::bad_request(CONTEXT_EXCEEDED, format!("prompt is too long: {excess}; {remedy}"))
+            }
+            Error::Unavailable(_) => Self::unavailable("server_overloaded", message),
             Error::Invalid(_) => Self::bad_request("invalid_value", message),
             Error::Template(_) | Error::Text(_) => Self::bad_request("invalid_prompt", message),
             // Otherwise a reply is cancelled only when nobody is left to read this.

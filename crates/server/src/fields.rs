@@ -45,7 +45,6 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("lora", ""),
     ("max_new_tokens", ""),
     ("max_tokens", ""),
-    ("mcp_servers", ""),
     ("min_tokens", "0"),
     ("mirostat", "0"),
     ("modalities", "[\"text\"]"),
@@ -68,19 +67,17 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("top_a", "0"),
     ("top_n_sigma", "-1"),
     ("truncate_prompt_tokens", ""),
-    ("truncation", "\"disabled\""),
     ("typical_p", "1"),
     ("use_beam_search", ""),
-    ("verbosity", "\"medium\""),
-    ("web_search_options", ""),
     ("xtc_probability", "0"),
 ];
 
-/// Labels, and hints on storage, billing and speed.
+/// Labels, and hints on storage, billing, speed and style, or on what to drop from a prompt, which is never cut.
 const HARMLESS: &[&str] = &[
     "cache_control",
     "cache_prompt",
     "client_metadata",
+    "context_management",
     "inference_geo",
     "max_tool_calls",
     "metadata",
@@ -93,7 +90,9 @@ const HARMLESS: &[&str] = &[
     "speed",
     "store",
     "stream_options",
+    "truncation",
     "user",
+    "verbosity",
 ];
 
 /// Clients choose the names, so only so many are remembered and shown.
@@ -211,13 +210,11 @@ impl Fields {
         self.value(name).map(|value| Self::nested(self.path_of(name), value, &self.tally)).transpose()
     }
 
-    /// Parses `text`, which was this field's, within what is left of the request's limits.
-    pub fn object_in(&self, name: &str, text: &str) -> Result<Map<String, Value>> {
+    /// Counts `json`, which this field holds or stands for, against the request's limits before it is parsed.
+    pub fn count(&self, name: &str, json: &[u8]) -> Result<()> {
         let path = self.path_of(name);
-        let tally = self.tally.get().add(&format!("`{path}`"), text.as_bytes());
-        self.tally.set(tally.map_err(|error| error.about(path))?);
-        serde_json::from_str(text)
-            .map_err(|error| self.invalid(name, format!("is not the text of a JSON object: {error}")))
+        let tally = self.tally.get().add(&format!("`{path}`"), json);
+        tally.map(|tally| self.tally.set(tally)).map_err(|error| error.about(path))
     }
 
     pub fn need_object(&mut self, name: &str) -> Result<Self> {
@@ -231,11 +228,21 @@ impl Fields {
             Some(Value::Array(items)) => items,
             Some(_) => return Err(self.invalid(name, "must be a list")),
         };
+        Ok(self.objects_of(name, items))
+    }
+
+    /// The same for `items` that stand for this field.
+    pub fn objects_of(&self, name: &str, items: Vec<Value>) -> impl Iterator<Item = Result<Self>> + use<> {
         let (path, tally) = (self.path_of(name), self.tally.clone());
-        Ok(items
+        items
             .into_iter()
             .enumerate()
-            .map(move |(index, item)| Self::nested(format!("{path}[{index}]"), item, &tally)))
+            .map(move |(index, item)| Self::nested(format!("{path}[{index}]"), item, &tally))
+    }
+
+    /// The fields that nobody took.
+    pub fn into_value(self) -> Value {
+        self.map.into()
     }
 
     /// Deals with the fields that nobody took. Clients add new ones all the time, so one that is not known
@@ -243,33 +250,33 @@ impl Fields {
     pub fn finish(self) -> Result<()> {
         for (name, value) in self.map.iter().filter(|(_, value)| !value.is_null()) {
             match UNSUPPORTED.iter().find(|(known, _)| known == name) {
-                Some((_, neutral)) if does_nothing(name, value, neutral) => {}
+                Some((_, neutral)) if does_nothing(value, neutral) => {}
                 Some(_) => return Err(self.refuse(name)),
                 None if HARMLESS.contains(&name.as_str()) => {}
-                None => warn_once(name),
+                None => warn_once("a request has the unknown field", name, "which is ignored"),
             }
         }
         Ok(())
     }
 }
 
-fn does_nothing(name: &str, value: &Value, neutral: &str) -> bool {
+fn does_nothing(value: &Value, neutral: &str) -> bool {
     let neutral = serde_json::from_str(neutral).unwrap_or(Value::Bool(false));
     match value {
         Value::Number(number) => number.as_f64() == neutral.as_f64(),
         Value::String(text) if text.is_empty() => true,
         Value::Array(items) if items.is_empty() => true,
-        // There an empty object is how searching is switched on.
-        Value::Object(fields) if fields.is_empty() => name != "web_search_options",
+        Value::Object(fields) if fields.is_empty() => true,
         _ => *value == neutral,
     }
 }
 
-fn warn_once(name: &str) {
-    static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+/// Warns of a `name` that a client chose, between the two halves of a sentence.
+pub(crate) fn warn_once(before: &'static str, name: &str, after: &str) {
+    static SEEN: Mutex<BTreeSet<(&str, String)>> = Mutex::new(BTreeSet::new());
     let name: String = name.chars().take(64).collect();
     let mut seen = SEEN.lock().unwrap_or_else(PoisonError::into_inner);
-    if seen.len() < MAX_WARNINGS && seen.insert(name.clone()) {
-        tracing::warn!("a request has the unknown field {name:?}, which is ignored");
+    if seen.len() < MAX_WARNINGS && seen.insert((before, name.clone())) {
+        tracing::warn!("{before} {name:?}, {after}");
     }
 }

@@ -14,6 +14,20 @@ use crate::error::{ApiError, Result};
 use crate::{App, Config, Error, body};
 
 const ANY: &str = "*";
+/// This machine, and what containers, virtual machines and Android's emulator call it. No public DNS answers for
+/// `.internal` or `.localhost`, so no web page can have these names.
+const OWN_HOSTS: [&str; 10] = [
+    "localhost",
+    "host.docker.internal",
+    "gateway.docker.internal",
+    "host.containers.internal",
+    "host.lima.internal",
+    "host.orb.internal",
+    "host.minikube.internal",
+    "host.k3d.internal",
+    "host.rancher-desktop.internal",
+    "10.0.2.2",
+];
 
 pub(crate) struct Guard {
     api_key: Option<String>,
@@ -47,7 +61,7 @@ impl Guard {
             None => Err(Error::Config(format!("{given} is not a host name; write it as example.com, or *"))),
         };
         let mut hosts = config.allowed_hosts.iter().map(host).collect::<Result<Vec<_>, _>>()?;
-        hosts.extend(["localhost".into(), config.host.to_ascii_lowercase()]);
+        hosts.extend(OWN_HOSTS.map(String::from).into_iter().chain([config.host.to_ascii_lowercase()]));
         if !address.is_loopback() && config.api_key.is_none() {
             tracing::warn!(
                 "anyone who can reach {address} can use this server; set --api-key to prevent that"
@@ -66,6 +80,7 @@ impl Guard {
     fn allows_host(&self, host: &str) -> bool {
         host_name(host).is_some_and(|name| {
             name.parse().is_ok_and(|address: IpAddr| address.is_loopback() || !self.is_loopback)
+                || name.ends_with(".localhost")
                 || self.hosts.iter().any(|allowed| allowed == ANY || *allowed == name)
         })
     }

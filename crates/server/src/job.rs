@@ -2,12 +2,15 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::ops::AddAssign;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use pewter_engine::{Encoded, Error, Finish, Piece, Prompt, Reply, Request, TextModel, TokenLogprobs};
+use pewter_engine::{
+    Encoded, Error, Finish, Piece, Prompt, Reply, Request, TextModel, TokenLogprobs, ToolCall,
+};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -29,6 +32,12 @@ pub(crate) struct Ask {
     pub stream: bool,
 }
 
+impl Ask {
+    pub fn replies(&self) -> usize {
+        self.requests.prompts.len() * self.n
+    }
+}
+
 /// Prompts, and the rest of a request for each.
 pub(crate) struct Requests {
     /// Its prompt is not used.
@@ -45,13 +54,20 @@ impl From<Request> for Requests {
 
 /// The same as tokens, so that a conversation is rendered once for all its replies, and does not wait with them.
 struct Checked {
+    /// The one whose tokens they are. It is not loaded again until they are done.
+    model: Arc<TextModel>,
     shared: Request,
     prompts: Vec<Encoded>,
 }
 
+/// Every call is its name, one or more pieces of its arguments, and its end, with nothing else between.
 pub(crate) enum Event {
-    /// With the log probabilities of the tokens since the last event.
-    Piece(Piece, Vec<TokenLogprobs>),
+    Text(String),
+    Reasoning(String),
+    CallName(String),
+    CallArguments(String),
+    /// `None` if it was broken off. Then its arguments are not valid JSON, and the reply counts as cut.
+    CallEnd(Option<ToolCall>),
     Done(Summary),
 }
 
@@ -59,8 +75,6 @@ pub(crate) struct Summary {
     pub finish: Finish,
     pub stop_string: Option<String>,
     pub usage: Usage,
-    /// Of the last tokens, if they made no piece.
-    pub logprobs: Vec<TokenLogprobs>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -73,12 +87,25 @@ pub(crate) struct Usage {
     pub reasoning: usize,
 }
 
-/// An event and the choice that it belongs to.
-pub(crate) type Message = Result<(usize, Event)>;
+impl AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.prompt += other.prompt;
+        self.cached += other.cached;
+        self.completion += other.completion;
+        self.reasoning += other.reasoning;
+    }
+}
+
+pub(crate) struct Message {
+    pub choice: usize,
+    pub event: Event,
+    /// Of the tokens since the choice's last event.
+    pub logprobs: Vec<TokenLogprobs>,
+}
 
 pub(crate) struct Job {
     /// Unbounded, so that a slow client never keeps a turn. The context bounds it.
-    events: UnboundedReceiver<Message>,
+    events: UnboundedReceiver<Result<Message>>,
     /// Of the first prompt.
     pub prompt_tokens: usize,
 }
@@ -86,9 +113,8 @@ pub(crate) struct Job {
 impl Job {
     /// Whatever is wrong with the request is found here, before any wait for a turn.
     pub async fn start(slot: &Arc<Slot>, ask: Ask) -> Result<Self> {
+        let (arrived, tickets) = (Instant::now(), slot.admit(ask.replies())?);
         let Ask { mut requests, n, ignore_eos, .. } = ask;
-        let arrived = Instant::now();
-        let tickets = slot.admit(requests.prompts.len() * n)?;
         let model = slot.model().await?;
         if ignore_eos {
             let is_known = |token: &u32| (*token as usize) < model.engine().vocabulary();
@@ -99,7 +125,7 @@ impl Job {
         }
         let turn = slot.try_turn();
         // The tickets go along, so that work that cannot be cancelled still counts against the queue.
-        let work = move || open(&model, requests, turn).map(|opened| (tickets, opened));
+        let work = move || open(model, requests, turn).map(|opened| (tickets, opened));
         let (tickets, (requests, mut first, prompt_tokens)) = spawn_blocking(work).await??;
         let (mut tickets, requests) = (tickets.into_iter(), Arc::new(requests));
 
@@ -125,11 +151,11 @@ impl Job {
     }
 
     /// `None` when every choice is done.
-    pub async fn next(&mut self) -> Option<Message> {
+    pub async fn next(&mut self) -> Option<Result<Message>> {
         self.events.recv().await
     }
 
-    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Message>> {
+    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Message>>> {
         self.events.poll_recv(context)
     }
 }
@@ -137,7 +163,7 @@ impl Job {
 type Opened = Option<(Reply, Turn)>;
 
 /// Checks every request, and starts the first if it has a turn. Also counts the first's prompt.
-fn open(model: &TextModel, requests: Requests, turn: Option<Turn>) -> Result<(Checked, Opened, usize)> {
+fn open(model: Arc<TextModel>, requests: Requests, turn: Option<Turn>) -> Result<(Checked, Opened, usize)> {
     let Requests { mut shared, prompts } = requests;
     let (mut encoded, is_alone) = (vec![Encoded::default(); prompts.len()], prompts.len() == 1);
     // So that one that is too long is found soonest.
@@ -159,7 +185,7 @@ fn open(model: &TextModel, requests: Requests, turn: Option<Turn>) -> Result<(Ch
     let reply = model.generate_from(encoded[0].clone(), &shared)?;
     shared.max_tokens = max_tokens;
     let prompt_tokens = reply.prompt_tokens();
-    Ok((Checked { shared, prompts: encoded }, turn.map(|turn| (reply, turn)), prompt_tokens))
+    Ok((Checked { model, shared, prompts: encoded }, turn.map(|turn| (reply, turn)), prompt_tokens))
 }
 
 struct Choice {
@@ -169,7 +195,7 @@ struct Choice {
     number: u64,
     requests: Arc<Checked>,
     prompt: usize,
-    events: UnboundedSender<Message>,
+    events: UnboundedSender<Result<Message>>,
     arrived: Instant,
     /// Dropped once the prompt is in the prefix cache. The other replies to it wait for that.
     prefilling: Option<watch::Sender<()>>,
@@ -177,16 +203,16 @@ struct Choice {
 
 impl Choice {
     async fn run(self, ticket: Ticket, opened: Opened, prefilled: Option<watch::Receiver<()>>) {
-        let (slot, events, index) = (self.slot.clone(), self.events.clone(), self.index);
-        let summary = self.wait_and_write(opened, prefilled).await;
+        let (slot, events) = (self.slot.clone(), self.events.clone());
+        let last = self.wait_and_write(opened, prefilled).await;
         // First, so that the client's next request finds the place free.
         drop(ticket);
-        if events.send(summary.map(|summary| (index, Event::Done(summary)))).is_err() {
+        if events.send(last).is_err() {
             slot.cancelled.fetch_add(1, SeqCst);
         }
     }
 
-    async fn wait_and_write(self, opened: Opened, prefilled: Option<watch::Receiver<()>>) -> Result<Summary> {
+    async fn wait_and_write(self, opened: Opened, prefilled: Option<watch::Receiver<()>>) -> Result<Message> {
         if let Some((reply, _turn)) = opened {
             return spawn_blocking(move || self.write(reply)).await?;
         }
@@ -201,21 +227,25 @@ impl Choice {
             () = self.events.closed() => return Err(Error::Cancelled.into()),
             turn = wait => turn?,
         };
-        let model = self.slot.model().await?;
         spawn_blocking(move || {
-            let mut request = self.requests.shared.clone();
+            let (model, mut request) = (&self.requests.model, self.requests.shared.clone());
             request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(self.number));
-            let reply = model.generate_from(self.requests.prompts[self.prompt].clone(), &request)?;
+            let reply =
+                self.slot.vouch(model.generate_from(self.requests.prompts[self.prompt].clone(), &request))?;
             self.write(reply)
         })
         .await?
     }
 
-    fn write(mut self, mut reply: Reply) -> Result<Summary> {
-        let (mut reasoning, mut is_first) = (0, true);
-        let mut cancelled = || self.events.is_closed() || self.slot.is_closed();
-        while let Some(piece) = reply.next_unless(&mut cancelled) {
-            let piece = piece.inspect_err(|error| self.slot.note(error))?;
+    /// Sends all but the last message, which it returns.
+    fn write(mut self, mut reply: Reply) -> Result<Message> {
+        let (mut calls, mut reasoning, mut is_first) = (Calls::default(), 0, true);
+        let ended = loop {
+            let piece = reply.next_unless(&mut || self.events.is_closed() || self.slot.is_closed());
+            let piece = match self.slot.vouch(piece.transpose()) {
+                Ok(Some(piece)) => piece,
+                ended => break ended,
+            };
             if std::mem::take(&mut is_first) {
                 self.prefilling = None;
                 self.slot.first_token.record(self.arrived.elapsed());
@@ -223,21 +253,72 @@ impl Choice {
             if matches!(piece, Piece::Reasoning(_)) {
                 reasoning = reply.tokens().len();
             }
-            let event = Event::Piece(piece, reply.take_logprobs());
-            if self.events.send(Ok((self.index, event))).is_err() || self.slot.is_closed() {
-                return Err(Error::Cancelled.into());
-            }
-        }
-        Ok(Summary {
-            finish: reply.finish().ok_or(Error::Cancelled)?,
-            stop_string: reply.stop_string().map(String::from),
+            self.send(calls.events(piece), reply.take_logprobs())?;
+        };
+        self.send(calls.break_off(), Vec::new())?;
+        ended?;
+        let finish = reply.finish().ok_or(Error::Cancelled)?;
+        let summary = Summary {
+            // A limit is the one reason for which clients expect half a call.
+            finish: if calls.any_broke && !finish.is_cut() { Finish::Limit } else { finish },
+            stop_string: reply.stop_string().filter(|_| !calls.any_broke).map(String::from),
             usage: Usage {
                 prompt: reply.prompt_tokens(),
                 cached: reply.cached_tokens(),
                 completion: reply.tokens().len(),
                 reasoning,
             },
-            logprobs: reply.take_logprobs(),
-        })
+        };
+        Ok(Message { choice: self.index, event: Event::Done(summary), logprobs: reply.take_logprobs() })
+    }
+
+    fn send(&self, events: Vec<Event>, mut logprobs: Vec<TokenLogprobs>) -> Result<()> {
+        for event in events {
+            let message = Message { choice: self.index, event, logprobs: std::mem::take(&mut logprobs) };
+            if self.events.send(Ok(message)).is_err() {
+                return Err(Error::Cancelled.into());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Gives every call the same events, whether it comes whole or in pieces.
+#[derive(Default)]
+struct Calls {
+    /// Whether the call that is being written has had any arguments.
+    open: Option<bool>,
+    any_broke: bool,
+}
+
+impl Calls {
+    fn events(&mut self, piece: Piece) -> Vec<Event> {
+        let event = match piece {
+            Piece::Text(text) => Event::Text(text),
+            Piece::Reasoning(text) => Event::Reasoning(text),
+            Piece::CallName(name) => Event::CallName(name),
+            Piece::CallArguments(text) => {
+                self.open = Some(true);
+                return vec![Event::CallArguments(text)];
+            }
+            Piece::ToolCall(call) => {
+                let open = self.open.take();
+                let name = open.is_none().then(|| Event::CallName(call.name.clone()));
+                let arguments = (open != Some(true)).then(|| Event::CallArguments(call.arguments.clone()));
+                return name.into_iter().chain(arguments).chain([Event::CallEnd(Some(call))]).collect();
+            }
+        };
+        let mut events = self.break_off();
+        self.open = matches!(event, Event::CallName(_)).then_some(false);
+        events.push(event);
+        events
+    }
+
+    fn break_off(&mut self) -> Vec<Event> {
+        let Some(has_arguments) = self.open.take() else { return Vec::new() };
+        self.any_broke = true;
+        // Clients take no arguments at all for an empty object, and would run the call.
+        let opening = (!has_arguments).then(|| Event::CallArguments("{".into()));
+        opening.into_iter().chain([Event::CallEnd(None)]).collect()
     }
 }

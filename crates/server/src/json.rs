@@ -4,7 +4,7 @@ use crate::error::{ApiError, Result};
 
 /// Without its media.
 const MAX_TEXT_BYTES: usize = 16 << 20;
-const MEDIA_KEYS: [&[u8]; 5] = [b"data", b"url", b"image_url", b"image", b"mask"];
+const MEDIA_KEYS: [&[u8]; 7] = [b"data", b"url", b"image_url", b"audio_url", b"file_data", b"image", b"mask"];
 const MAX_DEPTH: usize = 64;
 /// Room for the token ids of any context, or of a large batch to embed.
 const MAX_VALUES: usize = 2_000_000;

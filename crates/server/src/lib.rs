@@ -12,15 +12,18 @@ mod guard;
 mod job;
 mod json;
 mod listen;
+mod log;
 mod metrics;
 mod models;
 mod page;
 mod respond;
+mod spliced;
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
 use axum::Router;
@@ -33,6 +36,7 @@ use tokio::runtime::Runtime;
 use tokio::sync::watch;
 
 use crate::guard::Guard;
+use crate::log::Log;
 use crate::metrics::Responses;
 use crate::models::Models;
 
@@ -43,6 +47,8 @@ const STACK_BYTES: usize = 8 << 20;
 pub struct Model {
     /// What requests call it.
     pub name: String,
+    /// Its folder or file, or the name of a download. That is looked up on disk at each load, as are the names of
+    /// its draft and its parts.
     pub path: PathBuf,
     pub load: LoadOptions,
     pub text: TextOptions,
@@ -70,6 +76,8 @@ pub struct Config {
     pub keep_alive: Duration,
     /// How long a stop waits for the replies under way.
     pub drain: Duration,
+    /// Gets a line for each request, unless it is full.
+    pub log: Option<SyncSender<String>>,
 }
 
 impl Default for Config {
@@ -86,6 +94,7 @@ impl Default for Config {
             idle_unload: None,
             keep_alive: Duration::from_secs(5),
             drain: Duration::from_secs(25),
+            log: None,
         }
     }
 }
@@ -109,6 +118,8 @@ pub(crate) struct App {
     models: Models,
     guard: Guard,
     responses: Responses,
+    store: Arc<api::Store>,
+    log: Log,
     keep_alive: Duration,
 }
 
@@ -147,8 +158,10 @@ impl Server {
                 config.parallel.get().saturating_mul(config.models.len()).saturating_add(16),
             )
             // wgpu never frees what it keeps for a thread, so a new one after each lull would leak.
-            .thread_keep_alive(Duration::from_secs(24 * 60 * 60))
+            .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
             .build()?;
+        // When no thread can start, tokio lets work wait for one that it has, but panics if it has none.
+        drop(runtime.spawn_blocking(|| ()));
         let listener = runtime
             .block_on(TcpListener::bind((config.host.trim_matches(['[', ']']), config.port)))
             .map_err(|cause| Error::Listen { host: config.host.clone(), port: config.port, cause })?;
@@ -157,6 +170,8 @@ impl Server {
             guard: Guard::new(config, address.ip())?,
             models: Models::load(config)?,
             responses: Responses::default(),
+            store: Arc::default(),
+            log: Log::new(config.log.clone()),
             keep_alive: config.keep_alive,
         });
         Ok(Self {
@@ -221,5 +236,6 @@ fn router(app: &Arc<App>) -> Router {
         .method_not_allowed_fallback(api::wrong_method)
         .layer(from_fn_with_state(app.clone(), guard::check_source))
         .layer(from_fn_with_state(app.clone(), metrics::count))
+        .layer(from_fn_with_state(app.clone(), log::record))
         .with_state(app.clone())
 }

@@ -10,35 +10,48 @@ use axum::body::{Body, Bytes};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use http_body::Frame;
+use pewter_engine::TokenLogprobs;
 use serde_json::Value;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use crate::App;
 use crate::error::{ApiError, Result};
-use crate::job::{Ask, Event, Job};
+use crate::job::{Ask, Event, Job, Message};
+use crate::log::Entry;
+use crate::spliced::Json;
 
 /// How long a stream's head waits for the first token, so that an early failure can be an HTTP status.
 const HEAD_PATIENCE: Duration = Duration::from_secs(2);
 
-pub(crate) const COMMENT: &str = ": keep-alive\n\n";
+const STREAM_HEADERS: [(&str, &str); 3] = [
+    ("content-type", "text/event-stream"),
+    ("cache-control", "no-cache"),
+    // Keeps nginx from collecting the stream.
+    ("x-accel-buffering", "no"),
+];
 
 /// Writes a job in one API's terms. It gets the same calls whether the answer is streamed or not.
 pub(crate) trait Writer: Send + Unpin + 'static {
-    /// What to send when there is nothing to say.
-    const KEEP_ALIVE: &str = COMMENT;
-
     fn open(&mut self, model: &str, prompt_tokens: usize, out: &mut Events);
-    fn write(&mut self, choice: usize, event: Event, out: &mut Events);
+    fn write(&mut self, choice: usize, event: Event, tokens: &[TokenLogprobs], out: &mut Events);
+    /// Sends something that says nothing. Clients drop comments before their timers see them.
+    fn keep_alive(&mut self, out: &mut Events);
     fn close(&mut self, out: &mut Events);
     fn fail(&mut self, error: &ApiError, out: &mut Events);
     /// The answer that is not streamed.
-    fn whole(self) -> Value;
+    fn whole(self) -> Json;
+
+    /// Whether a stream that cannot start says so in an event, and not with a status.
+    fn streams_refusal(&self, _: &ApiError) -> bool {
+        false
+    }
 }
 
 /// Where a stream's events come from.
 pub(crate) trait Feed: Send + Unpin + 'static {
-    /// What to send when there is nothing to say.
-    const KEEP_ALIVE: &str;
+    fn keep_alive(&mut self, out: &mut Events) {
+        out.comment();
+    }
 
     /// Writes all that has come, and is ready once there will be no more.
     fn poll_events(&mut self, context: &mut Context<'_>, out: &mut Events) -> Poll<()>;
@@ -58,28 +71,46 @@ impl Events {
         }
     }
 
-    pub fn data(&mut self, data: &Value) {
+    pub fn is_wanted(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn comment(&mut self) {
+        self.raw(": keep-alive\n\n");
+    }
+
+    pub fn data(&mut self, data: impl Into<Json>) {
         if let Some(bytes) = &mut self.0 {
             bytes.extend_from_slice(b"data: ");
-            serde_json::to_writer(&mut *bytes, data).expect("JSON can always be written to memory");
+            data.into().write_to(bytes);
             bytes.extend_from_slice(b"\n\n");
         }
     }
 
+    pub fn named(&mut self, name: &str, data: impl Into<Json>) {
+        ["event: ", name, "\n"].into_iter().for_each(|text| self.raw(text));
+        self.data(data);
+    }
+
     /// An event that is named after its `type`.
     pub fn typed(&mut self, data: &Value) {
-        for text in ["event: ", data["type"].as_str().unwrap_or_default(), "\n"] {
-            self.raw(text);
-        }
-        self.data(data);
+        self.named(data["type"].as_str().unwrap_or_default(), Json::raw(data.to_string()));
+    }
+
+    fn take(&mut self) -> Bytes {
+        self.0.replace(Vec::new()).unwrap_or_default().into()
     }
 }
 
 pub(crate) fn json(value: &Value) -> Response {
-    ([(header::CONTENT_TYPE, "application/json")], value.to_string()).into_response()
+    spliced(Json::raw(value.to_string()))
 }
 
-/// Unique, though no secret.
+pub(crate) fn spliced(json: Json) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], Body::new(json)).into_response()
+}
+
+/// Nobody can guess one, as the hash has a random key.
 pub(crate) fn new_id(prefix: &str) -> String {
     let random = RandomState::new();
     format!("{prefix}{:016x}{:08x}", random.hash_one(0), random.hash_one(1) as u32)
@@ -89,23 +120,31 @@ pub(crate) fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }
 
-pub(crate) async fn generate(app: &App, ask: Ask, mut writer: impl Writer) -> Result<Response> {
-    let (slot, is_streamed) = (app.models.find(ask.model.as_deref())?, ask.stream);
-    let mut job = Job::start(slot, ask).await?;
-    let mut out = Events(is_streamed.then(Vec::new));
-    writer.open(slot.name(), job.prompt_tokens, &mut out);
-    if !is_streamed {
-        while let Some((choice, event)) = job.next().await.transpose()? {
-            writer.write(choice, event, &mut out);
+pub(crate) async fn generate(app: &App, ask: Ask, mut writer: impl Writer, entry: Entry) -> Result<Response> {
+    let (slot, mut out) = (app.models.find(ask.model.as_deref())?, Events(ask.stream.then(Vec::new)));
+    entry.begin(slot.name(), ask.replies());
+    let job = match Job::start(slot, ask).await {
+        Err(error) if out.is_wanted() && writer.streams_refusal(&error) => {
+            entry.fail(&error);
+            writer.open(slot.name(), 0, &mut out);
+            writer.fail(&error, &mut out);
+            return Ok((STREAM_HEADERS, out.take()).into_response());
         }
-        writer.close(&mut out);
-        return Ok(json(&writer.whole()));
+        job => job?,
+    };
+    writer.open(slot.name(), job.prompt_tokens, &mut out);
+    let mut replies = Replies { job, writer, entry };
+    if !out.is_wanted() {
+        while let Some(message) = replies.job.next().await.transpose()? {
+            replies.write(message, &mut out);
+        }
+        replies.writer.close(&mut out);
+        return Ok(spliced(replies.writer.whole()));
     }
-    if let Ok(Some(first)) = timeout(head_patience(app), job.next()).await {
-        let (choice, event) = first?;
-        writer.write(choice, event, &mut out);
+    if let Ok(Some(first)) = timeout(head_patience(app), replies.job.next()).await {
+        replies.write(first?, &mut out);
     }
-    Ok(stream(app, Replies { job, writer }, out))
+    Ok(stream(app, replies, out))
 }
 
 pub(crate) fn head_patience(app: &App) -> Duration {
@@ -116,31 +155,40 @@ pub(crate) fn head_patience(app: &App) -> Duration {
 pub(crate) fn stream(app: &App, feed: impl Feed, out: Events) -> Response {
     let keep_alive = app.keep_alive;
     let stream = Stream { feed: Some(feed), out, keep_alive, silence: Box::pin(sleep(keep_alive)) };
-    let headers = [
-        ("content-type", "text/event-stream"),
-        ("cache-control", "no-cache"),
-        // Keeps nginx from collecting the stream.
-        ("x-accel-buffering", "no"),
-    ];
-    (headers, Body::new(stream)).into_response()
+    (STREAM_HEADERS, Body::new(stream)).into_response()
 }
 
 struct Replies<W> {
     job: Job,
     writer: W,
+    entry: Entry,
+}
+
+impl<W: Writer> Replies<W> {
+    fn write(&mut self, Message { choice, event, logprobs }: Message, out: &mut Events) {
+        if let Event::Done(summary) = &event {
+            self.entry.end_reply(summary);
+        }
+        self.writer.write(choice, event, &logprobs, out);
+    }
 }
 
 impl<W: Writer> Feed for Replies<W> {
-    const KEEP_ALIVE: &str = W::KEEP_ALIVE;
+    fn keep_alive(&mut self, out: &mut Events) {
+        self.writer.keep_alive(out);
+    }
 
     fn poll_events(&mut self, context: &mut Context<'_>, out: &mut Events) -> Poll<()> {
         loop {
             match ready!(self.job.poll_next(context)) {
-                Some(Ok((choice, event))) => {
-                    self.writer.write(choice, event, out);
+                Some(Ok(message)) => {
+                    self.write(message, out);
                     continue;
                 }
-                Some(Err(error)) => self.writer.fail(&error, out),
+                Some(Err(error)) => {
+                    self.entry.fail(&error);
+                    self.writer.fail(&error, out);
+                }
                 None => self.writer.close(out),
             }
             return Poll::Ready(());
@@ -166,13 +214,12 @@ impl<F: Feed> http_body::Body for Stream<F> {
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let this = self.get_mut();
         this.feed.take_if(|feed| feed.poll_events(context, &mut this.out).is_ready());
-        let mut bytes = Bytes::from(this.out.0.replace(Vec::new()).unwrap_or_default());
+        let mut bytes = this.out.take();
         if bytes.is_empty() {
-            if this.feed.is_none() {
-                return Poll::Ready(None);
-            }
+            let Some(feed) = &mut this.feed else { return Poll::Ready(None) };
             ready!(this.silence.as_mut().poll(context));
-            bytes = Bytes::from_static(F::KEEP_ALIVE.as_bytes());
+            feed.keep_alive(&mut this.out);
+            bytes = this.out.take();
         }
         this.silence.as_mut().reset(Instant::now() + this.keep_alive);
         Poll::Ready(Some(Ok(Frame::data(bytes))))

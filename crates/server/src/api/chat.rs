@@ -1,30 +1,33 @@
 //! `/v1/chat/completions`
 
-use pewter_engine::{Attachment, MAX_ALTERNATIVES, Piece, Prompt, TokenLogprobs};
+use pewter_engine::{MAX_ALTERNATIVES, TokenLogprobs};
 use serde_json::{Value, json};
 
-use super::conversation::{self, Assistant};
+use super::content;
+use super::conversation::{self, Conversation};
 use super::openai::{self, Envelope};
 use super::options::{self, MAX_CHOICES};
+use super::tools::{self, Kind, Name, Tools};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::job::{Ask, Event};
 use crate::respond::{self, Events, Writer};
+use crate::spliced::{Json, List};
 
 const CHUNK: &str = "chat.completion.chunk";
 
 pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, ChatWriter)> {
-    let mut chat = conversation::chat(fields)?;
-    let mut attachments = Vec::new();
-    chat.messages =
-        fields.objects("messages")?.map(|it| message(it?, &mut attachments)).collect::<Result<_>>()?;
-    if chat.messages.is_empty() {
+    let mut conversation = Conversation::new(fields)?;
+    fields.objects("messages")?.try_for_each(|message| add_message(&mut conversation, message?))?;
+    if conversation.len() == 0 {
         return Err(fields.invalid("messages", "is missing or empty; give at least one message"));
     }
-    chat.tools = conversation::openai_tools(fields)?;
+    if fields.value("web_search_options").is_some() {
+        tools::leave_out("web_search");
+    }
+    let tool_choice = conversation.tools.openai_choice(fields)?;
 
-    let mut request = options::request(fields, Prompt::Chat(chat))?;
-    request.attachments = attachments;
+    let (mut request, tools) = conversation.request(fields)?;
     let older_limit = options::max_tokens(fields, "max_tokens")?;
     request.max_tokens = options::max_tokens(fields, "max_completion_tokens")?.or(older_limit);
     // vLLM's fields.
@@ -34,9 +37,8 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, ChatWriter)> {
         None => fields.peek("add_generation_prompt") != true,
     };
     request.stop = options::stop(fields, "stop")?;
-    request.think = options::effort(fields, "reasoning_effort")?;
     request.format = options::format(fields, "response_format")?;
-    request.tool_choice = conversation::openai_tool_choice(fields)?;
+    request.tool_choice = tool_choice;
     request.parallel_tool_calls = fields.take("parallel_tool_calls")?.unwrap_or(true);
     request.logprobs = match (fields.flag("logprobs")?, fields.within("top_logprobs", 0..=MAX_ALTERNATIVES)?)
     {
@@ -48,50 +50,52 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, ChatWriter)> {
     let n = fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1);
     let writer = ChatWriter {
         envelope: Envelope::new(fields, "chatcmpl-", n)?,
+        tools,
         has_logprobs: request.logprobs.is_some(),
         choices: (0..n).map(|_| Choice::default()).collect(),
     };
     Ok((options::ask(fields, request.into(), n)?, writer))
 }
 
-fn message(mut fields: Fields, attachments: &mut Vec<Attachment>) -> Result<Value> {
-    let role = conversation::role(&mut fields, &["system", "developer", "user", "assistant", "tool"])?;
-    let content = match role {
-        "assistant" => None,
-        "system" => conversation::text(&mut fields, "content")?.map(Value::from),
-        _ => conversation::content(&mut fields, "content", attachments)?,
-    };
-    let mut message = match (role, content) {
-        ("assistant", _) => assistant(&mut fields)?,
-        (_, None) => return Err(fields.missing("content")),
-        ("tool", Some(content)) => conversation::tool_result(fields.take("tool_call_id")?, content),
-        (_, Some(content)) => json!({ "role": role, "content": content }),
+fn add_message(conversation: &mut Conversation, mut fields: Fields) -> Result<()> {
+    let roles = ["system", "developer", "user", "assistant", "tool", "function"];
+    let message = match conversation::role(&mut fields, &roles)? {
+        "assistant" => add_turn(conversation, &mut fields)?,
+        "tool" | "function" => conversation.push_result(&mut fields, "content", "tool_call_id")?,
+        role => conversation.push_content(role, &mut fields)?,
     };
     if let Some(name) = fields.take::<String>("name")? {
         message["name"] = name.into();
     }
-    Ok(message)
+    Ok(())
 }
 
-fn assistant(fields: &mut Fields) -> Result<Value> {
-    let content = conversation::text(fields, "content")?;
-    if let Some(name) = ["audio", "function_call"].into_iter().find(|name| !fields.peek(name).is_null()) {
-        return Err(fields.invalid(name, "is not supported; use `content` and `tool_calls`"));
+fn add_turn<'a>(conversation: &'a mut Conversation, fields: &mut Fields) -> Result<&'a mut Value> {
+    if !fields.peek("audio").is_null() {
+        return Err(fields.invalid("audio", "is not supported; put what was said in `content`"));
     }
-    let mut turn = Assistant::default();
-    turn.content.extend(content.or(fields.take("refusal")?));
-    turn.reasoning.extend(fields.take::<String>("reasoning_content")?.or(fields.take("reasoning")?));
-    for call in fields.objects("tool_calls")? {
+    conversation.say(content::text(fields, "content")?.or(fields.take("refusal")?));
+    conversation.think(fields.take::<String>("reasoning_content")?.or(fields.take("reasoning")?));
+    for call in fields.object("function_call").transpose().into_iter().chain(fields.objects("tool_calls")?) {
         let mut call = call?;
-        let id = call.take("id")?;
-        let mut function = conversation::function(call)?;
-        turn.call(id, function.need("name")?, conversation::arguments(&mut function)?);
+        let (id, kind) = match call.take::<String>("type")?.as_deref() {
+            None | Some("function") => (call.take("id")?, Kind::Function),
+            Some("custom") => (call.take("id")?, Kind::Custom),
+            Some(other) => return Err(call.unsupported("type", other, "function or custom")),
+        };
+        let mut call = tools::inner(call, kind)?;
+        let arguments = match kind {
+            Kind::Custom => tools::custom_arguments(&mut call)?,
+            _ => conversation::arguments(&mut call, "arguments")?,
+        };
+        conversation.call(id, &Name::read(&mut call)?, arguments);
     }
-    Ok(turn.message())
+    Ok(conversation.last_mut().expect("the turn is a message"))
 }
 
 pub(super) struct ChatWriter {
     envelope: Envelope,
+    tools: Tools,
     has_logprobs: bool,
     choices: Vec<Choice>,
 }
@@ -101,25 +105,37 @@ struct Choice {
     content: String,
     reasoning: String,
     calls: Vec<Value>,
-    logprobs: Vec<TokenLogprobs>,
+    /// Whether the call that is being written is a custom tool's. It is sent whole, since half of its text would
+    /// pass for all of it.
+    holds_call: bool,
+    /// Those that have not been sent.
+    logprobs: List,
     finish_reason: Option<&'static str>,
 }
 
-fn logprobs(tokens: &[TokenLogprobs]) -> Value {
-    json!({ "content": openai::logprobs(tokens), "refusal": null })
+impl Choice {
+    /// Adds a call, and returns the delta that says so.
+    fn start_call(&mut self, kind: &str, call: Value) -> Value {
+        let mut call = json!({ "id": respond::new_id("call_"), "type": kind, kind: call });
+        self.calls.push(call.clone());
+        call["index"] = (self.calls.len() - 1).into();
+        json!({ "tool_calls": [call] })
+    }
+}
+
+fn describe(index: usize, name: &str, message: Value, logprobs: Option<List>, reason: Option<&str>) -> Json {
+    let logprobs = logprobs.map(|list| Json::object("content", list).with("refusal", Value::Null));
+    Json::from(json!({ "index": index, name: message, "finish_reason": reason })).with("logprobs", logprobs)
 }
 
 impl ChatWriter {
-    fn send(&mut self, index: usize, delta: Value, tokens: Vec<TokenLogprobs>, out: &mut Events) {
+    fn send(&mut self, index: usize, delta: Value, tokens: &[TokenLogprobs], out: &mut Events) {
         let choice = &mut self.choices[index];
-        let chunk = json!({
-            "index": index,
-            "delta": delta,
-            "logprobs": (!tokens.is_empty()).then(|| logprobs(&tokens)),
-            "finish_reason": choice.finish_reason,
-        });
-        choice.logprobs.extend(tokens);
-        self.envelope.send(CHUNK, chunk, out);
+        openai::add_logprobs(&mut choice.logprobs, tokens);
+        if out.is_wanted() {
+            let logprobs = (!tokens.is_empty()).then(|| std::mem::take(&mut choice.logprobs));
+            self.envelope.send(CHUNK, describe(index, "delta", delta, logprobs, choice.finish_reason), out);
+        }
     }
 }
 
@@ -127,39 +143,55 @@ impl Writer for ChatWriter {
     fn open(&mut self, model: &str, _: usize, out: &mut Events) {
         self.envelope.model = model.into();
         for index in 0..self.choices.len() {
-            self.send(index, json!({ "role": "assistant", "content": "" }), Vec::new(), out);
+            self.send(index, json!({ "role": "assistant", "content": "" }), &[], out);
         }
     }
 
-    fn write(&mut self, index: usize, event: Event, out: &mut Events) {
+    fn write(&mut self, index: usize, event: Event, tokens: &[TokenLogprobs], out: &mut Events) {
         let choice = &mut self.choices[index];
-        let (delta, tokens) = match event {
-            Event::Piece(Piece::Text(text), tokens) => {
+        let delta = match event {
+            Event::Text(text) => {
                 choice.content += &text;
-                (json!({ "content": text }), tokens)
+                json!({ "content": text })
             }
-            Event::Piece(Piece::Reasoning(text), tokens) => {
+            Event::Reasoning(text) => {
                 choice.reasoning += &text;
-                (json!({ "reasoning_content": text }), tokens)
+                json!({ "reasoning_content": text })
             }
-            Event::Piece(Piece::CallName(_) | Piece::CallArguments(_), _) => return,
-            Event::Piece(Piece::ToolCall(call), tokens) => {
-                let mut call = json!({
-                    "id": respond::new_id("call_"),
-                    "type": "function",
-                    "function": { "name": call.name, "arguments": call.arguments },
-                });
-                choice.calls.push(call.clone());
-                call["index"] = (choice.calls.len() - 1).into();
-                (json!({ "tool_calls": [call] }), tokens)
+            Event::CallName(name) => {
+                choice.holds_call = self.tools.called(&name).1 == Kind::Custom;
+                match choice.holds_call {
+                    true => json!({}),
+                    false => choice.start_call("function", json!({ "name": name, "arguments": "" })),
+                }
             }
+            Event::CallArguments(text) if !choice.holds_call => {
+                let number = choice.calls.len() - 1;
+                if let Value::String(arguments) = &mut choice.calls[number]["function"]["arguments"] {
+                    *arguments += &text;
+                }
+                json!({ "tool_calls": [{ "index": number, "function": { "arguments": text } }] })
+            }
+            Event::CallEnd(Some(call)) if choice.holds_call => choice.start_call(
+                "custom",
+                json!({ "name": call.name, "input": tools::custom_input(&call.arguments) }),
+            ),
+            Event::CallEnd(_) if tokens.is_empty() => return,
+            Event::CallArguments(_) | Event::CallEnd(_) => json!({}),
             Event::Done(summary) => {
                 choice.finish_reason = Some(openai::finish_reason(summary.finish));
                 self.envelope.count(index, summary.usage);
-                (json!({}), summary.logprobs)
+                json!({})
             }
         };
         self.send(index, delta, tokens, out);
+    }
+
+    fn keep_alive(&mut self, out: &mut Events) {
+        match self.choices.iter().position(|choice| choice.finish_reason.is_none()) {
+            Some(index) => self.send(index, json!({}), &[], out),
+            None => out.comment(),
+        }
     }
 
     fn close(&mut self, out: &mut Events) {
@@ -170,8 +202,8 @@ impl Writer for ChatWriter {
         openai::fail(error, out);
     }
 
-    fn whole(self) -> Value {
-        let describe = |(index, choice): (usize, Choice)| {
+    fn whole(self) -> Json {
+        let whole = |(index, choice): (usize, Choice)| {
             let content = (choice.calls.is_empty() || !choice.content.is_empty()).then_some(choice.content);
             let mut message = json!({ "role": "assistant", "content": content, "refusal": null });
             if !choice.reasoning.is_empty() {
@@ -180,13 +212,14 @@ impl Writer for ChatWriter {
             if !choice.calls.is_empty() {
                 message["tool_calls"] = choice.calls.into();
             }
-            json!({
-                "index": index,
-                "message": message,
-                "logprobs": self.has_logprobs.then(|| logprobs(&choice.logprobs)),
-                "finish_reason": choice.finish_reason,
-            })
+            describe(
+                index,
+                "message",
+                message,
+                self.has_logprobs.then_some(choice.logprobs),
+                choice.finish_reason,
+            )
         };
-        self.envelope.whole("chat.completion", self.choices.into_iter().enumerate().map(describe).collect())
+        self.envelope.whole("chat.completion", self.choices.into_iter().enumerate().map(whole).collect())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pewter_engine::{MAX_ALTERNATIVES, Piece, Prompt, TokenLogprobs};
+use pewter_engine::{MAX_ALTERNATIVES, Prompt, TokenLogprobs};
 use serde_json::{Value, json};
 
 use super::openai::{self, Envelope, Input};
@@ -11,6 +11,7 @@ use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::job::{Ask, Event, Requests};
 use crate::respond::{Events, Writer};
+use crate::spliced::{Json, List};
 
 const OBJECT: &str = "text_completion";
 /// OpenAI's default.
@@ -37,12 +38,7 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, CompletionWriter)> 
             _ => return Err(fields.invalid("echo", "is supported only for text, and without `logprobs`")),
         };
         let echo = Arc::<str>::from(text);
-        choices.extend((0..n).map(|_| Choice {
-            echo: echo.clone(),
-            start: offset,
-            offset,
-            ..Choice::default()
-        }));
+        choices.extend((0..n).map(|_| Choice { echo: echo.clone(), offset, ..Choice::default() }));
     }
     let writer = CompletionWriter {
         envelope: Envelope::new(fields, "cmpl-", n)?,
@@ -64,38 +60,41 @@ struct Choice {
     /// The prompt, if it is to be repeated before the text.
     echo: Arc<str>,
     text: String,
-    logprobs: Vec<TokenLogprobs>,
-    /// Where the first token starts, in characters from the start of the prompt.
-    start: usize,
-    /// Where the next one does.
+    /// Those that have not been sent.
+    logprobs: Logprobs,
+    /// Where the next token starts, in characters from the start of the prompt.
     offset: usize,
     finish_reason: Option<&'static str>,
 }
 
-/// Moves `offset` past the tokens.
-fn logprobs(tokens: &[TokenLogprobs], offset: &mut usize) -> Value {
-    let advance = |token: &TokenLogprobs| {
-        let characters = token.chosen.bytes.iter().filter(|&byte| byte & 0xc0 != 0x80).count();
-        std::mem::replace(offset, *offset + characters)
-    };
-    let top = |token: &TokenLogprobs| -> Value {
-        token
-            .top
-            .iter()
-            .chain([&token.chosen])
-            .map(|it| (openai::token_text(it), openai::logprob(it)))
-            .collect()
-    };
-    json!({
-        "tokens": Vec::from_iter(tokens.iter().map(|token| openai::token_text(&token.chosen))),
-        "token_logprobs": Vec::from_iter(tokens.iter().map(|token| openai::logprob(&token.chosen))),
-        "top_logprobs": Vec::from_iter(tokens.iter().map(top)),
-        "text_offset": Vec::from_iter(tokens.iter().map(advance)),
-    })
+#[derive(Default)]
+struct Logprobs {
+    tokens: List,
+    chosen: List,
+    top: List,
+    offsets: List,
 }
 
-fn describe(index: usize, text: &str, logprobs: Option<Value>, finish_reason: Option<&str>) -> Value {
-    json!({ "index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason })
+impl Logprobs {
+    /// Moves `offset` past the token.
+    fn add(&mut self, TokenLogprobs { chosen, top }: &TokenLogprobs, offset: &mut usize) {
+        self.tokens.push(&openai::token_text(chosen));
+        self.chosen.push(&f64::from(openai::logprob(chosen)));
+        let top = top.iter().chain([chosen]).map(|it| (openai::token_text(it), openai::logprob(it)));
+        self.top.push(&Value::from_iter(top));
+        self.offsets.push(offset);
+        *offset += chosen.bytes.iter().filter(|&byte| byte & 0xc0 != 0x80).count();
+    }
+
+    fn json(self) -> Json {
+        let tokens = Json::object("tokens", self.tokens).with("token_logprobs", self.chosen);
+        tokens.with("top_logprobs", self.top).with("text_offset", self.offsets)
+    }
+}
+
+fn describe(index: usize, text: &str, logprobs: Option<Logprobs>, finish_reason: Option<&str>) -> Json {
+    let choice = json!({ "index": index, "text": text, "finish_reason": finish_reason });
+    Json::from(choice).with("logprobs", logprobs.map(Logprobs::json))
 }
 
 impl Writer for CompletionWriter {
@@ -106,22 +105,30 @@ impl Writer for CompletionWriter {
         }
     }
 
-    fn write(&mut self, index: usize, event: Event, out: &mut Events) {
+    fn write(&mut self, index: usize, event: Event, tokens: &[TokenLogprobs], out: &mut Events) {
         let choice = &mut self.choices[index];
-        let (text, tokens) = match event {
-            Event::Piece(Piece::Text(text), tokens) => (text, tokens),
-            // A raw prompt's reply is not searched for reasoning or calls.
-            Event::Piece(..) => return,
+        let text = match event {
+            Event::Text(text) => text,
             Event::Done(summary) => {
                 choice.finish_reason = Some(openai::finish_reason(summary.finish));
                 self.envelope.count(index, summary.usage);
-                (String::new(), summary.logprobs)
+                String::new()
             }
+            // A raw prompt's reply is not searched for reasoning or calls.
+            _ => return,
         };
-        let logprobs = (!tokens.is_empty()).then(|| logprobs(&tokens, &mut choice.offset));
-        self.envelope.send(OBJECT, describe(index, &text, logprobs, choice.finish_reason), out);
-        choice.text += &text;
-        choice.logprobs.extend(tokens);
+        tokens.iter().for_each(|token| choice.logprobs.add(token, &mut choice.offset));
+        if out.is_wanted() {
+            let logprobs = (!tokens.is_empty()).then(|| std::mem::take(&mut choice.logprobs));
+            self.envelope.send(OBJECT, describe(index, &text, logprobs, choice.finish_reason), out);
+        } else {
+            choice.text += &text;
+        }
+    }
+
+    /// Benchmarks take the first chunk for the first token.
+    fn keep_alive(&mut self, out: &mut Events) {
+        out.comment();
     }
 
     fn close(&mut self, out: &mut Events) {
@@ -132,9 +139,9 @@ impl Writer for CompletionWriter {
         openai::fail(error, out);
     }
 
-    fn whole(self) -> Value {
-        let choices = self.choices.into_iter().enumerate().map(|(index, mut choice)| {
-            let logprobs = self.has_logprobs.then(|| logprobs(&choice.logprobs, &mut choice.start));
+    fn whole(self) -> Json {
+        let choices = self.choices.into_iter().enumerate().map(|(index, choice)| {
+            let logprobs = self.has_logprobs.then_some(choice.logprobs);
             describe(index, &[&*choice.echo, &choice.text].concat(), logprobs, choice.finish_reason)
         });
         self.envelope.whole(OBJECT, choices.collect())

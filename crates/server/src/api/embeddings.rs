@@ -4,12 +4,11 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use axum::extract::Request;
-use axum::http::header;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use pewter_engine::{EmbedInput, Embedding, Error, TextModel};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::spawn_blocking;
 
@@ -17,7 +16,8 @@ use super::openai::{self, Input};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::models::Slot;
-use crate::{App, body};
+use crate::spliced::Json;
+use crate::{App, body, respond};
 
 /// OpenAI's limit.
 const MAX_INPUTS: usize = 2048;
@@ -29,8 +29,8 @@ struct Ask {
     dimensions: Option<usize>,
 }
 
-/// An input's index, its count of tokens, and its entry in the answer as JSON text.
-type Entry = (usize, usize, String);
+/// An input's index, its count of tokens, and its entry in the answer.
+type Entry = (usize, usize, Json);
 
 fn translate(fields: &mut Fields) -> Result<Ask> {
     let input = |input| match input {
@@ -38,7 +38,15 @@ fn translate(fields: &mut Fields) -> Result<Ask> {
         Input::Tokens(tokens) if !tokens.is_empty() => Some(EmbedInput::Tokens(tokens)),
         _ => None,
     };
-    let inputs: Option<_> = openai::inputs(fields, "input", MAX_INPUTS)?.into_iter().map(input).collect();
+    let (inputs, has_own_ids) =
+        (openai::inputs(fields, "input", MAX_INPUTS)?, fields.flag("model_token_ids")?);
+    // Clients tokenise for OpenAI's models. To any other model those ids are another text.
+    if !has_own_ids && inputs.iter().any(|input| matches!(input, Input::Tokens(_))) {
+        let fault = "has token ids, which may be another tokenizer's; send text, as LangChain's OpenAIEmbeddings does \
+                     with check_embedding_ctx_length=False, or add \"model_token_ids\": true if they are this model's own";
+        return Err(fields.invalid("input", fault));
+    }
+    let inputs: Option<_> = inputs.into_iter().map(input).collect();
     Ok(Ask {
         inputs: inputs.ok_or_else(|| fields.invalid("input", "has an empty item; leave that out"))?,
         model: fields.take("model")?,
@@ -58,35 +66,35 @@ pub(super) async fn embed(app: Arc<App>, request: Request) -> Result<Response> {
     let lanes = ask.inputs.len().min(slot.parallel());
     let (tickets, model) = (slot.admit(lanes)?, slot.model().await?);
     // The tickets go along, so that work that cannot be cancelled still counts against the queue.
-    let (ask, tickets) =
-        spawn_blocking(move || check(&model, ask).map(|ask| (Arc::new(ask), tickets))).await??;
+    let work = move || check(&model, ask).map(|ask| (Arc::new(ask), tickets, model));
+    let (ask, tickets, model) = spawn_blocking(work).await??;
     let (sender, mut results) = unbounded_channel();
     for (lane, ticket) in tickets.into_iter().enumerate() {
-        let (slot, ask, sender) = (slot.clone(), ask.clone(), sender.clone());
+        let (slot, model, ask, sender) = (slot.clone(), model.clone(), ask.clone(), sender.clone());
         tokio::spawn(async move {
             for index in (lane..ask.inputs.len()).step_by(lanes) {
-                if sender.send(embed_one(&slot, &ask, index, &sender).await).is_err() {
+                if sender.send(embed_one(&slot, &model, &ask, index, &sender).await).is_err() {
                     break;
                 }
             }
             drop(ticket);
         });
     }
-    drop(sender);
-    let (mut entries, mut tokens) = (vec![String::new(); ask.inputs.len()], 0);
+    drop((sender, model));
+    let (mut entries, mut tokens) = (vec![None; ask.inputs.len()], 0);
     while let Some((index, count, entry)) = results.recv().await.transpose()? {
-        entries[index] = entry;
+        entries[index] = Some(entry);
         tokens += count;
     }
     // Millions of numbers would hold up the streams if this thread wrote them, so the lanes have.
-    let (data, model) = (entries.join(","), Value::from(slot.name()));
     let usage = json!({ "prompt_tokens": tokens, "total_tokens": tokens });
-    let answer = format!(r#"{{"object":"list","data":[{data}],"model":{model},"usage":{usage}}}"#);
-    Ok(([(header::CONTENT_TYPE, "application/json")], answer).into_response())
+    let answer = Json::from(json!({ "object": "list", "model": slot.name(), "usage": usage }));
+    Ok(respond::spliced(answer.with("data", Json::list(entries.into_iter().flatten()))))
 }
 
 /// Finds whatever is wrong before any input is embedded, and leaves the inputs as tokens.
 fn check(model: &TextModel, mut ask: Ask) -> Result<Ask> {
+    model.check_embeds()?;
     let width = model.embedding_width();
     if let Some(dimensions) = ask.dimensions.filter(|dimensions| !(1..=width).contains(dimensions)) {
         let message = format!("`dimensions` is {dimensions}; make it from 1 to {width}");
@@ -106,22 +114,20 @@ fn check(model: &TextModel, mut ask: Ask) -> Result<Ask> {
 
 async fn embed_one(
     slot: &Arc<Slot>,
+    model: &Arc<TextModel>,
     ask: &Arc<Ask>,
     index: usize,
     client: &UnboundedSender<Result<Entry>>,
 ) -> Result<Entry> {
-    // Before the turn, which an unloading in progress may be waiting for.
-    drop(slot.model().await?);
     let _turn = tokio::select! {
         biased;
         () = client.closed() => return Err(Error::Cancelled.into()),
         turn = slot.turn() => turn?,
     };
-    let (model, slot, ask, client) = (slot.model().await?, slot.clone(), ask.clone(), client.clone());
+    let (model, slot, ask, client) = (model.clone(), slot.clone(), ask.clone(), client.clone());
     spawn_blocking(move || {
         let mut cancelled = || client.is_closed() || slot.is_closed();
-        let Embedding { mut vector, tokens } =
-            model.embed(&ask.inputs[index], &mut cancelled).inspect_err(|error| slot.note(error))?;
+        let Embedding { mut vector, tokens } = slot.vouch(model.embed(&ask.inputs[index], &mut cancelled))?;
         if let Some(dimensions) = ask.dimensions {
             shorten(&mut vector, dimensions);
         }
@@ -130,7 +136,12 @@ async fn embed_one(
         } else {
             serde_json::to_string(&vector).expect("numbers can always be written")
         };
-        Ok((index, tokens, format!(r#"{{"object":"embedding","index":{index},"embedding":{embedding}}}"#)))
+        Ok((
+            index,
+            tokens,
+            Json::from(json!({ "object": "embedding", "index": index }))
+                .with("embedding", Json::raw(embedding)),
+        ))
     })
     .await?
 }

@@ -18,6 +18,9 @@ const NO_FETCHING: &str = "this server fetches no URL and opens no file";
 pub(super) fn attachment(kind: &str, part: &mut Fields) -> Result<Option<Attachment>> {
     let attachment = match kind {
         "image_url" | "input_image" => picture(part),
+        "input_audio" if part.peek("audio_url").is_string() => {
+            data_url_of(MediaKind::Sound, part, "audio_url")
+        }
         "input_audio" => bare(MediaKind::Sound, &mut part.need_object("input_audio")?),
         "image" => {
             let mut source = part.need_object("source")?;
@@ -37,9 +40,10 @@ pub(super) fn picture(part: &mut Fields) -> Result<Attachment> {
         return data_url(&mut part.need_object("image_url")?, "url");
     }
     if !part.peek("file_id").is_null() {
-        return Err(
-            part.invalid("file_id", "is not supported, as nothing is stored; send a data URL in `image_url`")
-        );
+        return Err(part.invalid(
+            "file_id",
+            "is not supported, as nothing is stored under one; send a data URL in `image_url`",
+        ));
     }
     data_url(part, "image_url")
 }
@@ -52,20 +56,44 @@ fn after_data_header(url: &str) -> Option<&str> {
 }
 
 pub(super) fn data_url(fields: &mut Fields, name: &str) -> Result<Attachment> {
+    data_url_of(MediaKind::Picture, fields, name)
+}
+
+fn data_url_of(kind: MediaKind, fields: &mut Fields, name: &str) -> Result<Attachment> {
     let url: String = fields.need(name)?;
     let data = after_data_header(&url).ok_or_else(|| {
-        let remedy = "send the picture itself, as data:image/png;base64,...";
+        let remedy = "send the file itself, as in data:image/png;base64,...";
         fields.invalid(name, format!("is not a data URL in base64, and {NO_FETCHING}; {remedy}"))
     })?;
-    decode(MediaKind::Picture, data, fields, name)
+    attach(kind, data, fields, name)
 }
 
 fn bare(kind: MediaKind, fields: &mut Fields) -> Result<Attachment> {
     let data: String = fields.need("data")?;
-    decode(kind, after_data_header(&data).unwrap_or(&data), fields, "data")
+    attach(kind, after_data_header(&data).unwrap_or(&data), fields, "data")
 }
 
-fn decode(kind: MediaKind, data: &str, fields: &Fields, name: &str) -> Result<Attachment> {
+/// A file in base64, if it is text.
+pub(super) fn text_file(fields: &mut Fields, name: &str) -> Result<String> {
+    let data: String = fields.need(name)?;
+    let text = String::from_utf8(decode(after_data_header(&data).unwrap_or(&data), fields, name)?);
+    text.ok().filter(|text| !text.starts_with("%PDF-") && !text.contains('\0')).ok_or_else(|| {
+        fields.invalid(
+            name,
+            "is a PDF or another file that is not UTF-8 text; send its text, or its pages as pictures",
+        )
+    })
+}
+
+fn attach(kind: MediaKind, data: &str, fields: &Fields, name: &str) -> Result<Attachment> {
+    Ok(Attachment {
+        kind,
+        name: format!("`{}`", fields.path_of(name)),
+        bytes: decode(data, fields, name)?.into(),
+    })
+}
+
+fn decode(data: &str, fields: &Fields, name: &str) -> Result<Vec<u8>> {
     // The `base64` command wraps its lines.
     let bytes =
         BASE64.decode(data).or_else(|_| BASE64.decode(String::from_iter(data.split_ascii_whitespace())));
@@ -73,9 +101,7 @@ fn decode(kind: MediaKind, data: &str, fields: &Fields, name: &str) -> Result<At
         Ok(bytes) if bytes.is_empty() => {
             Err(fields.invalid(name, "is empty; give the file's bytes in base64"))
         }
-        Ok(bytes) => {
-            Ok(Attachment { kind, name: format!("`{}`", fields.path_of(name)), bytes: bytes.into() })
-        }
+        Ok(bytes) => Ok(bytes),
         Err(_) => {
             Err(fields.invalid(name, format!("is not base64, and {NO_FETCHING}; encode the file's bytes")))
         }

@@ -3,16 +3,19 @@
 use std::sync::Arc;
 
 use axum::response::Response;
-use pewter_engine::{Attachment, Chat, Finish, Format, Piece, Prompt, Request, ToolChoice};
+use pewter_engine::{Finish, Format, Request, TokenLogprobs, ToolChoice};
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
-use super::conversation::{self, Assistant};
-use super::options;
+use super::content::{self, Sender};
+use super::conversation::{self, Conversation};
+use super::tools::Name;
+use super::{options, tools};
 use crate::error::{ApiError, Dialect, Result};
 use crate::fields::Fields;
 use crate::job::{Ask, Event, Summary, Usage};
 use crate::respond::{self, Events, Writer};
+use crate::spliced::Json;
 use crate::{App, body};
 
 /// Claude Code starts its system prompt with a block like this. It is not meant for the model, and as it
@@ -45,104 +48,135 @@ pub(super) async fn count_tokens(app: Arc<App>, http: axum::extract::Request) ->
 }
 
 fn request(fields: &mut Fields) -> Result<Request> {
-    let mut chat = conversation::chat(fields)?;
+    let mut conversation = Conversation::new(fields)?;
+    fields.objects("mcp_servers")?.for_each(|_| tools::leave_out("mcp"));
     let mut system = if fields.peek("system").is_array() {
-        conversation::parts(fields, "system")?
+        content::texts(fields, "system")?
     } else {
-        Vec::from_iter(conversation::text(fields, "system")?)
+        Vec::from_iter(content::text(fields, "system")?)
     };
     system.retain(|part| {
         !part.is_empty() && (!part.starts_with(BILLING_BLOCK) || part.trim_end().contains('\n'))
     });
     if !system.is_empty() {
-        chat.push("system", &system.join("\n"));
+        conversation.push("system", system.join("\n").into());
     }
-    let (before, mut attachments) = (chat.messages.len(), Vec::new());
-    fields.objects("messages")?.try_for_each(|message| add_message(&mut chat, &mut attachments, message?))?;
-    if chat.messages.len() == before {
+    let (before, mut configs) = (conversation.len(), Vec::from_iter(fields.object("output_config")?));
+    let messages = fields.objects("messages")?.collect::<Result<Vec<_>>>()?;
+    let last_of_user = messages.iter().rposition(|message| message.peek("role") == "user");
+    for (index, mut message) in messages.into_iter().enumerate() {
+        configs.extend(message.object("output_config")?);
+        if message.peek("clear_at") != "next_user_message" || Some(index) > last_of_user {
+            add_message(&mut conversation, message)?;
+        }
+    }
+    if conversation.len() == before {
         return Err(fields.invalid("messages", "is missing or empty; give at least one message"));
     }
-    chat.tools = fields.objects("tools")?.map(|it| tool(it?)).collect::<Result<_>>()?;
+    let (mut tool_choice, mut is_serial) = (ToolChoice::Auto, false);
+    if let Some(mut choice) = fields.object("tool_choice")? {
+        is_serial = choice.flag("disable_parallel_tool_use")?;
+        tool_choice = match choice.need::<String>("type")?.as_str() {
+            "auto" => ToolChoice::Auto,
+            "any" => ToolChoice::Required,
+            "none" => ToolChoice::None,
+            "tool" => conversation.tools.choose(&mut choice)?,
+            other => return Err(choice.unsupported("type", other, "auto, any, tool or none")),
+        };
+    }
 
-    let mut request = options::request(fields, Prompt::Chat(chat))?;
-    request.attachments = attachments;
+    let (mut request, _) = conversation.request(fields)?;
+    (request.tool_choice, request.parallel_tool_calls) = (tool_choice, !is_serial);
     request.format = options::format(fields, "output_format")?;
-    if let Some(mut config) = fields.object("output_config")? {
+    // Here an effort comes with every request, and only `thinking` switches reasoning.
+    let think = request.think;
+    for mut config in configs {
+        options::effort(&mut config, "effort", &mut request)?;
         match options::format(&mut config, "format")? {
             Format::Text => {}
             format => request.format = format,
         }
     }
-    if let Some(mut thinking) = fields.object("thinking")? {
-        request.think = match thinking.need::<String>("type")?.as_str() {
-            "enabled" => Some(true),
-            "disabled" => Some(false),
-            "adaptive" => None,
-            other => return Err(thinking.unsupported("type", other, "enabled, disabled or adaptive")),
-        };
-    }
-    if let Some(mut choice) = fields.object("tool_choice")? {
-        request.parallel_tool_calls = !choice.flag("disable_parallel_tool_use")?;
-        request.tool_choice = match choice.need::<String>("type")?.as_str() {
-            "auto" => ToolChoice::Auto,
-            "any" => ToolChoice::Required,
-            "none" => ToolChoice::None,
-            "tool" => ToolChoice::Named(choice.need("name")?),
-            other => return Err(choice.unsupported("type", other, "auto, any, tool or none")),
-        };
-    }
+    request.think = think;
     Ok(request)
 }
 
-fn tool(mut tool: Fields) -> Result<Value> {
-    match tool.take::<String>("type")?.as_deref() {
-        None | Some("custom") => conversation::tool(&mut tool, "input_schema"),
-        Some(other) => Err(tool.unsupported("type", other, "a custom tool with an `input_schema`")),
-    }
-}
-
-fn add_message(chat: &mut Chat, attachments: &mut Vec<Attachment>, mut message: Fields) -> Result<()> {
+fn add_message(conversation: &mut Conversation, mut message: Fields) -> Result<()> {
     let role = conversation::role(&mut message, &["user", "assistant", "system"])?;
-    if !message.peek("content").is_array() {
-        chat.push(role, &message.need::<String>("content")?);
-        return Ok(());
-    }
-    // Results become messages of their own, before the rest of this one.
-    let (mut turn, mut parts, mut own) = (Assistant::default(), Vec::new(), Vec::new());
-    for block in message.objects("content")? {
-        let mut block = block?;
-        match (block.need::<String>("type")?.as_str(), role) {
-            ("text", "assistant") => turn.content.push(block.need("text")?),
-            (kind @ "text", _) | (kind @ "image", "user") => {
-                parts.push(conversation::part(kind, &mut block, &mut own)?)
-            }
-            ("thinking", "assistant") => turn.reasoning.push(block.need("thinking")?),
-            // Only the model that wrote it can read it.
-            ("redacted_thinking", "assistant") => {}
-            ("tool_use", "assistant") => {
-                turn.call(block.take("id")?, block.need("name")?, block.need("input")?)
-            }
-            ("tool_result", "user") => {
-                let mut content =
-                    conversation::content(&mut block, "content", attachments)?.unwrap_or("".into());
-                if block.flag("is_error")? {
-                    mark_as_error(&mut content);
-                }
-                chat.messages.push(conversation::tool_result(block.take("tool_use_id")?, content));
-            }
-            (other, "assistant") => {
-                return Err(block.unsupported("type", other, "text, thinking or tool_use"));
-            }
-            (other, _) => return Err(block.unsupported("type", other, "text, image or tool_result")),
+    match (role, message.peek("content")) {
+        // It only sets the effort.
+        ("system", Value::Null) => {}
+        ("assistant", Value::Array(_)) => {
+            conversation.say(None);
+            message.objects("content")?.try_for_each(|block| add_to_turn(conversation, block?))?;
         }
-    }
-    if role == "assistant" {
-        chat.messages.push(turn.message());
-    } else if !parts.is_empty() {
-        chat.messages.push(json!({ "role": role, "content": parts }));
-        attachments.append(&mut own);
+        ("assistant", _) => conversation.say([message.need("content")?]),
+        (_, Value::Array(_)) => {
+            add_blocks(conversation, role, message.objects("content")?.collect::<Result<_>>()?)?
+        }
+        _ => _ = conversation.push_content(role, &mut message)?,
     }
     Ok(())
+}
+
+fn add_to_turn(conversation: &mut Conversation, mut block: Fields) -> Result<()> {
+    match block.need::<String>("type")?.as_str() {
+        "text" => conversation.say([block.need("text")?]),
+        "thinking" => conversation.think([block.need("thinking")?]),
+        // Only the model that wrote it can read it.
+        "redacted_thinking" => {}
+        "tool_use" => {
+            let arguments = conversation::arguments(&mut block, "input")?;
+            conversation.call(block.take("id")?, &Name::read(&mut block)?, arguments);
+        }
+        "compaction" => conversation.say(block.take::<String>("content")?),
+        other => conversation.say([content::in_words(other, block)]),
+    }
+    Ok(())
+}
+
+/// Results become messages of their own, before the rest of this one.
+fn add_blocks(conversation: &mut Conversation, role: &str, blocks: Vec<Fields>) -> Result<()> {
+    // Claude Code puts a PDF that a tool has read, or pictures of its pages, after the result and not in it.
+    let has_text = blocks.iter().any(|block| block.peek("type") == "text");
+    let (mut parts, mut own, mut sender) = (Vec::new(), Vec::new(), Sender::Person);
+    for mut block in blocks {
+        match block.peek("type").as_str() {
+            Some("tool_result") => {
+                let is_error = block.flag("is_error")?;
+                let result = conversation.push_result(&mut block, "content", "tool_use_id")?;
+                if is_error {
+                    mark_as_error(&mut result["content"]);
+                }
+                sender = Sender::Tool;
+            }
+            Some("tool_addition") => {
+                let mut tool = block.need_object("tool")?;
+                match tool.object("definition")? {
+                    Some(definition) => drop(conversation.tools.add(definition)?),
+                    None => conversation.tools.set_offered(tool, true)?,
+                }
+            }
+            Some("tool_removal") => conversation.tools.set_offered(block.need_object("tool")?, false)?,
+            _ if sender == Sender::Tool && !has_text => {
+                let more = content::parts(block, sender, &mut conversation.attachments)?;
+                extend(&mut conversation.last_mut().expect("a result came before")["content"], more);
+            }
+            _ => parts.extend(content::parts(block, sender, &mut own)?),
+        }
+    }
+    if !parts.is_empty() {
+        conversation.push(role, parts.into());
+        conversation.attachments.append(&mut own);
+    }
+    Ok(())
+}
+
+fn extend(content: &mut Value, more: Vec<Value>) {
+    if let Value::String(text) = content {
+        *content = vec![content::text_part(std::mem::take(text))].into();
+    }
+    content.as_array_mut().expect("content is text or a list").extend(more);
 }
 
 fn mark_as_error(content: &mut Value) {
@@ -151,7 +185,7 @@ fn mark_as_error(content: &mut Value) {
         Value::String(text) => text.insert_str(0, MARK),
         Value::Array(parts) => match parts.first_mut().and_then(|part| part.get_mut("text")) {
             Some(text) => mark_as_error(text),
-            None => parts.insert(0, conversation::text_part(MARK.into())),
+            None => parts.insert(0, content::text_part(MARK.into())),
         },
         _ => {}
     }
@@ -159,11 +193,14 @@ fn mark_as_error(content: &mut Value) {
 
 #[derive(Default)]
 pub(super) struct MessageWriter {
-    /// As it stands.
+    /// As it stands, but for its content.
     message: Value,
-    blocks: Vec<Value>,
-    /// Whether the last block has yet to be stopped.
-    is_open: bool,
+    /// Those that have been stopped.
+    blocks: Vec<Json>,
+    /// How many have been started.
+    started: usize,
+    /// The last of them, until it is stopped.
+    open: Option<Value>,
 }
 
 fn usage(usage: Usage) -> Value {
@@ -177,41 +214,43 @@ fn usage(usage: Usage) -> Value {
 
 impl MessageWriter {
     fn start_block(&mut self, block: Value, out: &mut Events) {
-        self.stop_block(out);
-        out.typed(
-            &json!({ "type": "content_block_start", "index": self.blocks.len(), "content_block": block }),
-        );
-        self.blocks.push(block);
-        self.is_open = true;
+        self.stop_text(out);
+        out.typed(&json!({ "type": "content_block_start", "index": self.started, "content_block": block }));
+        (self.started, self.open) = (self.started + 1, Some(block));
     }
 
     fn delta(&self, delta: Value, out: &mut Events) {
-        out.typed(&json!({ "type": "content_block_delta", "index": self.blocks.len() - 1, "delta": delta }));
+        out.typed(&json!({ "type": "content_block_delta", "index": self.started - 1, "delta": delta }));
     }
 
-    fn stop_block(&mut self, out: &mut Events) {
-        if std::mem::take(&mut self.is_open) {
-            out.typed(&json!({ "type": "content_block_stop", "index": self.blocks.len() - 1 }));
+    fn stop_block(&mut self, block: Json, out: &mut Events) {
+        out.typed(&json!({ "type": "content_block_stop", "index": self.started - 1 }));
+        self.blocks.push(block);
+    }
+
+    fn stop_text(&mut self, out: &mut Events) {
+        if let Some(block) = self.open.take() {
+            self.stop_block(block.into(), out);
         }
     }
 
     /// `kind` is `text` or `thinking`, which names both the block and its field.
     fn append(&mut self, kind: &str, text: &str, out: &mut Events) {
-        if self.blocks.last().is_none_or(|block| block["type"] != kind) {
+        if self.open.as_ref().is_none_or(|block| block["type"] != kind) {
             let mut block = json!({ "type": kind, kind: "" });
             if kind == "thinking" {
                 block["signature"] = "".into();
             }
             self.start_block(block, out);
         }
-        if let Some(Value::String(whole)) = self.blocks.last_mut().map(|block| &mut block[kind]) {
+        if let Some(Value::String(whole)) = self.open.as_mut().map(|block| &mut block[kind]) {
             whole.push_str(text);
         }
         self.delta(json!({ "type": format!("{kind}_delta"), kind: text }), out);
     }
 
     fn finish(&mut self, summary: Summary, out: &mut Events) {
-        self.stop_block(out);
+        self.stop_text(out);
         let reason = match summary.finish {
             Finish::EndToken => "end_turn",
             Finish::StopString => "stop_sequence",
@@ -228,43 +267,45 @@ impl MessageWriter {
 }
 
 impl Writer for MessageWriter {
-    const KEEP_ALIVE: &str = "event: ping\ndata: {\"type\":\"ping\"}\n\n";
-
     fn open(&mut self, model: &str, prompt: usize, out: &mut Events) {
         self.message = json!({
             "id": respond::new_id("msg_"),
             "type": "message",
             "role": "assistant",
             "model": model,
-            "content": [],
             "stop_reason": null,
             "stop_sequence": null,
             "usage": usage(Usage { prompt, ..Usage::default() }),
         });
-        out.typed(&json!({ "type": "message_start", "message": self.message }));
+        let mut start = json!({ "type": "message_start", "message": self.message });
+        start["message"]["content"] = json!([]);
+        out.typed(&start);
     }
 
-    fn write(&mut self, _: usize, event: Event, out: &mut Events) {
+    fn write(&mut self, _: usize, event: Event, _: &[TokenLogprobs], out: &mut Events) {
         match event {
-            Event::Piece(Piece::Text(text), _) => self.append("text", &text, out),
-            Event::Piece(Piece::Reasoning(text), _) => self.append("thinking", &text, out),
-            Event::Piece(Piece::CallName(_) | Piece::CallArguments(_), _) => {}
-            Event::Piece(Piece::ToolCall(call), _) => {
+            Event::Text(text) => self.append("text", &text, out),
+            Event::Reasoning(text) => self.append("thinking", &text, out),
+            Event::CallName(name) => {
                 let id = respond::new_id("toolu_");
-                self.start_block(
-                    json!({ "type": "tool_use", "id": id, "name": call.name, "input": {} }),
-                    out,
-                );
-                self.delta(json!({ "type": "input_json_delta", "partial_json": call.arguments }), out);
-                self.stop_block(out);
-                if let (Some(block), Ok(input)) =
-                    (self.blocks.last_mut(), serde_json::from_str(&call.arguments))
-                {
-                    block["input"] = input;
+                self.start_block(json!({ "type": "tool_use", "id": id, "name": name, "input": {} }), out);
+            }
+            Event::CallArguments(text) => {
+                self.delta(json!({ "type": "input_json_delta", "partial_json": text }), out)
+            }
+            // Clients run a call when its block stops, so one that was broken off never does.
+            Event::CallEnd(call) => {
+                if let Some((block, call)) = self.open.take().zip(call) {
+                    let block = json!({ "type": "tool_use", "id": block["id"], "name": call.name });
+                    self.stop_block(Json::from(block).with("input", Json::raw(call.arguments)), out);
                 }
             }
             Event::Done(summary) => self.finish(summary, out),
         }
+    }
+
+    fn keep_alive(&mut self, out: &mut Events) {
+        out.typed(&json!({ "type": "ping" }));
     }
 
     fn close(&mut self, out: &mut Events) {
@@ -275,8 +316,7 @@ impl Writer for MessageWriter {
         out.typed(&error.body(Dialect::Anthropic));
     }
 
-    fn whole(mut self) -> Value {
-        self.message["content"] = self.blocks.into();
-        self.message
+    fn whole(self) -> Json {
+        Json::from(self.message).with("content", Json::list(self.blocks))
     }
 }

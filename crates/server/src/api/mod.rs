@@ -3,6 +3,7 @@
 mod audio;
 mod chat;
 mod completions;
+mod content;
 mod conversation;
 mod embeddings;
 mod images;
@@ -12,6 +13,7 @@ mod models;
 mod openai;
 mod options;
 mod responses;
+mod tools;
 
 use std::sync::Arc;
 
@@ -22,9 +24,11 @@ use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
 use serde_json::json;
 
+pub(crate) use self::responses::Store;
 use crate::error::{ApiError, Dialect, Result};
 use crate::fields::Fields;
 use crate::job::Ask;
+use crate::log::Entry;
 use crate::respond::{self, Writer};
 use crate::{App, body};
 
@@ -55,10 +59,10 @@ pub(crate) const PATHS: [&str; 11] = [
 
 pub(crate) fn routes() -> Router<Arc<App>> {
     Router::new()
-        .route(CHAT, generating(chat::translate))
-        .route(COMPLETIONS, generating(completions::translate))
-        .route(RESPONSES, generating(responses::translate))
-        .route(MESSAGES, generating(messages::translate))
+        .route(CHAT, generating(|_, fields| chat::translate(fields)))
+        .route(COMPLETIONS, generating(|_, fields| completions::translate(fields)))
+        .route(RESPONSES, generating(|app, fields| responses::translate(&app.store, fields)))
+        .route(MESSAGES, generating(|_, fields| messages::translate(fields)))
         .route(COUNT_TOKENS, posting(messages::count_tokens))
         .route(EMBEDDINGS, posting(embeddings::embed))
         .route(TRANSCRIPTIONS, posting(|app, request| audio::transcribe(app, request, false)))
@@ -69,10 +73,13 @@ pub(crate) fn routes() -> Router<Arc<App>> {
         .route("/v1/models/{*name}", get(models::retrieve))
 }
 
-fn generating<W: Writer>(translate: fn(&mut Fields) -> Result<(Ask, W)>) -> MethodRouter<Arc<App>> {
+type Translate<W> = fn(&App, &mut Fields) -> Result<(Ask, W)>;
+
+fn generating<W: Writer>(translate: Translate<W>) -> MethodRouter<Arc<App>> {
     posting(move |app, request| async move {
-        let (ask, writer) = body::read(request, translate).await?;
-        respond::generate(&app, ask, writer).await
+        let (entry, shared) = (Entry::of(&request), app.clone());
+        let (ask, writer) = body::read(request, move |fields| translate(&shared, fields)).await?;
+        respond::generate(&app, ask, writer, entry).await
     })
 }
 

@@ -38,7 +38,7 @@ pub(super) async fn retrieve(
 }
 
 fn describe(slot: &Slot, dialect: Dialect) -> Value {
-    let Facts { context, capabilities, only_embeds, kind, takes_references, .. } = slot.facts();
+    let Facts { context, capabilities, embeds, only_embeds, kind, takes_references, .. } = slot.facts();
     let chats = capabilities.chat && !only_embeds;
     match dialect {
         Dialect::OpenAi => json!({
@@ -53,7 +53,7 @@ fn describe(slot: &Slot, dialect: Dialect) -> Value {
                 "tools": chats,
                 "native_tools": chats && capabilities.native_tools,
                 "reasoning": chats && capabilities.reasoning,
-                "embeddings": kind == Kind::Text,
+                "embeddings": embeds,
                 "transcription": kind == Kind::Speech,
                 "vision": chats && capabilities.pictures,
                 "audio": chats && capabilities.sound,

@@ -1,12 +1,14 @@
 //! What OpenAI's routes share.
 
 use pewter_engine::{Candidate, Finish, Prompt, TokenLogprobs};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, Dialect, Result};
 use crate::fields::Fields;
 use crate::job::Usage;
 use crate::respond::{self, Events};
+use crate::spliced::{Json, List};
 
 /// What OpenAI writes for a token that cannot be drawn. JSON has no infinity.
 const IMPOSSIBLE: f32 = -9999.0;
@@ -37,53 +39,43 @@ impl Envelope {
     }
 
     pub fn count(&mut self, choice: usize, usage: Usage) {
-        if choice.is_multiple_of(self.n) {
-            self.usage.prompt += usage.prompt;
-            self.usage.cached += usage.cached;
-        }
-        self.usage.completion += usage.completion;
-        self.usage.reasoning += usage.reasoning;
+        self.usage +=
+            if choice.is_multiple_of(self.n) { usage } else { Usage { prompt: 0, cached: 0, ..usage } };
     }
 
-    fn wrap(&self, object: &str, choices: Vec<Value>) -> Value {
-        let mut wrapped =
-            json!({ "id": self.id, "object": object, "created": self.created, "model": self.model });
-        wrapped["choices"] = choices.into();
-        wrapped
+    fn wrap(&self, object: &str, choices: Vec<Json>) -> Json {
+        let head = json!({ "id": self.id, "object": object, "created": self.created, "model": self.model });
+        Json::from(head).with("choices", Json::list(choices))
     }
 
-    pub fn send(&self, object: &str, choice: Value, out: &mut Events) {
-        let mut chunk = self.wrap(object, vec![choice]);
-        if self.streams_usage {
-            chunk["usage"] = Value::Null;
-        }
-        out.data(&chunk);
+    pub fn send(&self, object: &str, choice: Json, out: &mut Events) {
+        let chunk = self.wrap(object, vec![choice]);
+        out.data(if self.streams_usage { chunk.with("usage", Value::Null) } else { chunk });
     }
 
     pub fn close(&self, object: &str, out: &mut Events) {
         if self.streams_usage {
-            out.data(&self.whole(object, Vec::new()));
+            out.data(self.whole(object, Vec::new()));
         }
         out.raw("data: [DONE]\n\n");
     }
 
-    pub fn whole(&self, object: &str, choices: Vec<Value>) -> Value {
+    pub fn whole(&self, object: &str, choices: Vec<Json>) -> Json {
         let Usage { prompt, cached, completion, reasoning } = self.usage;
-        let mut whole = self.wrap(object, choices);
-        whole["usage"] = json!({
+        let usage = json!({
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": { "cached_tokens": cached },
             "completion_tokens_details": { "reasoning_tokens": reasoning },
         });
-        whole
+        self.wrap(object, choices).with("usage", usage)
     }
 }
 
 /// Ends a stream without `[DONE]`, so that no client takes it for complete.
 pub(super) fn fail(error: &ApiError, out: &mut Events) {
-    out.data(&error.body(Dialect::OpenAi));
+    out.data(error.body(Dialect::OpenAi));
 }
 
 pub(super) fn finish_reason(finish: Finish) -> &'static str {
@@ -109,15 +101,25 @@ pub(super) fn token_text(candidate: &Candidate) -> String {
     }
 }
 
-pub(super) fn logprobs(tokens: &[TokenLogprobs]) -> Vec<Value> {
-    let describe =
-        |it: &Candidate| json!({ "token": token_text(it), "logprob": logprob(it), "bytes": it.bytes });
-    let entry = |token: &TokenLogprobs| {
-        let mut entry = describe(&token.chosen);
-        entry["top_logprobs"] = token.top.iter().map(describe).collect();
-        entry
-    };
-    tokens.iter().map(entry).collect()
+/// Adds `tokens` to a list of log probabilities.
+pub(super) fn add_logprobs(list: &mut List, tokens: &[TokenLogprobs]) {
+    #[derive(Serialize)]
+    struct Entry<'a> {
+        token: String,
+        logprob: f64,
+        bytes: &'a [u8],
+        #[serde(skip_serializing_if = "Option::is_none")]
+        top_logprobs: Option<Vec<Self>>,
+    }
+    fn entry(it: &Candidate) -> Entry<'_> {
+        Entry { token: token_text(it), logprob: logprob(it).into(), bytes: &it.bytes, top_logprobs: None }
+    }
+    for token in tokens {
+        list.push(&Entry {
+            top_logprobs: Some(token.top.iter().map(entry).collect()),
+            ..entry(&token.chosen)
+        });
+    }
 }
 
 pub(super) enum Input {

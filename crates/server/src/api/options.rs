@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pewter_engine::{Format, Prompt, Request, SamplingOptions};
+use pewter_engine::{Effort, Format, Prompt, Request, SamplingOptions};
 use serde_json::{Map, Value};
 
 use crate::error::Result;
@@ -96,22 +96,61 @@ fn schema(fields: &mut Fields) -> Result<Option<Format>> {
     Ok(fields.take::<Map<_, _>>("schema")?.map(|schema| Format::Schema(Value::Object(schema))))
 }
 
-/// Whether an effort means reasoning. Chat templates have a switch and no levels.
-pub(super) fn effort(fields: &mut Fields, name: &str) -> Result<Option<bool>> {
-    match fields.take::<String>(name)?.as_deref() {
-        None => Ok(None),
-        Some("none" | "minimal") => Ok(Some(false)),
-        Some("low" | "medium" | "high" | "xhigh" | "max") => Ok(Some(true)),
-        Some(other) => Err(fields.unsupported(name, other, "none, minimal, low, medium, high, xhigh or max")),
+/// How much to reason, in the fields of OpenAI, Anthropic, OpenRouter, DeepSeek, Qwen, Ollama, vLLM and llama.cpp.
+/// A switch overrides what an effort implies.
+pub(super) fn reasoning(fields: &mut Fields, request: &mut Request) -> Result<()> {
+    effort(fields, "reasoning_effort", request)?;
+    for name in ["thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget"] {
+        budget(fields, name, request)?;
     }
+    let mut switch = None;
+    for name in ["reasoning", "thinking", "think", "enable_thinking"] {
+        match fields.peek(name) {
+            Value::String(_) => effort(fields, name, request)?,
+            Value::Object(_) => {
+                let mut settings = fields.need_object(name)?;
+                effort(&mut settings, "effort", request)?;
+                budget(&mut settings, "budget_tokens", request)?;
+                budget(&mut settings, "max_tokens", request)?;
+                switch = match settings.take::<String>("type")?.as_deref() {
+                    Some("enabled") => Some(true),
+                    Some("disabled") => Some(false),
+                    None | Some("adaptive" | "between_tools") => settings.take("enabled")?.or(switch),
+                    Some(other) => {
+                        return Err(settings.unsupported("type", other, "enabled, disabled or adaptive"));
+                    }
+                };
+            }
+            _ => switch = fields.take(name)?.or(switch),
+        }
+    }
+    request.think = switch.or(request.think);
+    Ok(())
 }
 
-pub(super) fn ask(fields: &mut Fields, requests: Requests, n: usize) -> Result<Ask> {
-    Ok(Ask {
-        model: fields.take("model")?,
-        requests,
-        n,
-        ignore_eos: fields.flag("ignore_eos")?,
-        stream: fields.flag("stream")?,
-    })
+/// Any effort but the least two also switches reasoning on.
+pub(super) fn effort(fields: &mut Fields, name: &str, request: &mut Request) -> Result<()> {
+    request.effort = match fields.take::<String>(name)?.as_deref() {
+        None => return Ok(()),
+        Some("none" | "minimal") => None,
+        Some("low") => Some(Effort::Low),
+        Some("medium") => Some(Effort::Medium),
+        Some("high" | "xhigh" | "max") => Some(Effort::High),
+        Some(other) => {
+            return Err(fields.unsupported(name, other, "none, minimal, low, medium, high, xhigh or max"));
+        }
+    };
+    request.think = Some(request.effort.is_some());
+    Ok(())
+}
+
+fn budget(fields: &mut Fields, name: &str, request: &mut Request) -> Result<()> {
+    request.think_budget = max_tokens(fields, name)?.or(request.think_budget);
+    Ok(())
+}
+
+pub(super) fn ask(fields: &mut Fields, mut requests: Requests, n: usize) -> Result<Ask> {
+    let stream = fields.flag("stream")?;
+    requests.shared.stream_calls = stream;
+    Ok(Ask { model: fields.take("model")?, requests, n, ignore_eos: fields.flag("ignore_eos")?, stream })
 }

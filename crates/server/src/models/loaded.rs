@@ -1,10 +1,13 @@
 //! The kinds of model, and what each can do.
 
+use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use pewter_engine::image::{self, ImageModel};
 use pewter_engine::speech::{Transcriber, is_speech_model};
-use pewter_engine::{Capabilities, Error, LoadOptions, Result, TextModel};
+use pewter_engine::store::{self, Parts};
+use pewter_engine::{Capabilities, Error, LoadOptions, ModelFiles, Result, Speculation, TextModel};
 
 use crate::Model;
 
@@ -23,7 +26,14 @@ pub(crate) enum Loaded {
 }
 
 impl Loaded {
-    pub fn new(Model { path, load, text, parts, .. }: &Model) -> Result<Self> {
+    pub fn new(source: &Model) -> Result<(Self, ModelFiles)> {
+        let source = on_disk(source.clone())?;
+        let (model, files) = ModelFiles::record(|| Self::open(&source));
+        files.check()?;
+        Ok((model?, files))
+    }
+
+    fn open(Model { path, load, text, parts, .. }: &Model) -> Result<Self> {
         Ok(match image::kind_of(path)? {
             Some(image::Kind::Generator) => {
                 // The other options are for the language models that are served beside it.
@@ -46,9 +56,33 @@ impl Loaded {
         })
     }
 
+    /// Whether any request holds it.
+    pub fn is_shared(&self) -> bool {
+        1 < match self {
+            Self::Text(model) => Arc::strong_count(model),
+            Self::Speech(model) => Arc::strong_count(model),
+            Self::Image(model) => Arc::strong_count(model),
+        }
+    }
+
     pub fn is_lost(&self) -> bool {
         matches!(self, Self::Text(model) if model.engine().is_lost())
     }
+}
+
+/// Replaces names with the files that they stand for now, as `rm` and `pull` may have moved those.
+fn on_disk(mut source: Model) -> Result<Model> {
+    let find = |name: &mut PathBuf, parts| {
+        let found = store::resolve_with(name.as_os_str(), parts, false, &mut |_| ControlFlow::Continue(()));
+        found.map(|path| *name = path)
+    };
+    find(&mut source.path, Parts::All)?;
+    if let Speculation::Draft(draft) = &mut source.load.speculation {
+        find(draft, Parts::All)?;
+    }
+    source.parts.text_encoder.iter_mut().try_for_each(|name| find(name, Parts::TextEncoder))?;
+    source.parts.vae.iter_mut().try_for_each(|name| find(name, Parts::Vae))?;
+    Ok(source)
 }
 
 /// What stays known of a model while it is not loaded.
@@ -59,6 +93,7 @@ pub(crate) struct Facts {
     /// An image model has none.
     pub context: Option<usize>,
     pub capabilities: Capabilities,
+    pub embeds: bool,
     pub only_embeds: bool,
     /// Whether an image model can draw from pictures that it does not start from.
     pub takes_references: bool,
@@ -71,12 +106,14 @@ impl Facts {
             device: device.into(),
             context,
             capabilities: Capabilities::default(),
+            embeds: false,
             only_embeds: false,
             takes_references: false,
         };
         match model {
             Loaded::Text(model) => Self {
                 capabilities: model.capabilities(),
+                embeds: model.check_embeds().is_ok(),
                 only_embeds: model.only_embeds(),
                 ..plain(Kind::Text, model.engine().device(), Some(model.engine().context()))
             },

@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use pewter_engine::image::ImageModel;
 use pewter_engine::speech::Transcriber;
-use pewter_engine::{Stats, TextModel};
+use pewter_engine::{ModelFiles, Stats, TextModel};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -20,11 +20,13 @@ use crate::{Config, Error, Model};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
+/// How often a model that is to be freed is asked whether requests still hold it.
+const RELEASE_POLL: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
 pub(crate) enum State {
     Ready(Loaded),
-    /// For want of use. The next request loads it.
+    /// For want of use, or since its files have changed. The next request loads it.
     Unloaded,
     /// For this reason. It is being loaded again.
     Down(String),
@@ -36,6 +38,14 @@ pub(crate) struct Slot {
     state: watch::Sender<State>,
     /// Whether the loaded model's device has failed a step.
     has_failed: AtomicBool,
+    /// Those of the last load. No other begins while a request holds that model.
+    files: Mutex<ModelFiles>,
+    /// Whether a request has found that they have changed.
+    is_outdated: AtomicBool,
+    /// Whether the last load failed for want of files, which a request may find to be back.
+    lacks_files: AtomicBool,
+    /// Ends the wait before the next attempt to load.
+    wanted: Notify,
     facts: Mutex<Facts>,
     /// The counters of earlier loads.
     retired: Mutex<Stats>,
@@ -70,7 +80,7 @@ pub(crate) type Turn = OwnedSemaphorePermit;
 impl Slot {
     pub(super) fn new(mut source: Model, config: &Config) -> Result<Self, Error> {
         source.load.parallel = Some(config.parallel);
-        let model = Loaded::new(&source)
+        let (model, files) = Loaded::new(&source)
             .map_err(|cause| Error::Load { name: source.name.clone(), cause: cause.into() })?;
         let facts = Facts::of(&model);
         // One image fills the device, so a second would only wait inside the model, out of order.
@@ -80,6 +90,10 @@ impl Slot {
             facts: Mutex::new(facts),
             state: watch::Sender::new(State::Ready(model)),
             has_failed: AtomicBool::new(false),
+            files: Mutex::new(files),
+            is_outdated: AtomicBool::new(false),
+            lacks_files: AtomicBool::new(false),
+            wanted: Notify::new(),
             retired: Mutex::default(),
             turns: Arc::new(Semaphore::new(parallel)),
             parallel,
@@ -111,6 +125,7 @@ impl Slot {
             State::Ready(model) if model.is_lost() || self.has_failed.load(SeqCst) => {
                 State::Down("its device failed".into())
             }
+            State::Ready(_) if self.is_outdated.load(SeqCst) => State::Unloaded,
             state => state.clone(),
         }
     }
@@ -119,6 +134,15 @@ impl Slot {
     /// it admits that the device is lost, so a refusal has the model loaded again too.
     pub fn note(&self, error: &pewter_engine::Error) {
         self.has_failed.fetch_or(is_device_failure(error), SeqCst);
+    }
+
+    /// Passes on what the model has computed, unless its weights were written over meanwhile. The caller still holds
+    /// the model.
+    pub fn vouch<T>(&self, result: pewter_engine::Result<T>) -> Result<T> {
+        if let Err(error) = lock(&self.files).check() {
+            return Err(ApiError::unavailable("model_unavailable", error.to_string()));
+        }
+        Ok(result.inspect_err(|error| self.note(error))?)
     }
 
     /// The engine's figures, with counters that go on from one load to the next.
@@ -200,17 +224,25 @@ impl Slot {
 
     /// The model, once it is loaded. The caller holds a ticket, which is what has it loaded.
     async fn loaded(&self) -> Result<Loaded> {
-        let mut changes = self.state.subscribe();
+        let (mut changes, mut has_waited) = (self.state.subscribe(), false);
         loop {
             match self.state() {
-                State::Ready(model) => return Ok(model),
-                State::Unloaded => drop(changes.changed().await),
+                State::Ready(model) if lock(&self.files).are_current() => return Ok(model),
+                State::Ready(_) => {
+                    self.is_outdated.store(true, SeqCst);
+                    self.activity.notify_one();
+                }
+                State::Unloaded => {}
+                State::Down(_) if !has_waited && self.lacks_files.load(SeqCst) => {
+                    self.wanted.notify_waiters()
+                }
                 State::Down(cause) => {
                     let message =
                         format!("{} is being loaded again ({cause}); try again shortly", self.name());
                     return Err(ApiError::unavailable("model_unavailable", message));
                 }
             }
+            has_waited = changes.changed().await.is_ok();
         }
     }
 
@@ -231,7 +263,7 @@ impl Slot {
         self.turns.is_closed()
     }
 
-    /// Unloads the model when it is idle or lost, and loads it again. It sleeps between those events.
+    /// Unloads the model when it is idle, lost or outdated, and loads it again. It sleeps between those events.
     pub async fn supervise(self: Arc<Self>) {
         let mut retry = FIRST_RETRY;
         loop {
@@ -247,6 +279,10 @@ impl Slot {
                     tracing::warn!("{} is being loaded again, as {cause}", self.name());
                     self.unload(State::Down(cause)).await;
                 }
+                (true, None, _) if self.is_outdated.load(SeqCst) => {
+                    tracing::warn!("{} is being loaded again, as its files have changed", self.name());
+                    self.unload(State::Unloaded).await;
+                }
                 (true, None, Some(patience)) if is_idle => {
                     if timeout(patience, self.activity.notified()).await.is_err() {
                         self.unload(State::Unloaded).await;
@@ -256,7 +292,7 @@ impl Slot {
                     if self.load().await {
                         retry = FIRST_RETRY;
                     } else {
-                        sleep(retry).await;
+                        let _ = timeout(retry, self.wanted.notified()).await;
                         retry = LONGEST_RETRY.min(retry * 2);
                     }
                 }
@@ -269,20 +305,28 @@ impl Slot {
         let totals = self.stats();
         *lock(&self.retired) = totals;
         let old = self.state.send_replace(next);
-        // The device may have no room for a second copy, so the replies that hold this one must end first.
-        drop(self.turns.acquire_many(self.parallel as u32).await);
+        // The device may have no room for a second copy, so the requests that hold this one must end first.
+        while matches!(&old, State::Ready(model) if model.is_shared()) {
+            sleep(RELEASE_POLL).await;
+        }
         let _ = spawn_blocking(move || drop(old)).await;
     }
 
     async fn load(&self) -> bool {
         let source = self.source.clone();
-        let cause = match spawn_blocking(move || Loaded::new(&source)).await {
-            Ok(Ok(model)) => {
+        let loaded = spawn_blocking(move || Loaded::new(&source)).await;
+        let lacks_files =
+            matches!(loaded, Ok(Err(pewter_engine::Error::Hub(_) | pewter_engine::Error::Files(_))));
+        self.lacks_files.store(lacks_files, SeqCst);
+        let cause = match loaded {
+            Ok(Ok((model, files))) => {
                 let facts = Facts::of(&model);
                 if facts.device != self.facts().device {
                     tracing::warn!("{} now runs on {}", self.name(), facts.device);
                 }
                 *lock(&self.facts) = facts;
+                *lock(&self.files) = files;
+                self.is_outdated.store(false, SeqCst);
                 self.has_failed.store(false, SeqCst);
                 self.loads.fetch_add(1, SeqCst);
                 self.state.send_replace(State::Ready(model));
@@ -291,7 +335,9 @@ impl Slot {
             Ok(Err(error)) => error.to_string(),
             Err(panic) => panic.to_string(),
         };
-        tracing::warn!("cannot load {}: {cause}", self.name());
+        if !matches!(&*self.state.borrow(), State::Down(told) if *told == cause) {
+            tracing::warn!("cannot load {}: {cause}", self.name());
+        }
         self.state.send_replace(State::Down(cause));
         false
     }

@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use pewter_engine::image::Parts;
-use pewter_engine::{LoadOptions, TextOptions};
+use pewter_engine::{LoadOptions, Pooling, TextOptions};
 use pewter_runtime::{DeviceChoice, Options};
 use pewter_server::{Config, Model, Server, Stopper};
 use serde_json::{Value, json};
@@ -16,6 +16,7 @@ pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const RESPONSES: &str = "/v1/responses";
 pub const MESSAGES: &str = "/v1/messages";
+pub const EMBEDDINGS: &str = "/v1/embeddings";
 pub const FORM: &str = "Content-Type: multipart/form-data; boundary=between";
 /// Long enough that neither filling it nor reading it ends within a test.
 pub const CONTEXT: usize = 200_000;
@@ -23,7 +24,8 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn model(fixture: &str) -> Model {
     let runtime = Options { device: DeviceChoice::Cpu, threads: NonZeroUsize::new(1), ..Options::default() };
-    let load = LoadOptions { runtime, context: NonZeroUsize::new(CONTEXT), ..LoadOptions::default() };
+    let (context, pooling) = (NonZeroUsize::new(CONTEXT), Some(Pooling::Mean));
+    let load = LoadOptions { runtime, context, pooling, ..LoadOptions::default() };
     Model {
         name: fixture.into(),
         path: pewter_testing::fixture(fixture),

@@ -18,6 +18,10 @@ fn calls(choices: &[Value]) -> Vec<&Value> {
     choices.iter().filter_map(|choice| choice["delta"]["tool_calls"].as_array()).flatten().collect()
 }
 
+fn is_first(delta: &Value) -> bool {
+    delta["id"].is_string()
+}
+
 fn calling() -> Value {
     json!({ "tools": [{ "function": { "name": "wait" } }], "tool_choice": "required", "max_tokens": 300 })
 }
@@ -34,7 +38,9 @@ fn each_streamed_call_has_the_next_index() {
     let mut request = calling();
     request["max_tokens"] = 3000.into();
     let choices = stream(&Running::new(&Config { models: vec![model], ..config() }), request);
-    let indices = Vec::from_iter(calls(&choices).iter().map(|call| call["index"].as_u64().unwrap()));
+    let indices = Vec::from_iter(
+        calls(&choices).iter().filter(|it| is_first(it)).map(|call| call["index"].as_u64().unwrap()),
+    );
     assert_eq!(indices, Vec::from_iter(0..16));
     assert_eq!(choices.last().unwrap()["finish_reason"], "tool_calls");
 }
@@ -44,8 +50,11 @@ fn a_template_without_tools_is_told_of_them_and_held_to_them() {
     let server = Running::new(&config());
     assert_eq!(server.get("/v1/models/any", &[]).ok()["capabilities"]["native_tools"], false);
     let choices = stream(&server, calling());
-    let [call] = calls(&choices)[..] else { panic!("{choices:?}") };
-    let arguments: Value = serde_json::from_str(call["function"]["arguments"].as_str().unwrap()).unwrap();
+    let [call, rest @ ..] = &calls(&choices)[..] else { panic!("{choices:?}") };
+    assert!(!rest.iter().any(|delta| is_first(delta)));
+    let arguments =
+        String::from_iter(rest.iter().map(|delta| delta["function"]["arguments"].as_str().unwrap()));
+    let arguments: Value = serde_json::from_str(&arguments).unwrap();
     assert_eq!((&call["function"]["name"], arguments), (&json!("wait"), json!({})));
 
     let prompt_tokens = |description: String| {

@@ -29,10 +29,15 @@ fn the_key_guards_all_but_health_and_the_page() {
 fn foreign_hosts_are_refused_unless_allowed() {
     let server = Running::new(&Config { allowed_hosts: vec!["LLM.example".into()], ..config() });
     assert!(server.address.ip().is_loopback());
-    for host in ["localhost", "localhost:1", "127.0.0.1:80", "[::1]:8080", "llm.EXAMPLE:443"] {
+    let guests =
+        ["host.docker.internal:8080", "host.containers.internal", "host.lima.internal", "10.0.2.2:8080"];
+    for host in
+        ["localhost", "a.localhost:1", "127.0.0.1:80", "[::1]:8080", "llm.EXAMPLE:443"].iter().chain(&guests)
+    {
         assert_eq!(server.get("/v1/models", &[&format!("Host: {host}")]).status, 200, "{host}");
     }
-    for host in ["other.example", "localhost.example", "127.0.0.1.example", "a@localhost", "192.0.2.1", ""] {
+    let lookalikes = ["localhost.example", "127.0.0.1.example", "host.docker.internal.example", "alocalhost"];
+    for host in ["other.example", "a@localhost", "192.0.2.1", ""].iter().chain(&lookalikes) {
         for path in ["/", "/health", "/v1/models"] {
             assert_eq!(server.get(path, &[&format!("Host: {host}")]).error(403)["code"], "host_not_allowed");
         }

@@ -4,7 +4,9 @@ use std::time::Duration;
 use pewter_server::Config;
 use serde_json::json;
 
-use crate::client::{CHAT, COMPLETIONS, CONTEXT, MESSAGES, Running, chat, config, endless, wait_until};
+use crate::client::{
+    CHAT, COMPLETIONS, CONTEXT, MESSAGES, RESPONSES, Running, chat, config, endless, events, wait_until,
+};
 
 const MAX_BYTES: usize = 16 << 20;
 
@@ -98,7 +100,7 @@ fn a_long_prefill_is_kept_alive_and_ends_when_its_client_leaves() {
         let request = if *path == COMPLETIONS {
             json!({ "prompt": tokens, "stream": stream })
         } else {
-            json!({ "input": tokens })
+            json!({ "input": tokens, "model_token_ids": true })
         };
         let mut call = server.start(path, &request);
         wait_until("the prefill starts", || server.metric("steps_total") > before);
@@ -124,4 +126,24 @@ fn leaving_a_stream_cancels_all_its_choices() {
     drop(call);
     server.wait_for("replies_cancelled_total", 3);
     server.wait_for("kv_pages_in_use", 0);
+}
+
+#[test]
+fn a_queued_stream_gets_real_events() {
+    let server = Running::new(&one_at_a_time());
+    let running = server.start(CHAT, &endless(false));
+    server.wait_for("replies_running", 1);
+    let mut response =
+        server.start(RESPONSES, &json!({ "input": "Hi", "max_output_tokens": 2, "stream": true }));
+    let mut completion = server.start(CHAT, &chat(json!({ "stream": true })));
+    let [mut stream, chunks] = [&mut response, &mut completion].map(|call| {
+        call.head();
+        String::from_iter((0..3).map(|_| call.chunk().unwrap()))
+    });
+    assert_eq!(events(&chunks)[2]["choices"][0]["delta"], json!({}));
+    assert_eq!(events(&stream)[3]["type"], "response.in_progress");
+
+    drop(running);
+    stream += &response.rest();
+    assert!(events(&stream).iter().enumerate().all(|(number, event)| event["sequence_number"] == number));
 }

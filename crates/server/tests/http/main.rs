@@ -3,10 +3,13 @@
 mod audio;
 mod client;
 mod clients;
+mod embeddings;
 mod guards;
 mod images;
 mod life;
 mod limits;
+mod log;
 mod media;
 mod sizes;
+mod store;
 mod translation;

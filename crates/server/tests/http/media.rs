@@ -196,9 +196,12 @@ fn the_real_templates_give_calls_and_reasoning_in_a_stream() {
             "tools": tools, "tool_choice": "required", "parallel_tool_calls": false,
             "reasoning_effort": "none", "max_tokens": 300,
         }));
-        let call = json!({ "name": "weather", "arguments": r#"{"city":"Oslo","days":3}"# });
-        assert_eq!(called[1]["delta"]["tool_calls"][0]["function"], call, "{called:?}");
-        assert_eq!((called.len(), &called[2]["finish_reason"]), (3, &"tool_calls".into()));
+        let function = |choice: &Value| choice["delta"]["tool_calls"][0]["function"].clone();
+        let arguments = called.iter().filter_map(|it| function(it)["arguments"].as_str().map(String::from));
+        let arguments: Value = serde_json::from_str(&String::from_iter(arguments)).unwrap();
+        assert_eq!(function(&called[1])["name"], "weather", "{called:?}");
+        assert_eq!(arguments, json!({ "city": "Oslo", "days": 3 }));
+        assert_eq!(called.last().unwrap()["finish_reason"], "tool_calls");
 
         let tokenizer = Tokenizer::from_folder(&fixture(name)).unwrap();
         let fields = ["reasoning_content", "content"];

@@ -9,9 +9,8 @@ use pewter_testing::fixture;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::client::{Answer, CHAT, COMPLETIONS, Running, chat, config, model};
+use crate::client::{Answer, CHAT, COMPLETIONS, EMBEDDINGS, Running, chat, config, model};
 
-const EMBEDDINGS: &str = "/v1/embeddings";
 const COUNT: &str = "/v1/messages/count_tokens";
 const MIB: usize = 1 << 20;
 
@@ -60,13 +59,13 @@ fn values_are_counted_before_they_are_parsed() {
 fn a_prompt_far_past_the_context_is_not_tokenised() {
     let server = Running::new(&with_context("llama", 70));
     let raw = |bytes: usize| server.post(COMPLETIONS, &json!({ "prompt": "a ".repeat(bytes / 2) }));
-    assert_says(raw(MIB), 400, " tokens, but the context of 70");
+    assert_says(raw(MIB), 400, " tokens > 69 maximum");
     let long = "a".repeat(MIB + 1);
     for answer in
         [raw(MIB + 2), server.post(CHAT, &saying(&*long)), server.post(EMBEDDINGS, &json!({ "input": long }))]
     {
         assert_eq!(answer.error(400)["code"], "context_length_exceeded");
-        assert_says(answer, 400, "bytes, too many to count in tokens, but the context of 70");
+        assert_says(answer, 400, "-c from 70");
     }
     assert!(
         server.post(COUNT, &saying("a ".repeat(MIB / 2 + 1))).ok()["input_tokens"].as_u64() > Some(500_000)
@@ -75,7 +74,7 @@ fn a_prompt_far_past_the_context_is_not_tokenised() {
 
     let roomy = Running::new(&with_context("llama", 100_000));
     let raw = |bytes: usize| roomy.post(COMPLETIONS, &json!({ "prompt": "a ".repeat(bytes / 2) }));
-    assert_says(raw(1_600_000), 400, " tokens, but the context");
+    assert_says(raw(1_600_000), 400, " tokens > 99999 maximum");
     assert_says(raw(1_600_002), 400, "1600002 bytes");
 }
 
@@ -104,7 +103,7 @@ fn recordings_past_the_context_are_not_decoded() {
         |file: &[u8]| json!({ "type": "input_audio", "input_audio": { "data": STANDARD.encode(file) } });
     let mut parts = vec![part(&std::fs::read(fixture("attachments/chirp.wav")).unwrap()); 20];
     parts.push(part(b"no sound"));
-    assert_says(server.post(CHAT, &saying(parts)), 400, "the prompt has at least ");
+    assert_says(server.post(CHAT, &saying(parts)), 400, "prompt is too long: at least ");
 }
 
 #[test]
@@ -134,9 +133,13 @@ fn schemas_are_measured_before_they_are_compiled() {
 fn a_batch_is_checked_before_any_of_it_runs() {
     let server = Running::new(&Config { parallel: NonZeroUsize::MIN, ..with_context("llama", 70) });
     let inputs = json!(["a", "b".repeat(100), "c".repeat(200)]);
-    assert_says(server.post(EMBEDDINGS, &json!({ "input": inputs })), 400, "the prompt has 20");
-    assert_says(server.post(COMPLETIONS, &json!({ "prompt": inputs })), 400, "the prompt has 20");
-    assert_says(server.post(EMBEDDINGS, &json!({ "input": [[1], [9999]] })), 400, "token id 9999");
+    assert_says(server.post(EMBEDDINGS, &json!({ "input": inputs })), 400, "too long: 20");
+    assert_says(server.post(COMPLETIONS, &json!({ "prompt": inputs })), 400, "too long: 20");
+    assert_says(
+        server.post(EMBEDDINGS, &json!({ "input": [[1], [9999]], "model_token_ids": true })),
+        400,
+        "token id 9999",
+    );
     assert_says(server.post(EMBEDDINGS, &json!({ "input": "a", "dimensions": 0 })), 400, "from 1 to 96");
     assert_says(server.post(EMBEDDINGS, &json!({ "input": vec!["a"; 2049] })), 400, "from 1 to 2048");
     assert_eq!(server.metric("steps_total"), 0);

@@ -12,22 +12,28 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     let server = Running::new(&config());
     let saying = |part: Value| chat(json!({ "messages": [{ "role": "user", "content": [part] }] }));
     let picture = json!({ "type": "image", "source": { "type": "base64", "data": "" } });
-    let call = json!({ "type": "function", "function": { "name": "f", "arguments": "{" } });
+    let pdf = json!({ "type": "base64", "media_type": "application/pdf", "data": "JVBERi0xLjQ=" });
+    let searching = |kind: &str, choice: Value| {
+        let tools = json!([{ "type": kind, "name": "web_search" }]);
+        chat(json!({ "input": "a", "tools": tools, "tool_choice": choice }))
+    };
     for (path, mut request, param) in [
         (CHAT, json!({}), "messages"),
         (CHAT, chat(json!({ "messages": [{ "role": "user" }] })), "messages[0].content"),
         (CHAT, chat(json!({ "messages": [{ "role": "king", "content": "" }] })), "messages[0].role"),
         (
             CHAT,
-            chat(json!({ "messages": [{ "role": "assistant", "tool_calls": [call] }] })),
-            "messages[0].tool_calls[0].function.arguments",
-        ),
-        (
-            CHAT,
             saying(json!({ "type": "image_url", "image_url": { "url": "a.png" } })),
             "messages[0].content[0].image_url.url",
         ),
-        (CHAT, saying(json!({ "type": "file", "file": {} })), "messages[0].content[0].type"),
+        (
+            CHAT,
+            saying(json!({ "type": "file", "file": { "file_id": "a" } })),
+            "messages[0].content[0].file.file_id",
+        ),
+        (CHAT, saying(json!({ "type": "video_url" })), "messages[0].content[0].type"),
+        (CHAT, chat(json!({ "think": "hard" })), "think"),
+        (CHAT, chat(json!({ "reasoning": { "max_tokens": -2 } })), "reasoning.max_tokens"),
         (CHAT, chat(json!({ "temperature": "hot" })), "temperature"),
         (CHAT, chat(json!({ "top_p": 2 })), "top_p"),
         (CHAT, chat(json!({ "n": 0 })), "n"),
@@ -38,9 +44,8 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         (CHAT, chat(json!({ "logit_bias": { "tin": 1 } })), "logit_bias"),
         (CHAT, chat(json!({ "modalities": ["text", "audio"] })), "modalities"),
         (CHAT, chat(json!({ "functions": [{ "name": "f" }] })), "functions"),
-        (CHAT, chat(json!({ "web_search_options": {} })), "web_search_options"),
         (CHAT, chat(json!({ "mirostat": 2 })), "mirostat"),
-        (CHAT, chat(json!({ "tools": [{ "type": "custom" }] })), "tools[0].type"),
+        (CHAT, chat(json!({ "tools": [{ "type": "custom" }] })), "tools[0].name"),
         (CHAT, chat(json!({ "response_format": { "type": "json_schema" } })), "response_format.schema"),
         (COMPLETIONS, json!({ "prompt": [] }), "prompt"),
         (COMPLETIONS, json!({ "prompt": ["a", "b"], "n": 65 }), "prompt"),
@@ -49,12 +54,26 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         (COMPLETIONS, json!({ "prompt": "a", "echo": true, "logprobs": 1 }), "echo"),
         (RESPONSES, json!({ "input": "a", "previous_response_id": "resp_1" }), "previous_response_id"),
         (RESPONSES, json!({ "input": "a", "background": true }), "background"),
-        (RESPONSES, json!({ "input": "a", "truncation": "auto" }), "truncation"),
-        (RESPONSES, json!({ "input": "a", "tools": [{ "type": "web_search" }] }), "tools[0].type"),
-        (RESPONSES, json!({ "input": [{ "type": "item_reference", "id": "a" }] }), "input[0].type"),
+        (RESPONSES, json!({ "input": "a", "conversation": "conv_1" }), "conversation"),
+        (RESPONSES, searching("web_search", json!({ "type": "web_search" })), "tool_choice.type"),
+        (
+            RESPONSES,
+            json!({ "input": [{ "type": "compaction", "encrypted_content": "a" }] }),
+            "input[0].type",
+        ),
+        (RESPONSES, json!({ "input": [{ "type": "item_reference", "id": "a" }] }), "input[0].id"),
         (MESSAGES, saying(picture), "messages[0].content[0].source.data"),
         (MESSAGES, chat(json!({ "max_tokens": null })), "max_tokens"),
-        (MESSAGES, chat(json!({ "tools": [{ "type": "bash_20250124", "name": "bash" }] })), "tools[0].type"),
+        (
+            MESSAGES,
+            saying(json!({ "type": "document", "source": pdf })),
+            "messages[0].content[0].source.data",
+        ),
+        (
+            MESSAGES,
+            searching("web_search_20250305", json!({ "type": "tool", "name": "web_search" })),
+            "tool_choice.name",
+        ),
         ("/v1/embeddings", json!({ "input": ["a", ""] }), "input"),
         ("/v1/embeddings", json!({ "input": "a", "dimensions": 97 }), "dimensions"),
     ] {
@@ -86,7 +105,8 @@ fn the_context_clamps_a_reply_and_refuses_a_prompt() {
 
     let error = server.post(COMPLETIONS, &json!({ "prompt": vec![5; 99] })).error(400);
     let message = error["message"].as_str().unwrap();
-    assert!(error["code"] == "context_length_exceeded" && message.contains("99") && message.contains("70"));
+    assert_eq!(error["code"], "context_length_exceeded");
+    assert!(message.starts_with("prompt is too long: 99 tokens > 69 maximum; "), "{message}");
 }
 
 /// The template refuses every conversation with the conversation itself as its message.

@@ -128,7 +128,7 @@ impl Work {
                 ControlFlow::Continue(())
             };
             request.seed = Some(settings.seed.wrapping_add(index as u64));
-            let image = model.generate(&request, &mut watch).inspect_err(|error| slot.note(error))?;
+            let image = slot.vouch(model.generate(&request, &mut watch))?;
             slot.images.fetch_add(1, SeqCst);
             made.push(answer::image(ask, slot.name(), image)?);
         }
@@ -140,13 +140,11 @@ impl Work {
 struct Written(UnboundedReceiver<Result<String>>);
 
 impl Feed for Written {
-    const KEEP_ALIVE: &str = respond::COMMENT;
-
     fn poll_events(&mut self, context: &mut Context<'_>, out: &mut Events) -> Poll<()> {
         while let Some(text) = ready!(self.0.poll_recv(context)) {
             match text {
                 Ok(text) => out.raw(&text),
-                Err(error) => out.data(&error.body(Dialect::OpenAi)),
+                Err(error) => out.data(error.body(Dialect::OpenAi)),
             }
         }
         Poll::Ready(())

@@ -1,0 +1,147 @@
+//! A line for each request. It holds nothing that a user or a model wrote, so no error's message either.
+
+use std::fmt::Write;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::mpsc::SyncSender;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use axum::body::{Body, Bytes};
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use http_body::{Frame, SizeHint};
+
+use crate::App;
+use crate::error::ApiError;
+use crate::job::{Summary, Usage};
+use crate::models::lock;
+
+const MAX_PATH_CHARACTERS: usize = 100;
+
+pub(crate) struct Log {
+    lines: Option<SyncSender<String>>,
+    /// Since the last line that there was room for.
+    dropped: AtomicU64,
+}
+
+impl Log {
+    pub fn new(lines: Option<SyncSender<String>>) -> Self {
+        Self { lines, dropped: AtomicU64::new(0) }
+    }
+
+    /// It never waits: a log that nobody reads must not stop the server.
+    fn write(&self, mut line: String) {
+        let Some(lines) = &self.lines else { return };
+        let dropped = self.dropped.swap(0, SeqCst);
+        if dropped > 0 {
+            let _ = write!(line, " (the log had no room for {dropped} lines before this one)");
+        }
+        if lines.try_send(line).is_err() {
+            self.dropped.fetch_add(dropped + 1, SeqCst);
+        }
+    }
+}
+
+/// A request's line, which is written when the last clone is dropped. Each request has one as an extension.
+#[derive(Clone)]
+pub(crate) struct Entry(Arc<Mutex<Line>>);
+
+struct Line {
+    app: Arc<App>,
+    request: String,
+    arrived: Instant,
+    status: Option<u16>,
+    model: Option<String>,
+    /// Replies that have begun and not ended.
+    open: usize,
+    usage: Option<Usage>,
+    error: Option<String>,
+}
+
+impl Entry {
+    pub fn of(request: &Request) -> Self {
+        request.extensions().get::<Self>().expect("every request is logged").clone()
+    }
+
+    pub fn begin(&self, model: &str, replies: usize) {
+        let mut line = lock(&self.0);
+        (line.model, line.open) = (Some(model.into()), replies);
+    }
+
+    pub fn end_reply(&self, summary: &Summary) {
+        let mut line = lock(&self.0);
+        line.open -= 1;
+        *line.usage.get_or_insert_default() += summary.usage;
+    }
+
+    pub fn fail(&self, ApiError { code, param, .. }: &ApiError) {
+        let param = param.as_ref().map(|param| format!(" param={param}")).unwrap_or_default();
+        lock(&self.0).error = Some(format!("{code}{param}"));
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        let status = self.status.map_or("-".into(), |status| status.to_string());
+        let (now, seconds) = (jiff::Timestamp::now(), self.arrived.elapsed().as_secs_f64());
+        let mut line = format!("{now:.0} {} {status} {seconds:.3}s", self.request);
+        if let Some(model) = &self.model {
+            let _ = write!(line, " model={model}");
+        }
+        if let Some(Usage { prompt, cached, completion, .. }) = self.usage {
+            let _ = write!(line, " prompt={prompt} cached={cached} generated={completion}");
+        }
+        let has_left = self.status.is_none() || self.open > 0;
+        if let Some(error) = self.error.as_deref().or(has_left.then_some("client_left")) {
+            let _ = write!(line, " error={error}");
+        }
+        self.app.log.write(line);
+    }
+}
+
+pub(crate) async fn record(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
+    // Without the query, in which some clients put their key.
+    let asked = format!("{} {}", request.method(), request.uri().path());
+    let entry = Entry(Arc::new(Mutex::new(Line {
+        app,
+        request: asked.escape_default().take(MAX_PATH_CHARACTERS).collect(),
+        arrived: Instant::now(),
+        status: None,
+        model: None,
+        open: 0,
+        usage: None,
+        error: None,
+    })));
+    request.extensions_mut().insert(entry.clone());
+    let response = next.run(request).await;
+    lock(&entry.0).status = Some(response.status().as_u16());
+    if let Some(error) = response.extensions().get() {
+        entry.fail(error);
+    }
+    response.map(|body| Body::new(Logged { body, _entry: entry }))
+}
+
+/// Holds the line back until a stream has ended.
+struct Logged {
+    body: Body,
+    _entry: Entry,
+}
+
+impl http_body::Body for Logged {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        Pin::new(&mut self.body).poll_frame(context)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
