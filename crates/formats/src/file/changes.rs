@@ -37,9 +37,9 @@ struct Opened {
 }
 
 impl ModelFiles {
-    /// Runs `load`, and notes each file that it opens on this thread.
+    /// Runs `load`, and notes each file that it opens on this thread. Within another call, it adds to that one's.
     pub fn record<T>(load: impl FnOnce() -> T) -> (T, Self) {
-        let files = Self::default();
+        let files = RECORDING.with_borrow(Clone::clone).unwrap_or_default();
         (recording_in(Some(files.clone()), load), files)
     }
 
