@@ -16,7 +16,6 @@ pub(crate) fn from_engine(error: pewter_engine::Error) -> Error {
         Device(DeviceError::OutOfMemory(_)) | Step { cause: DeviceError::OutOfMemory(_), .. } => {
             ErrorKind::OutOfMemory
         }
-        Unavailable(_) => ErrorKind::OutOfMemory,
         Device(DeviceError::DeviceLost(_)) | Step { cause: DeviceError::DeviceLost(_), .. } => {
             ErrorKind::DeviceLost
         }

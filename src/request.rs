@@ -166,9 +166,15 @@ impl Request {
         self
     }
 
-    /// Switches reasoning on or off, for a model whose chat template has that switch.
+    /// Switches reasoning on or off, for a model that can reason.
     pub fn think(mut self, think: bool) -> Self {
         self.inner.think = Some(think);
+        self
+    }
+
+    /// The most tokens of reasoning. Then it is closed, and the answer follows.
+    pub fn think_budget(mut self, tokens: usize) -> Self {
+        self.inner.think_budget = Some(tokens);
         self
     }
 

@@ -3,10 +3,7 @@
 use std::fs;
 
 use pewter_testing::fixture;
-use pewter_text::{
-    CallForm, CallParser, Chat, ChatTemplate, EncodeOptions, Parsed, ReasoningForm, ReasoningSplitter,
-    Tokenizer, Tool,
-};
+use pewter_text::{Chat, ChatTemplate, DIALECTS, Dialect, EncodeOptions, End, Expected, Parsed, ReplyParser, Tokenizer, Tool};
 use serde_json::{Map, Value, json};
 
 use crate::{Case, Cases};
@@ -14,7 +11,8 @@ use crate::{Case, Cases};
 const MODELS: [&str; 3] = ["gemma4", "idefics3", "qwen3_5"];
 const CHATS: &str = include_str!("../../crates/text/src/tests/data/chats.json");
 const SNIPPETS: &str = include_str!("../../crates/text/src/tests/data/snippets.json");
-const REPLIES: [&str; 4] = [
+const REPLIES: [&str; 5] = [
+    "[THINK]a[/THINK][TOOL_CALLS]f[CALL_ID]a1[ARGS]{'n': True,}[TOOL_CALLS][{\"name\": \"f\"}]```json\n{",
     "<think>a</think>So <tool_call>\n{\"name\": \"f\", \"arguments\": {\"n\": 1e3, \"s\": \"é\\n\"}}\n</tool_call>",
     "<tool_call><function=f><parameter=n>\n12\n</parameter><parameter=s>True</parameter></function></tool_call>",
     "<|channel>thought a<channel|><|tool_call>call:f{n:[1,None,{}],s:<|\"|>é<|\"|>,\"k\":\"v\"}<tool_call|>",
@@ -50,11 +48,10 @@ pub fn chats() -> Cases {
     let case = |model: &str| {
         let tokenizer = Tokenizer::from_folder(&fixture(model)).unwrap();
         let template = ChatTemplate::from_folder(&fixture(model)).unwrap();
-        let support = template.tool_support(&tokenizer);
         let run = Box::new(move |json: &[u8]| {
             let Ok(Ok(chat)) = serde_json::from_slice(json).map(Chat::from_json) else { return };
             let _ = Tool::list(&chat.tools);
-            let _ = chat.adapted(support).and_then(|chat| template.encode_continuing(chat, &tokenizer));
+            let _ = template.adapt(&chat, &tokenizer, |chat| template.encode_continuing(chat, &tokenizer));
         });
         (model.into(), Case { seeds: values(CHATS).map(|chat| chat.to_string().into()).collect(), run })
     };
@@ -63,37 +60,30 @@ pub fn chats() -> Cases {
 
 /// A reply gives the same text and calls whole as it does a character at a time.
 pub fn calls() -> Cases {
-    let case = |form: CallForm| {
+    let case = |dialect: &'static dyn Dialect| {
         let properties =
             json!({ "n": { "anyOf": [{ "type": "number" }, { "$ref": "#" }] }, "s": { "type": "string" } });
         let tools =
             Tool::list(&[json!({ "name": "f", "parameters": { "properties": properties } })]).unwrap();
-        let parser = CallParser::new(form, tools);
+        let expected = Expected { dialect, tools, ..Expected::default() };
         let run = Box::new(move |reply: &[u8]| {
             let reply = String::from_utf8_lossy(reply);
             let characters = reply.split_inclusive(|_| true);
-            assert_eq!(parse(parser.clone(), [&*reply]), parse(parser.clone(), characters));
-            for form in [ReasoningForm::Think, ReasoningForm::Channel] {
-                let mut splitter = ReasoningSplitter::new(form, reply.len().is_multiple_of(2));
-                reply.split_inclusive(['>', ' ']).for_each(|piece| drop(splitter.push(piece)));
-                splitter.finish();
-            }
+            assert_eq!(parse(expected.clone(), [&*reply]), parse(expected.clone(), characters));
+            let (reasoning, is_reasoning) = (Some(dialect.reasoning()), reply.len().is_multiple_of(2));
+            parse(Expected { reasoning, is_reasoning, ..expected.clone() }, reply.split_inclusive(['>', ']', ' ']));
         });
-        (format!("{form:?}"), Case { seeds: REPLIES.map(Vec::from).into(), run })
+        (format!("{dialect:?}"), Case { seeds: REPLIES.map(Vec::from).into(), run })
     };
-    [CallForm::Tagged, CallForm::Gemma, CallForm::Llama3].map(case).into()
+    DIALECTS.map(case).into()
 }
 
-fn parse<'a>(mut parser: CallParser, pieces: impl IntoIterator<Item = &'a str>) -> Vec<Parsed> {
+fn parse<'a>(expected: Expected, pieces: impl IntoIterator<Item = &'a str>) -> Vec<Parsed> {
+    let mut parser = ReplyParser::new(expected);
     let mut parts = Vec::from_iter(pieces.into_iter().flat_map(|piece| parser.push(piece)));
-    parts.extend(parser.finish());
-    parts.dedup_by(|next, last| match (last, next) {
-        (Parsed::Text(last), Parsed::Text(next)) => {
-            last.push_str(next);
-            true
-        }
-        _ => false,
-    });
+    parts.extend(parser.finish(End::Finished));
+    // How much of a broken call was streamed depends on the pieces.
+    let parts = Parsed::joined(parts.into_iter().filter(|part| !matches!(part, Parsed::CallArguments(_))));
     for part in &parts {
         if let Parsed::Call(call) = part {
             serde_json::from_str::<Map<_, _>>(&call.arguments).expect("arguments are an object");

@@ -1,13 +1,16 @@
 //! How a reply is drawn and where it ends.
 
 use clap::{Args, ValueEnum};
-use pewter_engine::{Finish, Prompt, Request, SamplingOptions};
+use pewter_engine::{Effort, Finish, Prompt, Request, SamplingOptions};
 
 #[derive(Args)]
 pub struct ReplyOptions {
-    /// Whether a model that can reason does so
-    #[arg(long, value_name = "on|off", hide_possible_values = true)]
-    think: Option<Switch>,
+    /// Reasoning: on, off, low, medium or high
+    #[arg(long, value_name = "T", hide_possible_values = true)]
+    think: Option<Think>,
+    /// The most tokens of reasoning; then the answer follows
+    #[arg(long, value_name = "N")]
+    think_budget: Option<usize>,
     /// The most tokens to write [default: until it stops]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -35,9 +38,12 @@ pub struct ReplyOptions {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Switch {
+enum Think {
     On,
     Off,
+    Low,
+    Medium,
+    High,
 }
 
 impl ReplyOptions {
@@ -51,8 +57,21 @@ impl ReplyOptions {
             seed: self.seed,
             ..Default::default()
         };
-        let (think, stop) = (self.think.map(|think| think == Switch::On), self.stop.clone());
-        Request { think, max_tokens: self.max_tokens, sampling, stop, ..Request::new(prompt) }
+        let effort = self.think.and_then(|think| match think {
+            Think::On | Think::Off => None,
+            Think::Low => Some(Effort::Low),
+            Think::Medium => Some(Effort::Medium),
+            Think::High => Some(Effort::High),
+        });
+        Request {
+            think: self.think.map(|think| think != Think::Off),
+            effort,
+            think_budget: self.think_budget,
+            max_tokens: self.max_tokens,
+            sampling,
+            stop: self.stop.clone(),
+            ..Request::new(prompt)
+        }
     }
 }
 

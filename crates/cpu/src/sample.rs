@@ -23,7 +23,8 @@ pub fn token_id(token: Token, drawn: &[Sampled]) -> usize {
 pub struct Sampler {
     logits: Vec<f32>,
     kept: Vec<f32>,
-    recent: Vec<usize>,
+    /// For each token, how often it is counted and whether it is repeated. Blank between draws.
+    uses: Vec<(u32, bool)>,
 }
 
 impl Sampler {
@@ -57,14 +58,23 @@ impl Sampler {
     fn adjust(&mut self, row: &[f32], sampling: &Sampling, drawn: &[Sampled]) {
         self.logits.clear();
         self.logits.extend_from_slice(row);
-        self.recent.clear();
-        self.recent.extend(sampling.recent.iter().map(|&token| token_id(token, drawn)));
-        self.recent.sort_unstable();
-        for repeats in self.recent.chunk_by(|a, b| a == b) {
-            if let Some(logit) = self.logits.get_mut(repeats[0]) {
+        self.uses.resize(row.len(), (0, false));
+        let recent = || sampling.recent.iter().map(|&token| token_id(token, drawn));
+        for (index, token) in recent().enumerate() {
+            if let Some((count, is_repeated)) = self.uses.get_mut(token) {
+                *count += u32::from(index >= sampling.count_from);
+                *is_repeated |= index >= sampling.repeat_from;
+            }
+        }
+        for token in recent().filter(|&token| token < row.len()) {
+            let (logit, (count, is_repeated)) =
+                (&mut self.logits[token], std::mem::take(&mut self.uses[token]));
+            if is_repeated {
                 let penalty = sampling.repeat_penalty;
                 *logit = if *logit > 0.0 { *logit / penalty } else { *logit * penalty };
-                *logit -= sampling.presence_penalty + sampling.frequency_penalty * repeats.len() as f32;
+            }
+            if count > 0 {
+                *logit -= sampling.presence_penalty + sampling.frequency_penalty * count as f32;
             }
         }
         for &(token, bias) in &sampling.bias {

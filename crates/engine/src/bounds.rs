@@ -98,7 +98,11 @@ impl<'a> Bounds<'a> {
 }
 
 pub(crate) fn check_schemas(shape: &Shape) -> Result<()> {
-    let tools = shape.calls.iter().flat_map(|calls| calls.tools).map(|tool| &tool.parameters);
+    let tools = shape
+        .calls
+        .iter()
+        .flat_map(|calls| calls.tools.iter().filter(|tool| calls.enforces(tool)))
+        .map(|tool| &tool.parameters);
     let size = Size::of(shape.schema.into_iter().chain(tools));
     for (found, most, what) in [
         (size.bytes, MOST_SCHEMA_BYTES, "bytes of text"),

@@ -49,6 +49,7 @@ impl Error {
             pewter_text::Error::Chat(message) | pewter_text::Error::Grammar(message) => {
                 Self::Invalid(message)
             }
+            pewter_text::Error::Unavailable(message) => Self::Unavailable(message),
             error => error.into(),
         }
     }

@@ -2,46 +2,35 @@
 
 use std::collections::VecDeque;
 
-use pewter_text::{CallParser, Decoder, Parsed, ReasoningSplitter, Split, StopStrings};
+use pewter_text::{Decoder, End, Parsed, ReplyParser, StopStrings};
 
-use crate::Piece;
+use crate::{Error, Piece, Result};
 
 /// What turns tokens into pieces, in order.
 pub(crate) struct Filters {
     pub decoder: Decoder,
-    pub reasoning: Option<ReasoningSplitter>,
-    pub calls: Option<CallParser>,
+    pub parser: ReplyParser,
     pub stop: StopStrings,
+    pub streams_calls: bool,
     /// The reply ends with this many calls.
     pub max_calls: usize,
     pub calls_made: usize,
 }
 
 impl Filters {
-    /// Adds the pieces that a token completes, or with `None` all that was held back.
-    pub fn push(&mut self, token: Option<u32>, pieces: &mut VecDeque<Piece>) {
-        let is_last = token.is_none();
-        let text = match token {
-            Some(token) => self.decoder.push(token),
-            None => self.decoder.finish(),
-        };
-        let Split { reasoning, answer } = self.split(text, is_last);
-        pieces.extend((!reasoning.is_empty()).then_some(Piece::Reasoning(reasoning)));
-        let text_piece = |text: String| (!text.is_empty()).then_some(Piece::Text(text));
-        for part in self.parse(answer, is_last) {
-            match part {
-                _ if self.is_over() => break,
-                Parsed::Text(text) => pieces.extend(text_piece(self.stop.push(&text))),
-                Parsed::Call(call) => {
-                    pieces.extend(text_piece(self.stop.finish()));
-                    pieces.push_back(Piece::ToolCall(call));
-                    self.calls_made += 1;
-                }
-            }
-        }
-        if is_last {
-            pieces.extend(text_piece(self.stop.finish()));
-        }
+    /// Adds the pieces that a token completes.
+    pub fn push(&mut self, token: u32, pieces: &mut VecDeque<Piece>) -> Result<()> {
+        let parts = self.parser.push(&self.decoder.push(token));
+        self.pass(parts, pieces)
+    }
+
+    /// Adds all that was held back.
+    pub fn finish(&mut self, end: End, pieces: &mut VecDeque<Piece>) -> Result<()> {
+        let mut parts = self.parser.push(&self.decoder.finish());
+        parts.extend(self.parser.finish(end));
+        self.pass(parts, pieces)?;
+        pieces.extend(text_piece(self.stop.finish()));
+        Ok(())
     }
 
     /// Whether the reply must end here, though the model would go on.
@@ -49,25 +38,34 @@ impl Filters {
         self.stop.is_stopped() || self.calls_made == self.max_calls
     }
 
-    fn split(&mut self, text: String, is_last: bool) -> Split {
-        let Some(splitter) = &mut self.reasoning else {
-            return Split { reasoning: String::new(), answer: text };
-        };
-        let mut split = splitter.push(&text);
-        if is_last {
-            let rest = splitter.finish();
-            split.reasoning += &rest.reasoning;
-            split.answer += &rest.answer;
+    fn pass(&mut self, parts: Vec<Parsed>, pieces: &mut VecDeque<Piece>) -> Result<()> {
+        for part in parts {
+            match part {
+                _ if self.is_over() => break,
+                Parsed::Reasoning(text) => pieces.push_back(Piece::Reasoning(text)),
+                Parsed::Text(text) => pieces.extend(text_piece(self.stop.push(&text))),
+                Parsed::CallName(_) | Parsed::CallArguments(_) if !self.streams_calls => {}
+                Parsed::CallName(name) => {
+                    pieces.extend(text_piece(self.stop.finish()).into_iter().chain([Piece::CallName(name)]));
+                }
+                Parsed::CallArguments(json) => pieces.push_back(Piece::CallArguments(json)),
+                Parsed::Call(call) => {
+                    pieces.extend(text_piece(self.stop.finish()).into_iter().chain([Piece::ToolCall(call)]));
+                    self.calls_made += 1;
+                }
+                Parsed::SetTooSmall => {
+                    return Err(Error::Invalid(
+                        "the model repeated items of a list with uniqueItems, which left fewer than its minItems; \
+                         ask again, or lower minItems"
+                            .into(),
+                    ));
+                }
+            }
         }
-        split
+        Ok(())
     }
+}
 
-    fn parse(&mut self, answer: String, is_last: bool) -> Vec<Parsed> {
-        let Some(parser) = &mut self.calls else { return vec![Parsed::Text(answer)] };
-        let mut parts = parser.push(&answer);
-        if is_last {
-            parts.extend(parser.finish());
-        }
-        parts
-    }
+fn text_piece(text: String) -> Option<Piece> {
+    (!text.is_empty()).then_some(Piece::Text(text))
 }

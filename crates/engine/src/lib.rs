@@ -8,6 +8,7 @@ mod batch;
 pub mod bench;
 pub mod bench_image;
 mod bounds;
+mod constraint;
 mod describe;
 mod describe_image;
 pub mod doctor;

@@ -1,7 +1,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use pewter_text::{Tokenizer, ToolCall};
+use pewter_text::{End, Tokenizer, ToolCall};
 
 use crate::batch::Batch;
 use crate::filters::Filters;
@@ -161,27 +161,28 @@ impl Reply {
         let started = *self.started.get_or_insert_with(Instant::now);
         while self.pieces.is_empty() {
             let batch = self.batch.as_ref()?;
-            match batch.next_unless(0, cancelled) {
+            let accepted = match batch.next_unless(0, cancelled) {
                 Ok(Some(Output::Token(drawn))) => {
                     if self.timings.draws == 0 {
                         self.timings.cached_tokens = batch.cached_tokens(0).min(self.timings.prompt_tokens);
                     }
                     self.timings.count_draw(started);
                     self.drafts += drawn.drafts;
-                    self.accept(Some(drawn));
+                    self.accept(Some(drawn))
                 }
                 Ok(_) => self.accept(None),
-                Err(error) => {
-                    self.batch = None;
-                    return Some(Err(error));
-                }
+                Err(error) => Err(error),
+            };
+            if let Err(error) = accepted {
+                self.batch = None;
+                return Some(Err(error));
             }
         }
         self.pieces.pop_front().map(Ok)
     }
 
     /// Takes in a drawn token, or `None` when the limit allows no more.
-    fn accept(&mut self, drawn: Option<Drawn>) {
+    fn accept(&mut self, drawn: Option<Drawn>) -> Result<()> {
         let token = drawn.as_ref().map(|drawn| drawn.token).filter(|token| !self.end_tokens.contains(token));
         self.tokens.extend(token);
         if let (Some(token), Some(Drawn { logits: Some(logits), .. }), Some((alternatives, tokenizer))) =
@@ -189,16 +190,22 @@ impl Reply {
         {
             self.logprobs.push(TokenLogprobs::new(logits, token, *alternatives, tokenizer));
         }
-        self.filters.push(token, &mut self.pieces);
+        match token {
+            Some(token) => self.filters.push(token, &mut self.pieces)?,
+            None => self
+                .filters
+                .finish(if drawn.is_some() { End::Finished } else { End::Cut }, &mut self.pieces)?,
+        }
         let is_over = self.filters.is_over();
         self.finish = Some(match (drawn, token) {
-            (Some(_), Some(_)) if !is_over => return,
+            (Some(_), Some(_)) if !is_over => return Ok(()),
             (None, _) if !is_over => self.cut,
             _ if self.filters.calls_made > 0 => Finish::ToolCalls,
             _ if is_over => Finish::StopString,
             _ => Finish::EndToken,
         });
         self.batch = None;
+        Ok(())
     }
 }
 

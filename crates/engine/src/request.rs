@@ -57,13 +57,32 @@ pub enum Effort {
     High,
 }
 
+impl Effort {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Low => "low",
+            Self::Medium => "medium",
+            Self::High => "high",
+        }
+    }
+
+    /// The most tokens of reasoning, for a model whose template takes no effort.
+    pub(crate) fn budget(self) -> Option<usize> {
+        match self {
+            Self::Low => Some(1024),
+            Self::Medium => Some(8192),
+            Self::High => None,
+        }
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Request {
     pub prompt: Prompt,
     /// One for each part of the type `image` or `audio` in a chat's messages, in their order, or for each
     /// placeholder in any other prompt.
     pub attachments: Vec<Attachment>,
-    /// The chat template's `enable_thinking`.
+    /// The chat template's `enable_thinking`. A model that reasons though it is off has its reasoning closed at once.
     pub think: Option<bool>,
     pub effort: Option<Effort>,
     /// The most tokens of reasoning. Then it is closed, and the answer follows.
@@ -112,7 +131,8 @@ impl Request {
         if self.stop.iter().any(String::is_empty) {
             return invalid("a stop string is empty; give it some text or leave it out");
         }
-        if self.think.is_some() && !matches!(self.prompt, Prompt::Chat(_)) {
+        let steers_reasoning = self.think.is_some() || self.effort.is_some() || self.think_budget.is_some();
+        if steers_reasoning && !matches!(self.prompt, Prompt::Chat(_)) {
             return invalid("only a chat template switches reasoning; leave that out for a raw prompt");
         }
         if let Some(count) = self.logprobs.filter(|&count| count > MAX_ALTERNATIVES) {

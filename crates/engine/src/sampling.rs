@@ -1,18 +1,19 @@
 //! From what the user and the model ask for to the settings of each draw.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
 
 use pewter_formats::GenerationDefaults;
 use pewter_graph::{Sampling, Token};
 
 use crate::{Error, Result};
 
-/// How many of the latest tokens, the prompt's included, the repeat penalty applies to.
-const PENALTY_WINDOW: usize = 64;
-/// With a presence or frequency penalty, all penalties apply to this many of the reply's own tokens instead.
-const REPLY_PENALTY_WINDOW: usize = 1024;
+/// How many of the latest tokens, the prompt's included, a user's repeat penalty applies to, as in llama.cpp.
+const REPEAT_WINDOW: usize = 64;
+/// The bias of a token that the model's files forbid.
+const BAN: f32 = -1e9;
 
 /// What the user asked for; the model's own values fill the rest.
 #[derive(Debug, Clone, Default)]
@@ -23,6 +24,7 @@ pub struct SamplingOptions {
     pub top_k: Option<u32>,
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
+    /// On the last 64 tokens. The model's own applies to the whole prompt and reply, unless its files say otherwise.
     pub repeat_penalty: Option<f32>,
     /// Subtracted from the logit of a token that the reply has used.
     pub presence_penalty: Option<f32>,
@@ -93,15 +95,38 @@ impl SamplingOptions {
         }
     }
 
-    pub(crate) fn sampler(&self, model: &GenerationDefaults) -> Sampler {
-        let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
+    pub(crate) fn sampler(&self, model: &GenerationDefaults, prompt: &[u32]) -> Sampler {
+        let seed = self.seed.or(model.seed).unwrap_or_else(|| RandomState::new().hash_one(()));
+        let settings = SamplingSettings::new(self, model);
+        let mut bias = BTreeMap::from_iter(model.banned_tokens.iter().map(|&token| (token, BAN)));
+        bias.extend(self.logit_bias.iter().copied());
+        let repeat_window = match model.repeat_window.or(self.repeat_penalty.map(|_| REPEAT_WINDOW)) {
+            _ if settings.repeat_penalty == 1.0 => Window::Last(0),
+            Some(count) => Window::Last(count),
+            None => {
+                let distinct = BTreeSet::from_iter(prompt.iter().copied());
+                Window::All { distinct: distinct.into_iter().map(Token::Id).collect(), prompt: prompt.len() }
+            }
+        };
         Sampler {
-            presence_penalty: self.presence_penalty.unwrap_or(0.0),
-            frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
-            bias: self.logit_bias.clone(),
-            ..Sampler::new(SamplingSettings::new(self, model), seed)
+            presence_penalty: self.presence_penalty.or(model.presence_penalty).unwrap_or(0.0),
+            frequency_penalty: self.frequency_penalty.or(model.frequency_penalty).unwrap_or(0.0),
+            repeat_window,
+            bias: bias.into_iter().collect(),
+            ..Sampler::new(settings, seed)
         }
     }
+}
+
+/// The tokens that the repeat penalty applies to.
+#[derive(Debug, Clone)]
+enum Window {
+    Last(usize),
+    /// Those of the prompt are listed once each, since a long one has few that differ.
+    All {
+        distinct: Arc<[Token]>,
+        prompt: usize,
+    },
 }
 
 /// Makes the settings of one sequence's draws.
@@ -110,6 +135,7 @@ pub(crate) struct Sampler {
     settings: SamplingSettings,
     presence_penalty: f32,
     frequency_penalty: f32,
+    repeat_window: Window,
     bias: Vec<(u32, f32)>,
     seed: u64,
 }
@@ -120,7 +146,15 @@ impl Sampler {
         if settings.temperature < 1e-5 || settings.top_p == 0.0 {
             settings.temperature = 0.0;
         }
-        Self { settings, presence_penalty: 0.0, frequency_penalty: 0.0, bias: Vec::new(), seed }
+        let repeat_window = Window::Last(if settings.repeat_penalty == 1.0 { 0 } else { REPEAT_WINDOW });
+        Self {
+            settings,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repeat_window,
+            bias: Vec::new(),
+            seed,
+        }
     }
 
     pub fn greedy() -> Self {
@@ -138,15 +172,17 @@ impl Sampler {
     pub fn draw(&self, reply: Range<usize>, token_at: impl Fn(usize) -> Option<Token>) -> Sampling {
         let SamplingSettings { temperature, top_k, top_p, min_p, repeat_penalty } = self.settings;
         let (Self { presence_penalty, frequency_penalty, .. }, position) = (self, reply.end);
-        let window = match () {
-            () if *presence_penalty != 0.0 || *frequency_penalty != 0.0 => {
-                reply.len().min(REPLY_PENALTY_WINDOW)
-            }
-            () if repeat_penalty != 1.0 => PENALTY_WINDOW,
-            () => 0,
+        let (earlier, repeated) = match &self.repeat_window {
+            Window::Last(count) => (&[][..], position.saturating_sub(*count)),
+            Window::All { distinct, prompt } => (&distinct[..], *prompt),
         };
+        let counted =
+            if *presence_penalty != 0.0 || *frequency_penalty != 0.0 { reply.start } else { position };
+        let first = repeated.min(counted);
         Sampling {
-            recent: (position.saturating_sub(window)..position).filter_map(token_at).collect(),
+            recent: earlier.iter().copied().chain((first..position).filter_map(token_at)).collect(),
+            repeat_from: repeated - first,
+            count_from: earlier.len() + counted - first,
             presence_penalty: *presence_penalty,
             frequency_penalty: *frequency_penalty,
             bias: self.bias.clone(),
@@ -215,14 +251,32 @@ mod tests {
     }
 
     #[test]
-    fn the_penalty_sees_the_latest_tokens() {
-        let sampler = Sampler::new(SamplingSettings { repeat_penalty: 1.1, ..SamplingSettings::NEUTRAL }, 0);
-        let recent = sampler.draw(90..100, |at| Some(Token::Id(at as u32))).recent;
-        assert_eq!(recent, Vec::from_iter((36..100).map(Token::Id)));
-
-        let options = SamplingOptions { presence_penalty: Some(0.5), ..SamplingOptions::default() };
-        let draw =
-            options.sampler(&GenerationDefaults::default()).draw(90..100, |at| Some(Token::Id(at as u32)));
-        assert_eq!((draw.presence_penalty, draw.recent), (0.5, Vec::from_iter((90..100).map(Token::Id))));
+    fn each_penalty_sees_its_own_tokens() {
+        let seen = |user: &SamplingOptions, model: &GenerationDefaults| {
+            let token_at = |at: usize| if at < 3000 { at as u32 % 7 } else { at as u32 };
+            let sampler = user.sampler(model, &Vec::from_iter((0..3000).map(token_at)));
+            let draw = sampler.draw(3000..5000, |at| Some(Token::Id(token_at(at))));
+            [draw.repeat_from, draw.count_from].map(|from| draw.recent[from..].to_vec())
+        };
+        let [prompt, reply, last, none] =
+            [0..7, 3000..5000, 4936..5000, 0..0].map(|ids| Vec::from_iter(ids.map(Token::Id)));
+        let all = [prompt, reply.clone()].concat();
+        let (silent, plain) = (SamplingOptions::default(), GenerationDefaults::default());
+        let repeats = SamplingOptions { repeat_penalty: Some(1.1), ..silent.clone() };
+        let counts = SamplingOptions { frequency_penalty: Some(0.5), ..silent.clone() };
+        let both = SamplingOptions { presence_penalty: Some(0.5), ..repeats.clone() };
+        let model = GenerationDefaults { repeat_penalty: Some(1.05), ..plain.clone() };
+        let windowed = GenerationDefaults { repeat_window: Some(64), ..model.clone() };
+        for (user, model, expected) in [
+            (&silent, &plain, [&none, &none]),
+            (&repeats, &model, [&last, &none]),
+            (&counts, &plain, [&none, &reply]),
+            (&both, &plain, [&last, &reply]),
+            (&silent, &model, [&all, &none]),
+            (&counts, &model, [&all, &reply]),
+            (&silent, &windowed, [&last, &none]),
+        ] {
+            assert!(seen(user, model).each_ref() == expected, "{user:?} with {model:?}");
+        }
     }
 }

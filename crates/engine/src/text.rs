@@ -1,9 +1,9 @@
 use std::path::{Path, PathBuf};
-use std::sync::{Once, OnceLock};
+use std::sync::Once;
 
 use pewter_formats::Checkpoint;
 use pewter_formats::gguf::{Gguf, Strings};
-use pewter_text::{Chat, ChatTemplate, EncodeOptions, Tokenizer, ToolSupport};
+use pewter_text::{Chat, ChatTemplate, EncodeOptions, Tokenizer};
 
 use crate::{Error, Result};
 
@@ -21,8 +21,7 @@ pub struct Text {
     tokenizer: Tokenizer,
     /// A missing or broken template matters only once there is a conversation to encode.
     template: std::result::Result<ChatTemplate, String>,
-    tool_support: OnceLock<ToolSupport>,
-    switch_checked: Once,
+    warned: Once,
 }
 
 impl Text {
@@ -63,7 +62,7 @@ impl Text {
             ),
             error => error.to_string(),
         });
-        Ok(Self { tokenizer, template, tool_support: OnceLock::new(), switch_checked: Once::new() })
+        Ok(Self { tokenizer, template, warned: Once::new() })
     }
 
     pub(crate) fn tokenizer(&self) -> &Tokenizer {
@@ -84,25 +83,14 @@ impl Text {
         self.template.as_ref().map_err(|problem| Error::Template(problem.clone()))
     }
 
-    pub(crate) fn tool_support(&self) -> Result<ToolSupport> {
-        let template = self.template()?;
-        Ok(*self.tool_support.get_or_init(|| template.tool_support(&self.tokenizer)))
-    }
-
-    /// Says so once, however many requests try the switch.
-    pub(crate) fn warn_without_reasoning_switch(&self) {
-        let encode = |think: bool| {
-            let mut chat = Chat::default();
-            chat.push("user", "Hello");
-            chat.variables.insert("enable_thinking".into(), think.into());
-            self.encode_chat(&chat).ok()
-        };
-        self.switch_checked.call_once(|| {
-            if encode(true).is_some_and(|on| Some(on) == encode(false)) {
+    /// Says so once, however many requests ask for it.
+    pub(crate) fn warn_if_it_cannot_reason(&self) {
+        if self.template().is_ok_and(|template| !template.has_reasoning()) {
+            self.warned.call_once(|| {
                 tracing::warn!(
                     "this model's chat template has no switch for reasoning, so it is left as it is"
                 );
-            }
-        });
+            });
+        }
     }
 }

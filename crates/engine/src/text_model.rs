@@ -2,15 +2,16 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use pewter_formats::GenerationDefaults;
-use pewter_text::{CallParser, Grammar, Grammars, ReasoningSplitter, StopStrings, Thinking};
+use pewter_text::{Grammar, Grammars, ReplyParser, Shape, StopStrings};
 use serde_json::json;
 
 use crate::bounds::{self, Bounds};
+use crate::constraint::{ReasoningBudget, ReplyLimits};
 use crate::embed::Embedder;
 use crate::filters::Filters;
 use crate::media::{self, Expansion, Media, Towers};
-use crate::prompt::Encoded;
-use crate::scheduler::{Constraint, Draw, Goal, STEP_TOKENS};
+use crate::prompt::{Encoded, Encoder};
+use crate::scheduler::{Draw, Goal, STEP_TOKENS};
 use crate::speculation::{DraftFiles, Lookup};
 use crate::{
     Attachment, Engine, Error, Finish, Format, Insert, LoadOptions, MediaKind, Reply, Request, Result,
@@ -57,13 +58,15 @@ impl TextModel {
             let ((model, towers), text) = (build(options)?, read_text()?);
             ((DraftFiles::open(&path, options)?.load(model, &text, options)?, towers), text)
         } else {
-            let (loaded, text) = std::thread::scope(|scope| {
-                let text = scope.spawn(read_text);
+            std::thread::scope(|scope| {
+                let text = std::thread::Builder::new().spawn_scoped(scope, read_text).map_err(|cause| {
+                    Error::Unavailable(format!("the system started no thread ({cause}); try again"))
+                })?;
                 let loaded =
                     build(options).and_then(|(model, towers)| Ok((Engine::new(model, options)?, towers)));
-                (loaded, text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            });
-            (loaded?, text?)
+                let text = text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                Ok::<_, Error>((loaded?, text?))
+            })?
         };
         if options.speculation == Speculation::Lookup && engine.accepts_drafts() {
             engine.speculate(Box::new(Lookup::default()));
@@ -90,7 +93,10 @@ impl TextModel {
     pub fn capabilities(&self) -> Capabilities {
         Capabilities {
             chat: self.text.template().is_ok(),
-            native_tools: self.text.tool_support().is_ok_and(|support| support.offered.is_some()),
+            native_tools: self
+                .text
+                .template()
+                .is_ok_and(|template| matches!(template.dialect(self.text.tokenizer()), Ok(Some(_)))),
             reasoning: self.text.template().is_ok_and(|template| template.has_reasoning()),
             pictures: self.media.placeholder(MediaKind::Picture).is_ok(),
             sound: self.media.placeholder(MediaKind::Sound).is_ok(),
@@ -105,19 +111,20 @@ impl TextModel {
 
     /// The length of a request's prompt with its attachments, even one that the context has no room for.
     pub fn count_tokens(&self, request: &Request) -> Result<usize> {
-        Ok(self.measure(request, None)?.token_count())
+        self.measure(request, None, |expansion| Ok(expansion.token_count()))
     }
 
     /// The same for a stranger's request, which is refused if it is far larger than any context.
     pub fn count_tokens_within_limits(&self, request: &Request) -> Result<usize> {
-        Ok(self.measure(request, Some(Bounds::to_count(&self.engine)))?.token_count())
+        self.measure(request, Some(Bounds::to_count(&self.engine)), |expansion| Ok(expansion.token_count()))
     }
 
     /// The tokens that the model would get for a request, with a placeholder for each row of its attachments.
     pub fn prompt_tokens(&self, request: &Request) -> Result<Vec<u32>> {
-        let expansion = self.measure(request, Some(Bounds::to_run(&self.engine, 0)))?;
-        self.engine.check_length(expansion.token_count(), 0)?;
-        Ok(expansion.tokens())
+        self.measure(request, Some(Bounds::to_run(&self.engine, 0)), |expansion| {
+            self.engine.check_length(expansion.token_count(), 0)?;
+            Ok(expansion.tokens())
+        })
     }
 
     /// Starts a reply. The towers run now, once the request has been found sound, and the language model as the
@@ -129,49 +136,78 @@ impl TextModel {
     /// The part of [`Self::generate`] that replies to the same prompt can share.
     pub fn encode(&self, request: &Request) -> Result<Encoded> {
         self.check_generates()?;
-        Encoded::new(request, &self.text, &self.media, Some(Bounds::to_run(&self.engine, 1)))
+        self.encoder(Some(Bounds::to_run(&self.engine, 1))).encode(request)
     }
 
     /// The rest of it. `request` is the one that was encoded, but its prompt is not read again.
-    pub fn generate_from(&self, mut prompt: Encoded, request: &Request) -> Result<Reply> {
-        let expansion = self.expand(request, &prompt, Some(Bounds::to_run(&self.engine, 1)))?;
+    pub fn generate_from(&self, prompt: Encoded, request: &Request) -> Result<Reply> {
+        let expansion = self.expand(&prompt, Some(Bounds::to_run(&self.engine, 1)))?;
         let length = expansion.token_count();
         self.engine.check_length(length, 1)?;
-        prompt.tokens = expansion.tokens();
-        self.engine.check_tokens(&prompt.tokens, 1)?;
+        let tokens = expansion.tokens();
+        self.engine.check_tokens(&tokens, 1)?;
         self.check_bias(request)?;
-        let constraint = self.constraint(request, &prompt)?;
+        let any_object = json!({ "type": "object" });
+        let schema = match &request.format {
+            Format::Text => None,
+            Format::Json => Some(&any_object),
+            Format::Schema(schema) => Some(schema),
+        };
+        let shape = prompt.shape(request, schema);
+        let grammar = shape.needs_grammar().then(|| self.grammar(&shape)).transpose()?;
         let inserts = self.media.inserts(&expansion)?;
 
-        let room = self.engine.context() - length;
-        let (count, cut) = match request.max_tokens {
+        let (room, tokenizer) = (self.engine.context() - length, self.text.tokenizer());
+        let (count, cut) = match request.max_tokens.or(self.defaults.max_tokens) {
             Some(limit) if limit <= room => (limit, Finish::Limit),
             _ => (room, Finish::ContextFull),
         };
         let end_tokens = self.defaults.end_tokens.clone();
         let batch = self.engine.batch(1, STEP_TOKENS);
         if count > 0 {
-            let draw =
-                Draw::new(request.sampling.sampler(&self.defaults), length + count, end_tokens.clone());
-            let with_logits = request.logprobs.is_some();
-            let draw = Draw { constraint, with_logits, shares_prefix: true, ..draw };
-            batch.feed_with(0, &prompt.tokens, Goal::Draw(draw), inserts);
+            let budget =
+                prompt.think_budget.map(|most| ReasoningBudget::new(most, prompt.thinking, tokenizer));
+            let limits = ReplyLimits { grammar, budget: budget.transpose()?.flatten() };
+            let sampler = request.sampling.sampler(&self.defaults, &tokens);
+            let draw = Draw {
+                constraint: Some(Box::new(limits)),
+                with_logits: request.logprobs.is_some(),
+                shares_prefix: true,
+                ..Draw::new(sampler, length + count, end_tokens.clone())
+            };
+            batch.feed_with(0, &tokens, Goal::Draw(draw), inserts);
         }
-        let logprobs = request.logprobs.map(|alternatives| (alternatives, self.text.tokenizer().clone()));
-        Ok(Reply::new(batch, length, end_tokens, cut, self.filters(request, prompt), logprobs))
+        let filters = Filters {
+            decoder: if prompt.reasoning.is_some() {
+                tokenizer.decoder()
+            } else {
+                tokenizer.decoder_after(&tokens)
+            },
+            parser: ReplyParser::new(prompt.expected(&shape)),
+            stop: StopStrings::new(if request.stop.is_empty() { &self.defaults.stop } else { &request.stop }),
+            streams_calls: request.stream_calls,
+            max_calls: if request.allows_several_calls() { usize::MAX } else { 1 },
+            calls_made: 0,
+        };
+        let logprobs = request.logprobs.map(|alternatives| (alternatives, tokenizer.clone()));
+        Ok(Reply::new(batch, length, end_tokens, cut, filters, logprobs))
     }
 
-    fn measure<'a>(&self, request: &'a Request, bounds: Option<Bounds>) -> Result<Expansion<'a>> {
-        self.expand(request, &Encoded::new(request, &self.text, &self.media, bounds)?, bounds)
+    fn encoder<'a>(&'a self, bounds: Option<Bounds<'a>>) -> Encoder<'a> {
+        Encoder { text: &self.text, media: &self.media, defaults: &self.defaults, bounds }
     }
 
-    fn expand<'a>(
+    fn measure<T>(
         &self,
-        request: &'a Request,
-        prompt: &Encoded,
+        request: &Request,
         bounds: Option<Bounds>,
-    ) -> Result<Expansion<'a>> {
-        match &request.attachments[..] {
+        read: impl FnOnce(Expansion) -> Result<T>,
+    ) -> Result<T> {
+        read(self.expand(&self.encoder(bounds).encode(request)?, bounds)?)
+    }
+
+    fn expand<'a>(&self, prompt: &'a Encoded, bounds: Option<Bounds>) -> Result<Expansion<'a>> {
+        match &prompt.attachments[..] {
             // Ids may be any that the model has drawn, a placeholder among them.
             [] if prompt.is_verbatim => Ok(Expansion::unchanged(&prompt.tokens)),
             attachments => self.media.expand(&prompt.tokens, attachments, bounds),
@@ -189,52 +225,13 @@ impl TextModel {
         }
     }
 
-    fn constraint(&self, request: &Request, prompt: &Encoded) -> Result<Option<Box<dyn Constraint>>> {
-        let any_object = json!({ "type": "object" });
-        let schema = match &request.format {
-            Format::Text => None,
-            Format::Json => Some(&any_object),
-            Format::Schema(schema) => Some(schema),
-        };
-        let Some(shape) = prompt.shape(request, schema) else { return Ok(None) };
-        bounds::check_schemas(&shape)?;
+    fn grammar(&self, shape: &Shape) -> Result<Grammar> {
+        bounds::check_schemas(shape)?;
         let grammars = self.grammars.get_or_init(|| {
             Grammars::new(self.text.tokenizer(), self.engine.vocabulary(), &self.defaults.end_tokens)
                 .map_err(|error| error.to_string())
         });
         let grammars = grammars.as_ref().map_err(|problem| Error::Invalid(problem.clone()))?;
-        Ok(Some(Box::new(grammars.compile(&shape).map_err(Error::from_text)?)))
-    }
-
-    fn filters(&self, request: &Request, prompt: Encoded) -> Filters {
-        let (tokenizer, form) = (self.text.tokenizer(), prompt.form());
-        let parser = (!prompt.tools.is_empty()).then(|| CallParser::new(form, prompt.tools));
-        Filters {
-            decoder: match prompt.starts_turn {
-                true => tokenizer.decoder(),
-                false => tokenizer.decoder_after(&prompt.tokens),
-            },
-            reasoning: prompt.starts_turn.then(|| {
-                ReasoningSplitter::new(tokenizer.reasoning_form(), prompt.thinking == Thinking::Open)
-            }),
-            calls: if request.format == Format::Text {
-                parser
-            } else {
-                parser.map(CallParser::only_at_start)
-            },
-            stop: StopStrings::new(&request.stop),
-            max_calls: if request.allows_several_calls() { usize::MAX } else { 1 },
-            calls_made: 0,
-        }
-    }
-}
-
-impl Constraint for Grammar {
-    fn mask(&mut self) -> Result<Option<Arc<[u32]>>> {
-        Grammar::mask(self).map(Some).map_err(Error::from_text)
-    }
-
-    fn accept(&mut self, token: u32) -> Result<()> {
-        Grammar::accept(self, token).map_err(Error::from_text)
+        grammars.compile(shape).map_err(Error::from_text)
     }
 }

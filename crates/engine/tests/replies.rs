@@ -4,16 +4,20 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use pewter_engine::{
-    Capabilities, Chat, Error, Finish, Format, LoadOptions, Piece, Prompt, Reply, Request, TextModel,
-    TextOptions, ToolCall, ToolChoice,
+    Attachment, Capabilities, Chat, Effort, Error, Finish, Format, LoadOptions, MediaKind, Piece, Prompt,
+    Reply, Request, Speculation, TextModel, TextOptions, ToolCall, ToolChoice,
 };
 use pewter_testing::{data, fixture};
 use serde_json::{Value, json};
 
 fn load(path: &Path, text: &TextOptions) -> TextModel {
+    load_with(path, text, Speculation::Off)
+}
+
+fn load_with(path: &Path, text: &TextOptions, speculation: Speculation) -> TextModel {
     let (device, threads) = ("cpu".parse().unwrap(), NonZeroUsize::new(1));
     let runtime = pewter_runtime::Options { device, threads, ..Default::default() };
-    TextModel::load(path, &LoadOptions { runtime, ..Default::default() }, text).unwrap()
+    TextModel::load(path, &LoadOptions { runtime, speculation, ..Default::default() }, text).unwrap()
 }
 
 /// Random weights: whatever order its replies have comes from the grammar.
@@ -100,7 +104,7 @@ fn even_random_weights_follow_a_schema() {
         assert_order(&text);
         assert_eq!(text.trim_start(), text);
     }
-    let unsupported = Format::Schema(json!({"not": {}}));
+    let unsupported = Format::Schema(json!({"not": {"const": 1}}));
     assert_invalid(&model, &Request { format: unsupported, ..ask("Go", json!([])) }, "\"not\"");
 }
 
@@ -203,6 +207,105 @@ fn a_stop_string_ends_text_but_not_a_call() {
     let (_, calls, reply) =
         read(&model, &Request { tool_choice, prompt: ask("Go", tools()).prompt, ..request });
     assert_eq!((calls.len(), reply.finish(), reply.stop_string()), (1, Some(Finish::ToolCalls), None));
+}
+
+#[test]
+fn a_call_is_streamed_as_its_name_and_then_its_arguments() {
+    let Some(model) = tiny_with_template("Qwen3-Coder") else { return };
+    let request =
+        Request { tool_choice: ToolChoice::Named("order".into()), stream_calls: true, ..ask("Go", tools()) };
+    let pieces = Vec::from_iter(model.generate(&request).unwrap().map(Result::unwrap));
+    let [Piece::CallName(name), streamed @ .., Piece::ToolCall(call)] = &pieces[..] else {
+        panic!("{pieces:?}")
+    };
+    let more = |piece: &Piece| {
+        if let Piece::CallArguments(json) = piece { json.clone() } else { panic!("{piece:?}") }
+    };
+    assert_eq!((name, &String::from_iter(streamed.iter().map(more))), (&call.name, &call.arguments));
+    assert_order(&call.arguments);
+}
+
+#[test]
+fn a_budget_closes_the_reasoning_and_the_answer_follows() {
+    let Some(template) = data("vocab/templates/Qwen3.5-4B.jinja") else { return };
+    let text = TextOptions { chat_template: Some(template), ..TextOptions::default() };
+    let [model, speculating] =
+        [Speculation::Off, Speculation::Lookup].map(|way| load_with(&fixture("llama"), &text, way));
+    let closing = model.text().encode_plain("\n</think>").unwrap();
+    let mut free = Request { max_tokens: Some(1100), ..ask("Go", json!([])) };
+    // Bytes that are part of a character would put the tag off.
+    let is_letter = |token: &u32| {
+        ('a'..='z').any(|letter| model.text().encode_plain(&letter.to_string()).unwrap().ends_with(&[*token]))
+    };
+    free.sampling.logit_bias = (0..323).filter(is_letter).map(|token| (token, 50.0)).collect();
+    let (answer, _, unlimited) = read(&model, &free);
+    assert_eq!(answer, "");
+    let short =
+        |think_budget| Request { think_budget: Some(think_budget), max_tokens: Some(80), ..free.clone() };
+    let low = Request { effort: Some(Effort::Low), ..free.clone() };
+    for (request, budget) in [(short(1), 1), (short(37), 37), (low, 1024)] {
+        let (answer, _, reply) = read(&model, &request);
+        assert!(
+            reply.tokens().starts_with(&[&unlimited.tokens()[..budget], &closing].concat())
+                && !answer.is_empty()
+        );
+        assert_eq!(read(&speculating, &request).2.tokens(), reply.tokens());
+    }
+    assert_order(
+        &read(&model, &Request { format: Format::Schema(order()), max_tokens: Some(400), ..short(5) }).0,
+    );
+
+    // This template opens the reasoning whatever it is told.
+    let Some(stubborn) = tiny_with_template("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B") else { return };
+    let pieces = stubborn.generate(&Request { think: Some(false), max_tokens: Some(30), ..free }).unwrap();
+    let pieces = Vec::from_iter(pieces.map(Result::unwrap));
+    assert!(!pieces.is_empty() && pieces.iter().all(|piece| matches!(piece, Piece::Text(_))), "{pieces:?}");
+}
+
+#[test]
+fn a_models_repetition_penalty_covers_the_whole_prompt_as_in_transformers() {
+    let folder = tempfile::tempdir().unwrap();
+    for file in
+        std::fs::read_dir(fixture("llama")).unwrap().map(Result::unwrap).filter(|file| file.path().is_file())
+    {
+        std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    std::fs::write(folder.path().join("generation_config.json"), r#"{"repetition_penalty": 3.0}"#).unwrap();
+    let model = load(folder.path(), &TextOptions::default());
+    let prompt = Vec::from_iter((3..153).chain([40; 70]));
+    let mut request = Request { max_tokens: Some(20), ..Request::new(Prompt::Tokens(prompt.clone())) };
+    request.sampling.temperature = Some(0.0);
+    let tokens = [&prompt, read(&model, &request).2.tokens()].concat();
+    assert_eq!(tokens.len(), 240);
+    let logits = model.engine().logits(&tokens, None).unwrap();
+    for (end, row) in (1..tokens.len()).zip(logits.chunks(model.engine().vocabulary())).skip(prompt.len() - 1)
+    {
+        let score = |token: u32| match (row[token as usize], tokens[..end].contains(&token)) {
+            (logit, true) => logit * if logit > 0.0 { 1.0 / 3.0 } else { 3.0 },
+            (logit, false) => logit,
+        };
+        assert!((0..row.len() as u32).all(|token| score(token) <= score(tokens[end]) + 0.01), "at {end}");
+    }
+}
+
+#[test]
+fn a_picture_in_a_result_that_the_model_cannot_see_is_put_in_words() {
+    let call = json!({"id": "a", "function": {"name": "wait", "arguments": "{}"}});
+    let with_result = |part: Value| {
+        let result = json!({"role": "tool", "tool_call_id": "a", "content": [part]});
+        chat(
+            json!([{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}, result]),
+            tools(),
+        )
+    };
+    let picture = Attachment { kind: MediaKind::Picture, name: "a.svg".into(), bytes: b"<svg/>"[..].into() };
+    let words =
+        with_result(json!({"type": "text", "text": "[The image that was here could not be shown to you.]"}));
+    let request = Request { attachments: vec![picture.clone()], ..with_result(picture.part()) };
+    // The first takes no pictures, and the second none of this kind.
+    for model in [tiny(), load(&fixture("qwen3_5"), &TextOptions::default())] {
+        assert_eq!(model.count_tokens(&request).unwrap(), model.count_tokens(&words).unwrap());
+    }
 }
 
 #[test]

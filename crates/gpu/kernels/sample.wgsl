@@ -21,14 +21,16 @@ struct Settings {
     recent: vec2<u32>,
     bias: vec2<u32>,
     mask: vec2<u32>,
+    // Where among the recent tokens the repeat penalty starts, and where the other two do.
+    penalty_starts: vec2<u32>,
 }
 
 fn settings_of(row: u32) -> Settings {
-    let at = step_data[SAMPLING_AT] + 15u * row;
+    let at = step_data[SAMPLING_AT] + 17u * row;
     return Settings(
         number(at), step_data[at + 1u], number(at + 2u), number(at + 3u), two_words(at + 4u),
         vec3(number(at + 6u), number(at + 7u), number(at + 8u)),
-        two_words(at + 9u), two_words(at + 11u), two_words(at + 13u),
+        two_words(at + 9u), two_words(at + 11u), two_words(at + 13u), two_words(at + 15u),
     );
 }
 
@@ -72,6 +74,8 @@ fn better(a: Best, b: Best) -> Best {
 
 {% if phase == "scan" %}
 {{ bind("logits", "u32") }}
+// How often each token is counted, with a bit for one that is repeated.
+const REPEATED = 0x80000000u;
 var<workgroup> repeats: array<atomic<u32>, CHUNK>;
 var<workgroup> biases: array<f32, CHUNK>;
 
@@ -88,7 +92,10 @@ fn main(me: Invocation) {
     workgroupBarrier();
     for (var at = settings.recent.x + thread; at < settings.recent.y; at += THREADS) {
         let i = token_id(step_data[at]) - first;
-        if i < CHUNK {
+        if i < CHUNK && at >= settings.penalty_starts.x {
+            atomicOr(&repeats[i], REPEATED);
+        }
+        if i < CHUNK && at >= settings.penalty_starts.y {
             atomicAdd(&repeats[i], 1u);
         }
     }
@@ -114,9 +121,12 @@ fn main(me: Invocation) {
                 continue;
             }
             var logit = bitcast<f32>(word);
-            let count = atomicLoad(&repeats[i]);
-            if count > 0u {
+            let uses = atomicLoad(&repeats[i]);
+            if uses >= REPEATED {
                 logit = select(logit * settings.penalties.x, logit / settings.penalties.x, logit > 0.0);
+            }
+            let count = uses & ~REPEATED;
+            if count > 0u {
                 logit -= settings.penalties.y + settings.penalties.z * f32(count);
             }
             logit = max(logit + biases[i], MASKED);

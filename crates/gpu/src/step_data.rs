@@ -7,7 +7,7 @@ use pewter_graph::{Capacity, EXACT_TOKENS, PAGE_TOKENS, Rows, Sampling, Segment,
 const HEADER_WORDS: usize = 14;
 pub const FIRST_HOST_ROW: usize = HEADER_WORDS - 1;
 const SAMPLED_BIT: u32 = 1 << 31;
-const SETTINGS_WORDS: usize = 15;
+const SETTINGS_WORDS: usize = 17;
 const LONE_WORDS: usize = 5;
 const TILE_WORDS: usize = 4;
 const TOKEN_WORDS: usize = 7;
@@ -185,6 +185,7 @@ fn pack_sampling(sampling: &Sampling, at: usize, words: &mut Vec<u32>) {
         sampling.frequency_penalty.to_bits(),
     ]);
     put(words, at + 9, [recent_at, bias_at, bias_at, mask_at, mask_at, mask_end]);
+    put(words, at + 15, [recent_at + sampling.repeat_from, recent_at + sampling.count_from]);
 }
 
 fn put<const N: usize>(words: &mut [u32], at: usize, values: [usize; N]) {

@@ -52,11 +52,15 @@ pub struct SlotCopy {
 pub struct Sampling {
     /// The tokens that penalties apply to. A token may occur several times.
     pub recent: Vec<Token>,
-    /// Divides a recent token's positive logit and multiplies a negative one, once.
+    /// Where in `recent` the tokens for the repeat penalty start.
+    pub repeat_from: usize,
+    /// Where those for the presence and the frequency penalty do.
+    pub count_from: usize,
+    /// Divides such a token's positive logit and multiplies a negative one, once.
     pub repeat_penalty: f32,
-    /// Subtracted once from a recent token.
+    /// Subtracted once from a counted token.
     pub presence_penalty: f32,
-    /// Subtracted for each time that a token is recent.
+    /// Subtracted for each time that a token is counted.
     pub frequency_penalty: f32,
     /// Added to logits. A token occurs at most once.
     pub bias: Vec<(u32, f32)>,
@@ -79,6 +83,8 @@ impl Sampling {
     pub fn greedy() -> Self {
         Self {
             recent: Vec::new(),
+            repeat_from: 0,
+            count_from: 0,
             repeat_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,

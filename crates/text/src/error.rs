@@ -22,6 +22,9 @@ pub enum Error {
     /// A JSON Schema is wrong, or cannot be enforced.
     #[error("{0}")]
     Grammar(String),
+    /// The system lacks something for now. Neither the model nor the request is at fault.
+    #[error("{0}")]
+    Unavailable(String),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

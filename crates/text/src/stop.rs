@@ -56,7 +56,7 @@ impl StopStrings {
 }
 
 /// The length of the longest end of `text` that `marker` starts with.
-pub(crate) fn overlap(text: &str, marker: &str) -> usize {
+fn overlap(text: &str, marker: &str) -> usize {
     let longest = text.len().min(marker.len());
     (1..=longest).rev().find(|&len| marker.get(..len).is_some_and(|start| text.ends_with(start))).unwrap_or(0)
 }

@@ -62,6 +62,17 @@ fn penalties_and_bias_shape_the_log_probability() {
 }
 
 #[test]
+fn each_penalty_starts_where_it_is_told_to() {
+    let recent = [0, 1, 1].map(Token::Id).to_vec();
+    let penalties = Sampling { recent, repeat_penalty: 2.0, frequency_penalty: 1.0, ..Sampling::greedy() };
+    // The logits 8 and 10 become 4 and 4, then 7 and 3.
+    for (repeat_from, count_from, gap) in [(0, 2, 0f32), (1, 0, 4.0)] {
+        let drawn = draw(&[8., 10.], &Sampling { repeat_from, count_from, ..penalties.clone() });
+        assert!(drawn.token == 0 && (drawn.logprob + (-gap).exp().ln_1p()).abs() < 1e-6, "{drawn:?}");
+    }
+}
+
+#[test]
 fn a_row_that_is_not_finite_draws_nothing() {
     let second_only = Sampling { mask: Some([0b10].into()), ..Sampling::greedy() };
     for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {

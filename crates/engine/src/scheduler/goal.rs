@@ -36,6 +36,10 @@ impl Draw {
     pub fn new(sampler: Sampler, until: usize, end_tokens: Vec<u32>) -> Self {
         Self { sampler, until, end_tokens, constraint: None, with_logits: false, shares_prefix: false }
     }
+
+    pub fn free_draws(&self) -> usize {
+        self.constraint.as_ref().map_or(usize::MAX, |constraint| constraint.free_draws())
+    }
 }
 
 /// Limits what may be drawn. Whichever thread runs a step calls it: `mask` and `accept`, in turn.
@@ -43,6 +47,11 @@ pub(crate) trait Constraint: Send {
     /// As [`pewter_graph::Sampling::mask`].
     fn mask(&mut self) -> Result<Option<Arc<[u32]>>>;
     fn accept(&mut self, token: u32) -> Result<()>;
+
+    /// How many of the next draws are sure to have no mask, whatever is drawn. Steps and drafts may run so far ahead.
+    fn free_draws(&self) -> usize {
+        0
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -105,7 +105,7 @@ impl Sequence {
         let available = self.tokens.len() + usize::from(drawing);
         match self.draw() {
             // A mask follows from the token before.
-            Some(draw) if available >= draw.until || drawing && draw.constraint.is_some() => 0,
+            Some(draw) if available >= draw.until || drawing && draw.free_draws() < 2 => 0,
             _ => available.saturating_sub(self.fed),
         }
     }

@@ -90,14 +90,14 @@ impl Sequence {
     /// How many tokens a draft may have now.
     fn draft_room(&self) -> usize {
         // A mask follows from the token before, and a grammar cannot take a token back.
-        let Some(draw) = self.draw().filter(|draw| draw.constraint.is_none()) else { return 0 };
+        let Some(draw) = self.draw().filter(|draw| draw.free_draws() > 0) else { return 0 };
         let known = self.tokens.len();
         // Its last token is next, or is in flight. Sharing a step with the prompt would change the rounding.
         let is_decoding = known > self.given && (known - 1..=known).contains(&self.fed);
         if !is_decoding || known < self.throttle.paused_until {
             return 0;
         }
-        self.throttle.length.min(draw.until - known - 1)
+        self.throttle.length.min(draw.until - known - 1).min(draw.free_draws() - 1)
     }
 }
 

@@ -29,9 +29,13 @@ fn adjusted(vocabulary: usize) -> Vec<Sampling> {
         let sparse =
             (0..vocabulary.div_ceil(32)).map(|_| (random.bits() & random.bits() & random.bits()) as u32);
         let mask = Some(sparse.collect());
+        let both =
+            Sampling { recent: recent.clone(), repeat_penalty: 0.7, frequency_penalty: -1.0, ..base.clone() };
         all.extend([
             Sampling { recent: recent.clone(), repeat_penalty: 1.7, ..base.clone() },
             Sampling { recent: recent.clone(), repeat_penalty: 0.6, presence_penalty: -0.5, ..base.clone() },
+            Sampling { repeat_from: recent.len() / 2, count_from: 1, ..both.clone() },
+            Sampling { count_from: recent.len() / 2, ..both },
             Sampling { recent, frequency_penalty: -1.5, ..base.clone() },
             Sampling { bias: vec![(vocabulary as u32 - 1, 30.0), (2, -1e9)], ..base.clone() },
             Sampling { mask, top_k: 5, ..base.clone() },

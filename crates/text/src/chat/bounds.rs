@@ -5,11 +5,13 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, State, Value};
+
+use crate::watch;
 
 /// Most have a few KB, and one that holds a dictionary has 156.
 pub(super) const MAX_SOURCE_BYTES: usize = 1 << 20;
@@ -108,28 +110,26 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    /// `work` gets a flag that is set when its time is up.
+    /// `work` gets a flag that is set when its time is up. The outer error is the system's, the inner the template's.
     pub fn run<T: Send + 'static>(
         &self,
         stack_bytes: usize,
         work: impl FnOnce(&Arc<AtomicBool>) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
+    ) -> crate::Result<Result<T, Error>> {
         let late = || self.late.lock().unwrap_or_else(PoisonError::into_inner);
         if late().as_ref().is_some_and(|thread| !thread.is_finished()) {
-            return Err(too_slow());
+            return Ok(Err(too_slow()));
         }
         let ((sender, outcome), is_late) = (mpsc::channel(), Arc::<AtomicBool>::default());
         let flag = Arc::clone(&is_late);
-        let thread = thread::Builder::new().name("template".into()).stack_size(stack_bytes);
-        let thread = thread.spawn(move || drop(sender.send(work(&flag))));
-        let thread = thread.map_err(|cause| invalid(format!("no thread can be started for it ({cause})")))?;
-        outcome.recv_timeout(MOST_TIME).map_err(|cause| match cause {
-            mpsc::RecvTimeoutError::Disconnected => invalid("it broke the template engine"),
+        let thread = watch::spawn("chat template", stack_bytes, move || drop(sender.send(work(&flag))))?;
+        Ok(watch::wait(&outcome, MOST_TIME).unwrap_or_else(|cause| match cause {
+            mpsc::RecvTimeoutError::Disconnected => Err(invalid("it broke the template engine")),
             mpsc::RecvTimeoutError::Timeout => {
                 is_late.store(true, Ordering::Relaxed);
                 *late() = Some(thread);
-                too_slow()
+                Err(too_slow())
             }
-        })?
+        }))
     }
 }

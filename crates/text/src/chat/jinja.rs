@@ -61,7 +61,7 @@ impl Compiled {
         let parsed = watch.run(stack_bytes, move |_| {
             machinery::parse(&changed.source, NAME, syntax)?;
             Ok(changed.source.into())
-        });
+        })?;
         let (origin, rewritten) = (origin.into(), parsed.map_err(|cause| wrong(&cause))?);
         Ok(Self { origin, source, rewritten, stack_bytes, environment, watch, needs_parts: OnceLock::new() })
     }
@@ -76,7 +76,7 @@ impl Compiled {
         tokenizer: &Tokenizer,
         stand_ins: &str,
     ) -> Result<String> {
-        if self.needs_parts(tokenizer) {
+        if self.needs_parts(tokenizer)? {
             let messages =
                 context.get_mut("messages").and_then(|list| list.as_array_mut()).into_iter().flatten();
             for content in messages.filter_map(|message| message.get_mut("content")) {
@@ -87,16 +87,22 @@ impl Compiled {
     }
 
     /// Whether it finds text only in a list of parts, and would silently drop a string.
-    fn needs_parts(&self, tokenizer: &Tokenizer) -> bool {
+    fn needs_parts(&self, tokenizer: &Tokenizer) -> Result<bool> {
         const TEXT: &str = "Sounds_the_depth";
+        if let Some(&known) = self.needs_parts.get() {
+            return Ok(known);
+        }
         let shows = |content: serde_json::Value| {
             let messages = ("messages".into(), json!([{ "role": "user", "content": content }]));
-            self.run([messages].into_iter().collect(), tokenizer, "")
-                .is_ok_and(|prompt| prompt.contains(TEXT))
+            match self.run([messages].into_iter().collect(), tokenizer, "") {
+                Err(error @ Error::Unavailable(_)) => Err(error),
+                prompt => Ok(prompt.is_ok_and(|prompt| prompt.contains(TEXT))),
+            }
         };
-        *self.needs_parts.get_or_init(|| {
-            self.source.contains("text") && !shows(TEXT.into()) && shows(parts::to_list(TEXT.into()).into())
-        })
+        let needs = self.source.contains("text")
+            && !shows(TEXT.into())?
+            && shows(parts::to_list(TEXT.into()).into())?;
+        Ok(*self.needs_parts.get_or_init(|| needs))
     }
 
     fn run(
@@ -116,7 +122,7 @@ impl Compiled {
         let rendered = self.watch.run(self.stack_bytes, move |is_late| {
             add_checks(&mut environment, is_late);
             evaluate(environment, source, context)
-        });
+        })?;
         rendered.map_err(|cause| self.failure(&cause, fuel))
     }
 

@@ -3,22 +3,27 @@
 mod bounds;
 mod costs;
 mod guards;
+mod history;
 mod jinja;
 mod methods;
 pub(crate) mod parts;
+mod probe;
 mod rewrite;
 mod shield;
 mod source;
 mod tojson;
+pub(crate) mod turns;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use pewter_formats::gguf::Metadata;
 use serde_json::{Map, Value, json};
 
-use crate::{Error, ReasoningForm, Result, Tokenizer, reasoning};
+use crate::{Error, Result, Tokenizer};
 use jinja::Compiled;
+use probe::Support;
 use shield::Shield;
 use source::Sources;
 
@@ -113,26 +118,35 @@ impl Chat {
     }
 }
 
-/// As transformers does, drops nulls and offers a message's reasoning under each name that templates use.
-fn normalize(message: &Value, number: usize) -> Result<Value> {
+fn check_message(message: &Value, number: usize) -> Result<()> {
     let wrong = |fault: &str| Err(Error::Chat(format!("message {number} {fault}")));
-    let Some(fields) = message.as_object().filter(|_| message["role"].is_string()) else {
+    if !message["role"].is_string() {
         return wrong(r#"has no role; write it as {"role": "user", "content": "..."}"#);
-    };
+    }
     if !matches!(message["content"], Value::Null | Value::String(_) | Value::Array(_) | Value::Object(_)) {
         return wrong("has a number or a boolean as its content; put it in quotes");
     }
-    let calls_tools = message["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty());
-    if message["content"].is_null() && !calls_tools {
+    if message["content"].is_null() && message["tool_calls"][0].is_null() {
         return wrong(r#"has no content and no tool calls; for an empty message, write "content": """#);
     }
-    let mut fields = fields.clone();
+    Ok(())
+}
+
+fn reasoning_of(message: &Value) -> Option<&Value> {
+    ["reasoning_content", "thinking", "reasoning"]
+        .iter()
+        .map(|&name| &message[name])
+        .find(|text| !text.is_null())
+}
+
+/// As transformers does, drops nulls and offers a message's reasoning under each name that templates use.
+fn normalize(message: &Value, number: usize) -> Result<Value> {
+    check_message(message, number)?;
+    let mut fields = message.as_object().cloned().unwrap_or_default();
     fields.retain(|_, value| !value.is_null());
-    if let Some(reasoning) =
-        ["reasoning_content", "thinking", "reasoning"].iter().find_map(|&name| fields.get(name)).cloned()
-    {
+    if let Some(reasoning) = reasoning_of(message) {
         fields.entry("thinking").or_insert(reasoning.clone());
-        fields.insert("reasoning_content".into(), reasoning);
+        fields.insert("reasoning_content".into(), reasoning.clone());
     }
     Ok(fields.into())
 }
@@ -156,6 +170,8 @@ pub struct ChatTemplate {
     default: Compiled,
     /// Takes the place of `default` when there are tools.
     tool_use: Option<Compiled>,
+    /// Without tools and with them.
+    supports: [OnceLock<Support>; 2],
 }
 
 impl ChatTemplate {
@@ -183,7 +199,7 @@ impl ChatTemplate {
 
     fn compile(Sources { origin, default, tool_use }: Sources) -> Result<Self> {
         let tool_use = tool_use.map(|source| Compiled::new(&origin, &source)).transpose()?;
-        Ok(Self { default: Compiled::new(&origin, &default)?, tool_use })
+        Ok(Self { default: Compiled::new(&origin, &default)?, tool_use, supports: Default::default() })
     }
 
     /// The prompt's text, for people to read. Encoding it would let messages forge control tokens:
@@ -198,8 +214,10 @@ impl ChatTemplate {
         let (text, shield) = self.render_shielded(chat, tokenizer)?;
         let tokens = tokenizer.encode_chat(&text, |text| shield.reveal(text))?;
         let text = shield.reveal(&text);
-        let ends_with = |tag| chat.add_generation_prompt && text.trim_end().ends_with(tag);
-        let [opens_reasoning, closes_reasoning] = tokenizer.reasoning_form().tags().map(ends_with);
+        let ends_with = |tag: &str| chat.add_generation_prompt && text.trim_end().ends_with(tag);
+        let tags = self.reasoning_tags(tokenizer);
+        let [opens_reasoning, closes_reasoning] =
+            [&[tags.open, tags.label].concat(), tags.close].map(ends_with);
         Ok(Prompt { tokens, opens_reasoning, closes_reasoning, written: String::new() })
     }
 
@@ -228,9 +246,9 @@ impl ChatTemplate {
             )
         })?;
         let tokens = tokenizer.encode_chat(text, |text| shield.reveal(text))?;
-        let thought = said.trim_start().strip_prefix(reasoning::OPEN);
-        let thought = thought.filter(|_| tokenizer.reasoning_form() == ReasoningForm::Think);
-        let written = match thought.map(|thought| thought.split_once(reasoning::CLOSE)) {
+        let tags = self.reasoning_tags(tokenizer);
+        let thought = said.trim_start().strip_prefix(tags.open).filter(|_| !tags.are_tokens);
+        let written = match thought.map(|thought| thought.split_once(tags.close)) {
             None => Some(said.as_str()),
             Some(parts) => parts.map(|(_, answer)| answer.trim_start()),
         };
@@ -242,11 +260,9 @@ impl ChatTemplate {
         })
     }
 
-    /// Whether the template knows of reasoning, in either form.
-    pub fn has_reasoning(&self) -> bool {
-        [reasoning::OPEN, reasoning::CLOSE, reasoning::CHANNEL_CLOSE]
-            .iter()
-            .any(|tag| self.default.source().contains(tag))
+    /// Whether its source has this word, such as a tag or the name of a variable.
+    pub fn mentions(&self, word: &str) -> bool {
+        self.default.source().contains(word)
     }
 
     fn render_shielded(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<(String, Shield)> {

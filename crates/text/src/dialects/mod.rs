@@ -1,21 +1,122 @@
-//! How each family writes tool calls and reasoning.
+//! How each family writes tool calls and reasoning. A dialect is one file and one line of [`DIALECTS`].
 
-use crate::reasoning::{CHANNEL_CLOSE, CHANNEL_OPEN};
-use crate::tools::gemma;
-use crate::{ReasoningForm, Tokenizer, reasoning, tools};
+pub(crate) mod gemma;
+pub(crate) mod hermes;
+mod llama3;
+mod mistral;
+mod xml;
+
+use std::fmt::Debug;
+
+use serde_json::Value;
+
+use crate::grammar::{Entry, Lark, Offer};
+use crate::reply::reader::{Reader, Reading};
+use crate::{ChatTemplate, Tokenizer, Tool};
+
+pub const DIALECTS: [&dyn Dialect; 7] = [
+    &hermes::Hermes,
+    &xml::Xml,
+    &gemma::Gemma,
+    &llama3::Llama3,
+    &mistral::Mistral::List,
+    &mistral::Mistral::WithIds,
+    &mistral::Mistral::Plain,
+];
+
+/// What a model with no dialect of its own is asked to write.
+pub const GENERIC: &dyn Dialect = &hermes::Hermes;
+
+// Other crates only pass a dialect on.
+#[allow(private_interfaces)]
+pub trait Dialect: Debug + Sync {
+    /// How its templates write a call of `probe` with the id `call00001` and `{"key": "value"}`, without white space.
+    fn spellings(&self) -> &'static [&'static str];
+
+    /// What a call can start with.
+    fn openers(&self) -> &'static [&'static str];
+
+    /// Its tags, which the parser sees even where they are control tokens.
+    fn tags(&self) -> &'static [&'static str];
+
+    /// Whether its tags are tokens that no text can spell.
+    fn has_token_tags(&self) -> bool {
+        false
+    }
+
+    fn reasoning(&self) -> &'static ReasoningTags {
+        &hermes::THINK
+    }
+
+    /// Reads one call or more, from one of the openers on.
+    fn read<'a>(&self, reader: &'a mut Reader, tools: &'a [Tool]) -> Reading<'a>;
+
+    /// The rules for calls of `offers`, the usual way to start one first.
+    fn grammar(&self, lark: &mut Lark, offers: &[Offer]) -> Vec<Entry>;
+
+    /// Whether its templates give a tool's result a message of its own, in which a picture can stand.
+    fn has_result_messages(&self) -> bool {
+        true
+    }
+
+    /// Whether its templates show the model all of a tool's parameters. If not, the description gets them as JSON.
+    fn shows(&self, _parameters: &Value) -> bool {
+        true
+    }
+
+    /// Earlier calls and results as its templates need them.
+    fn history(&self, messages: Vec<Value>) -> Vec<Value> {
+        messages
+    }
+}
+
+/// How a model marks its reasoning.
+#[derive(Debug, PartialEq, Eq)]
+pub struct ReasoningTags {
+    pub open: &'static str,
+    /// A word after the opening tag.
+    pub label: &'static str,
+    pub close: &'static str,
+    /// Such tags count anywhere in a reply, but not when they are spelled in pieces. Others count only at its start.
+    pub are_tokens: bool,
+    /// The token of a call, if it closes the reasoning too.
+    pub closing_call: Option<&'static str>,
+}
+
+impl ReasoningTags {
+    pub(crate) async fn is_next(&self, reader: &mut Reader, tag: &str) -> bool {
+        if self.are_tokens { reader.sees_token(tag).await } else { reader.sees(tag).await }
+    }
+
+    fn are_in(&self, tokenizer: &Tokenizer) -> bool {
+        !self.are_tokens || [self.open, self.close].iter().all(|tag| tokenizer.added_token(tag).is_some())
+    }
+}
+
+impl ChatTemplate {
+    /// Those that the template knows, else those that the tokenizer has tokens for, else `<think>`.
+    pub fn reasoning_tags(&self, tokenizer: &Tokenizer) -> &'static ReasoningTags {
+        let possible = || reasoning_tags().filter(|tags| tags.are_in(tokenizer));
+        let known = possible().find(|tags| self.mentions(tags.close));
+        known.or_else(|| possible().find(|tags| tags.are_tokens)).unwrap_or(&hermes::THINK)
+    }
+
+    /// Whether the template knows of reasoning, in any form.
+    pub fn has_reasoning(&self) -> bool {
+        reasoning_tags().any(|tags| self.mentions(tags.open) || self.mentions(tags.close))
+    }
+}
+
+fn reasoning_tags() -> impl Iterator<Item = &'static ReasoningTags> {
+    DIALECTS.into_iter().map(Dialect::reasoning)
+}
 
 /// Whether a reply is split into reasoning, text and calls at a token that is spelled so.
 pub(crate) fn is_tag(spelling: &[u8]) -> bool {
-    let plain = [reasoning::OPEN, reasoning::CLOSE, tools::OPEN, tools::CLOSE];
-    let gemma = [CHANNEL_OPEN, CHANNEL_CLOSE, gemma::OPEN, gemma::CLOSE, gemma::QUOTE];
-    plain.iter().chain(&gemma).any(|tag| tag.as_bytes() == spelling)
+    DIALECTS.iter().flat_map(|dialect| dialect.tags()).any(|tag| tag.as_bytes() == spelling)
 }
 
-impl Tokenizer {
-    pub fn reasoning_form(&self) -> ReasoningForm {
-        match [CHANNEL_OPEN, CHANNEL_CLOSE].iter().all(|tag| self.added_token(tag).is_some()) {
-            true => ReasoningForm::Channel,
-            false => ReasoningForm::Think,
-        }
-    }
+/// The tags that no text can spell.
+pub(crate) fn token_tags() -> impl Iterator<Item = &'static str> {
+    DIALECTS.into_iter().filter(|dialect| dialect.has_token_tags()).flat_map(Dialect::tags).copied()
 }

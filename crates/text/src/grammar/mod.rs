@@ -1,8 +1,10 @@
 //! Confines a reply to JSON or to tool calls, token by token, with llguidance.
 
-mod arguments;
-mod rules;
+pub(crate) mod keywords;
+mod lark;
 mod schema;
+mod shape;
+mod translate;
 mod turns;
 
 use std::sync::Arc;
@@ -10,9 +12,10 @@ use std::sync::Arc;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use crate::{Error, ReasoningForm, Result, Tokenizer};
-pub use rules::{Calls, Shape, Thinking};
-use rules::{Rules, TOKEN_TAGS};
+use crate::{Error, Result, Tokenizer, dialects};
+use lark::Rules;
+pub(crate) use lark::{Entry, Lark, Offer, quote};
+pub use shape::{Calls, Shape, Thinking};
 
 /// Each takes about 2 kB while a grammar is compiled.
 const MOST_SYMBOLS: usize = 150_000;
@@ -23,8 +26,7 @@ const MOST_READINGS: usize = 5 * schema::MAX_PROPERTIES;
 pub struct Grammars {
     factory: Arc<ParserFactory>,
     end_tokens: Vec<u32>,
-    strips_leading_space: bool,
-    reasoning: ReasoningForm,
+    tokenizer: Tokenizer,
 }
 
 impl Grammars {
@@ -46,9 +48,9 @@ impl Grammars {
             bytes => bytes.to_vec(),
         };
         let mut words = Vec::from_iter((0..vocabulary as u32).map(word));
-        for (tag, name) in TOKEN_TAGS {
-            if let Some(word) = tokenizer.added_token(tag).and_then(|id| words.get_mut(id as usize)) {
-                *word = special(name);
+        for id in dialects::token_tags().filter_map(|tag| tokenizer.added_token(tag)) {
+            if let Some(word) = words.get_mut(id as usize) {
+                *word = special(&lark::token_name(id));
             }
         }
         let trie =
@@ -62,13 +64,11 @@ impl Grammars {
         limits.max_grammar_size = MOST_SYMBOLS;
         limits.max_items_in_row = MOST_READINGS;
         limits.step_max_items = 25 * MOST_READINGS;
-        let (strips_leading_space, reasoning) =
-            (tokenizer.strips_leading_space(), tokenizer.reasoning_form());
-        Ok(Self { factory: Arc::new(factory), end_tokens, strips_leading_space, reasoning })
+        Ok(Self { factory: Arc::new(factory), end_tokens, tokenizer: tokenizer.clone() })
     }
 
     pub fn compile(&self, shape: &Shape) -> Result<Grammar> {
-        let ways = shape.rules(self.strips_leading_space, self.reasoning)?;
+        let ways = shape.rules(&self.tokenizer)?;
         let factory = Arc::clone(&self.factory);
         let ways = turns::in_turn(move || ways.iter().map(|rules| matcher(&factory, rules)).collect())?;
         Ok(Grammar { ways, end_tokens: self.end_tokens.clone() })

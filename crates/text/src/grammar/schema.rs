@@ -2,18 +2,34 @@
 
 use serde_json::{Map, Value, json};
 
+use super::translate::{self, Translator};
 use crate::{Error, Result};
 
 /// JSON values in all the schemas of one request.
 pub(super) const MAX_VALUES: usize = 20_000;
-const MAX_DEPTH: usize = 100;
+pub(super) const MAX_DEPTH: usize = 100;
 /// In one schema. llguidance's time grows faster than their number, and it has no limit of its own for that.
 pub(super) const MAX_PROPERTIES: usize = 2_000;
 /// What may stand between two tokens of JSON. With no bound, a small model can write blanks for ever.
 const WHITE_SPACE: &str = r" |\n[ \t]{0,20}";
 
-/// `budget` is what is left of [`MAX_VALUES`]. With `lenient`, what cannot be enforced is passed over.
-pub(super) fn prepare(title: &str, schema: &Value, lenient: bool, budget: &mut usize) -> Result<Value> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Rigour {
+    /// What cannot be enforced is passed over.
+    Lenient,
+    /// What cannot be enforced is refused.
+    Strict,
+    /// The same, but the parser cannot mend a set, since the prompt holds the start of the JSON.
+    GrammarOnly,
+}
+
+/// llguidance's options.
+pub(super) fn options(is_lenient: bool) -> Value {
+    json!({ "whitespace_pattern": WHITE_SPACE, "lenient": is_lenient })
+}
+
+/// `budget` is what is left of [`MAX_VALUES`].
+pub(super) fn prepare(title: &str, schema: &Value, rigour: Rigour, budget: &mut usize) -> Result<Value> {
     let wrong = |fault: String| Error::Grammar(format!("{title} {fault}"));
     measure(schema, 0, budget).map_err(wrong)?;
     let original = schema;
@@ -24,7 +40,9 @@ pub(super) fn prepare(title: &str, schema: &Value, lenient: bool, budget: &mut u
         _ => return Err(wrong(r#"is not a JSON object; write one such as {"type": "object"}"#.into())),
     };
     let (mut references, mut properties, mut combines) = (Vec::new(), 0, false);
+    let mut translator = Translator::new(original, rigour);
     visit(&mut schema, &mut |part| {
+        translator.translate(part);
         references.extend(part.get("$ref").and_then(Value::as_str).map(String::from));
         let listed = part.get("properties").and_then(Value::as_object).map_or(0, Map::len);
         properties += listed.max(part.get("required").and_then(Value::as_array).map_or(0, Vec::len));
@@ -40,8 +58,14 @@ pub(super) fn prepare(title: &str, schema: &Value, lenient: bool, budget: &mut u
         close(&mut schema, lists_none);
     }
     // This replaces any options of the schema's own, which could lift the bound on white space.
-    schema.insert("x-guidance".into(), json!({ "whitespace_pattern": WHITE_SPACE, "lenient": lenient }));
-    Ok(schema.into())
+    schema.insert("x-guidance".into(), options(rigour == Rigour::Lenient));
+    let mut schema = Value::from(schema);
+    for (path, tag) in translator.tags {
+        if let Some(target) = path.strip_prefix('#').and_then(|pointer| schema.pointer_mut(pointer)) {
+            translate::require(target, &tag);
+        }
+    }
+    Ok(schema)
 }
 
 /// Checks that a `$ref` stays inside `root` and arrives somewhere. llguidance names a missing target.

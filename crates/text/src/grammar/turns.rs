@@ -2,10 +2,10 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError, mpsc};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::{Error, Result};
+use crate::{Error, Result, watch};
 
 /// llguidance bounds its own work, far below this. It is for whatever slips through.
 const MOST_TIME: Duration = Duration::from_secs(10);
@@ -25,18 +25,17 @@ pub(super) fn in_turn<T: Send + 'static>(compile: impl FnOnce() -> Result<T> + S
     });
     drop(turn.take().map(JoinHandle::join));
     let (sender, compiled) = mpsc::channel();
-    let thread = thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
-    let thread = (thread.spawn(move || drop(sender.send(compile()))))
-        .map_err(|error| Error::Grammar(format!("cannot start a thread for the schema: {error}")))?;
-    *turn = Some(thread);
+    *turn = Some(watch::spawn("grammar", STACK_BYTES, move || drop(sender.send(compile())))?);
     let too_slow = |_| Error::Grammar(format!("the schema did not compile in {MOST_TIME:?}; simplify it"));
-    let outcome = compiled.recv_timeout(MOST_TIME).map_err(too_slow)?;
+    let outcome = watch::wait(&compiled, MOST_TIME).map_err(too_slow)?;
     drop(turn.take().map(JoinHandle::join));
     outcome
 }
 
 #[cfg(test)]
 mod tests {
+    use std::thread;
+
     use super::*;
 
     #[test]

@@ -1,10 +1,9 @@
 //! Gemma 4's own forms of reasoning and of calls.
 
 use super::grammar::{Model, person};
-use super::tools::{arguments, call, calling, offered, parse_with, parser, text};
+use super::tools::{GEMMA, arguments, call, calling, expecting, offered, parse, text};
 use super::*;
-use crate::CallForm::Gemma;
-use crate::{Calls, Parsed, ReasoningForm, ReasoningSplitter, Shape, Thinking, Tool};
+use crate::{Calls, Expected, Parsed, Shape, Thinking, Tool};
 
 const TEMPLATE: &str = "google-gemma-4-31B-it";
 
@@ -28,8 +27,8 @@ fn templates() -> Vec<ChatTemplate> {
 
 fn prompt(template: &ChatTemplate, chat: Chat) -> String {
     let tokenizer = small();
-    let chat = chat.adapted(template.tool_support(&tokenizer)).unwrap();
-    super::chat::spelled(&tokenizer, &template.encode(&chat, &tokenizer).unwrap().tokens)
+    let (prompt, _) = template.adapt(&chat, &tokenizer, |chat| template.encode(&chat, &tokenizer)).unwrap();
+    super::chat::spelled(&tokenizer, &prompt.tokens)
 }
 
 #[test]
@@ -53,13 +52,14 @@ fn the_real_vocabulary_ends_turns_and_keeps_tags_out_of_messages() {
 fn channels_are_split_off_token_by_token() {
     let (tokenizer, now) = (small(), spelled("now{}"));
     let split = |is_open, tokens: Vec<u32>| {
-        let (mut decoder, mut splitter) =
-            (tokenizer.decoder(), ReasoningSplitter::new(ReasoningForm::Channel, is_open));
-        let mut splits = Vec::from_iter(tokens.iter().map(|&token| splitter.push(&decoder.push(token))));
-        splits.push(splitter.finish());
-        splits.into_iter().map(|split| (split.reasoning, split.answer)).unzip::<_, _, String, String>()
+        let mut decoder = tokenizer.decoder();
+        super::streaming::split(
+            GEMMA,
+            is_open,
+            &Vec::from_iter(tokens.iter().map(|&token| decoder.push(token))),
+        )
     };
-    assert_eq!(tokenizer.reasoning_form(), ReasoningForm::Channel);
+    assert_eq!(ChatTemplate::new("test", "x").unwrap().reasoning_tags(&tokenizer), GEMMA.reasoning());
     for (is_open, reply, reasoning, answer) in [
         (false, "<|channel>thought\nif a </think>\n\n和\n<channel|>\nYes ", "if a </think>\n\n和", "Yes "),
         (false, "<|channel>thought\n<channel|>Yes", "", "Yes"),
@@ -81,18 +81,18 @@ fn channels_are_split_off_token_by_token() {
 fn what_the_templates_write_is_read_back_at_every_split() {
     let mut nested = arguments();
     nested["more"] = json!({"two words": [null, {}, [], {"deep": [1, false]}], "empty": ""});
+    assert!(templates().iter().all(|template| template.dialect(&tiny()).unwrap().is_none()), "no tokens");
     let calls = [("a", "write", nested), ("b", "now", json!({}))];
     for template in templates() {
-        assert_eq!(template.tool_support(&small()).offered, Some(Gemma));
-        assert_eq!(template.tool_support(&tiny()).offered, None, "its tags are not tokens");
+        assert_eq!(format!("{:?}", template.dialect(&small()).unwrap()), "Some(Gemma)");
         let mut chat = Chat { tools: offered(), add_generation_prompt: false, ..user("Go.") };
         chat.messages.push(calling(&calls));
         let prompt = prompt(&template, chat);
         let turn = &prompt[prompt.find("<|tool_call>").unwrap()..prompt.rfind("<tool_call|>").unwrap()];
         let read =
-            parse_with(&parser(Gemma), &format!("{turn}<tool_call|>")).into_iter().map(|part| match part {
+            parse(&expecting(GEMMA), &format!("{turn}<tool_call|>")).into_iter().map(|part| match part {
                 Parsed::Call(call) => (call.name, serde_json::from_str::<Value>(&call.arguments).unwrap()),
-                Parsed::Text(text) => panic!("{text:?} is left of {turn:?}"),
+                other => panic!("{other:?} is left of {turn:?}"),
             });
         assert_eq!(Vec::from_iter(read), calls.clone().map(|(_, name, arguments)| (name.into(), arguments)));
     }
@@ -102,14 +102,28 @@ fn what_the_templates_write_is_read_back_at_every_split() {
 fn only_a_whole_call_of_a_known_tool_is_one() {
     let loose = spelled(r#"write{ 'a b': "x\n", count : 123456789012345678901234567890 }"#);
     assert_eq!(
-        parse_with(&parser(Gemma), &format!("Wait.\n{loose}")),
-        [text("Wait."), call("write", r#"{"a b":"x\n","count":123456789012345678901234567890}"#)]
+        parse(&expecting(GEMMA), &format!("Wait.\n{loose}")),
+        [text("Wait."), call("write", r#"{ "a b": "x\n", "count": 123456789012345678901234567890 }"#)]
     );
+    for slip in [
+        spelled("write{text:a.txt,}"),
+        spelled("write{text:'a.txt'}}"),
+        spelled("write{text:'a.txt'}").replace("<tool_call|>", ""),
+    ] {
+        assert_eq!(parse(&expecting(GEMMA), &slip), [call("write", r#"{"text":"a.txt"}"#)]);
+    }
     let deep = format!("write{{a:{}{}}}", "[".repeat(101), "]".repeat(101));
-    for wrong in
-        ["other{}", "now", "write{a}", "write{a:}", "write{a:bare}", "write{a:'open}", "write{a:1,}", &deep]
-    {
-        assert_eq!(parse_with(&parser(Gemma), &spelled(wrong)), [text(&spelled(wrong))]);
+    for wrong in [
+        "other{}",
+        "copy",
+        "write{a}",
+        "write{a:}",
+        "write{a:bare}",
+        "write{a:'open}",
+        "write{a:1},b:2}",
+        &deep,
+    ] {
+        assert_eq!(parse(&expecting(GEMMA), &spelled(wrong)), [text(&spelled(wrong))]);
     }
 }
 
@@ -134,6 +148,25 @@ fn results_have_their_tools_name_and_the_model_goes_on_after_them() {
 }
 
 #[test]
+fn parameters_that_the_templates_leave_out_are_shown_in_the_description() {
+    let hidden = json!({"type": "string", "description": "Five words."});
+    for template in templates() {
+        for parameters in [
+            json!({"properties": {"description": hidden}}),
+            json!({"properties": {"a": {"anyOf": [hidden, {"type": "null"}]}}}),
+            json!({"properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": hidden}}),
+            json!({"properties": {"a": hidden}}),
+        ] {
+            let prompt = prompt(
+                &template,
+                Chat { tools: vec![json!({"name": "f", "parameters": parameters})], ..user("Go.") },
+            );
+            assert_eq!(prompt.matches("Five words.").count(), 1, "{prompt}");
+        }
+    }
+}
+
+#[test]
 fn enforced_calls_are_in_its_own_form() {
     let properties = json!({
         "unit": {"enum": ["c", "cm"]},
@@ -151,8 +184,9 @@ fn enforced_calls_are_in_its_own_form() {
     ];
     let tools =
         Tool::list(&tools.map(|(name, parameters)| json!({"name": name, "parameters": parameters}))).unwrap();
-    let calls = Calls { form: Gemma, tools: &tools, required: true, parallel: true };
-    let shape = Shape { thinking: Thinking::Optional, calls: Some(calls), ..Shape::default() };
+    let calls = Calls { dialect: GEMMA, tools: &tools, required: true, parallel: true, enforces_all: true };
+    let shape =
+        Shape { thinking: Thinking::Optional(GEMMA.reasoning()), calls: Some(calls), ..Shape::default() };
     let model = Model::new(small());
     for (call, is_allowed) in [
         ("greet{age:36,name:'A \"d\"\n和'}", true),
@@ -164,10 +198,10 @@ fn enforced_calls_are_in_its_own_form() {
         ("now{a:1}", false),
         ("other{}", false),
         ("now_all{}", true),
-        (r#"now_all{Code:"12",next:{next:{unit:'cm'}},note:null,tags:['a','b'],unit:'c'}"#, true),
+        (r#"now_all{Code:'12',next:{next:{unit:'cm'}},note:null,tags:['a','b'],unit:'c'}"#, true),
         ("now_all{note:'abc'}", true),
         ("now_all{note:'abcd'}", false),
-        (r#"now_all{Code:"x"}"#, false),
+        ("now_all{Code:'x'}", false),
         ("now_all{unit:'f'}", false),
         ("now_all{,unit:'c'}", false),
         ("now_all{tags:[]}", false),
@@ -178,8 +212,8 @@ fn enforced_calls_are_in_its_own_form() {
     ] {
         assert_eq!(model.allows(&shape, &spelled(call)), is_allowed, "{call}");
         if is_allowed {
-            let parser = crate::CallParser::new(Gemma, tools.clone());
-            assert!(matches!(parse_with(&parser, &spelled(call))[..], [Parsed::Call(_)]), "{call}");
+            let expected = Expected { tools: tools.clone(), ..expecting(GEMMA) };
+            assert!(matches!(parse(&expected, &spelled(call))[..], [Parsed::Call(_)]), "{call}");
         }
     }
     let now = spelled("now{}");

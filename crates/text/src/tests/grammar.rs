@@ -2,8 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
+use super::tools::{GEMMA, HERMES, LLAMA3, MISTRAL, XML, call, parse, xml};
 use super::{PLAIN, gguf_tokenizer, tiny};
-use crate::{CallForm, Calls, EncodeOptions, Grammars, Shape, Thinking, Tokenizer, Tool};
+use crate::{Calls, EncodeOptions, Expected, Grammars, Parsed, Shape, Thinking, Tokenizer, Tool};
 
 /// Rows of logits that have no token.
 const PADDING: usize = 45;
@@ -43,6 +44,10 @@ impl Model {
     fn refusal(&self, shape: &Shape) -> String {
         self.grammars.compile(shape).err().unwrap_or_else(|| panic!("{shape:?} compiled")).to_string()
     }
+}
+
+fn optional() -> Thinking {
+    Thinking::Optional(HERMES.reasoning())
 }
 
 pub fn person() -> Value {
@@ -108,31 +113,31 @@ fn reasoning_before_the_answer_is_free() {
     let thought = format!("So {{ <tool_call>\n</think>\n\n{ADA}");
     let unclosed = format!("<think>{ADA}");
     model.check(
-        &shape(Thinking::Optional),
+        &shape(optional()),
         &[ADA, &format!("<think>\n{thought}")],
         &[&unclosed, "<think></think>No.", &format!("<think></think>x</think>{ADA}")],
     );
-    model.check(&shape(Thinking::Open), &[&thought], &[ADA, "Hm</think>"]);
+    model.check(&shape(Thinking::Open(HERMES.reasoning())), &[&thought], &[ADA, "Hm</think>"]);
 }
 
 #[test]
 fn a_required_call_has_a_known_name_and_fitting_arguments() {
     let (model, tools) = (Model::new(tiny()), tools());
-    let shape = |form, parallel| Shape {
-        thinking: Thinking::Optional,
-        calls: Some(Calls { form, tools: &tools, required: true, parallel }),
+    let shape = |dialect, parallel| Shape {
+        thinking: optional(),
+        calls: Some(Calls { dialect, enforces_all: true, tools: &tools, required: true, parallel }),
         ..Shape::default()
     };
     let (greet, now) = (tagged("greet", ADA), tagged("now", "{}"));
     let both = format!("{greet}\n{now}");
     model.check(
-        &shape(CallForm::Tagged, true),
+        &shape(HERMES, true),
         &[&greet, &both, &format!("<think>a</think>\n\n{now}")],
         &["Hello", &tagged("other", "{}"), &tagged("greet", "{}"), &tagged("now", ADA), &format!("{now} ok")],
     );
-    model.check(&shape(CallForm::Tagged, false), &[&now], &[&both]);
+    model.check(&shape(HERMES, false), &[&now], &[&both]);
     let bare = format!(r#"{{"name": "greet", "parameters": {ADA}}}"#);
-    model.check(&shape(CallForm::Llama3, true), &[&bare], &[ADA, &now]);
+    model.check(&shape(LLAMA3, true), &[&bare], &[ADA, &now]);
 }
 
 #[test]
@@ -145,25 +150,21 @@ fn a_model_of_the_xml_form_is_held_to_that_form() {
     });
     let weather = json!({"name": "weather", "parameters": {"properties": properties, "required": ["city"]}});
     let tools = [tools(), Tool::list(&[weather]).unwrap()].concat();
-    let calls = Calls { form: CallForm::Xml, tools: &tools, required: true, parallel: true };
-    let xml = |name: &str, values: &[(&str, &str)]| {
-        let each = values.iter().map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n"));
-        format!("<tool_call>\n<function={name}>\n{}</function>\n</tool_call>", String::from_iter(each))
-    };
+    let calls = Calls { dialect: XML, enforces_all: true, tools: &tools, required: true, parallel: true };
     let weather = |values: &[(&str, &str)]| xml("weather", values);
     Model::new(tiny()).check(
         &Shape { calls: Some(calls), ..Shape::default() },
         &[
             &weather(&[("city", "\"Old\"\n</p> 和"), ("unit", "c"), ("days", "7"), ("near", "[1.5, 2]")]),
             &format!("{}\n{}", weather(&[("city", ""), ("near", "null")]), xml("now", &[])),
-            // Its schema has a reference, which only JSON can follow.
-            &tagged("greet", ADA),
+            &weather(&[("city", "<job><parameter>3</parameter></job>")]),
+            &xml("greet", &[("name", "Ada"), ("age", "36")]),
         ],
         &[
             &weather(&[("unit", "c")]),
             &weather(&[("city", "a"), ("unit", "k")]),
             &weather(&[("city", "a"), ("days", "8")]),
-            &weather(&[("city", "a</parameter>b")]),
+            &weather(&[("city", "a</parameter>\nb")]),
             &tagged("weather", r#"{"city": "a"}"#),
         ],
     );
@@ -172,25 +173,165 @@ fn a_model_of_the_xml_form_is_held_to_that_form() {
 #[test]
 fn an_optional_call_is_enforced_once_it_opens() {
     let (model, tools, schema) = (Model::new(tiny()), tools(), person());
-    let calls = |form| Some(Calls { form, tools: &tools, required: false, parallel: true });
+    let calls =
+        |dialect| Some(Calls { dialect, enforces_all: true, tools: &tools, required: false, parallel: true });
     let (greet, wrong) = (tagged("greet", ADA), tagged("greet", "{}"));
-    for thinking in [Thinking::Never, Thinking::Optional] {
+    for thinking in [Thinking::Never, optional()] {
         model.check(
-            &Shape { thinking, calls: calls(CallForm::Tagged), ..Shape::default() },
+            &Shape { thinking, calls: calls(HERMES), ..Shape::default() },
             &["Hello <b>", "", &greet, &format!("Let me see.\n{greet}")],
             &[&wrong, "Use <tool_call> tags"],
         );
     }
     model.check(
-        &Shape { thinking: Thinking::Optional, calls: calls(CallForm::Tagged), ..Shape::default() },
+        &Shape { thinking: optional(), calls: calls(HERMES), ..Shape::default() },
         &["<think>A <tool_call>?</think>\nNo.", &format!("<think>Yes</think>\n{greet}")],
         &[],
     );
-    let with_schema = |form| Shape { schema: Some(&schema), calls: calls(form), ..Shape::default() };
-    model.check(&with_schema(CallForm::Tagged), &[ADA, &greet], &["Hello", &wrong]);
+    let with_schema = |dialect| Shape { schema: Some(&schema), calls: calls(dialect), ..Shape::default() };
+    model.check(&with_schema(HERMES), &[ADA, &greet], &["Hello", &wrong]);
     let named_like_a_tool = r#"{"name": "now", "age": 1}"#;
     let bare = r#"{"name": "now", "parameters": {}}"#;
-    model.check(&with_schema(CallForm::Llama3), &[ADA, named_like_a_tool, bare], &["{}"]);
+    model.check(&with_schema(LLAMA3), &[ADA, named_like_a_tool, bare], &["{}"]);
+}
+
+#[test]
+fn a_strict_tool_is_enforced_in_every_form_that_is_read_and_the_others_stay_free() {
+    let tools = [
+        json!({"name": "greet", "parameters": person(), "strict": true}),
+        json!({"name": "now", "parameters": person()}),
+    ];
+    let (model, tools) = (Model::new(super::tagged()), Tool::list(&tools).unwrap());
+    let json = |name: &str, age: &str| {
+        format!(r#"{{"name": "{name}", "arguments": {{"name": "A", "age": {age}}}}}"#)
+    };
+    let in_xml = |name: &str, age: &str| xml(name, &[("name", "A"), ("age", age)]);
+    let forms: [(_, &dyn Fn(&str, &str) -> String); 9] = [
+        (HERMES, &|name, age| format!("<tool_call>\n{}\n</tool_call>", json(name, age))),
+        (HERMES, &|name, age| format!("```json\n{}\n```", json(name, age))),
+        (XML, &in_xml),
+        (XML, &|name, age| in_xml(name, age).replace("<tool_call>\n", "")),
+        (GEMMA, &|name, age| format!(r#"<|tool_call>call:{name}{{age:{age},name:<|"|>A<|"|>}}<tool_call|>"#)),
+        (LLAMA3, &|name, age| json(name, age).replace("arguments", "parameters")),
+        (MISTRAL[0], &|name, age| format!("[TOOL_CALLS][{}]", json(name, age))),
+        (MISTRAL[1], &|name, age| {
+            format!(r#"[TOOL_CALLS]{name}[CALL_ID]a1b2c3d4e[ARGS]{{"name": "A", "age": {age}}}"#)
+        }),
+        (MISTRAL[2], &|name, age| format!(r#"[TOOL_CALLS]{name}[ARGS]{{"name": "A", "age": {age}}}"#)),
+    ];
+    for (index, (dialect, write)) in forms.into_iter().enumerate() {
+        let calls = Calls { dialect, tools: &tools, required: false, parallel: true, enforces_all: false };
+        let shape = Shape { calls: Some(calls), ..Shape::default() };
+        let [right, wrong, free] =
+            [("greet", "36"), ("greet", "151"), ("now", "151")].map(|(name, age)| write(name, age));
+        let twice = |second| format!("So:\n{right}\n{second}");
+        model.check(&shape, &["Hello {", &right, &free, &twice(&right)], &[&wrong, &twice(&wrong)]);
+        let expected = Expected { dialect, tools: tools.clone(), ..Expected::default() };
+        assert!(matches!(parse(&expected, &right)[..], [Parsed::Call(_)]), "{right}");
+
+        // The usual form may also end reasoning that was never closed.
+        let shape = Shape { thinking: Thinking::Open(dialect.reasoning()), ..shape };
+        let close = dialect.reasoning().close;
+        model.check(
+            &shape,
+            &[&format!("Hm.{close}{right}")],
+            &["Hm.", &format!("Hm.{wrong}"), &format!("Hm.{close}{wrong}")],
+        );
+        assert_eq!(model.allows(&shape, &format!("Hm.{right}")), ![1, 3, 5].contains(&index), "{right}");
+    }
+}
+
+#[test]
+fn the_xml_form_holds_references_unions_patterns_and_formats() {
+    let add = json!({
+        "kind": {"const": "add"},
+        "code": {"type": "string", "pattern": "^[0-9]+$"},
+        "day": {"type": "string", "format": "date"},
+        "tree": {"$ref": "#/$defs/tree"},
+        "done": {"type": "boolean", "nullable": true},
+    });
+    let parameters = json!({
+        "oneOf": [{"type": "object", "properties": add}, {"type": "object", "properties": {"kind": {"const": "clear"}}}],
+        "$defs": {"tree": {"type": "array", "items": {"$ref": "#/$defs/tree"}}},
+    });
+    let both = json!({"allOf": [{"required": ["a"]}, {"required": ["b"]}]});
+    let tools = [("f", parameters), ("g", both)]
+        .map(|(name, schema)| json!({"name": name, "parameters": schema, "strict": true}));
+    let tools = Tool::list(&tools).unwrap();
+    let calls = Calls { dialect: XML, tools: &tools, required: true, parallel: false, enforces_all: true };
+    let with = |key, value| xml("f", &[("kind", "add"), (key, value)]);
+    let full = xml(
+        "f",
+        &[
+            ("kind", "add"),
+            ("code", "12"),
+            ("day", "\"2026-02-03\""),
+            ("tree", "[[], [[]]]"),
+            ("done", "None"),
+        ],
+    );
+    let in_json = |json| format!("<tool_call>\n<function=g>\n{json}\n</function>\n</tool_call>");
+    Model::new(tiny()).check(
+        &Shape { calls: Some(calls), ..Shape::default() },
+        &[&full, &xml("f", &[("kind", "clear")]), &in_json(r#"{"a": 1, "b": 2}"#)],
+        &[
+            &with("code", "x"),
+            &with("day", "\"soon\""),
+            &with("tree", "[1]"),
+            &xml("f", &[]),
+            &in_json(r#"{"a": 1}"#),
+        ],
+    );
+    let typed = r#"{"kind":"add","code":"12","day":"2026-02-03","tree":[[], [[]]],"done":null}"#;
+    assert_eq!(parse(&Expected { dialect: XML, tools, ..Expected::default() }, &full), [call("f", typed)]);
+}
+
+/// The schemas have the shapes that zod 4 and pydantic 2 write.
+#[test]
+fn records_sets_formats_and_tagged_unions_are_enforced() {
+    let model = Model::new(tiny());
+    let record = |names: Value| json!({"type": "object", "propertyNames": names, "additionalProperties": {"type": "integer"}});
+    let text = |format| json!({"type": "string", "format": format});
+    let pet = |kind, more: Value| json!({"type": "object", "properties": {"kind": {"const": kind, "default": kind}, "more": more}});
+    let pets = json!({"$ref": "#/$defs/pet"});
+    let definitions = json!({
+        "pet": {"oneOf": [{"$ref": "#/$defs/cat"}, {"$ref": "#/$defs/dog"}], "discriminator": {"propertyName": "kind"}},
+        "cat": pet("cat", pets.clone()),
+        "dog": pet("dog", json!({"type": "integer"})),
+        "size": {"type": "string", "enum": ["s", "m"]},
+    });
+    let size = json!({"$ref": "#/$defs/size"});
+    const UUID: &str = r#""0b7e6a3c-1f2d-4c5b-9a8e-123456789abc""#;
+    for (mut schema, allowed, refused) in [
+        (record(json!({"type": "string"})), r#"{"tin": 3}"#, r#"{"tin": "3"}"#),
+        (record(size.clone()), r#"{"m": 3}"#, r#"{"l": 3}"#),
+        (record(json!({"type": "string", "pattern": "^[a-z]+$"})), r#"{"a": 1, "b": 2}"#, r#"{"A": 1}"#),
+        (record(json!({"maxLength": 2})), r#"{"ab": 1}"#, r#"{"abc": 1}"#),
+        (record(json!({"format": "uuid"})), &format!("{{{UUID}: 1}}"), r#"{"a": 1}"#),
+        (json!({"type": "array", "items": size, "uniqueItems": true}), r#"["m", "s"]"#, r#"["m", "s", "s"]"#),
+        (text("binary"), r#""a""#, "1"),
+        (text("file-path"), r#""/a b""#, "1"),
+        (text("base64"), r#""YQ==""#, r#""YQ=""#),
+        (text("uuid4"), UUID, &UUID.replace("-4", "-1")),
+        (text("ipvanyaddress"), r#""192.0.2.1""#, r#""192.0.2""#),
+        (json!({"type": "string", "format": "duration", "pattern": "^P(?=\\d).*$"}), r#""P1D""#, r#""1D""#),
+        (pets, r#"{"kind": "cat", "more": {"kind": "dog", "more": 1}}"#, r#"{"more": 1}"#),
+        (json!({"type": "object", "properties": {"a": {"not": {}}, "b": {}}}), r#"{"b": 1}"#, r#"{"a": 1}"#),
+        (
+            json!({"type": "integer", "nullable": true, "format": "int32", "deprecated": true, "uniqueItems": true}),
+            "null",
+            "1.5",
+        ),
+        (json!({"type": "string", "contentSchema": {}, "then": {"const": "a"}, "not": false}), r#""b""#, "1"),
+        (
+            json!({"type": "object", "properties": {}, "unevaluatedProperties": false, "dependentRequired": {}}),
+            "{}",
+            r#"{"a": 1}"#,
+        ),
+    ] {
+        schema["$defs"] = definitions.clone();
+        model.check(&Shape { schema: Some(&schema), ..Shape::default() }, &[allowed], &[refused]);
+    }
 }
 
 #[test]
@@ -211,8 +352,8 @@ fn a_schema_that_cannot_be_enforced_is_refused_with_its_cause() {
         (json!("object"), "is not a JSON object"),
         (json!(false), "no JSON can satisfy it"),
         (json!({"type": "text"}), "text"),
-        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
-        (json!({"type": "string", "format": "colour"}), "colour"),
+        (json!({"type": "array", "contains": {"const": 1}}), "contains"),
+        (json!({"propertyNames": {"pattern": "^a", "minLength": 2}}), "propertyNames"),
         (json!({"type": "string", "pattern": "(?=a)"}), "look-around"),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
@@ -229,10 +370,10 @@ fn a_schema_that_cannot_be_enforced_is_refused_with_its_cause() {
         assert!(!message.contains('\n') && !message.contains("verbose"), "{message}");
     }
 
-    let set = json!({"properties": {"a": {"type": "array", "uniqueItems": true}}});
+    let set = json!({"properties": {"a": {"type": "array", "contains": {"const": 1}}}});
     let tools = Tool::list(&[json!({"name": "now"}), json!({"name": "odd", "parameters": set})]).unwrap();
     let shape = |required| Shape {
-        calls: Some(Calls { form: CallForm::Tagged, tools: &tools, required, parallel: true }),
+        calls: Some(Calls { dialect: HERMES, enforces_all: true, tools: &tools, required, parallel: true }),
         ..Shape::default()
     };
     assert!(model.refusal(&shape(true)).starts_with("the schema of the tool \"odd\" cannot be enforced"));

@@ -15,10 +15,6 @@ fn content(parts: &[&str]) -> Value {
     parts.iter().map(part).collect()
 }
 
-fn rendered(template: &ChatTemplate, tokenizer: &Tokenizer, chat: Chat) -> String {
-    template.render(&chat.adapted(template.tool_support(tokenizer)).unwrap(), tokenizer).unwrap()
-}
-
 #[test]
 fn parts_keep_their_order_and_strings_become_parts_where_they_must() {
     let mut chat = Chat::default();
@@ -31,7 +27,7 @@ fn parts_keep_their_order_and_strings_become_parts_where_they_must() {
     let prompt = template.encode_continuing(chat.clone(), &tiny()).unwrap();
     assert!(tiny().decode(&prompt.tokens).ends_with(";assistant:It is"));
     chat.messages[0]["content"] = content(&["image"]);
-    assert_fails(chat.adapted(template.tool_support(&tiny())), "message 1 has a picture or a recording");
+    assert!(rendered(&template, &tiny(), chat).starts_with("system:;user:[image][audio]a"));
 }
 
 #[test]

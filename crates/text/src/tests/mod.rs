@@ -5,15 +5,17 @@ mod chat;
 mod files;
 mod gemma;
 mod grammar;
+mod history;
 mod llama_cpp;
 mod media;
+mod round_trip;
 mod strangers;
 mod streaming;
 mod template_bounds;
 mod tools;
 mod transformers;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::PathBuf;
 
@@ -107,9 +109,45 @@ fn tiny_json() -> Value {
 }
 
 fn tiny() -> Tokenizer {
+    tokenizer_of(&tiny_json())
+}
+
+/// The same, with the tags that are tokens in any dialect.
+fn tagged() -> Tokenizer {
+    let (mut json, mut seen) = (tiny_json(), HashSet::new());
+    let tags = crate::dialects::token_tags().filter(|&tag| seen.insert(tag)).zip(269..);
+    let added = json["added_tokens"].as_array_mut().unwrap();
+    added.extend(tags.map(|(tag, id)| json!({"id": id, "content": tag, "special": true})));
+    tokenizer_of(&json)
+}
+
+fn tokenizer_of(json: &Value) -> Tokenizer {
     let config = r#"{"bos_token": "<s>", "eos_token": {"content": "</s>"}}"#;
-    let folder = folder(&[("tokenizer.json", &tiny_json().to_string()), ("special_tokens_map.json", config)]);
+    let folder = folder(&[("tokenizer.json", &json.to_string()), ("special_tokens_map.json", config)]);
     Tokenizer::from_folder(folder.path()).unwrap()
+}
+
+/// The prompt for a client's conversation.
+#[track_caller]
+fn rendered(template: &ChatTemplate, tokenizer: &Tokenizer, chat: Chat) -> String {
+    match template.adapt(&chat, tokenizer, |chat| template.render(&chat, tokenizer)) {
+        Ok((prompt, _)) => prompt,
+        Err(error) => panic!("{error}: {:?}", Vec::from_iter(chat.messages.iter().map(Value::to_string))),
+    }
+}
+
+/// A linear congruential generator.
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, end: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (self.0 >> 33) as usize % end
+    }
+
+    fn pick<'a, T>(&mut self, choices: &'a [T]) -> &'a T {
+        &choices[self.below(choices.len())]
+    }
 }
 
 fn user(content: &str) -> Chat {

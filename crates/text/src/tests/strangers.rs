@@ -1,8 +1,8 @@
 //! Tokenizers that were made to do harm, and templates and replies damaged at random. `scripts/fuzz` goes further.
 
-use super::tools::{parse_with, parser};
+use super::tools::{GEMMA, HERMES, LLAMA3, XML, expecting, parse};
 use super::*;
-use crate::{CallForm, Parsed};
+use crate::Parsed;
 
 /// `text` with one to three of its runs of characters replaced by others of it, the same for each `seed`.
 fn spliced(text: &str, seed: u32) -> String {
@@ -71,27 +71,18 @@ fn a_damaged_tokenizer_gives_its_own_tokens_or_an_error() {
 fn a_damaged_call_is_the_same_text_or_call_wherever_it_is_split() {
     for (form, reply) in [
         (
-            CallForm::Tagged,
+            HERMES,
             r#"a <tool_call>{"name": "write", "arguments": {"count": -1e3, "text": "é\n"}}</tool_call> b"#,
         ),
-        (
-            CallForm::Xml,
-            "<tool_call><function=write><parameter=count>\n12\n</parameter></function></tool_call>",
-        ),
-        (
-            CallForm::Gemma,
-            r#"<|tool_call>call:write{tags:[1.5,None,{}],text:<|"|>é<|"|>,"k":"v"}<tool_call|>"#,
-        ),
-        (
-            CallForm::Llama3,
-            r#"{"name": "now", "parameters": {}}; {"name": "write", "parameters": {"count": 1}}"#,
-        ),
+        (XML, "<tool_call><function=write><parameter=count>\n12\n</parameter></function></tool_call>"),
+        (GEMMA, r#"<|tool_call>call:write{tags:[1.5,None,{}],text:<|"|>é<|"|>,"k":"v"}<tool_call|>"#),
+        (LLAMA3, r#"{"name": "now", "parameters": {}}; {"name": "write", "parameters": {"count": 1}}"#),
     ] {
         let is_call = |part: &Parsed| match part {
             Parsed::Call(call) => serde_json::from_str::<Value>(&call.arguments).unwrap().is_object(),
-            Parsed::Text(_) => false,
+            _ => false,
         };
-        let parser = parser(form);
-        assert_mixed((0..150).map(|seed| parse_with(&parser, &spliced(reply, seed)).iter().any(is_call)));
+        let expected = expecting(form);
+        assert_mixed((0..150).map(|seed| parse(&expected, &spliced(reply, seed)).iter().any(is_call)));
     }
 }

@@ -1,7 +1,8 @@
 //! The decoder and the filters after it.
 
+use super::tools::{HERMES, MISTRAL, read};
 use super::*;
-use crate::{ReasoningForm, ReasoningSplitter, StopStrings};
+use crate::{End, Expected, Parsed, ReplyParser, StopStrings};
 
 #[test]
 fn streamed_text_is_the_text_that_was_encoded() {
@@ -87,16 +88,35 @@ fn reasoning_is_split_off_however_the_text_is_cut() {
         (true, "<th", "<th", ""),
     ] {
         for pieces in cuts(text) {
-            let mut splitter = ReasoningSplitter::new(ReasoningForm::Think, is_open);
-            let mut splits: Vec<_> = pieces.iter().map(|piece| splitter.push(piece)).collect();
-            splits.push(splitter.finish());
-            let found: (String, String) =
-                splits.into_iter().map(|split| (split.reasoning, split.answer)).unzip();
-            assert_eq!(found, (reasoning.into(), answer.into()), "{pieces:?}");
+            assert_eq!(split(HERMES, is_open, &pieces), (reasoning.into(), answer.into()), "{pieces:?}");
         }
     }
-    assert_eq!(
-        ReasoningSplitter::new(ReasoningForm::Think, false).push("<think>so far </").reasoning,
-        "so far"
-    );
+    let mut parser =
+        ReplyParser::new(Expected { reasoning: Some(HERMES.reasoning()), ..Expected::default() });
+    assert_eq!(parser.push("<think>so far </"), [Parsed::Reasoning("so far".into())]);
+}
+
+/// The reasoning and the answer.
+pub fn split(dialect: &dyn crate::Dialect, is_reasoning: bool, pieces: &[String]) -> (String, String) {
+    let expected = Expected { reasoning: Some(dialect.reasoning()), is_reasoning, ..Expected::default() };
+    let parts = read(&expected, &Vec::from_iter(pieces.iter().map(String::as_str)), End::Finished);
+    let halves = |part| match part {
+        Parsed::Reasoning(text) => (text, String::new()),
+        Parsed::Text(text) => (String::new(), text),
+        other => panic!("{other:?}"),
+    };
+    parts.into_iter().map(halves).unzip()
+}
+
+#[test]
+fn mistrals_reasoning_is_split_off() {
+    let (tokenizer, Some(template)) = (tagged(), real_template("mistralai-Ministral-3-14B-Reasoning-2512"))
+    else {
+        return;
+    };
+    assert_eq!(template.unwrap().reasoning_tags(&tokenizer), MISTRAL[2].reasoning());
+    let (tokens, mut decoder) =
+        (tokenizer.encode("[THINK]Two and two.[/THINK]4", SPECIAL).unwrap(), tokenizer.decoder());
+    let pieces = Vec::from_iter(tokens.into_iter().map(|token| decoder.push(token)));
+    assert_eq!(split(MISTRAL[2], false, &pieces), ("Two and two.".into(), "4".into()));
 }

@@ -1,30 +1,15 @@
-//! Calls as real templates write them, and histories as clients send them.
+//! Calls as models write them, slips included.
 
 use serde_json::{Value, json};
 
-use super::{assert_fails, real_template, tiny, user};
-use crate::CallForm::{Llama3, Tagged, Xml};
-use crate::{CallForm, CallParser, Chat, ChatTemplate, Parsed, Tool, ToolCall};
+use crate::dialects::DIALECTS;
+use crate::{Dialect, End, Expected, Parsed, ReplyParser, Tool, ToolCall};
 
-const NATIVE: [(&str, CallForm); 10] = [
-    ("Qwen-Qwen2.5-7B-Instruct", Tagged),
-    ("Qwen-Qwen3-0.6B", Tagged),
-    ("Qwen-QwQ-32B", Tagged),
-    ("Qwen3-Coder", Xml),
-    ("Qwen3.5-4B", Xml),
-    ("NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use", Tagged),
-    ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", Tagged),
-    ("meta-llama-Llama-3.1-8B-Instruct", Llama3),
-    ("meta-llama-Llama-3.2-3B-Instruct", Llama3),
-    ("meta-llama-Llama-3.3-70B-Instruct", Llama3),
-];
-/// With no tools, or with a form of their own that has no parser.
-const GENERIC: [&str; 4] = [
-    "google-gemma-2-2b-it",
-    "microsoft-Phi-3.5-mini-instruct",
-    "mistralai-Mistral-Nemo-Instruct-2407",
-    "GLM-4.6",
-];
+pub const HERMES: &dyn Dialect = DIALECTS[0];
+pub const XML: &dyn Dialect = DIALECTS[1];
+pub const GEMMA: &dyn Dialect = DIALECTS[2];
+pub const LLAMA3: &dyn Dialect = DIALECTS[3];
+pub const MISTRAL: [&dyn Dialect; 3] = [DIALECTS[4], DIALECTS[5], DIALECTS[6]];
 
 pub fn offered() -> Vec<Value> {
     let properties = json!({
@@ -35,9 +20,12 @@ pub fn offered() -> Vec<Value> {
         "tags": {"type": "array", "items": {"type": "string"}},
     });
     let parameters = json!({"type": "object", "properties": properties});
+    let path = json!({"type": "string"});
+    let copy = json!({"properties": {"source": path, "target": path}, "required": ["source", "target"]});
     vec![
         json!({"type": "function", "function": {"name": "write", "description": "Takes notes", "parameters": parameters}}),
         json!({"type": "function", "function": {"name": "now"}}),
+        json!({"type": "function", "function": {"name": "copy", "parameters": copy}}),
     ]
 }
 
@@ -52,27 +40,40 @@ pub fn calling(calls: &[(&str, &str, Value)]) -> Value {
     json!({"role": "assistant", "content": null, "tool_calls": Vec::from_iter(calls.iter().map(call))})
 }
 
-fn rendered(template: &ChatTemplate, chat: Chat) -> String {
-    let tokenizer = tiny();
-    template.render(&chat.adapted(template.tool_support(&tokenizer)).unwrap(), &tokenizer).unwrap()
-}
-
-/// What `parser` makes of `text`, which must be the same wherever it is split.
+/// What the pieces are read as, without what is only streamed. That must add up to the calls.
 #[track_caller]
-pub fn parse_with(parser: &CallParser, text: &str) -> Vec<Parsed> {
-    let run = |pieces: &[&str]| {
-        let (mut parser, mut merged) = (parser.clone(), Vec::new());
-        let mut parts = Vec::from_iter(pieces.iter().flat_map(|piece| parser.push(piece)));
-        parts.extend(parser.finish());
-        for part in parts {
-            assert_ne!(part, Parsed::Text(String::new()));
-            match (merged.last_mut(), part) {
-                (Some(Parsed::Text(text)), Parsed::Text(more)) => text.push_str(&more),
-                (_, part) => merged.push(part),
+pub fn read(expected: &Expected, pieces: &[&str], end: End) -> Vec<Parsed> {
+    let mut parser = ReplyParser::new(expected.clone());
+    let mut parts = Vec::from_iter(pieces.iter().flat_map(|piece| parser.push(piece)));
+    parts.extend(parser.finish(end));
+    let (mut kept, mut streamed) = (Vec::new(), None::<ToolCall>);
+    for part in parts {
+        assert_ne!(part, Parsed::Text(String::new()));
+        match (part, streamed.take()) {
+            (Parsed::CallName(name), None) => streamed = Some(ToolCall { name, arguments: String::new() }),
+            (Parsed::CallArguments(more), Some(call)) => {
+                streamed = Some(ToolCall { arguments: call.arguments + &more, ..call });
+            }
+            (Parsed::Call(call), streamed) => {
+                assert!(streamed.is_none_or(|streamed| streamed == call), "{pieces:?}");
+                kept.push(Parsed::Call(call));
+            }
+            (part @ (Parsed::CallName(_) | Parsed::CallArguments(_)), _) => {
+                panic!("{part:?} is out of place")
+            }
+            (part, broken) => {
+                assert!(broken.is_none_or(|call| serde_json::from_str::<Value>(&call.arguments).is_err()));
+                kept.push(part);
             }
         }
-        merged
-    };
+    }
+    Parsed::joined(kept)
+}
+
+/// What a whole reply is read as, which must be the same wherever it is split.
+#[track_caller]
+pub fn parse(expected: &Expected, text: &str) -> Vec<Parsed> {
+    let run = |pieces: &[&str]| read(expected, pieces, End::Finished);
     let whole = run(&[text]);
     for (at, _) in text.char_indices() {
         assert_eq!(run(&[&text[..at], &text[at..]]), whole, "{text:?} split at {at}");
@@ -81,8 +82,15 @@ pub fn parse_with(parser: &CallParser, text: &str) -> Vec<Parsed> {
     whole
 }
 
-pub fn parser(form: CallForm) -> CallParser {
-    CallParser::new(form, Tool::list(&offered()).unwrap())
+pub fn expecting(dialect: &'static dyn Dialect) -> Expected {
+    Expected { dialect, tools: Tool::list(&offered()).unwrap(), ..Expected::default() }
+}
+
+fn with_tool(dialect: &'static dyn Dialect, parameters: Value) -> Expected {
+    Expected {
+        tools: Tool::list(&[json!({"name": "f", "parameters": parameters})]).unwrap(),
+        ..expecting(dialect)
+    }
 }
 
 pub fn text(text: &str) -> Parsed {
@@ -93,45 +101,30 @@ pub fn call(name: &str, arguments: &str) -> Parsed {
     Parsed::Call(ToolCall { name: name.into(), arguments: arguments.into() })
 }
 
-#[test]
-fn the_form_is_learnt_from_the_template() {
-    let cases = NATIVE.map(|(name, form)| (name, Some(form))).into_iter();
-    for (name, form) in cases.chain(GENERIC.map(|name| (name, None))) {
-        let Some(template) = real_template(name) else { return };
-        assert_eq!(template.unwrap().tool_support(&tiny()).offered, form, "{name}");
+pub fn xml(name: &str, values: &[(&str, &str)]) -> String {
+    let each = values.iter().map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n"));
+    format!("<tool_call>\n<function={name}>\n{}</function>\n</tool_call>", String::from_iter(each))
+}
+
+const COPY: &str = r#"{"source": "x.txt", "target": "y.txt"}"#;
+
+/// Each reply must be read as nothing but this one call.
+#[track_caller]
+fn assert_call(expected: &Expected, replies: &[impl AsRef<str>], name: &str, arguments: &str) {
+    let value = |json: &str| serde_json::from_str::<Value>(json).unwrap();
+    for reply in replies.iter().map(AsRef::as_ref) {
+        match &parse(expected, reply)[..] {
+            [Parsed::Call(call)] => {
+                assert_eq!((&*call.name, value(&call.arguments)), (name, value(arguments)), "{reply:?}")
+            }
+            other => panic!("{reply:?} is read as {other:?}"),
+        }
     }
 }
 
-#[test]
-fn what_a_template_writes_is_read_back_at_every_split() {
-    for (name, form) in NATIVE {
-        let Some(template) = real_template(name) else { return };
-        let calls = [("a", "write", arguments()), ("b", "now", json!({}))];
-        let calls = &calls[..if form == Llama3 { 1 } else { 2 }];
-        let mut chat = Chat { tools: offered(), add_generation_prompt: false, ..user("Go.") };
-        chat.messages.push(calling(calls));
-        let prompt = rendered(&template.unwrap(), chat);
-        let (start, end) = match form {
-            Llama3 => ("assistant<|end_header_id|>", "<|eot_id|>"),
-            _ => ("<|im_start|>assistant", "<|im_end|>"),
-        };
-        let turn = prompt.rsplit(start).next().unwrap().split(end).next().unwrap();
-        let turn = turn.rsplit("</think>").next().unwrap();
-        let read = parse_with(&parser(form), turn).into_iter().map(|part| match part {
-            Parsed::Call(call) => (call.name, serde_json::from_str::<Value>(&call.arguments).unwrap()),
-            Parsed::Text(text) => panic!("{name}: {text:?} is left of {turn:?}"),
-        });
-        let written = calls.iter().map(|(_, name, arguments)| (name.to_string(), arguments.clone()));
-        assert_eq!(Vec::from_iter(read), Vec::from_iter(written), "{name}");
-
-        let whole = turn.find(if form == Llama3 { "{" } else { "<tool_call>" }).unwrap()..;
-        let first = turn[whole].split("\n<tool_call>").next().unwrap().trim_end();
-        for cut in first.char_indices().skip(1).map(|(at, _)| &first[..at]) {
-            let mut parser = parser(form);
-            let parts = [parser.push(cut), parser.finish()].concat();
-            assert_eq!(parts, [text(cut)], "{name}");
-        }
-    }
+#[track_caller]
+fn assert_text(expected: &Expected, replies: &[impl AsRef<str>]) {
+    replies.iter().for_each(|reply| assert_eq!(parse(expected, reply.as_ref()), [text(reply.as_ref())]));
 }
 
 #[test]
@@ -139,26 +132,133 @@ fn text_around_calls_stays_text() {
     let big = r#"{"count": 123456789012345678901234567890}"#;
     let tagged = format!(r#"<tool_call>{{"arguments": {big}, "name": "write"}}</tool_call>"#);
     let bare = r#"{"type": "function", "name": "now", "parameters": {}}"#;
-    let quoted = r#"<tool_call>{"name": "write", "arguments": "{\"count\": 1}"}</tool_call>"#;
-    for (form, reply, expected) in [
-        (Tagged, format!("If 1 < 2:\n{tagged}\n"), vec![text("If 1 < 2:"), call("write", big)]),
-        (Tagged, format!("{tagged}\nDone. "), vec![call("write", big), text("\nDone. ")]),
-        (Tagged, format!("<tool_call>{{ {tagged}"), vec![text("<tool_call>{"), call("write", big)]),
-        (Tagged, r#"<tool_call>{"name": "now"}</tool_call>"#.into(), vec![call("now", "{}")]),
-        (Tagged, quoted.into(), vec![call("write", r#"{"count": 1}"#)]),
-        (Llama3, format!("Wait {{x}}. {bare}"), vec![text("Wait {x}."), call("now", "{}")]),
-        (Llama3, format!("{bare}; {bare}\n"), vec![call("now", "{}"), call("now", "{}")]),
+    let now = || call("now", "{}");
+    for (dialect, reply, expected) in [
+        (HERMES, format!("If 1 < 2:\n{tagged}\n"), vec![text("If 1 < 2:"), call("write", big)]),
+        (HERMES, format!("{tagged}\nDone. "), vec![call("write", big), text("\nDone. ")]),
+        (HERMES, format!("<tool_call>{{ {tagged}"), vec![text("<tool_call>{"), call("write", big)]),
+        (HERMES, format!("```\nls\n```\n{tagged}"), vec![text("```\nls\n```"), call("write", big)]),
+        (HERMES, format!("I will look.\n```json\n{bare}\n```"), vec![text("I will look."), now()]),
+        (HERMES, format!("<tool_call>\n{bare}\n{bare}\n</tool_call>"), vec![now(), now()]),
+        (HERMES, format!("<tool_call>{bare}\n<tool_call>{bare}"), vec![now(), now()]),
+        (
+            XML,
+            "Let me look.\n\n<function=now>\n</function>\n</tool_call>".into(),
+            vec![text("Let me look."), now()],
+        ),
+        (LLAMA3, format!("Wait {{x}}. {bare}"), vec![text("Wait {x}."), now()]),
+        (LLAMA3, format!("{bare}; {bare}\n"), vec![now(), now()]),
+        (MISTRAL[0], format!("So.[TOOL_CALLS][{bare}, {bare}]"), vec![text("So."), now(), now()]),
+        (MISTRAL[2], "[TOOL_CALLS]now[ARGS]{}[TOOL_CALLS]now{}".into(), vec![now(), now()]),
     ] {
-        assert_eq!(parse_with(&parser(form), &reply), expected);
+        assert_eq!(parse(&expecting(dialect), &reply), expected);
     }
-    let nested = format!(r#"{{"example": {bare}}}"#);
-    assert_eq!(parse_with(&parser(Llama3).only_at_start(), &nested), [text(&nested)]);
-    assert_eq!(parse_with(&parser(Llama3).only_at_start(), bare), [call("now", "{}")]);
+    let in_json = |dialect| Expected { schema: Some(json!({})), ..expecting(dialect) };
+    assert_text(&in_json(LLAMA3), &[format!(r#"{{"example": {bare}}}"#)]);
+    assert_text(&in_json(HERMES), &[bare]);
+    assert_call(&in_json(LLAMA3), &[bare], "now", "{}");
+}
+
+#[test]
+fn slips_in_json_are_mended() {
+    let whole = format!(r#"{{"name": "copy", "arguments": {COPY}}}"#);
+    let bodies = [
+        whole[..whole.len() - 1].to_owned(),
+        format!("{whole}}}"),
+        format!("[{whole}]"),
+        whole.replace('"', "'"),
+        whole.replace("\"}", "\",}"),
+        whole.replace("\"source\"", "source"),
+        whole.replace("copy", "functions.Copy"),
+        json!({"name": "copy", "arguments": COPY}).to_string(),
+    ];
+    for dialect in [HERMES, XML] {
+        assert_call(
+            &expecting(dialect),
+            &bodies.each_ref().map(|body| format!("<tool_call>\n{body}\n</tool_call>")),
+            "copy",
+            COPY,
+        );
+        assert_call(
+            &expecting(dialect),
+            &bodies.each_ref().map(|body| format!("<tool_call>\n{body}\n")),
+            "copy",
+            COPY,
+        );
+    }
+    for dialect in DIALECTS {
+        let wrapped = [
+            format!("```json\n{whole}\n```"),
+            format!("```\n{whole}\n```\n"),
+            format!("```json\n{whole}"),
+            format!("<tools>\n{whole}\n</tools>"),
+            format!("{whole}\n"),
+        ];
+        assert_call(&expecting(dialect), &wrapped, "copy", COPY);
+    }
+    assert_call(
+        &expecting(HERMES),
+        &[format!("```xml\n<tool_call>\n{whole}\n</tool_call>\n```")],
+        "copy",
+        COPY,
+    );
+    let loose = "<tool_call>{\"name\": \"write\", \"arguments\": {\"text\": \"a\n\\d \\' \\ud83c\\udf0a \\users\", \"force\": True}}";
+    assert_call(&expecting(HERMES), &[loose], "write", r#"{"text": "a\n\\d ' 🌊 \\users", "force": true}"#);
+}
+
+#[test]
+fn slips_in_xml_are_mended() {
+    let whole = xml("copy", &[("source", "x.txt"), ("target", "y.txt")]);
+    let without = |tags: &[&str]| tags.iter().fold(whole.clone(), |text, tag| text.replace(tag, ""));
+    let replies = [
+        whole.replacen("</parameter>\n", "", 1),
+        without(&["</parameter>\n"]),
+        without(&["</parameter>\n", "</function>\n"]),
+        without(&["</parameter>\n", "\n</tool_call>"]),
+        without(&["<tool_call>\n"]),
+        without(&["<tool_call>\n", "</tool_call>"]),
+        without(&["</tool_call>"]),
+        without(&["</function>\n"]),
+        without(&["</function>\n", "</tool_call>"]),
+        without(&["\n"]),
+        whole.replacen("</parameter>", "</source>", 1),
+        whole.replace("</parameter>", "</parameter"),
+        whole.replace("</parameter>", "</parameter>\n</parameter>"),
+        whole.replace("=source>", " name=\"source\">").replace("=copy>", " name=\"copy\">"),
+        whole.replace("=source>", "=source"),
+        xml("copy", &[("source", "x.txt"), ("target", "y.txt"), ("source", "x.txt")]),
+        format!("<tool_call>\n<function=copy>\n{COPY}\n</function>\n</tool_call>"),
+    ];
+    assert_call(&expecting(XML), &replies, "copy", COPY);
+    let unknown = xml("write", &[("text", "a"), ("mode", "b")]).replacen("</parameter>\n", "", 1);
+    assert_call(&expecting(XML), &[unknown], "write", r#"{"text": "a", "mode": "b"}"#);
+}
+
+#[test]
+fn markup_in_a_value_that_is_closed_is_text() {
+    for value in [
+        "<job><parameter>3</parameter></job>",
+        "<function><parameter>3</parameter></function>",
+        "<a>\n<parameter name=\"x\">1</parameter>\n<parameter name=\"y\">2</parameter>\n</a>",
+        "<parameter=x>\n1\n</parameter>\n<parameter=y>\n2\n</parameter>",
+        "Close it with </parameter> and then </function>.",
+        "Open it with <parameter=text> or <parameter>.",
+        "a</parameter>",
+        "<text>a</text>",
+        "Use <tool_call> and </tool_call>.",
+        "a\n</function>",
+        &xml("write", &[("code", "b")]),
+    ] {
+        for values in [&[("text", value)][..], &[("text", value), ("code", "c")]] {
+            let arguments = Value::from_iter(values.iter().copied()).to_string();
+            assert_call(&expecting(XML), &[xml("write", values)], "write", &arguments);
+        }
+    }
 }
 
 #[test]
 fn what_is_not_a_call_comes_back_whole() {
-    for reply in [
+    let plain = [
         " \n",
         "a <tool_c",
         "Use <tool_call> tags. ",
@@ -166,114 +266,158 @@ fn what_is_not_a_call_comes_back_whole() {
         r#"<tool_call>{"name": "other", "arguments": {}}</tool_call>"#,
         r#"<tool_call>{"name": "write", "arguments": [1]}</tool_call>"#,
         r#"<tool_call>{"name": "write", "count": 1}</tool_call>"#,
-        r#"<tool_call>{"name": "now", "arguments": {}} x</tool_call>"#,
-        "<tool_call><function=write><parameter=text>a</function></tool_call>",
+        r#"<tool_call>{"name": "write", "arguments": {"text": "a"}, "count": 1}</tool_call>"#,
+        r#"<tool_call>{"name": "write", "arguments": {"text": "a}}</tool_call>"#,
+        r#"<tool_call>{"name": "copy", "arguments": {"source": "x"}}</tool_call>"#,
+        "```json\n{\"name\": \"Ada\", \"arguments\": {}}\n```",
         r#"{"name": "Ada", "age": 36}"#,
         r#"{"name": "now"}"#,
-        "fn main() { }",
-    ] {
-        for form in [Tagged, Llama3] {
-            let is_bare_call = form == Llama3 && reply.contains(r#""now", "arguments""#);
-            if !is_bare_call {
-                assert_eq!(parse_with(&parser(form), reply), [text(reply)]);
-            }
-        }
-    }
-}
-
-#[test]
-fn text_is_not_held_longer_than_it_may_be_a_call() {
-    assert_eq!(parser(Tagged).push("Hello <tool"), [text("Hello")]);
-    assert_eq!(parser(Tagged).push("<tool_call> is"), [text("<tool_call> is")]);
-    assert_eq!(parser(Llama3).push(r#"{"name": "Ada", "a"#), [text(r#"{"name": "Ada", "a"#)]);
-}
-
-#[test]
-fn unquoted_values_take_their_type_from_the_schema() {
-    let properties = json!({
-        "a": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-        "b": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-        "c": {"$ref": "#/$defs/size"},
-        "d": {"$ref": "#/properties/d"},
-    });
-    let parameters = json!({"properties": properties, "$defs": {"size": {"enum": ["1", "2"]}}});
-    let parser =
-        CallParser::new(Tagged, Tool::list(&[json!({"name": "f", "parameters": parameters})]).unwrap());
-    let values = [("a", "7"), ("b", "None"), ("c", "1"), ("d", "1"), ("e", "[1]"), ("f", "\n x\n")];
-    let body: String =
-        values.map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n")).concat();
+        "[1, 2]\n```js\nfn main() { }\n```",
+        "[TOOL_CALLS]copy[ARGS]{}",
+    ];
+    DIALECTS.iter().for_each(|&dialect| assert_text(&expecting(dialect), &plain));
+    let example = "Write\n```json\n{\"name\": \"now\", \"arguments\": {}}\n```\nto call it.";
+    assert_text(&expecting(HERMES), &[example]);
+    let copy = xml("copy", &[("source", "x"), ("target", "y")]);
+    let replies = [
+        xml("copy", &[("source", "x")]),
+        xml("copy", &[("source", "x"), ("target", "y"), ("source", "z")]),
+        copy.replacen("</parameter>", "</parameter>\nand", 1),
+        copy.replace("</function>", "so\n</function>"),
+        "<tool_call>\n<function=write>\n<parameter=text>\nhalf a".into(),
+    ];
+    assert_text(&expecting(XML), &replies);
+    let abandoned = "<tool_call>\n<function=copy>\n<parameter=source>\nx";
     assert_eq!(
-        parse_with(&parser, &format!("<tool_call>\n<function=f>\n{body}</function>\n</tool_call>")),
-        [call("f", r#"{"a":"7","b":null,"c":"1","d":"1","e":[1],"f":"\n x\n"}"#)]
+        parse(&expecting(XML), &format!("{abandoned}\n{copy}")),
+        [text(abandoned), call("copy", r#"{"source":"x","target":"y"}"#)]
     );
 }
 
 #[test]
-fn no_template_drops_tools_calls_or_results() {
-    for name in NATIVE.map(|(name, _)| name).into_iter().chain(GENERIC) {
-        let Some(template) = real_template(name) else { return };
-        let template = template.unwrap();
-        let mut messages = vec![
-            json!({"role": "developer", "content": [{"type": "text", "text": "Be terse."}]}),
-            json!({"role": "user", "content": "Go."}),
-            calling(&[
-                ("a", "write", json!({"text": "first-note"})),
-                ("b", "write", json!({"text": "last-note"})),
-            ]),
-            json!({"role": "tool", "tool_call_id": "a", "content": "first-result"}),
-            json!({"role": "tool", "tool_call_id": "b", "content": "last-result"}),
-            json!({"role": "assistant", "content": "Noted.", "tool_calls": []}),
-            json!({"role": "user", "content": "Thanks."}),
-        ];
-        let mut parts =
-            vec!["Be terse.", "Takes notes", "first-note", "last-note", "first-result", "last-result"];
-        if name.contains("gemma") {
-            // It refuses a system message.
-            messages.remove(0);
-            parts.remove(0);
+fn a_reply_that_is_cut_has_a_call_only_if_its_arguments_are_whole() {
+    for (dialect, whole, end) in [
+        (HERMES, format!("<tool_call>\n{{\"name\": \"copy\", \"arguments\": {COPY}}}"), "\n</tool_call>"),
+        (XML, xml("write", &[("text", "a"), ("code", "b")]).replace("\n</tool_call>", ""), "\n</tool_call>"),
+        (MISTRAL[2], format!("[TOOL_CALLS]copy[ARGS]{COPY}"), ""),
+    ] {
+        let cut = |reply: &str| read(&expecting(dialect), &[reply], End::Cut);
+        (1..whole.len()).for_each(|len| assert_eq!(cut(&whole[..len]), [text(&whole[..len])]));
+        assert!(matches!(cut(&format!("{whole}{end}"))[..], [Parsed::Call(_)]));
+    }
+}
+
+#[test]
+fn text_and_arguments_are_passed_on_as_soon_as_they_are_certain() {
+    let pushed = |dialect, pieces: &[&str]| {
+        let mut parser = ReplyParser::new(expecting(dialect));
+        Vec::from_iter(pieces.iter().map(|piece| parser.push(piece)))
+    };
+    assert_eq!(pushed(HERMES, &["Hello <tool", "_call> is "]), [[text("Hello")], [text(" <tool_call> is")]]);
+    assert_eq!(pushed(LLAMA3, &[r#"{"name": "Ada", "a"#]), [[text(r#"{"name": "Ada", "a"#)]]);
+    let (name, more) = (|| Parsed::CallName("copy".into()), |json: &str| Parsed::CallArguments(json.into()));
+    for (dialect, pieces) in [
+        (
+            HERMES,
+            [r#"<tool_call>{"name": "copy", "arguments": {"source":"x","#, r#""target":"first"#, r"\nnext"],
+        ),
+        (
+            XML,
+            ["<function=copy>\n<parameter=source>\nx\n</parameter>\n", "<parameter=target>\nfirst\n", "next"],
+        ),
+        (GEMMA, [r#"<|tool_call>call:copy{source:<|"|>x<|"|>,"#, r#"target:<|"|>first"#, "\nnext"]),
+        (MISTRAL[2], [r#"[TOOL_CALLS]copy[ARGS]{"source":"x","#, r#""target":"first"#, r"\nnext"]),
+    ] {
+        let expected =
+            [vec![], vec![name(), more(r#"{"source":"x","target":"first"#)], vec![more(r"\nnext")]];
+        assert_eq!(pushed(dialect, &pieces), expected, "{dialect:?}");
+    }
+}
+
+#[test]
+fn values_take_their_type_from_the_schema() {
+    const BIG: &str = "12345678901234567890123";
+    let or_null = json!({"anyOf": [{"type": "string"}, {"type": "null"}]});
+    for (schema, written, expected) in [
+        (or_null.clone(), "7", r#""7""#),
+        (or_null, "None", "null"),
+        (json!({"type": "string"}), "null", r#""null""#),
+        (json!({"type": "string", "nullable": true}), "null", "null"),
+        (json!({"type": "integer", "nullable": true}), "None", "null"),
+        (json!({"type": "string"}), BIG, &format!("\"{BIG}\"")),
+        (json!({"type": "integer"}), BIG, BIG),
+        (json!({"type": ["string", "integer"]}), "1.5", r#""1.5""#),
+        (json!({"type": "string"}), "\n x\n", r#""\n x\n""#),
+        (json!({"$ref": "#/$defs/size"}), "1", r#""1""#),
+        (json!({"allOf": [{"$ref": "#/$defs/size"}], "description": "A size"}), "2", r#""2""#),
+        (json!({"oneOf": [{"const": "true"}, {"const": 1}]}), "true", r#""true""#),
+        (json!({"type": "boolean"}), "True", "true"),
+        (json!({"type": "array", "items": {"type": "string"}}), "['a', 2]", r#"["a", "2"]"#),
+        (json!({"type": "integer"}), "many", r#""many""#),
+        (json!({"$ref": "#/properties/a"}), "[1]", "[1]"),
+    ] {
+        let object = json!({"properties": {"a": schema}});
+        let size = json!({"enum": ["1", "2"]});
+        for mut root in [object.clone(), json!({"allOf": [{}, object]}), json!({"$ref": "#/$defs/all"})] {
+            root["$defs"] = json!({"size": size, "all": object});
+            let parsed = parse(&with_tool(XML, root), &xml("f", &[("a", written)]));
+            assert_eq!(parsed, [call("f", &format!(r#"{{"a":{expected}}}"#))], "{schema}");
         }
-        let prompt = rendered(&template, Chat { messages, tools: offered(), ..Chat::default() });
-        assert!(parts.iter().all(|part| prompt.contains(part)), "{name}: {prompt}");
-        assert!(!prompt.contains("developer") && !prompt.contains(r#"\"text\""#), "{name}: {prompt}");
     }
+    let quoted = r#"<tool_call>{"name": "write", "arguments": {"text": {"a": 1}, "code": 1.10, "count": "3", "force": "false", "tags": "[\"a\"]"}}"#;
+    let typed = r#"{"text": "{\"a\": 1}", "code": "1.10", "count": 3, "force": false, "tags": ["a"]}"#;
+    assert_eq!(parse(&expecting(HERMES), quoted), [call("write", typed)]);
 }
 
 #[test]
-fn wrong_tools_and_calls_are_named() {
-    assert_fails(Tool::list(&[json!({"type": "web_search"})]), "tool 1 has no name");
-    assert_fails(Tool::list(&[json!({"name": "f"}), json!({"name": "f"})]), "tool 2 is a second one");
-    assert_fails(Tool::list(&[json!({"name": "f", "parameters": {"type": "array"}})]), "of type \"array\"");
-    let support = ChatTemplate::new("test", "x").unwrap().tool_support(&tiny());
-    for (message, fault) in [
-        (calling(&[("a", "write", json!([1]))]), "message 1 calls \"write\" with arguments that are not"),
-        (json!({"role": "assistant", "tool_calls": [7]}), "a tool call with no name"),
-        (json!({"role": "user", "content": [{"type": "image_url"}]}), "a part that is not text"),
-    ] {
-        assert_fails(Chat { messages: vec![message], ..Chat::default() }.adapted(support), fault);
+fn a_unions_tag_decides_the_types_and_what_is_required() {
+    let variant = |kind, id| json!({"properties": {"kind": {"const": kind}, "id": {"type": id}}, "required": ["kind", "id"]});
+    let clear = json!({"properties": {"kind": {"const": "clear"}}, "required": ["kind"]});
+    let expected =
+        with_tool(XML, json!({"oneOf": [variant("add", "string"), variant("drop", "integer"), clear]}));
+    for (kind, id) in [("add", r#""42""#), ("drop", "42")] {
+        let replies = [xml("f", &[("kind", kind), ("id", "42")]), xml("f", &[("id", "42"), ("kind", kind)])];
+        assert_call(&expected, &replies, "f", &format!(r#"{{"kind": "{kind}", "id": {id}}}"#));
     }
+    assert_call(&expected, &[xml("f", &[("kind", "clear")])], "f", r#"{"kind": "clear"}"#);
+    assert_text(
+        &expected,
+        &[&xml("f", &[("kind", "add")]), r#"<tool_call>{"name": "f", "arguments": {"kind": "add"}}"#],
+    );
 }
 
 #[test]
-fn a_last_message_of_the_assistant_is_left_open() {
-    let tokenizer = tiny();
-    for (name, end) in [
-        ("Qwen-Qwen2.5-7B-Instruct", "<|im_start|>assistant\nIt is "),
-        ("Qwen-Qwen3-0.6B", "<|im_start|>assistant\n<think>\n\n</think>\n\nIt is "),
-        ("meta-llama-Llama-3.2-3B-Instruct", "assistant<|end_header_id|>\n\nIt is "),
+fn a_call_in_reasoning_counts_only_if_it_ends_the_reply() {
+    let expected = Expected { reasoning: Some(XML.reasoning()), is_reasoning: true, ..expecting(XML) };
+    let (now, draft) = (xml("now", &[]), xml("write", &[("text", "a")]));
+    let (thought, made) = (|text: &str| Parsed::Reasoning(text.into()), || call("now", "{}"));
+    let (redrafted, long) = (format!("{draft}\nNo."), format!("{now}{}", " hm".repeat(80)));
+    let unfinished = "<function=write>\n<parameter=text>\na";
+    for (reply, parts) in [
+        (format!("Look.\n\n{now}"), vec![thought("Look."), made()]),
+        (format!("{now}\n{now}\nWait."), vec![thought("\nWait."), made(), made()]),
+        (format!("{redrafted}\n{now}"), vec![thought(&redrafted), made()]),
+        (format!("{draft}\n</think>\n\nNo."), vec![thought(&draft), text("No.")]),
+        (format!("{draft}</think>{now}"), vec![thought(&draft), made()]),
+        (format!("{unfinished}</think>a\n</parameter>"), vec![thought(unfinished), text("a\n</parameter>")]),
+        (long.clone(), vec![thought(&long)]),
     ] {
-        let Some(template) = real_template(name) else { return };
-        let template = template.unwrap();
-        let encode = |said: &str| {
-            let mut chat = user("What?");
-            chat.push("assistant", said);
-            template.encode_continuing(chat, &tokenizer).unwrap()
-        };
-        let prompt = encode("It is ");
-        let text = tokenizer.decode(&prompt.tokens);
-        assert!(text.ends_with(end), "{name}: {text:?}");
-        assert_eq!((prompt.written.as_str(), prompt.opens_reasoning), ("It is ", false));
-        assert_eq!(encode(""), template.encode(&user("What?"), &tokenizer).unwrap());
-        assert!(encode("<think>Hm").opens_reasoning);
-        assert!(!encode("a</s>").tokens.contains(&tokenizer.eos().unwrap()));
+        assert_eq!(parse(&expected, &reply), parts, "{reply:?}");
     }
+    assert_eq!(read(&expected, &[&now], End::Cut), [thought(&now)]);
+}
+
+#[test]
+fn an_enforced_set_holds_no_item_twice() {
+    let set = |least| json!({"properties": {"a": {"type": "array", "uniqueItems": true, "minItems": least}, "b": {}}});
+    let written = r#"{"a": [1, "x", 1.0, {"k": 1}, "x", {"k": 1}], "b": [1, 1]}"#;
+    let answer = |least| parse(&Expected { schema: Some(set(least)), ..Expected::default() }, written);
+    let mended = r#"{"a": [1, "x", {"k": 1}], "b": [1, 1]}"#;
+    assert_eq!(answer(3), [text(mended)]);
+    assert_eq!(answer(4).last(), Some(&Parsed::SetTooSmall));
+    let mut expected = with_tool(LLAMA3, set(0));
+    let reply = format!(r#"{{"name": "f", "parameters": {written}}}"#);
+    assert_eq!(parse(&expected, &reply), [call("f", written)]);
+    expected.tools[0].strict = true;
+    assert_eq!(parse(&expected, &reply), [call("f", mended)]);
 }

@@ -1,19 +1,8 @@
 //! The tools that a model is offered, and its calls of them.
 
-mod body;
-mod form;
-pub(crate) mod gemma;
-mod history;
-mod parser;
-
 use serde_json::{Value, json};
 
 use crate::{Error, Result};
-pub use form::{CallForm, ToolSupport};
-pub use parser::{CallParser, Parsed};
-
-pub(crate) const OPEN: &str = "<tool_call>";
-pub(crate) const CLOSE: &str = "</tool_call>";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ToolCall {
@@ -28,6 +17,8 @@ pub struct Tool {
     pub name: String,
     /// A JSON Schema of type `object`.
     pub parameters: Value,
+    /// Whether a grammar holds its calls to that schema.
+    pub strict: bool,
 }
 
 impl Tool {
@@ -53,13 +44,13 @@ impl Tool {
                 return wrong(&format!(r#"has parameters of type {kind}; make that "object""#));
             }
             parameters["type"] = "object".into();
-            Ok(Self { name: name.into(), parameters })
+            Ok(Self { name: name.into(), parameters, strict: function(tool)["strict"] == true })
         };
         tools.iter().zip(1..).map(read).collect()
     }
 }
 
 /// The part of a tool or of a call that has its name.
-fn function(item: &Value) -> &Value {
+pub(crate) fn function(item: &Value) -> &Value {
     item.get("function").unwrap_or(item)
 }

@@ -1,0 +1,171 @@
+//! What a chat template takes and shows, learnt by rendering made-up conversations.
+
+use serde_json::{Value, json};
+
+use crate::dialects::{self, Dialect};
+use crate::{Chat, ChatTemplate, Error, Result, Tokenizer};
+
+const DESCRIPTION: &str = "Sounds_the_depth";
+
+/// Each field says that the template neither refuses such a conversation nor drops any of its text.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Support {
+    /// How it writes calls, if Pewter reads that form and the template also describes any tools.
+    pub dialect: Option<&'static dyn Dialect>,
+    pub system: bool,
+    /// In a conversation that does not end with the user.
+    pub lasting_system: bool,
+    /// In its place.
+    pub late_system: bool,
+    pub no_user: bool,
+    pub assistant_first: bool,
+    /// Two turns of one role in a row, and the user straight after a call or a result.
+    pub any_order: bool,
+    pub silent_assistant: bool,
+    pub text_with_calls: bool,
+    pub media_in_results: bool,
+    /// It takes earlier reasoning only as a part of the content.
+    pub thinking_parts: bool,
+    /// A turn of the assistant that has no reasoning.
+    pub no_reasoning: bool,
+}
+
+impl Support {
+    /// For a template that refuses even the plainest conversation, so that nothing can be learnt of it.
+    const UNKNOWN: Self = Self {
+        dialect: None,
+        system: true,
+        lasting_system: true,
+        late_system: true,
+        no_user: true,
+        assistant_first: true,
+        any_order: true,
+        silent_assistant: true,
+        text_with_calls: true,
+        media_in_results: true,
+        thinking_parts: false,
+        no_reasoning: true,
+    };
+}
+
+impl ChatTemplate {
+    /// Some models have another template for conversations with tools.
+    pub(super) fn support(&self, has_tools: bool, tokenizer: &Tokenizer) -> Result<Support> {
+        let known = &self.supports[usize::from(has_tools)];
+        if let Some(support) = known.get() {
+            return Ok(*support);
+        }
+        let support = Probe { template: self, tokenizer, has_tools }.support()?;
+        Ok(*known.get_or_init(|| support))
+    }
+
+    /// How its models call the tools that they are offered, if Pewter reads that.
+    pub fn dialect(&self, tokenizer: &Tokenizer) -> Result<Option<&'static dyn Dialect>> {
+        Ok(self.support(true, tokenizer)?.dialect)
+    }
+}
+
+struct Probe<'a> {
+    template: &'a ChatTemplate,
+    tokenizer: &'a Tokenizer,
+    has_tools: bool,
+}
+
+impl Probe<'_> {
+    fn support(mut self) -> Result<Support> {
+        if self.render(conversation("u"))?.is_none() {
+            return Ok(Support::UNKNOWN);
+        }
+        let dialect = self.dialect()?;
+        // Without a dialect, the template never sees a tool or a call.
+        self.has_tools &= dialect.is_some();
+        let with_calls = |roles| Ok::<_, Error>(dialect.is_none() || self.shows(roles)?);
+        let differs = |roles, at: usize, key: &str, value: Value| {
+            let mut messages = conversation(roles);
+            let plain = self.render(messages.clone())?;
+            messages[at][key] = value;
+            Ok::<_, Error>(self.render(messages)?.filter(|text| Some(text) != plain.as_ref()))
+        };
+        let picture = json!([{ "type": "image" }, { "type": "text", "text": text(2) }]);
+        let parts =
+            json!([{ "type": "thinking", "thinking": DESCRIPTION }, { "type": "text", "text": text(1) }]);
+        let mut unreasoned = conversation("uau");
+        unreasoned[1]["reasoning_content"].take();
+        let has_thought = |text: String| text.matches(DESCRIPTION).count() > usize::from(self.has_tools);
+        Ok(Support {
+            dialect,
+            no_reasoning: self.render(unreasoned)?.is_some(),
+            system: self.shows("su")?,
+            lasting_system: self.shows("sua")?,
+            late_system: self.shows("ssuasu")? && self.shows("uaus")? && with_calls("ucrs")?,
+            no_user: self.shows("s")? && with_calls("scr")?,
+            assistant_first: self.shows("au")? && self.shows("sau")? && with_calls("cru")?,
+            any_order: self.shows("uuaau")? && with_calls("ucrucu")?,
+            silent_assistant: differs("uau", 1, "content", "".into())?.is_some(),
+            text_with_calls: differs("ucr", 1, "content", "Wait.".into())?.is_some(),
+            media_in_results: dialect.is_none_or(Dialect::has_result_messages)
+                && differs("ucr", 2, "content", picture)?.is_some(),
+            thinking_parts: differs("uau", 1, "content", parts)?.is_some_and(|text| {
+                text.contains(self.template.reasoning_tags(self.tokenizer).close) && has_thought(text)
+            }),
+        })
+    }
+
+    fn dialect(&self) -> Result<Option<&'static dyn Dialect>> {
+        let Some(rendered) = self.render(conversation("ucr"))? else { return Ok(None) };
+        let text = String::from_iter(rendered.split_whitespace()).replace(&text(1), "value");
+        let is_written = |dialect: &&dyn Dialect| dialect.spellings().iter().any(|call| text.contains(call));
+        // A grammar names such tags as tokens.
+        let has_tokens = |dialect: &&dyn Dialect| {
+            !dialect.has_token_tags() || self.tokenizer.added_token(dialect.openers()[0]).is_some()
+        };
+        let describes = !self.has_tools || text.contains(DESCRIPTION);
+        Ok(dialects::DIALECTS.into_iter().find(is_written).filter(has_tokens).filter(|_| describes))
+    }
+
+    /// Whether each message's text is there, in order, and the tool's too.
+    fn shows(&self, roles: &str) -> Result<bool> {
+        let Some(rendered) = self.render(conversation(roles))? else { return Ok(false) };
+        // Some templates show only results that a dialect has moved.
+        let spoken = roles.char_indices().filter(|(_, role)| *role != 'r');
+        let places = Vec::from_iter(spoken.map(|(index, _)| rendered.find(&text(index))));
+        Ok(!places.contains(&None)
+            && places.is_sorted()
+            && (!self.has_tools || rendered.contains(DESCRIPTION)))
+    }
+
+    /// `None` if the template fails. A failure of the system says nothing of the template, so it is an error.
+    fn render(&self, messages: Vec<Value>) -> Result<Option<String>> {
+        let properties = json!({ "key": { "type": "string", "description": "Where." } });
+        let parameters = json!({ "type": "object", "properties": properties, "required": ["key"] });
+        let function = json!({ "name": "probe", "description": DESCRIPTION, "parameters": parameters });
+        let tools =
+            Vec::from_iter(self.has_tools.then(|| json!({ "type": "function", "function": function })));
+        match self.template.render(&Chat { messages, tools, ..Chat::default() }, self.tokenizer) {
+            Err(error @ Error::Unavailable(_)) => Err(error),
+            rendered => Ok(rendered.ok()),
+        }
+    }
+}
+
+fn text(index: usize) -> String {
+    format!("Line_{index}_of_the_probe")
+}
+
+/// A message for each letter: of the system, the user or the assistant, a call or a result.
+fn conversation(roles: &str) -> Vec<Value> {
+    let call = |index| {
+        let function = json!({ "name": "probe", "arguments": { "key": text(index) } });
+        json!({ "id": "call00001", "type": "function", "function": function })
+    };
+    let message = |(index, role)| match role {
+        's' => json!({ "role": "system", "content": text(index) }),
+        'u' => json!({ "role": "user", "content": text(index) }),
+        'a' => json!({ "role": "assistant", "content": text(index), "reasoning_content": "" }),
+        'c' => {
+            json!({ "role": "assistant", "content": "", "reasoning_content": "", "tool_calls": [call(index)] })
+        }
+        _ => json!({ "role": "tool", "tool_call_id": "call00001", "name": "probe", "content": text(index) }),
+    };
+    roles.char_indices().map(message).collect()
+}

@@ -1,0 +1,198 @@
+//! Gemma 4: `<|tool_call>call:f{key:<|"|>text<|"|>,count:2}<tool_call|>`, and `<|channel>thought ...<channel|>`.
+//!
+//! Keys are bare, and a string stands between two tokens with nothing escaped. A grammar spells structure and plain
+//! strings so, and leaves every other value to llguidance as JSON.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+
+use super::{Dialect, ReasoningTags};
+use crate::Tool;
+use crate::grammar::keywords::{self, Property};
+use crate::grammar::{Entry, Lark, Offer, quote};
+use crate::reply::call::Call;
+use crate::reply::reader::{Reader, Reading, require};
+use crate::tools::function;
+
+const OPEN: &str = "<|tool_call>";
+const CLOSE: &str = "<tool_call|>";
+pub(crate) const QUOTE: &str = "<|\"|>";
+static CHANNEL: ReasoningTags = ReasoningTags {
+    open: "<|channel>",
+    label: "thought",
+    close: "<channel|>",
+    are_tokens: true,
+    closing_call: Some(OPEN),
+};
+const MAX_DEPTH: usize = 64;
+
+#[derive(Debug)]
+pub(super) struct Gemma;
+
+impl Dialect for Gemma {
+    fn spellings(&self) -> &'static [&'static str] {
+        &[r#"<|tool_call>call:probe{key:<|"|>value<|"|>}<tool_call|>"#]
+    }
+
+    fn openers(&self) -> &'static [&'static str] {
+        &[OPEN]
+    }
+
+    fn tags(&self) -> &'static [&'static str] {
+        &[OPEN, CLOSE, QUOTE, "<|channel>", "<channel|>"]
+    }
+
+    fn has_token_tags(&self) -> bool {
+        true
+    }
+
+    fn reasoning(&self) -> &'static ReasoningTags {
+        &CHANNEL
+    }
+
+    fn read<'a>(&self, reader: &'a mut Reader, tools: &'a [Tool]) -> Reading<'a> {
+        Box::pin(async move {
+            require(reader.take(OPEN).await)?;
+            reader.word("call:").await;
+            let mut call = Call::new(tools, &reader.span(|next| !"{<\n".contains(next)).await)?;
+            if !reader.word(CLOSE).await {
+                call.arguments(reader).await?;
+                while reader.word("}").await {}
+                // Members after a brace that came too soon would be lost.
+                require(reader.word(CLOSE).await || !reader.word(",").await)?;
+            }
+            call.finish(reader)
+        })
+    }
+
+    fn grammar(&self, lark: &mut Lark, offers: &[Offer]) -> Vec<Entry> {
+        let mut call = |offer: &Offer| {
+            let arguments = match &offer.schema {
+                Some(schema) => Values { lark, offer, references: HashMap::new() }.rule(schema, 0),
+                None => Some(format!(r"/\{{(?s:.*)/ ({} /(?s:.*)/)*", lark.tag(QUOTE))),
+            };
+            let arguments = arguments.unwrap_or_else(|| lark.arguments(offer));
+            format!("{} {arguments} {}", quote(&format!("call:{}", offer.name)), lark.tag(CLOSE))
+        };
+        let calls = Vec::from_iter(offers.iter().map(&mut call));
+        let call = lark.rule(&calls.join(" | "));
+        let more = lark.more_calls(&format!("{} {call}", lark.tag(OPEN)));
+        vec![Entry { opener: OPEN, rule: format!("{call} {more}") }]
+    }
+
+    fn has_result_messages(&self) -> bool {
+        false
+    }
+
+    /// They follow no reference or combination, and take a property such as `description` for a keyword.
+    fn shows(&self, parameters: &Value) -> bool {
+        let (keywords, names) = (
+            ["$ref", "allOf", "anyOf", "oneOf"],
+            ["description", "type", "properties", "required", "nullable"],
+        );
+        match parameters {
+            Value::Object(members) => {
+                keywords.iter().all(|&keyword| !members.contains_key(keyword))
+                    && names.iter().all(|name| parameters["properties"].get(name).is_none())
+                    && members.values().all(|inner| self.shows(inner))
+            }
+            _ => true,
+        }
+    }
+
+    /// Moves results into the message that called for them, where every release of the template finds them.
+    fn history(&self, messages: Vec<Value>) -> Vec<Value> {
+        let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
+        while let Some(mut message) = messages.next() {
+            if let Some(calls) = message["tool_calls"].as_array() {
+                let results = std::iter::from_fn(|| messages.next_if(|next| next["role"] == "tool"));
+                let by_id: HashMap<_, _> = calls
+                    .iter()
+                    .rev()
+                    .filter(|call| call["id"] != "")
+                    .map(|call| (&call["id"], call))
+                    .collect();
+                let response = |(index, result): (usize, Value)| {
+                    let own = by_id.get(&result["tool_call_id"]).copied();
+                    let name =
+                        own.or(calls.get(index)).map_or(&result["name"], |call| &function(call)["name"]);
+                    json!({ "name": name.as_str().unwrap_or("unknown"), "response": result["content"] })
+                };
+                let responses = Vec::from_iter(results.enumerate().map(response));
+                if !responses.is_empty() {
+                    message["tool_responses"] = responses.into();
+                }
+            }
+            turns.push(message);
+        }
+        turns
+    }
+}
+
+/// Writes the rules for one tool's values. `None` from a method means that all its arguments must be JSON.
+struct Values<'a, 'b> {
+    lark: &'a mut Lark<'b>,
+    offer: &'a Offer<'a>,
+    references: HashMap<String, String>,
+}
+
+impl Values<'_, '_> {
+    fn rule(&mut self, schema: &Value, depth: usize) -> Option<String> {
+        let Some(keywords) = keywords::of(schema).filter(|_| depth < MAX_DEPTH) else {
+            return self.lark.json(self.offer, schema);
+        };
+        let rule = if let Some(choices) = keywords::choices(&keywords) {
+            let rules = choices.iter().map(|choice| self.rule(choice, depth + 1));
+            rules.collect::<Option<Vec<_>>>()?.join(" | ")
+        } else if let Some(text) = keywords::text(&keywords, r#"<\|"\|>"#) {
+            let quote = self.lark.tag(QUOTE);
+            format!("{quote} {} {quote}", self.lark.terminal(&text))
+        } else if let Some(properties) = keywords::properties(&keywords) {
+            self.object(properties, depth)?
+        } else if let Some((items, least, most)) = keywords::items(&keywords) {
+            let item = self.rule(items, depth + 1)?;
+            let more = keywords::repetition(least.saturating_sub(1), most.map(|most| most - 1));
+            let list = if most == Some(1) { item } else { format!(r#"{item} ("," {item}){more}"#) };
+            format!(r#""[" ({list}){} "]""#, if least == 0 { "?" } else { "" })
+        } else if let Some(path) = keywords::reference(&keywords) {
+            self.reference(path, depth)?
+        } else if keywords::is_only(&keywords, "null", &[]) {
+            r#""null" | "None""#.into()
+        } else {
+            return self.lark.json(self.offer, schema);
+        };
+        Some(self.lark.rule(&rule))
+    }
+
+    fn object(&mut self, mut properties: Vec<Property>, depth: usize) -> Option<String> {
+        // The template's order.
+        properties.sort_by_key(|property| property.name.to_lowercase());
+        // What may follow a member, and the ways to start, each from the last property back.
+        let (mut rest, mut starts, mut may_be_empty) = (String::new(), Vec::new(), true);
+        for Property { name, schema, is_required } in properties.into_iter().rev() {
+            let member = format!("{} {}", quote(&format!("{name}:")), self.rule(schema, depth + 1)?);
+            if is_required {
+                (starts, may_be_empty) = (Vec::new(), false);
+            }
+            starts.push(format!("{member} {rest}"));
+            rest = self.lark.rule(&format!(r#"("," {member}){} {rest}"#, if is_required { "" } else { "?" }));
+        }
+        if starts.is_empty() {
+            return Some(r#""{" "}""#.into());
+        }
+        Some(format!(r#""{{" ({}){} "}}""#, starts.join(" | "), if may_be_empty { "?" } else { "" }))
+    }
+
+    fn reference(&mut self, path: &str, depth: usize) -> Option<String> {
+        if let Some(name) = self.references.get(path) {
+            return Some(name.clone());
+        }
+        let name = self.lark.name();
+        self.references.insert(path.into(), name.clone());
+        let target = self.offer.target(path).and_then(|target| self.rule(target, depth + 1));
+        // Rules that were written meanwhile may name it, even if they end up unused.
+        self.lark.define(&name, target.as_deref().unwrap_or(r#""null""#));
+        target.map(|_| name)
+    }
+}

@@ -1,0 +1,70 @@
+//! Llama 3.1 to 3.3: a bare `{"name": "f", "parameters": {"key": "text"}}`, one to a turn.
+
+use std::collections::{HashMap, VecDeque};
+
+use serde_json::{Value, json};
+
+use super::Dialect;
+use crate::Tool;
+use crate::chat::turns::is_result;
+use crate::grammar::{Entry, Lark, Offer, quote};
+use crate::reply::call::{Framing, json_calls};
+use crate::reply::reader::{Reader, Reading};
+
+#[derive(Debug)]
+pub(super) struct Llama3;
+
+impl Dialect for Llama3 {
+    fn spellings(&self) -> &'static [&'static str] {
+        &[r#"<|end_header_id|>{"name":"probe","parameters":{"key":"value"}}"#]
+    }
+
+    fn openers(&self) -> &'static [&'static str] {
+        &["{"]
+    }
+
+    fn tags(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    fn read<'a>(&self, reader: &'a mut Reader, tools: &'a [Tool]) -> Reading<'a> {
+        Box::pin(json_calls(reader, tools, Framing::Bare))
+    }
+
+    fn grammar(&self, lark: &mut Lark, offers: &[Offer]) -> Vec<Entry> {
+        let mut call = |offer: &Offer| {
+            let head = format!(r#"{{"name": {}, "parameters": "#, quote(offer.name));
+            format!(r#"{} {} "}}""#, quote(&head), lark.arguments(offer))
+        };
+        let calls = Vec::from_iter(offers.iter().map(&mut call));
+        // No tag marks the start of a call.
+        vec![Entry { opener: "", rule: lark.rule(&calls.join(" | ")) }]
+    }
+
+    /// Gives each of a message's calls a turn of its own, followed by its result.
+    fn history(&self, messages: Vec<Value>) -> Vec<Value> {
+        let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
+        while let Some(message) = messages.next() {
+            let Some(calls) = message["tool_calls"].as_array().filter(|calls| calls.len() > 1) else {
+                turns.push(message);
+                continue;
+            };
+            let mut results = Vec::from_iter(std::iter::from_fn(|| messages.next_if(is_result)));
+            let mut claimed: HashMap<_, _> =
+                calls.iter().map(|call| (call["id"].clone(), VecDeque::new())).collect();
+            let mut unclaimed = VecDeque::new();
+            for (at, result) in results.iter().enumerate() {
+                claimed.get_mut(&result["tool_call_id"]).unwrap_or(&mut unclaimed).push_back(at);
+            }
+            let mut said = message["content"].clone();
+            for call in calls {
+                let content = std::mem::replace(&mut said, "".into());
+                turns.push(json!({ "role": "assistant", "content": content, "tool_calls": [call] }));
+                let own = claimed.get_mut(&call["id"]).and_then(VecDeque::pop_front);
+                turns.extend(own.or_else(|| unclaimed.pop_front()).map(|at| results[at].take()));
+            }
+            turns.extend(results.into_iter().filter(|result| !result.is_null()));
+        }
+        turns
+    }
+}

@@ -1,0 +1,203 @@
+//! Writes a grammar in llguidance's dialect of Lark.
+
+use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
+use serde_json::{Value, json};
+
+use super::keywords::{self, Keywords};
+use super::schema::{self, MAX_DEPTH};
+use crate::{Tokenizer, dialects};
+
+/// A small model may never tire of calling.
+const MAX_CALLS: usize = 16;
+/// A value with a reference in it takes a copy of its tool's schema along. This bounds all such copies.
+const MAX_COPIED_BYTES: usize = 1 << 20;
+
+/// A tool as a grammar sees it.
+pub(crate) struct Offer<'a> {
+    pub name: &'a str,
+    /// What an error calls its schema.
+    pub(super) title: String,
+    /// None if its arguments are free.
+    pub schema: Option<Value>,
+}
+
+impl Offer<'_> {
+    pub fn target(&self, path: &str) -> Option<&Value> {
+        self.schema.as_ref()?.pointer(path.strip_prefix('#')?)
+    }
+
+    /// The keywords of a part of its schema, or of what that part refers to.
+    pub fn resolved(&self, part: &Value) -> Option<Keywords> {
+        let mut keywords = keywords::of(part)?;
+        for _ in 0..MAX_DEPTH {
+            let Some(path) = keywords::reference(&keywords) else { break };
+            keywords = keywords::of(self.target(path)?)?;
+        }
+        Some(keywords)
+    }
+}
+
+/// A way to start calls: a tag, which may be empty, and the rule for all that follows it.
+pub(crate) struct Entry {
+    pub opener: &'static str,
+    pub rule: String,
+}
+
+#[derive(Clone)]
+pub(crate) struct Lark<'a> {
+    tokenizer: &'a Tokenizer,
+    allows_several_calls: bool,
+    text: String,
+    /// `@json0`, `@json1` and so on, each with what an error calls it.
+    schemas: Vec<(String, Value)>,
+    names: usize,
+    copied_bytes: usize,
+}
+
+/// A whole grammar.
+pub(super) struct Rules {
+    lark: String,
+    schemas: Vec<(String, Value)>,
+    /// Text that it must take in before the reply.
+    pub written: String,
+}
+
+pub(crate) fn quote(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+/// A pattern for exactly `text`, to go between slashes.
+pub(super) fn literal(text: &str) -> String {
+    llguidance::regex_to_lark(&fancy_regex::escape(text), "")
+}
+
+/// What the rules call a token that no text can spell.
+pub(super) fn token_name(id: u32) -> String {
+    format!("<tag{id}>")
+}
+
+impl<'a> Lark<'a> {
+    pub(super) fn new(tokenizer: &'a Tokenizer, allows_several_calls: bool) -> Self {
+        Self {
+            tokenizer,
+            allows_several_calls,
+            text: String::new(),
+            schemas: Vec::new(),
+            names: 0,
+            copied_bytes: 0,
+        }
+    }
+
+    pub fn name(&mut self) -> String {
+        self.names += 1;
+        format!("rule{}", self.names)
+    }
+
+    pub fn define(&mut self, name: &str, body: &str) {
+        self.text += &format!("{name}: {body}\n");
+    }
+
+    pub fn rule(&mut self, body: &str) -> String {
+        let name = self.name();
+        self.define(&name, body);
+        name
+    }
+
+    pub fn terminal(&mut self, body: &str) -> String {
+        let name = self.name().to_uppercase();
+        self.define(&name, body);
+        name
+    }
+
+    /// A terminal that ends at its first match.
+    pub fn lazy(&mut self, body: &str) -> String {
+        let name = self.name();
+        self.define(&format!("{name}[lazy]"), body);
+        name
+    }
+
+    pub(super) fn token(&self, tag: &str) -> Option<String> {
+        self.tokenizer
+            .added_token(tag)
+            .filter(|_| dialects::token_tags().any(|known| known == tag))
+            .map(token_name)
+    }
+
+    pub fn tag(&self, tag: &str) -> String {
+        self.token(tag).unwrap_or_else(|| quote(tag))
+    }
+
+    /// `call` as often as it may follow the first.
+    pub fn more_calls(&self, call: &str) -> String {
+        if self.allows_several_calls { format!("({call}){{0,{}}}", MAX_CALLS - 1) } else { String::new() }
+    }
+
+    pub(super) fn schema(&mut self, title: &str, schema: Value) -> String {
+        let index = self.schemas.iter().position(|(_, known)| *known == schema).unwrap_or_else(|| {
+            self.schemas.push((title.into(), schema));
+            self.schemas.len() - 1
+        });
+        format!("@json{index}")
+    }
+
+    /// All of a tool's arguments as JSON.
+    pub fn arguments(&mut self, offer: &Offer) -> String {
+        let any = || json!({ "type": "object", "x-guidance": schema::options(true) });
+        self.schema(&offer.title, offer.schema.clone().unwrap_or_else(any))
+    }
+
+    /// A part of a tool's schema as JSON.
+    pub fn json(&mut self, offer: &Offer, part: &Value) -> Option<String> {
+        let (root, mut schema) = (offer.schema.as_ref()?, Value::from(keywords::of(part)?));
+        if move_references(&mut schema) {
+            self.copied_bytes +=
+                if self.copied_bytes > MAX_COPIED_BYTES { return None } else { root.to_string().len() };
+            let mut copy = root.clone();
+            move_references(&mut copy);
+            schema["$defs"] = json!({ "root": copy });
+        }
+        schema["x-guidance"] = root["x-guidance"].clone();
+        Some(self.schema(&offer.title, schema))
+    }
+
+    pub(super) fn finish(self, start: &str, written: &str) -> Rules {
+        Rules {
+            lark: format!("start: {start}\n{}", self.text),
+            schemas: self.schemas,
+            written: written.into(),
+        }
+    }
+}
+
+/// Points each reference into `#/$defs/root`, and says whether there was any.
+fn move_references(schema: &mut Value) -> bool {
+    match schema {
+        Value::Object(members) => members.iter_mut().fold(false, |any, (key, value)| match value {
+            Value::String(path) if key == "$ref" => {
+                *path = path.replacen('#', "#/$defs/root", 1);
+                true
+            }
+            _ => move_references(value) | any,
+        }),
+        Value::Array(items) => items.iter_mut().fold(false, |any, item| move_references(item) | any),
+        _ => false,
+    }
+}
+
+impl Rules {
+    pub fn whole(&self) -> TopLevelGrammar {
+        let mut grammar = TopLevelGrammar::from_lark(self.lark.clone());
+        grammar.grammars.extend(self.schemas.iter().enumerate().map(|(index, (_, schema))| {
+            GrammarWithLexer {
+                name: Some(format!("json{index}")),
+                ..GrammarWithLexer::from_json_schema(schema.clone())
+            }
+        }));
+        grammar
+    }
+
+    pub fn parts(&self) -> impl ExactSizeIterator<Item = (&str, TopLevelGrammar)> {
+        let alone = |schema: &Value| TopLevelGrammar::from_json_schema(schema.clone());
+        self.schemas.iter().map(move |(title, schema)| (title.as_str(), alone(schema)))
+    }
+}
