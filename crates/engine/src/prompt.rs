@@ -118,7 +118,7 @@ impl Encoder<'_> {
             for (part, attachment) in
                 parts.filter(|part| MediaKind::of_part(part).is_some()).zip(&mut attachments)
             {
-                if is_result && self.media.placeholder(attachment.kind).is_err() {
+                if is_result && self.media.check(attachment).is_err() {
                     let text = format!(
                         "[The {} that was here could not be shown to you.]",
                         attachment.kind.part_type()

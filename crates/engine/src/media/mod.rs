@@ -70,7 +70,6 @@ impl Media {
     }
 
     /// Whether the model takes this attachment and can read it. No network runs.
-    #[allow(dead_code)]
     pub fn check(&self, attachment: &Attachment) -> Result<()> {
         self.placeholder(attachment.kind)?;
         self.towers.get(attachment.kind)?.layout(&attachment.name, &attachment.bytes)?;
