@@ -28,6 +28,7 @@ pub fn printable(text: &str) -> String {
 
 /// Writes part of the result at once. A terminal gets it [`printable`], and a file or a pipe as it is.
 pub fn print(text: impl Display) -> Result {
+    super::failure::check_model_files()?;
     let mut stdout = io::stdout().lock();
     let text = if stdout.is_terminal() { printable(&text.to_string()) } else { text.to_string() };
     write!(stdout, "{text}").and_then(|()| stdout.flush()).map_err(|error| match error.kind() {

@@ -191,10 +191,11 @@ fn the_library_replies_as_transformers_does() {
         }
     }
     let model = load("qwen3_5");
-    let misplaced = Request::chat([Message::system("a").image(bytes("rings.png")), Message::user("b")]);
-    let damaged = Request::new("a").image(bytes("rings.png")).image(b"none");
-    for (request, fault) in [(misplaced, "message 1 has a picture"), (damaged, "attachment 2")] {
-        let error = model.generate(&request).unwrap_err();
-        assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains(fault), "{error}");
-    }
+    let in_system = Request::chat([Message::system("a").image(bytes("rings.png")), Message::user("b")]);
+    let in_user = Request::chat([Message::system("a"), Message::user("b").image(bytes("rings.png"))]);
+    let [moved, placed] =
+        [in_system, in_user].map(|request| model.generate(&request).unwrap().prompt_tokens());
+    assert_eq!(moved, placed);
+    let error = model.generate(&Request::new("a").image(bytes("rings.png")).image(b"none")).unwrap_err();
+    assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains("attachment 2"), "{error}");
 }

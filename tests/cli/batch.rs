@@ -86,7 +86,7 @@ fn a_missing_reasoning_switch_is_reported_once() {
     let input = "{\"prompt\": \"a\"}\n".repeat(3);
     let home = Home::new();
     let ran =
-        home.pewter(&format!("{GENERATE} --think off -n 1 --batch -")).run_with_input(input.as_bytes()).ok();
+        home.pewter(&format!("{GENERATE} --think on -n 1 --batch -")).run_with_input(input.as_bytes()).ok();
     assert_eq!(ran.stderr.matches("no switch for reasoning").count(), 1, "{ran:?}");
 }
 

@@ -1,7 +1,7 @@
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use pewter_formats::GenerationDefaults;
+use pewter_formats::{GenerationDefaults, ModelFiles};
 use pewter_text::{Grammar, Grammars, ReplyParser, Shape, StopStrings};
 use serde_json::json;
 
@@ -59,9 +59,11 @@ impl TextModel {
             ((DraftFiles::open(&path, options)?.load(model, &text, options)?, towers), text)
         } else {
             std::thread::scope(|scope| {
-                let text = std::thread::Builder::new().spawn_scoped(scope, read_text).map_err(|cause| {
-                    Error::Unavailable(format!("the system started no thread ({cause}); try again"))
-                })?;
+                let text = std::thread::Builder::new()
+                    .spawn_scoped(scope, ModelFiles::carry(read_text))
+                    .map_err(|cause| {
+                        Error::Unavailable(format!("the system started no thread ({cause}); try again"))
+                    })?;
                 let loaded =
                     build(options).and_then(|(model, towers)| Ok((Engine::new(model, options)?, towers)));
                 let text = text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
@@ -71,7 +73,12 @@ impl TextModel {
         if options.speculation == Speculation::Lookup && engine.accepts_drafts() {
             engine.speculate(Box::new(Lookup::default()));
         }
-        defaults.end_tokens.extend(text.tokenizer().end_tokens());
+        let tokenizer = text.tokenizer();
+        defaults.end_tokens.extend(tokenizer.end_tokens());
+        // A control token has no text in which a stop string could be found.
+        let stops = defaults.stop.iter().filter_map(|stop| tokenizer.added_token(stop));
+        defaults.end_tokens.extend(stops.filter(|&token| tokenizer.is_control(token)));
+        defaults.banned_tokens.retain(|&token| (token as usize) < engine.vocabulary());
         let embedder = Embedder::new(&checkpoint, options.pooling)?;
         let media = Media::new(towers, text.tokenizer(), &engine, &options.runtime);
         Ok(Self { engine, text, media, embedder, grammars: OnceLock::new(), defaults })

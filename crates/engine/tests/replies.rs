@@ -84,7 +84,7 @@ fn assert_order(text: &str) {
     assert!(value["note"].as_str().unwrap().chars().count() <= 6, "{text}");
     assert!(value["size"] == "small" || value["size"] == "large", "{text}");
     assert!(counts.len() <= 3, "{text}");
-    assert!(counts.iter().all(|count| (-3..=40).contains(&count.as_i64().unwrap())), "{text}");
+    assert!(counts.iter().all(|count| (-3..=40).any(|whole| count.as_f64() == Some(whole.into()))), "{text}");
 }
 
 fn tools() -> Value {
@@ -286,6 +286,30 @@ fn a_models_repetition_penalty_covers_the_whole_prompt_as_in_transformers() {
         };
         assert!((0..row.len() as u32).all(|token| score(token) <= score(tokens[end]) + 0.01), "at {end}");
     }
+}
+
+#[test]
+fn an_ollama_models_system_message_examples_and_settings_are_applied() {
+    let model =
+        load(&fixture("ollama/manifests/registry.ollama.ai/library/tuned/latest"), &TextOptions::default());
+    let said = |role, content| json!({"role": role, "content": content});
+    let spelled = |system: &str| {
+        let turns = [("system", system), ("user", "Is it late?"), ("assistant", "Never."), ("user", "Go")];
+        let turns =
+            String::from_iter(turns.map(|(role, text)| format!("<|im_start|>{role}\n{text}<|im_end|>\n")));
+        model.prompt_tokens(&Request::new(Prompt::Raw(turns))).unwrap()
+    };
+    for (messages, system) in [
+        (json!([said("user", "Go")]), "You are a ferry's\npurser."),
+        (json!([said("system", "Be brief."), said("user", "Go")]), "Be brief."),
+    ] {
+        assert!(model.prompt_tokens(&chat(messages, json!([]))).unwrap().starts_with(&spelled(system)));
+    }
+    // Its seed makes a warm draw repeatable, and it allows five tokens.
+    let mut request = Request::new(ask("Go", json!([])).prompt);
+    request.sampling.temperature = Some(5.0);
+    let [first, second] = [(); 2].map(|()| read(&model, &request).2);
+    assert_eq!((first.tokens().len(), first.tokens()), (5, second.tokens()));
 }
 
 #[test]

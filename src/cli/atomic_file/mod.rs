@@ -56,6 +56,7 @@ impl AtomicFile {
     }
 
     pub fn finish(self) -> Result {
+        super::failure::check_model_files()?;
         let Self { file, path, partial } = self;
         // Otherwise a power cut could leave an empty file in place of the old one.
         if partial.is_some() {
@@ -69,6 +70,7 @@ impl AtomicFile {
 
     /// As [`Self::finish`], unless something has taken the path meanwhile. Returns whether it was free.
     pub fn finish_if_free(self) -> Result<bool> {
+        super::failure::check_model_files()?;
         let Self { file, path, partial } = self;
         let Some(partial) = partial else { return Ok(false) };
         file.sync_data().map_err(|error| failure(&path, &error))?;
