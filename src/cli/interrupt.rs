@@ -12,6 +12,8 @@ const INTERRUPTED: i32 = 130;
 
 static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
+static BEFORE_EXIT: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
+
 static CATCHERS: AtomicUsize = AtomicUsize::new(0);
 static CAUGHT: AtomicUsize = AtomicUsize::new(0);
 static ON_CAUGHT: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
@@ -51,6 +53,12 @@ pub fn postpone(stop: impl Fn() + Send + Sync + 'static, work: impl FnOnce()) {
     }
 }
 
+/// Has every signal that ends the program call `save` first, on a thread of its own.
+pub fn before_exit(save: impl Fn() + Send + Sync + 'static) {
+    BEFORE_EXIT.get_or_init(|| Box::new(save));
+    clean_up_on_termination();
+}
+
 /// The files that Ctrl-C removes. It waits while this is held.
 pub fn unfinished_files() -> MutexGuard<'static, Vec<PathBuf>> {
     UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
@@ -70,6 +78,7 @@ pub fn remove(path: &Path) {
 /// No other file is begun while the guard is held.
 fn remove_unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
     let files = unfinished_files();
+    BEFORE_EXIT.get().inspect(|save| save());
     files.iter().for_each(|file| remove(file));
     CACHE_FILES.close();
     files

@@ -102,3 +102,58 @@ fn a_gigabyte_of_addresses_is_enough_for_many_lines_at_once() {
     }
     assert_eq!(lines(&command.run_with_input(&b"{\"prompt\": \"a\"}\n".repeat(200)).ok()).len(), 200);
 }
+
+#[test]
+fn an_array_or_indented_objects_are_the_same_batch() {
+    let requests = json!([{"prompt": "a"}, {"prompt": "b", "temp": 1}, {"prompt": "c", "stop": ["x", "y"]}]);
+    let each = requests.as_array().unwrap();
+    let run = |text: String| {
+        Home::new().pewter(&format!("{GENERATE} --temp 0 -n 3 --batch -")).run_with_input(text.as_bytes())
+    };
+    let outcome =
+        |ran: &Ran| Vec::from_iter(lines(ran).iter().map(|one| json!([one["tokens"], one["line"]])));
+    let expected = outcome(&run(each.iter().map(|one| format!("{one}\n")).collect()));
+    assert!(expected[0][0].is_array() && expected[1][1] == 2 && expected.len() == 3);
+    for text in [
+        requests.to_string(),
+        format!("\u{feff}\n{requests:#}\n").replace('\n', "\r\n"),
+        each.iter().map(|one| format!("{one:#}\n")).collect(),
+    ] {
+        assert_eq!(outcome(&run(text).says("1 of 3 requests").says("first request 2")), expected);
+    }
+    let cut = run("[\n\n  {\"prompt\": \"a\"},\n  {prompt}\n]".into()).says("not valid JSON").says("line 4");
+    assert_eq!((cut.status, cut.stdout.as_str()), (Some(1), ""));
+}
+
+#[cfg(unix)]
+#[test]
+fn a_signal_keeps_what_finished_behind_a_slow_line() {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Stdio;
+    const WINDOW: usize = 256;
+    for (signal, status) in [(libc::SIGINT, 130 << 8), (libc::SIGTERM, libc::SIGTERM)] {
+        // A line whose picture is a pipe stays unfinished for as long as the test holds that open.
+        let home = Home::new();
+        let pipes = ["first", "last"].map(|name| home.path(name));
+        assert!(std::process::Command::new("mkfifo").args(&pipes).status().unwrap().success());
+        let [first, last] =
+            ["first", "last"].map(|name| format!("{}\n", json!({"prompt": "a", "image": name})));
+        let quick = |count| "{\"prompt\": \"a\"}\n".repeat(count);
+        home.write("requests", [first, quick(WINDOW - 2), last, quick(3000)].concat());
+        let mut command = home.pewter(&format!("{GENERATE} -n 1 --batch requests"));
+        let child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let _open = pipes.map(|pipe| std::fs::File::options().write(true).open(pipe).unwrap());
+        crate::process::send(&child, signal);
+        let output = child.wait_with_output().unwrap();
+        assert_eq!(output.status.into_raw(), status);
+
+        // When the last line of the window began, at most 30 others were still running.
+        let results = lines(&output.into());
+        let finished = results.iter().filter(|result| result["tokens"].is_array()).count();
+        assert!((WINDOW - 32..WINDOW - 1).contains(&finished) && results.len() < WINDOW, "{finished}");
+        assert_eq!(results[0], json!({"error": "line 1: it was interrupted; send it again", "line": 1}));
+        assert!(
+            results.iter().zip(1..).all(|(one, number)| one["tokens"].is_array() || one["line"] == number)
+        );
+    }
+}

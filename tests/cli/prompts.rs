@@ -1,8 +1,7 @@
 //! The ways in which a prompt reaches `generate`.
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, PipeReader, PipeWriter, Write, pipe};
 use std::process::{Command, Stdio};
-use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -52,21 +51,40 @@ fn piped_text_comes_before_the_argument() {
     assert_eq!(outcome(&both), of_argument(&home, "A long text.\n\nShorten."));
 }
 
-#[test]
-fn a_silent_pipe_is_skipped_with_a_notice() {
-    let home = Home::new();
-    let (reader, _open) = std::io::pipe().unwrap();
-    let ran = generate(&home, "hi").stdin(reader).ok().says("`-f -`");
-    assert_eq!(outcome(&ran), of_argument(&home, "hi"));
+/// Sends `early`, and `late` only once the command has said that it is waiting.
+fn with_slow_pipe(
+    mut command: Command,
+    (reader, mut writer): (PipeReader, PipeWriter),
+    [early, late]: [&str; 2],
+) -> Ran {
+    writer.write_all(early.as_bytes()).unwrap();
+    let mut child = command.stdin(reader).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut notes = BufReader::new(child.stderr.take().unwrap()).lines();
+    assert!(notes.any(|line| line.unwrap().starts_with("Waiting for standard input")));
+    writer.write_all(late.as_bytes()).unwrap();
+    drop(writer);
+    Ran::from(child.wait_with_output().unwrap()).ok()
 }
 
 #[test]
-fn a_dash_waits_for_a_slow_pipe() {
+fn a_slow_pipe_is_read_to_its_end_with_a_notice() {
     let home = Home::new();
-    let mut command = generate(&home, "-f - hi");
-    let mut child =
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    std::thread::sleep(Duration::from_millis(1500));
-    child.stdin.take().unwrap().write_all(b"late").unwrap();
-    assert_eq!(outcome(&child.wait_with_output().unwrap().into()), of_argument(&home, "late\n\nhi"));
+    let expected = of_argument(&home, "late\n\nhi");
+    for (arguments, parts) in [("hi", ["", "late"]), ("-f - hi", ["la", "te"])] {
+        assert_eq!(outcome(&with_slow_pipe(generate(&home, arguments), pipe().unwrap(), parts)), expected);
+    }
+    let line =
+        with_slow_pipe(generate(&home, "--batch -"), pipe().unwrap(), ["", r#"{"prompt": "late\n\nhi"}"#]);
+    assert_eq!(outcome(&line), expected);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_pipe_that_does_not_block_is_waited_for_too() {
+    use std::os::fd::AsRawFd;
+    let (home, ends) = (Home::new(), pipe().unwrap());
+    // SAFETY: the descriptor is open, and the call takes no pointers.
+    assert_eq!(unsafe { libc::fcntl(ends.0.as_raw_fd(), libc::F_SETFL, libc::O_NONBLOCK) }, 0);
+    let ran = with_slow_pipe(generate(&home, "hi"), ends, ["", "late"]);
+    assert_eq!(outcome(&ran), of_argument(&home, "late\n\nhi"));
 }

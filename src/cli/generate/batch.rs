@@ -1,11 +1,11 @@
-//! `generate --batch`: a JSON Lines file of requests.
+//! `generate --batch`: a file of requests, as JSON Lines or as a JSON array.
 
 use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use pewter_engine::{Attachment, Chat, Format, MediaKind, Prompt, Request, TextModel};
-use serde_json::{Value, from_value, json};
+use serde_json::{Deserializer, Value, from_value, json};
 
 use super::{Generate, lead_with, read_to_json};
 use crate::cli::failure::{Failure, Result};
@@ -26,8 +26,7 @@ impl Batch {
 
     /// `defaults` holds the command's options.
     pub fn run(self, command: &Generate, defaults: &Request, model: &TextModel, load: Duration) -> Result {
-        let is_blank = |line: &Line| line.text.as_ref().is_ok_and(|text| text.trim().is_empty());
-        let lines = self.lines.filter(move |line| !line.as_ref().is_ok_and(is_blank));
+        let (lines, unit) = requests(&self.name, self.lines)?;
         // One at a time, as templates and schemas take large stacks, and pictures much memory. Replies run together.
         let starting = Mutex::new(());
         let start = |request: &Request| {
@@ -43,9 +42,10 @@ impl Batch {
             (line.number, result)
         };
         let (mut printed, mut cut, mut failed, mut first_error) = (0, 0, 0, None);
-        input::in_order(lines, answer, |(number, result)| {
+        let gap = |number| Some((number, Err("it was interrupted; send it again".to_owned())));
+        input::in_order_with_gaps(lines, answer, gap, |(number, result)| {
             let output = result.unwrap_or_else(|cause| {
-                let error = format!("line {number}: {cause}");
+                let error = format!("{unit} {number}: {cause}");
                 failed += 1;
                 first_error.get_or_insert_with(|| error.clone());
                 json!({ "error": error, "line": number })
@@ -67,6 +67,41 @@ impl Batch {
             )))
         })
     }
+}
+
+type Requests = Box<dyn Iterator<Item = Result<Line>> + Send>;
+
+/// Each request as one line, and what their numbers count. JSON Lines are handed on as they arrive. An array, or
+/// objects that are spread over lines as `jq` prints them, are read whole first.
+fn requests(name: &str, lines: Lines) -> Result<(Requests, &'static str)> {
+    let is_blank = |line: &Line| line.text.as_ref().is_ok_and(|text| text.trim().is_empty());
+    let mut lines = lines.filter(move |line| !line.as_ref().is_ok_and(is_blank)).peekable();
+    let first = lines.peek().and_then(|line| line.as_ref().ok()?.text.as_deref().ok()).map(str::trim);
+    if !first.is_some_and(|text| text.starts_with('[') || text == "{") {
+        return Ok((Box::new(lines), "line"));
+    }
+    let (mut whole, mut last) = (String::new(), 1);
+    for line in lines {
+        let Line { number, text } = line?;
+        // With its blank lines, so that an error gives the file's own line.
+        whole.extend(std::iter::repeat_n('\n', number - std::mem::replace(&mut last, number)));
+        whole += &text.map_err(|fault| Failure::Failed(format!("line {number} of {name} {fault}")))?;
+        if whole.len() as u64 > input::MAX_BYTES {
+            return Err(Failure::Failed(format!(
+                "{name} is JSON of over {} MiB; write one request on each line, as `jq -c '.[]'` does",
+                input::MAX_BYTES >> 20
+            )));
+        }
+    }
+    let values: serde_json::Result<Vec<Value>> = Deserializer::from_str(&whole).into_iter().collect();
+    let mut values =
+        values.map_err(|error| Failure::Failed(format!("{name} is not valid JSON: {error}; correct it")))?;
+    if let [Value::Array(items)] = &mut values[..] {
+        values = std::mem::take(items);
+    }
+    let lines =
+        values.into_iter().zip(1..).map(|(value, number)| Ok(Line { number, text: Ok(value.to_string()) }));
+    Ok((Box::new(lines), "request"))
 }
 
 fn request(line: &str, command: &Generate, defaults: &Request) -> std::result::Result<Request, String> {

@@ -31,12 +31,12 @@ pub struct Generate {
     prompt: Option<String>,
     #[command(flatten)]
     stray: StrayWords,
-    /// Read the prompt from a file; - waits for standard input
+    /// Read the prompt from a file; - is standard input
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
     #[command(flatten)]
     media: MediaFiles,
-    /// Answer each request in a JSON Lines file
+    /// Answer each request in a file of JSON Lines, or a JSON array
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "file"])]
     batch: Option<PathBuf>,
     /// Answer in JSON that fits the JSON Schema in this file
@@ -126,7 +126,7 @@ impl Generate {
 
     /// A picture or a recording can be the whole prompt.
     fn prompt_text(&self, has_media: bool) -> Result<String> {
-        let document = input::document(self.file.as_deref(), self.prompt.is_some() || has_media)?;
+        let document = input::document(self.file.as_deref())?;
         // Editors and `echo` end a text with a newline that its writer does not think of as part of it.
         let document = document.as_deref().map(|text| {
             if self.raw { text.strip_suffix('\n').unwrap_or(text) } else { text.trim_end_matches('\n') }

@@ -38,7 +38,7 @@ pub struct Image {
     prompt: Option<String>,
     #[command(flatten)]
     stray: StrayWords,
-    /// Read the prompt from a file; - waits for standard input
+    /// Read the prompt from a file; - is standard input
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
     /// A .png or .jpg file to write [default: a free image-N.png]
@@ -103,7 +103,7 @@ impl Image {
     }
 
     fn prompt(&self) -> Result<String> {
-        let document = input::document(self.file.as_deref(), self.prompt.is_some())?;
+        let document = input::document(self.file.as_deref())?;
         input::prompt(
             document.as_deref().map(|text| text.trim_end_matches('\n')),
             self.prompt.as_deref(),

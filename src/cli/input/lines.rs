@@ -1,10 +1,11 @@
 //! A file's lines, as they arrive.
 
 use std::collections::VecDeque;
-use std::io::{self, BufRead, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use super::{HAS_NUL, MAX_BYTES, Source, decoded, name, open, too_large, unreadable};
+use super::stdin::stdin_lines;
+use super::{HAS_NUL, MAX_BYTES, STDIN, Source, decoded, name, open, too_large, unreadable};
 use crate::cli::failure::{Failure, Result};
 
 #[derive(Clone)]
@@ -33,7 +34,10 @@ impl Lines {
     /// Reads nothing yet.
     pub fn open(path: &Path) -> Result<Self> {
         let name = name(path);
-        let source = open(path).map_err(|error| unreadable(&name, &error))?;
+        let source = match path == STDIN {
+            true => Box::new(BufReader::new(stdin_lines())),
+            false => open(path).map_err(|error| unreadable(&name, &error))?,
+        };
         Ok(Self { name, source, count: 0, waiting: VecDeque::new() })
     }
 

@@ -2,25 +2,22 @@
 
 mod in_order;
 mod lines;
+mod stdin;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use std::path::Path;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
 
 use encoding_rs_io::DecodeReaderBytes;
 
-pub use self::in_order::in_order;
+pub use self::in_order::{in_order, in_order_with_gaps};
 pub use self::lines::{Line, Lines};
+pub use self::stdin::stdin;
 use super::failure::{Failure, Result};
-use super::terminal;
 
-/// How long a pipe may stay silent when the command has a prompt without it.
-const PATIENCE: Duration = Duration::from_secs(1);
 /// Of a prompt, a schema or a line: some four million tokens. A model or a log that is named by mistake is
 /// then not read into memory.
-const MAX_BYTES: u64 = 16 << 20;
+pub const MAX_BYTES: u64 = 16 << 20;
 /// Of a text to tokenize or to score.
 const MAX_CORPUS_BYTES: u64 = 1 << 30;
 
@@ -34,7 +31,7 @@ type Source = Box<dyn BufRead + Send>;
 /// [`STDIN`] is standard input.
 fn open(path: &Path) -> io::Result<Source> {
     if path == STDIN {
-        return Ok(Box::new(BufReader::new(io::stdin())));
+        return Ok(Box::new(BufReader::new(stdin())));
     }
     let file = File::open(path)?;
     if file.metadata()?.is_dir() {
@@ -107,12 +104,11 @@ pub fn name(path: &Path) -> String {
     if path == STDIN { "standard input".into() } else { path.display().to_string() }
 }
 
-/// The part of a prompt that comes from `file` or else a pipe, which is not waited for if it `is_optional`.
-pub fn document(file: Option<&Path>, is_optional: bool) -> Result<Option<String>> {
+/// The part of a prompt that comes from `file` or else a pipe, however long that takes to end.
+pub fn document(file: Option<&Path>) -> Result<Option<String>> {
     match file {
         Some(file) => text(file).map(Some),
         None if io::stdin().is_terminal() => Ok(None),
-        None if is_optional => piped_text(),
         None => text(Path::new(STDIN)).map(Some),
     }
 }
@@ -126,21 +122,4 @@ pub fn prompt(document: Option<&str>, argument: Option<&str>, may_be_empty: bool
         ));
     }
     Ok(parts.join("\n\n"))
-}
-
-/// What is piped in, if it starts promptly. A parent that leaves its pipe open must not hang a script.
-fn piped_text() -> Result<Option<String>> {
-    let (sender, started) = mpsc::channel();
-    std::thread::spawn(move || sender.send(io::stdin().lock().fill_buf().is_ok()));
-    match started.recv_timeout(PATIENCE) {
-        Ok(true) => text(Path::new(STDIN)).map(Some),
-        // Not readable at all, as under nohup.
-        Ok(false) | Err(RecvTimeoutError::Disconnected) => Ok(None),
-        Err(RecvTimeoutError::Timeout) => {
-            terminal::note(
-                "Standard input was silent for a second and is skipped; use `-f -` to wait for it",
-            );
-            Ok(None)
-        }
-    }
 }
