@@ -9,7 +9,7 @@ mod verdict;
 
 use std::collections::BTreeMap;
 
-use pewter_gpu::{Gpu, Matrix, Plan, Probe, Tier};
+use pewter_gpu::{Buffer, Gpu, Matrix, Plan, Probe, Tier};
 use pewter_graph::{Backend, EXACT_TOKENS, Error, Graph, Op, Result};
 
 pub(crate) use self::decoder::Decoder;
@@ -81,10 +81,17 @@ fn trial_of(
     Ok(Trial::of_piece(piece, &row_counts, cpu)?.with_lapses(exact_lengths, carries_nan))
 }
 
-/// The same for one op of the tensor library, with the plan that it would have and its weight's matrix.
-pub(crate) fn examine_op(gpu: &Gpu, graph: &Graph, plan: &Plan, matrix: Option<&Matrix>) -> Result<Verdict> {
+/// The same for one op of the tensor library, with the plan that it would have and its weight's matrix. `lent`
+/// has the buffers, by slot, that the check may overwrite.
+pub(crate) fn examine_op(
+    gpu: &Gpu,
+    graph: &Graph,
+    plan: &Plan,
+    matrix: Option<&Matrix>,
+    lent: &[Option<&Buffer>],
+) -> Result<Verdict> {
     let (mut verdict, spot) = (Verdict::default(), spot::SpotCheck::new(graph)?);
-    let outcome_on = |gpu: &Gpu| match spot.passes_on(gpu, matrix) {
+    let outcome_on = |gpu: &Gpu| match spot.passes_on(gpu, matrix, lent) {
         Ok(passed) => Ok(passed.then_some(()).ok_or(Fault::WRONG)),
         Err(error) => Fault::of(error).map(Err),
     };

@@ -66,7 +66,7 @@ impl Engine {
                 // SAFETY: `&mut self` is the device's lock.
                 unsafe { run_on_cpu(cpu, job, &job.slots) }
             }
-            Backend::Gpu(engine) => engine.run(job, self.turns.can_make_room),
+            Backend::Gpu(engine) => engine.run(job, &self.turns),
         }
     }
 

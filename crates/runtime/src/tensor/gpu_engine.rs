@@ -11,6 +11,7 @@ use pewter_graph::{Error, Result, Structure};
 
 use super::engine::{Job, host_bytes, run_on_cpu};
 use super::memory::{HostBytes, Memory};
+use super::room::Turns;
 use super::storage::Bound;
 use crate::Options;
 use crate::check::{self, Verdict};
@@ -50,14 +51,14 @@ impl GpuEngine {
         })
     }
 
-    /// A check that lacks memory is an error if the caller `can_make_room`, and is otherwise left out.
-    pub fn run(&mut self, job: &Job, can_make_room: bool) -> Result<()> {
+    /// A check that lacks memory is an error if `turns` can still make room.
+    pub fn run(&mut self, job: &Job, turns: &Turns) -> Result<()> {
         self.queue.ensure_alive()?;
         let structure = job.graph.structure();
         let plan = match self.plans.get(&structure) {
             Some(plan) => plan.clone(),
             None => {
-                let plan = self.plan(job, can_make_room)?.map(Arc::new);
+                let plan = self.plan(job, turns)?.map(Arc::new);
                 if self.plans.len() == MOST_PLANS {
                     self.plans.clear();
                 }
@@ -74,35 +75,29 @@ impl GpuEngine {
         self.queue.release()
     }
 
-    fn plan(&mut self, job: &Job, can_make_room: bool) -> Result<Option<Plan>> {
+    fn plan(&mut self, job: &Job, turns: &Turns) -> Result<Option<Plan>> {
         let plan = Plan::new(&self.gpu, &job.graph)?;
         if self.skip_self_check {
             return Ok(Some(plan));
         }
         let identity = plan.identity();
         if !self.verdicts.contains_key(&identity) {
-            let matrix = job.matrix.as_ref().and_then(|resident| resident.gpu.as_ref());
-            let examine = || check::examine_op(&self.gpu, &job.graph, &plan, matrix);
-            let verdict = Verdict::remembered(
-                self.cache_dir.as_deref(),
-                false,
-                &self.gpu,
-                &job.graph,
-                identity,
-                examine,
-            );
+            let verdict = match self.verdict(job, &plan, &[]) {
+                Err(Error::OutOfMemory(_)) if !turns.can_make_room && turns.has_begun() => {
+                    self.verdict_in_place(job, &plan)
+                }
+                verdict => verdict,
+            };
             match verdict {
                 Ok(verdict) => {
                     verdict.findings.iter().for_each(|finding| self.warn(finding.line.clone()));
                     self.verdicts.insert(identity, verdict);
                 }
-                // The op itself may still fit, and the check is tried again with the next new shape.
-                Err(Error::OutOfMemory(_)) if !can_make_room => {
-                    self.warn(format!(
-                        "there is no memory to check {}, so it runs unchecked",
-                        plan.kernels().join(" and ")
-                    ));
-                    return Ok(Some(plan));
+                // The check is tried again with the next new shape.
+                Err(Error::OutOfMemory(_)) if !turns.can_make_room => {
+                    let kernels = plan.kernels().join(" and ");
+                    self.warn(format!("there is no memory to check {kernels}, so it runs on the CPU"));
+                    return Ok(None);
                 }
                 Err(error) => return Err(error),
             }
@@ -116,6 +111,21 @@ impl GpuEngine {
         }
     }
 
+    fn verdict(&self, job: &Job, plan: &Plan, lent: &[Option<&Buffer>]) -> Result<Verdict> {
+        let matrix = job.matrix.as_ref().and_then(|resident| resident.gpu.as_ref());
+        let examine = || check::examine_op(&self.gpu, &job.graph, plan, matrix, lent);
+        Verdict::remembered(self.cache_dir.as_deref(), false, &self.gpu, &job.graph, plan.identity(), examine)
+    }
+
+    /// Checks in the operands' own buffers, while their contents wait on the host.
+    fn verdict_in_place(&mut self, job: &Job, plan: &Plan) -> Result<Verdict> {
+        let copies = self.download(job)?;
+        let lent = job.slots.iter().map(|slot| slot.buffer().filter(|_| matches!(slot, Bound::Variable(_))));
+        let verdict = self.verdict(job, plan, &Vec::from_iter(lent));
+        job.slots.iter().zip(&copies).try_for_each(|(slot, copy)| self.upload(copy, slot))?;
+        verdict
+    }
+
     fn warn(&mut self, warning: String) {
         if !self.warnings.contains(&warning) {
             tracing::warn!("on {}, {warning}", self.gpu.caps().name);
@@ -123,8 +133,8 @@ impl GpuEngine {
         }
     }
 
-    /// Brings the operands over, and takes the result back.
-    fn run_on_cpu(&mut self, job: &Job) -> Result<()> {
+    /// The job's slots, with a copy on the host for each variable.
+    fn download<'a>(&mut self, job: &Job<'a>) -> Result<Vec<Bound<'a>>> {
         let mut copies = Vec::new();
         for slot in &job.slots {
             copies.push(match slot {
@@ -138,18 +148,25 @@ impl GpuEngine {
                 &Bound::Constant { host, origin, .. } => Bound::Constant { host, origin, buffer: None },
             });
         }
+        Ok(copies)
+    }
+
+    /// Writes one of those copies back. A constant has none.
+    fn upload(&mut self, copy: &Bound, slot: &Bound) -> Result<()> {
+        let (Bound::Variable(copy), Some(buffer)) = (copy, slot.buffer()) else { return Ok(()) };
+        // SAFETY: the copy is the caller's own.
+        self.queue.write(buffer, 0, unsafe { host_bytes(copy) }?)
+    }
+
+    /// Brings the operands over, and takes the result back.
+    fn run_on_cpu(&mut self, job: &Job) -> Result<()> {
+        let copies = self.download(job)?;
         let cpu = match &mut self.cpu {
             Some(cpu) => cpu,
             none => none.insert(Cpu::new(self.threads)?.with_float_activations(self.float_activations)),
         };
         // SAFETY: the copies are this function's own.
         unsafe { run_on_cpu(cpu, job, &copies) }?;
-        match (job.slots[job.written].buffer(), &copies[job.written]) {
-            (Some(buffer), Bound::Variable(copy)) => {
-                // SAFETY: as above.
-                self.queue.write(buffer, 0, unsafe { host_bytes(copy) }?)
-            }
-            _ => Err(Error::Invalid("a result must go to a tensor on the device".into())),
-        }
+        self.upload(&copies[job.written], &job.slots[job.written])
     }
 }

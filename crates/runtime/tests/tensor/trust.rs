@@ -3,15 +3,17 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicIsize, Ordering::SeqCst};
 
+use pewter_graph::Bytes;
 use pewter_runtime::tensor::DType::{BF16, F16, F32, Q8_0};
+use pewter_runtime::tensor::internal::begin_turn;
 use pewter_runtime::tensor::{Activation, DType, Device, HeadLayout, RopePairs, open_with};
 use pewter_runtime::{ErrorKind, Event, Faults, Options, Result, Tier};
 
 use crate::case::{Case, Operand, Output, Values};
 use crate::op::Op;
 use crate::subjects::{
-    Form, Subject, adapter_with, checked, counter, fails, gpu_with, has_real_gpu, unchecked, values,
-    with_warnings,
+    Form, Subject, adapter_with, checked, counter, counting, fails, gpu_with, has_real_gpu, unchecked,
+    values, with_warnings,
 };
 
 fn case(op: Op, dtype: DType, shapes: &[&[usize]]) -> Case {
@@ -178,6 +180,38 @@ fn a_first_use_on_a_trivial_shape_does_not_clear_a_wrong_kernel() {
     let (options, _cache) = checked();
     let cases = [case(Op::Softmax, F32, &[&[1, 3]]), case(Op::Softmax, F32, &[&[2, 63]])];
     assert_one(&run(&Options { faults, ..options }, &cases).0, &["softmax", "wrong answer"]);
+}
+
+#[test]
+fn an_op_with_no_memory_for_its_check_is_checked_in_place_or_runs_on_the_cpu() {
+    // Two tensors of 3 MiB leave no room for a copy of either.
+    const LEN: usize = 3 << 18;
+    let wrong = || miscompiling("map", "fn write_out(", with_wrong_answers);
+    for (in_turns, faults, warning, on_gpu) in [
+        (false, wrong(), Some("no memory to check"), false),
+        (true, wrong(), Some("wrong answer"), false),
+        (true, Faults::default(), None, true),
+    ] {
+        let (options, _cache) = checked();
+        let Some(gpu) = gpu_with(&Options { gpu_memory: Some(Bytes(8 << 20)), faults, ..options }) else {
+            return;
+        };
+        if in_turns {
+            begin_turn(&gpu).unwrap();
+        }
+        let x = counter(&gpu, &[LEN]);
+        let (sum, warnings) = with_warnings(|| values(&gpu.add(&x, &x).unwrap()));
+        assert!(
+            sum.into_iter().eq(counting(LEN).into_iter().map(|value| 2.0 * value))
+                && values(&x) == counting(LEN)
+        );
+        assert_eq!(
+            (gpu.stats().dispatches > 0, warnings.len()),
+            (on_gpu, warning.iter().len()),
+            "{warnings:?}"
+        );
+        warning.iter().for_each(|warning| assert_one(&warnings, &[warning, "CPU"]));
+    }
 }
 
 /// A device on which `event` fails once, when the counter that is returned has counted down to 0.
