@@ -280,10 +280,19 @@ impl TextFiles {
 pub struct ImageNetworks {
     /// An image model's text encoder [default: beside it]
     #[arg(long, value_name = "M")]
-    text_encoder: Option<OsString>,
+    pub text_encoder: Option<OsString>,
     /// An image model's VAE [default: beside it]
     #[arg(long, value_name = "M")]
-    vae: Option<OsString>,
+    pub vae: Option<OsString>,
+    /// base or distilled, for an image model whose name does not tell
+    #[arg(long, value_name = "V", ignore_case = true, hide_possible_values = true)]
+    variant: Option<Variant>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Variant {
+    Base,
+    Distilled,
 }
 
 impl ImageNetworks {
@@ -293,6 +302,10 @@ impl ImageNetworks {
             text_encoder: fetch(&self.text_encoder, Parts::TextEncoder)?,
             vae: fetch(&self.vae, Parts::Vae)?,
             tokenizer,
+            variant: self.variant.map(|variant| match variant {
+                Variant::Base => image::Variant::Base,
+                Variant::Distilled => image::Variant::Distilled,
+            }),
         })
     }
 }
@@ -308,10 +321,11 @@ pub struct ImageFiles {
 
 impl ImageFiles {
     /// Each option, and whether it was given.
-    pub fn given(&self) -> [(&'static str, bool); 3] {
+    pub fn given(&self) -> [(&'static str, bool); 4] {
         [
             ("--text-encoder", self.networks.text_encoder.is_some()),
             ("--vae", self.networks.vae.is_some()),
+            ("--variant", self.networks.variant.is_some()),
             ("--tokenizer", self.tokenizer.is_some()),
         ]
     }

@@ -185,3 +185,27 @@ fn piped_entries_change_settings_and_outlive_errors() {
         assert_eq!(home.picture(name), home.picture("one.png"), "{name}");
     }
 }
+
+#[test]
+fn a_published_name_or_the_option_tells_the_variant() {
+    let (home, files) = (Home::new(), image_model("z-image-files"));
+    for (from, to) in [
+        ("z-image-turbo-Q8_0.gguf", "z_image_bf16.gguf"),
+        ("z-image-turbo-Q8_0.gguf", "mine.gguf"),
+        ("Qwen3-Q8_0.gguf", "encoder.gguf"),
+        ("ae.safetensors", "ae.safetensors"),
+    ] {
+        std::fs::copy(files.join(from), home.path(to)).unwrap();
+    }
+    let draw = |model: &str| {
+        home.pewter(&format!("image cup --size 32x32 --steps 1 --device cpu --json -m {model}"))
+    };
+    draw("mine.gguf").fails(1, "--variant base");
+    for (model, guidance) in [
+        ("z_image_bf16.gguf", json!(4.0)),
+        ("mine.gguf --variant base", json!(4.0)),
+        ("z_image_bf16.gguf --variant distilled", Value::Null),
+    ] {
+        assert_eq!(draw(model).json()["guidance"], guidance, "{model}");
+    }
+}

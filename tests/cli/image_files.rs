@@ -78,7 +78,8 @@ fn a_transformer_takes_its_parts_from_other_repositories() {
     for parts in
         ["--text-encoder org/qwen-GGUF:Q8_0 --vae org/vae", "--text-encoder org/klein --vae org/klein"]
     {
-        let info = online(&home, &hub, &format!("info org/klein-GGUF:Q8_0 --json {parts}")).json();
+        let info =
+            online(&home, &hub, &format!("info org/klein-GGUF:Q8_0 --json --variant base {parts}")).json();
         assert_eq!(info["runs"], true, "{info}");
     }
     assert!(hub.take_requests().iter().all(|request| !request.path.contains("transformer/")));

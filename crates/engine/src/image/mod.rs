@@ -11,7 +11,7 @@ mod upscale;
 
 use std::time::Duration;
 
-pub use pewter_formats::pipeline::{Kind, Parts, kind_of, read_noise};
+pub use pewter_formats::pipeline::{Kind, Parts, Variant, kind_of, read_noise};
 pub use pewter_media::picture::{Picture, Raster};
 
 pub use self::model::ImageModel;

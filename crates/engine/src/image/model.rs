@@ -87,6 +87,7 @@ pub(super) struct Kept {
 pub struct ImageModel {
     pub(super) family: Family,
     pub(super) distilled: bool,
+    caches_references: bool,
     pub(super) schedule: Schedule,
     pub(super) extent: Extent,
     pub(super) prompter: Prompter,
@@ -142,6 +143,7 @@ impl ImageModel {
         Ok(Self {
             family,
             distilled: pipeline.distilled,
+            caches_references: pipeline.caches_references,
             schedule: pipeline.schedule,
             extent,
             prompter,
@@ -177,6 +179,13 @@ impl ImageModel {
         if !self.vae.can_encode() && (request.init.is_some() || !request.references.is_empty()) {
             return Err(Error::Invalid(
                 "this VAE has no encoder, so it cannot read a picture; name a whole one with --vae".into(),
+            ));
+        }
+        if self.caches_references && (self.refers_to_init(request) || !request.references.is_empty()) {
+            return Err(Error::Invalid(
+                "Flux.2 klein KV reads reference pictures in a way of its own, which is not supported; edit and \
+                 inpaint with another klein"
+                    .into(),
             ));
         }
         self.check_room(self.tokens(request, &settings), &settings)?;

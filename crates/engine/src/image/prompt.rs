@@ -1,6 +1,9 @@
 //! From a prompt to the tokens that a text encoder was trained on.
 
+use std::path::Path;
+
 use pewter_formats::pipeline::Pipeline;
+use pewter_formats::read_json;
 use pewter_models::image::MOST_TOKENS;
 use pewter_text::{Chat, ChatTemplate, Tokenizer};
 
@@ -17,6 +20,8 @@ const MOST_BYTES: usize = 1024 * MOST_TOKENS;
 pub struct Prompter {
     tokenizer: Tokenizer,
     template: ChatTemplate,
+    /// Z-Image was trained with the template's switch for reasoning on, and Flux.2 with it off.
+    thinks: bool,
     pub padding: u32,
 }
 
@@ -32,7 +37,11 @@ impl Prompter {
         let is_qwens =
             ["<|im_start|>", "<|im_end|>"].iter().all(|token| tokenizer.added_token(token).is_some());
         let fits = tokenizer.vocabulary_size() <= encoder.config()?.vocabulary;
-        let Some(padding) = tokenizer.added_token(PADDING).filter(|_| is_qwens && fits) else {
+        let own = pipeline.tokenizer.as_deref().filter(|_| pipeline.has_own_tokenizer);
+        let padding = own.map(stated_padding).transpose()?.flatten();
+        let Some(padding) =
+            tokenizer.added_token(padding.as_deref().unwrap_or(PADDING)).filter(|_| is_qwens && fits)
+        else {
             return Err(pewter_formats::Error::Invalid(format!(
                 "the tokenizer is not that of the text encoder {}; name Qwen3's tokenizer.json with --tokenizer",
                 encoder.path().display()
@@ -40,9 +49,14 @@ impl Prompter {
             .into());
         };
         let ending = if family == Family::Flux2 { NO_REASONING } else { "" };
-        // A template loses one last newline.
-        let template = ChatTemplate::new("the image prompt", &format!("{TURN}{ending}\n"))?;
-        Ok(Self { tokenizer, template, padding })
+        let template = match own.map(ChatTemplate::from_folder) {
+            // A template loses one last newline.
+            None | Some(Err(pewter_text::Error::NoChatTemplate(_))) => {
+                ChatTemplate::new("the image prompt", &format!("{TURN}{ending}\n"))
+            }
+            Some(own) => own,
+        }?;
+        Ok(Self { tokenizer, template, thinks: family == Family::ZImage, padding })
     }
 
     /// `what` names the prompt in errors.
@@ -57,6 +71,7 @@ impl Prompter {
         }
         let mut chat = Chat::default();
         chat.push("user", prompt);
+        chat.variables.insert("enable_thinking".into(), self.thinks.into());
         let tokens = self.template.encode(&chat, &self.tokenizer).map_err(Error::from_text)?.tokens;
         if tokens.len() > MOST_TOKENS {
             Err(too_long(format!("{} tokens", tokens.len())))
@@ -64,4 +79,22 @@ impl Prompter {
             Ok(tokens)
         }
     }
+}
+
+/// The token that a tokenizer's folder pads with. Flux.2 reads the padding too.
+fn stated_padding(folder: &Path) -> Result<Option<String>> {
+    let file = folder.join("tokenizer_config.json");
+    if !file.exists() {
+        return Ok(None);
+    }
+    let config = read_json(&file)?;
+    if config["padding_side"] == "left" {
+        return Err(pewter_formats::Error::Unsupported(format!(
+            "{} has \"padding_side\": \"left\", which is not supported; name Qwen3's own tokenizer.json with --tokenizer",
+            file.display()
+        ))
+        .into());
+    }
+    let token = &config["pad_token"];
+    Ok(token.as_str().or(token["content"].as_str()).map(String::from))
 }

@@ -4,10 +4,11 @@ use serde_json::Value;
 
 use super::component::check_types;
 use super::index::{self, INDEX, SCHEDULER};
+pub use super::pickle::PICKLE_BYTES;
 use super::shapes::Shapes;
 use super::transformer::Family;
 use super::vae::BATCH_COUNT;
-use super::{Content, Kind, RrdbConfig, Schedule, Transformer, VaeConfig, encoder};
+use super::{Content, Kind, RrdbConfig, Schedule, Transformer, VaeConfig, encoder, torch};
 use crate::gguf::{Header, Metadata};
 use crate::{DecoderConfig, Error, Result, TensorEntry, parse_json, safetensors};
 
@@ -45,8 +46,12 @@ pub fn folder(configs: &[(&str, String)], is_whole: bool) -> Result<()> {
 /// Checks the `config.json` of a transformer or a VAE. `None` if it is not from diffusers.
 pub fn config(file: &str, json: &Value) -> Option<Result<()>> {
     Some(match json["_class_name"].as_str()? {
-        "Flux2Transformer2DModel" => Transformer::from_json(file, json, Family::Flux2).map(drop),
-        "ZImageTransformer2DModel" => Transformer::from_json(file, json, Family::ZImage).map(drop),
+        class if class == Family::Flux2.class() => {
+            Transformer::from_json(file, json, Family::Flux2).map(drop)
+        }
+        class if class == Family::ZImage.class() => {
+            Transformer::from_json(file, json, Family::ZImage).map(drop)
+        }
         class if class.starts_with("Autoencoder") => VaeConfig::from_json(file, json, true).map(drop),
         class => Err(Error::Unsupported(format!(
             "{file} names the class {class:?}, which is not supported; use Flux.2 klein or Z-Image"
@@ -69,6 +74,11 @@ pub fn safetensors_header_len(file: &str, start: &[u8], size: u64) -> Result<usi
 /// Checks a safetensors file of `size` that comes without a config, by its first bytes.
 pub fn safetensors(file: &str, start: &[u8], size: u64) -> Result<()> {
     tensors(file, &safetensors::parse_header(file, start, size)?, None)
+}
+
+/// Checks a `.pth` file by its first [`PICKLE_BYTES`].
+pub fn pickle(file: &str, start: &[u8]) -> Result<()> {
+    tensors(file, &torch::parse_head(file, start)?, None)
 }
 
 fn tensors(file: &str, entries: &[TensorEntry], metadata: Option<&Metadata>) -> Result<()> {

@@ -5,18 +5,18 @@ use std::path::{Path, PathBuf};
 use pewter_graph::{DType, Weight};
 use serde_json::Value;
 
-use super::Content;
 use super::shapes::original_dims;
+use super::{Content, torch};
 use crate::checkpoint::{CONFIG, file_names};
 use crate::file::{has_suffix, open_with_head};
 use crate::gguf::{Gguf, Metadata, SplitName, is_gguf};
 use crate::names::Naming;
+use crate::ollama::Manifest;
 use crate::tensors::Tensors;
 use crate::{Error, Result, Summary, TensorEntry, Weights, read_json, safetensors};
 
 /// What diffusers and transformers call the weights that go with a `config.json`.
 const STEMS: [&str; 2] = ["diffusion_pytorch_model", "model"];
-const PICKLES: [&str; 4] = ["pth", "pt", "ckpt", "bin"];
 /// The elements of a tensor that is decoded as the file is opened. Only small projections need that.
 const MAX_DECODED: u64 = 1 << 24;
 
@@ -40,12 +40,13 @@ impl Component {
         let tensors = if path.is_dir() {
             config = Some(path.join(CONFIG));
             open_folder(path)?
-        } else if is_gguf(path) || has_extension(path, &["gguf"]) {
+        } else if is_gguf(path) || has_extension(path, &["gguf"]) || Manifest::find(path)?.is_some() {
             let (values, tensors) = Gguf::open(path)?.into_parts();
             metadata = Some(values);
             tensors
+        } else if is_pickle(path) {
+            torch::open(path)?
         } else {
-            refuse_pickle(path)?;
             if path.file_name().and_then(|name| name.to_str()).is_some_and(is_standard) {
                 config = Some(path.with_file_name(CONFIG)).filter(|config| config.exists());
             }
@@ -117,28 +118,31 @@ pub(super) fn check_types<'a>(file: &str, entries: impl Iterator<Item = &'a Tens
 pub(super) fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
     let names = file_names(folder)?.into_iter();
     let firsts = names.filter(|name| SplitName::parse(name).is_none_or(|split| split.number == 1));
-    let paths = firsts.map(|name| folder.join(name));
-    Ok(paths.filter(|path| has_extension(path, &["safetensors", "sft", "gguf"])).collect())
+    let paths = Vec::from_iter(firsts.map(|name| folder.join(name)));
+    let with =
+        |known: &[&str]| Vec::from_iter(paths.iter().filter(|path| has_extension(path, known)).cloned());
+    // Beside other weights, a pickle is what they were converted from.
+    Ok(Some(with(&["safetensors", "sft", "gguf"]))
+        .filter(|found| !found.is_empty())
+        .unwrap_or_else(|| with(&["pth"])))
 }
 
-/// Whether a file is a GGUF or safetensors, by its name or its first bytes.
+/// Whether a file is a GGUF, safetensors or a `.pth`, by its name or its first bytes.
 pub(super) fn holds_tensors(path: &Path) -> bool {
-    let starts_as_safetensors = |head: &[u8]| head.get(4..9) == Some(b"\0\0\0\0{");
-    has_extension(path, &["safetensors", "sft"])
+    has_extension(path, &["safetensors", "sft", "pth"])
         || is_gguf(path)
+        || Manifest::find(path).is_ok_and(|found| found.is_some())
         || open_with_head(path).is_ok_and(|(_, head)| starts_as_safetensors(&head))
 }
 
-pub(super) fn refuse_pickle(path: &Path) -> Result<()> {
-    if !has_extension(path, &PICKLES) || holds_tensors(path) {
-        return Ok(());
-    }
-    Err(Error::Unsupported(format!(
-        "{} is a PyTorch pickle, which is not supported; use a safetensors version, or convert it in Python: \
-         `state = torch.load(PATH, weights_only=True)`, then \
-         `safetensors.torch.save_file(state.get(\"params_ema\", state.get(\"params\", state)), \"model.safetensors\")`",
-        path.display()
-    )))
+/// A safetensors file starts with a length, which may look like anything.
+fn is_pickle(path: &Path) -> bool {
+    let is_pickle = |head: &[u8]| torch::is_torch(head) || has_extension(path, &["pth", "pt"]);
+    open_with_head(path).is_ok_and(|(_, head)| is_pickle(&head) && !starts_as_safetensors(&head))
+}
+
+fn starts_as_safetensors(head: &[u8]) -> bool {
+    head.get(4..9) == Some(b"\0\0\0\0{")
 }
 
 fn has_extension(path: &Path, known: &[&str]) -> bool {

@@ -2,10 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::settings::expect;
 use super::transformer::Family;
-use super::{Schedule, Transformer, variant};
+use super::variant::Name;
+use super::{Schedule, Transformer, Variant};
 use crate::{Error, Fields, Result, read_json};
 
 pub(super) const INDEX: &str = "model_index.json";
@@ -25,8 +27,8 @@ const OTHERS: [(&str, &str); 2] = [("Flux2Pipeline", "Flux.2 dev"), ("FluxPipeli
 pub(super) struct Index {
     folder: PathBuf,
     family: Family,
-    /// Only Flux.2 klein's index says.
-    is_distilled: bool,
+    /// Only Flux.2 klein's index says, and that of the base model leaves it out.
+    is_distilled: Option<bool>,
 }
 
 impl Index {
@@ -38,12 +40,11 @@ impl Index {
         }
         let (name, json) = (file.display().to_string(), read_json(&file)?);
         let family = family(&name, &json)?;
-        let is_distilled = Fields::new(&name, &json)?.get("is_distilled")?.unwrap_or(false);
+        let is_distilled = Fields::new(&name, &json)?.get("is_distilled")?;
         Ok(Some(Self { folder: path.to_owned(), family, is_distilled }))
     }
 
-    /// The schedule, and whether the model is distilled.
-    pub fn sampling(&self, transformer: &Transformer) -> Result<(Schedule, bool)> {
+    pub fn schedule(&self, transformer: &Transformer) -> Result<Schedule> {
         if transformer.family() != self.family {
             return Err(Error::Invalid(format!(
                 "the transformer in {} is not of the pipeline that its {INDEX} names; download the model again",
@@ -51,26 +52,41 @@ impl Index {
             )));
         }
         let file = self.folder.join(SCHEDULER);
-        let schedule = Schedule::from_json(&file.display().to_string(), &read_json(&file)?)?;
-        let distilled = match self.family {
-            Family::Flux2 => self.is_distilled,
-            Family::ZImage => {
-                schedule.shift != Schedule::Z_IMAGE_BASE_SHIFT && !variant::is_named_base(&self.folder)
-            }
-        };
-        Ok((schedule, distilled))
+        Schedule::from_json(&file.display().to_string(), &read_json(&file)?)
+    }
+
+    /// What the configs say. Z-Image's have no key for it, but each of its models has its own shift. A fine-tune
+    /// may keep the other's, so that counts only if the name does not speak against it.
+    pub fn variant(&self, schedule: &Schedule, name: &Name) -> Option<Variant> {
+        let is_turbo = name.has("turbo") && !name.has("de");
+        let is_base = name.has("base") || name.has("deturbo") || name.has("turbo") && !is_turbo;
+        match (self.family, schedule.shift) {
+            (Family::Flux2, _) => match self.is_distilled {
+                Some(true) => Some(Variant::Distilled),
+                Some(false) => Some(Variant::Base),
+                None => name.published(Family::Flux2).or(Some(Variant::Base)),
+            },
+            (Family::ZImage, Schedule::Z_IMAGE_BASE_SHIFT) if !is_turbo => Some(Variant::Base),
+            (Family::ZImage, Schedule::Z_IMAGE_TURBO_SHIFT) if !is_base => Some(Variant::Distilled),
+            (Family::ZImage, _) => None,
+        }
     }
 }
 
 /// The family of the pipeline that an index names, or why it cannot run.
 pub(super) fn family(file: &str, json: &Value) -> Result<Family> {
-    let class: &str = Fields::new(file, json)?.require("_class_name")?;
+    let index = Fields::new(file, json)?;
+    let class: &str = index.require("_class_name")?;
     let known = CLASSES.iter().find(|(known, _)| *known == class);
-    known.map(|&(_, family)| family).ok_or_else(|| {
+    let family = known.map(|&(_, family)| family).ok_or_else(|| {
         let title = OTHERS.iter().find(|(other, _)| *other == class);
         let title = title.map_or(String::new(), |(_, title)| format!(" ({title})"));
         Error::Unsupported(format!(
             "{file} names the pipeline {class:?}{title}, which is not supported; use Flux.2 klein or Z-Image"
         ))
-    })
+    })?;
+    // diffusers builds each part from the class that is named here, whatever the part's own config says.
+    let scheduler = json!(["diffusers", "FlowMatchEulerDiscreteScheduler"]);
+    expect(index, &[("scheduler", scheduler), ("transformer", json!(["diffusers", family.class()]))])?;
+    Ok(family)
 }

@@ -10,10 +10,12 @@ mod encoder;
 mod index;
 mod noise;
 mod outline;
+mod pickle;
 mod schedule;
 mod search;
 mod settings;
 mod shapes;
+mod torch;
 mod transformer;
 mod transformer_names;
 mod upscaler;
@@ -31,9 +33,12 @@ use self::index::Index;
 pub use self::noise::read_noise;
 pub use self::outline::Outline;
 pub use self::schedule::{DynamicShift, Schedule};
+use self::transformer::Family;
 pub use self::transformer::{Flux2Config, Transformer, ZImageConfig};
 pub use self::upscaler::{RrdbConfig, UpscalerFile};
 pub use self::vae::{LatentScaling, VaeConfig};
+use self::variant::Name;
+pub use self::variant::Variant;
 use crate::{Checkpoint, Result, Summary, Weights};
 
 /// Parts to use instead of a folder's own, or of those beside a file. Each is a file, a folder with the part,
@@ -43,6 +48,8 @@ pub struct Parts {
     pub text_encoder: Option<PathBuf>,
     pub vae: Option<PathBuf>,
     pub tokenizer: Option<PathBuf>,
+    /// Holds whatever the files and the name say, and is needed where they do not tell.
+    pub variant: Option<Variant>,
 }
 
 /// A generator's files, mapped, with parts that fit one another.
@@ -53,10 +60,14 @@ pub struct Pipeline {
     pub schedule: Schedule,
     /// Whether it was trained to take a few steps without guidance.
     pub distilled: bool,
+    /// Whether it is Flux.2 klein KV, whose reference pictures attend only to themselves.
+    pub caches_references: bool,
     /// A Qwen3, whose output head may be absent.
     pub text_encoder: Checkpoint,
     /// A `tokenizer.json`, or a folder with one. `None` if the encoder's GGUF has the tokenizer.
     pub tokenizer: Option<PathBuf>,
+    /// Whether that is a diffusers folder's own, whose chat template and padding hold for the model.
+    pub has_own_tokenizer: bool,
     transformer_files: Component,
     vae_files: Component,
     quantize: Option<DType>,
@@ -70,13 +81,7 @@ impl Pipeline {
         let transformer = Transformer::read(&transformer_files)?;
         transformer_names::convert(&mut transformer_files)?;
 
-        let (schedule, distilled) = match &index {
-            Some(index) => index.sampling(&transformer)?,
-            None => {
-                let distilled = !variant::is_named_base(&transformer_files.path);
-                (Schedule::published(&transformer, distilled), distilled)
-            }
-        };
+        let stated = index.as_ref().map(|index| index.schedule(&transformer)).transpose()?;
 
         // A diffusers folder names its own parts.
         let own = index.as_ref().map(|_| path);
@@ -88,10 +93,19 @@ impl Pipeline {
         let (vae, vae_files) =
             search::VAE.find(parts.vae.as_deref().or(own), model, |files| vae::open(files, &transformer))?;
         let tokenizer = search::tokenizer(parts.tokenizer.as_deref(), own, model, &text_encoder)?;
+
+        let (family, name) = (transformer.family(), Name::of(own.unwrap_or(model)));
+        let by_files = || index.as_ref()?.variant(stated.as_ref()?, &name);
+        let variant = parts.variant.or_else(by_files).or_else(|| name.published(family));
+        let distilled =
+            variant.ok_or_else(|| variant::unknown(own.unwrap_or(model), family))? == Variant::Distilled;
         Ok(Self {
+            schedule: stated.unwrap_or_else(|| Schedule::published(&transformer, distilled)),
+            caches_references: family == Family::Flux2 && name.has("kv"),
+            has_own_tokenizer: parts.tokenizer.is_none()
+                && own.zip(tokenizer.as_ref()).is_some_and(|(own, found)| found.starts_with(own)),
             transformer,
             vae,
-            schedule,
             distilled,
             text_encoder,
             tokenizer,

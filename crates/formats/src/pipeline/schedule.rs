@@ -53,12 +53,13 @@ impl DynamicShift {
 
 impl Schedule {
     pub(super) const Z_IMAGE_BASE_SHIFT: f64 = 6.0;
+    pub(super) const Z_IMAGE_TURBO_SHIFT: f64 = 3.0;
 
     /// What the model's makers publish it with.
     pub(super) fn published(transformer: &Transformer, distilled: bool) -> Self {
         match transformer {
             Transformer::Flux2(_) => Self { shift: 3.0, dynamic: Some(DynamicShift::USUAL) },
-            Transformer::ZImage(_) if distilled => Self { shift: 3.0, dynamic: None },
+            Transformer::ZImage(_) if distilled => Self { shift: Self::Z_IMAGE_TURBO_SHIFT, dynamic: None },
             Transformer::ZImage(_) => Self { shift: Self::Z_IMAGE_BASE_SHIFT, dynamic: None },
         }
     }

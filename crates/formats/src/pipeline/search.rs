@@ -2,10 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::component::{Component, refuse_pickle, weight_files};
+use super::component::{Component, weight_files};
 use super::index::INDEX;
 use super::{Content, Kind};
-use crate::checkpoint::file_names;
 use crate::{Checkpoint, Error, Result};
 
 const TOKENIZER: &str = "tokenizer.json";
@@ -126,10 +125,7 @@ pub(super) fn only_model(path: &Path, kind: Kind) -> Result<Component> {
             listed(usable.into_iter())
         ))),
         (0, Some(failure)) => Err(failure),
-        _ if found.is_empty() => {
-            file_names(path)?.iter().try_for_each(|name| refuse_pickle(&path.join(name)))?;
-            Err(Content::Unknown.refusal(&path.display().to_string(), kind))
-        }
+        _ if found.is_empty() => Err(Content::Unknown.refusal(&path.display().to_string(), kind)),
         _ => Ok(found.swap_remove(0)),
     }
 }

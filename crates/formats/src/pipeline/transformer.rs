@@ -20,6 +20,16 @@ pub(crate) enum Family {
     ZImage,
 }
 
+impl Family {
+    /// Of its transformer, in diffusers.
+    pub(super) fn class(self) -> &'static str {
+        match self {
+            Self::Flux2 => "Flux2Transformer2DModel",
+            Self::ZImage => "ZImageTransformer2DModel",
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum Transformer {
     Flux2(Flux2Config),
@@ -74,7 +84,7 @@ impl Transformer {
 
     pub(super) fn from_json(file: &str, json: &Value, family: Family) -> Result<Self> {
         let config = Fields::new(file, json)?;
-        expect(config, &[("quantization_config", Value::Null)])?;
+        expect(config, &[("_class_name", json!(family.class())), ("quantization_config", Value::Null)])?;
         match family {
             Family::Flux2 => Flux2Config::from_json(config)?.validated(file),
             Family::ZImage => ZImageConfig::from_json(config)?.validated(file),

@@ -44,7 +44,7 @@ pub struct UpscalerFile {
 }
 
 impl UpscalerFile {
-    /// Opens a safetensors or GGUF file, or a folder with one.
+    /// Opens a safetensors, GGUF or `.pth` file, or a folder with one.
     pub fn open(path: &Path) -> Result<Self> {
         if path.join(INDEX).exists() {
             return Err(Kind::Generator.misused(path));

@@ -1,16 +1,95 @@
-//! A base model has the same tensors as the distilled one, so only its name can tell them apart.
+//! A base model has the same tensors as the distilled one, so only its configs or its name can tell them apart.
 
 use std::path::Path;
 
-/// Whether "base" is a word of the model's name: the last part of `path` that its maker chose.
-pub(super) fn is_named_base(path: &Path) -> bool {
-    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-    let mut names = path.iter().rev().map(|name| name.to_string_lossy());
-    names.find(|name| !is_generic(name)).is_some_and(|name| {
-        // A hub cache's folder is `models--OWNER--NAME`.
-        let name = name.strip_prefix("models--").and_then(|id| id.split_once("--")).map_or(&*name, |id| id.1);
-        words(name).split(' ').any(|word| word == "base")
-    })
+use super::transformer::Family;
+use crate::Error;
+
+/// How an image model was trained, which decides its steps, its guidance and its schedule.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Variant {
+    /// Takes many steps, with guidance.
+    Base,
+    /// Takes a few steps, without guidance.
+    Distilled,
+}
+
+/// The names that the makers gave, in lower case and without punctuation. Uploads add only a type to them.
+const PUBLISHED: [(Family, Variant, &[&str]); 4] = [
+    (Family::ZImage, Variant::Base, &["zimage", "zimagebase"]),
+    (Family::ZImage, Variant::Distilled, &["zimageturbo"]),
+    (Family::Flux2, Variant::Base, &["flux2kleinbase", "flux2kleinbase4b", "flux2kleinbase9b"]),
+    (Family::Flux2, Variant::Distilled, &["flux2klein", "flux2klein4b", "flux2klein9b", "flux2klein9bkv"]),
+];
+
+/// The last part of a model's path that its maker chose.
+pub(super) struct Name {
+    words: Vec<String>,
+    is_file: bool,
+    /// Those of the folder or the repository around it.
+    around: Vec<String>,
+}
+
+impl Name {
+    pub fn of(path: &Path) -> Self {
+        let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+        let mut places = path.ancestors().filter_map(|place| {
+            let name =
+                Some(place.file_name()?.to_str().unwrap_or_default()).filter(|name| !is_generic(name))?;
+            let is_file = place.is_file();
+            let name = name.rsplit_once('.').filter(|_| is_file).map_or(name, |(stem, _)| stem);
+            // A hub cache's folder is `models--OWNER--NAME`.
+            let id = name.strip_prefix("models--").and_then(|id| id.split_once("--"));
+            Some((words(id.map_or(name, |(_, name)| name)), is_file))
+        });
+        let (words, is_file) = places.next().unwrap_or_default();
+        Self { words, is_file, around: places.next().unwrap_or_default().0 }
+    }
+
+    pub fn has(&self, word: &str) -> bool {
+        self.words.iter().any(|own| own == word)
+    }
+
+    /// `None` for a fine-tune, a merge or a renamed file, which could be either.
+    pub fn published(&self, family: Family) -> Option<Variant> {
+        let variant = published(&self.words, family)?;
+        // Without "base" or "turbo", a name is also the family's, which someone may have given to its other model.
+        let is_explicit = self.has("base") || self.has("turbo");
+        let is_contradicted = published(&self.around, family).is_some_and(|other| other != variant);
+        let is_bare = self.is_file && self.words.concat() == "zimage";
+        (is_explicit || !(is_contradicted || is_bare)).then_some(variant)
+    }
+}
+
+fn published(words: &[String], family: Family) -> Option<Variant> {
+    let (title, rest) = words.split_at(words.iter().position(|word| is_type(word)).unwrap_or(words.len()));
+    // The sizes of a quantisation, the numbers of shards, and the number that a browser gives a second copy.
+    let is_detail = |word: &String| {
+        is_type(word)
+            || ["k", "s", "m", "l", "xl", "xs", "xxs", "nl", "of"].contains(&word.as_str())
+            || word.bytes().all(|byte| byte.is_ascii_digit())
+    };
+    let title = title.concat();
+    let found = PUBLISHED.iter().find(|(own, _, names)| *own == family && names.contains(&title.as_str()));
+    found.filter(|_| rest.iter().all(is_detail)).map(|&(_, variant, _)| variant)
+}
+
+/// Such as `bf16`, or the `q4` of `Q4_K_M`.
+fn is_type(word: &str) -> bool {
+    let mut bits = ["q", "iq", "f", "fp", "bf"].iter().filter_map(|start| word.strip_prefix(start));
+    ["gguf", "ud"].contains(&word) || bits.any(|bits| bits.parse::<u8>().is_ok())
+}
+
+pub(super) fn unknown(model: &Path, family: Family) -> Error {
+    let (base, distilled) = match family {
+        Family::Flux2 => ("Flux.2 klein base", "Flux.2 klein"),
+        Family::ZImage => ("Z-Image", "Z-Image Turbo"),
+    };
+    Error::Invalid(format!(
+        "neither the files nor the name of {} tell whether it is distilled; give `--variant base` if it comes from \
+         {base} and takes many steps with guidance, or `--variant distilled` if it comes from {distilled} and takes a few",
+        model.display()
+    ))
 }
 
 /// What diffusers and the hub's cache call the files and folders of every model.
@@ -19,15 +98,15 @@ fn is_generic(name: &str) -> bool {
     is_commit || ["transformer", "snapshots"].contains(&name) || name.starts_with("diffusion_pytorch_model")
 }
 
-/// In lower case, with a space for all but letters and before each hump of `camelCase`.
-fn words(name: &str) -> String {
-    let (mut words, mut previous) = (String::new(), ' ');
+/// In lower case, split at punctuation and before each hump of `camelCase`.
+fn words(name: &str) -> Vec<String> {
+    let (mut spaced, mut previous) = (String::new(), ' ');
     for letter in name.chars() {
         if previous.is_lowercase() && letter.is_uppercase() {
-            words.push(' ');
+            spaced.push(' ');
         }
-        words.push(if letter.is_alphabetic() { letter.to_ascii_lowercase() } else { ' ' });
+        spaced.push(if letter.is_alphanumeric() { letter.to_ascii_lowercase() } else { ' ' });
         previous = letter;
     }
-    words
+    spaced.split_whitespace().map(String::from).collect()
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use pewter_formats::pipeline::{
     DynamicShift, Flux2Config, Kind, LatentScaling, Parts, Pipeline, Schedule, Transformer, VaeConfig,
-    ZImageConfig, kind_of, read_noise,
+    Variant, ZImageConfig, kind_of, read_noise,
 };
 use pewter_formats::{Checkpoint, Result, Weights, read_json};
 use pewter_graph::DType;
@@ -237,21 +237,91 @@ fn a_gguf_needs_no_metadata_and_its_original_shapes_are_restored() {
     assert_refused(with_shape([-256, -192]), &["damaged", "orig_shape"]);
 }
 
+/// Whether it is distilled, or `None` if that has to be stated.
+fn is_distilled(path: &Path) -> Option<bool> {
+    let stated =
+        |variant| Pipeline::open(path, &Parts { variant: Some(variant), ..Parts::default() }).unwrap();
+    assert!(stated(Variant::Distilled).distilled && !stated(Variant::Base).distilled);
+    let opened =
+        open(path).inspect_err(|error| assert!(error.to_string().contains("--variant base"), "{error}"));
+    opened.ok().map(|pipeline| pipeline.distilled)
+}
+
 #[test]
-fn the_name_or_the_shift_tells_a_base_model() {
-    let (_home, folder) = copy_of("z-image-files");
-    let mut file = folder.join("z-image-turbo-Q8_0.gguf");
-    for (name, shift) in [("z_base-Q8_0.gguf", 6.0), ("zImageBase2.gguf", 6.0), ("baseball.gguf", 3.0)] {
-        fs::rename(&file, folder.join(name)).unwrap();
-        file = folder.join(name);
-        let pipeline = open(&file).unwrap();
-        assert_eq!((pipeline.schedule.shift, pipeline.distilled), (shift, shift == 3.0), "{name}");
+fn only_a_published_name_tells_whether_a_file_is_distilled() {
+    let z_image = [
+        ("z_image_bf16.safetensors", Some(false)),
+        ("z-image-Q8_0.gguf", Some(false)),
+        ("z_image_base_BF16 (1).gguf", Some(false)),
+        ("z_image_turbo_bf16.safetensors", Some(true)),
+        ("z_image_turbo-Q4_K.gguf", Some(true)),
+        ("ZImageTurbo.UD-IQ4_XS.gguf", Some(true)),
+        ("z_image.safetensors", None),
+        ("z_image_de_turbo_v1_bf16.safetensors", None),
+        ("z_image_bf16_lightning.safetensors", None),
+        ("myTurboMix_v2.safetensors", None),
+        ("flux-2-klein-4b.safetensors", None),
+    ];
+    let klein = [
+        ("flux-2-klein-4b.safetensors", Some(true)),
+        ("flux-2-klein-9b-kv-Q4_K_M.gguf", Some(true)),
+        ("flux-2-klein-base-9b.safetensors", Some(false)),
+        ("FLUX.2-klein-base-4B-Q4_0.gguf", Some(false)),
+        ("klein-portraits.gguf", None),
+    ];
+    for (model, file, names) in [
+        ("z-image-files", "z-image-turbo-Q8_0.gguf", &z_image[..]),
+        ("flux2-klein-files", KLEIN_GGUF, &klein),
+    ] {
+        let (_home, folder) = copy_of(model);
+        let mut file = folder.join(file);
+        for &(name, expected) in names {
+            fs::rename(&file, folder.join(name)).unwrap();
+            file = folder.join(name);
+            assert_eq!(is_distilled(&file), expected, "{name}");
+            if let Ok(pipeline) = open(&file) {
+                let is_z_base = model == "z-image-files" && !pipeline.distilled;
+                assert_eq!(pipeline.schedule.shift, if is_z_base { 6.0 } else { 3.0 }, "{name}");
+                assert_eq!(pipeline.caches_references, name.contains("kv"), "{name}");
+            }
+        }
     }
-    let (home, folder) = copy_of("z-image");
-    let snapshot = home.path().join("models--acme--Z-Base/snapshots").join("a".repeat(40));
+}
+
+#[test]
+fn a_repository_that_contradicts_a_files_name_leaves_it_open() {
+    let (home, folder) = copy_of("z-image-files");
+    let snapshot = home.path().join("models--acme--Z-Image-Turbo-GGUF/snapshots").join("a".repeat(40));
+    fs::rename(folder.join("z-image-turbo-Q8_0.gguf"), folder.join("z-image-Q8_0.gguf")).unwrap();
     copy(&folder, &snapshot);
-    edit_json(&folder.join(SCHEDULER), "shift", json!(6.0));
-    assert!(!open(&folder).unwrap().distilled && !open(&snapshot).unwrap().distilled);
+    assert_eq!([is_distilled(&folder), is_distilled(&snapshot)], [Some(false), None]);
+}
+
+#[test]
+fn a_klein_folder_that_does_not_say_is_a_base_model_unless_it_has_the_others_name() {
+    let (home, folder) = copy_of("flux2-klein");
+    edit_json(&folder.join("model_index.json"), "is_distilled", Value::Null);
+    assert_eq!(is_distilled(&folder), Some(false));
+    fs::rename(folder, home.path().join("FLUX.2-klein-4B")).unwrap();
+    assert_eq!(is_distilled(&home.path().join("FLUX.2-klein-4B")), Some(true));
+}
+
+#[test]
+fn a_z_image_folder_is_told_by_its_shift_or_its_published_name() {
+    let (home, mut folder) = copy_of("z-image");
+    for (name, shift, expected) in [
+        ("mine", 3, Some(true)),
+        ("mine", 6, Some(false)),
+        ("mine", 5, None),
+        ("Z-Image-Turbo", 6, Some(true)),
+        ("Z-Image-Base", 3, Some(false)),
+        ("Z-Image-De-Turbo", 3, None),
+    ] {
+        fs::rename(&folder, home.path().join(name)).unwrap();
+        folder = home.path().join(name);
+        edit_json(&folder.join(SCHEDULER), "shift", json!(shift));
+        assert_eq!(is_distilled(&folder), expected, "{name}, {shift}");
+    }
 }
 
 #[test]
@@ -271,8 +341,9 @@ fn parts_are_found_by_their_tensors_or_the_flag_is_named() {
     copy(&single.join("ae.safetensors"), &path("vae/d.safetensors"));
     assert_refused(open(&model), &["--tokenizer"]);
     let tokenizer = Some(single.join("tokenizer.json"));
+    let variant = Some(Variant::Distilled);
     let pipeline =
-        Pipeline::open(&model, &Parts { tokenizer: tokenizer.clone(), ..Parts::default() }).unwrap();
+        Pipeline::open(&model, &Parts { tokenizer: tokenizer.clone(), variant, ..Parts::default() }).unwrap();
     assert_eq!(
         (pipeline.text_encoder.path(), &pipeline.tokenizer),
         (&*path("text_encoders/b.safetensors"), &tokenizer)
@@ -302,6 +373,10 @@ fn named_parts_replace_a_folders_own_and_must_fit() {
     );
     assert_refused(with_encoder(&z_image), &["4 layers", "at least 27", "--text-encoder"]);
     assert_refused(with_encoder(&fixture("llama")), &["is no Qwen3"]);
+    assert_refused(
+        with_encoder(&fixture("ollama/manifests/registry.ollama.ai/library/gemma4/latest")),
+        &["is no Qwen3"],
+    );
     assert_refused(with_vae(&z_image), &["16 latent channels", "needs 32", "--vae"]);
     assert_refused(with_vae(&files.join(ENCODER_GGUF)), &["holds no VAE"]);
     assert_refused(with_vae(&files.join("absent")), &["cannot read", "absent"]);
@@ -324,7 +399,10 @@ fn other_and_absurd_settings_are_refused_by_name() {
     for (file, key, value, message) in [
         (index, "_class_name", json!("Flux2Pipeline"), "Flux.2 dev"),
         (index, "_class_name", json!("StableDiffusionXLPipeline"), "StableDiffusionXLPipeline"),
-        (index, "_class_name", json!("ZImagePipeline"), "not of the pipeline"),
+        (index, "_class_name", json!("ZImagePipeline"), "ZImageTransformer2DModel"),
+        (index, "scheduler", json!(["diffusers", "FlowMatchHeunDiscreteScheduler"]), "FlowMatchHeun"),
+        (index, "transformer", json!(["own", "Transformer"]), "\"own\""),
+        (transformer, "_class_name", json!("DiffusionTransformer"), "DiffusionTransformer"),
         (SCHEDULER, "_class_name", json!("DDIMScheduler"), "DDIMScheduler"),
         (SCHEDULER, "use_karras_sigmas", json!(true), "use_karras_sigmas"),
         (SCHEDULER, "shift", json!(0), "shift is 0"),

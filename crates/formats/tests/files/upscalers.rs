@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use pewter_formats::pipeline::{RrdbConfig, UpscalerFile};
-use pewter_testing::image_model;
+use pewter_formats::pipeline::{Kind, RrdbConfig, UpscalerFile, check, kind_of};
+use pewter_testing::{fixture, image_model};
 use tempfile::TempDir;
 
 use crate::assert_refused;
@@ -67,7 +67,7 @@ fn the_names_of_the_older_releases_are_read() {
 }
 
 #[test]
-fn other_upscalers_and_pickles_are_refused_by_name() {
+fn other_upscalers_are_refused_by_name() {
     let open = |tensors: &Table| UpscalerFile::open(folder_of(tensors).path()).map(|file| file.config);
     let compact = (0..3).map(|index| (format!("params.body.{index}.weight"), zeros(&[1]))).collect();
     assert_refused(open(&compact), &["SRVGGNetCompact"]);
@@ -76,12 +76,71 @@ fn other_upscalers_and_pickles_are_refused_by_name() {
     assert_refused(open(&tensors), &["1 channels in", "RGB"]);
     tensors.remove("conv_up2.weight");
     assert_refused(open(&tensors), &["two upsampling stages"]);
-
-    let folder = TempDir::new().unwrap();
-    let pickle = folder.path().join("RealESRGAN_x4plus.pth");
-    fs::write(&pickle, b"PK\x03\x04").unwrap();
-    for path in [&pickle, folder.path()] {
-        assert_refused(UpscalerFile::open(path), &["pickle", "safetensors.torch.save_file"]);
-    }
     assert_refused(UpscalerFile::open(&image_model("z-image")), &["`pewter image`"]);
+}
+
+const PICKLES: [&str; 3] = ["zip.pth", "legacy.pth", "views.pth"];
+
+fn pickle(name: &str) -> Vec<u8> {
+    fs::read(fixture("images/pickles").join(name)).unwrap()
+}
+
+#[test]
+fn what_torch_saved_is_read_from_either_container() {
+    let tensors = read_tensors(&fixture("images/pickles/weights.safetensors"));
+    for name in PICKLES {
+        let folder = TempDir::new().unwrap();
+        fs::write(folder.path().join(name), pickle(name)).unwrap();
+        for path in [folder.path(), &folder.path().join(name)] {
+            assert_eq!(kind_of(path).unwrap(), Some(Kind::Upscaler));
+            assert_holds(UpscalerFile::open(path).unwrap().weights(), &tensors);
+        }
+        check::pickle(name, &pickle(name)).unwrap();
+    }
+    // A folder that also has the converted file is not ambiguous.
+    assert_holds(UpscalerFile::open(&fixture("images/pickles")).unwrap().weights(), &tensors);
+}
+
+#[test]
+fn a_pickle_that_is_more_than_tensors_is_refused_and_never_run() {
+    let folder = TempDir::new().unwrap();
+    let (file, trace, legacy) =
+        (folder.path().join("m.pth"), folder.path().join("ran"), pickle("legacy.pth"));
+    let start = legacy.windows(13).position(|bytes| bytes == b"ccollections\n").unwrap();
+    let path = trace.to_str().unwrap().as_bytes();
+    for (body, message) in [
+        (
+            [b"cos\nmkdir\nX", &(path.len() as u32).to_le_bytes()[..], path, b"\x85R."].concat(),
+            "object os.mkdir",
+        ),
+        (b"]q\0h\0a.".to_vec(), "no dictionary"),
+        ([vec![b']'], vec![0x85; 100_000], vec![b'.']].concat(), "no dictionary"),
+        (vec![b'('; check::PICKLE_BYTES + 1], "over 4 MiB"),
+    ] {
+        fs::write(&file, [&legacy[..start], &body, b"]."].concat()).unwrap();
+        assert_refused(UpscalerFile::open(&file), &[message]);
+    }
+    assert!(!trace.exists());
+}
+
+#[test]
+fn a_cut_pickle_is_refused_and_no_wrong_byte_causes_a_panic() {
+    let folder = TempDir::new().unwrap();
+    let open = |bytes: &[u8]| {
+        fs::write(folder.path().join("m.pth"), bytes).unwrap();
+        UpscalerFile::open(&folder.path().join("m.pth")).map(|file| file.config)
+    };
+    for mut bytes in PICKLES.map(pickle) {
+        for len in [3, 500, bytes.len() / 2, bytes.len() - 1] {
+            assert_refused(open(&bytes[..len]), &["m.pth", "again"]);
+        }
+        let mut outcomes = [0, 0];
+        for at in (0..700).chain((700..bytes.len()).step_by(97)) {
+            let change = 1 << (at % 8);
+            bytes[at] ^= change;
+            outcomes[usize::from(open(&bytes).is_ok())] += 1;
+            bytes[at] ^= change;
+        }
+        assert!(!outcomes.contains(&0), "{outcomes:?}");
+    }
 }

@@ -47,8 +47,12 @@ impl Case {
 
     pub fn load_from(&self, folder: &Path, device: &Device) -> ImageModel {
         let file = |key: &str| self.json[key].as_str().map(|name| folder.join(name));
-        let parts =
-            Parts { text_encoder: file("text_encoder"), vae: file("vae"), tokenizer: file("tokenizer") };
+        let parts = Parts {
+            text_encoder: file("text_encoder"),
+            vae: file("vae"),
+            tokenizer: file("tokenizer"),
+            variant: None,
+        };
         let path = file("transformer").unwrap_or_else(|| folder.into());
         ImageModel::load(&path, &device.load_options(), &parts)
             .unwrap_or_else(|error| panic!("{}: {error}", self.name))

@@ -142,6 +142,39 @@ fn a_weight_that_is_nan_is_an_error_that_names_the_stage() {
     }
 }
 
+#[test]
+fn a_folders_own_template_and_padding_are_applied() {
+    let (case, folder) = (Case::named("flux2-klein"), TempDir::new().unwrap());
+    copy_with_nan(&image_model("flux2-klein"), folder.path(), "no tensor");
+    let file = folder.path().join("tokenizer/tokenizer_config.json");
+    let published = pewter_formats::read_json(&file).unwrap();
+    let draw = |key: &str, value: &str, prompt: &str| {
+        let mut config = published.clone();
+        config[key] = value.into();
+        fs::write(&file, config.to_string()).unwrap();
+        let model = ImageModel::load(folder.path(), &Device::cpu().load_options(), &Default::default())?;
+        let request = ImageRequest { prompt: prompt.into(), steps: Some(1), ..case.request() };
+        model.generate(&request, &mut carry_on).map(|image| image.picture)
+    };
+    let plain = draw("padding_side", "right", "a red cup").unwrap();
+    let template = published["chat_template"].as_str().unwrap().replace("{{ m.content", "a red {{ m.content");
+    assert!(draw("chat_template", &template, "cup").unwrap() == plain);
+    assert!(draw("pad_token", "<|im_end|>", "a red cup").unwrap() != plain);
+    assert!(draw("padding_side", "left", "cup").unwrap_err().to_string().contains("padding_side"));
+}
+
+#[test]
+fn klein_kv_draws_but_takes_no_references() {
+    let home = TempDir::new().unwrap();
+    let folder = home.path().join("FLUX.2-klein-9b-kv");
+    copy_with_nan(&image_model("flux2-klein"), &folder, "no tensor");
+    let model = Case::named("flux2-klein").load_from(&folder, &Device::cpu());
+    model.settings(&Case::named("flux2-klein").request()).unwrap();
+    for name in ["flux2-klein-edit", "flux2-klein-inpaint"] {
+        assert_refused(&model, &Case::named(name).request(), "klein KV");
+    }
+}
+
 #[track_caller]
 fn assert_refused(model: &ImageModel, request: &ImageRequest, cause: &str) {
     let mut reports = Vec::new();
