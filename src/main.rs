@@ -51,7 +51,7 @@ enum Command {
     List(cli::list::List),
     /// Show a model's architecture, sizes and memory needs
     Info(cli::info::Info),
-    /// Remove a downloaded model
+    /// Remove a model that Pewter downloaded
     Rm(cli::rm::Rm),
     /// List the GPUs and the CPU
     Devices(cli::devices::Devices),

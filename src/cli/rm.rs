@@ -1,5 +1,5 @@
 use clap::Args;
-use pewter_engine::store;
+use pewter_engine::store::{self, Removal};
 
 use super::failure::Result;
 use super::options::ModelArgument;
@@ -14,7 +14,9 @@ pub struct Rm {
 impl Rm {
     pub fn run(self) -> Result {
         let name = self.model.named()?;
-        let freed = store::remove(&name)?;
-        terminal::print_line(format!("Removed {} and freed {}", name.display(), terminal::size(freed)))
+        let Removal { freed, left, .. } = store::remove(&name)?;
+        left.iter().for_each(|left| terminal::note(left));
+        let what = if left.is_some() { "Pewter's part of " } else { "" };
+        terminal::print_line(format!("Removed {what}{} and freed {}", name.display(), terminal::size(freed)))
     }
 }

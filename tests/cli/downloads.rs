@@ -105,6 +105,27 @@ fn rm_leaves_a_users_own_files_alone() {
 }
 
 #[test]
+fn rm_names_what_it_leaves() {
+    let (home, hub) = (Home::new(), MockHub::start());
+    hub.publish_folder("org/tiny", &llama());
+    let theirs =
+        std::path::Path::new(online(&home, &hub, "pull org/tiny").ok().stdout.trim_end()).join("model.onnx");
+    std::fs::write(&theirs, "theirs").unwrap();
+    home.pewter("rm org/tiny").ok().says("model.onnx");
+    home.pewter("rm org/tiny").fails(1, "nothing was removed");
+    assert_eq!(theirs.parent().unwrap().read_dir().unwrap().count(), 1);
+}
+
+#[test]
+fn a_repository_with_an_adapter_is_not_taken_for_its_base_model() {
+    let (home, hub) = (Home::with_model(), MockHub::start());
+    home.write("model/adapter_model.safetensors", "LoRA");
+    hub.publish_folder("org/tuned", &home.path("model"));
+    online(&home, &hub, "pull org/tuned").fails(1, "adapter_model.safetensors");
+    assert!(!home.path("hf").exists());
+}
+
+#[test]
 fn a_model_for_another_command_is_not_downloaded() {
     let (home, hub) = (Home::new(), MockHub::start());
     hub.publish_folder("org/text", &llama());

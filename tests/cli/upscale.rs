@@ -1,7 +1,10 @@
 //! `pewter upscale`, against spandrel through `tools/oracle_images.py`.
 
+use pewter_testing::fixture;
+use pewter_testing::hub::MockHub;
 use serde_json::json;
 
+use crate::downloads::online;
 use crate::pictures::{assert_matches, reference};
 use crate::support::{Home, Run};
 
@@ -54,4 +57,16 @@ fn mistakes_are_named_and_leave_no_file() {
     }
     home.with_image_model("z-image", "upscale small.png").fails(1, "pewter image");
     assert_eq!(home.names(), ["small.png"]);
+}
+
+#[test]
+fn a_pth_file_from_the_hub_gives_the_picture_of_its_weights() {
+    let (home, hub, pickles) = (home(), MockHub::start(), fixture("images/pickles"));
+    hub.publish_folder("org/esrgan", &pickles);
+    let upscale = |file: &str| {
+        online(&home, &hub, &format!("upscale small.png -o out.png --device cpu -m org/esrgan:{file}")).ok();
+        home.picture("out.png")
+    };
+    let expected = upscale("weights.safetensors");
+    assert!(["zip.pth", "legacy.pth", "views.pth"].into_iter().all(|file| upscale(file) == expected));
 }

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use pewter_formats::gguf::{Header, Prefix};
 use pewter_formats::pipeline::check;
 use pewter_formats::{DecoderConfig, parse_json};
-use pewter_hub::{Config, FileHead, Hub, ModelName, Observer, Preview, Refusal};
-pub use pewter_hub::{Entry, Parts, Progress};
+use pewter_hub::{ADAPTER_FILES, Config, FileHead, Hub, ModelName, Observer, Preview, Refusal};
+pub use pewter_hub::{Entry, Parts, Progress, Removal};
 use pewter_text::Tokenizer;
 
 use crate::Result;
@@ -57,8 +57,8 @@ pub fn pull(name: &OsStr, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf>
     Ok(hub().pull(&ModelName::parse(name)?, &mut Vetting { parts: Parts::All, wanted: None, progress })?)
 }
 
-/// Deletes a download and returns the bytes freed.
-pub fn remove(name: &OsStr) -> Result<u64> {
+/// Deletes what Pewter downloaded of a model.
+pub fn remove(name: &OsStr) -> Result<Removal> {
     Ok(hub().remove(&ModelName::parse(name)?)?)
 }
 
@@ -110,7 +110,11 @@ impl Observer for Vetting<'_> {
 fn jobs_of(preview: Preview, parts: Parts) -> std::result::Result<&'static [Job], Refusal> {
     const IMAGES: &[Job] = &[Job::Drawing, Job::Upscaling];
     Ok(match preview {
-        Preview::Folder { config, weights, .. } => {
+        Preview::Folder { config, files, weights } => {
+            if let Some(name) = ADAPTER_FILES.iter().find(|name| files.contains(name)) {
+                let refusal = format!("the model holds a LoRA adapter ({name}), which is not supported");
+                return Err(format!("{refusal}; use a model that has it merged in").into());
+            }
             let config = parse_json(CONFIG, config)?;
             if let Some(verdict) = crate::speech::check_config(CONFIG, &config) {
                 verdict.map(|()| &[Job::Speech])?
@@ -133,6 +137,10 @@ fn jobs_of(preview: Preview, parts: Parts) -> std::result::Result<&'static [Job]
             &[Job::Text]
         }
         Preview::Safetensors(head) => check_by_tensors(head).map(|()| IMAGES)?,
+        Preview::Pickle(mut head) => {
+            let name = head.name().to_owned();
+            check::pickle(&name, head.leading(check::PICKLE_BYTES)?).map(|()| IMAGES)?
+        }
         Preview::Diffusers { configs } => {
             check::folder(configs, parts == Parts::All).map(|()| &[Job::Drawing])?
         }

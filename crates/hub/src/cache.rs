@@ -3,8 +3,9 @@
 //! ```text
 //! models--org--name/blobs/CHECKSUM[.incomplete]
 //!                  /snapshots/COMMIT/FILE -> ../../blobs/CHECKSUM
-//!                  /refs/main
-//!                  /pewter/COMMIT.json       which files the commit has
+//!                  /refs/BRANCH_OR_TAG
+//!                  /pewter/COMMIT.json         which files the commit has
+//!                  /pewter/downloads-v1.json   which files Pewter fetched
 //! .locks/models--org--name/CHECKSUM.lock
 //! ```
 
@@ -14,7 +15,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::{at, broken_link};
+use crate::ledger::Ledger;
 use crate::listing::{Listing, RemoteFile, is_hex};
+use crate::name::MAIN;
 use crate::{Error, RepoId, Result};
 
 /// Deeper than any repository, and an end to links that loop.
@@ -44,20 +47,32 @@ impl CachedRepo {
         Snapshot { repo: self, folder: self.folder.join("snapshots").join(&commit), commit }
     }
 
-    pub fn main(&self) -> Option<String> {
-        read_ref(&self.folder.join("refs/main"))
+    /// The repository's blob of the name that a link points to, wherever the link really leads.
+    pub fn blob_behind(&self, link: &Path) -> Option<PathBuf> {
+        Some(self.blob(fs::read_link(link).ok()?.file_name()?.to_str()?))
     }
 
-    pub fn set_main(&self, commit: &str) -> Result<()> {
-        if self.main().as_deref() == Some(commit) {
+    /// What a revision stood for when it was last fetched.
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
+        let is_commit = is_hex(revision, 40);
+        is_commit.then(|| revision.to_owned()).or_else(|| read_ref(&self.folder.join("refs").join(revision)))
+    }
+
+    pub fn refs_to(&self, commit: &str) -> Vec<String> {
+        let refs = walk(&self.folder.join("refs")).into_iter();
+        refs.filter(|(_, path)| read_ref(path).as_deref() == Some(commit)).map(|(name, _)| name).collect()
+    }
+
+    pub fn set_ref(&self, revision: &str, commit: &str) -> Result<()> {
+        if self.commit_of(revision).as_deref() == Some(commit) {
             return Ok(());
         }
-        self.write_atomically(&self.folder.join("refs/main"), commit.as_bytes())
+        self.write_atomically(&self.folder.join("refs").join(revision), commit.as_bytes())
     }
 
     /// Every snapshot: `main` first, then the others from new to old.
     pub fn snapshots(&self) -> Vec<Snapshot<'_>> {
-        let main = self.main();
+        let main = self.commit_of(MAIN);
         let commits =
             children(&self.folder.join("snapshots")).into_iter().filter(|(name, _)| is_hex(name, 40));
         let mut snapshots: Vec<_> = commits.map(|(commit, _)| self.snapshot(commit)).collect();
@@ -68,26 +83,36 @@ impl CachedRepo {
         snapshots
     }
 
-    /// [`Self::snapshots`] without those that another tool fetched for another branch.
-    pub fn snapshots_of_main(&self) -> Vec<Snapshot<'_>> {
-        let main = self.main();
-        let named: Vec<_> =
-            walk(&self.folder.join("refs")).iter().filter_map(|(_, path)| read_ref(path)).collect();
-        let mut snapshots = self.snapshots();
-        snapshots
-            .retain(|snapshot| main.as_ref() == Some(&snapshot.commit) || !named.contains(&snapshot.commit));
-        snapshots
+    /// The snapshots that may serve a revision. For `main` those that it is known to have named before count too,
+    /// since fetching one model of a repository moves it for all. A commit that was fetched by its hash does not.
+    pub fn snapshots_of(&self, revision: Option<&str>) -> Vec<Snapshot<'_>> {
+        let earlier = if revision.is_none() { Ledger::read(self).main } else { Vec::new() };
+        let mut commits = Vec::from_iter(self.commit_of(revision.unwrap_or(MAIN)));
+        commits.extend(Vec::from_iter(earlier.into_iter().rev().filter(|commit| !commits.contains(commit))));
+        let commits = commits.into_iter().filter(|commit| is_hex(commit, 40));
+        commits.map(|commit| self.snapshot(commit)).filter(|snapshot| snapshot.folder.is_dir()).collect()
     }
 
     /// Waits for the lock that `huggingface_hub` also takes on a blob. Dropping the file releases it.
     pub fn lock(&self, checksum: &str) -> Result<File> {
+        self.wait_for_lock(checksum, || {
+            tracing::warn!("waiting for another process that is downloading the same file");
+        })
+    }
+
+    /// For a lock that is held only for a moment.
+    pub fn lock_quietly(&self, name: &str) -> Result<File> {
+        self.wait_for_lock(name, || {})
+    }
+
+    fn wait_for_lock(&self, name: &str, on_wait: impl FnOnce()) -> Result<File> {
         create_folder(&self.locks)?;
-        let path = self.locks.join(format!("{checksum}.lock"));
+        let path = self.locks.join(format!("{name}.lock"));
         let file = File::options().write(true).create(true).truncate(false).open(&path).map_err(at(&path))?;
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
-                tracing::warn!("waiting for another process that is downloading the same file");
+                on_wait();
                 file.lock().map_err(at(&path))?;
             }
             // Some network file systems have no locks. Two writers put the same bytes at the same offsets.
@@ -103,7 +128,7 @@ impl CachedRepo {
         Ok(copy)
     }
 
-    fn write_atomically(&self, path: &Path, bytes: &[u8]) -> Result<()> {
+    pub fn write_atomically(&self, path: &Path, bytes: &[u8]) -> Result<()> {
         static WRITES: AtomicU64 = AtomicU64::new(0);
         create_parent(path)?;
         // Not beside `path`: other tools take every file under `refs` for a branch.
@@ -136,6 +161,15 @@ impl Snapshot<'_> {
         self.repo.folder.join(folder).join(format!("{}.json", self.commit))
     }
 
+    pub fn own_listing_path(&self) -> PathBuf {
+        self.listing_path("pewter")
+    }
+
+    /// Whether `huggingface_hub` has left what it notes of a commit.
+    pub fn has_python_notes(&self) -> bool {
+        self.listing_path("trees").exists() || self.repo.folder.join(".no_exist").join(&self.commit).exists()
+    }
+
     /// What the hub has at this commit, if Pewter or `huggingface_hub` noted it.
     pub fn listing(&self) -> Option<Listing> {
         ["pewter", "trees"]
@@ -145,10 +179,20 @@ impl Snapshot<'_> {
 
     /// Makes the folders and notes the listing. It is kept out of `trees`, where it would make
     /// `huggingface_hub` reject the snapshot offline for lack of files that Pewter has no use for.
-    pub fn prepare(&self, listing: &Listing) -> Result<()> {
+    pub fn prepare(&self, listing: &Listing, is_main: bool) -> Result<()> {
         create_folder(&self.folder)?;
         create_folder(&self.repo.folder.join("blobs"))?;
-        let path = self.listing_path("pewter");
+        // First, or the files that another tool fetches from now on could pass for an earlier release's.
+        Ledger::edit(self.repo, |ledger| {
+            if is_main {
+                self.repo
+                    .commit_of(MAIN)
+                    .iter()
+                    .chain([&self.commit])
+                    .for_each(|commit| ledger.note_main(commit));
+            }
+        })?;
+        let path = self.own_listing_path();
         let json = listing.to_json().map_err(io::Error::other).map_err(at(&path))?;
         if fs::read(&path).is_ok_and(|old| old == json) {
             return Ok(());
@@ -162,7 +206,7 @@ impl Snapshot<'_> {
     }
 
     /// Makes a blob appear under `name`. Where links are not allowed, the file itself goes there.
-    pub fn link(&self, name: &str, checksum: &str, is_new: bool) -> Result<()> {
+    pub fn link(&self, name: &str, checksum: &str, is_new: bool, symlinks: bool) -> Result<()> {
         let (path, blob) = (self.path(name), self.repo.blob(checksum));
         create_parent(&path)?;
         if path.symlink_metadata().is_ok() {
@@ -171,11 +215,11 @@ impl Snapshot<'_> {
         let up = std::iter::repeat_n("..", name.split('/').count() + 1);
         let target: PathBuf = up.chain(["blobs", checksum]).collect();
         #[cfg(unix)]
-        let linked = std::os::unix::fs::symlink(target, &path);
+        use std::os::unix::fs::symlink;
         #[cfg(windows)]
-        let linked = std::os::windows::fs::symlink_file(target, &path);
+        use std::os::windows::fs::symlink_file as symlink;
         // The link leads nowhere if the snapshots are themselves behind one.
-        if linked.is_ok() && path.exists() {
+        if symlinks && symlink(target, &path).is_ok() && path.exists() {
             return Ok(());
         }
         // A copy can have its full size before it is whole.

@@ -1,17 +1,21 @@
 //! HTTP to the hub: the token, redirects, retries, and what each failure means.
 
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use ureq::http::{HeaderValue, Response, Uri};
 use ureq::{Agent, Body};
 
+use crate::proxy::Setting;
 use crate::{Config, Error, RepoId, Result};
 
 const MAX_REDIRECTS: usize = 10;
 const MAX_JSON_BYTES: u64 = 64 << 20;
-/// A hub that asks for a longer pause gets an error instead of a program that seems to hang.
-const MAX_WAIT: Duration = Duration::from_secs(30);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
+/// The hub counts requests in windows of five minutes. One that asks for a longer pause gets an error.
+const MAX_WAIT: Duration = Duration::from_secs(310);
 
 /// How one try ended.
 pub(crate) enum Failure {
@@ -32,9 +36,12 @@ pub(crate) type Attempt<T> = std::result::Result<T, Failure>;
 pub(crate) struct Client<'a> {
     config: &'a Config,
     repo: &'a RepoId,
-    agent: Agent,
+    /// By the variable that names their proxy.
+    agents: RefCell<HashMap<Option<&'static str>, Agent>>,
     origin: Origin,
     authorization: Option<HeaderValue>,
+    /// Whether the hub has refused the token, which is then no longer sent.
+    is_token_refused: Cell<bool>,
 }
 
 impl<'a> Client<'a> {
@@ -50,13 +57,33 @@ impl<'a> Client<'a> {
         let authorization = authorization.transpose().map_err(|_| {
             Error::Denied("the Hugging Face token holds characters that no token has; check HF_TOKEN".into())
         })?;
-        let timeout = Some(config.timeout);
+        Ok(Self {
+            config,
+            repo,
+            agents: RefCell::default(),
+            origin,
+            authorization,
+            is_token_refused: false.into(),
+        })
+    }
+
+    fn proxy_for(&self, origin: &Origin) -> Option<&Setting> {
+        self.config.proxies.for_host(origin.secure, &origin.host, origin.port)
+    }
+
+    fn agent(&self, origin: &Origin) -> Result<Agent> {
+        let setting = self.proxy_for(origin);
+        let variable = setting.map(|setting| setting.variable);
+        if let Some(agent) = self.agents.borrow().get(&variable) {
+            return Ok(agent.clone());
+        }
+        let timeout = Some(self.config.timeout);
         let builder = Agent::config_builder()
             .http_status_as_error(false)
             .max_redirects(0)
             .user_agent(concat!("pewter/", env!("CARGO_PKG_VERSION")))
             .accept_encoding("identity")
-            .proxy(config.system_proxy.then(ureq::Proxy::try_from_env).flatten())
+            .proxy(setting.map(Setting::proxy).transpose()?)
             .timeout_resolve(timeout)
             .timeout_connect(timeout)
             .timeout_per_read(timeout)
@@ -70,7 +97,7 @@ impl<'a> Client<'a> {
                 .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
                 .build(),
         );
-        Ok(Self { config, repo, agent: builder.build().new_agent(), origin, authorization })
+        Ok(self.agents.borrow_mut().entry(variable).or_insert(builder.build().new_agent()).clone())
     }
 
     pub fn url(&self, path: &str) -> String {
@@ -90,7 +117,7 @@ impl<'a> Client<'a> {
             };
             failures = if advanced { 0 } else { failures + 1 };
             let backoff = self.config.retry_delay.saturating_mul(1 << failures.saturating_sub(1).min(8));
-            let wait = asked.unwrap_or(backoff.min(MAX_WAIT));
+            let wait = asked.unwrap_or(backoff.min(MAX_BACKOFF));
             if failures >= self.config.attempts || wait > MAX_WAIT {
                 return Err(error);
             }
@@ -125,8 +152,10 @@ impl<'a> Client<'a> {
         let mut url = url.to_owned();
         for _ in 0..=MAX_REDIRECTS {
             let origin = self.allowed_origin(&url)?;
-            let mut request = self.agent.get(&url);
-            if let Some(authorization) = self.authorization.as_ref().filter(|_| origin == self.origin) {
+            let mut request = self.agent(&origin)?.get(&url);
+            let authorization =
+                self.authorization.as_ref().filter(|_| origin == self.origin && !self.is_token_refused.get());
+            if let Some(authorization) = authorization {
                 request = request.header("authorization", authorization);
             }
             if let Some(range) = range {
@@ -135,6 +164,16 @@ impl<'a> Client<'a> {
             let response = request.call().map_err(|cause| self.broken(&url, &cause))?;
             if response.status().is_success() {
                 return Ok(response);
+            }
+            // The hub answers an expired token so even for a public model.
+            if response.status() == 401 && authorization.is_some() {
+                tracing::warn!(
+                    "{} refuses your Hugging Face token, so {} is tried without it",
+                    origin.host,
+                    self.repo
+                );
+                self.is_token_refused.set(true);
+                continue;
             }
             let location = header(&response, "location").filter(|_| response.status().is_redirection());
             match location.and_then(|location| join(&url, location)) {
@@ -165,11 +204,15 @@ impl<'a> Client<'a> {
 
     /// A connection that could not be made or did not last. Names only the host: a signed URL is a secret.
     pub fn broken(&self, url: &str, cause: &dyn std::fmt::Display) -> Failure {
-        let host = Origin::of(url).map(|origin| origin.host).unwrap_or_default();
+        let origin = Origin::of(url);
+        let (route, suspects) = match origin.as_ref().and_then(|origin| self.proxy_for(origin)) {
+            Some(Setting { variable, .. }) => (format!(" through the proxy in {variable}"), "that proxy"),
+            None => (String::new(), "the connection (or HTTPS_PROXY and HF_ENDPOINT)"),
+        };
         let message = format!(
-            "cannot download {} from {host}: {cause}; check the connection (or HTTPS_PROXY and HF_ENDPOINT) and \
-             run this again to resume",
-            self.repo
+            "cannot download {} from {}{route}: {cause}; check {suspects} and run this again to resume",
+            self.repo,
+            origin.map(|origin| origin.host).unwrap_or_default()
         );
         Failure::Passing(Error::Network(message), None)
     }
@@ -177,12 +220,16 @@ impl<'a> Client<'a> {
     fn refusal(&self, origin: &Origin, response: &Response<Body>) -> Failure {
         let (repo, host, status) = (self.repo, &origin.host, response.status().as_u16());
         let page = self.url(&repo.to_string());
-        let asked =
-            header(response, "retry-after").and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs);
+        let reset = header(response, "ratelimit").filter(|_| status == 429).and_then(seconds_to_reset);
+        let asked = reset.or_else(|| header(response, "retry-after")?.parse().ok()).map(Duration::from_secs);
+        let give_token = match self.config.token_withheld_by {
+            Some(variable) => format!("unset {variable} and set HF_TOKEN"),
+            None => "set HF_TOKEN".into(),
+        };
         let passing = |message| Failure::Passing(Error::Network(message), asked);
         match status {
             429 => passing(format!(
-                "{host} is limiting requests (HTTP 429); try again {}, or set HF_TOKEN for a higher limit",
+                "{host} is limiting requests (HTTP 429); try again {}, or {give_token} for a higher limit",
                 asked.map_or("later".into(), |wait| format!("in {} s", wait.as_secs()))
             )),
             // Storage refuses a link that has expired; asking the hub again gives a new one.
@@ -190,22 +237,22 @@ impl<'a> Client<'a> {
                 passing(format!("{host} failed to serve {repo} (HTTP {status}); try again later"))
             }
             401 if self.authorization.is_some() => Error::Denied(format!(
-                "{host} has no {repo} for your token (HTTP 401); check the name, and that HF_TOKEN or the saved \
-                 token is still valid"
+                "{host} refuses your token (HTTP 401), and has no {repo} that is open to all; check the name, or \
+                 renew HF_TOKEN or the token of `hf auth login`"
             ))
             .into(),
             401 => Error::Denied(format!(
                 "{repo} does not exist, or is private or gated (HTTP 401); check the name, or accept its terms at \
-                 {page} and set HF_TOKEN"
+                 {page} and {give_token}"
             ))
             .into(),
             403 => Error::Denied(format!(
-                "{host} denies access to {repo} (HTTP 403); if it is gated, accept its terms at {page} and set \
-                 HF_TOKEN to a token that may read it"
+                "{host} denies access to {repo} (HTTP 403); if it is gated, accept its terms at {page} and \
+                 {give_token} to a token that may read it"
             ))
             .into(),
             404 => Error::NotFound(format!(
-                "{repo} was not found on {host} (HTTP 404); check the name, and set HF_TOKEN if it is private"
+                "{repo} was not found on {host} (HTTP 404); check the name and any revision, and {give_token} if it is private"
             ))
             .into(),
             _ => Error::Network(format!("{host} answered HTTP {status} for {repo}; check HF_ENDPOINT")).into(),
@@ -234,6 +281,18 @@ impl Origin {
 
 pub(crate) fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// From `"api";r=0;t=55`, or a list of such limits: the longest wait among those with no request left. The time is
+/// rounded down, so a second is added.
+fn seconds_to_reset(limits: &str) -> Option<u64> {
+    let wait = |limit: &str| {
+        let mut fields = limit.split(';').filter_map(|field| field.split_once('='));
+        let number = |(_, value): (&str, &str)| value.trim().parse::<u64>().ok();
+        let remaining = fields.clone().find(|(key, _)| key.trim() == "r").and_then(number)?;
+        fields.find(|(key, _)| key.trim() == "t").and_then(number).filter(|_| remaining == 0)
+    };
+    limits.split(',').filter_map(wait).max().map(|seconds| seconds.saturating_add(1))
 }
 
 fn next_page(links: &str) -> Option<&str> {

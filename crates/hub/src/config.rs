@@ -3,7 +3,11 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::lm_studio;
+use crate::proxy::Proxies;
+
 const ENDPOINT: &str = "https://huggingface.co";
+const NO_TOKEN: &str = "HF_HUB_DISABLE_IMPLICIT_TOKEN";
 
 /// Where models are kept and how the hub is reached.
 #[derive(Clone)]
@@ -18,8 +22,11 @@ pub struct Config {
     pub offline: bool,
     /// False when the calling program, rather than its user, has ruled the network out.
     pub download: bool,
-    /// Honour `ALL_PROXY`, `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`.
-    pub system_proxy: bool,
+    /// The variable that rules out the user's token, if one does.
+    pub(crate) token_withheld_by: Option<&'static str>,
+    pub(crate) proxies: Proxies,
+    /// False to put files themselves in a snapshot, and not links to blobs.
+    pub symlinks: bool,
     /// How long a connection may stay silent.
     pub timeout: Duration,
     /// How many tries in a row may fail without a new byte.
@@ -41,7 +48,9 @@ impl Config {
             token: None,
             offline: false,
             download: true,
-            system_proxy: false,
+            token_withheld_by: None,
+            proxies: Proxies::default(),
+            symlinks: true,
             timeout: Duration::from_secs(30),
             attempts: 4,
             retry_delay: Duration::from_millis(500),
@@ -62,7 +71,8 @@ impl Config {
     pub(crate) fn from_variables(home: PathBuf, lookup: impl Fn(&str) -> Option<OsString>) -> Self {
         let text = |name| trimmed(&lookup(name)?.to_string_lossy());
         let path = |name| {
-            let path = PathBuf::from(lookup(name).filter(|value| !value.is_empty())?);
+            let path = lookup(name).filter(|value| !value.is_empty())?;
+            let path = PathBuf::from(path.to_str().map_or(path.clone(), |path| expanded(path, &lookup)));
             Some(path.strip_prefix("~").map_or_else(|_| path.clone(), |rest| home.join(rest)))
         };
         let hf_home = path("HF_HOME").unwrap_or_else(|| {
@@ -71,12 +81,21 @@ impl Config {
         let cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
         let mut config = Self::new(cache.unwrap_or_else(|| hf_home.join("hub")));
         config.endpoint = text("HF_ENDPOINT").unwrap_or(config.endpoint);
-        config.token = text("HF_TOKEN")
-            .or_else(|| text("HUGGING_FACE_HUB_TOKEN"))
-            .or_else(|| saved_token(&path("HF_TOKEN_PATH").unwrap_or_else(|| hf_home.join("token"))));
-        config.offline = text("HF_HUB_OFFLINE")
-            .is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()));
-        config.system_proxy = true;
+        let is_true = |value: Option<String>| {
+            value.is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
+        };
+        let token_file = path("HF_TOKEN_PATH").unwrap_or_else(|| hf_home.join("token"));
+        (config.token, config.token_withheld_by) = match text("HF_PROFILE") {
+            _ if is_true(text(NO_TOKEN)) => (None, Some(NO_TOKEN)),
+            Some(profile) => (profile_token(&token_file, &profile), Some("HF_PROFILE")),
+            None => {
+                let given = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN"));
+                (given.or_else(|| saved_token(&token_file)), None)
+            }
+        };
+        config.offline = is_true(text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")));
+        config.symlinks = !is_true(text("HF_HUB_DISABLE_SYMLINKS"));
+        config.proxies = Proxies::from_variables(text);
         if let Some(value) = text("HF_HUB_DOWNLOAD_TIMEOUT") {
             match value.parse::<u32>() {
                 Ok(seconds @ 1..) => config.timeout = Duration::from_secs(seconds.into()),
@@ -90,9 +109,36 @@ impl Config {
             // The second is where the Linux service keeps them.
             None => vec![home.join(".ollama/models"), "/usr/share/ollama/.ollama/models".into()],
         };
-        config.lm_studio = vec![home.join(".lmstudio/models"), home.join(".cache/lm-studio/models")];
+        config.lm_studio = lm_studio::folders(&home);
         config
     }
+}
+
+/// Replaces `$NAME` and `${NAME}` where that variable is set, as Python does. A Dockerfile or a service's
+/// settings may leave them in a path.
+fn expanded(path: &str, lookup: impl Fn(&str) -> Option<OsString>) -> OsString {
+    let mut parts = path.split('$');
+    let mut whole = OsString::from(parts.next().unwrap_or_default());
+    for part in parts {
+        let end = part.find(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
+        let braced = part.strip_prefix('{').and_then(|rest| rest.split_once('}'));
+        let (name, rest) = braced.unwrap_or_else(|| part.split_at(end.unwrap_or(part.len())));
+        match lookup(name) {
+            Some(value) => whole.extend([value, rest.into()]),
+            None => whole.push(format!("${part}")),
+        }
+    }
+    whole
+}
+
+/// `hf auth login` keeps each profile's token in a section of an INI file, beside the usual token's.
+fn profile_token(token_file: &Path, profile: &str) -> Option<String> {
+    let stored = saved_token(&token_file.with_file_name("stored_tokens"))?;
+    let heading = format!("[oauth-{profile}]");
+    let section = stored.lines().map(str::trim).skip_while(|line| *line != heading).skip(1);
+    let mut settings =
+        section.take_while(|line| !line.starts_with('[')).filter_map(|line| line.split_once('='));
+    trimmed(settings.find(|(key, _)| key.trim() == "hf_token")?.1)
 }
 
 fn saved_token(file: &Path) -> Option<String> {

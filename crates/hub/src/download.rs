@@ -5,12 +5,14 @@ use std::io::{Read, Seek};
 use std::ops::Range;
 use std::path::Path;
 
+use percent_encoding::utf8_percent_encode;
 use sha2::Digest;
 
 use crate::cache::{Snapshot, has_size};
 use crate::client::{Attempt, Client, header};
 use crate::error::at;
-use crate::listing::RemoteFile;
+use crate::ledger::Ledger;
+use crate::listing::{RESERVED, RemoteFile};
 use crate::{Error, RepoId, Result};
 
 const CHUNK: usize = 256 << 10;
@@ -25,6 +27,7 @@ pub(crate) struct Downloader<'a> {
     pub client: &'a Client<'a>,
     pub repo: &'a RepoId,
     pub snapshot: &'a Snapshot<'a>,
+    pub symlinks: bool,
 }
 
 impl Downloader<'_> {
@@ -70,10 +73,10 @@ impl Downloader<'_> {
         let repo = self.snapshot.repo;
         let _lock = repo.lock(expected)?;
         if !has_size(&self.snapshot.path(name), file.size) {
-            let blob = repo.blob(expected);
+            let (blob, partial) = (repo.blob(expected), repo.partial_blob(expected));
             let is_new = !has_size(&blob, file.size);
             if is_new {
-                let partial = repo.partial_blob(expected);
+                Ledger::edit(repo, |ledger| ledger.claim(repo, &partial, true))?;
                 // What an earlier run left may be what is wrong, so one mismatch earns a fresh start.
                 let resumed = fs::metadata(&partial).is_ok_and(|found| found.len() > 0);
                 let mut fill = || self.fill(name, file, &partial, report);
@@ -82,7 +85,12 @@ impl Downloader<'_> {
                 }
                 fs::rename(&partial, &blob).map_err(at(&blob))?;
             }
-            self.snapshot.link(name, expected, is_new)?;
+            let linked = self.snapshot.link(name, expected, is_new, self.symlinks);
+            Ledger::edit(repo, |ledger| {
+                let written = [&partial, &blob].into_iter().filter(|_| is_new);
+                written.chain([&self.snapshot.path(name)]).for_each(|path| ledger.claim(repo, path, false));
+            })?;
+            linked?;
         }
         report(file.size)
     }
@@ -217,9 +225,5 @@ impl Hasher {
 }
 
 fn escape(path: &str) -> String {
-    let escape_byte = |byte: u8| match byte {
-        _ if byte.is_ascii_alphanumeric() || b"-._~/".contains(&byte) => char::from(byte).to_string(),
-        _ => format!("%{byte:02X}"),
-    };
-    path.bytes().map(escape_byte).collect()
+    Vec::from_iter(path.split('/').map(|part| utf8_percent_encode(part, RESERVED).to_string())).join("/")
 }

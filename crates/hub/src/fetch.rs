@@ -7,18 +7,22 @@ use crate::cache::{CachedRepo, Snapshot, files_on_disk, has_size};
 use crate::client::Client;
 use crate::download::Downloader;
 use crate::error::broken_link;
-use crate::listing::{Listing, newest_commit};
+use crate::listing::{Listing, commit_of};
+use crate::name::{MAIN, is_default_tag};
 use crate::plan::{CONFIG, Form, Plan, read_from};
 use crate::{
-    Config, Error, FileHead, Observer, Parts, Preview, Progress, RepoId, Result, diffusers, gguf, list,
+    Config, Error, FileHead, ModelName, Observer, Parts, Preview, Progress, RepoId, Result, diffusers, gguf,
+    list, loose,
 };
 
-/// How long a model that can probably run waits for the hub to confirm that it is whole.
+/// How long a model that can run waits for the hub to say whether it has more.
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) struct Fetch<'a> {
     config: &'a Config,
     repo: &'a RepoId,
+    /// `None` for `main`.
+    revision: Option<&'a str>,
     quant: Option<&'a str>,
     parts: Parts,
     cache: CachedRepo,
@@ -28,57 +32,95 @@ pub(crate) struct Fetch<'a> {
 struct Cached {
     path: PathBuf,
     commit: String,
-    /// False if another tool fetched it, left no listing, and may have skipped something, or if it lacks
-    /// the files for pictures and sound.
-    is_certain: bool,
+    state: State,
+}
+
+/// Another tool may have fetched only some of a model's files, and left no list of them all.
+enum State {
+    Whole,
+    /// Its answers are right, but the hub may have files for pictures and sound, or a better match for the name.
+    Usable,
+    /// The hub may have these files, which would change its answers.
+    MayLack(Vec<&'static str>),
 }
 
 impl<'a> Fetch<'a> {
-    pub fn new(config: &'a Config, repo: &'a RepoId, quant: Option<&'a str>, parts: Parts) -> Self {
-        Self { config, repo, quant, parts, cache: CachedRepo::new(&config.cache, repo) }
+    pub fn new(
+        config: &'a Config,
+        repo: &'a RepoId,
+        revision: Option<&'a str>,
+        quant: Option<&'a str>,
+        parts: Parts,
+    ) -> Self {
+        let quant = quant.filter(|tag| !is_default_tag(tag));
+        Self { config, repo, revision, quant, parts, cache: CachedRepo::new(&config.cache, repo) }
     }
 
     pub fn resolve(&self, observer: &mut dyn Observer) -> Result<PathBuf> {
-        let Some(cached) = self.cached() else { return self.pull(observer) };
-        if cached.is_certain || !self.config.may_connect() {
-            return Ok(cached.path);
-        }
-        let hasty =
-            Config { attempts: 1, timeout: self.config.timeout.min(CONFIRM_TIMEOUT), ..self.config.clone() };
-        let snapshot = self.cache.snapshot(cached.commit);
-        let listing = Client::new(&hasty, self.repo)
-            .and_then(|client| Listing::fetch(&client, self.repo, &snapshot.commit));
-        match listing.and_then(|listing| snapshot.prepare(&listing).map(|()| listing)) {
-            Ok(listing) => {
-                self.complete(&Client::new(self.config, self.repo)?, &snapshot, &listing, observer)
+        let Some(Cached { path, commit, state }) = self.cached() else { return self.pull(observer) };
+        let snapshot = self.cache.snapshot(commit);
+        let listing = match state {
+            State::Whole => return Ok(path),
+            State::Usable if !self.config.may_connect() => return Ok(path),
+            State::Usable => {
+                let timeout = self.config.timeout.min(CONFIRM_TIMEOUT);
+                let hasty = Config { attempts: 1, timeout, ..self.config.clone() };
+                let listing = self.listing_of(&snapshot, &hasty);
+                match listing.and_then(|listing| snapshot.prepare(&listing, false).map(|()| listing)) {
+                    Ok(listing) => listing,
+                    Err(error) => {
+                        tracing::warn!("using {} from the cache: {error}", path.display());
+                        return Ok(path);
+                    }
+                }
             }
-            Err(error) => {
-                tracing::warn!("using the cached {} as it is, though it may lack files: {error}", self.repo);
-                Ok(cached.path)
+            State::MayLack(names) => {
+                let refusal = |cause: &dyn std::fmt::Display| {
+                    format!(
+                        "the cached {} has no {}, and only the hub can tell whether it should: {cause}. To run it as \
+                         it is, name its folder, {}",
+                        self.name(),
+                        names.join(" or "),
+                        path.display()
+                    )
+                };
+                if !self.config.may_connect() {
+                    let (reason, remedy) = self.why_offline();
+                    return Err(Error::Offline(refusal(&format!("{reason}; {remedy}"))));
+                }
+                match self.listing_of(&snapshot, self.config) {
+                    Err(Error::NotFound(_)) => return self.pull(observer),
+                    Err(Error::Denied(cause)) => return Err(Error::Denied(refusal(&cause))),
+                    listing => listing.map_err(|error| Error::Network(refusal(&error)))?,
+                }
             }
-        }
+        };
+        self.complete(&Client::new(self.config, self.repo)?, &snapshot, &listing, false, observer)
     }
 
     pub fn pull(&self, observer: &mut dyn Observer) -> Result<PathBuf> {
         if !self.config.may_connect() {
             return Err(self.offline());
         }
-        let client = Client::new(self.config, self.repo)?;
-        let snapshot = self.cache.snapshot(newest_commit(&client, self.repo)?);
+        let (client, revision) = (Client::new(self.config, self.repo)?, self.revision.unwrap_or(MAIN));
+        let snapshot = self.cache.snapshot(commit_of(&client, self.repo, revision)?);
         let listing = match Listing::fetch(&client, self.repo, &snapshot.commit) {
             // Some mirrors list only branches. Files still come by commit, and are checked against the list.
-            Err(Error::NotFound(_)) => Listing::fetch(&client, self.repo, "main")?,
+            Err(Error::NotFound(_)) => Listing::fetch(&client, self.repo, revision)?,
             listing => listing?,
         };
-        let path = self.complete(&client, &snapshot, &listing, observer)?;
+        let path = self.complete(&client, &snapshot, &listing, self.revision.is_none(), observer)?;
         // Last, so that an interrupted update leaves the older revision in use.
-        self.cache.set_main(&snapshot.commit)?;
+        self.cache.set_ref(revision, &snapshot.commit)?;
         Ok(path)
     }
 
-    /// Older snapshots count too: fetching one part of a repository moves `main` for all of them.
+    fn listing_of(&self, snapshot: &Snapshot, config: &Config) -> Result<Listing> {
+        Listing::fetch(&Client::new(config, self.repo)?, self.repo, &snapshot.commit)
+    }
+
     fn cached(&self) -> Option<Cached> {
-        self.cache.snapshots_of_main().into_iter().find_map(|snapshot| {
+        self.cache.snapshots_of(self.revision).into_iter().find_map(|snapshot| {
             let noted = snapshot.listing();
             let is_noted = noted.is_some();
             let listing = noted.unwrap_or_else(|| files_on_disk(&snapshot.folder));
@@ -89,33 +131,39 @@ impl<'a> Fetch<'a> {
                     || plan.form != Form::Folder
                     || listing.has("tokenizer.json")
                     || snapshot.is_known_absent("tokenizer.json"));
-            is_usable.then(|| Cached {
-                path: plan.path(&snapshot.folder),
-                is_certain: plan.has_media_files(&listing, &snapshot.folder)
-                    && (is_noted || self.lacks_nothing(&snapshot, &listing, &plan)),
-                commit: snapshot.commit,
-            })
+            let state = match is_noted {
+                false => self.state_on_disk(&snapshot, &listing, &plan),
+                true if plan.has_media_files(&listing, &snapshot.folder) => State::Whole,
+                true => State::Usable,
+            };
+            is_usable.then(|| Cached { path: plan.path(&snapshot.folder), state, commit: snapshot.commit })
         })
     }
 
-    /// Whether the files on disk are enough to tell that the hub has nothing to add.
-    fn lacks_nothing(&self, snapshot: &Snapshot, on_disk: &Listing, plan: &Plan) -> bool {
-        match plan.form {
-            Form::Gguf => {
-                return self.quant.is_some() || gguf::variants(on_disk).iter().any(gguf::Variant::is_default);
+    /// What the files on disk tell, with no list of those on the hub.
+    fn state_on_disk(&self, snapshot: &Snapshot, on_disk: &Listing, plan: &Plan) -> State {
+        let is_whole = match plan.form {
+            Form::Gguf => gguf::has_exactly(on_disk, self.quant),
+            Form::Loose => self.quant.is_some(),
+            Form::Diffusers => self.parts == Parts::Vae || on_disk.has(diffusers::TOKENIZER),
+            Form::Folder => {
+                let has_inline_template = read_from(&snapshot.folder)("tokenizer_config.json")
+                    .is_ok_and(|text| text.contains("\"chat_template\""));
+                let mut names = vec!["tokenizer_config.json"];
+                // A model of sentence-transformers only embeds.
+                let generates = self.parts != Parts::NoWeights && !on_disk.has("modules.json");
+                names.extend(generates.then_some("generation_config.json"));
+                names.extend((!has_inline_template).then_some("chat_template.jinja"));
+                names.retain(|name| !on_disk.has(name) && !snapshot.is_known_absent(name));
+                return match names[..] {
+                    [] => State::Whole,
+                    // Without a template, a conversation is refused.
+                    ["chat_template.jinja"] => State::Usable,
+                    _ => State::MayLack(names),
+                };
             }
-            Form::Loose => return self.quant.is_some(),
-            Form::Diffusers => return self.parts == Parts::Vae || on_disk.has(diffusers::TOKENIZER),
-            Form::Folder => {}
-        }
-        let is_settled = |name| on_disk.has(name) || snapshot.is_known_absent(name);
-        let has_inline_template = || {
-            read_from(&snapshot.folder)("tokenizer_config.json")
-                .is_ok_and(|text| text.contains("\"chat_template\""))
         };
-        is_settled("generation_config.json")
-            && is_settled("tokenizer_config.json")
-            && (is_settled("chat_template.jinja") || has_inline_template())
+        if is_whole { State::Whole } else { State::Usable }
     }
 
     fn complete(
@@ -123,9 +171,10 @@ impl<'a> Fetch<'a> {
         client: &Client,
         snapshot: &Snapshot,
         listing: &Listing,
+        is_main: bool,
         observer: &mut dyn Observer,
     ) -> Result<PathBuf> {
-        let downloader = Downloader { client, repo: self.repo, snapshot };
+        let downloader = Downloader { client, repo: self.repo, snapshot, symlinks: self.config.symlinks };
         let read = |name: &str| downloader.text(name, &listing.files[name]);
         let plan = Plan::new(listing, self.repo, self.quant, self.parts, read)?;
         let is_missing = |name: &str| !has_size(&snapshot.path(name), listing.files[name].size);
@@ -138,6 +187,7 @@ impl<'a> Fetch<'a> {
             let files: Vec<_> = plan.text.iter().map(String::as_str).collect();
             let verdict = match plan.form {
                 Form::Gguf => observer.check(Preview::Gguf(head())),
+                Form::Loose if loose::is_pickle(&plan.weights[0]) => observer.check(Preview::Pickle(head())),
                 Form::Loose => observer.check(Preview::Safetensors(head())),
                 Form::Folder => {
                     observer.check(Preview::Folder { config: &read(CONFIG)?, files: &files, weights: head() })
@@ -156,9 +206,12 @@ impl<'a> Fetch<'a> {
             return Err(Error::NotFound(format!("{} lacks {name}; use another upload", self.repo)));
         }
 
-        snapshot.prepare(listing)?;
         let missing: Vec<_> =
             plan.files().filter(|name| is_missing(name)).map(|name| (name, &listing.files[name])).collect();
+        // A model that turns out to be whole runs from a cache that cannot be written.
+        snapshot
+            .prepare(listing, is_main)
+            .or_else(|error| if missing.is_empty() { Ok(()) } else { Err(error) })?;
         let total = missing.iter().fold(0, |sum: u64, (_, file)| sum.saturating_add(file.size));
         let mut finished = 0;
         for (name, file) in missing {
@@ -175,21 +228,34 @@ impl<'a> Fetch<'a> {
         if let Some(problem) = broken_link(&self.cache.folder) {
             return Error::NotFound(problem);
         }
-        let name = crate::ModelName::Hub { repo: self.repo.clone(), quant: self.quant.map(String::from) };
         let entries = list::cached(&self.cache, self.repo);
         let held: Vec<_> = entries
             .iter()
             .map(|entry| format!("{}{}", entry.name, if entry.complete { "" } else { " (incomplete)" }))
             .collect();
         let held = if held.is_empty() { "nothing of it".into() } else { held.join(", ") };
-        let (reason, remedy) = if self.config.download {
-            ("HF_HUB_OFFLINE is set", "unset HF_HUB_OFFLINE to download it".into())
-        } else {
-            ("downloads are off", format!("turn on the option `download`, or run `pewter pull {name}`"))
-        };
+        let (reason, remedy) = self.why_offline();
         Error::Offline(format!(
-            "cannot download {name} while {reason}, and the cache at {} holds {held}; {remedy}",
+            "cannot download {} while {reason}, and the cache at {} holds {held}; {remedy}",
+            self.name(),
             self.config.cache.display()
         ))
+    }
+
+    /// The reason, and its remedy.
+    fn why_offline(&self) -> (&'static str, String) {
+        if self.config.download {
+            ("HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set", "unset it to download".into())
+        } else {
+            (
+                "downloads are off",
+                format!("turn on the option `download`, or run `pewter pull {}`", self.name()),
+            )
+        }
+    }
+
+    fn name(&self) -> ModelName {
+        let [revision, quant] = [self.revision, self.quant].map(|part| part.map(String::from));
+        ModelName::Hub { repo: self.repo.clone(), revision, quant }
     }
 }

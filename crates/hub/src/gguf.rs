@@ -15,6 +15,9 @@ const PREFERRED: [&str; 25] = [
 /// The same for an mmproj file. Towers lose more than language models do when they are quantised.
 const PREFERRED_MMPROJ: [&str; 4] = ["F16", "BF16", "Q8_0", "F32"];
 
+/// How llama.cpp knows the files that go with a model and are none: draft heads, and an importance matrix.
+const SIDECARS: [&str; 5] = ["mtp-", "eagle3-", "dflash-", "dspark-", "imatrix"];
+
 /// Naming them all takes time by their square. Repositories hold a few dozen.
 const MAX_VARIANTS: usize = 1000;
 
@@ -23,7 +26,10 @@ const MAX_VARIANTS: usize = 1000;
 pub(crate) struct Variant {
     /// The path without shard numbers and extension.
     stem: String,
+    /// `None` also for one that is taken only by its file's name.
     quant: Option<String>,
+    /// Whether its name may be that of a sidecar, and the repository has others that cannot be.
+    is_doubtful: bool,
     /// The shards that are listed, and the first that is not. A name alone may call for 99,999.
     pub files: Vec<String>,
 }
@@ -39,18 +45,27 @@ impl Variant {
             || same(&self.files[0])
     }
 
-    pub fn is_default(&self) -> bool {
-        self.is_named(PREFERRED[0])
+    /// Whether `tag` is whole words of its name, as `Q4_K_XL` is of `m-UD-Q4_K_XL`.
+    fn mentions(&self, tag: &str) -> bool {
+        let (stem, tag) = (self.stem.to_ascii_uppercase(), tag.to_ascii_uppercase());
+        let is_word = |(at, _): (usize, &str)| {
+            !stem[..at].ends_with(|letter: char| letter.is_ascii_alphanumeric())
+                && stem[at + tag.len()..].chars().next().is_none_or(|next| "-./".contains(next))
+        };
+        !self.is_doubtful && stem.match_indices(&tag).any(is_word)
     }
 
-    /// The file beside it that holds its towers, unless there are some for several models and none has its name.
+    /// The file that holds its towers: from its own folder, or else the nearest above that has any. `None` if those
+    /// are for several models and none has its name.
     pub fn mmproj<'a>(&self, listing: &'a Listing) -> Option<&'a str> {
-        let folder = |name: &str| name.rsplit_once('/').map(|(folder, _)| folder.to_owned());
+        let is_above = |name: &&str| self.stem.starts_with(folder(name));
         let stem = |name: &'a str| &name[..name.len() - ".gguf".len()];
         let mut found = Vec::from_iter(listing.names().filter(|name| {
             let lower = name.to_ascii_lowercase();
-            lower.ends_with(".gguf") && lower.contains("mmproj") && folder(name) == folder(&self.stem)
+            lower.ends_with(".gguf") && lower.contains("mmproj") && is_above(name)
         }));
+        let nearest = found.iter().map(|name| folder(name).len()).max();
+        found.retain(|name| Some(folder(name).len()) == nearest);
         if found.iter().any(|name| title(stem(name)) != title(stem(found[0]))) {
             found.retain(|name| title(stem(name)) == title(&self.stem));
         }
@@ -71,12 +86,12 @@ impl Variant {
     }
 }
 
-/// The models among a listing's GGUF files. A projector (mmproj) is not one.
+/// The models among a listing's GGUF files. A projector (mmproj) or another sidecar is not one.
 pub(crate) fn variants(listing: &Listing) -> Vec<Variant> {
     let mut by_stem: BTreeMap<_, Vec<String>> = BTreeMap::new();
     for name in listing.names() {
         let lower = name.to_ascii_lowercase();
-        if !lower.ends_with(".gguf") || lower.contains("mmproj") {
+        if !lower.ends_with(".gguf") || lower.contains("mmproj") || is_sidecar(&lower) {
             continue;
         }
         let (stem, extension) = name.split_at(name.len() - ".gguf".len());
@@ -94,11 +109,35 @@ pub(crate) fn variants(listing: &Listing) -> Vec<Variant> {
             None => drop(by_stem.insert(stem, vec![name.to_owned()])),
         }
     }
+    let has_sure_models = !by_stem.keys().all(|stem| may_be_sidecar(stem));
     let variant = |(stem, mut files): (&str, Vec<String>)| {
         files.sort();
-        Variant { stem: stem.to_owned(), quant: quant_of(stem), files }
+        let is_doubtful = has_sure_models && may_be_sidecar(stem);
+        Variant { stem: stem.to_owned(), quant: quant_of(stem).filter(|_| !is_doubtful), is_doubtful, files }
     };
     by_stem.into_iter().map(variant).collect()
+}
+
+/// `name` is in lower case.
+fn is_sidecar(name: &str) -> bool {
+    let base = &name[folder(name).len()..];
+    SIDECARS.iter().any(|mark| base.starts_with(mark)) || base.contains("imatrix") && quant_of(base).is_none()
+}
+
+/// Whole models have these words in their names too, to say that they hold such a head or were made with a matrix.
+fn may_be_sidecar(stem: &str) -> bool {
+    let name = format!("{stem}-").to_ascii_lowercase().replace(['/', '.', '_'], "-");
+    SIDECARS.iter().any(|mark| name.contains(mark))
+}
+
+/// With its last slash, or empty.
+fn folder(name: &str) -> &str {
+    &name[..name.rfind('/').map_or(0, |slash| slash + 1)]
+}
+
+/// Whether no file that the listing lacks could be a better match for `tag`.
+pub(crate) fn has_exactly(listing: &Listing, tag: Option<&str>) -> bool {
+    variants(listing).iter().any(|variant| variant.is_named(tag.unwrap_or(PREFERRED[0])))
 }
 
 /// The variant that `tag` names, or the default one. `all` is not empty.
@@ -110,13 +149,14 @@ pub(crate) fn choose<'a>(all: &'a [Variant], repo: &RepoId, tag: Option<&str>) -
     }
     let named = |tag: &str| all.iter().filter(|variant| variant.is_named(tag)).collect::<Vec<_>>();
     let matches = match tag {
+        Some(tag) if named(tag).is_empty() => all.iter().filter(|variant| variant.mentions(tag)).collect(),
         Some(tag) => named(tag),
         None => {
             let nearest = PREFERRED
                 .iter()
                 .flat_map(|quant| [named(quant), named(&format!("UD-{quant}"))])
                 .find(|found| !found.is_empty());
-            nearest.unwrap_or_else(|| all.iter().collect())
+            nearest.unwrap_or_else(|| all.iter().filter(|variant| !variant.is_doubtful).collect())
         }
     };
     let tags = |variants: &[&Variant]| {
@@ -162,6 +202,7 @@ fn quant_of(stem: &str) -> Option<String> {
 
 /// What the names of one model's files share, whatever their type.
 fn title(stem: &str) -> String {
+    let stem = &stem[folder(stem).len()..];
     let name = stem.to_ascii_uppercase().replace("MMPROJ", "").replace("FP16", "F16").replace("FP32", "F32");
     let name = quant_of(stem).map_or(name.clone(), |quant| name.replace(&quant, ""));
     name.chars().filter(char::is_ascii_alphanumeric).collect()

@@ -11,13 +11,16 @@ mod download;
 mod error;
 mod fetch;
 mod gguf;
+mod ledger;
 mod list;
 mod listing;
+mod lm_studio;
 mod loose;
 mod name;
 mod observer;
 mod ollama;
 mod plan;
+mod proxy;
 mod remove;
 #[cfg(test)]
 mod tests;
@@ -29,7 +32,8 @@ pub use error::{Error, Result};
 pub use list::{Entry, Source};
 pub use name::{ModelName, RepoId};
 pub use observer::{FileHead, Observer, Preview, Progress, Refusal};
-pub use plan::Parts;
+pub use plan::{ADAPTER_FILES, Parts};
+pub use remove::Removal;
 
 use fetch::Fetch;
 
@@ -51,20 +55,20 @@ impl Hub {
         match name {
             ModelName::Path(path) => Ok(path.clone()),
             ModelName::Ollama(name) => ollama::resolve(&self.config.ollama, name),
-            ModelName::Hub { repo, quant } => {
-                Fetch::new(&self.config, repo, quant.as_deref(), parts).resolve(observer)
+            ModelName::Hub { repo, revision, quant } => {
+                Fetch::new(&self.config, repo, revision.as_deref(), quant.as_deref(), parts).resolve(observer)
             }
         }
     }
 
-    /// Asks the hub for the newest revision and downloads what the cache lacks of it.
+    /// Asks the hub for the commit of `main`, or of the named revision, and downloads what the cache lacks of it.
     pub fn pull(&self, name: &ModelName, observer: &mut dyn Observer) -> Result<PathBuf> {
-        let ModelName::Hub { repo, quant } = name else {
+        let ModelName::Hub { repo, revision, quant } = name else {
             return Err(Error::Name(format!(
                 "cannot download {name}: only hub models, named org/name or org/name:Q8_0, can be pulled"
             )));
         };
-        Fetch::new(&self.config, repo, quant.as_deref(), Parts::All).pull(observer)
+        Fetch::new(&self.config, repo, revision.as_deref(), quant.as_deref(), Parts::All).pull(observer)
     }
 
     /// The models in the Hugging Face cache and in Ollama's and LM Studio's folders.
@@ -72,8 +76,8 @@ impl Hub {
         list::all(&self.config)
     }
 
-    /// Deletes a downloaded repository, or one file of it, and returns the bytes freed.
-    pub fn remove(&self, name: &ModelName) -> Result<u64> {
+    /// Deletes what Pewter downloaded of a repository, or of one model in it. What other tools fetched stays.
+    pub fn remove(&self, name: &ModelName) -> Result<Removal> {
         remove::remove(&self.config, name)
     }
 }

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use crate::cache::{CachedRepo, children, files_on_disk};
+use crate::cache::{CachedRepo, Snapshot, children, files_on_disk};
 use crate::error::broken_link;
 use crate::listing::Listing;
 use crate::plan::{Form, Plan, read_from, safetensors_entry};
-use crate::{Config, Parts, RepoId, diffusers, gguf, loose, ollama};
+use crate::{Config, ModelName, Parts, RepoId, diffusers, gguf, loose, ollama};
 
 /// A model on disk.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -63,7 +63,13 @@ pub(crate) fn all(config: &Config) -> Vec<Entry> {
 /// The models of one cached repository, each from the snapshot that would be used.
 pub(crate) fn cached(cache: &CachedRepo, repo: &RepoId) -> Vec<Entry> {
     let mut entries: Vec<Entry> = Vec::new();
-    for snapshot in cache.snapshots_of_main() {
+    let of_main = cache.snapshots_of(None);
+    let mut others = cache.snapshots();
+    others.retain(|other| of_main.iter().all(|snapshot| snapshot.commit != other.commit));
+    let revision_of =
+        |snapshot: &Snapshot| cache.refs_to(&snapshot.commit).pop().unwrap_or(snapshot.commit.clone());
+    let others = others.iter().map(|snapshot| (snapshot, Some(revision_of(snapshot))));
+    for (snapshot, revision) in of_main.iter().map(|snapshot| (snapshot, None)).chain(others) {
         let folder = &snapshot.folder;
         let listing = snapshot.listing().unwrap_or_else(|| files_on_disk(folder));
         for (tag, plan, complete) in models(&listing, folder) {
@@ -74,7 +80,8 @@ pub(crate) fn cached(cache: &CachedRepo, repo: &RepoId) -> Vec<Entry> {
                 continue;
             }
             let size = plan.files().filter_map(size_of).sum();
-            let name = tag.map_or_else(|| repo.to_string(), |tag| format!("{repo}:{tag}"));
+            let name =
+                ModelName::Hub { repo: repo.clone(), revision: revision.clone(), quant: tag }.to_string();
             let entry = Entry { name, path: plan.path(folder), size, source: Source::HuggingFace, complete };
             match entries.iter_mut().find(|newer| newer.name == entry.name) {
                 Some(newer) if complete && !newer.complete => *newer = entry,
@@ -98,7 +105,7 @@ fn lm_studio(folder: &Path) -> Vec<Entry> {
 }
 
 /// Each model that a listing offers: its tag, its files, and whether `folder` has them all.
-fn models(listing: &Listing, folder: &Path) -> Vec<(Option<String>, Plan, bool)> {
+pub(crate) fn models(listing: &Listing, folder: &Path) -> Vec<(Option<String>, Plan, bool)> {
     let mut models = Vec::new();
     if diffusers::is_repository(listing) {
         let plan = diffusers::plan(listing, Parts::All);

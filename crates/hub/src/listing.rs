@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use crate::client::Client;
@@ -12,6 +13,8 @@ use crate::{Error, RepoId, Result};
 const MAX_PAGES: usize = 100;
 const MAX_FILES: usize = 100_000;
 const FORMAT_VERSION: u32 = 1;
+/// What is escaped in one part of a URL's path.
+pub(crate) const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// The form of `huggingface_hub`'s `trees/COMMIT.json`, so that one type reads both its files and Pewter's.
 #[derive(Serialize, Deserialize)]
@@ -88,6 +91,7 @@ impl Listing {
         }
 
         let mut listing = Self::default();
+        let revision = utf8_percent_encode(revision, RESERVED);
         let mut url = client.url(&format!("api/models/{repo}/tree/{revision}?recursive=true"));
         for _ in 0..MAX_PAGES {
             let (nodes, next) = client.json::<Vec<Node>>(&url)?;
@@ -111,13 +115,15 @@ impl Listing {
     }
 }
 
-/// The commit that `main` points to.
-pub(crate) fn newest_commit(client: &Client, repo: &RepoId) -> Result<String> {
+/// The commit that a branch, a tag or the start of a hash stands for.
+pub(crate) fn commit_of(client: &Client, repo: &RepoId, revision: &str) -> Result<String> {
     #[derive(Deserialize)]
     struct Revision {
         sha: String,
     }
-    let (Revision { sha }, _) = client.json(&client.url(&format!("api/models/{repo}/revision/main")))?;
+    let revision = utf8_percent_encode(revision, RESERVED);
+    let (Revision { sha }, _) =
+        client.json(&client.url(&format!("api/models/{repo}/revision/{revision}")))?;
     if !is_hex(&sha, 40) {
         return Err(Error::Corrupt(format!(
             "the hub gave {sha:?} as the commit of {repo}; check HF_ENDPOINT"

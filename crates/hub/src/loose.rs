@@ -1,8 +1,8 @@
-//! Safetensors files that stand alone, as upscalers and the parts of image models often do.
+//! Safetensors and `.pth` files that stand alone, as upscalers and the parts of image models often do.
 
 use crate::gguf::split_shard;
 use crate::listing::Listing;
-use crate::plan::safetensors_entry;
+use crate::plan::{CONFIG, safetensors_entry};
 use crate::{Error, RepoId, Result, diffusers, gguf};
 
 /// Whether a tag names such a file rather than a GGUF.
@@ -12,7 +12,18 @@ pub(crate) fn is_tag(tag: &str) -> bool {
 
 fn stem(name: &str) -> Option<&str> {
     let (stem, extension) = name.rsplit_once('.')?;
-    extension.eq_ignore_ascii_case("safetensors").then_some(stem)
+    (extension.eq_ignore_ascii_case("safetensors") || is_pickle(name)).then_some(stem)
+}
+
+pub(crate) fn is_pickle(name: &str) -> bool {
+    name.to_ascii_lowercase().ends_with(".pth")
+}
+
+/// What a name without a tag chooses from. A pickle beside other weights, or beside a config, is a copy or a
+/// trainer's state.
+pub(crate) fn untagged<'a>(listing: &Listing, all: &[&'a str]) -> Vec<&'a str> {
+    let has_others = listing.has(CONFIG) || !all.iter().all(|name| is_pickle(name));
+    all.iter().copied().filter(|name| !(has_others && is_pickle(name))).collect()
 }
 
 /// Those that are no part of a model with a config.
@@ -33,9 +44,9 @@ pub(crate) fn choose<'a>(all: &[&'a str], repo: &RepoId, tag: Option<&str>) -> R
     };
     match matches[..] {
         [only] => Ok(only),
-        [] if all.is_empty() => Err(Error::NotFound(format!(
-            "{repo} has no safetensors file that stands alone; name it as {repo}"
-        ))),
+        [] if all.is_empty() => {
+            Err(Error::NotFound(format!("{repo} has no such file that stands alone; name it as {repo}")))
+        }
         [] => Err(Error::NotFound(format!(
             "{repo} has no {}; it has {}",
             tag.unwrap_or("such file"),
@@ -50,7 +61,9 @@ pub(crate) fn choose<'a>(all: &[&'a str], repo: &RepoId, tag: Option<&str>) -> R
 
 /// The shortest tag that picks the file `name`, or `None` if it is all that the repository has.
 pub(crate) fn tag(listing: &Listing, all: &[&str], name: &str) -> Option<String> {
-    let is_alone = all.len() == 1 && gguf::variants(listing).is_empty() && !diffusers::is_repository(listing);
+    let is_alone = untagged(listing, all) == [name]
+        && gguf::variants(listing).is_empty()
+        && !diffusers::is_repository(listing);
     let shortest = if named(all, last_part(name)) == [name] { last_part(name) } else { name };
     (!is_alone).then(|| shortest.to_owned())
 }

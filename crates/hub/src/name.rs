@@ -5,8 +5,13 @@ use std::fmt;
 use std::io::ErrorKind::PermissionDenied;
 use std::path::{Path, PathBuf};
 
+use percent_encoding::percent_decode_str;
+
 use crate::error::broken_link;
 use crate::{Error, Result};
+
+pub(crate) const MAIN: &str = "main";
+const EXTENSIONS: [&str; 5] = [".gguf", ".safetensors", ".pth", ".bin", ".json"];
 
 /// A model as a user names it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -15,8 +20,8 @@ pub enum ModelName {
     /// A file or folder that exists.
     Path(PathBuf),
     /// `org/name`, or `org/name:Q8_0` for one GGUF of it. The name of a GGUF or safetensors file serves as
-    /// `quant` too.
-    Hub { repo: RepoId, quant: Option<String> },
+    /// `quant` too. `org/name@REVISION` names a branch, tag or commit other than `main`.
+    Hub { repo: RepoId, revision: Option<String>, quant: Option<String> },
     /// What follows `ollama:`.
     Ollama(String),
 }
@@ -62,36 +67,56 @@ impl ModelName {
             return Self::page(id)
                 .ok_or_else(|| Error::Name(format!("{text} is not a repository's address; {FORMS}")));
         }
-        let Some(Self::Hub { repo, quant }) = Self::hub(text) else { return Err(missing(FORMS)) };
+        let Some(Self::Hub { repo, revision, quant }) = Self::hub(text) else { return Err(missing(FORMS)) };
         let (owner, name) = repo.parts();
-        let is_file_name =
-            [".gguf", ".safetensors", ".bin", ".json"].iter().any(|end| name.to_lowercase().ends_with(end));
-        if is_file_name || Path::new(owner).is_dir() {
+        if is_file_name(name) || Path::new(owner).is_dir() {
             return Err(missing(&format!(
                 "check the path, or write hf.co/{text} if you mean a model on the hub"
             )));
         }
-        Ok(Self::Hub { repo, quant })
+        Ok(Self::Hub { repo, revision, quant })
     }
 
-    /// What follows the host in a browser's address for a repository, or for a file on its main branch.
+    /// What follows the host in a browser's address for a repository, a revision or a file.
     fn page(path: &str) -> Option<Self> {
         let path = path.split('?').next()?.trim_end_matches('/');
-        match Vec::from_iter(path.splitn(5, '/'))[..] {
-            [owner, name, "tree", "main"] => Self::hub(&format!("{owner}/{name}")),
-            [owner, name, "blob" | "resolve", "main", file] => Self::hub(&format!("{owner}/{name}:{file}")),
-            _ => Self::hub(path),
+        let (owner, name, revision, file) = match Vec::from_iter(path.splitn(5, '/'))[..] {
+            [owner, name, "tree" | "commit", revision] => (owner, name, revision, None),
+            [owner, name, "blob" | "resolve", revision, file] => (owner, name, revision, Some(file)),
+            _ => return Self::hub(path),
+        };
+        let decoded = |text| percent_decode_str(text).decode_utf8_lossy();
+        Self::checked(&format!("{owner}/{name}"), Some(&decoded(revision)), file.map(decoded).as_deref())
+    }
+
+    /// The revision may come before the tag or after it.
+    fn hub(text: &str) -> Option<Self> {
+        let (id, quant) = text.split_once(':').map_or((text, None), |(id, quant)| (id, Some(quant)));
+        let after_tag = quant.filter(|quant| !is_file_name(quant)).and_then(|quant| quant.rsplit_once('@'));
+        match (id.split_once('@'), after_tag) {
+            (Some((repo, revision)), _) => Self::checked(repo, Some(revision), quant),
+            (None, Some((quant, revision))) => Self::checked(id, Some(revision), Some(quant)),
+            (None, None) => Self::checked(id, None, quant),
         }
     }
 
-    fn hub(text: &str) -> Option<Self> {
-        let (repo, quant) = match text.split_once(':') {
-            Some((_, "")) => return None,
-            Some((repo, quant)) => (repo, Some(quant.to_owned())),
-            None => (text, None),
-        };
-        Some(Self::Hub { repo: RepoId::new(repo)?, quant })
+    fn checked(repo: &str, revision: Option<&str>, quant: Option<&str>) -> Option<Self> {
+        // A revision becomes a path under `refs`.
+        (quant != Some("") && revision.is_none_or(stays_inside)).then_some(Self::Hub {
+            repo: RepoId::new(repo)?,
+            revision: revision.filter(|&revision| revision != MAIN).map(String::from),
+            quant: quant.map(String::from),
+        })
     }
+}
+
+fn is_file_name(name: &str) -> bool {
+    EXTENSIONS.iter().any(|end| name.to_lowercase().ends_with(end))
+}
+
+/// As in llama.cpp and Ollama, `:latest` is the model that no tag gives.
+pub(crate) fn is_default_tag(tag: &str) -> bool {
+    tag.eq_ignore_ascii_case("latest")
 }
 
 const FORMS: &str = "a model is a folder, a GGUF file, org/name, org/name:Q8_0 or ollama:name";
@@ -100,8 +125,11 @@ impl fmt::Display for ModelName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Path(path) => path.display().fmt(f),
-            Self::Hub { repo, quant: None } => repo.fmt(f),
-            Self::Hub { repo, quant: Some(quant) } => write!(f, "{repo}:{quant}"),
+            Self::Hub { repo, revision, quant } => {
+                repo.fmt(f)?;
+                revision.iter().try_for_each(|revision| write!(f, "@{revision}"))?;
+                quant.iter().try_for_each(|quant| write!(f, ":{quant}"))
+            }
             Self::Ollama(name) => write!(f, "ollama:{name}"),
         }
     }

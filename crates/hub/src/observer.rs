@@ -34,6 +34,8 @@ pub enum Preview<'a> {
     Gguf(FileHead<'a>),
     /// A safetensors file without a config.
     Safetensors(FileHead<'a>),
+    /// A `.pth` file of PyTorch.
+    Pickle(FileHead<'a>),
     /// A diffusers model: the name and text of its index and of each wanted part's config.
     Diffusers { configs: &'a [(&'a str, String)] },
 }

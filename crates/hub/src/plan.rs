@@ -25,6 +25,10 @@ pub(crate) const TEXT_FILES: [&str; 10] = [
     "1_Pooling/config.json",
 ];
 
+/// The weights of a LoRA adapter. They come along, so that a fine-tune is not taken for its base model.
+pub const ADAPTER_FILES: [&str; 3] =
+    ["adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"];
+
 /// These say how pictures and sound are prepared.
 const PROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
 
@@ -46,7 +50,7 @@ pub(crate) enum Form {
     /// Safetensors with a config.
     Folder,
     Gguf,
-    /// One safetensors file without a config.
+    /// One safetensors or `.pth` file without a config.
     Loose,
     Diffusers,
 }
@@ -77,6 +81,7 @@ impl Plan {
         let is_folder = safetensors_entry(listing).is_some()
             || parts == Parts::NoWeights && variants.is_empty() && listing.has("tokenizer.json");
         let loose = loose::files(listing);
+        let loose = if quant.is_some_and(loose::is_tag) { loose } else { loose::untagged(listing, &loose) };
         let lone =
             |tag| loose::choose(&loose, repo, tag).map(|name| Self::of(Form::Loose, vec![name.into()]));
         let plan = match quant {
@@ -121,6 +126,9 @@ impl Plan {
     pub fn folder(listing: &Listing, parts: Parts, read: impl Fn(&str) -> Result<String>) -> Result<Self> {
         let mut text: Vec<_> =
             TEXT_FILES.into_iter().filter(|name| listing.has(name)).map(String::from).collect();
+        let adapters =
+            ADAPTER_FILES.into_iter().filter(|name| parts != Parts::NoWeights && listing.has(name));
+        text.extend(adapters.map(String::from));
         let weights = match safetensors_entry(listing).filter(|_| parts != Parts::NoWeights) {
             Some(index) if index.ends_with(".json") => {
                 text.push(index.to_owned());

@@ -1,4 +1,4 @@
-//! Deletes downloads from the Hugging Face cache, and nothing outside it.
+//! Deletes Pewter's own downloads from the Hugging Face cache, and nothing else.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
@@ -6,12 +6,29 @@ use std::path::{Path, PathBuf};
 
 use crate::cache::{CachedRepo, Snapshot, children, files_on_disk, walk};
 use crate::error::at;
+use crate::ledger::Ledger;
 use crate::listing::Listing;
+use crate::name::{MAIN, is_default_tag};
 use crate::{Config, Error, ModelName, RepoId, Result, gguf, list, loose};
 
-pub(crate) fn remove(config: &Config, name: &ModelName) -> Result<u64> {
-    let (repo, quant) = match name {
-        ModelName::Hub { repo, quant } => (repo, quant),
+/// More than this many files are counted and not named.
+const MAX_NAMED: usize = 8;
+/// What describes a repository's snapshots, and has no use without them.
+const NOTES: [&str; 4] = ["refs", "pewter", "trees", ".no_exist"];
+
+/// What [`Hub::remove`](crate::Hub::remove) did.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Removal {
+    /// In bytes.
+    pub freed: u64,
+    /// A sentence that names the model's files that stay, because another tool fetched them or links to them.
+    pub left: Option<String>,
+}
+
+pub(crate) fn remove(config: &Config, name: &ModelName) -> Result<Removal> {
+    let (repo, revision, quant) = match name {
+        ModelName::Hub { repo, revision, quant } => (repo, revision.as_deref(), quant.as_deref()),
         ModelName::Ollama(name) => {
             return Err(Error::Name(format!(
                 "ollama:{name} belongs to Ollama; remove it with `ollama rm {name}`"
@@ -27,105 +44,160 @@ pub(crate) fn remove(config: &Config, name: &ModelName) -> Result<u64> {
         }
     };
     let cache = CachedRepo::new(&config.cache, repo);
-    let absent = || {
-        let held: Vec<_> = list::cached(&cache, repo).into_iter().map(|entry| entry.name).collect();
-        let advice = if held.is_empty() {
-            "`pewter list` shows what is".into()
-        } else {
-            format!("it holds {}", held.join(", "))
-        };
-        Error::NotFound(format!("{name} is not in the cache at {}; {advice}", config.cache.display()))
-    };
-    if !cache.folder.is_dir() {
-        return Err(absent());
-    }
     let _locks = lock_all(&cache, repo)?;
-    let shared = targets(&cache.folder.join("blobs"));
+    let mut ledger = Ledger::read(&cache);
+    let snapshots = match revision {
+        Some(_) => cache.snapshots_of(revision),
+        None => cache.snapshots(),
+    };
+    let mut named = BTreeSet::new();
+    for snapshot in &snapshots {
+        named.extend(files_of(snapshot, repo, quant)?);
+    }
+    if revision.is_none() && quant.is_none() {
+        named.extend(children(&cache.folder.join("blobs")).into_iter().map(|(_, path)| path));
+    }
+    named.retain(|path| path.symlink_metadata().is_ok());
+
+    let mut doomed = BTreeSet::from_iter(named.iter().filter(|path| ledger.owns(&cache, path)).cloned());
+    let links = walk(&cache.folder.join("snapshots")).into_iter().filter(|(_, path)| !doomed.contains(path));
+    let links = Vec::from_iter(links.filter_map(|(name, path)| Some((name, cache.blob_behind(&path)?))));
+    doomed.retain(|path| links.iter().all(|(_, blob)| blob != path));
+    // A blob that Pewter's other models keep is nothing to report.
+    let is_foreign = |name: &str| !ledger.owns(&cache, &cache.folder.join("snapshots").join(name));
+    let kept_links = links.iter().filter(|(name, blob)| named.contains(blob) && is_foreign(name));
+    let mut left = BTreeSet::from_iter(kept_links.map(|(name, _)| cache.folder.join("snapshots").join(name)));
+    let is_linked = |path: &PathBuf| links.iter().any(|(_, blob)| blob == path);
+    left.extend(named.difference(&doomed).filter(|path| !is_linked(path)).cloned());
+    let left = describe(&cache, &left);
+
+    if doomed.is_empty() {
+        return Err(match left {
+            Some(left) => {
+                Error::Name(format!("{name} is no download of Pewter's, so nothing was removed. {left}"))
+            }
+            None => absent(config, &cache, repo, name),
+        });
+    }
     let mut freed = 0;
-    if let Some(quant) = quant {
-        freed += remove_tagged(&cache, repo, quant)?.ok_or_else(absent)?;
+    for path in &doomed {
+        freed += path.symlink_metadata().ok().filter(|found| found.is_file()).map_or(0, |found| found.len());
+        fs::remove_file(path).map_err(at(path))?;
     }
-    let is_empty = |folder| walk(&cache.folder.join(folder)).is_empty();
-    if quant.is_none() || is_empty("snapshots") && is_empty("blobs") {
-        if let Ok(target) = cache.folder.read_link() {
-            tracing::warn!(
-                "{repo} is a link to {}, whose files stay; delete them yourself",
-                target.display()
-            );
-        }
-        freed += bytes_under(&cache.folder);
-        fs::remove_dir_all(&cache.folder).map_err(at(&cache.folder))?;
-    }
-    Ok(freed + sweep_shared_blobs(&config.cache, shared)?)
+    tidy(&cache, &snapshots, &mut ledger)?;
+    Ok(Removal { freed, left })
 }
 
-/// Removes the model that `tag` names from every snapshot. `None` if there was nothing of it.
-fn remove_tagged(cache: &CachedRepo, repo: &RepoId, tag: &str) -> Result<Option<u64>> {
-    let (mut doomed, mut blobs) = (BTreeSet::new(), BTreeSet::new());
-    for snapshot in cache.snapshots() {
-        let listing = snapshot.listing().unwrap_or_else(|| files_on_disk(&snapshot.folder));
-        for name in &tagged_files(&snapshot, &listing, repo, tag)? {
-            let path = snapshot.path(name);
-            blobs.extend(blob_behind(cache, &path));
-            doomed.insert(path);
-            doomed.extend(
-                listing.files.get(name).and_then(|file| file.checksum()).map(|sum| cache.partial_blob(sum)),
-            );
-        }
-    }
-    for (_, path) in walk(&cache.folder.join("snapshots")) {
-        if let Some(blob) = blob_behind(cache, &path).filter(|_| !doomed.contains(&path)) {
-            blobs.remove(&blob);
-        }
-    }
-    let mut freed = None;
-    for path in doomed.iter().chain(&blobs).filter(|path| path.symlink_metadata().is_ok()) {
-        *freed.get_or_insert(0) += remove_file(path)?;
-    }
-    Ok(freed)
+/// The links, blobs and partial blobs of all that a snapshot holds, or of the model that `tag` names.
+fn files_of(snapshot: &Snapshot, repo: &RepoId, tag: Option<&str>) -> Result<Vec<PathBuf>> {
+    let listing = snapshot.listing().unwrap_or_else(|| files_on_disk(&snapshot.folder));
+    let tagged = tag.map(|tag| tagged_files(snapshot, &listing, repo, tag)).transpose()?.flatten();
+    let names = tagged.unwrap_or_else(|| {
+        walk(&snapshot.folder)
+            .into_iter()
+            .map(|(name, _)| name)
+            .chain(listing.files.keys().cloned())
+            .collect()
+    });
+    let places = |name: &String| {
+        let (path, checksum) =
+            (snapshot.path(name), listing.files.get(name).and_then(|file| file.checksum()));
+        [snapshot.repo.blob_behind(&path), checksum.map(|sum| snapshot.repo.partial_blob(sum)), Some(path)]
+    };
+    Ok(names.iter().flat_map(places).flatten().collect())
 }
 
-/// A safetensors file, or a GGUF with its mmproj file if no other needs that.
-fn tagged_files(snapshot: &Snapshot, listing: &Listing, repo: &RepoId, tag: &str) -> Result<Vec<String>> {
+/// A file that stands alone, or a GGUF with its mmproj file if no other needs that. `None` for the whole snapshot.
+fn tagged_files(
+    snapshot: &Snapshot,
+    listing: &Listing,
+    repo: &RepoId,
+    tag: &str,
+) -> Result<Option<Vec<String>>> {
     let (files, variants) = (loose::files(listing), gguf::variants(listing));
     if !loose::named(&files, tag).is_empty() {
-        return Ok(vec![loose::choose(&files, repo, Some(tag))?.to_owned()]);
+        return Ok(Some(vec![loose::choose(&files, repo, Some(tag))?.to_owned()]));
     }
-    if !variants.iter().any(|variant| variant.is_named(tag)) {
-        return Ok(Vec::new());
+    let tag = Some(tag).filter(|tag| !is_default_tag(tag));
+    if tag.is_none() && (variants.is_empty() || crate::plan::safetensors_entry(listing).is_some()) {
+        return Ok(None);
     }
-    let chosen = gguf::choose(&variants, repo, Some(tag))?;
+    let chosen = match gguf::choose(&variants, repo, tag) {
+        Err(Error::NotFound(_)) => return Ok(Some(Vec::new())),
+        chosen => chosen?,
+    };
     let is_needed = |mmproj: &&str| {
         let mut others = variants.iter().filter(|other| other.files != chosen.files);
         others.any(|other| other.mmproj(listing) == Some(mmproj) && snapshot.path(&other.files[0]).exists())
     };
     let mmproj = chosen.mmproj(listing).filter(|mmproj| !is_needed(mmproj));
-    Ok(chosen.files.iter().cloned().chain(mmproj.map(String::from)).collect())
+    Ok(Some(chosen.files.iter().cloned().chain(mmproj.map(String::from)).collect()))
 }
 
-/// The repository's blob of the name that a link points to, wherever the link really leads.
-fn blob_behind(cache: &CachedRepo, link: &Path) -> Option<PathBuf> {
-    Some(cache.blob(fs::read_link(link).ok()?.file_name()?.to_str()?))
-}
-
-/// `huggingface_hub` may keep a blob in a store that all repositories link to. Removes those of
-/// `candidates` that are in that store and have no link left.
-fn sweep_shared_blobs(cache: &Path, mut candidates: BTreeSet<PathBuf>) -> Result<u64> {
-    let Ok(store) = cache.join("blobs").canonicalize() else { return Ok(0) };
-    candidates.retain(|path| path.starts_with(&store));
-    for (_, repo) in children(cache) {
-        candidates = &candidates - &targets(&repo.join("blobs"));
+/// Drops the snapshots that are now empty with their notes and refs, and then the repository if that was all.
+fn tidy(cache: &CachedRepo, snapshots: &[Snapshot], ledger: &mut Ledger) -> Result<()> {
+    let main = cache.commit_of(MAIN);
+    for snapshot in snapshots {
+        let is_awaited = |listing: Listing| {
+            listing
+                .files
+                .values()
+                .filter_map(|file| file.checksum())
+                .any(|sum| cache.partial_blob(sum).exists())
+        };
+        if !snapshot.listing().is_some_and(is_awaited) && remove_empty(&snapshot.folder) {
+            let _ = fs::remove_file(snapshot.own_listing_path());
+            for name in cache.refs_to(&snapshot.commit) {
+                let path = cache.folder.join("refs").join(name);
+                fs::remove_file(&path).map_err(at(&path))?;
+            }
+        }
     }
-    candidates.iter().map(|path| remove_file(path)).sum()
+    ledger.prune(cache);
+    if ["snapshots", "blobs"].iter().all(|folder| walk(&cache.folder.join(folder)).is_empty()) {
+        for notes in NOTES {
+            let _ = fs::remove_dir_all(cache.folder.join(notes));
+        }
+        remove_empty(&cache.folder);
+        return Ok(());
+    }
+    // Without a network, other tools find their snapshot only through this ref.
+    if let (Some(_), None, Some(earlier)) = (main, cache.commit_of(MAIN), ledger.main.last()) {
+        cache.set_ref(MAIN, earlier)?;
+    }
+    ledger.write(cache)
 }
 
-/// Where the links in a folder lead.
-fn targets(folder: &Path) -> BTreeSet<PathBuf> {
-    children(folder)
-        .into_iter()
-        .filter(|(_, path)| path.is_symlink())
-        .filter_map(|(_, path)| path.canonicalize().ok())
-        .collect()
+/// Removes the folders at and below `folder` that hold no file, and says whether `folder` went. Links stay.
+fn remove_empty(folder: &Path) -> bool {
+    for (_, child) in children(folder).iter().filter(|(_, child)| !child.is_symlink()) {
+        remove_empty(child);
+    }
+    fs::remove_dir(folder).is_ok()
+}
+
+fn describe(cache: &CachedRepo, left: &BTreeSet<PathBuf>) -> Option<String> {
+    let names = left.iter().filter_map(|path| Some(path.file_name()?.to_string_lossy()));
+    let names = BTreeSet::from_iter(names);
+    let mut shown = Vec::from_iter(names.iter().take(MAX_NAMED).map(|name| name.to_string()));
+    shown.extend((names.len() > MAX_NAMED).then(|| format!("and {} more", names.len() - MAX_NAMED)));
+    (!shown.is_empty()).then(|| {
+        format!(
+            "These files stay, as another tool may have fetched them: {}. To remove the whole repository, delete {}",
+            shown.join(", "),
+            cache.folder.display()
+        )
+    })
+}
+
+fn absent(config: &Config, cache: &CachedRepo, repo: &RepoId, name: &ModelName) -> Error {
+    let held: Vec<_> = list::cached(cache, repo).into_iter().map(|entry| entry.name).collect();
+    let advice = if held.is_empty() {
+        "`pewter list` shows what is".into()
+    } else {
+        format!("it holds {}", held.join(", "))
+    };
+    Error::NotFound(format!("{name} is not in the cache at {}; {advice}", config.cache.display()))
 }
 
 fn lock_all(cache: &CachedRepo, repo: &RepoId) -> Result<Vec<File>> {
@@ -137,19 +209,4 @@ fn lock_all(cache: &CachedRepo, repo: &RepoId) -> Result<Vec<File>> {
         _ => Ok(file),
     };
     files.map(lock).collect()
-}
-
-fn remove_file(path: &Path) -> Result<u64> {
-    let size = bytes_under(path);
-    fs::remove_file(path).map_err(at(path))?;
-    Ok(size)
-}
-
-/// The size of a file or of a folder's files. Links are not followed and count for nothing.
-fn bytes_under(path: &Path) -> u64 {
-    match path.symlink_metadata() {
-        Ok(found) if found.is_file() => found.len(),
-        Ok(found) if found.is_dir() => children(path).iter().map(|(_, child)| bytes_under(child)).sum(),
-        _ => 0,
-    }
 }

@@ -18,12 +18,17 @@ use crate::{hex, sha256};
 /// Entries on a page of a listing: few, so that every client has to follow the links.
 const PAGE: usize = 4;
 
+/// A token that the hub refuses for any request.
+pub const EXPIRED_TOKEN: &str = "hf_expired";
+
 /// What goes wrong with one request.
 #[derive(Debug, Clone)]
 pub enum Fault {
     Status(u16),
     /// HTTP 429 with this many seconds in `Retry-After`.
     RetryAfter(u32),
+    /// HTTP 429 with this in `RateLimit`.
+    RateLimit(&'static str),
     /// The connection closes after this many bytes of the body.
     Cut(usize),
     /// The connection closes before any answer.
@@ -61,6 +66,8 @@ struct File {
 #[derive(Default)]
 struct Repo {
     commits: Vec<(String, Files)>,
+    /// The commits of branches other than `main`.
+    branches: BTreeMap<String, String>,
     /// The token that may download, if the repository is gated.
     token: Option<String>,
 }
@@ -124,6 +131,11 @@ impl MockHub {
             })
             .collect();
         self.publish(repo, &files.iter().map(|(name, bytes)| (name.as_str(), &bytes[..])).collect::<Vec<_>>())
+    }
+
+    /// Has `name` stand for a published commit.
+    pub fn branch(&self, repo: &str, name: &str, commit: &str) {
+        self.state().repos.entry(repo.into()).or_default().branches.insert(name.into(), commit.into());
     }
 
     /// From now on anyone can list `repo`, but only this token sees its LFS checksums and gets its files.
@@ -215,6 +227,9 @@ impl Server {
             Some(Fault::RetryAfter(seconds)) => {
                 response = Response::new(429, format!("retry-after: {seconds}\r\n"), "")
             }
+            Some(Fault::RateLimit(limits)) => {
+                response = Response::new(429, format!("ratelimit: {limits}\r\n"), "")
+            }
             Some(Fault::Page(page)) => response = Response::new(200, String::new(), page),
             Some(Fault::Loop) => response = Response::new(302, format!("location: {target}\r\n"), ""),
             Some(Fault::HangUp) => return None,
@@ -243,7 +258,12 @@ impl Server {
     }
 
     fn answer(&self, state: &State, request: &Request, raw_path: &str, query: &str) -> Option<Response> {
-        let parts: Vec<_> = request.path[1..].split('/').collect();
+        if request.token.as_deref() == Some(EXPIRED_TOKEN) {
+            return Some(Response::empty(401));
+        }
+        // A revision's own slashes are escaped.
+        let parts = raw_path[1..].split('/').map(unescape).collect::<Option<Vec<_>>>()?;
+        let parts = Vec::from_iter(parts.iter().map(String::as_str));
         let (route, owner, name, revision, file) = match parts[..] {
             ["api", "models", owner, name, route @ ("revision" | "tree"), revision] => {
                 (route, owner, name, revision, &[][..])
@@ -254,8 +274,9 @@ impl Server {
             _ => return None,
         };
         let repo = state.repos.get(&format!("{owner}/{name}"))?;
+        let revision = repo.branches.get(revision).map_or(revision, String::as_str);
         let (commit, files) =
-            repo.commits.iter().rfind(|(commit, _)| revision == "main" || commit == revision)?;
+            repo.commits.iter().rfind(|(commit, _)| revision == "main" || commit.starts_with(revision))?;
         let has_access = repo.token.is_none() || repo.token == request.token || self.is_storage;
         Some(match route {
             "revision" => Response::new(200, String::new(), &format!(r#"{{"sha": "{commit}"}}"#)),
@@ -305,7 +326,7 @@ fn node(path: &str, File { bytes, checksum }: &File, has_access: bool) -> String
 }
 
 fn is_lfs(name: &str) -> bool {
-    [".safetensors", ".gguf", ".bin", ".onnx"].iter().any(|extension| name.ends_with(extension))
+    [".safetensors", ".gguf", ".bin", ".pth", ".onnx"].iter().any(|extension| name.ends_with(extension))
 }
 
 /// Git's SHA-1 of a blob.

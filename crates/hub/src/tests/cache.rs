@@ -133,22 +133,23 @@ fn a_gguf_of_an_older_revision_is_still_found() {
 /// A snapshot as another tool leaves it: no listing, and no `generation_config.json`.
 fn foreign_snapshot(setup: &Setup, branch: &str) -> PathBuf {
     let commit = setup.publish_model(b"weights");
-    let folder = setup.repo_folder().join("snapshots").join(&commit);
-    for (name, bytes) in [("config.json", CONFIG), ("tokenizer.json", b"[1]"), (WEIGHTS, b"weights")] {
-        write(&folder.join(name), bytes);
-    }
-    write(&setup.repo_folder().join("refs").join(branch), commit);
-    folder
+    let files = [("config.json", CONFIG), ("tokenizer.json", b"[1]"), (WEIGHTS, b"weights")];
+    setup.fetch_as_another_tool(&commit, Some(branch), &files)
 }
 
 #[test]
-fn another_tools_snapshot_is_completed_once_at_its_own_revision() {
-    let setup = Setup::new();
+fn another_tools_snapshot_is_completed_once_at_its_own_revision_or_refused() {
+    let mut setup = Setup::new();
     let folder = foreign_snapshot(&setup, "main");
     setup.publish_model(b"newer");
-    setup.mock.fail("", 1, Fault::Status(503));
-    assert_eq!(setup.resolve(REPO).unwrap(), folder);
-    assert_eq!(setup.mock.take_requests().len(), 1);
+    setup.config.offline = true;
+    assert_fails(
+        setup.resolve(REPO),
+        &["generation_config.json", "HF_HUB_OFFLINE", folder.to_str().unwrap()],
+    );
+    setup.config.offline = false;
+    setup.mock.fail("", 4, Fault::Status(503));
+    assert_fails(setup.resolve(REPO), &["generation_config.json", "503", folder.to_str().unwrap()]);
 
     assert_eq!(setup.resolve(REPO).unwrap(), folder);
     assert!(folder.join("generation_config.json").exists());
@@ -182,6 +183,53 @@ fn another_branch_is_not_taken_for_main() {
     assert_fails(setup.resolve(REPO), &["HF_HUB_OFFLINE"]);
 }
 
+#[test]
+fn a_commit_that_was_fetched_by_its_hash_is_not_taken_for_main() {
+    let mut setup = Setup::new();
+    let files = [("m-Q4_K_M.gguf", &b"old"[..])];
+    let old = setup.mock.publish(REPO, &files);
+    setup.fetch_as_another_tool(&old, None, &files);
+    setup.mock.publish(REPO, &[("m-Q4_K_M.gguf", b"newest")]);
+    let pinned = format!("{REPO}@{old}:Q4_K_M");
+    setup.config.offline = true;
+    assert_fails(setup.resolve(REPO), &["HF_HUB_OFFLINE", &pinned]);
+    assert_eq!(fs::read(setup.resolve(&pinned).unwrap()).unwrap(), b"old");
+    setup.config.offline = false;
+    assert_eq!(fs::read(setup.resolve(REPO).unwrap()).unwrap(), b"newest");
+    assert_eq!(setup.listed(), [(format!("{REPO}:Q4_K_M"), 6, true), (pinned, 3, true)]);
+}
+
+#[test]
+fn a_revision_is_fetched_once_and_leaves_main_alone() {
+    let setup = Setup::new();
+    let old = setup.publish_model(b"old");
+    setup.publish_model(b"newest");
+    setup.mock.branch(REPO, "refs/pr/1", &old);
+    for revision in ["refs/pr/1", &old[..7], &old] {
+        let model = format!("{REPO}@{revision}");
+        assert_eq!(fs::read(setup.resolve(&model).unwrap().join(WEIGHTS)).unwrap(), b"old");
+        setup.mock.take_requests();
+        assert!(setup.resolve(&model).unwrap().ends_with(&old) && setup.mock.take_requests().is_empty());
+    }
+    assert_eq!(names_in(&setup.repo_folder().join("refs")), [&old[..7], "refs/pr/1"]);
+    assert_eq!(fs::read(setup.resolve("acme/tiny@main").unwrap().join(WEIGHTS)).unwrap(), b"newest");
+    assert_fails(setup.resolve("acme/tiny@v9"), &["404", "revision"]);
+
+    setup.hub().remove(&name("acme/tiny@refs/pr/1")).unwrap();
+    assert_eq!(names_in(&setup.repo_folder().join("refs")), ["main"]);
+    assert_eq!(setup.listed(), [(REPO.into(), 11 + CONFIG.len() as u64, true)]);
+}
+
+#[test]
+fn links_can_be_turned_off() {
+    let mut setup = Setup::with_model();
+    setup.set_variables(&[("HF_HUB_DISABLE_SYMLINKS", "1")]);
+    let file = setup.resolve(REPO).unwrap().join(WEIGHTS);
+    assert!(!file.is_symlink() && fs::read(file).unwrap() == weights(0));
+    assert_eq!(setup.hub().remove(&name(REPO)).unwrap().left, None);
+    assert!(!setup.repo_folder().exists());
+}
+
 #[cfg(unix)]
 #[test]
 fn any_folder_of_the_cache_may_be_a_link() {
@@ -198,5 +246,9 @@ fn any_folder_of_the_cache_may_be_a_link() {
         fs::create_dir(disk).unwrap();
         assert_eq!(fs::read(setup.resolve(REPO).unwrap().join(WEIGHTS)).unwrap(), weights(0), "{place}");
         assert!(setup.listed()[0].2, "{place}");
+        assert!(
+            setup.hub().remove(&name(REPO)).unwrap().freed > 600_000 && setup.listed().is_empty(),
+            "{place}"
+        );
     }
 }

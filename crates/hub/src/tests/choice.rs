@@ -13,6 +13,12 @@ fn names_are_told_apart() {
         ("a/b-GGUF:q8_0", "a/b-GGUF:q8_0"),
         ("a/b:sub/file.gguf", "a/b:sub/file.gguf"),
         ("hf.co/src/b:F16", "src/b:F16"),
+        ("a/b@v1.0", "a/b@v1.0"),
+        ("a/b@main:F16", "a/b:F16"),
+        ("a/b:F16@refs/pr/1", "a/b@refs/pr/1:F16"),
+        ("a/b:m@2x.pth", "a/b:m@2x.pth"),
+        ("https://huggingface.co/a/b/blob/refs%2Fpr%2F1/my%20m.gguf", "a/b@refs/pr/1:my m.gguf"),
+        ("hf.co/a/b/tree/other-branch", "a/b@other-branch"),
         ("https://huggingface.co/a/b/", "a/b"),
         ("https://huggingface.co/a/b/tree/main", "a/b"),
         ("https://huggingface.co/a/b/blob/main/sub/m.gguf", "a/b:sub/m.gguf"),
@@ -27,25 +33,20 @@ fn names_are_told_apart() {
 fn a_mistyped_path_is_not_a_download() {
     for text in [
         "./model", "../a", "/no/such", "~/model", "a/b/c", "a/b/", "llama", "a/b.GGUF", "src/tiny", r"C:\a",
-        "a/b:", "a b/c",
+        "a/b:", "a b/c", "a/b@", "a/b@../c", "a/x4.pth",
     ] {
         assert_fails(ModelName::parse(text), &["no such file or folder", text]);
     }
     assert_fails(ModelName::parse(""), &["empty"]);
     assert_fails(ModelName::parse("ollama:"), &["no name follows"]);
-    assert_fails(ModelName::parse("hf.co/a/b/tree/other-branch"), &["not a repository"]);
+    assert_fails(ModelName::parse("hf.co/a/b/discussions/1"), &["not a repository"]);
     assert_fails(ModelName::parse("hf.co/a/../b"), &["not a repository"]);
 }
 
 #[test]
 fn settings_follow_huggingface_hub() {
-    let home = TempDir::new().unwrap();
-    let home = home.path();
-    let with = |variables: &[(&str, &str)]| {
-        Config::from_variables(home.into(), |name| {
-            variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into())
-        })
-    };
+    let setup = Setup::new();
+    let (home, with) = (setup.home.path(), |variables: &[(&str, &str)]| setup.config_from(variables));
     write(&home.join("hf/token"), "saved\r\n");
 
     let plain = with(&[("HF_HOME", ""), ("HF_TOKEN", ""), ("HF_HUB_OFFLINE", "0")]);
@@ -56,6 +57,13 @@ fn settings_follow_huggingface_hub() {
         (moved.cache, moved.token.as_deref(), moved.offline),
         (home.join("hf/hub"), Some("saved"), true)
     );
+    assert!(with(&[("TRANSFORMERS_OFFLINE", "1"), ("HF_HUB_OFFLINE", "")]).offline);
+    assert!(!with(&[("TRANSFORMERS_OFFLINE", "1"), ("HF_HUB_OFFLINE", "0")]).offline);
+    assert_eq!(with(&[("HF_HUB_CACHE", "$A/${A}b/$B/$"), ("A", "a")]).cache, Path::new("a/ab/$B/$"));
+    write(&home.join("hf/stored_tokens"), "[oauth-a]\nexpires_at = 1\n\n[oauth-b]\nhf_token = of-b\n");
+    let of_profile =
+        |profile| with(&[("HF_HOME", "~/hf"), ("HF_TOKEN", "other"), ("HF_PROFILE", profile)]).token;
+    assert_eq!(["a", "b", "c"].map(of_profile), [None, Some("of-b".into()), None]);
     let set = with(&[
         ("HF_HOME", "~/hf"),
         ("HF_HUB_CACHE", "c"),
@@ -117,6 +125,8 @@ fn a_gguf_is_chosen_by_its_quantisation() {
         split[0],
         split[1],
     ];
+    let sidecars =
+        ["m-Q8_0.gguf", "mtp-m-Q4_K_M.gguf", "dflash-m-Q8_0.gguf", "MTP/m-Q8_0-MTP.gguf", "m-mtp-Q4_0.gguf"];
     for (published, tag, expected) in [
         (&all[..], "", &["m-Q4_K_M.gguf"][..]),
         (&all, ":q4_k", &["m.Q4_K.gguf"]),
@@ -125,6 +135,13 @@ fn a_gguf_is_chosen_by_its_quantisation() {
         (&all, ":F16", &["m-fp16.gguf"]),
         (&all, ":m-BF16.gguf", &["m-BF16.gguf"]),
         (&all, ":Q6_K", &split),
+        (&all, ":latest", &["m-Q4_K_M.gguf"]),
+        (&["m-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf", "m-UD-IQ4_K_XL.gguf"], ":q4_k_xl", &["m-UD-Q4_K_XL.gguf"]),
+        (&sidecars, "", &["m-Q8_0.gguf"]),
+        (&sidecars, ":Q8_0", &["m-Q8_0.gguf"]),
+        (&["imatrix_unsloth.gguf", "m.imatrix.gguf", "model.gguf"], "", &["model.gguf"]),
+        (&["m-mtp-Q4_0.gguf", "m-imatrix-Q8_0.gguf", "mtp-m-Q4_0.gguf"], ":Q4_0", &["m-mtp-Q4_0.gguf"]),
+        (&["m-imatrix-Q8_0.gguf", "m-Q8_0.gguf"], ":m-imatrix-Q8_0.gguf", &["m-imatrix-Q8_0.gguf"]),
         (
             &["Qwen3-F16.gguf", "Qwen3-IQ1_S.gguf", "Qwen3-Q5_K_M.gguf", "Qwen3-Q8_0.gguf"],
             "",
@@ -140,8 +157,7 @@ fn a_gguf_is_chosen_by_its_quantisation() {
         let setup = Setup::new();
         let snapshot = setup.repo_folder().join("snapshots").join(setup.publish_names(published));
         assert_eq!(setup.resolve(&format!("{REPO}{tag}")).unwrap(), snapshot.join(expected[0]));
-        // Towers come along only from the model's own folder, where they are looked for.
-        let towers = published.iter().filter(|name| name.starts_with("mmproj") && !expected[0].contains('/'));
+        let towers = published.iter().filter(|name| name.starts_with("mmproj"));
         let mut expected = Vec::from_iter(expected.iter().chain(towers).copied());
         expected.sort();
         assert_eq!(names_in(&snapshot), expected);
@@ -222,7 +238,9 @@ impl Observer for Refuser {
                 assert_eq!(head.leading(10)?.len(), 10);
                 head.leading(5000)?.to_vec()
             }
-            Preview::Safetensors(_) | Preview::Diffusers { .. } => panic!("it is a language model"),
+            Preview::Safetensors(_) | Preview::Pickle(_) | Preview::Diffusers { .. } => {
+                panic!("it is a language model")
+            }
         };
         Err("cannot run".into())
     }
@@ -250,6 +268,7 @@ fn a_model_can_be_refused_before_its_weights() {
 #[test]
 fn the_files_for_pictures_and_sound_come_along() {
     let folder = ["config.json", WEIGHTS, "preprocessor_config.json", "processor_config.json"];
+    let nested = ["BF16/m-BF16.gguf", "Q8_0/m-Q8_0.gguf", "Q8_0/mmproj-F32.gguf", "mmproj-F16.gguf"];
     let two_models = ["a-Q4_0.gguf", "b-Q8_0.gguf", "mmproj-a-f16.gguf", "mmproj-b-Q8_0.gguf", "c-F16.gguf"];
     for (published, tag, expected) in [
         (&folder[..], "", &folder[..]),
@@ -258,6 +277,8 @@ fn the_files_for_pictures_and_sound_come_along() {
             "",
             &["m-Q4_0.gguf", "mmproj-F16.gguf"],
         ),
+        (&nested, ":BF16", &["BF16/m-BF16.gguf", "mmproj-F16.gguf"]),
+        (&nested, ":Q8_0", &["Q8_0/m-Q8_0.gguf", "Q8_0/mmproj-F32.gguf"]),
         (&two_models, ":Q8_0", &["b-Q8_0.gguf", "mmproj-b-Q8_0.gguf"]),
         (&two_models, ":F16", &["c-F16.gguf"]),
     ] {
@@ -285,7 +306,7 @@ fn an_mmproj_file_is_shared_and_a_model_runs_without_it() {
     assert_eq!(names_in(&snapshot), [names[0], names[2]]);
 
     setup.resolve(&eight).unwrap();
-    assert_eq!(setup.hub().remove(&name(&four)).unwrap(), 11);
+    assert_eq!(setup.hub().remove(&name(&four)).unwrap().freed, 11);
     setup.hub().remove(&name(&eight)).unwrap();
     assert!(!setup.repo_folder().exists());
 }

@@ -1,6 +1,6 @@
 //! A hub, a network and a disk that fail.
 
-use pewter_testing::hub::Fault;
+use pewter_testing::hub::{EXPIRED_TOKEN, Fault};
 
 use super::*;
 use crate::Error;
@@ -98,7 +98,10 @@ fn each_refusal_names_its_remedy() {
         (Fault::Status(403), 1, ["403", "accept its terms"]),
         (Fault::Status(404), 1, ["404", "check the name"]),
         (Fault::Status(429), 4, ["429", "try again later"]),
-        (Fault::RetryAfter(300), 1, ["429", "in 300 s"]),
+        (Fault::RetryAfter(3000), 1, ["429", "in 3000 s"]),
+        (Fault::RateLimit(r#""api";r=0;t=900"#), 1, ["429", "in 901 s"]),
+        (Fault::RateLimit(r#""api"; r=5; t=9000, "resolvers"; r=0; t=700"#), 1, ["429", "in 701 s"]),
+        (Fault::RateLimit(r#""api";r=5;t=900"#), 4, ["429", "try again later"]),
         (Fault::Status(503), 4, ["503", "try again later"]),
         (Fault::Page("<html>"), 1, ["did not answer as a model hub", "HF_ENDPOINT"]),
         (Fault::Page(r#"{"sha": "../x"}"#), 1, ["as the commit", "HF_ENDPOINT"]),
@@ -117,6 +120,7 @@ fn passing_failures_and_silence_are_retried() {
     let mut setup = Setup::with_model();
     setup.config.timeout = Duration::from_secs(1);
     setup.mock.fail("main", 2, Fault::RetryAfter(0));
+    setup.mock.fail("main", 1, Fault::RateLimit(r#""api";r=0;t=0"#));
     setup.mock.fail(WEIGHTS, 1, Fault::Status(403));
     setup.mock.fail(WEIGHTS, 1, Fault::Delay(Duration::from_secs(60)));
     assert_downloads(&setup);
@@ -141,6 +145,29 @@ fn the_token_goes_to_the_hub_alone() {
     assert!(
         requests.iter().all(|request| request.token.as_deref() == (!request.is_storage).then_some("secret"))
     );
+}
+
+#[test]
+fn a_public_model_is_fetched_without_an_expired_token() {
+    let mut setup = Setup::with_model();
+    setup.config.token = Some(EXPIRED_TOKEN.into());
+    assert_downloads(&setup);
+    assert_eq!(setup.mock.take_requests().iter().filter(|request| request.token.is_some()).count(), 1);
+    setup.publish_model(&weights(1));
+    setup.mock.gate(REPO, "secret");
+    assert_fails(setup.hub().pull(&name(REPO), &mut ()), &["refuses your token", "renew HF_TOKEN"]);
+}
+
+#[test]
+fn no_token_is_sent_where_the_user_has_ruled_that_out() {
+    let mut setup = Setup::with_model();
+    write(&setup.home.path().join(".cache/huggingface/token"), "secret");
+    setup.set_variables(&[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"), ("HF_TOKEN", "secret")]);
+    assert_downloads(&setup);
+    setup.publish_model(&weights(1));
+    setup.mock.gate(REPO, "secret");
+    assert_fails(setup.hub().pull(&name(REPO), &mut ()), &["401", "unset HF_HUB_DISABLE_IMPLICIT_TOKEN"]);
+    assert!(setup.mock.take_requests().iter().all(|request| request.token.is_none()));
 }
 
 #[test]

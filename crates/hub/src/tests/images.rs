@@ -78,6 +78,7 @@ fn a_repositorys_only_safetensors_file_is_its_model() {
     assert_eq!(fs::read(&file).unwrap(), b"x4.safetensors");
     assert_eq!(names_in(file.parent().unwrap()), ["x4.safetensors"]);
     assert_eq!(setup.listed(), [(REPO.into(), 14, true)]);
+    assert_eq!(fs::read(setup.resolve("acme/tiny:x4.pth").unwrap()).unwrap(), b"x4.pth");
 }
 
 #[test]
@@ -93,6 +94,6 @@ fn one_of_several_files_is_named_listed_and_removed() {
     assert!(setup.resolve(&by_name).unwrap().ends_with(files[2]));
     assert!(setup.resolve(&by_path).unwrap().ends_with(files[1]));
     assert_eq!(setup.listed(), [(by_name.clone(), 24, true), (by_path.clone(), 19, true)]);
-    assert_eq!(setup.hub().remove(&name(&by_name)).unwrap(), 24);
+    assert_eq!(setup.hub().remove(&name(&by_name)).unwrap().freed, 24);
     assert_eq!(setup.listed(), [(by_path, 19, true)]);
 }

@@ -3,12 +3,15 @@ mod choice;
 mod faults;
 mod images;
 mod local;
+mod proxies;
+mod removal;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use pewter_testing::hub::MockHub;
+use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use crate::cache::walk;
@@ -54,6 +57,38 @@ impl Setup {
     /// Publishes files that each hold their own name.
     fn publish_names(&self, names: &[&str]) -> String {
         self.mock.publish(REPO, &names.iter().map(|name| (*name, name.as_bytes())).collect::<Vec<_>>())
+    }
+
+    /// Puts files of a commit into the cache as `huggingface_hub` does, with a ref unless it was asked for by its hash.
+    fn fetch_as_another_tool(&self, commit: &str, branch: Option<&str>, files: &[(&str, &[u8])]) -> PathBuf {
+        let folder = self.repo_folder().join("snapshots").join(commit);
+        for (name, bytes) in files {
+            let checksum = String::from_iter(Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")));
+            let blob = self.repo_folder().join("blobs").join(checksum);
+            fs::create_dir_all(&folder).unwrap();
+            if !blob.exists() {
+                write(&blob, bytes);
+            }
+            #[cfg(unix)]
+            std::os::unix::fs::symlink(&blob, folder.join(name)).unwrap();
+            #[cfg(not(unix))]
+            fs::rename(&blob, folder.join(name)).unwrap();
+        }
+        branch.iter().for_each(|branch| write(&self.repo_folder().join("refs").join(branch), commit));
+        folder
+    }
+
+    /// The settings of a user whose home this is.
+    fn config_from(&self, variables: &[(&str, &str)]) -> Config {
+        Config::from_variables(self.home.path().into(), |name| {
+            variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into())
+        })
+    }
+
+    /// Takes those settings, but for where the hub and the cache are.
+    fn set_variables(&mut self, variables: &[(&str, &str)]) {
+        let Config { cache, endpoint, retry_delay, .. } = self.config.clone();
+        self.config = Config { cache, endpoint, retry_delay, ..self.config_from(variables) };
     }
 
     fn hub(&self) -> Hub {
