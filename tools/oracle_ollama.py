@@ -3,7 +3,7 @@
 
     oracle_ollama.py FIXTURES
 
-FIXTURES/ollama/manifests, blobs  a store with FIXTURES/qwen3_5 and FIXTURES/gemma4, as `ollama create` writes it
+FIXTURES/ollama/manifests, blobs  what `ollama create` makes of FIXTURES/qwen3_5 and FIXTURES/gemma4
 FIXTURES/ollama/prompts.json      templates, conversations, and the prompt for each pair
 
 It starts its own server, from the `ollama` on the PATH. The fixtures are from conda-forge's version 0.24.0.
@@ -46,23 +46,29 @@ TEMPLATES = {
     "no response": "{{- with .System }}{{ . }} {{ else }}(none) {{ end -}}\r\n Q: {{ .Prompt }}\r\nA:",
     "guarded response": "Q: {{ .Prompt }} A:{{ if .Response }} {{ .Response }};{{ end }} next ",
     "messages": (
-        "{{- /* a comment, with }} in it */ -}}\n{{ .System }}|{% raw %}\\\"{#"
-        "{{- range $i, $m := .Messages }}{{ if eq .Role \"system\" }}{{ continue }}{{ end }}\n"
+        '{{- /* a comment, with }} in it */ -}}\n{{ .System }}|{% raw %}\\"{#'
+        '{{- range $i, $m := .Messages }}{{ if eq .Role "system" }}{{ continue }}{{ end }}\n'
         "{{- $last := eq (len (slice $.Messages $i)) 1 }}<{{ $i }} {{ $m.Role }} {{ $last }}>"
         '{{ if eq .Role "user" "tool" }}{{ .Content | json }}{{ else if not .Content }}{{ `"` }}'
         '{{ else }}{{ .Content }}{{ "\\n" }}{{ end }}{{ end }}{{ (index .Messages 0).Role }}'
     ),
     "variables": (
-        "{{ $n := -1 }}{{ $x := \"outer\" }}{{ range $i, $_ := .Messages }}{{ $x := .Role }}"
-        '{{ if and (eq $x "user") (ge $i 0) }}{{ $n = $i }}{{ end }}{{ if gt $i 2 }}{{ break }}{{ end }}{{ end }}'
-        '{{ $n }} {{ $x }} {{ or .System "silent" }} {{ len (slice .Messages 0 1) }} {{ lt $n 1 }} {{ ne $n 0 }}'
-        "{{ range .Tools }}{{ else }} no tools{{ end }}{{ with $s := .System }} {{ $s }}{{ else with 3 }} {{ . }}{{ end }}"
+        '{{ $n := -1 }}{{ $x := "outer" }}{{ range $i, $_ := .Messages }}{{ $x := .Role }}'
+        '{{ if and (eq $x "user") (ge $i 0) }}{{ $n = $i }}{{ end }}'
+        "{{ if gt $i 2 }}{{ break }}{{ end }}{{ end }}"
+        '{{ $n }} {{ $x }} {{ or .System "silent" }} {{ len (slice .Messages 0 1) }} '
+        "{{ lt $n 1 }} {{ ne $n 0 }}"
+        "{{ range .Tools }}{{ else }} no tools{{ end }}"
+        "{{ with $s := .System }} {{ $s }}{{ else with 3 }} {{ . }}{{ end }}"
     ),
     "tools": (
         "{{ range .Tools }}{{ json . }}\n{{ .Function.Name }}: {{ .Function.Description }}"
-        "{{ range $name, $p := .Function.Parameters.Properties }} {{ $name }}={{ $p.Type }}{{ end }}\n{{ end }}"
-        "{{ range .Messages }}{{ .Role }}: {{ if and $.IsThinkSet .Thinking }}<think>{{ .Thinking }}</think>{{ end }}"
-        "{{ .Content }}{{ range .ToolCalls }}[{{ .Function.Name }} {{ .Function.Arguments }}]{{ end }}\n{{ end }}"
+        "{{ range $name, $p := .Function.Parameters.Properties }} "
+        "{{ $name }}={{ $p.Type }}{{ end }}\n{{ end }}"
+        "{{ range .Messages }}{{ .Role }}: "
+        "{{ if and $.IsThinkSet .Thinking }}<think>{{ .Thinking }}</think>{{ end }}"
+        "{{ .Content }}{{ range .ToolCalls }}[{{ .Function.Name }} {{ .Function.Arguments }}]"
+        "{{ end }}\n{{ end }}"
         "{{ if .Think }}think{{ else if .IsThinkSet }}answer{{ end }}"
     ),
 }
@@ -74,7 +80,10 @@ def said(*pairs: str) -> list[Json]:
 
 PROPERTIES = {"day": {"type": "integer"}, "port": {"type": "string", "description": "Where"}}
 PARAMETERS = {"type": "object", "required": ["port"], "properties": PROPERTIES}
-TOOL = {"type": "function", "function": {"name": "tide", "description": "High water", "parameters": PARAMETERS}}
+TOOL = {
+    "type": "function",
+    "function": {"name": "tide", "description": "High water", "parameters": PARAMETERS},
+}
 CALL = {"function": {"name": "tide", "arguments": {"day": 3, "port": "Oban"}}}
 CHATS: dict[str, Json] = {
     "one": {"messages": said("user: Hi")},

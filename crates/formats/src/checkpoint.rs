@@ -192,6 +192,8 @@ impl Checkpoint {
     pub fn generation_defaults(&self) -> Result<GenerationDefaults> {
         let config = match &self.source {
             Source::Gguf(gguf) => return GenerationDefaults::from_gguf(gguf.metadata(), gguf.modelfile()),
+            // Whisper's settings, for one, would hide the reason why a model cannot generate.
+            Source::Folder { .. } if self.config().is_err() => return Ok(GenerationDefaults::default()),
             Source::Folder { config, .. } => config,
         };
         let (path, name) = (self.path.join(GENERATION_CONFIG), self.name_of(GENERATION_CONFIG));

@@ -29,14 +29,14 @@ pub fn is_gguf(path: &Path) -> bool {
 pub struct Gguf {
     metadata: Metadata,
     pub(crate) tensors: Tensors,
-    modelfile: Option<Modelfile>,
+    modelfile: Option<Box<Modelfile>>,
 }
 
 impl Gguf {
     /// Opens a file, the whole of a split model from any of its files, or the model of an Ollama manifest.
     pub fn open(path: &Path) -> Result<Self> {
         if let Some(manifest) = Manifest::find(path)? {
-            let modelfile = Some(manifest.modelfile()?);
+            let modelfile = Some(manifest.modelfile()?.into());
             return Ok(Self { modelfile, ..Self::open_parts(&manifest.model_files()?)? });
         }
         let (file, header) = open_one(path)?;
@@ -51,7 +51,7 @@ impl Gguf {
 
     /// What Ollama's layers add to the file, if it was opened by its manifest.
     pub fn modelfile(&self) -> Option<&Modelfile> {
-        self.modelfile.as_ref()
+        self.modelfile.as_deref()
     }
 
     /// Whether it is from Ollama's store, or has a key that only Ollama's converter writes.

@@ -140,3 +140,17 @@ fn counted_repetitions_are_read_as_oniguruma_does() {
         );
     }
 }
+
+#[test]
+fn a_config_that_contradicts_its_tokenizer_is_refused() {
+    let tokenizer = fs::read_to_string(pewter_testing::fixture("qwen3_5/tokenizer.json")).unwrap();
+    let with = |adds_space: bool| {
+        let config =
+            json!({ "tokenizer_class": "Qwen2Tokenizer", "add_prefix_space": adds_space }).to_string();
+        Tokenizer::from_folder(
+            folder(&[("tokenizer.json", &tokenizer), ("tokenizer_config.json", &config)]).path(),
+        )
+    };
+    with(false).unwrap();
+    assert_fails(with(true), "add_prefix_space");
+}

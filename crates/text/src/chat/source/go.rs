@@ -191,10 +191,11 @@ impl<'a> Writer<'a> {
                 self.blocks.push(block);
             }
             [Token::Word(keyword @ ("break" | "continue"))] => self.tag(keyword),
-            _ => match self.assignment(tokens)? {
-                (None, value) => self.print(&format!("show({value})")),
-                (Some(_), _) => {}
-            },
+            _ => {
+                if let (None, value) = self.assignment(tokens)? {
+                    self.print(&format!("show({value})"));
+                }
+            }
         }
         Ok(())
     }

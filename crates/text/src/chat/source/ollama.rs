@@ -10,16 +10,24 @@ use crate::{Chat, ChatTemplate, Error, Result, Tokenizer};
 /// A family for which Ollama has a renderer, and whose template its converter often leaves out.
 struct Family {
     architecture: &'static str,
-    /// How the names of its renderers start.
+    /// The renderers that write what `template` does.
     renderers: &'static [&'static str],
+    /// How the names of those for its later models start. Only a file's own template stands in for them.
+    relatives: &'static [&'static str],
     template: &'static str,
 }
 
 const FAMILIES: [Family; 2] = [
-    Family { architecture: "gemma4", renderers: &["gemma4"], template: include_str!("gemma4.jinja") },
+    Family {
+        architecture: "gemma4",
+        renderers: &["gemma4", "gemma4-small"],
+        relatives: &["gemma4"],
+        template: include_str!("gemma4.jinja"),
+    },
     Family {
         architecture: "qwen35",
-        renderers: &["qwen3.", "ornith"],
+        renderers: &["qwen3.5"],
+        relatives: &["qwen3.", "ornith"],
         template: include_str!("qwen3_5.jinja"),
     },
 ];
@@ -34,7 +42,16 @@ impl ChatTemplate {
         let metadata = gguf.metadata();
         let architecture = metadata.get::<&str>("general.architecture")?;
         let family = FAMILIES.iter().find(|family| Some(family.architecture) == architecture);
-        let own = match (Sources::from_gguf(metadata), family) {
+        let stated = Sources::from_gguf(metadata);
+        let has_template = stated.is_ok();
+        // A renderer is Ollama's copy of a model's own template.
+        let is_known = |name: &str| {
+            family.is_some_and(|Family { renderers, relatives, .. }| {
+                renderers.contains(&name)
+                    || (has_template && relatives.iter().any(|start| name.starts_with(start)))
+            })
+        };
+        let own = match (stated, family) {
             (Err(Error::NoChatTemplate(origin)), Some(family)) if gguf.is_ollamas() => {
                 Ok(Sources { origin, default: family.template.into(), tool_use: None })
             }
@@ -42,11 +59,7 @@ impl ChatTemplate {
         };
         let Some(modelfile) = gguf.modelfile() else { return Self::compile(own?) };
         match (&modelfile.renderer, &modelfile.template) {
-            // A renderer is Ollama's copy of a family's own template.
-            (Some(name), _)
-                if !family
-                    .is_some_and(|family| family.renderers.iter().any(|start| name.starts_with(start))) =>
-            {
+            (Some(name), _) if !is_known(name) => {
                 Err(unsupported(modelfile, &format!("is built into Ollama as the renderer {name:?}")))
             }
             (None, Some(template)) if family.is_none() || template.trim() != PLACEHOLDER => {

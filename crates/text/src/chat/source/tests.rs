@@ -123,6 +123,7 @@ fn a_models_layers_choose_its_template() {
         (llama, Some("{{ .Prompt }}"), "", "Hi"),
         (qwen, Some("{{ .Prompt }}"), "", own),
         (qwen, Some("### {{ .Prompt }}"), "qwen3.5", own),
+        (qwen, None, "qwen3.8", own),
         (qwen, Some("### {{ .Prompt }}"), "", "### Hi"),
     ] {
         let layers = Vec::from_iter(template.map(|source| ("template", source)));
@@ -168,10 +169,7 @@ fn the_built_in_templates_write_what_the_published_ones_do() {
         let (gguf, tokenizer) = (Gguf::open(&manifest).unwrap(), tokenizer(family));
         let ours = ChatTemplate::for_gguf_model(&gguf, &tokenizer).unwrap();
         let theirs = ChatTemplate::from_file(&published).unwrap();
-        // Reasoning in a message's text is taken out before any template sees it.
-        for (name, chat) in
-            chats.iter().filter(|(name, _)| !["reasoning", "recording"].contains(&name.as_str()))
-        {
+        for (name, chat) in chats.iter().filter(|(name, _)| family == "gemma4" || *name != "recording") {
             for thinks in [true, false] {
                 let mut chat = Chat::from_json(chat.clone()).unwrap();
                 chat.variables.insert("enable_thinking".into(), thinks.into());

@@ -49,6 +49,8 @@ pub(super) fn load(path: &Path) -> Result<Parts> {
     let mut components = Components::new(file, &json)?;
     if components.spelling == Spelling::Pieces {
         follow_llama_class(config, &mut components)?;
+    } else {
+        check_prefix_space(config, &components)?;
     }
     let vocabulary = vocabulary(file, model, &added, components.spelling)?;
     let merger = Merger {
@@ -176,6 +178,20 @@ fn follow_llama_class(config: Fields, components: &mut Components) -> Result<()>
             .steps
             .extend(space_prefix.then_some(Step::StartWith { character: SPACE_MARK, only_first }));
         components.strips_leading_space = space_prefix;
+    }
+    Ok(())
+}
+
+/// For these classes transformers takes the setting from the config, and other tools from `tokenizer.json`.
+fn check_prefix_space(config: Fields, components: &Components) -> Result<()> {
+    let class: &str = config.get("tokenizer_class")?.unwrap_or_default();
+    let adds_space =
+        components.steps.iter().any(|step| matches!(step, Step::StartWith { character: ' ', .. }));
+    if ["GPT2", "Qwen"].iter().any(|family| class.starts_with(family))
+        && config.get("add_prefix_space")? == Some(true)
+        && !adds_space
+    {
+        return Err(config.wrong("add_prefix_space", "it is on, but tokenizer.json has it off").into());
     }
     Ok(())
 }
