@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use regex_automata::meta::Regex;
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
 use super::probe::Support;
@@ -153,13 +154,18 @@ fn complete_tool(tool: &mut Value, dialect: &dyn Dialect) {
 
 /// Earlier arguments as an object. A text that holds none is shown as it is.
 fn parse_arguments(text: &str) -> Value {
+    let mended = || exact_object(&parse_object(text, &Types::any()).ok()?);
+    exact_object(text).or_else(mended).unwrap_or_else(|| json!({ "invalid_json": text }))
+}
+
+/// A template would round an integer of over 64 bits, so it gets the digits as a string.
+fn exact_object(json: &str) -> Option<Value> {
     static STRINGS_AND_NUMBERS: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r#"(?s)"([^"\\]|\\.)*"|-?[0-9][-+.0-9eE]*"#).expect("the pattern is valid")
     });
-    let Ok(json) = parse_object(text, &Types::any()) else { return json!({ "invalid_json": text }) };
-    // A template would round an integer of over 64 bits, so it gets the digits as a string.
+    serde_json::from_str::<IgnoredAny>(json).ok()?;
     let (mut exact, mut done) = (String::new(), 0);
-    for found in STRINGS_AND_NUMBERS.find_iter(&json) {
+    for found in STRINGS_AND_NUMBERS.find_iter(json) {
         let word = &json[found.range()];
         let is_integer = word.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit());
         if is_integer && word.parse::<i64>().is_err() && word.parse::<u64>().is_err() {
@@ -167,7 +173,7 @@ fn parse_arguments(text: &str) -> Value {
             done = found.end();
         }
     }
-    serde_json::from_str(&(exact + &json[done..])).unwrap_or_else(|_| json!({ "invalid_json": text }))
+    serde_json::from_str(&(exact + &json[done..])).ok().filter(Value::is_object)
 }
 
 fn calls_as_text(message: &mut Value) {

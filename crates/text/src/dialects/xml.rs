@@ -22,6 +22,7 @@ const END_FUNCTION: &str = "</function>";
 /// These two lack their last character, since that varies.
 const PARAMETER: &str = "<parameter";
 const END_PARAMETER: &str = "</parameter";
+const USUAL_PARAMETER: &str = "<parameter=";
 const OPENERS: [&str; 3] = [OPEN, FUNCTION, NAMED_FUNCTION];
 const MAX_DEPTH: usize = 16;
 
@@ -209,10 +210,10 @@ async fn ends_value(reader: &mut Reader, call: &Call<'_>, key: &str, start: usiz
         require(skip_to_close(reader, None).await)?;
         false
     } else if reader.sees(PARAMETER).await {
-        let name = head(reader, PARAMETER).await;
-        reader.at = tag;
-        let is_expected = name.as_ref().is_ok_and(|name| is_expected(call, name));
-        is_expected || !skip_to_close(reader, Some(call)).await && name.is_ok() && starts_line
+        // Files in XML have such tags too, though never with `=` straight after the name.
+        let (is_usual, is_expected) = (reader.sees(USUAL_PARAMETER).await, is_expected(reader, call).await);
+        is_usual && is_expected
+            || !skip_to_close(reader, Some(call)).await && (is_expected || is_usual && starts_line)
     } else if reader.take(END_FUNCTION).await || reader.take(CLOSE).await {
         let is_last = is_next(reader, &[CLOSE, OPEN, FUNCTION]).await || is_over(reader).await;
         reader.at = tag;
@@ -225,8 +226,12 @@ async fn ends_value(reader: &mut Reader, call: &Call<'_>, key: &str, start: usiz
     require(!is_dropped || count(END_PARAMETER) <= count(PARAMETER)).map(|()| is_dropped)
 }
 
-fn is_expected(call: &Call, key: &str) -> bool {
-    call.types.lists_property(key) && !call.keys.iter().any(|seen| seen == key)
+/// Whether the tag that is next opens a parameter that `call` has yet to get.
+async fn is_expected(reader: &mut Reader, call: &Call<'_>) -> bool {
+    let tag = reader.at;
+    let key = head(reader, PARAMETER).await;
+    reader.at = tag;
+    key.is_ok_and(|key| call.types.lists_property(&key) && !call.keys.contains(&key))
 }
 
 /// Goes past nested parameters to the tag that closes the value, if there is one before `call`'s next parameter.
@@ -237,12 +242,15 @@ async fn skip_to_close(reader: &mut Reader, call: Option<&Call<'_>>) -> bool {
         if reader.sees(END_PARAMETER).await {
             let Some(outer) = depth.checked_sub(1) else { return true };
             depth = outer;
-        } else if let (Some(call), Ok(name)) = (call, head(reader, PARAMETER).await)
-            && is_expected(call, &name)
+        } else if let Some(call) = call
+            && reader.sees(USUAL_PARAMETER).await
+            && is_expected(reader, call).await
         {
             break;
         } else {
-            depth += 1;
+            reader.next().await;
+            let closes_itself = reader.span(|next| !"<>".contains(next)).await.ends_with('/');
+            depth += usize::from(!closes_itself);
         }
         reader.at = tag + 1;
     }

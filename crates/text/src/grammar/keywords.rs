@@ -142,7 +142,9 @@ pub(crate) fn properties(keywords: &Keywords) -> Option<Vec<Property<'_>>> {
         schema,
         is_required: required.iter().any(|other| other == name),
     });
-    (is_closed && is_plain).then(|| properties.collect())
+    let is_possible = |property: &Property| *property.schema != false && property.schema["enum"] != json!([]);
+    (is_closed && is_plain)
+        .then(|| properties.filter(|property| property.is_required || is_possible(property)).collect())
 }
 
 pub(crate) fn items(keywords: &Keywords) -> Option<(&Value, u64, Option<u64>)> {

@@ -120,7 +120,10 @@ fn combines_schemas(schema: &Map<String, Value>) -> bool {
         count(&["properties", "required", "additionalProperties", "minProperties", "items", "prefixItems"])
             > 0;
     let others = count(&["anyOf", "$ref", "enum", "const"]);
-    count(&["allOf", "oneOf", "patternProperties"]) > 0 || others + usize::from(describes_members) > 1
+    let patterns = schema.get("patternProperties").and_then(Value::as_object).map_or(0, Map::len);
+    patterns > 0 && patterns + count(&["properties"]) > 1
+        || count(&["allOf", "oneOf"]) > 0
+        || others + usize::from(describes_members) > 1
 }
 
 /// Visits a schema and those inside it, but not data such as a `default`.

@@ -75,13 +75,10 @@ impl<'a> Types<'a> {
 
     pub fn property(&self, key: &str) -> Self {
         self.inner(|schema| {
-            let matches = |pattern: &str| {
-                regex_automata::meta::Regex::new(pattern).is_ok_and(|pattern| pattern.is_match(key))
-            };
-            let mut patterns = schema["patternProperties"].as_object().into_iter().flatten();
-            (schema["properties"].get(key))
-                .or_else(|| patterns.find(|(pattern, _)| matches(pattern)).map(|(_, schema)| schema))
-                .or(schema.get("additionalProperties").filter(|rest| rest.is_object()))
+            // Where there is one pattern, as in a record, the model means the key to match it.
+            let patterns = schema["patternProperties"].as_object().filter(|patterns| patterns.len() == 1);
+            let rest = schema.get("additionalProperties").filter(|rest| rest.is_object());
+            schema["properties"].get(key).or(rest.xor(patterns.and_then(|patterns| patterns.values().next())))
         })
     }
 

@@ -174,6 +174,7 @@ fn enforced_calls_are_in_its_own_form() {
         "note": {"anyOf": [{"type": "string", "maxLength": 3}, {"type": "null"}], "default": null},
         "tags": {"type": "array", "items": {"type": "string", "minLength": 1}, "minItems": 1, "maxItems": 2},
         "next": {"$ref": "#"},
+        "never": {"not": {}},
     });
     let either = json!({"allOf": [{"$ref": "#/$defs/a"}], "$defs": {"a": {"required": ["a"]}}});
     let tools = [

@@ -243,6 +243,8 @@ fn markup_in_a_value_that_is_closed_is_text() {
         "<parameter=x>\n1\n</parameter>\n<parameter=y>\n2\n</parameter>",
         "Close it with </parameter> and then </function>.",
         "Open it with <parameter=text> or <parameter>.",
+        "<a>\n  <parameter name=\"code\">1</parameter>\n  <parameter>2</parameter>\n  <parameter name=\"z\"/>\n</a>",
+        "<parameters>\n<parameter name=\"code\" value=\"1\"/>\n</parameters>",
         "a</parameter>",
         "<text>a</text>",
         "Use <tool_call> and </tool_call>.",
