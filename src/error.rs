@@ -20,6 +20,7 @@ pub(crate) fn from_engine(error: pewter_engine::Error) -> Error {
             ErrorKind::DeviceLost
         }
         Device(_) | Step { .. } | NotFinite { .. } | Poisoned => ErrorKind::Device,
+        Unavailable(_) => ErrorKind::OutOfMemory,
         Invalid(_) => ErrorKind::InvalidInput,
         ContextExceeded { .. } => ErrorKind::ContextExceeded,
     };

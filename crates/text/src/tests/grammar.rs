@@ -206,7 +206,8 @@ fn a_strict_tool_is_enforced_in_every_form_that_is_read_and_the_others_stay_free
         format!(r#"{{"name": "{name}", "arguments": {{"name": "A", "age": {age}}}}}"#)
     };
     let in_xml = |name: &str, age: &str| xml(name, &[("name", "A"), ("age", age)]);
-    let forms: [(_, &dyn Fn(&str, &str) -> String); 9] = [
+    type Form<'a> = &'a dyn Fn(&str, &str) -> String;
+    let forms: [(_, Form); 9] = [
         (HERMES, &|name, age| format!("<tool_call>\n{}\n</tool_call>", json(name, age))),
         (HERMES, &|name, age| format!("```json\n{}\n```", json(name, age))),
         (XML, &in_xml),
