@@ -1,6 +1,7 @@
 //! One view of a model, whichever format it has.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use pewter_graph::DType;
 use serde_json::Value;
@@ -8,18 +9,20 @@ use serde_json::Value;
 use crate::file::has_suffix;
 use crate::generation::positive;
 use crate::gguf::{Gguf, SplitName, Strings, is_gguf};
+use crate::json::MAX_VALUES;
 use crate::names::{Naming, PREFIXES};
 use crate::ollama::Modelfile;
 use crate::tensors::Tensors;
 use crate::{
-    Architecture, DecoderConfig, Error, Fields, GenerationDefaults, Pooling, Result, Summary, Weights, mlx,
-    pipeline, read_json, safetensors,
+    Architecture, DecoderConfig, Error, Fields, GenerationDefaults, Pooling, Result, Summary, Weights,
+    check_json_size, mlx, pipeline, read_json, read_text, refuse_irregular, safetensors,
 };
 
 pub(crate) const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 /// The weights of a LoRA adapter, as PEFT and MLX save them.
-const ADAPTERS: [&str; 3] = ["adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"];
+pub const ADAPTER_FILES: [&str; 3] =
+    ["adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"];
 
 /// A model's files, mapped and checked for damage. One that cannot run still opens, so that it can be
 /// described; [`Checkpoint::config`] says why it cannot.
@@ -28,6 +31,7 @@ pub struct Checkpoint {
     path: PathBuf,
     source: Source,
     quantize: Option<DType>,
+    appends_token: OnceLock<bool>,
 }
 
 #[derive(Debug)]
@@ -68,7 +72,7 @@ impl Checkpoint {
         if !has_safetensors && let Some(file) = only_gguf(path, &names)? {
             return Ok(Self::from_gguf(&file, Gguf::open(&file)?));
         }
-        if let Some(adapter) = names.iter().find(|name| ADAPTERS.contains(&name.as_str())) {
+        if let Some(adapter) = names.iter().find(|name| ADAPTER_FILES.contains(&name.as_str())) {
             return Err(Error::Unsupported(format!(
                 "{} holds a LoRA adapter ({adapter}), which is not supported; merge it into its model, as PEFT's \
                  merge_and_unload does, or move it away if the model's weights have it already",
@@ -152,21 +156,41 @@ impl Checkpoint {
     pub fn pooling(&self) -> Result<Option<Pooling>> {
         match &self.source {
             Source::Gguf(gguf) => Pooling::from_gguf(gguf.metadata()),
-            Source::Folder { config, .. } => match Pooling::from_folder(&self.path) {
+            Source::Folder { config, .. } => {
                 // MLX's converters drop the head of Qwen3-Embedding, and the folder that names its pooling.
-                Ok(None) if self.is_headless_qwen3() && config["tie_word_embeddings"] == false => {
-                    Ok(Some(Pooling::LastToken))
-                }
-                Err(Error::Invalid(_))
-                    if self.is_headless_qwen3()
-                        && safetensors::is_mlx(self.tensors())
-                        && !self.path.join("1_Pooling").exists() =>
-                {
-                    Ok(Some(Pooling::LastToken))
-                }
-                stated => stated,
-            },
+                let stated = Pooling::from_folder(&self.path);
+                let is_lost = matches!(stated, Ok(None) | Err(Error::Invalid(_)))
+                    && !self.path.join("1_Pooling").exists();
+                let is_qwen3_embedding = || {
+                    let is_untied = config["tie_word_embeddings"] == false;
+                    config["model_type"] == "qwen3" && !self.has_head() && (is_untied || self.appends_token())
+                };
+                if is_lost && is_qwen3_embedding() { Ok(Some(Pooling::LastToken)) } else { stated }
+            }
         }
+    }
+
+    /// Whether a folder's tokenizer ends each text with a token, as only a model needs that sums the text up in it.
+    fn appends_token(&self) -> bool {
+        #[derive(serde::Deserialize)]
+        struct Tokenizer {
+            post_processor: Value,
+        }
+        let appends = |step: &Value| {
+            step["single"]
+                .as_array()
+                .and_then(|all| all.last())
+                .is_some_and(|last| last["SpecialToken"].is_object())
+        };
+        *self.appends_token.get_or_init(|| {
+            let path = self.path.join("tokenizer.json");
+            let text = refuse_irregular(&path).and_then(|()| read_text(&path)).unwrap_or_default();
+            let is_small = check_json_size("", text.as_bytes(), MAX_VALUES).is_ok();
+            let tokenizer = is_small.then(|| serde_json::from_str(&text).ok()).flatten();
+            tokenizer.is_some_and(|Tokenizer { post_processor: steps }| {
+                appends(&steps) || steps["processors"].as_array().is_some_and(|all| all.iter().any(appends))
+            })
+        })
     }
 
     /// Whether it is an embedding model without an output head, whose logits therefore mean nothing.
@@ -176,10 +200,6 @@ impl Checkpoint {
 
     fn has_head(&self) -> bool {
         ["lm_head.weight", "output.weight"].iter().any(|name| self.tensors().contains(name))
-    }
-
-    fn is_headless_qwen3(&self) -> bool {
-        !self.has_head() && self.architecture().is_ok_and(|name| name == "qwen3")
     }
 
     /// The context that the files ask for, as a Modelfile's `num_ctx` does.
@@ -249,7 +269,7 @@ impl Checkpoint {
     }
 
     fn new(path: &Path, source: Source) -> Self {
-        Self { path: path.to_owned(), source, quantize: None }
+        Self { path: path.to_owned(), source, quantize: None, appends_token: OnceLock::new() }
     }
 
     pub(crate) fn tensors(&self) -> &Tensors {

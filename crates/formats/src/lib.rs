@@ -21,7 +21,7 @@ mod tensors;
 pub mod towers;
 mod weights;
 
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{ADAPTER_FILES, Checkpoint};
 pub use config::{
     Architecture, Biases, DecoderConfig, Extras, Gemma4Config, LayerConfig, Qwen3_5Config, RopeConfig,
     RopeScaling,

@@ -99,7 +99,7 @@ fn open_indexed(folder: &Path, index: &str, files: &[&str]) -> Result<Tensors> {
 }
 
 /// Whether MLX saved the files, by the mark that it leaves in their headers.
-pub(crate) fn is_mlx(tensors: &Tensors) -> bool {
+fn is_mlx(tensors: &Tensors) -> bool {
     #[derive(serde::Deserialize)]
     struct Header {
         #[serde(rename = "__metadata__")]

@@ -139,11 +139,14 @@ fn an_adapter_in_a_models_folder_is_refused() {
 
 #[test]
 fn qwen3_embedding_is_known_without_its_head_and_its_pooling_folder() {
-    let folder = folder_with(&["mlx/qwen3/config.json", "mlx/qwen3/model.safetensors"]);
+    let folder =
+        folder_with(&["mlx/qwen3/config.json", "mlx/qwen3/model.safetensors", "mlx/qwen3/tokenizer.json"]);
     let pooling = || Checkpoint::open(folder.path()).unwrap().pooling().unwrap();
     assert_eq!(pooling(), None);
-    fs::copy(fixture("embedding/modules.json"), folder.path().join("modules.json")).unwrap();
-    assert_eq!(pooling(), Some(Pooling::LastToken));
+    for name in ["tokenizer.json", "modules.json"] {
+        fs::copy(fixture("embedding").join(name), folder.path().join(name)).unwrap();
+        assert_eq!(pooling(), Some(Pooling::LastToken));
+    }
 
     let mut draft = Draft::of("qwen3");
     draft.config["tie_word_embeddings"] = false.into();
