@@ -38,7 +38,7 @@ impl Info {
             && image::kind_of(&path).ok() != Some(Some(Kind::Generator))
         {
             return Err(Failure::Usage(
-                "--text-encoder, --vae and --tokenizer are for a model that makes images; leave them out"
+                "--text-encoder, --vae, --variant and --tokenizer are for a model that makes images; leave them out"
                     .into(),
             ));
         }
