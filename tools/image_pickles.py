@@ -28,11 +28,15 @@ def network() -> nn.Module:
 
     def dense() -> nn.Module:
         widths = [GROWTH] * 4 + [FEATURES]
-        return nn.ModuleDict({f"conv{at + 1}": conv(FEATURES + at * GROWTH, out) for at, out in enumerate(widths)})
+        return nn.ModuleDict(
+            {f"conv{at + 1}": conv(FEATURES + at * GROWTH, out) for at, out in enumerate(widths)}
+        )
 
     body = nn.Sequential(nn.ModuleDict({f"rdb{number}": dense() for number in (1, 2, 3)}))
     tail = {name: conv(FEATURES, FEATURES) for name in ("conv_body", "conv_up1", "conv_up2", "conv_hr")}
-    return nn.ModuleDict({"conv_first": conv(3, FEATURES), "body": body, **tail, "conv_last": conv(FEATURES, 3)})
+    return nn.ModuleDict(
+        {"conv_first": conv(3, FEATURES), "body": body, **tail, "conv_last": conv(FEATURES, 3)}
+    )
 
 
 def as_views(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -47,7 +51,9 @@ def as_views(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("fixtures", type=Path)
     out = parser.parse_args().fixtures / "images/pickles"
     out.mkdir(parents=True, exist_ok=True)
@@ -58,7 +64,9 @@ def main() -> None:
     torch.save({"params": network().half().state_dict(), "params_ema": state}, out / "zip.pth")
     wrapped = nn.ModuleDict({"module": model}).state_dict()
     torch.save(wrapped, out / "legacy.pth", _use_new_zipfile_serialization=False)
-    torch.save({"iter": 2**40, "loss": 0.5, "state_dict": as_views(state)}, out / "views.pth", pickle_protocol=4)
+    torch.save(
+        {"iter": 2**40, "loss": 0.5, "state_dict": as_views(state)}, out / "views.pth", pickle_protocol=4
+    )
 
 
 if __name__ == "__main__":

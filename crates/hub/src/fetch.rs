@@ -59,26 +59,25 @@ impl<'a> Fetch<'a> {
     pub fn resolve(&self, observer: &mut dyn Observer) -> Result<PathBuf> {
         let Some(Cached { path, commit, state }) = self.cached() else { return self.pull(observer) };
         let snapshot = self.cache.snapshot(commit);
-        let listing = match state {
-            State::Whole => return Ok(path),
-            State::Usable if !self.config.may_connect() => return Ok(path),
+        match state {
+            State::Whole => Ok(path),
+            State::Usable if !self.config.may_connect() => Ok(path),
             State::Usable => {
                 let timeout = self.config.timeout.min(CONFIRM_TIMEOUT);
                 let hasty = Config { attempts: 1, timeout, ..self.config.clone() };
-                let listing = self.listing_of(&snapshot, &hasty);
-                match listing.and_then(|listing| snapshot.prepare(&listing, false).map(|()| listing)) {
-                    Ok(listing) => listing,
-                    Err(error) => {
+                self.top_up(&snapshot, &hasty, observer).or_else(|error| match error {
+                    Error::Cancelled | Error::Refused(_) => Err(error),
+                    _ => {
                         tracing::warn!("using {} from the cache: {error}", path.display());
-                        return Ok(path);
+                        Ok(path)
                     }
-                }
+                })
             }
             State::MayLack(names) => {
-                let refusal = |cause: &dyn std::fmt::Display| {
+                let refusal = |cause: String| {
                     format!(
-                        "the cached {} has no {}, and only the hub can tell whether it should: {cause}. To run it as \
-                         it is, name its folder, {}",
+                        "the cached {} has no {}, and only the hub can tell whether it should: {cause}. To run it \
+                         as it is, name its folder, {}",
                         self.name(),
                         names.join(" or "),
                         path.display()
@@ -86,16 +85,21 @@ impl<'a> Fetch<'a> {
                 };
                 if !self.config.may_connect() {
                     let (reason, remedy) = self.why_offline();
-                    return Err(Error::Offline(refusal(&format!("{reason}; {remedy}"))));
+                    return Err(Error::Offline(refusal(format!("{reason}; {remedy}"))));
                 }
-                match self.listing_of(&snapshot, self.config) {
-                    Err(Error::NotFound(_)) => return self.pull(observer),
-                    Err(Error::Denied(cause)) => return Err(Error::Denied(refusal(&cause))),
-                    listing => listing.map_err(|error| Error::Network(refusal(&error)))?,
-                }
+                let completed = match self.top_up(&snapshot, self.config, observer) {
+                    // The commit is gone, or a mirror lists only branches.
+                    Err(Error::NotFound(_)) => self.pull(observer),
+                    completed => completed,
+                };
+                completed.map_err(|error| match error {
+                    Error::Denied(cause) => Error::Denied(refusal(cause)),
+                    Error::Network(cause) => Error::Network(refusal(cause)),
+                    Error::NotFound(cause) => Error::NotFound(refusal(cause)),
+                    other => other,
+                })
             }
-        };
-        self.complete(&Client::new(self.config, self.repo)?, &snapshot, &listing, false, observer)
+        }
     }
 
     pub fn pull(&self, observer: &mut dyn Observer) -> Result<PathBuf> {
@@ -115,8 +119,10 @@ impl<'a> Fetch<'a> {
         Ok(path)
     }
 
-    fn listing_of(&self, snapshot: &Snapshot, config: &Config) -> Result<Listing> {
-        Listing::fetch(&Client::new(config, self.repo)?, self.repo, &snapshot.commit)
+    /// Fetches what a snapshot lacks of its own commit. The list of files is asked for with `patience`.
+    fn top_up(&self, snapshot: &Snapshot, patience: &Config, observer: &mut dyn Observer) -> Result<PathBuf> {
+        let listing = Listing::fetch(&Client::new(patience, self.repo)?, self.repo, &snapshot.commit)?;
+        self.complete(&Client::new(self.config, self.repo)?, snapshot, &listing, false, observer)
     }
 
     fn cached(&self) -> Option<Cached> {

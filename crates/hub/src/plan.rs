@@ -129,7 +129,9 @@ impl Plan {
         let adapters =
             ADAPTER_FILES.into_iter().filter(|name| parts != Parts::NoWeights && listing.has(name));
         text.extend(adapters.map(String::from));
-        let weights = match safetensors_entry(listing).filter(|_| parts != Parts::NoWeights) {
+        let usual = safetensors_entry(listing).filter(|_| parts != Parts::NoWeights);
+        let named = usual.map(|_| read(CONFIG)).transpose()?.and_then(|config| named_weights(&config));
+        let weights = match named.as_deref().filter(|name| listing.has(name)).or(usual) {
             Some(index) if index.ends_with(".json") => {
                 text.push(index.to_owned());
                 current_shards(listing, shards(index, &read(index)?)?)
@@ -183,6 +185,12 @@ pub(crate) fn safetensors_entry(listing: &Listing) -> Option<&str> {
         .or_else(|| only(".safetensors.index.json"))
         .or_else(|| only(".safetensors"))
         .filter(|_| listing.has(CONFIG))
+}
+
+/// The file or index that transformers reads in place of the usual ones.
+fn named_weights(config: &str) -> Option<String> {
+    let config = pewter_formats::parse_json(CONFIG, config).ok()?;
+    config["transformers_weights"].as_str().map(String::from)
 }
 
 /// A `read` for plans over files that are on disk.

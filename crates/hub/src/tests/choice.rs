@@ -180,6 +180,13 @@ fn an_index_of_other_files_is_passed_over() {
 }
 
 #[test]
+fn the_weights_that_a_config_names_are_fetched() {
+    let (setup, config) = (Setup::new(), br#"{"transformers_weights": "hf.safetensors"}"#);
+    setup.mock.publish(REPO, &[("config.json", config), ("hf.safetensors", b"1"), (WEIGHTS, b"2")]);
+    assert_eq!(names_in(&setup.resolve(REPO).unwrap()), ["config.json", "hf.safetensors"]);
+}
+
+#[test]
 fn what_a_repository_lacks_is_named() {
     for (published, tag, message) in [
         (
@@ -298,10 +305,14 @@ fn an_mmproj_file_is_shared_and_a_model_runs_without_it() {
     setup.resolve(&four).unwrap();
     assert_eq!(setup.listed(), [(four.clone(), 11 + 17, true)]);
 
-    fs::remove_file(snapshot.join(names[2])).unwrap();
+    fs::remove_file(snapshot.join(names[2]).canonicalize().unwrap()).unwrap();
+    let _ = fs::remove_file(snapshot.join(names[2]));
     setup.config.offline = true;
     assert_eq!(setup.resolve(&four).unwrap(), snapshot.join(names[0]));
     setup.config.offline = false;
+    setup.mock.fail(names[2], 4, pewter_testing::hub::Fault::Status(503));
+    assert_eq!(setup.resolve(&four).unwrap(), snapshot.join(names[0]));
+    assert_eq!(names_in(&snapshot), [names[0]]);
     setup.resolve(&four).unwrap();
     assert_eq!(names_in(&snapshot), [names[0], names[2]]);
 
