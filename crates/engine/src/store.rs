@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use pewter_formats::gguf::{Header, Prefix};
 use pewter_formats::pipeline::check;
-use pewter_formats::{DecoderConfig, parse_json};
-use pewter_hub::{ADAPTER_FILES, Config, FileHead, Hub, ModelName, Observer, Preview, Refusal};
+use pewter_formats::{ADAPTER_FILES, DecoderConfig, parse_json};
+use pewter_hub::{Config, FileHead, Hub, ModelName, Observer, Preview, Refusal};
 pub use pewter_hub::{Entry, Parts, Progress, Removal};
 use pewter_text::Tokenizer;
 

@@ -32,7 +32,7 @@ pub use error::{Error, Result};
 pub use list::{Entry, Source};
 pub use name::{ModelName, RepoId};
 pub use observer::{FileHead, Observer, Preview, Progress, Refusal};
-pub use plan::{ADAPTER_FILES, Parts};
+pub use plan::Parts;
 pub use remove::Removal;
 
 use fetch::Fetch;

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use pewter_formats::ADAPTER_FILES;
+
 use crate::cache::has_size;
 use crate::error::at;
 use crate::listing::Listing;
@@ -24,10 +26,6 @@ pub(crate) const TEXT_FILES: [&str; 10] = [
     "modules.json",
     "1_Pooling/config.json",
 ];
-
-/// The weights of a LoRA adapter. They come along, so that a fine-tune is not taken for its base model.
-pub const ADAPTER_FILES: [&str; 3] =
-    ["adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"];
 
 /// These say how pictures and sound are prepared.
 const PROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
@@ -126,6 +124,7 @@ impl Plan {
     pub fn folder(listing: &Listing, parts: Parts, read: impl Fn(&str) -> Result<String>) -> Result<Self> {
         let mut text: Vec<_> =
             TEXT_FILES.into_iter().filter(|name| listing.has(name)).map(String::from).collect();
+        // They come along, so that a fine-tune is not taken for its base model.
         let adapters =
             ADAPTER_FILES.into_iter().filter(|name| parts != Parts::NoWeights && listing.has(name));
         text.extend(adapters.map(String::from));
