@@ -142,3 +142,24 @@ impl fmt::Debug for Upscaler {
         f.debug_struct("Upscaler").field("scale", &self.scale()).field("device", &self.device()).finish()
     }
 }
+
+/// How an image model was trained, which decides its usual steps and guidance: see [`LoadOptions::variant`].
+///
+/// [`LoadOptions::variant`]: crate::LoadOptions::variant
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Variant {
+    /// Takes many steps with guidance, as Z-Image and Flux.2 klein base do.
+    Base,
+    /// Takes a few steps without guidance, as Z-Image Turbo and Flux.2 klein do.
+    Distilled,
+}
+
+impl Variant {
+    pub(crate) fn inner(self) -> pewter_engine::image::Variant {
+        match self {
+            Self::Base => pewter_engine::image::Variant::Base,
+            Self::Distilled => pewter_engine::image::Variant::Distilled,
+        }
+    }
+}

@@ -31,7 +31,7 @@ mod request;
 mod speech;
 pub mod tensor;
 
-pub use image::{ImageModel, ImageProgress, Upscaler};
+pub use image::{ImageModel, ImageProgress, Upscaler, Variant};
 pub use image_request::ImageRequest;
 pub use model::{DownloadProgress, KvCache, LoadOptions, Model, Quantization};
 pub use pewter_runtime::{Error, ErrorKind, Result};

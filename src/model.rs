@@ -9,7 +9,7 @@ use pewter_engine::store::{self, Parts};
 use pewter_engine::{Bytes, DType, Speculation, TextModel, TextOptions, image, speech};
 
 use crate::error::{from_engine, invalid};
-use crate::{ImageModel, Reply, Request, Result, Transcriber, Upscaler};
+use crate::{ImageModel, Reply, Request, Result, Transcriber, Upscaler, Variant};
 
 /// A language model on a device.
 ///
@@ -114,6 +114,7 @@ pub struct LoadOptions {
     mmproj: Option<PathBuf>,
     text_encoder: Option<OsString>,
     vae: Option<OsString>,
+    variant: Option<Variant>,
     download: Option<bool>,
     text: TextOptions,
 }
@@ -190,6 +191,11 @@ impl LoadOptions {
         Self { vae: Some(name.as_ref().into()), ..self }
     }
 
+    /// Whether an image model is distilled. A model needs this unless its configs or its published name tell.
+    pub fn variant(self, variant: Variant) -> Self {
+        Self { variant: Some(variant), ..self }
+    }
+
     /// A `tokenizer.json` to use in place of the model's.
     pub fn tokenizer(mut self, file: impl Into<PathBuf>) -> Self {
         self.text.tokenizer = Some(file.into());
@@ -261,8 +267,8 @@ impl LoadOptions {
     }
 
     /// Loads an image model: a diffusers folder, a Hugging Face id, or the transformer's own safetensors or GGUF
-    /// file. It takes the options for the device, quantisation, the text encoder, the VAE, the tokenizer and
-    /// downloads.
+    /// file. It takes the options for the device, quantisation, the text encoder, the VAE, the tokenizer, the
+    /// variant and downloads.
     ///
     /// ```no_run
     /// let options = pewter::LoadOptions::new().text_encoder("Qwen3-4B-Q8_0.gguf").vae("vae.safetensors");
@@ -285,12 +291,11 @@ impl LoadOptions {
         let mut part = |name: &Option<OsString>, parts| {
             name.as_ref().map(|name| self.resolve(name, parts, &mut watch)).transpose()
         };
-        #[allow(clippy::needless_update)]
         let parts = image::Parts {
             text_encoder: part(&self.text_encoder, Parts::TextEncoder)?,
             vae: part(&self.vae, Parts::Vae)?,
             tokenizer: self.text.tokenizer.clone(),
-            ..Default::default()
+            variant: self.variant.map(Variant::inner),
         };
         let model = image::ImageModel::load(&path, &options, &parts).map_err(from_engine)?;
         // Pictures get passed on, and should not tell what folders their maker has.
@@ -298,7 +303,7 @@ impl LoadOptions {
         Ok(ImageModel { model: Arc::new(model), name: name.to_string_lossy().into() })
     }
 
-    /// Loads an upscaler from a safetensors file. It takes the options for the device.
+    /// Loads an upscaler from a safetensors or `.pth` file. It takes the options for the device.
     pub fn load_upscaler(&self, path: impl AsRef<Path>) -> Result<Upscaler> {
         let options = pewter_engine::LoadOptions { runtime: self.runtime()?, ..Default::default() };
         let model = image::Upscaler::load(path.as_ref(), &options).map_err(from_engine)?;

@@ -102,6 +102,9 @@ fn a_model_loads_from_single_files() {
     assert_fails(load(parts.clone().text_encoder(file("absent.gguf"))), ErrorKind::Model, "absent.gguf");
     assert_fails(load(parts.clone().vae(file("absent.safetensors"))), ErrorKind::Model, "absent.safetensors");
     assert_fails(load(parts.clone().tokenizer(file("absent.json"))), ErrorKind::Model, "absent.json");
+    // Only a base model has the guidance that a negative prompt needs.
+    let steered = |parts| load(parts).unwrap().generate(&tiny(PROMPT).negative_prompt("fog")).is_ok();
+    assert!(steered(parts.clone().variant(pewter::Variant::Base)) && !steered(parts.clone()));
     assert_is(load(parts).unwrap().generate(&request("flux2-klein")), "flux2-klein-files");
 }
 

@@ -480,6 +480,10 @@ typedef struct {
      * The path of an image model's VAE, as a file or a folder.
      */
     const char *vae;
+    /**
+     * "base" or "distilled", for an image model whose configs and published name do not tell which it is.
+     */
+    const char *variant;
 } pewter_model_options;
 
 /**

@@ -4,7 +4,7 @@ use std::ffi::{CString, OsStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ops::ControlFlow;
 
-use pewter::{DownloadProgress, KvCache, LoadOptions, Model, Quantization};
+use pewter::{DownloadProgress, KvCache, LoadOptions, Model, Quantization, Variant};
 
 use crate::arguments::{Builder, c_string, create, given, optional_path, optional_text, unless_zero};
 use crate::dtype::{PEWTER_F16, PEWTER_Q4_0, PEWTER_Q8_0, pewter_dtype};
@@ -59,6 +59,8 @@ pub struct pewter_model_options {
     pub text_encoder: *const c_char,
     /// The path of an image model's VAE, as a file or a folder.
     pub vae: *const c_char,
+    /// "base" or "distilled", for an image model whose configs and published name do not tell which it is.
+    pub variant: *const c_char,
 }
 
 /// What a loaded model is.
@@ -104,7 +106,18 @@ impl pewter_model_options {
         require!(self.reserved == 0, "`reserved` is {}; zero it, or use a later library", self.reserved);
         // SAFETY: the caller vouches for them.
         unsafe {
+            let variant = match optional_text("variant", self.variant)? {
+                None => None,
+                Some("base") => Some(Variant::Base),
+                Some("distilled") => Some(Variant::Distilled),
+                Some(other) => {
+                    return Err(invalid(format_args!(
+                        "`variant` is {other:?}; use \"base\", \"distilled\" or NULL"
+                    )));
+                }
+            };
             Ok(LoadOptions::new()
+                .with(variant, LoadOptions::variant)
                 .kv_cache(kv_cache)
                 .download(self.download != 0)
                 .with(optional_text("device", self.device)?, LoadOptions::device)

@@ -176,6 +176,17 @@ static void test_generation(void) {
     options = plain;
     OK(GENERATE);
     compare(image, "flux2-klein-files.png");
+    /* Only a base model has the guidance that a negative prompt needs. */
+    options = (pewter_image_options){
+        .size = sizeof options, .width = 32, .height = 32, .steps = 1, .negative_prompt = "fog"};
+    REFUSED(GENERATE, "guidance");
+    pewter_image_model_free(model);
+    parts.variant = "turbo";
+    REFUSED(LOAD_FILES, "`variant`");
+    parts.variant = "base";
+    OK(LOAD_FILES);
+    OK(GENERATE);
+    pewter_image_free(image);
     pewter_image_model_free(model);
 }
 
