@@ -94,6 +94,8 @@ impl Serve {
         // The server gets the names, since `rm` and `pull` may move the files between two loads.
         for (model, given) in models.iter_mut().zip(given) {
             model.path = given;
+            model.parts.text_encoder = self.networks.text_encoder.clone().map(PathBuf::from);
+            model.parts.vae = self.networks.vae.clone().map(PathBuf::from);
             if let Some(draft) = &self.speculation.draft {
                 model.load.speculation = Speculation::Draft(draft.into());
             }
@@ -159,9 +161,9 @@ fn check_owners(models: &[Model]) -> Result {
         return Ok(());
     };
     let generators = kinds.iter().filter(|&&kind| kind == Some(Kind::Generator)).count();
-    if generators != 1 && (parts.text_encoder.is_some() || parts.vae.is_some()) {
+    if generators != 1 && (parts.text_encoder.is_some() || parts.vae.is_some() || parts.variant.is_some()) {
         return Err(Failure::Usage(format!(
-            "--text-encoder and --vae belong to one image model, but -m names {generators}; serve exactly one, or leave them out"
+            "--text-encoder, --vae and --variant belong to one image model, but -m names {generators}; serve exactly one, or leave them out"
         )));
     }
     let has_draft = matches!(load.speculation, Speculation::Draft(_));

@@ -78,3 +78,17 @@ fn errors_have_kinds() {
         assert_eq!(kind(wrong), ErrorKind::InvalidInput);
     }
 }
+
+#[test]
+fn weights_that_are_written_over_end_a_reply() {
+    let home = Home::with_model();
+    let model = LoadOptions::new().device("cpu").threads(1).load(home.path("model")).unwrap();
+    let mut reply = model.generate(&request("hi")).unwrap();
+    let mut weights =
+        std::fs::File::options().append(true).open(home.path("model/model.safetensors")).unwrap();
+    std::io::Write::write_all(&mut weights, b"more").unwrap();
+    let error = reply.text().unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Model && error.to_string().contains("model.safetensors was written over")
+    );
+}

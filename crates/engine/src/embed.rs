@@ -1,6 +1,6 @@
 //! One vector for a text: the model's last hidden states, pooled and scaled to unit length.
 
-use pewter_formats::{Checkpoint, Pooling};
+use pewter_formats::{Architecture, Checkpoint, Pooling};
 use pewter_text::EncodeOptions;
 
 use crate::bounds::Bounds;
@@ -27,6 +27,7 @@ pub struct Embedding {
 pub(crate) struct Embedder {
     /// A pooling that cannot be done matters only once there is something to embed.
     pooling: std::result::Result<Option<Pooling>, String>,
+    is_qwen3: bool,
     only_embeds: bool,
     norm_weight: Vec<f32>,
     norm_eps: f32,
@@ -48,20 +49,10 @@ impl Embedder {
         }
         Ok(Self {
             pooling,
+            is_qwen3: config.architecture == Architecture::Qwen3,
             only_embeds: checkpoint.only_embeds(),
             norm_weight: checkpoint.weights().get("norm.weight", &[config.width])?.to_f32()?,
             norm_eps: config.norm_eps,
-        })
-    }
-
-    fn pooling(&self) -> Result<Pooling> {
-        self.pooling.clone().map_err(Error::Invalid)?.ok_or_else(|| {
-            Error::Invalid(
-                "this model's files state no pooling, so it was probably not made for embeddings, and its vectors \
-                 would not find related texts; use a model that was, such as Qwen/Qwen3-Embedding-0.6B, \
-                 or load this one with --pooling mean, last or cls"
-                    .into(),
-            )
         })
     }
 
@@ -97,12 +88,26 @@ impl TextModel {
 
     /// Refuses a model that has no pooling, or one that cannot be done.
     pub fn check_embeds(&self) -> Result<()> {
-        self.embedder.pooling().map(drop)
+        self.pooling().map(drop)
+    }
+
+    fn pooling(&self) -> Result<Pooling> {
+        // Conversions of Qwen3-Embedding lose its pooling, but of its family only it has an end token appended.
+        let is_known = self.embedder.is_qwen3 && self.text().tokenizer().appended_token().is_some();
+        let stated = self.embedder.pooling.clone().map_err(Error::Invalid)?;
+        stated.or(is_known.then_some(Pooling::LastToken)).ok_or_else(|| {
+            Error::Invalid(
+                "this model's files state no pooling, so it was probably not made for embeddings, and its vectors \
+                 would not find related texts; use a model that was, such as Qwen/Qwen3-Embedding-0.6B, \
+                 or load this one with --pooling mean, last or cls"
+                    .into(),
+            )
+        })
     }
 
     /// Calls on several threads share the model's steps. `cancelled` is asked between them.
     pub fn embed(&self, input: &EmbedInput, cancelled: &mut dyn FnMut() -> bool) -> Result<Embedding> {
-        let pooling = self.embedder.pooling()?;
+        let pooling = self.pooling()?;
         self.pool(&self.tokens_to_embed(input)?, pooling, cancelled)
     }
 

@@ -1,6 +1,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use pewter_formats::ModelFiles;
 use pewter_text::{End, Tokenizer, ToolCall};
 
 use crate::batch::Batch;
@@ -78,6 +79,7 @@ impl Timings {
 pub struct Reply {
     /// None once it has ended, so that its pages go back at once.
     batch: Option<Batch>,
+    files: ModelFiles,
     end_tokens: Vec<u32>,
     /// Why it ends if the model does not end it.
     cut: Finish,
@@ -101,9 +103,11 @@ impl Reply {
         cut: Finish,
         filters: Filters,
         wants_logprobs: Option<(usize, Tokenizer)>,
+        files: ModelFiles,
     ) -> Self {
         Self {
             batch: Some(batch),
+            files,
             end_tokens,
             cut,
             filters,
@@ -161,7 +165,9 @@ impl Reply {
         let started = *self.started.get_or_insert_with(Instant::now);
         while self.pieces.is_empty() {
             let batch = self.batch.as_ref()?;
-            let accepted = match batch.next_unless(0, cancelled) {
+            let output = batch.next_unless(0, cancelled);
+            // A token that other weights drew must not be seen.
+            let accepted = match self.files.check().map_err(Into::into).and(output) {
                 Ok(Some(Output::Token(drawn))) => {
                     if self.timings.draws == 0 {
                         self.timings.cached_tokens = batch.cached_tokens(0).min(self.timings.prompt_tokens);

@@ -34,6 +34,7 @@ pub struct TextModel {
     engine: Engine,
     text: Text,
     media: Media,
+    files: ModelFiles,
     defaults: GenerationDefaults,
     pub(crate) embedder: Embedder,
     /// Built for the first request that needs a grammar.
@@ -43,6 +44,12 @@ pub struct TextModel {
 impl TextModel {
     /// Loads a folder or a GGUF file; [`crate::store::resolve`] finds one by name.
     pub fn load(path: &Path, options: &LoadOptions, text: &TextOptions) -> Result<Self> {
+        let (model, files) = ModelFiles::record(|| Self::open(path, options, text));
+        files.check()?;
+        Ok(Self { files, ..model? })
+    }
+
+    fn open(path: &Path, options: &LoadOptions, text: &TextOptions) -> Result<Self> {
         let checkpoint = Arc::new(engine::open(path, options)?);
         let mut defaults = checkpoint.generation_defaults()?;
         let read_text = || Text::new(checkpoint.path(), checkpoint.gguf(), text);
@@ -81,7 +88,15 @@ impl TextModel {
         defaults.banned_tokens.retain(|&token| (token as usize) < engine.vocabulary());
         let embedder = Embedder::new(&checkpoint, options.pooling)?;
         let media = Media::new(towers, text.tokenizer(), &engine, &options.runtime);
-        Ok(Self { engine, text, media, embedder, grammars: OnceLock::new(), defaults })
+        Ok(Self {
+            engine,
+            text,
+            media,
+            embedder,
+            grammars: OnceLock::new(),
+            defaults,
+            files: ModelFiles::default(),
+        })
     }
 
     pub fn engine(&self) -> &Engine {
@@ -197,7 +212,7 @@ impl TextModel {
             calls_made: 0,
         };
         let logprobs = request.logprobs.map(|alternatives| (alternatives, tokenizer.clone()));
-        Ok(Reply::new(batch, length, end_tokens, cut, filters, logprobs))
+        Ok(Reply::new(batch, length, end_tokens, cut, filters, logprobs, self.files.clone()))
     }
 
     fn encoder<'a>(&'a self, bounds: Option<Bounds<'a>>) -> Encoder<'a> {
