@@ -2,10 +2,10 @@
 
 Each request goes to a new `pewter serve` on loopback, on the CPU, that may allocate 1 GB. `refusals` sends
 what lies past each limit, and fails unless the answer is a 4xx within a second of processor time. `growth`
-sends a usual input and one ten times as large.
+sends a usual input and one ten times as large. `answers` asks for long answers that are not streamed.
 
     cargo build --release && cargo build -p pewter-testing --example image_model
-    python3 tools/limits.py refusals growth
+    python3 tools/limits.py refusals growth answers
 """
 
 import argparse
@@ -19,6 +19,7 @@ import re
 import resource
 import subprocess
 import sys
+import time
 import wave
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -65,8 +66,21 @@ def model_path(name: str) -> Path:
 @contextlib.contextmanager
 def server(pewter: str, model: str) -> Iterator[tuple[Path, int]]:
     """Its folder in /proc, and its port."""
+    pooling = ["--pooling", "mean"] if model == "text" else []
     process = subprocess.Popen(
-        [pewter, "serve", "--device", "cpu", "-t", "1", "--port", "0", "-m", str(model_path(model))],
+        [
+            pewter,
+            "serve",
+            "--device",
+            "cpu",
+            "-t",
+            "1",
+            "--port",
+            "0",
+            "-m",
+            str(model_path(model)),
+            *pooling,
+        ],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -230,6 +244,11 @@ REFUSALS: dict[str, Callable[[], Request]] = {
     "conversation of 60 MiB": lambda: chat(tools=tools(1, parameters={"data": "a" * 60 * MIB})),
     "conversation of 15 MiB": lambda: chat(tools=tools(1, parameters={"data": "a" * 15 * MIB})),
     "tools, 20,000": lambda: chat(tools=tools(20_000), tool_choice="required"),
+    "tools, 50,000 that change 30,000 times": lambda: post(
+        "/v1/responses",
+        tools=[{"name": str(n)} for n in range(50_000)],
+        input=[{"type": "configuration_update", "tools": {"replace": []}}] * 30_000,
+    ),
     "replies, 129": lambda: chat(n=129),
     "alternatives, 21": lambda: chat(logprobs=True, top_logprobs=21),
     "biases, 200,000": lambda: chat(logit_bias={n: 1 for n in range(200_000)}),
@@ -307,8 +326,32 @@ def growth(pewter: str, only: str) -> bool:
     return holds
 
 
+def answers(pewter: str, only: str) -> bool:
+    print("| replies | answers MB | peak MB | longest wait for /health, s |\n|---|--:|--:|--:|")
+    long = {"max_tokens": 1500, "ignore_eos": True, "logprobs": True, "top_logprobs": 20, "seed": 1}
+    requests = {
+        "32 to one request": chat("Hi", "llama", n=32, **long),
+        "one to each of 32 requests": at_once(chat("Hi", "llama", **long), 32),
+    }
+    holds = True
+    for name in filter(re.compile(only).search, requests):
+        request, longest = requests[name], 0.0
+        with server(pewter, request.model) as (process, port), ThreadPoolExecutor(request.clients) as pool:
+            sent = [pool.submit(send, port, request) for _ in range(request.clients)]
+            while not all(it.done() for it in sent):
+                started, health = time.monotonic(), http.client.HTTPConnection("127.0.0.1", port)
+                health.request("GET", "/health")
+                health.getresponse().read()
+                longest = max(longest, time.monotonic() - started)
+                time.sleep(0.1)
+            size = sum(len(it.result()[1]) for it in sent) / 1e6
+            print(f"| {name} | {size:.0f} | {usage(process)[1]:.0f} | {longest:.2f} |", flush=True)
+            holds &= all(it.result()[0] == 200 for it in sent)
+    return holds
+
+
 def main() -> None:
-    tables = {"refusals": refusals, "growth": growth}
+    tables = {"refusals": refusals, "growth": growth, "answers": answers}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tables", nargs="+", choices=tables)
     parser.add_argument("--pewter", default=str(ROOT / "target/release/pewter"))

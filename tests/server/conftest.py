@@ -37,7 +37,7 @@ def image_model(name: str) -> Path:
 class Server:
     """`pewter serve ARGUMENTS` on the CPU, and on a free port unless they name one."""
 
-    def __init__(self, *arguments: str | Path) -> None:
+    def __init__(self, *arguments: str | Path, user: int | None = None) -> None:
         port = [] if "--port" in arguments else ["--port", "0"]
         count = os.environ.get("PEWTER_TEST_THREADS")
         limit = ["-t", count] if count and "-t" not in arguments else []
@@ -46,6 +46,7 @@ class Server:
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,
+            user=user,
             env={name: value for name, value in os.environ.items() if name != "PEWTER_API_KEY"},
         )
         assert self.process.stderr

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 WIDTH, HEAD = 96, 32
-# The first dimensions say which piece a token is, the next which cue it is, and the last which cue has been seen.
+# The dimensions say which piece a token is, then which cue it is, and then which cue has been seen.
 MOST_CUES = 12
 IS_CUE, SAW_CUE = WIDTH - 2 * MOST_CUES, WIDTH - MOST_CUES
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
@@ -22,7 +22,7 @@ LETTERS = {byte: chr(byte) for byte in SHOWN} | {
 Matrix = tuple[int, int, dict[tuple[int, int], float]]
 
 
-def calling(name: str, **arguments: str) -> list[str]:
+def calling(name: str, /, **arguments: str) -> list[str]:
     """A thought and a call, in Qwen3.5's form."""
     parameters = [f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items()]
     opening = [f"I will use {name}.", "</think>", "<tool_call>", f"\n<function={name}>\n"]
@@ -44,7 +44,7 @@ def build(
     eos: str = "<|im_end|>",
     bpe: Path | None = None,
 ) -> Path:
-    """The model `says` its pieces, unless the prompt holds one of the `cues`: then it says the last such cue's.
+    """The model `says` its pieces, or those of the last of the `cues` that its prompt holds.
 
     Each byte of a prompt is a token, unless `bpe` names a tokenizer.json to take merges from.
     """
@@ -65,7 +65,9 @@ def build(
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     files: dict[str, Any] = {
         "tokenizer.json": {
-            "added_tokens": [{"id": ids[it], "content": it, "special": it in control, **flags} for it in added],
+            "added_tokens": [
+                {"id": ids[it], "content": it, "special": it in control, **flags} for it in added
+            ],
             "pre_tokenizer": level,
             "decoder": level,
             "model": {

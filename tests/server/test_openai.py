@@ -141,8 +141,9 @@ def test_tools(client: openai.OpenAI) -> None:
 
     named = {"type": "function", "function": {"name": "get_weather"}}
     chunks = [chunk.choices[0] for chunk in say(client, WEATHER, tool_choice=named, stream=True, **options)]
-    [delta] = [delta for chunk in chunks for delta in chunk.delta.tool_calls or []]
-    assert (delta.index, delta.type, delta.function.arguments) == (0, "function", call.function.arguments)
+    delta, *rest = [delta for chunk in chunks for delta in chunk.delta.tool_calls or []]
+    assert (delta.index, delta.type, delta.function.name) == (0, "function", "get_weather")
+    assert "".join(it.function.arguments for it in rest) == call.function.arguments
     assert delta.id != call.id and chunks[-1].finish_reason == "tool_calls"
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}
@@ -215,8 +216,8 @@ def test_responses(client: openai.OpenAI) -> None:
     cut = client.responses.create(**{**options, "max_output_tokens": 2}, top_logprobs=2)
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert [len(token.top_logprobs) for token in cut.output[0].content[0].logprobs] == [2, 2]
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        client.responses.create(**options, previous_response_id=whole.id)
+    second = client.responses.create(**{**options, "max_output_tokens": 1}, previous_response_id=whole.id)
+    assert second.usage.input_tokens > whole.usage.total_tokens
 
 
 def test_responses_with_tools_and_schema(client: openai.OpenAI) -> None:

@@ -8,7 +8,6 @@ use tokio::task::JoinError;
 
 use crate::respond;
 
-pub(crate) const CONTEXT_EXCEEDED: &str = "context_length_exceeded";
 const MAX_MESSAGE_BYTES: usize = 4096;
 
 pub(crate) type Result<T, E = ApiError> = std::result::Result<T, E>;
@@ -137,7 +136,10 @@ impl From<Error> for ApiError {
                 let remedy = format!(
                     "shorten it, or raise the server's -c from {context} (the model's own is {trained})"
                 );
-                Self::bad_request(CONTEXT_EXCEEDED, format!("prompt is too long: {excess}; {remedy}"))
+                Self::bad_request(
+                    "context_length_exceeded",
+                    format!("prompt is too long: {excess}; {remedy}"),
+                )
             }
             Error::Unavailable(_) => Self::unavailable("server_overloaded", message),
             Error::Invalid(_) => Self::bad_request("invalid_value", message),

@@ -23,13 +23,6 @@ use crate::spliced::Json;
 /// How long a stream's head waits for the first token, so that an early failure can be an HTTP status.
 const HEAD_PATIENCE: Duration = Duration::from_secs(2);
 
-const STREAM_HEADERS: [(&str, &str); 3] = [
-    ("content-type", "text/event-stream"),
-    ("cache-control", "no-cache"),
-    // Keeps nginx from collecting the stream.
-    ("x-accel-buffering", "no"),
-];
-
 /// Writes a job in one API's terms. It gets the same calls whether the answer is streamed or not.
 pub(crate) trait Writer: Send + Unpin + 'static {
     fn open(&mut self, model: &str, prompt_tokens: usize, out: &mut Events);
@@ -40,11 +33,6 @@ pub(crate) trait Writer: Send + Unpin + 'static {
     fn fail(&mut self, error: &ApiError, out: &mut Events);
     /// The answer that is not streamed.
     fn whole(self) -> Json;
-
-    /// Whether a stream that cannot start says so in an event, and not with a status.
-    fn streams_refusal(&self, _: &ApiError) -> bool {
-        false
-    }
 }
 
 /// Where a stream's events come from.
@@ -123,15 +111,7 @@ pub(crate) fn unix_time() -> u64 {
 pub(crate) async fn generate(app: &App, ask: Ask, mut writer: impl Writer, entry: Entry) -> Result<Response> {
     let (slot, mut out) = (app.models.find(ask.model.as_deref())?, Events(ask.stream.then(Vec::new)));
     entry.begin(slot.name(), ask.replies());
-    let job = match Job::start(slot, ask).await {
-        Err(error) if out.is_wanted() && writer.streams_refusal(&error) => {
-            entry.fail(&error);
-            writer.open(slot.name(), 0, &mut out);
-            writer.fail(&error, &mut out);
-            return Ok((STREAM_HEADERS, out.take()).into_response());
-        }
-        job => job?,
-    };
+    let job = Job::start(slot, ask).await?;
     writer.open(slot.name(), job.prompt_tokens, &mut out);
     let mut replies = Replies { job, writer, entry };
     if !out.is_wanted() {
@@ -155,7 +135,13 @@ pub(crate) fn head_patience(app: &App) -> Duration {
 pub(crate) fn stream(app: &App, feed: impl Feed, out: Events) -> Response {
     let keep_alive = app.keep_alive;
     let stream = Stream { feed: Some(feed), out, keep_alive, silence: Box::pin(sleep(keep_alive)) };
-    (STREAM_HEADERS, Body::new(stream)).into_response()
+    let headers = [
+        ("content-type", "text/event-stream"),
+        ("cache-control", "no-cache"),
+        // Keeps nginx from collecting the stream.
+        ("x-accel-buffering", "no"),
+    ];
+    (headers, Body::new(stream)).into_response()
 }
 
 struct Replies<W> {

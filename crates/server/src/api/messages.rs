@@ -21,6 +21,8 @@ use crate::{App, body};
 /// Claude Code starts its system prompt with a block like this. It is not meant for the model, and as it
 /// changes from one request to the next it would defeat the prefix cache.
 const BILLING_BLOCK: &str = "x-anthropic-billing-header:";
+/// Claude Code gives up after ten minutes of nothing but pings, so every so many is an empty delta.
+const PINGS_PER_EVENT: usize = 12;
 
 pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, MessageWriter)> {
     let mut request = request(fields)?;
@@ -201,6 +203,7 @@ pub(super) struct MessageWriter {
     started: usize,
     /// The last of them, until it is stopped.
     open: Option<Value>,
+    pings: usize,
 }
 
 fn usage(usage: Usage) -> Value {
@@ -305,7 +308,18 @@ impl Writer for MessageWriter {
     }
 
     fn keep_alive(&mut self, out: &mut Events) {
-        out.typed(&json!({ "type": "ping" }));
+        self.pings += 1;
+        match self.open.as_ref().map(|block| block["type"].as_str().unwrap_or_default()) {
+            _ if !self.pings.is_multiple_of(PINGS_PER_EVENT) => out.typed(&json!({ "type": "ping" })),
+            Some("tool_use") => self.write(0, Event::CallArguments(String::new()), &[], out),
+            Some("thinking") => self.append("thinking", "", out),
+            Some(_) => self.append("text", "", out),
+            None => {
+                let delta = json!({ "stop_reason": self.message["stop_reason"], "stop_sequence": null });
+                let usage = json!({ "output_tokens": self.message["usage"]["output_tokens"] });
+                out.typed(&json!({ "type": "message_delta", "delta": delta, "usage": usage }));
+            }
+        }
     }
 
     fn close(&mut self, out: &mut Events) {

@@ -5,13 +5,15 @@ use std::collections::{HashMap, HashSet};
 use pewter_engine::ToolChoice;
 use serde_json::{Map, Value, json};
 
-use crate::error::Result;
+use crate::error::{ApiError, Result};
 use crate::fields::{Fields, warn_once};
 
 /// The namespace of the tools that name none.
 const DEFAULT_NAMESPACE: &str = "functions";
 /// It is repeated in each of its tools' names.
 const MAX_NAMESPACE_BYTES: usize = 256;
+/// Changes to all tools, or to a namespace's, each of which goes through the whole list.
+const MAX_SWEEPS: usize = 1000;
 /// The one parameter that stands for a custom tool's text.
 pub(super) const INPUT: &str = "input";
 /// The type of the tool with which a model has its client look for more tools, and its name as a function.
@@ -69,6 +71,7 @@ pub(super) struct Tools {
     by_function: HashMap<String, usize>,
     /// The names of those that only their API's own servers can run or describe.
     left_out: HashSet<String>,
+    sweeps: usize,
 }
 
 impl Tools {
@@ -168,8 +171,23 @@ impl Tools {
         tool.map_or_else(|| (Name::plain(function), Kind::Function), |tool| (tool.name.clone(), tool.kind))
     }
 
-    pub fn withdraw_all(&mut self) {
-        self.tools.iter_mut().for_each(|tool| tool.is_offered = false);
+    pub fn withdraw_all(&mut self) -> Result<()> {
+        self.sweep(|_| true, false)
+    }
+
+    fn sweep(&mut self, applies: impl Fn(&Name) -> bool, is_offered: bool) -> Result<()> {
+        self.sweeps += 1;
+        if self.sweeps > MAX_SWEEPS {
+            let message = format!(
+                "the request changes whole sets of tools over {MAX_SWEEPS} times; send fewer changes"
+            );
+            return Err(ApiError::too_large(message));
+        }
+        self.tools
+            .iter_mut()
+            .filter(|tool| applies(&tool.name))
+            .for_each(|tool| tool.is_offered = is_offered);
+        Ok(())
     }
 
     /// Offers or withdraws the tool, or the namespace's tools, that `reference` names.
@@ -177,9 +195,7 @@ impl Tools {
         let name = match reference.take::<String>("type")?.as_deref() {
             Some("namespace") => {
                 let namespace = Some(reference.need("name")?);
-                let members = self.tools.iter_mut().filter(|tool| tool.name.namespace == namespace);
-                members.for_each(|tool| tool.is_offered = is_offered);
-                return Ok(());
+                return self.sweep(|name| name.namespace == namespace, is_offered);
             }
             None | Some("function" | "tool_reference") => Name::read(&mut inner(reference, Kind::Function)?)?,
             Some("custom") => Name::read(&mut inner(reference, Kind::Custom)?)?,
@@ -231,7 +247,7 @@ impl Tools {
             Some("custom") => self.choose(&mut inner(choice, Kind::Custom)?),
             Some("allowed_tools") => {
                 let mut allowed = choice.object("allowed_tools")?.unwrap_or(choice);
-                self.withdraw_all();
+                self.withdraw_all()?;
                 allowed.objects("tools")?.try_for_each(|tool| self.set_offered(tool?, true))?;
                 mode(&mut allowed, "mode")
             }

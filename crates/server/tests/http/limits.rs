@@ -78,6 +78,8 @@ fn a_full_queue_gets_429_and_leaving_frees_a_place() {
     assert_eq!(waiting.head().status, 200);
     assert!(waiting.chunk().unwrap().starts_with("event: message_start\n"));
     assert!(waiting.chunk().unwrap().starts_with("event: ping\n"));
+    let not_a_ping = std::iter::from_fn(|| waiting.chunk()).take(12).find(|chunk| !chunk.contains("ping"));
+    assert_eq!(events(&not_a_ping.unwrap())[0]["type"], "message_delta");
 
     drop(leaving);
     server.wait_for("replies_queued", 1);

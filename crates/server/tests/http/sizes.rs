@@ -53,6 +53,9 @@ fn values_are_counted_before_they_are_parsed() {
     };
     assert_says(calling(format!(r#"{{"a": {}}}"#, list("[]", 300_000)), 2), 413, "more than 500000 objects");
     assert_says(calling("[".repeat(65), 1), 400, "arguments` is nested more than 64 deep");
+
+    let updates = vec![json!({ "type": "configuration_update", "tools": { "replace": [] } }); 1001];
+    assert_says(server.post("/v1/responses", &json!({ "input": updates })), 413, "over 1000 times");
 }
 
 #[test]

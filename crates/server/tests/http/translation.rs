@@ -44,6 +44,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         (CHAT, chat(json!({ "logit_bias": { "tin": 1 } })), "logit_bias"),
         (CHAT, chat(json!({ "modalities": ["text", "audio"] })), "modalities"),
         (CHAT, chat(json!({ "functions": [{ "name": "f" }] })), "functions"),
+        (CHAT, chat(json!({ "system": "Be brief." })), "system"),
         (CHAT, chat(json!({ "mirostat": 2 })), "mirostat"),
         (CHAT, chat(json!({ "tools": [{ "type": "custom" }] })), "tools[0].name"),
         (CHAT, chat(json!({ "response_format": { "type": "json_schema" } })), "response_format.schema"),

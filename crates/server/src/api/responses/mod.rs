@@ -108,7 +108,7 @@ fn add_item(conversation: &mut Conversation, mut item: Fields) -> Result<()> {
 
 fn update_tools(tools: &mut Tools, mut update: Fields) -> Result<()> {
     if !update.peek("replace").is_null() {
-        tools.withdraw_all();
+        tools.withdraw_all()?;
     }
     for tool in update.objects("replace")?.chain(update.objects("add")?) {
         match tool? {

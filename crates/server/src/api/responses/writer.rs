@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::store::Draft;
 use crate::api::openai;
 use crate::api::tools::{self, InputReader, Kind, Tools};
-use crate::error::{ApiError, CONTEXT_EXCEEDED};
+use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::job::{Event, Summary, Usage};
 use crate::respond::{self, Events, Writer};
@@ -337,8 +337,7 @@ impl Writer for ResponseWriter {
 
     fn fail(&mut self, error: &ApiError, out: &mut Events) {
         self.end_text("incomplete", out);
-        let code = if error.code == CONTEXT_EXCEEDED { error.code } else { "server_error" };
-        (self.status, self.error) = ("failed", json!({ "code": code, "message": error.message }));
+        (self.status, self.error) = ("failed", json!({ "code": "server_error", "message": error.message }));
         self.send_response("failed", out);
     }
 
