@@ -102,8 +102,7 @@ fn a_model_without_a_pooling_is_refused_unless_it_is_given_one() {
     }
     assert!(!matches(&mut embed("--pooling mean"), "llama mean").stderr.contains("warning"));
     write_gguf(&home, 0);
-    // It is a Qwen3 that appends an end token.
-    matches(&mut embed("-m model.gguf"), "embedding last");
+    embed("-m model.gguf").fails(1, "--pooling");
     matches(&mut embed("-m model.gguf --pooling mean"), "embedding mean");
     matches(&mut embed("-m model.gguf --pooling last"), "embedding last");
     matches(&mut embed("-m model --pooling mean"), "embedding last").says("--pooling does not apply");

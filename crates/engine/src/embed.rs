@@ -1,6 +1,6 @@
 //! One vector for a text: the model's last hidden states, pooled and scaled to unit length.
 
-use pewter_formats::{Architecture, Checkpoint, Pooling};
+use pewter_formats::{Checkpoint, Pooling};
 use pewter_text::EncodeOptions;
 
 use crate::bounds::Bounds;
@@ -27,7 +27,6 @@ pub struct Embedding {
 pub(crate) struct Embedder {
     /// A pooling that cannot be done matters only once there is something to embed.
     pooling: std::result::Result<Option<Pooling>, String>,
-    is_qwen3: bool,
     only_embeds: bool,
     norm_weight: Vec<f32>,
     norm_eps: f32,
@@ -49,7 +48,6 @@ impl Embedder {
         }
         Ok(Self {
             pooling,
-            is_qwen3: config.architecture == Architecture::Qwen3,
             only_embeds: checkpoint.only_embeds(),
             norm_weight: checkpoint.weights().get("norm.weight", &[config.width])?.to_f32()?,
             norm_eps: config.norm_eps,
@@ -92,10 +90,7 @@ impl TextModel {
     }
 
     fn pooling(&self) -> Result<Pooling> {
-        // Conversions of Qwen3-Embedding lose its pooling, but of its family only it has an end token appended.
-        let is_known = self.embedder.is_qwen3 && self.text().tokenizer().appended_token().is_some();
-        let stated = self.embedder.pooling.clone().map_err(Error::Invalid)?;
-        stated.or(is_known.then_some(Pooling::LastToken)).ok_or_else(|| {
+        self.embedder.pooling.clone().map_err(Error::Invalid)?.ok_or_else(|| {
             Error::Invalid(
                 "this model's files state no pooling, so it was probably not made for embeddings, and its vectors \
                  would not find related texts; use a model that was, such as Qwen/Qwen3-Embedding-0.6B, \

@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use pewter_engine::{
-    Encoded, Error, Finish, Piece, Prompt, Reply, Request, TextModel, TokenLogprobs, ToolCall,
+    Candidate, Encoded, Error, Finish, Piece, Prompt, Reply, Request, TextModel, TokenLogprobs, ToolCall,
 };
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
@@ -22,6 +22,16 @@ use crate::models::{Slot, Ticket, Turn};
 const BAN: f32 = -10_000.0;
 const NO_PROMPT: Prompt = Prompt::Tokens(Vec::new());
 
+/// Writes a token's log probabilities as JSON in an API's terms. That is most of an answer's cost, so each reply's own
+/// thread does it.
+pub(crate) type Describe = fn(&TokenLogprobs) -> String;
+
+/// A token whose log probabilities were asked for.
+pub(crate) struct Token {
+    pub chosen: Candidate,
+    pub json: String,
+}
+
 /// What a route asks of a model.
 pub(crate) struct Ask {
     pub model: Option<String>,
@@ -30,6 +40,7 @@ pub(crate) struct Ask {
     pub n: usize,
     pub ignore_eos: bool,
     pub stream: bool,
+    pub describe: Describe,
 }
 
 impl Ask {
@@ -100,7 +111,7 @@ pub(crate) struct Message {
     pub choice: usize,
     pub event: Event,
     /// Of the tokens since the choice's last event.
-    pub logprobs: Vec<TokenLogprobs>,
+    pub logprobs: Vec<Token>,
 }
 
 pub(crate) struct Job {
@@ -114,7 +125,7 @@ impl Job {
     /// Whatever is wrong with the request is found here, before any wait for a turn.
     pub async fn start(slot: &Arc<Slot>, ask: Ask) -> Result<Self> {
         let (arrived, tickets) = (Instant::now(), slot.admit(ask.replies())?);
-        let Ask { mut requests, n, ignore_eos, .. } = ask;
+        let Ask { mut requests, n, ignore_eos, describe, .. } = ask;
         let model = slot.model().await?;
         if ignore_eos {
             let is_known = |token: &u32| (*token as usize) < model.engine().vocabulary();
@@ -142,6 +153,7 @@ impl Job {
                     prompt,
                     events: sender.clone(),
                     arrived,
+                    describe,
                     prefilling: prefilling.take(),
                 };
                 tokio::spawn(choice.run(ticket, first.take(), (number > 0).then(|| prefilled.clone())));
@@ -197,6 +209,7 @@ struct Choice {
     prompt: usize,
     events: UnboundedSender<Result<Message>>,
     arrived: Instant,
+    describe: Describe,
     /// Dropped once the prompt is in the prefix cache. The other replies to it wait for that.
     prefilling: Option<watch::Sender<()>>,
 }
@@ -253,7 +266,7 @@ impl Choice {
             if matches!(piece, Piece::Reasoning(_)) {
                 reasoning = reply.tokens().len();
             }
-            self.send(calls.events(piece), reply.take_logprobs())?;
+            self.send(calls.events(piece), self.logprobs(&mut reply))?;
         };
         self.send(calls.break_off(), Vec::new())?;
         ended?;
@@ -269,10 +282,15 @@ impl Choice {
                 reasoning,
             },
         };
-        Ok(Message { choice: self.index, event: Event::Done(summary), logprobs: reply.take_logprobs() })
+        Ok(Message { choice: self.index, event: Event::Done(summary), logprobs: self.logprobs(&mut reply) })
     }
 
-    fn send(&self, events: Vec<Event>, mut logprobs: Vec<TokenLogprobs>) -> Result<()> {
+    fn logprobs(&self, reply: &mut Reply) -> Vec<Token> {
+        let token = |it| Token { json: (self.describe)(&it), chosen: it.chosen };
+        reply.take_logprobs().into_iter().map(token).collect()
+    }
+
+    fn send(&self, events: Vec<Event>, mut logprobs: Vec<Token>) -> Result<()> {
         for event in events {
             let message = Message { choice: self.index, event, logprobs: std::mem::take(&mut logprobs) };
             if self.events.send(Ok(message)).is_err() {

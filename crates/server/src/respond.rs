@@ -10,13 +10,12 @@ use axum::body::{Body, Bytes};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use http_body::Frame;
-use pewter_engine::TokenLogprobs;
 use serde_json::Value;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use crate::App;
 use crate::error::{ApiError, Result};
-use crate::job::{Ask, Event, Job, Message};
+use crate::job::{Ask, Event, Job, Message, Token};
 use crate::log::Entry;
 use crate::spliced::Json;
 
@@ -26,7 +25,7 @@ const HEAD_PATIENCE: Duration = Duration::from_secs(2);
 /// Writes a job in one API's terms. It gets the same calls whether the answer is streamed or not.
 pub(crate) trait Writer: Send + Unpin + 'static {
     fn open(&mut self, model: &str, prompt_tokens: usize, out: &mut Events);
-    fn write(&mut self, choice: usize, event: Event, tokens: &[TokenLogprobs], out: &mut Events);
+    fn write(&mut self, choice: usize, event: Event, tokens: &[Token], out: &mut Events);
     /// Sends something that says nothing. Clients drop comments before their timers see them.
     fn keep_alive(&mut self, out: &mut Events);
     fn close(&mut self, out: &mut Events);

@@ -8,7 +8,6 @@ use std::task::{Context, Poll};
 
 use axum::body::Bytes;
 use http_body::{Frame, SizeHint};
-use serde::Serialize;
 use serde_json::Value;
 
 /// One value's text, in pieces that its clones share.
@@ -95,11 +94,12 @@ pub(crate) struct List {
 impl List {
     const BLOCK_BYTES: usize = 32 << 10;
 
-    pub fn push(&mut self, item: &impl Serialize) {
+    /// `item` is valid JSON.
+    pub fn push(&mut self, item: &str) {
         if !self.blocks.is_empty() || !self.open.is_empty() {
             self.open.push(b',');
         }
-        serde_json::to_writer(&mut self.open, item).expect("JSON can always be written to memory");
+        self.open.extend_from_slice(item.as_bytes());
         if self.open.len() >= Self::BLOCK_BYTES {
             self.blocks.push_back(Bytes::copy_from_slice(&self.open));
             self.open.clear();

@@ -34,6 +34,8 @@ def set_up(client: str) -> str:
 class Desk:
     """A new home with a project in it, and a server on the default port."""
 
+    may_fail = False
+
     def __init__(self, home: Path, serve: Callable[..., Server]) -> None:
         self.home, self.project, self.start = home, home / "project", serve
         self.write("project/note.txt", f"{NOTE}\n")
@@ -61,7 +63,7 @@ class Desk:
             timeout=900,
         )
         print(ran.stderr[-1500:], ran.stdout[-1500:], *self.server.log)
-        assert ran.returncode == 0
+        assert ran.returncode == 0 or self.may_fail
         return ran.stdout
 
     def refusals(self) -> list[str]:
@@ -116,6 +118,23 @@ def test_an_agent_compacts_and_goes_on(desk: Desk, agent: Callable[[Desk], str])
     assert ANSWER in agent(desk)
     # The others are told the context, and compact before it is full.
     assert agent != claude_code or "context_length_exceeded" in desk.refusals()[0]
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_an_agent_runs_no_call_that_broke_off(desk: Desk, agent: Callable[[Desk], str]) -> None:
+    """The reply ends inside a command that could be run as it stands."""
+    tool, parameter, _ = AGENTS[agent]
+    says = [
+        "Hm.",
+        "</think>",
+        "<tool_call>",
+        f"\n<function={tool}>\n<parameter={parameter}>\n",
+        "cat note.txt",
+    ]
+    desk.serve(says, {f"<function={tool}>": answering(ANSWER), NOTE: answering("It ran.")})
+    desk.may_fail = True
+    assert "It ran." not in agent(desk)
+    assert any("generated=5" in line for line in desk.server.log)
 
 
 def test_codex_calls_a_custom_tool_in_a_namespace(desk: Desk) -> None:

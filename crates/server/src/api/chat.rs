@@ -1,6 +1,6 @@
 //! `/v1/chat/completions`
 
-use pewter_engine::{MAX_ALTERNATIVES, TokenLogprobs};
+use pewter_engine::MAX_ALTERNATIVES;
 use serde_json::{Value, json};
 
 use super::content;
@@ -10,7 +10,7 @@ use super::options::{self, MAX_CHOICES};
 use super::tools::{self, Kind, Name, Tools};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::job::{Ask, Event};
+use crate::job::{Ask, Event, Token};
 use crate::respond::{self, Events, Writer};
 use crate::spliced::{Json, List};
 
@@ -129,7 +129,7 @@ fn describe(index: usize, name: &str, message: Value, logprobs: Option<List>, re
 }
 
 impl ChatWriter {
-    fn send(&mut self, index: usize, delta: Value, tokens: &[TokenLogprobs], out: &mut Events) {
+    fn send(&mut self, index: usize, delta: Value, tokens: &[Token], out: &mut Events) {
         let choice = &mut self.choices[index];
         openai::add_logprobs(&mut choice.logprobs, tokens);
         if out.is_wanted() {
@@ -147,7 +147,7 @@ impl Writer for ChatWriter {
         }
     }
 
-    fn write(&mut self, index: usize, event: Event, tokens: &[TokenLogprobs], out: &mut Events) {
+    fn write(&mut self, index: usize, event: Event, tokens: &[Token], out: &mut Events) {
         let choice = &mut self.choices[index];
         let delta = match event {
             Event::Text(text) => {

@@ -9,7 +9,7 @@ use super::openai::{self, Envelope, Input};
 use super::options::{self, MAX_CHOICES};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::job::{Ask, Event, Requests};
+use crate::job::{Ask, Event, Requests, Token};
 use crate::respond::{Events, Writer};
 use crate::spliced::{Json, List};
 
@@ -46,7 +46,12 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, CompletionWriter)> 
         choices,
     };
     let requests = Requests { shared: request, prompts: prompts.into_iter().map(Prompt::from).collect() };
-    Ok((options::ask(fields, requests, n)?, writer))
+    Ok((Ask { describe: alternatives, ..options::ask(fields, requests, n)? }, writer))
+}
+
+fn alternatives(TokenLogprobs { chosen, top }: &TokenLogprobs) -> String {
+    Value::from_iter(top.iter().chain([chosen]).map(|it| (openai::token_text(it), openai::logprob(it))))
+        .to_string()
 }
 
 pub(super) struct CompletionWriter {
@@ -77,12 +82,11 @@ struct Logprobs {
 
 impl Logprobs {
     /// Moves `offset` past the token.
-    fn add(&mut self, TokenLogprobs { chosen, top }: &TokenLogprobs, offset: &mut usize) {
-        self.tokens.push(&openai::token_text(chosen));
-        self.chosen.push(&f64::from(openai::logprob(chosen)));
-        let top = top.iter().chain([chosen]).map(|it| (openai::token_text(it), openai::logprob(it)));
-        self.top.push(&Value::from_iter(top));
-        self.offsets.push(offset);
+    fn add(&mut self, Token { chosen, json }: &Token, offset: &mut usize) {
+        self.tokens.push(&json!(openai::token_text(chosen)).to_string());
+        self.chosen.push(&json!(openai::logprob(chosen)).to_string());
+        self.top.push(json);
+        self.offsets.push(&offset.to_string());
         *offset += chosen.bytes.iter().filter(|&byte| byte & 0xc0 != 0x80).count();
     }
 
@@ -105,7 +109,7 @@ impl Writer for CompletionWriter {
         }
     }
 
-    fn write(&mut self, index: usize, event: Event, tokens: &[TokenLogprobs], out: &mut Events) {
+    fn write(&mut self, index: usize, event: Event, tokens: &[Token], out: &mut Events) {
         let choice = &mut self.choices[index];
         let text = match event {
             Event::Text(text) => text,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::response::Response;
-use pewter_engine::{Finish, Format, Request, TokenLogprobs, ToolChoice};
+use pewter_engine::{Finish, Format, Request, ToolChoice};
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
@@ -13,7 +13,7 @@ use super::tools::Name;
 use super::{options, tools};
 use crate::error::{ApiError, Dialect, Result};
 use crate::fields::Fields;
-use crate::job::{Ask, Event, Summary, Usage};
+use crate::job::{Ask, Event, Summary, Token, Usage};
 use crate::respond::{self, Events, Writer};
 use crate::spliced::Json;
 use crate::{App, body};
@@ -285,7 +285,7 @@ impl Writer for MessageWriter {
         out.typed(&start);
     }
 
-    fn write(&mut self, _: usize, event: Event, _: &[TokenLogprobs], out: &mut Events) {
+    fn write(&mut self, _: usize, event: Event, _: &[Token], out: &mut Events) {
         match event {
             Event::Text(text) => self.append("text", &text, out),
             Event::Reasoning(text) => self.append("thinking", &text, out),

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::error::{ApiError, Dialect, Result};
 use crate::fields::Fields;
-use crate::job::Usage;
+use crate::job::{Token, Usage};
 use crate::respond::{self, Events};
 use crate::spliced::{Json, List};
 
@@ -101,8 +101,12 @@ pub(super) fn token_text(candidate: &Candidate) -> String {
     }
 }
 
-/// Adds `tokens` to a list of log probabilities.
-pub(super) fn add_logprobs(list: &mut List, tokens: &[TokenLogprobs]) {
+pub(super) fn add_logprobs(list: &mut List, tokens: &[Token]) {
+    tokens.iter().for_each(|token| list.push(&token.json));
+}
+
+/// As chat completions and responses have it.
+pub(super) fn describe(token: &TokenLogprobs) -> String {
     #[derive(Serialize)]
     struct Entry<'a> {
         token: String,
@@ -114,12 +118,8 @@ pub(super) fn add_logprobs(list: &mut List, tokens: &[TokenLogprobs]) {
     fn entry(it: &Candidate) -> Entry<'_> {
         Entry { token: token_text(it), logprob: logprob(it).into(), bytes: &it.bytes, top_logprobs: None }
     }
-    for token in tokens {
-        list.push(&Entry {
-            top_logprobs: Some(token.top.iter().map(entry).collect()),
-            ..entry(&token.chosen)
-        });
-    }
+    let entry = Entry { top_logprobs: Some(token.top.iter().map(entry).collect()), ..entry(&token.chosen) };
+    serde_json::to_string(&entry).expect("JSON can always be written to memory")
 }
 
 pub(super) enum Input {

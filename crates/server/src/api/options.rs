@@ -152,5 +152,12 @@ fn budget(fields: &mut Fields, name: &str, request: &mut Request) -> Result<()> 
 pub(super) fn ask(fields: &mut Fields, mut requests: Requests, n: usize) -> Result<Ask> {
     let stream = fields.flag("stream")?;
     requests.shared.stream_calls = stream;
-    Ok(Ask { model: fields.take("model")?, requests, n, ignore_eos: fields.flag("ignore_eos")?, stream })
+    Ok(Ask {
+        model: fields.take("model")?,
+        requests,
+        n,
+        ignore_eos: fields.flag("ignore_eos")?,
+        stream,
+        describe: super::openai::describe,
+    })
 }

@@ -1,6 +1,6 @@
 //! A reply as a response's items and events.
 
-use pewter_engine::{TokenLogprobs, ToolCall};
+use pewter_engine::ToolCall;
 use serde_json::{Value, json};
 
 use super::store::Draft;
@@ -8,7 +8,7 @@ use crate::api::openai;
 use crate::api::tools::{self, InputReader, Kind, Tools};
 use crate::error::ApiError;
 use crate::fields::Fields;
-use crate::job::{Event, Summary, Usage};
+use crate::job::{Event, Summary, Token, Usage};
 use crate::respond::{self, Events, Writer};
 use crate::spliced::{Json, List};
 
@@ -185,7 +185,7 @@ impl ResponseWriter {
         item
     }
 
-    fn append(&mut self, is_reasoning: bool, text: &str, tokens: &[TokenLogprobs], out: &mut Events) {
+    fn append(&mut self, is_reasoning: bool, text: &str, tokens: &[Token], out: &mut Events) {
         let open = self.text.take_if(|item| item.is_reasoning == is_reasoning);
         let mut item = open.unwrap_or_else(|| self.begin_text(is_reasoning, out));
         if out.is_wanted() {
@@ -306,7 +306,7 @@ impl Writer for ResponseWriter {
         ["created", "in_progress"].into_iter().for_each(|kind| self.send_response(kind, out));
     }
 
-    fn write(&mut self, _: usize, event: Event, tokens: &[TokenLogprobs], out: &mut Events) {
+    fn write(&mut self, _: usize, event: Event, tokens: &[Token], out: &mut Events) {
         match event {
             Event::Text(text) => self.append(false, &text, tokens, out),
             Event::Reasoning(text) => self.append(true, &text, &[], out),
