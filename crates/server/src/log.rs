@@ -19,7 +19,7 @@ use crate::error::ApiError;
 use crate::job::{Summary, Usage};
 use crate::models::lock;
 
-const MAX_PATH_CHARACTERS: usize = 100;
+const MAX_CHARACTERS: usize = 100;
 
 pub(crate) struct Log {
     lines: Option<SyncSender<String>>,
@@ -78,7 +78,7 @@ impl Entry {
     }
 
     pub fn fail(&self, ApiError { code, param, .. }: &ApiError) {
-        let param = param.as_ref().map(|param| format!(" param={param}")).unwrap_or_default();
+        let param = param.as_ref().map(|param| format!(" param={}", printable(param))).unwrap_or_default();
         lock(&self.0).error = Some(format!("{code}{param}"));
     }
 }
@@ -102,12 +102,17 @@ impl Drop for Line {
     }
 }
 
+/// A client chooses paths and the names of a form's fields, and must not forge a line with them.
+fn printable(name: &str) -> String {
+    name.escape_default().take(MAX_CHARACTERS).collect()
+}
+
 pub(crate) async fn record(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
     // Without the query, in which some clients put their key.
     let asked = format!("{} {}", request.method(), request.uri().path());
     let entry = Entry(Arc::new(Mutex::new(Line {
         app,
-        request: asked.escape_default().take(MAX_PATH_CHARACTERS).collect(),
+        request: printable(&asked),
         arrived: Instant::now(),
         status: None,
         model: None,
