@@ -49,6 +49,7 @@ CUES = {
     '"name": "notes__find"': calling("notes__find", word="tin"),
     "<function=notes__find>": answering("Found."),
     "could not be shown": answering("Not shown."),
+    f"\n{LARGE}\n": answering("Exact."),
     "TIN-IS-SOFT": answering("Soft."),
 }
 
@@ -190,6 +191,7 @@ def test_a_call_that_breaks_off_cannot_be_run(agent: Server, route: str, cue: st
 def test_a_large_integer_keeps_its_digits(agent: Server, route: str) -> None:
     request = asking(route, "COUNT", [function("count", to="integer")])
     assert reply(agent, route, request)["calls"] == [["count", {"to": LARGE}]]
+    assert text(agent, route, after_a_call(route, "Done.", json.dumps({"input": LARGE}))) == "Exact."
 
 
 def after_a_call(route: str, result: Any, arguments: str = "{}") -> Any:
@@ -207,7 +209,10 @@ def after_a_call(route: str, result: Any, arguments: str = "{}") -> Any:
         ]
     else:
         request["messages"] += [
-            {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "write", "input": {}}]},
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "c", "name": "write", "input": json.loads(arguments)}],
+            },
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": result}]},
         ]
     return request

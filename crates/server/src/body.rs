@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use crate::error::{ApiError, Dialect, Result};
 use crate::fields::Fields;
-use crate::json::Tally;
+use crate::json::{Tally, quote_large_integers};
 
 /// Room for a conversation with several of a phone's photos.
 pub(crate) const MAX_BYTES: usize = 64 << 20;
@@ -105,6 +105,7 @@ async fn collect(mut body: Body) -> Result<(Vec<u8>, Option<SemaphorePermit<'sta
 fn parse(bytes: Vec<u8>) -> Result<Fields> {
     let invalid = |message: String| Err(ApiError::bad_request("invalid_json", message));
     let tally = Tally::default().add("the JSON", &bytes)?;
+    let bytes = quote_large_integers(&bytes).unwrap_or(bytes);
     match serde_json::from_slice(&bytes) {
         Ok(Value::Object(map)) => Ok(Fields::root(map, tally)),
         Ok(_) => invalid("the body is not a JSON object; send the request's fields in one".into()),

@@ -1,4 +1,4 @@
-//! Measures JSON before it is parsed, since values take many times as much memory as their text.
+//! Goes through JSON before it is parsed, since values take many times as much memory as their text, and round it.
 
 use crate::error::{ApiError, Result};
 
@@ -55,6 +55,34 @@ impl Tally {
         };
         Err(ApiError::too_large(format!("the body {fault}; send less")))
     }
+}
+
+/// Puts quotes around each integer of over 64 bits in `messages`, or gives `None` if there is none. Anthropic's calls
+/// have their arguments as JSON, and parsing would round an id that the model has to write again.
+pub(crate) fn quote_large_integers(json: &[u8]) -> Option<Vec<u8>> {
+    let (mut rest, mut depth, mut field) = (json, 0_usize, &b""[..]);
+    let (mut quoted, mut done) = (Vec::new(), 0);
+    while let Some(&byte) = rest.split_off_first() {
+        match byte {
+            b'"' if depth == 1 => field = take_string(&mut rest),
+            b'"' => _ = take_string(&mut rest),
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b'-' | b'0'..=b'9' if field == b"messages" => {
+                let start = json.len() - rest.len() - 1;
+                let more = rest.iter().take_while(|byte| b"0123456789+-.eE".contains(byte)).count();
+                let number = std::str::from_utf8(&json[start..=start + more]).ok()?;
+                rest = &rest[more..];
+                let is_integer = more > 0 && number[1..].bytes().all(|byte| byte.is_ascii_digit());
+                if is_integer && number.parse::<i64>().is_err() && number.parse::<u64>().is_err() {
+                    quoted.extend([&json[done..start], b"\"", number.as_bytes(), b"\""].concat());
+                    done = start + number.len();
+                }
+            }
+            _ => {}
+        }
+    }
+    (done > 0).then(|| [&quoted, &json[done..]].concat())
 }
 
 /// Takes what follows an opening quote, and returns it without the closing one.
