@@ -236,6 +236,17 @@ pub(crate) fn files_on_disk(folder: &Path) -> Listing {
     Listing { files: walk(folder).into_iter().filter_map(sized).collect() }
 }
 
+/// Whether a snapshot's file needs no fetching. People edit configs and templates in place, and those edits stay.
+pub(crate) fn is_present(path: &Path, size: u64) -> bool {
+    let is_edited = || match path.extension().and_then(|extension| extension.to_str()) {
+        // One that was cut short lacks its end.
+        Some("json") => fs::read(path).is_ok_and(|text| text.trim_ascii_end().ends_with(b"}")),
+        Some("jinja") => fs::metadata(path).is_ok_and(|found| found.len() > 0),
+        _ => false,
+    };
+    has_size(path, size) || is_edited()
+}
+
 pub(crate) fn has_size(path: &Path, size: u64) -> bool {
     fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() == size)
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use percent_encoding::utf8_percent_encode;
 use sha2::Digest;
 
-use crate::cache::{Snapshot, has_size};
+use crate::cache::{Snapshot, has_size, is_present};
 use crate::client::{Attempt, Client, header};
 use crate::error::at;
 use crate::ledger::Ledger;
@@ -41,7 +41,7 @@ impl Downloader<'_> {
         }
         let path = self.snapshot.path(name);
         let mut bytes = Vec::new();
-        if has_size(&path, file.size) {
+        if is_present(&path, file.size) {
             bytes = fs::read(&path).map_err(at(&path))?;
         } else {
             self.extend(name, file.size, &mut bytes)?;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::cache::{CachedRepo, Snapshot, files_on_disk, has_size};
+use crate::cache::{CachedRepo, Snapshot, files_on_disk, is_present};
 use crate::client::Client;
 use crate::download::Downloader;
 use crate::error::broken_link;
@@ -183,7 +183,7 @@ impl<'a> Fetch<'a> {
         let downloader = Downloader { client, repo: self.repo, snapshot, symlinks: self.config.symlinks };
         let read = |name: &str| downloader.text(name, &listing.files[name]);
         let plan = Plan::new(listing, self.repo, self.quant, self.parts, read)?;
-        let is_missing = |name: &str| !has_size(&snapshot.path(name), listing.files[name].size);
+        let is_missing = |name: &str| !is_present(&snapshot.path(name), listing.files[name].size);
 
         if plan.lacking.is_some() || plan.weights.iter().any(|name| is_missing(name)) {
             let head = || {

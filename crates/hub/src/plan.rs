@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use pewter_formats::ADAPTER_FILES;
 
-use crate::cache::has_size;
+use crate::cache::is_present;
 use crate::error::at;
 use crate::listing::Listing;
 use crate::{Error, RepoId, Result, diffusers, gguf, loose};
@@ -164,7 +164,7 @@ impl Plan {
 }
 
 fn is_on_disk(name: &str, listing: &Listing, folder: &Path) -> bool {
-    listing.files.get(name).is_some_and(|file| has_size(&folder.join(name), file.size))
+    listing.files.get(name).is_some_and(|file| is_present(&folder.join(name), file.size))
 }
 
 /// The index or single file that holds a model's safetensors weights, if it also has a config.

@@ -48,6 +48,18 @@ fn progress_rises_to_the_total_and_a_cached_model_costs_nothing() {
 }
 
 #[test]
+fn a_config_that_was_edited_stays_and_one_that_was_cut_is_fetched_again() {
+    let setup = Setup::with_model();
+    let config = setup.resolve(REPO).unwrap().join("config.json");
+    let published = fs::read(&config).unwrap();
+    for (written, expected) in [(&b"{\"edited\": true}\n"[..], None), (b"{\"edi", Some(&published[..]))] {
+        fs::write(&config, written).unwrap();
+        setup.resolve(REPO).unwrap();
+        assert_eq!(fs::read(&config).unwrap(), expected.unwrap_or(written));
+    }
+}
+
+#[test]
 fn a_cancelled_download_resumes_where_it_stopped() {
     struct Impatient(u64);
     impl Observer for Impatient {
