@@ -83,7 +83,7 @@ fn parse<'a>(expected: Expected, pieces: impl IntoIterator<Item = &'a str>) -> V
     let mut parts = Vec::from_iter(pieces.into_iter().flat_map(|piece| parser.push(piece)));
     parts.extend(parser.finish(End::Finished));
     // How much of a broken call was streamed depends on the pieces.
-    let parts = Parsed::joined(parts.into_iter().filter(|part| !matches!(part, Parsed::CallArguments(_))));
+    let parts = Parsed::joined(parts.into_iter().filter(|part| !matches!(part, Parsed::CallName(_) | Parsed::CallArguments(_))));
     for part in &parts {
         if let Parsed::Call(call) = part {
             serde_json::from_str::<Map<_, _>>(&call.arguments).expect("arguments are an object");

@@ -30,7 +30,7 @@ impl<'a> Call<'a> {
     pub fn begin(&mut self, reader: &mut Reader, key: &str) {
         self.keys.push(key.into());
         if self.types.completeness(&self.keys).all(|is_complete| is_complete) {
-            reader.out.announce(&self.tool.name);
+            reader.out.announce(&self.tool.name, reader.at);
         }
     }
 

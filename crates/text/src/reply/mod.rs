@@ -243,7 +243,7 @@ impl Expected {
         let start = reader.at;
         reader.out.settled = start;
         if reader.sees_any(self.openers()).await && self.dialect.read(reader, &self.tools).await.is_err() {
-            reader.out.take_json();
+            reader.out.break_off(reader.text.len());
             reader.at = reader.out.settled;
         }
         reader.at > start

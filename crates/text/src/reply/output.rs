@@ -26,6 +26,8 @@ pub(crate) struct Output {
     pub(super) drafts: Option<Vec<ToolCall>>,
     /// Where the last whole call ends in the reply.
     pub(super) settled: usize,
+    /// A call was broken off before this place in the reply. What is read again there is not streamed again.
+    broken_before: usize,
 }
 
 type Stream = fn(String) -> Parsed;
@@ -45,6 +47,7 @@ impl Output {
             holds: 0,
             drafts: None,
             settled: 0,
+            broken_before: 0,
         }
     }
 
@@ -90,8 +93,8 @@ impl Output {
     }
 
     /// Names the call that is being written. Its arguments follow as they come.
-    pub fn announce(&mut self, name: &str) {
-        if self.stream.is_none() && self.drafts.is_none() {
+    pub fn announce(&mut self, name: &str, at: usize) {
+        if self.stream.is_none() && self.drafts.is_none() && at > self.broken_before {
             self.send(Parsed::CallName(name.into()));
             self.stream_as(Parsed::CallArguments);
         }
@@ -133,7 +136,13 @@ impl Output {
         &self.json
     }
 
-    /// Ends a call, whole or not.
+    pub(super) fn break_off(&mut self, before: usize) {
+        if self.stream.is_some() {
+            self.broken_before = before;
+        }
+        self.take_json();
+    }
+
     pub(super) fn take_json(&mut self) -> String {
         (self.stream, self.holds) = (None, 0);
         take(&mut self.json)

@@ -317,6 +317,11 @@ fn text_and_arguments_are_passed_on_as_soon_as_they_are_certain() {
     };
     assert_eq!(pushed(HERMES, &["Hello <tool", "_call> is "]), [[text("Hello")], [text(" <tool_call> is")]]);
     assert_eq!(pushed(LLAMA3, &[r#"{"name": "Ada", "a"#]), [[text(r#"{"name": "Ada", "a"#)]]);
+    let mut parser = ReplyParser::new(expecting(XML));
+    let parts =
+        [parser.push("<tool_call>\n<function=write>\n<parameter=text>\nhalf"), parser.finish(End::Cut)]
+            .concat();
+    assert_eq!(parts.iter().filter(|part| matches!(part, Parsed::CallName(_))).count(), 1, "{parts:?}");
     let (name, more) = (|| Parsed::CallName("copy".into()), |json: &str| Parsed::CallArguments(json.into()));
     for (dialect, pieces) in [
         (
