@@ -23,12 +23,13 @@ use crate::{LoadOptions, Result};
 #[derive(Clone)]
 pub struct Transcriber(pub(crate) Arc<speech::Transcriber>);
 
-/// A WAV, MP3, FLAC, Ogg or M4A file, and how to write it down.
+/// A sound or video file, such as WAV, MP3, FLAC, Ogg or MP4, and how to write it down.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Recording {
     source: Source,
     options: TranscribeOptions,
+    track: Option<usize>,
 }
 
 #[derive(Debug, Clone)]
@@ -68,7 +69,8 @@ impl Transcriber {
         LoadOptions::new().load_transcriber(name)
     }
 
-    /// Writes down a recording of up to 24 hours.
+    /// Writes down a recording of up to 24 hours. One that is cut short or damaged is an error, which says how
+    /// much of it is there.
     pub fn transcribe(&self, recording: &Recording) -> Result<Transcript> {
         self.transcribe_with(recording, |_| ControlFlow::Continue(()))
     }
@@ -84,6 +86,7 @@ impl Transcriber {
             Source::File(path) => Sound::from_file(path).map_err(|error| from_engine(error.into()))?,
             Source::Memory(sound) => sound.clone(),
         };
+        let sound = sound.with_track(recording.track);
         let mut report = |progress: speech::Progress| {
             watch(progress.seconds.map_or(0.0, |seconds| progress.seconds_done / seconds))
         };
@@ -121,7 +124,7 @@ impl Recording {
     }
 
     fn new(source: Source) -> Self {
-        Self { source, options: TranscribeOptions { timestamps: true, ..TranscribeOptions::default() } }
+        Self { source, options: TranscribeOptions::default(), track: None }
     }
 
     /// What is spoken, as a code or an English name. By default it is detected.
@@ -133,6 +136,12 @@ impl Recording {
     /// Whether to write English, whatever is spoken.
     pub fn translate(mut self, translate: bool) -> Self {
         self.options.translate = translate;
+        self
+    }
+
+    /// Which of its sound tracks to hear, counting from 1. By default it is the one that a player would play.
+    pub fn track(mut self, number: usize) -> Self {
+        self.track = Some(number);
         self
     }
 

@@ -4,6 +4,7 @@
     oracle_sound.py FIXTURES --whisper DIR    DIR is openai/whisper-tiny; it needs espeak-ng and ffmpeg
 
 FIXTURES/sound                   speech; formats/ has one clip in every form that a file can take
+FIXTURES/sound/containers        tones in tracks that start late, pause, are one of two, or can be cut short
 FIXTURES/sound/samples.bin       safetensors: formats/ as ffmpeg decodes and soxr resamples it
 FIXTURES/sound/features.bin      safetensors: frames from the feature extractors
 FIXTURES/sound/transcripts.json  what the real and the small Whisper write
@@ -37,6 +38,7 @@ QUESTION = "What is said in these two recordings?"
 
 SHORT = "The ferry leaves the harbour at seven in the morning, and it comes back before dark."
 GERMAN = "Guten Morgen. Das Wetter ist heute sehr schön, und wir gehen mit den Kindern in den Garten."
+SPANISH = "Muchas gracias por todo."
 LONG = """Every morning the baker opens his shop before the sun comes up. He lights the oven, and then he
 makes the bread. The first people to come in are the drivers, who want coffee and something warm to eat.
 After them come the children on their way to school. They look at the cakes in the window and count their
@@ -68,6 +70,46 @@ FORMATS = {
     "aac.m4a": (44_100, 2, "-c:a aac -aac_pns 0"),
     "apple.m4a": (48_000, 1, "-c:a aac -aac_pns 0 -use_editlist 0"),
     "alac.m4a": (32_000, 1, "-c:a alac -sample_fmt s16p"),
+    "s8.mov": (8000, 2, "-c:a pcm_s8"),
+    "s24be.mov": (8000, 1, "-c:a pcm_s24be"),
+    "s32le.mov": (8000, 1, "-c:a pcm_s32le"),
+    "f32be.mov": (8000, 1, "-c:a pcm_f32be"),
+    "mulaw.mov": (8000, 1, "-c:a pcm_mulaw"),
+    "three.mov": (8000, 3, "-c:a pcm_s16be"),
+    "lpcm.mov": (66_000, 1, "-c:a pcm_s16be"),
+    "s16.aiff": (8000, 2, "-c:a pcm_s16be"),
+    "s24.caf": (8000, 1, "-c:a pcm_s24le"),
+    "alaw.caf": (8000, 1, "-c:a pcm_alaw"),
+    "rf64.wav": (8000, 1, "-c:a pcm_s16le -rf64 always"),
+    "bare.ts": (16_000, 1, "-c:a mp2 -b:a 64k"),
+}
+TONE = "-f lavfi -i sine=440:r=8000:d=4"
+FILM = "-f lavfi -i color=s=16x16:r=1:d=8"
+LATE = f"{FILM} -itsoffset 3 {TONE} -c:v mpeg4"
+TRACKS = f"-f lavfi -i sine=880:r=8000:d=2 {TONE} -map 0 -map 1 -disposition:0 0 -disposition:1 default"
+AAC = "-c:a aac -b:a 8k"
+# Each file's arguments for ffmpeg.
+CONTAINERS = {
+    "late.mp4": f"{LATE} {AAC}",
+    "late.mkv": f"{LATE} {AAC}",
+    "late.ts": f"{LATE} {AAC}",
+    "tracks.mp4": f"{TRACKS} {AAC}",
+    "tracks.mkv": f"{TRACKS} {AAC}",
+    "paused.mkv": f"{TONE} -af asetpts=PTS+floor(T/2)*3/TB {AAC}",
+    "whole.m4a": f"{TONE} {AAC} -movflags faststart",
+    "whole.mp4": f"{TONE} {AAC} -movflags empty_moov -frag_duration 1000000",
+    "whole.aac": f"{TONE} {AAC}",
+    "whole.ts": f"{TONE} {AAC} -pes_payload_size 0",
+    "whole.mp3": f"{TONE} -b:a 8k",
+    "whole.mp2": f"{TONE} -ar 16000 -b:a 16k",
+    "whole.opus": f"{TONE} -b:a 8k -page_duration 200000",
+    "whole.webm": f"{TONE} -b:a 8k",
+    "whole-live.webm": f"{TONE} -b:a 8k -live 1",
+    "whole.flac": f"{TONE} -metadata_header_padding 0",
+    "whole-piped.flac": f"{TONE} -metadata_header_padding 0 -seekable 0",
+    "whole.aiff": f"{TONE} -ar 2000 -c:a pcm_s8",
+    "whole.caf": f"{TONE} -ar 2000 -c:a pcm_alaw",
+    "whole.wav": f"{TONE} -ar 2000 -c:a pcm_u8 -rf64 always",
 }
 CLIP_SECONDS = 0.4
 AAC_DELAY = 1024
@@ -75,12 +117,12 @@ AAC_DELAY = 1024
 # A model, a recording, and options as `pewter transcribe` takes them.
 TRANSCRIPTS: list[tuple[str, str, Json]] = [
     ("real", "short.mp3", {}),
-    ("real", "short.mp3", {"timestamps": True, "language": "en", "prompt": "The Ferry, the Harbour."}),
-    ("real", "long.mp3", {"timestamps": True}),
-    ("real", "german.ogg", {"timestamps": True}),
-    ("real", "german.ogg", {"translate": True, "language": "german"}),
+    ("real", "short.mp3", {"language": "en", "prompt": "The Ferry, the Harbour."}),
+    ("real", "long.mp3", {}),
+    ("real", "german.ogg", {}),
+    ("real", "spanish.ogg", {"translate": True, "language": "spanish"}),
     ("small", "short.mp3", {}),
-    ("small", "long.mp3", {"timestamps": True, "prompt": "Bread"}),
+    ("small", "long.mp3", {"prompt": "Bread"}),
 ]
 
 SPECIAL = [
@@ -171,10 +213,18 @@ def write_formats(folder: Path) -> Tensors:
             tagged.save()
         # ffmpeg leaves the padding at the end of these in.
         samples[name] = torch.from_numpy(
-            read(folder / name, CLIP_SECONDS if name != "bare.mp3" else None)
+            read(folder / name, None if name.startswith("bare") else CLIP_SECONDS)
         ).half()
     ffmpeg(folder / "f64.wav", "-c:a ac3 -ar 32000 -b:a 32k -f mp4", folder.parent / "dolby.m4a")
     return samples
+
+
+def write_containers(folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for name, arguments in CONTAINERS.items():
+        subprocess.run(
+            ["ffmpeg", "-v", "error", "-y", *arguments.split(), "-bitexact", folder / name], check=True
+        )
 
 
 def whisper_features(samples: Samples, bins: int) -> torch.Tensor:
@@ -214,18 +264,16 @@ def write_small_whisper(folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
 
 
-def transcribe(folder: Path, file: Path, options: Json) -> Json:
+def transcribe(folder: Path, file: Path, options: Json, is_trained: bool) -> Json:
     model, tokenizer = load_model(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
     samples, generation = read(file), model.generation_config
     features = whisper_features(samples, model.config.num_mel_bins)
-    settings, language = {"return_timestamps": options.get("timestamps", False)}, "en"
+    settings: Json = {"return_timestamps": True}
+    language = "en"
     if generation.is_multilingual:
         task = "translate" if options.get("translate") else "transcribe"
         settings |= {"task": task, "language": options.get("language")}
         language = tokenizer.id_to_token(int(model.detect_language(features))).strip("<|>")
-    if not settings["return_timestamps"]:  # Random weights would write some all the same.
-        times = range(generation.no_timestamps_token_id + 1, model.config.vocab_size)
-        settings["suppress_tokens"] = [*generation.suppress_tokens, *times]
     if "prompt" in options:
         prompt = tokenizer.encode(" " + options["prompt"], add_special_tokens=False).ids
         settings["prompt_ids"] = torch.tensor([generation.prev_sot_token_id, *prompt])
@@ -235,6 +283,11 @@ def transcribe(folder: Path, file: Path, options: Json) -> Json:
         return str(tokenizer.decode(tokens[tokens < generation.eos_token_id].tolist()))
 
     duration = len(samples) / RATE
+    # Pewter drops what starts after the recording has ended.
+    segments = [segment for segment in segments if segment["start"] < duration]
+    # It takes the words of a lone segment from a pass without timestamps, if the model is sure of those.
+    if is_trained and len(segments) == 1:
+        segments[0]["tokens"] = model.generate(features, **settings | {"return_timestamps": False})[0]
     return {
         "text": "".join(text(segment["tokens"]) for segment in segments).strip(),
         "language": language,
@@ -294,9 +347,11 @@ def main() -> None:
 
     torch.set_grad_enabled(False)
     write_tensors(folder / "samples.bin", write_formats(folder / "formats"))
+    write_containers(folder / "containers")
     speak(SHORT, "en-us", "-ar 44100 -ac 2 -b:a 64k", folder / "short.mp3")
     speak(LONG, "en-us", "-b:a 32k", folder / "long.mp3")
     speak(GERMAN, "de", "-ar 48000 -c:a libvorbis", folder / "german.ogg")
+    speak(SPANISH, "es", "-c:a libvorbis", folder / "spanish.ogg")
     speak("Hello, how are you?", "en-us", "", folder / "hello.flac")
     write_features(folder)
     write_small_whisper(fixtures / "whisper")
@@ -308,7 +363,7 @@ def main() -> None:
             "model": model,
             "file": name,
             "options": options,
-            **transcribe(folders[model], folder / name, options),
+            **transcribe(folders[model], folder / name, options, model == "real"),
         }
         for model, name, options in TRANSCRIPTS
     ]

@@ -14,7 +14,8 @@ const MOST_PIXELS: usize = 1 << 20;
 const MOST_SECONDS: f64 = 2.0;
 
 pub fn pictures() -> Cases {
-    case(files_in(fixture("pictures/formats")), usize::MAX, |bytes| {
+    let files = ["pictures/formats", "pictures/files"].map(|folder| files_in(fixture(folder)));
+    case(files.concat(), usize::MAX, |bytes| {
         let Some(size) = picture::size("it", bytes).ok().filter(|size| size[0] * size[1] <= MOST_PIXELS)
         else {
             return;
@@ -27,7 +28,8 @@ pub fn pictures() -> Cases {
 }
 
 pub fn sounds() -> Cases {
-    case(files_in(fixture("sound/formats")), 20_000, hear)
+    let files = ["sound/formats", "sound/containers"].map(|folder| files_in(fixture(folder)));
+    case(files.concat(), 20_000, hear)
 }
 
 /// In WebM, since Ogg's checksums keep damage from the codec.
@@ -45,7 +47,8 @@ pub fn opus() -> Cases {
         let places = seed.windows(4).position(|bytes| bytes == b"\x11\x4d\x9b\x74").unwrap();
         seed[places..][..4].copy_from_slice(b"\xec\x10\0\0");
         seed[places + 4] &= 0x7f;
-        Sound::from_bytes("the seed", &seed[..]).samples(MOST_SECONDS).unwrap();
+        let loss = Sound::from_bytes("the seed", &seed[..]).samples(MOST_SECONDS).err();
+        assert!(loss.is_none_or(|loss| loss.0.contains("breaks off after")));
     }
     cases
 }

@@ -17,11 +17,11 @@ use super::{input, progress, terminal};
 
 #[derive(Args)]
 pub struct Transcribe {
-    /// A WAV, MP3, FLAC, Ogg or M4A file, or - for standard input
+    /// A sound or video file, such as WAV, MP3, FLAC, Ogg or MP4, or - for standard input
     audio: PathBuf,
     #[command(flatten)]
     model: ModelOption,
-    /// What is spoken, such as de or German [default: detected]
+    /// What is spoken, such as de or German [default: auto]
     #[arg(short, long, value_name = "L")]
     language: Option<String>,
     /// Write English, whatever is spoken
@@ -30,7 +30,10 @@ pub struct Transcribe {
     /// Text to take spellings and style from
     #[arg(long, value_name = "TEXT")]
     prompt: Option<String>,
-    /// Temperature, from 0 (greedy) to 2
+    /// Which sound track to hear, from 1 [default: the file's default]
+    #[arg(long, value_name = "N")]
+    track: Option<usize>,
+    /// Temperature of the first attempt, from 0 (greedy) to 2
     #[arg(long, value_name = "T", default_value_t = 0.0, allow_negative_numbers = true)]
     temp: f32,
     /// text, srt, vtt or json [default: by the output's extension, or text]
@@ -62,7 +65,7 @@ impl Transcribe {
             translate: self.translate,
             prompt: self.prompt,
             temperature: self.temp,
-            timestamps: format != Some(TranscriptFormat::Text),
+            allow_loss: true,
         };
         options.validate().map_err(|error| Failure::Usage(error.to_string()))?;
         let output = self.output.as_deref().filter(|path| path.as_os_str() != "-");
@@ -71,7 +74,7 @@ impl Transcribe {
             return Err(Failure::Usage("the output is the recording itself; name another file".into()));
         }
         // Both are tried before a download or a load.
-        let sound = open(&self.audio)?;
+        let sound = open(&self.audio, self.track)?;
         let mut file = output.map(AtomicFile::create).transpose()?;
         let load = LoadOptions { runtime: self.devices.options(), ..LoadOptions::default() };
         let model = Transcriber::load(&self.model.fetch(Job::Speech)?, &load, None)?;
@@ -94,7 +97,7 @@ impl Transcribe {
         };
         let (seconds, took) = (transcript.seconds, started.elapsed().as_secs_f64());
         terminal::note(&format!("{seconds:.1} s of sound in {took:.1} s; {heard}"));
-        Ok(())
+        transcript.loss.map_or(Ok(()), |loss| Err(loss.into()))
     }
 
     /// `None` is JSON.
@@ -109,11 +112,12 @@ impl Transcribe {
     }
 }
 
-fn open(path: &Path) -> pewter_engine::Result<Sound> {
+fn open(path: &Path, track: Option<usize>) -> pewter_engine::Result<Sound> {
     let sound = match path == input::STDIN {
-        true => Sound::from_pipe(&input::name(path), std::io::stdin().lock())?,
+        true => Sound::from_pipe(&input::name(path), input::stdin())?,
         false => Sound::from_file(path)?,
     };
+    let sound = sound.with_track(track);
     sound.check(f64::INFINITY)?;
     Ok(sound)
 }

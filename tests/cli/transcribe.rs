@@ -36,9 +36,6 @@ fn check(model: &Path, device: &str, case: &Value) {
         command.args(options[name].as_str().map(|value| format!("--{name}={value}")));
     }
     command.args(options.get("translate").map(|_| "--translate"));
-    if options.get("timestamps").is_none() {
-        return assert_eq!(command.ok().stdout, format!("{}\n", case["text"].as_str().unwrap()));
-    }
     let mut actual = command.arg("--json").json();
     assert_eq!(actual["device"].as_str().unwrap().starts_with("cpu ("), device == "cpu");
     for segment in actual["segments"].as_array_mut().unwrap() {
@@ -55,6 +52,72 @@ fn whisper_tiny_writes_what_it_does_in_transformers() {
     let Some(model) = pewter_testing::data("whisper") else { return };
     let _cores = all_cores();
     cases("real").iter().for_each(|case| check(&model, "cpu", case));
+}
+
+/// The real model's JSON for a file, if that model is here.
+fn heard(file: &Path, options: &str) -> Option<Value> {
+    let (model, _cores) = (pewter_testing::data("whisper")?, all_cores());
+    Some(
+        Home::new()
+            .pewter(&format!("transcribe --device cpu --json {options} -m"))
+            .arg(model)
+            .arg(file)
+            .json(),
+    )
+}
+
+fn starts(transcript: &Value) -> Vec<f64> {
+    transcript["segments"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|segment| segment["start"].as_f64().unwrap())
+        .collect()
+}
+
+#[test]
+fn a_loop_is_written_again_the_same_way_in_each_run() {
+    let Some(transcript) = heard(&sound("laughter.flac"), "") else { return };
+    let text = transcript["text"].as_str().unwrap().to_lowercase();
+    assert!(text.len() < 150 && text.contains("joke") && text.contains("work"), "{text}");
+    assert_eq!(heard(&sound("laughter.flac"), "").unwrap(), transcript);
+}
+
+#[test]
+fn speech_that_whisper_takes_for_silence_is_written_in_every_format() {
+    let Some(model) = pewter_testing::data("whisper") else { return };
+    let (home, _cores) = (Home::new(), all_cores());
+    for format in ["text", "srt"] {
+        let mut command = home.pewter(&format!("transcribe --device cpu --format {format} -m"));
+        let written = command.arg(&model).arg(sound("faint.flac")).ok().stdout;
+        assert!(written.contains("on the table and close the window.\n"), "{written}");
+    }
+}
+
+#[test]
+fn music_gives_no_text_and_no_language() {
+    let Some(music) = heard(&sound("music.mp3"), "") else { return };
+    assert_eq!([&music["text"], &music["language"]], [&json!(""), &Value::Null]);
+    // German follows 33 s of it.
+    let intro = heard(&sound("intro.mp3"), "-l auto").unwrap();
+    assert!(intro["language"] == "de" && (32.8..33.8).contains(&starts(&intro)[0]), "{intro}");
+}
+
+#[test]
+fn cues_start_with_their_speech_however_faint_or_short() {
+    let home = Home::new();
+    let samples =
+        |name: &str| pewter_media::sound::Sound::from_file(&sound(name)).unwrap().samples(9.0).unwrap();
+    let mut all = vec![0.0; 40 * 16_000];
+    for (name, second, level) in [("short.mp3", 14, 1.0), ("hello.flac", 34, 0.01)] {
+        all[second * 16_000..].iter_mut().zip(samples(name)).for_each(|(sum, sample)| *sum = level * sample);
+    }
+    let format = [16, 3 | 1 << 16, 16_000, 64_000, 4 | 32 << 16].map(u32::to_le_bytes).concat();
+    let data = Vec::from_iter(all.iter().flat_map(|sample| sample.to_le_bytes()));
+    home.write("pauses.wav", [&b"RIFF\0\0\0\0WAVEfmt "[..], &format, b"data\0\0\0\0", &data].concat());
+    let Some(transcript) = heard(&home.path("pauses.wav"), "") else { return };
+    let is_on_time = matches!(starts(&transcript)[..], [13.7..14.2, 33.7..34.2]);
+    assert!(is_on_time && transcript["text"].as_str().unwrap().ends_with("how are you?"), "{transcript}");
 }
 
 #[test]
@@ -94,7 +157,10 @@ fn a_recording_may_be_piped_cut_short_or_silent() {
     let (home, wav) = (Home::new(), std::fs::read(sound("formats/s32.wav")).unwrap());
     let from_file = small(&home, "--json").arg(sound("formats/s32.wav")).json();
     assert_eq!(small(&home, "- --json").run_with_input(&wav).json(), from_file);
-    small(&home, "-").run_with_input(&wav[..1000]).ok().says("should last 0.4 s, but has only 0 s");
+    home.write("cut.mp3", &std::fs::read(sound("long.mp3")).unwrap()[..40_000]);
+    small(&home, "cut.mp3 -o part.srt")
+        .fails(1, "cut.mp3 is cut short: it should last 42.4 s, but has only 9.9 s");
+    assert!(std::fs::read_to_string(home.path("part.srt")).unwrap().starts_with("1\n00:00:0"));
     let samples = wav.windows(4).position(|word| word == b"data").unwrap() + 8;
     let silence = [&wav[..samples], &vec![0; wav.len() - samples]].concat();
     let ran = small(&home, "- --format vtt").run_with_input(&silence).ok().says("no speech was found");
@@ -112,6 +178,7 @@ fn wrong_input_is_refused_before_a_model_is_sought_and_leaves_the_output_alone()
         ("talk.flac -o missing/out", 1, "cannot write missing/out"),
         ("talk.flac -o ./talk.flac", 2, "the recording itself"),
         ("talk.flac --temp -1", 2, "the temperature is -1"),
+        ("talk.flac --track 2", 1, "talk.flac has no sound track 2"),
         ("talk.flac --format doc", 2, "--format"),
         ("talk.flac -o out", 1, "HF_HUB_OFFLINE"),
     ] {
@@ -130,6 +197,18 @@ fn each_kind_of_model_names_the_command_for_it() {
     home.pewter("transcribe").arg(sound("hello.flac")).fails(1, "is not a Whisper model");
     for command in ["generate hi", "embed", "bench", "logits --tokens 1 -o out"] {
         home.pewter(command).env("PEWTER_MODEL", fixture("whisper")).fails(1, "use `pewter transcribe`");
+    }
+}
+
+#[test]
+fn a_file_of_whisper_cpp_is_refused_with_the_name_of_its_model() {
+    let home = Home::new();
+    for (sizes, name) in [
+        ([51_864, 1500, 512, 8, 6, 448, 512, 8, 6, 80], "`-m openai/whisper-base.en`"),
+        ([51_866, 1500, 1280, 20, 32, 448, 1280, 20, 4, 128], "`-m openai/whisper-large-v3-turbo`"),
+    ] {
+        home.write("ggml.bin", [&b"lmgg"[..], sizes.map(u32::to_le_bytes).as_flattened()].concat());
+        home.pewter("transcribe -m ggml.bin").arg(sound("hello.flac")).fails(1, name);
     }
 }
 

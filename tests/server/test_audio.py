@@ -25,6 +25,6 @@ def test_transcriptions_and_translations(serve: Callable[..., Server]) -> None:
         [segment["end"] for segment in GERMAN["segments"]]
     )
     translated = audio.translations.create(
-        model="whisper-1", file=SOUND / "german.ogg", response_format="text"
+        model="whisper-1", file=SOUND / "spanish.ogg", response_format="text"
     )
     assert translated == TRANSLATED["text"] + "\n"

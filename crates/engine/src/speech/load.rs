@@ -1,5 +1,7 @@
 //! Tells speech models from language models, and puts one on a device.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 use std::sync::Mutex;
 
@@ -16,7 +18,33 @@ use crate::{Error, LoadOptions, MediaKind, Needs, Result, Sizes, tensor_device};
 
 /// Whether the files at `path` are for a [`Transcriber`].
 pub fn is_speech_model(path: &Path) -> Result<bool> {
+    refuse_ggml(path)?;
     Ok(path.is_dir() && recognizes(&Checkpoint::open(path)?))
+}
+
+/// Refuses a file of whisper.cpp, naming the same model in the form that runs.
+fn refuse_ggml(path: &Path) -> Result<()> {
+    let mut head = [[0; 4]; 11];
+    let read = path.is_file().then(|| File::open(path)?.read_exact(head.as_flattened_mut()));
+    let [_, tokens, sound_rows, _, _, layers, _, _, _, text_layers, bins] = head.map(u32::from_le_bytes);
+    if !matches!(read, Some(Ok(()))) || &head[0] != b"lmgg" || sound_rows != 1500 {
+        return Ok(());
+    }
+    let size = match (layers, text_layers, bins) {
+        (4, ..) => "tiny",
+        (6, ..) => "base",
+        (12, ..) => "small",
+        (24, ..) => "medium",
+        (_, ..32, _) => "large-v3-turbo",
+        (.., 80) => "large-v2",
+        _ => "large-v3",
+    };
+    let english = if tokens == 51_864 && layers < 32 { ".en" } else { "" };
+    Err(pewter_formats::Error::Unsupported(format!(
+        "{} is in whisper.cpp's own format, which is not supported; use `-m openai/whisper-{size}{english}`",
+        path.display()
+    ))
+    .into())
 }
 
 pub(crate) fn recognizes(checkpoint: &Checkpoint) -> bool {
@@ -73,6 +101,7 @@ fn needs_of(checkpoint: &Checkpoint, config: Config) -> Needs {
 impl Transcriber {
     /// Loads a folder; [`crate::store::resolve`] finds one by name. `tokenizer` replaces its own.
     pub fn load(path: &Path, options: &LoadOptions, tokenizer: Option<&Path>) -> Result<Self> {
+        refuse_ggml(path)?;
         let transcriber = Self::new(&Checkpoint::open(path)?, &options.runtime, tokenizer)?;
         if options.quantize.is_some() {
             tracing::warn!("{} is a Whisper model, whose weights are not quantised", path.display());
@@ -90,7 +119,7 @@ impl Transcriber {
         let fields = Fields::new(&file, json)?;
         let config = Config::new(fields)?;
         let tokenizer = tokenizer.map_or_else(|| Tokenizer::from_folder(folder), Tokenizer::from_file)?;
-        let vocabulary = Vocabulary::read(folder, tokenizer, fields, config.vocabulary)?;
+        let vocabulary = Vocabulary::read(folder, tokenizer, fields, &config)?;
         let device = tensor_device::open(options, needs_of(checkpoint, config).total_bytes())?;
         let root = Loader { device: &device, weights: checkpoint.weights_as_named() };
         let network = Whisper::load(config, &root)?;

@@ -7,15 +7,19 @@ use crate::logprobs::normalizer;
 
 const NEVER: f32 = f32::NEG_INFINITY;
 
-/// Rules out what cannot follow `written`. With `timestamps`, each segment lies between two, and time advances.
-pub(super) fn restrict(logits: &mut [f32], vocabulary: &Vocabulary, written: &[u32], timestamps: bool) {
+/// Rules out what cannot follow `written`. Each segment lies between two timestamps, and time advances.
+/// `latest_start` bounds the first of them. Without it, there are none.
+pub(super) fn restrict(
+    logits: &mut [f32],
+    vocabulary: &Vocabulary,
+    written: &[u32],
+    latest_start: Option<usize>,
+) {
     let at_start = vocabulary.suppressed_at_start.iter().filter(|_| written.is_empty());
     vocabulary.suppressed.iter().chain(at_start).for_each(|&token| logits[token as usize] = NEVER);
     let first = vocabulary.first_timestamp();
     let (others, times) = logits.split_at_mut(first as usize);
-    if !timestamps {
-        return times.fill(NEVER);
-    }
+    let Some(latest_start) = latest_start else { return times.fill(NEVER) };
     others[vocabulary.no_timestamps as usize] = NEVER;
     let latest = written.iter().rev().find_map(|token| token.checked_sub(first)).map(|time| time as usize);
     match (written, latest) {
@@ -28,7 +32,7 @@ pub(super) fn restrict(logits: &mut [f32], vocabulary: &Vocabulary, written: &[u
         (_, Some(latest)) => times[..=latest].fill(NEVER),
         (_, None) => {
             others.fill(NEVER);
-            times.iter_mut().skip(vocabulary.latest_start.saturating_add(1)).for_each(|time| *time = NEVER);
+            times.iter_mut().skip(latest_start.saturating_add(1)).for_each(|time| *time = NEVER);
         }
     }
     // A time's probability is spread over its neighbours.
@@ -51,7 +55,11 @@ pub(super) fn largest(values: &[f32]) -> usize {
     (0..values.len()).fold(0, |best, index| if values[index] > values[best] { index } else { best })
 }
 
-pub(super) fn log_sum_exp(values: &[f32]) -> f32 {
+pub(super) fn logprob(logits: &[f32], token: u32) -> f32 {
+    logits[token as usize] - log_sum_exp(logits)
+}
+
+fn log_sum_exp(values: &[f32]) -> f32 {
     match normalizer(values) {
         (NEVER, _) => NEVER,
         (most, log_sum) => most + log_sum as f32,

@@ -56,8 +56,7 @@ mod tests {
             text: " R&D\n\n<b> --> é".into(),
             tokens: Vec::new(),
             first_frame: 0,
-            mean_logprob: 0.0,
-            no_speech_probability: 0.0,
+            scores: Default::default(),
         };
         let entry = |format: TranscriptFormat| format.entry(1, &segment);
         assert_eq!(entry(TranscriptFormat::Srt), "2\n00:01:00,000 --> 01:02:03,040\nR&D <b> → é\n\n");

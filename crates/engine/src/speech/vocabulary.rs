@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use pewter_formats::{Fields, read_json};
+use pewter_models::whisper::Config;
 use pewter_text::{EncodeOptions, Tokenizer};
 
 use super::TranscribeOptions;
@@ -28,6 +29,10 @@ pub(super) struct Vocabulary {
     pub languages: Vec<String>,
     /// The one that the model was tuned for.
     own_language: Option<String>,
+    /// Whether it was tuned to translate, and so does that unasked.
+    always_translates: bool,
+    /// Turbo and the distilled models have the token for it, but their short decoders never learnt the task.
+    can_translate: bool,
     pub suppressed: Vec<u32>,
     pub suppressed_at_start: Vec<u32>,
     /// The last timestamp that a window's first segment may start at.
@@ -35,8 +40,9 @@ pub(super) struct Vocabulary {
 }
 
 impl Vocabulary {
-    /// `size` is the model's, which may have more timestamps than the tokenizer.
-    pub fn read(folder: &Path, tokenizer: Tokenizer, config: Fields, size: usize) -> Result<Self> {
+    pub fn read(folder: &Path, tokenizer: Tokenizer, config: Fields, model: &Config) -> Result<Self> {
+        // The model may have more timestamps than the tokenizer.
+        let size = model.vocabulary;
         let misfit = |fault: &str| {
             let folder = folder.display();
             pewter_formats::Error::Invalid(format!("the tokenizer of {folder} {fault}; use the model's own"))
@@ -60,7 +66,11 @@ impl Vocabulary {
         };
         let is_multilingual = settings.get("is_multilingual")?.unwrap_or(size >= LEAST_MULTILINGUAL);
         let code = |token: u32| language_code(&String::from_utf8_lossy(tokenizer.token_bytes(token)));
+        let always_translates = settings.get("task")? == Some("translate");
         Ok(Self {
+            always_translates,
+            can_translate: always_translates
+                || is_multilingual && model.decoder.layers >= model.encoder.layers,
             languages: if is_multilingual {
                 (start + 1..translate).map(code).collect()
             } else {
@@ -95,10 +105,18 @@ impl Vocabulary {
 
     /// The index of the language, or `None` if it is to be detected. Refuses a task that the model cannot do.
     pub fn chosen_language(&self, options: &TranscribeOptions) -> Result<Option<usize>> {
-        let Some(name) = options.language.as_ref().or(self.own_language.as_ref()) else { return Ok(None) };
+        if options.translate && !self.can_translate {
+            let cause =
+                if self.is_multilingual { "is a turbo or distilled one" } else { "knows only English" };
+            return Err(Error::Invalid(format!(
+                "this model {cause}, and cannot translate; use openai/whisper-large-v3 or openai/whisper-small"
+            )));
+        }
+        let asked = options.language.as_ref().filter(|name| !name.eq_ignore_ascii_case("auto"));
+        let Some(name) = asked.or(self.own_language.as_ref()) else { return Ok(None) };
         let code = language_code(name);
         let index = self.languages.iter().position(|known| *known == code);
-        if !self.is_multilingual && (options.translate || index.is_none()) {
+        if !self.is_multilingual && index.is_none() {
             return Err(Error::Invalid(
                 "this model knows only English; use a multilingual one, such as openai/whisper-small".into(),
             ));
@@ -134,14 +152,41 @@ impl Vocabulary {
     }
 
     /// What follows the start.
-    pub fn task(&self, language: usize, translate: bool, timestamps: bool) -> Vec<u32> {
-        let task =
-            [self.start + 1 + language as u32, if translate { self.translate } else { self.transcribe }];
-        let task = task.into_iter().filter(|_| self.is_multilingual);
-        task.chain((!timestamps).then_some(self.no_timestamps)).collect()
+    pub fn task(&self, language: usize, translate: bool) -> Vec<u32> {
+        let task = [
+            self.start + 1 + language as u32,
+            if translate || self.always_translates { self.translate } else { self.transcribe },
+        ];
+        task.into_iter().filter(|_| self.is_multilingual).collect()
     }
 
     pub fn text(&self, tokens: &[u32]) -> String {
         self.tokenizer.decode(&Vec::from_iter(tokens.iter().copied().filter(|&token| token < self.end)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_model_with_a_short_decoder_does_not_translate_unless_it_was_tuned_to() {
+        let whisper = pewter_testing::fixture("whisper");
+        let config = read_json(&whisper.join("config.json")).unwrap();
+        let mut model = Config::new(Fields::new("config.json", &config).unwrap()).unwrap();
+        let mut translate = |decoder_layers: usize, task: &str| {
+            (model.encoder.layers, model.decoder.layers) = (32, decoder_layers);
+            let settings = json!({ "is_multilingual": true, "task": task });
+            let (tokenizer, settings) =
+                (Tokenizer::from_folder(&whisper).unwrap(), Fields::new("it", &settings));
+            let vocabulary =
+                Vocabulary::read(&whisper.join("none"), tokenizer, settings.unwrap(), &model).unwrap();
+            vocabulary.chosen_language(&TranscribeOptions { translate: true, ..Default::default() })
+        };
+        assert!(translate(32, "transcribe").is_ok() && translate(4, "translate").is_ok());
+        let refusal = translate(4, "transcribe").unwrap_err().to_string();
+        assert!(refusal.contains("cannot translate; use openai/whisper-large-v3"), "{refusal}");
     }
 }

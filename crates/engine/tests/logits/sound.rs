@@ -44,10 +44,10 @@ impl Device {
             Whisper::load(config, &Loader { device: &device, weights: checkpoint.weights_as_named() })
                 .unwrap();
         let sound = Sound::from_file(&fixture("sound/short.mp3")).unwrap();
-        let mut features =
-            WhisperFeatures::survey(&sound, config.bins, 30.0, || pewter_media::Result::Ok(())).unwrap();
-        let mut window =
-            whisper.listen(&features.window(0).unwrap().unwrap(), &mut || false).unwrap().unwrap();
+        let go_on = || pewter_media::Result::Ok(());
+        let (mut features, ..) = WhisperFeatures::survey(&sound, config.bins, 30.0, go_on).unwrap();
+        let heard = features.window(0..features.frames(), go_on).unwrap();
+        let mut window = whisper.listen(&heard, &mut || false).unwrap().unwrap();
         let expected = Reference::read("whisper");
         let tokens = &expected.tokens;
         let one_by_one = Vec::from_iter(tokens.iter().flat_map(|&token| window.feed(&[token]).unwrap()));

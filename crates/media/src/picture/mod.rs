@@ -2,6 +2,7 @@
 
 mod decode;
 mod encode;
+mod heic;
 mod raster;
 mod resize;
 #[cfg(test)]

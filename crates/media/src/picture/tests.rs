@@ -63,6 +63,44 @@ fn every_form_of_file_gives_pillows_picture() {
     assert_eq!(failures, [""; 0]);
 }
 
+/// Through `tools/oracle_picture_files.py`.
+#[test]
+fn tiff_bmp_and_heic_give_the_pictures_of_pillow_and_libheif() {
+    let files = fixture("pictures/files").read_dir().unwrap().map(|file| file.unwrap().file_name());
+    let names = Vec::from_iter(
+        files.filter_map(|name| Some(format!("files/{}", name.to_str()?.strip_suffix(".png")?))),
+    );
+    assert_eq!(names.len(), 12);
+    for name in names {
+        let (picture, expected, bytes) = (decode(&name), decode(&format!("{name}.png")), read(&name));
+        assert_eq!([picture.size, size(&name, &bytes).unwrap()], [expected.size; 2], "{name}");
+        let largest = picture.levels.iter().zip(&expected.levels).map(|(a, b)| a.abs_diff(*b)).max().unwrap();
+        // Colours are rounded on their way from YCbCr.
+        assert!(largest <= if name.ends_with(".heic") { 2 } else { 0 }, "{name}: {largest}");
+        assert!(refusal(&bytes[..bytes.len() / 2]).contains("damaged"), "{name}");
+    }
+}
+
+#[test]
+fn a_jpeg_may_lack_its_end_marker_but_nothing_more() {
+    for name in
+        ["plain.jpg", "progressive.jpg", "grey.jpg", "turned-6.jpg"].map(|name| format!("formats/{name}"))
+    {
+        let bytes = read(&name);
+        for missing in [1, 2] {
+            assert_eq!(
+                Picture::decode("it", &bytes[..bytes.len() - missing]).unwrap(),
+                decode(&name),
+                "{name}"
+            );
+        }
+        let last_scan = bytes.windows(2).rposition(|marker| marker == [0xff, 0xda]).unwrap();
+        for len in [bytes.len() - 10, last_scan, last_scan - 5] {
+            assert!(refusal(&bytes[..len]).contains("damaged"), "{name} of {len}");
+        }
+    }
+}
+
 #[test]
 fn each_filter_gives_torchvisions_levels() {
     let pictures = expected(|name| name.contains(' '));
@@ -115,9 +153,10 @@ fn the_limits_are_checked_on_the_header() {
 fn other_files_are_refused_by_name() {
     for (bytes, message) in [
         (&b""[..], "it is empty"),
-        (b"<html>Not found</html>", "not a picture of a known format; give a PNG, JPEG, WebP or GIF"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0", "HEIC"),
-        (b"II*\0\x08\0\0\0", "TIFF"),
+        (b"<html>Not found</html>", "not a picture of a known format; give a PNG, JPEG, WebP, GIF,"),
+        (b"\0\0\0\x14ftypmif1\0\0\0\0avif", "AVIF picture, which cannot be decoded; convert it with `magick"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0", "damaged"),
+        (&read("pages.tiff"), "has several pages"),
     ] {
         assert!(refusal(bytes).contains(message), "{}", refusal(bytes));
     }

@@ -1,13 +1,15 @@
 //! Turns a track's packets into samples. Symphonia has all the codecs but Opus.
 
 use opus_pure::OpusMSDecoder;
-use symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
+use symphonia::core::codecs::audio::well_known::{CODEC_ID_OPUS, CODEC_ID_PCM_ALAW, CODEC_ID_PCM_MULAW};
 use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder, AudioDecoderOptions};
 use symphonia::core::errors::{Error as Fault, Result};
 use symphonia::core::packet::Packet;
 
 const OPUS_RATE: u32 = 48_000;
 const OPUS_MOST_FRAMES: usize = 5760;
+/// A decoder allocates for the packet that a header states, so a damaged one must not state more than this.
+const MOST_PACKET_SAMPLES: u64 = 1 << 22;
 
 pub(super) enum Codec {
     Symphonia(Box<dyn AudioDecoder>),
@@ -26,8 +28,17 @@ impl Codec {
         if parameters.codec == CODEC_ID_OPUS {
             return Opus::new(parameters.extra_data.as_deref().unwrap_or_default()).map(Self::Opus);
         }
+        let channels = parameters.channels.as_ref().map_or(1, |channels| channels.count() as u64);
+        if parameters.max_frames_per_packet.unwrap_or(0).saturating_mul(channels) > MOST_PACKET_SAMPLES {
+            return Err(Fault::DecodeError("its packets are too large"));
+        }
+        let mut parameters = parameters.clone();
+        // CAF states the 8 bits that are stored, where the decoder expects the 16 that they stand for.
+        if matches!(parameters.codec, CODEC_ID_PCM_ALAW | CODEC_ID_PCM_MULAW) {
+            (parameters.bits_per_sample, parameters.bits_per_coded_sample) = (None, None);
+        }
         let options = AudioDecoderOptions::default();
-        symphonia::default::get_codecs().make_audio_decoder(parameters, &options).map(Self::Symphonia)
+        symphonia::default::get_codecs().make_audio_decoder(&parameters, &options).map(Self::Symphonia)
     }
 
     /// As the header has it.

@@ -1,15 +1,18 @@
 //! Decodes and resamples sound, and takes its spectrum.
 
+mod activity;
 mod codec;
+mod container;
 mod decode;
 mod gemma4;
 mod mel;
-mod mp4;
+mod mix;
 mod resample;
 #[cfg(test)]
 mod tests;
 mod whisper;
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Cursor, Read};
 use std::path::{Path, PathBuf};
@@ -17,6 +20,7 @@ use std::sync::Arc;
 
 use symphonia::core::io::MediaSource;
 
+pub use self::activity::Activity;
 pub use self::gemma4::{GEMMA4_BINS, gemma4_features, gemma4_frames};
 pub use self::whisper::{WHISPER_FRAMES, WhisperFeatures};
 use crate::{Error, Result};
@@ -27,6 +31,7 @@ pub const RATE: u32 = 16_000;
 pub const HOP: usize = 160;
 /// A pipe cannot be read twice, so it is kept in memory.
 const MOST_PIPED_BYTES: u64 = 1 << 30;
+const CONVERT: &str = "convert it with `ffmpeg -i IN OUT.flac`";
 
 /// A recording's file. Its format is known by its content.
 #[derive(Clone)]
@@ -34,6 +39,7 @@ pub struct Sound {
     /// What errors call it.
     name: String,
     content: Content,
+    track: Option<usize>,
 }
 
 #[derive(Clone)]
@@ -44,7 +50,7 @@ enum Content {
 
 impl Sound {
     pub fn from_bytes(name: impl Into<String>, bytes: impl Into<Arc<[u8]>>) -> Self {
-        Self { name: name.into(), content: Content::Bytes(bytes.into()) }
+        Self { name: name.into(), content: Content::Bytes(bytes.into()), track: None }
     }
 
     /// A regular file is read as it is decoded. Anything else is read now.
@@ -52,7 +58,7 @@ impl Sound {
         let name = path.display().to_string();
         let file = File::open(path).map_err(|cause| unreadable(&name, &cause))?;
         if file.metadata().is_ok_and(|metadata| metadata.is_file()) {
-            return Ok(Self { name, content: Content::File(path.into()) });
+            return Ok(Self { name, content: Content::File(path.into()), track: None });
         }
         Self::from_pipe(&name, file)
     }
@@ -66,17 +72,21 @@ impl Sound {
         Ok(Self::from_bytes(name, bytes))
     }
 
-    /// Checks its format and its stated length, and decodes nothing.
-    pub fn check(&self, most_seconds: f64) -> Result<()> {
-        decode::Decoder::open(self, most_seconds).map(drop)
+    /// Chooses among its sound tracks, counting from 1. `None` is the one that a player would play.
+    pub fn with_track(self, track: Option<usize>) -> Self {
+        Self { track, ..self }
     }
 
-    /// All of it, as the mean of its channels at [`RATE`].
+    /// Checks its format and its stated length, and decodes nothing.
+    pub fn check(&self, most_seconds: f64) -> Result<()> {
+        decode::Decoder::open(self, most_seconds, true).map(drop)
+    }
+
+    /// All of it from its first sound on, as one channel at [`RATE`]. It is an error if a part is lost.
     pub fn samples(&self, most_seconds: f64) -> Result<Vec<f32>> {
-        let (mut decoder, mut samples) = (decode::Decoder::open(self, most_seconds)?, Vec::new());
+        let (mut decoder, mut samples) = (decode::Decoder::open(self, most_seconds, false)?, Vec::new());
         while decoder.read(&mut samples)? {}
-        decoder.warn_of_damage();
-        Ok(samples)
+        decoder.loss().map_or(Ok(samples), Err)
     }
 
     fn open(&self) -> io::Result<Box<dyn MediaSource>> {
@@ -95,4 +105,8 @@ impl std::fmt::Debug for Sound {
 
 fn unreadable(name: &str, cause: &io::Error) -> Error {
     Error(format!("cannot read {name}: {cause}; check the path and its permissions"))
+}
+
+fn damaged(name: &str, cause: impl Display) -> Error {
+    Error(format!("cannot decode {name}: {cause}; download it again, or {CONVERT}"))
 }

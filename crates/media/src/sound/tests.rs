@@ -25,6 +25,23 @@ fn decode(bytes: &[u8]) -> Result<Vec<f32>> {
     Sound::from_bytes("it", bytes).samples(ANY_LENGTH)
 }
 
+fn go_on() -> Result<()> {
+    Ok(())
+}
+
+/// As Whisper gets them: with the silence before a late track, and with what is missing.
+fn timeline(sound: &Sound) -> (Vec<f32>, Option<Error>) {
+    let (mut decoder, mut samples) = (decode::Decoder::open(sound, ANY_LENGTH, true).unwrap(), Vec::new());
+    while decoder.read(&mut samples).unwrap() {}
+    (samples, decoder.loss())
+}
+
+/// A character for each half second: whether its middle is loud.
+fn chart(samples: &[f32]) -> String {
+    let is_loud = |half: &[f32]| half[3500..4500].iter().any(|sample| sample.abs() > 0.05);
+    samples.chunks_exact(8000).map(|half| if is_loud(half) { '#' } else { '.' }).collect()
+}
+
 fn references(name: &str) -> BTreeMap<String, Vec<f32>> {
     let bytes = bytes(name);
     let values = |dtype: Dtype, data: &[u8]| match dtype {
@@ -93,12 +110,12 @@ fn a_tone_keeps_its_level_and_phase_at_any_rate_unless_it_is_too_high() {
 fn whispers_features_are_those_of_transformers() {
     let references = references("features.bin");
     for (name, bins) in [("short.mp3", 80), ("german.ogg", 128), ("long.mp3", 80)] {
-        let mut features = WhisperFeatures::survey(&file(name), bins, ANY_LENGTH, || Result::Ok(())).unwrap();
+        let (mut features, ..) = WhisperFeatures::survey(&file(name), bins, ANY_LENGTH, go_on).unwrap();
         let frames = features.frames().max(WHISPER_FRAMES);
         // The second window starts within the first.
         let second =
             frames.min(WHISPER_FRAMES + 2000) - WHISPER_FRAMES + usize::from(frames > WHISPER_FRAMES);
-        let windows = [0, second].map(|first| features.window(first).unwrap().unwrap());
+        let windows = [0, second].map(|first| features.window(first..first + WHISPER_FRAMES, go_on).unwrap());
         let frame = |frame: usize| {
             let (window, at) =
                 if frame < second { (&windows[0], frame) } else { (&windows[1], frame - second) };
@@ -107,6 +124,7 @@ fn whispers_features_are_those_of_transformers() {
         let kept = Vec::from_iter((0..frames).step_by(FRAME_STEP).chain([frames - 1]).flat_map(frame));
         assert_near(name, &kept, &references[&format!("whisper {name}")], 0.003);
         assert!(second == 0 || frame(frames).all(|value| value == 0.0));
+        assert!(features.window(0..WHISPER_FRAMES, go_on).unwrap() == windows[0]);
     }
 }
 
@@ -121,12 +139,111 @@ fn gemmas_features_are_those_of_transformers() {
 }
 
 #[test]
-fn a_window_of_silence_is_known() {
-    let mut samples = vec![0.0; 31 * RATE as usize];
-    samples.extend([0.5; 4000]);
-    let sound = Sound::from_bytes("it", whole_wav(RATE, &samples));
-    let mut features = WhisperFeatures::survey(&sound, 80, ANY_LENGTH, || Result::Ok(())).unwrap();
-    assert_eq!([0, 3000].map(|first| features.window(first).unwrap().is_some()), [false, true]);
+fn a_voice_is_found_at_any_level_and_not_in_music_or_noise() {
+    let shares = |samples: &[f32]| {
+        let sound = Sound::from_bytes("it", whole_wav(RATE, samples));
+        let (features, activity, _) = WhisperFeatures::survey(&sound, 80, ANY_LENGTH, go_on).unwrap();
+        let frames = features.frames();
+        let share =
+            |test: &dyn Fn(usize) -> bool| (0..frames).filter(|&at| test(at)).count() as f32 / frames as f32;
+        (share(&|at| activity.voice(at) > 0.5), share(&|at| activity.changes(at)))
+    };
+    let speech = file("german.ogg").samples(ANY_LENGTH).unwrap();
+    for level in [1.0, 0.001, 32_768.0] {
+        let (voice, _) = shares(&Vec::from_iter(speech.iter().map(|sample| level * sample)));
+        assert!(voice > 0.7, "{voice} at {level}");
+    }
+    let (voice, changes) = shares(&file("music.mp3").samples(ANY_LENGTH).unwrap()[..80_000]);
+    assert!(voice == 0.0 && changes > 0.2, "{voice} and {changes}");
+    let random =
+        std::iter::successors(Some(1u32), |state| Some(state.wrapping_mul(1_664_525).wrapping_add(12_345)));
+    let hiss = Vec::from_iter(random.take(80_000).map(|state| (state >> 16) as f32 / 65_536.0 - 0.5));
+    assert_eq!([shares(&hiss), shares(&[0.0; 80_000])], [(0.0, 0.0); 2]);
+}
+
+#[test]
+fn sound_is_at_the_time_that_a_player_gives_it() {
+    for name in ["late.mp4", "late.mkv", "late.ts"].map(|name| format!("containers/{name}")) {
+        assert_eq!(chart(&timeline(&file(&name)).0), "......########", "{name}");
+        // A language model is given no times.
+        assert_eq!(chart(&file(&name).samples(4.5).unwrap()), "########", "{name}");
+    }
+    assert_eq!(chart(&file("containers/paused.mkv").samples(ANY_LENGTH).unwrap()), "####......####");
+
+    // Its two edits become 1 s from the start, and 1 s from 2 s on.
+    let mut edited = bytes("containers/late.mp4");
+    let list = edited.windows(4).rposition(|kind| kind == b"elst").unwrap() + 12;
+    let entries = [1000, 0, 1 << 16, 1000, 16_000, 1 << 16].map(u32::to_be_bytes);
+    edited[list..][..24].copy_from_slice(entries.as_flattened());
+    assert_eq!(decode(&edited).unwrap().len(), 32_000);
+}
+
+#[test]
+fn the_default_track_is_heard_unless_another_is_chosen() {
+    for name in ["containers/tracks.mp4", "containers/tracks.mkv"] {
+        let samples = |track: Option<usize>| file(name).with_track(track).samples(ANY_LENGTH);
+        assert_eq!(
+            [None, Some(1), Some(2)].map(|track| samples(track).unwrap().len() / 16_000),
+            [4, 2, 4],
+            "{name}"
+        );
+        assert_refused(samples(Some(3)), "has no sound track 3; choose one from 1 to 2");
+        assert_refused(samples(Some(0)), "has no sound track 0");
+    }
+}
+
+#[test]
+fn channels_in_opposite_phase_do_not_cancel() {
+    let tone = Vec::from_iter((0..48_000).map(|at| (at as f32 / 7.0).sin() / 2.0));
+    let mixed = |right: &dyn Fn(usize) -> f32| {
+        let frames = Vec::from_iter(tone.iter().zip(0..).flat_map(|(&left, at)| [left, right(at) * left]));
+        let mut mixer = mix::Mixer::default();
+        Vec::from_iter(frames.chunks(2048).flat_map(|packet| mixer.mix(packet, 2, RATE)))
+    };
+    assert_near("opposite", &mixed(&|_| -1.0), &tone, 1e-6);
+    assert_near(
+        "opposite from 1 s on",
+        &mixed(&|at| if at < 16_000 { 1.0 } else { -1.0 })[40_000..],
+        &tone[40_000..],
+        0.3,
+    );
+    assert_eq!(mixed(&|_| 0.0), Vec::from_iter(tone.iter().map(|sample| sample / 2.0)));
+}
+
+#[test]
+fn a_recording_that_is_cut_short_says_how_much_is_there() {
+    let names = fixture("sound/containers").read_dir().unwrap().map(|file| file.unwrap().file_name());
+    let names = Vec::from_iter(
+        names.filter_map(|name| name.into_string().ok().filter(|name| name.starts_with("whole"))),
+    );
+    assert_eq!(names.len(), 14);
+    for name in names {
+        let whole = bytes(&format!("containers/{name}"));
+        assert_eq!(chart(&decode(&whole).unwrap()), "########", "{name}");
+        let cut = Sound::from_bytes(&name, &whole[..whole.len() * 2 / 3 + 7]);
+        let (samples, loss) = timeline(&cut);
+        let (seconds, loss) = (samples.len() as f64 / f64::from(RATE), loss.expect(&name).0);
+        assert!((1.5..3.0).contains(&seconds), "{name}: {seconds}");
+        assert!(loss.contains("is cut short") && loss.contains(&format!("{seconds:.1} s;")), "{loss}");
+        assert_refused(cut.samples(ANY_LENGTH), &loss);
+    }
+    let mut damaged = bytes("containers/whole.flac");
+    let len = damaged.len();
+    damaged[len / 3..len / 2].fill(0);
+    assert_refused(decode(&damaged), "s of its 4.0 s cannot be decoded");
+}
+
+#[test]
+fn a_wav_is_heard_to_its_end_whatever_size_it_states() {
+    let samples = [0.25; 16_000];
+    for stated in [0, 4000, 0x7fff_f000, 0x8000_0000, u32::MAX] {
+        assert_eq!(decode(&wav(RATE, &samples, stated)).unwrap(), samples, "{stated}");
+    }
+    let whole = whole_wav(RATE, &samples);
+    let tags = [&b"LIST"[..], &20_000u32.to_le_bytes(), &[1; 20_000]].concat();
+    assert_eq!(decode(&[&whole[..], &tags].concat()).unwrap(), samples);
+    assert_refused(decode(&[whole_wav(RATE, &[]), tags].concat()), "holds no sound");
+    assert_eq!(decode(&whole.repeat(3)).unwrap(), samples.repeat(3));
 }
 
 #[test]
@@ -139,13 +256,10 @@ fn length_is_limited_by_the_header_and_again_while_decoding() {
         Sound::from_bytes("it", wav(1000, &[0.0], 400_000_000)).check(86_400.0),
         "lasts 27.8 hours",
     );
-    // As written to a pipe, by espeak-ng and by ffmpeg.
-    for stated in [0x7fff_f000, u32::MAX] {
-        let piped = Sound::from_bytes("it", wav(RATE, &[0.1; 32_000], stated));
-        piped.check(1.0).unwrap();
-        assert_refused(piped.samples(1.0), "lasts too long");
-        assert_eq!(piped.samples(2.0).unwrap(), [0.1; 32_000]);
-    }
+    // It states no length.
+    let bare = file("containers/whole.aac");
+    bare.check(1.0).unwrap();
+    assert_refused(bare.samples(1.0), "lasts too long");
 }
 
 #[test]
@@ -180,7 +294,11 @@ fn what_cannot_be_heard_is_refused_with_its_cause() {
     assert_refused(decode(&whole_wav(RATE, &[])), "it holds no sound");
     assert_refused(decode(&whole_wav(RATE, &[0.0, f32::NAN])), "no numbers");
     assert_refused(decode(&whole_wav(1, &[0.0])), "it has 1 samples a second");
-    assert_refused(decode(&bytes("formats/aac.m4a")[..2000]), "cannot decode it");
+    assert_refused(decode(&bytes("formats/aac.m4a")[..2000]), "it is cut short, or was not finished");
+    assert_refused(
+        decode(b"RIFF\0\0\0\0AVI LIST"),
+        "AVI format, which cannot be read; convert it with `ffmpeg",
+    );
     assert_refused(Sound::from_file(&fixture("sound/missing.wav")), "cannot read");
     assert_refused(Sound::from_file(&fixture("sound")), "cannot read");
 }

@@ -1,8 +1,11 @@
 //! What Whisper hears, a window at a time.
 //!
 //! Every value depends on the loudest of the whole recording. So that memory need not grow with its length,
-//! it is decoded twice: once to find that, and again as the windows are asked for.
+//! it is decoded twice: once to find that and the speech, and again as the windows are asked for.
 
+use std::ops::Range;
+
+use super::activity::{Activity, Detector};
 use super::decode::Decoder;
 use super::mel::{MelBands, Scale};
 use super::{HOP, RATE, Sound};
@@ -14,12 +17,15 @@ const FRAME: usize = 400;
 /// These are powers of ten.
 const SILENCE: f32 = -10.0;
 const RANGE: f32 = 8.0;
+const FAINT: f32 = 2.5;
 
 pub struct WhisperFeatures {
+    sound: Sound,
+    most_seconds: f64,
     spectra: Spectra,
     bins: usize,
     samples: usize,
-    floor: f32,
+    loudest: f32,
     /// Frames from `first` on.
     kept: Vec<f32>,
     first: usize,
@@ -27,28 +33,32 @@ pub struct WhisperFeatures {
 
 impl WhisperFeatures {
     /// Reads the recording through, so any fault in it is found here. An error from `watch` ends that.
+    /// Returns also where its speech is, and what is missing from it.
     pub fn survey<E: From<Error>>(
         sound: &Sound,
         bins: usize,
         most_seconds: f64,
         mut watch: impl FnMut() -> std::result::Result<(), E>,
-    ) -> std::result::Result<Self, E> {
+    ) -> std::result::Result<(Self, Activity, Option<Error>), E> {
         let (mut spectra, mut frames) = (Spectra::new(sound, bins, most_seconds)?, Vec::new());
-        let mut loudest = SILENCE;
+        let (mut loudest, mut detector) = (SILENCE, Detector::new());
         while !spectra.has_ended {
             watch()?;
-            spectra.read(&mut frames)?;
+            spectra.read(&mut frames, |samples| detector.hear(samples))?;
+            frames.chunks(bins).for_each(|levels| detector.see(levels));
             loudest = frames.drain(..).fold(loudest, f32::max);
         }
-        spectra.decoder.warn_of_damage();
-        Ok(Self {
+        let features = Self {
+            sound: sound.clone(),
+            most_seconds,
             samples: spectra.samples,
             spectra: Spectra::new(sound, bins, most_seconds)?,
             bins,
-            floor: SILENCE.max(loudest - RANGE),
+            loudest,
             kept: Vec::new(),
             first: 0,
-        })
+        };
+        Ok((features, detector.found, spectra.decoder.loss()))
     }
 
     pub fn seconds(&self) -> f64 {
@@ -59,27 +69,43 @@ impl WhisperFeatures {
         self.samples / HOP
     }
 
-    /// `[bins, WHISPER_FRAMES]` from frame `first`, which must not be before that of an earlier call.
-    /// `None` if nothing in it can be told from silence.
-    pub fn window(&mut self, first: usize) -> Result<Option<Vec<f32>>> {
-        let skipped = (first - self.first) * self.bins;
-        while self.kept.len() < skipped + WHISPER_FRAMES * self.bins && !self.spectra.has_ended {
-            self.spectra.read(&mut self.kept)?;
+    /// `[bins, WHISPER_FRAMES]` for these frames, and silence after them. Going back to an earlier start
+    /// decodes the recording anew. An error from `watch` ends that.
+    pub fn window<E: From<Error>>(
+        &mut self,
+        frames: Range<usize>,
+        mut watch: impl FnMut() -> std::result::Result<(), E>,
+    ) -> std::result::Result<Vec<f32>, E> {
+        if frames.start < self.first {
+            self.spectra = Spectra::new(&self.sound, self.bins, self.most_seconds)?;
+            (self.kept, self.first) = (Vec::new(), 0);
         }
-        self.kept.drain(..skipped.min(self.kept.len()));
-        self.first = first;
-        let heard = &self.kept[..self.kept.len().min(WHISPER_FRAMES * self.bins)];
-        if heard.iter().all(|&level| level <= self.floor) {
-            return Ok(None);
+        loop {
+            let passed = (frames.start - self.first).min(self.kept.len() / self.bins);
+            self.kept.drain(..passed * self.bins);
+            self.first += passed;
+            if self.kept.len() >= WHISPER_FRAMES * self.bins || self.spectra.has_ended {
+                break;
+            }
+            watch()?;
+            self.spectra.read(&mut self.kept, |_| {})?;
         }
+        let is_last = frames.end >= self.frames();
+        let len = if is_last { WHISPER_FRAMES } else { frames.len().min(WHISPER_FRAMES) };
+        let heard = &self.kept[..self.kept.len().min(len * self.bins)];
+        // A voice that is much fainter than the rest of the recording would sink below the floor, so it is raised.
+        let below = self.loudest - heard.iter().copied().fold(SILENCE, f32::max);
+        let (gain, floor) = (if below > FAINT { below } else { 0.0 }, SILENCE.max(self.loudest - RANGE));
+        let scaled = |level: f32| (if level > SILENCE { level + gain } else { level }.max(floor) + 4.0) / 4.0;
         // As in Whisper's own code, zeros fill the last window of a long recording.
-        let mut window = vec![0.0; self.bins * WHISPER_FRAMES];
+        let filling = if is_last && self.frames() > WHISPER_FRAMES { 0.0 } else { scaled(SILENCE) };
+        let mut window = vec![filling; self.bins * WHISPER_FRAMES];
         for (frame, levels) in heard.chunks(self.bins).enumerate() {
             for (bin, level) in levels.iter().enumerate() {
-                window[bin * WHISPER_FRAMES + frame] = (level.max(self.floor) + 4.0) / 4.0;
+                window[bin * WHISPER_FRAMES + frame] = scaled(*level);
             }
         }
-        Ok(Some(window))
+        Ok(window)
     }
 }
 
@@ -99,7 +125,7 @@ struct Spectra {
 impl Spectra {
     fn new(sound: &Sound, bins: usize, most_seconds: f64) -> Result<Self> {
         Ok(Self {
-            decoder: Decoder::open(sound, most_seconds)?,
+            decoder: Decoder::open(sound, most_seconds, true)?,
             bands: MelBands::new(Scale::Slaney, bins, FRAME, FRAME),
             pending: Vec::new(),
             samples: 0,
@@ -108,11 +134,12 @@ impl Spectra {
         })
     }
 
-    /// Appends the next frames, which may be none.
-    fn read(&mut self, out: &mut Vec<f32>) -> Result<()> {
+    /// Appends the next frames, which may be none, and shows `hear` their new samples.
+    fn read(&mut self, out: &mut Vec<f32>, hear: impl FnOnce(&[f32])) -> Result<()> {
         let (pending, before) = (&mut self.pending, self.samples);
         let held = pending.len();
         self.has_ended = !self.decoder.read(pending)?;
+        hear(&pending[held..]);
         self.samples = before + pending.len() - held;
         if self.has_ended {
             pending.resize(pending.len() + (WHISPER_FRAMES * HOP).saturating_sub(self.samples), 0.0);

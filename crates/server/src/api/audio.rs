@@ -73,7 +73,7 @@ fn translate(files: &Files, fields: &mut Fields) -> Result<Ask> {
         translate: false,
         prompt: fields.take("prompt")?,
         temperature: temperature.map_err(|_| fields.invalid("temperature", "must be a number"))?,
-        timestamps: !matches!(form, Form::Json | Form::Text),
+        allow_loss: false,
     };
     options.validate()?;
     Ok(Ask { model: fields.take("model")?, sound: Sound::from_bytes("the file", file), options, form })
@@ -97,8 +97,7 @@ pub(super) async fn transcribe(app: Arc<App>, request: Request, into_english: bo
             true => ControlFlow::Break(()),
             false => ControlFlow::Continue(()),
         };
-        let transcript =
-            model.transcribe(&ask.sound, &ask.options, &mut watch).inspect_err(|error| slot.note(error));
+        let transcript = slot.vouch(model.transcribe(&ask.sound, &ask.options, &mut watch));
         // First, so that the client's next request finds the place free.
         drop((model, turn, ticket));
         if client.send(transcript.map(|transcript| write(&ask, &transcript))).is_err() {
@@ -106,7 +105,7 @@ pub(super) async fn transcribe(app: Arc<App>, request: Request, into_english: bo
         }
     });
     work.await?;
-    Ok(answer.await.map_err(|_| Error::Cancelled)??)
+    answer.await.map_err(|_| Error::Cancelled)?
 }
 
 fn write(ask: &Ask, transcript: &Transcript) -> Response {
@@ -120,7 +119,7 @@ fn write(ask: &Ask, transcript: &Transcript) -> Response {
         }
         Form::Subtitles(format) => plain("text/plain; charset=utf-8", format.whole(transcript)),
         Form::VerboseJson => {
-            let TranscribeOptions { translate, temperature, .. } = ask.options;
+            let translate = ask.options.translate;
             // A translation's is that of its text.
             let code = if translate { "en" } else { transcript.language.as_deref().unwrap_or_default() };
             respond::json(&json!({
@@ -128,17 +127,15 @@ fn write(ask: &Ask, transcript: &Transcript) -> Response {
                 "language": language_name(code).unwrap_or(code),
                 "duration": transcript.seconds,
                 "text": transcript.text(),
-                "segments": segments(transcript, temperature),
+                "segments": segments(transcript),
                 "usage": usage,
             }))
         }
     }
 }
 
-fn segments(transcript: &Transcript, temperature: f32) -> Vec<Value> {
-    let windows = transcript.segments.chunk_by(|a, b| a.first_frame == b.first_frame);
-    let rated = windows.flat_map(|window| window.iter().zip(std::iter::repeat(compression_ratio(window))));
-    let describe = |(id, (segment, ratio)): (usize, (&Segment, f64))| {
+fn segments(transcript: &Transcript) -> Vec<Value> {
+    let describe = |(id, segment): (usize, &Segment)| {
         json!({
             "id": id,
             "seek": segment.first_frame,
@@ -146,18 +143,11 @@ fn segments(transcript: &Transcript, temperature: f32) -> Vec<Value> {
             "end": segment.end,
             "text": segment.text,
             "tokens": segment.tokens,
-            "temperature": temperature,
-            "avg_logprob": segment.mean_logprob,
-            "compression_ratio": ratio,
-            "no_speech_prob": segment.no_speech_probability,
+            "temperature": segment.scores.temperature,
+            "avg_logprob": segment.scores.mean_logprob,
+            "compression_ratio": segment.scores.compression_ratio,
+            "no_speech_prob": segment.scores.no_speech_probability,
         })
     };
-    rated.enumerate().map(describe).collect()
-}
-
-/// Clients take a high one as a sign that the model repeats itself.
-fn compression_ratio(window: &[Segment]) -> f64 {
-    let text = String::from_iter(window.iter().map(|segment| segment.text.as_str()));
-    let text = text.trim().as_bytes();
-    text.len() as f64 / miniz_oxide::deflate::compress_to_vec_zlib(text, 6).len() as f64
+    transcript.segments.iter().enumerate().map(describe).collect()
 }

@@ -40,7 +40,8 @@ fn every_format_has_what_transformers_writes() {
     for key in ["start", "end", "text"] {
         assert_eq!(verbose["segments"][1][key], expected["segments"][1][key]);
     }
-    assert_ne!(ask("temperature=2").ok()["text"], text);
+    let warm = ask("temperature=2").ok();
+    assert!(warm["text"] != text && warm == ask("temperature=2").ok());
 }
 
 #[test]
@@ -66,6 +67,7 @@ fn a_wrong_request_is_refused_by_its_field() {
         (start(&server, b"", "model=x").answer(), "`file` is missing"),
         (start(&server, b"text", "").answer(), "the file is not a recording"),
         (start(&server, &sound("dolby.m4a"), "").answer(), "holds Dolby"),
+        (start(&server, &hello[..hello.len() / 2], "").answer(), "the file is cut short: it should last 1."),
         (start(&server, &hello, "language=de").answer(), "knows only English"),
         (start(&server, &hello, "temperature=NaN").answer(), "the temperature is NaN"),
         (server.post(TRANSCRIPTIONS, &json!({})), "not multipart/form-data"),

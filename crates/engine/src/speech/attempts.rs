@@ -1,0 +1,292 @@
+//! Writes down one window, and does so again at higher temperatures while the text looks wrong.
+
+use std::collections::HashSet;
+
+use miniz_oxide::deflate::core::{
+    CompressionStrategy, CompressorOxide, TDEFLFlush, compress_to_output, create_comp_flags_from_zip_params,
+};
+use pewter_models::whisper::Window;
+
+use super::passages::{Evidence, SECOND};
+use super::{Transcriber, rules};
+use crate::{Error, Result};
+
+/// These four are Whisper's own.
+const MAX_COMPRESSION_RATIO: f32 = 2.4;
+const MIN_LOGPROB: f32 = -1.0;
+const NO_SPEECH_PROBABILITY: f32 = 0.6;
+const TEMPERATURE_STEP: f32 = 0.2;
+/// Text that repeats, and has more tokens than this for each second, is a loop and need not be finished.
+const MAX_TOKENS_PER_SECOND: usize = 12;
+const LOOP_CHECK_TOKENS: usize = 16;
+/// Above this, a loop is more often ended by chance words than by the right ones, so its window is divided instead.
+const MAX_TEMPERATURE_IF_DIVISIBLE: f32 = 0.5;
+/// Whisper is less sure of lyrics than of speech.
+const MIN_SUNG_LOGPROB: f32 = -1.6;
+/// What Whisper invents for music is a short stock phrase or a loop, with fewer different tokens than a line has.
+const TOKENS_IN_A_PHRASE: usize = 5;
+const TOKENS_IN_A_LINE: usize = 8;
+
+/// What is asked of the model for a window.
+pub(super) struct Task<'a> {
+    /// The tokens before the start, and those after it.
+    pub earlier: &'a [u32],
+    pub instructions: Vec<u32>,
+    pub temperature: f32,
+    pub frames: usize,
+    pub evidence: Evidence,
+    pub is_divisible: bool,
+    pub is_whole_recording: bool,
+}
+
+/// What the model wrote for a window.
+pub(super) struct Attempt {
+    pub tokens: Vec<u32>,
+    pub text: String,
+    /// False if it was stopped before it wrote the end.
+    pub is_finished: bool,
+    pub scores: Scores,
+}
+
+/// How a window's text came about, and how far to trust it.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Scores {
+    pub temperature: f32,
+    pub mean_logprob: f32,
+    /// The text's bytes over those that zlib makes of them. It is high if the text repeats.
+    pub compression_ratio: f32,
+    pub no_speech_probability: f32,
+}
+
+impl Attempt {
+    pub fn repeats(&self) -> bool {
+        self.scores.compression_ratio > MAX_COMPRESSION_RATIO
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !self.text.chars().any(char::is_alphanumeric)
+    }
+
+    pub fn is_sound(&self) -> bool {
+        !self.repeats() && !self.is_empty() && self.scores.mean_logprob >= MIN_LOGPROB
+    }
+
+    /// Whisper's own test.
+    fn is_silence(&self) -> bool {
+        self.scores.no_speech_probability > NO_SPEECH_PROBABILITY && self.scores.mean_logprob < MIN_LOGPROB
+    }
+}
+
+impl Transcriber {
+    /// The first attempt that is sound, or else the best. `None` if nobody seems to have said it.
+    pub(super) fn write(
+        &self,
+        window: &mut Window,
+        task: &Task,
+        cancelled: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<Attempt>> {
+        let mut best = self.attempt(window, task, task.temperature, true, cancelled)?;
+        for temperature in (1..).map(|step| task.temperature + step as f32 * TEMPERATURE_STEP) {
+            let hottest =
+                if best.repeats() && task.is_divisible { MAX_TEMPERATURE_IF_DIVISIBLE } else { 1.01 };
+            let is_worth_another = match task.evidence {
+                Evidence::Speech => !best.is_sound(),
+                Evidence::Word => {
+                    best.repeats() && best.scores.no_speech_probability <= NO_SPEECH_PROBABILITY
+                }
+                // More attempts would only be more chances to invent something.
+                _ => false,
+            };
+            if !is_worth_another || temperature > hottest {
+                break;
+            }
+            let next = self.attempt(window, task, temperature, true, cancelled)?;
+            let rank = |attempt: &Attempt| {
+                let is_usable = !attempt.is_empty() && (attempt.is_finished || !attempt.repeats());
+                (attempt.is_sound(), is_usable, attempt.scores.mean_logprob)
+            };
+            if rank(&next) > rank(&best) {
+                best = next;
+            }
+        }
+        if !self.was_said(&best, task) {
+            return Ok(None);
+        }
+        self.reword(&mut best, window, task, cancelled)?;
+        Ok(Some(best))
+    }
+
+    /// Whisper errs a little less without timestamps. A recording that is one segment needs them only at its ends,
+    /// so the words between those are written once more.
+    fn reword(
+        &self,
+        timed: &mut Attempt,
+        window: &mut Window,
+        task: &Task,
+        cancelled: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
+        let words = timed.tokens.iter().filter(|&&token| token < self.vocabulary.end).count();
+        let is_one_segment =
+            timed.tokens.iter().skip(1).take(words).all(|&token| token < self.vocabulary.end);
+        if !(task.is_whole_recording && is_one_segment && words > 0 && timed.tokens.len() <= words + 2) {
+            return Ok(());
+        }
+        let mut plain = self.attempt(window, task, task.temperature, false, cancelled)?;
+        // It may also stop early without them.
+        if plain.is_sound() && plain.is_finished && 3 * plain.tokens.len() >= 2 * words {
+            plain.tokens = [&timed.tokens[..1], &plain.tokens, &timed.tokens[1 + words..]].concat();
+            *timed = plain;
+        }
+        Ok(())
+    }
+
+    /// The less the detector found, the more Whisper's text must look like something that it heard.
+    fn was_said(&self, attempt: &Attempt, task: &Task) -> bool {
+        let Scores { mean_logprob, no_speech_probability, .. } = attempt.scores;
+        let different = attempt.tokens.iter().filter(|&&token| token < self.vocabulary.end);
+        let different = HashSet::<_>::from_iter(different).len();
+        // A chorus repeats too, but ends, and has more to it than a loop.
+        let is_text = no_speech_probability <= NO_SPEECH_PROBABILITY
+            && !attempt.is_empty()
+            && (!attempt.repeats() || attempt.is_finished && different >= 3 * TOKENS_IN_A_LINE);
+        let fills_window = different >= TOKENS_IN_A_PHRASE && 2 * different * SECOND >= 3 * task.frames;
+        match task.evidence {
+            Evidence::Speech => true,
+            Evidence::Word => !attempt.is_silence() && !attempt.repeats() && !attempt.is_empty(),
+            Evidence::Syllable => is_text && mean_logprob >= MIN_LOGPROB,
+            Evidence::Traces | Evidence::Sound => {
+                let lines = if task.evidence == Evidence::Traces { 1 } else { 2 };
+                let is_phrase = fills_window && mean_logprob >= MIN_LOGPROB;
+                is_text
+                    && (is_phrase
+                        || different >= lines * TOKENS_IN_A_LINE && mean_logprob >= MIN_SUNG_LOGPROB)
+            }
+        }
+    }
+
+    fn attempt(
+        &self,
+        window: &mut Window,
+        task: &Task,
+        temperature: f32,
+        timestamps: bool,
+        cancelled: &mut dyn FnMut() -> bool,
+    ) -> Result<Attempt> {
+        let vocabulary = &self.vocabulary;
+        window.rewind();
+        let mut logits = self.feed(window, &[task.earlier, &[vocabulary.start]].concat())?;
+        let no_speech_probability = rules::logprob(&logits, vocabulary.no_speech()).exp();
+        let mut instructions = task.instructions.clone();
+        instructions.extend((!timestamps).then_some(vocabulary.no_timestamps));
+        if !instructions.is_empty() {
+            logits = self.feed(window, &instructions)?;
+        }
+        let room = self.context() - task.earlier.len() - 1 - instructions.len();
+        // A passage starts with its speech. Anywhere else that may come late.
+        let latest_start = if matches!(task.evidence, Evidence::Traces | Evidence::Sound) {
+            usize::MAX
+        } else {
+            vocabulary.latest_start
+        };
+        let (mut tokens, mut logprob) = (Vec::new(), 0.0);
+        let is_finished = loop {
+            rules::restrict(&mut logits, vocabulary, &tokens, timestamps.then_some(latest_start));
+            // The same recording always gives the same text.
+            let seed = u64::from(temperature.to_bits()) << 32 | tokens.len() as u64;
+            let token = rules::draw(&logits, temperature, seed);
+            logprob += rules::logprob(&logits, token);
+            if token == vocabulary.end {
+                break true;
+            }
+            tokens.push(token);
+            let may_loop = tokens.len() * SECOND > MAX_TOKENS_PER_SECOND * task.frames;
+            let loops = may_loop
+                && tokens.len().is_multiple_of(LOOP_CHECK_TOKENS)
+                && compression_ratio(&vocabulary.text(&tokens)) > MAX_COMPRESSION_RATIO;
+            if tokens.len() == room || loops {
+                break false;
+            }
+            if cancelled() {
+                return Err(Error::Cancelled);
+            }
+            logits = self.feed(window, &[token])?;
+        };
+        let text = vocabulary.text(&tokens);
+        let mean_logprob = logprob / (tokens.len() + usize::from(is_finished)) as f32;
+        let scores = Scores {
+            temperature,
+            mean_logprob,
+            compression_ratio: compression_ratio(&text),
+            no_speech_probability,
+        };
+        Ok(Attempt { tokens, text, is_finished, scores })
+    }
+
+    /// Cuts a loop off where it begins to show.
+    pub(super) fn end_loop(&self, attempt: &mut Attempt) {
+        while attempt.repeats() {
+            attempt.tokens.pop();
+            attempt.text = self.vocabulary.text(&attempt.tokens);
+            attempt.scores.compression_ratio = compression_ratio(&attempt.text);
+        }
+    }
+
+    /// The index of the language, which is the likeliest unless it is `known`, and its probability.
+    pub(super) fn language_in(&self, window: &mut Window, known: Option<usize>) -> Result<(usize, f32)> {
+        if self.vocabulary.languages.len() == 1 {
+            return Ok((0, 1.0));
+        }
+        let logits = &self.feed(window, &[self.vocabulary.start])?[self.vocabulary.language_tokens()];
+        let language = known.unwrap_or_else(|| rules::largest(logits));
+        Ok((language, rules::logprob(logits, language as u32).exp()))
+    }
+
+    fn feed(&self, window: &mut Window, tokens: &[u32]) -> Result<Vec<f32>> {
+        let logits = window.feed(tokens)?;
+        if !logits.iter().all(|logit| logit.is_finite()) {
+            return Err(Error::NotFinite {
+                stage: "transcribing".into(),
+                device: self.device.clone(),
+                what: "logits",
+            });
+        }
+        Ok(logits)
+    }
+}
+
+/// zlib takes the shorter of its fixed code and one made for the text, where miniz takes only the second.
+fn compression_ratio(text: &str) -> f32 {
+    let text = text.trim().as_bytes();
+    let size = |strategy: CompressionStrategy| {
+        let mut compressor = CompressorOxide::new(create_comp_flags_from_zip_params(6, 15, strategy as i32));
+        let mut size = 0;
+        compress_to_output(&mut compressor, text, TDEFLFlush::Finish, |bytes| {
+            size += bytes.len();
+            true
+        });
+        size
+    };
+    text.len() as f32 / size(CompressionStrategy::Default).min(size(CompressionStrategy::Fixed)) as f32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The sizes are those of Python's `zlib.compress`.
+    #[test]
+    fn the_compression_ratio_is_zlibs() {
+        for (text, size) in [
+            ("Ha ".repeat(5) + "ha", 15.0),
+            ("the next day, ".repeat(6) + "the end.", 29.0),
+            ("ha ".repeat(443) + "ha", 22.0),
+            (
+                "The ferry leaves the harbour at seven in the morning, and it comes back before dark.".into(),
+                79.0,
+            ),
+            ("Да, да, да, да, да, да, да, да.".into(), 19.0),
+        ] {
+            assert_eq!(compression_ratio(&text), text.len() as f32 / size, "{text}");
+        }
+    }
+}

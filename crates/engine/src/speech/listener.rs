@@ -1,0 +1,194 @@
+//! Goes through a recording's passages in windows of up to 30 s, so that all of their speech is written once.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::PoisonError;
+
+use pewter_media::sound::{WHISPER_FRAMES, WhisperFeatures};
+
+use super::attempts::{Attempt, Task};
+use super::passages::{Evidence, Passages, SECOND};
+use super::{Progress, Segment, TranscribeOptions, Transcriber, segments};
+use crate::{Error, Result};
+
+/// Less speech than this, such as a greeting, is a poor guide to the language.
+const LANGUAGE_SAMPLE: usize = 6 * SECOND;
+/// Whisper seldom hears a language in music or noise with more than this probability, or in a word with less.
+const LANGUAGE_IN_SOUND: f32 = 0.7;
+const LANGUAGE_IN_A_WORD: f32 = 0.3;
+
+pub(super) struct Listener<'a> {
+    pub model: &'a Transcriber,
+    pub options: &'a TranscribeOptions,
+    /// The prompt's tokens.
+    pub earlier: Vec<u32>,
+    pub features: WhisperFeatures,
+    pub passages: Passages,
+    pub language: Option<usize>,
+    pub segments: Vec<Segment>,
+    pub watch: &'a mut dyn FnMut(Progress) -> ControlFlow<()>,
+}
+
+/// Where the next window lies.
+struct Next {
+    start: usize,
+    /// Where it must end, if Whisper skipped some speech and then went on.
+    cut: Option<usize>,
+    /// Whether Whisper has heard this once, and wrote nothing for it.
+    was_skipped: bool,
+}
+
+impl Listener<'_> {
+    pub fn run(&mut self) -> Result<()> {
+        let plan = self.passages.plan();
+        if self.language.is_none() {
+            self.sample_language(&plan)?;
+        }
+        for (frames, is_passage) in plan {
+            self.hear(frames, is_passage, false)?;
+        }
+        let seconds = self.features.seconds();
+        let progress = Progress { seconds_done: seconds, seconds: Some(seconds), segments: &self.segments };
+        (self.watch)(progress).continue_value().ok_or(Error::Cancelled)
+    }
+
+    /// Takes it from the first window with enough speech, or else from that with the most.
+    fn sample_language(&mut self, plan: &[(Range<usize>, bool)]) -> Result<()> {
+        let windows = plan.iter().filter(|(_, is_passage)| *is_passage).map(|(frames, _)| window_at(frames));
+        let windows = windows.filter(|window| self.passages.evidence(window, true) == Some(Evidence::Speech));
+        let best = windows.rev().max_by_key(|window| self.passages.speech_in(window).min(LANGUAGE_SAMPLE));
+        // The very first window tells it as it is heard.
+        if let Some(best) = best.filter(|best| best.start != plan[0].0.start) {
+            self.language = Some(self.listen(&best, None, false)?.1);
+        }
+        Ok(())
+    }
+
+    fn hear(&mut self, mut frames: Range<usize>, is_passage: bool, mut was_skipped: bool) -> Result<()> {
+        // Where windows must end, since a longer one was not written down whole. The nearest is the last.
+        let mut cuts = Vec::new();
+        while !frames.is_empty() {
+            cuts.retain(|&cut| cut > frames.start);
+            let window = window_at(&(frames.start..cuts.last().copied().unwrap_or(frames.end)));
+            let Some(evidence) = self.passages.evidence(&window, is_passage) else {
+                frames.start = window.end;
+                continue;
+            };
+            let (Some(mut attempt), _) = self.listen(&window, Some(evidence), was_skipped)? else {
+                if evidence == Evidence::Word {
+                    self.warn(&window, "may be a word, but none can be made out");
+                }
+                // A word that is lost among 30 s of music can be made out alone.
+                for word in self.passages.words(&window, &window).into_iter().filter(|_| !is_passage) {
+                    if self.passages.evidence(&word, true) != Some(Evidence::Syllable) {
+                        self.hear(word, true, true)?;
+                    }
+                }
+                frames.start = window.end;
+                continue;
+            };
+            if evidence == Evidence::Speech && (attempt.repeats() || attempt.is_empty()) {
+                // What was truly said many times is written so in each part, and a loop spoils only its own.
+                if let Some(cut) = self.passages.divide(&window) {
+                    cuts.push(cut);
+                    continue;
+                }
+                if attempt.is_empty() {
+                    self.warn(&window, "is speech, but no words can be made out");
+                } else if !attempt.is_finished {
+                    self.warn(&window, "makes the model loop, so its text is cut off");
+                    self.model.end_loop(&mut attempt);
+                }
+            }
+            let next = self.keep(&attempt, &window, is_passage);
+            (frames.start, was_skipped) = (next.start, next.was_skipped);
+            cuts.extend(next.cut);
+        }
+        Ok(())
+    }
+
+    /// The window's text if it is speech, and its language. Without `evidence`, only the language is sought.
+    fn listen(
+        &mut self,
+        frames: &Range<usize>,
+        evidence: Option<Evidence>,
+        was_skipped: bool,
+    ) -> Result<(Option<Attempt>, usize)> {
+        let (model, seconds) = (self.model, Some(self.features.seconds()));
+        let seconds_done = if evidence.is_some() { self.time(frames.start) } else { 0.0 };
+        let progress = Progress { seconds_done, seconds, segments: &self.segments };
+        let mut cancelled = || (self.watch)(progress).is_break();
+        let heard = self
+            .features
+            .window(frames.clone(), || if cancelled() { Err(Error::Cancelled) } else { Ok(()) })?;
+        let _turn = model.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut window = model.network.listen(&heard, &mut cancelled)?.ok_or(Error::Cancelled)?;
+        let (language, probability) = model.language_in(&mut window, self.language)?;
+        let is_worth_writing = |evidence: &Evidence| match evidence {
+            Evidence::Sound => probability >= LANGUAGE_IN_SOUND,
+            Evidence::Traces => probability >= LANGUAGE_IN_A_WORD,
+            Evidence::Word | Evidence::Syllable if was_skipped => probability >= LANGUAGE_IN_A_WORD,
+            _ => true,
+        };
+        let Some(evidence) = evidence.filter(is_worth_writing) else { return Ok((None, language)) };
+        let task = Task {
+            earlier: &self.earlier,
+            instructions: model.vocabulary.task(language, self.options.translate),
+            temperature: self.options.temperature,
+            frames: frames.len(),
+            evidence,
+            is_whole_recording: frames.len() == self.features.frames(),
+            is_divisible: self.passages.divide(frames).is_some(),
+        };
+        let attempt = model.write(&mut window, &task, &mut cancelled)?;
+        self.language = attempt.as_ref().map(|_| language).or(self.language);
+        Ok((attempt, language))
+    }
+
+    /// Keeps the attempt's whole segments.
+    fn keep(&mut self, attempt: &Attempt, window: &Range<usize>, is_passage: bool) -> Next {
+        let vocabulary = &self.model.vocabulary;
+        let (stretches, settled) = segments::split(&attempt.tokens, vocabulary.first_timestamp());
+        let frame = |offset: usize| window.end.min(window.start + offset);
+        let mut written_to = window.start;
+        for (frames, tokens) in stretches {
+            let (cue, text) = (frame(frames.start)..frame(frames.end), vocabulary.text(tokens));
+            // What starts after the sound has ended is invented.
+            if text.trim().is_empty() || cue.start == window.end {
+                continue;
+            }
+            if attempt.is_sound()
+                && written_to > window.start
+                && let Some(missed) = self.passages.missed(written_to..cue.start)
+            {
+                return Next { start: missed.start, cut: Some(missed.end), was_skipped: true };
+            }
+            written_to = cue.end;
+            let cue = if is_passage { self.passages.fit(cue) } else { cue };
+            self.segments.push(Segment {
+                start: self.time(cue.start),
+                end: self.time(cue.end),
+                text,
+                tokens: tokens.to_vec(),
+                first_frame: window.start,
+                scores: attempt.scores,
+            });
+        }
+        // Whisper may say that the window holds no more, and be wrong.
+        let missed = self.passages.missed(written_to..window.end).filter(|_| written_to > window.start);
+        let missed = missed.filter(|_| settled == WHISPER_FRAMES).map(|missed| missed.start);
+        Next { start: missed.unwrap_or(frame(settled)), cut: None, was_skipped: missed.is_some() }
+    }
+
+    fn warn(&self, window: &Range<usize>, fault: &str) {
+        let [from, to] = [window.start, window.end].map(|frame| self.time(frame));
+        tracing::warn!("the sound from {from:.1} to {to:.1} s {fault}; a larger model may do better");
+    }
+
+    fn time(&self, frame: usize) -> f64 {
+        if frame == self.features.frames() { self.features.seconds() } else { frame as f64 / SECOND as f64 }
+    }
+}
+
+fn window_at(frames: &Range<usize>) -> Range<usize> {
+    frames.start..frames.end.min(frames.start + WHISPER_FRAMES)
+}
