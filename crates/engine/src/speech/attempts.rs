@@ -152,6 +152,8 @@ impl Transcriber {
         let fills_window = different >= TOKENS_IN_A_PHRASE && 2 * different * SECOND >= 3 * task.frames;
         match task.evidence {
             Evidence::Speech => true,
+            // A lone token, mostly "you", is what Whisper writes when it has heard nothing.
+            Evidence::Word if different == 1 => is_text,
             Evidence::Word => !attempt.is_silence() && !attempt.repeats() && !attempt.is_empty(),
             Evidence::Syllable => is_text && mean_logprob >= MIN_LOGPROB,
             Evidence::Traces | Evidence::Sound => {

@@ -153,8 +153,12 @@ fn a_voice_is_found_at_any_level_and_not_in_music_or_noise() {
         let (voice, _) = shares(&Vec::from_iter(speech.iter().map(|sample| level * sample)));
         assert!(voice > 0.7, "{voice} at {level}");
     }
-    let (voice, changes) = shares(&file("music.mp3").samples(ANY_LENGTH).unwrap()[..80_000]);
+    let mut music = file("music.mp3").samples(ANY_LENGTH).unwrap()[..320_000].to_vec();
+    let (voice, changes) = shares(&music);
     assert!(voice == 0.0 && changes > 0.2, "{voice} and {changes}");
+    // "Guten Morgen", no louder than the music, when that has played for long.
+    music[250_000..].iter_mut().zip(&speech[..14_000]).for_each(|(sum, sample)| *sum += sample);
+    assert!(shares(&music).0 > 0.0125, "{:?}", shares(&music));
     let random =
         std::iter::successors(Some(1u32), |state| Some(state.wrapping_mul(1_664_525).wrapping_add(12_345)));
     let hiss = Vec::from_iter(random.take(80_000).map(|state| (state >> 16) as f32 / 65_536.0 - 0.5));
