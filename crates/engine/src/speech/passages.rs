@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use pewter_media::sound::{Activity, CLEAR_VOICE, HOP, RATE};
+use pewter_media::sound::{Activity, HOP, RATE};
 
 pub(super) const SECOND: usize = RATE as usize / HOP;
-/// The detector's probability for a trace of a voice.
+/// The detector's probabilities for a trace of a voice, and for a clear one.
 const TRACE: f32 = 0.2;
+const CLEAR: f32 = 0.5;
 /// A trace that is shorter than this, and never clear, is passed over.
 const LEAST_TRACE: usize = SECOND / 10;
 /// How long a voice is clear for each kind of [`Evidence`].
@@ -55,8 +56,7 @@ impl Passages {
         let runs = |test: &dyn Fn(usize) -> bool| {
             join((0..frames).filter(|&frame| test(frame)).map(|frame| frame..frame + 1), 1)
         };
-        let (mut voiced, clear) =
-            (runs(&|frame| voice(frame) > TRACE), runs(&|frame| voice(frame) > CLEAR_VOICE));
+        let (mut voiced, clear) = (runs(&|frame| voice(frame) > TRACE), runs(&|frame| voice(frame) > CLEAR));
         voiced.retain(|run| run.len() >= LEAST_TRACE || total(&clear, run) > 0);
         let changing = runs(&|frame| changes(frame) || voice(frame) > TRACE);
         Self { frames, voiced, clear, changing }

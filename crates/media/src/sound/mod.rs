@@ -10,6 +10,7 @@ mod mix;
 mod resample;
 #[cfg(test)]
 mod tests;
+mod vad;
 mod whisper;
 
 use std::fmt::Display;
@@ -20,7 +21,7 @@ use std::sync::Arc;
 
 use symphonia::core::io::MediaSource;
 
-pub use self::activity::{Activity, CLEAR_VOICE};
+pub use self::activity::Activity;
 pub use self::gemma4::{GEMMA4_BINS, gemma4_features, gemma4_frames};
 pub use self::whisper::{WHISPER_FRAMES, WhisperFeatures};
 use crate::{Error, Result};

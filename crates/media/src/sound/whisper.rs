@@ -15,7 +15,7 @@ use crate::{Error, Result};
 pub const WHISPER_FRAMES: usize = 3000;
 const FRAME: usize = 400;
 /// These are powers of ten.
-const SILENCE: f32 = -10.0;
+pub(super) const SILENCE: f32 = -10.0;
 const RANGE: f32 = 8.0;
 const FAINT: f32 = 2.5;
 
@@ -44,7 +44,7 @@ impl WhisperFeatures {
         let (mut loudest, mut detector) = (SILENCE, Detector::new());
         while !spectra.has_ended {
             watch()?;
-            spectra.read(&mut frames, |samples| detector.hear(samples))?;
+            spectra.read(&mut frames)?;
             frames.chunks(bins).for_each(|levels| detector.see(levels));
             loudest = frames.drain(..).fold(loudest, f32::max);
         }
@@ -58,7 +58,7 @@ impl WhisperFeatures {
             kept: Vec::new(),
             first: 0,
         };
-        Ok((features, detector.found, spectra.decoder.loss()))
+        Ok((features, detector.finish(), spectra.decoder.loss()))
     }
 
     pub fn seconds(&self) -> f64 {
@@ -88,7 +88,7 @@ impl WhisperFeatures {
                 break;
             }
             watch()?;
-            self.spectra.read(&mut self.kept, |_| {})?;
+            self.spectra.read(&mut self.kept)?;
         }
         let is_last = frames.end >= self.frames();
         let len = if is_last { WHISPER_FRAMES } else { frames.len().min(WHISPER_FRAMES) };
@@ -134,12 +134,11 @@ impl Spectra {
         })
     }
 
-    /// Appends the next frames, which may be none, and shows `hear` their new samples.
-    fn read(&mut self, out: &mut Vec<f32>, hear: impl FnOnce(&[f32])) -> Result<()> {
+    /// Appends the next frames, which may be none.
+    fn read(&mut self, out: &mut Vec<f32>) -> Result<()> {
         let (pending, before) = (&mut self.pending, self.samples);
         let held = pending.len();
         self.has_ended = !self.decoder.read(pending)?;
-        hear(&pending[held..]);
         self.samples = before + pending.len() - held;
         if self.has_ended {
             pending.resize(pending.len() + (WHISPER_FRAMES * HOP).saturating_sub(self.samples), 0.0);
