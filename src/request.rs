@@ -31,7 +31,7 @@ impl Message {
         Self { role, text, attachments: Vec::new() }
     }
 
-    /// Adds a picture, as the bytes of a PNG, JPEG, WebP or GIF file, to a message of the user. Pictures and
+    /// Adds a picture, as the bytes of a PNG, JPEG, WebP, GIF, HEIC, TIFF or BMP file, to a message of the user. Pictures and
     /// recordings come before the text, in the order of the calls.
     #[must_use]
     pub fn image(mut self, file: impl AsRef<[u8]>) -> Self {

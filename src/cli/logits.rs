@@ -50,7 +50,7 @@ impl Logits {
         let (path, options) = (self.model.fetch(Job::Text)?, self.run.load_options(self.context.context));
         // Only attachments need a tokenizer, which names their placeholders.
         if attachments.is_empty() {
-            return self.write(&Engine::load(&path, &options)?, Vec::new(), file);
+            return self.write(&Engine::load_with_head(&path, &options)?, Vec::new(), file);
         }
         let model = TextModel::load(&path, &options, &TextOptions::default())?;
         self.write(model.engine(), model.inserts(&self.tokens, &attachments)?, file)

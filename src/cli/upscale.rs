@@ -18,7 +18,7 @@ const LEAST_TILE: u64 = 16;
 
 #[derive(Args)]
 pub struct Upscale {
-    /// A PNG, JPEG, WebP or GIF file
+    /// A PNG, JPEG, WebP, GIF, HEIC, TIFF or BMP file
     #[arg(value_name = "IN")]
     input: PathBuf,
     #[command(flatten)]

@@ -121,10 +121,9 @@ fn what_cannot_be_done_is_refused_by_name() {
     home.write("text", "hello");
     let refuses =
         |model: &str, message| home.pewter(&format!("{EMBED} -f text -m {model}")).fails(1, message);
-    for command in ["generate hi", "chat", "stress", "perplexity text"] {
+    for command in ["generate hi", "chat", "stress", "perplexity text", "logits --tokens 1 -o out"] {
         home.pewter(&format!("{command} --device cpu -m model")).fails(1, "makes embeddings");
     }
-    home.pewter("logits --tokens 1 -o out --device cpu -m model").ok().says("its logits mean nothing");
     for (pooling, name) in [(2, "cls pooling"), (4, "rank pooling"), (9, "type 9 pooling")] {
         write_gguf(&home, pooling);
         refuses("model.gguf", name);

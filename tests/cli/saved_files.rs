@@ -8,7 +8,7 @@ use crate::support::{Home, Run};
 
 const GENERATE: &str = "generate --device cpu -t 1 --temp 0 -n 6";
 const CHAT: &str = "chat --device cpu -t 1 --temp 0 -n 4";
-const EMBED: &str = "embed --device cpu -t 1";
+const EMBED: &str = "embed --pooling mean --device cpu -t 1";
 
 fn forms(text: &str) -> [(&'static str, Vec<u8>); 6] {
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));

@@ -1041,7 +1041,7 @@ typedef struct {
 #define PEWTER_STAGE_UPSCALE 3
 
 /**
- * pewter_media_kind: a picture, as PNG, JPEG, WebP or GIF.
+ * pewter_media_kind: a picture, as PNG, JPEG, WebP, GIF, HEIC, TIFF or BMP.
  */
 #define PEWTER_MEDIA_IMAGE 1
 
@@ -1926,7 +1926,7 @@ pewter_status pewter_model_complete(const pewter_model *model,
                                     pewter_reply_info *out);
 
 /**
- * Reads the `length` bytes of a PNG, JPEG, WebP or GIF file, turned as its EXIF data says. The result is
+ * Reads the `length` bytes of a PNG, JPEG, WebP, GIF, HEIC, TIFF or BMP file, turned as its EXIF data says. The result is
  * RGB, or RGBA if the file has alpha.
  */
 pewter_status pewter_image_decode(const void *file, size_t length, pewter_image **out);

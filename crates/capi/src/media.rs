@@ -11,7 +11,7 @@ use crate::status::{Result, require};
 /// What a pewter_media holds: a PEWTER_MEDIA_*.
 pub type pewter_media_kind = i32;
 
-/// pewter_media_kind: a picture, as PNG, JPEG, WebP or GIF.
+/// pewter_media_kind: a picture, as PNG, JPEG, WebP, GIF, HEIC, TIFF or BMP.
 pub const PEWTER_MEDIA_IMAGE: pewter_media_kind = 1;
 /// A recording, as WAV, MP3, FLAC, Ogg or M4A.
 pub const PEWTER_MEDIA_AUDIO: pewter_media_kind = 2;

@@ -66,6 +66,14 @@ impl Embedder {
     }
 }
 
+pub(crate) fn headless() -> Error {
+    Error::Invalid(
+        "this model makes embeddings and has no output head, so it cannot write; \
+         use it to embed (pewter embed), or name another model"
+            .into(),
+    )
+}
+
 impl TextModel {
     /// Whether it is an embedding model that cannot write.
     pub fn only_embeds(&self) -> bool {
@@ -74,14 +82,7 @@ impl TextModel {
 
     /// Refuses such a model, whose replies would be noise.
     pub fn check_generates(&self) -> Result<()> {
-        if self.only_embeds() {
-            return Err(Error::Invalid(
-                "this model makes embeddings and has no output head, so it cannot write; \
-                 use it to embed (pewter embed), or name another model"
-                    .into(),
-            ));
-        }
-        Ok(())
+        if self.only_embeds() { Err(headless()) } else { Ok(()) }
     }
 
     /// Refuses a model that has no pooling, or one that cannot be done.

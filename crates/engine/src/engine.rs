@@ -63,9 +63,14 @@ pub struct Engine {
 impl Engine {
     /// Loads a folder or a GGUF file; [`crate::store::resolve`] finds one by name.
     pub fn load(path: &Path, options: &LoadOptions) -> Result<Self> {
+        Self::new(build(&open(path, options)?, options.kv_cache)?, options)
+    }
+
+    /// The same, but a model whose logits would mean nothing is refused.
+    pub fn load_with_head(path: &Path, options: &LoadOptions) -> Result<Self> {
         let checkpoint = open(path, options)?;
         if checkpoint.only_embeds() {
-            tracing::warn!("this model makes embeddings and has no output head, so its logits mean nothing");
+            return Err(crate::embed::headless());
         }
         Self::new(build(&checkpoint, options.kv_cache)?, options)
     }

@@ -118,7 +118,10 @@ impl<'a> Reader<'a> {
         let name = self.name;
         let magic = self.array()?;
         if matches!(&magic, b"lmgg" | b"fmgg" | b"tjgg") {
-            let message = format!("{name} is in the old GGML format; use a GGUF file of the model");
+            let message = format!(
+                "{name} is in the old GGML format; use a GGUF file of the model, or for Whisper its original, \
+                 such as openai/whisper-base"
+            );
             return Err(Error::Unsupported(message).into());
         }
         if magic != MAGIC {

@@ -132,7 +132,7 @@ impl Slot {
 
     /// Takes note of a reply's error, while the reply still has its turn. A driver may refuse a step before
     /// it admits that the device is lost, so a refusal has the model loaded again too.
-    pub fn note(&self, error: &pewter_engine::Error) {
+    fn note(&self, error: &pewter_engine::Error) {
         self.has_failed.fetch_or(is_device_failure(error), SeqCst);
     }
 
