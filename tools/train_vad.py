@@ -110,12 +110,12 @@ def synthetic_speech() -> Iterator[np.ndarray]:
 
 def synthetic_tones() -> Iterator[np.ndarray]:
     """Beeps, hums, sirens and simple tunes."""
-    for _ in range(600):
+    for _ in range(1000):
         sound = np.zeros(6 * RATE)
         for _ in range(random.choice([1, 1, 2, 4])):
             time = np.arange(int(RATE * min(6, np.exp(random.uniform(-2.3, 2.8))))) / RATE
-            pitch, slope = np.exp(random.uniform(3.9, 7.2)), random.uniform(0.3, 4)
-            sweep = random.choice([0, 0, 0.02, 0.2, 0.5]) * np.sin(
+            pitch, slope = np.exp(random.uniform(3.9, 7.4)), random.uniform(0.3, 4)
+            sweep = random.choice([0, 0, 0.02, 0.2, 0.5, 0.9]) * np.sin(
                 2 * np.pi * 10 ** random.uniform(-0.7, 0.8) * time
             )
             envelope = np.exp(-random.choice([0, 3, 12]) * time) * (
@@ -263,7 +263,7 @@ def main() -> None:
     speech += [speech[0], speech[0], speech[1], list(synthetic_speech())]
     # Music is what is hardest to tell from speech.
     tunes = [[track for package in music for track in package]] * 10
-    save(train(speech, [*effects, *tunes, list(synthetic_tones())], options.steps))
+    save(train(speech, [*effects, *tunes, *[list(synthetic_tones())] * 2], options.steps))
 
 
 if __name__ == "__main__":
