@@ -48,8 +48,8 @@ impl Pixels {
         Ok(Self { width, height, channels, bytes, seed: None, metadata: Vec::new() })
     }
 
-    /// Reads a PNG, JPEG, WebP, GIF, HEIC, TIFF or BMP file, turned as its EXIF data says. The result is RGB, or RGBA if the
-    /// file has alpha.
+    /// Reads a PNG, JPEG, WebP, GIF, HEIC, TIFF or BMP file, turned as its EXIF data says. The result is
+    /// RGB, or RGBA if the file has alpha.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let name = path.as_ref().display().to_string();
         let file = std::fs::read(path).map_err(|cause| invalid(format!("cannot read {name}: {cause}")))?;

@@ -31,8 +31,8 @@ impl Message {
         Self { role, text, attachments: Vec::new() }
     }
 
-    /// Adds a picture, as the bytes of a PNG, JPEG, WebP, GIF, HEIC, TIFF or BMP file, to a message of the user. Pictures and
-    /// recordings come before the text, in the order of the calls.
+    /// Adds a picture, as the bytes of a PNG, JPEG, WebP, GIF, HEIC, TIFF or BMP file, to a message of the
+    /// user. Pictures and recordings come before the text, in the order of the calls.
     #[must_use]
     pub fn image(mut self, file: impl AsRef<[u8]>) -> Self {
         self.attachments.push(attachment(MediaKind::Picture, file.as_ref()));

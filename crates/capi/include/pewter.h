@@ -1926,8 +1926,8 @@ pewter_status pewter_model_complete(const pewter_model *model,
                                     pewter_reply_info *out);
 
 /**
- * Reads the `length` bytes of a PNG, JPEG, WebP, GIF, HEIC, TIFF or BMP file, turned as its EXIF data says. The result is
- * RGB, or RGBA if the file has alpha.
+ * Reads the `length` bytes of a PNG, JPEG, WebP, GIF, HEIC, TIFF or BMP file, turned as its EXIF data
+ * says. The result is RGB, or RGBA if the file has alpha.
  */
 pewter_status pewter_image_decode(const void *file, size_t length, pewter_image **out);
 

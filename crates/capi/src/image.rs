@@ -81,8 +81,8 @@ pub(crate) unsafe fn optional_pixels(name: &str, start: *const pewter_pixels) ->
     (!start.is_null()).then(|| unsafe { sized::read(name, start)?.copy(name) }).transpose()
 }
 
-/// Reads the `length` bytes of a PNG, JPEG, WebP, GIF, HEIC, TIFF or BMP file, turned as its EXIF data says. The result is
-/// RGB, or RGBA if the file has alpha.
+/// Reads the `length` bytes of a PNG, JPEG, WebP, GIF, HEIC, TIFF or BMP file, turned as its EXIF data
+/// says. The result is RGB, or RGBA if the file has alpha.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pewter_image_decode(
     file: *const c_void,
