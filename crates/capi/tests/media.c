@@ -50,7 +50,9 @@ void test_media(const char *fixtures) {
     media[0].message = media[1].message = 0;
     OK(pewter_model_complete(model, prompt, &options, print, NULL, &raw));
     ASSERT(raw.prompt_tokens == chat.prompt_tokens);
-    REFUSED(CHAT(NULL), "message 1 has a picture or a recording");
+    /* Those of the system's message move to the user's. */
+    OK(CHAT(NULL));
+    ASSERT(raw.prompt_tokens == chat.prompt_tokens);
 
     media[0].message = media[1].message = 1;
     media[1].length = 20;
