@@ -37,7 +37,7 @@ Tensors = dict[str, Tensor]
 
 VOCABULARY = 323  # Odd, so that kernels meet a partial tile.
 TOKEN_COUNT = 70  # More than one page of the KV cache.
-LEAST_EFFECT = 0.06  # Three times the tests' limit: how far a variant's logits must be from all others.
+MIN_EFFECT = 0.06  # Three times the tests' limit: how far a variant's logits must be from all others.
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
@@ -328,7 +328,7 @@ def write_checkpoints(out: Path, scratch: Path, tokens: Tensor) -> None:
         logits[name] = write_logits(out, name, load_model(folder), tokens)
         for other in logits.keys() - {name}:
             effect = float((logits[name] - logits[other]).norm() / logits[other].norm())
-            if effect < LEAST_EFFECT:
+            if effect < MIN_EFFECT:
                 raise RuntimeError(f"{name} is only {effect:.3f} from {other}, so it would test nothing")
     require_large_activations(load_model(scratch / "llama-large"), tokens)
 

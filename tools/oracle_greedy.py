@@ -16,12 +16,12 @@ import torch
 import transformers
 
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
-MOST_TOKENS = 128
+MAX_TOKENS = 128
 
 
 def reply(model: Any, tokenizer: Any, prompt: torch.Tensor) -> dict[str, Any]:
     drawn = model.generate(
-        prompt, do_sample=False, max_new_tokens=MOST_TOKENS, output_logits=True, return_dict_in_generate=True
+        prompt, do_sample=False, max_new_tokens=MAX_TOKENS, output_logits=True, return_dict_in_generate=True
     )
     tokens = drawn.sequences[0, prompt.shape[1] :].tolist()
     logits = torch.cat(drawn.logits)

@@ -35,7 +35,7 @@ from torch import Tensor, nn
 PROMPT = "A lighthouse on 3 mossy rocks at dawn, it's drawn in ink."
 WIDTH, HEIGHT, STEPS = 112, 80, 4
 PIXEL_LIMIT = 0.4  # The tests' limit on the mean error, in levels of 255.
-MOST_CLIPPED = 0.05
+MAX_CLIPPED = 0.05
 LARGE = 1e6
 
 INIT: Json = {"init": "init.png"}
@@ -268,7 +268,7 @@ def planted_bugs(name: str, pipeline: Any) -> dict[str, AbstractContextManager[A
 
 def clipped_share(name: str, pixels: Tensor) -> float:
     share = float(((pixels <= 0) | (pixels >= 1)).float().mean())
-    if share > MOST_CLIPPED:
+    if share > MAX_CLIPPED:
         raise RuntimeError(f"{name}: {share:.0%} of the levels are clipped, and would hide errors")
     return round(share, 4)
 

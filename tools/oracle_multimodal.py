@@ -22,7 +22,7 @@ from unittest import mock
 import torch
 import transformers
 from oracle import (
-    LEAST_EFFECT,
+    MIN_EFFECT,
     TRAINING_TEXT,
     VOCABULARY,
     Json,
@@ -378,7 +378,7 @@ def write_references(out: Path, name: str, tensors: Tensors, tokens: Tensor) -> 
     norm = model.model.language_model.norm
     norm.register_forward_pre_hook(lambda _, inputs: peaks.append(float(inputs[0].abs().max())))
     large = write_logits(out, f"{name}-large", model, tokens)
-    if peaks[0] < 1e6 or (large - usual).norm() < LEAST_EFFECT * usual.norm():
+    if peaks[0] < 1e6 or (large - usual).norm() < MIN_EFFECT * usual.norm():
         raise RuntimeError(f"the residual of {name} reaches only {peaks[0]}, or the logits do not change")
 
 

@@ -22,7 +22,7 @@ from PIL import Image
 RATE = 16_000
 TOKENS = 6
 # A reply ends before a token that leads by under this share of the logits' spread: rounding could flip it.
-LEAST_LEAD = 0.04
+MIN_LEAD = 0.04
 QUESTION = "What is this?"
 # Each is one message of the user. The same files in another order must get another reply.
 CASES = {
@@ -68,7 +68,7 @@ def reply(model: Any, processor: Any, files: list[Path], question: str) -> Json:
     for (logits,) in output.logits:
         (best, second), (token, _) = logits.topk(2)
         if (
-            best - second < LEAST_LEAD * logits.std()
+            best - second < MIN_LEAD * logits.std()
             or int(token) in processor.tokenizer.added_tokens_decoder
         ):
             break

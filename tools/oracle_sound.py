@@ -26,7 +26,7 @@ import torch
 import transformers
 from mutagen.mp4 import MP4, MP4FreeForm
 from numpy.typing import NDArray
-from oracle import LEAST_EFFECT, Json, Tensors, new_model, write_json, write_tensors
+from oracle import MIN_EFFECT, Json, Tensors, new_model, write_json, write_tensors
 from oracle_multimodal import draw, load_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -334,7 +334,7 @@ def write_gemma_logits(fixtures: Path, model: Any, name: str) -> None:
 
 def require_effect(logits: torch.Tensor, of_another_sound: torch.Tensor) -> None:
     effect = float((logits - of_another_sound).norm() / logits.norm())
-    if effect < LEAST_EFFECT:
+    if effect < MIN_EFFECT:
         raise RuntimeError(f"another sound changes the logits by only {effect}")
 
 

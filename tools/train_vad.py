@@ -39,7 +39,7 @@ MUSIC = {
     "wesnoth-1.16-music": "**/*.ogg",
     "xmoto-data": "**/*.ogg",
 }
-MOST_FILES, MOST_SECONDS = 1200, 120
+MAX_FILES, MAX_SECONDS = 1200, 120
 # As in vad.rs. A step is two of Whisper's frames.
 RATE, BINS, WIDTH, DILATIONS = 16_000, 80, 48, [1, 2, 4, 8, 16, 32, 1]
 SILENCE, DECAY, RANGE = -10.0, 0.024, 5.0
@@ -74,8 +74,8 @@ def powers(samples: np.ndarray) -> np.ndarray:
 
 def decode(source: Path | io.BytesIO) -> np.ndarray:
     with soundfile.SoundFile(source) as file:
-        file.seek(max(0, file.frames - MOST_SECONDS * file.samplerate) // 3)
-        samples = file.read(MOST_SECONDS * file.samplerate, "float32", always_2d=True).mean(1)
+        file.seek(max(0, file.frames - MAX_SECONDS * file.samplerate) // 3)
+        samples = file.read(MAX_SECONDS * file.samplerate, "float32", always_2d=True).mean(1)
         return np.asarray(soxr.resample(samples, file.samplerate, RATE, "LQ"))
 
 
@@ -88,7 +88,7 @@ def recordings(package: str, pattern: str, cache: Path) -> list[np.ndarray]:
         paths = sorted(
             p for p in folder.glob(pattern) if not p.is_symlink() and p.suffix in (".ogg", ".wav", ".flac")
         )
-        sounds = (decode(path) for path in paths[:: len(paths) // MOST_FILES + 1])
+        sounds = (decode(path) for path in paths[:: len(paths) // MAX_FILES + 1])
         np.savez(kept, *(powers(sound) for sound in sounds if len(sound) > 3200 and sound.any()))
     return list(np.load(kept).values())
 

@@ -10,13 +10,13 @@ use pewter_testing::fixture;
 use crate::{Case, Cases, files_in};
 
 /// Larger pictures are allowed, but would slow the search.
-const MOST_PIXELS: usize = 1 << 20;
-const MOST_SECONDS: f64 = 2.0;
+const MAX_PIXELS: usize = 1 << 20;
+const MAX_SECONDS: f64 = 2.0;
 
 pub fn pictures() -> Cases {
     let files = ["pictures/formats", "pictures/files"].map(|folder| files_in(fixture(folder)));
     case(files.concat(), usize::MAX, |bytes| {
-        let Some(size) = picture::size("it", bytes).ok().filter(|size| size[0] * size[1] <= MOST_PIXELS)
+        let Some(size) = picture::size("it", bytes).ok().filter(|size| size[0] * size[1] <= MAX_PIXELS)
         else {
             return;
         };
@@ -47,15 +47,15 @@ pub fn opus() -> Cases {
         let places = seed.windows(4).position(|bytes| bytes == b"\x11\x4d\x9b\x74").unwrap();
         seed[places..][..4].copy_from_slice(b"\xec\x10\0\0");
         seed[places + 4] &= 0x7f;
-        let loss = Sound::from_bytes("the seed", &seed[..]).samples(MOST_SECONDS).err();
+        let loss = Sound::from_bytes("the seed", &seed[..]).samples(MAX_SECONDS).err();
         assert!(loss.is_none_or(|loss| loss.0.contains("breaks off after")));
     }
     cases
 }
 
 fn hear(bytes: &[u8]) {
-    if let Ok(samples) = Sound::from_bytes("it", bytes).samples(MOST_SECONDS) {
-        assert!(samples.len() as f64 <= (MOST_SECONDS + 1.0) * f64::from(RATE));
+    if let Ok(samples) = Sound::from_bytes("it", bytes).samples(MAX_SECONDS) {
+        assert!(samples.len() as f64 <= (MAX_SECONDS + 1.0) * f64::from(RATE));
         assert!(samples.iter().all(|sample| sample.is_finite()));
     }
 }

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use pewter_engine::store::Job;
-use pewter_engine::{Engine, Insert, TextModel, TextOptions};
+use pewter_engine::{Engine, MediaEmbeddings, TextModel, TextOptions};
 use serde_json::json;
 
 use super::atomic_file::AtomicFile;
@@ -53,13 +53,13 @@ impl Logits {
             return self.write(&Engine::load_with_head(&path, &options)?, Vec::new(), file);
         }
         let model = TextModel::load(&path, &options, &TextOptions::default())?;
-        self.write(model.engine(), model.inserts(&self.tokens, &attachments)?, file)
+        self.write(model.engine(), model.media_embeddings(&self.tokens, &attachments)?, file)
     }
 
-    fn write(&self, engine: &Engine, inserts: Vec<Insert>, mut file: AtomicFile) -> Result {
+    fn write(&self, engine: &Engine, media_embeddings: Vec<MediaEmbeddings>, mut file: AtomicFile) -> Result {
         terminal::note(&format!("Running on {}", engine.device()));
         let count = self.tokens.len();
-        let chunks = engine.logit_rows_with(&self.tokens, 0..count, self.step, inserts)?;
+        let chunks = engine.logit_rows_with(&self.tokens, 0..count, self.step, media_embeddings)?;
         file.write(&header(count, engine.vocabulary()))?;
         for rows in chunks {
             file.write(&rows?.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<u8>>())?;

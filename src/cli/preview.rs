@@ -10,7 +10,7 @@ use pewter_media::picture::{Filter, Raster};
 use super::failure::Result;
 
 /// In pixels. As a JPEG, that stays under the mebibyte that iTerm2 takes in one sequence.
-const MOST_SIDE: usize = 640;
+const MAX_SIDE: usize = 640;
 const JPEG_QUALITY: u8 = 85;
 /// The bytes that make the 4,096 characters which Kitty takes at once.
 const KITTY_CHUNK: usize = 3072;
@@ -88,7 +88,7 @@ fn fitted(size: [usize; 2], room: [usize; 2]) -> [usize; 2] {
 /// The most height and width in pixels. A quarter of the window is left for the lines around the picture.
 fn room() -> [usize; 2] {
     let [height, width] = window_pixels();
-    [height * 3 / 4, width].map(|side| if side == 0 { MOST_SIDE } else { side.min(MOST_SIDE) })
+    [height * 3 / 4, width].map(|side| if side == 0 { MAX_SIDE } else { side.min(MAX_SIDE) })
 }
 
 /// Zeros if the terminal does not say.

@@ -14,7 +14,7 @@ use super::picture_file::{Naming, Output};
 use super::preview::PreviewOption;
 use super::{media, progress, terminal};
 
-const LEAST_TILE: u64 = 16;
+const MIN_TILE: u64 = 16;
 
 #[derive(Args)]
 pub struct Upscale {
@@ -27,7 +27,7 @@ pub struct Upscale {
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Work on squares of N input pixels a side [default: by memory]
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(LEAST_TILE..))]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(MIN_TILE..))]
     tile: Option<usize>,
     #[command(flatten)]
     preview: PreviewOption,

@@ -8,8 +8,8 @@ from typing import Any
 
 WIDTH, HEAD = 96, 32
 # The dimensions say which piece a token is, then which cue it is, and then which cue has been seen.
-MOST_CUES = 12
-IS_CUE, SAW_CUE = WIDTH - 2 * MOST_CUES, WIDTH - MOST_CUES
+MAX_CUES = 12
+IS_CUE, SAW_CUE = WIDTH - 2 * MAX_CUES, WIDTH - MAX_CUES
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 SHOWN = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -53,7 +53,7 @@ def build(
     scripts = [says, *cues.values()]
     pieces = list(dict.fromkeys(piece for script in scripts for piece in script))
     assert all(len(set(script)) == len(script) for script in scripts), "a script's pieces must differ"
-    assert len(pieces) < IS_CUE and len(cues) <= MOST_CUES
+    assert len(pieces) < IS_CUE and len(cues) <= MAX_CUES
 
     def spell(piece: str) -> str:
         return piece if piece in added else "".join(LETTERS[byte] for byte in piece.encode())

@@ -10,7 +10,7 @@ use crate::device::{opened, pewter_device};
 use crate::status::{call, free, pewter_status, require};
 use crate::tensor::{operands, pewter_tensor};
 
-const MOST_PARAMETER_BYTES: usize = 128;
+const MAX_PARAMETER_BYTES: usize = 128;
 
 /// A compiled compute shader of your own.
 pub struct pewter_kernel(Kernel);
@@ -52,8 +52,8 @@ pub unsafe extern "C" fn pewter_kernel_dispatch(
 ) -> pewter_status {
     call(|| {
         require!(
-            parameter_bytes.is_multiple_of(4) && parameter_bytes <= MOST_PARAMETER_BYTES,
-            "`parameter_bytes` is {parameter_bytes}; make it a multiple of 4 up to {MOST_PARAMETER_BYTES}"
+            parameter_bytes.is_multiple_of(4) && parameter_bytes <= MAX_PARAMETER_BYTES,
+            "`parameter_bytes` is {parameter_bytes}; make it a multiple of 4 up to {MAX_PARAMETER_BYTES}"
         );
         // SAFETY: the header's rules.
         let (tensors, words) = unsafe {

@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 
 use half::{bf16, f16};
-use pewter_graph::{DType, Graph, Tensor, TensorInfo};
+use pewter_graph::{Capacity, DType, Graph, Tensor, TensorInfo};
 
 /// Elements that can be read. A position counts elements from the tensor's first.
 #[derive(Clone, Copy)]
@@ -37,10 +37,9 @@ pub struct Operands<'a> {
 
 impl<'a> Operands<'a> {
     pub fn get(&self, tensor: Tensor) -> Array<'a> {
-        match self.graph.weight(tensor) {
-            Some(weight) => {
-                Array::new(self.graph.info(tensor), *weight.dims().first().unwrap_or(&1), weight.bytes())
-            }
+        let info = self.graph.info(tensor);
+        match self.graph.weight(self.graph.root(tensor)) {
+            Some(weight) => Array::new(info, Capacity::default().rows(info.shape.rows), weight.bytes()),
             None => (self.find)(tensor),
         }
     }

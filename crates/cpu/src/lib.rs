@@ -135,7 +135,7 @@ impl Backend for Cpu {
     }
 
     fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
-        program::refuse_outside_tensors(graph)?;
+        program::refuse_external_tensors(graph)?;
         match &self.fast {
             Some(FastPath { set, pool, .. }) => (set.compile)(pool.clone(), graph),
             None => CpuProgram::boxed(graph, Reference::new(graph)),

@@ -103,6 +103,20 @@ impl Pages {
         Ok(())
     }
 
+    pub fn truncate(&mut self, count: usize) -> Result<()> {
+        self.count = self.count.min(count);
+        self.regions.retain(|&(first, _)| first < count);
+        if let Some((first, last)) = self.regions.last_mut() {
+            let len = (self.count - *first) * self.page_len;
+            if len < last.len() {
+                let mut shorter = Region::new(len)?;
+                shorter.copy_from_slice(&last[..len]);
+                *last = shorter;
+            }
+        }
+        Ok(())
+    }
+
     fn locate(&self, page: u32) -> (usize, std::ops::Range<usize>) {
         let region = self.regions.partition_point(|&(first, _)| first <= page as usize) - 1;
         let start = (page as usize - self.regions[region].0) * self.page_len;

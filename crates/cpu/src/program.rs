@@ -40,12 +40,12 @@ pub fn check_id(id: usize, rows: usize) -> Result<()> {
     Ok(())
 }
 
-pub fn refuse_outside_tensors(graph: &Graph) -> Result<()> {
+pub fn refuse_external_tensors(graph: &Graph) -> Result<()> {
     for node in graph.nodes() {
         let mut tensors = node.op.inputs().into_iter().chain(node.output);
         ensure!(
-            !tensors.any(|tensor| matches!(graph.info(tensor).origin, Origin::Outside(_))),
-            "{} has an outside tensor, which a compiled program cannot bind; run the node directly",
+            !tensors.any(|tensor| matches!(graph.info(tensor).origin, Origin::External(_))),
+            "{} has an external tensor, which a compiled program cannot bind; run the node directly",
             node.op.name()
         );
     }
@@ -158,7 +158,7 @@ impl Memory {
         let number = self.buffer_of(result);
         let mut buffer = std::mem::take(&mut self.buffers[number]);
         let (graph, info) = (&self.graph, self.graph.info(result));
-        // SAFETY: a node's own result is dense.
+        // SAFETY: a node's own result is dense, and the builder stores only to distinct elements.
         let out =
             unsafe { Target::new(info, step.rows(info.shape.rows), bytemuck::cast_slice_mut(&mut buffer)) };
         let find = |tensor: Tensor| {
@@ -251,7 +251,7 @@ impl<E: Executor> CpuProgram<E> {
             );
         }
         memory.drawing.clear();
-        for node in 0..memory.graph.nodes().len() {
+        for node in (0..memory.graph.nodes().len()).filter(|&node| step.runs(node)) {
             let start = times.is_some().then(Instant::now);
             let name = self.executor.run(node, step, memory)?;
             if let (Some(times), Some(start), Some(name)) = (&mut times, start, name) {
@@ -269,6 +269,16 @@ impl<E: Executor> Program for CpuProgram<E> {
     fn reserve(&mut self, capacity: Capacity) -> Result<()> {
         let capacity = self.capacity.union(capacity);
         if capacity == self.capacity { Ok(()) } else { self.grow(capacity) }
+    }
+
+    fn shrink(&mut self, capacity: Capacity) -> Result<()> {
+        let capacity = self.capacity.intersection(capacity);
+        let Memory { graph, buffers, pages, .. } = &mut self.memory;
+        buffers.fill_with(Region::default);
+        for (id, state) in graph.used_states() {
+            pages[id.index()].truncate(state.units(capacity))?;
+        }
+        self.grow(capacity)
     }
 
     fn write(&mut self, input: Tensor, bytes: &[u8]) -> Result<()> {

@@ -4,7 +4,7 @@ use pewter_graph::{Error, Graph, Node, Origin, Result, Tensor, TensorInfo, ensur
 
 use crate::array::{Array, Operands, Target};
 
-/// The memory of the tensors that are [`Origin::Outside`] with one slot number.
+/// The memory of the tensors that are [`Origin::External`] with one slot number.
 #[derive(Debug)]
 pub enum Slot<'a> {
     Read(&'a [u8]),
@@ -59,8 +59,8 @@ pub fn bind(
     let find = |tensor: Tensor| {
         let info = graph.info(tensor);
         match info.origin {
-            Origin::Outside(slot) if slot < written => Array::new(info, rows(info), before[slot].bytes()),
-            Origin::Outside(slot) if slot > written => {
+            Origin::External(slot) if slot < written => Array::new(info, rows(info), before[slot].bytes()),
+            Origin::External(slot) if slot > written => {
                 Array::new(info, rows(info), after[slot - written - 1].bytes())
             }
             _ => *out,
@@ -81,7 +81,7 @@ fn axes(info: &TensorInfo) -> impl Iterator<Item = (usize, usize)> {
 /// The slot that `info` lies within.
 fn checked_slot(info: &TensorInfo, slots: &[Slot<'_>]) -> Result<usize> {
     let TensorInfo { dtype, shape, strides, offset, origin } = info;
-    let &Origin::Outside(slot) = origin else {
+    let &Origin::External(slot) = origin else {
         return Err(Error::Invalid(format!(
             "{dtype} {shape:?} is neither in a slot nor a weight, so its graph must be compiled"
         )));

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use crate::scheduler::{Goal, Output, Scheduler, SequenceId};
-use crate::{Insert, Result};
+use crate::{MediaEmbeddings, Result};
 
 /// The open sequences of one reader, which are closed when it is dropped. Any number of batches can be
 /// alive, on one thread or many, and they all share their steps.
@@ -21,9 +21,15 @@ impl Batch {
         self.feed_with(member, tokens, goal, Vec::new());
     }
 
-    /// The `inserts` have passed [`crate::Engine::check_inserts`].
-    pub fn feed_with(&self, member: usize, tokens: &[u32], goal: Goal, inserts: Vec<Insert>) {
-        self.scheduler.lock().feed(self.ids[member], tokens, goal, inserts);
+    /// The `media_embeddings` have passed [`crate::Engine::check_inserts`].
+    pub fn feed_with(
+        &self,
+        member: usize,
+        tokens: &[u32],
+        goal: Goal,
+        media_embeddings: Vec<MediaEmbeddings>,
+    ) {
+        self.scheduler.lock().feed(self.ids[member], tokens, goal, media_embeddings);
     }
 
     /// Computes again whatever a rewind has cost its members.

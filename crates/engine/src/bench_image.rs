@@ -9,7 +9,7 @@ use pewter_runtime::tensor::internal::profile;
 
 use crate::bench::Rate;
 use crate::image::{
-    ImageModel, ImageRequest, ImageTimings, MOST_SIDE, Progress, Raster, Size, Stage, Upscaler, Watch,
+    ImageModel, ImageRequest, ImageTimings, MAX_SIDE, Progress, Raster, Size, Stage, Upscaler, Watch,
 };
 use crate::sampling::split_mix;
 use crate::{Error, KernelTime, Result};
@@ -135,10 +135,8 @@ impl<'a> GeneratorBench<'a> {
 /// The time to enlarge a picture of this size, after one to warm up.
 pub fn upscale(model: &Upscaler, size: Size, repetitions: NonZeroUsize, profiles: bool) -> Result<Timing> {
     let Size { width, height } = size;
-    if width.max(height) > MOST_SIDE {
-        return Err(Error::Invalid(format!(
-            "{size} is too large to time; give sides of at most {MOST_SIDE}"
-        )));
+    if width.max(height) > MAX_SIDE {
+        return Err(Error::Invalid(format!("{size} is too large to time; give sides of at most {MAX_SIDE}")));
     }
     let levels = Vec::from_iter((0..width * height * 3).map(|at| split_mix(0, at as u64) as u8));
     let noise = Raster::from_interleaved([height, width], 3, &levels)?;

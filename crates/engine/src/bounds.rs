@@ -11,21 +11,21 @@ use crate::{Engine, Error, Result};
 /// tokenised to be refused.
 const BYTES_PER_TOKEN: usize = 16;
 /// Up to this a prompt is tokenised whatever the context, so that its refusal has the count.
-const LEAST_PROMPT_BYTES: usize = 1 << 20;
-const LEAST_COUNTED_BYTES: usize = 4 << 20;
+const MIN_PROMPT_BYTES: usize = 1 << 20;
+const MIN_COUNTED_BYTES: usize = 4 << 20;
 /// A template's input is copied several times.
-const MOST_CHAT_VALUES: usize = 250_000;
-const MOST_CHAT_BYTES: usize = 16 << 20;
+const MAX_CHAT_VALUES: usize = 250_000;
+const MAX_CHAT_BYTES: usize = 16 << 20;
 /// More than templates write around one value, even as indented JSON.
 const MARKUP_BYTES: usize = 256;
 /// Compiling takes time for each byte of a name or a constant, and far more for each of a pattern.
-const MOST_SCHEMA_BYTES: usize = 1 << 20;
-const MOST_PATTERN_BYTES: usize = 64 << 10;
+const MAX_SCHEMA_BYTES: usize = 1 << 20;
+const MAX_PATTERN_BYTES: usize = 64 << 10;
 /// Such as `\p{L}`, each of which becomes a table of up to 50 kB.
-const MOST_UNICODE_CLASSES: usize = 500;
+const MAX_UNICODE_CLASSES: usize = 500;
 /// Each format, and each digit of a number's range, becomes a pattern too.
-const MOST_FORMATS: usize = 1_000;
-const MOST_RANGE_DIGITS: usize = 20_000;
+const MAX_FORMATS: usize = 1_000;
+const MAX_RANGE_DIGITS: usize = 20_000;
 
 /// What is known of a prompt that does not fit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,13 +59,13 @@ pub(crate) struct Bounds<'a> {
 
 impl<'a> Bounds<'a> {
     pub fn to_run(engine: &'a Engine, spare: usize) -> Self {
-        let most_bytes = LEAST_PROMPT_BYTES.max(BYTES_PER_TOKEN * engine.context());
+        let most_bytes = MIN_PROMPT_BYTES.max(BYTES_PER_TOKEN * engine.context());
         Self { engine, spare, most_bytes, most_tokens: engine.context() - spare }
     }
 
     pub fn to_count(engine: &'a Engine) -> Self {
         let bounds = Self::to_run(engine, 1);
-        Self { most_bytes: bounds.most_bytes.max(LEAST_COUNTED_BYTES), most_tokens: usize::MAX, ..bounds }
+        Self { most_bytes: bounds.most_bytes.max(MIN_COUNTED_BYTES), most_tokens: usize::MAX, ..bounds }
     }
 
     pub fn check_text(self, text: &str) -> Result<()> {
@@ -86,10 +86,10 @@ impl<'a> Bounds<'a> {
     pub fn check_chat(self, chat: &Chat) -> Result<bool> {
         let Size { values, bytes, .. } =
             Size::of(chat.messages.iter().chain(&chat.tools).chain(chat.variables.values()));
-        let fault = if values > MOST_CHAT_VALUES {
-            format!("{values} JSON values, but may hold {MOST_CHAT_VALUES}")
-        } else if bytes > MOST_CHAT_BYTES {
-            format!("{bytes} bytes of text, but may hold {} MiB", MOST_CHAT_BYTES >> 20)
+        let fault = if values > MAX_CHAT_VALUES {
+            format!("{values} JSON values, but may hold {MAX_CHAT_VALUES}")
+        } else if bytes > MAX_CHAT_BYTES {
+            format!("{bytes} bytes of text, but may hold {} MiB", MAX_CHAT_BYTES >> 20)
         } else {
             return Ok(bytes + values * MARKUP_BYTES > self.most_bytes);
         };
@@ -105,11 +105,11 @@ pub(crate) fn check_schemas(shape: &Shape) -> Result<()> {
         .map(|tool| &tool.parameters);
     let size = Size::of(shape.schema.into_iter().chain(tools));
     for (found, most, what) in [
-        (size.bytes, MOST_SCHEMA_BYTES, "bytes of text"),
-        (size.pattern_bytes, MOST_PATTERN_BYTES, "bytes of patterns"),
-        (size.unicode_classes, MOST_UNICODE_CLASSES, "Unicode classes"),
-        (size.formats, MOST_FORMATS, "formats"),
-        (size.range_digits, MOST_RANGE_DIGITS, "digits in ranges"),
+        (size.bytes, MAX_SCHEMA_BYTES, "bytes of text"),
+        (size.pattern_bytes, MAX_PATTERN_BYTES, "bytes of patterns"),
+        (size.unicode_classes, MAX_UNICODE_CLASSES, "Unicode classes"),
+        (size.formats, MAX_FORMATS, "formats"),
+        (size.range_digits, MAX_RANGE_DIGITS, "digits in ranges"),
     ] {
         if found > most {
             return Err(Error::Invalid(format!(

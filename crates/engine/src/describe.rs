@@ -90,22 +90,23 @@ fn check(checkpoint: &Checkpoint) -> Result<()> {
 }
 
 fn needs(checkpoint: &Arc<Checkpoint>, model: &TextGraph, options: &LoadOptions) -> Result<Needs> {
-    let demand = engine::demand(model, options.context)?;
-    engine::warn_of_long_context(model, &demand);
-    let cached_tokens = demand.context.next_multiple_of(PAGE_TOKENS) as u64;
-    let slot_bytes = model.graph.slotted().map_or(0, |slotted| slotted.bytes * demand.capacity(0).slots);
+    let requirements = engine::requirements(model, options.context)?;
+    engine::warn_of_long_context(model, &requirements);
+    let cached_tokens = requirements.context.next_multiple_of(PAGE_TOKENS) as u64;
+    let slot_bytes =
+        model.graph.slotted().map_or(0, |slotted| slotted.bytes * requirements.capacity(0).slots);
     let plan = MemoryPlan::for_graph(&model.graph);
     let towers = Towers::find(checkpoint, options.mmproj.as_deref(), model.config.width)?;
-    let tower_bytes = media::usual_bytes(&towers, demand.context);
+    let tower_bytes = media::usual_bytes(&towers, requirements.context);
     let runtime = pewter_runtime::Options { set_aside: tower_bytes, ..options.runtime.clone() };
     Ok(Needs {
         media: MediaKind::ALL.into_iter().filter(|&kind| towers.get(kind).is_ok()).collect(),
         tower_bytes,
-        context: demand.context,
+        context: requirements.context,
         weight_bytes: model.graph.weight_bytes() as u64,
         cache_bytes: model.graph.state_bytes_per_token() as u64 * cached_tokens + slot_bytes as u64,
-        working_bytes: plan.buffer_bytes(demand.capacity(demand.context)).sum::<usize>() as u64,
-        gpus: pewter_runtime::fits(&model.graph, &demand, &runtime)?,
+        working_bytes: plan.buffer_bytes(requirements.capacity(requirements.context)).sum::<usize>() as u64,
+        gpus: pewter_runtime::fits(&model.graph, &requirements, &runtime)?,
         sizes: (&model.config).into(),
         takes_text: true,
     })

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pewter_formats::{Checkpoint, DecoderConfig};
 use pewter_graph::{Bytes, DType, EXACT_TOKENS, PAGE_TOKENS, Slotted};
 use pewter_models::TextGraph;
-use pewter_runtime::{Demand, Gpu, Loaded, Runtime};
+use pewter_runtime::{Gpu, Loaded, Requirements, Runtime};
 
 use crate::batch::Batch;
 use crate::scheduler::{Drafter, Layout, Limits, STEP_TOKENS, Scheduler, SlotLimits, Stats};
@@ -18,9 +18,9 @@ const DEFAULT_CONTEXT_CAP: usize = 32_768;
 const MAX_CONTEXT: usize = 1 << 24;
 const DEFAULT_PARALLEL: usize = 32;
 /// The prefix cache adds at most this, or one context, to the memory that sequences have needed at once.
-const MOST_CACHE_BYTES: usize = 512 << 20;
+const MAX_CACHE_BYTES: usize = 512 << 20;
 /// And as much again in snapshots of slots, but no more than this many.
-const MOST_SNAPSHOTS: usize = 8;
+const MAX_SNAPSHOTS: usize = 8;
 
 #[derive(Debug, Clone, Default)]
 pub struct LoadOptions {
@@ -56,7 +56,7 @@ pub struct Engine {
     pub(crate) loads: Vec<Loaded>,
     context: usize,
     /// The model's width, if it takes rows from towers.
-    pub(crate) insert_width: Option<usize>,
+    pub(crate) media_width: Option<usize>,
     pub(crate) traffic: Traffic,
 }
 
@@ -79,14 +79,14 @@ impl Engine {
         if options.speculation != Speculation::Off {
             check_rewinds(&model)?;
         }
-        let demand = demand(&model, options.context)?;
-        warn_of_long_context(&model, &demand);
-        let compiled = Runtime::open(&options.runtime)?.compile(&model.graph, &demand)?;
+        let requirements = requirements(&model, options.context)?;
+        warn_of_long_context(&model, &requirements);
+        let compiled = Runtime::open(&options.runtime)?.compile(&model.graph, &requirements)?;
         let layout = Layout {
             logits: model.logits,
             sampled: model.sampled,
             hidden: model.hidden,
-            inserts: model.inserts,
+            media_embeddings: model.media_embeddings,
         };
         let (context, page_bytes) =
             (compiled.context, PAGE_TOKENS * model.graph.state_bytes_per_token().max(1));
@@ -94,10 +94,10 @@ impl Engine {
             context,
             parallel: options.parallel.map_or(DEFAULT_PARALLEL, NonZeroUsize::get),
             pages: options.kv_memory.map_or(u32::MAX as usize, |bytes| bytes.0 as usize / page_bytes),
-            cached_pages: context.div_ceil(PAGE_TOKENS).min(MOST_CACHE_BYTES / page_bytes),
+            cached_pages: context.div_ceil(PAGE_TOKENS).min(MAX_CACHE_BYTES / page_bytes),
             slots: model.graph.slotted().map(|Slotted { bytes, longest_segment, rewinds }| SlotLimits {
                 most: options.most_slots.map_or(compiled.slots, |most| most.clamp(2, compiled.slots)),
-                cached: (MOST_CACHE_BYTES / bytes).clamp(1, MOST_SNAPSHOTS),
+                cached: (MAX_CACHE_BYTES / bytes).clamp(1, MAX_SNAPSHOTS),
                 longest_segment,
                 rewinds,
             }),
@@ -107,7 +107,7 @@ impl Engine {
             gpus: compiled.gpus,
             loads: compiled.loads,
             scheduler: Arc::new(Scheduler::new(compiled.program, compiled.device, layout, limits)),
-            insert_width: model.inserts.map(|inputs| inputs.width),
+            media_width: model.media_embeddings.map(|inputs| inputs.width),
             traffic: Traffic::of(&model.graph),
             config: model.config,
             context,
@@ -216,7 +216,7 @@ pub(crate) fn check_rewinds(model: &TextGraph) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn demand(model: &TextGraph, context: Option<NonZeroUsize>) -> Result<Demand> {
+pub(crate) fn requirements(model: &TextGraph, context: Option<NonZeroUsize>) -> Result<Requirements> {
     let may_shrink = context.is_none();
     let trained = model.config.context;
     let usual = trained.min(model.preferred_context.unwrap_or(DEFAULT_CONTEXT_CAP));
@@ -226,10 +226,10 @@ pub(crate) fn demand(model: &TextGraph, context: Option<NonZeroUsize>) -> Result
             "a context of {context} tokens is too long; use at most {MAX_CONTEXT} (the model's own is {trained})"
         )));
     }
-    Ok(Demand { step_tokens: STEP_TOKENS, context, may_shrink })
+    Ok(Requirements { step_tokens: STEP_TOKENS, context, may_shrink })
 }
 
-pub(crate) fn warn_of_long_context(model: &TextGraph, &Demand { context, .. }: &Demand) {
+pub(crate) fn warn_of_long_context(model: &TextGraph, &Requirements { context, .. }: &Requirements) {
     let trained = model.config.context;
     if context > trained {
         tracing::warn!(

@@ -2,7 +2,7 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use crate::scheduler::{Goal, Output, RowKind, STEP_TOKENS};
-use crate::{Engine, Insert, Result};
+use crate::{Engine, MediaEmbeddings, Result};
 
 /// Logits that a step may hold when the caller has not fixed its size. With a large vocabulary they
 /// would otherwise take more memory than a small model.
@@ -24,10 +24,10 @@ impl Engine {
         &self,
         tokens: &[u32],
         step: Option<NonZeroUsize>,
-        inserts: Vec<Insert>,
+        media_embeddings: Vec<MediaEmbeddings>,
     ) -> Result<Vec<f32>> {
         let mut logits = Vec::new();
-        for rows in self.logit_rows_with(tokens, 0..tokens.len(), step, inserts)? {
+        for rows in self.logit_rows_with(tokens, 0..tokens.len(), step, media_embeddings)? {
             logits.extend(rows?);
         }
         Ok(logits)
@@ -48,16 +48,21 @@ impl Engine {
         tokens: &[u32],
         positions: Range<usize>,
         step: Option<NonZeroUsize>,
-        inserts: Vec<Insert>,
+        media_embeddings: Vec<MediaEmbeddings>,
     ) -> Result<impl Iterator<Item = Result<Vec<f32>>> + use<>> {
         self.check_tokens(tokens, 0)?;
-        self.check_inserts(&inserts, tokens.len())?;
+        self.check_inserts(&media_embeddings, tokens.len())?;
         let (step_tokens, rows_per_step) = match step {
             Some(step) => (step.get().min(tokens.len()), step.get().min(tokens.len())),
             None => (STEP_TOKENS, self.rows_per_step()),
         };
         let batch = self.batch(1, step_tokens);
-        batch.feed_with(0, tokens, Goal::Rows { kind: RowKind::Logits, positions, rows_per_step }, inserts);
+        batch.feed_with(
+            0,
+            tokens,
+            Goal::Rows { kind: RowKind::Logits, positions, rows_per_step },
+            media_embeddings,
+        );
         Ok(std::iter::from_fn(move || match batch.next(0) {
             Ok(Some(Output::Rows(rows))) => Some(Ok(rows)),
             Ok(_) => None,

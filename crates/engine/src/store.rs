@@ -32,7 +32,7 @@ pub fn resolve(name: &OsStr, parts: Parts, progress: &mut dyn FnMut(Progress)) -
 /// As [`resolve`], but a model for another job is not downloaded.
 pub fn resolve_for(name: &OsStr, job: Job, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
     let (name, parts, progress) = (ModelName::parse(name)?, Parts::All, &mut to_the_end(progress));
-    Ok(hub().resolve(&name, parts, &mut Vetting { parts, wanted: Some((&name, job)), progress })?)
+    Ok(hub().resolve(&name, parts, &mut Preflight { parts, wanted: Some((&name, job)), progress })?)
 }
 
 /// As [`resolve`], but the network is used only if `download` says so, and `progress` can cancel.
@@ -47,14 +47,14 @@ pub fn resolve_with(
     Ok(Hub::new(config).resolve(
         &ModelName::parse(name)?,
         parts,
-        &mut Vetting { parts, wanted: None, progress },
+        &mut Preflight { parts, wanted: None, progress },
     )?)
 }
 
 /// Downloads the newest revision of a model that can run.
 pub fn pull(name: &OsStr, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
     let progress = &mut to_the_end(progress);
-    Ok(hub().pull(&ModelName::parse(name)?, &mut Vetting { parts: Parts::All, wanted: None, progress })?)
+    Ok(hub().pull(&ModelName::parse(name)?, &mut Preflight { parts: Parts::All, wanted: None, progress })?)
 }
 
 /// Deletes what Pewter downloaded of a model.
@@ -78,13 +78,13 @@ fn to_the_end(show: &mut dyn FnMut(Progress)) -> impl FnMut(Progress) -> Control
 }
 
 /// Refuses to download weights that could not run.
-struct Vetting<'a> {
+struct Preflight<'a> {
     parts: Parts,
     wanted: Option<(&'a ModelName, Job)>,
     progress: &'a mut dyn FnMut(Progress) -> ControlFlow<()>,
 }
 
-impl Observer for Vetting<'_> {
+impl Observer for Preflight<'_> {
     fn check(&mut self, preview: Preview<'_>) -> std::result::Result<(), Refusal> {
         // A tokenizer is of use whatever the architecture.
         if self.parts == Parts::NoWeights {

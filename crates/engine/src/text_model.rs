@@ -14,8 +14,8 @@ use crate::prompt::{Encoded, Encoder};
 use crate::scheduler::{Draw, Goal, STEP_TOKENS};
 use crate::speculation::{DraftFiles, Lookup};
 use crate::{
-    Attachment, Engine, Error, Finish, Format, Insert, LoadOptions, MediaKind, Reply, Request, Result,
-    Speculation, Text, TextOptions, engine,
+    Attachment, Engine, Error, Finish, Format, LoadOptions, MediaEmbeddings, MediaKind, Reply, Request,
+    Result, Speculation, Text, TextOptions, engine,
 };
 
 /// What a model's chat template knows of, and what its towers take.
@@ -126,9 +126,13 @@ impl TextModel {
     }
 
     /// The rows for tokens that a processor has expanded already, and so hold a placeholder for each row.
-    pub fn inserts(&self, tokens: &[u32], attachments: &[Attachment]) -> Result<Vec<Insert>> {
+    pub fn media_embeddings(
+        &self,
+        tokens: &[u32],
+        attachments: &[Attachment],
+    ) -> Result<Vec<MediaEmbeddings>> {
         self.engine.check_tokens(tokens, 0)?;
-        self.media.inserts(&self.media.locate(tokens, attachments)?)
+        self.media.media_embeddings(&self.media.locate(tokens, attachments)?)
     }
 
     /// The length of a request's prompt with its attachments, even one that the context has no room for.
@@ -177,7 +181,7 @@ impl TextModel {
         };
         let shape = prompt.shape(request, schema);
         let grammar = shape.needs_grammar().then(|| self.grammar(&shape)).transpose()?;
-        let inserts = self.media.inserts(&expansion)?;
+        let media_embeddings = self.media.media_embeddings(&expansion)?;
 
         let (room, tokenizer) = (self.engine.context() - length, self.text.tokenizer());
         let (count, cut) = match request.max_tokens.or(self.defaults.max_tokens) {
@@ -197,7 +201,7 @@ impl TextModel {
                 shares_prefix: true,
                 ..Draw::new(sampler, length + count, end_tokens.clone())
             };
-            batch.feed_with(0, &tokens, Goal::Draw(draw), inserts);
+            batch.feed_with(0, &tokens, Goal::Draw(draw), media_embeddings);
         }
         let filters = Filters {
             decoder: if prompt.reasoning.is_some() {

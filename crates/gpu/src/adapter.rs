@@ -10,9 +10,9 @@ use crate::device::{Device, driver_turn};
 use crate::{Caps, Faults, Gpu, Kind, Profile, Target, Tier, Tuning, native};
 
 /// What every kernel may assume. All Macs and all desktop Vulkan drivers have more.
-pub(crate) const LEAST_WORKGROUP_MEMORY: usize = 32 << 10;
-const LEAST_BINDINGS: usize = 16;
-const LEAST_THREADS: u32 = 256;
+pub(crate) const MIN_WORKGROUP_MEMORY: usize = 32 << 10;
+const MIN_BINDINGS: usize = 16;
+const MIN_THREADS: u32 = 256;
 const SHORT_TYPES: Features = Features::SHADER_F16.union(Features::SHADER_I16);
 
 /// A GPU that has not been opened.
@@ -137,13 +137,13 @@ impl Adapter {
     pub fn open(&self, options: &Options) -> Result<Gpu> {
         let (caps, limits) = (&self.caps, self.raw.limits());
         let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
-        if caps.workgroup_memory_bytes < LEAST_WORKGROUP_MEMORY
-            || caps.max_bindings < LEAST_BINDINGS
-            || threads < LEAST_THREADS
+        if caps.workgroup_memory_bytes < MIN_WORKGROUP_MEMORY
+            || caps.max_bindings < MIN_BINDINGS
+            || threads < MIN_THREADS
         {
             return Err(Error::Unsupported(format!(
                 "{} offers {} bytes of workgroup memory, {} buffer bindings and {threads} threads in a workgroup, but \
-                 Pewter needs {LEAST_WORKGROUP_MEMORY}, {LEAST_BINDINGS} and {LEAST_THREADS}; use --device cpu",
+                 Pewter needs {MIN_WORKGROUP_MEMORY}, {MIN_BINDINGS} and {MIN_THREADS}; use --device cpu",
                 caps.name, caps.workgroup_memory_bytes, caps.max_bindings
             )));
         }

@@ -9,7 +9,7 @@ use pewter_graph::{Result, Storage, Weight};
 use crate::device::Device;
 use crate::dispatch::Constant;
 use crate::layout::Layout;
-use crate::upload::{Ring, Stock, upload};
+use crate::upload::{Ring, StagingPool, upload};
 use crate::{Event, native};
 
 /// About how much of a matrix one thread reads and repacks at a time.
@@ -29,11 +29,11 @@ pub struct Constants {
 type Placed = (wgpu::Buffer, usize);
 
 impl Constants {
-    pub fn new(device: &Device, constants: &[Constant], stock: &mut Stock) -> Result<Self> {
+    pub fn new(device: &Device, constants: &[Constant], staging: &mut StagingPool) -> Result<Self> {
         let (mut wrapped, mappings) = wrap_matrices(device, constants);
         let mut placed: Vec<Placed> = Vec::new();
         let copied = constants.iter().enumerate().filter(|(index, _)| !wrapped.contains_key(index));
-        upload(device, copied.map(|(_, constant)| constant.bytes()).sum(), stock, |ring| {
+        upload(device, copied.map(|(_, constant)| constant.bytes()).sum(), staging, |ring| {
             for (index, constant) in constants.iter().enumerate() {
                 placed.push(match (wrapped.remove(&index), constant) {
                     (Some(in_place), _) => in_place,

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
 use std::time::Duration;
 
-use pewter_graph::{Bytes, Error, Result};
+use pewter_graph::{Bytes, Error, Ledger, Result};
 use wgpu::BufferUsages;
 
 use crate::compiler::{Compiler, Pipeline};
@@ -24,7 +24,7 @@ pub struct Device {
     pub caps: Caps,
     pub compiler: Compiler,
     pub faults: Faults,
-    pub memory_limit: u64,
+    pub ledger: Arc<Ledger>,
     pub reporter: Reporter,
     pub residency: Option<Residency>,
     fence_log: Mutex<FenceLog>,
@@ -140,7 +140,7 @@ impl Device {
         let set = caps.wires().then(|| native::residency_set(&raw)).flatten();
         Self {
             compiler: Compiler::new(raw.clone(), reporter.clone(), options),
-            memory_limit: caps.memory_limit(options.memory_limit),
+            ledger: Ledger::new(&caps.name, caps.memory_limit(options.memory_limit), "--gpu-memory"),
             faults: options.faults.clone(),
             residency: set.and_then(|set| Residency::start(set, residency::SCHEDULE)),
             fence_log: Mutex::new(FenceLog::new(&raw, &queue)),
@@ -168,28 +168,11 @@ impl Device {
     }
 
     pub fn counters(&self) -> Counters {
-        self.count(|counters| *counters)
+        Counters { memory_bytes: self.ledger.used(), ..self.count(|counters| *counters) }
     }
 
     pub fn count<T>(&self, change: impl FnOnce(&mut Counters) -> T) -> T {
         change(&mut self.counters.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    /// Changes what one owner holds from `old` to `new` bytes, if the limit allows it.
-    fn claim(&self, old: u64, new: u64) -> Result<()> {
-        self.count(|counters| {
-            let total = counters.memory_bytes - old + new;
-            if new > old && total > self.memory_limit {
-                return Err(Error::OutOfMemory(format!(
-                    "{} would need {}, but may use {}; use a shorter context or fewer sequences, or raise --gpu-memory",
-                    self.caps.name,
-                    Bytes(total),
-                    Bytes(self.memory_limit)
-                )));
-            }
-            counters.memory_bytes = total;
-            Ok(())
-        })
     }
 
     /// A buffer of at least `bytes` that kernels can bind as an array of vectors. The host cannot map
@@ -268,29 +251,5 @@ impl Device {
     pub fn wait_for(&self, submission: impl Into<Option<wgpu::SubmissionIndex>>) -> Result<()> {
         let wait = wgpu::PollType::Wait { submission_index: submission.into(), timeout: None };
         self.raw.poll(wait).map(drop).map_err(|error| self.reporter.failed("waiting for its work", error))
-    }
-}
-
-/// A share of a device's memory limit.
-pub struct Claim {
-    device: Arc<Device>,
-    bytes: u64,
-}
-
-impl Claim {
-    pub fn new(device: &Arc<Device>, bytes: u64) -> Result<Self> {
-        device.claim(0, bytes).map(|()| Self { device: device.clone(), bytes })
-    }
-
-    pub fn set(&mut self, bytes: u64) -> Result<()> {
-        self.device.claim(self.bytes, bytes).map(|()| self.bytes = bytes)
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        // Giving back cannot fail. The poll makes wgpu free what was dropped.
-        drop(self.set(0));
-        drop(self.device.raw.poll(wgpu::PollType::Poll));
     }
 }

@@ -7,7 +7,7 @@ use pewter_graph::{Error, MemoryPlan, Result, Rows, StateId, Weight};
 use crate::layout::Layout;
 use crate::shader::Kernel;
 use crate::step_data::StepSizes;
-use crate::tuning::Question;
+use crate::tuning::Tunable;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Resource {
@@ -16,7 +16,7 @@ pub enum Resource {
     /// An index into [`Lowered::constants`].
     Constant(usize),
     /// The slot of memory that the caller binds.
-    Outside(usize),
+    External(usize),
     /// Of a recurrent state, these are its matrices and its history.
     Keys(StateId),
     Values(StateId),
@@ -33,11 +33,11 @@ pub struct Binding {
 }
 
 /// The most workgroups along an axis.
-pub const MOST_GROUPS: usize = 65_535;
+pub const MAX_GROUPS: usize = 65_535;
 /// Of a slice, for most kernels.
-pub const LEAST_GROUPS: usize = 32;
+pub const MIN_GROUPS: usize = 32;
 /// The 128 bytes of immediate data that every Vulkan driver takes.
-pub const MOST_WORDS: usize = 32;
+pub const MAX_WORDS: usize = 32;
 
 /// A parameter that a kernel gets with each dispatch, rather than baked in.
 #[derive(Debug, Clone, Copy)]
@@ -74,13 +74,13 @@ pub struct Dispatch {
 pub struct Slice {
     pub grid: [u32; 3],
     pub work: f64,
-    words: [u32; MOST_WORDS],
+    words: [u32; MAX_WORDS],
     word_count: usize,
 }
 
 impl Slice {
     pub fn new(grid: [u32; 3], work: f64, params: impl IntoIterator<Item = u32>) -> Self {
-        let (mut words, mut word_count) = ([0; MOST_WORDS], 0);
+        let (mut words, mut word_count) = ([0; MAX_WORDS], 0);
         for (word, param) in words.iter_mut().zip(params) {
             (*word, word_count) = (param, word_count + 1);
         }
@@ -108,13 +108,13 @@ impl Dispatch {
         let (x, work) = (if grid.contains(&0) { 0 } else { x }, self.work.of(step));
         let each = match self.params.is_empty() {
             true => x,
-            false if work <= most_work => MOST_GROUPS,
+            false if work <= most_work => MAX_GROUPS,
             false => ((x as f64 * most_work / work) as usize)
-                .clamp(self.least_groups.div_ceil(y.max(1)), MOST_GROUPS),
+                .clamp(self.least_groups.div_ceil(y.max(1)), MAX_GROUPS),
         };
-        if x > 0 && each.max(y).max(z) > MOST_GROUPS {
+        if x > 0 && each.max(y).max(z) > MAX_GROUPS {
             return Err(Error::Unsupported(format!(
-                "the kernel \"{}\" would need {grid:?} workgroups, and a GPU runs {MOST_GROUPS} along each axis; \
+                "the kernel \"{}\" would need {grid:?} workgroups, and a GPU runs {MAX_GROUPS} along each axis; \
                  use smaller steps or --device cpu",
                 self.label
             )));
@@ -199,5 +199,5 @@ pub struct Lowered {
     pub constants: Vec<Constant>,
     /// A dense tensor's value has the index of the tensor.
     pub plan: MemoryPlan,
-    pub questions: Vec<Question>,
+    pub tunables: Vec<Tunable>,
 }

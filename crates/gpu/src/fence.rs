@@ -29,7 +29,7 @@ pub struct Fence {
 impl Fence {
     /// Every program and queue runs this beside its graph's own dispatches.
     pub fn dispatch() -> Dispatch {
-        let bindings = [("step_data", Resource::StepData, false), ("fence", Resource::Outside(0), true)];
+        let bindings = [("step_data", Resource::StepData, false), ("fence", Resource::External(0), true)];
         let slots =
             (bindings.iter().zip(0..)).map(|(&(name, _, written), slot)| (name, context! { slot, written }));
         let constants =

@@ -1,4 +1,4 @@
-use pewter_graph::{Capacity, Graph, Keeping, MemoryPlan, PAGE_TOKENS, State, StateId};
+use pewter_graph::{CacheKind, Capacity, Graph, MemoryPlan, PAGE_TOKENS, State, StateId};
 
 use crate::dispatch::{Constant, Lowered};
 
@@ -43,9 +43,9 @@ pub fn pool_bytes(state: State, capacity: Capacity) -> [usize; 2] {
     unit_bytes(state).map(|bytes| state.units(capacity) * bytes)
 }
 
-/// In each of those, as `kernels/cache.wgsl` and `kernels/delta.wgsl` lay them out.
-pub(crate) fn unit_bytes(state @ State { kv_heads, head_dim, dtype, keeping }: State) -> [usize; 2] {
-    if let Keeping::Recurrent { history } = keeping {
+/// In each of those, as `kernels/attention/cache.wgsl` and `kernels/recurrent/delta.wgsl` lay them out.
+pub(crate) fn unit_bytes(state @ State { kv_heads, head_dim, dtype, kind }: State) -> [usize; 2] {
+    if let CacheKind::Recurrent { history } = kind {
         return [state.matrices_len(), history].map(|len| dtype.bytes(len));
     }
     let vector =

@@ -8,7 +8,7 @@ use crate::Event;
 use crate::device::Device;
 use crate::fence::{FENCE_BYTES, Fence};
 
-const LEAST_BYTES: usize = 4096;
+const MIN_BYTES: usize = 4096;
 
 pub struct Frame {
     upload: wgpu::Buffer,
@@ -35,12 +35,12 @@ impl Frame {
         {
             return Ok(frame);
         }
-        let up = up.next_power_of_two().max(LEAST_BYTES);
+        let up = up.next_power_of_two().max(MIN_BYTES);
         Ok(Self {
             upload: device.buffer("a step", up, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?,
             readback: device.buffer(
                 "results",
-                down.max(LEAST_BYTES),
+                down.max(MIN_BYTES),
                 BufferUsages::MAP_READ | BufferUsages::COPY_DST,
             )?,
         })

@@ -5,9 +5,9 @@ use std::ops::Range;
 use pewter_graph::{Activation, Function, Graph, Node, Op, Rope, Rows, StateId, Tensor, Weight};
 
 /// More would pass the number of bindings that every device has.
-const MOST_PARTS: usize = 3;
+const MAX_PARTS: usize = 3;
 /// A longer row would not stay in registers.
-const MOST_NORMED_COLUMNS: usize = 8192;
+const MAX_NORMED_COLUMNS: usize = 8192;
 
 pub enum Group<'a> {
     Product(Product),
@@ -38,8 +38,8 @@ pub struct Product {
     pub norm: Option<Norm>,
     pub parts: Vec<Part>,
     pub finish: Finish,
-    /// It is one node that is not plain, whose input, bias and result are arrays.
-    pub typed: bool,
+    /// It is one node that is not fusable, whose input, bias and result are arrays.
+    pub strided: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -139,26 +139,27 @@ impl<'a> Finder<'a> {
         self.readers[tensor.index()] == 1
     }
 
-    /// The input and the settings of a plain norm.
+    /// The input and the settings of a fusable norm.
     fn norm(&self, node: &Node) -> Option<(Tensor, Norm)> {
         let Op::Norm { x, norm } = node.op else { return None };
-        self.graph.is_plain(node).then_some((x, Norm { weight: norm.scale?, eps: norm.eps }))
+        self.graph.is_fusable(node).then_some((x, Norm { weight: norm.scale?, eps: norm.eps }))
     }
 
     fn normed_sum(&self, nodes: &[Node]) -> Option<(Group<'a>, usize)> {
         let Op::Norm { x, norm } = nodes[0].op else { return None };
         let (residual, sum, shape) = (norm.shift?, nodes[0].output?, &self.graph.info(x).shape);
-        let plain = |op: Op, out: Tensor| Node { op, output: Some(out), ..nodes[0] };
+        let fusable = |op: Op, out: Tensor| Node { op, output: Some(out), ..nodes[0] };
         let adds_to = |out: Tensor| {
-            self.graph.is_plain(&plain(Op::Map { function: Function::Add, operands: vec![x, residual] }, out))
+            self.graph
+                .is_fusable(&fusable(Op::Map { function: Function::Add, operands: vec![x, residual] }, out))
         };
         let (_, norm) =
-            self.norm(&plain(Op::Norm { x, norm: pewter_graph::Norm { shift: None, ..norm } }, sum))?;
+            self.norm(&fusable(Op::Norm { x, norm: pewter_graph::Norm { shift: None, ..norm } }, sum))?;
         let columns = shape.row_len();
         if !(adds_to(sum)
             && shape.inner.len() == 1
             && columns.is_multiple_of(4)
-            && columns <= MOST_NORMED_COLUMNS)
+            && columns <= MAX_NORMED_COLUMNS)
         {
             return None;
         }
@@ -175,10 +176,10 @@ impl<'a> Finder<'a> {
 
     fn product(&self, nodes: &[Node]) -> Option<(Group<'a>, usize)> {
         let (x, norm, parts) = match nodes[0].op {
-            Op::Linear { x, weight, bias } if !self.graph.is_plain(&nodes[0]) => {
+            Op::Linear { x, weight, bias } if !self.graph.is_fusable(&nodes[0]) => {
                 let parts = vec![Part { weight, bias, out: nodes[0].output? }];
                 return Some((
-                    Group::Product(Product { x, norm: None, parts, finish: Finish::Plain, typed: true }),
+                    Group::Product(Product { x, norm: None, parts, finish: Finish::Plain, strided: true }),
                     1,
                 ));
             }
@@ -193,15 +194,15 @@ impl<'a> Finder<'a> {
         };
         let taken = usize::from(norm.is_some()) + parts.len();
         let finish = nodes.get(taken).and_then(|node| self.finish(node, &parts));
-        let product = Product { x, norm, parts, finish: finish.unwrap_or(Finish::Plain), typed: false };
+        let product = Product { x, norm, parts, finish: finish.unwrap_or(Finish::Plain), strided: false };
         Some((Group::Product(product), taken + usize::from(finish.is_some())))
     }
 
     /// Parts share a staged input, whose form differs between dense and quantised weights.
     fn parts(&self, nodes: &[Node], input: Tensor) -> Vec<Part> {
         let quantized = |part: &Part| self.graph.info(part.weight).dtype.is_quantized();
-        let linears = nodes.iter().take(MOST_PARTS).map_while(|node| match node.op {
-            Op::Linear { x, weight, bias } if x == input && self.graph.is_plain(node) => {
+        let linears = nodes.iter().take(MAX_PARTS).map_while(|node| match node.op {
+            Op::Linear { x, weight, bias } if x == input && self.graph.is_fusable(node) => {
                 Some(Part { weight, bias, out: node.output? })
             }
             _ => None,
@@ -221,7 +222,7 @@ impl<'a> Finder<'a> {
         let dtype = |part: &Part| self.graph.weight(part.weight).map(Weight::dtype);
         let Op::Map { function, operands } = &node.op else { return None };
         match (*function, &operands[..], parts) {
-            _ if !self.graph.is_plain(node) || function.amount().is_some() => None,
+            _ if !self.graph.is_fusable(node) || function.amount().is_some() => None,
             (Function::Add, &[a, b], [part]) if part.out == a || part.out == b => {
                 Some(Finish::Residual { residual: if part.out == a { b } else { a }, out })
             }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use pewter_graph::{Backend, Graph, Program, Result};
+use pewter_graph::{Backend, Graph, Ledger, Program, Result};
 
 use crate::device::{Counters, Device};
 use crate::lower::{Target, lower};
@@ -31,7 +31,11 @@ impl Gpu {
 
     /// The most memory that its programs may take together.
     pub fn memory_limit(&self) -> u64 {
-        self.device.memory_limit
+        self.ledger().limit()
+    }
+
+    pub fn ledger(&self) -> &Arc<Ledger> {
+        &self.device.ledger
     }
 
     pub fn counters(&self) -> Counters {

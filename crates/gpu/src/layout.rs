@@ -1,4 +1,4 @@
-//! Where a matrix's bytes lie on the device. `kernels/weights.wgsl` is the reading side.
+//! Where a matrix's bytes lie on the device. `kernels/linear/weights.wgsl` is the reading side.
 
 use std::ops::Range;
 

@@ -5,6 +5,7 @@
 //! caller's own buffers (`queue`).
 
 mod adapter;
+mod budget;
 mod cache_files;
 mod caps;
 mod compiler;
@@ -24,7 +25,6 @@ mod layout;
 mod lower;
 mod memory;
 mod native;
-mod pace;
 mod precompiled;
 mod probe;
 mod profile;

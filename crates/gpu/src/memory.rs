@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pewter_graph::{Capacity, Error, Result, State, StateId};
+use pewter_graph::{Capacity, Claim, Error, Result, State, StateId};
 
 use crate::Footprint;
 use crate::constants::Constants;
-use crate::device::{Claim, Device};
+use crate::device::Device;
 use crate::dispatch::{Constant, Resource};
 use crate::footprint::pool_bytes;
 use crate::residency::Wired;
 use crate::upload::upload;
 
-const LEAST_STEP_BYTES: usize = 64 << 10;
+const MIN_STEP_BYTES: usize = 64 << 10;
 
 pub struct Memory {
     footprint: Footprint,
@@ -35,7 +35,7 @@ struct Pool {
     state: State,
 }
 
-/// A buffer that a larger one may replace.
+/// A buffer that one of another size may replace.
 struct Growing {
     _wired: Option<Wired>,
     raw: wgpu::Buffer,
@@ -50,7 +50,7 @@ enum Contents {
 
 impl Memory {
     pub fn new(device: &Arc<Device>, footprint: Footprint, constants: &[Constant]) -> Result<Self> {
-        let claim = Claim::new(device, footprint.bytes(Capacity::default()))?;
+        let claim = device.ledger.claim(footprint.bytes(Capacity::default()))?;
         let empty = || Growing::new(device, "a placeholder", 0);
         let pool =
             |&(id, state): &(StateId, State)| Ok((id, Pool { keys: empty()?, values: empty()?, state }));
@@ -62,7 +62,7 @@ impl Memory {
         Ok(Self {
             activations: activations.collect::<Result<_>>()?,
             pools: footprint.pools.iter().map(pool).collect::<Result<_>>()?,
-            step_data: Growing::new(device, "a step", LEAST_STEP_BYTES)?,
+            step_data: Growing::new(device, "a step", MIN_STEP_BYTES)?,
             sampled: empty()?,
             _wired_constants: constants.buffers.iter().filter_map(|buffer| device.wire(buffer)).collect(),
             constants,
@@ -84,34 +84,35 @@ impl Memory {
             Resource::Constant(index) => self.constants.buffers.get(index),
             Resource::Keys(state) => self.pools.get(&state).map(|pool| &pool.keys.raw),
             Resource::Values(state) => self.pools.get(&state).map(|pool| &pool.values.raw),
-            Resource::Outside(_) => None,
+            Resource::External(_) => None,
             Resource::StepData => Some(&self.step_data.raw),
             Resource::Sampled => Some(&self.sampled.raw),
         };
         buffer.ok_or_else(|| Error::Invalid(format!("this program has no buffer for {resource:?}")))
     }
 
-    /// If it fails, the buffers are still good for the capacity that they had.
-    pub fn reserve(&mut self, device: &Device, capacity: Capacity) -> Result<()> {
+    /// If it fails, the buffers are still good for the lesser of the two capacities.
+    pub fn resize(&mut self, device: &Device, capacity: Capacity) -> Result<()> {
         self.claim.set(self.footprint.bytes(capacity))?;
         self.generation += 1;
         for (buffer, bytes) in self.activations.iter_mut().zip(self.footprint.plan.buffer_bytes(capacity)) {
-            buffer.grow(device, "activations", bytes, Contents::Dropped)?;
+            buffer.fit(device, "activations", bytes, Contents::Dropped)?;
         }
         for pool in self.pools.values_mut() {
             for (buffer, bytes) in
                 [&mut pool.keys, &mut pool.values].into_iter().zip(pool_bytes(pool.state, capacity))
             {
-                buffer.grow(device, "a layer's KV cache", bytes, Contents::Kept)?;
+                buffer.fit(device, "a layer's KV cache", bytes, Contents::Kept)?;
             }
         }
-        self.sampled.grow(device, "sampled tokens", 4 * capacity.outputs, Contents::Kept)
+        let sampled = (4 * capacity.outputs).max(self.sampled.raw.size() as usize);
+        self.sampled.fit(device, "sampled tokens", sampled, Contents::Kept)
     }
 
     pub fn reserve_step_data(&mut self, device: &Device, bytes: usize) -> Result<()> {
         if bytes as u64 > self.step_data.raw.size() {
             self.generation += 1;
-            self.step_data.grow(device, "a step", bytes.next_power_of_two(), Contents::Dropped)?;
+            self.step_data.fit(device, "a step", bytes.next_power_of_two(), Contents::Dropped)?;
         }
         Ok(())
     }
@@ -132,22 +133,28 @@ impl Growing {
         device.storage(what, bytes).map(|raw| Self { _wired: device.wire(&raw), raw })
     }
 
-    fn grow(&mut self, device: &Device, what: &str, bytes: usize, contents: Contents) -> Result<()> {
+    fn fit(&mut self, device: &Device, what: &str, bytes: usize, contents: Contents) -> Result<()> {
         let size = self.raw.size();
-        if bytes as u64 <= size {
+        if bytes.max(1).next_multiple_of(16) as u64 == size {
             return Ok(());
         }
-        let larger = Self::new(device, what, bytes)?;
+        let replacement = Self::new(device, what, bytes)?;
         if contents == Contents::Kept {
             device.reporter.guarded(&format!("growing {what}"), || {
                 let mut encoder = device.encoder();
-                encoder.copy_buffer_to_buffer(&self.raw, 0, &larger.raw, 0, size);
+                encoder.copy_buffer_to_buffer(
+                    &self.raw,
+                    0,
+                    &replacement.raw,
+                    0,
+                    size.min(replacement.raw.size()),
+                );
                 let submission = device.submit_copies(encoder)?;
                 // Waiting frees a large buffer before the next one grows.
                 if size > 1 << 22 { device.wait_for(submission) } else { Ok(()) }
             })?;
         }
-        *self = larger;
+        *self = replacement;
         Ok(())
     }
 }

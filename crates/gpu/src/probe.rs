@@ -9,7 +9,7 @@ use crate::dispatch::Dispatch;
 use crate::step_data::StepSizes;
 
 /// The shortest steps are the quickest way to reach each form of a product.
-const MOST_ROWS: usize = 256;
+const MAX_ROWS: usize = 256;
 
 /// Nodes that run the same few kernels wherever they occur.
 #[derive(Debug, Clone)]
@@ -75,5 +75,5 @@ fn row_counts(dispatches: &[&Dispatch], keys: &[String]) -> Vec<usize> {
         reached.len() > before
     };
     // One row comes last, since it would hide a wrong row stride.
-    (2..=MOST_ROWS).chain([1]).filter(reaches_more).collect()
+    (2..=MAX_ROWS).chain([1]).filter(reaches_more).collect()
 }

@@ -9,6 +9,7 @@ use pewter_graph::{
     Capacity, Error, Graph, KernelTime, Program, Result, Rows, Slotted, Step, Tensor, Token, ensure,
 };
 
+use crate::budget::{self, SubmissionBudget};
 use crate::compiler::Pipeline;
 use crate::device::Device;
 use crate::dispatch::{Dispatch, Lowered, Resource, Slice};
@@ -16,7 +17,6 @@ use crate::fence::Fence;
 use crate::frame::{Frame, InFlight};
 use crate::host_table::HostTable;
 use crate::memory::Memory;
-use crate::pace::{self, Pace};
 use crate::step_data::{self, StepSizes};
 use crate::upload::upload;
 use crate::{Event, Footprint};
@@ -40,7 +40,7 @@ pub struct GpuProgram {
     serial: u32,
     words: Vec<u32>,
     sizes: StepSizes,
-    pace: Pace,
+    budget: SubmissionBudget,
     in_flight: VecDeque<Running>,
     /// What came of steps before those, which a later step had to wait for.
     finished: VecDeque<Result<Vec<Vec<u8>>>>,
@@ -87,7 +87,7 @@ impl GpuProgram {
             inputs: graph.inputs().iter().map(describe).collect(),
             outputs: graph.outputs().iter().map(describe).collect(),
             sizes: StepSizes::default(),
-            pace: Pace::default(),
+            budget: SubmissionBudget::default(),
             last_finished: Instant::now(),
             vocabulary: graph.vocabulary(),
             slotted: graph.slotted(),
@@ -100,6 +100,17 @@ impl GpuProgram {
             finished: VecDeque::new(),
             spare_frames: Vec::new(),
         })
+    }
+
+    fn resize(&mut self, capacity: Capacity) -> Result<()> {
+        if capacity != self.capacity {
+            // They would keep the old buffers alive beside the new ones.
+            self.bind_groups.fill(None);
+            self.capacity = self.capacity.intersection(capacity);
+            self.memory.resize(&self.device, capacity)?;
+            self.capacity = capacity;
+        }
+        Ok(())
     }
 
     /// Packs a step and binds the dispatches that it runs.
@@ -117,7 +128,7 @@ impl GpuProgram {
             self.fence.rebind(&self.device, self.memory.buffer(Resource::StepData)?);
             self.bound_generation = self.memory.generation();
         }
-        let launches = self.launches(&self.sizes)?;
+        let launches = self.launches(step, &self.sizes)?;
         for &(index, _) in &launches {
             if self.bind_groups[index].is_none() {
                 self.bind_groups[index] = Some(self.bind(index)?);
@@ -129,10 +140,12 @@ impl GpuProgram {
         Ok(launches)
     }
 
-    fn launches(&self, sizes: &StepSizes) -> Result<Vec<Launch>> {
+    fn launches(&self, step: &Step, sizes: &StepSizes) -> Result<Vec<Launch>> {
         let (mut launches, most_work) =
-            (Vec::with_capacity(self.dispatches.len()), self.pace.most_work(sizes.tokens));
-        for (index, dispatch) in self.dispatches.iter().enumerate() {
+            (Vec::with_capacity(self.dispatches.len()), self.budget.most_work(sizes.tokens));
+        for (index, dispatch) in
+            self.dispatches.iter().enumerate().filter(|(_, one)| step.runs(one.nodes.start))
+        {
             launches.extend(dispatch.slices(sizes, most_work)?.map(|slice| (index, slice)));
         }
         Ok(launches)
@@ -162,11 +175,11 @@ impl GpuProgram {
         let mut reads = Vec::from_iter(buffers.iter().map(|(buffer, bytes)| (buffer, *bytes)));
         reads.extend(timestamps.map(|timestamps| (&timestamps.resolved, 8 * (launches.len() + 1))));
         let work: Vec<f64> = launches.iter().map(|(_, slice)| slice.work).collect();
-        let mut cuts = self.pace.submissions(self.sizes.tokens, &work);
+        let mut cuts = self.budget.submissions(self.sizes.tokens, &work);
         let awaits_draws =
             self.host_table.is_some() && step.tokens.iter().any(|token| matches!(token, Token::Sampled(_)));
         if self.in_flight.is_empty() || awaits_draws {
-            pace::start_early(&mut cuts);
+            budget::start_early(&mut cuts);
         }
         let frame = Frame::fitting(&self.device, self.spare_frames.pop(), self.words.len(), &reads)?;
         let step_data = self.memory.buffer(Resource::StepData)?.clone();
@@ -230,7 +243,7 @@ impl GpuProgram {
         }
         self.spare_frames.push(frame);
         let elapsed = step.started.max(self.last_finished).elapsed();
-        self.pace.record(step.tokens, step.work, elapsed, step.started.elapsed());
+        self.budget.record(step.tokens, step.work, elapsed, step.started.elapsed());
         self.last_finished = Instant::now();
         Ok(reads)
     }
@@ -269,11 +282,11 @@ impl GpuProgram {
         }
         let mut time = |places: &[usize]| {
             // These are no whole steps, so they teach the pace nothing.
-            let (pace, some) = (self.pace.clone(), Vec::from_iter(places.iter().map(|&at| launches[at])));
+            let (budget, some) = (self.budget.clone(), Vec::from_iter(places.iter().map(|&at| launches[at])));
             let running = self.launch(step, &some, &[], None)?;
             let started = running.started;
             self.finish(running)?;
-            self.pace = pace;
+            self.budget = budget;
             Ok(started.elapsed())
         };
         let overhead =
@@ -301,14 +314,11 @@ struct Timestamps {
 
 impl Program for GpuProgram {
     fn reserve(&mut self, capacity: Capacity) -> Result<()> {
-        let capacity = self.capacity.union(capacity);
-        if capacity != self.capacity {
-            // They would keep the old buffers alive beside the new ones.
-            self.bind_groups.fill(None);
-            self.memory.reserve(&self.device, capacity)?;
-            self.capacity = capacity;
-        }
-        Ok(())
+        self.resize(self.capacity.union(capacity))
+    }
+
+    fn shrink(&mut self, capacity: Capacity) -> Result<()> {
+        self.resize(self.capacity.intersection(capacity))
     }
 
     fn write(&mut self, input: Tensor, bytes: &[u8]) -> Result<()> {

@@ -8,48 +8,48 @@ use pewter_graph::{Error, Result};
 
 /// Each kernel's text is the prelude, `arrays`, the shared files that it needs, and its own.
 macro_rules! kernels {
-    ($($name:literal: [$($shared:literal),*],)+) => {
+    ($($folder:literal $name:literal: [$($shared:literal),*],)+) => {
         [$(($name, concat!(
-            include_str!("../kernels/prelude.wgsl"),
-            include_str!("../kernels/arrays.wgsl"),
+            include_str!("../kernels/include/prelude.wgsl"),
+            include_str!("../kernels/include/arrays.wgsl"),
             $(include_str!(concat!("../kernels/", $shared, ".wgsl")),)*
-            include_str!(concat!("../kernels/", $name, ".wgsl")),
+            include_str!(concat!("../kernels/", $folder, $name, ".wgsl")),
         )),)+]
     };
 }
 
 pub const KERNELS: [(&str, &str); 31] = kernels! {
-    "add_normed": ["reduce"],
-    "attend_lone": ["reduce", "attend"],
-    "attend_matrix": ["attend", "flash"],
-    "attend_portable": ["attend"],
-    "attention_lone": ["reduce", "cache", "attention", "lone", "head_jobs"],
-    "attention_matrix": ["cache", "attention", "flash"],
-    "attention_merge": ["reduce", "cache", "attention", "lone"],
-    "attention_tiled": ["cache", "attention"],
-    "copy_slots": [],
-    "delta_finish": ["delta"],
-    "delta_prepare": ["delta"],
-    "delta_scan": ["reduce", "delta"],
-    "delta_step": ["delta"],
-    "embed": ["weights"],
-    "fence": [],
-    "gather": [],
-    "gemm_matrix": ["gemm"],
-    "gemm_portable": ["gemm"],
-    "gemm_row": ["gemm"],
-    "group_norm": ["reduce", "moments"],
-    "heads": ["cache", "head_jobs"],
-    "map": [],
-    "matmul_matrix": ["weights", "linear"],
-    "matmul_portable": ["weights", "linear"],
-    "matvec": ["reduce", "weights", "linear", "staging"],
-    "norm": ["reduce", "moments"],
-    "rotate": [],
-    "sample": ["reduce"],
-    "softmax": ["reduce"],
-    "stage_rows": ["reduce", "staging"],
-    "to_halves": ["reduce"],
+    "attention/" "attend_decode": ["include/reduce", "attention/attend"],
+    "attention/" "attend_matrix": ["attention/attend", "attention/flash"],
+    "attention/" "attend_portable": ["attention/attend"],
+    "attention/" "attention_decode": ["include/reduce", "attention/cache", "attention/attention", "attention/decode", "attention/head_jobs"],
+    "attention/" "attention_matrix": ["attention/cache", "attention/attention", "attention/flash"],
+    "attention/" "attention_merge": ["include/reduce", "attention/cache", "attention/attention", "attention/decode"],
+    "attention/" "attention_tiled": ["attention/cache", "attention/attention"],
+    "attention/" "heads": ["attention/cache", "attention/head_jobs"],
+    "elementwise/" "add_normed": ["include/reduce"],
+    "elementwise/" "gather": [],
+    "elementwise/" "group_norm": ["include/reduce", "elementwise/moments"],
+    "elementwise/" "map": [],
+    "elementwise/" "norm": ["include/reduce", "elementwise/moments"],
+    "elementwise/" "rotate": [],
+    "elementwise/" "softmax": ["include/reduce"],
+    "" "fence": [],
+    "linear/" "embed": ["linear/weights"],
+    "linear/" "linear_matrix": ["linear/weights", "linear/linear"],
+    "linear/" "linear_portable": ["linear/weights", "linear/linear"],
+    "linear/" "matvec": ["include/reduce", "linear/weights", "linear/linear", "linear/staging"],
+    "linear/" "stage_rows": ["include/reduce", "linear/staging"],
+    "linear/" "to_halves": ["include/reduce"],
+    "matmul/" "matmul_matrix": ["matmul/matmul"],
+    "matmul/" "matmul_portable": ["matmul/matmul"],
+    "matmul/" "matmul_row": ["matmul/matmul"],
+    "recurrent/" "copy_slots": [],
+    "recurrent/" "delta_finish": ["recurrent/delta"],
+    "recurrent/" "delta_prepare": ["recurrent/delta"],
+    "recurrent/" "delta_scan": ["include/reduce", "recurrent/delta"],
+    "recurrent/" "delta_step": ["recurrent/delta"],
+    "" "sample": ["include/reduce"],
 };
 
 static TEMPLATES: LazyLock<std::result::Result<Environment, minijinja::Error>> = LazyLock::new(|| {

@@ -1,4 +1,4 @@
-//! Packs a step into the one buffer that kernels read it from. `kernels/prelude.wgsl` names the header.
+//! Packs a step into the one buffer that kernels read it from. `kernels/include/prelude.wgsl` names the header.
 
 use std::borrow::Cow;
 
@@ -8,11 +8,11 @@ const HEADER_WORDS: usize = 14;
 pub const FIRST_HOST_ROW: usize = HEADER_WORDS - 1;
 const SAMPLED_BIT: u32 = 1 << 31;
 const SETTINGS_WORDS: usize = 17;
-const LONE_WORDS: usize = 5;
+const DECODE_WORDS: usize = 5;
 const TILE_WORDS: usize = 4;
 const TOKEN_WORDS: usize = 7;
 /// The tokens of a segment up to this long attend one by one, and those of a longer one in tiles.
-const LONGEST_LONE_SEGMENT: usize = EXACT_TOKENS;
+const LONGEST_DECODE_SEGMENT: usize = EXACT_TOKENS;
 pub const TILE_TOKENS: usize = 64;
 /// Lone queries share the GPU in portions of this, by the length of their contexts. In an exact step each has
 /// the whole, as it would alone.
@@ -39,10 +39,10 @@ pub struct StepSizes {
 /// How some rows attend.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Queries {
-    pub lone: usize,
-    /// The pages and the portion of the lone query that has most.
-    pub lone_pages: usize,
-    pub lone_portion: usize,
+    pub decode: usize,
+    /// The pages and the portion of the decode query that has most.
+    pub decode_pages: usize,
+    pub decode_portion: usize,
     pub tiles: usize,
     /// Pairs of a query and a key that it may see.
     pub scores: usize,
@@ -51,7 +51,7 @@ pub struct Queries {
 /// Where the tables about some rows start.
 #[derive(Clone, Copy)]
 struct Tables {
-    lone: usize,
+    decode: usize,
     tiles: usize,
     tokens: usize,
     segments: usize,
@@ -95,7 +95,7 @@ pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
         0,
         [serial as usize, tokens, outputs, usize::from(decoding), all.tokens, outputs_at, all.tiles],
     );
-    put(words, 7, [sampling_at, all.segments, copies_at, wanted.tokens, wanted.lone, wanted.tiles]);
+    put(words, 7, [sampling_at, all.segments, copies_at, wanted.tokens, wanted.decode, wanted.tiles]);
     StepSizes {
         tokens,
         outputs,
@@ -109,31 +109,32 @@ pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
     }
 }
 
-/// Adds the tables about the rows of `segments`, the lone queries first.
+/// Adds the tables about the rows of `segments`, the decode queries first.
 fn pack_segments(segments: &[Segment], exact: bool, words: &mut Vec<u32>) -> (Tables, Queries) {
     let positions = |segment: &Segment| segment.position..segment.position + segment.len;
-    let lone = || segments.iter().filter(|segment| segment.len <= LONGEST_LONE_SEGMENT).flat_map(positions);
+    let decode =
+        || segments.iter().filter(|segment| segment.len <= LONGEST_DECODE_SEGMENT).flat_map(positions);
     let pages_to = |position: usize| position / PAGE_TOKENS + 1;
-    let (lone_pages, all_pages) = (lone().map(pages_to).max().unwrap_or(0), lone().map(pages_to).sum());
+    let (decode_pages, all_pages) = (decode().map(pages_to).max().unwrap_or(0), decode().map(pages_to).sum());
     let portion =
         |pages: usize| if exact { WHOLE_PORTION } else { WHOLE_PORTION * pages / usize::max(all_pages, 1) };
-    let tiled = segments.iter().filter(|segment| segment.len > LONGEST_LONE_SEGMENT);
+    let tiled = segments.iter().filter(|segment| segment.len > LONGEST_DECODE_SEGMENT);
     let queries = Queries {
-        lone: lone().count(),
-        lone_pages,
-        lone_portion: portion(lone_pages),
+        decode: decode().count(),
+        decode_pages,
+        decode_portion: portion(decode_pages),
         tiles: tiled.map(|segment| segment.len.div_ceil(TILE_TOKENS)).sum(),
         scores: segments.iter().flat_map(positions).map(|position| position + 1).sum(),
     };
     let tables = Tables {
-        lone: grow(words, LONE_WORDS * queries.lone),
+        decode: grow(words, DECODE_WORDS * queries.decode),
         tiles: grow(words, TILE_WORDS * queries.tiles),
         tokens: grow(words, TOKEN_WORDS * segments.iter().map(|segment| segment.len).sum::<usize>()),
         segments: grow(words, segments.len()),
     };
 
     // Tiles are listed last first: those late in a sequence take longest and should start first.
-    let (mut row, mut lone_at, mut tile_at, mut allotted) = (0, tables.lone, tables.tokens, 0);
+    let (mut row, mut decode_at, mut tile_at, mut allotted) = (0, tables.decode, tables.tokens, 0);
     for (number, segment) in segments.iter().enumerate() {
         words.extend([row as u32, segment.position as u32, segment.len as u32, segment.slot.unwrap_or(0)]);
         let pages_at = words.len();
@@ -143,11 +144,11 @@ fn pack_segments(segments: &[Segment], exact: bool, words: &mut Vec<u32>) -> (Ta
             let (page, at) =
                 (segment.pages[position / PAGE_TOKENS] as usize, tables.tokens + TOKEN_WORDS * row);
             put(words, at + 1, [position, page, pages_at]);
-            words[at + 4..at + TOKEN_WORDS].copy_from_slice(&segment.place(index));
-            if segment.len <= LONGEST_LONE_SEGMENT {
+            words[at + 4..at + TOKEN_WORDS].copy_from_slice(&segment.mrope_position(index));
+            if segment.len <= LONGEST_DECODE_SEGMENT {
                 let portion = portion(pages_to(position));
-                put(words, lone_at, [row, position, pages_at, portion, allotted]);
-                (lone_at, allotted) = (lone_at + LONE_WORDS, allotted + portion);
+                put(words, decode_at, [row, position, pages_at, portion, allotted]);
+                (decode_at, allotted) = (decode_at + DECODE_WORDS, allotted + portion);
             } else if index.is_multiple_of(TILE_TOKENS) {
                 tile_at -= TILE_WORDS;
                 put(words, tile_at, [row, position, pages_at, TILE_TOKENS.min(segment.len - index)]);

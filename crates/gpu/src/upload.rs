@@ -14,13 +14,13 @@ const STAGING_BUFFERS: usize = 3;
 pub const COPY_ALIGNMENT: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;
 
 /// A smaller upload makes a staging buffer of its own size, which is quick.
-const LEAST_STOCKED_BYTES: usize = 4 << 20;
+const MIN_POOLED_BYTES: usize = 4 << 20;
 
 /// Staging buffers of the full size, kept between uploads, since making one takes longer than filling it.
 #[derive(Default)]
-pub struct Stock(VecDeque<(wgpu::Buffer, wgpu::SubmissionIndex)>);
+pub struct StagingPool(VecDeque<(wgpu::Buffer, wgpu::SubmissionIndex)>);
 
-impl Stock {
+impl StagingPool {
     pub fn held_bytes(&self) -> u64 {
         (self.0.len() * STAGING_BYTES) as u64
     }
@@ -30,11 +30,11 @@ impl Stock {
 pub fn upload(
     device: &Device,
     bytes: usize,
-    stock: &mut Stock,
+    staging: &mut StagingPool,
     fill: impl FnOnce(&mut Ring) -> Result<()>,
 ) -> Result<()> {
     let (size, in_flight) = match bytes {
-        LEAST_STOCKED_BYTES.. => (STAGING_BYTES, &mut stock.0),
+        MIN_POOLED_BYTES.. => (STAGING_BYTES, &mut staging.0),
         _ => ((bytes + 4096).next_multiple_of(16), &mut VecDeque::new()),
     };
     device.reporter.guarded("uploading", || {

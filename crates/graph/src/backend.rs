@@ -13,10 +13,14 @@ pub trait Backend: Send + Sync {
 
 /// A compiled graph with its buffers and the state of its layers.
 pub trait Program: Send {
-    /// Grows buffers and page pools to at least `capacity`; they never shrink. State and sampled
+    /// Grows buffers and page pools to at least `capacity`. State and sampled
     /// tokens are kept, even with steps in flight, while inputs must be written again. It costs
     /// nothing when there is room already.
     fn reserve(&mut self, capacity: Capacity) -> Result<()>;
+
+    /// Gives back all memory past `capacity`, with no step in flight. The pages and slots below it are kept, as are
+    /// sampled tokens, while inputs must be written again.
+    fn shrink(&mut self, capacity: Capacity) -> Result<()>;
 
     /// Sets the leading rows of one of [`Graph::inputs`] for the steps submitted from now on.
     fn write(&mut self, input: Tensor, bytes: &[u8]) -> Result<()>;

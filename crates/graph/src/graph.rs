@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::{
-    DType, Function, Keeping, Norm, Op, Result, Rows, Shape, Slotted, State, StateId, Weight, ensure,
+    CacheKind, DType, Function, Norm, Op, Result, Rows, Shape, Slotted, State, StateId, Weight, ensure,
 };
 
 /// A handle to a value in a graph.
@@ -25,7 +25,7 @@ pub enum Origin {
     /// The result of a node.
     Node,
     /// In memory that outlives the graph and is bound to this slot for each run. A node may write it.
-    Outside(usize),
+    External(usize),
     /// A window onto the memory of another tensor, which is never a view itself.
     View(Tensor),
 }
@@ -111,7 +111,7 @@ impl Graph {
             matches!(dtype, DType::F16 | DType::Q8_0),
             "cannot keep keys and values as {dtype}; choose an f16 or q8_0 KV cache"
         );
-        let is_cache = |state: &State| !matches!(state.keeping, Keeping::Recurrent { .. });
+        let is_cache = |state: &State| !matches!(state.kind, CacheKind::Recurrent { .. });
         for State { head_dim, .. } in self.states.iter().copied().filter(is_cache) {
             ensure!(
                 head_dim.is_multiple_of(dtype.block_len()),
@@ -157,13 +157,13 @@ impl Graph {
     }
 
     /// Whether a node has the form that language models record, for which back ends have fused and
-    /// specialised paths: F32 activations with dense rows, nothing broadcast but F32 weight vectors, and a
-    /// result of its own.
-    pub fn is_plain(&self, node: &Node) -> bool {
+    /// specialised paths: F32 activations with dense rows that vary with the step, and nothing broadcast
+    /// but F32 weight vectors.
+    pub fn is_fusable(&self, node: &Node) -> bool {
         let activation = |tensor: Tensor| {
             let info = self.info(tensor);
-            let own = !matches!(info.origin, Origin::Weight(_) | Origin::Outside(_));
-            own && info.dtype == DType::F32 && info.has_dense_rows() && !info.shape.inner.is_empty()
+            let varies = !matches!(info.shape.rows, Rows::Fixed(_));
+            varies && info.dtype == DType::F32 && info.has_dense_rows() && !info.shape.inner.is_empty()
         };
         let Some(out) = node.output.filter(|_| !node.op.depends_on_step()) else { return true };
         let shape = &self.info(out).shape;
@@ -186,7 +186,8 @@ impl Graph {
 
     /// Each weight that a node reads, once.
     pub fn weights(&self) -> impl Iterator<Item = (Tensor, &Weight)> {
-        let read: BTreeSet<Tensor> = self.nodes.iter().flat_map(|node| node.op.inputs()).collect();
+        let read = self.nodes.iter().flat_map(|node| node.op.inputs());
+        let read: BTreeSet<Tensor> = read.map(|tensor| self.root(tensor)).collect();
         read.into_iter().filter_map(|tensor| Some((tensor, self.weight(tensor)?)))
     }
 
@@ -206,7 +207,7 @@ impl Graph {
 
     /// Of the states that grow with a sequence.
     pub fn state_bytes_per_token(&self) -> usize {
-        let paged = self.used_states().filter(|(_, state)| state.keeping == Keeping::Pages);
+        let paged = self.used_states().filter(|(_, state)| state.kind == CacheKind::Pages);
         paged.map(|(_, state)| state.bytes_per_token()).sum()
     }
 

@@ -89,7 +89,7 @@ pub struct Delta {
     /// `[tokens, heads]`, as is `b`.
     pub a: Tensor,
     pub b: Tensor,
-    /// Weights: `[channels of qkv, taps]` with the latest token's tap last, two of `[heads]`, and `[size]`.
+    /// Weights: `[channels of qkv, kernel_size]` with the latest token's tap last, two of `[heads]`, and `[size]`.
     pub convolution: Tensor,
     pub rate: Tensor,
     pub a_bias: Tensor,
@@ -172,7 +172,7 @@ pub struct Rope {
     pub frequencies: Arc<[f32]>,
     pub pairs: RopePairs,
     pub scale: f32,
-    /// For each pair, which of a token's three [`crate::Segment::places`] stands for its position.
+    /// For each pair, which of a token's three [`crate::Segment::mrope_positions`] stands for its position.
     pub axes: Option<Arc<[u8]>>,
 }
 
@@ -180,7 +180,7 @@ impl Rope {
     /// What `pair` turns by, in the token at `index` of `segment`.
     pub fn position(&self, pair: usize, segment: &Segment, index: usize) -> usize {
         match &self.axes {
-            Some(axes) => segment.place(index)[usize::from(axes[pair])] as usize,
+            Some(axes) => segment.mrope_position(index)[usize::from(axes[pair])] as usize,
             None => segment.position + index,
         }
     }

@@ -25,6 +25,12 @@ impl MemoryPlan {
     pub fn new(values: &[Option<Lifetime>]) -> Self {
         let mut order: Vec<(usize, Lifetime)> =
             values.iter().enumerate().filter_map(|(index, value)| Some((index, (*value)?))).collect();
+        for (_, value) in &mut order {
+            // Values of fixed shapes can share a buffer whatever their rows.
+            if let Rows::Fixed(rows) = value.rows {
+                (value.rows, value.row_bytes) = (Rows::Fixed(1), rows * value.row_bytes);
+            }
+        }
         order.sort_by_key(|(_, value)| value.first);
         let mut plan = Self { buffer_of: vec![None; values.len()], buffers: Vec::new() };
         for (index, value) in order {
@@ -54,7 +60,7 @@ impl MemoryPlan {
         let mut values: Vec<Option<Lifetime>> = vec![None; graph.tensor_count()];
         let mut touch = |tensor: Tensor, first: usize, last: usize| {
             let root = graph.root(tensor);
-            if !matches!(graph.info(root).origin, Origin::Weight(_) | Origin::Outside(_)) {
+            if !matches!(graph.info(root).origin, Origin::Weight(_) | Origin::External(_)) {
                 let info = graph.info(root);
                 let fresh = Lifetime { first, last, rows: info.shape.rows, row_bytes: info.row_bytes() };
                 let value = values[root.index()].get_or_insert(fresh);

@@ -72,13 +72,19 @@ impl Graph {
             let roots = nodes.iter().flat_map(|node| node.op.inputs()).map(|tensor| self.root(tensor));
             roots.filter(|&root| self.weight(root).is_none()).collect()
         };
-        let made: BTreeSet<Tensor> = inside.iter().filter_map(|node| node.output).collect();
-        let mut wanted = activations_read(&outside);
+        let written = |nodes: &[Node]| -> BTreeSet<Tensor> {
+            nodes.iter().filter_map(|node| Some(self.root(node.output?))).collect()
+        };
+        let made = written(&self.nodes[nodes.clone()]);
+        // A tensor that is written in parts passes through each stage that has one.
+        let mut inputs = &activations_read(&inside) - &made;
+        inputs.extend(&made & &written(&self.nodes[..nodes.start]));
+        let mut wanted = &activations_read(&outside) | &written(&self.nodes[nodes.end..]);
         wanted.extend(&self.outputs);
         Ok(Graph {
             tensors: self.tensors.clone(),
             states: self.states.clone(),
-            inputs: activations_read(&inside).difference(&made).copied().collect(),
+            inputs: inputs.into_iter().collect(),
             outputs: made.intersection(&wanted).copied().collect(),
             nodes: inside.into_iter().cloned().collect(),
         })

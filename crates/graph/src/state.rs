@@ -21,11 +21,11 @@ pub struct State {
     pub head_dim: usize,
     /// Keys and values are F16, unless [`crate::Graph::with_cache_type`] made them Q8_0.
     pub dtype: DType,
-    pub keeping: Keeping,
+    pub kind: CacheKind,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Keeping {
+pub enum CacheKind {
     /// The keys and values of every token. A unit is a page of [`PAGE_TOKENS`].
     Pages,
     /// Those of the latest tokens, in a few pages of the sequence's slot that are used in turn.
@@ -52,8 +52,8 @@ impl State {
     }
 
     pub fn unit_bytes(self) -> usize {
-        match self.keeping {
-            Keeping::Recurrent { history } => self.dtype.bytes(self.matrices_len() + history),
+        match self.kind {
+            CacheKind::Recurrent { history } => self.dtype.bytes(self.matrices_len() + history),
             _ => PAGE_TOKENS * self.bytes_per_token(),
         }
     }
@@ -65,16 +65,16 @@ impl State {
 
     /// The units in a slot, or 0. A ring has room for its window and a segment as long.
     pub fn slot_units(self) -> usize {
-        match self.keeping {
-            Keeping::Pages => 0,
-            Keeping::Ring { window } => 2 * window.div_ceil(PAGE_TOKENS),
-            Keeping::Recurrent { .. } => 1,
+        match self.kind {
+            CacheKind::Pages => 0,
+            CacheKind::Ring { window } => 2 * window.div_ceil(PAGE_TOKENS),
+            CacheKind::Recurrent { .. } => 1,
         }
     }
 
     /// The units that its pool needs.
     pub fn units(self, capacity: Capacity) -> usize {
-        if self.keeping == Keeping::Pages { capacity.pages } else { capacity.slots * self.slot_units() }
+        if self.kind == CacheKind::Pages { capacity.pages } else { capacity.slots * self.slot_units() }
     }
 
     pub fn units_of(self, slot: u32) -> Range<u32> {
@@ -92,13 +92,13 @@ impl State {
 
     pub(crate) fn slotted(self) -> Option<Slotted> {
         let bytes = self.slot_units() * self.unit_bytes();
-        match self.keeping {
-            Keeping::Pages => None,
-            Keeping::Ring { window } => {
+        match self.kind {
+            CacheKind::Pages => None,
+            CacheKind::Ring { window } => {
                 let spare = self.slot_units() * PAGE_TOKENS - window;
                 Some(Slotted { bytes, longest_segment: spare, rewinds: spare })
             }
-            Keeping::Recurrent { .. } => Some(Slotted { bytes, longest_segment: usize::MAX, rewinds: 0 }),
+            CacheKind::Recurrent { .. } => Some(Slotted { bytes, longest_segment: usize::MAX, rewinds: 0 }),
         }
     }
 }

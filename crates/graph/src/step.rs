@@ -1,5 +1,6 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{Result, Rows, Slotted, ensure};
@@ -31,12 +32,12 @@ pub struct Segment {
     /// Where the sequence has its states of a fixed size, in every layer that keeps one.
     pub slot: Option<u32>,
     /// Each token's time, row and column, or none if all three are its position.
-    pub places: Vec<[u32; 3]>,
+    pub mrope_positions: Vec<[u32; 3]>,
 }
 
 impl Segment {
-    pub fn place(&self, index: usize) -> [u32; 3] {
-        self.places.get(index).copied().unwrap_or([(self.position + index) as u32; 3])
+    pub fn mrope_position(&self, index: usize) -> [u32; 3] {
+        self.mrope_positions.get(index).copied().unwrap_or([(self.position + index) as u32; 3])
     }
 }
 
@@ -138,6 +139,9 @@ pub struct Step {
     pub sampling: Vec<Sampling>,
     /// Made before any token is computed.
     pub copies: Vec<SlotCopy>,
+    /// Only these nodes run. Steps over whole layers in order compute what one step would, and can be cancelled
+    /// between them.
+    pub nodes: Option<Range<usize>>,
 }
 
 /// The largest step that a program has memory for.
@@ -159,6 +163,15 @@ impl Capacity {
         }
     }
 
+    pub fn intersection(self, other: Self) -> Self {
+        Self {
+            tokens: self.tokens.min(other.tokens),
+            outputs: self.outputs.min(other.outputs),
+            pages: self.pages.min(other.pages),
+            slots: self.slots.min(other.slots),
+        }
+    }
+
     pub fn union(self, other: Self) -> Self {
         Self {
             tokens: self.tokens.max(other.tokens),
@@ -172,6 +185,10 @@ impl Capacity {
 impl Step {
     pub fn rows(&self, rows: Rows) -> usize {
         Capacity { tokens: self.tokens.len(), outputs: self.outputs.len(), ..Capacity::default() }.rows(rows)
+    }
+
+    pub fn runs(&self, node: usize) -> bool {
+        self.nodes.as_ref().is_none_or(|nodes| nodes.contains(&node))
     }
 
     /// The least capacity that runs this step.
@@ -206,9 +223,9 @@ impl Step {
         let wanted = Vec::from_iter(self.outputs.iter().map(|&row| owners[row as usize]));
         let part = |run: &[(usize, usize)]| {
             let ((number, first), len) = (run[0], run.len());
-            let Segment { position, ref pages, slot, ref places, .. } = self.segments[number];
-            let places = places.get(first..first + len).unwrap_or_default().to_vec();
-            Segment { len, position: position + first, pages: pages.clone(), slot, places }
+            let Segment { position, ref pages, slot, ref mrope_positions, .. } = self.segments[number];
+            let mrope_positions = mrope_positions.get(first..first + len).unwrap_or_default().to_vec();
+            Segment { len, position: position + first, pages: pages.clone(), slot, mrope_positions }
         };
         wanted.chunk_by(|a, b| (a.0, a.1 + 1) == *b).map(part).collect()
     }
@@ -247,11 +264,11 @@ impl Step {
             "the segments hold {packed} tokens, but the step has {}",
             needs.tokens
         );
-        for Segment { len, position, pages, places, .. } in &self.segments {
+        for Segment { len, position, pages, mrope_positions, .. } in &self.segments {
             ensure!(
-                [0, *len].contains(&places.len()),
-                "a segment of {len} tokens has {} places",
-                places.len()
+                [0, *len].contains(&mrope_positions.len()),
+                "a segment of {len} tokens has {} M-RoPE positions",
+                mrope_positions.len()
             );
             ensure!(
                 *len > 0 && position + len <= pages.len() * PAGE_TOKENS,

@@ -31,12 +31,12 @@ impl Graph {
             record_settings(&node.op, &mut to);
             for tensor in inputs.into_iter().chain(node.output) {
                 let info = self.info(tensor);
-                let slot = if let Origin::Outside(slot) = info.origin { Some(slot) } else { None };
+                let slot = if let Origin::External(slot) = info.origin { Some(slot) } else { None };
                 (self.root(tensor), discriminant(&info.origin), slot).hash(&mut to);
                 (info.dtype, &info.shape, &info.strides, info.offset).hash(&mut to);
                 // A weight that is used in place is read as it lies.
                 let lie = |weight: &Weight| (weight.alignment(), weight.location().0.is_converted());
-                self.weight(tensor).map(lie).hash(&mut to);
+                self.weight(self.root(tensor)).map(lie).hash(&mut to);
             }
         }
         Structure(to.0)

@@ -11,7 +11,7 @@ use crate::rope;
 
 /// How the tokens of a layer find one another.
 #[derive(Clone, Copy)]
-pub enum Sight<'a> {
+pub enum AttentionMode<'a> {
     /// Through the cache, at the positions that a step gives them.
     Cached(&'a Rope),
     /// They are one whole sequence, with a row of `cos` and `sin` each. Those where `mask` is 0 are padding, which
@@ -23,7 +23,7 @@ pub enum Sight<'a> {
 pub fn layers(g: &mut Builder, config: &DecoderConfig, weights: &Weights, mut x: Tensor) -> Result<Tensor> {
     let rope = rope::load(&config.rope, weights)?;
     for index in 0..config.layers.len() {
-        x = layer(g, config, &weights.scope("layers").scope(index), Sight::Cached(&rope), index, x)?;
+        x = layer(g, config, &weights.scope("layers").scope(index), AttentionMode::Cached(&rope), index, x)?;
         g.next_layer();
     }
     Ok(x)
@@ -33,7 +33,7 @@ pub fn layer(
     g: &mut Builder,
     config: &DecoderConfig,
     weights: &Weights,
-    sight: Sight,
+    mode: AttentionMode,
     index: usize,
     mut x: Tensor,
 ) -> Result<Tensor> {
@@ -41,8 +41,8 @@ pub fn layer(
     let self_attn = weights.scope("self_attn");
 
     let normed = rms_norm(g, &weights.scope("input_layernorm"), x, norm_eps)?;
-    let mut attended = attention(g, config, &self_attn, sight, config.layers[index].window, normed)?;
-    if index + 1 == config.layers.len() && matches!(sight, Sight::Cached(_)) {
+    let mut attended = attention(g, config, &self_attn, mode, config.layers[index].window, normed)?;
+    if index + 1 == config.layers.len() && matches!(mode, AttentionMode::Cached(_)) {
         // Every token's keys and values are stored by now, so only the output rows need the rest.
         attended = g.select_outputs(attended)?;
         x = g.select_outputs(x)?;
@@ -60,7 +60,7 @@ fn attention(
     g: &mut Builder,
     config: &DecoderConfig,
     weights: &Weights,
-    sight: Sight,
+    mode: AttentionMode,
     window: Option<usize>,
     x: Tensor,
 ) -> Result<Tensor> {
@@ -77,17 +77,17 @@ fn attention(
         k = rms_norm(g, &weights.scope("k_norm"), k, norm_eps)?;
     }
     let scale = 1.0 / (head_dim as f32).sqrt();
-    let attended = match sight {
-        Sight::Cached(rope) => {
+    let attended = match mode {
+        AttentionMode::Cached(rope) => {
             let (q, k) = (g.rope(q, rope)?, g.rope(k, rope)?);
             let state = g.kv_state(kv_heads, head_dim)?;
             g.cache_write(k, v, state)?;
             g.attention(q, state, scale, window)?
         }
-        Sight::Masked { cos, sin, mask } => {
+        AttentionMode::Masked { cos, sin, mask } => {
             let pairs = config.rope.pairs;
             let (q, k) = (g.rotate(q, cos, sin, pairs)?, g.rotate(k, cos, sin, pairs)?);
-            g.attend_rows([q, k, v], Some(mask), scale)?
+            g.attend_rows([q, k, v], Some(mask), scale, true)?
         }
     };
     Ok(g.reshape(attended, &[heads * head_dim])?)

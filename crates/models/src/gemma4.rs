@@ -65,7 +65,11 @@ pub fn layers(
         x = add_normed(g, &weights.scope("post_feedforward_layernorm"), x, update, eps)?;
 
         if let Some(all) = per_layer {
-            let input = g.narrow(all, 1, index * own.per_layer_width, own.per_layer_width)?;
+            let input = g.slice(
+                all,
+                1,
+                index * own.per_layer_width..index * own.per_layer_width + own.per_layer_width,
+            )?;
             let gate = linear(g, &weights.scope("per_layer_input_gate"), x, own.per_layer_width, false)?;
             let gated = g.gated(gate, input, Activation::GeluTanh)?;
             let update = linear(g, &weights.scope("per_layer_projection"), gated, width, false)?;

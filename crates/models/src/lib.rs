@@ -28,7 +28,7 @@ pub struct TextGraph {
     /// An output of `[outputs, width]`: the residual stream before the final norm.
     pub hidden: Tensor,
     /// Of a model that takes pictures or sound.
-    pub inserts: Option<InsertInputs>,
+    pub media_embeddings: Option<MediaInputs>,
     pub config: DecoderConfig,
     /// The context that the model's files ask for.
     pub preferred_context: Option<usize>,
@@ -37,7 +37,7 @@ pub struct TextGraph {
 /// The inputs through which a tower's rows take the place of embeddings. The first layer gets
 /// `rows + embeddings * factors`.
 #[derive(Debug, Clone, Copy)]
-pub struct InsertInputs {
+pub struct MediaInputs {
     /// `[tokens, width]`.
     pub rows: Tensor,
     pub width: usize,
@@ -55,7 +55,7 @@ pub fn build(checkpoint: &Checkpoint) -> Result<TextGraph> {
     let mut builder = Builder::new();
     let (g, table_dims) = (&mut builder, [config.vocabulary, config.width]);
     let table = g.weight(weights.get("embed_tokens.weight", &table_dims)?);
-    let (x, inserts) = embed(g, &config, table, checkpoint.takes_media())?;
+    let (x, media_embeddings) = embed(g, &config, table, checkpoint.takes_media())?;
     let hidden = match &config.extras {
         Extras::None => decoder::layers(g, &config, &weights, x)?,
         Extras::Qwen3_5(own) => qwen3_5::layers(g, &config, own, &weights, x)?,
@@ -74,7 +74,15 @@ pub fn build(checkpoint: &Checkpoint) -> Result<TextGraph> {
     let sampled = g.sample(logits)?;
     let (logits, sampled, hidden) = (g.output(logits)?, g.output(sampled)?, g.output(hidden)?);
     let preferred_context = checkpoint.preferred_context()?;
-    Ok(TextGraph { graph: builder.finish(), logits, sampled, hidden, inserts, config, preferred_context })
+    Ok(TextGraph {
+        graph: builder.finish(),
+        logits,
+        sampled,
+        hidden,
+        media_embeddings,
+        config,
+        preferred_context,
+    })
 }
 
 fn embed(
@@ -82,7 +90,7 @@ fn embed(
     config: &DecoderConfig,
     table: Tensor,
     takes_media: bool,
-) -> Result<(Tensor, Option<InsertInputs>)> {
+) -> Result<(Tensor, Option<MediaInputs>)> {
     let (x, width) = (g.embed(table)?, config.width);
     let (factor, stand_in) = match &config.extras {
         Extras::Gemma4(own) => ((width as f32).sqrt(), Some(own.pad_token)),
@@ -92,6 +100,6 @@ fn embed(
         return Ok((if factor == 1.0 { x } else { g.map(Function::Scale(factor), &[x])? }, None));
     }
     let [rows, factors] = [width, 1].map(|columns| g.input(Shape::new(Rows::Tokens, &[columns])));
-    let inputs = InsertInputs { rows, width, factors, factor, stand_in };
+    let inputs = MediaInputs { rows, width, factors, factor, stand_in };
     Ok((g.map(Function::AddProduct, &[rows, x, factors])?, Some(inputs)))
 }

@@ -51,7 +51,7 @@ fn linear_attention(
     weights: &Weights,
     x: Tensor,
 ) -> Result<Tensor> {
-    let Qwen3_5Config { key_heads, value_heads: heads, head_dim, taps, .. } = *own;
+    let Qwen3_5Config { key_heads, value_heads: heads, head_dim, kernel_size, .. } = *own;
     let channels = (2 * key_heads + heads) * head_dim;
     let [qkv, z] = projections(g, weights, x, [("qkv", channels), ("z", heads * head_dim)], false)?;
     // As one matrix, these share a GPU's kernel with the two above.
@@ -67,15 +67,16 @@ fn linear_attention(
         z,
         a,
         b,
-        convolution: g
-            .weight(weights.get("conv1d.weight", &[channels, 1, taps])?.reshaped(&[channels, taps])?),
+        convolution: g.weight(
+            weights.get("conv1d.weight", &[channels, 1, kernel_size])?.reshaped(&[channels, kernel_size])?,
+        ),
         rate: g.weight(rate),
         a_bias: g.weight(a_bias),
         norm: g.weight(weights.get("norm.weight", &[head_dim])?),
         eps: config.norm_eps,
         key_heads,
         tiled: own.tiled_heads,
-        state: g.recurrent_state(heads, head_dim, [channels, taps])?,
+        state: g.recurrent_state(heads, head_dim, [channels, kernel_size])?,
     };
     Ok(g.gated_delta(delta)?)
 }
@@ -111,7 +112,7 @@ fn projections(
     }
     Ok(match results[..] {
         [a, b] => [a, b],
-        _ => [g.narrow(results[0], 1, 0, rows)?, g.narrow(results[0], 1, rows, more)?],
+        _ => [g.slice(results[0], 1, 0..rows)?, g.slice(results[0], 1, rows..rows + more)?],
     })
 }
 
@@ -133,7 +134,7 @@ fn attention(
     let both = g.linear(x, sorted, None)?;
     let k = linear(g, &weights.scope("k_proj"), x, kv_heads * head_dim, false)?;
     let v = linear(g, &weights.scope("v_proj"), x, kv_heads * head_dim, false)?;
-    let (q, gate) = (g.narrow(both, 1, 0, all)?, g.narrow(both, 1, all, all)?);
+    let (q, gate) = (g.slice(both, 1, 0..all)?, g.slice(both, 1, all..all + all)?);
     let (q, k) = (g.reshape(q, &[heads, head_dim])?, g.reshape(k, &[kv_heads, head_dim])?);
     let v = g.reshape(v, &[kv_heads, head_dim])?;
 

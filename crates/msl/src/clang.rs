@@ -21,7 +21,7 @@ const OLDEST_VERSION: u32 = 19;
 const PROCESSOR: &str = if cfg!(target_arch = "x86_64") { "-march=native" } else { "-mcpu=native" };
 /// The lowest level at which fast math reorders anything.
 const CODE: [&str; 5] = [PROCESSOR, "-O1", "-ffast-math", "-fno-strict-aliasing", "-fPIC"];
-const MOST_ERROR_LINES: usize = 40;
+const MAX_ERROR_LINES: usize = 40;
 
 pub struct Clang {
     program: PathBuf,
@@ -114,7 +114,7 @@ impl Clang {
         });
         let output = output.map_err(|error| format!("cannot run {}: {error}", self.program.display()))?;
         let errors = String::from_utf8_lossy(&output.stderr);
-        let shown = || Vec::from_iter(errors.lines().take(MOST_ERROR_LINES)).join("\n");
+        let shown = || Vec::from_iter(errors.lines().take(MAX_ERROR_LINES)).join("\n");
         if output.status.success() {
             Ok(())
         } else {

@@ -213,6 +213,10 @@ impl Program for Replay {
         Ok(())
     }
 
+    fn shrink(&mut self, _: Capacity) -> Result<()> {
+        Ok(())
+    }
+
     fn write(&mut self, input: Tensor, bytes: &[u8]) -> Result<()> {
         self.bytes_of(input).map(|all| all[..bytes.len()].copy_from_slice(bytes))
     }

@@ -3,10 +3,12 @@
 
 mod check;
 mod choice;
+mod device;
 mod doctor;
 mod error;
 mod kept;
 mod list;
+mod network;
 mod options;
 mod placement;
 mod runtime;
@@ -19,8 +21,9 @@ pub use choice::DeviceChoice;
 pub use doctor::{Diagnosis, Outcome, diagnose};
 pub use error::{Error, ErrorKind, Result, error};
 pub use list::{DeviceInfo, Fit, devices, fits};
+pub use network::{Network, Run};
 pub use options::Options;
 pub use pewter_gpu::{CACHE_FILES, Counters, Event, Faults, Gpu, Profile, Tier};
-pub use placement::Demand;
+pub use placement::Requirements;
 pub use runtime::{Compiled, Loaded, Runtime};
 pub use staged::{Placement, compile};

@@ -1,8 +1,8 @@
 use pewter_gpu::{Adapter, Tier};
 use pewter_graph::{Graph, Result};
 
-use crate::placement::{Planner, Seat};
-use crate::{Demand, Options};
+use crate::placement::{DeviceBudget, Planner};
+use crate::{Options, Requirements};
 
 /// A device that could be opened.
 #[derive(Debug, Clone)]
@@ -69,11 +69,11 @@ pub struct Fit {
 }
 
 /// For each GPU that can run the graph at all. None is opened.
-pub fn fits(graph: &Graph, demand: &Demand, options: &Options) -> Result<Vec<Fit>> {
+pub fn fits(graph: &Graph, requirements: &Requirements, options: &Options) -> Result<Vec<Fit>> {
     let mut fits = Vec::new();
     for (index, adapter) in options.adapters().iter().enumerate() {
-        let seats = [Seat::new(adapter, options, options.set_aside)?];
-        let mut planner = Planner::new(graph, &seats, demand);
+        let budgets = [DeviceBudget::new(adapter, options, options.set_aside)?];
+        let mut planner = Planner::new(graph, &budgets, requirements);
         match planner.whole_bytes() {
             Ok(needed_bytes) => fits.push(Fit {
                 id: format!("gpu:{index}"),

@@ -12,14 +12,14 @@ use crate::Options;
 /// A default context shrinks to this before layers go to a slower device.
 const USEFUL_CONTEXT: usize = 4096;
 /// And to this before a model is refused.
-const LEAST_CONTEXT: usize = 512;
+const MIN_CONTEXT: usize = 512;
 /// A sequence's own, and a snapshot of its prompt.
-const LEAST_SLOTS: usize = 2;
-const MOST_SLOTS: usize = 1 << 16;
+const MIN_SLOTS: usize = 2;
+const MAX_SLOTS: usize = 1 << 16;
 
 /// What a program must have room for.
 #[derive(Debug, Clone, Copy)]
-pub struct Demand {
+pub struct Requirements {
     /// The most tokens in a step.
     pub step_tokens: usize,
     /// The most tokens in a sequence.
@@ -28,27 +28,27 @@ pub struct Demand {
     pub may_shrink: bool,
 }
 
-impl Demand {
+impl Requirements {
     /// One sequence that has `context` tokens.
     pub fn capacity(&self, context: usize) -> Capacity {
         Capacity {
             tokens: self.step_tokens.min(context),
             outputs: 1,
             pages: context.div_ceil(PAGE_TOKENS),
-            slots: LEAST_SLOTS,
+            slots: MIN_SLOTS,
         }
     }
 }
 
 /// A GPU that may take layers.
-pub(crate) struct Seat {
+pub(crate) struct DeviceBudget {
     pub target: Target,
     pub limit: u64,
     /// What the GPU has beyond that, for the model's towers.
     pub set_aside: u64,
 }
 
-impl Seat {
+impl DeviceBudget {
     pub fn new(adapter: &Adapter, options: &Options, set_aside: u64) -> Result<Self> {
         let limit = options.memory_limit(adapter).saturating_sub(set_aside);
         Ok(Self { target: options.target(adapter)?, limit, set_aside })
@@ -58,40 +58,40 @@ impl Seat {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Plan {
     pub context: usize,
-    /// The layers of the first few seats, in order. A range may be empty. The CPU gets those that are left.
+    /// The layers of the first few GPUs, in order. A range may be empty. The CPU gets those that are left.
     pub layers: Vec<Range<usize>>,
 }
 
 pub(crate) struct Planner<'a> {
     graph: &'a Graph,
-    seats: &'a [Seat],
-    demand: Demand,
+    budgets: &'a [DeviceBudget],
+    requirements: Requirements,
     /// The numbers of layers after which another device may take over: those that part no cache from its readers.
     cuts: Vec<usize>,
     footprints: HashMap<(usize, Range<usize>), Footprint>,
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(graph: &'a Graph, seats: &'a [Seat], demand: &Demand) -> Self {
+    pub fn new(graph: &'a Graph, budgets: &'a [DeviceBudget], requirements: &Requirements) -> Self {
         let is_whole = |nodes: Range<usize>| graph.unbroken(nodes.clone()) == nodes;
         let cuts = (0..=graph.layer_count()).filter(|&count| is_whole(graph.layer_nodes(0..count))).collect();
-        Self { graph, seats, demand: *demand, cuts, footprints: HashMap::new() }
+        Self { graph, budgets, requirements: *requirements, cuts, footprints: HashMap::new() }
     }
 
-    /// Tries the first `chosen` seats, then all of them, and then the CPU as well if that is allowed.
+    /// Tries the first `chosen` GPUs, then all of them, and then the CPU as well if that is allowed.
     pub fn plan(&mut self, chosen: usize, cpu_allowed: bool) -> Result<Plan> {
-        let asked = self.demand.context;
-        let at_least = |context: usize| if self.demand.may_shrink { asked.min(context) } else { asked };
-        let (useful, least) = (at_least(USEFUL_CONTEXT), at_least(LEAST_CONTEXT));
+        let asked = self.requirements.context;
+        let at_least = |context: usize| if self.requirements.may_shrink { asked.min(context) } else { asked };
+        let (useful, least) = (at_least(USEFUL_CONTEXT), at_least(MIN_CONTEXT));
         let mut longest = 0;
-        for seats in chosen..=self.seats.len() {
-            longest = self.longest_context(seats)?;
+        for budgets in chosen..=self.budgets.len() {
+            longest = self.longest_context(budgets)?;
             if longest >= useful || (!cpu_allowed && longest >= least) {
-                return Ok(Plan { context: longest, layers: self.fill(seats, longest)? });
+                return Ok(Plan { context: longest, layers: self.fill(budgets, longest)? });
             }
         }
         if cpu_allowed {
-            let layers = self.fill(self.seats.len(), useful)?;
+            let layers = self.fill(self.budgets.len(), useful)?;
             // With no layer on a GPU, nothing is gained by a shorter context.
             return Ok(Plan {
                 context: if layers.iter().all(Range::is_empty) { asked } else { useful },
@@ -101,62 +101,63 @@ impl<'a> Planner<'a> {
         Err(self.refusal(longest)?)
     }
 
-    /// What the whole graph and context take on the first seat.
+    /// What the whole graph and context take on the first GPU.
     pub fn whole_bytes(&mut self) -> Result<u64> {
-        let capacity = self.demand.capacity(self.demand.context);
+        let capacity = self.requirements.capacity(self.requirements.context);
         Ok(self.footprint(0, 0..self.graph.layer_count())?.bytes(capacity))
     }
 
-    /// The longest context, up to the one asked for, with which `seats` hold every layer.
-    pub fn longest_context(&mut self, seats: usize) -> Result<usize> {
-        let (asked, layers) = (self.demand.context, self.graph.layer_count());
+    /// The longest context, up to the one asked for, with which the first `budgets` GPUs hold every layer.
+    pub fn longest_context(&mut self, budgets: usize) -> Result<usize> {
+        let (asked, layers) = (self.requirements.context, self.graph.layer_count());
         let context = |pages: usize| asked.min(pages * PAGE_TOKENS);
         let holds_all =
-            |pages| Ok(self.fill(seats, context(pages))?.last().is_some_and(|last| last.end == layers));
+            |pages| Ok(self.fill(budgets, context(pages))?.last().is_some_and(|last| last.end == layers));
         greatest(asked.div_ceil(PAGE_TOKENS), holds_all).map(context)
     }
 
     /// The slots that leave the plan's context its memory.
     pub fn most_slots(&mut self, plan: &Plan) -> Result<usize> {
-        let (capacity, mut most) = (self.demand.capacity(plan.context), MOST_SLOTS);
-        for (seat, layers) in plan.layers.iter().enumerate().filter(|(_, layers)| !layers.is_empty()) {
-            most = greatest(most, |slots| self.fits(seat, layers.clone(), Capacity { slots, ..capacity }))?;
+        let (capacity, mut most) = (self.requirements.capacity(plan.context), MAX_SLOTS);
+        for (budget, layers) in plan.layers.iter().enumerate().filter(|(_, layers)| !layers.is_empty()) {
+            most = greatest(most, |slots| self.fits(budget, layers.clone(), Capacity { slots, ..capacity }))?;
         }
         Ok(most)
     }
 
-    /// Gives each seat in turn as many layers as it has room for.
-    fn fill(&mut self, seats: usize, context: usize) -> Result<Vec<Range<usize>>> {
-        let (capacity, mut start) = (self.demand.capacity(context), 0);
-        let mut take = |seat: usize| {
+    /// Gives each GPU in turn as many layers as it has room for.
+    fn fill(&mut self, budgets: usize, context: usize) -> Result<Vec<Range<usize>>> {
+        let (capacity, mut start) = (self.requirements.capacity(context), 0);
+        let mut take = |budget: usize| {
             let first = self.cuts[start];
             start += greatest(self.cuts.len() - 1 - start, |count| {
-                self.fits(seat, first..self.cuts[start + count], capacity)
+                self.fits(budget, first..self.cuts[start + count], capacity)
             })?;
             Ok(first..self.cuts[start])
         };
-        (0..seats).map(&mut take).collect()
+        (0..budgets).map(&mut take).collect()
     }
 
-    fn fits(&mut self, seat: usize, layers: Range<usize>, capacity: Capacity) -> Result<bool> {
-        let (Seat { target, limit, .. }, footprint) = (&self.seats[seat], self.footprint(seat, layers)?);
+    fn fits(&mut self, budget: usize, layers: Range<usize>, capacity: Capacity) -> Result<bool> {
+        let (DeviceBudget { target, limit, .. }, footprint) =
+            (&self.budgets[budget], self.footprint(budget, layers)?);
         Ok(footprint.bytes(capacity) <= *limit
             && footprint.largest_buffer(capacity) <= target.caps.max_binding_bytes)
     }
 
-    fn footprint(&mut self, seat: usize, layers: Range<usize>) -> Result<&Footprint> {
-        Ok(match self.footprints.entry((seat, layers.clone())) {
+    fn footprint(&mut self, budget: usize, layers: Range<usize>) -> Result<&Footprint> {
+        Ok(match self.footprints.entry((budget, layers.clone())) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => new.insert(
-                self.seats[seat].target.footprint(&self.graph.stage(self.graph.layer_nodes(layers))?)?,
+                self.budgets[budget].target.footprint(&self.graph.stage(self.graph.layer_nodes(layers))?)?,
             ),
         })
     }
 
     fn refusal(&mut self, longest: usize) -> Result<Error> {
-        let (needed, context) = (Bytes(self.whole_bytes()?), self.demand.context);
+        let (needed, context) = (Bytes(self.whole_bytes()?), self.requirements.context);
         let weights = Bytes(self.footprint(0, 0..self.graph.layer_count())?.weights());
-        let room = |Seat { target: Target { caps, .. }, limit, set_aside }: &Seat| {
+        let room = |DeviceBudget { target: Target { caps, .. }, limit, set_aside }: &DeviceBudget| {
             let towers = match *set_aside {
                 0 => String::new(),
                 bytes => format!(" (and {} for pictures and sound)", Bytes(bytes)),
@@ -168,7 +169,7 @@ impl<'a> Planner<'a> {
                 Bytes(caps.max_binding_bytes)
             )
         };
-        let room = Vec::from_iter(self.seats.iter().map(room)).join(", and ");
+        let room = Vec::from_iter(self.budgets.iter().map(room)).join(", and ");
         let remedy = match longest {
             0 => "use a smaller or more quantised model".to_string(),
             _ => format!("a context of {longest} would fit (-c {longest})"),
@@ -221,12 +222,13 @@ mod tests {
 
     fn plan(limits_mib: &[u64], chosen: usize, cpu: bool, context: usize, may_shrink: bool) -> Result<Plan> {
         let target = Target::new(&Profile::ALL[0].caps(), None);
-        let seats = Vec::from_iter(limits_mib.iter().map(|mib| Seat {
+        let budgets = Vec::from_iter(limits_mib.iter().map(|mib| DeviceBudget {
             target: target.clone(),
             limit: mib * MIB,
             set_aside: 0,
         }));
-        Planner::new(&qwen(), &seats, &Demand { step_tokens: 512, context, may_shrink }).plan(chosen, cpu)
+        Planner::new(&qwen(), &budgets, &Requirements { step_tokens: 512, context, may_shrink })
+            .plan(chosen, cpu)
     }
 
     #[test]

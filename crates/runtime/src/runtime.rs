@@ -8,8 +8,8 @@ use pewter_gpu::{Adapter, Counters, Gpu};
 use pewter_graph::{Backend, Error, Graph, Program, Result};
 
 use crate::check::{self, Verdict};
-use crate::placement::{Plan, Planner, Seat};
-use crate::{Demand, DeviceChoice, Options, Placement, tune};
+use crate::placement::{DeviceBudget, Plan, Planner};
+use crate::{DeviceChoice, Options, Placement, Requirements, tune};
 
 /// The devices that a choice led to. Each is opened only if it gets layers.
 pub struct Runtime {
@@ -69,13 +69,22 @@ impl Runtime {
     }
 
     /// Places and compiles `graph`, with room reserved for a first step of any size.
-    pub fn compile(&self, graph: &Graph, demand: &Demand) -> Result<Compiled> {
-        let on_cpu =
-            || self.load(graph, demand, &Plan { context: demand.context, layers: Vec::new() }, usize::MAX);
+    pub fn compile(&self, graph: &Graph, requirements: &Requirements) -> Result<Compiled> {
+        let on_cpu = || {
+            self.load(
+                graph,
+                requirements,
+                &Plan { context: requirements.context, layers: Vec::new() },
+                usize::MAX,
+            )
+        };
         if self.adapters.is_empty() {
             return on_cpu();
         }
-        match self.plan(graph, demand).and_then(|(plan, slots)| self.load(graph, demand, &plan, slots)) {
+        match self
+            .plan(graph, requirements)
+            .and_then(|(plan, slots)| self.load(graph, requirements, &plan, slots))
+        {
             Err(error)
                 if self.options.device == DeviceChoice::Auto
                     && !matches!(error, Error::Invalid(_) | Error::Io(_)) =>
@@ -94,23 +103,24 @@ impl Runtime {
         }
     }
 
-    fn set_aside_on(&self, seat: usize) -> u64 {
-        if seat == 0 { self.options.set_aside } else { 0 }
+    fn set_aside_on(&self, budget: usize) -> u64 {
+        if budget == 0 { self.options.set_aside } else { 0 }
     }
 
     /// With the most slots.
-    fn plan(&self, graph: &Graph, demand: &Demand) -> Result<(Plan, usize)> {
-        let seat = |(index, (_, adapter)): (usize, &(String, Adapter))| {
-            Seat::new(adapter, &self.options, self.set_aside_on(index))
+    fn plan(&self, graph: &Graph, requirements: &Requirements) -> Result<(Plan, usize)> {
+        let budget = |(index, (_, adapter)): (usize, &(String, Adapter))| {
+            DeviceBudget::new(adapter, &self.options, self.set_aside_on(index))
         };
-        let seats: Vec<Seat> = self.adapters.iter().enumerate().map(seat).collect::<Result<_>>()?;
-        let mut planner = Planner::new(graph, &seats, demand);
+        let budgets: Vec<DeviceBudget> =
+            self.adapters.iter().enumerate().map(budget).collect::<Result<_>>()?;
+        let mut planner = Planner::new(graph, &budgets, requirements);
         let plan = planner.plan(self.chosen, self.options.device.allows_cpu())?;
-        if plan.context < demand.context {
+        if plan.context < requirements.context {
             let Plan { context, .. } = plan;
             tracing::warn!(
                 "the context is {context} tokens, not {}, to fit the GPU's memory; -c sets it",
-                demand.context
+                requirements.context
             );
         }
         let (on_gpus, layers) = (plan.layers.last().map_or(0, |last| last.end), graph.layer_count());
@@ -123,15 +133,21 @@ impl Runtime {
         planner.most_slots(&plan).map(|slots| (plan, slots))
     }
 
-    fn load(&self, graph: &Graph, demand: &Demand, plan: &Plan, slots: usize) -> Result<Compiled> {
+    fn load(
+        &self,
+        graph: &Graph,
+        requirements: &Requirements,
+        plan: &Plan,
+        slots: usize,
+    ) -> Result<Compiled> {
         let (mut gpus, mut verdicts, mut names) = (Vec::new(), Vec::new(), Vec::new());
         // The GPU of each node, if it has one.
         let mut owners: Vec<Option<usize>> = vec![None; graph.nodes().len()];
-        let seats = self.adapters.iter().zip(&plan.layers).enumerate();
-        for (seat, ((name, adapter), layers)) in seats.filter(|(_, (_, layers))| !layers.is_empty()) {
+        let budgets = self.adapters.iter().zip(&plan.layers).enumerate();
+        for (budget, ((name, adapter), layers)) in budgets.filter(|(_, (_, layers))| !layers.is_empty()) {
             let nodes = graph.layer_nodes(layers.clone());
             let (gpu, verdict) =
-                self.open_checked(adapter, self.set_aside_on(seat), &graph.stage(nodes.clone())?)?;
+                self.open_checked(adapter, self.set_aside_on(budget), &graph.stage(nodes.clone())?)?;
             let lines = verdict.findings.iter().map(|finding| finding.line.clone());
             lines.chain(verdict.why_nan_is_lost()).for_each(|line| tracing::warn!("on {name}, {line}"));
             let owners = &mut owners[nodes];
@@ -157,7 +173,7 @@ impl Runtime {
         // The self-check has loaded weights too.
         let before = Vec::from_iter(gpus.iter().map(Gpu::counters));
         let mut program = crate::compile(graph, &placements)?;
-        program.reserve(demand.capacity(demand.step_tokens.min(plan.context)))?;
+        program.reserve(requirements.capacity(requirements.step_tokens.min(plan.context)))?;
         let loaded = |((gpu, before), verdict): ((&Gpu, Counters), Verdict)| Loaded {
             verdict,
             wrapped_bytes: gpu.counters().wrapped_bytes - before.wrapped_bytes,

@@ -13,7 +13,7 @@ use crate::kept::Kept;
 
 const FOLDER: &str = "tunings-v1";
 /// One may have been interrupted, but a second suggests that the driver crashes on some option.
-const MOST_UNFINISHED: u32 = 2;
+const MAX_UNFINISHED: u32 = 2;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Record {
@@ -29,7 +29,7 @@ struct Record {
 pub(crate) fn tuned(cache: &Path, gpu: &Gpu, graph: &Graph, budget: Duration) -> Result<Gpu> {
     let (kept, seconds) = (Kept::new(cache, FOLDER, gpu, check::identity(graph)), budget.as_secs_f64());
     let mut record = kept.read::<Record>().unwrap_or_default();
-    if !record.complete && record.seconds < seconds && record.unfinished < MOST_UNFINISHED {
+    if !record.complete && record.seconds < seconds && record.unfinished < MAX_UNFINISHED {
         record.unfinished += 1;
         // The self-check warns of a folder that cannot be written.
         if kept.write(&record).is_ok() {

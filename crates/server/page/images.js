@@ -5,8 +5,8 @@ import { $, button, element, onEscape, setting, submitOnEnter } from "./dom.js";
 import { api, offerModels } from "./server.js";
 
 // An estimate from less than this much work would jump about.
-const LEAST_DONE = 0.02;
-const LEAST_SECONDS = 1;
+const MIN_DONE = 0.02;
+const MIN_SECONDS = 1;
 
 const tray = new Tray({ list: $("inputs"), attach: $("add-pictures"), input: $("image-files"), message: $("prompt") });
 
@@ -66,7 +66,7 @@ function estimator() {
     const now = performance.now() / 1000;
     first ??= { now, done };
     const [spent, gained] = [now - first.now, done - first.done];
-    if (spent < LEAST_SECONDS || gained < LEAST_DONE) return "";
+    if (spent < MIN_SECONDS || gained < MIN_DONE) return "";
     const seconds = Math.ceil((spent * (1 - done)) / gained);
     return `about ${seconds < 90 ? `${seconds} s` : `${Math.round(seconds / 60)} min`} left`;
   };

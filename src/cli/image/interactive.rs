@@ -33,7 +33,7 @@ const HELP: &str = "\
 Any other line is a prompt. A setting stays until - takes it back, as in /seed -; alone it shows them all.
 Ctrl-C stops a picture. Up and Ctrl-R find earlier prompts.";
 
-struct Easel<'a> {
+struct Session<'a> {
     painter: &'a Painter,
     /// Always passes the painter's check. Its prompt is [`ANY_PROMPT`].
     request: ImageRequest,
@@ -41,11 +41,11 @@ struct Easel<'a> {
 }
 
 pub fn run(painter: &Painter, request: ImageRequest, source: Source) -> Result {
-    let mut easel = Easel { painter, request, last_prompt: None };
-    source.each_entry(|entry| easel.act(entry))
+    let mut session = Session { painter, request, last_prompt: None };
+    source.each_entry(|entry| session.act(entry))
 }
 
-impl Easel<'_> {
+impl Session<'_> {
     fn act(&mut self, entry: &str) -> Result<ControlFlow<()>> {
         match command(entry) {
             None if unquoted(entry).trim().is_empty() => {}

@@ -24,7 +24,7 @@ use super::{input, terminal};
 
 const HISTORY_FILE: &str = "image-history";
 const DEFAULT_OUTPUT: &str = "image.png";
-const MOST_COUNT: u64 = 10_000;
+const MAX_COUNT: u64 = 10_000;
 
 const RARE: &[&str] = &["shader-library", "gpu-profile", "no-history"];
 
@@ -45,7 +45,7 @@ pub struct Image {
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Draw N pictures, OUT-1.png and so on, with seeds that count up
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MOST_COUNT))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_COUNT))]
     count: Option<u64>,
     #[command(flatten)]
     request: RequestOptions,

@@ -16,7 +16,7 @@ use crate::math::{exp_lanes, larger};
 use crate::memory::{Pages, Region, carve, room_for};
 use crate::pool::{Disjoint, Pool};
 use crate::program::Strided;
-use crate::simd::{MOST_LANES, Simd};
+use crate::simd::{MAX_LANES, Simd};
 
 /// Queries in a tile, unless [`EXACT_TOKENS`] have more.
 const TILE_QUERIES: usize = 48;
@@ -264,13 +264,13 @@ struct Softmax<'a> {
     /// The largest score so far. `totals` and `sums` are relative to it.
     tops: &'a mut [f32],
     /// Of the weights, in lanes that are added up at the end.
-    totals: &'a mut [[f32; MOST_LANES]],
+    totals: &'a mut [[f32; MAX_LANES]],
     sums: &'a mut [f32],
 }
 
 impl<'a> Softmax<'a> {
     fn parts(queries: usize, head_dim: usize) -> [usize; 3] {
-        [queries, queries * MOST_LANES, queries * head_dim]
+        [queries, queries * MAX_LANES, queries * head_dim]
     }
 
     /// The one that was left in `room`.
@@ -285,7 +285,7 @@ impl<'a> Softmax<'a> {
         let softmax = Self::at(inputs, tile, room);
         // A finite top keeps a query that sees nothing in its first page free of NaN.
         softmax.tops.fill(f32::MIN);
-        softmax.totals.fill([0.0; MOST_LANES]);
+        softmax.totals.fill([0.0; MAX_LANES]);
         softmax.sums.fill(0.0);
         softmax
     }
@@ -336,7 +336,7 @@ fn weigh<S: Simd>(
     scores: &mut [f32; PAGE_TOKENS],
     seen: Range<usize>,
     top: &mut f32,
-    totals: &mut [f32; MOST_LANES],
+    totals: &mut [f32; MAX_LANES],
     sums: &mut [f32],
 ) {
     let mut tops = s.splat(*top);

@@ -10,7 +10,7 @@ use pewter_graph::{DType, Weight, blocks};
 
 use crate::pool::{Disjoint, Pool};
 use crate::program::Strided;
-use crate::simd::{CACHE_LINE, MOST_LANES, Simd};
+use crate::simd::{CACHE_LINE, MAX_LANES, Simd};
 
 /// Rows whose sums for [`Simd::DENSE_TOKENS`] tokens fill the registers.
 const ROWS: usize = 4;
@@ -222,7 +222,7 @@ fn add_rest(
     x: &[&[f32]],
     out: &mut [&mut [f32]],
 ) {
-    let mut rest = [0.0; MOST_LANES];
+    let mut rest = [0.0; MAX_LANES];
     let rest = &mut rest[..columns.len()];
     for row in 0..out[0].len() {
         blocks::decode(

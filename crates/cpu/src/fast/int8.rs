@@ -11,7 +11,7 @@ use crate::simd::Simd;
 
 pub const BLOCK_LEN: usize = 32;
 /// The most that [`Simd::TILE_TOKENS`] can be.
-pub const MOST_TOKENS: usize = 64;
+pub const MAX_TOKENS: usize = 64;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -49,7 +49,7 @@ pub fn quantize<S: Simd>(simd: S, pool: &Pool, x: Strided<'_>, form: Form, out: 
             while !out.is_empty() {
                 // A few blocks of each row in turn, so that both what is read and what is written stay cached.
                 let (tile, block) = (first / blocks, first % blocks);
-                let count = (blocks - block).min(out.len() / rows).min(8 * MOST_TOKENS / rows);
+                let count = (blocks - block).min(out.len() / rows).min(8 * MAX_TOKENS / rows);
                 let x = x.from(first_row + tile * S::TILE_TOKENS, block * BLOCK_LEN);
                 let part;
                 (part, out) = out.split_at_mut(count * rows);

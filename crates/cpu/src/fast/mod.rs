@@ -34,8 +34,8 @@ struct Command {
     /// Of its result, or of what it stores.
     shape: Shape,
     /// Whether it is one of the forms that have a kernel for F32 rows.
-    is_plain: bool,
-    /// A plain norm's weight or a plain linear's bias.
+    is_fusable: bool,
+    /// A fusable norm's weight or a fusable linear's bias.
     vector: Option<Vec<f32>>,
     /// Whether an earlier command left its int8 input or its angles ready.
     is_prepared: bool,
@@ -69,17 +69,18 @@ impl<S: Simd> Fast<S> {
         let mut commands = Vec::new();
         for node in graph.nodes() {
             let (mut name, mut vector, mut is_prepared) = (node.op.name().to_owned(), None, false);
-            let (mut is_plain, mut delta) = (graph.is_plain(node), None);
+            let (mut is_fusable, mut delta) = (graph.is_fusable(node), None);
             match &node.op {
                 &Op::Linear { x, weight, bias } => {
                     let dtype = weight_of(graph, weight).dtype();
                     (name, vector) = (format!("{name} {dtype}"), bias);
-                    is_prepared =
-                        is_plain && dtype.is_quantized() && last_int8.replace((x, dtype)) == Some((x, dtype));
+                    is_prepared = is_fusable
+                        && dtype.is_quantized()
+                        && last_int8.replace((x, dtype)) == Some((x, dtype));
                 }
                 Op::Norm { norm, .. } => vector = norm.scale,
                 Op::Map { function: Function::Gate(activation), .. } => {
-                    is_plain &= *activation == Activation::Silu
+                    is_fusable &= *activation == Activation::Silu
                 }
                 Op::Rope { x, rope } => {
                     let angles = (rope, graph.info(*x).shape.rows);
@@ -88,10 +89,18 @@ impl<S: Simd> Fast<S> {
                 Op::GatedDelta(op) => delta = Some(delta::Layer::new(graph, op)?),
                 _ => {}
             }
-            let vector = vector.filter(|_| is_plain);
+            let vector = vector.filter(|_| is_fusable);
             let vector = vector.map(|vector| weight_of(graph, vector).to_f32()).transpose()?;
             let shape = shape_of(graph, node).clone();
-            commands.push(Command { node: node.clone(), name, shape, is_plain, vector, is_prepared, delta });
+            commands.push(Command {
+                node: node.clone(),
+                name,
+                shape,
+                is_fusable,
+                vector,
+                is_prepared,
+                delta,
+            });
         }
         let kernels = Kernels {
             simd,
@@ -132,8 +141,8 @@ impl<S: Simd> Executor for Fast<S> {
         let channels =
             self.commands.iter().filter_map(|command| Some(command.delta.as_ref()?.channels())).max();
         mixed.ensure_len(capacity.tokens * channels.unwrap_or(0))?;
-        let plain = self.commands.iter().filter(|command| command.is_plain).map(|command| &command.node);
-        let shapes = quantized_linears(graph, plain).map(|(x, _)| &graph.info(x).shape);
+        let fusable = self.commands.iter().filter(|command| command.is_fusable).map(|command| &command.node);
+        let shapes = quantized_linears(graph, fusable).map(|(x, _)| &graph.info(x).shape);
         let elements = shapes.map(|shape| capacity.rows(shape.rows) * shape.row_len()).max();
         int8.ensure_len(elements.unwrap_or(0) / int8::BLOCK_LEN)
     }
@@ -143,7 +152,7 @@ impl<S: Simd> Executor for Fast<S> {
         if !has_work(&command.node.op, &command.shape, step) {
             return Ok(None);
         }
-        if let Some(output) = command.node.output.filter(|_| !command.is_plain) {
+        if let Some(output) = command.node.output.filter(|_| !command.is_fusable) {
             let Kernels { graph, arrays, panels, .. } = &mut self.kernels;
             let panels = match command.node.op {
                 Op::Linear { weight, .. } if graph.info(weight).dtype.is_quantized() => panels.of(weight),
@@ -178,7 +187,12 @@ impl<S: Simd> Kernels<S> {
             }
             Op::SelectOutputs { x } => each_row.select(memory.rows(x), &step.outputs, out),
             Op::Norm { x, norm } => {
-                each_row.rms_norm(memory.rows(x), vector.expect("a plain norm has a weight"), norm.eps, out);
+                each_row.rms_norm(
+                    memory.rows(x),
+                    vector.expect("a fusable norm has a weight"),
+                    norm.eps,
+                    out,
+                );
             }
             Op::Linear { x, weight, .. } => self.linear(command, memory.rows(x), weight, out),
             Op::Map { function, ref operands } => {
@@ -219,7 +233,7 @@ impl<S: Simd> Kernels<S> {
                 layer.run(each_row, step, (memory, slots), &mut self.mixed, out);
             }),
             Op::Sample { logits } => memory.sample(simd.narrow(), logits, step, out),
-            ref op => unreachable!("{} is never plain", op.name()),
+            ref op => unreachable!("{} is never fusable", op.name()),
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use super::regroup::regroup;
 use crate::memory::Region;
 use crate::pool::{Pool, lock};
 use crate::program::weight_of;
-use crate::simd::{CACHE_LINE, LANES, MOST_LANES};
+use crate::simd::{CACHE_LINE, LANES, MAX_LANES};
 
 /// Bytes that a thread reads from the file at a time.
 const PIECE: usize = 128 << 10;
@@ -122,7 +122,7 @@ pub const fn half_count(dtype: DType) -> usize {
 
 fn repack(pool: &Pool, lanes: usize, weight: &Weight, out: &mut [u8]) -> Result<()> {
     let (row_bytes, panel_bytes) = (weight.row_bytes(), lanes * weight.row_bytes());
-    let interleave = if lanes == LANES { interleave::<LANES> } else { interleave::<MOST_LANES> };
+    let interleave = if lanes == LANES { interleave::<LANES> } else { interleave::<MAX_LANES> };
     let piece_panels = PIECE.div_ceil(panel_bytes);
     let outcome = Mutex::new(Ok(()));
     pool.run_on_rows(out, panel_bytes, piece_panels, |first_panel, panels| {

@@ -5,12 +5,12 @@ use std::ops::Range;
 use pewter_graph::{DType, Weight};
 
 use super::dots::{Kernels, PANELS, PREFETCH_DISTANCE, Parts, STAGED_PARTS, Sums, TileKernels};
-use super::int8::{self, BLOCK_LEN, MOST_TOKENS};
+use super::int8::{self, BLOCK_LEN, MAX_TOKENS};
 use super::unpack::{Part, WORDS};
 use crate::memory::LINE;
 use crate::pool::{Disjoint, Pool};
 use crate::program::Strided;
-use crate::simd::{MOST_LANES, Simd};
+use crate::simd::{MAX_LANES, Simd};
 
 /// Bytes of weights that stay in the second-level cache while every tile of tokens passes.
 const CACHED_BYTES: usize = 192 << 10;
@@ -94,13 +94,10 @@ impl<S: Simd> Job<'_, S> {
     unsafe fn tiles(&self, panels: Range<usize>) {
         let (s, together) = (self.s, S::DOT_TILE[0]);
         let cached = CACHED_BYTES.div_ceil(self.panel_bytes).next_multiple_of(together);
-        let zero = s.load(&[0.0; MOST_LANES]);
-        let part = Part {
-            codes: [s.load_words(&[0; 4 * MOST_LANES]); WORDS],
-            scales: [zero; 2],
-            offsets: [zero; 2],
-        };
-        let (mut staged, mut sums) = ([[part; PANELS]; STAGED_PARTS], [[zero; PANELS]; MOST_TOKENS]);
+        let zero = s.load(&[0.0; MAX_LANES]);
+        let part =
+            Part { codes: [s.load_words(&[0; 4 * MAX_LANES]); WORDS], scales: [zero; 2], offsets: [zero; 2] };
+        let (mut staged, mut sums) = ([[part; PANELS]; STAGED_PARTS], [[zero; PANELS]; MAX_TOKENS]);
         for first in panels.clone().step_by(cached) {
             for (tile, x) in self.x.chunks(S::TILE_TOKENS * self.blocks).enumerate() {
                 let sums = &mut sums[..x.len() / self.blocks];
@@ -170,7 +167,7 @@ impl<S: Simd> Job<'_, S> {
     }
 
     fn start(&self, panel: usize) -> S::Floats {
-        let (mut start, columns) = ([0.0; MOST_LANES], self.columns(panel));
+        let (mut start, columns) = ([0.0; MAX_LANES], self.columns(panel));
         if let Some(bias) = self.bias {
             start[..columns.len()].copy_from_slice(&bias[columns]);
         }
@@ -187,7 +184,7 @@ impl<S: Simd> Job<'_, S> {
         if out.len() == S::LANES {
             self.s.store(sum, out);
         } else {
-            let mut whole = [0.0; MOST_LANES];
+            let mut whole = [0.0; MAX_LANES];
             self.s.store(sum, &mut whole);
             out.copy_from_slice(&whole[..out.len()]);
         }

@@ -13,7 +13,7 @@ type Word<const LANES: usize> = [[u8; 4]; LANES];
 /// Parts in a block whose codes are in two pieces.
 const PARTS: usize = 8;
 /// Words in the largest such block.
-const MOST_WORDS: usize = 52;
+const MAX_WORDS: usize = 52;
 
 /// Some bits of each code. In a file they start at word `at`, and each byte holds those of several parts.
 #[derive(Clone, Copy)]
@@ -46,7 +46,7 @@ pub fn regroup<const LANES: usize>(dtype: DType, words: &mut [Word<LANES>]) {
 /// Puts the scales first, and then for each part its high bits and its low ones.
 #[inline(always)]
 fn by_parts<const LANES: usize>(words: &mut [Word<LANES>], scales_at: usize, pieces: [Piece; 2]) {
-    let mut file = [[[0; 4]; LANES]; MOST_WORDS];
+    let mut file = [[[0; 4]; LANES]; MAX_WORDS];
     file[..words.len()].copy_from_slice(words);
     let part_words = pieces[0].bits + pieces[1].bits;
     let (scales, parts) = words.split_at_mut(words.len() - PARTS * part_words);

@@ -37,7 +37,7 @@ use crate::math::ROUNDER;
 /// Of a [`Narrow`] vector.
 pub const LANES: usize = 8;
 /// Of any vector.
-pub const MOST_LANES: usize = 16;
+pub const MAX_LANES: usize = 16;
 pub const CACHE_LINE: usize = 64;
 
 /// An instruction set. A value proves that the processor has it.

@@ -39,7 +39,7 @@ impl Case {
 
     pub fn holding(&mut self, dtype: DType, dims: &[usize], values: &[f32]) -> Tensor {
         self.slots.push(encode(dtype, values));
-        self.b.outside(self.slots.len() - 1, dtype, dims, &Shape::fixed(dims).dense_strides(), 0)
+        self.b.external(self.slots.len() - 1, dtype, dims, &Shape::fixed(dims).dense_strides(), 0)
     }
 
     /// Of any type and offset. All but the last `dense` dimensions lie in any order, and may have gaps.
@@ -55,7 +55,7 @@ impl Case {
             len = strides[axis] * dims[axis];
         }
         self.slots.push(encode(dtype, &self.random.values(offset + len)));
-        self.b.outside(self.slots.len() - 1, dtype, dims, &strides, offset)
+        self.b.external(self.slots.len() - 1, dtype, dims, &strides, offset)
     }
 
     pub fn any(&mut self, dims: &[usize]) -> Tensor {
@@ -124,7 +124,7 @@ impl Case {
         target: Tensor,
     ) -> (Graph, impl Fn(&Cpu, &Graph) -> Result<Vec<u8>>) {
         self.b.place(result, target).unwrap();
-        let pewter_graph::Origin::Outside(written) = self.b.info(target).origin else { unreachable!() };
+        let pewter_graph::Origin::External(written) = self.b.info(target).origin else { unreachable!() };
         let run = move |cpu: &Cpu, graph: &Graph| {
             let mut out = self.slots[written].clone();
             let mut slots: Vec<_> = self.slots.iter().map(|bytes| Slot::Read(bytes)).collect();
@@ -162,7 +162,7 @@ fn assert_fails<T>(result: Result<T>, words: &str) {
 fn copy(from: (&[usize], usize), to: (&[usize], usize)) -> Graph {
     let mut b = Builder::new();
     let (x, target) =
-        (b.outside(0, DType::F32, &[2, 3], from.0, from.1), b.outside(1, DType::F32, &[2, 3], to.0, to.1));
+        (b.external(0, DType::F32, &[2, 3], from.0, from.1), b.external(1, DType::F32, &[2, 3], to.0, to.1));
     let result = b.copy(x).unwrap();
     b.place(result, target).unwrap();
     b.finish()
@@ -186,7 +186,7 @@ fn tensors_must_lie_in_their_slots() {
         let graph = copy(dense, dense);
         assert_fails(cpu.run(&graph, &mut [Slot::Read(&[0; 24])], None), "1 slots were given");
         assert_fails(cpu.run(&graph, &mut [Slot::Read(&[0; 24]), Slot::Read(&[0; 24])], None), "read-only");
-        assert_fails(cpu.compile(&graph), "outside tensor");
+        assert_fails(cpu.compile(&graph), "external tensor");
         assert_fails(run(Builder::new().finish()), "one node, not 0");
         assert_fails(run(super::graph(|b| Ok(input(b, &[2])))), "neither in a slot nor a weight");
     }
@@ -233,7 +233,7 @@ fn a_run_allocates_only_its_list_of_inputs_and_survives_the_release_of_its_scrat
         value
     }
     let mut b = Builder::new();
-    let [x, target] = [0, 1].map(|slot| b.outside(slot, DType::F32, &[20, 20], &[20, 1], 0));
+    let [x, target] = [0, 1].map(|slot| b.external(slot, DType::F32, &[20, 20], &[20, 1], 0));
     let result = b.matmul(x, x, 1.0, None).unwrap();
     b.place(result, target).unwrap();
     let (graph, cpu, ones) = (b.finish(), shared(fast_paths(1).remove(0)), [1f32; 400]);
@@ -255,8 +255,8 @@ fn a_reference_row_reads_only_what_it_depends_on() {
         at as f64
     };
     let mut b = Builder::new();
-    let x = b.outside(0, DType::F16, &[10_000, 2], &[2, 1], 5);
-    let y = b.outside(1, DType::F16, &[2, 10_000], &[1, 2], 0);
+    let x = b.external(0, DType::F16, &[10_000, 2], &[2, 1], 5);
+    let y = b.external(1, DType::F16, &[2, 10_000], &[1, 2], 0);
     b.matmul(x, y, 0.5, None).unwrap();
     let graph = b.finish();
     // The row is 11, 12 and the columns are 8, 9 and 10, 11.
@@ -284,9 +284,9 @@ fn programs_run_typed_and_broadcast_ops_on_each_token() {
         b.retype(x, DType::F16)?;
         let x = b.reshape(x, &[15])?;
         let x = b.linear(x, dense, None)?;
-        let narrowed = b.narrow(x, 1, 1, 3)?;
+        let narrowed = b.slice(x, 1, 1..4)?;
         // Equal elements are exact in int8.
-        let first = b.narrow(x, 1, 0, 1)?;
+        let first = b.slice(x, 1, 0..1)?;
         let ones = weight(b, &[32], &[1.; 32]);
         let equal = b.map(Function::Mul, &[first, ones])?;
         let y = b.linear(equal, blocks, None)?;

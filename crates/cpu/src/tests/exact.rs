@@ -92,8 +92,8 @@ fn norms_rope_and_activations() {
 fn attention([heads, kv_heads, head_dim]: [usize; 3], window: Option<usize>, dtype: DType) -> Graph {
     let graph = graph(|b| {
         let (x, state) = (input(b, &[heads + 2 * kv_heads, head_dim]), b.kv_state(kv_heads, head_dim)?);
-        let (q, k) = (b.narrow(x, 1, 0, heads)?, b.narrow(x, 1, heads, kv_heads)?);
-        let v = b.narrow(x, 1, heads + kv_heads, kv_heads)?;
+        let (q, k) = (b.slice(x, 1, 0..heads)?, b.slice(x, 1, heads..heads + kv_heads)?);
+        let v = b.slice(x, 1, heads + kv_heads..heads + kv_heads + kv_heads)?;
         b.cache_write(k, v, state)?;
         b.attention(q, state, 1.0, window)
     });

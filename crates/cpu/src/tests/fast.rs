@@ -9,7 +9,7 @@ use pewter_graph::{Activation, DType, Rope, RopePairs, Sampling, blocks};
 
 use super::*;
 use crate::math::{exp, exp_lanes};
-use crate::simd::{LANES, MOST_LANES, Narrow, Portable, Simd};
+use crate::simd::{LANES, MAX_LANES, Narrow, Portable, Simd};
 
 /// Made of the given bytes, changed where needed to keep its elements finite.
 pub fn matrix(b: &mut Builder, dtype: DType, dims: [usize; 2], mut byte: impl FnMut() -> u8) -> Tensor {
@@ -146,7 +146,7 @@ fn the_portable_path_widens_every_f16() {
 #[test]
 fn exp_is_accurate_down_to_zero() {
     fn in_lanes<S: Simd>(s: S, x: f32) -> f32 {
-        let mut lanes = [0.0; MOST_LANES];
+        let mut lanes = [0.0; MAX_LANES];
         s.store(exp_lanes(s, s.splat(x)), &mut lanes);
         lanes[0]
     }

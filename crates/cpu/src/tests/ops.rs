@@ -29,11 +29,27 @@ fn embed_and_select_outputs() {
 fn copy_of_a_narrowed_transposed_view() {
     let graph = graph(|b| {
         let x = input(b, &[2, 3]);
-        let x = b.narrow(x, 2, 1, 2)?;
+        let x = b.slice(x, 2, 1..3)?;
         b.transpose(x, 1, 2)
     });
     let x: Vec<f32> = (0..12u8).map(f32::from).collect();
     check(&graph, &step(0, 2), &[&x], &[1., 4., 2., 5., 7., 10., 8., 11.]);
+}
+
+#[test]
+fn results_and_views_of_weights_are_stored_side_by_side() {
+    let graph = graph(|b| {
+        let (x, table) =
+            (b.input(pewter_graph::Shape::fixed(&[2, 2])), weight(b, &[2, 2], &[1., 2., 3., 4.]));
+        let whole = b.empty(DType::F32, &[2, 3])?;
+        let (left, right, doubled) = (b.slice(whole, 1, 0..2)?, b.slice(whole, 1, 2..3)?, b.add(x, x)?);
+        b.store(doubled, left)?;
+        let last_row = b.slice(table, 0, 1..2)?;
+        b.transpose(last_row, 0, 1).and_then(|column| b.store(column, right))?;
+        Ok(whole)
+    });
+    assert_eq!(graph.nodes().len(), 2);
+    check(&graph, &step(0, 1), &[&[5., 6., 7., 8.]], &[10., 12., 3., 14., 16., 4.]);
 }
 
 #[test]
@@ -50,7 +66,7 @@ fn rms_norm_over_the_innermost_dimension() {
 fn linear_with_a_bias_on_strided_rows() {
     let graph = graph(|b| {
         let x = input(b, &[3]);
-        let x = b.narrow(x, 1, 1, 2)?;
+        let x = b.slice(x, 1, 1..3)?;
         let (matrix, bias) =
             (weight(b, &[3, 2], &[1., 2., 3., 4., 5., 6.]), weight(b, &[3], &[0.5, 0., -1.]));
         b.linear(x, matrix, Some(bias))

@@ -3,7 +3,7 @@
 use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
-use pewter_models::image::{Context, Embeddings, MOST_TOKENS, Planes};
+use pewter_models::image::{Context, Embeddings, MAX_TOKENS, Planes};
 use pewter_runtime::tensor::internal::begin_turn;
 
 use super::model::{Family, Kept};
@@ -139,7 +139,7 @@ impl Job<'_, '_> {
             flow::sigmas(model.family, &model.schedule, steps, size.width * size.height / (GRAIN * GRAIN));
         if let Some(trace) = &mut self.tracer {
             trace(Trace::Embeddings(texts[0].rows(if model.family == Family::Flux2 {
-                MOST_TOKENS
+                MAX_TOKENS
             } else {
                 texts[0].tokens
             })));

@@ -16,7 +16,7 @@ pub use pewter_media::picture::{Picture, Raster};
 
 pub use self::model::ImageModel;
 pub use self::progress::{Progress, Stage, Watch};
-pub use self::request::{ImageRequest, MOST_REFERENCES, MOST_SIDE, MOST_STEPS, Settings, Size};
+pub use self::request::{ImageRequest, MAX_REFERENCES, MAX_SIDE, MAX_STEPS, Settings, Size};
 pub use self::upscale::Upscaler;
 
 #[derive(Debug, Clone)]

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use pewter_formats::pipeline::{Flux2Config, Pipeline, Schedule, Transformer, ZImageConfig};
 use pewter_graph::Bytes;
 use pewter_models::eager::Loader;
-use pewter_models::image::{Denoiser, Embeddings, MOST_TOKENS, TextEncoder, Vae, denoiser};
+use pewter_models::image::{Denoiser, Embeddings, MAX_TOKENS, TextEncoder, Vae, denoiser};
 use pewter_runtime::Options;
 use pewter_runtime::tensor::{Device, Stats};
 
@@ -124,7 +124,7 @@ impl ImageModel {
             }
         };
         let text_layer = text.width * (2 * (text.heads + text.kv_heads) * text.head_dim + 3 * text.ffn_width);
-        let text_work = (MOST_TOKENS * states[states.len() - 1]) as f64 * text_layer as f64;
+        let text_work = (MAX_TOKENS * states[states.len() - 1]) as f64 * text_layer as f64;
         // A level has about ten convolutions of 3x3, and a quarter of the places of the one before.
         let levels = pipeline.vae.decoder_widths.iter().zip(0..);
         let pixel_work = levels.map(|(&width, level)| 90.0 * (width * width) as f64 / 4f64.powi(level)).sum();
@@ -133,7 +133,7 @@ impl ImageModel {
         let prompter = Prompter::new(&pipeline, family)?;
         // With activations of 8 bits, pictures are off by half a level.
         let runtime = Options { float_activations: true, ..options.runtime.clone() };
-        let device = tensor_device::open(&runtime, extent.least_bytes(MOST_TOKENS))?;
+        let device = tensor_device::open(&runtime, extent.least_bytes(MAX_TOKENS))?;
         let transformer = Loader { device: &device, weights: pipeline.transformer_weights() };
         let autoencoder = Loader { device: &device, weights: pipeline.vae_weights() };
         let (denoiser, vae) =
@@ -213,7 +213,7 @@ impl ImageModel {
             1 + usize::from(self.refers_to_init(request)),
         );
         let sizes = own.chain(request.references.iter().map(natural_size));
-        MOST_TOKENS + sizes.map(|[height, width]| height * width / (GRAIN * GRAIN)).sum::<usize>()
+        MAX_TOKENS + sizes.map(|[height, width]| height * width / (GRAIN * GRAIN)).sum::<usize>()
     }
 
     fn check_room(&self, tokens: usize, settings: &Settings) -> Result<()> {

@@ -9,7 +9,7 @@ use crate::Result;
 /// What the sides of a generated picture are a multiple of.
 pub const GRAIN: usize = 16;
 /// A given picture is shrunk to this, unless a size is asked for.
-const MOST_GIVEN_PIXELS: usize = 1 << 20;
+const MAX_GIVEN_PIXELS: usize = 1 << 20;
 
 /// The values that black and white have.
 #[derive(Clone, Copy)]
@@ -20,7 +20,7 @@ pub const UNIT: Range = Range(0.0, 1.0);
 
 fn shrunk_size(picture: &Picture) -> [usize; 2] {
     let [height, width] = picture.size();
-    let scale = (MOST_GIVEN_PIXELS as f64 / (height * width) as f64).sqrt().min(1.0);
+    let scale = (MAX_GIVEN_PIXELS as f64 / (height * width) as f64).sqrt().min(1.0);
     [height, width].map(|side| (side as f64 * scale) as usize)
 }
 

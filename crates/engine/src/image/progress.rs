@@ -12,7 +12,7 @@ use pewter_runtime::tensor::Device;
 use crate::{Error, Result};
 
 /// How much work may be queued unseen. Each wait idles the GPU for a moment.
-const MOST_QUEUED_SECONDS: f64 = 0.3;
+const MAX_QUEUED_SECONDS: f64 = 0.3;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
@@ -73,7 +73,7 @@ impl Meter<'_> {
         let result = network(&mut |share| {
             batch.take().map_or(Ok(()), |batch| batch.end())?;
             let queued = share * work - seen;
-            if queued > *self.rate * MOST_QUEUED_SECONDS {
+            if queued > *self.rate * MAX_QUEUED_SECONDS {
                 device.wait()?;
                 *self.rate = queued / since.elapsed().as_secs_f64().max(1e-6);
                 (since, seen) = (Instant::now(), share * work);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use pewter_formats::pipeline::Pipeline;
 use pewter_formats::read_json;
-use pewter_models::image::MOST_TOKENS;
+use pewter_models::image::MAX_TOKENS;
 use pewter_text::{Chat, ChatTemplate, Tokenizer};
 
 use super::model::Family;
@@ -15,7 +15,7 @@ const PADDING: &str = "<|endoftext|>";
 const TURN: &str = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n";
 const NO_REASONING: &str = "<think>\n\n</think>\n\n";
 /// No token is nearly so long, so a prompt of more bytes need not be tokenised to be refused.
-const MOST_BYTES: usize = 1024 * MOST_TOKENS;
+const MAX_BYTES: usize = 1024 * MAX_TOKENS;
 
 pub struct Prompter {
     tokenizer: Tokenizer,
@@ -63,21 +63,17 @@ impl Prompter {
     pub fn tokens(&self, what: &str, prompt: &str) -> Result<Vec<u32>> {
         let too_long = |length: String| {
             Error::Invalid(format!(
-                "{what} has {length}, but the model reads at most {MOST_TOKENS} tokens; shorten it"
+                "{what} has {length}, but the model reads at most {MAX_TOKENS} tokens; shorten it"
             ))
         };
-        if prompt.len() > MOST_BYTES {
+        if prompt.len() > MAX_BYTES {
             return Err(too_long(format!("{} bytes", prompt.len())));
         }
         let mut chat = Chat::default();
         chat.push("user", prompt);
         chat.variables.insert("enable_thinking".into(), self.thinks.into());
         let tokens = self.template.encode(&chat, &self.tokenizer).map_err(Error::from_text)?.tokens;
-        if tokens.len() > MOST_TOKENS {
-            Err(too_long(format!("{} tokens", tokens.len())))
-        } else {
-            Ok(tokens)
-        }
+        if tokens.len() > MAX_TOKENS { Err(too_long(format!("{} tokens", tokens.len()))) } else { Ok(tokens) }
     }
 }
 

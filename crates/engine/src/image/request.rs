@@ -9,14 +9,14 @@ use super::model::Family;
 use super::pixels::{GRAIN, natural_size};
 use crate::{Error, Result};
 
-pub const MOST_SIDE: usize = 4096;
-pub const MOST_STEPS: usize = 1000;
-pub const MOST_REFERENCES: usize = 10;
-const MOST_GUIDANCE: f32 = 100.0;
+pub const MAX_SIDE: usize = 4096;
+pub const MAX_STEPS: usize = 1000;
+pub const MAX_REFERENCES: usize = 10;
+const MAX_GUIDANCE: f32 = 100.0;
 const USUAL_SIZE: Size = Size { width: 1024, height: 1024 };
 /// Flux.2 was trained on no smaller or longer references.
-const LEAST_REFERENCE_SIDE: usize = 64;
-const MOST_REFERENCE_RATIO: usize = 8;
+const MIN_REFERENCE_SIDE: usize = 64;
+const MAX_REFERENCE_RATIO: usize = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Size {
@@ -96,12 +96,12 @@ impl ImageRequest {
     pub(super) fn settings(&self, family: Family, distilled: bool) -> Result<Settings> {
         self.check_pictures(family)?;
         let steps = self.steps.unwrap_or(family.usual_steps(distilled));
-        require!((1..=MOST_STEPS).contains(&steps), "cannot take {steps} steps; use from 1 to {MOST_STEPS}");
+        require!((1..=MAX_STEPS).contains(&steps), "cannot take {steps} steps; use from 1 to {MAX_STEPS}");
         let guidance = self.guidance.or((!distilled).then_some(Family::USUAL_GUIDANCE));
         if let Some(guidance) = guidance {
             require!(
-                (0.0..=MOST_GUIDANCE).contains(&guidance),
-                "the guidance is {guidance}; use one from 0 to {MOST_GUIDANCE}, such as 4"
+                (0.0..=MAX_GUIDANCE).contains(&guidance),
+                "the guidance is {guidance}; use one from 0 to {MAX_GUIDANCE}, such as 4"
             );
         }
         let guidance = guidance.filter(|&guidance| family.push(guidance) > 0.0);
@@ -124,11 +124,11 @@ impl ImageRequest {
     fn checked_size(&self) -> Result<Size> {
         let given = self.init.as_ref().or(self.references.first()).map(natural_size);
         let size = self.size.or(given.map(|[height, width]| Size { width, height })).unwrap_or(USUAL_SIZE);
-        let near = |side: usize| (side.clamp(GRAIN, MOST_SIDE) + GRAIN / 2) / GRAIN * GRAIN;
+        let near = |side: usize| (side.clamp(GRAIN, MAX_SIDE) + GRAIN / 2) / GRAIN * GRAIN;
         let nearest = Size { width: near(size.width), height: near(size.height) };
         require!(
             size == nearest,
-            "cannot make a picture of {size}: each side must be a multiple of {GRAIN}, up to {MOST_SIDE}; \
+            "cannot make a picture of {size}: each side must be a multiple of {GRAIN}, up to {MAX_SIDE}; \
              ask for a size such as {nearest}"
         );
         Ok(size)
@@ -156,16 +156,16 @@ impl ImageRequest {
             "Z-Image takes no reference pictures; start from the picture (--init), or use Flux.2 klein"
         );
         require!(
-            count <= MOST_REFERENCES,
-            "there are {count} reference pictures; give at most {MOST_REFERENCES}"
+            count <= MAX_REFERENCES,
+            "there are {count} reference pictures; give at most {MAX_REFERENCES}"
         );
         for (reference, number) in self.references.iter().zip(1..) {
             let [height, width] = reference.size();
             let (short, long) = (height.min(width), height.max(width));
             require!(
-                short >= LEAST_REFERENCE_SIDE && long <= MOST_REFERENCE_RATIO * short,
+                short >= MIN_REFERENCE_SIDE && long <= MAX_REFERENCE_RATIO * short,
                 "reference picture {number} is {width}x{height}; give one whose sides are at least \
-                 {LEAST_REFERENCE_SIDE}, and neither over {MOST_REFERENCE_RATIO} times the other"
+                 {MIN_REFERENCE_SIDE}, and neither over {MAX_REFERENCE_RATIO} times the other"
             );
         }
         Ok(())

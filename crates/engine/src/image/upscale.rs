@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use pewter_formats::pipeline::UpscalerFile;
-use pewter_media::picture::MOST_PIXELS;
+use pewter_media::picture::MAX_PIXELS;
 use pewter_models::eager::Loader;
 use pewter_models::image::Rrdb;
 use pewter_runtime::tensor::Device;
@@ -18,9 +18,9 @@ use crate::{Error, LoadOptions, Result, tensor_device};
 
 /// The pixels around a tile that are computed and thrown away, so that its edges do not show.
 const MARGIN: usize = 32;
-const LEAST_TILE: usize = 16;
+const MIN_TILE: usize = 16;
 /// In places of the network. A larger tile would save little on margins.
-const MOST_TILE: usize = 768;
+const MAX_TILE: usize = 768;
 
 /// Real-ESRGAN.
 pub struct Upscaler {
@@ -67,10 +67,10 @@ impl Upscaler {
     /// for. Alpha is enlarged with a Lanczos filter.
     pub fn upscale(&self, raster: &Raster, tile: Option<usize>, watch: Watch) -> Result<Raster> {
         let (size @ [height, width], scale) = (raster.colours.size(), self.scale());
-        if (height * width * scale * scale) as u64 > 4 * MOST_PIXELS {
+        if (height * width * scale * scale) as u64 > 4 * MAX_PIXELS {
             return Err(Error::Invalid(format!(
                 "a picture of {width}x{height} would grow past {} million pixels; scale it down or cut it up",
-                4 * MOST_PIXELS / 1_000_000
+                4 * MAX_PIXELS / 1_000_000
             )));
         }
         let large = size.map(|side| side * scale);
@@ -82,10 +82,10 @@ impl Upscaler {
     fn checked_tile(&self, tile: Option<usize>) -> Result<usize> {
         let roomy = self.network.most_side().saturating_sub(2 * MARGIN);
         match tile {
-            None => Ok(roomy.clamp(LEAST_TILE, MOST_TILE * self.network.packing())),
-            Some(tile @ LEAST_TILE..) => Ok(tile),
+            None => Ok(roomy.clamp(MIN_TILE, MAX_TILE * self.network.packing())),
+            Some(tile @ MIN_TILE..) => Ok(tile),
             Some(tile) => {
-                Err(Error::Invalid(format!("a tile of {tile} is too small; use at least {LEAST_TILE}")))
+                Err(Error::Invalid(format!("a tile of {tile} is too small; use at least {MIN_TILE}")))
             }
         }
     }

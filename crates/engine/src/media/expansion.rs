@@ -6,7 +6,7 @@ use pewter_models::towers::Span;
 use pewter_text::EncodeOptions;
 
 use super::cache::Key;
-use super::{MOST_ATTACHMENTS, Media, runs};
+use super::{MAX_ATTACHMENTS, Media, runs};
 use crate::bounds::Bounds;
 use crate::{Attachment, Error, MediaKind, Result};
 
@@ -146,9 +146,9 @@ impl Media {
         &self,
         attachments: &'a [Attachment],
     ) -> Result<Vec<(MediaKind, u32, Vec<&'a Attachment>)>> {
-        if attachments.len() > MOST_ATTACHMENTS {
+        if attachments.len() > MAX_ATTACHMENTS {
             return Err(Error::Invalid(format!(
-                "there are {} attachments, but a prompt may have {MOST_ATTACHMENTS}; leave some out",
+                "there are {} attachments, but a prompt may have {MAX_ATTACHMENTS}; leave some out",
                 attachments.len()
             )));
         }

@@ -16,11 +16,11 @@ use room::Room;
 pub(crate) use room::{set_aside, usual_bytes};
 pub(crate) use towers::Towers;
 
-use crate::{Attachment, Engine, Error, Insert, MediaKind, Result};
+use crate::{Attachment, Engine, Error, MediaEmbeddings, MediaKind, Result};
 
-const MOST_ATTACHMENTS: usize = 1000;
+const MAX_ATTACHMENTS: usize = 1000;
 /// The cache holds the rows of one context, up to this.
-const MOST_CACHE_BYTES: usize = 256 << 20;
+const MAX_CACHE_BYTES: usize = 256 << 20;
 
 pub(crate) struct Media {
     towers: Towers,
@@ -47,7 +47,7 @@ impl Media {
         options: &pewter_runtime::Options,
     ) -> Self {
         let width = towers.width();
-        let cached_bytes = (engine.context() * width * size_of::<f32>()).min(MOST_CACHE_BYTES);
+        let cached_bytes = (engine.context() * width * size_of::<f32>()).min(MAX_CACHE_BYTES);
         Self {
             towers,
             tokenizer: tokenizer.clone(),
@@ -86,17 +86,17 @@ impl Media {
     }
 
     /// Runs the towers, for the attachments that they have not seen lately.
-    pub fn inserts(&self, expansion: &Expansion) -> Result<Vec<Insert>> {
-        let mut inserts = Vec::new();
+    pub fn media_embeddings(&self, expansion: &Expansion) -> Result<Vec<MediaEmbeddings>> {
+        let mut media_embeddings = Vec::new();
         for placed in expansion.attachments() {
             let encoding = self.encoding(placed.attachment, &placed.key, &placed.layout)?;
             let runs = placed.runs.iter().zip(&encoding.rows);
-            inserts.extend(
-                runs.map(|((positions, grid), rows)| Insert::new(positions.clone(), rows.clone(), *grid)),
-            );
+            media_embeddings.extend(runs.map(|((positions, grid), rows)| {
+                MediaEmbeddings::new(positions.clone(), rows.clone(), *grid)
+            }));
         }
-        inserts.sort_by_key(|insert| insert.positions.start);
-        Ok(inserts)
+        media_embeddings.sort_by_key(|insert| insert.positions.start);
+        Ok(media_embeddings)
     }
 
     fn layout(&self, attachment: &Attachment, key: &Key) -> Result<Vec<Span>> {

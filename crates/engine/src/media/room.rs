@@ -30,8 +30,9 @@ pub(crate) fn usual_bytes(towers: &Towers, context: usize) -> u64 {
 /// What usual attachments need, and for larger ones up to half of what a full context leaves. A GPU that would
 /// lose half its memory sets none aside.
 pub(crate) fn set_aside(towers: &Towers, model: &TextGraph, options: &LoadOptions) -> Result<u64> {
-    let (runtime, demand) = (&options.runtime, engine::demand(model, options.context)?);
-    let (usual, most) = (usual_bytes(towers, demand.context), largest_need(towers, demand.context));
+    let (runtime, requirements) = (&options.runtime, engine::requirements(model, options.context)?);
+    let (usual, most) =
+        (usual_bytes(towers, requirements.context), largest_need(towers, requirements.context));
     if usual == 0 {
         return Ok(0);
     }
@@ -46,7 +47,8 @@ pub(crate) fn set_aside(towers: &Towers, model: &TextGraph, options: &LoadOption
     }
     // Placement deals with a GPU that cannot run the model.
     let footprint = runtime.target(first)?.footprint(&model.graph);
-    let taken = footprint.map_or(limit, |footprint| footprint.bytes(demand.capacity(demand.context)));
+    let taken =
+        footprint.map_or(limit, |footprint| footprint.bytes(requirements.capacity(requirements.context)));
     Ok((limit.saturating_sub(taken) / 2).clamp(usual, most))
 }
 

@@ -5,7 +5,7 @@
 //! reader who does. So a lone reply crosses no thread, and an idle model takes no processor time.
 
 mod goal;
-mod inlet;
+mod media_upload;
 mod pages;
 mod plan;
 mod runner;

@@ -8,7 +8,7 @@ use pewter_graph::PAGE_TOKENS;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Prefix(u64);
 
-/// A page's tokens, and the digests of the inserts that start among them.
+/// A page's tokens, and the digests of the media_embeddings that start among them.
 pub(super) type Contents = ([u32; PAGE_TOKENS], Vec<[u8; 32]>);
 
 /// Those, after a prefix.

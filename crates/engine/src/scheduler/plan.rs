@@ -3,7 +3,7 @@
 use pewter_graph::{Capacity, EXACT_TOKENS, PAGE_TOKENS, Step};
 
 use super::goal::{Goal, Kind};
-use super::inlet::Placed;
+use super::media_upload::Placed;
 use super::runner::Runner;
 use super::sequence::{Sequence, Share};
 use super::speculate::Draft;
@@ -16,7 +16,7 @@ pub(super) struct Plan {
     pub kind: Kind,
     pub with_logits: bool,
     pub shares: Vec<(SequenceId, Share)>,
-    pub inserts: Vec<Placed>,
+    pub media_embeddings: Vec<Placed>,
 }
 
 /// A sequence that is to be in the step.
@@ -253,8 +253,13 @@ impl Table {
 
     /// `None` if every sequence failed to join.
     fn commit(&mut self, kind: Kind, seats: Vec<Seat>) -> Option<Plan> {
-        let mut plan =
-            Plan { step: Step::default(), kind, with_logits: false, shares: Vec::new(), inserts: Vec::new() };
+        let mut plan = Plan {
+            step: Step::default(),
+            kind,
+            with_logits: false,
+            shares: Vec::new(),
+            media_embeddings: Vec::new(),
+        };
         let mut copied = Vec::new();
         self.stats.steps += 1;
         self.served.insert(kind, self.stats.steps);
@@ -265,12 +270,14 @@ impl Table {
                     if let Some(slots) = &mut self.slots {
                         copied.push(sequence.join_slots(&mut plan.step, &mut share, saves, slots));
                     }
-                    plan.inserts.extend(sequence.inserts.within(share.positions.clone()).map(
-                        |(insert, positions)| {
-                            let first_row = first_row + positions.start - share.positions.start;
-                            Placed { insert: insert.clone(), positions, first_row }
-                        },
-                    ));
+                    plan.media_embeddings.extend(
+                        sequence.media_embeddings.within(share.positions.clone()).map(
+                            |(insert, positions)| {
+                                let first_row = first_row + positions.start - share.positions.start;
+                                Placed { insert: insert.clone(), positions, first_row }
+                            },
+                        ),
+                    );
                     let of_prompt = share.positions.start..share.positions.end.min(sequence.given);
                     self.stats.prompt_tokens += of_prompt.len() as u64;
                     plan.with_logits |=

@@ -4,17 +4,17 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use pewter_graph::{Capacity, Error, KernelTime, Program, Result, Tensor};
-use pewter_models::InsertInputs;
+use pewter_models::MediaInputs;
 
 use super::goal::{Kind, RowKind};
-use super::inlet::Inlet;
+use super::media_upload::MediaUpload;
 use super::plan::Plan;
 use super::{Drafter, STEP_TOKENS, SequenceId, pages};
 
 /// About how long prompts may hold up each token of the replies that are under way.
 const STALL: Duration = Duration::from_millis(100);
 /// Fewer would spend more time reading weights than using them.
-const LEAST_CHUNK: usize = 32;
+const MIN_CHUNK: usize = 32;
 
 /// The results and the inputs of a model's graph.
 #[derive(Debug, Clone, Copy)]
@@ -22,13 +22,13 @@ pub(crate) struct Layout {
     pub logits: Tensor,
     pub sampled: Tensor,
     pub hidden: Tensor,
-    pub inserts: Option<InsertInputs>,
+    pub media_embeddings: Option<MediaInputs>,
 }
 
 pub(super) struct Runner {
     program: Box<dyn Program>,
     layout: Layout,
-    inlet: Option<Inlet>,
+    media_upload: Option<MediaUpload>,
     capacity: Capacity,
     /// Submitted steps, oldest first, each with the time that submitting it took.
     in_flight: VecDeque<(Plan, Duration)>,
@@ -42,10 +42,10 @@ impl Runner {
         Self {
             program,
             layout,
-            inlet: layout.inserts.map(Inlet::new),
+            media_upload: layout.media_embeddings.map(MediaUpload::new),
             capacity: Capacity::default(),
             in_flight: VecDeque::new(),
-            chunk: LEAST_CHUNK,
+            chunk: MIN_CHUNK,
             drafter: None,
         }
     }
@@ -87,7 +87,7 @@ impl Runner {
         let mut spare = pages::grown(self.capacity.pages, wanted, most_pages) - least.pages;
         while self.capacity.union(least) != self.capacity {
             let capacity = Capacity { pages: least.pages + spare, ..least };
-            self.inlet.iter_mut().for_each(Inlet::forget);
+            self.media_upload.iter_mut().for_each(MediaUpload::forget);
             match self.program.reserve(capacity) {
                 Ok(()) => self.capacity = capacity,
                 Err(Error::OutOfMemory(_)) if spare > 0 => spare /= 2,
@@ -122,9 +122,9 @@ impl Runner {
         let (plan, submitting) = self.in_flight.pop_front()?;
         let (start, reads) = (Instant::now(), self.program.wait());
         let tokens = plan.step.tokens.len();
-        if tokens >= LEAST_CHUNK {
+        if tokens >= MIN_CHUNK {
             let fitting = tokens as f64 * STALL.div_duration_f64(submitting + start.elapsed());
-            self.chunk = (fitting as usize).clamp(LEAST_CHUNK, STEP_TOKENS.min(4 * self.chunk));
+            self.chunk = (fitting as usize).clamp(MIN_CHUNK, STEP_TOKENS.min(4 * self.chunk));
         }
         Some((plan, reads))
     }
@@ -135,8 +135,8 @@ impl Runner {
     }
 
     fn fill_inputs(&mut self, plan: &mut Plan) -> Result<()> {
-        self.inlet
-            .iter_mut()
-            .try_for_each(|inlet| inlet.fill(&mut *self.program, &mut plan.step, &plan.inserts))
+        self.media_upload.iter_mut().try_for_each(|media_upload| {
+            media_upload.fill(&mut *self.program, &mut plan.step, &plan.media_embeddings)
+        })
     }
 }

@@ -7,13 +7,13 @@ use super::goal::{Draw, Drawn, Goal, Output};
 use super::pages::{Contents, Pages, Prefix};
 use super::slots::{Holding, Slots};
 use super::speculate::{Drafts, Throttle};
-use crate::insert::Inserts;
+use crate::media_embeddings::SequenceMedia;
 use crate::{Error, Result};
 
 /// A sequence pauses when its reader lags by this many tokens. Only the reader sees a stop string, so
 /// more would be wasted.
-const MOST_UNREAD_TOKENS: usize = 16;
-const MOST_UNREAD_ROWS: usize = 2;
+const MAX_UNREAD_TOKENS: usize = 16;
+const MAX_UNREAD_ROWS: usize = 2;
 
 /// A sequence's share of a step.
 #[derive(Debug, Clone)]
@@ -35,7 +35,7 @@ pub(super) struct Sequence {
     /// How many positions have been submitted. A step that runs ahead makes it one more than are known,
     /// and a draft in flight counts too.
     pub fed: usize,
-    pub inserts: Inserts,
+    pub media_embeddings: SequenceMedia,
     pub pages: Vec<u32>,
     pub holding: Holding,
     /// The most positions that its slot has held.
@@ -67,7 +67,7 @@ impl Sequence {
         Self {
             tokens: Vec::new(),
             fed: 0,
-            inserts: Inserts::default(),
+            media_embeddings: SequenceMedia::default(),
             pages: Vec::new(),
             holding: Holding::Nothing,
             reach: 0,
@@ -96,7 +96,7 @@ impl Sequence {
 
     /// Whether it has a goal, and a reader who keeps up.
     pub fn is_active(&self) -> bool {
-        let most = if self.draw().is_some() { MOST_UNREAD_TOKENS } else { MOST_UNREAD_ROWS };
+        let most = if self.draw().is_some() { MAX_UNREAD_TOKENS } else { MAX_UNREAD_ROWS };
         self.goal.is_some() && (self.company > 1 || self.outputs.len() < most)
     }
 
@@ -139,7 +139,10 @@ impl Sequence {
     }
 
     fn contents(&self, page: usize) -> Contents {
-        (self.tokens.as_chunks().0[page], self.inserts.digests(page * PAGE_TOKENS..(page + 1) * PAGE_TOKENS))
+        (
+            self.tokens.as_chunks().0[page],
+            self.media_embeddings.digests(page * PAGE_TOKENS..(page + 1) * PAGE_TOKENS),
+        )
     }
 
     /// How many of its first `most` pages `other` has too.
@@ -208,13 +211,13 @@ impl Sequence {
         for _ in 0..self.missing_pages(end) {
             self.pages.push(pages.take());
         }
-        let places = self.inserts.places(start..end);
+        let mrope_positions = self.media_embeddings.mrope_positions(start..end);
         step.segments.push(Segment {
             len: count,
             position: start,
             pages: self.pages.clone(),
             slot: None,
-            places,
+            mrope_positions,
         });
         (self.fed, self.reach) = (end, self.reach.max(end));
         Ok(Share {

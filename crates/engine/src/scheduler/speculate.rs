@@ -13,9 +13,9 @@ use super::{Scheduler, SequenceId, Table};
 use crate::Result;
 use crate::sampling::Sampler;
 
-const MOST_DRAFTED: usize = EXACT_TOKENS - 1;
+const MAX_DRAFTED: usize = EXACT_TOKENS - 1;
 /// After this many misses in a row the pause stops growing, at 62 tokens.
-const MOST_MISSES: u32 = 6;
+const MAX_MISSES: u32 = 6;
 
 /// Guesses how a sequence goes on. One serves all of a model's replies.
 pub(crate) trait Drafter: Send {
@@ -74,14 +74,14 @@ impl Throttle {
             self.misses = self.misses.saturating_sub(accepted as u32);
         }
         self.length = if accepted == drafted {
-            self.length.max(2 * drafted).min(MOST_DRAFTED)
+            self.length.max(2 * drafted).min(MAX_DRAFTED)
         } else {
             self.length.midpoint(accepted).max(1)
         };
     }
 
     fn miss(&mut self, known: usize) {
-        self.misses = MOST_MISSES.min(self.misses + 1);
+        self.misses = MAX_MISSES.min(self.misses + 1);
         self.paused_until = known + (1 << self.misses) - 2;
     }
 }

@@ -11,7 +11,7 @@ use super::plan::Plan;
 use super::sequence::Sequence;
 use super::slots::{SlotLimits, Slots};
 use super::speculate::Drafts;
-use crate::{Error, Insert};
+use crate::{Error, MediaEmbeddings};
 
 /// Older sequences have lower ones.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -93,10 +93,16 @@ impl Table {
     }
 
     /// Appends tokens to a sequence that has no goal, and sets one. Nothing runs yet.
-    pub fn feed(&mut self, id: SequenceId, tokens: &[u32], goal: Goal, inserts: Vec<Insert>) {
+    pub fn feed(
+        &mut self,
+        id: SequenceId,
+        tokens: &[u32],
+        goal: Goal,
+        media_embeddings: Vec<MediaEmbeddings>,
+    ) {
         if let Some(sequence) = self.sequences.get_mut(&id) {
             sequence.tokens.extend(tokens);
-            sequence.inserts.0.extend(inserts);
+            sequence.media_embeddings.0.extend(media_embeddings);
             (sequence.given, sequence.goal) = (sequence.tokens.len(), Some(goal));
         }
     }
@@ -115,7 +121,7 @@ impl Table {
             sequence.goal = None;
             sequence.outputs.clear();
             sequence.tokens.truncate(len);
-            sequence.inserts.0.retain(|insert| insert.positions.end <= len);
+            sequence.media_embeddings.0.retain(|insert| insert.positions.end <= len);
             sequence.unfeed(len, &mut self.pages, self.slots.as_mut());
         }
     }

@@ -7,16 +7,16 @@ use crate::sampling::Sampler;
 use crate::scheduler::Drafter;
 
 /// Shorter runs recur by chance, and what follows them seldom does.
-const LEAST_MATCH: usize = 3;
+const MIN_MATCH: usize = 3;
 /// These two bound the search for each token.
 const LONGEST_MATCH: usize = 32;
-const MOST_CANDIDATES: usize = 32;
+const MAX_CANDIDATES: usize = 32;
 
 #[derive(Default)]
 pub(crate) struct Lookup {
     tokens: Vec<u32>,
-    /// Where each run of [`LEAST_MATCH`] tokens last ended.
-    latest: HashMap<[u32; LEAST_MATCH], usize>,
+    /// Where each run of [`MIN_MATCH`] tokens last ended.
+    latest: HashMap<[u32; MIN_MATCH], usize>,
     /// For each token, where the run that ends with it ended the time before.
     earlier: Vec<Option<usize>>,
 }
@@ -29,7 +29,7 @@ impl Lookup {
             pairs.take(LONGEST_MATCH).take_while(|(then, now)| then == now).count()
         };
         let candidates = std::iter::successors(*self.earlier.last()?, |&last| self.earlier[last]);
-        candidates.take(MOST_CANDIDATES).map(|last| (length(last), last)).max()
+        candidates.take(MAX_CANDIDATES).map(|last| (length(last), last)).max()
     }
 }
 

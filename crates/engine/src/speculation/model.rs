@@ -14,9 +14,9 @@ use crate::scheduler::{Drafter, Draw, Goal, Output, STEP_TOKENS};
 use crate::{Engine, Error, LoadOptions, Result, Text, TextOptions, engine};
 
 /// The sizes of one family pad their vocabulary differently: Qwen2.5's by up to 399 ids.
-const MOST_PADDING: usize = 512;
+const MAX_PADDING: usize = 512;
 /// A draft ends with a token that its model gives less than an even chance.
-const LEAST_LOGPROB: f32 = -std::f32::consts::LN_2;
+const MIN_LOGPROB: f32 = -std::f32::consts::LN_2;
 
 /// A draft model that is not on a device yet.
 pub(crate) struct DraftFiles {
@@ -70,7 +70,7 @@ impl DraftFiles {
 
 fn difference(model: &Tokenizer, draft: &Tokenizer) -> Option<String> {
     let (size, draft_size) = (model.vocabulary_size(), draft.vocabulary_size());
-    if size.abs_diff(draft_size) > MOST_PADDING {
+    if size.abs_diff(draft_size) > MAX_PADDING {
         return Some(format!("it has {draft_size} tokens, and the model {size}"));
     }
     let id = (0..size.min(draft_size) as u32).find(|&id| model.token_bytes(id) != draft.token_bytes(id))?;
@@ -129,7 +129,7 @@ impl Drafter for DraftModel {
                 break;
             }
             self.held.push(drawn.token);
-            if drawn.logprob < LEAST_LOGPROB {
+            if drawn.logprob < MIN_LOGPROB {
                 break;
             }
         }

@@ -14,24 +14,25 @@ pub(super) fn share(
     draft: &TextGraph,
     options: &LoadOptions,
 ) -> Result<(LoadOptions, usize)> {
-    let (runtime, demand) = (&options.runtime, engine::demand(model, options.context)?);
+    let (runtime, requirements) = (&options.runtime, engine::requirements(model, options.context)?);
     let own = |context: usize| context.min(draft.config.context);
     let adapters = runtime.adapters();
     let gpus = Vec::from_iter(runtime.chosen(&adapters)?.into_iter().map(|rank| &adapters[rank]));
     // The cap is one number for all GPUs.
     let limits = gpus.iter().map(|gpu| gpu.caps().memory_limit(runtime.gpu_memory.map(|bytes| bytes.0)));
     let (Some(first), Some(limit)) = (gpus.first(), limits.min()) else {
-        return Ok((options.clone(), own(demand.context)));
+        return Ok((options.clone(), own(requirements.context)));
     };
     let target = runtime.target(first)?;
     let (large, small) = (target.footprint(&model.graph)?, target.footprint(&draft.graph)?);
-    let draft_bytes = |context| small.bytes(demand.capacity(own(context)));
+    let draft_bytes = |context| small.bytes(requirements.capacity(own(context)));
     let model_bytes = |context| {
-        large.bytes(Capacity { outputs: EXACT_TOKENS, ..demand.capacity(context) }) + runtime.set_aside
+        large.bytes(Capacity { outputs: EXACT_TOKENS, ..requirements.capacity(context) }) + runtime.set_aside
     };
 
-    let least = if demand.may_shrink { demand.context.min(USEFUL_CONTEXT) } else { demand.context };
-    let mut longer = (least..=demand.context).rev().step_by(PAGE_TOKENS);
+    let least =
+        if requirements.may_shrink { requirements.context.min(USEFUL_CONTEXT) } else { requirements.context };
+    let mut longer = (least..=requirements.context).rev().step_by(PAGE_TOKENS);
     let context =
         longer.find(|&context| model_bytes(context) + draft_bytes(context) <= limit).unwrap_or(least);
     let Some(left) = limit.checked_sub(draft_bytes(context)).filter(|&left| left > 0) else {

@@ -29,7 +29,7 @@ use vocabulary::Vocabulary;
 
 use crate::{Error, Result};
 
-const MOST_SECONDS: f64 = 24.0 * 3600.0;
+const MAX_SECONDS: f64 = 24.0 * 3600.0;
 
 #[derive(Debug, Clone, Default)]
 pub struct TranscribeOptions {
@@ -117,7 +117,7 @@ impl Transcriber {
     pub fn check(&self, sound: &Sound, options: &TranscribeOptions) -> Result<()> {
         options.validate()?;
         self.vocabulary.chosen_language(options)?;
-        Ok(sound.check(MOST_SECONDS)?)
+        Ok(sound.check(MAX_SECONDS)?)
     }
 
     /// Calls `watch` between all steps of the work, and last with every segment. A break cancels.
@@ -129,7 +129,7 @@ impl Transcriber {
     ) -> Result<Transcript> {
         self.check(sound, options)?;
         let (features, activity, loss) =
-            WhisperFeatures::survey(sound, self.network.config.bins, MOST_SECONDS, || {
+            WhisperFeatures::survey(sound, self.network.config.bins, MAX_SECONDS, || {
                 watch(Progress { seconds_done: 0.0, seconds: None, segments: &[] })
                     .continue_value()
                     .ok_or(Error::Cancelled)

@@ -9,7 +9,7 @@ pub(super) const SECOND: usize = RATE as usize / HOP;
 const TRACE: f32 = 0.2;
 const CLEAR: f32 = 0.5;
 /// A trace that is shorter than this, and never clear, is passed over.
-const LEAST_TRACE: usize = SECOND / 10;
+const MIN_TRACE: usize = SECOND / 10;
 /// How long a voice is clear for each kind of [`Evidence`].
 const SYLLABLE: usize = SECOND / 8;
 const WORD: usize = SECOND / 4;
@@ -57,7 +57,7 @@ impl Passages {
             join((0..frames).filter(|&frame| test(frame)).map(|frame| frame..frame + 1), 1)
         };
         let (mut voiced, clear) = (runs(&|frame| voice(frame) > TRACE), runs(&|frame| voice(frame) > CLEAR));
-        voiced.retain(|run| run.len() >= LEAST_TRACE || total(&clear, run) > 0);
+        voiced.retain(|run| run.len() >= MIN_TRACE || total(&clear, run) > 0);
         let changing = runs(&|frame| changes(frame) || voice(frame) > TRACE);
         Self { frames, voiced, clear, changing }
     }

@@ -12,7 +12,7 @@ use super::languages::language_code;
 use crate::{Error, Result};
 
 /// Models for English alone have one token fewer.
-const LEAST_MULTILINGUAL: usize = 51_865;
+const MIN_MULTILINGUAL: usize = 51_865;
 const ENGLISH: &str = "en";
 
 pub(super) struct Vocabulary {
@@ -64,7 +64,7 @@ impl Vocabulary {
             tokens if tokens.iter().all(|&token| (token as usize) < size) => Ok(tokens),
             _ => Err(settings.wrong(key, format!("the model has {size} tokens"))),
         };
-        let is_multilingual = settings.get("is_multilingual")?.unwrap_or(size >= LEAST_MULTILINGUAL);
+        let is_multilingual = settings.get("is_multilingual")?.unwrap_or(size >= MIN_MULTILINGUAL);
         let code = |token: u32| language_code(&String::from_utf8_lossy(tokenizer.token_bytes(token)));
         let always_translates = settings.get("task")? == Some("translate");
         Ok(Self {

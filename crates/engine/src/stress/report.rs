@@ -7,7 +7,7 @@ use crate::Error;
 /// The most that memory may grow after warm-up, as a share.
 pub const GROWTH_LIMIT: f64 = 0.02;
 /// A broken device fails every request of a long run in the same way.
-const MOST_PROBLEMS: usize = 5;
+const MAX_PROBLEMS: usize = 5;
 
 #[derive(Debug, Clone, Default)]
 pub struct Check {
@@ -43,7 +43,7 @@ impl Check {
     }
 
     pub(super) fn fail(&mut self, problem: String) {
-        if self.problems.len() < MOST_PROBLEMS && !self.problems.contains(&problem) {
+        if self.problems.len() < MAX_PROBLEMS && !self.problems.contains(&problem) {
             self.problems.push(problem);
         }
     }

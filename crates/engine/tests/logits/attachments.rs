@@ -108,11 +108,11 @@ fn places_and_attachments_must_agree() {
     assert_refused(model.generate(&ask(&vec![blank(1, 1); 1001], "Hi")), "a prompt may have 1000");
 
     let mut tokens = model.prompt_tokens(&one).unwrap();
-    assert_eq!(model.inserts(&tokens, &one.attachments).unwrap().len(), 7);
-    assert_refused(model.inserts(&tokens, &[picture("wide.png")]), "but the tokens hold 112");
-    assert_refused(model.inserts(&tokens, &[picture("sign.png")]), "but the tokens hold 112");
+    assert_eq!(model.media_embeddings(&tokens, &one.attachments).unwrap().len(), 7);
+    assert_refused(model.media_embeddings(&tokens, &[picture("wide.png")]), "but the tokens hold 112");
+    assert_refused(model.media_embeddings(&tokens, &[picture("sign.png")]), "but the tokens hold 112");
     tokens.insert(tokens.iter().position(|&token| token == 4).unwrap() + 1, 99);
-    assert_refused(model.inserts(&tokens, &one.attachments), "need runs of [16, 16");
+    assert_refused(model.media_embeddings(&tokens, &one.attachments), "need runs of [16, 16");
 }
 
 #[test]

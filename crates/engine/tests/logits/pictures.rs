@@ -95,9 +95,10 @@ impl Device {
         // Ollama's Qwen3.5 has the published chat format, which goes on to open the reasoning.
         let opened = if path == manifest("qwen3_5") { 2 } else { 0 };
         assert_eq!(&prompt[..prompt.len() - opened], tokens, "{reference}");
-        let inserts = model.inserts(tokens, &request.attachments).unwrap();
-        let logits =
-            |step: usize| engine.logits_with(tokens, NonZeroUsize::new(step), inserts.clone()).unwrap();
+        let media_embeddings = model.media_embeddings(tokens, &request.attachments).unwrap();
+        let logits = |step: usize| {
+            engine.logits_with(tokens, NonZeroUsize::new(step), media_embeddings.clone()).unwrap()
+        };
         // A reply that nobody reads still takes its part in the next steps.
         let beside_others = || {
             let _others = others.map(|request| model.generate(&request).unwrap());

@@ -6,7 +6,7 @@ use crate::{Error, Fields, Result};
 
 const FULL_INTERVAL: usize = 4;
 const ROPE_SECTIONS: [usize; 3] = [11, 11, 10];
-const MOST_TAPS: usize = 16;
+const MAX_KERNEL_SIZE: usize = 16;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Qwen3_5Config {
@@ -16,7 +16,7 @@ pub struct Qwen3_5Config {
     pub key_heads: usize,
     pub value_heads: usize,
     pub head_dim: usize,
-    pub taps: usize,
+    pub kernel_size: usize,
     /// The value heads go through the key heads again and again, as llama.cpp's converter orders them.
     pub tiled_heads: bool,
     /// How many of RoPE's pairs follow a token's time, row and column.
@@ -39,7 +39,7 @@ pub(super) fn add_json(decoder: &mut DecoderConfig, config: Fields) -> Result<()
         key_heads: size("linear_num_key_heads", 16)?,
         value_heads: size("linear_num_value_heads", 32)?,
         head_dim: size("linear_key_head_dim", 128)?,
-        taps: size("linear_conv_kernel_dim", 4)?,
+        kernel_size: size("linear_conv_kernel_dim", 4)?,
         tiled_heads: false,
         rope_sections: json::rope_setting(config, "mrope_section")?.unwrap_or(ROPE_SECTIONS),
     };
@@ -84,7 +84,7 @@ pub(super) fn add_gguf(decoder: &mut DecoderConfig, keys: &Keys) -> Result<()> {
         key_heads: keys.require("ssm.group_count")?,
         value_heads: keys.require("ssm.time_step_rank")?,
         head_dim: keys.require("ssm.state_size")?,
-        taps: keys.require("ssm.conv_kernel")?,
+        kernel_size: keys.require("ssm.conv_kernel")?,
         tiled_heads: keys.get("ssm.v_head_reordered")?.unwrap_or(true),
         rope_sections,
     };
@@ -97,7 +97,7 @@ impl Qwen3_5Config {
     fn validated(self, file: &str, values: usize) -> Result<Extras> {
         let Self { key_heads, value_heads, head_dim, .. } = self;
         check_size(file, "number of value heads", value_heads, MAX_SIZE)?;
-        check_size(file, "convolution's length", self.taps, MOST_TAPS)?;
+        check_size(file, "convolution's length", self.kernel_size, MAX_KERNEL_SIZE)?;
         if !value_heads.is_multiple_of(key_heads) {
             return Err(Error::damaged(
                 file,

@@ -80,7 +80,7 @@ pub struct AudioConfig {
     /// Of the two convolutions that come first.
     pub channels: [usize; 2],
     /// The length of each layer's convolution over time.
-    pub taps: usize,
+    pub kernel_size: usize,
     /// Before the projection to the language model's width.
     pub out_width: usize,
     pub eps: f32,
@@ -98,7 +98,8 @@ impl TowerFiles {
             }
             _ => None,
         };
-        let Some(config @ AudioConfig { layers, width, heads, channels, taps, out_width, eps, .. }) = config
+        let Some(config @ AudioConfig { layers, width, heads, channels, kernel_size, out_width, eps, .. }) =
+            config
         else {
             return Ok(None);
         };
@@ -111,7 +112,7 @@ impl TowerFiles {
                 return Err(unsupported(&file, "whose features are standardised"));
             }
         }
-        let sizes = [layers, width, heads, channels[0], channels[1], taps, out_width];
+        let sizes = [layers, width, heads, channels[0], channels[1], kernel_size, out_width];
         if !(are_sane(&sizes) && width % (2 * heads) == 0 && is_positive(eps)) {
             let name = self.0.path().display().to_string();
             return Err(Error::damaged(
@@ -171,7 +172,7 @@ impl TowerFiles {
             width: metadata.require("clip.audio.embedding_length")?,
             heads: metadata.require("clip.audio.attention.head_count")?,
             channels: [rows("a.conv1d.0.weight"), rows("a.conv1d.1.weight")],
-            taps: dims("a.blk.0.conv_dw.weight").and_then(<[usize]>::last).copied().unwrap_or(0),
+            kernel_size: dims("a.blk.0.conv_dw.weight").and_then(<[usize]>::last).copied().unwrap_or(0),
             out_width: rows("a.pre_encode.out.weight"),
             // Until May 2026 llama.cpp's converter wrote Gemma 3n's 1e-5 here, whatever the config said.
             eps: metadata
@@ -194,7 +195,7 @@ fn audio_in_folder(audio: Fields) -> Result<AudioConfig> {
         width: size("hidden_size", 1024)?,
         heads: size("num_attention_heads", 8)?,
         channels: audio.get("subsampling_conv_channels")?.unwrap_or([128, 32]),
-        taps: size("conv_kernel_size", 5)?,
+        kernel_size: size("conv_kernel_size", 5)?,
         out_width: size("output_proj_dims", 1536)?,
         eps: audio.get("rms_norm_eps")?.unwrap_or(EPS),
         clamps: audio.get("use_clipped_linears")?.unwrap_or(true),

@@ -6,9 +6,9 @@ use super::{TowerFiles, are_sane, beside, is_positive};
 use crate::gguf::{self, Metadata};
 use crate::{Error, Fields, Result};
 
-const MOST_PIXELS: usize = 1 << 26;
+const MAX_PIXELS: usize = 1 << 26;
 /// Along a picture's side. SmolVLM has 4.
-const MOST_TILES: usize = 64;
+const MAX_TILES: usize = 64;
 const GELU: &str = "gelu_pytorch_tanh";
 const BICUBIC: u8 = 3;
 const LANCZOS: u8 = 1;
@@ -304,22 +304,19 @@ impl VisionConfig {
             && self.levels.as_flattened().iter().all(|value| value.is_finite())
             && match self.family {
                 VisionFamily::Qwen3_5 { positions, frames, pixels: [least, most] } => {
-                    are_sane(&[positions, frames])
-                        && head_dim % 4 == 0
-                        && least <= most
-                        && most <= MOST_PIXELS
+                    are_sane(&[positions, frames]) && head_dim % 4 == 0 && least <= most && most <= MAX_PIXELS
                 }
                 VisionFamily::Gemma4 { positions, most_rows, rope_theta, .. } => {
                     are_sane(&[positions, most_rows])
                         && is_positive(rope_theta)
                         && head_dim % 4 == 0
-                        && most_rows * (patch * merge).pow(2) <= MOST_PIXELS
+                        && most_rows * (patch * merge).pow(2) <= MAX_PIXELS
                 }
                 VisionFamily::Idefics3 { tile, longest_side, .. } => {
                     are_sane(&[longest_side])
                         && (patch..=4096).contains(&tile)
                         && tile / patch % merge == 0
-                        && longest_side <= MOST_TILES * tile
+                        && longest_side <= MAX_TILES * tile
                 }
             };
         match is_sound {

@@ -1,4 +1,4 @@
-//! Tensors whose place comes with each dispatch. `kernels/arrays.wgsl` is the other side.
+//! Tensors whose place comes with each dispatch. `kernels/include/arrays.wgsl` is the other side.
 
 use minijinja::{Value, context};
 use pewter_graph::{DType, Result, Rows, Shape, Tensor};
@@ -206,11 +206,11 @@ impl Lowering<'_> {
     /// `tensor`, broadcast to `rank` dimensions.
     pub(super) fn array(&mut self, name: &'static str, tensor: Tensor, rank: usize) -> Result<Array> {
         let (info, mut strides) = (self.graph.info(tensor), self.graph.strides_as(tensor, rank));
-        let (resource, offset) = match self.graph.weight(tensor) {
+        let (resource, offset) = match self.graph.weight(self.graph.root(tensor)) {
             Some(weight) => {
                 let mut words = vec![0u32; weight.byte_len().div_ceil(4)];
                 weight.read_rows(0, &mut bytemuck::cast_slice_mut(&mut words)[..weight.byte_len()])?;
-                (self.words(words), 0)
+                (self.words(words), info.offset)
             }
             None => {
                 let Operand { resource, offset, stride } = self.operand(tensor);

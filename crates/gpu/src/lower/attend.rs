@@ -12,8 +12,8 @@ use crate::{Matrices, Tier};
 
 /// Result elements in each span of the portable kernel.
 const SPAN: usize = 64;
-/// Result elements in a workgroup of the kernel for lone queries.
-const LONE_COLUMNS: usize = 128;
+/// Result elements in a workgroup of the kernel for decode queries.
+const DECODE_COLUMNS: usize = 128;
 /// The matrix kernel keeps whole heads in registers.
 pub const LARGEST_MATRIX_HEAD: usize = 128;
 
@@ -47,7 +47,7 @@ impl Lowering<'_> {
         let small_groups = self.target.tuning.small_groups;
         let (template, tile, parts, constants) = match caps.matrices().filter(|_| suited) {
             _ if queries <= FEW_ROWS => {
-                ("attend_lone", 1, value_size.div_ceil(LONE_COLUMNS), context! { threads => 256 })
+                ("attend_decode", 1, value_size.div_ceil(DECODE_COLUMNS), context! { threads => 256 })
             }
             Some(matrices) => {
                 let rows = if small_groups { matrices.side } else { matrices.width.min(16) };
@@ -71,7 +71,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// For `kernels/flash.wgsl`, with `rows` of a workgroup's `tile` queries in each subgroup.
+    /// For `kernels/attention/flash.wgsl`, with `rows` of a workgroup's `tile` queries in each subgroup.
     pub(super) fn flash(
         &self,
         Matrices { side, width }: Matrices,

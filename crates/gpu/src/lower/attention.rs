@@ -1,4 +1,4 @@
-//! Attention over KV pages: of tiles of a long segment's tokens, and of lone tokens.
+//! Attention over KV pages: of tiles of a long segment's tokens, and of decode tokens.
 
 use std::f32::consts::LOG2_E;
 
@@ -12,15 +12,15 @@ use crate::dispatch::{Resource, Work};
 use crate::fuse::Attention;
 use crate::shader::float;
 use crate::step_data::{StepSizes, TILE_TOKENS, WHOLE_PORTION};
-use crate::tuning::{Occasion, distinct};
+use crate::tuning::{Workload, distinct};
 use crate::{Matrices, Tier};
 
 const THREADS: usize = 256;
 /// Heads that one workgroup can score against a page, times their size, within its registers.
-const MOST_QUERY_ELEMENTS: usize = 512;
+const MAX_QUERY_ELEMENTS: usize = 512;
 /// Splitting a token's pages costs a second dispatch, which only a longer context repays.
 const UNSPLIT_PAGES: usize = 4;
-const MOST_SPLITS: usize = 128;
+const MAX_SPLITS: usize = 128;
 
 /// What the kernels have in common.
 struct Shared {
@@ -87,21 +87,21 @@ impl Lowering<'_> {
     }
 
     fn attend_alone(&mut self, attention: &Attention, shared: &Shared) -> Result<()> {
-        self.begin("attention_lone");
+        self.begin("attention_decode");
         let (tuning, rows, heads) = (&self.target.tuning, shared.rows, shared.heads);
         let State { kv_heads, head_dim, dtype, .. } = shared.state;
-        let most = (MOST_QUERY_ELEMENTS / head_dim).min(if tuning.compact { 2 } else { 4 });
+        let most = (MAX_QUERY_ELEMENTS / head_dim).min(if tuning.compact { 2 } else { 4 });
         let together = (1..=most).rev().find(|&count| (heads / kv_heads).is_multiple_of(count)).unwrap_or(1);
-        let splits_for = |groups: usize| (groups * together / heads).clamp(3, MOST_SPLITS);
+        let splits_for = |groups: usize| (groups * together / heads).clamp(3, MAX_SPLITS);
         let options = distinct([4, 2, 3, 6, 8].map(|halves| splits_for(halves * tuning.busy_groups / 2)));
         let within = attention.window.map_or(String::new(), |window| format!(" within {window}"));
         let detail = format!("attention {heads}/{kv_heads} of {head_dim} in {dtype}{within}");
-        let most_splits = self.choose(&detail, Occasion::LongContext, options);
-        // `kernels/lone.wgsl` works out the same for each query.
+        let most_splits = self.choose(&detail, Workload::LongContext, options);
+        // `kernels/attention/decode.wgsl` works out the same for each query.
         let most_pages = attention.window.map_or(usize::MAX, |window| window.div_ceil(PAGE_TOKENS) + 1);
-        let splits = move |step: &StepSizes| match step.queries(rows).lone_pages.min(most_pages) {
+        let splits = move |step: &StepSizes| match step.queries(rows).decode_pages.min(most_pages) {
             ..=UNSPLIT_PAGES => 1,
-            pages => (step.queries(rows).lone_portion * most_splits / WHOLE_PORTION).clamp(1, pages),
+            pages => (step.queries(rows).decode_portion * most_splits / WHOLE_PORTION).clamp(1, pages),
         };
         let constants = context! {
             threads => THREADS,
@@ -124,14 +124,14 @@ impl Lowering<'_> {
         // that share keys are scored together. Both give the same bits.
         let busy_groups = tuning.busy_groups;
         let heads_in = move |step: &StepSizes| {
-            let (queries, splits) = (step.queries(rows).lone, splits(step));
+            let (queries, splits) = (step.queries(rows).decode, splits(step));
             if heads * queries * splits > busy_groups || queries.min(splits) > 1 { together } else { 1 }
         };
         for count in distinct([1, together]) {
             let constants = context! { together => count, jobs => jobs.clone(), ..constants.clone() };
-            self.emit("attention_lone", "", bindings.clone(), constants, move |step| {
+            self.emit("attention_decode", "", bindings.clone(), constants, move |step| {
                 [
-                    step.queries(rows).lone,
+                    step.queries(rows).decode,
                     heads / count,
                     if heads_in(step) == count { splits(step) } else { 0 },
                 ]
@@ -140,7 +140,7 @@ impl Lowering<'_> {
         }
         let bindings = Bindings::new().read("partials", partials).write("out", shared.out);
         self.emit("attention_merge", "", bindings, constants, move |step| {
-            [step.queries(rows).lone, heads, usize::from(splits(step) > 1)]
+            [step.queries(rows).decode, heads, usize::from(splits(step) > 1)]
         });
         Ok(())
     }

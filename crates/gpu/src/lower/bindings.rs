@@ -42,7 +42,7 @@ impl Bindings {
         let resource = resource.into();
         self.buffers.push(Binding { name: name.into(), resource, written });
         let shared =
-            |binding: &Binding| binding.resource == resource && matches!(resource, Resource::Outside(_));
+            |binding: &Binding| binding.resource == resource && matches!(resource, Resource::External(_));
         if self.buffers.iter().any(|binding| shared(binding) && binding.written) {
             self.buffers.iter_mut().for_each(|binding| binding.written |= shared(binding));
         }

@@ -21,7 +21,7 @@ impl Lowering<'_> {
         let [qkv, z, a, b, out] = [op.qkv, op.z, op.a, op.b, out].map(|tensor| self.operand(tensor));
         let constants = context! {
             qkv, z, a, b, out, heads, key_heads, size,
-            taps => convolution.columns(),
+            kernel_size => convolution.columns(),
             tiled => op.tiled,
             eps => float(op.eps),
             length_eps => float(Delta::LENGTH_EPS),
@@ -58,11 +58,11 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// As `kernels/delta.wgsl` describes them.
+    /// As `kernels/recurrent/delta.wgsl` describes them.
     fn delta_weights(&mut self, op: &Delta) -> Result<Resource> {
         let values = |tensor| self.weight(tensor)?.to_f32();
-        let (by_channel, taps) = (values(op.convolution)?, self.weight(op.convolution)?.columns());
-        let by_tap = (0..taps).flat_map(|tap| by_channel[tap..].iter().step_by(taps).copied());
+        let (by_channel, kernel_size) = (values(op.convolution)?, self.weight(op.convolution)?.columns());
+        let by_tap = (0..kernel_size).flat_map(|tap| by_channel[tap..].iter().step_by(kernel_size).copied());
         let by_head = values(op.rate)?
             .into_iter()
             .zip(values(op.a_bias)?)

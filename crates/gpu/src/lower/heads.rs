@@ -34,7 +34,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// For `kernels/cache.wgsl`.
+    /// For `kernels/attention/cache.wgsl`.
     pub(super) fn describe_cache(&self, state: StateId) -> Result<Value> {
         let state @ State { kv_heads, head_dim, dtype, .. } = self.graph.states()[state.index()];
         if head_dim > LARGEST_CACHED_HEAD {
@@ -45,7 +45,7 @@ impl Lowering<'_> {
         Ok(context! { kv_heads, head_dim, quantized => dtype.is_quantized(), ring => state.slot_units() })
     }
 
-    /// For `kernels/head_jobs.wgsl`, but for the pools. With `to_queries`, no activation is written.
+    /// For `kernels/attention/head_jobs.wgsl`, but for the pools. With `to_queries`, no activation is written.
     pub(super) fn bind_head_jobs(
         &mut self,
         mut bindings: Bindings,

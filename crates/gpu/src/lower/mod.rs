@@ -5,9 +5,9 @@ mod attend;
 mod attention;
 mod bindings;
 mod delta;
-mod gemm;
 mod heads;
 mod linear;
+mod matmul;
 mod norms;
 mod rows;
 mod sample;
@@ -26,12 +26,12 @@ use pewter_graph::{
 use serde::Serialize;
 
 use self::bindings::Bindings;
-use crate::dispatch::{Constant, Dispatch, LEAST_GROUPS, Lowered, MOST_WORDS, Resource, Word, Work};
+use crate::dispatch::{Constant, Dispatch, Lowered, MAX_WORDS, MIN_GROUPS, Resource, Word, Work};
 use crate::fuse::{Group, fuse};
 use crate::layout::Layout;
 use crate::shader::Kernel;
 use crate::step_data::StepSizes;
-use crate::tuning::{Occasion, Question};
+use crate::tuning::{Tunable, Workload};
 use crate::{Caps, Footprint, Tier, Tuning};
 
 /// Everything that the choice of kernels depends on.
@@ -75,7 +75,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
         target,
         dispatches: Vec::new(),
         constants: Vec::new(),
-        questions: Vec::new(),
+        tunables: Vec::new(),
         matrices: HashMap::new(),
         values: vec![None; graph.tensor_count()],
         moved: HashMap::new(),
@@ -124,7 +124,7 @@ struct Lowering<'a> {
     target: &'a Target,
     dispatches: Vec<Dispatch>,
     constants: Vec<Constant>,
-    questions: Vec<Question>,
+    tunables: Vec<Tunable>,
     /// The constant that holds a weight from some row on.
     matrices: HashMap<(Tensor, usize), usize>,
     /// Rows and bytes in a row: first for the graph's tensors that need memory, then for scratch.
@@ -186,11 +186,11 @@ impl<'a> Lowering<'a> {
     }
 
     /// One of `options`, of which there is at least one, for the kernel of `subject`.
-    fn choose<T: ToString>(&mut self, subject: &str, occasion: Occasion, mut options: Vec<T>) -> T {
+    fn choose<T: ToString>(&mut self, subject: &str, workload: Workload, mut options: Vec<T>) -> T {
         let names = options.iter().map(T::to_string).collect();
-        let question = Question::new(subject, occasion, names, self.nodes.clone());
-        let answer = self.target.tuning.answer(&question);
-        self.questions.extend((options.len() > 1).then_some(question));
+        let tunable = Tunable::new(subject, workload, names, self.nodes.clone());
+        let answer = self.target.tuning.answer(&tunable);
+        self.tunables.extend((options.len() > 1).then_some(tunable));
         options.swap_remove(answer)
     }
 
@@ -205,7 +205,7 @@ impl<'a> Lowering<'a> {
         }
         let whole = self.graph.info(root);
         let resource = match whole.origin {
-            Origin::Outside(slot) => Resource::Outside(slot),
+            Origin::External(slot) => Resource::External(slot),
             _ => {
                 self.values[root.index()] = Some((whole.shape.rows, whole.row_bytes()));
                 Resource::Value(root.index())
@@ -249,7 +249,7 @@ impl<'a> Lowering<'a> {
         self.target.pieces(self.weight(tensor)?)
     }
 
-    /// Binds one of a matrix's pieces as `matrix` in `kernels/weights.wgsl` expects.
+    /// Binds one of a matrix's pieces as `matrix` in `kernels/linear/weights.wgsl` expects.
     fn bind_matrix(
         &mut self,
         bindings: Bindings,
@@ -281,7 +281,7 @@ impl<'a> Lowering<'a> {
         let slots: BTreeMap<&str, Value> = (bindings.iter().enumerate())
             .map(|(slot, binding)| (binding.name.as_str(), context! { slot, written => binding.written }))
             .collect();
-        debug_assert!(params.len() <= MOST_WORDS, "{template} has {} parameters", params.len());
+        debug_assert!(params.len() <= MAX_WORDS, "{template} has {} parameters", params.len());
         let declare = |(name, word): &(String, Word)| {
             format!("{name}: {}", if matches!(word, Word::Float(_)) { "f32" } else { "u32" })
         };
@@ -306,7 +306,7 @@ impl<'a> Lowering<'a> {
             params: params.into_iter().map(|(_, word)| word).collect(),
             grid: Box::new(grid),
             work: Work::Slight,
-            least_groups: LEAST_GROUPS,
+            least_groups: MIN_GROUPS,
         });
         &mut self.dispatches[index]
     }
@@ -330,7 +330,7 @@ impl<'a> Lowering<'a> {
             }
         }
         graph.outputs().iter().for_each(|output| touch(output.index(), 0, usize::MAX));
-        let Self { dispatches, constants, questions, .. } = self;
-        Lowered { dispatches, constants, plan: MemoryPlan::new(&lifetimes), questions }
+        let Self { dispatches, constants, tunables, .. } = self;
+        Lowered { dispatches, constants, plan: MemoryPlan::new(&lifetimes), tunables }
     }
 }

@@ -10,5 +10,5 @@ fn matrices_of_16_have_no_more_options_than_tests_try() {
     caps.workgroup_memory_bytes = 48 << 10;
     let (tuning, matrices) = (Tuning::for_device(&caps), crate::Matrices { side: 16, width: 32 });
     let tiles = |rows| tuning.tiles(&caps, matrices, rows, 4096).len();
-    assert_eq!((1..=512).map(tiles).max(), Some(Tuning::MOST_OPTIONS));
+    assert_eq!((1..=512).map(tiles).max(), Some(Tuning::MAX_OPTIONS));
 }

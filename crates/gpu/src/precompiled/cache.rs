@@ -11,7 +11,7 @@ use crate::device::Reporter;
 /// Starts the file's first line, which ends with the checksum of all that follows it.
 const SIGNATURE: &str = "pewter-pipeline-cache 1";
 /// A driver never drops an entry, so a cache that outgrows this starts afresh.
-const MOST_BYTES: usize = 64 << 20;
+const MAX_BYTES: usize = 64 << 20;
 
 pub struct Cache {
     pub raw: wgpu::PipelineCache,
@@ -55,7 +55,7 @@ fn header(data: &[u8]) -> String {
 impl CacheFile {
     /// Also gives the driver's data, if the file is sound.
     fn open(path: PathBuf) -> (Self, Option<Vec<u8>>) {
-        let bytes = read(&path, MOST_BYTES).unwrap_or_default();
+        let bytes = read(&path, MAX_BYTES).unwrap_or_default();
         let parts = bytes.split_at_checked(header(&[]).len());
         let sound = parts.filter(|(first, data)| *first == header(data).as_bytes());
         let first = sound.map(|(first, _)| String::from_utf8_lossy(first).into_owned());
@@ -67,7 +67,7 @@ impl CacheFile {
         if new == *old {
             return Ok(());
         }
-        if new.len() + data.len() > MOST_BYTES {
+        if new.len() + data.len() > MAX_BYTES {
             return fs::remove_file(&self.path);
         }
         CACHE_FILES.replace(&self.path, &[new.as_bytes(), data].concat())?;
@@ -102,7 +102,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (file, _) = CacheFile::open(folder.path().join("cache.bin"));
         file.save(b"small").unwrap();
-        file.save(&vec![0; MOST_BYTES]).unwrap();
+        file.save(&vec![0; MAX_BYTES]).unwrap();
         assert_eq!(folder.path().read_dir().unwrap().count(), 0);
     }
 }

@@ -10,7 +10,7 @@ use super::{checksum, read};
 use crate::device::Reporter;
 use crate::{Api, Gpu};
 
-const MOST_BYTES: usize = 256 << 20;
+const MAX_BYTES: usize = 256 << 20;
 
 pub struct Library {
     path: PathBuf,
@@ -192,7 +192,7 @@ impl Library {
 
 fn read_part(path: &Path) -> Result<Vec<u8>, String> {
     let name = path.file_name().unwrap_or_default();
-    read(path, MOST_BYTES).map_err(|error| format!("{name:?} cannot be read: {error}"))
+    read(path, MAX_BYTES).map_err(|error| format!("{name:?} cannot be read: {error}"))
 }
 
 impl Gpu {

@@ -8,12 +8,13 @@ use memmap2::MmapRaw;
 use pewter_graph::{Error, Result, Storage, Weight, ensure};
 
 use crate::constants::Constants;
-use crate::device::{Claim, Device, STORAGE_USAGE};
+use crate::device::{Device, STORAGE_USAGE};
 use crate::dispatch::Constant;
 use crate::layout::Layout;
 use crate::residency::Wired;
-use crate::upload::Stock;
+use crate::upload::StagingPool;
 use crate::{Event, Gpu, native};
+use pewter_graph::Claim;
 
 /// Clones share it. It is freed when they are gone and the work that uses it has run.
 #[derive(Clone)]
@@ -64,7 +65,7 @@ impl Buffer {
         if bytes as u64 > gpu.caps().max_binding_bytes {
             raw()?;
         }
-        let claim = Claim::new(&gpu.device, bytes as u64)?;
+        let claim = gpu.device.ledger.claim(bytes as u64)?;
         Ok(Self::of(gpu, raw()?, bytes, Backing::Device, Some(claim.into())))
     }
 
@@ -73,7 +74,7 @@ impl Buffer {
         let Some(alignment) = gpu.caps().wraps().filter(|_| !gpu.device.faults.strike(Event::Wrap)) else {
             return Ok(None);
         };
-        let claim = Claim::new(&gpu.device, bytes as u64)?;
+        let claim = gpu.device.ledger.claim(bytes as u64)?;
         let pages = memmap2::MmapMut::map_anon(bytes.next_multiple_of(alignment)).map(MmapRaw::from);
         let pages =
             pages.map_err(|error| Error::OutOfMemory(format!("cannot map a tensor: {error}; use less")))?;
@@ -163,15 +164,15 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    pub(super) fn new(gpu: &Gpu, weight: &Weight, stock: &mut Stock) -> Result<Self> {
+    pub(super) fn new(gpu: &Gpu, weight: &Weight, staging: &mut StagingPool) -> Result<Self> {
         let (pieces, mut constants) = (gpu.target.pieces(weight)?, Vec::new());
         for rows in &pieces {
             let piece = weight.slice_rows(rows.clone())?;
             let layout = Layout::new(&piece, gpu.target.tuning.repack);
             Constant::push_matrix(&mut constants, piece, layout);
         }
-        let claim = Arc::new(Claim::new(&gpu.device, weight.byte_len() as u64)?);
-        let Constants { buffers, first_origin, mappings } = Constants::new(&gpu.device, &constants, stock)?;
+        let claim = Arc::new(gpu.device.ledger.claim(weight.byte_len() as u64)?);
+        let Constants { buffers, first_origin, mappings } = Constants::new(&gpu.device, &constants, staging)?;
         let keep = |raw: wgpu::Buffer| {
             let bytes = raw.size() as usize;
             Buffer::of(gpu, raw, bytes, Backing::Weights(mappings.clone()), Some(claim.clone()))

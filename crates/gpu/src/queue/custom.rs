@@ -7,7 +7,7 @@ use pewter_graph::{Error, Result, ensure};
 use super::Buffer;
 use crate::Gpu;
 use crate::compiler::{Interface, Pipeline, Slot};
-use crate::dispatch::{MOST_GROUPS, MOST_WORDS};
+use crate::dispatch::{MAX_GROUPS, MAX_WORDS};
 
 pub struct CustomKernel {
     name: String,
@@ -62,8 +62,8 @@ impl CustomKernel {
             params.len()
         );
         ensure!(
-            groups.iter().all(|&count| (1..=MOST_GROUPS).contains(&(count as usize))),
-            "cannot start {groups:?} workgroups; each count must be from 1 to {MOST_GROUPS}"
+            groups.iter().all(|&count| (1..=MAX_GROUPS).contains(&(count as usize))),
+            "cannot start {groups:?} workgroups; each count must be from 1 to {MAX_GROUPS}"
         );
         let argument = |slot: &Slot| &arguments[slot.binding as usize];
         for slot @ &Slot { binding, written, least_bytes } in slots {
@@ -115,9 +115,9 @@ fn reflect(wgsl: &str, entry_point: &str) -> Result<(Interface, usize)> {
             (AddressSpace::Immediate, _) => {
                 interface.param_words = bytes.div_ceil(4) as usize;
                 ensure!(
-                    interface.param_words <= MOST_WORDS,
+                    interface.param_words <= MAX_WORDS,
                     "{name} has {bytes} bytes, but parameters end at {}",
-                    4 * MOST_WORDS
+                    4 * MAX_WORDS
                 );
             }
             (_, Some(_)) => {

@@ -15,19 +15,19 @@ pub use self::buffer::{Buffer, Matrix};
 pub use self::custom::{Argument, CustomKernel};
 pub use self::plan::Plan;
 use self::staging::{Downloads, Uploads};
+use crate::budget::QueueBudget;
 use crate::compiler::Pipeline;
 use crate::device::Device;
 use crate::dispatch::{Resource, Slice};
 use crate::fence::{Fence, FenceLog};
-use crate::pace::QueuePace;
 use crate::step_data::StepSizes;
-use crate::upload::Stock;
+use crate::upload::StagingPool;
 use crate::{Event, Gpu};
 
 /// Those of freed buffers are never asked for again, so the cache starts afresh at this size.
-const MOST_BIND_GROUPS: usize = 16 << 10;
+const MAX_BIND_GROUPS: usize = 16 << 10;
 /// Runs of dispatches or of copies in one submission. Each may take an entry of the fence log.
-const MOST_RUNS: usize = FenceLog::ENTRIES / 2;
+const MAX_RUNS: usize = FenceLog::ENTRIES / 2;
 /// A dispatch takes at least as long as this many multiplications on a slow GPU.
 const DISPATCH_WORK: f64 = 1e5;
 
@@ -44,11 +44,11 @@ pub struct Queue {
     uploads: Uploads,
     downloads: Downloads,
     /// For weights.
-    stock: Stock,
+    staging: StagingPool,
     /// Zeros, for kernels that have no step.
     step_data: wgpu::Buffer,
     fence: Fence,
-    pace: QueuePace,
+    budget: QueueBudget,
     /// After work has failed, no buffer's contents can be trusted.
     failure: Option<Error>,
     dispatches: u64,
@@ -81,8 +81,8 @@ impl Queue {
             scratch: Vec::new(),
             uploads: Uploads::default(),
             downloads: Downloads::default(),
-            stock: Stock::default(),
-            pace: QueuePace::default(),
+            staging: StagingPool::default(),
+            budget: QueueBudget::default(),
             failure: None,
             dispatches: 0,
             submissions: 0,
@@ -101,7 +101,7 @@ impl Queue {
     /// Of its scratch and staging buffers.
     pub fn held_bytes(&self) -> u64 {
         let scratch: usize = self.scratch.iter().map(Buffer::bytes).sum();
-        scratch as u64 + self.uploads.held_bytes() + self.downloads.held_bytes() + self.stock.held_bytes()
+        scratch as u64 + self.uploads.held_bytes() + self.downloads.held_bytes() + self.staging.held_bytes()
     }
 
     pub fn ensure_alive(&self) -> Result<()> {
@@ -109,10 +109,10 @@ impl Queue {
     }
 
     pub fn upload(&mut self, weight: &Weight) -> Result<Matrix> {
-        Matrix::new(&self.gpu, weight, &mut self.stock)
+        Matrix::new(&self.gpu, weight, &mut self.staging)
     }
 
-    /// Each of the plan's outside tensors lies within the buffer of its slot, and `matrix` is for its
+    /// Each of the plan's external tensors lies within the buffer of its slot, and `matrix` is for its
     /// weight. If this fails for lack of memory, nothing was queued.
     pub fn run(&mut self, plan: &Plan, slots: &[&Buffer], matrix: Option<&Matrix>) -> Result<()> {
         // wgpu would refuse the whole submission.
@@ -135,7 +135,7 @@ impl Queue {
             let entries = dispatch.bindings.iter().zip(0..).map(|(binding, number)| {
                 let buffer = match binding.resource {
                     Resource::StepData => return Ok((number, None, None)),
-                    Resource::Outside(slot) => slots.get(slot).copied(),
+                    Resource::External(slot) => slots.get(slot).copied(),
                     Resource::Constant(index) => matrix.and_then(|matrix| matrix.buffers.get(index)),
                     Resource::Value(value) => plan.scratch.buffer_of(value).map(|index| &scratch[index]),
                     _ => None,
@@ -145,7 +145,7 @@ impl Queue {
             });
             let entries: Vec<Entry> = entries.collect::<Result<_>>()?;
             let group = self.bind(pipeline, &entries)?;
-            commands.push((pipeline, group, entries, dispatch.slices(&step, self.pace.most_work())?));
+            commands.push((pipeline, group, entries, dispatch.slices(&step, self.budget.most_work())?));
         }
         for (dispatch, (pipeline, group, entries, slices)) in plan.dispatches.iter().zip(commands) {
             let started = self.times.is_some().then(|| self.wait().map(|()| Instant::now())).transpose()?;
@@ -191,15 +191,15 @@ impl Queue {
             let is_dispatch = |command: &Command| matches!(command, Command::Dispatch(..));
             let runs = Vec::from_iter(queue.pending.chunk_by(|a, b| is_dispatch(a) == is_dispatch(b)));
             let (device, fence) = (&queue.gpu.device, &mut queue.fence);
-            queue.pace.submitted(queue.pending_work);
+            queue.budget.submitted(queue.pending_work);
             queue.uploads.hand_over(|| {
                 let mut submit = |runs: &[&[Command]]| {
                     queue.submissions += 1;
                     let record = |log: &mut _, encoder: &mut _| encode(device, (fence, log), runs, encoder);
                     device.fence_log().submit(device, runs.len(), record)
                 };
-                let (earlier, last) = runs.split_at((runs.len() - 1) / MOST_RUNS * MOST_RUNS);
-                earlier.chunks(MOST_RUNS).try_for_each(|runs| submit(runs).map(drop))?;
+                let (earlier, last) = runs.split_at((runs.len() - 1) / MAX_RUNS * MAX_RUNS);
+                earlier.chunks(MAX_RUNS).try_for_each(|runs| submit(runs).map(drop))?;
                 submit(last)
             })
         });
@@ -226,7 +226,7 @@ impl Queue {
     /// The same, and frees its own buffers until they are needed again.
     pub fn release(&mut self) -> Result<()> {
         self.let_go()?;
-        (self.scratch, self.uploads, self.downloads, self.stock) = Default::default();
+        (self.scratch, self.uploads, self.downloads, self.staging) = Default::default();
         self.let_go()
     }
 
@@ -235,7 +235,7 @@ impl Queue {
         let device = &self.gpu.device;
         device.fence_log().verify(device)?;
         device.wait_for(None)?;
-        self.pace.finished(start.elapsed());
+        self.budget.finished(start.elapsed());
         Ok(())
     }
 
@@ -278,7 +278,7 @@ impl Queue {
         let descriptor = wgpu::BindGroupDescriptor { label: None, layout, entries: &entries };
         let group =
             device.reporter.guarded("binding tensors", || Ok(device.raw.create_bind_group(&descriptor)))?;
-        if self.bind_groups.len() == MOST_BIND_GROUPS {
+        if self.bind_groups.len() == MAX_BIND_GROUPS {
             self.bind_groups.clear();
         }
         Ok(self.bind_groups.entry(key).or_insert(group).clone())
@@ -292,7 +292,7 @@ impl Queue {
         slice: Slice,
     ) -> Result<()> {
         let work = slice.work + DISPATCH_WORK;
-        if self.pending_work > 0.0 && self.pending_work + work > self.pace.most_work() {
+        if self.pending_work > 0.0 && self.pending_work + work > self.budget.most_work() {
             self.submit()?;
         }
         self.pending_work += work;

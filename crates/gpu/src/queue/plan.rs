@@ -9,7 +9,7 @@ use crate::dispatch::{Constant, Dispatch, Lowered};
 use crate::lower::lower;
 use crate::step_data::StepSizes;
 
-/// A graph over outside tensors and at most one weight, lowered once for any buffers and any matrix.
+/// A graph over external tensors and at most one weight, lowered once for any buffers and any matrix.
 pub struct Plan {
     pub(super) dispatches: Vec<Dispatch>,
     pub(super) scratch: MemoryPlan,

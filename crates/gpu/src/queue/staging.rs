@@ -78,7 +78,7 @@ impl Uploads {
 pub struct Downloads(Option<wgpu::Buffer>);
 
 impl Downloads {
-    pub const MOST_BYTES: usize = STAGING_BYTES;
+    pub const MAX_BYTES: usize = STAGING_BYTES;
 
     pub fn held_bytes(&self) -> u64 {
         self.0.as_ref().map_or(0, wgpu::Buffer::size)

@@ -47,7 +47,7 @@ impl Queue {
     /// Waits for all work before it.
     pub fn read(&mut self, buffer: &Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
         self.check_range(buffer, offset, out.len())?;
-        let (skipped, piece_bytes) = (offset % COPY_ALIGNMENT, Downloads::MOST_BYTES - COPY_ALIGNMENT);
+        let (skipped, piece_bytes) = (offset % COPY_ALIGNMENT, Downloads::MAX_BYTES - COPY_ALIGNMENT);
         for (piece, start) in out.chunks_mut(piece_bytes).zip((offset - skipped..).step_by(piece_bytes)) {
             let len = (skipped + piece.len()).next_multiple_of(COPY_ALIGNMENT) as u64;
             let staging = self.downloads.with_room(&self.gpu.device, len as usize)?;

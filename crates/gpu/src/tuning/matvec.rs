@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::{FEW_ROWS, Tuning, distinct};
-use crate::adapter::LEAST_WORKGROUP_MEMORY;
+use crate::adapter::MIN_WORKGROUP_MEMORY;
 
 /// Units of input that a workgroup holds at once, within about 24 KiB.
 const STAGED_INT8_UNITS: usize = 512;
@@ -110,7 +110,7 @@ impl Matvec {
             let ahead = !in_registers;
             let mut shape =
                 MatvecShape { threads, team_rows, depth: 1, inputs, in_registers, ahead, ..single };
-            while self.workgroup_bytes(shape) > LEAST_WORKGROUP_MEMORY {
+            while self.workgroup_bytes(shape) > MIN_WORKGROUP_MEMORY {
                 shape.inputs /= 2;
             }
             shape

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use pewter_graph::{Error, Graph, Result};
 
-use super::Question;
+use super::Tunable;
 use super::stopwatch::{Entrant, Stopwatch};
 use crate::compiler::Compiler;
 use crate::lower::lower;
 use crate::{Gpu, Target};
 
 /// An option must be this much faster than the rule of thumb to replace it, or noise would decide.
-const LEAST_GAIN: f64 = 1.02;
+const MIN_GAIN: f64 = 1.02;
 /// Of the time. Timing a kernel takes far less than compiling it.
 const COMPILING_SHARE: f64 = 0.75;
 
@@ -22,7 +22,7 @@ const COMPILING_SHARE: f64 = 0.75;
 pub struct Measured {
     /// For [`crate::Tuning::choices`].
     pub choices: BTreeMap<String, String>,
-    /// No question was left for lack of time.
+    /// No tunable was left for lack of time.
     pub complete: bool,
 }
 
@@ -31,22 +31,22 @@ impl Gpu {
     pub fn measure(&self, graph: &Graph, budget: Duration) -> Result<Measured> {
         let started = Instant::now();
         let mut seen = HashSet::new();
-        let mut questions = lower(graph, &self.target)?.questions;
-        questions.retain(|question| seen.insert(question.key.clone()));
-        questions.sort_by_key(|question| question.rank);
-        let questions =
-            Vec::from_iter(questions.iter().filter_map(|question| Some((question, question.piece(graph)?))));
+        let mut tunables = lower(graph, &self.target)?.tunables;
+        tunables.retain(|tunable| seen.insert(tunable.key.clone()));
+        tunables.sort_by_key(|tunable| tunable.rank);
+        let tunables =
+            Vec::from_iter(tunables.iter().filter_map(|tunable| Some((tunable, tunable.piece(graph)?))));
 
         // All compiling comes first, since a GPU that is left idle lowers its clock.
         let compiler = self.device.compiler.for_trials();
         let in_time = || started.elapsed() < budget.mul_f64(COMPILING_SHARE);
-        let compiled = self.compile_options(&compiler, &questions, in_time)?;
+        let compiled = self.compile_options(&compiler, &tunables, in_time)?;
 
         let deadline = budget.max(started.elapsed() + budget.mul_f64(1.0 - COMPILING_SHARE));
         let (mut target, mut stopwatch, mut settled) = (self.target.clone(), Stopwatch::new(&self.device), 0);
-        for (question, piece) in questions[..compiled].iter().take_while(|_| started.elapsed() < deadline) {
-            let Question { key, options, .. } = question;
-            match stopwatch.race(&compiler, &entrants(question, piece, &target)?) {
+        for (tunable, piece) in tunables[..compiled].iter().take_while(|_| started.elapsed() < deadline) {
+            let Tunable { key, options, .. } = tunable;
+            match stopwatch.race(&compiler, &entrants(tunable, piece, &target)?) {
                 Ok(Some(times)) => {
                     tracing::debug!("{key}: {options:?} took {times:?} s");
                     target.tuning.choices.insert(key.clone(), options[winner(&times)].clone());
@@ -57,44 +57,44 @@ impl Gpu {
             }
             settled += 1;
         }
-        Ok(Measured { choices: target.tuning.choices, complete: settled == questions.len() })
+        Ok(Measured { choices: target.tuning.choices, complete: settled == tunables.len() })
     }
 
-    /// Says how many of the questions it got through.
+    /// Says how many of the tunables it got through.
     fn compile_options(
         &self,
         compiler: &Compiler,
-        questions: &[(&Question, Graph)],
+        tunables: &[(&Tunable, Graph)],
         in_time: impl Fn() -> bool,
     ) -> Result<usize> {
         let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        let mut rest = questions;
+        let mut rest = tunables;
         while !rest.is_empty() && in_time() {
             let mut batch = Vec::new();
-            while let Some((question, piece)) =
+            while let Some((tunable, piece)) =
                 (batch.len() < 2 * cores).then(|| rest.split_off_first()).flatten()
             {
-                batch.extend(entrants(question, piece, &self.target)?);
+                batch.extend(entrants(tunable, piece, &self.target)?);
             }
             // An option that fails to compile fails again in its race, at once.
             drop(compiler.pipelines(batch.iter().flat_map(Entrant::dispatches)));
         }
-        Ok(questions.len() - rest.len())
+        Ok(tunables.len() - rest.len())
     }
 }
 
-fn entrants(question: &Question, piece: &Graph, target: &Target) -> Result<Vec<Entrant>> {
+fn entrants(tunable: &Tunable, piece: &Graph, target: &Target) -> Result<Vec<Entrant>> {
     let entrant = |option: &String| {
         let mut target = target.clone();
-        target.tuning.choices.insert(question.key.clone(), option.clone());
-        Ok(Entrant::new(piece, lower(piece, &target)?, question.step))
+        target.tuning.choices.insert(tunable.key.clone(), option.clone());
+        Ok(Entrant::new(piece, lower(piece, &target)?, tunable.step))
     };
-    question.options.iter().map(entrant).collect()
+    tunable.options.iter().map(entrant).collect()
 }
 
 /// The first time is that of the rule of thumb.
 fn winner(times: &[f64]) -> usize {
-    let handicapped = |index: usize| times[index] * if index == 0 { 1.0 } else { LEAST_GAIN };
+    let handicapped = |index: usize| times[index] * if index == 0 { 1.0 } else { MIN_GAIN };
     (0..times.len()).min_by(|&a, &b| handicapped(a).total_cmp(&handicapped(b))).unwrap_or(0)
 }
 

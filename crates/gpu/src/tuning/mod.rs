@@ -44,10 +44,10 @@ pub struct Tuning {
     pub busy_groups: usize,
     /// The same for matrix tiles, each of which fills a whole core.
     pub busy_tiles: usize,
-    /// The option that [`crate::Gpu::measure`] found best for each question. One that is no longer on offer
+    /// The option that [`crate::Gpu::measure`] found best for each tunable. One that is no longer on offer
     /// is passed over.
     pub choices: BTreeMap<String, String>,
-    /// Which option the other questions get, counting round. The first is the rule of thumb.
+    /// Which option the other tunables get, counting round. The first is the rule of thumb.
     pub unmeasured: usize,
     /// Replaces the tile that [`Tuning::gemm_tile`] works out.
     pub gemm: Option<GemmTile>,
@@ -55,7 +55,7 @@ pub struct Tuning {
 
 /// The kind of step that a choice is made for.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Occasion {
+pub(crate) enum Workload {
     OneRow,
     FewRows(usize),
     /// Whether this many rows are still few.
@@ -72,7 +72,7 @@ pub struct TrialStep {
 }
 
 /// A choice that lowering made, and that a measurement could make better.
-pub struct Question {
+pub struct Tunable {
     key: String,
     options: Vec<String>,
     nodes: Range<usize>,
@@ -81,15 +81,15 @@ pub struct Question {
     rank: usize,
 }
 
-impl Question {
-    pub(crate) fn new(subject: &str, occasion: Occasion, options: Vec<String>, nodes: Range<usize>) -> Self {
-        debug_assert!(options.len() <= Tuning::MOST_OPTIONS, "{options:?}");
-        let (what, rows, position, rank) = match occasion {
-            Occasion::OneRow => ("one row".into(), 1, 0, 0),
-            Occasion::LongContext => ("splits".into(), 1, 8191, 2),
-            Occasion::FewRows(rows) => (format!("{rows} rows"), rows, 0, 4),
-            Occasion::Crossover(rows) => ("most rows without tiles".into(), rows, 0, 7),
-            Occasion::Tiles(rows) => {
+impl Tunable {
+    pub(crate) fn new(subject: &str, workload: Workload, options: Vec<String>, nodes: Range<usize>) -> Self {
+        debug_assert!(options.len() <= Tuning::MAX_OPTIONS, "{options:?}");
+        let (what, rows, position, rank) = match workload {
+            Workload::OneRow => ("one row".into(), 1, 0, 0),
+            Workload::LongContext => ("splits".into(), 1, 8191, 2),
+            Workload::FewRows(rows) => (format!("{rows} rows"), rows, 0, 4),
+            Workload::Crossover(rows) => ("most rows without tiles".into(), rows, 0, 7),
+            Workload::Tiles(rows) => {
                 let rank = match rows {
                     ..=16 => 5,
                     17..=32 => 3,
@@ -151,8 +151,8 @@ impl GemmTile {
 }
 
 impl Tuning {
-    /// Of any question. Each takes a compilation to try.
-    pub const MOST_OPTIONS: usize = 8;
+    /// Of any tunable. Each takes a compilation to try.
+    pub const MAX_OPTIONS: usize = 8;
 
     pub fn for_device(caps: &Caps) -> Self {
         let apple = caps.family == Some(Family::Apple7);
@@ -183,7 +183,7 @@ impl Tuning {
     }
 
     /// The index of the option to take.
-    pub(crate) fn answer(&self, Question { key, options, .. }: &Question) -> usize {
+    pub(crate) fn answer(&self, Tunable { key, options, .. }: &Tunable) -> usize {
         let measured =
             self.choices.get(key).and_then(|chosen| options.iter().position(|option| option == chosen));
         measured.unwrap_or(self.unmeasured % options.len())

@@ -9,21 +9,22 @@ use pewter_graph::{Capacity, Graph, PAGE_TOKENS, Result, Segment, Step, Token};
 
 use super::TrialStep;
 use crate::Footprint;
+use crate::budget::SLOWEST_RATE;
 use crate::compiler::Compiler;
-use crate::device::{Claim, Device};
+use crate::device::Device;
 use crate::dispatch::{Constant, Dispatch, Lowered, Resource};
 use crate::fence::Fence;
 use crate::footprint::pool_bytes;
-use crate::pace::SLOWEST_RATE;
 use crate::step_data::{self, StepSizes};
+use pewter_graph::Claim;
 
 /// Weights and pools are repeated up to this size, so that they do not stay in the GPU's cache.
 const WORKING_SET: usize = 128 << 20;
-const MOST_COPIES: usize = 32;
+const MAX_COPIES: usize = 32;
 /// A lap is long enough to dwarf the submission, and a run short enough for the system's watchdog.
 const LAP_SECONDS: f64 = 1e-3;
 const LONGEST_RUN_SECONDS: f64 = 0.05;
-const MOST_RUNS: usize = 128;
+const MAX_RUNS: usize = 128;
 const LAPS: usize = 3;
 /// It is not 0, so that the fence shows whether the step was uploaded.
 const SERIAL: u32 = 1;
@@ -128,7 +129,7 @@ impl<'a> Stopwatch<'a> {
                     *best = if lap < 2 { seconds } else { best.min(seconds) };
                 }
                 if lap < 2 {
-                    runs = ((LAP_SECONDS / least) as usize).clamp(1, MOST_RUNS);
+                    runs = ((LAP_SECONDS / least) as usize).clamp(1, MAX_RUNS);
                 }
                 self.rate = self.rate.max(entrants[0].work() / least);
                 if runs == 1 && lap == 1 && least > 10.0 * LAP_SECONDS {
@@ -150,9 +151,9 @@ impl<'a> Stopwatch<'a> {
         }
         let bytes =
             |cold: bool| needs.values().filter(|need| need.1 == cold).map(|need| need.0).sum::<usize>();
-        let room = WORKING_SET.min((self.device.memory_limit / 4) as usize);
-        let copies = (room / bytes(true).max(1) + 1).min(MOST_COPIES);
-        let claim = Claim::new(self.device, (bytes(false) + copies * bytes(true)) as u64)?;
+        let room = WORKING_SET.min((self.device.ledger.limit() / 4) as usize);
+        let copies = (room / bytes(true).max(1) + 1).min(MAX_COPIES);
+        let claim = self.device.ledger.claim((bytes(false) + copies * bytes(true)) as u64)?;
         let make = |(&resource, &(bytes, cold)): (&Resource, &(usize, bool))| {
             let buffers = (0..if cold { copies } else { 1 }).map(|_| self.device.storage("a timing", bytes));
             Ok((resource, buffers.collect::<Result<_>>()?))

@@ -51,7 +51,7 @@ impl Builder {
     }
 
     pub fn group_norm(&mut self, x: Tensor, groups: usize, norm: Norm) -> Result<Tensor> {
-        let [_, channels, _] = self.dims(x, "a group norm's input", "[batch, channels, places]")?;
+        let [_, channels, _] = self.ranked(x, "a group norm's input", "[batch, channels, places]")?;
         ensure!(
             groups > 0 && channels.is_multiple_of(groups) && norm.centred,
             "cannot split {channels} channels into {groups} equal groups"
@@ -72,7 +72,7 @@ impl Builder {
     pub fn gather(&mut self, table: Tensor, ids: Tensor) -> Result<Tensor> {
         let [_, columns] = match self.info(table).origin {
             Origin::Weight(_) => self.matrix(table)?,
-            _ => self.dims(table, "an embedding table", "[rows, width]")?,
+            _ => self.ranked(table, "an embedding table", "[rows, width]")?,
         };
         let (index, dtype) = (self.info(ids), self.info(table).dtype);
         ensure!(
@@ -96,7 +96,9 @@ impl Builder {
             self.constant(weight)?
         );
         let bias = match bias {
-            Some(bias) if self.constant(bias).is_ok() => Some(self.vector(bias, n)?),
+            Some(bias) if self.constant(bias).is_ok() && self.shape(x).fixed_dims().is_none() => {
+                Some(self.vector(bias, n)?)
+            }
             Some(bias) => {
                 self.check_vector(bias, n, "the bias", "row of the weight")?;
                 Some(self.made_dense(bias)?)
@@ -141,8 +143,8 @@ impl Builder {
         bias: Option<Tensor>,
         window: Window,
     ) -> Result<Tensor> {
-        let input = self.dims(x, "a convolution's input", "[batch, channels, height, width]")?;
-        let filter = self.dims(weight, "a convolution's weight", "[out, in, rows, columns]")?;
+        let input = self.ranked(x, "a convolution's input", "[batch, channels, height, width]")?;
+        let filter = self.ranked(weight, "a convolution's weight", "[out, in, rows, columns]")?;
         let ([batch, channels, _, _], [filters, depth, _, _]) = (input, filter);
         let refuse =
             |why: String| Error::Invalid(format!("cannot convolve {input:?} with {filter:?}: {why}"));
@@ -152,7 +154,7 @@ impl Builder {
         let size = |axis: usize| {
             let Window { stride, before, after } = window;
             let padded = input[2 + axis].saturating_add(before[axis]).saturating_add(after[axis]);
-            if !(1..=Self::MOST_ELEMENTS).contains(&stride[axis]) || padded > Self::MOST_ELEMENTS {
+            if !(1..=Self::MAX_ELEMENTS).contains(&stride[axis]) || padded > Self::MAX_ELEMENTS {
                 return Err(refuse(format!("{window:?} has a stride of 0, or is too large")));
             }
             let room = padded.checked_sub(filter[2 + axis]);
@@ -175,9 +177,9 @@ impl Builder {
         causal: bool,
     ) -> Result<Tensor> {
         const FORM: &str = "[batch, heads, tokens, size]";
-        let [batch, heads, queries, size] = self.dims(q, "q", FORM)?;
-        let [key_batch, kv_heads, keys, key_size] = self.dims(k, "k", FORM)?;
-        let [value_batch, value_heads, values, value_size] = self.dims(v, "v", FORM)?;
+        let [batch, heads, queries, size] = self.ranked(q, "q", FORM)?;
+        let [key_batch, kv_heads, keys, key_size] = self.ranked(k, "k", FORM)?;
+        let [value_batch, value_heads, values, value_size] = self.ranked(v, "v", FORM)?;
         for (what, [first, second], [one, other]) in [
             ("a batch of", ["q", "k"], [batch, key_batch]),
             ("a head size of", ["q", "k"], [size, key_size]),
@@ -203,22 +205,37 @@ impl Builder {
         self.typed_node(Op::Attend { q, k, v, mask, scale, causal }, q, shape)
     }
 
-    /// Causal attention within one sequence of a fixed length, whose operands and result are
-    /// `[tokens, heads, size]`.
-    pub fn attend_rows(&mut self, operands: [Tensor; 3], mask: Option<Tensor>, scale: f32) -> Result<Tensor> {
-        let mut heads_first = operands;
+    /// Attention within one sequence of a fixed length, whose operands and result are `[tokens, heads, size]`.
+    pub fn attend_rows(
+        &mut self,
+        [q, k, v]: [Tensor; 3],
+        mask: Option<Tensor>,
+        scale: f32,
+        causal: bool,
+    ) -> Result<Tensor> {
+        let ([tokens, heads, _], [_, _, size]) = (self.dims(q)?, self.dims(v)?);
+        let result = self.empty(DType::F32, &[tokens, heads, size])?;
+        self.attend_rows_into(result, [q, k, v], mask, scale, causal).map(|()| result)
+    }
+
+    /// The same, with the result in `target` as by [`Builder::store`].
+    pub fn attend_rows_into(
+        &mut self,
+        target: Tensor,
+        [q, k, v]: [Tensor; 3],
+        mask: Option<Tensor>,
+        scale: f32,
+        causal: bool,
+    ) -> Result<()> {
+        let mut heads_first = [q, k, v, target];
         for x in &mut heads_first {
-            let [tokens, heads, size] = self.dims(*x, "an operand of attention", "[tokens, heads, size]")?;
-            let mut view = self.computed(*x)?.clone();
-            view.shape = Shape::fixed(&[1, heads, tokens, size]);
-            view.strides = vec![0, view.strides[1], view.strides[0], view.strides[2]];
-            *x = self.view(*x, view);
+            let [tokens, heads, size] = self.dims(*x)?;
+            let swapped = self.transpose(*x, 0, 1)?;
+            *x = self.reshape_all(swapped, &[1, heads, tokens, size])?;
         }
-        let attended = self.attend(heads_first, mask, scale, true)?;
-        let [_, heads, tokens, size] = self.dims(attended, "attention", "[batch, heads, tokens, size]")?;
-        let mut view = self.info(attended).clone();
-        (view.shape, view.strides) = (Shape::fixed(&[tokens, heads, size]), vec![size, tokens * size, 1]);
-        Ok(self.view(attended, view))
+        let [q, k, v, target] = heads_first;
+        let attended = self.attend([q, k, v], mask, scale, causal)?;
+        self.store(attended, target)
     }
 
     pub fn rotate(&mut self, x: Tensor, cos: Tensor, sin: Tensor, pairs: RopePairs) -> Result<Tensor> {
@@ -244,12 +261,17 @@ impl Builder {
         if self.real(x)?.is_dense() { Ok(x) } else { self.copy(x) }
     }
 
+    /// Of a fixed shape.
+    pub fn dims<const RANK: usize>(&self, x: Tensor) -> Result<[usize; RANK]> {
+        self.ranked(x, "a tensor", &format!("of {RANK} dimensions"))
+    }
+
     fn all_dims(&self, x: Tensor) -> Result<Vec<usize>> {
         let shape = &self.real(x)?.shape;
         shape.fixed_dims().ok_or_else(|| Error::Invalid(format!("expected a fixed shape, found {shape:?}")))
     }
 
-    fn dims<const RANK: usize>(&self, x: Tensor, what: &str, form: &str) -> Result<[usize; RANK]> {
+    fn ranked<const RANK: usize>(&self, x: Tensor, what: &str, form: &str) -> Result<[usize; RANK]> {
         self.all_dims(x)?.try_into().map_err(|dims| Error::Invalid(format!("{what} is {dims:?}, not {form}")))
     }
 

@@ -1,5 +1,6 @@
 mod arrays;
 mod steps;
+mod views;
 
 use crate::{
     DType, Error, Graph, Node, Op, Origin, Result, Rows, Shape, State, Tensor, TensorInfo, Weight, ensure,
@@ -14,12 +15,14 @@ pub struct Builder {
     nodes: Vec<Node>,
     inputs: Vec<Tensor>,
     outputs: Vec<Tensor>,
+    /// The results of [`Builder::empty`].
+    assembled: Vec<Tensor>,
     layer: usize,
 }
 
 impl Builder {
     /// Kernels index with 32 bits, and may look a tile past the end.
-    pub const MOST_ELEMENTS: usize = (1 << 31) - (1 << 16);
+    pub const MAX_ELEMENTS: usize = (1 << 31) - (1 << 16);
 
     pub fn new() -> Self {
         Self::default()
@@ -49,14 +52,19 @@ impl Builder {
 
     /// An f32 tensor that the caller writes.
     pub fn input(&mut self, shape: Shape) -> Tensor {
-        let tensor = self.dense(DType::F32, shape, Origin::Input);
+        self.input_of(DType::F32, shape)
+    }
+
+    /// The same of another type, such as U32 for ids.
+    pub fn input_of(&mut self, dtype: DType, shape: Shape) -> Tensor {
+        let tensor = self.dense(dtype, shape, Origin::Input);
         self.inputs.push(tensor);
         tensor
     }
 
     /// Elements of the memory that the caller binds to `slot` when the graph runs. The caller sees to it
     /// that they lie within that memory.
-    pub fn outside(
+    pub fn external(
         &mut self,
         slot: usize,
         dtype: DType,
@@ -65,7 +73,7 @@ impl Builder {
         offset: usize,
     ) -> Tensor {
         let (shape, strides) = (Shape::fixed(dims), strides.to_vec());
-        self.push(TensorInfo { dtype, shape, strides, offset, origin: Origin::Outside(slot) })
+        self.push(TensorInfo { dtype, shape, strides, offset, origin: Origin::External(slot) })
     }
 
     /// Gives the latest result another type.
@@ -79,23 +87,24 @@ impl Builder {
     /// Whether [`Builder::place`] can have the latest node write `target` directly.
     pub fn can_place(&self, target: Tensor) -> bool {
         let (Some(Node { op, .. }), to) = (self.nodes.last(), self.info(target)) else { return false };
-        let Origin::Outside(slot) = to.origin else { return false };
         let spared = |input: Tensor| {
             let from = self.info(input);
+            let Origin::External(slot) = to.origin else { return self.root(input) != self.root(target) };
             let same = (from.dtype, &from.shape, &from.strides, from.offset)
                 == (to.dtype, &to.shape, &to.strides, to.offset);
-            !matches!(from.origin, Origin::Outside(other) if other == slot) || same && op.may_overwrite(input)
+            !matches!(from.origin, Origin::External(other) if other == slot)
+                || same && op.may_overwrite(input)
         };
         let writable = match op {
             Op::Embed { .. } | Op::Linear { .. } => to.has_dense_rows(),
             Op::Conv2d { .. } => to.is_dense(),
             _ => true,
         };
-        writable && op.inputs().into_iter().all(spared)
+        writable && self.is_target(target) && op.inputs().into_iter().all(spared)
     }
 
-    /// Sends the latest result to the outside tensor `target`, whose elements must be distinct. `result`
-    /// cannot be used afterwards.
+    /// Sends the latest result to `target`, which is external or part of a [`Builder::empty`], and whose elements must
+    /// be distinct. `result` cannot be used afterwards.
     pub fn place(&mut self, result: Tensor, target: Tensor) -> Result<()> {
         let (node, to) = (self.latest(result)?, &self.real(target)?.shape);
         ensure!(self.shape(result) == to, "the result is {:?}, but the output is {to:?}", self.shape(result));
@@ -115,41 +124,6 @@ impl Builder {
         Ok(x)
     }
 
-    /// The same elements with other inner dimensions.
-    pub fn reshape(&mut self, x: Tensor, inner: &[usize]) -> Result<Tensor> {
-        let x = self.with_dense_rows(x)?;
-        let mut view = self.computed(x)?.clone();
-        let shape = Shape::new(view.shape.rows, inner);
-        ensure!(shape.row_len() == view.shape.row_len(), "cannot reshape {:?} to {shape:?}", view.shape);
-        view.strides.splice(1.., shape.dense_strides().split_off(1));
-        view.shape = shape;
-        Ok(self.view(x, view))
-    }
-
-    /// `len` indices from `start` along an inner axis; axis 0 is the rows.
-    pub fn narrow(&mut self, x: Tensor, axis: usize, start: usize, len: usize) -> Result<Tensor> {
-        let mut view = self.computed(x)?.clone();
-        let size = axis.checked_sub(1).and_then(|inner| view.shape.inner.get(inner));
-        ensure!(
-            len > 0 && size.is_some_and(|&size| start.saturating_add(len) <= size),
-            "cannot take {len} from index {start} along axis {axis} of {:?}",
-            view.shape
-        );
-        view.shape.inner[axis - 1] = len;
-        view.offset += start * view.strides[axis];
-        Ok(self.view(x, view))
-    }
-
-    /// Swaps two inner axes.
-    pub fn transpose(&mut self, x: Tensor, a: usize, b: usize) -> Result<Tensor> {
-        let mut view = self.computed(x)?.clone();
-        let inner = 1..=view.shape.inner.len();
-        ensure!(inner.contains(&a) && inner.contains(&b), "cannot swap axes {a} and {b} of {:?}", view.shape);
-        view.shape.inner.swap(a - 1, b - 1);
-        view.strides.swap(a, b);
-        Ok(self.view(x, view))
-    }
-
     fn push(&mut self, info: TensorInfo) -> Tensor {
         self.tensors.push(info);
         Tensor(self.tensors.len() as u32 - 1)
@@ -159,20 +133,13 @@ impl Builder {
         self.push(TensorInfo { dtype, strides: shape.dense_strides(), shape, offset: 0, origin })
     }
 
-    fn view(&mut self, of: Tensor, mut view: TensorInfo) -> Tensor {
-        if !matches!(view.origin, Origin::View(_)) {
-            view.origin = Origin::View(of);
-        }
-        self.push(view)
-    }
-
     fn push_node(&mut self, op: Op, dtype: DType, shape: Shape) -> Result<Tensor> {
         let rows = if let Rows::Fixed(count) = shape.rows { count } else { 1 };
         let count = shape.inner.iter().fold(rows, |count, &dim| count.saturating_mul(dim));
         ensure!(
-            count <= Self::MOST_ELEMENTS,
+            count <= Self::MAX_ELEMENTS,
             "a result of {shape:?} would pass {} elements; work in pieces",
-            Self::MOST_ELEMENTS
+            Self::MAX_ELEMENTS
         );
         let output = self.dense(dtype, shape, Origin::Node);
         self.nodes.push(Node { op, output: Some(output), layer: self.layer });
@@ -206,7 +173,7 @@ impl Builder {
     fn computed(&self, x: Tensor) -> Result<&TensorInfo> {
         let info = self.real(x)?;
         ensure!(
-            !matches!(info.origin, Origin::Weight(_) | Origin::Outside(_)),
+            !matches!(self.info(self.root(x)).origin, Origin::Weight(_) | Origin::External(_)),
             "expected an activation, found {:?} {} {:?}",
             info.origin,
             info.dtype,
@@ -217,7 +184,8 @@ impl Builder {
 
     fn with_dense_rows(&mut self, x: Tensor) -> Result<Tensor> {
         let info = self.real(x)?;
-        if info.has_dense_rows() && !matches!(info.origin, Origin::Weight(_)) { Ok(x) } else { self.copy(x) }
+        let is_weight = matches!(self.info(self.root(x)).origin, Origin::Weight(_));
+        if info.has_dense_rows() && !is_weight { Ok(x) } else { self.copy(x) }
     }
 
     fn constant(&self, tensor: Tensor) -> Result<&Weight> {

@@ -2,18 +2,19 @@
 
 use super::Builder;
 use crate::{
-    DType, Delta, Error, Keeping, Node, Op, Origin, Result, Rope, Rows, Shape, State, StateId, Tensor, ensure,
+    CacheKind, DType, Delta, Error, Node, Op, Origin, Result, Rope, Rows, Shape, State, StateId, Tensor,
+    ensure,
 };
 
 impl Builder {
     pub fn kv_state(&mut self, kv_heads: usize, head_dim: usize) -> Result<StateId> {
-        self.cache(kv_heads, head_dim, Keeping::Pages)
+        self.cache(kv_heads, head_dim, CacheKind::Pages)
     }
 
     /// For attention that never looks past `window`, in memory that does not grow with a sequence.
     pub fn ring_state(&mut self, kv_heads: usize, head_dim: usize, window: usize) -> Result<StateId> {
         ensure!(window > 0, "an attention window must hold at least one token");
-        self.cache(kv_heads, head_dim, Keeping::Ring { window })
+        self.cache(kv_heads, head_dim, CacheKind::Ring { window })
     }
 
     /// For one [`Op::GatedDelta`], whose convolution has these dimensions.
@@ -21,22 +22,22 @@ impl Builder {
         &mut self,
         heads: usize,
         size: usize,
-        [channels, taps]: [usize; 2],
+        [channels, kernel_size]: [usize; 2],
     ) -> Result<StateId> {
         ensure!(
             heads > 0 && (32..=128).contains(&size) && size.is_multiple_of(32),
             "linear attention needs at least one head and a size of 32, 64, 96 or 128, not {heads} of {size}"
         );
-        let keeping = Keeping::Recurrent { history: channels * taps };
-        Ok(self.state(State { kv_heads: heads, head_dim: size, dtype: DType::F32, keeping }))
+        let kind = CacheKind::Recurrent { history: channels * kernel_size };
+        Ok(self.state(State { kv_heads: heads, head_dim: size, dtype: DType::F32, kind }))
     }
 
-    fn cache(&mut self, kv_heads: usize, head_dim: usize, keeping: Keeping) -> Result<StateId> {
+    fn cache(&mut self, kv_heads: usize, head_dim: usize, kind: CacheKind) -> Result<StateId> {
         ensure!(
             kv_heads > 0 && head_dim > 0 && head_dim.is_multiple_of(8),
             "attention needs at least one KV head and a head size that is a multiple of 8, not {kv_heads} of {head_dim}"
         );
-        Ok(self.state(State { kv_heads, head_dim, dtype: DType::F16, keeping }))
+        Ok(self.state(State { kv_heads, head_dim, dtype: DType::F16, kind }))
     }
 
     fn state(&mut self, state: State) -> StateId {
@@ -89,8 +90,8 @@ impl Builder {
 
     pub fn cache_write(&mut self, k: Tensor, v: Tensor, state: StateId) -> Result<()> {
         let (k, v) = self.alike(k, v)?;
-        let State { kv_heads, head_dim, keeping, .. } = self.states[state.index()];
-        let is_cache = !matches!(keeping, Keeping::Recurrent { .. });
+        let State { kv_heads, head_dim, kind, .. } = self.states[state.index()];
+        let is_cache = !matches!(kind, CacheKind::Recurrent { .. });
         ensure!(
             self.heads(k)? == [kv_heads, head_dim] && self.shape(k).rows == Rows::Tokens && is_cache,
             "cannot store {:?} in a cache of {kv_heads} heads of {head_dim}",
@@ -108,7 +109,7 @@ impl Builder {
         window: Option<usize>,
     ) -> Result<Tensor> {
         let q = self.activation(q)?;
-        let State { kv_heads, head_dim, keeping, .. } = self.states[state.index()];
+        let State { kv_heads, head_dim, kind, .. } = self.states[state.index()];
         let [heads, query_dim] = self.heads(q)?;
         ensure!(
             query_dim == head_dim && heads.is_multiple_of(kv_heads),
@@ -116,21 +117,21 @@ impl Builder {
         );
         ensure!(window != Some(0), "an attention window must hold at least one token");
         ensure!(
-            keeping == Keeping::Pages || window.is_some_and(|window| keeping == Keeping::Ring { window }),
-            "attention with a window of {window:?} cannot read a state of {keeping:?}"
+            kind == CacheKind::Pages || window.is_some_and(|window| kind == CacheKind::Ring { window }),
+            "attention with a window of {window:?} cannot read a state of {kind:?}"
         );
         self.node(Op::Attention { q, state, scale, window }, self.shape(q).clone())
     }
 
     pub fn gated_delta(&mut self, mut delta: Delta) -> Result<Tensor> {
-        let State { kv_heads: heads, head_dim: size, keeping, .. } = self.states[delta.state.index()];
-        let (key_heads, [channels, taps]) = (delta.key_heads, self.matrix(delta.convolution)?);
+        let State { kv_heads: heads, head_dim: size, kind, .. } = self.states[delta.state.index()];
+        let (key_heads, [channels, kernel_size]) = (delta.key_heads, self.matrix(delta.convolution)?);
         ensure!(
             heads.is_multiple_of(key_heads)
                 && channels == (2 * key_heads + heads) * size
-                && keeping == Keeping::Recurrent { history: channels * taps }
+                && kind == CacheKind::Recurrent { history: channels * kernel_size }
                 && self.nodes.iter().all(|node| node.op.state() != Some(delta.state)),
-            "{heads} heads of {size} cannot have {key_heads} key heads, {channels} channels and a state of {keeping:?}"
+            "{heads} heads of {size} cannot have {key_heads} key heads, {channels} channels and a state of {kind:?}"
         );
         let Delta { qkv, z, a, b, rate, a_bias, norm, .. } = &mut delta;
         for (x, width) in [(qkv, channels), (z, heads * size), (a, heads), (b, heads)] {

@@ -10,8 +10,8 @@ use crate::{assert_fails, input, ones};
 
 const UNPADDED: Window = Window { stride: [1; 2], before: [0; 2], after: [0; 2] };
 
-fn outside(b: &mut Builder, slot: usize, dims: &[usize]) -> Tensor {
-    b.outside(slot, DType::F32, dims, &Shape::fixed(dims).dense_strides(), 0)
+fn external(b: &mut Builder, slot: usize, dims: &[usize]) -> Tensor {
+    b.external(slot, DType::F32, dims, &Shape::fixed(dims).dense_strides(), 0)
 }
 
 /// The dimensions of an op's result, for operands of `dims`.
@@ -37,7 +37,7 @@ fn maps_broadcast() {
     assert_fails(dims_of([&[1]], |b, x| b.map(Function::Add, &x)), "add cannot take 1 operands");
     let b = &mut Builder::new();
     let (x, column, deep) = (input(b, &[1]), ones(b, &[3, 1]), ones(b, &[2, 1, 1]));
-    let row = b.outside(0, DType::BF16, &[5], &[1], 0);
+    let row = b.external(0, DType::BF16, &[5], &[1], 0);
     let sum = b.add(row, x).unwrap();
     assert_eq!((b.shape(sum), b.info(sum).dtype), (&Shape::new(Rows::Tokens, &[5]), DType::BF16));
     assert_fails(b.add(x, column), "differ");
@@ -101,10 +101,10 @@ fn attention_rotation_and_gathering_check_their_shapes() {
     assert_fails(rotate([&[3, 7], &[2, 3], &[2, 3]]), "the table is [2, 3]");
 
     let b = &mut Builder::new();
-    let (table, ids) = (outside(b, 0, &[9, 4]), b.outside(1, DType::U32, &[3], &[1], 0));
+    let (table, ids) = (outside(b, 0, &[9, 4]), b.external(1, DType::U32, &[3], &[1], 0));
     let rows = b.gather(table, ids).unwrap();
     assert_eq!(*b.shape(rows), Shape::fixed(&[3, 4]));
-    let (spaced, reals) = (b.outside(1, DType::U32, &[3], &[2], 0), outside(b, 1, &[3]));
+    let (spaced, reals) = (b.external(1, DType::U32, &[3], &[2], 0), outside(b, 1, &[3]));
     assert_fails(b.gather(table, spaced), "dense vector of U32");
     assert_fails(b.gather(table, reals), "dense vector of U32");
 }
@@ -115,9 +115,9 @@ fn a_result_shares_a_slot_only_with_the_very_elements_that_it_may_overwrite() {
     let [x, y, z] = [0, 1, 2].map(|slot| outside(b, slot, &[2, 2]));
     let (same, own) = (outside(b, 0, &[2, 2]), b.input(Shape::fixed(&[2, 2])));
     assert!(!b.can_place(x));
-    let shifted = b.outside(0, DType::F32, &[2, 2], &[2, 1], 4);
-    let turned = b.outside(0, DType::F32, &[2, 2], &[1, 2], 0);
-    let narrower = b.outside(0, DType::F16, &[2, 2], &[2, 1], 0);
+    let shifted = b.external(0, DType::F32, &[2, 2], &[2, 1], 4);
+    let turned = b.external(0, DType::F32, &[2, 2], &[1, 2], 0);
+    let narrower = b.external(0, DType::F16, &[2, 2], &[2, 1], 0);
     b.add(x, y).unwrap();
     assert_eq!([x, same, y, z].map(|target| b.can_place(target)), [true; 4]);
     assert_eq!([shifted, turned, narrower, own].map(|target| b.can_place(target)), [false; 4]);
@@ -137,7 +137,7 @@ fn only_the_latest_result_is_placed_or_retyped_and_only_as_its_op_can_write() {
     let (x, weight) = (outside(&mut b, 0, &[2, 2]), ones(&mut b, &[2, 2]));
     let (earlier, result) = (b.copy(x).unwrap(), b.linear(x, weight, None).unwrap());
     let (turned, spaced) =
-        (b.outside(1, DType::F32, &[2, 2], &[1, 2], 0), b.outside(1, DType::F16, &[2, 2], &[5, 1], 0));
+        (b.external(1, DType::F32, &[2, 2], &[1, 2], 0), b.external(1, DType::F16, &[2, 2], &[5, 1], 0));
     assert_fails(b.place(earlier, spaced), "not the latest result");
     assert_fails(b.retype(earlier, DType::F16), "not the latest result");
     assert_fails(b.retype(result, DType::Q8_0), "cannot be Q8_0");
@@ -149,23 +149,23 @@ fn only_the_latest_result_is_placed_or_retyped_and_only_as_its_op_can_write() {
     let (image, embedded) = (outside(&mut b, 0, &[2, 1, 1, 1]), b.embed(weight).unwrap());
     assert_fails(b.retype(embedded, DType::F16), "must stay as it is");
     b.conv2d(image, image, None, UNPADDED).unwrap();
-    let targets = [2, 3].map(|stride| b.outside(1, DType::F32, &[2, 2, 1, 1], &[stride, 1, 1, 1], 0));
+    let targets = [2, 3].map(|stride| b.external(1, DType::F32, &[2, 2, 1, 1], &[stride, 1, 1, 1], 0));
     assert_eq!(targets.map(|target| b.can_place(target)), [true, false]);
     assert_eq!(b.finish().nodes()[1].output, Some(spaced));
 }
 
 #[test]
-fn only_what_language_models_record_is_plain() {
+fn only_what_language_models_record_is_fusable() {
     type Record = fn(&mut Builder, Tensor, Tensor) -> Result<Tensor>;
-    let is_plain = |record: Record| {
+    let is_fusable = |record: Record| {
         let mut b = Builder::new();
         let (x, vector) = (input(&mut b, &[4]), ones(&mut b, &[4]));
         record(&mut b, x, vector).unwrap();
         let graph = b.finish();
-        graph.is_plain(graph.nodes().last().unwrap())
+        graph.is_fusable(graph.nodes().last().unwrap())
     };
-    let plain: [Record; 5] = [
-        |b, x, _| b.narrow(x, 1, 1, 2).and_then(|x| b.add(x, x)),
+    let fusable: [Record; 5] = [
+        |b, x, _| b.slice(x, 1, 1..3).and_then(|x| b.add(x, x)),
         |b, x, _| b.gated(x, x, Activation::Gelu),
         |b, x, vector| b.rms_norm(x, vector, 1e-5),
         |b, x, vector| {
@@ -188,7 +188,7 @@ fn only_what_language_models_record_is_plain() {
         },
         |b, x, _| b.softmax(x),
     ];
-    assert_eq!((plain.map(is_plain), general.map(is_plain)), ([true; 5], [false; 9]));
+    assert_eq!((fusable.map(is_fusable), general.map(is_fusable)), ([true; 5], [false; 9]));
 }
 
 /// A GPU reads each of these with other kernels, so they must not share a plan.
@@ -196,7 +196,7 @@ fn only_what_language_models_record_is_plain() {
 fn a_structure_holds_how_a_weight_lies() {
     let structure = |weight: Weight| {
         let mut b = Builder::new();
-        let (weight, x) = (b.weight(weight), b.outside(0, DType::F32, &[1, 32], &[32, 1], 0));
+        let (weight, x) = (b.weight(weight), b.external(0, DType::F32, &[1, 32], &[32, 1], 0));
         b.linear(x, weight, None).unwrap();
         b.finish().structure()
     };
@@ -215,7 +215,7 @@ fn a_structure_holds_everything_but_values() {
                      record: fn(&mut Builder, Tensor, Tensor) -> Result<Tensor>| {
         let mut b = Builder::new();
         let weight = b.weight(Weight::from_f32("w", &[2], &[value; 2]).unwrap());
-        let x = b.outside(x.0, x.1, &[2, 2], &x.2, x.3);
+        let x = b.external(x.0, x.1, &[2, 2], &x.2, x.3);
         record(&mut b, x, weight).unwrap();
         b.finish().structure()
     };

@@ -67,18 +67,20 @@ fn views_stay_in_bounds() {
     let b = &mut Builder::new();
     let x = input(b, &[4, 6]);
     assert_fails(b.reshape(x, &[5, 5]), "cannot reshape");
-    for (axis, start, len) in [(0, 0, 1), (3, 0, 1), (1, 3, 2), (2, 0, 0), (2, usize::MAX, 2)] {
-        assert_fails(b.narrow(x, axis, start, len), "cannot take");
+    for (axis, start, end) in [(1, 3, 5), (2, 0, 0), (2, usize::MAX, 2)] {
+        assert_fails(b.slice(x, axis, start..end), "cannot take");
     }
-    assert_fails(b.transpose(x, 0, 1), "cannot swap");
-    assert_fails(b.transpose(x, 1, 3), "cannot swap");
+    assert_fails(b.slice(x, 0, 0..1), "change from step to step");
+    assert_fails(b.slice(x, 3, 0..1), "no axis 3");
+    assert_fails(b.transpose(x, 0, 1), "change from step to step");
+    assert_fails(b.transpose(x, 1, 3), "no axis 3");
 }
 
 #[test]
 fn views_share_a_root_and_are_copied_only_when_rows_are_not_dense() {
     let mut b = Builder::new();
     let x = input(&mut b, &[24]);
-    let narrowed = b.narrow(x, 1, 6, 12).unwrap();
+    let narrowed = b.slice(x, 1, 6..18).unwrap();
     let heads = b.reshape(narrowed, &[3, 4]).unwrap();
     let swapped = b.transpose(heads, 1, 2).unwrap();
     b.add(heads, heads).unwrap();

@@ -47,7 +47,7 @@ fn a_view_keeps_its_root_alive() {
     let mut b = Builder::new();
     let x = input(&mut b, &[8]);
     let root = b.add(x, x).unwrap();
-    let view = b.narrow(root, 1, 4, 4).unwrap();
+    let view = b.slice(root, 1, 4..8).unwrap();
     let mut later: Vec<_> = (0..3).map(|_| b.add(x, x).unwrap()).collect();
     later.push(b.copy(view).unwrap());
     let plan = MemoryPlan::for_graph(&b.finish());

@@ -12,7 +12,7 @@ fn a_stage_takes_and_gives_the_roots_that_cross_its_edges() {
     b.next_layer();
     let second = b.linear(first, weights[1], None).unwrap();
     b.next_layer();
-    let skipping = b.narrow(first, 1, 2, 4).unwrap();
+    let skipping = b.slice(first, 1, 2..6).unwrap();
     let third = b.add(second, skipping).unwrap();
     b.output(third).unwrap();
     let graph = b.finish();

@@ -12,10 +12,10 @@ use super::{Picture, Raster};
 use crate::{Error, Result};
 
 /// Above the 108 million of the larger cameras in phones.
-pub const MOST_PIXELS: u64 = 120_000_000;
-pub const MOST_SIDE: u32 = 65_535;
+pub const MAX_PIXELS: u64 = 120_000_000;
+pub const MAX_SIDE: u32 = 65_535;
 /// For a decoder's own use: the largest picture with four channels of 16 bits.
-const MOST_BYTES: u64 = 8 * MOST_PIXELS;
+const MAX_BYTES: u64 = 8 * MAX_PIXELS;
 const START_OF_SCAN: u8 = 0xda;
 const JPEG_END: [u8; 2] = [0xff, 0xd9];
 const CONVERT: &str = "convert it with `magick IN OUT.png`";
@@ -107,18 +107,18 @@ fn open<'a>(name: &str, bytes: &'a [u8]) -> Result<(impl ImageDecoder + use<'a>,
         Some(format) => {
             let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
             let mut limits = Limits::no_limits();
-            limits.max_alloc = Some(MOST_BYTES);
+            limits.max_alloc = Some(MAX_BYTES);
             reader.limits(limits);
             reader.into_decoder().map(|decoder| Box::new(decoder) as _)
         }
     };
     let mut decoder = decoder.map_err(|cause| unreadable(name, cause))?;
     let (width, height) = decoder.dimensions();
-    if width.max(height) > MOST_SIDE || u64::from(width) * u64::from(height) > MOST_PIXELS {
+    if width.max(height) > MAX_SIDE || u64::from(width) * u64::from(height) > MAX_PIXELS {
         return Err(Error(format!(
-            "{name} has {width}x{height} pixels, but a picture may have {} million, and {MOST_SIDE} on a side; \
+            "{name} has {width}x{height} pixels, but a picture may have {} million, and {MAX_SIDE} on a side; \
              scale it down",
-            MOST_PIXELS / 1_000_000
+            MAX_PIXELS / 1_000_000
         )));
     }
     if width == 0 || height == 0 {

@@ -4,7 +4,7 @@ use hpvcd::{CleanAperture, Decoder, ImageBuffer, ImageInfo, Orientation, SampleB
 use image::error::{DecodingError, ImageFormatHint};
 use image::{ColorType, ImageDecoder, ImageError, ImageResult};
 
-use super::{MOST_PIXELS, MOST_SIDE};
+use super::{MAX_PIXELS, MAX_SIDE};
 
 pub(super) struct Heic<'a> {
     bytes: &'a [u8],
@@ -59,7 +59,7 @@ impl ImageDecoder for Heic<'_> {
     }
 
     fn read_image(self, out: &mut [u8]) -> ImageResult<()> {
-        let decoder = Decoder::new().with_max_dimension(MOST_SIDE).with_max_pixels(MOST_PIXELS);
+        let decoder = Decoder::new().with_max_dimension(MAX_SIDE).with_max_pixels(MAX_PIXELS);
         let image = decoder.with_decode_gain_map(false).decode(self.bytes).map_err(fault)?;
         let (channels, shift) = (image.pixels.channels(), image.bit_depth.bits() - 8);
         let narrow = |levels: Vec<u16>| Vec::from_iter(levels.iter().map(|level| (level >> shift) as u8));

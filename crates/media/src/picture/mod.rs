@@ -10,7 +10,7 @@ mod tests;
 
 use std::fmt;
 
-pub use decode::{MOST_PIXELS, MOST_SIDE, size};
+pub use decode::{MAX_PIXELS, MAX_SIDE, size};
 pub use raster::Raster;
 pub use resize::Filter;
 

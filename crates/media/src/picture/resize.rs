@@ -6,7 +6,7 @@ use std::f64::consts::PI;
 use super::Picture;
 
 /// The most bits that a weight has after the point.
-const MOST_BITS: u32 = 22;
+const MAX_BITS: u32 = 22;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Filter {
@@ -72,7 +72,7 @@ impl Taps {
         let fixed = |weight: f64, bits: u32| (weight * f64::from(1 << bits)).round();
         let fills_a_weight =
             |bits: &u32| filter != Filter::Lanczos && fixed(largest, bits + 1) > i16::MAX.into();
-        let bits = (1..MOST_BITS).find(fills_a_weight).unwrap_or(MOST_BITS);
+        let bits = (1..MAX_BITS).find(fills_a_weight).unwrap_or(MAX_BITS);
         let rounded =
             |weights: Vec<f64>| weights.into_iter().map(|weight| fixed(weight, bits) as i32).collect();
         Self { pixels: exact.into_iter().map(|(first, weights)| (first, rounded(weights))).collect(), bits }

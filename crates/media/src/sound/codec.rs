@@ -9,7 +9,7 @@ use symphonia::core::packet::Packet;
 const OPUS_RATE: u32 = 48_000;
 const OPUS_MOST_FRAMES: usize = 5760;
 /// A decoder allocates for the packet that a header states, so a damaged one must not state more than this.
-const MOST_PACKET_SAMPLES: u64 = 1 << 22;
+const MAX_PACKET_SAMPLES: u64 = 1 << 22;
 
 pub(super) enum Codec {
     Symphonia(Box<dyn AudioDecoder>),
@@ -29,7 +29,7 @@ impl Codec {
             return Opus::new(parameters.extra_data.as_deref().unwrap_or_default()).map(Self::Opus);
         }
         let channels = parameters.channels.as_ref().map_or(1, |channels| channels.count() as u64);
-        if parameters.max_frames_per_packet.unwrap_or(0).saturating_mul(channels) > MOST_PACKET_SAMPLES {
+        if parameters.max_frames_per_packet.unwrap_or(0).saturating_mul(channels) > MAX_PACKET_SAMPLES {
             return Err(Fault::DecodeError("its packets are too large"));
         }
         let mut parameters = parameters.clone();

@@ -31,7 +31,7 @@ pub const RATE: u32 = 16_000;
 /// The samples from one frame of a spectrum to the next.
 pub const HOP: usize = 160;
 /// A pipe cannot be read twice, so it is kept in memory.
-const MOST_PIPED_BYTES: u64 = 1 << 30;
+const MAX_PIPED_BYTES: u64 = 1 << 30;
 const CONVERT: &str = "convert it with `ffmpeg -i IN OUT.flac`";
 
 /// A recording's file. Its format is known by its content.
@@ -66,8 +66,8 @@ impl Sound {
 
     pub fn from_pipe(name: &str, pipe: impl Read) -> Result<Self> {
         let mut bytes = Vec::new();
-        pipe.take(MOST_PIPED_BYTES + 1).read_to_end(&mut bytes).map_err(|cause| unreadable(name, &cause))?;
-        if bytes.len() as u64 > MOST_PIPED_BYTES {
+        pipe.take(MAX_PIPED_BYTES + 1).read_to_end(&mut bytes).map_err(|cause| unreadable(name, &cause))?;
+        if bytes.len() as u64 > MAX_PIPED_BYTES {
             return Err(Error(format!("{name} brings more than 1 GiB; save it to a file, and name that")));
         }
         Ok(Self::from_bytes(name, bytes))

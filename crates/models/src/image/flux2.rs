@@ -9,7 +9,7 @@ use pewter_runtime::tensor::{Activation, DType, Device, Ops, RopeTable, Tensor};
 
 use super::layers::{Heads, Joint, Projection, Swiglu, TimeEmbedder};
 use super::room::pieces;
-use super::{Context, Denoiser, Embeddings, MOST_TOKENS, Planes, Tick};
+use super::{Context, Denoiser, Embeddings, MAX_TOKENS, Planes, Tick};
 use crate::eager::{Loader, Result};
 
 /// How far apart reference pictures lie on RoPE's first axis.
@@ -164,7 +164,7 @@ impl Flux2 {
         x: &Tensor,
     ) -> Result<()> {
         let (device, tokens) = (&self.device, x.dims()[0]);
-        let rows = [0..MOST_TOKENS, MOST_TOKENS..tokens];
+        let rows = [0..MAX_TOKENS, MAX_TOKENS..tokens];
         let work = device.empty(DType::F32, x.dims())?;
         for (modulation, rows) in modulations.iter().zip(rows.clone()) {
             modulation[0].norm(&device.output(&work.slice(0, rows.clone())?), &x.slice(0, rows)?)?;
@@ -209,7 +209,7 @@ impl Flux2 {
 impl Denoiser for Flux2 {
     fn context(&self, text: &Embeddings, dims: [usize; 3], references: &[Planes]) -> Result<Context> {
         let device = &self.device;
-        let mut positions = Vec::from_iter((0..MOST_TOKENS).flat_map(|at| [0, 0, 0, at]));
+        let mut positions = Vec::from_iter((0..MAX_TOKENS).flat_map(|at| [0, 0, 0, at]));
         let pictures = [dims].into_iter().chain(references.iter().map(|planes| planes.dims));
         for (index, [_, height, width]) in pictures.enumerate() {
             positions.extend(
@@ -220,7 +220,7 @@ impl Denoiser for Flux2 {
         let references: Vec<Tensor> =
             references.iter().map(|planes| self.embed(planes)).collect::<Result<_>>()?;
         Ok(Context {
-            text: self.text_in.apply(device, &text.upload(device, MOST_TOKENS)?)?,
+            text: self.text_in.apply(device, &text.upload(device, MAX_TOKENS)?)?,
             references: (!references.is_empty())
                 .then(|| device.concat(&Vec::from_iter(&references), 0))
                 .transpose()?,
@@ -238,7 +238,7 @@ impl Denoiser for Flux2 {
             let own = self.embed(latents)?;
             device.concat(&Vec::from_iter([&context.text, &own].into_iter().chain(&context.references)), 0)?
         };
-        let own = MOST_TOKENS..MOST_TOKENS + latents.dims[1] * latents.dims[2];
+        let own = MAX_TOKENS..MAX_TOKENS + latents.dims[1] * latents.dims[2];
 
         let blocks = self.double.len() + self.single.len();
         for index in 0..blocks {

@@ -13,7 +13,7 @@ use pewter_formats::pipeline::Transformer;
 use pewter_runtime::tensor::{RopeTable, Tensor};
 
 pub use self::rrdb::Rrdb;
-pub use self::text::{Embeddings, MOST_TOKENS, TextEncoder};
+pub use self::text::{Embeddings, MAX_TOKENS, TextEncoder};
 pub use self::vae::Vae;
 use crate::eager::{Loader, Result};
 

@@ -6,14 +6,14 @@ use pewter_runtime::tensor::internal::Recorded;
 use pewter_runtime::tensor::{Device, Tensor};
 
 use super::Tick;
-use crate::decoder::{self, Sight};
+use crate::decoder::{self, AttentionMode};
 use crate::eager::Result;
 use crate::rope;
 
-pub const MOST_TOKENS: usize = 512;
+pub const MAX_TOKENS: usize = 512;
 
 pub struct Embeddings {
-    /// For each of [`MOST_TOKENS`], its chosen hidden states side by side.
+    /// For each of [`MAX_TOKENS`], its chosen hidden states side by side.
     pub values: Vec<f32>,
     /// Those before the padding.
     pub tokens: usize,
@@ -21,11 +21,11 @@ pub struct Embeddings {
 
 impl Embeddings {
     pub fn rows(&self, count: usize) -> &[f32] {
-        &self.values[..self.values.len() / MOST_TOKENS * count]
+        &self.values[..self.values.len() / MAX_TOKENS * count]
     }
 
     pub(super) fn upload(&self, device: &Device, rows: usize) -> Result<Tensor> {
-        Ok(device.tensor(self.rows(rows), &[rows, self.values.len() / MOST_TOKENS])?)
+        Ok(device.tensor(self.rows(rows), &[rows, self.values.len() / MAX_TOKENS])?)
     }
 }
 
@@ -44,8 +44,7 @@ impl TextEncoder {
     pub fn load(device: &Device, checkpoint: &Checkpoint, states: &[usize]) -> Result<Self> {
         let (config, weights) = (checkpoint.config()?, checkpoint.weights());
         let depth = states.last().copied().unwrap_or(0);
-        let slides =
-            config.layers.iter().any(|layer| layer.window.is_some_and(|window| window < MOST_TOKENS));
+        let slides = config.layers.iter().any(|layer| layer.window.is_some_and(|window| window < MAX_TOKENS));
         if depth == 0 || depth >= config.layers.len() || slides {
             return Err(pewter_formats::Error::Unsupported(format!(
                 "{} is not this model's text encoder, which has over {depth} layers of full attention; name \
@@ -57,16 +56,16 @@ impl TextEncoder {
         let rope = rope::load(&config.rope, &weights)?;
         let layer = |index: usize| -> Result<Recorded> {
             let mut g = Builder::new();
-            let turns: &[usize] = &[MOST_TOKENS, 1, rope.frequencies.len()];
-            let [x, cos, sin, mask] = [&[MOST_TOKENS, config.width], turns, turns, &[MOST_TOKENS]]
+            let turns: &[usize] = &[MAX_TOKENS, 1, rope.frequencies.len()];
+            let [x, cos, sin, mask] = [&[MAX_TOKENS, config.width], turns, turns, &[MAX_TOKENS]]
                 .map(|dims| g.input(Shape::fixed(dims)));
-            let (weights, sight) = (weights.scope("layers").scope(index), Sight::Masked { cos, sin, mask });
-            let x = decoder::layer(&mut g, &config, &weights, sight, index, x)?;
+            let (weights, mode) =
+                (weights.scope("layers").scope(index), AttentionMode::Masked { cos, sin, mask });
+            let x = decoder::layer(&mut g, &config, &weights, mode, index, x)?;
             g.output(x)?;
             Ok(Recorded::new(device, g.finish())?)
         };
-        let angles =
-            (0..MOST_TOKENS).flat_map(|at| rope.frequencies.iter().map(move |rate| at as f32 * rate));
+        let angles = (0..MAX_TOKENS).flat_map(|at| rope.frequencies.iter().map(move |rate| at as f32 * rate));
         Ok(Self {
             table: weights.get("embed_tokens.weight", &[config.vocabulary, config.width])?,
             layers: (0..depth).map(layer).collect::<Result<_>>()?,
@@ -77,19 +76,19 @@ impl TextEncoder {
         })
     }
 
-    /// `tokens` are at most [`MOST_TOKENS`].
+    /// `tokens` are at most [`MAX_TOKENS`].
     pub fn encode(&self, tokens: &[u32], padding: u32, tick: Tick) -> Result<Embeddings> {
         let (device, width) = (&self.device, self.table.columns());
-        let mut rows = Vec::with_capacity(MOST_TOKENS * width);
-        for id in (0..MOST_TOKENS).map(|at| tokens.get(at).copied().unwrap_or(padding) as usize) {
+        let mut rows = Vec::with_capacity(MAX_TOKENS * width);
+        for id in (0..MAX_TOKENS).map(|at| tokens.get(at).copied().unwrap_or(padding) as usize) {
             rows.extend(self.table.slice_rows(id..id + 1)?.to_f32()?);
         }
-        let mask = Vec::from_iter((0..MOST_TOKENS).map(|at| f32::from(at < tokens.len())));
-        let mask = device.tensor(&mask, &[MOST_TOKENS])?;
-        let turns = |values: &Vec<f32>| device.tensor(values, &[MOST_TOKENS, 1, values.len() / MOST_TOKENS]);
+        let mask = Vec::from_iter((0..MAX_TOKENS).map(|at| f32::from(at < tokens.len())));
+        let mask = device.tensor(&mask, &[MAX_TOKENS])?;
+        let turns = |values: &Vec<f32>| device.tensor(values, &[MAX_TOKENS, 1, values.len() / MAX_TOKENS]);
         let (cos, sin) = (turns(&self.cos_and_sin[0])?, turns(&self.cos_and_sin[1])?);
 
-        let (mut x, mut states) = (device.tensor(&rows, &[MOST_TOKENS, width])?, Vec::new());
+        let (mut x, mut states) = (device.tensor(&rows, &[MAX_TOKENS, width])?, Vec::new());
         for (layer, done) in self.layers.iter().zip(1..) {
             x = layer.run(&[&x, &cos, &sin, &mask])?;
             if self.states.contains(&done) {

@@ -9,8 +9,8 @@ use pewter_runtime::tensor::{Activation, Conv2dOptions, DType, Device, Tensor, i
 use super::{Span, Tower};
 use crate::eager::{Loader, Result};
 
-const MOST_SECONDS: usize = 30;
-const MOST_SAMPLES: usize = MOST_SECONDS * RATE as usize;
+const MAX_SECONDS: usize = 30;
+const MAX_SAMPLES: usize = MAX_SECONDS * RATE as usize;
 const FRAMES_PER_ROW: usize = 4;
 /// The rows that attention sees, the current one included.
 const WINDOW: usize = 12;
@@ -68,7 +68,7 @@ impl Tower for Conformer {
     }
 
     fn most_rows(&self) -> usize {
-        gemma4_frames(MOST_SAMPLES).div_ceil(FRAMES_PER_ROW)
+        gemma4_frames(MAX_SAMPLES).div_ceil(FRAMES_PER_ROW)
     }
 
     fn working_bytes(&self, rows: usize) -> usize {
@@ -141,12 +141,13 @@ impl Conformer {
 
     /// Each channel by itself, over the rows up to the current one.
     fn convolve(&self, load: &Loader, x: &Tensor) -> Result<()> {
-        let (ops, rows, AudioConfig { width, taps, eps, .. }) = (load.device, x.dims()[0], self.config);
+        let (ops, rows, AudioConfig { width, kernel_size, eps, .. }) =
+            (load.device, x.dims()[0], self.config);
         let both = self.linear(load, "linear_start", &norm(load, "pre_layer_norm", x, eps)?, 2 * width)?;
         let gated = ops.gated(&both.slice(1, width..)?, &both.slice(1, ..width)?, Activation::Sigmoid)?;
-        let (padded, sum) = (after_zeros(taps - 1, &gated)?, ops.zeros(DType::F32, x.dims())?);
-        let weights = load.tensor("depthwise_conv1d.weight", &[width, taps])?.transpose(0, 1)?;
-        for tap in 0..taps {
+        let (padded, sum) = (after_zeros(kernel_size - 1, &gated)?, ops.zeros(DType::F32, x.dims())?);
+        let weights = load.tensor("depthwise_conv1d.weight", &[width, kernel_size])?.transpose(0, 1)?;
+        for tap in 0..kernel_size {
             ops.output(&sum).add_gated(
                 &sum,
                 &weights.slice(0, tap..=tap)?,
@@ -164,9 +165,9 @@ impl Conformer {
 }
 
 fn samples(name: &str, bytes: &[u8]) -> Result<Vec<f32>> {
-    let mut samples = Sound::from_bytes(name, bytes).samples(MOST_SECONDS as f64)?;
+    let mut samples = Sound::from_bytes(name, bytes).samples(MAX_SECONDS as f64)?;
     // What little is over the limit counts as an encoder's padding.
-    samples.truncate(MOST_SAMPLES);
+    samples.truncate(MAX_SAMPLES);
     if gemma4_frames(samples.len()) == 0 {
         return Err(
             pewter_media::Error(format!("{name} lasts only 10 ms or less; use a longer recording")).into()

@@ -10,7 +10,7 @@ use super::{Span, Tower};
 use crate::eager::{Linear, Loader, Result};
 
 const ROPE_THETA: f32 = 10_000.0;
-const MOST_ELONGATION: usize = 200;
+const MAX_ELONGATION: usize = 200;
 
 pub struct Qwen {
     pub vision: Vision,
@@ -78,9 +78,9 @@ impl Qwen {
 
     /// How many rows high and wide a picture of `size` becomes.
     fn grid(&self, name: &str, size @ [height, width]: [usize; 2]) -> Result<[usize; 2]> {
-        if height.max(width) > MOST_ELONGATION * height.min(width) {
+        if height.max(width) > MAX_ELONGATION * height.min(width) {
             return Err(pewter_media::Error(format!(
-                "{name} has {width}x{height} pixels, but this model takes no picture that is over {MOST_ELONGATION} \
+                "{name} has {width}x{height} pixels, but this model takes no picture that is over {MAX_ELONGATION} \
                  times as long as it is wide; crop it"
             ))
             .into());

@@ -71,5 +71,5 @@ fn a_long_prompt_is_cut_within_its_products_and_its_attention() {
         }
     }
     cut.dedup();
-    assert_eq!(cut, ["attention_matrix", "attention_tiled", "matmul_matrix"]);
+    assert_eq!(cut, ["attention_matrix", "attention_tiled", "linear_matrix"]);
 }

@@ -116,7 +116,7 @@ fn rows_and_sampling() -> Result<Graph> {
     let (gated, copy) = (g.gated(a, b, Activation::Silu)?, g.copy(b)?);
     let sum = g.add(gated, copy)?;
     let normed = norm(&mut g, sum)?;
-    let (part, scale) = (g.narrow(a, 1, 0, 2560)?, weight(&mut g, DType::F32, &[2560])?);
+    let (part, scale) = (g.slice(a, 1, 0..2560)?, weight(&mut g, DType::F32, &[2560])?);
     g.norm(part, Norm { shift: Some(part), ..Norm::rms(Some(scale), 1e-6) })?;
     let logits = g.select_outputs(normed)?;
     let sampled = g.sample(logits)?;
@@ -129,7 +129,7 @@ fn arrays(dtype: DType, width: usize) -> Result<Graph> {
     let mut g = Builder::new();
     let mut slots = 0..;
     let mut array = |g: &mut Builder, dtype: DType, dims: &[usize]| {
-        g.outside(slots.next().unwrap_or(0), dtype, dims, &Shape::fixed(dims).dense_strides(), 0)
+        g.external(slots.next().unwrap_or(0), dtype, dims, &Shape::fixed(dims).dense_strides(), 0)
     };
     let [x, y] = [(); 2].map(|()| array(&mut g, dtype, &[2, 4, width, width]));
     let (matrix, vector) = (array(&mut g, dtype, &[width, width]), array(&mut g, dtype, &[width]));
@@ -159,7 +159,7 @@ fn arrays(dtype: DType, width: usize) -> Result<Graph> {
     g.norm(x, affine(vector))?;
     g.group_norm(planes, 2, affine(channels))?;
     g.matmul(x, y, 1.0, Some((vector, 1.0)))?;
-    let across = g.outside(0, dtype, &[width, width], &[1, width], 0);
+    let across = g.external(0, dtype, &[width, width], &[1, width], 0);
     g.matmul(across, half, 1.0, None)?;
     g.conv2d(x, filter, Some(channels), Window { stride: [2, 1], before: [1; 2], after: [1; 2] })?;
     let (picture, point) =
@@ -188,10 +188,10 @@ fn arrays(dtype: DType, width: usize) -> Result<Graph> {
 /// The tensor library's products and lookups, whose rows are fixed and come with each dispatch.
 fn products_of_arrays(dtype: DType) -> Result<Graph> {
     let mut g = Builder::new();
-    let (table, ids) = (weight(&mut g, dtype, &[512, 512])?, g.outside(0, DType::U32, &[5], &[1], 0));
+    let (table, ids) = (weight(&mut g, dtype, &[512, 512])?, g.external(0, DType::U32, &[5], &[1], 0));
     g.gather(table, ids)?;
     for (rows, input) in [(1, DType::F32), (3, DType::F16), (300, DType::BF16)] {
-        let x = g.outside(1, input, &[rows, 512], &[512, 1], 0);
+        let x = g.external(1, input, &[rows, 512], &[512, 1], 0);
         g.linear(x, table, None)?;
     }
     Ok(g.finish())

@@ -50,7 +50,7 @@ fn check((file, name): (&str, &str), most_tokens: usize) {
     assert!(errors.iter().all(|&error| error <= LOGPROB_LIMIT), "{errors:?}");
     let (templates, largest) = (executor.templates_run(), errors.into_iter().fold(0.0, f32::max));
     println!("{name}: {} tokens, log-probabilities within {largest:.4}, on {templates:?}", draws.len());
-    for template in ["matmul_matrix", "attention_matrix", "matvec", "attention_lone", "sample"] {
+    for template in ["linear_matrix", "attention_matrix", "matvec", "attention_decode", "sample"] {
         assert!(templates.contains(template), "{template} never ran");
     }
 }

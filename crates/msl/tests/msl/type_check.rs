@@ -52,7 +52,7 @@ fn with_each_layout(targets: &[Target]) -> Vec<Target> {
 
 fn with_each_option(targets: &[Target]) -> Vec<Target> {
     let options = |own: &Tuning| {
-        Vec::from_iter((0..Tuning::MOST_OPTIONS).map(|unmeasured| Tuning { unmeasured, ..own.clone() }))
+        Vec::from_iter((0..Tuning::MAX_OPTIONS).map(|unmeasured| Tuning { unmeasured, ..own.clone() }))
     };
     with_tunings(targets, options)
 }

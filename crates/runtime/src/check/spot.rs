@@ -16,7 +16,7 @@ const PERIOD: usize = 16_381;
 const SAMPLES: usize = 128;
 const SAMPLE_LEN: usize = 17;
 /// Fewer samples are taken once the reference has read this many elements.
-const MOST_READS: u64 = 20_000_000;
+const MAX_READS: u64 = 20_000_000;
 
 pub(super) struct SpotCheck<'a> {
     graph: &'a Graph,
@@ -40,7 +40,7 @@ struct Sample {
 }
 
 fn slot_of(graph: &Graph, tensor: Tensor) -> Option<usize> {
-    if let Origin::Outside(slot) = graph.info(tensor).origin { Some(slot) } else { None }
+    if let Origin::External(slot) = graph.info(tensor).origin { Some(slot) } else { None }
 }
 
 fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
@@ -98,7 +98,7 @@ impl<'a> SpotCheck<'a> {
         let spread = |count: usize, sample: usize| count - 1 - sample * ((count / SAMPLES) | 1) % count;
         let mut samples = Vec::new();
         for sample in
-            (0..SAMPLES.min(rows * columns.div_ceil(len) * 2)).take_while(|_| reads.get() < MOST_READS)
+            (0..SAMPLES.min(rows * columns.div_ceil(len) * 2)).take_while(|_| reads.get() < MAX_READS)
         {
             let (mut row, mut index) = (spread(rows, sample), vec![0; outer.len()]);
             for (coordinate, dim) in index.iter_mut().zip(outer).rev() {

@@ -125,9 +125,15 @@ impl Trial {
     /// The sequence moves to the other of two slots before each step.
     fn step(&self, len: usize, position: usize, number: u32) -> Step {
         let pages = (0..(position + len).div_ceil(PAGE_TOKENS) as u32).collect();
-        let (slot, places) =
+        let (slot, mrope_positions) =
             (number % 2, (position..position + len).map(|at| [1, 2, 3].map(|by| at as u32 / by)));
-        let segments = vec![Segment { len, position, pages, slot: Some(slot), places: places.collect() }];
+        let segments = vec![Segment {
+            len,
+            position,
+            pages,
+            slot: Some(slot),
+            mrope_positions: mrope_positions.collect(),
+        }];
         let copies = vec![SlotCopy { from: 1 - slot, to: slot }];
         let mut step = Step { segments, copies, outputs: (0..len as u32).collect(), ..Step::default() };
         let seeds = Vec::from_iter((0..len).map(|row| self.seed(&step, row)));

@@ -125,6 +125,10 @@ impl Program for Staged {
         self.stages.iter_mut().try_for_each(|stage| stage.program.reserve(capacity))
     }
 
+    fn shrink(&mut self, capacity: Capacity) -> Result<()> {
+        self.stages.iter_mut().try_for_each(|stage| stage.program.shrink(capacity))
+    }
+
     fn write(&mut self, input: Tensor, bytes: &[u8]) -> Result<()> {
         ensure!(self.inputs.contains(&input), "{input:?} is not an input of the graph");
         let mut readers = self.stages.iter_mut().filter(|stage| stage.inputs.contains(&input));

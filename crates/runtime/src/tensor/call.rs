@@ -9,9 +9,9 @@ use super::engine::{Engine, Job};
 use super::failure::{invalid, require};
 use super::ops::Destination;
 use super::storage::{Bound, Constant, Resident, Storage};
-use super::view::View;
 use super::{DType, Ops, Tensor};
 use crate::{ErrorKind, Result, error};
+use pewter_graph::View;
 
 type Value = pewter_graph::Tensor;
 
@@ -59,7 +59,7 @@ impl<'a> Call<'a, '_> {
             Storage::Constant(constant) => self.bind_constant(role, tensor, constant)?,
         };
         self.dtype.get_or_insert(tensor.dtype);
-        Ok(self.outside(tensor, bound, dtype, &tensor.view))
+        Ok(self.external(tensor, bound, dtype, &tensor.view))
     }
 
     /// A whole weight, in the form that products and embeddings read.
@@ -85,7 +85,7 @@ impl<'a> Call<'a, '_> {
         Ok(Bound::Constant { host, buffer: Some(buffer.clone()), origin })
     }
 
-    fn outside(
+    fn external(
         &mut self,
         tensor: &Tensor,
         bound: Bound<'a>,
@@ -97,7 +97,7 @@ impl<'a> Call<'a, '_> {
             self.slots.push((tensor.storage.clone(), bound));
             self.slots.len() - 1
         });
-        self.graph.outside(slot, dtype, &view.dims, &view.strides, offset)
+        self.graph.external(slot, dtype, &view.dims, &view.strides, offset)
     }
 
     fn slot_of(&self, tensor: &Tensor) -> Option<usize> {
@@ -109,7 +109,7 @@ impl<'a> Call<'a, '_> {
         let (a, b) = outcome.swapped.unwrap_or_default();
         let Some(view) = out.view.transpose(a, b)?.reshape(dims)? else { return Ok(None) };
         let known = self.slots.len();
-        let target = self.outside(out, Bound::Variable(out.memory("the output")?), out.dtype.inner(), &view);
+        let target = self.external(out, Bound::Variable(out.memory("the output")?), out.dtype.inner(), &view);
         if !self.graph.can_place(target) {
             self.slots.truncate(known);
             return Ok(None);

@@ -18,7 +18,7 @@ use crate::check::{self, Verdict};
 
 /// Offsets and scalars are part of a structure, so a long run meets ever more of them. A plan is
 /// quickly made again, since its kernels stay compiled.
-const MOST_PLANS: usize = 8192;
+const MAX_PLANS: usize = 8192;
 
 pub(super) struct GpuEngine {
     pub queue: Queue,
@@ -59,7 +59,7 @@ impl GpuEngine {
             Some(plan) => plan.clone(),
             None => {
                 let plan = self.plan(job, turns)?.map(Arc::new);
-                if self.plans.len() == MOST_PLANS {
+                if self.plans.len() == MAX_PLANS {
                     self.plans.clear();
                 }
                 self.plans.entry(structure).or_insert(plan).clone()

@@ -9,9 +9,9 @@ use super::engine::Engine;
 use super::failure::{invalid, require};
 use super::memory::{Memory, Pool};
 use super::storage::{Storage, Tenure, Variable};
-use super::view::View;
 use super::{DType, Device, Element};
 use crate::Result;
+use pewter_graph::View;
 
 /// A handle to elements on a device, in row-major order unless it is a view that says otherwise.
 ///

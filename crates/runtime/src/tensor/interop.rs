@@ -7,9 +7,9 @@ use super::failure::{require, unsupported};
 use super::handle::check_dense;
 use super::memory::{Block, Memory};
 use super::storage::{Storage, Tenure, Variable};
-use super::view::View;
 use super::{DType, Device, Tensor};
 use crate::{Error, Result};
+use pewter_graph::View;
 
 fn no_gpu() -> Error {
     unsupported("the CPU has no GPU buffers; open a GPU, or map the tensor")

@@ -1,6 +1,6 @@
 //! The tensor library. `pewter::tensor` exports its stable part, and introduces it.
 //!
-//! Each op records a graph of one node over outside tensors (`call`), which the device's `engine` runs.
+//! Each op records a graph of one node over external tensors (`call`), which the device's `engine` runs.
 
 #![warn(missing_docs)]
 
@@ -24,7 +24,6 @@ mod room;
 mod rope_table;
 mod storage;
 mod transfer;
-mod view;
 mod weight;
 pub mod wgpu_31;
 

@@ -4,9 +4,9 @@ use std::ops::RangeBounds;
 
 use super::failure::require;
 use super::storage::Class;
-use super::view::View;
 use super::{DType, Device, Tensor};
 use crate::Result;
+use pewter_graph::View;
 
 /// For each token, the cosine and sine that [`Ops::rope`](super::Ops::rope) turns each pair of a head by.
 ///

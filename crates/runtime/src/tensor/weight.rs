@@ -12,9 +12,9 @@ use super::device::lock;
 use super::failure::require;
 use super::handle::check_count;
 use super::storage::{Class, Constant, Storage};
-use super::view::View;
 use super::{DType, Device, Element, Tensor};
 use crate::{ErrorKind, Result, error};
+use pewter_graph::View;
 
 /// A mapping starts on a multiple of this, which every system's pages divide.
 const PAGES: u64 = 64 << 10;

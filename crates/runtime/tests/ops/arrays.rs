@@ -54,6 +54,18 @@ fn reductions(dtype: DType, width: usize) -> Case {
     .input_scale(5.0)
 }
 
+fn assembled() -> Case {
+    case("tensors written in parts, and views of weights".into(), |g, random| {
+        let (x, weight) = (array(g, F32, &[9, 64])?, g.weight(matrix(random, F32, 40, 64)));
+        let whole = g.empty(F32, &[9, 104])?;
+        let (left, right) = (g.slice(whole, 1, 0..40)?, g.slice(whole, 1, 40..104)?);
+        g.linear(x, weight, None).and_then(|product| g.store(product, left))?;
+        let rows = g.slice(weight, 0, 5..14)?;
+        g.add(x, rows).and_then(|sum| g.store(sum, right))?;
+        Ok(vec![whole, g.concat(&[right, rows], 0)?])
+    })
+}
+
 /// With `transposed`, the second operand lies along k.
 fn matmul(types: [DType; 2], [m, n, k]: [usize; 3], transposed: bool) -> Case {
     case(format!("matmul {types:?} {m}x{n}x{k}, transposed {transposed}"), |g, _| {
@@ -104,6 +116,7 @@ pub fn cases() -> Vec<Case> {
         elementwise(F32, 260, &activations),
         elementwise(F16, 67, &[Gate(Gelu), AddScaled(0.3)]),
         elementwise(BF16, 128, &[AddProduct, Scale(-1.7), Clamp]),
+        assembled(),
         reductions(F32, 1100),
         reductions(BF16, 67),
         matmul([F32; 2], [70, 67, 75], false),

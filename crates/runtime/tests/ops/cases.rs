@@ -16,9 +16,9 @@ pub fn input(g: &mut Builder, inner: &[usize]) -> Tensor {
 
 /// An input at an odd offset, whose rows are further apart than they are long.
 pub fn strided_input(g: &mut Builder, inner: &[usize]) -> Result<Tensor> {
-    let len = inner.iter().product();
+    let len: usize = inner.iter().product();
     let wide = input(g, &[len + 8]);
-    let view = g.narrow(wide, 1, 3, len)?;
+    let view = g.slice(wide, 1, 3..3 + len)?;
     g.reshape(view, inner)
 }
 
@@ -57,7 +57,7 @@ pub fn rows() -> Vec<Case> {
         Case::new("copy of a transposed view", some(), |g, _| {
             let x = input(g, &[5, 7, 11]);
             let x = g.transpose(x, 1, 3)?;
-            Ok(vec![g.narrow(x, 2, 2, 3)?])
+            Ok(vec![g.slice(x, 2, 2..5)?])
         }),
         Case::new("select outputs", none_wanted, |g, _| {
             let x = strided_input(g, &[301])?;

@@ -73,7 +73,7 @@ impl Mac {
     }
 
     fn with_each_option(self) -> Vec<Subject> {
-        (1..Tuning::MOST_OPTIONS).flat_map(|option| Self { option, ..self }.subjects()).collect()
+        (1..Tuning::MAX_OPTIONS).flat_map(|option| Self { option, ..self }.subjects()).collect()
     }
 }
 
@@ -147,7 +147,7 @@ fn chosen() {
             Some(("profile", name)) => mac.profile = name.parse().unwrap(),
             Some(("tier", tier)) => mac.tier = tier.parse().unwrap(),
             Some(("width", width)) => mac.width = width.parse().unwrap(),
-            Some(("option", "all")) => options = 0..Tuning::MOST_OPTIONS,
+            Some(("option", "all")) => options = 0..Tuning::MAX_OPTIONS,
             Some(("option", number)) => options = number.parse().map(|option| option..option + 1).unwrap(),
             Some(("case", text)) => wanted = text,
             _ => panic!("{setting:?} sets none of profile, tier, width, option and case"),

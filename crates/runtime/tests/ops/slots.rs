@@ -9,7 +9,7 @@ use crate::cases::{TABLE_ROWS, input, linear, norm, rope, strided_input};
 use crate::harness::{Case, steps};
 use crate::random::{matrix, vector};
 
-/// Each sequence moves to another slot before every other step, and has places that differ in each axis.
+/// Each sequence moves to another slot before every other step, and has mrope_positions that differ in each axis.
 fn moving(schedule: &[&[usize]]) -> Vec<Step> {
     let (mut steps, mut slots) = (steps(schedule), [0, 1, 2, 3]);
     for (number, step) in steps.iter_mut().enumerate() {
@@ -20,7 +20,7 @@ fn moving(schedule: &[&[usize]]) -> Vec<Step> {
                 *slot ^= 4;
             }
             let positions = segment.position as u32..(segment.position + segment.len) as u32;
-            (segment.slot, segment.places) =
+            (segment.slot, segment.mrope_positions) =
                 (Some(*slot), positions.map(|at| [at / 7, at % 5, 3 * at]).collect());
         }
     }

@@ -82,7 +82,7 @@ pub fn with_each_option() -> Vec<Subject> {
             },
         )
     };
-    (1..Tuning::MOST_OPTIONS).flat_map(subjects).collect()
+    (1..Tuning::MAX_OPTIONS).flat_map(subjects).collect()
 }
 
 pub fn with_small_buffers() -> Vec<Subject> {

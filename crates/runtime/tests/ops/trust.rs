@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use pewter_cpu::Cpu;
 use pewter_graph::{Backend, Builder, Bytes, DType, Error, Graph, Program, Result};
-use pewter_runtime::{Compiled, Demand, DeviceChoice, Event, Faults, Options, Runtime, Tier};
+use pewter_runtime::{Compiled, DeviceChoice, Event, Faults, Options, Requirements, Runtime, Tier};
 use tempfile::TempDir;
 
 use crate::cases::TABLE_ROWS;
@@ -16,7 +16,7 @@ use crate::harness::steps;
 use crate::random::{Random, matrix, matrix_at, vector};
 
 const MATVEC: &str = "matvec F32 64x64";
-const MATMUL: &str = "matmul F32 64x64";
+const MATMUL: &str = "linear F32 64x64";
 
 /// A table, then three layers of a norm, a product and a residual.
 fn network() -> Graph {
@@ -100,9 +100,9 @@ impl User {
     pub fn load_graph(&self, graph: &Graph) -> Result<(Compiled, Vec<String>)> {
         let mut log = tempfile::tempfile().unwrap();
         let subscriber = tracing_subscriber::fmt().with_writer(Arc::new(log.try_clone().unwrap())).finish();
-        let demand = Demand { step_tokens: 8, context: 64, may_shrink: false };
+        let requirements = Requirements { step_tokens: 8, context: 64, may_shrink: false };
         let compiled = tracing::subscriber::with_default(subscriber, || {
-            Runtime::open(&self.options)?.compile(graph, &demand)
+            Runtime::open(&self.options)?.compile(graph, &requirements)
         })?;
         let mut text = String::new();
         log.rewind().and_then(|()| log.read_to_string(&mut text)).unwrap();
@@ -132,7 +132,7 @@ impl User {
 
 #[test]
 fn a_refused_pipeline_steps_down_alone() {
-    let Some(user) = User::miscompiling("matmul_matrix", "coopMultiplyAdd", "no_definition") else { return };
+    let Some(user) = User::miscompiling("linear_matrix", "coopMultiplyAdd", "no_definition") else { return };
     user.expect_step_down(MATMUL, Tier::Subgroup, "did not compile");
     let message = user.load().unwrap().0.loads[0].verdict.findings[0].message.clone().unwrap();
     assert!(message.contains("no_definition") && !message.contains("--device"), "{message}");

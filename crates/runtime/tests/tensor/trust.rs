@@ -53,7 +53,7 @@ fn cases() -> Vec<(&'static str, Case)> {
         ("group_norm", case(Op::GroupNorm { groups: 2, eps }, F32, &[&[1, 4, 4, 4], &[4], &[4]])),
         ("rotate", case(rope, F16, &[&[2, 3, 8]])),
         ("gather", Case::new(Op::Embedding { ids: vec![3, 1] }, [table])),
-        ("gemm_portable", product(F32)),
+        ("matmul_portable", product(F32)),
         ("attend", attention),
     ]
 }
@@ -142,7 +142,7 @@ fn an_op_whose_kernels_are_all_wrong_runs_on_the_cpu() {
 fn a_kernel_that_does_not_compile_steps_down() {
     let Some(_) = adapter_with(Tier::Matrix) else { return };
     for (label, case, dispatches, outcome) in
-        [("gemm_matrix", product(F16), 1, "subgroup"), ("map", cases().remove(0).1, 0, "CPU")]
+        [("matmul_matrix", product(F16), 1, "subgroup"), ("map", cases().remove(0).1, 0, "CPU")]
     {
         let (options, _cache) = checked();
         let found =

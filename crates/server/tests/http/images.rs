@@ -7,7 +7,7 @@ use std::time::Duration;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use pewter_engine::LoadOptions;
-use pewter_engine::image::{ImageModel, ImageRequest, MOST_STEPS, Picture, Raster, Size};
+use pewter_engine::image::{ImageModel, ImageRequest, MAX_STEPS, Picture, Raster, Size};
 use pewter_server::{Config, Model, Server};
 use pewter_testing::{fixture, image_model};
 use serde_json::{Value, json};
@@ -41,7 +41,7 @@ fn asking(fields: Value) -> Value {
 
 /// Far longer than any test waits.
 fn endless(stream: bool) -> Value {
-    asking(json!({ "size": "1024x1024", "steps": MOST_STEPS, "stream": stream }))
+    asking(json!({ "size": "1024x1024", "steps": MAX_STEPS, "stream": stream }))
 }
 
 /// `fields` are `name=value`, parted by spaces, and replace those of [`asking`].

@@ -20,13 +20,13 @@ const MAX_DEPTH: usize = 200;
 const MAX_ITEMS: usize = 1 << 21;
 /// A unit of fuel is one step, or pays for this many bytes.
 const BYTES_PER_FUEL: usize = 64;
-const LEAST_FUEL: usize = 4_000_000;
-const MOST_FUEL: usize = 30_000_000;
+const MIN_FUEL: usize = 4_000_000;
+const MAX_FUEL: usize = 30_000_000;
 /// Some templates go through the messages once for each message.
 const FUEL_PER_ITEM: usize = 5_000;
 const FUEL_PER_BYTE: usize = 100;
 /// Fuel ends most templates far sooner, but it does not pay for comparing large values.
-const MOST_TIME: Duration = Duration::from_secs(10);
+const MAX_TIME: Duration = Duration::from_secs(10);
 
 /// Of a value with all that it holds, each part as often as it occurs.
 #[derive(Default)]
@@ -79,7 +79,7 @@ pub(super) fn fuel(context: &Value) -> u64 {
     let mut size = Size::default();
     // One that is too large to measure has earned the most by then.
     let _ = size.add(context, 0);
-    MOST_FUEL.min(LEAST_FUEL + FUEL_PER_ITEM * size.items + FUEL_PER_BYTE * size.bytes) as u64
+    MAX_FUEL.min(MIN_FUEL + FUEL_PER_ITEM * size.items + FUEL_PER_BYTE * size.bytes) as u64
 }
 
 /// Refuses a value that is too large.
@@ -99,7 +99,7 @@ pub(super) fn invalid(message: impl Into<String>) -> Error {
 }
 
 pub(super) fn too_slow() -> Error {
-    invalid(format!("it did not finish in {MOST_TIME:?}"))
+    invalid(format!("it did not finish in {MAX_TIME:?}"))
 }
 
 /// Does a template's work on a thread of its own, whose stack is large enough and whose panic is an error.
@@ -123,7 +123,7 @@ impl Watch {
         let ((sender, outcome), is_late) = (mpsc::channel(), Arc::<AtomicBool>::default());
         let flag = Arc::clone(&is_late);
         let thread = watch::spawn("chat template", stack_bytes, move || drop(sender.send(work(&flag))))?;
-        Ok(watch::wait(&outcome, MOST_TIME).unwrap_or_else(|cause| match cause {
+        Ok(watch::wait(&outcome, MAX_TIME).unwrap_or_else(|cause| match cause {
             mpsc::RecvTimeoutError::Disconnected => Err(invalid("it broke the template engine")),
             mpsc::RecvTimeoutError::Timeout => {
                 is_late.store(true, Ordering::Relaxed);

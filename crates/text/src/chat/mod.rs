@@ -2,6 +2,7 @@
 
 mod bounds;
 mod costs;
+mod escapes;
 mod guards;
 mod history;
 mod jinja;
@@ -9,7 +10,6 @@ mod methods;
 pub(crate) mod parts;
 mod probe;
 mod rewrite;
-mod shield;
 mod source;
 mod tojson;
 pub(crate) mod turns;
@@ -22,9 +22,9 @@ use pewter_formats::gguf::Metadata;
 use serde_json::{Map, Value, json};
 
 use crate::{Error, Result, Tokenizer};
+use escapes::Escapes;
 use jinja::Compiled;
 use probe::Support;
-use shield::Shield;
 use source::Sources;
 
 /// Follows a message that is to be continued, so that its end can be found and is not trimmed.
@@ -211,9 +211,9 @@ impl ChatTemplate {
     /// The prompt's tokens. Only the template can write control tokens; in a message, a tool or a
     /// variable their spelling is ordinary text. BOS is never doubled.
     pub fn encode(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Prompt> {
-        let (text, shield) = self.render_shielded(chat, tokenizer)?;
-        let tokens = tokenizer.encode_chat(&text, |text| shield.reveal(text))?;
-        let text = shield.reveal(&text);
+        let (text, escapes) = self.render_escaped(chat, tokenizer)?;
+        let tokens = tokenizer.encode_chat(&text, |text| escapes.reveal(text))?;
+        let text = escapes.reveal(&text);
         let ends_with = |tag: &str| chat.add_generation_prompt && text.trim_end().ends_with(tag);
         let tags = self.reasoning_tags(tokenizer);
         let [opens_reasoning, closes_reasoning] =
@@ -237,7 +237,7 @@ impl ChatTemplate {
             chat.messages.pop();
             return self.encode(&chat, tokenizer);
         }
-        let (text, shield) = self.render_shielded(&chat, tokenizer)?;
+        let (text, escapes) = self.render_escaped(&chat, tokenizer)?;
         let (text, _) = text.rsplit_once(END_MARK).ok_or_else(|| {
             Error::Chat(
                 "the model's chat template drops the assistant's last message, so it cannot be continued; \
@@ -245,7 +245,7 @@ impl ChatTemplate {
                     .into(),
             )
         })?;
-        let tokens = tokenizer.encode_chat(text, |text| shield.reveal(text))?;
+        let tokens = tokenizer.encode_chat(text, |text| escapes.reveal(text))?;
         let tags = self.reasoning_tags(tokenizer);
         let thought = said.trim_start().strip_prefix(tags.open).filter(|_| !tags.are_tokens);
         let written = match thought.map(|thought| thought.split_once(tags.close)) {
@@ -265,10 +265,10 @@ impl ChatTemplate {
         self.default.source().contains(word)
     }
 
-    fn render_shielded(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<(String, Shield)> {
+    fn render_escaped(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<(String, Escapes)> {
         let (template, mut context) = (self.choose(chat), chat.context()?);
-        let shield = Shield::cover(&mut context, template.source(), tokenizer)?;
-        let render = |context| template.render(context, tokenizer, &shield.stand_ins());
+        let escapes = Escapes::cover(&mut context, template.source(), tokenizer)?;
+        let render = |context| template.render(context, tokenizer, &escapes.stand_ins());
         let marked = (!chat.markers.is_empty()).then(|| parts::with_markers(context.clone(), &chat.markers));
         let rendered = match (render(context), marked) {
             (Ok(text), Some(marked)) if !chat.markers.values().all(|marker| text.contains(marker)) => {
@@ -279,14 +279,14 @@ impl ChatTemplate {
             (rendered, _) => rendered,
         };
         let mut text = rendered.map_err(|error| match error {
-            Error::Chat(message) => Error::Chat(shield.reveal(&message).into()),
+            Error::Chat(message) => Error::Chat(escapes.reveal(&message).into()),
             other => other,
         })?;
         // After a call with both text and results, Gemma 4's template ends the turn and begins no other.
         if chat.add_generation_prompt && text.ends_with("<turn|>\n") {
             text.push_str("<|turn>model\n");
         }
-        Ok((text, shield))
+        Ok((text, escapes))
     }
 
     fn choose(&self, chat: &Chat) -> &Compiled {

@@ -7,7 +7,7 @@ use minijinja::{Error, State, Value};
 
 use super::bounds::{MAX_OUTPUT_BYTES, invalid, pay};
 
-/// The variable that holds the [`Shield`](super::shield::Shield)'s characters, which must not be escaped.
+/// The variable that holds the [`Escapes`](super::escapes::Escapes)'s characters, which must not be escaped.
 /// No template can spell its name.
 pub(super) const STAND_INS: &str = "stand ins";
 const MAX_INDENT: usize = 256;

@@ -18,9 +18,9 @@ pub(crate) use lark::{Entry, Lark, Offer, quote};
 pub use shape::{Calls, Shape, Thinking};
 
 /// Each takes about 2 kB while a grammar is compiled.
-const MOST_SYMBOLS: usize = 150_000;
+const MAX_SYMBOLS: usize = 150_000;
 /// At one place in a reply. Each optional property that may come next counts four times.
-const MOST_READINGS: usize = 5 * schema::MAX_PROPERTIES;
+const MAX_READINGS: usize = 5 * schema::MAX_PROPERTIES;
 
 /// A model's vocabulary as a trie, which all of its grammars share.
 pub struct Grammars {
@@ -61,9 +61,9 @@ impl Grammars {
             .map_err(|error| Error::Grammar(format!("this tokenizer cannot follow a grammar: {error}")))?;
         let limits = factory.quiet().limits_mut();
         limits.verbose_errors = false;
-        limits.max_grammar_size = MOST_SYMBOLS;
-        limits.max_items_in_row = MOST_READINGS;
-        limits.step_max_items = 25 * MOST_READINGS;
+        limits.max_grammar_size = MAX_SYMBOLS;
+        limits.max_items_in_row = MAX_READINGS;
+        limits.step_max_items = 25 * MAX_READINGS;
         Ok(Self { factory: Arc::new(factory), end_tokens, tokenizer: tokenizer.clone() })
     }
 

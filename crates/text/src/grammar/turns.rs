@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::{Error, Result, watch};
 
 /// llguidance bounds its own work, far below this. It is for whatever slips through.
-const MOST_TIME: Duration = Duration::from_secs(10);
+const MAX_TIME: Duration = Duration::from_secs(10);
 /// llguidance recurses once for each property and `$ref`. Only the part that it touches takes memory.
 const STACK_BYTES: usize = 256 << 20;
 
@@ -26,8 +26,8 @@ pub(super) fn in_turn<T: Send + 'static>(compile: impl FnOnce() -> Result<T> + S
     drop(turn.take().map(JoinHandle::join));
     let (sender, compiled) = mpsc::channel();
     *turn = Some(watch::spawn("grammar", STACK_BYTES, move || drop(sender.send(compile())))?);
-    let too_slow = |_| Error::Grammar(format!("the schema did not compile in {MOST_TIME:?}; simplify it"));
-    let outcome = watch::wait(&compiled, MOST_TIME).map_err(too_slow)?;
+    let too_slow = |_| Error::Grammar(format!("the schema did not compile in {MAX_TIME:?}; simplify it"));
+    let outcome = watch::wait(&compiled, MAX_TIME).map_err(too_slow)?;
     drop(turn.take().map(JoinHandle::join));
     outcome
 }

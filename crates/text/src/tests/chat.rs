@@ -64,7 +64,7 @@ fn special_text_anywhere_in_a_conversation_stays_text() {
 }
 
 #[test]
-fn shielded_text_is_encoded_as_plain_text_is() {
+fn escaped_text_is_encoded_as_plain_text_is() {
     let tokenizer = tiny();
     let parts = |parts: &[&str]| Chat {
         messages: vec![json!({"role": "user", "content": parts})],

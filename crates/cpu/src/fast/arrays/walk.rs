@@ -5,7 +5,7 @@ use std::array;
 use crate::array::Array;
 
 /// A result has fewer than 2³¹ elements in a row, so no more of its dimensions than this exceed 1.
-const MOST_AXES: usize = 32;
+const MAX_AXES: usize = 32;
 
 /// A number for the result and then one for each operand.
 pub type Places = [usize; 4];
@@ -26,14 +26,14 @@ impl Axis {
 
 pub struct Walk {
     /// Innermost first. None has a length of 1, and those that every tensor allows are merged.
-    axes: [Axis; MOST_AXES],
+    axes: [Axis; MAX_AXES],
     rank: usize,
 }
 
 impl Walk {
     /// Over all dimensions of `out` but the innermost `skipped`.
     pub fn new(out: &Array<'_>, operands: [Option<Array<'_>>; 3], skipped: usize) -> Self {
-        let mut walk = Self { axes: [Axis::UNIT; MOST_AXES], rank: 0 };
+        let mut walk = Self { axes: [Axis::UNIT; MAX_AXES], rank: 0 };
         for back in skipped..out.rank() {
             let [a, b, c] = operands.map(|operand| operand.map_or(0, |operand| operand.axis(back).1));
             let (len, stride) = out.axis(back);

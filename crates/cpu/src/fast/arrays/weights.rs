@@ -8,13 +8,13 @@ use super::gemm::{Batch, Product};
 use super::transfer::Plane;
 use super::{Arrays, carve, piece};
 use crate::array::{Array, Operands};
-use crate::fast::int8::{BLOCK_LEN, MOST_TOKENS};
+use crate::fast::int8::{BLOCK_LEN, MAX_TOKENS};
 use crate::fast::rows::GRAIN;
 use crate::pool::lock;
 use crate::program::{Strided, check_id, weight_of};
 
 /// Rows that meet a quantised weight at a time, which bounds the room for them and their results as f32.
-const BATCH_ROWS: usize = 4 * MOST_TOKENS;
+const BATCH_ROWS: usize = 4 * MAX_TOKENS;
 /// Rows of a quantised weight that are decoded at a time, for activations that stay floats.
 const DECODED_ROWS: usize = 1024;
 

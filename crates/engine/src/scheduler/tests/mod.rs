@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use pewter_graph::{
     Builder, Capacity, Delta, Graph, PAGE_TOKENS, Rope, RopePairs, Step, Tensor, Token, Weight,
 };
-use pewter_runtime::{Compiled, Demand, DeviceChoice, Options, Runtime};
+use pewter_runtime::{Compiled, DeviceChoice, Options, Requirements, Runtime};
 
 use super::*;
 use crate::batch::Batch;
@@ -55,7 +55,7 @@ fn network(slots: bool) -> pewter_graph::Result<(Graph, Layout)> {
         let recent = builder.attention(q, ring, 1.0, Some(WINDOW))?;
         let recent = builder.reshape(recent, &[WIDTH])?;
         let weight = matrix(&mut builder, 6, 3 * WIDTH, None)?;
-        let (qkv, gate) = (builder.linear(x, weight, None)?, builder.narrow(x, 1, 0, 1)?);
+        let (qkv, gate) = (builder.linear(x, weight, None)?, builder.slice(x, 1, 0..1)?);
         let [convolution, rate, norm] =
             [(&[3 * WIDTH, 4][..], 0.5), (&[1], -0.002), (&[WIDTH], 1.0)].map(|(dims, value)| {
                 builder
@@ -87,7 +87,7 @@ fn network(slots: bool) -> pewter_graph::Result<(Graph, Layout)> {
         logits: builder.output(logits)?,
         sampled: builder.output(sampled)?,
         hidden: builder.output(x)?,
-        inserts: None,
+        media_embeddings: None,
     };
     Ok((builder.finish(), layout))
 }
@@ -117,6 +117,10 @@ impl Program for Watched {
         }
         log.reserved_pages.push(capacity.pages);
         self.inner.reserve(capacity)
+    }
+
+    fn shrink(&mut self, capacity: Capacity) -> pewter_graph::Result<()> {
+        self.program.shrink(capacity)
     }
 
     fn write(&mut self, input: Tensor, bytes: &[u8]) -> pewter_graph::Result<()> {
@@ -170,8 +174,8 @@ impl Rig {
             ..Options::default()
         })
         .unwrap();
-        let demand = Demand { step_tokens: STEP_TOKENS, context: CONTEXT, may_shrink: false };
-        let Compiled { mut program, device, .. } = runtime.compile(&graph, &demand).unwrap();
+        let requirements = Requirements { step_tokens: STEP_TOKENS, context: CONTEXT, may_shrink: false };
+        let Compiled { mut program, device, .. } = runtime.compile(&graph, &requirements).unwrap();
         program.poison().unwrap();
         let log = Arc::<Mutex<Log>>::default();
         let program = Box::new(Watched { inner: program, asynchronous, log: Arc::clone(&log) });

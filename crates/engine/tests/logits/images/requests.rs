@@ -7,7 +7,7 @@ use std::path::Path;
 use half::bf16;
 use pewter_engine::Error;
 use pewter_engine::image::{
-    ImageModel, ImageRequest, MOST_REFERENCES, MOST_SIDE, MOST_STEPS, Progress, Size, Stage, Upscaler,
+    ImageModel, ImageRequest, MAX_REFERENCES, MAX_SIDE, MAX_STEPS, Progress, Size, Stage, Upscaler,
 };
 use pewter_runtime::Tier;
 use pewter_testing::image_model;
@@ -195,13 +195,13 @@ fn a_bad_request_is_refused_before_any_work() {
         let refuse = |request: ImageRequest, cause: &str| assert_refused(&model, &request, cause);
         assert_eq!((model.family(), model.settings(&good()).unwrap().steps), (name, 4));
 
-        let most = MOST_SIDE.to_string();
+        let most = MAX_SIDE.to_string();
         for (width, height, cause) in
-            [(100, 80, "16"), (112, 88, "16"), (0, 80, "16"), (MOST_SIDE + 16, 80, most.as_str())]
+            [(100, 80, "16"), (112, 88, "16"), (0, 80, "16"), (MAX_SIDE + 16, 80, most.as_str())]
         {
             refuse(ImageRequest { size: Some(Size { width, height }), ..good() }, cause);
         }
-        for steps in [0, MOST_STEPS + 1] {
+        for steps in [0, MAX_STEPS + 1] {
             refuse(ImageRequest { steps: Some(steps), ..good() }, "steps");
         }
         let init = || Some(picture("init.png"));
@@ -212,7 +212,7 @@ fn a_bad_request_is_refused_before_any_work() {
         refuse(ImageRequest { mask: Some(picture("mask.png")), ..good() }, "mask");
         refuse(ImageRequest { guidance: Some(f32::NAN), ..good() }, "guidance");
         refuse(ImageRequest { negative_prompt: Some("blurry".into()), ..good() }, "guidance");
-        let references = if name == "z-image" { 1 } else { MOST_REFERENCES + 1 };
+        let references = if name == "z-image" { 1 } else { MAX_REFERENCES + 1 };
         refuse(ImageRequest { references: vec![picture("input-0.png"); references], ..good() }, "reference");
 
         // The other family's noise, the right number of values on their side, and too few values.

@@ -9,7 +9,7 @@ use crate::Tier;
 use crate::fuse::Product;
 use crate::layout::Layout;
 use crate::lower::Lowering;
-use crate::tuning::{FEW_ROWS, Matvec, MatvecShape, Occasion};
+use crate::tuning::{FEW_ROWS, Matvec, MatvecShape, Workload};
 
 impl Lowering<'_> {
     pub(super) fn matvec(&mut self, product: &Product, shared: &Shared, route: Route) -> Result<()> {
@@ -23,7 +23,7 @@ impl Lowering<'_> {
             nibbles: shared.layouts.iter().all(|layout| layout.nibbles.is_some()),
             int8: tuning.int8_activations && shared.quantized() && self.tier > Tier::Portable,
         };
-        let single = self.choose(&shared.detail, Occasion::OneRow, matvec.single_shapes(tuning));
+        let single = self.choose(&shared.detail, Workload::OneRow, matvec.single_shapes(tuning));
         let padded_units = shared.units.next_multiple_of(single.lanes);
         let (rows, short_loads) = (shared.rows, self.has_short_loads(&shared.layouts));
         if route.reaches(&(1..=1)) {
@@ -79,7 +79,7 @@ impl Lowering<'_> {
                 continue;
             }
             let options = matvec.few_shapes(tuning, single, typical);
-            let shape = self.choose(&shared.detail, Occasion::FewRows(typical), options);
+            let shape = self.choose(&shared.detail, Workload::FewRows(typical), options);
             let (constants, groups) = shaped(shared, matvec, shape, shape.inputs * shape.depth * shape.lanes);
             let constants = context! {
                 prepared => true, row_runs => 2 * padded_units, norm => scales.is_some(), short_loads, ..constants

@@ -1,7 +1,7 @@
 //! Matrix products. Each is lowered in several forms, and a step's row count picks one.
 
-mod matmul;
 mod matvec;
+mod tiled;
 
 use std::ops::{Range, RangeInclusive};
 
@@ -17,7 +17,7 @@ use crate::fuse::{Finish, Part, Product};
 use crate::layout::{Layout, UNIT};
 use crate::shader::float;
 use crate::step_data::StepSizes;
-use crate::tuning::{FEW_ROWS, Occasion};
+use crate::tuning::{FEW_ROWS, Workload};
 
 /// Which steps take the matrix-vector kernels, and which the tiled ones.
 #[derive(Clone, Copy)]
@@ -86,7 +86,7 @@ impl Shared {
         self.layouts.iter().all(|layout| layout.quantized)
     }
 
-    /// The constants of `kernels/linear.wgsl` and the number of workgroups, when each writes
+    /// The constants of `kernels/linear/linear.wgsl` and the number of workgroups, when each writes
     /// `group_columns` columns. Parts of one type share their code, unless they are to stay `apart`.
     fn share_out(&self, group_columns: usize, apart: bool) -> (Value, usize) {
         let (mut kinds, mut first_group, mut first_column) = (Vec::new(), 0, 0);
@@ -111,7 +111,7 @@ impl Shared {
 }
 
 fn first_bindings(product: &Product) -> Bindings {
-    if product.typed { Bindings::sliced() } else { Bindings::new() }
+    if product.strided { Bindings::sliced() } else { Bindings::new() }
 }
 
 fn matrix_name(index: usize) -> String {
@@ -161,7 +161,7 @@ impl Lowering<'_> {
         }
     }
 
-    /// Where a product writes. Several plain parts write neighbouring columns of one value.
+    /// Where a product writes. Several parts write neighbouring columns of one value.
     fn result(&mut self, product: &Product) -> Result<Operand> {
         let parts = match (product.finish, &product.parts[..]) {
             (Finish::Residual { out, .. } | Finish::Gating { out, .. } | Finish::Gated { out, .. }, _)
@@ -190,17 +190,17 @@ impl Lowering<'_> {
     ) -> Result<()> {
         let shared = self.describe(product, pieces, out, first_column)?;
         let (trial_rows, options) = match self.target.tier {
-            Tier::Matrix if self.target.tuning.int8_activations && shared.quantized() && !product.typed => {
+            Tier::Matrix if self.target.tuning.int8_activations && shared.quantized() && !product.strided => {
                 (8, vec![8, FEW_ROWS])
             }
             Tier::Matrix => (8, vec![FEW_ROWS, 8]),
             _ => (16, vec![16, 8]),
         };
-        let few = self.choose(&shared.detail, Occasion::Crossover(trial_rows), options);
+        let few = self.choose(&shared.detail, Workload::Crossover(trial_rows), options);
         let route = Route { rows: shared.rows, few };
         self.begin(format!("matvec {}", shared.detail));
         self.matvec(product, &shared, route)?;
-        self.begin(format!("matmul {}", shared.detail));
+        self.begin(format!("linear {}", shared.detail));
         self.tiled(product, &shared, route)
     }
 
@@ -224,7 +224,7 @@ impl Lowering<'_> {
             let layout;
             (bindings, layout) =
                 self.bind_matrix(bindings, &matrix_name(index), part.weight, rows.clone())?;
-            biases.extend(match part.bias.filter(|_| !product.typed) {
+            biases.extend(match part.bias.filter(|_| !product.strided) {
                 Some(bias) => self.weight(bias)?.to_f32()?[rows.clone()].to_vec(),
                 None => vec![0.0; layout.rows],
             });
@@ -232,7 +232,7 @@ impl Lowering<'_> {
             layouts.push(layout);
         }
         let matrix_rows = biases.len();
-        if !product.typed && product.parts.iter().any(|part| part.bias.is_some()) {
+        if !product.strided && product.parts.iter().any(|part| part.bias.is_some()) {
             bindings = bindings.read("bias", self.words(bytemuck::cast_vec(biases)));
         }
         let shift = |operand: Operand| Operand { offset: operand.offset + first_column, ..operand };
@@ -243,7 +243,7 @@ impl Lowering<'_> {
             _ => None,
         };
         let (out, bias) = match product.parts[0] {
-            Part { bias, out, .. } if product.typed => {
+            Part { bias, out, .. } if product.strided => {
                 let shift = |array: Array| Array { offset: array.offset + first_column, ..array };
                 let bias = bias.map(|bias| self.array("bias", bias, 1).map(shift)).transpose()?;
                 let out = shift(self.rows("out", out)?.written());
@@ -257,7 +257,7 @@ impl Lowering<'_> {
         };
         let units = columns.div_ceil(UNIT);
         let row_count = match rows {
-            Rows::Fixed(count) => Value::from(if product.typed { 0 } else { count }),
+            Rows::Fixed(count) => Value::from(if product.strided { 0 } else { count }),
             Rows::Tokens => Value::from("tokens"),
             Rows::Outputs => Value::from("outputs"),
         };
@@ -276,7 +276,7 @@ impl Lowering<'_> {
 
     /// Binds the input and the norm's weight, for a kernel that applies the norm itself.
     fn bind_input(&mut self, bindings: Bindings, product: &Product) -> Result<(Bindings, Value)> {
-        if product.typed {
+        if product.strided {
             let x = self.rows("x", product.x)?.vectorised(self.graph.info(product.x).shape.row_len());
             return Ok((bindings.array(&x), context! { x => x.describe() }));
         }

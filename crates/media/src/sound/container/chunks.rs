@@ -6,11 +6,11 @@ use std::ops::Range;
 use super::Layout;
 use super::view::{View, big_endian};
 
-const MOST_CHUNKS: usize = 4096;
+const MAX_CHUNKS: usize = 4096;
 /// A program that writes to a pipe cannot know the size, and states one near the most that 31 or 32 bits hold.
 const UNKNOWN_SIZES: [Range<u64>; 2] = [0x7f00_0000..0x8001_0000, 0xffff_0000..1 << 32];
 /// Fewer bytes than this after the stated end are a trailer of some kind, and not more sound.
-const LEAST_UNSTATED: u64 = 16 << 10;
+const MIN_UNSTATED: u64 = 16 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Form {
@@ -57,7 +57,7 @@ impl Form {
 
 pub(super) fn inspect(file: &mut View, form: Form) -> Option<Layout> {
     let ((mut at, size_bytes, wanted), mut wide_size) = (form.shape(), None);
-    let mut sound = (0..MOST_CHUNKS).find_map(|_| {
+    let mut sound = (0..MAX_CHUNKS).find_map(|_| {
         let Some((name, contents)) = form.chunk(file, at) else { return Some(None) };
         match &name {
             b"ds64" => wide_size = file.array(contents.start + 8).map(u64::from_le_bytes),
@@ -114,6 +114,6 @@ fn sound_follows(file: &mut View, form: Form, sound: &Range<u64>) -> bool {
     // AIFF and CAF keep a few fields before their samples.
     let is_empty = sound.end - sound.start <= 8;
     let is_finished = form.chunk(file, 0).is_some_and(|(_, whole)| whole.end == file.len);
-    (is_empty || !is_finished && file.len - sound.end >= LEAST_UNSTATED)
+    (is_empty || !is_finished && file.len - sound.end >= MIN_UNSTATED)
         && ![sound.end, form.after(sound)].into_iter().any(|at| is_chunk(file, at))
 }

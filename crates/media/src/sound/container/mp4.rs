@@ -14,7 +14,7 @@ use crate::sound::Sound;
 use crate::{Error, Result};
 
 /// Bounds the search among a box's children.
-const MOST_BOXES: usize = 4096;
+const MAX_BOXES: usize = 4096;
 /// Of a box that is read, which holds every field that matters.
 const HEAD_BYTES: u64 = 64 << 10;
 
@@ -193,7 +193,7 @@ impl Atom {
     fn children(&self, file: &mut View) -> Vec<Self> {
         let first = Self::read(file, self.contents.clone());
         let next = |before: &Self| Self::read(file, before.contents.end..self.contents.end);
-        std::iter::successors(first, next).take(MOST_BOXES).collect()
+        std::iter::successors(first, next).take(MAX_BOXES).collect()
     }
 
     fn find(&self, file: &mut View, path: &[&[u8; 4]]) -> Option<Self> {

@@ -11,7 +11,7 @@ use crate::image::room::{piece_len, runs};
 
 const EPS: f32 = 1e-6;
 /// More attention scores at a time would be no faster.
-const MOST_SCORES: usize = 1 << 26;
+const MAX_SCORES: usize = 1 << 26;
 
 /// Called after each band, so that the work can be cancelled.
 pub type Pause<'a> = &'a mut dyn FnMut() -> Result<()>;
@@ -151,7 +151,7 @@ fn attend(x: &Bands, norm: &GroupNorm, [q, k, v, out]: &[Projection; 4], pause: 
     let (q, keys, v) =
         (q.apply(device, &normed)?, k.apply(device, &normed)?.transpose(0, 1)?, v.apply(device, &normed)?);
     let attended = normed;
-    for rows in runs(0..places, piece_len(device).min(MOST_SCORES) / places) {
+    for rows in runs(0..places, piece_len(device).min(MAX_SCORES) / places) {
         let scores =
             device.gemm((channels as f32).sqrt().recip(), &q.slice(0, rows.clone())?, &keys, 0.0, None)?;
         device.output(&attended.slice(0, rows)?).matmul(&device.softmax(&scores)?, &v)?;

@@ -1,12 +1,11 @@
 //! Ops that compute or move each element by itself.
 
-use pewter_graph::Function;
+use pewter_graph::{Function, View};
 
 use super::{Destination, Ops};
 use crate::Result;
 use crate::tensor::call::Outcome;
 use crate::tensor::failure::{invalid, require};
-use crate::tensor::view::View;
 use crate::tensor::{DType, Tensor};
 
 /// A function of one element.
@@ -88,7 +87,8 @@ impl Ops {
             .first()
             .ok_or_else(|| invalid("there is nothing to concatenate; give at least one tensor"))?;
         let mut dims = first.dims().to_vec();
-        let sizes: Vec<usize> = parts.iter().map(|part| part.view.size(axis)).collect::<Result<_>>()?;
+        let sizes: Vec<usize> =
+            parts.iter().map(|part| part.view.size(axis)).collect::<pewter_graph::Result<_>>()?;
         for (part, &size) in parts.iter().zip(&sizes) {
             // Every part is found usable before the first is written.
             part.check_operand("a part", &self.shared)?;

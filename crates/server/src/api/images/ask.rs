@@ -1,6 +1,6 @@
 //! Translates the fields of a request for images.
 
-use pewter_engine::image::{ImageRequest, MOST_REFERENCES, MOST_STEPS};
+use pewter_engine::image::{ImageRequest, MAX_REFERENCES, MAX_STEPS};
 use pewter_engine::{Attachment, MediaKind};
 
 use super::pictures::Pictures;
@@ -143,8 +143,8 @@ fn edit(fields: &mut Fields, pictures: Pictures) -> Result<Ask> {
     match pictures.images.len() {
         0 => Err(fields.missing("image")),
         // One more may be the picture to start from. The model checks the rest.
-        count if count > MOST_REFERENCES + 1 => Err(fields
-            .invalid("image", format!("has {count} pictures; send at most {MOST_REFERENCES} references"))),
+        count if count > MAX_REFERENCES + 1 => Err(fields
+            .invalid("image", format!("has {count} pictures; send at most {MAX_REFERENCES} references"))),
         _ => translate(fields, pictures),
     }
 }
@@ -196,7 +196,7 @@ fn request(fields: &mut Fields) -> Result<ImageRequest> {
         prompt: prompt(fields, "prompt")?.ok_or_else(|| fields.missing("prompt"))?,
         negative_prompt: prompt(fields, "negative_prompt")?.filter(|text| !text.is_empty()),
         size: size.transpose()?,
-        steps: fields.within("steps", 1..=MOST_STEPS)?,
+        steps: fields.within("steps", 1..=MAX_STEPS)?,
         guidance: fields.take("guidance")?,
         seed: fields.take("seed")?,
         strength: fields.take("strength")?,

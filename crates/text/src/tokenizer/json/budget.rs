@@ -8,9 +8,9 @@ use super::oniguruma::translated;
 use crate::Result;
 use crate::tokenizer::pattern::Pattern;
 
-const MOST_SOURCE_BYTES: usize = 64 << 10;
+const MAX_SOURCE_BYTES: usize = 64 << 10;
 /// Of automata. The largest real patterns count up to 510 digits, three times over.
-const MOST_BYTES: usize = 32 << 20;
+const MAX_BYTES: usize = 32 << 20;
 const CHARACTER_BYTES: usize = 64;
 /// Reading a class such as `\p{L}` takes about as long as making this much.
 const READING_BYTES: usize = 16 << 10;
@@ -26,16 +26,13 @@ pub(super) struct Budget {
 impl Budget {
     pub fn compile(&mut self, file: &str, source: &str) -> Result<Pattern> {
         self.source_bytes += source.len();
-        if self.source_bytes > MOST_SOURCE_BYTES {
-            return Err(unsupported(file, &format!("over {} KiB of patterns", MOST_SOURCE_BYTES >> 10)));
+        if self.source_bytes > MAX_SOURCE_BYTES {
+            return Err(unsupported(file, &format!("over {} KiB of patterns", MAX_SOURCE_BYTES >> 10)));
         }
         let source = &translated(source);
         let tree = Expr::parse_tree(source).map_err(|cause| Pattern::refusal(source, &cause))?;
         if !self.affords(&tree.expr, 1) {
-            return Err(unsupported(
-                file,
-                &format!("patterns that compile to over {} MiB", MOST_BYTES >> 20),
-            ));
+            return Err(unsupported(file, &format!("patterns that compile to over {} MiB", MAX_BYTES >> 20)));
         }
         Pattern::new(source)
     }
@@ -66,6 +63,6 @@ impl Budget {
 
     fn spend(&mut self, count: usize, bytes_each: usize) -> bool {
         self.bytes = self.bytes.saturating_add(count.saturating_mul(bytes_each));
-        self.bytes <= MOST_BYTES
+        self.bytes <= MAX_BYTES
     }
 }

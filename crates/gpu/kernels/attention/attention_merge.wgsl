@@ -1,9 +1,9 @@
-// Joins the splits of `attention_lone.wgsl` for one head of one token.
+// Joins the splits of `attention_decode.wgsl` for one head of one token.
 @compute @workgroup_size(256)
 fn main(me: Invocation) {
     let group = me.group;
     let thread = thread_index(me);
-    let query = lone_query(group.x);
+    let query = decode_query(group.x);
     if query.splits == 1u {
         return;
     }

@@ -9,7 +9,7 @@ use crate::{Engine, Error, Result};
 
 /// The tokens at its positions are placeholders.
 #[derive(Debug, Clone)]
-pub struct Insert {
+pub struct MediaEmbeddings {
     pub(crate) positions: Range<usize>,
     pub(crate) values: Arc<[f32]>,
     /// Its rows and columns, for a model whose positions have a height and a width.
@@ -18,7 +18,7 @@ pub struct Insert {
     digest: [u8; 32],
 }
 
-impl Insert {
+impl MediaEmbeddings {
     /// `values` has a row of the model's width for each of `positions`.
     pub fn new(positions: Range<usize>, values: Arc<[f32]>, grid: Option<[usize; 2]>) -> Self {
         let shape = format!("{positions:?} {grid:?}");
@@ -29,10 +29,10 @@ impl Insert {
 
 impl Engine {
     /// Checks that they lie in order among a sequence's `tokens`, and have the model's width.
-    pub(crate) fn check_inserts(&self, inserts: &[Insert], tokens: usize) -> Result<()> {
+    pub(crate) fn check_inserts(&self, media_embeddings: &[MediaEmbeddings], tokens: usize) -> Result<()> {
         let mut end = 0;
-        for Insert { positions, values, grid, .. } in inserts {
-            let Some(width) = self.insert_width else {
+        for MediaEmbeddings { positions, values, grid, .. } in media_embeddings {
+            let Some(width) = self.media_width else {
                 return Err(Error::Invalid(
                     "this model takes only text; use one that was trained with pictures or sound".into(),
                 ));
@@ -54,9 +54,9 @@ impl Engine {
 
 /// A sequence's, in their order.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Inserts(pub Vec<Insert>);
+pub(crate) struct SequenceMedia(pub Vec<MediaEmbeddings>);
 
-impl Inserts {
+impl SequenceMedia {
     /// What tells these positions from others that have the same tokens and follow the same prefix.
     pub fn digests(&self, positions: Range<usize>) -> Vec<[u8; 32]> {
         let starting = self.0.iter().filter(|insert| positions.contains(&insert.positions.start));
@@ -64,7 +64,7 @@ impl Inserts {
     }
 
     /// Each that has some of `positions`, with those.
-    pub fn within(&self, positions: Range<usize>) -> impl Iterator<Item = (&Insert, Range<usize>)> {
+    pub fn within(&self, positions: Range<usize>) -> impl Iterator<Item = (&MediaEmbeddings, Range<usize>)> {
         self.0.iter().filter_map(move |insert| {
             let Range { start, end } = insert.positions;
             let shared = start.max(positions.start)..end.min(positions.end);
@@ -72,8 +72,8 @@ impl Inserts {
         })
     }
 
-    /// As [`pewter_graph::Segment::places`]. A grid takes as many places as its longer side.
-    pub fn places(&self, positions: Range<usize>) -> Vec<[u32; 3]> {
+    /// As [`pewter_graph::Segment::mrope_positions`]. A grid takes as many places as its longer side.
+    pub fn mrope_positions(&self, positions: Range<usize>) -> Vec<[u32; 3]> {
         let grids =
             Vec::from_iter(self.0.iter().filter_map(|insert| Some((&insert.positions, insert.grid?))));
         let place = |position: usize| {

@@ -30,7 +30,7 @@ fn score_of(page: u32, key: u32) -> f32 {
 @compute @workgroup_size(THREADS)
 fn main(me: Invocation) {
     let thread = thread_index(me);
-    let query = lone_query(me.group.x);
+    let query = decode_query(me.group.x);
     let first_head = me.group.y * {{ together }}u;
     let split = me.group.z;
     if split >= query.splits {

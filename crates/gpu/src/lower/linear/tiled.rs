@@ -12,7 +12,7 @@ use crate::layout::UNIT;
 use crate::lower::rows::threads_for;
 use crate::lower::{Bindings, Lowering};
 use crate::step_data::StepSizes;
-use crate::tuning::{Occasion, Tile};
+use crate::tuning::{Tile, Workload};
 use crate::{Api, Matrices, Tier};
 
 /// The row counts that get a tile of their own, each with the count that it is chosen for.
@@ -38,13 +38,13 @@ impl Lowering<'_> {
         match on_matrices {
             _ if classes.is_empty() => Ok(()),
             Some((matrices, options)) => {
-                self.matmul_matrix(product, shared, route, matrices, classes.into_iter().zip(options))
+                self.linear_matrix(product, shared, route, matrices, classes.into_iter().zip(options))
             }
-            None => self.matmul_portable(product, shared, route, classes),
+            None => self.linear_portable(product, shared, route, classes),
         }
     }
 
-    fn matmul_portable(
+    fn linear_portable(
         &mut self,
         product: &Product,
         shared: &Shared,
@@ -55,7 +55,7 @@ impl Lowering<'_> {
         let may_halve = self.has_short_types() && shared.quantized();
         let chosen = Vec::from_iter(classes.into_iter().map(|(counts, typical)| {
             let options = self.target.tuning.portable_tiles(may_halve, typical, shared.matrix_rows());
-            (counts, self.choose(&shared.detail, Occasion::Tiles(typical), options))
+            (counts, self.choose(&shared.detail, Workload::Tiles(typical), options))
         }));
         for in_halves in [false, true] {
             let chosen = Vec::from_iter(chosen.iter().filter(|(_, tile)| tile.in_halves == in_halves));
@@ -82,14 +82,14 @@ impl Lowering<'_> {
             };
             for (counts, tile) in chosen {
                 let constants = context! { in_halves, tile => Serde(tile), ..input.clone() };
-                let kernel = ("matmul_portable", bindings.clone().into_sliced(), constants);
+                let kernel = ("linear_portable", bindings.clone().into_sliced(), constants);
                 self.emit_tiles(kernel, shared, route, counts.clone(), [tile.rows, tile.columns]);
             }
         }
         Ok(())
     }
 
-    fn matmul_matrix(
+    fn linear_matrix(
         &mut self,
         product: &Product,
         shared: &Shared,
@@ -104,11 +104,11 @@ impl Lowering<'_> {
         // A GPU with larger matrices ends any product in milliseconds, and a parameter costs NVIDIA's a microsecond.
         let bindings = if side < 16 { bindings.into_sliced() } else { bindings };
         for ((counts, typical), options) in classes {
-            let tile = self.choose(&shared.detail, Occasion::Tiles(typical), options);
+            let tile = self.choose(&shared.detail, Workload::Tiles(typical), options);
             let constants = context! {
                 needs_matrices => true, tile => Serde(tile), side, width, vector_tiles, interleaved, on_metal
             };
-            let kernel = ("matmul_matrix", bindings.clone(), constants);
+            let kernel = ("linear_matrix", bindings.clone(), constants);
             self.emit_tiles(kernel, shared, route, counts, [tile.rows, tile.columns]);
         }
         Ok(())

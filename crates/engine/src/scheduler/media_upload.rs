@@ -3,25 +3,25 @@
 use std::ops::Range;
 
 use pewter_graph::{Program, Result, Step, Token};
-use pewter_models::InsertInputs;
+use pewter_models::MediaInputs;
 
-use crate::Insert;
+use crate::MediaEmbeddings;
 
 /// Some of an insert's positions, and the row of a step at which they start.
 pub(super) struct Placed {
-    pub insert: Insert,
+    pub insert: MediaEmbeddings,
     pub positions: Range<usize>,
     pub first_row: usize,
 }
 
-pub(super) struct Inlet {
-    inputs: InsertInputs,
+pub(super) struct MediaUpload {
+    inputs: MediaInputs,
     /// How many leading rows of the inputs leave embeddings as they are. Such steps write nothing.
     plain_rows: usize,
 }
 
-impl Inlet {
-    pub fn new(inputs: InsertInputs) -> Self {
+impl MediaUpload {
+    pub fn new(inputs: MediaInputs) -> Self {
         Self { inputs, plain_rows: 0 }
     }
 
@@ -31,7 +31,7 @@ impl Inlet {
     }
 
     pub fn fill(&mut self, program: &mut dyn Program, step: &mut Step, placed: &[Placed]) -> Result<()> {
-        let (InsertInputs { rows, factors, width, factor, stand_in }, tokens) =
+        let (MediaInputs { rows, factors, width, factor, stand_in }, tokens) =
             (self.inputs, step.tokens.len());
         if placed.is_empty() && tokens <= self.plain_rows {
             return Ok(());

@@ -15,12 +15,12 @@ use crate::{Error, Result, Tokenizer};
 
 const PRIVATE_USE: RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
 
-pub(super) struct Shield {
+pub(super) struct Escapes {
     /// From a stand-in to the character that it stands for.
     originals: BTreeMap<char, char>,
 }
 
-impl Shield {
+impl Escapes {
     pub fn cover(context: &mut Map<String, Value>, template: &str, tokenizer: &Tokenizer) -> Result<Self> {
         let mut taken: BTreeSet<_> = template.chars().filter(|c| PRIVATE_USE.contains(c)).collect();
         let mut covered = BTreeSet::new();

@@ -1,4 +1,4 @@
-// What `attention_lone.wgsl` and `attention_merge.wgsl` share. In both, a thread weighs one octet of a slice
+// What `attention_decode.wgsl` and `attention_merge.wgsl` share. In both, a thread weighs one octet of a slice
 // of the vectors, and keeps a running softmax of its own. Scores are powers of two.
 const SLICES = {{ slices }}u;
 
@@ -17,8 +17,8 @@ struct Query {
     first_partial: u32,
 }
 
-fn lone_query(index: u32) -> Query {
-    let at = {{ "step_data[OUTPUT_LONE_AT]" if over_outputs else "LONE_QUERIES" }} + 5u * index;
+fn decode_query(index: u32) -> Query {
+    let at = {{ "step_data[OUTPUT_DECODE_AT]" if over_outputs else "DECODE_QUERIES" }} + 5u * index;
     let position = step_data[at + 1u];
     let first_page = earliest(position) / PAGE;
     let pages = position / PAGE + 1u - first_page;

@@ -11,11 +11,11 @@ pub const SLOWEST_RATE: f64 = 2e10;
 /// How fast steps ran, by the magnitude of their token count: short steps use a GPU less well. It works
 /// from the host's clock, since AMD and Intel Macs have no timestamps.
 #[derive(Debug, Clone, Default)]
-pub struct Pace {
+pub struct SubmissionBudget {
     rates: BTreeMap<Option<u32>, f64>,
 }
 
-impl Pace {
+impl SubmissionBudget {
     /// What one submission of a step may do.
     pub fn most_work(&self, tokens: usize) -> f64 {
         self.rate(tokens.checked_ilog2()) * TARGET.as_secs_f64()
@@ -54,8 +54,8 @@ impl Pace {
 
 /// Cuts off the start of a long first submission, for an idle GPU to run while the rest is encoded.
 pub fn start_early(cuts: &mut Vec<Range<usize>>) {
-    const LEAST_DISPATCHES: usize = 96;
-    if cuts[0].len() >= LEAST_DISPATCHES {
+    const MIN_DISPATCHES: usize = 96;
+    if cuts[0].len() >= MIN_DISPATCHES {
         cuts[0].start = cuts[0].end / 4;
         cuts.insert(0, 0..cuts[0].start);
     }
@@ -63,19 +63,19 @@ pub fn start_early(cuts: &mut Vec<Range<usize>>) {
 
 /// Paces a queue of ops, whose owner may do anything between submitting and waiting.
 #[derive(Debug)]
-pub struct QueuePace {
+pub struct QueueBudget {
     rate: f64,
     /// When the device was first given work since it was last seen idle, and how much by now.
     busy: Option<(Instant, f64)>,
 }
 
-impl Default for QueuePace {
+impl Default for QueueBudget {
     fn default() -> Self {
         Self { rate: SLOWEST_RATE, busy: None }
     }
 }
 
-impl QueuePace {
+impl QueueBudget {
     pub fn most_work(&self) -> f64 {
         self.rate * TARGET.as_secs_f64()
     }
@@ -106,10 +106,10 @@ mod tests {
 
     #[test]
     fn a_queue_slows_only_for_a_device_that_kept_it_waiting() {
-        let (mut pace, second) = (QueuePace::default(), Duration::from_secs(1));
+        let (mut budget, second) = (QueueBudget::default(), Duration::from_secs(1));
         let mut after = |work: f64, waited: Duration| {
-            pace.learn(work, second, waited);
-            (pace.most_work() / 1e9).round()
+            budget.learn(work, second, waited);
+            (budget.most_work() / 1e9).round()
         };
         assert_eq!(after(1e12, second), 32.0, "trust grows by degrees");
         assert_eq!(after(1e12, second), 100.0);
@@ -120,23 +120,23 @@ mod tests {
     #[test]
     fn a_certain_rate_is_trusted_at_once_and_by_longer_steps() {
         // 128 tokens of a 7B model in 11 ms, and then 512.
-        let (mut pace, time) = (Pace::default(), Duration::from_millis(11));
-        pace.record(128, 8.5e11, time, time);
-        assert_eq!(pace.submissions(512, &[3.4e9; 1000]).len(), 1);
+        let (mut budget, time) = (SubmissionBudget::default(), Duration::from_millis(11));
+        budget.record(128, 8.5e11, time, time);
+        assert_eq!(budget.submissions(512, &[3.4e9; 1000]).len(), 1);
     }
 
     #[test]
     fn submissions_follow_the_measured_rate() {
-        let (mut pace, work) = (Pace::default(), [1e9; 10]);
-        assert_eq!(pace.submissions(512, &work), [0..2, 2..4, 4..6, 6..8, 8..10]);
+        let (mut budget, work) = (SubmissionBudget::default(), [1e9; 10]);
+        assert_eq!(budget.submissions(512, &work), [0..2, 2..4, 4..6, 6..8, 8..10]);
         let slow = Duration::from_secs(5);
-        pace.record(512, 1e10, slow, slow);
-        assert_eq!(pace.submissions(512, &work).len(), 10, "each dispatch takes 0.5 s");
-        pace.record(512, 1e10, Duration::from_millis(10), slow);
-        assert_eq!(pace.submissions(512, &work).len(), 4);
-        pace.record(512, 1e10, Duration::from_millis(10), slow);
-        assert_eq!(pace.submissions(512, &work).len(), 1);
-        assert_eq!(pace.submissions(1, &work).len(), 5, "decoding has not been timed");
-        assert_eq!(pace.submissions(1, &[]).len(), 1);
+        budget.record(512, 1e10, slow, slow);
+        assert_eq!(budget.submissions(512, &work).len(), 10, "each dispatch takes 0.5 s");
+        budget.record(512, 1e10, Duration::from_millis(10), slow);
+        assert_eq!(budget.submissions(512, &work).len(), 4);
+        budget.record(512, 1e10, Duration::from_millis(10), slow);
+        assert_eq!(budget.submissions(512, &work).len(), 1);
+        assert_eq!(budget.submissions(1, &work).len(), 5, "decoding has not been timed");
+        assert_eq!(budget.submissions(1, &[]).len(), 1);
     }
 }

@@ -2,36 +2,34 @@
 
 use std::ops::Range;
 
-use pewter_graph::Builder;
+use crate::{Builder, Result, ensure};
 
-use super::failure::require;
-use crate::Result;
-
-const MOST_DIMS: usize = 8;
+const MAX_DIMS: usize = 8;
 
 /// In elements.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) struct View {
+pub struct View {
     pub dims: Vec<usize>,
     pub strides: Vec<usize>,
     pub offset: usize,
 }
 
 fn check_dims(dims: &[usize]) -> Result<()> {
-    require!(
-        (1..=MOST_DIMS).contains(&dims.len()),
-        "the shape {dims:?} has {} dimensions; a tensor has 1 to {MOST_DIMS}",
+    ensure!(
+        (1..=MAX_DIMS).contains(&dims.len()),
+        "the shape {dims:?} has {} dimensions; a tensor has 1 to {MAX_DIMS}",
         dims.len()
     );
-    require!(!dims.contains(&0), "the shape {dims:?} is empty; every dimension must be at least 1");
-    require!(
-        dims.iter().fold(1usize, |count, &dim| count.saturating_mul(dim)) <= Builder::MOST_ELEMENTS,
+    ensure!(!dims.contains(&0), "the shape {dims:?} is empty; every dimension must be at least 1");
+    ensure!(
+        dims.iter().fold(1usize, |count, &dim| count.saturating_mul(dim)) <= Builder::MAX_ELEMENTS,
         "the shape {dims:?} has more than {} elements; work in pieces",
-        Builder::MOST_ELEMENTS
+        Builder::MAX_ELEMENTS
     );
     Ok(())
 }
 
+#[allow(clippy::len_without_is_empty)]
 impl View {
     pub fn dense(dims: &[usize]) -> Result<Self> {
         check_dims(dims)?;
@@ -71,13 +69,13 @@ impl View {
     }
 
     pub fn size(&self, axis: usize) -> Result<usize> {
-        require!(axis < self.dims.len(), "a tensor of {:?} has no axis {axis}; the first is 0", self.dims);
+        ensure!(axis < self.dims.len(), "a tensor of {:?} has no axis {axis}; the first is 0", self.dims);
         Ok(self.dims[axis])
     }
 
     pub fn slice(&self, axis: usize, range: Range<usize>) -> Result<Self> {
         let size = self.size(axis)?;
-        require!(
+        ensure!(
             range.start < range.end && range.end <= size,
             "cannot take {range:?} along axis {axis} of {:?}; take at least one of 0..{size}",
             self.dims
@@ -98,7 +96,7 @@ impl View {
 
     pub fn permute(&self, axes: &[usize]) -> Result<Self> {
         let rank = self.dims.len();
-        require!(
+        ensure!(
             axes.len() == rank && (0..rank).all(|axis| axes.contains(&axis)),
             "cannot permute {:?} by {axes:?}; name each of its {rank} axes once",
             self.dims
@@ -114,7 +112,7 @@ impl View {
         }
         check_dims(dims)?;
         let count: usize = dims.iter().product();
-        require!(
+        ensure!(
             count == self.len(),
             "cannot reshape {:?}, of {} elements, to {dims:?}, of {count}",
             self.dims,
@@ -138,11 +136,11 @@ impl View {
 
     pub fn strided(&self, offset: usize, dims: &[usize], strides: &[usize]) -> Result<Self> {
         check_dims(dims)?;
-        require!(
+        ensure!(
             dims.len() == strides.len(),
             "the shape {dims:?} and the strides {strides:?} differ in length"
         );
-        require!(
+        ensure!(
             self.is_contiguous(),
             "a strided view needs a contiguous tensor, not {:?} with strides {:?}; copy it first",
             self.dims,
@@ -154,7 +152,7 @@ impl View {
             .zip(strides)
             .map(|(&dim, &stride)| if dim == 1 { stride.min(self.len()) } else { stride });
         let view = Self { dims: dims.to_vec(), strides: kept.collect(), offset };
-        require!(
+        ensure!(
             offset.saturating_add(view.span()) <= self.len(),
             "a view of {dims:?} with strides {strides:?} from element {offset} needs {} elements, but {:?} has {}",
             offset.saturating_add(view.span()),

@@ -11,7 +11,7 @@ use crate::dispatch::Work;
 use crate::tuning::FEW_ROWS;
 use crate::{GemmTile, Tier};
 
-/// That of `kernels/gemm_row.wgsl`.
+/// That of `kernels/matmul/matmul_row.wgsl`.
 const ROW_TILE: GemmTile = GemmTile::new([1, 32, 128], [1, 1]);
 
 /// `[m, k]` by `[k, n]`, `matrices` times. Each array has two batch axes and then those of its matrix.
@@ -34,7 +34,7 @@ impl Lowering<'_> {
         (addend, beta): (Option<Tensor>, f32),
         out: Tensor,
     ) -> Result<()> {
-        self.begin("gemm");
+        self.begin("matmul");
         let axes = self.graph.info(out).shape.axes();
         let size = |tensor: Tensor, from_end: usize| {
             let dims = self.graph.info(tensor).shape.fixed_dims().unwrap_or_default();
@@ -128,12 +128,12 @@ impl Lowering<'_> {
                 let whole_rounds =
                     k.is_multiple_of(tile.depth) && arrays[..2].iter().any(|operand| operand.quads);
                 (
-                    "gemm_matrix",
+                    "matmul_matrix",
                     context! { needs_matrices => true, whole_rounds, side, width, vector_tiles, ..constants },
                 )
             }
-            None if by_row => ("gemm_row", constants),
-            None => ("gemm_portable", constants),
+            None if by_row => ("matmul_row", constants),
+            None => ("matmul_portable", constants),
         };
         let bindings =
             bindings.arrays(&arrays).index("m", m).index("n", n).index("k", k).index("size_1", inner_batch);

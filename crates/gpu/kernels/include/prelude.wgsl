@@ -64,10 +64,10 @@ const SAMPLING_AT = 7u;
 const SEGMENTS_AT = 8u;
 const COPIES_AT = 9u;
 const OUTPUT_TOKENS_AT = 10u;
-const OUTPUT_LONE_AT = 11u;
+const OUTPUT_DECODE_AT = 11u;
 const OUTPUT_TILES_AT = 12u;
 const FIRST_HOST_ROW = 13u;
-const LONE_QUERIES = 14u;
+const DECODE_QUERIES = 14u;
 const SAMPLED_BIT = 0x80000000u;
 
 // Where a row has its token, its position, its page, its segment's `pages_at` and its three places.
