@@ -120,7 +120,7 @@ impl Program for Watched {
     }
 
     fn shrink(&mut self, capacity: Capacity) -> pewter_graph::Result<()> {
-        self.program.shrink(capacity)
+        self.inner.shrink(capacity)
     }
 
     fn write(&mut self, input: Tensor, bytes: &[u8]) -> pewter_graph::Result<()> {
