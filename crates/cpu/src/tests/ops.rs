@@ -2,7 +2,7 @@
 
 use std::f32::consts::{FRAC_PI_2, FRAC_PI_6};
 
-use pewter_graph::{Activation, Function, Rope, RopePairs};
+use pewter_graph::{Activation, DType, Function, Rope, RopePairs};
 
 use super::*;
 
