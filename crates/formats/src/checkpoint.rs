@@ -18,7 +18,7 @@ use crate::{
     check_json_size, mlx, pipeline, read_json, read_text, refuse_irregular, safetensors,
 };
 
-pub(crate) const CONFIG: &str = "config.json";
+pub const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 /// The weights of a LoRA adapter, as PEFT and MLX save them.
 pub const ADAPTER_FILES: [&str; 3] =
@@ -53,11 +53,11 @@ impl Checkpoint {
     }
 
     /// Tensors under the names of transformers, with the `config.json` that they would have.
-    pub(crate) fn from_tensors(path: &Path, config: Value, tensors: Tensors) -> Self {
+    pub fn from_tensors(path: &Path, config: Value, tensors: Tensors) -> Self {
         Self::new(path, Source::Folder { config, tensors })
     }
 
-    pub(crate) fn from_gguf(path: &Path, gguf: Gguf) -> Self {
+    pub fn from_gguf(path: &Path, gguf: Gguf) -> Self {
         Self::new(path, Source::Gguf(gguf))
     }
 
@@ -272,7 +272,7 @@ impl Checkpoint {
         Self { path: path.to_owned(), source, quantize: None, appends_token: OnceLock::new() }
     }
 
-    pub(crate) fn tensors(&self) -> &Tensors {
+    pub fn tensors(&self) -> &Tensors {
         match &self.source {
             Source::Gguf(gguf) => &gguf.tensors,
             Source::Folder { tensors, .. } => tensors,
@@ -285,7 +285,7 @@ impl Checkpoint {
 }
 
 /// In order, without hidden files such as the `._*` that macOS leaves on other file systems.
-pub(crate) fn file_names(folder: &Path) -> Result<Vec<String>> {
+pub fn file_names(folder: &Path) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for entry in folder.read_dir().map_err(Error::io(folder))? {
         let name = entry.map_err(Error::io(folder))?.file_name().into_string();

@@ -20,15 +20,15 @@ pub enum Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    pub(crate) fn io(path: &Path) -> impl Fn(std::io::Error) -> Self + '_ {
+    pub fn io(path: &Path) -> impl Fn(std::io::Error) -> Self + '_ {
         |cause| Self::Io { path: path.to_owned(), cause }
     }
 
-    pub(crate) fn damaged(file: &str, cause: impl std::fmt::Display) -> Self {
+    pub fn damaged(file: &str, cause: impl std::fmt::Display) -> Self {
         Self::Invalid(format!("{file} is damaged: {cause}; download or convert it again"))
     }
 
-    pub(crate) fn truncated(file: &str, expected: impl std::fmt::Display, actual: u64) -> Self {
+    pub fn truncated(file: &str, expected: impl std::fmt::Display, actual: u64) -> Self {
         Self::Invalid(format!(
             "{file} is truncated: it should have {expected} bytes but has {actual}; download it again"
         ))

@@ -16,20 +16,21 @@ mod names;
 pub mod ollama;
 pub mod pipeline;
 mod pooling;
-mod safetensors;
+pub mod safetensors;
+pub mod settings;
 mod tensors;
 pub mod towers;
 mod weights;
 
-pub use checkpoint::{ADAPTER_FILES, Checkpoint};
+pub use checkpoint::{ADAPTER_FILES, CONFIG, Checkpoint, file_names};
 pub use config::{
     Architecture, Biases, DecoderConfig, Extras, Gemma4Config, LayerConfig, Qwen3_5Config, RopeConfig,
     RopeScaling,
 };
 pub use error::{Error, Result};
-pub use file::{ModelFiles, read_text, refuse_irregular};
+pub use file::{MappedFile, ModelFiles, has_suffix, open_with_head, read_text, refuse_irregular};
 pub use generation::GenerationDefaults;
 pub use json::{Fields, check_json_size, json_error, parse_json, read_json};
 pub use pooling::Pooling;
-pub use tensors::{ElementType, Summary, TensorEntry};
-pub use weights::Weights;
+pub use tensors::{ElementType, Summary, TensorEntry, Tensors};
+pub use weights::{Naming, Weights, unused_tensors};

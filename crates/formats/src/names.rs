@@ -96,9 +96,9 @@ pub(crate) enum Naming {
     By(fn(&str) -> String),
 }
 
-impl Naming {
-    pub fn name_in_file(self, name: &str) -> String {
-        match self {
+impl crate::Naming for Naming {
+    fn name_in_file(&self, name: &str) -> String {
+        match *self {
             Self::Gguf { architecture, .. } => {
                 gguf_name(architecture, name).unwrap_or_else(|| name.to_owned())
             }
@@ -109,8 +109,8 @@ impl Naming {
     }
 
     /// Whether the decoder is right without a tensor: another part's, or a table that is computed anew.
-    pub fn is_redundant(self, name_in_file: &str) -> bool {
-        match self {
+    fn is_redundant(&self, name_in_file: &str) -> bool {
+        match *self {
             Self::Gguf { architecture, layers } => {
                 let number = split_layer(name_in_file, "blk.").and_then(|(layer, _)| layer.parse().ok());
                 let is_other_part = OTHER_PARTS_IN_GGUF.iter().any(|part| name_in_file.starts_with(part));
@@ -131,7 +131,7 @@ impl Naming {
     }
 
     /// Whether a tensor is a norm's weight less one, where models take the weight itself.
-    pub fn is_less_one(self, name_in_file: &str) -> bool {
+    fn is_less_one(&self, name_in_file: &str) -> bool {
         matches!(self, Self::Transformers { architecture: Architecture::Qwen3_5, .. })
             && name_in_file.ends_with("norm.weight")
             && !name_in_file.ends_with("linear_attn.norm.weight")

@@ -48,7 +48,7 @@ pub struct Modelfile {
     pub system: Option<String>,
     pub(crate) messages: Vec<(String, String)>,
     pub(crate) parameters: Option<Value>,
-    pub(crate) projectors: Vec<PathBuf>,
+    pub projectors: Vec<PathBuf>,
     /// The kind of a layer that cannot be applied.
     unsupported: Option<String>,
 }
@@ -87,7 +87,7 @@ impl Manifest {
     }
 
     /// The GGUF file, or the parts of a split one.
-    pub(crate) fn model_files(&self) -> Result<Vec<PathBuf>> {
+    pub fn model_files(&self) -> Result<Vec<PathBuf>> {
         let files: Vec<_> = self.of("model").map(|layer| self.whole(layer)).collect::<Result<_>>()?;
         if files.is_empty() {
             let weights = match self.of("tensor").next() {
@@ -196,7 +196,7 @@ impl Layer {
 
 impl Modelfile {
     /// An error if the model would answer otherwise than in Ollama.
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         let (what, remedy) = match self.unsupported.as_deref() {
             None => return Ok(()),
             Some("adapter") => (

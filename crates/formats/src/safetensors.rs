@@ -18,7 +18,7 @@ const INDEX: &str = "model.safetensors.index.json";
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// Opens the weights among `names`, the files of `folder`. `None` if there are no safetensors.
-pub(crate) fn open_folder(folder: &Path, names: &[String]) -> Result<Option<Tensors>> {
+pub fn open_folder(folder: &Path, names: &[String]) -> Result<Option<Tensors>> {
     let ending = |suffix: &str| -> Vec<&str> {
         names.iter().map(String::as_str).filter(|name| has_suffix(name, suffix)).collect()
     };
@@ -34,7 +34,7 @@ pub(crate) fn open_folder(folder: &Path, names: &[String]) -> Result<Option<Tens
 }
 
 /// Opens a file, or the whole of a numbered series from any of its files.
-pub(crate) fn open_file(path: &Path) -> Result<Tensors> {
+pub fn open_file(path: &Path) -> Result<Tensors> {
     if let Some(name) = path.file_name().and_then(|name| name.to_str()).and_then(SplitName::parse) {
         let folder = path.parent().unwrap_or(path);
         return open_files(folder, (1..=name.count).map(|number| name.sibling(number)));
@@ -138,7 +138,7 @@ fn open_files(folder: &Path, names: impl IntoIterator<Item = String>) -> Result<
 }
 
 /// Judged by the name alone, since the files of a Hugging Face cache are links that lead out.
-pub(crate) fn stays_inside(name: &str) -> bool {
+pub fn stays_inside(name: &str) -> bool {
     !name.is_empty()
         && !name.contains(['\\', ':'])
         && Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
@@ -158,7 +158,7 @@ fn open_shard(folder: &Path, name: &str) -> Result<(MappedFile, Vec<TensorEntry>
 }
 
 /// How many bytes lie before the tensors, from the first 8 of a file of `size`.
-pub(crate) fn header_len(name: &str, bytes: &[u8], size: u64) -> Result<usize> {
+pub fn header_len(name: &str, bytes: &[u8], size: u64) -> Result<usize> {
     let len = bytes.first_chunk().ok_or_else(|| Error::truncated(name, "at least 8", size))?;
     match u64::from_le_bytes(*len) {
         len @ ..=MAX_HEADER_BYTES => Ok(8 + len as usize),
@@ -169,7 +169,7 @@ pub(crate) fn header_len(name: &str, bytes: &[u8], size: u64) -> Result<usize> {
 }
 
 /// `bytes` are the start of a file of `size`.
-pub(crate) fn parse_header(name: &str, bytes: &[u8], size: u64) -> Result<Vec<TensorEntry>> {
+pub fn parse_header(name: &str, bytes: &[u8], size: u64) -> Result<Vec<TensorEntry>> {
     let len = header_len(name, bytes, size)?;
     let header = bytes.get(8..len).ok_or_else(|| Error::truncated(name, format!("over {len}"), size))?;
     check_json_size(name, header, MAX_VALUES)?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use pewter_graph::{DType, Weight};
 
@@ -47,7 +47,7 @@ impl TensorEntry {
     }
 
     /// The type, or an error that names it and the supported ones.
-    pub(crate) fn dtype(&self, file: &str) -> Result<DType> {
+    pub fn dtype(&self, file: &str) -> Result<DType> {
         match &self.element {
             ElementType::Supported(dtype) => Ok(*dtype),
             ElementType::Other(other) => Err(Error::Unsupported(format!(
@@ -72,9 +72,11 @@ pub struct Summary {
 
 /// The tensors of a model's files, by the names that they have there, or had before MLX converted them.
 #[derive(Debug, Default)]
-pub(crate) struct Tensors {
+pub struct Tensors {
     files: Vec<Arc<MappedFile>>,
     entries: BTreeMap<String, (TensorEntry, Origin)>,
+    /// See [`Tensors::derived`]. It is emptied when `entries` change.
+    derived: Mutex<BTreeMap<String, Weight>>,
 }
 
 #[derive(Debug)]
@@ -122,7 +124,9 @@ impl Tensors {
     pub fn weight_as(&self, name: &str, dtype: Option<DType>) -> Result<Option<Weight>> {
         let (entry, file) = match self.entries.get(name) {
             None => return Ok(None),
-            Some((_, Origin::Mlx(stored))) => return stored.original().map(Some),
+            Some((_, Origin::Mlx(stored))) => {
+                return self.derived(&format!("MLX {name}"), || stored.original()).map(Some);
+            }
             Some((_, Origin::Derived(weight))) => return Ok(Some(weight.clone())),
             Some((entry, Origin::File(file))) => (entry, &self.files[*file]),
         };
@@ -131,12 +135,29 @@ impl Tensors {
         weight.map(Some).map_err(|error| Error::damaged(&file.name(), error))
     }
 
+    /// The weight that `make` gave when `key` was first asked for. A device knows a weight by the address of its
+    /// storage, so one that was converted or rearranged anew would be uploaded anew.
+    pub fn derived(&self, key: &str, make: impl FnOnce() -> Result<Weight>) -> Result<Weight> {
+        let all = || self.derived.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(weight) = all().get(key) {
+            return Ok(weight.clone());
+        }
+        // Made outside the lock, since it may be derived from another derived weight.
+        let weight = make()?;
+        Ok(all().entry(key.to_owned()).or_insert(weight).clone())
+    }
+
+    fn entries_mut(&mut self) -> &mut BTreeMap<String, (TensorEntry, Origin)> {
+        self.derived = Mutex::default();
+        &mut self.entries
+    }
+
     pub fn remove(&mut self, name: &str) {
-        self.entries.remove(name);
+        self.entries_mut().remove(name);
     }
 
     pub fn retain(&mut self, keeps: impl Fn(&str) -> bool) {
-        self.entries.retain(|name, _| keeps(name));
+        self.entries_mut().retain(|name, _| keeps(name));
     }
 
     /// Adds `weight` as `name`, in the place of any tensor of that name.
@@ -150,18 +171,18 @@ impl Tensors {
             offset: range.start as u64,
             bytes: range.len() as u64,
         };
-        self.entries.insert(name.to_owned(), (entry, Origin::Derived(weight)));
+        self.entries_mut().insert(name.to_owned(), (entry, Origin::Derived(weight)));
         Ok(())
     }
 
     /// Puts what MLX made of a tensor in the place of that tensor.
-    pub fn replace(&mut self, entry: TensorEntry, stored: Stored) {
-        self.entries.insert(entry.name.clone(), (entry, Origin::Mlx(Box::new(stored))));
+    pub(crate) fn replace(&mut self, entry: TensorEntry, stored: Stored) {
+        self.entries_mut().insert(entry.name.clone(), (entry, Origin::Mlx(Box::new(stored))));
     }
 
     /// `model` is for errors.
     pub fn rename(&mut self, model: &str, renamed: impl Fn(&str) -> String) -> Result<()> {
-        for (mut entry, origin) in std::mem::take(&mut self.entries).into_values() {
+        for (mut entry, origin) in std::mem::take(self.entries_mut()).into_values() {
             entry.name = renamed(&entry.name);
             if let Some((twin, _)) = self.entries.insert(entry.name.clone(), (entry, origin)) {
                 return Err(Error::damaged(model, format!("tensor {} occurs under two names", twin.name)));
@@ -176,7 +197,7 @@ impl Tensors {
             let (name, &Origin::File(file)) = (renamed(&entry.name)?, origin) else { return None };
             Some((name.clone(), (TensorEntry { name, ..entry.clone() }, Origin::File(file))))
         });
-        Self { files: self.files.clone(), entries: entries.collect() }
+        Self { files: self.files.clone(), entries: entries.collect(), derived: Mutex::default() }
     }
 
     pub fn summary(&self) -> Summary {
@@ -190,7 +211,7 @@ impl Tensors {
 }
 
 impl Summary {
-    pub(crate) fn joined(self, other: Self) -> Self {
+    pub fn joined(self, other: Self) -> Self {
         Self {
             parameters: self.parameters.saturating_add(other.parameters),
             tensors: self.tensors + other.tensors,

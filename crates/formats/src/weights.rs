@@ -2,30 +2,49 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::rc::Rc;
 
 use pewter_graph::{DType, Weight, blocks};
 
-use crate::names::Naming;
 use crate::tensors::Tensors;
 use crate::{Error, Result};
 
 const COMPARED_BYTES: usize = 1 << 20;
 
-/// A checkpoint's tensors under a name prefix. Names are those of transformers without the leading
-/// `model.`, whatever the format: `layers.0.self_attn.q_proj.weight`.
-#[derive(Debug, Clone)]
+/// How a model's names for its tensors lead to those of a file. A function from the one to the other is enough.
+pub trait Naming {
+    fn name_in_file(&self, name: &str) -> String;
+
+    /// Whether the model is right without a tensor: another part's, or a table that is computed anew.
+    fn is_redundant(&self, _name_in_file: &str) -> bool {
+        false
+    }
+
+    /// Whether a tensor holds a norm's weight less one, where the model takes the weight itself.
+    fn is_less_one(&self, _name_in_file: &str) -> bool {
+        false
+    }
+}
+
+impl<F: Fn(&str) -> String> Naming for F {
+    fn name_in_file(&self, name: &str) -> String {
+        self(name)
+    }
+}
+
+/// A checkpoint's tensors under a name prefix, by the model's own names whatever the format. A name gives the same
+/// storage each time, for as long as the checkpoint is open.
+#[derive(Clone)]
 pub struct Weights<'a> {
     source: Rc<Source<'a>>,
     prefix: String,
 }
 
-#[derive(Debug)]
 struct Source<'a> {
     model: String,
     tensors: &'a Tensors,
-    naming: Naming,
+    naming: Box<dyn Naming + 'a>,
     quantize: Option<DType>,
     tally: RefCell<Tally>,
 }
@@ -40,14 +59,20 @@ struct Tally {
 }
 
 impl<'a> Weights<'a> {
-    pub(crate) fn new(model: String, tensors: &'a Tensors, naming: Naming, quantize: Option<DType>) -> Self {
-        let source = Source { model, tensors, naming, quantize, tally: RefCell::default() };
+    /// The root scope. `model` is for errors, and dense matrices are converted to `quantize`.
+    pub fn new(
+        model: String,
+        tensors: &'a Tensors,
+        naming: impl Naming + 'a,
+        quantize: Option<DType>,
+    ) -> Self {
+        let source = Source { model, tensors, naming: Box::new(naming), quantize, tally: RefCell::default() };
         Self { source: Rc::new(source), prefix: String::new() }
     }
 
-    /// The root scope, with `rename` from a model's name for a tensor to the file's.
-    pub fn renamed(&self, rename: fn(&str) -> String) -> Self {
-        Self::new(self.source.model.clone(), self.source.tensors, Naming::By(rename), self.source.quantize)
+    /// The root scope, under another naming.
+    pub fn renamed(&self, naming: impl Naming + 'a) -> Self {
+        Self::new(self.source.model.clone(), self.source.tensors, naming, self.source.quantize)
     }
 
     pub fn scope(&self, name: impl Display) -> Self {
@@ -77,9 +102,16 @@ impl<'a> Weights<'a> {
             )));
         }
         if self.source.naming.is_less_one(&self.name_in_file(name)) {
-            return Ok(Some(weight.map(|stored| stored + 1.0)?));
+            return self.derived(&format!("{name} + 1"), || Ok(weight.map(|stored| stored + 1.0)?)).map(Some);
         }
-        self.quantized(weight.reshaped(dims)?).map(Some)
+        self.quantized(name, weight.reshaped(dims)?).map(Some)
+    }
+
+    /// A weight of the model's own making, such as a join of others, which is made once for this scope and `label`.
+    /// Get its parts before this call, or [`Weights::finish`] will find them unread the second time.
+    pub fn derived(&self, label: &str, make: impl FnOnce() -> Result<Weight>) -> Result<Weight> {
+        let key = format!("{}{label} {} {:?}", self.prefix, self.name_in_file(label), self.source.quantize);
+        self.source.tensors.derived(&key, make)
     }
 
     /// Lets this scope's weight and bias go unread.
@@ -135,7 +167,7 @@ impl<'a> Weights<'a> {
         Ok(weight)
     }
 
-    fn quantized(&self, weight: Weight) -> Result<Weight> {
+    fn quantized(&self, name: &str, weight: Weight) -> Result<Weight> {
         let Some(dtype) = self.source.quantize.filter(|_| weight.dims().len() == 2) else {
             return Ok(weight);
         };
@@ -146,9 +178,16 @@ impl<'a> Weights<'a> {
             tally.odd_rows += 1;
         } else {
             tally.converted += 1;
-            return Ok(blocks::quantize(&weight, dtype)?);
+            return self
+                .derived(&format!("{name} {:?}", weight.dims()), || Ok(blocks::quantize(&weight, dtype)?));
         }
         Ok(weight)
+    }
+}
+
+impl fmt::Debug for Weights<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}* of {}", self.prefix, self.source.model)
     }
 }
 
@@ -171,7 +210,7 @@ impl Tally {
 }
 
 /// An error if there are any `names`.
-pub(crate) fn unused_tensors<'a>(model: &str, mut names: impl Iterator<Item = &'a str>) -> Result<()> {
+pub fn unused_tensors<'a>(model: &str, mut names: impl Iterator<Item = &'a str>) -> Result<()> {
     let Some(first) = names.next() else { return Ok(()) };
     let others = match names.count() {
         0 => String::new(),

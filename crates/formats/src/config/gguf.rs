@@ -10,7 +10,7 @@ use super::{
 use crate::gguf::{FromValue, Header, Metadata, Strings, Value};
 use crate::names::{Naming, is_known_in_gguf};
 use crate::weights::unused_tensors;
-use crate::{Error, Result, TensorEntry};
+use crate::{Error, Naming as _, Result, TensorEntry};
 
 /// Keys that change what other architectures compute. Writers put 0, or 1 for a factor, where one is off.
 const FOREIGN_TERMS: [&str; 7] = [

@@ -9,12 +9,8 @@ use pewter_graph::RopePairs;
 
 pub use self::gemma4::Gemma4Config;
 pub use self::qwen3_5::Qwen3_5Config;
+pub(crate) use crate::settings::*;
 use crate::{Error, Result};
-
-/// Bounds that no real model comes near, so that a damaged config can size no allocation.
-pub(crate) const MAX_LAYERS: usize = 4096;
-pub(crate) const MAX_HEAD_DIM: usize = 4096;
-pub(crate) const MAX_SIZE: usize = 1 << 24;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Architecture {
@@ -146,23 +142,12 @@ fn yarn_attention_factor(factor: f64, mscale: f64) -> f64 {
     if factor <= 1.0 { 1.0 } else { 1.0 + 0.1 * mscale * factor.ln() }
 }
 
-pub(crate) fn unsupported(file: &str, what: impl std::fmt::Display, instead: &str) -> Error {
-    Error::Unsupported(format!("{file} asks for {what}, which is not supported; use a model {instead}"))
-}
-
 fn unsupported_rope(file: &str, kind: &str) -> Error {
     unsupported(
         file,
         format!("RoPE scaling of the kind {kind:?}"),
         "with default, linear, llama3 or yarn RoPE",
     )
-}
-
-pub(crate) fn check_size(file: &str, what: &str, size: usize, most: usize) -> Result<usize> {
-    if (1..=most).contains(&size) {
-        return Ok(size);
-    }
-    Err(Error::damaged(file, format!("its {what} is {size}, not from 1 to {most}")))
 }
 
 impl DecoderConfig {
@@ -190,13 +175,6 @@ impl DecoderConfig {
         }
         Ok(self)
     }
-}
-
-pub(crate) fn check_above(file: &str, (what, value, bound): (&str, f64, f64)) -> Result<()> {
-    if value > bound && (value as f32).is_normal() {
-        return Ok(());
-    }
-    Err(Error::damaged(file, format!("its {what} is {value}, not a number above {bound}")))
 }
 
 impl RopeConfig {

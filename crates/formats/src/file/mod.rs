@@ -91,12 +91,12 @@ pub fn refuse_irregular(path: &Path) -> Result<()> {
 }
 
 /// Whether a file's name ends with `suffix`, in any case.
-pub(crate) fn has_suffix(name: &str, suffix: &str) -> bool {
+pub fn has_suffix(name: &str, suffix: &str) -> bool {
     name.to_ascii_lowercase().ends_with(suffix)
 }
 
 /// Opens a file that can be mapped, and returns it with its first bytes.
-pub(crate) fn open_with_head(path: &Path) -> Result<(File, Vec<u8>)> {
+pub fn open_with_head(path: &Path) -> Result<(File, Vec<u8>)> {
     refuse_irregular(path)?;
     let file = open(path)?;
     let mut head = Vec::new();
@@ -106,7 +106,7 @@ pub(crate) fn open_with_head(path: &Path) -> Result<(File, Vec<u8>)> {
 
 /// A file of weights, mapped read-only.
 #[derive(Debug)]
-pub(crate) struct MappedFile(Arc<Mapping>);
+pub struct MappedFile(Arc<Mapping>);
 
 impl MappedFile {
     pub fn open(path: &Path) -> Result<Self> {

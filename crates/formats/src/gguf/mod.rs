@@ -28,7 +28,7 @@ pub fn is_gguf(path: &Path) -> bool {
 #[derive(Debug)]
 pub struct Gguf {
     metadata: Metadata,
-    pub(crate) tensors: Tensors,
+    pub tensors: Tensors,
     modelfile: Option<Box<Modelfile>>,
 }
 
@@ -78,11 +78,11 @@ impl Gguf {
         self.tensors.summary()
     }
 
-    pub(crate) fn into_parts(self) -> (Metadata, Tensors) {
+    pub fn into_parts(self) -> (Metadata, Tensors) {
         (self.metadata, self.tensors)
     }
 
-    pub(crate) fn from_parts(metadata: Metadata, tensors: Tensors) -> Self {
+    pub fn from_parts(metadata: Metadata, tensors: Tensors) -> Self {
         Self { metadata, tensors, modelfile: None }
     }
 

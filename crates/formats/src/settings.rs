@@ -1,0 +1,27 @@
+//! Checks on the settings that a model's files state.
+
+use crate::{Error, Result};
+
+/// Bounds that no real model comes near, so that a damaged config can size no allocation.
+pub const MAX_LAYERS: usize = 4096;
+pub const MAX_HEAD_DIM: usize = 4096;
+pub const MAX_SIZE: usize = 1 << 24;
+
+/// The error for a setting that cannot run. `instead` completes "use a model".
+pub fn unsupported(file: &str, what: impl std::fmt::Display, instead: &str) -> Error {
+    Error::Unsupported(format!("{file} asks for {what}, which is not supported; use a model {instead}"))
+}
+
+pub fn check_size(file: &str, what: &str, size: usize, most: usize) -> Result<usize> {
+    if (1..=most).contains(&size) {
+        return Ok(size);
+    }
+    Err(Error::damaged(file, format!("its {what} is {size}, not from 1 to {most}")))
+}
+
+pub fn check_above(file: &str, (what, value, bound): (&str, f64, f64)) -> Result<()> {
+    if value > bound && (value as f32).is_normal() {
+        return Ok(());
+    }
+    Err(Error::damaged(file, format!("its {what} is {value}, not a number above {bound}")))
+}
