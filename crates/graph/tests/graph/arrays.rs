@@ -20,7 +20,7 @@ fn dims_of<const N: usize>(
     record: impl FnOnce(&mut Builder, [Tensor; N]) -> Result<Tensor>,
 ) -> Result<Vec<usize>> {
     let b = &mut Builder::new();
-    let operands = dims.map(|dims| outside(b, 0, dims));
+    let operands = dims.map(|dims| external(b, 0, dims));
     record(b, operands).map(|result| b.shape(result).fixed_dims().unwrap())
 }
 
@@ -101,10 +101,10 @@ fn attention_rotation_and_gathering_check_their_shapes() {
     assert_fails(rotate([&[3, 7], &[2, 3], &[2, 3]]), "the table is [2, 3]");
 
     let b = &mut Builder::new();
-    let (table, ids) = (outside(b, 0, &[9, 4]), b.external(1, DType::U32, &[3], &[1], 0));
+    let (table, ids) = (external(b, 0, &[9, 4]), b.external(1, DType::U32, &[3], &[1], 0));
     let rows = b.gather(table, ids).unwrap();
     assert_eq!(*b.shape(rows), Shape::fixed(&[3, 4]));
-    let (spaced, reals) = (b.external(1, DType::U32, &[3], &[2], 0), outside(b, 1, &[3]));
+    let (spaced, reals) = (b.external(1, DType::U32, &[3], &[2], 0), external(b, 1, &[3]));
     assert_fails(b.gather(table, spaced), "dense vector of U32");
     assert_fails(b.gather(table, reals), "dense vector of U32");
 }
@@ -112,8 +112,8 @@ fn attention_rotation_and_gathering_check_their_shapes() {
 #[test]
 fn a_result_shares_a_slot_only_with_the_very_elements_that_it_may_overwrite() {
     let b = &mut Builder::new();
-    let [x, y, z] = [0, 1, 2].map(|slot| outside(b, slot, &[2, 2]));
-    let (same, own) = (outside(b, 0, &[2, 2]), b.input(Shape::fixed(&[2, 2])));
+    let [x, y, z] = [0, 1, 2].map(|slot| external(b, slot, &[2, 2]));
+    let (same, own) = (external(b, 0, &[2, 2]), b.input(Shape::fixed(&[2, 2])));
     assert!(!b.can_place(x));
     let shifted = b.external(0, DType::F32, &[2, 2], &[2, 1], 4);
     let turned = b.external(0, DType::F32, &[2, 2], &[1, 2], 0);
@@ -134,7 +134,7 @@ fn a_result_shares_a_slot_only_with_the_very_elements_that_it_may_overwrite() {
 #[test]
 fn only_the_latest_result_is_placed_or_retyped_and_only_as_its_op_can_write() {
     let mut b = Builder::new();
-    let (x, weight) = (outside(&mut b, 0, &[2, 2]), ones(&mut b, &[2, 2]));
+    let (x, weight) = (external(&mut b, 0, &[2, 2]), ones(&mut b, &[2, 2]));
     let (earlier, result) = (b.copy(x).unwrap(), b.linear(x, weight, None).unwrap());
     let (turned, spaced) =
         (b.external(1, DType::F32, &[2, 2], &[1, 2], 0), b.external(1, DType::F16, &[2, 2], &[5, 1], 0));
@@ -142,11 +142,11 @@ fn only_the_latest_result_is_placed_or_retyped_and_only_as_its_op_can_write() {
     assert_fails(b.retype(earlier, DType::F16), "not the latest result");
     assert_fails(b.retype(result, DType::Q8_0), "cannot be Q8_0");
     assert_fails(b.place(result, turned), "linear cannot write straight");
-    let flat = outside(&mut b, 1, &[4]);
+    let flat = external(&mut b, 1, &[4]);
     assert_fails(b.place(result, flat), "the result is [2, 2], but the output is [4]");
     b.place(result, spaced).unwrap();
 
-    let (image, embedded) = (outside(&mut b, 0, &[2, 1, 1, 1]), b.embed(weight).unwrap());
+    let (image, embedded) = (external(&mut b, 0, &[2, 1, 1, 1]), b.embed(weight).unwrap());
     assert_fails(b.retype(embedded, DType::F16), "must stay as it is");
     b.conv2d(image, image, None, UNPADDED).unwrap();
     let targets = [2, 3].map(|stride| b.external(1, DType::F32, &[2, 2, 1, 1], &[stride, 1, 1, 1], 0));
@@ -183,7 +183,7 @@ fn only_what_language_models_record_is_fusable() {
         |b, x, vector| b.norm(x, layer_norm(Some(vector), None)),
         |b, x, vector| b.norm(x, Norm { scale_offset: 1.0, ..Norm::rms(Some(vector), 1e-5) }),
         |b, _, _| {
-            let (x, weight) = (outside(b, 0, &[1, 4]), ones(b, &[4, 4]));
+            let (x, weight) = (external(b, 0, &[1, 4]), ones(b, &[4, 4]));
             b.linear(x, weight, None)
         },
         |b, x, _| b.softmax(x),

@@ -5,6 +5,7 @@ use crate::assert_fails;
 /// It fills [`CAPACITY`], its pages and a vocabulary of 10 exactly.
 fn step() -> Step {
     Step {
+        nodes: None,
         tokens: vec![Token::Id(0), Token::Id(9), Token::Sampled(1)],
         segments: vec![
             Segment { len: 2, position: 126, pages: vec![4, 0], ..Segment::default() },
