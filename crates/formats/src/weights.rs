@@ -44,7 +44,7 @@ pub struct Weights<'a> {
 struct Source<'a> {
     model: String,
     tensors: &'a Tensors,
-    naming: Box<dyn Naming + 'a>,
+    naming: Box<dyn Naming>,
     quantize: Option<DType>,
     tally: RefCell<Tally>,
 }
@@ -63,7 +63,7 @@ impl<'a> Weights<'a> {
     pub fn new(
         model: String,
         tensors: &'a Tensors,
-        naming: impl Naming + 'a,
+        naming: impl Naming + 'static,
         quantize: Option<DType>,
     ) -> Self {
         let source = Source { model, tensors, naming: Box::new(naming), quantize, tally: RefCell::default() };
@@ -71,7 +71,7 @@ impl<'a> Weights<'a> {
     }
 
     /// The root scope, under another naming.
-    pub fn renamed(&self, naming: impl Naming + 'a) -> Self {
+    pub fn renamed(&self, naming: impl Naming + 'static) -> Self {
         Self::new(self.source.model.clone(), self.source.tensors, naming, self.source.quantize)
     }
 
