@@ -1,6 +1,56 @@
-//! Facts about the processor.
+//! Facts about the processor and the host's memory.
 
 use std::num::NonZeroUsize;
+use std::path::Path;
+use std::sync::LazyLock;
+
+/// The most memory that models may take, unless the user says how much.
+pub fn default_memory() -> u64 {
+    static BYTES: LazyLock<u64> = LazyLock::new(|| {
+        let cgroup = cgroup_limit(|path| std::fs::read_to_string(path).ok());
+        installed_memory().into_iter().chain(cgroup).min().map_or(u64::MAX, usable_part)
+    });
+    *BYTES
+}
+
+/// The rest is for the system, and for what no ledger counts: code, tokenizers, requests and staging buffers.
+fn usable_part(bytes: u64) -> u64 {
+    bytes - (bytes / 8).clamp(256 << 20, 4 << 30).min(bytes / 2)
+}
+
+/// The lowest limit of the process's cgroup and of those above it, in either version. A container may list a path of
+/// its host's while its own cgroup is mounted as the root, which is then the only one of them that exists.
+fn cgroup_limit(read: impl Fn(&Path) -> Option<String>) -> Option<u64> {
+    let limit = |line: &str| {
+        let (controllers, cgroup) = line.split_once(':')?.1.split_once(":/")?;
+        let (root, names): (_, &[_]) = match controllers {
+            "" => ("/sys/fs/cgroup", &["memory.max", "memory.high"]),
+            _ if controllers.split(',').any(|name| name == "memory") => {
+                ("/sys/fs/cgroup/memory", &["memory.limit_in_bytes"])
+            }
+            _ => return None,
+        };
+        let folders = Path::new(cgroup).ancestors().map(|cgroup| Path::new(root).join(cgroup));
+        let files = folders.flat_map(|folder| names.iter().map(move |name| folder.join(name)));
+        files.filter_map(|file| read(&file)?.trim().parse().ok()).min()
+    };
+    read(Path::new("/proc/self/cgroup"))?.lines().filter_map(limit).min()
+}
+
+#[cfg(unix)]
+fn installed_memory() -> Option<u64> {
+    // SAFETY: the call only reads a setting.
+    let setting = |name| u64::try_from(unsafe { libc::sysconf(name) }).ok();
+    Some(setting(libc::_SC_PHYS_PAGES)? * setting(libc::_SC_PAGESIZE)?)
+}
+
+#[cfg(windows)]
+fn installed_memory() -> Option<u64> {
+    use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
+    let mut status = MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..Default::default() };
+    // SAFETY: the structure states its own size.
+    (unsafe { GlobalMemoryStatusEx(&mut status) } != 0).then_some(status.ullTotalPhys)
+}
 
 /// Threads that share a core share its vector units, so a second one there gains nothing. Every op waits for its
 /// slowest thread, so a Mac's efficiency cores are left out.
@@ -72,6 +122,26 @@ fn name_from(bytes: &[u8]) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_lowest_cgroup_above_the_process_limits_its_memory() {
+        let limit = |cgroups: &str, files: &[(&str, &str)]| {
+            cgroup_limit(|path| {
+                let file = files.iter().find(|(name, _)| Path::new("/sys/fs/cgroup").join(name) == path);
+                file.map(|(_, text)| *text)
+                    .or(path.ends_with("self/cgroup").then_some(cgroups))
+                    .map(Into::into)
+            })
+        };
+        let service = [("a.slice/b.service/memory.max", "max\n"), ("a.slice/memory.max", "900\n")];
+        assert_eq!(limit("0::/a.slice/b.service\n", &service), Some(900));
+        assert_eq!(limit("0::/c.slice\n", &service), None);
+        assert_eq!(limit("0::/\n", &[("memory.max", "700\n"), ("memory.high", "600\n")]), Some(600));
+        let container = [("memory/memory.limit_in_bytes", "500\n")];
+        assert_eq!(limit("5:cpu,cpuacct:/docker/1f\n4:memory:/docker/1f\n0::/\n", &container), Some(500));
+        let mebibytes = [300, 1024, 16 << 10, 128 << 10].map(|bytes| usable_part(bytes << 20) >> 20);
+        assert_eq!(mebibytes, [150, 768, 14 << 10, 124 << 10]);
+    }
 
     /// Each level has its count of cores and its name, which is empty where the system gives none.
     fn cores_of(levels: &[(u32, &str)]) -> Option<usize> {

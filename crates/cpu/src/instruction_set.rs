@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use pewter_graph::{Error, Graph, Program, Result};
+use pewter_graph::{Claim, Error, Graph, Program, Result};
 
 use crate::fast::{Arrays, Fast, Products};
 use crate::host;
@@ -49,7 +49,7 @@ const CHOICES: &[Choice] = &[
     Choice { key: "portable", detect: || Some(InstructionSet::of("portable", Portable, simd::Portable)) },
 ];
 
-type Compile = dyn Fn(Arc<Pool>, &Graph) -> Result<Box<dyn Program>> + Send + Sync;
+type Compile = dyn Fn(Arc<Pool>, &Graph, Claim) -> Result<Box<dyn Program>> + Send + Sync;
 
 /// The fast path, built for one instruction set.
 pub struct InstructionSet {
@@ -68,8 +68,8 @@ impl InstructionSet {
 
     fn with_products<S: Simd>(name: &'static str, simd: S, products: Arc<dyn Products>) -> Self {
         let (panel_rows, shared) = (products.panel_rows(), products.clone());
-        let compile = move |pool, graph: &Graph| {
-            CpuProgram::boxed(graph, Fast::new(simd, shared.clone(), pool, graph)?)
+        let compile = move |pool, graph: &Graph, claim| {
+            CpuProgram::boxed(graph, Fast::new(simd, shared.clone(), pool, graph)?, claim)
         };
         let arrays = move |pool| Arrays::new(simd, products.clone(), pool);
         Self { name, panel_rows, compile: Box::new(compile), arrays: Box::new(arrays) }

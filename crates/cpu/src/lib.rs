@@ -5,6 +5,7 @@
 
 mod array;
 mod fast;
+mod footprint;
 mod host;
 mod instruction_set;
 mod math;
@@ -21,18 +22,19 @@ mod tests;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
 
-use pewter_graph::{Backend, Graph, Op, Program, Result, Weight, ensure};
+use pewter_graph::{Backend, Capacity, Graph, Ledger, Op, Program, Result, Weight};
 
 use fast::Arrays;
 pub use fast::Matrix;
+pub use footprint::Footprint;
+pub use host::{default_memory, default_threads};
 use instruction_set::InstructionSet;
-use pool::{Pool, lock};
+pub use pool::Pool;
+use pool::lock;
 use program::CpuProgram;
 use reference::Reference;
 pub use reference::reference_row;
 pub use slots::Slot;
-
-const MAX_THREADS: usize = 1024;
 
 /// The processor's name and the instruction set that [`Cpu::new`] uses on it.
 pub fn describe() -> Result<String> {
@@ -44,12 +46,17 @@ fn describe_with(set: &InstructionSet) -> String {
     format!("{name}, {}", set.name)
 }
 
+fn unlimited() -> Arc<Ledger> {
+    Ledger::of_host(u64::MAX)
+}
+
 /// The processor, as a device.
 pub struct Cpu {
     name: String,
     /// The reference has none.
     fast: Option<FastPath>,
     float_activations: bool,
+    ledger: Arc<Ledger>,
 }
 
 struct FastPath {
@@ -62,33 +69,37 @@ struct FastPath {
 impl Cpu {
     /// One thread, one op at a time, sums in f64: slow, and what every other path is tested against.
     pub fn reference() -> Self {
-        Self { name: "cpu (reference)".into(), fast: None, float_activations: true }
+        Self { name: "cpu (reference)".into(), fast: None, float_activations: true, ledger: unlimited() }
     }
 
-    /// The fastest path that this processor has and `PEWTER_CPU_ISA` allows. By default it has a thread for
-    /// each physical core that the process may use, but for a Mac's efficiency cores.
+    /// The fastest path that this processor has and `PEWTER_CPU_ISA` allows.
+    pub fn sharing(pool: Arc<Pool>, ledger: Arc<Ledger>) -> Result<Self> {
+        Ok(Self::threaded(InstructionSet::best()?, pool, ledger))
+    }
+
+    /// The same with threads of its own, and no limit on its memory.
     pub fn new(threads: Option<NonZeroUsize>) -> Result<Self> {
-        Self::threaded(InstructionSet::best()?, threads)
+        Self::sharing(Pool::new(threads.unwrap_or_else(default_threads))?.into(), unlimited())
     }
 
     /// For tests: one for each instruction set that this processor has, best first and portable last.
     pub fn on_each_instruction_set(threads: Option<NonZeroUsize>) -> Result<Vec<Self>> {
-        InstructionSet::all().map(|set| Self::threaded(set, threads)).collect()
+        let pool = Arc::new(Pool::new(threads.unwrap_or_else(default_threads))?);
+        Ok(InstructionSet::all().map(|set| Self::threaded(set, pool.clone(), unlimited())).collect())
     }
 
-    fn threaded(set: InstructionSet, threads: Option<NonZeroUsize>) -> Result<Self> {
-        let threads = threads.unwrap_or_else(host::default_threads);
-        ensure!(
-            threads.get() <= MAX_THREADS,
-            "cannot run on {threads} threads; ask for at most {MAX_THREADS}"
-        );
-        let pool = Arc::new(Pool::new(threads)?);
+    fn threaded(set: InstructionSet, pool: Arc<Pool>, ledger: Arc<Ledger>) -> Self {
         let arrays = Mutex::new((set.arrays)(pool.clone()));
-        Ok(Self {
+        Self {
             name: format!("cpu ({})", describe_with(&set)),
             fast: Some(FastPath { set, pool, arrays }),
             float_activations: false,
-        })
+            ledger,
+        }
+    }
+
+    pub fn ledger(&self) -> &Arc<Ledger> {
+        &self.ledger
     }
 
     /// Whether [`Cpu::run`] multiplies a quantised weight by floats, where it would round them to 8 bits.
@@ -136,9 +147,11 @@ impl Backend for Cpu {
 
     fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
         program::refuse_external_tensors(graph)?;
+        // It comes first, since compiling reads the weights.
+        let claim = self.ledger.claim(Footprint::new(graph).bytes(Capacity::default()))?;
         match &self.fast {
-            Some(FastPath { set, pool, .. }) => (set.compile)(pool.clone(), graph),
-            None => CpuProgram::boxed(graph, Reference::new(graph)),
+            Some(FastPath { set, pool, .. }) => (set.compile)(pool.clone(), graph, claim),
+            None => CpuProgram::boxed(graph, Reference::new(graph), claim),
         }
     }
 }

@@ -117,6 +117,14 @@ impl Pages {
         Ok(())
     }
 
+    /// From the first page of each pair to the second.
+    pub fn copy(&mut self, pairs: impl IntoIterator<Item = (u32, u32)>) {
+        for (from, to) in pairs {
+            let contents = self.page(from).to_vec();
+            self.page_mut(to).copy_from_slice(&contents);
+        }
+    }
+
     fn locate(&self, page: u32) -> (usize, std::ops::Range<usize>) {
         let region = self.regions.partition_point(|&(first, _)| first <= page as usize) - 1;
         let start = (page as usize - self.regions[region].0) * self.page_len;

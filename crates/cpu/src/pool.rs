@@ -2,7 +2,8 @@
 //!
 //! A decode step is hundreds of ops of microseconds each, so workers spin between ops, and sleep once
 //! the work has stopped. The caller works too and waits only for ranges that a worker has claimed, so a
-//! worker that the system is not running holds nothing up.
+//! worker that the system is not running holds nothing up. Callers on several threads get the workers in turn, and
+//! work alone meanwhile, so that one model's long ops cannot stop another's short ones.
 
 use std::marker::PhantomData;
 use std::num::NonZeroUsize;
@@ -10,12 +11,13 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use pewter_graph::{Error, Result};
+use pewter_graph::{Error, Result, ensure};
 
+const MAX_THREADS: usize = 1024;
 /// How long a waiting thread keeps its core before it offers it to others.
 const SPIN: Duration = Duration::from_micros(30);
 /// How long a worker goes without work before it sleeps.
@@ -43,8 +45,10 @@ struct Shared {
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
-    /// Programs on different threads take turns.
+    /// The caller that holds it has the workers.
     turn: Mutex<()>,
+    /// The address of the job that gets them next, or 0. A lock alone would go back to whoever had it last.
+    next: AtomicUsize,
 }
 
 /// Locks scratch data, which a panic cannot leave in a harmful state.
@@ -55,6 +59,10 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Pool {
     /// `threads` counts the caller.
     pub fn new(threads: NonZeroUsize) -> Result<Self> {
+        ensure!(
+            threads.get() <= MAX_THREADS,
+            "cannot run on {threads} threads; ask for at most {MAX_THREADS}"
+        );
         let shared = Arc::new(Shared {
             threads: threads.get(),
             job: AtomicPtr::default(),
@@ -63,7 +71,7 @@ impl Pool {
             sleepers: AtomicUsize::new(0),
             closing: AtomicBool::new(false),
         });
-        let mut pool = Self { shared, workers: Vec::new(), turn: Mutex::new(()) };
+        let mut pool = Self { shared, workers: Vec::new(), turn: Mutex::new(()), next: AtomicUsize::new(0) };
         for number in 1..threads.get() {
             let shared = pool.shared.clone();
             let worker = thread::Builder::new().name(format!("pewter-cpu-{number}"));
@@ -85,8 +93,8 @@ impl Pool {
         if grains <= 1 || self.workers.is_empty() {
             return task(0..len, 0);
         }
-        let _turn = lock(&self.turn);
         let (shared, job) = (&*self.shared, Job { task, len, grain, panic: Mutex::new(None) });
+        let Some((_turn, grains)) = self.work_until_turn(&job) else { return };
         shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
         shared.unfinished.store(grains, Relaxed);
         // Sequentially consistent with a worker's last look before it sleeps: one sees the other.
@@ -99,6 +107,29 @@ impl Pool {
         if let Some(panic) = lock(&job.panic).take() {
             resume_unwind(panic);
         }
+    }
+
+    /// The turn and the number of grains that are left, or `None` if the caller has done them all meanwhile.
+    fn work_until_turn(&self, job: &Job<'_>) -> Option<(MutexGuard<'_, ()>, usize)> {
+        struct Place<'a>(&'a AtomicUsize, usize);
+        impl Drop for Place<'_> {
+            fn drop(&mut self) {
+                _ = self.0.compare_exchange(self.1, 0, Relaxed, Relaxed);
+            }
+        }
+        let (id, mut place) = ((&raw const *job).addr(), None);
+        for start in (0..job.len).step_by(job.grain) {
+            let turn = [0, id].contains(&self.next.load(Relaxed)).then(|| self.turn.try_lock());
+            let left = (job.len - start).div_ceil(job.grain);
+            match turn {
+                Some(Ok(turn)) => return Some((turn, left)),
+                Some(Err(TryLockError::Poisoned(turn))) => return Some((turn.into_inner(), left)),
+                _ => _ = self.next.compare_exchange(0, id, Relaxed, Relaxed),
+            }
+            place.get_or_insert_with(|| Place(&self.next, id));
+            (job.task)(start..job.len.min(start + job.grain), 0);
+        }
+        None
     }
 
     /// Shares out the rows of `out`, at least `grain` at a time. `task` gets the number of its first.

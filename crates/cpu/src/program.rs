@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use pewter_graph::{
-    Capacity, Error, Graph, KernelTime, MemoryPlan, Node, Op, Origin, Program, Result, Sampled, Shape,
+    Capacity, Claim, Error, Graph, KernelTime, Moves, Node, Op, Origin, Program, Result, Sampled, Shape,
     SlotCopy, Slotted, State, StateId, Step, Tensor, Weight, ensure,
 };
 
+use crate::Footprint;
 use crate::array::{Array, Operands, Target};
 use crate::memory::{Pages, Region};
 use crate::sample::{Sampler, token_id};
@@ -86,7 +87,7 @@ impl<'a> Strided<'a> {
 /// Everything that nodes read and write.
 pub struct Memory {
     pub graph: Graph,
-    plan: MemoryPlan,
+    footprint: Footprint,
     buffers: Vec<Region<f32>>,
     /// By [`StateId::index`].
     pub pages: Vec<Pages>,
@@ -100,7 +101,10 @@ pub struct Memory {
 
 impl Memory {
     fn buffer_of(&self, tensor: Tensor) -> usize {
-        self.plan.buffer_of(self.graph.root(tensor).index()).expect("every value that is used has a buffer")
+        self.footprint
+            .plan
+            .buffer_of(self.graph.root(tensor).index())
+            .expect("every value that is used has a buffer")
     }
 
     /// The memory of the root of `tensor`.
@@ -117,11 +121,7 @@ impl Memory {
 
     fn copy_slot(&mut self, SlotCopy { from, to }: SlotCopy) {
         for (id, state) in self.graph.used_states() {
-            let pages = &mut self.pages[id.index()];
-            for (from, to) in state.units_of(from).zip(state.units_of(to)) {
-                let contents = pages.page(from).to_vec();
-                pages.page_mut(to).copy_from_slice(&contents);
-            }
+            self.pages[id.index()].copy(state.units_of(from).zip(state.units_of(to)));
         }
     }
 
@@ -194,16 +194,17 @@ pub struct CpuProgram<E> {
     vocabulary: Option<usize>,
     slotted: Option<Slotted>,
     results: VecDeque<Vec<Vec<u8>>>,
+    claim: Claim,
 }
 
 impl<E: Executor> CpuProgram<E> {
-    pub fn boxed(graph: &Graph, executor: E) -> Result<Box<dyn Program>> {
-        let plan = MemoryPlan::for_graph(graph);
+    pub fn boxed(graph: &Graph, executor: E, claim: Claim) -> Result<Box<dyn Program>> {
+        let footprint = Footprint::new(graph);
         let page_len = |state: &State| state.unit_bytes() / size_of::<half::f16>();
         let memory = Memory {
             graph: graph.clone(),
-            buffers: plan.buffer_bytes(Capacity::default()).map(|_| Region::default()).collect(),
-            plan,
+            buffers: footprint.plan.buffer_bytes(Capacity::default()).map(|_| Region::default()).collect(),
+            footprint,
             pages: graph.states().iter().map(|state| Pages::new(page_len(state))).collect(),
             token_ids: Vec::new(),
             sampler: Sampler::default(),
@@ -212,7 +213,8 @@ impl<E: Executor> CpuProgram<E> {
         };
         let (capacity, vocabulary) = (Capacity::default(), graph.vocabulary());
         let slotted = graph.slotted();
-        let mut program = Self { executor, memory, capacity, vocabulary, slotted, results: VecDeque::new() };
+        let mut program =
+            Self { executor, memory, capacity, vocabulary, slotted, results: VecDeque::new(), claim };
         program.grow(capacity)?;
         Ok(Box::new(program))
     }
@@ -225,8 +227,9 @@ impl<E: Executor> CpuProgram<E> {
                 "cannot reserve {capacity:?}; use a smaller context or batch"
             )));
         }
-        let Memory { graph, plan, buffers, pages, .. } = &mut self.memory;
-        for (buffer, bytes) in buffers.iter_mut().zip(plan.buffer_bytes(capacity)) {
+        let Memory { graph, footprint, buffers, pages, .. } = &mut self.memory;
+        self.claim.set(footprint.bytes(capacity))?;
+        for (buffer, bytes) in buffers.iter_mut().zip(footprint.plan.buffer_bytes(capacity)) {
             buffer.ensure_len(bytes.div_ceil(size_of::<f32>()))?;
         }
         for (id, state) in graph.used_states() {
@@ -271,11 +274,16 @@ impl<E: Executor> Program for CpuProgram<E> {
         if capacity == self.capacity { Ok(()) } else { self.grow(capacity) }
     }
 
-    fn shrink(&mut self, capacity: Capacity) -> Result<()> {
+    fn guarantee(&mut self, capacity: Capacity) -> Result<()> {
+        self.claim.guarantee(self.memory.footprint.bytes(capacity))
+    }
+
+    fn compact(&mut self, capacity: Capacity, moves: &Moves) -> Result<()> {
         let capacity = self.capacity.intersection(capacity);
         let Memory { graph, buffers, pages, .. } = &mut self.memory;
         buffers.fill_with(Region::default);
         for (id, state) in graph.used_states() {
+            pages[id.index()].copy(moves.units(state));
             pages[id.index()].truncate(state.units(capacity))?;
         }
         self.grow(capacity)

@@ -96,7 +96,7 @@ impl Engine {
             pages: options.kv_memory.map_or(u32::MAX as usize, |bytes| bytes.0 as usize / page_bytes),
             cached_pages: context.div_ceil(PAGE_TOKENS).min(MAX_CACHE_BYTES / page_bytes),
             slots: model.graph.slotted().map(|Slotted { bytes, longest_segment, rewinds }| SlotLimits {
-                most: options.most_slots.map_or(compiled.slots, |most| most.clamp(2, compiled.slots)),
+                most: options.most_slots.map_or(u32::MAX as usize, |most| most.max(2)),
                 cached: (MAX_CACHE_BYTES / bytes).clamp(1, MAX_SNAPSHOTS),
                 longest_segment,
                 rewinds,
@@ -226,7 +226,7 @@ pub(crate) fn requirements(model: &TextGraph, context: Option<NonZeroUsize>) -> 
             "a context of {context} tokens is too long; use at most {MAX_CONTEXT} (the model's own is {trained})"
         )));
     }
-    Ok(Requirements { step_tokens: STEP_TOKENS, context, may_shrink })
+    Ok(Requirements { may_shrink, ..Requirements::new(STEP_TOKENS, context) })
 }
 
 pub(crate) fn warn_of_long_context(model: &TextGraph, &Requirements { context, .. }: &Requirements) {

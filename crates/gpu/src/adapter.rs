@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
-use pewter_graph::{Error, Result};
+use pewter_graph::{Error, Ledger, Result};
 use wgpu::{CooperativeScalarType, Features};
 
 use crate::device::{Device, driver_turn};
@@ -130,11 +130,22 @@ impl Adapter {
         &self.caps
     }
 
+    /// Tells it from other GPUs, also of the same name.
+    pub fn raw(&self) -> &wgpu::Adapter {
+        &self.raw
+    }
+
     pub fn confined(self, profile: Profile) -> Self {
         Self { caps: profile.confine(&self.caps), raw: self.raw }
     }
 
+    /// A device of the caller's own, with a ledger of its own.
     pub fn open(&self, options: &Options) -> Result<Gpu> {
+        let ledger = Ledger::of_gpu(&self.caps.name, self.caps.memory_limit(options.memory_limit), None);
+        Ok(Gpu::new(self.open_device(options, ledger)?, options))
+    }
+
+    pub fn open_device(&self, options: &Options, ledger: Arc<Ledger>) -> Result<Arc<Device>> {
         let (caps, limits) = (&self.caps, self.raw.limits());
         let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
         if caps.workgroup_memory_bytes < MIN_WORKGROUP_MEMORY
@@ -147,11 +158,7 @@ impl Adapter {
                 caps.name, caps.workgroup_memory_bytes, caps.max_bindings
             )));
         }
-        let mut target = Target::new(caps, options.max_tier);
-        target.tuning = options.tuning.clone().unwrap_or(target.tuning);
-        target.tuning.int8_activations &= !options.float_activations;
-        target.tuning.half_sums &= !options.float_activations;
-        let tier = target.tier;
+        let tier = Target::new(caps, options.max_tier).tier;
         let mut features =
             self.raw.features() & (Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_PASSES);
         features.insert(Features::IMMEDIATES);
@@ -161,8 +168,7 @@ impl Adapter {
         features |= self.raw.features() & (Features::PIPELINE_CACHE | Features::PASSTHROUGH_SHADERS);
         // Half of each of the allocator's blocks can lie unused, and a larger buffer gets memory of its own. So blocks
         // are as small as a driver's limit of 4,096 allocations allows.
-        let block =
-            (caps.memory_limit(options.memory_limit) / 1024).next_power_of_two().clamp(4 << 20, 64 << 20);
+        let block = (ledger.limit() / 1024).next_power_of_two().clamp(4 << 20, 64 << 20);
         let descriptor = wgpu::DeviceDescriptor {
             required_features: features,
             required_limits: limits,
@@ -181,7 +187,7 @@ impl Adapter {
                     caps.name
                 ))
             })?;
-        Ok(Gpu { device: Arc::new(Device::new(device, queue, caps.clone(), options)), target })
+        Ok(Arc::new(Device::new(device, queue, caps.clone(), ledger, options)))
     }
 }
 

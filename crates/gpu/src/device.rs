@@ -135,12 +135,18 @@ impl Reporter {
 }
 
 impl Device {
-    pub fn new(raw: wgpu::Device, queue: wgpu::Queue, caps: Caps, options: &Options) -> Self {
+    pub fn new(
+        raw: wgpu::Device,
+        queue: wgpu::Queue,
+        caps: Caps,
+        ledger: Arc<Ledger>,
+        options: &Options,
+    ) -> Self {
         let reporter = Reporter::new(&raw, &caps.name);
         let set = caps.wires().then(|| native::residency_set(&raw)).flatten();
         Self {
             compiler: Compiler::new(raw.clone(), reporter.clone(), options),
-            ledger: Ledger::new(&caps.name, caps.memory_limit(options.memory_limit), "--gpu-memory"),
+            ledger,
             faults: options.faults.clone(),
             residency: set.and_then(|set| Residency::start(set, residency::SCHEDULE)),
             fence_log: Mutex::new(FenceLog::new(&raw, &queue)),
@@ -152,6 +158,11 @@ impl Device {
             caps,
             reporter,
         }
+    }
+
+    /// Whether it was lost or dropped work, so that nothing more can run on it.
+    pub fn is_lost(&self) -> bool {
+        self.reporter.loss.get().is_some()
     }
 
     pub fn warn_of_copies(&self) {

@@ -33,6 +33,10 @@ pub enum Event {
 }
 
 impl Faults {
+    pub fn are_none(&self) -> bool {
+        self.edit_kernel.is_none() && self.strikes.is_none() && self.compile_deadline.is_none()
+    }
+
     pub(crate) fn strike(&self, event: Event) -> bool {
         self.strikes.as_ref().is_some_and(|strikes| strikes(event))
     }

@@ -10,7 +10,7 @@ use crate::device::{Counters, Device};
 use crate::lower::{Target, lower};
 use crate::program::GpuProgram;
 use crate::residency::Residency;
-use crate::{Caps, Handles, Probe, Tier, Tuning, native, probe, shader};
+use crate::{Caps, Handles, Options, Probe, Tier, Tuning, native, probe, shader};
 
 /// Its clones, and the variants made by its `with_` methods, share the device and compiled kernels.
 #[derive(Clone)]
@@ -20,6 +20,19 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    /// The `options` choose its kernels.
+    pub fn new(device: Arc<Device>, options: &Options) -> Self {
+        let mut target = Target::new(&device.caps, options.max_tier);
+        target.tuning = options.tuning.clone().unwrap_or(target.tuning);
+        target.tuning.int8_activations &= !options.float_activations;
+        target.tuning.half_sums &= !options.float_activations;
+        Self { device, target }
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.device.is_lost()
+    }
+
     pub fn caps(&self) -> &Caps {
         &self.target.caps
     }

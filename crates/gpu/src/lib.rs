@@ -39,7 +39,7 @@ mod upload;
 pub use adapter::{Adapter, Options, adapters};
 pub use cache_files::{CACHE_FILES, CacheFiles};
 pub use caps::{Api, Caps, Family, Kind, Matrices, Tier};
-pub use device::Counters;
+pub use device::{Counters, Device};
 pub use faults::{Event, Faults};
 pub use footprint::Footprint;
 pub use gpu::Gpu;

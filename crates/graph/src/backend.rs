@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::{Capacity, Graph, Result, Step, Tensor};
+use crate::{Capacity, Graph, Result, State, Step, Tensor};
 
 /// An open device.
 pub trait Backend: Send + Sync {
@@ -18,9 +18,21 @@ pub trait Program: Send {
     /// nothing when there is room already.
     fn reserve(&mut self, capacity: Capacity) -> Result<()>;
 
-    /// Gives back all memory past `capacity`, with no step in flight. The pages and slots below it are kept, as are
-    /// sampled tokens, while inputs must be written again.
-    fn shrink(&mut self, capacity: Capacity) -> Result<()>;
+    /// Keeps the device's ledger from giving others what `capacity` would take. Nothing is allocated.
+    fn guarantee(&mut self, _capacity: Capacity) -> Result<()> {
+        Ok(())
+    }
+
+    fn shrink(&mut self, capacity: Capacity) -> Result<()> {
+        self.compact(capacity, &Moves::default())
+    }
+
+    /// Makes the `moves` and gives back all memory past `capacity`, with no step in flight. The pages and slots below
+    /// it are kept, as are sampled tokens, while inputs must be written again. A failure may lose the moved ones.
+    fn compact(&mut self, capacity: Capacity, moves: &Moves) -> Result<()> {
+        crate::ensure!(moves.pages.is_empty() && moves.slots.is_empty(), "this program cannot move pages");
+        self.shrink(capacity)
+    }
 
     /// Sets the leading rows of one of [`Graph::inputs`] for the steps submitted from now on.
     fn write(&mut self, input: Tensor, bytes: &[u8]) -> Result<()>;
@@ -42,6 +54,23 @@ pub trait Program: Send {
     /// Fills inputs, activations and pages with NaN, so that a test sees what was never written or
     /// should not have been read.
     fn poison(&mut self) -> Result<()>;
+}
+
+/// Pages and slots that lie past a program's new capacity, each with the unused number within it that it takes.
+#[derive(Debug, Clone, Default)]
+pub struct Moves {
+    pub pages: Vec<(u32, u32)>,
+    pub slots: Vec<(u32, u32)>,
+}
+
+impl Moves {
+    /// The same in the units of one state's pool.
+    pub fn units(&self, state: State) -> Vec<(u32, u32)> {
+        if state.slot_units() == 0 {
+            return self.pages.clone();
+        }
+        self.slots.iter().flat_map(|&(from, to)| state.units_of(from).zip(state.units_of(to))).collect()
+    }
 }
 
 #[derive(Debug, Clone)]

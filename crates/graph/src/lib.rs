@@ -20,7 +20,7 @@ mod structure;
 mod view;
 mod weight;
 
-pub use backend::{Backend, KernelTime, Program};
+pub use backend::{Backend, KernelTime, Moves, Program};
 pub use builder::Builder;
 pub use bytes::Bytes;
 pub use dtype::DType;

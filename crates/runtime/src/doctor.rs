@@ -49,7 +49,7 @@ pub fn diagnose(options: &Options) -> Result<Vec<Diagnosis>> {
         });
     }
     for device in devices {
-        let cpu = Cpu::new(options.threads)?;
+        let cpu = crate::device::cpu(options)?;
         let kernels = passes(Trial::of_layers(model.clone(), &Cpu::reference()), &cpu);
         let measured = Diagnosis::measured(device, &cpu, 16);
         all.push(Diagnosis {
@@ -70,7 +70,7 @@ fn diagnose_gpu(
     model: &Graph,
 ) -> Result<Diagnosis> {
     let facts = facts(adapter.caps(), options.memory_limit(adapter));
-    let gpu = match adapter.open(&options.for_gpu()?) {
+    let gpu = match crate::device::gpu(adapter, options) {
         Ok(gpu) => gpu,
         Err(error) => return Ok(Diagnosis { facts, ..Diagnosis::unopened(device, &error.to_string()) }),
     };

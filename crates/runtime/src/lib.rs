@@ -18,6 +18,7 @@ mod tune;
 
 pub use check::{Finding, LAYERS_LIMIT, Verdict};
 pub use choice::DeviceChoice;
+pub use device::Devices;
 pub use doctor::{Diagnosis, Outcome, diagnose};
 pub use error::{Error, ErrorKind, Result, error};
 pub use list::{DeviceInfo, Fit, devices, fits};

@@ -56,32 +56,34 @@ pub fn devices(options: &Options) -> Result<Vec<DeviceInfo>> {
         .collect()
 }
 
-/// How a graph would sit on one GPU alone.
+/// How a graph would sit on one device alone.
 #[derive(Debug, Clone)]
 pub struct Fit {
     pub id: String,
     pub name: String,
-    /// With the whole context that was asked for, and what is set aside.
+    /// With the whole context that was asked for, and what is left free.
     pub needed_bytes: u64,
     pub limit_bytes: u64,
     /// The longest context that fits, up to the one asked for. 0 if the weights do not.
     pub context: usize,
 }
 
-/// For each GPU that can run the graph at all. None is opened.
+/// For each GPU that can run the graph at all, and then for the CPU. None is opened.
 pub fn fits(graph: &Graph, requirements: &Requirements, options: &Options) -> Result<Vec<Fit>> {
+    let requirements =
+        &Requirements { leave_free: requirements.leave_free.max(options.set_aside), ..*requirements };
+    let gpus = options.adapters().into_iter().map(|adapter| DeviceBudget::of_gpu(&adapter, options));
     let mut fits = Vec::new();
-    for (index, adapter) in options.adapters().iter().enumerate() {
-        let budgets = [DeviceBudget::new(adapter, options, options.set_aside)?];
+    for (budget, DeviceInfo { id, name, .. }) in
+        gpus.chain([Ok(DeviceBudget::of_cpu(options))]).zip(devices(options)?)
+    {
+        let budgets = [budget?];
         let mut planner = Planner::new(graph, &budgets, requirements);
-        match planner.whole_bytes() {
-            Ok(needed_bytes) => fits.push(Fit {
-                id: format!("gpu:{index}"),
-                name: adapter.caps().name.clone(),
-                needed_bytes: needed_bytes + options.set_aside,
-                limit_bytes: options.memory_limit(adapter),
-                context: planner.longest_context(1)?,
-            }),
+        match planner.whole_bytes(requirements.context) {
+            Ok(needed_bytes) => {
+                let context = planner.longest_context(1, requirements.context)?;
+                fits.push(Fit { id, name, needed_bytes, limit_bytes: budgets[0].allotted.limit(), context });
+            }
             Err(error) => tracing::warn!("{error}"),
         }
     }

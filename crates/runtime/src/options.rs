@@ -5,8 +5,9 @@ use std::time::Duration;
 use pewter_gpu::{Adapter, Caps, Faults, Kind, Profile, Target, Tier};
 use pewter_graph::{Bytes, Error, Result};
 
-use crate::DeviceChoice;
 use crate::choice::Candidate;
+use crate::device::{self, Account};
+use crate::{DeviceChoice, Devices};
 
 const TIER_VARIABLE: &str = "PEWTER_GPU_TIER";
 const CACHE_VARIABLE: &str = "PEWTER_CACHE_DIR";
@@ -24,6 +25,8 @@ pub struct Options {
     pub profile: Option<Profile>,
     /// The most memory to take on each GPU.
     pub gpu_memory: Option<Bytes>,
+    /// The most host memory for weights, activations and caches, a GPU's unified memory included.
+    pub memory: Option<Bytes>,
     /// The bytes of that which a model leaves free on the first GPU, for its towers.
     pub set_aside: u64,
     /// Keeps a tensor device from rounding activations to 8 bits for a quantised weight.
@@ -38,6 +41,7 @@ pub struct Options {
     /// Runs a model's self-check even if its verdict is known.
     pub repeat_self_check: bool,
     pub faults: Faults,
+    pub devices: Devices,
 }
 
 impl Options {
@@ -68,7 +72,11 @@ impl Options {
     }
 
     pub(crate) fn memory_limit(&self, adapter: &Adapter) -> u64 {
-        adapter.caps().memory_limit(self.gpu_memory.map(|bytes| bytes.0))
+        device::ledger(Some(adapter), Account::Taken, self).limit()
+    }
+
+    pub fn host_limit(&self) -> u64 {
+        self.memory.map_or_else(pewter_cpu::default_memory, |bytes| bytes.0)
     }
 
     pub(crate) fn for_gpu(&self) -> Result<pewter_gpu::Options> {

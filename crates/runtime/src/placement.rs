@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
+use std::sync::Arc;
 
-use pewter_gpu::{Adapter, Footprint, Target};
-use pewter_graph::{Bytes, Capacity, Error, Graph, PAGE_TOKENS, Result};
+use pewter_gpu::{Adapter, Target};
+use pewter_graph::{Bytes, Capacity, Claim, Error, Graph, Ledger, PAGE_TOKENS, Result};
 
 use crate::Options;
+use crate::device::{self, Account};
 
 /// A default context shrinks to this before layers go to a slower device.
 const USEFUL_CONTEXT: usize = 4096;
@@ -15,7 +17,6 @@ const USEFUL_CONTEXT: usize = 4096;
 const MIN_CONTEXT: usize = 512;
 /// A sequence's own, and a snapshot of its prompt.
 const MIN_SLOTS: usize = 2;
-const MAX_SLOTS: usize = 1 << 16;
 
 /// What a program must have room for.
 #[derive(Debug, Clone, Copy)]
@@ -26,44 +27,88 @@ pub struct Requirements {
     pub context: usize,
     /// The user did not ask for this context, so a shorter one may do.
     pub may_shrink: bool,
+    /// The outputs that a step must be able to have. It gets more while there is memory.
+    pub outputs: usize,
+    /// The bytes to leave on the first device for other work, such as a tower's. They are not left if they are more
+    /// than half of its memory.
+    pub leave_free: u64,
 }
 
 impl Requirements {
+    pub fn new(step_tokens: usize, context: usize) -> Self {
+        Self { step_tokens, context, may_shrink: false, outputs: 1, leave_free: 0 }
+    }
+
+    /// The context, or as little as `least` if it may shrink.
+    fn at_least(&self, least: usize) -> usize {
+        if self.may_shrink { self.context.min(least) } else { self.context }
+    }
+
     /// One sequence that has `context` tokens.
     pub fn capacity(&self, context: usize) -> Capacity {
         Capacity {
             tokens: self.step_tokens.min(context),
-            outputs: 1,
+            outputs: self.outputs,
             pages: context.div_ceil(PAGE_TOKENS),
             slots: MIN_SLOTS,
         }
     }
 }
 
-/// A GPU that may take layers.
+/// A device that may take layers.
 pub(crate) struct DeviceBudget {
-    pub target: Target,
-    pub limit: u64,
-    /// What the GPU has beyond that, for the model's towers.
-    pub set_aside: u64,
+    name: String,
+    /// The CPU has none.
+    target: Option<Target>,
+    /// What the loaded models have been allotted.
+    pub allotted: Arc<Ledger>,
 }
 
 impl DeviceBudget {
-    pub fn new(adapter: &Adapter, options: &Options, set_aside: u64) -> Result<Self> {
-        let limit = options.memory_limit(adapter).saturating_sub(set_aside);
-        Ok(Self { target: options.target(adapter)?, limit, set_aside })
+    pub fn of_gpu(adapter: &Adapter, options: &Options) -> Result<Self> {
+        let allotted = device::ledger(Some(adapter), Account::Allotted, options);
+        Ok(Self { name: adapter.caps().name.clone(), target: Some(options.target(adapter)?), allotted })
     }
+
+    pub fn of_cpu(options: &Options) -> Self {
+        Self {
+            name: "the CPU".into(),
+            target: None,
+            allotted: device::ledger(None, Account::Allotted, options),
+        }
+    }
+
+    fn describe(&self) -> String {
+        let (limit, free) = (self.allotted.limit(), self.allotted.free());
+        let others =
+            (free < limit).then(|| format!(" ({} of it kept for other models)", Bytes(limit - free)));
+        let buffers = self.target.as_ref().map(|target| Bytes(target.caps.max_binding_bytes));
+        let buffers = buffers.map(|bytes| format!(" in buffers of up to {bytes}"));
+        format!(
+            "{} may use {}{}{}",
+            self.name,
+            Bytes(limit),
+            others.unwrap_or_default(),
+            buffers.unwrap_or_default()
+        )
+    }
+}
+
+enum Footprint {
+    Gpu(pewter_gpu::Footprint),
+    Cpu(pewter_cpu::Footprint),
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Plan {
     pub context: usize,
-    /// The layers of the first few GPUs, in order. A range may be empty. The CPU gets those that are left.
+    /// The layers of the first few devices, in order. A range may be empty.
     pub layers: Vec<Range<usize>>,
 }
 
 pub(crate) struct Planner<'a> {
     graph: &'a Graph,
+    /// Only the last can be the CPU.
     budgets: &'a [DeviceBudget],
     requirements: Requirements,
     /// The numbers of layers after which another device may take over: those that part no cache from its readers.
@@ -75,110 +120,149 @@ impl<'a> Planner<'a> {
     pub fn new(graph: &'a Graph, budgets: &'a [DeviceBudget], requirements: &Requirements) -> Self {
         let is_whole = |nodes: Range<usize>| graph.unbroken(nodes.clone()) == nodes;
         let cuts = (0..=graph.layer_count()).filter(|&count| is_whole(graph.layer_nodes(0..count))).collect();
-        Self { graph, budgets, requirements: *requirements, cuts, footprints: HashMap::new() }
+        let mut requirements = *requirements;
+        if requirements.leave_free > budgets[0].allotted.limit() / 2 {
+            requirements.leave_free = 0;
+        }
+        Self { graph, budgets, requirements, cuts, footprints: HashMap::new() }
     }
 
-    /// Tries the first `chosen` GPUs, then all of them, and then the CPU as well if that is allowed.
-    pub fn plan(&mut self, chosen: usize, cpu_allowed: bool) -> Result<Plan> {
-        let asked = self.requirements.context;
-        let at_least = |context: usize| if self.requirements.may_shrink { asked.min(context) } else { asked };
-        let (useful, least) = (at_least(USEFUL_CONTEXT), at_least(MIN_CONTEXT));
+    /// Tries the first `chosen` GPUs, then all of them, and then the CPU as well.
+    pub fn plan(&mut self, chosen: usize) -> Result<Plan> {
+        let (useful, least) =
+            (self.requirements.at_least(USEFUL_CONTEXT), self.requirements.at_least(MIN_CONTEXT));
+        let (asked, all) = (self.requirements.context, self.budgets.len());
+        let gpus = self.budgets.iter().filter(|budget| budget.target.is_some()).count();
         let mut longest = 0;
-        for budgets in chosen..=self.budgets.len() {
-            longest = self.longest_context(budgets)?;
-            if longest >= useful || (!cpu_allowed && longest >= least) {
-                return Ok(Plan { context: longest, layers: self.fill(budgets, longest)? });
+        for devices in chosen.max(1)..=all {
+            // The context is kept short so that fewer layers go to the CPU, which gains nothing if they all do.
+            let spills = devices > gpus && self.fill(gpus, useful)?.iter().any(|layers| !layers.is_empty());
+            longest = self.longest_context(devices, if spills { useful } else { asked })?;
+            if longest >= if gpus < all && devices < all { useful } else { least } {
+                return Ok(Plan { context: longest, layers: self.fill(devices, longest)? });
             }
-        }
-        if cpu_allowed {
-            let layers = self.fill(self.budgets.len(), useful)?;
-            // With no layer on a GPU, nothing is gained by a shorter context.
-            return Ok(Plan {
-                context: if layers.iter().all(Range::is_empty) { asked } else { useful },
-                layers,
-            });
         }
         Err(self.refusal(longest)?)
     }
 
-    /// What the whole graph and context take on the first GPU.
-    pub fn whole_bytes(&mut self) -> Result<u64> {
-        let capacity = self.requirements.capacity(self.requirements.context);
-        Ok(self.footprint(0, 0..self.graph.layer_count())?.bytes(capacity))
+    /// Records what the plan takes on each device, so that later models leave it alone.
+    pub fn allot(&mut self, plan: &Plan) -> Result<Vec<Claim>> {
+        let capacity = self.requirements.capacity(plan.context);
+        let used = plan.layers.iter().enumerate().filter(|(_, layers)| !layers.is_empty());
+        used.map(|(device, layers)| {
+            self.budgets[device].allotted.claim(self.bytes(device, layers.clone(), capacity)?)
+        })
+        .collect()
     }
 
-    /// The longest context, up to the one asked for, with which the first `budgets` GPUs hold every layer.
-    pub fn longest_context(&mut self, budgets: usize) -> Result<usize> {
-        let (asked, layers) = (self.requirements.context, self.graph.layer_count());
-        let context = |pages: usize| asked.min(pages * PAGE_TOKENS);
-        let holds_all =
-            |pages| Ok(self.fill(budgets, context(pages))?.last().is_some_and(|last| last.end == layers));
-        greatest(asked.div_ceil(PAGE_TOKENS), holds_all).map(context)
+    /// What the whole graph takes on the first device with this context.
+    pub fn whole_bytes(&mut self, context: usize) -> Result<u64> {
+        self.bytes(0, 0..self.graph.layer_count(), self.requirements.capacity(context))
     }
 
-    /// The slots that leave the plan's context its memory.
-    pub fn most_slots(&mut self, plan: &Plan) -> Result<usize> {
-        let (capacity, mut most) = (self.requirements.capacity(plan.context), MAX_SLOTS);
-        for (budget, layers) in plan.layers.iter().enumerate().filter(|(_, layers)| !layers.is_empty()) {
-            most = greatest(most, |slots| self.fits(budget, layers.clone(), Capacity { slots, ..capacity }))?;
-        }
-        Ok(most)
+    /// The longest context, up to `most`, with which the first `devices` hold every layer.
+    pub fn longest_context(&mut self, devices: usize, most: usize) -> Result<usize> {
+        let layers = self.graph.layer_count();
+        longest(most, |context| {
+            Ok(self.fill(devices, context)?.last().is_some_and(|last| last.end == layers))
+        })
     }
 
-    /// Gives each GPU in turn as many layers as it has room for.
-    fn fill(&mut self, budgets: usize, context: usize) -> Result<Vec<Range<usize>>> {
-        let (capacity, mut start) = (self.requirements.capacity(context), 0);
-        let mut take = |budget: usize| {
-            let first = self.cuts[start];
+    /// Gives each device in turn as many layers as it has room for.
+    fn fill(&mut self, devices: usize, context: usize) -> Result<Vec<Range<usize>>> {
+        let (capacity, mut start, mut on_host) = (self.requirements.capacity(context), 0, 0);
+        let take = |device: usize| {
+            let (first, DeviceBudget { target, allotted, .. }) = (self.cuts[start], &self.budgets[device]);
+            // A GPU's unified memory is missing from the CPU's.
+            let room = allotted.free().saturating_sub(if target.is_none() { on_host } else { 0 });
             start += greatest(self.cuts.len() - 1 - start, |count| {
-                self.fits(budget, first..self.cuts[start + count], capacity)
+                let layers = first..self.cuts[start + count];
+                let binds = match (self.footprint(device, layers.clone())?, target) {
+                    (Footprint::Gpu(gpu), Some(target)) => {
+                        gpu.largest_buffer(capacity) <= target.caps.max_binding_bytes
+                    }
+                    _ => true,
+                };
+                Ok(binds && self.bytes(device, layers, capacity)? <= room)
             })?;
-            Ok(first..self.cuts[start])
+            let layers = first..self.cuts[start];
+            if allotted.is_hosts() && !layers.is_empty() {
+                on_host += self.bytes(device, layers.clone(), capacity)?;
+            }
+            Ok(layers)
         };
-        (0..budgets).map(&mut take).collect()
+        (0..devices).map(take).collect()
     }
 
-    fn fits(&mut self, budget: usize, layers: Range<usize>, capacity: Capacity) -> Result<bool> {
-        let (DeviceBudget { target, limit, .. }, footprint) =
-            (&self.budgets[budget], self.footprint(budget, layers)?);
-        Ok(footprint.bytes(capacity) <= *limit
-            && footprint.largest_buffer(capacity) <= target.caps.max_binding_bytes)
+    fn bytes(&mut self, device: usize, layers: Range<usize>, capacity: Capacity) -> Result<u64> {
+        let left_free = if device == 0 { self.requirements.leave_free } else { 0 };
+        Ok(match self.footprint(device, layers)? {
+            Footprint::Gpu(gpu) => gpu.bytes(capacity) + left_free,
+            Footprint::Cpu(cpu) => cpu.bytes(capacity) + left_free,
+        })
     }
 
-    fn footprint(&mut self, budget: usize, layers: Range<usize>) -> Result<&Footprint> {
-        Ok(match self.footprints.entry((budget, layers.clone())) {
+    fn footprint(&mut self, device: usize, layers: Range<usize>) -> Result<&Footprint> {
+        Ok(match self.footprints.entry((device, layers.clone())) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(
-                self.budgets[budget].target.footprint(&self.graph.stage(self.graph.layer_nodes(layers))?)?,
-            ),
+            Entry::Vacant(new) => {
+                let stage = self.graph.stage(self.graph.layer_nodes(layers))?;
+                new.insert(match &self.budgets[device].target {
+                    Some(target) => Footprint::Gpu(target.footprint(&stage)?),
+                    None => Footprint::Cpu(pewter_cpu::Footprint::new(&stage)),
+                })
+            }
         })
     }
 
     fn refusal(&mut self, longest: usize) -> Result<Error> {
-        let (needed, context) = (Bytes(self.whole_bytes()?), self.requirements.context);
-        let weights = Bytes(self.footprint(0, 0..self.graph.layer_count())?.weights());
-        let room = |DeviceBudget { target: Target { caps, .. }, limit, set_aside }: &DeviceBudget| {
-            let towers = match *set_aside {
-                0 => String::new(),
-                bytes => format!(" (and {} for pictures and sound)", Bytes(bytes)),
-            };
-            format!(
-                "{} may use {}{towers} in buffers of up to {}",
-                caps.name,
-                Bytes(*limit),
-                Bytes(caps.max_binding_bytes)
-            )
-        };
-        let room = Vec::from_iter(self.budgets.iter().map(room)).join(", and ");
+        let (context, left_free) = (self.requirements.at_least(MIN_CONTEXT), self.requirements.leave_free);
+        let needed = Bytes(self.whole_bytes(context)?);
+        let weights = Bytes(match self.footprint(0, 0..self.graph.layer_count())? {
+            Footprint::Gpu(gpu) => gpu.weights(),
+            Footprint::Cpu(cpu) => cpu.weights(),
+        });
+        let towers = (left_free > 0).then(|| format!(", {} for pictures and sound", Bytes(left_free)));
+        let room = Vec::from_iter(self.budgets.iter().map(DeviceBudget::describe)).join(", and ");
         let remedy = match longest {
             0 => "use a smaller or more quantised model".to_string(),
             _ => format!("a context of {longest} would fit (-c {longest})"),
         };
+        let last = &self.budgets[self.budgets.len() - 1];
+        let spill =
+            last.target.as_ref().map_or("", |_| ", or let the CPU take the rest with --device gpu,cpu");
         Ok(Error::OutOfMemory(format!(
-            "the model needs {needed} with a context of {context} ({weights} of it weights), but {room}; {remedy}, \
-             or let the CPU take the rest with --device gpu,cpu"
+            "the model needs {needed} with a context of {context} ({weights} of it weights{}), but {room}; {remedy}, \
+             or raise {}{spill}",
+            towers.unwrap_or_default(),
+            last.allotted.option()
         )))
     }
+}
+
+/// The longest default context with which all `models` fit the `budgets` together. It is no shorter than one model's
+/// would get before it `spills` to the CPU, or is refused.
+pub(crate) fn shared_context(
+    models: &[(&Graph, Requirements)],
+    budgets: &[DeviceBudget],
+    spills: bool,
+) -> Result<usize> {
+    let room: u64 = budgets.iter().map(|budget| budget.allotted.free()).sum();
+    let mut planners =
+        Vec::from_iter(models.iter().map(|(graph, asked)| Planner::new(graph, budgets, asked)));
+    let most = models.iter().map(|(_, asked)| asked.context).max().unwrap_or(0);
+    let fitting = longest(most, |context| {
+        let needs =
+            planners.iter_mut().map(|planner| planner.whole_bytes(planner.requirements.at_least(context)));
+        Ok(needs.sum::<Result<u64>>()? <= room)
+    })?;
+    Ok(fitting.max(if spills { USEFUL_CONTEXT } else { MIN_CONTEXT }))
+}
+
+/// The longest context of whole pages, or `most` itself, that passes.
+fn longest(most: usize, mut passes: impl FnMut(usize) -> Result<bool>) -> Result<usize> {
+    let context = |pages: usize| most.min(pages * PAGE_TOKENS);
+    greatest(most.div_ceil(PAGE_TOKENS), |pages| passes(context(pages))).map(context)
 }
 
 /// The greatest number up to `most` that passes a test which all smaller ones pass, or 0. The usual
@@ -198,8 +282,6 @@ fn greatest(most: usize, mut passes: impl FnMut(usize) -> Result<bool>) -> Resul
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use pewter_gpu::Profile;
     use pewter_graph::{DType, Weight};
 
@@ -220,15 +302,58 @@ mod tests {
         decoder.record(matrix).unwrap()
     }
 
+    /// GPUs with memory of their own, and the CPU if the host has a limit.
+    fn budgets(limits_mib: &[u64], host_mib: Option<u64>) -> Vec<DeviceBudget> {
+        let gpus = limits_mib.iter().map(|mib| DeviceBudget {
+            name: "a GPU".into(),
+            target: Some(Target::new(&Profile::ALL[0].caps(), None)),
+            allotted: Ledger::of_gpu("a GPU", mib * MIB, None),
+        });
+        let host = |mib| Options {
+            memory: Some(Bytes(mib * MIB)),
+            devices: crate::Devices::private(),
+            ..Options::default()
+        };
+        gpus.chain(host_mib.map(|mib| DeviceBudget::of_cpu(&host(mib)))).collect()
+    }
+
+    fn asking(context: usize, may_shrink: bool) -> Requirements {
+        Requirements { may_shrink, ..Requirements::new(512, context) }
+    }
+
     fn plan(limits_mib: &[u64], chosen: usize, cpu: bool, context: usize, may_shrink: bool) -> Result<Plan> {
-        let target = Target::new(&Profile::ALL[0].caps(), None);
-        let budgets = Vec::from_iter(limits_mib.iter().map(|mib| DeviceBudget {
-            target: target.clone(),
-            limit: mib * MIB,
-            set_aside: 0,
-        }));
-        Planner::new(&qwen(), &budgets, &Requirements { step_tokens: 512, context, may_shrink })
-            .plan(chosen, cpu)
+        let budgets = budgets(limits_mib, cpu.then_some(1 << 20));
+        Planner::new(&qwen(), &budgets, &asking(context, may_shrink)).plan(chosen)
+    }
+
+    #[test]
+    fn the_host_bounds_the_context_and_unified_memory_is_not_counted_twice() {
+        let (graph, mut budgets) = (qwen(), budgets(&[1024], Some(2048)));
+        let plan = |budgets: &[DeviceBudget], may_shrink| {
+            Planner::new(&graph, budgets, &asking(32_768, may_shrink)).plan(1)
+        };
+        let context = plan(&budgets[1..], true).unwrap().context;
+        assert!((8192..16_384).contains(&context), "{context}");
+        let message = plan(&budgets[1..], false).unwrap_err().to_string();
+        assert!(message.contains(&format!("(-c {context}), or raise --memory")), "{message}");
+
+        assert_eq!(plan(&budgets, false).unwrap().context, 32_768);
+        budgets[0].allotted = Ledger::of_gpu("a GPU", 1024 * MIB, Some(budgets[1].allotted.clone()));
+        assert!(plan(&budgets, false).is_err());
+    }
+
+    #[test]
+    fn models_that_are_planned_together_all_get_their_context() {
+        let (graph, budgets) = (qwen(), budgets(&[7000], None));
+        let context = shared_context(&[(&graph, asking(32_768, true)); 3], &budgets, false).unwrap();
+        let allot = |context| {
+            let mut planner = Planner::new(&graph, &budgets, &asking(context, false));
+            planner.plan(1).and_then(|plan| planner.allot(&plan))
+        };
+        let loaded = [(); 3].map(|()| allot(context).unwrap());
+        assert!(allot(512).err().unwrap().to_string().contains("kept for other models"));
+        drop(loaded);
+        assert!([(); 3].map(|()| allot(context + PAGE_TOKENS))[2].is_err());
     }
 
     #[test]

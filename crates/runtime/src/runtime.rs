@@ -2,22 +2,29 @@
 
 use std::cell::OnceCell;
 use std::ops::Range;
+use std::sync::{Arc, Mutex};
 
 use pewter_cpu::Cpu;
 use pewter_gpu::{Adapter, Counters, Gpu};
-use pewter_graph::{Backend, Error, Graph, Program, Result};
+use pewter_graph::{Backend, Claim, Error, Graph, Ledger, Program, Result};
 
 use crate::check::{self, Verdict};
-use crate::placement::{DeviceBudget, Plan, Planner};
-use crate::{DeviceChoice, Options, Placement, Requirements, tune};
+use crate::placement::{self, DeviceBudget, Plan, Planner};
+use crate::{DeviceChoice, Devices, Options, Placement, Requirements, device, tune};
 
 /// The devices that a choice led to. Each is opened only if it gets layers.
 pub struct Runtime {
     options: Options,
-    /// With their names. The first `chosen` are to be used, and the others only if those are too small.
-    adapters: Vec<(String, Adapter)>,
+    /// The first `chosen` are to be used, and the others only if those are too small.
+    gpus: Vec<Candidate>,
     chosen: usize,
     cpu: OnceCell<Cpu>,
+}
+
+struct Candidate {
+    name: String,
+    adapter: Adapter,
+    options: Options,
 }
 
 /// A program, and where it runs.
@@ -27,8 +34,10 @@ pub struct Compiled {
     pub device: String,
     /// The context that there is room for.
     pub context: usize,
-    /// The slots that there is room for beside it.
-    pub slots: usize,
+    /// Those of its devices.
+    pub ledgers: Vec<Arc<Ledger>>,
+    /// Until it is dropped, other models are placed around this one.
+    pub allotment: Vec<Claim>,
     pub gpus: Vec<Gpu>,
     /// One for each of `gpus`.
     pub loads: Vec<Loaded>,
@@ -55,99 +64,112 @@ impl Runtime {
             ranks
                 .extend((best + 1..all.len()).filter(|&rank| all[rank].caps().kind == all[best].caps().kind));
         }
-        let named = |rank: usize| {
-            let name = &all[rank].caps().name;
+        let candidate = |(index, &rank): (usize, &usize)| {
+            let (name, mut options) = (&all[rank].caps().name, options.clone());
             let has_twin = all.iter().filter(|other| other.caps().name == *name).count() > 1;
-            (if has_twin { format!("{name} (gpu:{rank})") } else { name.clone() }, all[rank].clone())
+            // A GPU that a list names twice stands for two, so that a split can be tried on one.
+            if ranks[..index].contains(&rank) {
+                options.devices = Devices::private();
+            }
+            let name = if has_twin { format!("{name} (gpu:{rank})") } else { name.clone() };
+            Candidate { name, adapter: all[rank].clone(), options }
         };
-        Ok(Self {
-            options: options.clone(),
-            adapters: ranks.into_iter().map(named).collect(),
-            chosen,
-            cpu: OnceCell::new(),
-        })
+        let gpus = ranks.iter().enumerate().map(candidate).collect();
+        Ok(Self { options: options.clone(), gpus, chosen, cpu: OnceCell::new() })
     }
 
-    /// Places and compiles `graph`, with room reserved for a first step of any size.
+    /// Places and compiles `graph`, with room reserved for a first step of any size and guaranteed for its context.
     pub fn compile(&self, graph: &Graph, requirements: &Requirements) -> Result<Compiled> {
-        let on_cpu = || {
-            self.load(
-                graph,
-                requirements,
-                &Plan { context: requirements.context, layers: Vec::new() },
-                usize::MAX,
-            )
+        let requirements = &Requirements {
+            leave_free: requirements.leave_free.max(self.options.set_aside),
+            ..*requirements
         };
-        if self.adapters.is_empty() {
-            return on_cpu();
-        }
-        match self
-            .plan(graph, requirements)
-            .and_then(|(plan, slots)| self.load(graph, requirements, &plan, slots))
-        {
+        let load = |gpus, placed| self.load(graph, requirements, gpus, placed);
+        let on_gpus = match self.place(graph, requirements, &self.gpus) {
+            // The CPU was part of that plan.
+            Err(refusal @ Error::OutOfMemory(_)) => return Err(refusal),
+            placed => placed.and_then(|placed| load(&self.gpus, placed)),
+        };
+        match on_gpus {
             Err(error)
                 if self.options.device == DeviceChoice::Auto
+                    && !self.gpus.is_empty()
                     && !matches!(error, Error::Invalid(_) | Error::Io(_)) =>
             {
                 tracing::warn!("using the CPU, because {error}");
-                on_cpu()
+                load(&[], self.place(graph, requirements, &[])?)
             }
             result => result,
         }
     }
 
+    /// Why [`Runtime::compile`] would refuse the graph for want of memory, if it would.
+    pub fn refusal(&self, graph: &Graph, requirements: &Requirements) -> Option<Error> {
+        let planned = Planner::new(graph, &self.budgets(&self.gpus).ok()?, requirements).plan(self.chosen);
+        planned.err().filter(|error| matches!(error, Error::OutOfMemory(_)))
+    }
+
+    /// The most that the default contexts of these models may be, for all of them to be loaded.
+    pub fn shared_context(&self, models: &[(&Graph, Requirements)]) -> Result<usize> {
+        let budgets = self.budgets(&self.gpus)?;
+        let preferred = &budgets[..self.gpus.len().max(1)];
+        placement::shared_context(models, preferred, preferred.len() < budgets.len())
+    }
+
     fn cpu(&self) -> Result<&Cpu> {
         match self.cpu.get() {
             Some(cpu) => Ok(cpu),
-            None => Cpu::new(self.options.threads).map(|cpu| self.cpu.get_or_init(|| cpu)),
+            None => device::cpu(&self.options).map(|cpu| self.cpu.get_or_init(|| cpu)),
         }
     }
 
-    fn set_aside_on(&self, budget: usize) -> u64 {
-        if budget == 0 { self.options.set_aside } else { 0 }
+    fn budgets(&self, gpus: &[Candidate]) -> Result<Vec<DeviceBudget>> {
+        let cpu = self.options.device.allows_cpu().then(|| Ok(DeviceBudget::of_cpu(&self.options)));
+        gpus.iter().map(|gpu| DeviceBudget::of_gpu(&gpu.adapter, &gpu.options)).chain(cpu).collect()
     }
 
-    /// With the most slots.
-    fn plan(&self, graph: &Graph, requirements: &Requirements) -> Result<(Plan, usize)> {
-        let budget = |(index, (_, adapter)): (usize, &(String, Adapter))| {
-            DeviceBudget::new(adapter, &self.options, self.set_aside_on(index))
-        };
-        let budgets: Vec<DeviceBudget> =
-            self.adapters.iter().enumerate().map(budget).collect::<Result<_>>()?;
+    fn place(
+        &self,
+        graph: &Graph,
+        requirements: &Requirements,
+        gpus: &[Candidate],
+    ) -> Result<(Plan, Vec<Claim>)> {
+        // Two models that are loaded at once must not both count on the same memory.
+        static PLACING: Mutex<()> = Mutex::new(());
+        let (budgets, _placing) = (self.budgets(gpus)?, PLACING.lock());
         let mut planner = Planner::new(graph, &budgets, requirements);
-        let plan = planner.plan(self.chosen, self.options.device.allows_cpu())?;
-        if plan.context < requirements.context {
-            let Plan { context, .. } = plan;
+        let plan = planner.plan(self.chosen.min(gpus.len()))?;
+        let context = plan.context;
+        if context < requirements.context {
             tracing::warn!(
-                "the context is {context} tokens, not {}, to fit the GPU's memory; -c sets it",
+                "the context is {context} tokens, not {}, to fit the memory; -c sets it",
                 requirements.context
             );
         }
-        let (on_gpus, layers) = (plan.layers.last().map_or(0, |last| last.end), graph.layer_count());
-        if on_gpus < layers && self.options.device == DeviceChoice::Auto {
+        let on_cpu = plan.layers.get(gpus.len()).map_or(0, Range::len);
+        if on_cpu > 0 && !gpus.is_empty() && self.options.device == DeviceChoice::Auto {
             tracing::warn!(
-                "the model does not fit the GPU's memory, so {} of its {layers} layers run on the CPU",
-                layers - on_gpus
+                "the model does not fit the GPU's memory, so {on_cpu} of its {} layers run on the CPU",
+                graph.layer_count()
             );
         }
-        planner.most_slots(&plan).map(|slots| (plan, slots))
+        planner.allot(&plan).map(|allotment| (plan, allotment))
     }
 
     fn load(
         &self,
         graph: &Graph,
         requirements: &Requirements,
-        plan: &Plan,
-        slots: usize,
+        candidates: &[Candidate],
+        (plan, allotment): (Plan, Vec<Claim>),
     ) -> Result<Compiled> {
         let (mut gpus, mut verdicts, mut names) = (Vec::new(), Vec::new(), Vec::new());
         // The GPU of each node, if it has one.
         let mut owners: Vec<Option<usize>> = vec![None; graph.nodes().len()];
-        let budgets = self.adapters.iter().zip(&plan.layers).enumerate();
-        for (budget, ((name, adapter), layers)) in budgets.filter(|(_, (_, layers))| !layers.is_empty()) {
+        let used = candidates.iter().zip(&plan.layers).filter(|(_, layers)| !layers.is_empty());
+        for (Candidate { name, adapter, options }, layers) in used {
             let nodes = graph.layer_nodes(layers.clone());
-            let (gpu, verdict) =
-                self.open_checked(adapter, self.set_aside_on(budget), &graph.stage(nodes.clone())?)?;
+            let (gpu, verdict) = self.open_checked(adapter, options, &graph.stage(nodes.clone())?)?;
             let lines = verdict.findings.iter().map(|finding| finding.line.clone());
             lines.chain(verdict.why_nan_is_lost()).for_each(|line| tracing::warn!("on {name}, {line}"));
             let owners = &mut owners[nodes];
@@ -157,7 +179,9 @@ impl Runtime {
             gpus.push(gpu.with_demotions(verdict.demotions.clone()));
             verdicts.push(verdict);
         }
+        let mut ledgers = Vec::from_iter(gpus.iter().map(|gpu| gpu.ledger().clone()));
         if owners.contains(&None) {
+            ledgers.push(self.cpu()?.ledger().clone());
             names.push(self.cpu()?.name());
         }
         let mut placements: Vec<Placement> = Vec::new();
@@ -173,6 +197,7 @@ impl Runtime {
         // The self-check has loaded weights too.
         let before = Vec::from_iter(gpus.iter().map(Gpu::counters));
         let mut program = crate::compile(graph, &placements)?;
+        program.guarantee(requirements.capacity(plan.context))?;
         program.reserve(requirements.capacity(requirements.step_tokens.min(plan.context)))?;
         let loaded = |((gpu, before), verdict): ((&Gpu, Counters), Verdict)| Loaded {
             verdict,
@@ -180,19 +205,24 @@ impl Runtime {
             copied_bytes: gpu.counters().uploaded_bytes - before.uploaded_bytes,
         };
         let loads = gpus.iter().zip(before).zip(verdicts).map(loaded).collect();
-        Ok(Compiled { program, device: names.join(" + "), context: plan.context, slots, gpus, loads })
+        Ok(Compiled {
+            program,
+            device: names.join(" + "),
+            context: plan.context,
+            ledgers,
+            allotment,
+            gpus,
+            loads,
+        })
     }
 
-    fn open_checked(&self, adapter: &Adapter, set_aside: u64, stage: &Graph) -> Result<(Gpu, Verdict)> {
-        let open =
-            |options: &pewter_gpu::Options| self.tune_and_check(adapter.open(options)?, options, stage);
-        let memory_limit = Some(self.options.memory_limit(adapter).saturating_sub(set_aside));
-        let options = pewter_gpu::Options { memory_limit, ..self.options.for_gpu()? };
-        let (gpu, verdict) = open(&options)?;
+    fn open_checked(&self, adapter: &Adapter, options: &Options, stage: &Graph) -> Result<(Gpu, Verdict)> {
+        let open = |options: &Options| self.tune_and_check(device::gpu(adapter, options)?, options, stage);
+        let (gpu, verdict) = open(options)?;
         let Some(library) = options.shader_library.as_ref().filter(|_| !verdict.findings.is_empty()) else {
             return Ok((gpu, verdict));
         };
-        let from_source = open(&pewter_gpu::Options { shader_library: None, ..options.clone() })?;
+        let from_source = open(&Options { shader_library: None, ..options.clone() })?;
         if from_source.1.has_same_faults(&verdict) {
             return Ok((gpu, verdict));
         }
@@ -203,13 +233,9 @@ impl Runtime {
         Ok((from_source.0, from_source.1.replacing(verdict)))
     }
 
-    fn tune_and_check(
-        &self,
-        usual: Gpu,
-        options: &pewter_gpu::Options,
-        stage: &Graph,
-    ) -> Result<(Gpu, Verdict)> {
-        let cache = options.cache_dir.as_deref();
+    fn tune_and_check(&self, usual: Gpu, options: &Options, stage: &Graph) -> Result<(Gpu, Verdict)> {
+        let cache = options.cache_dir();
+        let cache = cache.as_deref();
         let verdict_on = |gpu: &Gpu| match self.options.skip_self_check {
             true => Ok(Verdict::default()),
             false => Verdict::remembered(

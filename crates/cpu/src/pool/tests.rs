@@ -80,3 +80,29 @@ fn a_panic_in_a_worker_reaches_the_caller_and_spares_the_pool() {
     assert_eq!(panic.downcast_ref(), Some(&"in a worker"));
     run_on_each_thread(&pool, |_| {});
 }
+
+#[test]
+fn a_caller_goes_on_while_another_has_the_workers_and_gets_them_next() {
+    let (pool, gate) = (pool(2), Barrier::new(2));
+    thread::scope(|scope| {
+        let long_op = scope.spawn(|| {
+            run_on_each_thread(&pool, |thread| (0..2 * thread).for_each(|_| _ = gate.wait()));
+            // The other caller is still waiting for its turn, so this op gets no worker.
+            pool.run(9, 1, &|range, thread| assert_eq!((range.len(), thread), (1, 0)));
+        });
+        gate.wait();
+        let done = AtomicUsize::new(0);
+        pool.run(100, 1, &|range, _| _ = done.fetch_add(range.len(), Relaxed));
+        assert_eq!(done.into_inner(), 100);
+
+        let (long_op, all_here) = (Mutex::new(Some(long_op)), Barrier::new(2));
+        pool.run(3, 1, &|range, _| {
+            if range.start > 0 {
+                all_here.wait();
+                return;
+            }
+            gate.wait();
+            lock(&long_op).take().unwrap().join().unwrap();
+        });
+    });
+}

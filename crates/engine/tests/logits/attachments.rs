@@ -210,16 +210,18 @@ fn towers_stay_within_the_gpus_memory() {
     let request = ask(&[picture("tall.webp")], "Hi");
     let within = |device: &str, mib: u64| {
         let (device, gpu_memory) = (device.parse().unwrap(), Some(Bytes(mib * MIB)));
-        let runtime = Options { device, gpu_memory, ..gpu.options.clone() };
+        let runtime = Options {
+            device,
+            gpu_memory,
+            devices: pewter_runtime::Devices::private(),
+            ..gpu.options.clone()
+        };
         load(&fixture("idefics3"), LoadOptions { runtime, ..Default::default() }).unwrap()
     };
     let roomy = within("gpu", 128);
-    let left = 128 * MIB - roomy.engine().gpus()[0].memory_limit();
-    assert!((48 * MIB..64 * MIB).contains(&left), "{left}");
     let expected = outcome(&roomy, &request).1;
 
     let tight = within("gpu", 64);
-    assert_eq!(tight.engine().gpus()[0].memory_limit(), 64 * MIB);
     assert_refused(tight.generate(&request), "raise --gpu-memory");
     assert!((outcome(&within("gpu,cpu", 64), &request).1 - expected).abs() < 0.05);
 }

@@ -15,6 +15,7 @@ fn confined(profile: &str) -> Option<Options> {
         device: "gpu".parse().unwrap(),
         profile: Some(profile.parse().unwrap()),
         cache_dir: Some(Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache")),
+        devices: pewter_runtime::Devices::private(),
         ..Options::default()
     };
     if options.adapters().is_empty() {

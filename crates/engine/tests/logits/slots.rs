@@ -89,7 +89,11 @@ fn replies_that_memory_cannot_hold_together_take_turns() {
     let Some(gpu) = Device::gpu(Tier::Matrix) else { return };
     for family in FAMILIES {
         let options = |gpu_memory| LoadOptions {
-            runtime: Options { gpu_memory, ..gpu.options.clone() },
+            runtime: Options {
+                gpu_memory,
+                devices: pewter_runtime::Devices::private(),
+                ..gpu.options.clone()
+            },
             context: NonZeroUsize::new(192),
             ..Default::default()
         };

@@ -100,7 +100,7 @@ impl User {
     pub fn load_graph(&self, graph: &Graph) -> Result<(Compiled, Vec<String>)> {
         let mut log = tempfile::tempfile().unwrap();
         let subscriber = tracing_subscriber::fmt().with_writer(Arc::new(log.try_clone().unwrap())).finish();
-        let requirements = Requirements { step_tokens: 8, context: 64, may_shrink: false };
+        let requirements = Requirements::new(8, 64);
         let compiled = tracing::subscriber::with_default(subscriber, || {
             Runtime::open(&self.options)?.compile(graph, &requirements)
         })?;

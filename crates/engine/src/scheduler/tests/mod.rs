@@ -174,7 +174,7 @@ impl Rig {
             ..Options::default()
         })
         .unwrap();
-        let requirements = Requirements { step_tokens: STEP_TOKENS, context: CONTEXT, may_shrink: false };
+        let requirements = Requirements::new(STEP_TOKENS, CONTEXT);
         let Compiled { mut program, device, .. } = runtime.compile(&graph, &requirements).unwrap();
         program.poison().unwrap();
         let log = Arc::<Mutex<Log>>::default();
