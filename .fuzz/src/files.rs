@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pewter_formats::gguf::{Header, Prefix};
-use pewter_formats::pipeline::{Outline, Parts, Pipeline, UpscalerFile, check};
+use pewter_models::image::files::{Outline, Parts, Pipeline, UpscalerFile, check};
 use pewter_formats::towers::TowerFiles;
 use pewter_formats::{Checkpoint, DecoderConfig, Summary};
 use pewter_testing::{fixture, image_model};

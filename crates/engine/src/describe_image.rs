@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use pewter_formats::Summary;
-use pewter_formats::pipeline::{Kind, Outline, Parts, Pipeline, Transformer, UpscalerFile};
+use pewter_models::image::files::{Kind, Outline, Parts, Pipeline, Transformer, UpscalerFile};
 
 use crate::Result;
 

@@ -189,7 +189,7 @@ impl Engine {
 }
 
 pub(crate) fn open(path: &Path, options: &LoadOptions) -> Result<Checkpoint> {
-    let mut checkpoint = Checkpoint::open(path)?;
+    let mut checkpoint = pewter_models::open(path)?;
     if let Some(dtype) = options.quantize {
         checkpoint.quantize_at_load(dtype)?;
     }

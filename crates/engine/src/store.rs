@@ -5,10 +5,10 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use pewter_formats::gguf::{Header, Prefix};
-use pewter_formats::pipeline::check;
 use pewter_formats::{ADAPTER_FILES, DecoderConfig, parse_json};
 use pewter_hub::{Config, FileHead, Hub, ModelName, Observer, Preview, Refusal};
 pub use pewter_hub::{Entry, Parts, Progress, Removal};
+use pewter_models::image::files::check;
 use pewter_text::Tokenizer;
 
 use crate::Result;

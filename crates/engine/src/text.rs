@@ -1,7 +1,6 @@
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
-use pewter_formats::Checkpoint;
 use pewter_formats::gguf::{Gguf, Strings};
 use pewter_text::{Chat, ChatTemplate, EncodeOptions, Tokenizer};
 
@@ -28,7 +27,7 @@ impl Text {
     /// Needs no weights.
     pub fn load(path: &Path, options: &TextOptions) -> Result<Self> {
         let has_text_files = ["config.json", TOKENIZER].iter().any(|name| path.join(name).exists());
-        match Checkpoint::open(path) {
+        match pewter_models::open(path) {
             Ok(checkpoint) => Self::new(checkpoint.path(), checkpoint.gguf(), options),
             Err(_) if has_text_files => Self::new(path, None, options),
             Err(error) => Err(error.into()),

@@ -15,7 +15,7 @@ use crate::ollama::Modelfile;
 use crate::tensors::Tensors;
 use crate::{
     Architecture, DecoderConfig, Error, Fields, GenerationDefaults, Pooling, Result, Summary, Weights,
-    check_json_size, mlx, pipeline, read_json, read_text, refuse_irregular, safetensors,
+    check_json_size, mlx, read_json, read_text, refuse_irregular, safetensors,
 };
 
 pub const CONFIG: &str = "config.json";
@@ -41,17 +41,6 @@ enum Source {
 }
 
 impl Checkpoint {
-    /// Opens a GGUF file, an Ollama manifest, a folder with `config.json` and safetensors, or a folder with one
-    /// GGUF model. A model of images is refused.
-    pub fn open(path: &Path) -> Result<Self> {
-        let opened = Self::open_any(path);
-        let kind = match &opened {
-            Ok(checkpoint) => pipeline::Content::of(checkpoint.tensors().entries()).kind(),
-            Err(_) => pipeline::kind_of(path).ok().flatten(),
-        };
-        kind.map_or(opened, |kind| Err(kind.misused(path)))
-    }
-
     /// Tensors under the names of transformers, with the `config.json` that they would have.
     pub fn from_tensors(path: &Path, config: Value, tensors: Tensors) -> Self {
         Self::new(path, Source::Folder { config, tensors })
@@ -61,7 +50,9 @@ impl Checkpoint {
         Self::new(path, Source::Gguf(gguf))
     }
 
-    fn open_any(path: &Path) -> Result<Self> {
+    /// Opens a GGUF file, an Ollama manifest, a folder with `config.json` and safetensors, or a folder with one
+    /// GGUF model.
+    pub fn open(path: &Path) -> Result<Self> {
         if !path.is_dir() {
             return Ok(Self::from_gguf(path, Gguf::open(path)?));
         }

@@ -1,10 +1,11 @@
 //! Reads models from GGUF files and from folders of safetensors, and presents both as a [`Checkpoint`].
-//! Models that make or enlarge images are in [`pipeline`].
+//! A part of a model that comes in several, as image models do, is a [`component::Component`].
 //!
 //! To learn whether a model can run before its weights are at hand, use [`DecoderConfig::from_json`], or
 //! [`gguf::Header::parse_prefix`] and [`DecoderConfig::from_gguf_header`].
 
 mod checkpoint;
+pub mod component;
 mod config;
 mod error;
 mod file;
@@ -14,7 +15,6 @@ mod json;
 mod mlx;
 mod names;
 pub mod ollama;
-pub mod pipeline;
 mod pooling;
 pub mod safetensors;
 pub mod settings;

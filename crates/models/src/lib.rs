@@ -10,6 +10,8 @@ mod rope;
 pub mod towers;
 pub mod whisper;
 
+use std::path::Path;
+
 use pewter_formats::{Checkpoint, DecoderConfig, Extras, Gemma4Config};
 pub use pewter_formats::{Error, Result};
 use pewter_graph::{Builder, Function, Graph, Rows, Shape, Tensor};
@@ -46,6 +48,16 @@ pub struct MediaInputs {
     pub factor: f32,
     /// The token that a step must have in such a place, if it matters.
     pub stand_in: Option<u32>,
+}
+
+/// Opens a model of language or speech. A model of images is refused with the command that runs it.
+pub fn open(path: &Path) -> Result<Checkpoint> {
+    let opened = Checkpoint::open(path);
+    let kind = match &opened {
+        Ok(checkpoint) => image::files::Content::of(checkpoint.tensors().entries()).kind(),
+        Err(_) => image::files::kind_of(path).ok().flatten(),
+    };
+    kind.map_or(opened, |kind| Err(kind.misused(path)))
 }
 
 /// Records the checkpoint's model. Matrices stay in their files unless they are quantised at load.

@@ -2,8 +2,8 @@
 
 use std::f64::consts::TAU;
 
-use pewter_formats::pipeline::{DynamicShift, Schedule};
 use pewter_graph::blocks::Random;
+use pewter_models::image::files::{DynamicShift, Schedule};
 
 use super::model::Family;
 

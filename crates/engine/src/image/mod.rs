@@ -11,8 +11,8 @@ mod upscale;
 
 use std::time::Duration;
 
-pub use pewter_formats::pipeline::{Kind, Parts, Variant, kind_of, read_noise};
 pub use pewter_media::picture::{Picture, Raster};
+pub use pewter_models::image::files::{Kind, Parts, Variant, kind_of, read_noise};
 
 pub use self::model::ImageModel;
 pub use self::progress::{Progress, Stage, Watch};

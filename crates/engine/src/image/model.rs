@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use pewter_formats::pipeline::{Flux2Config, Pipeline, Schedule, Transformer, ZImageConfig};
 use pewter_graph::Bytes;
 use pewter_models::eager::Loader;
+use pewter_models::image::files::{Flux2Config, Pipeline, Schedule, Transformer, ZImageConfig};
 use pewter_models::image::{Denoiser, Embeddings, MAX_TOKENS, TextEncoder, Vae, denoiser};
 use pewter_runtime::Options;
 use pewter_runtime::tensor::{Device, Stats};

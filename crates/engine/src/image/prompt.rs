@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use pewter_formats::pipeline::Pipeline;
 use pewter_formats::read_json;
 use pewter_models::image::MAX_TOKENS;
+use pewter_models::image::files::Pipeline;
 use pewter_text::{Chat, ChatTemplate, Tokenizer};
 
 use super::model::Family;

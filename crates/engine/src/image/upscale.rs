@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
-use pewter_formats::pipeline::UpscalerFile;
 use pewter_media::picture::MAX_PIXELS;
 use pewter_models::eager::Loader;
 use pewter_models::image::Rrdb;
+use pewter_models::image::files::UpscalerFile;
 use pewter_runtime::tensor::Device;
 use pewter_runtime::tensor::internal::begin_turn;
 

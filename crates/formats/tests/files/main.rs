@@ -6,9 +6,7 @@ mod folders;
 mod gguf;
 mod mlx;
 mod ollama;
-mod pipelines;
 mod towers;
-mod upscalers;
 mod writer;
 
 use std::fmt::Debug;

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use pewter_formats::pipeline::Flux2Config;
+use crate::image::files::Flux2Config;
 use pewter_runtime::tensor::{Activation, DType, Device, Ops, RopeTable, Tensor};
 
 use super::layers::{Heads, Joint, Projection, Swiglu, TimeEmbedder};

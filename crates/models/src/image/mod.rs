@@ -1,6 +1,7 @@
 //! The networks that make and enlarge pictures. They run op by op, so that their weights can stream through a
 //! small GPU and their activations can be cut to fit it.
 
+pub mod files;
 mod flux2;
 mod layers;
 mod room;
@@ -9,7 +10,7 @@ mod text;
 mod vae;
 mod z_image;
 
-use pewter_formats::pipeline::Transformer;
+use crate::image::files::Transformer;
 use pewter_runtime::tensor::{RopeTable, Tensor};
 
 pub use self::rrdb::Rrdb;

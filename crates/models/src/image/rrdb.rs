@@ -1,6 +1,6 @@
 //! Real-ESRGAN's network: dense blocks, three to a residual one, and then two doublings of the size.
 
-use pewter_formats::pipeline::RrdbConfig;
+use crate::image::files::RrdbConfig;
 use pewter_runtime::tensor::{Activation, DType, Device, Tensor};
 
 use super::layers::Conv;

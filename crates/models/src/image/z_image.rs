@@ -1,7 +1,7 @@
 //! Z-Image. The picture and the caption each pass through a few blocks of their own, and then through the rest as
 //! one sequence. Each block has a norm before and after both of its halves.
 
-use pewter_formats::pipeline::ZImageConfig;
+use crate::image::files::ZImageConfig;
 use pewter_runtime::tensor::{Activation, DType, Device, RopeTable, Tensor};
 
 use super::layers::{Heads, Joint, Projection, Swiglu, TimeEmbedder};

@@ -3,7 +3,7 @@
 mod bands;
 mod layers;
 
-use pewter_formats::pipeline::{LatentScaling, VaeConfig};
+use crate::image::files::{LatentScaling, VaeConfig};
 use pewter_runtime::tensor::Device;
 
 use self::bands::Bands;

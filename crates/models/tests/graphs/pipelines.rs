@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use pewter_formats::pipeline::{
+use pewter_formats::{Result, Weights, read_json};
+use pewter_graph::DType;
+use pewter_models::image::files::{
     DynamicShift, Flux2Config, Kind, LatentScaling, Parts, Pipeline, Schedule, Transformer, VaeConfig,
     Variant, ZImageConfig, kind_of, read_noise,
 };
-use pewter_formats::{Checkpoint, Result, Weights, read_json};
-use pewter_graph::DType;
 use pewter_testing::{fixture, image_model};
 use safetensors::Dtype;
 use serde_json::{Value, json};
@@ -456,7 +456,7 @@ fn each_kind_of_model_names_its_command() {
         files.clone(),
     ] {
         assert_eq!(kind_of(&path).unwrap(), Some(Kind::Generator));
-        assert_refused(Checkpoint::open(&path), &["`pewter image`"]);
+        assert_refused(pewter_models::open(&path), &["`pewter image`"]);
     }
     for path in [fixture("llama"), files.join(ENCODER_GGUF)] {
         assert_eq!(kind_of(&path).unwrap(), None);
@@ -464,7 +464,7 @@ fn each_kind_of_model_names_its_command() {
     }
     let upscaler = image_model("esrgan-x4");
     assert_eq!(kind_of(&upscaler).unwrap(), Some(Kind::Upscaler));
-    assert_refused(Checkpoint::open(&upscaler), &["`pewter upscale`"]);
+    assert_refused(pewter_models::open(&upscaler), &["`pewter upscale`"]);
     assert_refused(open(&upscaler), &["`pewter upscale`"]);
 }
 
@@ -495,7 +495,8 @@ fn no_value_in_a_config_causes_a_panic() {
                     let (mut configs, mut config) = (configs.clone(), config.clone());
                     config[key] = value.clone();
                     configs[index].1 = config.to_string();
-                    outcomes[usize::from(pewter_formats::pipeline::check::folder(&configs, true).is_ok())] +=
+                    outcomes
+                        [usize::from(pewter_models::image::files::check::folder(&configs, true).is_ok())] +=
                         1;
                 }
             }

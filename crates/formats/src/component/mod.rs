@@ -1,16 +1,22 @@
-//! The tensors of one part of a model, from a file or a folder.
+//! The tensors of one part of a model, such as a VAE: a folder as diffusers saves it, or a file of any format.
+
+mod noise;
+mod pickle;
+mod shapes;
+mod torch;
 
 use std::path::{Path, PathBuf};
 
 use pewter_graph::{DType, Weight};
 use serde_json::Value;
 
-use super::shapes::original_dims;
-use super::{Content, torch};
+pub use self::noise::read_noise;
+pub use self::pickle::PICKLE_BYTES;
+pub use self::shapes::{Shapes, original_dims};
+pub use self::torch::parse_head as parse_pickle_head;
 use crate::checkpoint::{CONFIG, file_names};
 use crate::file::{has_suffix, open_with_head};
 use crate::gguf::{Gguf, Metadata, SplitName, is_gguf};
-use crate::names::Naming;
 use crate::ollama::Manifest;
 use crate::tensors::Tensors;
 use crate::{Error, Result, Summary, TensorEntry, Weights, read_json, safetensors};
@@ -21,9 +27,8 @@ const STEMS: [&str; 2] = ["diffusion_pytorch_model", "model"];
 const MAX_DECODED: u64 = 1 << 24;
 
 #[derive(Debug)]
-pub(super) struct Component {
+pub struct Component {
     pub path: PathBuf,
-    pub content: Content,
     pub tensors: Tensors,
     /// Of the tensors as the files have them.
     pub summary: Summary,
@@ -55,7 +60,6 @@ impl Component {
         let config = config.map(|path| read_json(&path).map(|json| (path.display().to_string(), json)));
         Ok(Self {
             path: path.to_owned(),
-            content: Content::of(tensors.entries()),
             summary: tensors.summary(),
             config: config.transpose()?,
             tensors,
@@ -74,7 +78,7 @@ impl Component {
     }
 
     pub fn weights(&self, quantize: Option<DType>) -> Weights<'_> {
-        Weights::new(self.name(), &self.tensors, Naming::By(str::to_owned), quantize)
+        Weights::new(self.name(), &self.tensors, str::to_owned, quantize)
     }
 
     /// Checks the types of the tensors, and gives them the shapes that they had before they were converted.
@@ -101,7 +105,7 @@ impl Component {
     }
 }
 
-pub(super) fn check_types<'a>(file: &str, entries: impl Iterator<Item = &'a TensorEntry>) -> Result<()> {
+pub fn check_types<'a>(file: &str, entries: impl Iterator<Item = &'a TensorEntry>) -> Result<()> {
     let entries = Vec::from_iter(entries);
     // Such a file also has scales and settings in other types, which would not name the cause.
     if let Some(entry) = entries.iter().find(|entry| entry.element.to_string().starts_with("F8_")) {
@@ -115,7 +119,7 @@ pub(super) fn check_types<'a>(file: &str, entries: impl Iterator<Item = &'a Tens
 }
 
 /// The files of `folder` that may hold weights. Of a numbered series, only the first.
-pub(super) fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
+pub fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
     let names = file_names(folder)?.into_iter();
     let firsts = names.filter(|name| SplitName::parse(name).is_none_or(|split| split.number == 1));
     let paths = Vec::from_iter(firsts.map(|name| folder.join(name)));
@@ -128,7 +132,7 @@ pub(super) fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// Whether a file is a GGUF, safetensors or a `.pth`, by its name or its first bytes.
-pub(super) fn holds_tensors(path: &Path) -> bool {
+pub fn holds_tensors(path: &Path) -> bool {
     has_extension(path, &["safetensors", "sft", "pth"])
         || is_gguf(path)
         || Manifest::find(path).is_ok_and(|found| found.is_some())

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::component::{Component, holds_tensors, weight_files};
 use super::index::INDEX;
 use super::transformer::Family;
-use crate::checkpoint::CONFIG;
-use crate::{Error, Result, TensorEntry, read_json};
+use pewter_formats::CONFIG;
+use pewter_formats::component::{Component, holds_tensors, weight_files};
+use pewter_formats::{Error, Result, TensorEntry, read_json};
 
 /// What ComfyUI and stable-diffusion.cpp put before a transformer's tensors.
 pub(super) const TRANSFORMER_PREFIX: &str = "model.diffusion_model.";
@@ -77,6 +77,10 @@ impl Content {
         found.map_or(Self::Unknown, |&(content, _)| content)
     }
 
+    pub fn in_files(files: &Component) -> Self {
+        Self::of(files.tensors.entries())
+    }
+
     pub fn kind(self) -> Option<Kind> {
         match self {
             Self::Transformer(_) | Self::OtherGenerator(_) => Some(Kind::Generator),
@@ -126,7 +130,11 @@ impl Kind {
 /// language and speech.
 pub fn kind_of(path: &Path) -> Result<Option<Kind>> {
     if !path.metadata().map_err(Error::io(path))?.is_dir() {
-        return if holds_tensors(path) { Ok(Component::open(path)?.content.kind()) } else { Ok(None) };
+        return if holds_tensors(path) {
+            Ok(Content::in_files(&Component::open(path)?).kind())
+        } else {
+            Ok(None)
+        };
     }
     if path.join(INDEX).exists() {
         return Ok(Some(Kind::Generator));
@@ -136,7 +144,7 @@ pub fn kind_of(path: &Path) -> Result<Option<Kind>> {
     }
     // A damaged file is left for the reader of its own kind to report.
     let files = weight_files(path)?.into_iter().filter_map(|file| Component::open(&file).ok());
-    let contents = Vec::from_iter(files.map(|file| file.content));
+    let contents = Vec::from_iter(files.map(|file| Content::in_files(&file)));
     let holds = |kind: &Kind| contents.iter().any(|content| content.kind() == Some(*kind));
     let upscaler = Some(Kind::Upscaler).filter(|_| !contents.contains(&Content::Decoder));
     Ok([Kind::Generator].into_iter().chain(upscaler).find(holds))

@@ -4,18 +4,13 @@
 //! folder, or as single files whose settings are inferred from their tensors.
 
 pub mod check;
-mod component;
 mod content;
 mod encoder;
 mod index;
-mod noise;
 mod outline;
-mod pickle;
 mod schedule;
 mod search;
 mod settings;
-mod shapes;
-mod torch;
 mod transformer;
 mod transformer_names;
 mod upscaler;
@@ -26,11 +21,9 @@ use std::path::{Path, PathBuf};
 
 use pewter_graph::DType;
 
-use self::component::Component;
 pub(crate) use self::content::Content;
 pub use self::content::{Kind, kind_of};
 use self::index::Index;
-pub use self::noise::read_noise;
 pub use self::outline::Outline;
 pub use self::schedule::{DynamicShift, Schedule};
 use self::transformer::Family;
@@ -39,7 +32,9 @@ pub use self::upscaler::{RrdbConfig, UpscalerFile};
 pub use self::vae::{LatentScaling, VaeConfig};
 use self::variant::Name;
 pub use self::variant::Variant;
-use crate::{Checkpoint, Result, Summary, Weights};
+use pewter_formats::component::Component;
+pub use pewter_formats::component::read_noise;
+use pewter_formats::{Checkpoint, Result, Summary, Weights};
 
 /// Parts to use instead of a folder's own, or of those beside a file. Each is a file, a folder with the part,
 /// or a diffusers folder to take it from.

@@ -2,14 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::component::{Component, check_types};
 use super::content::TRANSFORMER_PREFIX;
 use super::settings::expect;
-use super::shapes::{Shapes, original_dims};
 use super::{Content, Kind, transformer_names};
-use crate::config::{MAX_HEAD_DIM, MAX_LAYERS, MAX_SIZE, check_above, check_size, unsupported};
-use crate::gguf::Metadata;
-use crate::{Error, Fields, Result, TensorEntry};
+use pewter_formats::component::{Component, check_types};
+use pewter_formats::component::{Shapes, original_dims};
+use pewter_formats::gguf::Metadata;
+use pewter_formats::settings::{MAX_HEAD_DIM, MAX_LAYERS, MAX_SIZE, check_above, check_size, unsupported};
+use pewter_formats::{Error, Fields, Result, TensorEntry};
 
 /// The latent pixels in one token.
 pub(super) const PATCH_AREA: usize = 4;
@@ -76,7 +76,7 @@ pub struct ZImageConfig {
 impl Transformer {
     pub(super) fn read(files: &Component) -> Result<Self> {
         let entries = Vec::from_iter(files.tensors.entries());
-        match (&files.config, files.content) {
+        match (&files.config, Content::in_files(files)) {
             (Some((file, json)), Content::Transformer(family)) => Self::from_json(file, json, family),
             _ => Self::from_tensors(&files.name(), &entries, files.metadata.as_ref()),
         }

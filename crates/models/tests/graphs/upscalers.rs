@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use pewter_formats::pipeline::{Kind, RrdbConfig, UpscalerFile, check, kind_of};
+use pewter_models::image::files::{Kind, RrdbConfig, UpscalerFile, check, kind_of};
 use pewter_testing::{fixture, image_model};
 use tempfile::TempDir;
 

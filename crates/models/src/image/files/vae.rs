@@ -3,13 +3,13 @@
 use serde_json::{Value, json};
 
 use super::Transformer;
-use super::component::Component;
 use super::settings::expect;
-use super::shapes::Shapes;
 use super::transformer::PATCH_AREA;
 use super::transformer_names::translated;
-use crate::config::{MAX_LAYERS, MAX_SIZE, check_above, check_size, unsupported};
-use crate::{Error, Fields, Result};
+use pewter_formats::component::Component;
+use pewter_formats::component::Shapes;
+use pewter_formats::settings::{MAX_LAYERS, MAX_SIZE, check_above, check_size, unsupported};
+use pewter_formats::{Error, Fields, Result};
 
 /// Each but the last halves the picture's sides.
 const LEVELS: usize = 4;

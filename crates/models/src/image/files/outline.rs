@@ -5,7 +5,7 @@ use std::path::Path;
 use super::index::INDEX;
 use super::transformer::Family;
 use super::{Content, Kind, kind_of, search};
-use crate::{Fields, Result, Summary, read_json};
+use pewter_formats::{Fields, Result, Summary, read_json};
 
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -24,9 +24,11 @@ impl Outline {
         let index = path.join(INDEX);
         let (content, summary) = match (kind, index.exists()) {
             (_, true) if !path.join("transformer").exists() => (Content::Unknown, Summary::default()),
-            (Kind::Generator, _) => search::transformer(path).map(|files| (files.content, files.summary))?,
+            (Kind::Generator, _) => {
+                search::transformer(path).map(|files| (Content::in_files(&files), files.summary))?
+            }
             (Kind::Upscaler, _) => {
-                search::only_model(path, kind).map(|files| (files.content, files.summary))?
+                search::only_model(path, kind).map(|files| (Content::in_files(&files), files.summary))?
             }
         };
         let architecture = match content {

@@ -95,7 +95,7 @@ pub(super) fn open(path: &Path) -> Result<Tensors> {
 }
 
 /// The same without their places, from the file's first bytes. In an archive, the pickle is the first entry.
-pub(super) fn parse_head(name: &str, mut head: &[u8]) -> Result<Vec<TensorEntry>> {
+pub fn parse_head(name: &str, mut head: &[u8]) -> Result<Vec<TensorEntry>> {
     let pickle = match head.strip_prefix(ZIP_MAGIC).and_then(|rest| rest.get(22..)) {
         Some(&[a, b, c, d, ref rest @ ..]) => {
             let names = usize::from(u16::from_le_bytes([a, b])) + usize::from(u16::from_le_bytes([c, d]));

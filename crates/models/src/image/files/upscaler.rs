@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use super::component::Component;
 use super::content::UPSCALER_PREFIXES;
 use super::index::INDEX;
-use super::shapes::Shapes;
 use super::transformer_names::translated;
 use super::{Content, Kind, search};
-use crate::config::unsupported;
-use crate::{Result, Summary, TensorEntry, Weights};
+use pewter_formats::component::Component;
+use pewter_formats::component::Shapes;
+use pewter_formats::settings::unsupported;
+use pewter_formats::{Result, Summary, TensorEntry, Weights};
 
 /// Modules in the older releases, and in basicsr.
 const MODULES: [(&str, &str); 11] = [
@@ -51,8 +51,8 @@ impl UpscalerFile {
         }
         let mut files = search::only_model(path, Kind::Upscaler)?;
         let file = files.name();
-        if files.content != Content::Upscaler {
-            return Err(files.content.refusal(&file, Kind::Upscaler));
+        if Content::in_files(&files) != Content::Upscaler {
+            return Err(Content::in_files(&files).refusal(&file, Kind::Upscaler));
         }
         let prefix = prefix_of(&Vec::from_iter(files.tensors.entries()));
         files.tensors.retain(|name| name.starts_with(prefix));

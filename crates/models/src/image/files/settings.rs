@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::config::unsupported;
-use crate::{Fields, Result};
+use pewter_formats::settings::unsupported;
+use pewter_formats::{Fields, Result};
 
 /// Refuses each of these settings unless it is absent or has the one value that is supported.
 pub(super) fn expect(config: Fields, settings: &[(&str, Value)]) -> Result<()> {

@@ -2,15 +2,15 @@
 
 use serde_json::Value;
 
-use super::component::check_types;
 use super::index::{self, INDEX, SCHEDULER};
-pub use super::pickle::PICKLE_BYTES;
-use super::shapes::Shapes;
 use super::transformer::Family;
 use super::vae::BATCH_COUNT;
-use super::{Content, Kind, RrdbConfig, Schedule, Transformer, VaeConfig, encoder, torch};
-use crate::gguf::{Header, Metadata};
-use crate::{DecoderConfig, Error, Result, TensorEntry, parse_json, safetensors};
+use super::{Content, Kind, RrdbConfig, Schedule, Transformer, VaeConfig, encoder};
+pub use pewter_formats::component::PICKLE_BYTES;
+use pewter_formats::component::Shapes;
+use pewter_formats::component::check_types;
+use pewter_formats::gguf::{Header, Metadata};
+use pewter_formats::{DecoderConfig, Error, Result, TensorEntry, parse_json, safetensors};
 
 const TRANSFORMER: &str = "transformer/config.json";
 const ENCODER: &str = "text_encoder/config.json";
@@ -78,7 +78,7 @@ pub fn safetensors(file: &str, start: &[u8], size: u64) -> Result<()> {
 
 /// Checks a `.pth` file by its first [`PICKLE_BYTES`].
 pub fn pickle(file: &str, start: &[u8]) -> Result<()> {
-    tensors(file, &torch::parse_head(file, start)?, None)
+    tensors(file, &pewter_formats::component::parse_pickle_head(file, start)?, None)
 }
 
 fn tensors(file: &str, entries: &[TensorEntry], metadata: Option<&Metadata>) -> Result<()> {

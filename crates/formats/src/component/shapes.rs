@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use crate::config::{MAX_LAYERS, MAX_SIZE, check_size};
 use crate::gguf::Metadata;
+use crate::settings::{MAX_LAYERS, MAX_SIZE, check_size};
 use crate::{Error, Result, TensorEntry};
 
-pub(super) struct Shapes {
+pub struct Shapes {
     pub file: String,
     dims: BTreeMap<String, Vec<usize>>,
 }
@@ -59,7 +59,7 @@ impl Shapes {
 }
 
 /// The shape that a tensor had before ComfyUI-GGUF's converter changed it to fit whole blocks.
-pub(super) fn original_dims(metadata: &Metadata, entry: &TensorEntry) -> Result<Option<Vec<usize>>> {
+pub fn original_dims(metadata: &Metadata, entry: &TensorEntry) -> Result<Option<Vec<usize>>> {
     let key = format!("comfy.gguf.orig_shape.{}", entry.name);
     let Some(stated) = metadata.get::<&[i64]>(&key)? else { return Ok(None) };
     let dims = Vec::from_iter(stated.iter().map(|&dim| usize::try_from(dim).unwrap_or(0)));

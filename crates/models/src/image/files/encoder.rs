@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use super::Transformer;
-use super::component::Component;
-use super::shapes::Shapes;
-use crate::{Architecture, Checkpoint, DecoderConfig, Error, Result};
+use pewter_formats::component::Component;
+use pewter_formats::component::Shapes;
+use pewter_formats::{Architecture, Checkpoint, DecoderConfig, Error, Result};
 
 /// Flux.2 klein reads the hidden states after layers 9, 18 and 27.
 const FLUX2_STATES: usize = 3;
@@ -19,7 +19,7 @@ const TENSORS_IN_LAYER: usize = 11;
 pub(super) fn open(mut files: Component, transformer: &Transformer) -> Result<Checkpoint> {
     let (file, path) = (files.name(), files.path.clone());
     let encoder = if path.is_dir() || files.tensors.contains("token_embd.weight") {
-        Checkpoint::open(&path)?
+        crate::open(&path)?
     } else {
         files.restore()?;
         let config = match files.config.take() {

@@ -8,7 +8,7 @@ use super::settings::expect;
 use super::transformer::Family;
 use super::variant::Name;
 use super::{Schedule, Transformer, Variant};
-use crate::{Error, Fields, Result, read_json};
+use pewter_formats::{Error, Fields, Result, read_json};
 
 pub(super) const INDEX: &str = "model_index.json";
 pub(super) const SCHEDULER: &str = "scheduler/scheduler_config.json";

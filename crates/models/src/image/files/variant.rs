@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::transformer::Family;
-use crate::Error;
+use pewter_formats::Error;
 
 /// How an image model was trained, which decides its steps, its guidance and its schedule.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

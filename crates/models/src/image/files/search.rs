@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use super::component::{Component, weight_files};
 use super::index::INDEX;
 use super::{Content, Kind};
-use crate::{Checkpoint, Error, Result};
+use pewter_formats::component::{Component, weight_files};
+use pewter_formats::{Checkpoint, Error, Result};
 
 const TOKENIZER: &str = "tokenizer.json";
 
@@ -43,7 +43,7 @@ impl Part {
                     if named.join(INDEX).exists() { named.join(self.folders[0]) } else { named.into() };
                 if path == named && !path.is_dir() || Component::is_folder(&path) {
                     let files = Component::open(&path)?;
-                    if files.content != self.content {
+                    if Content::in_files(&files) != self.content {
                         return Err(Error::Invalid(format!(
                             "{} holds no {title}; name one with {flag}",
                             path.display()
@@ -58,8 +58,9 @@ impl Part {
         for ring in rings {
             let mut fitting = Vec::new();
             for path in ring {
-                let opened = Component::open(&path)
-                    .and_then(|files| (files.content == self.content).then(|| open(files)).transpose());
+                let opened = Component::open(&path).and_then(|files| {
+                    (Content::in_files(&files) == self.content).then(|| open(files)).transpose()
+                });
                 match opened {
                     Ok(part) => fitting.extend(part.map(|part| (path, part))),
                     Err(error) => passed_over += &format!("\n  passed over: {error}"),
@@ -110,8 +111,8 @@ pub(super) fn only_model(path: &Path, kind: Kind) -> Result<Component> {
             Err(error) => failure = failure.or(Some(error)),
         }
     }
-    let rank = |files: &Component| match files.content {
-        Content::Transformer(_) | Content::Upscaler if files.content.kind() == Some(kind) => 0,
+    let rank = |files: &Component| match Content::in_files(files) {
+        content @ (Content::Transformer(_) | Content::Upscaler) if content.kind() == Some(kind) => 0,
         content if content.kind() == Some(kind) => 1,
         content if content.kind().is_some() => 2,
         _ => 3,

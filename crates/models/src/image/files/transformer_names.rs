@@ -5,11 +5,11 @@ use std::sync::Arc;
 use pewter_graph::Weight;
 
 use super::Content;
-use super::component::Component;
 use super::content::TRANSFORMER_PREFIX;
 use super::transformer::Family;
-use crate::tensors::Tensors;
-use crate::{Error, Result};
+use pewter_formats::Tensors;
+use pewter_formats::component::Component;
+use pewter_formats::{Error, Result};
 
 /// Modules as a model's makers name them, and as diffusers does.
 type Table = &'static [(&'static str, &'static str)];
@@ -95,7 +95,7 @@ pub(super) fn translated(table: &[(&str, &str)], name: &str) -> String {
 }
 
 pub(super) fn convert(files: &mut Component) -> Result<()> {
-    let Content::Transformer(family) = files.content else { return Ok(()) };
+    let Content::Transformer(family) = Content::in_files(files) else { return Ok(()) };
     files.restore()?;
     let (file, tensors) = (files.name(), &mut files.tensors);
     tensors.rename(&file, |name| in_diffusers(family, name))?;

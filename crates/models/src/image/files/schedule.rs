@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::Transformer;
 use super::settings::expect;
-use crate::config::{MAX_SIZE, check_above, check_size};
-use crate::{Fields, Result};
+use pewter_formats::settings::{MAX_SIZE, check_above, check_size};
+use pewter_formats::{Fields, Result};
 
 /// Far above any real shift, and low enough for its exponential.
 const MAX_DYNAMIC_SHIFT: f64 = 20.0;
