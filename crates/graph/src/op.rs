@@ -129,6 +129,8 @@ pub enum Function {
     AddProduct,
     /// `a`, but at least `b` and at most `c`. A NaN in `a` stays.
     Clamp,
+    /// `1 / sqrt(|a| + amount)`, as from a variance and an epsilon.
+    Rsqrt(f32),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -207,12 +209,13 @@ impl Function {
             Self::AddScaled(_) => "add_scaled",
             Self::AddProduct => "add_product",
             Self::Clamp => "clamp",
+            Self::Rsqrt(_) => "rsqrt",
         }
     }
 
     pub fn operand_count(self) -> usize {
         match self {
-            Self::Copy | Self::Scale(_) | Self::Activate(_) => 1,
+            Self::Copy | Self::Scale(_) | Self::Activate(_) | Self::Rsqrt(_) => 1,
             Self::Gate(_) | Self::Add | Self::Mul | Self::AddScaled(_) => 2,
             Self::AddProduct | Self::Clamp => 3,
         }
@@ -228,9 +231,8 @@ impl Function {
     /// The number that it or its activation carries.
     pub fn amount(self) -> Option<f32> {
         match (self, self.activation()) {
-            (Self::Scale(amount) | Self::AddScaled(amount), _) | (_, Some(Activation::LeakyRelu(amount))) => {
-                Some(amount)
-            }
+            (Self::Scale(amount) | Self::AddScaled(amount) | Self::Rsqrt(amount), _)
+            | (_, Some(Activation::LeakyRelu(amount))) => Some(amount),
             _ => None,
         }
     }

@@ -229,6 +229,7 @@ fn apply(function: Function, operand: impl Fn(usize) -> f64) -> f64 {
         Function::Mul => a * operand(1),
         Function::AddScaled(amount) => a + f64::from(amount) * operand(1),
         Function::AddProduct => a + operand(1) * operand(2),
+        Function::Rsqrt(amount) => (a.abs() + f64::from(amount)).sqrt().recip(),
         Function::Clamp if a.is_nan() => a,
         Function::Clamp => a.max(operand(1)).min(operand(2)),
     }

@@ -24,7 +24,7 @@ fn cases<T: Copy>(shapes: &[T], count: usize, check: impl Fn(Case, T)) {
 #[test]
 fn maps() {
     use Function::*;
-    let functions = [Copy, Copy, Copy, Scale(-1.5), Add, Mul, AddScaled(0.3), AddProduct, Clamp];
+    let functions = [Copy, Copy, Copy, Scale(-1.5), Add, Mul, AddScaled(0.3), AddProduct, Clamp, Rsqrt(0.1)];
     let activated = ACTIVATIONS.into_iter().flat_map(|activation| [Activate(activation), Gate(activation)]);
     let functions: Vec<_> = functions.into_iter().chain(activated).collect();
     cases(&functions, 5, |mut case, function| {

@@ -25,6 +25,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         "mul": "x * y",
         "add_scaled": "x + p.amount * y",
         "add_product": "x + y * z",
+        "rsqrt": "inverseSqrt(abs(x) + p.amount)",
         "clamp": "select(select(x, y, x < y), z, select(x, y, x < y) > z)",
     }[function] }});
 }

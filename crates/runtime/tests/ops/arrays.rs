@@ -114,7 +114,7 @@ pub fn cases() -> Vec<Case> {
     let activations = [Silu, Gelu, GeluTanh, Sigmoid, Tanh, LeakyRelu(0.2)].map(Activate);
     vec![
         elementwise(F32, 260, &activations),
-        elementwise(F16, 67, &[Gate(Gelu), AddScaled(0.3)]),
+        elementwise(F16, 67, &[Gate(Gelu), AddScaled(0.3), Rsqrt(0.1)]),
         elementwise(BF16, 128, &[AddProduct, Scale(-1.7), Clamp]),
         assembled(),
         reductions(F32, 1100),

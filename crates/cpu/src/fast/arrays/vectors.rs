@@ -172,6 +172,7 @@ impl<S: Narrow> Vectors for S {
                 Function::Add => pairs.for_each(|(a, b)| *a += b),
                 Function::AddScaled(amount) => pairs.for_each(|(a, b)| *a += amount * b),
                 Function::AddProduct => pairs.zip(c).for_each(|((a, b), c)| *a += b * c),
+                Function::Rsqrt(amount) => a.iter_mut().for_each(|a| *a = (a.abs() + amount).sqrt().recip()),
                 Function::Clamp => pairs.zip(c).for_each(|((a, &low), &high)| {
                     let raised = math::larger(*a, low);
                     *a = if raised > high { high } else { raised };
