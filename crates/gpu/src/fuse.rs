@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use pewter_graph::{Activation, Function, Graph, Node, Op, Rope, Rows, StateId, Tensor, Weight};
+use pewter_graph::{Activation, DType, Function, Graph, Node, Op, Rope, Rows, StateId, Tensor, Weight};
 
 /// More would pass the number of bindings that every device has.
 const MAX_PARTS: usize = 3;
@@ -57,6 +57,10 @@ pub enum Finish {
         residual: Tensor,
         out: Tensor,
     },
+    Activated {
+        activation: Activation,
+        out: Tensor,
+    },
     /// The one part is the gate of `up`.
     Gating {
         activation: Activation,
@@ -85,8 +89,8 @@ pub enum Destination {
     Values(StateId),
 }
 
-/// Attention over a cache, after the jobs that store its keys and values and make its queries, or only the last
-/// of those, or none.
+/// Attention over a cache, after the jobs that store its keys and values, if any, and the one that makes its
+/// queries, if any.
 pub struct Attention<'a> {
     pub jobs: Vec<HeadJob<'a>>,
     pub q: Tensor,
@@ -222,7 +226,13 @@ impl<'a> Finder<'a> {
         let dtype = |part: &Part| self.graph.weight(part.weight).map(Weight::dtype);
         let Op::Map { function, operands } = &node.op else { return None };
         match (*function, &operands[..], parts) {
-            _ if !self.graph.is_fusable(node) || function.amount().is_some() => None,
+            _ if function.amount().is_some() => None,
+            (Function::Activate(activation), &[x], [part])
+                if part.out == x && self.graph.info(out).dtype == DType::F32 =>
+            {
+                Some(Finish::Activated { activation, out })
+            }
+            _ if !self.graph.is_fusable(node) => None,
             (Function::Add, &[a, b], [part]) if part.out == a || part.out == b => {
                 Some(Finish::Residual { residual: if part.out == a { b } else { a }, out })
             }
@@ -250,7 +260,10 @@ impl<'a> Finder<'a> {
                     Destination::Values(attention.state),
                     Destination::Tensor(attention.q),
                 ];
-                jobs.iter().map(|job| job.to).eq(own) && self.read_once(attention.q)
+                let is_of_tokens = |x: Tensor| self.graph.info(x).shape.rows == Rows::Tokens;
+                jobs.iter().zip(own).all(|(job, own)| job.to == own && is_of_tokens(job.x))
+                    && is_of_tokens(attention.q)
+                    && (jobs.len() == 2 || self.read_once(attention.q))
             };
             return Some(match nodes.get(run + 1).and_then(Attention::of).filter(takes_all) {
                 Some(attention) => (Group::Attention(Attention { jobs, ..attention }), run + 2),
@@ -281,7 +294,7 @@ impl<'a> Finder<'a> {
             self.peel(&mut left, v, Destination::Values(state)),
         ];
         if let Some(Node { op: Op::Rope { .. }, output: Some(q), .. }) = left.last()
-            && self.graph.info(*q).shape.rows == Rows::Tokens
+            && [*q, k].iter().all(|&x| self.graph.info(x).shape.rows == Rows::Tokens)
         {
             jobs.push(self.peel(&mut left, *q, Destination::Tensor(*q)));
         }

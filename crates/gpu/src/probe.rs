@@ -63,7 +63,14 @@ fn row_counts(dispatches: &[&Dispatch], keys: &[String]) -> Vec<usize> {
     let mut reached = HashSet::new();
     let reaches_more = |&rows: &usize| {
         let exact = rows <= EXACT_TOKENS;
-        let sizes = StepSizes { tokens: rows, outputs: rows, samples: rows, exact, ..StepSizes::default() };
+        let sizes = StepSizes {
+            tokens: rows,
+            outputs: rows,
+            samples: rows,
+            exact,
+            has_source: true,
+            ..StepSizes::default()
+        };
         let before = reached.len();
         reached.extend(
             dispatches

@@ -4,8 +4,9 @@ use std::borrow::Cow;
 
 use pewter_graph::{Capacity, EXACT_TOKENS, PAGE_TOKENS, Rows, Sampling, Segment, Step, Token};
 
-const HEADER_WORDS: usize = 14;
-pub const FIRST_HOST_ROW: usize = HEADER_WORDS - 1;
+const HEADER_WORDS: usize = 15;
+pub const FIRST_HOST_ROW: usize = 13;
+const SOURCE_SLOT: usize = 14;
 const SAMPLED_BIT: u32 = 1 << 31;
 const SETTINGS_WORDS: usize = 17;
 const DECODE_WORDS: usize = 5;
@@ -25,6 +26,7 @@ pub struct StepSizes {
     pub outputs: usize,
     pub segments: usize,
     pub copies: usize,
+    pub has_source: bool,
     /// Outputs, or 0 in a step without sampling.
     pub samples: usize,
     pub greedy: bool,
@@ -59,7 +61,10 @@ struct Tables {
 
 impl StepSizes {
     pub fn rows(&self, rows: Rows) -> usize {
-        Capacity { tokens: self.tokens, outputs: self.outputs, ..Capacity::default() }.rows(rows)
+        match rows {
+            Rows::Source(_) if !self.has_source => 0,
+            _ => Capacity { tokens: self.tokens, outputs: self.outputs, ..Capacity::default() }.rows(rows),
+        }
     }
 
     pub fn queries(&self, rows: Rows) -> Queries {
@@ -96,11 +101,13 @@ pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
         [serial as usize, tokens, outputs, usize::from(decoding), all.tokens, outputs_at, all.tiles],
     );
     put(words, 7, [sampling_at, all.segments, copies_at, wanted.tokens, wanted.decode, wanted.tiles]);
+    words[SOURCE_SLOT] = step.source.unwrap_or(0);
     StepSizes {
         tokens,
         outputs,
         segments: step.segments.len(),
         copies: step.copies.len(),
+        has_source: step.source.is_some(),
         samples: step.sampling.len(),
         greedy: step.sampling.iter().all(|sampling| sampling.temperature == 0.0),
         exact,

@@ -17,6 +17,8 @@ pub enum Op {
     /// The same for the step's tokens, from a table too large to hold: the host reads each row as it is needed.
     /// So the tokens must be ids.
     HostRows { table: Tensor },
+    /// A row of the weight `table` for each of the step's tokens, by its position. Past the table's end it is the last.
+    EmbedPositions { table: Tensor },
     /// The rows of `x` that [`crate::Step::outputs`] names: `[tokens, ..]` to `[outputs, ..]`.
     SelectOutputs { x: Tensor },
     /// A function of each element of `operands`, which are broadcast.
@@ -51,14 +53,15 @@ pub enum Op {
     /// Rotates each head of `x`, `[tokens or outputs, heads, head_dim]`, by its token's position.
     Rope { x: Tensor, rope: Rope },
     /// Stores `k` and `v`, `[tokens, kv_heads, head_dim]`, at their tokens' places in the pages of
-    /// `state`, clamped to ±65504 and then rounded to its type. It has no result.
+    /// `state`, clamped to ±65504 and then rounded to its type. It has no result. For a source's state, the rows are
+    /// those of the step's source.
     ///
     /// For Q8_0, each run of 32 in a head becomes a block: its step is its largest magnitude over 127, a
     /// code is the nearest whole number of steps, and the step is then kept as f16. A NaN makes its whole
     /// block NaN.
     CacheWrite { k: Tensor, v: Tensor, state: StateId },
     /// Causal attention of `q`, `[tokens or outputs, heads, head_dim]`, over what `state` holds for its sequence.
-    /// A token at position `p` sees the positions in `(p - window, p]`. Query head `h` reads KV head
+    /// A token at position `p` sees the positions in `(p - window, p]`, or all of a source. Query head `h` reads KV head
     /// `h / (heads / kv_heads)`. Queries are not rounded, whatever the type of `state`.
     Attention { q: Tensor, state: StateId, scale: f32, window: Option<usize> },
     /// A layer of linear attention, from its projections to `[tokens, heads * size]`.
@@ -262,6 +265,7 @@ impl Op {
         match self {
             Self::Embed { .. } => "embed",
             Self::HostRows { .. } => "host_rows",
+            Self::EmbedPositions { .. } => "embed_positions",
             Self::SelectOutputs { .. } => "select_outputs",
             Self::Map { function, .. } => function.name(),
             Self::Norm { norm: Norm { centred: false, .. }, .. } => "rms_norm",
@@ -287,6 +291,7 @@ impl Op {
         match *self {
             Self::SelectOutputs { x }
             | Self::HostRows { table: x }
+            | Self::EmbedPositions { table: x }
             | Self::Softmax { x }
             | Self::Rope { x, .. }
             | Self::Attention { q: x, .. }
@@ -323,10 +328,13 @@ impl Op {
 
     pub fn depends_on_step(&self) -> bool {
         use Op::*;
-        matches!(
-            self,
-            Embed { ids: None, .. } | HostRows { .. } | SelectOutputs { .. } | Rope { .. } | Sample { .. }
-        ) || self.state().is_some()
+        matches!(self, Embed { ids: None, .. } | HostRows { .. } | SelectOutputs { .. } | Sample { .. })
+            || self.depends_on_position()
+    }
+
+    /// Whether equal rows may give different results, by their places in their sequences.
+    pub fn depends_on_position(&self) -> bool {
+        matches!(self, Self::Rope { .. } | Self::EmbedPositions { .. }) || self.state().is_some()
     }
 
     /// The state that it reads or writes.

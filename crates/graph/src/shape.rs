@@ -8,6 +8,19 @@ pub enum Rows {
     Tokens,
     /// The tokens whose results the step asks for.
     Outputs,
+    /// An encoder's results for one sequence, which cross-attention reads: this many in a step with a
+    /// [`crate::Step::source`], and otherwise none.
+    Source(usize),
+}
+
+impl Rows {
+    /// How many there are whenever there are any, if that is known before a step.
+    pub fn count(self) -> Option<usize> {
+        match self {
+            Self::Fixed(count) | Self::Source(count) => Some(count),
+            Self::Tokens | Self::Outputs => None,
+        }
+    }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -95,6 +108,7 @@ impl fmt::Debug for Shape {
             Rows::Fixed(count) => write!(f, "[{count}")?,
             Rows::Tokens => f.write_str("[tokens")?,
             Rows::Outputs => f.write_str("[outputs")?,
+            Rows::Source(count) => write!(f, "[{count} of a source")?,
         }
         self.inner.iter().try_for_each(|dim| write!(f, ", {dim}"))?;
         f.write_str("]")

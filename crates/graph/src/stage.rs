@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use crate::{DType, Graph, Node, Op, Origin, Result, Rows, Shape, State, Tensor, TensorInfo, ensure};
+use crate::{DType, Graph, Node, Op, Origin, Result, Shape, State, Tensor, TensorInfo, ensure};
 
 impl Graph {
     pub fn layer_count(&self) -> usize {
@@ -44,10 +44,10 @@ impl Graph {
     /// inputs.
     pub fn piece(&self, nodes: Range<usize>) -> Result<Graph> {
         let mut piece = self.cut(nodes)?;
-        for (state, State { kv_heads, head_dim, .. }) in Vec::from_iter(piece.used_states()) {
+        for (state, kept @ State { kv_heads, head_dim, .. }) in Vec::from_iter(piece.used_states()) {
             let mut users = piece.nodes.iter().filter(|node| node.op.state() == Some(state));
             if users.all(|node| matches!(node.op, Op::Attention { .. })) {
-                let shape = Shape::new(Rows::Tokens, &[kv_heads, head_dim]);
+                let shape = Shape::new(kept.rows(), &[kv_heads, head_dim]);
                 let strides = shape.dense_strides();
                 let input =
                     TensorInfo { dtype: DType::F32, shape, strides, offset: 0, origin: Origin::Input };

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Capacity, DType, PAGE_TOKENS, Segment};
+use crate::{Capacity, DType, Graph, PAGE_TOKENS, Rows, Segment};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct StateId(pub(crate) u32);
@@ -30,6 +30,8 @@ pub enum CacheKind {
     Pages,
     /// Those of the latest tokens, in a few pages of the sequence's slot that are used in turn.
     Ring { window: usize },
+    /// Those of the `len` rows of the sequence's source, in pages of its slot. Every token sees all of them.
+    Source { len: usize },
     /// A square F32 matrix for each head, and `history` more values. A unit is a slot.
     Recurrent { history: usize },
 }
@@ -68,7 +70,21 @@ impl State {
         match self.kind {
             CacheKind::Pages => 0,
             CacheKind::Ring { window } => 2 * window.div_ceil(PAGE_TOKENS),
+            CacheKind::Source { len } => len.div_ceil(PAGE_TOKENS),
             CacheKind::Recurrent { .. } => 1,
+        }
+    }
+
+    /// The rows of a step that are stored in it.
+    pub fn rows(self) -> Rows {
+        if let CacheKind::Source { len } = self.kind { Rows::Source(len) } else { Rows::Tokens }
+    }
+
+    /// The positions whose keys any of the tokens at `positions` sees.
+    pub fn seen(self, positions: Range<usize>, window: Option<usize>) -> Range<usize> {
+        match self.kind {
+            CacheKind::Source { len } => 0..len,
+            _ => window.map_or(0, |window| (positions.start + 1).saturating_sub(window))..positions.end,
         }
     }
 
@@ -98,8 +114,18 @@ impl State {
                 let spare = self.slot_units() * PAGE_TOKENS - window;
                 Some(Slotted { bytes, longest_segment: spare, rewinds: spare })
             }
+            CacheKind::Source { .. } => {
+                Some(Slotted { bytes, longest_segment: usize::MAX, rewinds: usize::MAX })
+            }
             CacheKind::Recurrent { .. } => Some(Slotted { bytes, longest_segment: usize::MAX, rewinds: 0 }),
         }
+    }
+}
+
+impl Graph {
+    /// What the pools of all its states take.
+    pub fn state_bytes(&self, capacity: Capacity) -> usize {
+        self.used_states().map(|(_, state)| state.units(capacity) * state.unit_bytes()).sum()
     }
 }
 

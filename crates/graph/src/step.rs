@@ -139,6 +139,9 @@ pub struct Step {
     pub sampling: Vec<Sampling>,
     /// Made before any token is computed.
     pub copies: Vec<SlotCopy>,
+    /// The slot that gets the keys and values of the step's [`Rows::Source`], after the copies and before its tokens
+    /// read them. Without one, ops on those rows do not run.
+    pub source: Option<u32>,
     /// Only these nodes run. Steps over whole layers in order compute what one step would, and can be cancelled
     /// between them.
     pub nodes: Option<Range<usize>>,
@@ -157,7 +160,7 @@ pub struct Capacity {
 impl Capacity {
     pub fn rows(self, rows: Rows) -> usize {
         match rows {
-            Rows::Fixed(count) => count,
+            Rows::Fixed(count) | Rows::Source(count) => count,
             Rows::Tokens => self.tokens,
             Rows::Outputs => self.outputs,
         }
@@ -184,7 +187,12 @@ impl Capacity {
 
 impl Step {
     pub fn rows(&self, rows: Rows) -> usize {
-        Capacity { tokens: self.tokens.len(), outputs: self.outputs.len(), ..Capacity::default() }.rows(rows)
+        match rows {
+            Rows::Source(_) if self.source.is_none() => 0,
+            Rows::Fixed(count) | Rows::Source(count) => count,
+            Rows::Tokens => self.tokens.len(),
+            Rows::Outputs => self.outputs.len(),
+        }
     }
 
     pub fn runs(&self, node: usize) -> bool {
@@ -195,7 +203,8 @@ impl Step {
     pub fn needs(&self) -> Capacity {
         let last_page = self.segments.iter().flat_map(|segment| &segment.pages).max();
         let copied = self.copies.iter().flat_map(|copy| [copy.from, copy.to]);
-        let last_slot = self.segments.iter().filter_map(|segment| segment.slot).chain(copied).max();
+        let last_slot =
+            self.segments.iter().filter_map(|segment| segment.slot).chain(copied).chain(self.source).max();
         Capacity {
             tokens: self.tokens.len(),
             outputs: self.outputs.len(),
@@ -213,6 +222,13 @@ impl Step {
 
     /// The segments of a tensor with these rows. Outputs have one for each run of consecutive tokens.
     pub fn segments_of(&self, rows: Rows) -> Cow<'_, [Segment]> {
+        if let Rows::Source(len) = rows {
+            return self
+                .source
+                .iter()
+                .map(|_| Segment { len, slot: self.source, ..Segment::default() })
+                .collect();
+        }
         if rows != Rows::Outputs || self.outputs.iter().copied().eq(0..self.tokens.len() as u32) {
             return Cow::Borrowed(&self.segments);
         }

@@ -50,7 +50,7 @@ fn record_settings(op: &Op, to: &mut Recorder) {
     };
     match *op {
         Op::Embed { .. } | Op::SelectOutputs { .. } | Op::Softmax { .. } => {}
-        Op::HostRows { .. } | Op::Linear { .. } | Op::Sample { .. } => {}
+        Op::HostRows { .. } | Op::EmbedPositions { .. } | Op::Linear { .. } | Op::Sample { .. } => {}
         Op::Map { function, operands: _ } => {
             let activation = function.activation().as_ref().map(discriminant);
             (discriminant(&function), activation, function.amount().map(f32::to_bits)).hash(to);

@@ -38,14 +38,9 @@ impl Inputs<'_> {
         self.q.width / (self.state.kv_heads * self.state.head_dim)
     }
 
-    /// The positions that any of the tokens at `positions` sees.
-    fn seen(&self, positions: Range<usize>) -> Range<usize> {
-        self.window.map_or(0, |window| (positions.start + 1).saturating_sub(window))..positions.end
-    }
-
-    /// Which of their sequence's pages those are in.
+    /// The pages with the keys that any of the tokens at `positions` sees.
     fn seen_pages(&self, positions: Range<usize>) -> Range<usize> {
-        let seen = self.seen(positions);
+        let seen = self.state.seen(positions, self.window);
         seen.start / PAGE_TOKENS..seen.end.div_ceil(PAGE_TOKENS)
     }
 }
@@ -212,12 +207,12 @@ impl<'a> Reader<'a> {
         let stored = |page| {
             head_of(inputs.pages.page(inputs.state.unit_of(segment, page)), tile.kv_head, inputs.state)
         };
-        let ((keys, values), (next_keys, _)) =
-            (stored(page), stored((page + 1).min(segment.pages.len() - 1)));
+        let last_page = inputs.seen_pages(tile.positions.clone()).end - 1;
+        let ((keys, values), (next_keys, _)) = (stored(page), stored((page + 1).min(last_page)));
         let slot = |position: usize| position.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
         let slots_seen = |first_token: usize, tokens: usize| {
             let first = tile.positions.start + first_token;
-            let seen = inputs.seen(first..first + tokens);
+            let seen = inputs.state.seen(first..first + tokens, inputs.window);
             slot(seen.start)..slot(seen.end)
         };
         let (tokens, state) = (tile.positions.len(), inputs.state);

@@ -32,7 +32,7 @@ pub fn write(pool: &Pool, [k, v]: [Strided<'_>; 2], state: State, step: &Step, p
     let (head_dim, head_len) = (state.head_dim, 2 * part_len(state));
     let store = if state.dtype == DType::Q8_0 { store_q8_0 } else { store_f16 };
     let mut first_row = 0;
-    for segment in &step.segments {
+    for segment in step.segments_of(state.rows()).iter() {
         let (mut position, end) = (segment.position, segment.position + segment.len);
         while position < end {
             let first_slot = position % PAGE_TOKENS;

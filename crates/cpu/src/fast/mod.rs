@@ -177,13 +177,11 @@ impl<S: Simd> Kernels<S> {
         let each_row = rows::EachRow { simd, pool, width };
         match command.node.op {
             Op::Embed { table, .. } | Op::HostRows { table } => {
-                // Read from the file, so that the table is not resident, or not twice if it is tied.
-                let table = weight_of(&self.graph, table);
-                self.table_row.resize(table.row_bytes(), 0);
-                for (&id, out) in memory.token_ids.iter().zip(out.chunks_exact_mut(width)) {
-                    table.read_rows(id, &mut self.table_row)?;
-                    blocks::decode(table.dtype(), &self.table_row, out);
-                }
+                self.look_up(table, memory.token_ids.iter().copied(), out)?
+            }
+            Op::EmbedPositions { table } => {
+                let last = weight_of(&self.graph, table).rows() - 1;
+                self.look_up(table, step.positions().map(|(_, position)| position.min(last)), out)?
             }
             Op::SelectOutputs { x } => each_row.select(memory.rows(x), &step.outputs, out),
             Op::Norm { x, norm } => {
@@ -234,6 +232,17 @@ impl<S: Simd> Kernels<S> {
             }),
             Op::Sample { logits } => memory.sample(simd.narrow(), logits, step, out),
             ref op => unreachable!("{} is never fusable", op.name()),
+        }
+        Ok(())
+    }
+
+    /// Reads from the file, so that the table is not resident, or not twice if it is tied.
+    fn look_up(&mut self, table: Tensor, ids: impl Iterator<Item = usize>, out: &mut [f32]) -> Result<()> {
+        let table = weight_of(&self.graph, table);
+        self.table_row.resize(table.row_bytes(), 0);
+        for (id, out) in ids.zip(out.chunks_exact_mut(table.columns())) {
+            table.read_rows(id, &mut self.table_row)?;
+            blocks::decode(table.dtype(), &self.table_row, out);
         }
         Ok(())
     }

@@ -117,6 +117,13 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
                 out.copy_from_slice(&weight_of(&memory.graph, table).slice_rows(id..id + 1)?.to_f32()?);
             }
         }
+        Op::EmbedPositions { table } => {
+            let table = weight_of(&memory.graph, table);
+            for ((_, out), (_, position)) in rows.zip(step.positions()) {
+                let id = position.min(table.rows() - 1);
+                out.copy_from_slice(&table.slice_rows(id..id + 1)?.to_f32()?);
+            }
+        }
         Op::SelectOutputs { x } => {
             rows.for_each(|(row, out)| out.copy_from_slice(memory.rows(x).row(step.outputs[row] as usize)));
         }
@@ -133,7 +140,6 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
             let segments = step.segments_of(memory.graph.info(q).shape.rows);
             for ((row, out), (segment, index)) in rows.zip(tokens_of(&segments)) {
                 let position = segment.position + index;
-                let first = window.map_or(0, |window| (position + 1).saturating_sub(window));
                 let pages = &memory.pages[state.index()];
                 let state = memory.graph.states()[state.index()];
                 let entry = |at: usize| {
@@ -144,7 +150,7 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
                     blocks::decode(state.dtype, &page[at % PAGE_TOKENS * len..][..len], &mut entry);
                     entry
                 };
-                let seen: Vec<Vec<f32>> = (first..=position).map(entry).collect();
+                let seen: Vec<Vec<f32>> = state.seen(position..position + 1, window).map(entry).collect();
                 attend(memory.rows(q).row(row), &seen, state, scale, out);
             }
         }
@@ -177,7 +183,9 @@ fn rotate(head: &mut [f32], rope: &Rope, segment: &Segment, index: usize) {
 }
 
 fn cache_write(memory: &mut Memory, k: Tensor, v: Tensor, state: StateId, step: &Step) {
-    for (row, (segment, position)) in step.positions().enumerate() {
+    let segments = step.segments_of(memory.graph.info(k).shape.rows);
+    for (row, (segment, index)) in tokens_of(&segments).enumerate() {
+        let position = segment.position + index;
         let values = memory.rows(k).row(row).iter().chain(memory.rows(v).row(row));
         let values: Vec<f32> = values.map(|value| value.clamp(-65504.0, 65504.0)).collect();
         let entry: Vec<u8> = match memory.graph.states()[state.index()].dtype {

@@ -12,6 +12,11 @@ fn earliest(position: u32) -> u32 {
     return {{ "position - min(position, " ~ (window - 1) ~ "u)" if window else "0u" }};
 }
 
+// The latest.
+fn latest(position: u32) -> u32 {
+    return {{ (cache.source - 1) ~ "u" if cache.source else "position" }};
+}
+
 // Up to 64 consecutive tokens of a sequence.
 struct QueryTile {
     first_row: u32,

@@ -52,7 +52,7 @@ fn main(me: Invocation) {
         do_head_job(thread, job, select(first_head + team, first_head / SHARING, stores), query.row);
         storageBarrier();
 {% endif %}
-    } else
+    }{{ "" if jobs | length == 2 else " else" }}
 {% endif %}
     {
         for (var i = thread; i < {{ together }}u * 2u * OCTETS; i += THREADS) {

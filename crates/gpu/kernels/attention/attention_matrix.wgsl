@@ -15,7 +15,7 @@ fn key_size() -> u32 {
 }
 
 fn sees(task: Task, query: u32, key: u32) -> bool {
-    return key <= task.tile.first_position + query && key >= earliest(task.tile.first_position + query);
+    return key <= latest(task.tile.first_position + query) && key >= earliest(task.tile.first_position + query);
 }
 
 fn vector_q(task: Task, index: u32) -> vec2<u32> {
@@ -71,6 +71,6 @@ fn main(me: Invocation) {
         return;
     }
 {% endif %}
-    let task = Task(tile, {{ numbered("me.group.x") }}, 0u, tile.first_position + tile.count);
+    let task = Task(tile, {{ numbered("me.group.x") }}, 0u, latest(tile.first_position + tile.count - 1u) + 1u);
     attend_tile(me, task, tile.count, earliest(tile.first_position) / KEYS * KEYS, {{ scale }});
 }

@@ -25,10 +25,10 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let first_row = tile.first_row;
     let first_position = tile.first_position;
     let count = tile.count;
-    let last = first_position + count - 1u;
+    let last = latest(first_position + count - 1u);
     let across = thread % 16u;
     let down = thread / 16u;
-    let positions = min(first_position + 4u * down + vec4(0u, 1u, 2u, 3u), vec4(last));
+    let positions = min(latest(first_position) + 4u * down + vec4(0u, 1u, 2u, 3u), vec4(last));
     let firsts = vec4(earliest(positions.x), earliest(positions.y), earliest(positions.z), earliest(positions.w));
 
     var peak = vec4(MASKED);

@@ -8,6 +8,7 @@ const SLICES = {{ slices }}u;
 
 struct Query {
     row: u32,
+    // Its own, or the last of a source.
     position: u32,
     pages_at: u32,
     first_page: u32,
@@ -19,7 +20,7 @@ struct Query {
 
 fn decode_query(index: u32) -> Query {
     let at = {{ "step_data[OUTPUT_DECODE_AT]" if over_outputs else "DECODE_QUERIES" }} + 5u * index;
-    let position = step_data[at + 1u];
+    let position = latest(step_data[at + 1u]);
     let first_page = earliest(position) / PAGE;
     let pages = position / PAGE + 1u - first_page;
     let allotted = vec2(step_data[at + 3u], step_data[at + 4u]) * {{ most_splits }}u / {{ whole_portion }}u;

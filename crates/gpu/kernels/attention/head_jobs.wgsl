@@ -92,9 +92,16 @@ fn head_quad{{ j }}(start: u32, first: u32, token: u32, scale: f32) -> vec4<f32>
 // Every thread must call it.
 fn do_head_job(thread: u32, job: u32, head: u32, row: u32) {
     let team = thread / TEAM;
+{% if jobs[0].to == "keys" and cache.source %}
+    // Nothing rotates a source's rows, so they need no token.
+    let token = 0u;
+    let position = row;
+    let page = step_data[SOURCE_SLOT] * {{ cache.ring }}u + row / PAGE;
+{% else %}
     let token = token_at(row);
     let position = step_data[token + 1u];
     let page = {{ "unit_of(step_data[token + 3u], position / PAGE)" if cache and cache.ring else "step_data[token + 2u]" }};
+{% endif %}
     var scale = 1.0;
 {% if jobs | selectattr("norm") | list %}
     var squares = 0.0;

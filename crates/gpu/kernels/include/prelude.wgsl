@@ -67,7 +67,8 @@ const OUTPUT_TOKENS_AT = 10u;
 const OUTPUT_DECODE_AT = 11u;
 const OUTPUT_TILES_AT = 12u;
 const FIRST_HOST_ROW = 13u;
-const DECODE_QUERIES = 14u;
+const SOURCE_SLOT = 14u;
+const DECODE_QUERIES = 15u;
 const SAMPLED_BIT = 0x80000000u;
 
 // Where a row has its token, its position, its page, its segment's `pages_at` and its three places.

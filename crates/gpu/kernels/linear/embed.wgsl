@@ -10,8 +10,17 @@
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let row = {{ numbered("group.x") }};
     let unit = group.y * {{ threads }}u + thread;
+{% if "ids" in bindings %}
+    let wanted = ids[p.ids_offset + row];
+{% elif from_host %}
+    let wanted = step_data[FIRST_HOST_ROW] + row;
+{% elif positions %}
+    let wanted = min(step_data[token_at(row) + 1u], {{ positions - 1 }}u);
+{% else %}
+    let wanted = token_id(step_data[token_at(row)]);
+{% endif %}
     // A table that is too large for one buffer has a dispatch for each piece.
-    let id = {{ "ids[p.ids_offset + row]" if "ids" in bindings else "step_data[FIRST_HOST_ROW] + row" if from_host else "token_id(step_data[token_at(row)])" }} - p.first_id;
+    let id = wanted - p.first_id;
     if 32u * unit >= {{ table.columns }}u{{ "" if from_host else " || id >= " ~ table.rows ~ "u" }} {
         return;
     }

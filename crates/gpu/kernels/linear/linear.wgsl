@@ -43,8 +43,8 @@ fn one_bias(column: u32) -> f32 {
 {{ bind("residual", "f32") }}
 {% endif %}
 {{ tensor(out) if out.type else bind("out", "f32") }}
-{% if gated or gating %}
-{{ activation(gated or gating, "f32") }}
+{% if gated or gating or activated %}
+{{ activation(gated or gating or activated, "f32") }}
 {% endif %}
 
 // What is added to a result. It is apart from `finish`, so that it can be loaded early.
@@ -69,6 +69,8 @@ fn finish(row: u32, column: u32, sums: vec2<f32>, scale: f32, extra: Addends) {
     value = activate(value) * fma(sums.y, scale, extra.up_bias);
 {% elif gating %}
     value = activate(value) * extra.residual;
+{% elif activated %}
+    value = activate(value);
 {% elif residual %}
     value += extra.residual;
 {% endif %}

@@ -35,7 +35,11 @@ struct Shared {
 
 impl Shared {
     fn work(&self) -> Work {
-        Work::PerScore(self.rows, 2 * self.heads * self.state.head_dim)
+        let each = 2 * self.heads * self.state.head_dim;
+        match self.state.rows().count() {
+            Some(keys) => Work::PerRow(self.rows, keys * each),
+            None => Work::PerScore(self.rows, each),
+        }
     }
 }
 
@@ -94,12 +98,17 @@ impl Lowering<'_> {
         let together = (1..=most).rev().find(|&count| (heads / kv_heads).is_multiple_of(count)).unwrap_or(1);
         let splits_for = |groups: usize| (groups * together / heads).clamp(3, MAX_SPLITS);
         let options = distinct([4, 2, 3, 6, 8].map(|halves| splits_for(halves * tuning.busy_groups / 2)));
-        let within = attention.window.map_or(String::new(), |window| format!(" within {window}"));
+        let source = shared.state.rows().count();
+        let within = attention.window.or(source).map_or(String::new(), |keys| format!(" within {keys}"));
         let detail = format!("attention {heads}/{kv_heads} of {head_dim} in {dtype}{within}");
         let most_splits = self.choose(&detail, Workload::LongContext, options);
         // `kernels/attention/decode.wgsl` works out the same for each query.
         let most_pages = attention.window.map_or(usize::MAX, |window| window.div_ceil(PAGE_TOKENS) + 1);
-        let splits = move |step: &StepSizes| match step.queries(rows).decode_pages.min(most_pages) {
+        let pages = move |step: &StepSizes| match source {
+            Some(keys) => keys.div_ceil(PAGE_TOKENS),
+            None => step.queries(rows).decode_pages.min(most_pages),
+        };
+        let splits = move |step: &StepSizes| match pages(step) {
             ..=UNSPLIT_PAGES => 1,
             pages => (step.queries(rows).decode_portion * most_splits / WHOLE_PORTION).clamp(1, pages),
         };

@@ -42,7 +42,9 @@ impl Lowering<'_> {
                 self.unsupported(format!("attention heads of {head_dim}: the most is {LARGEST_CACHED_HEAD}"))
             );
         }
-        Ok(context! { kv_heads, head_dim, quantized => dtype.is_quantized(), ring => state.slot_units() })
+        Ok(
+            context! { kv_heads, head_dim, quantized => dtype.is_quantized(), ring => state.slot_units(), source => state.rows().count() },
+        )
     }
 
     /// For `kernels/attention/head_jobs.wgsl`, but for the pools. With `to_queries`, no activation is written.

@@ -26,6 +26,7 @@ use pewter_graph::{
 use serde::Serialize;
 
 use self::bindings::Bindings;
+use self::rows::Lookup;
 use crate::dispatch::{Constant, Dispatch, Lowered, MAX_WORDS, MIN_GROUPS, Resource, Word, Work};
 use crate::fuse::{Group, fuse};
 use crate::layout::Layout;
@@ -144,6 +145,7 @@ impl<'a> Lowering<'a> {
         match (&node.op, node.output) {
             (&Op::Embed { table, ids }, Some(out)) => self.embed(table, ids, out)?,
             (&Op::HostRows { table }, Some(out)) => self.host_rows(table, out)?,
+            (&Op::EmbedPositions { table }, Some(out)) => self.embed_rows(table, Lookup::Positions, out)?,
             (Op::GatedDelta(op), Some(out)) => self.gated_delta(op, out)?,
             (&Op::SelectOutputs { x }, Some(out)) => self.select_outputs(x, out)?,
             (Op::Map { function, operands }, Some(out)) => self.map(*function, operands, out)?,

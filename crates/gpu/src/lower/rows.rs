@@ -19,12 +19,26 @@ pub fn threads_for(elements: usize) -> usize {
     elements.next_power_of_two().clamp(64, THREADS)
 }
 
+/// What names the row of a table that each row of a result gets.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lookup {
+    Tokens,
+    Positions,
+    Ids(Tensor),
+}
+
 impl Lowering<'_> {
     pub(super) fn embed(&mut self, table: Tensor, ids: Option<Tensor>, out: Tensor) -> Result<()> {
-        let Some(weight) = self.graph.weight(table) else {
-            let table = self.array("table", table, 2)?;
-            return self.gather(table, ids, out);
-        };
+        if self.graph.weight(table).is_some() {
+            return self.embed_rows(table, ids.map_or(Lookup::Tokens, Lookup::Ids), out);
+        }
+        let table = self.array("table", table, 2)?;
+        self.gather(table, ids, out)
+    }
+
+    pub(super) fn embed_rows(&mut self, table: Tensor, lookup: Lookup, out: Tensor) -> Result<()> {
+        let weight = self.weight(table)?;
+        let positions = (lookup == Lookup::Positions).then_some(weight.rows());
         let (rows, columns) = (self.graph.info(out).shape.rows, weight.columns());
         let out = self.rows("out", out)?.written().vectorised(columns);
         let (threads, dtype) = (EMBED_THREADS, weight.dtype().to_string());
@@ -32,13 +46,15 @@ impl Lowering<'_> {
         self.begin(format!("embed {dtype}"));
         for piece in self.pieces(table)? {
             let bindings = Bindings::sliced().array(&out).index("first_id", piece.start);
-            let bindings = match ids {
-                Some(ids) => self.bind_ids(bindings, ids)?,
-                None => bindings.read("sampled", Resource::Sampled),
+            let bindings = match lookup {
+                Lookup::Tokens => bindings.read("sampled", Resource::Sampled),
+                Lookup::Positions => bindings,
+                Lookup::Ids(ids) => self.bind_ids(bindings, ids)?,
             };
             let (bindings, layout) = self.bind_matrix(bindings, "table", table, piece)?;
             let short_loads = self.has_short_loads(std::slice::from_ref(&layout));
-            let constants = context! { table => Serde(layout), short_loads, out => out.describe(), threads };
+            let constants =
+                context! { table => Serde(layout), short_loads, positions, out => out.describe(), threads };
             self.emit("embed", &dtype, bindings, constants, move |step| [step.rows(rows), groups, 1]);
         }
         Ok(())

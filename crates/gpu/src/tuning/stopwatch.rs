@@ -45,6 +45,7 @@ impl Entrant {
             tokens: vec![Token::Id(0); rows],
             segments: vec![Segment { len: 1, position, pages, slot: Some(0), ..Segment::default() }; rows],
             outputs: (0..rows as u32).collect(),
+            source: Some(0),
             ..Step::default()
         };
         let mut words = Vec::new();

@@ -17,6 +17,12 @@ impl Builder {
         self.cache(kv_heads, head_dim, CacheKind::Ring { window })
     }
 
+    /// For cross-attention over the `len` rows of a sequence's source.
+    pub fn source_state(&mut self, kv_heads: usize, head_dim: usize, len: usize) -> Result<StateId> {
+        ensure!(len > 0, "a source must have at least one row");
+        self.cache(kv_heads, head_dim, CacheKind::Source { len })
+    }
+
     /// For one [`Op::GatedDelta`], whose convolution has these dimensions.
     pub fn recurrent_state(
         &mut self,
@@ -48,6 +54,11 @@ impl Builder {
     pub fn embed(&mut self, table: Tensor) -> Result<Tensor> {
         let [_, columns] = self.matrix(table)?;
         self.node(Op::Embed { table, ids: None }, Shape::new(Rows::Tokens, &[columns]))
+    }
+
+    pub fn embed_positions(&mut self, table: Tensor) -> Result<Tensor> {
+        let [_, columns] = self.matrix(table)?;
+        self.node(Op::EmbedPositions { table }, Shape::new(Rows::Tokens, &[columns]))
     }
 
     pub fn host_rows(&mut self, table: Tensor) -> Result<Tensor> {
@@ -90,10 +101,10 @@ impl Builder {
 
     pub fn cache_write(&mut self, k: Tensor, v: Tensor, state: StateId) -> Result<()> {
         let (k, v) = self.alike(k, v)?;
-        let State { kv_heads, head_dim, kind, .. } = self.states[state.index()];
+        let cache @ State { kv_heads, head_dim, kind, .. } = self.states[state.index()];
         let is_cache = !matches!(kind, CacheKind::Recurrent { .. });
         ensure!(
-            self.heads(k)? == [kv_heads, head_dim] && self.shape(k).rows == Rows::Tokens && is_cache,
+            *self.shape(k) == Shape::new(cache.rows(), &[kv_heads, head_dim]) && is_cache,
             "cannot store {:?} in a cache of {kv_heads} heads of {head_dim}",
             self.shape(k)
         );
@@ -116,10 +127,13 @@ impl Builder {
             "{heads} query heads of {query_dim} cannot share {kv_heads} KV heads of {head_dim}"
         );
         ensure!(window != Some(0), "an attention window must hold at least one token");
-        ensure!(
-            kind == CacheKind::Pages || window.is_some_and(|window| kind == CacheKind::Ring { window }),
-            "attention with a window of {window:?} cannot read a state of {kind:?}"
-        );
+        let suits = match kind {
+            CacheKind::Pages => true,
+            CacheKind::Ring { window: kept } => window == Some(kept),
+            CacheKind::Source { .. } => window.is_none(),
+            CacheKind::Recurrent { .. } => false,
+        };
+        ensure!(suits, "attention with a window of {window:?} cannot read a state of {kind:?}");
         self.node(Op::Attention { q, state, scale, window }, self.shape(q).clone())
     }
 

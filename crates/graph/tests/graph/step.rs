@@ -5,6 +5,7 @@ use crate::assert_fails;
 /// It fills [`CAPACITY`], its pages and a vocabulary of 10 exactly.
 fn step() -> Step {
     Step {
+        source: None,
         nodes: None,
         tokens: vec![Token::Id(0), Token::Id(9), Token::Sampled(1)],
         segments: vec![

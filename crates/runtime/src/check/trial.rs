@@ -64,7 +64,11 @@ impl Trial {
         };
         let limit =
             if graph.nodes().iter().any(|node| rounds(&node.op)) { QUANTIZED_LIMIT } else { DENSE_LIMIT };
-        if graph.used_states().next().is_some() {
+        if graph
+            .nodes()
+            .iter()
+            .any(|node| node.op.state().is_some() || matches!(node.op, Op::EmbedPositions { .. }))
+        {
             return Self::new(graph, &ATTENTION_STEPS, None, limit, cpu);
         }
         Self::new(graph, row_counts, Some(DISTINCT_ROWS), limit, cpu)
@@ -135,7 +139,10 @@ impl Trial {
             mrope_positions: mrope_positions.collect(),
         }];
         let copies = vec![SlotCopy { from: 1 - slot, to: slot }];
-        let mut step = Step { segments, copies, outputs: (0..len as u32).collect(), ..Step::default() };
+        // Later steps find the source's keys and values in the copy.
+        let source = (number == 0 || self.period.is_some()).then_some(slot);
+        let mut step =
+            Step { segments, copies, source, outputs: (0..len as u32).collect(), ..Step::default() };
         let seeds = Vec::from_iter((0..len).map(|row| self.seed(&step, row)));
         let vocabulary = self.graph.vocabulary().unwrap_or(1);
         step.tokens.extend(seeds.iter().map(|&seed| Token::Id(Random(seed).below(vocabulary) as u32)));
@@ -197,7 +204,7 @@ impl<'a> Run<'a> {
     fn is_exact(&mut self) -> Result<bool> {
         let Trial { graph, exact_lengths, period, .. } = self.trial;
         // Rows that repeat have the same results, unless their positions count.
-        let period = period.filter(|_| !graph.nodes().iter().any(|node| matches!(node.op, Op::Rope { .. })));
+        let period = period.filter(|_| !graph.nodes().iter().any(|node| node.op.depends_on_position()));
         let longest = exact_lengths.iter().copied().max().unwrap_or(0);
         let mut alone = vec![Vec::new(); graph.outputs().len()];
         for offset in 0..longest.min(period.unwrap_or(usize::MAX)) {

@@ -59,6 +59,7 @@ fn run(network: &Network, placements: &[Layers]) -> (Vec<f32>, Vec<u32>) {
     let shift: Vec<f32> = (0..4 * WIDTH).map(|at| (at % 7) as f32 * 0.01).collect();
     program.write(network.shift, bytemuck::cast_slice(&shift)).unwrap();
     let step = |tokens: Vec<Token>, position, sampling: Vec<Sampling>| Step {
+        source: None,
         nodes: None,
         segments: vec![Segment { len: tokens.len(), position, pages: vec![0], ..Segment::default() }],
         outputs: sampling.iter().map(|_| tokens.len() as u32 - 1).collect(),

@@ -2,7 +2,8 @@
 
 use pewter_graph::blocks::quantize;
 use pewter_graph::{
-    Activation, Builder, DType, Delta, Function, Norm, Rope, RopePairs, Sampling, SlotCopy, Step, Token,
+    Activation, Builder, DType, Delta, Function, Norm, Rope, RopePairs, Rows, Sampling, Shape, SlotCopy,
+    Step, Token,
 };
 
 use crate::cases::{TABLE_ROWS, input, linear, norm, rope, strided_input};
@@ -70,6 +71,34 @@ fn ring([heads, kv_heads, head_dim]: [usize; 3], window: usize, mut steps: Vec<S
     })
 }
 
+/// A sequence's source comes with its first tokens, and is then read for all tokens and for the outputs alone.
+fn cross_attention([heads, kv_heads, head_dim]: [usize; 3], len: usize) -> Case {
+    let mut steps = moving(&[&[1], &[1, 70], &[1, 1], &[3, 1, 2], &[1], &[4]]);
+    for step in &mut steps {
+        step.source =
+            step.segments.iter().find(|segment| segment.position == 0).and_then(|segment| segment.slot);
+        step.outputs.retain(|row| row % 3 != 1);
+    }
+    Case::new(format!("a source of {len} for {heads}/{kv_heads} of {head_dim}"), steps, |g, _| {
+        let [k, v] = [(); 2].map(|()| g.input(Shape::new(Rows::Source(len), &[kv_heads, head_dim])));
+        let (q, state) = (input(g, &[heads, head_dim]), g.source_state(kv_heads, head_dim, len)?);
+        g.cache_write(k, v, state)?;
+        let all = g.attention(q, state, 0.5, None)?;
+        let wanted = g.select_outputs(q)?;
+        Ok(vec![all, g.attention(wanted, state, 0.5, None)?])
+    })
+}
+
+/// Only every other step has one.
+fn product_of_a_source(len: usize) -> Case {
+    let mut steps = steps(&[&[1], &[2], &[20], &[1]]);
+    steps.iter_mut().step_by(2).for_each(|step| step.source = Some(0));
+    Case::new(format!("a product of a source of {len}"), steps, |g, random| {
+        let x = g.input(Shape::new(Rows::Source(len), &[64]));
+        Ok(vec![linear(g, random, x, DType::F16, 40, true)?])
+    })
+}
+
 fn host_rows(dtype: DType, width: usize) -> Case {
     Case::new(
         format!("rows of {width} {dtype} from the host"),
@@ -119,6 +148,20 @@ pub fn cases() -> Vec<Case> {
         delta([18, 9, 32, 2], false, mixed),
         ring([4, 2, 32], 40, moving(wrapping)),
         ring([1, 1, 96], 5, moving(&wrapping[..3])).cache_type(DType::Q8_0),
+        // Long enough to be split, and it ends within a page.
+        cross_attention([2, 1, 64], 300),
+        cross_attention([1, 1, 32], 3).cache_type(DType::Q8_0),
+        product_of_a_source(6),
+        product_of_a_source(70),
+        Case::new("rows by position, also past the table's end", steps(&[&[3, 1], &[1, 9]]), |g, random| {
+            let table = g.weight(matrix(random, DType::F16, 7, 40));
+            Ok(vec![g.embed_positions(table)?])
+        }),
+        Case::new("a product and its activation", steps(&[&[1], &[3], &[70]]), |g, random| {
+            let x = input(g, &[64]);
+            let product = linear(g, random, x, DType::F16, 40, true)?;
+            Ok(vec![g.map(Function::Activate(Activation::Gelu), &[product])?])
+        }),
         host_rows(DType::Q4_0, 96),
         host_rows(DType::Q6_K, 256),
         host_rows(DType::BF16, 32),
@@ -138,7 +181,7 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-/// Of Qwen3.5 4B and Gemma 4 E4B.
+/// Those of Qwen3.5 4B, Gemma 4 E4B and Whisper large.
 pub fn real_dimensions() -> Vec<Case> {
     let long: &[&[usize]] = &[&[200, 20], &[1], &[1, 1], &[8]];
     let wrapping: &[&[usize]] = &[&[512, 20], &[500], &[100], &[1, 1], &[8], &[1]];
@@ -147,6 +190,7 @@ pub fn real_dimensions() -> Vec<Case> {
         delta([3, 1, 96, 4], false, long),
         ring([8, 2, 256], 512, moving(wrapping)),
         ring([2, 1, 512], 512, moving(wrapping)),
+        cross_attention([20, 20, 64], 1500),
         host_rows(DType::Q4_K, 10_752),
         normed_sums(2560),
     ]

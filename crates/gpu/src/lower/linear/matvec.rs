@@ -13,6 +13,9 @@ use crate::tuning::{FEW_ROWS, Matvec, MatvecShape, Workload};
 
 impl Lowering<'_> {
     pub(super) fn matvec(&mut self, product: &Product, shared: &Shared, route: Route) -> Result<()> {
+        if !route.reaches(&(1..=route.few)) {
+            return Ok(());
+        }
         let tuning = &self.target.tuning;
         let matvec = Matvec {
             results: shared.results(),
@@ -40,7 +43,7 @@ impl Lowering<'_> {
             return Ok(());
         }
 
-        let most = if let Rows::Fixed(count) = rows { count } else { route.few.max(EXACT_TOKENS) };
+        let most = rows.count().unwrap_or(route.few.max(EXACT_TOKENS));
         let most_rows = Rows::Fixed(most);
         let staged = self.scratch(most_rows, padded_units * if matvec.int8 { 8 } else { 32 });
         let facts = self.scratch(most_rows, 4 * padded_units);

@@ -29,15 +29,12 @@ struct Route {
 
 impl Route {
     fn reaches(self, counts: &RangeInclusive<usize>) -> bool {
-        match self.rows {
-            Rows::Fixed(count) => counts.contains(&count),
-            _ => !counts.is_empty(),
-        }
+        self.rows.count().map_or(!counts.is_empty(), |count| counts.contains(&count))
     }
 
     /// The step's rows, if they are few.
     fn few_rows(self, step: &StepSizes) -> Option<usize> {
-        let exact = step.exact && !matches!(self.rows, Rows::Fixed(_));
+        let exact = step.exact && self.rows.count().is_none();
         let most = if exact { self.few.max(EXACT_TOKENS) } else { self.few };
         Some(step.rows(self.rows)).filter(|&rows| rows <= most)
     }
@@ -164,7 +161,8 @@ impl Lowering<'_> {
     /// Where a product writes. Several parts write neighbouring columns of one value.
     fn result(&mut self, product: &Product) -> Result<Operand> {
         let parts = match (product.finish, &product.parts[..]) {
-            (Finish::Residual { out, .. } | Finish::Gating { out, .. } | Finish::Gated { out, .. }, _)
+            (Finish::Residual { out, .. } | Finish::Activated { out, .. }, _)
+            | (Finish::Gating { out, .. } | Finish::Gated { out, .. }, _)
             | (_, &[Part { out, .. }]) => {
                 return Ok(self.operand(out));
             }
@@ -218,6 +216,10 @@ impl Lowering<'_> {
             Finish::Gating { activation, .. } => (None, Some(activation.name())),
             _ => (None, None),
         };
+        let activated = match product.finish {
+            Finish::Activated { activation, .. } => Some(activation.name()),
+            _ => None,
+        };
         let (mut bindings, mut layouts, mut biases, mut types) =
             (first_bindings(product), Vec::new(), Vec::new(), Vec::new());
         for (index, (part, rows)) in pieces.iter().enumerate() {
@@ -257,7 +259,7 @@ impl Lowering<'_> {
         };
         let units = columns.div_ceil(UNIT);
         let row_count = match rows {
-            Rows::Fixed(count) => Value::from(if product.strided { 0 } else { count }),
+            Rows::Fixed(count) | Rows::Source(count) => Value::from(if product.strided { 0 } else { count }),
             Rows::Tokens => Value::from("tokens"),
             Rows::Outputs => Value::from("outputs"),
         };
@@ -269,7 +271,7 @@ impl Lowering<'_> {
             matrices: if gated.is_some() { 2 } else { 1 },
             layouts,
             bindings,
-            constants: context! { rows => row_count, columns, units, gated, gating, residual, bias, out },
+            constants: context! { rows => row_count, columns, units, gated, gating, activated, residual, bias, out },
             detail: format!("{} {matrix_rows}x{columns}", types.join("+")),
         })
     }
