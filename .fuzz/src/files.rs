@@ -8,7 +8,8 @@ use std::sync::Arc;
 use pewter_formats::gguf::{Header, Prefix};
 use pewter_models::image::files::{Outline, Parts, Pipeline, UpscalerFile, check};
 use pewter_formats::towers::TowerFiles;
-use pewter_formats::{Checkpoint, DecoderConfig, Summary};
+use pewter_formats::{Checkpoint, Summary};
+use pewter_models::{LanguageModel, TextConfig};
 use pewter_testing::{fixture, image_model};
 use pewter_text::{ChatTemplate, Tokenizer};
 
@@ -122,9 +123,9 @@ fn head_of(path: PathBuf) -> (Vec<u8>, impl Fn(&[u8])) {
 }
 
 fn language_model(path: &Path) {
-    let Ok(checkpoint) = Checkpoint::open(path).map(Arc::new) else { return };
+    let Ok(checkpoint) = pewter_models::open(path).map(Arc::new) else { return };
     assert_fits(checkpoint.summary());
-    let _ = (checkpoint.generation_defaults(), checkpoint.pooling(), checkpoint.takes_media());
+    let _ = (checkpoint.generation_defaults(), pewter_models::pooling(&checkpoint));
     let Some(gguf) = checkpoint.gguf() else { return read_decoder(&checkpoint) };
     for tensor in gguf.tensors() {
         if let Ok(Some(weight)) = gguf.weight(&tensor.name) {
@@ -139,8 +140,8 @@ fn language_model(path: &Path) {
 }
 
 fn read_decoder(checkpoint: &Arc<Checkpoint>) {
-    let Ok(DecoderConfig { vocabulary, width, .. }) = checkpoint.config() else { return };
-    let weights = checkpoint.weights();
+    let Ok(model) = LanguageModel::read(checkpoint) else { return };
+    let (TextConfig { vocabulary, width, .. }, weights) = (model.config, model.weights(checkpoint));
     let _ = (weights.get("embed_tokens.weight", &[vocabulary, width]), weights.get("norm.weight", &[width]));
     let _ = weights.finish();
     let _ = TowerFiles::find(checkpoint, width).map(|towers| towers.map(read_towers));

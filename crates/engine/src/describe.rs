@@ -1,9 +1,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use pewter_formats::{Checkpoint, DecoderConfig, Summary};
+use pewter_formats::{Checkpoint, Summary};
 use pewter_graph::{MemoryPlan, PAGE_TOKENS};
-use pewter_models::TextGraph;
+use pewter_models::{TextConfig, TextGraph};
 use pewter_runtime::Fit;
 use pewter_text::Tokenizer;
 
@@ -51,10 +51,11 @@ pub struct Sizes {
     pub context: usize,
 }
 
-impl From<&DecoderConfig> for Sizes {
-    fn from(config: &DecoderConfig) -> Self {
-        let &DecoderConfig { width, ffn_width, heads, kv_heads, head_dim, vocabulary, context, .. } = config;
-        Self { layers: config.layers.len(), width, ffn_width, heads, kv_heads, head_dim, vocabulary, context }
+impl From<&TextConfig> for Sizes {
+    fn from(config: &TextConfig) -> Self {
+        let &TextConfig { layers, width, ffn_width, heads, kv_heads, head_dim, vocabulary, context, .. } =
+            config;
+        Self { layers, width, ffn_width, heads, kv_heads, head_dim, vocabulary, context }
     }
 }
 

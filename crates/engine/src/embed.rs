@@ -34,8 +34,10 @@ pub(crate) struct Embedder {
 
 impl Embedder {
     pub fn new(checkpoint: &Checkpoint, given: Option<Pooling>) -> Result<Self> {
-        let config = checkpoint.config()?;
-        let pooling = checkpoint.pooling().map(|stated| stated.or(given)).map_err(|error| error.to_string());
+        let (norm_weight, norm_eps) = pewter_models::final_norm(checkpoint)?;
+        let pooling = pewter_models::pooling(checkpoint)
+            .map(|stated| stated.or(given))
+            .map_err(|error| error.to_string());
         match pooling {
             Ok(used) if given.is_some() && used != given => {
                 tracing::warn!("this model's files state its pooling, so --pooling does not apply to it");
@@ -48,9 +50,9 @@ impl Embedder {
         }
         Ok(Self {
             pooling,
-            only_embeds: checkpoint.only_embeds(),
-            norm_weight: checkpoint.weights().get("norm.weight", &[config.width])?.to_f32()?,
-            norm_eps: config.norm_eps,
+            only_embeds: pewter_models::only_embeds(checkpoint),
+            norm_weight: norm_weight.to_f32()?,
+            norm_eps,
         })
     }
 

@@ -2,9 +2,9 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use pewter_formats::{Checkpoint, DecoderConfig};
+use pewter_formats::Checkpoint;
 use pewter_graph::{Bytes, DType, EXACT_TOKENS, PAGE_TOKENS, Slotted};
-use pewter_models::TextGraph;
+use pewter_models::{TextConfig, TextGraph};
 use pewter_runtime::{Gpu, Loaded, Requirements, Runtime};
 
 use crate::batch::Batch;
@@ -49,7 +49,7 @@ pub struct LoadOptions {
 /// A model's weights on a device. It works on token ids; [`crate::TextModel`] adds the tokenizer.
 pub struct Engine {
     scheduler: Arc<Scheduler>,
-    config: DecoderConfig,
+    config: TextConfig,
     device: String,
     gpus: Vec<Gpu>,
     /// One for each of `gpus`.
@@ -69,7 +69,7 @@ impl Engine {
     /// The same, but a model whose logits would mean nothing is refused.
     pub fn load_with_head(path: &Path, options: &LoadOptions) -> Result<Self> {
         let checkpoint = open(path, options)?;
-        if checkpoint.only_embeds() {
+        if pewter_models::only_embeds(&checkpoint) {
             return Err(crate::embed::headless());
         }
         Self::new(build(&checkpoint, options.kv_cache)?, options)

@@ -5,9 +5,10 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use pewter_formats::gguf::{Header, Prefix};
-use pewter_formats::{ADAPTER_FILES, DecoderConfig, parse_json};
+use pewter_formats::{ADAPTER_FILES, parse_json};
 use pewter_hub::{Config, FileHead, Hub, ModelName, Observer, Preview, Refusal};
 pub use pewter_hub::{Entry, Parts, Progress, Removal};
+use pewter_models::LanguageModel;
 use pewter_models::image::files::check;
 use pewter_text::Tokenizer;
 
@@ -124,7 +125,7 @@ fn jobs_of(preview: Preview, parts: Parts) -> std::result::Result<&'static [Job]
                 // An upscaler's config, if it has one, follows no convention.
                 check_by_tensors(weights).map(|()| IMAGES)?
             } else {
-                DecoderConfig::from_json(CONFIG, &config).map(|_| &[Job::Text])?
+                LanguageModel::from_json(CONFIG, &config).map(|_| &[Job::Text])?
             }
         }
         Preview::Gguf(head) => {
@@ -132,7 +133,7 @@ fn jobs_of(preview: Preview, parts: Parts) -> std::result::Result<&'static [Job]
             if let Some(verdict) = check::gguf(&header) {
                 return Ok(verdict.map(|()| IMAGES)?);
             }
-            DecoderConfig::from_gguf_header(&header)?;
+            LanguageModel::from_gguf_header(&header)?;
             Tokenizer::check_gguf(&header.metadata)?;
             &[Job::Text]
         }

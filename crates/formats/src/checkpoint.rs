@@ -8,14 +8,12 @@ use serde_json::Value;
 
 use crate::file::has_suffix;
 use crate::generation::positive;
-use crate::gguf::{Gguf, SplitName, Strings, is_gguf};
+use crate::gguf::{Gguf, SplitName, is_gguf};
 use crate::json::MAX_VALUES;
-use crate::names::{Naming, PREFIXES};
-use crate::ollama::Modelfile;
 use crate::tensors::Tensors;
 use crate::{
-    Architecture, DecoderConfig, Error, Fields, GenerationDefaults, Pooling, Result, Summary, Weights,
-    check_json_size, mlx, read_json, read_text, refuse_irregular, safetensors,
+    Error, Fields, GenerationDefaults, MlxLayout, Naming, Pooling, Result, Summary, Weights, check_json_size,
+    mlx, read_json, read_text, refuse_irregular, safetensors,
 };
 
 pub const CONFIG: &str = "config.json";
@@ -25,7 +23,7 @@ pub const ADAPTER_FILES: [&str; 3] =
     ["adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"];
 
 /// A model's files, mapped and checked for damage. One that cannot run still opens, so that it can be
-/// described; [`Checkpoint::config`] says why it cannot.
+/// described.
 #[derive(Debug)]
 pub struct Checkpoint {
     path: PathBuf,
@@ -127,19 +125,11 @@ impl Checkpoint {
         }
     }
 
-    /// The model's settings, or why it cannot run.
-    pub fn config(&self) -> Result<DecoderConfig> {
-        match &self.source {
-            Source::Gguf(gguf) => {
-                gguf.modelfile().map_or(Ok(()), Modelfile::check)?;
-                DecoderConfig::from_gguf(gguf.metadata(), &Vec::from_iter(gguf.tensors()))
-            }
-            Source::Folder { config, .. } => {
-                let mut config = DecoderConfig::from_json(&self.name_of(CONFIG), config)?;
-                // Such a model's config is that of the one it was tuned from, whose head may have been its own.
-                config.tied_embeddings |= self.only_embeds();
-                Ok(config)
-            }
+    /// Gives back their names and values to the tensors of a folder that MLX wrote with this layout.
+    pub fn undo_mlx_layout(&mut self, layout: &MlxLayout) -> Result<()> {
+        match &mut self.source {
+            Source::Gguf(_) => Ok(()),
+            Source::Folder { tensors, .. } => layout.undo(&self.path.display().to_string(), tensors),
         }
     }
 
@@ -147,22 +137,12 @@ impl Checkpoint {
     pub fn pooling(&self) -> Result<Option<Pooling>> {
         match &self.source {
             Source::Gguf(gguf) => Pooling::from_gguf(gguf.metadata()),
-            Source::Folder { config, .. } => {
-                // MLX's converters drop the head of Qwen3-Embedding, and the folder that names its pooling.
-                let stated = Pooling::from_folder(&self.path);
-                let is_lost = matches!(stated, Ok(None) | Err(Error::Invalid(_)))
-                    && !self.path.join("1_Pooling").exists();
-                let is_qwen3_embedding = || {
-                    let is_untied = config["tie_word_embeddings"] == false;
-                    config["model_type"] == "qwen3" && !self.has_head() && (is_untied || self.appends_token())
-                };
-                if is_lost && is_qwen3_embedding() { Ok(Some(Pooling::LastToken)) } else { stated }
-            }
+            Source::Folder { .. } => Pooling::from_folder(&self.path),
         }
     }
 
     /// Whether a folder's tokenizer ends each text with a token, as only a model needs that sums the text up in it.
-    fn appends_token(&self) -> bool {
+    pub fn appends_token(&self) -> bool {
         #[derive(serde::Deserialize)]
         struct Tokenizer {
             post_processor: Value,
@@ -184,15 +164,6 @@ impl Checkpoint {
         })
     }
 
-    /// Whether it is an embedding model without an output head, whose logits therefore mean nothing.
-    pub fn only_embeds(&self) -> bool {
-        !self.has_head() && !matches!(self.pooling(), Ok(None))
-    }
-
-    fn has_head(&self) -> bool {
-        ["lm_head.weight", "output.weight"].iter().any(|name| self.tensors().contains(name))
-    }
-
     /// The context that the files ask for, as a Modelfile's `num_ctx` does.
     pub fn preferred_context(&self) -> Result<Option<usize>> {
         let Some(modelfile) = self.gguf().and_then(Gguf::modelfile) else { return Ok(None) };
@@ -203,8 +174,6 @@ impl Checkpoint {
     pub fn generation_defaults(&self) -> Result<GenerationDefaults> {
         let config = match &self.source {
             Source::Gguf(gguf) => return GenerationDefaults::from_gguf(gguf.metadata(), gguf.modelfile()),
-            // Whisper's settings, for one, would hide the reason why a model cannot generate.
-            Source::Folder { .. } if self.config().is_err() => return Ok(GenerationDefaults::default()),
             Source::Folder { config, .. } => config,
         };
         let (path, name) = (self.path.join(GENERATION_CONFIG), self.name_of(GENERATION_CONFIG));
@@ -213,45 +182,14 @@ impl Checkpoint {
         GenerationDefaults::from_json(Fields::new(&self.name_of(CONFIG), config)?, generation)
     }
 
-    /// The decoder's root scope. Call [`Weights::finish`] on it once the model has what it needs.
-    pub fn weights(&self) -> Weights<'_> {
-        let config = self.config().map(|config| (config.architecture, config.layers.len()));
-        let (architecture, layers) = config.unwrap_or((Architecture::Llama, 0));
-        let naming = match &self.source {
-            Source::Gguf(_) => Naming::Gguf { architecture, layers },
-            Source::Folder { tensors, .. } => {
-                let has_table = |prefix: &&str| tensors.contains(&format!("{prefix}embed_tokens.weight"));
-                Naming::Transformers {
-                    architecture,
-                    prefix: PREFIXES.into_iter().find(has_table).unwrap_or(PREFIXES[0]),
-                }
-            }
-        };
+    /// The root scope. Call [`Weights::finish`] on it once the model has what it needs.
+    pub fn weights(&self, naming: impl Naming + 'static) -> Weights<'_> {
         Weights::new(self.path.display().to_string(), self.tensors(), naming, self.quantize)
     }
 
     /// The tensors by the names and in the types that the files have.
     pub fn weights_as_named(&self) -> Weights<'_> {
-        Weights::new(self.path.display().to_string(), self.tensors(), Naming::By(str::to_owned), None)
-    }
-
-    /// Whether its decoder was trained to take rows from towers, which may be in another file.
-    pub fn takes_media(&self) -> bool {
-        const SMOLVLM_TOKEN: &str = "<fake_token_around_image>";
-        let metadata = match &self.source {
-            Source::Folder { config, .. } => {
-                return ["vision_config", "audio_config"].iter().any(|&key| config[key].is_object());
-            }
-            Source::Gguf(gguf) => gguf.metadata(),
-        };
-        let tokens = metadata.get::<&Strings>("tokenizer.ggml.tokens").ok().flatten();
-        self.config().is_ok_and(|config| match config.architecture {
-            Architecture::Qwen3_5 | Architecture::Gemma4 => true,
-            Architecture::Llama => {
-                tokens.is_some_and(|tokens| tokens.iter().any(|token| token == SMOLVLM_TOKEN))
-            }
-            _ => false,
-        })
+        Weights::new(self.path.display().to_string(), self.tensors(), str::to_owned, None)
     }
 
     /// What the files hold, before any quantising at load.
@@ -270,7 +208,8 @@ impl Checkpoint {
         }
     }
 
-    fn name_of(&self, file: &str) -> String {
+    /// What errors call one of a folder's files.
+    pub fn name_of(&self, file: &str) -> String {
         self.path.join(file).display().to_string()
     }
 }

@@ -1,19 +1,14 @@
 //! Reads models from GGUF files and from folders of safetensors, and presents both as a [`Checkpoint`].
 //! A part of a model that comes in several, as image models do, is a [`component::Component`].
-//!
-//! To learn whether a model can run before its weights are at hand, use [`DecoderConfig::from_json`], or
-//! [`gguf::Header::parse_prefix`] and [`DecoderConfig::from_gguf_header`].
 
 mod checkpoint;
 pub mod component;
-mod config;
 mod error;
 mod file;
 mod generation;
 pub mod gguf;
 mod json;
 mod mlx;
-mod names;
 pub mod ollama;
 mod pooling;
 pub mod safetensors;
@@ -23,14 +18,11 @@ pub mod towers;
 mod weights;
 
 pub use checkpoint::{ADAPTER_FILES, CONFIG, Checkpoint, file_names};
-pub use config::{
-    Architecture, Biases, DecoderConfig, Extras, Gemma4Config, LayerConfig, Qwen3_5Config, RopeConfig,
-    RopeScaling,
-};
 pub use error::{Error, Result};
 pub use file::{MappedFile, ModelFiles, has_suffix, open_with_head, read_text, refuse_irregular};
 pub use generation::GenerationDefaults;
 pub use json::{Fields, check_json_size, json_error, parse_json, read_json};
+pub use mlx::MlxLayout;
 pub use pooling::Pooling;
 pub use tensors::{ElementType, Summary, TensorEntry, Tensors};
 pub use weights::{Naming, Weights, unused_tensors};

@@ -1,6 +1,6 @@
 //! Checks on the settings that a model's files state.
 
-use crate::{Error, Result};
+use crate::{Error, Fields, Result, mlx};
 
 /// Bounds that no real model comes near, so that a damaged config can size no allocation.
 pub const MAX_LAYERS: usize = 4096;
@@ -24,4 +24,23 @@ pub fn check_above(file: &str, (what, value, bound): (&str, f64, f64)) -> Result
         return Ok(());
     }
     Err(Error::damaged(file, format!("its {what} is {value}, not a number above {bound}")))
+}
+
+/// Refuses a `config.json` whose weights are quantised by anything but MLX's affine mode.
+pub fn refuse_quantization(config: Fields) -> Result<()> {
+    if mlx::Quantization::of(config)?.is_some() {
+        return Ok(());
+    }
+    let Some(settings) = config.object("quantization_config")?.or(config.object("quantization")?) else {
+        return Ok(());
+    };
+    let method = match settings.get::<&str>("quant_method")? {
+        Some(method) => method.to_uppercase(),
+        None if settings.value("load_in_4bit").or(settings.value("load_in_8bit")).is_some() => {
+            "BITSANDBYTES".into()
+        }
+        None => "an unnamed".into(),
+    };
+    let instead = "in F32, F16 or BF16 safetensors, or a GGUF or MLX version of this one";
+    Err(unsupported(config.file(), format!("{method} quantisation"), instead))
 }

@@ -107,7 +107,7 @@ impl ImageModel {
         if let Some(dtype) = options.quantize {
             pipeline.quantize_at_load(dtype)?;
         }
-        let text = pipeline.text_encoder.config()?;
+        let text = pewter_models::LanguageModel::read(&pipeline.text_encoder)?.config;
         let (family, states, [width, ffn_width, blocks]) = match pipeline.transformer {
             Transformer::Flux2(Flux2Config {
                 heads,
@@ -120,7 +120,7 @@ impl ImageModel {
                 (Family::Flux2, vec![9, 18, 27], [heads * head_dim, ffn_width, double_blocks + single_blocks])
             }
             Transformer::ZImage(ZImageConfig { width, ffn_width, layers, refiner_layers, .. }) => {
-                (Family::ZImage, vec![text.layers.len() - 1], [width, ffn_width, layers + refiner_layers])
+                (Family::ZImage, vec![text.layers - 1], [width, ffn_width, layers + refiner_layers])
             }
         };
         let text_layer = text.width * (2 * (text.heads + text.kv_heads) * text.head_dim + 3 * text.ffn_width);

@@ -36,7 +36,8 @@ impl Prompter {
         }?;
         let is_qwens =
             ["<|im_start|>", "<|im_end|>"].iter().all(|token| tokenizer.added_token(token).is_some());
-        let fits = tokenizer.vocabulary_size() <= encoder.config()?.vocabulary;
+        let fits =
+            tokenizer.vocabulary_size() <= pewter_models::LanguageModel::read(encoder)?.config.vocabulary;
         let own = pipeline.tokenizer.as_deref().filter(|_| pipeline.has_own_tokenizer);
         let padding = own.map(stated_padding).transpose()?.flatten();
         let Some(padding) =

@@ -28,7 +28,7 @@ impl DraftFiles {
     pub fn open(path: &Path, options: &LoadOptions) -> Result<Self> {
         let checkpoint = engine::open(path, options)?;
         let refuse = |cause: &str| Error::Invalid(format!("{} cannot draft: {cause}", path.display()));
-        if checkpoint.only_embeds() {
+        if pewter_models::only_embeds(&checkpoint) {
             return Err(refuse("it makes embeddings and has no output head; name a model that writes"));
         }
         let built = engine::build(&checkpoint, options.kv_cache);

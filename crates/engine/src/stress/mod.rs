@@ -13,7 +13,6 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use pewter_formats::Checkpoint;
 use pewter_graph::{Bytes, PAGE_TOKENS};
 
 pub use self::report::{Check, GROWTH_LIMIT, Memory, Report};
@@ -35,7 +34,7 @@ const TAIL_TOKENS: usize = 32;
 
 /// Loads a model with the context and the KV memory that [`run`] is made for.
 pub fn load(path: &Path, options: &LoadOptions, text: &TextOptions) -> Result<TextModel> {
-    let graph = engine::build(&Checkpoint::open(path)?, options.kv_cache)?.graph;
+    let graph = engine::build(&pewter_models::open(path)?, options.kv_cache)?.graph;
     let page_bytes = PAGE_TOKENS * graph.state_bytes_per_token();
     let (context, kv_memory) = (NonZeroUsize::new(CONTEXT), Some(Bytes((PAGES * page_bytes) as u64)));
     TextModel::load(

@@ -4,64 +4,39 @@ use super::Stored;
 use crate::tensors::Tensors;
 use crate::{ElementType, Result, TensorEntry};
 
-struct Layout {
-    model_types: &'static [&'static str],
+/// How MLX names and stores an architecture's tensors.
+#[derive(Debug)]
+pub struct MlxLayout {
     /// A tensor that has this name only in MLX.
-    mark: &'static str,
+    pub mark: &'static str,
     /// The start of a name in MLX and in transformers. The first that fits applies.
-    prefixes: &'static [(&'static str, &'static str)],
-    /// The ends of the names of [`Stored::PlusOne`].
-    plus_one: &'static [&'static str],
+    pub prefixes: &'static [(&'static str, &'static str)],
+    /// The ends of the names of norms whose weights have the 1 that the model adds.
+    pub plus_one: &'static [&'static str],
 }
 
-const HEAD: (&str, &str) = ("language_model.lm_head.", "lm_head.");
-const DECODER: (&str, &str) = ("language_model.model.", "model.language_model.");
-const TOWERS: (&str, &str) = ("", "model.");
+impl MlxLayout {
+    pub const HEAD: (&str, &str) = ("language_model.lm_head.", "lm_head.");
+    pub const DECODER: (&str, &str) = ("language_model.model.", "model.language_model.");
 
-const LAYOUTS: [Layout; 3] = [
-    Layout {
-        model_types: &["qwen3_5"],
-        mark: "language_model.model.embed_tokens.weight",
-        prefixes: &[HEAD, DECODER, ("vision_tower.", "model.visual.")],
-        plus_one: &[
-            ".input_layernorm.weight",
-            ".post_attention_layernorm.weight",
-            ".q_norm.weight",
-            ".k_norm.weight",
-            "model.norm.weight",
-        ],
-    },
-    Layout {
-        model_types: &["gemma4"],
-        mark: "language_model.model.embed_tokens.weight",
-        prefixes: &[HEAD, DECODER, TOWERS],
-        plus_one: &[],
-    },
-    Layout {
-        model_types: &["idefics3", "smolvlm"],
-        mark: "language_model.embed_tokens.weight",
-        prefixes: &[HEAD, ("language_model.", "model.text_model."), TOWERS],
-        plus_one: &[],
-    },
-];
-
-/// `model` is for errors.
-pub(super) fn restore(model: &str, model_type: &str, tensors: &mut Tensors) -> Result<()> {
-    let fits = |layout: &&Layout| layout.model_types.contains(&model_type) && tensors.contains(layout.mark);
-    let Some(layout) = LAYOUTS.iter().find(fits) else { return Ok(()) };
-    // A file may have MLX's names and transformers' values. MLX too tells by the depthwise kernels.
-    let is_unchanged =
-        |entry: &TensorEntry| entry.name.ends_with("conv1d.weight") && entry.dims.last() != Some(&1);
-    if !tensors.entries().any(is_unchanged) {
-        layout.restore_values(tensors);
+    /// `model` is for errors.
+    pub(crate) fn undo(&self, model: &str, tensors: &mut Tensors) -> Result<()> {
+        if !tensors.contains(self.mark) {
+            return Ok(());
+        }
+        // A file may have MLX's names and transformers' values. MLX too tells by the depthwise kernels.
+        let is_unchanged =
+            |entry: &TensorEntry| entry.name.ends_with("conv1d.weight") && entry.dims.last() != Some(&1);
+        if !tensors.entries().any(is_unchanged) {
+            self.restore_values(tensors);
+        }
+        tensors.rename(model, |name| {
+            let renamed =
+                |(mlx, original): &(&str, &str)| Some(format!("{original}{}", name.strip_prefix(mlx)?));
+            self.prefixes.iter().find_map(renamed).unwrap_or_else(|| name.to_owned())
+        })
     }
-    tensors.rename(model, |name| {
-        let renamed = |(mlx, original): &(&str, &str)| Some(format!("{original}{}", name.strip_prefix(mlx)?));
-        layout.prefixes.iter().find_map(renamed).unwrap_or_else(|| name.to_owned())
-    })
-}
 
-impl Layout {
     fn restore_values(&self, tensors: &mut Tensors) {
         let is_kernel =
             |entry: &TensorEntry| entry.dims.len() > 2 && !matches!(entry.element, ElementType::Other(_));

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use pewter_graph::Weight;
 use serde_json::Value;
 
+pub use self::layout::MlxLayout;
 pub(crate) use self::quantization::Quantization;
 use crate::tensors::Tensors;
 use crate::{Fields, Result};
@@ -38,19 +39,15 @@ impl Stored {
     }
 }
 
-/// Changes nothing in a folder that is not MLX's, nor in one whose config alone shows that it cannot run.
+/// Joins the parts of quantised matrices. It changes nothing in a folder that is not MLX's, nor in one whose config alone shows that it cannot run.
 pub(crate) fn restore(config_path: &Path, config: &Value, tensors: &mut Tensors) -> Result<()> {
     let file = config_path.display().to_string();
     let model = config_path.parent().unwrap_or(config_path).display().to_string();
     let Ok(config) = Fields::new(&file, config) else { return Ok(()) };
     match Quantization::of(config) {
-        Ok(Some(quantization)) => quantization.join_parts(&model, tensors)?,
-        Ok(None) => quantization::refuse_undeclared(config, tensors)?,
-        Err(_) => return Ok(()),
-    }
-    match config.value("model_type").and_then(Value::as_str) {
-        Some(model_type) => layout::restore(&model, model_type, tensors),
-        None => Ok(()),
+        Ok(Some(quantization)) => quantization.join_parts(&model, tensors),
+        Ok(None) => quantization::refuse_undeclared(config, tensors),
+        Err(_) => Ok(()),
     }
 }
 

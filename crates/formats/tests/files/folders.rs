@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use pewter_formats::{Checkpoint, Pooling, read_json, read_text};
+use pewter_formats::{Checkpoint, read_json, read_text};
 use pewter_testing::fixture;
 use safetensors::Dtype;
 use serde_json::{Map, json};
@@ -31,7 +31,7 @@ fn sharded(draft: &Draft, shards: &[&str]) -> TempDir {
 #[track_caller]
 fn assert_holds(folder: &Path, draft: &Draft) {
     let checkpoint = Checkpoint::open(folder).unwrap();
-    let weights = checkpoint.weights();
+    let weights = crate::weights(&checkpoint);
     for (name, stored) in &draft.tensors {
         let weight = weights.get(name.trim_start_matches("model."), &stored.shape).unwrap();
         let mut tail = vec![0; stored.bytes.len() - weight.rows() / 2 * weight.row_bytes()];
@@ -138,24 +138,6 @@ fn an_adapter_in_a_models_folder_is_refused() {
 }
 
 #[test]
-fn qwen3_embedding_is_known_without_its_head_and_its_pooling_folder() {
-    let folder =
-        folder_with(&["mlx/qwen3/config.json", "mlx/qwen3/model.safetensors", "mlx/qwen3/tokenizer.json"]);
-    let pooling = || Checkpoint::open(folder.path()).unwrap().pooling().unwrap();
-    assert_eq!(pooling(), None);
-    for name in ["tokenizer.json", "modules.json"] {
-        fs::copy(fixture("embedding").join(name), folder.path().join(name)).unwrap();
-        assert_eq!(pooling(), Some(Pooling::LastToken));
-    }
-
-    let mut draft = Draft::of("qwen3");
-    draft.config["tie_word_embeddings"] = false.into();
-    let folder = draft.write();
-    let untied = Checkpoint::open(folder.path()).unwrap();
-    assert!(untied.only_embeds() && untied.config().unwrap().tied_embeddings);
-}
-
-#[test]
 fn every_tensor_of_the_index_is_required() {
     let draft = Draft::of("llama");
     let folder = sharded(&draft, &["all.safetensors"]);
@@ -204,20 +186,15 @@ fn data_may_start_at_an_odd_offset() {
 }
 
 #[test]
-fn a_checkpoint_saved_without_its_head_has_no_prefix() {
-    let mut draft = Draft::of("qwen3");
-    draft.tensors =
-        draft.tensors.into_iter().map(|(name, tensor)| (name.replace("model.", ""), tensor)).collect();
-    assert_holds(draft.write().path(), &draft);
-}
-
-#[test]
 fn an_unsupported_element_type_is_refused_by_name() {
     let mut draft = Draft::of("llama");
     draft.tensors.get_mut("model.norm.weight").unwrap().dtype = Dtype::I16;
     let folder = draft.write();
     let checkpoint = Checkpoint::open(folder.path()).unwrap();
-    assert_refused(checkpoint.weights().get("norm.weight", &[96]), &["model.norm.weight as I16", "BF16"]);
+    assert_refused(
+        crate::weights(&checkpoint).get("norm.weight", &[96]),
+        &["model.norm.weight as I16", "BF16"],
+    );
 }
 
 #[test]
@@ -252,7 +229,7 @@ fn a_bom_and_crlf_change_nothing() {
         assert_eq!((read_text(&path).unwrap(), read_json(&path).unwrap()), (text, json));
     }
     assert_holds(folder.path(), &draft);
-    let config = |path: &Path| Checkpoint::open(path).unwrap().config().unwrap();
+    let config = |path: &Path| Checkpoint::open(path).unwrap().json().cloned();
     assert_eq!(config(folder.path()), config(&fixture("llama")));
 }
 

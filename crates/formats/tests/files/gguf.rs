@@ -1,8 +1,8 @@
 use std::fs;
 use std::time::Instant;
 
+use pewter_formats::Checkpoint;
 use pewter_formats::gguf::{Gguf, Header, Prefix, SplitName, Strings, Value, is_gguf};
-use pewter_formats::{Checkpoint, DecoderConfig};
 use pewter_graph::DType;
 use pewter_testing::fixture;
 use tempfile::{NamedTempFile, TempDir};
@@ -122,8 +122,7 @@ fn an_unsupported_block_type_can_be_inspected_but_not_run() {
         assert_eq!(checkpoint.architecture().unwrap(), "llama");
         assert_eq!(checkpoint.summary().bytes_by_type[1].0, name);
         let expected = [name, "blk.0.ffn_up.weight", "Q4_K", "IQ4_XS"];
-        assert_refused(checkpoint.config(), &expected);
-        assert_refused(checkpoint.weights().get("layers.0.mlp.up_proj.weight", &[1, 256]), &expected);
+        assert_refused(checkpoint.weights_as_named().get("blk.0.ffn_up.weight", &[1, 256]), &expected);
     }
 }
 
@@ -143,8 +142,6 @@ fn a_prefix_asks_for_more_until_it_holds_the_header() {
     };
     assert!(len as u64 <= whole.tensors[0].offset);
     assert_eq!(header.tensors, whole.tensors);
-    let from_file = Checkpoint::open(&fixture("gguf/llama.gguf")).unwrap().config().unwrap();
-    assert_eq!(DecoderConfig::from_gguf_header(&header).unwrap(), from_file);
     assert!(matches!(Header::parse_prefix("remote.gguf", &bytes[..len], u64::MAX), Ok(Prefix::Complete(_))));
 }
 
@@ -158,10 +155,11 @@ fn a_split_model_opens_from_any_file_or_its_folder() {
         let summary = checkpoint.summary();
         assert_eq!((summary.tensors, summary.files.len()), (expected.len(), 3));
         assert_eq!(summary.parameters, parameters as u64);
-        assert_eq!(checkpoint.config().unwrap().width, 128);
+        assert_eq!(
+            checkpoint.gguf().unwrap().metadata().require::<usize>("qwen2.embedding_length").unwrap(),
+            128
+        );
     }
-    let first = parse(&fs::read(fixture(SPLIT[0])).unwrap()).unwrap();
-    assert_eq!(DecoderConfig::from_gguf_header(&first).unwrap().vocabulary, 323);
 }
 
 #[test]
@@ -220,7 +218,6 @@ fn a_real_vocabulary_opens_without_weights() {
     let tokens: &Strings = checkpoint.gguf().unwrap().metadata().require("tokenizer.ggml.tokens").unwrap();
     assert_eq!((tokens.len(), tokens.get(151_645), tokens.get(151_936)), (151_936, Some("<|im_end|>"), None));
     assert_eq!(checkpoint.generation_defaults().unwrap().end_tokens, [151_643, 151_645]);
-    assert_refused(checkpoint.config(), &["a vocabulary but no weights"]);
 }
 
 #[test]
@@ -236,10 +233,4 @@ fn a_count_that_a_large_file_has_bytes_for_is_still_bounded() {
         start.resize(10 << 20, 0);
         assert_refused(Header::parse_prefix("test.gguf", &start, 8 << 30), &["test.gguf", expected]);
     }
-}
-
-#[test]
-fn towers_named_as_the_model_are_pointed_to_their_option() {
-    let file = saved(&Writer::model("clip"));
-    assert_refused(Checkpoint::open(file.path()).and_then(|towers| towers.config()), &["--mmproj"]);
 }

@@ -1,17 +1,16 @@
-mod config;
 mod damage;
 mod draft;
-mod families;
 mod folders;
+mod generation;
 mod gguf;
 mod mlx;
-mod ollama;
 mod towers;
 mod writer;
 
 use std::fmt::Debug;
 use std::fs;
 
+use pewter_formats::{Checkpoint, Weights};
 use pewter_testing::fixture;
 use tempfile::TempDir;
 
@@ -19,6 +18,13 @@ use tempfile::TempDir;
 fn assert_refused<T: Debug>(result: pewter_formats::Result<T>, expected: &[&str]) {
     let message = result.expect_err(&format!("expected an error with {expected:?}")).to_string();
     assert!(expected.iter().all(|part| message.contains(part)), "expected {expected:?} in: {message}");
+}
+
+/// The tensors of a folder, without the leading `model.`.
+fn weights(checkpoint: &Checkpoint) -> Weights<'_> {
+    checkpoint.weights(
+        |name: &str| if name.starts_with("lm_head.") { name.into() } else { format!("model.{name}") },
+    )
 }
 
 /// A new folder with copies of these fixtures.

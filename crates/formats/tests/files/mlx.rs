@@ -1,6 +1,7 @@
 //! Folders that mlx-lm and mlx-vlm wrote (see `tools/oracle_mlx.py`).
 
-use pewter_formats::{Checkpoint, DecoderConfig, read_json};
+use pewter_formats::settings::refuse_quantization;
+use pewter_formats::{Checkpoint, Fields, read_json};
 use pewter_graph::{DType, Weight};
 use pewter_testing::fixture;
 use safetensors::Dtype;
@@ -25,7 +26,7 @@ fn floats(bytes: &[u8]) -> Vec<f32> {
 fn matrix(draft: &Draft, module: &str, dims: [usize; 2]) -> pewter_formats::Result<(Weight, Vec<f32>)> {
     let folder = draft.write();
     let name = format!("{}.weight", module.strip_prefix("model.").unwrap());
-    let weight = Checkpoint::open(folder.path())?.weights().get(&name, &dims)?;
+    let weight = crate::weights(&Checkpoint::open(folder.path())?).get(&name, &dims)?;
     let values = weight.to_f32()?;
     Ok((weight, values))
 }
@@ -121,8 +122,8 @@ fn other_kinds_are_refused_by_name_and_can_still_be_described() {
         let mut draft = mlx("qwen2");
         draft.config["quantization"] = settings;
         let expected = ["config.json", "MLX", expected, "mlx_lm.convert"];
-        assert_refused(DecoderConfig::from_json("config.json", &draft.config), &expected);
-        assert_refused(Checkpoint::open(draft.write().path()).unwrap().config(), &expected);
+        assert_refused(refuse_quantization(Fields::new("config.json", &draft.config).unwrap()), &expected);
+        Checkpoint::open(draft.write().path()).unwrap();
     }
 }
 

@@ -6,9 +6,9 @@ use pewter_runtime::tensor::internal::Recorded;
 use pewter_runtime::tensor::{Device, Tensor};
 
 use super::Tick;
-use crate::decoder::{self, AttentionMode};
+use crate::LanguageModel;
 use crate::eager::Result;
-use crate::rope;
+use crate::nn::{AttentionMode, Decoder};
 
 pub const MAX_TOKENS: usize = 512;
 
@@ -42,18 +42,21 @@ pub struct TextEncoder {
 impl TextEncoder {
     /// `states` are rising counts of layers, after each of which the hidden state is wanted.
     pub fn load(device: &Device, checkpoint: &Checkpoint, states: &[usize]) -> Result<Self> {
-        let (config, weights) = (checkpoint.config()?, checkpoint.weights());
+        let model = LanguageModel::read(checkpoint)?;
+        let (config, weights) = (model.config, model.weights(checkpoint));
         let depth = states.last().copied().unwrap_or(0);
-        let slides = config.layers.iter().any(|layer| layer.window.is_some_and(|window| window < MAX_TOKENS));
-        if depth == 0 || depth >= config.layers.len() || slides {
+        let sees_all =
+            |decoder: &&Decoder| decoder.windows.iter().flatten().all(|&window| window >= MAX_TOKENS);
+        let Some(decoder) = model.settings().filter(sees_all).filter(|_| (1..config.layers).contains(&depth))
+        else {
             return Err(pewter_formats::Error::Unsupported(format!(
                 "{} is not this model's text encoder, which has over {depth} layers of full attention; name \
                  that with --text-encoder",
                 checkpoint.path().display()
             ))
             .into());
-        }
-        let rope = rope::load(&config.rope, &weights)?;
+        };
+        let rope = decoder.rope.load(&weights)?;
         let layer = |index: usize| -> Result<Recorded> {
             let mut g = Builder::new();
             let turns: &[usize] = &[MAX_TOKENS, 1, rope.frequencies.len()];
@@ -61,7 +64,7 @@ impl TextEncoder {
                 .map(|dims| g.input(Shape::fixed(dims)));
             let (weights, mode) =
                 (weights.scope("layers").scope(index), AttentionMode::Masked { cos, sin, mask });
-            let x = decoder::layer(&mut g, &config, &weights, mode, index, x)?;
+            let x = decoder.layer(&mut g, &weights, mode, index, x)?;
             g.output(x)?;
             Ok(Recorded::new(device, g.finish())?)
         };

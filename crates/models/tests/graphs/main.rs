@@ -1,8 +1,11 @@
 //! What gets recorded. The logits that it gives are tested with the engine.
 
+mod config;
 #[path = "../../../formats/tests/files/draft.rs"]
 mod draft;
+mod families;
 mod mutation;
+mod ollama;
 mod pipelines;
 mod quantize;
 mod rope;
@@ -15,11 +18,14 @@ mod writer;
 use std::fmt::Debug;
 use std::path::Path;
 
-use pewter_formats::Checkpoint;
-use pewter_models::{Result, TextGraph};
+use pewter_models::{LanguageModel, Model, Result, TextGraph};
+
+fn settings<T: Model + Clone>(model: LanguageModel) -> T {
+    model.settings::<T>().unwrap().clone()
+}
 
 fn build(path: &Path) -> Result<TextGraph> {
-    pewter_models::build(&Checkpoint::open(path)?)
+    pewter_models::build(&pewter_models::open(path)?)
 }
 
 #[track_caller]

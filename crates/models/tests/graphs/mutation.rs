@@ -26,7 +26,7 @@ impl Random {
 }
 
 fn loads(path: &Path) -> bool {
-    let Ok(checkpoint) = Checkpoint::open(path) else { return false };
+    let Ok(checkpoint) = pewter_models::open(path) else { return false };
     let summary = checkpoint.summary();
     let stored: u64 = summary.bytes_by_type.iter().map(|(_, bytes)| bytes).sum();
     assert!(stored <= summary.files.iter().map(|(_, size)| size).sum());

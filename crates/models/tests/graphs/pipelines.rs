@@ -169,8 +169,11 @@ fn single_files_imply_what_the_folder_states() {
 fn a_lone_encoder_and_an_ldm_vae_imply_their_configs() {
     let [inferred, stated] =
         ["flux2-klein-single", "flux2-klein"].map(|name| open(&image_model(name)).unwrap());
-    let [mut encoder, published] = [&inferred, &stated].map(|files| files.text_encoder.config().unwrap());
-    (encoder.context, encoder.tied_embeddings) = (published.context, published.tied_embeddings);
+    let read = |files: &Pipeline| pewter_models::LanguageModel::read(&files.text_encoder).unwrap();
+    let [mut encoder, published]: [pewter_models::nn::Decoder; 2] =
+        [&inferred, &stated].map(read).map(crate::settings);
+    encoder.config.context = published.config.context;
+    encoder.config.tied_embeddings = published.config.tied_embeddings;
     assert_eq!((encoder, &inferred.vae), (published, &stated.vae));
     assert_eq!(inferred.tokenizer, Some(image_model("flux2-klein-single")));
     assert_shaped_as(inferred.vae_weights(), &tensors_in("flux2-klein", "vae"));

@@ -101,3 +101,11 @@ fn a_wrong_shape_names_the_tensor_and_both_shapes() {
         assert!(message.contains(part), "{message}");
     }
 }
+
+#[test]
+fn a_checkpoint_saved_without_its_head_has_no_prefix() {
+    let mut draft = Draft::of("qwen3");
+    draft.tensors =
+        draft.tensors.into_iter().map(|(name, tensor)| (name.replace("model.", ""), tensor)).collect();
+    assert_eq!(head(&build(draft.write().path()).unwrap()), ("embed_tokens.weight", 1));
+}

@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, LazyLock};
 
-use pewter_formats::Checkpoint;
 use pewter_graph::{
     Activation, Builder, DType, Delta, Function, Graph, Norm, Result, Rope, RopePairs, Rows, Shape, Storage,
     Tensor, Weight, Window,
@@ -201,7 +200,7 @@ fn products_of_arrays(dtype: DType) -> Result<Graph> {
 pub fn models() -> Vec<Graph> {
     let names =
         ["llama", "qwen2", "qwen3", "qwen3_5", "gemma4", "idefics3", "gguf/llama-mixed.gguf", "mlx/qwen3"];
-    let record = |name| pewter_models::build(&Checkpoint::open(&pewter_testing::fixture(name))?);
+    let record = |name| pewter_models::build(&pewter_models::open(&pewter_testing::fixture(name))?);
     names.map(|name| record(name).unwrap().graph).into()
 }
 

@@ -1,6 +1,5 @@
 //! A real model on Apple Silicon's kernels, against transformers' greedy tokens from `tools/oracle_greedy.py`.
 
-use pewter_formats::Checkpoint;
 use pewter_gpu::{Profile, Target, Tier};
 use pewter_graph::{Backend, PAGE_TOKENS, Sampled, Sampling, Segment, Step, Token};
 use pewter_msl::Executor;
@@ -25,7 +24,7 @@ fn check((file, name): (&str, &str), most_tokens: usize) {
     let logprobs: Vec<f32> = from_value(fixture[name]["logprobs"].clone()).unwrap();
     let expected = &expected[..most_tokens.min(expected.len())];
 
-    let model = pewter_models::build(&Checkpoint::open(&path).unwrap()).unwrap();
+    let model = pewter_models::build(&pewter_models::open(&path).unwrap()).unwrap();
     let mut program = executor.compile(&model.graph).unwrap();
     let (mut tokens, mut position) = (Vec::from_iter(prompt.into_iter().map(Token::Id)), 0);
     let mut draws: Vec<Sampled> = Vec::new();

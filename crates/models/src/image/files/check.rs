@@ -10,7 +10,7 @@ pub use pewter_formats::component::PICKLE_BYTES;
 use pewter_formats::component::Shapes;
 use pewter_formats::component::check_types;
 use pewter_formats::gguf::{Header, Metadata};
-use pewter_formats::{DecoderConfig, Error, Result, TensorEntry, parse_json, safetensors};
+use pewter_formats::{Error, Result, TensorEntry, parse_json, safetensors};
 
 const TRANSFORMER: &str = "transformer/config.json";
 const ENCODER: &str = "text_encoder/config.json";
@@ -33,7 +33,7 @@ pub fn folder(configs: &[(&str, String)], is_whole: bool) -> Result<()> {
         Schedule::from_json(SCHEDULER, &required(SCHEDULER)?)?;
     }
     if let Some(json) = json(ENCODER)? {
-        let config = DecoderConfig::from_json(ENCODER, &json)?;
+        let config = crate::LanguageModel::from_json(ENCODER, &json)?;
         transformer.iter().try_for_each(|transformer| encoder::check_fit(ENCODER, &config, transformer))?;
     }
     if let Some(json) = json(VAE)? {

@@ -3,9 +3,10 @@
 use serde_json::{Value, json};
 
 use super::Transformer;
+use crate::{LanguageModel, text};
 use pewter_formats::component::Component;
 use pewter_formats::component::Shapes;
-use pewter_formats::{Architecture, Checkpoint, DecoderConfig, Error, Result};
+use pewter_formats::{Checkpoint, Error, Result};
 
 /// Flux.2 klein reads the hidden states after layers 9, 18 and 27.
 const FLUX2_STATES: usize = 3;
@@ -28,19 +29,19 @@ pub(super) fn open(mut files: Component, transformer: &Transformer) -> Result<Ch
         };
         Checkpoint::from_tensors(&path, config, files.tensors)
     };
-    check_fit(&file, &encoder.config()?, transformer)?;
+    check_fit(&file, &LanguageModel::read(&encoder)?, transformer)?;
     Ok(encoder)
 }
 
-pub(super) fn check_fit(file: &str, config: &DecoderConfig, transformer: &Transformer) -> Result<()> {
-    if config.architecture != Architecture::Qwen3 {
+pub(super) fn check_fit(file: &str, model: &LanguageModel, transformer: &Transformer) -> Result<()> {
+    if model.architecture.name() != text::qwen3::ARCHITECTURE.name() {
         return Err(no_qwen3(file));
     }
     let (states, text_width, least_layers) = match transformer {
         Transformer::Flux2(config) => (FLUX2_STATES, config.text_width, FLUX2_LAYERS),
         Transformer::ZImage(config) => (1, config.text_width, Z_IMAGE_LAYERS),
     };
-    let (width, layers) = (config.width, config.layers.len());
+    let (width, layers) = (model.config.width, model.config.layers);
     if states * width == text_width && layers >= least_layers {
         return Ok(());
     }

@@ -1,56 +1,47 @@
 //! The settings that Qwen3.5 and Gemma 4 add to a decoder's.
 
-use pewter_formats::{Checkpoint, DecoderConfig, Extras, Gemma4Config, Qwen3_5Config, Result, RopeScaling};
+use pewter_models::nn::RopeScaling;
+use pewter_models::text::gemma4::Gemma4;
+use pewter_models::text::qwen3_5::Qwen3_5;
+use pewter_models::{LanguageModel, Result};
 use pewter_testing::fixture;
 use serde_json::{Value, json};
 
-use crate::assert_refused;
 use crate::draft::Draft;
+use crate::{assert_refused, settings};
 
 /// A fixture's config with these keys set for its language model.
-fn changed(name: &str, changes: Value) -> Result<DecoderConfig> {
+fn changed(name: &str, changes: Value) -> Result<LanguageModel> {
     let mut config = Draft::of(name).config;
     config["text_config"].as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    DecoderConfig::from_json("config.json", &config)
+    LanguageModel::from_json("config.json", &config)
 }
 
-fn converted(name: &str) -> DecoderConfig {
-    Checkpoint::open(&fixture("gguf").join(name)).unwrap().config().unwrap()
-}
-
-fn qwen(config: DecoderConfig) -> Qwen3_5Config {
-    let Extras::Qwen3_5(own) = config.extras else { panic!("{config:?}") };
-    own
-}
-
-fn gemma(config: DecoderConfig) -> Gemma4Config {
-    let Extras::Gemma4(own) = config.extras else { panic!("{config:?}") };
-    own
+fn converted(name: &str) -> LanguageModel {
+    LanguageModel::read(&pewter_models::open(&fixture("gguf").join(name)).unwrap()).unwrap()
 }
 
 #[test]
 fn every_spelling_of_qwen3_5_means_the_same() {
-    let expected = changed("qwen3_5", json!({})).unwrap();
-    let own = qwen(expected.clone());
+    let own: Qwen3_5 = settings(changed("qwen3_5", json!({})).unwrap());
     assert_eq!(
-        (expected.rope.dims, &*own.linear, own.rope_sections),
+        (own.decoder.rope.dims, &*own.linear, own.rope_sections),
         (64, &[true, false, true][..], [11, 11, 10])
     );
     let scaling = json!({ "type": "default", "mrope_interleaved": true, "mrope_section": [11, 11, 10] });
     let older = json!({ "rope_parameters": null, "rope_theta": 1e4, "partial_rotary_factor": 0.25, "rope_scaling": scaling });
     for changes in [json!({ "layer_types": null }), json!({ "full_attention_interval": null }), older] {
-        assert_eq!(changed("qwen3_5", changes.clone()).unwrap(), expected, "{changes}");
+        assert_eq!(own, settings(changed("qwen3_5", changes.clone()).unwrap()), "{changes}");
     }
     // The first of these also has the layer that predicts a further token.
     for file in ["qwen3_5/qwen3_5-q8_0.gguf", "qwen3_5-apart.gguf"] {
-        assert_eq!(qwen(converted(file)), Qwen3_5Config { tiled_heads: true, ..own.clone() }, "{file}");
+        assert_eq!(Qwen3_5 { tiled_heads: true, ..own.clone() }, settings(converted(file)), "{file}");
     }
 }
 
 #[test]
 fn every_spelling_of_gemma_4_means_the_same() {
-    let expected = changed("gemma4", json!({})).unwrap();
-    let own = gemma(expected.clone());
+    let own: Gemma4 = settings(changed("gemma4", json!({})).unwrap());
     assert_eq!(
         (own.full_head_dim, own.caching_layers, &*own.ffn_widths),
         (512, 3, &[64, 64, 64, 128, 128][..])
@@ -58,12 +49,15 @@ fn every_spelling_of_gemma_4_means_the_same() {
     assert_eq!(own.full_rope.scaling, RopeScaling::Proportional { share: 0.25 });
     let saved = json!({ "global_head_dim": null, "per_layer_config": { "2": { "head_dim": 512 }, "4": { "head_dim": 512 } } });
     for changes in [saved, json!({ "rope_parameters": null })] {
-        assert_eq!(changed("gemma4", changes.clone()).unwrap(), expected, "{changes}");
+        assert_eq!(own, settings(changed("gemma4", changes.clone()).unwrap()), "{changes}");
     }
-    let file = converted("gemma4/gemma4-q8_0.gguf");
-    assert_eq!((&file.layers, file.head_dim), (&expected.layers, 256));
+    let file: Gemma4 = settings(converted("gemma4/gemma4-q8_0.gguf"));
+    assert_eq!((file.config.head_dim, file.sliding_rope.rope()), (256, own.sliding_rope.rope()));
     // The file has its share of turning pairs as a tensor.
-    assert_eq!(Gemma4Config { full_rope: own.full_rope.clone(), ..gemma(file) }, own);
+    assert_eq!(
+        Gemma4 { full_rope: own.full_rope.clone(), sliding_rope: own.sliding_rope.clone(), ..file },
+        own
+    );
 }
 
 #[test]

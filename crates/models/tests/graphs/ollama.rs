@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pewter_formats::towers::TowerFiles;
-use pewter_formats::{Checkpoint, Extras, GenerationDefaults, Result};
+use pewter_formats::{Checkpoint, GenerationDefaults, Result};
+use pewter_models::LanguageModel;
+use pewter_models::text::qwen3_5::Qwen3_5;
 use pewter_testing::fixture;
 use serde_json::json;
 use tempfile::TempDir;
@@ -51,14 +53,15 @@ fn gguf(name: &str) -> Vec<u8> {
 fn ollamas_files_have_the_settings_of_llama_cpps() {
     for family in ["qwen3_5", "gemma4"] {
         let usual = Checkpoint::open(&fixture(&format!("gguf/{family}/{family}-q8_0.gguf"))).unwrap();
-        assert_eq!(created(family).config().unwrap(), usual.config().unwrap(), "{family}");
+        let read = |checkpoint: &Checkpoint| format!("{:?}", LanguageModel::read(checkpoint).unwrap());
+        assert_eq!(read(&created(family)), read(&usual), "{family}");
     }
     let key = "qwen35.ssm.v_head_reordered\x07\0\0\0".as_bytes();
     let mut bytes = fs::read(&created("qwen3_5").summary().files[0].0).unwrap();
     let flag = bytes.windows(key.len()).position(|text| text == key).unwrap() + key.len();
     bytes[flag] = 0;
-    let extras = Store::with(&[("model", &bytes)]).open().unwrap().config().unwrap().extras;
-    assert!(matches!(extras, Extras::Qwen3_5(own) if !own.tiled_heads));
+    let model = LanguageModel::read(&Store::with(&[("model", &bytes)]).open().unwrap()).unwrap();
+    assert!(!model.settings::<Qwen3_5>().unwrap().tiled_heads);
 }
 
 #[test]
@@ -117,7 +120,8 @@ fn parameters_prevail_over_the_files_own_and_may_switch_things_off() {
 #[test]
 fn a_layer_that_cannot_be_applied_is_refused_by_name() {
     let model = Writer::model("llama").bytes();
-    let config = |kind: &str| Store::with(&[("model", &model), (kind, b"GGUF")]).open().unwrap().config();
+    let config =
+        |kind: &str| LanguageModel::read(&Store::with(&[("model", &model), (kind, b"GGUF")]).open().unwrap());
     assert_refused(config("adapter"), &["LoRA adapter", "merge"]);
     assert_refused(config("steering"), &["\"steering\""]);
     assert!(config("license").is_ok() && config("draft").is_ok());

@@ -1,29 +1,37 @@
 //! Settings, from JSON and from GGUF metadata.
 
 use std::fs;
+use std::path::Path;
 
-use pewter_formats::{Biases, Checkpoint, DecoderConfig, GenerationDefaults, Result, RopeScaling};
+use pewter_formats::gguf::{Header, Prefix};
+use pewter_formats::{Pooling, read_json};
 use pewter_graph::RopePairs;
+use pewter_models::nn::{Biases, Decoder, RopeScaling};
+use pewter_models::{LanguageModel, Result};
 use pewter_testing::fixture;
 use serde_json::{Value, json};
 
-use crate::assert_refused;
 use crate::draft::Draft;
-use crate::writer::{Writer, array};
+use crate::writer::{Writer, array, parse};
+use crate::{assert_refused, settings};
 
 /// A fixture's config with these keys set.
-fn changed(name: &str, changes: Value) -> Result<DecoderConfig> {
+fn changed(name: &str, changes: Value) -> Result<Decoder> {
     let mut config = Draft::of(name).config;
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    DecoderConfig::from_json("config.json", &config)
+    LanguageModel::from_json("config.json", &config).map(settings)
 }
 
-fn from_gguf(writer: Writer) -> Result<DecoderConfig> {
-    DecoderConfig::from_gguf_header(&writer.header()?)
+fn from_gguf(writer: Writer) -> Result<Decoder> {
+    LanguageModel::from_gguf_header(&writer.header()?).map(settings)
 }
 
-fn windows(config: Result<DecoderConfig>) -> Vec<Option<usize>> {
-    config.unwrap().layers.iter().map(|layer| layer.window).collect()
+fn read(path: &Path) -> Result<Decoder> {
+    LanguageModel::read(&pewter_models::open(path)?).map(settings)
+}
+
+fn windows(config: Result<Decoder>) -> Vec<Option<usize>> {
+    config.unwrap().windows
 }
 
 #[test]
@@ -67,7 +75,7 @@ fn null_is_absent() {
     let optional = ["head_dim", "rope_scaling", "rope_parameters", "attention_bias", "quantization_config"];
     let nulls = Value::from_iter(optional.map(|key| (key, Value::Null)));
     assert_eq!(changed("qwen2", nulls).unwrap(), changed("qwen2", json!({})).unwrap());
-    assert_eq!(changed("llama", json!({ "num_key_value_heads": null })).unwrap().kv_heads, 4);
+    assert_eq!(changed("llama", json!({ "num_key_value_heads": null })).unwrap().config.kv_heads, 4);
     assert_refused(changed("llama", json!({ "hidden_size": null })), &["config.json lacks \"hidden_size\""]);
 }
 
@@ -92,7 +100,7 @@ fn windows_follow_each_architectures_rule() {
 fn yarn_extends_the_context() {
     let yarn = json!({ "type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768 });
     let config = changed("qwen2", json!({ "max_position_embeddings": 32768, "rope_scaling": yarn }));
-    assert_eq!(config.unwrap().context, 131_072);
+    assert_eq!(config.unwrap().config.context, 131_072);
 }
 
 #[test]
@@ -130,7 +138,7 @@ fn what_cannot_run_is_refused_by_name() {
 
 #[test]
 fn a_converted_file_has_the_settings_of_its_source() {
-    let converted = |name: &str| Checkpoint::open(&fixture("gguf").join(name)).unwrap().config().unwrap();
+    let converted = |name: &str| read(&fixture("gguf").join(name)).unwrap();
     assert_eq!(converted("qwen2-00001-of-00003.gguf"), changed("qwen2", json!({})).unwrap());
 
     let mut biased = changed("llama-biases", json!({})).unwrap();
@@ -149,8 +157,8 @@ fn gguf_rope_has_the_same_defaults_and_an_older_spelling() {
         .text("qwen3.rope.scaling.type", "yarn")
         .f32("qwen3.rope.scaling.factor", 4.0)
         .u32("qwen3.rope.scaling.original_context_length", 32);
-    let (read, expected) = (from_gguf(yarn).unwrap().rope, changed("qwen3-yarn", json!({})).unwrap().rope);
-    assert_eq!((read.scaling, read.attention_factor), (expected.scaling, expected.attention_factor));
+    let (found, expected) = (from_gguf(yarn).unwrap().rope, changed("qwen3-yarn", json!({})).unwrap().rope);
+    assert_eq!((found.scaling, found.attention_factor), (expected.scaling, expected.attention_factor));
 
     let old = Writer::model("llama").f32("llama.rope.scale_linear", 8.0);
     assert_eq!(from_gguf(old.clone()).unwrap().rope.scaling, RopeScaling::Linear { factor: 8.0 });
@@ -160,140 +168,20 @@ fn gguf_rope_has_the_same_defaults_and_an_older_spelling() {
     );
 }
 
-fn defaults(config_eos: Value, generation: Option<Value>) -> Result<GenerationDefaults> {
-    let mut draft = Draft::of("llama");
-    draft.config["eos_token_id"] = config_eos;
-    let folder = draft.write();
-    if let Some(generation) = generation {
-        fs::write(folder.path().join("generation_config.json"), generation.to_string()).unwrap();
-    }
-    Checkpoint::open(folder.path())?.generation_defaults()
-}
-
-#[test]
-fn end_tokens_are_gathered_from_both_files() {
-    for (in_config, in_generation, expected) in [
-        (json!(2), None, &[2][..]),
-        (json!([9, 2]), None, &[2, 9]),
-        (Value::Null, Some(json!([5, 4])), &[4, 5]),
-        (json!(2), Some(json!([2, 7])), &[2, 7]),
-        (json!(2), Some(Value::Null), &[2]),
-    ] {
-        let generation = in_generation.map(|ids| json!({ "eos_token_id": ids }));
-        assert_eq!(defaults(in_config, generation).unwrap().end_tokens, expected);
-    }
-    assert_refused(defaults(json!("</s>"), None), &["eos_token_id", "a token id or a list"]);
-}
-
-#[test]
-fn sampling_defaults_come_from_either_format() {
-    let expected = GenerationDefaults {
-        do_sample: Some(true),
-        temperature: Some(0.6),
-        top_k: Some(20),
-        top_p: Some(0.95),
-        min_p: Some(0.05),
-        repeat_penalty: Some(1.1),
-        end_tokens: vec![1, 3, 4, 5],
-        ..GenerationDefaults::default()
-    };
-    let generation = json!({
-        "do_sample": true, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05,
-        "repetition_penalty": 1.1,
-    });
-    assert_eq!(defaults(json!([1, 3, 4, 5]), Some(generation)).unwrap(), expected);
-    assert_eq!(defaults(Value::Null, None).unwrap(), GenerationDefaults::default());
-    assert_refused(
-        defaults(json!(2), Some(json!({ "top_p": 7 }))),
-        &["generation_config.json", "top_p to 7"],
-    );
-
-    let writer = Writer::new()
-        .f32("general.sampling.temp", 0.6)
-        .u32("general.sampling.top_k", 20)
-        .f32("general.sampling.top_p", 0.95)
-        .f32("general.sampling.min_p", 0.05)
-        .f32("general.sampling.penalty_repeat", 1.1)
-        .u32("tokenizer.ggml.eos_token_id", 5)
-        .u32("tokenizer.ggml.eot_token_id", 3)
-        .u32("tokenizer.ggml.eom_token_id", 4)
-        // Only the second is both a special token and an end.
-        .texts("tokenizer.ggml.tokens", &["</s>", "<|eot_id|>", "<|im_start|>"])
-        .value("tokenizer.ggml.token_type", 9, &array(0, 3, &[1, 3, 3]));
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, writer.bytes()).unwrap();
-    let read = Checkpoint::open(file.path()).unwrap().generation_defaults().unwrap();
-    assert_eq!(read, GenerationDefaults { do_sample: None, ..expected });
-}
-
-#[test]
-fn every_setting_of_a_generation_config_is_applied_or_refused() {
-    let stated = json!({
-        "max_new_tokens": 9, "stop_strings": "END", "suppress_tokens": [8], "bad_words_ids": [[7], [2]],
-        "presence_penalty": 0.5, "frequency_penalty": 0.25,
-        // transformers once wrote all its defaults.
-        "max_length": 20, "min_length": 0, "num_beams": 1, "typical_p": 1.0, "no_repeat_ngram_size": 0,
-        "length_penalty": 1.0, "forced_bos_token_id": null, "begin_suppress_tokens": [], "token_healing": false,
-    });
-    let expected = GenerationDefaults {
-        max_tokens: Some(9),
-        stop: vec!["END".into()],
-        banned_tokens: vec![7, 8],
-        presence_penalty: Some(0.5),
-        frequency_penalty: Some(0.25),
-        end_tokens: vec![2],
-        ..GenerationDefaults::default()
-    };
-    assert_eq!(defaults(json!(2), Some(stated)).unwrap(), expected);
-    for (key, value) in [
-        ("num_beams", json!(4)),
-        ("no_repeat_ngram_size", json!(3)),
-        ("forced_bos_token_id", json!(0)),
-        ("bad_words_ids", json!([[1, 2]])),
-        ("sequence_bias", json!([[[5], -1.0]])),
-    ] {
-        assert_refused(defaults(json!(2), Some(json!({ key: value }))), &["generation_config.json", key]);
-    }
-}
-
-#[test]
-fn every_sampling_key_of_a_gguf_is_applied_or_refused() {
-    let read = |writer: Writer| {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&file, writer.bytes()).unwrap();
-        Checkpoint::open(file.path())?.generation_defaults()
-    };
-    let stated =
-        (Writer::new().u32("general.sampling.penalty_last_n", 32).u32("general.sampling.mirostat", 0))
-            .value("tokenizer.ggml.suppress_tokens", 9, &array(0, 2, &[9, 4]))
-            .u32("tokenizer.ggml.eot_token_id", u32::MAX);
-    let expected =
-        GenerationDefaults { repeat_window: Some(32), banned_tokens: vec![4, 9], ..Default::default() };
-    assert_eq!(read(stated).unwrap(), expected);
-    for key in ["general.sampling.mirostat", "general.sampling.xtc_probability"] {
-        assert_refused(read(Writer::new().u32(key, 1)), &[key]);
-    }
-}
-
-fn gguf_config(writer: Writer) -> Result<DecoderConfig> {
-    DecoderConfig::from_gguf_header(&writer.header()?)
-}
-
 #[test]
 fn a_ggufs_yarn_has_the_attention_factor_of_transformers() {
     let yarn =
         Writer::model("qwen3").text("qwen3.rope.scaling.type", "yarn").f32("qwen3.rope.scaling.factor", 4.0);
     // The first is the `attn_factor` of DeepSeek-R1-0528-Qwen3-8B, which leaves 1 + 0.1 ln 4 as it is.
     for (stated, expected) in [(0.878_248_9, 1.138_629), (1.0, 1.138_629), (1.3, 1.3)] {
-        let config = gguf_config(yarn.clone().f32("qwen3.rope.scaling.yarn_attn_factor", stated)).unwrap();
+        let config = from_gguf(yarn.clone().f32("qwen3.rope.scaling.yarn_attn_factor", stated)).unwrap();
         assert!((config.rope.attention_factor - expected).abs() < 1e-6, "{stated}: {:?}", config.rope);
     }
 }
 
 #[test]
 fn a_ggufs_keys_for_other_computations_are_refused_unless_they_are_off() {
-    let with =
-        |key: &str, value: f32| gguf_config(Writer::model("llama").f32(&format!("llama.{key}"), value));
+    let with = |key: &str, value: f32| from_gguf(Writer::model("llama").f32(&format!("llama.{key}"), value));
     for (key, off) in [
         ("final_logit_softcapping", 0.0),
         ("attn_logit_softcapping", 0.0),
@@ -306,16 +194,70 @@ fn a_ggufs_keys_for_other_computations_are_refused_unless_they_are_off() {
         assert_refused(with(key, 8.0), &[key]);
     }
     let unrotated = Writer::model("llama").value("llama.attention.rope_pattern", 9, &array(7, 2, &[1, 0]));
-    assert_refused(gguf_config(unrotated), &["layers without RoPE"]);
+    assert_refused(from_gguf(unrotated), &["layers without RoPE"]);
 }
 
 #[test]
 fn the_slips_of_converters_are_passed_over() {
     let stray = Writer::model("llama").tensor("blk.0.attn_rot_embd", &[16], 0, &[0; 64]);
     let stray = stray.tensor("blk.1.attn_rot_embd.weight", &[16], 0, &[0; 64]);
-    assert_eq!(gguf_config(stray).unwrap(), gguf_config(Writer::model("llama")).unwrap());
+    assert_eq!(from_gguf(stray).unwrap(), from_gguf(Writer::model("llama")).unwrap());
     // Ollama writes the width over the number of heads.
     let wide =
         Writer::model("llama").u32("llama.attention.key_length", 64).u32("llama.rope.dimension_count", 32);
-    assert_eq!(gguf_config(wide).unwrap().rope.dims, 64);
+    assert_eq!(from_gguf(wide).unwrap().rope.dims, 64);
+}
+
+#[test]
+fn a_header_alone_gives_the_settings() {
+    let header = |name: &str| {
+        let bytes = fs::read(fixture("gguf").join(name)).unwrap();
+        let len = parse(&bytes).unwrap().tensors[0].offset as usize;
+        match Header::parse_prefix(name, &bytes[..len], bytes.len() as u64).unwrap() {
+            Prefix::Complete(header) => LanguageModel::from_gguf_header(&header).unwrap(),
+            Prefix::NeedMore { .. } => panic!("{name} has its header before its tensors"),
+        }
+    };
+    assert_eq!(settings::<Decoder>(header("llama.gguf")), read(&fixture("gguf/llama.gguf")).unwrap());
+    assert_eq!(header("qwen2-00001-of-00003.gguf").config.vocabulary, 323);
+}
+
+#[test]
+fn a_gguf_without_a_model_that_runs_says_what_it_holds() {
+    assert_refused(from_gguf(Writer::model("clip")), &["--mmproj"]);
+    let vocabulary = Writer::new().text("general.architecture", "llama");
+    assert_refused(from_gguf(vocabulary), &["a vocabulary but no weights"]);
+    for (kind, name) in [(16, "IQ2_XXS"), (99, "type 99")] {
+        let writer = Writer::model("llama").tensor("blk.0.ffn_up.weight", &[256, 1], kind, &[0; 66]);
+        assert_refused(from_gguf(writer), &[name, "blk.0.ffn_up.weight", "Q4_K", "IQ4_XS"]);
+    }
+}
+
+#[test]
+fn a_quantisation_of_mlx_that_cannot_run_is_refused_by_its_config() {
+    let mut config = read_json(&fixture("mlx/qwen2/config.json")).unwrap();
+    config["quantization"]["mode"] = json!("mxfp4");
+    assert_refused(LanguageModel::from_json("config.json", &config), &["MLX", "\"mxfp4\""]);
+}
+
+#[test]
+fn qwen3_embedding_is_known_without_its_head_and_its_pooling_folder() {
+    let folder = tempfile::TempDir::new().unwrap();
+    for name in ["config.json", "model.safetensors", "tokenizer.json"] {
+        fs::copy(fixture("mlx/qwen3").join(name), folder.path().join(name)).unwrap();
+    }
+    let pooling = || pewter_models::pooling(&pewter_models::open(folder.path()).unwrap()).unwrap();
+    assert_eq!(pooling(), None);
+    for name in ["tokenizer.json", "modules.json"] {
+        fs::copy(fixture("embedding").join(name), folder.path().join(name)).unwrap();
+        assert_eq!(pooling(), Some(Pooling::LastToken));
+    }
+
+    let mut draft = Draft::of("qwen3");
+    draft.config["tie_word_embeddings"] = false.into();
+    let folder = draft.write();
+    let untied = pewter_models::open(folder.path()).unwrap();
+    assert!(
+        pewter_models::only_embeds(&untied) && LanguageModel::read(&untied).unwrap().config.tied_embeddings
+    );
 }

@@ -1,0 +1,297 @@
+//! What all language models share: an entry in the registry, and the graph around their layers.
+
+use std::any::Any;
+use std::fmt::Debug;
+
+use pewter_formats::gguf::{Header, Metadata};
+use pewter_formats::ollama::Modelfile;
+use pewter_formats::{
+    CONFIG, Checkpoint, Fields, MlxLayout, Naming, Pooling, TensorEntry, Weights, unused_tensors,
+};
+use pewter_graph::{Builder, Function, Graph, RopePairs, Rows, Shape, Tensor, Weight};
+use serde_json::Value;
+
+use crate::nn::names::{FolderNaming, GgufNaming, NameTable};
+use crate::nn::{GgufConfig, JsonConfig, TextConfig, rms_norm};
+use crate::{Result, registry};
+
+/// A family of language models. Each file of `text/` has one, as its `ARCHITECTURE`.
+#[derive(Debug)]
+pub struct Architecture {
+    /// Its `model_type` in `config.json`, and then any aliases.
+    pub model_types: &'static [&'static str],
+    /// Its `general.architecture` in a GGUF.
+    pub gguf_names: &'static [&'static str],
+    pub rope_order: RopeOrder,
+    pub from_json: fn(&JsonConfig) -> Result<Box<dyn Model>>,
+    pub from_gguf: fn(&GgufConfig) -> Result<Box<dyn Model>>,
+    /// Whether it takes rows from towers. Its decoder's settings are then under `text_config`.
+    pub has_towers: bool,
+    pub exceptions: Exceptions,
+}
+
+/// Which elements of a head rotate together, in each format. No file says so, and the wrong order gives fluent
+/// nonsense: llama.cpp's converter permutes the rows of q and k for some architectures only.
+#[derive(Debug, Clone, Copy)]
+pub struct RopeOrder {
+    pub safetensors: RopePairs,
+    pub gguf: RopePairs,
+}
+
+/// How an architecture's files differ from the usual ones.
+#[derive(Debug)]
+pub struct Exceptions {
+    /// Names in the model and in a GGUF, outside the layers and within one. They prevail over the usual ones.
+    pub gguf_globals: NameTable,
+    pub gguf_in_layer: NameTable,
+    /// The token that tells its GGUF from that of another architecture with the same name.
+    pub gguf_token: Option<&'static str>,
+    /// Whether a GGUF may have layers after the model's own, which predict further tokens.
+    pub gguf_draft_layers: bool,
+    /// How the names of tensors start that are not its decoder's, after any `model.`.
+    pub other_parts: &'static [&'static str],
+    /// Whether a tensor in safetensors holds a norm's weight less one.
+    pub is_less_one: fn(&str) -> bool,
+    pub mlx_layout: Option<MlxLayout>,
+    pub pooling: fn(&Checkpoint) -> Result<Option<Pooling>>,
+}
+
+impl Exceptions {
+    pub const NONE: Self = Self {
+        gguf_globals: &[],
+        gguf_in_layer: &[],
+        gguf_token: None,
+        gguf_draft_layers: false,
+        other_parts: &[],
+        is_less_one: |_| false,
+        mlx_layout: None,
+        pooling: Checkpoint::pooling,
+    };
+}
+
+impl Architecture {
+    pub fn name(&self) -> &'static str {
+        self.model_types[0]
+    }
+}
+
+/// An architecture's settings, and the layers that they describe.
+pub trait Model: Any + Debug + Send + Sync {
+    fn config(&self) -> &TextConfig;
+
+    /// Refuses the settings beyond [`Model::config`] that are damaged or cannot run. `file` is for errors.
+    fn check(&self, file: &str) -> Result<()>;
+
+    /// Records the layers, from the tokens' embeddings to the output rows before the final norm.
+    fn record(&self, g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor>;
+
+    /// What the embeddings of text are multiplied by.
+    fn embedding_scale(&self) -> f32 {
+        1.0
+    }
+
+    /// See [`MediaInputs::stand_in`].
+    fn media_stand_in(&self) -> Option<u32> {
+        None
+    }
+
+    /// Records what follows the output head.
+    fn adjust_logits(&self, _g: &mut Builder, logits: Tensor) -> Result<Tensor> {
+        Ok(logits)
+    }
+}
+
+/// A language model's settings. Having one means that they are all supported.
+#[derive(Debug)]
+pub struct LanguageModel {
+    pub architecture: &'static Architecture,
+    pub config: TextConfig,
+    /// A model with towers may have another architecture's decoder.
+    decoder: &'static Architecture,
+    model: Box<dyn Model>,
+}
+
+impl LanguageModel {
+    /// Reads a checkpoint's settings. An error says why the model cannot run.
+    pub fn read(checkpoint: &Checkpoint) -> Result<Self> {
+        if let Some(gguf) = checkpoint.gguf() {
+            gguf.modelfile().map_or(Ok(()), Modelfile::check)?;
+            return Self::from_gguf(gguf.metadata(), &Vec::from_iter(gguf.tensors()));
+        }
+        let mut model =
+            Self::from_json(&checkpoint.name_of(CONFIG), checkpoint.json().unwrap_or(&Value::Null))?;
+        // Such a model's config is that of the one it was tuned from, whose head may have been its own.
+        model.config.tied_embeddings |= only_embeds(checkpoint);
+        Ok(model)
+    }
+
+    /// The same from a `config.json` alone. `file` is for errors.
+    pub fn from_json(file: &str, json: &Value) -> Result<Self> {
+        let whole = Fields::new(file, json)?;
+        let architecture = registry::by_json(whole)?;
+        let inner = whole.object("text_config")?.filter(|_| architecture.has_towers);
+        let named = inner.filter(|inner| inner.value("model_type").is_some());
+        let decoder = named.map_or(Ok(architecture), registry::by_json)?;
+        let json = JsonConfig::new(whole, inner, decoder.rope_order.safetensors)?;
+        Self::checked(file, architecture, decoder, (decoder.from_json)(&json)?)
+    }
+
+    /// The same from the header of a GGUF, the first if it is split.
+    pub fn from_gguf_header(header: &Header) -> Result<Self> {
+        Self::from_gguf(&header.metadata, &Vec::from_iter(&header.tensors))
+    }
+
+    fn from_gguf(metadata: &Metadata, tensors: &[&TensorEntry]) -> Result<Self> {
+        let architecture = registry::by_gguf(metadata)?;
+        let gguf = GgufConfig::new(metadata, tensors, architecture.rope_order.gguf)?;
+        let model = (architecture.from_gguf)(&gguf)?;
+        gguf.refuse_unread_keys(model.config())?;
+        let naming = GgufNaming { exceptions: &architecture.exceptions, layers: model.config().layers };
+        let names = tensors.iter().map(|tensor| tensor.name.as_str());
+        unused_tensors(
+            gguf.file(),
+            names.filter(|name| !naming.is_known(name) && !naming.is_redundant(name)),
+        )?;
+        Self::checked(gguf.file(), architecture, architecture, model)
+    }
+
+    fn checked(
+        file: &str,
+        architecture: &'static Architecture,
+        decoder: &'static Architecture,
+        model: Box<dyn Model>,
+    ) -> Result<Self> {
+        model.config().check(file)?;
+        model.check(file)?;
+        Ok(Self { architecture, config: *model.config(), decoder, model })
+    }
+
+    /// The architecture's own settings, if they are of this type.
+    pub fn settings<T: Model>(&self) -> Option<&T> {
+        (&*self.model as &dyn Any).downcast_ref()
+    }
+
+    /// The decoder's root scope. Its names are those of transformers without the leading `model.`, whatever the
+    /// format: `layers.0.self_attn.q_proj.weight`.
+    pub fn weights<'a>(&self, checkpoint: &'a Checkpoint) -> Weights<'a> {
+        let exceptions = &self.architecture.exceptions;
+        match checkpoint.gguf() {
+            Some(_) => checkpoint.weights(GgufNaming { exceptions, layers: self.config.layers }),
+            None => checkpoint.weights(FolderNaming {
+                prefix: FolderNaming::prefix(checkpoint.tensors()),
+                other_parts: exceptions.other_parts,
+                is_less_one: self.decoder.exceptions.is_less_one,
+            }),
+        }
+    }
+
+    /// Whether its decoder was trained to take rows from towers. Those of a GGUF may be in another file.
+    fn takes_media(&self, checkpoint: &Checkpoint) -> bool {
+        let names_towers =
+            |json: &Value| ["vision_config", "audio_config"].iter().any(|key| json[key].is_object());
+        checkpoint.json().map_or(self.architecture.has_towers, names_towers)
+    }
+}
+
+/// The pooling that a model's files ask for, or why it cannot be done.
+pub fn pooling(checkpoint: &Checkpoint) -> Result<Option<Pooling>> {
+    match registry::architecture_of(checkpoint) {
+        Ok(architecture) => (architecture.exceptions.pooling)(checkpoint),
+        Err(_) => checkpoint.pooling(),
+    }
+}
+
+/// Whether it is an embedding model without an output head, whose logits therefore mean nothing.
+pub fn only_embeds(checkpoint: &Checkpoint) -> bool {
+    !has_head(checkpoint) && !matches!(pooling(checkpoint), Ok(None))
+}
+
+pub(crate) fn has_head(checkpoint: &Checkpoint) -> bool {
+    ["lm_head.weight", "output.weight"].iter().any(|name| checkpoint.tensors().contains(name))
+}
+
+/// A language model, from a step's tokens to the next ones.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct TextGraph {
+    /// It has a layer for each of the model's, the embedding being part of the first, and a last one
+    /// for the output head.
+    pub graph: Graph,
+    /// An output of `[outputs, vocabulary]`.
+    pub logits: Tensor,
+    /// An output with a [`pewter_graph::Sampled`] for each row of `logits`.
+    pub sampled: Tensor,
+    /// An output of `[outputs, width]`: the residual stream before the final norm.
+    pub hidden: Tensor,
+    /// Only a model that takes pictures or sound has these.
+    pub media_embeddings: Option<MediaInputs>,
+    pub config: TextConfig,
+    /// The context that the model's files ask for.
+    pub preferred_context: Option<usize>,
+}
+
+/// The inputs through which a tower's rows take the place of embeddings. The first layer gets
+/// `rows + embeddings * factors`.
+#[derive(Debug, Clone, Copy)]
+pub struct MediaInputs {
+    /// `[tokens, width]`.
+    pub rows: Tensor,
+    pub width: usize,
+    /// `[tokens, 1]`, and what it holds for a token of text.
+    pub factors: Tensor,
+    pub factor: f32,
+    /// The token that a step must have in such a place, if it matters.
+    pub stand_in: Option<u32>,
+}
+
+/// Records the checkpoint's model. Matrices stay in their files unless they are quantised at load.
+pub fn build(checkpoint: &Checkpoint) -> Result<TextGraph> {
+    let read = LanguageModel::read(checkpoint)?;
+    let (model, config, weights) = (&*read.model, read.config, read.weights(checkpoint));
+    let mut builder = Builder::new();
+    let (g, table_dims) = (&mut builder, [config.vocabulary, config.width]);
+    let table = g.weight(weights.get("embed_tokens.weight", &table_dims)?);
+    let (x, media_embeddings) = embed(g, model, table, read.takes_media(checkpoint))?;
+    let hidden = model.record(g, &weights, x)?;
+
+    let normed = rms_norm(g, &weights.scope("norm"), hidden, config.norm_eps)?;
+    // A fine-tune may have trained its head apart while its config still says that it is tied.
+    let tied = config.tied_embeddings && !weights.differs("lm_head.weight", "embed_tokens.weight")?;
+    let head = if tied { table } else { g.weight(weights.get("lm_head.weight", &table_dims)?) };
+    let logits = g.linear(normed, head, None)?;
+    let logits = model.adjust_logits(g, logits)?;
+    weights.finish()?;
+    let sampled = g.sample(logits)?;
+    let (logits, sampled, hidden) = (g.output(logits)?, g.output(sampled)?, g.output(hidden)?);
+    let preferred_context = checkpoint.preferred_context()?;
+    Ok(TextGraph {
+        graph: builder.finish(),
+        logits,
+        sampled,
+        hidden,
+        media_embeddings,
+        config,
+        preferred_context,
+    })
+}
+
+/// The weight and the epsilon of the norm that [`TextGraph::hidden`] has yet to go through.
+pub fn final_norm(checkpoint: &Checkpoint) -> Result<(Weight, f32)> {
+    let model = LanguageModel::read(checkpoint)?;
+    Ok((model.weights(checkpoint).get("norm.weight", &[model.config.width])?, model.config.norm_eps))
+}
+
+fn embed(
+    g: &mut Builder,
+    model: &dyn Model,
+    table: Tensor,
+    takes_media: bool,
+) -> Result<(Tensor, Option<MediaInputs>)> {
+    let (x, width, factor) = (g.embed(table)?, model.config().width, model.embedding_scale());
+    if !takes_media {
+        return Ok((if factor == 1.0 { x } else { g.map(Function::Scale(factor), &[x])? }, None));
+    }
+    let [rows, factors] = [width, 1].map(|columns| g.input(Shape::new(Rows::Tokens, &[columns])));
+    let inputs = MediaInputs { rows, width, factors, factor, stand_in: model.media_stand_in() };
+    Ok((g.map(Function::AddProduct, &[rows, x, factors])?, Some(inputs)))
+}

@@ -1,0 +1,117 @@
+//! Language models name tensors as transformers does, without its leading `model.`; this finds them in a file.
+
+use pewter_formats::{Naming, Tensors};
+
+use crate::Exceptions;
+
+/// Names in a model and in a GGUF.
+pub type NameTable = &'static [(&'static str, &'static str)];
+
+const GLOBALS: NameTable = &[
+    ("embed_tokens", "token_embd"),
+    ("norm", "output_norm"),
+    ("lm_head", "output"),
+    // Only GGUF has it: what each RoPE frequency is divided by.
+    ("rope_divisors", "rope_freqs"),
+];
+
+/// Under `layers.N` in a model and under `blk.N` in a GGUF.
+const IN_LAYER: NameTable = &[
+    ("input_layernorm", "attn_norm"),
+    ("self_attn.q_proj", "attn_q"),
+    ("self_attn.k_proj", "attn_k"),
+    ("self_attn.v_proj", "attn_v"),
+    ("self_attn.q_norm", "attn_q_norm"),
+    ("self_attn.k_norm", "attn_k_norm"),
+    ("self_attn.o_proj", "attn_output"),
+    ("post_attention_layernorm", "ffn_norm"),
+    ("mlp.gate_proj", "ffn_gate"),
+    ("mlp.up_proj", "ffn_up"),
+    ("mlp.down_proj", "ffn_down"),
+];
+
+/// What comes before a decoder's tensors in a folder: alone, or beside towers.
+const PREFIXES: [&str; 4] = ["model.", "", "model.language_model.", "model.text_model."];
+
+pub struct FolderNaming {
+    /// It comes before everything but the output head.
+    pub prefix: &'static str,
+    pub other_parts: &'static [&'static str],
+    pub is_less_one: fn(&str) -> bool,
+}
+
+impl FolderNaming {
+    pub fn prefix(tensors: &Tensors) -> &'static str {
+        let has_table = |prefix: &&str| tensors.contains(&format!("{prefix}embed_tokens.weight"));
+        PREFIXES.into_iter().find(has_table).unwrap_or(PREFIXES[0])
+    }
+}
+
+impl Naming for FolderNaming {
+    fn name_in_file(&self, name: &str) -> String {
+        format!("{}{name}", if name.starts_with("lm_head.") { "" } else { self.prefix })
+    }
+
+    fn is_redundant(&self, name: &str) -> bool {
+        name.ends_with(".rotary_emb.inv_freq") || is_in(self.other_parts, name)
+    }
+
+    fn is_less_one(&self, name: &str) -> bool {
+        (self.is_less_one)(name)
+    }
+}
+
+pub struct GgufNaming {
+    pub exceptions: &'static Exceptions,
+    pub layers: usize,
+}
+
+impl GgufNaming {
+    /// Whether a model of this architecture could ask for the tensor.
+    pub fn is_known(&self, name: &str) -> bool {
+        let (in_layer, name) = split_layer(name, "blk.").map_or((false, name), |(_, name)| (true, name));
+        self.names(in_layer).any(|(_, known)| part_of(name, known).is_some())
+    }
+
+    /// The architecture's own, and the usual ones that those do not replace.
+    fn names(&self, in_layer: bool) -> impl Iterator<Item = &(&'static str, &'static str)> {
+        let Exceptions { gguf_globals, gguf_in_layer, .. } = *self.exceptions;
+        let (own, usual) = if in_layer { (gguf_in_layer, IN_LAYER) } else { (gguf_globals, GLOBALS) };
+        own.iter().chain(usual.iter().filter(move |(name, _)| own.iter().all(|(other, _)| other != name)))
+    }
+}
+
+impl Naming for GgufNaming {
+    fn name_in_file(&self, name: &str) -> String {
+        let translate = |in_layer: bool, name: &str| {
+            self.names(in_layer).find_map(|(known, short)| Some(format!("{short}{}", part_of(name, known)?)))
+        };
+        let translated = match split_layer(name, "layers.") {
+            Some((layer, name)) => translate(true, name).map(|name| format!("blk.{layer}.{name}")),
+            None => translate(false, name),
+        };
+        translated.unwrap_or_else(|| name.to_owned())
+    }
+
+    fn is_redundant(&self, name: &str) -> bool {
+        let layer = split_layer(name, "blk.").and_then(|(layer, _)| layer.parse().ok());
+        let is_draft = self.exceptions.gguf_draft_layers && layer.is_some_and(|at: usize| at >= self.layers);
+        // Early converters copied `rotary_emb.inv_freq`.
+        let is_rope_table = name.trim_end_matches(".weight").ends_with(".attn_rot_embd");
+        is_draft || is_rope_table || is_in(self.exceptions.other_parts, name)
+    }
+}
+
+fn is_in(parts: &[&str], name: &str) -> bool {
+    let name = name.strip_prefix("model.").unwrap_or(name);
+    parts.iter().any(|part| name.starts_with(part))
+}
+
+/// What follows `module` in the name of one of its tensors.
+fn part_of<'a>(name: &'a str, module: &str) -> Option<&'a str> {
+    name.strip_prefix(module).filter(|part| ["", ".weight", ".bias"].contains(part))
+}
+
+fn split_layer<'a>(name: &'a str, prefix: &str) -> Option<(&'a str, &'a str)> {
+    name.strip_prefix(prefix)?.split_once('.')
+}

@@ -1,0 +1,171 @@
+//! Rotary position embedding: its settings, and its frequencies under each way of stretching the context.
+
+use std::f64::consts::TAU;
+
+use pewter_formats::Weights;
+use pewter_formats::settings::{check_above, check_size, unsupported};
+use pewter_graph::{Rope, RopePairs};
+
+use super::TextConfig;
+use crate::{Error, Result};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct RopeConfig {
+    pub theta: f64,
+    /// How many elements of each head rotate.
+    pub dims: usize,
+    /// Follows the order in which the file keeps the rows of the q and k projections.
+    pub pairs: RopePairs,
+    pub scaling: RopeScaling,
+    /// Multiplies q and k as they rotate.
+    pub attention_factor: f64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum RopeScaling {
+    None,
+    Linear {
+        factor: f64,
+    },
+    /// Only this share of the pairs turns: the fastest.
+    Proportional {
+        share: f64,
+    },
+    Llama3 {
+        factor: f64,
+        original_context: f64,
+        low_freq_factor: f64,
+        high_freq_factor: f64,
+    },
+    Yarn {
+        factor: f64,
+        original_context: f64,
+        beta_fast: f64,
+        beta_slow: f64,
+        truncate: bool,
+    },
+}
+
+pub(super) const YARN_BETA_FAST: f64 = 32.0;
+pub(super) const YARN_BETA_SLOW: f64 = 1.0;
+/// The base that llama.cpp takes where a GGUF states none.
+pub const ROPE_THETA: f64 = 10_000.0;
+
+/// The attention factor that the YaRN paper fits to a scaling factor.
+pub(super) fn yarn_attention_factor(factor: f64, mscale: f64) -> f64 {
+    if factor <= 1.0 { 1.0 } else { 1.0 + 0.1 * mscale * factor.ln() }
+}
+
+pub fn unsupported_rope(file: &str, kind: &str) -> Error {
+    unsupported(
+        file,
+        format!("RoPE scaling of the kind {kind:?}"),
+        "with default, linear, llama3 or yarn RoPE",
+    )
+}
+
+impl RopeConfig {
+    pub fn rope(&self) -> Rope {
+        let frequencies = (0..self.dims / 2).map(|pair| frequency(self, pair) as f32).collect();
+        Rope { frequencies, pairs: self.pairs, scale: self.attention_factor as f32, axes: None }
+    }
+
+    /// The same, for a checkpoint that may store its scaling as a table.
+    pub fn load(&self, weights: &Weights) -> Result<Rope> {
+        let rope = self.rope();
+        let mut frequencies = rope.frequencies.to_vec();
+        if let Some(divisors) = weights.get_optional("rope_divisors.weight", &[frequencies.len()])? {
+            for (frequency, divisor) in frequencies.iter_mut().zip(divisors.to_f32()?) {
+                if !(divisor.is_normal() && divisor > 0.0) {
+                    let name = divisors.name();
+                    return Err(Error::Invalid(format!(
+                        "tensor {name} holds {divisor}; convert the model again"
+                    )));
+                }
+                *frequency /= divisor;
+            }
+        }
+        Ok(Rope { frequencies: frequencies.into(), ..rope })
+    }
+
+    /// Model cards have users add YaRN to a config and leave its context length as it is.
+    pub(super) fn extend_context(&self, config: &mut TextConfig) {
+        if let RopeScaling::Yarn { factor, original_context, .. } = self.scaling {
+            config.context = config.context.max((factor * original_context) as u32 as usize);
+        }
+    }
+
+    /// Checks it together with the size of its heads.
+    pub fn check(&self, file: &str, head_dim: usize) -> Result<()> {
+        if !head_dim.is_multiple_of(8) {
+            return Err(unsupported(
+                file,
+                format!("heads of {head_dim}"),
+                "whose head size is a multiple of 8",
+            ));
+        }
+        if !check_size(file, "number of rotated dimensions", self.dims, head_dim)?.is_multiple_of(2) {
+            return Err(Error::damaged(file, "it rotates an odd number of dimensions"));
+        }
+        self.lower_bounds().into_iter().try_for_each(|setting| check_above(file, setting))
+    }
+
+    /// Each setting with its value and what that must exceed.
+    fn lower_bounds(&self) -> Vec<(&'static str, f64, f64)> {
+        let mut bounds =
+            vec![("RoPE base", self.theta, 1.0), ("attention factor", self.attention_factor, 0.0)];
+        match self.scaling {
+            RopeScaling::None => {}
+            RopeScaling::Linear { factor } => bounds.push(("RoPE factor", factor, 0.0)),
+            RopeScaling::Proportional { share } => bounds.push(("partial_rotary_factor", share, 0.0)),
+            RopeScaling::Llama3 { factor, original_context, low_freq_factor, high_freq_factor } => {
+                bounds.extend([
+                    ("RoPE factor", factor, 0.0),
+                    ("original context length", original_context, 0.0),
+                    ("low_freq_factor", low_freq_factor, 0.0),
+                    ("high_freq_factor", high_freq_factor, low_freq_factor),
+                ]);
+            }
+            RopeScaling::Yarn { factor, original_context, beta_fast, beta_slow, .. } => bounds.extend([
+                ("RoPE factor", factor, 0.0),
+                ("original context length", original_context, 0.0),
+                ("beta_fast", beta_fast, 0.0),
+                ("beta_slow", beta_slow, 0.0),
+            ]),
+        }
+        bounds
+    }
+}
+
+/// Each scaling slows a pair down by up to its `factor`; they differ in which pairs and by how much.
+fn frequency(config: &RopeConfig, pair: usize) -> f64 {
+    let (pair, dims) = (pair as f64, config.dims as f64);
+    let plain = config.theta.powf(-2.0 * pair / dims);
+    let (factor, slowed_share) = match config.scaling {
+        RopeScaling::None => return plain,
+        RopeScaling::Proportional { share } => {
+            return if pair < (share * dims / 2.0).floor() { plain } else { 0.0 };
+        }
+        RopeScaling::Linear { factor } => (factor, 1.0),
+        RopeScaling::Llama3 { factor, original_context, low_freq_factor, high_freq_factor } => {
+            let turns = original_context * plain / TAU;
+            (factor, 1.0 - ramp(turns, low_freq_factor, high_freq_factor))
+        }
+        RopeScaling::Yarn { factor, original_context, beta_fast, beta_slow, truncate } => {
+            let pair_that_turns =
+                |turns: f64| dims / 2.0 * (original_context / (turns * TAU)).log(config.theta);
+            let (mut first, mut last) = (pair_that_turns(beta_fast), pair_that_turns(beta_slow));
+            if truncate {
+                (first, last) = (first.floor(), last.ceil());
+            }
+            (factor, ramp(pair, first.max(0.0), last.min(dims - 1.0)))
+        }
+    };
+    plain * (1.0 - slowed_share + slowed_share / factor)
+}
+
+/// 0 up to `start`, 1 from `end`, and linear between them.
+fn ramp(x: f64, start: f64, end: f64) -> f64 {
+    let span = if start == end { 0.001 } else { end - start };
+    ((x - start) / span).clamp(0.0, 1.0)
+}

@@ -1,0 +1,89 @@
+//! Every architecture that Pewter runs, and which of them a model's files hold.
+
+use std::path::Path;
+
+use pewter_formats::gguf::{Metadata, Strings};
+use pewter_formats::{CONFIG, Checkpoint, Fields};
+
+use crate::image::files;
+use crate::{Architecture, Error, Result};
+
+/// Declares each file of `text/` as a module, and lists its `ARCHITECTURE`.
+macro_rules! language_models {
+    ($($file:ident,)*) => {
+        /// One file for each architecture of language model.
+        #[path = "text"]
+        pub mod text {
+            $(pub mod $file;)*
+        }
+
+        pub const LANGUAGE_MODELS: &[&Architecture] = &[$(&text::$file::ARCHITECTURE),*];
+    };
+}
+
+language_models! {
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    gemma4,
+    idefics3,
+}
+
+/// Opens the files of a model of language or speech, supported or not. A model of images is refused.
+pub fn open(path: &Path) -> Result<Checkpoint> {
+    let opened = Checkpoint::open(path);
+    let kind = match &opened {
+        Ok(checkpoint) => files::Content::of(checkpoint.tensors().entries()).kind(),
+        Err(_) => files::kind_of(path).ok().flatten(),
+    };
+    let mut checkpoint = kind.map_or(opened, |kind| Err(kind.misused(path)))?;
+    if let Ok(Architecture { exceptions, .. }) = architecture_of(&checkpoint)
+        && let Some(layout) = &exceptions.mlx_layout
+    {
+        checkpoint.undo_mlx_layout(layout)?;
+    }
+    Ok(checkpoint)
+}
+
+/// The architecture of a language model, whether or not its settings are supported.
+pub fn architecture_of(checkpoint: &Checkpoint) -> Result<&'static Architecture> {
+    match checkpoint.gguf() {
+        Some(gguf) => by_gguf(gguf.metadata()),
+        None => by_model_type(&checkpoint.name_of(CONFIG), &checkpoint.architecture()?),
+    }
+}
+
+pub(crate) fn by_json(config: Fields) -> Result<&'static Architecture> {
+    by_model_type(config.file(), config.require("model_type")?)
+}
+
+fn by_model_type(file: &str, name: &str) -> Result<&'static Architecture> {
+    let found = LANGUAGE_MODELS.iter().find(|architecture| architecture.model_types.contains(&name));
+    found.copied().ok_or_else(|| unknown(file, name))
+}
+
+pub(crate) fn by_gguf(metadata: &Metadata) -> Result<&'static Architecture> {
+    let (file, name) = (metadata.file(), metadata.require("general.architecture")?);
+    if name == "clip" {
+        return Err(Error::Invalid(format!(
+            "{file} holds only a model's towers; name the model's own file, and this one with --mmproj"
+        )));
+    }
+    let tokens = metadata.get::<&Strings>("tokenizer.ggml.tokens").ok().flatten();
+    let has_token = |token: &str| tokens.is_some_and(|tokens| tokens.iter().any(|other| other == token));
+    let named =
+        LANGUAGE_MODELS.iter().copied().filter(|architecture| architecture.gguf_names.contains(&name));
+    let fitting = named.filter(|architecture| architecture.exceptions.gguf_token.is_none_or(has_token));
+    fitting
+        .max_by_key(|architecture| architecture.exceptions.gguf_token.is_some())
+        .ok_or_else(|| unknown(file, name))
+}
+
+fn unknown(file: &str, name: &str) -> Error {
+    Error::Unsupported(format!(
+        "{file} has the architecture {name:?}, which is not supported; use a model of one of {}",
+        Vec::from_iter(LANGUAGE_MODELS.iter().map(|architecture| architecture.name())).join(", ")
+    ))
+}

@@ -1,0 +1,368 @@
+//! Gemma 4 E2B and E4B: sliding and full attention, a norm after each block as well as before, an embedding
+//! for each layer, and last layers that read the keys and values of earlier ones.
+//!
+//! Nothing later depends on those last layers, so they run only for the output rows.
+
+use std::collections::{BTreeMap, HashMap};
+use std::f32::consts::FRAC_1_SQRT_2;
+
+use pewter_formats::settings::{MAX_HEAD_DIM, MAX_SIZE, check_size, unsupported};
+use pewter_formats::{MlxLayout, Weights};
+use pewter_graph::{Activation, Builder, Function, Norm, Rope, RopePairs, StateId, Tensor, Weight};
+use serde_json::Value;
+
+use crate::nn::{
+    Biases, Defaults, GgufConfig, JsonConfig, ROPE_THETA, RopeConfig, RopeScaling, TextConfig, all_but_every,
+    check_windows, gated_mlp, linear, rms_norm, stack, unsupported_rope,
+};
+use crate::{Architecture, Error, Exceptions, Model, Result, RopeOrder};
+
+pub const ARCHITECTURE: Architecture = Architecture {
+    model_types: &["gemma4", "gemma4_text"],
+    gguf_names: &["gemma4"],
+    rope_order: RopeOrder { safetensors: RopePairs::Halves, gguf: RopePairs::Halves },
+    from_json,
+    from_gguf,
+    has_towers: true,
+    exceptions: Exceptions {
+        gguf_globals: &[
+            ("embed_tokens_per_layer", "per_layer_token_embd"),
+            ("per_layer_model_projection", "per_layer_model_proj"),
+            ("per_layer_projection_norm", "per_layer_proj_norm"),
+        ],
+        gguf_in_layer: &[
+            ("post_attention_layernorm", "post_attention_norm"),
+            ("pre_feedforward_layernorm", "ffn_norm"),
+            ("post_feedforward_layernorm", "post_ffw_norm"),
+            ("per_layer_input_gate", "inp_gate"),
+            ("per_layer_projection", "proj"),
+            ("post_per_layer_input_norm", "post_norm"),
+            ("layer_scalar", "layer_output_scale.weight"),
+        ],
+        // The towers, as transformers and Ollama name them.
+        other_parts: &["vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.", "v.", "a.", "mm."],
+        mlx_layout: Some(MlxLayout {
+            mark: "language_model.model.embed_tokens.weight",
+            prefixes: &[MlxLayout::HEAD, MlxLayout::DECODER, ("", "model.")],
+            plus_one: &[],
+        }),
+        ..Exceptions::NONE
+    },
+};
+
+const DEFAULTS: Defaults = Defaults {
+    heads: 8,
+    head_dim: Some(256),
+    context: 131_072,
+    norm_eps: 1e-6,
+    rope_theta: 1e4,
+    tied_embeddings: true,
+};
+const FULL_INTERVAL: usize = 6;
+const FULL_THETA: f64 = 1e6;
+const SMALL_MODELS: &str = "such as Gemma 4 E2B or E4B";
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Gemma4 {
+    /// Its head size is that of the sliding layers.
+    pub config: TextConfig,
+    pub windows: Vec<Option<usize>>,
+    pub biases: Biases,
+    pub sliding_rope: RopeConfig,
+    /// The head size and the RoPE of the layers without a window.
+    pub full_head_dim: usize,
+    pub full_rope: RopeConfig,
+    /// The leading layers, which make keys and values. Each later one reads those of the last of its kind.
+    pub caching_layers: usize,
+    /// The width of a token's embedding for each layer, or 0.
+    pub per_layer_width: usize,
+    pub ffn_widths: Vec<usize>,
+    pub logit_cap: Option<f32>,
+    /// The token whose per-layer embeddings go with a picture's or a sound's rows.
+    pub pad_token: u32,
+}
+
+fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
+    json.expect_activation("hidden_activation", &["gelu_pytorch_tanh"])?;
+    let config = json.text_config(&DEFAULTS)?;
+    let (file, count) = (json.file(), config.layers);
+    for (key, what) in [("enable_moe_block", "experts"), ("attention_k_eq_v", "keys that are also values")] {
+        if json.flag(key)? {
+            return Err(unsupported(file, what, SMALL_MODELS));
+        }
+    }
+    if json.get_or("vocab_size_per_layer_input", config.vocabulary)? != config.vocabulary {
+        return Err(unsupported(file, "per-layer embeddings for some tokens only", SMALL_MODELS));
+    }
+    let window = json.get_or("sliding_window", 512)?;
+    let listed = json.layers_of_kind("sliding_attention", count)?;
+    let mut slides = listed.unwrap_or_else(|| all_but_every(FULL_INTERVAL, count));
+    // transformers has it so, whatever the config says.
+    slides[count - 1] = false;
+
+    let caching_layers = count.saturating_sub(json.get_or("num_kv_shared_layers", 0)?);
+    let doubles = json.flag("use_double_wide_mlp")?;
+    let ffn_width =
+        |index| config.ffn_width.saturating_mul(if doubles && index >= caching_layers { 2 } else { 1 });
+    let full_head_dim = full_head_dim(json, &slides, config.head_dim)?;
+    Ok(Box::new(Gemma4 {
+        config,
+        windows: slides.iter().map(|slides| slides.then_some(window)).collect(),
+        biases: Biases { mlp: false, ..json.biases()? },
+        sliding_rope: rope(json, "sliding_attention", config.head_dim, (DEFAULTS.rope_theta, 1.0))?,
+        full_head_dim,
+        full_rope: rope(json, "full_attention", full_head_dim, (FULL_THETA, 0.25))?,
+        caching_layers,
+        per_layer_width: json.get_or("hidden_size_per_layer_input", 256)?,
+        ffn_widths: (0..count).map(ffn_width).collect(),
+        logit_cap: json.get("final_logit_softcapping")?,
+        pad_token: json.get_or("pad_token_id", 0)?,
+    }))
+}
+
+/// It is published as one key, and transformers saves it for each layer.
+fn full_head_dim(json: &JsonConfig, slides: &[bool], usual: usize) -> Result<usize> {
+    let Some(layers) = json.get::<BTreeMap<&str, BTreeMap<&str, Value>>>("per_layer_config")? else {
+        return Ok(json.get("global_head_dim")?.unwrap_or(512));
+    };
+    let other =
+        || unsupported(json.file(), "this per_layer_config", "whose full layers differ only in head_dim");
+    let mut sizes = vec![usual; slides.len()];
+    for (index, settings) in layers {
+        let size = index.parse().ok().and_then(|index: usize| sizes.get_mut(index)).ok_or_else(other)?;
+        for (key, value) in settings.into_iter().filter(|(key, value)| json.value(key) != Some(value)) {
+            *size = value.as_u64().filter(|_| key == "head_dim").ok_or_else(other)? as usize;
+        }
+    }
+    let full = sizes[slides.len() - 1];
+    let agrees = sizes.iter().zip(slides).all(|(&size, &slides)| size == if slides { usual } else { full });
+    agrees.then_some(full).ok_or_else(other)
+}
+
+/// The RoPE of a `kind` of layer, given its usual base and share of turning pairs.
+fn rope(
+    json: &JsonConfig,
+    kind: &str,
+    dims: usize,
+    (mut theta, mut share): (f64, f64),
+) -> Result<RopeConfig> {
+    if let Some(settings) = json.object("rope_parameters")?.map(|all| all.object(kind)).transpose()?.flatten()
+    {
+        theta = settings.get("rope_theta")?.unwrap_or(theta);
+        share = settings.get("partial_rotary_factor")?.unwrap_or(1.0);
+        match settings.get("rope_type")?.unwrap_or("default") {
+            "default" if share == 1.0 => {}
+            "proportional" if settings.get("factor")?.is_none_or(|factor: f64| factor == 1.0) => {}
+            other => return Err(unsupported_rope(json.file(), other)),
+        }
+    }
+    Ok(RopeConfig { scaling: RopeScaling::Proportional { share }, ..plain_rope(theta, dims, json.pairs) })
+}
+
+fn plain_rope(theta: f64, dims: usize, pairs: RopePairs) -> RopeConfig {
+    RopeConfig { theta, dims, pairs, scaling: RopeScaling::None, attention_factor: 1.0 }
+}
+
+fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
+    gguf.expect_activation(&["gelu_pytorch_tanh", "gelu", "geglu"])?;
+    gguf.expect_attention_scale(1.0)?;
+    // The file's plain keys are those of the layers without a window.
+    let mut full = gguf.text_config(&["feed_forward_length"])?;
+    let (full_rope, count) = (gguf.rope(&mut full)?, full.layers);
+    let head_dim = gguf.require("attention.key_length_swa")?;
+    let dims = gguf.get_or("rope.dimension_count_swa", head_dim)?;
+    Ok(Box::new(Gemma4 {
+        config: TextConfig { head_dim, ..full },
+        windows: gguf.windows(count)?,
+        biases: gguf.biases(),
+        sliding_rope: plain_rope(gguf.get_or("rope.freq_base_swa", ROPE_THETA)?, dims, gguf.pairs),
+        full_head_dim: full.head_dim,
+        full_rope,
+        caching_layers: count.saturating_sub(gguf.get_or("attention.shared_kv_layers", 0)?),
+        per_layer_width: gguf.get_or("embedding_length_per_layer_input", 0)?,
+        ffn_widths: gguf.each_layer("feed_forward_length", count)?,
+        logit_cap: gguf.nonzero("final_logit_softcapping")?,
+        pad_token: gguf.metadata.get("tokenizer.ggml.padding_token_id")?.unwrap_or(0),
+    }))
+}
+
+/// What the layers with one window share.
+struct Kind {
+    head_dim: usize,
+    rope: Rope,
+    window: Option<usize>,
+    /// The latest one's cache.
+    state: Option<StateId>,
+}
+
+impl Model for Gemma4 {
+    fn config(&self) -> &TextConfig {
+        &self.config
+    }
+
+    fn check(&self, file: &str) -> Result<()> {
+        check_windows(file, &self.windows)?;
+        self.sliding_rope.check(file, self.config.head_dim)?;
+        self.full_rope.check(file, check_size(file, "head size", self.full_head_dim, MAX_HEAD_DIM)?)?;
+        for &width in &self.ffn_widths {
+            check_size(file, "feed-forward width", width, MAX_SIZE)?;
+        }
+        if self.per_layer_width > MAX_SIZE || !self.per_layer_width.is_multiple_of(32) {
+            let what = format!("per-layer embeddings of {}", self.per_layer_width);
+            return Err(unsupported(file, what, "in which they are a multiple of 32"));
+        }
+        let (caching, reading) = self.windows.split_at(self.caching_layers);
+        if !reading.iter().all(|layer| caching.contains(layer)) {
+            return Err(Error::damaged(file, "a layer shares keys and values with no layer of its kind"));
+        }
+        if let Some(cap) = self.logit_cap.filter(|&cap| !(cap.is_normal() && cap > 0.0)) {
+            return Err(Error::damaged(file, format!("its logit cap is {cap}, not a number above 0")));
+        }
+        if self.pad_token as usize >= self.config.vocabulary {
+            return Err(Error::damaged(
+                file,
+                format!("its pad token {} is outside its vocabulary", self.pad_token),
+            ));
+        }
+        Ok(())
+    }
+
+    fn record(&self, g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor> {
+        let TextConfig { width, norm_eps: eps, .. } = self.config;
+        if !matches!(self.full_rope.scaling, RopeScaling::Proportional { .. }) {
+            // A GGUF has only this table to say which pairs turn.
+            weights.get("rope_divisors.weight", &[self.full_rope.dims / 2])?;
+        }
+        let (full_rope, mut kinds) = (self.full_rope.load(weights)?, HashMap::new());
+        let mut per_layer =
+            (self.per_layer_width > 0).then(|| self.per_layer_inputs(g, weights, x)).transpose()?;
+        stack(g, &self.config, weights, x, |g, weights, index, mut x| {
+            let window = self.windows[index];
+            let kind = kinds.entry(window).or_insert_with(|| match window {
+                Some(_) => Kind {
+                    head_dim: self.config.head_dim,
+                    rope: self.sliding_rope.rope(),
+                    window,
+                    state: None,
+                },
+                None => {
+                    Kind { head_dim: self.full_head_dim, rope: full_rope.clone(), window: None, state: None }
+                }
+            });
+            let normed = rms_norm(g, &weights.scope("input_layernorm"), x, eps)?;
+            let mut attended =
+                self.attention(g, &weights.scope("self_attn"), kind, index < self.caching_layers, normed)?;
+            if index + 1 == self.caching_layers {
+                (attended, x) = (g.select_outputs(attended)?, g.select_outputs(x)?);
+                per_layer = per_layer.map(|all| g.select_outputs(all)).transpose()?;
+            }
+            let update =
+                linear(g, &weights.scope("self_attn.o_proj"), attended, width, self.biases.attention_output)?;
+            x = add_normed(g, &weights.scope("post_attention_layernorm"), x, update, eps)?;
+
+            let normed = rms_norm(g, &weights.scope("pre_feedforward_layernorm"), x, eps)?;
+            let update = gated_mlp(
+                g,
+                &weights.scope("mlp"),
+                normed,
+                self.ffn_widths[index],
+                Activation::GeluTanh,
+                false,
+            )?;
+            x = add_normed(g, &weights.scope("post_feedforward_layernorm"), x, update, eps)?;
+
+            if let Some(all) = per_layer {
+                let input =
+                    g.slice(all, 1, index * self.per_layer_width..(index + 1) * self.per_layer_width)?;
+                let gate = linear(g, &weights.scope("per_layer_input_gate"), x, self.per_layer_width, false)?;
+                let gated = g.gated(gate, input, Activation::GeluTanh)?;
+                let update = linear(g, &weights.scope("per_layer_projection"), gated, width, false)?;
+                x = add_normed(g, &weights.scope("post_per_layer_input_norm"), x, update, eps)?;
+            }
+            Ok(g.map(Function::Scale(weights.get("layer_scalar", &[1])?.to_f32()?[0]), &[x])?)
+        })
+    }
+
+    fn embedding_scale(&self) -> f32 {
+        (self.config.width as f32).sqrt()
+    }
+
+    fn media_stand_in(&self) -> Option<u32> {
+        Some(self.pad_token)
+    }
+
+    /// Squeezes them into `-cap..cap`.
+    fn adjust_logits(&self, g: &mut Builder, logits: Tensor) -> Result<Tensor> {
+        let Some(cap) = self.logit_cap else { return Ok(logits) };
+        let steps = [Function::Scale(1.0 / cap), Function::Activate(Activation::Tanh), Function::Scale(cap)];
+        Ok(steps.into_iter().try_fold(logits, |x, function| g.map(function, &[x]))?)
+    }
+}
+
+impl Gemma4 {
+    /// `[tokens, layers * per_layer_width]`: the sum, over √2, of a row of a table and a projection of `x`.
+    fn per_layer_inputs(&self, g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor> {
+        let (config, layers, each) = (self.config, self.config.layers, self.per_layer_width);
+        let table =
+            g.weight(weights.get("embed_tokens_per_layer.weight", &[config.vocabulary, layers * each])?);
+        let rows = g.host_rows(table)?;
+        let projected = linear(g, &weights.scope("per_layer_model_projection"), x, layers * each, false)?;
+        let projected = g.reshape(projected, &[layers, each])?;
+        let scale = g.weight(
+            weights.get("per_layer_projection_norm.weight", &[each])?.map(|scale| scale * FRAC_1_SQRT_2)?,
+        );
+        // The projection is meant to be divided by the root of the width first, which only the epsilon feels.
+        let normed = g.rms_norm(projected, scale, config.norm_eps * config.width as f32)?;
+        let normed = g.reshape(normed, &[layers * each])?;
+        Ok(g.map(Function::AddScaled((each as f32).sqrt() * FRAC_1_SQRT_2), &[normed, rows])?)
+    }
+
+    /// Up to the output projection. A layer that `caches` makes keys and values.
+    fn attention(
+        &self,
+        g: &mut Builder,
+        weights: &Weights,
+        kind: &mut Kind,
+        caches: bool,
+        x: Tensor,
+    ) -> Result<Tensor> {
+        let (TextConfig { heads, kv_heads, norm_eps: eps, .. }, head_dim) = (self.config, kind.head_dim);
+        let project = |g: &mut Builder, name: &str, heads: usize| -> Result<Tensor> {
+            let flat = linear(g, &weights.scope(name), x, heads * head_dim, self.biases.qkv)?;
+            Ok(g.reshape(flat, &[heads, head_dim])?)
+        };
+        let query = |g: &mut Builder, q: Tensor| -> Result<Tensor> {
+            let q = rms_norm(g, &weights.scope("q_norm"), q, eps)?;
+            Ok(g.rope(q, &kind.rope)?)
+        };
+        let q = project(g, "q_proj", heads)?;
+        let (q, state) = match kind.state.filter(|_| !caches) {
+            Some(state) => {
+                // Checkpoints ship these all the same.
+                ["k_proj", "v_proj", "k_norm"].into_iter().for_each(|name| weights.scope(name).pass_over());
+                (query(g, q)?, state)
+            }
+            None => {
+                let (k, v) = (project(g, "k_proj", kv_heads)?, project(g, "v_proj", kv_heads)?);
+                let ones = g.weight(Weight::from_f32("v_norm", &[head_dim], &vec![1.0; head_dim])?);
+                let (k, v) = (rms_norm(g, &weights.scope("k_norm"), k, eps)?, g.rms_norm(v, ones, eps)?);
+                let (k, q) = (g.rope(k, &kind.rope)?, query(g, q)?);
+                let state = match kind.window {
+                    Some(window) => g.ring_state(kv_heads, head_dim, window)?,
+                    None => g.kv_state(kv_heads, head_dim)?,
+                };
+                g.cache_write(k, v, state)?;
+                (q, state)
+            }
+        };
+        kind.state = Some(state);
+        let attended = g.attention(q, state, 1.0, kind.window)?;
+        Ok(g.reshape(attended, &[heads * head_dim])?)
+    }
+}
+
+/// `x + rms_norm(update)`.
+fn add_normed(g: &mut Builder, weights: &Weights, x: Tensor, update: Tensor, eps: f32) -> Result<Tensor> {
+    let scale = g.weight(weights.get("weight", &[g.shape(x).last()])?.map(|scale| scale)?);
+    Ok(g.norm(update, Norm { shift: Some(x), ..Norm::rms(Some(scale), eps) })?)
+}

@@ -1,0 +1,38 @@
+//! Llama 2 and 3, and the models that keep their form, such as TinyLlama and SmolLM2.
+
+use pewter_graph::RopePairs::{Adjacent, Halves};
+
+use crate::nn::{Defaults, GgufConfig, JsonConfig};
+use crate::{Architecture, Exceptions, Model, Result, RopeOrder};
+
+pub const ARCHITECTURE: Architecture = Architecture {
+    model_types: &["llama"],
+    gguf_names: &["llama"],
+    rope_order: RopeOrder { safetensors: Halves, gguf: Adjacent },
+    from_json,
+    from_gguf,
+    has_towers: false,
+    exceptions: Exceptions::NONE,
+};
+
+const DEFAULTS: Defaults = Defaults {
+    heads: 32,
+    head_dim: None,
+    context: 2048,
+    norm_eps: 1e-6,
+    rope_theta: 1e4,
+    tied_embeddings: false,
+};
+
+fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
+    Ok(Box::new(json.decoder(&DEFAULTS, json.biases()?, None)?))
+}
+
+fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
+    let mut decoder = gguf.decoder()?;
+    // Converters, Ollama's among them, have derived this from the width although the heads have their own size.
+    if decoder.rope.dims == decoder.config.width / decoder.config.heads.max(1) {
+        decoder.rope.dims = decoder.config.head_dim;
+    }
+    Ok(Box::new(decoder))
+}

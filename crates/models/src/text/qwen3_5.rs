@@ -1,0 +1,314 @@
+//! Qwen3.5: most layers have linear attention by the gated delta rule, and the others gated full attention.
+
+use pewter_formats::settings::{MAX_LAYERS, MAX_SIZE, check_size, unsupported};
+use pewter_formats::{MlxLayout, Weights};
+use pewter_graph::RopePairs::Halves;
+use pewter_graph::{Activation, Builder, Delta, Rope, Tensor, Weight};
+
+use crate::nn::{
+    Attention, AttentionMode, Biases, Block, Decoder, Defaults, GgufConfig, JsonConfig, Mixer, RopeConfig,
+    TextConfig, all_but_every, linear, stack,
+};
+use crate::{Architecture, Error, Exceptions, Model, Result, RopeOrder};
+
+pub const ARCHITECTURE: Architecture = Architecture {
+    model_types: &["qwen3_5", "qwen3_5_text"],
+    gguf_names: &["qwen35"],
+    rope_order: RopeOrder { safetensors: Halves, gguf: Halves },
+    from_json,
+    from_gguf,
+    has_towers: true,
+    exceptions: Exceptions {
+        gguf_in_layer: &[
+            ("post_attention_layernorm", "post_attention_norm"),
+            ("linear_attn.in_proj_qkv", "attn_qkv"),
+            ("linear_attn.in_proj_z", "attn_gate"),
+            ("linear_attn.in_proj_b", "ssm_beta"),
+            ("linear_attn.in_proj_a", "ssm_alpha"),
+            ("linear_attn.conv1d", "ssm_conv1d"),
+            ("linear_attn.dt_bias", "ssm_dt.bias"),
+            // Ollama's name for it.
+            ("linear_attn.dt", "ssm_dt"),
+            ("linear_attn.norm", "ssm_norm"),
+            ("linear_attn.out_proj", "ssm_out"),
+            // Only GGUF has these: `-exp(A_log)`, and in its newer layout two pairs of projections as one.
+            ("linear_attn.rate", "ssm_a"),
+            ("linear_attn.in_proj_qkv_z", "attn_qkv_gate"),
+            ("linear_attn.in_proj_b_a", "ssm_beta_alpha"),
+        ],
+        gguf_draft_layers: true,
+        // The draft head, and the tower as transformers, MLX and Ollama name it.
+        other_parts: &["mtp.", "visual.", "vision_tower.", "v.", "mm."],
+        is_less_one: |name| name.ends_with("norm.weight") && !name.ends_with("linear_attn.norm.weight"),
+        mlx_layout: Some(MlxLayout {
+            mark: "language_model.model.embed_tokens.weight",
+            prefixes: &[MlxLayout::HEAD, MlxLayout::DECODER, ("vision_tower.", "model.visual.")],
+            plus_one: &[
+                ".input_layernorm.weight",
+                ".post_attention_layernorm.weight",
+                ".q_norm.weight",
+                ".k_norm.weight",
+                "model.norm.weight",
+            ],
+        }),
+        ..Exceptions::NONE
+    },
+};
+
+const DEFAULTS: Defaults = Defaults {
+    heads: 16,
+    head_dim: Some(256),
+    context: 32_768,
+    norm_eps: 1e-6,
+    rope_theta: 1e4,
+    tied_embeddings: false,
+};
+const FULL_INTERVAL: usize = 4;
+const ROPE_SECTIONS: [usize; 3] = [11, 11, 10];
+const MAX_KERNEL_SIZE: usize = 16;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Qwen3_5 {
+    pub decoder: Decoder,
+    /// Which layers have linear attention.
+    pub linear: Vec<bool>,
+    /// The sizes of linear attention.
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub head_dim: usize,
+    /// The width of all value heads, as the file states it.
+    pub value_width: usize,
+    pub kernel_size: usize,
+    /// The value heads go through the key heads again and again, as llama.cpp's converter orders them.
+    pub tiled_heads: bool,
+    /// How many of RoPE's pairs follow a token's time, row and column.
+    pub rope_sections: [usize; 3],
+}
+
+fn decoder(config: TextConfig, rope: RopeConfig) -> Decoder {
+    Decoder { config, rope, windows: vec![None; config.layers], biases: Biases::NONE, qk_norm: true }
+}
+
+fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
+    let file = json.file();
+    json.expect_silu()?;
+    if json.flag("attention_bias")? {
+        return Err(unsupported(file, "attention_bias", "without it"));
+    }
+    if json.get("attn_output_gate")? == Some(false) {
+        return Err(unsupported(file, "attention without a gate", "with attn_output_gate"));
+    }
+    expect_interleaved(file, json.rope_setting("mrope_interleaved")?)?;
+    let mut config = json.text_config(&DEFAULTS)?;
+    let mut rope = json.rope(&mut config, DEFAULTS.rope_theta)?;
+    rope.dims = (rope.dims as f64 * json.rope_setting("partial_rotary_factor")?.unwrap_or(0.25)) as usize;
+    let usual = all_but_every(json.get_or("full_attention_interval", FULL_INTERVAL)?, config.layers);
+    let value_heads = json.get_or("linear_num_value_heads", 32)?;
+    Ok(Box::new(Qwen3_5 {
+        decoder: decoder(config, rope),
+        linear: json.layers_of_kind("linear_attention", config.layers)?.unwrap_or(usual),
+        key_heads: json.get_or("linear_num_key_heads", 16)?,
+        value_heads,
+        head_dim: json.get_or("linear_key_head_dim", 128)?,
+        value_width: json.get_or("linear_value_head_dim", 128usize)?.saturating_mul(value_heads),
+        kernel_size: json.get_or("linear_conv_kernel_dim", 4)?,
+        tiled_heads: false,
+        rope_sections: json.rope_setting("mrope_section")?.unwrap_or(ROPE_SECTIONS),
+    }))
+}
+
+fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
+    const KV_HEADS: &str = "attention.head_count_kv";
+    let file = gguf.file();
+    gguf.expect_silu()?;
+    expect_interleaved(file, gguf.get("rope.mrope_interleaved")?)?;
+    if let Some(order) = gguf.get::<&str>("rope.section_order")?.filter(|&order| order != "tyxz") {
+        return Err(unsupported(file, format!("RoPE axes in the order {order:?}"), "with time first"));
+    }
+    let mut config = gguf.text_config(&[KV_HEADS])?;
+    let kv_heads =
+        gguf.value(KV_HEADS).map_or(Ok(Vec::new()), |_| gguf.each_layer(KV_HEADS, config.layers))?;
+    if !kv_heads.iter().all(|heads| [0, config.kv_heads].contains(heads)) {
+        return Err(gguf.differs_by_layer(KV_HEADS));
+    }
+    let count = config.layers.saturating_sub(gguf.get_or("nextn_predict_layers", 0)?);
+    config.layers = check_size(file, "number of layers", count, MAX_LAYERS)?;
+    let linear = match gguf.get::<&[bool]>("attention.recurrent_layers")? {
+        Some(flags) => {
+            flags.get(..count).ok_or_else(|| Error::damaged(file, "it lists too few layers"))?.to_vec()
+        }
+        // Ollama marks the linear layers so.
+        None if kv_heads.contains(&0) => kv_heads[..count].iter().map(|&heads| heads == 0).collect(),
+        None => all_but_every(gguf.get_or("full_attention_interval", FULL_INTERVAL)?, count),
+    };
+    let rope_sections = match gguf.get::<&[i64]>("rope.dimension_sections")? {
+        Some(&[time, rows, columns, ..]) if time.min(rows).min(columns) >= 0 => {
+            [time, rows, columns].map(|pairs| pairs as usize)
+        }
+        Some(_) => return Err(Error::damaged(file, "its RoPE sections are not three counts")),
+        None => ROPE_SECTIONS,
+    };
+    let rope = gguf.rope(&mut config)?;
+    Ok(Box::new(Qwen3_5 {
+        decoder: decoder(config, rope),
+        linear,
+        key_heads: gguf.require("ssm.group_count")?,
+        value_heads: gguf.require("ssm.time_step_rank")?,
+        head_dim: gguf.require("ssm.state_size")?,
+        value_width: gguf.require("ssm.inner_size")?,
+        kernel_size: gguf.require("ssm.conv_kernel")?,
+        tiled_heads: gguf.get_or("ssm.v_head_reordered", true)?,
+        rope_sections,
+    }))
+}
+
+fn expect_interleaved(file: &str, stated: Option<bool>) -> Result<()> {
+    match stated {
+        Some(false) => Err(unsupported(file, "RoPE axes that do not interleave", "with mrope_interleaved")),
+        _ => Ok(()),
+    }
+}
+
+impl Model for Qwen3_5 {
+    fn config(&self) -> &TextConfig {
+        &self.decoder.config
+    }
+
+    fn check(&self, file: &str) -> Result<()> {
+        let Self { key_heads, value_heads, head_dim, value_width: values, .. } = *self;
+        check_size(file, "number of value heads", value_heads, MAX_SIZE)?;
+        check_size(file, "convolution's length", self.kernel_size, MAX_KERNEL_SIZE)?;
+        if !value_heads.is_multiple_of(key_heads) {
+            return Err(Error::damaged(
+                file,
+                format!("{value_heads} value heads cannot share {key_heads} key heads"),
+            ));
+        }
+        if ![32, 64, 96, 128].contains(&head_dim) || values != value_heads * head_dim {
+            let what =
+                format!("linear attention with keys of {head_dim} and values of {}", values / value_heads);
+            return Err(unsupported(file, what, "in which both are 32, 64, 96 or 128"));
+        }
+        self.decoder.check(file)
+    }
+
+    fn record(&self, g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor> {
+        let (decoder, rope) = (&self.decoder, interleaved(self.decoder.rope.rope(), self.rope_sections));
+        stack(g, &decoder.config, weights, x, |g, layer, index, x| {
+            let full = GatedAttention(decoder.attention(index, AttentionMode::Cached(Some(&rope))));
+            let mixer: &dyn Mixer = if self.linear[index] { &LinearAttention(self) } else { &full };
+            Block::new(&decoder.config, index).record(g, layer, mixer, &decoder.mlp(), x)
+        })
+    }
+}
+
+/// The pairs follow time, row and column in turn, and time once the other two have had their sections.
+fn interleaved(rope: Rope, sections: [usize; 3]) -> Rope {
+    let axis = |pair: usize| if pair / 3 < sections[pair % 3] { (pair % 3) as u8 } else { 0 };
+    Rope { axes: Some((0..rope.frequencies.len()).map(axis).collect()), ..rope }
+}
+
+struct LinearAttention<'a>(&'a Qwen3_5);
+
+impl Mixer for LinearAttention<'_> {
+    fn mix(&self, g: &mut Builder, layer: &Weights, x: Tensor) -> Result<Tensor> {
+        let Qwen3_5 { key_heads, value_heads: heads, head_dim, kernel_size, .. } = *self.0;
+        let weights = &layer.scope("linear_attn");
+        let channels = (2 * key_heads + heads) * head_dim;
+        let [qkv, z] = projections(g, weights, x, [("qkv", channels), ("z", heads * head_dim)], false)?;
+        // As one matrix, these share a GPU's kernel with the two above.
+        let [b, a] = projections(g, weights, x, [("b", heads), ("a", heads)], true)?;
+        let rate = match weights.get_optional("rate", &[heads])? {
+            Some(rate) => rate,
+            None => weights.get("A_log", &[heads])?.map(|log| -log.exp())?,
+        };
+        let a_bias =
+            weights.get_optional("dt", &[heads])?.map_or_else(|| weights.get("dt_bias", &[heads]), Ok)?;
+        let delta = Delta {
+            qkv,
+            z,
+            a,
+            b,
+            convolution: g.weight(
+                weights
+                    .get("conv1d.weight", &[channels, 1, kernel_size])?
+                    .reshaped(&[channels, kernel_size])?,
+            ),
+            rate: g.weight(rate),
+            a_bias: g.weight(a_bias),
+            norm: g.weight(weights.get("norm.weight", &[head_dim])?),
+            eps: self.0.decoder.config.norm_eps,
+            key_heads,
+            tiled: self.0.tiled_heads,
+            state: g.recurrent_state(heads, head_dim, [channels, kernel_size])?,
+        };
+        Ok(g.gated_delta(delta)?)
+    }
+
+    fn projection(&self) -> (&'static str, bool) {
+        ("linear_attn.out_proj", false)
+    }
+}
+
+/// Two projections of `x`, by their names and widths, whose matrices may be stored as one. If not, they are
+/// made one where that is asked for and possible.
+fn projections(
+    g: &mut Builder,
+    weights: &Weights,
+    x: Tensor,
+    parts: [(&str, usize); 2],
+    join: bool,
+) -> Result<[Tensor; 2]> {
+    let ([(first, rows), (second, more)], width) = (parts, g.shape(x).last());
+    let matrices =
+        match weights.get_optional(&format!("in_proj_{first}_{second}.weight"), &[rows + more, width])? {
+            Some(both) => vec![both],
+            None => {
+                let [a, b] =
+                    parts.map(|(name, rows)| weights.get(&format!("in_proj_{name}.weight"), &[rows, width]));
+                let (a, b) = (a?, b?);
+                if join && a.dtype() == b.dtype() {
+                    vec![Weight::join(a.name(), vec![a.clone(), b])?]
+                } else {
+                    vec![a, b]
+                }
+            }
+        };
+    let mut results = Vec::new();
+    for matrix in matrices {
+        let matrix = g.weight(matrix);
+        results.push(g.linear(x, matrix, None)?);
+    }
+    Ok(match results[..] {
+        [a, b] => [a, b],
+        _ => [g.slice(results[0], 1, 0..rows)?, g.slice(results[0], 1, rows..rows + more)?],
+    })
+}
+
+struct GatedAttention<'a>(Attention<'a>);
+
+impl Mixer for GatedAttention<'_> {
+    fn mix(&self, g: &mut Builder, layer: &Weights, x: Tensor) -> Result<Tensor> {
+        let TextConfig { width, heads, kv_heads, head_dim, .. } = self.0.config;
+        let weights = layer.scope("self_attn");
+        // Each head's query is followed by its gate. All the queries go first, so that their rows are dense.
+        let (all, mixed) = (heads * head_dim, weights.get("q_proj.weight", &[2 * heads * head_dim, width])?);
+        let starts = [0, head_dim].into_iter().flat_map(|first| (first..2 * all).step_by(2 * head_dim));
+        let parts = starts
+            .map(|start| mixed.slice_rows(start..start + head_dim))
+            .collect::<pewter_graph::Result<_>>()?;
+        let sorted = g.weight(Weight::join(mixed.name(), parts)?);
+        let both = g.linear(x, sorted, None)?;
+        let k = linear(g, &weights.scope("k_proj"), x, kv_heads * head_dim, false)?;
+        let v = linear(g, &weights.scope("v_proj"), x, kv_heads * head_dim, false)?;
+        let (q, gate) = (g.slice(both, 1, 0..all)?, g.slice(both, 1, all..2 * all)?);
+        let (q, k) = (g.reshape(q, &[heads, head_dim])?, g.reshape(k, &[kv_heads, head_dim])?);
+        let v = g.reshape(v, &[kv_heads, head_dim])?;
+        let attended = self.0.attend(g, &weights, [q, k, v])?;
+        Ok(g.gated(gate, attended, Activation::Sigmoid)?)
+    }
+
+    fn projection(&self) -> (&'static str, bool) {
+        self.0.projection()
+    }
+}
