@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use pewter_graph::{Error, Result};
 
-use crate::device::Reporter;
+use crate::device::{Reporter, lock};
 use crate::dispatch::Dispatch;
 use crate::precompiled::{Cache, Library};
 use crate::shader::Kernel;
@@ -69,10 +69,6 @@ pub struct Slot {
     pub written: bool,
     /// Stating it spares a check at each dispatch.
     pub least_bytes: u64,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Compiler {

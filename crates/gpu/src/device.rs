@@ -8,7 +8,9 @@ use pewter_graph::{Bytes, Error, Ledger, Result};
 use wgpu::BufferUsages;
 
 use crate::compiler::{Compiler, Pipeline};
-use crate::fence::FenceLog;
+use crate::exec::Store;
+use crate::exec::budget::SubmissionBudget;
+use crate::exec::fence::Fence;
 use crate::residency::{self, Residency, Wired};
 use crate::{Caps, Event, Faults, Options, native};
 
@@ -27,7 +29,10 @@ pub struct Device {
     pub ledger: Arc<Ledger>,
     pub reporter: Reporter,
     pub residency: Option<Residency>,
-    fence_log: Mutex<FenceLog>,
+    pub(crate) store: Arc<Store>,
+    /// It is made for the first queue, since it has a kernel.
+    fence: Mutex<Option<Arc<Fence>>>,
+    budget: Mutex<SubmissionBudget>,
     counters: Mutex<Counters>,
     warned_of_copies: Once,
     _closer: Closer,
@@ -36,7 +41,11 @@ pub struct Device {
 /// NVIDIA's driver can hang or crash when one thread opens or closes a device while another does.
 pub fn driver_turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&TURN)
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Holds the last references, so that the device closes in its turn. Every wgpu object is a reference too,
@@ -57,6 +66,8 @@ pub struct Counters {
     pub memory_bytes: u64,
     /// Weights that are used in place in their mapped file.
     pub wrapped_bytes: u64,
+    /// Weights that were copied. They count as uploaded too.
+    pub copied_bytes: u64,
     pub uploaded_bytes: u64,
     pub downloaded_bytes: u64,
     pub buffers: u64,
@@ -144,12 +155,16 @@ impl Device {
     ) -> Self {
         let reporter = Reporter::new(&raw, &caps.name);
         let set = caps.wires().then(|| native::residency_set(&raw)).flatten();
+        let store = Arc::new(Store::default());
+        ledger.add_cache(Arc::<Store>::downgrade(&store));
         Self {
             compiler: Compiler::new(raw.clone(), reporter.clone(), options),
             ledger,
             faults: options.faults.clone(),
             residency: set.and_then(|set| Residency::start(set, residency::SCHEDULE)),
-            fence_log: Mutex::new(FenceLog::new(&raw, &queue)),
+            store,
+            fence: Mutex::default(),
+            budget: Mutex::default(),
             counters: Mutex::default(),
             warned_of_copies: Once::new(),
             _closer: Closer(Some((queue.clone(), raw.clone()))),
@@ -183,7 +198,7 @@ impl Device {
     }
 
     pub fn count<T>(&self, change: impl FnOnce(&mut Counters) -> T) -> T {
-        change(&mut self.counters.lock().unwrap_or_else(PoisonError::into_inner))
+        change(&mut lock(&self.counters))
     }
 
     /// A buffer of at least `bytes` that kernels can bind as an array of vectors. The host cannot map
@@ -239,18 +254,19 @@ impl Device {
         self.raw.create_command_encoder(&wgpu::CommandEncoderDescriptor::default())
     }
 
-    pub fn fence_log(&self) -> MutexGuard<'_, FenceLog> {
-        self.fence_log.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn fence(&self) -> Result<Arc<Fence>> {
+        match &mut *lock(&self.fence) {
+            Some(fence) => Ok(fence.clone()),
+            none => Ok(none.insert(Fence::new(self)?.into()).clone()),
+        }
     }
 
-    /// Submits an encoder that holds only copies. If they are dropped, the next results to be read are an error.
-    pub fn submit_copies(&self, copies: wgpu::CommandEncoder) -> Result<wgpu::SubmissionIndex> {
-        self.fence_log()
-            .submit(self, 1, |log, encoder| log.copies(self, encoder, None, |encoder| *encoder = copies))
+    pub(crate) fn budget(&self) -> MutexGuard<'_, SubmissionBudget> {
+        lock(&self.budget)
     }
 
-    /// The caller checks a fence of its own.
-    pub fn submit_finished(&self, commands: wgpu::CommandBuffer) -> Result<wgpu::SubmissionIndex> {
+    /// Only the fence calls this, so that it knows of all work.
+    pub(crate) fn submit(&self, commands: wgpu::CommandBuffer) -> Result<wgpu::SubmissionIndex> {
         self.count(|counters| counters.submissions += 1);
         self.residency.iter().for_each(Residency::note_work);
         self.queue

@@ -102,6 +102,14 @@ impl Slice {
 }
 
 impl Dispatch {
+    /// The indices of those that it binds.
+    pub fn constants(&self) -> impl Iterator<Item = usize> {
+        let index = |binding: &Binding| {
+            if let Resource::Constant(index) = binding.resource { Some(index) } else { None }
+        };
+        self.bindings.iter().filter_map(index)
+    }
+
     /// What it starts in a step. A kernel with parameters is cut into slices of about `most_work`.
     pub fn slices(&self, step: &StepSizes, most_work: f64) -> Result<impl Iterator<Item = Slice>> {
         let grid @ [x, y, z] = (self.grid)(step);

@@ -1,18 +1,33 @@
+use std::collections::BTreeSet;
+
 use pewter_graph::{CacheKind, Capacity, Graph, MemoryPlan, PAGE_TOKENS, State, StateId};
 
-use crate::dispatch::{Constant, Lowered};
+use crate::dispatch::{Constant, Dispatch, Lowered};
 
 /// The device memory that a graph takes, known before anything is loaded.
 #[derive(Debug, Clone)]
 pub struct Footprint {
     weights: u64,
+    /// The most weights that one layer has.
+    pub(crate) largest_layer: u64,
     pub(crate) plan: MemoryPlan,
     pub(crate) pools: Vec<(StateId, State)>,
 }
 
 impl Footprint {
     pub(crate) fn new(graph: &Graph, lowered: &Lowered) -> Self {
+        let layer = |dispatch: &Dispatch| graph.nodes()[dispatch.nodes.start].layer;
+        let bytes = |dispatches: &[Dispatch]| {
+            let constants = BTreeSet::from_iter(dispatches.iter().flat_map(Dispatch::constants));
+            constants.into_iter().map(|index| lowered.constants[index].bytes() as u64).sum()
+        };
         Self {
+            largest_layer: lowered
+                .dispatches
+                .chunk_by(|a, b| layer(a) == layer(b))
+                .map(bytes)
+                .max()
+                .unwrap_or(0),
             weights: lowered.constants.iter().map(Constant::bytes).sum::<usize>() as u64,
             plan: lowered.plan.clone(),
             pools: graph.used_states().collect(),
@@ -25,6 +40,11 @@ impl Footprint {
 
     pub fn bytes(&self, capacity: Capacity) -> u64 {
         self.weights + self.growing_buffers(capacity).sum::<u64>()
+    }
+
+    /// The same when weights are streamed, a layer at a time.
+    pub fn streamed_bytes(&self, capacity: Capacity) -> u64 {
+        self.bytes(capacity) - self.weights + self.largest_layer
     }
 
     /// Weights are split to fit, so this is of the activations and the caches.

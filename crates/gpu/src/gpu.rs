@@ -7,10 +7,10 @@ use std::sync::Arc;
 use pewter_graph::{Backend, Graph, Ledger, Program, Result};
 
 use crate::device::{Counters, Device};
-use crate::lower::{Target, lower};
-use crate::program::GpuProgram;
+use crate::exec::{GpuProgram, Plan, Weights};
+use crate::lower::Target;
 use crate::residency::Residency;
-use crate::{Caps, Handles, Options, Probe, Tier, Tuning, native, probe, shader};
+use crate::{Caps, Handles, Options, Tier, Tuning, native, shader};
 
 /// Its clones, and the variants made by its `with_` methods, share the device and compiled kernels.
 #[derive(Clone)]
@@ -24,9 +24,14 @@ impl Gpu {
     pub fn new(device: Arc<Device>, options: &Options) -> Self {
         let mut target = Target::new(&device.caps, options.max_tier);
         target.tuning = options.tuning.clone().unwrap_or(target.tuning);
-        target.tuning.int8_activations &= !options.float_activations;
-        target.tuning.half_sums &= !options.float_activations;
-        Self { device, target }
+        Self { device, target }.with_float_activations(options.float_activations)
+    }
+
+    /// If `wanted`, it never rounds activations to 8 bits, nor sums their products in f16.
+    pub fn with_float_activations(mut self, wanted: bool) -> Self {
+        self.target.tuning.int8_activations &= !wanted;
+        self.target.tuning.half_sums &= !wanted;
+        self
     }
 
     pub fn is_lost(&self) -> bool {
@@ -90,17 +95,14 @@ impl Gpu {
         }
     }
 
-    /// Holds single kernels, named as in [`Probe::kernels`], to lower tiers.
+    /// Holds single kernels, named as in [`crate::Probe::kernels`], to lower tiers.
     pub fn with_demotions(&self, demotions: BTreeMap<String, Tier>) -> Self {
         Self { device: self.device.clone(), target: Target { demotions, ..self.target.clone() } }
     }
 
-    /// The distinct pieces of a graph, for checking its kernels one by one. They are compiled here,
-    /// all at once; one that fails to compile fails again, at once, when its piece is compiled.
-    pub fn probes(&self, graph: &Graph) -> Result<Vec<Probe>> {
-        let dispatches = lower(graph, &self.target)?.dispatches;
-        drop(self.device.compiler.pipelines(&dispatches));
-        Ok(probe::find(graph, &dispatches))
+    /// A program that brings each layer's weights as a step reaches it. They stay as far as there is room.
+    pub fn streaming(&self, graph: &Graph, plan: Arc<Plan>, weights: Weights) -> Result<Box<dyn Program>> {
+        Ok(Box::new(GpuProgram::new(self, graph, plan, weights, true)?))
     }
 
     /// Changes with anything that could change what this GPU's kernels compute: the device, its
@@ -126,6 +128,7 @@ impl Backend for Gpu {
     }
 
     fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
-        Ok(Box::new(GpuProgram::new(self.device.clone(), graph, lower(graph, &self.target)?)?))
+        let (plan, weights) = Plan::new(self, graph)?;
+        Ok(Box::new(GpuProgram::new(self, graph, plan.into(), weights, false)?))
     }
 }

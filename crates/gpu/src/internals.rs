@@ -3,9 +3,9 @@
 use pewter_graph::{Result, Weight};
 
 pub use crate::dispatch::{Constant, Dispatch, Lowered, Resource, Slice};
-pub use crate::fence::Fence;
+pub use crate::exec::fence::Fence;
+pub use crate::exec::host_table::HostTable;
 pub use crate::footprint::pool_bytes;
-pub use crate::host_table::HostTable;
 use crate::layout::Layout;
 pub use crate::lower::lower;
 pub use crate::precompiled::translate::Shader;

@@ -1,6 +1,7 @@
 //! Cuts a lowered graph into the smallest pieces that can be run and checked alone.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 
 use pewter_graph::{EXACT_TOKENS, Graph, Op};
@@ -20,6 +21,9 @@ pub struct Probe {
     pub kernels: Vec<String>,
     /// Row counts that together run all of them. Attention depends on the context instead.
     pub row_counts: Vec<usize>,
+    /// Equal in any graph for pieces that start the same kernels at roughly the same size, so that checking one vouches
+    /// for the others. A tiny op would not show what a large one gets wrong.
+    pub identity: u64,
 }
 
 pub(crate) fn find(graph: &Graph, dispatches: &[Dispatch]) -> Vec<Probe> {
@@ -45,13 +49,22 @@ pub(crate) fn find(graph: &Graph, dispatches: &[Dispatch]) -> Vec<Probe> {
     }
 
     let mut probes: Vec<Probe> = Vec::new();
-    let mut known: HashMap<Vec<String>, usize> = HashMap::new();
+    let mut known: HashMap<u64, usize> = HashMap::new();
     for (place, members) in pieces {
         let keys: Vec<String> = members.iter().map(|dispatch| dispatch.kernel.key()).collect();
-        let index = *known.entry(keys).or_insert_with_key(|keys| {
+        let magnitude =
+            |dispatch: &&Dispatch| (dispatch.work.of(&StepSizes::default()) as u64).checked_ilog2();
+        let sizes = Vec::from_iter(members.iter().map(|dispatch| magnitude(dispatch).map(|bits| bits / 6)));
+        let identity = BuildHasherDefault::<DefaultHasher>::default().hash_one((&keys, sizes));
+        let index = *known.entry(identity).or_insert_with(|| {
             let mut kernels: Vec<String> = members.iter().map(|dispatch| dispatch.name.clone()).collect();
             kernels.dedup();
-            probes.push(Probe { places: Vec::new(), kernels, row_counts: row_counts(&members, keys) });
+            probes.push(Probe {
+                places: Vec::new(),
+                kernels,
+                row_counts: row_counts(&members, &keys),
+                identity,
+            });
             probes.len() - 1
         });
         probes[index].places.push(place);

@@ -1,4 +1,4 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::{
@@ -122,6 +122,19 @@ impl Graph {
         let retyped = |&state: &State| if is_cache(&state) { State { dtype, ..state } } else { state };
         self.states = self.states.iter().map(retyped).collect();
         Ok(self)
+    }
+
+    /// The same graph with other dense weights, of the same dimensions, in place of some.
+    pub fn with_weights(mut self, replacements: &BTreeMap<Tensor, Weight>) -> Self {
+        let replace = |(index, info): (u32, &TensorInfo)| match replacements.get(&self.root(Tensor(index))) {
+            Some(weight) if matches!(info.origin, Origin::Weight(_)) => {
+                TensorInfo { dtype: weight.dtype(), origin: Origin::Weight(weight.clone()), ..info.clone() }
+            }
+            Some(weight) => TensorInfo { dtype: weight.dtype(), ..info.clone() },
+            None => info.clone(),
+        };
+        self.tensors = (0..).zip(self.tensors.iter()).map(replace).collect();
+        self
     }
 
     pub fn tensor_count(&self) -> usize {

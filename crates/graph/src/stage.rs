@@ -61,6 +61,28 @@ impl Graph {
         Ok(piece)
     }
 
+    /// One node by itself, for trying it at its real size. All its tensors are external, but for the matrix of a product
+    /// or an embedding.
+    pub fn isolated(&self, node: usize) -> Graph {
+        let (node, mut tensors, mut roots) = (self.nodes[node].clone(), self.tensors.to_vec(), Vec::new());
+        let is_matrix = |tensor: Tensor| match node.op {
+            Op::Linear { weight: matrix, .. } | Op::Embed { table: matrix, .. } => {
+                matrix == tensor && self.weight(tensor).is_some()
+            }
+            _ => false,
+        };
+        for tensor in node.op.inputs().into_iter().chain(node.output).filter(|&tensor| !is_matrix(tensor)) {
+            if !matches!(self.info(tensor).origin, Origin::External(_)) {
+                let root = self.root(tensor);
+                roots.extend((!roots.contains(&root)).then_some(root));
+                let slot = roots.iter().take_while(|&&other| other != root).count();
+                tensors[tensor.index()].origin = Origin::External(slot);
+            }
+        }
+        let (tensors, states) = (tensors.into(), self.states.clone());
+        Graph { tensors, states, nodes: vec![node], inputs: Vec::new(), outputs: Vec::new() }
+    }
+
     fn cut(&self, nodes: Range<usize>) -> Result<Graph> {
         ensure!(
             nodes.start <= nodes.end && nodes.end <= self.nodes.len(),

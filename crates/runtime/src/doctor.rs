@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use pewter_cpu::Cpu;
 use pewter_gpu::{Adapter, Buffer, Caps, Gpu, Kind, Queue, Tier};
 use pewter_graph::blocks::Random;
-use pewter_graph::{Backend, Builder, Bytes, DType, Graph, Result, Rows, Shape, Step, Weight};
+use pewter_graph::{
+    Backend, Builder, Bytes, DType, Graph, PAGE_TOKENS, Result, Rows, Segment, Shape, Step, Token, Weight,
+};
 
 use crate::check::{self, Decoder, Finding, Trial};
 use crate::{DeviceInfo, Options};
@@ -217,22 +219,20 @@ fn passes(trial: Result<Trial>, backend: &dyn Backend) -> Outcome {
 fn products_per_second(backend: &dyn Backend, rows: usize, side: usize, matrices: usize) -> Outcome<f64> {
     let measure = || -> Result<f64> {
         let mut random = Random(2);
-        let matrix = Weight::new(
-            "made up",
-            DType::Q8_0,
-            &[side, side],
-            Arc::new(random.matrix_bytes(DType::Q8_0, side, side)),
-            0,
-        )?;
-        let mut g = Builder::new();
-        let input = g.input(Shape::new(Rows::Fixed(rows), &[side]));
+        let (bytes, mut g) = (random.matrix_bytes(DType::Q8_0, side, side), Builder::new());
+        let input = g.input(Shape::new(Rows::Tokens, &[side]));
         (0..matrices).try_fold(input, |x, _| {
-            let weight = g.weight(matrix.clone());
+            // Each has a storage of its own, or the device would hold only one, in its cache.
+            let weight =
+                g.weight(Weight::new("made up", DType::Q8_0, &[side, side], Arc::new(bytes.clone()), 0)?);
             g.linear(x, weight, None)
         })?;
+        let pages = (0..rows.div_ceil(PAGE_TOKENS) as u32).collect();
+        let segments = vec![Segment { len: rows, pages, ..Segment::default() }];
+        let step = Step { tokens: vec![Token::Id(0); rows], segments, ..Step::default() };
         let mut program = backend.compile(&g.finish())?;
+        program.reserve(step.needs())?;
         program.write(input, bytemuck::cast_slice(&random.numbers(rows * side, 1.0)))?;
-        let step = Step::default();
         program.submit(&step, &[])?;
         program.wait()?;
         let (start, mut steps) = (Instant::now(), 1);

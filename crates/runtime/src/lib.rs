@@ -28,3 +28,7 @@ pub use pewter_gpu::{CACHE_FILES, Counters, Event, Faults, Gpu, Profile, Tier};
 pub use placement::Requirements;
 pub use runtime::{Compiled, Loaded, Runtime};
 pub use staged::{Placement, compile};
+
+pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

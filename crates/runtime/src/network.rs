@@ -1,65 +1,123 @@
 //! Runs graphs of fixed shapes: towers, encoders and the networks that make pictures.
+//!
+//! On a GPU their weights stream when memory is short. When even the activations do not fit, or a kernel fails the
+//! self-check, the graph runs in stages, whose results wait on the host.
 
-use std::marker::PhantomData;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use pewter_cpu::Cpu;
-use pewter_gpu::Gpu;
-use pewter_graph::{Backend, Capacity, Error, Graph, KernelTime, Program, Result, Step, Tensor};
+use pewter_gpu::{Gpu, Plan, Target, Tier, Weights};
+use pewter_graph::{
+    Backend, Bytes, Capacity, DType, Error, Graph, KernelTime, Op, Program, Reclaim, Result, Step, Structure,
+    Tensor, Weight, blocks, ensure,
+};
 
-use crate::{DeviceChoice, Options, device};
+use crate::check::{SpotChecks, demote};
+use crate::{DeviceChoice, Options, device, lock};
 
 /// A layer has up to five pieces alive, beside its whole tensors and its weights.
 const PIECE_SHARE: u64 = 12;
 /// Larger pieces would make the CPU no faster.
 const CPU_PIECE_BYTES: u64 = 64 << 20;
+/// The latest graphs keep their weights on the GPU, and fewer of them their activations' buffers too.
+const KEPT_PLANS: usize = 8;
+const KEPT_PROGRAMS: usize = 4;
+/// Quick layers share a step that takes about this long.
+const STEP_TIME: Duration = Duration::from_millis(10);
+const MAX_STEP_LAYERS: usize = 8;
 
-/// A device, and the weights that one model's graphs have brought to it.
-pub struct Network {
-    on: On,
+/// A device, and what one model's graphs have left on it. All of that gives way when its memory is needed.
+#[derive(Clone)]
+pub struct Network(Arc<Shared>);
+
+struct Shared {
+    name: String,
+    gpu: Option<Gpu>,
+    cpu: OnceLock<Cpu>,
+    options: Options,
+    checks: Mutex<SpotChecks>,
+    /// The latest first.
+    kept: Mutex<VecDeque<Arc<Prepared>>>,
 }
 
-enum On {
-    Cpu(Cpu),
-    Gpu(Box<Gpu>),
-}
+/// A weight's storage, and its bytes there.
+type Address = (usize, Range<usize>);
 
-/// A compiled graph. Its activations have their memory until it is dropped.
-pub struct Run<'a> {
+/// A graph that is ready for a GPU.
+struct Prepared {
+    key: (Structure, Vec<Address>),
+    /// As it was recorded, so that no other weights can come to have those addresses.
+    _recorded: Graph,
+    /// Each dense weight that matrix units will read, in F16 if it fits that.
+    halves: HashMap<Address, Option<Weight>>,
     graph: Graph,
-    program: Box<dyn Program>,
-    network: PhantomData<&'a Network>,
+    gpu: Gpu,
+    plan: Arc<Plan>,
+    weights: Weights,
+    on_cpu: Vec<Range<usize>>,
+    idle: Mutex<Option<Box<dyn Program>>>,
+}
+
+/// A compiled graph.
+pub struct Run {
+    network: Network,
+    graph: Graph,
+    prepared: Option<Arc<Prepared>>,
+    /// `None` if it runs in stages, each of which is compiled in its turn.
+    whole: Option<Box<dyn Program>>,
+    /// The inputs of the stages.
+    inputs: HashMap<Tensor, Vec<u8>>,
+    /// A run was cut short by an error, so that its program may have steps in flight.
+    has_failed: bool,
+}
+
+type Tick<'a, E> = &'a mut dyn FnMut(f64) -> std::result::Result<(), E>;
+
+fn address(weight: &Weight) -> Address {
+    let (storage, bytes) = weight.location();
+    (Arc::as_ptr(storage).addr(), bytes)
 }
 
 impl Network {
     /// On the first of the chosen devices.
     pub fn open(options: &Options) -> Result<Self> {
         let adapters = options.adapters();
-        let gpu = options.chosen(&adapters)?.first().map(|&rank| device::gpu(&adapters[rank], options));
-        let on = match gpu {
+        let gpu = match options.chosen(&adapters)?.first().map(|&rank| device::gpu(&adapters[rank], options))
+        {
             Some(Err(error)) if options.device == DeviceChoice::Auto => {
                 tracing::warn!("using the CPU, because {error}");
-                On::Cpu(device::cpu(options)?)
+                None
             }
-            Some(gpu) => On::Gpu(gpu?.into()),
-            None => On::Cpu(device::cpu(options)?),
+            gpu => gpu.transpose()?,
         };
-        Ok(Self { on })
+        let (name, cpu) = match &gpu {
+            Some(gpu) => (gpu.name().to_owned(), OnceLock::new()),
+            None => device::cpu(options).map(|cpu| (cpu.name().to_owned(), cpu.into()))?,
+        };
+        let checks = SpotChecks::new(options).into();
+        let shared =
+            Arc::new(Shared { name, gpu, cpu, options: options.clone(), checks, kept: Mutex::default() });
+        shared.gpu.iter().for_each(|gpu| gpu.ledger().add_cache(Arc::<Shared>::downgrade(&shared)));
+        Ok(Self(shared))
     }
 
-    fn backend(&self) -> &dyn Backend {
-        match &self.on {
-            On::Cpu(cpu) => cpu,
-            On::Gpu(gpu) => &**gpu,
-        }
-    }
-
-    /// Of its device.
+    /// The name of its device.
     pub fn name(&self) -> &str {
-        self.backend().name()
+        &self.0.name
     }
 
     pub fn gpu(&self) -> Option<&Gpu> {
-        if let On::Gpu(gpu) = &self.on { Some(gpu) } else { None }
+        self.0.gpu.as_ref()
+    }
+
+    fn cpu(&self) -> Result<&Cpu> {
+        match self.0.cpu.get() {
+            Some(cpu) => Ok(cpu),
+            None => device::cpu(&self.0.options).map(|cpu| self.0.cpu.get_or_init(|| cpu)),
+        }
     }
 
     /// The most F32 values that a graph should have in a tensor which it can cut into pieces.
@@ -69,44 +127,241 @@ impl Network {
         (self.gpu().map_or(CPU_PIECE_BYTES, on_gpu) / 4) as usize
     }
 
-    /// The least memory in which `graph` runs without its activations leaving the GPU: those, and one layer's weights.
-    pub fn working_bytes(target: &pewter_gpu::Target, graph: &Graph) -> Result<u64> {
-        let footprint = target.footprint(graph)?;
-        let layers = (0..graph.layer_count()).map(|layer| graph.stage(graph.layer_nodes(layer..layer + 1)));
-        let weights = layers.map(|layer| Ok(layer?.weight_bytes() as u64)).collect::<Result<Vec<_>>>()?;
-        Ok(footprint.bytes(Capacity::default()) - footprint.weights()
-            + weights.into_iter().max().unwrap_or(0))
+    /// The memory in which `graph` runs whole: its activations, and on a GPU one layer's weights. Without a `target` it
+    /// is the CPU's, with all the weights.
+    pub fn working_bytes<'a>(target: impl Into<Option<&'a Target>>, graph: &Graph) -> Result<u64> {
+        Ok(match target.into() {
+            Some(target) => target.footprint(graph)?.streamed_bytes(Capacity::default()),
+            None => pewter_cpu::Footprint::new(graph).bytes(Capacity::default()),
+        })
     }
 
-    pub fn compile(&self, graph: &Graph) -> Result<Run<'_>> {
-        Ok(Run { graph: graph.clone(), program: self.backend().compile(graph)?, network: PhantomData })
+    pub fn compile(&self, graph: &Graph) -> Result<Run> {
+        let prepared = self.gpu().map(|gpu| self.prepare(gpu, graph)).transpose()?;
+        let whole = match prepared.as_deref() {
+            None => Some(self.cpu()?.compile(graph)),
+            Some(Prepared { on_cpu, .. }) if !on_cpu.is_empty() => None,
+            Some(Prepared { gpu, graph, plan, weights, idle, .. }) => {
+                let idle = lock(idle).take();
+                Some(idle.map_or_else(|| streaming(gpu, graph, plan.clone(), weights.clone()), Ok))
+            }
+        };
+        let whole = whole.filter(|whole| !matches!(whole, Err(Error::OutOfMemory(_)))).transpose()?;
+        let graph = prepared.as_ref().map_or(graph, |prepared| &prepared.graph).clone();
+        Ok(Run { network: self.clone(), graph, prepared, whole, inputs: HashMap::new(), has_failed: false })
+    }
+
+    fn prepare(&self, gpu: &Gpu, graph: &Graph) -> Result<Arc<Prepared>> {
+        let key = (graph.structure(), graph.weights().map(|(_, weight)| address(weight)).collect());
+        let earlier = lock(&self.0.kept).clone();
+        let prepared = match earlier.iter().find(|prepared| prepared.key == key) {
+            Some(known) => known.clone(),
+            None => {
+                let known =
+                    |address: &Address| earlier.iter().find_map(|one| one.halves.get(address).cloned());
+                self.prepare_anew(gpu, graph, key, known)?.into()
+            }
+        };
+        let mut kept = lock(&self.0.kept);
+        kept.retain(|other| !Arc::ptr_eq(other, &prepared));
+        kept.push_front(prepared.clone());
+        kept.truncate(KEPT_PLANS);
+        kept.iter().skip(KEPT_PROGRAMS).for_each(|old| *lock(&old.idle) = None);
+        Ok(prepared)
+    }
+
+    /// Matrix units take only F16. A convolution's weight is rounded to that beforehand, or it would be multiplied in
+    /// f32. A product's is rounded as it is read, so one that does not fit F16 is kept off them.
+    fn prepare_anew(
+        &self,
+        gpu: &Gpu,
+        recorded: &Graph,
+        key: (Structure, Vec<Address>),
+        known: impl Fn(&Address) -> Option<Option<Weight>>,
+    ) -> Result<Prepared> {
+        let (mut halves, mut narrowed, mut too_wide) = (HashMap::new(), BTreeMap::new(), Vec::new());
+        for (index, node) in recorded.nodes().iter().enumerate().filter(|_| gpu.target().tier == Tier::Matrix)
+        {
+            let (Op::Linear { weight: tensor, .. } | Op::Conv2d { weight: tensor, .. }) = node.op else {
+                continue;
+            };
+            let is_wide = |weight: &&Weight| matches!(weight.dtype(), DType::F32 | DType::BF16);
+            let Some(weight) = recorded.weight(recorded.root(tensor)).filter(is_wide) else { continue };
+            let at = address(weight);
+            let half =
+                halves.get(&at).cloned().or_else(|| known(&at)).map_or_else(|| in_halves(weight), Ok)?;
+            match (&node.op, &half) {
+                (Op::Conv2d { .. }, Some(half)) => {
+                    _ = narrowed.insert(recorded.root(tensor), half.reshaped(weight.dims())?)
+                }
+                (Op::Linear { .. }, None) => too_wide.push(index),
+                _ => {}
+            }
+            halves.insert(at, half);
+        }
+        let graph = recorded.clone().with_weights(&narrowed);
+        let (mut gpu, (mut plan, mut weights)) = (gpu.clone(), Plan::new(gpu, &graph)?);
+        let mut demotions = BTreeMap::new();
+        for kernel in too_wide.into_iter().flat_map(|node| plan.kernels(node..node + 1)) {
+            demote(&mut demotions, kernel, Tier::Subgroup);
+        }
+        if !demotions.is_empty() {
+            gpu = gpu.with_demotions(demotions.clone());
+            (plan, weights) = Plan::new(&gpu, &graph)?;
+        }
+        let verdict = lock(&self.0.checks).verdict(&gpu, &graph, &plan)?;
+        if !verdict.demotions.is_empty() {
+            verdict.demotions.iter().for_each(|(kernel, &tier)| demote(&mut demotions, kernel, tier));
+            gpu = gpu.with_demotions(demotions);
+            (plan, weights) = Plan::new(&gpu, &graph)?;
+        }
+        let (_recorded, plan, on_cpu) = (recorded.clone(), plan.into(), verdict.on_cpu);
+        Ok(Prepared { key, _recorded, halves, graph, gpu, plan, weights, on_cpu, idle: Mutex::default() })
     }
 }
 
-impl Run<'_> {
+fn in_halves(weight: &Weight) -> Result<Option<Weight>> {
+    let matrix = weight.reshaped(&[weight.dims()[0], weight.dims()[1..].iter().product()])?;
+    blocks::fits_halves(&matrix)?.then(|| blocks::as_halves(&matrix)).transpose()
+}
+
+fn streaming(gpu: &Gpu, graph: &Graph, plan: Arc<Plan>, weights: Weights) -> Result<Box<dyn Program>> {
+    // Caches would give way in vain.
+    let needed = plan.footprint.streamed_bytes(Capacity::default());
+    if needed > gpu.memory_limit() {
+        return Err(Error::OutOfMemory(format!(
+            "one layer needs {}, but {} may use {}; ask for a smaller size, or raise {}",
+            Bytes(needed),
+            gpu.name(),
+            Bytes(gpu.memory_limit()),
+            gpu.ledger().option()
+        )));
+    }
+    gpu.streaming(graph, plan, weights)
+}
+
+impl Reclaim for Shared {
+    fn reclaim(&self, _: u64) -> bool {
+        let kept = lock(&self.kept).clone();
+        kept.iter().rev().find_map(|prepared| lock(&prepared.idle).take()).is_some()
+    }
+}
+
+impl Run {
     /// An input keeps its values for later runs.
     pub fn write<T: bytemuck::Pod>(&mut self, input: Tensor, values: &[T]) -> Result<()> {
-        self.program.write(input, bytemuck::cast_slice(values))
+        match &mut self.whole {
+            Some(program) => program.write(input, bytemuck::cast_slice(values)),
+            None => Ok(_ = self.inputs.insert(input, bytemuck::cast_slice(values).to_vec())),
+        }
     }
 
     /// The graph's F32 outputs. `tick` is told the share of the layers that have been started, and an error from it
     /// ends the run.
-    pub fn run<E: From<Error>>(
-        &mut self,
-        tick: &mut dyn FnMut(f64) -> std::result::Result<(), E>,
-    ) -> std::result::Result<Vec<Vec<f32>>, E> {
-        let (layers, mut outputs) = (self.graph.layer_count(), Vec::new());
-        for layer in 0..layers {
-            let step = Step { nodes: Some(self.graph.layer_nodes(layer..layer + 1)), ..Step::default() };
-            self.program.submit(&step, if layer + 1 == layers { self.graph.outputs() } else { &[] })?;
-            outputs = self.program.wait()?;
-            tick((layer + 1) as f64 / layers as f64)?;
-        }
-        Ok(outputs.iter().map(|bytes| bytemuck::pod_collect_to_vec(bytes)).collect())
+    pub fn run<E: From<Error>>(&mut self, tick: Tick<E>) -> std::result::Result<Vec<Vec<f32>>, E> {
+        let (graph, layers) = (self.graph.clone(), self.graph.layer_count());
+        let tick = &mut |started: usize| tick(started as f64 / layers as f64);
+        let outputs = self.each_stage(&mut |program, stage| run_layers(program, stage, tick))?;
+        let floats = |output: &Tensor| bytemuck::pod_collect_to_vec(&outputs[output]);
+        Ok(graph.outputs().iter().map(floats).collect())
     }
 
     /// The time that each kind of kernel takes in one run.
     pub fn profile(&mut self) -> Result<Vec<KernelTime>> {
-        self.program.profile(&Step::default())
+        let mut kernels = Vec::new();
+        self.each_stage(&mut |program, stage| {
+            let outputs = run_layers(program, stage, &mut |_| Result::Ok(()))?;
+            program.profile(&Step::default()).map(|times| kernels.extend(times)).map(|()| outputs)
+        })?;
+        let calls =
+            |time: KernelTime| std::iter::repeat_n((time.name, time.total / time.calls as u32), time.calls);
+        Ok(KernelTime::summarize(kernels.into_iter().flat_map(calls)))
+    }
+
+    /// Has `run` give the outputs of each stage in turn, and gives the graph's.
+    #[allow(clippy::type_complexity)]
+    fn each_stage<E: From<Error>>(
+        &mut self,
+        run: &mut dyn FnMut(&mut dyn Program, &Graph) -> std::result::Result<Vec<Vec<u8>>, E>,
+    ) -> std::result::Result<HashMap<Tensor, Vec<u8>>, E> {
+        let graph = &self.graph;
+        if let Some(program) = &mut self.whole {
+            let outputs = run(&mut **program, graph).inspect_err(|_| self.has_failed = true)?;
+            return Ok(graph.outputs().iter().copied().zip(outputs).collect());
+        }
+        let on_cpu = self.prepared.as_ref().map_or(&[][..], |prepared| &prepared.on_cpu);
+        let is_on_cpu = |node: &usize| on_cpu.iter().any(|nodes| nodes.contains(node));
+        let all = Vec::from_iter(0..graph.nodes().len());
+        let runs = all.chunk_by(|a, b| is_on_cpu(a) == is_on_cpu(b));
+        let mut waiting = VecDeque::from_iter(runs.map(|nodes| nodes[0]..nodes[0] + nodes.len()));
+        let mut last_uses = HashMap::new();
+        for (at, node) in graph.nodes().iter().enumerate() {
+            last_uses
+                .extend(node.op.inputs().into_iter().chain(node.output).map(|one| (graph.root(one), at)));
+        }
+        let mut values: HashMap<Tensor, Vec<u8>> = HashMap::new();
+        while let Some(nodes) = waiting.pop_front() {
+            let stage = graph.stage(nodes.clone())?;
+            let program = match self.prepared.as_ref().filter(|_| !is_on_cpu(&nodes.start)) {
+                Some(prepared) => Plan::new(&prepared.gpu, &stage)
+                    .and_then(|(plan, weights)| streaming(&prepared.gpu, &stage, plan.into(), weights)),
+                None => self.network.cpu()?.compile(&stage),
+            };
+            let [first, last] = [nodes.start, nodes.end - 1].map(|node| graph.nodes()[node].layer);
+            if matches!(program, Err(Error::OutOfMemory(_))) && first < last {
+                let middle = graph.layer_nodes(0..first.midpoint(last) + 1).end;
+                waiting.push_front(middle..nodes.end);
+                waiting.push_front(nodes.start..middle);
+                continue;
+            }
+            let mut program = program?;
+            for input in stage.inputs() {
+                let bytes = values.get(input).or(self.inputs.get(input));
+                ensure!(bytes.is_some(), "{input:?} was not written");
+                bytes.into_iter().try_for_each(|bytes| program.write(*input, bytes))?;
+            }
+            values.retain(|value, _| last_uses[value] >= nodes.end || graph.outputs().contains(value));
+            values.extend(stage.outputs().iter().copied().zip(run(&mut *program, &stage)?));
+        }
+        Ok(values)
+    }
+}
+
+/// Runs a few layers at a time, two steps ahead of the device, and gives the outputs. `tick` gets the number of layers
+/// that have been started.
+fn run_layers<E: From<Error>>(
+    program: &mut dyn Program,
+    graph: &Graph,
+    tick: &mut dyn FnMut(usize) -> std::result::Result<(), E>,
+) -> std::result::Result<Vec<Vec<u8>>, E> {
+    let (mut start, end) = (graph.nodes().first().map_or(0, |node| node.layer), graph.layer_count());
+    let (mut step_layers, mut in_flight, mut since) = (1, 0, Instant::now());
+    for started in start + 1..=end {
+        if started - start >= step_layers || started == end {
+            let step = Step { nodes: Some(graph.layer_nodes(start..started)), ..Step::default() };
+            program.submit(&step, if started == end { graph.outputs() } else { &[] })?;
+            (start, in_flight) = (started, in_flight + 1);
+        }
+        if in_flight > 2 {
+            program.wait()?;
+            let is_quick = std::mem::replace(&mut since, Instant::now()).elapsed() < STEP_TIME;
+            step_layers =
+                if is_quick && program.is_asynchronous() { 2 * step_layers } else { step_layers / 2 };
+            (step_layers, in_flight) = (step_layers.clamp(1, MAX_STEP_LAYERS), in_flight - 1);
+        }
+        if let Err(error) = tick(started) {
+            (0..in_flight).try_for_each(|_| program.wait().map(drop))?;
+            return Err(error);
+        }
+    }
+    Ok((0..in_flight).try_fold(Vec::new(), |_, _| program.wait())?)
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        if let Some(prepared) = self.prepared.as_ref().filter(|_| !self.has_failed) {
+            let replaced = std::mem::replace(&mut *lock(&prepared.idle), self.whole.take());
+            drop(replaced);
+        }
     }
 }

@@ -4,7 +4,8 @@ use minijinja::{Value, context};
 use pewter_graph::{DType, Result, Rows, Shape, Tensor};
 
 use super::{Bindings, Lowering, Operand};
-use crate::dispatch::{Resource, Word};
+use crate::dispatch::{Constant, Resource, Word};
+use crate::layout::Layout;
 
 /// The outer coordinates that a kernel has for finding a vector.
 const OUTER_AXES: usize = 3;
@@ -208,9 +209,13 @@ impl Lowering<'_> {
         let (info, mut strides) = (self.graph.info(tensor), self.graph.strides_as(tensor, rank));
         let (resource, offset) = match self.graph.weight(self.graph.root(tensor)) {
             Some(weight) => {
-                let mut words = vec![0u32; weight.byte_len().div_ceil(4)];
-                weight.read_rows(0, &mut bytemuck::cast_slice_mut(&mut words)[..weight.byte_len()])?;
-                (self.words(words), info.offset)
+                let whole = (self.graph.root(tensor), usize::MAX);
+                let index = *self.matrices.entry(whole).or_insert(self.constants.len());
+                if index == self.constants.len() {
+                    self.constants
+                        .push(Constant::Matrix { weight: weight.clone(), layout: Layout::of_rows(weight) });
+                }
+                (Resource::Constant(index), info.offset)
             }
             None => {
                 let Operand { resource, offset, stride } = self.operand(tensor);

@@ -126,7 +126,7 @@ struct Lowering<'a> {
     dispatches: Vec<Dispatch>,
     constants: Vec<Constant>,
     tunables: Vec<Tunable>,
-    /// The constant that holds a weight from some row on.
+    /// The constant that holds a weight from some row on, or as an array for a row of `usize::MAX`.
     matrices: HashMap<(Tensor, usize), usize>,
     /// Rows and bytes in a row: first for the graph's tensors that need memory, then for scratch.
     values: Vec<Option<(Rows, usize)>>,

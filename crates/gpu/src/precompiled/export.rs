@@ -11,7 +11,7 @@ use super::checksum;
 use super::manifest::{self, Entry, METALLIB, Manifest};
 use super::translate::Shader;
 use crate::dispatch::Dispatch;
-use crate::fence::Fence;
+use crate::exec::fence::Fence;
 use crate::lower::lower;
 use crate::{Api, Caps, Target, Tier};
 

@@ -9,10 +9,11 @@ mod tests;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use crate::device::lock;
 use crate::native;
 
 pub const SCHEDULE: Schedule = Schedule { beat: Duration::from_millis(500), idle: Duration::from_secs(180) };
@@ -66,10 +67,6 @@ struct Activity {
     /// `None` while the heartbeat sleeps.
     last_work: Option<Instant>,
     closed: bool,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Residency {

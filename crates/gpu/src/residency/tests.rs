@@ -174,7 +174,7 @@ fn the_tensor_library_wires_a_weight_until_it_is_dropped() {
     let Some((gpu, mut contents)) = gpu() else { return };
     let mut queue = Queue::new(&gpu).unwrap();
     for weight in weights() {
-        let matrix = queue.upload(&weight).unwrap();
+        let matrix = crate::Weights::of_matrix(&gpu, &weight).unwrap().pin(&mut queue).unwrap();
         assert_eq!(contents.sizes_from(MATRIX_BYTES), [MATRIX_BYTES]);
         drop(matrix);
         assert_eq!(contents.sizes_from(0), [0; 0]);

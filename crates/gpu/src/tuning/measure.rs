@@ -43,7 +43,7 @@ impl Gpu {
         let compiled = self.compile_options(&compiler, &tunables, in_time)?;
 
         let deadline = budget.max(started.elapsed() + budget.mul_f64(1.0 - COMPILING_SHARE));
-        let (mut target, mut stopwatch, mut settled) = (self.target.clone(), Stopwatch::new(&self.device), 0);
+        let (mut target, mut stopwatch, mut settled) = (self.target.clone(), Stopwatch::new(self), 0);
         for (tunable, piece) in tunables[..compiled].iter().take_while(|_| started.elapsed() < deadline) {
             let Tunable { key, options, .. } = tunable;
             match stopwatch.race(&compiler, &entrants(tunable, piece, &target)?) {

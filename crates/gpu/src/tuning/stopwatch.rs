@@ -2,21 +2,16 @@
 //! no timestamps.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::Instant;
 
-use pewter_graph::{Capacity, Graph, PAGE_TOKENS, Result, Segment, Step, Token};
+use pewter_graph::{Capacity, Claim, Graph, PAGE_TOKENS, Result, Segment, Step, Token};
 
 use super::TrialStep;
-use crate::Footprint;
-use crate::budget::SLOWEST_RATE;
 use crate::compiler::Compiler;
-use crate::device::Device;
 use crate::dispatch::{Constant, Dispatch, Lowered, Resource};
-use crate::fence::Fence;
+use crate::exec::budget::SLOWEST_RATE;
 use crate::footprint::pool_bytes;
 use crate::step_data::{self, StepSizes};
-use pewter_graph::Claim;
+use crate::{Footprint, Gpu, Queue};
 
 /// Weights and pools are repeated up to this size, so that they do not stay in the GPU's cache.
 const WORKING_SET: usize = 128 << 20;
@@ -26,8 +21,6 @@ const LAP_SECONDS: f64 = 1e-3;
 const LONGEST_RUN_SECONDS: f64 = 0.05;
 const MAX_RUNS: usize = 128;
 const LAPS: usize = 3;
-/// It is not 0, so that the fence shows whether the step was uploaded.
-const SERIAL: u32 = 1;
 
 /// One option: a piece of a graph as it lowers with it, and a step.
 pub struct Entrant {
@@ -49,7 +42,7 @@ impl Entrant {
             ..Step::default()
         };
         let mut words = Vec::new();
-        let sizes = step_data::pack(&step, SERIAL, &mut words);
+        let sizes = step_data::pack(&step, 0, &mut words);
         let footprint = Footprint::new(piece, &lowered);
         // The copies are there only because the piece was cut out.
         lowered
@@ -89,19 +82,19 @@ impl Entrant {
 }
 
 pub struct Stopwatch<'a> {
-    device: &'a Arc<Device>,
+    gpu: &'a Gpu,
     /// Multiplications in a second: the best so far.
     rate: f64,
 }
 
 /// Zeros for each resource, in one or more copies.
 type Buffers = HashMap<Resource, Vec<wgpu::Buffer>>;
-/// A lap of an entrant: it records this many runs.
-type Recorder<'a> = Box<dyn Fn(&mut wgpu::ComputePass, usize) + 'a>;
+/// A lap of an entrant: it queues this many runs.
+type Recorder<'a> = Box<dyn Fn(&mut Queue, usize) -> Result<()> + 'a>;
 
 impl<'a> Stopwatch<'a> {
-    pub fn new(device: &'a Arc<Device>) -> Self {
-        Self { device, rate: SLOWEST_RATE }
+    pub fn new(gpu: &'a Gpu) -> Self {
+        Self { gpu, rate: SLOWEST_RATE }
     }
 
     /// The seconds that a run of each entrant takes, which are infinite if it does not compile. There are none
@@ -110,13 +103,12 @@ impl<'a> Stopwatch<'a> {
         if entrants[0].sizes.tokens > 1 && entrants[0].work() / self.rate > LONGEST_RUN_SECONDS {
             return Ok(None);
         }
-        let device = self.device;
+        let (device, mut queue) = (&self.gpu.device, Queue::new(self.gpu)?);
         drop(compiler.pipelines(entrants.iter().flat_map(Entrant::dispatches)));
         let (buffers, _claim) = self.allocate(entrants)?;
         device.reporter.guarded("timing its kernels", || {
-            let step_data = &buffers[&Resource::StepData][0];
-            device.queue.write_buffer(step_data, 0, bytemuck::cast_slice(&entrants[0].words));
-            let mut fence = Fence::new(device, step_data)?;
+            let words = bytemuck::cast_slice(&entrants[0].words);
+            queue.stage(&buffers[&Resource::StepData][0], 0, words.len())?.write(device, words)?;
             let recorders =
                 Vec::from_iter(entrants.iter().map(|one| self.recorder(compiler, one, &buffers).ok()));
             let (mut best, mut runs) = (vec![f64::INFINITY; entrants.len()], 1);
@@ -125,7 +117,10 @@ impl<'a> Stopwatch<'a> {
                 let mut least = f64::INFINITY;
                 for (recorder, best) in recorders.iter().zip(&mut best) {
                     let Some(recorder) = recorder else { continue };
-                    let seconds = self.lap(&mut fence, recorder, runs)? / runs as f64;
+                    // The time of encoding is left out.
+                    queue.defer();
+                    recorder(&mut queue, runs)?;
+                    let seconds = queue.time()?.as_secs_f64() / runs as f64;
                     least = least.min(seconds);
                     *best = if lap < 2 { seconds } else { best.min(seconds) };
                 }
@@ -137,10 +132,7 @@ impl<'a> Stopwatch<'a> {
                     break;
                 }
             }
-            // A pass that was aborted would look the fastest.
-            let mut log = device.fence_log();
-            log.submit(device, 1, |log, encoder| log.copies(device, encoder, Some(&fence), |_| {}))?;
-            log.verify(device).map(|()| Some(best))
+            Ok(Some(best))
         })
     }
 
@@ -152,11 +144,12 @@ impl<'a> Stopwatch<'a> {
         }
         let bytes =
             |cold: bool| needs.values().filter(|need| need.1 == cold).map(|need| need.0).sum::<usize>();
-        let room = WORKING_SET.min((self.device.ledger.limit() / 4) as usize);
+        let room = WORKING_SET.min((self.gpu.device.ledger.limit() / 4) as usize);
         let copies = (room / bytes(true).max(1) + 1).min(MAX_COPIES);
-        let claim = self.device.ledger.claim((bytes(false) + copies * bytes(true)) as u64)?;
+        let claim = self.gpu.device.ledger.claim((bytes(false) + copies * bytes(true)) as u64)?;
         let make = |(&resource, &(bytes, cold)): (&Resource, &(usize, bool))| {
-            let buffers = (0..if cold { copies } else { 1 }).map(|_| self.device.storage("a timing", bytes));
+            let buffers =
+                (0..if cold { copies } else { 1 }).map(|_| self.gpu.device.storage("a timing", bytes));
             Ok((resource, buffers.collect::<Result<_>>()?))
         };
         Ok((needs.iter().map(make).collect::<Result<_>>()?, claim))
@@ -174,7 +167,7 @@ impl<'a> Stopwatch<'a> {
         {
             let bind = |copy: usize| {
                 let bound = dispatch.bindings.iter().map(|binding| &buffers[&binding.resource]);
-                self.device.bind_group(&pipeline, bound.map(|copies| &copies[copy % copies.len()]))
+                self.gpu.device.bind_group(&pipeline, bound.map(|copies| &copies[copy % copies.len()]))
             };
             let groups: Vec<_> = (0..copies).map(bind).collect();
             launches.push((
@@ -183,23 +176,17 @@ impl<'a> Stopwatch<'a> {
                 Vec::from_iter(dispatch.slices(&entrant.sizes, f64::INFINITY)?),
             ));
         }
-        Ok(Box::new(move |pass, runs| {
+        Ok(Box::new(move |queue, runs| {
             for (run, (pipeline, groups, slices)) in
                 (0..runs).flat_map(|run| launches.iter().map(move |one| (run, one)))
             {
-                pass.set_pipeline(&pipeline.raw);
-                pass.set_bind_group(0, &groups[run % copies], &[]);
-                slices.iter().for_each(|slice| slice.start(pass));
+                for &(mut slice) in slices {
+                    // A lap is one submission, and says nothing of how fast a real step is.
+                    slice.work = 0.0;
+                    queue.dispatch_slice(&pipeline.raw, &groups[run % copies], slice)?;
+                }
             }
+            Ok(())
         }))
-    }
-
-    fn lap(&self, fence: &mut Fence, recorder: &Recorder, runs: usize) -> Result<f64> {
-        let mut encoder = self.device.encoder();
-        fence.pass(self.device, &mut encoder, |pass| recorder(pass, runs));
-        fence.advance(SERIAL, 1);
-        let (commands, started) = (encoder.finish(), Instant::now());
-        let submission = self.device.submit_finished(commands)?;
-        self.device.wait_for(submission).map(|()| started.elapsed().as_secs_f64())
     }
 }

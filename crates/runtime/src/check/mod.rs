@@ -1,15 +1,18 @@
 //! The self-check: a GPU's kernels for a graph, against the CPU, before their first use.
 //!
-//! Kernels have a model's dimensions baked in, so it is the model's own pieces and weights that run.
+//! Kernels have a model's dimensions baked in, so it is the model's own pieces and weights that run. A piece whose rows
+//! vary with the step gets a `trial` of a few short steps. One of a fixed shape may be far too large for the CPU to
+//! repeat, so it gets a `spot` check.
 
 mod decoder;
 mod spot;
 mod trial;
 mod verdict;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 
-use pewter_gpu::{Buffer, Gpu, Matrix, Plan, Probe, Tier};
+use pewter_gpu::{Gpu, Plan, Probe, Tier};
 use pewter_graph::{Backend, EXACT_TOKENS, Error, Graph, Op, Result};
 
 pub(crate) use self::decoder::Decoder;
@@ -17,6 +20,7 @@ pub use self::trial::LAYERS_LIMIT;
 pub(crate) use self::trial::Trial;
 pub(crate) use self::verdict::identity;
 pub use self::verdict::{Finding, Verdict};
+use crate::Options;
 
 type Demotions = BTreeMap<String, Tier>;
 type Outcome<T> = std::result::Result<T, Fault>;
@@ -27,7 +31,9 @@ const LAYERS_RUN_TOGETHER: usize = 2;
 /// Finds the highest tier at which each kernel answers as `cpu` does.
 pub(crate) fn examine(gpu: &Gpu, graph: &Graph, cpu: &dyn Backend) -> Result<Verdict> {
     let mut verdict = Verdict::default();
-    let probes = gpu.probes(graph)?;
+    let (plan, _) = Plan::new(gpu, graph)?;
+    plan.compile_ahead(gpu);
+    let probes = plan.probes(graph);
     let mut passed = Vec::new();
     for probe @ Probe { places, kernels, .. } in &probes {
         let trial = trial_of(probe, gpu, graph, cpu)?;
@@ -81,24 +87,64 @@ fn trial_of(
     Ok(Trial::of_piece(piece, &row_counts, cpu)?.with_lapses(exact_lengths, carries_nan))
 }
 
-/// The same for one op of the tensor library, with the plan that it would have and its weight's matrix. `lent`
-/// has the buffers, by slot, that the check may overwrite.
-pub(crate) fn examine_op(
-    gpu: &Gpu,
-    graph: &Graph,
-    plan: &Plan,
-    matrix: Option<&Matrix>,
-    lent: &[Option<&Buffer>],
-) -> Result<Verdict> {
-    let (mut verdict, spot) = (Verdict::default(), spot::SpotCheck::new(graph)?);
-    let outcome_on = |gpu: &Gpu| match spot.passes_on(gpu, matrix, lent) {
+/// The verdicts on graphs of fixed shapes. Those come in every size, so each piece has a verdict of its own.
+pub(crate) struct SpotChecks {
+    /// By [`Probe::identity`].
+    verdicts: HashMap<u64, Verdict>,
+    warnings: Vec<String>,
+    cache_dir: Option<PathBuf>,
+    skip: bool,
+}
+
+impl SpotChecks {
+    pub fn new(options: &Options) -> Self {
+        let (cache_dir, skip) = (options.cache_dir(), options.skip_self_check);
+        Self { verdicts: HashMap::new(), warnings: Vec::new(), cache_dir, skip }
+    }
+
+    /// It warns of each finding once.
+    pub fn verdict(&mut self, gpu: &Gpu, graph: &Graph, plan: &Plan) -> Result<Verdict> {
+        let mut whole = Verdict::default();
+        for Probe { places, kernels, identity, .. } in if self.skip { Vec::new() } else { plan.probes(graph) }
+        {
+            if !self.verdicts.contains_key(&identity) {
+                plan.compile_ahead(gpu);
+                let op = graph.isolated(places[0].start);
+                let examine = || examine_op(gpu, &op, &kernels);
+                let verdict =
+                    Verdict::remembered(self.cache_dir.as_deref(), false, gpu, &op, identity, examine)?;
+                verdict.findings.iter().for_each(|finding| self.warn(gpu, finding.line.clone()));
+                self.verdicts.insert(identity, verdict);
+            }
+            let Verdict { demotions, on_cpu, .. } = &self.verdicts[&identity];
+            demotions.iter().for_each(|(name, &tier)| demote(&mut whole.demotions, name, tier));
+            whole.on_cpu.extend(places.into_iter().filter(|_| !on_cpu.is_empty()));
+        }
+        Ok(whole)
+    }
+
+    pub fn warn(&mut self, gpu: &Gpu, warning: String) {
+        if !self.warnings.contains(&warning) {
+            tracing::warn!("on {}, {warning}", gpu.caps().name);
+            self.warnings.push(warning);
+        }
+    }
+}
+
+fn examine_op(gpu: &Gpu, op: &Graph, kernels: &[String]) -> Result<Verdict> {
+    let (mut verdict, spot) = (Verdict::default(), spot::SpotCheck::new(op)?);
+    let outcome_on = |gpu: &Gpu| match spot.passes_on(gpu) {
         Ok(passed) => Ok(passed.then_some(()).ok_or(Fault::WRONG)),
         Err(error) => Fault::of(error).map(Err),
     };
-    if verdict.settle(gpu, outcome_on, &plan.kernels(), true)?.is_none() {
-        verdict.on_cpu.push(0..graph.nodes().len());
+    if verdict.settle(gpu, outcome_on, kernels, true)?.is_none() {
+        verdict.on_cpu.push(0..1);
     }
     Ok(verdict)
+}
+
+pub(crate) fn demote(demotions: &mut Demotions, kernel: &str, tier: Tier) {
+    demotions.entry(kernel.into()).and_modify(|held| *held = tier.min(*held)).or_insert(tier);
 }
 
 /// What a run shows to be wrong.
@@ -163,9 +209,7 @@ impl Verdict {
         for (suspects, who) in alone.chain([(kernels, all.clone())]) {
             for &tier in &lower_tiers {
                 let mut demotions = self.demotions.clone();
-                for name in suspects {
-                    demotions.entry(name.clone()).and_modify(|held| *held = tier.min(*held)).or_insert(tier);
-                }
+                suspects.iter().for_each(|name| demote(&mut demotions, name, tier));
                 if let Ok(outcome) = outcome_with(&demotions)? {
                     self.demotions = demotions;
                     let means =

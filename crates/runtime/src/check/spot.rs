@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use half::{bf16, f16};
-use pewter_gpu::{Buffer, Gpu, Matrix, Plan, Queue};
+use pewter_gpu::{Buffer, Gpu, Plan, Queue};
 use pewter_graph::blocks::Random;
 use pewter_graph::{DType, Error, Graph, Op, Origin, Result, Tensor};
 
@@ -116,23 +116,21 @@ impl<'a> SpotCheck<'a> {
         Ok(samples)
     }
 
-    /// It has a queue of its own, so that the caller's batch stays whole. A slot that has a buffer in `lent`
-    /// takes no new one, and that buffer is overwritten.
-    pub fn passes_on(&self, gpu: &Gpu, matrix: Option<&Matrix>, lent: &[Option<&Buffer>]) -> Result<bool> {
-        let (plan, mut queue, mut buffers) = (Plan::new(gpu, self.graph)?, Queue::new(gpu)?, BTreeMap::new());
+    /// It has a queue of its own, so that the caller's batch stays whole.
+    pub fn passes_on(&self, gpu: &Gpu) -> Result<bool> {
+        let ((plan, weights), mut queue, mut buffers) =
+            (Plan::new(gpu, self.graph)?, Queue::new(gpu)?, BTreeMap::new());
         for (&slot, Contents { dtype, len, pattern }) in &self.slots {
             let bytes = dtype.bytes(*len);
-            let buffer = match lent.get(slot) {
-                Some(&Some(buffer)) => buffer.clone(),
-                _ => Buffer::new(gpu, bytes.next_multiple_of(16))?,
-            };
+            let buffer = Buffer::new(gpu, bytes.next_multiple_of(16))?;
             let periods = encode(*dtype, pattern).repeat(2 * len.div_ceil(2 * PERIOD).min(16));
             for start in (0..bytes).step_by(periods.len()) {
                 queue.write(&buffer, start, &periods[..periods.len().min(bytes - start)])?;
             }
             buffers.insert(slot, buffer);
         }
-        queue.run(&plan, &Vec::from_iter(buffers.values()), matrix)?;
+        let weights = weights.pin(&mut queue)?;
+        queue.run(&plan, &Vec::from_iter(buffers.values()), Some(&weights))?;
 
         let info = self.graph.info(self.out);
         let (size, step) = (info.dtype.block_bytes(), info.strides[info.strides.len() - 1]);

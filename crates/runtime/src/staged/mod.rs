@@ -5,7 +5,8 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
 use pewter_graph::{
-    Backend, Capacity, Error, Graph, KernelTime, Op, Program, Result, Sampled, Step, Tensor, Token, ensure,
+    Backend, Capacity, Error, Graph, KernelTime, Moves, Op, Program, Result, Sampled, Step, Tensor, Token,
+    ensure,
 };
 
 /// Consecutive nodes and the device that runs them.
@@ -125,8 +126,12 @@ impl Program for Staged {
         self.stages.iter_mut().try_for_each(|stage| stage.program.reserve(capacity))
     }
 
-    fn shrink(&mut self, capacity: Capacity) -> Result<()> {
-        self.stages.iter_mut().try_for_each(|stage| stage.program.shrink(capacity))
+    fn guarantee(&mut self, capacity: Capacity) -> Result<()> {
+        self.stages.iter_mut().try_for_each(|stage| stage.program.guarantee(capacity))
+    }
+
+    fn compact(&mut self, capacity: Capacity, moves: &Moves) -> Result<()> {
+        self.stages.iter_mut().try_for_each(|stage| stage.program.compact(capacity, moves))
     }
 
     fn write(&mut self, input: Tensor, bytes: &[u8]) -> Result<()> {

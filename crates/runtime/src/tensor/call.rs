@@ -72,7 +72,7 @@ impl<'a> Call<'a, '_> {
 
     fn bind_constant(&mut self, role: &str, tensor: &Tensor, constant: &'a Constant) -> Result<Bound<'a>> {
         let (resident, host) = (constant.make_resident(self.shared, self.engine)?, &constant.host);
-        let Some(matrix) = &resident.gpu else {
+        let Some((_, matrix)) = &resident.gpu else {
             return Ok(Bound::Constant { host, buffer: None, origin: 0 });
         };
         let (buffer, origin) = matrix.in_one_buffer().ok_or_else(|| {

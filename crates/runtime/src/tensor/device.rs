@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::engine::{Backend, Engine};
 use super::memory::Pool;
@@ -10,6 +10,7 @@ use super::room::Turns;
 use super::storage::{Class, Storage};
 use super::{DeviceInfo, Ops};
 use crate::Result;
+pub(super) use crate::lock;
 
 /// A GPU or the CPU, with the tensors on it.
 ///
@@ -26,10 +27,6 @@ pub(super) struct Shared {
     pub engine: Mutex<Engine>,
     pub pool: Mutex<Pool>,
     pub constants: Mutex<Vec<Weak<Storage>>>,
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The memory that a device holds now, and what it has done since it was opened.

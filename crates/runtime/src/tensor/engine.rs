@@ -54,7 +54,9 @@ impl Engine {
             }
             Backend::Cpu { .. } => Resident { gpu: None, cpu: OnceLock::new() },
             Backend::Gpu(engine) => {
-                Resident { gpu: Some(engine.queue.upload(weight)?), cpu: OnceLock::new() }
+                let weights = pewter_gpu::Weights::of_matrix(&engine.gpu, weight)?;
+                let pinned = weights.pin(&mut engine.queue)?;
+                Resident { gpu: Some((weights, pinned)), cpu: OnceLock::new() }
             }
         })
     }
@@ -66,7 +68,7 @@ impl Engine {
                 // SAFETY: `&mut self` is the device's lock.
                 unsafe { run_on_cpu(cpu, job, &job.slots) }
             }
-            Backend::Gpu(engine) => engine.run(job, &self.turns),
+            Backend::Gpu(engine) => engine.run(job, !self.turns.can_make_room),
         }
     }
 

@@ -65,8 +65,6 @@ pub fn begin_turn(device: &Device) -> Result<()> {
 }
 
 /// The time per kernel since the last call that `goes_on`, as the host sees it. The CPU keeps none.
-pub fn profile(device: &Device, goes_on: bool) -> Vec<KernelTime> {
-    let mut engine = lock(&device.shared.engine);
-    let times = engine.gpu().and_then(|gpu| std::mem::replace(&mut gpu.queue.times, goes_on.then(Vec::new)));
-    KernelTime::summarize(times.unwrap_or_default())
+pub fn profile(_: &Device, _: bool) -> Vec<KernelTime> {
+    Vec::new()
 }

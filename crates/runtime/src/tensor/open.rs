@@ -3,7 +3,6 @@
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex, Weak};
 
-use pewter_cpu::Cpu;
 use pewter_gpu::{Adapter, Tuning};
 use pewter_graph::Bytes;
 
@@ -122,7 +121,7 @@ impl Device {
 
 /// A device of its own, with the options that tests and benchmarks need. It is not a stable interface.
 pub fn open_with(options: &Options, tuning: Option<Tuning>) -> Result<Device> {
-    open_on(choose(options)?, options, tuning)
+    open_on(choose(options)?, &Options { devices: crate::Devices::private(), ..options.clone() }, tuning)
 }
 
 /// The chosen GPU with its rank, or `None` for the CPU.
@@ -139,13 +138,14 @@ fn choose(options: &Options) -> Result<Option<(usize, Adapter)>> {
 fn open_on(gpu: Option<(usize, Adapter)>, options: &Options, tuning: Option<Tuning>) -> Result<Device> {
     let backend = match &gpu {
         Some((_, adapter)) => {
-            let gpu = adapter.open(&pewter_gpu::Options { tuning, ..options.for_gpu()? })?;
-            Backend::Gpu(Box::new(GpuEngine::new(gpu, options)?))
+            let gpu = crate::device::gpu(adapter, options)?;
+            let gpu = tuning.map_or(gpu.clone(), |tuning| gpu.with_tuning(tuning));
+            Backend::Gpu(Box::new(GpuEngine::new(
+                gpu.with_float_activations(options.float_activations),
+                options,
+            )?))
         }
-        None => Backend::Cpu {
-            cpu: Cpu::new(options.threads)?.with_float_activations(options.float_activations),
-            ops: 0,
-        },
+        None => Backend::Cpu { cpu: crate::device::cpu(options)?, ops: 0 },
     };
     Ok(Device::new(Shared::new(describe(gpu.as_ref(), options)?, backend).into()))
 }

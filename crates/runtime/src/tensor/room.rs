@@ -35,11 +35,6 @@ impl Turns {
         self.clock
     }
 
-    /// Only Pewter's own networks work in turns, on a device whose tensors no caller can reach.
-    pub fn has_begun(&self) -> bool {
-        self.began.is_some()
-    }
-
     pub fn begin(&mut self) {
         (self.began, self.inherited_pool) = (Some(self.tick()), true);
     }

@@ -108,7 +108,8 @@ pub(super) enum Class {
 }
 
 pub(super) struct Resident {
-    pub gpu: Option<pewter_gpu::Matrix>,
+    /// While the handles live, the self-check finds the weight in the store.
+    pub gpu: Option<(pewter_gpu::Weights, pewter_gpu::Pinned)>,
     /// On a GPU it is made only for a product that has fallen back to the CPU.
     pub cpu: OnceLock<pewter_cpu::Matrix>,
 }

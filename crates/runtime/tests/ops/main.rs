@@ -8,6 +8,7 @@ mod fast_math;
 mod harness;
 #[cfg(target_os = "linux")]
 mod msl;
+mod networks;
 mod random;
 mod sampling;
 mod slots;

@@ -16,7 +16,7 @@ use crate::harness::steps;
 use crate::random::{Random, matrix, matrix_at, vector};
 
 const MATVEC: &str = "matvec F32 64x64";
-const MATMUL: &str = "linear F32 64x64";
+const LINEAR: &str = "linear F32 64x64";
 
 /// A table, then three layers of a norm, a product and a residual.
 fn network() -> Graph {
@@ -133,7 +133,7 @@ impl User {
 #[test]
 fn a_refused_pipeline_steps_down_alone() {
     let Some(user) = User::miscompiling("linear_matrix", "coopMultiplyAdd", "no_definition") else { return };
-    user.expect_step_down(MATMUL, Tier::Subgroup, "did not compile");
+    user.expect_step_down(LINEAR, Tier::Subgroup, "did not compile");
     let message = user.load().unwrap().0.loads[0].verdict.findings[0].message.clone().unwrap();
     assert!(message.contains("no_definition") && !message.contains("--device"), "{message}");
 }

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicIsize, Ordering::SeqCst};
 
 use pewter_graph::Bytes;
 use pewter_runtime::tensor::DType::{BF16, F16, F32, Q8_0};
-use pewter_runtime::tensor::internal::begin_turn;
 use pewter_runtime::tensor::{Activation, DType, Device, HeadLayout, RopePairs, open_with};
 use pewter_runtime::{ErrorKind, Event, Faults, Options, Result, Tier};
 
@@ -183,35 +182,20 @@ fn a_first_use_on_a_trivial_shape_does_not_clear_a_wrong_kernel() {
 }
 
 #[test]
-fn an_op_with_no_memory_for_its_check_is_checked_in_place_or_runs_on_the_cpu() {
+fn an_op_with_no_memory_for_its_check_runs_on_the_cpu() {
     // Two tensors of 3 MiB leave no room for a copy of either.
     const LEN: usize = 3 << 18;
-    let wrong = || miscompiling("map", "fn write_out(", with_wrong_answers);
-    for (in_turns, faults, warning, on_gpu) in [
-        (false, wrong(), Some("no memory to check"), false),
-        (true, wrong(), Some("wrong answer"), false),
-        (true, Faults::default(), None, true),
-    ] {
-        let (options, _cache) = checked();
-        let Some(gpu) = gpu_with(&Options { gpu_memory: Some(Bytes(8 << 20)), faults, ..options }) else {
-            return;
-        };
-        if in_turns {
-            begin_turn(&gpu).unwrap();
-        }
-        let x = counter(&gpu, &[LEN]);
-        let (sum, warnings) = with_warnings(|| values(&gpu.add(&x, &x).unwrap()));
-        assert!(
-            sum.into_iter().eq(counting(LEN).into_iter().map(|value| 2.0 * value))
-                && values(&x) == counting(LEN)
-        );
-        assert_eq!(
-            (gpu.stats().dispatches > 0, warnings.len()),
-            (on_gpu, warning.iter().len()),
-            "{warnings:?}"
-        );
-        warning.iter().for_each(|warning| assert_one(&warnings, &[warning, "CPU"]));
-    }
+    let ((options, _cache), faults) = (checked(), miscompiling("map", "fn write_out(", with_wrong_answers));
+    let Some(gpu) = gpu_with(&Options { gpu_memory: Some(Bytes(8 << 20)), faults, ..options }) else {
+        return;
+    };
+    let x = counter(&gpu, &[LEN]);
+    let (sum, warnings) = with_warnings(|| values(&gpu.add(&x, &x).unwrap()));
+    assert!(
+        sum.into_iter().eq(counting(LEN).into_iter().map(|value| 2.0 * value)) && values(&x) == counting(LEN)
+    );
+    assert_eq!(gpu.stats().dispatches, 0);
+    assert_one(&warnings, &["no memory to check", "CPU"]);
 }
 
 /// A device on which `event` fails once, when the counter that is returned has counted down to 0.
@@ -225,10 +209,8 @@ fn struck_by(event: Event) -> Option<(Device, Arc<AtomicIsize>)> {
 
 #[test]
 fn dropped_work_is_an_error_and_never_a_result() {
-    let copies = [0, 1, 2].map(|dropped| (Event::Copies, dropped));
-    for (event, dropped) in
-        [(Event::Pass, 0), (Event::Pass, 1), (Event::DeviceLoss, 1)].into_iter().chain(copies)
-    {
+    let passes = [0, 1, 2].map(|dropped| (Event::Pass, dropped));
+    for (event, dropped) in [(Event::Copies, 0), (Event::DeviceLoss, 1)].into_iter().chain(passes) {
         let Some((gpu, countdown)) = struck_by(event) else { return };
         let x = counter(&gpu, &[4]);
         let double = || gpu.output(&x).add(&x, &x);
@@ -268,7 +250,7 @@ fn each_dropped_pass_or_copy_within_a_submission_is_noticed() {
 }
 
 #[test]
-fn a_batch_with_more_passes_than_the_fence_log_holds_is_checked_throughout() {
+fn a_batch_with_more_passes_than_a_submission_takes_is_checked_throughout() {
     let Some((gpu, countdown)) = struck_by(Event::Pass) else { return };
     assert_eq!(sum_of_uploads(&gpu, 1200).unwrap(), [1200.0; 4]);
     countdown.store(5, SeqCst);

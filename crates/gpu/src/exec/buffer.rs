@@ -5,16 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::MmapRaw;
-use pewter_graph::{Error, Result, Storage, Weight, ensure};
+use pewter_graph::{Claim, Error, Result, Storage, ensure};
 
-use crate::constants::Constants;
 use crate::device::{Device, STORAGE_USAGE};
-use crate::dispatch::Constant;
-use crate::layout::Layout;
 use crate::residency::Wired;
-use crate::upload::StagingPool;
 use crate::{Event, Gpu, native};
-use pewter_graph::Claim;
 
 /// Clones share it. It is freed when they are gone and the work that uses it has run.
 #[derive(Clone)]
@@ -26,7 +21,7 @@ struct Inner {
     bytes: usize,
     backing: Backing,
     wired: Option<Wired>,
-    _claim: Option<Arc<Claim>>,
+    _claim: Option<Claim>,
     device: Arc<Device>,
 }
 
@@ -34,8 +29,8 @@ enum Backing {
     Device,
     /// Host pages that the device works on in place.
     Shared(MmapRaw),
-    /// Weights, which may be used in place in these.
-    Weights(Vec<Arc<dyn Storage>>),
+    /// Weights, which may be used in place in this.
+    Weights(Option<Arc<dyn Storage>>),
     /// A wgpu buffer of the caller's.
     Borrowed,
 }
@@ -46,7 +41,7 @@ impl Drop for Inner {
             Backing::Borrowed => return,
             Backing::Device => false,
             Backing::Shared(_) => true,
-            Backing::Weights(mappings) => !mappings.is_empty(),
+            Backing::Weights(mapping) => mapping.is_some(),
         };
         self.wired = None;
         // Cached bind groups would otherwise keep the memory.
@@ -60,13 +55,27 @@ impl Drop for Inner {
 impl Buffer {
     /// `bytes` is a multiple of 4.
     pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
-        let raw = || gpu.device.storage("a tensor", bytes);
+        Self::on(&gpu.device, bytes)
+    }
+
+    pub(super) fn on(device: &Arc<Device>, bytes: usize) -> Result<Self> {
+        let raw = || device.storage("a tensor", bytes);
         // A buffer that is too large says so, which helps more than that memory is short.
-        if bytes as u64 > gpu.caps().max_binding_bytes {
+        if bytes as u64 > device.caps.max_binding_bytes {
             raw()?;
         }
-        let claim = gpu.device.ledger.claim(bytes as u64)?;
-        Ok(Self::of(gpu, raw()?, bytes, Backing::Device, Some(claim.into())))
+        let claim = device.ledger.claim(bytes as u64)?;
+        Ok(Self::of(device, raw()?, bytes, Backing::Device, Some(claim)))
+    }
+
+    /// The store accounts for it.
+    pub(super) fn of_weights(
+        device: &Arc<Device>,
+        raw: wgpu::Buffer,
+        mapping: Option<Arc<dyn Storage>>,
+    ) -> Self {
+        let bytes = raw.size() as usize;
+        Self::of(device, raw, bytes, Backing::Weights(mapping), None)
     }
 
     /// One that the host can reach too, if the device has unified memory and agrees.
@@ -81,7 +90,7 @@ impl Buffer {
         // SAFETY: these are whole, writable pages, which `Inner` keeps until the device is idle.
         let raw = unsafe { native::wrap(&gpu.device.raw, pages.as_ptr(), pages.len()) };
         gpu.device.count(|counters| counters.buffers += u64::from(raw.is_some()));
-        Ok(raw.map(|raw| Self::of(gpu, raw, bytes, Backing::Shared(pages), Some(claim.into()))))
+        Ok(raw.map(|raw| Self::of(&gpu.device, raw, bytes, Backing::Shared(pages), Some(claim))))
     }
 
     /// The caller's own, which is checked to be usable here.
@@ -104,9 +113,8 @@ impl Buffer {
                 "the buffer was destroyed, or was not made on this device of {}; make it on the one that Pewter gives",
                 device.caps.name
             ))),
-            usable => {
-                usable.map(|()| Self::of(gpu, raw.clone(), raw.size() as usize, Backing::Borrowed, None))
-            }
+            usable => usable
+                .map(|()| Self::of(&gpu.device, raw.clone(), raw.size() as usize, Backing::Borrowed, None)),
         }
     }
 
@@ -121,21 +129,27 @@ impl Buffer {
         let raw =
             raw.ok_or_else(|| Error::Invalid(format!("the buffer is null, or has under {bytes} bytes")))?;
         // Destroying wgpu's buffer leaves the native one as it is.
-        Ok(Self::of(gpu, raw, bytes as usize, Backing::Device, None))
+        Ok(Self::of(&gpu.device, raw, bytes as usize, Backing::Device, None))
     }
 
-    fn of(gpu: &Gpu, raw: wgpu::Buffer, bytes: usize, backing: Backing, claim: Option<Arc<Claim>>) -> Self {
+    fn of(
+        device: &Arc<Device>,
+        raw: wgpu::Buffer,
+        bytes: usize,
+        backing: Backing,
+        claim: Option<Claim>,
+    ) -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let id = MADE.fetch_add(1, Ordering::Relaxed);
-        let wired = matches!(backing, Backing::Weights(_)).then(|| gpu.device.wire(&raw)).flatten();
-        Self(Arc::new(Inner { device: gpu.device.clone(), raw, id, bytes, backing, wired, _claim: claim }))
+        let wired = matches!(backing, Backing::Weights(_)).then(|| device.wire(&raw)).flatten();
+        Self(Arc::new(Inner { device: device.clone(), raw, id, bytes, backing, wired, _claim: claim }))
     }
 
     pub fn bytes(&self) -> usize {
         self.0.bytes
     }
 
-    /// Of one from [`Buffer::shared`].
+    /// Only one from [`Buffer::shared`] has it.
     pub fn host_pointer(&self) -> Option<NonNull<u8>> {
         if let Backing::Shared(pages) = &self.0.backing { NonNull::new(pages.as_mut_ptr()) } else { None }
     }
@@ -149,42 +163,12 @@ impl Buffer {
         native::handle_of(&self.0.raw).ok_or_else(gone)
     }
 
+    pub(super) fn device(&self) -> &Arc<Device> {
+        &self.0.device
+    }
+
     /// No two have the same.
     pub(super) fn id(&self) -> u64 {
         self.0.id
-    }
-}
-
-/// A weight on the device, as any [`super::Plan`] with one weight of its type and shape reads it.
-pub struct Matrix {
-    /// In the order of such a plan's constants.
-    pub(super) buffers: Vec<Buffer>,
-    /// Where its bytes start, if they are all in the first buffer.
-    origin: Option<usize>,
-}
-
-impl Matrix {
-    pub(super) fn new(gpu: &Gpu, weight: &Weight, staging: &mut StagingPool) -> Result<Self> {
-        let (pieces, mut constants) = (gpu.target.pieces(weight)?, Vec::new());
-        for rows in &pieces {
-            let piece = weight.slice_rows(rows.clone())?;
-            let layout = Layout::new(&piece, gpu.target.tuning.repack);
-            Constant::push_matrix(&mut constants, piece, layout);
-        }
-        let claim = Arc::new(gpu.device.ledger.claim(weight.byte_len() as u64)?);
-        let Constants { buffers, first_origin, mappings } = Constants::new(&gpu.device, &constants, staging)?;
-        let keep = |raw: wgpu::Buffer| {
-            let bytes = raw.size() as usize;
-            Buffer::of(gpu, raw, bytes, Backing::Weights(mappings.clone()), Some(claim.clone()))
-        };
-        Ok(Self {
-            buffers: buffers.into_iter().map(keep).collect(),
-            origin: (pieces.len() == 1).then_some(first_origin),
-        })
-    }
-
-    /// The buffer of a dense weight and the byte of its first element, unless it had to be split.
-    pub fn in_one_buffer(&self) -> Option<(&Buffer, usize)> {
-        self.origin.map(|origin| (&self.buffers[0], origin))
     }
 }
