@@ -105,6 +105,7 @@ pub struct LoadOptions {
     device: Option<String>,
     threads: Option<usize>,
     gpu_memory: Option<u64>,
+    memory: Option<u64>,
     shader_library: Option<PathBuf>,
     context: Option<usize>,
     quantize: Option<Quantization>,
@@ -131,9 +132,16 @@ impl LoadOptions {
         Self { device: Some(device.into()), ..self }
     }
 
-    /// The most memory to take on each GPU. The default leaves room for the display.
+    /// The most memory to take on each GPU. The default leaves room for the display. Models that are
+    /// loaded with the same limit share it.
     pub fn gpu_memory(self, bytes: u64) -> Self {
         Self { gpu_memory: Some(bytes), ..self }
+    }
+
+    /// The most host memory for weights, keys and values, and caches, a GPU's unified memory included. The
+    /// default follows the machine's RAM and the process's cgroup. Models that are loaded with the same limit share it.
+    pub fn memory(self, bytes: u64) -> Self {
+        Self { memory: Some(bytes), ..self }
     }
 
     /// Kernels that `pewter shaders export` wrote, to try before compiling their source.
@@ -147,7 +155,7 @@ impl LoadOptions {
     }
 
     /// The most tokens that a prompt and its reply can have together. The default is the model's own
-    /// limit, up to a cap and to what fits the GPU. Memory is taken only as the context fills.
+    /// limit, up to a cap and to what fits the memory. Memory is taken only as the context fills.
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens), ..self }
     }
@@ -334,6 +342,7 @@ impl LoadOptions {
             device: self.device.as_deref().unwrap_or("auto").parse().map_err(invalid)?,
             threads: positive("the number of threads", self.threads)?,
             gpu_memory: self.gpu_memory.map(Bytes),
+            memory: self.memory.map(Bytes),
             shader_library: self.shader_library.clone(),
             ..Default::default()
         })

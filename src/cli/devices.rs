@@ -3,13 +3,13 @@ use pewter_runtime::DeviceInfo;
 use serde_json::{Value, json};
 
 use super::failure::Result;
-use super::options::GpuLimits;
+use super::options::DeviceLimits;
 use super::terminal;
 
 #[derive(Args)]
 pub struct Devices {
     #[command(flatten)]
-    limits: GpuLimits,
+    limits: DeviceLimits,
     /// Print a JSON list
     #[arg(long)]
     json: bool,

@@ -5,10 +5,13 @@ use indicatif::HumanCount;
 use pewter_engine::image::{self, Kind};
 use pewter_engine::store::Parts;
 use pewter_engine::{Bytes, Description, ImageDescription, LoadOptions, MediaKind, Needs, Summary};
+use pewter_runtime::Fit;
 use serde_json::{Value, json};
 
 use super::failure::{Failure, Result};
-use super::options::{self, CacheOption, ContextOption, GpuLimits, ImageFiles, ModelArgument, TowerOption};
+use super::options::{
+    self, CacheOption, ContextOption, DeviceLimits, ImageFiles, ModelArgument, TowerOption,
+};
 use super::terminal::{self, size};
 
 #[derive(Args)]
@@ -20,7 +23,7 @@ pub struct Info {
     #[command(flatten)]
     cache: CacheOption,
     #[command(flatten)]
-    limits: GpuLimits,
+    limits: DeviceLimits,
     #[command(flatten)]
     towers: TowerOption,
     #[command(flatten)]
@@ -161,7 +164,7 @@ fn inputs(needs: &Needs) -> Vec<&'static str> {
 }
 
 fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)> {
-    let Description { architecture, summary, needs } = description;
+    let Description { architecture, summary, needs, refusal } = description;
     let mut lines: Vec<(&str, String)> = file_lines(path, architecture, summary);
     match needs {
         Err(problem) => lines.push(("runs", format!("no: {problem}"))),
@@ -175,7 +178,7 @@ fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)
             ("vocabulary", sizes.vocabulary.to_string()),
             ("context", sizes.context.to_string()),
             ("takes", inputs(needs).join(", ")),
-            ("memory", format!("about {} on the CPU", size(needs.total_bytes()))),
+            ("memory", format!("about {}", size(needs.total_bytes()))),
             ("  weights", size(needs.weight_bytes)),
             ("  KV cache", format!("{} at {context} tokens, taken as they come", size(needs.cache_bytes))),
             ("  working", size(needs.working_bytes)),
@@ -185,7 +188,8 @@ fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)
         if *tower_bytes > 0 {
             lines.push(("  towers", format!("{}, while they encode", size(*tower_bytes))));
         }
-        lines.push(("runs", if *takes_text { "yes" } else { "yes, with `pewter transcribe`" }.into()));
+        let runs = if *takes_text { "yes" } else { "yes, with `pewter transcribe`" };
+        lines.push(("runs", refusal.as_ref().map_or(runs.into(), |refusal| format!("no: {refusal}"))));
         lines.extend(gpus.iter().map(|gpu| {
             let fits = match gpu.context {
                 0 => "the weights do not fit".to_string(),
@@ -207,8 +211,8 @@ fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)
 }
 
 fn to_json(path: &Path, description: &Description) -> Value {
-    let Description { architecture, summary, needs } = description;
-    let mut value = file_json(path, architecture, summary, needs.as_ref().err());
+    let Description { architecture, summary, needs, refusal } = description;
+    let mut value = file_json(path, architecture, summary, needs.as_ref().err().or(refusal.as_ref()));
     if let Ok(needs @ Needs { sizes, .. }) = needs {
         for (key, count) in [
             ("layers", sizes.layers),
@@ -231,15 +235,17 @@ fn to_json(path: &Path, description: &Description) -> Value {
             "tower_bytes": needs.tower_bytes,
             "total_bytes": needs.total_bytes(),
         });
-        value["gpus"] = Value::from_iter(needs.gpus.iter().map(|gpu| {
+        let fit = |fit: &Fit| {
             json!({
-                "id": gpu.id,
-                "name": gpu.name,
-                "needed_bytes": gpu.needed_bytes,
-                "limit_bytes": gpu.limit_bytes,
-                "context": gpu.context,
+                "id": fit.id,
+                "name": fit.name,
+                "needed_bytes": fit.needed_bytes,
+                "limit_bytes": fit.limit_bytes,
+                "context": fit.context,
             })
-        }));
+        };
+        value["gpus"] = Value::from_iter(needs.gpus.iter().filter(|device| device.id != "cpu").map(fit));
+        value["cpu"] = needs.gpus.iter().find(|device| device.id == "cpu").map(fit).into();
     }
     value
 }

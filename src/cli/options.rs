@@ -69,9 +69,10 @@ fn stray_word(_: &str) -> std::result::Result<String, &'static str> {
 /// A help without clap's headings, for a command that would not fit a screen with them. The `rare` options are to be
 /// hidden, and share its last line.
 pub fn short_help(rare: &[&str]) -> String {
-    let rare = rare.join(", --");
+    let others = rare.first().map(|_| format!("\nAs in `pewter chat -h`: --{}", rare.join(", --")));
     format!(
-        "{{about}}\n{{usage-heading}} {{usage}}\n\n{{positionals}}\n{{options}}\nAs in `pewter chat -h`: --{rare}"
+        "{{about}}\n{{usage-heading}} {{usage}}\n{{positionals}}\n{{options}}{}",
+        others.unwrap_or_default()
     )
 }
 
@@ -110,18 +111,26 @@ pub struct ContextOption {
 }
 
 #[derive(Args)]
-pub struct GpuLimits {
+pub struct DeviceLimits {
     /// Act as firepro-d500, radeon-5500m, intel-uhd630 or apple-m1
     #[arg(long, value_name = "P")]
     gpu_profile: Option<Profile>,
     /// The most memory to take on each GPU, such as 512MiB
     #[arg(long, value_name = "SIZE")]
     gpu_memory: Option<Bytes>,
+    /// The most host memory for weights and caches [default: by RAM]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Bytes>,
 }
 
-impl GpuLimits {
+impl DeviceLimits {
     pub fn options(&self) -> Options {
-        Options { profile: self.gpu_profile, gpu_memory: self.gpu_memory, ..Options::default() }
+        Options {
+            profile: self.gpu_profile,
+            gpu_memory: self.gpu_memory,
+            memory: self.memory,
+            ..Options::default()
+        }
     }
 }
 
@@ -134,7 +143,7 @@ pub struct DeviceOptions {
     #[arg(short, long, value_name = "N")]
     threads: Option<NonZeroUsize>,
     #[command(flatten)]
-    limits: GpuLimits,
+    limits: DeviceLimits,
     /// Precompiled kernels; their source is the fallback
     #[arg(long, value_name = "F")]
     shader_library: Option<PathBuf>,

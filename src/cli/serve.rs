@@ -21,6 +21,7 @@ const LOG_LINES: usize = 4096;
 const LOG_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
+#[command(help_template = options::short_help(&[]))]
 pub struct Serve {
     /// A model, as M or ALIAS=M; may be repeated
     #[arg(short, long, value_name = "M", env = "PEWTER_MODEL", hide_env = true, required = true)]

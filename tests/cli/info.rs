@@ -32,6 +32,26 @@ fn a_model_that_cannot_run_is_described_with_the_reason() {
 }
 
 #[test]
+fn it_says_what_loading_would_do_within_the_hosts_memory() {
+    let home = Home::with_model();
+    home.edit_json("model/config.json", |config| config["max_position_embeddings"] = 32768.into());
+    let small = |command: &str| home.pewter(&format!("{command} -m model --memory 8MiB"));
+    let info = small("info --json").json();
+    let context = info["cpu"]["context"].as_u64().unwrap();
+    assert!(
+        info["runs"] == true && info["cpu"]["limit_bytes"] == 8 << 20 && (512..8192).contains(&context),
+        "{info}"
+    );
+    small("generate hi -n 0 --device cpu").ok().says(&format!("the context is {context} tokens, not 32768"));
+    small("generate hi --device cpu -c 9000").fails(1, &format!("(-c {context}), or raise --memory"));
+    let refused = home.pewter("info model --json --memory 1MiB --gpu-memory 1MiB -c 9000").json();
+    assert!(
+        refused["runs"] == false && refused["problem"].as_str().unwrap().contains("may use 1.0 MiB"),
+        "{refused}"
+    );
+}
+
+#[test]
 fn an_ollama_model_has_its_towers_and_its_modelfiles_context() {
     let info = |name: &str| {
         let store = pewter_testing::fixture("ollama");

@@ -425,7 +425,7 @@ typedef struct {
     uint64_t gpu_memory;
     /**
      * The most tokens in a prompt and its reply together. The default is the model's own limit, up to a
-     * cap and to what fits the GPU. Memory is taken only as the context fills.
+     * cap and to what fits the memory. Memory is taken only as the context fills.
      */
     size_t context;
     /**
@@ -484,6 +484,11 @@ typedef struct {
      * "base" or "distilled", for an image model whose configs and published name do not tell which it is.
      */
     const char *variant;
+    /**
+     * The most bytes of the host's memory for weights, keys and values, and caches. The default follows the
+     * machine's RAM and the process's cgroup. Models that are loaded with the same limit share it.
+     */
+    uint64_t memory;
 } pewter_model_options;
 
 /**

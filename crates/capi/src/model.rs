@@ -31,7 +31,7 @@ pub struct pewter_model_options {
     /// The most bytes to take on each GPU. The default leaves room for the display.
     pub gpu_memory: u64,
     /// The most tokens in a prompt and its reply together. The default is the model's own limit, up to a
-    /// cap and to what fits the GPU. Memory is taken only as the context fills.
+    /// cap and to what fits the memory. Memory is taken only as the context fills.
     pub context: usize,
     /// PEWTER_Q8_0 or PEWTER_Q4_0 quantises dense weights while loading. The default leaves them as they are.
     pub quantize: pewter_dtype,
@@ -61,6 +61,9 @@ pub struct pewter_model_options {
     pub vae: *const c_char,
     /// "base" or "distilled", for an image model whose configs and published name do not tell which it is.
     pub variant: *const c_char,
+    /// The most bytes of the host's memory for weights, keys and values, and caches. The default follows the
+    /// machine's RAM and the process's cgroup. Models that are loaded with the same limit share it.
+    pub memory: u64,
 }
 
 /// What a loaded model is.
@@ -123,6 +126,7 @@ impl pewter_model_options {
                 .with(optional_text("device", self.device)?, LoadOptions::device)
                 .with(unless_zero(self.threads), LoadOptions::threads)
                 .with(unless_zero(self.gpu_memory), LoadOptions::gpu_memory)
+                .with(unless_zero(self.memory), LoadOptions::memory)
                 .with(unless_zero(self.context), LoadOptions::context)
                 .with(quantize, LoadOptions::quantize)
                 .with(optional_path("text_encoder", self.text_encoder)?, LoadOptions::text_encoder)

@@ -8,7 +8,7 @@ mod fast;
 mod footprint;
 mod host;
 mod instruction_set;
-mod math;
+pub mod math;
 mod memory;
 mod pool;
 mod program;

@@ -81,7 +81,7 @@ pub fn carve<const N: usize>(mut room: &mut [f32], lens: [usize; N]) -> [&mut [f
     })
 }
 
-/// The units of one layer's state. It grows by adding regions, so nothing is copied.
+/// The units of one layer's state. It grows by adding regions and shrinks by dropping them, so little is copied.
 #[derive(Default)]
 pub struct Pages {
     page_len: usize,
@@ -96,9 +96,11 @@ impl Pages {
     }
 
     pub fn reserve(&mut self, count: usize) -> Result<()> {
-        if count > self.count {
-            self.regions.push((self.count, Region::new((count - self.count).saturating_mul(self.page_len))?));
-            self.count = count;
+        const REGION_LEN: usize = 4 << 20;
+        while count > self.count {
+            let pages = (count - self.count).min(REGION_LEN.div_ceil(self.page_len.max(1)));
+            self.regions.push((self.count, Region::new(pages * self.page_len)?));
+            self.count += pages;
         }
         Ok(())
     }

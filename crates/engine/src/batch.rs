@@ -45,6 +45,16 @@ impl Batch {
         self.ids.iter().for_each(|&id| table.rewind(id, len));
     }
 
+    /// See [`crate::scheduler::Table::set_source`].
+    pub fn set_source(&self, member: usize, source: Arc<[f32]>) {
+        self.scheduler.lock().set_source(self.ids[member], source);
+    }
+
+    /// See [`crate::scheduler::Table::truncate`].
+    pub fn truncate(&self, member: usize, len: usize) {
+        self.scheduler.lock().truncate(self.ids[member], len);
+    }
+
     /// The next result of a member, or `None` once it has reached its goal.
     pub fn next(&self, member: usize) -> Result<Option<Output>> {
         self.next_unless(member, &mut || false)
@@ -78,5 +88,7 @@ impl Drop for Batch {
     fn drop(&mut self) {
         let mut table = self.scheduler.lock();
         self.ids.iter().for_each(|&id| table.close(id));
+        drop(table);
+        self.scheduler.trim();
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use pewter_formats::{Checkpoint, Summary};
 use pewter_graph::{MemoryPlan, PAGE_TOKENS};
 use pewter_models::{TextConfig, TextGraph};
-use pewter_runtime::Fit;
+use pewter_runtime::{Fit, Requirements, Runtime};
 use pewter_text::Tokenizer;
 
 use crate::media::{self, Towers};
@@ -17,6 +17,8 @@ pub struct Description {
     pub summary: Summary,
     /// What it needs to run, or why it cannot.
     pub needs: std::result::Result<Needs, String>,
+    /// Why loading it would be refused for want of memory.
+    pub refusal: Option<String>,
 }
 
 /// Memory on the device that runs a model, for one sequence.
@@ -34,7 +36,7 @@ pub struct Needs {
     pub media: Vec<MediaKind>,
     /// For the towers while they encode an attachment of a usual size.
     pub tower_bytes: u64,
-    /// The exact figures on each GPU.
+    /// The exact figures on each GPU, and then on the CPU.
     pub gpus: Vec<Fit>,
 }
 
@@ -67,17 +69,23 @@ impl Needs {
 
 pub fn describe(path: &Path, options: &LoadOptions) -> Result<Description> {
     let checkpoint = Arc::new(engine::open(path, options)?);
+    let mut refusal = None;
     let needs = match speech::recognizes(&checkpoint) {
         true => speech::needs(&checkpoint),
         false => match engine::build(&checkpoint, options.kv_cache)
             .and_then(|model| check(&checkpoint).map(|()| model))
         {
-            Ok(model) => Ok(needs(&checkpoint, &model, options)?),
+            Ok(model) => Ok(needs(&checkpoint, &model, options, &mut refusal)?),
             Err(error) => Err(error),
         },
     };
     let needs = needs.map_err(|error| error.to_string());
-    Ok(Description { architecture: checkpoint.architecture()?, summary: checkpoint.summary(), needs })
+    Ok(Description {
+        architecture: checkpoint.architecture()?,
+        summary: checkpoint.summary(),
+        needs,
+        refusal,
+    })
 }
 
 /// What loading would refuse besides the network.
@@ -90,7 +98,12 @@ fn check(checkpoint: &Checkpoint) -> Result<()> {
     }
 }
 
-fn needs(checkpoint: &Arc<Checkpoint>, model: &TextGraph, options: &LoadOptions) -> Result<Needs> {
+fn needs(
+    checkpoint: &Arc<Checkpoint>,
+    model: &TextGraph,
+    options: &LoadOptions,
+    refusal: &mut Option<String>,
+) -> Result<Needs> {
     let requirements = engine::requirements(model, options.context)?;
     engine::warn_of_long_context(model, &requirements);
     let cached_tokens = requirements.context.next_multiple_of(PAGE_TOKENS) as u64;
@@ -99,7 +112,9 @@ fn needs(checkpoint: &Arc<Checkpoint>, model: &TextGraph, options: &LoadOptions)
     let plan = MemoryPlan::for_graph(&model.graph);
     let towers = Towers::find(checkpoint, options.mmproj.as_deref(), model.config.width)?;
     let tower_bytes = media::usual_bytes(&towers, requirements.context);
-    let runtime = pewter_runtime::Options { set_aside: tower_bytes, ..options.runtime.clone() };
+    let (requirements, runtime) =
+        (Requirements { leave_free: tower_bytes, ..requirements }, &options.runtime);
+    *refusal = Runtime::open(runtime)?.refusal(&model.graph, &requirements).map(|error| error.to_string());
     Ok(Needs {
         media: MediaKind::ALL.into_iter().filter(|&kind| towers.get(kind).is_ok()).collect(),
         tower_bytes,
@@ -107,7 +122,7 @@ fn needs(checkpoint: &Arc<Checkpoint>, model: &TextGraph, options: &LoadOptions)
         weight_bytes: model.graph.weight_bytes() as u64,
         cache_bytes: model.graph.state_bytes_per_token() as u64 * cached_tokens + slot_bytes as u64,
         working_bytes: plan.buffer_bytes(requirements.capacity(requirements.context)).sum::<usize>() as u64,
-        gpus: pewter_runtime::fits(&model.graph, &requirements, &runtime)?,
+        gpus: pewter_runtime::fits(&model.graph, &requirements, runtime)?,
         sizes: (&model.config).into(),
         takes_text: true,
     })

@@ -3,12 +3,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pewter_formats::Checkpoint;
-use pewter_graph::{Bytes, DType, EXACT_TOKENS, PAGE_TOKENS, Slotted};
+use pewter_graph::{Bytes, DType, EXACT_TOKENS, Graph, PAGE_TOKENS, Slotted};
 use pewter_models::{TextConfig, TextGraph};
 use pewter_runtime::{Gpu, Loaded, Requirements, Runtime};
 
 use crate::batch::Batch;
-use crate::scheduler::{Drafter, Layout, Limits, STEP_TOKENS, Scheduler, SlotLimits, Stats};
+use crate::scheduler::{Budget, Drafter, Layout, Limits, STEP_TOKENS, Scheduler, SlotLimits, Stats};
 use crate::traffic::Traffic;
 use crate::{Error, Length, Result, Speculation};
 
@@ -17,10 +17,6 @@ const DEFAULT_CONTEXT_CAP: usize = 32_768;
 /// Past this an f32 no longer tells positions apart.
 const MAX_CONTEXT: usize = 1 << 24;
 const DEFAULT_PARALLEL: usize = 32;
-/// The prefix cache adds at most this, or one context, to the memory that sequences have needed at once.
-const MAX_CACHE_BYTES: usize = 512 << 20;
-/// And as much again in snapshots of slots, but no more than this many.
-const MAX_SNAPSHOTS: usize = 8;
 
 #[derive(Debug, Clone, Default)]
 pub struct LoadOptions {
@@ -32,9 +28,12 @@ pub struct LoadOptions {
     pub kv_cache: Option<DType>,
     /// The most tokens in one sequence.
     pub context: Option<NonZeroUsize>,
+    /// The most that a default context may be, so that other models fit too. See [`crate::shared_context`].
+    pub context_cap: Option<usize>,
     /// The most sequences in one step. Others wait for their turn.
     pub parallel: Option<NonZeroUsize>,
-    /// The most memory for keys and values. By default it is what the device gives.
+    /// The most memory for keys and values. By default it is what the ledger gives. What it has taken of this, an
+    /// idle model keeps.
     pub kv_memory: Option<Bytes>,
     /// The same for slots, of which there are at least 2.
     pub most_slots: Option<usize>,
@@ -79,34 +78,28 @@ impl Engine {
         if options.speculation != Speculation::Off {
             check_rewinds(&model)?;
         }
-        let requirements = requirements(&model, options.context)?;
+        let requirements = requirements_with(&model, options)?;
         warn_of_long_context(&model, &requirements);
-        let compiled = Runtime::open(&options.runtime)?.compile(&model.graph, &requirements)?;
+        let (capped, own) = (requirements.context, self::requirements(&model, options.context)?.context);
+        if capped < own {
+            tracing::warn!(
+                "the context is {capped} tokens, not {own}, to leave other models room; -c sets it"
+            );
+        }
         let layout = Layout {
             logits: model.logits,
             sampled: model.sampled,
             hidden: model.hidden,
             media_embeddings: model.media_embeddings,
+            source: None,
         };
-        let (context, page_bytes) =
-            (compiled.context, PAGE_TOKENS * model.graph.state_bytes_per_token().max(1));
-        let limits = Limits {
-            context,
-            parallel: options.parallel.map_or(DEFAULT_PARALLEL, NonZeroUsize::get),
-            pages: options.kv_memory.map_or(u32::MAX as usize, |bytes| bytes.0 as usize / page_bytes),
-            cached_pages: context.div_ceil(PAGE_TOKENS).min(MAX_CACHE_BYTES / page_bytes),
-            slots: model.graph.slotted().map(|Slotted { bytes, longest_segment, rewinds }| SlotLimits {
-                most: options.most_slots.map_or(u32::MAX as usize, |most| most.max(2)),
-                cached: (MAX_CACHE_BYTES / bytes).clamp(1, MAX_SNAPSHOTS),
-                longest_segment,
-                rewinds,
-            }),
-        };
+        let Started { scheduler, device, gpus, loads, context } =
+            start(&model.graph, layout, &requirements, options)?;
         Ok(Self {
-            device: compiled.device.clone(),
-            gpus: compiled.gpus,
-            loads: compiled.loads,
-            scheduler: Arc::new(Scheduler::new(compiled.program, compiled.device, layout, limits)),
+            scheduler,
+            device,
+            gpus,
+            loads,
             media_width: model.media_embeddings.map(|inputs| inputs.width),
             traffic: Traffic::of(&model.graph),
             config: model.config,
@@ -138,7 +131,7 @@ impl Engine {
 
     /// Whether its device was lost or a thread panicked in a step, so that it must be loaded again.
     pub fn is_lost(&self) -> bool {
-        self.scheduler.lock().is_lost()
+        self.scheduler.lock().is_lost() || self.gpus.iter().any(Gpu::is_lost)
     }
 
     /// Whether a draft would leave every reply as it is. If not, this warns that there will be none.
@@ -188,6 +181,38 @@ impl Engine {
     }
 }
 
+/// A graph over a step's tokens on its devices, with the scheduler that runs it.
+pub(crate) struct Started {
+    pub scheduler: Arc<Scheduler>,
+    pub device: String,
+    pub gpus: Vec<Gpu>,
+    pub loads: Vec<Loaded>,
+    pub context: usize,
+}
+
+pub(crate) fn start(
+    graph: &Graph,
+    layout: Layout,
+    requirements: &Requirements,
+    options: &LoadOptions,
+) -> Result<Started> {
+    let mut compiled = Runtime::open(&options.runtime)?.compile(graph, requirements)?;
+    let (context, page_bytes) = (compiled.context, PAGE_TOKENS * graph.state_bytes_per_token().max(1));
+    let limits = Limits {
+        parallel: options.parallel.map_or(DEFAULT_PARALLEL, NonZeroUsize::get),
+        pages: options.kv_memory.map_or(u32::MAX as usize, |bytes| bytes.0 as usize / page_bytes),
+        slots: graph.slotted().map(|Slotted { longest_segment, rewinds, .. }| SlotLimits {
+            most: options.most_slots.map_or(u32::MAX as usize, |most| most.max(2)),
+            longest_segment,
+            rewinds,
+        }),
+    };
+    let mut budget = Budget::new(graph, requirements, &mut compiled);
+    budget.trims &= options.kv_memory.is_none();
+    let scheduler = Scheduler::new(compiled.program, compiled.device.clone(), layout, limits, budget);
+    Ok(Started { scheduler, device: compiled.device, gpus: compiled.gpus, loads: compiled.loads, context })
+}
+
 pub(crate) fn open(path: &Path, options: &LoadOptions) -> Result<Checkpoint> {
     let mut checkpoint = pewter_models::open(path)?;
     if let Some(dtype) = options.quantize {
@@ -227,6 +252,14 @@ pub(crate) fn requirements(model: &TextGraph, context: Option<NonZeroUsize>) -> 
         )));
     }
     Ok(Requirements { may_shrink, ..Requirements::new(STEP_TOKENS, context) })
+}
+
+/// The same for a model that is to be loaded.
+pub(crate) fn requirements_with(model: &TextGraph, options: &LoadOptions) -> Result<Requirements> {
+    let own = requirements(model, options.context)?;
+    let cap = options.context_cap.filter(|_| own.may_shrink).unwrap_or(usize::MAX);
+    let outputs = if options.speculation == Speculation::Off { 1 } else { EXACT_TOKENS };
+    Ok(Requirements { context: own.context.min(cap), outputs, leave_free: options.runtime.set_aside, ..own })
 }
 
 pub(crate) fn warn_of_long_context(model: &TextGraph, &Requirements { context, .. }: &Requirements) {

@@ -59,4 +59,4 @@ pub use sampling::SamplingOptions;
 pub use scheduler::{Drafts, Stats};
 pub use speculation::Speculation;
 pub use text::{Text, TextOptions};
-pub use text_model::{Capabilities, TextModel};
+pub use text_model::{Capabilities, TextModel, shared_context};

@@ -21,6 +21,8 @@ pub struct Encoded {
     pub(crate) attachments: Vec<Attachment>,
     /// Whether they were given as ids.
     pub(crate) is_verbatim: bool,
+    /// Whether its last message is a tool's result.
+    pub(crate) follows_tool: bool,
     /// None unless the reply starts an answer of its own, and does not go on from text.
     pub(crate) reasoning: Option<&'static ReasoningTags>,
     pub(crate) thinking: Thinking,
@@ -100,6 +102,7 @@ impl Encoder<'_> {
             tokens: prompt.tokens,
             attachments,
             is_verbatim: false,
+            follows_tool: chat.messages.last().is_some_and(|message| message["role"] == "tool"),
             reasoning: prompt.written.is_empty().then_some(tags),
             thinking,
             think_budget,

@@ -1,7 +1,9 @@
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use pewter_formats::{GenerationDefaults, ModelFiles};
+use pewter_formats::{Checkpoint, GenerationDefaults, ModelFiles};
+use pewter_models::TextGraph;
+use pewter_runtime::Runtime;
 use pewter_text::{Grammar, Grammars, ReplyParser, Shape, StopStrings};
 use serde_json::json;
 
@@ -41,6 +43,31 @@ pub struct TextModel {
     grammars: OnceLock<std::result::Result<Grammars, String>>,
 }
 
+/// Records a model and finds its towers, for which `options` then leave room.
+fn prepare(checkpoint: &Arc<Checkpoint>, options: &mut LoadOptions) -> Result<(TextGraph, Towers)> {
+    let model = engine::build(checkpoint, options.kv_cache)?;
+    let towers = Towers::find(checkpoint, options.mmproj.as_deref(), model.config.width)?;
+    options.runtime.set_aside = media::set_aside(&towers, &model, options)?;
+    Ok((model, towers))
+}
+
+/// The [`LoadOptions::context_cap`] with which all these language models, and their draft models, fit the first one's devices
+/// beside those that are loaded. An image model has no size of its own, so for any the models leave a part of the memory.
+pub fn shared_context(models: &[(&Path, &LoadOptions)], beside_images: bool) -> Result<Option<usize>> {
+    let Some((_, first)) = models.first() else { return Ok(None) };
+    let mut graphs = Vec::new();
+    for &(path, options) in models {
+        let options = &mut options.clone();
+        let (model, _) = prepare(&Arc::new(engine::open(path, options)?), options)?;
+        let requirements = engine::requirements_with(&model, options)?;
+        if let Speculation::Draft(path) = &options.speculation {
+            graphs.push(DraftFiles::open(path, options)?.needs(&requirements));
+        }
+        graphs.push((model.graph, requirements));
+    }
+    Ok(Some(Runtime::open(&first.runtime)?.shared_context(&graphs, beside_images)?))
+}
+
 impl TextModel {
     /// Loads a folder or a GGUF file; [`crate::store::resolve`] finds one by name.
     pub fn load(path: &Path, options: &LoadOptions, text: &TextOptions) -> Result<Self> {
@@ -57,12 +84,7 @@ impl TextModel {
         let mut defaults = checkpoint.generation_defaults()?;
         let read_text = || Text::new(checkpoint.path(), checkpoint.gguf(), text);
         let options = &mut options.clone();
-        let build = |options: &mut LoadOptions| -> Result<_> {
-            let model = engine::build(&checkpoint, options.kv_cache)?;
-            let towers = Towers::find(&checkpoint, options.mmproj.as_deref(), model.config.width)?;
-            options.runtime.set_aside = media::set_aside(&towers, &model, options)?;
-            Ok((model, towers))
-        };
+        let build = |options: &mut LoadOptions| prepare(&checkpoint, options);
         let ((engine, towers), text) = if let Speculation::Draft(path) = options.speculation.clone() {
             // The vocabularies are compared before any weights are loaded.
             let ((model, towers), text) = (build(options)?, read_text()?);
@@ -202,6 +224,7 @@ impl TextModel {
                 constraint: Some(Box::new(limits)),
                 with_logits: request.logprobs.is_some(),
                 shares_prefix: true,
+                follows_tool: prompt.follows_tool,
                 ..Draw::new(sampler, length + count, end_tokens.clone())
             };
             batch.feed_with(0, &tokens, Goal::Draw(draw), media_embeddings);

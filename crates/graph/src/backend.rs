@@ -19,20 +19,11 @@ pub trait Program: Send {
     fn reserve(&mut self, capacity: Capacity) -> Result<()>;
 
     /// Keeps the device's ledger from giving others what `capacity` would take. Nothing is allocated.
-    fn guarantee(&mut self, _capacity: Capacity) -> Result<()> {
-        Ok(())
-    }
-
-    fn shrink(&mut self, capacity: Capacity) -> Result<()> {
-        self.compact(capacity, &Moves::default())
-    }
+    fn guarantee(&mut self, capacity: Capacity) -> Result<()>;
 
     /// Makes the `moves` and gives back all memory past `capacity`, with no step in flight. The pages and slots below
     /// it are kept, as are sampled tokens, while inputs must be written again. A failure may lose the moved ones.
-    fn compact(&mut self, capacity: Capacity, moves: &Moves) -> Result<()> {
-        crate::ensure!(moves.pages.is_empty() && moves.slots.is_empty(), "this program cannot move pages");
-        self.shrink(capacity)
-    }
+    fn compact(&mut self, capacity: Capacity, moves: &Moves) -> Result<()>;
 
     /// Sets the leading rows of one of [`Graph::inputs`] for the steps submitted from now on.
     fn write(&mut self, input: Tensor, bytes: &[u8]) -> Result<()>;

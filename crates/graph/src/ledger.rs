@@ -86,7 +86,7 @@ impl Ledger {
         self.host.is_some() || self.option == HOST_OPTION
     }
 
-    /// Caches give way in the order in which they were added.
+    /// The cache that was added last gives way first, so a device's weights go last.
     pub fn add_cache(&self, cache: Weak<dyn Reclaim>) {
         self.host.iter().for_each(|host| host.add_cache(cache.clone()));
         let mut caches = self.caches.lock().unwrap_or_else(PoisonError::into_inner);
@@ -99,11 +99,22 @@ impl Ledger {
         claim.set(bytes).map(|()| claim)
     }
 
+    /// The same for memory that only saves time. Caches give way to it, but nothing is preempted.
+    pub fn claim_spare(self: &Arc<Self>, bytes: u64) -> Option<Claim> {
+        let mut claim = Claim { ledger: self.clone(), bytes: 0, guaranteed: 0 };
+        claim.insist_on(bytes, false).ok()?;
+        claim.bytes = bytes;
+        Some(claim)
+    }
+
     /// Asks the caches for `bytes`, and says whether one freed anything.
     pub fn reclaim(&self, bytes: u64) -> bool {
+        self.ask(|cache| cache.reclaim(bytes))
+    }
+
+    fn ask(&self, has_freed: impl Fn(Arc<dyn Reclaim>) -> bool) -> bool {
         let caches = self.caches.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let alive = || caches.iter().filter_map(Weak::upgrade);
-        alive().any(|cache| cache.reclaim(bytes)) || alive().any(|cache| cache.preempt(bytes))
+        caches.iter().rev().filter_map(Weak::upgrade).any(has_freed)
     }
 
     /// Counts `new` bytes in place of `old`. The error is the ledger that is short, and what it would have come to.
@@ -124,7 +135,7 @@ impl Claim {
 
     /// Caches give way to a larger claim.
     pub fn set(&mut self, bytes: u64) -> Result<()> {
-        self.insist_on(bytes.max(self.guaranteed)).map(|()| self.bytes = bytes)
+        self.insist_on(bytes.max(self.guaranteed), true).map(|()| self.bytes = bytes)
     }
 
     /// Takes only memory that is free. The error is what the ledger would have come to.
@@ -136,19 +147,20 @@ impl Claim {
 
     /// Keeps `bytes` from all others, so that setting the claim to as much can never fail.
     pub fn guarantee(&mut self, bytes: u64) -> Result<()> {
-        self.insist_on(bytes.max(self.bytes)).map(|()| self.guaranteed = bytes)
+        self.insist_on(bytes.max(self.bytes), true).map(|()| self.guaranteed = bytes)
     }
 
     fn counted(&self) -> u64 {
         self.bytes.max(self.guaranteed)
     }
 
-    fn insist_on(&self, bytes: u64) -> Result<()> {
+    fn insist_on(&self, bytes: u64, preempts: bool) -> Result<()> {
         while let Err((short @ Ledger { device, limit, option, .. }, total)) =
             self.ledger.replace(self.counted(), bytes)
         {
+            let preempt = || preempts && short.ask(|cache| cache.preempt(total - limit));
             // No cache is emptied for a claim that can never fit.
-            if bytes > *limit || !short.reclaim(total - limit) {
+            if bytes > *limit || !(short.reclaim(total - limit) || preempt()) {
                 return Err(Error::OutOfMemory(format!(
                     "{device} would need {}, but may use {}; use a shorter context or fewer sequences, or raise {option}",
                     Bytes(total),
@@ -193,6 +205,7 @@ mod tests {
         assert!(host.claim(101).is_err() && gpu.used() == 60, "nothing gives way in vain");
         let mut on_host = host.claim(60).unwrap();
         assert_eq!((gpu.used(), gpu.free()), (40, 0), "both caches went before any work");
+        assert!(gpu.claim_spare(1).is_none());
         on_host.set(100).unwrap();
         let message = gpu.claim(1).err().unwrap().to_string();
         assert!(message.contains("raise --memory") && gpu.used() == 0, "{message}");

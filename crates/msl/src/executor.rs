@@ -213,8 +213,12 @@ impl Program for Replay {
         Ok(())
     }
 
-    fn shrink(&mut self, _: Capacity) -> Result<()> {
+    fn guarantee(&mut self, _: Capacity) -> Result<()> {
         Ok(())
+    }
+
+    fn compact(&mut self, _: Capacity, _: &pewter_graph::Moves) -> Result<()> {
+        Err(Error::Unsupported("a replay keeps its buffers".into()))
     }
 
     fn write(&mut self, input: Tensor, bytes: &[u8]) -> Result<()> {

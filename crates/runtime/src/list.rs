@@ -70,8 +70,6 @@ pub struct Fit {
 
 /// For each GPU that can run the graph at all, and then for the CPU. None is opened.
 pub fn fits(graph: &Graph, requirements: &Requirements, options: &Options) -> Result<Vec<Fit>> {
-    let requirements =
-        &Requirements { leave_free: requirements.leave_free.max(options.set_aside), ..*requirements };
     let gpus = options.adapters().into_iter().map(|adapter| DeviceBudget::of_gpu(&adapter, options));
     let mut fits = Vec::new();
     for (budget, DeviceInfo { id, name, .. }) in

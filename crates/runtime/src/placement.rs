@@ -12,9 +12,9 @@ use crate::Options;
 use crate::device::{self, Account};
 
 /// A default context shrinks to this before layers go to a slower device.
-const USEFUL_CONTEXT: usize = 4096;
+pub(crate) const USEFUL_CONTEXT: usize = 4096;
 /// And to this before a model is refused.
-const MIN_CONTEXT: usize = 512;
+pub(crate) const MIN_CONTEXT: usize = 512;
 /// A sequence's own, and a snapshot of its prompt.
 const MIN_SLOTS: usize = 2;
 
@@ -40,7 +40,7 @@ impl Requirements {
     }
 
     /// The context, or as little as `least` if it may shrink.
-    fn at_least(&self, least: usize) -> usize {
+    pub fn at_least(&self, least: usize) -> usize {
         if self.may_shrink { self.context.min(least) } else { self.context }
     }
 
@@ -240,23 +240,19 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// The longest default context with which all `models` fit the `budgets` together. It is no shorter than one model's
-/// would get before it `spills` to the CPU, or is refused.
+/// The longest default context with which all `models` together take no more than `room`.
 pub(crate) fn shared_context(
-    models: &[(&Graph, Requirements)],
+    models: &[(Graph, Requirements)],
     budgets: &[DeviceBudget],
-    spills: bool,
+    room: u64,
 ) -> Result<usize> {
-    let room: u64 = budgets.iter().map(|budget| budget.allotted.free()).sum();
     let mut planners =
         Vec::from_iter(models.iter().map(|(graph, asked)| Planner::new(graph, budgets, asked)));
-    let most = models.iter().map(|(_, asked)| asked.context).max().unwrap_or(0);
-    let fitting = longest(most, |context| {
+    longest(models.iter().map(|(_, asked)| asked.context).max().unwrap_or(0), |context| {
         let needs =
             planners.iter_mut().map(|planner| planner.whole_bytes(planner.requirements.at_least(context)));
         Ok(needs.sum::<Result<u64>>()? <= room)
-    })?;
-    Ok(fitting.max(if spills { USEFUL_CONTEXT } else { MIN_CONTEXT }))
+    })
 }
 
 /// The longest context of whole pages, or `most` itself, that passes.
@@ -328,24 +324,26 @@ mod tests {
 
     #[test]
     fn the_host_bounds_the_context_and_unified_memory_is_not_counted_twice() {
-        let (graph, mut budgets) = (qwen(), budgets(&[1024], Some(2048)));
+        let (graph, mut budgets) = (qwen(), budgets(&[1280], Some(2048)));
         let plan = |budgets: &[DeviceBudget], may_shrink| {
             Planner::new(&graph, budgets, &asking(32_768, may_shrink)).plan(1)
         };
         let context = plan(&budgets[1..], true).unwrap().context;
-        assert!((8192..16_384).contains(&context), "{context}");
+        // The weights and the activations leave about 230 MiB.
+        assert!((6000..7000).contains(&context), "{context}");
         let message = plan(&budgets[1..], false).unwrap_err().to_string();
         assert!(message.contains(&format!("(-c {context}), or raise --memory")), "{message}");
 
         assert_eq!(plan(&budgets, false).unwrap().context, 32_768);
-        budgets[0].allotted = Ledger::of_gpu("a GPU", 1024 * MIB, Some(budgets[1].allotted.clone()));
+        budgets[0].allotted = Ledger::of_gpu("a GPU", 1280 * MIB, Some(budgets[1].allotted.clone()));
         assert!(plan(&budgets, false).is_err());
     }
 
     #[test]
     fn models_that_are_planned_together_all_get_their_context() {
         let (graph, budgets) = (qwen(), budgets(&[7000], None));
-        let context = shared_context(&[(&graph, asking(32_768, true)); 3], &budgets, false).unwrap();
+        let context =
+            shared_context(&vec![(graph.clone(), asking(32_768, true)); 3], &budgets, 7000 * MIB).unwrap();
         let allot = |context| {
             let mut planner = Planner::new(&graph, &budgets, &asking(context, false));
             planner.plan(1).and_then(|plan| planner.allot(&plan))

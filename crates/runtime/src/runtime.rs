@@ -109,11 +109,15 @@ impl Runtime {
         planned.err().filter(|error| matches!(error, Error::OutOfMemory(_)))
     }
 
-    /// The most that the default contexts of these models may be, for all of them to be loaded.
-    pub fn shared_context(&self, models: &[(&Graph, Requirements)]) -> Result<usize> {
+    /// The most that the default contexts of these models may be, for all of them to be loaded. With `leaves_a_part`, a
+    /// quarter of the memory stays free. It is no less than one model would get before it spills or is refused.
+    pub fn shared_context(&self, models: &[(Graph, Requirements)], leaves_a_part: bool) -> Result<usize> {
         let budgets = self.budgets(&self.gpus)?;
-        let preferred = &budgets[..self.gpus.len().max(1)];
-        placement::shared_context(models, preferred, preferred.len() < budgets.len())
+        let (preferred, cpu) = budgets.split_at(self.gpus.len().max(1));
+        let room: u64 = preferred.iter().map(|budget| budget.allotted.free()).sum();
+        let fitting =
+            placement::shared_context(models, preferred, if leaves_a_part { room / 4 * 3 } else { room })?;
+        Ok(fitting.max(if cpu.is_empty() { placement::MIN_CONTEXT } else { placement::USEFUL_CONTEXT }))
     }
 
     fn cpu(&self) -> Result<&Cpu> {
@@ -202,7 +206,7 @@ impl Runtime {
         let loaded = |((gpu, before), verdict): ((&Gpu, Counters), Verdict)| Loaded {
             verdict,
             wrapped_bytes: gpu.counters().wrapped_bytes - before.wrapped_bytes,
-            copied_bytes: gpu.counters().uploaded_bytes - before.uploaded_bytes,
+            copied_bytes: gpu.counters().copied_bytes - before.copied_bytes,
         };
         let loads = gpus.iter().zip(before).zip(verdicts).map(loaded).collect();
         Ok(Compiled {

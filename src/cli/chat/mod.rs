@@ -24,7 +24,7 @@ use super::{media, terminal};
 const HISTORY_FILE: &str = "chat-history";
 
 #[derive(Args)]
-#[command(allow_negative_numbers = true)]
+#[command(allow_negative_numbers = true, help_template = super::options::short_help(&[]))]
 pub struct Chat {
     #[command(flatten)]
     model: ModelOption,

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use pewter_graph::Sampled;
+
 use super::Drafts;
 use crate::Result;
 use crate::sampling::Sampler;
@@ -16,6 +18,8 @@ pub(crate) enum Goal {
         positions: Range<usize>,
         rows_per_step: usize,
     },
+    /// Like a draw, but the host picks each token.
+    Choose(Chooser),
     /// Only fill the cache.
     Cache,
 }
@@ -30,17 +34,31 @@ pub(crate) struct Draw {
     pub with_logits: bool,
     /// It uses the pages that others have filled, and leaves them its own.
     pub shares_prefix: bool,
+    /// Its prompt ends with the result of a tool, so that the next will soon take its place.
+    pub follows_tool: bool,
 }
 
 impl Draw {
     pub fn new(sampler: Sampler, until: usize, end_tokens: Vec<u32>) -> Self {
-        Self { sampler, until, end_tokens, constraint: None, with_logits: false, shares_prefix: false }
+        Self {
+            sampler,
+            until,
+            end_tokens,
+            constraint: None,
+            with_logits: false,
+            shares_prefix: false,
+            follows_tool: false,
+        }
     }
 
     pub fn free_draws(&self) -> usize {
         self.constraint.as_ref().map_or(usize::MAX, |constraint| constraint.free_draws())
     }
 }
+
+/// Picks a token from its logits, and gives its log-probability and whether another is to follow. Whichever thread
+/// runs a step calls it, so that all who shared that step are ready for the next.
+pub(crate) type Chooser = Box<dyn FnMut(&mut [f32]) -> (Sampled, bool) + Send>;
 
 /// Limits what may be drawn. Whichever thread runs a step calls it: `mask` and `accept`, in turn.
 pub(crate) trait Constraint: Send {
@@ -83,15 +101,21 @@ pub(crate) struct Drawn {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Kind {
     Draw,
-    Rows(RowKind),
+    Logits,
+    Hidden,
     Cache,
+}
+
+impl Kind {
+    pub const COUNT: usize = Self::Cache as usize + 1;
 }
 
 impl Goal {
     pub(super) fn kind(&self) -> Kind {
         match self {
             Self::Draw(_) => Kind::Draw,
-            Self::Rows { kind, .. } => Kind::Rows(*kind),
+            Self::Rows { kind: RowKind::Hidden, .. } => Kind::Hidden,
+            Self::Rows { kind: RowKind::Logits, .. } | Self::Choose(_) => Kind::Logits,
             Self::Cache => Kind::Cache,
         }
     }

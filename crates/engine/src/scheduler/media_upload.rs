@@ -7,9 +7,9 @@ use pewter_models::MediaInputs;
 
 use crate::MediaEmbeddings;
 
-/// Some of an insert's positions, and the row of a step at which they start.
+/// Some of an attachment's positions, and the row of a step at which they start.
 pub(super) struct Placed {
-    pub insert: MediaEmbeddings,
+    pub media: MediaEmbeddings,
     pub positions: Range<usize>,
     pub first_row: usize,
 }
@@ -37,11 +37,11 @@ impl MediaUpload {
             return Ok(());
         }
         let (mut values, mut each_factor) = (vec![0.0f32; tokens * width], vec![factor; tokens]);
-        for Placed { insert, positions, first_row } in placed {
+        for Placed { media, positions, first_row } in placed {
             let (skipped, to) =
-                (positions.start - insert.positions.start, *first_row..first_row + positions.len());
+                (positions.start - media.positions.start, *first_row..first_row + positions.len());
             values[to.start * width..to.end * width]
-                .copy_from_slice(&insert.values[skipped * width..][..to.len() * width]);
+                .copy_from_slice(&media.values[skipped * width..][..to.len() * width]);
             each_factor[to.clone()].fill(0.0);
             stand_in.inspect(|&id| step.tokens[to].fill(Token::Id(id)));
         }

@@ -6,11 +6,11 @@
 
 mod goal;
 mod media_upload;
-mod pages;
+mod memory;
 mod plan;
+mod pool;
 mod runner;
 mod sequence;
-mod slots;
 mod snapshots;
 mod speculate;
 mod table;
@@ -18,14 +18,17 @@ mod table;
 mod tests;
 
 use std::ops::{ControlFlow, Deref, DerefMut};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use pewter_graph::{KernelTime, Program};
 
-pub(crate) use self::goal::{Constraint, Draw, Drawn, Goal, Output, RowKind};
+pub(crate) use self::goal::{Chooser, Constraint, Draw, Drawn, Goal, Output, RowKind};
+pub(crate) use self::memory::Budget;
+use self::memory::STEPPING;
 pub(crate) use self::runner::Layout;
 use self::runner::Runner;
-pub(crate) use self::slots::SlotLimits;
+pub(crate) use self::snapshots::SlotLimits;
 pub(crate) use self::speculate::Drafter;
 pub use self::speculate::Drafts;
 pub use self::table::Stats;
@@ -38,6 +41,8 @@ pub(crate) const STEP_TOKENS: usize = 512;
 pub(crate) struct Scheduler {
     state: Mutex<State>,
     stepped: Condvar,
+    /// The bytes that another model asked for during a step.
+    owed: AtomicU64,
 }
 
 pub(crate) struct State {
@@ -46,22 +51,31 @@ pub(crate) struct State {
     runner: Option<Runner>,
     /// A thread panicked while it had the runner.
     broken: bool,
+    /// The threads that wait for the runner to take memory back.
+    claimants: usize,
 }
 
 /// A thread's turn at running steps. When it ends, the waiting readers look again.
 struct Turn<'a> {
     scheduler: &'a Scheduler,
     runner: Option<Runner>,
+    /// What [`STEPPING`] was before: a draft model's turns lie within its model's.
+    outer: usize,
 }
 
 impl Scheduler {
-    pub fn new(program: Box<dyn Program>, device: String, layout: Layout, limits: Limits) -> Self {
-        let state = State {
-            table: Table::new(device, limits),
-            runner: Some(Runner::new(program, layout)),
-            broken: false,
-        };
-        Self { state: Mutex::new(state), stepped: Condvar::new() }
+    pub fn new(
+        program: Box<dyn Program>,
+        device: String,
+        layout: Layout,
+        limits: Limits,
+        budget: Budget,
+    ) -> Arc<Self> {
+        let (ledgers, runner) = (budget.ledgers.clone(), Some(Runner::new(program, layout)));
+        let state = State { table: Table::new(device, limits, budget), runner, broken: false, claimants: 0 };
+        let scheduler = Arc::new(Self { state: Mutex::new(state), stepped: Condvar::new(), owed: 0.into() });
+        ledgers.iter().for_each(|ledger| ledger.add_cache(Arc::<Self>::downgrade(&scheduler)));
+        scheduler
     }
 
     /// Has lone replies check this drafter's guesses. Call it before any sequence is open.
@@ -97,10 +111,7 @@ impl Scheduler {
         loop {
             let Some(mut turn) = self.take_turn(self.lock())? else { continue };
             let Some(runner) = &mut turn.runner else { continue };
-            while let Some((plan, reads)) = runner.finish() {
-                self.lock().deliver(&plan, reads);
-            }
-            let plan = self.lock().plan(runner, None);
+            let plan = self.drain(runner).plan(runner, None);
             return plan.map_or(Ok(Vec::new()), |mut plan| Ok(runner.profile(&mut plan)?));
         }
     }
@@ -110,23 +121,37 @@ impl Scheduler {
         if state.broken {
             return Err(Error::Poisoned);
         }
-        if let Some(runner) = state.runner.take() {
-            return Ok(Some(Turn { scheduler: self, runner: Some(runner) }));
+        let turn = if state.claimants == 0 { self.turn(&mut state) } else { None };
+        if turn.is_none() {
+            drop(self.stepped.wait(state));
         }
-        drop(self.stepped.wait(state));
-        Ok(None)
+        Ok(turn)
+    }
+
+    fn turn(&self, state: &mut State) -> Option<Turn<'_>> {
+        let runner = state.runner.take_if(|_| !state.broken)?;
+        Some(Turn { scheduler: self, runner: Some(runner), outer: STEPPING.replace(self.address()) })
+    }
+
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// Finishes the steps in flight.
+    fn drain(&self, runner: &mut Runner) -> MutexGuard<'_, State> {
+        while let Some((plan, reads)) = runner.finish() {
+            self.lock().deliver(&plan, reads);
+        }
+        self.lock()
     }
 
     /// Finishes one step, and leaves the next one running if the device can. A failure is a result of the
     /// sequences that it hit.
     fn advance(&self, runner: &mut Runner) {
+        self.repay(runner);
         while runner.has_room() {
             let ControlFlow::Continue(draft) = self.draft(runner) else { break };
-            let mut state = self.lock();
-            let plan = state.plan(runner, draft.as_ref());
-            state.stats.pages_reserved = runner.capacity().pages;
-            drop(state);
-            let Some(plan) = plan else { break };
+            let Some(plan) = self.lock().plan(runner, draft.as_ref()) else { break };
             if let Some((plan, cause)) = runner.submit(plan) {
                 self.lock().deliver(&plan, Err(cause));
             }
@@ -139,6 +164,7 @@ impl Scheduler {
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
+        STEPPING.set(self.outer);
         let mut state = self.scheduler.lock();
         state.runner = self.runner.take();
         state.broken |= std::thread::panicking();

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use pewter_graph::{Capacity, Error, KernelTime, Program, Result, Tensor};
+use pewter_graph::{Error, KernelTime, Program, Result, Tensor};
 use pewter_models::MediaInputs;
 
-use super::goal::{Kind, RowKind};
+use super::goal::Kind;
 use super::media_upload::MediaUpload;
 use super::plan::Plan;
-use super::{Drafter, STEP_TOKENS, SequenceId, pages};
+use super::{Drafter, STEP_TOKENS, SequenceId};
 
 /// About how long prompts may hold up each token of the replies that are under way.
 const STALL: Duration = Duration::from_millis(100);
@@ -23,13 +23,14 @@ pub(crate) struct Layout {
     pub sampled: Tensor,
     pub hidden: Tensor,
     pub media_embeddings: Option<MediaInputs>,
+    /// The input of a model with cross-attention.
+    pub source: Option<Tensor>,
 }
 
 pub(super) struct Runner {
     program: Box<dyn Program>,
     layout: Layout,
     media_upload: Option<MediaUpload>,
-    capacity: Capacity,
     /// Submitted steps, oldest first, each with the time that submitting it took.
     in_flight: VecDeque<(Plan, Duration)>,
     /// Prompt tokens that take about [`STALL`].
@@ -43,15 +44,16 @@ impl Runner {
             program,
             layout,
             media_upload: layout.media_embeddings.map(MediaUpload::new),
-            capacity: Capacity::default(),
             in_flight: VecDeque::new(),
             chunk: MIN_CHUNK,
             drafter: None,
         }
     }
 
-    pub fn capacity(&self) -> Capacity {
-        self.capacity
+    /// For changing its capacity, after which its inputs must be written again.
+    pub fn program(&mut self) -> &mut dyn Program {
+        self.media_upload.iter_mut().for_each(MediaUpload::forget);
+        &mut *self.program
     }
 
     pub fn prompt_chunk(&self) -> usize {
@@ -76,27 +78,6 @@ impl Runner {
         found.map(|(_, share)| share.rows.start)
     }
 
-    /// If the pools must grow, it takes spare pages too: enough for `coming_pages` and up to `most_pages`,
-    /// or fewer if memory is short.
-    pub fn reserve(&mut self, needs: Capacity, coming_pages: usize, most_pages: usize) -> Result<()> {
-        let least = self.capacity.union(needs);
-        let wanted = match needs.pages > self.capacity.pages {
-            true => coming_pages.min(most_pages).max(needs.pages),
-            false => needs.pages,
-        };
-        let mut spare = pages::grown(self.capacity.pages, wanted, most_pages) - least.pages;
-        while self.capacity.union(least) != self.capacity {
-            let capacity = Capacity { pages: least.pages + spare, ..least };
-            self.media_upload.iter_mut().for_each(MediaUpload::forget);
-            match self.program.reserve(capacity) {
-                Ok(()) => self.capacity = capacity,
-                Err(Error::OutOfMemory(_)) if spare > 0 => spare /= 2,
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
-    }
-
     /// Gives the plan back if it fails.
     pub fn submit(&mut self, mut plan: Plan) -> Option<(Plan, Error)> {
         let Layout { logits, sampled, hidden, .. } = self.layout;
@@ -104,8 +85,8 @@ impl Runner {
             _ if plan.step.outputs.is_empty() => &[],
             Kind::Draw if plan.with_logits => &[sampled, logits],
             Kind::Draw => &[sampled],
-            Kind::Rows(RowKind::Hidden) => &[hidden],
-            Kind::Rows(RowKind::Logits) | Kind::Cache => &[logits],
+            Kind::Hidden => &[hidden],
+            Kind::Logits | Kind::Cache => &[logits],
         };
         let start = Instant::now();
         match self.fill_inputs(&mut plan).and_then(|()| self.program.submit(&plan.step, reads)) {
@@ -135,6 +116,9 @@ impl Runner {
     }
 
     fn fill_inputs(&mut self, plan: &mut Plan) -> Result<()> {
+        if let Some((input, rows)) = self.layout.source.zip(plan.source.take()) {
+            self.program.write(input, bytemuck::cast_slice(&rows))?;
+        }
         self.media_upload.iter_mut().try_for_each(|media_upload| {
             media_upload.fill(&mut *self.program, &mut plan.step, &plan.media_embeddings)
         })

@@ -1,11 +1,12 @@
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
 
 use pewter_graph::{PAGE_TOKENS, Sampled, Sampling, Segment, Step, Token};
 
 use super::goal::{Draw, Drawn, Goal, Output};
-use super::pages::{Contents, Pages, Prefix};
-use super::slots::{Holding, Slots};
+use super::pool::{Contents, Pages, Prefix};
+use super::snapshots::{Holding, Landmark, Slots};
 use super::speculate::{Drafts, Throttle};
 use crate::media_embeddings::SequenceMedia;
 use crate::{Error, Result};
@@ -36,12 +37,14 @@ pub(super) struct Sequence {
     /// and a draft in flight counts too.
     pub fed: usize,
     pub media_embeddings: SequenceMedia,
+    /// An encoder's rows, for cross-attention. They go to its slot whenever it gets one.
+    pub source: Option<Arc<[f32]>>,
     pub pages: Vec<u32>,
     pub holding: Holding,
     /// The most positions that its slot has held.
     reach: usize,
     /// The positions at which it is to leave a snapshot, until that is done.
-    pub marks: BTreeSet<usize>,
+    pub marks: BTreeMap<usize, Landmark>,
     /// How many of its leading pages are known to the cache, and the prefix that they make.
     pub published: (usize, Prefix),
     /// None once it is reached, or has failed.
@@ -50,7 +53,7 @@ pub(super) struct Sequence {
     /// The most tokens in a step that it leads.
     pub step_tokens: usize,
     /// How many sequences its reader has, all of which must advance together.
-    pub company: usize,
+    pub group: usize,
     /// Changes when it is rewound, so that steps from before are ignored.
     pub epoch: u64,
     /// How many tokens it was given, and how many of those it found in the cache.
@@ -63,20 +66,21 @@ pub(super) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(step_tokens: usize, company: usize) -> Self {
+    pub fn new(step_tokens: usize, group: usize) -> Self {
         Self {
             tokens: Vec::new(),
             fed: 0,
             media_embeddings: SequenceMedia::default(),
+            source: None,
             pages: Vec::new(),
             holding: Holding::Nothing,
             reach: 0,
-            marks: BTreeSet::new(),
+            marks: BTreeMap::new(),
             published: Default::default(),
             goal: None,
             outputs: VecDeque::new(),
             step_tokens,
-            company,
+            group,
             epoch: 0,
             given: 0,
             cached: 0,
@@ -90,14 +94,24 @@ impl Sequence {
         if let Some(Goal::Draw(draw)) = &self.goal { Some(draw) } else { None }
     }
 
+    /// Whether its goal is to add tokens.
+    pub fn writes(&self) -> bool {
+        matches!(self.goal, Some(Goal::Draw(_) | Goal::Choose(_)))
+    }
+
+    /// What its next step must bring besides its tokens.
+    pub fn unsent_source(&self) -> Option<&Arc<[f32]>> {
+        self.source.as_ref().filter(|_| self.lacks_slot())
+    }
+
     pub fn shares_prefix(&self) -> bool {
         self.draw().is_some_and(|draw| draw.shares_prefix)
     }
 
     /// Whether it has a goal, and a reader who keeps up.
     pub fn is_active(&self) -> bool {
-        let most = if self.draw().is_some() { MAX_UNREAD_TOKENS } else { MAX_UNREAD_ROWS };
-        self.goal.is_some() && (self.company > 1 || self.outputs.len() < most)
+        let most = if self.writes() { MAX_UNREAD_TOKENS } else { MAX_UNREAD_ROWS };
+        self.goal.is_some() && (self.group > 1 || self.outputs.len() < most)
     }
 
     /// How many tokens it could feed now. `drawing` says that a step in flight is drawing its next one.
@@ -114,7 +128,7 @@ impl Sequence {
     pub fn wanted(&self, count: usize, ready: usize) -> Range<usize> {
         let end = self.fed + count;
         match &self.goal {
-            Some(Goal::Draw(_)) if count >= ready => self.fed + ready - 1..end,
+            _ if self.writes() && count >= ready => self.fed + ready - 1..end,
             Some(Goal::Rows { positions, .. }) => self.fed.max(positions.start)..end.min(positions.end),
             _ => 0..0,
         }
@@ -249,7 +263,7 @@ impl Sequence {
         if shares_prefix {
             for page in self.published.0..end / PAGE_TOKENS {
                 self.published =
-                    (page + 1, pages.publish(self.published.1, self.contents(page), self.pages[page]));
+                    (page + 1, pages.publish_after(self.published.1, self.contents(page), self.pages[page]));
             }
         }
         is_finite
@@ -291,14 +305,24 @@ impl Sequence {
     }
 
     fn take_rows(&mut self, share: &Share, rows: &[u8]) -> bool {
-        let values: Vec<f32> = bytemuck::pod_collect_to_vec(rows);
+        let mut values: Vec<f32> = bytemuck::pod_collect_to_vec(rows);
         if !values.iter().all(|value| value.is_finite()) {
             return false;
         }
-        if let (Some(Goal::Rows { positions, .. }), false) = (&mut self.goal, values.is_empty()) {
-            // So that a preemption repeats none.
-            positions.start = share.positions.end;
-            self.outputs.push_back(Ok(Output::Rows(values)));
+        match &mut self.goal {
+            _ if values.is_empty() => {}
+            Some(Goal::Rows { positions, .. }) => {
+                // So that a preemption repeats none.
+                positions.start = share.positions.end;
+                self.outputs.push_back(Ok(Output::Rows(values)));
+            }
+            Some(Goal::Choose(choose)) => {
+                let (Sampled { token, logprob }, goes_on) = choose(&mut values);
+                self.tokens.extend(goes_on.then_some(token));
+                let drawn = Drawn { token, logprob, logits: None, drafts: Drafts::default() };
+                self.outputs.push_back(Ok(Output::Token(drawn)));
+            }
+            _ => {}
         }
         if share.positions.end == self.tokens.len() {
             self.goal = None;
@@ -306,14 +330,16 @@ impl Sequence {
         true
     }
 
-    /// Gives up its keys and values from position `len` on. If it has published any, or its slot
-    /// cannot go back so far, that is all of them.
-    pub fn unfeed(&mut self, len: usize, pages: &mut Pages, slots: Option<&mut Slots>) {
-        let is_too_far =
-            slots.as_ref().is_some_and(|slots| self.reach.saturating_sub(len) > slots.limits.rewinds);
-        self.fed = if self.published.0 > 0 || is_too_far { 0 } else { self.fed.min(len) };
-        if let Some(slots) = slots.filter(|_| self.fed == 0) {
-            slots.give_back(std::mem::take(&mut self.holding));
+    /// How many positions its slot would have to take back for it to have `len`.
+    pub fn rewind_to(&self, len: usize) -> usize {
+        self.reach.saturating_sub(len)
+    }
+
+    /// Gives up its keys and values from position `len` on. If it has published any, that is all of them.
+    pub fn unfeed(&mut self, len: usize, pages: &mut Pages, slots: &mut Slots) {
+        self.fed = if self.published.0 > 0 { 0 } else { self.fed.min(len) };
+        if self.fed == 0 {
+            slots.give_back(std::mem::take(&mut self.holding).slot());
             self.reach = 0;
         }
         self.marks.clear();

@@ -116,7 +116,7 @@ impl Scheduler {
         let is_busy = runner.is_busy();
         let Some(drafter) = &mut runner.drafter else { return NONE };
         let mut state = self.lock();
-        let spare_outputs = state.most_outputs - 1;
+        let spare_outputs = state.most_outputs.saturating_sub(1);
         let Some((id, sequence)) = state.only_active() else { return NONE };
         let most = sequence.draft_room().min(spare_outputs);
         let has_guess = most > 0 && drafter.follow(&sequence.tokens);

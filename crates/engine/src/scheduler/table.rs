@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
-use pewter_graph::Result;
+use pewter_graph::{Capacity, Result};
 
 use super::goal::{Goal, Kind};
-use super::pages::Pages;
+use super::memory::Budget;
 use super::plan::Plan;
+use super::pool::Pages;
 use super::sequence::Sequence;
-use super::slots::{SlotLimits, Slots};
+use super::snapshots::{SlotLimits, Slots};
 use super::speculate::Drafts;
 use crate::{Error, MediaEmbeddings};
 
@@ -19,14 +21,10 @@ pub(crate) struct SequenceId(u64);
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Limits {
-    /// The most tokens in one sequence.
-    pub context: usize,
     /// The most sequences in one step.
     pub parallel: usize,
     /// The most pages, if the device has room for them.
     pub pages: usize,
-    /// How many pages the prefix cache may add to those that sequences have needed at once.
-    pub cached_pages: usize,
     /// For a model whose sequences need one.
     pub slots: Option<SlotLimits>,
 }
@@ -59,9 +57,18 @@ pub(crate) struct Table {
     pub(super) limits: Limits,
     pub(super) sequences: BTreeMap<SequenceId, Sequence>,
     pub(super) pages: Pages,
-    pub(super) slots: Option<Slots>,
-    /// The most outputs that the device has turned out to have room for.
+    /// A model without slots has none.
+    pub(super) slots: Slots,
+    pub(super) budget: Budget,
+    /// What the program has room for. Only its pages are ever fewer than those that are guaranteed.
+    pub(super) reserved: Capacity,
+    /// The widest step that the device has turned out to have room for.
+    pub(super) most_tokens: usize,
     pub(super) most_outputs: usize,
+    /// Whether all was given up for the oldest sequence.
+    pub(super) has_retreated: bool,
+    /// By one sequence.
+    pub(super) most_pages_held: usize,
     /// The latest step of each kind, so that the kinds take turns.
     pub(super) served: BTreeMap<Kind, u64>,
     pub(super) stats: Stats,
@@ -70,14 +77,19 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    pub(super) fn new(device: String, limits: Limits) -> Self {
+    pub(super) fn new(device: String, limits: Limits, budget: Budget) -> Self {
         Self {
             device,
             limits,
             sequences: BTreeMap::new(),
-            pages: Pages::new(limits.cached_pages, limits.pages),
-            slots: limits.slots.map(Slots::new),
-            most_outputs: usize::MAX,
+            pages: Pages::new(0),
+            slots: Slots::new(0),
+            reserved: Capacity { pages: 0, ..budget.guaranteed },
+            budget,
+            most_tokens: 0,
+            most_outputs: 0,
+            has_retreated: false,
+            most_pages_held: 0,
             served: BTreeMap::new(),
             stats: Stats::default(),
             lost: false,
@@ -85,10 +97,10 @@ impl Table {
         }
     }
 
-    /// One of `company` sequences that have one reader.
-    pub fn open(&mut self, step_tokens: usize, company: usize) -> SequenceId {
+    /// One of `group` sequences that have one reader.
+    pub fn open(&mut self, step_tokens: usize, group: usize) -> SequenceId {
         self.opened += 1;
-        self.sequences.insert(SequenceId(self.opened), Sequence::new(step_tokens, company));
+        self.sequences.insert(SequenceId(self.opened), Sequence::new(step_tokens, group));
         SequenceId(self.opened)
     }
 
@@ -105,6 +117,7 @@ impl Table {
             sequence.media_embeddings.0.extend(media_embeddings);
             (sequence.given, sequence.goal) = (sequence.tokens.len(), Some(goal));
         }
+        self.reset_limits();
     }
 
     /// Has a sequence without a goal feed the tokens that it has, if any are left to feed.
@@ -121,22 +134,32 @@ impl Table {
             sequence.goal = None;
             sequence.outputs.clear();
             sequence.tokens.truncate(len);
-            sequence.media_embeddings.0.retain(|insert| insert.positions.end <= len);
-            sequence.unfeed(len, &mut self.pages, self.slots.as_mut());
+            sequence.media_embeddings.0.retain(|media| media.positions.end <= len);
+            self.most_pages_held = self.most_pages_held.max(sequence.pages.len());
+            let is_too_far = self.limits.slots.is_some_and(|slots| sequence.rewind_to(len) > slots.rewinds);
+            sequence.unfeed(if is_too_far { 0 } else { len }, &mut self.pages, &mut self.slots);
+        }
+    }
+
+    /// Gives a sequence without tokens the rows that it is to attend to besides them.
+    pub fn set_source(&mut self, id: SequenceId, source: Arc<[f32]>) {
+        self.sequences.entry(id).and_modify(|sequence| sequence.source = Some(source));
+    }
+
+    /// Drops the tokens from `len` on of a sequence that has a source and no goal. Unlike a rewind, this never costs it
+    /// its slot, which holds the source's keys and values, nor its pages, by which it can be preempted.
+    pub fn truncate(&mut self, id: SequenceId, len: usize) {
+        if let Some(sequence) = self.sequences.get_mut(&id) {
+            sequence.tokens.truncate(len);
+            sequence.fed = sequence.fed.min(len);
         }
     }
 
     pub fn close(&mut self, id: SequenceId) {
         self.rewind(id, 0);
         self.sequences.remove(&id);
-        if self.sequences.is_empty() {
-            debug_assert_eq!(self.pages.in_use(), 0, "a page was lost");
-            // Memory that another program had may be free by the next time.
-            (self.pages.limit, self.most_outputs) = (self.limits.pages, usize::MAX);
-            if let Some((slots, limits)) = self.slots.as_mut().zip(self.limits.slots) {
-                slots.limits = limits;
-            }
-        }
+        debug_assert!(!self.sequences.is_empty() || self.pages.in_use() == 0, "a page was lost");
+        self.reset_limits();
     }
 
     pub fn cached_tokens(&self, id: SequenceId) -> usize {
@@ -147,13 +170,13 @@ impl Table {
         let busy = || self.sequences.values().filter(|sequence| sequence.goal.is_some());
         let waiting = busy().filter(|sequence| sequence.pages.is_empty()).count();
         let (pages_in_use, pages_cached) = (self.pages.in_use(), self.pages.cached());
-        let slots_in_use = self.slots.as_ref().map_or(0, Slots::in_use);
         Stats {
             running: busy().count() - waiting,
             waiting,
             pages_in_use,
             pages_cached,
-            slots_in_use,
+            pages_reserved: self.reserved.pages,
+            slots_in_use: self.slots.in_use(),
             ..self.stats
         }
     }

@@ -2,7 +2,6 @@
 
 mod lookup;
 mod model;
-mod room;
 
 use std::path::PathBuf;
 

@@ -4,14 +4,15 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use pewter_formats::Checkpoint;
+use pewter_graph::Graph;
 use pewter_models::TextGraph;
+use pewter_runtime::{Requirements, Runtime};
 use pewter_text::Tokenizer;
 
-use super::room;
 use crate::batch::Batch;
 use crate::sampling::Sampler;
 use crate::scheduler::{Drafter, Draw, Goal, Output, STEP_TOKENS};
-use crate::{Engine, Error, LoadOptions, Result, Text, TextOptions, engine};
+use crate::{DeviceError, Engine, Error, LoadOptions, Result, Speculation, Text, TextOptions, engine};
 
 /// The sizes of one family pad their vocabulary differently: Qwen2.5's by up to 399 ids.
 const MAX_PADDING: usize = 512;
@@ -41,6 +42,12 @@ impl DraftFiles {
         Ok(Self { checkpoint, model })
     }
 
+    /// Its graph, and what that must have room for beside a model with these requirements.
+    pub fn needs(&self, model: &Requirements) -> (Graph, Requirements) {
+        let own = Requirements::new(STEP_TOKENS, model.context.min(self.model.config.context));
+        (self.model.graph.clone(), Requirements { may_shrink: model.may_shrink, ..own })
+    }
+
     /// Loads `model` and this draft for it, within the memory that `options` allow for both.
     pub fn load(self, model: TextGraph, text: &Text, options: &LoadOptions) -> Result<Engine> {
         let path = self.checkpoint.path();
@@ -52,14 +59,25 @@ impl DraftFiles {
                 path.display()
             )));
         }
-        let (for_model, context) = room::share(&model, &self.model, options)?;
-        let engine = Engine::new(model, &for_model)?;
+        engine::check_rewinds(&model)?;
+        let requirements = engine::requirements_with(&model, options)?;
+        let both = [self.needs(&requirements), (model.graph.clone(), requirements)];
+        let cap = Runtime::open(&options.runtime)?.shared_context(&both, false)?;
+        let context = NonZeroUsize::new(both[0].1.at_least(cap));
+        // The draft comes first, so that the model is placed as on a smaller device.
+        let mut own = LoadOptions { context, speculation: Speculation::Off, ..options.clone() };
+        own.runtime.set_aside = 0;
+        let draft = Engine::new(self.model, &own).map_err(|error| match error {
+            Error::Device(DeviceError::OutOfMemory(cause)) => {
+                DeviceError::OutOfMemory(cause.replacen("the model", "the draft model", 1)).into()
+            }
+            error => error,
+        })?;
+        let context_cap = Some(cap.min(requirements.context));
+        let engine = Engine::new(model, &LoadOptions { context_cap, ..options.clone() })?;
         if !engine.accepts_drafts() {
             return Ok(engine);
         }
-        let context = NonZeroUsize::new(context.min(engine.context()));
-        let runtime = pewter_runtime::Options { set_aside: 0, ..options.runtime.clone() };
-        let draft = Engine::new(self.model, &LoadOptions { context, runtime, ..options.clone() })?;
         if draft.device() != engine.device() {
             tracing::warn!("the draft model runs on {}", draft.device());
         }

@@ -142,7 +142,7 @@ impl Weights {
             own.get_or_insert_with(|| {
                 Vec::from_iter(self.0.iter().filter_map(|(one, _)| lock(&one.resident).clone()))
             });
-            let claim = has_room.then(|| ledger.claim(bytes).ok()).flatten();
+            let claim = has_room.then(|| ledger.claim_spare(bytes)).flatten();
             has_room = claim.is_some();
             Ok(claim)
         })

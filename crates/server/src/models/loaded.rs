@@ -70,6 +70,27 @@ impl Loaded {
     }
 }
 
+/// What a model's files are for, or `None` if they cannot be read.
+pub(super) fn kind_of(source: &Model) -> Option<Kind> {
+    let path = on_disk(source.clone()).ok()?.path;
+    Some(match image::kind_of(&path).ok()? {
+        Some(_) => Kind::Image,
+        None if is_speech_model(&path).ok()? => Kind::Speech,
+        None => Kind::Text,
+    })
+}
+
+/// The most context that each of these language models may take by default, if they are all to fit.
+pub(super) fn shared_context<'a>(
+    models: impl Iterator<Item = &'a Model>,
+    beside_images: bool,
+) -> Option<usize> {
+    // A model that cannot be read is reported when it is loaded, by its name.
+    let models: Vec<Model> = models.map(|model| on_disk(model.clone())).collect::<Result<_>>().ok()?;
+    let models = Vec::from_iter(models.iter().map(|model| (&*model.path, &model.load)));
+    pewter_engine::shared_context(&models, beside_images).ok()?
+}
+
 /// Replaces names with the files that they stand for now, as `rm` and `pull` may have moved those.
 fn on_disk(mut source: Model) -> Result<Model> {
     let find = |name: &mut PathBuf, parts| {

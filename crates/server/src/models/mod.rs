@@ -3,9 +3,11 @@
 mod loaded;
 mod slot;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use axum::http::StatusCode;
+use pewter_engine::LoadOptions;
 
 pub(crate) use loaded::{Facts, Kind};
 pub(crate) use slot::{Slot, State, Ticket, Turn};
@@ -30,8 +32,26 @@ impl Models {
                 return Err(Error::Config(format!("two models are called {name}; name one with -m ALIAS=M")));
             }
         }
-        let slots = config.models.iter().map(|model| Slot::new(model.clone(), config).map(Arc::new));
-        slots.collect::<Result<_, _>>().map(Self)
+        if let [only] = &config.models[..] {
+            return Ok(Self(vec![Slot::new(only.clone(), config)?.into()]));
+        }
+        // The other kinds come first, and the language models then share what is left. Each keeps its share through
+        // every later load, so that none can take the room of one that is unloaded for now.
+        let kinds = Vec::from_iter(config.models.iter().map(loaded::kind_of));
+        let (text, others): (Vec<_>, Vec<_>) =
+            config.models.iter().enumerate().partition(|&(index, _)| kinds[index] == Some(Kind::Text));
+        let load = |(index, model): (usize, &Model), context_cap| {
+            let model = Model { load: LoadOptions { context_cap, ..model.load.clone() }, ..model.clone() };
+            Ok((index, Arc::new(Slot::new(model, config)?)))
+        };
+        let mut slots =
+            others.into_iter().map(|model| load(model, None)).collect::<Result<BTreeMap<_, _>, Error>>()?;
+        let cap =
+            loaded::shared_context(text.iter().map(|(_, model)| *model), kinds.contains(&Some(Kind::Image)));
+        for model in text {
+            slots.extend([load(model, cap)?]);
+        }
+        Ok(Self(slots.into_values().collect()))
     }
 
     pub fn all(&self) -> &[Arc<Slot>] {

@@ -1,3 +1,4 @@
+mod memory;
 mod sharing;
 mod slots;
 mod speculation;
@@ -6,7 +7,7 @@ mod steps;
 use std::sync::{Arc, Mutex};
 
 use pewter_graph::{
-    Builder, Capacity, Delta, Graph, PAGE_TOKENS, Rope, RopePairs, Step, Tensor, Token, Weight,
+    Builder, Capacity, Delta, Graph, Moves, PAGE_TOKENS, Rope, RopePairs, Step, Tensor, Token, Weight,
 };
 use pewter_runtime::{Compiled, DeviceChoice, Options, Requirements, Runtime};
 
@@ -18,7 +19,7 @@ const WIDTH: usize = 64;
 const WINDOW: usize = 30;
 const VOCABULARY: usize = 200;
 const CONTEXT: usize = 1200;
-const LIMITS: Limits = Limits { context: CONTEXT, parallel: 32, pages: 1000, cached_pages: 19, slots: None };
+const LIMITS: Limits = Limits { parallel: 32, pages: 1000, slots: None };
 /// Its embedding is NaN. Its logit is 0, far below the likely ones.
 const BROKEN_TOKEN: u32 = 199;
 
@@ -88,6 +89,7 @@ fn network(slots: bool) -> pewter_graph::Result<(Graph, Layout)> {
         sampled: builder.output(sampled)?,
         hidden: builder.output(x)?,
         media_embeddings: None,
+        source: None,
     };
     Ok((builder.finish(), layout))
 }
@@ -119,8 +121,12 @@ impl Program for Watched {
         self.inner.reserve(capacity)
     }
 
-    fn shrink(&mut self, capacity: Capacity) -> pewter_graph::Result<()> {
-        self.inner.shrink(capacity)
+    fn guarantee(&mut self, capacity: Capacity) -> pewter_graph::Result<()> {
+        self.inner.guarantee(capacity)
+    }
+
+    fn compact(&mut self, capacity: Capacity, moves: &Moves) -> pewter_graph::Result<()> {
+        self.inner.compact(capacity, moves)
     }
 
     fn write(&mut self, input: Tensor, bytes: &[u8]) -> pewter_graph::Result<()> {
@@ -128,7 +134,9 @@ impl Program for Watched {
     }
 
     fn submit(&mut self, step: &Step, reads: &[Tensor]) -> pewter_graph::Result<()> {
-        self.log.lock().unwrap().steps.push(step.clone());
+        let steps = &mut self.log.lock().unwrap().steps;
+        assert!(steps.len() < 10_000, "the sequences never end");
+        steps.push(step.clone());
         self.inner.submit(step, reads)
     }
 
@@ -167,19 +175,19 @@ impl Rig {
     }
 
     fn limited(asynchronous: bool, limits: Limits) -> Self {
+        Self::within(asynchronous, limits, &host(1 << 40))
+    }
+
+    fn within(asynchronous: bool, limits: Limits, options: &Options) -> Self {
         let (graph, layout) = network(limits.slots.is_some()).unwrap();
-        let runtime = Runtime::open(&Options {
-            device: DeviceChoice::Cpu,
-            threads: Some(std::num::NonZeroUsize::MIN),
-            ..Options::default()
-        })
-        .unwrap();
         let requirements = Requirements::new(STEP_TOKENS, CONTEXT);
-        let Compiled { mut program, device, .. } = runtime.compile(&graph, &requirements).unwrap();
+        let mut compiled = Runtime::open(options).unwrap().compile(&graph, &requirements).unwrap();
+        let budget = Budget::new(&graph, &requirements, &mut compiled);
+        let Compiled { mut program, device, .. } = compiled;
         program.poison().unwrap();
         let log = Arc::<Mutex<Log>>::default();
         let program = Box::new(Watched { inner: program, asynchronous, log: Arc::clone(&log) });
-        Self { scheduler: Arc::new(Scheduler::new(program, device, layout, limits)), log }
+        Self { scheduler: Scheduler::new(program, device, layout, limits, budget), log }
     }
 
     /// Starts a reply of `count` tokens to each prompt.
@@ -219,6 +227,17 @@ impl Rig {
         assert_eq!((running, waiting, pages_in_use, self.scheduler.lock().sequences.len()), (0, 0, 0, 0));
         let log = self.log.lock().unwrap();
         assert!(log.steps.len() <= log.waits + 1);
+    }
+}
+
+/// A CPU of its own, with this much memory.
+fn host(bytes: u64) -> Options {
+    Options {
+        device: DeviceChoice::Cpu,
+        threads: Some(std::num::NonZeroUsize::MIN),
+        memory: Some(pewter_graph::Bytes(bytes)),
+        devices: pewter_runtime::Devices::private(),
+        ..Options::default()
     }
 }
 

@@ -9,7 +9,7 @@ fn tokens_fed(rig: &Rig) -> usize {
 }
 
 /// Reads every reply on a thread of its own.
-fn read_all(batches: Vec<Batch>) -> Vec<Vec<u32>> {
+pub fn read_all(batches: Vec<Batch>) -> Vec<Vec<u32>> {
     let readers = Vec::from_iter(batches.into_iter().map(|batch| thread::spawn(move || rest(&batch, 0))));
     readers.into_iter().map(|reader| reader.join().unwrap()).collect()
 }

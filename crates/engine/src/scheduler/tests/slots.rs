@@ -2,7 +2,7 @@
 
 use super::*;
 
-const SLOTS: SlotLimits = SlotLimits { most: 100, cached: 4, longest_segment: 128 - WINDOW, rewinds: 0 };
+pub const SLOTS: SlotLimits = SlotLimits { most: 100, longest_segment: 128 - WINDOW, rewinds: 0 };
 
 fn rigs(slots: SlotLimits, pages: usize) -> [Rig; 2] {
     [false, true]

@@ -44,7 +44,7 @@ fn a_long_prompt_goes_in_chunks_with_one_output_and_pools_grow_once_for_it() {
     let log = rig.log.lock().unwrap();
     let shapes: Vec<_> = log.steps.iter().map(|step| (step.tokens.len(), step.outputs.clone())).collect();
     assert_eq!(shapes, [(512, vec![]), (512, vec![]), (76, vec![75]), (1, vec![0])]);
-    assert_eq!(log.reserved_pages, [1100usize.div_ceil(PAGE_TOKENS); 2], "the second adds the output");
+    assert_eq!(log.reserved_pages, [1100usize.div_ceil(PAGE_TOKENS)]);
 }
 
 #[test]
