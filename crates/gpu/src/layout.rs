@@ -1,8 +1,6 @@
 //! Where a matrix's bytes lie on the device. `kernels/linear/weights.wgsl` is the reading side.
 
-use std::ops::Range;
-
-use pewter_graph::{DType, Weight, blocks};
+use pewter_graph::Weight;
 use serde::Serialize;
 
 /// Weights in a unit, the amount that one thread decodes at a time.
@@ -39,30 +37,13 @@ pub struct Layout {
     zero: u8,
     has_minimum: bool,
     /// Which of a unit's wide vectors holds its codes, if they are just the nibbles of one.
-    pub nibbles: Option<u8>,
+    pub nibbles: Option<usize>,
 }
 
 impl Layout {
     pub fn new(weight: &Weight, repack: bool) -> Self {
-        let dtype = weight.dtype();
-        let (wide, run_gap, zero): (Range<usize>, usize, u8) = match dtype {
-            DType::U32 | DType::F32 | DType::F16 | DType::BF16 => (0..dtype.bytes(UNIT), 1, 0),
-            DType::Q4_0 => (2..18, 1, 8),
-            DType::Q4_1 => (4..20, 1, 0),
-            DType::Q5_0 => (6..22, 1, 16),
-            DType::Q5_1 => (8..24, 1, 0),
-            DType::Q8_0 => (2..34, 1, 128),
-            DType::Q2_K => (0..80, 2, 0),
-            DType::Q3_K => (0..96, 2, 4),
-            DType::Q4_K => (0..144, 2, 0),
-            DType::Q5_K => (0..176, 2, 0),
-            DType::Q6_K => (0..208, 4, 32),
-            DType::IQ4_NL => (2..18, 1, 128),
-            DType::IQ4_XS => (8..136, 1, 128),
-            DType::Q4_G64 => (4..36, 1, 0),
-            DType::Q6_G32 => (12..28, 1, 0),
-            DType::Q8_G32 => (4..36, 1, 128),
-        };
+        let (dtype, format) = (weight.dtype(), weight.dtype().format());
+        let wide = if dtype.is_quantized() { format.wide.clone() } else { 0..dtype.bytes(UNIT) };
         let block_len = dtype.block_len().max(UNIT);
         let (rows, columns) = (weight.rows(), weight.columns());
         let row_blocks = columns.div_ceil(block_len);
@@ -87,14 +68,12 @@ impl Layout {
             narrow_start: if wide.start == 0 { wide.end } else { 0 },
             narrow_bytes: dtype.bytes(block_len) - wide.len(),
             narrow_plane: rows * row_blocks * wide.len(),
-            run_gap,
-            zero,
-            has_minimum: blocks::scale_offsets(dtype).len() == 2,
-            nibbles: match dtype {
-                DType::Q4_0 | DType::Q4_1 | DType::Q4_G64 => Some(0),
-                DType::Q4_K => Some(1),
-                _ => None,
-            },
+            run_gap: format.run_gap,
+            zero: format.zero,
+            has_minimum: format.has_minimum(),
+            // The codes follow whatever else is wide.
+            nibbles: (dtype.is_quantized() && format.bits == 4)
+                .then(|| (wide.len() - block_len / 2) / VECTOR_BYTES),
         }
     }
 
@@ -138,9 +117,9 @@ impl Layout {
             for vector in &block[self.wide_start..].as_chunks::<VECTOR_BYTES>().0[..self.wide_count] {
                 wide.extend_from_slice(vector);
             }
-            for pair in block[self.narrow_start..][..self.narrow_bytes].as_chunks::<2>().0 {
-                narrow.extend_from_slice(pair);
-            }
+            let (pairs, odd) = block[self.narrow_start..][..self.narrow_bytes].as_chunks::<2>();
+            pairs.iter().for_each(|pair| narrow.extend_from_slice(pair));
+            narrow.extend(odd.first());
         }
         [wide, narrow]
     }

@@ -7,10 +7,8 @@
 
 use std::ops::Range;
 
-use pewter_graph::DType;
-
 use super::int8::{self, Form};
-use super::unpack::{self, Block, Format, Part, WORDS};
+use super::unpack::{Block, Format, Part, WORDS};
 use crate::math::ROUNDER;
 use crate::simd::{CACHE_LINE, Simd};
 
@@ -46,28 +44,7 @@ type Stage<S> = fn(S, &[u8], *const u8, usize, &mut [Parts<S>]);
 type AddStaged<S> = fn(S, &[Parts<S>], Ahead, &[int8::Block], &mut [Sums<S>]);
 
 impl<S: Simd> Kernels<S> {
-    pub fn of(dtype: DType) -> Self {
-        match dtype {
-            DType::Q4_0 => Self::new::<unpack::Q4_0>(),
-            DType::Q4_1 => Self::new::<unpack::Q4_1>(),
-            DType::Q5_0 => Self::new::<unpack::Q5_0>(),
-            DType::Q5_1 => Self::new::<unpack::Q5_1>(),
-            DType::Q8_0 => Self::new::<unpack::Q8_0>(),
-            DType::Q2_K => Self::new::<unpack::Q2_K>(),
-            DType::Q3_K => Self::new::<unpack::Q3_K>(),
-            DType::Q4_K => Self::new::<unpack::Q4_K>(),
-            DType::Q5_K => Self::new::<unpack::Q5_K>(),
-            DType::Q6_K => Self::new::<unpack::Q6_K>(),
-            DType::IQ4_NL => Self::new::<unpack::IQ4_NL>(),
-            DType::IQ4_XS => Self::new::<unpack::IQ4_XS>(),
-            DType::Q4_G64 => Self::new::<unpack::Q4_G64>(),
-            DType::Q6_G32 => Self::new::<unpack::Q6_G32>(),
-            DType::Q8_G32 => Self::new::<unpack::Q8_G32>(),
-            DType::U32 | DType::F32 | DType::F16 | DType::BF16 => unreachable!("{dtype} is not repacked"),
-        }
-    }
-
-    fn new<F: Format>() -> Self {
+    pub fn new<F: Format>() -> Self {
         Self {
             form: Form {
                 runs: F::RUNS,

@@ -3,6 +3,7 @@
 use pewter_graph::DType;
 use pewter_graph::blocks::IQ4_VALUES;
 
+use super::dots::Kernels;
 use super::int8::BLOCK_LEN;
 use super::panels::half_count;
 use crate::simd::Simd;
@@ -15,18 +16,19 @@ pub const WORDS: usize = BLOCK_LEN / 4;
 pub struct Part<S: Simd> {
     pub codes: [S::Words; WORDS],
     pub scales: [S::Floats; 2],
-    /// Of a format that has no [`Format::ZERO`].
+    /// Only a format without a [`Format::ZERO`] has these.
     pub offsets: [S::Floats; 2],
 }
 
 pub trait Format {
     const DTYPE: DType;
-    /// Of a code, as [`Simd::dot`] takes it.
-    const BITS: usize;
+    /// The width of a code, as [`Simd::dot`] takes it.
+    const BITS: usize = Self::DTYPE.format().bits;
     /// With one, an element is `(code - zero) * scale`; without, `code * scale + offset`.
-    const ZERO: Option<i32>;
+    const ZERO: Option<i32> =
+        if Self::DTYPE.format().has_minimum() { None } else { Some(Self::DTYPE.format().zero as i32) };
     /// How many runs, 1 or 2, of a part have a scale of their own.
-    const RUNS: usize;
+    const RUNS: usize = BLOCK_LEN.div_ceil(Self::DTYPE.format().group);
     const PARTS: usize = Self::DTYPE.block_len() / BLOCK_LEN;
 
     /// Part `index` of a block.
@@ -162,7 +164,7 @@ impl<'a, S: Simd> Block<'a, S> {
         (s.mul(s.convert(scale), self.scale), s.mul(s.convert(minimum), self.times(self.minimum, -1.0)))
     }
 
-    /// Of Q4_K and Q5_K.
+    /// The scale and the offset of a part of Q4_K or Q5_K.
     #[inline(always)]
     fn six_bit_scaling(self, index: usize) -> (S::Floats, S::Floats) {
         let s = self.s;
@@ -210,49 +212,55 @@ impl<S: Simd> Part<S> {
     }
 }
 
-/// Defines a [`Format`] for each type, from its code width, its zero, its runs and its parts.
+/// Defines a [`Format`] for each type, from how its parts are unpacked, and the kernels for them all.
 macro_rules! formats {
-    ($($name:ident, $bits:literal, $zero:expr, $runs:literal, |$block:ident, $index:pat_param| $part:expr;)*) => {$(
-        #[allow(non_camel_case_types)]
+    ($($name:ident, |$block:ident, $index:pat_param| $part:expr;)*) => {
+        $(#[allow(non_camel_case_types)]
         pub struct $name;
 
         impl Format for $name {
             const DTYPE: DType = DType::$name;
-            const BITS: usize = $bits;
-            const ZERO: Option<i32> = $zero;
-            const RUNS: usize = $runs;
 
             #[inline(always)]
             fn part<S: Simd>($block: Block<'_, S>, $index: usize) -> Part<S> {
                 $part
             }
+        })*
+
+        impl<S: Simd> Kernels<S> {
+            pub fn of(dtype: DType) -> Self {
+                match dtype {
+                    $(DType::$name => Self::new::<$name>(),)*
+                    DType::U32 | DType::F32 | DType::F16 | DType::BF16 => unreachable!("{dtype} is not repacked"),
+                }
+            }
         }
-    )*};
+    };
 }
 
 formats! {
-    Q4_0, 4, Some(8), 1, |b, _| Part::scaled(b.nibbles(0), [b.scale]);
-    Q4_1, 4, None, 1, |b, _| Part::offset(b.nibbles(0), [(b.scale, b.minimum)]);
-    Q5_0, 5, Some(16), 1, |b, _| Part::scaled(b.over_nibbles(1), [b.scale]);
-    Q5_1, 5, None, 1, |b, _| Part::offset(b.over_nibbles(1), [(b.scale, b.minimum)]);
-    Q8_0, 8, Some(0), 1, |b, _| Part::scaled(b.codes(0, 0, 8), [b.scale]);
-    Q4_G64, 4, None, 1, |b, i| Part::offset(b.nibbles(4 * i), [(b.scale, b.minimum)]);
-    Q6_G32, 6, None, 1, |b, _| Part::offset(b.over_nibbles(2), [(b.scale, b.minimum)]);
-    Q8_G32, 8, None, 1, |b, _| Part::offset(b.codes(0, 0, 8), [(b.scale, b.signed_offset())]);
-    IQ4_NL, 8, Some(0), 1, |b, _| Part::scaled(b.iq4_values(0), [b.scale]);
-    IQ4_XS, 8, Some(0), 1, |b, i| {
+    Q4_0, |b, _| Part::scaled(b.nibbles(0), [b.scale]);
+    Q4_1, |b, _| Part::offset(b.nibbles(0), [(b.scale, b.minimum)]);
+    Q5_0, |b, _| Part::scaled(b.over_nibbles(1), [b.scale]);
+    Q5_1, |b, _| Part::offset(b.over_nibbles(1), [(b.scale, b.minimum)]);
+    Q8_0, |b, _| Part::scaled(b.codes(0, 0, 8), [b.scale]);
+    Q4_G64, |b, i| Part::offset(b.nibbles(4 * i), [(b.scale, b.minimum)]);
+    Q6_G32, |b, _| Part::offset(b.over_nibbles(2), [(b.scale, b.minimum)]);
+    Q8_G32, |b, _| Part::offset(b.codes(0, 0, 8), [(b.scale, b.signed_offset())]);
+    IQ4_NL, |b, _| Part::scaled(b.iq4_values(0), [b.scale]);
+    IQ4_XS, |b, i| {
         let high = b.moved(b.s.load_u16(&b.halves[2 * S::LANES..]), 2 * i, 4, 0x30);
         Part::scaled(b.iq4_values(1 + 4 * i), [b.biased_scale(b.field(i / 2, i % 2 * 4, 4, 0), high)])
     };
-    Q2_K, 2, None, 2, |b, i| {
+    Q2_K, |b, i| {
         Part::offset(b.codes(4 + i / 4 * 8, i % 4 * 2, 2), [b.q2_k_scaling(2 * i), b.q2_k_scaling(2 * i + 1)])
     };
-    Q3_K, 3, Some(4), 2, |b, i| {
+    Q3_K, |b, i| {
         Part::scaled(b.regrouped(3 + 3 * i, 1, 2), [b.q3_k_scale(2 * i), b.q3_k_scale(2 * i + 1)])
     };
-    Q4_K, 4, None, 1, |b, i| Part::offset(b.codes(3 + i / 2 * 8, i % 2 * 4, 4), [b.six_bit_scaling(i)]);
-    Q5_K, 5, None, 1, |b, i| Part::offset(b.regrouped(3 + 5 * i, 1, 4), [b.six_bit_scaling(i)]);
-    Q6_K, 6, Some(32), 2, |b, i| {
+    Q4_K, |b, i| Part::offset(b.codes(3 + i / 2 * 8, i % 2 * 4, 4), [b.six_bit_scaling(i)]);
+    Q5_K, |b, i| Part::offset(b.regrouped(3 + 5 * i, 1, 4), [b.six_bit_scaling(i)]);
+    Q6_K, |b, i| {
         Part::scaled(b.regrouped(4 + 6 * i, 2, 4), [b.q6_k_scale(2 * i), b.q6_k_scale(2 * i + 1)])
     };
 }

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use half::f16;
-use pewter_graph::{Activation, DType, Rope, RopePairs, Sampling, blocks};
+use pewter_graph::{Activation, DType, Rope, RopePairs, Sampling};
 
 use super::*;
 use crate::math::{exp, exp_lanes};
@@ -16,7 +16,7 @@ pub fn matrix(b: &mut Builder, dtype: DType, dims: [usize; 2], mut byte: impl Fn
     let mask = if dtype.is_quantized() { 0xff } else { 0xbf };
     let mut bytes: Vec<u8> = (0..dtype.bytes(dims[0] * dims[1])).map(|_| byte() & mask).collect();
     for block in bytes.chunks_exact_mut(dtype.block_bytes()) {
-        for &at in blocks::scale_offsets(dtype) {
+        for &at in dtype.format().scale_offsets {
             block[at..at + 2].copy_from_slice(&f16::from_f32(1.0 / 64.0).to_le_bytes());
         }
     }

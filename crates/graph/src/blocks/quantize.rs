@@ -1,6 +1,4 @@
-//! Quantising at load, with the bytes that ggml's reference quantiser gives.
-
-use half::f16;
+//! Quantising at load.
 
 use super::converted::converted;
 use super::decode;
@@ -15,10 +13,8 @@ const PIECE: usize = 1 << 16;
 /// that `dtype` cannot hold is an error of that read.
 pub fn quantize(weight: &Weight, dtype: DType) -> Result<Weight> {
     let (name, columns) = (weight.name(), weight.columns());
-    let encode = match dtype {
-        DType::Q8_0 => q8_0,
-        DType::Q4_0 => q4_0,
-        _ => return Err(Error::Unsupported(format!("cannot quantize to {dtype}; choose Q8_0 or Q4_0"))),
+    let Some(encode) = dtype.format().encode else {
+        return Err(Error::Unsupported(format!("cannot quantize to {dtype}; choose Q8_0 or Q4_0")));
     };
     ensure!(
         columns.is_multiple_of(dtype.block_len()),
@@ -35,7 +31,7 @@ pub fn quantize(weight: &Weight, dtype: DType) -> Result<Weight> {
 fn quantize_rows(
     weight: &Weight,
     dtype: DType,
-    encode: fn(&[f32; 32], &mut [u8]) -> f32,
+    encode: fn(&[f32], &mut [u8]) -> bool,
     first_row: usize,
     out: &mut [u8],
 ) -> Result<()> {
@@ -44,45 +40,15 @@ fn quantize_rows(
     weight.read_rows(first_row, &mut source)?;
     for (source, out) in source.chunks_exact(weight.row_bytes()).zip(out.chunks_exact_mut(row_bytes)) {
         decode(weight.dtype(), source, &mut values);
-        for (values, block) in values.as_chunks().0.iter().zip(out.chunks_exact_mut(dtype.block_bytes())) {
-            let (scale, codes) = block.split_at_mut(2);
-            let step = f16::from_f32(encode(values, codes));
+        for (values, block) in
+            values.chunks_exact(dtype.block_len()).zip(out.chunks_exact_mut(dtype.block_bytes()))
+        {
             ensure!(
-                values.iter().fold(step.is_finite(), |finite, value| finite & value.is_finite()),
+                values.iter().fold(encode(values, block), |finite, value| finite & value.is_finite()),
                 "cannot quantize tensor {}: it holds a NaN or a value too large for {dtype}; load the model unquantized",
                 weight.name()
             );
-            scale.copy_from_slice(&step.to_le_bytes());
         }
     }
     Ok(())
-}
-
-fn reciprocal(step: f32) -> f32 {
-    if step == 0.0 { 0.0 } else { 1.0 / step }
-}
-
-/// Writes a block's codes and returns its scale.
-fn q8_0(values: &[f32; 32], codes: &mut [u8]) -> f32 {
-    let step = values.iter().fold(0.0f32, |largest, value| largest.max(value.abs())) / 127.0;
-    let inverse = reciprocal(step);
-    for (code, value) in codes.iter_mut().zip(values) {
-        // The same as `round`, which is a library call on baseline x86-64.
-        let scaled = value * inverse;
-        *code = (scaled + 0.5f32.next_down().copysign(scaled)) as i8 as u8;
-    }
-    step
-}
-
-/// Writes a block's codes and returns its scale.
-fn q4_0(values: &[f32; 32], codes: &mut [u8]) -> f32 {
-    let extreme =
-        values.iter().fold(0.0f32, |best, &value| if value.abs() > best.abs() { value } else { best });
-    let step = extreme / -8.0;
-    let inverse = reciprocal(step);
-    let code = |value: f32| ((value * inverse + 8.5) as u8).min(15);
-    for (i, byte) in codes.iter_mut().enumerate() {
-        *byte = code(values[i]) | code(values[i + 16]) << 4;
-    }
-    step
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use pewter_graph::blocks::{decode, quantize, scale_offsets};
+use pewter_graph::blocks::{decode, quantize};
 use pewter_graph::{DType, Storage, Weight};
 
 use crate::assert_fails;
@@ -24,7 +24,7 @@ fn decoded(dtype: DType, bytes: &[u8]) -> Vec<f32> {
 
 #[test]
 fn every_type_decodes_exactly_at_any_alignment() {
-    for dtype in DType::GGUF {
+    for dtype in DType::in_gguf() {
         let file = fixture(dtype);
         let (blocks, values) = file.split_at(dtype.bytes(DECODED_LEN));
         let expected: Vec<f32> = bytemuck::pod_collect_to_vec(values);
@@ -44,7 +44,7 @@ fn scale_offsets_name_the_fields_that_can_make_a_block_nan() {
             decoded(dtype, &blocks)[0].is_nan()
         };
         let found: Vec<usize> = (0..dtype.block_bytes()).step_by(2).filter(makes_nan).collect();
-        assert_eq!(found, scale_offsets(dtype), "{dtype}");
+        assert_eq!(found, dtype.format().scale_offsets, "{dtype}");
     }
 }
 

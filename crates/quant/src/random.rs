@@ -1,6 +1,5 @@
 use half::{bf16, f16};
 
-use super::scale_offsets;
 use crate::DType;
 
 /// A seeded source of test data (SplitMix64).
@@ -32,13 +31,7 @@ impl Random {
     /// but its scales.
     pub fn matrix_bytes(&mut self, dtype: DType, rows: usize, columns: usize) -> Vec<u8> {
         let size = 2.0 / (columns as f32).sqrt();
-        let largest_level = match dtype {
-            DType::Q4_K | DType::Q5_K | DType::Q6_K | DType::IQ4_XS => 1000.0,
-            DType::Q8_0 | DType::IQ4_NL | DType::Q3_K => 100.0,
-            DType::Q6_G32 => 64.0,
-            DType::Q8_G32 => 256.0,
-            _ => 16.0,
-        };
+        let format = dtype.format();
         let mut bytes = vec![0; dtype.bytes(rows * columns)];
         for block in bytes.chunks_exact_mut(dtype.block_bytes()) {
             match dtype {
@@ -49,9 +42,8 @@ impl Random {
                     block
                         .chunks_mut(8)
                         .for_each(|part| part.copy_from_slice(&self.bits().to_le_bytes()[..part.len()]));
-                    for &at in scale_offsets(dtype) {
-                        let scale = f16::from_f32(size / largest_level * self.number());
-                        block[at..at + 2].copy_from_slice(&scale.to_le_bytes());
+                    for &at in format.scale_offsets {
+                        format.scale.write(size / format.peak * self.number(), &mut block[at..]);
                     }
                 }
             }

@@ -4,10 +4,7 @@ use std::array;
 
 use half::{bf16, f16};
 
-use crate::DType;
-
-/// What the 4-bit codes of IQ4_NL and IQ4_XS stand for.
-pub const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+use crate::{DType, IQ4_VALUES};
 
 /// Decodes whole blocks. `bytes` may have any alignment and must hold exactly `out.len()` elements.
 pub fn decode(dtype: DType, bytes: &[u8], out: &mut [f32]) {
@@ -17,30 +14,10 @@ pub fn decode(dtype: DType, bytes: &[u8], out: &mut [f32]) {
         bytes.len(),
         out.len()
     );
-    match dtype {
-        DType::U32 => each(bytes, out, |&b| [u32::from_le_bytes(b) as f32]),
-        DType::F32 => each(bytes, out, |&b| [f32::from_le_bytes(b)]),
-        DType::F16 => each(bytes, out, |&b| [f16::from_le_bytes(b).to_f32_const()]),
-        DType::BF16 => each(bytes, out, |&b| [bf16::from_le_bytes(b).to_f32()]),
-        DType::Q4_0 => each(bytes, out, q4_0),
-        DType::Q4_1 => each(bytes, out, q4_1),
-        DType::Q5_0 => each(bytes, out, q5_0),
-        DType::Q5_1 => each(bytes, out, q5_1),
-        DType::Q8_0 => each(bytes, out, q8_0),
-        DType::Q2_K => each(bytes, out, q2_k),
-        DType::Q3_K => each(bytes, out, q3_k),
-        DType::Q4_K => each(bytes, out, q4_k),
-        DType::Q5_K => each(bytes, out, q5_k),
-        DType::Q6_K => each(bytes, out, q6_k),
-        DType::IQ4_NL => each(bytes, out, iq4_nl),
-        DType::IQ4_XS => each(bytes, out, iq4_xs),
-        DType::Q4_G64 => each(bytes, out, q4_g64),
-        DType::Q6_G32 => each(bytes, out, q6_g32),
-        DType::Q8_G32 => each(bytes, out, q8_g32),
-    }
+    dtype.decode_blocks(bytes, out);
 }
 
-fn each<const BYTES: usize, const LEN: usize>(
+pub fn each<const BYTES: usize, const LEN: usize>(
     bytes: &[u8],
     out: &mut [f32],
     block: impl Fn(&[u8; BYTES]) -> [f32; LEN],
@@ -48,6 +25,22 @@ fn each<const BYTES: usize, const LEN: usize>(
     for (bytes, out) in bytes.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
         *out = block(bytes);
     }
+}
+
+pub fn whole(b: &[u8; 4]) -> [f32; 1] {
+    [u32::from_le_bytes(*b) as f32]
+}
+
+pub fn single(b: &[u8; 4]) -> [f32; 1] {
+    [f32::from_le_bytes(*b)]
+}
+
+pub fn half(b: &[u8; 2]) -> [f32; 1] {
+    [f16::from_le_bytes(*b).to_f32_const()]
+}
+
+pub fn brain(b: &[u8; 2]) -> [f32; 1] {
+    [bf16::from_le_bytes(*b).to_f32()]
 }
 
 fn half_at(block: &[u8], at: usize) -> f32 {
@@ -61,12 +54,12 @@ fn field(bytes: &[u8], bits: usize, run: usize, i: usize) -> u8 {
     (bytes[i / per_run * run + i % run] >> (i % per_run / run * bits)) & ((1 << bits) - 1)
 }
 
-fn q4_0(b: &[u8; 18]) -> [f32; 32] {
+pub fn q4_0(b: &[u8; 18]) -> [f32; 32] {
     let d = half_at(b, 0);
     array::from_fn(|i| d * (f32::from(field(&b[2..], 4, 16, i)) - 8.0))
 }
 
-fn q4_1(b: &[u8; 20]) -> [f32; 32] {
+pub fn q4_1(b: &[u8; 20]) -> [f32; 32] {
     let (d, min) = (half_at(b, 0), half_at(b, 2));
     array::from_fn(|i| d * f32::from(field(&b[4..], 4, 16, i)) + min)
 }
@@ -76,42 +69,42 @@ fn five_bits(bytes: &[u8], i: usize) -> f32 {
     f32::from(field(bytes, 1, 1, i) << 4 | field(&bytes[4..], 4, 16, i))
 }
 
-fn q5_0(b: &[u8; 22]) -> [f32; 32] {
+pub fn q5_0(b: &[u8; 22]) -> [f32; 32] {
     let d = half_at(b, 0);
     array::from_fn(|i| d * (five_bits(&b[2..], i) - 16.0))
 }
 
-fn q5_1(b: &[u8; 24]) -> [f32; 32] {
+pub fn q5_1(b: &[u8; 24]) -> [f32; 32] {
     let (d, min) = (half_at(b, 0), half_at(b, 2));
     array::from_fn(|i| d * five_bits(&b[4..], i) + min)
 }
 
-fn q8_0(b: &[u8; 34]) -> [f32; 32] {
+pub fn q8_0(b: &[u8; 34]) -> [f32; 32] {
     let d = half_at(b, 0);
     array::from_fn(|i| d * f32::from(b[2 + i] as i8))
 }
 
-fn q4_g64(b: &[u8; 36]) -> [f32; 64] {
+pub fn q4_g64(b: &[u8; 36]) -> [f32; 64] {
     let (d, min) = (half_at(b, 0), half_at(b, 2));
     array::from_fn(|i| d * f32::from(field(&b[4..], 4, 16, i)) + min)
 }
 
-fn q6_g32(b: &[u8; 28]) -> [f32; 32] {
+pub fn q6_g32(b: &[u8; 28]) -> [f32; 32] {
     let (d, min) = (half_at(b, 0), half_at(b, 2));
     array::from_fn(|i| d * f32::from(field(&b[4..], 2, 4, i) << 4 | field(&b[12..], 4, 16, i)) + min)
 }
 
-fn q8_g32(b: &[u8; 36]) -> [f32; 32] {
+pub fn q8_g32(b: &[u8; 36]) -> [f32; 32] {
     let (d, min) = (half_at(b, 0), half_at(b, 2));
     array::from_fn(|i| d * f32::from(b[4 + i] ^ 0x80) + min)
 }
 
-fn iq4_nl(b: &[u8; 18]) -> [f32; 32] {
+pub fn iq4_nl(b: &[u8; 18]) -> [f32; 32] {
     let d = half_at(b, 0);
     array::from_fn(|i| d * f32::from(IQ4_VALUES[usize::from(field(&b[2..], 4, 16, i))]))
 }
 
-fn q2_k(b: &[u8; 84]) -> [f32; 256] {
+pub fn q2_k(b: &[u8; 84]) -> [f32; 256] {
     let (d, d_min) = (half_at(b, 80), half_at(b, 82));
     array::from_fn(|i| {
         let (scale, min) = (b[i / 16] & 15, b[i / 16] >> 4);
@@ -124,7 +117,7 @@ fn q3_k_scales(bytes: &[u8]) -> [i8; 16] {
     array::from_fn(|part| (field(&bytes[8..], 2, 4, part) << 4 | field(bytes, 4, 8, part)) as i8 - 32)
 }
 
-fn q3_k(b: &[u8; 110]) -> [f32; 256] {
+pub fn q3_k(b: &[u8; 110]) -> [f32; 256] {
     let (d, scales) = (half_at(b, 108), q3_k_scales(&b[96..108]));
     array::from_fn(|i| {
         let code = field(b, 1, 32, i) << 2 | field(&b[32..], 2, 32, i);
@@ -151,15 +144,15 @@ fn scaled_with_minimum(b: &[u8], code: impl Fn(usize) -> u8) -> [f32; 256] {
     })
 }
 
-fn q4_k(b: &[u8; 144]) -> [f32; 256] {
+pub fn q4_k(b: &[u8; 144]) -> [f32; 256] {
     scaled_with_minimum(b, |i| field(&b[16..], 4, 32, i))
 }
 
-fn q5_k(b: &[u8; 176]) -> [f32; 256] {
+pub fn q5_k(b: &[u8; 176]) -> [f32; 256] {
     scaled_with_minimum(b, |i| field(&b[16..], 1, 32, i) << 4 | field(&b[48..], 4, 32, i))
 }
 
-fn q6_k(b: &[u8; 210]) -> [f32; 256] {
+pub fn q6_k(b: &[u8; 210]) -> [f32; 256] {
     let d = half_at(b, 208);
     array::from_fn(|i| {
         let code = field(&b[128..], 2, 32, i) << 4 | field(b, 4, 64, i);
@@ -172,7 +165,7 @@ fn iq4_xs_scales(bytes: &[u8]) -> [i8; 8] {
     array::from_fn(|part| (field(bytes, 2, 1, part) << 4 | field(&bytes[2..], 4, 1, part)) as i8 - 32)
 }
 
-fn iq4_xs(b: &[u8; 136]) -> [f32; 256] {
+pub fn iq4_xs(b: &[u8; 136]) -> [f32; 256] {
     let (d, scales) = (half_at(b, 0), iq4_xs_scales(&b[2..8]));
     array::from_fn(|i| {
         d * f32::from(scales[i / 32]) * f32::from(IQ4_VALUES[usize::from(field(&b[8..], 4, 16, i))])
