@@ -72,9 +72,6 @@ impl Serve {
                 "--tokenizer and --chat-template belong to one model; serve that model alone".into(),
             ));
         }
-        if self.model.len() > 1 && self.speculation.draft.is_some() {
-            return Err(Failure::Usage("--draft belongs to one model; serve that model alone".into()));
-        }
         if self.model.len() > 1 && load.mmproj.is_some() {
             return Err(Failure::Usage(
                 "--mmproj belongs to one model; serve that model alone, or put the file beside it".into(),
@@ -93,12 +90,13 @@ impl Serve {
         let (mut models, given): (Vec<_>, Vec<_>) = self.model.iter().map(fetch).collect::<Result<_>>()?;
         check_owners(&models)?;
         // The server gets the names, since `rm` and `pull` may move the files between two loads.
-        for (model, given) in models.iter_mut().zip(given) {
+        for (index, (model, given)) in models.iter_mut().zip(given).enumerate() {
             model.path = given;
             model.parts.text_encoder = self.networks.text_encoder.clone().map(PathBuf::from);
             model.parts.vae = self.networks.vae.clone().map(PathBuf::from);
             if let Some(draft) = &self.speculation.draft {
-                model.load.speculation = Speculation::Draft(draft.into());
+                model.load.speculation =
+                    if index == 0 { Speculation::Draft(draft.into()) } else { Speculation::Off };
             }
         }
         let (log, lines) = mpsc::sync_channel::<String>(LOG_LINES);
@@ -172,6 +170,9 @@ fn check_owners(models: &[Model]) -> Result {
         return Err(Failure::Usage(
             "--chat-template, --mmproj and --draft belong to a language model; leave them out".into(),
         ));
+    }
+    if has_draft && kinds[0] == Some(Kind::Generator) {
+        return Err(Failure::Usage("--draft is for the first -m; name the language model first".into()));
     }
     Ok(())
 }

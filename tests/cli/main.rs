@@ -21,6 +21,7 @@ mod info;
 mod library;
 mod library_images;
 mod logits;
+mod memory;
 #[cfg(unix)]
 mod outputs;
 mod perplexity;

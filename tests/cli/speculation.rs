@@ -47,7 +47,6 @@ fn a_model_that_cannot_draft_is_refused() {
     draft().arg(fixture("embedding")).fails(1, "has no output head");
     draft().arg("missing.gguf").fails(1, "missing.gguf");
     draft().args(["model", "--lookup"]).fails(2, "cannot be used with");
-    home.pewter("serve -m a=model -m b=model --draft model").fails(2, "--draft belongs to one model");
     home.pewter("bench --lookup").fails(2, "--lookup");
     if let Some(smollm2) = pewter_testing::data("smollm2") {
         draft().arg(smollm2).fails(1, "it has 49152 tokens");
