@@ -29,6 +29,8 @@ language_models! {
     qwen3_5,
     gemma4,
     idefics3,
+    granite,
+    smollm3,
 }
 
 /// Opens the files of a model of language or speech, supported or not. A model of images is refused.

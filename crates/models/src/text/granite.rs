@@ -1,0 +1,99 @@
+//! Granite's dense models: Llama with four multipliers.
+
+use pewter_formats::Weights;
+use pewter_formats::settings::{check_above, unsupported};
+use pewter_graph::RopePairs::{Adjacent, Halves};
+use pewter_graph::{Builder, Function, Tensor};
+
+use crate::nn::{
+    Attention, AttentionMode, Block, Decoder, Defaults, GgufConfig, JsonConfig, TextConfig, stack,
+};
+use crate::{Architecture, Exceptions, Model, Result, RopeOrder};
+
+pub const ARCHITECTURE: Architecture = Architecture {
+    model_types: &["granite"],
+    gguf_names: &["granite"],
+    rope_order: RopeOrder { safetensors: Halves, gguf: Adjacent },
+    from_json,
+    from_gguf,
+    has_towers: false,
+    exceptions: Exceptions::NONE,
+};
+
+const DEFAULTS: Defaults = Defaults {
+    heads: 32,
+    head_dim: None,
+    context: 2048,
+    norm_eps: 1e-6,
+    rope_theta: 1e4,
+    tied_embeddings: false,
+};
+
+#[derive(Debug)]
+struct Granite {
+    decoder: Decoder,
+    embedding_scale: f32,
+    /// It takes the place of one over the root of the head size.
+    attention_scale: f32,
+    residual_scale: f32,
+    logit_divisor: f32,
+}
+
+fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
+    Ok(Box::new(Granite {
+        decoder: json.decoder(&DEFAULTS, json.biases()?, None)?,
+        embedding_scale: json.get_or("embedding_multiplier", 1.0)?,
+        attention_scale: json.get_or("attention_multiplier", 1.0)?,
+        residual_scale: json.get_or("residual_multiplier", 1.0)?,
+        logit_divisor: json.get_or("logits_scaling", 1.0)?,
+    }))
+}
+
+fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
+    // For Granite, llama.cpp takes this key as the switch of RoPE.
+    if gguf.get("rope.scaling.finetuned")? == Some(false) {
+        return Err(unsupported(gguf.file(), "layers without RoPE", "whose layers all have it"));
+    }
+    let decoder = gguf.decoder()?;
+    Ok(Box::new(Granite {
+        embedding_scale: gguf.nonzero("embedding_scale")?.unwrap_or(1.0),
+        attention_scale: gguf
+            .nonzero("attention.scale")?
+            .unwrap_or((decoder.config.head_dim as f32).powf(-0.5)),
+        residual_scale: gguf.nonzero("residual_scale")?.unwrap_or(1.0),
+        logit_divisor: gguf.require("logit_scale")?,
+        decoder,
+    }))
+}
+
+impl Model for Granite {
+    fn config(&self) -> &TextConfig {
+        &self.decoder.config
+    }
+
+    fn check(&self, file: &str) -> Result<()> {
+        check_above(file, ("embedding multiplier", self.embedding_scale.into(), 0.0))?;
+        check_above(file, ("attention multiplier", self.attention_scale.into(), 0.0))?;
+        check_above(file, ("residual multiplier", self.residual_scale.into(), 0.0))?;
+        check_above(file, ("logit scaling", self.logit_divisor.into(), 0.0))?;
+        self.decoder.check(file)
+    }
+
+    fn record(&self, g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor> {
+        let (decoder, rope) = (&self.decoder, self.decoder.rope.load(weights)?);
+        stack(g, &decoder.config, weights, x, |g, layer, index, x| {
+            let usual = decoder.attention(index, AttentionMode::Cached(Some(&rope)));
+            let attention = Attention { scale: self.attention_scale, ..usual };
+            let block = Block { residual_scale: self.residual_scale, ..Block::new(&decoder.config, index) };
+            block.record(g, layer, &attention, &decoder.mlp(), x)
+        })
+    }
+
+    fn embedding_scale(&self) -> f32 {
+        self.embedding_scale
+    }
+
+    fn adjust_logits(&self, g: &mut Builder, logits: Tensor) -> Result<Tensor> {
+        Ok(g.map(Function::Scale(1.0 / self.logit_divisor), &[logits])?)
+    }
+}
