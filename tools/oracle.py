@@ -160,6 +160,29 @@ VARIANTS = {
     ),
 }
 
+# Relatives of Llama. Granite's multipliers are such that each of them, and RoPE, matters to the logits.
+RELATIVES: dict[str, Json] = {
+    "granite": {
+        "architectures": ["GraniteForCausalLM"],
+        "model_type": "granite",
+        "embedding_multiplier": 6.0,
+        "attention_multiplier": 0.375,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 3.0,
+    },
+    "smollm3": {"architectures": ["SmolLM3ForCausalLM"], "model_type": "smollm3", "pad_token_id": None},
+}
+# Their GGUF files have weights of their own: the converter drops Granite's `head_dim`, and SmolLM3's older files
+# imply that every fourth layer lacks RoPE.
+NARROW: Json = DECODER | {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "rope_theta": 100.0,
+}
+
 # K-quants need rows that are a multiple of 256. Every block type occurs at least once.
 WIDE: Json = BASES["llama"] | {"hidden_size": 256, "intermediate_size": 512}
 MIXED_TYPES = {
@@ -390,6 +413,22 @@ def write_ggufs(out: Path, scratch: Path, tokens: Tensor, tools: LlamaCpp) -> No
     write_logits(out, file.stem, load_dequantized(WIDE, file), tokens)
 
 
+def write_relatives(out: Path, scratch: Path, tokens: Tensor, tools: LlamaCpp) -> None:
+    torch.manual_seed(0)  # So that they do not depend on what was drawn before them.
+    llama = load_file(out / "llama" / "model.safetensors")
+    for name, settings in RELATIVES.items():
+        config = BASES["llama"] | settings | {"rope_scaling": None}
+        if name == "smollm3":
+            config["no_rope_layers"] = [0, 1]
+        write_json(out / "variants" / name / "config.json", config)
+        write_logits(out, name, load_model(write_model(scratch / name, config, llama)), tokens)
+
+        config = NARROW | settings
+        narrow = write_model(scratch / f"{name}-narrow", config, draw_missing(config, {}))
+        write_logits(out, narrow.name, load_model(narrow), tokens)
+        tools.convert(narrow, out / "gguf" / f"{narrow.name}.gguf", "bf16")
+
+
 def write_embedding_model(folder: Path) -> None:
     tensors = draw_missing(EMBEDDING, {})
     del tensors["lm_head.weight"]
@@ -469,6 +508,7 @@ def main() -> None:
         tools = LlamaCpp(arguments.llama_source, arguments.llama_bin)
         write_ggufs(staged, scratch, tokens, tools)
         write_embeddings(staged, tools)
+        write_relatives(staged, scratch, tokens, tools)
         write_smollm2(staged, arguments.smollm2)
         write_rope(staged)
         shutil.copytree(staged, arguments.out, dirs_exist_ok=True)

@@ -29,6 +29,7 @@ impl Case {
     pub fn software_tier(&self) -> Tier {
         match self.name.as_str() {
             "llama" | "llama-plain" | "llama-linear" | "llama-large" | "mistral" => Tier::Matrix,
+            "granite" | "smollm3" => Tier::Matrix,
             "gemma4" | "gemma4-large" | "qwen3_5" | "qwen3_5-large" => Tier::Matrix,
             name if name.starts_with("qwen") => Tier::Subgroup,
             _ => Tier::Portable,
@@ -86,11 +87,23 @@ pub fn gguf() -> Vec<Case> {
         ("qwen3-yarn-tuned.gguf", "qwen3-yarn-tuned", false),
         ("llama-biases-q8_0.gguf", "llama-biases-q8_0", true),
         ("llama-mixed.gguf", "llama-mixed", true),
+        ("granite-narrow.gguf", "granite-narrow", false),
+        ("smollm3-narrow.gguf", "smollm3-narrow", false),
         ("qwen3_5/qwen3_5-q8_0.gguf", "qwen3_5", true),
         ("qwen3_5-apart.gguf", "qwen3_5", true),
         ("gemma4/gemma4-q8_0.gguf", "gemma4", true),
     ];
-    files.map(case).into()
+    files.map(case).into_iter().chain([smollm3_as_published()]).collect()
+}
+
+/// Its published files are older than the key that lists the layers with RoPE.
+fn smollm3_as_published() -> Case {
+    let (key, folder) = (b"attention.rope_pattern", TempDir::new().unwrap());
+    let mut bytes = fs::read(fixture("gguf/smollm3-narrow.gguf")).unwrap();
+    let start = bytes.windows(key.len()).position(|text| text == key).unwrap();
+    bytes[start] = b'_';
+    fs::write(folder.path().join("model.gguf"), bytes).unwrap();
+    Case::written("smollm3-narrow.gguf, unlisted", folder, "smollm3-narrow")
 }
 
 pub fn ollama() -> Vec<Case> {

@@ -31,9 +31,10 @@ impl Draft {
             .map(|folder| folder.join("config.json"));
         let config: Value =
             serde_json::from_slice(&config.iter().find_map(|path| fs::read(path).ok()).unwrap()).unwrap();
-        let base = config["model_type"].as_str().unwrap().replace("mistral", "llama");
+        // A family without a checkpoint of its own has Llama's weights.
+        let base = config["model_type"].as_str().filter(|name| fixture(name).exists()).unwrap_or("llama");
         let [single, shard] = ["model.safetensors", "model.safetensors-00001-of-00001.safetensors"]
-            .map(|name| fixture(&base).join(name));
+            .map(|name| fixture(base).join(name));
         let files = [single, shard, folder.join("changes.safetensors")];
         let tensors = files.iter().filter(|file| file.exists()).flat_map(|file| read_tensors(file)).collect();
         Self { config, tensors }

@@ -137,6 +137,22 @@ fn what_cannot_run_is_refused_by_name() {
 }
 
 #[test]
+fn the_settings_of_llamas_relatives_are_checked() {
+    for (name, changes, expected) in [
+        ("granite", json!({ "logits_scaling": 0 }), "logit scaling is 0"),
+        ("granite", json!({ "residual_multiplier": -1 }), "residual multiplier is -1"),
+        ("smollm3", json!({ "no_rope_layers": [1] }), "too few layers"),
+        ("smollm3", json!({ "use_sliding_window": true }), "use_sliding_window"),
+    ] {
+        assert_refused(changed(name, changes), &["config.json", expected]);
+    }
+    let granite = Writer::model("granite").f32("granite.logit_scale", 8.0);
+    assert_refused(from_gguf(Writer::model("granite")), &["granite.logit_scale"]);
+    assert_refused(from_gguf(granite.clone().u32("granite.expert_count", 8)), &["8 experts"]);
+    assert_refused(from_gguf(granite.value("granite.rope.scaling.finetuned", 7, &[0])), &["without RoPE"]);
+}
+
+#[test]
 fn a_converted_file_has_the_settings_of_its_source() {
     let converted = |name: &str| read(&fixture("gguf").join(name)).unwrap();
     assert_eq!(converted("qwen2-00001-of-00003.gguf"), changed("qwen2", json!({})).unwrap());
