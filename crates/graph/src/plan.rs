@@ -1,3 +1,6 @@
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
 use crate::{Capacity, Graph, Origin, Rows, Tensor};
 
 /// A value that needs memory from the command that writes it to the last one that reads it.
@@ -17,7 +20,8 @@ pub struct Lifetime {
 #[derive(Debug, Clone, Default)]
 pub struct MemoryPlan {
     buffer_of: Vec<Option<usize>>,
-    buffers: Vec<Lifetime>,
+    /// The rows of each, and the bytes in a row.
+    buffers: Vec<(Rows, usize)>,
 }
 
 impl MemoryPlan {
@@ -31,25 +35,28 @@ impl MemoryPlan {
                 (value.rows, value.row_bytes) = (Rows::Fixed(1), rows * value.row_bytes);
             }
         }
-        order.sort_by_key(|(_, value)| value.first);
+        // Those go largest first. In the order of time, each piece of a tensor that is made in pieces could settle in a
+        // large buffer that was free for a moment.
+        order.sort_by_key(|(_, value)| {
+            (Reverse((value.rows == Rows::Fixed(1)).then_some(value.row_bytes)), value.first)
+        });
         let mut plan = Self { buffer_of: vec![None; values.len()], buffers: Vec::new() };
-        for (index, value) in order {
-            let closest = (plan.buffers.iter_mut().enumerate())
-                .filter(|(_, buffer)| buffer.last < value.first && buffer.rows == value.rows)
-                .min_by_key(|(_, buffer)| {
-                    (buffer.row_bytes < value.row_bytes, buffer.row_bytes.abs_diff(value.row_bytes))
-                });
-            plan.buffer_of[index] = Some(match closest {
-                Some((number, buffer)) => {
-                    buffer.last = value.last;
-                    buffer.row_bytes = buffer.row_bytes.max(value.row_bytes);
-                    number
-                }
-                None => {
-                    plan.buffers.push(value);
-                    plan.buffers.len() - 1
-                }
-            });
+        // For each buffer, the last command of each of its values by the first.
+        let mut uses: Vec<BTreeMap<usize, usize>> = Vec::new();
+        for (index, Lifetime { first, last, rows, row_bytes }) in order {
+            let is_free =
+                |number: usize| uses[number].range(..=last).next_back().is_none_or(|(_, &end)| end < first);
+            let closest = (plan.buffers.iter().enumerate())
+                .filter(|&(number, buffer)| buffer.0 == rows && is_free(number))
+                .min_by_key(|&(_, &(_, bytes))| (bytes < row_bytes, bytes.abs_diff(row_bytes)));
+            let number = closest.map_or(uses.len(), |(number, _)| number);
+            if number == uses.len() {
+                plan.buffers.push((rows, 0));
+                uses.push(BTreeMap::new());
+            }
+            plan.buffers[number].1 = plan.buffers[number].1.max(row_bytes);
+            uses[number].insert(first, last);
+            plan.buffer_of[index] = Some(number);
         }
         plan
     }
@@ -81,6 +88,6 @@ impl MemoryPlan {
 
     /// The size of each buffer.
     pub fn buffer_bytes(&self, capacity: Capacity) -> impl Iterator<Item = usize> {
-        self.buffers.iter().map(move |buffer| capacity.rows(buffer.rows) * buffer.row_bytes)
+        self.buffers.iter().map(move |&(rows, row_bytes)| capacity.rows(rows) * row_bytes)
     }
 }
