@@ -30,7 +30,14 @@ impl Model {
 
     /// Starts a reply. The model runs as the reply is read, and dropping it stops the work.
     pub fn generate(&self, request: &Request) -> Result<Reply> {
-        self.0.generate(&request.checked()?).map(Reply).map_err(from_engine)
+        self.generate_unless(request, || false)
+    }
+
+    /// As [`Model::generate`], which encodes a request's pictures and recordings before it returns. Meanwhile this
+    /// asks `cancelled` between the encoder's layers, and fails with [`Cancelled`](crate::ErrorKind::Cancelled) if it
+    /// says so.
+    pub fn generate_unless(&self, request: &Request, mut cancelled: impl FnMut() -> bool) -> Result<Reply> {
+        self.0.generate_unless(&request.checked()?, &mut cancelled).map(Reply).map_err(from_engine)
     }
 
     /// Whether a request may hold [pictures](Request::image).

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use pewter_formats::gguf::{Header, Prefix};
 use pewter_models::image::files::{Outline, Parts, Pipeline, UpscalerFile, check};
-use pewter_formats::towers::TowerFiles;
 use pewter_formats::{Checkpoint, Summary};
+use pewter_models::tower::{Modality, TowerGraph, TowerSource};
 use pewter_models::{LanguageModel, TextConfig};
 use pewter_testing::{fixture, image_model};
 use pewter_text::{ChatTemplate, Tokenizer};
@@ -134,7 +134,10 @@ fn language_model(path: &Path) {
     }
     let _ = Tokenizer::from_gguf(gguf.metadata()).map(text::use_tokenizer);
     if let Ok(Some(width)) = gguf.metadata().get("clip.vision.projection_dim") {
-        let _ = TowerFiles::open_mmproj(path, width).map(read_towers);
+        for family in ["qwen3_5", "gemma4", "idefics3"] {
+            let model = Checkpoint::from_tensors(path, serde_json::json!({ "model_type": family }), Default::default());
+            let _ = TowerSource::in_mmproj(path, &model, width).map(read_towers);
+        }
     }
     read_decoder(&checkpoint);
 }
@@ -144,13 +147,14 @@ fn read_decoder(checkpoint: &Arc<Checkpoint>) {
     let (TextConfig { vocabulary, width, .. }, weights) = (model.config, model.weights(checkpoint));
     let _ = (weights.get("embed_tokens.weight", &[vocabulary, width]), weights.get("norm.weight", &[width]));
     let _ = weights.finish();
-    let _ = TowerFiles::find(checkpoint, width).map(|towers| towers.map(read_towers));
+    let _ = TowerSource::find(checkpoint, width).map(|towers| towers.map(read_towers));
 }
 
-fn read_towers(files: TowerFiles) {
-    let _ = files.audio();
-    if let Ok(Some(config)) = files.vision() {
-        let _ = files.patch_weight(&config, "vision_model.embeddings.patch_embedding");
+fn read_towers(source: TowerSource) {
+    for modality in [Modality::Vision, Modality::Audio] {
+        if let Ok(Some(tower)) = source.open(modality) {
+            let _ = TowerGraph::abridged(&*tower, tower.size_for(1), 1024);
+        }
     }
 }
 

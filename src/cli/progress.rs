@@ -31,10 +31,14 @@ pub fn download(model: &OsStr) -> impl FnMut(Progress) {
 }
 
 /// Towers run before a reply starts, and can take a minute on a CPU.
-pub fn start_reply(model: &TextModel, request: &Request) -> pewter_engine::Result<Reply> {
+pub fn start_reply(
+    model: &TextModel,
+    request: &Request,
+    mut cancelled: impl FnMut() -> bool,
+) -> pewter_engine::Result<Reply> {
     let spinner = (!request.attachments.is_empty()).then(|| bar("{spinner} Encoding attachments, {elapsed}"));
     spinner.iter().for_each(|spinner| spinner.enable_steady_tick(Duration::from_millis(200)));
-    model.generate(request)
+    model.generate_unless(request, &mut cancelled)
 }
 
 /// Shows the making of one picture until it is dropped, and ends that once `cancelled` says so.

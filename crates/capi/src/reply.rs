@@ -191,9 +191,10 @@ unsafe fn stream(
     unsafe {
         let (options, out) =
             (sized::read("options", options)?, (!out.is_null()).then(|| Blank::new("out", out)));
-        let (out, mut reply) = (out.transpose()?, model.generate(&options.request(prompt)?)?);
-        let mut pieces =
-            std::iter::from_fn(|| reply.next_unless(|| is_cancelled(options.cancel, options.cancel_user)));
+        let cancelled = || is_cancelled(options.cancel, options.cancel_user);
+        let (out, mut reply) =
+            (out.transpose()?, model.generate_unless(&options.request(prompt)?, cancelled)?);
+        let mut pieces = std::iter::from_fn(|| reply.next_unless(cancelled));
         let outcome = pieces.try_for_each(|piece| {
             let (kind, mut text) = match piece? {
                 Piece::Text(text) => (PEWTER_PIECE_TEXT, text),

@@ -111,7 +111,7 @@ fn needs(
         model.graph.slotted().map_or(0, |slotted| slotted.bytes * requirements.capacity(0).slots);
     let plan = MemoryPlan::for_graph(&model.graph);
     let towers = Towers::find(checkpoint, options.mmproj.as_deref(), model.config.width)?;
-    let tower_bytes = media::usual_bytes(&towers, requirements.context);
+    let tower_bytes = media::leave_free(&towers, requirements.context, &options.runtime)?;
     let (requirements, runtime) =
         (Requirements { leave_free: tower_bytes, ..requirements }, &options.runtime);
     *refusal = Runtime::open(runtime)?.refusal(&model.graph, &requirements).map(|error| error.to_string());

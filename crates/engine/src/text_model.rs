@@ -47,7 +47,8 @@ pub struct TextModel {
 fn prepare(checkpoint: &Arc<Checkpoint>, options: &mut LoadOptions) -> Result<(TextGraph, Towers)> {
     let model = engine::build(checkpoint, options.kv_cache)?;
     let towers = Towers::find(checkpoint, options.mmproj.as_deref(), model.config.width)?;
-    options.runtime.set_aside = media::set_aside(&towers, &model, options)?;
+    let context = engine::requirements_with(&model, options)?.context;
+    options.runtime.set_aside = media::leave_free(&towers, context, &options.runtime)?;
     Ok((model, towers))
 }
 
@@ -157,7 +158,7 @@ impl TextModel {
         attachments: &[Attachment],
     ) -> Result<Vec<MediaEmbeddings>> {
         self.engine.check_tokens(tokens, 0)?;
-        self.media.media_embeddings(&self.media.locate(tokens, attachments)?)
+        self.media.media_embeddings(&self.media.locate(tokens, attachments)?, &mut || false)
     }
 
     /// The length of a request's prompt with its attachments, even one that the context has no room for.
@@ -181,7 +182,12 @@ impl TextModel {
     /// Starts a reply. The towers run now, once the request has been found sound, and the language model as the
     /// reply is read.
     pub fn generate(&self, request: &Request) -> Result<Reply> {
-        self.generate_from(self.encode(request)?, request)
+        self.generate_unless(request, &mut || false)
+    }
+
+    /// The same, unless `cancelled` ends it. That is asked while it waits for the towers, and between their layers.
+    pub fn generate_unless(&self, request: &Request, cancelled: &mut dyn FnMut() -> bool) -> Result<Reply> {
+        self.generate_from(self.encode(request)?, request, cancelled)
     }
 
     /// The part of [`Self::generate`] that replies to the same prompt can share.
@@ -190,8 +196,14 @@ impl TextModel {
         self.encoder(Some(Bounds::to_run(&self.engine, 1))).encode(request)
     }
 
-    /// The rest of it. `request` is the one that was encoded, but its prompt is not read again.
-    pub fn generate_from(&self, prompt: Encoded, request: &Request) -> Result<Reply> {
+    /// The rest of it. `request` is the one that was encoded, but its prompt is not read again. A reply of no tokens
+    /// runs no tower.
+    pub fn generate_from(
+        &self,
+        prompt: Encoded,
+        request: &Request,
+        cancelled: &mut dyn FnMut() -> bool,
+    ) -> Result<Reply> {
         let expansion = self.expand(&prompt, Some(Bounds::to_run(&self.engine, 1)))?;
         let length = expansion.token_count();
         self.engine.check_length(length, 1)?;
@@ -206,7 +218,6 @@ impl TextModel {
         };
         let shape = prompt.shape(request, schema);
         let grammar = shape.needs_grammar().then(|| self.grammar(&shape)).transpose()?;
-        let media_embeddings = self.media.media_embeddings(&expansion)?;
 
         let (room, tokenizer) = (self.engine.context() - length, self.text.tokenizer());
         let (count, cut) = match request.max_tokens.or(self.defaults.max_tokens) {
@@ -214,6 +225,8 @@ impl TextModel {
             _ => (room, Finish::ContextFull),
         };
         let end_tokens = self.defaults.end_tokens.clone();
+        let media_embeddings =
+            if count > 0 { self.media.media_embeddings(&expansion, cancelled)? } else { Vec::new() };
         let batch = self.engine.batch(1, STEP_TOKENS);
         if count > 0 {
             let budget =

@@ -9,12 +9,12 @@ mod generation;
 pub mod gguf;
 mod json;
 mod mlx;
+pub mod mmproj;
 pub mod ollama;
 mod pooling;
 pub mod safetensors;
 pub mod settings;
 mod tensors;
-pub mod towers;
 mod weights;
 
 pub use checkpoint::{ADAPTER_FILES, CONFIG, Checkpoint, file_names};

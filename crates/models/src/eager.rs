@@ -48,17 +48,6 @@ impl Loader<'_> {
         Ok(Linear { weight: scope.tensor("weight", &[outputs, inputs])?, bias })
     }
 
-    /// Gemma's, without a bias. It has bounds only if it `clamps`.
-    pub fn clamped_linear(&self, name: &str, shape: [usize; 2], clamps: bool) -> Result<ClampedLinear> {
-        let scope = self.scope(name);
-        let bounds = |side: &str| -> Result<Option<[Tensor; 2]>> {
-            let bound = |end: &str| scope.tensor(&format!("{side}_{end}"), &[1]);
-            Ok(if clamps { Some([bound("min")?, bound("max")?]) } else { None })
-        };
-        let linear = scope.linear("linear", shape, false)?;
-        Ok(ClampedLinear { linear, input: bounds("input")?, output: bounds("output")? })
-    }
-
     pub fn layer_norm(&self, name: &str, width: usize, eps: f32) -> Result<LayerNorm> {
         let scope = self.scope(name);
         Ok(LayerNorm {
@@ -77,24 +66,6 @@ pub struct Linear {
 impl Linear {
     pub fn apply(&self, ops: &Ops, x: &Tensor) -> Result<Tensor> {
         Ok(ops.linear(x, &self.weight, self.bias.as_ref())?)
-    }
-}
-
-pub struct ClampedLinear {
-    linear: Linear,
-    input: Option<[Tensor; 2]>,
-    output: Option<[Tensor; 2]>,
-}
-
-impl ClampedLinear {
-    pub fn apply(&self, ops: &Ops, x: &Tensor) -> Result<Tensor> {
-        let clamped =
-            self.input.as_ref().map(|[low, high]| internal::clamp(ops, x, low, high)).transpose()?;
-        let y = self.linear.apply(ops, clamped.as_ref().unwrap_or(x))?;
-        if let Some([low, high]) = &self.output {
-            internal::clamp(&ops.output(&y), &y, low, high)?;
-        }
-        Ok(y)
     }
 }
 

@@ -25,8 +25,8 @@ pub struct Architecture {
     pub rope_order: RopeOrder,
     pub from_json: fn(&JsonConfig) -> Result<Box<dyn Model>>,
     pub from_gguf: fn(&GgufConfig) -> Result<Box<dyn Model>>,
-    /// Whether it takes rows from towers. Its decoder's settings are then under `text_config`.
-    pub has_towers: bool,
+    /// Those that it can take rows from. If there are any, its decoder's settings are under `text_config`.
+    pub towers: &'static [&'static crate::tower::TowerKind],
     pub exceptions: Exceptions,
 }
 
@@ -129,7 +129,7 @@ impl LanguageModel {
     pub fn from_json(file: &str, json: &Value) -> Result<Self> {
         let whole = Fields::new(file, json)?;
         let architecture = registry::by_json(whole)?;
-        let inner = whole.object("text_config")?.filter(|_| architecture.has_towers);
+        let inner = whole.object("text_config")?.filter(|_| !architecture.towers.is_empty());
         let named = inner.filter(|inner| inner.value("model_type").is_some());
         let decoder = named.map_or(Ok(architecture), registry::by_json)?;
         let json = JsonConfig::new(whole, inner, decoder.rope_order.safetensors)?;
@@ -189,7 +189,7 @@ impl LanguageModel {
     fn takes_media(&self, checkpoint: &Checkpoint) -> bool {
         let names_towers =
             |json: &Value| ["vision_config", "audio_config"].iter().any(|key| json[key].is_object());
-        checkpoint.json().map_or(self.architecture.has_towers, names_towers)
+        checkpoint.json().map_or(!self.architecture.towers.is_empty(), names_towers)
     }
 }
 

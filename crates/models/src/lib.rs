@@ -3,12 +3,14 @@
 //! To learn whether a language model can run before its weights are at hand, use [`LanguageModel::from_json`] or
 //! [`LanguageModel::from_gguf_header`].
 
+pub mod audio;
 pub mod eager;
 pub mod image;
 mod language;
 pub mod nn;
 pub mod registry;
-pub mod towers;
+pub mod tower;
+pub mod vision;
 pub mod whisper;
 
 pub use pewter_formats::{Error, Result};

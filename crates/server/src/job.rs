@@ -122,7 +122,7 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    /// Whatever is wrong with the request is found here, before any wait for a turn.
+    /// Whatever is wrong with the request is found here, before any wait for a turn, but for damage within a picture.
     pub async fn start(slot: &Arc<Slot>, ask: Ask) -> Result<Self> {
         let (arrived, tickets) = (Instant::now(), slot.admit(ask.replies())?);
         let Ask { mut requests, n, ignore_eos, describe, .. } = ask;
@@ -134,7 +134,8 @@ impl Job {
             bias.retain(|(token, _)| !banned.contains(token));
             bias.extend(banned.iter().map(|&token| (token, BAN)));
         }
-        let turn = slot.try_turn();
+        // Towers run in a reply's own turn, where it has a thread of its own and can be cancelled.
+        let turn = requests.shared.attachments.is_empty().then(|| slot.try_turn()).flatten();
         // The tickets go along, so that work that cannot be cancelled still counts against the queue.
         let work = move || open(model, requests, turn).map(|opened| (tickets, opened));
         let (tickets, (requests, mut first, prompt_tokens)) = spawn_blocking(work).await??;
@@ -190,11 +191,11 @@ fn open(model: Arc<TextModel>, requests: Requests, turn: Option<Turn>) -> Result
         shared.prompt = prompt;
         encoded[index] = model.encode(&shared)?;
         if !is_alone {
-            model.generate_from(encoded[index].clone(), &shared)?;
+            model.generate_from(encoded[index].clone(), &shared, &mut || false)?;
         }
     }
     (shared.prompt, shared.max_tokens) = (NO_PROMPT, if turn.is_some() { max_tokens } else { Some(0) });
-    let reply = model.generate_from(encoded[0].clone(), &shared)?;
+    let reply = model.generate_from(encoded[0].clone(), &shared, &mut || false)?;
     shared.max_tokens = max_tokens;
     let prompt_tokens = reply.prompt_tokens();
     Ok((Checked { model, shared, prompts: encoded }, turn.map(|turn| (reply, turn)), prompt_tokens))
@@ -243,18 +244,23 @@ impl Choice {
         spawn_blocking(move || {
             let (model, mut request) = (&self.requests.model, self.requests.shared.clone());
             request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(self.number));
+            let prompt = self.requests.prompts[self.prompt].clone();
             let reply =
-                self.slot.vouch(model.generate_from(self.requests.prompts[self.prompt].clone(), &request))?;
+                self.slot.vouch(model.generate_from(prompt, &request, &mut || self.is_cancelled()))?;
             self.write(reply)
         })
         .await?
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.events.is_closed() || self.slot.is_closed()
     }
 
     /// Sends all but the last message, which it returns.
     fn write(mut self, mut reply: Reply) -> Result<Message> {
         let (mut calls, mut reasoning, mut is_first) = (Calls::default(), 0, true);
         let ended = loop {
-            let piece = reply.next_unless(&mut || self.events.is_closed() || self.slot.is_closed());
+            let piece = reply.next_unless(&mut || self.is_cancelled());
             let piece = match self.slot.vouch(piece.transpose()) {
                 Ok(Some(piece)) => piece,
                 ended => break ended,

@@ -36,16 +36,18 @@ impl Answerer<'_> {
         let (mut screen, mut dropped) = (Screen::default(), 0);
         let replied = self.stream(conversation, &mut turn, &mut screen, &mut dropped, &interrupt);
         let closed = screen.close();
-        let finish = replied.as_ref().ok().and_then(|(reply, _)| reply.finish());
+        let finish = replied.as_ref().ok().and_then(|replied| replied.as_ref()?.0.finish());
         let is_kept = !turn.assistant.is_empty() || finish.is_some_and(|finish| !finish.is_cut());
         if is_kept {
             conversation.turns.push(turn);
             conversation.unsent.clear();
         }
         report_dropped(dropped, context);
-        let (reply, written) = replied?;
+        let replied = replied?;
         closed?;
-        report(&reply, written, context);
+        if let Some((reply, written)) = replied {
+            report(&reply, written, context);
+        }
         if !is_kept {
             terminal::note("No answer had begun, so the message is left out of the conversation");
         }
@@ -53,7 +55,7 @@ impl Answerer<'_> {
     }
 
     /// A reply that fills the context goes on once turns are dropped. Returns its last part, and the tokens
-    /// of all parts.
+    /// of all parts, or nothing if it was interrupted while the towers ran.
     fn stream(
         &self,
         conversation: &mut Conversation,
@@ -61,12 +63,15 @@ impl Answerer<'_> {
         screen: &mut Screen,
         dropped: &mut usize,
         interrupt: &Caught,
-    ) -> Result<(Reply, usize)> {
+    ) -> Result<Option<(Reply, usize)>> {
         let mut written = 0;
         loop {
             let mut request = self.request(conversation.prompt(turn));
             request.max_tokens = request.max_tokens.map(|limit| limit - written);
-            let mut reply = progress::start_reply(self.model, &request)?;
+            let mut reply = match progress::start_reply(self.model, &request, || interrupt.happened()) {
+                Err(Error::Cancelled) => return Ok(None),
+                reply => reply?,
+            };
             while let Some(piece) = reply.next_unless(&mut || interrupt.happened()) {
                 match piece {
                     Ok(Piece::Text(text)) => {
@@ -84,7 +89,7 @@ impl Answerer<'_> {
             let can_go_on = reply.finish() == Some(Finish::ContextFull)
                 && self.count(conversation.bare_prompt(turn))? < self.model.engine().context();
             match if can_go_on { self.make_room(conversation, turn)? } else { 0 } {
-                0 => return Ok((reply, written)),
+                0 => return Ok(Some((reply, written))),
                 count => *dropped += count,
             }
         }

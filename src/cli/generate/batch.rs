@@ -29,15 +29,15 @@ impl Batch {
         let (lines, unit) = requests(&self.name, self.lines)?;
         // One at a time, as templates and schemas take large stacks, and pictures much memory. Replies run together.
         let starting = Mutex::new(());
-        let start = |request: &Request| {
+        let start = |request: &Request, is_stopped: &dyn Fn() -> bool| {
             let _turn = starting.lock();
-            model.generate(request)
+            model.generate_unless(request, &mut || is_stopped())
         };
         let answer = |line: Line, is_stopped: &dyn Fn() -> bool| {
             let text = line.text.map_err(|fault| format!("it {fault}"));
             let result = text.and_then(|text| request(&text, command, defaults)).and_then(|request| {
                 let read = |mut reply| read_to_json(&mut reply, model.engine().device(), load, is_stopped);
-                start(&request).and_then(read).map_err(|error| error.to_string())
+                start(&request, is_stopped).and_then(read).map_err(|error| error.to_string())
             });
             (line.number, result)
         };

@@ -84,7 +84,7 @@ impl Generate {
             return batch.run(&self, &request, &model, load);
         }
 
-        let mut reply = super::progress::start_reply(&model, &request)?;
+        let mut reply = super::progress::start_reply(&model, &request, || false)?;
         if self.json {
             terminal::print_line(read_to_json(&mut reply, device, load, || false)?)?;
         } else {

@@ -47,12 +47,15 @@ impl Cache {
 
 #[cfg(test)]
 mod tests {
+    use pewter_models::tower::Layout;
+
     use super::*;
 
     #[test]
     fn the_longest_unused_goes_first() {
         let key = |byte: u8| Key(MediaKind::Picture, [byte; 32]);
-        let encoding = || Arc::new(Encoding { layout: Vec::new(), rows: vec![[0.0; 10].into(); 2] });
+        let layout = || Layout { spans: Vec::new(), size: [1, 1] };
+        let encoding = || Arc::new(Encoding { layout: layout(), rows: vec![[0.0; 10].into(); 2] });
         let mut cache = Cache::new(160);
         cache.put(key(0), encoding());
         cache.put(key(1), encoding());

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use pewter_models::towers::Span;
+use pewter_models::tower::{Layout, Span};
 use pewter_text::EncodeOptions;
 
 use super::cache::Key;
@@ -21,13 +21,13 @@ pub(crate) struct Expansion<'a> {
 pub(super) struct Placed<'a> {
     pub attachment: &'a Attachment,
     pub key: Key,
-    pub layout: Vec<Span>,
+    pub layout: Layout,
     /// The positions and the grid of each of the layout's runs of rows.
     pub runs: Vec<(Range<usize>, Option<[usize; 2]>)>,
 }
 
 impl<'a> Expansion<'a> {
-    /// Of tokens that are to stay as they are.
+    /// For tokens that are to stay as they are.
     pub fn unchanged(tokens: &[u32]) -> Self {
         let mut expansion = Self::default();
         tokens.iter().for_each(|&token| expansion.push(token, 1));
@@ -86,7 +86,7 @@ impl Media {
                 bounds.check_tokens_so_far(expansion.len)?;
             }
             let mut placed = self.laid_out(attachment)?;
-            for span in &placed.layout {
+            for span in &placed.layout.spans {
                 match *span {
                     Span::Text(ref text) => {
                         let options = EncodeOptions { add_bos: false, parse_special: true };

@@ -1,19 +1,20 @@
 //! From a prompt's tokens and attachments to its expanded tokens and the rows that stand in some of them.
 
 mod cache;
+mod encoder;
 mod expansion;
-mod room;
 mod towers;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cache::{Cache, Key};
+pub(crate) use encoder::leave_free;
+use encoder::{Encoder, Turn};
 pub(crate) use expansion::Expansion;
-use pewter_models::towers::Span;
+use expansion::Placed;
+use pewter_models::tower::{Layout, Span};
 use pewter_text::Tokenizer;
-use room::Room;
-pub(crate) use room::{set_aside, usual_bytes};
 pub(crate) use towers::Towers;
 
 use crate::{Attachment, Engine, Error, MediaEmbeddings, MediaKind, Result};
@@ -26,14 +27,13 @@ pub(crate) struct Media {
     towers: Towers,
     tokenizer: Tokenizer,
     width: usize,
-    /// Its lock lets one tower run at a time, since they share the memory that is set aside.
-    room: Mutex<Room>,
+    encoder: Encoder,
     cache: Mutex<Cache>,
 }
 
 /// What a tower made of an attachment.
 struct Encoding {
-    layout: Vec<Span>,
+    layout: Layout,
     /// For each of the layout's runs of rows.
     rows: Vec<Arc<[f32]>>,
 }
@@ -52,7 +52,7 @@ impl Media {
             towers,
             tokenizer: tokenizer.clone(),
             width,
-            room: Room::new(options, !engine.gpus().is_empty()).into(),
+            encoder: Encoder::new(options, !engine.gpus().is_empty()),
             cache: Cache::new(cached_bytes).into(),
         }
     }
@@ -85,11 +85,25 @@ impl Media {
         attachments.iter().map(marker).collect()
     }
 
-    /// Runs the towers, for the attachments that they have not seen lately.
-    pub fn media_embeddings(&self, expansion: &Expansion) -> Result<Vec<MediaEmbeddings>> {
-        let mut media_embeddings = Vec::new();
+    /// Runs the towers, for the attachments that they have not seen lately. `cancelled` is asked while the request
+    /// waits for them, and between their layers.
+    pub fn media_embeddings(
+        &self,
+        expansion: &Expansion,
+        cancelled: &mut dyn FnMut() -> bool,
+    ) -> Result<Vec<MediaEmbeddings>> {
+        let (mut media_embeddings, mut turn) = (Vec::new(), None);
         for placed in expansion.attachments() {
-            let encoding = self.encoding(placed.attachment, &placed.key, &placed.layout)?;
+            let cached = || lock(&self.cache).get(&placed.key);
+            let encoding = match cached() {
+                Some(encoding) => encoding,
+                None => {
+                    let own = turn.take().map_or_else(|| self.encoder.wait(cancelled), Ok)?;
+                    let turn = turn.insert(own);
+                    // An earlier request may have had the same attachment.
+                    cached().map_or_else(|| self.encode(turn, placed, cancelled), Ok)?
+                }
+            };
             let runs = placed.runs.iter().zip(&encoding.rows);
             media_embeddings.extend(runs.map(|((positions, grid), rows)| {
                 MediaEmbeddings::new(positions.clone(), rows.clone(), *grid)
@@ -99,7 +113,7 @@ impl Media {
         Ok(media_embeddings)
     }
 
-    fn layout(&self, attachment: &Attachment, key: &Key) -> Result<Vec<Span>> {
+    fn layout(&self, attachment: &Attachment, key: &Key) -> Result<Layout> {
         let cached = lock(&self.cache).get(key);
         match cached {
             Some(encoding) => Ok(encoding.layout.clone()),
@@ -107,31 +121,28 @@ impl Media {
         }
     }
 
-    fn encoding(&self, attachment: &Attachment, key: &Key, layout: &[Span]) -> Result<Arc<Encoding>> {
-        let cached = || lock(&self.cache).get(key);
-        if let Some(encoding) = cached() {
-            return Ok(encoding);
-        }
-        let mut room = lock(&self.room);
-        // Whoever had the room may have had the same attachment.
-        if let Some(encoding) = cached() {
-            return Ok(encoding);
-        }
-        let counts = Vec::from_iter(runs(layout).map(|(count, _)| count));
-        let values =
-            room.encode(self.towers.get(attachment.kind)?, attachment, counts.iter().sum(), self.width)?;
+    fn encode(
+        &self,
+        turn: &Turn,
+        placed: &Placed,
+        cancelled: &mut dyn FnMut() -> bool,
+    ) -> Result<Arc<Encoding>> {
+        let Placed { attachment, key, layout, .. } = placed;
+        let values = turn.encode(self.towers.get(attachment.kind)?, attachment, layout.size, cancelled)?;
         let mut rest = &values[..];
-        let rows =
-            counts.iter().filter_map(|count| rest.split_off(..count * self.width)).map(Arc::from).collect();
-        let encoding = Arc::new(Encoding { layout: layout.to_vec(), rows });
+        let rows = runs(layout)
+            .filter_map(|(count, _)| rest.split_off(..count * self.width))
+            .map(Arc::from)
+            .collect();
+        let encoding = Arc::new(Encoding { layout: layout.clone(), rows });
         lock(&self.cache).put(*key, encoding.clone());
         Ok(encoding)
     }
 }
 
 /// The count and the grid of each run of rows.
-fn runs(layout: &[Span]) -> impl Iterator<Item = (usize, Option<[usize; 2]>)> {
-    layout.iter().filter_map(|span| match *span {
+fn runs(layout: &Layout) -> impl Iterator<Item = (usize, Option<[usize; 2]>)> {
+    layout.spans.iter().filter_map(|span| match *span {
         Span::Rows { count, grid } => Some((count, grid)),
         Span::Text(_) => None,
     })

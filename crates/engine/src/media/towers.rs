@@ -4,8 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use pewter_formats::Checkpoint;
-use pewter_formats::towers::TowerFiles;
-use pewter_models::towers::{self, Tower};
+use pewter_models::tower::{Modality, Tower, TowerSource};
 
 use crate::{Error, MediaKind, Result};
 
@@ -22,16 +21,16 @@ impl Towers {
     /// For a language model of `width`. A fault in an `mmproj` file that the user has named is an error at once.
     pub fn find(model: &Arc<Checkpoint>, mmproj: Option<&Path>, width: usize) -> Result<Self> {
         let files = match mmproj {
-            Some(path) => Ok(Some(TowerFiles::open_mmproj(path, width)?)),
-            None => TowerFiles::find(model, width),
+            Some(path) => Ok(Some(TowerSource::in_mmproj(path, model, width)?)),
+            None => TowerSource::find(model, width),
         };
         let find = |kind: MediaKind| -> Result<Found> {
             let none = |remedy: &str| Err(format!("this model takes no {}; {remedy}", kind.plural()));
             let broken =
                 |cause: &dyn std::fmt::Display| Err(format!("cannot take {}: {cause}", kind.plural()));
             let tower = match (&files, kind) {
-                (Ok(Some(files)), MediaKind::Picture) => towers::for_pictures(files, width),
-                (Ok(Some(files)), MediaKind::Sound) => towers::for_sound(files, width),
+                (Ok(Some(files)), MediaKind::Picture) => files.open(Modality::Vision),
+                (Ok(Some(files)), MediaKind::Sound) => files.open(Modality::Audio),
                 (Ok(None), _) => {
                     return Ok(none("if it has an mmproj file, put that beside it or name it with --mmproj"));
                 }

@@ -7,11 +7,12 @@ use std::path::Path;
 use pewter_engine::{
     Attachment, Bytes, Error, Length, LoadOptions, MediaKind, Prompt, Request, TextModel, TextOptions,
 };
-use pewter_runtime::{Options, Tier};
+use pewter_runtime::{Devices, Network, Options, Tier};
 use pewter_testing::fixture;
 
 use crate::Device;
-use crate::pictures::{FAMILIES, ask, blank, copy_of, edit_json, gguf, picture};
+use crate::ollama::manifest;
+use crate::pictures::{FAMILIES, ask, attach, blank, copy_of, edit_json, gguf, picture};
 
 const MIB: u64 = 1 << 20;
 
@@ -205,23 +206,89 @@ fn a_processors_settings_beside_an_mmproj_file_count_if_they_are_its_own() {
 }
 
 #[test]
-fn towers_stay_within_the_gpus_memory() {
-    let Some(gpu) = Device::gpu(Tier::Portable) else { return };
-    let request = ask(&[picture("tall.webp")], "Hi");
-    let within = |device: &str, mib: u64| {
-        let (device, gpu_memory) = (device.parse().unwrap(), Some(Bytes(mib * MIB)));
-        let runtime = Options {
-            device,
-            gpu_memory,
-            devices: pewter_runtime::Devices::private(),
-            ..gpu.options.clone()
-        };
-        load(&fixture("idefics3"), LoadOptions { runtime, ..Default::default() }).unwrap()
+fn towers_are_cancelled_between_layers_and_keep_only_what_they_have_finished() {
+    // How often a request is asked whether it is still wanted, if it says no after `patience` times.
+    let ask_until = |model: &TextModel, names: &[&str], patience: usize| {
+        let (request, mut asked) = (ask(&Vec::from_iter(names.iter().map(|name| picture(name))), "Hi"), 0);
+        let started = model.generate_unless(&request, &mut || {
+            asked += 1;
+            asked > patience
+        });
+        assert_eq!(matches!(started, Err(Error::Cancelled)), asked > patience);
+        asked
     };
-    let roomy = within("gpu", 128);
-    let expected = outcome(&roomy, &request).1;
+    let (path, both) = (fixture("idefics3"), ["tall.webp", "flipped.png"]);
+    let one = ask_until(&on_cpu(&path), &both[..1], usize::MAX);
+    let shallow = copy_of(&path);
+    edit_json(&shallow.path().join("config.json"), |json| {
+        json["vision_config"]["num_hidden_layers"] = 1.into()
+    });
+    assert_eq!(ask_until(&on_cpu(shallow.path()), &both[..1], usize::MAX), one - 1);
 
-    let tight = within("gpu", 64);
-    assert_refused(tight.generate(&request), "raise --gpu-memory");
-    assert!((outcome(&within("gpu,cpu", 64), &request).1 - expected).abs() < 0.05);
+    let model = on_cpu(&path);
+    // This stops within the second picture.
+    assert_eq!(ask_until(&model, &both, one + 3), one + 4);
+    assert_eq!([&both[..1], &both[1..]].map(|names| ask_until(&model, names, usize::MAX)), [0, one]);
+    let request = ask(&both.map(picture), "Hi");
+    assert_eq!(outcome(&model, &request), outcome(&on_cpu(&path), &request));
+}
+
+#[test]
+fn an_attachment_that_does_not_fit_the_gpu_goes_to_the_cpu_or_is_refused() {
+    let Some(gpu) = Device::gpu(Tier::Portable) else { return };
+    let within = |device: &str| {
+        let (device, gpu_memory) = (device.parse().unwrap(), Some(Bytes(20 * MIB)));
+        let runtime = Options { device, gpu_memory, devices: Devices::private(), ..gpu.options.clone() };
+        load(
+            &gguf("qwen3_5"),
+            LoadOptions { runtime, context: NonZeroUsize::new(2048), ..Default::default() },
+        )
+        .unwrap()
+    };
+    // The pixels of the large one alone take 22 MiB.
+    let [small, large] = [picture("tall.webp"), blank(1408, 1408)].map(|picture| ask(&[picture], "Hi"));
+    let (only_gpu, on_cpu) = (within("gpu"), on_cpu(&gguf("qwen3_5")));
+    assert_refused(only_gpu.generate(&large), "raise --gpu-memory, or let the CPU take it");
+    assert!((outcome(&only_gpu, &small).1 - outcome(&on_cpu, &small).1).abs() < 0.3);
+    let tokens = on_cpu.prompt_tokens(&large).unwrap();
+    let rows =
+        |model: &TextModel| format!("{:?}", model.media_embeddings(&tokens, &large.attachments).unwrap());
+    assert!(rows(&within("gpu,cpu")) == rows(&on_cpu));
+}
+
+#[test]
+fn a_second_attachment_uploads_no_weights() {
+    let Some(gpu) = Device::gpu(Tier::Portable) else { return };
+    // The second of each has another size, and so another graph.
+    let pictures = [picture("tall.webp"), picture("wide.png")];
+    let recordings = ["hello.flac", "formats/s16.wav"]
+        .map(|name| Attachment { kind: MediaKind::Sound, ..attach(&fixture("sound").join(name)) });
+    // The self-check brings weights of its own for each new kernel.
+    let runtime = Options { devices: Devices::private(), skip_self_check: true, ..gpu.options.clone() };
+    // This keeps the device open, and so its compiled kernels.
+    let _device = Network::open(&runtime).unwrap();
+    for (path, kinds) in [
+        (fixture("gemma4"), &[&pictures, &recordings][..]),
+        (fixture("mlx/gemma4"), &[&recordings]),
+        (fixture("mlx/qwen3_5"), &[&pictures]),
+        (gguf("qwen3_5"), &[&pictures]),
+        (manifest("qwen3_5"), &[&pictures]),
+    ] {
+        let model = load(&path, LoadOptions { runtime: runtime.clone(), ..Default::default() }).unwrap();
+        let weight_bytes = || {
+            let counters = model.engine().gpus()[0].counters();
+            counters.copied_bytes + counters.wrapped_bytes
+        };
+        for attachments in kinds {
+            let [first, second] = attachments.each_ref().map(|attachment| {
+                let (mut request, before) = (ask(std::slice::from_ref(attachment), "Hi"), weight_bytes());
+                if let Prompt::Chat(chat) = &mut request.prompt {
+                    chat.messages[0]["content"][0] = attachment.part();
+                }
+                drop(model.generate(&request).unwrap());
+                weight_bytes() - before
+            });
+            assert!(first > 0 && second == 0, "{}: {first} and then {second} bytes", path.display());
+        }
+    }
 }

@@ -4,7 +4,7 @@ mod folders;
 mod generation;
 mod gguf;
 mod mlx;
-mod towers;
+mod mmproj;
 mod writer;
 
 use std::fmt::Debug;

@@ -5,6 +5,7 @@ mod decoder;
 mod gguf;
 mod json;
 mod layers;
+mod modules;
 pub(crate) mod names;
 mod rope;
 
@@ -13,4 +14,5 @@ pub use self::decoder::{Attention, AttentionMode, Block, Decoder, FeedForward, M
 pub use self::gguf::GgufConfig;
 pub use self::json::{Defaults, JsonConfig};
 pub use self::layers::{gated_mlp, linear, rms_norm};
+pub use self::modules::{ClippedLinear, Linear, Norm};
 pub use self::rope::{ROPE_THETA, RopeConfig, RopeScaling, unsupported_rope};

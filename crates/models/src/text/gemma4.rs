@@ -23,7 +23,7 @@ pub const ARCHITECTURE: Architecture = Architecture {
     rope_order: RopeOrder { safetensors: RopePairs::Halves, gguf: RopePairs::Halves },
     from_json,
     from_gguf,
-    has_towers: true,
+    towers: &[&crate::vision::gemma4::TOWER, &crate::audio::gemma4::TOWER],
     exceptions: Exceptions {
         gguf_globals: &[
             ("embed_tokens_per_layer", "per_layer_token_embd"),

@@ -7,7 +7,7 @@ use crate::{Architecture, Exceptions};
 
 pub const ARCHITECTURE: Architecture = Architecture {
     model_types: &["idefics3", "smolvlm"],
-    has_towers: true,
+    towers: &[&crate::vision::idefics3::TOWER],
     exceptions: Exceptions {
         // Its GGUF is a Llama's in all else.
         gguf_token: Some("<fake_token_around_image>"),

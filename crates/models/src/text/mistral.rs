@@ -12,7 +12,7 @@ pub const ARCHITECTURE: Architecture = Architecture {
     rope_order: RopeOrder { safetensors: Halves, gguf: Adjacent },
     from_json,
     from_gguf: |gguf| Ok(Box::new(gguf.decoder()?)),
-    has_towers: false,
+    towers: &[],
     exceptions: Exceptions::NONE,
 };
 

@@ -11,7 +11,7 @@ pub const ARCHITECTURE: Architecture = Architecture {
     rope_order: RopeOrder { safetensors: Halves, gguf: Halves },
     from_json,
     from_gguf: |gguf| Ok(Box::new(gguf.decoder()?)),
-    has_towers: false,
+    towers: &[],
     exceptions: Exceptions::NONE,
 };
 

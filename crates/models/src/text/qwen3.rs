@@ -14,7 +14,7 @@ pub const ARCHITECTURE: Architecture = Architecture {
     rope_order: RopeOrder { safetensors: Halves, gguf: Halves },
     from_json,
     from_gguf: |gguf| Ok(Box::new(Decoder { qk_norm: true, ..gguf.decoder()? })),
-    has_towers: false,
+    towers: &[],
     exceptions: Exceptions { pooling, ..Exceptions::NONE },
 };
 

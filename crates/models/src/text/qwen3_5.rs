@@ -17,7 +17,7 @@ pub const ARCHITECTURE: Architecture = Architecture {
     rope_order: RopeOrder { safetensors: Halves, gguf: Halves },
     from_json,
     from_gguf,
-    has_towers: true,
+    towers: &[&crate::vision::qwen3_5::TOWER],
     exceptions: Exceptions {
         gguf_in_layer: &[
             ("post_attention_layernorm", "post_attention_norm"),

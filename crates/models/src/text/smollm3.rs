@@ -14,7 +14,7 @@ pub const ARCHITECTURE: Architecture = Architecture {
     rope_order: RopeOrder { safetensors: Halves, gguf: Adjacent },
     from_json,
     from_gguf,
-    has_towers: false,
+    towers: &[],
     exceptions: Exceptions::NONE,
 };
 

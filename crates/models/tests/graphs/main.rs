@@ -10,6 +10,7 @@ mod pipelines;
 mod quantize;
 mod rope;
 mod structure;
+mod towers;
 mod upscalers;
 #[allow(dead_code)]
 #[path = "../../../formats/tests/files/writer.rs"]

@@ -4,10 +4,10 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use pewter_formats::towers::TowerFiles;
 use pewter_formats::{Checkpoint, GenerationDefaults, Result};
 use pewter_models::LanguageModel;
 use pewter_models::text::qwen3_5::Qwen3_5;
+use pewter_models::tower::{Modality, TowerSource};
 use pewter_testing::fixture;
 use serde_json::json;
 use tempfile::TempDir;
@@ -142,8 +142,8 @@ fn a_projector_layer_gives_the_towers_and_a_split_model_is_joined() {
         ["idefics3-q8_0", "mmproj-idefics3-f16"].map(|name| gguf(&format!("idefics3/{name}.gguf")));
     let sees = |layers: &[(&str, &[u8])]| {
         let store = Store::with(layers);
-        let towers = TowerFiles::find(&Arc::new(store.open().unwrap()), 64).unwrap();
-        towers.is_some_and(|towers| towers.vision().unwrap().is_some())
+        let towers = TowerSource::find(&Arc::new(store.open().unwrap()), 64).unwrap();
+        towers.is_some_and(|towers| towers.open(Modality::Vision).unwrap().is_some())
     };
     assert!(sees(&[("model", &model), ("projector", &projector)]) && !sees(&[("model", &model)]));
 

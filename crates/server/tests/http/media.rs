@@ -1,5 +1,7 @@
 //! Pictures and sound in each API, against `tools/oracle_replies.py`, and the new models' own calls.
 
+use std::num::NonZeroUsize;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use pewter_server::Config;
@@ -120,6 +122,42 @@ fn each_model_says_what_it_takes_and_refuses_the_rest() {
             }
         }
     }
+}
+
+#[test]
+fn requests_that_wait_for_a_tower_hold_up_no_other_model_and_end_with_their_clients() {
+    let models = ["gguf/qwen3_5/qwen3_5-q8_0.gguf", "llama"].map(model).into();
+    let server = Running::new(&Config { models, parallel: NonZeroUsize::new(2).unwrap(), ..config() });
+    // A GIF of 2048x2048 that has one pixel, and a number after its end to tell it from the others.
+    let picture = |number: u16| {
+        let gif = b"GIF89a\0\x08\0\x08\x80\0\0\0\0\0\xff\xff\xff,\0\0\0\0\x01\0\x01\0\0\x02\x02\x44\x01\0;";
+        let data = STANDARD.encode([&gif[..], &number.to_le_bytes()].concat());
+        json!({ "type": "image_url", "image_url": { "url": format!("data:image/gif;base64,{data}") } })
+    };
+    // They are more than the server has threads, and their 1,280 pictures are more than a test has patience for.
+    let calls = Vec::from_iter((0..32).map(|request| {
+        let mut body = saying(&Vec::from_iter((0..40).map(|number| picture(40 * request + number))));
+        body["model"] = "gguf/qwen3_5/qwen3_5-q8_0.gguf".into();
+        server.start(CHAT, &body)
+    }));
+    server.wait_for("replies_running", 2);
+    server.wait_for("replies_queued", 30);
+    server.post(CHAT, &chat(json!({ "model": "llama" }))).ok();
+    assert_eq!(server.metric("replies_queued"), 30);
+    drop(calls);
+    for metric in ["replies_queued", "replies_running"] {
+        server.wait_for(metric, 0);
+    }
+    assert!(server.metric("replies_cancelled_total") >= 2);
+}
+
+#[test]
+fn a_picture_with_a_sound_header_and_a_damaged_body_is_a_bad_request() {
+    let data = STANDARD.encode(&bytes("rings.png")[..100]);
+    let request =
+        saying(&[json!({ "type": "image_url", "image_url": { "url": format!("data:;base64,{data}") } })]);
+    let error = server(&["qwen3_5"]).post(CHAT, &request).error(400);
+    assert!(error["message"].as_str().unwrap().contains("damaged picture"), "{error}");
 }
 
 #[test]

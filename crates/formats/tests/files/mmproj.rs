@@ -1,12 +1,10 @@
-//! Finding a GGUF model's mmproj file, and reading it.
+//! Finding a GGUF model's mmproj file.
 
 use std::fs;
 use std::path::Path;
-use std::sync::Arc;
 
-use pewter_formats::towers::TowerFiles;
-use pewter_formats::{Checkpoint, Result};
-use pewter_testing::fixture;
+use pewter_formats::gguf::Gguf;
+use pewter_formats::{Result, mmproj};
 use tempfile::TempDir;
 
 use crate::assert_refused;
@@ -24,8 +22,9 @@ fn paired(files: &[(&str, &str)]) -> Result<Option<String>> {
         fs::create_dir_all(folder.path().join(name).parent().unwrap()).unwrap();
         fs::write(folder.path().join(name), file.bytes()).unwrap();
     }
-    let found = TowerFiles::find(&Arc::new(Checkpoint::open(&folder.path().join(files[0].0))?), 64)?;
-    Ok(found.map(|towers| towers.checkpoint().path().file_name().unwrap().to_string_lossy().into()))
+    let model = folder.path().join(files[0].0);
+    let found = mmproj::find(&model, &Gguf::open(&model)?, "gemma4v", 64)?;
+    Ok(found.map(|path| path.file_name().unwrap().to_string_lossy().into()))
 }
 
 #[test]
@@ -51,28 +50,4 @@ fn an_mmproj_file_is_used_only_if_it_is_the_models_own() {
         assert_refused(paired(&[model, other]), &[other.0, "another model", "--mmproj"]);
     }
     assert_eq!(paired(&[("m/a.gguf", "Tuned"), ("mmproj-F16.gguf", "Base")]).unwrap(), None);
-}
-
-/// Gemma 4's towers, with the first `old` in their file replaced.
-fn edited(old: &[u8], new: &[u8]) -> TowerFiles {
-    let mut bytes = fs::read(fixture("gguf/gemma4/mmproj-gemma4-q8_0.gguf")).unwrap();
-    let start = bytes.windows(old.len()).position(|text| text == old).unwrap();
-    bytes[start..start + new.len()].copy_from_slice(new);
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, bytes).unwrap();
-    TowerFiles::open_mmproj(file.path(), 64).unwrap()
-}
-
-#[test]
-fn the_epsilon_that_a_converter_once_gave_gemmas_audio_is_corrected() {
-    let entry =
-        |eps: f32| [&b"clip.audio.attention.layer_norm_epsilon\x06\0\0\0"[..], &eps.to_le_bytes()].concat();
-    let read = |stated: f32| edited(&entry(1e-6), &entry(stated)).audio().unwrap().unwrap().eps;
-    assert_eq!([read(1e-5), read(1e-4)], [1e-6, 1e-4]);
-}
-
-#[test]
-fn a_tensor_that_a_tower_would_not_read_is_refused() {
-    assert_refused(edited(b"v.blk.1.ln1.", b"v.blk.1.ls1.").vision(), &["v.blk.1.ls1.weight"]);
-    assert_refused(edited(b"a.blk.1.ln2.", b"a.blk.2.ln2.").audio(), &["a.blk.2.ln2.weight"]);
 }

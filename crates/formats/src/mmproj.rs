@@ -5,32 +5,26 @@ use std::path::{Path, PathBuf};
 
 use crate::checkpoint::file_names;
 use crate::gguf::{Gguf, Metadata, SplitName};
-use crate::{Checkpoint, Error, Result};
-
-/// The architecture of a language model, and the projector of pictures that goes with it.
-const PROJECTORS: [(&str, &str); 3] =
-    [("qwen35", "qwen3vl_merger"), ("gemma4", "gemma4v"), ("llama", "idefics3")];
+use crate::{Error, Result};
 
 /// The width of the language model that an mmproj file is for, or `None` for any other GGUF.
-pub(super) fn projected_width(metadata: &Metadata) -> Result<Option<usize>> {
+pub fn projected_width(metadata: &Metadata) -> Result<Option<usize>> {
     Ok(metadata.get("clip.vision.projection_dim")?.or(metadata.get("clip.audio.projection_dim")?))
 }
 
-pub(super) fn vision_projector(metadata: &Metadata) -> Result<Option<&str>> {
-    if metadata.get("clip.has_vision_encoder")? != Some(true) {
+/// The kind of an mmproj file's tower for `modality`, which is `vision` or `audio`, if it has one.
+pub fn projector<'a>(metadata: &'a Metadata, modality: &str) -> Result<Option<&'a str>> {
+    if metadata.get(&format!("clip.has_{modality}_encoder"))? != Some(true) {
         return Ok(None);
     }
-    Ok(metadata.get("clip.vision.projector_type")?.or(metadata.get("clip.projector_type")?))
+    Ok(metadata.get(&format!("clip.{modality}.projector_type"))?.or(metadata.get("clip.projector_type")?))
 }
 
-/// The file of `model`, in its folder or, as repositories keep each large type in a folder, in the one above.
-/// Copies of one tower in several types count as one, and the largest is taken.
-pub(super) fn mmproj(model: &Checkpoint, gguf: &Gguf, width: usize) -> Result<Option<PathBuf>> {
-    let architecture = model.architecture()?;
-    let Some(&(_, projector)) = PROJECTORS.iter().find(|(known, _)| *known == architecture) else {
-        return Ok(None);
-    };
-    let path = std::path::absolute(model.path()).map_err(Error::io(model.path()))?;
+/// The file of the `gguf` at `model`, whose vision tower is of the kind `projector`. It is in the model's folder or,
+/// as repositories keep each large type in a folder, in the one above. Copies of one tower in several types count as
+/// one, and the largest is taken.
+pub fn find(model: &Path, gguf: &Gguf, projector: &str, width: usize) -> Result<Option<PathBuf>> {
+    let path = std::path::absolute(model).map_err(Error::io(model))?;
     let mut others = Vec::new();
     let folders = path.ancestors().skip(1).enumerate();
     for (level, folder) in folders.take_while(|&(level, folder)| level < 2 || is_in_repository(folder)) {
@@ -63,7 +57,7 @@ pub(super) fn mmproj(model: &Checkpoint, gguf: &Gguf, width: usize) -> Result<Op
     Err(Error::Invalid(format!(
         "{} may be for another model than {}; if one is this model's, name it with --mmproj",
         Vec::from_iter(others.iter().map(|(path, file)| named(path, file))).join(" and "),
-        named(model.path(), gguf)
+        named(model, gguf)
     )))
 }
 
@@ -77,7 +71,7 @@ fn fitting(folder: &Path, projector: &str, width: usize) -> Result<Vec<(PathBuf,
         let path = folder.join(name);
         let file = Gguf::open(&path)?;
         if projected_width(file.metadata())? == Some(width)
-            && vision_projector(file.metadata())? == Some(projector)
+            && self::projector(file.metadata(), "vision")? == Some(projector)
         {
             fitting.push((path, file));
         }

@@ -1,0 +1,3 @@
+//! Models that hear.
+
+pub mod gemma4;

@@ -1,0 +1,450 @@
+//! What all towers share. A tower turns a picture or a recording into rows for a language model, and its files are
+//! the model's own folder, an mmproj file, or Ollama's GGUF file. Each tower is one file in `vision/` or `audio/`.
+
+use std::fmt::{Debug, Display};
+use std::ops::{Deref, DerefMut};
+use std::path::Path;
+use std::sync::Arc;
+
+use pewter_formats::gguf::{self, Gguf, Metadata};
+use pewter_formats::{CONFIG, Checkpoint, Fields, Tensors, Weights, mmproj, read_json, unused_tensors};
+use pewter_graph::{Builder, DType, Graph, Shape, Tensor};
+use serde_json::Value;
+
+use crate::registry::architecture_of;
+use crate::{Error, Result};
+
+const PROCESSOR: &str = "processor_config.json";
+const PREPROCESSOR: &str = "preprocessor_config.json";
+/// No size or count of a real tower comes near this, and with it no product of a few can overflow.
+const MAX_SIZE: usize = 1 << 16;
+
+/// `name` is what errors call the file whose contents are `bytes`.
+pub trait Tower: Send + Sync {
+    /// The token that stands for an attachment in a prompt, and then for each of its rows.
+    fn placeholder(&self) -> &'static str;
+
+    /// What the model's own chat template writes for an attachment.
+    fn marker(&self) -> &'static str {
+        self.placeholder()
+    }
+
+    /// What the model's own processor makes of the placeholder. A picture is not decoded for this.
+    fn layout(&self, name: &str, bytes: &[u8]) -> pewter_media::Result<Layout>;
+
+    /// The [`Layout::size`] of the largest attachment that has about `rows`, or fewer if none can have so many.
+    fn size_for(&self, rows: usize) -> [usize; 2];
+
+    /// Records the network for an attachment of `size`, and returns the input for its [`Tower::content`]. The
+    /// outputs are the rows of all the layout's spans in order, each as wide as the language model.
+    fn record(&self, g: &mut Recorder, size: [usize; 2]) -> Result<Tensor>;
+
+    /// The attachment as the network takes it: patches of pixels, or a spectrum.
+    fn content(&self, name: &str, bytes: &[u8]) -> pewter_media::Result<Vec<f32>>;
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Layout {
+    pub spans: Vec<Span>,
+    /// All that the network's graph depends on, in the tower's own terms, such as a grid of patches.
+    pub size: [usize; 2],
+}
+
+/// A part of what takes the place of an attachment's placeholder.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Span {
+    /// Such as a token that begins or ends it. The spelling of a control token is that token.
+    Text(String),
+    /// A run of placeholders, whose embeddings are the tower's next rows.
+    Rows {
+        count: usize,
+        /// Their rows and columns, for a model whose positions have a height and a width.
+        grid: Option<[usize; 2]>,
+    },
+}
+
+/// A tower's network for one size of attachment.
+pub struct TowerGraph {
+    pub graph: Graph,
+    /// The input for [`Tower::content`].
+    pub content: Tensor,
+    /// The other inputs, which follow from the size, with the bits of their values.
+    pub tables: Vec<(Tensor, Vec<u32>)>,
+}
+
+/// A builder that also collects the values of inputs such as RoPE tables, masks and ids.
+pub struct Recorder {
+    builder: Builder,
+    tables: Vec<(Tensor, Vec<u32>)>,
+    /// About how many patches pass through a layer at a time.
+    pub(crate) chunk_patches: usize,
+    max_layers: usize,
+}
+
+impl TowerGraph {
+    pub fn new(tower: &dyn Tower, size: [usize; 2], chunk_patches: usize) -> Result<Self> {
+        Self::record(tower, size, chunk_patches, usize::MAX)
+    }
+
+    /// Only the first two of the layers. As the others are alike, this needs as much working memory as the whole
+    /// network, and is far quicker to plan.
+    pub fn abridged(tower: &dyn Tower, size: [usize; 2], chunk_patches: usize) -> Result<Graph> {
+        Ok(Self::record(tower, size, chunk_patches, 2)?.graph)
+    }
+
+    fn record(tower: &dyn Tower, size: [usize; 2], chunk_patches: usize, max_layers: usize) -> Result<Self> {
+        let mut g = Recorder { builder: Builder::new(), tables: Vec::new(), chunk_patches, max_layers };
+        let content = tower.record(&mut g, size)?;
+        Ok(Self { graph: g.builder.finish(), content, tables: g.tables })
+    }
+}
+
+impl Recorder {
+    pub(crate) fn table(&mut self, dims: &[usize], values: impl IntoIterator<Item = f32>) -> Tensor {
+        let input = self.input(Shape::fixed(dims));
+        self.tables.push((input, values.into_iter().map(f32::to_bits).collect()));
+        input
+    }
+
+    /// The rows of `table` that `ids` names.
+    pub(crate) fn look_up(&mut self, table: Tensor, ids: impl Iterator<Item = usize>) -> Result<Tensor> {
+        let ids = Vec::from_iter(ids.map(|id| id as u32));
+        let input = self.input_of(DType::U32, Shape::fixed(&[ids.len()]));
+        self.tables.push((input, ids));
+        Ok(self.gather(table, input)?)
+    }
+
+    /// Records `count` like layers. What comes before and after them is a layer too.
+    pub(crate) fn layers(
+        &mut self,
+        count: usize,
+        mut layer: impl FnMut(&mut Self, usize) -> Result<()>,
+    ) -> Result<()> {
+        for index in 0..count.min(self.max_layers) {
+            self.next_layer();
+            layer(self, index)?;
+        }
+        self.next_layer();
+        Ok(())
+    }
+}
+
+impl Deref for Recorder {
+    type Target = Builder;
+
+    fn deref(&self) -> &Builder {
+        &self.builder
+    }
+}
+
+impl DerefMut for Recorder {
+    fn deref_mut(&mut self) -> &mut Builder {
+        &mut self.builder
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Modality {
+    Vision,
+    Audio,
+}
+
+impl Modality {
+    /// Its word in the keys of settings, and what its tensors' names start with in a GGUF file.
+    fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Vision => ("vision", "v"),
+            Self::Audio => ("audio", "a"),
+        }
+    }
+}
+
+/// How a name starts in one kind of file, and in another. The first that fits applies.
+pub(crate) type Renames = &'static [(&'static str, &'static str)];
+
+/// How to know and read one tower. Its tensors are named as in the published model, without the leading `model.`.
+#[derive(Debug)]
+pub struct TowerKind {
+    pub(crate) modality: Modality,
+    /// Its `projector_type` in an mmproj file.
+    pub(crate) projector: &'static str,
+    /// What its layers' names start with, before their numbers.
+    pub(crate) layers: &'static str,
+    /// From the published names to those of an mmproj file: within a layer, and for the other tensors.
+    pub(crate) in_layer: Renames,
+    pub(crate) outside_layers: Renames,
+    pub(crate) ollama: Option<OllamaForm>,
+    pub(crate) open: fn(TowerFiles) -> Result<Box<dyn Tower>>,
+}
+
+/// How a tower that Ollama's converter has put into the model's own GGUF file differs from an mmproj file's.
+#[derive(Debug)]
+pub(crate) struct OllamaForm {
+    /// From Ollama's names to those of an mmproj file.
+    pub in_layer: Renames,
+    pub outside_layers: Renames,
+    /// The settings that the converter leaves out, by their keys after `clip.`.
+    pub implied: fn(&Tensors) -> Vec<(&'static str, gguf::Value)>,
+}
+
+/// The files that hold a language model's towers.
+pub struct TowerSource {
+    checkpoint: Arc<Checkpoint>,
+    kinds: &'static [&'static TowerKind],
+    text_width: usize,
+}
+
+impl TowerSource {
+    /// The model's own files, its Ollama projector, or its mmproj file nearby. `text_width` is the model's.
+    pub fn find(model: &Arc<Checkpoint>, text_width: usize) -> Result<Option<Self>> {
+        let own = Self { checkpoint: model.clone(), kinds: architecture_of(model)?.towers, text_width };
+        let Some(gguf) = model.gguf() else { return Ok(Some(own)) };
+        let projectors = gguf.modelfile().map(|modelfile| &modelfile.projectors);
+        let sight = own.kinds.iter().find(|kind| kind.modality == Modality::Vision);
+        let found = match (projectors.and_then(|all| all.first()), sight) {
+            (Some(projector), _) => Some(projector.clone()),
+            _ if own.is_ollamas()? => return Ok(Some(own)),
+            (None, Some(kind)) if projectors.is_none() => {
+                mmproj::find(model.path(), gguf, kind.projector, text_width)?
+            }
+            _ => None,
+        };
+        found.map(|path| Self::in_mmproj(&path, model, text_width)).transpose()
+    }
+
+    /// The mmproj file at `path`, which must be for a language model of `text_width`.
+    pub fn in_mmproj(path: &Path, model: &Checkpoint, text_width: usize) -> Result<Self> {
+        let source = Self {
+            checkpoint: Checkpoint::open(path)?.into(),
+            kinds: architecture_of(model)?.towers,
+            text_width,
+        };
+        let width = match source.checkpoint.gguf().map(Gguf::metadata) {
+            Some(metadata) if source.is_ollamas()? => {
+                Some(metadata.require(&format!("{}.embedding_length", source.checkpoint.architecture()?))?)
+            }
+            Some(metadata) => mmproj::projected_width(metadata)?,
+            None => None,
+        };
+        let name = path.display();
+        match width {
+            Some(width) if width == text_width => Ok(source),
+            Some(width) => Err(Error::Invalid(format!(
+                "{name} is for a model of width {width}, and this one has {text_width}; use the mmproj file that \
+                 came with the model"
+            ))),
+            None => Err(Error::Invalid(format!(
+                "{name} is not an mmproj file; name the GGUF file that holds the model's towers"
+            ))),
+        }
+    }
+
+    /// Reads a tower's settings. `None` if the files have no tower for `modality`.
+    pub fn open(&self, modality: Modality) -> Result<Option<Box<dyn Tower>>> {
+        let (word, letter) = modality.names();
+        let mut kinds = self.kinds.iter().copied().filter(|kind| kind.modality == modality);
+        let mut checkpoint = self.checkpoint.clone();
+        let kind = match self.checkpoint.gguf() {
+            // A converter for text alone drops a tower's tensors and keeps its config.
+            None => kinds.find(|kind| {
+                let root = kind.layers.split_inclusive('.').next().unwrap_or_default();
+                self.has_tensors(root) || self.has_tensors(&format!("model.{root}"))
+            }),
+            Some(gguf) if self.is_ollamas()? => {
+                let found = kinds.find_map(|kind| Some((kind, kind.ollama.as_ref()?)));
+                let Some((kind, form)) = found.filter(|_| self.has_tensors(&format!("{letter}."))) else {
+                    return Ok(None);
+                };
+                checkpoint = Checkpoint::from_gguf(checkpoint.path(), form.as_mmproj(gguf, letter)?).into();
+                Some(kind)
+            }
+            Some(gguf) => {
+                let Some(projector) = mmproj::projector(gguf.metadata(), word)? else { return Ok(None) };
+                Some(kinds.find(|kind| kind.projector == projector).ok_or_else(|| {
+                    Error::Unsupported(format!(
+                        "the {word} tower in {} is of the kind {projector:?}, which is not supported for this model; \
+                         use the mmproj file that came with it",
+                        gguf.metadata().file()
+                    ))
+                })?)
+            }
+        };
+        kind.map(|kind| (kind.open)(TowerFiles::new(checkpoint, kind, self.text_width))).transpose()
+    }
+
+    /// Whether it is a language model's GGUF file with towers in it.
+    fn is_ollamas(&self) -> Result<bool> {
+        let Some(gguf) = self.checkpoint.gguf() else { return Ok(false) };
+        let has_towers = self.has_tensors("v.") || self.has_tensors("a.");
+        let may_have_them = self.kinds.iter().any(|kind| kind.ollama.is_some());
+        Ok(has_towers && may_have_them && mmproj::projected_width(gguf.metadata())?.is_none())
+    }
+
+    fn has_tensors(&self, start: &str) -> bool {
+        self.checkpoint.tensors().entries().any(|entry| entry.name.starts_with(start))
+    }
+}
+
+impl OllamaForm {
+    fn as_mmproj(&self, model: &Gguf, letter: &str) -> Result<Gguf> {
+        let renamed = |table, name: &str| rename(table, name).unwrap_or_else(|| name.into());
+        let tensors = model.tensors.renamed_view(|name| match Vec::from_iter(name.splitn(4, '.'))[..] {
+            [own, "blk", layer, rest] if own == letter => {
+                Some(format!("{own}.blk.{layer}.{}", renamed(self.in_layer, rest)))
+            }
+            [own, ..] if own == letter || own == "mm" => Some(renamed(self.outside_layers, name)),
+            _ => None,
+        });
+        let (metadata, architecture) = (model.metadata(), model.metadata().require("general.architecture")?);
+        let stated = metadata.iter().filter_map(|(key, value)| {
+            Some((key.strip_prefix::<&str>(architecture)?.strip_prefix('.')?, value.clone()))
+        });
+        // The file's own keys come later, and so prevail.
+        let keys = (self.implied)(&tensors).into_iter().chain(stated);
+        let metadata =
+            Metadata::new(metadata.file(), keys.map(|(key, value)| (format!("clip.{key}"), value)));
+        Ok(Gguf::from_parts(metadata, tensors))
+    }
+}
+
+/// One tower's files. Ollama's are presented as an mmproj file.
+pub(crate) struct TowerFiles {
+    checkpoint: Arc<Checkpoint>,
+    kind: &'static TowerKind,
+    /// What errors call the file of its settings.
+    name: String,
+    pub text_width: usize,
+}
+
+pub(crate) enum Settings<'a> {
+    /// The tower's part of `config.json`, and all of that.
+    Json {
+        own: Fields<'a>,
+        model: Fields<'a>,
+    },
+    Mmproj(&'a Metadata),
+}
+
+impl TowerFiles {
+    fn new(checkpoint: Arc<Checkpoint>, kind: &'static TowerKind, text_width: usize) -> Self {
+        let name = match checkpoint.gguf() {
+            Some(gguf) => gguf.metadata().file().into(),
+            None => checkpoint.path().join(CONFIG).display().to_string(),
+        };
+        Self { checkpoint, kind, name, text_width }
+    }
+
+    pub fn settings(&self) -> Result<Settings<'_>> {
+        if let Some(gguf) = self.checkpoint.gguf() {
+            return Ok(Settings::Mmproj(gguf.metadata()));
+        }
+        let model = Fields::new(&self.name, self.checkpoint.json().unwrap_or(&Value::Null))?;
+        let key = format!("{}_config", self.kind.modality.names().0);
+        let own = model.object(&key)?.ok_or_else(|| model.wrong(&key, "the model's tower needs one"))?;
+        Ok(Settings::Json { own, model })
+    }
+
+    pub fn is_mmproj(&self) -> bool {
+        self.checkpoint.gguf().is_some()
+    }
+
+    pub fn path(&self) -> &Path {
+        self.checkpoint.path()
+    }
+
+    /// A tensor's dimensions, by its name in the file. One that is missing has none.
+    pub fn dims(&self, name: &str) -> &[usize] {
+        self.checkpoint.tensors().entry(name).map_or(&[], |entry| &entry.dims)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.checkpoint.tensors().contains(name)
+    }
+
+    /// The root scope.
+    pub fn weights(&self) -> Weights<'_> {
+        let (weights, kind) = (self.checkpoint.weights_as_named(), self.kind);
+        if self.is_mmproj() {
+            weights.renamed(|name: &str| kind.name_in_mmproj(name).unwrap_or_else(|| name.into()))
+        } else if self.checkpoint.tensors().entries().any(|entry| entry.name.starts_with("model.")) {
+            weights.renamed(|name: &str| format!("model.{name}"))
+        } else {
+            weights
+        }
+    }
+
+    /// The settings of a part of the processor, such as `image_processor`, after the name of their file. For an
+    /// mmproj file, which records few of them, they are looked for beside it.
+    pub fn processor(&self, part: &str) -> Result<Option<(String, Value)>> {
+        let read = |name: &str| {
+            let path =
+                if self.is_mmproj() { self.path().with_file_name(name) } else { self.path().join(name) };
+            path.exists().then(|| read_json(&path).map(|json| (path.display().to_string(), json))).transpose()
+        };
+        if let Some((file, json)) = read(PROCESSOR)?
+            && let Some(settings) = Fields::new(&file, &json)?.value(part).cloned()
+        {
+            return Ok(Some((file, settings)));
+        }
+        read(PREPROCESSOR)
+    }
+
+    /// Refuses an mmproj file with a tensor of this tower that it would not read, if it has that many `layers`.
+    pub fn refuse_unknown_tensors(&self, layers: usize) -> Result<()> {
+        let TowerKind { modality, in_layer, outside_layers, .. } = *self.kind;
+        let is_among = |table: Renames, name: &str| table.iter().any(|(_, start)| name.starts_with(start));
+        let is_unknown = |name: &&str| match Vec::from_iter(name.splitn(4, '.'))[..] {
+            [own, "blk", layer, rest] if own == modality.names().1 => {
+                !(layer.parse().is_ok_and(|layer: usize| layer < layers) && is_among(in_layer, rest))
+            }
+            ["mm", "a", ..] => modality == Modality::Audio && !is_among(outside_layers, name),
+            ["mm", ..] => modality == Modality::Vision && !is_among(outside_layers, name),
+            // Ollama's converter may add a table of the bounds that each layer also has.
+            ["v", "clamp_data"] if self.has("v.blk.0.attn_q.input_min") => false,
+            [own, ..] => own == modality.names().1 && !is_among(outside_layers, name),
+            [] => false,
+        };
+        let names = self.checkpoint.tensors().entries().map(|entry| entry.name.as_str());
+        unused_tensors(&self.path().display().to_string(), names.filter(is_unknown))
+    }
+
+    /// Refuses a `config` that is not sound, or that has a size or a count that no real tower has.
+    pub fn check(&self, config: &impl Debug, sizes: &[usize], is_sound: impl Fn() -> bool) -> Result<()> {
+        if sizes.iter().all(|size| (1..=MAX_SIZE).contains(size)) && is_sound() {
+            return Ok(());
+        }
+        let cause =
+            format!("its {} tower's settings make no sense ({config:?})", self.kind.modality.names().0);
+        Err(Error::damaged(&self.path().display().to_string(), cause))
+    }
+}
+
+impl TowerKind {
+    fn name_in_mmproj(&self, name: &str) -> Option<String> {
+        let Some((layer, rest)) = name.strip_prefix(self.layers).and_then(|rest| rest.split_once('.')) else {
+            return rename(self.outside_layers, name);
+        };
+        let rest = rename(self.in_layer, &rest.replace(".linear.", "."))?;
+        Some(format!("{}.blk.{layer}.{rest}", self.modality.names().1))
+    }
+}
+
+fn rename(table: Renames, name: &str) -> Option<String> {
+    table.iter().find_map(|(from, to)| Some(format!("{to}{}", name.strip_prefix(from)?)))
+}
+
+/// A size from a config, or the `usual` one that transformers takes in its absence.
+pub(crate) fn size_or(config: Fields, key: &str, usual: usize) -> Result<usize> {
+    Ok(config.get(key)?.unwrap_or(usual))
+}
+
+pub(crate) fn is_positive(number: f32) -> bool {
+    number.is_normal() && number > 0.0
+}
+
+/// `what` describes the tower, as in "with attention_bias".
+pub(crate) fn unsupported(file: &str, what: impl Display) -> Error {
+    Error::Unsupported(format!(
+        "{file} has a tower {what}, which is not supported; use a model whose towers are as published"
+    ))
+}
