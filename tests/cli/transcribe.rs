@@ -223,8 +223,8 @@ fn it_is_pulled_listed_and_described() {
         [&info["architecture"], &info["runs"], &info["takes"]],
         [&json!("whisper"), &json!(true), &json!(["sound"])]
     );
-    // Keys and values of two layers, for the sound and the text, in f16.
-    assert_eq!(info["memory"]["kv_cache_bytes"], 2 * 2 * (1500 + 32) * 64 * 2);
+    // Keys and values of two layers in f16: whole pages for the text, and for the sound in each of two slots.
+    assert_eq!(info["memory"]["kv_cache_bytes"], 2 * 2 * (64 + 2 * 1536) * 64 * 2);
     assert!(home.pewter("info org/whisper").ok().stdout.contains("pewter transcribe"));
     let pulled = small(&home, "-m org/whisper").arg(sound("short.mp3")).ok();
     assert_eq!(pulled.stdout.trim(), cases("small")[0]["text"]);

@@ -11,7 +11,6 @@ pub mod nn;
 pub mod registry;
 pub mod tower;
 pub mod vision;
-pub mod whisper;
 
 pub use pewter_formats::{Error, Result};
 

@@ -5,11 +5,11 @@ use std::collections::HashSet;
 use miniz_oxide::deflate::core::{
     CompressionStrategy, CompressorOxide, TDEFLFlush, compress_to_output, create_comp_flags_from_zip_params,
 };
-use pewter_models::whisper::Window;
+use pewter_graph::Sampled;
 
 use super::passages::{Evidence, SECOND};
-use super::{Transcriber, rules};
-use crate::{Error, Result};
+use super::{Transcriber, Window, rules};
+use crate::Result;
 
 /// These four are Whisper's own.
 const MAX_COMPRESSION_RATIO: f32 = 2.4;
@@ -174,47 +174,37 @@ impl Transcriber {
         timestamps: bool,
         cancelled: &mut dyn FnMut() -> bool,
     ) -> Result<Attempt> {
-        let vocabulary = &self.vocabulary;
-        window.rewind();
-        let mut logits = self.feed(window, &[task.earlier, &[vocabulary.start]].concat())?;
-        let no_speech_probability = rules::logprob(&logits, vocabulary.no_speech()).exp();
-        let mut instructions = task.instructions.clone();
-        instructions.extend((!timestamps).then_some(vocabulary.no_timestamps));
-        if !instructions.is_empty() {
-            logits = self.feed(window, &instructions)?;
-        }
-        let room = self.context() - task.earlier.len() - 1 - instructions.len();
+        let vocabulary = self.vocabulary.clone();
+        let mut prompt = [task.earlier, &[vocabulary.start]].concat();
+        let no_speech_probability =
+            rules::logprob(&window.logits_after(&prompt)?, vocabulary.no_speech()).exp();
+        prompt.extend(&task.instructions);
+        prompt.extend((!timestamps).then_some(vocabulary.no_timestamps));
+        let (room, frames) = (self.context() - prompt.len(), task.frames);
         // A passage starts with its speech. Anywhere else that may come late.
         let latest_start = if matches!(task.evidence, Evidence::Traces | Evidence::Sound) {
             usize::MAX
         } else {
             vocabulary.latest_start
         };
-        let (mut tokens, mut logprob) = (Vec::new(), 0.0);
-        let is_finished = loop {
-            rules::restrict(&mut logits, vocabulary, &tokens, timestamps.then_some(latest_start));
+        let mut written = Vec::new();
+        let choose = move |logits: &mut [f32]| {
+            rules::restrict(logits, &vocabulary, &written, timestamps.then_some(latest_start));
             // The same recording always gives the same text.
-            let seed = u64::from(temperature.to_bits()) << 32 | tokens.len() as u64;
-            let token = rules::draw(&logits, temperature, seed);
-            logprob += rules::logprob(&logits, token);
-            if token == vocabulary.end {
-                break true;
-            }
-            tokens.push(token);
-            let may_loop = tokens.len() * SECOND > MAX_TOKENS_PER_SECOND * task.frames;
-            let loops = may_loop
-                && tokens.len().is_multiple_of(LOOP_CHECK_TOKENS)
-                && compression_ratio(&vocabulary.text(&tokens)) > MAX_COMPRESSION_RATIO;
-            if tokens.len() == room || loops {
-                break false;
-            }
-            if cancelled() {
-                return Err(Error::Cancelled);
-            }
-            logits = self.feed(window, &[token])?;
+            let seed = u64::from(temperature.to_bits()) << 32 | written.len() as u64;
+            let token = rules::draw(logits, temperature, seed);
+            written.push(token);
+            let loops = written.len() * SECOND > MAX_TOKENS_PER_SECOND * frames
+                && written.len().is_multiple_of(LOOP_CHECK_TOKENS)
+                && compression_ratio(&vocabulary.text(&written)) > MAX_COMPRESSION_RATIO;
+            let goes_on = token != vocabulary.end && written.len() < room && !loops;
+            (Sampled { token, logprob: rules::logprob(logits, token) }, goes_on)
         };
-        let text = vocabulary.text(&tokens);
-        let mean_logprob = logprob / (tokens.len() + usize::from(is_finished)) as f32;
+        let chosen = window.write(&prompt, Box::new(choose), cancelled)?;
+        let mean_logprob = chosen.iter().map(|one| one.logprob).sum::<f32>() / chosen.len() as f32;
+        let mut tokens = Vec::from_iter(chosen.iter().map(|one| one.token));
+        let is_finished = tokens.pop_if(|last| *last == self.vocabulary.end).is_some();
+        let text = self.vocabulary.text(&tokens);
         let scores = Scores {
             temperature,
             mean_logprob,
@@ -238,21 +228,9 @@ impl Transcriber {
         if self.vocabulary.languages.len() == 1 {
             return Ok((0, 1.0));
         }
-        let logits = &self.feed(window, &[self.vocabulary.start])?[self.vocabulary.language_tokens()];
+        let logits = &window.logits_after(&[self.vocabulary.start])?[self.vocabulary.language_tokens()];
         let language = known.unwrap_or_else(|| rules::largest(logits));
         Ok((language, rules::logprob(logits, language as u32).exp()))
-    }
-
-    fn feed(&self, window: &mut Window, tokens: &[u32]) -> Result<Vec<f32>> {
-        let logits = window.feed(tokens)?;
-        if !logits.iter().all(|logit| logit.is_finite()) {
-            return Err(Error::NotFinite {
-                stage: "transcribing".into(),
-                device: self.device.clone(),
-                what: "logits",
-            });
-        }
-        Ok(logits)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Goes through a recording's passages in windows of up to 30 s, so that all of their speech is written once.
 
 use std::ops::{ControlFlow, Range};
-use std::sync::PoisonError;
 
 use pewter_media::sound::{WHISPER_FRAMES, WhisperFeatures};
 
@@ -120,8 +119,7 @@ impl Listener<'_> {
         let heard = self
             .features
             .window(frames.clone(), || if cancelled() { Err(Error::Cancelled) } else { Ok(()) })?;
-        let _turn = model.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut window = model.network.listen(&heard, &mut cancelled)?.ok_or(Error::Cancelled)?;
+        let mut window = model.listen(&heard, &mut cancelled)?;
         let (language, probability) = model.language_in(&mut window, self.language)?;
         let is_worth_writing = |evidence: &Evidence| match evidence {
             Evidence::Sound => probability >= LANGUAGE_IN_SOUND,

@@ -6,20 +6,21 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use pewter_formats::{Checkpoint, Fields};
-use pewter_models::eager::Loader;
-use pewter_models::whisper::{ARCHITECTURE, Config, Whisper};
-use pewter_runtime::{DeviceChoice, Options};
+use pewter_graph::{Capacity, Graph, MemoryPlan};
+use pewter_models::audio::whisper::{self, ARCHITECTURE, Config};
+use pewter_runtime::{Gpu, Network, Requirements};
 use pewter_text::Tokenizer;
 use serde_json::Value;
 
 use super::Transcriber;
 use super::vocabulary::Vocabulary;
-use crate::{Error, LoadOptions, MediaKind, Needs, Result, Sizes, tensor_device};
+use crate::scheduler::Layout;
+use crate::{Error, LoadOptions, MediaKind, Needs, Result, Sizes, engine};
 
 /// Whether the files at `path` are for a [`Transcriber`].
 pub fn is_speech_model(path: &Path) -> Result<bool> {
     refuse_ggml(path)?;
-    Ok(path.is_dir() && recognizes(&Checkpoint::open(path)?))
+    Ok(path.is_dir() && recognizes(&pewter_models::open(path)?))
 }
 
 /// Refuses a file of whisper.cpp, naming the same model in the form that runs.
@@ -67,16 +68,44 @@ pub(crate) fn refuse_to_generate(checkpoint: &Checkpoint) -> Result<()> {
     Err(unsupported(checkpoint, "is a Whisper model, which only writes down speech; use `pewter transcribe`"))
 }
 
-/// Fails where loading would, but reads no weights.
-pub(crate) fn needs(checkpoint: &Checkpoint) -> Result<Needs> {
-    let runtime = Options { device: DeviceChoice::Cpu, threads: 1.try_into().ok(), ..Options::default() };
-    let transcriber = Transcriber::new(checkpoint, &runtime, None)?;
-    Ok(needs_of(checkpoint, transcriber.network.config))
+/// A model as its files describe it.
+struct Recorded {
+    config: Config,
+    vocabulary: Vocabulary,
+    encoder: whisper::Encoder,
+    decoder: whisper::Decoder,
 }
 
-fn needs_of(checkpoint: &Checkpoint, config: Config) -> Needs {
-    let Config { width, encoder, decoder, vocabulary, context, .. } = config;
-    Needs {
+impl Recorded {
+    fn new(checkpoint: &Checkpoint, tokenizer: Option<&Path>) -> Result<Self> {
+        let Some(json) = checkpoint.json().filter(|json| names_whisper(json)) else {
+            let fault = "is not a Whisper model in safetensors; use one such as openai/whisper-small, or give \
+                         the recording to a language model that hears with `pewter generate --audio`";
+            return Err(unsupported(checkpoint, fault));
+        };
+        let (folder, file) = (checkpoint.path(), checkpoint.path().join("config.json").display().to_string());
+        let fields = Fields::new(&file, json)?;
+        let config = Config::new(fields)?;
+        let tokenizer = tokenizer.map_or_else(|| Tokenizer::from_folder(folder), Tokenizer::from_file)?;
+        let vocabulary = Vocabulary::read(folder, tokenizer, fields, &config)?;
+        let (encoder, decoder) = whisper::record(&config, checkpoint.weights_as_named())?;
+        Ok(Self { config, vocabulary, encoder, decoder })
+    }
+
+    fn requirements(&self) -> Requirements {
+        Requirements::new(self.config.context, self.config.context)
+    }
+}
+
+/// Fails where loading would, but reads no matrices.
+pub(crate) fn needs(checkpoint: &Checkpoint) -> Result<Needs> {
+    let model = Recorded::new(checkpoint, None)?;
+    let Config { width, encoder, decoder, vocabulary, context, .. } = model.config;
+    let (graphs, capacity) =
+        ([&model.encoder.graph, &model.decoder.graph], model.requirements().capacity(context));
+    let total =
+        |bytes: fn(&Graph, Capacity) -> usize| graphs.iter().map(|graph| bytes(graph, capacity) as u64).sum();
+    Ok(Needs {
         sizes: Sizes {
             layers: encoder.layers + decoder.layers,
             width,
@@ -88,44 +117,46 @@ fn needs_of(checkpoint: &Checkpoint, config: Config) -> Needs {
             context,
         },
         context,
-        weight_bytes: checkpoint.summary().bytes_by_type.iter().map(|(_, bytes)| bytes).sum(),
-        cache_bytes: config.cache_bytes() as u64,
-        working_bytes: config.working_bytes() as u64,
+        weight_bytes: total(|graph, _| graph.weight_bytes()),
+        cache_bytes: total(Graph::state_bytes),
+        working_bytes: total(|graph, capacity| MemoryPlan::for_graph(graph).buffer_bytes(capacity).sum()),
         takes_text: false,
         media: vec![MediaKind::Sound],
         tower_bytes: 0,
         gpus: Vec::new(),
-    }
+    })
 }
 
 impl Transcriber {
     /// Loads a folder; [`crate::store::resolve`] finds one by name. `tokenizer` replaces its own.
     pub fn load(path: &Path, options: &LoadOptions, tokenizer: Option<&Path>) -> Result<Self> {
         refuse_ggml(path)?;
-        let transcriber = Self::new(&Checkpoint::open(path)?, &options.runtime, tokenizer)?;
+        let model = Recorded::new(&pewter_models::open(path)?, tokenizer)?;
         if options.quantize.is_some() {
             tracing::warn!("{} is a Whisper model, whose weights are not quantised", path.display());
         }
-        Ok(transcriber)
-    }
-
-    fn new(checkpoint: &Checkpoint, options: &Options, tokenizer: Option<&Path>) -> Result<Self> {
-        let Some(json) = checkpoint.json().filter(|json| names_whisper(json)) else {
-            let fault = "is not a Whisper model in safetensors; use one such as openai/whisper-small, or give \
-                         the recording to a language model that hears with `pewter generate --audio`";
-            return Err(unsupported(checkpoint, fault));
-        };
-        let (folder, file) = (checkpoint.path(), checkpoint.path().join("config.json").display().to_string());
-        let fields = Fields::new(&file, json)?;
-        let config = Config::new(fields)?;
-        let tokenizer = tokenizer.map_or_else(|| Tokenizer::from_folder(folder), Tokenizer::from_file)?;
-        let vocabulary = Vocabulary::read(folder, tokenizer, fields, &config)?;
-        let device = tensor_device::open(options, needs_of(checkpoint, config).total_bytes())?;
-        let root = Loader { device: &device, weights: checkpoint.weights_as_named() };
-        let network = Whisper::load(config, &root)?;
-        root.weights.finish()?;
-        let device = tensor_device::label(&device);
-        Ok(Self { network, vocabulary, device, turn: Mutex::default() })
+        let network = Network::open(&options.runtime)?;
+        let leave_free = Network::working_bytes(network.gpu().map(Gpu::target), &model.encoder.graph)?;
+        let whisper::Decoder { ref graph, source, logits } = model.decoder;
+        // Only logits are ever read.
+        let layout =
+            Layout { logits, sampled: logits, hidden: logits, media_embeddings: None, source: Some(source) };
+        let decoder =
+            engine::start(graph, layout, &Requirements { leave_free, ..model.requirements() }, options)?;
+        // So that its kernels are compiled and checked now, and not for the first recording.
+        network.compile(&model.encoder.graph)?;
+        let mut device = decoder.device;
+        if !device.contains(network.name()) {
+            device = format!("{} + {device}", network.name());
+        }
+        Ok(Self {
+            config: model.config,
+            encoder: model.encoder,
+            network: Mutex::new(network),
+            decoder: decoder.scheduler,
+            vocabulary: model.vocabulary.into(),
+            device,
+        })
     }
 }
 

@@ -11,9 +11,10 @@ mod rules;
 mod segments;
 mod subtitles;
 mod vocabulary;
+mod window;
 
 use std::ops::ControlFlow;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 pub use attempts::Scores;
 pub use languages::language_name;
@@ -23,11 +24,14 @@ pub(crate) use load::{check_config, needs, recognizes, refuse_to_generate};
 use passages::Passages;
 pub use pewter_media::sound::Sound;
 use pewter_media::sound::WhisperFeatures;
-use pewter_models::whisper::Whisper;
+use pewter_models::audio::whisper::{Config, Encoder};
+use pewter_runtime::Network;
 pub use subtitles::TranscriptFormat;
 use vocabulary::Vocabulary;
+pub use window::Window;
 
-use crate::{Error, Result};
+use crate::scheduler::Scheduler;
+use crate::{Error, Result, Stats};
 
 const MAX_SECONDS: f64 = 24.0 * 3600.0;
 
@@ -94,13 +98,16 @@ pub struct Progress<'a> {
     pub segments: &'a [Segment],
 }
 
-/// A model that writes down speech.
+/// A model that writes down speech. Any number of threads may use it at once.
 pub struct Transcriber {
-    network: Whisper,
-    vocabulary: Vocabulary,
+    config: Config,
+    encoder: Encoder,
+    /// It runs the encoder. One window fills a device, so they take turns.
+    network: Mutex<Network>,
+    /// All windows that are being written share its steps.
+    decoder: Arc<Scheduler>,
+    vocabulary: Arc<Vocabulary>,
     device: String,
-    /// Held for a window, so that any number of transcriptions take the device memory of one.
-    turn: Mutex<()>,
 }
 
 impl Transcriber {
@@ -110,7 +117,17 @@ impl Transcriber {
 
     /// The most tokens for one window.
     pub fn context(&self) -> usize {
-        self.network.config.context
+        self.config.context
+    }
+
+    /// Those of the decoder.
+    pub fn stats(&self) -> Stats {
+        self.decoder.lock().stats()
+    }
+
+    /// As [`crate::Engine::is_lost`].
+    pub fn is_lost(&self) -> bool {
+        self.decoder.lock().is_lost()
     }
 
     /// Finds what is wrong with the options or with the recording's header, at next to no cost.
@@ -129,7 +146,7 @@ impl Transcriber {
     ) -> Result<Transcript> {
         self.check(sound, options)?;
         let (features, activity, loss) =
-            WhisperFeatures::survey(sound, self.network.config.bins, MAX_SECONDS, || {
+            WhisperFeatures::survey(sound, self.config.bins, MAX_SECONDS, || {
                 watch(Progress { seconds_done: 0.0, seconds: None, segments: &[] })
                     .continue_value()
                     .ok_or(Error::Cancelled)

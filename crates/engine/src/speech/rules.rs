@@ -1,9 +1,9 @@
 //! Which token comes next in a window.
 
+use pewter_cpu::math::{exp, fold, larger};
 use pewter_graph::Sampling;
 
 use super::vocabulary::Vocabulary;
-use crate::logprobs::normalizer;
 
 const NEVER: f32 = f32::NEG_INFINITY;
 
@@ -36,7 +36,7 @@ pub(super) fn restrict(
         }
     }
     // A time's probability is spread over its neighbours.
-    if log_sum_exp(times) > others[largest(others)] {
+    if log_sum_exp(times) > maximum(others) {
         others.fill(NEVER);
     }
 }
@@ -52,7 +52,13 @@ pub(super) fn draw(logits: &[f32], temperature: f32, seed: u64) -> u32 {
 
 /// The index of the first of the largest.
 pub(super) fn largest(values: &[f32]) -> usize {
-    (0..values.len()).fold(0, |best, index| if values[index] > values[best] { index } else { best })
+    let most = maximum(values);
+    values.iter().position(|&value| value == most).unwrap_or(0)
+}
+
+/// A GPU waits while these passes over the vocabulary run, so they are made to vectorise.
+fn maximum(values: &[f32]) -> f32 {
+    fold(values, NEVER, |value| value, larger)
 }
 
 pub(super) fn logprob(logits: &[f32], token: u32) -> f32 {
@@ -60,8 +66,8 @@ pub(super) fn logprob(logits: &[f32], token: u32) -> f32 {
 }
 
 fn log_sum_exp(values: &[f32]) -> f32 {
-    match normalizer(values) {
-        (NEVER, _) => NEVER,
-        (most, log_sum) => most + log_sum as f32,
+    match maximum(values) {
+        NEVER => NEVER,
+        most => most + fold(values, 0.0, |value| exp(value - most), |a, b| a + b).ln(),
     }
 }

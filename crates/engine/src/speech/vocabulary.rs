@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use pewter_formats::{Fields, read_json};
-use pewter_models::whisper::Config;
+use pewter_models::audio::whisper::Config;
 use pewter_text::{EncodeOptions, Tokenizer};
 
 use super::TranscribeOptions;

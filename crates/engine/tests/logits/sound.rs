@@ -1,13 +1,13 @@
 //! Whisper, and prompts with sound, against transformers through `tools/oracle_sound.py`.
 
+use std::ops::ControlFlow;
 use std::path::Path;
 
-use pewter_engine::{Attachment, MediaKind, Prompt, Request};
-use pewter_formats::{Checkpoint, Fields};
+use pewter_engine::speech::{TranscribeOptions, Transcriber};
+use pewter_engine::{Attachment, LoadOptions, MediaKind, Prompt, Request};
+use pewter_graph::blocks::Random;
 use pewter_media::sound::{Sound, WhisperFeatures};
-use pewter_models::eager::Loader;
-use pewter_models::whisper::{Config, Whisper};
-use pewter_runtime::{Tier, tensor};
+use pewter_runtime::Tier;
 use pewter_testing::fixture;
 use serde_json::json;
 
@@ -37,26 +37,24 @@ impl Device {
     }
 
     fn check_whisper(&self, failures: &mut Vec<String>) {
-        let checkpoint = Checkpoint::open(&fixture("whisper")).unwrap();
-        let config = Config::new(Fields::new("config.json", checkpoint.json().unwrap()).unwrap()).unwrap();
-        let device = tensor::open_with(&self.options, None).unwrap();
-        let whisper =
-            Whisper::load(config, &Loader { device: &device, weights: checkpoint.weights_as_named() })
-                .unwrap();
+        let options = LoadOptions { runtime: self.options.clone(), ..LoadOptions::default() };
+        let whisper = Transcriber::load(&fixture("whisper"), &options, None).unwrap();
         let sound = Sound::from_file(&fixture("sound/short.mp3")).unwrap();
         let go_on = || pewter_media::Result::Ok(());
-        let (mut features, ..) = WhisperFeatures::survey(&sound, config.bins, 30.0, go_on).unwrap();
+        let (mut features, ..) = WhisperFeatures::survey(&sound, 128, 30.0, go_on).unwrap();
         let heard = features.window(0..features.frames(), go_on).unwrap();
-        let mut window = whisper.listen(&heard, &mut || false).unwrap().unwrap();
+        let mut window = whisper.listen(&heard, &mut || false).unwrap();
         let expected = Reference::read("whisper");
         let tokens = &expected.tokens;
-        let one_by_one = Vec::from_iter(tokens.iter().flat_map(|&token| window.feed(&[token]).unwrap()));
+        let one_by_one =
+            Vec::from_iter((1..=tokens.len()).flat_map(|len| window.logits_after(&tokens[..len]).unwrap()));
         let at_once = Vec::from_iter((1..=tokens.len()).flat_map(|len| {
-            window.rewind();
-            window.feed(&tokens[..len]).unwrap()
+            // So that nothing of the last prompt can be kept.
+            window.logits_after(&[tokens[0] + 1]).unwrap();
+            window.logits_after(&tokens[..len]).unwrap()
         }));
         for (manner, logits) in [("token by token", one_by_one), ("all at once", at_once)] {
-            let errors = expected.compare(&logits, config.vocabulary);
+            let errors = expected.compare(&logits, logits.len() / tokens.len());
             let line = format!("{:8} {:34} {manner:14} {errors}", self.label, "whisper");
             println!("{line}");
             failures.extend((!errors.are_within_limits(false)).then_some(line));
@@ -98,6 +96,49 @@ fn gpu_subgroup() {
 #[test]
 fn gpu_matrix() {
     Device::gpu(Tier::Matrix).inspect(Device::check_all_sound);
+}
+
+/// With two slots, the third window takes that of the second, whose source is then stored again.
+#[test]
+fn windows_that_give_way_to_one_another_keep_their_logits() {
+    let options =
+        LoadOptions { runtime: Device::cpu().options, most_slots: Some(2), ..LoadOptions::default() };
+    let whisper = Transcriber::load(&fixture("whisper"), &options, None).unwrap();
+    let listen = |seed: u64| whisper.listen(&Random(seed).numbers(128 * 3000, 1.0), &mut || false).unwrap();
+    let prompts: [&[u32]; 3] = [&[257], &[257, 5, 6], &[9, 5]];
+    let alone = [0, 1, 2].map(|seed| {
+        let mut window = listen(seed);
+        prompts.map(|prompt| window.logits_after(prompt).unwrap())
+    });
+    assert_ne!(alone[0], alone[1]);
+    let mut windows = [0, 1, 2].map(listen);
+    for (turn, prompt) in prompts.into_iter().enumerate() {
+        for (window, alone) in windows.iter_mut().zip(&alone) {
+            assert!(window.logits_after(prompt).unwrap() == alone[turn], "turn {turn}");
+        }
+    }
+    assert_eq!(whisper.stats().slots_in_use, 2);
+}
+
+#[test]
+fn transcriptions_at_once_are_what_each_is_alone() {
+    let options =
+        LoadOptions { runtime: Device::cpu().options, most_slots: Some(2), ..LoadOptions::default() };
+    let whisper = Transcriber::load(&fixture("whisper"), &options, None).unwrap();
+    let transcribe = |name: &str| {
+        let sound = Sound::from_file(&fixture("sound").join(name)).unwrap();
+        let transcript =
+            whisper.transcribe(&sound, &TranscribeOptions::default(), &mut |_| ControlFlow::Continue(()));
+        Vec::from_iter(transcript.unwrap().segments.into_iter().map(|segment| segment.tokens))
+    };
+    let names = ["short.mp3", "hello.flac", "long.mp3"];
+    let alone = names.map(transcribe);
+    assert!(alone.iter().any(|segments| !segments.is_empty()));
+    let at_once = std::thread::scope(|scope| {
+        names.map(|name| scope.spawn(move || transcribe(name))).map(|thread| thread.join().unwrap())
+    });
+    assert_eq!(at_once, alone);
+    assert_eq!(whisper.stats().slots_in_use, 0);
 }
 
 #[test]

@@ -1,3 +1,4 @@
 //! Models that hear.
 
 pub mod gemma4;
+pub mod whisper;

@@ -66,7 +66,11 @@ impl Loaded {
     }
 
     pub fn is_lost(&self) -> bool {
-        matches!(self, Self::Text(model) if model.engine().is_lost())
+        match self {
+            Self::Text(model) => model.engine().is_lost(),
+            Self::Speech(model) => model.is_lost(),
+            Self::Image(_) => false,
+        }
     }
 }
 

@@ -149,6 +149,7 @@ impl Slot {
     pub fn stats(&self) -> Stats {
         let mut stats = match &*self.state.borrow() {
             State::Ready(Loaded::Text(model)) => model.engine().stats(),
+            State::Ready(Loaded::Speech(model)) => model.stats(),
             _ => Stats::default(),
         };
         let retired = lock(&self.retired);
