@@ -49,7 +49,8 @@ const CHOICES: &[Choice] = &[
     Choice { key: "portable", detect: || Some(InstructionSet::of("portable", Portable, simd::Portable)) },
 ];
 
-type Compile = dyn Fn(Arc<Pool>, &Graph, Claim) -> Result<Box<dyn Program>> + Send + Sync;
+/// The flag is that of [`crate::Cpu::with_float_activations`].
+type Compile = dyn Fn(Arc<Pool>, &Graph, Claim, bool) -> Result<Box<dyn Program>> + Send + Sync;
 
 /// The fast path, built for one instruction set.
 pub struct InstructionSet {
@@ -68,8 +69,8 @@ impl InstructionSet {
 
     fn with_products<S: Simd>(name: &'static str, simd: S, products: Arc<dyn Products>) -> Self {
         let (panel_rows, shared) = (products.panel_rows(), products.clone());
-        let compile = move |pool, graph: &Graph, claim| {
-            CpuProgram::boxed(graph, Fast::new(simd, shared.clone(), pool, graph)?, claim)
+        let compile = move |pool, graph: &Graph, claim, float_activations| {
+            CpuProgram::boxed(graph, Fast::new(simd, shared.clone(), pool, graph, float_activations)?, claim)
         };
         let arrays = move |pool| Arrays::new(simd, products.clone(), pool);
         Self { name, panel_rows, compile: Box::new(compile), arrays: Box::new(arrays) }

@@ -102,7 +102,7 @@ impl Cpu {
         &self.ledger
     }
 
-    /// Whether [`Cpu::run`] multiplies a quantised weight by floats, where it would round them to 8 bits.
+    /// Whether a product of a fixed shape multiplies a quantised weight by floats, where it would round them to 8 bits.
     pub fn with_float_activations(self, float_activations: bool) -> Self {
         Self { float_activations, ..self }
     }
@@ -150,7 +150,9 @@ impl Backend for Cpu {
         // It comes first, since compiling reads the weights.
         let claim = self.ledger.claim(Footprint::new(graph).bytes(Capacity::default()))?;
         match &self.fast {
-            Some(FastPath { set, pool, .. }) => (set.compile)(pool.clone(), graph, claim),
+            Some(FastPath { set, pool, .. }) => {
+                (set.compile)(pool.clone(), graph, claim, self.float_activations)
+            }
             None => CpuProgram::boxed(graph, Reference::new(graph), claim),
         }
     }

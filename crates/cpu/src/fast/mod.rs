@@ -55,6 +55,8 @@ struct Kernels<S> {
     graph: Graph,
     arrays: Arrays,
     panels: panels::Panels,
+    /// Whether products that are not fusable read their weights as they lie, and so have no panels.
+    float_activations: bool,
     int8: Region<int8::Block>,
     angles: rope::Angles,
     attention: attention::Attention,
@@ -64,7 +66,13 @@ struct Kernels<S> {
 }
 
 impl<S: Simd> Fast<S> {
-    pub fn new(simd: S, products: Arc<dyn Products>, pool: Arc<Pool>, graph: &Graph) -> Result<Self> {
+    pub fn new(
+        simd: S,
+        products: Arc<dyn Products>,
+        pool: Arc<Pool>,
+        graph: &Graph,
+        float_activations: bool,
+    ) -> Result<Self> {
         let (mut last_int8, mut last_rope) = (None, None);
         let mut commands = Vec::new();
         for node in graph.nodes() {
@@ -102,14 +110,16 @@ impl<S: Simd> Fast<S> {
                 delta,
             });
         }
+        let rounded = graph.nodes().iter().filter(|node| !float_activations || graph.is_fusable(node));
         let kernels = Kernels {
             simd,
+            float_activations,
             graph: graph.clone(),
             arrays: Arrays::new(simd, products.clone(), pool.clone()),
             panels: panels::Panels::new(
                 &pool,
                 products.panel_rows(),
-                quantized_linears(graph, graph.nodes().iter()).map(|(_, weight)| weight),
+                quantized_linears(graph, rounded).map(|(_, weight)| weight),
                 graph,
             )?,
             int8: Region::default(),
@@ -153,9 +163,13 @@ impl<S: Simd> Executor for Fast<S> {
             return Ok(None);
         }
         if let Some(output) = command.node.output.filter(|_| !command.is_fusable) {
-            let Kernels { graph, arrays, panels, .. } = &mut self.kernels;
+            let Kernels { graph, arrays, panels, float_activations, .. } = &mut self.kernels;
             let panels = match command.node.op {
-                Op::Linear { weight, .. } if graph.info(weight).dtype.is_quantized() => panels.of(weight),
+                Op::Linear { weight, .. }
+                    if !*float_activations && graph.info(weight).dtype.is_quantized() =>
+                {
+                    panels.of(weight)
+                }
                 _ => &[],
             };
             memory.with_operands(output, step, |operands| arrays.run(&command.node.op, operands, panels))?;
