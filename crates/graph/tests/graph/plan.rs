@@ -55,3 +55,10 @@ fn a_view_keeps_its_root_alive() {
         assert_ne!(plan.buffer_of(tensor.index()), plan.buffer_of(root.index()));
     }
 }
+
+#[test]
+fn a_small_value_that_lives_long_takes_no_large_buffer() {
+    let value = |(first, last, row_bytes)| Some(Lifetime { first, last, rows: Rows::Fixed(1), row_bytes });
+    let plan = MemoryPlan::new(&[(0, 1, 1000), (2, 9, 4), (3, 4, 1000), (5, 6, 8)].map(value));
+    assert_eq!(Vec::from_iter(plan.buffer_bytes(CAPACITY)), [1000, 4]);
+}
