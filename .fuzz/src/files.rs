@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pewter_formats::gguf::{Header, Prefix};
-use pewter_models::image::files::{Outline, Parts, Pipeline, UpscalerFile, check};
+use pewter_models::image::{Outline, Parts, Pipeline, UpscalerFile, preflight};
 use pewter_formats::{Checkpoint, Summary};
 use pewter_models::tower::{Modality, TowerGraph, TowerSource};
 use pewter_models::{LanguageModel, TextConfig};
@@ -163,9 +163,9 @@ fn image_model_in(folder: &Path, file: &Path) {
     let size = file.metadata().unwrap().len();
     let mut head = Vec::new();
     File::open(file).unwrap().take(1 << 17).read_to_end(&mut head).unwrap();
-    let _ = check::safetensors("it", &head, size);
+    let _ = preflight::safetensors("it", &head, size);
     if let Ok(Prefix::Complete(header)) = Header::parse_prefix("it", &head, size) {
-        let _ = check::gguf(&header);
+        let _ = preflight::gguf(&header);
     }
     match Pipeline::open(folder, &Parts::default()) {
         Ok(pipeline) => assert_fits(pipeline.summary()),

@@ -4,12 +4,11 @@ use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use pewter_runtime::tensor::Device;
-use pewter_runtime::tensor::internal::profile;
+use pewter_runtime::Network;
 
 use crate::bench::Rate;
 use crate::image::{
-    ImageModel, ImageRequest, ImageTimings, MAX_SIDE, Progress, Raster, Size, Stage, Upscaler, Watch,
+    ImageModel, ImageRequest, ImageTimings, MAX_SIDE, Profile, Progress, Raster, Size, Stage, Upscaler,
 };
 use crate::sampling::split_mix;
 use crate::{Error, KernelTime, Result};
@@ -37,31 +36,23 @@ impl Timing {
     }
 }
 
-/// The time per kernel in each stage of some work.
-#[derive(Default)]
-struct Profile(Vec<(Stage, Vec<KernelTime>)>);
-
-impl Profile {
-    fn of<T>(device: &Device, work: impl FnOnce(Watch) -> Result<T>) -> Result<Self> {
-        if device.info().tier.is_none() {
-            return Err(Error::Invalid(
-                "an image model's kernels are timed only on a GPU; leave out --profile".into(),
-            ));
-        }
-        let (mut stages, mut current) = (Vec::new(), None);
-        let done = work(&mut |Progress { stage, .. }| {
-            if current != Some(stage) {
-                stages.extend(current.replace(stage).zip(Some(profile(device, true))));
-            }
-            ControlFlow::Continue(())
-        });
-        stages.extend(current.zip(Some(profile(device, false))));
-        done.map(|_| Self(stages))
+/// The time per kernel in some `work` on a network.
+fn profile<T>(network: &Network, work: impl FnOnce(Option<&mut Profile>) -> Result<T>) -> Result<Profile> {
+    if network.gpu().is_none() {
+        return Err(Error::Invalid(
+            "an image model's kernels are timed only on a GPU; leave out --profile".into(),
+        ));
     }
+    let mut profile = Profile::new();
+    work(Some(&mut profile)).map(|_| profile)
+}
 
-    fn stage(&self, wanted: Stage) -> Option<Vec<KernelTime>> {
-        self.0.iter().find(|(stage, _)| *stage == wanted).map(|(_, kernels)| kernels.clone())
-    }
+/// A stage may run several graphs, or one several times.
+fn kernels_of(profile: &Profile, wanted: Stage) -> Vec<KernelTime> {
+    let kernels = profile.iter().filter(|(stage, _)| *stage == wanted);
+    KernelTime::summarize(kernels.flat_map(|(_, KernelTime { name, calls, total })| {
+        std::iter::repeat_n((name.clone(), *total / *calls as u32), *calls)
+    }))
 }
 
 pub struct GeneratorBench<'a> {
@@ -84,12 +75,12 @@ impl<'a> GeneratorBench<'a> {
 
     /// The times of one step and of the decoding, after one picture to warm up.
     pub fn measure(&mut self, size: Size, repetitions: NonZeroUsize) -> Result<[Timing; 2]> {
-        self.draw(size, &mut carry_on)?;
+        self.draw(size, None)?;
         if self.profile.is_some() {
-            self.profile = Some(Profile::of(&self.model.device, |watch| self.draw(size, watch))?);
+            self.profile = Some(profile(self.model.network(), |profile| self.draw(size, profile))?);
         }
         let runs: Vec<ImageTimings> =
-            (0..repetitions.get()).map(|_| self.draw(size, &mut carry_on)).collect::<Result<_>>()?;
+            (0..repetitions.get()).map(|_| self.draw(size, None)).collect::<Result<_>>()?;
         self.texts.extend(runs.iter().map(|run| run.text));
         Ok([
             Timing::of(
@@ -112,12 +103,12 @@ impl<'a> GeneratorBench<'a> {
     }
 
     fn kernels(&self, stage: Stage) -> Option<Vec<KernelTime>> {
-        self.profile.as_ref()?.stage(stage)
+        Some(kernels_of(self.profile.as_ref()?, stage))
     }
 
-    fn draw(&mut self, size: Size, watch: Watch) -> Result<ImageTimings> {
+    fn draw(&mut self, size: Size, profile: Option<&mut Profile>) -> Result<ImageTimings> {
         self.pictures += 1;
-        Ok(self.model.generate(&self.request(size), watch)?.timings)
+        Ok(self.model.make(&self.request(size), &mut carry_on, None, profile)?.timings)
     }
 
     fn request(&self, size: Size) -> ImageRequest {
@@ -146,8 +137,9 @@ pub fn upscale(model: &Upscaler, size: Size, repetitions: NonZeroUsize, profiles
         Ok(started.elapsed())
     };
     time()?;
-    let profile = profiles.then(|| Profile::of(&model.device, |watch| model.upscale(&noise, None, watch)));
-    let kernels = profile.transpose()?.and_then(|profile| profile.stage(Stage::Upscale));
+    let profile = profiles
+        .then(|| profile(model.network(), |profile| model.make(&noise, None, &mut carry_on, profile)));
+    let kernels = profile.transpose()?.map(|profile| kernels_of(&profile, Stage::Upscale));
     let times: Vec<Duration> = (0..repetitions.get()).map(|_| time()).collect::<Result<_>>()?;
     Ok(Timing::of(format!("upscale{size}"), times, kernels))
 }

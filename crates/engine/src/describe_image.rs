@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use pewter_formats::Summary;
-use pewter_models::image::files::{Kind, Outline, Parts, Pipeline, Transformer, UpscalerFile};
+use pewter_models::image::{Kind, Outline, Parts, Pipeline, Sizes, UpscalerFile};
 
 use crate::Result;
 
@@ -12,7 +12,7 @@ use crate::Result;
 pub struct ImageDescription {
     pub kind: Kind,
     pub architecture: String,
-    /// Of every part, or of the main one if the model cannot run.
+    /// It counts every part, or only the main one if the model cannot run.
     pub summary: Summary,
     /// What it is made of, or why it cannot run.
     pub details: std::result::Result<ImageDetails, String>,
@@ -44,15 +44,7 @@ pub fn describe_image(path: &Path, parts: &Parts) -> Result<Option<ImageDescript
 }
 
 fn of_generator(pipeline: &Pipeline) -> ImageDetails {
-    let (layers, width, ffn_width, heads) = match &pipeline.transformer {
-        Transformer::Flux2(config) => {
-            let layers = config.double_blocks + config.single_blocks;
-            (layers, config.heads * config.head_dim, config.ffn_width, config.heads)
-        }
-        Transformer::ZImage(config) => {
-            (config.layers + 2 * config.refiner_layers, config.width, config.ffn_width, config.heads)
-        }
-    };
+    let Sizes { layers, width, ffn_width, heads, .. } = pipeline.denoiser.sizes();
     ImageDetails {
         sizes: vec![
             ("layers", layers),

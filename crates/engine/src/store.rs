@@ -9,7 +9,7 @@ use pewter_formats::{ADAPTER_FILES, parse_json};
 use pewter_hub::{Config, FileHead, Hub, ModelName, Observer, Preview, Refusal};
 pub use pewter_hub::{Entry, Parts, Progress, Removal};
 use pewter_models::LanguageModel;
-use pewter_models::image::files::check;
+use pewter_models::image::preflight;
 use pewter_text::Tokenizer;
 
 use crate::Result;
@@ -119,7 +119,7 @@ fn jobs_of(preview: Preview, parts: Parts) -> std::result::Result<&'static [Job]
             let config = parse_json(CONFIG, config)?;
             if let Some(verdict) = crate::speech::check_config(CONFIG, &config) {
                 verdict.map(|()| &[Job::Speech])?
-            } else if let Some(verdict) = check::config(CONFIG, &config) {
+            } else if let Some(verdict) = preflight::config(CONFIG, &config) {
                 verdict.map(|()| IMAGES)?
             } else if config["model_type"].is_null() {
                 // An upscaler's config, if it has one, follows no convention.
@@ -130,7 +130,7 @@ fn jobs_of(preview: Preview, parts: Parts) -> std::result::Result<&'static [Job]
         }
         Preview::Gguf(head) => {
             let header = remote_header(head)?;
-            if let Some(verdict) = check::gguf(&header) {
+            if let Some(verdict) = preflight::gguf(&header) {
                 return Ok(verdict.map(|()| IMAGES)?);
             }
             LanguageModel::from_gguf_header(&header)?;
@@ -140,18 +140,18 @@ fn jobs_of(preview: Preview, parts: Parts) -> std::result::Result<&'static [Job]
         Preview::Safetensors(head) => check_by_tensors(head).map(|()| IMAGES)?,
         Preview::Pickle(mut head) => {
             let name = head.name().to_owned();
-            check::pickle(&name, head.leading(check::PICKLE_BYTES)?).map(|()| IMAGES)?
+            preflight::pickle(&name, head.leading(preflight::PICKLE_BYTES)?).map(|()| IMAGES)?
         }
         Preview::Diffusers { configs } => {
-            check::folder(configs, parts == Parts::All).map(|()| &[Job::Drawing])?
+            preflight::folder(configs, parts == Parts::All).map(|()| &[Job::Drawing])?
         }
     })
 }
 
 fn check_by_tensors(mut head: FileHead) -> std::result::Result<(), Refusal> {
     let (name, size) = (head.name().to_owned(), head.size());
-    let len = check::safetensors_header_len(&name, head.leading(size_of::<u64>())?, size)?;
-    Ok(check::safetensors(&name, head.leading(len)?, size)?)
+    let len = preflight::safetensors_header_len(&name, head.leading(size_of::<u64>())?, size)?;
+    Ok(preflight::safetensors(&name, head.leading(len)?, size)?)
 }
 
 fn remote_header(mut head: FileHead) -> std::result::Result<Header, Refusal> {

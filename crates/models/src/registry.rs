@@ -5,7 +5,7 @@ use std::path::Path;
 use pewter_formats::gguf::{Metadata, Strings};
 use pewter_formats::{CONFIG, Checkpoint, Fields};
 
-use crate::image::files;
+use crate::image;
 use crate::{Architecture, Error, Result};
 
 /// Declares each file of `text/` as a module, and lists its `ARCHITECTURE`.
@@ -37,8 +37,8 @@ language_models! {
 pub fn open(path: &Path) -> Result<Checkpoint> {
     let opened = Checkpoint::open(path);
     let kind = match &opened {
-        Ok(checkpoint) => files::Content::of(checkpoint.tensors().entries()).kind(),
-        Err(_) => files::kind_of(path).ok().flatten(),
+        Ok(checkpoint) => image::Content::of(checkpoint.tensors().entries()).kind(),
+        Err(_) => image::kind_of(path).ok().flatten(),
     };
     let mut checkpoint = kind.map_or(opened, |kind| Err(kind.misused(path)))?;
     if let Ok(Architecture { exceptions, .. }) = architecture_of(&checkpoint)

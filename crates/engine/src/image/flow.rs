@@ -3,28 +3,20 @@
 use std::f64::consts::TAU;
 
 use pewter_graph::blocks::Random;
-use pewter_models::image::files::{DynamicShift, Schedule};
-
-use super::model::Family;
+use pewter_models::image::{DynamicShift, Family, Schedule};
 
 /// The share of noise before each step, and then 0. Larger pictures spend more of their steps at high noise.
-pub fn sigmas(family: Family, schedule: &Schedule, steps: usize, tokens: usize) -> Vec<f32> {
-    let shift = match (&schedule.dynamic, family) {
+pub fn sigmas(family: &Family, schedule: &Schedule, steps: usize, tokens: usize) -> Vec<f32> {
+    let shift = match (&schedule.dynamic, family.log_shift) {
         (None, _) => schedule.shift,
-        (Some(_), Family::Flux2) => flux2_log_shift(steps, tokens as f64).exp(),
-        (Some(DynamicShift { base_tokens, most_tokens, base_shift, most_shift }), Family::ZImage) => {
+        (Some(_), Some(log_shift)) => log_shift(steps, tokens as f64).exp(),
+        (Some(DynamicShift { base_tokens, most_tokens, base_shift, most_shift }), None) => {
             let along = (tokens as f64 - *base_tokens as f64) / (*most_tokens as f64 - *base_tokens as f64);
             (base_shift + along * (most_shift - base_shift)).exp()
         }
     };
     let even = (0..=steps).map(|step| 1.0 - step as f64 / steps as f64);
     even.map(|sigma| (shift * sigma / (1.0 + (shift - 1.0) * sigma)) as f32).collect()
-}
-
-/// Black Forest Labs' fit: a line in the tokens for 10 steps, and another for 200.
-fn flux2_log_shift(steps: usize, tokens: f64) -> f64 {
-    let (at_10, at_200) = (8.738_095_24e-5 * tokens + 1.898_333_33, 1.6927e-4 * tokens + 0.456_666_66);
-    if tokens > 4300.0 { at_200 } else { at_200 + (at_200 - at_10) * (steps as f64 - 200.0) / 190.0 }
 }
 
 /// The steps that a strength leaves out. At least one is left to run.
@@ -51,6 +43,8 @@ pub fn noised(clean: &[f32], noise: &[f32], sigma: f32) -> impl Iterator<Item = 
 
 #[cfg(test)]
 mod tests {
+    use pewter_models::image::{flux2, z_image};
+
     use super::*;
 
     #[test]
@@ -74,9 +68,9 @@ mod tests {
         let dynamic = DynamicShift { base_tokens: 256, most_tokens: 4096, base_shift: 0.5, most_shift: 1.15 };
         let schedule = Schedule { shift: 3.0, dynamic: Some(dynamic) };
         for (family, tokens, expected) in [
-            (Family::Flux2, 4096, [0.967384, 0.908144, 0.767200]),
-            (Family::Flux2, 6400, [0.933305, 0.823464, 0.608588]),
-            (Family::ZImage, 1024, [0.849235, 0.652489, 0.384945]),
+            (&flux2::FAMILY, 4096, [0.967384, 0.908144, 0.767200]),
+            (&flux2::FAMILY, 6400, [0.933305, 0.823464, 0.608588]),
+            (&z_image::FAMILY, 1024, [0.849235, 0.652489, 0.384945]),
         ] {
             let found = sigmas(family, &schedule, 4, tokens);
             assert!(

@@ -11,10 +11,12 @@ mod upscale;
 
 use std::time::Duration;
 
+pub use pewter_formats::component::read_noise;
 pub use pewter_media::picture::{Picture, Raster};
-pub use pewter_models::image::files::{Kind, Parts, Variant, kind_of, read_noise};
+pub use pewter_models::image::{Kind, Parts, Variant, kind_of};
 
 pub use self::model::ImageModel;
+pub(crate) use self::progress::Profile;
 pub use self::progress::{Progress, Stage, Watch};
 pub use self::request::{ImageRequest, MAX_REFERENCES, MAX_SIDE, MAX_STEPS, Settings, Size};
 pub use self::upscale::Upscaler;

@@ -1,102 +1,62 @@
-//! An image model's networks on a device, and what it keeps between pictures.
+//! An image model on a device, and what it keeps between pictures.
 
 use std::collections::VecDeque;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use pewter_graph::Bytes;
-use pewter_models::eager::Loader;
-use pewter_models::image::files::{Flux2Config, Pipeline, Schedule, Transformer, ZImageConfig};
-use pewter_models::image::{Denoiser, Embeddings, MAX_TOKENS, TextEncoder, Vae, denoiser};
-use pewter_runtime::Options;
-use pewter_runtime::tensor::{Device, Stats};
+use pewter_graph::{Bytes, Capacity, Graph, MemoryPlan};
+use pewter_models::image::{Pipeline, Recording, Task, TextEncoder};
+use pewter_runtime::{DeviceChoice, Network, Options};
 
-use super::pixels::{GRAIN, natural_size};
+use super::pixels::natural_size;
 use super::prompt::Prompter;
 use super::{ImageRequest, Parts, Settings};
-use crate::{DeviceError, Error, LoadOptions, Result, tensor_device};
+use crate::{DeviceError, Error, LoadOptions, Result};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Family {
-    Flux2,
-    ZImage,
+/// Each takes up to 25 MB.
+const KEPT_PROMPTS: usize = 4;
+/// Enough for a picture with guidance and references of two sizes.
+const KEPT_RECORDINGS: usize = 6;
+
+/// The values that were used last, the latest at the end.
+pub(super) struct Latest<K, V> {
+    entries: Mutex<VecDeque<(K, Arc<V>)>>,
+    most: usize,
 }
 
-impl Family {
-    pub const USUAL_GUIDANCE: f32 = 4.0;
+impl<K: PartialEq + Clone, V> Latest<K, V> {
+    pub fn new(most: usize) -> Self {
+        Self { entries: Mutex::default(), most }
+    }
 
-    pub fn usual_steps(self, distilled: bool) -> usize {
-        match (self, distilled) {
-            (Self::Flux2, true) => 4,
-            (Self::ZImage, true) => 8,
-            (_, false) => 50,
+    pub fn has(&self, key: &K) -> bool {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner).iter().any(|(known, _)| known == key)
+    }
+
+    pub fn get_or_make(&self, key: &K, make: impl FnOnce() -> Result<V>) -> Result<Arc<V>> {
+        let mut entries = self.entries.lock().unwrap_or_else(PoisonError::into_inner);
+        let found = entries.iter().position(|(known, _)| known == key).and_then(|at| entries.remove(at));
+        let value = found.map_or_else(|| make().map(Arc::new), |(_, value)| Ok(value))?;
+        if entries.len() == self.most {
+            entries.pop_front();
         }
-    }
-
-    pub fn inpainting_strength(self) -> f32 {
-        if self == Self::Flux2 { 0.8 } else { 1.0 }
-    }
-
-    /// How far past the prompt's own prediction a guidance goes. The two count from different ends.
-    pub fn push(self, guidance: f32) -> f32 {
-        if self == Self::Flux2 { guidance - 1.0 } else { guidance }
+        entries.push_back((key.clone(), value.clone()));
+        Ok(value)
     }
 }
 
-/// What memory and time depend on.
-#[derive(Clone, Copy)]
-pub(super) struct Extent {
-    width: usize,
-    ffn_width: usize,
-    blocks: usize,
-    /// Multiplications, to read a prompt and to decode a pixel.
-    pub text_work: f64,
-    pub pixel_work: f64,
-}
-
-impl Extent {
-    pub fn step_work(&self, tokens: usize) -> f64 {
-        let per_token = self.width * (4 * self.width + 3 * self.ffn_width + 2 * tokens);
-        per_token as f64 * (tokens * self.blocks) as f64
-    }
-
-    /// Of the residual stream, which is never cut.
-    fn stream_bytes(&self, tokens: usize) -> u64 {
-        (4 * tokens * self.width) as u64
-    }
-
-    /// A block holds the stream up to seven times over, and needs room for its pieces and two of its weights.
-    fn least_bytes(&self, tokens: usize) -> u64 {
-        8 * self.stream_bytes(tokens) + (4 * self.width * self.ffn_width) as u64
-    }
-}
-
-/// Pictures take turns at this.
-#[derive(Default)]
-pub(super) struct Kept {
-    /// The latest used is last.
-    pub prompts: VecDeque<(Vec<u32>, Arc<Embeddings>)>,
-    /// What the tensors in the device's pool were sized for.
-    pub pooled_tokens: usize,
-    pub rate: f64,
-    pub warned_of_guidance: bool,
-}
-
-/// Flux.2 klein or Z-Image. It keeps weights and the latest prompts' embeddings between pictures, as far as there is
-/// room.
+/// A generator of any family. It keeps weights, graphs and the latest prompts' embeddings between pictures, as far as
+/// there is room.
 pub struct ImageModel {
-    pub(super) family: Family,
-    pub(super) distilled: bool,
-    caches_references: bool,
-    pub(super) schedule: Schedule,
-    pub(super) extent: Extent,
+    pub(super) pipeline: Pipeline,
     pub(super) prompter: Prompter,
     pub(super) text_encoder: TextEncoder,
-    pub(super) denoiser: Box<dyn Denoiser>,
-    pub(super) vae: Vae,
-    pub(super) kept: Mutex<Kept>,
-    pub(crate) device: Device,
-    label: String,
+    /// By their prompts' tokens.
+    pub(super) embeddings: Latest<Vec<u32>, Vec<f32>>,
+    recordings: Latest<Task, Recording>,
+    /// Pictures take turns at this. It says whether needless guidance has been warned of.
+    pub(super) turn: Mutex<bool>,
+    network: Network,
 }
 
 impl ImageModel {
@@ -107,88 +67,52 @@ impl ImageModel {
         if let Some(dtype) = options.quantize {
             pipeline.quantize_at_load(dtype)?;
         }
-        let text = pewter_models::LanguageModel::read(&pipeline.text_encoder)?.config;
-        let (family, states, [width, ffn_width, blocks]) = match pipeline.transformer {
-            Transformer::Flux2(Flux2Config {
-                heads,
-                head_dim,
-                ffn_width,
-                double_blocks,
-                single_blocks,
-                ..
-            }) => {
-                (Family::Flux2, vec![9, 18, 27], [heads * head_dim, ffn_width, double_blocks + single_blocks])
-            }
-            Transformer::ZImage(ZImageConfig { width, ffn_width, layers, refiner_layers, .. }) => {
-                (Family::ZImage, vec![text.layers - 1], [width, ffn_width, layers + refiner_layers])
-            }
-        };
-        let text_layer = text.width * (2 * (text.heads + text.kv_heads) * text.head_dim + 3 * text.ffn_width);
-        let text_work = (MAX_TOKENS * states[states.len() - 1]) as f64 * text_layer as f64;
-        // A level has about ten convolutions of 3x3, and a quarter of the places of the one before.
-        let levels = pipeline.vae.decoder_widths.iter().zip(0..);
-        let pixel_work = levels.map(|(&width, level)| 90.0 * (width * width) as f64 / 4f64.powi(level)).sum();
-        let extent = Extent { width, ffn_width, blocks, text_work, pixel_work };
-
-        let prompter = Prompter::new(&pipeline, family)?;
+        let prompter = Prompter::new(&pipeline)?;
+        pipeline.check_weights()?;
+        let text_encoder = TextEncoder::record(&pipeline)?;
         // With activations of 8 bits, pictures are off by half a level.
-        let runtime = Options { float_activations: true, ..options.runtime.clone() };
-        let device = tensor_device::open(&runtime, extent.least_bytes(MAX_TOKENS))?;
-        let transformer = Loader { device: &device, weights: pipeline.transformer_weights() };
-        let autoencoder = Loader { device: &device, weights: pipeline.vae_weights() };
-        let (denoiser, vae) =
-            (denoiser(&pipeline.transformer, &transformer)?, Vae::load(&pipeline.vae, &autoencoder)?);
-        transformer.weights.finish()?;
-        autoencoder.weights.finish()?;
-        Ok(Self {
-            family,
-            distilled: pipeline.distilled,
-            caches_references: pipeline.caches_references,
-            schedule: pipeline.schedule,
-            extent,
-            prompter,
-            text_encoder: TextEncoder::load(&device, &pipeline.text_encoder, &states)?,
-            denoiser,
-            vae,
-            kept: Mutex::default(),
-            label: tensor_device::label(&device),
-            device,
-        })
+        let network =
+            open_network(&Options { float_activations: true, ..options.runtime.clone() }, |network| {
+                record_to_fit(
+                    &pipeline,
+                    network,
+                    &pipeline.least_step(),
+                    ["the model", "a smaller model or another device"],
+                )
+                .map(drop)
+            })?;
+        let (embeddings, recordings) = (Latest::new(KEPT_PROMPTS), Latest::new(KEPT_RECORDINGS));
+        Ok(Self { pipeline, prompter, text_encoder, embeddings, recordings, turn: Mutex::default(), network })
     }
 
     pub fn device(&self) -> &str {
-        &self.label
+        self.network.name()
+    }
+
+    pub fn network(&self) -> &Network {
+        &self.network
     }
 
     pub fn family(&self) -> &'static str {
-        match self.family {
-            Family::Flux2 => "flux2-klein",
-            Family::ZImage => "z-image",
-        }
-    }
-
-    pub fn stats(&self) -> Stats {
-        self.device.stats()
+        self.pipeline.family.name
     }
 
     /// Checks all of a request, and does none of its work.
     pub fn settings(&self, request: &ImageRequest) -> Result<Settings> {
-        let settings = request.settings(self.family, self.distilled)?;
-        request.check_noise(settings.size, self.vae.latent_dims(settings.size.height_and_width()))?;
-        self.prompts(request, &settings)?;
-        if !self.vae.can_encode() && (request.init.is_some() || !request.references.is_empty()) {
+        let Pipeline { family, vae, distilled, refuses_references, .. } = &self.pipeline;
+        let has_references = self.refers_to_init(request) || !request.references.is_empty();
+        if let Some(refusal) = refuses_references.filter(|_| has_references) {
+            return Err(Error::Invalid(refusal.into()));
+        }
+        let settings = request.settings(family, *distilled)?;
+        request.check_noise(settings.size, vae.latent_dims(settings.size.height_and_width()))?;
+        let prompts = self.prompts(request, &settings)?;
+        if !vae.has_encoder && (request.init.is_some() || !request.references.is_empty()) {
             return Err(Error::Invalid(
                 "this VAE has no encoder, so it cannot read a picture; name a whole one with --vae".into(),
             ));
         }
-        if self.caches_references && (self.refers_to_init(request) || !request.references.is_empty()) {
-            return Err(Error::Invalid(
-                "Flux.2 klein KV reads reference pictures in a way of its own, which is not supported; edit and \
-                 inpaint with another klein"
-                    .into(),
-            ));
-        }
-        self.check_room(self.tokens(request, &settings), &settings)?;
+        self.recording(&self.step(request, &settings, &prompts))?;
         Ok(settings)
     }
 
@@ -201,38 +125,77 @@ impl ImageModel {
         both.map(|(what, prompt)| self.prompter.tokens(what, prompt)).collect()
     }
 
-    /// Flux.2 inpaints with the picture as its first reference.
     pub(super) fn refers_to_init(&self, request: &ImageRequest) -> bool {
-        self.family == Family::Flux2 && request.mask.is_some()
+        self.pipeline.family.inpainting.refers_to_picture && request.mask.is_some()
     }
 
-    /// In the transformer's sequence, at the most.
-    pub(super) fn tokens(&self, request: &ImageRequest, settings: &Settings) -> usize {
-        let own = std::iter::repeat_n(
-            settings.size.height_and_width(),
-            1 + usize::from(self.refers_to_init(request)),
-        );
-        let sizes = own.chain(request.references.iter().map(natural_size));
-        MAX_TOKENS + sizes.map(|[height, width]| height * width / (GRAIN * GRAIN)).sum::<usize>()
-    }
-
-    fn check_room(&self, tokens: usize, settings: &Settings) -> Result<()> {
-        let info = self.device.info();
-        for (needs, has, what) in [
-            (self.extent.least_bytes(tokens), info.memory_limit, "memory"),
-            (self.extent.stream_bytes(tokens) / 8 * 9, info.largest_tensor, "one buffer"),
-        ] {
-            if let Some(has) = has.filter(|&has| has < needs) {
-                return Err(Error::Device(DeviceError::OutOfMemory(format!(
-                    "a picture of {} needs {} in {what}, but {} has {}; use a smaller size, fewer references, a \
-                     higher --gpu-memory or --device cpu",
-                    settings.size,
-                    Bytes(needs),
-                    info.name,
-                    Bytes(has)
-                ))));
-            }
+    pub(super) fn step(&self, request: &ImageRequest, settings: &Settings, prompts: &[Vec<u32>]) -> Task {
+        let size = settings.size.height_and_width();
+        let init = self.refers_to_init(request).then_some(size);
+        Task::Step {
+            size,
+            references: init.into_iter().chain(request.references.iter().map(natural_size)).collect(),
+            texts: prompts.iter().map(|tokens| self.pipeline.denoiser.text_dims(tokens.len())).collect(),
         }
-        Ok(())
     }
+
+    /// A step that the device has no room for is refused. The other graphs can always be cut to fit.
+    pub(super) fn recording(&self, task: &Task) -> Result<Arc<Recording>> {
+        self.recordings.get_or_make(task, || match task {
+            Task::Step { size: [height, width], .. } => {
+                let remedy = "a smaller size, fewer references, a higher --gpu-memory or --device cpu";
+                record_to_fit(
+                    &self.pipeline,
+                    &self.network,
+                    task,
+                    [&format!("a picture of {width}x{height}"), remedy],
+                )
+            }
+            _ => Ok(self.pipeline.record(task, self.network.piece_len())?),
+        })
+    }
+}
+
+/// Smaller pieces are slower, so they are a last resort. `words` are the subject and the remedy of a refusal.
+fn record_to_fit(pipeline: &Pipeline, network: &Network, step: &Task, words: [&str; 2]) -> Result<Recording> {
+    let record = |piece_len: usize| {
+        let recording = pipeline.record(step, piece_len)?;
+        check_room(network, &recording.graph, words).map(|()| recording)
+    };
+    record(network.piece_len()).or_else(|_| record(network.piece_len() / 4))
+}
+
+fn check_room(network: &Network, graph: &Graph, [subject, remedy]: [&str; 2]) -> Result<()> {
+    let Some(gpu) = network.gpu() else { return Ok(()) };
+    let check = |needs: u64, has: u64, what: &str| match needs <= has {
+        true => Ok(()),
+        false => Err(Error::Device(DeviceError::OutOfMemory(format!(
+            "{subject} needs {} in {what}, but {} has {}; use {remedy}",
+            Bytes(needs),
+            network.name(),
+            Bytes(has)
+        )))),
+    };
+    check(Network::working_bytes(gpu.target(), graph)?, gpu.memory_limit(), "memory")?;
+    let largest = MemoryPlan::for_graph(graph).buffer_bytes(Capacity::default()).max().unwrap_or(0);
+    check(largest as u64, gpu.caps().max_binding_bytes, "one buffer")
+}
+
+/// The first of the chosen devices that passes `check`.
+pub(super) fn open_network(options: &Options, check: impl Fn(&Network) -> Result<()>) -> Result<Network> {
+    let open = |choice: &DeviceChoice| -> Result<Network> {
+        let network = Network::open(&Options { device: choice.clone(), ..options.clone() })?;
+        check(&network).map(|()| network)
+    };
+    let choices = match &options.device {
+        DeviceChoice::List(list) => list.clone(),
+        DeviceChoice::Auto => vec![DeviceChoice::Auto, DeviceChoice::Cpu],
+        choice => vec![choice.clone()],
+    };
+    choices[1..].iter().fold(open(&choices[0]), |opened, next| {
+        opened.or_else(|error| {
+            tracing::warn!("using the next device, because {error}");
+            open(next)
+        })
+    })
 }

@@ -1,15 +1,19 @@
 //! Between pictures and the planes that networks take. Sizes are a height and a width.
 
 use pewter_media::picture::Filter;
-use pewter_models::image::Planes;
+use pewter_models::image::GRAIN;
 
 use super::Picture;
 use crate::Result;
 
-/// What the sides of a generated picture are a multiple of.
-pub const GRAIN: usize = 16;
 /// A given picture is shrunk to this, unless a size is asked for.
 const MAX_GIVEN_PIXELS: usize = 1 << 20;
+
+/// A picture as networks take it: its reds, then its greens and then its blues.
+pub struct Planes {
+    pub size: [usize; 2],
+    pub values: Vec<f32>,
+}
 
 /// The values that black and white have.
 #[derive(Clone, Copy)]
@@ -61,10 +65,10 @@ pub fn mask(
 }
 
 pub fn planes(picture: &Picture, Range(black, white): Range) -> Planes {
-    let ([height, width], pixels) = (picture.size(), picture.levels().as_chunks::<3>().0);
+    let pixels = picture.levels().as_chunks::<3>().0;
     let value = move |level: u8| f32::from(level) / 255.0 * (white - black) + black;
     let values = (0..3).flat_map(|colour| pixels.iter().map(move |pixel| value(pixel[colour]))).collect();
-    Planes { dims: [3, height, width], values }
+    Planes { size: picture.size(), values }
 }
 
 /// Pixel by pixel, from 0 to 1.
@@ -79,5 +83,5 @@ pub fn interleaved(planes: &Planes, Range(black, white): Range) -> impl Iterator
 
 pub fn picture(planes: &Planes, range: Range) -> Result<Picture> {
     let levels = interleaved(planes, range).map(|pixel| pixel.map(|value| (value * 255.0 + 0.5) as u8));
-    Ok(Picture::from_levels([planes.dims[1], planes.dims[2]], Vec::from_iter(levels).into_flattened())?)
+    Ok(Picture::from_levels(planes.size, Vec::from_iter(levels).into_flattened())?)
 }

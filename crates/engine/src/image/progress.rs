@@ -1,18 +1,12 @@
-//! Reports progress, and keeps the host from running far ahead of a GPU, so that reports are true and
-//! cancelling is quick.
+//! Runs the graphs of a picture, and reports how far they have come.
 
 use std::fmt;
 use std::ops::ControlFlow;
-use std::time::Instant;
 
-use pewter_models::eager;
-use pewter_models::image::Tick;
-use pewter_runtime::tensor::Device;
+use pewter_models::image::Recording;
+use pewter_runtime::{Network, Run};
 
-use crate::{Error, Result};
-
-/// How much work may be queued unseen. Each wait idles the GPU for a moment.
-const MAX_QUEUED_SECONDS: f64 = 0.3;
+use crate::{Error, KernelTime, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
@@ -49,60 +43,89 @@ pub struct Progress {
 /// Breaking gives [`Error::Cancelled`].
 pub type Watch<'a> = &'a mut dyn FnMut(Progress) -> ControlFlow<()>;
 
+/// The time per kernel in each graph that ran.
+pub(crate) type Profile = Vec<(Stage, KernelTime)>;
+
 /// Work is counted in multiplications.
 pub(super) struct Meter<'a> {
-    pub device: &'a Device,
+    pub network: &'a Network,
     pub watch: Watch<'a>,
     pub total: f64,
     pub done: f64,
-    /// The work in a second when it was last timed, or 0.
-    pub rate: &'a mut f64,
+    /// With one, every graph runs a second time to be timed.
+    pub profile: Option<&'a mut Profile>,
+}
+
+/// A recording on the device.
+pub(super) struct Compiled<'a> {
+    run: Run,
+    recording: &'a Recording,
 }
 
 impl Meter<'_> {
-    /// Runs a network whose result, which it has waited for, has the `values` that must be finite.
-    pub fn run<T>(
+    pub fn compile<'a>(&mut self, stage: Stage, recording: &'a Recording) -> Result<Compiled<'a>> {
+        self.report(stage, 0.0)?;
+        let compile = || {
+            let mut run = self.network.compile(&recording.graph)?;
+            recording.tables.iter().try_for_each(|(table, values)| run.write(*table, values))?;
+            Ok(Compiled { run, recording })
+        };
+        compile().map_err(|error| self.failure(stage, error))
+    }
+
+    /// Gives the graph's outputs, which must be finite. Its inputs past the given ones keep their values.
+    pub fn run(
         &mut self,
         (stage, work): (Stage, f64),
-        network: impl FnOnce(Tick) -> eager::Result<T>,
-        values: impl FnOnce(&T) -> &[f32],
-    ) -> Result<T> {
+        compiled: &mut Compiled,
+        inputs: &[&[f32]],
+    ) -> Result<Vec<Vec<f32>>> {
+        let Compiled { run, recording } = compiled;
         self.report(stage, 0.0)?;
-        let (device, mut batch) = (self.device, Some(self.device.batch()));
-        let (mut since, mut seen) = (Instant::now(), 0.0);
-        let result = network(&mut |share| {
-            batch.take().map_or(Ok(()), |batch| batch.end())?;
-            let queued = share * work - seen;
-            if queued > *self.rate * MAX_QUEUED_SECONDS {
-                device.wait()?;
-                *self.rate = queued / since.elapsed().as_secs_f64().max(1e-6);
-                (since, seen) = (Instant::now(), share * work);
+        let mut compute = || {
+            recording.inputs.iter().zip(inputs).try_for_each(|(input, values)| run.write(*input, values))?;
+            let outputs = run.run(&mut |share| self.report(stage, share * work))?;
+            if let Some(profile) = &mut self.profile {
+                profile.extend(run.profile()?.into_iter().map(|kernel| (stage, kernel)));
             }
-            batch = Some(device.batch());
-            self.report(stage, share * work)
-        });
-        let name = &device.info().name;
-        let result = result.map_err(|error| match error {
-            eager::Error::Tensor(cause) => {
-                Error::Tensor(pewter_runtime::error(cause.kind(), format_args!("{stage} failed: {cause}")))
-            }
-            error => error.into(),
-        })?;
+            Ok(outputs)
+        };
+        let outputs = compute().map_err(|error| self.failure(stage, error))?;
         // Folded rather than searched, which compiles to vector instructions.
-        if !values(&result).iter().fold(true, |finite, value| finite & value.is_finite()) {
-            return Err(Error::NotFinite { stage: stage.to_string(), device: name.clone(), what: "values" });
+        if !outputs.iter().flatten().fold(true, |finite, value| finite & value.is_finite()) {
+            return Err(Error::NotFinite {
+                stage: stage.to_string(),
+                device: self.network.name().into(),
+                what: "values",
+            });
         }
         self.done += work;
         self.report(stage, 0.0)?;
-        Ok(result)
+        Ok(outputs)
     }
 
-    fn report(&mut self, stage: Stage, under_way: f64) -> eager::Result<()> {
+    /// The same for a graph that has one output and runs once.
+    pub fn run_once(
+        &mut self,
+        work: (Stage, f64),
+        recording: &Recording,
+        inputs: &[&[f32]],
+    ) -> Result<Vec<f32>> {
+        let mut compiled = self.compile(work.0, recording)?;
+        Ok(self.run(work, &mut compiled, inputs)?.swap_remove(0))
+    }
+
+    fn failure(&self, stage: Stage, error: Error) -> Error {
+        let Error::Device(cause) = error else { return error };
+        Error::Step { stage: stage.to_string(), device: self.network.name().into(), cause }
+    }
+
+    fn report(&mut self, stage: Stage, under_way: f64) -> Result<()> {
         // Sums of the same parts in another order may fall just short of the total.
         let done = ((self.done + under_way) / self.total * (1.0 + 1e-9)).min(1.0);
         match (self.watch)(Progress { stage, done: (done * 1e6).floor() / 1e6 }) {
             ControlFlow::Continue(()) => Ok(()),
-            ControlFlow::Break(()) => Err(eager::Error::Cancelled),
+            ControlFlow::Break(()) => Err(Error::Cancelled),
         }
     }
 }

@@ -3,11 +3,9 @@
 use std::path::Path;
 
 use pewter_formats::read_json;
-use pewter_models::image::MAX_TOKENS;
-use pewter_models::image::files::Pipeline;
+use pewter_models::image::{MAX_TOKENS, Pipeline};
 use pewter_text::{Chat, ChatTemplate, Tokenizer};
 
-use super::model::Family;
 use crate::{Error, Result};
 
 const PADDING: &str = "<|endoftext|>";
@@ -20,13 +18,12 @@ const MAX_BYTES: usize = 1024 * MAX_TOKENS;
 pub struct Prompter {
     tokenizer: Tokenizer,
     template: ChatTemplate,
-    /// Z-Image was trained with the template's switch for reasoning on, and Flux.2 with it off.
     thinks: bool,
     pub padding: u32,
 }
 
 impl Prompter {
-    pub fn new(pipeline: &Pipeline, family: Family) -> Result<Self> {
+    pub fn new(pipeline: &Pipeline) -> Result<Self> {
         let encoder = &pipeline.text_encoder;
         let tokenizer = match (&pipeline.tokenizer, encoder.gguf()) {
             (Some(folder), _) if folder.is_dir() => Tokenizer::from_folder(folder),
@@ -49,7 +46,7 @@ impl Prompter {
             ))
             .into());
         };
-        let ending = if family == Family::Flux2 { NO_REASONING } else { "" };
+        let ending = if pipeline.family.thinks { "" } else { NO_REASONING };
         let template = match own.map(ChatTemplate::from_folder) {
             // A template loses one last newline.
             None | Some(Err(pewter_text::Error::NoChatTemplate(_))) => {
@@ -57,7 +54,7 @@ impl Prompter {
             }
             Some(own) => own,
         }?;
-        Ok(Self { tokenizer, template, thinks: family == Family::ZImage, padding })
+        Ok(Self { tokenizer, template, thinks: pipeline.family.thinks, padding })
     }
 
     /// `what` names the prompt in errors.

@@ -4,15 +4,17 @@ use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::str::FromStr;
 
+use pewter_models::image::{Family, GRAIN};
+
 use super::Picture;
-use super::model::Family;
-use super::pixels::{GRAIN, natural_size};
+use super::pixels::natural_size;
 use crate::{Error, Result};
 
 pub const MAX_SIDE: usize = 4096;
 pub const MAX_STEPS: usize = 1000;
 pub const MAX_REFERENCES: usize = 10;
 const MAX_GUIDANCE: f32 = 100.0;
+const USUAL_GUIDANCE: f32 = 4.0;
 const USUAL_SIZE: Size = Size { width: 1024, height: 1024 };
 /// Flux.2 was trained on no smaller or longer references.
 const MIN_REFERENCE_SIDE: usize = 64;
@@ -93,23 +95,23 @@ macro_rules! require {
 }
 
 impl ImageRequest {
-    pub(super) fn settings(&self, family: Family, distilled: bool) -> Result<Settings> {
-        self.check_pictures(family)?;
-        let steps = self.steps.unwrap_or(family.usual_steps(distilled));
+    pub(super) fn settings(&self, family: &Family, distilled: bool) -> Result<Settings> {
+        self.check_pictures()?;
+        let steps = self.steps.unwrap_or(family.release(distilled).steps);
         require!((1..=MAX_STEPS).contains(&steps), "cannot take {steps} steps; use from 1 to {MAX_STEPS}");
-        let guidance = self.guidance.or((!distilled).then_some(Family::USUAL_GUIDANCE));
+        let guidance = self.guidance.or((!distilled).then_some(USUAL_GUIDANCE));
         if let Some(guidance) = guidance {
             require!(
                 (0.0..=MAX_GUIDANCE).contains(&guidance),
                 "the guidance is {guidance}; use one from 0 to {MAX_GUIDANCE}, such as 4"
             );
         }
-        let guidance = guidance.filter(|&guidance| family.push(guidance) > 0.0);
+        let guidance = guidance.filter(|&guidance| guidance > family.neutral_guidance);
         require!(
             guidance.is_some() || self.negative_prompt.is_none(),
             "a negative prompt works only with guidance; use a base model with a guidance such as 4, or leave it out"
         );
-        let usual_strength = || if self.mask.is_some() { family.inpainting_strength() } else { 0.6 };
+        let usual_strength = || if self.mask.is_some() { family.inpainting.strength } else { 0.6 };
         let strength = self.init.as_ref().map(|_| self.strength.unwrap_or_else(usual_strength));
         if let Some(strength) = strength {
             require!(
@@ -134,7 +136,7 @@ impl ImageRequest {
         Ok(size)
     }
 
-    fn check_pictures(&self, family: Family) -> Result<()> {
+    fn check_pictures(&self) -> Result<()> {
         for (given, what) in [(self.mask.is_some(), "a mask"), (self.strength.is_some(), "a strength")] {
             require!(
                 !given || self.init.is_some(),
@@ -151,10 +153,6 @@ impl ImageRequest {
             );
         }
         let count = self.references.len();
-        require!(
-            count == 0 || family == Family::Flux2,
-            "Z-Image takes no reference pictures; start from the picture (--init), or use Flux.2 klein"
-        );
         require!(
             count <= MAX_REFERENCES,
             "there are {count} reference pictures; give at most {MAX_REFERENCES}"

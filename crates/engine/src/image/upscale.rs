@@ -5,32 +5,29 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use pewter_media::picture::MAX_PIXELS;
-use pewter_models::eager::Loader;
-use pewter_models::image::Rrdb;
-use pewter_models::image::files::UpscalerFile;
-use pewter_runtime::tensor::Device;
-use pewter_runtime::tensor::internal::begin_turn;
+use pewter_models::image::{Recording, UpscalerFile};
+use pewter_runtime::Network;
 
-use super::pixels::{self, UNIT};
+use super::model::{Latest, open_network};
+use super::pixels::{self, Planes, UNIT};
 use super::progress::Meter;
-use super::{Picture, Raster, Stage, Watch};
-use crate::{Error, LoadOptions, Result, tensor_device};
+use super::{Picture, Profile, Raster, Stage, Watch};
+use crate::{Error, LoadOptions, Result};
 
 /// The pixels around a tile that are computed and thrown away, so that its edges do not show.
 const MARGIN: usize = 32;
 const MIN_TILE: usize = 16;
-/// In places of the network. A larger tile would save little on margins.
+/// It counts places of the network. A larger tile would save little on margins.
 const MAX_TILE: usize = 768;
 
 /// Real-ESRGAN.
 pub struct Upscaler {
-    network: Rrdb,
-    /// Multiplications for each pixel that is read.
-    pixel_work: f64,
-    /// The pace of [`Meter`]. Pictures take turns at it.
-    rate: Mutex<f64>,
-    pub(crate) device: Device,
-    label: String,
+    file: UpscalerFile,
+    /// By the size of what a tile sees.
+    recordings: Latest<[usize; 2], Recording>,
+    /// Pictures take turns at this.
+    turn: Mutex<()>,
+    network: Network,
 }
 
 /// A tile's rows or its columns.
@@ -47,25 +44,37 @@ impl Upscaler {
         if options.quantize.is_some() {
             tracing::warn!("{} is an upscaler, whose weights are not quantised", path.display());
         }
-        let device = tensor_device::open(&options.runtime, 0)?;
-        let root = Loader { device: &device, weights: file.weights() };
-        let network = Rrdb::load(&file.config, &root)?;
-        root.weights.finish()?;
-        let pixel_work = file.summary().parameters as f64 / network.packing().pow(2) as f64;
-        Ok(Self { network, pixel_work, rate: Mutex::default(), label: tensor_device::label(&device), device })
+        // Recording finds any tensor that is missing, misshapen or left over.
+        file.record([MIN_TILE; 2], usize::MAX)?;
+        let network = open_network(&options.runtime, |_| Ok(()))?;
+        Ok(Self { file, recordings: Latest::new(1), turn: Mutex::default(), network })
     }
 
     pub fn scale(&self) -> usize {
-        self.network.scale()
+        self.file.config.scale
     }
 
     pub fn device(&self) -> &str {
-        &self.label
+        self.network.name()
+    }
+
+    pub fn network(&self) -> &Network {
+        &self.network
     }
 
     /// `tile` is the most pixels on a side that are enlarged at once, by default as many as the device has room
     /// for. Alpha is enlarged with a Lanczos filter.
     pub fn upscale(&self, raster: &Raster, tile: Option<usize>, watch: Watch) -> Result<Raster> {
+        self.make(raster, tile, watch, None)
+    }
+
+    pub(crate) fn make(
+        &self,
+        raster: &Raster,
+        tile: Option<usize>,
+        watch: Watch,
+        profile: Option<&mut Profile>,
+    ) -> Result<Raster> {
         let (size @ [height, width], scale) = (raster.colours.size(), self.scale());
         if (height * width * scale * scale) as u64 > 4 * MAX_PIXELS {
             return Err(Error::Invalid(format!(
@@ -74,15 +83,15 @@ impl Upscaler {
             )));
         }
         let large = size.map(|side| side * scale);
-        let colours = self.enlarge(&raster.colours, self.checked_tile(tile)?, watch)?;
+        let colours = self.enlarge(&raster.colours, self.checked_tile(tile)?, watch, profile)?;
         let alpha = raster.alpha.as_ref().map(|alpha| Picture::from_grey(size, alpha)).transpose()?;
         Ok(Raster { colours, alpha: alpha.map(|alpha| pixels::stretched(&alpha, large).grey()) })
     }
 
     fn checked_tile(&self, tile: Option<usize>) -> Result<usize> {
-        let roomy = self.network.most_side().saturating_sub(2 * MARGIN);
+        let roomy = self.file.config.most_side(self.network.piece_len()).saturating_sub(2 * MARGIN);
         match tile {
-            None => Ok(roomy.clamp(MIN_TILE, MAX_TILE * self.network.packing())),
+            None => Ok(roomy.clamp(MIN_TILE, MAX_TILE * self.file.config.packing())),
             Some(tile @ MIN_TILE..) => Ok(tile),
             Some(tile) => {
                 Err(Error::Invalid(format!("a tile of {tile} is too small; use at least {MIN_TILE}")))
@@ -90,23 +99,30 @@ impl Upscaler {
         }
     }
 
-    fn enlarge(&self, picture: &Picture, tile: usize, watch: Watch) -> Result<Picture> {
-        let ([height, width], scale, grain) = (picture.size(), self.scale(), self.network.packing());
+    fn enlarge(
+        &self,
+        picture: &Picture,
+        tile: usize,
+        watch: Watch,
+        profile: Option<&mut Profile>,
+    ) -> Result<Picture> {
+        let ([height, width], scale, grain) = (picture.size(), self.scale(), self.file.config.packing());
         let (rows, columns) = (spans(height, tile, grain), spans(width, tile, grain));
-        let tiles = || rows.iter().flat_map(|rows| columns.iter().map(move |columns| (rows, columns)));
-        let work =
-            |(rows, columns): (&Span, &Span)| (rows.seen.len() * columns.seen.len()) as f64 * self.pixel_work;
-        let rate = &mut *self.rate.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut meter =
-            Meter { device: &self.device, watch, total: tiles().map(work).sum(), done: 0.0, rate };
-        begin_turn(&self.device)?;
-        self.device.clear_pool()?;
+        let seen = [rows[0].seen.len(), columns[0].seen.len()];
+        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let recording =
+            self.recordings.get_or_make(&seen, || Ok(self.file.record(seen, self.network.piece_len())?))?;
+        // Every tile is the same work.
+        let total = (rows.len() * columns.len()) as f64;
+        let mut meter = Meter { network: &self.network, watch, total, done: 0.0, profile };
+        let mut compiled = meter.compile(Stage::Upscale, &recording)?;
 
         let mut out = vec![[0; 3]; height * width * scale * scale];
-        for (rows, columns) in tiles() {
+        for (rows, columns) in rows.iter().flat_map(|rows| columns.iter().map(move |columns| (rows, columns)))
+        {
             let small = pixels::planes(&cut(picture, rows.seen.clone(), columns.seen.clone())?, UNIT);
-            let work = (Stage::Upscale, work((rows, columns)));
-            let large = meter.run(work, |tick| self.network.upscale(&small, tick), |large| &large.values)?;
+            let values = meter.run((Stage::Upscale, 1.0), &mut compiled, &[&small.values])?.swap_remove(0);
+            let large = Planes { size: seen.map(|side| side * scale), values };
             let large = pixels::picture(&large, UNIT)?;
             let (left, len) = ((columns.kept.start - columns.seen.start) * scale, columns.kept.len() * scale);
             for row in rows.kept.start * scale..rows.kept.end * scale {
@@ -119,12 +135,15 @@ impl Upscaler {
     }
 }
 
-/// Even tiles along a side of `len`. What each sees is a multiple of `grain`, and so may pass the end.
+/// Even tiles along a side of `len`. They all see as much, so that one graph serves them: the margin that an end of
+/// the side leaves no room for goes to the tile's other end. It is a multiple of `grain`, and so may pass the end.
 fn spans(len: usize, tile: usize, grain: usize) -> Vec<Span> {
-    let each = len.div_ceil(len.div_ceil(tile)).next_multiple_of(grain);
-    let span = |start: usize| Span {
-        kept: start..len.min(start + each),
-        seen: start.saturating_sub(MARGIN)..len.min(start + each + MARGIN).next_multiple_of(grain),
+    let (each, end) = (len.div_ceil(len.div_ceil(tile)).next_multiple_of(grain), len.next_multiple_of(grain));
+    let needed = |start: usize| start.saturating_sub(MARGIN)..end.min(start + each + MARGIN);
+    let seen = (0..len).step_by(each).map(|start| needed(start).len()).max().unwrap_or(end);
+    let span = |start: usize| {
+        let first = needed(start).start.min(end - seen);
+        Span { kept: start..len.min(start + each), seen: first..first + seen }
     };
     (0..len).step_by(each).map(span).collect()
 }
@@ -137,4 +156,25 @@ fn cut(picture: &Picture, rows: Range<usize>, columns: Range<usize>) -> Result<P
         columns.clone().flat_map(move |column| pixels[within(row, height) * width + within(column, width)])
     };
     Ok(Picture::from_levels([rows.len(), columns.len()], rows.flat_map(row).collect())?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tiles_cover_a_side_and_all_see_as_much() {
+        for (len, tile, grain) in (1..300).flat_map(|len| [(len, 16, 1), (len, 33, 2), (len, 100, 4)]) {
+            let (spans, end) = (spans(len, tile, grain), len.next_multiple_of(grain));
+            assert!(spans.iter().flat_map(|span| span.kept.clone()).eq(0..len));
+            for Span { kept, seen } in &spans {
+                assert_eq!((seen.len(), seen.start % grain, seen.end % grain), (spans[0].seen.len(), 0, 0));
+                assert!(seen.start <= kept.start.saturating_sub(MARGIN), "{len}: {kept:?} in {seen:?}");
+                assert!(
+                    (end.min(kept.end + MARGIN)..=end).contains(&seen.end),
+                    "{len}: {kept:?} in {seen:?}"
+                );
+            }
+        }
+    }
 }

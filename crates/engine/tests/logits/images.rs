@@ -1,6 +1,7 @@
 //! Generated and upscaled pictures, against diffusers and spandrel through `tools/oracle_images.py`.
 
 mod cases;
+mod pieces;
 mod requests;
 
 use std::fs;
@@ -10,7 +11,7 @@ use std::ops::ControlFlow;
 use pewter_engine::bench_image::GeneratorBench;
 use pewter_engine::image::{ImageRequest, Progress, Raster, Size, Upscaler};
 use pewter_engine::{Bytes, LoadOptions};
-use pewter_runtime::Tier;
+use pewter_runtime::{Devices, Tier};
 use pewter_testing::{fixture, image_model};
 
 use self::cases::{Case, MEAN_LEVELS, mean_error};
@@ -116,13 +117,17 @@ fn a_gpu_with_less_memory_than_the_weights_meets_the_same_limits() {
     for (name, mebibytes) in [("z-image-init", 12), ("flux2-klein-edit-odd", 6)] {
         let Some(mut device) = Device::gpu(Tier::Portable) else { return };
         device.options.gpu_memory = Some(Bytes(mebibytes << 20));
+        device.options.devices = Devices::private();
         device.label = format!("{mebibytes} MiB");
         let case = Case::named(name);
         let model = case.load(&device);
         case.compare(&model, &device).unwrap();
-        // Staging buffers, which count as scratch, come on top of a limit.
-        let stats = model.stats();
-        assert!(stats.total_bytes() - stats.scratch_bytes <= mebibytes << 20, "{name}: {stats:?}");
+        assert!(model.network().gpu().unwrap().ledger().used() <= mebibytes << 20);
+
+        let huge =
+            ImageRequest { size: Some(Size { width: 2048, height: 2048 }), noise: None, ..case.request() };
+        let refusal = model.settings(&huge).unwrap_err().to_string();
+        assert!(refusal.contains("2048x2048 needs") && refusal.contains("--gpu-memory"), "{refusal}");
     }
 }
 
@@ -149,26 +154,29 @@ fn a_seed_gives_the_same_picture_on_every_device() {
 
 #[test]
 fn a_second_image_reuses_the_embeddings_and_the_weights() {
-    let Some(device) = Device::gpu(Tier::Portable) else { return };
+    let Some(mut device) = Device::gpu(Tier::Portable) else { return };
+    device.options.devices = Devices::private();
     let case = Case::named("z-image");
     let model = case.load(&device);
+    let gpu = model.network().gpu().unwrap();
+    let weight_bytes = || gpu.counters().copied_bytes + gpu.counters().wrapped_bytes;
     let generate = |prompt: &str| {
         let request = ImageRequest { prompt: prompt.into(), steps: Some(1), ..case.request() };
-        let before = model.stats();
-        let picture = model.generate(&request, &mut carry_on).unwrap().picture;
-        (picture, before, model.stats())
+        let before = (weight_bytes(), gpu.compiled_kernels());
+        let image = model.generate(&request, &mut carry_on).unwrap();
+        (image, weight_bytes() - before.0, gpu.compiled_kernels() - before.1)
     };
-    let (first, _, _) = generate("Tin 1");
-    let (second, before, after) = generate("Tin 1");
-    assert!(second == first);
     // The transformer alone has 17 MiB.
-    assert!(before.weight_bytes > 17 << 20, "{before:?}");
-    assert_eq!((after.weight_bytes, after.compilations), (before.weight_bytes, before.compilations));
+    let (first, uploaded, _) = generate("Tin 1");
+    assert!(uploaded > 17 << 20, "{uploaded}");
+    let (second, uploaded, compiled) = generate("Tin 1");
+    assert!(second.picture == first.picture && second.timings.text.is_zero());
+    assert_eq!((uploaded, compiled), (0, 0));
 
     // As many tokens, so the encoder is all the work that differs.
-    let (other, _, last) = generate("Tin 2");
-    assert!(other != first);
-    assert!(after.dispatches - before.dispatches < last.dispatches - after.dispatches);
+    let (other, uploaded, compiled) = generate("Tin 2");
+    assert!(other.picture != first.picture && !other.timings.text.is_zero());
+    assert_eq!((uploaded, compiled), (0, 0));
 }
 
 #[test]

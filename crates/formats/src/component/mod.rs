@@ -81,6 +81,32 @@ impl Component {
         Weights::new(self.name(), &self.tensors, str::to_owned, quantize)
     }
 
+    /// Removes a matrix, if it is there, and returns its rows in `count` equal parts.
+    pub fn take_in_parts(&mut self, name: &str, count: usize) -> Result<Vec<Weight>> {
+        let Some(whole) = self.tensors.weight(name)? else { return Ok(Vec::new()) };
+        if whole.dims().len() != 2 || !whole.rows().is_multiple_of(count) {
+            return Err(Error::damaged(
+                &self.name(),
+                format!("tensor {name} has the shape {:?}", whole.dims()),
+            ));
+        }
+        self.tensors.remove(name);
+        let rows = whole.rows() / count;
+        (0..count).map(|part| Ok(whole.slice_rows(part * rows..(part + 1) * rows)?)).collect()
+    }
+
+    /// Cuts the weight of every module that is called `fused` into those of `modules` beside it.
+    pub fn unfuse(&mut self, fused: &str, modules: &[&str]) -> Result<()> {
+        let ending = format!(".{fused}.weight");
+        for name in Vec::from_iter(self.tensors.entries().map(|entry| entry.name.clone())) {
+            let Some(parent) = name.strip_suffix(&ending) else { continue };
+            for (module, part) in modules.iter().zip(self.take_in_parts(&name, modules.len())?) {
+                self.tensors.put(&format!("{parent}.{module}.weight"), &part)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Checks the types of the tensors, and gives them the shapes that they had before they were converted.
     pub fn restore(&mut self) -> Result<()> {
         let file = self.name();

@@ -3,48 +3,222 @@
 //! blocks of a kind share one modulation.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::image::files::Flux2Config;
-use pewter_runtime::tensor::{Activation, DType, Device, Ops, RopeTable, Tensor};
+use pewter_formats::component::{Component, Shapes};
+use pewter_formats::settings::{MAX_LAYERS, MAX_SIZE, check_above, check_size};
+use pewter_formats::{Fields, Weights};
+use pewter_graph::{Activation, Function, Tensor, Weight};
+use serde_json::json;
 
-use super::layers::{Heads, Joint, Projection, Swiglu, TimeEmbedder};
-use super::room::pieces;
-use super::{Context, Denoiser, Embeddings, MAX_TOKENS, Planes, Tick};
-use crate::eager::{Loader, Result};
+use super::recorder::{Heads, Recorder, RopeTable, sinusoids};
+use super::{
+    Content, Denoiser, DynamicShift, Family, Inpainting, Kind, MAX_TOKENS, Modules, Name, Release, Schedule,
+    Sizes, StepInputs, Variant, check_heads, expect, translated_in_blocks,
+};
+use crate::{Error, Result};
 
+pub const FAMILY: Family = Family {
+    name: "flux2-klein",
+    title: "Flux.2 klein",
+    class: "Flux2Transformer2DModel",
+    pipelines: &["Flux2KleinPipeline", "Flux2KleinInpaintPipeline"],
+    signs: &["single_stream_modulation.lin.weight", "single_stream_modulation.linear.weight"],
+    lookalikes: &[
+        (DEV, &["single_stream_modulation.lin.weight", "guidance_in.in_layer.weight"]),
+        (DEV, &["time_guidance_embed.guidance_embedder.linear_1.weight"]),
+    ],
+    from_json: Flux2::from_json,
+    from_shapes: Flux2::from_shapes,
+    in_diffusers: |name| translated_in_blocks(MODULES, &LISTS, name),
+    rearrange,
+    base: Release {
+        title: "Flux.2 klein base",
+        names: &["flux2kleinbase", "flux2kleinbase4b", "flux2kleinbase9b"],
+        steps: 50,
+        schedule: SCHEDULE,
+    },
+    distilled: Release {
+        title: "Flux.2 klein",
+        names: &["flux2klein", "flux2klein4b", "flux2klein9b", "flux2klein9bkv"],
+        steps: 4,
+        schedule: SCHEDULE,
+    },
+    variant_of_folder,
+    hidden_states: |_| vec![9, 18, 27],
+    reads_padding: true,
+    thinks: false,
+    vae_of: "Flux.2",
+    packs_latents: true,
+    log_shift: Some(log_shift),
+    neutral_guidance: 1.0,
+    refuses_references: |name| name.has("kv").then_some(KV_REFUSAL),
+    inpainting: Inpainting { strength: 0.8, refers_to_picture: true, mask_offsets: &[7, 8] },
+};
+
+const DEV: &str = "Flux.2 dev";
+const SCHEDULE: Schedule = Schedule { shift: 3.0, dynamic: Some(DynamicShift::USUAL) };
+/// Its reference pictures attend only to themselves.
+const KV_REFUSAL: &str = "Flux.2 klein KV reads reference pictures in a way of its own, which is not supported; edit and \
+                          inpaint with another klein";
 /// How far apart reference pictures lie on RoPE's first axis.
 const REFERENCE_SPACING: usize = 10;
 
+const MODULES: Modules = &[
+    ("img_in", "x_embedder"),
+    ("txt_in", "context_embedder"),
+    ("time_in.in_layer", "time_guidance_embed.timestep_embedder.linear_1"),
+    ("time_in.out_layer", "time_guidance_embed.timestep_embedder.linear_2"),
+    ("double_stream_modulation_img.lin", "double_stream_modulation_img.linear"),
+    ("double_stream_modulation_txt.lin", "double_stream_modulation_txt.linear"),
+    ("single_stream_modulation.lin", "single_stream_modulation.linear"),
+    ("final_layer.linear", "proj_out"),
+];
+
+const IN_DOUBLE_BLOCK: Modules = &[
+    ("img_attn.qkv", "attn.qkv"),
+    ("img_attn.norm.query_norm", "attn.norm_q"),
+    ("img_attn.norm.key_norm", "attn.norm_k"),
+    ("img_attn.proj", "attn.to_out.0"),
+    ("img_mlp.0", "ff.linear_in"),
+    ("img_mlp.2", "ff.linear_out"),
+    ("txt_attn.qkv", "attn.added_qkv"),
+    ("txt_attn.norm.query_norm", "attn.norm_added_q"),
+    ("txt_attn.norm.key_norm", "attn.norm_added_k"),
+    ("txt_attn.proj", "attn.to_add_out"),
+    ("txt_mlp.0", "ff_context.linear_in"),
+    ("txt_mlp.2", "ff_context.linear_out"),
+];
+
+const IN_SINGLE_BLOCK: Modules = &[
+    ("linear1", "attn.to_qkv_mlp_proj"),
+    ("linear2", "attn.to_out"),
+    ("norm.query_norm", "attn.norm_q"),
+    ("norm.key_norm", "attn.norm_k"),
+];
+
+const LISTS: [(&str, &str, Modules); 2] = [
+    ("double_blocks", "transformer_blocks", IN_DOUBLE_BLOCK),
+    ("single_blocks", "single_transformer_blocks", IN_SINGLE_BLOCK),
+];
+
+fn rearrange(files: &mut Component) -> Result<()> {
+    let [text, picture] = STREAMS;
+    files.unfuse("added_qkv", &text.projections)?;
+    files.unfuse("qkv", &picture.projections)?;
+    // The makers' last modulation gives the shift and then the scale, and that of diffusers the scale first.
+    if let [shift, scale] = &files.take_in_parts("final_layer.adaLN_modulation.1.weight", 2)?[..] {
+        let mut bytes = vec![0; 2 * shift.byte_len()];
+        let (first, second) = bytes.split_at_mut(shift.byte_len());
+        scale.read_rows(0, first)?;
+        shift.read_rows(0, second)?;
+        let dims = [2 * shift.rows(), shift.columns()];
+        let swapped = Weight::new(shift.name(), shift.dtype(), &dims, Arc::new(bytes), 0)?;
+        files.tensors.put("norm_out.linear.weight", &swapped)?;
+    }
+    Ok(())
+}
+
+/// The base model's index leaves `is_distilled` out.
+fn variant_of_folder(is_distilled: Option<bool>, _: &Schedule, name: &Name) -> Option<Variant> {
+    match is_distilled {
+        Some(true) => Some(Variant::Distilled),
+        Some(false) => Some(Variant::Base),
+        None => name.published(&FAMILY).or(Some(Variant::Base)),
+    }
+}
+
+/// Black Forest Labs' fit: a line in the tokens for 10 steps, and another for 200.
+fn log_shift(steps: usize, tokens: f64) -> f64 {
+    let (at_10, at_200) = (8.738_095_24e-5 * tokens + 1.898_333_33, 1.6927e-4 * tokens + 0.456_666_66);
+    if tokens > 4300.0 { at_200 } else { at_200 + (at_200 - at_10) * (steps as f64 - 200.0) / 190.0 }
+}
+
+/// The denoiser's settings. Defaults are those of diffusers.
+#[derive(Debug, Clone, PartialEq)]
 pub struct Flux2 {
-    config: Flux2Config,
-    picture_in: Projection,
-    text_in: Projection,
-    time: TimeEmbedder,
-    /// For the text's and the picture's streams, and for single blocks.
-    modulations: [Projection; 3],
-    /// The text's stream, and then the picture's.
-    double: Vec<[Stream; 2]>,
-    single: Vec<Single>,
-    last_modulation: Projection,
-    out: Projection,
-    device: Device,
+    /// A token has four times the VAE's channels.
+    pub channels: usize,
+    pub heads: usize,
+    pub head_dim: usize,
+    pub ffn_width: usize,
+    pub double_blocks: usize,
+    pub single_blocks: usize,
+    /// Three of the text encoder's hidden states, side by side.
+    pub text_width: usize,
+    /// The number of sinusoids that stand for the time.
+    pub time_width: usize,
+    /// The elements of a head that each of the four coordinates rotates.
+    pub axes: Vec<usize>,
+    pub theta: f32,
+    pub eps: f32,
 }
 
-struct Stream {
-    heads: Heads,
-    out: Projection,
-    swiglu: Swiglu,
-    down: Projection,
-}
+impl Flux2 {
+    const THETA: f32 = 2000.0;
+    const EPS: f32 = 1e-6;
 
-struct Single {
-    heads: Heads,
-    swiglu: Swiglu,
-    /// Over the results of both.
-    out: Projection,
+    fn from_json(config: Fields) -> Result<Box<dyn Denoiser>> {
+        let channels: usize = config.get("in_channels")?.unwrap_or(128);
+        expect(config, &[("patch_size", json!(1)), ("out_channels", json!(channels))])?;
+        if config.get("guidance_embeds")? != Some(false) {
+            return Err(Content::OtherGenerator(DEV).refusal(config.file(), Kind::Generator));
+        }
+        let heads: usize = config.get("num_attention_heads")?.unwrap_or(48);
+        let head_dim = config.get("attention_head_dim")?.unwrap_or(128);
+        let ratio: f64 = config.get("mlp_ratio")?.unwrap_or(3.0);
+        Self {
+            channels,
+            heads,
+            head_dim,
+            ffn_width: (heads.saturating_mul(head_dim) as f64 * ratio) as usize,
+            double_blocks: config.get("num_layers")?.unwrap_or(8),
+            single_blocks: config.get("num_single_layers")?.unwrap_or(48),
+            text_width: config.get("joint_attention_dim")?.unwrap_or(15360),
+            time_width: config.get("timestep_guidance_channels")?.unwrap_or(256),
+            axes: config.get("axes_dims_rope")?.unwrap_or(vec![32; 4]),
+            theta: config.get("rope_theta")?.unwrap_or(Self::THETA),
+            eps: config.get("eps")?.unwrap_or(Self::EPS),
+        }
+        .validated(config.file())
+    }
+
+    fn from_shapes(shapes: &Shapes) -> Result<Box<dyn Denoiser>> {
+        let head_dim = shapes.size("transformer_blocks.0.attn.norm_q.weight", 0)?;
+        Self {
+            channels: shapes.size("x_embedder.weight", 1)?,
+            heads: shapes.parts("x_embedder.weight", 0, head_dim)?,
+            head_dim,
+            ffn_width: shapes.size("transformer_blocks.0.ff.linear_out.weight", 1)?,
+            double_blocks: shapes.count("transformer_blocks")?,
+            single_blocks: shapes.count("single_transformer_blocks")?,
+            text_width: shapes.size("context_embedder.weight", 1)?,
+            time_width: shapes.size("time_guidance_embed.timestep_embedder.linear_1.weight", 1)?,
+            axes: vec![head_dim / 4; 4],
+            theta: Self::THETA,
+            eps: Self::EPS,
+        }
+        .validated(&shapes.file)
+    }
+
+    fn validated(self, file: &str) -> Result<Box<dyn Denoiser>> {
+        check_size(file, "number of double blocks", self.double_blocks, MAX_LAYERS)?;
+        check_size(file, "number of single blocks", self.single_blocks, MAX_LAYERS)?;
+        check_size(file, "number of channels", self.channels, MAX_SIZE)?;
+        check_size(file, "feed-forward width", self.ffn_width, MAX_SIZE)?;
+        check_size(file, "text width", self.text_width, MAX_SIZE)?;
+        if !check_size(file, "time width", self.time_width, MAX_SIZE)?.is_multiple_of(2) {
+            return Err(Error::damaged(file, "its time width is odd"));
+        }
+        check_heads(file, self.heads, self.head_dim, &self.axes, 4)?;
+        check_above(file, ("RoPE base", self.theta.into(), 1.0))?;
+        check_above(file, ("norm epsilon", self.eps.into(), 0.0))?;
+        Ok(Box::new(self))
+    }
 }
 
 /// What the time makes of one norm and one residual.
+#[derive(Clone, Copy)]
 struct Modulation {
     shift: Tensor,
     scale: Tensor,
@@ -53,206 +227,209 @@ struct Modulation {
 }
 
 impl Modulation {
-    fn norm(&self, ops: &Ops, x: &Tensor) -> Result<Tensor> {
-        Ok(ops.ada_layer_norm(x, &self.scale, Some(&self.shift), self.eps)?)
+    fn norm(self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
+        g.ada_layer_norm(x, self.scale, Some(self.shift), self.eps)
     }
 
-    fn add(&self, x: &Tensor, update: &Tensor) -> Result<Tensor> {
-        Ok(x.device().add_gated(x, &self.gate, update)?)
+    fn add(self, g: &mut Recorder, x: Tensor, update: Tensor) -> Result<Tensor> {
+        Ok(g.map(Function::AddProduct, &[x, self.gate, update])?)
+    }
+}
+
+/// The modules of one of a double block's two streams.
+struct Stream {
+    projections: [&'static str; 3],
+    norms: [&'static str; 2],
+    out: &'static str,
+    feed_forward: &'static str,
+    /// It lies outside the blocks, which all share it.
+    modulation: &'static str,
+}
+
+/// The text's, and then that of the picture and its references.
+const STREAMS: [Stream; 2] = [
+    Stream {
+        projections: ["add_q_proj", "add_k_proj", "add_v_proj"],
+        norms: ["norm_added_q", "norm_added_k"],
+        out: "to_add_out",
+        feed_forward: "ff_context",
+        modulation: "double_stream_modulation_txt.linear",
+    },
+    Stream {
+        projections: ["to_q", "to_k", "to_v"],
+        norms: ["norm_q", "norm_k"],
+        out: "to_out.0",
+        feed_forward: "ff",
+        modulation: "double_stream_modulation_img.linear",
+    },
+];
+
+impl Denoiser for Flux2 {
+    fn sizes(&self) -> Sizes {
+        let Self { channels, heads, ffn_width, text_width, .. } = *self;
+        let layers = self.double_blocks + self.single_blocks;
+        Sizes { layers, width: self.width(), ffn_width, heads, token_len: channels, text_width }
     }
 
-    fn add_into(&self, out: &Tensor, x: &Tensor, update: &Tensor) -> Result<()> {
-        x.device().output(out).add_gated(x, &self.gate, update)?;
-        Ok(())
+    fn time(&self, sigma: f32) -> Vec<f32> {
+        sinusoids(1000.0 * sigma, self.time_width)
+    }
+
+    fn text_dims(&self, _: usize) -> [usize; 2] {
+        [MAX_TOKENS, self.text_width]
+    }
+
+    fn record_step(&self, g: &mut Recorder, weights: &Weights, inputs: &StepInputs) -> Result<Tensor> {
+        let (width, embedder) = (self.width(), weights.scope("time_guidance_embed.timestep_embedder"));
+        let mut time = inputs.time;
+        for module in ["linear_1", "linear_2"] {
+            time = g.project(&embedder.scope(module), time, width, false)?;
+            time = g.activate(time, Activation::Silu)?;
+        }
+        let [text, picture] =
+            STREAMS.map(|stream| self.modulations(g, &weights.scope(stream.modulation), time));
+        let double = [text?, picture?];
+        let [single] = self.modulations(g, &weights.scope("single_stream_modulation.linear"), time)?;
+        g.next_layer();
+
+        let (mut positions, mut pictures) =
+            (Vec::from_iter((0..MAX_TOKENS).map(|at| [0, 0, 0, at])), Vec::new());
+        for (index, &planes) in [&inputs.latents].into_iter().chain(inputs.references).enumerate() {
+            let [channels, down, across] = g.dims(planes)?;
+            positions.extend(
+                (0..down * across).map(|at| [REFERENCE_SPACING * index, at / across, at % across, 0]),
+            );
+            let tokens = g.strided(planes, 0, &[down * across, channels], &[1, down * across])?;
+            pictures.push(g.project(&weights.scope("x_embedder"), tokens, width, false)?);
+        }
+        let table = g.rope_table(self.theta, &self.axes, &positions);
+        let own = MAX_TOKENS..MAX_TOKENS + g.dims::<2>(pictures[0])?[0];
+        let mut streams = [
+            g.project(&weights.scope("context_embedder"), inputs.text, width, false)?,
+            g.concat(&pictures, 0)?,
+        ];
+
+        for index in 0..self.double_blocks {
+            streams = self.double_block(
+                g,
+                &weights.scope("transformer_blocks").scope(index),
+                double,
+                table,
+                streams,
+            )?;
+        }
+        let mut x = g.concat(&streams, 0)?;
+        for index in 0..self.single_blocks {
+            let wanted = if index + 1 == self.single_blocks { own.clone() } else { 0..positions.len() };
+            let attn = weights.scope("single_transformer_blocks").scope(index).scope("attn");
+            x = self.single_block(g, &attn, single, table, x, wanted)?;
+        }
+
+        g.next_layer();
+        let last = g.project(&weights.scope("norm_out.linear"), time, 2 * width, false)?;
+        let [scale, shift] = g.split(last)?;
+        let normed = g.ada_layer_norm(x, scale, Some(shift), self.eps)?;
+        let tokens = g.project(&weights.scope("proj_out"), normed, self.channels, false)?;
+        let planes = g.transpose(tokens, 0, 1)?;
+        Ok(g.copy(planes)?)
     }
 }
 
 impl Flux2 {
-    pub fn load(config: &Flux2Config, root: &Loader) -> Result<Self> {
-        let Flux2Config { channels, head_dim, ffn_width, eps, .. } = *config;
-        let width = config.heads * head_dim;
-        let linear = |name: &str, shape| Projection::load(root, name, shape, false);
-        let stream = |index: usize, [q, k, v, out, q_norm, k_norm, ff]: [&str; 7]| -> Result<Stream> {
-            let block = root.scope("transformer_blocks").scope(index);
-            let (attn, ff) = (block.scope("attn"), block.scope(ff));
-            let square = |name: &str| Projection::load(&attn, name, [width, width], false);
-            Ok(Stream {
-                heads: Heads::load(
-                    &attn,
-                    [square(q)?, square(k)?, square(v)?],
-                    [q_norm, k_norm],
-                    head_dim,
-                    eps,
-                )?,
-                out: square(out)?,
-                swiglu: Swiglu(Projection::load_parts(&ff, "linear_in", width, [ffn_width; 2])?),
-                down: Projection::load(&ff, "linear_out", [ffn_width, width], false)?,
-            })
-        };
-        let double = |index: usize| -> Result<[Stream; 2]> {
-            let text = [
-                "add_q_proj",
-                "add_k_proj",
-                "add_v_proj",
-                "to_add_out",
-                "norm_added_q",
-                "norm_added_k",
-                "ff_context",
-            ];
-            Ok([
-                stream(index, text)?,
-                stream(index, ["to_q", "to_k", "to_v", "to_out.0", "norm_q", "norm_k", "ff"])?,
-            ])
-        };
-        let single = |index: usize| -> Result<Single> {
-            let attn = root.scope("single_transformer_blocks").scope(index).scope("attn");
-            let [q, k, v, gate, up] = Projection::load_parts(
-                &attn,
-                "to_qkv_mlp_proj",
-                width,
-                [width, width, width, ffn_width, ffn_width],
-            )?;
-            Ok(Single {
-                heads: Heads::load(&attn, [q, k, v], ["norm_q", "norm_k"], head_dim, eps)?,
-                swiglu: Swiglu([gate, up]),
-                out: Projection::load(&attn, "to_out", [width + ffn_width, width], false)?,
-            })
-        };
-        Ok(Self {
-            config: config.clone(),
-            picture_in: linear("x_embedder", [channels, width])?,
-            text_in: linear("context_embedder", [config.text_width, width])?,
-            time: TimeEmbedder([
-                linear("time_guidance_embed.timestep_embedder.linear_1", [config.time_width, width])?,
-                linear("time_guidance_embed.timestep_embedder.linear_2", [width, width])?,
-            ]),
-            modulations: [
-                linear("double_stream_modulation_txt.linear", [width, 6 * width])?,
-                linear("double_stream_modulation_img.linear", [width, 6 * width])?,
-                linear("single_stream_modulation.linear", [width, 3 * width])?,
-            ],
-            double: (0..config.double_blocks).map(double).collect::<Result<_>>()?,
-            single: (0..config.single_blocks).map(single).collect::<Result<_>>()?,
-            last_modulation: linear("norm_out.linear", [width, 2 * width])?,
-            out: linear("proj_out", [width, channels])?,
-            device: root.device.clone(),
-        })
-    }
-
     fn width(&self) -> usize {
-        self.config.heads * self.config.head_dim
+        self.heads * self.head_dim
     }
 
-    /// A token for each place.
-    fn embed(&self, Planes { dims: [channels, height, width], values }: &Planes) -> Result<Tensor> {
-        let planes = self.device.tensor(values, &[*channels, height * width])?;
-        self.picture_in.apply(&self.device, &planes.transpose(0, 1)?)
+    fn modulations<const N: usize>(
+        &self,
+        g: &mut Recorder,
+        module: &Weights,
+        time: Tensor,
+    ) -> Result<[Modulation; N]> {
+        let all = g.project(module, time, 3 * N * self.width(), false)?;
+        let mut modulations = Vec::new();
+        for part in g.split::<N>(all)? {
+            let [shift, scale, gate] = g.split(part)?;
+            modulations.push(Modulation { shift, scale, gate, eps: self.eps });
+        }
+        Ok(std::array::from_fn(|index| modulations[index]))
     }
 
-    fn modulate(&self, projection: &Projection, time: &Tensor) -> Result<Vec<Modulation>> {
-        let all = projection.apply(&self.device, time)?;
-        let parts = all.split(1, &vec![self.width(); all.len() / self.width()])?;
-        let of = |[shift, scale, gate]: [Tensor; 3]| Modulation { shift, scale, gate, eps: self.config.eps };
-        Ok(parts.as_chunks().0.iter().cloned().map(of).collect())
+    fn heads(
+        &self,
+        g: &mut Recorder,
+        attn: &Weights,
+        projections: [Tensor; 3],
+        norms: [&str; 2],
+    ) -> Result<Heads> {
+        let [q, k] = norms.map(|norm| g.tensor(&attn.scope(norm), "weight", &[self.head_dim]));
+        Ok(Heads { projections, norms: [q?, k?], eps: self.eps })
     }
 
+    /// Each stream has a modulation for attention and one for feed-forward.
     fn double_block(
         &self,
-        streams: &[Stream; 2],
-        modulations: [&[Modulation]; 2],
-        table: &RopeTable,
-        x: &Tensor,
-    ) -> Result<()> {
-        let (device, tokens) = (&self.device, x.dims()[0]);
-        let rows = [0..MAX_TOKENS, MAX_TOKENS..tokens];
-        let work = device.empty(DType::F32, x.dims())?;
-        for (modulation, rows) in modulations.iter().zip(rows.clone()) {
-            modulation[0].norm(&device.output(&work.slice(0, rows.clone())?), &x.slice(0, rows)?)?;
+        g: &mut Recorder,
+        block: &Weights,
+        modulations: [[Modulation; 2]; 2],
+        table: RopeTable,
+        mut streams: [Tensor; 2],
+    ) -> Result<[Tensor; 2]> {
+        let (width, attn, mut normed) = (self.width(), block.scope("attn"), Vec::new());
+        g.next_layer();
+        for ((modules, x), [modulation, _]) in STREAMS.iter().zip(streams).zip(modulations) {
+            let [q, k, v] =
+                modules.projections.map(|name| g.tensor(&attn.scope(name), "weight", &[width; 2]));
+            normed.push((self.heads(g, &attn, [q?, k?, v?], modules.norms)?, modulation.norm(g, x)?));
         }
-        let heads = Vec::from_iter(streams.iter().map(|stream| &stream.heads).zip(rows.clone()));
-        Joint::project(&work, table, &heads)?.attend(0..tokens, &work)?;
-        for ((stream, modulation), rows) in streams.iter().zip(modulations).zip(rows) {
-            for rows in pieces(device, rows, self.config.ffn_width) {
-                let (x, attended) = (x.slice(0, rows.clone())?, work.slice(0, rows)?);
-                let middle = modulation[0].add(&x, &stream.out.apply(device, &attended)?)?;
-                let hidden = stream.swiglu.apply(device, &modulation[1].norm(device, &middle)?)?;
-                modulation[1].add_into(&x, &middle, &stream.down.apply(device, &hidden)?)?;
-            }
+        let qkv = g.project_heads(&normed, table)?;
+        let [tokens, _, _] = g.dims(qkv[0])?;
+        let all = g.attend_all(qkv, 0..tokens, 0)?;
+
+        for (index, rows) in [0..MAX_TOKENS, MAX_TOKENS..tokens].into_iter().enumerate() {
+            g.next_layer();
+            let (modules, [first, second], x) = (&STREAMS[index], modulations[index], streams[index]);
+            let (feed_forward, attended) =
+                (block.scope(modules.feed_forward), g.slice(all, 0, rows.clone())?);
+            let gate_and_up = g.matrices(&feed_forward.scope("linear_in"), width, [self.ffn_width; 2])?;
+            streams[index] = g.in_pieces(0..rows.len(), g.piece_rows(self.ffn_width), |g, rows| {
+                let (x, attended) = (g.slice(x, 0, rows.clone())?, g.slice(attended, 0, rows)?);
+                let update = g.project(&attn.scope(modules.out), attended, width, false)?;
+                let x = first.add(g, x, update)?;
+                let normed = second.norm(g, x)?;
+                let hidden = g.swiglu(normed, gate_and_up)?;
+                let update = g.project(&feed_forward.scope("linear_out"), hidden, width, false)?;
+                second.add(g, x, update)
+            })?;
         }
-        Ok(())
+        Ok(streams)
     }
 
-    /// Updates only the `wanted` rows.
+    /// Gives only the `wanted` rows.
     fn single_block(
         &self,
-        block: &Single,
-        modulation: &Modulation,
-        table: &RopeTable,
-        x: &Tensor,
+        g: &mut Recorder,
+        attn: &Weights,
+        modulation: Modulation,
+        table: RopeTable,
+        x: Tensor,
         wanted: Range<usize>,
-    ) -> Result<()> {
-        let (device, width) = (&self.device, self.width());
-        let normed = modulation.norm(device, x)?;
-        let joint = Joint::project(&normed, table, &[(&block.heads, 0..x.dims()[0])])?;
-        let both_width = width + self.config.ffn_width;
-        for rows in pieces(device, wanted, both_width) {
-            let both = device.empty(DType::F32, &[rows.len(), both_width])?;
-            joint.attend(rows.clone(), &both.slice(1, ..width)?)?;
-            block.swiglu.apply(&device.output(&both.slice(1, width..)?), &normed.slice(0, rows.clone())?)?;
-            let x = x.slice(0, rows)?;
-            modulation.add_into(&x, &x, &block.out.apply(device, &both)?)?;
-        }
-        Ok(())
-    }
-}
-
-impl Denoiser for Flux2 {
-    fn context(&self, text: &Embeddings, dims: [usize; 3], references: &[Planes]) -> Result<Context> {
-        let device = &self.device;
-        let mut positions = Vec::from_iter((0..MAX_TOKENS).flat_map(|at| [0, 0, 0, at]));
-        let pictures = [dims].into_iter().chain(references.iter().map(|planes| planes.dims));
-        for (index, [_, height, width]) in pictures.enumerate() {
-            positions.extend(
-                (0..height * width).flat_map(|at| [REFERENCE_SPACING * index, at / width, at % width, 0]),
-            );
-        }
-        let positions = Vec::from_iter(positions.into_iter().map(|position| position as f32));
-        let references: Vec<Tensor> =
-            references.iter().map(|planes| self.embed(planes)).collect::<Result<_>>()?;
-        Ok(Context {
-            text: self.text_in.apply(device, &text.upload(device, MAX_TOKENS)?)?,
-            references: (!references.is_empty())
-                .then(|| device.concat(&Vec::from_iter(&references), 0))
-                .transpose()?,
-            table: device.rope_table(self.config.theta, &self.config.axes, &positions)?,
+    ) -> Result<Tensor> {
+        let (width, ffn_width) = (self.width(), self.ffn_width);
+        let [q, k, v, gate, up] =
+            g.matrices(&attn.scope("to_qkv_mlp_proj"), width, [width, width, width, ffn_width, ffn_width])?;
+        g.next_layer();
+        let (heads, normed) = (self.heads(g, attn, [q, k, v], ["norm_q", "norm_k"])?, modulation.norm(g, x)?);
+        let qkv = g.project_heads(&[(heads, normed)], table)?;
+        g.next_layer();
+        g.in_pieces(wanted, g.piece_rows(width + ffn_width), |g, rows| {
+            let (x, normed) = (g.slice(x, 0, rows.clone())?, g.slice(normed, 0, rows.clone())?);
+            let both = g.attend_all(qkv, rows, ffn_width)?;
+            let (hidden, place) =
+                (g.swiglu(normed, [gate, up])?, g.slice(both, 1, width..width + ffn_width)?);
+            g.store(hidden, place)?;
+            let update = g.project(&attn.scope("to_out"), both, width, false)?;
+            modulation.add(g, x, update)
         })
-    }
-
-    fn velocity(&self, context: &Context, latents: &Planes, sigma: f32, tick: Tick) -> Result<Vec<f32>> {
-        let (device, table) = (&self.device, &context.table);
-        let time = device.activate(&self.time.apply(device, 1000.0 * sigma)?, Activation::Silu)?;
-        let [text, picture, single] =
-            self.modulations.each_ref().map(|projection| self.modulate(projection, &time));
-        let (text, picture, single) = (text?, picture?, single?);
-        let x = {
-            let own = self.embed(latents)?;
-            device.concat(&Vec::from_iter([&context.text, &own].into_iter().chain(&context.references)), 0)?
-        };
-        let own = MAX_TOKENS..MAX_TOKENS + latents.dims[1] * latents.dims[2];
-
-        let blocks = self.double.len() + self.single.len();
-        for index in 0..blocks {
-            match index.checked_sub(self.double.len()) {
-                None => self.double_block(&self.double[index], [&text, &picture], table, &x)?,
-                Some(number) => {
-                    let wanted = if index + 1 == blocks { own.clone() } else { 0..x.dims()[0] };
-                    self.single_block(&self.single[number], &single[0], table, &x, wanted)?;
-                }
-            }
-            tick((index + 1) as f64 / blocks as f64)?;
-        }
-        let last = self.last_modulation.apply(device, &time)?.split(1, &[self.width(); 2])?;
-        let normed = device.ada_layer_norm(&x.slice(0, own)?, &last[0], Some(&last[1]), self.config.eps)?;
-        Ok(self.out.apply(device, &normed)?.transpose(0, 1)?.to_vec()?)
     }
 }

@@ -1,123 +1,225 @@
-//! Real-ESRGAN's network: dense blocks, three to a residual one, and then two doublings of the size.
+//! Real-ESRGAN's RRDBNet: dense blocks, three to a residual one, and then two doublings of the size. Its files have the
+//! names of basicsr or of the two older ESRGAN releases.
 
-use crate::image::files::RrdbConfig;
-use pewter_runtime::tensor::{Activation, DType, Device, Tensor};
+use std::path::Path;
 
-use super::layers::Conv;
-use super::room::{piece_len, pieces};
-use super::{Planes, Tick};
-use crate::eager::{Loader, Result};
+use pewter_formats::component::{Component, Shapes};
+use pewter_formats::settings::unsupported;
+use pewter_formats::{Summary, TensorEntry, Weights};
+use pewter_graph::{Activation, DType, Function, Tensor, Window};
 
-const COLOURS: usize = 3;
+use super::identify::{INDEX, only_model};
+use super::recorder::{Recorder, runs};
+use super::{COLOURS, Content, Kind, Recording, translated};
+use crate::Result;
+
 const LEAK: Activation = Activation::LeakyRelu(0.2);
 const RESIDUAL_SCALE: f32 = 0.2;
 /// Convolutions of a dense block whose results the later ones also read.
 const GROWING: usize = 4;
-/// Of the two doublings.
+/// What the two doublings come to.
 const GAIN: usize = 4;
 /// The rows on either side that reach a row through the doublings and the convolutions after them.
 const REACH: usize = 2;
 
+/// Tensors of which any one gives it away, one for each naming.
+pub(super) const SIGNS: &[&str] =
+    &["body.0.rdb1.conv1.weight", "RRDB_trunk.0.RDB1.conv1.weight", "model.1.sub.0.RDB1.conv1.0.weight"];
+/// The weights that basicsr's training saves, the better first.
+pub(super) const PREFIXES: [&str; 2] = ["params_ema.", "params."];
+
+/// Modules in the older releases, and in basicsr.
+const MODULES: [(&str, &str); 11] = [
+    ("RRDB_trunk", "body"),
+    ("trunk_conv", "conv_body"),
+    ("upconv1", "conv_up1"),
+    ("upconv2", "conv_up2"),
+    ("HRconv", "conv_hr"),
+    ("model.0", "conv_first"),
+    ("model.1.sub", "body"),
+    ("model.3", "conv_up1"),
+    ("model.6", "conv_up2"),
+    ("model.8", "conv_hr"),
+    ("model.10", "conv_last"),
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Rrdb {
-    config: RrdbConfig,
-    first: Conv,
-    /// The convolutions of each dense block.
-    blocks: Vec<Vec<Conv>>,
-    body: Conv,
-    doublings: [Conv; 2],
-    fine: Conv,
-    last: Conv,
-    device: Device,
+    pub blocks: usize,
+    pub features: usize,
+    /// The channels that each convolution of a dense block adds.
+    pub growth: usize,
+    /// 4, or 2 or 1 where squares of pixels first become channels. The network itself always enlarges by 4.
+    pub scale: usize,
+}
+
+/// An upscaler's file, mapped.
+#[derive(Debug)]
+pub struct UpscalerFile {
+    pub config: Rrdb,
+    files: Component,
+}
+
+impl UpscalerFile {
+    /// Opens a safetensors, GGUF or `.pth` file, or a folder with one.
+    pub fn open(path: &Path) -> Result<Self> {
+        if path.join(INDEX).exists() {
+            return Err(Kind::Generator.misused(path));
+        }
+        let mut files = only_model(path, Kind::Upscaler)?;
+        let file = files.name();
+        if Content::in_files(&files) != Content::Upscaler {
+            return Err(Content::in_files(&files).refusal(&file, Kind::Upscaler));
+        }
+        let prefix = prefix_of(&Vec::from_iter(files.tensors.entries()));
+        files.tensors.retain(|name| name.starts_with(prefix));
+        files.restore()?;
+        files.tensors.rename(&file, |name| in_basicsr(&name[prefix.len()..]))?;
+        Ok(Self { config: Rrdb::from_shapes(&Shapes::of(&file, files.tensors.entries()))?, files })
+    }
+
+    /// By basicsr's names, whichever the file has: `conv_first`, `body.0.rdb1.conv1`, `conv_body`, `conv_up1`,
+    /// `conv_up2`, `conv_hr` and `conv_last`.
+    pub fn weights(&self) -> Weights<'_> {
+        self.files.weights(None)
+    }
+
+    /// The graph from a picture of this size, `[3, height, width]`, to the larger one.
+    pub fn record(&self, size: [usize; 2], piece_len: usize) -> Result<Recording> {
+        let weights = self.weights();
+        let recording = Recorder::record(piece_len, |g| Ok(vec![self.config.record(g, &weights, size)?]))?;
+        weights.finish().map(|()| recording)
+    }
+
+    pub fn summary(&self) -> Summary {
+        self.files.summary.clone()
+    }
 }
 
 impl Rrdb {
-    pub fn load(config: &RrdbConfig, root: &Loader) -> Result<Self> {
-        let RrdbConfig { features, growth, scale, .. } = *config;
-        let even = |name: &str| Conv::load(root, name, [features; 2], 3);
-        let block = |index: usize| -> Result<Vec<Conv>> {
-            let block = root.scope(format_args!("body.{}.rdb{}", index / 3, index % 3 + 1));
-            let shape =
-                |step: usize| [features + step * growth, if step < GROWING { growth } else { features }];
-            (0..=GROWING)
-                .map(|step| Conv::load(&block, &format!("conv{}", step + 1), shape(step), 3))
-                .collect()
+    pub(super) fn from_tensors(file: &str, entries: &[&TensorEntry]) -> Result<Self> {
+        let prefix = prefix_of(entries);
+        let shape =
+            |entry: &&TensorEntry| Some((in_basicsr(entry.name.strip_prefix(prefix)?), entry.dims.clone()));
+        Self::from_shapes(&Shapes::new(file, entries.iter().filter_map(shape)))
+    }
+
+    fn from_shapes(shapes: &Shapes) -> Result<Self> {
+        let refusal = |what: String, instead: &str| Err(unsupported(&shapes.file, what, instead));
+        if !shapes.has("conv_up2.weight") || !shapes.has("conv_hr.weight") || shapes.has("conv_up3.weight") {
+            return refusal("other than two upsampling stages".into(), "such as RealESRGAN_x4plus or x2plus");
+        }
+        let scale = match (shapes.size("conv_first.weight", 1)?, shapes.size("conv_last.weight", 0)?) {
+            (3, 3) => 4,
+            (12, 3) => 2,
+            (48, 3) => 1,
+            (inputs, outputs) => {
+                return refusal(format!("{inputs} channels in and {outputs} out"), "for RGB");
+            }
         };
         Ok(Self {
-            config: *config,
-            first: Conv::load(root, "conv_first", [COLOURS * (GAIN / scale).pow(2), features], 3)?,
-            blocks: (0..3 * config.blocks).map(block).collect::<Result<_>>()?,
-            body: even("conv_body")?,
-            doublings: [even("conv_up1")?, even("conv_up2")?],
-            fine: even("conv_hr")?,
-            last: Conv::load(root, "conv_last", [features, COLOURS], 3)?,
-            device: root.device.clone(),
+            blocks: shapes.count("body")?,
+            features: shapes.size("conv_first.weight", 0)?,
+            growth: shapes.size("body.0.rdb1.conv1.weight", 0)?,
+            scale,
         })
     }
+}
 
-    pub fn scale(&self) -> usize {
-        self.config.scale
+/// What comes before the names of the weights to use.
+fn prefix_of(entries: &[&TensorEntry]) -> &'static str {
+    let is_used = |prefix: &&str| entries.iter().any(|entry| entry.name.starts_with(prefix));
+    PREFIXES.into_iter().find(is_used).unwrap_or("")
+}
+
+fn in_basicsr(name: &str) -> String {
+    let name = translated(&MODULES, name).replace(".RDB", ".rdb");
+    match Vec::from_iter(name.split('.'))[..] {
+        // The first release has this convolution as the last of the blocks, and each of theirs in a list.
+        ["body", _, tensor] => format!("conv_body.{tensor}"),
+        ["body", block, dense, convolution, "0", tensor] => {
+            format!("body.{block}.{dense}.{convolution}.{tensor}")
+        }
+        _ => name.clone(),
     }
+}
 
+impl Rrdb {
     /// The side of the squares of pixels that become channels. It must divide a picture's sides.
     pub fn packing(&self) -> usize {
-        GAIN / self.config.scale
+        GAIN / self.scale
     }
 
-    /// The side of the largest square that the device has room for.
-    pub fn most_side(&self) -> usize {
-        (piece_len(&self.device) / self.dense_width()).isqrt() * self.packing()
+    /// The side of the largest square whose maps are each one piece.
+    pub fn most_side(&self, piece_len: usize) -> usize {
+        (piece_len / self.dense_width()).isqrt() * self.packing()
     }
 
     fn dense_width(&self) -> usize {
-        self.config.features + GROWING * self.config.growth
+        self.features + GROWING * self.growth
     }
 
-    /// For values from 0 to 1.
-    pub fn upscale(&self, picture: &Planes, tick: Tick) -> Result<Planes> {
-        let (device, side) = (&self.device, self.packing());
-        let (height, width) = (picture.dims[1] / side, picture.dims[2] / side);
-        let pixels = device.tensor(&picture.values, &[COLOURS, height, side, width, side])?;
-        let packed = device.copy(&pixels.permute(&[0, 2, 4, 1, 3])?)?;
-        let first = self.first.apply(device, &packed.reshape(&[1, COLOURS * side * side, height, width])?)?;
-        // The doublings take about as long as this many blocks.
-        let (mut x, steps) = (first.clone(), self.blocks.len() as f64 + 6.0);
-        for (index, three) in self.blocks.chunks(3).enumerate() {
-            let update = three.iter().try_fold(x.clone(), |x, convs| self.dense_block(convs, &x))?;
-            x = device.add_scaled(&x, &update, RESIDUAL_SCALE)?;
-            tick(3.0 * (index + 1) as f64 / steps)?;
+    /// From a picture of this size to a larger one, both with values from 0 to 1.
+    fn record(&self, g: &mut Recorder, weights: &Weights, size: [usize; 2]) -> Result<Tensor> {
+        let (picture, side) = (g.argument(&[1, COLOURS, size[0], size[1]]), self.packing());
+        let ([height, width], squares) = (size.map(|len| len / side), g.squares(picture, COLOURS, side)?);
+        let packed = g.reshape_all(squares, &[1, COLOURS * side * side, height, width])?;
+        let first = conv(g, &weights.scope("conv_first"), packed, self.features)?;
+        let mut x = first;
+        for index in 0..self.blocks {
+            // A dense block takes its input in among its own maps. Without the copy, those would live as long as `x`.
+            let mut update = g.copy(x)?;
+            for dense in 1..=3 {
+                update =
+                    self.dense_block(g, &weights.scope(format_args!("body.{index}.rdb{dense}")), update)?;
+            }
+            x = g.map(Function::AddScaled(RESIDUAL_SCALE), &[x, update])?;
+            g.next_layer();
         }
-        let x = device.add(&first, &self.body.apply(device, &x)?)?;
+        let body = conv(g, &weights.scope("conv_body"), x, self.features)?;
+        let (x, mut bands) = (g.add(first, body)?, Vec::new());
 
-        let out = device.empty(DType::F32, &[1, COLOURS, GAIN * height, GAIN * width])?;
-        for rows in pieces(device, 0..height, 2 * GAIN * GAIN * self.config.features * width) {
+        for rows in runs(0..height, g.piece_rows(2 * GAIN * GAIN * self.features * width)) {
+            g.next_layer();
             let seen = rows.start.saturating_sub(REACH)..height.min(rows.end + REACH);
-            let large = self.enlarge(&x.slice(2, seen.clone())?)?;
-            let kept = large.slice(2, GAIN * (rows.start - seen.start)..GAIN * (rows.end - seen.start))?;
-            device.output(&out.slice(2, GAIN * rows.start..GAIN * rows.end)?).copy(&kept)?;
-            tick(
-                1.0 - (1.0 - self.blocks.len() as f64 / steps) * (height - rows.end) as f64 / height as f64,
-            )?;
+            let band = g.slice(x, 2, seen.clone())?;
+            let large = self.enlarge(g, weights, band)?;
+            bands.push(g.slice(
+                large,
+                2,
+                GAIN * (rows.start - seen.start)..GAIN * (rows.end - seen.start),
+            )?);
         }
-        Ok(Planes { dims: [COLOURS, GAIN * height, GAIN * width], values: out.to_vec()? })
+        Ok(g.concat(&bands, 2)?)
     }
 
-    fn dense_block(&self, convs: &[Conv], x: &Tensor) -> Result<Tensor> {
-        let (device, mut filled) = (&self.device, self.config.features);
-        let all = device.empty(DType::F32, &[1, self.dense_width(), x.dims()[2], x.dims()[3]])?;
-        device.output(&all.slice(1, ..filled)?).copy(x)?;
-        for conv in &convs[..GROWING] {
-            let grown = conv.apply(device, &all.slice(1, ..filled)?)?;
-            device.output(&all.slice(1, filled..filled + conv.outputs())?).activate(&grown, LEAK)?;
-            filled += conv.outputs();
+    fn dense_block(&self, g: &mut Recorder, block: &Weights, x: Tensor) -> Result<Tensor> {
+        let [_, mut filled, height, width] = g.dims(x)?;
+        let all = g.empty(DType::F32, &[1, self.dense_width(), height, width])?;
+        let own = g.slice(all, 1, 0..filled)?;
+        g.store(x, own)?;
+        for number in 1..=GROWING {
+            let (seen, place) = (g.slice(all, 1, 0..filled)?, g.slice(all, 1, filled..filled + self.growth)?);
+            let grown = conv(g, &block.scope(format_args!("conv{number}")), seen, self.growth)?;
+            let grown = g.activate(grown, LEAK)?;
+            g.store(grown, place)?;
+            filled += self.growth;
         }
-        Ok(device.add_scaled(x, &convs[GROWING].apply(device, &all)?, RESIDUAL_SCALE)?)
+        let update = conv(g, &block.scope(format_args!("conv{}", GROWING + 1)), all, self.features)?;
+        Ok(g.map(Function::AddScaled(RESIDUAL_SCALE), &[own, update])?)
     }
 
-    fn enlarge(&self, x: &Tensor) -> Result<Tensor> {
-        let (device, mut x) = (&self.device, x.clone());
-        for conv in &self.doublings {
-            x = device.activate(&conv.apply(device, &device.upsample_2x(&x)?)?, LEAK)?;
+    fn enlarge(&self, g: &mut Recorder, weights: &Weights, mut x: Tensor) -> Result<Tensor> {
+        for (module, doubles) in [("conv_up1", true), ("conv_up2", true), ("conv_hr", false)] {
+            x = if doubles { g.upsample(x)? } else { x };
+            x = conv(g, &weights.scope(module), x, self.features)?;
+            x = g.activate(x, LEAK)?;
         }
-        self.last.apply(device, &device.activate(&self.fine.apply(device, &x)?, LEAK)?)
+        conv(g, &weights.scope("conv_last"), x, COLOURS)
     }
+}
+
+/// A convolution of 3x3 that keeps the size.
+fn conv(g: &mut Recorder, module: &Weights, x: Tensor, outputs: usize) -> Result<Tensor> {
+    g.convolve(module, x, [outputs, 3], Window { stride: [1; 2], before: [1; 2], after: [1; 2] })
 }

@@ -1,197 +1,346 @@
 //! Z-Image. The picture and the caption each pass through a few blocks of their own, and then through the rest as
 //! one sequence. Each block has a norm before and after both of its halves.
 
-use crate::image::files::ZImageConfig;
-use pewter_runtime::tensor::{Activation, DType, Device, RopeTable, Tensor};
+use pewter_formats::component::{Component, Shapes};
+use pewter_formats::settings::{MAX_LAYERS, MAX_SIZE, check_above, check_size};
+use pewter_formats::{Fields, Weights};
+use pewter_graph::{Activation, DType, Function, Norm, Tensor};
+use serde_json::{Value, json};
 
-use super::layers::{Heads, Joint, Projection, Swiglu, TimeEmbedder};
-use super::room::pieces;
-use super::{Context, Denoiser, Embeddings, Planes, Tick};
-use crate::eager::{Loader, Result};
+use super::recorder::{Heads, Recorder, RopeTable, sinusoids};
+use super::{
+    Denoiser, Family, Inpainting, Modules, Name, PATCH, PATCH_AREA, Release, Schedule, Sizes, StepInputs,
+    Variant, check_heads, expect, translated_in_blocks,
+};
+use crate::{Error, Result};
 
+pub const FAMILY: Family = Family {
+    name: "z-image",
+    title: "Z-Image",
+    class: "ZImageTransformer2DModel",
+    pipelines: &["ZImagePipeline", "ZImageImg2ImgPipeline", "ZImageInpaintPipeline"],
+    signs: &["cap_pad_token"],
+    lookalikes: &[("Z-Image Omni", &["cap_pad_token", "siglip_pad_token"])],
+    from_json: ZImage::from_json,
+    from_shapes: ZImage::from_shapes,
+    in_diffusers: |name| translated_in_blocks(MODULES, &LISTS.map(|list| (list, list, IN_BLOCK)), name),
+    rearrange,
+    base: Release {
+        title: "Z-Image",
+        names: &["zimage", "zimagebase"],
+        steps: 50,
+        schedule: Schedule { shift: BASE_SHIFT, dynamic: None },
+    },
+    distilled: Release {
+        title: "Z-Image Turbo",
+        names: &["zimageturbo"],
+        steps: 8,
+        schedule: Schedule { shift: TURBO_SHIFT, dynamic: None },
+    },
+    variant_of_folder,
+    hidden_states: |layers| vec![layers.max(2) - 1],
+    reads_padding: false,
+    thinks: true,
+    vae_of: "Z-Image or Flux.1",
+    packs_latents: false,
+    log_shift: None,
+    neutral_guidance: 0.0,
+    refuses_references: |_| {
+        Some("Z-Image takes no reference pictures; start from the picture (--init), or use Flux.2 klein")
+    },
+    inpainting: Inpainting { strength: 1.0, refers_to_picture: false, mask_offsets: &[0] },
+};
+
+const BASE_SHIFT: f64 = 6.0;
+const TURBO_SHIFT: f64 = 3.0;
 /// The picture and the caption are each padded to a multiple of this, with a learned token.
 const ROW_MULTIPLE: usize = 32;
-/// Latents on a side of a token.
-const PATCH: usize = 2;
 const TIME_WIDTH: usize = 256;
 const TIME_HIDDEN_WIDTH: usize = 1024;
 const HEAD_EPS: f32 = 1e-5;
 const LAST_EPS: f32 = 1e-6;
 
+const MODULES: Modules = &[("x_embedder", "all_x_embedder.2-1"), ("final_layer", "all_final_layer.2-1")];
+
+const IN_BLOCK: Modules = &[
+    ("attention.out", "attention.to_out.0"),
+    ("attention.q_norm", "attention.norm_q"),
+    ("attention.k_norm", "attention.norm_k"),
+];
+
+const LISTS: [&str; 3] = ["layers", "noise_refiner", "context_refiner"];
+
+fn rearrange(files: &mut Component) -> Result<()> {
+    // Some files keep this from Lumina, and no implementation applies it.
+    files.tensors.remove("norm_final.weight");
+    files.unfuse("qkv", &["to_q", "to_k", "to_v"])
+}
+
+/// The configs have no key for it, but each of the two models has its own shift. A fine-tune may keep the other's, so
+/// that counts only if the name does not speak against it.
+fn variant_of_folder(_: Option<bool>, schedule: &Schedule, name: &Name) -> Option<Variant> {
+    let is_turbo = name.has("turbo") && !name.has("de");
+    let is_base = name.has("base") || name.has("deturbo") || name.has("turbo") && !is_turbo;
+    match schedule.shift {
+        BASE_SHIFT if !is_turbo => Some(Variant::Base),
+        TURBO_SHIFT if !is_base => Some(Variant::Distilled),
+        _ => None,
+    }
+}
+
+/// The denoiser's settings. Defaults are those of diffusers.
+#[derive(Debug, Clone, PartialEq)]
 pub struct ZImage {
-    config: ZImageConfig,
-    time: TimeEmbedder,
-    picture_in: Projection,
-    picture_padding: Tensor,
-    picture_blocks: Vec<Block>,
-    caption_norm: Tensor,
-    caption_in: Projection,
-    caption_padding: Tensor,
-    caption_blocks: Vec<Block>,
-    blocks: Vec<Block>,
-    last_modulation: Projection,
-    out: Projection,
-    device: Device,
-}
-
-struct Block {
-    /// Before and after attention, and then the same for feed-forward.
-    norms: [Tensor; 4],
-    /// To a scale or a gate for each norm. The caption's blocks have none.
-    modulation: Option<Projection>,
-    heads: Heads,
-    out: Projection,
-    swiglu: Swiglu,
-    down: Projection,
-}
-
-impl Block {
-    fn load(config: &ZImageConfig, root: &Loader, modulated: bool) -> Result<Self> {
-        let ZImageConfig { width, ffn_width, .. } = *config;
-        let (attention, feed_forward) = (root.scope("attention"), root.scope("feed_forward"));
-        let square = |name: &str| Projection::load(&attention, name, [width, width], false);
-        let wide = |name: &str| Projection::load(&feed_forward, name, [width, ffn_width], false);
-        let norm = |name: &str| root.scope(name).tensor("weight", &[width]);
-        let modulation =
-            || Projection::load(root, "adaLN_modulation.0", [width.min(TIME_WIDTH), 4 * width], true);
-        let projections = [square("to_q")?, square("to_k")?, square("to_v")?];
-        Ok(Self {
-            norms: [
-                norm("attention_norm1")?,
-                norm("attention_norm2")?,
-                norm("ffn_norm1")?,
-                norm("ffn_norm2")?,
-            ],
-            modulation: modulated.then(modulation).transpose()?,
-            heads: Heads::load(
-                &attention,
-                projections,
-                ["norm_q", "norm_k"],
-                width / config.heads,
-                HEAD_EPS,
-            )?,
-            out: square("to_out.0")?,
-            swiglu: Swiglu([wide("w1")?, wide("w3")?]),
-            down: Projection::load(&feed_forward, "w2", [ffn_width, width], false)?,
-        })
-    }
-
-    /// The norms' weights, times `1 + scale` before a half and `tanh(gate)` after it.
-    fn norms_at(&self, time: Option<&Tensor>) -> Result<Vec<Tensor>> {
-        let Some((modulation, time)) = self.modulation.as_ref().zip(time) else {
-            return Ok(self.norms.to_vec());
-        };
-        let device = time.device();
-        let (parts, wide) = (modulation.apply(&device, time)?, device.output_type(DType::F32));
-        let parts = parts.split(1, &[self.norms[0].len(); 4])?;
-        let modulated = |(index, (norm, part)): (usize, (&Tensor, &Tensor))| match index % 2 {
-            0 => Ok(wide.add_gated(norm, norm, part)?),
-            _ => Ok(wide.gated(part, norm, Activation::Tanh)?),
-        };
-        self.norms.iter().zip(&parts).enumerate().map(modulated).collect()
-    }
-
-    /// Updates `x`.
-    fn run(&self, config: &ZImageConfig, x: &Tensor, table: &RopeTable, time: Option<&Tensor>) -> Result<()> {
-        let (device, all, norms) = (x.device(), 0..x.dims()[0], self.norms_at(time)?);
-        let norm = |index: usize, x: &Tensor| device.rms_norm(x, Some(&norms[index]), config.eps);
-        let work = norm(0, x)?;
-        Joint::project(&work, table, &[(&self.heads, all.clone())])?.attend(all.clone(), &work)?;
-        for rows in pieces(&device, all, config.ffn_width) {
-            let (x, attended) = (x.slice(0, rows.clone())?, work.slice(0, rows)?);
-            let middle = device.add(&x, &norm(1, &self.out.apply(&device, &attended)?)?)?;
-            let hidden = self.swiglu.apply(&device, &norm(2, &middle)?)?;
-            device.output(&x).add(&middle, &norm(3, &self.down.apply(&device, &hidden)?)?)?;
-        }
-        Ok(())
-    }
+    /// The VAE's. A token has four times as many.
+    pub channels: usize,
+    pub width: usize,
+    pub heads: usize,
+    pub ffn_width: usize,
+    pub layers: usize,
+    /// For the image, and as many for the text.
+    pub refiner_layers: usize,
+    pub text_width: usize,
+    /// The elements of a head that each of the three coordinates rotates.
+    pub axes: Vec<usize>,
+    pub theta: f32,
+    pub eps: f32,
+    pub time_scale: f32,
 }
 
 impl ZImage {
-    pub fn load(config: &ZImageConfig, root: &Loader) -> Result<Self> {
-        let ZImageConfig { width, text_width, refiner_layers, .. } = *config;
-        let (patch_len, time_width) = (PATCH * PATCH * config.channels, width.min(TIME_WIDTH));
-        let linear = |name: &str, shape| Projection::load(root, name, shape, true);
-        let blocks = |name: &str, count: usize, modulated: bool| -> Result<Vec<Block>> {
-            (0..count).map(|index| Block::load(config, &root.scope(name).scope(index), modulated)).collect()
-        };
-        Ok(Self {
-            config: config.clone(),
-            time: TimeEmbedder([
-                linear("t_embedder.mlp.0", [TIME_WIDTH, TIME_HIDDEN_WIDTH])?,
-                linear("t_embedder.mlp.2", [TIME_HIDDEN_WIDTH, time_width])?,
-            ]),
-            picture_in: linear("all_x_embedder.2-1", [patch_len, width])?,
-            picture_padding: root.tensor("x_pad_token", &[width])?,
-            picture_blocks: blocks("noise_refiner", refiner_layers, true)?,
-            caption_norm: root.tensor("cap_embedder.0.weight", &[text_width])?,
-            caption_in: linear("cap_embedder.1", [text_width, width])?,
-            caption_padding: root.tensor("cap_pad_token", &[width])?,
-            caption_blocks: blocks("context_refiner", refiner_layers, false)?,
-            blocks: blocks("layers", config.layers, true)?,
-            last_modulation: linear("all_final_layer.2-1.adaLN_modulation.1", [time_width, width])?,
-            out: linear("all_final_layer.2-1.linear", [width, patch_len])?,
-            device: root.device.clone(),
-        })
+    const THETA: f32 = 256.0;
+    const EPS: f32 = 1e-5;
+    const TIME_SCALE: f32 = 1000.0;
+
+    fn from_json(config: Fields) -> Result<Box<dyn Denoiser>> {
+        let heads: usize = config.get("n_heads")?.unwrap_or(30);
+        expect(
+            config,
+            &[
+                ("all_patch_size", json!([2])),
+                ("all_f_patch_size", json!([1])),
+                ("qk_norm", json!(true)),
+                ("siglip_feat_dim", Value::Null),
+            ],
+        )?;
+        let width: usize = config.get("dim")?.unwrap_or(3840);
+        Self {
+            channels: config.get("in_channels")?.unwrap_or(16),
+            width,
+            heads,
+            ffn_width: (width as f64 / 3.0 * 8.0) as usize,
+            layers: config.get("n_layers")?.unwrap_or(30),
+            refiner_layers: config.get("n_refiner_layers")?.unwrap_or(2),
+            text_width: config.get("cap_feat_dim")?.unwrap_or(2560),
+            axes: config.get("axes_dims")?.unwrap_or(vec![32, 48, 48]),
+            theta: config.get("rope_theta")?.unwrap_or(Self::THETA),
+            eps: config.get("norm_eps")?.unwrap_or(Self::EPS),
+            time_scale: config.get("t_scale")?.unwrap_or(Self::TIME_SCALE),
+        }
+        .validated(config.file())
     }
 
-    /// Fills `out` with the projected `rows`, and then with `padding`.
-    fn embed(&self, projection: &Projection, rows: &Tensor, padding: &Tensor, out: &Tensor) -> Result<()> {
-        let (device, count) = (&self.device, rows.dims()[0]);
-        projection.apply(&device.output(&out.slice(0, ..count)?), rows)?;
-        if count < out.dims()[0] {
-            let rest = out.slice(0, count..)?;
-            device.output(&rest).copy(&padding.strided(0, rest.dims(), &[0, 1])?)?;
+    fn from_shapes(shapes: &Shapes) -> Result<Box<dyn Denoiser>> {
+        let head_dim = shapes.size("layers.0.attention.norm_q.weight", 0)?;
+        let embedder = "all_x_embedder.2-1.weight";
+        Self {
+            channels: shapes.parts(embedder, 1, PATCH_AREA)?,
+            width: shapes.size(embedder, 0)?,
+            heads: shapes.parts(embedder, 0, head_dim)?,
+            ffn_width: shapes.size("layers.0.feed_forward.w1.weight", 0)?,
+            layers: shapes.count("layers")?,
+            refiner_layers: shapes.count("noise_refiner")?,
+            text_width: shapes.size("cap_embedder.1.weight", 1)?,
+            axes: [2, 3, 3].map(|eighths| head_dim / 8 * eighths).into(),
+            theta: Self::THETA,
+            eps: Self::EPS,
+            time_scale: Self::TIME_SCALE,
         }
-        Ok(())
+        .validated(&shapes.file)
+    }
+
+    fn validated(self, file: &str) -> Result<Box<dyn Denoiser>> {
+        let Self { width, heads, .. } = self;
+        check_size(file, "number of layers", self.layers, MAX_LAYERS)?;
+        check_size(file, "number of refiner layers", self.refiner_layers, MAX_LAYERS)?;
+        check_size(file, "number of channels", self.channels, MAX_SIZE)?;
+        check_size(file, "feed-forward width", self.ffn_width, MAX_SIZE)?;
+        check_size(file, "text width", self.text_width, MAX_SIZE)?;
+        if !width.is_multiple_of(heads) {
+            return Err(Error::damaged(file, format!("{heads} heads cannot share a width of {width}")));
+        }
+        check_heads(file, heads, width / heads.max(1), &self.axes, 3)?;
+        check_above(file, ("RoPE base", self.theta.into(), 1.0))?;
+        check_above(file, ("norm epsilon", self.eps.into(), 0.0))?;
+        check_above(file, ("time scale", self.time_scale.into(), 0.0))?;
+        Ok(Box::new(self))
     }
 }
 
 impl Denoiser for ZImage {
-    fn context(&self, text: &Embeddings, [_, height, width]: [usize; 3], _: &[Planes]) -> Result<Context> {
-        let (device, config, across) = (&self.device, &self.config, width / PATCH);
-        let (patches, caption_rows) = (height / PATCH * across, text.tokens.next_multiple_of(ROW_MULTIPLE));
-        let picture_rows = patches.next_multiple_of(ROW_MULTIPLE);
-        let in_picture =
-            |at: usize| if at < patches { [caption_rows + 1, at / across, at % across] } else { [0; 3] };
-        let positions = (0..picture_rows).map(in_picture).chain((1..=caption_rows).map(|at| [at, 0, 0]));
-        let positions = Vec::from_iter(positions.flatten().map(|position| position as f32));
-        let table = device.rope_table(config.theta, &config.axes, &positions)?;
-
-        let caption = device.empty(DType::F32, &[caption_rows, config.width])?;
-        let normed =
-            device.rms_norm(&text.upload(device, text.tokens)?, Some(&self.caption_norm), config.eps)?;
-        self.embed(&self.caption_in, &normed, &self.caption_padding, &caption)?;
-        for block in &self.caption_blocks {
-            block.run(config, &caption, &table.slice(picture_rows..)?, None)?;
-        }
-        Ok(Context { text: caption, references: None, table })
+    fn sizes(&self) -> Sizes {
+        let Self { width, ffn_width, heads, text_width, .. } = *self;
+        let layers = self.layers + 2 * self.refiner_layers;
+        Sizes { layers, width, ffn_width, heads, token_len: PATCH_AREA * self.channels, text_width }
     }
 
-    fn velocity(&self, context: &Context, latents: &Planes, sigma: f32, tick: Tick) -> Result<Vec<f32>> {
-        let (device, config, [channels, height, width]) = (&self.device, &self.config, latents.dims);
-        let (down, across) = (height / PATCH, width / PATCH);
+    fn time(&self, sigma: f32) -> Vec<f32> {
         // Its time runs from noise to the picture.
-        let time = self.time.apply(device, (1.0 - sigma) * config.time_scale)?;
-        let planes = device.tensor(&latents.values, &[channels, down, PATCH, across, PATCH])?;
-        let patches = device.copy(&planes.permute(&[1, 3, 2, 4, 0])?)?;
-        let patches = patches.reshape(&[down * across, PATCH * PATCH * channels])?;
+        sinusoids((1.0 - sigma) * self.time_scale, TIME_WIDTH)
+    }
 
-        let x = device.empty(DType::F32, &[context.table.tokens(), config.width])?;
-        let picture_rows = (down * across).next_multiple_of(ROW_MULTIPLE);
-        let (picture, picture_table) = (x.slice(0, ..picture_rows)?, context.table.slice(..picture_rows)?);
-        self.embed(&self.picture_in, &patches, &self.picture_padding, &picture)?;
-        device.output(&x.slice(0, picture_rows..)?).copy(&context.text)?;
-        let alone = self.picture_blocks.iter().map(|block| (block, &picture, &picture_table));
-        let together = self.blocks.iter().map(|block| (block, &x, &context.table));
-        for ((block, x, table), done) in alone.chain(together).zip(1..) {
-            block.run(config, x, table, Some(&time))?;
-            tick(f64::from(done) / (self.picture_blocks.len() + self.blocks.len()) as f64)?;
+    fn text_dims(&self, tokens: usize) -> [usize; 2] {
+        [tokens.next_multiple_of(ROW_MULTIPLE), self.width]
+    }
+
+    fn record_text(&self, g: &mut Recorder, weights: &Weights, text: Tensor) -> Result<Option<Tensor>> {
+        let scale = g.tensor(weights, "cap_embedder.0.weight", &[self.text_width])?;
+        let normed = g.norm(text, Norm::rms(Some(scale), self.eps))?;
+        let mut x = self.embed(g, weights, ["cap_embedder.1", "cap_pad_token"], normed)?;
+        let [rows, _] = g.dims(x)?;
+        let table = g.rope_table(self.theta, &self.axes, &Vec::from_iter(caption_positions(rows)));
+        for index in 0..self.refiner_layers {
+            x = self.block(g, &weights.scope("context_refiner").scope(index), None, table, x, rows)?;
+        }
+        Ok(Some(x))
+    }
+
+    fn record_step(&self, g: &mut Recorder, weights: &Weights, inputs: &StepInputs) -> Result<Tensor> {
+        let ([channels, height, width], [caption_rows, _]) = (g.dims(inputs.latents)?, g.dims(inputs.text)?);
+        let (down, across, token_len) = (height / PATCH, width / PATCH, PATCH_AREA * channels);
+        let (patches, picture_rows) = (down * across, (down * across).next_multiple_of(ROW_MULTIPLE));
+        let in_picture =
+            |at: usize| if at < patches { [caption_rows + 1, at / across, at % across] } else { [0; 3] };
+        let positions =
+            Vec::from_iter((0..picture_rows).map(in_picture).chain(caption_positions(caption_rows)));
+        let table = g.rope_table(self.theta, &self.axes, &positions);
+
+        let hidden = g.project(&weights.scope("t_embedder.mlp.0"), inputs.time, TIME_HIDDEN_WIDTH, true)?;
+        let hidden = g.activate(hidden, Activation::Silu)?;
+        let time = g.project(&weights.scope("t_embedder.mlp.2"), hidden, self.width.min(TIME_WIDTH), true)?;
+
+        // The same elements in the order of tokens: patch by patch, and place by place within one.
+        let by_token = |g: &mut Recorder, planes: Tensor| {
+            g.strided(
+                planes,
+                0,
+                &[down, across, PATCH, PATCH, channels],
+                &[PATCH * width, PATCH, width, 1, height * width],
+            )
+        };
+        let tokens = by_token(g, inputs.latents)?;
+        let tokens = g.reshape_all(tokens, &[patches, token_len])?;
+        let mut x = self.embed(g, weights, ["all_x_embedder.2-1", "x_pad_token"], tokens)?;
+        for index in 0..self.refiner_layers {
+            x = self.block(
+                g,
+                &weights.scope("noise_refiner").scope(index),
+                Some(time),
+                table,
+                x,
+                picture_rows,
+            )?;
+        }
+        x = g.concat(&[x, inputs.text], 0)?;
+        for index in 0..self.layers {
+            let wanted = if index + 1 == self.layers { patches } else { positions.len() };
+            x = self.block(g, &weights.scope("layers").scope(index), Some(time), table, x, wanted)?;
         }
 
-        let scale = self.last_modulation.apply(device, &device.activate(&time, Activation::Silu)?)?;
-        let normed = device.ada_layer_norm(&x.slice(0, ..down * across)?, &scale, None, LAST_EPS)?;
-        let patches = self.out.apply(device, &normed)?.reshape(&[down, across, PATCH, PATCH, channels])?;
-        Ok(device.scale(&patches.permute(&[4, 0, 2, 1, 3])?, -1.0)?.to_vec()?)
+        let (last, time) = (weights.scope("all_final_layer.2-1"), g.activate(time, Activation::Silu)?);
+        let scale = g.project(&last.scope("adaLN_modulation.1"), time, self.width, true)?;
+        let normed = g.ada_layer_norm(x, scale, None, LAST_EPS)?;
+        let tokens = g.project(&last.scope("linear"), normed, token_len, true)?;
+        let tokens = g.reshape_all(tokens, &[down, across, PATCH, PATCH, channels])?;
+        let (negated, velocity) =
+            (g.map(Function::Scale(-1.0), &[tokens])?, g.empty(DType::F32, &[channels, height, width])?);
+        let place = by_token(g, velocity)?;
+        g.store(negated, place)?;
+        Ok(velocity)
+    }
+}
+
+fn caption_positions(rows: usize) -> impl Iterator<Item = [usize; 3]> {
+    (1..=rows).map(|at| [at, 0, 0])
+}
+
+impl ZImage {
+    /// Projects `tokens` with a module, and pads them with a learned token.
+    fn embed(
+        &self,
+        g: &mut Recorder,
+        weights: &Weights,
+        [module, padding]: [&str; 2],
+        tokens: Tensor,
+    ) -> Result<Tensor> {
+        let (padding, [count, _]) = (g.tensor(weights, padding, &[self.width])?, g.dims(tokens)?);
+        let mut parts = vec![g.project(&weights.scope(module), tokens, self.width, true)?];
+        if !count.is_multiple_of(ROW_MULTIPLE) {
+            parts.push(g.strided(padding, 0, &[ROW_MULTIPLE - count % ROW_MULTIPLE, self.width], &[0, 1])?);
+        }
+        Ok(g.concat(&parts, 0)?)
+    }
+
+    /// A block's norms before and after attention, and then the same for feed-forward. A `time` multiplies the weight
+    /// of the one by `1 + scale`, and that of the other by `tanh(gate)`.
+    fn norms(&self, g: &mut Recorder, block: &Weights, time: Option<Tensor>) -> Result<Vec<Norm>> {
+        let modulate = |time| g.project(&block.scope("adaLN_modulation.0"), time, 4 * self.width, true);
+        let parts = time.map(modulate).transpose()?.map(|all| g.split::<4>(all)).transpose()?;
+        let norm = |(index, name): (usize, &str)| {
+            let mut scale = g.tensor(&block.scope(name), "weight", &[self.width])?;
+            if let Some(parts) = parts {
+                scale = match index % 2 {
+                    0 => g.map(Function::AddProduct, &[scale, scale, parts[index]])?,
+                    _ => g.gated(parts[index], scale, Activation::Tanh)?,
+                };
+                g.retype(scale, DType::F32)?;
+            }
+            Ok(Norm::rms(Some(scale), self.eps))
+        };
+        ["attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2"]
+            .into_iter()
+            .enumerate()
+            .map(norm)
+            .collect()
+    }
+
+    /// Gives only the first `wanted` rows.
+    fn block(
+        &self,
+        g: &mut Recorder,
+        block: &Weights,
+        time: Option<Tensor>,
+        table: RopeTable,
+        x: Tensor,
+        wanted: usize,
+    ) -> Result<Tensor> {
+        let Self { width, ffn_width, .. } = *self;
+        let (attention, feed_forward) = (block.scope("attention"), block.scope("feed_forward"));
+        g.next_layer();
+        let norms = self.norms(g, block, time)?;
+        let [q, k, v] =
+            ["to_q", "to_k", "to_v"].map(|name| g.tensor(&attention.scope(name), "weight", &[width; 2]));
+        let [q_norm, k_norm] = ["norm_q", "norm_k"]
+            .map(|name| g.tensor(&attention.scope(name), "weight", &[width / self.heads]));
+        let heads = Heads { projections: [q?, k?, v?], norms: [q_norm?, k_norm?], eps: HEAD_EPS };
+        let normed = g.norm(x, norms[0])?;
+        let qkv = g.project_heads(&[(heads, normed)], table)?;
+        let attended = g.attend_all(qkv, 0..wanted, 0)?;
+
+        g.next_layer();
+        let [gate, up] =
+            ["w1", "w3"].map(|name| g.tensor(&feed_forward.scope(name), "weight", &[ffn_width, width]));
+        let gate_and_up = [gate?, up?];
+        g.in_pieces(0..wanted, g.piece_rows(ffn_width), |g, rows| {
+            let (x, attended) = (g.slice(x, 0, rows.clone())?, g.slice(attended, 0, rows)?);
+            let update = g.project(&attention.scope("to_out.0"), attended, width, false)?;
+            let update = g.norm(update, norms[1])?;
+            let x = g.add(x, update)?;
+            let normed = g.norm(x, norms[2])?;
+            let hidden = g.swiglu(normed, gate_and_up)?;
+            let update = g.project(&feed_forward.scope("w2"), hidden, width, false)?;
+            let update = g.norm(update, norms[3])?;
+            Ok(g.add(x, update)?)
+        })
     }
 }

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use pewter_formats::component::read_noise;
 use pewter_formats::{Result, Weights, read_json};
 use pewter_graph::DType;
-use pewter_models::image::files::{
-    DynamicShift, Flux2Config, Kind, LatentScaling, Parts, Pipeline, Schedule, Transformer, VaeConfig,
-    Variant, ZImageConfig, kind_of, read_noise,
+use pewter_models::image::flux2::Flux2;
+use pewter_models::image::z_image::ZImage;
+use pewter_models::image::{
+    DynamicShift, Kind, LatentScaling, Parts, Pipeline, Schedule, Vae, Variant, kind_of, preflight,
 };
 use pewter_testing::{fixture, image_model};
 use safetensors::Dtype;
@@ -28,6 +30,11 @@ const SCHEDULER: &str = "scheduler/scheduler_config.json";
 
 fn open(path: &Path) -> Result<Pipeline> {
     Pipeline::open(path, &Parts::default())
+}
+
+/// All that was read of the denoiser.
+fn settings(pipeline: &Pipeline) -> String {
+    format!("{:?}", pipeline.denoiser)
 }
 
 fn copy(from: &Path, to: &Path) {
@@ -92,7 +99,7 @@ pub fn assert_holds(weights: Weights, reference: &Table) {
 fn a_klein_folder_is_read_from_its_configs() {
     let folder = image_model("flux2-klein");
     let pipeline = open(&folder).unwrap();
-    let config = Flux2Config {
+    let config = Flux2 {
         channels: 128,
         heads: 2,
         head_dim: 128,
@@ -105,7 +112,7 @@ fn a_klein_folder_is_read_from_its_configs() {
         theta: 2000.0,
         eps: 1e-6,
     };
-    let vae = VaeConfig {
+    let vae = Vae {
         latent_channels: 32,
         widths: vec![32, 32, 64, 64],
         decoder_widths: vec![32, 32, 64, 64],
@@ -118,19 +125,19 @@ fn a_klein_folder_is_read_from_its_configs() {
     };
     let dynamic =
         Some(DynamicShift { base_tokens: 256, most_tokens: 4096, base_shift: 0.5, most_shift: 1.15 });
-    assert_eq!((&pipeline.transformer, &pipeline.vae), (&Transformer::Flux2(config), &vae));
+    assert_eq!((settings(&pipeline), &pipeline.vae), (format!("{config:?}"), &vae));
     assert_eq!(pipeline.schedule, Schedule { shift: 3.0, dynamic });
     assert_eq!(pipeline.tokenizer, Some(folder.join("tokenizer")));
     assert_eq!(pipeline.summary().files.len(), 3);
     assert!(pipeline.distilled && !open(&image_model("flux2-klein-base")).unwrap().distilled);
-    assert_holds(pipeline.transformer_weights(), &tensors_in("flux2-klein", "transformer"));
+    assert_holds(pipeline.denoiser_weights(), &tensors_in("flux2-klein", "transformer"));
     assert_holds(pipeline.vae_weights(), &tensors_in("flux2-klein", "vae"));
 }
 
 #[test]
 fn a_sharded_z_image_folder_is_read_from_its_configs() {
     let pipeline = open(&image_model("z-image")).unwrap();
-    let config = ZImageConfig {
+    let config = ZImage {
         channels: 16,
         width: 384,
         heads: 3,
@@ -143,10 +150,10 @@ fn a_sharded_z_image_folder_is_read_from_its_configs() {
         eps: 1e-5,
         time_scale: 1000.0,
     };
-    assert_eq!(pipeline.transformer, Transformer::ZImage(config));
+    assert_eq!(settings(&pipeline), format!("{config:?}"));
     assert_eq!(pipeline.vae.scaling, LatentScaling::Affine { factor: 0.3611, shift: 0.1159 });
     assert_eq!((pipeline.schedule, pipeline.distilled), (Schedule { shift: 3.0, dynamic: None }, true));
-    assert_holds(pipeline.transformer_weights(), &tensors_in("z-image", "transformer"));
+    assert_holds(pipeline.denoiser_weights(), &tensors_in("z-image", "transformer"));
 }
 
 #[test]
@@ -157,10 +164,10 @@ fn single_files_imply_what_the_folder_states() {
         ("z-image-files", "z-image"),
     ] {
         let [inferred, stated] = [files, folder].map(|name| open(&image_model(name)).unwrap());
-        assert_eq!((&inferred.transformer, &inferred.vae), (&stated.transformer, &stated.vae));
+        assert_eq!((settings(&inferred), &inferred.vae), (settings(&stated), &stated.vae));
         assert_eq!((inferred.schedule, inferred.distilled), (stated.schedule, true));
         assert_eq!(inferred.tokenizer, None);
-        assert_shaped_as(inferred.transformer_weights(), &tensors_in(folder, "transformer"));
+        assert_shaped_as(inferred.denoiser_weights(), &tensors_in(folder, "transformer"));
         assert_shaped_as(inferred.vae_weights(), &tensors_in(folder, "vae"));
     }
 }
@@ -183,7 +190,7 @@ fn a_lone_encoder_and_an_ldm_vae_imply_their_configs() {
 fn fused_projections_are_cut_in_place_and_the_last_modulation_is_swapped() {
     let file = image_model("flux2-klein-single").join(KLEIN);
     let (stored, mut pipeline) = (read_tensors(&file), open(&file).unwrap());
-    let weights = pipeline.transformer_weights();
+    let weights = pipeline.denoiser_weights();
     for (fused, modules) in
         [("img_attn", ["to_q", "to_k", "to_v"]), ("txt_attn", ["add_q_proj", "add_k_proj", "add_v_proj"])]
     {
@@ -199,7 +206,7 @@ fn fused_projections_are_cut_in_place_and_the_last_modulation_is_swapped() {
     drop(weights);
 
     pipeline.quantize_at_load(DType::Q8_0).unwrap();
-    let key = pipeline.transformer_weights().get("transformer_blocks.0.attn.to_k.weight", &[256, 256]);
+    let key = pipeline.denoiser_weights().get("transformer_blocks.0.attn.to_k.weight", &[256, 256]);
     let in_vae = pipeline.vae_weights().get("decoder.mid_block.attentions.0.to_k.weight", &[64, 64]);
     assert_eq!([key.unwrap().dtype(), in_vae.unwrap().dtype()], [DType::Q8_0, DType::F32]);
 }
@@ -207,16 +214,16 @@ fn fused_projections_are_cut_in_place_and_the_last_modulation_is_swapped() {
 #[test]
 fn a_transformer_may_have_a_prefix_or_the_names_of_diffusers() {
     let (_home, folder) = copy_of("flux2-klein-single");
-    let expected = open(&folder).unwrap().transformer;
+    let expected = settings(&open(&folder).unwrap());
     edit_tensors(&folder.join(KLEIN), |tensors| {
         let rename = |name: String| format!("model.diffusion_model.{}", name.replace(".scale", ".weight"));
         *tensors = std::mem::take(tensors).into_iter().map(|(name, stored)| (rename(name), stored)).collect();
     });
-    assert_eq!(open(&folder).unwrap().transformer, expected);
+    assert_eq!(settings(&open(&folder).unwrap()), expected);
 
     let tensors = tensors_in("flux2-klein", "transformer");
     write_tensors(&folder.join(KLEIN), &tensors);
-    assert_holds(open(&folder).unwrap().transformer_weights(), &tensors);
+    assert_holds(open(&folder).unwrap().denoiser_weights(), &tensors);
 }
 
 #[test]
@@ -236,7 +243,7 @@ fn a_gguf_needs_no_metadata_and_its_original_shapes_are_restored() {
         fs::write(folder.join(KLEIN_GGUF), file.bytes()).unwrap();
         open(&folder)
     };
-    assert_holds(with_shape([256, 192]).unwrap().transformer_weights(), &tensors);
+    assert_holds(with_shape([256, 192]).unwrap().denoiser_weights(), &tensors);
     assert_refused(with_shape([-256, -192]), &["damaged", "orig_shape"]);
 }
 
@@ -285,7 +292,11 @@ fn only_a_published_name_tells_whether_a_file_is_distilled() {
             if let Ok(pipeline) = open(&file) {
                 let is_z_base = model == "z-image-files" && !pipeline.distilled;
                 assert_eq!(pipeline.schedule.shift, if is_z_base { 6.0 } else { 3.0 }, "{name}");
-                assert_eq!(pipeline.caches_references, name.contains("kv"), "{name}");
+                assert_eq!(
+                    pipeline.refuses_references.is_some_and(|why| why.contains("KV")),
+                    name.contains("kv"),
+                    "{name}"
+                );
             }
         }
     }
@@ -374,7 +385,7 @@ fn named_parts_replace_a_folders_own_and_must_fit() {
             .iter()
             .any(|(file, _)| *file == files.join("vae.safetensors"))
     );
-    assert_refused(with_encoder(&z_image), &["4 layers", "at least 27", "--text-encoder"]);
+    assert_refused(with_encoder(&z_image), &["4 layers", "at least 28", "--text-encoder"]);
     assert_refused(with_encoder(&fixture("llama")), &["is no Qwen3"]);
     assert_refused(
         with_encoder(&fixture("ollama/manifests/registry.ollama.ai/library/gemma4/latest")),
@@ -498,9 +509,7 @@ fn no_value_in_a_config_causes_a_panic() {
                     let (mut configs, mut config) = (configs.clone(), config.clone());
                     config[key] = value.clone();
                     configs[index].1 = config.to_string();
-                    outcomes
-                        [usize::from(pewter_models::image::files::check::folder(&configs, true).is_ok())] +=
-                        1;
+                    outcomes[usize::from(preflight::folder(&configs, true).is_ok())] += 1;
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use pewter_models::image::files::{Kind, RrdbConfig, UpscalerFile, check, kind_of};
+use pewter_models::image::{Kind, Rrdb, UpscalerFile, kind_of, preflight};
 use pewter_testing::{fixture, image_model};
 use tempfile::TempDir;
 
@@ -20,7 +20,7 @@ fn folder_of(tensors: &Table) -> TempDir {
 fn the_scale_follows_from_the_first_convolution() {
     for (name, scale) in [("esrgan-x4", 4), ("esrgan-x2", 2)] {
         let file = UpscalerFile::open(&image_model(name)).unwrap();
-        assert_eq!(file.config, RrdbConfig { blocks: 2, features: 16, growth: 32, scale });
+        assert_eq!(file.config, Rrdb { blocks: 2, features: 16, growth: 32, scale });
         assert_holds(file.weights(), &read_tensors(&image_model(name)));
     }
 }
@@ -95,7 +95,7 @@ fn what_torch_saved_is_read_from_either_container() {
             assert_eq!(kind_of(path).unwrap(), Some(Kind::Upscaler));
             assert_holds(UpscalerFile::open(path).unwrap().weights(), &tensors);
         }
-        check::pickle(name, &pickle(name)).unwrap();
+        preflight::pickle(name, &pickle(name)).unwrap();
     }
     // A folder that also has the converted file is not ambiguous.
     assert_holds(UpscalerFile::open(&fixture("images/pickles")).unwrap().weights(), &tensors);
@@ -115,7 +115,7 @@ fn a_pickle_that_is_more_than_tensors_is_refused_and_never_run() {
         ),
         (b"]q\0h\0a.".to_vec(), "no dictionary"),
         ([vec![b']'], vec![0x85; 100_000], vec![b'.']].concat(), "no dictionary"),
-        (vec![b'('; check::PICKLE_BYTES + 1], "over 4 MiB"),
+        (vec![b'('; preflight::PICKLE_BYTES + 1], "over 4 MiB"),
     ] {
         fs::write(&file, [&legacy[..start], &body, b"]."].concat()).unwrap();
         assert_refused(UpscalerFile::open(&file), &[message]);

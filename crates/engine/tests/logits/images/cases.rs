@@ -140,7 +140,7 @@ fn floats(tensor: &Stored) -> Vec<f32> {
     tensor.bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
 }
 
-fn relative_l2(actual: &[f32], expected: &[f32]) -> f64 {
+pub fn relative_l2(actual: &[f32], expected: &[f32]) -> f64 {
     assert_eq!(actual.len(), expected.len());
     let error: f64 = actual.iter().zip(expected).map(|(&a, &e)| f64::from(a - e).powi(2)).sum();
     (error / expected.iter().map(|&e| f64::from(e).powi(2)).sum::<f64>()).sqrt()

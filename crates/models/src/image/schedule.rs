@@ -1,11 +1,11 @@
 //! The settings of diffusers' `FlowMatchEulerDiscreteScheduler`.
 
+use pewter_formats::Fields;
+use pewter_formats::settings::{MAX_SIZE, check_above, check_size};
 use serde_json::{Value, json};
 
-use super::Transformer;
-use super::settings::expect;
-use pewter_formats::settings::{MAX_SIZE, check_above, check_size};
-use pewter_formats::{Fields, Result};
+use super::expect;
+use crate::Result;
 
 /// Far above any real shift, and low enough for its exponential.
 const MAX_DYNAMIC_SHIFT: f64 = 20.0;
@@ -28,7 +28,7 @@ pub struct DynamicShift {
 }
 
 impl DynamicShift {
-    const USUAL: Self = Self { base_tokens: 256, most_tokens: 4096, base_shift: 0.5, most_shift: 1.15 };
+    pub const USUAL: Self = Self { base_tokens: 256, most_tokens: 4096, base_shift: 0.5, most_shift: 1.15 };
 
     fn from_json(config: Fields) -> Result<Self> {
         let shift = |key: &str, usual: f64| match config.get(key)?.unwrap_or(usual) {
@@ -52,18 +52,6 @@ impl DynamicShift {
 }
 
 impl Schedule {
-    pub(super) const Z_IMAGE_BASE_SHIFT: f64 = 6.0;
-    pub(super) const Z_IMAGE_TURBO_SHIFT: f64 = 3.0;
-
-    /// What the model's makers publish it with.
-    pub(super) fn published(transformer: &Transformer, distilled: bool) -> Self {
-        match transformer {
-            Transformer::Flux2(_) => Self { shift: 3.0, dynamic: Some(DynamicShift::USUAL) },
-            Transformer::ZImage(_) if distilled => Self { shift: Self::Z_IMAGE_TURBO_SHIFT, dynamic: None },
-            Transformer::ZImage(_) => Self { shift: Self::Z_IMAGE_BASE_SHIFT, dynamic: None },
-        }
-    }
-
     pub(super) fn from_json(file: &str, json: &Value) -> Result<Self> {
         let config = Fields::new(file, json)?;
         expect(

@@ -1,16 +1,16 @@
 //! Whether a model of images, or a part of one, can run, judged before its weights are at hand.
 
+pub use pewter_formats::component::PICKLE_BYTES;
+use pewter_formats::component::{Shapes, check_types, parse_pickle_head};
+use pewter_formats::gguf::{Header, Metadata};
+use pewter_formats::{TensorEntry, parse_json, safetensors};
 use serde_json::Value;
 
-use super::index::{self, INDEX, SCHEDULER};
-use super::transformer::Family;
+use super::identify::INDEX;
+use super::pipeline::{SCHEDULER, family_of_index};
 use super::vae::BATCH_COUNT;
-use super::{Content, Kind, RrdbConfig, Schedule, Transformer, VaeConfig, encoder};
-pub use pewter_formats::component::PICKLE_BYTES;
-use pewter_formats::component::Shapes;
-use pewter_formats::component::check_types;
-use pewter_formats::gguf::{Header, Metadata};
-use pewter_formats::{Error, Result, TensorEntry, parse_json, safetensors};
+use super::{Content, FAMILIES, Kind, Rrdb, Schedule, Vae, supported, text_encoder};
+use crate::{Error, LanguageModel, Result};
 
 const TRANSFORMER: &str = "transformer/config.json";
 const ENCODER: &str = "text_encoder/config.json";
@@ -26,35 +26,34 @@ pub fn folder(configs: &[(&str, String)], is_whole: bool) -> Result<()> {
     let required = |file: &str| {
         json(file)?.ok_or_else(|| Error::Invalid(format!("the model lacks {file}; use another upload")))
     };
-    let mut transformer = None;
+    let mut model = None;
     if is_whole {
-        let family = index::family(INDEX, &required(INDEX)?)?;
-        transformer = Some(Transformer::from_json(TRANSFORMER, &required(TRANSFORMER)?, family)?);
+        let family = family_of_index(INDEX, &required(INDEX)?)?;
+        model = Some((family, family.read_json(TRANSFORMER, &required(TRANSFORMER)?)?));
         Schedule::from_json(SCHEDULER, &required(SCHEDULER)?)?;
     }
     if let Some(json) = json(ENCODER)? {
-        let config = crate::LanguageModel::from_json(ENCODER, &json)?;
-        transformer.iter().try_for_each(|transformer| encoder::check_fit(ENCODER, &config, transformer))?;
+        let config = LanguageModel::from_json(ENCODER, &json)?;
+        model.iter().try_for_each(|(family, denoiser)| {
+            text_encoder::check_fit(ENCODER, &config, family, &**denoiser)
+        })?;
     }
     if let Some(json) = json(VAE)? {
-        let config = VaeConfig::from_json(VAE, &json, true)?;
-        transformer.iter().try_for_each(|transformer| config.check_fit(VAE, transformer))?;
+        let config = Vae::from_json(VAE, &json, true)?;
+        model.iter().try_for_each(|(family, denoiser)| config.check_fit(VAE, family, &**denoiser))?;
     }
     Ok(())
 }
 
 /// Checks the `config.json` of a transformer or a VAE. `None` if it is not from diffusers.
 pub fn config(file: &str, json: &Value) -> Option<Result<()>> {
-    Some(match json["_class_name"].as_str()? {
-        class if class == Family::Flux2.class() => {
-            Transformer::from_json(file, json, Family::Flux2).map(drop)
-        }
-        class if class == Family::ZImage.class() => {
-            Transformer::from_json(file, json, Family::ZImage).map(drop)
-        }
-        class if class.starts_with("Autoencoder") => VaeConfig::from_json(file, json, true).map(drop),
-        class => Err(Error::Unsupported(format!(
-            "{file} names the class {class:?}, which is not supported; use Flux.2 klein or Z-Image"
+    let class = json["_class_name"].as_str()?;
+    Some(match FAMILIES.iter().find(|family| family.class == class) {
+        Some(family) => family.read_json(file, json).map(drop),
+        None if class.starts_with("Autoencoder") => Vae::from_json(file, json, true).map(drop),
+        None => Err(Error::Unsupported(format!(
+            "{file} names the class {class:?}, which is not supported; use {}",
+            supported()
         ))),
     })
 }
@@ -78,26 +77,27 @@ pub fn safetensors(file: &str, start: &[u8], size: u64) -> Result<()> {
 
 /// Checks a `.pth` file by its first [`PICKLE_BYTES`].
 pub fn pickle(file: &str, start: &[u8]) -> Result<()> {
-    tensors(file, &pewter_formats::component::parse_pickle_head(file, start)?, None)
+    tensors(file, &parse_pickle_head(file, start)?, None)
 }
 
 fn tensors(file: &str, entries: &[TensorEntry], metadata: Option<&Metadata>) -> Result<()> {
     let entries = Vec::from_iter(entries.iter().filter(|entry| entry.name != BATCH_COUNT));
     let all = || entries.iter().copied();
     match Content::of(all()) {
-        Content::Transformer(_) => drop(Transformer::from_tensors(file, &entries, metadata)?),
-        Content::Upscaler => RrdbConfig::from_tensors(file, &entries).map(drop)?,
+        Content::Denoiser(index) => drop(FAMILIES[index].read_tensors(file, &entries, metadata)?),
+        Content::Upscaler => Rrdb::from_tensors(file, &entries).map(drop)?,
         Content::Vae => {}
         Content::Decoder => {
             check_types(file, all())?;
-            encoder::inferred_config(&Shapes::of(file, all()))?;
+            text_encoder::inferred_config(&Shapes::of(file, all()))?;
         }
         other @ Content::OtherGenerator(_) => return Err(other.refusal(file, Kind::Generator)),
         other @ Content::OtherUpscaler(_) => return Err(other.refusal(file, Kind::Upscaler)),
         Content::Unknown => {
             return Err(Error::Unsupported(format!(
-                "{file} has no config.json that names its architecture, and holds no part of Flux.2 klein, \
-                 Z-Image or Real-ESRGAN; use another model"
+                "{file} has no config.json that names its architecture, and holds no part of {} or \
+                 Real-ESRGAN; use another model",
+                FAMILIES.map(|family| family.title).join(", ")
             )));
         }
     }

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::transformer::Family;
-use pewter_formats::Error;
+use super::Family;
+use crate::Error;
 
 /// How an image model was trained, which decides its steps, its guidance and its schedule.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -14,16 +14,8 @@ pub enum Variant {
     Distilled,
 }
 
-/// The names that the makers gave, in lower case and without punctuation. Uploads add only a type to them.
-const PUBLISHED: [(Family, Variant, &[&str]); 4] = [
-    (Family::ZImage, Variant::Base, &["zimage", "zimagebase"]),
-    (Family::ZImage, Variant::Distilled, &["zimageturbo"]),
-    (Family::Flux2, Variant::Base, &["flux2kleinbase", "flux2kleinbase4b", "flux2kleinbase9b"]),
-    (Family::Flux2, Variant::Distilled, &["flux2klein", "flux2klein4b", "flux2klein9b", "flux2klein9bkv"]),
-];
-
 /// The last part of a model's path that its maker chose.
-pub(super) struct Name {
+pub(crate) struct Name {
     words: Vec<String>,
     is_file: bool,
     /// Those of the folder or the repository around it.
@@ -51,17 +43,18 @@ impl Name {
     }
 
     /// `None` for a fine-tune, a merge or a renamed file, which could be either.
-    pub fn published(&self, family: Family) -> Option<Variant> {
+    pub fn published(&self, family: &Family) -> Option<Variant> {
         let variant = published(&self.words, family)?;
         // Without "base" or "turbo", a name is also the family's, which someone may have given to its other model.
         let is_explicit = self.has("base") || self.has("turbo");
         let is_contradicted = published(&self.around, family).is_some_and(|other| other != variant);
-        let is_bare = self.is_file && self.words.concat() == "zimage";
+        let is_bare =
+            self.is_file && self.words.concat() == words(family.title).concat() && variant == Variant::Base;
         (is_explicit || !(is_contradicted || is_bare)).then_some(variant)
     }
 }
 
-fn published(words: &[String], family: Family) -> Option<Variant> {
+fn published(words: &[String], family: &Family) -> Option<Variant> {
     let (title, rest) = words.split_at(words.iter().position(|word| is_type(word)).unwrap_or(words.len()));
     // The sizes of a quantisation, the numbers of shards, and the number that a browser gives a second copy.
     let is_detail = |word: &String| {
@@ -70,8 +63,9 @@ fn published(words: &[String], family: Family) -> Option<Variant> {
             || word.bytes().all(|byte| byte.is_ascii_digit())
     };
     let title = title.concat();
-    let found = PUBLISHED.iter().find(|(own, _, names)| *own == family && names.contains(&title.as_str()));
-    found.filter(|_| rest.iter().all(is_detail)).map(|&(_, variant, _)| variant)
+    let releases = [(&family.base, Variant::Base), (&family.distilled, Variant::Distilled)];
+    let found = releases.into_iter().find(|(release, _)| release.names.contains(&title.as_str()));
+    found.filter(|_| rest.iter().all(is_detail)).map(|(_, variant)| variant)
 }
 
 /// Such as `bf16`, or the `q4` of `Q4_K_M`.
@@ -80,11 +74,8 @@ fn is_type(word: &str) -> bool {
     ["gguf", "ud"].contains(&word) || bits.any(|bits| bits.parse::<u8>().is_ok())
 }
 
-pub(super) fn unknown(model: &Path, family: Family) -> Error {
-    let (base, distilled) = match family {
-        Family::Flux2 => ("Flux.2 klein base", "Flux.2 klein"),
-        Family::ZImage => ("Z-Image", "Z-Image Turbo"),
-    };
+pub(super) fn unknown(model: &Path, family: &Family) -> Error {
+    let (base, distilled) = (family.base.title, family.distilled.title);
     Error::Invalid(format!(
         "neither the files nor the name of {} tell whether it is distilled; give `--variant base` if it comes from \
          {base} and takes many steps with guidance, or `--variant distilled` if it comes from {distilled} and takes a few",
