@@ -10,7 +10,6 @@ pub(crate) fn from_engine(error: pewter_engine::Error) -> Error {
     use pewter_engine::Error::*;
     use pewter_engine::{DeviceError, HubError};
     let kind = match error {
-        Tensor(error) => return error,
         Cancelled | Hub(HubError::Cancelled) => ErrorKind::Cancelled,
         Hub(_) | Files(_) | Text(_) | Template(_) => ErrorKind::Model,
         Device(DeviceError::OutOfMemory(_)) | Step { cause: DeviceError::OutOfMemory(_), .. } => {

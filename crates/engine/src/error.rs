@@ -15,9 +15,6 @@ pub enum Error {
     /// A device could not be found or opened, or could not take the model.
     #[error(transparent)]
     Device(#[from] pewter_graph::Error),
-    /// From a network that runs on the tensor library.
-    #[error(transparent)]
-    Tensor(#[from] pewter_runtime::Error),
     /// A setting or an input that makes no sense.
     #[error("{0}")]
     Invalid(String),
@@ -60,17 +57,5 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl From<pewter_media::Error> for Error {
     fn from(error: pewter_media::Error) -> Self {
         Self::Invalid(error.0)
-    }
-}
-
-impl From<pewter_models::eager::Error> for Error {
-    fn from(error: pewter_models::eager::Error) -> Self {
-        use pewter_models::eager::Error::*;
-        match error {
-            Files(error) => error.into(),
-            Media(error) => error.into(),
-            Tensor(error) => error.into(),
-            Cancelled => Self::Cancelled,
-        }
     }
 }

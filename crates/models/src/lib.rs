@@ -4,7 +4,6 @@
 //! [`LanguageModel::from_gguf_header`].
 
 pub mod audio;
-pub mod eager;
 pub mod image;
 mod language;
 pub mod nn;

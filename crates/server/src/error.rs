@@ -2,7 +2,7 @@
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::Response;
-use pewter_engine::{DeviceError, Error, ErrorKind, Length};
+use pewter_engine::{DeviceError, Error, Length};
 use serde_json::{Value, json};
 use tokio::task::JoinError;
 
@@ -118,7 +118,6 @@ pub(crate) fn is_device_failure(error: &Error) -> bool {
         Error::Step { cause, .. } | Error::Device(cause) => {
             matches!(cause, DeviceError::DeviceLost(_) | DeviceError::Device(_))
         }
-        Error::Tensor(error) => matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::Device),
         _ => false,
     }
 }
