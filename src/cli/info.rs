@@ -164,7 +164,7 @@ fn inputs(needs: &Needs) -> Vec<&'static str> {
 }
 
 fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)> {
-    let Description { architecture, summary, needs, refusal } = description;
+    let Description { architecture, summary, needs } = description;
     let mut lines: Vec<(&str, String)> = file_lines(path, architecture, summary);
     match needs {
         Err(problem) => lines.push(("runs", format!("no: {problem}"))),
@@ -184,35 +184,32 @@ fn lines<'a>(path: &Path, description: &'a Description) -> Vec<(&'a str, String)
             ("  working", size(needs.working_bytes)),
         ]),
     }
-    if let Ok(Needs { gpus, context, tower_bytes, takes_text, .. }) = needs {
+    if let Ok(Needs { fits, refusal, context, tower_bytes, takes_text, .. }) = needs {
         if *tower_bytes > 0 {
             lines.push(("  towers", format!("{}, while they encode", size(*tower_bytes))));
         }
         let runs = if *takes_text { "yes" } else { "yes, with `pewter transcribe`" };
         lines.push(("runs", refusal.as_ref().map_or(runs.into(), |refusal| format!("no: {refusal}"))));
-        lines.extend(gpus.iter().map(|gpu| {
-            let fits = match gpu.context {
+        lines.extend(fits.iter().map(|Fit { id, name, needed_bytes, limit_bytes, context: fitting }| {
+            let fits = match *fitting {
                 0 => "the weights do not fit".to_string(),
                 fitting if fitting < *context => format!("fits with a context of {fitting}"),
                 _ => "fits".to_string(),
             };
-            (
-                gpu.id.as_str(),
-                format!(
-                    "{} needs {} of {}: {fits}",
-                    gpu.name,
-                    Bytes(gpu.needed_bytes),
-                    Bytes(gpu.limit_bytes)
-                ),
-            )
+            (id.as_str(), format!("{name} needs {} of {}: {fits}", Bytes(*needed_bytes), Bytes(*limit_bytes)))
         }));
     }
     lines
 }
 
 fn to_json(path: &Path, description: &Description) -> Value {
-    let Description { architecture, summary, needs, refusal } = description;
-    let mut value = file_json(path, architecture, summary, needs.as_ref().err().or(refusal.as_ref()));
+    let Description { architecture, summary, needs } = description;
+    let mut value = file_json(
+        path,
+        architecture,
+        summary,
+        needs.as_ref().map_or_else(Some, |needs| needs.refusal.as_ref()),
+    );
     if let Ok(needs @ Needs { sizes, .. }) = needs {
         for (key, count) in [
             ("layers", sizes.layers),
@@ -244,8 +241,8 @@ fn to_json(path: &Path, description: &Description) -> Value {
                 "context": fit.context,
             })
         };
-        value["gpus"] = Value::from_iter(needs.gpus.iter().filter(|device| device.id != "cpu").map(fit));
-        value["cpu"] = needs.gpus.iter().find(|device| device.id == "cpu").map(fit).into();
+        value["gpus"] = Value::from_iter(needs.fits.iter().filter(|device| device.id != "cpu").map(fit));
+        value["cpu"] = needs.fits.iter().find(|device| device.id == "cpu").map(fit).into();
     }
     value
 }

@@ -17,8 +17,6 @@ pub struct Description {
     pub summary: Summary,
     /// What it needs to run, or why it cannot.
     pub needs: std::result::Result<Needs, String>,
-    /// Why loading it would be refused for want of memory.
-    pub refusal: Option<String>,
 }
 
 /// Memory on the device that runs a model, for one sequence.
@@ -37,7 +35,9 @@ pub struct Needs {
     /// For the towers while they encode an attachment of a usual size.
     pub tower_bytes: u64,
     /// The exact figures on each GPU, and then on the CPU.
-    pub gpus: Vec<Fit>,
+    pub fits: Vec<Fit>,
+    /// Why loading it would be refused for want of memory.
+    pub refusal: Option<String>,
 }
 
 #[derive(Debug)]
@@ -69,23 +69,17 @@ impl Needs {
 
 pub fn describe(path: &Path, options: &LoadOptions) -> Result<Description> {
     let checkpoint = Arc::new(engine::open(path, options)?);
-    let mut refusal = None;
     let needs = match speech::recognizes(&checkpoint) {
-        true => speech::needs(&checkpoint),
+        true => speech::needs(&checkpoint, &options.runtime),
         false => match engine::build(&checkpoint, options.kv_cache)
             .and_then(|model| check(&checkpoint).map(|()| model))
         {
-            Ok(model) => Ok(needs(&checkpoint, &model, options, &mut refusal)?),
+            Ok(model) => Ok(needs(&checkpoint, &model, options)?),
             Err(error) => Err(error),
         },
     };
     let needs = needs.map_err(|error| error.to_string());
-    Ok(Description {
-        architecture: checkpoint.architecture()?,
-        summary: checkpoint.summary(),
-        needs,
-        refusal,
-    })
+    Ok(Description { architecture: checkpoint.architecture()?, summary: checkpoint.summary(), needs })
 }
 
 /// What loading would refuse besides the network.
@@ -98,13 +92,8 @@ fn check(checkpoint: &Checkpoint) -> Result<()> {
     }
 }
 
-fn needs(
-    checkpoint: &Arc<Checkpoint>,
-    model: &TextGraph,
-    options: &LoadOptions,
-    refusal: &mut Option<String>,
-) -> Result<Needs> {
-    let requirements = engine::requirements(model, options.context)?;
+fn needs(checkpoint: &Arc<Checkpoint>, model: &TextGraph, options: &LoadOptions) -> Result<Needs> {
+    let requirements = engine::requirements(model, options)?;
     engine::warn_of_long_context(model, &requirements);
     let cached_tokens = requirements.context.next_multiple_of(PAGE_TOKENS) as u64;
     let slot_bytes =
@@ -114,7 +103,6 @@ fn needs(
     let tower_bytes = media::leave_free(&towers, requirements.context, &options.runtime)?;
     let (requirements, runtime) =
         (Requirements { leave_free: tower_bytes, ..requirements }, &options.runtime);
-    *refusal = Runtime::open(runtime)?.refusal(&model.graph, &requirements).map(|error| error.to_string());
     Ok(Needs {
         media: MediaKind::ALL.into_iter().filter(|&kind| towers.get(kind).is_ok()).collect(),
         tower_bytes,
@@ -122,7 +110,8 @@ fn needs(
         weight_bytes: model.graph.weight_bytes() as u64,
         cache_bytes: model.graph.state_bytes_per_token() as u64 * cached_tokens + slot_bytes as u64,
         working_bytes: plan.buffer_bytes(requirements.capacity(requirements.context)).sum::<usize>() as u64,
-        gpus: pewter_runtime::fits(&model.graph, &requirements, runtime)?,
+        fits: pewter_runtime::fits(&model.graph, &requirements, runtime)?,
+        refusal: Runtime::open(runtime)?.refusal(&model.graph, &requirements),
         sizes: (&model.config).into(),
         takes_text: true,
     })

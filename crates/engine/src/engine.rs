@@ -75,13 +75,21 @@ impl Engine {
     }
 
     pub(crate) fn new(model: TextGraph, options: &LoadOptions) -> Result<Self> {
+        let requirements = requirements(&model, options)?;
+        Self::meeting(&requirements, model, options)
+    }
+
+    pub(crate) fn meeting(
+        requirements: &Requirements,
+        model: TextGraph,
+        options: &LoadOptions,
+    ) -> Result<Self> {
         if options.speculation != Speculation::Off {
             check_rewinds(&model)?;
         }
-        let requirements = requirements_with(&model, options)?;
-        warn_of_long_context(&model, &requirements);
-        let (capped, own) = (requirements.context, self::requirements(&model, options.context)?.context);
-        if capped < own {
+        warn_of_long_context(&model, requirements);
+        let (capped, own) = (requirements.context, default_context(&model));
+        if requirements.may_shrink && capped < own {
             tracing::warn!(
                 "the context is {capped} tokens, not {own}, to leave other models room; -c sets it"
             );
@@ -94,7 +102,7 @@ impl Engine {
             source: None,
         };
         let Started { scheduler, device, gpus, loads, context } =
-            start(&model.graph, layout, &requirements, options)?;
+            start(&model.graph, layout, requirements, options)?;
         Ok(Self {
             scheduler,
             device,
@@ -241,25 +249,21 @@ pub(crate) fn check_rewinds(model: &TextGraph) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn requirements(model: &TextGraph, context: Option<NonZeroUsize>) -> Result<Requirements> {
-    let may_shrink = context.is_none();
-    let trained = model.config.context;
-    let usual = trained.min(model.preferred_context.unwrap_or(DEFAULT_CONTEXT_CAP));
-    let context = context.map_or(usual, NonZeroUsize::get);
+fn default_context(model: &TextGraph) -> usize {
+    model.config.context.min(model.preferred_context.unwrap_or(DEFAULT_CONTEXT_CAP))
+}
+
+pub(crate) fn requirements(model: &TextGraph, options: &LoadOptions) -> Result<Requirements> {
+    let (may_shrink, trained) = (options.context.is_none(), model.config.context);
+    let usual = default_context(model).min(options.context_cap.unwrap_or(usize::MAX));
+    let context = options.context.map_or(usual, NonZeroUsize::get);
     if context > MAX_CONTEXT {
         return Err(Error::Invalid(format!(
             "a context of {context} tokens is too long; use at most {MAX_CONTEXT} (the model's own is {trained})"
         )));
     }
-    Ok(Requirements { may_shrink, ..Requirements::new(STEP_TOKENS, context) })
-}
-
-/// The same for a model that is to be loaded.
-pub(crate) fn requirements_with(model: &TextGraph, options: &LoadOptions) -> Result<Requirements> {
-    let own = requirements(model, options.context)?;
-    let cap = options.context_cap.filter(|_| own.may_shrink).unwrap_or(usize::MAX);
     let outputs = if options.speculation == Speculation::Off { 1 } else { EXACT_TOKENS };
-    Ok(Requirements { context: own.context.min(cap), outputs, leave_free: options.runtime.set_aside, ..own })
+    Ok(Requirements { may_shrink, outputs, ..Requirements::new(STEP_TOKENS, context) })
 }
 
 pub(crate) fn warn_of_long_context(model: &TextGraph, &Requirements { context, .. }: &Requirements) {

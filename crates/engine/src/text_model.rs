@@ -3,7 +3,7 @@ use std::sync::{Arc, OnceLock};
 
 use pewter_formats::{Checkpoint, GenerationDefaults, ModelFiles};
 use pewter_models::TextGraph;
-use pewter_runtime::Runtime;
+use pewter_runtime::{Requirements, Runtime};
 use pewter_text::{Grammar, Grammars, ReplyParser, Shape, StopStrings};
 use serde_json::json;
 
@@ -43,13 +43,13 @@ pub struct TextModel {
     grammars: OnceLock<std::result::Result<Grammars, String>>,
 }
 
-/// Records a model and finds its towers, for which `options` then leave room.
-fn prepare(checkpoint: &Arc<Checkpoint>, options: &mut LoadOptions) -> Result<(TextGraph, Towers)> {
+/// Records a model and finds its towers, for which its requirements leave room.
+fn prepare(checkpoint: &Arc<Checkpoint>, options: &LoadOptions) -> Result<(TextGraph, Towers, Requirements)> {
     let model = engine::build(checkpoint, options.kv_cache)?;
     let towers = Towers::find(checkpoint, options.mmproj.as_deref(), model.config.width)?;
-    let context = engine::requirements_with(&model, options)?.context;
-    options.runtime.set_aside = media::leave_free(&towers, context, &options.runtime)?;
-    Ok((model, towers))
+    let mut requirements = engine::requirements(&model, options)?;
+    requirements.leave_free = media::leave_free(&towers, requirements.context, &options.runtime)?;
+    Ok((model, towers, requirements))
 }
 
 /// The [`LoadOptions::context_cap`] with which all these language models, and their draft models, fit the first one's devices
@@ -58,9 +58,7 @@ pub fn shared_context(models: &[(&Path, &LoadOptions)], beside_images: bool) -> 
     let Some((_, first)) = models.first() else { return Ok(None) };
     let mut graphs = Vec::new();
     for &(path, options) in models {
-        let options = &mut options.clone();
-        let (model, _) = prepare(&Arc::new(engine::open(path, options)?), options)?;
-        let requirements = engine::requirements_with(&model, options)?;
+        let (model, _, requirements) = prepare(&Arc::new(engine::open(path, options)?), options)?;
         if let Speculation::Draft(path) = &options.speculation {
             graphs.push(DraftFiles::open(path, options)?.needs(&requirements));
         }
@@ -84,12 +82,11 @@ impl TextModel {
         pewter_models::LanguageModel::read(&checkpoint)?;
         let mut defaults = checkpoint.generation_defaults()?;
         let read_text = || Text::new(checkpoint.path(), checkpoint.gguf(), text);
-        let options = &mut options.clone();
-        let build = |options: &mut LoadOptions| prepare(&checkpoint, options);
-        let ((engine, towers), text) = if let Speculation::Draft(path) = options.speculation.clone() {
+        let build = || prepare(&checkpoint, options);
+        let ((engine, towers), text) = if let Speculation::Draft(path) = &options.speculation {
             // The vocabularies are compared before any weights are loaded.
-            let ((model, towers), text) = (build(options)?, read_text()?);
-            ((DraftFiles::open(&path, options)?.load(model, &text, options)?, towers), text)
+            let ((model, towers, requirements), text) = (build()?, read_text()?);
+            ((DraftFiles::open(path, options)?.load(model, requirements, &text, options)?, towers), text)
         } else {
             std::thread::scope(|scope| {
                 let text = std::thread::Builder::new()
@@ -97,8 +94,9 @@ impl TextModel {
                     .map_err(|cause| {
                         Error::Unavailable(format!("the system started no thread ({cause}); try again"))
                     })?;
-                let loaded =
-                    build(options).and_then(|(model, towers)| Ok((Engine::new(model, options)?, towers)));
+                let loaded = build().and_then(|(model, towers, needs)| {
+                    Ok((Engine::meeting(&needs, model, options)?, towers))
+                });
                 let text = text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
                 Ok::<_, Error>((loaded?, text?))
             })?

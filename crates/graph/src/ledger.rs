@@ -160,7 +160,10 @@ impl Claim {
         {
             let preempt = || preempts && short.ask(|cache| cache.preempt(total - limit));
             // No cache is emptied for a claim that can never fit.
-            if bytes > *limit || !(short.reclaim(total - limit) || preempt()) {
+            let has_freed = bytes <= *limit && (short.reclaim(total - limit) || preempt());
+            // Other threads may have freed memory meanwhile, or borrowed what can be asked for again.
+            if !has_freed && (bytes > *limit || short.used().saturating_add(bytes - self.counted()) == total)
+            {
                 return Err(Error::OutOfMemory(format!(
                     "{device} would need {}, but may use {}; use a shorter context or fewer sequences, or raise {option}",
                     Bytes(total),

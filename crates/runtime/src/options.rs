@@ -27,8 +27,6 @@ pub struct Options {
     pub gpu_memory: Option<Bytes>,
     /// The most host memory for weights, activations and caches, a GPU's unified memory included.
     pub memory: Option<Bytes>,
-    /// The bytes of that which a model leaves free on the first GPU, for its towers.
-    pub set_aside: u64,
     /// Keeps a tensor device from rounding activations to 8 bits for a quantised weight.
     pub float_activations: bool,
     pub shader_library: Option<PathBuf>,

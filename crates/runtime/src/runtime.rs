@@ -80,10 +80,6 @@ impl Runtime {
 
     /// Places and compiles `graph`, with room reserved for a first step of any size and guaranteed for its context.
     pub fn compile(&self, graph: &Graph, requirements: &Requirements) -> Result<Compiled> {
-        let requirements = &Requirements {
-            leave_free: requirements.leave_free.max(self.options.set_aside),
-            ..*requirements
-        };
         let load = |gpus, placed| self.load(graph, requirements, gpus, placed);
         let on_gpus = match self.place(graph, requirements, &self.gpus) {
             // The CPU was part of that plan.
@@ -104,9 +100,9 @@ impl Runtime {
     }
 
     /// Why [`Runtime::compile`] would refuse the graph for want of memory, if it would.
-    pub fn refusal(&self, graph: &Graph, requirements: &Requirements) -> Option<Error> {
+    pub fn refusal(&self, graph: &Graph, requirements: &Requirements) -> Option<String> {
         let planned = Planner::new(graph, &self.budgets(&self.gpus).ok()?, requirements).plan(self.chosen);
-        planned.err().filter(|error| matches!(error, Error::OutOfMemory(_)))
+        planned.err().filter(|error| matches!(error, Error::OutOfMemory(_))).map(|error| error.to_string())
     }
 
     /// The most that the default contexts of these models may be, for all of them to be loaded. With `leaves_a_part`, a

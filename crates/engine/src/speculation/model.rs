@@ -1,6 +1,5 @@
 //! A smaller model that drafts.
 
-use std::num::NonZeroUsize;
 use std::path::Path;
 
 use pewter_formats::Checkpoint;
@@ -12,7 +11,7 @@ use pewter_text::Tokenizer;
 use crate::batch::Batch;
 use crate::sampling::Sampler;
 use crate::scheduler::{Drafter, Draw, Goal, Output, STEP_TOKENS};
-use crate::{DeviceError, Engine, Error, LoadOptions, Result, Speculation, Text, TextOptions, engine};
+use crate::{DeviceError, Engine, Error, LoadOptions, Result, Text, TextOptions, engine};
 
 /// The sizes of one family pad their vocabulary differently: Qwen2.5's by up to 399 ids.
 const MAX_PADDING: usize = 512;
@@ -49,7 +48,13 @@ impl DraftFiles {
     }
 
     /// Loads `model` and this draft for it, within the memory that `options` allow for both.
-    pub fn load(self, model: TextGraph, text: &Text, options: &LoadOptions) -> Result<Engine> {
+    pub fn load(
+        self,
+        model: TextGraph,
+        requirements: Requirements,
+        text: &Text,
+        options: &LoadOptions,
+    ) -> Result<Engine> {
         let path = self.checkpoint.path();
         let own = Text::new(path, self.checkpoint.gguf(), &TextOptions::default())?;
         if let Some(difference) = difference(text.tokenizer(), own.tokenizer()) {
@@ -60,21 +65,18 @@ impl DraftFiles {
             )));
         }
         engine::check_rewinds(&model)?;
-        let requirements = engine::requirements_with(&model, options)?;
         let both = [self.needs(&requirements), (model.graph.clone(), requirements)];
         let cap = Runtime::open(&options.runtime)?.shared_context(&both, false)?;
-        let context = NonZeroUsize::new(both[0].1.at_least(cap));
+        let within_cap = |asked: Requirements| Requirements { context: asked.at_least(cap), ..asked };
         // The draft comes first, so that the model is placed as on a smaller device.
-        let mut own = LoadOptions { context, speculation: Speculation::Off, ..options.clone() };
-        own.runtime.set_aside = 0;
-        let draft = Engine::new(self.model, &own).map_err(|error| match error {
+        let own = Requirements { may_shrink: false, ..within_cap(both[0].1) };
+        let draft = Engine::meeting(&own, self.model, options).map_err(|error| match error {
             Error::Device(DeviceError::OutOfMemory(cause)) => {
                 DeviceError::OutOfMemory(cause.replacen("the model", "the draft model", 1)).into()
             }
             error => error,
         })?;
-        let context_cap = Some(cap.min(requirements.context));
-        let engine = Engine::new(model, &LoadOptions { context_cap, ..options.clone() })?;
+        let engine = Engine::meeting(&within_cap(requirements), model, options)?;
         if !engine.accepts_drafts() {
             return Ok(engine);
         }

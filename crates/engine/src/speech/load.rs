@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use pewter_formats::{Checkpoint, Fields};
 use pewter_graph::{Capacity, Graph, MemoryPlan};
 use pewter_models::audio::whisper::{self, ARCHITECTURE, Config};
-use pewter_runtime::{Gpu, Network, Requirements};
+use pewter_runtime::{Gpu, Network, Options, Requirements, Runtime};
 use pewter_text::Tokenizer;
 use serde_json::Value;
 
@@ -98,13 +98,15 @@ impl Recorded {
 }
 
 /// Fails where loading would, but reads no matrices.
-pub(crate) fn needs(checkpoint: &Checkpoint) -> Result<Needs> {
+pub(crate) fn needs(checkpoint: &Checkpoint, options: &Options) -> Result<Needs> {
     let model = Recorded::new(checkpoint, None)?;
     let Config { width, encoder, decoder, vocabulary, context, .. } = model.config;
     let (graphs, capacity) =
         ([&model.encoder.graph, &model.decoder.graph], model.requirements().capacity(context));
     let total =
         |bytes: fn(&Graph, Capacity) -> usize| graphs.iter().map(|graph| bytes(graph, capacity) as u64).sum();
+    let leave_free = Network::working_bytes(None, graphs[0])?;
+    let requirements = Requirements { leave_free, ..model.requirements() };
     Ok(Needs {
         sizes: Sizes {
             layers: encoder.layers + decoder.layers,
@@ -123,7 +125,8 @@ pub(crate) fn needs(checkpoint: &Checkpoint) -> Result<Needs> {
         takes_text: false,
         media: vec![MediaKind::Sound],
         tower_bytes: 0,
-        gpus: Vec::new(),
+        fits: pewter_runtime::fits(graphs[1], &requirements, options)?,
+        refusal: Runtime::open(options)?.refusal(graphs[1], &requirements),
     })
 }
 

@@ -98,7 +98,7 @@ fn replies_that_memory_cannot_hold_together_take_turns() {
             ..Default::default()
         };
         let needs = pewter_engine::describe(&fixture(family), &options(None)).unwrap().needs.unwrap();
-        let least = Some(Bytes(needs.gpus[0].needed_bytes));
+        let least = Some(Bytes(needs.fits[0].needed_bytes));
         let model = TextModel::load(&fixture(family), &options(least), &TextOptions::default()).unwrap();
         let prompts = Vec::from_iter((0..5).map(|seed| prompt(seed, 60)));
         gpu.check_replies(&model, Device::cpu().load(&fixture(family)).engine(), &prompts);
