@@ -33,6 +33,7 @@ mod saved_files;
 mod schema;
 mod shaders;
 mod smollm2;
+mod smollm3;
 mod speculation;
 mod stress;
 mod support;
