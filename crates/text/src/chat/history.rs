@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::probe::Support;
 use super::{parts, turns};
 use crate::dialects::Dialect;
-use crate::dialects::hermes::{CLOSE, OPEN};
+use crate::dialects::hermes::{CLOSE, Hermes, OPEN};
 use crate::reply::json::parse_object;
 use crate::reply::types::Types;
 use crate::tools::function;
@@ -30,9 +30,9 @@ impl ChatTemplate {
         match render(chat.clone().adapted(&support)?) {
             // Many templates fail on a schema or an argument that they did not foresee.
             Err(error @ (Error::Template(_) | Error::Chat(_)))
-                if support.dialect.is_some() && uses_tools() =>
+                if (support.dialect.is_some() || support.lists_tools) && uses_tools() =>
             {
-                let plain = Support { dialect: None, ..self.support(false, tokenizer)? };
+                let plain = Support { dialect: None, lists_tools: false, ..self.support(false, tokenizer)? };
                 let rendered = render(chat.clone().adapted(&plain)?).map_err(|_| error)?;
                 Ok((rendered, None))
             }
@@ -59,6 +59,8 @@ impl Chat {
         if let Some(dialect) = support.dialect {
             self.tools.iter_mut().for_each(|tool| complete_tool(tool, dialect));
             messages = dialect.history(messages);
+        } else if support.lists_tools {
+            self.tools.iter_mut().for_each(|tool| complete_tool(tool, &Hermes));
         } else if !self.tools.is_empty() {
             describe_tools(&mut messages, &std::mem::take(&mut self.tools));
         }

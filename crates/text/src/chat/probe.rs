@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::dialects::{self, Dialect};
+use crate::dialects::{self, Dialect, hermes};
 use crate::{Chat, ChatTemplate, Error, Result, Tokenizer};
 
 const DESCRIPTION: &str = "Sounds_the_depth";
@@ -12,6 +12,8 @@ const DESCRIPTION: &str = "Sounds_the_depth";
 pub(super) struct Support {
     /// How it writes calls, if Pewter reads that form and the template also describes any tools.
     pub dialect: Option<&'static dyn Dialect>,
+    /// It has no dialect only because it leaves out earlier calls, and it asks for Hermes's form, as SmolLM3's does.
+    pub lists_tools: bool,
     pub system: bool,
     /// In a conversation that does not end with the user.
     pub lasting_system: bool,
@@ -34,6 +36,7 @@ impl Support {
     /// For a template that refuses even the plainest conversation, so that nothing can be learnt of it.
     const UNKNOWN: Self = Self {
         dialect: None,
+        lists_tools: false,
         system: true,
         lasting_system: true,
         late_system: true,
@@ -77,8 +80,9 @@ impl Probe<'_> {
             return Ok(Support::UNKNOWN);
         }
         let dialect = self.dialect()?;
-        // Without a dialect, the template never sees a tool or a call.
-        self.has_tools &= dialect.is_some();
+        let lists_tools = dialect.is_none() && self.lists_tools()?;
+        // Without a dialect, the template never sees a call.
+        self.has_tools &= dialect.is_some() || lists_tools;
         let with_calls = |roles| Ok::<_, Error>(dialect.is_none() || self.shows(roles)?);
         let differs = |roles, at: usize, key: &str, value: Value| {
             let mut messages = conversation(roles);
@@ -94,6 +98,7 @@ impl Probe<'_> {
         let has_thought = |text: String| text.matches(DESCRIPTION).count() > usize::from(self.has_tools);
         Ok(Support {
             dialect,
+            lists_tools,
             no_reasoning: self.render(unreasoned)?.is_some(),
             system: self.shows("su")?,
             lasting_system: self.shows("sua")?,
@@ -121,6 +126,13 @@ impl Probe<'_> {
         };
         let describes = !self.has_tools || text.contains(DESCRIPTION);
         Ok(dialects::DIALECTS.into_iter().find(is_written).filter(has_tokens).filter(|_| describes))
+    }
+
+    fn lists_tools(&self) -> Result<bool> {
+        let Some(rendered) = self.render(conversation("uc"))? else { return Ok(false) };
+        let squeezed = String::from_iter(rendered.split_whitespace());
+        let asks_for_hermes = squeezed.contains(&format!("{}{{\"name\":", hermes::OPEN));
+        Ok(asks_for_hermes && rendered.contains(DESCRIPTION) && !rendered.contains(&text(1)))
     }
 
     /// Whether each message's text is there, in order, and the tool's too.

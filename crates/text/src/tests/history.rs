@@ -74,6 +74,17 @@ fn no_template_refuses_a_conversation_or_drops_its_text() {
 }
 
 #[test]
+fn a_template_that_lists_tools_but_drops_calls_keeps_its_list() {
+    let Some(template) = real_template("HuggingFaceTB-SmolLM3-3B") else { return };
+    let (template, tokenizer) = (template.unwrap(), tiny());
+    let chat = |roles| Chat { messages: conversation(roles).0, tools: offered(), ..Chat::default() };
+    let first = rendered(&template, &tokenizer, chat("u"));
+    assert!(first.contains("within <tools></tools> XML tags") && !first.contains("You can call"), "{first}");
+    let later = rendered(&template, &tokenizer, chat("ucr"));
+    assert!(later.contains("<tool_call>\n{\"name\": \"write\""), "{later}");
+}
+
+#[test]
 fn a_late_system_message_keeps_the_prefix() {
     let tokenizer = tagged();
     for name in ["Qwen3.5-4B", "Qwen-Qwen2.5-7B-Instruct", "mistralai-Ministral-3-14B-Reasoning-2512"] {
