@@ -1,8 +1,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use pewter_engine::store::Job;
-use pewter_engine::{EmbedInput, Pooling, TextModel};
+use pewter_engine::{EmbedInput, ModelKind, Pooling, TextModel};
 
 use super::failure::{Failure, Result};
 use super::input::{self, Line, Lines};
@@ -53,7 +52,8 @@ impl PoolingOption {
 impl Embed {
     pub fn run(self) -> Result {
         let lines = Lines::open(&self.file)?;
-        let (path, mut options) = (self.model.fetch(Job::Text)?, self.run.load_options(self.context.context));
+        let (path, mut options) =
+            (self.model.fetch(ModelKind::Text)?, self.run.load_options(self.context.context));
         options.pooling = self.pooling.get();
         let model = TextModel::load(&path, &options, &self.tokenizer.options())?;
         model.check_embeds()?;

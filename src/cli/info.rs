@@ -2,9 +2,11 @@ use std::path::Path;
 
 use clap::Args;
 use indicatif::HumanCount;
-use pewter_engine::image::{self, Kind};
+use pewter_engine::image::Kind;
 use pewter_engine::store::Parts;
-use pewter_engine::{Bytes, Description, ImageDescription, LoadOptions, MediaKind, Needs, Summary};
+use pewter_engine::{
+    Bytes, Description, ImageDescription, LoadOptions, MediaKind, ModelKind, Needs, Summary, identify,
+};
 use pewter_runtime::Fit;
 use serde_json::{Value, json};
 
@@ -38,7 +40,7 @@ impl Info {
         let name = self.model.named_or_default()?;
         let path = options::fetch(&name, Parts::All)?;
         if self.files.given().iter().any(|&(_, is_given)| is_given)
-            && image::kind_of(&path).ok() != Some(Some(Kind::Generator))
+            && identify(&path).ok() != Some(ModelKind::Generator)
         {
             return Err(Failure::Usage(
                 "--text-encoder, --vae, --variant and --tokenizer are for a model that makes images; leave them out"

@@ -2,8 +2,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
-use pewter_engine::store::Job;
-use pewter_engine::{Engine, MediaEmbeddings, TextModel, TextOptions};
+use pewter_engine::{Engine, MediaEmbeddings, ModelKind, TextModel, TextOptions};
 use serde_json::json;
 
 use super::atomic_file::AtomicFile;
@@ -47,7 +46,8 @@ impl Logits {
         }
         let file = AtomicFile::create(&self.output)?;
         let attachments = self.media.read()?;
-        let (path, options) = (self.model.fetch(Job::Text)?, self.run.load_options(self.context.context));
+        let (path, options) =
+            (self.model.fetch(ModelKind::Text)?, self.run.load_options(self.context.context));
         // Only attachments need a tokenizer, which names their placeholders.
         if attachments.is_empty() {
             return self.write(&Engine::load_with_head(&path, &options)?, Vec::new(), file);

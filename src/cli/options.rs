@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use clap::{Arg, Args, ValueEnum};
 use pewter_engine::image;
-use pewter_engine::store::{self, Job, Parts};
-use pewter_engine::{Bytes, DType, LoadOptions, Speculation, TextOptions};
+use pewter_engine::store::{self, Parts};
+use pewter_engine::{Bytes, DType, LoadOptions, ModelKind, Speculation, TextOptions};
 use pewter_runtime::{DeviceChoice, Options, Profile};
 
 use super::failure::{Failure, Result};
@@ -21,9 +21,9 @@ pub struct ModelOption {
 }
 
 impl ModelOption {
-    /// A model that is meant for another job is not downloaded.
-    pub fn fetch(&self, job: Job) -> Result<PathBuf> {
-        fetch_for(&self.model, job)
+    /// A model that is meant for another kind is not downloaded.
+    pub fn fetch(&self, kind: ModelKind) -> Result<PathBuf> {
+        fetch_for(&self.model, kind)
     }
 
     pub fn fetch_parts(&self, parts: Parts) -> Result<PathBuf> {
@@ -45,8 +45,8 @@ pub fn fetch(name: &OsStr, parts: Parts) -> Result<PathBuf> {
     Ok(store::resolve(name, parts, &mut progress::download(name))?)
 }
 
-pub fn fetch_for(name: &OsStr, job: Job) -> Result<PathBuf> {
-    Ok(store::resolve_for(name, job, &mut progress::download(name))?)
+pub fn fetch_for(name: &OsStr, kind: ModelKind) -> Result<PathBuf> {
+    Ok(store::resolve_for(name, kind, &mut progress::download(name))?)
 }
 
 /// A name that says nothing of where a model is kept. `None` if there is no such file or folder.
@@ -249,7 +249,7 @@ pub struct SpeculationOptions {
 impl SpeculationOptions {
     pub fn fetch(&self) -> Result<Speculation> {
         Ok(match &self.draft {
-            Some(name) => Speculation::Draft(fetch_for(name, Job::Text)?),
+            Some(name) => Speculation::Draft(fetch_for(name, ModelKind::Text)?),
             None if self.lookup => Speculation::Lookup,
             None => Speculation::Off,
         })

@@ -2,8 +2,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
-use pewter_engine::TextModel;
-use pewter_engine::store::Job;
+use pewter_engine::{ModelKind, TextModel};
 use serde_json::json;
 
 use super::failure::Result;
@@ -33,7 +32,7 @@ impl Perplexity {
         let text = input::exact_text(&self.file)?;
         let files = self.tokenizer.options();
         let model = TextModel::load(
-            &self.model.fetch(Job::Text)?,
+            &self.model.fetch(ModelKind::Text)?,
             &self.run.load_options(Some(self.context)),
             &files,
         )?;

@@ -5,9 +5,8 @@ use std::sync::{Once, mpsc};
 use std::time::Duration;
 
 use clap::Args;
-use pewter_engine::Speculation;
-use pewter_engine::image::{self, Kind};
 use pewter_engine::store::Parts;
+use pewter_engine::{ModelKind, Speculation, identify};
 use pewter_server::{Config, Error, Model, Server};
 
 use super::embed::PoolingOption;
@@ -155,11 +154,11 @@ fn check_owners(models: &[Model]) -> Result {
     let Some(Model { load, text, parts, .. }) = models.first() else { return Ok(()) };
     // One that cannot be read is reported when it is loaded, by its name.
     let Ok(kinds) =
-        models.iter().map(|model| image::kind_of(&model.path)).collect::<std::result::Result<Vec<_>, _>>()
+        models.iter().map(|model| identify(&model.path)).collect::<std::result::Result<Vec<_>, _>>()
     else {
         return Ok(());
     };
-    let generators = kinds.iter().filter(|&&kind| kind == Some(Kind::Generator)).count();
+    let generators = kinds.iter().filter(|&&kind| kind == ModelKind::Generator).count();
     if generators != 1 && (parts.text_encoder.is_some() || parts.vae.is_some() || parts.variant.is_some()) {
         return Err(Failure::Usage(format!(
             "--text-encoder, --vae and --variant belong to one image model, but -m names {generators}; serve exactly one, or leave them out"
@@ -171,7 +170,7 @@ fn check_owners(models: &[Model]) -> Result {
             "--chat-template, --mmproj and --draft belong to a language model; leave them out".into(),
         ));
     }
-    if has_draft && kinds[0] == Some(Kind::Generator) {
+    if has_draft && kinds[0] == ModelKind::Generator {
         return Err(Failure::Usage("--draft is for the first -m; name the language model first".into()));
     }
     Ok(())

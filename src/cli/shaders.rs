@@ -1,8 +1,8 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand, ValueEnum};
+use pewter_engine::ModelKind;
 use pewter_engine::shaders::{self, Api, ExportOptions, Profile};
-use pewter_engine::store::Job;
 use serde_json::Value;
 
 use super::atomic_file::AtomicFolder;
@@ -71,9 +71,12 @@ impl Shaders {
         check_replaceable(&output)?;
         let folder = AtomicFolder::create(&output)?;
         let staging = folder.staging().to_owned();
-        let exported = shaders::export(&model.fetch(Job::Text)?, &staging, &options).map_err(|error| {
-            Failure::Failed(error.to_string().replace(&*staging.to_string_lossy(), &output.to_string_lossy()))
-        })?;
+        let exported =
+            shaders::export(&model.fetch(ModelKind::Text)?, &staging, &options).map_err(|error| {
+                Failure::Failed(
+                    error.to_string().replace(&*staging.to_string_lossy(), &output.to_string_lossy()),
+                )
+            })?;
         folder.finish()?;
         let placed = |path: &Path| {
             quoted(

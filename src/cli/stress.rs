@@ -1,9 +1,8 @@
 use std::time::Duration;
 
 use clap::Args;
-use pewter_engine::TextOptions;
-use pewter_engine::store::Job;
 use pewter_engine::stress::{self, Check, GROWTH_LIMIT, Memory, Report};
+use pewter_engine::{ModelKind, TextOptions};
 use serde_json::{Value, json};
 
 use super::failure::{Failure, Result};
@@ -28,7 +27,7 @@ impl Stress {
     pub fn run(self) -> Result {
         use_one_arena();
         let model = stress::load(
-            &self.model.fetch(Job::Text)?,
+            &self.model.fetch(ModelKind::Text)?,
             &self.run.load_options(None),
             &TextOptions::default(),
         )?;

@@ -3,11 +3,10 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use clap::{Args, ValueEnum};
-use pewter_engine::LoadOptions;
 use pewter_engine::speech::{
     Progress, Segment, Sound, TranscribeOptions, Transcriber, Transcript, TranscriptFormat, language_name,
 };
-use pewter_engine::store::Job;
+use pewter_engine::{LoadOptions, ModelKind};
 use serde_json::{Value, json};
 
 use super::atomic_file::AtomicFile;
@@ -77,7 +76,7 @@ impl Transcribe {
         let sound = open(&self.audio, self.track)?;
         let mut file = output.map(AtomicFile::create).transpose()?;
         let load = LoadOptions { runtime: self.devices.options(), ..LoadOptions::default() };
-        let model = Transcriber::load(&self.model.fetch(Job::Speech)?, &load, None)?;
+        let model = Transcriber::load(&self.model.fetch(ModelKind::Speech)?, &load, None)?;
         model.check(&sound, &options)?;
         terminal::note(&format!("Running on {}", model.device()));
 

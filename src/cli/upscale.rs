@@ -3,9 +3,8 @@ use std::time::Instant;
 
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use pewter_engine::LoadOptions;
 use pewter_engine::image::Upscaler;
-use pewter_engine::store::Job;
+use pewter_engine::{LoadOptions, ModelKind};
 use serde_json::json;
 
 use super::failure::Result;
@@ -43,7 +42,7 @@ impl Upscale {
         let output = self.output()?;
         let input = media::read_raster(&self.input)?;
         output.check(1, &[&self.input])?;
-        let (path, name) = (self.model.fetch(Job::Upscaling)?, self.model.public_name());
+        let (path, name) = (self.model.fetch(ModelKind::Upscaler)?, self.model.public_name());
         let started = Instant::now();
         let model = Upscaler::load(
             &path,

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use pewter_formats::{Checkpoint, Summary};
 use pewter_graph::{MemoryPlan, PAGE_TOKENS};
-use pewter_models::{TextConfig, TextGraph};
+use pewter_models::{ModelKind, TextConfig, TextGraph, identify};
 use pewter_runtime::{Fit, Requirements, Runtime};
 use pewter_text::Tokenizer;
 
@@ -69,9 +69,9 @@ impl Needs {
 
 pub fn describe(path: &Path, options: &LoadOptions) -> Result<Description> {
     let checkpoint = Arc::new(engine::open(path, options)?);
-    let needs = match speech::recognizes(&checkpoint) {
-        true => speech::needs(&checkpoint, &options.runtime),
-        false => match engine::build(&checkpoint, options.kv_cache)
+    let needs = match identify(path)? {
+        ModelKind::Speech => speech::needs(&checkpoint, &options.runtime),
+        _ => match engine::build(&checkpoint, options.kv_cache)
             .and_then(|model| check(&checkpoint).map(|()| model))
         {
             Ok(model) => Ok(needs(&checkpoint, &model, options)?),

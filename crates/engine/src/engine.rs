@@ -230,7 +230,6 @@ pub(crate) fn open(path: &Path, options: &LoadOptions) -> Result<Checkpoint> {
 }
 
 pub(crate) fn build(checkpoint: &Checkpoint, kv_cache: Option<DType>) -> Result<TextGraph> {
-    crate::speech::refuse_to_generate(checkpoint)?;
     let mut model = pewter_models::build(checkpoint)?;
     if let Some(dtype) = kv_cache {
         model.graph =

@@ -49,6 +49,7 @@ pub use perplexity::Perplexity;
 pub use pewter_formats::{ModelFiles, Pooling, Summary};
 pub use pewter_graph::{Bytes, DType, Error as DeviceError, KernelTime};
 pub use pewter_hub::Error as HubError;
+pub use pewter_models::{ModelKind, identify};
 pub use pewter_text::{Chat, ToolCall};
 pub use prompt::Encoded;
 pub use reply::{Finish, Piece, Reply, Timings};

@@ -5,35 +5,24 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use pewter_formats::gguf::{Header, Prefix};
-use pewter_formats::{ADAPTER_FILES, parse_json};
+use pewter_formats::{ADAPTER_FILES, CONFIG, parse_json};
 use pewter_hub::{Config, FileHead, Hub, ModelName, Observer, Preview, Refusal};
 pub use pewter_hub::{Entry, Parts, Progress, Removal};
-use pewter_models::LanguageModel;
 use pewter_models::image::preflight;
+use pewter_models::{ModelKind, registry};
 use pewter_text::Tokenizer;
 
 use crate::Result;
-
-const CONFIG: &str = "config.json";
-
-/// What a model is wanted for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Job {
-    Text,
-    Speech,
-    Drawing,
-    Upscaling,
-}
 
 /// The model's folder or file, downloaded if it is not on disk and can run.
 pub fn resolve(name: &OsStr, parts: Parts, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
     resolve_with(name, parts, true, &mut to_the_end(progress))
 }
 
-/// As [`resolve`], but a model for another job is not downloaded.
-pub fn resolve_for(name: &OsStr, job: Job, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+/// As [`resolve`], but a model of another kind is not downloaded.
+pub fn resolve_for(name: &OsStr, kind: ModelKind, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
     let (name, parts, progress) = (ModelName::parse(name)?, Parts::All, &mut to_the_end(progress));
-    Ok(hub().resolve(&name, parts, &mut Preflight { parts, wanted: Some((&name, job)), progress })?)
+    Ok(hub().resolve(&name, parts, &mut Preflight { parts, wanted: Some((&name, kind)), progress })?)
 }
 
 /// As [`resolve`], but the network is used only if `download` says so, and `progress` can cancel.
@@ -81,7 +70,7 @@ fn to_the_end(show: &mut dyn FnMut(Progress)) -> impl FnMut(Progress) -> Control
 /// Refuses to download weights that could not run.
 struct Preflight<'a> {
     parts: Parts,
-    wanted: Option<(&'a ModelName, Job)>,
+    wanted: Option<(&'a ModelName, ModelKind)>,
     progress: &'a mut dyn FnMut(Progress) -> ControlFlow<()>,
 }
 
@@ -91,15 +80,15 @@ impl Observer for Preflight<'_> {
         if self.parts == Parts::NoWeights {
             return Ok(());
         }
-        let jobs = jobs_of(preview, self.parts)?;
-        let Some((name, _)) = self.wanted.filter(|(_, job)| !jobs.contains(job)) else { return Ok(()) };
-        let (kind, commands) = match jobs {
-            [Job::Text] => ("a language model", "`pewter generate` or `pewter chat`"),
-            [Job::Speech] => ("a Whisper model", "`pewter transcribe`"),
-            [Job::Drawing] => ("a model that makes images", "`pewter image`"),
+        let kinds = kinds_of(preview, self.parts)?;
+        let Some((name, _)) = self.wanted.filter(|(_, kind)| !kinds.contains(kind)) else { return Ok(()) };
+        let (what, commands) = match kinds {
+            [ModelKind::Text] => ("a language model", "`pewter generate` or `pewter chat`"),
+            [ModelKind::Speech] => ("a Whisper model", "`pewter transcribe`"),
+            [ModelKind::Generator] => ("a model that makes images", "`pewter image`"),
             _ => ("a model of images, or a part of one", "`pewter image` or `pewter upscale`"),
         };
-        Err(format!("{name} is {kind}, so it was not downloaded; run it with {commands}").into())
+        Err(format!("{name} is {what}, so it was not downloaded; run it with {commands}").into())
     }
 
     fn progress(&mut self, progress: Progress<'_>) -> ControlFlow<()> {
@@ -108,42 +97,34 @@ impl Observer for Preflight<'_> {
 }
 
 /// What a model may be for, or why it cannot run.
-fn jobs_of(preview: Preview, parts: Parts) -> std::result::Result<&'static [Job], Refusal> {
-    const IMAGES: &[Job] = &[Job::Drawing, Job::Upscaling];
+fn kinds_of(preview: Preview, parts: Parts) -> std::result::Result<&'static [ModelKind], Refusal> {
     Ok(match preview {
         Preview::Folder { config, files, weights } => {
             if let Some(name) = ADAPTER_FILES.iter().find(|name| files.contains(name)) {
                 let refusal = format!("the model holds a LoRA adapter ({name}), which is not supported");
                 return Err(format!("{refusal}; use a model that has it merged in").into());
             }
-            let config = parse_json(CONFIG, config)?;
-            if let Some(verdict) = crate::speech::check_config(CONFIG, &config) {
-                verdict.map(|()| &[Job::Speech])?
-            } else if let Some(verdict) = preflight::config(CONFIG, &config) {
-                verdict.map(|()| IMAGES)?
-            } else if config["model_type"].is_null() {
+            match registry::identify_config(CONFIG, &parse_json(CONFIG, config)?)? {
+                Some(kinds) => kinds,
                 // An upscaler's config, if it has one, follows no convention.
-                check_by_tensors(weights).map(|()| IMAGES)?
-            } else {
-                LanguageModel::from_json(CONFIG, &config).map(|_| &[Job::Text])?
+                None => check_by_tensors(weights).map(|()| ModelKind::IMAGES)?,
             }
         }
         Preview::Gguf(head) => {
             let header = remote_header(head)?;
-            if let Some(verdict) = preflight::gguf(&header) {
-                return Ok(verdict.map(|()| IMAGES)?);
+            let kinds = registry::identify_gguf(&header)?;
+            if kinds == [ModelKind::Text] {
+                Tokenizer::check_gguf(&header.metadata)?;
             }
-            LanguageModel::from_gguf_header(&header)?;
-            Tokenizer::check_gguf(&header.metadata)?;
-            &[Job::Text]
+            kinds
         }
-        Preview::Safetensors(head) => check_by_tensors(head).map(|()| IMAGES)?,
+        Preview::Safetensors(head) => check_by_tensors(head).map(|()| ModelKind::IMAGES)?,
         Preview::Pickle(mut head) => {
             let name = head.name().to_owned();
-            preflight::pickle(&name, head.leading(preflight::PICKLE_BYTES)?).map(|()| IMAGES)?
+            preflight::pickle(&name, head.leading(preflight::PICKLE_BYTES)?).map(|()| ModelKind::IMAGES)?
         }
         Preview::Diffusers { configs } => {
-            preflight::folder(configs, parts == Parts::All).map(|()| &[Job::Drawing])?
+            preflight::folder(configs, parts == Parts::All).map(|()| &[ModelKind::Generator])?
         }
     })
 }

@@ -78,7 +78,6 @@ impl TextModel {
     fn open(path: &Path, options: &LoadOptions, text: &TextOptions) -> Result<Self> {
         let checkpoint = Arc::new(engine::open(path, options)?);
         // Whisper's settings for generation, for one, would hide the reason why a model cannot run.
-        crate::speech::refuse_to_generate(&checkpoint)?;
         pewter_models::LanguageModel::read(&checkpoint)?;
         let mut defaults = checkpoint.generation_defaults()?;
         let read_text = || Text::new(checkpoint.path(), checkpoint.gguf(), text);

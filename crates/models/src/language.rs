@@ -118,6 +118,8 @@ impl LanguageModel {
             gguf.modelfile().map_or(Ok(()), Modelfile::check)?;
             return Self::from_gguf(gguf.metadata(), &Vec::from_iter(gguf.tensors()));
         }
+        // This names the right command for a model of another kind.
+        registry::architecture_of(checkpoint)?;
         let mut model =
             Self::from_json(&checkpoint.name_of(CONFIG), checkpoint.json().unwrap_or(&Value::Null))?;
         // Such a model's config is that of the one it was tuned from, whose head may have been its own.

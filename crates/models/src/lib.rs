@@ -1,7 +1,7 @@
 //! Model architectures, each a function that records a graph. None names a device.
 //!
-//! To learn whether a language model can run before its weights are at hand, use [`LanguageModel::from_json`] or
-//! [`LanguageModel::from_gguf_header`].
+//! To learn whether a model can run before its weights are at hand, use [`registry::identify_config`] or
+//! [`registry::identify_gguf`].
 
 pub mod audio;
 pub mod image;
@@ -18,4 +18,4 @@ pub use self::language::{
     only_embeds, pooling,
 };
 pub use self::nn::TextConfig;
-pub use self::registry::{open, text};
+pub use self::registry::{ModelKind, identify, open, text};

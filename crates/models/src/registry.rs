@@ -2,11 +2,13 @@
 
 use std::path::Path;
 
-use pewter_formats::gguf::{Metadata, Strings};
-use pewter_formats::{CONFIG, Checkpoint, Fields};
+use pewter_formats::gguf::{Header, Metadata, Strings};
+use pewter_formats::{CONFIG, Checkpoint, Fields, open_with_head, read_json};
+use serde_json::Value;
 
-use crate::image;
-use crate::{Architecture, Error, Result};
+use crate::audio::whisper;
+use crate::image::{self, preflight};
+use crate::{Architecture, Error, LanguageModel, Result};
 
 /// Declares each file of `text/` as a module, and lists its `ARCHITECTURE`.
 macro_rules! language_models {
@@ -33,6 +35,63 @@ language_models! {
     smollm3,
 }
 
+/// What a model is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ModelKind {
+    Text,
+    Speech,
+    /// It makes images.
+    Generator,
+    Upscaler,
+}
+
+impl ModelKind {
+    /// What a lone part of an image model may serve for.
+    pub const IMAGES: &[Self] = &[Self::Generator, Self::Upscaler];
+}
+
+/// The kind of the model at `path`, supported or not, from its config and its headers alone. What is of no other
+/// kind counts as a language model, whose reader says what is wrong with it.
+pub fn identify(path: &Path) -> Result<ModelKind> {
+    // whisper.cpp keeps the format from before GGUF.
+    let holds_speech = || match path.is_dir() {
+        true => read_json(&path.join(CONFIG)).is_ok_and(|config| is_speech(&config)),
+        false => open_with_head(path).is_ok_and(|(_, head)| head.starts_with(b"lmgg")),
+    };
+    Ok(match image::kind_of(path)? {
+        Some(image::Kind::Generator) => ModelKind::Generator,
+        Some(image::Kind::Upscaler) => ModelKind::Upscaler,
+        None if holds_speech() => ModelKind::Speech,
+        None => ModelKind::Text,
+    })
+}
+
+/// What a model with this `config.json` may be for, or why it cannot run. `None` if the config does not tell.
+pub fn identify_config(file: &str, config: &Value) -> Result<Option<&'static [ModelKind]>> {
+    Ok(Some(if is_speech(config) {
+        whisper::Config::new(Fields::new(file, config)?).map(|_| &[ModelKind::Speech])?
+    } else if let Some(verdict) = preflight::config(file, config) {
+        verdict.map(|()| ModelKind::IMAGES)?
+    } else if config["model_type"].is_null() {
+        return Ok(None);
+    } else {
+        LanguageModel::from_json(file, config).map(|_| &[ModelKind::Text])?
+    }))
+}
+
+/// The same for the header of a GGUF.
+pub fn identify_gguf(header: &Header) -> Result<&'static [ModelKind]> {
+    Ok(match preflight::gguf(header) {
+        Some(verdict) => verdict.map(|()| ModelKind::IMAGES)?,
+        None => LanguageModel::from_gguf_header(header).map(|_| &[ModelKind::Text])?,
+    })
+}
+
+/// Whether this is the `config.json` of a speech model.
+pub fn is_speech(config: &Value) -> bool {
+    config["model_type"] == whisper::ARCHITECTURE
+}
+
 /// Opens the files of a model of language or speech, supported or not. A model of images is refused.
 pub fn open(path: &Path) -> Result<Checkpoint> {
     let opened = Checkpoint::open(path);
@@ -53,6 +112,10 @@ pub fn open(path: &Path) -> Result<Checkpoint> {
 pub fn architecture_of(checkpoint: &Checkpoint) -> Result<&'static Architecture> {
     match checkpoint.gguf() {
         Some(gguf) => by_gguf(gguf.metadata()),
+        None if checkpoint.json().is_some_and(is_speech) => Err(Error::Unsupported(format!(
+            "{} is a Whisper model, which only writes down speech; use `pewter transcribe`",
+            checkpoint.path().display()
+        ))),
         None => by_model_type(&checkpoint.name_of(CONFIG), &checkpoint.architecture()?),
     }
 }

@@ -5,8 +5,9 @@ pub mod text;
 use std::num::NonZeroUsize;
 
 use clap::Args;
-use pewter_engine::image::{ImageModel, Kind, Size, Upscaler, kind_of};
+use pewter_engine::image::{ImageModel, Size, Upscaler};
 use pewter_engine::store::Parts;
+use pewter_engine::{ModelKind, identify};
 
 use self::text::TextTests;
 use super::failure::{Failure, Result};
@@ -52,20 +53,20 @@ impl Bench {
         let for_text = [("--kv-cache", options.kv_cache.is_some()), ("--mmproj", options.mmproj.is_some())];
         let for_text = self.text.given().into_iter().chain(for_text);
         let for_generators = self.files.given();
-        match kind_of(&path).map_err(pewter_engine::Error::from)? {
-            None => {
+        match identify(&path).map_err(pewter_engine::Error::from)? {
+            ModelKind::Text | ModelKind::Speech => {
                 refuse(
                     "a language model",
                     [("--size", !self.size.is_empty())].into_iter().chain(for_generators),
                 )?;
                 self.text.run(&path, options, self.manner)
             }
-            Some(Kind::Generator) => {
+            ModelKind::Generator => {
                 refuse("an image model", for_text)?;
                 let model = ImageModel::load(&path, &options, &self.files.fetch()?)?;
                 image::generator(&model, or(&self.size, &GENERATOR_SIZES), self.manner)
             }
-            Some(Kind::Upscaler) => {
+            ModelKind::Upscaler => {
                 refuse(
                     "an upscaler",
                     for_text.chain(for_generators).chain([("--quantize", options.quantize.is_some())]),

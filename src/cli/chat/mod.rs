@@ -9,8 +9,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use clap::Args;
-use pewter_engine::store::Job;
-use pewter_engine::{LoadOptions, Prompt, TextModel};
+use pewter_engine::{LoadOptions, ModelKind, Prompt, TextModel};
 
 use self::answer::Answerer;
 use self::conversation::{Conversation, Turn};
@@ -52,7 +51,7 @@ impl Chat {
         let greeting = conversation.prompt(&Turn { user: "Hello".into(), ..Turn::default() });
         let settings = self.reply.request(Prompt::Chat(greeting.chat.clone()));
         settings.validate().map_err(|error| Failure::Usage(error.to_string()))?;
-        let (path, speculation) = (self.model.fetch(Job::Text)?, self.speculation.fetch()?);
+        let (path, speculation) = (self.model.fetch(ModelKind::Text)?, self.speculation.fetch()?);
         let options = LoadOptions { speculation, ..self.run.load_options(self.context.context) };
         let model = TextModel::load(&path, &options, &self.text.options())?;
         let answerer = Answerer { model: &model, settings: &settings };

@@ -5,9 +5,8 @@ mod private;
 use std::ffi::OsString;
 
 use clap::Args;
-use pewter_engine::LoadOptions;
 use pewter_engine::doctor::Checkup;
-use pewter_engine::store::Job;
+use pewter_engine::{LoadOptions, ModelKind};
 use serde_json::{Value, json};
 
 use self::private::Private;
@@ -32,7 +31,7 @@ pub struct Doctor {
 impl Doctor {
     pub fn run(self) -> Result {
         let options = LoadOptions { runtime: self.devices.options(), ..LoadOptions::default() };
-        let path = self.model.as_deref().map(|name| options::fetch_for(name, Job::Text)).transpose()?;
+        let path = self.model.as_deref().map(|name| options::fetch_for(name, ModelKind::Text)).transpose()?;
         let private = Private::new(path.as_deref(), &options.runtime);
         let (found, warnings) = terminal::collect_warnings(|| -> pewter_engine::Result<_> {
             let checkup = path.as_deref().map(|path| {

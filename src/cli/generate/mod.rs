@@ -4,9 +4,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::{ArgAction, Args};
-use pewter_engine::store::Job;
 use pewter_engine::{
-    Attachment, Chat, Finish, Format, LoadOptions, Piece, Prompt, Reply, Request, TextModel,
+    Attachment, Chat, Finish, Format, LoadOptions, ModelKind, Piece, Prompt, Reply, Request, TextModel,
 };
 use serde_json::{Value, json};
 
@@ -70,7 +69,7 @@ impl Generate {
         let request = self.request()?;
         request.validate().map_err(|error| Failure::Usage(error.to_string()))?;
         let batch = self.batch.as_deref().map(Batch::open).transpose()?;
-        let path = self.model.fetch(Job::Text)?;
+        let path = self.model.fetch(ModelKind::Text)?;
         let options = LoadOptions {
             speculation: self.speculation.fetch()?,
             ..self.run.load_options(self.context.context)

@@ -9,9 +9,8 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::{ArgAction, Args, value_parser};
-use pewter_engine::LoadOptions;
 use pewter_engine::image::ImageModel;
-use pewter_engine::store::Job;
+use pewter_engine::{LoadOptions, ModelKind};
 
 use self::painter::Painter;
 use self::request::RequestOptions;
@@ -84,7 +83,7 @@ impl Image {
         output.check(count, &self.request.pictures())?;
 
         let (path, parts, name) =
-            (self.model.fetch(Job::Drawing)?, self.files.fetch()?, self.model.public_name());
+            (self.model.fetch(ModelKind::Generator)?, self.files.fetch()?, self.model.public_name());
         let options = LoadOptions {
             runtime: self.devices.options(),
             quantize: self.quantize.dtype(),

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 pub use pewter_formats::component::read_noise;
 pub use pewter_media::picture::{Picture, Raster};
-pub use pewter_models::image::{Kind, Parts, Variant, kind_of};
+pub use pewter_models::image::{Kind, Parts, Variant};
 
 pub use self::model::ImageModel;
 pub(crate) use self::progress::Profile;

@@ -1,4 +1,4 @@
-//! Tells speech models from language models, and puts one on a device.
+//! Puts a speech model on a device.
 
 use std::fs::File;
 use std::io::Read;
@@ -7,21 +7,15 @@ use std::sync::Mutex;
 
 use pewter_formats::{Checkpoint, Fields};
 use pewter_graph::{Capacity, Graph, MemoryPlan};
-use pewter_models::audio::whisper::{self, ARCHITECTURE, Config};
+use pewter_models::audio::whisper::{self, Config};
+use pewter_models::registry::is_speech;
 use pewter_runtime::{Gpu, Network, Options, Requirements, Runtime};
 use pewter_text::Tokenizer;
-use serde_json::Value;
 
 use super::Transcriber;
 use super::vocabulary::Vocabulary;
 use crate::scheduler::Layout;
 use crate::{Error, LoadOptions, MediaKind, Needs, Result, Sizes, engine};
-
-/// Whether the files at `path` are for a [`Transcriber`].
-pub fn is_speech_model(path: &Path) -> Result<bool> {
-    refuse_ggml(path)?;
-    Ok(path.is_dir() && recognizes(&pewter_models::open(path)?))
-}
 
 /// Refuses a file of whisper.cpp, naming the same model in the form that runs.
 fn refuse_ggml(path: &Path) -> Result<()> {
@@ -48,26 +42,6 @@ fn refuse_ggml(path: &Path) -> Result<()> {
     .into())
 }
 
-pub(crate) fn recognizes(checkpoint: &Checkpoint) -> bool {
-    checkpoint.json().is_some_and(names_whisper)
-}
-
-fn names_whisper(config: &Value) -> bool {
-    config["model_type"] == ARCHITECTURE
-}
-
-/// Whether a speech model with this config can run. `None` if it is of another kind of model.
-pub(crate) fn check_config(file: &str, config: &Value) -> Option<pewter_formats::Result<()>> {
-    names_whisper(config).then(|| Config::new(Fields::new(file, config)?).map(drop))
-}
-
-pub(crate) fn refuse_to_generate(checkpoint: &Checkpoint) -> Result<()> {
-    if !recognizes(checkpoint) {
-        return Ok(());
-    }
-    Err(unsupported(checkpoint, "is a Whisper model, which only writes down speech; use `pewter transcribe`"))
-}
-
 /// A model as its files describe it.
 struct Recorded {
     config: Config,
@@ -78,7 +52,7 @@ struct Recorded {
 
 impl Recorded {
     fn new(checkpoint: &Checkpoint, tokenizer: Option<&Path>) -> Result<Self> {
-        let Some(json) = checkpoint.json().filter(|json| names_whisper(json)) else {
+        let Some(json) = checkpoint.json().filter(|json| is_speech(json)) else {
             let fault = "is not a Whisper model in safetensors; use one such as openai/whisper-small, or give \
                          the recording to a language model that hears with `pewter generate --audio`";
             return Err(unsupported(checkpoint, fault));

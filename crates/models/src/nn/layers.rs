@@ -3,12 +3,11 @@
 use pewter_formats::{Result, Weights};
 use pewter_graph::{Activation, Builder, Tensor};
 
+use super::Linear;
+
 /// Projects each row of `x` to `width`.
 pub fn linear(g: &mut Builder, weights: &Weights, x: Tensor, width: usize, bias: bool) -> Result<Tensor> {
-    let weight = weights.get("weight", &[width, g.shape(x).last()])?;
-    let weight = g.weight(weight);
-    let bias = bias.then(|| weights.get("bias", &[width])).transpose()?.map(|bias| g.weight(bias));
-    Ok(g.linear(x, weight, bias)?)
+    Linear::load(g, weights, [g.shape(x).last(), width], bias)?.apply(g, x)
 }
 
 pub fn rms_norm(g: &mut Builder, weights: &Weights, x: Tensor, eps: f32) -> Result<Tensor> {

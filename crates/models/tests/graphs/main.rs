@@ -8,6 +8,7 @@ mod mutation;
 mod ollama;
 mod pipelines;
 mod quantize;
+mod registry;
 mod rope;
 mod structure;
 mod towers;

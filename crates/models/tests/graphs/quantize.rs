@@ -59,3 +59,20 @@ fn other_target_types_are_refused() {
     let error = Checkpoint::open(&fixture("llama")).unwrap().quantize_at_load(DType::Q4_K).unwrap_err();
     assert!(error.to_string().contains("Q4_K while loading; use Q8_0 or Q4_0"), "{error}");
 }
+
+#[test]
+fn a_converted_weight_keeps_its_storage() {
+    let mlx = pewter_models::open(&fixture("mlx/qwen3_5")).unwrap();
+    let mut dense = pewter_models::open(&fixture("llama")).unwrap();
+    dense.quantize_at_load(DType::Q8_0).unwrap();
+    for (files, name) in [
+        (&dense, "lm_head.weight"),
+        (&mlx, "layers.0.input_layernorm.weight"),
+        (&mlx, "layers.0.linear_attn.conv1d.weight"),
+    ] {
+        let model = pewter_models::LanguageModel::read(files).unwrap();
+        let dims = &files.tensors().entries().find(|entry| entry.name.ends_with(name)).unwrap().dims;
+        let [first, second] = [(); 2].map(|()| model.weights(files).get(name, dims).unwrap());
+        assert!(std::sync::Arc::ptr_eq(first.location().0, second.location().0), "{name}");
+    }
+}

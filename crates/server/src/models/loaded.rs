@@ -4,10 +4,12 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use pewter_engine::image::{self, ImageModel};
-use pewter_engine::speech::{Transcriber, is_speech_model};
+use pewter_engine::image::ImageModel;
+use pewter_engine::speech::Transcriber;
 use pewter_engine::store::{self, Parts};
-use pewter_engine::{Capabilities, Error, LoadOptions, ModelFiles, Result, Speculation, TextModel};
+use pewter_engine::{
+    Capabilities, Error, LoadOptions, ModelFiles, ModelKind, Result, Speculation, TextModel, identify,
+};
 
 use crate::Model;
 
@@ -34,8 +36,8 @@ impl Loaded {
     }
 
     fn open(Model { path, load, text, parts, .. }: &Model) -> Result<Self> {
-        Ok(match image::kind_of(path)? {
-            Some(image::Kind::Generator) => {
+        Ok(match identify(path)? {
+            ModelKind::Generator => {
                 // The other options are for the language models that are served beside it.
                 let load = LoadOptions {
                     runtime: load.runtime.clone(),
@@ -44,15 +46,15 @@ impl Loaded {
                 };
                 Self::Image(ImageModel::load(path, &load, parts)?.into())
             }
-            Some(image::Kind::Upscaler) => {
+            ModelKind::Upscaler => {
                 return Err(Error::Invalid(
                     "it is an upscaler, which no route uses; run it with `pewter upscale`".into(),
                 ));
             }
-            None if is_speech_model(path)? => {
+            ModelKind::Speech => {
                 Self::Speech(Transcriber::load(path, load, text.tokenizer.as_deref())?.into())
             }
-            None => Self::Text(TextModel::load(path, load, text)?.into()),
+            ModelKind::Text => Self::Text(TextModel::load(path, load, text)?.into()),
         })
     }
 
@@ -77,10 +79,10 @@ impl Loaded {
 /// What a model's files are for, or `None` if they cannot be read.
 pub(super) fn kind_of(source: &Model) -> Option<Kind> {
     let path = on_disk(source.clone()).ok()?.path;
-    Some(match image::kind_of(&path).ok()? {
-        Some(_) => Kind::Image,
-        None if is_speech_model(&path).ok()? => Kind::Speech,
-        None => Kind::Text,
+    Some(match identify(&path).ok()? {
+        ModelKind::Generator | ModelKind::Upscaler => Kind::Image,
+        ModelKind::Speech => Kind::Speech,
+        ModelKind::Text => Kind::Text,
     })
 }
 
