@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use pewter_graph::{Graph, Op};
+use pewter_graph::{Attention, CausalConv, Delta, Graph, Keys, Op};
 
 #[derive(Debug)]
 pub(crate) struct Traffic {
@@ -24,9 +24,11 @@ impl Traffic {
         for node in graph.nodes() {
             match node.op {
                 Op::Embed { table, .. } | Op::HostRows { table } => tables.extend([table]),
-                Op::GatedDelta(delta) => recurrent += 2 * graph.states()[delta.state.index()].unit_bytes(),
-                Op::Attention { state, window, .. } => {
-                    caches.push((graph.states()[state.index()].bytes_per_token(), window));
+                Op::CausalConv(CausalConv { state, .. }) | Op::GatedDelta(Delta { state, .. }) => {
+                    recurrent += 2 * graph.states()[state.index()].unit_bytes();
+                }
+                Op::Attention(Attention { keys: Keys::Cached(state), window, .. }) => {
+                    caches.push((graph.cache(state).bytes_per_token(), window));
                 }
                 ref op => whole.extend(op.inputs()),
             }

@@ -17,7 +17,7 @@ pub enum Resource {
     Constant(usize),
     /// The slot of memory that the caller binds.
     External(usize),
-    /// Of a recurrent state, these are its matrices and its history.
+    /// A state that is not a cache lies in the first.
     Keys(StateId),
     Values(StateId),
     StepData,

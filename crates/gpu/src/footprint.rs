@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use pewter_graph::{CacheKind, Capacity, Graph, MemoryPlan, PAGE_TOKENS, State, StateId};
+use pewter_graph::{Cache, Capacity, Graph, MemoryPlan, PAGE_TOKENS, State, StateId};
 
 use crate::dispatch::{Constant, Dispatch, Lowered};
 
@@ -63,12 +63,12 @@ pub fn pool_bytes(state: State, capacity: Capacity) -> [usize; 2] {
     unit_bytes(state).map(|bytes| state.units(capacity) * bytes)
 }
 
-/// In each of those, as `kernels/attention/cache.wgsl` and `kernels/recurrent/delta.wgsl` lay them out.
-pub(crate) fn unit_bytes(state @ State { kv_heads, head_dim, dtype, kind }: State) -> [usize; 2] {
-    if let CacheKind::Recurrent { history } = kind {
-        return [state.matrices_len(), history].map(|len| dtype.bytes(len));
-    }
+/// In each of those, as `kernels/attention/cache.wgsl` lays them out. Any other state has only the first.
+pub(crate) fn unit_bytes(state: State) -> [usize; 2] {
+    let Some(Cache { kv_heads, key_dim, value_dim, dtype, .. }) = state.cache() else {
+        return [state.unit_bytes(), 0];
+    };
     let vector =
-        if dtype.is_quantized() { head_dim + 8 * head_dim.div_ceil(128) } else { dtype.bytes(head_dim) };
-    [PAGE_TOKENS * kv_heads * vector; 2]
+        |size: usize| if dtype.is_quantized() { size + 8 * size.div_ceil(128) } else { dtype.bytes(size) };
+    [key_dim, value_dim].map(|size| PAGE_TOKENS * kv_heads * vector(size))
 }

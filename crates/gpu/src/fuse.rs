@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use pewter_graph::{Activation, DType, Function, Graph, Node, Op, Rope, Rows, StateId, Tensor, Weight};
+use pewter_graph::{
+    Activation, Attention, CausalConv, DType, Delta, Function, Graph, Keys, Node, Op, Rope, Rows, StateId,
+    Tensor, Weight,
+};
 
 /// More would pass the number of bindings that every device has.
 const MAX_PARTS: usize = 3;
@@ -13,7 +16,19 @@ pub enum Group<'a> {
     Product(Product),
     NormedSum(NormedSum),
     Heads(Vec<HeadJob<'a>>),
-    Attention(Attention<'a>),
+    /// Attention over a cache, after the jobs that store its keys and values, if any, and the one that makes its
+    /// queries, if any.
+    Attention {
+        op: &'a Attention,
+        jobs: Vec<HeadJob<'a>>,
+        out: Tensor,
+    },
+    /// The delta rule, with the convolution of its input.
+    Delta {
+        op: &'a Delta,
+        convolution: &'a CausalConv,
+        out: Tensor,
+    },
     Single(&'a Node),
 }
 
@@ -89,24 +104,6 @@ pub enum Destination {
     Values(StateId),
 }
 
-/// Attention over a cache, after the jobs that store its keys and values, if any, and the one that makes its
-/// queries, if any.
-pub struct Attention<'a> {
-    pub jobs: Vec<HeadJob<'a>>,
-    pub q: Tensor,
-    pub state: StateId,
-    pub scale: f32,
-    pub window: Option<usize>,
-    pub out: Tensor,
-}
-
-impl Attention<'_> {
-    fn of(node: &Node) -> Option<Self> {
-        let Op::Attention { q, state, scale, window } = node.op else { return None };
-        Some(Self { jobs: Vec::new(), q, state, scale, window, out: node.output? })
-    }
-}
-
 /// Each group with the range of nodes that it stands for.
 pub fn fuse(graph: &Graph) -> Vec<(Group<'_>, Range<usize>)> {
     let mut readers = vec![0; graph.tensor_count()];
@@ -119,12 +116,12 @@ pub fn fuse(graph: &Graph) -> Vec<(Group<'_>, Range<usize>)> {
     let mut groups = Vec::new();
     let mut rest = graph.nodes();
     while let Some(node) = rest.first() {
-        let alone = || (Attention::of(node).map_or(Group::Single(node), Group::Attention), 1);
         let (group, taken) = finder
             .product(rest)
             .or_else(|| finder.normed_sum(rest))
             .or_else(|| finder.heads(rest))
-            .unwrap_or_else(alone);
+            .or_else(|| finder.delta(rest))
+            .unwrap_or((Group::Single(node), 1));
         let start = graph.nodes().len() - rest.len();
         groups.push((group, start..start + taken));
         rest = &rest[taken..];
@@ -248,35 +245,43 @@ impl<'a> Finder<'a> {
         }
     }
 
+    fn delta(&self, nodes: &'a [Node]) -> Option<(Group<'a>, usize)> {
+        let (Op::CausalConv(convolution), Op::GatedDelta(op)) = (&nodes[0].op, &nodes.get(1)?.op) else {
+            return None;
+        };
+        let is_its_own = nodes[0].output == Some(op.qkv) && self.read_once(op.qkv);
+        is_its_own.then_some((Group::Delta { op, convolution, out: nodes[1].output? }, 2))
+    }
+
     fn heads(&self, nodes: &'a [Node]) -> Option<(Group<'a>, usize)> {
         let run = nodes
             .iter()
             .take_while(|node| matches!(node.op, Op::Rope { .. }) || self.norm(node).is_some())
             .count();
+        let attention_at = |index: usize| match nodes.get(index)? {
+            Node { op: Op::Attention(op @ Attention { keys: Keys::Cached(state), .. }), output, .. } => {
+                Some((op, *state, (*output)?))
+            }
+            _ => None,
+        };
         if let Some(jobs) = nodes.get(run).and_then(|node| self.stores(&nodes[..run], node)) {
-            let takes_all = |attention: &Attention| {
-                let own = [
-                    Destination::Keys(attention.state),
-                    Destination::Values(attention.state),
-                    Destination::Tensor(attention.q),
-                ];
+            let takes_all = |&(&Attention { q, .. }, state, _): &(&Attention, StateId, Tensor)| {
+                let own = [Destination::Keys(state), Destination::Values(state), Destination::Tensor(q)];
                 let is_of_tokens = |x: Tensor| self.graph.info(x).shape.rows == Rows::Tokens;
                 jobs.iter().zip(own).all(|(job, own)| job.to == own && is_of_tokens(job.x))
-                    && is_of_tokens(attention.q)
-                    && (jobs.len() == 2 || self.read_once(attention.q))
+                    && is_of_tokens(q)
+                    && (jobs.len() == 2 || self.read_once(q))
             };
-            return Some(match nodes.get(run + 1).and_then(Attention::of).filter(takes_all) {
-                Some(attention) => (Group::Attention(Attention { jobs, ..attention }), run + 2),
+            return Some(match attention_at(run + 1).filter(takes_all) {
+                Some((op, _, out)) => (Group::Attention { op, jobs, out }, run + 2),
                 None => (Group::Heads(jobs), run + 1),
             });
         }
-        if let Some(attention) =
-            nodes.get(run).and_then(Attention::of).filter(|one| run > 0 && self.read_once(one.q))
-        {
+        if let Some((op, _, out)) = attention_at(run).filter(|(op, ..)| run > 0 && self.read_once(op.q)) {
             let mut left: Vec<&Node> = nodes[..run].iter().collect();
-            let jobs = vec![self.peel(&mut left, attention.q, Destination::Tensor(attention.q))];
+            let jobs = vec![self.peel(&mut left, op.q, Destination::Tensor(op.q))];
             if left.is_empty() {
-                return Some((Group::Attention(Attention { jobs, ..attention }), run + 1));
+                return Some((Group::Attention { op, jobs, out }, run + 1));
             }
         }
         let Op::Rope { x, rope } = &nodes[0].op else { return None };

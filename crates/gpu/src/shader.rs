@@ -18,14 +18,14 @@ macro_rules! kernels {
     };
 }
 
-pub const KERNELS: [(&str, &str); 31] = kernels! {
-    "attention/" "attend_decode": ["include/reduce", "attention/attend"],
-    "attention/" "attend_matrix": ["attention/attend", "attention/flash"],
-    "attention/" "attend_portable": ["attention/attend"],
-    "attention/" "attention_decode": ["include/reduce", "attention/cache", "attention/attention", "attention/decode", "attention/head_jobs"],
-    "attention/" "attention_matrix": ["attention/cache", "attention/attention", "attention/flash"],
-    "attention/" "attention_merge": ["include/reduce", "attention/cache", "attention/attention", "attention/decode"],
-    "attention/" "attention_tiled": ["attention/cache", "attention/attention"],
+pub const KERNELS: [(&str, &str); 32] = kernels! {
+    "attention/" "attend_decode": ["include/reduce", "attention/scores", "attention/tensors"],
+    "attention/" "attend_matrix": ["attention/scores", "attention/tensors", "attention/flash"],
+    "attention/" "attend_tiled": ["attention/scores", "attention/tensors", "attention/tiled"],
+    "attention/" "attention_decode": ["include/reduce", "attention/scores", "attention/cache", "attention/pages", "attention/decode", "attention/head_jobs"],
+    "attention/" "attention_matrix": ["attention/scores", "attention/cache", "attention/pages", "attention/flash"],
+    "attention/" "attention_merge": ["include/reduce", "attention/scores", "attention/cache", "attention/pages", "attention/decode"],
+    "attention/" "attention_tiled": ["attention/scores", "attention/cache", "attention/pages", "attention/tiled"],
     "attention/" "heads": ["attention/cache", "attention/head_jobs"],
     "elementwise/" "add_normed": ["include/reduce"],
     "elementwise/" "gather": [],
@@ -44,11 +44,12 @@ pub const KERNELS: [(&str, &str); 31] = kernels! {
     "matmul/" "matmul_matrix": ["matmul/matmul"],
     "matmul/" "matmul_portable": ["matmul/matmul"],
     "matmul/" "matmul_row": ["matmul/matmul"],
+    "recurrent/" "causal_conv": ["recurrent/convolution"],
     "recurrent/" "copy_slots": [],
-    "recurrent/" "delta_finish": ["recurrent/delta"],
-    "recurrent/" "delta_prepare": ["recurrent/delta"],
-    "recurrent/" "delta_scan": ["include/reduce", "recurrent/delta"],
-    "recurrent/" "delta_step": ["recurrent/delta"],
+    "recurrent/" "delta_finish": ["recurrent/convolution", "recurrent/delta"],
+    "recurrent/" "delta_prepare": ["recurrent/convolution", "recurrent/delta"],
+    "recurrent/" "delta_scan": ["include/reduce", "recurrent/convolution", "recurrent/delta"],
+    "recurrent/" "delta_step": ["recurrent/convolution", "recurrent/delta"],
     "" "sample": ["include/reduce"],
 };
 

@@ -1,9 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::{
-    CacheKind, DType, Function, Norm, Op, Result, Rows, Shape, Slotted, State, StateId, Weight, ensure,
-};
+use crate::{DType, Function, Norm, Op, Rows, Shape, State, StateId, Weight};
 
 /// A handle to a value in a graph.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -105,25 +103,6 @@ impl Graph {
         &self.states
     }
 
-    /// The same graph with the keys and values of every state kept as `dtype`, which is F16 or Q8_0.
-    pub fn with_cache_type(mut self, dtype: DType) -> Result<Self> {
-        ensure!(
-            matches!(dtype, DType::F16 | DType::Q8_0),
-            "cannot keep keys and values as {dtype}; choose an f16 or q8_0 KV cache"
-        );
-        let is_cache = |state: &State| !matches!(state.kind, CacheKind::Recurrent { .. });
-        for State { head_dim, .. } in self.states.iter().copied().filter(is_cache) {
-            ensure!(
-                head_dim.is_multiple_of(dtype.block_len()),
-                "a q8_0 KV cache needs a head size that is a multiple of {}, but this model's is {head_dim}; use an f16 KV cache",
-                dtype.block_len()
-            );
-        }
-        let retyped = |&state: &State| if is_cache(&state) { State { dtype, ..state } } else { state };
-        self.states = self.states.iter().map(retyped).collect();
-        Ok(self)
-    }
-
     /// The same graph with other dense weights, of the same dimensions, in place of some.
     pub fn with_weights(mut self, replacements: &BTreeMap<Tensor, Weight>) -> Self {
         let replace = |(index, info): (u32, &TensorInfo)| match replacements.get(&self.root(Tensor(index))) {
@@ -216,17 +195,6 @@ impl Graph {
             self.nodes.iter().any(|node| matches!(node.op, Op::HostRows { table } if table == tensor))
         };
         self.weights().filter(|&(tensor, _)| !stays(tensor)).map(|(_, weight)| weight.byte_len()).sum()
-    }
-
-    /// Of the states that grow with a sequence.
-    pub fn state_bytes_per_token(&self) -> usize {
-        let paged = self.used_states().filter(|(_, state)| state.kind == CacheKind::Pages);
-        paged.map(|(_, state)| state.bytes_per_token()).sum()
-    }
-
-    /// `None` if sequences need no slot.
-    pub fn slotted(&self) -> Option<Slotted> {
-        self.used_states().filter_map(|(_, state)| state.slotted()).reduce(Slotted::with)
     }
 
     /// One more than the highest token id that every embedding table has a row for.

@@ -1,6 +1,7 @@
+use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Segment, StateId, Tensor};
+use crate::{Graph, Result, Segment, StateId, Tensor};
 
 /// One coarse operation. Its arithmetic is f32 whatever the types of its tensors, and a result is
 /// rounded to its type once.
@@ -13,70 +14,180 @@ pub enum Op {
     /// A row of the matrix `table` for each of the step's tokens: `[tokens, columns]`. With `ids`, a
     /// dense U32 vector of valid rows, it is a row for each of those, and `table` need not be a weight.
     /// The result has dense rows.
-    Embed { table: Tensor, ids: Option<Tensor> },
+    Embed {
+        table: Tensor,
+        ids: Option<Tensor>,
+    },
     /// The same for the step's tokens, from a table too large to hold: the host reads each row as it is needed.
     /// So the tokens must be ids.
-    HostRows { table: Tensor },
+    HostRows {
+        table: Tensor,
+    },
     /// A row of the weight `table` for each of the step's tokens, by its position. Past the table's end it is the last.
-    EmbedPositions { table: Tensor },
+    EmbedPositions {
+        table: Tensor,
+    },
     /// The rows of `x` that [`crate::Step::outputs`] names: `[tokens, ..]` to `[outputs, ..]`.
-    SelectOutputs { x: Tensor },
+    SelectOutputs {
+        x: Tensor,
+    },
     /// A function of each element of `operands`, which are broadcast.
-    Map { function: Function, operands: Vec<Tensor> },
+    Map {
+        function: Function,
+        operands: Vec<Tensor>,
+    },
     /// Normalises over the innermost dimension.
-    Norm { x: Tensor, norm: Norm },
+    Norm {
+        x: Tensor,
+        norm: Norm,
+    },
     /// Normalises `x`, `[batch, channels, places]`, over each of `groups` runs of channels and all
     /// places. The norm is centred, and its scale and shift are vectors of `[channels]`.
-    GroupNorm { x: Tensor, groups: usize, norm: Norm },
+    GroupNorm {
+        x: Tensor,
+        groups: usize,
+        norm: Norm,
+    },
     /// Over the innermost dimension. A value of -1e38 or less counts as hidden and gives 0, even where
     /// all are.
-    Softmax { x: Tensor },
+    Softmax {
+        x: Tensor,
+    },
     /// `x · weightᵀ + bias`, for `x` of `[rows, k]`, a weight of `[n, k]` and a dense bias of `[n]`. `x` and
     /// the result have dense rows.
-    Linear { x: Tensor, weight: Tensor, bias: Option<Tensor> },
+    Linear {
+        x: Tensor,
+        weight: Tensor,
+        bias: Option<Tensor>,
+    },
     /// `alpha * a · b + beta * addend`, for `[.., m, k]` and `[.., k, n]`. The leading dimensions and
     /// `addend` are broadcast.
-    Matmul { a: Tensor, b: Tensor, alpha: f32, addend: Option<Tensor>, beta: f32 },
+    Matmul {
+        a: Tensor,
+        b: Tensor,
+        alpha: f32,
+        addend: Option<Tensor>,
+        beta: f32,
+    },
     /// Cross-correlation of `x`, `[batch, in, height, width]`, with `weight`, `[out, in, rows, columns]`,
     /// plus a bias of `[out]`. `x`, `weight` and the result are dense.
-    Conv2d { x: Tensor, weight: Tensor, bias: Option<Tensor>, window: Window },
-    /// Attention of `q`, `[batch, heads, queries, size]`, over `k`, `[batch, kv_heads, keys, size]`, and `v`,
-    /// `[batch, kv_heads, keys, value size]`. Query head `h` reads KV head `h / (heads / kv_heads)`.
-    ///
-    /// A key is hidden where `mask`, broadcast to `[batch, heads, queries, keys]`, is 0, and if `causal`,
-    /// from query `i` when it lies past `i + keys - queries`. A query that sees no key gives zeros.
-    Attend { q: Tensor, k: Tensor, v: Tensor, mask: Option<Tensor>, scale: f32, causal: bool },
+    Conv2d {
+        x: Tensor,
+        weight: Tensor,
+        bias: Option<Tensor>,
+        window: Window,
+    },
     /// Turns pair `i` of each innermost vector, `(a, b)`, into `(a cos - b sin, a sin + b cos)`. `cos` and
     /// `sin` have one shape, `[.., pairs]`, whose leading dimensions are broadcast to those of `x`.
     /// Elements past `2 * pairs` are left as they are.
-    Rotate { x: Tensor, cos: Tensor, sin: Tensor, pairs: RopePairs },
+    Rotate {
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        pairs: RopePairs,
+    },
     /// Rotates each head of `x`, `[tokens or outputs, heads, head_dim]`, by its token's position.
-    Rope { x: Tensor, rope: Rope },
-    /// Stores `k` and `v`, `[tokens, kv_heads, head_dim]`, at their tokens' places in the pages of
+    Rope {
+        x: Tensor,
+        rope: Rope,
+    },
+    /// Stores `k` and `v`, `[tokens, kv_heads, their size]`, at their tokens' places in the pages of
     /// `state`, clamped to ±65504 and then rounded to its type. It has no result. For a source's state, the rows are
     /// those of the step's source.
     ///
     /// For Q8_0, each run of 32 in a head becomes a block: its step is its largest magnitude over 127, a
     /// code is the nearest whole number of steps, and the step is then kept as f16. A NaN makes its whole
     /// block NaN.
-    CacheWrite { k: Tensor, v: Tensor, state: StateId },
-    /// Causal attention of `q`, `[tokens or outputs, heads, head_dim]`, over what `state` holds for its sequence.
-    /// A token at position `p` sees the positions in `(p - window, p]`, or all of a source. Query head `h` reads KV head
-    /// `h / (heads / kv_heads)`. Queries are not rounded, whatever the type of `state`.
-    Attention { q: Tensor, state: StateId, scale: f32, window: Option<usize> },
-    /// A layer of linear attention, from its projections to `[tokens, heads * size]`.
+    CacheWrite {
+        k: Tensor,
+        v: Tensor,
+        state: StateId,
+    },
+    Attention(Attention),
+    CausalConv(CausalConv),
+    /// Linear attention, which gives `[tokens, heads * size]`.
     GatedDelta(Delta),
     /// Draws a token from each row of `logits`, `[outputs, vocabulary]`, as [`crate::Sampling`] says.
     /// The result is U32 `[outputs, 2]`, a [`crate::Sampled`] for each row. It does not run in a step
     /// without sampling.
-    Sample { logits: Tensor },
+    Sample {
+        logits: Tensor,
+    },
 }
 
-/// The gated delta rule. The state gives the number of heads and their size, and is zero before position 0.
+/// Each query's mean of the values that it sees, weighted by the softmax of its scores.
 ///
-/// A token's `qkv` becomes the SiLU of its causal convolution, and is then parted into queries and keys of
-/// `key_heads`, and values. Each query and key is divided by `sqrt(its sum of squares + 1e-6)`, and a query
-/// also by `sqrt(size)`. Then, for each head and its matrix `S`:
+/// A score is `scale * q · k`, or `logit_cap * tanh(that / logit_cap)`. Query head `h` reads KV head
+/// `h / (heads / kv_heads)`. The result is like `q`, but with the size of a value. A query that sees no key gives zeros.
+#[derive(Debug, Clone, Copy)]
+pub struct Attention {
+    pub q: Tensor,
+    pub keys: Keys,
+    pub scale: f32,
+    /// A query sees no key past its own position.
+    pub causal: bool,
+    /// A query sees only the keys that are less than this far from its position.
+    pub window: Option<usize>,
+    pub logit_cap: Option<f32>,
+    /// A weight of `[heads]`: one more score in each query's softmax, neither scaled nor capped, whose value is zeros.
+    pub sinks: Option<Tensor>,
+}
+
+/// Where attention finds its keys and values.
+#[derive(Debug, Clone, Copy)]
+pub enum Keys {
+    /// `q` is `[tokens or outputs, heads, key size]`, and is not rounded, whatever the type of the cache. The keys are
+    /// those of its sequence up to the end of its segment, or all of its source.
+    Cached(StateId),
+    /// `q` is `[batch, heads, queries, size]`, `k` `[batch, kv_heads, keys, size]` and `v` `[batch, kv_heads, keys, value
+    /// size]`. Query `i` has the position `i + keys - queries`. A key is also hidden where `mask`, broadcast to
+    /// `[batch, heads, queries, keys]`, is 0.
+    Tensors { k: Tensor, v: Tensor, mask: Option<Tensor> },
+}
+
+impl Attention {
+    /// Every query sees every key.
+    pub fn new(q: Tensor, keys: Keys, scale: f32) -> Self {
+        Self { q, keys, scale, causal: false, window: None, logit_cap: None, sinks: None }
+    }
+
+    /// Which of so many `keys` any of the queries at `positions` sees, but for a mask.
+    pub fn seen(&self, positions: Range<isize>, keys: usize) -> Range<usize> {
+        let far = self.window.map_or(isize::MAX / 2, |window| window as isize - 1);
+        let within = |key: isize| key.clamp(0, keys as isize) as usize;
+        within(positions.start - far)..within(positions.end + if self.causal { 0 } else { far })
+    }
+}
+
+/// Convolves each channel of `x`, `[tokens, channels]`, over its sequence, which is zeros before position 0. Then it
+/// adds `bias`, and applies SiLU if asked.
+#[derive(Debug, Clone, Copy)]
+pub struct CausalConv {
+    pub x: Tensor,
+    /// A weight of `[channels, kernel_size]`, whose last column is for the token itself.
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
+    pub silu: bool,
+    /// It has room for `kernel_size` rows of `x`.
+    pub state: StateId,
+}
+
+impl CausalConv {
+    /// The weight as `[kernel_size, channels]`, which suits a pass over channels, and the bias or zeros.
+    pub fn planes(&self, graph: &Graph) -> Result<(Vec<f32>, Vec<f32>)> {
+        let weight = |tensor| graph.weight(tensor).expect("the builder takes only weights here");
+        let (by_channel, size) = (weight(self.weight).to_f32()?, weight(self.weight).columns());
+        let planes = (0..size).flat_map(|column| by_channel[column..].iter().step_by(size).copied());
+        let bias =
+            self.bias.map_or_else(|| Ok(vec![0.0; by_channel.len() / size]), |bias| weight(bias).to_f32());
+        Ok((planes.collect(), bias?))
+    }
+}
+
+/// The gated delta rule, for `heads` square matrices of `size`, which are zero before position 0.
+///
+/// A token's `qkv` is parted into queries and keys of `key_heads`, and values. Each query and key is divided by
+/// `sqrt(its sum of squares + 1e-6)`, and a query also by `sqrt(size)`. Then, for each head and its matrix `S`:
 ///
 /// ```text
 /// S *= exp(rate * softplus(a + a_bias))
@@ -92,15 +203,17 @@ pub struct Delta {
     /// `[tokens, heads]`, as is `b`.
     pub a: Tensor,
     pub b: Tensor,
-    /// Weights: `[channels of qkv, kernel_size]` with the latest token's tap last, two of `[heads]`, and `[size]`.
-    pub convolution: Tensor,
+    /// Weights: two of `[heads]`, and `[size]`.
     pub rate: Tensor,
     pub a_bias: Tensor,
     pub norm: Tensor,
     pub eps: f32,
+    pub heads: usize,
+    pub size: usize,
     pub key_heads: usize,
     /// Head `h` has key head `h % key_heads`, and otherwise `h / (heads / key_heads)`.
     pub tiled: bool,
+    /// A slot of [`Delta::state_bytes`].
     pub state: StateId,
 }
 
@@ -108,8 +221,17 @@ impl Delta {
     /// Added to a query's or a key's sum of squares.
     pub const LENGTH_EPS: f32 = 1e-6;
 
-    pub fn key_head_of(&self, head: usize, heads: usize) -> usize {
-        if self.tiled { head % self.key_heads } else { head / (heads / self.key_heads) }
+    pub fn state_bytes(heads: usize, size: usize) -> usize {
+        heads * size * size * size_of::<f32>()
+    }
+
+    /// The length of a row of `qkv`.
+    pub fn channels(&self) -> usize {
+        (2 * self.key_heads + self.heads) * self.size
+    }
+
+    pub fn key_head_of(&self, head: usize) -> usize {
+        if self.tiled { head % self.key_heads } else { head / (self.heads / self.key_heads) }
     }
 }
 
@@ -275,11 +397,12 @@ impl Op {
             Self::Linear { .. } => "linear",
             Self::Matmul { .. } => "matmul",
             Self::Conv2d { .. } => "conv2d",
-            Self::Attend { .. } => "attend",
+            Self::Attention(Attention { keys: Keys::Tensors { .. }, .. }) => "attend",
             Self::Rotate { .. } => "rotate",
             Self::Rope { .. } => "rope",
             Self::CacheWrite { .. } => "cache_write",
-            Self::Attention { .. } => "attention",
+            Self::Attention(_) => "attention",
+            Self::CausalConv(_) => "causal_conv",
             Self::GatedDelta(_) => "gated_delta",
             Self::Sample { .. } => "sample",
         }
@@ -294,7 +417,6 @@ impl Op {
             | Self::EmbedPositions { table: x }
             | Self::Softmax { x }
             | Self::Rope { x, .. }
-            | Self::Attention { q: x, .. }
             | Self::Sample { logits: x } => vec![x],
             Self::Embed { table, ids } => present(&[Some(table), ids]),
             Self::Map { ref operands, .. } => operands.clone(),
@@ -304,11 +426,15 @@ impl Op {
             Self::Linear { x: a, weight: b, bias: c }
             | Self::Conv2d { x: a, weight: b, bias: c, .. }
             | Self::Matmul { a, b, addend: c, .. } => present(&[Some(a), Some(b), c]),
-            Self::Attend { q, k, v, mask, .. } => present(&[Some(q), Some(k), Some(v), mask]),
+            Self::Attention(Attention { q, keys: Keys::Cached(_), sinks, .. }) => present(&[Some(q), sinks]),
+            Self::Attention(Attention { q, keys: Keys::Tensors { k, v, mask }, sinks, .. }) => {
+                present(&[Some(q), Some(k), Some(v), mask, sinks])
+            }
+            Self::CausalConv(CausalConv { x, weight, bias, .. }) => present(&[Some(x), Some(weight), bias]),
             Self::Rotate { x, cos, sin, .. } => vec![x, cos, sin],
             Self::CacheWrite { k, v, .. } => vec![k, v],
-            Self::GatedDelta(Delta { qkv, z, a, b, convolution, rate, a_bias, norm, .. }) => {
-                vec![qkv, z, a, b, convolution, rate, a_bias, norm]
+            Self::GatedDelta(Delta { qkv, z, a, b, rate, a_bias, norm, .. }) => {
+                vec![qkv, z, a, b, rate, a_bias, norm]
             }
         }
     }
@@ -340,8 +466,10 @@ impl Op {
     /// The state that it reads or writes.
     pub fn state(&self) -> Option<StateId> {
         match *self {
-            Self::CacheWrite { state, .. } | Self::Attention { state, .. } => Some(state),
-            Self::GatedDelta(delta) => Some(delta.state),
+            Self::CacheWrite { state, .. }
+            | Self::Attention(Attention { keys: Keys::Cached(state), .. })
+            | Self::CausalConv(CausalConv { state, .. })
+            | Self::GatedDelta(Delta { state, .. }) => Some(state),
             _ => None,
         }
     }

@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use crate::{DType, Graph, Node, Op, Origin, Result, Shape, State, Tensor, TensorInfo, ensure};
+use crate::{DType, Graph, Node, Op, Origin, Result, Shape, Tensor, TensorInfo, ensure};
 
 impl Graph {
     pub fn layer_count(&self) -> usize {
@@ -44,15 +44,22 @@ impl Graph {
     /// inputs.
     pub fn piece(&self, nodes: Range<usize>) -> Result<Graph> {
         let mut piece = self.cut(nodes)?;
-        for (state, kept @ State { kv_heads, head_dim, .. }) in Vec::from_iter(piece.used_states()) {
+        for (state, _) in Vec::from_iter(piece.used_states()) {
             let mut users = piece.nodes.iter().filter(|node| node.op.state() == Some(state));
-            if users.all(|node| matches!(node.op, Op::Attention { .. })) {
-                let shape = Shape::new(kept.rows(), &[kv_heads, head_dim]);
-                let strides = shape.dense_strides();
-                let input =
-                    TensorInfo { dtype: DType::F32, shape, strides, offset: 0, origin: Origin::Input };
+            if users.all(|node| matches!(node.op, Op::Attention(_))) {
+                let cache = piece.cache(state);
+                let inputs = [cache.key_dim, cache.value_dim].map(|size| {
+                    let shape = Shape::new(cache.rows(), &[cache.kv_heads, size]);
+                    TensorInfo {
+                        dtype: DType::F32,
+                        strides: shape.dense_strides(),
+                        shape,
+                        offset: 0,
+                        origin: Origin::Input,
+                    }
+                });
                 let [k, v] = [0, 1].map(|index| Tensor((piece.tensors.len() + index) as u32));
-                piece.tensors = piece.tensors.iter().cloned().chain([input.clone(), input]).collect();
+                piece.tensors = piece.tensors.iter().cloned().chain(inputs).collect();
                 piece.inputs.extend([k, v]);
                 let layer = piece.nodes[0].layer;
                 piece.nodes.insert(0, Node { op: Op::CacheWrite { k, v, state }, output: None, layer });

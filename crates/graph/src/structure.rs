@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 use std::mem::discriminant;
 
-use crate::{Graph, Norm, Op, Origin, Weight, Window};
+use crate::{Attention, CausalConv, Graph, Norm, Op, Origin, Weight, Window};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Structure(Vec<u8>);
@@ -59,7 +59,6 @@ fn record_settings(op: &Op, to: &mut Recorder) {
         Op::GroupNorm { groups, norm, x: _ } => (groups, numbers(norm)).hash(to),
         Op::Matmul { alpha, beta, .. } => (alpha.to_bits(), beta.to_bits()).hash(to),
         Op::Conv2d { window: Window { stride, before, after }, .. } => (stride, before, after).hash(to),
-        Op::Attend { scale, causal, .. } => (scale.to_bits(), causal).hash(to),
         Op::Rotate { pairs, .. } => pairs.hash(to),
         Op::Rope { ref rope, x: _ } => {
             (bytemuck::cast_slice::<f32, u32>(&rope.frequencies), rope.pairs, rope.scale.to_bits()).hash(to);
@@ -67,6 +66,10 @@ fn record_settings(op: &Op, to: &mut Recorder) {
         }
         Op::CacheWrite { state, .. } => state.hash(to),
         Op::GatedDelta(delta) => (delta.eps.to_bits(), delta.key_heads, delta.tiled, delta.state).hash(to),
-        Op::Attention { state, scale, window, q: _ } => (state, scale.to_bits(), window).hash(to),
+        Op::CausalConv(CausalConv { silu, state, .. }) => (silu, state).hash(to),
+        Op::Attention(Attention { scale, causal, window, logit_cap, sinks, q: _, keys: _ }) => {
+            (op.state(), scale.to_bits(), causal, window, logit_cap.map(f32::to_bits), sinks.is_some())
+                .hash(to)
+        }
     }
 }

@@ -7,12 +7,12 @@
 
 use std::ops::Range;
 
-use pewter_graph::{EXACT_TOKENS, PAGE_TOKENS, Result, Segment, State};
+use pewter_graph::{Cache, EXACT_TOKENS, PAGE_TOKENS, Result, Segment};
 
 use super::cache::{BLOCK_LEN, head_of};
 use super::product::Product;
 use super::rows::GRAIN;
-use crate::math::{exp_lanes, larger};
+use crate::math::{exp_lanes, larger, tanh};
 use crate::memory::{Pages, Region, carve, room_for};
 use crate::pool::{Disjoint, Pool};
 use crate::program::Strided;
@@ -24,23 +24,29 @@ const TILE_QUERIES: usize = 48;
 const TASKS_PER_THREAD: usize = 3;
 
 pub struct Inputs<'a> {
+    pub op: &'a pewter_graph::Attention,
     pub q: Strided<'a>,
+    pub sinks: Option<&'a [f32]>,
     pub pages: &'a Pages,
-    pub state: State,
-    pub scale: f32,
-    pub window: Option<usize>,
+    pub cache: Cache,
     pub segments: &'a [Segment],
 }
 
 impl Inputs<'_> {
     /// Query heads for each KV head.
     fn group(&self) -> usize {
-        self.q.width / (self.state.kv_heads * self.state.head_dim)
+        self.q.width / (self.cache.kv_heads * self.cache.key_dim)
     }
 
-    /// The pages with the keys that any of the tokens at `positions` sees.
-    fn seen_pages(&self, positions: Range<usize>) -> Range<usize> {
-        let seen = self.state.seen(positions, self.window);
+    /// The keys that any of these `tokens` of a tile sees.
+    fn seen(&self, tile: &Tile, tokens: Range<usize>) -> Range<usize> {
+        let [start, end] = [tokens.start, tokens.end].map(|token| (tile.positions.start + token) as isize);
+        self.op.seen(start..end, self.cache.keys(&self.segments[tile.segment]))
+    }
+
+    /// The pages with the keys that any of its tokens sees.
+    fn seen_pages(&self, tile: &Tile) -> Range<usize> {
+        let seen = self.seen(tile, 0..tile.positions.len());
         seen.start / PAGE_TOKENS..seen.end.div_ceil(PAGE_TOKENS)
     }
 }
@@ -78,10 +84,9 @@ impl Attention {
         self.cut_tiles(inputs);
         self.cut_tasks(inputs, pool.threads());
         let Self { tiles, tasks, scratch } = self;
-        let head_dim = inputs.state.head_dim;
         let most = tiles.iter().map(|tile| tile.positions.len()).max().unwrap_or(0) * inputs.group();
-        let softmax_len = room_for(&Softmax::parts(most, head_dim));
-        let parts = [room_for(&Reader::parts(most, head_dim)), softmax_len, softmax_len];
+        let softmax_len = room_for(&Softmax::parts(most, inputs.cache.value_dim));
+        let parts = [room_for(&Reader::parts(most, inputs.cache)), softmax_len, softmax_len];
         let (room, rooms) = (room_for(&parts), pool.threads() * room_for(&parts));
         scratch.ensure_len((rooms + tasks.len() * softmax_len).next_power_of_two())?;
         let (scratch, out) = (Disjoint::new(scratch), Disjoint::new(out));
@@ -94,7 +99,7 @@ impl Attention {
                 for tile in &tiles[range] {
                     let mut reader = Reader::new(inputs, tile, reader);
                     let mut whole = Softmax::empty(inputs, tile, whole);
-                    for span in spans(inputs.seen_pages(tile.positions.clone())) {
+                    for span in spans(inputs.seen_pages(tile)) {
                         whole.merge(simd, &reader.read(simd, span, part));
                     }
                     // SAFETY: the pool's ranges of tiles are disjoint.
@@ -131,7 +136,7 @@ impl Attention {
     fn cut_tiles(&mut self, inputs: &Inputs<'_>) {
         let tokens = (TILE_QUERIES / inputs.group()).max(EXACT_TOKENS);
         self.tiles.clear();
-        for kv_head in 0..inputs.state.kv_heads {
+        for kv_head in 0..inputs.cache.kv_heads {
             let mut first_row = 0;
             for (number, segment) in inputs.segments.iter().enumerate() {
                 let end = segment.position + segment.len;
@@ -153,7 +158,7 @@ impl Attention {
         }
         for (number, tile) in self.tiles.iter_mut().enumerate() {
             let first = self.tasks.len();
-            self.tasks.extend(spans(inputs.seen_pages(tile.positions.clone())).map(|span| (number, span)));
+            self.tasks.extend(spans(inputs.seen_pages(tile)).map(|span| (number, span)));
             tile.tasks = first..self.tasks.len();
         }
         if self.tasks.len() == self.tiles.len() {
@@ -166,7 +171,7 @@ impl Attention {
 struct Reader<'a> {
     inputs: &'a Inputs<'a>,
     tile: &'a Tile,
-    /// `[head_dim, queries]`, scaled.
+    /// `[key_dim, queries]`, scaled.
     queries: &'a [f32],
     /// For the current page: scores, and then their weights.
     scores: &'a mut [f32],
@@ -174,20 +179,20 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    fn parts(queries: usize, head_dim: usize) -> [usize; 3] {
-        [queries * head_dim, queries * PAGE_TOKENS, head_dim / BLOCK_LEN * PAGE_TOKENS]
+    fn parts(queries: usize, Cache { key_dim, value_dim, .. }: Cache) -> [usize; 3] {
+        [queries * key_dim, queries * PAGE_TOKENS, key_dim.max(value_dim) / BLOCK_LEN * PAGE_TOKENS]
     }
 
     fn new(inputs: &'a Inputs<'a>, tile: &'a Tile, room: &'a mut [f32]) -> Self {
-        let (head_dim, group) = (inputs.state.head_dim, inputs.group());
-        let [queries, scores, steps] = carve(room, Self::parts(tile.positions.len() * group, head_dim));
+        let (head_dim, group) = (inputs.cache.key_dim, inputs.group());
+        let [queries, scores, steps] = carve(room, Self::parts(tile.positions.len() * group, inputs.cache));
         let count = tile.positions.len() * group;
         for token in 0..tile.positions.len() {
             let heads =
                 &inputs.q.row(tile.first_row + token)[tile.kv_head * group * head_dim..][..group * head_dim];
             for (query, head) in (token * group..).zip(heads.chunks_exact(head_dim)) {
                 for (queries, element) in queries.chunks_exact_mut(count).zip(head) {
-                    queries[query] = element * inputs.scale;
+                    queries[query] = element * inputs.op.scale;
                 }
             }
         }
@@ -202,32 +207,40 @@ impl<'a> Reader<'a> {
 
     fn add_page<S: Simd>(&mut self, simd: S, page: usize, softmax: &mut Softmax<'_>) {
         let Self { inputs, tile, .. } = *self;
-        let (head_dim, group) = (inputs.state.head_dim, inputs.group());
+        let (cache @ Cache { key_dim, value_dim, dtype, .. }, group) = (inputs.cache, inputs.group());
         let segment = &inputs.segments[tile.segment];
-        let stored = |page| {
-            head_of(inputs.pages.page(inputs.state.unit_of(segment, page)), tile.kv_head, inputs.state)
-        };
-        let last_page = inputs.seen_pages(tile.positions.clone()).end - 1;
+        let stored = |page| head_of(inputs.pages.page(cache.unit_of(segment, page)), tile.kv_head, cache);
+        let last_page = inputs.seen_pages(tile).end - 1;
         let ((keys, values), (next_keys, _)) = (stored(page), stored((page + 1).min(last_page)));
         let slot = |position: usize| position.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
         let slots_seen = |first_token: usize, tokens: usize| {
-            let first = tile.positions.start + first_token;
-            let seen = inputs.state.seen(first..first + tokens, inputs.window);
+            let seen = inputs.seen(tile, first_token..first_token + tokens);
             slot(seen.start)..slot(seen.end)
         };
-        let (tokens, state) = (tile.positions.len(), inputs.state);
-        let product =
-            Product { state, stored: keys, next: values, slots: slots_seen(0, tokens), steps: self.steps };
+        let tokens = tile.positions.len();
+        let product = Product {
+            dtype,
+            head_dim: key_dim,
+            stored: keys,
+            next: values,
+            slots: slots_seen(0, tokens),
+            steps: self.steps,
+        };
         product.score(simd, self.queries, self.scores);
         let Softmax { tops, totals, sums } = softmax;
         simd.enter(
             #[inline(always)]
             || {
+                if let Some(cap) = inputs.op.logit_cap {
+                    for score in self.scores.iter_mut() {
+                        *score = cap * tanh(*score / cap);
+                    }
+                }
                 let scores = self.scores.as_chunks_mut().0;
                 for token in 0..tokens {
                     let seen = slots_seen(token, 1);
                     for query in token * group..(token + 1) * group {
-                        let sums = &mut sums[query * head_dim..][..head_dim];
+                        let sums = &mut sums[query * value_dim..][..value_dim];
                         weigh(
                             simd,
                             &mut scores[query],
@@ -245,10 +258,10 @@ impl<'a> Reader<'a> {
         let is_uneven = slots_seen(0, 1) != slots_seen(tokens - 1, 1);
         let together = if is_uneven && segment.len <= EXACT_TOKENS { 1 } else { tokens };
         let weights = self.scores.chunks_exact(together * group * PAGE_TOKENS);
-        for (first, (weights, sums)) in weights.zip(sums.chunks_mut(together * group * head_dim)).enumerate()
+        for (first, (weights, sums)) in weights.zip(sums.chunks_mut(together * group * value_dim)).enumerate()
         {
             let slots = slots_seen(first, together);
-            Product { state, stored: values, next: next_keys, slots, steps: self.steps }
+            Product { dtype, head_dim: value_dim, stored: values, next: next_keys, slots, steps: self.steps }
                 .add_values(simd, weights, sums);
         }
     }
@@ -270,7 +283,7 @@ impl<'a> Softmax<'a> {
 
     /// The one that was left in `room`.
     fn at(inputs: &Inputs<'_>, tile: &Tile, room: &'a mut [f32]) -> Self {
-        let parts = Self::parts(tile.positions.len() * inputs.group(), inputs.state.head_dim);
+        let parts = Self::parts(tile.positions.len() * inputs.group(), inputs.cache.value_dim);
         let [tops, totals, sums] = carve(room, parts);
         Self { tops, totals: totals.as_chunks_mut().0, sums }
     }
@@ -311,13 +324,14 @@ impl<'a> Softmax<'a> {
     /// # Safety
     /// No other thread may be writing this tile's results.
     unsafe fn finish(&self, inputs: &Inputs<'_>, tile: &Tile, out: &Disjoint<'_, f32>) {
-        let (head_dim, group) = (inputs.state.head_dim, inputs.group());
+        let (head_dim, group) = (inputs.cache.value_dim, inputs.group());
         for (query, (sums, total)) in self.sums.chunks_exact(head_dim).zip(&*self.totals).enumerate() {
             let (row, head) = (tile.first_row + query / group, tile.kv_head * group + query % group);
-            let start = row * inputs.q.width + head * head_dim;
+            let start = (row * inputs.cache.kv_heads * group + head) * head_dim;
             // SAFETY: a head of a row belongs to one tile, which the caller has alone.
             let out = unsafe { out.slice(start..start + head_dim) };
-            let scale = total.iter().sum::<f32>().recip();
+            let sink = inputs.sinks.map_or(0.0, |sinks| (sinks[head] - self.tops[query]).exp());
+            let scale = (total.iter().sum::<f32>() + sink).recip();
             // Terms of no weight can change the sign of a zero, which adding one settles.
             out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * scale + 0.0);
         }

@@ -1,12 +1,12 @@
 //! The layout of a page of keys and values.
 //!
-//! Each KV head has its keys as `[head_dim, PAGE_TOKENS]` and then its values as `[PAGE_TOKENS,
-//! head_dim]`. So both products of attention broadcast one operand and sum no lanes. In Q8_0 these are
+//! Each KV head has its keys as `[key_dim, PAGE_TOKENS]` and then its values as `[PAGE_TOKENS,
+//! value_dim]`. So both products of attention broadcast one operand and sum no lanes. In Q8_0 these are
 //! codes, and each of the two is followed by its f16 steps as `[blocks in a head, PAGE_TOKENS]`.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use pewter_graph::{DType, PAGE_TOKENS, State, Step};
+use pewter_graph::{Cache, DType, PAGE_TOKENS, Step};
 
 use super::rows::GRAIN;
 use crate::memory::Pages;
@@ -16,48 +16,57 @@ use crate::program::Strided;
 /// Elements of a head that share a step.
 pub const BLOCK_LEN: usize = DType::Q8_0.block_len();
 
-/// How much of a page, in its 16-bit units, the keys or the values of one head take.
-fn part_len(state: State) -> usize {
-    PAGE_TOKENS * state.dtype.bytes(state.head_dim) / size_of::<f16>()
+/// How much of a page, in its 16-bit units, the keys and the values of one head take.
+fn part_lens(cache: Cache) -> [usize; 2] {
+    [cache.key_dim, cache.value_dim].map(|size| PAGE_TOKENS * cache.dtype.bytes(size) / size_of::<f16>())
 }
 
 /// The keys and the values of one KV head.
-pub fn head_of(page: &[f16], head: usize, state: State) -> (&[u8], &[u8]) {
-    let len = part_len(state);
-    let (keys, values) = page[2 * head * len..][..2 * len].split_at(len);
+pub fn head_of(page: &[f16], head: usize, cache: Cache) -> (&[u8], &[u8]) {
+    let [keys, values] = part_lens(cache);
+    let (keys, values) = page[head * (keys + values)..][..keys + values].split_at(keys);
     (bytemuck::cast_slice(keys), bytemuck::cast_slice(values))
 }
 
-pub fn write(pool: &Pool, [k, v]: [Strided<'_>; 2], state: State, step: &Step, pages: &mut Pages) {
-    let (head_dim, head_len) = (state.head_dim, 2 * part_len(state));
-    let store = if state.dtype == DType::Q8_0 { store_q8_0 } else { store_f16 };
+pub fn write(pool: &Pool, [k, v]: [Strided<'_>; 2], cache: Cache, step: &Step, pages: &mut Pages) {
+    let (Cache { key_dim, value_dim, .. }, [keys_len, values_len]) = (cache, part_lens(cache));
+    let head_len = keys_len + values_len;
+    let store = if cache.dtype == DType::Q8_0 { store_q8_0 } else { store_f16 };
     let mut first_row = 0;
-    for segment in step.segments_of(state.rows()).iter() {
+    for segment in step.segments_of(cache.rows()).iter() {
         let (mut position, end) = (segment.position, segment.position + segment.len);
         while position < end {
             let first_slot = position % PAGE_TOKENS;
             let tokens = (PAGE_TOKENS - first_slot).min(end - position);
-            let page = pages.page_mut(state.unit_of(segment, position / PAGE_TOKENS));
-            pool.run_on_rows(page, head_len, GRAIN.div_ceil(2 * tokens * head_dim), |first_head, heads| {
-                for (head, stored) in (first_head..).zip(heads.chunks_exact_mut(head_len)) {
-                    let (keys, values) = stored.split_at_mut(head_len / 2);
-                    for (row, slot) in (first_row..).zip(first_slot..first_slot + tokens) {
-                        let [key, value] = [k, v].map(|x| &x.row(row)[head * head_dim..][..head_dim]);
-                        store(key, value, slot, keys, values);
+            let page = pages.page_mut(cache.unit_of(segment, position / PAGE_TOKENS));
+            pool.run_on_rows(
+                page,
+                head_len,
+                GRAIN.div_ceil(tokens * (key_dim + value_dim)),
+                |first_head, heads| {
+                    for (head, stored) in (first_head..).zip(heads.chunks_exact_mut(head_len)) {
+                        let (keys, values) = stored.split_at_mut(keys_len);
+                        for (row, slot) in (first_row..).zip(first_slot..first_slot + tokens) {
+                            let [key, value] = [(k, key_dim), (v, value_dim)]
+                                .map(|(x, size)| &x.row(row)[head * size..][..size]);
+                            store(key, value, slot, keys, values);
+                        }
                     }
-                }
-            });
+                },
+            );
             (position, first_row) = (position + tokens, first_row + tokens);
         }
     }
 }
 
 fn store_f16(key: &[f32], value: &[f32], slot: usize, keys: &mut [f16], values: &mut [f16]) {
-    let place = &mut values[slot * key.len()..][..key.len()];
-    // The value's place holds the key until that is spread over its column.
-    narrow(key, place);
-    for (row, &element) in keys.chunks_exact_mut(PAGE_TOKENS).zip(&*place) {
-        row[slot] = element;
+    let place = &mut values[slot * value.len()..][..value.len()];
+    // The value's place holds as much of the key as it can, until that is spread over its column.
+    for (key, keys) in key.chunks(value.len()).zip(keys.chunks_mut(value.len() * PAGE_TOKENS)) {
+        narrow(key, &mut place[..key.len()]);
+        for (row, &element) in keys.chunks_exact_mut(PAGE_TOKENS).zip(&*place) {
+            row[slot] = element;
+        }
     }
     narrow(value, place);
 }
@@ -69,10 +78,9 @@ fn narrow(values: &[f32], out: &mut [f16]) {
 }
 
 fn store_q8_0(key: &[f32], value: &[f32], slot: usize, keys: &mut [f16], values: &mut [f16]) {
-    let head_dim = key.len();
     // How far apart a part's tokens are, and the elements of one.
-    for (head, part, [token, element]) in [(key, keys, [1, PAGE_TOKENS]), (value, values, [head_dim, 1])] {
-        let (codes, steps) = part.split_at_mut(PAGE_TOKENS * head_dim / size_of::<f16>());
+    for (head, part, [token, element]) in [(key, keys, [1, PAGE_TOKENS]), (value, values, [value.len(), 1])] {
+        let (codes, steps) = part.split_at_mut(PAGE_TOKENS * head.len() / size_of::<f16>());
         let codes: &mut [i8] = bytemuck::cast_slice_mut(codes);
         for (block, values) in head.as_chunks().0.iter().enumerate() {
             let (step, rounded) = quantize(values);

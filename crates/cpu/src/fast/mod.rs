@@ -3,13 +3,13 @@
 mod arrays;
 mod attention;
 mod cache;
-mod delta;
 mod dense;
 mod dots;
 mod int8;
 mod panels;
 mod product;
 mod quantized;
+mod recurrent;
 mod regroup;
 mod rope;
 mod rows;
@@ -17,7 +17,9 @@ mod unpack;
 
 use std::sync::Arc;
 
-use pewter_graph::{Activation, Capacity, Function, Graph, Node, Op, Result, Shape, Step, Tensor, blocks};
+use pewter_graph::{
+    Activation, Attention, Capacity, Function, Graph, Keys, Node, Op, Result, Shape, Step, Tensor, blocks,
+};
 
 use crate::memory::Region;
 use crate::pool::Pool;
@@ -35,11 +37,12 @@ struct Command {
     shape: Shape,
     /// Whether it is one of the forms that have a kernel for F32 rows.
     is_fusable: bool,
-    /// A fusable norm's weight or a fusable linear's bias.
+    /// A fusable norm's weight, a fusable linear's bias, or the sinks of attention over a cache.
     vector: Option<Vec<f32>>,
     /// Whether an earlier command left its int8 input or its angles ready.
     is_prepared: bool,
-    delta: Option<delta::Layer>,
+    convolution: Option<recurrent::Convolution>,
+    delta: Option<recurrent::DeltaRule>,
 }
 
 pub struct Fast<S> {
@@ -60,8 +63,6 @@ struct Kernels<S> {
     int8: Region<int8::Block>,
     angles: rope::Angles,
     attention: attention::Attention,
-    /// Each token's convolved queries, keys and values.
-    mixed: Region<f32>,
     table_row: Vec<u8>,
 }
 
@@ -77,7 +78,7 @@ impl<S: Simd> Fast<S> {
         let mut commands = Vec::new();
         for node in graph.nodes() {
             let (mut name, mut vector, mut is_prepared) = (node.op.name().to_owned(), None, false);
-            let (mut is_fusable, mut delta) = (graph.is_fusable(node), None);
+            let (mut is_fusable, mut convolution, mut delta) = (graph.is_fusable(node), None, None);
             match &node.op {
                 &Op::Linear { x, weight, bias } => {
                     let dtype = weight_of(graph, weight).dtype();
@@ -94,7 +95,9 @@ impl<S: Simd> Fast<S> {
                     let angles = (rope, graph.info(*x).shape.rows);
                     is_prepared = last_rope.replace(angles) == Some(angles);
                 }
-                Op::GatedDelta(op) => delta = Some(delta::Layer::new(graph, op)?),
+                Op::Attention(op) => vector = op.sinks,
+                Op::CausalConv(op) => convolution = Some(recurrent::Convolution::new(graph, op)?),
+                Op::GatedDelta(op) => delta = Some(recurrent::DeltaRule::new(graph, op)?),
                 _ => {}
             }
             let vector = vector.filter(|_| is_fusable);
@@ -107,6 +110,7 @@ impl<S: Simd> Fast<S> {
                 is_fusable,
                 vector,
                 is_prepared,
+                convolution,
                 delta,
             });
         }
@@ -125,7 +129,6 @@ impl<S: Simd> Fast<S> {
             int8: Region::default(),
             angles: rope::Angles::default(),
             attention: attention::Attention::default(),
-            mixed: Region::default(),
             table_row: Vec::new(),
             products,
             pool,
@@ -147,10 +150,7 @@ fn quantized_linears<'a>(
 
 impl<S: Simd> Executor for Fast<S> {
     fn reserve(&mut self, capacity: Capacity) -> Result<()> {
-        let Kernels { graph, int8, mixed, .. } = &mut self.kernels;
-        let channels =
-            self.commands.iter().filter_map(|command| Some(command.delta.as_ref()?.channels())).max();
-        mixed.ensure_len(capacity.tokens * channels.unwrap_or(0))?;
+        let Kernels { graph, int8, .. } = &mut self.kernels;
         let fusable = self.commands.iter().filter(|command| command.is_fusable).map(|command| &command.node);
         let shapes = quantized_linears(graph, fusable).map(|(x, _)| &graph.info(x).shape);
         let elements = shapes.map(|shape| capacity.rows(shape.rows) * shape.row_len()).max();
@@ -222,27 +222,26 @@ impl<S: Simd> Kernels<S> {
                 self.angles.rotate(each_row, memory.rows(x), rope, command.shape.last(), out);
             }
             Op::CacheWrite { k, v, state } => memory.with_pages(state, |memory, pages| {
-                cache::write(
-                    pool,
-                    [memory.rows(k), memory.rows(v)],
-                    self.graph.states()[state.index()],
-                    step,
-                    pages,
-                );
+                cache::write(pool, [memory.rows(k), memory.rows(v)], self.graph.cache(state), step, pages);
             }),
-            Op::Attention { q, state, scale, window } => {
-                let (pages, state) = (&memory.pages[state.index()], self.graph.states()[state.index()]);
+            Op::Attention(ref op @ Attention { keys: Keys::Cached(state), .. }) => {
+                let (pages, cache) = (&memory.pages[state.index()], self.graph.cache(state));
                 let segments = &step.segments_of(command.shape.rows);
-                let inputs = attention::Inputs { q: memory.rows(q), pages, state, scale, window, segments };
-                if state.head_dim.is_multiple_of(S::LANES) {
+                let inputs =
+                    attention::Inputs { op, q: memory.rows(op.q), sinks: vector, pages, cache, segments };
+                if (cache.key_dim | cache.value_dim).is_multiple_of(S::LANES) {
                     self.attention.run(simd, pool, &inputs, out)?;
                 } else {
                     self.attention.run(simd.narrow(), pool, &inputs, out)?;
                 }
             }
+            Op::CausalConv(ref op) => memory.with_pages(op.state, |memory, slots| {
+                let layer = command.convolution.as_ref().expect("it was made with the command");
+                layer.run(each_row, step, (memory, slots), out);
+            }),
             Op::GatedDelta(ref op) => memory.with_pages(op.state, |memory, slots| {
                 let layer = command.delta.as_ref().expect("it was made with the command");
-                layer.run(each_row, step, (memory, slots), &mut self.mixed, out);
+                layer.run(each_row, step, (memory, slots), out);
             }),
             Op::Sample { logits } => memory.sample(simd.narrow(), logits, step, out),
             ref op => unreachable!("{} is never fusable", op.name()),

@@ -5,13 +5,15 @@
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use pewter_graph::{DType, PAGE_TOKENS, State};
+use pewter_graph::{DType, PAGE_TOKENS};
 
 use super::cache::BLOCK_LEN;
 use crate::simd::{CACHE_LINE, Simd};
 
 pub struct Product<'a> {
-    pub state: State,
+    pub dtype: DType,
+    /// The size of a key or of a value.
+    pub head_dim: usize,
     /// The keys or the values.
     pub stored: &'a [u8],
     /// What the next product will read. It is fetched meanwhile.
@@ -26,7 +28,7 @@ impl Product<'_> {
     /// `queries` is `[head_dim, count]`, and `scores` `[count, PAGE_TOKENS]`. Other slots than those that
     /// count get any value.
     pub fn score<S: Simd>(self, s: S, queries: &[f32], scores: &mut [f32]) {
-        match self.state.dtype {
+        match self.dtype {
             DType::Q8_0 => self.run::<S, true, true>(s, queries, scores),
             _ => self.run::<S, true, false>(s, queries, scores),
         }
@@ -34,19 +36,19 @@ impl Product<'_> {
 
     /// `weights` is `[count, PAGE_TOKENS]`, and `sums` `[count, head_dim]`.
     pub fn add_values<S: Simd>(self, s: S, weights: &[f32], sums: &mut [f32]) {
-        match self.state.dtype {
+        match self.dtype {
             DType::Q8_0 => self.run::<S, false, true>(s, weights, sums),
             _ => self.run::<S, false, false>(s, weights, sums),
         }
     }
 
     fn run<S: Simd, const KEYS: bool, const CODES: bool>(mut self, s: S, a: &[f32], out: &mut [f32]) {
-        let head_dim = self.state.head_dim;
+        let head_dim = self.head_dim;
         let [depth, width] = if KEYS { [head_dim, PAGE_TOKENS] } else { [PAGE_TOKENS, head_dim] };
         let count = a.len() / depth;
         assert!(out.len() == count * width && self.slots.end <= PAGE_TOKENS);
         assert!(head_dim.is_multiple_of(if CODES { BLOCK_LEN } else { S::LANES }));
-        assert!(self.stored.len() == PAGE_TOKENS * self.state.dtype.bytes(head_dim));
+        assert!(self.stored.len() == PAGE_TOKENS * self.dtype.bytes(head_dim));
         if CODES {
             self.widen_steps(s);
         }
@@ -89,9 +91,12 @@ impl Product<'_> {
     }
 
     fn widen_steps<S: Simd>(&mut self, s: S) {
-        let len = PAGE_TOKENS * self.state.head_dim;
-        let (ours, next, steps) =
-            (&self.stored[len..], &self.next[len..], &mut self.steps[..len / BLOCK_LEN]);
+        let len = PAGE_TOKENS * self.head_dim;
+        let (ours, next, steps) = (
+            &self.stored[len..],
+            self.next.get(len..).unwrap_or_default(),
+            &mut self.steps[..len / BLOCK_LEN],
+        );
         s.enter(
             #[inline(always)]
             || {

@@ -2,23 +2,24 @@
 //!
 //! A page holds, for each of its tokens, the keys of all heads and then the values.
 
-mod delta;
+mod recurrent;
 mod rows;
 
 use std::cell::OnceCell;
 
 use half::{bf16, f16};
 use pewter_graph::{
-    Capacity, DType, Function, Graph, Node, Op, PAGE_TOKENS, Result, Rope, RopePairs, Segment, State,
-    StateId, Step, Tensor, blocks,
+    Attention, Cache, Capacity, DType, Function, Graph, Keys, Node, Op, PAGE_TOKENS, Result, Rope, RopePairs,
+    Segment, StateId, Step, Tensor, blocks,
 };
 
 use crate::array::Operands;
 use crate::memory::Region;
 use crate::program::{Executor, Memory, has_work, shape_of, weight_of};
 use crate::simd::Portable;
-use rows::Definition;
+pub(crate) use recurrent::slot_values;
 pub use rows::reference_row;
+use rows::{Definition, attention_weights, is_in_sight};
 
 /// Rows of a linear's result that share each decoding of its weight.
 const LINEAR_ROWS: usize = 64;
@@ -136,27 +137,17 @@ fn compute(op: &Op, step: &Step, memory: &mut Memory, out: &mut [f32], width: us
             }
         }
         Op::CacheWrite { k, v, state } => cache_write(memory, k, v, state, step),
-        Op::Attention { q, state, scale, window } => {
-            let segments = step.segments_of(memory.graph.info(q).shape.rows);
-            for ((row, out), (segment, index)) in rows.zip(tokens_of(&segments)) {
-                let position = segment.position + index;
-                let pages = &memory.pages[state.index()];
-                let state = memory.graph.states()[state.index()];
-                let entry = |at: usize| {
-                    let page: &[u8] =
-                        bytemuck::cast_slice(pages.page(state.unit_of(segment, at / PAGE_TOKENS)));
-                    let (len, mut entry) =
-                        (state.bytes_per_token(), vec![0.0; 2 * state.kv_heads * state.head_dim]);
-                    blocks::decode(state.dtype, &page[at % PAGE_TOKENS * len..][..len], &mut entry);
-                    entry
-                };
-                let seen: Vec<Vec<f32>> = state.seen(position..position + 1, window).map(entry).collect();
-                attend(memory.rows(q).row(row), &seen, state, scale, out);
+        Op::Attention(ref op @ Attention { keys: Keys::Cached(state), .. }) => {
+            let segments = step.segments_of(memory.graph.info(op.q).shape.rows);
+            for ((row, out), token) in rows.zip(tokens_of(&segments)) {
+                attend(op, state, memory, memory.rows(op.q).row(row), token, out)?;
             }
         }
-        Op::GatedDelta(ref op) => {
-            memory.with_pages(op.state, |memory, slots| delta::run(op, step, memory, slots, out))?
+        Op::CausalConv(ref op) => {
+            memory.with_pages(op.state, |memory, slots| recurrent::convolve(op, step, memory, slots, out))?
         }
+        Op::GatedDelta(ref op) => memory
+            .with_pages(op.state, |memory, slots| recurrent::gated_delta(op, step, memory, slots, out))?,
         Op::Sample { logits } => memory.sample(Portable, logits, step, out),
         _ => unreachable!("{} does not depend on a step", op.name()),
     }
@@ -188,11 +179,11 @@ fn cache_write(memory: &mut Memory, k: Tensor, v: Tensor, state: StateId, step: 
         let position = segment.position + index;
         let values = memory.rows(k).row(row).iter().chain(memory.rows(v).row(row));
         let values: Vec<f32> = values.map(|value| value.clamp(-65504.0, 65504.0)).collect();
-        let entry: Vec<u8> = match memory.graph.states()[state.index()].dtype {
+        let entry: Vec<u8> = match memory.graph.cache(state).dtype {
             DType::Q8_0 => values.chunks_exact(DType::Q8_0.block_len()).flat_map(q8_0_block).collect(),
             _ => values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
         };
-        let unit = memory.graph.states()[state.index()].unit_of(segment, position / PAGE_TOKENS);
+        let unit = memory.graph.cache(state).unit_of(segment, position / PAGE_TOKENS);
         let page = memory.pages[state.index()].page_mut(unit);
         let page: &mut [u8] = bytemuck::cast_slice_mut(page);
         page[position % PAGE_TOKENS * entry.len()..][..entry.len()].copy_from_slice(&entry);
@@ -206,25 +197,37 @@ fn q8_0_block(values: &[f32]) -> impl Iterator<Item = u8> {
     f16::from_f32(step).to_le_bytes().into_iter().chain(codes)
 }
 
-/// One token's attention over the cache entries that it sees.
-fn attend(q: &[f32], seen: &[Vec<f32>], state: State, scale: f32, out: &mut [f32]) {
-    let State { kv_heads, head_dim, .. } = state;
-    let group = q.len() / head_dim / kv_heads;
-    for (head, (q, out)) in q.chunks_exact(head_dim).zip(out.chunks_exact_mut(head_dim)).enumerate() {
-        let key_at = head / group * head_dim;
-        let value_at = key_at + kv_heads * head_dim;
-        let score = |entry: &Vec<f32>| {
-            let products = q.iter().zip(&entry[key_at..]).map(|(&q, &key)| f64::from(q) * f64::from(key));
-            products.sum::<f64>() * f64::from(scale)
+/// One token's attention over a cache.
+fn attend(
+    op: &Attention,
+    state: StateId,
+    memory: &Memory,
+    q: &[f32],
+    (segment, index): (&Segment, usize),
+    out: &mut [f32],
+) -> Result<()> {
+    let cache @ Cache { kv_heads, key_dim, value_dim, .. } = memory.graph.cache(state);
+    let entry = |at: usize| {
+        let page: &[u8] =
+            bytemuck::cast_slice(memory.pages[state.index()].page(cache.unit_of(segment, at / PAGE_TOKENS)));
+        let (len, mut entry) = (cache.bytes_per_token(), vec![0.0; kv_heads * (key_dim + value_dim)]);
+        blocks::decode(cache.dtype, &page[at % PAGE_TOKENS * len..][..len], &mut entry);
+        entry
+    };
+    let position = segment.position + index;
+    let seen = (0..cache.keys(segment)).filter(|&key| is_in_sight(op, position as isize, key));
+    let (seen, group) = (Vec::from_iter(seen.map(entry)), q.len() / key_dim / kv_heads);
+    for (head, (q, out)) in q.chunks_exact(key_dim).zip(out.chunks_exact_mut(value_dim)).enumerate() {
+        let (key_at, value_at) = (head / group * key_dim, kv_heads * key_dim + head / group * value_dim);
+        let product = |entry: &Vec<f32>| {
+            q.iter().zip(&entry[key_at..]).map(|(&q, &key)| f64::from(q) * f64::from(key)).sum()
         };
-        let scores: Vec<f64> = seen.iter().map(score).collect();
-        let top = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-        let weights: Vec<f64> = scores.iter().map(|score| (score - top).exp()).collect();
-        let total: f64 = weights.iter().sum();
+        let weights = attention_weights(&memory.graph, op, head, seen.iter().map(product))?;
         for (i, out) in out.iter_mut().enumerate() {
             let terms =
-                weights.iter().zip(seen).map(|(weight, entry)| weight * f64::from(entry[value_at + i]));
-            *out = (terms.sum::<f64>() / total) as f32;
+                weights.iter().zip(&seen).map(|(weight, entry)| weight * f64::from(entry[value_at + i]));
+            *out = terms.sum::<f64>() as f32;
         }
     }
+    Ok(())
 }

@@ -4,7 +4,8 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use std::ops::Range;
 
 use pewter_graph::{
-    Activation, Error, Function, Graph, Node, Norm, Op, Result, RopePairs, Rows, Tensor, Window, ensure,
+    Activation, Attention, Error, Function, Graph, Keys, Node, Norm, Op, Result, RopePairs, Rows, Tensor,
+    Window, ensure,
 };
 
 use crate::math::HIDDEN;
@@ -98,21 +99,20 @@ impl Definition<'_> {
                 let bias = bias.map_or(0.0, |bias| self.vector(bias, &[])(index[1]));
                 self.convolve(x, weight, window, index, columns).into_iter().map(|sum| sum + bias).collect()
             }
-            Op::Attend { q, k, v, mask, scale, causal } => {
+            Op::Attention(ref op @ Attention { q, keys: Keys::Tensors { k, v, mask }, .. }) => {
                 let ([heads, queries, size], [kv_heads, keys, _]) = (self.last_dims(q), self.last_dims(k));
                 let entry =
                     |tensor, key| self.vector(tensor, &[index[0], index[1] / (heads / kv_heads), key]);
                 let (q, mask) = (self.vector(q, index), mask.map(|mask| self.vector(mask, index)));
-                let score = |key: usize| {
-                    let is_future = causal && key + queries > index[2] + keys;
-                    let is_seen = !is_future && mask.as_ref().is_none_or(|mask| mask(key) != 0.0);
-                    let k = entry(k, key);
-                    is_seen.then(|| (0..size).map(|at| q(at) * k(at)).sum::<f64>() * f64::from(scale))
+                let position = (index[2] + keys) as isize - queries as isize;
+                let is_seen = |&key: &usize| {
+                    is_in_sight(op, position, key) && mask.as_ref().is_none_or(|mask| mask(key) != 0.0)
                 };
-                let scores: Vec<_> = (0..keys).map(score).collect();
+                let seen = Vec::from_iter((0..keys).filter(is_seen));
+                let products =
+                    seen.iter().map(|&key| entry(k, key)).map(|k| (0..size).map(|at| q(at) * k(at)).sum());
                 let mut sums = vec![0.0; columns.len()];
-                for (key, weight) in
-                    softmax(&scores).iter().enumerate().filter(|&(key, _)| scores[key].is_some())
+                for (&key, weight) in seen.iter().zip(attention_weights(self.graph, op, index[1], products)?)
                 {
                     let v = entry(v, key);
                     sums.iter_mut().zip(columns.clone()).for_each(|(sum, at)| *sum += weight * v(at));
@@ -260,6 +260,26 @@ fn normaliser<I: Iterator<Item = f64>>(
         let factor = scale.map_or(1.0, |scale| f64::from(norm.scale_offset) + scale);
         (x - mean) / deviation * factor + shift.unwrap_or(0.0)
     }
+}
+
+pub fn is_in_sight(op: &Attention, position: isize, key: usize) -> bool {
+    !(op.causal && key as isize > position)
+        && op.window.is_none_or(|window| position.abs_diff(key as isize) < window)
+}
+
+/// The weights of the keys that a query of `head` sees, from its products with them. A sink's comes last.
+pub fn attention_weights(
+    graph: &Graph,
+    op: &Attention,
+    head: usize,
+    products: impl Iterator<Item = f64>,
+) -> Result<Vec<f64>> {
+    let capped = |score: f64| op.logit_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh());
+    let sinks = op.sinks.map(|sinks| weight_of(graph, sinks).to_f32()).transpose()?;
+    let scores = products
+        .map(|product| capped(product * f64::from(op.scale)))
+        .chain(sinks.map(|sinks| sinks[head].into()));
+    Ok(softmax(&Vec::from_iter(scores.map(Some))))
 }
 
 /// What is hidden is `None`, and gets 0.

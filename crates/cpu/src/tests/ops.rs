@@ -1,8 +1,8 @@
 //! Each op on values that can be worked out on paper.
 
-use std::f32::consts::{FRAC_PI_2, FRAC_PI_6};
+use std::f32::consts::{FRAC_PI_2, FRAC_PI_6, LN_2};
 
-use pewter_graph::{Activation, DType, Function, Rope, RopePairs};
+use pewter_graph::{Activation, Attention, CacheKind, DType, Function, Keys, Rope, RopePairs};
 
 use super::*;
 
@@ -131,6 +131,88 @@ fn attention_is_causal_and_keeps_to_its_window() {
     for (window, expected) in [(None, [3., 5., 9.]), (Some(2), [3., 5., 10.]), (Some(1), [3., 6., 12.])] {
         check(&attention(1, 1, 2f32.ln() / 8.0, window), &step(0, 3), &[&q, &k, &v], &heads(&expected));
     }
+}
+
+/// Runs one head of three tokens, with a value of 16 elements, over a cache and over tensors. Without settings the weights
+/// are 1, 2 and 4, and the values 3, 6 and 12.
+fn check_settings(settings: impl Fn(&mut Builder, Attention) -> Attention, expected: [f32; 3]) {
+    let wide = |values: [f32; 3]| heads(&values.map(|value| [value; 2]).concat());
+    let (q, k, v) = (heads(&[1.; 3]), heads(&[0., 1., 2.]), wide([3., 6., 12.]));
+    for is_cached in [true, false] {
+        let graph = graph(|b| {
+            let [q, k, v] = [8, 8, 16].map(|size| match is_cached {
+                true => input(b, &[1, size]),
+                false => b.input(Shape::fixed(&[1, 1, 3, size])),
+            });
+            let mut keys = Keys::Tensors { k, v, mask: None };
+            if is_cached {
+                let state = b.cache_state(1, [8, 16], CacheKind::Pages)?;
+                b.cache_write(k, v, state)?;
+                keys = Keys::Cached(state);
+            }
+            let op = settings(b, Attention::new(q, keys, LN_2 / 8.0));
+            b.attention_with(op)
+        });
+        check(&graph, &step(0, 3), &[&q, &k, &v], &wide(expected));
+    }
+}
+
+#[test]
+fn attention_that_is_not_causal_looks_both_ways() {
+    check_settings(|_, op| op, [9.; 3]);
+    check_settings(|_, op| Attention { window: Some(2), ..op }, [5., 9., 10.]);
+    check_settings(|_, op| Attention { window: Some(2), causal: true, ..op }, [3., 5., 10.]);
+}
+
+#[test]
+fn a_sink_takes_its_share_and_is_not_capped() {
+    let with_sink = |b: &mut Builder, op: Attention| {
+        let sinks = Some(b.weight(Weight::from_f32("sinks", &[1], &[LN_2]).unwrap()));
+        Attention { causal: true, sinks, ..op }
+    };
+    // Its weight is 2.
+    check_settings(with_sink, [3. / 3., 15. / 5., 63. / 9.]);
+    // Scores far past the cap become ln 3, so the weights are 1, 3 and 3.
+    let capped =
+        |b: &mut Builder, op| Attention { scale: 10.0, logit_cap: Some(3f32.ln()), ..with_sink(b, op) };
+    check_settings(capped, [3. / 3., 21. / 6., 57. / 9.]);
+}
+
+#[test]
+fn a_cap_is_a_tanh() {
+    // The tanh of ln 2 is 3/5, and that of ln 4 is 15/17.
+    let [second, third] = [3. / 5., 15. / 17.].map(f32::exp);
+    let mean = (3. + 6. * second + 12. * third) / (1. + second + third);
+    check_settings(|_, op| Attention { logit_cap: Some(1.0), ..op }, [mean; 3]);
+}
+
+#[test]
+fn every_token_sees_all_of_its_source() {
+    let graph = graph(|b| {
+        let (q, state) = (input(b, &[1, 8]), b.cache_state(1, [8; 2], CacheKind::Source { len: 3 })?);
+        let [k, v] = [(); 2].map(|()| b.input(Shape::new(Rows::Source(3), &[1, 8])));
+        b.cache_write(k, v, state)?;
+        b.attention_with(Attention::new(q, Keys::Cached(state), LN_2 / 8.0))
+    });
+    // The weights are 1, 2 and 4, and then equal.
+    let (q, k, v) = (heads(&[1., 0.]), heads(&[0., 1., 2.]), heads(&[3., 6., 12.]));
+    check(&graph, &Step { source: Some(0), ..in_a_slot(step(0, 2)) }, &[&q, &k, &v], &heads(&[9., 7.]));
+}
+
+fn in_a_slot(mut step: Step) -> Step {
+    step.segments[0].slot = Some(0);
+    step
+}
+
+#[test]
+fn a_causal_convolution_starts_from_zeros_and_weighs_its_own_token_last() {
+    let graph = graph(|b| {
+        let (x, weight) =
+            (input(b, &[8]), b.weight(Weight::from_f32("weight", &[8, 3], &[100., 10., 1.].repeat(8))?));
+        let bias = b.weight(Weight::from_f32("bias", &[8], &[0.5; 8])?);
+        b.causal_conv(x, weight, Some(bias), false)
+    });
+    check(&graph, &in_a_slot(step(0, 4)), &[&heads(&[1., 2., 3., 4.])], &heads(&[1.5, 12.5, 123.5, 234.5]));
 }
 
 #[test]

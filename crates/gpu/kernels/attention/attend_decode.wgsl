@@ -13,23 +13,23 @@ var<workgroup> partial: array<vec4<f32>, THREADS>;
 fn main(me: Invocation) {
     let task = task_of({{ numbered("me.group.x") }}, (value_size() + 4u * QUADS - 1u) / (4u * QUADS));
     let thread = thread_index(me);
-    let query = start_q(vec3(task.head, task.first_query));
+    let query = vector_q(task, task.first_query);
     let column = 4u * (task.part * QUADS + thread % QUADS);
     var top = MASKED;
     var sum = 0.0;
     var result = vec4(0.0);
-    for (var first = 0u; first < task.end; first += THREADS) {
+    for (var first = task.start; first < task.end; first += THREADS) {
         var score = MASKED;
         if sees(task, task.first_query, first + thread) {
-            let key = start_k(vec3(task.kv_head, first + thread));
+            let key = vector_k(task, first + thread);
             var products = vec4(0.0);
             for (var run = 0u; run < key_size(); run += 4u * RUN) {
                 for (var i = 0u; i < {{ bound(run) }}; i++) {
                     let at = run + 4u * i;
-                    products += within(read_q(query, at, key_size()) * read_k(key, at, key_size()), at, key_size(), 0.0);
+                    products += within(quad_q(query, at) * quad_k(key, at), at, key_size(), 0.0);
                 }
             }
-            score = total(products) * p.scale;
+            score = capped(total(products) * p.scale, 1.0);
         }
         let new_top = max(top, workgroup_max(me, score));
         let decayed = decays(vec4(top, score, new_top, new_top) - new_top);
@@ -42,17 +42,16 @@ fn main(me: Invocation) {
         for (var run = 0u; run < min(THREADS, task.end - first); run += TEAMS * RUN) {
             for (var i = 0u; i < {{ bound(run) }}; i++) {
                 let key = run + i * TEAMS + thread / QUADS;
-                let start = start_v(vec3(task.kv_head, min(first + key, task.end - 1u)));
-                result += weights[key] * read_v(start, column, value_size());
+                result += weights[key] * quad_v(vector_v(task, first + key), column);
             }
         }
     }
     partial[thread] = result;
-    sum = workgroup_sum(me, sum);
+    sum = with_sink(workgroup_sum(me, sum), top, task.head, 1.0);
     if thread < QUADS {
         for (var team = 1u; team < {{ bound(threads // 32) }}; team++) {
             result += partial[team * QUADS + thread];
         }
-        write_out(start_out(vec3(task.head, task.first_query)), column, value_size(), result / select(sum, 1.0, sum == 0.0));
+        put_result(task, task.first_query, column, result / select(sum, 1.0, sum == 0.0));
     }
 }

@@ -3,11 +3,11 @@
 //
 // In a step whose tokens are each of another sequence, no token needs another's key. So the workgroup then
 // does the `jobs` for its own heads first, which saves a dispatch.
-{% set octets = cache.head_dim // 8 %}
+{% set octets = cache.key_dim // 8 %}
 {% set slice_keys = page_tokens // slices %}
 
-{{ bind_quads("q", q, heads * cache.head_dim) }}
-var<workgroup> queries: array<vec4<f32>, {{ together }}u * 2u * OCTETS>;
+{{ bind_quads("q", q, heads * cache.key_dim) }}
+var<workgroup> queries: array<vec4<f32>, {{ together }}u * 2u * KEY_OCTETS>;
 // Two sets, used in turn. Without subgroups, a key's four parts are added by those who read them.
 var<workgroup> scores: array<array<f32, {{ together * (1 if subgroups else 4) }}u * PAGE>, 2>;
 
@@ -15,15 +15,15 @@ fn score_of(page: u32, key: u32) -> f32 {
 {% if subgroups %}
     return scores[page % 2u][key];
 {% else %}
-    return total(vec4({% for i in range(4) %}scores[page % 2u][4u * key + {{ i }}u], {% endfor %})) * {{ scale }};
+    return capped(total(vec4({% for i in range(4) %}scores[page % 2u][4u * key + {{ i }}u], {% endfor %})) * {{ base_two_scale }}, LOG2_E);
 {% endif %}
 }
 
 {#- The largest heads' keys and values would not fit in a Radeon's registers together. #}
-{% set late_values = octets > 32 and not subgroups %}
+{% set late_values = cache.key_dim + cache.value_dim > 512 and not subgroups %}
 {% macro fetch_slice() %}
 {% for k in range(slice_keys) %}
-        let packed{{ k }} = fetch_values(slab, clamp(first_key + {{ k }}u, lowest, highest), thread % OCTETS);
+        let packed{{ k }} = fetch_values(slab, clamp(first_key + {{ k }}u, lowest, highest), thread % VALUE_OCTETS);
 {% endfor %}
 {% endmacro %}
 
@@ -36,7 +36,6 @@ fn main(me: Invocation) {
     if split >= query.splits {
         return;
     }
-    let first = earliest(query.position);
     let first_page = query.first_page + split * query.pages / query.splits;
     let end_page = query.first_page + (split + 1u) * query.pages / query.splits;
     var next_slab = slab_at(query.pages_at, first_page, first_head);
@@ -55,23 +54,23 @@ fn main(me: Invocation) {
     }{{ "" if jobs | length == 2 else " else" }}
 {% endif %}
     {
-        for (var i = thread; i < {{ together }}u * 2u * OCTETS; i += THREADS) {
-            queries[i] = load_q(query.row, first_head * HEAD + 4u * i);
+        for (var i = thread; i < {{ together }}u * 2u * KEY_OCTETS; i += THREADS) {
+            queries[i] = load_q(query.row, first_head * KEY_SIZE + 4u * i);
         }
     }
     workgroupBarrier();
 
-    let first_key = min(thread / OCTETS, SLICES - 1u) * {{ slice_keys }}u;
+    let first_key = min(thread / VALUE_OCTETS, SLICES - 1u) * {{ slice_keys }}u;
 {% for h in range(together) %}
     var weighed{{ h }} = NOTHING_WEIGHED;
 {% endfor %}
     for (var page = first_page; page < end_page; page++) {
         let slab = next_slab;
         // Slots out of sight may hold anything, so the nearest one in sight is read in their place.
-        let lowest = {{ "max(first, page * PAGE) - page * PAGE" if window else "0u" }};
-        let highest = min(query.position - page * PAGE, PAGE - 1u);
+        let lowest = {{ "max(query.first, page * PAGE) - page * PAGE" if window else "0u" }};
+        let highest = min(query.last - page * PAGE, PAGE - 1u);
 {% for i in range(0, octets, 4) %}
-        let key{{ i }} = fetch_keys(slab, clamp(thread / 4u, lowest, highest), min(thread % 4u + {{ i }}u, OCTETS - 1u));
+        let key{{ i }} = fetch_keys(slab, clamp(thread / 4u, lowest, highest), min(thread % 4u + {{ i }}u, KEY_OCTETS - 1u));
 {% endfor %}
 {{ "" if late_values else fetch_slice() }}
         next_slab = slab_at(query.pages_at, min(page + 1u, end_page - 1u), first_head);
@@ -79,7 +78,7 @@ fn main(me: Invocation) {
         var score{{ h }} = 0.0;
 {% endfor %}
 {% for i in range(0, octets, 4) %}
-        if thread % 4u + {{ i }}u < OCTETS {
+        if thread % 4u + {{ i }}u < KEY_OCTETS {
             let key = unpack_octet(key{{ i }}, {{ i }}u);
 {% for h in range(together) %}
             let at{{ h }} = 2u * (thread % 4u + {{ h * octets + i }}u);
@@ -92,7 +91,7 @@ fn main(me: Invocation) {
         score{{ h }} += subgroupShuffleXor(score{{ h }}, 1u);
         score{{ h }} += subgroupShuffleXor(score{{ h }}, 2u);
         if thread % 4u == 0u {
-            scores[page % 2u][{{ h }}u * PAGE + thread / 4u] = score{{ h }} * {{ scale }};
+            scores[page % 2u][{{ h }}u * PAGE + thread / 4u] = capped(score{{ h }} * {{ base_two_scale }}, LOG2_E);
         }
 {% else %}
         scores[page % 2u][{{ h }}u * 4u * PAGE + thread] = score{{ h }};
@@ -103,7 +102,7 @@ fn main(me: Invocation) {
 {{ fetch_slice() if late_values else "" }}
 {% for k in range(slice_keys) %}
         let seen{{ k }} = first_key + {{ k }}u >= lowest && first_key + {{ k }}u <= highest;
-        let value{{ k }} = unpack_octet(packed{{ k }}, thread % OCTETS);
+        let value{{ k }} = unpack_octet(packed{{ k }}, thread % VALUE_OCTETS);
 {% endfor %}
 {% for h in range(together) %}
         {

@@ -1,10 +1,22 @@
 {#- The layout of KV pools; `footprint.rs` has its size. A pool is a slab for each KV head of each page, and a
-slab is PAGE vectors of HEAD: f16, or else bytes of 128 more than each code. Those are followed by each
+slab is PAGE vectors: f16, or else bytes of 128 more than each code. Those are followed by each
 vector's f16 steps, one for 32 codes, padded to a multiple of four. #}
 {% if cache %}
-const HEAD = {{ cache.head_dim }}u;
-const OCTETS = HEAD / 8u;
-const STEP_QUADS = {{ (cache.head_dim + 127) // 128 if cache.quantized else 0 }}u;
+{% for name, part, size in [("keys", "KEY", cache.key_dim), ("values", "VALUE", cache.value_dim)] %}
+const {{ part }}_SIZE = {{ size }}u;
+const {{ part }}_OCTETS = {{ size // 8 }}u;
+const {{ part }}_STEP_QUADS = {{ (size + 127) // 128 if cache.quantized else 0 }}u;
+const {{ part }}_SLAB = PAGE * ({{ part }}_OCTETS + {{ part }}_STEP_QUADS);
+{% set start = "slab" if size == cache.key_dim else "slab / KEY_SLAB * VALUE_SLAB" %}
+
+fn octet_in_{{ name }}(slab: u32, token: u32, octet: u32) -> u32 {
+    return {{ start }} + token * {{ part }}_OCTETS + octet;
+}
+
+fn steps_in_{{ name }}(slab: u32, token: u32, octet: u32) -> u32 {
+    return {{ start }} + PAGE * {{ part }}_OCTETS + token * {{ part }}_STEP_QUADS + octet / 16u;
+}
+{% endfor %}
 
 // Where in the pool a sequence has its `page`.
 fn unit_of(pages_at: u32, page: u32) -> u32 {
@@ -15,13 +27,9 @@ fn unit_of(pages_at: u32, page: u32) -> u32 {
 {% endif %}
 }
 
-// Where a slab starts, in octets.
+// Where a slab of keys starts, in octets. It stands for that of their values too.
 fn slab_of(page: u32, kv_head: u32) -> u32 {
-    return (page * {{ cache.kv_heads }}u + kv_head) * PAGE * (OCTETS + STEP_QUADS);
-}
-
-fn steps_at(slab: u32, token: u32, octet: u32) -> u32 {
-    return slab + PAGE * OCTETS + token * STEP_QUADS + octet / 16u;
+    return (page * {{ cache.kv_heads }}u + kv_head) * KEY_SLAB;
 }
 
 // The nearest that f16 holds. Unlike `clamp`, it hands on a NaN.
@@ -51,18 +59,19 @@ fn unpack_octet(packed: vec4<u32>, octet: u32) -> array<vec4<f32>, 2> {
 {% endif %}
 }
 
+{#- The tiled kernel, which has `spans`, reads quads, and the others octets. #}
 {% for name in ["keys", "values"] %}
-{% if cache.in_quads %}
+{% if spans %}
 {{ bind(name, "u32" if cache.quantized else "vec2<u32>") }}
 fn fetch_{{ name }}(slab: u32, token: u32, quad: u32) -> vec2<u32> {
-    let packed = {{ name }}[2u * (slab + token * OCTETS) + quad];
-    return {% if cache.quantized %}vec2(packed, {{ name }}[2u * steps_at(slab, token, quad / 2u) + quad / 16u % 2u]){% else %}packed{% endif %};
+    let packed = {{ name }}[2u * octet_in_{{ name }}(slab, token, 0u) + quad];
+    return {% if cache.quantized %}vec2(packed, {{ name }}[2u * steps_in_{{ name }}(slab, token, quad / 2u) + quad / 16u % 2u]){% else %}packed{% endif %};
 }
 {% elif name in bindings %}
 {{ bind(name, "vec2<u32>" if cache.quantized else "vec4<u32>") }}
 fn fetch_{{ name }}(slab: u32, token: u32, octet: u32) -> vec4<u32> {
-    let packed = {{ name }}[slab + token * OCTETS + octet];
-    return {% if cache.quantized %}vec4(packed, {{ name }}[steps_at(slab, token, octet)]){% else %}packed{% endif %};
+    let packed = {{ name }}[octet_in_{{ name }}(slab, token, octet)];
+    return {% if cache.quantized %}vec4(packed, {{ name }}[steps_in_{{ name }}(slab, token, octet)]){% else %}packed{% endif %};
 }
 {% endif %}
 {% endfor %}

@@ -8,8 +8,9 @@ const SLICES = {{ slices }}u;
 
 struct Query {
     row: u32,
-    // Its own, or the last of a source.
-    position: u32,
+    // The keys that it sees.
+    first: u32,
+    last: u32,
     pages_at: u32,
     first_page: u32,
     pages: u32,
@@ -20,16 +21,17 @@ struct Query {
 
 fn decode_query(index: u32) -> Query {
     let at = {{ "step_data[OUTPUT_DECODE_AT]" if over_outputs else "DECODE_QUERIES" }} + 5u * index;
-    let position = latest(step_data[at + 1u]);
-    let first_page = earliest(position) / PAGE;
-    let pages = position / PAGE + 1u - first_page;
+    let first = earliest(step_data[at + 1u]);
+    let last = latest(step_data[at + 2u], step_data[at + 1u]);
+    let first_page = first / PAGE;
+    let pages = last / PAGE + 1u - first_page;
     let allotted = vec2(step_data[at + 3u], step_data[at + 4u]) * {{ most_splits }}u / {{ whole_portion }}u;
     let splits = select(clamp(allotted.x, 1u, pages), 1u, pages <= {{ unsplit_pages }}u);
-    return Query(step_data[at], position, step_data[at + 2u], first_page, pages, splits, allotted.y);
+    return Query(step_data[at], first, last, step_data[at + 2u], first_page, pages, splits, allotted.y);
 }
 
 fn partial_at(query: Query, split: u32, head: u32) -> u32 {
-    return ((query.first_partial + split) * HEADS + head) * (2u * OCTETS + 1u);
+    return ((query.first_partial + split) * HEADS + head) * (2u * VALUE_OCTETS + 1u);
 }
 
 struct Weighed {
@@ -59,22 +61,22 @@ fn added(weighed: Weighed, score: f32, count: f32, octet: array<vec4<f32>, 2>) -
     return Weighed(weighed.top, fma(weight, count, weighed.sum), fma(vec4(weight), octet[0], weighed.low), fma(vec4(weight), octet[1], weighed.high));
 }
 
-var<workgroup> slice_values: array<vec4<f32>, SLICES * 2u * OCTETS>;
+var<workgroup> slice_values: array<vec4<f32>, SLICES * 2u * VALUE_OCTETS>;
 var<workgroup> slice_softmax: array<vec2<f32>, SLICES>;
 
 // Writes the result of all slices: to `out` if it is `whole`, and otherwise as that of a split.
 fn merge_slices(thread: u32, mine: Weighed, query: Query, head: u32, whole: bool, split: u32) {
-    if thread < SLICES * OCTETS {
+    if thread < SLICES * VALUE_OCTETS {
         slice_values[thread] = mine.low;
-        slice_values[SLICES * OCTETS + thread] = mine.high;
-        if thread % OCTETS == 0u {
-            slice_softmax[thread / OCTETS] = vec2(mine.top, mine.sum);
+        slice_values[SLICES * VALUE_OCTETS + thread] = mine.high;
+        if thread % VALUE_OCTETS == 0u {
+            slice_softmax[thread / VALUE_OCTETS] = vec2(mine.top, mine.sum);
         }
     }
     workgroupBarrier();
     // Neighbouring threads share out the slices of a quad.
     let part = thread / {{ merge_lanes }}u;
-    if thread < {{ merge_lanes }}u * 2u * OCTETS {
+    if thread < {{ merge_lanes }}u * 2u * VALUE_OCTETS {
         var top = MASKED;
         for (var turn = 0u; turn < {{ bound(slices // merge_lanes) }}; turn++) {
             top = max(top, slice_softmax[turn * {{ merge_lanes }}u + thread % {{ merge_lanes }}u].x);
@@ -88,23 +90,23 @@ fn merge_slices(thread: u32, mine: Weighed, query: Query, head: u32, whole: bool
             let slice = turn * {{ merge_lanes }}u + thread % {{ merge_lanes }}u;
             let weight = power_of_two(slice_softmax[slice].x - top);
             sum = fma(weight, slice_softmax[slice].y, sum);
-            result = fma(vec4(weight), slice_values[(part / OCTETS * SLICES + slice) * OCTETS + part % OCTETS], result);
+            result = fma(vec4(weight), slice_values[(part / VALUE_OCTETS * SLICES + slice) * VALUE_OCTETS + part % VALUE_OCTETS], result);
         }
 {% for other in range(1, merge_lanes // 2 + 1) %}
         sum += subgroupShuffleXor(sum, {{ other }}u);
         result += subgroupShuffleXor(result, {{ other }}u);
 {% endfor %}
-        let quad = part % OCTETS * 2u + part / OCTETS;
+        let quad = part % VALUE_OCTETS * 2u + part / VALUE_OCTETS;
         if thread != part * {{ merge_lanes }}u {
             return;
         }
         if whole {
-            out[({{ row_start(out, "query.row") }} + head * HEAD) / 4u + quad] = result * (1.0 / sum);
+            out[({{ row_start(out, "query.row") }} + head * VALUE_SIZE) / 4u + quad] = result * (1.0 / with_sink(sum, top, head, LOG2_E));
 {% if bindings.partials.written %}
         } else {
             partials[partial_at(query, split, head) + quad] = result;
             if thread == 0u {
-                partials[partial_at(query, split, head) + 2u * OCTETS] = vec4(top, sum, 0.0, 0.0);
+                partials[partial_at(query, split, head) + 2u * VALUE_OCTETS] = vec4(top, sum, 0.0, 0.0);
             }
 {% endif %}
         }

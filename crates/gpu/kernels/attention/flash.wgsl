@@ -7,7 +7,7 @@
 // far, since the results must then pass through workgroup memory too. With `whole_queries`, a query is the sum
 // of two f16 vectors, so that it loses nothing. In `small_groups`, keys and values take turns in one tile.
 //
-// A kernel adds `Task`, `sees`, `key_size`, `put_result`, and `gather_NAME` and `stage_NAME` for q, k and v.
+// Besides `pages.wgsl` or `tensors.wgsl`, a kernel adds `gather_NAME` and `stage_NAME` for q, k and v.
 {% set subgroups = tile // rows %}
 {% set lanes = width // rows %}
 {% set share = 32 // lanes %}
@@ -140,16 +140,17 @@ fn fade_share(mine: u32, fade: f32) {
     workgroupBarrier();
 }
 
-fn write_share(task: Task, query: u32, queries: u32, column: u32, mine: u32, factor: f32) {
-    for (var e = 0u; e < {{ bound(share) }} && query < queries; e += 4u) {
+fn write_share(task: Task, query: u32, column: u32, mine: u32, factor: f32) {
+    for (var e = 0u; e < {{ bound(share) }} && query < task.queries; e += 4u) {
         put_result(task, query, column + e, four_scores(mine + e) * factor);
     }
     workgroupBarrier();
 }
 
 {% set query_parts = range(2 if whole_queries else 1) %}
-// Of all `queries`, none in this tile sees a key before `start`. `scale` makes scores powers of two.
-fn attend_tile(me: Invocation, task: Task, queries: u32, start: u32, scale: f32) {
+// `scale` makes scores powers of two.
+fn attend_tile(me: Invocation, task: Task, scale: f32) {
+    let start = task.start / KEYS * KEYS;
     let subgroup = me.subgroup;
     let lane = me.lane;
     let thread = subgroup * {{ width }}u + lane;
@@ -158,7 +159,7 @@ fn attend_tile(me: Invocation, task: Task, queries: u32, start: u32, scale: f32)
     let row = my_row + lane % ROWS;
     let first_shared = lane / ROWS * {{ share }}u;
     let mine = row * SCORE_PITCH + first_shared;
-    let query = min(task.first_query + row, queries - 1u);
+    let query = min(task.first_query + row, task.queries - 1u);
 {{ declare_zeros("scores", "thread") }}
 {% for i in range(rows // side) %}
 {% for j in range(size // side) %}
@@ -236,7 +237,7 @@ fn attend_tile(me: Invocation, task: Task, queries: u32, start: u32, scale: f32)
         for (var e = 0u; e < {{ bound(share) }}; e++) {
             let key = first_shared + e;
             let score = scores[mine + e]{{ "" if "k" not in scaled else " * keys_scale[key]" }} * score_scale;
-            found[e] = select(MASKED, score, sees(task, query, first_key + key));
+            found[e] = select(MASKED, capped(score, LOG2_E), sees(task, query, first_key + key));
             highest = max(highest, found[e]{{ "" if "v" not in scaled else " + f32(bitcast<i32>(values_scale[key]) >> 23u) - 127.0" }});
         }
         for (var distance = ROWS; distance < ROWS * LANES; distance *= 2u) {
@@ -254,8 +255,13 @@ fn attend_tile(me: Invocation, task: Task, queries: u32, start: u32, scale: f32)
         }
         for (var e = 0u; e < {{ bound(share) }}; e += 4u) {
             let four = vec4(found[e], found[e + 1u], found[e + 2u], found[e + 3u]);
+            var exact = exp2(four - top);
+{% if "sinks" in bindings %}
+            // A sink's weight is not cut short, so these must not all err downwards: half of their last bit is added.
+            exact += bitcast<vec4<f32>>(bitcast<vec4<u32>>(exact) & vec4(0x7f800000u)) * (1.0 / 2048.0);
+{% endif %}
             // Rounded before it is summed, so that the weights add up to one.
-            var weight = select(leading_bits(exp2(four - top)), vec4(0.0), four == vec4(MASKED));
+            var weight = select(leading_bits(exact), vec4(0.0), four == vec4(MASKED));
             sum += total(weight);
 {% if "v" in scaled %}
             weight *= vec4({% for i in range(4) %}values_scale[first_shared + e + {{ i }}u], {% endfor %});
@@ -290,11 +296,12 @@ fn attend_tile(me: Invocation, task: Task, queries: u32, start: u32, scale: f32)
     for (var distance = ROWS; distance < ROWS * LANES; distance *= 2u) {
         sum += subgroupShuffleXor(sum, distance);
     }
+    sum = with_sink(sum, top, task.head, LOG2_E);
     let factor = select(1.0 / (sum * LIFT), 0.0, sum == 0.0);
 {% for first in range(0, size // side, 32 // side) %}
     {
 {{ pass_results(first, true) }}
-        write_share(task, task.first_query + row, queries, {{ first * side }}u + first_shared, mine, factor);
+        write_share(task, task.first_query + row, {{ first * side }}u + first_shared, mine, factor);
     }
 {% endfor %}
 }

@@ -9,10 +9,10 @@ const NO_JOB = 3u;
 var<workgroup> head_squares: array<f32, 256>;
 {% if quantizes %}
 // As bits, in whose order a NaN is the largest.
-var<workgroup> octet_peaks: array<array<u32, OCTETS>, 16>;
+var<workgroup> octet_peaks: array<array<u32, max(KEY_OCTETS, VALUE_OCTETS)>, 16>;
 
-fn step_of(team: u32, block: u32) -> f32 {
-    let at = min(4u * block, OCTETS - 4u);
+fn step_of(team: u32, block: u32, octets: u32) -> f32 {
+    let at = min(4u * block, octets - 4u);
     let peaks = vec4({% for i in range(4) %}octet_peaks[team][at + {{ i }}u], {% endfor %});
     return bitcast<f32>(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w))) * (1.0 / 127.0);
 }
@@ -124,7 +124,7 @@ fn do_head_job(thread: u32, job: u32, head: u32, row: u32) {
 {% for job in jobs %}
 {% if job.norm %}
     if job == {{ loop.index0 }}u {
-        scale = inverseSqrt(fma(squares, 1.0 / {{ job.head_dim }}.0, {{ job.norm.eps }}));
+        scale = inverseSqrt(fma(squares, 1.0 / {{ job.head_dim }}.0, {{ job.norm }}));
     }
 {% endif %}
 {% endfor %}
@@ -144,8 +144,8 @@ fn do_head_job(thread: u32, job: u32, head: u32, row: u32) {
 {{ each_octet(j, job) }}
 {{ finished_octet(j) }}
 {% if job.to == "queries" %}
-        queries[2u * (team * OCTETS + octet)] = low;
-        queries[2u * (team * OCTETS + octet) + 1u] = high;
+        queries[2u * (team * KEY_OCTETS + octet)] = low;
+        queries[2u * (team * KEY_OCTETS + octet) + 1u] = high;
 {% elif job.to == "tensor" %}
         let to = {{ row_start(job.out, "row") }} + head * {{ job.head_dim }}u + 8u * octet;
 {% for i in range(0, 8, 4 if job.aligned else 1) %}
@@ -155,15 +155,16 @@ fn do_head_job(thread: u32, job: u32, head: u32, row: u32) {
 {% endfor %}
 {% else %}
         let slab = slab_of(page, head);
+        let place = octet_in_{{ job.to }}(slab, position % PAGE, octet);
 {% if quantizes %}
-        let step = step_of(team, octet / 4u);
-        {{ job.to }}[slab + position % PAGE * OCTETS + octet] = vec2(to_codes(low, step), to_codes(high, step));
+        let step = step_of(team, octet / 4u, {{ job.head_dim // 8 }}u);
+        {{ job.to }}[place] = vec2(to_codes(low, step), to_codes(high, step));
         if octet % 16u == 0u {
-            let steps = vec4({% for i in range(4) %}step_of(team, octet / 4u + {{ i }}u), {% endfor %});
-            {{ job.to }}[steps_at(slab, position % PAGE, octet)] = pack_halves(steps);
+            let steps = vec4({% for i in range(4) %}step_of(team, octet / 4u + {{ i }}u, {{ job.head_dim // 8 }}u), {% endfor %});
+            {{ job.to }}[steps_in_{{ job.to }}(slab, position % PAGE, octet)] = pack_halves(steps);
         }
 {% else %}
-        {{ job.to }}[slab + position % PAGE * OCTETS + octet] = vec4(pack_halves(low), pack_halves(high));
+        {{ job.to }}[place] = vec4(pack_halves(low), pack_halves(high));
 {% endif %}
 {% endif %}
     }

@@ -9,12 +9,14 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let head = min(8u * group.y + thread / QUADS, HEADS - 1u);
     let read = reads[(row * HEADS + head) * QUADS + quad];
     put_normalised(thread, row, head, read, gate_of(row, head, quad), 8u * group.y + thread / QUADS < HEADS);
+{% if convolution %}
 
     let segment = segment_of_token(row);
     let index = row - segment.first_row;
     if index + KERNEL_SIZE > segment.len {
         for (var at = 8u * QUADS * group.y + thread; at < CHANNEL_QUADS; at += (HEADS + 7u) / 8u * 8u * QUADS) {
-            history[history_at(segment, segment.position + index, at)] = load_qkv(row, 4u * at);
+            remember(segment, index, at);
         }
     }
+{% endif %}
 }

@@ -26,8 +26,10 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     if band < 3u {
         let channel = select(band * KEY_HEADS + key_head_of(head), 2u * KEY_HEADS + head, band == 2u) * QUADS + quad;
         mixed[thread] = convolved(segment, 0u, channel);
+{% if convolution %}
         // Heads that share a key head store the same bits, in a place that none of them reads.
-        history[history_at(segment, segment.position, channel)] = load_qkv(row, 4u * channel);
+        remember(segment, 0u, channel);
+{% endif %}
     }
     workgroupBarrier();
 

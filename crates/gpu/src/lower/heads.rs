@@ -2,8 +2,9 @@
 
 use std::f64::consts::TAU;
 
-use minijinja::{Value, context};
-use pewter_graph::{Result, RopePairs, Rows, State, StateId};
+use minijinja::value::Serde;
+use pewter_graph::{Cache, Result, RopePairs, Rows, StateId};
+use serde::Serialize;
 
 use super::{Bindings, Lowering, Operand};
 use crate::dispatch::Resource;
@@ -12,7 +13,54 @@ use crate::shader::float;
 
 /// Heads in a workgroup.
 const TEAMS: usize = 16;
-const LARGEST_CACHED_HEAD: usize = 512;
+const MAX_CACHED_HEAD: usize = 512;
+
+/// For `kernels/attention/cache.wgsl`.
+#[derive(Clone, Serialize)]
+pub(super) struct CacheLayout {
+    kv_heads: usize,
+    key_dim: usize,
+    value_dim: usize,
+    quantized: bool,
+    /// The pages in a slot, or 0 if the step names them.
+    ring: usize,
+    /// The number of keys, if they are a source's.
+    source: Option<usize>,
+}
+
+/// One job of `kernels/attention/head_jobs.wgsl`. Numbers are WGSL literals.
+#[derive(Clone, Serialize)]
+pub(super) struct JobLayout {
+    x: Operand,
+    heads: usize,
+    head_dim: usize,
+    /// The epsilon of its norm, if it has one.
+    norm: Option<String>,
+    rope: Option<RopeLayout>,
+    /// "keys", "values", the workgroup's "queries", or a "tensor", which is `out`.
+    to: &'static str,
+    out: Option<Operand>,
+    /// Elements can be moved four at a time.
+    aligned: bool,
+}
+
+#[derive(Clone, Serialize)]
+struct RopeLayout {
+    pairs: usize,
+    adjacent: bool,
+    scale: String,
+    /// Each pair follows one of a token's three M-RoPE positions.
+    axes: bool,
+}
+
+/// For `kernels/attention/heads.wgsl`.
+#[derive(Serialize)]
+struct Heads {
+    jobs: Vec<JobLayout>,
+    cache: Option<CacheLayout>,
+    /// The rows are the step's outputs.
+    over_outputs: bool,
+}
 
 impl Lowering<'_> {
     /// With `in_attention`, steps of single tokens leave the jobs to the attention kernel.
@@ -21,30 +69,29 @@ impl Lowering<'_> {
         let (mut bindings, described) = self.bind_head_jobs(Bindings::new(), jobs, false)?;
         let mut cache = None;
         if let Destination::Keys(state) = jobs[0].to {
-            cache = Some(self.describe_cache(state)?);
+            cache = Some(self.cache_layout(state)?);
             bindings = bindings.write("keys", Resource::Keys(state)).write("values", Resource::Values(state));
         }
         let shapes = jobs.iter().map(|job| &self.graph.info(job.x).shape);
         let groups = shapes.map(|shape| shape.row_len() / shape.last()).sum::<usize>().div_ceil(TEAMS);
         let rows = self.graph.info(jobs[0].x).shape.rows;
-        let constants = context! { jobs => described, cache, over_outputs => rows == Rows::Outputs };
+        let constants = Serde(Heads { jobs: described, cache, over_outputs: rows == Rows::Outputs }).into();
         self.emit("heads", "", bindings, constants, move |step| {
             [step.rows(rows), groups, usize::from(!(in_attention && step.decoding))]
         });
         Ok(())
     }
 
-    /// For `kernels/attention/cache.wgsl`.
-    pub(super) fn describe_cache(&self, state: StateId) -> Result<Value> {
-        let state @ State { kv_heads, head_dim, dtype, .. } = self.graph.states()[state.index()];
-        if head_dim > LARGEST_CACHED_HEAD {
+    pub(super) fn cache_layout(&self, state: StateId) -> Result<CacheLayout> {
+        let cache @ Cache { kv_heads, key_dim, value_dim, dtype, .. } = self.graph.cache(state);
+        let largest = key_dim.max(value_dim);
+        if largest > MAX_CACHED_HEAD {
             return Err(
-                self.unsupported(format!("attention heads of {head_dim}: the most is {LARGEST_CACHED_HEAD}"))
+                self.unsupported(format!("attention heads of {largest}: the most is {MAX_CACHED_HEAD}"))
             );
         }
-        Ok(
-            context! { kv_heads, head_dim, quantized => dtype.is_quantized(), ring => state.slot_units(), source => state.rows().count() },
-        )
+        let (quantized, ring, source) = (dtype.is_quantized(), cache.slot_pages(), cache.rows().count());
+        Ok(CacheLayout { kv_heads, key_dim, value_dim, quantized, ring, source })
     }
 
     /// For `kernels/attention/head_jobs.wgsl`, but for the pools. With `to_queries`, no activation is written.
@@ -53,7 +100,7 @@ impl Lowering<'_> {
         mut bindings: Bindings,
         jobs: &[HeadJob],
         to_queries: bool,
-    ) -> Result<(Bindings, Vec<Value>)> {
+    ) -> Result<(Bindings, Vec<JobLayout>)> {
         let mut described = Vec::new();
         for (index, job) in jobs.iter().enumerate() {
             let shape = &self.graph.info(job.x).shape;
@@ -83,12 +130,14 @@ impl Lowering<'_> {
                 && job
                     .rope
                     .is_none_or(|rope| rope.pairs == RopePairs::Adjacent || rope.frequencies.len() % 4 == 0);
-            let norm = job.norm.map(|norm| context! { eps => float(norm.eps) });
-            let rope = job.rope.map(|rope| {
-                let adjacent = rope.pairs == RopePairs::Adjacent;
-                context! { pairs => rope.frequencies.len(), adjacent, scale => float(rope.scale), axes => rope.axes.is_some() }
+            let norm = job.norm.map(|norm| float(norm.eps));
+            let rope = job.rope.map(|rope| RopeLayout {
+                pairs: rope.frequencies.len(),
+                adjacent: rope.pairs == RopePairs::Adjacent,
+                scale: float(rope.scale),
+                axes: rope.axes.is_some(),
             });
-            described.push(context! { x, to, out, norm, rope, heads, head_dim, aligned });
+            described.push(JobLayout { x, to, out, norm, rope, heads, head_dim, aligned });
         }
         Ok((bindings, described))
     }

@@ -1,17 +1,15 @@
 //! Turns a graph into dispatches. It needs no device, so it runs for any [`Target`] on any machine.
 
 mod array;
-mod attend;
 mod attention;
 mod bindings;
-mod delta;
 mod heads;
 mod linear;
 mod matmul;
 mod norms;
+mod recurrent;
 mod rows;
 mod sample;
-mod slots;
 #[cfg(test)]
 mod tests;
 
@@ -92,7 +90,8 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
             Group::Product(product) => lowering.product(&product)?,
             Group::NormedSum(sum) => lowering.normed_sum(&sum)?,
             Group::Heads(jobs) => lowering.heads(&jobs, false)?,
-            Group::Attention(attention) => lowering.attention(&attention)?,
+            Group::Attention { op, jobs, out } => lowering.attention(op, &jobs, out)?,
+            Group::Delta { op, convolution, out } => lowering.gated_delta(op, Some(convolution), out)?,
             Group::Single(node) => lowering.single(node)?,
         }
     }
@@ -146,7 +145,8 @@ impl<'a> Lowering<'a> {
             (&Op::Embed { table, ids }, Some(out)) => self.embed(table, ids, out)?,
             (&Op::HostRows { table }, Some(out)) => self.host_rows(table, out)?,
             (&Op::EmbedPositions { table }, Some(out)) => self.embed_rows(table, Lookup::Positions, out)?,
-            (Op::GatedDelta(op), Some(out)) => self.gated_delta(op, out)?,
+            (Op::CausalConv(op), Some(out)) => self.causal_conv(op, out)?,
+            (Op::GatedDelta(op), Some(out)) => self.gated_delta(op, None, out)?,
             (&Op::SelectOutputs { x }, Some(out)) => self.select_outputs(x, out)?,
             (Op::Map { function, operands }, Some(out)) => self.map(*function, operands, out)?,
             (&Op::Norm { x, norm }, Some(out)) => self.norm(x, norm, out)?,
@@ -158,9 +158,7 @@ impl<'a> Lowering<'a> {
             (&Op::Conv2d { x, weight, bias, window }, Some(out)) => {
                 self.conv2d([x, weight], bias, window, out)?
             }
-            (&Op::Attend { q, k, v, mask, scale, causal }, Some(out)) => {
-                self.attend([q, k, v], mask, (scale, causal), out)?
-            }
+            (Op::Attention(op), Some(out)) => self.attention(op, &[], out)?,
             (&Op::Rotate { x, cos, sin, pairs }, Some(out)) => self.rotate([x, cos, sin], pairs, out)?,
             (&Op::Sample { logits }, Some(out)) => self.sample(logits, out)?,
             (op, _) => return Err(self.unsupported(format!("the {} op", op.name()))),

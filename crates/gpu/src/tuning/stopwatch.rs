@@ -74,7 +74,14 @@ impl Entrant {
             }
             Resource::Keys(state) | Resource::Values(state) => {
                 let pool = self.footprint.pools.iter().find(|(id, _)| *id == state);
-                (binding.resource, pool.map_or(0, |&(_, state)| pool_bytes(state, self.capacity)[0]), true)
+                (
+                    binding.resource,
+                    pool.map_or(0, |&(_, state)| {
+                        pool_bytes(state, self.capacity)
+                            [usize::from(matches!(binding.resource, Resource::Values(_)))]
+                    }),
+                    true,
+                )
             }
             _ => (binding.resource, 4 * self.words.len(), false),
         })

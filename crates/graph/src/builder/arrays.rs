@@ -169,75 +169,6 @@ impl Builder {
         self.typed_node(Op::Conv2d { x, weight, bias, window }, x, shape)
     }
 
-    pub fn attend(
-        &mut self,
-        [q, k, v]: [Tensor; 3],
-        mask: Option<Tensor>,
-        scale: f32,
-        causal: bool,
-    ) -> Result<Tensor> {
-        const FORM: &str = "[batch, heads, tokens, size]";
-        let [batch, heads, queries, size] = self.ranked(q, "q", FORM)?;
-        let [key_batch, kv_heads, keys, key_size] = self.ranked(k, "k", FORM)?;
-        let [value_batch, value_heads, values, value_size] = self.ranked(v, "v", FORM)?;
-        for (what, [first, second], [one, other]) in [
-            ("a batch of", ["q", "k"], [batch, key_batch]),
-            ("a head size of", ["q", "k"], [size, key_size]),
-            ("a batch of", ["k", "v"], [key_batch, value_batch]),
-            ("a head count of", ["k", "v"], [kv_heads, value_heads]),
-            ("a length of", ["k", "v"], [keys, values]),
-        ] {
-            ensure!(one == other, "{first} has {what} {one}, but {second} has {what} {other}");
-        }
-        ensure!(
-            heads.is_multiple_of(kv_heads),
-            "{heads} query heads cannot share {kv_heads} KV heads evenly"
-        );
-        if let Some(mask) = mask {
-            self.check_broadcast(
-                mask,
-                "the mask",
-                &Shape::fixed(&[batch, heads, queries, keys]),
-                "the scores",
-            )?;
-        }
-        let shape = Shape::fixed(&[batch, heads, queries, value_size]);
-        self.typed_node(Op::Attend { q, k, v, mask, scale, causal }, q, shape)
-    }
-
-    /// Attention within one sequence of a fixed length, whose operands and result are `[tokens, heads, size]`.
-    pub fn attend_rows(
-        &mut self,
-        [q, k, v]: [Tensor; 3],
-        mask: Option<Tensor>,
-        scale: f32,
-        causal: bool,
-    ) -> Result<Tensor> {
-        let ([tokens, heads, _], [_, _, size]) = (self.dims(q)?, self.dims(v)?);
-        let result = self.empty(DType::F32, &[tokens, heads, size])?;
-        self.attend_rows_into(result, [q, k, v], mask, scale, causal).map(|()| result)
-    }
-
-    /// The same, with the result in `target` as by [`Builder::store`].
-    pub fn attend_rows_into(
-        &mut self,
-        target: Tensor,
-        [q, k, v]: [Tensor; 3],
-        mask: Option<Tensor>,
-        scale: f32,
-        causal: bool,
-    ) -> Result<()> {
-        let mut heads_first = [q, k, v, target];
-        for x in &mut heads_first {
-            let [tokens, heads, size] = self.dims(*x)?;
-            let swapped = self.transpose(*x, 0, 1)?;
-            *x = self.reshape_all(swapped, &[1, heads, tokens, size])?;
-        }
-        let [q, k, v, target] = heads_first;
-        let attended = self.attend([q, k, v], mask, scale, causal)?;
-        self.store(attended, target)
-    }
-
     pub fn rotate(&mut self, x: Tensor, cos: Tensor, sin: Tensor, pairs: RopePairs) -> Result<Tensor> {
         let (shape, table) = (self.vectors(x, "a rotation")?, self.vectors(cos, "a rotation")?);
         ensure!(
@@ -253,7 +184,7 @@ impl Builder {
         self.typed_node(Op::Rotate { x, cos, sin, pairs }, x, shape)
     }
 
-    fn typed_node(&mut self, op: Op, like: Tensor, shape: Shape) -> Result<Tensor> {
+    pub(super) fn typed_node(&mut self, op: Op, like: Tensor, shape: Shape) -> Result<Tensor> {
         self.push_node(op, self.info(like).dtype, shape)
     }
 
@@ -271,7 +202,12 @@ impl Builder {
         shape.fixed_dims().ok_or_else(|| Error::Invalid(format!("expected a fixed shape, found {shape:?}")))
     }
 
-    fn ranked<const RANK: usize>(&self, x: Tensor, what: &str, form: &str) -> Result<[usize; RANK]> {
+    pub(super) fn ranked<const RANK: usize>(
+        &self,
+        x: Tensor,
+        what: &str,
+        form: &str,
+    ) -> Result<[usize; RANK]> {
         self.all_dims(x)?.try_into().map_err(|dims| Error::Invalid(format!("{what} is {dims:?}, not {form}")))
     }
 
@@ -289,7 +225,7 @@ impl Builder {
         Ok(())
     }
 
-    fn check_broadcast(&self, x: Tensor, what: &str, to: &Shape, target: &str) -> Result<()> {
+    pub(super) fn check_broadcast(&self, x: Tensor, what: &str, to: &Shape, target: &str) -> Result<()> {
         let shape = &self.real(x)?.shape;
         ensure!(
             shape.broadcast(to).as_ref() == Some(to),

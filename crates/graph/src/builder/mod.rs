@@ -1,4 +1,5 @@
 mod arrays;
+mod attention;
 mod steps;
 mod views;
 

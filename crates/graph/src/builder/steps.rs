@@ -2,51 +2,18 @@
 
 use super::Builder;
 use crate::{
-    CacheKind, DType, Delta, Error, Node, Op, Origin, Result, Rope, Rows, Shape, State, StateId, Tensor,
+    CausalConv, DType, Delta, Error, Node, Op, Origin, Result, Rope, Rows, Shape, State, StateId, Tensor,
     ensure,
 };
 
 impl Builder {
-    pub fn kv_state(&mut self, kv_heads: usize, head_dim: usize) -> Result<StateId> {
-        self.cache(kv_heads, head_dim, CacheKind::Pages)
+    /// So much of each sequence's slot, for one op to keep what it likes in.
+    pub fn slot_state(&mut self, bytes: usize) -> Result<StateId> {
+        ensure!(bytes > 0 && bytes.is_multiple_of(16), "a state must be a multiple of 16 bytes, not {bytes}");
+        Ok(self.state(State::Slot { bytes }))
     }
 
-    /// For attention that never looks past `window`, in memory that does not grow with a sequence.
-    pub fn ring_state(&mut self, kv_heads: usize, head_dim: usize, window: usize) -> Result<StateId> {
-        ensure!(window > 0, "an attention window must hold at least one token");
-        self.cache(kv_heads, head_dim, CacheKind::Ring { window })
-    }
-
-    /// For cross-attention over the `len` rows of a sequence's source.
-    pub fn source_state(&mut self, kv_heads: usize, head_dim: usize, len: usize) -> Result<StateId> {
-        ensure!(len > 0, "a source must have at least one row");
-        self.cache(kv_heads, head_dim, CacheKind::Source { len })
-    }
-
-    /// For one [`Op::GatedDelta`], whose convolution has these dimensions.
-    pub fn recurrent_state(
-        &mut self,
-        heads: usize,
-        size: usize,
-        [channels, kernel_size]: [usize; 2],
-    ) -> Result<StateId> {
-        ensure!(
-            heads > 0 && (32..=128).contains(&size) && size.is_multiple_of(32),
-            "linear attention needs at least one head and a size of 32, 64, 96 or 128, not {heads} of {size}"
-        );
-        let kind = CacheKind::Recurrent { history: channels * kernel_size };
-        Ok(self.state(State { kv_heads: heads, head_dim: size, dtype: DType::F32, kind }))
-    }
-
-    fn cache(&mut self, kv_heads: usize, head_dim: usize, kind: CacheKind) -> Result<StateId> {
-        ensure!(
-            kv_heads > 0 && head_dim > 0 && head_dim.is_multiple_of(8),
-            "attention needs at least one KV head and a head size that is a multiple of 8, not {kv_heads} of {head_dim}"
-        );
-        Ok(self.state(State { kv_heads, head_dim, dtype: DType::F16, kind }))
-    }
-
-    fn state(&mut self, state: State) -> StateId {
+    pub(super) fn state(&mut self, state: State) -> StateId {
         self.states.push(state);
         StateId(self.states.len() as u32 - 1)
     }
@@ -99,53 +66,41 @@ impl Builder {
         self.node(Op::Rope { x, rope: rope.clone() }, self.shape(x).clone())
     }
 
-    pub fn cache_write(&mut self, k: Tensor, v: Tensor, state: StateId) -> Result<()> {
-        let (k, v) = self.alike(k, v)?;
-        let cache @ State { kv_heads, head_dim, kind, .. } = self.states[state.index()];
-        let is_cache = !matches!(kind, CacheKind::Recurrent { .. });
-        ensure!(
-            *self.shape(k) == Shape::new(cache.rows(), &[kv_heads, head_dim]) && is_cache,
-            "cannot store {:?} in a cache of {kv_heads} heads of {head_dim}",
-            self.shape(k)
-        );
-        self.nodes.push(Node { op: Op::CacheWrite { k, v, state }, output: None, layer: self.layer });
-        Ok(())
-    }
-
-    pub fn attention(
+    /// It has a state of its own.
+    pub fn causal_conv(
         &mut self,
-        q: Tensor,
-        state: StateId,
-        scale: f32,
-        window: Option<usize>,
+        x: Tensor,
+        weight: Tensor,
+        bias: Option<Tensor>,
+        silu: bool,
     ) -> Result<Tensor> {
-        let q = self.activation(q)?;
-        let State { kv_heads, head_dim, kind, .. } = self.states[state.index()];
-        let [heads, query_dim] = self.heads(q)?;
+        let (x, [channels, kernel_size]) = (self.activation(x)?, self.matrix(weight)?);
+        let shape = Shape::new(Rows::Tokens, &[channels]);
         ensure!(
-            query_dim == head_dim && heads.is_multiple_of(kv_heads),
-            "{heads} query heads of {query_dim} cannot share {kv_heads} KV heads of {head_dim}"
+            *self.shape(x) == shape,
+            "cannot convolve {:?} with a weight of {channels} channels",
+            self.shape(x)
         );
-        ensure!(window != Some(0), "an attention window must hold at least one token");
-        let suits = match kind {
-            CacheKind::Pages => true,
-            CacheKind::Ring { window: kept } => window == Some(kept),
-            CacheKind::Source { .. } => window.is_none(),
-            CacheKind::Recurrent { .. } => false,
-        };
-        ensure!(suits, "attention with a window of {window:?} cannot read a state of {kind:?}");
-        self.node(Op::Attention { q, state, scale, window }, self.shape(q).clone())
+        ensure!(
+            channels.is_multiple_of(4),
+            "a causal convolution needs a multiple of 4 channels, not {channels}"
+        );
+        let bias = bias.map(|bias| self.vector(bias, channels)).transpose()?;
+        let state = self.slot_state(DType::F32.bytes(kernel_size * channels))?;
+        self.node(Op::CausalConv(CausalConv { x, weight, bias, silu, state }), shape)
     }
 
     pub fn gated_delta(&mut self, mut delta: Delta) -> Result<Tensor> {
-        let State { kv_heads: heads, head_dim: size, kind, .. } = self.states[delta.state.index()];
-        let (key_heads, [channels, kernel_size]) = (delta.key_heads, self.matrix(delta.convolution)?);
+        let (Delta { heads, size, key_heads, state, .. }, channels) = (delta, delta.channels());
         ensure!(
-            heads.is_multiple_of(key_heads)
-                && channels == (2 * key_heads + heads) * size
-                && kind == CacheKind::Recurrent { history: channels * kernel_size }
-                && self.nodes.iter().all(|node| node.op.state() != Some(delta.state)),
-            "{heads} heads of {size} cannot have {key_heads} key heads, {channels} channels and a state of {kind:?}"
+            heads > 0 && (32..=128).contains(&size) && size.is_multiple_of(32),
+            "linear attention needs at least one head and a size of 32, 64, 96 or 128, not {heads} of {size}"
+        );
+        ensure!(heads.is_multiple_of(key_heads), "{heads} heads cannot share {key_heads} key heads");
+        ensure!(
+            self.states[state.index()] == State::Slot { bytes: Delta::state_bytes(heads, size) }
+                && self.nodes.iter().all(|node| node.op.state() != Some(state)),
+            "{heads} heads of {size} need a state of their own, for their matrices"
         );
         let Delta { qkv, z, a, b, rate, a_bias, norm, .. } = &mut delta;
         for (x, width) in [(qkv, channels), (z, heads * size), (a, heads), (b, heads)] {
@@ -176,7 +131,7 @@ impl Builder {
     }
 
     /// `x` in the form that these ops take.
-    fn activation(&mut self, x: Tensor) -> Result<Tensor> {
+    pub(super) fn activation(&mut self, x: Tensor) -> Result<Tensor> {
         let info = self.computed(x)?;
         ensure!(
             info.dtype == DType::F32,
@@ -187,12 +142,7 @@ impl Builder {
         self.with_dense_rows(x)
     }
 
-    fn alike(&mut self, a: Tensor, b: Tensor) -> Result<(Tensor, Tensor)> {
-        ensure!(self.shape(a) == self.shape(b), "shapes {:?} and {:?} differ", self.shape(a), self.shape(b));
-        Ok((self.activation(a)?, self.activation(b)?))
-    }
-
-    fn heads(&self, x: Tensor) -> Result<[usize; 2]> {
+    pub(super) fn heads(&self, x: Tensor) -> Result<[usize; 2]> {
         match self.shape(x) {
             Shape { rows: Rows::Tokens | Rows::Outputs, inner } if inner.len() == 2 => {
                 Ok([inner[0], inner[1]])

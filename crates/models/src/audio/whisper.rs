@@ -3,10 +3,13 @@
 use std::ops::Range;
 
 use pewter_formats::{Error, Fields, Result, Weights};
-use pewter_graph::{Activation, Builder, DType, Function, Graph, Norm, Rows, Shape, StateId, Tensor, Window};
+use pewter_graph::{
+    Activation, Attention, Builder, CacheKind, DType, Function, Graph, Keys, Rows, Shape, StateId, Tensor,
+    Window,
+};
 use pewter_media::sound::WHISPER_FRAMES;
 
-use crate::nn::linear;
+use crate::nn::{Norm, linear};
 
 pub const ARCHITECTURE: &str = "whisper";
 /// What the encoder makes of a window.
@@ -143,15 +146,17 @@ fn decoder(config: &Config, root: &Weights) -> Result<Decoder> {
     };
     for index in 0..stack.layers {
         let layer = weights.scope("layers").scope(index);
-        let (text, sound) =
-            (g.kv_state(stack.heads, head_dim)?, g.source_state(stack.heads, head_dim, SOUND_ROWS)?);
+        let (text, sound) = (
+            g.kv_state(stack.heads, head_dim)?,
+            g.cache_state(stack.heads, [head_dim; 2], CacheKind::Source { len: SOUND_ROWS })?,
+        );
         x = attention(g, &layer, "self_attn", stack, x, |g, weights, normed, q| {
             store(g, weights, normed, text)?;
             Ok(g.attention(q, text, scale_of(g, q), None)?)
         })?;
         store(g, &layer.scope("encoder_attn"), source, sound)?;
         x = attention(g, &layer, "encoder_attn", stack, x, |g, _, _, q| {
-            Ok(g.attention(q, sound, scale_of(g, q), None)?)
+            Ok(g.attention_with(Attention::new(q, Keys::Cached(sound), scale_of(g, q)))?)
         })?;
         x = feed_forward(g, &layer, stack, x)?;
         g.next_layer();
@@ -213,7 +218,5 @@ fn feed_forward(g: &mut Builder, layer: &Weights, stack: Stack, x: Tensor) -> Re
 }
 
 fn layer_norm(g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor> {
-    let width = [g.shape(x).last()];
-    let (scale, shift) = (g.weight(weights.get("weight", &width)?), g.weight(weights.get("bias", &width)?));
-    Ok(g.norm(x, Norm { centred: true, shift: Some(shift), ..Norm::rms(Some(scale), EPS) })?)
+    Norm::layer(g, weights, g.shape(x).last(), EPS)?.apply(g, x)
 }

@@ -224,23 +224,22 @@ impl Mixer for LinearAttention<'_> {
         };
         let a_bias =
             weights.get_optional("dt", &[heads])?.map_or_else(|| weights.get("dt_bias", &[heads]), Ok)?;
+        let convolution = weights.get("conv1d.weight", &[channels, 1, kernel_size])?;
+        let convolution = g.weight(convolution.reshaped(&[channels, kernel_size])?);
         let delta = Delta {
-            qkv,
+            qkv: g.causal_conv(qkv, convolution, None, true)?,
             z,
             a,
             b,
-            convolution: g.weight(
-                weights
-                    .get("conv1d.weight", &[channels, 1, kernel_size])?
-                    .reshaped(&[channels, kernel_size])?,
-            ),
             rate: g.weight(rate),
             a_bias: g.weight(a_bias),
             norm: g.weight(weights.get("norm.weight", &[head_dim])?),
             eps: self.0.decoder.config.norm_eps,
+            heads,
+            size: head_dim,
             key_heads,
             tiled: self.0.tiled_heads,
-            state: g.recurrent_state(heads, head_dim, [channels, kernel_size])?,
+            state: g.slot_state(Delta::state_bytes(heads, head_dim))?,
         };
         Ok(g.gated_delta(delta)?)
     }

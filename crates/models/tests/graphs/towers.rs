@@ -74,7 +74,7 @@ fn tiles_share_their_nodes_as_far_as_a_chunk_holds_them() {
         let graph = graph(&*tower, usize::MAX, chunk_patches);
         let layer = &graph.nodes()[graph.layer_nodes(1..2)];
         let queries =
-            layer.iter().filter_map(|node| if let Op::Attend { q, .. } = node.op { Some(q) } else { None });
+            layer.iter().filter_map(|node| if let Op::Attention(op) = node.op { Some(op.q) } else { None });
         Vec::from_iter(
             queries.map(|q| graph.info(q).shape.fixed_dims().unwrap()).map(|dims| [dims[0], dims[2]]),
         )

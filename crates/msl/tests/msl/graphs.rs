@@ -71,7 +71,7 @@ fn attention(head_dim: usize, pairs: RopePairs, window: Option<usize>, cache: DT
     g.finish().with_cache_type(cache)
 }
 
-/// Gemma 4's and Qwen3.5's kinds of layer.
+/// Gemma 4's and Qwen3.5's kinds of layer, and a convolution by itself.
 fn slotted() -> Result<Graph> {
     let mut g = Builder::new();
     let table = weight(&mut g, DType::Q4_0, &[64, 256])?;
@@ -79,22 +79,25 @@ fn slotted() -> Result<Graph> {
     let [qkv, z, a] = [8192, 4096, 32].map(|width| g.input(Shape::new(Rows::Tokens, &[width])));
     let [convolution, rate, scale] =
         [&[8192, 4][..], &[32], &[128]].map(|dims| weight(&mut g, DType::F32, dims));
-    let (convolution, rate, state) = (convolution?, rate?, g.recurrent_state(32, 128, [8192, 4])?);
+    let (convolution, rate, state) = (convolution?, rate?, g.slot_state(Delta::state_bytes(32, 128))?);
     let delta = Delta {
-        qkv,
+        qkv: g.causal_conv(qkv, convolution, None, true)?,
         z,
         a,
         b: a,
-        convolution,
         rate,
         a_bias: rate,
         norm: scale?,
         eps: 1e-6,
+        heads: 32,
+        size: 128,
         key_heads: 16,
         tiled: true,
         state,
     };
     let read = g.gated_delta(delta)?;
+    let (short, bias) = (weight(&mut g, DType::F32, &[4096, 3])?, weight(&mut g, DType::F32, &[4096])?);
+    let read = g.causal_conv(read, short, Some(bias), false)?;
     let gate = linear(&mut g, read, DType::Q4_0, 256, false)?;
     let gated = g.gated(gate, x, Activation::GeluTanh)?;
 

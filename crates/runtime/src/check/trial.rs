@@ -59,7 +59,7 @@ impl Trial {
     pub fn of_piece(graph: Graph, row_counts: &[usize], cpu: &dyn Backend) -> Result<Self> {
         let rounds = |op: &Op| match *op {
             Op::Linear { weight, .. } => graph.info(weight).dtype.is_quantized(),
-            Op::CacheWrite { state, .. } => graph.states()[state.index()].dtype.is_quantized(),
+            Op::CacheWrite { state, .. } => graph.cache(state).dtype.is_quantized(),
             _ => false,
         };
         let limit =

@@ -64,9 +64,10 @@ impl Recorded {
                     call.graph.norm(x, pewter_graph::Norm { scale: Some(scale), ..norm })?
                 }
                 (&Op::Rotate { pairs, .. }, &[x, cos, sin]) => call.graph.rotate(x, cos, sin, pairs)?,
-                (&Op::Attend { scale, causal, .. }, &[q, k, v, ref mask @ ..]) => {
-                    call.graph.attend([q, k, v], mask.first().copied(), scale, causal)?
-                }
+                (
+                    &Op::Attention(pewter_graph::Attention { scale, causal, .. }),
+                    &[q, k, v, ref mask @ ..],
+                ) => call.graph.attend([q, k, v], mask.first().copied(), scale, causal)?,
                 _ => return Err(invalid(format_args!("this {} op cannot run by itself", op.name()))),
             })
         })

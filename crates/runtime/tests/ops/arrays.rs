@@ -2,8 +2,11 @@
 //! devices that the library can open.
 
 use pewter_graph::DType::{self, BF16, F16, F32};
-use pewter_graph::{Activation, Builder, Function, Norm, Result, RopePairs, Shape, Tensor, Window};
+use pewter_graph::{
+    Activation, Attention, Builder, Function, Keys, Norm, Result, RopePairs, Shape, Tensor, Window,
+};
 
+use crate::cases::Settings;
 use crate::harness::{Case, steps};
 use crate::random::{Random, matrix};
 
@@ -97,6 +100,37 @@ fn attend(dtype: DType, [queries, keys, size]: [usize; 3], masked: bool) -> Case
         let result = g.attend([q, k?, v?], mask, 0.6, !masked)?;
         Ok(vec![unrounded(g, result)?])
     })
+}
+
+fn attend_with(dtype: DType, [queries, keys, size, value_size]: [usize; 4], settings: Settings) -> Case {
+    case(
+        format!("attend {dtype} {queries} to {keys} of {size} and {value_size}, {settings:?}"),
+        |g, random| {
+            let q = array(g, dtype, &[2, 4, queries, size])?;
+            let [k, v] = [size, value_size].map(|size| array(g, dtype, &[2, 2, keys, size]));
+            let result = settings.record(
+                g,
+                random,
+                Attention::new(q, Keys::Tensors { k: k?, v: v?, mask: None }, 0.6),
+                4,
+            )?;
+            Ok(vec![unrounded(g, result)?])
+        },
+    )
+}
+
+/// Each of the three algorithms with each setting.
+pub fn attention_settings() -> Vec<Case> {
+    let all = Settings { causal: true, window: Some(40), logit_cap: Some(1.5), sinks: true };
+    let both_ways = Settings { window: Some(9), ..Settings::default() };
+    vec![
+        attend_with(BF16, [70, 170, 64, 32], all),
+        attend_with(F32, [3, 330, 22, 140], all),
+        attend_with(F32, [70, 170, 22, 140], all),
+        // The first queries lie so far before the first key that they see none.
+        attend_with(F16, [100, 75, 32, 32], both_ways),
+        attend_with(F16, [4, 30, 32, 32], Settings { window: Some(2), ..both_ways }),
+    ]
 }
 
 fn linear(x: DType, dtype: DType, rows: usize) -> Case {

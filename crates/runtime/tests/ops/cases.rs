@@ -1,6 +1,9 @@
 //! The tables of cases.
 
-use pewter_graph::{Activation, Builder, DType, Function, Result, Rope, RopePairs, Rows, Shape, Tensor};
+use pewter_graph::{
+    Activation, Attention, Builder, CacheKind, DType, Function, Keys, Result, Rope, RopePairs, Rows, Shape,
+    Tensor,
+};
 
 use crate::harness::{Case, steps};
 use crate::random::{Random, matrix, matrix_at, vector};
@@ -277,6 +280,56 @@ fn attend(
         g.cache_write(k, v, state)?;
         Ok(vec![g.attention(q, state, scale, window)?])
     })
+}
+
+/// Settings of attention besides its operands, each strong enough that leaving it out shows.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Settings {
+    pub causal: bool,
+    pub window: Option<usize>,
+    pub logit_cap: Option<f32>,
+    pub sinks: bool,
+}
+
+impl Settings {
+    pub fn record(self, g: &mut Builder, random: &mut Random, op: Attention, heads: usize) -> Result<Tensor> {
+        let Self { causal, window, logit_cap, sinks } = self;
+        let sinks =
+            sinks.then(|| vector(random, heads).map(|x| 4.0 * x)).transpose()?.map(|sinks| g.weight(sinks));
+        g.attention_with(Attention { causal, window, logit_cap, sinks, ..op })
+    }
+}
+
+fn attend_with(
+    [heads, kv_heads, key_dim, value_dim]: [usize; 4],
+    settings: Settings,
+    schedule: &[&[usize]],
+) -> Case {
+    let name = format!("attention {heads}/{kv_heads} of {key_dim} and {value_dim}, {settings:?}");
+    Case::new(name, steps(schedule), |g, random| {
+        let [q, k, v] =
+            [[heads, key_dim], [kv_heads, key_dim], [kv_heads, value_dim]].map(|dims| input(g, &dims));
+        let state = g.cache_state(kv_heads, [key_dim, value_dim], CacheKind::Pages)?;
+        g.cache_write(k, v, state)?;
+        Ok(vec![settings.record(g, random, Attention::new(q, Keys::Cached(state), 0.6), heads)?])
+    })
+}
+
+pub fn attention_settings() -> Vec<Case> {
+    // Tiles, short segments across a page's end, and lone tokens whose pages are split.
+    let schedule: &[&[usize]] = &[&[317, 3], &[6, 1], &[1, 1]];
+    let causal = Settings { causal: true, ..Settings::default() };
+    vec![
+        attend_with([4, 2, 64, 32], Settings { logit_cap: Some(1.5), sinks: true, ..causal }, schedule),
+        attend_with([2, 2, 24, 72], Settings::default(), schedule),
+        attend_with(
+            [1, 1, 32, 32],
+            Settings { window: Some(4), sinks: true, ..Settings::default() },
+            schedule,
+        ),
+        attend_with([2, 2, 192, 128], causal, &[&[70], &[1]]).cache_type(DType::Q8_0),
+        attend_with([2, 2, 32, 96], causal, &[&[70], &[1]]).cache_type(DType::Q8_0),
+    ]
 }
 
 pub fn attention() -> Vec<Case> {

@@ -2,7 +2,8 @@
 
 use pewter_cpu::Cpu;
 use pewter_graph::{
-    Backend, Builder, DType, Graph, Op, PAGE_TOKENS, Result, Sampled, Segment, Step, Tensor, Token,
+    Attention, Backend, Builder, DType, Graph, Keys, Op, PAGE_TOKENS, Result, Sampled, Segment, Step, Tensor,
+    Token,
 };
 use rayon::prelude::*;
 
@@ -88,12 +89,15 @@ impl Case {
             {
                 F16_LIMIT
             }
-            Op::Linear { .. } | Op::Matmul { .. } | Op::Conv2d { .. } | Op::Attend { .. } if subject.f16 => {
+            Op::Linear { .. }
+            | Op::Matmul { .. }
+            | Op::Conv2d { .. }
+            | Op::Attention(Attention { keys: Keys::Tensors { .. }, .. })
+                if subject.f16 =>
+            {
                 F16_LIMIT
             }
-            Op::CacheWrite { state, .. } if self.graph.states()[state.index()].dtype.is_quantized() => {
-                Q8_CACHE_LIMIT
-            }
+            Op::CacheWrite { state, .. } if self.graph.cache(state).dtype.is_quantized() => Q8_CACHE_LIMIT,
             Op::CacheWrite { .. } => CACHE_LIMIT,
             _ => F32_LIMIT,
         };

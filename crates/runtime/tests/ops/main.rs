@@ -1,6 +1,6 @@
 //! Every op, weight type and tier against the CPU reference, on odd sizes and with poisoned memory.
 
-#[cfg(target_os = "linux")]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 mod arrays;
 mod cases;
 mod exact;
@@ -41,6 +41,8 @@ tables! {
     products: crate::cases::products,
     heads: crate::cases::heads,
     attention: crate::cases::attention,
+    attention_settings: crate::cases::attention_settings,
+    arrays_attention: crate::arrays::attention_settings,
     quantized_cache: crate::cases::quantized_cache,
     sampling: crate::sampling::cases,
     slots: crate::slots::cases,

@@ -9,12 +9,14 @@ use crate::{arrays, cases, sampling, slots};
 
 type Table = (&'static str, fn() -> Vec<Case>);
 
-const TABLES: [Table; 10] = [
+const TABLES: [Table; 12] = [
     ("rows", cases::rows),
     ("weight_types", cases::weight_types),
     ("products", cases::products),
     ("heads", cases::heads),
     ("attention", cases::attention),
+    ("attention_settings", cases::attention_settings),
+    ("arrays_attention", arrays::attention_settings),
     ("quantized_cache", cases::quantized_cache),
     ("sampling", sampling::cases),
     ("slots", slots::cases),
@@ -89,9 +91,12 @@ macro_rules! tables {
 }
 
 tables! {
-    intel: rows, weight_types, products, heads, attention, quantized_cache, sampling, slots, arrays;
-    radeon: rows, weight_types, products, heads, attention, quantized_cache, sampling, slots, arrays;
-    apple: rows, weight_types, products, heads, attention, quantized_cache, sampling, slots, arrays;
+    intel: rows, weight_types, products, heads, attention, quantized_cache, sampling, slots, arrays,
+        attention_settings, arrays_attention;
+    radeon: rows, weight_types, products, heads, attention, quantized_cache, sampling, slots, arrays,
+        attention_settings, arrays_attention;
+    apple: rows, weight_types, products, heads, attention, quantized_cache, sampling, slots, arrays,
+        attention_settings, arrays_attention;
 }
 
 fn table(name: &str) -> Vec<Case> {

@@ -2,8 +2,8 @@
 
 use pewter_graph::blocks::quantize;
 use pewter_graph::{
-    Activation, Builder, DType, Delta, Function, Norm, Rope, RopePairs, Rows, Sampling, Shape, SlotCopy,
-    Step, Token,
+    Activation, Attention, Builder, CacheKind, DType, Delta, Function, Keys, Norm, Rope, RopePairs, Rows,
+    Sampling, Shape, SlotCopy, Step, Token,
 };
 
 use crate::cases::{TABLE_ROWS, input, linear, norm, rope, strided_input};
@@ -28,27 +28,47 @@ fn moving(schedule: &[&[usize]]) -> Vec<Step> {
     steps
 }
 
-fn delta([heads, key_heads, size, taps]: [usize; 4], tiled: bool, schedule: &[&[usize]]) -> Case {
-    let name = format!("gated delta {heads}/{key_heads} of {size}, {taps} taps, tiled {tiled}");
+/// With a `kernel_size` of 0, it has no convolution.
+fn delta([heads, key_heads, size, kernel_size]: [usize; 4], tiled: bool, schedule: &[&[usize]]) -> Case {
+    let name = format!("gated delta {heads}/{key_heads} of {size}, a kernel of {kernel_size}, tiled {tiled}");
     Case::new(name, moving(schedule), |g: &mut Builder, random| {
         let channels = (2 * key_heads + heads) * size;
+        let mut qkv = strided_input(g, &[channels])?;
+        if kernel_size > 0 {
+            let weight = g.weight(matrix(random, DType::F32, channels, kernel_size));
+            qkv = g.causal_conv(qkv, weight, None, true)?;
+        }
         let delta = Delta {
-            qkv: strided_input(g, &[channels])?,
+            qkv,
             z: input(g, &[heads * size]),
             a: strided_input(g, &[heads])?,
             b: input(g, &[heads]),
-            convolution: g.weight(matrix(random, DType::F32, channels, taps)),
             // Slow enough for the first token to count at the last.
             rate: g.weight(vector(random, heads).map(|x| -0.02 * x.abs())?),
             a_bias: g.weight(vector(random, heads).map(|x| 4.0 * x - 4.0)?),
             norm: g.weight(vector(random, size)),
             eps: 1e-4,
+            heads,
+            size,
             key_heads,
             tiled,
-            state: g.recurrent_state(heads, size, [channels, taps])?,
+            state: g.slot_state(Delta::state_bytes(heads, size))?,
         };
         Ok(vec![g.gated_delta(delta)?])
     })
+}
+
+fn convolution([channels, kernel_size]: [usize; 2], bias: bool, silu: bool, schedule: &[&[usize]]) -> Case {
+    Case::new(
+        format!("a causal convolution of {channels} by {kernel_size}"),
+        moving(schedule),
+        |g, random| {
+            let (x, weight) =
+                (strided_input(g, &[channels])?, g.weight(matrix(random, DType::F16, channels, kernel_size)));
+            let bias = bias.then(|| g.weight(vector(random, channels)));
+            Ok(vec![g.causal_conv(x, weight, bias, silu)?])
+        },
+    )
 }
 
 /// A layer with a ring, and one that reads it for the outputs alone.
@@ -81,11 +101,14 @@ fn cross_attention([heads, kv_heads, head_dim]: [usize; 3], len: usize) -> Case 
     }
     Case::new(format!("a source of {len} for {heads}/{kv_heads} of {head_dim}"), steps, |g, _| {
         let [k, v] = [(); 2].map(|()| g.input(Shape::new(Rows::Source(len), &[kv_heads, head_dim])));
-        let (q, state) = (input(g, &[heads, head_dim]), g.source_state(kv_heads, head_dim, len)?);
+        let (q, state) = (
+            input(g, &[heads, head_dim]),
+            g.cache_state(kv_heads, [head_dim; 2], CacheKind::Source { len })?,
+        );
         g.cache_write(k, v, state)?;
-        let all = g.attention(q, state, 0.5, None)?;
+        let all = g.attention_with(Attention::new(q, Keys::Cached(state), 0.5))?;
         let wanted = g.select_outputs(q)?;
-        Ok(vec![all, g.attention(wanted, state, 0.5, None)?])
+        Ok(vec![all, g.attention_with(Attention::new(wanted, Keys::Cached(state), 0.5))?])
     })
 }
 
@@ -146,6 +169,10 @@ pub fn cases() -> Vec<Case> {
     vec![
         delta([4, 2, 128, 4], true, mixed),
         delta([18, 9, 32, 2], false, mixed),
+        delta([2, 1, 32, 0], false, mixed),
+        convolution([1100, 4], true, true, mixed),
+        convolution([12, 3], false, false, mixed),
+        convolution([8, 1], true, false, &mixed[..3]),
         ring([4, 2, 32], 40, moving(wrapping)),
         ring([1, 1, 96], 5, moving(&wrapping[..3])).cache_type(DType::Q8_0),
         // Long enough to be split, and it ends within a page.

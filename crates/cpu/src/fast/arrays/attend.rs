@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use pewter_graph::{Function, Result};
+use pewter_graph::{Activation, Attention, Function, Result};
 
 use super::gemm::{BLOCKS_PER_THREAD, FEW_ROWS, Factor, GRAIN_PRODUCTS, add_block, padded};
 use super::norms::Softmax;
@@ -23,8 +23,8 @@ pub struct Attend<'a> {
     pub k: Array<'a>,
     pub v: Array<'a>,
     pub mask: Option<Array<'a>>,
-    pub scale: f32,
-    pub causal: bool,
+    pub settings: &'a Attention,
+    pub sinks: Option<Vec<f32>>,
     pub out: &'a Target<'a>,
 }
 
@@ -60,7 +60,7 @@ struct Block<'a> {
 
 impl Block<'_> {
     fn compute(&self, v: &dyn Vectors, [queries, packed, scores, sums, mask]: [&mut [f32]; 5]) {
-        let Attend { q, scale, out, .. } = *self.op;
+        let Attend { q, settings: &Attention { scale, logit_cap, .. }, out, .. } = *self.op;
         let ([query_count, size], value_size, count) = (q.dims(), out.axis(0).0, self.rows.len());
         let (is_few, score_stride, sum_stride) =
             (self.group * query_count <= FEW_ROWS, padded(mask.len()), padded(value_size));
@@ -71,20 +71,33 @@ impl Block<'_> {
         for (row, query) in self.rows.clone().zip(queries.chunks_exact_mut(size)) {
             q.load(v, self.start(&q, row), q.axis(0).1, query);
         }
-        v.apply(Function::Scale(scale), &mut queries[..count * size], &[], &[]);
+        v.apply(Function::Scale(scale / logit_cap.unwrap_or(1.0)), &mut queries[..count * size], &[], &[]);
         sums.fill(0.0);
-        let (mut softmaxes, end) = ([Softmax::START; BLOCK_ROWS], self.reach(self.rows.end - 1));
-        for block in (0..end.div_ceil(BLOCK_KEYS)).map(|number| piece(number, BLOCK_KEYS, end)) {
+        let mut softmaxes = [Softmax::START; BLOCK_ROWS];
+        if let Some(sinks) = &self.op.sinks {
+            for (row, softmax) in self.rows.clone().zip(&mut softmaxes) {
+                softmax.weigh(v, &mut [sinks[self.head(row)]]);
+            }
+        }
+        let (start, end) = (self.seen(self.rows.start).start, self.seen(self.rows.end - 1).end);
+        for block in (start..end).step_by(BLOCK_KEYS).map(|first| first..end.min(first + BLOCK_KEYS)) {
             scores.fill(0.0);
             let (a, to) = (Strided::new(queries, size, size), Rows { values: scores, stride: score_stride });
             add_block(v, (count, a), (&keys.transposed(), 0, block.clone()), is_few, packed, to);
             let mut is_seen = [self.op.mask.is_none(); BLOCK_KEYS];
             for (number, row) in self.rows.clone().enumerate() {
                 let scores = &mut scores[number * score_stride..][..block.len()];
-                let (scores, future) =
-                    scores.split_at_mut(self.reach(row).clamp(block.start, block.end) - block.start);
-                future.fill(0.0);
-                self.hide(v, row, block.start, scores, mask, &mut is_seen);
+                let seen = self.seen(row);
+                let [from, to] =
+                    [seen.start, seen.end].map(|key| key.clamp(block.start, block.end) - block.start);
+                scores[..from].fill(0.0);
+                scores[to..].fill(0.0);
+                let scores = &mut scores[from..to];
+                if let Some(cap) = logit_cap {
+                    v.apply(Function::Activate(Activation::Tanh), scores, &[], &[]);
+                    v.apply(Function::Scale(cap), scores, &[], &[]);
+                }
+                self.hide(v, row, block.start + from, scores, mask, &mut is_seen[from..]);
                 let shrink = softmaxes[number].weigh(v, scores);
                 if shrink != 1.0 {
                     v.apply(
@@ -111,13 +124,18 @@ impl Block<'_> {
     /// Where a row begins in a tensor that has a vector for each query.
     fn start(&self, array: &Array<'_>, row: usize) -> usize {
         let [item, head, query, _] = array.strides();
-        self.item * item + (self.kv_head * self.group + row % self.group) * head + row / self.group * query
+        self.item * item + self.head(row) * head + row / self.group * query
     }
 
-    /// The number of keys that do not lie in a row's future.
-    fn reach(&self, row: usize) -> usize {
+    fn head(&self, row: usize) -> usize {
+        self.kv_head * self.group + row % self.group
+    }
+
+    /// The keys that a row sees, but for the mask.
+    fn seen(&self, row: usize) -> Range<usize> {
         let (queries, keys) = (self.op.q.axis(1).0, self.op.k.axis(1).0);
-        if self.op.causal { (row / self.group + 1 + keys).saturating_sub(queries) } else { keys }
+        let position = (row / self.group + keys) as isize - queries as isize;
+        self.op.settings.seen(position..position + 1, keys)
     }
 
     /// Applies the mask to a row's scores of the keys from `first` on, and marks the keys that it sees.

@@ -17,12 +17,13 @@ mod weights;
 use std::ops::Range;
 use std::sync::Arc;
 
-use pewter_graph::{Op, Result};
+use pewter_graph::{Attention, Keys, Op, Result};
 
 use super::{Products, int8};
 use crate::array::Operands;
 use crate::memory::{LINE, Region, carve, room_for};
 use crate::pool::{Disjoint, Pool};
+use crate::program::weight_of;
 use crate::simd::Simd;
 use vectors::Vectors;
 
@@ -75,9 +76,10 @@ impl Arrays {
             Op::Conv2d { x, weight, bias, window } => {
                 self.conv2d(get(x), get(weight), bias.map(get), window, out)
             }
-            Op::Attend { q, k, v, mask, scale, causal } => {
+            Op::Attention(ref settings @ Attention { q, keys: Keys::Tensors { k, v, mask }, sinks, .. }) => {
+                let sinks = sinks.map(|sinks| weight_of(operands.graph, sinks).to_f32()).transpose()?;
                 let (q, k, v, mask) = (get(q), get(k), get(v), mask.map(get));
-                self.attend(&attend::Attend { q, k, v, mask, scale, causal, out })
+                self.attend(&attend::Attend { q, k, v, mask, settings, sinks, out })
             }
             Op::Rotate { x, cos, sin, pairs } => self.rotate([x, cos, sin].map(get), pairs, out),
             _ => unreachable!("{} depends on a step", op.name()),

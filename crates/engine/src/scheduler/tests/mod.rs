@@ -62,17 +62,18 @@ fn network(slots: bool) -> pewter_graph::Result<(Graph, Layout)> {
                 builder
                     .weight(Weight::from_f32("constant", dims, &vec![value; dims.iter().product()]).unwrap())
             });
-        let state = builder.recurrent_state(1, WIDTH, [3 * WIDTH, 4])?;
+        let state = builder.slot_state(Delta::state_bytes(1, WIDTH))?;
         let delta = Delta {
-            qkv,
+            qkv: builder.causal_conv(qkv, convolution, None, true)?,
             z: x,
             a: gate,
             b: gate,
-            convolution,
             rate,
             a_bias: rate,
             norm,
             eps: 1e-6,
+            heads: 1,
+            size: WIDTH,
             key_heads: 1,
             tiled: false,
             state,
