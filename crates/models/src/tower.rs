@@ -78,22 +78,22 @@ pub struct Recorder {
     tables: Vec<(Tensor, Vec<u32>)>,
     /// About how many patches pass through a layer at a time.
     pub(crate) chunk_patches: usize,
-    max_layers: usize,
+    is_abridged: bool,
 }
 
 impl TowerGraph {
     pub fn new(tower: &dyn Tower, size: [usize; 2], chunk_patches: usize) -> Result<Self> {
-        Self::record(tower, size, chunk_patches, usize::MAX)
+        Self::record(tower, size, chunk_patches, false)
     }
 
-    /// Only the first two of the layers. As the others are alike, this needs as much working memory as the whole
-    /// network, and is far quicker to plan.
+    /// Only the first two of the layers, and no values for the tables. As the other layers are alike, this needs
+    /// about as much working memory as the whole network, and is far quicker to plan.
     pub fn abridged(tower: &dyn Tower, size: [usize; 2], chunk_patches: usize) -> Result<Graph> {
-        Ok(Self::record(tower, size, chunk_patches, 2)?.graph)
+        Ok(Self::record(tower, size, chunk_patches, true)?.graph)
     }
 
-    fn record(tower: &dyn Tower, size: [usize; 2], chunk_patches: usize, max_layers: usize) -> Result<Self> {
-        let mut g = Recorder { builder: Builder::new(), tables: Vec::new(), chunk_patches, max_layers };
+    fn record(tower: &dyn Tower, size: [usize; 2], chunk_patches: usize, is_abridged: bool) -> Result<Self> {
+        let mut g = Recorder { builder: Builder::new(), tables: Vec::new(), chunk_patches, is_abridged };
         let content = tower.record(&mut g, size)?;
         Ok(Self { graph: g.builder.finish(), content, tables: g.tables })
     }
@@ -102,7 +102,9 @@ impl TowerGraph {
 impl Recorder {
     pub(crate) fn table(&mut self, dims: &[usize], values: impl IntoIterator<Item = f32>) -> Tensor {
         let input = self.input(Shape::fixed(dims));
-        self.tables.push((input, values.into_iter().map(f32::to_bits).collect()));
+        if !self.is_abridged {
+            self.tables.push((input, values.into_iter().map(f32::to_bits).collect()));
+        }
         input
     }
 
@@ -120,7 +122,7 @@ impl Recorder {
         count: usize,
         mut layer: impl FnMut(&mut Self, usize) -> Result<()>,
     ) -> Result<()> {
-        for index in 0..count.min(self.max_layers) {
+        for index in 0..if self.is_abridged { count.min(2) } else { count } {
             self.next_layer();
             layer(self, index)?;
         }

@@ -29,7 +29,9 @@ fn chunk_patches(gpu_memory: Option<u64>) -> usize {
 /// What an attachment of `size` needs on a GPU with so much memory, or else on the CPU.
 fn working_bytes(tower: &dyn Tower, size: [usize; 2], gpu: Option<(&Target, u64)>) -> Result<u64> {
     let graph = TowerGraph::abridged(tower, size, chunk_patches(gpu.map(|(_, memory)| memory)))?;
-    Ok(Network::working_bytes(gpu.map(|(target, _)| target), &graph)?)
+    let bytes = Network::working_bytes(gpu.map(|(target, _)| target), &graph)?;
+    // With all the layers, chunks of unequal sizes can cost the planner one more buffer.
+    Ok(bytes + bytes / 16)
 }
 
 /// The memory that a model should leave free on its first device: what a usual attachment needs there.

@@ -3,11 +3,14 @@
 use std::fs;
 use std::num::NonZeroUsize;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use pewter_engine::{
-    Attachment, Bytes, Error, Length, LoadOptions, MediaKind, Prompt, Request, TextModel, TextOptions,
+    Attachment, Bytes, DeviceError, Error, Length, LoadOptions, MediaKind, Prompt, Request, TextModel,
+    TextOptions,
 };
-use pewter_runtime::{Devices, Network, Options, Tier};
+use pewter_runtime::{Devices, Event, Faults, Network, Options, Tier};
 use pewter_testing::fixture;
 
 use crate::Device;
@@ -291,4 +294,20 @@ fn a_second_attachment_uploads_no_weights() {
             assert!(first > 0 && second == 0, "{}: {first} and then {second} bytes", path.display());
         }
     }
+}
+
+#[test]
+fn a_device_that_is_lost_in_a_tower_is_opened_again_for_the_next_attachment() {
+    let Some(gpu) = Device::gpu(Tier::Portable) else { return };
+    let is_armed = Arc::new(AtomicBool::new(false));
+    let armed = is_armed.clone();
+    let strikes = move |event| event == Event::DeviceLoss && armed.swap(false, SeqCst);
+    let faults = Faults { strikes: Some(Arc::new(strikes)), ..Faults::default() };
+    let runtime = Options { faults, skip_self_check: true, ..gpu.options.clone() };
+    let model = load(&fixture("idefics3"), LoadOptions { runtime, ..Default::default() }).unwrap();
+    let request = ask(&[blank(9, 9)], "Hi");
+    is_armed.store(true, SeqCst);
+    let lost = model.generate(&request).err();
+    assert!(matches!(lost, Some(Error::Device(DeviceError::DeviceLost(_)))), "{lost:?}");
+    model.generate(&request).unwrap();
 }

@@ -173,9 +173,10 @@ impl Tower for Idefics {
     fn record(&self, g: &mut Recorder, grid: [usize; 2]) -> Result<Tensor> {
         let (vision, side, root) = (self.config.vision, self.config.side(), self.files.weights());
         let (Vision { width, eps, .. }, weights) = (vision, root.scope("vision_model"));
-        let (own, places) = (weights.scope("embeddings.patch_embedding"), vision.places([side, side]));
+        let own = weights.scope("embeddings.patch_embedding");
         let convolution = PatchEmbedding::load(g, &vision, &own, "weight", 1)?.with_bias(g, &vision, &own)?;
-        let table = g.weight(weights.get("embeddings.position_embedding.weight", &[places.len(), width])?);
+        let table = g.weight(weights.get("embeddings.position_embedding.weight", &[side * side, width])?);
+        let places = vision.places([side, side]);
         let mut patches = vision.embed(g, [tiles(grid).count() + 1, places.len()], |g, pixels, chunk| {
             let ids =
                 chunk.map(|patch| places[patch % places.len()]).map(|[row, column]| row * side + column);

@@ -11,6 +11,7 @@ use std::fmt::Debug;
 use std::ops::Range;
 
 use pewter_formats::gguf::{self, Metadata};
+use pewter_formats::settings::MAX_HEAD_DIM;
 use pewter_formats::{Fields, Tensors, Weights};
 use pewter_graph::{Activation, Builder, DType, Function, RopePairs, Shape, Tensor};
 use pewter_media::picture::{Filter, Picture};
@@ -21,6 +22,8 @@ use crate::tower::{Recorder, TowerFiles, is_positive, unsupported};
 use crate::{Error, Result};
 
 const MAX_PIXELS: usize = 1 << 26;
+/// A model is planned for a usual picture while it loads, and this bounds the patches of that.
+const MAX_MERGE: usize = 16;
 const EPS: f32 = 1e-6;
 
 /// The settings that every vision tower and its processor have.
@@ -119,7 +122,8 @@ impl Vision {
             &[&[layers, width, ffn_width, heads, head_dim, patch, merge], sizes].concat(),
             || {
                 let has_finite_levels = levels.as_flattened().iter().all(|value| value.is_finite());
-                self.row_side() <= 1024 && is_positive(eps) && has_finite_levels && is_sound()
+                let is_small = self.row_side() <= 1024 && merge <= MAX_MERGE && head_dim <= MAX_HEAD_DIM;
+                is_small && is_positive(eps) && has_finite_levels && is_sound()
             },
         )
     }

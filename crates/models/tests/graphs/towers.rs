@@ -23,6 +23,10 @@ fn graph(tower: &dyn Tower, rows: usize, chunk_patches: usize) -> Graph {
     TowerGraph::new(tower, tower.size_for(rows), chunk_patches).unwrap().graph
 }
 
+fn activation_bytes(graph: &Graph) -> usize {
+    MemoryPlan::for_graph(graph).buffer_bytes(Capacity::default()).sum()
+}
+
 /// The graph of one of Gemma 4's towers, with the first `old` in their file replaced.
 fn edited(modality: Modality, old: &[u8], new: &[u8]) -> Result<Graph> {
     let mut bytes = fs::read(fixture("gguf/gemma4/mmproj-gemma4-q8_0.gguf")).unwrap();
@@ -89,12 +93,27 @@ fn only_the_pixels_the_residual_the_keys_and_the_values_grow_with_a_picture() {
     let tower = vision_tower(&fixture("gguf/qwen3_5/qwen3_5-q8_0.gguf"));
     let config = pewter_formats::read_json(&fixture("qwen3_5/config.json")).unwrap();
     let size = |key: &str| config["vision_config"][key].as_u64().unwrap() as usize;
-    let bytes = |rows: usize| -> usize {
-        MemoryPlan::for_graph(&graph(&*tower, rows, 1024)).buffer_bytes(Capacity::default()).sum()
-    };
+    let bytes = |rows: usize| activation_bytes(&graph(&*tower, rows, 1024));
     let (width, head) = (size("hidden_size"), size("hidden_size") / size("num_heads"));
     // Besides those, a patch has its RoPE angles, four ids with their shares, and a quarter of a row.
     let each = 3 * size("patch_size").pow(2) + 2 * width + head + 8 + WIDTH / 4;
     let grown = (bytes(128 * 128) - bytes(64 * 64)) / (4 * (128 * 128 - 64 * 64)) / size_of::<f32>();
     assert!(grown <= each, "{grown} values for each patch, not {each}");
+}
+
+#[test]
+fn two_layers_of_real_smolvlm_take_about_the_activations_of_all_twelve() {
+    let Some(path) = pewter_testing::data("smolvlm") else { return };
+    let source = TowerSource::find(&Arc::new(pewter_models::open(&path).unwrap()), 576).unwrap().unwrap();
+    let tower = source.open(Modality::Vision).unwrap().unwrap();
+    for chunk_patches in [512, 1024, 4096] {
+        let abridged = TowerGraph::abridged(&*tower, tower.size_for(2048), chunk_patches).unwrap();
+        let whole = graph(&*tower, 2048, chunk_patches);
+        assert_eq!([abridged.layer_count(), whole.layer_count()], [2 + 2, 12 + 2]);
+        let [planned, needed] = [&abridged, &whole].map(activation_bytes);
+        assert!(
+            planned.abs_diff(needed) <= planned / 16,
+            "{planned} for {needed}, in chunks of {chunk_patches}"
+        );
+    }
 }
