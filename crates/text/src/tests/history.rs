@@ -75,11 +75,13 @@ fn no_template_refuses_a_conversation_or_drops_its_text() {
 
 #[test]
 fn a_template_that_lists_tools_but_drops_calls_keeps_its_list() {
-    let Some(template) = real_template("HuggingFaceTB-SmolLM3-3B") else { return };
-    let (template, tokenizer) = (template.unwrap(), tiny());
+    // SmolLM3's published template has this form. llama.cpp's copy of it knows no tools.
+    let source = r#"{% if tools %}Tools: {{ tools | tojson }} Write <tool_call>{"name": NAME}</tool_call>{% endif %}
+        {% for message in messages %}{{ message.role }}: {{ message.content }}{% endfor %}"#;
+    let (template, tokenizer) = (ChatTemplate::new("test", source).unwrap(), tiny());
     let chat = |roles| Chat { messages: conversation(roles).0, tools: offered(), ..Chat::default() };
     let first = rendered(&template, &tokenizer, chat("u"));
-    assert!(first.contains("within <tools></tools> XML tags") && !first.contains("You can call"), "{first}");
+    assert!(first.contains("Takes notes") && !first.contains("You can call"), "{first}");
     let later = rendered(&template, &tokenizer, chat("ucr"));
     assert!(later.contains("<tool_call>\n{\"name\": \"write\""), "{later}");
 }
