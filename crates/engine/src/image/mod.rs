@@ -32,7 +32,7 @@ pub struct Image {
 #[derive(Debug, Clone, Default)]
 pub struct ImageTimings {
     pub text: Duration,
-    /// Of the pictures that were given.
+    /// The time to read the pictures that were given.
     pub encode: Duration,
     pub steps: Vec<Duration>,
     pub decode: Duration,

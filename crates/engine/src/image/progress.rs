@@ -36,7 +36,7 @@ impl fmt::Display for Stage {
 #[derive(Debug, Clone, Copy)]
 pub struct Progress {
     pub stage: Stage,
-    /// Of all the work, from 0 to 1. It never falls.
+    /// The share of all the work, from 0 to 1. It never falls.
     pub done: f64,
 }
 

@@ -77,7 +77,7 @@ pub struct ImageRequest {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Settings {
     pub size: Size,
-    /// Of the whole schedule, of which a strength leaves out the first.
+    /// The steps of the whole schedule, of which a strength leaves out the first.
     pub steps: usize,
     pub seed: u64,
     /// `None` if the prompt alone is followed.

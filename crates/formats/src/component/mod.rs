@@ -30,7 +30,7 @@ const MAX_DECODED: u64 = 1 << 24;
 pub struct Component {
     pub path: PathBuf,
     pub tensors: Tensors,
-    /// Of the tensors as the files have them.
+    /// It counts the tensors as the files have them.
     pub summary: Summary,
     /// A `config.json`, with its name for errors.
     pub config: Option<(String, Value)>,

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-/// Of one pickle. That of Real-ESRGAN's 702 tensors has about 0.1 MiB. No opcode makes more than one value.
+/// The most in one pickle. Real-ESRGAN's, with 702 tensors, has about 0.1 MiB. No opcode makes more than one value.
 pub const PICKLE_BYTES: usize = 4 << 20;
 
 /// A value's place in its [`Pickle`]. Values may share and contain one another, so none owns another.
