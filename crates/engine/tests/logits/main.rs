@@ -10,6 +10,7 @@ mod cases;
 mod draft;
 mod images;
 mod macs;
+mod mixes;
 mod ollama;
 mod pictures;
 mod reference;
