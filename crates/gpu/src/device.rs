@@ -116,11 +116,13 @@ impl Reporter {
     }
 
     pub fn failed(&self, what: &str, cause: impl Display) -> Error {
-        Error::Device(format!(
-            "{} failed while {what}: {}; try --device cpu",
-            self.name,
-            cause.to_string().trim_end()
-        ))
+        // A loss that went unnoticed would leave the device to every model that is loaded later.
+        drop(self.device.poll(wgpu::PollType::Poll));
+        if let Some(loss) = self.loss.get() {
+            return self.lost(what, loss);
+        }
+        let cause = cause.to_string();
+        Error::Device(format!("{} failed while {what}: {}; try --device cpu", self.name, cause.trim_end()))
     }
 
     /// No buffer can be trusted after this, so all later work fails too.

@@ -56,7 +56,7 @@ impl Models {
     }
 
     fn run(&self, job: u64, cancelled: &mut dyn FnMut() -> bool) -> Result<Answer> {
-        let (model, len) = (&self.text[(job / 6 % 2) as usize], 40 + below(job, 400));
+        let (model, len) = (&self.text[(job / 6 % 2) as usize], 40 + below(job, 300));
         // Prompts start in one of two ways, so that they share pages and snapshots.
         let seed = |at| if at < 140 { job % 2 } else { job } * 1000 + at;
         let tokens = Vec::from_iter((0..len).map(|at| 10 + below(seed(at), 200) as u32));
@@ -77,7 +77,7 @@ impl Models {
             ),
             _ => (model, Request::new(Prompt::Tokens(tokens))),
         };
-        (request.max_tokens, request.sampling.temperature) = (Some(70), Some(0.0));
+        (request.max_tokens, request.sampling.temperature) = (Some(150), Some(0.0));
         let mut reply = model.generate_unless(&request, cancelled)?;
         std::iter::from_fn(|| reply.next_unless(cancelled)).try_for_each(|piece| piece.map(drop))?;
         Ok(Answer::Tokens(reply.tokens().into()))
@@ -98,7 +98,7 @@ fn random_mixes_finish_with_the_answers_that_each_gets_alone() {
         *if Models::load(memory, None).is_ok() { &mut enough } else { &mut short } = memory;
     }
     // The room for the towers is much for such small models, so the second round keeps them from borrowing it.
-    for (round, kv_memory) in [(0, None), (1, Some(Bytes(1 << 20)))] {
+    for (round, kv_memory) in [(0, None), (1, Some(Bytes(12 << 16)))] {
         let models = Arc::new(Models::load(enough, kv_memory).unwrap());
         let client = |client: u64| {
             let (models, alone) = (models.clone(), alone.clone());
