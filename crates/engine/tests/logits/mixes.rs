@@ -151,3 +151,27 @@ fn models_share_a_gpu_until_it_is_lost() {
     assert!(first.logits(&[1, 2, 3], None).is_err() && second.is_lost());
     assert_eq!(load().logits(&[1, 2, 3], None).unwrap(), expected);
 }
+
+#[test]
+fn a_gpu_keeps_the_pages_and_snapshots_that_it_moves_to_give_memory_back() {
+    let Some(gpu) = Device::gpu(Tier::Matrix) else { return };
+    let runtime = Options { devices: Devices::private(), ..gpu.options };
+    let options = LoadOptions { runtime, context: NonZeroUsize::new(192), ..Default::default() };
+    let model = TextModel::load(&fixture("qwen3_5"), &options, &TextOptions::default()).unwrap();
+    let outcome = |seed: u64| {
+        let tokens = (0..140).map(|at| 10 + below(1000 * seed + at, 200) as u32).collect();
+        let mut request =
+            Request { max_tokens: Some(2), logprobs: Some(0), ..Request::new(Prompt::Tokens(tokens)) };
+        request.sampling.temperature = Some(0.0);
+        let mut reply = model.generate(&request).unwrap();
+        reply.by_ref().for_each(|piece| drop(piece.unwrap()));
+        (reply.cached_tokens(), reply.take_logprobs().iter().map(|token| token.chosen.logprob).sum::<f32>())
+    };
+    let [first, _, last] = [0, 1, 2].map(outcome);
+    let ledger = model.engine().gpus()[0].ledger();
+    while ledger.reclaim(1) {}
+    assert_eq!(model.engine().stats().pages_reserved, 3);
+    let again = outcome(2);
+    assert!(again.0 == 128 && (again.1 - last.1).abs() < 1e-3, "{again:?} after {last:?}");
+    assert!((first.1 - last.1).abs() > 1e-2 && outcome(0).0 == 0, "{first:?}");
+}
