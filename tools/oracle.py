@@ -172,8 +172,8 @@ RELATIVES: dict[str, Json] = {
     },
     "smollm3": {"architectures": ["SmolLM3ForCausalLM"], "model_type": "smollm3", "pad_token_id": None},
 }
-# Their GGUF files have weights of their own: the converter drops Granite's `head_dim`, and SmolLM3's older files
-# imply that every fourth layer lacks RoPE.
+# Their GGUF files have weights of their own: the converter drops Granite's `head_dim`, and SmolLM3's older
+# files imply that every fourth layer lacks RoPE.
 NARROW: Json = DECODER | {
     "hidden_size": 32,
     "intermediate_size": 64,

@@ -4,8 +4,9 @@
     oracle_greedy.py smollm2 FOLDER Q4_K_M.gguf >tests/fixtures/smollm2-greedy.json
     oracle_greedy.py smollm3 FOLDER >tests/fixtures/smollm3-greedy.json
 
-FOLDER is SmolLM2-135M-Instruct or SmolLM3-3B as published, and the GGUF is what scripts/test makes of the first.
-`margins` has how far each drawn token's logit is above the next one's, which tells a near tie from a fault.
+FOLDER is SmolLM2-135M-Instruct or SmolLM3-3B as published, and the GGUF is what scripts/test makes of the
+first. `margins` has how far each drawn token's logit is above the next one's, which tells a near tie from a
+fault.
 """
 
 import argparse
@@ -38,7 +39,9 @@ def reply(model: Any, tokenizer: Any, prompt: torch.Tensor, max_tokens: int) -> 
 
 
 def encode(tokenizer: Any, chat: list[dict[str, str]], **variables: Any) -> torch.Tensor:
-    encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", **variables)
+    encoded = tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt", **variables
+    )
     prompt: torch.Tensor = encoded["input_ids"]
     return prompt
 
