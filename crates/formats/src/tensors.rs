@@ -53,7 +53,7 @@ impl TensorEntry {
             ElementType::Other(other) => Err(Error::Unsupported(format!(
                 "{file} stores {} as {other}, which is not supported; use a version of the model in one of {}",
                 self.name,
-                DType::GGUF.map(|dtype| dtype.to_string()).join(", ")
+                Vec::from_iter(DType::in_gguf().map(|dtype| dtype.to_string())).join(", ")
             ))),
         }
     }

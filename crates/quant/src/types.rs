@@ -152,8 +152,6 @@ impl DType {
     /// Every type that a weight can have, which is all but U32.
     pub const WEIGHTS: [Self; Self::ALL.len() - 1] = *Self::ALL.last_chunk().unwrap();
 
-    pub const GGUF: [Self; 15] = *Self::WEIGHTS.first_chunk().unwrap();
-
     /// Every type that a weight in a GGUF file can have.
     pub fn in_gguf() -> impl Iterator<Item = Self> {
         Self::WEIGHTS.into_iter().filter(|dtype| dtype.format().gguf_id.is_some())

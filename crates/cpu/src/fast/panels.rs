@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use pewter_graph::{DType, Graph, Result, Tensor, Weight, blocks, ensure};
+use pewter_graph::{DType, Graph, Result, Tensor, Weight, ensure};
 
 use super::regroup::regroup;
 use crate::memory::Region;
@@ -116,7 +116,7 @@ pub const fn half_count(dtype: DType) -> usize {
     match dtype {
         // Its scale is followed by the high bits of its parts' scales.
         DType::IQ4_XS => 2,
-        _ => blocks::scale_offsets(dtype).len(),
+        _ => dtype.format().scale_offsets.len(),
     }
 }
 
@@ -146,7 +146,7 @@ fn repack(pool: &Pool, lanes: usize, weight: &Weight, out: &mut [u8]) -> Result<
 fn interleave<const LANES: usize>(dtype: DType, rows: &[u8], panel: &mut [u8]) {
     let (block_bytes, row_bytes) = (dtype.block_bytes(), rows.len() / LANES);
     // The 16-bit fields are together, at one end of the block.
-    let (halves_at, halves_len) = (blocks::scale_offsets(dtype)[0], 2 * half_count(dtype));
+    let (halves_at, halves_len) = (dtype.format().scale_offsets[0], 2 * half_count(dtype));
     let words_at = if halves_at == 0 { halves_len } else { 0 };
     for (block, out) in panel.chunks_exact_mut(LANES * block_bytes).enumerate() {
         let (halves, words) = out.split_at_mut(LANES * halves_len);

@@ -1,4 +1,4 @@
-//! GGUF's numbers for element types.
+//! GGUF's numbers for the element types that Pewter can only name.
 
 use pewter_graph::DType;
 
@@ -6,39 +6,25 @@ use crate::ElementType;
 
 /// The type, with the elements and bytes in one of its blocks if they are known.
 pub(super) fn element_type(id: u32) -> (ElementType, Option<(usize, usize)>) {
-    let supported =
-        |dtype: DType| (ElementType::Supported(dtype), Some((dtype.block_len(), dtype.block_bytes())));
+    if let Some(dtype) = DType::in_gguf().find(|dtype| dtype.format().gguf_id == Some(id)) {
+        return (ElementType::Supported(dtype), Some((dtype.block_len(), dtype.block_bytes())));
+    }
     let other = |name: &str, len: usize, bytes: usize| (ElementType::Other(name.into()), Some((len, bytes)));
     match id {
-        0 => supported(DType::F32),
-        1 => supported(DType::F16),
-        2 => supported(DType::Q4_0),
-        3 => supported(DType::Q4_1),
-        6 => supported(DType::Q5_0),
-        7 => supported(DType::Q5_1),
-        8 => supported(DType::Q8_0),
         9 => other("Q8_1", 32, 36),
-        10 => supported(DType::Q2_K),
-        11 => supported(DType::Q3_K),
-        12 => supported(DType::Q4_K),
-        13 => supported(DType::Q5_K),
-        14 => supported(DType::Q6_K),
         15 => other("Q8_K", 256, 292),
         16 => other("IQ2_XXS", 256, 66),
         17 => other("IQ2_XS", 256, 74),
         18 => other("IQ3_XXS", 256, 98),
         19 => other("IQ1_S", 256, 50),
-        20 => supported(DType::IQ4_NL),
         21 => other("IQ3_S", 256, 110),
         22 => other("IQ2_S", 256, 82),
-        23 => supported(DType::IQ4_XS),
         24 => other("I8", 1, 1),
         25 => other("I16", 1, 2),
         26 => other("I32", 1, 4),
         27 => other("I64", 1, 8),
         28 => other("F64", 1, 8),
         29 => other("IQ1_M", 256, 56),
-        30 => supported(DType::BF16),
         31 => other("Q4_0_4_4", 32, 18),
         32 => other("Q4_0_4_8", 32, 18),
         33 => other("Q4_0_8_8", 32, 18),

@@ -200,7 +200,7 @@ fn a_folder_must_hold_one_model() {
 #[test]
 fn the_mixed_fixture_has_every_block_type() {
     let summary = Gguf::open(&fixture("gguf/llama-mixed.gguf")).unwrap().summary();
-    for dtype in DType::GGUF.into_iter().filter(|dtype| dtype.is_quantized()) {
+    for dtype in DType::in_gguf().filter(|dtype| dtype.is_quantized()) {
         assert!(summary.bytes_by_type.iter().any(|(name, _)| *name == dtype.to_string()), "{dtype}");
     }
     // With the sizes of all blocks right, only the header and padding are left over.

@@ -9,7 +9,3 @@ pub use affine::Affine;
 pub use halves::{as_halves, fits_halves};
 pub use pewter_quant::{IQ4_VALUES, Random, decode};
 pub use quantize::quantize;
-
-pub const fn scale_offsets(dtype: crate::DType) -> &'static [usize] {
-    dtype.format().scale_offsets
-}
