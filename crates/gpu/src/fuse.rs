@@ -1,4 +1,4 @@
-//! The peephole pass: finds runs of nodes that one kernel can do.
+//! Finds runs of nodes that one kernel can do. The builder has put such nodes side by side.
 
 use std::ops::Range;
 
@@ -9,6 +9,9 @@ use pewter_graph::{
 
 /// More would pass the number of bindings that every device has.
 const MAX_PARTS: usize = 3;
+/// More arrays, with the result's, would pass the parameters that a kernel has. A weight takes none of those, and a
+/// convolution's operands few.
+const MAX_READS: usize = 4;
 /// A longer row would not stay in registers.
 const MAX_NORMED_COLUMNS: usize = 8192;
 
@@ -29,7 +32,8 @@ pub enum Group<'a> {
         convolution: &'a CausalConv,
         out: Tensor,
     },
-    Single(&'a Node),
+    /// Any other node, and the maps that its kernel applies to its result.
+    Single(&'a Node, &'a [Node]),
 }
 
 #[derive(Clone, Copy)]
@@ -53,8 +57,6 @@ pub struct Product {
     pub norm: Option<Norm>,
     pub parts: Vec<Part>,
     pub finish: Finish,
-    /// It is one node that is not fusable, whose input, bias and result are arrays.
-    pub strided: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -106,22 +108,16 @@ pub enum Destination {
 
 /// Each group with the range of nodes that it stands for.
 pub fn fuse(graph: &Graph) -> Vec<(Group<'_>, Range<usize>)> {
-    let mut readers = vec![0; graph.tensor_count()];
-    for tensor in
-        graph.nodes().iter().flat_map(|node| node.op.inputs()).chain(graph.outputs().iter().copied())
-    {
-        readers[graph.root(tensor).index()] += 1;
-    }
-    let finder = Finder { graph, readers };
+    let finder = Finder { graph, readers: graph.readers() };
     let mut groups = Vec::new();
     let mut rest = graph.nodes();
-    while let Some(node) = rest.first() {
+    while !rest.is_empty() {
         let (group, taken) = finder
             .product(rest)
             .or_else(|| finder.normed_sum(rest))
             .or_else(|| finder.heads(rest))
             .or_else(|| finder.delta(rest))
-            .unwrap_or((Group::Single(node), 1));
+            .unwrap_or_else(|| finder.single(rest));
         let start = graph.nodes().len() - rest.len();
         groups.push((group, start..start + taken));
         rest = &rest[taken..];
@@ -138,6 +134,44 @@ struct Finder<'a> {
 impl<'a> Finder<'a> {
     fn read_once(&self, tensor: Tensor) -> bool {
         self.readers[tensor.index()] == 1
+    }
+
+    fn single(&self, nodes: &'a [Node]) -> (Group<'a>, usize) {
+        let mut reads = nodes[0].op.inputs();
+        let taken = 1 + nodes.windows(2).take_while(|pair| self.extends(&nodes[0], pair, &mut reads)).count();
+        (Group::Single(&nodes[0], &nodes[1..taken]), taken)
+    }
+
+    /// Whether the kernel of `first`, which has got to the first of a `pair`, can go on to the second. It `reads` these
+    /// tensors so far.
+    fn extends(&self, first: &Node, pair: &[Node], reads: &mut Vec<Tensor>) -> bool {
+        let (graph, map) = (self.graph, &pair[1]);
+        let (Op::Map { function, operands }, Some(out)) = (&map.op, map.output) else { return false };
+        let Some(value) = graph.handed_on(&pair[0], map, &self.readers) else { return false };
+        let others = operands.iter().copied().filter(|&operand| operand != value);
+        reads.extend(others.clone());
+        let (info, rank) = (graph.info(out), graph.info(out).strides.len());
+        // The kernel goes along the last axis, and would be slow on a tensor that lies otherwise.
+        let is_along = |tensor: Tensor| graph.strides_as(tensor, rank)[rank - 1] <= 1;
+        let is_like_out =
+            |tensor: Tensor| graph.info(tensor).is_dense() && graph.info(tensor).shape == info.shape;
+        let mut tensors = others.chain([out]);
+        let suits = match first.op {
+            Op::Linear { options, .. } => {
+                options.ids.is_none() && reads.len() <= MAX_READS + 1 && tensors.all(is_along)
+            }
+            Op::Conv2d { .. } => reads.len() <= MAX_READS + 1 && tensors.all(is_like_out),
+            Op::Map { function: Function::Copy, .. } => false,
+            Op::Map { .. } | Op::Norm { .. } | Op::GroupNorm { .. } | Op::Matmul { .. } => {
+                reads.len() <= MAX_READS && tensors.all(is_along)
+            }
+            _ => false,
+        };
+        // F32 rows that vary are a language model's, whose kernels have their own ways to finish.
+        suits
+            && (matches!(info.shape.rows, Rows::Fixed(_)) || graph.info(value).dtype != DType::F32)
+            && function.amount().is_none_or(f32::is_finite)
+            && !reads.iter().any(|&read| graph.may_overlap(read, out))
     }
 
     /// The input and the settings of a fusable norm.
@@ -177,14 +211,7 @@ impl<'a> Finder<'a> {
 
     fn product(&self, nodes: &[Node]) -> Option<(Group<'a>, usize)> {
         let (x, norm, parts) = match nodes[0].op {
-            Op::Linear { x, weight, bias } if !self.graph.is_fusable(&nodes[0]) => {
-                let parts = vec![Part { weight, bias, out: nodes[0].output? }];
-                return Some((
-                    Group::Product(Product { x, norm: None, parts, finish: Finish::Plain, strided: true }),
-                    1,
-                ));
-            }
-            Op::Linear { x, .. } => (x, None, self.parts(nodes, x)),
+            Op::Linear { x, .. } if self.graph.is_fusable(&nodes[0]) => (x, None, self.parts(nodes, x)),
             Op::Norm { .. } => {
                 let ((x, norm), normed) = (self.norm(&nodes[0])?, nodes[0].output?);
                 let parts = self.parts(&nodes[1..], normed);
@@ -195,7 +222,7 @@ impl<'a> Finder<'a> {
         };
         let taken = usize::from(norm.is_some()) + parts.len();
         let finish = nodes.get(taken).and_then(|node| self.finish(node, &parts));
-        let product = Product { x, norm, parts, finish: finish.unwrap_or(Finish::Plain), strided: false };
+        let product = Product { x, norm, parts, finish: finish.unwrap_or(Finish::Plain) };
         Some((Group::Product(product), taken + usize::from(finish.is_some())))
     }
 
@@ -203,7 +230,7 @@ impl<'a> Finder<'a> {
     fn parts(&self, nodes: &[Node], input: Tensor) -> Vec<Part> {
         let quantized = |part: &Part| self.graph.info(part.weight).dtype.is_quantized();
         let linears = nodes.iter().take(MAX_PARTS).map_while(|node| match node.op {
-            Op::Linear { x, weight, bias } if x == input && self.graph.is_fusable(node) => {
+            Op::Linear { x, weight, bias, .. } if x == input && self.graph.is_fusable(node) => {
                 Some(Part { weight, bias, out: node.output? })
             }
             _ => None,

@@ -12,7 +12,7 @@ const VECTOR_BYTES: usize = 16;
 #[derive(Debug, Clone, Serialize)]
 pub struct Layout {
     #[serde(rename = "type")]
-    name: String,
+    pub name: &'static str,
     pub quantized: bool,
     pub repacked: bool,
     /// Kernels read it as it lies in its file, whether it is wrapped or has to be copied.
@@ -21,7 +21,7 @@ pub struct Layout {
     /// The widest load that every block's parts allow, unless it is repacked.
     alignment: usize,
     pub rows: usize,
-    columns: usize,
+    pub columns: usize,
     row_bytes: usize,
     row_blocks: usize,
     block_units: usize,
@@ -37,7 +37,20 @@ pub struct Layout {
     zero: u8,
     has_minimum: bool,
     /// Which of a unit's wide vectors holds its codes, if they are just the nibbles of one.
-    pub nibbles: Option<usize>,
+    pub nibbles: Option<u8>,
+    pub scales: Option<Box<ScalePlane>>,
+}
+
+/// How a matrix finds its [`pewter_graph::Scales`].
+#[derive(Debug, Clone, Serialize)]
+pub struct ScalePlane {
+    /// Where this piece starts in the whole weight, and the rows of each of that weight's matrices.
+    pub first_row: usize,
+    pub matrix_rows: usize,
+    /// The rows and the units that share a scale.
+    pub block: [usize; 2],
+    /// The scales down and across one matrix.
+    pub dims: [usize; 2],
 }
 
 impl Layout {
@@ -51,7 +64,7 @@ impl Layout {
         let in_place = !repack && !weight.location().0.is_converted();
         let start = if in_place { weight.alignment() } else { VECTOR_BYTES };
         Self {
-            name: dtype.to_string(),
+            name: dtype.name(),
             quantized: dtype.is_quantized(),
             repacked: !in_place && columns.is_multiple_of(UNIT),
             in_place,
@@ -69,11 +82,12 @@ impl Layout {
             narrow_bytes: dtype.bytes(block_len) - wide.len(),
             narrow_plane: rows * row_blocks * wide.len(),
             run_gap: format.run_gap,
+            scales: None,
             zero: format.zero,
             has_minimum: format.has_minimum(),
             // The codes follow whatever else is wide.
             nibbles: (dtype.is_quantized() && format.bits == 4)
-                .then(|| (wide.len() - block_len / 2) / VECTOR_BYTES),
+                .then(|| ((wide.len() - block_len / 2) / VECTOR_BYTES) as u8),
         }
     }
 

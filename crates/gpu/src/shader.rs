@@ -3,8 +3,11 @@
 use std::sync::LazyLock;
 
 use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
 use minijinja::{Environment, Value};
 use pewter_graph::{Error, Result};
+use serde::Serialize;
+use serde_json::{Map, Value as Json};
 
 /// Each kernel's text is the prelude, `arrays`, the shared files that it needs, and its own.
 macro_rules! kernels {
@@ -63,28 +66,45 @@ static TEMPLATES: LazyLock<std::result::Result<Environment, minijinja::Error>> =
     Ok(templates)
 });
 
-/// A template and the constants that specialise it.
+/// A template and the parameters that specialise it.
 #[derive(Debug, Clone)]
 pub struct Kernel {
     pub template: &'static str,
-    pub constants: Value,
+    /// JSON, which is quick to write and to compare. Few of a graph's kernels are new, and only those are rendered.
+    parameters: String,
 }
 
 impl Kernel {
+    /// `parameters` is a struct, whose fields the template sees, or a tuple of such.
+    pub fn new(template: &'static str, parameters: &impl Serialize) -> Self {
+        Self { template, parameters: serde_json::to_string(parameters).unwrap_or_default() }
+    }
+
     /// Equal for kernels with the same source, and much cheaper than rendering it.
     pub fn key(&self) -> String {
-        format!("{}{}", self.template, self.constants)
+        [self.template, &self.parameters].concat()
     }
 
     pub fn source(&self) -> Result<String> {
-        let broken = |error: &minijinja::Error| {
+        let broken = |error: &dyn std::fmt::Display| {
             Error::Device(format!(
                 "the {} kernel is broken, which is a bug in Pewter: {error:#}",
                 self.template
             ))
         };
-        let template = TEMPLATES.as_ref().map_err(broken)?.get_template(self.template);
-        template.and_then(|template| template.render(self.constants.clone())).map_err(|error| broken(&error))
+        let parameters = fields(serde_json::from_str(&self.parameters).map_err(|error| broken(&error))?);
+        let template = TEMPLATES.as_ref().map_err(|error| broken(error))?.get_template(self.template);
+        template
+            .and_then(|template| template.render(Value::from(Serde(parameters))))
+            .map_err(|error| broken(&error))
+    }
+}
+
+fn fields(parameters: Json) -> Map<String, Json> {
+    match parameters {
+        Json::Object(fields) => fields,
+        Json::Array(parts) => parts.into_iter().flat_map(fields).collect(),
+        _ => Map::new(),
     }
 }
 

@@ -171,7 +171,9 @@ impl Graph {
                 Op::Norm { x, norm } => {
                     activation(x) && norm == Norm::rms(norm.scale, norm.eps) && norm.scale.is_some_and(vector)
                 }
-                Op::Linear { x, bias, .. } => activation(x) && bias.is_none_or(vector),
+                Op::Linear { x, bias, options, .. } => {
+                    activation(x) && bias.is_none_or(vector) && options == Default::default()
+                }
                 _ => false,
             }
     }

@@ -10,6 +10,7 @@ mod graph;
 mod joined;
 mod ledger;
 mod op;
+mod order;
 mod plan;
 mod shape;
 mod stage;
@@ -25,7 +26,10 @@ pub use bytes::Bytes;
 pub use error::{Error, Result};
 pub use graph::{Graph, Node, Origin, Tensor, TensorInfo};
 pub use ledger::{Claim, Ledger, Reclaim};
-pub use op::{Activation, Attention, CausalConv, Delta, Function, Keys, Norm, Op, Rope, RopePairs, Window};
+pub use op::{
+    Activation, Adapter, Attention, CausalConv, Delta, Function, Keys, LinearOptions, Norm, Op, Rope,
+    RopePairs, Scales, Window,
+};
 pub use pewter_quant::DType;
 pub use plan::{Lifetime, MemoryPlan};
 pub use shape::{Rows, Shape};

@@ -54,11 +54,12 @@ pub enum Op {
         x: Tensor,
     },
     /// `x · weightᵀ + bias`, for `x` of `[rows, k]`, a weight of `[n, k]` and a dense bias of `[n]`. `x` and
-    /// the result have dense rows.
+    /// the result have dense rows. `options` are further operands.
     Linear {
         x: Tensor,
         weight: Tensor,
         bias: Option<Tensor>,
+        options: LinearOptions,
     },
     /// `alpha * a · b + beta * addend`, for `[.., m, k]` and `[.., k, n]`. The leading dimensions and
     /// `addend` are broadcast.
@@ -282,6 +283,60 @@ pub struct Norm {
     pub shift: Option<Tensor>,
 }
 
+/// What an [`Op::Linear`] may take beside its input, its weight and its bias.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct LinearOptions {
+    /// Dense U32 `[rows, choices]`, for a weight that is a stack of matrices, `[matrices, n, k]`, and a bias of
+    /// `[matrices, n]`. The result is `[rows, choices, n]`, each vector a product with the matrix that its id names. An
+    /// id past the end names the last. `x` is `[rows, choices, k]`, or `[rows, k]` if a row's choices share their input.
+    pub ids: Option<Tensor>,
+    pub scales: Option<Scales>,
+    /// A stack of matrices cannot have one.
+    pub adapter: Option<Adapter>,
+}
+
+/// Multiplies element `[i, j]` of each matrix by element `[i / block[0], j / block[1]]` of its plane.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Scales {
+    /// A dense weight of the matrices' rank, with a scale for each block, ragged ones included.
+    pub plane: Tensor,
+    /// A block's rows and columns. The latter are all that there are, or a multiple of [`Scales::COLUMNS`].
+    pub block: [usize; 2],
+}
+
+/// Adds `scale * x · downᵀ · upᵀ` to a product, for dense weights of `[rank, k]` and `[n, rank]`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Adapter {
+    pub down: Tensor,
+    pub up: Tensor,
+    pub scale: f32,
+}
+
+impl LinearOptions {
+    pub fn weights(&self) -> [Option<Tensor>; 3] {
+        let Self { scales, adapter, .. } = *self;
+        [
+            scales.map(|scales| scales.plane),
+            adapter.map(|adapter| adapter.down),
+            adapter.map(|adapter| adapter.up),
+        ]
+    }
+}
+
+impl Scales {
+    /// The elements that a kernel decodes together lie within this many columns.
+    pub const COLUMNS: usize = 128;
+
+    /// Scales one row of a stack of matrices of `n` rows each. `plane` has the values of [`Scales::plane`].
+    pub fn apply(&self, plane: &[f32], n: usize, row: usize, values: &mut [f32]) {
+        let [down, across] = self.block;
+        let first = (row / n * n.div_ceil(down) + row % n / down) * values.len().div_ceil(across);
+        for (block, scale) in values.chunks_mut(across).zip(&plane[first..]) {
+            block.iter_mut().for_each(|value| *value *= scale);
+        }
+    }
+}
+
 /// How a convolution moves over its input. Each pair is along the height and then the width.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Window {
@@ -423,9 +478,14 @@ impl Op {
             Self::Norm { x, norm } | Self::GroupNorm { x, norm, .. } => {
                 present(&[Some(x), norm.scale, norm.shift])
             }
-            Self::Linear { x: a, weight: b, bias: c }
-            | Self::Conv2d { x: a, weight: b, bias: c, .. }
-            | Self::Matmul { a, b, addend: c, .. } => present(&[Some(a), Some(b), c]),
+            Self::Linear { x, weight, bias, options } => [Some(x), Some(weight), bias, options.ids]
+                .into_iter()
+                .chain(options.weights())
+                .flatten()
+                .collect(),
+            Self::Conv2d { x: a, weight: b, bias: c, .. } | Self::Matmul { a, b, addend: c, .. } => {
+                present(&[Some(a), Some(b), c])
+            }
             Self::Attention(Attention { q, keys: Keys::Cached(_), sinks, .. }) => present(&[Some(q), sinks]),
             Self::Attention(Attention { q, keys: Keys::Tensors { k, v, mask }, sinks, .. }) => {
                 present(&[Some(q), Some(k), Some(v), mask, sinks])

@@ -68,17 +68,20 @@ impl Graph {
         Ok(piece)
     }
 
-    /// One node by itself, for trying it at its real size. All its tensors are external, but for the matrix of a product
-    /// or an embedding.
-    pub fn isolated(&self, node: usize) -> Graph {
-        let (node, mut tensors, mut roots) = (self.nodes[node].clone(), self.tensors.to_vec(), Vec::new());
-        let is_matrix = |tensor: Tensor| match node.op {
-            Op::Linear { weight: matrix, .. } | Op::Embed { table: matrix, .. } => {
-                matrix == tensor && self.weight(tensor).is_some()
+    /// A node and the maps that are fused after it, by themselves, for trying them at their real size. All their tensors
+    /// are external, but for the results that they hand on and the matrices of a product or an embedding.
+    pub fn isolated(&self, nodes: Range<usize>) -> Graph {
+        let (nodes, mut tensors, mut roots) = (self.nodes[nodes].to_vec(), self.tensors.to_vec(), Vec::new());
+        let stays = |tensor: Tensor| match nodes[0].op {
+            _ if nodes[..nodes.len() - 1].iter().any(|node| node.output == Some(tensor)) => true,
+            Op::Linear { weight, options, .. } => {
+                weight == tensor || options.weights().contains(&Some(tensor))
             }
+            Op::Embed { table, .. } => table == tensor && self.weight(tensor).is_some(),
             _ => false,
         };
-        for tensor in node.op.inputs().into_iter().chain(node.output).filter(|&tensor| !is_matrix(tensor)) {
+        let used = nodes.iter().flat_map(|node| node.op.inputs().into_iter().chain(node.output));
+        for tensor in used.filter(|&tensor| !stays(tensor)) {
             if !matches!(self.info(tensor).origin, Origin::External(_)) {
                 let root = self.root(tensor);
                 roots.extend((!roots.contains(&root)).then_some(root));
@@ -87,7 +90,7 @@ impl Graph {
             }
         }
         let (tensors, states) = (tensors.into(), self.states.clone());
-        Graph { tensors, states, nodes: vec![node], inputs: Vec::new(), outputs: Vec::new() }
+        Graph { tensors, states, nodes, inputs: Vec::new(), outputs: Vec::new() }
     }
 
     fn cut(&self, nodes: Range<usize>) -> Result<Graph> {

@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 use std::mem::discriminant;
 
-use crate::{Attention, CausalConv, Graph, Norm, Op, Origin, Weight, Window};
+use crate::{Attention, CausalConv, Graph, LinearOptions, Norm, Op, Origin, Weight, Window};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Structure(Vec<u8>);
@@ -50,7 +50,11 @@ fn record_settings(op: &Op, to: &mut Recorder) {
     };
     match *op {
         Op::Embed { .. } | Op::SelectOutputs { .. } | Op::Softmax { .. } => {}
-        Op::HostRows { .. } | Op::EmbedPositions { .. } | Op::Linear { .. } | Op::Sample { .. } => {}
+        Op::HostRows { .. } | Op::EmbedPositions { .. } | Op::Sample { .. } => {}
+        Op::Linear { options: LinearOptions { ids, scales, adapter }, .. } => {
+            (ids.is_some(), scales.map(|scales| scales.block), adapter.map(|adapter| adapter.scale.to_bits()))
+                .hash(to)
+        }
         Op::Map { function, operands: _ } => {
             let activation = function.activation().as_ref().map(discriminant);
             (discriminant(&function), activation, function.amount().map(f32::to_bits)).hash(to);

@@ -7,4 +7,4 @@ mod types;
 
 pub use decode::decode;
 pub use random::Random;
-pub use types::{DType, Format, IQ4_VALUES, Scale};
+pub use types::{DType, Encode, Format, IQ4_VALUES, Scale};

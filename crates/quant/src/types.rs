@@ -33,9 +33,11 @@ pub struct Format {
     pub run_gap: usize,
     /// Roughly the largest element of a block whose scale is 1.
     pub peak: f32,
-    /// Writes the block for some elements, and says whether its scale is finite.
-    pub encode: Option<fn(&[f32], &mut [u8]) -> bool>,
+    pub encode: Option<Encode>,
 }
+
+/// Writes the block for some elements, and says whether its scale is finite.
+pub type Encode = fn(&[f32], &mut [u8]) -> bool;
 
 /// How a block stores its scale and its minimum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -94,6 +96,10 @@ macro_rules! types {
 
         impl DType {
             const ALL: &[Self] = &[$(Self::$name,)+];
+
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$name => stringify!($name),)+ }
+            }
 
             /// Elements in one block; 1 for the plain types.
             pub const fn block_len(self) -> usize {

@@ -80,7 +80,7 @@ impl<S: Simd> Fast<S> {
             let (mut name, mut vector, mut is_prepared) = (node.op.name().to_owned(), None, false);
             let (mut is_fusable, mut convolution, mut delta) = (graph.is_fusable(node), None, None);
             match &node.op {
-                &Op::Linear { x, weight, bias } => {
+                &Op::Linear { x, weight, bias, .. } => {
                     let dtype = weight_of(graph, weight).dtype();
                     (name, vector) = (format!("{name} {dtype}"), bias);
                     is_prepared = is_fusable

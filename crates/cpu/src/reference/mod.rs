@@ -89,11 +89,13 @@ pub fn run(op: &Op, operands: &Operands<'_>) -> Result<()> {
     };
     // Nothing is stored until all is computed, since the result may take an operand's place.
     let mut results = Region::<u32>::new(out.count())?;
-    let batch = if matches!(op, Op::Linear { .. }) { LINEAR_ROWS } else { 1 };
+    let batch =
+        if matches!(op, Op::Linear { options, .. } if options.ids.is_none()) { LINEAR_ROWS } else { 1 };
     for (first, results) in (0..).step_by(batch).zip(results.chunks_mut(batch * width)) {
         let values = match *op {
-            Op::Linear { x, weight, bias } => {
-                definition.linear(x, weight, bias, first..rows.min(first + batch), 0..width)?
+            Op::Linear { x, weight, bias, options } => {
+                let indices = Vec::from_iter((first..rows.min(first + batch)).map(index_of));
+                definition.linear([x, weight], bias, options, &indices, 0..width)?
             }
             _ => definition.row(op, &index_of(first), 0..width)?,
         };

@@ -4,8 +4,8 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use std::ops::Range;
 
 use pewter_graph::{
-    Activation, Attention, Error, Function, Graph, Keys, Node, Norm, Op, Result, RopePairs, Rows, Tensor,
-    Window, ensure,
+    Activation, Adapter, Attention, Error, Function, Graph, Keys, LinearOptions, Node, Norm, Op, Result,
+    RopePairs, Rows, Scales, Tensor, Window, ensure,
 };
 
 use crate::math::HIDDEN;
@@ -19,7 +19,7 @@ const DECODED_ROWS: usize = 16;
 /// depend on.
 ///
 /// `read(tensor, at)` gives the element at position `at` of an operand's memory, with the offset and the
-/// strides applied. It is not called for a weight that is a linear's matrix or an embedding's table:
+/// strides applied. It is not called for a linear's matrices and scales, or for a weight that is an embedding's table:
 /// those are decoded from the graph.
 pub fn reference_row(
     graph: &Graph,
@@ -81,8 +81,8 @@ impl Definition<'_> {
                 let weights = softmax(&values.map(seen).collect::<Vec<_>>());
                 columns.map(|at| weights[at]).collect()
             }
-            Op::Linear { x, weight, bias } => {
-                self.linear(x, weight, bias, index[0]..index[0] + 1, columns)?
+            Op::Linear { x, weight, bias, options } => {
+                self.linear([x, weight], bias, options, &[index.to_vec()], columns)?
             }
             Op::Matmul { a, b, alpha, addend, beta } => {
                 let ([depth, _], batch) = (self.last_dims(b), &index[..index.len() - 1]);
@@ -167,25 +167,50 @@ impl Definition<'_> {
         Ok(columns.map(|at| row[at].into()).collect())
     }
 
-    /// Several rows of the result, which share the decoding of the weight.
+    /// Several vectors of the result that take one matrix, and so share its decoding.
     pub fn linear(
         &self,
-        x: Tensor,
-        weight: Tensor,
+        [x, weight]: [Tensor; 2],
         bias: Option<Tensor>,
-        rows: Range<usize>,
+        LinearOptions { ids, scales, adapter }: LinearOptions,
+        indices: &[Vec<usize>],
         columns: Range<usize>,
     ) -> Result<Vec<f64>> {
-        let (weight, bias) = (weight_of(self.graph, weight), bias.map(|bias| self.vector(bias, &[])));
-        let mut out = vec![0.0; rows.len() * columns.len()];
-        let x: Vec<f64> = rows.flat_map(|row| (0..weight.columns()).map(self.vector(x, &[row]))).collect();
-        for first in columns.clone().step_by(DECODED_ROWS) {
-            let decoded = weight.slice_rows(first..columns.end.min(first + DECODED_ROWS))?.to_f32()?;
-            for (column, decoded) in (first..).zip(decoded.chunks_exact(weight.columns())) {
-                let bias = bias.as_ref().map_or(0.0, |bias| bias(column));
-                for (x, out) in x.chunks_exact(weight.columns()).zip(out.chunks_exact_mut(columns.len())) {
-                    let products = x.iter().zip(decoded).map(|(x, &weight)| x * f64::from(weight));
-                    out[column - columns.start] = products.sum::<f64>() + bias;
+        let ([n, k], axes) = (self.last_dims(weight), self.graph.info(x).shape.inner.len());
+        let id = ids.map_or(0.0, |ids| self.vector(ids, &indices[0][..1])(indices[0][1]));
+        let matrix = (id as usize).min(weight_of(self.graph, weight).rows() / n - 1);
+        let x = Vec::from_iter(indices.iter().flat_map(|index| (0..k).map(self.vector(x, &index[..axes]))));
+        let mut out =
+            self.products(&x, weight, scales, matrix * n + columns.start..matrix * n + columns.end)?;
+        if let Some(Adapter { down, up, scale }) = adapter {
+            let hidden = self.products(&x, down, None, 0..weight_of(self.graph, down).rows())?;
+            let update = self.products(&hidden, up, None, columns.clone())?;
+            out.iter_mut().zip(update).for_each(|(out, update)| *out += f64::from(scale) * update);
+        }
+        if let Some(bias) = bias.map(|bias| self.vector(bias, &[matrix])) {
+            out.iter_mut().zip(columns.cycle()).for_each(|(out, column)| *out += bias(column));
+        }
+        Ok(out)
+    }
+
+    /// Each row of `x` times these rows of a weight.
+    fn products(
+        &self,
+        x: &[f64],
+        weight: Tensor,
+        scales: Option<Scales>,
+        rows: Range<usize>,
+    ) -> Result<Vec<f64>> {
+        let ([n, k], weight) = (self.last_dims(weight), weight_of(self.graph, weight));
+        let plane = scales.map_or(Ok(Vec::new()), |scales| weight_of(self.graph, scales.plane).to_f32())?;
+        let mut out = vec![0.0; x.len() / k * rows.len()];
+        for first in rows.clone().step_by(DECODED_ROWS) {
+            let mut decoded = weight.slice_rows(first..rows.end.min(first + DECODED_ROWS))?.to_f32()?;
+            for (row, decoded) in (first..).zip(decoded.chunks_exact_mut(k)) {
+                scales.inspect(|scales| scales.apply(&plane, n, row, decoded));
+                for (x, out) in x.chunks_exact(k).zip(out.chunks_exact_mut(rows.len())) {
+                    out[row - rows.start] =
+                        x.iter().zip(&*decoded).map(|(x, &weight)| x * f64::from(weight)).sum();
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! The ops that do not depend on a step, on values that can be worked out on paper or that are extreme.
 
 use half::{bf16, f16};
-use pewter_graph::{Activation, DType, Function, Norm, RopePairs, Window};
+use pewter_graph::{Activation, Adapter, DType, Function, LinearOptions, Norm, RopePairs, Scales, Window};
 
 use super::arrays::ACTIVATIONS;
 use super::direct::{Case, decode, encode};
@@ -176,5 +176,40 @@ fn a_rotation_turns_pairs_and_leaves_the_rest() {
         [(RopePairs::Halves, [-3., 4., 1., 8., 5.]), (RopePairs::Adjacent, [-2., 1., 6., 8., 5.])]
     {
         check(inputs, |b, [x, cos, sin]| b.rotate(x, cos, sin, pairs), &expected);
+    }
+}
+
+#[test]
+fn a_product_takes_scales_and_an_adapter() {
+    let record = |b: &mut Builder| {
+        let (x, matrix) = (input(b, &[2]), weight(b, &[3, 2], &[1., 2., 3., 4., 5., 6.]));
+        let scales = Some(Scales { plane: weight(b, &[2, 1], &[2., -1.]), block: [2, 2] });
+        let adapter = Some(Adapter {
+            down: weight(b, &[1, 2], &[4., 1.]),
+            up: weight(b, &[3, 1], &[1., 0., 2.]),
+            scale: 0.5,
+        });
+        let bias = Some(weight(b, &[3], &[100., 200., 300.]));
+        b.linear_with(x, matrix, bias, LinearOptions { ids: None, scales, adapter })
+    };
+    for cpu in all_paths() {
+        // The products 21, 43 and 65 become 42, 86 and -65, and the adapter adds half of 14, 0 and 28.
+        assert_close(&cpu, &run(&cpu, &graph(record), &step(0, 1), &[&[1., 10.]]), &[149., 286., 249.]);
+    }
+}
+
+#[test]
+fn ids_choose_matrices_of_a_stack_with_their_scales_and_biases() {
+    let record = |b: &mut Builder| {
+        let (x, ids) = (input(b, &[2]), b.input_of(DType::U32, Shape::new(Rows::Tokens, &[2])));
+        let (stack, bias) =
+            (weight(b, &[3, 1, 2], &[1., 2., 3., 4., 5., 6.]), weight(b, &[3, 1], &[100., 200., 300.]));
+        let scales = Some(Scales { plane: weight(b, &[3, 1, 1], &[1., 2., -1.]), block: [1, 2] });
+        b.linear_with(x, stack, Some(bias), LinearOptions { ids: Some(ids), scales, adapter: None })
+    };
+    let ids = [1, 0, 9, 1].map(f32::from_bits);
+    for cpu in all_paths() {
+        let found = run(&cpu, &graph(record), &step(0, 2), &[&[1., 10., 2., 0.], &ids]);
+        assert_close(&cpu, &found, &[286., 121., 290., 212.]);
     }
 }

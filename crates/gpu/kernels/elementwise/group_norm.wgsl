@@ -3,6 +3,7 @@
 {% for array in arrays %}
 {{ tensor(array) }}
 {% endfor %}
+{{ declare_epilogue() }}
 {{ bind("partial", "vec2<f32>") }}
 const PIECE = {{ piece }}u;
 
@@ -43,7 +44,7 @@ fn main(me: Invocation) {
     let added = {{ "one_shift(start_shift(at))" if "shift" in bindings else "0.0" }};
     let end = first + piece_len(piece);
     for (var column = first + 4u * thread_index(me); column < end; column += 4u * THREADS) {
-        write_out(start_out(at), column, end, (read_x(start_x(at), column, end) - mean) * factor + added);
+        write_out(start_out(at), column, end, {{ finished("(read_x(start_x(at), column, end) - mean) * factor + added", "end") }});
     }
 {% endif %}
 }

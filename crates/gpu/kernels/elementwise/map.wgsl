@@ -13,19 +13,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
     let at = locate(index / quads);
     let column = index % quads * 4u;
-{% for array in arrays[:-1] %}
+{% for array in arrays if array.name in ["a", "b", "c"] %}
     let {{ "xyz"[loop.index0] }} = read_{{ array.name }}(start_{{ array.name }}(at), column, p.columns);
 {% endfor %}
-    write_out(start_out(at), column, p.columns, {{ {
-        "copy": "x",
-        "scale": "p.amount * x",
-        "activate": "activate(x)",
-        "gate": "activate(x) * y",
-        "add": "x + y",
-        "mul": "x * y",
-        "add_scaled": "x + p.amount * y",
-        "add_product": "x + y * z",
-        "rsqrt": "inverseSqrt(abs(x) + p.amount)",
-        "clamp": "select(select(x, y, x < y), z, select(x, y, x < y) > z)",
-    }[function] }});
+    write_out(start_out(at), column, p.columns, {{ finished(elementwise(function, "p.amount", "activate"), "p.columns") }});
 }

@@ -14,6 +14,6 @@ fn main(me: Invocation) {
 {% if "shift" in bindings %}
         values += read_shift(start_shift(at), column, p.columns);
 {% endif %}
-        write_out(start_out(at), column, p.columns, values);
+        write_out(start_out(at), column, p.columns, {{ finished("values", "p.columns") }});
     }
 }

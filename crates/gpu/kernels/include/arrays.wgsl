@@ -47,7 +47,7 @@ fn read_{{ name }}(start: u32, column: u32, columns: u32) -> vec4<f32> {
 {% endif %}
 {% endmacro %}
 
-{% macro element_reads(name, type) %}
+{% macro element_reads(name, type, strides) %}
 {{ bind(name, "f32" if type == "F32" else "u32") }}
 fn one_{{ name }}(index: u32) -> f32 {
 {% if type == "F32" %}
@@ -58,7 +58,7 @@ fn one_{{ name }}(index: u32) -> f32 {
 {% endif %}
 }
 fn read_{{ name }}(start: u32, column: u32, columns: u32) -> vec4<f32> {
-    let at = start + min(four_from(column), vec4(columns - 1u)) * p.{{ name }}_step;
+    let at = start + min(four_from(column), vec4(columns - 1u)) * p.{{ strides }}_step;
     return vec4(one_{{ name }}(at.x), one_{{ name }}(at.y), one_{{ name }}(at.z), one_{{ name }}(at.w));
 }
 {% endmacro %}
@@ -90,14 +90,15 @@ fn write_{{ name }}(start: u32, column: u32, columns: u32, values: vec4<f32>) {
 }
 {% endmacro %}
 
-{% macro starter(name) %}
+{% macro starter(name, strides) %}
 fn start_{{ name }}(at: vec3<u32>) -> u32 {
-    return p.{{ name }}_offset + at.x * p.{{ name }}_0 + at.y * p.{{ name }}_1 + at.z * p.{{ name }}_2;
+    return p.{{ name }}_offset + at.x * p.{{ strides }}_0 + at.y * p.{{ strides }}_1 + at.z * p.{{ strides }}_2;
 }
 {% endmacro %}
 
 {% macro tensor(array) %}
-{{ starter(array.name) }}
+{% set strides = "out" if array.like_out else array.name %}
+{{ starter(array.name, strides) }}
 {% if array.output and array.type != "F32" %}
 {{ narrower(array.name, array.type) }}
 {% endif %}
@@ -106,8 +107,58 @@ fn start_{{ name }}(at: vec3<u32>) -> u32 {
 {% elif array.output %}
 {{ element_writes(array.name, array.type) }}
 {% else %}
-{{ element_reads(array.name, array.type) }}
+{{ element_reads(array.name, array.type, strides) }}
 {% endif %}
+{% endmacro %}
+
+{#- A function of the operands `x`, `y` and `z`. #}
+{% macro elementwise(function, amount, activate) %}{{ {
+    "copy": "x",
+    "scale": amount ~ " * x",
+    "activate": activate ~ "(x)",
+    "gate": activate ~ "(x) * y",
+    "add": "x + y",
+    "mul": "x * y",
+    "add_scaled": "x + " ~ amount ~ " * y",
+    "add_product": "x + y * z",
+    "rsqrt": "inverseSqrt(abs(x) + " ~ amount ~ ")",
+    "clamp": "select(select(x, y, x < y), z, select(x, y, x < y) > z)",
+}[function] }}{% endmacro %}
+
+{% set epilogue_operands = ["operand0", "operand1", "operand2"] | select("in", bindings) | list %}
+
+{#- Declares `epilogue`, if the kernel has one: the elementwise nodes that are fused after it. #}
+{% macro declare_epilogue() %}
+{% if epilogue %}
+{% for stage in epilogue %}
+{{ activation(stage.activation, "vec4<f32>", "activate" ~ loop.index, stage.amount) if stage.activation else "" }}
+{{ narrower("stage" ~ loop.index, stage.rounding) if stage.rounding != "F32" else "" }}
+{% endfor %}
+fn epilogue(result: vec4<f32>{% for name in epilogue_operands %}, {{ name }}: vec4<f32>{% endfor %}) -> vec4<f32> {
+    var value = result;
+{% for stage in epilogue %}
+{% if stage.rounding != "F32" %}
+    value = {{ "unpack_halves" if stage.rounding == "F16" else "widen_bf16" }}(vec2(narrow_stage{{ loop.index }}(value.xy), narrow_stage{{ loop.index }}(value.zw)));
+{% endif %}
+    {
+{% for operand in stage.operands %}
+        let {{ "xyz"[loop.index0] }} = {{ operand }};
+{% endfor %}
+        value = {{ elementwise(stage.function, stage.amount, "activate" ~ loop.index) }};
+    }
+{% endfor %}
+    return value;
+}
+{% endif %}
+{% endmacro %}
+
+{#- Four `values` after any epilogue. They are for `column` of the vector `at`, which ends at `columns`. #}
+{% macro finished(values, columns) %}
+{%- if epilogue -%}
+epilogue({{ values }}{% for name in epilogue_operands %}, read_{{ name }}(start_{{ name }}(at), column, {{ columns }}){% endfor %})
+{%- else -%}
+{{ values }}
+{%- endif -%}
 {% endmacro %}
 
 {#- Declares all of `arrays`, and `locate`: the outer coordinates of a vector, from its number. #}
@@ -115,6 +166,7 @@ fn start_{{ name }}(at: vec3<u32>) -> u32 {
 {% for array in arrays %}
 {{ tensor(array) }}
 {% endfor %}
+{{ declare_epilogue() }}
 fn locate(vector: u32) -> vec3<u32> {
     if vector < p.size_2 {
         return vec3(0u, 0u, vector);
@@ -136,13 +188,16 @@ fn within(values: vec4<f32>, column: u32, columns: u32, filler: f32) -> vec4<f32
 {#- Where a row of an F32 activation starts, when its place is baked into the kernel. #}
 {% macro row_start(operand, row) %}({{ operand.offset }}u + ({{ row }}) * {{ operand.stride }}u){% endmacro %}
 
+{#- The coordinates of a product's vector. With a stack of matrices, a row has one for each of its choices. #}
+{% macro vector_at(row) %}vec3(0u, {{ row ~ " / " ~ stack.choices ~ "u, " ~ row ~ " % " ~ stack.choices ~ "u" if stack else "0u, " ~ row }}){% endmacro %}
+
 {#- Declares an activation, baked in or an array, and `load_NAME(row, column)`: four columns from a
 multiple of 4, zero past the end. #}
 {% macro bind_quads(name, operand, columns) %}
 {% if operand.type %}
 {{ tensor(operand) }}
 fn load_{{ name }}(row: u32, column: u32) -> vec4<f32> {
-    return within(read_{{ name }}(start_{{ name }}(vec3(0u, 0u, row)), column, {{ columns }}u), column, {{ columns }}u, 0.0);
+    return within(read_{{ name }}(start_{{ name }}({{ vector_at("row") }}), column, {{ columns }}u), column, {{ columns }}u, 0.0);
 }
 {% else %}
 {% set aligned = operand.offset % 4 == 0 and operand.stride % 4 == 0 and columns % 4 == 0 %}

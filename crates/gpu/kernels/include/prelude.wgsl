@@ -18,20 +18,12 @@ var<storage, {{ "read_write" if bindings[name].written else "read" }}> {{ name }
 
 {% if params %}
 struct Params {
-{% for param in params %}
-    {{ param }},
-{% endfor %}
-}
+{{ params }}}
 var<immediate> p: Params;
 {% endif %}
 
 {#- A workgroup's number along the first axis, in a grid that may be started a slice at a time. #}
 {% macro numbered(group) %}({{ group }}{{ " + p.first_group" if params else "" }}){% endmacro %}
-
-{#- How many rows this step has of a tensor whose outer dimension is `rows`: 0 if it comes with the dispatch. #}
-{% macro row_count(rows) %}
-{%- if rows == "tokens" %}step_data[TOKEN_COUNT]{% elif rows == "outputs" %}step_data[OUTPUT_COUNT]{% elif rows == 0 %}p.rows{% else %}{{ rows }}u{% endif -%}
-{% endmacro %}
 
 {#- A loop's constant bound. For compact code it is hidden from the compiler, which then cannot unroll. #}
 {% macro bound(count) %}({{ count }}u{{ " + hidden_zero()" if compact else "" }}){% endmacro %}
@@ -117,10 +109,10 @@ fn decays(x: vec4<f32>) -> vec4<f32> {
 }
 
 {#- Declares the activation `name`, for f32 or a vector of it. #}
-{% macro activation(name, type) %}
-fn activate(x: {{ type }}) -> {{ type }} {
+{% macro activation(name, type, function="activate", slope="p.amount") %}
+fn {{ function }}(x: {{ type }}) -> {{ type }} {
 {% if name == "leaky_relu" %}
-    return select(x, p.amount * x, x < {{ type }}(0.0));
+    return select(x, {{ slope }} * x, x < {{ type }}(0.0));
 {% elif name == "tanh" %}
     // The built-in is coarse near 0 on some GPUs, and overflows under fast math.
     let series = x * (1.0 + x * x * (-1.0 / 3.0 + x * x * (2.0 / 15.0 - 17.0 / 315.0 * x * x)));

@@ -71,7 +71,7 @@ vec4<f16>({{ quad(w, "raw", "w", i) }})
 {% endmacro %}
 
 {#- Weights of 16 bits need no decoding by unit. They are loaded as the input is, with neighbours side by side. #}
-{% set in_octets = ["F16", "BF16"] if columns % 32 == 0 and octet_loads * threads == tile.columns * tile.round_units * 4 else [] %}
+{% set in_octets = ["F16", "BF16"] if not kinds[0].weight.scales and columns % 32 == 0 and octet_loads * threads == tile.columns * tile.round_units * 4 else [] %}
 {% macro loads_of(w) %}{{ octet_loads if w.type in in_octets else weight_loads }}{% endmacro %}
 
 {#- Loads a round into the registers of `stage`. Rounds and units past the end repeat the last. #}
@@ -151,14 +151,14 @@ vec4<f16>({{ quad(w, "raw", "w", i) }})
 {% set w = kind.weight %}
 {% if w.type in in_octets %}
 fn octet_kind{{ p }}(matrix: u32, row: u32, unit: u32, octet: u32) -> vec4<u32> {
-{% for one in kind.matrices %}
-    {% if not loop.last %}if matrix == {{ loop.index0 }}u { {% endif %}return wide_{{ one.name }}(locate_{{ one.name }}(row, unit), octet);{{ "" if loop.last else " }" }}
+{% for name, _ in kind.matrices %}
+    {% if not loop.last %}if matrix == {{ loop.index0 }}u { {% endif %}return wide_{{ name }}(locate_{{ name }}(row, unit), octet);{{ "" if loop.last else " }" }}
 {% endfor %}
 }
 {% endif %}
 
 fn kind{{ p }}(subgroup: u32, lane: u32, first_row: u32, part: Part) {
-    let last_row = {{ row_count(rows) }} - 1u;
+    let last_row = {{ rows }} - 1u;
     let thread = subgroup * {{ width }}u + lane;
     // As a constant, a base would take an instruction apart from its mask's.
     let zero = hidden_zero();

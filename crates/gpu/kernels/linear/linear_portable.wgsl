@@ -91,7 +91,7 @@ fn add_octet(sum: vec2<f16>, x: vec4<u32>, w: vec4<u32>) -> vec2<f16> {
 {% set p = loop.index0 %}
 {% set w = kind.weight %}
 fn kind{{ p }}(thread: u32, first_row: u32, part: Part) {
-    let last_row = {{ row_count(rows) }} - 1u;
+    let last_row = {{ rows }} - 1u;
     // Neighbours read the same weights, and the next but one the same input, so that their loads are merged.
     let across = thread / 2u % ACROSS;
     let down = thread / (2u * ACROSS) * 2u + thread % 2u;

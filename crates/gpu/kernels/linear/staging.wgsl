@@ -30,7 +30,7 @@ fn slot_of(run: u32) -> u32 {
 {{ bind_quads("norm", {"offset": 0, "stride": 0}, columns) }}
 
 fn norm_scale(me: Invocation, squares: f32) -> f32 {
-    return inverseSqrt(fma(workgroup_sum(me, squares), 1.0 / {{ columns }}.0, {{ norm.eps }}));
+    return inverseSqrt(fma(workgroup_sum(me, squares), 1.0 / {{ columns }}.0, {{ norm }}));
 }
 
 // A thread's share of the squares of a row that is not staged.
@@ -58,7 +58,7 @@ fn to_bytes(values: vec4<f32>, factor: f32) -> u32 {
 // Stages a workgroup's runs from `first` on, and adds this thread's share of their squares to `squares`.
 fn stage(row: u32, first: u32, thread: u32, squares: ptr<function, f32>) {
     let base = {{ "row * STAGED_RUNS" if to_buffers else "0u" }};
-    for (var turn = 0u; turn < {{ bound(group_runs | default(staged_runs)) }}; turn += THREADS) {
+    for (var turn = 0u; turn < {{ bound(group_runs) }}; turn += THREADS) {
         let run = first + turn + thread;
         let column = 16u * min(run, {{ 2 * units - 1 }}u);
 {% for i in range(4) %}

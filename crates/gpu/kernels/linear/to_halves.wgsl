@@ -58,7 +58,7 @@ fn main(me: Invocation) {
 {% endcall %}
     var scale = peak / PEAK;
 {% if norm %}
-    scale *= inverseSqrt(workgroup_sum(me, squares) / {{ columns }}.0 + {{ norm.eps }});
+    scale *= inverseSqrt(workgroup_sum(me, squares) / {{ columns }}.0 + {{ norm }});
 {% endif %}
     if thread_index(me) == 0u {
         scales[row] = scale;

@@ -241,6 +241,15 @@ fn half_{{ name }}(block: u32, byte: u32) -> vec2<u32> {
 {% macro matrix(name, w, like) %}
 {% set load = loads[w.type] %}
 {{ repacked_accessors(name, w) if w.repacked else file_accessors(name, w) }}
+{% if w.scales %}
+{% set s = w.scales %}
+{{ bind(name ~ "_scales", "f32") }}
+fn scale_{{ name }}(row: u32, unit: u32) -> f32 {
+    let at = {{ s.first_row }}u + row;
+    let down = at / {{ s.matrix_rows }}u * {{ s.dims[0] }}u + at % {{ s.matrix_rows }}u / {{ s.block[0] }}u;
+    return {{ name }}_scales[down * {{ s.dims[1] }}u + unit / {{ s.block[1] }}u];
+}
+{% endif %}
 fn fetch_{{ name }}(row: u32, unit: u32) -> Raw_{{ like }} {
     let block = locate_{{ name }}(row, unit / {{ w.block_units }}u);
     let u = unit % {{ w.block_units }}u;
@@ -257,6 +266,9 @@ fn fetch_{{ name }}(row: u32, unit: u32) -> Raw_{{ like }} {
 {% endfor %}
 {% if "half" in load %}
         half_{{ name }}(block, {{ load.half }}),
+{% endif %}
+{% if w.scales %}
+        scale_{{ name }}(row, unit),
 {% endif %}
     );
 }
@@ -275,10 +287,23 @@ struct Raw_{{ name }} {
 {% if "half" in load %}
     half_word: vec2<u32>,
 {% endif %}
+{% if w.scales %}
+    factor: f32,
+{% endif %}
 }
 
 alias Unit_{{ name }} = {{ "Quants" if w.quantized else "array<vec4<f32>, 8>" }};
+{% if w.scales %}
 fn decode_{{ name }}(raw: Raw_{{ name }}, unit: u32) -> Unit_{{ name }} {
+    let w = unscaled_{{ name }}(raw, unit);
+{% if w.quantized %}
+    return Quants(w.first, w.second, raw.factor * w.scale, raw.factor * w.minimum);
+{% else %}
+    return Unit_{{ name }}({% for i in range(8) %}raw.factor * w[{{ i }}], {% endfor %});
+{% endif %}
+}
+{% endif %}
+fn {{ "unscaled" if w.scales else "decode" }}_{{ name }}(raw: Raw_{{ name }}, unit: u32) -> Unit_{{ name }} {
 {% if w.quantized %}
     let u = unit % {{ w.block_units }}u;
 {% if "half" in load %}

@@ -33,7 +33,7 @@ fn place_of(group: u32) -> Place {
 {% set other = "p.m" if name == "a" else "p.n" %}
 {% set majors, minors = (other, "p.k") if side.along_k else ("p.k", other) %}
 {% if side.packed %}
-{{ starter(name) }}
+{{ starter(name, name) }}
 {{ bind(name, "vec4<u32>") }}
 // Eight 16-bit elements, zero past the end of k.
 fn fetch_{{ name }}(batch: vec2<u32>, major: u32, minor: u32) -> vec4<u32> {
@@ -78,15 +78,15 @@ fn fetch_{{ name }}(batch: vec2<u32>, major: u32, minor: u32) -> vec4<f32> {
 {% endif %}
 {% endfor %}
 
-{% if addend %}
-{{ tensor(addend) }}
-{% endif %}
-{{ tensor(out) }}
+{% for array in arrays %}
+{{ tensor(array) }}
+{% endfor %}
+{{ declare_epilogue() }}
 
 fn finish(batch: vec2<u32>, row: u32, column: u32, sums: vec4<f32>) {
     if row < p.m && column < p.n {
         let at = vec3(batch, row);
-        let values = {{ "sums" if window else "p.alpha * sums" }}{% if addend %} + {{ "" if window else "p.beta * " }}read_addend(start_addend(at), column, p.n){% endif %};
-        write_out(start_out(at), column, p.n, values);
+        let values = {{ "sums" if window else "p.alpha * sums" }}{% if "addend" in bindings %} + {{ "" if window else "p.beta * " }}read_addend(start_addend(at), column, p.n){% endif %};
+        write_out(start_out(at), column, p.n, {{ finished("values", "p.n") }});
     }
 }

@@ -5,17 +5,16 @@
 //! hashing the latest mark into a word on the device, and results come back with that word. Once any work is dropped,
 //! it differs for good from what the host has worked out.
 
-use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use minijinja::{Value, context};
-use pewter_graph::{PAGE_TOKENS, Result};
+use pewter_graph::Result;
 
 use crate::Event;
 use crate::compiler::Pipeline;
 use crate::device::{Device, lock};
 use crate::dispatch::{Binding, Dispatch, Resource, Work};
+use crate::lower::Interface;
 use crate::shader::Kernel;
 
 pub const FENCE_BYTES: usize = 4;
@@ -48,18 +47,14 @@ impl Fence {
     /// Every pass ends with this.
     pub fn dispatch() -> Dispatch {
         let bindings = [("step_data", Resource::StepData, false), ("fence", Resource::External(0), true)];
-        let slots =
-            (bindings.iter().zip(0..)).map(|(&(name, _, written), slot)| (name, context! { slot, written }));
-        let constants =
-            context! { bindings => Value::from(BTreeMap::from_iter(slots)), page_tokens => PAGE_TOKENS };
+        let bindings =
+            bindings.map(|(name, resource, written)| Binding { name: name.into(), resource, written });
         Dispatch {
             name: "fence".into(),
             label: "fence".into(),
             nodes: 0..0,
-            kernel: Kernel { template: "fence", constants },
-            bindings: bindings
-                .map(|(name, resource, written)| Binding { name: name.into(), resource, written })
-                .into(),
+            kernel: Kernel::new("fence", &Interface::new(&bindings, "")),
+            bindings: bindings.into(),
             params: Vec::new(),
             grid: Box::new(|_| [1; 3]),
             work: Work::Slight,

@@ -1,7 +1,7 @@
 //! Tensors whose place comes with each dispatch. `kernels/include/arrays.wgsl` is the other side.
 
-use minijinja::{Value, context};
 use pewter_graph::{DType, Result, Rows, Shape, Tensor};
+use serde::Serialize;
 
 use super::{Bindings, Lowering, Operand};
 use crate::dispatch::{Constant, Resource, Word};
@@ -10,28 +10,40 @@ use crate::layout::Layout;
 /// The outer coordinates that a kernel has for finding a vector.
 const OUTER_AXES: usize = 3;
 
-#[derive(Debug, Clone)]
+/// A template sees only what a kernel is specialised by.
+#[derive(Debug, Clone, PartialEq, Serialize)]
 pub(super) struct Array {
     pub name: &'static str,
+    #[serde(skip)]
     pub resource: Resource,
+    #[serde(skip)]
     pub dtype: DType,
+    /// The name of `dtype`, or BITS16 where 16-bit elements are moved without being read as numbers.
+    #[serde(rename = "type")]
+    pub element: &'static str,
+    #[serde(skip)]
     pub offset: usize,
     /// The last is the step within a vector.
+    #[serde(skip)]
     pub strides: Vec<usize>,
+    /// It has the strides of the array `out`, and so takes no parameters for them.
+    pub like_out: bool,
     pub output: bool,
     /// Whether a kernel may move four elements at a time.
     pub quads: bool,
-    /// Its 16-bit elements are moved without being read as numbers.
-    pub raw: bool,
 }
 
 impl Array {
+    fn new(name: &'static str, resource: Resource, dtype: DType, offset: usize, strides: Vec<usize>) -> Self {
+        let element = dtype.name();
+        Self { name, resource, dtype, element, offset, strides, like_out: false, output: false, quads: false }
+    }
+
     /// F32 rows in a value of the memory plan.
     pub fn of_operand(name: &'static str, place: Operand, shape: &Shape) -> Self {
         let mut strides = shape.dense_strides();
         strides[0] = place.stride;
-        let Operand { resource, offset, .. } = place;
-        Self { name, resource, dtype: DType::F32, offset, strides, output: false, quads: false, raw: false }
+        Self::new(name, place.resource, DType::F32, place.offset, strides)
     }
 
     pub fn written(self) -> Self {
@@ -53,29 +65,22 @@ impl Array {
     pub fn vectorised(self, columns: usize) -> Self {
         Self { quads: self.is_aligned(columns, 4), ..self }
     }
-
-    /// What a template needs to know.
-    pub fn describe(&self) -> Value {
-        let dtype = if self.raw { "BITS16".to_owned() } else { self.dtype.to_string() };
-        context! { name => self.name, type => dtype, output => self.output, quads => self.quads }
-    }
 }
 
 /// Has a copy between arrays of one type keep every bit.
 pub(super) fn move_bits(arrays: &mut [Array]) {
     let raw = arrays.iter().all(|array| array.dtype == arrays[0].dtype && array.dtype != DType::F32);
-    arrays.iter_mut().for_each(|array| array.raw = raw);
+    arrays.iter_mut().filter(|_| raw).for_each(|array| array.element = "BITS16");
 }
 
 impl Bindings {
     pub(super) fn array(self, array: &Array) -> Self {
         let Array { name, strides, .. } = array;
         let padded = std::iter::repeat_n(&0, OUTER_AXES + 1 - strides.len()).chain(strides);
-        let bound =
-            self.with(*name, array.resource, array.output).index(format!("{name}_offset"), array.offset);
-        padded
-            .zip(["0", "1", "2", "step"])
-            .fold(bound, |bound, (&stride, axis)| bound.index(format!("{name}_{axis}"), stride))
+        let strides = padded.zip(["_0", "_1", "_2", "_step"]).filter(|_| !array.like_out);
+        let bound = self.with(*name, array.resource, array.output);
+        let words = [(&array.offset, "_offset")].into_iter().chain(strides);
+        words.fold(bound, |bound, (&index, suffix)| bound.suffixed([name, suffix], Word::Index(index as u32)))
     }
 
     pub(super) fn arrays(self, arrays: &[Array]) -> Self {
@@ -166,18 +171,19 @@ impl Walk {
         self
     }
 
-    /// The bindings and the constants of the `walk` macro.
-    pub fn bind(&self, columns: usize) -> (Bindings, Value) {
+    /// The bindings of the `walk` macro.
+    pub fn bind(&self, columns: usize) -> Bindings {
         let (rows, each) = self.count();
         let bindings = Bindings::sliced().arrays(&self.arrays).word("vectors", Word::Rows(rows, each));
-        let bindings =
-            bindings.index("size_1", self.size(1)).index("size_2", self.size(2)).index("columns", columns);
-        (bindings, context! { arrays => describe(&self.arrays) })
+        bindings.index("size_1", self.size(1)).index("size_2", self.size(2)).index("columns", columns)
     }
 }
 
-pub(super) fn describe(arrays: &[Array]) -> Vec<Value> {
-    arrays.iter().map(Array::describe).collect()
+/// The parameters of a kernel that does the same for each vector of its arrays.
+#[derive(Serialize)]
+pub(super) struct Vectors<'a> {
+    pub arrays: &'a [Array],
+    pub threads: usize,
 }
 
 struct Axis {
@@ -224,16 +230,7 @@ impl Lowering<'_> {
                 (resource, offset)
             }
         };
-        Ok(Array {
-            name,
-            resource,
-            dtype: info.dtype,
-            offset,
-            strides,
-            output: false,
-            quads: false,
-            raw: false,
-        })
+        Ok(Array::new(name, resource, info.dtype, offset, strides))
     }
 
     /// Those of `operands` that are present, and then `out`, all with its rank.

@@ -3,10 +3,9 @@
 
 use std::f32::consts::LOG2_E;
 
-use minijinja::Value;
-use minijinja::value::{Serde, merge_maps};
 use pewter_graph::{Attention, Cache, DType, EXACT_TOKENS, Keys, PAGE_TOKENS, Result, Rows, StateId, Tensor};
 use serde::Serialize;
+use serde_json::json;
 
 use super::array::Array;
 use super::heads::{CacheLayout, JobLayout};
@@ -62,7 +61,7 @@ struct OverTensors {
     #[serde(flatten)]
     scores: Scores,
     /// The queries, keys and values, the mask if there is one, and the result.
-    arrays: Vec<Value>,
+    arrays: Vec<Array>,
 }
 
 /// For `attend_decode.wgsl`.
@@ -118,10 +117,6 @@ struct Flash {
     scaled: Vec<&'static str>,
     /// A query is the sum of two f16 vectors.
     whole_queries: bool,
-}
-
-fn constants(adapter: &impl Serialize, algorithm: &impl Serialize) -> Value {
-    merge_maps([Value::from(Serde(adapter)), Serde(algorithm).into()])
 }
 
 impl Scores {
@@ -186,12 +181,11 @@ impl Lowering<'_> {
         let (template, constants) = match self.target.caps.matrices().filter(suits) {
             Some(matrices) => {
                 let flash = self.flash(matrices, [matrices.side, tile], largest, vec!["q"]);
-                ("attention_matrix", constants(adapter, &Flash { whole_queries: true, ..flash }))
+                ("attention_matrix", json!([adapter, Flash { whole_queries: true, ..flash }]))
             }
-            None => (
-                "attention_tiled",
-                constants(adapter, &Tiled { tile, spans: cache.value_dim.div_ceil(SPAN) }),
-            ),
+            None => {
+                ("attention_tiled", json!([adapter, Tiled { tile, spans: cache.value_dim.div_ceil(SPAN) }]))
+            }
         };
         let bindings = Bindings::sliced().read("q", adapter.q).write("out", adapter.out);
         let bindings = bindings.read("keys", Resource::Keys(state)).read("values", Resource::Values(state));
@@ -254,7 +248,7 @@ impl Lowering<'_> {
             if heads * queries * splits > busy_groups || queries.min(splits) > 1 { together } else { 1 }
         };
         for together in distinct([1, together]) {
-            let constants = constants(adapter, &Decode { together, jobs: jobs.clone(), ..merge });
+            let constants = json!([adapter, Decode { together, jobs: jobs.clone(), ..merge }]);
             self.emit("attention_decode", "", bindings.clone(), constants, move |step| {
                 [
                     step.queries(rows).decode,
@@ -266,7 +260,7 @@ impl Lowering<'_> {
         }
         let bindings =
             Bindings::new().read("partials", partials).write("out", adapter.out).read_if("sinks", sinks);
-        self.emit("attention_merge", "", bindings, constants(adapter, &merge), move |step| {
+        self.emit("attention_merge", "", bindings, json!([adapter, merge]), move |step| {
             [step.queries(rows).decode, heads, usize::from(splits(step) > 1)]
         });
         Ok(())
@@ -298,14 +292,13 @@ impl Lowering<'_> {
         let bindings = bindings.index("head_sizes", size << 16 | value_size);
         let bindings = bindings.index("sharing_and_causal", 2 * (heads / kv_heads) + usize::from(op.causal));
 
-        let adapter =
-            &OverTensors { scores: Scores::of(op), arrays: arrays.iter().map(Array::describe).collect() };
+        let adapter = &OverTensors { scores: Scores::of(op), arrays: arrays.to_vec() };
         let exact = arrays[..3].iter().all(|array| array.dtype == DType::F32);
         let suited = self.tier == Tier::Matrix && quads && !exact && largest <= MAX_MATRIX_HEAD;
         let (template, tile, parts, constants) = match caps.matrices().filter(|_| suited) {
             _ if queries <= FEW_ROWS => {
                 let lone = LoneQuery { tile: 1, threads: THREADS };
-                ("attend_decode", 1, value_size.div_ceil(DECODE_COLUMNS), constants(adapter, &lone))
+                ("attend_decode", 1, value_size.div_ceil(DECODE_COLUMNS), json!([adapter, lone]))
             }
             Some(matrices) => {
                 let rows =
@@ -320,7 +313,7 @@ impl Lowering<'_> {
                     "attend_matrix",
                     tile,
                     1,
-                    constants(adapter, &self.flash(matrices, [rows, tile], largest, scaled.collect())),
+                    json!([adapter, self.flash(matrices, [rows, tile], largest, scaled.collect())]),
                 )
             }
             None => {
@@ -329,7 +322,7 @@ impl Lowering<'_> {
                     "attend_tiled",
                     tile,
                     value_size.div_ceil(SPAN * spans),
-                    constants(adapter, &Tiled { tile, spans }),
+                    json!([adapter, Tiled { tile, spans }]),
                 )
             }
         };

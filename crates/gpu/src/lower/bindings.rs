@@ -1,15 +1,44 @@
+use std::collections::BTreeMap;
+
+use pewter_graph::PAGE_TOKENS;
+use serde::Serialize;
+
 use crate::dispatch::{Binding, Resource, Word};
 
 /// The buffers and parameters of a dispatch, by the names that its kernel has for them.
 #[derive(Clone)]
 pub(super) struct Bindings {
     pub buffers: Vec<Binding>,
-    pub params: Vec<(String, Word)>,
+    pub params: Vec<Word>,
+    /// The fields of the WGSL struct that holds those.
+    pub fields: String,
+}
+
+/// What `kernels/include/prelude.wgsl` declares for every kernel.
+#[derive(Serialize)]
+pub struct Interface<'a> {
+    bindings: BTreeMap<&'a str, Slot>,
+    params: &'a str,
+    page_tokens: usize,
+}
+
+#[derive(Serialize)]
+struct Slot {
+    slot: usize,
+    written: bool,
+}
+
+impl<'a> Interface<'a> {
+    pub fn new(buffers: &'a [Binding], params: &'a str) -> Self {
+        let slot = |(buffer, slot): (&'a Binding, _)| (&*buffer.name, Slot { slot, written: buffer.written });
+        Self { bindings: buffers.iter().zip(0..).map(slot).collect(), params, page_tokens: PAGE_TOKENS }
+    }
 }
 
 impl Bindings {
     pub fn new() -> Self {
-        Self { buffers: Vec::new(), params: Vec::new() }.read("step_data", Resource::StepData)
+        Self { buffers: Vec::new(), params: Vec::new(), fields: String::new() }
+            .read("step_data", Resource::StepData)
     }
 
     /// For a kernel with parameters, whose first axis of workgroups can be started a slice at a time.
@@ -49,12 +78,22 @@ impl Bindings {
         self
     }
 
-    pub fn word(mut self, name: impl Into<String>, word: Word) -> Self {
-        self.params.push((name.into(), word));
+    pub fn word(self, name: &str, word: Word) -> Self {
+        self.suffixed([name, ""], word)
+    }
+
+    pub fn suffixed(mut self, [name, suffix]: [&str; 2], word: Word) -> Self {
+        self.fields.extend([
+            "    ",
+            name,
+            suffix,
+            if matches!(word, Word::Float(_)) { ": f32,\n" } else { ": u32,\n" },
+        ]);
+        self.params.push(word);
         self
     }
 
-    pub fn index(self, name: impl Into<String>, index: usize) -> Self {
+    pub fn index(self, name: &str, index: usize) -> Self {
         self.word(name, Word::Index(index as u32))
     }
 

@@ -2,7 +2,6 @@
 
 use std::f64::consts::TAU;
 
-use minijinja::value::Serde;
 use pewter_graph::{Cache, Result, RopePairs, Rows, StateId};
 use serde::Serialize;
 
@@ -75,7 +74,7 @@ impl Lowering<'_> {
         let shapes = jobs.iter().map(|job| &self.graph.info(job.x).shape);
         let groups = shapes.map(|shape| shape.row_len() / shape.last()).sum::<usize>().div_ceil(TEAMS);
         let rows = self.graph.info(jobs[0].x).shape.rows;
-        let constants = Serde(Heads { jobs: described, cache, over_outputs: rows == Rows::Outputs }).into();
+        let constants = Heads { jobs: described, cache, over_outputs: rows == Rows::Outputs };
         self.emit("heads", "", bindings, constants, move |step| {
             [step.rows(rows), groups, usize::from(!(in_attention && step.decoding))]
         });

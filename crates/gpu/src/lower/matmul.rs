@@ -1,29 +1,58 @@
 //! Products of arrays: batched matrix products and convolution.
 
-use minijinja::value::Serde;
-use minijinja::{Value, context};
 use pewter_graph::{DType, Result, Rows, Tensor, Window};
+use serde::Serialize;
 
 use super::array::{Array, Walk};
 use super::rows::ELEMENT_WORK;
-use super::{Bindings, Lowering};
+use super::{Bindings, Epilogue, Lowering};
 use crate::dispatch::Work;
 use crate::tuning::FEW_ROWS;
 use crate::{GemmTile, Tier};
 
-/// That of `kernels/matmul/matmul_row.wgsl`.
+/// The tile of `kernels/matmul/matmul_row.wgsl`.
 const ROW_TILE: GemmTile = GemmTile::new([1, 32, 128], [1, 1]);
 
 /// `[m, k]` by `[k, n]`, `matrices` times. Each array has two batch axes and then those of its matrix.
 struct Gemm {
     sizes: [usize; 3],
     matrices: usize,
-    /// Of the second batch axis.
+    /// The size of the second batch axis.
     inner_batch: usize,
-    /// `a`, `b`, the addend if there is one, and the result.
+    /// `a`, `b`, any addend, the epilogue's operands, and the result.
     arrays: Vec<Array>,
     /// Present for a convolution.
-    window: Option<Value>,
+    window: Option<Filter>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+struct Filter {
+    rows: usize,
+    columns: usize,
+    stride: [usize; 2],
+}
+
+/// The parameters of `kernels/matmul/matmul.wgsl`, which all three kernels use.
+#[derive(Serialize)]
+struct Matmul<'a> {
+    a: Side,
+    b: Side,
+    /// Those that meet the finished sums.
+    arrays: &'a [Array],
+    window: Option<Filter>,
+    tile: GemmTile,
+    /// Without a ragged last round, loads need no check along k, which is worth a tenth.
+    whole_rounds: bool,
+}
+
+#[derive(Serialize)]
+struct Side {
+    #[serde(flatten)]
+    array: Array,
+    /// Its vectors run along k.
+    along_k: bool,
+    /// Its 16-bit elements are loaded eight at a time.
+    packed: bool,
 }
 
 impl Lowering<'_> {
@@ -32,6 +61,7 @@ impl Lowering<'_> {
         [a, b]: [Tensor; 2],
         alpha: f32,
         (addend, beta): (Option<Tensor>, f32),
+        epilogue: &Epilogue,
         out: Tensor,
     ) -> Result<()> {
         self.begin("matmul");
@@ -41,11 +71,12 @@ impl Lowering<'_> {
             dims[dims.len() - from_end]
         };
         let sizes = [size(a, 2), size(b, 1), size(a, 1)];
-        let arrays = self.arrays(&[("a", Some(a)), ("b", Some(b)), ("addend", addend)], out)?;
+        let arrays =
+            self.arrays(&epilogue.after(&[("a", Some(a)), ("b", Some(b)), ("addend", addend)]), out)?;
         for walk in Walk::over(&axes[..axes.len() - 2], &arrays, 2) {
             let (matrices, inner_batch) = (walk.size(0) * walk.size(1), walk.size(1));
             let gemm = Gemm { sizes, matrices, inner_batch, arrays: walk.arrays, window: None };
-            self.gemm(gemm, Bindings::sliced().float("alpha", alpha).float("beta", beta));
+            self.gemm(gemm, epilogue, Bindings::sliced().float("alpha", alpha).float("beta", beta));
         }
         Ok(())
     }
@@ -55,6 +86,7 @@ impl Lowering<'_> {
         [x, weight]: [Tensor; 2],
         bias: Option<Tensor>,
         window: Window,
+        epilogue: &Epilogue,
         out: Tensor,
     ) -> Result<()> {
         self.begin("conv2d");
@@ -71,13 +103,16 @@ impl Lowering<'_> {
             let bias = self.array("addend", bias, 1)?;
             arrays.push(with(bias.clone(), [0, 0, bias.strides[0], 0]));
         }
-        arrays.push(with(self.array("out", out, 4)?.written(), [0, filters * pixels, pixels, 1]));
+        let operands = self.operands(epilogue, 4)?.into_iter().map(|array| Array { like_out: true, ..array });
+        let results = operands.chain([self.array("out", out, 4)?.written()]);
+        arrays.extend(results.map(|array| with(array, [0, filters * pixels, pixels, 1])));
         let bindings =
             Bindings::sliced().index("height", height).index("width", width).index("out_width", out_width);
         let bindings = bindings.index("top", window.before[0]).index("left", window.before[1]);
-        let window = Some(context! { rows, columns, stride => window.stride.to_vec() });
+        let window = Some(Filter { rows, columns, stride: window.stride });
         self.gemm(
             Gemm { sizes: [filters, pixels, depth], matrices: batch, inner_batch: batch, arrays, window },
+            epilogue,
             bindings,
         );
         Ok(())
@@ -86,6 +121,7 @@ impl Lowering<'_> {
     fn gemm(
         &mut self,
         Gemm { sizes: [m, n, k], matrices, inner_batch, mut arrays, window }: Gemm,
+        epilogue: &Epilogue,
         bindings: Bindings,
     ) {
         let (caps, tuning) = (&self.target.caps, &self.target.tuning);
@@ -108,37 +144,29 @@ impl Lowering<'_> {
                 && operand.quads
                 && operand.dtype != DType::F32
                 && operand.is_aligned(columns, 8);
-            context! { along_k, packed, ..operand.describe() }
+            Side { array: operand.clone(), along_k, packed }
         };
         let (a, b) = (side(0, m, 3), side(1, n, 2));
         arrays[2..].iter_mut().for_each(|array| array.quads = array.is_aligned(n, 4));
-        let (addend, out) =
-            ((arrays.len() == 4).then(|| arrays[2].describe()), arrays[arrays.len() - 1].describe());
         let detail = format!(
             "{}{} by {}",
             if window.is_some() { "conv " } else { "" },
             arrays[0].dtype,
             arrays[1].dtype
         );
-        let constants = context! { a, b, addend, out, window, tile => Serde(tile) };
-        let (template, constants) = match units {
-            Some(units) => {
-                let (side, width, vector_tiles) = (units.side, units.width, tuning.packed_halves);
-                // Without a ragged last round, loads need no check along k, which is worth a tenth.
-                let whole_rounds =
-                    k.is_multiple_of(tile.depth) && arrays[..2].iter().any(|operand| operand.quads);
-                (
-                    "matmul_matrix",
-                    context! { needs_matrices => true, whole_rounds, side, width, vector_tiles, ..constants },
-                )
-            }
-            None if by_row => ("matmul_row", constants),
-            None => ("matmul_portable", constants),
+        let whole_rounds =
+            units.is_some() && k.is_multiple_of(tile.depth) && (a.array.quads || b.array.quads);
+        let parameters = Matmul { a, b, arrays: &arrays[2..], window, tile, whole_rounds };
+        let parameters = (parameters, units.map(|units| self.matrix_units(units)), epilogue);
+        let template = match units {
+            Some(_) => "matmul_matrix",
+            None if by_row => "matmul_row",
+            None => "matmul_portable",
         };
         let bindings =
             bindings.arrays(&arrays).index("m", m).index("n", n).index("k", k).index("size_1", inner_batch);
         let groups = matrices * m.div_ceil(tile.rows) * n.div_ceil(tile.columns);
-        self.emit(template, &detail, bindings, constants, move |_| [groups, 1, 1]).work =
+        self.emit(template, &detail, bindings, parameters, move |_| [groups, 1, 1]).work =
             Work::Each(Rows::Fixed(groups), tile.rows.max(ELEMENT_WORK) * tile.columns * k);
     }
 }

@@ -3,6 +3,7 @@
 mod array;
 mod attention;
 mod bindings;
+mod epilogue;
 mod heads;
 mod linear;
 mod matmul;
@@ -16,22 +17,22 @@ mod tests;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
-use minijinja::value::Serde;
-use minijinja::{Value, context};
 use pewter_graph::{
-    Error, Graph, Lifetime, MemoryPlan, Node, Op, Origin, PAGE_TOKENS, Result, Rows, StateId, Tensor, Weight,
+    Error, Graph, Lifetime, MemoryPlan, Node, Op, Origin, Result, Rows, StateId, Tensor, Weight,
 };
 use serde::Serialize;
 
 use self::bindings::Bindings;
+pub use self::bindings::Interface;
+use self::epilogue::Epilogue;
 use self::rows::Lookup;
-use crate::dispatch::{Constant, Dispatch, Lowered, MAX_WORDS, MIN_GROUPS, Resource, Word, Work};
+use crate::dispatch::{Constant, Dispatch, Lowered, MAX_WORDS, MIN_GROUPS, Resource, Work};
 use crate::fuse::{Group, fuse};
 use crate::layout::Layout;
 use crate::shader::Kernel;
 use crate::step_data::StepSizes;
 use crate::tuning::{Tunable, Workload};
-use crate::{Caps, Footprint, Tier, Tuning};
+use crate::{Api, Caps, Footprint, Matrices, Tier, Tuning};
 
 /// Everything that the choice of kernels depends on.
 #[derive(Debug, Clone)]
@@ -49,13 +50,14 @@ impl Target {
         Self { caps: caps.clone(), tier, tuning: Tuning::for_device(caps), demotions: BTreeMap::new() }
     }
 
-    /// The ranges of a matrix's rows that each fit in a buffer.
+    /// The ranges of a weight's rows that each fit in a buffer. A stack of matrices is cut between them.
     pub(crate) fn pieces(&self, weight: &Weight) -> Result<Vec<Range<usize>>> {
-        let most = self.tuning.largest_piece / weight.row_bytes();
+        let (grain, what) = if let &[_, rows, _] = weight.dims() { (rows, "matrix") } else { (1, "row") };
+        let (count, most) = (weight.rows() / grain, self.tuning.largest_piece / weight.row_bytes() / grain);
         if most == 0 {
-            return Err(self.unsupported(format!("{weight:?}: one row is larger than its largest buffer")));
+            return Err(self.unsupported(format!("{weight:?}: one {what} is larger than its largest buffer")));
         }
-        let each = weight.rows().div_ceil(weight.rows().div_ceil(most));
+        let each = grain * count.div_ceil(count.div_ceil(most));
         Ok((0..weight.rows()).step_by(each).map(|start| start..weight.rows().min(start + each)).collect())
     }
 
@@ -78,12 +80,16 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
         matrices: HashMap::new(),
         values: vec![None; graph.tensor_count()],
         moved: HashMap::new(),
+        halved: Vec::new(),
         copied: HashSet::new(),
         nodes: 0..0,
         name: String::new(),
         tier: target.tier,
     };
     for (group, nodes) in fuse(graph) {
+        if graph.nodes()[nodes.start].layer != graph.nodes()[lowering.nodes.start].layer {
+            lowering.halved.clear();
+        }
         lowering.nodes = nodes;
         lowering.copy_slots();
         match group {
@@ -92,7 +98,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
             Group::Heads(jobs) => lowering.heads(&jobs, false)?,
             Group::Attention { op, jobs, out } => lowering.attention(op, &jobs, out)?,
             Group::Delta { op, convolution, out } => lowering.gated_delta(op, Some(convolution), out)?,
-            Group::Single(node) => lowering.single(node)?,
+            Group::Single(node, maps) => lowering.single(node, maps)?,
         }
     }
     Ok(lowering.finish())
@@ -113,10 +119,26 @@ impl From<Operand> for Resource {
     }
 }
 
-impl From<Operand> for Value {
-    fn from(operand: Operand) -> Self {
-        Serde(operand).into()
-    }
+/// The parameters that every kernel gets from its target.
+#[derive(Serialize)]
+struct Style {
+    /// Loops stay rolled, for a driver that compiles slowly.
+    compact: bool,
+    fast_math: bool,
+    small_groups: bool,
+    subgroups: bool,
+}
+
+/// The parameters of a product on cooperative matrices.
+#[derive(Serialize)]
+struct MatrixUnits {
+    needs_matrices: bool,
+    /// The side of a matrix, and the width of a subgroup.
+    side: usize,
+    width: usize,
+    /// Workgroup memory holds f16 in vectors of four.
+    vector_tiles: bool,
+    on_metal: bool,
 }
 
 struct Lowering<'a> {
@@ -131,6 +153,8 @@ struct Lowering<'a> {
     values: Vec<Option<(Rows, usize)>>,
     /// Results that lie in some columns of a scratch value.
     moved: HashMap<Tensor, Operand>,
+    /// The inputs of this layer's products that lie rounded to f16.
+    halved: Vec<linear::Halved>,
     /// The states whose slots have a dispatch to copy them.
     copied: HashSet<StateId>,
     /// What the dispatches emitted next belong to: their nodes, and their kernel's name and tier.
@@ -140,23 +164,29 @@ struct Lowering<'a> {
 }
 
 impl<'a> Lowering<'a> {
-    fn single(&mut self, node: &Node) -> Result<()> {
-        match (&node.op, node.output) {
+    fn single(&mut self, node: &Node, maps: &[Node]) -> Result<()> {
+        let epilogue = &Epilogue::new(self.graph, node, maps);
+        match (&node.op, maps.last().unwrap_or(node).output) {
+            (&Op::Linear { x, weight, bias, options }, Some(out)) => {
+                self.linear([x, weight], bias, options, epilogue, out)?
+            }
             (&Op::Embed { table, ids }, Some(out)) => self.embed(table, ids, out)?,
             (&Op::HostRows { table }, Some(out)) => self.host_rows(table, out)?,
             (&Op::EmbedPositions { table }, Some(out)) => self.embed_rows(table, Lookup::Positions, out)?,
             (Op::CausalConv(op), Some(out)) => self.causal_conv(op, out)?,
             (Op::GatedDelta(op), Some(out)) => self.gated_delta(op, None, out)?,
             (&Op::SelectOutputs { x }, Some(out)) => self.select_outputs(x, out)?,
-            (Op::Map { function, operands }, Some(out)) => self.map(*function, operands, out)?,
-            (&Op::Norm { x, norm }, Some(out)) => self.norm(x, norm, out)?,
-            (&Op::GroupNorm { x, groups, norm }, Some(out)) => self.group_norm(x, groups, norm, out)?,
+            (Op::Map { function, operands }, Some(out)) => self.map(*function, operands, epilogue, out)?,
+            (&Op::Norm { x, norm }, Some(out)) => self.norm(x, norm, epilogue, out)?,
+            (&Op::GroupNorm { x, groups, norm }, Some(out)) => {
+                self.group_norm(x, groups, norm, epilogue, out)?
+            }
             (&Op::Softmax { x }, Some(out)) => self.softmax(x, out)?,
             (&Op::Matmul { a, b, alpha, addend, beta }, Some(out)) => {
-                self.matmul([a, b], alpha, (addend, beta), out)?
+                self.matmul([a, b], alpha, (addend, beta), epilogue, out)?
             }
             (&Op::Conv2d { x, weight, bias, window }, Some(out)) => {
-                self.conv2d([x, weight], bias, window, out)?
+                self.conv2d([x, weight], bias, window, epilogue, out)?
             }
             (Op::Attention(op), Some(out)) => self.attention(op, &[], out)?,
             (&Op::Rotate { x, cos, sin, pairs }, Some(out)) => self.rotate([x, cos, sin], pairs, out)?,
@@ -183,6 +213,11 @@ impl<'a> Lowering<'a> {
     /// Whether a kernel loads any of these matrices 16 bits at a time.
     fn has_short_loads(&self, layouts: &[Layout]) -> bool {
         self.has_short_types() && layouts.iter().any(Layout::is_short_aligned)
+    }
+
+    fn matrix_units(&self, Matrices { side, width }: Matrices) -> MatrixUnits {
+        let (vector_tiles, on_metal) = (self.target.tuning.packed_halves, self.target.caps.api == Api::Metal);
+        MatrixUnits { needs_matrices: true, side, width, vector_tiles, on_metal }
     }
 
     /// One of `options`, of which there is at least one, for the kernel of `subject`.
@@ -274,36 +309,31 @@ impl<'a> Lowering<'a> {
         &mut self,
         template: &'static str,
         detail: &str,
-        Bindings { buffers: bindings, params }: Bindings,
-        constants: Value,
+        Bindings { buffers: bindings, params, fields }: Bindings,
+        parameters: impl Serialize,
         grid: impl Fn(&StepSizes) -> [usize; 3] + Send + Sync + 'static,
     ) -> &mut Dispatch {
-        let slots: BTreeMap<&str, Value> = (bindings.iter().enumerate())
-            .map(|(slot, binding)| (binding.name.as_str(), context! { slot, written => binding.written }))
-            .collect();
         debug_assert!(params.len() <= MAX_WORDS, "{template} has {} parameters", params.len());
-        let declare = |(name, word): &(String, Word)| {
-            format!("{name}: {}", if matches!(word, Word::Float(_)) { "f32" } else { "u32" })
+        let Target { caps, tuning, .. } = self.target;
+        let style = Style {
+            compact: tuning.compact,
+            fast_math: caps.family.is_some(),
+            small_groups: tuning.small_groups,
+            subgroups: self.tier >= Tier::Subgroup,
         };
-        let constants = context! {
-            bindings => Value::from(slots),
-            params => Vec::from_iter(params.iter().map(declare)),
-            page_tokens => PAGE_TOKENS,
-            compact => self.target.tuning.compact,
-            fast_math => self.target.caps.family.is_some(),
-            small_groups => self.target.tuning.small_groups,
-            subgroups => self.tier >= Tier::Subgroup,
-            ..constants
-        };
+        let kernel = Kernel::new(template, &(parameters, style, Interface::new(&bindings, &fields)));
+        for binding in bindings.iter().filter(|binding| binding.written) {
+            self.halved.retain(|halved| halved.source() != binding.resource);
+        }
         let label = format!("{template} {detail}").trim_end().to_owned();
         let index = self.dispatches.len();
         self.dispatches.push(Dispatch {
             name: self.name.clone(),
             label,
             nodes: self.nodes.clone(),
-            kernel: Kernel { template, constants },
+            kernel,
             bindings,
-            params: params.into_iter().map(|(_, word)| word).collect(),
+            params,
             grid: Box::new(grid),
             work: Work::Slight,
             least_groups: MIN_GROUPS,

@@ -1,11 +1,11 @@
 //! Ops that reduce over a vector or a group of them.
 
-use minijinja::{Value, context};
 use pewter_graph::{Norm, Result, Rows, Shape, Tensor};
+use serde::Serialize;
 
-use super::array::{Array, Walk, describe};
+use super::array::{Array, Vectors, Walk};
 use super::rows::ELEMENT_WORK;
-use super::{Bindings, Lowering, Operand};
+use super::{Bindings, Epilogue, Lowering, Operand};
 use crate::dispatch::Work;
 use crate::fuse::NormedSum;
 use crate::step_data::StepSizes;
@@ -18,11 +18,28 @@ pub trait Needed: Fn(&StepSizes) -> bool + Copy + Send + Sync + 'static {}
 
 impl<F: Fn(&StepSizes) -> bool + Copy + Send + Sync + 'static> Needed for F {}
 
+#[derive(Serialize)]
+struct AddNormed {
+    x: Operand,
+    residual: Operand,
+    columns: usize,
+    threads: usize,
+}
+
+/// The parameters of both kernels that use `kernels/elementwise/moments.wgsl`.
+#[derive(Serialize)]
+struct Moments {
+    centred: bool,
+    /// Only a group norm has pieces.
+    piece: Option<usize>,
+}
+
 impl Lowering<'_> {
-    pub(super) fn norm(&mut self, x: Tensor, norm: Norm, out: Tensor) -> Result<()> {
+    pub(super) fn norm(&mut self, x: Tensor, norm: Norm, epilogue: &Epilogue, out: Tensor) -> Result<()> {
         self.begin("norm");
-        let arrays = self.arrays(&[("x", Some(x)), ("scale", norm.scale), ("shift", norm.shift)], out)?;
-        self.norm_arrays(&arrays, norm, &self.graph.info(out).shape, |_: &StepSizes| true);
+        let arrays = self
+            .arrays(&epilogue.after(&[("x", Some(x)), ("scale", norm.scale), ("shift", norm.shift)]), out)?;
+        self.norm_arrays(&arrays, (norm, epilogue), &self.graph.info(out).shape, |_: &StepSizes| true);
         Ok(())
     }
 
@@ -34,8 +51,8 @@ impl Lowering<'_> {
         let bindings = Bindings::sliced().read("x", x).read("residual", residual).write("out", out);
         let bindings = bindings.read("weight", self.vector(sum.norm.weight)?);
         let bindings = bindings.float("eps", sum.norm.eps).float("factor", sum.factor);
-        let constants = context! { x, residual, columns, threads => 256 };
-        self.emit("add_normed", "", bindings, constants, move |step| [step.rows(rows), 1, 1]).work =
+        let parameters = AddNormed { x, residual, columns, threads: 256 };
+        self.emit("add_normed", "", bindings, parameters, move |step| [step.rows(rows), 1, 1]).work =
             Work::Each(rows, columns * ELEMENT_WORK);
         Ok(())
     }
@@ -54,14 +71,31 @@ impl Lowering<'_> {
             self.array("scale", norm.weight, 2)?,
             Array::of_operand("out", out, shape).written(),
         ];
-        self.norm_arrays(&arrays, Norm::rms(Some(norm.weight), norm.eps), shape, needed);
+        self.norm_arrays(
+            &arrays,
+            (Norm::rms(Some(norm.weight), norm.eps), &Epilogue::default()),
+            shape,
+            needed,
+        );
         Ok(())
     }
 
-    fn norm_arrays(&mut self, arrays: &[Array], norm: Norm, shape: &Shape, needed: impl Needed) {
+    fn norm_arrays(
+        &mut self,
+        arrays: &[Array],
+        (norm, epilogue): (Norm, &Epilogue),
+        shape: &Shape,
+        needed: impl Needed,
+    ) {
         let settings =
             |bindings: Bindings| bindings.float("eps", norm.eps).float("scale_base", norm.scale_offset);
-        self.reduce("norm", arrays, (shape, needed), settings, context! { centred => norm.centred });
+        self.reduce(
+            "norm",
+            arrays,
+            (shape, needed),
+            settings,
+            (Moments { centred: norm.centred, piece: None }, epilogue),
+        );
     }
 
     pub(super) fn softmax(&mut self, x: Tensor, out: Tensor) -> Result<()> {
@@ -72,7 +106,7 @@ impl Lowering<'_> {
             &arrays,
             (&self.graph.info(out).shape, |_: &StepSizes| true),
             |bindings| bindings,
-            context! {},
+            (),
         );
         Ok(())
     }
@@ -84,22 +118,28 @@ impl Lowering<'_> {
         arrays: &[Array],
         (shape, needed): (&Shape, impl Needed),
         settings: impl Fn(Bindings) -> Bindings,
-        constants: Value,
+        parameters: impl Serialize,
     ) {
         let columns = shape.innermost();
         let threads = if columns <= 1024 { 64 } else { 256 };
         for walk in Walk::of_vectors(shape, arrays).into_iter().map(|walk| walk.vectorised(columns)) {
-            let ((bindings, walking), (rows, each)) = (walk.bind(columns), walk.count());
-            let constants =
-                context! { threads, ..minijinja::value::merge_maps([walking, constants.clone()]) };
-            self.emit(template, "", settings(bindings), constants, move |step| {
+            let (bindings, (rows, each)) = (walk.bind(columns), walk.count());
+            let parameters = (&parameters, Vectors { arrays: &walk.arrays, threads });
+            self.emit(template, "", settings(bindings), parameters, move |step| {
                 [step.rows(rows) * each, 1, usize::from(needed(step))]
             })
             .work = Work::Each(rows, each * columns * ELEMENT_WORK);
         }
     }
 
-    pub(super) fn group_norm(&mut self, x: Tensor, groups: usize, norm: Norm, out: Tensor) -> Result<()> {
+    pub(super) fn group_norm(
+        &mut self,
+        x: Tensor,
+        groups: usize,
+        norm: Norm,
+        epilogue: &Epilogue,
+        out: Tensor,
+    ) -> Result<()> {
         self.begin("group_norm");
         let [batch, channels, columns] = self.dims(x)?;
         let pieces = columns.div_ceil(PIECE);
@@ -116,15 +156,19 @@ impl Lowering<'_> {
                     .map(|array| array.along(&[0, 1, 0])),
             );
         }
-        for (arrays, detail) in [(vec![x], "moments"), (applied, "")] {
+        applied.extend(self.operands(epilogue, 3)?.into_iter().map(|array| array.vectorised(columns)));
+        for (arrays, epilogue, detail) in [(vec![x], None, "moments"), (applied, Some(epilogue), "")] {
             let bindings = Bindings::sliced().arrays(&arrays).with("partial", partial, arrays.len() == 1);
             let bindings =
                 bindings.index("columns", columns).index("pieces", pieces).index("channels", channels);
             let bindings = bindings.index("group_channels", channels / groups);
             let bindings = bindings.float("eps", norm.eps).float("scale_base", norm.scale_offset);
-            let constants =
-                context! { arrays => describe(&arrays), piece => PIECE, centred => true, threads => 256 };
-            self.emit("group_norm", detail, bindings, constants, move |_| [count, 1, 1]).work =
+            let parameters = (
+                Moments { centred: true, piece: Some(PIECE) },
+                Vectors { arrays: &arrays, threads: 256 },
+                epilogue,
+            );
+            self.emit("group_norm", detail, bindings, parameters, move |_| [count, 1, 1]).work =
                 Work::Each(Rows::Fixed(batch), channels * columns * ELEMENT_WORK);
         }
         Ok(())

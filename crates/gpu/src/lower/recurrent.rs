@@ -1,7 +1,5 @@
 //! The ops whose state lies in a slot, and the copies of slots.
 
-use minijinja::Value;
-use minijinja::value::Serde;
 use pewter_graph::{CausalConv, Delta, Result, Rows, Tensor};
 use serde::Serialize;
 
@@ -84,9 +82,9 @@ impl Lowering<'_> {
                 (&["first", "second"][..pools.len()], Bindings::sliced(), 0);
             for (&name, &(pool, len)) in names.iter().zip(pools) {
                 (bindings, longest) =
-                    (bindings.write(name, pool).index(format!("{name}_len"), len), len.max(longest));
+                    (bindings.write(name, pool).index(&format!("{name}_len"), len), len.max(longest));
             }
-            let constants = Serde(CopySlots { pools: names, threads: THREADS }).into();
+            let constants = CopySlots { pools: names, threads: THREADS };
             self.emit("copy_slots", "", bindings, constants, move |step| {
                 [longest.div_ceil(THREADS), step.copies, 1]
             });
@@ -98,7 +96,7 @@ impl Lowering<'_> {
         let (bindings, constants) = self.convolved(op.x, Some(op), out, THREADS)?;
         let bindings = bindings.write("history", Resource::Keys(op.state)).write("out", constants.out);
         let groups = (constants.channels / 4).div_ceil(THREADS);
-        self.emit("causal_conv", "", bindings, Serde(constants).into(), move |step| [step.tokens, groups, 1]);
+        self.emit("causal_conv", "", bindings, constants, move |step| [step.tokens, groups, 1]);
         Ok(())
     }
 
@@ -136,8 +134,7 @@ impl Lowering<'_> {
         let (inputs, qkv) = self.convolved(x, convolution, out, 4 * SCANNED_COLUMNS)?;
         let ([z, a, b], out) = ([op.z, op.a, op.b].map(|tensor| self.operand(tensor)), qkv.out);
         let (eps, length_eps) = (float(op.eps), float(Delta::LENGTH_EPS));
-        let constants =
-            Value::from(Serde(DeltaRule { qkv, z, a, b, heads, key_heads, size, tiled, eps, length_eps }));
+        let constants = &DeltaRule { qkv, z, a, b, heads, key_heads, size, tiled, eps, length_eps };
         let matrices = Resource::Keys(op.state);
         let with_history = |bindings: Bindings, written: bool| match convolution {
             Some(convolution) => bindings.with("history", Resource::Keys(convolution.state), written),
@@ -150,7 +147,7 @@ impl Lowering<'_> {
 
         self.begin("delta_step");
         let bindings = gated(gates.clone()).write("matrices", matrices);
-        self.emit("delta_step", "", bindings, constants.clone(), move |step| {
+        self.emit("delta_step", "", bindings, constants, move |step| {
             [step.tokens, heads, usize::from(step.decoding)]
         })
         .work = work;
@@ -162,10 +159,10 @@ impl Lowering<'_> {
         let prepared = self.scratch(Rows::Tokens, op.channels() + 4 * heads);
         let reads = self.scratch(Rows::Tokens, heads * size);
         let bindings = with_history(gates, false).write("prepared", prepared);
-        self.emit("delta_prepare", "", bindings, constants.clone(), in_bands(key_heads));
+        self.emit("delta_prepare", "", bindings, constants, in_bands(key_heads));
         let bindings =
             Bindings::new().read("prepared", prepared).write("matrices", matrices).write("reads", reads);
-        self.emit("delta_scan", "", bindings, constants.clone(), move |step| {
+        self.emit("delta_scan", "", bindings, constants, move |step| {
             [if step.decoding { 0 } else { step.segments }, heads, size / SCANNED_COLUMNS]
         })
         .work = work;

@@ -1,11 +1,10 @@
 //! Ops that treat each element or each row by itself.
 
-use minijinja::context;
-use minijinja::value::Serde;
-use pewter_graph::{Function, Result, RopePairs, Shape, Tensor};
+use pewter_graph::{Activation, Function, Result, RopePairs, Shape, Tensor};
+use serde::Serialize;
 
-use super::array::{Array, Walk, move_bits};
-use super::{Bindings, Lowering};
+use super::array::{Array, Vectors, Walk, move_bits};
+use super::{Bindings, Epilogue, Lowering};
 use crate::dispatch::{Resource, Word, Work};
 use crate::layout::{Layout, UNIT};
 
@@ -25,6 +24,37 @@ pub enum Lookup {
     Tokens,
     Positions,
     Ids(Tensor),
+}
+
+#[derive(Serialize)]
+struct Embed<'a> {
+    table: Layout,
+    short_loads: bool,
+    /// The rows of the table, if positions choose among them.
+    positions: Option<usize>,
+    /// The rows come with the step.
+    from_host: bool,
+    out: &'a Array,
+    threads: usize,
+}
+
+#[derive(Serialize)]
+struct Gather<'a> {
+    table: &'a Array,
+    out: &'a Array,
+    threads: usize,
+}
+
+#[derive(Serialize)]
+struct Map {
+    function: &'static str,
+    activation_name: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct Rotate {
+    /// A pair is two neighbours.
+    adjacent: bool,
 }
 
 impl Lowering<'_> {
@@ -53,9 +83,9 @@ impl Lowering<'_> {
             };
             let (bindings, layout) = self.bind_matrix(bindings, "table", table, piece)?;
             let short_loads = self.has_short_loads(std::slice::from_ref(&layout));
-            let constants =
-                context! { table => Serde(layout), short_loads, positions, out => out.describe(), threads };
-            self.emit("embed", &dtype, bindings, constants, move |step| [step.rows(rows), groups, 1]);
+            let parameters =
+                Embed { table: layout, short_loads, positions, from_host: false, out: &out, threads };
+            self.emit("embed", &dtype, bindings, parameters, move |step| [step.rows(rows), groups, 1]);
         }
         Ok(())
     }
@@ -68,10 +98,10 @@ impl Lowering<'_> {
         let out = self.rows("out", out)?.written().vectorised(weight.columns());
         let bindings = Bindings::sliced().array(&out).index("first_id", 0).read("table", Resource::StepData);
         let bindings = bindings.read("table_origin", self.words(vec![0]));
-        let table = Serde(Layout::of_rows(weight));
-        let constants =
-            context! { table, from_host => true, out => out.describe(), threads => EMBED_THREADS };
-        self.emit("embed", &dtype, bindings, constants, move |step| [step.tokens, groups, 1]);
+        let (table, threads) = (Layout::of_rows(weight), EMBED_THREADS);
+        let parameters =
+            Embed { table, short_loads: false, positions: None, from_host: true, out: &out, threads };
+        self.emit("embed", &dtype, bindings, parameters, move |step| [step.tokens, groups, 1]);
         Ok(())
     }
 
@@ -92,27 +122,38 @@ impl Lowering<'_> {
             Some(ids) => self.bind_ids(bindings, ids)?,
             None => bindings,
         };
-        let constants =
-            context! { table => arrays[0].describe(), out => arrays[1].describe(), threads => THREADS };
+        let parameters = Gather { table: &arrays[0], out: &arrays[1], threads: THREADS };
         let groups = move |rows: usize| (rows * columns.div_ceil(4)).div_ceil(THREADS);
-        self.emit("gather", "", bindings, constants, move |step| [groups(step.rows(rows)), 1, 1]).work =
+        self.emit("gather", "", bindings, parameters, move |step| [groups(step.rows(rows)), 1, 1]).work =
             Work::Each(rows, columns * ELEMENT_WORK);
         Ok(())
     }
 
-    fn bind_ids(&mut self, bindings: Bindings, ids: Tensor) -> Result<Bindings> {
-        let ids = self.array("ids", ids, 1)?;
+    pub(super) fn bind_ids(&mut self, bindings: Bindings, ids: Tensor) -> Result<Bindings> {
+        let ids = self.array("ids", ids, 2)?;
         Ok(bindings.read("ids", ids.resource).index("ids_offset", ids.offset))
     }
 
-    pub(super) fn map(&mut self, function: Function, operands: &[Tensor], out: Tensor) -> Result<()> {
+    pub(super) fn map(
+        &mut self,
+        function: Function,
+        operands: &[Tensor],
+        epilogue: &Epilogue,
+        out: Tensor,
+    ) -> Result<()> {
         let operands = Vec::from_iter(["a", "b", "c"].into_iter().zip(operands.iter().copied().map(Some)));
-        let arrays = self.arrays(&operands, out)?;
-        self.map_arrays(function, arrays, &self.graph.info(out).shape);
+        let arrays = self.arrays(&epilogue.after(&operands), out)?;
+        self.map_arrays(function, arrays, epilogue, &self.graph.info(out).shape);
         Ok(())
     }
 
-    pub(super) fn map_arrays(&mut self, function: Function, mut arrays: Vec<Array>, shape: &Shape) {
+    pub(super) fn map_arrays(
+        &mut self,
+        function: Function,
+        mut arrays: Vec<Array>,
+        epilogue: &Epilogue,
+        shape: &Shape,
+    ) {
         let name = function.name();
         self.begin(format!("map {name}"));
         if function == Function::Copy {
@@ -120,11 +161,12 @@ impl Lowering<'_> {
         }
         let (walks, columns) = Walk::of_elements(shape, &arrays);
         for walk in walks.into_iter().map(|walk| walk.vectorised(columns)) {
-            let (bindings, constants) = walk.bind(columns);
-            let bindings = bindings.float("amount", function.amount().unwrap_or(0.0));
-            let activation_name = function.activation().map(|activation| activation.name());
-            let constants = context! { function => name, activation_name, ..constants };
-            self.emit_for_threads(("map", name), &walk, columns.div_ceil(4), bindings, constants);
+            let bindings = walk.bind(columns).float("amount", function.amount().unwrap_or(0.0));
+            let parameters = (
+                Map { function: name, activation_name: function.activation().map(Activation::name) },
+                epilogue,
+            );
+            self.emit_for_threads(("map", name), &walk, columns.div_ceil(4), bindings, parameters);
         }
     }
 
@@ -136,10 +178,9 @@ impl Lowering<'_> {
         let threads = count.div_ceil(4) + (columns - 2 * count).div_ceil(4);
         for walk in Walk::of_vectors(shape, &arrays) {
             let walk = if count.is_multiple_of(4) { walk.vectorised(columns) } else { walk };
-            let (bindings, constants) = walk.bind(columns);
-            let bindings = bindings.index("pairs", count).index("vector_threads", threads);
-            let constants = context! { adjacent => pairs == RopePairs::Adjacent, ..constants };
-            self.emit_for_threads(("rotate", ""), &walk, threads, bindings, constants);
+            let bindings = walk.bind(columns).index("pairs", count).index("vector_threads", threads);
+            let parameters = Rotate { adjacent: pairs == RopePairs::Adjacent };
+            self.emit_for_threads(("rotate", ""), &walk, threads, bindings, parameters);
         }
         Ok(())
     }
@@ -151,12 +192,12 @@ impl Lowering<'_> {
         walk: &Walk,
         vector_threads: usize,
         bindings: Bindings,
-        constants: minijinja::Value,
+        parameters: impl Serialize,
     ) {
         let (rows, each) = walk.count();
         let groups = move |rows: usize| (rows * each * vector_threads).div_ceil(THREADS);
-        let constants = context! { threads => THREADS, ..constants };
-        self.emit(template, detail, bindings, constants, move |step| [groups(step.rows(rows)), 1, 1]).work =
+        let parameters = (parameters, Vectors { arrays: &walk.arrays, threads: THREADS });
+        self.emit(template, detail, bindings, parameters, move |step| [groups(step.rows(rows)), 1, 1]).work =
             Work::Each(rows, each * 4 * vector_threads * ELEMENT_WORK);
     }
 }

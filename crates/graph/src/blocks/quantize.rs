@@ -31,7 +31,7 @@ pub fn quantize(weight: &Weight, dtype: DType) -> Result<Weight> {
 fn quantize_rows(
     weight: &Weight,
     dtype: DType,
-    encode: fn(&[f32], &mut [u8]) -> bool,
+    encode: pewter_quant::Encode,
     first_row: usize,
     out: &mut [u8],
 ) -> Result<()> {

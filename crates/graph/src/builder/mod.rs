@@ -31,7 +31,7 @@ impl Builder {
 
     pub fn finish(self) -> Graph {
         let Self { tensors, states, nodes, inputs, outputs, .. } = self;
-        Graph { tensors: tensors.into(), states: states.into(), nodes, inputs, outputs }
+        Graph { tensors: tensors.into(), states: states.into(), nodes, inputs, outputs }.ordered()
     }
 
     pub fn shape(&self, tensor: Tensor) -> &Shape {

@@ -243,3 +243,20 @@ fn a_structure_holds_everything_but_values() {
     ];
     assert_eq!(different.iter().collect::<HashSet<_>>().len(), different.len());
 }
+
+#[test]
+fn nodes_move_together_unless_memory_that_they_use_is_written_between_them() {
+    let order = |norms_whole: bool, adds_whole: bool| {
+        let mut b = Builder::new();
+        let (x, whole) = (b.input(Shape::fixed(&[2, 4])), b.empty(DType::F32, &[2, 4]).unwrap());
+        b.store(x, whole).unwrap();
+        let normed = b.norm(if norms_whole { whole } else { x }, Norm::rms(None, 1e-5)).unwrap();
+        b.softmax(x).and_then(|shares| b.store(shares, whole)).unwrap();
+        b.add(normed, if adds_whole { whole } else { x }).unwrap();
+        b.output(whole).unwrap();
+        Vec::from_iter(b.finish().nodes()[1..].iter().map(|node| node.op.name())).join(" ")
+    };
+    assert_eq!(order(true, false), "rms_norm add softmax");
+    assert_eq!(order(false, true), "softmax rms_norm add");
+    assert_eq!(order(true, true), "rms_norm softmax add");
+}

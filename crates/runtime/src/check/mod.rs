@@ -109,7 +109,7 @@ impl SpotChecks {
         {
             if !self.verdicts.contains_key(&identity) {
                 plan.compile_ahead(gpu);
-                let op = graph.isolated(places[0].start);
+                let op = graph.isolated(places[0].clone());
                 let examine = || examine_op(gpu, &op, &kernels);
                 let verdict =
                     Verdict::remembered(self.cache_dir.as_deref(), false, gpu, &op, identity, examine)?;

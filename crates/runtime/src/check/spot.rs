@@ -1,12 +1,12 @@
-//! Checks one op at its real size: the GPU runs it on made-up operands, and the CPU's reference computes
-//! a sample of its result.
+//! Checks one op, with the maps that are fused after it, at its real size: the GPU runs it on made-up operands, and the
+//! CPU's reference computes a sample of its result.
 
 use std::collections::BTreeMap;
 
 use half::{bf16, f16};
 use pewter_gpu::{Buffer, Gpu, Plan, Queue};
 use pewter_graph::blocks::Random;
-use pewter_graph::{DType, Error, Graph, Op, Origin, Result, Tensor};
+use pewter_graph::{DType, Error, Function, Graph, Op, Origin, Result, Tensor};
 
 use super::trial::{DENSE_LIMIT, QUANTIZED_LIMIT, decoded, is_close};
 
@@ -54,22 +54,38 @@ fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
 
 impl<'a> SpotCheck<'a> {
     pub fn new(graph: &'a Graph) -> Result<Self> {
-        let [node] = graph.nodes() else { return Err(Error::Invalid("a spot check takes one node".into())) };
-        let out = node.output.ok_or_else(|| Error::Invalid("a spot check needs a result".into()))?;
+        let out = graph.nodes().last().and_then(|node| node.output);
+        let out = out.ok_or_else(|| Error::Invalid("a spot check needs a result".into()))?;
+        let is_bound = |tensor: Tensor, place: usize| {
+            let mut ops = graph.nodes().iter().map(|node| &node.op);
+            ops.any(|op| matches!(op, Op::Map { function: Function::Clamp, operands } if operands[place] == tensor))
+        };
         let mut slots: BTreeMap<usize, Contents> = BTreeMap::new();
-        for tensor in node.op.inputs().into_iter().chain([out]) {
+        for tensor in graph.nodes().iter().flat_map(|node| node.op.inputs()).chain([out]) {
             let (Some(slot), info) = (slot_of(graph, tensor), graph.info(tensor)) else { continue };
             let mut random = Random(slot as u64 + 1);
-            let mut value = || match (&node.op, info.dtype) {
+            let bounds = [1, 2].map(|place| is_bound(tensor, place));
+            let mut value = || match (&graph.nodes()[0].op, info.dtype) {
                 // A kernel that writes nothing must not pass.
                 _ if tensor == out => f32::NAN,
                 (&Op::Embed { table, .. }, DType::U32) => random
                     .below(graph.info(table).shape.fixed_dims().map_or(1, |dims| dims[0].min(1 << 24)))
                     as f32,
-                // Exact in every type, and with enough zeros for a mask.
-                _ => Some((random.below(257) as f32 - 128.0) / 128.0)
-                    .filter(|value| value.abs() > 0.05)
-                    .unwrap_or(0.0),
+                (&Op::Linear { weight, .. }, DType::U32) => {
+                    random.below(graph.weight(weight).map_or(1, |stack| stack.dims()[0])) as f32
+                }
+                _ => {
+                    // These are exact in every type. Only a mask wants zeros, which as factors would hide all else.
+                    let value = (random.below(257) as f32 - 128.0) / 128.0;
+                    let small = if matches!(graph.nodes()[0].op, Op::Attention(_)) { 0.0 } else { 0.5 };
+                    // So would a clamp whose bounds cross.
+                    match bounds {
+                        [true, _] => -0.75,
+                        [_, true] => 0.875,
+                        _ if value.abs() > 0.05 => value,
+                        _ => small,
+                    }
+                }
             };
             let fresh =
                 || Contents { dtype: info.dtype, len: 0, pattern: (0..PERIOD).map(|_| value()).collect() };
@@ -96,7 +112,8 @@ impl<'a> SpotCheck<'a> {
         let (rows, len): (usize, _) = (outer.iter().product(), SAMPLE_LEN.min(columns));
         // From the end, where tiles are ragged, and in odd steps, which meet every remainder.
         let spread = |count: usize, sample: usize| count - 1 - sample * ((count / SAMPLES) | 1) % count;
-        let mut samples = Vec::new();
+        let stages = (0..self.graph.nodes().len()).map(|node| self.graph.stage(node..node + 1));
+        let (stages, mut samples) = (stages.collect::<Result<Vec<_>>>()?, Vec::new());
         for sample in
             (0..SAMPLES.min(rows * columns.div_ceil(len) * 2)).take_while(|_| reads.get() < MAX_READS)
         {
@@ -105,13 +122,20 @@ impl<'a> SpotCheck<'a> {
                 (*coordinate, row) = (row % dim, row / dim);
             }
             let first = spread(columns - len + 1, sample * 37 % SAMPLES);
-            let exact = pewter_cpu::reference_row(self.graph, &read, &index, first..first + len)?;
-            let rounded = encode(info.dtype, &Vec::from_iter(exact.into_iter().map(|value| value as f32)));
+            // A map needs only the same elements of the result before it.
+            let (mut before, mut expected) = (None, Vec::<f32>::new());
+            for (node, stage) in self.graph.nodes().iter().zip(&stages) {
+                let read = |tensor: Tensor, at: usize| match before == Some(tensor) {
+                    true => f64::from(expected[at % columns - first]),
+                    false => read(tensor, at),
+                };
+                let exact = pewter_cpu::reference_row(stage, &read, &index, first..first + len)?;
+                let dtype = self.graph.info(node.output.unwrap_or(self.out)).dtype;
+                let rounded = encode(dtype, &Vec::from_iter(exact.into_iter().map(|value| value as f32)));
+                (before, expected) = (node.output, decoded(dtype, &rounded));
+            }
             let place = index.iter().chain([&first]).zip(&info.strides).map(|(index, stride)| index * stride);
-            samples.push(Sample {
-                start: info.offset + place.sum::<usize>(),
-                expected: decoded(info.dtype, &rounded),
-            });
+            samples.push(Sample { start: info.offset + place.sum::<usize>(), expected });
         }
         Ok(samples)
     }

@@ -20,6 +20,9 @@ const F16_LIMIT: f32 = 3e-3;
 const INT8_LIMIT: f32 = 2e-2;
 const LOGPROB_LIMIT: f32 = 1e-3;
 
+/// A U32 input holds ids below this.
+const IDS: usize = 6;
+
 type Edit = fn(&mut [f32]);
 
 pub struct Case {
@@ -72,6 +75,9 @@ impl Case {
                 let shape = &self.graph.info(input).shape;
                 let mut values = random.numbers(step.rows(shape.rows) * shape.row_len(), self.input_scale);
                 (self.edit_input)(&mut values);
+                if self.graph.info(input).dtype == DType::U32 {
+                    values.fill_with(|| f32::from_bits(random.below(IDS) as u32));
+                }
                 program.write(input, bytemuck::cast_slice(&values))?;
             }
             program.submit(step, self.graph.outputs())?;

@@ -6,6 +6,7 @@ mod cases;
 mod exact;
 mod fast_math;
 mod harness;
+mod linear;
 #[cfg(target_os = "linux")]
 mod msl;
 mod networks;
@@ -39,6 +40,8 @@ tables! {
     rows: crate::cases::rows,
     weight_types: crate::cases::weight_types,
     products: crate::cases::products,
+    linear_options: crate::linear::options,
+    fused: crate::linear::fused,
     heads: crate::cases::heads,
     attention: crate::cases::attention,
     attention_settings: crate::cases::attention_settings,
@@ -51,6 +54,7 @@ tables! {
 #[test]
 fn matrices_larger_than_a_buffer_are_split() {
     harness::check(&subjects::with_small_buffers(), cases::pieces());
+    harness::check(&subjects::with_small_buffers(), linear::options_in_pieces());
 }
 
 /// Lavapipe's subgroups are as wide as its vectors, which a variable sets when it is loaded.

@@ -5,14 +5,16 @@ use pewter_msl::Executor;
 
 use crate::harness::{Case, check, failures};
 use crate::subjects::Subject;
-use crate::{arrays, cases, sampling, slots};
+use crate::{arrays, cases, linear, sampling, slots};
 
 type Table = (&'static str, fn() -> Vec<Case>);
 
-const TABLES: [Table; 12] = [
+const TABLES: [Table; 14] = [
     ("rows", cases::rows),
     ("weight_types", cases::weight_types),
     ("products", cases::products),
+    ("linear_options", linear::options),
+    ("fused", linear::fused),
     ("heads", cases::heads),
     ("attention", cases::attention),
     ("attention_settings", cases::attention_settings),
@@ -92,11 +94,11 @@ macro_rules! tables {
 
 tables! {
     intel: rows, weight_types, products, heads, attention, quantized_cache, sampling, slots, arrays,
-        attention_settings, arrays_attention;
+        attention_settings, arrays_attention, linear_options, fused;
     radeon: rows, weight_types, products, heads, attention, quantized_cache, sampling, slots, arrays,
-        attention_settings, arrays_attention;
+        attention_settings, arrays_attention, linear_options, fused;
     apple: rows, weight_types, products, heads, attention, quantized_cache, sampling, slots, arrays,
-        attention_settings, arrays_attention;
+        attention_settings, arrays_attention, linear_options, fused;
 }
 
 fn table(name: &str) -> Vec<Case> {

@@ -105,6 +105,24 @@ fn an_op_with_no_working_kernel_runs_on_the_cpu_between_the_others() {
 }
 
 #[test]
+fn the_self_check_sees_a_wrong_map_inside_a_product() {
+    let Some(user) = User::miscompiling("linear", "var value = result;", "var value = -result;") else {
+        return;
+    };
+    let mut g = Builder::new();
+    let (x, weight) = (g.input(Shape::fixed(&[20, WIDTH])), g.weight(weights().remove(0)));
+    let product = g.linear(x, weight, None).unwrap();
+    let bounds = [-0.5, 0.5].map(|bound| g.weight(Weight::from_f32("bound", &[1], &[bound]).unwrap()));
+    let clamped = g.map(Function::Clamp, &[product, bounds[0], bounds[1]]).unwrap();
+    g.map(Function::Scale(3.0), &[clamped]).and_then(|scaled| g.output(scaled)).unwrap();
+    let graph = g.finish();
+    check(&open(&user, None), &graph);
+    let options = Options { skip_self_check: true, devices: Devices::private(), ..user.options.clone() };
+    let unchecked = std::panic::AssertUnwindSafe(|| check(&Network::open(&options).unwrap(), &graph));
+    assert!(std::panic::catch_unwind(unchecked).is_err(), "the fault must change the result");
+}
+
+#[test]
 fn a_weight_past_the_range_of_f16_is_kept_off_matrix_units() {
     let (Some(user), mut weights) = (User::with(Faults::default()), weights()) else { return };
     weights[1] = weights[1].map(|value| value * 1e8).unwrap();

@@ -69,7 +69,9 @@ impl Arrays {
                 self.group_norm(get(x), groups, norm, [norm.scale, norm.shift].map(|x| x.map(get)), out)
             }
             Op::Softmax { x } => self.softmax(get(x), out),
-            Op::Linear { x, weight, bias } => self.linear(operands, get(x), weight, panels, bias.map(get)),
+            Op::Linear { x, weight, bias, options } => {
+                self.linear(operands, [x, weight], panels, bias.map(get), options)
+            }
             Op::Matmul { a, b, alpha, addend, beta } => {
                 self.matmul([get(a), get(b)], alpha, addend.map(get), beta, out)
             }

@@ -2,12 +2,14 @@
 
 use std::sync::Mutex;
 
-use pewter_graph::{DType, Result, Tensor, TensorInfo, blocks};
+use pewter_graph::{
+    Adapter, DType, LinearOptions, Origin, Result, Shape, Tensor, TensorInfo, Weight, blocks,
+};
 
 use super::gemm::{Batch, Product};
 use super::transfer::Plane;
 use super::{Arrays, carve, piece};
-use crate::array::{Array, Operands};
+use crate::array::{Array, Operands, Target};
 use crate::fast::int8::{BLOCK_LEN, MAX_TOKENS};
 use crate::fast::rows::GRAIN;
 use crate::pool::lock;
@@ -17,6 +19,27 @@ use crate::program::{Strided, check_id, weight_of};
 const BATCH_ROWS: usize = 4 * MAX_TOKENS;
 /// Rows of a quantised weight that are decoded at a time, for activations that stay floats.
 const DECODED_ROWS: usize = 1024;
+
+/// Scales a decoded row of a matrix, given its number.
+type Scaling<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
+
+/// A matrix that multiplies. Without panels, a quantised one is decoded.
+#[derive(Clone, Copy)]
+struct Factor<'a> {
+    weight: &'a Weight,
+    panels: &'a [u8],
+    scaling: Option<Scaling<'a>>,
+}
+
+fn dense_rows(dtype: DType, dims: [usize; 2]) -> TensorInfo {
+    TensorInfo {
+        dtype,
+        shape: Shape::fixed(&dims),
+        strides: vec![dims[1], 1],
+        offset: 0,
+        origin: Origin::Node,
+    }
+}
 
 impl Arrays {
     pub(super) fn embed(&mut self, operands: &Operands<'_>, table: Tensor, ids: Array<'_>) -> Result<()> {
@@ -50,21 +73,91 @@ impl Arrays {
     pub(super) fn linear(
         &mut self,
         operands: &Operands<'_>,
-        x: Array<'_>,
-        tensor: Tensor,
+        [x, weight]: [Tensor; 2],
         panels: &[u8],
         bias: Option<Array<'_>>,
+        options @ LinearOptions { ids, scales, adapter }: LinearOptions,
     ) -> Result<()> {
-        let (out, weight) = (operands.out, weight_of(operands.graph, tensor));
+        let (out, x, whole) = (operands.out, operands.get(x), |tensor| weight_of(operands.graph, tensor));
+        let stack = whole(weight);
+        if options == LinearOptions::default() {
+            return self.product(x, Factor { weight: stack, panels, scaling: None }, bias, out);
+        }
+        let ([_, n], k, ids) = (out.dims(), stack.columns(), ids.map(|ids| operands.get(ids)));
+        let choices = ids.map_or(1, |ids| ids.axis(0).0);
+        let start = |array: &Array<'_>, vector: usize| match array.rank() {
+            2 => vector / choices * array.axis(1).1,
+            _ => vector / choices * array.axis(2).1 + vector % choices * array.axis(1).1,
+        };
+        let matrix_of =
+            |vector: usize| ids.map_or(0, |ids| (ids.bits(vector) as usize).min(stack.rows() / n - 1));
+        // The vectors that take one matrix go through it together.
+        let mut order = Vec::from_iter(0..out.count() / n);
+        order.sort_by_key(|&vector| matrix_of(vector));
+        let plane = scales.map_or(Ok(Vec::new()), |scales| whole(scales.plane).to_f32())?;
+        for vectors in order.chunk_by(|&a, &b| matrix_of(a) == matrix_of(b)) {
+            let (first, mut inputs) = (matrix_of(vectors[0]) * n, vec![0.0; vectors.len() * k]);
+            for (&vector, values) in vectors.iter().zip(inputs.chunks_exact_mut(k)) {
+                x.load(&*self.vectors, start(&x, vector), 1, values);
+            }
+            let scale = |row: usize, values: &mut [f32]| {
+                _ = scales.inspect(|all| all.apply(&plane, n, first + row, values))
+            };
+            // A matrix of a stack has panels of its own only if it starts one.
+            let lanes = self.products.panel_rows();
+            let own = panels
+                .get(first * stack.row_bytes()..)
+                .and_then(|rest| rest.get(..n.next_multiple_of(lanes) * stack.row_bytes()));
+            let panels =
+                own.filter(|_| scales.is_none() && (ids.is_none() || n.is_multiple_of(lanes))).unwrap_or(&[]);
+            let (weight, scaling) = (&stack.slice_rows(first..first + n)?, scales.map(|_| &scale as Scaling));
+            let mut results = self.multiplied(&inputs, Factor { weight, panels, scaling })?;
+            if let Some(Adapter { down, up, scale }) = adapter {
+                let [down, up] =
+                    [down, up].map(|tensor| Factor { weight: whole(tensor), panels: &[], scaling: None });
+                let update =
+                    self.multiplied(&inputs, down).and_then(|hidden| self.multiplied(&hidden, up))?;
+                results.iter_mut().zip(update).for_each(|(result, update)| *result += scale * update);
+            }
+            let (v, mut added) = (&*self.vectors, vec![0.0; n]);
+            bias.inspect(|bias| bias.load(v, first, 1, &mut added));
+            for (&vector, values) in vectors.iter().zip(results.chunks_exact_mut(n)) {
+                values.iter_mut().zip(&added).for_each(|(value, added)| *value += added);
+                // SAFETY: no other thread is at work.
+                unsafe { out.store(v, start(out, vector), 1, values) };
+            }
+        }
+        Ok(())
+    }
+
+    fn multiplied(&mut self, x: &[f32], factor: Factor<'_>) -> Result<Vec<f32>> {
+        let (n, k) = (factor.weight.rows(), factor.weight.columns());
+        let (m, mut results) = (x.len() / k, vec![0f32; x.len() / k * n]);
+        let [from, to] = [k, n].map(|width| dense_rows(DType::F32, [m, width]));
+        // SAFETY: dense rows have distinct elements.
+        let out = unsafe { Target::new(&to, m, bytemuck::cast_slice_mut(&mut results)) };
+        self.product(Array::new(&from, m, bytemuck::cast_slice(x)), factor, None, &out)?;
+        Ok(results)
+    }
+
+    fn product(
+        &mut self,
+        x: Array<'_>,
+        factor: Factor<'_>,
+        bias: Option<Array<'_>>,
+        out: &Target<'_>,
+    ) -> Result<()> {
+        let Factor { weight, panels, scaling } = factor;
         let ([m, k], n) = (x.dims(), weight.rows());
-        if !weight.dtype().is_quantized() {
-            let b = Plane::new(operands.get(tensor), 0).transposed();
+        if !weight.dtype().is_quantized() && scaling.is_none() {
+            let info = dense_rows(weight.dtype(), [n, k]);
+            let b = Plane::new(Array::new(&info, n, weight.bytes()), 0).transposed();
             let batch = Batch { count: 1, dims: [m, k, n], alpha: 1.0, beta: 1.0, out };
             let (a, addend) = (Plane::new(x, 0), bias.map(|bias| Plane::new(bias, 0)));
             return self.multiply_planes(batch, &|_| Product { a, b, addend, out: Plane::new(**out, 0) });
         }
         if panels.is_empty() {
-            return self.decoded_linear(operands, x, tensor, bias);
+            return self.decoded_product(x, factor, bias, out);
         }
         let parts = [m.min(BATCH_ROWS) * k, m.min(BATCH_ROWS) * n, n];
         self.scratch.ensure_len(super::room_for(&parts))?;
@@ -94,16 +187,16 @@ impl Arrays {
         Ok(())
     }
 
-    fn decoded_linear(
+    fn decoded_product(
         &mut self,
-        operands: &Operands<'_>,
         x: Array<'_>,
-        tensor: Tensor,
+        factor: Factor<'_>,
         bias: Option<Array<'_>>,
+        out: &Target<'_>,
     ) -> Result<()> {
-        let (out, weight) = (operands.out, weight_of(operands.graph, tensor));
+        let Factor { weight, scaling, .. } = factor;
         let ([m, k], n) = (x.dims(), weight.rows());
-        let info = TensorInfo { dtype: DType::F32, ..operands.graph.info(tensor).clone() };
+        let info = dense_rows(DType::F32, [n, k]);
         let mut decoded = vec![0.0; n.min(DECODED_ROWS) * k];
         for (index, bytes) in weight.bytes().chunks(DECODED_ROWS * weight.row_bytes()).enumerate() {
             let rows = piece(index, DECODED_ROWS, n);
@@ -111,6 +204,9 @@ impl Arrays {
             self.pool.run_on_rows(decoded, k, GRAIN.div_ceil(k), |first, values| {
                 let bytes = &bytes[first * weight.row_bytes()..][..weight.dtype().bytes(values.len())];
                 blocks::decode(weight.dtype(), bytes, values);
+                for (row, values) in (rows.start + first..).zip(values.chunks_exact_mut(k)) {
+                    scaling.inspect(|scale| scale(row, values));
+                }
             });
             let columns = |array| {
                 let whole = Plane::new(array, 0);

@@ -1,18 +1,42 @@
 //! Products of one row of input, and of a few.
 
-use minijinja::value::{Serde, merge_maps};
-use minijinja::{Value, context};
 use pewter_graph::{EXACT_TOKENS, Result, Rows};
+use serde::Serialize;
 
-use super::{Route, Shared, first_bindings};
+use super::{Linear, Route, Shared};
 use crate::Tier;
-use crate::fuse::Product;
 use crate::layout::Layout;
 use crate::lower::Lowering;
 use crate::tuning::{FEW_ROWS, Matvec, MatvecShape, Workload};
 
+/// The parameters of `kernels/linear/staging.wgsl`, beside a [`MatvecShape`].
+#[derive(Serialize)]
+struct Staging {
+    int8: bool,
+    run_gap: usize,
+    /// The runs of 16 columns that are staged at once, and those of them that a workgroup makes.
+    staged_runs: usize,
+    group_runs: usize,
+}
+
+#[derive(Serialize)]
+struct StageRows {
+    to_buffers: bool,
+    columns: usize,
+    units: usize,
+}
+
+/// The parameters of `matvec` after `stage_rows`.
+#[derive(Serialize)]
+struct Prepared {
+    prepared: bool,
+    row_runs: usize,
+    /// Each row has a norm's scale.
+    norm: bool,
+}
+
 impl Lowering<'_> {
-    pub(super) fn matvec(&mut self, product: &Product, shared: &Shared, route: Route) -> Result<()> {
+    pub(super) fn matvec(&mut self, shared: &Shared, route: Route) -> Result<()> {
         if !route.reaches(&(1..=route.few)) {
             return Ok(());
         }
@@ -30,12 +54,12 @@ impl Lowering<'_> {
         let padded_units = shared.units.next_multiple_of(single.lanes);
         let (rows, short_loads) = (shared.rows, self.has_short_loads(&shared.layouts));
         if route.reaches(&(1..=1)) {
-            let (constants, groups) =
-                shaped(shared, matvec, single, padded_units.min(matvec.most_staged_units()));
-            let (bindings, input) = self.bind_input(shared.bindings(), product)?;
-            let constants = context! { short_loads, ..merge_maps([input, constants]) };
-            self.emit("matvec", &shared.detail, bindings, constants, move |step| {
-                [usize::from(step.rows(rows) == 1), groups, 1]
+            let (parameters, groups) =
+                shaped(shared, matvec, single, padded_units.min(matvec.most_staged_units()), short_loads);
+            let (bindings, input) = self.bind_input(shared.bindings(), &shared.input)?;
+            let choices = shared.stack().map(|stack| stack.choices);
+            self.emit("matvec", &shared.detail, bindings, (parameters, input), move |step| {
+                [choices.map_or(usize::from(step.rows(rows) == 1), |each| step.rows(rows) * each), groups, 1]
             })
             .work = shared.work();
         }
@@ -47,28 +71,23 @@ impl Lowering<'_> {
         let most_rows = Rows::Fixed(most);
         let staged = self.scratch(most_rows, padded_units * if matvec.int8 { 8 } else { 32 });
         let facts = self.scratch(most_rows, 4 * padded_units);
-        let scales = product.norm.map(|_| self.scratch(most_rows, 1));
+        let scales = shared.input.norm().map(|_| self.scratch(most_rows, 1));
         let count = move |step: &_| route.few_rows(step).filter(|&count| count > 1).unwrap_or(0);
 
-        let bindings = first_bindings(product).write("staged", staged).write("run_facts", facts);
+        let bindings = shared.input.first_bindings().write("staged", staged).write("run_facts", facts);
         let bindings = scales.into_iter().fold(bindings, |bindings, scales| bindings.write("scales", scales));
-        let (bindings, input) = self.bind_input(bindings, product)?;
+        let (bindings, input) = self.bind_input(bindings, &shared.input)?;
         // A norm needs the whole row.
         let group_runs = if scales.is_some() { 2 * padded_units } else { single.threads };
-        let constants = context! {
-            to_buffers => true,
-            group_runs,
-            threads => single.threads,
-            lanes => single.lanes,
-            in_registers => single.in_registers,
-            run_gap => shared.layouts[0].run_gap,
-            int8 => matvec.int8,
-            staged_runs => 2 * padded_units,
-            columns => shared.columns,
-            units => shared.units,
-            ..input
-        };
-        self.emit("stage_rows", "", bindings, constants, move |step| {
+        let (int8, run_gap) = (matvec.int8, shared.layouts[0].run_gap);
+        let staging = Staging { int8, run_gap, staged_runs: 2 * padded_units, group_runs };
+        let parameters = (
+            StageRows { to_buffers: true, columns: shared.columns, units: shared.units },
+            staging,
+            single,
+            input,
+        );
+        self.emit("stage_rows", "", bindings, parameters, move |step| {
             [count(step), (2 * padded_units).div_ceil(group_runs), 1]
         });
 
@@ -83,15 +102,15 @@ impl Lowering<'_> {
             }
             let options = matvec.few_shapes(tuning, single, typical);
             let shape = self.choose(&shared.detail, Workload::FewRows(typical), options);
-            let (constants, groups) = shaped(shared, matvec, shape, shape.inputs * shape.depth * shape.lanes);
-            let constants = context! {
-                prepared => true, row_runs => 2 * padded_units, norm => scales.is_some(), short_loads, ..constants
-            };
+            let (parameters, groups) =
+                shaped(shared, matvec, shape, shape.inputs * shape.depth * shape.lanes, short_loads);
+            let parameters =
+                (parameters, Prepared { prepared: true, row_runs: 2 * padded_units, norm: scales.is_some() });
             self.emit(
                 "matvec",
                 &format!("few {}", shared.detail),
                 bindings.clone(),
-                constants,
+                parameters,
                 move |step| {
                     [count(step).div_ceil(shape.inputs), groups, usize::from(counts.contains(&count(step)))]
                 },
@@ -102,14 +121,18 @@ impl Lowering<'_> {
     }
 }
 
-/// The kernel's constants, and its workgroups for each row or few rows.
-fn shaped(shared: &Shared, matvec: Matvec, shape: MatvecShape, staged_units: usize) -> (Value, usize) {
+/// The kernel's parameters, and its workgroups for each row or few rows.
+fn shaped<'a>(
+    shared: &'a Shared,
+    matvec: Matvec,
+    shape: MatvecShape,
+    staged_units: usize,
+    short_loads: bool,
+) -> ((Linear<'a>, MatvecShape, Staging), usize) {
     // Where 16-bit loads choose between matrices, LLVM keeps an address for each and no longer joins them.
     let apart = shared.layouts.iter().any(Layout::is_short_aligned);
-    let (constants, groups) = shared.share_out(shape.threads / shape.lanes * shape.team_rows, apart);
-    let constants = merge_maps([Serde(shape).into(), constants]);
-    (
-        context! { int8 => matvec.int8, staged_runs => 2 * staged_units, run_gap => shared.layouts[0].run_gap, ..constants },
-        groups,
-    )
+    let (linear, groups) =
+        shared.share_out(shape.threads / shape.lanes * shape.team_rows, apart, short_loads);
+    let (run_gap, staged_runs) = (shared.layouts[0].run_gap, 2 * staged_units);
+    ((linear, shape, Staging { int8: matvec.int8, run_gap, staged_runs, group_runs: staged_runs }), groups)
 }

@@ -5,16 +5,19 @@ mod tiled;
 
 use std::ops::{Range, RangeInclusive};
 
-use minijinja::value::Serde;
-use minijinja::{Value, context};
-use pewter_graph::{EXACT_TOKENS, Function, Result, Rows};
+use pewter_graph::{
+    Activation, Adapter, EXACT_TOKENS, Function, LinearOptions, Result, Rows, Scales, Shape, Tensor,
+};
+use serde::Serialize;
 
+pub(super) use self::tiled::Halved;
 use super::array::Array;
-use super::{Bindings, Lowering, Operand};
+use super::rows::ELEMENT_WORK;
+use super::{Bindings, Epilogue, Lowering, Operand};
 use crate::Tier;
 use crate::dispatch::{Word, Work};
-use crate::fuse::{Finish, Part, Product};
-use crate::layout::{Layout, UNIT};
+use crate::fuse::{Finish, Norm, Part, Product};
+use crate::layout::{Layout, ScalePlane, UNIT};
 use crate::shader::float;
 use crate::step_data::StepSizes;
 use crate::tuning::{FEW_ROWS, Workload};
@@ -48,8 +51,29 @@ impl Route {
 /// Some rows of a part's matrix.
 type Piece = (Part, Range<usize>);
 
+/// What a product multiplies. A fused product has its operands' places baked in, and any other takes arrays.
+#[derive(Clone)]
+enum Input {
+    Baked(Tensor, Option<Norm>),
+    Array(Array),
+}
+
+/// A product of one weight over arrays.
+struct Strided<'a> {
+    x: Array,
+    rows: Rows,
+    weight: Tensor,
+    bias: Option<Array>,
+    options: LinearOptions,
+    epilogue: &'a Epilogue,
+    /// What the epilogue reads.
+    operands: Vec<Array>,
+    out: Array,
+}
+
 /// What all forms of a product have in common.
-struct Shared {
+struct Shared<'a> {
+    input: Input,
     rows: Rows,
     columns: usize,
     units: usize,
@@ -58,17 +82,117 @@ struct Shared {
     matrices: usize,
     /// All but the input.
     bindings: Bindings,
-    constants: Value,
+    results: Results<'a>,
     detail: String,
 }
 
-impl Shared {
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Place {
+    Baked(Operand),
+    Array(Array),
+}
+
+/// The parameters that say how a kernel reads its input.
+#[derive(Serialize)]
+struct Reading {
+    x: Place,
+    /// The epsilon of the norm that it applies, as a literal.
+    norm: Option<String>,
+}
+
+/// The parameters that say what becomes of a finished sum.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Results<'a> {
+    Baked {
+        /// The activation, under the name of the [`Finish`] that has it.
+        gated: Option<&'static str>,
+        gating: Option<&'static str>,
+        activated: Option<&'static str>,
+        residual: Option<Operand>,
+        out: Operand,
+    },
+    Arrays {
+        bias: Option<Array>,
+        #[serde(flatten)]
+        epilogue: &'a Epilogue,
+        operands: Vec<Array>,
+        out: Array,
+        stack: Option<Stack>,
+    },
+}
+
+/// A piece of a stack of matrices. Each choice of each row is a matrix-vector product of its own.
+#[derive(Clone, Copy, Serialize)]
+struct Stack {
+    choices: usize,
+    /// The rows of one matrix.
+    rows: usize,
+    /// The id of this piece's first matrix, and that of the whole stack's last.
+    first: usize,
+    last: usize,
+}
+
+/// The parameters of `kernels/linear/linear.wgsl`.
+#[derive(Serialize)]
+struct Linear<'a> {
+    /// A WGSL expression for the rows of input.
+    rows: String,
+    columns: usize,
+    units: usize,
+    kinds: Vec<Kind<'a>>,
+    /// The columns that a workgroup writes.
+    group_columns: usize,
+    short_loads: bool,
+    #[serde(flatten)]
+    results: &'a Results<'a>,
+}
+
+/// Matrices of one type, which share their code.
+#[derive(Serialize)]
+struct Kind<'a> {
+    weight: &'a Layout,
+    matrices: Vec<(String, &'a Layout)>,
+    parts: Vec<Share>,
+}
+
+/// A part's rows, its workgroups, and where its results start.
+#[derive(Serialize)]
+struct Share {
+    rows: usize,
+    first_group: usize,
+    end_group: usize,
+    first_column: usize,
+}
+
+impl Input {
+    fn norm(&self) -> Option<Norm> {
+        if let Self::Baked(_, norm) = self { *norm } else { None }
+    }
+
+    /// What the bindings of each of the product's kernels start from.
+    fn first_bindings(&self) -> Bindings {
+        if matches!(self, Self::Array(_)) { Bindings::sliced() } else { Bindings::new() }
+    }
+}
+
+impl Shared<'_> {
     fn bindings(&self) -> Bindings {
         self.bindings.clone()
     }
 
+    fn stack(&self) -> Option<Stack> {
+        if let Results::Arrays { stack, .. } = self.results { stack } else { None }
+    }
+
+    /// The rows of a matrix that one vector meets.
+    fn rows_of(&self, layout: &Layout) -> usize {
+        self.stack().map_or(layout.rows, |stack| stack.rows)
+    }
+
     fn matrix_rows(&self) -> usize {
-        self.layouts.iter().map(|layout| layout.rows).sum()
+        self.layouts.iter().map(|layout| self.rows_of(layout)).sum()
     }
 
     fn results(&self) -> usize {
@@ -76,39 +200,41 @@ impl Shared {
     }
 
     fn work(&self) -> Work {
-        Work::PerRow(self.rows, self.matrix_rows() * self.columns)
+        let each = self.matrix_rows() * self.columns;
+        self.stack().map_or(Work::PerRow(self.rows, each), |stack| {
+            Work::Each(self.rows, stack.choices * each * ELEMENT_WORK)
+        })
     }
 
     fn quantized(&self) -> bool {
         self.layouts.iter().all(|layout| layout.quantized)
     }
 
-    /// The constants of `kernels/linear/linear.wgsl` and the number of workgroups, when each writes
+    /// The kernel's parameters and the number of workgroups, when each writes
     /// `group_columns` columns. Parts of one type share their code, unless they are to stay `apart`.
-    fn share_out(&self, group_columns: usize, apart: bool) -> (Value, usize) {
+    fn share_out(&self, group_columns: usize, apart: bool, short_loads: bool) -> (Linear<'_>, usize) {
         let (mut kinds, mut first_group, mut first_column) = (Vec::new(), 0, 0);
         let mut names = (0..).map(matrix_name);
         let may_share = !apart || self.matrices > 1;
         for kind in self.layouts.chunk_by(|a, b| may_share && a.same_type(b)) {
             let mut parts = Vec::new();
-            for &Layout { rows, .. } in kind.iter().step_by(self.matrices) {
+            for rows in kind.iter().step_by(self.matrices).map(|layout| self.rows_of(layout)) {
                 let end_group = first_group + rows.div_ceil(group_columns);
-                parts.push(context! { rows, first_group, end_group, first_column });
+                parts.push(Share { rows, first_group, end_group, first_column });
                 (first_group, first_column) = (end_group, first_column + rows);
             }
-            let matrices: Vec<Value> = kind
-                .iter()
-                .zip(&mut names)
-                .map(|(layout, name)| context! { name, layout => Serde(layout) })
-                .collect();
-            kinds.push(context! { weight => Serde(&kind[0]), matrices, parts });
+            let matrices = kind.iter().zip(&mut names).map(|(layout, name)| (name, layout)).collect();
+            kinds.push(Kind { weight: &kind[0], matrices, parts });
         }
-        (context! { kinds, group_columns, ..self.constants.clone() }, first_group)
+        let rows = match self.rows {
+            Rows::Tokens => "step_data[TOKEN_COUNT]".into(),
+            Rows::Outputs => "step_data[OUTPUT_COUNT]".into(),
+            _ if matches!(self.input, Input::Array(_)) => "p.rows".into(),
+            Rows::Fixed(count) | Rows::Source(count) => format!("{count}u"),
+        };
+        let Self { columns, units, ref results, .. } = *self;
+        (Linear { rows, columns, units, kinds, group_columns, short_loads, results }, first_group)
     }
-}
-
-fn first_bindings(product: &Product) -> Bindings {
-    if product.strided { Bindings::sliced() } else { Bindings::new() }
 }
 
 fn matrix_name(index: usize) -> String {
@@ -125,7 +251,7 @@ impl Lowering<'_> {
             // Both matrices have one shape and type, and so the same pieces.
             for rows in &pieces[0] {
                 let both: Vec<_> = parts.clone().map(|part| (part, rows.clone())).collect();
-                self.lower_pieces(product, &both, out, rows.start)?;
+                self.fused_pieces(product, &both, out, rows.start)?;
             }
             return Ok(());
         }
@@ -137,7 +263,7 @@ impl Lowering<'_> {
             .collect();
         let mut first_column = 0;
         for pieces in pieces.chunks(together) {
-            self.lower_pieces(product, pieces, out, first_column)?;
+            self.fused_pieces(product, pieces, out, first_column)?;
             first_column += pieces.iter().map(|(_, rows)| rows.len()).sum::<usize>();
         }
         self.copy_out_shared_results(product);
@@ -153,7 +279,7 @@ impl Lowering<'_> {
                     Array::of_operand("a", columns, shape),
                     Array::of_operand("out", out, shape).written(),
                 ];
-                self.map_arrays(Function::Copy, arrays, shape);
+                self.map_arrays(Function::Copy, arrays, &Epilogue::default(), shape);
             }
         }
     }
@@ -179,112 +305,179 @@ impl Lowering<'_> {
         Ok(whole)
     }
 
-    fn lower_pieces(
+    fn fused_pieces(
         &mut self,
         product: &Product,
         pieces: &[Piece],
         out: Operand,
         first_column: usize,
     ) -> Result<()> {
-        let shared = self.describe(product, pieces, out, first_column)?;
+        let input = Input::Baked(product.x, product.norm);
+        let (mut bindings, mut layouts, mut biases) = (input.first_bindings(), Vec::new(), Vec::new());
+        for (index, (part, rows)) in pieces.iter().enumerate() {
+            let layout;
+            (bindings, layout) =
+                self.bind_matrix(bindings, &matrix_name(index), part.weight, rows.clone())?;
+            biases.extend(match part.bias {
+                Some(bias) => self.weight(bias)?.to_f32()?[rows.clone()].to_vec(),
+                None => vec![0.0; layout.rows],
+            });
+            layouts.push(layout);
+        }
+        if product.parts.iter().any(|part| part.bias.is_some()) {
+            bindings = bindings.read("bias", self.words(bytemuck::cast_vec(biases)));
+        }
+        let (activations, residual) = match product.finish {
+            Finish::Plain => ([None; 3], None),
+            Finish::Residual { residual, .. } => ([None; 3], Some(residual)),
+            Finish::Gated { activation, .. } => ([Some(activation), None, None], None),
+            Finish::Gating { activation, up, .. } => ([None, Some(activation), None], Some(up)),
+            Finish::Activated { activation, .. } => ([None, None, Some(activation)], None),
+        };
+        let [gated, gating, activated] = activations.map(|activation| activation.map(Activation::name));
+        let shift = |operand: Operand| Operand { offset: operand.offset + first_column, ..operand };
+        let residual = residual.map(|residual| shift(self.operand(residual)));
+        let bindings = bindings.read_if("residual", residual).write("out", out);
+        let results = Results::Baked { gated, gating, activated, residual, out: shift(out) };
+        self.every_form(input, self.graph.info(product.x).shape.rows, layouts, bindings, results)
+    }
+
+    /// A node that is not fusable.
+    pub(super) fn linear(
+        &mut self,
+        [x, weight]: [Tensor; 2],
+        bias: Option<Tensor>,
+        options: LinearOptions,
+        epilogue: &Epilogue,
+        out: Tensor,
+    ) -> Result<()> {
+        let (rows, rank) = (self.graph.info(x).shape.rows, self.graph.info(out).strides.len());
+        // The axis of a stack's choices lies between the rows and the columns.
+        let mut vectors = |name, tensor: Tensor| {
+            let (own, mut array) = (self.graph.info(tensor).strides.len(), self.rows(name, tensor)?);
+            let apart = if own == rank { self.graph.info(tensor).shape.last() } else { 0 };
+            array.strides.splice(1..1, options.ids.map(|_| apart));
+            Result::Ok(array)
+        };
+        let (x, out) = (vectors("x", x)?, vectors("out", out)?);
+        let bias = bias
+            .map(|bias| self.array("bias", bias, 2))
+            .transpose()?
+            .map(|bias| Array { strides: vec![1], ..bias });
+        let (mut operands, mut epilogue) = (self.operands(epilogue, 2)?, epilogue.clone());
+        if let Some(Adapter { down, up, .. }) = options.adapter {
+            let mut update = x.clone();
+            for weight in [down, up] {
+                let shape = Shape::new(rows, &[self.weight(weight)?.rows()]);
+                let out = Array::of_operand("out", self.scratch(rows, shape.last()), &shape);
+                let x = Array { name: "x", ..std::mem::replace(&mut update, out.clone()) };
+                let (options, epilogue) = (LinearOptions::default(), &Epilogue::default());
+                self.strided(Strided {
+                    x,
+                    rows,
+                    weight,
+                    bias: None,
+                    options,
+                    epilogue,
+                    operands: Vec::new(),
+                    out,
+                })?;
+            }
+            operands.push(Array { name: epilogue.add_first("p.adapter_scale"), ..update });
+        }
+        self.strided(Strided { x, rows, weight, bias, options, epilogue: &epilogue, operands, out })
+    }
+
+    fn strided(
+        &mut self,
+        Strided { x, rows, weight, bias, options, epilogue, operands, out }: Strided,
+    ) -> Result<()> {
+        let whole = self.weight(weight)?;
+        let (n, k) = (whole.dims()[whole.dims().len() - 2], whole.columns());
+        let input = Input::Array(x.vectorised(k));
+        for piece in self.pieces(weight)? {
+            let stack = options.ids.map(|ids| {
+                let choices = self.graph.info(ids).shape.last();
+                Stack { choices, rows: n, first: piece.start / n, last: whole.rows() / n - 1 }
+            });
+            let shift = |array: &Array, columns: usize| Array {
+                offset: array.offset + columns * array.strides[array.strides.len() - 1],
+                ..array.clone()
+            };
+            let (bias, out) =
+                (bias.as_ref().map(|bias| shift(bias, piece.start)), shift(&out, piece.start % n).written());
+            let operands = Vec::from_iter(operands.iter().map(|operand| shift(operand, piece.start)));
+            let (bindings, mut layout) =
+                self.bind_matrix(input.first_bindings(), &matrix_name(0), weight, piece.clone())?;
+            let mut bindings = bindings
+                .arrays(bias.as_slice())
+                .arrays(&operands)
+                .array(&out)
+                .word("rows", Word::Rows(rows, 1));
+            if let Some(ids) = options.ids {
+                bindings = self.bind_ids(bindings, ids)?;
+            }
+            if let Some(Scales { plane, block: [down, across] }) = options.scales {
+                let (block, dims) =
+                    ([down.min(n), across.min(k).div_ceil(UNIT)], [n.div_ceil(down), k.div_ceil(across)]);
+                layout.scales =
+                    Some(ScalePlane { first_row: piece.start, matrix_rows: n, block, dims }.into());
+                bindings = bindings.read(matrix_name(0) + "_scales", self.vector(plane)?);
+            }
+            if let Some(Adapter { scale, .. }) = options.adapter {
+                bindings = bindings.float("adapter_scale", scale);
+            }
+            let results = Results::Arrays { bias, epilogue, operands, out, stack };
+            self.every_form(input.clone(), rows, vec![layout], bindings, results)?;
+        }
+        Ok(())
+    }
+
+    fn every_form(
+        &mut self,
+        input: Input,
+        rows: Rows,
+        layouts: Vec<Layout>,
+        bindings: Bindings,
+        results: Results,
+    ) -> Result<()> {
+        let mut types = Vec::from_iter(layouts.iter().map(|layout| layout.name));
+        types.dedup();
+        let (matrix_rows, columns) =
+            (layouts.iter().map(|layout| layout.rows).sum::<usize>(), layouts[0].columns);
+        let detail = format!("{} {matrix_rows}x{columns}", types.join("+"));
+        let matrices = if matches!(results, Results::Baked { gated: Some(_), .. }) { 2 } else { 1 };
+        let (units, is_baked) = (columns.div_ceil(UNIT), matches!(input, Input::Baked(..)));
+        let shared = Shared { input, rows, columns, units, layouts, matrices, bindings, results, detail };
+        if shared.stack().is_some() {
+            self.begin(format!("matvec {}", shared.detail));
+            return self.matvec(&shared, Route { rows: Rows::Fixed(1), few: 1 });
+        }
         let (trial_rows, options) = match self.target.tier {
-            Tier::Matrix if self.target.tuning.int8_activations && shared.quantized() && !product.strided => {
+            Tier::Matrix if self.target.tuning.int8_activations && shared.quantized() && is_baked => {
                 (8, vec![8, FEW_ROWS])
             }
             Tier::Matrix => (8, vec![FEW_ROWS, 8]),
             _ => (16, vec![16, 8]),
         };
-        let few = self.choose(&shared.detail, Workload::Crossover(trial_rows), options);
-        let route = Route { rows: shared.rows, few };
+        let route =
+            Route { rows, few: self.choose(&shared.detail, Workload::Crossover(trial_rows), options) };
         self.begin(format!("matvec {}", shared.detail));
-        self.matvec(product, &shared, route)?;
+        self.matvec(&shared, route)?;
         self.begin(format!("linear {}", shared.detail));
-        self.tiled(product, &shared, route)
-    }
-
-    fn describe(
-        &mut self,
-        product: &Product,
-        pieces: &[Piece],
-        out: Operand,
-        first_column: usize,
-    ) -> Result<Shared> {
-        let shape = &self.graph.info(product.x).shape;
-        let (rows, columns) = (shape.rows, shape.row_len());
-        let (gated, gating) = match product.finish {
-            Finish::Gated { activation, .. } => (Some(activation.name()), None),
-            Finish::Gating { activation, .. } => (None, Some(activation.name())),
-            _ => (None, None),
-        };
-        let activated = match product.finish {
-            Finish::Activated { activation, .. } => Some(activation.name()),
-            _ => None,
-        };
-        let (mut bindings, mut layouts, mut biases, mut types) =
-            (first_bindings(product), Vec::new(), Vec::new(), Vec::new());
-        for (index, (part, rows)) in pieces.iter().enumerate() {
-            let layout;
-            (bindings, layout) =
-                self.bind_matrix(bindings, &matrix_name(index), part.weight, rows.clone())?;
-            biases.extend(match part.bias.filter(|_| !product.strided) {
-                Some(bias) => self.weight(bias)?.to_f32()?[rows.clone()].to_vec(),
-                None => vec![0.0; layout.rows],
-            });
-            types.push(self.weight(part.weight)?.dtype().to_string());
-            layouts.push(layout);
-        }
-        let matrix_rows = biases.len();
-        if !product.strided && product.parts.iter().any(|part| part.bias.is_some()) {
-            bindings = bindings.read("bias", self.words(bytemuck::cast_vec(biases)));
-        }
-        let shift = |operand: Operand| Operand { offset: operand.offset + first_column, ..operand };
-        let residual = match product.finish {
-            Finish::Residual { residual, .. } | Finish::Gating { up: residual, .. } => {
-                Some(shift(self.operand(residual)))
-            }
-            _ => None,
-        };
-        let (out, bias) = match product.parts[0] {
-            Part { bias, out, .. } if product.strided => {
-                let shift = |array: Array| Array { offset: array.offset + first_column, ..array };
-                let bias = bias.map(|bias| self.array("bias", bias, 1).map(shift)).transpose()?;
-                let out = shift(self.rows("out", out)?.written());
-                bindings = bindings.arrays(bias.as_slice()).array(&out).word("rows", Word::Rows(rows, 1));
-                (out.describe(), bias.as_ref().map(Array::describe))
-            }
-            _ => {
-                bindings = bindings.read_if("residual", residual).write("out", out);
-                (shift(out).into(), None)
-            }
-        };
-        let units = columns.div_ceil(UNIT);
-        let row_count = match rows {
-            Rows::Fixed(count) | Rows::Source(count) => Value::from(if product.strided { 0 } else { count }),
-            Rows::Tokens => Value::from("tokens"),
-            Rows::Outputs => Value::from("outputs"),
-        };
-        types.dedup();
-        Ok(Shared {
-            rows,
-            columns,
-            units,
-            matrices: if gated.is_some() { 2 } else { 1 },
-            layouts,
-            bindings,
-            constants: context! { rows => row_count, columns, units, gated, gating, activated, residual, bias, out },
-            detail: format!("{} {matrix_rows}x{columns}", types.join("+")),
-        })
+        self.tiled(&shared, route)
     }
 
     /// Binds the input and the norm's weight, for a kernel that applies the norm itself.
-    fn bind_input(&mut self, bindings: Bindings, product: &Product) -> Result<(Bindings, Value)> {
-        if product.strided {
-            let x = self.rows("x", product.x)?.vectorised(self.graph.info(product.x).shape.row_len());
-            return Ok((bindings.array(&x), context! { x => x.describe() }));
-        }
-        let x = self.operand(product.x);
-        let weight = product.norm.map(|norm| self.vector(norm.weight)).transpose()?;
-        let norm = product.norm.map(|norm| context! { eps => float(norm.eps) });
-        Ok((bindings.read("x", x).read_if("norm", weight), context! { x, norm }))
+    fn bind_input(&mut self, bindings: Bindings, input: &Input) -> Result<(Bindings, Reading)> {
+        let (x, norm) = match *input {
+            Input::Array(ref x) => {
+                return Ok((bindings.array(x), Reading { x: Place::Array(x.clone()), norm: None }));
+            }
+            Input::Baked(x, norm) => (self.operand(x), norm),
+        };
+        let weight = norm.map(|norm| self.vector(norm.weight)).transpose()?;
+        let reading = Reading { x: Place::Baked(x), norm: norm.map(|norm| float(norm.eps)) };
+        Ok((bindings.read("x", x).read_if("norm", weight), reading))
     }
 }

@@ -2,18 +2,18 @@
 
 use std::ops::RangeInclusive;
 
-use minijinja::value::{Serde, merge_maps};
-use minijinja::{Value, context};
-use pewter_graph::Result;
+use pewter_graph::{Result, Rows};
+use serde::Serialize;
 
-use super::{Route, Shared, first_bindings};
-use crate::fuse::Product;
+use super::{Input, Place, Reading, Route, Shared};
+use crate::dispatch::Resource;
 use crate::layout::UNIT;
+use crate::lower::array::Array;
 use crate::lower::rows::threads_for;
-use crate::lower::{Bindings, Lowering};
+use crate::lower::{Bindings, Lowering, Operand};
 use crate::step_data::StepSizes;
 use crate::tuning::{Tile, Workload};
-use crate::{Api, Matrices, Tier};
+use crate::{Matrices, Tier};
 
 /// The row counts that get a tile of their own, each with the count that it is chosen for.
 const ROW_CLASSES: [Class; 4] = [(1..=16, 16), (17..=48, 32), (49..=192, 128), (193..=usize::MAX, 512)];
@@ -24,8 +24,40 @@ const PEAK_FOR_HALF_SUMS: usize = 1 << 10;
 
 type Class = (RangeInclusive<usize>, usize);
 
+#[derive(Clone, Copy, PartialEq, Serialize)]
+struct ToHalves {
+    columns: usize,
+    units: usize,
+    peak: usize,
+    /// Each four elements go in the order in which the weights' bytes become halves.
+    interleaved: bool,
+    threads: usize,
+}
+
+/// The parameters of `linear_portable` and `linear_matrix`.
+#[derive(Serialize)]
+struct Tiles<T> {
+    tile: T,
+    /// Portable sums start in f16.
+    in_halves: bool,
+    interleaved: bool,
+}
+
+/// An input that has been rounded to f16. Later products share it, until its source is written.
+pub struct Halved {
+    key: (Array, Rows, ToHalves),
+    halves: Operand,
+    scales: Operand,
+}
+
+impl Halved {
+    pub fn source(&self) -> Resource {
+        self.key.0.resource
+    }
+}
+
 impl Lowering<'_> {
-    pub(super) fn tiled(&mut self, product: &Product, shared: &Shared, route: Route) -> Result<()> {
+    pub(super) fn tiled(&mut self, shared: &Shared, route: Route) -> Result<()> {
         let reached =
             |(counts, _): &Class| route.reaches(&(*counts.start().max(&(route.few + 1))..=*counts.end()));
         let classes = Vec::from_iter(ROW_CLASSES.into_iter().filter(reached));
@@ -38,19 +70,13 @@ impl Lowering<'_> {
         match on_matrices {
             _ if classes.is_empty() => Ok(()),
             Some((matrices, options)) => {
-                self.linear_matrix(product, shared, route, matrices, classes.into_iter().zip(options))
+                self.linear_matrix(shared, route, matrices, classes.into_iter().zip(options))
             }
-            None => self.linear_portable(product, shared, route, classes),
+            None => self.linear_portable(shared, route, classes),
         }
     }
 
-    fn linear_portable(
-        &mut self,
-        product: &Product,
-        shared: &Shared,
-        route: Route,
-        classes: Vec<Class>,
-    ) -> Result<()> {
+    fn linear_portable(&mut self, shared: &Shared, route: Route, classes: Vec<Class>) -> Result<()> {
         // Beside a quantised weight's own error, that of f16 is slight.
         let may_halve = self.has_short_types() && shared.quantized();
         let chosen = Vec::from_iter(classes.into_iter().map(|(counts, typical)| {
@@ -69,20 +95,23 @@ impl Lowering<'_> {
                     .zip(served)
                     .any(|((counts, _), served)| served && route.is_tiled(step, counts))
             };
-            let (bindings, input) = match product.norm {
-                _ if in_halves => {
-                    (self.halve_input(product, shared, PEAK_FOR_HALF_SUMS, false, needed)?, context! {})
+            let (bindings, input) = match shared.input {
+                _ if in_halves => (self.halve_input(shared, PEAK_FOR_HALF_SUMS, false, needed)?, None),
+                Input::Baked(x, Some(norm)) => {
+                    let normed = self.scratch(shared.rows, shared.columns);
+                    self.norm_before_product(x, norm, normed, needed)?;
+                    (
+                        shared.bindings().read("x", normed),
+                        Some(Reading { x: Place::Baked(normed), norm: None }),
+                    )
                 }
-                Some(norm) => {
-                    let x = self.scratch(shared.rows, shared.columns);
-                    self.norm_before_product(product.x, norm, x, needed)?;
-                    (shared.bindings().read("x", x), context! { x })
-                }
-                None => self.bind_input(shared.bindings(), product)?,
+                _ => self
+                    .bind_input(shared.bindings(), &shared.input)
+                    .map(|(bindings, x)| (bindings, Some(x)))?,
             };
             for (counts, tile) in chosen {
-                let constants = context! { in_halves, tile => Serde(tile), ..input.clone() };
-                let kernel = ("linear_portable", bindings.clone().into_sliced(), constants);
+                let parameters = (Tiles { tile, in_halves, interleaved: false }, &input);
+                let kernel = ("linear_portable", bindings.clone().into_sliced(), parameters);
                 self.emit_tiles(kernel, shared, route, counts.clone(), [tile.rows, tile.columns]);
             }
         }
@@ -91,24 +120,21 @@ impl Lowering<'_> {
 
     fn linear_matrix(
         &mut self,
-        product: &Product,
         shared: &Shared,
         route: Route,
-        Matrices { side, width }: Matrices,
+        matrices: Matrices,
         classes: impl Iterator<Item = (Class, Vec<Tile>)>,
     ) -> Result<()> {
-        let (vector_tiles, on_metal) = (self.target.tuning.packed_halves, self.target.caps.api == Api::Metal);
-        let interleaved = vector_tiles && shared.quantized();
+        let units = self.matrix_units(matrices);
+        let interleaved = units.vector_tiles && shared.quantized();
         let needed = move |step: &StepSizes| route.few_rows(step).is_none();
-        let bindings = self.halve_input(product, shared, PEAK_FOR_MATRICES, interleaved, needed)?;
+        let bindings = self.halve_input(shared, PEAK_FOR_MATRICES, interleaved, needed)?;
         // A GPU with larger matrices ends any product in milliseconds, and a parameter costs NVIDIA's a microsecond.
-        let bindings = if side < 16 { bindings.into_sliced() } else { bindings };
+        let bindings = if matrices.side < 16 { bindings.into_sliced() } else { bindings };
         for ((counts, typical), options) in classes {
             let tile = self.choose(&shared.detail, Workload::Tiles(typical), options);
-            let constants = context! {
-                needs_matrices => true, tile => Serde(tile), side, width, vector_tiles, interleaved, on_metal
-            };
-            let kernel = ("linear_matrix", bindings.clone(), constants);
+            let parameters = (Tiles { tile, in_halves: false, interleaved }, &units);
+            let kernel = ("linear_matrix", bindings.clone(), parameters);
             self.emit_tiles(kernel, shared, route, counts, [tile.rows, tile.columns]);
         }
         Ok(())
@@ -117,40 +143,50 @@ impl Lowering<'_> {
     /// Rounds the input to f16 in the steps where that is `needed`, and gives the bindings of a product that reads it.
     fn halve_input(
         &mut self,
-        product: &Product,
         shared: &Shared,
         peak: usize,
         interleaved: bool,
         needed: impl Fn(&StepSizes) -> bool + Send + Sync + 'static,
     ) -> Result<Bindings> {
-        let (rows, units) = (shared.rows, shared.units);
-        let (halves, scales) = (self.scratch(rows, units * UNIT / 2), self.scratch(rows, 1));
-        let bindings = first_bindings(product).write("halves", halves).write("scales", scales);
-        let (bindings, input) = self.bind_input(bindings, product)?;
-        let threads = threads_for(8 * units);
-        let constants = context! { columns => shared.columns, units, peak, interleaved, threads, ..input };
-        self.emit("to_halves", "", bindings, constants, move |step| {
-            [step.rows(rows), 1, usize::from(needed(step))]
-        });
+        let Shared { rows, columns, units, .. } = *shared;
+        let form = ToHalves { columns, units, peak, interleaved, threads: threads_for(8 * units) };
+        // Where the rows vary, so does which products need it.
+        let key = match (&shared.input, rows) {
+            (Input::Array(x), Rows::Fixed(_)) => Some((x.clone(), rows, form)),
+            _ => None,
+        };
+        let (halves, scales) = match self.halved.iter().find(|halved| Some(&halved.key) == key.as_ref()) {
+            Some(halved) => (halved.halves, halved.scales),
+            None => {
+                let (halves, scales) = (self.scratch(rows, units * UNIT / 2), self.scratch(rows, 1));
+                let bindings = shared.input.first_bindings().write("halves", halves).write("scales", scales);
+                let (bindings, input) = self.bind_input(bindings, &shared.input)?;
+                self.emit("to_halves", "", bindings, (form, input), move |step| {
+                    [step.rows(rows), 1, usize::from(needed(step))]
+                });
+                self.halved.extend(key.map(|key| Halved { key, halves, scales }));
+                (halves, scales)
+            }
+        };
         Ok(shared.bindings().read("halves", halves).read("scales", scales))
     }
 
     /// A workgroup for each tile, in steps whose row count is in `counts`.
     fn emit_tiles(
         &mut self,
-        (template, bindings, constants): (&'static str, Bindings, Value),
+        (template, bindings, parameters): (&'static str, Bindings, impl Serialize),
         shared: &Shared,
         route: Route,
         counts: RangeInclusive<usize>,
         [tile_rows, tile_columns]: [usize; 2],
     ) {
-        let (parts, groups) = shared.share_out(tile_columns / shared.matrices, false);
+        let (parts, groups) =
+            shared.share_out(tile_columns / shared.matrices, false, self.has_short_loads(&shared.layouts));
         let grid = move |step: &StepSizes| {
             [step.rows(route.rows).div_ceil(tile_rows), groups, usize::from(route.is_tiled(step, &counts))]
         };
-        let parts = context! { short_loads => self.has_short_loads(&shared.layouts), ..parts };
         let least_groups = self.target.tuning.busy_groups;
-        let dispatch = self.emit(template, &shared.detail, bindings, merge_maps([constants, parts]), grid);
+        let dispatch = self.emit(template, &shared.detail, bindings, (parameters, parts), grid);
         (dispatch.work, dispatch.least_groups) = (shared.work(), least_groups);
     }
 }

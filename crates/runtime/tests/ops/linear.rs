@@ -1,0 +1,252 @@
+//! A product's further operands, and the maps that are fused after a node.
+
+use std::sync::Arc;
+
+use pewter_gpu::internals::lower;
+use pewter_gpu::{Profile, Target};
+use pewter_graph::Activation::{Gelu, LeakyRelu, Silu};
+use pewter_graph::DType::{self, BF16, F16, F32, Q4_K, Q6_K, Q8_0, U32};
+use pewter_graph::Function::{Activate, AddProduct, AddScaled, Scale};
+use pewter_graph::{
+    Adapter, Builder, LinearOptions, Norm, Result, Rows, Scales, Shape, Tensor, Weight, Window,
+};
+
+use crate::cases::{self, input, strided_input};
+use crate::harness::{Case, steps};
+use crate::random::{Random, matrix};
+
+/// A row count for one row, for a few and for tiles.
+const FORMS: &[&[usize]] = &[&[1], &[3], &[19]];
+
+fn weight(g: &mut Builder, random: &mut Random, dtype: DType, dims: &[usize]) -> Result<Tensor> {
+    let (&columns, outer) = dims.split_last().unwrap();
+    Ok(g.weight(matrix(random, dtype, outer.iter().product(), columns).reshaped(dims)?))
+}
+
+fn scales(g: &mut Builder, random: &mut Random, dims: &[usize], block: [usize; 2]) -> Result<Option<Scales>> {
+    let (stack, [n, k]) = dims.split_last_chunk().unwrap();
+    let dims = [stack, &[n.div_ceil(block[0]), k.div_ceil(block[1])]].concat();
+    Ok(Some(Scales { plane: weight(g, random, BF16, &dims)?, block }))
+}
+
+fn scaled(dtype: DType, dims @ [n, k]: [usize; 2], block: [usize; 2]) -> Case {
+    Case::new(format!("{dtype} {dims:?} with scales for {block:?}"), steps(FORMS), |g, random| {
+        let options = LinearOptions { scales: scales(g, random, &dims, block)?, ..Default::default() };
+        let (x, matrix, bias) =
+            (input(g, &[k]), weight(g, random, dtype, &dims)?, weight(g, random, F32, &[n])?);
+        Ok(vec![g.linear_with(x, matrix, Some(bias), options)?])
+    })
+}
+
+fn adapted(dtype: DType, dims @ [n, k]: [usize; 2], rank: usize) -> Case {
+    Case::new(format!("{dtype} {dims:?} with an adapter of {rank}"), steps(FORMS), |g, random| {
+        let (down, up) = (weight(g, random, BF16, &[rank, k])?, weight(g, random, F16, &[n, rank])?);
+        let options =
+            LinearOptions { adapter: Some(Adapter { down, up, scale: -0.7 }), ..Default::default() };
+        let (x, matrix) = (strided_input(g, &[k])?, weight(g, random, dtype, &dims)?);
+        Ok(vec![g.linear_with(x, matrix, None, options)?])
+    })
+}
+
+/// The harness draws some ids that lie past a stack of five.
+fn stacked(dtype: DType, [n, k]: [usize; 2], shares_input: bool, block: Option<[usize; 2]>) -> Case {
+    let name = format!("a stack of {dtype} {n}x{k}, shared input {shares_input}, scales {block:?}");
+    Case::new(name, steps(FORMS), |g, random| {
+        let scales = block.map_or(Ok(None), |block| scales(g, random, &[5, n, k], block))?;
+        let ids = Some(g.input_of(U32, Shape::new(Rows::Tokens, &[3])));
+        let x = if shares_input { strided_input(g, &[k])? } else { strided_input(g, &[3, k])? };
+        let (stack, bias) = (weight(g, random, dtype, &[5, n, k])?, weight(g, random, F16, &[5, n])?);
+        Ok(vec![g.linear_with(x, stack, Some(bias), LinearOptions { ids, scales, adapter: None })?])
+    })
+}
+
+pub fn options() -> Vec<Case> {
+    vec![
+        scaled(F16, [131, 288], [128, 128]),
+        scaled(Q6_K, [37, 512], [16, 128]),
+        scaled(Q4_K, [37, 256], [1, 256]),
+        scaled(F32, [37, 70], [37, 70]),
+        adapted(Q8_0, [41, 96], 5),
+        stacked(Q4_K, [48, 256], true, None),
+        stacked(Q8_0, [21, 64], false, None),
+        stacked(BF16, [21, 140], false, Some([8, 128])),
+    ]
+}
+
+/// For buffers of 4000 bytes.
+pub fn options_in_pieces() -> Vec<Case> {
+    vec![
+        scaled(Q8_0, [101, 64], [16, 64]),
+        adapted(Q8_0, [101, 64], 5),
+        stacked(Q8_0, [21, 64], true, Some([8, 64])),
+    ]
+}
+
+type Record = fn(&mut Builder, &mut Random) -> Result<Vec<Tensor>>;
+
+fn fixed(g: &mut Builder, dims: &[usize]) -> Tensor {
+    g.input(Shape::fixed(dims))
+}
+
+fn feed_forward(g: &mut Builder, random: &mut Random, rows: usize) -> Result<Vec<Tensor>> {
+    let (x, factors) = (fixed(g, &[rows, 64]), fixed(g, &[1, 64]));
+    let [gate, up] = [(); 2].map(|()| cases::linear(g, random, x, F16, 75, false));
+    let hidden = g.gated(gate?, up?, Silu)?;
+    let update = cases::linear(g, random, hidden, F32, 64, true)?;
+    Ok(vec![g.map(AddProduct, &[x, factors, update])?])
+}
+
+/// Each graph's name, how it is recorded, and the kernels that it takes on Apple Silicon.
+const FUSED: &[(&str, Record, &str)] = &[
+    (
+        "a gate and a gated residual",
+        |g, random| feed_forward(g, random, 37),
+        "to_halves linear_matrix linear_matrix to_halves linear_matrix",
+    ),
+    (
+        "a gate and a gated residual in one row",
+        |g, random| feed_forward(g, random, 1),
+        "matvec matvec matvec",
+    ),
+    (
+        "a product whose maps are recorded later, one with an operand that is not ready",
+        |g, random| {
+            let x = fixed(g, &[3, 64]);
+            let product = cases::linear(g, random, x, Q8_0, 64, true)?;
+            let other = g.softmax(x)?;
+            let activated = g.map(Activate(Gelu), &[product])?;
+            Ok(vec![g.add(other, activated)?, other])
+        },
+        "softmax stage_rows matvec",
+    ),
+    (
+        "16-bit results, which are rounded on their way",
+        |g, random| {
+            let x = fixed(g, &[5, 67]);
+            let rounded = [F16, BF16].map(|dtype| {
+                let scale = Some(weight(g, random, F32, &[67])?);
+                let normed = g.norm(x, Norm::rms(scale, 1e-5))?;
+                g.retype(normed, dtype)?;
+                let activated = g.map(Activate(Silu), &[normed])?;
+                g.retype(activated, F32).map(|()| activated)
+            });
+            rounded.into_iter().collect()
+        },
+        "norm norm",
+    ),
+    (
+        "a group norm, a convolution and their maps",
+        |g, random| {
+            let (x, scale) = (fixed(g, &[1, 6, 35]), weight(g, random, F32, &[6])?);
+            let normed = g.group_norm(x, 3, Norm { centred: true, ..Norm::rms(Some(scale), 1e-5) })?;
+            let activated = g.map(Activate(Silu), &[normed])?;
+            let [x, activated] = [x, activated].map(|planes| g.reshape_all(planes, &[1, 6, 5, 7]).unwrap());
+            let (filter, window) = (
+                weight(g, random, F16, &[6, 6, 3, 3])?,
+                Window { stride: [1; 2], before: [1; 2], after: [1; 2] },
+            );
+            let convolved = g.conv2d(activated, filter, Some(scale), window)?;
+            let leaked = g.map(Activate(LeakyRelu(0.2)), &[convolved])?;
+            let sum = g.map(AddScaled(-0.6), &[activated, leaked])?;
+            Ok(vec![g.add(sum, x)?])
+        },
+        "group_norm group_norm matmul_matrix",
+    ),
+    (
+        "more maps than a kernel has operands for",
+        |g, _| {
+            let [a, b, c] = [[2, 9, 20], [2, 20, 20], [2, 1, 20]].map(|dims| fixed(g, &dims));
+            let mut x = g.matmul(a, b, 0.5, None)?;
+            for function in [AddProduct, AddScaled(0.3), AddProduct, Scale(-2.0)] {
+                x = g.map(function, &[x, c, a][..function.operand_count()])?;
+            }
+            Ok(vec![x])
+        },
+        "matmul_portable map",
+    ),
+    (
+        "an input that is written between its products",
+        |g, random| {
+            let (x, whole) = (fixed(g, &[19, 64]), g.empty(F32, &[19, 64])?);
+            g.store(x, whole)?;
+            let product = cases::linear(g, random, whole, F16, 64, false)?;
+            g.map(Activate(Gelu), &[product]).and_then(|activated| g.store(activated, whole))?;
+            Ok(vec![cases::linear(g, random, whole, F16, 37, false)?])
+        },
+        "map to_halves linear_matrix map to_halves linear_matrix",
+    ),
+    (
+        "an adapter with a residual",
+        |g, random| {
+            let (down, up) = (weight(g, random, F16, &[8, 64])?, weight(g, random, F16, &[64, 8])?);
+            let options =
+                LinearOptions { adapter: Some(Adapter { down, up, scale: 0.5 }), ..Default::default() };
+            let (x, matrix) = (fixed(g, &[19, 64]), weight(g, random, F16, &[64, 64])?);
+            let product = g.linear_with(x, matrix, None, options)?;
+            Ok(vec![g.add(x, product)?])
+        },
+        "to_halves linear_matrix to_halves linear_matrix linear_matrix",
+    ),
+];
+
+pub fn fused() -> Vec<Case> {
+    FUSED.iter().map(|&(name, record, _)| Case::new(name, steps(&[&[1]]), record)).collect()
+}
+
+fn kernels(record: Record) -> Vec<&'static str> {
+    let mut g = Builder::new();
+    record(&mut g, &mut Random(1)).unwrap().into_iter().for_each(|result| _ = g.output(result).unwrap());
+    let target = Target::new(&"apple-m1".parse::<Profile>().unwrap().caps(), None);
+    lower(&g.finish(), &target).unwrap().dispatches.iter().map(|dispatch| dispatch.kernel.template).collect()
+}
+
+#[test]
+fn fused_nodes_take_no_kernels_of_their_own() {
+    let found = Vec::from_iter(FUSED.iter().map(|&(name, record, _)| (name, kernels(record).join(" "))));
+    assert_eq!(found, Vec::from_iter(FUSED.iter().map(|&(name, _, expected)| (name, expected.to_owned()))));
+}
+
+#[test]
+fn a_norm_and_its_projections_fuse_in_any_order() {
+    fn record<const APART: bool>(g: &mut Builder, random: &mut Random) -> Result<Vec<Tensor>> {
+        let x = input(g, &[64]);
+        let (normed, mut results) = (cases::norm(g, random, x)?, Vec::new());
+        for _ in 0..2 {
+            results.extend(APART.then(|| g.softmax(x)).transpose()?);
+            results.push(cases::linear(g, random, normed, F16, 32, false)?);
+        }
+        Ok(results)
+    }
+    assert_eq!(kernels(record::<true>), [kernels(record::<false>), vec!["softmax"; 2]].concat());
+}
+
+#[test]
+fn operands_that_do_not_suit_a_product_are_refused() {
+    let g = &mut Builder::new();
+    let mut zeros = |dims: &[usize]| {
+        g.weight(
+            Weight::new("w", F32, dims, Arc::new(vec![0; 4 * dims.iter().product::<usize>()]), 0).unwrap(),
+        )
+    };
+    let [matrix, stack, plane, down, up] =
+        [&[8, 256][..], &[2, 8, 256], &[1, 2], &[4, 256], &[8, 4]].map(&mut zeros);
+    let (x, ids) = (input(g, &[256]), g.input_of(U32, Shape::new(Rows::Tokens, &[2])));
+    let with_ids = |ids| LinearOptions { ids: Some(ids), ..Default::default() };
+    let with_scales = |block| LinearOptions { scales: Some(Scales { plane, block }), ..Default::default() };
+    let with_adapter =
+        |up, scale| LinearOptions { adapter: Some(Adapter { down, up, scale }), ..Default::default() };
+    for (weight, options, cause) in [
+        (stack, LinearOptions::default(), "expected a matrix"),
+        (matrix, with_ids(ids), "need a stack"),
+        (stack, with_ids(x), "must be dense U32"),
+        (matrix, with_scales([8, 64]), "a multiple of 128"),
+        (matrix, with_scales([0, 128]), "blocks of [0, 128]"),
+        (matrix, with_scales([4, 128]), "needs scales of [2, 2]"),
+        (matrix, with_adapter(down, 1.0), "second matrix of [8, 4]"),
+        (matrix, with_adapter(up, f32::NAN), "finite"),
+        (stack, LinearOptions { ids: Some(ids), ..with_adapter(up, 1.0) }, "cannot have an adapter"),
+    ] {
+        let error = g.linear_with(x, weight, None, options).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
