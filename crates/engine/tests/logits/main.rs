@@ -6,6 +6,7 @@
 
 mod attachments;
 mod cases;
+mod dispatches;
 #[path = "../../../formats/tests/files/draft.rs"]
 mod draft;
 mod images;
