@@ -34,7 +34,7 @@ pub struct StepSizes {
     pub exact: bool,
     /// Each token is of another sequence.
     pub decoding: bool,
-    /// Of all tokens, and of the outputs.
+    /// The first is for all tokens, and the second for the outputs.
     pub queries: [Queries; 2],
 }
 

@@ -236,7 +236,7 @@ impl Delta {
     }
 }
 
-/// Of operands `a`, `b` and `c`.
+/// Its operands are `a`, `b` and `c`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Function {
     /// `a`. Between tensors of one type it keeps every bit.

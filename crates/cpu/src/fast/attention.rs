@@ -271,7 +271,7 @@ impl<'a> Reader<'a> {
 struct Softmax<'a> {
     /// The largest score so far. `totals` and `sums` are relative to it.
     tops: &'a mut [f32],
-    /// Of the weights, in lanes that are added up at the end.
+    /// The sums of the weights, in lanes that are added up at the end.
     totals: &'a mut [[f32; MAX_LANES]],
     sums: &'a mut [f32],
 }

@@ -7,7 +7,9 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use pewter_cpu::Cpu;
-use pewter_graph::{Backend, Builder, Bytes, DType, Error, Graph, Program, Result};
+use pewter_graph::{
+    Attention, Backend, Builder, Bytes, CacheKind, DType, Error, Graph, Keys, Program, Result, Rows, Shape,
+};
 use pewter_runtime::{Compiled, DeviceChoice, Event, Faults, Options, Requirements, Runtime, Tier};
 use tempfile::TempDir;
 
@@ -127,6 +129,29 @@ impl User {
     fn verdict_files(&self) -> Vec<std::path::PathBuf> {
         let files = self.cache.path().join("verdicts-v2").read_dir().into_iter().flatten();
         files.map(|entry| entry.unwrap().path()).collect()
+    }
+}
+
+#[test]
+fn cross_attention_and_learned_positions_are_checked() {
+    let mut g = Builder::new();
+    let table = g.weight(matrix(&mut Random(6), DType::F32, 20, 8));
+    let q = g.embed_positions(table).and_then(|x| g.reshape(x, &[1, 8])).unwrap();
+    let source = g.input(Shape::new(Rows::Source(70), &[1, 8]));
+    let state = g.cache_state(1, [8; 2], CacheKind::Source { len: 70 }).unwrap();
+    g.cache_write(source, source, state).unwrap();
+    let attended = g.attention_with(Attention::new(q, Keys::Cached(state), 1.0)).unwrap();
+    g.output(attended).unwrap();
+    let graph = g.finish();
+    // The first sees only the source's first page, and the second gives every token the first position.
+    for (kernel, right, wrong) in
+        [("attention_decode", "return 69u;", "return 63u;"), ("embed", ", 19u);", ", 0u);")]
+    {
+        let Some(mut user) = User::miscompiling(kernel, right, wrong) else { return };
+        user.options.max_tier = Some(Tier::Portable);
+        let (compiled, warnings) = user.load_graph(&graph).unwrap();
+        assert!(warnings.len() == 1 && warnings[0].contains(kernel), "{warnings:?}");
+        assert!(compiled.device.contains("cpu"));
     }
 }
 
