@@ -113,3 +113,13 @@ fn quantizing_refuses_what_it_cannot_represent() {
         assert!(values.iter().all(|value| value.is_nan()));
     }
 }
+
+#[test]
+fn a_scale_is_written_in_its_own_width() {
+    use pewter_quant::Scale::{E8M0, F16};
+    for (kind, expected) in [(F16, [0x00, 0x34, 7]), (E8M0, [125, 7, 7])] {
+        let mut bytes = [7; 3];
+        kind.write(0.25, &mut bytes);
+        assert_eq!(bytes, expected);
+    }
+}

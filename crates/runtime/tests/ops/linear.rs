@@ -8,12 +8,14 @@ use pewter_graph::Activation::{Gelu, LeakyRelu, Silu};
 use pewter_graph::DType::{self, BF16, F16, F32, Q4_K, Q6_K, Q8_0, U32};
 use pewter_graph::Function::{Activate, AddProduct, AddScaled, Scale};
 use pewter_graph::{
-    Adapter, Builder, LinearOptions, Norm, Result, Rows, Scales, Shape, Tensor, Weight, Window,
+    Adapter, Builder, Graph, LinearOptions, Norm, Result, Rows, Scales, Shape, Tensor, Weight, Window,
 };
+use pewter_runtime::{Faults, Network};
 
 use crate::cases::{self, input, strided_input};
 use crate::harness::{Case, steps};
 use crate::random::{Random, matrix};
+use crate::trust::User;
 
 /// A row count for one row, for a few and for tiles.
 const FORMS: &[&[usize]] = &[&[1], &[3], &[19]];
@@ -193,17 +195,37 @@ pub fn fused() -> Vec<Case> {
     FUSED.iter().map(|&(name, record, _)| Case::new(name, steps(&[&[1]]), record)).collect()
 }
 
-fn kernels(record: Record) -> Vec<&'static str> {
+fn graph(record: Record) -> Graph {
     let mut g = Builder::new();
     record(&mut g, &mut Random(1)).unwrap().into_iter().for_each(|result| _ = g.output(result).unwrap());
+    g.finish()
+}
+
+fn kernels(record: Record) -> Vec<&'static str> {
     let target = Target::new(&"apple-m1".parse::<Profile>().unwrap().caps(), None);
-    lower(&g.finish(), &target).unwrap().dispatches.iter().map(|dispatch| dispatch.kernel.template).collect()
+    lower(&graph(record), &target)
+        .unwrap()
+        .dispatches
+        .iter()
+        .map(|dispatch| dispatch.kernel.template)
+        .collect()
 }
 
 #[test]
 fn fused_nodes_take_no_kernels_of_their_own() {
     let found = Vec::from_iter(FUSED.iter().map(|&(name, record, _)| (name, kernels(record).join(" "))));
     assert_eq!(found, Vec::from_iter(FUSED.iter().map(|&(name, _, expected)| (name, expected.to_owned()))));
+}
+
+#[test]
+fn sound_fused_kernels_pass_the_self_check() {
+    let Some(user) = User::with(Faults::default()) else { return };
+    let network = Network::open(&user.options).unwrap();
+    FUSED.iter().for_each(|&(_, record, _)| drop(network.compile(&graph(record)).unwrap()));
+    let files = user.options.cache_dir.as_ref().unwrap().join("verdicts-v2").read_dir().unwrap();
+    let verdicts = Vec::from_iter(files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()));
+    // Each finding ends by saying what is done about it.
+    assert!(verdicts.len() > FUSED.len() && !verdicts.concat().contains(", so it "), "{verdicts:?}");
 }
 
 #[test]
