@@ -72,8 +72,8 @@ impl StepSizes {
     }
 }
 
-/// Replaces `words`. The first is `serial`, which each pass adds to its fence.
-pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
+/// Replaces `words`. The first is not used.
+pub fn pack(step: &Step, words: &mut Vec<u32>) -> StepSizes {
     let exact = matches!(step.segments[..], [Segment { len: ..=EXACT_TOKENS, .. }]);
     let decoding = step.segments.iter().all(|segment| segment.len == 1);
     words.clear();
@@ -95,11 +95,7 @@ pub fn pack(step: &Step, serial: u32, words: &mut Vec<u32>) -> StepSizes {
         pack_sampling(sampling, sampling_at + SETTINGS_WORDS * row, words);
     }
     let (tokens, outputs) = (step.tokens.len(), step.outputs.len());
-    put(
-        words,
-        0,
-        [serial as usize, tokens, outputs, usize::from(decoding), all.tokens, outputs_at, all.tiles],
-    );
+    put(words, 0, [0, tokens, outputs, usize::from(decoding), all.tokens, outputs_at, all.tiles]);
     put(words, 7, [sampling_at, all.segments, copies_at, wanted.tokens, wanted.decode, wanted.tiles]);
     words[SOURCE_SLOT] = step.source.unwrap_or(0);
     StepSizes {

@@ -146,7 +146,7 @@ impl Replay {
         step.validate(self.capacity, self.graph.vocabulary(), self.sampled_rows)?;
         step.validate_slots(self.graph.slotted())?;
         let mut words = Vec::new();
-        let sizes = pack_step(step, 1, &mut words);
+        let sizes = pack_step(step, &mut words);
         if let Some(table) = &self.host_table {
             table.make_room(step, &mut words);
             table.fill(step, &mut words)?;

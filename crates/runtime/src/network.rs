@@ -251,9 +251,10 @@ impl Run {
     /// An input keeps its values for later runs.
     pub fn write<T: bytemuck::Pod>(&mut self, input: Tensor, values: &[T]) -> Result<()> {
         match &mut self.whole {
-            Some(program) => program.write(input, bytemuck::cast_slice(values)),
-            None => Ok(_ = self.inputs.insert(input, bytemuck::cast_slice(values).to_vec())),
+            Some(program) => program.write(input, bytemuck::cast_slice(values))?,
+            None => _ = self.inputs.insert(input, bytemuck::cast_slice(values).to_vec()),
         }
+        Ok(())
     }
 
     /// The graph's F32 outputs. `tick` is told the share of the layers that have been started, and an error from it

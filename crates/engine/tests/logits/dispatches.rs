@@ -43,7 +43,7 @@ fn a_token_and_a_prompt_take_as_many_dispatches_as_they_did() {
         let graph = pewter_models::build(&pewter_models::open(&case.path).unwrap()).unwrap().graph;
         let dispatches = lower(&graph, &target).unwrap().dispatches;
         let count = |step: Step| {
-            let sizes = pack_step(&step, 1, &mut Vec::new());
+            let sizes = pack_step(&step, &mut Vec::new());
             dispatches.iter().filter(|dispatch| !(dispatch.grid)(&sizes).contains(&0)).count()
         };
         let counts = [step(PROMPT, 1), step(0, PROMPT)].map(count);

@@ -107,7 +107,7 @@ impl GpuProgram {
     pub(super) fn prepare(&mut self, step: &Step) -> Result<Vec<Launch>> {
         step.validate(self.capacity, self.vocabulary, self.sampled_rows)?;
         step.validate_slots(self.slotted)?;
-        let sizes = step_data::pack(step, 0, &mut self.words);
+        let sizes = step_data::pack(step, &mut self.words);
         if let Some(table) = &self.host_table {
             table.make_room(step, &mut self.words);
         }

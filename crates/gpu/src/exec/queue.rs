@@ -202,7 +202,10 @@ impl Queue {
     ) -> Result<()> {
         let size = |places: &Places| places.iter().map(|place| staging::aligned(place.len())).sum::<usize>();
         while !pieces.is_empty() {
-            let ends = pieces.iter().scan(0, |end, places| Some(*end += size(places)).map(|()| *end));
+            let ends = pieces.iter().scan(0, |end, places| {
+                *end += size(places);
+                Some(*end)
+            });
             let batch;
             (batch, pieces) =
                 pieces.split_at(ends.take_while(|&end| end <= self.staging.room()).count().max(1));
@@ -285,9 +288,10 @@ impl Queue {
         self.attempt("starting its work", |queue| {
             let encoded = queue.encode(|_| {});
             match &mut queue.deferred {
-                Some(deferred) => Ok(deferred.push(encoded)),
-                None => queue.hand_over(encoded).map(drop),
+                Some(deferred) => deferred.push(encoded),
+                None => _ = queue.hand_over(encoded)?,
             }
+            Ok(())
         })
     }
 

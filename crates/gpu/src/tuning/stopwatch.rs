@@ -42,7 +42,7 @@ impl Entrant {
             ..Step::default()
         };
         let mut words = Vec::new();
-        let sizes = step_data::pack(&step, 0, &mut words);
+        let sizes = step_data::pack(&step, &mut words);
         let footprint = Footprint::new(piece, &lowered);
         // The copies are there only because the piece was cut out.
         lowered

@@ -57,7 +57,7 @@ fn a_long_prompt_is_cut_within_its_products_and_its_attention() {
     let pages = (0..(DEPTH + TOKENS).div_ceil(PAGE_TOKENS) as u32).collect();
     let segments = vec![Segment { len: TOKENS, position: DEPTH, pages, ..Segment::default() }];
     let step = Step { tokens: vec![Token::Id(0); TOKENS], segments, ..Step::default() };
-    let sizes = pack_step(&step, 1, &mut Vec::new());
+    let sizes = pack_step(&step, &mut Vec::new());
     let mut cut = Vec::new();
     for graph in [&graphs::layers()[..3], &[graphs::every_form_of(DType::Q4_K)]].concat() {
         for dispatch in lower(&graph, &apple_silicon()).unwrap().dispatches {

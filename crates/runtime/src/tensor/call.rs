@@ -181,7 +181,7 @@ impl Ops {
         let Call { graph, engine, slots, matrix, .. } = call;
         let slots = slots.into_iter().map(|(_, bound)| bound).collect();
         let job = Job { graph: graph.finish(), slots, written, matrix };
-        self.shared.with_room(engine, |engine| engine.run(&job))?;
+        self.shared.with_room(engine, |engine, last_try| engine.run(&job, last_try))?;
         Ok(out)
     }
 

@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::engine::{Backend, Engine};
 use super::memory::Pool;
-use super::room::Turns;
 use super::storage::{Class, Storage};
 use super::{DeviceInfo, Ops};
 use crate::Result;
@@ -186,7 +185,7 @@ impl Device {
 
 impl Shared {
     pub fn new(info: DeviceInfo, backend: Backend) -> Self {
-        let mut engine = Engine { backend, open_batches: 0, allocations: 0, turns: Turns::default() };
+        let mut engine = Engine { backend, open_batches: 0, allocations: 0 };
         let largest_piece = engine.gpu().map(|engine| engine.gpu.target().tuning.largest_piece);
         Self {
             info,
@@ -199,6 +198,20 @@ impl Shared {
 
     pub fn is_lost(&self) -> bool {
         lock(&self.engine).gpu().is_some_and(|engine| engine.queue.ensure_alive().is_err())
+    }
+
+    /// Does `work`, and if memory is short, does it once more without the pool. It is told which try is the last.
+    pub fn with_room<T>(
+        &self,
+        engine: &mut Engine,
+        mut work: impl FnMut(&mut Engine, bool) -> pewter_graph::Result<T>,
+    ) -> pewter_graph::Result<T> {
+        match work(engine, false) {
+            Err(pewter_graph::Error::OutOfMemory(_)) => {
+                self.clear_pool(engine).and_then(|()| work(engine, true))
+            }
+            result => result,
+        }
     }
 
     pub fn clear_pool(&self, engine: &mut Engine) -> pewter_graph::Result<()> {

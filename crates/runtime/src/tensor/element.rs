@@ -24,10 +24,6 @@ macro_rules! types {
                     $(Self::$name => pewter_graph::DType::$name,)+
                 }
             }
-
-            pub(super) fn of_inner(dtype: pewter_graph::DType) -> Option<Self> {
-                [$(Self::$name,)+].into_iter().find(|own| own.inner() == dtype)
-            }
         }
     };
 }

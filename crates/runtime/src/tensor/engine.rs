@@ -7,7 +7,6 @@ use pewter_graph::{Error, Graph, Result, Weight};
 
 use super::gpu_engine::GpuEngine;
 use super::memory::{Block, HostBytes, Memory};
-use super::room::Turns;
 use super::storage::{Bound, Resident};
 
 pub(super) struct Engine {
@@ -15,7 +14,6 @@ pub(super) struct Engine {
     pub open_batches: usize,
     /// Of tensors' memory.
     pub allocations: u64,
-    pub turns: Turns,
 }
 
 pub(super) enum Backend {
@@ -61,14 +59,14 @@ impl Engine {
         })
     }
 
-    pub fn run(&mut self, job: &Job) -> Result<()> {
+    pub fn run(&mut self, job: &Job, last_try: bool) -> Result<()> {
         match &mut self.backend {
             Backend::Cpu { cpu, ops } => {
                 *ops += 1;
                 // SAFETY: `&mut self` is the device's lock.
                 unsafe { run_on_cpu(cpu, job, &job.slots) }
             }
-            Backend::Gpu(engine) => engine.run(job, !self.turns.can_make_room),
+            Backend::Gpu(engine) => engine.run(job, last_try),
         }
     }
 

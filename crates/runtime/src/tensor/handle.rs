@@ -81,7 +81,7 @@ impl Tensor {
         let pooled = lock(&shared.pool).take(size);
         let block = match pooled {
             Some(block) => block,
-            None => shared.with_room(engine, |engine| engine.allocate(size))?,
+            None => shared.with_room(engine, |engine, _| engine.allocate(size))?,
         };
         let storage = Storage::Variable(Variable::new(shared, block, bytes, Tenure::Pooled));
         Ok(Self { storage: storage.into(), shared: shared.clone(), dtype, view })

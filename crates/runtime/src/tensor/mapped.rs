@@ -45,7 +45,7 @@ impl Tensor {
             if state.tenure >= Tenure::Exposed {
                 return Err(unshared());
             }
-            let moved = self.shared.with_room(&mut engine, |engine| {
+            let moved = self.shared.with_room(&mut engine, |engine, _| {
                 let Some(engine) = engine.gpu() else { return Ok(None) };
                 let Some(shared) = Buffer::shared(&engine.gpu, private.bytes())? else { return Ok(None) };
                 engine.queue.copy(private, &shared).map(|()| Some(shared))

@@ -1,6 +1,5 @@
 //! What the views of one tensor share.
 
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::device::{Shared, lock};
@@ -95,9 +94,6 @@ pub(super) struct Constant {
     pub host: pewter_graph::Weight,
     pub class: Class,
     pub resident: Mutex<Option<Arc<Resident>>>,
-    /// By [`super::room::Turns::tick`].
-    pub last_use: AtomicU64,
-    fits_halves: OnceLock<bool>,
 }
 
 /// Each can be cleared from the device by itself.
@@ -116,25 +112,14 @@ pub(super) struct Resident {
 
 impl Constant {
     pub fn new(host: pewter_graph::Weight, class: Class) -> Self {
-        Self { host, class, resident: Mutex::default(), last_use: 0.into(), fits_halves: OnceLock::new() }
-    }
-
-    pub fn fits_halves(&self) -> Result<bool> {
-        match self.fits_halves.get() {
-            Some(&fits) => Ok(fits),
-            None => {
-                let fits = pewter_graph::blocks::fits_halves(&self.host)?;
-                Ok(*self.fits_halves.get_or_init(|| fits))
-            }
-        }
+        Self { host, class, resident: Mutex::default() }
     }
 
     pub fn make_resident(&self, device: &Shared, engine: &mut Engine) -> Result<Arc<Resident>> {
-        self.last_use.store(engine.turns.tick(), Ordering::Relaxed);
         if let Some(resident) = &*lock(&self.resident) {
             return Ok(resident.clone());
         }
-        let made = device.with_room(engine, |engine| engine.upload(&self.host))?;
+        let made = device.with_room(engine, |engine, _| engine.upload(&self.host))?;
         Ok(lock(&self.resident).insert(Arc::new(made)).clone())
     }
 }

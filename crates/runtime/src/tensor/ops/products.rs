@@ -73,17 +73,6 @@ impl Ops {
     ///
     /// With a weight of a block type, `x` may be rounded to 8 bits, with a scale for each 32 or fewer.
     pub fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        self.product(x, weight, bias, false)
-    }
-
-    /// With `as_matrix`, a dense weight takes the language models' kernels for any number of rows.
-    pub(in crate::tensor) fn product(
-        &self,
-        x: &Tensor,
-        weight: &Tensor,
-        bias: Option<&Tensor>,
-        as_matrix: bool,
-    ) -> Result<Tensor> {
         let (outer, k) = (&x.dims()[..x.dims().len() - 1], x.dims()[x.dims().len() - 1]);
         let n = weight.dims()[0];
         require!(
@@ -97,7 +86,7 @@ impl Ops {
         }
         let (rows, dims) = (x.len() / k, Some([outer, &[n]].concat()));
         let x = self.reshaped("x", x, &[rows, k])?;
-        let Some(constant) = self.whole_matrix(weight, as_matrix || rows <= FEW_ROWS) else {
+        let Some(constant) = self.whole_matrix(weight, rows <= FEW_ROWS) else {
             let weight = weight.transpose(0, 1)?;
             return self.run(|call| {
                 let (x, weight) = (call.operand("x", &x)?, call.operand("the weight", &weight)?);
