@@ -146,7 +146,7 @@ set_up_smollm2() {
   mkdir -p "$PEWTER_TEST_DATA/gguf"
   if [ ! -e "$gguf-f16.gguf" ]; then
     python_tools
-    "$PEWTER_TEST_DATA/python/bin/python" tools/smollm2_gguf.py "$model" "$gguf.partial"
+    "$PEWTER_TEST_DATA/python/bin/python" tools/reference/smollm2_gguf.py "$model" "$gguf.partial"
     mv "$gguf.partial" "$gguf-f16.gguf"
   fi
   [ -e "$PEWTER_TEST_LLAMA/llama-quantize" ] || return 0

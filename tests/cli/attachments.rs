@@ -1,4 +1,4 @@
-//! Pictures and sound through `generate`, `chat` and the library, against `tools/oracle_replies.py`.
+//! Pictures and sound through `generate`, `chat` and the library, against `tools/reference/oracle_replies.py`.
 
 use pewter::{ErrorKind, LoadOptions, Message, Request};
 use pewter_testing::fixture;

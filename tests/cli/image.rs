@@ -1,4 +1,4 @@
-//! `pewter image`, against diffusers through `tools/oracle_images.py`.
+//! `pewter image`, against diffusers through `tools/reference/oracle_images.py`.
 
 use pewter_media::picture::{Picture, Raster};
 use pewter_testing::{fixture, image_model};

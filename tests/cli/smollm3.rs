@@ -1,4 +1,4 @@
-//! Real weights of SmolLM3-3B, against transformers (see `tools/oracle_greedy.py`).
+//! Real weights of SmolLM3-3B, against transformers (see `tools/reference/oracle_greedy.py`).
 
 use std::fs;
 

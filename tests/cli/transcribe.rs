@@ -1,4 +1,4 @@
-//! Against transformers, through `tools/oracle_sound.py`.
+//! Against transformers, through `tools/reference/oracle_sound.py`.
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! `pewter upscale`, against spandrel through `tools/oracle_images.py`.
+//! `pewter upscale`, against spandrel through `tools/reference/oracle_images.py`.
 
 use pewter_testing::fixture;
 use pewter_testing::hub::MockHub;

@@ -1,4 +1,4 @@
-"""The real whisper-tiny through OpenAI's client, against transformers (tools/oracle_sound.py)."""
+"""The real whisper-tiny through OpenAI's client, against transformers (tools/reference/oracle_sound.py)."""
 
 import json
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-// What the threads of a threadgroup do together on a Radeon with waves of 32, for `tools/radeon.py`.
+// What the threads of a threadgroup do together on a Radeon with waves of 32, for `tools/bench/radeon.py`.
 
 namespace detail {
 

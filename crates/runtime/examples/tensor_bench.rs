@@ -4,7 +4,7 @@
 //!     tensor_bench gemm 128,128,32,2,2        ops whose name holds the word, with each of these tiles:
 //!                                             rows, columns, depth, subgroups down and across
 //!
-//! `tools/compare_tensors.py` runs it beside PyTorch.
+//! `tools/bench/compare_tensors.py` runs it beside PyTorch.
 
 use std::error::Error;
 use std::time::{Duration, Instant};
@@ -47,7 +47,7 @@ fn random(gpu: &Device, dtype: DType, dims: &[usize]) -> Result<Tensor> {
     Ok(gpu.tensor(&Random(count as u64).numbers(count, 1.0), dims)?.convert(dtype)?)
 }
 
-/// The op with this name, at the size that `tools/compare_tensors.py` gives PyTorch.
+/// The op with this name, at the size that `tools/bench/compare_tensors.py` gives PyTorch.
 fn prepare<'a>(gpu: &'a Device, name: &str) -> Result<Op<'a>> {
     let words: Vec<&str> = name.split(' ').collect();
     let dtype = match words[1] {

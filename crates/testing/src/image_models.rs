@@ -1,4 +1,4 @@
-//! Expands the recipes in `tests/fixtures/images/models`, whose form `tools/image_recipes.py` describes.
+//! Expands the recipes in `tests/fixtures/images/models`, whose form `tools/reference/image_recipes.py` describes.
 
 use std::fmt::Debug;
 use std::fs;

@@ -1,4 +1,4 @@
-//! Generated and upscaled pictures, against diffusers and spandrel through `tools/oracle_images.py`.
+//! Generated and upscaled pictures, against diffusers and spandrel through `tools/reference/oracle_images.py`.
 
 mod cases;
 mod pieces;

@@ -1,4 +1,4 @@
-//! Logits against those of transformers (see `tools/oracle.py`), on each device, with the tokens fed
+//! Logits against those of transformers (see `tools/reference/oracle.py`), on each device, with the tokens fed
 //! all at once and one by one. Run with `--nocapture` to see the measured errors.
 //!
 //! A real GPU runs every case in every tier. A software rasteriser takes seconds to compile the

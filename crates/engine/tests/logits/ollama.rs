@@ -1,4 +1,4 @@
-//! The files that Ollama's converter wrote (see `tools/oracle_ollama.py`), with their towers.
+//! The files that Ollama's converter wrote (see `tools/reference/oracle_ollama.py`), with their towers.
 
 use std::path::PathBuf;
 

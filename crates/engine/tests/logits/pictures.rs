@@ -1,4 +1,4 @@
-//! Prompts with pictures, against transformers through `tools/oracle_pictures.py`.
+//! Prompts with pictures, against transformers through `tools/reference/oracle_pictures.py`.
 
 use std::fs;
 use std::num::NonZeroUsize;

@@ -1,4 +1,4 @@
-//! Whisper, and prompts with sound, against transformers through `tools/oracle_sound.py`.
+//! Whisper, and prompts with sound, against transformers through `tools/reference/oracle_sound.py`.
 
 use std::ops::ControlFlow;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! Folders that mlx-lm and mlx-vlm wrote (see `tools/oracle_mlx.py`).
+//! Folders that mlx-lm and mlx-vlm wrote (see `tools/reference/oracle_mlx.py`).
 
 use pewter_formats::settings::refuse_quantization;
 use pewter_formats::{Checkpoint, Fields, read_json};

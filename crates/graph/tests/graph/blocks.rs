@@ -1,4 +1,4 @@
-//! Expected values are the `gguf` package's, written by `tools/block_fixtures.py`.
+//! Expected values are the `gguf` package's, written by `tools/reference/block_fixtures.py`.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;

@@ -1,4 +1,4 @@
-//! Against Pillow, torchvision and the models' own processors, through `tools/oracle_pictures.py`.
+//! Against Pillow, torchvision and the models' own processors, through `tools/reference/oracle_pictures.py`.
 
 use std::io::Cursor;
 
@@ -63,7 +63,7 @@ fn every_form_of_file_gives_pillows_picture() {
     assert_eq!(failures, [""; 0]);
 }
 
-/// Through `tools/oracle_picture_files.py`.
+/// Through `tools/reference/oracle_picture_files.py`.
 #[test]
 fn tiff_bmp_and_heic_give_the_pictures_of_pillow_and_libheif() {
     let files = fixture("pictures/files").read_dir().unwrap().map(|file| file.unwrap().file_name());

@@ -1,4 +1,4 @@
-//! Against ffmpeg, soxr and transformers, through `tools/oracle_sound.py`. `--nocapture` shows the errors.
+//! Against ffmpeg, soxr and transformers, through `tools/reference/oracle_sound.py`. `--nocapture` shows the errors.
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -1,4 +1,4 @@
-//! Models in Ollama's store. The fixture is Ollama's own work: see `tools/oracle_ollama.py`.
+//! Models in Ollama's store. The fixture is Ollama's own work: see `tools/reference/oracle_ollama.py`.
 
 use std::fs;
 use std::path::PathBuf;

@@ -25,7 +25,7 @@ fn a_radeon_spills_no_registers() {
     let spills = |graph: &Graph, target: &Target| {
         let folder = tempfile::tempdir().unwrap();
         pewter_gpu::export(graph, target, folder.path()).unwrap();
-        let tool = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tools/radeon.py");
+        let tool = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tools/bench/radeon.py");
         !Command::new("python3").arg(tool).arg(folder.path()).status().unwrap().success()
     };
     let spilling = every_kind_of_kernel()

@@ -1,4 +1,4 @@
-//! A real model on Apple Silicon's kernels, against transformers' greedy tokens from `tools/oracle_greedy.py`.
+//! A real model on Apple Silicon's kernels, against transformers' greedy tokens from `tools/reference/oracle_greedy.py`.
 
 use pewter_gpu::{Profile, Target, Tier};
 use pewter_graph::{Backend, PAGE_TOKENS, Sampled, Sampling, Segment, Step, Token};

@@ -1,4 +1,4 @@
-//! Holds the reference loops to PyTorch, whose answers `tools/tensor_reference.py` wrote.
+//! Holds the reference loops to PyTorch, whose answers `tools/reference/tensor_reference.py` wrote.
 
 use bytemuck::pod_collect_to_vec;
 use pewter_runtime::tensor::HeadLayout::{HeadsFirst, TokensFirst};

@@ -1,4 +1,4 @@
-//! Pictures and sound in each API, against `tools/oracle_replies.py`, and the new models' own calls.
+//! Pictures and sound in each API, against `tools/reference/oracle_replies.py`, and the new models' own calls.
 
 use std::num::NonZeroUsize;
 

@@ -1,4 +1,4 @@
-//! Each limit on what a request holds, at its edge. `tools/limits.py` measures how quick the refusals are.
+//! Each limit on what a request holds, at its edge. `tools/bench/limits.py` measures how quick the refusals are.
 
 use std::num::NonZeroUsize;
 

@@ -1,4 +1,4 @@
-//! The inputs are in `data/`. `tools/text_reference.py` writes what transformers makes of them to
+//! The inputs are in `data/`. `tools/reference/text_reference.py` writes what transformers makes of them to
 //! `data/expected.json`; llama.cpp is asked as the tests run.
 
 mod chat;

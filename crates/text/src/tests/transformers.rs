@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// Fills a recipe's `tokenizer.json` with a GGUF's vocabulary, as `tools/text_reference.py` does.
+/// Fills a recipe's `tokenizer.json` with a GGUF's vocabulary, as `tools/reference/text_reference.py` does.
 fn build_tokenizer(recipe: &Value) -> Option<Tokenizer> {
     let gguf = Gguf::open(&vocabulary_file(recipe["vocabulary"].as_str().unwrap())?).unwrap();
     let tokens: &Strings = gguf.metadata().require("tokenizer.ggml.tokens").unwrap();
@@ -34,7 +34,7 @@ fn build_tokenizer(recipe: &Value) -> Option<Tokenizer> {
 /// Describes each result whose digest is not the next one in `digests`.
 fn differences(digests: &Value, results: Vec<(String, Result<String>)>) -> Vec<String> {
     let digests: Vec<_> = digests.as_str().unwrap().split(' ').collect();
-    assert_eq!(digests.len(), results.len(), "run tools/text_reference.py again");
+    assert_eq!(digests.len(), results.len(), "run tools/reference/text_reference.py again");
     let wrong = results.into_iter().zip(digests).filter(|((_, result), expected)| {
         result.as_ref().map_or("error".into(), |text| digest(text)) != *expected
     });

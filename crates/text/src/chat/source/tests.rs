@@ -1,4 +1,4 @@
-//! Go templates against Ollama's own prompts (see `tools/oracle_ollama.py`), and the built-in templates against the
+//! Go templates against Ollama's own prompts (see `tools/reference/oracle_ollama.py`), and the built-in templates against the
 //! published ones.
 
 use std::fs;

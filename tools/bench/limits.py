@@ -5,7 +5,7 @@ what lies past each limit, and fails unless the answer is a 4xx within a second 
 sends a usual input and one ten times as large. `answers` asks for long answers that are not streamed.
 
     cargo build --release && cargo build -p pewter-testing --example image_model
-    python3 tools/limits.py refusals growth answers
+    python3 tools/bench/limits.py refusals growth answers
 """
 
 import argparse
@@ -29,7 +29,7 @@ from typing import Any
 
 from PIL import Image
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/fixtures"
 DATA = Path(os.environ.get("PEWTER_TEST_DATA", ROOT / "target/test-data"))
 MEMORY_CAP = 1_000_000_000

@@ -1,6 +1,6 @@
 """Writes what the diffusion and VAE blocks in examples/c should print, computed by PyTorch in f64.
 
-Usage: python tools/c_examples.py tests/fixtures/c
+Usage: python tools/reference/c_examples.py tests/fixtures/c
 """
 
 import math

@@ -1,6 +1,6 @@
 """Write tests/fixtures/tensor.safetensors: PyTorch's answers for each tensor op and the transformer example.
 
-usage: python tools/tensor_reference.py
+usage: python tools/reference/tensor_reference.py
 Needs the PyPI packages torch and safetensors.
 
 CASE.0, CASE.1 and so on are a case's operands in f32, and CASE is its result in f64. Each case's settings are
@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
-FIXTURE = Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "tensor.safetensors"
+FIXTURE = Path(__file__).resolve().parents[2] / "tests" / "fixtures" / "tensor.safetensors"
 # A power of two, so that it is the same in f32 and f64.
 EPS = 2.0**-7
 

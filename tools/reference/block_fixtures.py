@@ -1,6 +1,6 @@
 """Write tests/fixtures/blocks: what the `gguf` package makes of each block type.
 
-usage: python tools/block_fixtures.py
+usage: python tools/reference/block_fixtures.py
 Needs the PyPI packages gguf and numpy. All numbers are little-endian.
 
 TYPE.bin holds 512 elements as random blocks, then their f32 values.
@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-FOLDER = Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "blocks"
+FOLDER = Path(__file__).resolve().parents[2] / "tests" / "fixtures" / "blocks"
 TYPES = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS"
 ELEMENTS = 512
 

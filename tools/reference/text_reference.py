@@ -15,7 +15,7 @@ from typing import Any
 from gguf import GGUFReader
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-INPUTS = Path(__file__).resolve().parent.parent / "crates/text/src/tests/data"
+INPUTS = Path(__file__).resolve().parents[2] / "crates/text/src/tests/data"
 TEMPLATES = [
     "HuggingFaceTB-SmolLM3-3B",
     "Mistral-Small-3.2-24B-Instruct-2506",

@@ -67,10 +67,7 @@ def reply(model: Any, processor: Any, files: list[Path], question: str) -> Json:
     tokens = []
     for (logits,) in output.logits:
         (best, second), (token, _) = logits.topk(2)
-        if (
-            best - second < MIN_LEAD * logits.std()
-            or int(token) in processor.tokenizer.added_tokens_decoder
-        ):
+        if best - second < MIN_LEAD * logits.std() or int(token) in processor.tokenizer.added_tokens_decoder:
             break
         tokens.append(int(token))
     return {

@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-INCLUDE = Path(__file__).resolve().parent.parent / "crates/msl/include"
+INCLUDE = Path(__file__).resolve().parents[2] / "crates/msl/include"
 FLAGS = [
     *("-x", "clcpp", f"@{INCLUDE / 'flags'}", f"-I{INCLUDE}"),
     *(
