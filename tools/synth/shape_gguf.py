@@ -81,6 +81,9 @@ class File:
         tokens = ["<unk>", "<s>", "</s>"] + [f"<0x{byte:02X}>" for byte in range(256)] + controls
         kinds = [2, 3, 3] + [6] * 256 + [3] * len(controls) + [1] * (size - len(tokens))
         tokens += [f"\u2581w{index}" for index in range(size - len(tokens))]
+        # Gemma 4's tokenizer is refused without a merge.
+        tokens[-3:] = ["a", "b", "ab"]
+        self.writer.add_token_merges(["a b"])
         self.writer.add_tokenizer_model("llama")
         self.writer.add_token_list(tokens)
         self.writer.add_token_scores([0.0] * size)

@@ -126,8 +126,10 @@ impl Compiler {
         };
         if !missing.is_empty() {
             let (wanted, used) = (missing.len(), self.library().map_or(0, Library::used));
+            // Any library has the fence, so that says nothing of whether it is for this model.
+            let is_fence = missing.values().all(|dispatch| dispatch.kernel.template == "fence");
             self.compile_all(missing.into_iter().map(job).collect())?;
-            if let Some(library) = self.library() {
+            if let Some(library) = self.library().filter(|_| !is_fence) {
                 library.judge(library.used() - used, wanted);
             }
             if let Some(cache) = self.cache() {

@@ -35,6 +35,13 @@ pub trait Program: Send {
     /// Finishes the oldest submitted step and returns the bytes of its `reads`, with that step's rows.
     fn wait(&mut self) -> Result<Vec<Vec<u8>>>;
 
+    /// Copies out all of an output of a fixed shape, with no step in flight. For a large one this takes less time and
+    /// memory than a step's `reads`.
+    fn read(&mut self, output: Tensor, bytes: &mut [u8]) -> Result<()> {
+        self.submit(&Step { nodes: Some(0..0), ..Step::default() }, &[output])?;
+        self.wait().map(|reads| bytes.copy_from_slice(&reads[0]))
+    }
+
     /// Whether steps run while the host goes on, so that submitting one ahead saves time.
     fn is_asynchronous(&self) -> bool;
 

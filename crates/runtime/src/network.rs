@@ -262,33 +262,32 @@ impl Run {
     pub fn run<E: From<Error>>(&mut self, tick: Tick<E>) -> std::result::Result<Vec<Vec<f32>>, E> {
         let (graph, layers) = (self.graph.clone(), self.graph.layer_count());
         let tick = &mut |started: usize| tick(started as f64 / layers as f64);
-        let outputs = self.each_stage(&mut |program, stage| run_layers(program, stage, tick))?;
-        let floats = |output: &Tensor| bytemuck::pod_collect_to_vec(&outputs[output]);
-        Ok(graph.outputs().iter().map(floats).collect())
+        let mut outputs = self.each_stage(&mut |program, stage| run_layers(program, stage, tick))?;
+        Ok(graph.outputs().iter().filter_map(|output| outputs.remove(output)).collect())
     }
 
     /// The time that each kind of kernel takes in one run.
     pub fn profile(&mut self) -> Result<Vec<KernelTime>> {
         let mut kernels = Vec::new();
         self.each_stage(&mut |program, stage| {
-            let outputs = run_layers(program, stage, &mut |_| Result::Ok(()))?;
-            program.profile(&Step::default()).map(|times| kernels.extend(times)).map(|()| outputs)
+            run_layers(program, stage, &mut |_| Result::Ok(()))?;
+            program.profile(&Step::default()).map(|times| kernels.extend(times))
         })?;
         let calls =
             |time: KernelTime| std::iter::repeat_n((time.name, time.total / time.calls as u32), time.calls);
         Ok(KernelTime::summarize(kernels.into_iter().flat_map(calls)))
     }
 
-    /// Has `run` give the outputs of each stage in turn, and gives the graph's.
+    /// Has `run` compute each stage in turn, and gives the graph's outputs.
     #[allow(clippy::type_complexity)]
     fn each_stage<E: From<Error>>(
         &mut self,
-        run: &mut dyn FnMut(&mut dyn Program, &Graph) -> std::result::Result<Vec<Vec<u8>>, E>,
-    ) -> std::result::Result<HashMap<Tensor, Vec<u8>>, E> {
+        run: &mut dyn FnMut(&mut dyn Program, &Graph) -> std::result::Result<(), E>,
+    ) -> std::result::Result<HashMap<Tensor, Vec<f32>>, E> {
         let graph = &self.graph;
         if let Some(program) = &mut self.whole {
-            let outputs = run(&mut **program, graph).inspect_err(|_| self.has_failed = true)?;
-            return Ok(graph.outputs().iter().copied().zip(outputs).collect());
+            run(&mut **program, graph).inspect_err(|_| self.has_failed = true)?;
+            return Ok(outputs(&mut **program, graph).inspect_err(|_| self.has_failed = true)?);
         }
         let on_cpu = self.prepared.as_ref().map_or(&[][..], |prepared| &prepared.on_cpu);
         let is_on_cpu = |node: &usize| on_cpu.iter().any(|nodes| nodes.contains(node));
@@ -300,7 +299,7 @@ impl Run {
             last_uses
                 .extend(node.op.inputs().into_iter().chain(node.output).map(|one| (graph.root(one), at)));
         }
-        let mut values: HashMap<Tensor, Vec<u8>> = HashMap::new();
+        let mut values: HashMap<Tensor, Vec<f32>> = HashMap::new();
         while let Some(nodes) = waiting.pop_front() {
             let stage = graph.stage(nodes.clone())?;
             let program = match self.prepared.as_ref().filter(|_| !is_on_cpu(&nodes.start)) {
@@ -317,30 +316,47 @@ impl Run {
             }
             let mut program = program?;
             for input in stage.inputs() {
-                let bytes = values.get(input).or(self.inputs.get(input));
+                let made =
+                    values.get(input).map(|words| &bytemuck::cast_slice(words)[..byte_len(graph, *input)]);
+                let bytes = made.or(self.inputs.get(input).map(Vec::as_slice));
                 ensure!(bytes.is_some(), "{input:?} was not written");
                 bytes.into_iter().try_for_each(|bytes| program.write(*input, bytes))?;
             }
             values.retain(|value, _| last_uses[value] >= nodes.end || graph.outputs().contains(value));
-            values.extend(stage.outputs().iter().copied().zip(run(&mut *program, &stage)?));
+            run(&mut *program, &stage)?;
+            values.extend(outputs(&mut *program, &stage)?);
         }
         Ok(values)
     }
 }
 
-/// Runs a few layers at a time, two steps ahead of the device, and gives the outputs. `tick` gets the number of layers
-/// that have been started.
+fn byte_len(graph: &Graph, tensor: Tensor) -> usize {
+    let info = graph.info(tensor);
+    Capacity::default().rows(info.shape.rows) * info.row_bytes()
+}
+
+/// One of another type than F32 is its bytes, padded to whole words.
+fn outputs(program: &mut dyn Program, graph: &Graph) -> Result<HashMap<Tensor, Vec<f32>>> {
+    let read = |&output: &Tensor| {
+        let len = byte_len(graph, output);
+        let mut words = vec![0.0; len.div_ceil(4)];
+        program.read(output, &mut bytemuck::cast_slice_mut(&mut words)[..len]).map(|()| (output, words))
+    };
+    graph.outputs().iter().map(read).collect()
+}
+
+/// Runs a few layers at a time, two steps ahead of the device. `tick` gets the number of layers that have been started.
 fn run_layers<E: From<Error>>(
     program: &mut dyn Program,
     graph: &Graph,
     tick: &mut dyn FnMut(usize) -> std::result::Result<(), E>,
-) -> std::result::Result<Vec<Vec<u8>>, E> {
+) -> std::result::Result<(), E> {
     let (mut start, end) = (graph.nodes().first().map_or(0, |node| node.layer), graph.layer_count());
     let (mut step_layers, mut in_flight, mut since) = (1, 0, Instant::now());
     for started in start + 1..=end {
         if started - start >= step_layers || started == end {
             let step = Step { nodes: Some(graph.layer_nodes(start..started)), ..Step::default() };
-            program.submit(&step, if started == end { graph.outputs() } else { &[] })?;
+            program.submit(&step, &[])?;
             (start, in_flight) = (started, in_flight + 1);
         }
         if in_flight > 2 {
@@ -355,7 +371,7 @@ fn run_layers<E: From<Error>>(
             return Err(error);
         }
     }
-    Ok((0..in_flight).try_fold(Vec::new(), |_, _| program.wait())?)
+    Ok((0..in_flight).try_for_each(|_| program.wait().map(drop))?)
 }
 
 impl Drop for Run {

@@ -302,6 +302,12 @@ impl Program for GpuProgram {
         self.finish(step)
     }
 
+    fn read(&mut self, output: Tensor, bytes: &mut [u8]) -> Result<()> {
+        let len = self.outputs.get(&output).map(|&(rows, row_bytes)| self.capacity.rows(rows) * row_bytes);
+        ensure!(len == Some(bytes.len()), "{output:?} is not an output of {} bytes", bytes.len());
+        self.queue.read_raw(&self.buffer_of(output)?, 0, bytes)
+    }
+
     fn is_asynchronous(&self) -> bool {
         true
     }

@@ -262,9 +262,13 @@ impl Queue {
     /// Waits for all work before it.
     pub fn read(&mut self, buffer: &Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
         self.check_range(buffer, offset, out.len())?;
+        self.read_raw(buffer.wgpu_buffer(), offset, out)
+    }
+
+    pub(super) fn read_raw(&mut self, buffer: &wgpu::Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
         let piece_bytes = staging::MAX_BYTES - 4 * WORD;
         for (piece, start) in out.chunks_mut(piece_bytes).zip((offset..).step_by(piece_bytes)) {
-            let request = self.request(&[(buffer.wgpu_buffer(), start..start + piece.len())])?;
+            let request = self.request(&[(buffer, start..start + piece.len())])?;
             let ticket = self.send(request)?;
             self.finish(ticket, |bytes| piece.copy_from_slice(bytes))?;
         }

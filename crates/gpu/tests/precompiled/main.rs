@@ -199,7 +199,7 @@ fn a_library_for_another_model_supplies_only_the_fence() {
     let Some(adapter) = adapter() else { return };
     let outcome = with_library(adapter, export(&Target::new(adapter.caps(), None), WIDTH + 1).path());
     assert_eq!((outcome.from_source, outcome.from_library), (2, Some(1)), "{outcome:?}");
-    assert!(matches!(&outcome.warnings[..], [only] if only.contains("lacks 2 of 3 kernels")), "{outcome:?}");
+    assert!(matches!(&outcome.warnings[..], [only] if only.contains("lacks 2 of 2 kernels")), "{outcome:?}");
 }
 
 #[test]

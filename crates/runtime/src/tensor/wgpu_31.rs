@@ -1,5 +1,5 @@
-//! Shares buffers with a program that uses wgpu 31. The version is in the name so that this module can
-//! stay as it is when another is added.
+//! Shares buffers with a program that uses wgpu 31. When Pewter moves to a later wgpu, a module with that
+//! version in its name replaces this one.
 //!
 //! Work that the program submits to the queue from [`device`] is ordered with Pewter's, by when each is
 //! submitted: outside a batch, that is at each call.
