@@ -97,8 +97,10 @@ fn random_mixes_finish_with_the_answers_that_each_gets_alone() {
         let memory = u64::midpoint(short, enough);
         *if Models::load(memory, None).is_ok() { &mut enough } else { &mut short } = memory;
     }
-    // The room for the towers is much for such small models, so the second round keeps them from borrowing it.
-    for (round, kv_memory) in [(0, None), (1, Some(Bytes(12 << 16)))] {
+    // The room for the towers is much for such small models, so later rounds keep them from borrowing it. Whether one
+    // preempts a sequence depends on how its threads meet, so they go on until one has.
+    for round in 0..10 {
+        let kv_memory = (round > 0).then_some(Bytes(12 << 16));
         let models = Arc::new(Models::load(enough, kv_memory).unwrap());
         let client = |client: u64| {
             let (models, alone) = (models.clone(), alone.clone());
@@ -135,8 +137,11 @@ fn random_mixes_finish_with_the_answers_that_each_gets_alone() {
         let stats = models.text.each_ref().map(|model| model.engine().stats());
         println!("{} steps in {}, and {} alone: {stats:?}", models.steps(), Bytes(enough), roomy.steps());
         assert!(stats.iter().all(|stats| stats.pages_in_use + stats.slots_in_use == 0), "{stats:?}");
-        assert!(kv_memory.is_none() || stats.iter().any(|stats| stats.preemptions > 0), "{stats:?}");
+        if kv_memory.is_some() && stats.iter().any(|stats| stats.preemptions > 0) {
+            return;
+        }
     }
+    panic!("no round preempted a sequence");
 }
 
 #[test]

@@ -138,7 +138,8 @@ fn epilogue(result: vec4<f32>{% for name in epilogue_operands %}, {{ name }}: ve
     var value = result;
 {% for stage in epilogue %}
 {% if stage.rounding != "F32" %}
-    value = {{ "unpack_halves" if stage.rounding == "F16" else "widen_bf16" }}(vec2(narrow_stage{{ loop.index }}(value.xy), narrow_stage{{ loop.index }}(value.zw)));
+    // Without a zero that it cannot see, NVIDIA's compiler drops a rounding to f16 that is widened at once.
+    value = {{ "unpack_halves" if stage.rounding == "F16" else "widen_bf16" }}(vec2(narrow_stage{{ loop.index }}(value.xy), narrow_stage{{ loop.index }}(value.zw)) | vec2(p.first_group >> 31u));
 {% endif %}
     {
 {% for operand in stage.operands %}
