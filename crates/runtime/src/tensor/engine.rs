@@ -17,7 +17,7 @@ pub(super) struct Engine {
 }
 
 pub(super) enum Backend {
-    Cpu { cpu: Cpu, ops: u64 },
+    Cpu { cpu: Box<Cpu>, ops: u64 },
     Gpu(Box<GpuEngine>),
 }
 

@@ -145,7 +145,7 @@ fn open_on(gpu: Option<(usize, Adapter)>, options: &Options, tuning: Option<Tuni
                 options,
             )?))
         }
-        None => Backend::Cpu { cpu: crate::device::cpu(options)?, ops: 0 },
+        None => Backend::Cpu { cpu: crate::device::cpu(options)?.into(), ops: 0 },
     };
     Ok(Device::new(Shared::new(describe(gpu.as_ref(), options)?, backend).into()))
 }
