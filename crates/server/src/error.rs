@@ -1,7 +1,7 @@
 //! Refusals and failures, in the shape that each API's clients parse.
 
 use axum::http::{HeaderValue, StatusCode, header};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use pewter_engine::{DeviceError, Error, Length};
 use serde_json::{Value, json};
 use tokio::task::JoinError;
@@ -61,6 +61,11 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, code, message)
     }
 
+    /// `message` is about the field `param`.
+    pub fn invalid(param: &str, message: impl Into<String>) -> Self {
+        Self::bad_request("invalid_value", message).about(param)
+    }
+
     pub fn unavailable(code: &'static str, message: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, code, message)
     }
@@ -97,8 +102,7 @@ impl ApiError {
     }
 
     pub fn response(&self, dialect: Dialect) -> Response {
-        let mut response = respond::json(&self.body(dialect));
-        *response.status_mut() = self.status;
+        let mut response = (self.status, respond::json(self.body(dialect))).into_response();
         // For the log.
         response.extensions_mut().insert(self.clone());
         let (name, value) = match self.status.as_u16() {
@@ -132,13 +136,11 @@ impl From<Error> for ApiError {
                     Length::Bytes(_) => format!("{length}, where {room} tokens are the maximum"),
                     _ => format!("{length} > {room} maximum"),
                 };
-                let remedy = format!(
-                    "shorten it, or raise the server's -c from {context} (the model's own is {trained})"
+                let message = format!(
+                    "prompt is too long: {excess}; shorten it, or raise the server's -c from {context} \
+                     (the model's own is {trained})"
                 );
-                Self::bad_request(
-                    "context_length_exceeded",
-                    format!("prompt is too long: {excess}; {remedy}"),
-                )
+                Self::bad_request("context_length_exceeded", message)
             }
             Error::Unavailable(_) => Self::unavailable("server_overloaded", message),
             Error::Invalid(_) => Self::bad_request("invalid_value", message),

@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use crate::body::Tally;
 use crate::error::{ApiError, Result};
-use crate::json::Tally;
+use crate::models::lock;
 
 /// Fields of the published APIs, llama.cpp and vLLM that would change a reply. One that a route has not
 /// taken is refused, unless it is empty or false, or has the value here, with which it does nothing.
@@ -103,7 +104,7 @@ const MAX_WARNINGS: usize = 64;
 pub(crate) struct Fields {
     path: String,
     map: Map<String, Value>,
-    /// Of the whole request.
+    /// What the whole request has held so far.
     tally: Rc<Cell<Tally>>,
 }
 
@@ -121,9 +122,7 @@ impl Fields {
     fn nested(path: String, value: Value, tally: &Rc<Cell<Tally>>) -> Result<Self> {
         match value {
             Value::Object(map) => Ok(Self { path, map, tally: tally.clone() }),
-            _ => {
-                Err(ApiError::bad_request("invalid_value", format!("`{path}` must be an object")).about(path))
-            }
+            _ => Err(ApiError::invalid(&path, format!("`{path}` must be an object"))),
         }
     }
 
@@ -156,11 +155,8 @@ impl Fields {
     /// For a `value` of a field that may have only `supported` ones.
     pub fn unsupported(&self, name: &str, value: &str, supported: &str) -> ApiError {
         let value: String = value.chars().take(64).collect();
-        self.complain(
-            "unsupported_value",
-            name,
-            format!("is {value:?}, which is not supported; use {supported}"),
-        )
+        let fault = format!("is {value:?}, which is not supported; use {supported}");
+        self.complain("unsupported_value", name, fault)
     }
 
     /// Reads these as numbers or booleans, which a form has as text. Other text stays, to be refused when taken.
@@ -176,6 +172,10 @@ impl Fields {
 
     pub fn peek(&self, name: &str) -> &Value {
         self.map.get(name).unwrap_or(&Value::Null)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        !self.peek(name).is_null()
     }
 
     pub fn value(&mut self, name: &str) -> Option<Value> {
@@ -206,6 +206,17 @@ impl Fields {
             }
             value => Ok(value),
         }
+    }
+
+    /// What the field's text stands for among `choices`.
+    pub fn one_of<T: Clone>(&mut self, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
+        let Some(text) = self.take::<String>(name)? else { return Ok(None) };
+        if let Some((_, meaning)) = choices.iter().find(|(known, _)| *known == text) {
+            return Ok(Some(meaning.clone()));
+        }
+        let names = Vec::from_iter(choices.iter().map(|(known, _)| *known));
+        let (last, others) = names.split_last().expect("there are choices");
+        Err(self.unsupported(name, &text, &format!("{} or {last}", others.join(", "))))
     }
 
     pub fn object(&mut self, name: &str) -> Result<Option<Self>> {
@@ -277,7 +288,7 @@ fn does_nothing(value: &Value, neutral: &str) -> bool {
 pub(crate) fn warn_once(before: &'static str, name: &str, after: &str) {
     static SEEN: Mutex<BTreeSet<(&str, String)>> = Mutex::new(BTreeSet::new());
     let name: String = name.chars().take(64).collect();
-    let mut seen = SEEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut seen = lock(&SEEN);
     if seen.len() < MAX_WARNINGS && seen.insert((before, name.clone())) {
         tracing::warn!("{before} {name:?}, {after}");
     }

@@ -1,11 +1,10 @@
-//! Runs a request's replies, and hands over what they write as events. Dropping a job cancels it.
+//! Runs a request's replies, and hands over what they write as events. Dropping their receiver cancels it.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::AddAssign;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::task::{Context, Poll};
 use std::time::Instant;
 
 use pewter_engine::{
@@ -20,7 +19,7 @@ use crate::models::{Slot, Ticket, Turn};
 
 /// The bias that bans a token.
 const BAN: f32 = -10_000.0;
-const NO_PROMPT: Prompt = Prompt::Tokens(Vec::new());
+pub(crate) const NO_PROMPT: Prompt = Prompt::Tokens(Vec::new());
 
 /// Writes a token's log probabilities as JSON in an API's terms. That is most of an answer's cost, so each reply's own
 /// thread does it.
@@ -35,7 +34,9 @@ pub(crate) struct Token {
 /// What a route asks of a model.
 pub(crate) struct Ask {
     pub model: Option<String>,
-    pub requests: Requests,
+    /// What all the prompts share. Its own prompt is not used.
+    pub request: Request,
+    pub prompts: Vec<Prompt>,
     /// Replies to each prompt. Reply `r` to prompt `p` is choice `p * n + r`.
     pub n: usize,
     pub ignore_eos: bool,
@@ -45,30 +46,8 @@ pub(crate) struct Ask {
 
 impl Ask {
     pub fn replies(&self) -> usize {
-        self.requests.prompts.len() * self.n
+        self.prompts.len() * self.n
     }
-}
-
-/// Prompts, and the rest of a request for each.
-pub(crate) struct Requests {
-    /// Its prompt is not used.
-    pub shared: Request,
-    pub prompts: Vec<Prompt>,
-}
-
-impl From<Request> for Requests {
-    fn from(mut shared: Request) -> Self {
-        let prompt = std::mem::replace(&mut shared.prompt, NO_PROMPT);
-        Self { shared, prompts: vec![prompt] }
-    }
-}
-
-/// The same as tokens, so that a conversation is rendered once for all its replies, and does not wait with them.
-struct Checked {
-    /// The one whose tokens they are. It is not loaded again until they are done.
-    model: Arc<TextModel>,
-    shared: Request,
-    prompts: Vec<Encoded>,
 }
 
 /// Every call is its name, one or more pieces of its arguments, and its end, with nothing else between.
@@ -110,119 +89,108 @@ impl AddAssign for Usage {
 pub(crate) struct Message {
     pub choice: usize,
     pub event: Event,
-    /// Of the tokens since the choice's last event.
+    /// The tokens since the choice's last event.
     pub logprobs: Vec<Token>,
 }
 
-pub(crate) struct Job {
+/// What a request's replies share.
+struct Job {
+    slot: Arc<Slot>,
+    /// It is not loaded again until they are done, since the prompts are its tokens.
+    model: Arc<TextModel>,
+    ask: Ask,
+    /// So that a conversation is rendered once for all its replies, and does not wait with them.
+    prompts: Vec<Encoded>,
     /// Unbounded, so that a slow client never keeps a turn. The context bounds it.
-    events: UnboundedReceiver<Result<Message>>,
-    /// Of the first prompt.
-    pub prompt_tokens: usize,
+    events: UnboundedSender<Result<Message>>,
+    arrived: Instant,
 }
 
-impl Job {
-    /// Whatever is wrong with the request is found here, before any wait for a turn, but for damage within a picture.
-    pub async fn start(slot: &Arc<Slot>, ask: Ask) -> Result<Self> {
-        let (arrived, tickets) = (Instant::now(), slot.admit(ask.replies())?);
-        let Ask { mut requests, n, ignore_eos, describe, .. } = ask;
-        let model = slot.model().await?;
-        if ignore_eos {
-            let is_known = |token: &u32| (*token as usize) < model.engine().vocabulary();
-            let banned: BTreeSet<u32> = model.end_tokens().iter().copied().filter(is_known).collect();
-            let bias = &mut requests.shared.sampling.logit_bias;
-            bias.retain(|(token, _)| !banned.contains(token));
-            bias.extend(banned.iter().map(|&token| (token, BAN)));
+/// Gives the replies' messages and the length of the first prompt. Whatever is wrong with the request is found here,
+/// before any wait for a turn, but for damage within a picture.
+pub(crate) async fn start(
+    slot: &Arc<Slot>,
+    mut ask: Ask,
+) -> Result<(UnboundedReceiver<Result<Message>>, usize)> {
+    let (arrived, tickets) = (Instant::now(), slot.admit(ask.replies())?);
+    let model = slot.model().await?;
+    if ask.ignore_eos {
+        let is_known = |token: &u32| (*token as usize) < model.engine().vocabulary();
+        let banned: BTreeSet<u32> = model.end_tokens().iter().copied().filter(is_known).collect();
+        let bias = &mut ask.request.sampling.logit_bias;
+        bias.retain(|(token, _)| !banned.contains(token));
+        bias.extend(banned.iter().map(|&token| (token, BAN)));
+    }
+    // Towers run in a reply's own turn, where it has a thread of its own and can be cancelled.
+    let turn = ask.request.attachments.is_empty().then(|| slot.try_turn()).flatten();
+    let (events, messages) = unbounded_channel();
+    let mut job = Job { slot: slot.clone(), model, ask, prompts: Vec::new(), events, arrived };
+    // The tickets go along, so that work that cannot be cancelled still counts against the queue.
+    let work = move || job.open(turn).map(|opened| (opened, Arc::new(job), tickets));
+    let ((mut first, prompt_tokens), job, tickets) = spawn_blocking(work).await??;
+
+    let mut tickets = tickets.into_iter().enumerate();
+    for _ in &job.prompts {
+        let (prefilling, prefilled) = watch::channel(());
+        let mut prefilling = Some(prefilling);
+        for (index, ticket) in tickets.by_ref().take(job.ask.n) {
+            let prefilled = prefilling.is_none().then(|| prefilled.clone());
+            let choice = Choice { job: job.clone(), index, prefilling: prefilling.take() };
+            tokio::spawn(choice.run(ticket, first.take(), prefilled));
         }
-        // Towers run in a reply's own turn, where it has a thread of its own and can be cancelled.
-        let turn = requests.shared.attachments.is_empty().then(|| slot.try_turn()).flatten();
-        // The tickets go along, so that work that cannot be cancelled still counts against the queue.
-        let work = move || open(model, requests, turn).map(|opened| (tickets, opened));
-        let (tickets, (requests, mut first, prompt_tokens)) = spawn_blocking(work).await??;
-        let (mut tickets, requests) = (tickets.into_iter(), Arc::new(requests));
-
-        let (sender, events) = unbounded_channel();
-        for prompt in 0..requests.prompts.len() {
-            let (prefilling, prefilled) = watch::channel(());
-            let mut prefilling = Some(prefilling);
-            for (number, ticket) in tickets.by_ref().take(n).enumerate() {
-                let choice = Choice {
-                    slot: slot.clone(),
-                    index: prompt * n + number,
-                    number: number as u64,
-                    requests: requests.clone(),
-                    prompt,
-                    events: sender.clone(),
-                    arrived,
-                    describe,
-                    prefilling: prefilling.take(),
-                };
-                tokio::spawn(choice.run(ticket, first.take(), (number > 0).then(|| prefilled.clone())));
-            }
-        }
-        Ok(Self { events, prompt_tokens })
     }
-
-    /// `None` when every choice is done.
-    pub async fn next(&mut self) -> Option<Result<Message>> {
-        self.events.recv().await
-    }
-
-    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Message>>> {
-        self.events.poll_recv(context)
-    }
+    Ok((messages, prompt_tokens))
 }
 
 type Opened = Option<(Reply, Turn)>;
 
-/// Checks every request, and starts the first if it has a turn. Also counts the first's prompt.
-fn open(model: Arc<TextModel>, requests: Requests, turn: Option<Turn>) -> Result<(Checked, Opened, usize)> {
-    let Requests { mut shared, prompts } = requests;
-    let (mut encoded, is_alone) = (vec![Encoded::default(); prompts.len()], prompts.len() == 1);
-    // So that one that is too long is found soonest.
-    let mut prompts = Vec::from_iter(prompts.into_iter().enumerate());
-    prompts.sort_by_key(|(_, prompt)| match prompt {
-        Prompt::Raw(text) => Reverse(text.len()),
-        Prompt::Tokens(_) | Prompt::Chat(_) => Reverse(usize::MAX),
-    });
-    // A reply of no tokens goes through every check and gives the model no work.
-    let max_tokens = shared.max_tokens.replace(0);
-    for (index, prompt) in prompts {
-        shared.prompt = prompt;
-        encoded[index] = model.encode(&shared)?;
-        if !is_alone {
-            model.generate_from(encoded[index].clone(), &shared, &mut || false)?;
+impl Job {
+    /// Encodes and checks every prompt, and starts the first if it has a turn. Also counts the first's tokens.
+    fn open(&mut self, turn: Option<Turn>) -> Result<(Opened, usize)> {
+        let Self { model, ask: Ask { request, prompts, .. }, prompts: encoded, .. } = self;
+        encoded.resize(prompts.len(), Encoded::default());
+        // So that one that is too long is found soonest.
+        let mut prompts = Vec::from_iter(prompts.drain(..).enumerate());
+        prompts.sort_by_key(|(_, prompt)| match prompt {
+            Prompt::Raw(text) => Reverse(text.len()),
+            Prompt::Tokens(_) | Prompt::Chat(_) => Reverse(usize::MAX),
+        });
+        // A reply of no tokens goes through every check and gives the model no work.
+        let max_tokens = request.max_tokens.replace(0);
+        for (index, prompt) in prompts {
+            request.prompt = prompt;
+            encoded[index] = model.encode(request)?;
+            if encoded.len() > 1 {
+                model.generate_from(encoded[index].clone(), request, &mut || false)?;
+            }
         }
+        (request.prompt, request.max_tokens) = (NO_PROMPT, if turn.is_some() { max_tokens } else { Some(0) });
+        let reply = model.generate_from(encoded[0].clone(), request, &mut || false)?;
+        request.max_tokens = max_tokens;
+        let prompt_tokens = reply.prompt_tokens();
+        Ok((turn.map(|turn| (reply, turn)), prompt_tokens))
     }
-    (shared.prompt, shared.max_tokens) = (NO_PROMPT, if turn.is_some() { max_tokens } else { Some(0) });
-    let reply = model.generate_from(encoded[0].clone(), &shared, &mut || false)?;
-    shared.max_tokens = max_tokens;
-    let prompt_tokens = reply.prompt_tokens();
-    Ok((Checked { model, shared, prompts: encoded }, turn.map(|turn| (reply, turn)), prompt_tokens))
+
+    fn is_cancelled(&self) -> bool {
+        self.events.is_closed() || self.slot.is_closed()
+    }
 }
 
 struct Choice {
-    slot: Arc<Slot>,
+    job: Arc<Job>,
     index: usize,
-    /// Among the replies to its prompt.
-    number: u64,
-    requests: Arc<Checked>,
-    prompt: usize,
-    events: UnboundedSender<Result<Message>>,
-    arrived: Instant,
-    describe: Describe,
     /// Dropped once the prompt is in the prefix cache. The other replies to it wait for that.
     prefilling: Option<watch::Sender<()>>,
 }
 
 impl Choice {
     async fn run(self, ticket: Ticket, opened: Opened, prefilled: Option<watch::Receiver<()>>) {
-        let (slot, events) = (self.slot.clone(), self.events.clone());
+        let (slot, events) = (self.job.slot.clone(), self.job.events.clone());
         let last = self.wait_and_write(opened, prefilled).await;
         // First, so that the client's next request finds the place free.
         drop(ticket);
         if events.send(last).is_err() {
-            slot.cancelled.fetch_add(1, SeqCst);
+            slot.counters.cancelled.fetch_add(1, SeqCst);
         }
     }
 
@@ -234,40 +202,36 @@ impl Choice {
             if let Some(mut prefilled) = prefilled {
                 let _ = prefilled.changed().await;
             }
-            self.slot.turn().await
+            self.job.slot.turn().await
         };
         let _turn = tokio::select! {
             biased;
-            () = self.events.closed() => return Err(Error::Cancelled.into()),
+            () = self.job.events.closed() => return Err(Error::Cancelled.into()),
             turn = wait => turn?,
         };
         spawn_blocking(move || {
-            let (model, mut request) = (&self.requests.model, self.requests.shared.clone());
-            request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(self.number));
-            let prompt = self.requests.prompts[self.prompt].clone();
-            let reply =
-                self.slot.vouch(model.generate_from(prompt, &request, &mut || self.is_cancelled()))?;
+            let Job { slot, model, ask, prompts, .. } = &*self.job;
+            let (prompt, mut request) = (prompts[self.index / ask.n].clone(), ask.request.clone());
+            request.sampling.seed =
+                request.sampling.seed.map(|seed| seed.wrapping_add((self.index % ask.n) as u64));
+            let reply = slot.vouch(model.generate_from(prompt, &request, &mut || self.job.is_cancelled()))?;
             self.write(reply)
         })
         .await?
-    }
-
-    fn is_cancelled(&self) -> bool {
-        self.events.is_closed() || self.slot.is_closed()
     }
 
     /// Sends all but the last message, which it returns.
     fn write(mut self, mut reply: Reply) -> Result<Message> {
         let (mut calls, mut reasoning, mut is_first) = (Calls::default(), 0, true);
         let ended = loop {
-            let piece = reply.next_unless(&mut || self.is_cancelled());
-            let piece = match self.slot.vouch(piece.transpose()) {
+            let piece = reply.next_unless(&mut || self.job.is_cancelled());
+            let piece = match self.job.slot.vouch(piece.transpose()) {
                 Ok(Some(piece)) => piece,
                 ended => break ended,
             };
             if std::mem::take(&mut is_first) {
                 self.prefilling = None;
-                self.slot.first_token.record(self.arrived.elapsed());
+                self.job.slot.counters.first_token.record(self.job.arrived.elapsed());
             }
             if matches!(piece, Piece::Reasoning(_)) {
                 reasoning = reply.tokens().len();
@@ -292,16 +256,14 @@ impl Choice {
     }
 
     fn logprobs(&self, reply: &mut Reply) -> Vec<Token> {
-        let token = |it| Token { json: (self.describe)(&it), chosen: it.chosen };
+        let token = |it| Token { json: (self.job.ask.describe)(&it), chosen: it.chosen };
         reply.take_logprobs().into_iter().map(token).collect()
     }
 
     fn send(&self, events: Vec<Event>, mut logprobs: Vec<Token>) -> Result<()> {
         for event in events {
             let message = Message { choice: self.index, event, logprobs: std::mem::take(&mut logprobs) };
-            if self.events.send(Ok(message)).is_err() {
-                return Err(Error::Cancelled.into());
-            }
+            self.job.events.send(Ok(message)).map_err(|_| Error::Cancelled)?;
         }
         Ok(())
     }

@@ -7,11 +7,8 @@ mod api;
 mod body;
 mod error;
 mod fields;
-mod form;
 mod guard;
 mod job;
-mod json;
-mod listen;
 mod log;
 mod metrics;
 mod models;
@@ -19,29 +16,40 @@ mod page;
 mod respond;
 mod spliced;
 
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
 use axum::Router;
 use axum::middleware::from_fn_with_state;
 use axum::routing::get;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
 use pewter_engine::image::Parts;
 use pewter_engine::{LoadOptions, TextOptions};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{sleep, timeout};
 
 use crate::guard::Guard;
-use crate::log::Log;
 use crate::metrics::Responses;
 use crate::models::Models;
 
 /// Templates and schemas are walked recursively, so threads get as much as a main thread has.
 const STACK_BYTES: usize = 8 << 20;
+/// How long a connection may go without a whole request head. Longer than clients and proxies keep an idle
+/// one, so that it is not closed just as they use it.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long cut replies have to tell their clients.
+const FAREWELL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Model {
@@ -52,7 +60,7 @@ pub struct Model {
     pub path: PathBuf,
     pub load: LoadOptions,
     pub text: TextOptions,
-    /// Of an image model.
+    /// An image model's parts that lie elsewhere.
     pub parts: Parts,
 }
 
@@ -119,7 +127,9 @@ pub(crate) struct App {
     guard: Guard,
     responses: Responses,
     store: Arc<api::Store>,
-    log: Log,
+    log: Option<SyncSender<String>>,
+    /// How many lines the log has had no room for since its last.
+    dropped_lines: AtomicU64,
     keep_alive: Duration,
 }
 
@@ -171,17 +181,12 @@ impl Server {
             models: Models::load(config)?,
             responses: Responses::default(),
             store: Arc::default(),
-            log: Log::new(config.log.clone()),
+            log: config.log.clone(),
+            dropped_lines: AtomicU64::new(0),
             keep_alive: config.keep_alive,
         });
-        Ok(Self {
-            runtime,
-            listener,
-            address,
-            app,
-            stopper: Stopper(watch::Sender::new(0)),
-            drain: config.drain,
-        })
+        let stopper = Stopper(watch::Sender::new(0));
+        Ok(Self { runtime, listener, address, app, stopper, drain: config.drain })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -219,8 +224,7 @@ impl Server {
         for slot in app.models.all() {
             runtime.spawn(slot.clone().supervise());
         }
-        let cut = || app.models.all().iter().for_each(|slot| slot.close());
-        runtime.block_on(listen::serve(listener, router(&app), &stopper, drain, cut));
+        runtime.block_on(serve(listener, &app, &stopper, drain));
         // Cancelled replies end with the step that they are in.
         runtime.shutdown_timeout(Duration::from_secs(3));
     }
@@ -238,4 +242,52 @@ fn router(app: &Arc<App>) -> Router {
         .layer(from_fn_with_state(app.clone(), metrics::count))
         .layer(from_fn_with_state(app.clone(), log::record))
         .with_state(app.clone())
+}
+
+/// Accepts connections until a stop, and cuts the replies that are still under way `drain` after it.
+async fn serve(listener: TcpListener, app: &Arc<App>, stopper: &Stopper, drain: Duration) {
+    let router = router(app);
+    // Nothing is sent: the channel closes when the last connection does.
+    let (open, mut all_closed) = mpsc::channel::<()>(1);
+    loop {
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            () = stopper.called(1) => break,
+        };
+        match accepted {
+            Ok((stream, _)) => {
+                drop(tokio::spawn(converse(stream, router.clone(), stopper.clone(), open.clone())))
+            }
+            Err(error)
+                if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset) => {}
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}; trying again in a second");
+                sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+    drop((listener, open));
+    tokio::select! {
+        _ = all_closed.recv() => {}
+        () = stopper.called(2) => {}
+        () = sleep(drain) => {}
+    }
+    app.models.all().iter().for_each(|slot| slot.close());
+    let _ = timeout(FAREWELL, all_closed.recv()).await;
+}
+
+/// When the client leaves, the handler or the body in progress is dropped, and that cancels its replies.
+async fn converse(stream: TcpStream, router: Router, stopper: Stopper, _open: mpsc::Sender<()>) {
+    // It fails only if the client has already gone.
+    let _ = stream.set_nodelay(true);
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEAD_TIMEOUT)
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
+    let mut connection = pin!(connection);
+    tokio::select! {
+        _ = &mut connection => return,
+        () = stopper.called(1) => connection.as_mut().graceful_shutdown(),
+    }
+    let _ = connection.await;
 }

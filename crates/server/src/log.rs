@@ -1,18 +1,15 @@
 //! A line for each request. It holds nothing that a user or a model wrote, so no error's message either.
 
 use std::fmt::Write;
-use std::pin::Pin;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::mpsc::SyncSender;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
 use std::time::Instant;
 
-use axum::body::{Body, Bytes};
+use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
-use http_body::{Frame, SizeHint};
+use http_body_util::BodyExt;
 
 use crate::App;
 use crate::error::ApiError;
@@ -20,30 +17,6 @@ use crate::job::{Summary, Usage};
 use crate::models::lock;
 
 const MAX_CHARACTERS: usize = 100;
-
-pub(crate) struct Log {
-    lines: Option<SyncSender<String>>,
-    /// Since the last line that there was room for.
-    dropped: AtomicU64,
-}
-
-impl Log {
-    pub fn new(lines: Option<SyncSender<String>>) -> Self {
-        Self { lines, dropped: AtomicU64::new(0) }
-    }
-
-    /// It never waits: a log that nobody reads must not stop the server.
-    fn write(&self, mut line: String) {
-        let Some(lines) = &self.lines else { return };
-        let dropped = self.dropped.swap(0, SeqCst);
-        if dropped > 0 {
-            let _ = write!(line, " (the log had no room for {dropped} lines before this one)");
-        }
-        if lines.try_send(line).is_err() {
-            self.dropped.fetch_add(dropped + 1, SeqCst);
-        }
-    }
-}
 
 /// A request's line, which is written when the last clone is dropped. Each request has one as an extension.
 #[derive(Clone)]
@@ -98,7 +71,14 @@ impl Drop for Line {
         if let Some(error) = self.error.as_deref().or(has_left.then_some("client_left")) {
             let _ = write!(line, " error={error}");
         }
-        self.app.log.write(line);
+        let dropped = self.app.dropped_lines.swap(0, SeqCst);
+        if dropped > 0 {
+            let _ = write!(line, " (the log had no room for {dropped} lines before this one)");
+        }
+        // It never waits: a log that nobody reads must not stop the server.
+        if self.app.log.as_ref().is_some_and(|log| log.try_send(line).is_err()) {
+            self.app.dropped_lines.fetch_add(dropped + 1, SeqCst);
+        }
     }
 }
 
@@ -126,27 +106,10 @@ pub(crate) async fn record(State(app): State<Arc<App>>, mut request: Request, ne
     if let Some(error) = response.extensions().get() {
         entry.fail(error);
     }
-    response.map(|body| Body::new(Logged { body, _entry: entry }))
-}
-
-/// Holds the line back until a stream has ended.
-struct Logged {
-    body: Body,
-    _entry: Entry,
-}
-
-impl http_body::Body for Logged {
-    type Data = Bytes;
-    type Error = axum::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        Pin::new(&mut self.body).poll_frame(context)
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
+    // The body holds the entry, so that a stream's line waits for its end.
+    let hold = move |error| {
+        let _held = &entry;
+        error
+    };
+    response.map(|body| Body::new(body.map_err(hold)))
 }

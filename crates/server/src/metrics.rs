@@ -1,6 +1,7 @@
 //! `/metrics`, in Prometheus's text format.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -11,7 +12,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use pewter_engine::Stats;
 
-use crate::models::{self, Slot, lock};
+use crate::models::{Slot, lock};
 use crate::{App, api};
 
 /// Upper bounds, in seconds.
@@ -21,14 +22,14 @@ const BUCKETS: [f64; 12] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10
 type Metric = (&'static str, &'static str, fn(&Slot, &Stats) -> u64);
 
 const PER_MODEL: &[Metric] = &[
-    ("model_loaded", "1 if the model is loaded", |slot, _| {
-        matches!(slot.state(), models::State::Ready(_)).into()
+    ("model_loaded", "1 if the model is loaded", |slot, _| slot.is_loaded().into()),
+    ("model_loads_total", "Times that the model was loaded", |slot, _| {
+        1 + slot.counters.reloads.load(SeqCst)
     }),
-    ("model_loads_total", "Times that the model was loaded", |slot, _| slot.loads.load(SeqCst)),
     ("replies_running", "Replies that have a turn", |slot, _| slot.demand().0 as u64),
     ("replies_queued", "Replies that wait for a turn", |slot, _| slot.demand().1 as u64),
-    ("replies_cancelled_total", "Replies whose client left", |slot, _| slot.cancelled.load(SeqCst)),
-    ("images_total", "Images made", |slot, _| slot.images.load(SeqCst)),
+    ("replies_cancelled_total", "Replies whose client left", |slot, _| slot.counters.cancelled.load(SeqCst)),
+    ("images_total", "Images made", |slot, _| slot.counters.images.load(SeqCst)),
     ("sequences_waiting", "Replies that have a turn and wait for KV pages", |_, stats| stats.waiting as u64),
     ("kv_pages_in_use", "KV pages that replies hold", |_, stats| stats.pages_in_use as u64),
     ("kv_pages_cached", "KV pages that only the prefix cache holds", |_, stats| stats.pages_cached as u64),
@@ -41,6 +42,17 @@ const PER_MODEL: &[Metric] = &[
     ("drafted_tokens_total", "Tokens that speculation guessed", |_, stats| stats.drafts.drafted),
     ("accepted_tokens_total", "Guessed tokens that were right", |_, stats| stats.drafts.accepted),
 ];
+
+/// What the server counts for a model, beside what its engine does.
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub reloads: AtomicU64,
+    pub cancelled: AtomicU64,
+    pub images: AtomicU64,
+    pub first_token: Histogram,
+    /// The engine's counters from earlier loads.
+    pub retired: Mutex<Stats>,
+}
 
 #[derive(Default)]
 pub(crate) struct Histogram(Mutex<Observations>);
@@ -77,7 +89,7 @@ pub(crate) struct Responses(Mutex<BTreeMap<(&'static str, u16), u64>>);
 
 pub(crate) async fn count(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     // Not the path itself, of which a client could make any number.
-    let route = api::PATHS.into_iter().find(|&path| path == request.uri().path()).unwrap_or("other");
+    let route = api::paths().find(|&path| path == request.uri().path()).unwrap_or("other");
     let response = next.run(request).await;
     *lock(&app.responses.0).entry((route, response.status().as_u16())).or_default() += 1;
     response
@@ -104,6 +116,6 @@ pub(crate) async fn show(State(app): State<Arc<App>>) -> Response {
     }
     let name = "time_to_first_token_seconds";
     text += &head(name, "histogram", "From a request's arrival to each reply's first piece");
-    text.extend(models.iter().map(|(slot, label, _)| slot.first_token.series(name, label)));
+    text.extend(models.iter().map(|(slot, label, _)| slot.counters.first_token.series(name, label)));
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response()
 }

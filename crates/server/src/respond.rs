@@ -2,20 +2,20 @@
 
 use std::convert::Infallible;
 use std::hash::{BuildHasher, RandomState};
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Poll, ready};
 use std::time::{Duration, SystemTime};
 
 use axum::body::{Body, Bytes};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use http_body::Frame;
+use futures_util::stream;
 use serde_json::Value;
-use tokio::time::{Instant, Sleep, sleep, timeout};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::App;
-use crate::error::{ApiError, Result};
-use crate::job::{Ask, Event, Job, Message, Token};
+use crate::error::{ApiError, Dialect, Result};
+use crate::job::{self, Ask, Event, Message, Token};
 use crate::log::Entry;
 use crate::spliced::Json;
 
@@ -23,25 +23,31 @@ use crate::spliced::Json;
 const HEAD_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Writes a job in one API's terms. It gets the same calls whether the answer is streamed or not.
-pub(crate) trait Writer: Send + Unpin + 'static {
+pub(crate) trait Writer: Send + 'static {
     fn open(&mut self, model: &str, prompt_tokens: usize, out: &mut Events);
     fn write(&mut self, choice: usize, event: Event, tokens: &[Token], out: &mut Events);
-    /// Sends something that says nothing. Clients drop comments before their timers see them.
-    fn keep_alive(&mut self, out: &mut Events);
     fn close(&mut self, out: &mut Events);
-    fn fail(&mut self, error: &ApiError, out: &mut Events);
     /// The answer that is not streamed.
     fn whole(self) -> Json;
-}
 
-/// Where a stream's events come from.
-pub(crate) trait Feed: Send + Unpin + 'static {
+    /// Sends something that says nothing. Clients drop comments before their timers see them.
     fn keep_alive(&mut self, out: &mut Events) {
         out.comment();
     }
 
-    /// Writes all that has come, and is ready once there will be no more.
-    fn poll_events(&mut self, context: &mut Context<'_>, out: &mut Events) -> Poll<()>;
+    /// Ends a stream in a way that no client takes for complete.
+    fn fail(&mut self, error: &ApiError, out: &mut Events) {
+        out.data(error.body(Dialect::OpenAi));
+    }
+}
+
+/// What a stream has to tell its client.
+pub(crate) enum News<T> {
+    Item(T),
+    /// Nothing has come for a while, and something must be sent.
+    Silence,
+    Failure(ApiError),
+    End,
 }
 
 /// Server-sent events that have yet to be sent, or `None` if they are not wanted.
@@ -69,7 +75,7 @@ impl Events {
     pub fn data(&mut self, data: impl Into<Json>) {
         if let Some(bytes) = &mut self.0 {
             bytes.extend_from_slice(b"data: ");
-            data.into().write_to(bytes);
+            data.into().into_pieces().iter().for_each(|piece| bytes.extend_from_slice(piece));
             bytes.extend_from_slice(b"\n\n");
         }
     }
@@ -84,17 +90,16 @@ impl Events {
         self.named(data["type"].as_str().unwrap_or_default(), Json::raw(data.to_string()));
     }
 
-    fn take(&mut self) -> Bytes {
+    pub fn take(&mut self) -> Bytes {
         self.0.replace(Vec::new()).unwrap_or_default().into()
     }
 }
 
-pub(crate) fn json(value: &Value) -> Response {
-    spliced(Json::raw(value.to_string()))
-}
-
-pub(crate) fn spliced(json: Json) -> Response {
-    ([(header::CONTENT_TYPE, "application/json")], Body::new(json)).into_response()
+pub(crate) fn json(json: impl Into<Json>) -> Response {
+    let pieces = json.into().into_pieces();
+    let length = [(header::CONTENT_LENGTH, pieces.iter().map(Bytes::len).sum::<usize>())];
+    let body = Body::from_stream(stream::iter(pieces.into_iter().map(Ok::<_, Infallible>)));
+    ([(header::CONTENT_TYPE, "application/json")], length, body).into_response()
 }
 
 /// Nobody can guess one, as the hash has a random key.
@@ -110,103 +115,68 @@ pub(crate) fn unix_time() -> u64 {
 pub(crate) async fn generate(app: &App, ask: Ask, mut writer: impl Writer, entry: Entry) -> Result<Response> {
     let (slot, mut out) = (app.models.find(ask.model.as_deref())?, Events(ask.stream.then(Vec::new)));
     entry.begin(slot.name(), ask.replies());
-    let job = Job::start(slot, ask).await?;
-    writer.open(slot.name(), job.prompt_tokens, &mut out);
-    let mut replies = Replies { job, writer, entry };
-    if !out.is_wanted() {
-        while let Some(message) = replies.job.next().await.transpose()? {
-            replies.write(message, &mut out);
+    let (mut messages, prompt_tokens) = job::start(slot, ask).await?;
+    writer.open(slot.name(), prompt_tokens, &mut out);
+    if out.is_wanted() {
+        return stream(app, messages, out, move |news, out| tell(&mut writer, &entry, news, out)).await;
+    }
+    while let Some(message) = messages.recv().await.transpose()? {
+        tell(&mut writer, &entry, News::Item(message), &mut out);
+    }
+    Ok(json(writer.whole()))
+}
+
+fn tell(writer: &mut impl Writer, entry: &Entry, news: News<Message>, out: &mut Events) {
+    match news {
+        News::Item(Message { choice, event, logprobs }) => {
+            if let Event::Done(summary) = &event {
+                entry.end_reply(summary);
+            }
+            writer.write(choice, event, &logprobs, out);
         }
-        replies.writer.close(&mut out);
-        return Ok(spliced(replies.writer.whole()));
+        News::Silence => writer.keep_alive(out),
+        News::Failure(error) => {
+            entry.fail(&error);
+            writer.fail(&error, out);
+        }
+        News::End => writer.close(out),
     }
-    if let Ok(Some(first)) = timeout(head_patience(app), replies.job.next()).await {
-        replies.write(first?, &mut out);
-    }
-    Ok(stream(app, replies, out))
 }
 
-pub(crate) fn head_patience(app: &App) -> Duration {
-    HEAD_PATIENCE.min(app.keep_alive)
-}
-
-/// Sends `out`, and then what `feed` writes. A client that leaves drops the feed.
-pub(crate) fn stream(app: &App, feed: impl Feed, out: Events) -> Response {
+/// Sends `out`, and then what `write` makes of `items`. A failure, or a client that leaves, closes them.
+pub(crate) async fn stream<T: Send + 'static>(
+    app: &App,
+    mut items: UnboundedReceiver<Result<T>>,
+    mut out: Events,
+    mut write: impl FnMut(News<T>, &mut Events) + Send + 'static,
+) -> Result<Response> {
     let keep_alive = app.keep_alive;
-    let stream = Stream { feed: Some(feed), out, keep_alive, silence: Box::pin(sleep(keep_alive)) };
+    if let Ok(Some(first)) = timeout(HEAD_PATIENCE.min(keep_alive), items.recv()).await {
+        write(News::Item(first?), &mut out);
+    }
+    let (mut silence, mut is_over) = (Box::pin(sleep(keep_alive)), false);
+    let chunks = stream::poll_fn(move |context| {
+        while !is_over && let Poll::Ready(next) = items.poll_recv(context) {
+            let news = next.map_or(News::End, |next| next.map_or_else(News::Failure, News::Item));
+            is_over = !matches!(news, News::Item(_));
+            write(news, &mut out);
+        }
+        let mut bytes = out.take();
+        if is_over {
+            items.close();
+        } else if bytes.is_empty() {
+            ready!(silence.as_mut().poll(context));
+            write(News::Silence, &mut out);
+            bytes = out.take();
+        }
+        silence.as_mut().reset(Instant::now() + keep_alive);
+        Poll::Ready((!bytes.is_empty()).then_some(Ok::<_, Infallible>(bytes)))
+    });
     let headers = [
         ("content-type", "text/event-stream"),
         ("cache-control", "no-cache"),
         // Keeps nginx from collecting the stream.
         ("x-accel-buffering", "no"),
     ];
-    (headers, Body::new(stream)).into_response()
-}
-
-struct Replies<W> {
-    job: Job,
-    writer: W,
-    entry: Entry,
-}
-
-impl<W: Writer> Replies<W> {
-    fn write(&mut self, Message { choice, event, logprobs }: Message, out: &mut Events) {
-        if let Event::Done(summary) = &event {
-            self.entry.end_reply(summary);
-        }
-        self.writer.write(choice, event, &logprobs, out);
-    }
-}
-
-impl<W: Writer> Feed for Replies<W> {
-    fn keep_alive(&mut self, out: &mut Events) {
-        self.writer.keep_alive(out);
-    }
-
-    fn poll_events(&mut self, context: &mut Context<'_>, out: &mut Events) -> Poll<()> {
-        loop {
-            match ready!(self.job.poll_next(context)) {
-                Some(Ok(message)) => {
-                    self.write(message, out);
-                    continue;
-                }
-                Some(Err(error)) => {
-                    self.entry.fail(&error);
-                    self.writer.fail(&error, out);
-                }
-                None => self.writer.close(out),
-            }
-            return Poll::Ready(());
-        }
-    }
-}
-
-struct Stream<F> {
-    /// `None` once it has ended.
-    feed: Option<F>,
-    out: Events,
-    keep_alive: Duration,
-    silence: Pin<Box<Sleep>>,
-}
-
-impl<F: Feed> http_body::Body for Stream<F> {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let this = self.get_mut();
-        this.feed.take_if(|feed| feed.poll_events(context, &mut this.out).is_ready());
-        let mut bytes = this.out.take();
-        if bytes.is_empty() {
-            let Some(feed) = &mut this.feed else { return Poll::Ready(None) };
-            ready!(this.silence.as_mut().poll(context));
-            feed.keep_alive(&mut this.out);
-            bytes = this.out.take();
-        }
-        this.silence.as_mut().reset(Instant::now() + this.keep_alive);
-        Poll::Ready(Some(Ok(Frame::data(bytes))))
-    }
+    Ok((headers, Body::from_stream(chunks)).into_response())
 }

@@ -2,16 +2,12 @@
 //! at its end would hold up every other connection.
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
-use std::pin::Pin;
-use std::task::{Context, Poll};
 
 use axum::body::Bytes;
-use http_body::{Frame, SizeHint};
 use serde_json::Value;
 
 /// One value's text, in pieces that its clones share.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Json(VecDeque<Bytes>);
 
 impl Json {
@@ -32,32 +28,29 @@ impl Json {
 
     /// An object of one field.
     pub fn object(name: &str, value: impl Into<Self>) -> Self {
-        Self::raw("{").end_with(name, value.into())
+        let mut pieces = value.into().0;
+        pieces.push_front(format!("{{{}:", Value::from(name)).into());
+        pieces.push_back("}".into());
+        Self(pieces)
     }
 
-    /// This object, which is not empty, with one more field.
-    pub fn with(mut self, name: &str, value: impl Into<Self>) -> Self {
-        let last = self.0.back_mut().expect("an object has text");
+    /// This object with the fields of another. Neither is empty.
+    pub fn and(mut self, other: impl Into<Self>) -> Self {
+        let (mut more, last) = (other.into().0, self.0.back_mut().expect("an object has text"));
         last.truncate(last.len() - "}".len());
+        more[0] = more[0].slice("{".len()..);
         self.0.push_back(",".into());
-        self.end_with(name, value.into())
-    }
-
-    fn end_with(mut self, name: &str, mut value: Self) -> Self {
-        self.0.push_back(format!("{}:", Value::from(name)).into());
-        self.0.append(&mut value.0);
-        self.0.push_back("}".into());
+        self.0.append(&mut more);
         self
     }
 
-    pub fn write_to(&self, out: &mut Vec<u8>) {
-        self.0.iter().for_each(|piece| out.extend_from_slice(piece));
+    /// This object, which is not empty, with one more field.
+    pub fn with(self, name: &str, value: impl Into<Self>) -> Self {
+        self.and(Self::object(name, value))
     }
-}
 
-impl From<Value> for Json {
-    fn from(value: Value) -> Self {
-        Self::raw(value.to_string())
+    pub fn into_pieces(self) -> VecDeque<Bytes> {
+        self.0
     }
 }
 
@@ -67,19 +60,9 @@ impl From<Option<Self>> for Json {
     }
 }
 
-impl http_body::Body for Json {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        Poll::Ready(self.0.pop_front().map(|piece| Ok(Frame::data(piece))))
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.0.iter().map(|piece| piece.len() as u64).sum())
+impl From<Value> for Json {
+    fn from(value: Value) -> Self {
+        Self::raw(value.to_string())
     }
 }
 

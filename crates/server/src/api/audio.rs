@@ -15,10 +15,10 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
+use crate::body::{self, Files};
 use crate::error::Result;
 use crate::fields::Fields;
-use crate::form::Files;
-use crate::{App, form, respond};
+use crate::{App, respond};
 
 const FILE: &str = "file";
 /// Fields that would change the answer, each with the value that does not.
@@ -38,8 +38,17 @@ enum Form {
     Json,
     Text,
     VerboseJson,
-    Subtitles(TranscriptFormat),
+    Srt,
+    Vtt,
 }
+
+const FORMS: [(&str, Form); 5] = [
+    ("json", Form::Json),
+    ("text", Form::Text),
+    ("srt", Form::Srt),
+    ("vtt", Form::Vtt),
+    ("verbose_json", Form::VerboseJson),
+];
 
 fn translate(files: &Files, fields: &mut Fields) -> Result<Ask> {
     let file = files.one(FILE)?.ok_or_else(|| fields.missing(FILE))?;
@@ -48,25 +57,15 @@ fn translate(files: &Files, fields: &mut Fields) -> Result<Ask> {
             Some(Value::Array(values)) => values,
             value => Vec::from_iter(value),
         };
-        if let Some(other) =
-            values.iter().filter_map(Value::as_str).find(|text| !text.eq_ignore_ascii_case(only))
-        {
+        let mut texts = values.iter().filter_map(Value::as_str);
+        if let Some(other) = texts.find(|text| !text.eq_ignore_ascii_case(only)) {
             return Err(fields.unsupported(name, other, only));
         }
     }
-    if let Some(name) = UNSUPPORTED.into_iter().find(|name| !fields.peek(name).is_null()) {
+    if let Some(name) = UNSUPPORTED.into_iter().find(|name| fields.has(name)) {
         return Err(fields.refuse(name));
     }
-    let form = match fields.take::<String>("response_format")?.as_deref() {
-        None | Some("json") => Form::Json,
-        Some("text") => Form::Text,
-        Some("verbose_json") => Form::VerboseJson,
-        Some("srt") => Form::Subtitles(TranscriptFormat::Srt),
-        Some("vtt") => Form::Subtitles(TranscriptFormat::Vtt),
-        Some(other) => {
-            return Err(fields.unsupported("response_format", other, "json, text, srt, vtt or verbose_json"));
-        }
-    };
+    let form = fields.one_of("response_format", &FORMS)?.unwrap_or(Form::Json);
     let temperature = fields.take::<String>("temperature")?.map_or(Ok(0.0), |text| text.trim().parse());
     let options = TranscribeOptions {
         language: fields.take("language")?,
@@ -80,7 +79,7 @@ fn translate(files: &Files, fields: &mut Fields) -> Result<Ask> {
 }
 
 pub(super) async fn transcribe(app: Arc<App>, request: Request, into_english: bool) -> Result<Response> {
-    let mut ask = form::read(request, &[FILE], translate).await?;
+    let mut ask = body::read_form(request, &[FILE], translate).await?;
     ask.options.translate = into_english;
     let (slot, ask) = (app.models.find(ask.model.as_deref())?.clone(), Arc::new(ask));
     let ticket = slot.admit(1)?;
@@ -101,7 +100,7 @@ pub(super) async fn transcribe(app: Arc<App>, request: Request, into_english: bo
         // First, so that the client's next request finds the place free.
         drop((model, turn, ticket));
         if client.send(transcript.map(|transcript| write(&ask, &transcript))).is_err() {
-            slot.cancelled.fetch_add(1, SeqCst);
+            slot.counters.cancelled.fetch_add(1, SeqCst);
         }
     });
     work.await?;
@@ -112,42 +111,37 @@ fn write(ask: &Ask, transcript: &Transcript) -> Response {
     let plain = |kind: &'static str, text: String| ([(header::CONTENT_TYPE, kind)], text).into_response();
     let usage = json!({ "type": "duration", "seconds": transcript.seconds.ceil() as u64 });
     match ask.form {
-        Form::Json => respond::json(&json!({ "text": transcript.text(), "usage": usage })),
+        Form::Json => respond::json(json!({ "text": transcript.text(), "usage": usage })),
         Form::Text => plain("text/plain; charset=utf-8", transcript.text() + "\n"),
-        Form::Subtitles(format @ TranscriptFormat::Vtt) => {
-            plain("text/vtt; charset=utf-8", format.whole(transcript))
-        }
-        Form::Subtitles(format) => plain("text/plain; charset=utf-8", format.whole(transcript)),
+        Form::Srt => plain("text/plain; charset=utf-8", TranscriptFormat::Srt.whole(transcript)),
+        Form::Vtt => plain("text/vtt; charset=utf-8", TranscriptFormat::Vtt.whole(transcript)),
         Form::VerboseJson => {
             let translate = ask.options.translate;
-            // A translation's is that of its text.
+            // A translation's language is that of its text.
             let code = if translate { "en" } else { transcript.language.as_deref().unwrap_or_default() };
-            respond::json(&json!({
+            respond::json(json!({
                 "task": if translate { "translate" } else { "transcribe" },
                 "language": language_name(code).unwrap_or(code),
                 "duration": transcript.seconds,
                 "text": transcript.text(),
-                "segments": segments(transcript),
+                "segments": Vec::from_iter(transcript.segments.iter().enumerate().map(describe)),
                 "usage": usage,
             }))
         }
     }
 }
 
-fn segments(transcript: &Transcript) -> Vec<Value> {
-    let describe = |(id, segment): (usize, &Segment)| {
-        json!({
-            "id": id,
-            "seek": segment.first_frame,
-            "start": segment.start,
-            "end": segment.end,
-            "text": segment.text,
-            "tokens": segment.tokens,
-            "temperature": segment.scores.temperature,
-            "avg_logprob": segment.scores.mean_logprob,
-            "compression_ratio": segment.scores.compression_ratio,
-            "no_speech_prob": segment.scores.no_speech_probability,
-        })
-    };
-    transcript.segments.iter().enumerate().map(describe).collect()
+fn describe((id, segment): (usize, &Segment)) -> Value {
+    json!({
+        "id": id,
+        "seek": segment.first_frame,
+        "start": segment.start,
+        "end": segment.end,
+        "text": segment.text,
+        "tokens": segment.tokens,
+        "temperature": segment.scores.temperature,
+        "avg_logprob": segment.scores.mean_logprob,
+        "compression_ratio": segment.scores.compression_ratio,
+        "no_speech_prob": segment.scores.no_speech_probability,
+    })
 }

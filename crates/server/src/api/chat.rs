@@ -5,16 +5,14 @@ use serde_json::{Value, json};
 
 use super::content;
 use super::conversation::{self, Conversation};
-use super::openai::{self, Envelope};
+use super::openai::Envelope;
 use super::options::{self, MAX_CHOICES};
 use super::tools::{self, Kind, Name, Tools};
-use crate::error::{ApiError, Result};
+use crate::error::Result;
 use crate::fields::Fields;
 use crate::job::{Ask, Event, Token};
 use crate::respond::{self, Events, Writer};
 use crate::spliced::{Json, List};
-
-const CHUNK: &str = "chat.completion.chunk";
 
 pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, ChatWriter)> {
     let mut conversation = Conversation::new(fields)?;
@@ -49,12 +47,12 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, ChatWriter)> {
 
     let n = fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1);
     let writer = ChatWriter {
-        envelope: Envelope::new(fields, "chatcmpl-", n)?,
+        envelope: Envelope::new(fields, "chatcmpl-", "chat.completion.chunk", n)?,
         tools,
         has_logprobs: request.logprobs.is_some(),
         choices: (0..n).map(|_| Choice::default()).collect(),
     };
-    Ok((options::ask(fields, request.into(), n)?, writer))
+    Ok((options::ask(fields, request, n)?, writer))
 }
 
 fn add_message(conversation: &mut Conversation, mut fields: Fields) -> Result<()> {
@@ -71,18 +69,15 @@ fn add_message(conversation: &mut Conversation, mut fields: Fields) -> Result<()
 }
 
 fn add_turn<'a>(conversation: &'a mut Conversation, fields: &mut Fields) -> Result<&'a mut Value> {
-    if !fields.peek("audio").is_null() {
+    if fields.has("audio") {
         return Err(fields.invalid("audio", "is not supported; put what was said in `content`"));
     }
     conversation.say(content::text(fields, "content")?.or(fields.take("refusal")?));
     conversation.think(fields.take::<String>("reasoning_content")?.or(fields.take("reasoning")?));
     for call in fields.object("function_call").transpose().into_iter().chain(fields.objects("tool_calls")?) {
         let mut call = call?;
-        let (id, kind) = match call.take::<String>("type")?.as_deref() {
-            None | Some("function") => (call.take("id")?, Kind::Function),
-            Some("custom") => (call.take("id")?, Kind::Custom),
-            Some(other) => return Err(call.unsupported("type", other, "function or custom")),
-        };
+        let kind = call.one_of("type", &[("function", Kind::Function), ("custom", Kind::Custom)])?;
+        let (id, kind) = (call.take("id")?, kind.unwrap_or(Kind::Function));
         let mut call = tools::inner(call, kind)?;
         let arguments = match kind {
             Kind::Custom => tools::custom_arguments(&mut call)?,
@@ -108,7 +103,7 @@ struct Choice {
     /// Whether the call that is being written is a custom tool's. It is sent whole, since half of its text would
     /// pass for all of it.
     holds_call: bool,
-    /// Those that have not been sent.
+    /// The log probabilities that have not been sent.
     logprobs: List,
     finish_reason: Option<&'static str>,
 }
@@ -131,10 +126,10 @@ fn describe(index: usize, name: &str, message: Value, logprobs: Option<List>, re
 impl ChatWriter {
     fn send(&mut self, index: usize, delta: Value, tokens: &[Token], out: &mut Events) {
         let choice = &mut self.choices[index];
-        openai::add_logprobs(&mut choice.logprobs, tokens);
+        tokens.iter().for_each(|token| choice.logprobs.push(&token.json));
         if out.is_wanted() {
             let logprobs = (!tokens.is_empty()).then(|| std::mem::take(&mut choice.logprobs));
-            self.envelope.send(CHUNK, describe(index, "delta", delta, logprobs, choice.finish_reason), out);
+            self.envelope.send(describe(index, "delta", delta, logprobs, choice.finish_reason), out);
         }
     }
 }
@@ -179,8 +174,7 @@ impl Writer for ChatWriter {
             Event::CallEnd(_) if tokens.is_empty() => return,
             Event::CallArguments(_) | Event::CallEnd(_) => json!({}),
             Event::Done(summary) => {
-                choice.finish_reason = Some(openai::finish_reason(summary.finish));
-                self.envelope.count(index, summary.usage);
+                choice.finish_reason = Some(self.envelope.finish(index, summary));
                 json!({})
             }
         };
@@ -195,11 +189,7 @@ impl Writer for ChatWriter {
     }
 
     fn close(&mut self, out: &mut Events) {
-        self.envelope.close(CHUNK, out);
-    }
-
-    fn fail(&mut self, error: &ApiError, out: &mut Events) {
-        openai::fail(error, out);
+        self.envelope.close(out);
     }
 
     fn whole(self) -> Json {
@@ -212,13 +202,8 @@ impl Writer for ChatWriter {
             if !choice.calls.is_empty() {
                 message["tool_calls"] = choice.calls.into();
             }
-            describe(
-                index,
-                "message",
-                message,
-                self.has_logprobs.then_some(choice.logprobs),
-                choice.finish_reason,
-            )
+            let logprobs = self.has_logprobs.then_some(choice.logprobs);
+            describe(index, "message", message, logprobs, choice.finish_reason)
         };
         self.envelope.whole("chat.completion", self.choices.into_iter().enumerate().map(whole).collect())
     }

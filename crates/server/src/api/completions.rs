@@ -5,11 +5,11 @@ use std::sync::Arc;
 use pewter_engine::{MAX_ALTERNATIVES, Prompt, TokenLogprobs};
 use serde_json::{Value, json};
 
-use super::openai::{self, Envelope, Input};
+use super::openai::{self, Envelope};
 use super::options::{self, MAX_CHOICES};
-use crate::error::{ApiError, Result};
+use crate::error::Result;
 use crate::fields::Fields;
-use crate::job::{Ask, Event, Requests, Token};
+use crate::job::{Ask, Event, NO_PROMPT, Token};
 use crate::respond::{Events, Writer};
 use crate::spliced::{Json, List};
 
@@ -23,7 +23,7 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, CompletionWriter)> 
     if fields.peek("best_of") == n {
         fields.value("best_of");
     }
-    let mut request = options::request(fields, Prompt::Raw(String::new()))?;
+    let mut request = options::request(fields, NO_PROMPT)?;
     request.max_tokens = options::max_tokens(fields, "max_tokens")?.or(Some(MAX_TOKENS));
     request.stop = options::stop(fields, "stop")?;
     request.format = options::format(fields, "response_format")?;
@@ -32,21 +32,17 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, CompletionWriter)> 
     let (echoes, mut choices) = (fields.flag("echo")?, Vec::new());
     for prompt in &prompts {
         let (text, offset) = match prompt {
-            Input::Text(text) if !echoes => ("", text.chars().count()),
-            Input::Text(text) if request.logprobs.is_none() => (text.as_str(), 0),
-            Input::Tokens(_) if !echoes => ("", 0),
+            Prompt::Raw(text) if !echoes => ("", text.chars().count()),
+            Prompt::Raw(text) if request.logprobs.is_none() => (text.as_str(), 0),
+            Prompt::Tokens(_) if !echoes => ("", 0),
             _ => return Err(fields.invalid("echo", "is supported only for text, and without `logprobs`")),
         };
         let echo = Arc::<str>::from(text);
         choices.extend((0..n).map(|_| Choice { echo: echo.clone(), offset, ..Choice::default() }));
     }
-    let writer = CompletionWriter {
-        envelope: Envelope::new(fields, "cmpl-", n)?,
-        has_logprobs: request.logprobs.is_some(),
-        choices,
-    };
-    let requests = Requests { shared: request, prompts: prompts.into_iter().map(Prompt::from).collect() };
-    Ok((Ask { describe: alternatives, ..options::ask(fields, requests, n)? }, writer))
+    let envelope = Envelope::new(fields, "cmpl-", OBJECT, n)?;
+    let writer = CompletionWriter { envelope, has_logprobs: request.logprobs.is_some(), choices };
+    Ok((Ask { prompts, describe: alternatives, ..options::ask(fields, request, n)? }, writer))
 }
 
 fn alternatives(TokenLogprobs { chosen, top }: &TokenLogprobs) -> String {
@@ -65,7 +61,7 @@ struct Choice {
     /// The prompt, if it is to be repeated before the text.
     echo: Arc<str>,
     text: String,
-    /// Those that have not been sent.
+    /// The log probabilities that have not been sent.
     logprobs: Logprobs,
     /// Where the next token starts, in characters from the start of the prompt.
     offset: usize,
@@ -101,11 +97,12 @@ fn describe(index: usize, text: &str, logprobs: Option<Logprobs>, finish_reason:
     Json::from(choice).with("logprobs", logprobs.map(Logprobs::json))
 }
 
+/// It is kept alive with comments, since benchmarks take the first chunk for the first token.
 impl Writer for CompletionWriter {
     fn open(&mut self, model: &str, _: usize, out: &mut Events) {
         self.envelope.model = model.into();
         for (index, choice) in self.choices.iter().enumerate().filter(|(_, choice)| !choice.echo.is_empty()) {
-            self.envelope.send(OBJECT, describe(index, &choice.echo, None, None), out);
+            self.envelope.send(describe(index, &choice.echo, None, None), out);
         }
     }
 
@@ -114,8 +111,7 @@ impl Writer for CompletionWriter {
         let text = match event {
             Event::Text(text) => text,
             Event::Done(summary) => {
-                choice.finish_reason = Some(openai::finish_reason(summary.finish));
-                self.envelope.count(index, summary.usage);
+                choice.finish_reason = Some(self.envelope.finish(index, summary));
                 String::new()
             }
             // A raw prompt's reply is not searched for reasoning or calls.
@@ -124,23 +120,14 @@ impl Writer for CompletionWriter {
         tokens.iter().for_each(|token| choice.logprobs.add(token, &mut choice.offset));
         if out.is_wanted() {
             let logprobs = (!tokens.is_empty()).then(|| std::mem::take(&mut choice.logprobs));
-            self.envelope.send(OBJECT, describe(index, &text, logprobs, choice.finish_reason), out);
+            self.envelope.send(describe(index, &text, logprobs, choice.finish_reason), out);
         } else {
             choice.text += &text;
         }
     }
 
-    /// Benchmarks take the first chunk for the first token.
-    fn keep_alive(&mut self, out: &mut Events) {
-        out.comment();
-    }
-
     fn close(&mut self, out: &mut Events) {
-        self.envelope.close(OBJECT, out);
-    }
-
-    fn fail(&mut self, error: &ApiError, out: &mut Events) {
-        openai::fail(error, out);
+        self.envelope.close(out);
     }
 
     fn whole(self) -> Json {

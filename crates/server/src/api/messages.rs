@@ -9,8 +9,8 @@ use tokio::task::spawn_blocking;
 
 use super::content::{self, Sender};
 use super::conversation::{self, Conversation};
-use super::tools::Name;
-use super::{options, tools};
+use super::options;
+use super::tools::{self, Name};
 use crate::error::{ApiError, Dialect, Result};
 use crate::fields::Fields;
 use crate::job::{Ask, Event, Summary, Token, Usage};
@@ -29,7 +29,7 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(Ask, MessageWriter)> {
     request.max_tokens =
         Some(options::max_tokens(fields, "max_tokens")?.ok_or_else(|| fields.missing("max_tokens"))?);
     request.stop = options::stop(fields, "stop_sequences")?;
-    Ok((options::ask(fields, request.into(), 1)?, MessageWriter::default()))
+    Ok((options::ask(fields, request, 1)?, MessageWriter::default()))
 }
 
 pub(super) async fn count_tokens(app: Arc<App>, http: axum::extract::Request) -> Result<Response> {
@@ -46,16 +46,15 @@ pub(super) async fn count_tokens(app: Arc<App>, http: axum::extract::Request) ->
         let _ticket = ticket;
         model.count_tokens_within_limits(&request)
     });
-    Ok(respond::json(&json!({ "input_tokens": count.await?? })))
+    Ok(respond::json(json!({ "input_tokens": count.await?? })))
 }
 
 fn request(fields: &mut Fields) -> Result<Request> {
     let mut conversation = Conversation::new(fields)?;
     fields.objects("mcp_servers")?.for_each(|_| tools::leave_out("mcp"));
-    let mut system = if fields.peek("system").is_array() {
-        content::texts(fields, "system")?
-    } else {
-        Vec::from_iter(content::text(fields, "system")?)
+    let mut system = match fields.peek("system") {
+        Value::Array(_) => content::texts(fields, "system")?,
+        _ => Vec::from_iter(content::text(fields, "system")?),
     };
     system.retain(|part| {
         !part.is_empty() && (!part.starts_with(BILLING_BLOCK) || part.trim_end().contains('\n'))
@@ -197,7 +196,7 @@ fn mark_as_error(content: &mut Value) {
 pub(super) struct MessageWriter {
     /// As it stands, but for its content.
     message: Value,
-    /// Those that have been stopped.
+    /// The blocks that have been stopped.
     blocks: Vec<Json>,
     /// How many have been started.
     started: usize,

@@ -7,24 +7,23 @@ mod content;
 mod conversation;
 mod embeddings;
 mod images;
-mod media;
 mod messages;
 mod models;
 mod openai;
 mod options;
 mod responses;
+mod store;
 mod tools;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use serde_json::json;
 
-pub(crate) use self::responses::Store;
 use crate::error::{ApiError, Dialect, Result};
 use crate::fields::Fields;
 use crate::job::Ask;
@@ -32,45 +31,33 @@ use crate::log::Entry;
 use crate::respond::{self, Writer};
 use crate::{App, body};
 
-const CHAT: &str = "/v1/chat/completions";
-const COMPLETIONS: &str = "/v1/completions";
-const EMBEDDINGS: &str = "/v1/embeddings";
-const RESPONSES: &str = "/v1/responses";
-const MESSAGES: &str = "/v1/messages";
-const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
-const TRANSCRIPTIONS: &str = "/v1/audio/transcriptions";
-const TRANSLATIONS: &str = "/v1/audio/translations";
-const GENERATIONS: &str = "/v1/images/generations";
+pub(crate) use self::store::Store;
+
 const EDITS: &str = "/v1/images/edits";
-const MODELS: &str = "/v1/models";
-pub(crate) const PATHS: [&str; 11] = [
-    CHAT,
-    COMPLETIONS,
-    EMBEDDINGS,
-    RESPONSES,
-    MESSAGES,
-    COUNT_TOKENS,
-    TRANSCRIPTIONS,
-    TRANSLATIONS,
-    GENERATIONS,
-    EDITS,
-    MODELS,
-];
+
+static ROUTES: LazyLock<[(&str, MethodRouter<Arc<App>>); 11]> = LazyLock::new(|| {
+    [
+        ("/v1/chat/completions", generating(|_, fields| chat::translate(fields))),
+        ("/v1/completions", generating(|_, fields| completions::translate(fields))),
+        ("/v1/embeddings", posting(embeddings::embed)),
+        ("/v1/responses", generating(|app, fields| responses::translate(&app.store, fields))),
+        ("/v1/messages", generating(|_, fields| messages::translate(fields))),
+        ("/v1/messages/count_tokens", posting(messages::count_tokens)),
+        ("/v1/audio/transcriptions", posting(|app, request| audio::transcribe(app, request, false))),
+        ("/v1/audio/translations", posting(|app, request| audio::transcribe(app, request, true))),
+        ("/v1/images/generations", posting(images::generate)),
+        (EDITS, posting(images::edit)),
+        ("/v1/models", get(models::list)),
+    ]
+});
+
+pub(crate) fn paths() -> impl Iterator<Item = &'static str> {
+    ROUTES.iter().map(|(path, _)| *path)
+}
 
 pub(crate) fn routes() -> Router<Arc<App>> {
-    Router::new()
-        .route(CHAT, generating(|_, fields| chat::translate(fields)))
-        .route(COMPLETIONS, generating(|_, fields| completions::translate(fields)))
-        .route(RESPONSES, generating(|app, fields| responses::translate(&app.store, fields)))
-        .route(MESSAGES, generating(|_, fields| messages::translate(fields)))
-        .route(COUNT_TOKENS, posting(messages::count_tokens))
-        .route(EMBEDDINGS, posting(embeddings::embed))
-        .route(TRANSCRIPTIONS, posting(|app, request| audio::transcribe(app, request, false)))
-        .route(TRANSLATIONS, posting(|app, request| audio::transcribe(app, request, true)))
-        .route(GENERATIONS, posting(images::generate))
-        .route(EDITS, posting(images::edit))
-        .route(MODELS, get(models::list))
-        .route("/v1/models/{*name}", get(models::retrieve))
+    let router = Router::new().route("/v1/models/{*name}", get(models::retrieve));
+    ROUTES.iter().fold(router, |router, (path, route)| router.route(path, route.clone()))
 }
 
 type Translate<W> = fn(&App, &mut Fields) -> Result<(Ask, W)>;
@@ -95,16 +82,14 @@ fn posting<F: Future<Output = Result<Response>> + Send>(
 pub(crate) async fn health(State(app): State<Arc<App>>) -> Response {
     let is_up = app.models.all().iter().all(|slot| !matches!(slot.state(), crate::models::State::Down(_)));
     // It is served without the key, so it does not name the models.
-    let mut response = respond::json(&json!({ "status": if is_up { "ok" } else { "unavailable" } }));
-    if !is_up {
-        *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
-    }
-    response
+    let (code, status) =
+        if is_up { (StatusCode::OK, "ok") } else { (StatusCode::SERVICE_UNAVAILABLE, "unavailable") };
+    (code, respond::json(json!({ "status": status }))).into_response()
 }
 
 pub(crate) async fn no_such_route(request: Request) -> Response {
-    let message =
-        format!("there is nothing at {}; the routes are {}", request.uri().path(), PATHS.join(", "));
+    let routes = Vec::from_iter(paths()).join(", ");
+    let message = format!("there is nothing at {}; the routes are {routes}", request.uri().path());
     body::refuse(request, &ApiError::new(StatusCode::NOT_FOUND, "unknown_url", message))
 }
 

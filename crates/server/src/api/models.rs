@@ -4,10 +4,11 @@ use std::sync::{Arc, LazyLock};
 
 use axum::extract::{Path, Request, State};
 use axum::response::Response;
+use pewter_engine::ModelKind;
 use serde_json::{Value, json};
 
 use crate::error::Dialect;
-use crate::models::{self, Facts, Kind, Slot};
+use crate::models::{Facts, Slot};
 use crate::{App, respond};
 
 /// A model's files do not say when it was made, but clients expect a time that does not change.
@@ -17,7 +18,7 @@ pub(super) async fn list(State(app): State<Arc<App>>, request: Request) -> Respo
     let dialect = Dialect::of(&request);
     let data: Vec<Value> = app.models.all().iter().map(|slot| describe(slot, dialect)).collect();
     let id = |model: Option<&Value>| model.map(|model| model["id"].clone());
-    respond::json(&match dialect {
+    respond::json(match dialect {
         Dialect::OpenAi => json!({ "object": "list", "data": data }),
         Dialect::Anthropic => {
             json!({ "data": data, "has_more": false, "first_id": id(data.first()), "last_id": id(data.last()) })
@@ -32,7 +33,7 @@ pub(super) async fn retrieve(
 ) -> Response {
     let dialect = Dialect::of(&request);
     match app.models.find(Some(&name)) {
-        Ok(slot) => respond::json(&describe(slot, dialect)),
+        Ok(slot) => respond::json(describe(slot, dialect)),
         Err(error) => error.response(dialect),
     }
 }
@@ -48,19 +49,19 @@ fn describe(slot: &Slot, dialect: Dialect) -> Value {
             "owned_by": "pewter",
             "context_length": context,
             "capabilities": {
-                "completion": kind == Kind::Text && !only_embeds,
+                "completion": kind == ModelKind::Text && !only_embeds,
                 "chat": chats,
                 "tools": chats,
                 "native_tools": chats && capabilities.native_tools,
                 "reasoning": chats && capabilities.reasoning,
                 "embeddings": embeds,
-                "transcription": kind == Kind::Speech,
+                "transcription": kind == ModelKind::Speech,
                 "vision": chats && capabilities.pictures,
                 "audio": chats && capabilities.sound,
-                "image_generation": kind == Kind::Image,
+                "image_generation": kind == ModelKind::Generator,
                 "image_references": takes_references,
             },
-            "loaded": matches!(slot.state(), models::State::Ready(_)),
+            "loaded": slot.is_loaded(),
         }),
         Dialect::Anthropic => json!({
             "id": slot.name(),

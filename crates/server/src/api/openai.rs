@@ -4,11 +4,11 @@ use pewter_engine::{Candidate, Finish, Prompt, TokenLogprobs};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::error::{ApiError, Dialect, Result};
+use crate::error::Result;
 use crate::fields::Fields;
-use crate::job::{Token, Usage};
+use crate::job::{Summary, Usage};
 use crate::respond::{self, Events};
-use crate::spliced::{Json, List};
+use crate::spliced::Json;
 
 /// What OpenAI writes for a token that cannot be drawn. JSON has no infinity.
 const IMPOSSIBLE: f32 = -9999.0;
@@ -18,6 +18,8 @@ pub(super) struct Envelope {
     id: String,
     created: u64,
     pub model: String,
+    /// The type of a chunk.
+    chunk: &'static str,
     /// Replies to each prompt.
     n: usize,
     streams_usage: bool,
@@ -25,22 +27,22 @@ pub(super) struct Envelope {
 }
 
 impl Envelope {
-    pub fn new(fields: &mut Fields, id_prefix: &str, n: usize) -> Result<Self> {
-        Ok(Self {
-            id: respond::new_id(id_prefix),
-            created: respond::unix_time(),
-            model: String::new(),
-            n,
-            streams_usage: fields
-                .object("stream_options")?
-                .map_or(Ok(false), |mut it| it.flag("include_usage"))?,
-            usage: Usage::default(),
-        })
+    pub fn new(fields: &mut Fields, id_prefix: &str, chunk: &'static str, n: usize) -> Result<Self> {
+        let options = fields.object("stream_options")?;
+        let streams_usage = options.map_or(Ok(false), |mut options| options.flag("include_usage"))?;
+        let (id, created) = (respond::new_id(id_prefix), respond::unix_time());
+        Ok(Self { id, created, model: String::new(), chunk, n, streams_usage, usage: Usage::default() })
     }
 
-    pub fn count(&mut self, choice: usize, usage: Usage) {
+    /// Counts a choice's tokens, and gives its `finish_reason`.
+    pub fn finish(&mut self, choice: usize, Summary { finish, usage, .. }: Summary) -> &'static str {
         self.usage +=
             if choice.is_multiple_of(self.n) { usage } else { Usage { prompt: 0, cached: 0, ..usage } };
+        match finish {
+            Finish::EndToken | Finish::StopString => "stop",
+            Finish::Limit | Finish::ContextFull => "length",
+            Finish::ToolCalls => "tool_calls",
+        }
     }
 
     fn wrap(&self, object: &str, choices: Vec<Json>) -> Json {
@@ -48,14 +50,14 @@ impl Envelope {
         Json::from(head).with("choices", Json::list(choices))
     }
 
-    pub fn send(&self, object: &str, choice: Json, out: &mut Events) {
-        let chunk = self.wrap(object, vec![choice]);
+    pub fn send(&self, choice: Json, out: &mut Events) {
+        let chunk = self.wrap(self.chunk, vec![choice]);
         out.data(if self.streams_usage { chunk.with("usage", Value::Null) } else { chunk });
     }
 
-    pub fn close(&self, object: &str, out: &mut Events) {
+    pub fn close(&self, out: &mut Events) {
         if self.streams_usage {
-            out.data(self.whole(object, Vec::new()));
+            out.data(self.whole(self.chunk, Vec::new()));
         }
         out.raw("data: [DONE]\n\n");
     }
@@ -73,36 +75,14 @@ impl Envelope {
     }
 }
 
-/// Ends a stream without `[DONE]`, so that no client takes it for complete.
-pub(super) fn fail(error: &ApiError, out: &mut Events) {
-    out.data(error.body(Dialect::OpenAi));
-}
-
-pub(super) fn finish_reason(finish: Finish) -> &'static str {
-    match finish {
-        Finish::EndToken | Finish::StopString => "stop",
-        Finish::Limit | Finish::ContextFull => "length",
-        Finish::ToolCalls => "tool_calls",
-    }
-}
-
 pub(super) fn logprob(candidate: &Candidate) -> f32 {
     candidate.logprob.max(IMPOSSIBLE)
 }
 
 /// Part of a character is spelled out, so that different tokens have different names.
-pub(super) fn token_text(candidate: &Candidate) -> String {
-    match std::str::from_utf8(&candidate.bytes) {
-        Ok(text) => text.into(),
-        Err(_) => candidate
-            .bytes
-            .iter()
-            .fold("bytes:".into(), |text: String, byte| text + &format!("\\x{byte:02x}")),
-    }
-}
-
-pub(super) fn add_logprobs(list: &mut List, tokens: &[Token]) {
-    tokens.iter().for_each(|token| list.push(&token.json));
+pub(super) fn token_text(Candidate { bytes, .. }: &Candidate) -> String {
+    let spelled = || bytes.iter().fold("bytes:".to_owned(), |text, byte| text + &format!("\\x{byte:02x}"));
+    str::from_utf8(bytes).map_or_else(|_| spelled(), String::from)
 }
 
 /// As chat completions and responses have it.
@@ -122,22 +102,8 @@ pub(super) fn describe(token: &TokenLogprobs) -> String {
     serde_json::to_string(&entry).expect("JSON can always be written to memory")
 }
 
-pub(super) enum Input {
-    Text(String),
-    Tokens(Vec<u32>),
-}
-
-impl From<Input> for Prompt {
-    fn from(input: Input) -> Self {
-        match input {
-            Input::Text(text) => Self::Raw(text),
-            Input::Tokens(tokens) => Self::Tokens(tokens),
-        }
-    }
-}
-
 /// A string, a list of token ids, or a list of from 1 to `most` of either.
-pub(super) fn inputs(fields: &mut Fields, name: &str, most: usize) -> Result<Vec<Input>> {
+pub(super) fn inputs(fields: &mut Fields, name: &str, most: usize) -> Result<Vec<Prompt>> {
     let items = match fields.value(name).ok_or_else(|| fields.missing(name))? {
         Value::Array(items) if !items.first().is_some_and(Value::is_number) => items,
         one => vec![one],
@@ -146,9 +112,9 @@ pub(super) fn inputs(fields: &mut Fields, name: &str, most: usize) -> Result<Vec
         return Err(fields.invalid(name, format!("has {} items; give from 1 to {most}", items.len())));
     }
     let input = |item| match item {
-        Value::String(text) => Ok(Input::Text(text)),
+        Value::String(text) => Ok(Prompt::Raw(text)),
         other => serde_json::from_value(other)
-            .map(Input::Tokens)
+            .map(Prompt::Tokens)
             .map_err(|_| fields.invalid(name, "must be a string, a list of token ids, or a list of either")),
     };
     items.into_iter().map(input).collect()

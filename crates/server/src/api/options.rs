@@ -1,13 +1,15 @@
 //! The fields that every API which generates has, as standard or as an extension.
 
 use std::collections::BTreeMap;
+use std::mem::replace;
 
 use pewter_engine::{Effort, Format, Prompt, Request, SamplingOptions};
 use serde_json::{Map, Value};
 
+use super::openai::describe;
 use crate::error::Result;
 use crate::fields::Fields;
-use crate::job::{Ask, Requests};
+use crate::job::{Ask, NO_PROMPT};
 
 /// The most replies to one request.
 pub(super) const MAX_CHOICES: usize = 128;
@@ -18,39 +20,34 @@ const MAX_BIASES: usize = 1024;
 /// A request for `prompt` with the sampling fields.
 pub(super) fn request(fields: &mut Fields, prompt: Prompt) -> Result<Request> {
     let repetition_penalty = fields.within("repetition_penalty", SamplingOptions::REPEAT_PENALTIES)?;
+    let repeat_penalty = fields.within("repeat_penalty", SamplingOptions::REPEAT_PENALTIES)?;
+    let seed = fields.within("seed", i128::from(i64::MIN)..=i128::from(u64::MAX))?;
     let sampling = SamplingOptions {
         temperature: fields.within("temperature", SamplingOptions::TEMPERATURES)?,
         // -1 is vLLM's way to keep all.
         top_k: fields.within("top_k", -1..=i64::from(u32::MAX))?.map(|count| count.max(0) as u32),
         top_p: fields.within("top_p", 0.0..=1.0)?,
         min_p: fields.within("min_p", 0.0..=1.0)?,
-        repeat_penalty: fields
-            .within("repeat_penalty", SamplingOptions::REPEAT_PENALTIES)?
-            .or(repetition_penalty),
+        repeat_penalty: repeat_penalty.or(repetition_penalty),
         presence_penalty: fields.within("presence_penalty", SamplingOptions::USE_PENALTIES)?,
         frequency_penalty: fields.within("frequency_penalty", SamplingOptions::USE_PENALTIES)?,
         logit_bias: logit_bias(fields)?,
-        seed: fields.within("seed", i128::from(i64::MIN)..=i128::from(u64::MAX))?.and_then(|seed| {
-            // -1 is llama.cpp's way to ask for a new one.
-            (seed != -1).then_some(seed as u64)
-        }),
+        // -1 is llama.cpp's way to ask for a new one.
+        seed: seed.filter(|&seed| seed != -1).map(|seed| seed as u64),
     };
     Ok(Request { sampling, ..Request::new(prompt) })
 }
 
 fn logit_bias(fields: &mut Fields) -> Result<Vec<(u32, f32)>> {
     let biases: BTreeMap<String, f32> = fields.take("logit_bias")?.unwrap_or_default();
+    let wrong = |fault: String| fields.invalid("logit_bias", fault);
     if biases.len() > MAX_BIASES {
-        return Err(
-            fields.invalid("logit_bias", format!("has {} tokens; give at most {MAX_BIASES}", biases.len()))
-        );
+        return Err(wrong(format!("has {} tokens; give at most {MAX_BIASES}", biases.len())));
     }
-    let entry =
-        |(token, bias): (String, f32)| match token.parse() {
-            Ok(token) if bias.abs() <= 100.0 => Ok((token, bias)),
-            _ => Err(fields
-                .invalid("logit_bias", format!("maps {token:?} to {bias}; map token ids to -100 to 100"))),
-        };
+    let entry = |(token, bias): (String, f32)| match token.parse() {
+        Ok(token) if bias.abs() <= 100.0 => Ok((token, bias)),
+        _ => Err(wrong(format!("maps {token:?} to {bias}; map token ids to -100 to 100"))),
+    };
     biases.into_iter().map(entry).collect()
 }
 
@@ -66,10 +63,9 @@ pub(super) fn max_tokens(fields: &mut Fields, name: &str) -> Result<Option<usize
 }
 
 pub(super) fn stop(fields: &mut Fields, name: &str) -> Result<Vec<String>> {
-    let stops: Vec<String> = if fields.peek(name).is_string() {
-        vec![fields.need(name)?]
-    } else {
-        fields.take(name)?.unwrap_or_default()
+    let stops: Vec<String> = match fields.peek(name) {
+        Value::String(_) => vec![fields.need(name)?],
+        _ => fields.take(name)?.unwrap_or_default(),
     };
     if stops.len() > MAX_STOPS || stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
         return Err(fields
@@ -149,15 +145,10 @@ fn budget(fields: &mut Fields, name: &str, request: &mut Request) -> Result<()> 
     Ok(())
 }
 
-pub(super) fn ask(fields: &mut Fields, mut requests: Requests, n: usize) -> Result<Ask> {
-    let stream = fields.flag("stream")?;
-    requests.shared.stream_calls = stream;
-    Ok(Ask {
-        model: fields.take("model")?,
-        requests,
-        n,
-        ignore_eos: fields.flag("ignore_eos")?,
-        stream,
-        describe: super::openai::describe,
-    })
+/// Asks for `n` replies to `request`'s prompt.
+pub(super) fn ask(fields: &mut Fields, mut request: Request, n: usize) -> Result<Ask> {
+    let (stream, prompts) = (fields.flag("stream")?, vec![replace(&mut request.prompt, NO_PROMPT)]);
+    request.stream_calls = stream;
+    let (model, ignore_eos) = (fields.take("model")?, fields.flag("ignore_eos")?);
+    Ok(Ask { model, request, prompts, n, ignore_eos, stream, describe })
 }

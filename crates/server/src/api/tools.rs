@@ -15,7 +15,7 @@ const MAX_NAMESPACE_BYTES: usize = 256;
 /// Changes to all tools, or to a namespace's, each of which goes through the whole list.
 const MAX_SWEEPS: usize = 1000;
 /// The one parameter that stands for a custom tool's text.
-pub(super) const INPUT: &str = "input";
+const INPUT: &str = "input";
 /// The type of the tool with which a model has its client look for more tools, and its name as a function.
 pub(super) const SEARCH: &str = "tool_search";
 
@@ -88,9 +88,8 @@ impl Tools {
         }
         let namespace: String = tool.need("name")?;
         if namespace.len() > MAX_NAMESPACE_BYTES {
-            return Err(
-                tool.invalid("name", format!("is longer than {MAX_NAMESPACE_BYTES} bytes; shorten it"))
-            );
+            let fault = format!("is longer than {MAX_NAMESPACE_BYTES} bytes; shorten it");
+            return Err(tool.invalid("name", fault));
         }
         let about = tool.take::<String>("description")?.filter(|about| !about.is_empty());
         let mut about = about.map(|about| format!("About all {namespace} tools: {about}"));
@@ -111,7 +110,7 @@ impl Tools {
         let kind = match stated.as_deref() {
             None | Some("function") => Kind::Function,
             // That is what Anthropic calls a function.
-            Some("custom") if !tool.peek("input_schema").is_null() => Kind::Function,
+            Some("custom") if tool.has("input_schema") => Kind::Function,
             Some("custom") => Kind::Custom,
             Some(SEARCH) if tool.peek("execution") == "client" => Kind::Search,
             Some(other) => {
@@ -154,15 +153,11 @@ impl Tools {
         Ok(Some(flat))
     }
 
-    fn find(&self, name: &Name) -> Option<&Tool> {
-        self.tools.get(*self.by_name.get(name)?)
-    }
-
     /// What the model calls a tool, even one that is no longer there.
     pub fn function_name(&self, name: &Name) -> String {
-        self.find(name)
-            .and_then(|tool| tool.function["name"].as_str())
-            .map_or_else(|| name.flat(), String::from)
+        let known =
+            self.by_name.get(name).and_then(|&place| self.tools.get(place)?.function["name"].as_str());
+        known.map_or_else(|| name.flat(), String::from)
     }
 
     /// The tool that the model has called.
@@ -183,10 +178,9 @@ impl Tools {
             );
             return Err(ApiError::too_large(message));
         }
-        self.tools
-            .iter_mut()
-            .filter(|tool| applies(&tool.name))
-            .for_each(|tool| tool.is_offered = is_offered);
+        for tool in self.tools.iter_mut().filter(|tool| applies(&tool.name)) {
+            tool.is_offered = is_offered;
+        }
         Ok(())
     }
 
@@ -210,7 +204,7 @@ impl Tools {
 
     /// Whether `tool` only names one that is known already.
     pub fn is_reference(tool: &Fields) -> bool {
-        ["description", "parameters", "format", "tools"].iter().all(|name| tool.peek(name).is_null())
+        ["description", "parameters", "format", "tools"].iter().all(|name| !tool.has(name))
     }
 
     /// Hands over those that are offered, in the shape of chat completions.
@@ -225,7 +219,7 @@ impl Tools {
     /// The choice of the tool that `choice` names.
     pub fn choose(&self, choice: &mut Fields) -> Result<ToolChoice> {
         let name = Name::read(choice)?;
-        if self.find(&name).is_some() {
+        if self.by_name.contains_key(&name) {
             return Ok(ToolChoice::Named(self.function_name(&name)));
         }
         if self.left_out.contains(&name.name) {
@@ -268,11 +262,8 @@ fn mode(fields: &mut Fields, name: &str) -> Result<ToolChoice> {
 }
 
 pub(super) fn leave_out(kind: &str) {
-    warn_once(
-        "a request offers the tool",
-        kind,
-        "which only its API's own servers have; the model is not told of it",
-    );
+    let outcome = "which only its API's own servers have; the model is not told of it";
+    warn_once("a request offers the tool", kind, outcome);
 }
 
 /// Chat completions nest a tool, a call or a choice under the name of its type, and the other APIs do not.

@@ -1,21 +1,21 @@
 //! One served model: who may use it, and when it is loaded.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::http::StatusCode;
 use pewter_engine::image::ImageModel;
 use pewter_engine::speech::Transcriber;
-use pewter_engine::{ModelFiles, Stats, TextModel};
+use pewter_engine::{ModelFiles, ModelKind, Stats, TextModel};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::loaded::{Facts, Kind, Loaded};
-use super::lock;
+use super::{Facts, Loaded, lock};
 use crate::error::{ApiError, Result, is_device_failure};
-use crate::metrics::Histogram;
+use crate::metrics::Counters;
 use crate::{Config, Error, Model};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -38,7 +38,7 @@ pub(crate) struct Slot {
     state: watch::Sender<State>,
     /// Whether the loaded model's device has failed a step.
     has_failed: AtomicBool,
-    /// Those of the last load. No other begins while a request holds that model.
+    /// The files of the last load. No other begins while a request holds that model.
     files: Mutex<ModelFiles>,
     /// Whether a request has found that they have changed.
     is_outdated: AtomicBool,
@@ -47,8 +47,7 @@ pub(crate) struct Slot {
     /// Ends the wait before the next attempt to load.
     wanted: Notify,
     facts: Mutex<Facts>,
-    /// The counters of earlier loads.
-    retired: Mutex<Stats>,
+
     /// One permit for each reply that may run, handed out in the order of asking.
     turns: Arc<Semaphore>,
     parallel: usize,
@@ -58,10 +57,7 @@ pub(crate) struct Slot {
     /// Wakes the supervisor whenever a ticket is taken or returned.
     activity: Notify,
     idle_unload: Option<Duration>,
-    pub loads: AtomicU64,
-    pub cancelled: AtomicU64,
-    pub images: AtomicU64,
-    pub first_token: Histogram,
+    pub counters: Counters,
 }
 
 /// A place among a model's running and waiting replies.
@@ -84,7 +80,7 @@ impl Slot {
             .map_err(|cause| Error::Load { name: source.name.clone(), cause: cause.into() })?;
         let facts = Facts::of(&model);
         // One image fills the device, so a second would only wait inside the model, out of order.
-        let parallel = if facts.kind == Kind::Image { 1 } else { config.parallel.get() };
+        let parallel = if facts.kind == ModelKind::Generator { 1 } else { config.parallel.get() };
         Ok(Self {
             source,
             facts: Mutex::new(facts),
@@ -94,17 +90,14 @@ impl Slot {
             is_outdated: AtomicBool::new(false),
             lacks_files: AtomicBool::new(false),
             wanted: Notify::new(),
-            retired: Mutex::default(),
+
             turns: Arc::new(Semaphore::new(parallel)),
             parallel,
             queue: config.queue,
             admitted: AtomicUsize::new(0),
             activity: Notify::new(),
             idle_unload: config.idle_unload,
-            loads: AtomicU64::new(1),
-            cancelled: AtomicU64::new(0),
-            images: AtomicU64::new(0),
-            first_token: Histogram::default(),
+            counters: Counters::default(),
         })
     }
 
@@ -130,19 +123,18 @@ impl Slot {
         }
     }
 
-    /// Takes note of a reply's error, while the reply still has its turn. A driver may refuse a step before
-    /// it admits that the device is lost, so a refusal has the model loaded again too.
-    fn note(&self, error: &pewter_engine::Error) {
-        self.has_failed.fetch_or(is_device_failure(error), SeqCst);
+    pub fn is_loaded(&self) -> bool {
+        matches!(self.state(), State::Ready(_))
     }
 
     /// Passes on what the model has computed, unless its weights were written over meanwhile. The caller still holds
-    /// the model.
+    /// the model and its turn.
     pub fn vouch<T>(&self, result: pewter_engine::Result<T>) -> Result<T> {
         if let Err(error) = lock(&self.files).check() {
             return Err(ApiError::unavailable("model_unavailable", error.to_string()));
         }
-        Ok(result.inspect_err(|error| self.note(error))?)
+        // A driver may refuse a step before it admits that the device is lost, so a refusal counts too.
+        Ok(result.inspect_err(|error| _ = self.has_failed.fetch_or(is_device_failure(error), SeqCst))?)
     }
 
     /// The engine's figures, with counters that go on from one load to the next.
@@ -152,7 +144,7 @@ impl Slot {
             State::Ready(Loaded::Speech(model)) => model.stats(),
             _ => Stats::default(),
         };
-        let retired = lock(&self.retired);
+        let retired = lock(&self.counters.retired);
         stats.steps += retired.steps;
         stats.prompt_tokens += retired.prompt_tokens;
         stats.cached_tokens += retired.cached_tokens;
@@ -175,7 +167,7 @@ impl Slot {
         let admitted = self.admitted.load(SeqCst);
         if admitted > 0 && admitted + replies > self.parallel.saturating_add(self.queue) {
             let pace = match lock(&self.facts).kind {
-                Kind::Image => "makes one image at a time".into(),
+                ModelKind::Generator => "makes one image at a time".into(),
                 _ => format!("writes {} replies at once", self.parallel),
             };
             let message =
@@ -191,36 +183,38 @@ impl Slot {
     pub async fn model(&self) -> Result<Arc<TextModel>> {
         match self.loaded().await? {
             Loaded::Text(model) => Ok(model),
-            _ => Err(self.misused(Kind::Text)),
+            _ => Err(self.misused(ModelKind::Text)),
         }
     }
 
     pub async fn transcriber(&self) -> Result<Arc<Transcriber>> {
         match self.loaded().await? {
             Loaded::Speech(model) => Ok(model),
-            _ => Err(self.misused(Kind::Speech)),
+            _ => Err(self.misused(ModelKind::Speech)),
         }
     }
 
     pub async fn image_model(&self) -> Result<Arc<ImageModel>> {
         match self.loaded().await? {
             Loaded::Image(model) => Ok(model),
-            _ => Err(self.misused(Kind::Image)),
+            _ => Err(self.misused(ModelKind::Generator)),
         }
     }
 
-    fn misused(&self, wanted: Kind) -> ApiError {
+    fn misused(&self, wanted: ModelKind) -> ApiError {
         let fault = match (lock(&self.facts).kind, wanted) {
-            (Kind::Speech, _) => "only writes down speech; use /v1/audio/transcriptions",
-            (Kind::Image, _) => "only makes images; use /v1/images/generations",
-            (Kind::Text, Kind::Speech) => {
+            (ModelKind::Speech, _) => "only writes down speech; use /v1/audio/transcriptions",
+            (ModelKind::Generator | ModelKind::Upscaler, _) => {
+                "only makes images; use /v1/images/generations"
+            }
+            (ModelKind::Text, ModelKind::Speech) => {
                 "is a language model; serve a Whisper model, such as openai/whisper-small"
             }
-            (Kind::Text, _) => {
+            (ModelKind::Text, _) => {
                 "is a language model; serve an image model, such as black-forest-labs/FLUX.2-klein-4B"
             }
         };
-        ApiError::bad_request("invalid_value", format!("{} {fault}", self.name())).about("model")
+        ApiError::invalid("model", format!("{} {fault}", self.name()))
     }
 
     /// The model, once it is loaded. The caller holds a ticket, which is what has it loaded.
@@ -304,7 +298,7 @@ impl Slot {
 
     async fn unload(&self, next: State) {
         let totals = self.stats();
-        *lock(&self.retired) = totals;
+        *lock(&self.counters.retired) = totals;
         let old = self.state.send_replace(next);
         // The device may have no room for a second copy, so the requests that hold this one must end first.
         while matches!(&old, State::Ready(model) if model.is_shared()) {
@@ -329,7 +323,7 @@ impl Slot {
                 *lock(&self.files) = files;
                 self.is_outdated.store(false, SeqCst);
                 self.has_failed.store(false, SeqCst);
-                self.loads.fetch_add(1, SeqCst);
+                self.counters.reloads.fetch_add(1, SeqCst);
                 self.state.send_replace(State::Ready(model));
                 return true;
             }

@@ -35,12 +35,11 @@ pub(super) struct Draft {
 impl Store {
     /// The request's items, after those of the response that it goes on from, and with its references looked up.
     pub(super) fn input(self: &Arc<Self>, fields: &mut Fields) -> Result<(Vec<Fields>, Option<Draft>)> {
-        let mut lists = match fields.take::<String>(PREVIOUS)?.filter(|id| !id.is_empty()) {
-            Some(id) => lock(&self.conversations)
-                .get(&id)
-                .ok_or_else(|| gone(PREVIOUS.into(), "previous_response_not_found"))?,
-            None => Vec::new(),
-        };
+        let mut lists = Vec::new();
+        if let Some(id) = fields.take::<String>(PREVIOUS)?.filter(|id| !id.is_empty()) {
+            let found = lock(&self.conversations).entries.get(&id).cloned();
+            lists = found.ok_or_else(|| gone(PREVIOUS.into(), "previous_response_not_found"))?;
+        }
         // A short request can name far more than any could hold.
         let mut room = MAX_BYTES;
         let mut input = match fields.value("input") {
@@ -64,7 +63,7 @@ impl Store {
             earlier.append(parse(PREVIOUS, list)?.as_array_mut().expect("only lists are stored"));
         }
         for (index, item) in input.iter_mut().enumerate().filter(|(_, item)| is_reference(item)) {
-            let found = lock(&self.items).get(item["id"].as_str().unwrap_or_default());
+            let found = lock(&self.items).entries.get(item["id"].as_str().unwrap_or_default()).cloned();
             let found = found.ok_or_else(|| gone(format!("input[{index}].id"), "item_not_found"))?;
             *item = parse("input", &found[0])?;
         }
@@ -117,10 +116,6 @@ impl Default for Recent {
 }
 
 impl Recent {
-    fn get(&mut self, id: &str) -> Option<Vec<Bytes>> {
-        self.entries.get(id).cloned()
-    }
-
     fn put(&mut self, id: &str, texts: Vec<Bytes>) {
         let size = |texts: &[Bytes]| {
             texts.iter().fold(OVERHEAD_BYTES, |sum, text| sum + OVERHEAD_BYTES + text.len())

@@ -1,19 +1,123 @@
-//! A reply as a response's items and events.
+//! `/v1/responses`
 
-use pewter_engine::ToolCall;
+use std::sync::Arc;
+
+use pewter_engine::{MAX_ALTERNATIVES, ToolCall};
 use serde_json::{Value, json};
 
-use super::store::Draft;
-use crate::api::openai;
-use crate::api::tools::{self, InputReader, Kind, Tools};
-use crate::error::ApiError;
+use super::conversation::{self, Conversation};
+use super::store::{Draft, Store};
+use super::tools::{self, InputReader, Kind, Name, SEARCH, Tools};
+use super::{content, options};
+use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::job::{Event, Summary, Token, Usage};
+use crate::job::{Ask, Event, Summary, Token, Usage};
 use crate::respond::{self, Events, Writer};
 use crate::spliced::{Json, List};
 
+pub(super) fn translate(store: &Arc<Store>, fields: &mut Fields) -> Result<(Ask, ResponseWriter)> {
+    let settings = settings(fields);
+    if fields.has("conversation") {
+        return Err(fields.refuse_for("conversation", "previous_response_id"));
+    }
+    let (items, draft) = store.input(fields)?;
+    let mut conversation = Conversation::new(fields)?;
+    if let Some(instructions) = fields.take::<String>("instructions")?.filter(|text| !text.is_empty()) {
+        conversation.push("system", instructions.into());
+    }
+    let (before, mut updates) = (conversation.len(), Vec::new());
+    for mut item in items {
+        if item.peek("type") == "configuration_update" {
+            item.object("tools")?.map_or(Ok(()), |update| update_tools(&mut conversation.tools, update))?;
+            updates.push(item);
+        } else {
+            add_item(&mut conversation, item)?;
+        }
+    }
+    if conversation.len() == before {
+        return Err(fields.invalid("input", "is missing or empty; give a string or at least one message"));
+    }
+    let tool_choice = conversation.tools.openai_choice(fields)?;
+
+    let (mut request, tools) = conversation.request(fields)?;
+    request.max_tokens = options::max_tokens(fields, "max_output_tokens")?;
+    (request.continue_assistant, request.tool_choice) = (false, tool_choice);
+    request.parallel_tool_calls = fields.take("parallel_tool_calls")?.unwrap_or(true);
+    for settings in [&mut *fields].into_iter().chain(&mut updates) {
+        options::reasoning(settings, &mut request)?;
+        if let Some(mut text) = settings.object("text")? {
+            request.format = options::format(&mut text, "format")?;
+            text.finish()?;
+        }
+    }
+    let include: Vec<String> = fields.take("include")?.unwrap_or_default();
+    let is_included = include.iter().any(|name| name == "message.output_text.logprobs");
+    let alternatives = fields.within("top_logprobs", 0..=MAX_ALTERNATIVES)?.unwrap_or(0);
+    request.logprobs = (is_included || alternatives > 0).then_some(alternatives);
+    let response = json!({
+        "id": respond::new_id("resp_"), "model": "", "status": "in_progress",
+        "usage": null, "error": null, "incomplete_details": null,
+    });
+    let writer = ResponseWriter { settings, response, tools, draft, ..ResponseWriter::default() };
+    Ok((options::ask(fields, request, 1)?, writer))
+}
+
+fn add_item(conversation: &mut Conversation, mut item: Fields) -> Result<()> {
+    match item.take::<String>("type")?.as_deref().unwrap_or("message") {
+        "message" => match conversation::role(&mut item, &["system", "developer", "user", "assistant"])? {
+            "assistant" => {
+                let text = content::text(&mut item, "content")?;
+                conversation.say([text.ok_or_else(|| item.missing("content"))?]);
+            }
+            role => _ = conversation.push_content(role, &mut item)?,
+        },
+        "reasoning" => {
+            let content = content::texts(&mut item, "content")?;
+            let mut summary = || content::texts(&mut item, "summary");
+            conversation.think(if content.is_empty() { summary()? } else { content });
+        }
+        kind @ ("function_call" | "custom_tool_call" | "tool_search_call") => {
+            let name = if kind == "tool_search_call" { Name::plain(SEARCH) } else { Name::read(&mut item)? };
+            let arguments = match kind {
+                "custom_tool_call" => tools::custom_arguments(&mut item)?,
+                _ => conversation::arguments(&mut item, "arguments")?,
+            };
+            conversation.call(item.take("call_id")?, &name, arguments);
+        }
+        "function_call_output" | "custom_tool_call_output" => {
+            conversation.push_result(&mut item, "output", "call_id")?;
+        }
+        "tool_search_output" => {
+            let found = json!({ "tools_found": conversation.tools.add_all(&mut item, "tools")? });
+            conversation.push_result(&mut item, "output", "call_id")?["content"] = found.to_string().into();
+        }
+        "additional_tools" => drop(conversation.tools.add_all(&mut item, "tools")?),
+        // To pass over one would be to answer without the conversation that it stands for.
+        kind @ ("compaction" | "compaction_trigger") => {
+            let supported = "a summary in a message, as only OpenAI can read its own";
+            return Err(item.unsupported("type", kind, supported));
+        }
+        kind if kind.ends_with("_call") => conversation.say([content::in_words(kind, item)]),
+        kind => _ = conversation.push("user", Value::from(content::in_words(kind, item))),
+    }
+    Ok(())
+}
+
+fn update_tools(tools: &mut Tools, mut update: Fields) -> Result<()> {
+    if update.has("replace") {
+        tools.withdraw_all()?;
+    }
+    for tool in update.objects("replace")?.chain(update.objects("add")?) {
+        match tool? {
+            tool if Tools::is_reference(&tool) => tools.set_offered(tool, true)?,
+            tool => drop(tools.add(tool)?),
+        }
+    }
+    update.objects("remove")?.try_for_each(|tool| tools.set_offered(tool?, false))
+}
+
 /// A response repeats its request's settings.
-pub(super) fn settings(fields: &Fields) -> Json {
+fn settings(fields: &Fields) -> Json {
     let mut settings =
         json!({ "object": "response", "created_at": respond::unix_time(), "truncation": "disabled" });
     for (name, default) in [
@@ -30,19 +134,16 @@ pub(super) fn settings(fields: &Fields) -> Json {
         ("tools", json!([])),
         ("top_p", Value::Null),
     ] {
-        settings[name] =
-            Some(fields.peek(name)).filter(|value| !value.is_null()).map_or(default, Value::clone);
+        settings[name] = if fields.has(name) { fields.peek(name).clone() } else { default };
     }
     settings.into()
 }
 
-pub(in crate::api) struct ResponseWriter {
+#[derive(Default)]
+pub(super) struct ResponseWriter {
     settings: Json,
-    id: String,
-    model: String,
-    status: &'static str,
-    usage: Value,
-    error: Value,
+    /// Its other fields as they stand, but for `output`.
+    response: Value,
     tools: Tools,
     /// The items that are done, and the same without log probabilities for the store.
     output: Vec<Json>,
@@ -107,43 +208,14 @@ struct CallItem {
 }
 
 impl ResponseWriter {
-    pub(super) fn new(settings: Json, tools: Tools, draft: Option<Draft>) -> Self {
-        Self {
-            settings,
-            id: respond::new_id("resp_"),
-            model: String::new(),
-            status: "in_progress",
-            usage: Value::Null,
-            error: Value::Null,
-            tools,
-            output: Vec::new(),
-            stored: Vec::new(),
-            draft,
-            begun: 0,
-            text: None,
-            call: None,
-            sequence: 0,
-        }
-    }
-
     fn response(&self) -> Json {
-        let cut = (self.status == "incomplete").then(|| json!({ "reason": "max_output_tokens" }));
-        let fields = [
-            ("id", json!(self.id)),
-            ("model", json!(self.model)),
-            ("status", json!(self.status)),
-            ("usage", self.usage.clone()),
-            ("error", self.error.clone()),
-            ("incomplete_details", json!(cut)),
-        ];
-        let response =
-            fields.into_iter().fold(self.settings.clone(), |it, (name, value)| it.with(name, value));
-        response.with("output", Json::list(self.output.iter().cloned()))
+        let output = Json::list(self.output.iter().cloned());
+        self.settings.clone().and(self.response.clone()).with("output", output)
     }
 
     fn send(&mut self, kind: &str, event: Json, out: &mut Events) {
         let kind = format!("response.{kind}");
-        out.named(&kind, event.with("type", json!(kind)).with("sequence_number", json!(self.sequence)));
+        out.named(&kind, event.and(json!({ "type": kind, "sequence_number": self.sequence })));
         self.sequence += 1;
     }
 
@@ -158,7 +230,7 @@ impl ResponseWriter {
 
     fn send_of_part(&mut self, item: &TextItem, kind: &str, event: impl Into<Json>, out: &mut Events) {
         let index = if kind.starts_with("reasoning_summary") { "summary_index" } else { "content_index" };
-        self.send_of_item(kind, event.into().with("item_id", json!(item.id)).with(index, json!(0)), out);
+        self.send_of_item(kind, event.into().and(json!({ "item_id": item.id, index: 0 })), out);
     }
 
     fn begin_item(&mut self, item: impl Into<Json>, out: &mut Events) {
@@ -189,16 +261,15 @@ impl ResponseWriter {
         let open = self.text.take_if(|item| item.is_reasoning == is_reasoning);
         let mut item = open.unwrap_or_else(|| self.begin_text(is_reasoning, out));
         if out.is_wanted() {
-            let mut logprobs = List::default();
-            openai::add_logprobs(&mut logprobs, tokens);
-            let delta = item.with_logprobs(json!({ "delta": text }), logprobs.into());
+            let logprobs = Json::list(tokens.iter().map(|token| Json::raw(token.json.clone())));
+            let delta = item.with_logprobs(json!({ "delta": text }), logprobs);
             self.send_of_part(&item, &format!("{}.delta", item.events()), delta.clone(), out);
             if is_reasoning {
                 self.send_of_part(&item, "reasoning_summary_text.delta", delta, out);
             }
         }
         item.text += text;
-        openai::add_logprobs(&mut item.logprobs, tokens);
+        tokens.iter().for_each(|token| item.logprobs.push(&token.json));
         self.text = Some(item);
     }
 
@@ -269,11 +340,8 @@ impl ResponseWriter {
                 if let Some(rest) = input.get(call.input.0..).filter(|rest| !rest.is_empty()) {
                     self.send_delta(&call, rest, out);
                 }
-                self.send_of_item(
-                    "custom_tool_call_input.done",
-                    json!({ "item_id": id, "input": input }),
-                    out,
-                );
+                let done = json!({ "item_id": id, "input": input });
+                self.send_of_item("custom_tool_call_input.done", done, out);
                 call.item["input"] = input.into();
             }
             Kind::Search => call.item["arguments"] = serde_json::from_str(&arguments).unwrap_or_default(),
@@ -284,25 +352,28 @@ impl ResponseWriter {
 
     fn finish(&mut self, summary: Summary, out: &mut Events) {
         let Usage { prompt, cached, completion, reasoning } = summary.usage;
-        self.usage = json!({
+        self.response["usage"] = json!({
             "input_tokens": prompt,
             "input_tokens_details": { "cached_tokens": cached, "cache_write_tokens": 0 },
             "output_tokens": completion,
             "output_tokens_details": { "reasoning_tokens": reasoning },
             "total_tokens": prompt + completion,
         });
-        self.status = if summary.finish.is_cut() { "incomplete" } else { "completed" };
-        self.end_text(self.status, out);
+        let status = if summary.finish.is_cut() { "incomplete" } else { "completed" };
+        self.response["status"] = status.into();
+        self.response["incomplete_details"] =
+            summary.finish.is_cut().then(|| json!({ "reason": "max_output_tokens" })).into();
+        self.end_text(status, out);
         if let Some(draft) = self.draft.take() {
-            draft.keep(&self.id, &self.stored);
+            draft.keep(self.response["id"].as_str().unwrap_or_default(), &self.stored);
         }
-        self.send_response(self.status, out);
+        self.send_response(status, out);
     }
 }
 
 impl Writer for ResponseWriter {
     fn open(&mut self, model: &str, _: usize, out: &mut Events) {
-        self.model = model.into();
+        self.response["model"] = model.into();
         ["created", "in_progress"].into_iter().for_each(|kind| self.send_response(kind, out));
     }
 
@@ -327,7 +398,7 @@ impl Writer for ResponseWriter {
         match (&self.text, &self.call) {
             (Some(item), _) => self.append(item.is_reasoning, "", &[], out),
             (_, Some(call)) if call.kind != Kind::Search => self.add_arguments(String::new(), out),
-            _ if self.status == "in_progress" => self.send_response("in_progress", out),
+            _ if self.response["status"] == "in_progress" => self.send_response("in_progress", out),
             _ => out.comment(),
         }
     }
@@ -337,7 +408,8 @@ impl Writer for ResponseWriter {
 
     fn fail(&mut self, error: &ApiError, out: &mut Events) {
         self.end_text("incomplete", out);
-        (self.status, self.error) = ("failed", json!({ "code": "server_error", "message": error.message }));
+        self.response["status"] = "failed".into();
+        self.response["error"] = json!({ "code": "server_error", "message": error.message });
         self.send_response("failed", out);
     }
 
