@@ -1,14 +1,16 @@
 //! Finds clang and runs it on MSL. What it makes is kept beside the build, under a hash of all that went into it.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use sha2::{Digest, Sha256};
 
 use crate::Source;
+use crate::source::with_bool_casts;
 
 macro_rules! included {
     ($($name:literal),+) => { [$(($name, include_str!(concat!("../include/", $name)))),+] };
@@ -26,6 +28,8 @@ const MAX_ERROR_LINES: usize = 40;
 pub struct Clang {
     program: PathBuf,
     folder: PathBuf,
+    /// The hashes of the sources that it has found valid, which are also the lines of the file `valid`.
+    valid: Mutex<HashSet<String>>,
 }
 
 impl Clang {
@@ -53,10 +57,16 @@ impl Clang {
     }
 
     fn prepare(program: PathBuf, macros: &str) -> io::Result<Self> {
-        let inputs = FILES.iter().map(|(_, text)| *text).chain([macros, include_str!("clang.rs")]);
+        let inputs = FILES.iter().map(|(_, text)| *text).chain([
+            macros,
+            include_str!("clang.rs"),
+            include_str!("source.rs"),
+        ]);
         // A test is `target/PROFILE/deps/NAME`.
         let build = std::env::current_exe()?.ancestors().nth(2).map(Path::to_owned).unwrap_or_default();
-        let clang = Self { program, folder: build.join("msl").join(hash(&String::from_iter(inputs))) };
+        let folder = build.join("msl").join(hash(&String::from_iter(inputs)));
+        let valid = fs::read_to_string(folder.join("valid")).unwrap_or_default();
+        let clang = Self { program, folder, valid: Mutex::new(valid.lines().map(String::from).collect()) };
         fs::create_dir_all(clang.folder.join("simd"))?;
         let mut ready = File::options().create(true).append(true).open(clang.folder.join("ready"))?;
         ready.lock()?;
@@ -72,12 +82,24 @@ impl Clang {
     }
 
     /// Gives clang's errors. One run takes many sources, since starting it takes longer than checking one.
+    /// A source that has passed before is left out.
     pub fn type_check(&self, sources: &[Source]) -> Result<(), String> {
-        let wrap = |(number, Source { label, text, name, .. }): (usize, &Source)| {
-            let renamed = format!("#undef {name}\n#define {name} kernel{number}");
-            format!("{renamed}\nnamespace source{number} {{\n#line 1 {label:?}\n{text}}}\n")
-        };
-        self.run_on_msl(&["-fsyntax-only"], &String::from_iter(sources.iter().enumerate().map(wrap)))
+        let (mut code, mut new) = (String::new(), HashSet::new());
+        for (number, Source { label, text, name, .. }) in sources.iter().enumerate() {
+            let hash = hash(text);
+            if !self.valid.lock().unwrap().contains(&hash) && new.insert(hash) {
+                code += &format!("#undef {name}\n#define {name} kernel{number}\n");
+                code += &format!("namespace source{number} {{\n#line 1 {label:?}\n{text}}}\n");
+            }
+        }
+        if new.is_empty() {
+            return Ok(());
+        }
+        self.run_on_msl(&["-fsyntax-only"], &code)?;
+        let lines = String::from_iter(new.iter().flat_map(|hash| [hash, "\n"]));
+        self.valid.lock().unwrap().extend(new);
+        let file = File::options().create(true).append(true).open(self.folder.join("valid"));
+        file.and_then(|mut file| file.write_all(lines.as_bytes())).map_err(|error| error.to_string())
     }
 
     /// Compiles `code` to a shared library, and leaves it beside that with the extension `metal`.
@@ -96,7 +118,7 @@ impl Clang {
 
     fn run_on_msl(&self, arguments: &[&str], code: &str) -> Result<(), String> {
         let language = ["-x", "clcpp", "@flags", "-I.", "-include-pch", "library.pch", "-"];
-        self.run(&[&language, arguments].concat(), code)
+        self.run(&[&language, arguments].concat(), &with_bool_casts(code))
     }
 
     fn run(&self, arguments: &[&str], input: &str) -> Result<(), String> {

@@ -7,7 +7,6 @@ const LAST_BUFFER_SLOT: usize = 30;
 pub struct Source {
     /// Names it in errors.
     pub label: String,
-    /// As clang gets it.
     pub(crate) text: String,
     pub(crate) name: String,
     pub(crate) arguments: Vec<Argument>,
@@ -51,7 +50,7 @@ impl Source {
                 .filter(|new| earlier().all(|input| input != new.input));
             arguments.push(argument.ok_or_else(|| format!("{label}: Metal takes no argument `{line}`"))?);
         }
-        Ok(Self { label: label.into(), text: with_bool_casts(msl), name: name.into(), arguments })
+        Ok(Self { label: label.into(), text: msl.into(), name: name.into(), arguments })
     }
 }
 
@@ -87,7 +86,7 @@ impl Argument {
 
 /// A comparison of vectors gives 1 for true in Metal and -1 in clang, where no type tells its result from
 /// other integers. So one that is cast to numbers is first made a vector of bool.
-fn with_bool_casts(msl: &str) -> String {
+pub(crate) fn with_bool_casts(msl: &str) -> String {
     const CAST: &str = "static_cast<metal::";
     let (mut text, mut rest) = (String::with_capacity(msl.len()), msl);
     while let Some((before, cast)) = rest.split_once(CAST) {
@@ -119,10 +118,10 @@ fn is_comparison(expression: &str) -> bool {
 /// The characters that are within no brackets, and their places.
 fn outermost(expression: &str) -> impl Iterator<Item = (usize, char)> {
     let mut depth = 0;
-    expression.char_indices().filter(move |(_, character)| {
-        depth -= i32::from(")]}".contains(*character));
+    expression.bytes().map(char::from).enumerate().filter(move |(_, character)| {
+        depth -= i32::from(matches!(character, ')' | ']' | '}'));
         let is_outside = depth == 0;
-        depth += i32::from("([{".contains(*character));
+        depth += i32::from(matches!(character, '(' | '[' | '{'));
         is_outside
     })
 }

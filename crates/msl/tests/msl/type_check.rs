@@ -14,7 +14,7 @@ use crate::graphs;
 const VERSIONS: [(u8, u8); 2] = [(2, 4), (4, 0)];
 /// The bytes of a file at which a weight is aligned for each width of load below 16.
 const MISALIGNED: [usize; 4] = [1, 2, 4, 8];
-const BATCH: usize = 16;
+const BATCH: usize = 64;
 
 /// A kernel, and the least that any Mac which gets it has.
 struct Variant {
