@@ -35,7 +35,9 @@ pub(crate) use self::store::Store;
 
 const EDITS: &str = "/v1/images/edits";
 
-static ROUTES: LazyLock<[(&str, MethodRouter<Arc<App>>); 11]> = LazyLock::new(|| {
+type Route = (&'static str, MethodRouter<Arc<App>>);
+
+static ROUTES: LazyLock<[Route; 11]> = LazyLock::new(|| {
     [
         ("/v1/chat/completions", generating(|_, fields| chat::translate(fields))),
         ("/v1/completions", generating(|_, fields| completions::translate(fields))),
