@@ -10,12 +10,11 @@
 //! ```
 
 use std::fs::{self, File, TryLockError};
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::{at, broken_link};
-use crate::ledger::Ledger;
+use crate::ledger::{self, Ledger};
 use crate::listing::{Listing, RemoteFile, is_hex};
 use crate::name::MAIN;
 use crate::{Error, RepoId, Result};
@@ -93,26 +92,18 @@ impl CachedRepo {
         commits.map(|commit| self.snapshot(commit)).filter(|snapshot| snapshot.folder.is_dir()).collect()
     }
 
-    /// Waits for the lock that `huggingface_hub` also takes on a blob. Dropping the file releases it.
-    pub fn lock(&self, checksum: &str) -> Result<File> {
-        self.wait_for_lock(checksum, || {
-            tracing::warn!("waiting for another process that is downloading the same file");
-        })
-    }
-
-    /// For a lock that is held only for a moment.
-    pub fn lock_quietly(&self, name: &str) -> Result<File> {
-        self.wait_for_lock(name, || {})
-    }
-
-    fn wait_for_lock(&self, name: &str, on_wait: impl FnOnce()) -> Result<File> {
+    /// Waits for a lock, such as the one that `huggingface_hub` also takes on a blob. Dropping the file releases it.
+    pub fn lock(&self, name: &str) -> Result<File> {
         create_folder(&self.locks)?;
         let path = self.locks.join(format!("{name}.lock"));
         let file = File::options().write(true).create(true).truncate(false).open(&path).map_err(at(&path))?;
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
-                on_wait();
+                // The ledger's is held only for a moment.
+                if name != ledger::LOCK {
+                    tracing::warn!("waiting for another process that is downloading the same file");
+                }
                 file.lock().map_err(at(&path))?;
             }
             // Some network file systems have no locks. Two writers put the same bytes at the same offsets.
@@ -121,27 +112,14 @@ impl CachedRepo {
         Ok(file)
     }
 
-    /// To be called with the blob's lock held.
-    fn copy_of(&self, checksum: &str) -> Result<PathBuf> {
-        let copy = self.partial_blob(checksum);
-        fs::copy(self.blob(checksum), &copy).map_err(at(&copy))?;
-        Ok(copy)
-    }
-
     pub fn write_atomically(&self, path: &Path, bytes: &[u8]) -> Result<()> {
         static WRITES: AtomicU64 = AtomicU64::new(0);
         create_parent(path)?;
         // Not beside `path`: other tools take every file under `refs` for a branch.
-        let temporary = self.folder.join(format!(
-            ".{}-{}.tmp",
-            std::process::id(),
-            WRITES.fetch_add(1, Ordering::Relaxed)
-        ));
+        let (process, count) = (std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed));
+        let temporary = self.folder.join(format!(".{process}-{count}.tmp"));
         let written = fs::write(&temporary, bytes).and_then(|()| fs::rename(&temporary, path));
-        if written.is_err() {
-            let _ = fs::remove_file(&temporary);
-        }
-        written.map_err(at(path))
+        written.inspect_err(|_| _ = fs::remove_file(&temporary)).map_err(at(path))
     }
 }
 
@@ -157,12 +135,9 @@ impl Snapshot<'_> {
         name.split('/').fold(self.folder.clone(), |path, part| path.join(part))
     }
 
-    fn listing_path(&self, folder: &str) -> PathBuf {
+    /// Where the tool whose notes are in `folder` keeps the list of files.
+    pub fn listing_path(&self, folder: &str) -> PathBuf {
         self.repo.folder.join(folder).join(format!("{}.json", self.commit))
-    }
-
-    pub fn own_listing_path(&self) -> PathBuf {
-        self.listing_path("pewter")
     }
 
     /// Whether `huggingface_hub` has left what it notes of a commit.
@@ -184,16 +159,11 @@ impl Snapshot<'_> {
         create_folder(&self.repo.folder.join("blobs"))?;
         // First, or the files that another tool fetches from now on could pass for an earlier release's.
         Ledger::edit(self.repo, |ledger| {
-            if is_main {
-                self.repo
-                    .commit_of(MAIN)
-                    .iter()
-                    .chain([&self.commit])
-                    .for_each(|commit| ledger.note_main(commit));
-            }
+            let commits = self.repo.commit_of(MAIN).into_iter().chain([self.commit.clone()]);
+            commits.filter(|_| is_main).for_each(|commit| ledger.note_main(&commit));
         })?;
-        let path = self.own_listing_path();
-        let json = listing.to_json().map_err(io::Error::other).map_err(at(&path))?;
+        let path = self.listing_path("pewter");
+        let json = listing.to_json();
         if fs::read(&path).is_ok_and(|old| old == json) {
             return Ok(());
         }
@@ -206,6 +176,7 @@ impl Snapshot<'_> {
     }
 
     /// Makes a blob appear under `name`. Where links are not allowed, the file itself goes there.
+    /// The caller holds the blob's lock.
     pub fn link(&self, name: &str, checksum: &str, is_new: bool, symlinks: bool) -> Result<()> {
         let (path, blob) = (self.path(name), self.repo.blob(checksum));
         create_parent(&path)?;
@@ -223,7 +194,10 @@ impl Snapshot<'_> {
             return Ok(());
         }
         // A copy can have its full size before it is whole.
-        let whole = if is_new { blob } else { self.repo.copy_of(checksum)? };
+        let whole = if is_new { blob.clone() } else { self.repo.partial_blob(checksum) };
+        if !is_new {
+            fs::copy(blob, &whole).map_err(at(&whole))?;
+        }
         fs::rename(whole, &path).map_err(at(&path))
     }
 }

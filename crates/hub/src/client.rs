@@ -34,8 +34,8 @@ pub(crate) type Attempt<T> = std::result::Result<T, Failure>;
 
 /// Requests about one repository.
 pub(crate) struct Client<'a> {
-    config: &'a Config,
-    repo: &'a RepoId,
+    pub config: &'a Config,
+    pub repo: &'a RepoId,
     /// By the variable that names their proxy.
     agents: RefCell<HashMap<Option<&'static str>, Agent>>,
     origin: Origin,
@@ -46,25 +46,16 @@ pub(crate) struct Client<'a> {
 
 impl<'a> Client<'a> {
     pub fn new(config: &'a Config, repo: &'a RepoId) -> Result<Self> {
-        let origin = Origin::of(&config.endpoint).ok_or_else(|| {
-            Error::Name(format!(
-                "HF_ENDPOINT is {:?}; it must start with https:// or http://",
-                config.endpoint
-            ))
+        let Config { endpoint, token, .. } = config;
+        let origin = Origin::of(endpoint).ok_or_else(|| {
+            Error::Name(format!("HF_ENDPOINT is {endpoint:?}; it must start with https:// or http://"))
         })?;
-        let authorization =
-            config.token.as_ref().map(|token| HeaderValue::from_str(&format!("Bearer {token}")));
+        let authorization = token.as_ref().map(|token| HeaderValue::from_str(&format!("Bearer {token}")));
         let authorization = authorization.transpose().map_err(|_| {
             Error::Denied("the Hugging Face token holds characters that no token has; check HF_TOKEN".into())
         })?;
-        Ok(Self {
-            config,
-            repo,
-            agents: RefCell::default(),
-            origin,
-            authorization,
-            is_token_refused: false.into(),
-        })
+        let (agents, is_token_refused) = Default::default();
+        Ok(Self { config, repo, agents, origin, authorization, is_token_refused })
     }
 
     fn proxy_for(&self, origin: &Origin) -> Option<&Setting> {
@@ -134,22 +125,21 @@ impl<'a> Client<'a> {
             let mut response = self.get(url, None)?;
             let next = header(&response, "link").and_then(next_page).and_then(|link| join(url, link));
             let body = response.body_mut().with_config().limit(MAX_JSON_BYTES).read_to_vec();
-            let value = serde_json::from_slice(&body.map_err(|cause| self.broken(url, &cause))?).map_err(
-                |cause| {
-                    Error::Corrupt(format!(
-                        "{} did not answer as a model hub does ({cause}); check HF_ENDPOINT, and whether the \
+            let body = body.map_err(|cause| self.broken(url, &cause))?;
+            let value = serde_json::from_slice(&body).map_err(|cause| {
+                Error::Corrupt(format!(
+                    "{} did not answer as a model hub does ({cause}); check HF_ENDPOINT, and whether the \
                      network wants you to sign in",
-                        self.origin.host
-                    ))
-                },
-            )?;
+                    self.origin.host
+                ))
+            })?;
             Ok((value, next))
         })
     }
 
     /// A successful response. Redirects are followed here so that the token goes to the hub's origin alone.
     pub fn get(&self, url: &str, range: Option<&str>) -> Attempt<Response<Body>> {
-        let mut url = url.to_owned();
+        let (mut url, repo, hub) = (url.to_owned(), self.repo, &self.origin.host);
         for _ in 0..=MAX_REDIRECTS {
             let origin = self.allowed_origin(&url)?;
             let mut request = self.agent(&origin)?.get(&url);
@@ -167,11 +157,7 @@ impl<'a> Client<'a> {
             }
             // The hub answers an expired token so even for a public model.
             if response.status() == 401 && authorization.is_some() {
-                tracing::warn!(
-                    "{} refuses your Hugging Face token, so {} is tried without it",
-                    origin.host,
-                    self.repo
-                );
+                tracing::warn!("{hub} refuses your Hugging Face token, so {repo} is tried without it");
                 self.is_token_refused.set(true);
                 continue;
             }
@@ -181,25 +167,21 @@ impl<'a> Client<'a> {
                 None => return Err(self.refusal(&origin, &response)),
             }
         }
-        Err(Error::Network(format!("{} redirects in a loop; check HF_ENDPOINT", self.origin.host)).into())
+        Err(Error::Network(format!("{hub} redirects in a loop; check HF_ENDPOINT")).into())
     }
 
     fn allowed_origin(&self, url: &str) -> Result<Origin> {
-        let origin =
-            Origin::of(url).filter(|origin| origin.secure || !self.origin.secure).ok_or_else(|| {
-                Error::Network(format!(
-                    "{} redirected to an address that is not HTTPS; check HF_ENDPOINT",
-                    self.origin.host
-                ))
-            })?;
-        if origin.secure && !cfg!(feature = "tls") {
-            return Err(Error::Offline(format!(
-                "cannot download {}: this build has no HTTPS; build with the `tls` feature, or download the \
-                 model with another tool",
-                self.repo
-            )));
+        let (repo, hub) = (self.repo, &self.origin.host);
+        match Origin::of(url).filter(|origin| origin.secure || !self.origin.secure) {
+            Some(origin) if origin.secure && !cfg!(feature = "tls") => Err(Error::Offline(format!(
+                "cannot download {repo}: this build has no HTTPS; build with the `tls` feature, or download the \
+                 model with another tool"
+            ))),
+            Some(origin) => Ok(origin),
+            None => Err(Error::Network(format!(
+                "{hub} redirected to an address that is not HTTPS; check HF_ENDPOINT"
+            ))),
         }
-        Ok(origin)
     }
 
     /// A connection that could not be made or did not last. Names only the host: a signed URL is a secret.
@@ -227,36 +209,35 @@ impl<'a> Client<'a> {
             None => "set HF_TOKEN".into(),
         };
         let passing = |message| Failure::Passing(Error::Network(message), asked);
-        match status {
-            429 => passing(format!(
-                "{host} is limiting requests (HTTP 429); try again {}, or {give_token} for a higher limit",
-                asked.map_or("later".into(), |wait| format!("in {} s", wait.as_secs()))
-            )),
+        let error = match status {
+            429 => {
+                return passing(format!(
+                    "{host} is limiting requests (HTTP 429); try again {}, or {give_token} for a higher limit",
+                    asked.map_or("later".into(), |wait| format!("in {} s", wait.as_secs()))
+                ));
+            }
             // Storage refuses a link that has expired; asking the hub again gives a new one.
             _ if *origin != self.origin || status == 408 || status >= 500 => {
-                passing(format!("{host} failed to serve {repo} (HTTP {status}); try again later"))
+                return passing(format!("{host} failed to serve {repo} (HTTP {status}); try again later"));
             }
             401 if self.authorization.is_some() => Error::Denied(format!(
                 "{host} refuses your token (HTTP 401), and has no {repo} that is open to all; check the name, or \
                  renew HF_TOKEN or the token of `hf auth login`"
-            ))
-            .into(),
+            )),
             401 => Error::Denied(format!(
                 "{repo} does not exist, or is private or gated (HTTP 401); check the name, or accept its terms at \
                  {page} and {give_token}"
-            ))
-            .into(),
+            )),
             403 => Error::Denied(format!(
                 "{host} denies access to {repo} (HTTP 403); if it is gated, accept its terms at {page} and \
                  {give_token} to a token that may read it"
-            ))
-            .into(),
+            )),
             404 => Error::NotFound(format!(
                 "{repo} was not found on {host} (HTTP 404); check the name and any revision, and {give_token} if it is private"
-            ))
-            .into(),
-            _ => Error::Network(format!("{host} answered HTTP {status} for {repo}; check HF_ENDPOINT")).into(),
-        }
+            )),
+            _ => Error::Network(format!("{host} answered HTTP {status} for {repo}; check HF_ENDPOINT")),
+        };
+        error.into()
     }
 }
 
@@ -287,10 +268,9 @@ pub(crate) fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r
 /// rounded down, so a second is added.
 fn seconds_to_reset(limits: &str) -> Option<u64> {
     let wait = |limit: &str| {
-        let mut fields = limit.split(';').filter_map(|field| field.split_once('='));
-        let number = |(_, value): (&str, &str)| value.trim().parse::<u64>().ok();
-        let remaining = fields.clone().find(|(key, _)| key.trim() == "r").and_then(number)?;
-        fields.find(|(key, _)| key.trim() == "t").and_then(number).filter(|_| remaining == 0)
+        let number =
+            |key| limit.split(';').find_map(|field| field.trim().strip_prefix(key)?.parse::<u64>().ok());
+        number("t=").filter(|_| number("r=") == Some(0))
     };
     limits.split(',').filter_map(wait).max().map(|seconds| seconds.saturating_add(1))
 }

@@ -1,15 +1,18 @@
+//! The settings, and the variables and files that they are read from.
+
+use std::collections::HashSet;
 use std::ffi::OsString;
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::lm_studio;
+use serde_json::Value;
+
 use crate::proxy::Proxies;
 
 const ENDPOINT: &str = "https://huggingface.co";
 const NO_TOKEN: &str = "HF_HUB_DISABLE_IMPLICIT_TOKEN";
 
-/// Where models are kept and how the hub is reached.
+/// Where models are kept and how the hub is reached. It holds the token, so it is not `Debug`.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Config {
@@ -90,7 +93,7 @@ impl Config {
             Some(profile) => (profile_token(&token_file, &profile), Some("HF_PROFILE")),
             None => {
                 let given = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN"));
-                (given.or_else(|| saved_token(&token_file)), None)
+                (given.or_else(|| read_setting(&token_file)), None)
             }
         };
         config.offline = is_true(text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")));
@@ -109,7 +112,7 @@ impl Config {
             // The second is where the Linux service keeps them.
             None => vec![home.join(".ollama/models"), "/usr/share/ollama/.ollama/models".into()],
         };
-        config.lm_studio = lm_studio::folders(&home);
+        config.lm_studio = lm_studio_folders(&home);
         config
     }
 }
@@ -133,7 +136,7 @@ fn expanded(path: &str, lookup: impl Fn(&str) -> Option<OsString>) -> OsString {
 
 /// `hf auth login` keeps each profile's token in a section of an INI file, beside the usual token's.
 fn profile_token(token_file: &Path, profile: &str) -> Option<String> {
-    let stored = saved_token(&token_file.with_file_name("stored_tokens"))?;
+    let stored = read_setting(&token_file.with_file_name("stored_tokens"))?;
     let heading = format!("[oauth-{profile}]");
     let section = stored.lines().map(str::trim).skip_while(|line| *line != heading).skip(1);
     let mut settings =
@@ -141,13 +144,10 @@ fn profile_token(token_file: &Path, profile: &str) -> Option<String> {
     trimmed(settings.find(|(key, _)| key.trim() == "hf_token")?.1)
 }
 
-fn saved_token(file: &Path) -> Option<String> {
+/// A small file's text, unless it is missing or empty.
+fn read_setting(file: &Path) -> Option<String> {
     let text = String::from_utf8(std::fs::read(file).ok()?);
-    trimmed(
-        &text
-            .inspect_err(|_| tracing::warn!("ignoring the token in {}: save it as UTF-8", file.display()))
-            .ok()?,
-    )
+    trimmed(&text.inspect_err(|_| tracing::warn!("ignoring {}: save it as UTF-8", file.display())).ok()?)
 }
 
 fn trimmed(text: &str) -> Option<String> {
@@ -155,13 +155,16 @@ fn trimmed(text: &str) -> Option<String> {
     (!text.is_empty()).then(|| text.to_owned())
 }
 
-/// Leaves the token out.
-impl fmt::Debug for Config {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Config")
-            .field("cache", &self.cache)
-            .field("endpoint", &self.endpoint)
-            .field("offline", &self.offline)
-            .finish_non_exhaustive()
+/// LM Studio's home folder may have been moved, and so may the models, in its settings.
+fn lm_studio_folders(home: &Path) -> Vec<PathBuf> {
+    let moved = read_setting(&home.join(".lmstudio-home-pointer")).map(PathBuf::from);
+    let (mut folders, mut seen) = (Vec::new(), HashSet::new());
+    for root in moved.into_iter().chain([home.join(".lmstudio"), home.join(".cache/lm-studio")]) {
+        let settings = read_setting(&root.join("settings.json")).and_then(|text| text.parse::<Value>().ok());
+        folders.extend(settings.unwrap_or_default()["downloadsFolder"].as_str().map(PathBuf::from));
+        folders.push(root.join("models"));
     }
+    folders
+        .retain(|folder| folder.is_absolute() && folder.canonicalize().is_ok_and(|real| seen.insert(real)));
+    folders
 }

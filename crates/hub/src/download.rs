@@ -1,43 +1,115 @@
-//! Fetches one file: resumed, checked, and visible only when whole.
+//! Fetches one file: resumed, checked, and visible only when whole. The caller vets and watches that.
 
 use std::fs::{self, File};
 use std::io::{Read, Seek};
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::path::Path;
 
 use percent_encoding::utf8_percent_encode;
-use sha2::Digest;
+use sha2::digest::DynDigest;
 
 use crate::cache::{Snapshot, has_size, is_present};
 use crate::client::{Attempt, Client, header};
 use crate::error::at;
 use crate::ledger::Ledger;
 use crate::listing::{RESERVED, RemoteFile};
-use crate::{Error, RepoId, Result};
+use crate::{Error, Result};
 
 const CHUNK: usize = 256 << 10;
 /// The largest config or index that is read into memory.
 const MAX_TEXT_BYTES: u64 = 64 << 20;
+const DAMAGED: &str =
+    "arrived with the wrong checksum and was discarded; try again, and check any proxy or mirror on the way";
+
+/// The caller's reason not to download a model. It comes back as [`Error::Refused`](crate::Error::Refused).
+pub type Refusal = Box<dyn std::error::Error + Send + Sync>;
+
+/// Vets and watches a download. `()` allows everything and shows nothing.
+pub trait Observer {
+    /// Called once, before anything is written, when weights have to be downloaded.
+    fn check(&mut self, _preview: Preview<'_>) -> std::result::Result<(), Refusal> {
+        Ok(())
+    }
+
+    /// Called as bytes arrive, last with `done == total`. Never called if nothing is missing.
+    /// A break ends the download with [`Error::Cancelled`](crate::Error::Cancelled).
+    fn progress(&mut self, _progress: Progress<'_>) -> ControlFlow<()> {
+        ControlFlow::Continue(())
+    }
+}
+
+impl Observer for () {}
+
+/// What can be known of a model before its weights are fetched.
+pub enum Preview<'a> {
+    /// A safetensors model: the text of `config.json`, the small files that its folder will hold, and its
+    /// first file of weights.
+    Folder { config: &'a str, files: &'a [&'a str], weights: FileHead<'a> },
+    /// A GGUF file, or the first shard of one.
+    Gguf(FileHead<'a>),
+    /// A safetensors file without a config.
+    Safetensors(FileHead<'a>),
+    /// A `.pth` file of PyTorch.
+    Pickle(FileHead<'a>),
+    /// A diffusers model: the name and text of its index and of each wanted part's config.
+    Diffusers { configs: &'a [(&'a str, String)] },
+}
+
+/// The start of a file that is still on the hub.
+pub struct FileHead<'a> {
+    pub(crate) downloader: &'a Downloader<'a>,
+    pub(crate) name: &'a str,
+    pub(crate) file: &'a RemoteFile,
+    pub(crate) bytes: Vec<u8>,
+}
+
+impl FileHead<'_> {
+    /// The file's name in its repository.
+    pub fn name(&self) -> &str {
+        self.name
+    }
+
+    /// The size of the whole file.
+    pub fn size(&self) -> u64 {
+        self.file.size
+    }
+
+    /// The first `len` bytes, or the whole file if it is shorter. Fetches only what earlier calls did not.
+    pub fn leading(&mut self, len: usize) -> Result<&[u8]> {
+        let len = self.file.size.min(len as u64);
+        self.downloader.extend(self.name, len, &mut self.bytes)?;
+        Ok(&self.bytes[..len as usize])
+    }
+}
+
+/// How far a download has come, over all of its files.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// The file being fetched.
+    pub file: &'a str,
+    /// Bytes on disk, with those of an earlier, interrupted run.
+    pub done: u64,
+    pub total: u64,
+}
 
 /// Gets the number of a file's bytes that are on disk. An error ends the download.
 type Report<'a> = dyn FnMut(u64) -> Result<()> + 'a;
+type Sink<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
 
 /// Fetches the files of one commit.
 pub(crate) struct Downloader<'a> {
     pub client: &'a Client<'a>,
-    pub repo: &'a RepoId,
     pub snapshot: &'a Snapshot<'a>,
-    pub symlinks: bool,
 }
 
 impl Downloader<'_> {
     /// A small file, from the cache if it is there. Nothing is written.
     pub fn text(&self, name: &str, file: &RemoteFile) -> Result<String> {
         if file.size > MAX_TEXT_BYTES {
-            return Err(Error::Corrupt(format!(
-                "{name} of {} is too large, at {} bytes; use another upload",
-                self.repo, file.size
-            )));
+            return Err(
+                self.corrupt(name, &format!("is too large, at {} bytes; use another upload", file.size))
+            );
         }
         let path = self.snapshot.path(name);
         let mut bytes = Vec::new();
@@ -45,15 +117,15 @@ impl Downloader<'_> {
             bytes = fs::read(&path).map_err(at(&path))?;
         } else {
             self.extend(name, file.size, &mut bytes)?;
-            if Some(checksum(file, &bytes[..]).map_err(at(&path))?.finish().as_str()) != file.checksum() {
-                return Err(self.damaged(name));
+            if !is_sound(file, hasher(file, &bytes[..]).map_err(at(&path))?) {
+                return Err(self.corrupt(name, DAMAGED));
             }
         }
         Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
     }
 
     /// Grows `bytes`, the start of a file, to at least `len`.
-    pub fn extend(&self, name: &str, len: u64, bytes: &mut Vec<u8>) -> Result<()> {
+    fn extend(&self, name: &str, len: u64, bytes: &mut Vec<u8>) -> Result<()> {
         self.stream(name, bytes.len() as u64..len, &mut |chunk| {
             bytes.extend_from_slice(chunk);
             Ok(())
@@ -65,10 +137,7 @@ impl Downloader<'_> {
         let Some(expected) = file.checksum() else {
             // A request brings out the reason, if it is a lack of access.
             self.extend(name, 1, &mut Vec::new())?;
-            return Err(Error::Corrupt(format!(
-                "the hub gives no checksum for {name} of {}; check HF_ENDPOINT",
-                self.repo
-            )));
+            return Err(self.corrupt(name, "has no checksum on the hub; check HF_ENDPOINT"));
         };
         let repo = self.snapshot.repo;
         let _lock = repo.lock(expected)?;
@@ -81,11 +150,11 @@ impl Downloader<'_> {
                 let resumed = fs::metadata(&partial).is_ok_and(|found| found.len() > 0);
                 let mut fill = || self.fill(name, file, &partial, report);
                 if !(fill()? || resumed && fill()?) {
-                    return Err(self.damaged(name));
+                    return Err(self.corrupt(name, DAMAGED));
                 }
                 fs::rename(&partial, &blob).map_err(at(&blob))?;
             }
-            let linked = self.snapshot.link(name, expected, is_new, self.symlinks);
+            let linked = self.snapshot.link(name, expected, is_new, self.client.config.symlinks);
             Ledger::edit(repo, |ledger| {
                 let written = [&partial, &blob].into_iter().filter(|_| is_new);
                 written.chain([&self.snapshot.path(name)]).for_each(|path| ledger.claim(repo, path, false));
@@ -97,17 +166,12 @@ impl Downloader<'_> {
 
     /// Completes the partial file. If its checksum is then wrong, deletes it and returns false.
     fn fill(&self, name: &str, file: &RemoteFile, path: &Path, report: &mut Report) -> Result<bool> {
-        let mut partial = File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(path)
-            .map_err(at(path))?;
+        let opened = File::options().read(true).write(true).create(true).truncate(false).open(path);
+        let mut partial = opened.map_err(at(path))?;
         if partial.metadata().map_err(at(path))?.len() > file.size {
             partial.set_len(0).map_err(at(path))?;
         }
-        let mut hasher = checksum(file, &partial).map_err(at(path))?;
+        let mut hasher = hasher(file, &partial).map_err(at(path))?;
         let mut done = partial.stream_position().map_err(at(path))?;
         report(done)?;
         self.stream(name, done..file.size, &mut |chunk| {
@@ -119,7 +183,7 @@ impl Downloader<'_> {
         // Without this, a power cut could leave a blob of the right size and the wrong bytes.
         partial.sync_all().map_err(at(path))?;
         drop(partial);
-        let is_right = Some(hasher.finish().as_str()) == file.checksum();
+        let is_right = is_sound(file, hasher);
         if !is_right {
             fs::remove_file(path).map_err(at(path))?;
         }
@@ -127,28 +191,19 @@ impl Downloader<'_> {
     }
 
     /// Hands each byte of `range` to `sink` once, in order, over as many connections as it takes.
-    fn stream(
-        &self,
-        name: &str,
-        mut range: Range<u64>,
-        sink: &mut dyn FnMut(&[u8]) -> Result<()>,
-    ) -> Result<()> {
-        let url =
-            self.client.url(&format!("{}/resolve/{}/{}", self.repo, self.snapshot.commit, escape(name)));
+    fn stream(&self, name: &str, mut range: Range<u64>, sink: &mut Sink) -> Result<()> {
+        let name =
+            Vec::from_iter(name.split('/').map(|part| utf8_percent_encode(part, RESERVED).to_string()));
+        let path = format!("{}/resolve/{}/{}", self.client.repo, self.snapshot.commit, name.join("/"));
         self.client.retry(|advanced| {
             let start = range.start;
-            let outcome = self.stream_once(&url, &mut range, sink);
+            let outcome = self.stream_once(&self.client.url(&path), &mut range, sink);
             *advanced = range.start > start;
             outcome
         })
     }
 
-    fn stream_once(
-        &self,
-        url: &str,
-        range: &mut Range<u64>,
-        sink: &mut dyn FnMut(&[u8]) -> Result<()>,
-    ) -> Attempt<()> {
+    fn stream_once(&self, url: &str, range: &mut Range<u64>, sink: &mut Sink) -> Attempt<()> {
         if range.is_empty() {
             return Ok(());
         }
@@ -166,9 +221,8 @@ impl Downloader<'_> {
         while !range.is_empty() {
             let count = body.read(&mut buffer).map_err(|cause| self.client.broken(url, &cause))?;
             if count == 0 {
-                return Err(self
-                    .client
-                    .broken(url, &format!("a file ended after {position} of {} bytes", range.end)));
+                let cause = format!("a file ended after {position} of {} bytes", range.end);
+                return Err(self.client.broken(url, &cause));
             }
             let known = range.start.saturating_sub(position).min(count as u64) as usize;
             sink(&buffer[known..count])?;
@@ -178,25 +232,16 @@ impl Downloader<'_> {
         Ok(())
     }
 
-    fn damaged(&self, name: &str) -> Error {
-        Error::Corrupt(format!(
-            "{name} of {} arrived with the wrong checksum and was discarded; try again, and check any proxy or \
-             mirror on the way",
-            self.repo
-        ))
+    fn corrupt(&self, name: &str, fault: &str) -> Error {
+        Error::Corrupt(format!("{name} of {} {fault}", self.client.repo))
     }
 }
 
-enum Hasher {
-    Lfs(sha2::Sha256),
-    Git(sha1::Sha1),
-}
-
 /// The hasher for `file`, after all of `start`.
-fn checksum(file: &RemoteFile, mut start: impl Read) -> std::io::Result<Hasher> {
-    let mut hasher = match file.lfs_sha256 {
-        Some(_) => Hasher::Lfs(sha2::Sha256::new()),
-        None => Hasher::Git(sha1::Sha1::new_with_prefix(format!("blob {}\0", file.size))),
+fn hasher(file: &RemoteFile, mut start: impl Read) -> std::io::Result<Box<dyn DynDigest>> {
+    let mut hasher: Box<dyn DynDigest> = match file.lfs_sha256 {
+        Some(_) => Box::new(sha2::Sha256::default()),
+        None => Box::new(<sha1::Sha1 as sha1::Digest>::new_with_prefix(format!("blob {}\0", file.size))),
     };
     let mut buffer = vec![0; CHUNK];
     loop {
@@ -207,23 +252,6 @@ fn checksum(file: &RemoteFile, mut start: impl Read) -> std::io::Result<Hasher> 
     }
 }
 
-impl Hasher {
-    fn update(&mut self, bytes: &[u8]) {
-        match self {
-            Self::Lfs(hasher) => hasher.update(bytes),
-            Self::Git(hasher) => hasher.update(bytes),
-        }
-    }
-
-    fn finish(self) -> String {
-        let digest = match self {
-            Self::Lfs(hasher) => hasher.finalize().to_vec(),
-            Self::Git(hasher) => hasher.finalize().to_vec(),
-        };
-        digest.iter().map(|byte| format!("{byte:02x}")).collect()
-    }
-}
-
-fn escape(path: &str) -> String {
-    Vec::from_iter(path.split('/').map(|part| utf8_percent_encode(part, RESERVED).to_string())).join("/")
+fn is_sound(file: &RemoteFile, hasher: Box<dyn DynDigest>) -> bool {
+    file.checksum() == Some(&String::from_iter(hasher.finalize().iter().map(|byte| format!("{byte:02x}"))))
 }

@@ -9,10 +9,9 @@ use crate::download::Downloader;
 use crate::error::broken_link;
 use crate::listing::{Listing, commit_of};
 use crate::name::{MAIN, is_default_tag};
-use crate::plan::{CONFIG, Form, Plan, read_from};
+use crate::plan::{CONFIG, DIFFUSERS_TOKENIZER, Form, Plan, is_diffusers_config, is_pickle, read_from};
 use crate::{
-    Config, Error, FileHead, ModelName, Observer, Parts, Preview, Progress, RepoId, Result, diffusers, gguf,
-    list, loose,
+    Config, Entry, Error, FileHead, HubName, Observer, Parts, Preview, Progress, Result, gguf, list,
 };
 
 /// How long a model that can run waits for the hub to say whether it has more.
@@ -20,19 +19,9 @@ const CONFIRM_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) struct Fetch<'a> {
     config: &'a Config,
-    repo: &'a RepoId,
-    /// `None` for `main`.
-    revision: Option<&'a str>,
-    quant: Option<&'a str>,
+    name: HubName,
     parts: Parts,
     cache: CachedRepo,
-}
-
-/// A model whose files are in the cache.
-struct Cached {
-    path: PathBuf,
-    commit: String,
-    state: State,
 }
 
 /// Another tool may have fetched only some of a model's files, and left no list of them all.
@@ -45,20 +34,13 @@ enum State {
 }
 
 impl<'a> Fetch<'a> {
-    pub fn new(
-        config: &'a Config,
-        repo: &'a RepoId,
-        revision: Option<&'a str>,
-        quant: Option<&'a str>,
-        parts: Parts,
-    ) -> Self {
-        let quant = quant.filter(|tag| !is_default_tag(tag));
-        Self { config, repo, revision, quant, parts, cache: CachedRepo::new(&config.cache, repo) }
+    pub fn new(config: &'a Config, name: &HubName, parts: Parts) -> Self {
+        let name = HubName { quant: name.quant.clone().filter(|tag| !is_default_tag(tag)), ..name.clone() };
+        Self { config, cache: CachedRepo::new(&config.cache, &name.repo), name, parts }
     }
 
     pub fn resolve(&self, observer: &mut dyn Observer) -> Result<PathBuf> {
-        let Some(Cached { path, commit, state }) = self.cached() else { return self.pull(observer) };
-        let snapshot = self.cache.snapshot(commit);
+        let Some((snapshot, path, state)) = self.cached() else { return self.pull(observer) };
         match state {
             State::Whole => Ok(path),
             State::Usable if !self.config.may_connect() => Ok(path),
@@ -74,13 +56,11 @@ impl<'a> Fetch<'a> {
                 })
             }
             State::MayLack(names) => {
+                let (name, names, path) = (&self.name, names.join(" or "), path.display());
                 let refusal = |cause: String| {
                     format!(
-                        "the cached {} has no {}, and only the hub can tell whether it should: {cause}. To run it \
-                         as it is, name its folder, {}",
-                        self.name(),
-                        names.join(" or "),
-                        path.display()
+                        "the cached {name} has no {names}, and only the hub can tell whether it should: {cause}. To run \
+                         it as it is, name its folder, {path}"
                     )
                 };
                 if !self.config.may_connect() {
@@ -106,14 +86,15 @@ impl<'a> Fetch<'a> {
         if !self.config.may_connect() {
             return Err(self.offline());
         }
-        let (client, revision) = (Client::new(self.config, self.repo)?, self.revision.unwrap_or(MAIN));
-        let snapshot = self.cache.snapshot(commit_of(&client, self.repo, revision)?);
-        let listing = match Listing::fetch(&client, self.repo, &snapshot.commit) {
+        let (client, revision) =
+            (Client::new(self.config, &self.name.repo)?, self.name.revision.as_deref().unwrap_or(MAIN));
+        let snapshot = self.cache.snapshot(commit_of(&client, revision)?);
+        let listing = match Listing::fetch(&client, &snapshot.commit) {
             // Some mirrors list only branches. Files still come by commit, and are checked against the list.
-            Err(Error::NotFound(_)) => Listing::fetch(&client, self.repo, revision)?,
+            Err(Error::NotFound(_)) => Listing::fetch(&client, revision)?,
             listing => listing?,
         };
-        let path = self.complete(&client, &snapshot, &listing, self.revision.is_none(), observer)?;
+        let path = self.complete(&client, &snapshot, &listing, self.name.revision.is_none(), observer)?;
         // Last, so that an interrupted update leaves the older revision in use.
         self.cache.set_ref(revision, &snapshot.commit)?;
         Ok(path)
@@ -121,17 +102,17 @@ impl<'a> Fetch<'a> {
 
     /// Fetches what a snapshot lacks of its own commit. The list of files is asked for with `patience`.
     fn top_up(&self, snapshot: &Snapshot, patience: &Config, observer: &mut dyn Observer) -> Result<PathBuf> {
-        let listing = Listing::fetch(&Client::new(patience, self.repo)?, self.repo, &snapshot.commit)?;
-        self.complete(&Client::new(self.config, self.repo)?, snapshot, &listing, false, observer)
+        let listing = Listing::fetch(&Client::new(patience, &self.name.repo)?, &snapshot.commit)?;
+        self.complete(&Client::new(self.config, &self.name.repo)?, snapshot, &listing, false, observer)
     }
 
-    fn cached(&self) -> Option<Cached> {
-        self.cache.snapshots_of(self.revision).into_iter().find_map(|snapshot| {
+    /// The snapshot that holds the model, and the model's path.
+    fn cached(&self) -> Option<(Snapshot<'_>, PathBuf, State)> {
+        self.cache.snapshots_of(self.name.revision.as_deref()).into_iter().find_map(|snapshot| {
             let noted = snapshot.listing();
             let is_noted = noted.is_some();
             let listing = noted.unwrap_or_else(|| files_on_disk(&snapshot.folder));
-            let plan =
-                Plan::new(&listing, self.repo, self.quant, self.parts, read_from(&snapshot.folder)).ok()?;
+            let plan = Plan::new(&listing, &self.name, self.parts, &read_from(&snapshot.folder)).ok()?;
             let is_usable = plan.is_complete(&listing, &snapshot.folder)
                 && (is_noted
                     || plan.form != Form::Folder
@@ -142,16 +123,17 @@ impl<'a> Fetch<'a> {
                 true if plan.has_media_files(&listing, &snapshot.folder) => State::Whole,
                 true => State::Usable,
             };
-            is_usable.then(|| Cached { path: plan.path(&snapshot.folder), state, commit: snapshot.commit })
+            let path = plan.path(&snapshot.folder);
+            is_usable.then_some((snapshot, path, state))
         })
     }
 
     /// What the files on disk tell, with no list of those on the hub.
     fn state_on_disk(&self, snapshot: &Snapshot, on_disk: &Listing, plan: &Plan) -> State {
         let is_whole = match plan.form {
-            Form::Gguf => gguf::has_exactly(on_disk, self.quant),
-            Form::Loose => self.quant.is_some(),
-            Form::Diffusers => self.parts == Parts::Vae || on_disk.has(diffusers::TOKENIZER),
+            Form::Gguf => gguf::has_exactly(on_disk, self.name.quant.as_deref()),
+            Form::Loose => self.name.quant.is_some(),
+            Form::Diffusers => self.parts == Parts::Vae || on_disk.has(DIFFUSERS_TOKENIZER),
             Form::Folder => {
                 let has_inline_template = read_from(&snapshot.folder)("tokenizer_config.json")
                     .is_ok_and(|text| text.contains("\"chat_template\""));
@@ -180,9 +162,9 @@ impl<'a> Fetch<'a> {
         is_main: bool,
         observer: &mut dyn Observer,
     ) -> Result<PathBuf> {
-        let downloader = Downloader { client, repo: self.repo, snapshot, symlinks: self.config.symlinks };
+        let downloader = Downloader { client, snapshot };
         let read = |name: &str| downloader.text(name, &listing.files[name]);
-        let plan = Plan::new(listing, self.repo, self.quant, self.parts, read)?;
+        let plan = Plan::new(listing, &self.name, self.parts, &read)?;
         let is_missing = |name: &str| !is_present(&snapshot.path(name), listing.files[name].size);
 
         if plan.lacking.is_some() || plan.weights.iter().any(|name| is_missing(name)) {
@@ -193,13 +175,13 @@ impl<'a> Fetch<'a> {
             let files: Vec<_> = plan.text.iter().map(String::as_str).collect();
             let verdict = match plan.form {
                 Form::Gguf => observer.check(Preview::Gguf(head())),
-                Form::Loose if loose::is_pickle(&plan.weights[0]) => observer.check(Preview::Pickle(head())),
+                Form::Loose if is_pickle(&plan.weights[0]) => observer.check(Preview::Pickle(head())),
                 Form::Loose => observer.check(Preview::Safetensors(head())),
                 Form::Folder => {
                     observer.check(Preview::Folder { config: &read(CONFIG)?, files: &files, weights: head() })
                 }
                 Form::Diffusers => {
-                    let names = files.into_iter().filter(|name| diffusers::is_config(name));
+                    let names = files.into_iter().filter(|name| is_diffusers_config(name));
                     let configs = names.map(|name| Ok((name, read(name)?))).collect::<Result<Vec<_>>>()?;
                     observer.check(Preview::Diffusers { configs: &configs })
                 }
@@ -209,7 +191,7 @@ impl<'a> Fetch<'a> {
                 .map_err(|refusal| refusal.downcast::<Error>().map_or_else(Error::Refused, |error| *error))?;
         }
         if let Some(name) = &plan.lacking {
-            return Err(Error::NotFound(format!("{} lacks {name}; use another upload", self.repo)));
+            return Err(Error::NotFound(format!("{} lacks {name}; use another upload", self.name.repo)));
         }
 
         let missing: Vec<_> =
@@ -234,17 +216,12 @@ impl<'a> Fetch<'a> {
         if let Some(problem) = broken_link(&self.cache.folder) {
             return Error::NotFound(problem);
         }
-        let entries = list::cached(&self.cache, self.repo);
-        let held: Vec<_> = entries
-            .iter()
-            .map(|entry| format!("{}{}", entry.name, if entry.complete { "" } else { " (incomplete)" }))
-            .collect();
+        let describe = |entry: Entry| entry.name + if entry.complete { "" } else { " (incomplete)" };
+        let held = Vec::from_iter(list::cached(&self.cache, &self.name.repo).into_iter().map(describe));
         let held = if held.is_empty() { "nothing of it".into() } else { held.join(", ") };
-        let (reason, remedy) = self.why_offline();
+        let (name, cache, (reason, remedy)) = (&self.name, self.config.cache.display(), self.why_offline());
         Error::Offline(format!(
-            "cannot download {} while {reason}, and the cache at {} holds {held}; {remedy}",
-            self.name(),
-            self.config.cache.display()
+            "cannot download {name} while {reason}, and the cache at {cache} holds {held}; {remedy}"
         ))
     }
 
@@ -255,13 +232,8 @@ impl<'a> Fetch<'a> {
         } else {
             (
                 "downloads are off",
-                format!("turn on the option `download`, or run `pewter pull {}`", self.name()),
+                format!("turn on the option `download`, or run `pewter pull {}`", self.name),
             )
         }
-    }
-
-    fn name(&self) -> ModelName {
-        let [revision, quant] = [self.revision, self.quant].map(|part| part.map(String::from));
-        ModelName::Hub { repo: self.repo.clone(), revision, quant }
     }
 }

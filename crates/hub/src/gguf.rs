@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::listing::Listing;
+use crate::plan::{ambiguous, no_such};
 use crate::{Error, RepoId, Result};
 
 /// What is taken when no quantisation is named: Q4_K_M, then its neighbours in size.
@@ -71,10 +72,8 @@ impl Variant {
         }
         let rank = |name: &&'a str| {
             let quant = quant_of(stem(name));
-            PREFERRED_MMPROJ
-                .iter()
-                .position(|preferred| quant.as_deref() == Some(preferred))
-                .unwrap_or(usize::MAX)
+            let place = PREFERRED_MMPROJ.iter().position(|preferred| quant.as_deref() == Some(preferred));
+            place.unwrap_or(usize::MAX)
         };
         found.into_iter().min_by_key(rank)
     }
@@ -152,27 +151,19 @@ pub(crate) fn choose<'a>(all: &'a [Variant], repo: &RepoId, tag: Option<&str>) -
         Some(tag) if named(tag).is_empty() => all.iter().filter(|variant| variant.mentions(tag)).collect(),
         Some(tag) => named(tag),
         None => {
-            let nearest = PREFERRED
-                .iter()
-                .flat_map(|quant| [named(quant), named(&format!("UD-{quant}"))])
-                .find(|found| !found.is_empty());
-            nearest.unwrap_or_else(|| all.iter().filter(|variant| !variant.is_doubtful).collect())
+            let mut nearest =
+                PREFERRED.iter().flat_map(|quant| [named(quant), named(&format!("UD-{quant}"))]);
+            let sure = || all.iter().filter(|variant| !variant.is_doubtful).collect();
+            nearest.find(|found| !found.is_empty()).unwrap_or_else(sure)
         }
     };
-    let tags = |variants: &[&Variant]| {
-        variants.iter().map(|variant| variant.tag(all)).collect::<Vec<_>>().join(", ")
+    let tags = |variants: &mut dyn Iterator<Item = &Variant>| {
+        Vec::from_iter(variants.map(|it| it.tag(all))).join(", ")
     };
     match matches[..] {
         [only] => Ok(only),
-        [] => Err(Error::NotFound(format!(
-            "{repo} has no {} file; it has {}",
-            tag.unwrap_or("GGUF"),
-            tags(&all.iter().collect::<Vec<_>>())
-        ))),
-        _ => Err(Error::Name(format!(
-            "several files of {repo} fit; write {repo}:NAME with one of {}",
-            tags(&matches)
-        ))),
+        [] => Err(no_such(repo, &format!("{} file", tag.unwrap_or("GGUF")), &tags(&mut all.iter()))),
+        _ => Err(ambiguous(repo, &tags(&mut matches.into_iter()))),
     }
 }
 

@@ -6,14 +6,15 @@ use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
+use crate::Result;
 use crate::cache::{CachedRepo, Snapshot, walk};
-use crate::error::at;
-use crate::{Result, list};
+use crate::plan::Plan;
 
 /// The name has the format's version, so that a later one is never overwritten.
 const FILE: &str = "pewter/downloads-v1.json";
-const LOCK: &str = "pewter";
+pub(crate) const LOCK: &str = "pewter";
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Ledger {
@@ -35,7 +36,7 @@ impl Ledger {
 
     /// Changes the stored one. Several downloads may be doing so at once.
     pub fn edit(repo: &CachedRepo, change: impl FnOnce(&mut Self)) -> Result<()> {
-        let _lock = repo.lock_quietly(LOCK)?;
+        let _lock = repo.lock(LOCK)?;
         let mut ledger = Self::read(repo);
         change(&mut ledger);
         ledger.write(repo)
@@ -43,9 +44,7 @@ impl Ledger {
 
     /// The caller holds the repository's locks.
     pub fn write(&self, repo: &CachedRepo) -> Result<()> {
-        let path = repo.folder.join(FILE);
-        let json = serde_json::to_vec(self).map_err(std::io::Error::other).map_err(at(&path))?;
-        repo.write_atomically(&path, &json)
+        repo.write_atomically(&repo.folder.join(FILE), json!(self).to_string().as_bytes())
     }
 
     /// Records `path` as it is now. One that does not exist yet, or that will grow, is `is_partial`.
@@ -78,7 +77,7 @@ impl Ledger {
     fn inferred(repo: &CachedRepo) -> Self {
         let mut ledger = Self::default();
         for snapshot in repo.snapshots().iter().rev() {
-            let Some(listed) = written(&snapshot.own_listing_path()) else { continue };
+            let Some(listed) = written(&snapshot.listing_path("pewter")) else { continue };
             // Those releases began a snapshot only for `main`, but completed any that was there.
             if walk(&snapshot.folder).iter().all(|(_, path)| written(path) >= Some(listed)) {
                 ledger.note_main(&snapshot.commit);
@@ -96,17 +95,16 @@ impl Ledger {
 fn one_download(snapshot: &Snapshot, listed: SystemTime) -> Option<Vec<(PathBuf, bool)>> {
     let (repo, listing, present) = (snapshot.repo, snapshot.listing()?, walk(&snapshot.folder));
     let is_later = |path: &PathBuf| written(path).is_some_and(|time| time >= listed);
-    let holds_all = |plan: &crate::plan::Plan| {
+    let holds_all = |plan: &Plan| {
         let planned = BTreeSet::from_iter(plan.files());
         present.iter().all(|(name, path)| planned.contains(name.as_str()) && is_later(path))
     };
-    let plans = list::models(&listing, &snapshot.folder).into_iter().map(|(_, plan, _)| plan);
+    let plans = Plan::all(&listing, &snapshot.folder).into_iter().map(|(_, plan)| plan);
     let plans = Vec::from_iter(plans.filter(holds_all));
     if plans.is_empty() || snapshot.has_python_notes() {
         return None;
     }
-    let sums =
-        plans.iter().flat_map(|plan| plan.files()).filter_map(|name| listing.files.get(name)?.checksum());
+    let sums = plans.iter().flat_map(|plan| plan.files()).filter_map(|name| listing.checksum(name));
     let partial = sums.map(|sum| repo.partial_blob(sum)).filter(is_later).map(|path| (path, true));
     let blobs = present.iter().filter_map(|(_, path)| repo.blob_behind(path)).filter(is_later);
     let whole = blobs.chain(present.iter().map(|(_, path)| path.clone()));
@@ -117,7 +115,7 @@ fn key(repo: &CachedRepo, path: &Path) -> Option<String> {
     Some(path.strip_prefix(&repo.folder).ok()?.to_str()?.replace('\\', "/"))
 }
 
-/// Of a link, its own time.
+/// A link gives its own time, and not its target's.
 fn written(path: &Path) -> Option<SystemTime> {
     path.symlink_metadata().and_then(|found| found.modified()).ok()
 }

@@ -6,7 +6,6 @@
 mod cache;
 mod client;
 mod config;
-mod diffusers;
 mod download;
 mod error;
 mod fetch;
@@ -14,10 +13,7 @@ mod gguf;
 mod ledger;
 mod list;
 mod listing;
-mod lm_studio;
-mod loose;
 mod name;
-mod observer;
 mod ollama;
 mod plan;
 mod proxy;
@@ -27,18 +23,17 @@ mod tests;
 
 use std::path::PathBuf;
 
+use fetch::Fetch;
+
 pub use config::Config;
+pub use download::{FileHead, Observer, Preview, Progress, Refusal};
 pub use error::{Error, Result};
 pub use list::{Entry, Source};
-pub use name::{ModelName, RepoId};
-pub use observer::{FileHead, Observer, Preview, Progress, Refusal};
+pub use name::{HubName, ModelName, RepoId};
 pub use plan::Parts;
 pub use remove::Removal;
 
-use fetch::Fetch;
-
 /// The models on this machine, and the hub that has more. Making one touches nothing.
-#[derive(Debug, Clone)]
 pub struct Hub {
     config: Config,
 }
@@ -55,29 +50,17 @@ impl Hub {
         match name {
             ModelName::Path(path) => Ok(path.clone()),
             ModelName::Ollama(name) => ollama::resolve(&self.config.ollama, name),
-            ModelName::Hub { repo, revision, quant } => {
-                Fetch::new(&self.config, repo, revision.as_deref(), quant.as_deref(), parts).resolve(observer)
-            }
+            ModelName::Hub(name) => Fetch::new(&self.config, name, parts).resolve(observer),
         }
     }
 
     /// Asks the hub for the commit of `main`, or of the named revision, and downloads what the cache lacks of it.
     pub fn pull(&self, name: &ModelName, observer: &mut dyn Observer) -> Result<PathBuf> {
-        let ModelName::Hub { repo, revision, quant } = name else {
+        let ModelName::Hub(name) = name else {
             return Err(Error::Name(format!(
                 "cannot download {name}: only hub models, named org/name or org/name:Q8_0, can be pulled"
             )));
         };
-        Fetch::new(&self.config, repo, revision.as_deref(), quant.as_deref(), Parts::All).pull(observer)
-    }
-
-    /// The models in the Hugging Face cache and in Ollama's and LM Studio's folders.
-    pub fn list(&self) -> Vec<Entry> {
-        list::all(&self.config)
-    }
-
-    /// Deletes what Pewter downloaded of a repository, or of one model in it. What other tools fetched stays.
-    pub fn remove(&self, name: &ModelName) -> Result<Removal> {
-        remove::remove(&self.config, name)
+        Fetch::new(&self.config, name, Parts::All).pull(observer)
     }
 }

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use crate::client::Client;
 use crate::name::stays_inside;
-use crate::{Error, RepoId, Result};
+use crate::{Error, Result};
 
 /// A thousand files a page: far above any model.
 const MAX_PAGES: usize = 100;
@@ -15,13 +16,6 @@ const MAX_FILES: usize = 100_000;
 const FORMAT_VERSION: u32 = 1;
 /// What is escaped in one part of a URL's path.
 pub(crate) const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-
-/// The form of `huggingface_hub`'s `trees/COMMIT.json`, so that one type reads both its files and Pewter's.
-#[derive(Serialize, Deserialize)]
-struct Stored<Files> {
-    format_version: u32,
-    files: Files,
-}
 
 #[derive(Debug, Default)]
 pub(crate) struct Listing {
@@ -56,27 +50,32 @@ impl Listing {
         self.files.contains_key(name)
     }
 
+    pub fn checksum(&self, name: &str) -> Option<&str> {
+        self.files.get(name)?.checksum()
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.files.keys().map(String::as_str)
     }
 
-    pub fn to_json(&self) -> serde_json::Result<Vec<u8>> {
-        serde_json::to_vec(&Stored { format_version: FORMAT_VERSION, files: &self.files })
+    /// In the form of `huggingface_hub`'s `trees/COMMIT.json`, so that one function reads its files and Pewter's.
+    pub fn to_json(&self) -> Vec<u8> {
+        json!({ "format_version": FORMAT_VERSION, "files": self.files }).to_string().into()
     }
 
     /// `None` for a damaged file or another version, which the hub is then asked to replace.
     pub fn from_json(json: &[u8]) -> Option<Self> {
-        let Stored { format_version, files } = serde_json::from_slice(json).ok()?;
-        let mut listing = (format_version == FORMAT_VERSION).then_some(Self { files })?;
+        let stored: Value = serde_json::from_slice(json).ok()?;
+        let files = Deserialize::deserialize(&stored["files"]).ok();
+        let mut listing = Self { files: files.filter(|_| stored["format_version"] == FORMAT_VERSION)? };
         listing.files.retain(|name, _| stays_inside(name));
         Some(listing)
     }
 
-    pub fn fetch(client: &Client, repo: &RepoId, revision: &str) -> Result<Self> {
+    pub fn fetch(client: &Client, revision: &str) -> Result<Self> {
         #[derive(Deserialize)]
         struct Node {
-            #[serde(rename = "type")]
-            kind: String,
+            r#type: String,
             path: String,
             #[serde(default)]
             size: u64,
@@ -90,17 +89,16 @@ impl Listing {
             size: u64,
         }
 
-        let mut listing = Self::default();
+        let (repo, mut listing) = (client.repo, Self::default());
         let revision = utf8_percent_encode(revision, RESERVED);
         let mut url = client.url(&format!("api/models/{repo}/tree/{revision}?recursive=true"));
         for _ in 0..MAX_PAGES {
             let (nodes, next) = client.json::<Vec<Node>>(&url)?;
-            for Node { kind, path, size, oid, lfs } in nodes {
+            for Node { r#type: kind, path, size, oid, lfs } in nodes {
                 if kind == "file" && stays_inside(&path) {
                     let size = lfs.as_ref().map_or(size, |lfs| lfs.size);
-                    listing
-                        .files
-                        .insert(path, RemoteFile { size, blob_id: oid, lfs_sha256: lfs.map(|lfs| lfs.oid) });
+                    let file = RemoteFile { size, blob_id: oid, lfs_sha256: lfs.map(|lfs| lfs.oid) };
+                    listing.files.insert(path, file);
                 }
             }
             match next {
@@ -116,18 +114,17 @@ impl Listing {
 }
 
 /// The commit that a branch, a tag or the start of a hash stands for.
-pub(crate) fn commit_of(client: &Client, repo: &RepoId, revision: &str) -> Result<String> {
+pub(crate) fn commit_of(client: &Client, revision: &str) -> Result<String> {
     #[derive(Deserialize)]
     struct Revision {
         sha: String,
     }
-    let revision = utf8_percent_encode(revision, RESERVED);
+    let (repo, revision) = (client.repo, utf8_percent_encode(revision, RESERVED));
     let (Revision { sha }, _) =
         client.json(&client.url(&format!("api/models/{repo}/revision/{revision}")))?;
     if !is_hex(&sha, 40) {
-        return Err(Error::Corrupt(format!(
-            "the hub gave {sha:?} as the commit of {repo}; check HF_ENDPOINT"
-        )));
+        let message = format!("the hub gave {sha:?} as the commit of {repo}; check HF_ENDPOINT");
+        return Err(Error::Corrupt(message));
     }
     Ok(sha)
 }
@@ -141,7 +138,7 @@ mod tests {
         let stored = r#"{"format_version":1,"files":{"config.json":{"size":7,"blob_id":"ab"}}}"#;
         let listing = Listing::from_json(stored.as_bytes()).unwrap();
         assert_eq!(listing.files["config.json"].size, 7);
-        assert_eq!(listing.to_json().unwrap(), stored.as_bytes());
+        assert_eq!(listing.to_json(), stored.as_bytes());
         assert!(Listing::from_json(stored.replace(":1,", ":2,").as_bytes()).is_none());
     }
 }

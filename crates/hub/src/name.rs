@@ -19,11 +19,19 @@ const EXTENSIONS: [&str; 5] = [".gguf", ".safetensors", ".pth", ".bin", ".json"]
 pub enum ModelName {
     /// A file or folder that exists.
     Path(PathBuf),
-    /// `org/name`, or `org/name:Q8_0` for one GGUF of it. The name of a GGUF or safetensors file serves as
-    /// `quant` too. `org/name@REVISION` names a branch, tag or commit other than `main`.
-    Hub { repo: RepoId, revision: Option<String>, quant: Option<String> },
+    Hub(HubName),
     /// What follows `ollama:`.
     Ollama(String),
+}
+
+/// `org/name`, or `org/name:Q8_0` for one GGUF of it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct HubName {
+    pub repo: RepoId,
+    /// A branch, tag or commit other than `main`, written as `org/name@REVISION`.
+    pub revision: Option<String>,
+    /// A quantisation, or the name of a GGUF or safetensors file.
+    pub quant: Option<String>,
 }
 
 impl ModelName {
@@ -42,10 +50,8 @@ impl ModelName {
             Err(cause)
                 if cause.kind() == PermissionDenied && (path.is_absolute() || Path::new(".").exists()) =>
             {
-                return Err(Error::NotFound(format!(
-                    "cannot open {}: {cause}; check the permissions of its folders",
-                    path.display()
-                )));
+                let remedy = "check the permissions of its folders";
+                return Err(Error::NotFound(format!("cannot open {}: {cause}; {remedy}", path.display())));
             }
             _ => {}
         }
@@ -53,44 +59,41 @@ impl ModelName {
             return Err(Error::NotFound(problem));
         }
         let text = path.to_str().ok_or_else(|| missing(FORMS))?;
-        match text.strip_prefix("ollama:") {
-            Some("") => {
-                return Err(Error::Name(
-                    "no name follows ollama:; `pewter list` shows Ollama's models".into(),
-                ));
-            }
-            Some(name) => return Ok(Self::Ollama(name.to_owned())),
-            None => {}
+        if let Some(name) = text.strip_prefix("ollama:") {
+            let unnamed =
+                || Error::Name("no name follows ollama:; `pewter list` shows Ollama's models".into());
+            return (!name.is_empty()).then(|| Self::Ollama(name.into())).ok_or_else(unnamed);
         }
         let address = text.strip_prefix("https://").unwrap_or(text);
         if let Some(id) = address.strip_prefix("hf.co/").or_else(|| address.strip_prefix("huggingface.co/")) {
-            return Self::page(id)
-                .ok_or_else(|| Error::Name(format!("{text} is not a repository's address; {FORMS}")));
+            let wrong = || Error::Name(format!("{text} is not a repository's address; {FORMS}"));
+            return HubName::page(id).map(Self::Hub).ok_or_else(wrong);
         }
-        let Some(Self::Hub { repo, revision, quant }) = Self::hub(text) else { return Err(missing(FORMS)) };
-        let (owner, name) = repo.parts();
+        let hub = HubName::parse(text).ok_or_else(|| missing(FORMS))?;
+        let (owner, name) = hub.repo.0.split_once('/').unwrap_or_default();
         if is_file_name(name) || Path::new(owner).is_dir() {
-            return Err(missing(&format!(
-                "check the path, or write hf.co/{text} if you mean a model on the hub"
-            )));
+            let advice = format!("check the path, or write hf.co/{text} if you mean a model on the hub");
+            return Err(missing(&advice));
         }
-        Ok(Self::Hub { repo, revision, quant })
+        Ok(Self::Hub(hub))
     }
+}
 
+impl HubName {
     /// What follows the host in a browser's address for a repository, a revision or a file.
     fn page(path: &str) -> Option<Self> {
         let path = path.split('?').next()?.trim_end_matches('/');
         let (owner, name, revision, file) = match Vec::from_iter(path.splitn(5, '/'))[..] {
             [owner, name, "tree" | "commit", revision] => (owner, name, revision, None),
             [owner, name, "blob" | "resolve", revision, file] => (owner, name, revision, Some(file)),
-            _ => return Self::hub(path),
+            _ => return Self::parse(path),
         };
         let decoded = |text| percent_decode_str(text).decode_utf8_lossy();
         Self::checked(&format!("{owner}/{name}"), Some(&decoded(revision)), file.map(decoded).as_deref())
     }
 
     /// The revision may come before the tag or after it.
-    fn hub(text: &str) -> Option<Self> {
+    fn parse(text: &str) -> Option<Self> {
         let (id, quant) = text.split_once(':').map_or((text, None), |(id, quant)| (id, Some(quant)));
         let after_tag = quant.filter(|quant| !is_file_name(quant)).and_then(|quant| quant.rsplit_once('@'));
         match (id.split_once('@'), after_tag) {
@@ -102,7 +105,7 @@ impl ModelName {
 
     fn checked(repo: &str, revision: Option<&str>, quant: Option<&str>) -> Option<Self> {
         // A revision becomes a path under `refs`.
-        (quant != Some("") && revision.is_none_or(stays_inside)).then_some(Self::Hub {
+        (quant != Some("") && revision.is_none_or(stays_inside)).then_some(Self {
             repo: RepoId::new(repo)?,
             revision: revision.filter(|&revision| revision != MAIN).map(String::from),
             quant: quant.map(String::from),
@@ -125,13 +128,17 @@ impl fmt::Display for ModelName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Path(path) => path.display().fmt(f),
-            Self::Hub { repo, revision, quant } => {
-                repo.fmt(f)?;
-                revision.iter().try_for_each(|revision| write!(f, "@{revision}"))?;
-                quant.iter().try_for_each(|quant| write!(f, ":{quant}"))
-            }
+            Self::Hub(name) => name.fmt(f),
             Self::Ollama(name) => write!(f, "ollama:{name}"),
         }
+    }
+}
+
+impl fmt::Display for HubName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.repo.fmt(f)?;
+        self.revision.iter().try_for_each(|revision| write!(f, "@{revision}"))?;
+        self.quant.iter().try_for_each(|quant| write!(f, ":{quant}"))
     }
 }
 
@@ -159,10 +166,6 @@ impl RepoId {
 
     pub(crate) fn folder_name(&self) -> String {
         format!("models--{}", self.0.replace('/', "--"))
-    }
-
-    fn parts(&self) -> (&str, &str) {
-        self.0.split_once('/').unwrap_or_default()
     }
 }
 

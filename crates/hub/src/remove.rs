@@ -9,14 +9,15 @@ use crate::error::at;
 use crate::ledger::Ledger;
 use crate::listing::Listing;
 use crate::name::{MAIN, is_default_tag};
-use crate::{Config, Error, ModelName, RepoId, Result, gguf, list, loose};
+use crate::plan::{Loose, safetensors_entry};
+use crate::{Config, Error, Hub, HubName, ModelName, RepoId, Result, gguf, list};
 
 /// More than this many files are counted and not named.
 const MAX_NAMED: usize = 8;
 /// What describes a repository's snapshots, and has no use without them.
 const NOTES: [&str; 4] = ["refs", "pewter", "trees", ".no_exist"];
 
-/// What [`Hub::remove`](crate::Hub::remove) did.
+/// What [`Hub::remove`] did.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Removal {
@@ -26,30 +27,30 @@ pub struct Removal {
     pub left: Option<String>,
 }
 
-pub(crate) fn remove(config: &Config, name: &ModelName) -> Result<Removal> {
-    let (repo, revision, quant) = match name {
-        ModelName::Hub { repo, revision, quant } => (repo, revision.as_deref(), quant.as_deref()),
-        ModelName::Ollama(name) => {
-            return Err(Error::Name(format!(
-                "ollama:{name} belongs to Ollama; remove it with `ollama rm {name}`"
-            )));
-        }
-        ModelName::Path(path) if config.lm_studio.iter().any(|root| path.starts_with(root)) => {
-            return Err(Error::Name(format!("{name} belongs to LM Studio; remove it there")));
-        }
-        ModelName::Path(_) => {
-            return Err(Error::Name(format!(
-                "{name} is a path, and only downloads (org/name or org/name:Q8_0) are removed; delete it yourself"
-            )));
-        }
-    };
+impl Hub {
+    /// Deletes what Pewter downloaded of a repository, or of one model in it. What other tools fetched stays.
+    pub fn remove(&self, name: &ModelName) -> Result<Removal> {
+        let refusal = match name {
+            ModelName::Hub(name) => return remove(&self.config, name),
+            ModelName::Ollama(own) => format!("belongs to Ollama; remove it with `ollama rm {own}`"),
+            ModelName::Path(path) if self.config.lm_studio.iter().any(|root| path.starts_with(root)) => {
+                "belongs to LM Studio; remove it there".into()
+            }
+            ModelName::Path(_) => {
+                "is a path, and only downloads (org/name or org/name:Q8_0) are removed; delete it yourself"
+                    .into()
+            }
+        };
+        Err(Error::Name(format!("{name} {refusal}")))
+    }
+}
+
+fn remove(config: &Config, name: &HubName) -> Result<Removal> {
+    let (repo, revision, quant) = (&name.repo, name.revision.as_deref(), name.quant.as_deref());
     let cache = CachedRepo::new(&config.cache, repo);
     let _locks = lock_all(&cache, repo)?;
     let mut ledger = Ledger::read(&cache);
-    let snapshots = match revision {
-        Some(_) => cache.snapshots_of(revision),
-        None => cache.snapshots(),
-    };
+    let snapshots = if revision.is_some() { cache.snapshots_of(revision) } else { cache.snapshots() };
     let mut named = BTreeSet::new();
     for snapshot in &snapshots {
         named.extend(files_of(snapshot, repo, quant)?);
@@ -76,7 +77,7 @@ pub(crate) fn remove(config: &Config, name: &ModelName) -> Result<Removal> {
             Some(left) => {
                 Error::Name(format!("{name} is no download of Pewter's, so nothing was removed. {left}"))
             }
-            None => absent(config, &cache, repo, name),
+            None => absent(config, &cache, name),
         });
     }
     let mut freed = 0;
@@ -92,16 +93,10 @@ pub(crate) fn remove(config: &Config, name: &ModelName) -> Result<Removal> {
 fn files_of(snapshot: &Snapshot, repo: &RepoId, tag: Option<&str>) -> Result<Vec<PathBuf>> {
     let listing = snapshot.listing().unwrap_or_else(|| files_on_disk(&snapshot.folder));
     let tagged = tag.map(|tag| tagged_files(snapshot, &listing, repo, tag)).transpose()?.flatten();
-    let names = tagged.unwrap_or_else(|| {
-        walk(&snapshot.folder)
-            .into_iter()
-            .map(|(name, _)| name)
-            .chain(listing.files.keys().cloned())
-            .collect()
-    });
+    let on_disk = || walk(&snapshot.folder).into_iter().map(|(name, _)| name);
+    let names = tagged.unwrap_or_else(|| on_disk().chain(listing.files.keys().cloned()).collect());
     let places = |name: &String| {
-        let (path, checksum) =
-            (snapshot.path(name), listing.files.get(name).and_then(|file| file.checksum()));
+        let (path, checksum) = (snapshot.path(name), listing.checksum(name));
         [snapshot.repo.blob_behind(&path), checksum.map(|sum| snapshot.repo.partial_blob(sum)), Some(path)]
     };
     Ok(names.iter().flat_map(places).flatten().collect())
@@ -114,12 +109,12 @@ fn tagged_files(
     repo: &RepoId,
     tag: &str,
 ) -> Result<Option<Vec<String>>> {
-    let (files, variants) = (loose::files(listing), gguf::variants(listing));
-    if !loose::named(&files, tag).is_empty() {
-        return Ok(Some(vec![loose::choose(&files, repo, Some(tag))?.to_owned()]));
+    let (files, variants) = (Loose::of(listing), gguf::variants(listing));
+    if !files.named(tag).is_empty() {
+        return Ok(Some(vec![files.choose(repo, Some(tag))?.to_owned()]));
     }
     let tag = Some(tag).filter(|tag| !is_default_tag(tag));
-    if tag.is_none() && (variants.is_empty() || crate::plan::safetensors_entry(listing).is_some()) {
+    if tag.is_none() && (variants.is_empty() || safetensors_entry(listing).is_some()) {
         return Ok(None);
     }
     let chosen = match gguf::choose(&variants, repo, tag) {
@@ -140,13 +135,12 @@ fn tidy(cache: &CachedRepo, snapshots: &[Snapshot], ledger: &mut Ledger) -> Resu
     for snapshot in snapshots {
         let is_awaited = |listing: Listing| {
             listing
-                .files
-                .values()
-                .filter_map(|file| file.checksum())
+                .names()
+                .filter_map(|name| listing.checksum(name))
                 .any(|sum| cache.partial_blob(sum).exists())
         };
         if !snapshot.listing().is_some_and(is_awaited) && remove_empty(&snapshot.folder) {
-            let _ = fs::remove_file(snapshot.own_listing_path());
+            let _ = fs::remove_file(snapshot.listing_path("pewter"));
             for name in cache.refs_to(&snapshot.commit) {
                 let path = cache.folder.join("refs").join(name);
                 fs::remove_file(&path).map_err(at(&path))?;
@@ -190,13 +184,9 @@ fn describe(cache: &CachedRepo, left: &BTreeSet<PathBuf>) -> Option<String> {
     })
 }
 
-fn absent(config: &Config, cache: &CachedRepo, repo: &RepoId, name: &ModelName) -> Error {
-    let held: Vec<_> = list::cached(cache, repo).into_iter().map(|entry| entry.name).collect();
-    let advice = if held.is_empty() {
-        "`pewter list` shows what is".into()
-    } else {
-        format!("it holds {}", held.join(", "))
-    };
+fn absent(config: &Config, cache: &CachedRepo, name: &HubName) -> Error {
+    let held = Vec::from_iter(list::cached(cache, &name.repo).into_iter().map(|entry| entry.name)).join(", ");
+    let advice = if held.is_empty() { "`pewter list` shows what is" } else { &format!("it holds {held}") };
     Error::NotFound(format!("{name} is not in the cache at {}; {advice}", config.cache.display()))
 }
 
