@@ -60,7 +60,7 @@ pub fn chats() -> Cases {
 
 /// A reply gives the same text and calls whole as it does a character at a time.
 pub fn calls() -> Cases {
-    let case = |dialect: &'static dyn Dialect| {
+    let case = |dialect: &'static Dialect| {
         let properties =
             json!({ "n": { "anyOf": [{ "type": "number" }, { "$ref": "#" }] }, "s": { "type": "string" } });
         let tools =
@@ -70,10 +70,10 @@ pub fn calls() -> Cases {
             let reply = String::from_utf8_lossy(reply);
             let characters = reply.split_inclusive(|_| true);
             assert_eq!(parse(expected.clone(), [&*reply]), parse(expected.clone(), characters));
-            let (reasoning, is_reasoning) = (Some(dialect.reasoning()), reply.len().is_multiple_of(2));
+            let (reasoning, is_reasoning) = (Some(dialect.reasoning), reply.len().is_multiple_of(2));
             parse(Expected { reasoning, is_reasoning, ..expected.clone() }, reply.split_inclusive(['>', ']', ' ']));
         });
-        (format!("{dialect:?}"), Case { seeds: REPLIES.map(Vec::from).into(), run })
+        (dialect.name.into(), Case { seeds: REPLIES.map(Vec::from).into(), run })
     };
     DIALECTS.map(case).into()
 }

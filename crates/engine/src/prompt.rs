@@ -33,7 +33,7 @@ pub struct Encoded {
     /// Those that the model may call.
     tools: Vec<Tool>,
     /// None if the tools are described to a model that has no dialect of its own.
-    dialect: Option<&'static dyn Dialect>,
+    dialect: Option<&'static Dialect>,
 }
 
 /// What a model brings to its prompts.

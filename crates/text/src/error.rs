@@ -27,7 +27,7 @@ pub enum Error {
     Unavailable(String),
 }
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub(crate) fn damaged(file: &str, cause: impl std::fmt::Display) -> Self {

@@ -9,8 +9,9 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
+use super::Context;
 use crate::{Error, Result, Tokenizer};
 
 const PRIVATE_USE: RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
@@ -21,18 +22,14 @@ pub(super) struct Escapes {
 }
 
 impl Escapes {
-    pub fn cover(context: &mut Map<String, Value>, template: &str, tokenizer: &Tokenizer) -> Result<Self> {
+    pub fn cover(context: &mut Context, template: &str, tokenizer: &Tokenizer) -> Result<Self> {
         let mut taken: BTreeSet<_> = template.chars().filter(|c| PRIVATE_USE.contains(c)).collect();
         let mut covered = BTreeSet::new();
         for value in context.values_mut() {
             each_string(value, &mut |text| {
                 taken.extend(text.chars().filter(|c| PRIVATE_USE.contains(c)));
-                covered.extend(
-                    tokenizer
-                        .markup_starts(text)
-                        .into_iter()
-                        .filter_map(|start| text[start..].chars().next()),
-                );
+                let starts = tokenizer.markup_starts(text).into_iter();
+                covered.extend(starts.filter_map(|start| text[start..].chars().next()));
             });
         }
         let stand_ins: BTreeMap<_, _> =
@@ -49,9 +46,8 @@ impl Escapes {
                 *text = text.char_indices().map(cover).collect();
             });
         }
-        Ok(Self {
-            originals: stand_ins.into_iter().map(|(original, stand_in)| (stand_in, original)).collect(),
-        })
+        let originals = stand_ins.into_iter().map(|(original, stand_in)| (stand_in, original)).collect();
+        Ok(Self { originals })
     }
 
     pub fn stand_ins(&self) -> String {

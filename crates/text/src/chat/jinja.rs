@@ -1,31 +1,27 @@
-//! Jinja as transformers sets it up.
+//! Compiles and runs a Jinja template.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
 
 use minijinja::machinery::{self, CodeGenerator};
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Rest, Serde, ValueKind, ValueOrKwargs, from_args};
-use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 use serde_json::json;
 
-use super::bounds::{self, MAX_OUTPUT_BYTES, MAX_SOURCE_BYTES, Watch};
-use super::guards::{add_checks, guarded};
-use super::parts;
-use super::rewrite::rewritten;
-use super::tojson::{STAND_INS, tojson};
+use super::bounds::{self, MAX_OUTPUT_BYTES, MAX_SOURCE_BYTES, Watch, add_checks, guarded};
+use super::python::{self, Raised, STAND_INS};
+use super::{Context, parts};
 use crate::{Error, Result, Tokenizer};
 
 const NAME: &str = "template";
 /// Only the part of a stack that is touched takes memory.
 const STACK_BYTES: usize = 16 << 20;
 const STACK_PER_ELIF: usize = 8 << 10;
-const MAX_TIME_FORMAT_BYTES: usize = 1024;
 
 #[derive(Debug)]
 pub(super) struct Compiled {
     origin: String,
-    source: String,
+    pub source: String,
     /// Instructions borrow their source, so each run compiles it again, which is quick.
     rewritten: Arc<str>,
     stack_bytes: usize,
@@ -33,11 +29,6 @@ pub(super) struct Compiled {
     watch: Watch,
     needs_parts: OnceLock<bool>,
 }
-
-/// What a template passed to `raise_exception`.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Raised(String);
 
 impl Compiled {
     pub fn new(origin: &str, source: &str) -> Result<Self> {
@@ -54,32 +45,21 @@ impl Compiled {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(wrong(&format!("it is longer than {} MiB", MAX_SOURCE_BYTES >> 20)));
         }
-        let environment = environment().map_err(|cause| wrong(&cause))?;
+        let environment = python::environment().map_err(|cause| wrong(&cause))?;
         let syntax = environment.syntax().clone();
-        let changed = rewritten(&source, syntax.clone()).map_err(|cause| wrong(&cause))?;
-        let (watch, stack_bytes) = (Watch::default(), STACK_BYTES + STACK_PER_ELIF * changed.elifs);
+        let (changed, elifs) = bounds::rewritten(&source, syntax.clone()).map_err(|cause| wrong(&cause))?;
+        let (watch, stack_bytes) = (Watch::default(), STACK_BYTES + STACK_PER_ELIF * elifs);
         let parsed = watch.run(stack_bytes, move |_| {
-            machinery::parse(&changed.source, NAME, syntax)?;
-            Ok(changed.source.into())
+            machinery::parse(&changed, NAME, syntax)?;
+            Ok(changed.into())
         })?;
         let (origin, rewritten) = (origin.into(), parsed.map_err(|cause| wrong(&cause))?);
         Ok(Self { origin, source, rewritten, stack_bytes, environment, watch, needs_parts: OnceLock::new() })
     }
 
-    pub fn source(&self) -> &str {
-        &self.source
-    }
-
-    pub fn render(
-        &self,
-        mut context: serde_json::Map<String, serde_json::Value>,
-        tokenizer: &Tokenizer,
-        stand_ins: &str,
-    ) -> Result<String> {
+    pub fn render(&self, mut context: Context, tokenizer: &Tokenizer, stand_ins: &str) -> Result<String> {
         if self.needs_parts(tokenizer)? {
-            let messages =
-                context.get_mut("messages").and_then(|list| list.as_array_mut()).into_iter().flatten();
-            for content in messages.filter_map(|message| message.get_mut("content")) {
+            for content in parts::contents(&mut context) {
                 *content = parts::to_list(content.take()).into();
             }
         }
@@ -105,12 +85,7 @@ impl Compiled {
         Ok(*self.needs_parts.get_or_init(|| needs))
     }
 
-    fn run(
-        &self,
-        mut context: serde_json::Map<String, serde_json::Value>,
-        tokenizer: &Tokenizer,
-        stand_ins: &str,
-    ) -> Result<String> {
+    fn run(&self, mut context: Context, tokenizer: &Tokenizer, stand_ins: &str) -> Result<String> {
         for (name, text) in tokenizer.named_tokens() {
             context.entry(name).or_insert(text.into());
         }
@@ -147,7 +122,7 @@ fn evaluate(
     environment: Environment<'static>,
     source: Arc<str>,
     context: Value,
-) -> std::result::Result<String, minijinja::Error> {
+) -> Result<String, minijinja::Error> {
     // Only a formatter is lent an `Output` that writes to a place of our choice.
     let mut lender = Environment::empty();
     lender.set_debug(false);
@@ -162,61 +137,6 @@ fn evaluate(
     let mut output = Bounded(Vec::new());
     lender.template_from_named_str(NAME, "{{ 0 }}")?.render_captured_to((), &mut output)?;
     Ok(String::from_utf8_lossy(&output.0).into_owned())
-}
-
-fn environment() -> std::result::Result<Environment<'static>, minijinja::Error> {
-    let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_debug(false);
-    // Jinja has none of these, and what they cost cannot be seen in their results.
-    environment.remove_filter("chain");
-    environment.remove_filter("zip");
-    environment.remove_global("debug");
-    environment.set_unknown_method_callback(super::methods::call);
-    environment.add_filter("tojson", tojson);
-    environment.add_filter("indent", indent);
-    environment.add_function("strftime_now", strftime_now);
-    environment.add_function("raise_exception", |message: Value| -> std::result::Result<Value, _> {
-        Err(minijinja::Error::from(ErrorKind::InvalidOperation).with_source(Raised(message.to_string())))
-    });
-    // In Python `None` cannot be iterated, and strings and dicts are sequences.
-    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
-    environment.add_test("sequence", |value: &Value| {
-        matches!(
-            value.kind(),
-            ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map | ValueKind::Iterable
-        )
-    });
-    Ok(environment)
-}
-
-/// Jinja keeps a final newline, which minijinja's filter drops.
-fn indent(
-    state: &State,
-    text: &str,
-    arguments: Rest<ValueOrKwargs>,
-) -> std::result::Result<String, minijinja::Error> {
-    let arguments = Vec::from_iter(arguments.0.into_iter().map(ValueOrKwargs::into_value));
-    let (width, first, blank, keywords): (Option<u8>, Option<bool>, Option<bool>, Kwargs) =
-        from_args(&arguments)?;
-    let margin = " ".repeat(width.or(keywords.get("width")?).unwrap_or(4).into());
-    let first = first.or(keywords.get("first")?).unwrap_or(false);
-    let blank = blank.or(keywords.get("blank")?).unwrap_or(false);
-    keywords.assert_all_used()?;
-    bounds::pay(state, text.lines().count(), margin.len() + 2 * size_of::<String>())?;
-    let indented = |(index, line): (usize, &str)| {
-        let gets_margin = if index == 0 { first } else { blank || !line.is_empty() };
-        [if gets_margin { &margin } else { "" }, line].concat()
-    };
-    Ok(format!("{text}\n").lines().enumerate().map(indented).collect::<Vec<_>>().join("\n"))
-}
-
-fn strftime_now(format: &str) -> std::result::Result<String, minijinja::Error> {
-    if format.len() > MAX_TIME_FORMAT_BYTES {
-        return Err(bounds::invalid(format!("a format for the time may have {MAX_TIME_FORMAT_BYTES} bytes")));
-    }
-    jiff::fmt::strtime::format(format, &jiff::Zoned::now())
-        .map_err(|cause| bounds::invalid(cause.to_string()))
 }
 
 struct Bounded(Vec<u8>);

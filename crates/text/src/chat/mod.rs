@@ -1,34 +1,29 @@
 //! Conversations, and the templates that turn them into prompts.
 
 mod bounds;
-mod costs;
 mod escapes;
-mod guards;
-mod history;
+pub(crate) mod history;
 mod jinja;
-mod methods;
-pub(crate) mod parts;
+mod parts;
 mod probe;
-mod rewrite;
+mod python;
 mod source;
-mod tojson;
-pub(crate) mod turns;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::OnceLock;
 
-use pewter_formats::gguf::Metadata;
 use serde_json::{Map, Value, json};
 
 use crate::{Error, Result, Tokenizer};
 use escapes::Escapes;
 use jinja::Compiled;
-use probe::Support;
-use source::Sources;
+use probe::Quirks;
 
 /// Follows a message that is to be continued, so that its end can be found and is not trimmed.
 const END_MARK: &str = "PEWTER0CONTINUES0HERE";
+
+/// The variables that a template sees.
+type Context = Map<String, Value>;
 
 /// A conversation, in the shapes that transformers' `apply_chat_template` takes.
 #[derive(Debug, Clone, PartialEq)]
@@ -49,13 +44,8 @@ pub struct Chat {
 
 impl Default for Chat {
     fn default() -> Self {
-        Self {
-            messages: Vec::new(),
-            tools: Vec::new(),
-            add_generation_prompt: true,
-            variables: Map::new(),
-            markers: BTreeMap::new(),
-        }
+        let (messages, tools, variables, markers) = Default::default();
+        Self { messages, tools, add_generation_prompt: true, variables, markers }
     }
 }
 
@@ -94,24 +84,17 @@ impl Chat {
         })
     }
 
-    /// What a template sees of the conversation.
-    fn context(&self) -> Result<Map<String, Value>> {
+    fn context(&self) -> Result<Context> {
         if self.messages.is_empty() {
             return Err(Error::Chat("the conversation has no messages; add one".into()));
         }
-        if let Some(index) = self.tools.iter().position(|tool| !tool.is_object()) {
-            return Err(Error::Chat(format!(
-                "tool {} is not a JSON object; give each tool's schema",
-                index + 1
-            )));
+        if let Some((_, number)) = self.tools.iter().zip(1..).find(|(tool, _)| !tool.is_object()) {
+            return Err(Error::Chat(format!("tool {number} is not a JSON object; give each tool's schema")));
         }
         let messages = self.messages.iter().zip(1..).map(|(message, number)| normalize(message, number));
         let mut context = self.variables.clone();
         context.insert("messages".into(), messages.collect::<Result<_>>()?);
-        context.insert(
-            "tools".into(),
-            if self.tools.is_empty() { Value::Null } else { self.tools.clone().into() },
-        );
+        context.insert("tools".into(), Some(self.tools.clone()).filter(|tools| !tools.is_empty()).into());
         context.insert("add_generation_prompt".into(), self.add_generation_prompt.into());
         context.entry("documents").or_insert(Value::Null);
         Ok(context)
@@ -133,10 +116,8 @@ fn check_message(message: &Value, number: usize) -> Result<()> {
 }
 
 fn reasoning_of(message: &Value) -> Option<&Value> {
-    ["reasoning_content", "thinking", "reasoning"]
-        .iter()
-        .map(|&name| &message[name])
-        .find(|text| !text.is_null())
+    let names = ["reasoning_content", "thinking", "reasoning"];
+    names.iter().map(|&name| &message[name]).find(|text| !text.is_null())
 }
 
 /// As transformers does, drops nulls and offers a message's reasoning under each name that templates use.
@@ -171,37 +152,10 @@ pub struct ChatTemplate {
     /// Takes the place of `default` when there are tools.
     tool_use: Option<Compiled>,
     /// Without tools and with them.
-    supports: [OnceLock<Support>; 2],
+    quirks: [OnceLock<Quirks>; 2],
 }
 
 impl ChatTemplate {
-    /// `origin` says in errors where the source is from.
-    pub fn new(origin: &str, source: &str) -> Result<Self> {
-        Self::compile(Sources { origin: origin.into(), default: source.into(), tool_use: None })
-    }
-
-    /// From `chat_template.jinja`, else `tokenizer_config.json`, else a processor's `chat_template.json` or
-    /// `processor_config.json`, which come second in a folder that has a processor.
-    /// A folder with none gives [`Error::NoChatTemplate`].
-    pub fn from_folder(folder: &Path) -> Result<Self> {
-        Self::compile(Sources::from_folder(folder)?)
-    }
-
-    /// A file with none gives [`Error::NoChatTemplate`].
-    pub fn from_gguf(metadata: &Metadata) -> Result<Self> {
-        Self::compile(Sources::from_gguf(metadata)?)
-    }
-
-    /// From a Jinja file, or a `.json` file with a `chat_template` key.
-    pub fn from_file(file: &Path) -> Result<Self> {
-        Self::compile(Sources::from_file(file)?)
-    }
-
-    fn compile(Sources { origin, default, tool_use }: Sources) -> Result<Self> {
-        let tool_use = tool_use.map(|source| Compiled::new(&origin, &source)).transpose()?;
-        Ok(Self { default: Compiled::new(&origin, &default)?, tool_use, supports: Default::default() })
-    }
-
     /// The prompt's text, for people to read. Encoding it would let messages forge control tokens:
     /// use [`Self::encode`] for that.
     pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<String> {
@@ -212,7 +166,7 @@ impl ChatTemplate {
     /// variable their spelling is ordinary text. BOS is never doubled.
     pub fn encode(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Prompt> {
         let (text, escapes) = self.render_escaped(chat, tokenizer)?;
-        let tokens = tokenizer.encode_chat(&text, |text| escapes.reveal(text))?;
+        let tokens = tokenizer.encode_chat(&text, &|text| escapes.reveal(text))?;
         let text = escapes.reveal(&text);
         let ends_with = |tag: &str| chat.add_generation_prompt && text.trim_end().ends_with(tag);
         let tags = self.reasoning_tags(tokenizer);
@@ -245,7 +199,7 @@ impl ChatTemplate {
                     .into(),
             )
         })?;
-        let tokens = tokenizer.encode_chat(text, |text| escapes.reveal(text))?;
+        let tokens = tokenizer.encode_chat(text, &|text| escapes.reveal(text))?;
         let tags = self.reasoning_tags(tokenizer);
         let thought = said.trim_start().strip_prefix(tags.open).filter(|_| !tags.are_tokens);
         let written = match thought.map(|thought| thought.split_once(tags.close)) {
@@ -262,12 +216,12 @@ impl ChatTemplate {
 
     /// Whether its source has this word, such as a tag or the name of a variable.
     pub fn mentions(&self, word: &str) -> bool {
-        self.default.source().contains(word)
+        self.default.source.contains(word)
     }
 
     fn render_escaped(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<(String, Escapes)> {
         let (template, mut context) = (self.choose(chat), chat.context()?);
-        let escapes = Escapes::cover(&mut context, template.source(), tokenizer)?;
+        let escapes = Escapes::cover(&mut context, &template.source, tokenizer)?;
         let render = |context| template.render(context, tokenizer, &escapes.stand_ins());
         let marked = (!chat.markers.is_empty()).then(|| parts::with_markers(context.clone(), &chat.markers));
         let rendered = match (render(context), marked) {

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
+
+use super::Context;
 
 /// It moves the text, which `json!` would copy: a turn may be joined from thousands of results, one by one.
 fn text_part(text: String) -> Value {
@@ -46,15 +48,15 @@ pub(crate) fn join(contents: impl IntoIterator<Item = Value>, gap: &str) -> Valu
     merge(contents.into_iter().flat_map(to_list), gap)
 }
 
-/// A template's context in which each list of parts is a string, with a marker for each picture or recording.
-pub(super) fn with_markers(
-    mut context: Map<String, Value>,
-    markers: &BTreeMap<&str, &str>,
-) -> Map<String, Value> {
+/// The content of each message.
+pub(super) fn contents(context: &mut Context) -> impl Iterator<Item = &mut Value> {
     let messages = context.get_mut("messages").and_then(Value::as_array_mut).into_iter().flatten();
-    for content in
-        messages.filter_map(|message| message.get_mut("content")).filter(|content| content.is_array())
-    {
+    messages.filter_map(|message| message.get_mut("content"))
+}
+
+/// A context in which each list of parts is a string, with a marker for each picture or recording.
+pub(super) fn with_markers(mut context: Context, markers: &BTreeMap<&str, &str>) -> Context {
+    for content in contents(&mut context).filter(|content| content.is_array()) {
         let parts = to_list(join([content.take()], "\n"));
         let marker = |part: &Value| markers.get(part["type"].as_str()?).copied();
         *content =

@@ -7,64 +7,45 @@ use crate::{Chat, ChatTemplate, Error, Result, Tokenizer};
 
 const DESCRIPTION: &str = "Sounds_the_depth";
 
-/// Each field says that the template neither refuses such a conversation nor drops any of its text.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Support {
+/// What a template asks of a conversation. It would refuse one that differs, or drop some of its text.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Quirks {
     /// How it writes calls, if Pewter reads that form and the template also describes any tools.
-    pub dialect: Option<&'static dyn Dialect>,
+    pub dialect: Option<&'static Dialect>,
     /// It has no dialect only because it leaves out earlier calls, and it asks for Hermes's form, as SmolLM3's does.
     pub lists_tools: bool,
-    pub system: bool,
-    /// In a conversation that does not end with the user.
-    pub lasting_system: bool,
-    /// In its place.
-    pub late_system: bool,
-    pub no_user: bool,
-    pub assistant_first: bool,
-    /// Two turns of one role in a row, and the user straight after a call or a result.
-    pub any_order: bool,
-    pub silent_assistant: bool,
-    pub text_with_calls: bool,
-    pub media_in_results: bool,
+    pub no_system: bool,
+    /// It shows the system's message only in a conversation that ends with the user.
+    pub no_lasting_system: bool,
+    /// It does not show one in its place after the first message.
+    pub no_late_system: bool,
+    pub needs_user: bool,
+    pub needs_user_first: bool,
+    /// It takes no two turns of one role in a row, nor the user straight after a call or a result.
+    pub needs_alternation: bool,
+    pub no_silent_assistant: bool,
+    pub no_text_with_calls: bool,
+    pub no_media_in_results: bool,
     /// It takes earlier reasoning only as a part of the content.
-    pub thinking_parts: bool,
-    /// A turn of the assistant that has no reasoning.
-    pub no_reasoning: bool,
-}
-
-impl Support {
-    /// For a template that refuses even the plainest conversation, so that nothing can be learnt of it.
-    const UNKNOWN: Self = Self {
-        dialect: None,
-        lists_tools: false,
-        system: true,
-        lasting_system: true,
-        late_system: true,
-        no_user: true,
-        assistant_first: true,
-        any_order: true,
-        silent_assistant: true,
-        text_with_calls: true,
-        media_in_results: true,
-        thinking_parts: false,
-        no_reasoning: true,
-    };
+    pub needs_thinking_parts: bool,
+    /// Each turn of the assistant must have reasoning, if only an empty one.
+    pub needs_reasoning: bool,
 }
 
 impl ChatTemplate {
     /// Some models have another template for conversations with tools.
-    pub(super) fn support(&self, has_tools: bool, tokenizer: &Tokenizer) -> Result<Support> {
-        let known = &self.supports[usize::from(has_tools)];
-        if let Some(support) = known.get() {
-            return Ok(*support);
+    pub(super) fn quirks(&self, has_tools: bool, tokenizer: &Tokenizer) -> Result<Quirks> {
+        let known = &self.quirks[usize::from(has_tools)];
+        if let Some(quirks) = known.get() {
+            return Ok(*quirks);
         }
-        let support = Probe { template: self, tokenizer, has_tools }.support()?;
-        Ok(*known.get_or_init(|| support))
+        let quirks = Probe { template: self, tokenizer, has_tools }.quirks()?;
+        Ok(*known.get_or_init(|| quirks))
     }
 
     /// How its models call the tools that they are offered, if Pewter reads that.
-    pub fn dialect(&self, tokenizer: &Tokenizer) -> Result<Option<&'static dyn Dialect>> {
-        Ok(self.support(true, tokenizer)?.dialect)
+    pub fn dialect(&self, tokenizer: &Tokenizer) -> Result<Option<&'static Dialect>> {
+        Ok(self.quirks(true, tokenizer)?.dialect)
     }
 }
 
@@ -75,9 +56,10 @@ struct Probe<'a> {
 }
 
 impl Probe<'_> {
-    fn support(mut self) -> Result<Support> {
+    fn quirks(mut self) -> Result<Quirks> {
         if self.render(conversation("u"))?.is_none() {
-            return Ok(Support::UNKNOWN);
+            // Nothing can be learnt of one that refuses even the plainest conversation.
+            return Ok(Quirks::default());
         }
         let dialect = self.dialect()?;
         let lists_tools = dialect.is_none() && self.lists_tools()?;
@@ -96,33 +78,33 @@ impl Probe<'_> {
         let mut unreasoned = conversation("uau");
         unreasoned[1]["reasoning_content"].take();
         let has_thought = |text: String| text.matches(DESCRIPTION).count() > usize::from(self.has_tools);
-        Ok(Support {
+        Ok(Quirks {
             dialect,
             lists_tools,
-            no_reasoning: self.render(unreasoned)?.is_some(),
-            system: self.shows("su")?,
-            lasting_system: self.shows("sua")?,
-            late_system: self.shows("ssuasu")? && self.shows("uaus")? && with_calls("ucrs")?,
-            no_user: self.shows("s")? && with_calls("scr")?,
-            assistant_first: self.shows("au")? && self.shows("sau")? && with_calls("cru")?,
-            any_order: self.shows("uuaau")? && with_calls("ucrucu")?,
-            silent_assistant: differs("uau", 1, "content", "".into())?.is_some(),
-            text_with_calls: differs("ucr", 1, "content", "Wait.".into())?.is_some(),
-            media_in_results: dialect.is_none_or(Dialect::has_result_messages)
-                && differs("ucr", 2, "content", picture)?.is_some(),
-            thinking_parts: differs("uau", 1, "content", parts)?.is_some_and(|text| {
+            needs_reasoning: self.render(unreasoned)?.is_none(),
+            no_system: !self.shows("su")?,
+            no_lasting_system: !self.shows("sua")?,
+            no_late_system: !(self.shows("ssuasu")? && self.shows("uaus")? && with_calls("ucrs")?),
+            needs_user: !(self.shows("s")? && with_calls("scr")?),
+            needs_user_first: !(self.shows("au")? && self.shows("sau")? && with_calls("cru")?),
+            needs_alternation: !(self.shows("uuaau")? && with_calls("ucrucu")?),
+            no_silent_assistant: differs("uau", 1, "content", "".into())?.is_none(),
+            no_text_with_calls: differs("ucr", 1, "content", "Wait.".into())?.is_none(),
+            no_media_in_results: dialect.is_some_and(|dialect| !dialect.has_result_messages)
+                || differs("ucr", 2, "content", picture)?.is_none(),
+            needs_thinking_parts: differs("uau", 1, "content", parts)?.is_some_and(|text| {
                 text.contains(self.template.reasoning_tags(self.tokenizer).close) && has_thought(text)
             }),
         })
     }
 
-    fn dialect(&self) -> Result<Option<&'static dyn Dialect>> {
+    fn dialect(&self) -> Result<Option<&'static Dialect>> {
         let Some(rendered) = self.render(conversation("ucr"))? else { return Ok(None) };
         let text = String::from_iter(rendered.split_whitespace()).replace(&text(1), "value");
-        let is_written = |dialect: &&dyn Dialect| dialect.spellings().iter().any(|call| text.contains(call));
+        let is_written = |dialect: &&Dialect| dialect.spellings.iter().any(|call| text.contains(call));
         // A grammar names such tags as tokens.
-        let has_tokens = |dialect: &&dyn Dialect| {
-            !dialect.has_token_tags() || self.tokenizer.added_token(dialect.openers()[0]).is_some()
+        let has_tokens = |dialect: &&Dialect| {
+            !dialect.has_token_tags || self.tokenizer.added_token(dialect.openers[0]).is_some()
         };
         let describes = !self.has_tools || text.contains(DESCRIPTION);
         Ok(dialects::DIALECTS.into_iter().find(is_written).filter(has_tokens).filter(|_| describes))

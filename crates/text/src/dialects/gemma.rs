@@ -9,16 +9,18 @@ use serde_json::{Value, json};
 
 use super::{Dialect, ReasoningTags};
 use crate::Tool;
+use crate::chat::history::is_result;
 use crate::grammar::keywords::{self, Property};
-use crate::grammar::{Entry, Lark, Offer, quote};
+use crate::grammar::{Entry, Lark, Offer};
 use crate::reply::call::Call;
-use crate::reply::reader::{Reader, Reading, require};
+use crate::reply::json::quote;
+use crate::reply::reader::{Read, Reader, require};
 use crate::tools::function;
 
 const OPEN: &str = "<|tool_call>";
 const CLOSE: &str = "<tool_call|>";
 pub(crate) const QUOTE: &str = "<|\"|>";
-static CHANNEL: ReasoningTags = ReasoningTags {
+const CHANNEL: ReasoningTags = ReasoningTags {
     open: "<|channel>",
     label: "thought",
     close: "<channel|>",
@@ -27,107 +29,75 @@ static CHANNEL: ReasoningTags = ReasoningTags {
 };
 const MAX_DEPTH: usize = 64;
 
-#[derive(Debug)]
-pub(super) struct Gemma;
+pub(super) const GEMMA: Dialect = Dialect {
+    name: "Gemma",
+    reasoning: &CHANNEL,
+    spellings: &[r#"<|tool_call>call:probe{key:<|"|>value<|"|>}<tool_call|>"#],
+    openers: &[OPEN],
+    tags: &[OPEN, CLOSE, QUOTE, CHANNEL.open, CHANNEL.close],
+    has_token_tags: true,
+    read: |reader, tools| Box::pin(read(reader, tools)),
+    grammar,
+    has_result_messages: false,
+    shows,
+    history,
+};
 
-impl Dialect for Gemma {
-    fn spellings(&self) -> &'static [&'static str] {
-        &[r#"<|tool_call>call:probe{key:<|"|>value<|"|>}<tool_call|>"#]
+async fn read(reader: &mut Reader, tools: &[Tool]) -> Read {
+    require(reader.take(OPEN).await)?;
+    reader.word("call:").await;
+    let mut call = Call::new(tools, &reader.span(|next| !"{<\n".contains(next)).await)?;
+    if !reader.word(CLOSE).await {
+        call.arguments(reader).await?;
+        while reader.word("}").await {}
+        // Members after a brace that came too soon would be lost.
+        require(reader.word(CLOSE).await || !reader.word(",").await)?;
     }
+    call.finish(reader)
+}
 
-    fn openers(&self) -> &'static [&'static str] {
-        &[OPEN]
-    }
-
-    fn tags(&self) -> &'static [&'static str] {
-        &[OPEN, CLOSE, QUOTE, "<|channel>", "<channel|>"]
-    }
-
-    fn has_token_tags(&self) -> bool {
-        true
-    }
-
-    fn reasoning(&self) -> &'static ReasoningTags {
-        &CHANNEL
-    }
-
-    fn read<'a>(&self, reader: &'a mut Reader, tools: &'a [Tool]) -> Reading<'a> {
-        Box::pin(async move {
-            require(reader.take(OPEN).await)?;
-            reader.word("call:").await;
-            let mut call = Call::new(tools, &reader.span(|next| !"{<\n".contains(next)).await)?;
-            if !reader.word(CLOSE).await {
-                call.arguments(reader).await?;
-                while reader.word("}").await {}
-                // Members after a brace that came too soon would be lost.
-                require(reader.word(CLOSE).await || !reader.word(",").await)?;
-            }
-            call.finish(reader)
-        })
-    }
-
-    fn grammar(&self, lark: &mut Lark, offers: &[Offer]) -> Vec<Entry> {
-        let mut call = |offer: &Offer| {
-            let arguments = match &offer.schema {
-                Some(schema) => Values { lark, offer, references: HashMap::new() }.rule(schema, 0),
-                None => Some(format!(r"/\{{(?s:.*)/ ({} /(?s:.*)/)*", lark.tag(QUOTE))),
-            };
-            let arguments = arguments.unwrap_or_else(|| lark.arguments(offer));
-            format!("{} {arguments} {}", quote(&format!("call:{}", offer.name)), lark.tag(CLOSE))
+fn grammar(lark: &mut Lark, offers: &[Offer]) -> Vec<Entry> {
+    let call = lark.any_of(offers, |lark, offer| {
+        let arguments = match &offer.schema {
+            Some(schema) => Values { lark, offer, references: HashMap::new() }.rule(schema, 0),
+            None => Some(format!(r"/\{{(?s:.*)/ ({} /(?s:.*)/)*", lark.tag(QUOTE))),
         };
-        let calls = Vec::from_iter(offers.iter().map(&mut call));
-        let call = lark.rule(&calls.join(" | "));
-        let more = lark.more_calls(&format!("{} {call}", lark.tag(OPEN)));
-        vec![Entry { opener: OPEN, rule: format!("{call} {more}") }]
-    }
+        let arguments = arguments.unwrap_or_else(|| lark.arguments(offer));
+        format!("{} {arguments} {}", quote(&format!("call:{}", offer.name)), lark.tag(CLOSE))
+    });
+    vec![Entry { opener: OPEN, rule: lark.calls(&call, &lark.tag(OPEN)) }]
+}
 
-    fn has_result_messages(&self) -> bool {
-        false
-    }
+/// Its templates follow no reference or combination, and take a property such as `description` for a keyword.
+fn shows(parameters: &Value) -> bool {
+    let Some(members) = parameters.as_object() else { return true };
+    let names = ["description", "type", "properties", "required", "nullable"];
+    ["$ref", "allOf", "anyOf", "oneOf"].iter().all(|&keyword| !members.contains_key(keyword))
+        && names.iter().all(|name| parameters["properties"].get(name).is_none())
+        && members.values().all(shows)
+}
 
-    /// They follow no reference or combination, and take a property such as `description` for a keyword.
-    fn shows(&self, parameters: &Value) -> bool {
-        let (keywords, names) = (
-            ["$ref", "allOf", "anyOf", "oneOf"],
-            ["description", "type", "properties", "required", "nullable"],
-        );
-        match parameters {
-            Value::Object(members) => {
-                keywords.iter().all(|&keyword| !members.contains_key(keyword))
-                    && names.iter().all(|name| parameters["properties"].get(name).is_none())
-                    && members.values().all(|inner| self.shows(inner))
+/// Moves results into the message that called for them, where every release of the template finds them.
+fn history(messages: Vec<Value>) -> Vec<Value> {
+    let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
+    while let Some(mut message) = messages.next() {
+        if let Some(calls) = message["tool_calls"].as_array() {
+            let results = std::iter::from_fn(|| messages.next_if(is_result));
+            let with_ids = calls.iter().rev().filter(|call| call["id"] != "");
+            let by_id: HashMap<_, _> = with_ids.map(|call| (&call["id"], call)).collect();
+            let response = |(index, result): (usize, Value)| {
+                let own = by_id.get(&result["tool_call_id"]).copied();
+                let name = own.or(calls.get(index)).map_or(&result["name"], |call| &function(call)["name"]);
+                json!({ "name": name.as_str().unwrap_or("unknown"), "response": result["content"] })
+            };
+            let responses = Vec::from_iter(results.enumerate().map(response));
+            if !responses.is_empty() {
+                message["tool_responses"] = responses.into();
             }
-            _ => true,
         }
+        turns.push(message);
     }
-
-    /// Moves results into the message that called for them, where every release of the template finds them.
-    fn history(&self, messages: Vec<Value>) -> Vec<Value> {
-        let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
-        while let Some(mut message) = messages.next() {
-            if let Some(calls) = message["tool_calls"].as_array() {
-                let results = std::iter::from_fn(|| messages.next_if(|next| next["role"] == "tool"));
-                let by_id: HashMap<_, _> = calls
-                    .iter()
-                    .rev()
-                    .filter(|call| call["id"] != "")
-                    .map(|call| (&call["id"], call))
-                    .collect();
-                let response = |(index, result): (usize, Value)| {
-                    let own = by_id.get(&result["tool_call_id"]).copied();
-                    let name =
-                        own.or(calls.get(index)).map_or(&result["name"], |call| &function(call)["name"]);
-                    json!({ "name": name.as_str().unwrap_or("unknown"), "response": result["content"] })
-                };
-                let responses = Vec::from_iter(results.enumerate().map(response));
-                if !responses.is_empty() {
-                    message["tool_responses"] = responses.into();
-                }
-            }
-            turns.push(message);
-        }
-        turns
-    }
+    turns
 }
 
 /// Writes the rules for one tool's values. `None` from a method means that all its arguments must be JSON.

@@ -1,52 +1,40 @@
 //! Hermes, Qwen2.5 and Qwen3: `<tool_call>{"name": "f", "arguments": {"key": "text"}}</tool_call>`.
 
 use super::{Dialect, ReasoningTags, xml};
-use crate::Tool;
-use crate::grammar::{Entry, Lark, Offer, quote};
-use crate::reply::reader::{Reader, Reading};
+use crate::grammar::{Entry, Lark, Offer};
+use crate::reply::json::quote;
 
 pub(crate) const OPEN: &str = "<tool_call>";
 pub(crate) const CLOSE: &str = "</tool_call>";
-pub(crate) static THINK: ReasoningTags =
+const THINK: ReasoningTags =
     ReasoningTags { open: "<think>", label: "", close: "</think>", are_tokens: false, closing_call: None };
 
-#[derive(Debug)]
-pub(crate) struct Hermes;
+pub(super) const HERMES: Dialect = Dialect {
+    name: "Hermes",
+    reasoning: &THINK,
+    spellings: &[
+        r#"<tool_call>{"name":"probe","arguments":{"key":"value"}}</tool_call>"#,
+        r#"<tool_call>{"arguments":{"key":"value"},"name":"probe"}</tool_call>"#,
+    ],
+    openers: &[OPEN],
+    tags: &[OPEN, CLOSE, THINK.open, THINK.close],
+    has_token_tags: false,
+    // Qwen's models mix the two forms that go between these tags.
+    read: |reader, tools| Box::pin(xml::read(reader, tools)),
+    grammar,
+    has_result_messages: true,
+    shows: |_| true,
+    history: |messages| messages,
+};
 
-impl Dialect for Hermes {
-    fn spellings(&self) -> &'static [&'static str] {
-        &[
-            r#"<tool_call>{"name":"probe","arguments":{"key":"value"}}</tool_call>"#,
-            r#"<tool_call>{"arguments":{"key":"value"},"name":"probe"}</tool_call>"#,
-        ]
-    }
-
-    fn openers(&self) -> &'static [&'static str] {
-        &[OPEN]
-    }
-
-    fn tags(&self) -> &'static [&'static str] {
-        &[OPEN, CLOSE, "<think>", "</think>"]
-    }
-
-    /// Qwen's models mix the two forms that go between these tags.
-    fn read<'a>(&self, reader: &'a mut Reader, tools: &'a [Tool]) -> Reading<'a> {
-        xml::Xml.read(reader, tools)
-    }
-
-    fn grammar(&self, lark: &mut Lark, offers: &[Offer]) -> Vec<Entry> {
-        let mut call = |offer: &Offer| {
-            let head = format!("\n{{\"name\": {}, \"arguments\": ", quote(offer.name));
-            format!("{} {} {}", quote(&head), lark.arguments(offer), quote(&format!("}}\n{CLOSE}")))
-        };
-        let calls = Vec::from_iter(offers.iter().map(&mut call));
-        vec![tagged(lark, &calls.join(" | "))]
-    }
+fn grammar(lark: &mut Lark, offers: &[Offer]) -> Vec<Entry> {
+    let end = quote(&format!("}}\n{CLOSE}"));
+    let call =
+        lark.any_of(offers, |lark, offer| format!("{} {end}", lark.json_call("\n", offer, "arguments")));
+    vec![tagged(lark, &call)]
 }
 
 /// `call` is the rule for what follows the opening tag.
-pub(super) fn tagged(lark: &mut Lark, call: &str) -> Entry {
-    let call = lark.rule(call);
-    let more = lark.more_calls(&format!("{} {call}", quote(&format!("\n{OPEN}"))));
-    Entry { opener: OPEN, rule: format!("{call} {more}") }
+pub(super) fn tagged(lark: &Lark, call: &str) -> Entry {
+    Entry { opener: OPEN, rule: lark.calls(call, &quote(&format!("\n{OPEN}"))) }
 }

@@ -4,67 +4,50 @@ use std::collections::{HashMap, VecDeque};
 
 use serde_json::{Value, json};
 
-use super::Dialect;
-use crate::Tool;
-use crate::chat::turns::is_result;
-use crate::grammar::{Entry, Lark, Offer, quote};
+use super::{Dialect, GENERIC};
+use crate::chat::history::is_result;
+use crate::grammar::{Entry, Lark, Offer};
 use crate::reply::call::{Framing, json_calls};
-use crate::reply::reader::{Reader, Reading};
 
-#[derive(Debug)]
-pub(super) struct Llama3;
+pub(super) const LLAMA3: Dialect = Dialect {
+    name: "Llama 3",
+    spellings: &[r#"<|end_header_id|>{"name":"probe","parameters":{"key":"value"}}"#],
+    openers: &["{"],
+    read: |reader, tools| Box::pin(json_calls(reader, tools, Framing::Bare)),
+    grammar,
+    history,
+    ..*GENERIC
+};
 
-impl Dialect for Llama3 {
-    fn spellings(&self) -> &'static [&'static str] {
-        &[r#"<|end_header_id|>{"name":"probe","parameters":{"key":"value"}}"#]
-    }
+fn grammar(lark: &mut Lark, offers: &[Offer]) -> Vec<Entry> {
+    let rule = lark.any_of(offers, |lark, offer| lark.json_call("", offer, "parameters") + r#" "}""#);
+    // No tag marks the start of a call.
+    vec![Entry { opener: "", rule }]
+}
 
-    fn openers(&self) -> &'static [&'static str] {
-        &["{"]
-    }
-
-    fn tags(&self) -> &'static [&'static str] {
-        &[]
-    }
-
-    fn read<'a>(&self, reader: &'a mut Reader, tools: &'a [Tool]) -> Reading<'a> {
-        Box::pin(json_calls(reader, tools, Framing::Bare))
-    }
-
-    fn grammar(&self, lark: &mut Lark, offers: &[Offer]) -> Vec<Entry> {
-        let mut call = |offer: &Offer| {
-            let head = format!(r#"{{"name": {}, "parameters": "#, quote(offer.name));
-            format!(r#"{} {} "}}""#, quote(&head), lark.arguments(offer))
+/// Gives each of a message's calls a turn of its own, followed by its result.
+fn history(messages: Vec<Value>) -> Vec<Value> {
+    let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
+    while let Some(message) = messages.next() {
+        let Some(calls) = message["tool_calls"].as_array().filter(|calls| calls.len() > 1) else {
+            turns.push(message);
+            continue;
         };
-        let calls = Vec::from_iter(offers.iter().map(&mut call));
-        // No tag marks the start of a call.
-        vec![Entry { opener: "", rule: lark.rule(&calls.join(" | ")) }]
-    }
-
-    /// Gives each of a message's calls a turn of its own, followed by its result.
-    fn history(&self, messages: Vec<Value>) -> Vec<Value> {
-        let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
-        while let Some(message) = messages.next() {
-            let Some(calls) = message["tool_calls"].as_array().filter(|calls| calls.len() > 1) else {
-                turns.push(message);
-                continue;
-            };
-            let mut results = Vec::from_iter(std::iter::from_fn(|| messages.next_if(is_result)));
-            let mut claimed: HashMap<_, _> =
-                calls.iter().map(|call| (call["id"].clone(), VecDeque::new())).collect();
-            let mut unclaimed = VecDeque::new();
-            for (at, result) in results.iter().enumerate() {
-                claimed.get_mut(&result["tool_call_id"]).unwrap_or(&mut unclaimed).push_back(at);
-            }
-            let mut said = message["content"].clone();
-            for call in calls {
-                let content = std::mem::replace(&mut said, "".into());
-                turns.push(json!({ "role": "assistant", "content": content, "tool_calls": [call] }));
-                let own = claimed.get_mut(&call["id"]).and_then(VecDeque::pop_front);
-                turns.extend(own.or_else(|| unclaimed.pop_front()).map(|at| results[at].take()));
-            }
-            turns.extend(results.into_iter().filter(|result| !result.is_null()));
+        let mut results = Vec::from_iter(std::iter::from_fn(|| messages.next_if(is_result)));
+        let mut claimed: HashMap<_, _> =
+            calls.iter().map(|call| (call["id"].clone(), VecDeque::new())).collect();
+        let mut unclaimed = VecDeque::new();
+        for (at, result) in results.iter().enumerate() {
+            claimed.get_mut(&result["tool_call_id"]).unwrap_or(&mut unclaimed).push_back(at);
         }
-        turns
+        let mut said = message["content"].clone();
+        for call in calls {
+            let content = std::mem::replace(&mut said, "".into());
+            turns.push(json!({ "role": "assistant", "content": content, "tool_calls": [call] }));
+            let own = claimed.get_mut(&call["id"]).and_then(VecDeque::pop_front);
+            turns.extend(own.or_else(|| unclaimed.pop_front()).map(|at| results[at].take()));
+        }
+        turns.extend(results.into_iter().filter(|result| !result.is_null()));
     }
+    turns
 }

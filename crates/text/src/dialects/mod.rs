@@ -6,68 +6,47 @@ mod llama3;
 mod mistral;
 mod xml;
 
-use std::fmt::Debug;
-
 use serde_json::Value;
 
 use crate::grammar::{Entry, Lark, Offer};
 use crate::reply::reader::{Reader, Reading};
 use crate::{ChatTemplate, Tokenizer, Tool};
 
-pub const DIALECTS: [&dyn Dialect; 7] = [
-    &hermes::Hermes,
-    &xml::Xml,
-    &gemma::Gemma,
-    &llama3::Llama3,
-    &mistral::Mistral::List,
-    &mistral::Mistral::WithIds,
-    &mistral::Mistral::Plain,
+pub const DIALECTS: [&Dialect; 7] = [
+    &hermes::HERMES,
+    &xml::XML,
+    &gemma::GEMMA,
+    &llama3::LLAMA3,
+    &mistral::LIST,
+    &mistral::WITH_IDS,
+    &mistral::PLAIN,
 ];
 
 /// What a model with no dialect of its own is asked to write.
-pub const GENERIC: &dyn Dialect = &hermes::Hermes;
+pub const GENERIC: &Dialect = &hermes::HERMES;
 
-// Other crates only pass a dialect on.
-#[allow(private_interfaces)]
-pub trait Dialect: Debug + Sync {
+#[derive(Debug)]
+pub struct Dialect {
+    pub name: &'static str,
+    pub reasoning: &'static ReasoningTags,
     /// How its templates write a call of `probe` with the id `call00001` and `{"key": "value"}`, without white space.
-    fn spellings(&self) -> &'static [&'static str];
-
+    pub(crate) spellings: &'static [&'static str],
     /// What a call can start with.
-    fn openers(&self) -> &'static [&'static str];
-
+    pub(crate) openers: &'static [&'static str],
     /// Its tags, which the parser sees even where they are control tokens.
-    fn tags(&self) -> &'static [&'static str];
-
+    pub(crate) tags: &'static [&'static str],
     /// Whether its tags are tokens that no text can spell.
-    fn has_token_tags(&self) -> bool {
-        false
-    }
-
-    fn reasoning(&self) -> &'static ReasoningTags {
-        &hermes::THINK
-    }
-
+    pub(crate) has_token_tags: bool,
     /// Reads one call or more, from one of the openers on.
-    fn read<'a>(&self, reader: &'a mut Reader, tools: &'a [Tool]) -> Reading<'a>;
-
-    /// The rules for calls of `offers`, the usual way to start one first.
-    fn grammar(&self, lark: &mut Lark, offers: &[Offer]) -> Vec<Entry>;
-
+    pub(crate) read: for<'a> fn(&'a mut Reader, &'a [Tool]) -> Reading<'a>,
+    /// Writes the rules for calls of the offered tools, the usual way to start one first.
+    pub(crate) grammar: fn(&mut Lark, &[Offer]) -> Vec<Entry>,
     /// Whether its templates give a tool's result a message of its own, in which a picture can stand.
-    fn has_result_messages(&self) -> bool {
-        true
-    }
-
+    pub(crate) has_result_messages: bool,
     /// Whether its templates show the model all of a tool's parameters. If not, the description gets them as JSON.
-    fn shows(&self, _parameters: &Value) -> bool {
-        true
-    }
-
-    /// Earlier calls and results as its templates need them.
-    fn history(&self, messages: Vec<Value>) -> Vec<Value> {
-        messages
-    }
+    pub(crate) shows: fn(&Value) -> bool,
+    /// Puts earlier calls and results as its templates need them.
+    pub(crate) history: fn(Vec<Value>) -> Vec<Value>,
 }
 
 /// How a model marks its reasoning.
@@ -98,7 +77,7 @@ impl ChatTemplate {
     pub fn reasoning_tags(&self, tokenizer: &Tokenizer) -> &'static ReasoningTags {
         let possible = || reasoning_tags().filter(|tags| tags.are_in(tokenizer));
         let known = possible().find(|tags| self.mentions(tags.close));
-        known.or_else(|| possible().find(|tags| tags.are_tokens)).unwrap_or(&hermes::THINK)
+        known.or_else(|| possible().find(|tags| tags.are_tokens)).unwrap_or(GENERIC.reasoning)
     }
 
     /// Whether the template knows of reasoning, in any form.
@@ -108,15 +87,15 @@ impl ChatTemplate {
 }
 
 fn reasoning_tags() -> impl Iterator<Item = &'static ReasoningTags> {
-    DIALECTS.into_iter().map(Dialect::reasoning)
+    DIALECTS.into_iter().map(|dialect| dialect.reasoning)
 }
 
 /// Whether a reply is split into reasoning, text and calls at a token that is spelled so.
 pub(crate) fn is_tag(spelling: &[u8]) -> bool {
-    DIALECTS.iter().flat_map(|dialect| dialect.tags()).any(|tag| tag.as_bytes() == spelling)
+    DIALECTS.iter().flat_map(|dialect| dialect.tags).any(|tag| tag.as_bytes() == spelling)
 }
 
 /// The tags that no text can spell.
 pub(crate) fn token_tags() -> impl Iterator<Item = &'static str> {
-    DIALECTS.into_iter().filter(|dialect| dialect.has_token_tags()).flat_map(Dialect::tags).copied()
+    DIALECTS.into_iter().filter(|dialect| dialect.has_token_tags).flat_map(|dialect| dialect.tags).copied()
 }

@@ -5,14 +5,14 @@
 
 use serde_json::Value;
 
-use super::Dialect;
 use super::hermes::{self, CLOSE, OPEN};
+use super::{Dialect, GENERIC};
 use crate::Tool;
 use crate::grammar::keywords::{self, Property};
-use crate::grammar::{Entry, Lark, Offer, quote};
+use crate::grammar::{Entry, Lark, Offer};
 use crate::reply::call::{Call, Framing, json_calls};
-use crate::reply::json;
-use crate::reply::reader::{Mismatch, Read, Reader, Reading, require};
+use crate::reply::json::{self, quote};
+use crate::reply::reader::{Mismatch, Read, Reader, require};
 use crate::reply::types::Kind;
 
 const FUNCTION: &str = "<function=";
@@ -24,77 +24,44 @@ const PARAMETER: &str = "<parameter";
 const END_PARAMETER: &str = "</parameter";
 const USUAL_PARAMETER: &str = "<parameter=";
 const OPENERS: [&str; 3] = [OPEN, FUNCTION, NAMED_FUNCTION];
+/// As the last word for [`is_next`], it stands for the end of a reply that the model finished.
+const END: &str = "";
 const MAX_DEPTH: usize = 16;
 
-#[derive(Debug)]
-pub(super) struct Xml;
+pub(super) const XML: Dialect = Dialect {
+    name: "XML",
+    spellings: &["<tool_call><function=probe><parameter=key>value</parameter></function></tool_call>"],
+    openers: &OPENERS,
+    read: |reader, tools| Box::pin(read(reader, tools)),
+    grammar,
+    ..*GENERIC
+};
 
-impl Dialect for Xml {
-    fn spellings(&self) -> &'static [&'static str] {
-        &["<tool_call><function=probe><parameter=key>value</parameter></function></tool_call>"]
+pub(super) async fn read(reader: &mut Reader, tools: &[Tool]) -> Read {
+    while reader.word(OPEN).await {}
+    reader.blank().await;
+    if reader.sees_any(&["{", "["]).await {
+        json_calls(reader, tools, Framing::Tagged).await?;
+    } else {
+        function(reader, tools).await?;
+        while is_next(reader, &[FUNCTION, NAMED_FUNCTION]).await {
+            function(reader, tools).await?;
+        }
     }
-
-    fn openers(&self) -> &'static [&'static str] {
-        &OPENERS
-    }
-
-    fn tags(&self) -> &'static [&'static str] {
-        &[]
-    }
-
-    fn read<'a>(&self, reader: &'a mut Reader, tools: &'a [Tool]) -> Reading<'a> {
-        Box::pin(async move {
-            while reader.word(OPEN).await {}
-            reader.blank().await;
-            if reader.sees_any(&["{", "["]).await {
-                json_calls(reader, tools, Framing::Tagged).await?;
-            } else {
-                function(reader, tools).await?;
-                while is_next(reader, &[FUNCTION, NAMED_FUNCTION]).await {
-                    function(reader, tools).await?;
-                }
-            }
-            while reader.word(CLOSE).await || reader.word(END_FUNCTION).await {}
-            Ok(())
-        })
-    }
-
-    fn grammar(&self, lark: &mut Lark, offers: &[Offer]) -> Vec<Entry> {
-        let mut function = |offer: &Offer| {
-            let head = quote(&format!("{}>\n", offer.name));
-            let Some(schema) = &offer.schema else {
-                return format!("{head} {}", lark.lazy(r"/(?s:.*)<\/function>/"));
-            };
-            // Where parameters cannot hold the schema, JSON stands in their place.
-            let rule =
-                parameters_rule(lark, offer, schema, 0).unwrap_or_else(|| lark.arguments(offer) + r#" "\n""#);
-            format!("{head} {rule} {}", quote(END_FUNCTION))
-        };
-        let functions = Vec::from_iter(offers.iter().map(&mut function));
-        let function = lark.rule(&functions.join(" | "));
-        let [head, tail] = [format!("\n{FUNCTION}"), format!("\n{CLOSE}")].map(|text| quote(&text));
-        vec![
-            hermes::tagged(lark, &format!("{head} {function} {tail}")),
-            Entry { opener: FUNCTION, rule: function },
-        ]
-    }
+    while reader.word(CLOSE).await || reader.word(END_FUNCTION).await {}
+    Ok(())
 }
 
 /// Whether one of `words` comes after white space, which is not passed.
 async fn is_next(reader: &mut Reader, words: &[&str]) -> bool {
     let start = reader.at;
     reader.blank().await;
-    let is_next = reader.sees_any(words).await;
+    let is_next = match words {
+        [words @ .., END] => reader.sees_any(words).await || reader.is_finished().await,
+        _ => reader.sees_any(words).await,
+    };
     reader.at = start;
     is_next
-}
-
-async fn is_over(reader: &mut Reader) -> bool {
-    let start = reader.at;
-    reader.blank().await;
-    let is_over = reader.is_finished().await;
-    reader.at = start;
-    is_over
 }
 
 /// The name in `<function=NAME>` or `<parameter name="NAME">`.
@@ -115,9 +82,7 @@ async fn function(reader: &mut Reader, tools: &[Tool]) -> Read {
     } else {
         parameters(reader, &mut call).await?;
     }
-    require(
-        reader.word(END_FUNCTION).await || is_next(reader, &[CLOSE, OPEN]).await || is_over(reader).await,
-    )?;
+    require(reader.word(END_FUNCTION).await || is_next(reader, &[CLOSE, OPEN, END]).await)?;
     call.finish(reader)
 }
 
@@ -157,7 +122,7 @@ async fn parameters(reader: &mut Reader, call: &mut Call<'_>) -> Read {
 }
 
 fn write_key(reader: &mut Reader, key: &str, is_first: bool) {
-    reader.out.write(&format!("{}{}:", if is_first { "{" } else { "," }, json::quoted(key)));
+    reader.out.write(&format!("{}{}:", if is_first { "{" } else { "," }, quote(key)));
 }
 
 /// Reads a value with its closing tag. With `is_text` it is written as it comes, and the result says how far.
@@ -200,8 +165,7 @@ async fn ends_value(reader: &mut Reader, call: &Call<'_>, key: &str, start: usiz
     if is_own_close && reader.take(&own_close).await || reader.take(END_PARAMETER).await {
         reader.take(">").await;
         while starts_line && reader.word("</parameter>").await {}
-        let follows = [PARAMETER, END_FUNCTION, CLOSE, OPEN];
-        let ends = is_next(reader, &follows).await || is_over(reader).await;
+        let ends = is_next(reader, &[PARAMETER, END_FUNCTION, CLOSE, OPEN, END]).await;
         reader.at = if ends { reader.at } else { tag };
         return Ok(ends);
     }
@@ -215,7 +179,7 @@ async fn ends_value(reader: &mut Reader, call: &Call<'_>, key: &str, start: usiz
         is_usual && is_expected
             || !skip_to_close(reader, Some(call)).await && (is_expected || is_usual && starts_line)
     } else if reader.take(END_FUNCTION).await || reader.take(CLOSE).await {
-        let is_last = is_next(reader, &[CLOSE, OPEN, FUNCTION]).await || is_over(reader).await;
+        let is_last = is_next(reader, &[CLOSE, OPEN, FUNCTION, END]).await;
         reader.at = tag;
         is_last
     } else {
@@ -258,6 +222,22 @@ async fn skip_to_close(reader: &mut Reader, call: Option<&Call<'_>>) -> bool {
     false
 }
 
+fn grammar(lark: &mut Lark, offers: &[Offer]) -> Vec<Entry> {
+    let function = lark.any_of(offers, |lark, offer| {
+        let head = quote(&format!("{}>\n", offer.name));
+        let Some(schema) = &offer.schema else {
+            return format!("{head} {}", lark.lazy(r"/(?s:.*)<\/function>/"));
+        };
+        // Where parameters cannot hold the schema, JSON stands in their place.
+        let rule = parameters_rule(lark, offer, schema, 0);
+        let rule = rule.unwrap_or_else(|| lark.arguments(offer) + r#" "\n""#);
+        format!("{head} {rule} {}", quote(END_FUNCTION))
+    });
+    let [head, tail] = [format!("\n{FUNCTION}"), format!("\n{CLOSE}")].map(|text| quote(&text));
+    let call = lark.rule(&format!("{head} {function} {tail}"));
+    vec![hermes::tagged(lark, &call), Entry { opener: FUNCTION, rule: function }]
+}
+
 /// `None` if this form cannot hold the schema.
 fn parameters_rule(lark: &mut Lark, offer: &Offer, schema: &Value, depth: usize) -> Option<String> {
     let keywords = offer.resolved(schema).filter(|_| depth < MAX_DEPTH)?;
@@ -267,8 +247,8 @@ fn parameters_rule(lark: &mut Lark, offer: &Offer, schema: &Value, depth: usize)
     }
     let mut parameters = Vec::new();
     for Property { name, schema, is_required } in keywords::properties(&keywords)? {
-        let (head, value) =
-            (quote(&format!("<parameter={name}>\n")), value_rule(lark, offer, schema, depth)?);
+        let head = quote(&format!("<parameter={name}>\n"));
+        let value = value_rule(lark, offer, schema, depth)?;
         parameters.push(format!("({head} {value}){}", if is_required { "" } else { "?" }));
     }
     Some(parameters.join(" "))
@@ -290,9 +270,8 @@ fn value_rule(lark: &mut Lark, offer: &Offer, schema: &Value, depth: usize) -> O
         // The parser takes the first closing tag that ends a line, so the text must not end in one either.
         let text = format!(r"(({text}) & ~/(?s:.*)<\/parameter>/)");
         let is_free = keywords::is_only(&keywords, "string", &[]);
-        return Some(
-            lark.terminal(&format!("{text} {}", if is_free { r"/\n?<\/parameter>\n/" } else { &end })),
-        );
+        let end = if is_free { r"/\n?<\/parameter>\n/" } else { &end };
+        return Some(lark.terminal(&format!("{text} {end}")));
     }
     match keywords.get("type").and_then(Value::as_str) {
         Some("null") => Some(lark.terminal(&format!(r#"("null" | "None") {end}"#))),

@@ -2,8 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::quote;
-use crate::reply::json::PUNCTUATION;
+use crate::reply::json::{PUNCTUATION, quote};
 
 /// The keywords that confine a value. Any other is a note.
 const CONFINING: &str = "$dynamicRef $recursiveRef $ref additionalItems additionalProperties allOf anyOf const contains \
@@ -22,21 +21,22 @@ pub(crate) struct Property<'a> {
     pub is_required: bool,
 }
 
-fn confines(keyword: &str) -> bool {
-    CONFINING.split(' ').any(|known| known == keyword)
+pub(crate) fn of(schema: &Value) -> Option<Keywords> {
+    if *schema == true {
+        return Some(Map::new());
+    }
+    let confining = schema.as_object()?.iter().filter(|(key, _)| CONFINING.split(' ').any(|it| it == *key));
+    Some(confining.map(|(key, value)| (key.clone(), value.clone())).collect())
 }
 
-pub(crate) fn of(schema: &Value) -> Option<Keywords> {
-    let all = match schema {
-        Value::Bool(true) => return Some(Map::new()),
-        schema => schema.as_object()?,
-    };
-    Some(
-        all.iter()
-            .filter(|(key, _)| confines(key))
-            .map(|(key, value)| (key.clone(), value.clone()))
-            .collect(),
-    )
+/// What a `$ref` names.
+pub(crate) fn target<'a>(root: &'a Value, path: &str) -> Option<&'a Value> {
+    root.pointer(path.strip_prefix('#')?)
+}
+
+/// The only values that a schema allows, if it names them.
+pub(crate) fn listed(schema: &Value) -> Option<&[Value]> {
+    schema.get("const").map(std::slice::from_ref).or(schema["enum"].as_array().map(Vec::as_slice))
 }
 
 pub(crate) fn is_only(keywords: &Keywords, kind: &str, known: &[&str]) -> bool {
@@ -137,11 +137,9 @@ pub(crate) fn properties(keywords: &Keywords) -> Option<Vec<Property<'_>>> {
     let is_plain = is_only(keywords, "object", &["properties", "required", "additionalProperties"])
         && required.iter().all(|name| name.as_str().is_some_and(|name| listed.contains_key(name)))
         && listed.keys().all(is_bare);
-    let properties = listed.iter().map(|(name, schema)| Property {
-        name,
-        schema,
-        is_required: required.iter().any(|other| other == name),
-    });
+    let is_required = |name: &String| required.iter().any(|other| other == name);
+    let properties =
+        listed.iter().map(|(name, schema)| Property { name, schema, is_required: is_required(name) });
     let is_possible = |property: &Property| *property.schema != false && property.schema["enum"] != json!([]);
     (is_closed && is_plain)
         .then(|| properties.filter(|property| property.is_required || is_possible(property)).collect())

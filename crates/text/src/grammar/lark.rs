@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::keywords::{self, Keywords};
 use super::schema::{self, MAX_DEPTH};
+use crate::reply::json::quote;
 use crate::{Tokenizer, dialects};
 
 /// A small model may never tire of calling.
@@ -23,7 +24,7 @@ pub(crate) struct Offer<'a> {
 
 impl Offer<'_> {
     pub fn target(&self, path: &str) -> Option<&Value> {
-        self.schema.as_ref()?.pointer(path.strip_prefix('#')?)
+        keywords::target(self.schema.as_ref()?, path)
     }
 
     /// The keywords of a part of its schema, or of what that part refers to.
@@ -46,7 +47,7 @@ pub(crate) struct Entry {
 #[derive(Clone)]
 pub(crate) struct Lark<'a> {
     tokenizer: &'a Tokenizer,
-    allows_several_calls: bool,
+    pub(super) allows_several_calls: bool,
     text: String,
     /// `@json0`, `@json1` and so on, each with what an error calls it.
     schemas: Vec<(String, Value)>,
@@ -54,16 +55,12 @@ pub(crate) struct Lark<'a> {
     copied_bytes: usize,
 }
 
-/// A whole grammar.
 pub(super) struct Rules {
-    lark: String,
-    schemas: Vec<(String, Value)>,
+    pub whole: TopLevelGrammar,
+    /// Those in it, each with what an error calls it.
+    pub schemas: Vec<(String, Value)>,
     /// Text that it must take in before the reply.
     pub written: String,
-}
-
-pub(crate) fn quote(text: &str) -> String {
-    Value::from(text).to_string()
 }
 
 /// A pattern for exactly `text`, to go between slashes.
@@ -78,14 +75,8 @@ pub(super) fn token_name(id: u32) -> String {
 
 impl<'a> Lark<'a> {
     pub(super) fn new(tokenizer: &'a Tokenizer, allows_several_calls: bool) -> Self {
-        Self {
-            tokenizer,
-            allows_several_calls,
-            text: String::new(),
-            schemas: Vec::new(),
-            names: 0,
-            copied_bytes: 0,
-        }
+        let (text, schemas) = Default::default();
+        Self { tokenizer, allows_several_calls, text, schemas, names: 0, copied_bytes: 0 }
     }
 
     pub fn name(&mut self) -> String {
@@ -117,19 +108,30 @@ impl<'a> Lark<'a> {
     }
 
     pub(super) fn token(&self, tag: &str) -> Option<String> {
-        self.tokenizer
-            .added_token(tag)
-            .filter(|_| dialects::token_tags().any(|known| known == tag))
-            .map(token_name)
+        let is_token = dialects::token_tags().any(|known| known == tag);
+        self.tokenizer.added_token(tag).filter(|_| is_token).map(token_name)
     }
 
     pub fn tag(&self, tag: &str) -> String {
         self.token(tag).unwrap_or_else(|| quote(tag))
     }
 
-    /// `call` as often as it may follow the first.
-    pub fn more_calls(&self, call: &str) -> String {
-        if self.allows_several_calls { format!("({call}){{0,{}}}", MAX_CALLS - 1) } else { String::new() }
+    /// A rule for a call of any of `offers`.
+    pub fn any_of(&mut self, offers: &[Offer], call: impl Fn(&mut Self, &Offer) -> String) -> String {
+        let calls = Vec::from_iter(offers.iter().map(|offer| call(self, offer)));
+        self.rule(&calls.join(" | "))
+    }
+
+    /// `call`, and after each `separator` another, as often as that is allowed.
+    pub fn calls(&self, call: &str, separator: &str) -> String {
+        let more = format!(" ({separator} {call}){{0,{}}}", MAX_CALLS - 1);
+        [call, if self.allows_several_calls { &more } else { "" }].concat()
+    }
+
+    /// The text `before`, and then `{"name": "f", "KEY": {...}` without its last brace.
+    pub fn json_call(&mut self, before: &str, offer: &Offer, key: &str) -> String {
+        let head = format!(r#"{before}{{"name": {}, "{key}": "#, quote(offer.name));
+        format!("{} {}", quote(&head), self.arguments(offer))
     }
 
     pub(super) fn schema(&mut self, title: &str, schema: Value) -> String {
@@ -161,11 +163,14 @@ impl<'a> Lark<'a> {
     }
 
     pub(super) fn finish(self, start: &str, written: &str) -> Rules {
-        Rules {
-            lark: format!("start: {start}\n{}", self.text),
-            schemas: self.schemas,
-            written: written.into(),
+        let mut whole = TopLevelGrammar::from_lark(format!("start: {start}\n{}", self.text));
+        for (index, (_, schema)) in self.schemas.iter().enumerate() {
+            let name = Some(format!("json{index}"));
+            whole
+                .grammars
+                .push(GrammarWithLexer { name, ..GrammarWithLexer::from_json_schema(schema.clone()) });
         }
+        Rules { whole, schemas: self.schemas, written: written.into() }
     }
 }
 
@@ -181,23 +186,5 @@ fn move_references(schema: &mut Value) -> bool {
         }),
         Value::Array(items) => items.iter_mut().fold(false, |any, item| move_references(item) | any),
         _ => false,
-    }
-}
-
-impl Rules {
-    pub fn whole(&self) -> TopLevelGrammar {
-        let mut grammar = TopLevelGrammar::from_lark(self.lark.clone());
-        grammar.grammars.extend(self.schemas.iter().enumerate().map(|(index, (_, schema))| {
-            GrammarWithLexer {
-                name: Some(format!("json{index}")),
-                ..GrammarWithLexer::from_json_schema(schema.clone())
-            }
-        }));
-        grammar
-    }
-
-    pub fn parts(&self) -> impl ExactSizeIterator<Item = (&str, TopLevelGrammar)> {
-        let alone = |schema: &Value| TopLevelGrammar::from_json_schema(schema.clone());
-        self.schemas.iter().map(move |(title, schema)| (title.as_str(), alone(schema)))
     }
 }

@@ -4,23 +4,33 @@ pub(crate) mod keywords;
 mod lark;
 mod schema;
 mod shape;
-mod translate;
-mod turns;
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
 
+use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use crate::{Error, Result, Tokenizer, dialects};
+use crate::{Error, Result, Tokenizer, dialects, watch};
 use lark::Rules;
-pub(crate) use lark::{Entry, Lark, Offer, quote};
+pub(crate) use lark::{Entry, Lark, Offer};
 pub use shape::{Calls, Shape, Thinking};
 
 /// Each takes about 2 kB while a grammar is compiled.
 const MAX_SYMBOLS: usize = 150_000;
 /// At one place in a reply. Each optional property that may come next counts four times.
 const MAX_READINGS: usize = 5 * schema::MAX_PROPERTIES;
+/// llguidance bounds its own work, far below this. It is for whatever slips through.
+const MAX_TIME: Duration = Duration::from_secs(10);
+/// llguidance recurses once for each property and `$ref`. Only the part that it touches takes memory.
+const STACK_BYTES: usize = 256 << 20;
+
+/// Few grammars compile at once, since a limit on address space counts their whole stacks. Each holds a thread that was late.
+static TURNS: [Mutex<Option<JoinHandle<()>>>; 2] = [const { Mutex::new(None) }; 2];
+static WAITERS: AtomicUsize = AtomicUsize::new(0);
 
 /// A model's vocabulary as a trie, which all of its grammars share.
 pub struct Grammars {
@@ -70,12 +80,29 @@ impl Grammars {
     pub fn compile(&self, shape: &Shape) -> Result<Grammar> {
         let ways = shape.rules(&self.tokenizer)?;
         let factory = Arc::clone(&self.factory);
-        let ways = turns::in_turn(move || ways.iter().map(|rules| matcher(&factory, rules)).collect())?;
+        let ways = in_turn(move || ways.into_iter().map(|rules| matcher(&factory, rules)).collect())?;
         Ok(Grammar { ways, end_tokens: self.end_tokens.clone() })
     }
 }
 
-fn matcher(factory: &ParserFactory, rules: &Rules) -> Result<Matcher> {
+fn in_turn<T: Send + 'static>(compile: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let is_free = |late: &Option<JoinHandle<()>>| late.as_ref().is_none_or(JoinHandle::is_finished);
+    let free = TURNS.iter().filter_map(|turn| turn.try_lock().ok()).find(|late| is_free(late));
+    let mut turn = free.unwrap_or_else(|| {
+        let next = WAITERS.fetch_add(1, Ordering::Relaxed) % TURNS.len();
+        TURNS[next].lock().unwrap_or_else(PoisonError::into_inner)
+    });
+    drop(turn.take().map(JoinHandle::join));
+    let (outcome, thread) = watch::run("grammar", STACK_BYTES, MAX_TIME, compile)?;
+    let Ok(compiled) = outcome else {
+        *turn = Some(thread);
+        return Err(Error::Grammar(format!("the schema did not compile in {MAX_TIME:?}; simplify it")));
+    };
+    drop(thread.join());
+    compiled
+}
+
+fn matcher(factory: &ParserFactory, rules: Rules) -> Result<Matcher> {
     let start = |grammar, written: &str| {
         let mut matcher = Matcher::new(factory.create_parser(grammar));
         let tokens = factory.tok_env().tokenize(written);
@@ -84,18 +111,18 @@ fn matcher(factory: &ParserFactory, rules: &Rules) -> Result<Matcher> {
         matcher.compute_mask_or_eos().map_err(cause)?;
         Ok::<_, String>(fits.then_some(matcher))
     };
-    let message = match start(rules.whole(), &rules.written) {
+    let message = match start(rules.whole, &rules.written) {
         Ok(Some(matcher)) => return Ok(matcher),
         Ok(None) => "the assistant's last message is not the start of JSON in the format asked for; \
                      correct it or leave it out"
             .into(),
         Err(cause) => {
-            let mut parts = rules.parts();
-            let culprit = match parts.len() {
-                1 => parts.next().map(|(title, _)| (title, cause.clone())),
-                _ => parts.find_map(|(title, part)| start(part, "").err().map(|cause| (title, cause))),
+            let fails =
+                |(title, schema)| Some((title, start(TopLevelGrammar::from_json_schema(schema), "").err()?));
+            let (title, cause) = match &rules.schemas[..] {
+                [(title, _)] => (title.clone(), cause),
+                _ => rules.schemas.into_iter().find_map(fails).unwrap_or(("the schema".into(), cause)),
             };
-            let (title, cause) = culprit.unwrap_or(("the schema", cause));
             format!("{title} cannot be enforced: {cause}; correct or simplify it")
         }
     };
@@ -156,4 +183,24 @@ impl Grammar {
 
 fn stuck(error: impl std::fmt::Display) -> Error {
     Error::Grammar(format!("the reply cannot follow its schema any further: {}; simplify it", cause(error)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn at_most_two_compile_at_once_and_none_is_lost() {
+        static RUNNING: AtomicUsize = AtomicUsize::new(0);
+        let compile = || {
+            let running = RUNNING.fetch_add(1, Ordering::SeqCst) + 1;
+            thread::sleep(Duration::from_millis(10));
+            RUNNING.fetch_sub(1, Ordering::SeqCst);
+            Ok(running)
+        };
+        let callers = Vec::from_iter((0..12).map(|_| thread::spawn(move || in_turn(compile))));
+        assert!(callers.into_iter().all(|caller| caller.join().unwrap().unwrap() <= 2));
+    }
 }

@@ -2,10 +2,11 @@
 
 use serde_json::Value;
 
-use super::lark::{Entry, Lark, Offer, Rules, literal, quote};
+use super::lark::{Entry, Lark, Offer, Rules, literal};
 use super::schema::{self, Rigour};
 use crate::dialects::{Dialect, ReasoningTags};
 use crate::reply::call::head_pattern;
+use crate::reply::json::quote;
 use crate::{Result, Tokenizer, Tool};
 
 const ANY: &str = "(?s:.*)";
@@ -24,7 +25,7 @@ pub enum Thinking {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Calls<'a> {
-    pub dialect: &'static dyn Dialect,
+    pub dialect: &'static Dialect,
     pub tools: &'a [Tool],
     /// If not, the model may answer instead.
     pub required: bool,
@@ -66,10 +67,10 @@ impl Shape<'_> {
         };
         let offers = calls.offers(&mut budget)?;
         let mut lark = Lark::new(tokenizer, calls.parallel);
-        let entries = calls.dialect.grammar(&mut lark, &offers);
+        let entries = (calls.dialect.grammar)(&mut lark, &offers);
         let unclosed = self.unclosed(lark.clone(), &entries);
         let answer = match (required || !ways.is_empty(), &entries[0]) {
-            (false, _) => self.text_and_calls(&mut lark, &entries, &offers, calls.parallel),
+            (false, _) => self.text_and_calls(&mut lark, &entries, &offers),
             (true, Entry { opener: "", rule }) => rule.clone(),
             // The lexer never backs up, so after ` <` it must still have this tag in view beside `<think>`.
             (true, Entry { opener, rule }) => {
@@ -113,13 +114,7 @@ impl Shape<'_> {
     }
 
     /// Any text, in which a call is enforced from its start.
-    fn text_and_calls(
-        &self,
-        lark: &mut Lark,
-        entries: &[Entry],
-        offers: &[Offer],
-        is_repeated: bool,
-    ) -> String {
+    fn text_and_calls(&self, lark: &mut Lark, entries: &[Entry], offers: &[Offer]) -> String {
         let thought = match self.thinking {
             Thinking::Optional(tags) if !tags.are_tokens => opening(tags),
             _ => String::new(),
@@ -134,11 +129,11 @@ impl Shape<'_> {
             let head = lark.lazy(&format!("/{ANY}{head}/{}", not_starting_with(&thought)));
             calls.push(format!(r#"{head} " "? {} /\s{{0,4}}\}}/"#, lark.arguments(offer)));
         }
-        let (text, calls) =
-            (lark.terminal(&format!("/{ANY}/{}", not_starting_with(&thought))), calls.join(" | "));
+        let text = lark.terminal(&format!("/{ANY}/{}", not_starting_with(&thought)));
+        let calls = calls.join(" | ");
         match () {
             () if calls.is_empty() => text,
-            () if is_repeated => format!("({calls})* {text}"),
+            () if lark.allows_several_calls => format!("({calls})* {text}"),
             () => format!("{text} | {calls}"),
         }
     }

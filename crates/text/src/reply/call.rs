@@ -150,6 +150,6 @@ pub(crate) fn head_pattern(name: &str) -> String {
 /// Whether [`head_pattern`] ends `head`.
 fn is_enforced(head: &str, tool: &Tool) -> bool {
     let squeezed = |text: &str| String::from_iter(text.split_whitespace());
-    let (head, name) = (squeezed(head), squeezed(&json::quoted(&tool.name)));
+    let (head, name) = (squeezed(head), squeezed(&json::quote(&tool.name)));
     ["arguments", "parameters"].iter().any(|key| head.ends_with(&format!(r#""name":{name},"{key}":"#)))
 }

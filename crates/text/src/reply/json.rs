@@ -16,7 +16,8 @@ const QUOTES: [&str; 3] = ["\"", "'", QUOTE];
 /// What cannot be part of a bare key or value.
 pub(crate) const PUNCTUATION: [char; 9] = [':', ',', '{', '}', '[', ']', '<', '"', '\n'];
 
-pub(crate) fn quoted(text: &str) -> String {
+/// A string as JSON writes it, which Lark and Jinja read too.
+pub(crate) fn quote(text: &str) -> String {
     Value::from(text).to_string()
 }
 
@@ -37,14 +38,14 @@ pub(crate) fn typed(text: &str, types: &Types) -> Read<String> {
         return match Reader::rewrite(text, async |reader| value(reader, types, 0).await) {
             // A grammar has seen to its syntax, so it is a set that is too small.
             Err(mismatch) if types.mends_sets => Err(mismatch),
-            json => Ok(json.unwrap_or_else(|_| quoted(text))),
+            json => Ok(json.unwrap_or_else(|_| quote(text))),
         };
     }
     Ok(match literal(text) {
         // No format starts with a quote, and a grammar can enforce one only in JSON.
         Some((json, Value::String(_))) if types.has_format() => json.into(),
         Some((json, value)) if !value.is_string() && types.fits(&value) => json.into(),
-        _ => quoted(text),
+        _ => quote(text),
     })
 }
 
@@ -86,7 +87,7 @@ fn converted(json: String, types: &Types) -> String {
     let other = match serde_json::from_str::<String>(&json) {
         Ok(text) if text.starts_with(['"', '\'']) => None,
         Ok(text) => typed(&text, types).ok(),
-        Err(_) => Some(quoted(&json)),
+        Err(_) => Some(quote(&json)),
     };
     let is_allowed = |other: &String| literal(other).is_some_and(|(_, value)| types.allows(Kind::of(&value)));
     other.filter(is_allowed).unwrap_or(json)
@@ -100,7 +101,7 @@ async fn word(reader: &mut Reader, types: &Types<'_>) -> Read {
     let is_text = types.allows(Kind::String) && !types.allows(Kind::Object) && !word.is_empty();
     let json = match literal(word) {
         Some((json, value)) if !is_text || value.is_null() || types.allows(Kind::of(&value)) => json.into(),
-        _ if is_text => quoted(word),
+        _ if is_text => quote(word),
         _ => return Err(Mismatch),
     };
     reader.out.write(&json);
@@ -211,7 +212,7 @@ pub(super) async fn members(
     let mut is_first = true;
     while let Some(separator) = separator(reader, "}", std::mem::take(&mut is_first)).await? {
         let key = key(reader).await?;
-        reader.out.write(&format!("{separator}{}:", quoted(&key)));
+        reader.out.write(&format!("{separator}{}:", quote(&key)));
         on_key(reader, &key);
         value(reader, &types.property(&key), depth + 1).await?;
     }

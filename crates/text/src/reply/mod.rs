@@ -54,7 +54,7 @@ pub struct Expected {
     pub reasoning: Option<&'static ReasoningTags>,
     /// Whether the prompt opened the reasoning.
     pub is_reasoning: bool,
-    pub dialect: &'static dyn Dialect,
+    pub dialect: &'static Dialect,
     pub tools: Vec<Tool>,
     /// The answer's schema. Such an answer is either calls or JSON, in which nothing is taken for a call.
     pub schema: Option<Value>,
@@ -125,7 +125,7 @@ impl Parsed {
 
 impl Expected {
     fn openers(&self) -> &'static [&'static str] {
-        if self.tools.is_empty() { &[] } else { self.dialect.openers() }
+        if self.tools.is_empty() { &[] } else { self.dialect.openers }
     }
 
     async fn reply(&self, reader: &mut Reader) {
@@ -242,7 +242,7 @@ impl Expected {
     async fn calls(&self, reader: &mut Reader) -> bool {
         let start = reader.at;
         reader.out.settled = start;
-        if reader.sees_any(self.openers()).await && self.dialect.read(reader, &self.tools).await.is_err() {
+        if reader.sees_any(self.openers()).await && (self.dialect.read)(reader, &self.tools).await.is_err() {
             reader.out.break_off(reader.text.len());
             reader.at = reader.out.settled;
         }

@@ -6,8 +6,10 @@ use std::sync::mpsc::Sender;
 use super::Parsed;
 use crate::ToolCall;
 
+#[derive(Default)]
 pub(crate) struct Output {
-    sender: Sender<Parsed>,
+    /// Nobody listens to a text that is only rewritten.
+    sender: Option<Sender<Parsed>>,
     /// Whether calls may come, before which white space is dropped.
     trims_text: bool,
     /// White space that is passed on only if more of the same kind follows.
@@ -34,26 +36,11 @@ type Stream = fn(String) -> Parsed;
 
 impl Output {
     pub(super) fn new(sender: Sender<Parsed>, trims_text: bool) -> Self {
-        let (text_gap, reasoning_gap, json) = Default::default();
-        Self {
-            sender,
-            trims_text,
-            text_gap,
-            reasoning_gap,
-            has_text: false,
-            follows_call: false,
-            json,
-            stream: None,
-            holds: 0,
-            drafts: None,
-            settled: 0,
-            broken_before: 0,
-        }
+        Self { sender: Some(sender), trims_text, ..Self::default() }
     }
 
     pub(super) fn send(&self, parsed: Parsed) {
-        // Nobody listens to a text that is only rewritten.
-        drop(self.sender.send(parsed));
+        drop(self.sender.as_ref().map(|sender| sender.send(parsed)));
     }
 
     pub(super) fn text(&mut self, text: &str) {
@@ -117,7 +104,7 @@ impl Output {
 
     /// Writes text as the inside of a JSON string.
     pub fn write_escaped(&mut self, text: &str) {
-        let quoted = super::json::quoted(text);
+        let quoted = super::json::quote(text);
         self.write(&quoted[1..quoted.len() - 1]);
     }
 

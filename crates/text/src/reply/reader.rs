@@ -49,7 +49,7 @@ impl Reader {
 
     /// The JSON that `read` writes for a text that is all there, and that it must read to its end.
     pub(super) fn rewrite(text: &str, read: impl AsyncFnOnce(&mut Self) -> Read) -> Read<String> {
-        let mut reader = Self::new(channel().1, Output::new(channel().0, false));
+        let mut reader = Self::new(channel().1, Output::default());
         (reader.text, reader.end) = (text.into(), Some(End::Finished));
         let outcome = poll(pin!(read(&mut reader)));
         require(outcome == Poll::Ready(Ok(())) && reader.rest().trim().is_empty())?;

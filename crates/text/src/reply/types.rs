@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use crate::grammar::keywords::{listed, target};
+
 /// Bounds the work for schemas that refer to themselves or multiply. Past it, a part allows anything.
 const FUEL: usize = 2_000;
 const MAX_DEPTH: usize = 64;
@@ -174,8 +176,8 @@ fn expand<'a>(schema: &'a Value, root: &'a Value, depth: usize, fuel: &mut usize
     }
     *fuel -= 1;
     let mut inner = |part| expand(part, root, depth + 1, fuel);
-    let target = schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
-    let parts = target.into_iter().chain(schema["allOf"].as_array().into_iter().flatten());
+    let referred = schema["$ref"].as_str().and_then(|path| target(root, path));
+    let parts = referred.into_iter().chain(schema["allOf"].as_array().into_iter().flatten());
     let mut variants = parts.map(&mut inner).fold(vec![vec![schema]], both);
     for choices in
         ["anyOf", "oneOf"].iter().filter_map(|&key| schema[key].as_array().filter(|list| !list.is_empty()))
@@ -192,10 +194,6 @@ fn both<'a>(left: Vec<Variant<'a>>, right: Vec<Variant<'a>>) -> Vec<Variant<'a>>
         return left;
     }
     left.iter().flat_map(|first| right.iter().map(move |second| [&first[..], second].concat())).collect()
-}
-
-fn listed(schema: &Value) -> Option<&[Value]> {
-    schema.get("const").map(std::slice::from_ref).or(schema["enum"].as_array().map(Vec::as_slice))
 }
 
 fn has_kind(variant: &Variant, kind: Kind) -> bool {

@@ -59,7 +59,7 @@ fn channels_are_split_off_token_by_token() {
             &Vec::from_iter(tokens.iter().map(|&token| decoder.push(token))),
         )
     };
-    assert_eq!(ChatTemplate::new("test", "x").unwrap().reasoning_tags(&tokenizer), GEMMA.reasoning());
+    assert_eq!(ChatTemplate::new("test", "x").unwrap().reasoning_tags(&tokenizer), GEMMA.reasoning);
     for (is_open, reply, reasoning, answer) in [
         (false, "<|channel>thought\nif a </think>\n\n和\n<channel|>\nYes ", "if a </think>\n\n和", "Yes "),
         (false, "<|channel>thought\n<channel|>Yes", "", "Yes"),
@@ -84,7 +84,7 @@ fn what_the_templates_write_is_read_back_at_every_split() {
     assert!(templates().iter().all(|template| template.dialect(&tiny()).unwrap().is_none()), "no tokens");
     let calls = [("a", "write", nested), ("b", "now", json!({}))];
     for template in templates() {
-        assert_eq!(format!("{:?}", template.dialect(&small()).unwrap()), "Some(Gemma)");
+        assert_eq!(template.dialect(&small()).unwrap().unwrap().name, "Gemma");
         let mut chat = Chat { tools: offered(), add_generation_prompt: false, ..user("Go.") };
         chat.messages.push(calling(&calls));
         let prompt = prompt(&template, chat);
@@ -187,7 +187,7 @@ fn enforced_calls_are_in_its_own_form() {
         Tool::list(&tools.map(|(name, parameters)| json!({"name": name, "parameters": parameters}))).unwrap();
     let calls = Calls { dialect: GEMMA, tools: &tools, required: true, parallel: true, enforces_all: true };
     let shape =
-        Shape { thinking: Thinking::Optional(GEMMA.reasoning()), calls: Some(calls), ..Shape::default() };
+        Shape { thinking: Thinking::Optional(GEMMA.reasoning), calls: Some(calls), ..Shape::default() };
     let model = Model::new(small());
     for (call, is_allowed) in [
         ("greet{age:36,name:'A \"d\"\n和'}", true),

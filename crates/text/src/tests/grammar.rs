@@ -47,7 +47,7 @@ impl Model {
 }
 
 fn optional() -> Thinking {
-    Thinking::Optional(HERMES.reasoning())
+    Thinking::Optional(HERMES.reasoning)
 }
 
 pub fn person() -> Value {
@@ -117,7 +117,7 @@ fn reasoning_before_the_answer_is_free() {
         &[ADA, &format!("<think>\n{thought}")],
         &[&unclosed, "<think></think>No.", &format!("<think></think>x</think>{ADA}")],
     );
-    model.check(&shape(Thinking::Open(HERMES.reasoning())), &[&thought], &[ADA, "Hm</think>"]);
+    model.check(&shape(Thinking::Open(HERMES.reasoning)), &[&thought], &[ADA, "Hm</think>"]);
 }
 
 #[test]
@@ -231,8 +231,8 @@ fn a_strict_tool_is_enforced_in_every_form_that_is_read_and_the_others_stay_free
         assert!(matches!(parse(&expected, &right)[..], [Parsed::Call(_)]), "{right}");
 
         // The usual form may also end reasoning that was never closed.
-        let shape = Shape { thinking: Thinking::Open(dialect.reasoning()), ..shape };
-        let close = dialect.reasoning().close;
+        let shape = Shape { thinking: Thinking::Open(dialect.reasoning), ..shape };
+        let close = dialect.reasoning.close;
         model.check(
             &shape,
             &[&format!("Hm.{close}{right}")],

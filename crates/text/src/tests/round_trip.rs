@@ -6,7 +6,7 @@ use super::tools::{GEMMA, HERMES, LLAMA3, MISTRAL, XML, calling, read};
 use super::{Random, real_template, rendered, tagged, user};
 use crate::{Chat, Dialect, End, Expected, Parsed, Tool};
 
-pub const NATIVE: [(&str, &dyn Dialect); 15] = [
+pub const NATIVE: [(&str, &Dialect); 15] = [
     ("Qwen-Qwen2.5-7B-Instruct", HERMES),
     ("Qwen-Qwen3-0.6B", HERMES),
     ("Qwen-QwQ-32B", HERMES),
@@ -114,7 +114,7 @@ fn the_dialect_is_learnt_from_the_template() {
     for (name, dialect) in NATIVE.map(|(name, dialect)| (name, Some(dialect))).into_iter().chain(generic) {
         let Some(template) = real_template(name) else { return };
         let found = template.unwrap().dialect(&tagged()).unwrap();
-        assert_eq!(format!("{found:?}"), format!("{dialect:?}"), "{name}");
+        assert_eq!(found.map(|it| it.name), dialect.map(|it| it.name), "{name}");
     }
 }
 
@@ -136,7 +136,7 @@ fn what_a_template_writes_is_read_back_whole_or_in_any_pieces() {
             chat.messages.push(calling(&calls));
             let prompt = rendered(&template, &tokenizer, chat);
             let turn = prompt.split_once("Go_on_now.").unwrap().1;
-            let turn = turn[turn.find(dialect.openers()[0]).unwrap()..].trim_end();
+            let turn = turn[turn.find(dialect.openers[0]).unwrap()..].trim_end();
             let ends = ["<|im_end|>", "<|eot_id|>", "</s>", "<|tool_response>"];
             let turn = ends.iter().find_map(|end| turn.strip_suffix(end)).unwrap_or(turn);
 

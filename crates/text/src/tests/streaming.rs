@@ -91,14 +91,13 @@ fn reasoning_is_split_off_however_the_text_is_cut() {
             assert_eq!(split(HERMES, is_open, &pieces), (reasoning.into(), answer.into()), "{pieces:?}");
         }
     }
-    let mut parser =
-        ReplyParser::new(Expected { reasoning: Some(HERMES.reasoning()), ..Expected::default() });
+    let mut parser = ReplyParser::new(Expected { reasoning: Some(HERMES.reasoning), ..Expected::default() });
     assert_eq!(parser.push("<think>so far </"), [Parsed::Reasoning("so far".into())]);
 }
 
 /// The reasoning and the answer.
-pub fn split(dialect: &dyn crate::Dialect, is_reasoning: bool, pieces: &[String]) -> (String, String) {
-    let expected = Expected { reasoning: Some(dialect.reasoning()), is_reasoning, ..Expected::default() };
+pub fn split(dialect: &crate::Dialect, is_reasoning: bool, pieces: &[String]) -> (String, String) {
+    let expected = Expected { reasoning: Some(dialect.reasoning), is_reasoning, ..Expected::default() };
     let parts = read(&expected, &Vec::from_iter(pieces.iter().map(String::as_str)), End::Finished);
     let halves = |part| match part {
         Parsed::Reasoning(text) => (text, String::new()),
@@ -114,7 +113,7 @@ fn mistrals_reasoning_is_split_off() {
     else {
         return;
     };
-    assert_eq!(template.unwrap().reasoning_tags(&tokenizer), MISTRAL[2].reasoning());
+    assert_eq!(template.unwrap().reasoning_tags(&tokenizer), MISTRAL[2].reasoning);
     let (tokens, mut decoder) =
         (tokenizer.encode("[THINK]Two and two.[/THINK]4", SPECIAL).unwrap(), tokenizer.decoder());
     let pieces = Vec::from_iter(tokens.into_iter().map(|token| decoder.push(token)));

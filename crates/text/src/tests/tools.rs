@@ -5,11 +5,11 @@ use serde_json::{Value, json};
 use crate::dialects::DIALECTS;
 use crate::{Dialect, End, Expected, Parsed, ReplyParser, Tool, ToolCall};
 
-pub const HERMES: &dyn Dialect = DIALECTS[0];
-pub const XML: &dyn Dialect = DIALECTS[1];
-pub const GEMMA: &dyn Dialect = DIALECTS[2];
-pub const LLAMA3: &dyn Dialect = DIALECTS[3];
-pub const MISTRAL: [&dyn Dialect; 3] = [DIALECTS[4], DIALECTS[5], DIALECTS[6]];
+pub const HERMES: &Dialect = DIALECTS[0];
+pub const XML: &Dialect = DIALECTS[1];
+pub const GEMMA: &Dialect = DIALECTS[2];
+pub const LLAMA3: &Dialect = DIALECTS[3];
+pub const MISTRAL: [&Dialect; 3] = [DIALECTS[4], DIALECTS[5], DIALECTS[6]];
 
 pub fn offered() -> Vec<Value> {
     let properties = json!({
@@ -82,11 +82,11 @@ pub fn parse(expected: &Expected, text: &str) -> Vec<Parsed> {
     whole
 }
 
-pub fn expecting(dialect: &'static dyn Dialect) -> Expected {
+pub fn expecting(dialect: &'static Dialect) -> Expected {
     Expected { dialect, tools: Tool::list(&offered()).unwrap(), ..Expected::default() }
 }
 
-fn with_tool(dialect: &'static dyn Dialect, parameters: Value) -> Expected {
+fn with_tool(dialect: &'static Dialect, parameters: Value) -> Expected {
     Expected {
         tools: Tool::list(&[json!({"name": "f", "parameters": parameters})]).unwrap(),
         ..expecting(dialect)
@@ -337,7 +337,7 @@ fn text_and_arguments_are_passed_on_as_soon_as_they_are_certain() {
     ] {
         let expected =
             [vec![], vec![name(), more(r#"{"source":"x","target":"first"#)], vec![more(r"\nnext")]];
-        assert_eq!(pushed(dialect, &pieces), expected, "{dialect:?}");
+        assert_eq!(pushed(dialect, &pieces), expected, "{}", dialect.name);
     }
 }
 
@@ -395,7 +395,7 @@ fn a_unions_tag_decides_the_types_and_what_is_required() {
 
 #[test]
 fn a_call_in_reasoning_counts_only_if_it_ends_the_reply() {
-    let expected = Expected { reasoning: Some(XML.reasoning()), is_reasoning: true, ..expecting(XML) };
+    let expected = Expected { reasoning: Some(XML.reasoning), is_reasoning: true, ..expecting(XML) };
     let (now, draft) = (xml("now", &[]), xml("write", &[("text", "a")]));
     let (thought, made) = (|text: &str| Parsed::Reasoning(text.into()), || call("now", "{}"));
     let (redrafted, long) = (format!("{draft}\nNo."), format!("{now}{}", " hm".repeat(80)));

@@ -27,11 +27,15 @@ pub(super) struct AddedToken {
 }
 
 /// `null` is off.
-fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<bool, D::Error> {
+fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 impl AddedToken {
+    pub fn new(id: u32, content: &str, special: bool) -> Self {
+        Self { id, content: content.into(), special, ..Self::default() }
+    }
+
     /// Whether a message must not produce this token. Some files leave the flag off role markers such as
     /// `<｜User｜>` and Gemma's `<|channel>`; tags that read as text, such as `<think>`, are not markup.
     fn is_markup(&self) -> bool {
@@ -65,9 +69,8 @@ impl AddedTokens {
         tokens.sort_by(|a, b| a.content.cmp(&b.content));
         let finder = |keep: fn(&AddedToken) -> bool| {
             let tokens: Vec<_> = tokens.iter().filter(|token| keep(token)).cloned().collect();
-            let automaton = AhoCorasick::builder()
-                .match_kind(MatchKind::LeftmostLongest)
-                .build(tokens.iter().map(|token| &token.content));
+            let contents = tokens.iter().map(|token| &token.content);
+            let automaton = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(contents);
             automaton
                 .map(|automaton| Finder { tokens, automaton })
                 .map_err(|cause| Error::damaged(file, cause))
@@ -112,14 +115,10 @@ impl AddedTokens {
             from = found.start() + 1;
         }
         for text in [text, text.trim_end()] {
-            let tails = text
-                .char_indices()
-                .rev()
-                .take(self.markup.automaton.max_pattern_len())
-                .map(|(start, _)| start);
+            let tails = text.char_indices().rev().take(self.markup.automaton.max_pattern_len());
             let starts_markup =
                 |tail| self.markup.first_from(tail).is_some_and(|token| token.content.starts_with(tail));
-            starts.extend(tails.filter(|&start| starts_markup(&text[start..])));
+            starts.extend(tails.map(|(start, _)| start).filter(|&start| starts_markup(&text[start..])));
         }
         starts.sort_unstable();
         starts.dedup();

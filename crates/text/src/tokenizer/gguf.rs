@@ -1,16 +1,14 @@
 //! The vocabulary in a GGUF's metadata.
 
-use std::collections::BTreeMap;
-
 use pewter_formats::gguf::{Metadata, Strings, Value};
 
 use super::added::{AddedToken, AddedTokens};
-use super::merge::{Merger, Rule, Unknown, byte_tokens};
+use super::merge::{Merger, Rule, byte_tokens};
 use super::pattern::Pattern;
 use super::pretokenize::{PRE_TOKENIZERS, PreTokenizer, recognize};
-use super::steps::{Delimiter, Step, Steps};
+use super::steps::{Delimiter, Step};
 use super::vocabulary::{Kind, Spelling, Vocabulary};
-use super::{END_TEXTS, Parts};
+use super::{END_TEXTS, Parts, checked_id};
 use crate::{Error, Result};
 
 fn key(name: &str) -> String {
@@ -36,6 +34,7 @@ fn unsupported(metadata: &Metadata, what: &str, known: &str) -> Error {
 }
 
 fn normalizers(metadata: &Metadata) -> Result<Vec<Step>> {
+    const UNSUPPORTED: [&str; 2] = ["precompiled_charsmap", "remove_extra_whitespaces"];
     let mut steps = Vec::new();
     for (name, value) in metadata.iter() {
         match (name.strip_prefix(&key("")).unwrap_or_default(), value) {
@@ -43,10 +42,7 @@ fn normalizers(metadata: &Metadata) -> Result<Vec<Step>> {
             ("precompiled_charsmap", Value::Integers(map)) if map.is_empty() => {}
             ("normalizer.nfc", _) => steps.insert(0, Step::Nfc),
             ("normalizer.lowercase", _) => steps.push(Step::Lowercase),
-            ("precompiled_charsmap" | "remove_extra_whitespaces", _) => {
-                return Err(unsupported(metadata, name, "NFC and lower case"));
-            }
-            (other, _) if other.starts_with("normalizer.") => {
+            (other, _) if other.starts_with("normalizer.") || UNSUPPORTED.contains(&other) => {
                 return Err(unsupported(metadata, name, "NFC and lower case"));
             }
             _ => {}
@@ -74,22 +70,19 @@ fn family(metadata: &Metadata) -> Result<Family> {
                     metadata.file()
                 ))
             })?;
-            PRE_TOKENIZERS.iter().find(|pre| pre.names.contains(&name)).map(Family::ByteLevel).ok_or_else(
-                || {
-                    let known: Vec<_> = PRE_TOKENIZERS.iter().flat_map(|pre| pre.names).copied().collect();
-                    unsupported(metadata, &format!("the pre-tokenizer {name:?}"), &known.join(", "))
-                },
-            )
+            let found = PRE_TOKENIZERS.iter().find(|pre| pre.names.contains(&name));
+            let known = PRE_TOKENIZERS.map(|pre| pre.names.join(", ")).join(", ");
+            found
+                .map(Family::ByteLevel)
+                .ok_or_else(|| unsupported(metadata, &format!("the pre-tokenizer {name:?}"), &known))
         }
         None | Some("none" | "no_vocab") => Err(Error::Invalid(format!(
             "{} holds no vocabulary; use the model's tokenizer.json with it",
             metadata.file()
         ))),
-        Some(other) => Err(unsupported(
-            metadata,
-            &format!("a tokenizer of the kind {other:?}"),
-            "llama, gpt2 and gemma4",
-        )),
+        Some(kind) => {
+            Err(unsupported(metadata, &format!("a tokenizer of the kind {kind:?}"), "llama, gpt2 and gemma4"))
+        }
     }
 }
 
@@ -104,23 +97,15 @@ pub(super) fn load(metadata: &Metadata) -> Result<Parts> {
         let stated = metadata.get::<i64>(&key(&format!("{name}_token_id")))?;
         match stated.or(default.filter(|_| is_pieces).map(i64::from)) {
             None | Some(-1 | 0xffff_ffff) => Ok(None),
-            Some(id) if (0..texts.len() as i64).contains(&id) => Ok(Some(id as u32)),
-            Some(id) => {
-                Err(Error::damaged(file, format!("its {name} token is {id}, of {} tokens", texts.len())))
-            }
+            Some(id) => checked_id(file, name, id, texts.len()).map(Some),
         }
     };
     let (bos, eos, unknown) = (token("bos", Some(1))?, token("eos", Some(2))?, token("unknown", Some(0))?);
     let end_tokens: Vec<_> = [token("eot", None)?, token("eom", None)?].into_iter().flatten().collect();
     // Nothing is ever padded, so a wrong id here does no harm.
-    let named = [
-        ("bos_token", bos),
-        ("eos_token", eos),
-        ("unk_token", unknown),
-        ("pad_token", token("padding", None).ok().flatten()),
-    ];
-    let named: BTreeMap<_, _> =
-        named.into_iter().filter_map(|(name, id)| Some((name.to_owned(), id?))).collect();
+    let padding = token("padding", None).ok().flatten();
+    let named = [("bos_token", bos), ("eos_token", eos), ("unk_token", unknown), ("pad_token", padding)];
+    let named = named.into_iter().filter_map(|(name, id)| Some((name.to_owned(), id?))).collect();
 
     let mut kinds = kinds(metadata, texts)?;
     for &id in end_tokens.iter().chain(&bos).chain(&eos) {
@@ -130,12 +115,7 @@ pub(super) fn load(metadata: &Metadata) -> Result<Parts> {
     }
     let tokens = texts.iter().zip(kinds.iter().copied());
     let added = tokens.clone().zip(0..).filter(|((_, kind), _)| matches!(kind, Kind::Added | Kind::Control));
-    let added = added.map(|((text, kind), id)| AddedToken {
-        id,
-        content: text.into(),
-        special: kind == Kind::Control,
-        ..Default::default()
-    });
+    let added = added.map(|((text, kind), id)| AddedToken::new(id, text, kind == Kind::Control));
     let added = AddedTokens::new(file, added.collect())?;
     let spelling = if is_pieces || is_gemma { Spelling::Pieces } else { Spelling::ByteLevel };
     let vocabulary = Vocabulary::new(spelling, tokens);
@@ -146,43 +126,35 @@ pub(super) fn load(metadata: &Metadata) -> Result<Parts> {
 
     let space_prefix = is_pieces && metadata.get(&key("add_space_prefix"))?.unwrap_or(true);
     let mut steps = normalizers(metadata)?;
-    let (merger, usual_bos) = match family {
-        Family::SentencePiece | Family::Gemma4 => {
-            steps.extend(space_prefix.then(|| Step::Prepend(" ".into())));
-            steps.push(Step::MarkSpaces);
-            let rule = if is_gemma { listed_merges() } else { scores(metadata, texts.len()) }?;
-            let byte_tokens = byte_tokens(&vocabulary);
-            (
-                Merger {
-                    rule,
-                    whole_words: false,
-                    byte_tokens,
-                    unknown: unknown.map(|id| Unknown { id, fuse: true }),
-                },
-                true,
-            )
-        }
-        Family::ByteLevel(pre) => {
-            for pattern in pre.patterns {
-                steps.push(Step::Split(Pattern::new(pattern)?, Delimiter::Isolated));
-            }
-            steps.push(Step::SpellBytes);
-            let rule = listed_merges()?;
-            (
-                Merger { rule, whole_words: pre.is_tiktoken, byte_tokens: Vec::new(), unknown: None },
-                pre.is_tiktoken,
-            )
-        }
+    let is_tiktoken = matches!(family, Family::ByteLevel(pre) if pre.is_tiktoken);
+    let rule = if is_pieces { scores(metadata, texts.len()) } else { listed_merges() }?;
+    let mut merger = Merger {
+        rule,
+        whole_words: is_tiktoken,
+        byte_tokens: Vec::new(),
+        unknown: None,
+        fuses_unknown: true,
     };
+    if let Family::ByteLevel(pre) = family {
+        for pattern in pre.patterns {
+            steps.push(Step::Split(Pattern::new(pattern)?, Delimiter::Isolated));
+        }
+        steps.push(Step::SpellBytes);
+    } else {
+        steps.extend(space_prefix.then(|| Step::Prepend(" ".into())));
+        steps.push(Step::MarkSpaces);
+        (merger.byte_tokens, merger.unknown) = (byte_tokens(&vocabulary), unknown);
+    }
     // Early files of Gemma 4 deny the BOS that it needs. So does Ollama's converter for Llama 3, whose config is
     // silent on it; only that converter gives merged tokens scores.
-    let is_denied_wrongly = is_gemma || (!is_pieces && usual_bos && metadata.value(&key("scores")).is_some());
-    let adds_bos = is_denied_wrongly || metadata.get(&key("add_bos_token"))?.unwrap_or(usual_bos);
+    let is_denied_wrongly = is_gemma || is_tiktoken && metadata.value(&key("scores")).is_some();
+    let adds_bos =
+        is_denied_wrongly || metadata.get(&key("add_bos_token"))?.unwrap_or(is_pieces || is_tiktoken);
     let adds_eos = metadata.get(&key("add_eos_token"))?.unwrap_or(false);
     Ok(Parts {
         vocabulary,
         added,
-        steps: Steps(steps),
+        steps,
         merger,
         named,
         end_tokens,
@@ -202,10 +174,8 @@ fn kinds(metadata: &Metadata, texts: &Strings) -> Result<Vec<Kind>> {
 
     let types = metadata.get::<&[i64]>(&key("token_type"))?;
     if let Some(types) = types.filter(|types| types.len() < texts.len()) {
-        return Err(Error::damaged(
-            metadata.file(),
-            format!("it has {} types for {} tokens", types.len(), texts.len()),
-        ));
+        let cause = format!("it has {} types for {} tokens", types.len(), texts.len());
+        return Err(Error::damaged(metadata.file(), cause));
     }
     let kind = |(id, text): (usize, &str)| match types.map(|types| types[id]) {
         Some(UNKNOWN | CONTROL) => Kind::Control,

@@ -56,22 +56,16 @@ impl Rule {
     }
 }
 
-/// What becomes of a character that has no token and cannot be spelled in byte tokens.
-#[derive(Clone, Copy)]
-pub(super) struct Unknown {
-    pub id: u32,
-    /// One token for a run of them.
-    pub fuse: bool,
-}
-
 pub(super) struct Merger {
     pub rule: Rule,
     /// A word that is a token is taken as it is, whether or not merges lead there.
     pub whole_words: bool,
     /// `<0x00>` to `<0xFF>`, or nothing if the vocabulary does not fall back on bytes.
     pub byte_tokens: Vec<Option<u32>>,
-    /// Without it, such a character is dropped, as the tokenizer that trained the model drops it.
-    pub unknown: Option<Unknown>,
+    /// The token for a character that has no other. Without one it is dropped, as it was in the model's training.
+    pub unknown: Option<u32>,
+    /// A run of such characters gets only one.
+    pub fuses_unknown: bool,
 }
 
 pub(super) fn byte_tokens(vocabulary: &Vocabulary) -> Vec<Option<u32>> {
@@ -99,33 +93,28 @@ struct Symbol {
 
 impl Merger {
     pub fn encode(&self, vocabulary: &Vocabulary, word: &str, scratch: &mut Scratch, tokens: &mut Vec<u32>) {
-        let Scratch { symbols, queue } = scratch;
         if self.whole_words
             && let Some(id) = vocabulary.id(word)
         {
             return tokens.push(id);
         }
 
+        let symbols = &mut scratch.symbols;
         symbols.clear();
         let drops_unknown = self.byte_tokens.is_empty() && self.unknown.is_none();
         for (start, c) in word.char_indices() {
             let (end, index) = (start + c.len_utf8(), symbols.len() as u32);
             let id = vocabulary.id(&word[start..end]).unwrap_or(NONE);
             if id != NONE || !drops_unknown {
-                symbols.push(Symbol {
-                    id,
-                    start,
-                    end,
-                    previous: index.wrapping_sub(1),
-                    next: index + 1,
-                    with_next: None,
-                });
+                let (previous, next) = (index.wrapping_sub(1), index + 1);
+                symbols.push(Symbol { id, start, end, previous, next, with_next: None });
             }
         }
         let Some(last) = symbols.last_mut() else { return };
         last.next = NONE;
 
-        self.merge(vocabulary, word, symbols, queue);
+        self.merge(vocabulary, word, scratch);
+        let symbols = &scratch.symbols;
         let listed = std::iter::successors(symbols.first(), |symbol| symbols.get(symbol.next as usize));
         let mut follows_unknown = false;
         for symbol in listed {
@@ -139,13 +128,8 @@ impl Merger {
         }
     }
 
-    fn merge(
-        &self,
-        vocabulary: &Vocabulary,
-        word: &str,
-        symbols: &mut [Symbol],
-        queue: &mut BinaryHeap<Reverse<(u32, u32)>>,
-    ) {
+    fn merge(&self, vocabulary: &Vocabulary, word: &str, scratch: &mut Scratch) {
+        let (symbols, queue) = (&mut scratch.symbols[..], &mut scratch.queue);
         let consider = |symbols: &mut [Symbol], index: u32| {
             let left = *symbols.get(index as usize)?;
             let merge = symbols.get(left.next as usize).and_then(|right| match &self.rule {
@@ -178,9 +162,7 @@ impl Merger {
             tokens.extend(bytes.flatten());
             return false;
         }
-        tokens.extend(
-            self.unknown.filter(|unknown| !(unknown.fuse && follows_unknown)).map(|unknown| unknown.id),
-        );
+        tokens.extend(self.unknown.filter(|_| !(self.fuses_unknown && follows_unknown)));
         true
     }
 }

@@ -13,6 +13,7 @@ mod pretokenize;
 mod steps;
 mod vocabulary;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
@@ -23,7 +24,7 @@ use crate::{Decoder, Error, Result, dialects};
 use added::{AddedTokens, Piece};
 use merge::{Merger, Scratch};
 use pattern::Pattern;
-use steps::{Delimiter, Step, Steps};
+use steps::{Delimiter, Step};
 use vocabulary::{SPACE_MARK, Vocabulary};
 
 /// Tokens that end a turn or a text in the chat formats in use, whichever one a file calls EOS.
@@ -42,6 +43,9 @@ const END_TEXTS: [&str; 11] = [
     "<|tool_response>",
 ];
 
+/// Restores in a piece of text what was hidden from the search for control tokens.
+type Reveal<'a> = dyn Fn(&str) -> Cow<str> + 'a;
+
 /// Turns text into token ids and back. Clones share their tables.
 #[derive(Clone)]
 pub struct Tokenizer(Arc<Parts>);
@@ -49,7 +53,7 @@ pub struct Tokenizer(Arc<Parts>);
 struct Parts {
     vocabulary: Vocabulary,
     added: AddedTokens,
-    steps: Steps,
+    steps: Vec<Step>,
     merger: Merger,
     /// `bos_token`, `eos_token` and the like, as chat templates know them.
     named: BTreeMap<String, u32>,
@@ -81,10 +85,8 @@ impl Tokenizer {
             pewter_formats::refuse_irregular(&file)?;
             return Self::from_file(&file);
         }
-        let older = ["tokenizer.model", "vocab.json", "tekken.json"]
-            .into_iter()
-            .find(|name| folder.join(name).exists());
-        Err(Error::Invalid(match older {
+        let older = ["tokenizer.model", "vocab.json", "tekken.json"];
+        Err(Error::Invalid(match older.into_iter().find(|name| folder.join(name).exists()) {
             Some(older) => format!(
                 "{} has {older} but no tokenizer.json; make one with transformers \
                  (AutoTokenizer.from_pretrained(folder).save_pretrained(folder)), or use a GGUF of the model",
@@ -115,7 +117,7 @@ impl Tokenizer {
         let Merger { byte_tokens, whole_words, .. } = &parts.merger;
         if !byte_tokens.is_empty() && !whole_words && parts.vocabulary.ends_tokens_at_spaces() {
             let spaces = Pattern::new(&format!("{SPACE_MARK}+"))?;
-            parts.steps.0.push(Step::Split(spaces, Delimiter::MergedWithNext));
+            parts.steps.push(Step::Split(spaces, Delimiter::MergedWithNext));
         }
         let by_text = END_TEXTS.iter().filter_map(|text| parts.added.id(text));
         parts.end_tokens.extend(by_text.filter(|&id| parts.vocabulary.is_control(id)));
@@ -126,19 +128,15 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, text: &str, options: EncodeOptions) -> Result<Vec<u32>> {
-        let mut tokens = self.encode_with(text, options.parse_special, |text| text.into())?;
+        let mut tokens = self.encode_with(text, options.parse_special, &|text| text.into())?;
         if let Some(bos) = self.0.added_bos.filter(|bos| options.add_bos && tokens.first() != Some(bos)) {
             tokens.insert(0, bos);
         }
         Ok(tokens)
     }
 
-    /// Encodes a rendered chat. `reveal` restores what was hidden from the search for control tokens.
-    pub(crate) fn encode_chat(
-        &self,
-        text: &str,
-        reveal: impl Fn(&str) -> std::borrow::Cow<str>,
-    ) -> Result<Vec<u32>> {
+    /// Encodes a rendered chat.
+    pub(crate) fn encode_chat(&self, text: &str, reveal: &Reveal) -> Result<Vec<u32>> {
         let mut tokens = self.encode_with(text, true, reveal)?;
         // A template may let white space slip out before its BOS.
         let first = tokens.iter().find(|&&id| !self.token_bytes(id).trim_ascii().is_empty());
@@ -148,18 +146,13 @@ impl Tokenizer {
         Ok(tokens)
     }
 
-    fn encode_with(
-        &self,
-        text: &str,
-        parse_special: bool,
-        reveal: impl Fn(&str) -> std::borrow::Cow<str>,
-    ) -> Result<Vec<u32>> {
+    fn encode_with(&self, text: &str, parse_special: bool, reveal: &Reveal) -> Result<Vec<u32>> {
         let Parts { vocabulary, added, steps, merger, .. } = &*self.0;
         let (mut tokens, mut scratch) = (Vec::new(), Scratch::default());
         for (index, piece) in added.split(text, parse_special).into_iter().enumerate() {
             match piece {
                 Piece::Token(id) => tokens.push(id),
-                Piece::Text(text) => steps.words(&reveal(text), index == 0, &mut |word| {
+                Piece::Text(text) => steps::words(steps, &reveal(text), index == 0, &mut |word| {
                     merger.encode(vocabulary, word, &mut scratch, &mut tokens);
                 })?,
             }
@@ -242,16 +235,20 @@ impl Tokenizer {
 
     /// `bos_token` and the like, with their spellings.
     pub(crate) fn named_tokens(&self) -> impl Iterator<Item = (&str, String)> {
-        self.0
-            .named
-            .iter()
-            .map(|(name, &id)| (name.as_str(), String::from_utf8_lossy(self.token_bytes(id)).into_owned()))
+        let spelling = |id| String::from_utf8_lossy(self.token_bytes(id)).into_owned();
+        self.0.named.iter().map(move |(name, &id)| (name.as_str(), spelling(id)))
     }
 
     /// The offsets in a message where markup starts, or would if the right text came next.
     pub(crate) fn markup_starts(&self, text: &str) -> Vec<usize> {
         self.0.added.markup_starts(text)
     }
+}
+
+/// The id that a file gives the token `name`, if a vocabulary of `size` has it.
+fn checked_id(file: &str, name: &str, id: i64, size: usize) -> Result<u32> {
+    let known = u32::try_from(id).ok().filter(|&id| (id as usize) < size);
+    known.ok_or_else(|| Error::damaged(file, format!("its {name} token is {id}, of {size} tokens")))
 }
 
 impl std::fmt::Debug for Tokenizer {

@@ -12,9 +12,10 @@ use crate::{Error, Result};
 /// How many times as long a step's output may be as the text. NFKC and byte spelling together reach 22.
 const MAX_GROWTH: usize = 64;
 
-/// Applied in order, each to every piece that the one before it made.
-pub(super) struct Steps(pub Vec<Step>);
+/// Takes each word.
+type Emit<'a> = dyn FnMut(&str) + 'a;
 
+/// Steps are applied in order, each to every piece that the one before it made.
 pub(super) enum Step {
     Nfc,
     Nfkc,
@@ -47,22 +48,13 @@ pub(super) enum Delimiter {
     Only,
 }
 
-impl Steps {
-    /// `is_first` says whether `text` starts the whole input.
-    pub fn words(&self, text: &str, is_first: bool, emit: &mut dyn FnMut(&str)) -> Result<()> {
-        let mut room = vec![(text.len() + 16) * MAX_GROWTH; self.0.len()];
-        apply(&self.0, &mut room, text, is_first, emit)
-    }
+/// `is_first` says whether `text` starts the whole input.
+pub(super) fn words(steps: &[Step], text: &str, is_first: bool, emit: &mut Emit) -> Result<()> {
+    apply(steps, &mut vec![(text.len() + 16) * MAX_GROWTH; steps.len()], text, is_first, emit)
 }
 
 /// `room` has the bytes that each step may yet give.
-fn apply(
-    steps: &[Step],
-    room: &mut [usize],
-    text: &str,
-    is_first: bool,
-    emit: &mut dyn FnMut(&str),
-) -> Result<()> {
+fn apply(steps: &[Step], room: &mut [usize], text: &str, is_first: bool, emit: &mut Emit) -> Result<()> {
     if text.is_empty() {
         return Ok(());
     }
@@ -95,11 +87,8 @@ fn apply(
         Step::MarkSpaces => text.replace(' ', SPACE_MARK.encode_utf8(&mut [0; 4])).into(),
         Step::SpellBytes => text.bytes().map(char_of).collect(),
         Step::Prepend(prefix) => format!("{prefix}{text}").into(),
-        Step::StartWith { character, only_first }
-            if text.starts_with(*character) || *only_first && !is_first =>
-        {
-            text.into()
-        }
+        Step::StartWith { only_first: true, .. } if !is_first => text.into(),
+        Step::StartWith { character, .. } if text.starts_with(*character) => text.into(),
         Step::StartWith { character, .. } => format!("{character}{text}").into(),
     };
     *left = left.checked_sub(changed.len()).ok_or_else(overgrown)?;

@@ -77,9 +77,8 @@ impl Vocabulary {
 
     pub fn bytes(&self, id: u32) -> &[u8] {
         let id = id as usize;
-        self.ends
-            .get(id)
-            .map_or(&[], |&end| &self.bytes[id.checked_sub(1).map_or(0, |before| self.ends[before])..end])
+        let Some(&end) = self.ends.get(id) else { return &[] };
+        &self.bytes[id.checked_sub(1).map_or(0, |before| self.ends[before])..end]
     }
 
     pub fn is_control(&self, id: u32) -> bool {

@@ -3,9 +3,11 @@
 
 use std::fmt::Write;
 
+use crate::reply::json::quote;
+
 /// Gives a conversation the shape that Ollama's templates know, around a macro `turn`.
 const FRAME: &str = include_str!("go.jinja");
-/// Of blocks, and of parentheses.
+/// This bounds blocks, and parentheses too.
 const MAX_DEPTH: usize = 32;
 /// Each part of an expression copies the text of those inside it.
 const MAX_EXPRESSION_BYTES: usize = 1 << 14;
@@ -147,7 +149,7 @@ impl<'a> Writer<'a> {
         let is_response = self.by_exchange && node.uses("Response");
         match node {
             Node::Text("") => {}
-            Node::Text(text) => self.print(&quoted(text)),
+            Node::Text(text) => self.print(&quote(text)),
             Node::Action(tokens) => self.action(tokens)?,
         }
         self.is_past_response |= is_response;
@@ -301,7 +303,7 @@ impl<'a> Writer<'a> {
 
     fn operand(&self, token: &Token, tokens: &mut &[Token], depth: usize) -> Result<String> {
         match token {
-            Token::Text(text) => Ok(quoted(text)),
+            Token::Text(text) => Ok(quote(text)),
             Token::Word(word) => self.word(word),
             Token::Mark("(") if depth < MAX_DEPTH => {
                 let value = self.pipeline(tokens, depth + 1)?;
@@ -356,12 +358,12 @@ fn fields(mut value: String, path: &str) -> Result<String> {
 }
 
 fn call(function: &str, arguments: &[String]) -> Result<String> {
-    let comparisons = [("ne", "!="), ("lt", "<"), ("le", "<="), ("gt", ">"), ("ge", ">=")];
-    let comparison = comparisons.into_iter().find(|(name, _)| *name == function);
     let value = match (function, arguments) {
-        (_, [left, right]) if comparison.is_some() => {
-            format!("{left} {} {right}", comparison.unwrap_or_default().1)
-        }
+        ("ne", [left, right]) => format!("{left} != {right}"),
+        ("lt", [left, right]) => format!("{left} < {right}"),
+        ("le", [left, right]) => format!("{left} <= {right}"),
+        ("gt", [left, right]) => format!("{left} > {right}"),
+        ("ge", [left, right]) => format!("{left} >= {right}"),
         ("eq", [left, others @ ..]) if !others.is_empty() => format!("{left} in [{}]", others.join(", ")),
         ("and" | "or", [_, ..]) => arguments.join(&format!(" {function} ")),
         ("not", [value]) => format!("not {value}"),
@@ -376,8 +378,4 @@ fn call(function: &str, arguments: &[String]) -> Result<String> {
         _ => return Err(format!("{function} with {} arguments", arguments.len())),
     };
     Ok(format!("({value})"))
-}
-
-fn quoted(text: &str) -> String {
-    serde_json::Value::from(text).to_string()
 }
