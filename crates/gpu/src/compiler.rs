@@ -169,7 +169,12 @@ impl Compiler {
             while let Some(job) = waiting.pop_if(|_| running.len() < most) {
                 running.insert(job.key.clone(), job.clone());
                 let (compiler, sender) = (self.clone(), sender.clone());
-                let work = move || drop(sender.send((compiler.compile(&job), job.key)));
+                let work = move || {
+                    let result = compiler.compile(&job);
+                    // If this thread held the device last, it would close it out of turn, or as the process ends.
+                    drop(compiler);
+                    drop(sender.send((result, job.key)))
+                };
                 let started = std::thread::Builder::new().name("pewter compiler".into()).spawn(work);
                 started.map_err(|error| {
                     Error::OutOfMemory(format!("cannot start a thread to compile kernels: {error}"))

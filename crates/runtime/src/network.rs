@@ -287,7 +287,7 @@ impl Run {
         let graph = &self.graph;
         if let Some(program) = &mut self.whole {
             run(&mut **program, graph).inspect_err(|_| self.has_failed = true)?;
-            return Ok(outputs(&mut **program, graph).inspect_err(|_| self.has_failed = true)?);
+            return Ok(outputs(&mut **program, graph, Vec::new()).inspect_err(|_| self.has_failed = true)?);
         }
         let on_cpu = self.prepared.as_ref().map_or(&[][..], |prepared| &prepared.on_cpu);
         let is_on_cpu = |node: &usize| on_cpu.iter().any(|nodes| nodes.contains(node));
@@ -322,9 +322,10 @@ impl Run {
                 ensure!(bytes.is_some(), "{input:?} was not written");
                 bytes.into_iter().try_for_each(|bytes| program.write(*input, bytes))?;
             }
-            values.retain(|value, _| last_uses[value] >= nodes.end || graph.outputs().contains(value));
+            let is_spent = |value: &Tensor| last_uses[value] < nodes.end && !graph.outputs().contains(value);
+            let spent = values.extract_if(|value, _| is_spent(value)).map(|(_, words)| words).collect();
             run(&mut *program, &stage)?;
-            values.extend(outputs(&mut *program, &stage)?);
+            values.extend(outputs(&mut *program, &stage, spent)?);
         }
         Ok(values)
     }
@@ -335,11 +336,17 @@ fn byte_len(graph: &Graph, tensor: Tensor) -> usize {
     Capacity::default().rows(info.shape.rows) * info.row_bytes()
 }
 
-/// One of another type than F32 is its bytes, padded to whole words.
-fn outputs(program: &mut dyn Program, graph: &Graph) -> Result<HashMap<Tensor, Vec<f32>>> {
+/// One of another type than F32 is its bytes, padded to whole words. They take the place of `spent` values where they
+/// can, since fresh pages take longer to touch than to fill.
+fn outputs(
+    program: &mut dyn Program,
+    graph: &Graph,
+    mut spent: Vec<Vec<f32>>,
+) -> Result<HashMap<Tensor, Vec<f32>>> {
     let read = |&output: &Tensor| {
         let len = byte_len(graph, output);
-        let mut words = vec![0.0; len.div_ceil(4)];
+        let same = spent.extract_if(.., |words| words.len() == len.div_ceil(4)).next();
+        let mut words = same.unwrap_or_else(|| vec![0.0; len.div_ceil(4)]);
         program.read(output, &mut bytemuck::cast_slice_mut(&mut words)[..len]).map(|()| (output, words))
     };
     graph.outputs().iter().map(read).collect()

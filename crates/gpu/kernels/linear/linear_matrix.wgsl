@@ -222,15 +222,19 @@ fn kind{{ p }}(subgroup: u32, lane: u32, first_row: u32, part: Part) {
 {% endif %}
 
     let mine = subgroup * SIDE * SIDE;
+    let lane_column = part.first + my_span * {{ span }}u + lane % SIDE;
     let taken = subgroup % {{ layer }}u * SIDE * SIDE + my_layer * {{ share * width }}u + lane;
 {% for i in range(down) %}
     {
         let row = first_row + my_row + {{ i * side }}u + (my_layer * {{ share * width }}u + lane) / SIDE;
         let row_scales = scales_of(row, last_row);
+        // These loads overlap only if no barrier lies between them.
+{% for j in range(span // side) %}
+        let extras{{ j }} = addends_of(row, last_row, part.first_column + min(lane_column + {{ j * side }}u, part.rows - 1u));
+{% endfor %}
 {% for j in range(span // side) %}
         {
-            let column = part.first + my_span * {{ span }}u + {{ j * side }}u + lane % SIDE;
-            let extras = addends_of(row, last_row, part.first_column + min(column, part.rows - 1u));
+            let column = lane_column + {{ j * side }}u;
             coopStoreT(sums{{ i }}_{{ j }}, &finished[mine], SIDE);
             let sums = take_finished(taken);
 {% if gated %}
@@ -238,7 +242,7 @@ fn kind{{ p }}(subgroup: u32, lane: u32, first_row: u32, part: Part) {
             let ups = take_finished(taken);
 {% endif %}
             if column < part.rows {
-                finish_share(row, last_row, part.first_column + column, sums, {{ "ups" if gated else "sums" }}, row_scales, extras);
+                finish_share(row, last_row, part.first_column + column, sums, {{ "ups" if gated else "sums" }}, row_scales, extras{{ j }});
             }
         }
 {% endfor %}

@@ -212,8 +212,7 @@ impl GpuProgram {
             }
             self.write_step(step)?;
             self.launch(&launches, None)?;
-            let request = self.queue.request(reads)?;
-            return self.queue.send(request);
+            return self.queue.fetch(reads);
         }
         // Encoding takes far longer than submitting, and needs no token. So it overlaps the step that draws one.
         let step_data = self.memory.buffer(&self.plan.footprint, Resource::StepData)?;

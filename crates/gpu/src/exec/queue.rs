@@ -1,5 +1,6 @@
 //! Gathers dispatches and transfers, cuts them into submissions, and brings results back with proof that all of it ran.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
@@ -11,7 +12,7 @@ use wgpu::BufferUsages;
 use super::Buffer;
 use super::eager::Eager;
 use super::fence::{FENCE_BYTES, Fence, MAX_PASSES};
-use super::staging::{self, Staged, StagingPool};
+use super::staging::{self, Staged, StagingPool, THREAD_BYTES};
 use crate::Event;
 use crate::device::Device;
 use crate::dispatch::Slice;
@@ -20,6 +21,8 @@ const WORD: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;
 /// A dispatch takes at least as long as this many multiplications on a slow GPU.
 const DISPATCH_WORK: f64 = 1e5;
 const MIN_READBACK_BYTES: usize = 4096;
+/// A piece of a long read, which fills a buffer of 8 MiB with the fence's word and its own ragged ends.
+const READ_BYTES: usize = (8 << 20) - 4 * WORD;
 
 /// Work gathers until [`Queue::submit`], a read, or until it would make a submission too long.
 pub struct Queue {
@@ -266,13 +269,20 @@ impl Queue {
     }
 
     pub(super) fn read_raw(&mut self, buffer: &wgpu::Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
-        let piece_bytes = staging::MAX_BYTES - 4 * WORD;
-        for (piece, start) in out.chunks_mut(piece_bytes).zip((offset..).step_by(piece_bytes)) {
-            let request = self.request(&[(buffer, start..start + piece.len())])?;
-            let ticket = self.send(request)?;
-            self.finish(ticket, |bytes| piece.copy_from_slice(bytes))?;
+        let copy_out = |queue: &mut Self, (ticket, piece): (Ticket, &mut [u8])| {
+            let copy = |bytes: &[u8]| {
+                let shares = piece.par_chunks_mut(THREAD_BYTES).zip(bytes.par_chunks(THREAD_BYTES));
+                shares.for_each(|(to, from)| to.copy_from_slice(from))
+            };
+            queue.finish(ticket, copy).map(drop)
+        };
+        // Each piece is on its way while the one before it is copied out.
+        let mut latest = None;
+        for (piece, start) in out.chunks_mut(READ_BYTES).zip((offset..).step_by(READ_BYTES)) {
+            let ticket = self.fetch(&[(buffer, start..start + piece.len())])?;
+            latest.replace((ticket, piece)).map_or(Ok(()), |earlier| copy_out(self, earlier))?;
         }
-        Ok(())
+        latest.map_or(Ok(()), |last| copy_out(self, last))
     }
 
     fn check_range(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<()> {
@@ -310,6 +320,8 @@ impl Queue {
             places.push(end + skipped..end + skipped + bytes.len());
             end += len;
         }
+        // The smallest that will do, since a large one takes milliseconds to make. If none will, it replaces one.
+        self.spare_readbacks.sort_by_key(|spare| (spare.size() >= end as u64, Reverse(spare.size())));
         let readback = match self.spare_readbacks.pop().filter(|spare| spare.size() >= end as u64) {
             Some(spare) => spare,
             None => {
@@ -326,6 +338,10 @@ impl Queue {
         let encode =
             |queue: &mut Self| Ok(queue.encode(|encoder| fence.results(&device, encoder, &readback, copy)));
         Ok(Request { encoded: self.attempt("starting its work", encode)?, readback, places })
+    }
+
+    pub(crate) fn fetch(&mut self, reads: &[(&wgpu::Buffer, Range<usize>)]) -> Result<Ticket> {
+        self.request(reads).and_then(|request| self.send(request))
     }
 
     /// Submits a request, after all that was deferred.
@@ -370,8 +386,7 @@ impl Queue {
         if self.pending.is_empty() && self.busy.is_none() {
             return self.ensure_alive();
         }
-        let request = self.request(&[])?;
-        let ticket = self.send(request)?;
+        let ticket = self.fetch(&[])?;
         self.finish(ticket, |_| ()).map(drop)
     }
 

@@ -7,12 +7,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pewter_graph::Result;
+use rayon::prelude::*;
 use wgpu::BufferUsages;
 
 use crate::device::Device;
 
 /// A transfer is cut into pieces of this size.
 pub const MAX_BYTES: usize = 16 << 20;
+/// About how much of that one thread takes at a time.
+pub const THREAD_BYTES: usize = 1 << 20;
 const MIN_BYTES: usize = 64 << 10;
 const MAX_IN_FLIGHT: usize = 3;
 
@@ -49,7 +52,12 @@ impl Staged {
     }
 
     pub fn write(&self, device: &Device, bytes: &[u8]) -> Result<()> {
-        self.view(device).map(|mut view| view.slice(..bytes.len()).copy_from_slice(bytes))
+        let mut view = self.view(device)?;
+        let mut rest = view.slice(..);
+        let shares =
+            bytes.chunks(THREAD_BYTES).filter_map(|from| Some((rest.split_off(..from.len())?, from)));
+        Vec::from_iter(shares).into_par_iter().for_each(|(mut to, from)| to.copy_from_slice(from));
+        Ok(())
     }
 }
 

@@ -9,14 +9,13 @@ use std::sync::{Arc, Mutex, Weak};
 
 use pewter_graph::{Claim, DType, Reclaim, Result, Weight};
 
+use super::staging::THREAD_BYTES;
 use super::{Buffer, Queue};
 use crate::device::lock;
 use crate::dispatch::Constant;
 use crate::layout::Layout;
 use crate::{Event, Gpu, native};
 
-/// About how much of a matrix one thread reads and repacks at a time.
-const PIECE_BYTES: usize = 1 << 20;
 /// The most bytes of other tensors that one wrapped buffer spans, since all of its pages get pinned.
 const LARGEST_GAP: usize = 1 << 20;
 
@@ -287,7 +286,7 @@ fn copy_matrix(
     let buffer = allocate(queue, len)?;
     let written = if layout.reorders() {
         // An even number of rows is a whole number of words in each plane.
-        let piece_rows = (PIECE_BYTES / weight.row_bytes() / 2 * 2).max(2);
+        let piece_rows = (THREAD_BYTES / weight.row_bytes() / 2 * 2).max(2);
         let places = |first: usize| {
             let [start, end] =
                 [first, weight.rows().min(first + piece_rows)].map(|row| layout.row_offsets(row));
@@ -301,7 +300,7 @@ fn copy_matrix(
             Ok(layout.split(&bytes))
         })
     } else {
-        let pieces = (0..len).step_by(PIECE_BYTES).map(|start| [start..len.min(start + PIECE_BYTES), 0..0]);
+        let pieces = (0..len).step_by(THREAD_BYTES).map(|start| [start..len.min(start + THREAD_BYTES), 0..0]);
         queue.write_pieces(buffer.wgpu_buffer(), &Vec::from_iter(pieces), expected, |[place, _]| {
             let (mut bytes, lead) = (vec![0; place.len()], origin.saturating_sub(place.start));
             weight.read_bytes(place.start + lead - origin, &mut bytes[lead..])?;

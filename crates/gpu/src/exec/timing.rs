@@ -32,8 +32,7 @@ impl GpuProgram {
             device.buffer("timestamps", bytes, BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?;
         self.launch(launches, Some(&queries))?;
         self.queue.push(Command::Resolve(queries, count, resolved.clone()));
-        let request = self.queue.request(&[(&resolved, 0..bytes)])?;
-        let ticket = self.queue.send(request)?;
+        let ticket = self.queue.fetch(&[(&resolved, 0..bytes)])?;
         let ticks = self.queue.finish(ticket, bytemuck::pod_collect_to_vec::<u8, u64>)?.concat();
         let nanoseconds = f64::from(device.queue.get_timestamp_period());
         let elapsed = |pair: &[u64]| {
