@@ -75,6 +75,9 @@ pub struct Run {
 }
 
 type Tick<'a, E> = &'a mut dyn FnMut(f64) -> std::result::Result<(), E>;
+type Runner<'a, E> = &'a mut dyn FnMut(&mut dyn Program, &Graph) -> std::result::Result<(), E>;
+/// A value of another type than F32 is its bytes, padded to whole words.
+type Values = HashMap<Tensor, Vec<f32>>;
 
 fn address(weight: &Weight) -> Address {
     let (storage, bytes) = weight.location();
@@ -279,15 +282,10 @@ impl Run {
     }
 
     /// Has `run` compute each stage in turn, and gives the graph's outputs.
-    #[allow(clippy::type_complexity)]
-    fn each_stage<E: From<Error>>(
-        &mut self,
-        run: &mut dyn FnMut(&mut dyn Program, &Graph) -> std::result::Result<(), E>,
-    ) -> std::result::Result<HashMap<Tensor, Vec<f32>>, E> {
+    fn each_stage<E: From<Error>>(&mut self, run: Runner<E>) -> std::result::Result<Values, E> {
         let graph = &self.graph;
         if let Some(program) = &mut self.whole {
-            run(&mut **program, graph).inspect_err(|_| self.has_failed = true)?;
-            return Ok(outputs(&mut **program, graph, Vec::new()).inspect_err(|_| self.has_failed = true)?);
+            return run_stage(&mut **program, graph, Vec::new(), run).inspect_err(|_| self.has_failed = true);
         }
         let on_cpu = self.prepared.as_ref().map_or(&[][..], |prepared| &prepared.on_cpu);
         let is_on_cpu = |node: &usize| on_cpu.iter().any(|nodes| nodes.contains(node));
@@ -299,7 +297,7 @@ impl Run {
             last_uses
                 .extend(node.op.inputs().into_iter().chain(node.output).map(|one| (graph.root(one), at)));
         }
-        let mut values: HashMap<Tensor, Vec<f32>> = HashMap::new();
+        let mut values = Values::new();
         while let Some(nodes) = waiting.pop_front() {
             let stage = graph.stage(nodes.clone())?;
             let program = match self.prepared.as_ref().filter(|_| !is_on_cpu(&nodes.start)) {
@@ -324,8 +322,7 @@ impl Run {
             }
             let is_spent = |value: &Tensor| last_uses[value] < nodes.end && !graph.outputs().contains(value);
             let spent = values.extract_if(|value, _| is_spent(value)).map(|(_, words)| words).collect();
-            run(&mut *program, &stage)?;
-            values.extend(outputs(&mut *program, &stage, spent)?);
+            values.extend(run_stage(&mut *program, &stage, spent, run)?);
         }
         Ok(values)
     }
@@ -336,20 +333,28 @@ fn byte_len(graph: &Graph, tensor: Tensor) -> usize {
     Capacity::default().rows(info.shape.rows) * info.row_bytes()
 }
 
-/// One of another type than F32 is its bytes, padded to whole words. They take the place of `spent` values where they
-/// can, since fresh pages take longer to touch than to fill.
-fn outputs(
+/// Fresh pages take longer to touch than to fill. So outputs take the place of `spent` values where they can, and the
+/// others' pages are touched while the stage runs.
+fn run_stage<E: From<Error>>(
     program: &mut dyn Program,
-    graph: &Graph,
+    stage: &Graph,
     mut spent: Vec<Vec<f32>>,
-) -> Result<HashMap<Tensor, Vec<f32>>> {
-    let read = |&output: &Tensor| {
-        let len = byte_len(graph, output);
-        let same = spent.extract_if(.., |words| words.len() == len.div_ceil(4)).next();
-        let mut words = same.unwrap_or_else(|| vec![0.0; len.div_ceil(4)]);
-        program.read(output, &mut bytemuck::cast_slice_mut(&mut words)[..len]).map(|()| (output, words))
+    run: Runner<E>,
+) -> std::result::Result<Values, E> {
+    let mut values = Values::new();
+    let buffer = |&output: &Tensor| {
+        let len = byte_len(stage, output).div_ceil(4);
+        let same = spent.extract_if(.., |words| words.len() == len).next();
+        (output, same.unwrap_or_else(|| vec![f32::NAN; len]))
     };
-    graph.outputs().iter().map(read).collect()
+    std::thread::scope(|scope| {
+        scope.spawn(|| values.extend(stage.outputs().iter().map(buffer)));
+        run(program, stage)
+    })?;
+    for (&output, words) in &mut values {
+        program.read(output, &mut bytemuck::cast_slice_mut(words)[..byte_len(stage, output)])?;
+    }
+    Ok(values)
 }
 
 /// Runs a few layers at a time, two steps ahead of the device. `tick` gets the number of layers that have been started.

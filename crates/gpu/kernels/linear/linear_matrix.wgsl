@@ -224,17 +224,24 @@ fn kind{{ p }}(subgroup: u32, lane: u32, first_row: u32, part: Part) {
     let mine = subgroup * SIDE * SIDE;
     let lane_column = part.first + my_span * {{ span }}u + lane % SIDE;
     let taken = subgroup % {{ layer }}u * SIDE * SIDE + my_layer * {{ share * width }}u + lane;
+{% macro load_extras(i, j) %}
+    let extras{{ i }}_{{ j }} = addends_of(row{{ i }}, last_row, part.first_column + min(lane_column + {{ j * side }}u, part.rows - 1u));
+{% endmacro %}
+{#- Loads overlap only if no barrier lies between them. Apple's GPUs, whose side is 8, have no registers to spare for that. #}
+{% set loads_early = side == 16 %}
+{% for i in range(down) %}
+    let row{{ i }} = first_row + my_row + {{ i * side }}u + (my_layer * {{ share * width }}u + lane) / SIDE;
+{% for j in range(span // side if loads_early else 0) %}
+{{ load_extras(i, j) }}
+{% endfor %}
+{% endfor %}
 {% for i in range(down) %}
     {
-        let row = first_row + my_row + {{ i * side }}u + (my_layer * {{ share * width }}u + lane) / SIDE;
-        let row_scales = scales_of(row, last_row);
-        // These loads overlap only if no barrier lies between them.
-{% for j in range(span // side) %}
-        let extras{{ j }} = addends_of(row, last_row, part.first_column + min(lane_column + {{ j * side }}u, part.rows - 1u));
-{% endfor %}
+        let row_scales = scales_of(row{{ i }}, last_row);
 {% for j in range(span // side) %}
         {
             let column = lane_column + {{ j * side }}u;
+{{ "" if loads_early else load_extras(i, j) }}
             coopStoreT(sums{{ i }}_{{ j }}, &finished[mine], SIDE);
             let sums = take_finished(taken);
 {% if gated %}
@@ -242,7 +249,7 @@ fn kind{{ p }}(subgroup: u32, lane: u32, first_row: u32, part: Part) {
             let ups = take_finished(taken);
 {% endif %}
             if column < part.rows {
-                finish_share(row, last_row, part.first_column + column, sums, {{ "ups" if gated else "sums" }}, row_scales, extras{{ j }});
+                finish_share(row{{ i }}, last_row, part.first_column + column, sums, {{ "ups" if gated else "sums" }}, row_scales, extras{{ i }}_{{ j }});
             }
         }
 {% endfor %}
