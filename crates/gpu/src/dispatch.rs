@@ -34,7 +34,7 @@ pub struct Binding {
 
 /// The most workgroups along an axis.
 pub const MAX_GROUPS: usize = 65_535;
-/// Of a slice, for most kernels.
+/// The fewest workgroups in a slice, for most kernels.
 pub const MIN_GROUPS: usize = 32;
 /// The 128 bytes of immediate data that every Vulkan driver takes.
 pub const MAX_WORDS: usize = 32;

@@ -58,7 +58,7 @@ impl Footprint {
     }
 }
 
-/// Of a state's two buffers.
+/// The sizes of a state's two buffers.
 pub fn pool_bytes(state: State, capacity: Capacity) -> [usize; 2] {
     unit_bytes(state).map(|bytes| state.units(capacity) * bytes)
 }

@@ -47,7 +47,7 @@ pub struct Compiled {
 #[derive(Debug, Clone)]
 pub struct Loaded {
     pub verdict: Verdict,
-    /// Of the weights that are used in place in their mapped file, and of those that were copied.
+    /// The bytes of weights that are used in place in their mapped file, and of those that were copied.
     pub wrapped_bytes: u64,
     pub copied_bytes: u64,
 }

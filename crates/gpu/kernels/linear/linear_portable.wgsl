@@ -14,7 +14,7 @@
 const THREADS = {{ threads }}u;
 const ACROSS = {{ across }}u;
 const DOWN = {{ down }}u;
-// Of 16 bytes in a unit.
+// The vectors of 16 bytes that a unit takes.
 const VECTORS = {{ vectors }}u;
 // The padding keeps neighbouring rows in different banks.
 const PITCH = VECTORS + 1u;

@@ -16,7 +16,7 @@ pub struct Library {
     path: PathBuf,
     /// By entry point.
     kernels: HashMap<String, Code>,
-    /// Of all that can reach the driver.
+    /// It covers all that can reach the driver.
     pub checksum: String,
     used: AtomicUsize,
     /// It has held every kernel of some graph.

@@ -17,7 +17,7 @@ pub struct Manifest {
     pewter: String,
     pub target: String,
     device: String,
-    /// Of `kernels`, as compact JSON.
+    /// The checksum of `kernels`, written as compact JSON.
     sha256: String,
     pub kernels: Vec<Entry>,
 }

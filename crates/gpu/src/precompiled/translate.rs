@@ -18,7 +18,7 @@ const UNCHECKED: BoundsCheckPolicies = BoundsCheckPolicies {
 
 /// A parsed and validated kernel.
 pub struct Shader {
-    /// Of its entry point.
+    /// The name of its entry point.
     pub name: String,
     pub module: Module,
     pub info: ModuleInfo,

@@ -84,7 +84,7 @@ struct Contents {
 }
 
 impl Contents {
-    /// Of those that hold at least `bytes`.
+    /// The sizes of the buffers that hold at least `bytes`.
     fn sizes_from(&mut self, bytes: usize) -> Vec<usize> {
         for call in self.calls.try_iter() {
             match call {

@@ -127,7 +127,7 @@ impl Matvec {
         distinct(small.chain(staged.map(|sizes| shape(sizes, false))))
     }
 
-    /// Of a shape for several rows.
+    /// The workgroup memory that a shape for several rows takes.
     fn workgroup_bytes(self, shape: MatvecShape) -> usize {
         let MatvecShape { threads, lanes, team_rows, depth, inputs, in_registers, .. } = shape;
         let staged = if in_registers { 0 } else { 2 * depth * lanes * if self.int8 { 24 } else { 72 } };

@@ -14,7 +14,7 @@ use crate::{Gpu, Target};
 
 /// An option must be this much faster than the rule of thumb to replace it, or noise would decide.
 const MIN_GAIN: f64 = 1.02;
-/// Of the time. Timing a kernel takes far less than compiling it.
+/// The share of the time that goes to compiling, which takes far longer than timing a kernel.
 const COMPILING_SHARE: f64 = 0.75;
 
 /// What [`Gpu::measure`] found.

@@ -77,7 +77,7 @@ pub struct Tunable {
     options: Vec<String>,
     nodes: Range<usize>,
     step: TrialStep,
-    /// Questions are measured in this order, as far as there is time.
+    /// Tunables are measured in this order, as far as there is time.
     rank: usize,
 }
 
@@ -151,7 +151,7 @@ impl GemmTile {
 }
 
 impl Tuning {
-    /// Of any tunable. Each takes a compilation to try.
+    /// No tunable has more options, since each takes a compilation to try.
     pub const MAX_OPTIONS: usize = 8;
 
     pub fn for_device(caps: &Caps) -> Self {
