@@ -7,3 +7,4 @@ mod executor;
 mod graphs;
 mod smollm2;
 mod type_check;
+mod vulkan_cards;
