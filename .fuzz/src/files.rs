@@ -8,7 +8,7 @@ use std::sync::Arc;
 use pewter_formats::gguf::{Header, Prefix};
 use pewter_models::image::{Outline, Parts, Pipeline, UpscalerFile, preflight};
 use pewter_formats::{Checkpoint, Summary};
-use pewter_models::tower::{Modality, TowerGraph, TowerSource};
+use pewter_models::tower::{Modality, TowerSource};
 use pewter_models::{LanguageModel, TextConfig};
 use pewter_testing::{fixture, image_model};
 use pewter_text::{ChatTemplate, Tokenizer};
@@ -153,7 +153,7 @@ fn read_decoder(checkpoint: &Arc<Checkpoint>) {
 fn read_towers(source: TowerSource) {
     for modality in [Modality::Vision, Modality::Audio] {
         if let Ok(Some(tower)) = source.open(modality) {
-            let _ = TowerGraph::abridged(&*tower, tower.size_for(1), 1024);
+            let _ = tower.abridged(tower.size_for(1), 1024);
         }
     }
 }

@@ -75,7 +75,9 @@ impl Checkpoint {
                 config["transformers_weights"].as_str().filter(|name| safetensors::stays_inside(name));
             let named = named.map(|name| vec![name.to_owned()]);
             if let Some(mut tensors) = safetensors::open_folder(path, named.as_ref().unwrap_or(&names))? {
-                mlx::restore(&path.join(CONFIG), &config, &mut tensors)?;
+                if let Ok(fields) = Fields::new(&path.join(CONFIG).display().to_string(), &config) {
+                    mlx::restore(&path.display().to_string(), fields, &mut tensors)?;
+                }
                 return Ok(Self::new(path, Source::Folder { config, tensors }));
             }
         }

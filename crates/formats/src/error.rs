@@ -28,6 +28,15 @@ impl Error {
         Self::Invalid(format!("{file} is damaged: {cause}; download or convert it again"))
     }
 
+    pub(crate) fn lacks_tensor(model: &str, name: &str) -> Self {
+        Self::Invalid(format!("{model} lacks the tensor {name}; download or convert the model again"))
+    }
+
+    /// `role` says why the file is needed.
+    pub(crate) fn missing(path: &Path, role: impl std::fmt::Display) -> Self {
+        Self::Invalid(format!("{} is missing: {role}; download it too", path.display()))
+    }
+
     pub fn truncated(file: &str, expected: impl std::fmt::Display, actual: u64) -> Self {
         Self::Invalid(format!(
             "{file} is truncated: it should have {expected} bytes but has {actual}; download it again"

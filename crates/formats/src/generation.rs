@@ -1,6 +1,5 @@
 //! How a model's makers want it sampled, and where its replies end.
 
-use serde::Deserialize;
 use serde_json::Value;
 
 use crate::gguf::{Metadata, Strings};
@@ -70,20 +69,6 @@ pub struct GenerationDefaults {
     pub end_tokens: Vec<u32>,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a token id or a list of them")]
-enum Ids {
-    One(u32),
-    Many(Vec<u32>),
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a text or a list of them")]
-enum Texts {
-    One(String),
-    Many(Vec<String>),
-}
-
 impl GenerationDefaults {
     pub(crate) fn from_json(config: Fields, generation: Option<Fields>) -> Result<Self> {
         // Models from before `generation_config.json` keep these settings in their config.
@@ -96,17 +81,13 @@ impl GenerationDefaults {
             repeat_penalty: settings.get("repetition_penalty")?,
             // `max_length` counts the prompt, and is most often the 20 that transformers once wrote everywhere.
             max_tokens: settings.get("max_new_tokens")?.and_then(positive),
-            stop: texts(settings, "stop_strings")?,
+            stop: settings.list("stop_strings", "a text")?,
             banned_tokens: settings.get("suppress_tokens")?.unwrap_or_default(),
             ..Self::default()
         };
         defaults.read_sampler(settings)?;
         for place in [config.object("text_config")?, Some(config), generation].into_iter().flatten() {
-            match place.get("eos_token_id")? {
-                Some(Ids::One(id)) => defaults.end_tokens.push(id),
-                Some(Ids::Many(ids)) => defaults.end_tokens.extend(ids),
-                None => {}
-            }
+            defaults.end_tokens.extend(place.list::<u32>("eos_token_id", "a token id")?);
         }
         for word in settings.get::<Vec<Vec<u32>>>("bad_words_ids")?.unwrap_or_default() {
             match word[..] {
@@ -159,8 +140,9 @@ impl GenerationDefaults {
         if let Some(tokens) = metadata.get::<&Strings>("tokenizer.ggml.tokens")? {
             let types = metadata.get::<&[i64]>("tokenizer.ggml.token_type")?.unwrap_or_default();
             // A control token has no text in a reply, so a stop string could never match it.
-            let ends =
-                |text: &str| END_TEXTS.contains(&text) || defaults.stop.iter().any(|stop| stop == text);
+            let ends = |text: &str| {
+                END_TEXTS.contains(&text) || !text.is_empty() && defaults.stop.iter().any(|stop| stop == text)
+            };
             let controls = tokens.iter().zip(types).zip(0..).filter(|((_, kind), _)| **kind == CONTROL);
             let ids = Vec::from_iter(controls.filter_map(|((text, _), id)| ends(text).then_some(id)));
             defaults.end_tokens.extend(ids);
@@ -192,7 +174,7 @@ impl GenerationDefaults {
         self.repeat_penalty = parameters.get("repeat_penalty")?.or(self.repeat_penalty);
         self.seed = parameters.get::<i64>("seed")?.and_then(|seed| seed.try_into().ok());
         self.max_tokens = parameters.get("num_predict")?.and_then(positive);
-        self.stop = texts(parameters, "stop")?;
+        self.stop = parameters.list("stop", "a text")?;
         Ok(())
     }
 
@@ -209,6 +191,7 @@ impl GenerationDefaults {
                 return Err(Error::Invalid(format!("{file} sets {what} to {value}; make it {expected}")));
             }
         }
+        self.stop.retain(|text| !text.is_empty());
         for tokens in [&mut self.end_tokens, &mut self.banned_tokens] {
             tokens.sort_unstable();
             tokens.dedup();
@@ -231,15 +214,6 @@ fn unsupported(file: &str, setting: &str) -> Error {
         "{file} sets {setting}, a way of choosing tokens that is not supported; take that setting out, \
          or use another version of the model"
     ))
-}
-
-fn texts(settings: Fields, key: &str) -> Result<Vec<String>> {
-    let texts = match settings.get(key)? {
-        Some(Texts::One(text)) => vec![text],
-        Some(Texts::Many(texts)) => texts,
-        None => Vec::new(),
-    };
-    Ok(texts.into_iter().filter(|text| !text.is_empty()).collect())
 }
 
 fn ids(metadata: &Metadata, key: &str) -> Result<Vec<u32>> {

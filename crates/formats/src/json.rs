@@ -1,9 +1,12 @@
+//! Reads the JSON files of a model, within bounds.
+
 use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::file::{refuse_irregular, refuse_stand_in};
+use crate::settings::unsupported;
 use crate::{Error, Result, read_text};
 
 /// In a config, an index or a header. A value of two bytes takes 72 or more once it is parsed.
@@ -89,6 +92,39 @@ impl<'a> Fields<'a> {
 
     pub fn get<T: Deserialize<'a>>(&self, key: &str) -> Result<Option<T>> {
         self.value(key).map(T::deserialize).transpose().map_err(|error| self.wrong(key, error))
+    }
+
+    pub fn get_or<T: Deserialize<'a>>(&self, key: &str, default: T) -> Result<T> {
+        Ok(self.get(key)?.unwrap_or(default))
+    }
+
+    /// Whether a key is there and true.
+    pub fn flag(&self, key: &str) -> Result<bool> {
+        self.get_or(key, false)
+    }
+
+    /// The items of a list, each of which is `what`. A lone one counts as a list, and an absent key as an empty list.
+    pub fn list<T: Deserialize<'a>>(&self, key: &str, what: &str) -> Result<Vec<T>> {
+        let items = self.require(key).or_else(|_| self.get(key).map(Vec::from_iter));
+        items.map_err(|_| self.wrong(key, format!("expected {what} or a list of them")))
+    }
+
+    /// A key of the object under `object`.
+    pub fn get_in<T: Deserialize<'a>>(&self, object: &str, key: &str) -> Result<Option<T>> {
+        self.object(object)?.map_or(Ok(None), |object| object.get(key))
+    }
+
+    /// Refuses a setting unless it is absent or has the one value that is supported.
+    pub fn expect(&self, key: &str, supported: impl Into<Value>) -> Result<()> {
+        let supported = supported.into();
+        let instead = match self.value(key) {
+            None => return Ok(()),
+            Some(value) if *value == supported => return Ok(()),
+            Some(Value::Number(number)) if number.as_f64() == supported.as_f64() => return Ok(()),
+            _ if supported.is_null() => "without it".into(),
+            _ => format!("in which it is {supported}"),
+        };
+        Err(unsupported(self.file, format!("\"{key}\": {}", self.map[key]), &instead))
     }
 
     pub fn require<T: Deserialize<'a>>(&self, key: &str) -> Result<T> {

@@ -17,9 +17,9 @@ pub mod settings;
 mod tensors;
 mod weights;
 
-pub use checkpoint::{ADAPTER_FILES, CONFIG, Checkpoint, file_names};
+pub use checkpoint::{ADAPTER_FILES, CONFIG, Checkpoint};
 pub use error::{Error, Result};
-pub use file::{MappedFile, ModelFiles, has_suffix, open_with_head, read_text, refuse_irregular};
+pub use file::{ModelFiles, names_type, open_with_head, read_text, refuse_irregular};
 pub use generation::GenerationDefaults;
 pub use json::{Fields, check_json_size, json_error, parse_json, read_json};
 pub use mlx::MlxLayout;

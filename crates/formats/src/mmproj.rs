@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::checkpoint::file_names;
 use crate::gguf::{Gguf, Metadata, SplitName};
-use crate::{Error, Result};
+use crate::{Error, Result, names_type};
 
 /// The width of the language model that an mmproj file is for, or `None` for any other GGUF.
 pub fn projected_width(metadata: &Metadata) -> Result<Option<usize>> {
@@ -106,13 +106,9 @@ fn is_same_model(model: (&Path, &Gguf), towers: (&Path, &Gguf)) -> bool {
 
 /// The letters and digits of a name, without the words for the file's kind and its type, such as `UD-Q4_K_XL`.
 fn model_name(name: &str) -> String {
-    let is_type = |word: &str| {
-        let bits = ["q", "iq", "f", "bf", "fp"].iter().filter_map(|kind| word.strip_prefix(kind));
-        bits.into_iter().any(|bits| bits.parse::<u8>().is_ok())
-    };
     let (mut kept, mut in_type) = (String::new(), false);
     for word in name.to_lowercase().split(|c: char| !c.is_alphanumeric()) {
-        in_type = is_type(word)
+        in_type = names_type(word)
             || (in_type && ["0", "1", "k", "s", "m", "l", "xs", "xxs", "xl", "nl"].contains(&word));
         if !in_type && !["mmproj", "gguf", "ud", "i1"].contains(&word) {
             kept.push_str(word);

@@ -3,16 +3,14 @@
 use std::path::Path;
 
 use serde::Deserialize;
-use serde_json::Value;
 
 use crate::gguf::Metadata;
 use crate::safetensors::stays_inside;
-use crate::{Error, Fields, Result, read_json};
+use crate::{CONFIG, Error, Fields, Result, read_json};
 
 /// sentence-transformers' list of the stages that a text goes through.
 const MODULES: &str = "modules.json";
 const USUAL_FOLDER: &str = "1_Pooling";
-const CONFIG: &str = "config.json";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Pooling {
@@ -29,29 +27,20 @@ struct Module {
     path: Option<String>,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a name or a list of them")]
-enum Modes {
-    One(String),
-    Many(Vec<String>),
-}
-
 impl Pooling {
     pub(crate) fn from_folder(folder: &Path) -> Result<Option<Self>> {
         let Some(stage) = pooling_folder(folder)? else { return Ok(None) };
         let path = folder.join(stage).join(CONFIG);
         let file = path.display().to_string();
         if !path.exists() {
-            return Err(Error::Invalid(format!(
-                "{file} is missing: it says how the model pools its tokens; download it too"
-            )));
+            return Err(Error::missing(&path, "it says how the model pools its tokens"));
         }
-        let modes = modes(&file, &read_json(&path)?)?;
-        match Vec::from_iter(modes.iter().map(String::as_str))[..] {
+        let json = read_json(&path)?;
+        match &modes(Fields::new(&file, &json)?)?[..] {
             ["lasttoken"] => Ok(Some(Self::LastToken)),
             ["mean" | "mean_tokens"] => Ok(Some(Self::Mean)),
             [] => Err(Error::damaged(&file, "it names no pooling")),
-            _ => Err(unsupported(&file, &modes.join(" and "))),
+            modes => Err(unsupported(&file, &modes.join(" and "))),
         }
     }
 
@@ -101,20 +90,13 @@ fn pooling_folder(folder: &Path) -> Result<Option<String>> {
 }
 
 /// Newer files name the pooling, and older ones have a flag for each kind.
-fn modes(file: &str, json: &Value) -> Result<Vec<String>> {
-    let fields = Fields::new(file, json)?;
-    match fields.get("pooling_mode")? {
-        Some(Modes::One(mode)) => return Ok(vec![mode]),
-        Some(Modes::Many(modes)) => return Ok(modes),
-        None => {}
+fn modes<'a>(config: Fields<'a>) -> Result<Vec<&'a str>> {
+    if config.value("pooling_mode").is_some() {
+        return config.list("pooling_mode", "a name");
     }
     let mut modes = Vec::new();
-    for key in json.as_object().into_iter().flat_map(|object| object.keys()) {
-        if let Some(mode) = key.strip_prefix("pooling_mode_")
-            && fields.get(key)? == Some(true)
-        {
-            modes.push(mode.to_owned());
-        }
+    for (key, mode) in config.keys().filter_map(|key| Some((key, key.strip_prefix("pooling_mode_")?))) {
+        modes.extend(config.flag(key)?.then_some(mode));
     }
     Ok(modes)
 }

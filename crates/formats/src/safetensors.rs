@@ -25,24 +25,20 @@ pub fn open_folder(folder: &Path, names: &[String]) -> Result<Option<Tensors>> {
     let (indexes, files) = (ending(".safetensors.index.json"), ending(".safetensors"));
     let tensors = match (indexes.as_slice(), files.as_slice()) {
         _ if indexes.contains(&INDEX) => open_indexed(folder, INDEX, &files)?,
-        _ if files.contains(&SINGLE) => open_files(folder, [SINGLE.to_owned()])?,
+        _ if files.contains(&SINGLE) => open_series(folder, &[SINGLE])?,
         ([index], _) => open_indexed(folder, index, &files)?,
         (_, []) => return Ok(None),
-        _ => open_unindexed(folder, &files)?,
+        _ => open_series(folder, &files)?,
     };
     Ok(Some(tensors))
 }
 
 /// Opens a file, or the whole of a numbered series from any of its files.
 pub fn open_file(path: &Path) -> Result<Tensors> {
-    if let Some(name) = path.file_name().and_then(|name| name.to_str()).and_then(SplitName::parse) {
-        let folder = path.parent().unwrap_or(path);
-        return open_files(folder, (1..=name.count).map(|number| name.sibling(number)));
+    match path.file_name().and_then(|name| name.to_str()).filter(|name| SplitName::parse(name).is_some()) {
+        Some(name) => open_series(path.parent().unwrap_or(path), &[name]),
+        None => map(path).and_then(|(file, entries)| Tensors::of_file(file, entries)),
     }
-    let (file, mut tensors) = (MappedFile::open(path)?, Tensors::default());
-    let entries = parse_header(&file.name(), file.bytes(), file.size())?;
-    tensors.add_file(file, entries)?;
-    Ok(tensors)
 }
 
 fn open_indexed(folder: &Path, index: &str, files: &[&str]) -> Result<Tensors> {
@@ -62,7 +58,7 @@ fn open_indexed(folder: &Path, index: &str, files: &[&str]) -> Result<Tensors> {
     let own = files.iter().copied().filter(|&file| file == SINGLE || file.starts_with("model-0"));
     let own = Vec::from_iter(own);
     if !own.is_empty()
-        && let Ok(tensors) = open_unindexed(folder, &own)
+        && let Ok(tensors) = open_series(folder, &own)
     {
         if is_mlx(&tensors) {
             return Ok(tensors);
@@ -113,7 +109,7 @@ fn is_mlx(tensors: &Tensors) -> bool {
 }
 
 /// Without an index, the files must be one file or one numbered series.
-fn open_unindexed(folder: &Path, files: &[&str]) -> Result<Tensors> {
+fn open_series(folder: &Path, files: &[&str]) -> Result<Tensors> {
     let series: Vec<String> = match SplitName::parse(files[0]) {
         Some(name) => (1..=name.count).map(|number| name.sibling(number)).collect(),
         None => vec![files[0].to_owned()],
@@ -125,12 +121,8 @@ fn open_unindexed(folder: &Path, files: &[&str]) -> Result<Tensors> {
             files.join(", ")
         )));
     }
-    open_files(folder, series)
-}
-
-fn open_files(folder: &Path, names: impl IntoIterator<Item = String>) -> Result<Tensors> {
     let mut tensors = Tensors::default();
-    for name in names {
+    for name in series {
         let (file, entries) = open_shard(folder, &name)?;
         tensors.add_file(file, entries)?;
     }
@@ -147,14 +139,14 @@ pub fn stays_inside(name: &str) -> bool {
 fn open_shard(folder: &Path, name: &str) -> Result<(MappedFile, Vec<TensorEntry>)> {
     let path = folder.join(name);
     if !path.exists() {
-        let path = path.display();
-        return Err(Error::Invalid(format!(
-            "{path} is missing: it holds part of the model; download it too"
-        )));
+        return Err(Error::missing(&path, "it holds part of the model"));
     }
-    let file = MappedFile::open(&path)?;
-    let entries = parse_header(&file.name(), file.bytes(), file.size())?;
-    Ok((file, entries))
+    map(&path)
+}
+
+fn map(path: &Path) -> Result<(MappedFile, Vec<TensorEntry>)> {
+    let file = MappedFile::open(path)?;
+    parse_header(&file.name(), file.bytes(), file.size()).map(|entries| (file, entries))
 }
 
 /// How many bytes lie before the tensors, from the first 8 of a file of `size`.

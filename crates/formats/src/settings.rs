@@ -19,11 +19,18 @@ pub fn check_size(file: &str, what: &str, size: usize, most: usize) -> Result<us
     Err(Error::damaged(file, format!("its {what} is {size}, not from 1 to {most}")))
 }
 
-pub fn check_above(file: &str, (what, value, bound): (&str, f64, f64)) -> Result<()> {
+pub fn check_above(file: &str, what: &str, value: impl Into<f64>, bound: f64) -> Result<()> {
+    let value = value.into();
     if value > bound && (value as f32).is_normal() {
         return Ok(());
     }
     Err(Error::damaged(file, format!("its {what} is {value}, not a number above {bound}")))
+}
+
+/// Refuses an activation that has none of these `names`.
+pub fn expect_activation(file: &str, stated: Option<&str>, names: &[&str]) -> Result<()> {
+    let Some(other) = stated.filter(|name| !names.contains(name)) else { return Ok(()) };
+    Err(unsupported(file, format!("the activation {other:?}"), &format!("with {}", names[0])))
 }
 
 /// Refuses a `config.json` whose weights are quantised by anything but MLX's affine mode.

@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use pewter_graph::{DType, Weight};
 
 use crate::file::MappedFile;
-use crate::mlx::Stored;
 use crate::{Error, Result};
 
 /// How a file stores a tensor's elements.
@@ -80,16 +79,24 @@ pub struct Tensors {
 }
 
 #[derive(Debug)]
-enum Origin {
+pub(crate) enum Origin {
     /// By its place in [`Tensors::files`].
     File(usize),
-    Mlx(Box<Stored>),
     /// Cut or rearranged from what a file has.
     Derived(Weight),
+    /// The same, but made from this weight only if a model asks for it.
+    Deferred(Weight, fn(&Weight) -> Result<Weight>),
+    /// Only the file's header is at hand.
+    Absent,
 }
 
 impl Tensors {
-    pub fn add_file(&mut self, file: MappedFile, entries: Vec<TensorEntry>) -> Result<()> {
+    pub(crate) fn of_file(file: MappedFile, entries: Vec<TensorEntry>) -> Result<Self> {
+        let mut tensors = Self::default();
+        tensors.add_file(file, entries).map(|()| tensors)
+    }
+
+    pub(crate) fn add_file(&mut self, file: MappedFile, entries: Vec<TensorEntry>) -> Result<()> {
         for entry in entries {
             let origin = Origin::File(self.files.len());
             if let Some((twin, _)) = self.entries.insert(entry.name.clone(), (entry, origin)) {
@@ -102,6 +109,15 @@ impl Tensors {
 
     pub fn entries(&self) -> impl Iterator<Item = &TensorEntry> {
         self.entries.values().map(|(entry, _)| entry)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
+    }
+
+    /// Whether any tensor's name starts with `prefix`.
+    pub fn has_prefix(&self, prefix: &str) -> bool {
+        self.names().any(|name| name.starts_with(prefix))
     }
 
     pub fn files(&self) -> impl Iterator<Item = &MappedFile> {
@@ -123,11 +139,11 @@ impl Tensors {
     /// With a `dtype`, that is the tensor's type, although no model can use it.
     pub fn weight_as(&self, name: &str, dtype: Option<DType>) -> Result<Option<Weight>> {
         let (entry, file) = match self.entries.get(name) {
-            None => return Ok(None),
-            Some((_, Origin::Mlx(stored))) => {
-                return self.derived(&format!("MLX {name}"), || stored.original()).map(Some);
-            }
+            None | Some((_, Origin::Absent)) => return Ok(None),
             Some((_, Origin::Derived(weight))) => return Ok(Some(weight.clone())),
+            Some((_, Origin::Deferred(stored, make))) => {
+                return self.derived(name, || make(stored)).map(Some);
+            }
             Some((entry, Origin::File(file))) => (entry, &self.files[*file]),
         };
         let dtype = dtype.map_or_else(|| entry.dtype(&file.name()), Ok)?;
@@ -171,13 +187,13 @@ impl Tensors {
             offset: range.start as u64,
             bytes: range.len() as u64,
         };
-        self.entries_mut().insert(name.to_owned(), (entry, Origin::Derived(weight)));
+        self.insert(entry, Origin::Derived(weight));
         Ok(())
     }
 
-    /// Puts what MLX made of a tensor in the place of that tensor.
-    pub(crate) fn replace(&mut self, entry: TensorEntry, stored: Stored) {
-        self.entries_mut().insert(entry.name.clone(), (entry, Origin::Mlx(Box::new(stored))));
+    /// The same with an entry of the caller's, such as one that counts the bytes in the file.
+    pub(crate) fn insert(&mut self, entry: TensorEntry, origin: Origin) {
+        self.entries_mut().insert(entry.name.clone(), (entry, origin));
     }
 
     /// `model` is for errors.

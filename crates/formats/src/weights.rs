@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::rc::Rc;
 
 use pewter_graph::{DType, Weight, blocks};
@@ -70,24 +70,14 @@ impl<'a> Weights<'a> {
         Self { source: Rc::new(source), prefix: String::new() }
     }
 
-    /// The root scope, under another naming.
-    pub fn renamed(&self, naming: impl Naming + 'static) -> Self {
-        Self::new(self.source.model.clone(), self.source.tensors, naming, self.source.quantize)
-    }
-
     pub fn scope(&self, name: impl Display) -> Self {
         Self { source: self.source.clone(), prefix: format!("{}{name}.", self.prefix) }
     }
 
     /// The tensor, which must have `dims`, but for those of 1. A dense matrix is quantised if the checkpoint asks for that.
     pub fn get(&self, name: &str, dims: &[usize]) -> Result<Weight> {
-        self.get_optional(name, dims)?.ok_or_else(|| {
-            Error::Invalid(format!(
-                "{} lacks the tensor {}; download or convert the model again",
-                self.source.model,
-                self.name_in_file(name)
-            ))
-        })
+        self.get_optional(name, dims)?
+            .ok_or_else(|| Error::lacks_tensor(&self.source.model, &self.name_in_file(name)))
     }
 
     pub fn get_optional(&self, name: &str, dims: &[usize]) -> Result<Option<Weight>> {
@@ -145,11 +135,8 @@ impl<'a> Weights<'a> {
     pub fn finish(self) -> Result<()> {
         let Source { model, tensors, naming, quantize, tally } = &*self.source;
         let tally = tally.borrow();
-        let names = tensors.entries().map(|entry| entry.name.as_str());
-        unused_tensors(
-            model,
-            names.filter(|&name| !tally.read.contains(name) && !naming.is_redundant(name)),
-        )?;
+        let is_unused = |name: &&str| !tally.read.contains(*name) && !naming.is_redundant(name);
+        unused_tensors(model, tensors.names().filter(is_unused))?;
         if let Some(dtype) = quantize {
             tally.warn_of_unconverted(*dtype);
         }
@@ -182,12 +169,6 @@ impl<'a> Weights<'a> {
                 .derived(&format!("{name} {:?}", weight.dims()), || Ok(blocks::quantize(&weight, dtype)?));
         }
         Ok(weight)
-    }
-}
-
-impl fmt::Debug for Weights<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}* of {}", self.prefix, self.source.model)
     }
 }
 

@@ -8,11 +8,11 @@ use pewter_formats::ollama::Modelfile;
 use pewter_formats::{
     CONFIG, Checkpoint, Fields, MlxLayout, Naming, Pooling, TensorEntry, Weights, unused_tensors,
 };
-use pewter_graph::{Builder, Function, Graph, RopePairs, Rows, Shape, Tensor, Weight};
+use pewter_graph::{Function, Graph, RopePairs, Rows, Shape, Tensor, Weight};
 use serde_json::Value;
 
 use crate::nn::names::{FolderNaming, GgufNaming, NameTable};
-use crate::nn::{GgufConfig, JsonConfig, TextConfig, rms_norm};
+use crate::nn::{GgufConfig, JsonConfig, Recorder, TextConfig};
 use crate::{Result, registry};
 
 /// A family of language models. Each file of `text/` has one, as its `ARCHITECTURE`.
@@ -83,7 +83,7 @@ pub trait Model: Any + Debug + Send + Sync {
     fn check(&self, file: &str) -> Result<()>;
 
     /// Records the layers, from the tokens' embeddings to the output rows before the final norm.
-    fn record(&self, g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor>;
+    fn record(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor>;
 
     /// What the embeddings of text are multiplied by.
     fn embedding_scale(&self) -> f32 {
@@ -96,7 +96,7 @@ pub trait Model: Any + Debug + Send + Sync {
     }
 
     /// Records what follows the output head.
-    fn adjust_logits(&self, _g: &mut Builder, logits: Tensor) -> Result<Tensor> {
+    fn adjust_logits(&self, _g: &mut Recorder, logits: Tensor) -> Result<Tensor> {
         Ok(logits)
     }
 }
@@ -149,11 +149,8 @@ impl LanguageModel {
         let model = (architecture.from_gguf)(&gguf)?;
         gguf.refuse_unread_keys(model.config())?;
         let naming = GgufNaming { exceptions: &architecture.exceptions, layers: model.config().layers };
-        let names = tensors.iter().map(|tensor| tensor.name.as_str());
-        unused_tensors(
-            gguf.file(),
-            names.filter(|name| !naming.is_known(name) && !naming.is_redundant(name)),
-        )?;
+        let is_unused = |name: &&str| !naming.is_known(name) && !naming.is_redundant(name);
+        unused_tensors(gguf.file(), tensors.iter().map(|tensor| tensor.name.as_str()).filter(is_unused))?;
         Self::checked(gguf.file(), architecture, architecture, model)
     }
 
@@ -250,31 +247,23 @@ pub struct MediaInputs {
 pub fn build(checkpoint: &Checkpoint) -> Result<TextGraph> {
     let read = LanguageModel::read(checkpoint)?;
     let (model, config, weights) = (&*read.model, read.config, read.weights(checkpoint));
-    let mut builder = Builder::new();
-    let (g, table_dims) = (&mut builder, [config.vocabulary, config.width]);
-    let table = g.weight(weights.get("embed_tokens.weight", &table_dims)?);
-    let (x, media_embeddings) = embed(g, model, table, read.takes_media(checkpoint))?;
-    let hidden = model.record(g, &weights, x)?;
+    let mut g = Recorder::default();
+    let table = g.weight_of(&weights, "embed_tokens", &[config.vocabulary, config.width])?;
+    let (x, media_embeddings) = embed(&mut g, model, table, read.takes_media(checkpoint))?;
+    let hidden = model.record(&mut g, &weights, x)?;
 
-    let normed = rms_norm(g, &weights.scope("norm"), hidden, config.norm_eps)?;
+    let normed = g.decoder_norm(&weights, "norm", hidden, config.norm_eps)?;
     // A fine-tune may have trained its head apart while its config still says that it is tied.
     let tied = config.tied_embeddings && !weights.differs("lm_head.weight", "embed_tokens.weight")?;
-    let head = if tied { table } else { g.weight(weights.get("lm_head.weight", &table_dims)?) };
+    let head =
+        if tied { table } else { g.weight_of(&weights, "lm_head", &[config.vocabulary, config.width])? };
     let logits = g.linear(normed, head, None)?;
-    let logits = model.adjust_logits(g, logits)?;
+    let logits = model.adjust_logits(&mut g, logits)?;
     weights.finish()?;
     let sampled = g.sample(logits)?;
     let (logits, sampled, hidden) = (g.output(logits)?, g.output(sampled)?, g.output(hidden)?);
-    let preferred_context = checkpoint.preferred_context()?;
-    Ok(TextGraph {
-        graph: builder.finish(),
-        logits,
-        sampled,
-        hidden,
-        media_embeddings,
-        config,
-        preferred_context,
-    })
+    let (graph, preferred_context) = (g.finish().graph, checkpoint.preferred_context()?);
+    Ok(TextGraph { graph, logits, sampled, hidden, media_embeddings, config, preferred_context })
 }
 
 /// The weight and the epsilon of the norm that [`TextGraph::hidden`] has yet to go through.
@@ -284,7 +273,7 @@ pub fn final_norm(checkpoint: &Checkpoint) -> Result<(Weight, f32)> {
 }
 
 fn embed(
-    g: &mut Builder,
+    g: &mut Recorder,
     model: &dyn Model,
     table: Tensor,
     takes_media: bool,

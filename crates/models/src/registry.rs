@@ -96,7 +96,7 @@ pub fn is_speech(config: &Value) -> bool {
 pub fn open(path: &Path) -> Result<Checkpoint> {
     let opened = Checkpoint::open(path);
     let kind = match &opened {
-        Ok(checkpoint) => image::Content::of(checkpoint.tensors().entries()).kind(),
+        Ok(checkpoint) => image::Content::of(checkpoint.tensors()).kind(),
         Err(_) => image::kind_of(path).ok().flatten(),
     };
     let mut checkpoint = kind.map_or(opened, |kind| Err(kind.misused(path)))?;

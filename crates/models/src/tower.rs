@@ -1,16 +1,17 @@
 //! What all towers share. A tower turns a picture or a recording into rows for a language model, and its files are
 //! the model's own folder, an mmproj file, or Ollama's GGUF file. Each tower is one file in `vision/` or `audio/`.
 
-use std::fmt::{Debug, Display};
-use std::ops::{Deref, DerefMut};
+use std::fmt::{self, Debug, Display};
 use std::path::Path;
 use std::sync::Arc;
 
 use pewter_formats::gguf::{self, Gguf, Metadata};
 use pewter_formats::{CONFIG, Checkpoint, Fields, Tensors, Weights, mmproj, read_json, unused_tensors};
-use pewter_graph::{Builder, DType, Graph, Shape, Tensor};
+use pewter_graph::{Graph, Tensor};
 use serde_json::Value;
 
+use crate::nn::names::{NameTable, after_module, split_layer, translate, translated};
+use crate::nn::{Recorder, Recording};
 use crate::registry::architecture_of;
 use crate::{Error, Result};
 
@@ -35,12 +36,27 @@ pub trait Tower: Send + Sync {
     /// The [`Layout::size`] of the largest attachment that has about `rows`, or fewer if none can have so many.
     fn size_for(&self, rows: usize) -> [usize; 2];
 
-    /// Records the network for an attachment of `size`, and returns the input for its [`Tower::content`]. The
-    /// outputs are the rows of all the layout's spans in order, each as wide as the language model.
-    fn record(&self, g: &mut Recorder, size: [usize; 2]) -> Result<Tensor>;
+    /// Records the network for an attachment of `size`, whose one argument is its [`Tower::content`]. Gives the rows
+    /// of all the layout's spans in order, each as wide as the language model.
+    fn record(&self, g: &mut Recorder, size: [usize; 2]) -> Result<Vec<Tensor>>;
 
     /// The attachment as the network takes it: patches of pixels, or a spectrum.
     fn content(&self, name: &str, bytes: &[u8]) -> pewter_media::Result<Vec<f32>>;
+
+    /// The network, in which about `chunk_patches` pass through a layer at a time.
+    fn recording(&self, size: [usize; 2], chunk_patches: usize) -> Result<Recording> {
+        Recorder::record(chunk_patches, |g| self.record(g, size))
+    }
+
+    /// The same with only two of the layers. As the others are alike, it needs about as much working memory as the
+    /// whole network, and is far quicker to plan.
+    fn abridged(&self, size: [usize; 2], chunk_patches: usize) -> Result<Graph> {
+        let recording = Recorder::record(chunk_patches, |g| {
+            g.is_abridged = true;
+            self.record(g, size)
+        });
+        Ok(recording?.graph)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -63,88 +79,6 @@ pub enum Span {
     },
 }
 
-/// A tower's network for one size of attachment.
-pub struct TowerGraph {
-    pub graph: Graph,
-    /// The input for [`Tower::content`].
-    pub content: Tensor,
-    /// The other inputs, which follow from the size, with the bits of their values.
-    pub tables: Vec<(Tensor, Vec<u32>)>,
-}
-
-/// A builder that also collects the values of inputs such as RoPE tables, masks and ids.
-pub struct Recorder {
-    builder: Builder,
-    tables: Vec<(Tensor, Vec<u32>)>,
-    /// About how many patches pass through a layer at a time.
-    pub(crate) chunk_patches: usize,
-    is_abridged: bool,
-}
-
-impl TowerGraph {
-    pub fn new(tower: &dyn Tower, size: [usize; 2], chunk_patches: usize) -> Result<Self> {
-        Self::record(tower, size, chunk_patches, false)
-    }
-
-    /// Only the first two of the layers, and no values for the tables. As the other layers are alike, this needs
-    /// about as much working memory as the whole network, and is far quicker to plan.
-    pub fn abridged(tower: &dyn Tower, size: [usize; 2], chunk_patches: usize) -> Result<Graph> {
-        Ok(Self::record(tower, size, chunk_patches, true)?.graph)
-    }
-
-    fn record(tower: &dyn Tower, size: [usize; 2], chunk_patches: usize, is_abridged: bool) -> Result<Self> {
-        let mut g = Recorder { builder: Builder::new(), tables: Vec::new(), chunk_patches, is_abridged };
-        let content = tower.record(&mut g, size)?;
-        Ok(Self { graph: g.builder.finish(), content, tables: g.tables })
-    }
-}
-
-impl Recorder {
-    pub(crate) fn table(&mut self, dims: &[usize], values: impl IntoIterator<Item = f32>) -> Tensor {
-        let input = self.input(Shape::fixed(dims));
-        if !self.is_abridged {
-            self.tables.push((input, values.into_iter().map(f32::to_bits).collect()));
-        }
-        input
-    }
-
-    /// The rows of `table` that `ids` names.
-    pub(crate) fn look_up(&mut self, table: Tensor, ids: impl Iterator<Item = usize>) -> Result<Tensor> {
-        let ids = Vec::from_iter(ids.map(|id| id as u32));
-        let input = self.input_of(DType::U32, Shape::fixed(&[ids.len()]));
-        self.tables.push((input, ids));
-        Ok(self.gather(table, input)?)
-    }
-
-    /// Records `count` like layers. What comes before and after them is a layer too.
-    pub(crate) fn layers(
-        &mut self,
-        count: usize,
-        mut layer: impl FnMut(&mut Self, usize) -> Result<()>,
-    ) -> Result<()> {
-        for index in 0..if self.is_abridged { count.min(2) } else { count } {
-            self.next_layer();
-            layer(self, index)?;
-        }
-        self.next_layer();
-        Ok(())
-    }
-}
-
-impl Deref for Recorder {
-    type Target = Builder;
-
-    fn deref(&self) -> &Builder {
-        &self.builder
-    }
-}
-
-impl DerefMut for Recorder {
-    fn deref_mut(&mut self) -> &mut Builder {
-        &mut self.builder
-    }
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Modality {
     Vision,
@@ -161,20 +95,17 @@ impl Modality {
     }
 }
 
-/// How a name starts in one kind of file, and in another. The first that fits applies.
-pub(crate) type Renames = &'static [(&'static str, &'static str)];
-
 /// How to know and read one tower. Its tensors are named as in the published model, without the leading `model.`.
 #[derive(Debug)]
 pub struct TowerKind {
     pub(crate) modality: Modality,
     /// Its `projector_type` in an mmproj file.
     pub(crate) projector: &'static str,
-    /// What its layers' names start with, before their numbers.
+    /// The module that lists its layers.
     pub(crate) layers: &'static str,
     /// From the published names to those of an mmproj file: within a layer, and for the other tensors.
-    pub(crate) in_layer: Renames,
-    pub(crate) outside_layers: Renames,
+    pub(crate) in_layer: NameTable,
+    pub(crate) outside_layers: NameTable,
     pub(crate) ollama: Option<OllamaForm>,
     pub(crate) open: fn(TowerFiles) -> Result<Box<dyn Tower>>,
 }
@@ -183,8 +114,8 @@ pub struct TowerKind {
 #[derive(Debug)]
 pub(crate) struct OllamaForm {
     /// From Ollama's names to those of an mmproj file.
-    pub in_layer: Renames,
-    pub outside_layers: Renames,
+    pub in_layer: NameTable,
+    pub outside_layers: NameTable,
     /// The settings that the converter leaves out, by their keys after `clip.`.
     pub implied: fn(&Tensors) -> Vec<(&'static str, gguf::Value)>,
 }
@@ -216,11 +147,8 @@ impl TowerSource {
 
     /// The mmproj file at `path`, which must be for a language model of `text_width`.
     pub fn in_mmproj(path: &Path, model: &Checkpoint, text_width: usize) -> Result<Self> {
-        let source = Self {
-            checkpoint: Checkpoint::open(path)?.into(),
-            kinds: architecture_of(model)?.towers,
-            text_width,
-        };
+        let checkpoint = Checkpoint::open(path)?.into();
+        let source = Self { checkpoint, kinds: architecture_of(model)?.towers, text_width };
         let width = match source.checkpoint.gguf().map(Gguf::metadata) {
             Some(metadata) if source.is_ollamas()? => {
                 Some(metadata.require(&format!("{}.embedding_length", source.checkpoint.architecture()?))?)
@@ -243,58 +171,58 @@ impl TowerSource {
 
     /// Reads a tower's settings. `None` if the files have no tower for `modality`.
     pub fn open(&self, modality: Modality) -> Result<Option<Box<dyn Tower>>> {
-        let (word, letter) = modality.names();
+        let ((word, letter), tensors) = (modality.names(), self.checkpoint.tensors());
         let mut kinds = self.kinds.iter().copied().filter(|kind| kind.modality == modality);
-        let mut checkpoint = self.checkpoint.clone();
-        let kind = match self.checkpoint.gguf() {
-            // A converter for text alone drops a tower's tensors and keeps its config.
-            None => kinds.find(|kind| {
-                let root = kind.layers.split_inclusive('.').next().unwrap_or_default();
-                self.has_tensors(root) || self.has_tensors(&format!("model.{root}"))
-            }),
-            Some(gguf) if self.is_ollamas()? => {
-                let found = kinds.find_map(|kind| Some((kind, kind.ollama.as_ref()?)));
-                let Some((kind, form)) = found.filter(|_| self.has_tensors(&format!("{letter}."))) else {
-                    return Ok(None);
-                };
-                checkpoint = Checkpoint::from_gguf(checkpoint.path(), form.as_mmproj(gguf, letter)?).into();
-                Some(kind)
-            }
-            Some(gguf) => {
-                let Some(projector) = mmproj::projector(gguf.metadata(), word)? else { return Ok(None) };
-                Some(kinds.find(|kind| kind.projector == projector).ok_or_else(|| {
-                    Error::Unsupported(format!(
-                        "the {word} tower in {} is of the kind {projector:?}, which is not supported for this model; \
-                         use the mmproj file that came with it",
-                        gguf.metadata().file()
-                    ))
-                })?)
-            }
+        let open = |kind: &'static TowerKind, checkpoint: Arc<Checkpoint>| {
+            let name =
+                checkpoint.gguf().map_or(checkpoint.name_of(CONFIG), |gguf| gguf.metadata().file().into());
+            (kind.open)(TowerFiles { checkpoint, kind, name, text_width: self.text_width }).map(Some)
         };
-        kind.map(|kind| (kind.open)(TowerFiles::new(checkpoint, kind, self.text_width))).transpose()
+        let Some(gguf) = self.checkpoint.gguf() else {
+            // A converter for text alone drops a tower's tensors and keeps its config.
+            let is_there = |kind: &&TowerKind| {
+                let root = kind.layers.split_inclusive('.').next().unwrap_or_default();
+                tensors.has_prefix(root) || tensors.has_prefix(&format!("model.{root}"))
+            };
+            return kinds.find(is_there).map_or(Ok(None), |kind| open(kind, self.checkpoint.clone()));
+        };
+        if self.is_ollamas()? {
+            let found = kinds.find_map(|kind| Some((kind, kind.ollama.as_ref()?)));
+            let Some((kind, form)) = found.filter(|_| tensors.has_prefix(&format!("{letter}."))) else {
+                return Ok(None);
+            };
+            return open(
+                kind,
+                Checkpoint::from_gguf(self.checkpoint.path(), form.as_mmproj(gguf, letter)?).into(),
+            );
+        }
+        let Some(projector) = mmproj::projector(gguf.metadata(), word)? else { return Ok(None) };
+        match kinds.find(|kind| kind.projector == projector) {
+            Some(kind) => open(kind, self.checkpoint.clone()),
+            None => Err(Error::Unsupported(format!(
+                "the {word} tower in {} is of the kind {projector:?}, which is not supported for this model; use the \
+                 mmproj file that came with it",
+                gguf.metadata().file()
+            ))),
+        }
     }
 
     /// Whether it is a language model's GGUF file with towers in it.
     fn is_ollamas(&self) -> Result<bool> {
         let Some(gguf) = self.checkpoint.gguf() else { return Ok(false) };
-        let has_towers = self.has_tensors("v.") || self.has_tensors("a.");
+        let has_towers = gguf.tensors.has_prefix("v.") || gguf.tensors.has_prefix("a.");
         let may_have_them = self.kinds.iter().any(|kind| kind.ollama.is_some());
         Ok(has_towers && may_have_them && mmproj::projected_width(gguf.metadata())?.is_none())
-    }
-
-    fn has_tensors(&self, start: &str) -> bool {
-        self.checkpoint.tensors().entries().any(|entry| entry.name.starts_with(start))
     }
 }
 
 impl OllamaForm {
     fn as_mmproj(&self, model: &Gguf, letter: &str) -> Result<Gguf> {
-        let renamed = |table, name: &str| rename(table, name).unwrap_or_else(|| name.into());
         let tensors = model.tensors.renamed_view(|name| match Vec::from_iter(name.splitn(4, '.'))[..] {
             [own, "blk", layer, rest] if own == letter => {
-                Some(format!("{own}.blk.{layer}.{}", renamed(self.in_layer, rest)))
+                Some(format!("{own}.blk.{layer}.{}", translated(self.in_layer, rest)))
             }
-            [own, ..] if own == letter || own == "mm" => Some(renamed(self.outside_layers, name)),
+            [own, ..] if own == letter || own == "mm" => Some(translated(self.outside_layers, name)),
             _ => None,
         });
         let (metadata, architecture) = (model.metadata(), model.metadata().require("general.architecture")?);
@@ -310,6 +238,7 @@ impl OllamaForm {
 }
 
 /// One tower's files. Ollama's are presented as an mmproj file.
+#[derive(Clone)]
 pub(crate) struct TowerFiles {
     checkpoint: Arc<Checkpoint>,
     kind: &'static TowerKind,
@@ -327,15 +256,13 @@ pub(crate) enum Settings<'a> {
     Mmproj(&'a Metadata),
 }
 
-impl TowerFiles {
-    fn new(checkpoint: Arc<Checkpoint>, kind: &'static TowerKind, text_width: usize) -> Self {
-        let name = match checkpoint.gguf() {
-            Some(gguf) => gguf.metadata().file().into(),
-            None => checkpoint.path().join(CONFIG).display().to_string(),
-        };
-        Self { checkpoint, kind, name, text_width }
+impl Debug for TowerFiles {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.name)
     }
+}
 
+impl TowerFiles {
     pub fn settings(&self) -> Result<Settings<'_>> {
         if let Some(gguf) = self.checkpoint.gguf() {
             return Ok(Settings::Mmproj(gguf.metadata()));
@@ -365,14 +292,18 @@ impl TowerFiles {
 
     /// The root scope.
     pub fn weights(&self) -> Weights<'_> {
-        let (weights, kind) = (self.checkpoint.weights_as_named(), self.kind);
-        if self.is_mmproj() {
-            weights.renamed(|name: &str| kind.name_in_mmproj(name).unwrap_or_else(|| name.into()))
-        } else if self.checkpoint.tensors().entries().any(|entry| entry.name.starts_with("model.")) {
-            weights.renamed(|name: &str| format!("model.{name}"))
-        } else {
-            weights
-        }
+        let (kind, is_mmproj, tensors) = (self.kind, self.is_mmproj(), self.checkpoint.tensors());
+        let prefix = if tensors.has_prefix("model.") { "model." } else { "" };
+        let naming = move |name: &str| match is_mmproj {
+            true => kind.name_in_mmproj(name).unwrap_or_else(|| name.into()),
+            false => format!("{prefix}{name}"),
+        };
+        Weights::new(self.path().display().to_string(), tensors, naming, None)
+    }
+
+    /// The scope that lists its layers.
+    pub fn layers(&self) -> Weights<'_> {
+        self.weights().scope(self.kind.layers)
     }
 
     /// The settings of a part of the processor, such as `image_processor`, after the name of their file. For an
@@ -394,7 +325,8 @@ impl TowerFiles {
     /// Refuses an mmproj file with a tensor of this tower that it would not read, if it has that many `layers`.
     pub fn refuse_unknown_tensors(&self, layers: usize) -> Result<()> {
         let TowerKind { modality, in_layer, outside_layers, .. } = *self.kind;
-        let is_among = |table: Renames, name: &str| table.iter().any(|(_, start)| name.starts_with(start));
+        let is_among =
+            |table: NameTable, name: &str| table.iter().any(|(_, to)| after_module(name, to).is_some());
         let is_unknown = |name: &&str| match Vec::from_iter(name.splitn(4, '.'))[..] {
             [own, "blk", layer, rest] if own == modality.names().1 => {
                 !(layer.parse().is_ok_and(|layer: usize| layer < layers) && is_among(in_layer, rest))
@@ -406,8 +338,10 @@ impl TowerFiles {
             [own, ..] => own == modality.names().1 && !is_among(outside_layers, name),
             [] => false,
         };
-        let names = self.checkpoint.tensors().entries().map(|entry| entry.name.as_str());
-        unused_tensors(&self.path().display().to_string(), names.filter(is_unknown))
+        unused_tensors(
+            &self.path().display().to_string(),
+            self.checkpoint.tensors().names().filter(is_unknown),
+        )
     }
 
     /// Refuses a `config` that is not sound, or that has a size or a count that no real tower has.
@@ -423,21 +357,12 @@ impl TowerFiles {
 
 impl TowerKind {
     fn name_in_mmproj(&self, name: &str) -> Option<String> {
-        let Some((layer, rest)) = name.strip_prefix(self.layers).and_then(|rest| rest.split_once('.')) else {
-            return rename(self.outside_layers, name);
+        let Some((layer, rest)) = split_layer(name, self.layers) else {
+            return translate(self.outside_layers, name);
         };
-        let rest = rename(self.in_layer, &rest.replace(".linear.", "."))?;
+        let rest = translate(self.in_layer, &rest.replace(".linear.", "."))?;
         Some(format!("{}.blk.{layer}.{rest}", self.modality.names().1))
     }
-}
-
-fn rename(table: Renames, name: &str) -> Option<String> {
-    table.iter().find_map(|(from, to)| Some(format!("{to}{}", name.strip_prefix(from)?)))
-}
-
-/// A size from a config, or the `usual` one that transformers takes in its absence.
-pub(crate) fn size_or(config: Fields, key: &str, usual: usize) -> Result<usize> {
-    Ok(config.get(key)?.unwrap_or(usual))
 }
 
 pub(crate) fn is_positive(number: f32) -> bool {

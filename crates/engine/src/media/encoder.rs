@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use pewter_gpu::Target;
 use pewter_graph::Bytes;
-use pewter_models::tower::{Tower, TowerGraph};
+use pewter_models::nn::Recording;
+use pewter_models::tower::Tower;
 use pewter_runtime::{DeviceChoice, Network, Options};
 
 use super::{Towers, lock};
@@ -28,7 +29,7 @@ fn chunk_patches(gpu_memory: Option<u64>) -> usize {
 
 /// What an attachment of `size` needs on a GPU with so much memory, or else on the CPU.
 fn working_bytes(tower: &dyn Tower, size: [usize; 2], gpu: Option<(&Target, u64)>) -> Result<u64> {
-    let graph = TowerGraph::abridged(tower, size, chunk_patches(gpu.map(|(_, memory)| memory)))?;
+    let graph = tower.abridged(size, chunk_patches(gpu.map(|(_, memory)| memory)))?;
     let bytes = Network::working_bytes(gpu.map(|(target, _)| target), &graph)?;
     // With all the layers, chunks of unequal sizes can cost the planner one more buffer.
     Ok(bytes + bytes / 16)
@@ -158,8 +159,8 @@ fn run(
     let gpu = network.gpu().map(|gpu| (gpu.target(), gpu.memory_limit()));
     go_on(0.0)?;
     let values = tower.content(name, bytes)?;
-    let TowerGraph { graph, content, tables } =
-        TowerGraph::new(tower, size, chunk_patches(gpu.map(|it| it.1)))?;
+    let Recording { graph, inputs, tables } = tower.recording(size, chunk_patches(gpu.map(|it| it.1)))?;
+    let content = inputs[0];
     if values.len() != graph.info(content).shape.fixed_dims().iter().flatten().product::<usize>() {
         return Err(Error::Invalid(format!(
             "{name} does not have the size that its header states; save it again"

@@ -1,8 +1,6 @@
 //! The tensors of one part of a model, such as a VAE: a folder as diffusers saves it, or a file of any format.
 
-mod noise;
 mod pickle;
-mod shapes;
 mod torch;
 
 use std::path::{Path, PathBuf};
@@ -10,15 +8,14 @@ use std::path::{Path, PathBuf};
 use pewter_graph::{DType, Weight};
 use serde_json::Value;
 
-pub use self::noise::read_noise;
 pub use self::pickle::PICKLE_BYTES;
-pub use self::shapes::{Shapes, original_dims};
 pub use self::torch::parse_head as parse_pickle_head;
 use crate::checkpoint::{CONFIG, file_names};
 use crate::file::{has_suffix, open_with_head};
 use crate::gguf::{Gguf, Metadata, SplitName, is_gguf};
 use crate::ollama::Manifest;
-use crate::tensors::Tensors;
+use crate::settings::{MAX_LAYERS, MAX_SIZE, check_size};
+use crate::tensors::{Origin, Tensors};
 use crate::{Error, Result, Summary, TensorEntry, Weights, read_json, safetensors};
 
 /// What diffusers and transformers call the weights that go with a `config.json`.
@@ -46,9 +43,9 @@ impl Component {
             config = Some(path.join(CONFIG));
             open_folder(path)?
         } else if is_gguf(path) || has_extension(path, &["gguf"]) || Manifest::find(path)?.is_some() {
-            let (values, tensors) = Gguf::open(path)?.into_parts();
-            metadata = Some(values);
-            tensors
+            let gguf = Gguf::open(path)?;
+            metadata = Some(gguf.metadata);
+            gguf.tensors
         } else if is_pickle(path) {
             torch::open(path)?
         } else {
@@ -58,13 +55,15 @@ impl Component {
             safetensors::open_file(path)?
         };
         let config = config.map(|path| read_json(&path).map(|json| (path.display().to_string(), json)));
-        Ok(Self {
-            path: path.to_owned(),
-            summary: tensors.summary(),
-            config: config.transpose()?,
-            tensors,
-            metadata,
-        })
+        let (summary, config) = (tensors.summary(), config.transpose()?);
+        Ok(Self { path: path.to_owned(), tensors, summary, config, metadata })
+    }
+
+    /// What a file's header alone tells, before the file is downloaded. Its tensors have shapes but no values.
+    pub fn from_header(file: &str, entries: Vec<TensorEntry>) -> Self {
+        let mut tensors = Tensors::default();
+        entries.into_iter().for_each(|entry| tensors.insert(entry, Origin::Absent));
+        Self { path: file.into(), tensors, summary: Summary::default(), config: None, metadata: None }
     }
 
     /// Whether `path` is a folder that is one part, as diffusers and transformers save it.
@@ -81,14 +80,40 @@ impl Component {
         Weights::new(self.name(), &self.tensors, str::to_owned, quantize)
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains(name)
+    }
+
+    /// The size of a tensor along `axis`, outermost first.
+    pub fn size(&self, name: &str, axis: usize) -> Result<usize> {
+        self.parts(name, axis, 1)
+    }
+
+    /// How many parts of `size` lie along `axis` of a tensor.
+    pub fn parts(&self, name: &str, axis: usize, size: usize) -> Result<usize> {
+        let dims = &self.tensors.entry(name).ok_or_else(|| Error::lacks_tensor(&self.name(), name))?.dims;
+        let fault = match dims.get(axis).filter(|whole| (1..=MAX_SIZE).contains(whole)) {
+            Some(whole) if whole.is_multiple_of(size) => return Ok(whole / size),
+            Some(whole) => format!("a side of {whole}, which is no multiple of {size}"),
+            None => format!("the shape {dims:?}"),
+        };
+        Err(Error::damaged(&self.name(), format!("tensor {name} has {fault}")))
+    }
+
+    /// The length of the list of modules `list`, which has at least one.
+    pub fn count(&self, list: &str) -> Result<usize> {
+        let index = |name: &str| name.strip_prefix(list)?.strip_prefix('.')?.split('.').next()?.parse().ok();
+        let count =
+            self.tensors.names().filter_map(index).max().map_or(0, |last: usize| last.saturating_add(1));
+        check_size(&self.name(), &format!("number of {list}"), count, MAX_LAYERS)
+    }
+
     /// Removes a matrix, if it is there, and returns its rows in `count` equal parts.
     pub fn take_in_parts(&mut self, name: &str, count: usize) -> Result<Vec<Weight>> {
         let Some(whole) = self.tensors.weight(name)? else { return Ok(Vec::new()) };
         if whole.dims().len() != 2 || !whole.rows().is_multiple_of(count) {
-            return Err(Error::damaged(
-                &self.name(),
-                format!("tensor {name} has the shape {:?}", whole.dims()),
-            ));
+            let cause = format!("tensor {name} has the shape {:?}", whole.dims());
+            return Err(Error::damaged(&self.name(), cause));
         }
         self.tensors.remove(name);
         let rows = whole.rows() / count;
@@ -98,7 +123,7 @@ impl Component {
     /// Cuts the weight of every module that is called `fused` into those of `modules` beside it.
     pub fn unfuse(&mut self, fused: &str, modules: &[&str]) -> Result<()> {
         let ending = format!(".{fused}.weight");
-        for name in Vec::from_iter(self.tensors.entries().map(|entry| entry.name.clone())) {
+        for name in Vec::from_iter(self.tensors.names().map(String::from)) {
             let Some(parent) = name.strip_suffix(&ending) else { continue };
             for (module, part) in modules.iter().zip(self.take_in_parts(&name, modules.len())?) {
                 self.tensors.put(&format!("{parent}.{module}.weight"), &part)?;
@@ -110,11 +135,23 @@ impl Component {
     /// Checks the types of the tensors, and gives them the shapes that they had before they were converted.
     pub fn restore(&mut self) -> Result<()> {
         let file = self.name();
-        check_types(&file, self.tensors.entries())?;
+        // Such a file also has scales and settings in other types, which would not name the cause.
+        if let Some(entry) = self.tensors.entries().find(|entry| entry.element.to_string().starts_with("F8_"))
+        {
+            return Err(Error::Unsupported(format!(
+                "{file} has its weights in fp8 ({}), which is not supported; use a version in BF16, or a GGUF \
+                 file in Q8_0, which is as small",
+                entry.element
+            )));
+        }
+        self.tensors.entries().try_for_each(|entry| entry.dtype(&file).map(drop))?;
         let Some(metadata) = &self.metadata else { return Ok(()) };
         for entry in Vec::from_iter(self.tensors.entries().cloned()) {
             let Some(dims) = original_dims(metadata, &entry)? else { continue };
-            let Some(stored) = self.tensors.weight(&entry.name)? else { continue };
+            let Some(stored) = self.tensors.weight(&entry.name)? else {
+                self.tensors.insert(TensorEntry { dims, ..entry }, Origin::Absent);
+                continue;
+            };
             let restored = if dims.last().is_some_and(|row| row.is_multiple_of(stored.dtype().block_len())) {
                 stored.reshaped(&dims)?
             } else if entry.elements() <= MAX_DECODED {
@@ -131,17 +168,31 @@ impl Component {
     }
 }
 
-pub fn check_types<'a>(file: &str, entries: impl Iterator<Item = &'a TensorEntry>) -> Result<()> {
-    let entries = Vec::from_iter(entries);
-    // Such a file also has scales and settings in other types, which would not name the cause.
-    if let Some(entry) = entries.iter().find(|entry| entry.element.to_string().starts_with("F8_")) {
-        return Err(Error::Unsupported(format!(
-            "{file} has its weights in fp8 ({}), which is not supported; use a version in BF16, or a GGUF \
-             file in Q8_0, which is as small",
-            entry.element
-        )));
+/// The shape that a tensor had before ComfyUI-GGUF's converter changed it to fit whole blocks.
+fn original_dims(metadata: &Metadata, entry: &TensorEntry) -> Result<Option<Vec<usize>>> {
+    let key = format!("comfy.gguf.orig_shape.{}", entry.name);
+    let Some(stated) = metadata.get::<&[i64]>(&key)? else { return Ok(None) };
+    let dims = Vec::from_iter(stated.iter().map(|&dim| usize::try_from(dim).unwrap_or(0)));
+    if dims.iter().try_fold(1, |count: u64, &dim| count.checked_mul(dim as u64)) != Some(entry.elements()) {
+        let cause = format!("{key} does not fit a tensor of the shape {:?}", entry.dims);
+        return Err(Error::damaged(metadata.file(), cause));
     }
-    entries.iter().try_for_each(|entry| entry.dtype(file).map(drop))
+    Ok(Some(dims))
+}
+
+/// The shape and values of the noise that an image starts from, as another program saved it in safetensors.
+pub fn read_noise(path: &Path) -> Result<(Vec<usize>, Vec<f32>)> {
+    let invalid = |fault: &str| {
+        let file = path.display();
+        Error::Invalid(format!("{file} {fault}; save the noise as one tensor named latents, in F32"))
+    };
+    let tensors = safetensors::open_file(path)?;
+    let latents = tensors.weight("latents")?.ok_or_else(|| invalid("lacks the noise"))?;
+    let values = latents.to_f32()?;
+    if !values.iter().all(|value| value.is_finite()) {
+        return Err(invalid("holds values that are not finite"));
+    }
+    Ok((latents.dims().to_vec(), values))
 }
 
 /// The files of `folder` that may hold weights. Of a numbered series, only the first.

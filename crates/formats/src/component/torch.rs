@@ -78,18 +78,12 @@ pub(super) fn open(path: &Path) -> Result<Tensors> {
         if let (ElementType::Supported(dtype), false) = (&entry.element, view.is_contiguous()) {
             // Strides of 0 could make any amount of a few bytes.
             room = room.checked_sub(entry.bytes).ok_or_else(outside)?;
-            rearranged.push(Weight::new(
-                &view.name,
-                *dtype,
-                &view.dims,
-                Arc::new(view.gather(&bytes[place])),
-                0,
-            )?);
+            let ordered = Arc::new(view.gather(&bytes[place]));
+            rearranged.push(Weight::new(&view.name, *dtype, &view.dims, ordered, 0)?);
         }
         entries.push(entry);
     }
-    let mut tensors = Tensors::default();
-    tensors.add_file(file, entries)?;
+    let mut tensors = Tensors::of_file(file, entries)?;
     rearranged.iter().try_for_each(|weight| tensors.put(weight.name(), weight))?;
     Ok(tensors)
 }
@@ -197,11 +191,8 @@ fn storage<'a>(pickle: &Pickle<'a>, id: Id) -> Option<Stored<'a>> {
         STORAGES.iter().find(|(title, ..)| class.strip_suffix(b"Storage") == Some(title.as_bytes()))?;
     let element = dtype.map_or_else(|| ElementType::Other(title.to_lowercase()), ElementType::Supported);
     let key = pickle.text(key).filter(|key| key.len() <= MAX_NAME_BYTES)?;
-    part.first().is_none_or(|&id| matches!(pickle.get(id), Value::None)).then_some(Stored {
-        key,
-        element,
-        element_bytes,
-    })
+    let is_whole = part.first().is_none_or(|&id| matches!(pickle.get(id), Value::None));
+    is_whole.then_some(Stored { key, element, element_bytes })
 }
 
 fn views<'a>(file: &str, pickle: &Pickle<'a>) -> Result<Vec<View<'a>>> {

@@ -95,6 +95,12 @@ pub fn has_suffix(name: &str, suffix: &str) -> bool {
     name.to_ascii_lowercase().ends_with(suffix)
 }
 
+/// Whether a word of a file's name, in lower case, is such as `bf16` or the `q4` of `Q4_K_M`.
+pub fn names_type(word: &str) -> bool {
+    let mut bits = ["q", "iq", "f", "fp", "bf"].iter().filter_map(|start| word.strip_prefix(start));
+    bits.any(|bits| bits.parse::<u8>().is_ok())
+}
+
 /// Opens a file that can be mapped, and returns it with its first bytes.
 pub fn open_with_head(path: &Path) -> Result<(File, Vec<u8>)> {
     refuse_irregular(path)?;

@@ -3,10 +3,11 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use super::types::element_type;
+use pewter_graph::DType;
+
 use super::{MAGIC, Metadata, Strings, Value};
 use crate::file::refuse_stand_in;
-use crate::{Error, Result, TensorEntry};
+use crate::{ElementType, Error, Result, TensorEntry};
 
 const DEFAULT_ALIGNMENT: u64 = 32;
 const MAX_DIMS: u32 = 8;
@@ -18,7 +19,7 @@ const MAX_ITEMS: u64 = 1 << 23;
 /// Keys, tensors and inner lists, which take far more memory than they do bytes.
 const MAX_ENTRIES: u64 = 1 << 17;
 /// The format's limit for keys. Errors repeat names.
-const MAX_NAME_BYTES: usize = 65_535;
+const MAX_NAME_BYTES: u64 = 65_535;
 
 /// The metadata and tensor table of one GGUF file.
 #[derive(Debug, Clone)]
@@ -251,27 +252,19 @@ impl<'a> Reader<'a> {
 
     fn entry_name(&mut self) -> Parsed<Cow<'a, str>> {
         self.count_entry()?;
-        match self.string()? {
-            name if name.len() > MAX_NAME_BYTES => {
-                Err(self.too_many(MAX_NAME_BYTES as u64, "bytes in a name"))
-            }
-            name => Ok(name),
-        }
+        let name = self.string()?;
+        self.at_most(name.len() as u64, MAX_NAME_BYTES, "bytes in a name").map(|()| name)
     }
 
     fn count_entry(&mut self) -> Parsed<()> {
         self.entries += 1;
-        if self.entries > MAX_ENTRIES {
-            Err(self.too_many(MAX_ENTRIES, "keys, lists and tensors"))
-        } else {
-            Ok(())
-        }
+        self.at_most(self.entries, MAX_ENTRIES, "keys, lists and tensors")
     }
 
     fn expect_items(&mut self, count: u64, least_bytes: u64) -> Parsed<()> {
         self.expect(count.saturating_mul(least_bytes))?;
         self.items += count;
-        if self.items > MAX_ITEMS { Err(self.too_many(MAX_ITEMS, "items in its lists")) } else { Ok(()) }
+        self.at_most(self.items, MAX_ITEMS, "items in its lists")
     }
 
     fn u32(&mut self) -> Parsed<u32> {
@@ -297,17 +290,52 @@ impl<'a> Reader<'a> {
 
     fn expect(&self, len: u64) -> Parsed<()> {
         let needs = len.saturating_add(self.at as u64);
-        if needs > MAX_BYTES && needs <= self.file_len {
-            return Err(self.too_many(MAX_BYTES, "bytes"));
+        if needs <= self.file_len {
+            self.at_most(needs, MAX_BYTES, "bytes")?;
         }
         if needs > self.bytes.len() as u64 { Err(Stop::Short { needs }) } else { Ok(()) }
     }
 
-    fn too_many(&self, most: u64, what: &str) -> Stop {
-        self.damaged(format!("its header has over {most} {what}"))
+    fn at_most(&self, count: u64, most: u64, what: &str) -> Parsed<()> {
+        if count > most { Err(self.damaged(format!("its header has over {most} {what}"))) } else { Ok(()) }
     }
 
     fn damaged(&self, cause: String) -> Stop {
         Stop::Failed(Error::damaged(self.name, cause))
+    }
+}
+
+/// The type, with the elements and bytes in one of its blocks if they are known.
+fn element_type(id: u32) -> (ElementType, Option<(usize, usize)>) {
+    if let Some(dtype) = DType::in_gguf().find(|dtype| dtype.format().gguf_id == Some(id)) {
+        return (ElementType::Supported(dtype), Some((dtype.block_len(), dtype.block_bytes())));
+    }
+    let other = |name: &str, len: usize, bytes: usize| (ElementType::Other(name.into()), Some((len, bytes)));
+    match id {
+        9 => other("Q8_1", 32, 36),
+        15 => other("Q8_K", 256, 292),
+        16 => other("IQ2_XXS", 256, 66),
+        17 => other("IQ2_XS", 256, 74),
+        18 => other("IQ3_XXS", 256, 98),
+        19 => other("IQ1_S", 256, 50),
+        21 => other("IQ3_S", 256, 110),
+        22 => other("IQ2_S", 256, 82),
+        24 => other("I8", 1, 1),
+        25 => other("I16", 1, 2),
+        26 => other("I32", 1, 4),
+        27 => other("I64", 1, 8),
+        28 => other("F64", 1, 8),
+        29 => other("IQ1_M", 256, 56),
+        31 => other("Q4_0_4_4", 32, 18),
+        32 => other("Q4_0_4_8", 32, 18),
+        33 => other("Q4_0_8_8", 32, 18),
+        34 => other("TQ1_0", 256, 54),
+        35 => other("TQ2_0", 256, 66),
+        39 => other("MXFP4", 32, 17),
+        40 => other("NVFP4", 64, 36),
+        41 => other("Q1_0", 128, 18),
+        42 => other("Q2_0", 64, 18),
+        43 => other("F8_E4M3", 1, 1),
+        _ => (ElementType::Other(format!("type {id}")), None),
     }
 }

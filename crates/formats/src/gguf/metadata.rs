@@ -139,23 +139,15 @@ impl Metadata {
 
     /// `None` if the key is absent, and an error if it holds another type.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
-        let convert = |value: &'a Value| {
-            T::from_value(value).ok_or_else(|| {
-                Error::damaged(
-                    &self.file,
-                    format!("{key} should be {} but is {}", T::EXPECTED, value.describe()),
-                )
-            })
-        };
-        self.value(key).map(convert).transpose()
+        let Some(value) = self.value(key) else { return Ok(None) };
+        let cause = || format!("{key} should be {} but is {}", T::EXPECTED, value.describe());
+        T::from_value(value).map(Some).ok_or_else(|| Error::damaged(&self.file, cause()))
     }
 
     pub fn require<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
+        let file = &self.file;
         self.get(key)?.ok_or_else(|| {
-            Error::Invalid(format!(
-                "{} lacks the key {key}; convert the model again or use another file",
-                self.file
-            ))
+            Error::Invalid(format!("{file} lacks the key {key}; convert the model again or use another file"))
         })
     }
 }

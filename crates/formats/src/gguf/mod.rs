@@ -2,20 +2,17 @@
 
 mod header;
 mod metadata;
-mod split;
-mod types;
 
 use std::path::{Path, PathBuf};
 
 pub use header::{Header, Prefix};
 pub use metadata::{FromValue, Metadata, Strings, Value};
-use pewter_graph::{Storage, Weight};
-pub use split::SplitName;
+use pewter_graph::Storage;
 
 use crate::file::{MappedFile, open_with_head};
 use crate::ollama::{Manifest, Modelfile};
 use crate::tensors::Tensors;
-use crate::{Error, Result, Summary, TensorEntry};
+use crate::{Error, Result, TensorEntry};
 
 const MAGIC: [u8; 4] = *b"GGUF";
 
@@ -27,7 +24,7 @@ pub fn is_gguf(path: &Path) -> bool {
 /// A mapped GGUF file, with its siblings if it is split. It need not hold a model that can run.
 #[derive(Debug)]
 pub struct Gguf {
-    metadata: Metadata,
+    pub(crate) metadata: Metadata,
     pub tensors: Tensors,
     modelfile: Option<Box<Modelfile>>,
 }
@@ -44,9 +41,7 @@ impl Gguf {
         if count > 1 {
             return Self::open_parts(&siblings(path, count)?);
         }
-        let mut tensors = Tensors::default();
-        tensors.add_file(file, header.tensors)?;
-        Ok(Self::from_parts(header.metadata, tensors))
+        Ok(Self::from_parts(header.metadata, Tensors::of_file(file, header.tensors)?))
     }
 
     /// What Ollama's layers add to the file, if it was opened by its manifest.
@@ -69,19 +64,6 @@ impl Gguf {
         self.tensors.entries()
     }
 
-    /// A tensor by its name in the file. A type that no back end reads is an error.
-    pub fn weight(&self, name: &str) -> Result<Option<Weight>> {
-        self.tensors.weight(name)
-    }
-
-    pub fn summary(&self) -> Summary {
-        self.tensors.summary()
-    }
-
-    pub fn into_parts(self) -> (Metadata, Tensors) {
-        (self.metadata, self.tensors)
-    }
-
     pub fn from_parts(metadata: Metadata, tensors: Tensors) -> Self {
         Self { metadata, tensors, modelfile: None }
     }
@@ -92,10 +74,10 @@ impl Gguf {
         let mut add = |number: usize| {
             let path = &paths[number - 1];
             if !path.exists() {
-                return Err(Error::Invalid(format!(
-                    "{} is missing: it is file {number} of the {count} of a split model; download it too",
-                    path.display()
-                )));
+                return Err(Error::missing(
+                    path,
+                    format!("it is file {number} of the {count} of a split model"),
+                ));
             }
             let (file, Header { metadata, tensors: entries }) = open_one(path)?;
             // Joining a split model leaves a count of 0.
@@ -136,5 +118,32 @@ fn open_one(path: &Path) -> Result<(MappedFile, Header)> {
     match Header::parse_prefix(&file.name(), file.bytes(), file.size())? {
         Prefix::Complete(header) => Ok((file, header)),
         Prefix::NeedMore { at_least } => Err(Error::truncated(&file.name(), at_least, file.size())),
+    }
+}
+
+/// The parts of a file name such as `model-00001-of-00003.gguf`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct SplitName<'a> {
+    pub stem: &'a str,
+    /// From 1.
+    pub number: usize,
+    pub count: usize,
+    extension: &'a str,
+}
+
+impl<'a> SplitName<'a> {
+    pub fn parse(name: &'a str) -> Option<Self> {
+        let digits = |text: &str| {
+            (text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit())).then(|| text.parse().ok())?
+        };
+        let (before, after) = name.rsplit_once("-of-")?;
+        let (stem, number) = before.rsplit_once('-')?;
+        let (count, extension) = after.split_at_checked(5)?;
+        Some(Self { stem, number: digits(number)?, count: digits(count)?, extension })
+    }
+
+    /// The name of the file with this number.
+    pub fn sibling(&self, number: usize) -> String {
+        format!("{}-{number:05}-of-{:05}{}", self.stem, self.count, self.extension)
     }
 }

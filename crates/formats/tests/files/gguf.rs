@@ -74,7 +74,7 @@ fn a_file_is_known_by_its_magic_and_may_set_its_alignment() {
     assert!(
         is_gguf(file.path()) && !is_gguf(&fixture("llama/model.safetensors")) && !is_gguf(&fixture("llama"))
     );
-    let weight = Gguf::open(file.path()).unwrap().weight("second").unwrap().unwrap();
+    let weight = Gguf::open(file.path()).unwrap().tensors.weight("second").unwrap().unwrap();
     assert_eq!((weight.dims(), weight.bytes()), (&[2, 3][..], &values[..]));
     assert_eq!(weight.to_f32().unwrap(), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
     assert_refused(Gguf::open(&fixture("llama/model.safetensors")), &["not a GGUF file", "folder"]);
@@ -199,7 +199,7 @@ fn a_folder_must_hold_one_model() {
 
 #[test]
 fn the_mixed_fixture_has_every_block_type() {
-    let summary = Gguf::open(&fixture("gguf/llama-mixed.gguf")).unwrap().summary();
+    let summary = Gguf::open(&fixture("gguf/llama-mixed.gguf")).unwrap().tensors.summary();
     for dtype in DType::in_gguf().filter(|dtype| dtype.is_quantized()) {
         assert!(summary.bytes_by_type.iter().any(|(name, _)| *name == dtype.to_string()), "{dtype}");
     }

@@ -3,16 +3,18 @@
 use std::f32::consts::{E, LN_2};
 
 use pewter_formats::gguf::Metadata;
+use pewter_formats::settings::expect_activation;
 use pewter_formats::{Fields, Weights};
-use pewter_graph::{Activation, Builder, DType, Function, Shape, Tensor, Window};
+use pewter_graph::{Activation, DType, Function, Norm, Tensor, Window};
 use pewter_media::sound::{GEMMA4_BINS, RATE, Sound, gemma4_features, gemma4_frames};
+use serde_json::Value;
 
 use crate::Result;
-use crate::nn::{ClippedLinear, Linear, Norm};
+use crate::nn::Recorder;
 use crate::tower::{
-    Layout, Modality, OllamaForm, Recorder, Settings, Span, Tower, TowerFiles, TowerKind, is_positive,
-    size_or, unsupported,
+    Layout, Modality, OllamaForm, Settings, Span, Tower, TowerFiles, TowerKind, is_positive, unsupported,
 };
+use crate::vision::gemma4::clipped_linear;
 
 const MAX_SECONDS: usize = 30;
 const MAX_SAMPLES: usize = MAX_SECONDS * RATE as usize;
@@ -54,56 +56,57 @@ const NETWORK: [(&str, f64); 6] = [
 pub const TOWER: TowerKind = TowerKind {
     modality: Modality::Audio,
     projector: "gemma4a",
-    layers: "audio_tower.layers.",
+    layers: "audio_tower.layers",
     in_layer: &[
-        ("feed_forward1.pre_layer_norm.", "ffn_norm."),
-        ("feed_forward1.ffw_layer_1.", "ffn_up."),
-        ("feed_forward1.ffw_layer_2.", "ffn_down."),
-        ("feed_forward1.post_layer_norm.", "ffn_post_norm."),
-        ("norm_pre_attn.", "attn_pre_norm."),
-        ("self_attn.q_proj.", "attn_q."),
-        ("self_attn.k_proj.", "attn_k."),
-        ("self_attn.v_proj.", "attn_v."),
-        ("self_attn.relative_k_proj.", "attn_k_rel."),
+        ("feed_forward1.pre_layer_norm", "ffn_norm"),
+        ("feed_forward1.ffw_layer_1", "ffn_up"),
+        ("feed_forward1.ffw_layer_2", "ffn_down"),
+        ("feed_forward1.post_layer_norm", "ffn_post_norm"),
+        ("norm_pre_attn", "attn_pre_norm"),
+        ("self_attn.q_proj", "attn_q"),
+        ("self_attn.k_proj", "attn_k"),
+        ("self_attn.v_proj", "attn_v"),
+        ("self_attn.relative_k_proj", "attn_k_rel"),
         ("self_attn.per_dim_scale", "per_dim_scale.weight"),
-        ("self_attn.post.", "attn_out."),
-        ("norm_post_attn.", "attn_post_norm."),
+        ("self_attn.post", "attn_out"),
+        ("norm_post_attn", "attn_post_norm"),
         // The converter does give this one's name to the next norm, and the other way round.
-        ("lconv1d.pre_layer_norm.", "conv_norm."),
-        ("lconv1d.conv_norm.", "norm_conv."),
-        ("lconv1d.linear_start.", "conv_pw1."),
-        ("lconv1d.depthwise_conv1d.", "conv_dw."),
-        ("lconv1d.linear_end.", "conv_pw2."),
-        ("feed_forward2.pre_layer_norm.", "ffn_norm_1."),
-        ("feed_forward2.ffw_layer_1.", "ffn_up_1."),
-        ("feed_forward2.ffw_layer_2.", "ffn_down_1."),
-        ("feed_forward2.post_layer_norm.", "ffn_post_norm_1."),
-        ("norm_out.", "ln2."),
+        ("lconv1d.pre_layer_norm", "conv_norm"),
+        ("lconv1d.conv_norm", "norm_conv"),
+        ("lconv1d.linear_start", "conv_pw1"),
+        ("lconv1d.depthwise_conv1d", "conv_dw"),
+        ("lconv1d.linear_end", "conv_pw2"),
+        ("feed_forward2.pre_layer_norm", "ffn_norm_1"),
+        ("feed_forward2.ffw_layer_1", "ffn_up_1"),
+        ("feed_forward2.ffw_layer_2", "ffn_down_1"),
+        ("feed_forward2.post_layer_norm", "ffn_post_norm_1"),
+        ("norm_out", "ln2"),
     ],
     outside_layers: &[
-        ("audio_tower.subsample_conv_projection.layer0.conv.", "a.conv1d.0."),
-        ("audio_tower.subsample_conv_projection.layer0.norm.", "a.conv1d.0.norm."),
-        ("audio_tower.subsample_conv_projection.layer1.conv.", "a.conv1d.1."),
-        ("audio_tower.subsample_conv_projection.layer1.norm.", "a.conv1d.1.norm."),
-        ("audio_tower.subsample_conv_projection.input_proj_linear.", "a.input_projection."),
-        ("audio_tower.output_proj.", "a.pre_encode.out."),
-        ("embed_audio.embedding_projection.", "mm.a.input_projection."),
+        ("audio_tower.subsample_conv_projection.layer0.conv", "a.conv1d.0"),
+        ("audio_tower.subsample_conv_projection.layer0.norm", "a.conv1d.0.norm"),
+        ("audio_tower.subsample_conv_projection.layer1.conv", "a.conv1d.1"),
+        ("audio_tower.subsample_conv_projection.layer1.norm", "a.conv1d.1.norm"),
+        ("audio_tower.subsample_conv_projection.input_proj_linear", "a.input_projection"),
+        ("audio_tower.output_proj", "a.pre_encode.out"),
+        ("embed_audio.embedding_projection", "mm.a.input_projection"),
     ],
     ollama: Some(OllamaForm {
         in_layer: &[
-            ("ln1.", "attn_pre_norm."),
-            ("ln2.", "attn_post_norm."),
-            ("layer_pre_norm.", "ln2."),
-            ("linear_pos.", "attn_k_rel."),
+            ("ln1", "attn_pre_norm"),
+            ("ln2", "attn_post_norm"),
+            ("layer_pre_norm", "ln2"),
+            ("linear_pos", "attn_k_rel"),
         ],
-        outside_layers: &[("a.pre_encode.out.", "a.input_projection."), ("mm.a.fc.", "a.pre_encode.out.")],
+        outside_layers: &[("a.pre_encode.out", "a.input_projection"), ("mm.a.fc", "a.pre_encode.out")],
         implied: |_| Vec::new(),
     }),
-    open: |files| Ok(Box::new(Conformer { config: Config::read(&files)?, files })),
+    open: Conformer::open,
 };
 
-#[derive(Debug, Clone, Copy)]
-struct Config {
+#[derive(Debug)]
+struct Conformer {
+    files: TowerFiles,
     layers: usize,
     width: usize,
     heads: usize,
@@ -117,53 +120,53 @@ struct Config {
     clips: bool,
 }
 
-impl Config {
-    fn read(files: &TowerFiles) -> Result<Self> {
-        let config = match files.settings()? {
-            Settings::Json { own, .. } => Self::from_json(own)?,
-            Settings::Mmproj(metadata) => Self::from_mmproj(files, metadata)?,
+impl Conformer {
+    fn open(files: TowerFiles) -> Result<Box<dyn Tower>> {
+        let tower = match files.settings()? {
+            Settings::Json { own, .. } => Self::from_json(&files, own)?,
+            Settings::Mmproj(metadata) => Self::from_mmproj(&files, metadata)?,
         };
         if let Some((file, json)) = files.processor("feature_extractor")?
             && json["feature_extractor_type"] == "Gemma4AudioFeatureExtractor"
         {
             let extractor = Fields::new(&file, &json)?;
-            require_usual(extractor, &EXTRACTOR)?;
-            if extractor.value("per_bin_mean").or(extractor.value("per_bin_stddev")).is_some() {
-                return Err(unsupported(&file, "whose features are standardised"));
-            }
+            EXTRACTOR.into_iter().try_for_each(|(key, usual)| extractor.expect(key, usual))?;
+            extractor.expect("per_bin_mean", Value::Null)?;
+            extractor.expect("per_bin_stddev", Value::Null)?;
         }
-        let Self { layers, width, heads, channels, kernel_size, out_width, eps, .. } = config;
+        let Self { layers, width, heads, channels, kernel_size, out_width, eps, .. } = tower;
         let sizes = [layers, width, heads, channels[0], channels[1], kernel_size, out_width];
-        files.check(&config, &sizes, || width % (2 * heads) == 0 && is_positive(eps)).map(|()| config)
+        files.check(&tower, &sizes, || width % (2 * heads) == 0 && is_positive(eps))?;
+        Ok(Box::new(tower))
     }
 
-    fn from_json(json: Fields) -> Result<Self> {
-        require_usual(json, &NETWORK)?;
-        if let Some(other) = json.get::<&str>("hidden_act")?.filter(|&activation| activation != "silu") {
-            return Err(unsupported(json.file(), format!("with the activation {other:?}")));
-        }
+    fn from_json(files: &TowerFiles, json: Fields) -> Result<Self> {
+        NETWORK.into_iter().try_for_each(|(key, usual)| json.expect(key, usual))?;
+        expect_activation(json.file(), json.get("hidden_act")?, &["silu"])?;
         Ok(Self {
-            layers: size_or(json, "num_hidden_layers", 12)?,
-            width: size_or(json, "hidden_size", 1024)?,
-            heads: size_or(json, "num_attention_heads", 8)?,
-            channels: json.get("subsampling_conv_channels")?.unwrap_or([128, 32]),
-            kernel_size: size_or(json, "conv_kernel_size", 5)?,
-            out_width: size_or(json, "output_proj_dims", 1536)?,
-            eps: json.get("rms_norm_eps")?.unwrap_or(EPS),
-            clips: json.get("use_clipped_linears")?.unwrap_or(true),
+            files: files.clone(),
+            layers: json.get_or("num_hidden_layers", 12)?,
+            width: json.get_or("hidden_size", 1024)?,
+            heads: json.get_or("num_attention_heads", 8)?,
+            channels: json.get_or("subsampling_conv_channels", [128, 32])?,
+            kernel_size: json.get_or("conv_kernel_size", 5)?,
+            out_width: json.get_or("output_proj_dims", 1536)?,
+            eps: json.get_or("rms_norm_eps", EPS)?,
+            clips: json.get_or("use_clipped_linears", true)?,
         })
     }
 
     fn from_mmproj(files: &TowerFiles, metadata: &Metadata) -> Result<Self> {
-        if let Some(bins) =
-            metadata.get::<usize>("clip.audio.num_mel_bins")?.filter(|&bins| bins != GEMMA4_BINS)
-        {
+        let bins = metadata.get("clip.audio.num_mel_bins")?.unwrap_or(GEMMA4_BINS);
+        if bins != GEMMA4_BINS {
             return Err(unsupported(metadata.file(), format!("with {bins} mel bins")));
         }
         let rows = |name: &str| files.dims(name).first().copied().unwrap_or(0);
         let layers = metadata.require("clip.audio.block_count")?;
         files.refuse_unknown_tensors(layers)?;
+        let eps = metadata.get("clip.audio.attention.layer_norm_epsilon")?;
         Ok(Self {
+            files: files.clone(),
             layers,
             width: metadata.require("clip.audio.embedding_length")?,
             heads: metadata.require("clip.audio.attention.head_count")?,
@@ -171,27 +174,10 @@ impl Config {
             kernel_size: files.dims("a.blk.0.conv_dw.weight").last().copied().unwrap_or(0),
             out_width: rows("a.pre_encode.out.weight"),
             // Until May 2026 llama.cpp's converter wrote Gemma 3n's 1e-5 here, whatever the config said.
-            eps: metadata
-                .get("clip.audio.attention.layer_norm_epsilon")?
-                .filter(|&eps| eps != 1e-5)
-                .unwrap_or(EPS),
+            eps: eps.filter(|&eps| eps != 1e-5).unwrap_or(EPS),
             clips: files.has("a.blk.0.attn_q.input_min"),
         })
     }
-}
-
-fn require_usual(settings: Fields, usual: &[(&str, f64)]) -> Result<()> {
-    for &(key, usual) in usual {
-        if let Some(other) = settings.get::<f64>(key)?.filter(|&value| value != usual) {
-            return Err(unsupported(settings.file(), format!("whose {key} is {other} and not {usual}")));
-        }
-    }
-    Ok(())
-}
-
-struct Conformer {
-    files: TowerFiles,
-    config: Config,
 }
 
 /// The inputs that every layer reads.
@@ -222,25 +208,21 @@ impl Tower for Conformer {
         [(rows * FRAMES_PER_ROW).clamp(1, gemma4_frames(MAX_SAMPLES)), GEMMA4_BINS]
     }
 
-    fn record(&self, g: &mut Recorder, [frames, bins]: [usize; 2]) -> Result<Tensor> {
-        let (Config { layers, width, out_width, eps, .. }, root) = (self.config, self.files.weights());
-        let (weights, spectrum) = (root.scope("audio_tower"), g.input(Shape::fixed(&[1, 1, frames, bins])));
-        let mut x = self.subsample(g, &weights.scope("subsample_conv_projection"), spectrum)?;
-        let tables = Tables::new(g, frames.div_ceil(FRAMES_PER_ROW), width);
-        g.layers(layers, |g, index| {
-            let layer = weights.scope("layers").scope(index);
-            x = self.feed_forward(g, &layer.scope("feed_forward1"), x)?;
-            x = self.attend(g, &layer, x, tables)?;
-            x = self.convolve(g, &layer.scope("lconv1d"), x, tables)?;
-            x = self.feed_forward(g, &layer.scope("feed_forward2"), x)?;
-            x = norm(g, &layer.scope("norm_out"), x, EPS)?;
-            Ok(())
+    fn record(&self, g: &mut Recorder, [frames, bins]: [usize; 2]) -> Result<Vec<Tensor>> {
+        let (root, spectrum) = (self.files.weights(), g.argument(&[1, 1, frames, bins]));
+        let x = self.subsample(g, &root.scope("audio_tower.subsample_conv_projection"), spectrum)?;
+        let tables = Tables::new(g, frames.div_ceil(FRAMES_PER_ROW), self.width);
+        g.next_layer();
+        let x = g.stack(&self.files.layers(), self.layers, x, |g, layer, _, x| {
+            let x = self.feed_forward(g, &layer.scope("feed_forward1"), x)?;
+            let x = self.attend(g, layer, x, tables)?;
+            let x = self.convolve(g, &layer.scope("lconv1d"), x, tables)?;
+            let x = self.feed_forward(g, &layer.scope("feed_forward2"), x)?;
+            g.normalize(layer, "norm_out", x, EPS)
         })?;
-        let x = Linear::load(g, &weights.scope("output_proj"), [width, out_width], true)?.apply(g, x)?;
-        let (x, out) = (Norm::unscaled(eps).apply(g, x)?, root.scope("embed_audio.embedding_projection"));
-        let rows = Linear::load(g, &out, [out_width, self.files.text_width], false)?.apply(g, x)?;
-        g.output(rows)?;
-        Ok(spectrum)
+        let x = g.project(&root, "audio_tower.output_proj", x, self.out_width, true)?;
+        let x = g.norm(x, Norm::rms(None, self.eps))?;
+        Ok(vec![g.project(&root, "embed_audio.embedding_projection", x, self.files.text_width, false)?])
     }
 
     fn content(&self, name: &str, bytes: &[u8]) -> pewter_media::Result<Vec<f32>> {
@@ -250,8 +232,8 @@ impl Tower for Conformer {
 
 impl Conformer {
     /// From `[1, channels, time, frequency]` to the rows.
-    fn subsample(&self, g: &mut Builder, weights: &Weights, mut planes: Tensor) -> Result<Tensor> {
-        let Config { width, channels: [first, second], eps, .. } = self.config;
+    fn subsample(&self, g: &mut Recorder, weights: &Weights, mut planes: Tensor) -> Result<Tensor> {
+        let Self { width, channels: [first, second], eps, .. } = *self;
         let (window, mut x) = (Window { stride: [2; 2], before: [1; 2], after: [1; 2] }, planes);
         for (name, [inputs, outputs]) in [("layer0", [1, first]), ("layer1", [first, second])] {
             let filters = filters(g, &weights.scope(name).scope("conv"), [inputs, outputs])?;
@@ -261,42 +243,41 @@ impl Conformer {
             let by_place =
                 g.strided(convolved, 0, &[time, frequency, outputs], &[frequency, 1, time * frequency])?;
             let by_place = g.copy(by_place)?;
-            let Norm(scaled) = Norm::rms(g, &weights.scope(name).scope("norm"), outputs, eps)?;
-            let normed = g.norm(by_place, pewter_graph::Norm { centred: true, ..scaled })?;
-            x = g.map(Function::Activate(Activation::LeakyRelu(0.0)), &[normed])?;
+            let scale = g.weight_of(&weights.scope(name), "norm", &[outputs])?;
+            let normed = g.norm(by_place, Norm { centred: true, ..Norm::rms(Some(scale), eps) })?;
+            x = g.activate(normed, Activation::LeakyRelu(0.0))?;
             planes =
                 g.strided(x, 0, &[1, outputs, time, frequency], &[0, 1, frequency * outputs, outputs])?;
         }
         let columns = g.shape(x).row_len();
         let rows = g.reshape(x, &[columns])?;
-        Linear::load(g, &weights.scope("input_proj_linear"), [columns, width], false)?.apply(g, rows)
+        g.project(weights, "input_proj_linear", rows, width, false)
     }
 
-    fn feed_forward(&self, g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor> {
-        let normed = norm(g, &weights.scope("pre_layer_norm"), x, EPS)?;
-        let hidden = self.linear(g, &weights.scope("ffw_layer_1"), normed, FFN_FACTOR * self.config.width)?;
-        let hidden = g.map(Function::Activate(Activation::Silu), &[hidden])?;
-        let update = self.linear(g, &weights.scope("ffw_layer_2"), hidden, self.config.width)?;
-        let update = norm(g, &weights.scope("post_layer_norm"), update, EPS)?;
+    fn feed_forward(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor> {
+        let normed = g.normalize(weights, "pre_layer_norm", x, EPS)?;
+        let hidden = clipped_linear(g, weights, "ffw_layer_1", normed, FFN_FACTOR * self.width, self.clips)?;
+        let hidden = g.activate(hidden, Activation::Silu)?;
+        let update = clipped_linear(g, weights, "ffw_layer_2", hidden, self.width, self.clips)?;
+        let update = g.normalize(weights, "post_layer_norm", update, EPS)?;
         Ok(g.map(Function::AddScaled(0.5), &[x, update])?)
     }
 
     /// Each row's query is a matrix of its own, and meets its window of keys in a view whose windows overlap.
-    fn attend(&self, g: &mut Builder, layer: &Weights, x: Tensor, tables: Tables) -> Result<Tensor> {
-        let (weights, heads, [rows, width]) = (layer.scope("self_attn"), self.config.heads, g.dims(x)?);
-        let (size, normed) = (width / heads, norm(g, &layer.scope("norm_pre_attn"), x, EPS)?);
-        let windows = |g: &mut Builder, name: &str| -> Result<Tensor> {
-            let projected = self.linear(g, &weights.scope(name), normed, width)?;
+    fn attend(&self, g: &mut Recorder, layer: &Weights, x: Tensor, tables: Tables) -> Result<Tensor> {
+        let (weights, heads, [rows, width]) = (&layer.scope("self_attn"), self.heads, g.dims(x)?);
+        let (size, normed) = (width / heads, g.normalize(layer, "norm_pre_attn", x, EPS)?);
+        let windows = |g: &mut Recorder, name: &str| -> Result<Tensor> {
+            let projected = clipped_linear(g, weights, name, normed, width, self.clips)?;
             let padded = tables.after_zeros(g, WINDOW - 1, projected)?;
             Ok(g.strided(padded, 0, &[heads, rows, WINDOW, size], &[size, width, width, 1])?)
         };
-        let q = self.linear(g, &weights.scope("q_proj"), normed, width)?;
+        let q = clipped_linear(g, weights, "q_proj", normed, width, self.clips)?;
         let q = g.strided(q, 0, &[heads, rows, size], &[size, width, 1])?;
-        let scales = g.weight(self.query_scales(&weights, size)?);
+        let scales = g.weight(self.query_scales(weights, size)?);
         let q = g.map(Function::Mul, &[q, scales])?;
 
-        let places = Linear::load(g, &weights.scope("relative_k_proj"), [width; 2], false)?
-            .apply(g, tables.distances)?;
+        let places = g.project(weights, "relative_k_proj", tables.distances, width, false)?;
         let places = g.strided(places, 0, &[heads, size, WINDOW], &[size, 1, width])?;
         let by_place = g.matmul(q, places, 1.0, None)?;
         let (q, by_place) = (g.reshape(q, &[rows, 1, size])?, g.reshape(by_place, &[rows, 1, WINDOW])?);
@@ -304,15 +285,15 @@ impl Conformer {
         let keys = windows(g, "k_proj")?;
         let keys = g.transpose(keys, 2, 3)?;
         let scores = g.matmul(q, keys, scale * key_scale, Some((by_place, scale)))?;
-        let scores = g.map(Function::Activate(Activation::Tanh), &[scores])?;
+        let scores = g.activate(scores, Activation::Tanh)?;
         let capped = g.map(Function::AddScaled(SCORE_CAP), &[tables.mask, scores])?;
         let (shares, values) = (g.softmax(capped)?, windows(g, "v_proj")?);
         let by_head = g.matmul(shares, values, 1.0, None)?;
 
         let attended = g.transpose(by_head, 0, 1)?;
         let attended = g.reshape_all(attended, &[rows, width])?;
-        let update = self.linear(g, &weights.scope("post"), attended, width)?;
-        let update = norm(g, &layer.scope("norm_post_attn"), update, EPS)?;
+        let update = clipped_linear(g, weights, "post", attended, width, self.clips)?;
+        let update = g.normalize(layer, "norm_post_attn", update, EPS)?;
         Ok(g.add(x, update)?)
     }
 
@@ -326,29 +307,24 @@ impl Conformer {
     }
 
     /// Each channel by itself, over the rows up to the current one.
-    fn convolve(&self, g: &mut Builder, weights: &Weights, x: Tensor, tables: Tables) -> Result<Tensor> {
-        let (Config { kernel_size, eps, .. }, [rows, width]) = (self.config, g.dims(x)?);
-        let normed = norm(g, &weights.scope("pre_layer_norm"), x, eps)?;
-        let both = self.linear(g, &weights.scope("linear_start"), normed, 2 * width)?;
+    fn convolve(&self, g: &mut Recorder, weights: &Weights, x: Tensor, tables: Tables) -> Result<Tensor> {
+        let (&Self { kernel_size, eps, .. }, [rows, width]) = (self, g.dims(x)?);
+        let normed = g.normalize(weights, "pre_layer_norm", x, eps)?;
+        let both = clipped_linear(g, weights, "linear_start", normed, 2 * width, self.clips)?;
         let (gate, up) = (g.slice(both, 1, width..2 * width)?, g.slice(both, 1, 0..width)?);
         let gated = g.gated(gate, up, Activation::Sigmoid)?;
         let padded = tables.after_zeros(g, kernel_size - 1, gated)?;
-        let kernel = g.weight(weights.get("depthwise_conv1d.weight", &[width, kernel_size])?);
+        let kernel = g.weight_of(weights, "depthwise_conv1d", &[width, kernel_size])?;
         let mut sum = tables.zeros;
         for tap in 0..kernel_size {
             let (earlier, factors) =
                 (g.slice(padded, 0, tap..tap + rows)?, g.strided(kernel, tap, &[width], &[kernel_size])?);
             sum = g.map(Function::AddProduct, &[sum, earlier, factors])?;
         }
-        let normed = norm(g, &weights.scope("conv_norm"), sum, eps)?;
-        let hidden = g.map(Function::Activate(Activation::Silu), &[normed])?;
-        let update = self.linear(g, &weights.scope("linear_end"), hidden, width)?;
+        let normed = g.normalize(weights, "conv_norm", sum, eps)?;
+        let hidden = g.activate(normed, Activation::Silu)?;
+        let update = clipped_linear(g, weights, "linear_end", hidden, width, self.clips)?;
         Ok(g.add(x, update)?)
-    }
-
-    fn linear(&self, g: &mut Builder, weights: &Weights, x: Tensor, outputs: usize) -> Result<Tensor> {
-        let shape = [g.shape(x).last(), outputs];
-        ClippedLinear::load(g, weights, shape, self.config.clips)?.apply(g, x)
     }
 }
 
@@ -370,7 +346,7 @@ impl Tables {
     }
 
     /// The rows of `x`, after `count` of zeros.
-    fn after_zeros(&self, g: &mut Builder, count: usize, x: Tensor) -> Result<Tensor> {
+    fn after_zeros(&self, g: &mut Recorder, count: usize, x: Tensor) -> Result<Tensor> {
         if count == 0 {
             return Ok(x);
         }
@@ -387,17 +363,12 @@ impl Tables {
 }
 
 /// The weight of a 3x3 convolution, as `[outputs, inputs, 3, 3]`. MLX keeps the inputs last.
-fn filters(g: &mut Builder, convolution: &Weights, [inputs, outputs]: [usize; 2]) -> Result<Tensor> {
+fn filters(g: &mut Recorder, convolution: &Weights, [inputs, outputs]: [usize; 2]) -> Result<Tensor> {
     let dims = [outputs, inputs, 3, 3];
     convolution.get("weight", &dims).map(|filters| g.weight(filters)).or_else(|error| {
         let stored = g.weight(convolution.get("weight", &[outputs, 3, 3, inputs]).map_err(|_| error)?);
         Ok(g.strided(stored, 0, &dims, &[9 * inputs, 1, 3 * inputs, inputs])?)
     })
-}
-
-fn norm(g: &mut Builder, weights: &Weights, x: Tensor, eps: f32) -> Result<Tensor> {
-    let width = g.shape(x).last();
-    Norm::rms(g, weights, width, eps)?.apply(g, x)
 }
 
 fn samples(name: &str, bytes: &[u8]) -> pewter_media::Result<Vec<f32>> {

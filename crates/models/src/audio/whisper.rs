@@ -4,12 +4,11 @@ use std::ops::Range;
 
 use pewter_formats::{Error, Fields, Result, Weights};
 use pewter_graph::{
-    Activation, Attention, Builder, CacheKind, DType, Function, Graph, Keys, Rows, Shape, StateId, Tensor,
-    Window,
+    Activation, Attention, CacheKind, DType, Graph, Keys, Rows, Shape, StateId, Tensor, Window,
 };
 use pewter_media::sound::WHISPER_FRAMES;
 
-use crate::nn::{Norm, linear};
+use crate::nn::Recorder;
 
 pub const ARCHITECTURE: &str = "whisper";
 /// What the encoder makes of a window.
@@ -32,6 +31,8 @@ pub struct Stack {
     pub layers: usize,
     pub heads: usize,
     pub ffn_width: usize,
+    /// What attention's scores are multiplied by.
+    scale: f32,
 }
 
 impl Config {
@@ -48,11 +49,10 @@ impl Config {
         if config.value("quantization_config").is_some() {
             return unsupported("with quantised weights");
         }
-        if config.get("activation_function")?.unwrap_or("gelu") != "gelu"
-            || config.get("scale_embedding")? == Some(true)
-            || config.require::<usize>("max_source_positions")? != SOUND_ROWS
-        {
-            return unsupported("with another activation, scale or length of window");
+        config.expect("activation_function", "gelu")?;
+        config.expect("scale_embedding", false)?;
+        if config.require::<usize>("max_source_positions")? != SOUND_ROWS {
+            return unsupported("with another length of window");
         }
         let size = |key: &str, range: Range<usize>| match config.require(key)? {
             size if range.contains(&size) => Ok(size),
@@ -66,7 +66,8 @@ impl Config {
                 return Err(config.wrong(&key, format!("{heads} heads cannot share a width of {width}")));
             }
             let layers = size(&format!("{name}_layers"), 1..1 << 10)?;
-            Ok(Stack { layers, heads, ffn_width: size(&format!("{name}_ffn_dim"), 1..1 << 20)? })
+            let ffn_width = size(&format!("{name}_ffn_dim"), 1..1 << 20)?;
+            Ok(Stack { layers, heads, ffn_width, scale: ((width / heads) as f32).sqrt().recip() })
         };
         Ok(Self {
             bins: size("num_mel_bins", 1..1 << 10)?,
@@ -102,94 +103,87 @@ pub fn record(config: &Config, weights: Weights) -> Result<(Encoder, Decoder)> {
 }
 
 fn encoder(&Config { bins, width, encoder: stack, .. }: &Config, weights: &Weights) -> Result<Encoder> {
-    let mut builder = Builder::new();
-    let g = &mut builder;
-    let features = g.input(Shape::fixed(&[1, bins, 1, WHISPER_FRAMES]));
+    let mut g = Recorder::default();
+    let features = g.argument(&[1, bins, 1, WHISPER_FRAMES]);
     let mut x = features;
-    for (name, inputs, stride) in [("conv1", bins, 1), ("conv2", width, 2)] {
-        let weight = g.weight(weights.scope(name).get("weight", &[width, inputs, 1, 3])?);
-        let bias = g.weight(weights.scope(name).get("bias", &[width])?);
-        x = g.conv2d(x, weight, Some(bias), Window { stride: [1, stride], before: [0, 1], after: [0, 1] })?;
-        x = g.map(Function::Activate(Activation::Gelu), &[x])?;
+    for (name, stride) in [("conv1", 1), ("conv2", 2)] {
+        let window = Window { stride: [1, stride], before: [0, 1], after: [0, 1] };
+        x = g.convolve(weights, name, x, [width, 1, 3], window)?;
+        x = g.activate(x, Activation::Gelu)?;
     }
     let by_channel = g.reshape_all(x, &[width, SOUND_ROWS])?;
     let by_time = g.transpose(by_channel, 0, 1)?;
-    let positions = g.weight(weights.get("embed_positions.weight", &[SOUND_ROWS, width])?);
+    let positions = g.weight_of(weights, "embed_positions", &[SOUND_ROWS, width])?;
     x = g.add(by_time, positions)?;
     for index in 0..stack.layers {
         g.next_layer();
         let layer = weights.scope("layers").scope(index);
-        x = attention(g, &layer, "self_attn", stack, x, |g, weights, normed, q| {
+        x = attention(&mut g, &layer, "self_attn", stack, x, |g, weights, normed, q| {
             // Whisper was trained in this type, and matrix units take it.
             let [k, v] = keys_and_values(g, weights, stack, normed, Some(DType::F16))?;
-            Ok(g.attend_rows([q, k, v], None, scale_of(g, q), false)?)
+            Ok(g.attend_rows([q, k, v], None, stack.scale, false)?)
         })?;
-        x = feed_forward(g, &layer, stack, x)?;
+        x = feed_forward(&mut g, &layer, stack, x)?;
     }
-    let x = layer_norm(g, &weights.scope("layer_norm"), x)?;
+    let x = g.layer_norm(weights, "layer_norm", x, EPS)?;
     g.output(x)?;
-    Ok(Encoder { graph: builder.finish(), features })
+    Ok(Encoder { graph: g.finish().graph, features })
 }
 
 fn decoder(config: &Config, root: &Weights) -> Result<Decoder> {
     let &Config { width, decoder: stack, vocabulary, context, .. } = config;
-    let (mut builder, weights) = (Builder::new(), root.scope("model.decoder"));
-    let (g, head_dim) = (&mut builder, width / stack.heads);
+    let (mut g, weights, head_dim) = (Recorder::default(), &root.scope("model.decoder"), width / stack.heads);
     let source = g.input(Shape::new(Rows::Source(SOUND_ROWS), &[width]));
-    let table = g.weight(weights.get("embed_tokens.weight", &[vocabulary, width])?);
-    let positions = g.weight(weights.get("embed_positions.weight", &[context, width])?);
+    let table = g.weight_of(weights, "embed_tokens", &[vocabulary, width])?;
+    let positions = g.weight_of(weights, "embed_positions", &[context, width])?;
     let (tokens, positions) = (g.embed(table)?, g.embed_positions(positions)?);
-    let mut x = g.add(tokens, positions)?;
-    let store = |g: &mut Builder, weights: &Weights, x: Tensor, state: StateId| -> Result<()> {
+    let x = g.add(tokens, positions)?;
+    let store = |g: &mut Recorder, weights: &Weights, x: Tensor, state: StateId| -> Result<()> {
         let [k, v] = keys_and_values(g, weights, stack, x, None)?;
         Ok(g.cache_write(k, v, state)?)
     };
-    for index in 0..stack.layers {
-        let layer = weights.scope("layers").scope(index);
-        let (text, sound) = (
-            g.kv_state(stack.heads, head_dim)?,
-            g.cache_state(stack.heads, [head_dim; 2], CacheKind::Source { len: SOUND_ROWS })?,
-        );
-        x = attention(g, &layer, "self_attn", stack, x, |g, weights, normed, q| {
+    let x = g.stack(&weights.scope("layers"), stack.layers, x, |g, layer, _, x| {
+        let text = g.kv_state(stack.heads, head_dim)?;
+        let sound = g.cache_state(stack.heads, [head_dim; 2], CacheKind::Source { len: SOUND_ROWS })?;
+        let x = attention(g, layer, "self_attn", stack, x, |g, weights, normed, q| {
             store(g, weights, normed, text)?;
-            Ok(g.attention(q, text, scale_of(g, q), None)?)
+            Ok(g.attention(q, text, stack.scale, None)?)
         })?;
         store(g, &layer.scope("encoder_attn"), source, sound)?;
-        x = attention(g, &layer, "encoder_attn", stack, x, |g, _, _, q| {
-            Ok(g.attention_with(Attention::new(q, Keys::Cached(sound), scale_of(g, q)))?)
+        let x = attention(g, layer, "encoder_attn", stack, x, |g, _, _, q| {
+            Ok(g.attention_with(Attention::new(q, Keys::Cached(sound), stack.scale))?)
         })?;
-        x = feed_forward(g, &layer, stack, x)?;
-        g.next_layer();
-    }
+        feed_forward(g, layer, stack, x)
+    })?;
     let x = g.select_outputs(x)?;
-    let x = layer_norm(g, &weights.scope("layer_norm"), x)?;
+    let x = g.layer_norm(weights, "layer_norm", x, EPS)?;
     let head = root.get_optional("proj_out.weight", &[vocabulary, width])?.map_or(table, |own| g.weight(own));
     let logits = g.linear(x, head, None)?;
     let logits = g.output(logits)?;
-    Ok(Decoder { graph: builder.finish(), source, logits })
+    Ok(Decoder { graph: g.finish().graph, source, logits })
 }
 
 /// Adds a block of attention to `x`. `attend` is given the block's weights, its normalised input and its queries.
 fn attention(
-    g: &mut Builder,
+    g: &mut Recorder,
     layer: &Weights,
     name: &str,
     stack: Stack,
     x: Tensor,
-    attend: impl FnOnce(&mut Builder, &Weights, Tensor, Tensor) -> Result<Tensor>,
+    attend: impl FnOnce(&mut Recorder, &Weights, Tensor, Tensor) -> Result<Tensor>,
 ) -> Result<Tensor> {
-    let (weights, width) = (layer.scope(name), g.shape(x).last());
-    let normed = layer_norm(g, &layer.scope(format!("{name}_layer_norm")), x)?;
-    let q = linear(g, &weights.scope("q_proj"), normed, width, true)?;
+    let (weights, width) = (&layer.scope(name), g.shape(x).last());
+    let normed = g.layer_norm(layer, &format!("{name}_layer_norm"), x, EPS)?;
+    let q = g.project(weights, "q_proj", normed, width, true)?;
     let q = g.reshape(q, &[stack.heads, width / stack.heads])?;
-    let attended = attend(g, &weights, normed, q)?;
+    let attended = attend(g, weights, normed, q)?;
     let attended = g.reshape(attended, &[width])?;
-    let update = linear(g, &weights.scope("out_proj"), attended, width, true)?;
+    let update = g.project(weights, "out_proj", attended, width, true)?;
     Ok(g.add(x, update)?)
 }
 
 fn keys_and_values(
-    g: &mut Builder,
+    g: &mut Recorder,
     weights: &Weights,
     stack: Stack,
     x: Tensor,
@@ -197,26 +191,17 @@ fn keys_and_values(
 ) -> Result<[Tensor; 2]> {
     let width = g.shape(x).last();
     let mut project = |name: &str, bias: bool| -> Result<Tensor> {
-        let flat = linear(g, &weights.scope(name), x, width, bias)?;
+        let flat = g.project(weights, name, x, width, bias)?;
         dtype.map(|dtype| g.retype(flat, dtype)).transpose()?;
         Ok(g.reshape(flat, &[stack.heads, width / stack.heads])?)
     };
     Ok([project("k_proj", false)?, project("v_proj", true)?])
 }
 
-fn scale_of(g: &Builder, q: Tensor) -> f32 {
-    (g.shape(q).last() as f32).sqrt().recip()
-}
-
 /// Adds the block to `x`.
-fn feed_forward(g: &mut Builder, layer: &Weights, stack: Stack, x: Tensor) -> Result<Tensor> {
-    let normed = layer_norm(g, &layer.scope("final_layer_norm"), x)?;
-    let hidden = linear(g, &layer.scope("fc1"), normed, stack.ffn_width, true)?;
-    let hidden = g.map(Function::Activate(Activation::Gelu), &[hidden])?;
-    let update = linear(g, &layer.scope("fc2"), hidden, g.shape(x).last(), true)?;
+fn feed_forward(g: &mut Recorder, layer: &Weights, stack: Stack, x: Tensor) -> Result<Tensor> {
+    let normed = g.layer_norm(layer, "final_layer_norm", x, EPS)?;
+    let update =
+        g.mlp(layer, [("fc1", stack.ffn_width), ("fc2", g.shape(x).last())], normed, Activation::Gelu)?;
     Ok(g.add(x, update)?)
-}
-
-fn layer_norm(g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor> {
-    Norm::layer(g, weights, g.shape(x).last(), EPS)?.apply(g, x)
 }

@@ -5,17 +5,18 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use pewter_formats::component::{Component, Shapes};
+use pewter_formats::component::Component;
 use pewter_formats::settings::{MAX_LAYERS, MAX_SIZE, check_above, check_size};
 use pewter_formats::{Fields, Weights};
 use pewter_graph::{Activation, Function, Tensor, Weight};
-use serde_json::json;
 
-use super::recorder::{Heads, Recorder, RopeTable, sinusoids};
+use super::denoiser::{Heads, sinusoids};
 use super::{
-    Content, Denoiser, DynamicShift, Family, Inpainting, Kind, MAX_TOKENS, Modules, Name, Release, Schedule,
-    Sizes, StepInputs, Variant, check_heads, expect, translated_in_blocks,
+    Content, Denoiser, DynamicShift, Family, Inpainting, Kind, MAX_TOKENS, Name, Release, Schedule, Sizes,
+    StepInputs, Variant, translated_in_blocks,
 };
+use crate::nn::Recorder;
+use crate::nn::names::NameTable;
 use crate::{Error, Result};
 
 pub const FAMILY: Family = Family {
@@ -64,7 +65,7 @@ const KV_REFUSAL: &str = "Flux.2 klein KV reads reference pictures in a way of i
 /// How far apart reference pictures lie on RoPE's first axis.
 const REFERENCE_SPACING: usize = 10;
 
-const MODULES: Modules = &[
+const MODULES: NameTable = &[
     ("img_in", "x_embedder"),
     ("txt_in", "context_embedder"),
     ("time_in.in_layer", "time_guidance_embed.timestep_embedder.linear_1"),
@@ -75,7 +76,7 @@ const MODULES: Modules = &[
     ("final_layer.linear", "proj_out"),
 ];
 
-const IN_DOUBLE_BLOCK: Modules = &[
+const IN_DOUBLE_BLOCK: NameTable = &[
     ("img_attn.qkv", "attn.qkv"),
     ("img_attn.norm.query_norm", "attn.norm_q"),
     ("img_attn.norm.key_norm", "attn.norm_k"),
@@ -90,14 +91,14 @@ const IN_DOUBLE_BLOCK: Modules = &[
     ("txt_mlp.2", "ff_context.linear_out"),
 ];
 
-const IN_SINGLE_BLOCK: Modules = &[
+const IN_SINGLE_BLOCK: NameTable = &[
     ("linear1", "attn.to_qkv_mlp_proj"),
     ("linear2", "attn.to_out"),
     ("norm.query_norm", "attn.norm_q"),
     ("norm.key_norm", "attn.norm_k"),
 ];
 
-const LISTS: [(&str, &str, Modules); 2] = [
+const LISTS: [(&str, &str, NameTable); 2] = [
     ("double_blocks", "transformer_blocks", IN_DOUBLE_BLOCK),
     ("single_blocks", "single_transformer_blocks", IN_SINGLE_BLOCK),
 ];
@@ -159,31 +160,32 @@ impl Flux2 {
     const EPS: f32 = 1e-6;
 
     fn from_json(config: Fields) -> Result<Box<dyn Denoiser>> {
-        let channels: usize = config.get("in_channels")?.unwrap_or(128);
-        expect(config, &[("patch_size", json!(1)), ("out_channels", json!(channels))])?;
+        let channels: usize = config.get_or("in_channels", 128)?;
+        config.expect("patch_size", 1)?;
+        config.expect("out_channels", channels)?;
         if config.get("guidance_embeds")? != Some(false) {
             return Err(Content::OtherGenerator(DEV).refusal(config.file(), Kind::Generator));
         }
-        let heads: usize = config.get("num_attention_heads")?.unwrap_or(48);
-        let head_dim = config.get("attention_head_dim")?.unwrap_or(128);
-        let ratio: f64 = config.get("mlp_ratio")?.unwrap_or(3.0);
+        let heads: usize = config.get_or("num_attention_heads", 48)?;
+        let head_dim = config.get_or("attention_head_dim", 128)?;
+        let ratio: f64 = config.get_or("mlp_ratio", 3.0)?;
         Self {
             channels,
             heads,
             head_dim,
             ffn_width: (heads.saturating_mul(head_dim) as f64 * ratio) as usize,
-            double_blocks: config.get("num_layers")?.unwrap_or(8),
-            single_blocks: config.get("num_single_layers")?.unwrap_or(48),
-            text_width: config.get("joint_attention_dim")?.unwrap_or(15360),
-            time_width: config.get("timestep_guidance_channels")?.unwrap_or(256),
-            axes: config.get("axes_dims_rope")?.unwrap_or(vec![32; 4]),
-            theta: config.get("rope_theta")?.unwrap_or(Self::THETA),
-            eps: config.get("eps")?.unwrap_or(Self::EPS),
+            double_blocks: config.get_or("num_layers", 8)?,
+            single_blocks: config.get_or("num_single_layers", 48)?,
+            text_width: config.get_or("joint_attention_dim", 15360)?,
+            time_width: config.get_or("timestep_guidance_channels", 256)?,
+            axes: config.get_or("axes_dims_rope", vec![32; 4])?,
+            theta: config.get_or("rope_theta", Self::THETA)?,
+            eps: config.get_or("eps", Self::EPS)?,
         }
         .validated(config.file())
     }
 
-    fn from_shapes(shapes: &Shapes) -> Result<Box<dyn Denoiser>> {
+    fn from_shapes(shapes: &Component) -> Result<Box<dyn Denoiser>> {
         let head_dim = shapes.size("transformer_blocks.0.attn.norm_q.weight", 0)?;
         Self {
             channels: shapes.size("x_embedder.weight", 1)?,
@@ -198,21 +200,17 @@ impl Flux2 {
             theta: Self::THETA,
             eps: Self::EPS,
         }
-        .validated(&shapes.file)
+        .validated(&shapes.name())
     }
 
     fn validated(self, file: &str) -> Result<Box<dyn Denoiser>> {
         check_size(file, "number of double blocks", self.double_blocks, MAX_LAYERS)?;
         check_size(file, "number of single blocks", self.single_blocks, MAX_LAYERS)?;
-        check_size(file, "number of channels", self.channels, MAX_SIZE)?;
-        check_size(file, "feed-forward width", self.ffn_width, MAX_SIZE)?;
-        check_size(file, "text width", self.text_width, MAX_SIZE)?;
         if !check_size(file, "time width", self.time_width, MAX_SIZE)?.is_multiple_of(2) {
             return Err(Error::damaged(file, "its time width is odd"));
         }
-        check_heads(file, self.heads, self.head_dim, &self.axes, 4)?;
-        check_above(file, ("RoPE base", self.theta.into(), 1.0))?;
-        check_above(file, ("norm epsilon", self.eps.into(), 0.0))?;
+        self.sizes().check(file, &self.axes, 4, self.theta)?;
+        check_above(file, "norm epsilon", self.eps, 0.0)?;
         Ok(Box::new(self))
     }
 }
@@ -283,40 +281,31 @@ impl Denoiser for Flux2 {
         let (width, embedder) = (self.width(), weights.scope("time_guidance_embed.timestep_embedder"));
         let mut time = inputs.time;
         for module in ["linear_1", "linear_2"] {
-            time = g.project(&embedder.scope(module), time, width, false)?;
+            time = g.project(&embedder, module, time, width, false)?;
             time = g.activate(time, Activation::Silu)?;
         }
-        let [text, picture] =
-            STREAMS.map(|stream| self.modulations(g, &weights.scope(stream.modulation), time));
+        let [text, picture] = STREAMS.map(|stream| self.modulations(g, weights, stream.modulation, time));
         let double = [text?, picture?];
-        let [single] = self.modulations(g, &weights.scope("single_stream_modulation.linear"), time)?;
+        let [single] = self.modulations(g, weights, "single_stream_modulation.linear", time)?;
         g.next_layer();
 
         let (mut positions, mut pictures) =
             (Vec::from_iter((0..MAX_TOKENS).map(|at| [0, 0, 0, at])), Vec::new());
         for (index, &planes) in [&inputs.latents].into_iter().chain(inputs.references).enumerate() {
             let [channels, down, across] = g.dims(planes)?;
-            positions.extend(
-                (0..down * across).map(|at| [REFERENCE_SPACING * index, at / across, at % across, 0]),
-            );
+            let position = |at: usize| [REFERENCE_SPACING * index, at / across, at % across, 0];
+            positions.extend((0..down * across).map(position));
             let tokens = g.strided(planes, 0, &[down * across, channels], &[1, down * across])?;
-            pictures.push(g.project(&weights.scope("x_embedder"), tokens, width, false)?);
+            pictures.push(g.project(weights, "x_embedder", tokens, width, false)?);
         }
         let table = g.rope_table(self.theta, &self.axes, &positions);
         let own = MAX_TOKENS..MAX_TOKENS + g.dims::<2>(pictures[0])?[0];
-        let mut streams = [
-            g.project(&weights.scope("context_embedder"), inputs.text, width, false)?,
-            g.concat(&pictures, 0)?,
-        ];
+        let text = g.project(weights, "context_embedder", inputs.text, width, false)?;
+        let mut streams = [text, g.concat(&pictures, 0)?];
 
         for index in 0..self.double_blocks {
-            streams = self.double_block(
-                g,
-                &weights.scope("transformer_blocks").scope(index),
-                double,
-                table,
-                streams,
-            )?;
+            let block = weights.scope("transformer_blocks").scope(index);
+            streams = self.double_block(g, &block, double, table, streams)?;
         }
         let mut x = g.concat(&streams, 0)?;
         for index in 0..self.single_blocks {
@@ -326,10 +315,10 @@ impl Denoiser for Flux2 {
         }
 
         g.next_layer();
-        let last = g.project(&weights.scope("norm_out.linear"), time, 2 * width, false)?;
+        let last = g.project(weights, "norm_out.linear", time, 2 * width, false)?;
         let [scale, shift] = g.split(last)?;
         let normed = g.ada_layer_norm(x, scale, Some(shift), self.eps)?;
-        let tokens = g.project(&weights.scope("proj_out"), normed, self.channels, false)?;
+        let tokens = g.project(weights, "proj_out", normed, self.channels, false)?;
         let planes = g.transpose(tokens, 0, 1)?;
         Ok(g.copy(planes)?)
     }
@@ -337,16 +326,17 @@ impl Denoiser for Flux2 {
 
 impl Flux2 {
     fn width(&self) -> usize {
-        self.heads * self.head_dim
+        self.heads.saturating_mul(self.head_dim)
     }
 
     fn modulations<const N: usize>(
         &self,
         g: &mut Recorder,
-        module: &Weights,
+        weights: &Weights,
+        name: &str,
         time: Tensor,
     ) -> Result<[Modulation; N]> {
-        let all = g.project(module, time, 3 * N * self.width(), false)?;
+        let all = g.project(weights, name, time, 3 * N * self.width(), false)?;
         let mut modulations = Vec::new();
         for part in g.split::<N>(all)? {
             let [shift, scale, gate] = g.split(part)?;
@@ -355,32 +345,21 @@ impl Flux2 {
         Ok(std::array::from_fn(|index| modulations[index]))
     }
 
-    fn heads(
-        &self,
-        g: &mut Recorder,
-        attn: &Weights,
-        projections: [Tensor; 3],
-        norms: [&str; 2],
-    ) -> Result<Heads> {
-        let [q, k] = norms.map(|norm| g.tensor(&attn.scope(norm), "weight", &[self.head_dim]));
-        Ok(Heads { projections, norms: [q?, k?], eps: self.eps })
-    }
-
     /// Each stream has a modulation for attention and one for feed-forward.
     fn double_block(
         &self,
         g: &mut Recorder,
         block: &Weights,
         modulations: [[Modulation; 2]; 2],
-        table: RopeTable,
+        table: [Tensor; 2],
         mut streams: [Tensor; 2],
     ) -> Result<[Tensor; 2]> {
         let (width, attn, mut normed) = (self.width(), block.scope("attn"), Vec::new());
         g.next_layer();
         for ((modules, x), [modulation, _]) in STREAMS.iter().zip(streams).zip(modulations) {
-            let [q, k, v] =
-                modules.projections.map(|name| g.tensor(&attn.scope(name), "weight", &[width; 2]));
-            normed.push((self.heads(g, &attn, [q?, k?, v?], modules.norms)?, modulation.norm(g, x)?));
+            let projections = g.weights_of(&attn, modules.projections, &[width; 2])?;
+            let norms = g.weights_of(&attn, modules.norms, &[self.head_dim])?;
+            normed.push((Heads { projections, norms, eps: self.eps }, modulation.norm(g, x)?));
         }
         let qkv = g.project_heads(&normed, table)?;
         let [tokens, _, _] = g.dims(qkv[0])?;
@@ -394,11 +373,11 @@ impl Flux2 {
             let gate_and_up = g.matrices(&feed_forward.scope("linear_in"), width, [self.ffn_width; 2])?;
             streams[index] = g.in_pieces(0..rows.len(), g.piece_rows(self.ffn_width), |g, rows| {
                 let (x, attended) = (g.slice(x, 0, rows.clone())?, g.slice(attended, 0, rows)?);
-                let update = g.project(&attn.scope(modules.out), attended, width, false)?;
+                let update = g.project(&attn, modules.out, attended, width, false)?;
                 let x = first.add(g, x, update)?;
                 let normed = second.norm(g, x)?;
                 let hidden = g.swiglu(normed, gate_and_up)?;
-                let update = g.project(&feed_forward.scope("linear_out"), hidden, width, false)?;
+                let update = g.project(&feed_forward, "linear_out", hidden, width, false)?;
                 second.add(g, x, update)
             })?;
         }
@@ -411,7 +390,7 @@ impl Flux2 {
         g: &mut Recorder,
         attn: &Weights,
         modulation: Modulation,
-        table: RopeTable,
+        table: [Tensor; 2],
         x: Tensor,
         wanted: Range<usize>,
     ) -> Result<Tensor> {
@@ -419,8 +398,10 @@ impl Flux2 {
         let [q, k, v, gate, up] =
             g.matrices(&attn.scope("to_qkv_mlp_proj"), width, [width, width, width, ffn_width, ffn_width])?;
         g.next_layer();
-        let (heads, normed) = (self.heads(g, attn, [q, k, v], ["norm_q", "norm_k"])?, modulation.norm(g, x)?);
-        let qkv = g.project_heads(&[(heads, normed)], table)?;
+        let norms = g.weights_of(attn, ["norm_q", "norm_k"], &[self.head_dim])?;
+        let normed = modulation.norm(g, x)?;
+        let qkv =
+            g.project_heads(&[(Heads { projections: [q, k, v], norms, eps: self.eps }, normed)], table)?;
         g.next_layer();
         g.in_pieces(wanted, g.piece_rows(width + ffn_width), |g, rows| {
             let (x, normed) = (g.slice(x, 0, rows.clone())?, g.slice(normed, 0, rows.clone())?);
@@ -428,7 +409,7 @@ impl Flux2 {
             let (hidden, place) =
                 (g.swiglu(normed, [gate, up])?, g.slice(both, 1, width..width + ffn_width)?);
             g.store(hidden, place)?;
-            let update = g.project(&attn.scope("to_out"), both, width, false)?;
+            let update = g.project(attn, "to_out", both, width, false)?;
             modulation.add(g, x, update)
         })
     }

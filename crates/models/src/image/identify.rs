@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use pewter_formats::component::{Component, holds_tensors, weight_files};
-use pewter_formats::{CONFIG, Fields, Summary, TensorEntry, read_json};
+use pewter_formats::{CONFIG, Fields, Summary, Tensors, read_json};
 
-use super::{FAMILIES, Family, rrdb, supported};
+use super::{FAMILIES, rrdb, supported};
 use crate::{Error, Result};
 
 /// What makes a folder one of diffusers.
@@ -60,10 +60,10 @@ pub(crate) enum Content {
 }
 
 impl Content {
-    pub fn of<'a>(entries: impl Iterator<Item = &'a TensorEntry>) -> Self {
-        let names = BTreeSet::from_iter(entries.map(|entry| {
+    pub fn of(tensors: &Tensors) -> Self {
+        let names = BTreeSet::from_iter(tensors.names().map(|name| {
             let mut prefixes = rrdb::PREFIXES.into_iter().chain([DENOISER_PREFIX]);
-            prefixes.find_map(|prefix| entry.name.strip_prefix(prefix)).unwrap_or(&entry.name)
+            prefixes.find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name)
         }));
         let has = |sign: &&str| names.contains(sign);
         let find = |signs: Signs| signs.iter().find(|(_, all)| all.iter().all(has)).map(|&(name, _)| name);
@@ -74,25 +74,15 @@ impl Content {
                 return Self::Denoiser(index);
             }
         }
-        let other = find(OTHER_GENERATORS)
-            .map(Self::OtherGenerator)
-            .or(find(OTHER_UPSCALERS).map(Self::OtherUpscaler));
-        let is_vae = has(&"decoder.conv_in.weight")
-            && ["decoder.conv_norm_out.weight", "decoder.norm_out.weight"].iter().any(has);
-        other.unwrap_or(match () {
-            () if rrdb::SIGNS.iter().any(has) => Self::Upscaler,
-            () if is_vae => Self::Vae,
-            () if EMBEDDING_TABLES.iter().any(has) => Self::Decoder,
-            () => Self::Unknown,
-        })
-    }
-
-    pub fn in_files(files: &Component) -> Self {
-        Self::of(files.tensors.entries())
-    }
-
-    pub fn family(self) -> Option<&'static Family> {
-        if let Self::Denoiser(index) = self { Some(FAMILIES[index]) } else { None }
+        let has_vae_norm = has(&"decoder.conv_norm_out.weight") || has(&"decoder.norm_out.weight");
+        match (find(OTHER_GENERATORS), find(OTHER_UPSCALERS)) {
+            (Some(name), _) => Self::OtherGenerator(name),
+            (_, Some(name)) => Self::OtherUpscaler(name),
+            _ if rrdb::SIGNS.iter().any(has) => Self::Upscaler,
+            _ if has(&"decoder.conv_in.weight") && has_vae_norm => Self::Vae,
+            _ if EMBEDDING_TABLES.iter().any(has) => Self::Decoder,
+            _ => Self::Unknown,
+        }
     }
 
     pub fn kind(self) -> Option<Kind> {
@@ -133,10 +123,8 @@ impl Kind {
             Self::Generator => ("makes", "image"),
             Self::Upscaler => ("enlarges", "upscale"),
         };
-        Error::Invalid(format!(
-            "{} is a model that {work} images; run it with `pewter {command}`",
-            path.display()
-        ))
+        let path = path.display();
+        Error::Invalid(format!("{path} is a model that {work} images; run it with `pewter {command}`"))
     }
 }
 
@@ -144,11 +132,8 @@ impl Kind {
 /// language and speech.
 pub fn kind_of(path: &Path) -> Result<Option<Kind>> {
     if !path.metadata().map_err(Error::io(path))?.is_dir() {
-        return if holds_tensors(path) {
-            Ok(Content::in_files(&Component::open(path)?).kind())
-        } else {
-            Ok(None)
-        };
+        let files = holds_tensors(path).then(|| Component::open(path)).transpose()?;
+        return Ok(files.and_then(|files| Content::of(&files.tensors).kind()));
     }
     if path.join(INDEX).exists() {
         return Ok(Some(Kind::Generator));
@@ -158,7 +143,7 @@ pub fn kind_of(path: &Path) -> Result<Option<Kind>> {
     }
     // A damaged file is left for the reader of its own kind to report.
     let files = weight_files(path)?.into_iter().filter_map(|file| Component::open(&file).ok());
-    let contents = Vec::from_iter(files.map(|file| Content::in_files(&file)));
+    let contents = Vec::from_iter(files.map(|file| Content::of(&file.tensors)));
     let holds = |kind: &Kind| contents.iter().any(|content| content.kind() == Some(*kind));
     let upscaler = Some(Kind::Upscaler).filter(|_| !contents.contains(&Content::Decoder));
     Ok([Kind::Generator].into_iter().chain(upscaler).find(holds))
@@ -180,15 +165,9 @@ impl Outline {
     pub fn of(path: &Path) -> Result<Option<Self>> {
         let Some(kind) = kind_of(path)? else { return Ok(None) };
         let index = path.join(INDEX);
-        let (content, summary) = match (kind, index.exists()) {
-            (_, true) if !path.join("transformer").exists() => (Content::Unknown, Summary::default()),
-            (Kind::Generator, _) => {
-                denoiser_files(path).map(|files| (Content::in_files(&files), files.summary))?
-            }
-            (Kind::Upscaler, _) => {
-                only_model(path, kind).map(|files| (Content::in_files(&files), files.summary))?
-            }
-        };
+        let has_files = !index.exists() || path.join("transformer").exists();
+        let files = has_files.then(|| only_model(path, kind)).transpose()?;
+        let content = files.as_ref().map_or(Content::Unknown, |files| Content::of(&files.tensors));
         let architecture = match content {
             Content::Denoiser(index) => FAMILIES[index].name.into(),
             Content::Upscaler => "rrdbnet".into(),
@@ -197,18 +176,14 @@ impl Outline {
                 Fields::new(&index.display().to_string(), &read_json(&index)?)?.require("_class_name")?
             }
         };
-        Ok(Some(Self { kind, architecture, summary }))
+        Ok(Some(Self { kind, architecture, summary: files.map(|files| files.summary).unwrap_or_default() }))
     }
 }
 
-/// The denoiser of the model at `path`, or whatever is there in its place.
-pub(super) fn denoiser_files(path: &Path) -> Result<Component> {
-    let folder = if path.join(INDEX).exists() { path.join("transformer") } else { path.to_owned() };
-    only_model(&folder, Kind::Generator)
-}
-
-/// The file at `path`, or the one in that folder that is of this kind, or else one that shows what the folder is.
+/// The file at `path`, or a diffusers folder's transformer. In another folder it is the file of this kind, or else one
+/// that shows what the folder is.
 pub(super) fn only_model(path: &Path, kind: Kind) -> Result<Component> {
+    let path = &if path.join(INDEX).exists() { path.join("transformer") } else { path.to_owned() };
     if !path.is_dir() || Component::is_folder(path) {
         return Component::open(path);
     }
@@ -219,7 +194,7 @@ pub(super) fn only_model(path: &Path, kind: Kind) -> Result<Component> {
             Err(error) => failure = failure.or(Some(error)),
         }
     }
-    let rank = |files: &Component| match Content::in_files(files) {
+    let rank = |files: &Component| match Content::of(&files.tensors) {
         content @ (Content::Denoiser(_) | Content::Upscaler) if content.kind() == Some(kind) => 0,
         content if content.kind() == Some(kind) => 1,
         content if content.kind().is_some() => 2,

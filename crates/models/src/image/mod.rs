@@ -4,11 +4,11 @@
 //! A generator is a [`Pipeline`]: a [`Denoiser`], a text encoder with its tokenizer, and a VAE. To add a family of
 //! them, write its file and list it in [`FAMILIES`].
 
+mod denoiser;
 pub mod flux2;
 mod identify;
 mod pipeline;
 pub mod preflight;
-mod recorder;
 mod rrdb;
 mod schedule;
 mod text_encoder;
@@ -16,26 +16,26 @@ mod vae;
 mod variant;
 pub mod z_image;
 
-use std::fmt::Debug;
+use std::ops::Range;
 
-use pewter_formats::component::{Component, Shapes};
-use pewter_formats::settings::{MAX_HEAD_DIM, MAX_SIZE, check_size, unsupported};
-use pewter_formats::{Fields, Weights};
-use pewter_graph::Tensor;
-use serde_json::Value;
+use pewter_formats::Fields;
+use pewter_formats::component::Component;
+use pewter_graph::{DType, Tensor};
 
+pub use self::denoiser::{Denoiser, Sizes, StepInputs};
 pub(crate) use self::identify::Content;
 pub use self::identify::{Kind, Outline, kind_of};
 pub use self::pipeline::{Parts, Pipeline, Task};
-use self::recorder::Recorder;
-pub use self::recorder::Recording;
 pub use self::rrdb::{Rrdb, UpscalerFile};
 pub use self::schedule::{DynamicShift, Schedule};
 pub use self::text_encoder::{MAX_TOKENS, TextEncoder};
 pub use self::vae::{LatentScaling, Vae};
 use self::variant::Name;
 pub use self::variant::Variant;
-use crate::{Error, Result};
+use crate::Result;
+use crate::nn::Recorder;
+pub use crate::nn::Recording;
+use crate::nn::names::{NameTable, split_layer, translated};
 
 pub const FAMILIES: [&Family; 2] = [&flux2::FAMILY, &z_image::FAMILY];
 
@@ -61,7 +61,7 @@ pub struct Family {
     lookalikes: &'static [(&'static str, &'static [&'static str])],
     from_json: fn(Fields) -> Result<Box<dyn Denoiser>>,
     /// The shapes go by the names of diffusers.
-    from_shapes: fn(&Shapes) -> Result<Box<dyn Denoiser>>,
+    from_shapes: fn(&Component) -> Result<Box<dyn Denoiser>>,
     /// From a tensor's name in the makers' files to that in diffusers, which must stay as it is.
     in_diffusers: fn(&str) -> String,
     /// Gives the renamed tensors the layouts of diffusers.
@@ -117,94 +117,71 @@ impl Family {
     }
 }
 
-/// A diffusion transformer, which predicts the flow from a picture to noise.
-pub trait Denoiser: Debug + Send + Sync {
-    fn sizes(&self) -> Sizes;
-
-    /// The values of [`StepInputs::time`] for `sigma`, the latents' share of noise.
-    fn time(&self, sigma: f32) -> Vec<f32>;
-
-    /// The dimensions of [`StepInputs::text`] for a prompt of `tokens`.
-    fn text_dims(&self, tokens: usize) -> [usize; 2];
-
-    /// What is made of a prompt's embeddings once for all steps. `None` if a step takes them as they are.
-    fn record_text(&self, _: &mut Recorder, _: &Weights, _embeddings: Tensor) -> Result<Option<Tensor>> {
-        Ok(None)
-    }
-
-    /// How the latents change with their share of noise, laid out as they are.
-    fn record_step(&self, g: &mut Recorder, weights: &Weights, inputs: &StepInputs) -> Result<Tensor>;
-}
-
-#[derive(Debug, Clone, Copy)]
-pub struct Sizes {
-    pub layers: usize,
-    pub width: usize,
-    pub ffn_width: usize,
-    pub heads: usize,
-    /// The latents in a token.
-    pub token_len: usize,
-    /// The text encoder's chosen hidden states, side by side.
-    pub text_width: usize,
-}
-
-pub struct StepInputs<'a> {
-    /// `[channels, height, width]`, as is each reference.
-    latents: Tensor,
-    references: &'a [Tensor],
-    /// One row.
-    time: Tensor,
-    text: Tensor,
-}
-
 /// "Flux.2 klein or Z-Image", for errors.
 fn supported() -> String {
     FAMILIES.map(|family| family.title).join(" or ")
 }
 
-/// Refuses each of these settings unless it is absent or has the one value that is supported.
-fn expect(config: Fields, settings: &[(&str, Value)]) -> Result<()> {
-    for (key, supported) in settings {
-        if let Some(other) = config.value(key).filter(|&value| value != supported) {
-            let instead = if supported.is_null() { "without it".into() } else { format!("with {supported}") };
-            return Err(unsupported(config.file(), format!("\"{key}\": {other}"), &instead));
-        }
-    }
-    Ok(())
-}
-
-fn check_heads(file: &str, heads: usize, head_dim: usize, axes: &[usize], count: usize) -> Result<()> {
-    check_size(file, "head size", head_dim, MAX_HEAD_DIM)?;
-    check_size(file, "number of heads", heads, MAX_SIZE / head_dim)?;
-    if !head_dim.is_multiple_of(8) {
-        return Err(unsupported(file, format!("heads of {head_dim}"), "whose head size is a multiple of 8"));
-    }
-    let are_pairs = axes.iter().all(|axis| (2..=head_dim).contains(axis) && axis.is_multiple_of(2));
-    if axes.len() == count && are_pairs && axes.iter().sum::<usize>() == head_dim {
-        return Ok(());
-    }
-    let cause =
-        format!("its RoPE axes are not {count} even numbers that add up to its head size, {head_dim}");
-    Err(Error::damaged(file, cause))
-}
-
-/// Modules as a model's makers name them, and as diffusers does.
-type Modules = &'static [(&'static str, &'static str)];
-
-/// `name`, with the module that it starts with replaced if `modules` has it.
-fn translated(modules: &[(&str, &str)], name: &str) -> String {
-    let translate = |(original, module): &(&str, &str)| {
-        Some(format!("{module}.{}", name.strip_prefix(original)?.strip_prefix('.')?))
-    };
-    modules.iter().find_map(translate).unwrap_or_else(|| name.to_owned())
-}
-
-/// The same for a model with `lists` of blocks, each under both names and with the modules of one block.
-fn translated_in_blocks(modules: Modules, lists: &[(&str, &str, Modules)], name: &str) -> String {
+/// A tensor's name in diffusers, for a model with these `modules` and `lists` of blocks. Each list has its two names
+/// and the modules of one block.
+fn translated_in_blocks(modules: NameTable, lists: &[(&str, &str, NameTable)], name: &str) -> String {
     let name = name.strip_suffix(".scale").map_or(name.to_owned(), |norm| format!("{norm}.weight"));
     let in_block = lists.iter().find_map(|&(original, list, modules)| {
-        let (index, rest) = name.strip_prefix(original)?.strip_prefix('.')?.split_once('.')?;
+        let (index, rest) = split_layer(&name, original)?;
         Some(format!("{list}.{index}.{}", translated(modules, rest)))
     });
     in_block.unwrap_or_else(|| translated(modules, &name))
+}
+
+/// `rows` in the fewest even runs of at most `most` rows, or of one.
+fn runs(rows: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let (each, end) = (rows.len().div_ceil(rows.len().div_ceil(most.max(1)).max(1)).max(1), rows.end);
+    rows.step_by(each).map(move |start| start..end.min(start + each))
+}
+
+impl Recorder {
+    /// Doubles the sides of `[1, channels, height, width]` by repeating each value.
+    fn upsample(&mut self, x: Tensor) -> Result<Tensor> {
+        let [_, channels, height, width] = self.dims(x)?;
+        let x = if self.info(x).is_dense() { x } else { self.copy(x)? };
+        let repeated = self.strided(x, 0, &[channels * height, 2, width, 2], &[width, 0, 1, 0])?;
+        let doubled = self.copy(repeated)?;
+        Ok(self.reshape_all(doubled, &[1, channels, 2 * height, 2 * width])?)
+    }
+
+    /// The first `channels` of a dense `[1, _, height, width]` in squares of `side`, as the view
+    /// `[channels, row in a square, column in a square, squares down, squares across]`.
+    fn squares(&mut self, x: Tensor, channels: usize, side: usize) -> Result<Tensor> {
+        let [_, _, height, width] = self.dims(x)?;
+        let strides = [height * width, width, 1, side * width, side];
+        Ok(self.strided(x, 0, &[channels, side, side, height / side, width / side], &strides)?)
+    }
+
+    /// How many rows of `len` values a piece has.
+    fn piece_rows(&self, len: usize) -> usize {
+        self.piece_len / len
+    }
+
+    /// The matrix whose `rows` are made in runs of at most `most`.
+    fn in_pieces(
+        &mut self,
+        rows: Range<usize>,
+        most: usize,
+        mut make: impl FnMut(&mut Self, Range<usize>) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let mut pieces = runs(rows.clone(), most);
+        let mut piece = pieces.next().unwrap_or_default();
+        let mut part = make(self, piece.clone())?;
+        if piece == rows {
+            return Ok(part);
+        }
+        let width = self.shape(part).last();
+        let whole = self.empty(DType::F32, &[rows.len(), width])?;
+        loop {
+            let place = self.slice(whole, 0, piece.start - rows.start..piece.end - rows.start)?;
+            self.store(part, place)?;
+            let Some(next) = pieces.next() else { return Ok(whole) };
+            (part, piece) = (make(self, next.clone())?, next);
+        }
+    }
 }

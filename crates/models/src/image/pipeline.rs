@@ -3,16 +3,15 @@
 
 use std::path::{Path, PathBuf};
 
-use pewter_formats::component::{Component, Shapes, check_types, original_dims, weight_files};
-use pewter_formats::gguf::Metadata;
-use pewter_formats::{Checkpoint, Fields, Summary, TensorEntry, Weights, read_json};
+use pewter_formats::component::{Component, weight_files};
+use pewter_formats::{Checkpoint, Fields, Summary, Weights, read_json};
 use pewter_graph::DType;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::identify::{DENOISER_PREFIX, INDEX, denoiser_files, listed};
+use super::identify::{DENOISER_PREFIX, INDEX, listed, only_model};
 use super::{
     Content, Denoiser, FAMILIES, Family, GRAIN, Kind, Name, Recorder, Recording, Schedule, StepInputs, Vae,
-    Variant, expect, supported, text_encoder, vae, variant,
+    Variant, supported, text_encoder, vae, variant,
 };
 use crate::{Error, Result};
 
@@ -78,10 +77,15 @@ impl Pipeline {
     pub fn open(path: &Path, parts: &Parts) -> Result<Self> {
         // A diffusers folder names its own parts.
         let own = Some(path).filter(|path| path.join(INDEX).exists());
-        let index = own.map(Index::read).transpose()?;
-        let mut denoiser_files = denoiser_files(path)?;
+        let index = own.map(read_index).transpose()?;
+        let mut denoiser_files = only_model(path, Kind::Generator)?;
         let (family, denoiser) = read_denoiser(&mut denoiser_files)?;
-        let stated = index.as_ref().map(|index| index.schedule(path, family)).transpose()?;
+        if index.is_some_and(|(stated, ..)| stated.name != family.name) {
+            return Err(Error::Invalid(format!(
+                "the transformer in {} is not of the pipeline that its {INDEX} names; download the model again",
+                path.display()
+            )));
+        }
 
         let model = &denoiser_files.path;
         let text_encoder = TEXT_ENCODER.find(parts.text_encoder.as_deref().or(own), model, |files| {
@@ -92,12 +96,13 @@ impl Pipeline {
         let tokenizer = find_tokenizer(parts.tokenizer.as_deref(), own, model, &text_encoder)?;
 
         let name = Name::of(own.unwrap_or(model));
-        let by_files = || (family.variant_of_folder)(index.as_ref()?.is_distilled, stated.as_ref()?, &name);
-        let variant = parts.variant.or_else(by_files).or_else(|| name.published(family));
+        let by_files =
+            index.and_then(|(_, flag, schedule)| (family.variant_of_folder)(flag, &schedule, &name));
+        let variant = parts.variant.or(by_files).or_else(|| name.published(family));
         let distilled =
             variant.ok_or_else(|| variant::unknown(own.unwrap_or(model), family))? == Variant::Distilled;
         Ok(Self {
-            schedule: stated.unwrap_or_else(|| family.release(distilled).schedule),
+            schedule: index.map_or(family.release(distilled).schedule, |(.., schedule)| schedule),
             refuses_references: (family.refuses_references)(&name),
             has_own_tokenizer: parts.tokenizer.is_none()
                 && own.zip(tokenizer.as_ref()).is_some_and(|(own, found)| found.starts_with(own)),
@@ -190,86 +195,42 @@ impl Pipeline {
 }
 
 /// Reads a denoiser's settings, and gives its tensors the names and the layouts of diffusers.
-fn read_denoiser(files: &mut Component) -> Result<(&'static Family, Box<dyn Denoiser>)> {
-    let (file, content) = (files.name(), Content::in_files(files));
-    let family = content.family().ok_or_else(|| content.refusal(&file, Kind::Generator))?;
-    let denoiser = match &files.config {
-        Some((config, json)) => family.read_json(config, json)?,
-        None => {
-            family.read_tensors(&file, &Vec::from_iter(files.tensors.entries()), files.metadata.as_ref())?
-        }
-    };
+pub(super) fn read_denoiser(files: &mut Component) -> Result<(&'static Family, Box<dyn Denoiser>)> {
+    let (file, content) = (files.name(), Content::of(&files.tensors));
+    let Content::Denoiser(index) = content else { return Err(content.refusal(&file, Kind::Generator)) };
+    let family = FAMILIES[index];
+    let stated = files.config.as_ref().map(|(name, json)| family.read_json(name, json)).transpose()?;
     files.restore()?;
-    files.tensors.rename(&file, |name| family.renamed(name))?;
-    (family.rearrange)(files).map(|()| (family, denoiser))
-}
-
-impl Family {
-    pub(super) fn read_json(&self, file: &str, json: &Value) -> Result<Box<dyn Denoiser>> {
-        let config = Fields::new(file, json)?;
-        expect(config, &[("_class_name", json!(self.class)), ("quantization_config", Value::Null)])?;
-        (self.from_json)(config)
-    }
-
-    pub(super) fn read_tensors(
-        &self,
-        file: &str,
-        entries: &[&TensorEntry],
-        metadata: Option<&Metadata>,
-    ) -> Result<Box<dyn Denoiser>> {
-        check_types(file, entries.iter().copied())?;
-        refuse_bundle(file, entries)?;
-        let shape = |entry: &&TensorEntry| {
-            let original = metadata.map(|metadata| original_dims(metadata, entry)).transpose()?.flatten();
-            Ok((self.renamed(&entry.name), original.unwrap_or_else(|| entry.dims.clone())))
-        };
-        (self.from_shapes)(&Shapes::new(file, entries.iter().map(shape).collect::<Result<Vec<_>>>()?))
-    }
-
-    fn renamed(&self, name: &str) -> String {
-        (self.in_diffusers)(name.strip_prefix(DENOISER_PREFIX).unwrap_or(name))
-    }
-}
-
-/// ComfyUI's "all in one" checkpoints.
-fn refuse_bundle(file: &str, entries: &[&TensorEntry]) -> Result<()> {
-    let has = |prefix: &str| entries.iter().any(|entry| entry.name.starts_with(prefix));
+    // ComfyUI's "all in one" checkpoints.
+    let has = |prefix: &str| files.tensors.has_prefix(prefix);
     if has(DENOISER_PREFIX) && ["vae.", "first_stage_model.", "text_encoders."].into_iter().any(has) {
         return Err(Error::Unsupported(format!(
             "{file} bundles a transformer with a text encoder or VAE, which is not supported; use a version \
              of the model with a file for each"
         )));
     }
-    Ok(())
+    let renamed = |name: &str| (family.in_diffusers)(name.strip_prefix(DENOISER_PREFIX).unwrap_or(name));
+    files.tensors.rename(&file, renamed)?;
+    let denoiser = stated.map_or_else(|| (family.from_shapes)(files), Ok)?;
+    (family.rearrange)(files).map(|()| (family, denoiser))
 }
 
-/// A diffusers folder's `model_index.json`.
-struct Index {
-    family: &'static Family,
-    is_distilled: Option<bool>,
+impl Family {
+    pub(super) fn read_json(&self, file: &str, json: &Value) -> Result<Box<dyn Denoiser>> {
+        let config = Fields::new(file, json)?;
+        config.expect("_class_name", self.class)?;
+        config.expect("quantization_config", Value::Null)?;
+        (self.from_json)(config)
+    }
 }
 
-impl Index {
-    fn read(folder: &Path) -> Result<Self> {
-        let file = folder.join(INDEX);
-        let (name, json) = (file.display().to_string(), read_json(&file)?);
-        Ok(Self {
-            family: family_of_index(&name, &json)?,
-            is_distilled: Fields::new(&name, &json)?.get("is_distilled")?,
-        })
-    }
-
-    /// `family` is that of the folder's denoiser.
-    fn schedule(&self, folder: &Path, family: &Family) -> Result<Schedule> {
-        if family.name != self.family.name {
-            return Err(Error::Invalid(format!(
-                "the transformer in {} is not of the pipeline that its {INDEX} names; download the model again",
-                folder.display()
-            )));
-        }
-        let file = folder.join(SCHEDULER);
-        Schedule::from_json(&file.display().to_string(), &read_json(&file)?)
-    }
+/// What a diffusers folder says of its pipeline: the family, `is_distilled` and the schedule.
+fn read_index(folder: &Path) -> Result<(&'static Family, Option<bool>, Schedule)> {
+    let [index, scheduler] = [INDEX, SCHEDULER].map(|file| folder.join(file));
+    let (name, json) = (index.display().to_string(), read_json(&index)?);
+    let family = family_of_index(&name, &json)?;
+    let schedule = Schedule::from_json(&scheduler.display().to_string(), &read_json(&scheduler)?)?;
+    Ok((family, Fields::new(&name, &json)?.get("is_distilled")?, schedule))
 }
 
 /// The family of the pipeline that an index names, or why it cannot run.
@@ -285,8 +246,8 @@ pub(super) fn family_of_index(file: &str, json: &Value) -> Result<&'static Famil
         ))
     })?;
     // diffusers builds each part from the class that is named here, whatever the part's own config says.
-    let scheduler = json!(["diffusers", "FlowMatchEulerDiscreteScheduler"]);
-    expect(index, &[("scheduler", scheduler), ("transformer", json!(["diffusers", family.class]))])?;
+    index.expect("scheduler", ["diffusers", "FlowMatchEulerDiscreteScheduler"])?;
+    index.expect("transformer", ["diffusers", family.class])?;
     Ok(family)
 }
 
@@ -324,11 +285,9 @@ impl Part {
                     if named.join(INDEX).exists() { named.join(self.folders[0]) } else { named.into() };
                 if path == named && !path.is_dir() || Component::is_folder(&path) {
                     let files = Component::open(&path)?;
-                    if Content::in_files(&files) != self.content {
-                        return Err(Error::Invalid(format!(
-                            "{} holds no {title}; name one with {flag}",
-                            path.display()
-                        )));
+                    if Content::of(&files.tensors) != self.content {
+                        let path = path.display();
+                        return Err(Error::Invalid(format!("{path} holds no {title}; name one with {flag}")));
                     }
                     return open(files);
                 }
@@ -340,7 +299,7 @@ impl Part {
             let mut fitting = Vec::new();
             for path in ring {
                 let opened = Component::open(&path).and_then(|files| {
-                    (Content::in_files(&files) == self.content).then(|| open(files)).transpose()
+                    (Content::of(&files.tensors) == self.content).then(|| open(files)).transpose()
                 });
                 match opened {
                     Ok(part) => fitting.extend(part.map(|part| (path, part))),

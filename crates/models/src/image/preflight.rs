@@ -1,15 +1,16 @@
 //! Whether a model of images, or a part of one, can run, judged before its weights are at hand.
 
 pub use pewter_formats::component::PICKLE_BYTES;
-use pewter_formats::component::{Shapes, check_types, parse_pickle_head};
-use pewter_formats::gguf::{Header, Metadata};
-use pewter_formats::{TensorEntry, parse_json, safetensors};
+use pewter_formats::component::{Component, parse_pickle_head};
+use pewter_formats::gguf::Header;
+pub use pewter_formats::safetensors::header_len as safetensors_header_len;
+use pewter_formats::{parse_json, safetensors};
 use serde_json::Value;
 
 use super::identify::INDEX;
-use super::pipeline::{SCHEDULER, family_of_index};
+use super::pipeline::{SCHEDULER, family_of_index, read_denoiser};
 use super::vae::BATCH_COUNT;
-use super::{Content, FAMILIES, Kind, Rrdb, Schedule, Vae, supported, text_encoder};
+use super::{Content, FAMILIES, Schedule, UpscalerFile, Vae, supported, text_encoder};
 use crate::{Error, LanguageModel, Result};
 
 const TRANSFORMER: &str = "transformer/config.json";
@@ -60,46 +61,36 @@ pub fn config(file: &str, json: &Value) -> Option<Result<()>> {
 
 /// Checks a GGUF by its header. `None` if it holds neither a model of images nor a VAE.
 pub fn gguf(header: &Header) -> Option<Result<()>> {
-    let content = Content::of(header.tensors.iter());
-    let is_for_images = content.kind().is_some() || content == Content::Vae;
-    is_for_images.then(|| tensors(header.metadata.file(), &header.tensors, Some(&header.metadata)))
+    let mut files = Component::from_header(header.metadata.file(), header.tensors.clone());
+    let content = Content::of(&files.tensors);
+    (content.kind().is_some() || content == Content::Vae).then(|| {
+        files.metadata = Some(header.metadata.clone());
+        check(files)
+    })
 }
 
-/// How many bytes of a safetensors file of `size` [`safetensors()`] needs, from its first 8.
-pub fn safetensors_header_len(file: &str, start: &[u8], size: u64) -> Result<usize> {
-    safetensors::header_len(file, start, size)
-}
-
-/// Checks a safetensors file of `size` that comes without a config, by its first bytes.
+/// Checks a safetensors file of `size` that comes without a config, by its first [`safetensors_header_len`] bytes.
 pub fn safetensors(file: &str, start: &[u8], size: u64) -> Result<()> {
-    tensors(file, &safetensors::parse_header(file, start, size)?, None)
+    check(Component::from_header(file, safetensors::parse_header(file, start, size)?))
 }
 
 /// Checks a `.pth` file by its first [`PICKLE_BYTES`].
 pub fn pickle(file: &str, start: &[u8]) -> Result<()> {
-    tensors(file, &parse_pickle_head(file, start)?, None)
+    check(Component::from_header(file, parse_pickle_head(file, start)?))
 }
 
-fn tensors(file: &str, entries: &[TensorEntry], metadata: Option<&Metadata>) -> Result<()> {
-    let entries = Vec::from_iter(entries.iter().filter(|entry| entry.name != BATCH_COUNT));
-    let all = || entries.iter().copied();
-    match Content::of(all()) {
-        Content::Denoiser(index) => drop(FAMILIES[index].read_tensors(file, &entries, metadata)?),
-        Content::Upscaler => Rrdb::from_tensors(file, &entries).map(drop)?,
-        Content::Vae => {}
-        Content::Decoder => {
-            check_types(file, all())?;
-            text_encoder::inferred_config(&Shapes::of(file, all()))?;
-        }
-        other @ Content::OtherGenerator(_) => return Err(other.refusal(file, Kind::Generator)),
-        other @ Content::OtherUpscaler(_) => return Err(other.refusal(file, Kind::Upscaler)),
-        Content::Unknown => {
-            return Err(Error::Unsupported(format!(
-                "{file} has no config.json that names its architecture, and holds no part of {} or \
-                 Real-ESRGAN; use another model",
-                FAMILIES.map(|family| family.title).join(", ")
-            )));
-        }
+fn check(mut files: Component) -> Result<()> {
+    files.tensors.remove(BATCH_COUNT);
+    match Content::of(&files.tensors) {
+        Content::Denoiser(_) | Content::OtherGenerator(_) => read_denoiser(&mut files).map(drop),
+        Content::Upscaler | Content::OtherUpscaler(_) => UpscalerFile::new(files).map(drop),
+        Content::Vae => files.restore(),
+        Content::Decoder => files.restore().and_then(|()| text_encoder::inferred_config(&files)).map(drop),
+        Content::Unknown => Err(Error::Unsupported(format!(
+            "{} has no config.json that names its architecture, and holds no part of {} or Real-ESRGAN; use \
+             another model",
+            files.name(),
+            FAMILIES.map(|family| family.title).join(", ")
+        ))),
     }
-    check_types(file, all())
 }

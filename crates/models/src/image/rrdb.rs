@@ -3,15 +3,15 @@
 
 use std::path::Path;
 
-use pewter_formats::component::{Component, Shapes};
+use pewter_formats::component::Component;
 use pewter_formats::settings::unsupported;
-use pewter_formats::{Summary, TensorEntry, Weights};
+use pewter_formats::{Summary, Weights};
 use pewter_graph::{Activation, DType, Function, Tensor, Window};
 
 use super::identify::{INDEX, only_model};
-use super::recorder::{Recorder, runs};
-use super::{COLOURS, Content, Kind, Recording, translated};
+use super::{COLOURS, Content, Kind, Recorder, Recording, runs};
 use crate::Result;
+use crate::nn::names::translated;
 
 const LEAK: Activation = Activation::LeakyRelu(0.2);
 const RESIDUAL_SCALE: f32 = 0.2;
@@ -66,16 +66,19 @@ impl UpscalerFile {
         if path.join(INDEX).exists() {
             return Err(Kind::Generator.misused(path));
         }
-        let mut files = only_model(path, Kind::Upscaler)?;
-        let file = files.name();
-        if Content::in_files(&files) != Content::Upscaler {
-            return Err(Content::in_files(&files).refusal(&file, Kind::Upscaler));
+        Self::new(only_model(path, Kind::Upscaler)?)
+    }
+
+    pub(super) fn new(mut files: Component) -> Result<Self> {
+        let (file, content) = (files.name(), Content::of(&files.tensors));
+        if content != Content::Upscaler {
+            return Err(content.refusal(&file, Kind::Upscaler));
         }
-        let prefix = prefix_of(&Vec::from_iter(files.tensors.entries()));
+        let prefix = PREFIXES.into_iter().find(|prefix| files.tensors.has_prefix(prefix)).unwrap_or("");
         files.tensors.retain(|name| name.starts_with(prefix));
         files.restore()?;
         files.tensors.rename(&file, |name| in_basicsr(&name[prefix.len()..]))?;
-        Ok(Self { config: Rrdb::from_shapes(&Shapes::of(&file, files.tensors.entries()))?, files })
+        Ok(Self { config: Rrdb::from_shapes(&files)?, files })
     }
 
     /// By basicsr's names, whichever the file has: `conv_first`, `body.0.rdb1.conv1`, `conv_body`, `conv_up1`,
@@ -96,16 +99,21 @@ impl UpscalerFile {
     }
 }
 
-impl Rrdb {
-    pub(super) fn from_tensors(file: &str, entries: &[&TensorEntry]) -> Result<Self> {
-        let prefix = prefix_of(entries);
-        let shape =
-            |entry: &&TensorEntry| Some((in_basicsr(entry.name.strip_prefix(prefix)?), entry.dims.clone()));
-        Self::from_shapes(&Shapes::new(file, entries.iter().filter_map(shape)))
+fn in_basicsr(name: &str) -> String {
+    let name = translated(&MODULES, name).replace(".RDB", ".rdb");
+    match Vec::from_iter(name.split('.'))[..] {
+        // The first release has this convolution as the last of the blocks, and each of theirs in a list.
+        ["body", _, tensor] => format!("conv_body.{tensor}"),
+        ["body", block, dense, convolution, "0", tensor] => {
+            format!("body.{block}.{dense}.{convolution}.{tensor}")
+        }
+        _ => name.clone(),
     }
+}
 
-    fn from_shapes(shapes: &Shapes) -> Result<Self> {
-        let refusal = |what: String, instead: &str| Err(unsupported(&shapes.file, what, instead));
+impl Rrdb {
+    fn from_shapes(shapes: &Component) -> Result<Self> {
+        let refusal = |what: String, instead: &str| Err(unsupported(&shapes.name(), what, instead));
         if !shapes.has("conv_up2.weight") || !shapes.has("conv_hr.weight") || shapes.has("conv_up3.weight") {
             return refusal("other than two upsampling stages".into(), "such as RealESRGAN_x4plus or x2plus");
         }
@@ -124,27 +132,7 @@ impl Rrdb {
             scale,
         })
     }
-}
 
-/// What comes before the names of the weights to use.
-fn prefix_of(entries: &[&TensorEntry]) -> &'static str {
-    let is_used = |prefix: &&str| entries.iter().any(|entry| entry.name.starts_with(prefix));
-    PREFIXES.into_iter().find(is_used).unwrap_or("")
-}
-
-fn in_basicsr(name: &str) -> String {
-    let name = translated(&MODULES, name).replace(".RDB", ".rdb");
-    match Vec::from_iter(name.split('.'))[..] {
-        // The first release has this convolution as the last of the blocks, and each of theirs in a list.
-        ["body", _, tensor] => format!("conv_body.{tensor}"),
-        ["body", block, dense, convolution, "0", tensor] => {
-            format!("body.{block}.{dense}.{convolution}.{tensor}")
-        }
-        _ => name.clone(),
-    }
-}
-
-impl Rrdb {
     /// The side of the squares of pixels that become channels. It must divide a picture's sides.
     pub fn packing(&self) -> usize {
         GAIN / self.scale
@@ -164,7 +152,7 @@ impl Rrdb {
         let (picture, side) = (g.argument(&[1, COLOURS, size[0], size[1]]), self.packing());
         let ([height, width], squares) = (size.map(|len| len / side), g.squares(picture, COLOURS, side)?);
         let packed = g.reshape_all(squares, &[1, COLOURS * side * side, height, width])?;
-        let first = conv(g, &weights.scope("conv_first"), packed, self.features)?;
+        let first = conv(g, weights, "conv_first", packed, self.features)?;
         let mut x = first;
         for index in 0..self.blocks {
             // A dense block takes its input in among its own maps. Without the copy, those would live as long as `x`.
@@ -176,7 +164,7 @@ impl Rrdb {
             x = g.map(Function::AddScaled(RESIDUAL_SCALE), &[x, update])?;
             g.next_layer();
         }
-        let body = conv(g, &weights.scope("conv_body"), x, self.features)?;
+        let body = conv(g, weights, "conv_body", x, self.features)?;
         let (x, mut bands) = (g.add(first, body)?, Vec::new());
 
         for rows in runs(0..height, g.piece_rows(2 * GAIN * GAIN * self.features * width)) {
@@ -184,11 +172,8 @@ impl Rrdb {
             let seen = rows.start.saturating_sub(REACH)..height.min(rows.end + REACH);
             let band = g.slice(x, 2, seen.clone())?;
             let large = self.enlarge(g, weights, band)?;
-            bands.push(g.slice(
-                large,
-                2,
-                GAIN * (rows.start - seen.start)..GAIN * (rows.end - seen.start),
-            )?);
+            let own = GAIN * (rows.start - seen.start)..GAIN * (rows.end - seen.start);
+            bands.push(g.slice(large, 2, own)?);
         }
         Ok(g.concat(&bands, 2)?)
     }
@@ -200,26 +185,26 @@ impl Rrdb {
         g.store(x, own)?;
         for number in 1..=GROWING {
             let (seen, place) = (g.slice(all, 1, 0..filled)?, g.slice(all, 1, filled..filled + self.growth)?);
-            let grown = conv(g, &block.scope(format_args!("conv{number}")), seen, self.growth)?;
+            let grown = conv(g, block, &format!("conv{number}"), seen, self.growth)?;
             let grown = g.activate(grown, LEAK)?;
             g.store(grown, place)?;
             filled += self.growth;
         }
-        let update = conv(g, &block.scope(format_args!("conv{}", GROWING + 1)), all, self.features)?;
+        let update = conv(g, block, &format!("conv{}", GROWING + 1), all, self.features)?;
         Ok(g.map(Function::AddScaled(RESIDUAL_SCALE), &[own, update])?)
     }
 
     fn enlarge(&self, g: &mut Recorder, weights: &Weights, mut x: Tensor) -> Result<Tensor> {
         for (module, doubles) in [("conv_up1", true), ("conv_up2", true), ("conv_hr", false)] {
             x = if doubles { g.upsample(x)? } else { x };
-            x = conv(g, &weights.scope(module), x, self.features)?;
+            x = conv(g, weights, module, x, self.features)?;
             x = g.activate(x, LEAK)?;
         }
-        conv(g, &weights.scope("conv_last"), x, COLOURS)
+        conv(g, weights, "conv_last", x, COLOURS)
     }
 }
 
 /// A convolution of 3x3 that keeps the size.
-fn conv(g: &mut Recorder, module: &Weights, x: Tensor, outputs: usize) -> Result<Tensor> {
-    g.convolve(module, x, [outputs, 3], Window { stride: [1; 2], before: [1; 2], after: [1; 2] })
+fn conv(g: &mut Recorder, weights: &Weights, name: &str, x: Tensor, outputs: usize) -> Result<Tensor> {
+    g.convolve(weights, name, x, [outputs, 3, 3], Window { stride: [1; 2], before: [1; 2], after: [1; 2] })
 }

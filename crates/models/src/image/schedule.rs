@@ -2,9 +2,8 @@
 
 use pewter_formats::Fields;
 use pewter_formats::settings::{MAX_SIZE, check_above, check_size};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::expect;
 use crate::Result;
 
 /// Far above any real shift, and low enough for its exponential.
@@ -31,13 +30,12 @@ impl DynamicShift {
     pub const USUAL: Self = Self { base_tokens: 256, most_tokens: 4096, base_shift: 0.5, most_shift: 1.15 };
 
     fn from_json(config: Fields) -> Result<Self> {
-        let shift = |key: &str, usual: f64| match config.get(key)?.unwrap_or(usual) {
+        let shift = |key: &str, usual: f64| match config.get_or(key, usual)? {
             shift if (-MAX_DYNAMIC_SHIFT..=MAX_DYNAMIC_SHIFT).contains(&shift) => Ok(shift),
             _ => Err(config.wrong(key, format!("it is not within {MAX_DYNAMIC_SHIFT} of 0"))),
         };
-        let tokens = |key: &str, usual: usize| {
-            check_size(config.file(), key, config.get(key)?.unwrap_or(usual), MAX_SIZE)
-        };
+        let tokens =
+            |key: &str, usual: usize| check_size(config.file(), key, config.get_or(key, usual)?, MAX_SIZE);
         let dynamic = Self {
             base_tokens: tokens("base_image_seq_len", Self::USUAL.base_tokens)?,
             most_tokens: tokens("max_image_seq_len", Self::USUAL.most_tokens)?,
@@ -54,23 +52,17 @@ impl DynamicShift {
 impl Schedule {
     pub(super) fn from_json(file: &str, json: &Value) -> Result<Self> {
         let config = Fields::new(file, json)?;
-        expect(
-            config,
-            &[
-                ("_class_name", json!("FlowMatchEulerDiscreteScheduler")),
-                ("num_train_timesteps", json!(1000)),
-                ("time_shift_type", json!("exponential")),
-                ("shift_terminal", Value::Null),
-                ("invert_sigmas", json!(false)),
-                ("stochastic_sampling", json!(false)),
-                ("use_beta_sigmas", json!(false)),
-                ("use_exponential_sigmas", json!(false)),
-                ("use_karras_sigmas", json!(false)),
-            ],
-        )?;
-        let shift = config.get("shift")?.unwrap_or(1.0);
-        check_above(file, ("shift", shift, 0.0))?;
-        let is_dynamic = config.get("use_dynamic_shifting")? == Some(true);
+        config.expect("_class_name", "FlowMatchEulerDiscreteScheduler")?;
+        config.expect("num_train_timesteps", 1000)?;
+        config.expect("time_shift_type", "exponential")?;
+        config.expect("shift_terminal", Value::Null)?;
+        config.expect("stochastic_sampling", false)?;
+        for sigmas in ["invert", "use_beta", "use_exponential", "use_karras"] {
+            config.expect(&format!("{sigmas}_sigmas"), false)?;
+        }
+        let shift = config.get_or("shift", 1.0)?;
+        check_above(file, "shift", shift, 0.0)?;
+        let is_dynamic = config.flag("use_dynamic_shifting")?;
         Ok(Self { shift, dynamic: is_dynamic.then(|| DynamicShift::from_json(config)).transpose()? })
     }
 }

@@ -1,8 +1,8 @@
 //! Qwen3 as the encoder of a prompt: its hidden states, over a sequence that is padded to one length.
 
 use pewter_formats::Checkpoint;
-use pewter_formats::component::{Component, Shapes};
-use pewter_graph::Weight;
+use pewter_formats::component::Component;
+use pewter_graph::{Weight, blocks};
 use serde_json::{Value, json};
 
 use super::{Denoiser, Family, Pipeline, Recorder, Recording};
@@ -42,13 +42,11 @@ impl TextEncoder {
             let (mut x, mask) = (g.argument(&[MAX_TOKENS, width]), g.argument(&[MAX_TOKENS]));
             let angles =
                 (0..MAX_TOKENS).flat_map(|at| rope.frequencies.iter().map(move |rate| at as f32 * rate));
-            let [cos, sin] = [f32::cos, f32::sin].map(|wave| {
-                g.table(
-                    &[MAX_TOKENS, 1, rope.frequencies.len()],
-                    angles.clone().map(|angle| wave(angle) * rope.scale).collect(),
-                )
+            let table = [f32::cos, f32::sin].map(|wave| {
+                let values = angles.clone().map(|angle| wave(angle) * rope.scale);
+                g.table(&[MAX_TOKENS, 1, rope.frequencies.len()], values)
             });
-            let (mode, mut states) = (AttentionMode::Masked { cos, sin, mask }, Vec::new());
+            let (mode, mut states) = (AttentionMode::Masked { table, pairs: rope.pairs, mask }, Vec::new());
             for index in 0..depth {
                 x = decoder.layer(g, &weights.scope("layers").scope(index), mode, index, x)?;
                 states.extend(depths.contains(&(index + 1)).then_some(x));
@@ -63,9 +61,17 @@ impl TextEncoder {
 
     /// The embeddings of at most [`MAX_TOKENS`] `tokens` and of their padding, and the mask that hides the latter.
     pub fn inputs(&self, tokens: &[u32], padding: u32) -> Result<[Vec<f32>; 2]> {
-        let row = |id: u32| self.table.slice_rows(id as usize..id as usize + 1)?.to_f32();
-        let mut rows = tokens.iter().map(|&id| row(id)).collect::<pewter_graph::Result<Vec<_>>>()?.concat();
-        rows.extend(row(padding)?.repeat(MAX_TOKENS - tokens.len()));
+        let (width, mut stored) = (self.table.columns(), vec![0; self.table.row_bytes()]);
+        let mut rows = Vec::with_capacity(MAX_TOKENS * width);
+        for (at, &id) in tokens.iter().chain([&padding]).take(MAX_TOKENS).enumerate() {
+            self.table.read_rows(id as usize, &mut stored)?;
+            rows.resize((at + 1) * width, 0.0);
+            blocks::decode(self.table.dtype(), &stored, &mut rows[at * width..]);
+        }
+        // The padding's row was the last to be decoded.
+        while rows.len() < MAX_TOKENS * width {
+            rows.extend_from_within(rows.len() - width..);
+        }
         Ok([rows, (0..MAX_TOKENS).map(|at| f32::from(at < tokens.len())).collect()])
     }
 }
@@ -77,10 +83,7 @@ pub(super) fn open(mut files: Component, family: &Family, denoiser: &dyn Denoise
         crate::open(&path)?
     } else {
         files.restore()?;
-        let config = match files.config.take() {
-            Some((_, config)) => config,
-            None => inferred_config(&Shapes::of(&file, files.tensors.entries()))?,
-        };
+        let config = files.config.take().map_or_else(|| inferred_config(&files), |(_, config)| Ok(config))?;
         Checkpoint::from_tensors(&path, config, files.tensors)
     };
     check_fit(&file, &LanguageModel::read(&encoder)?, family, denoiser)?;
@@ -116,15 +119,15 @@ pub(super) fn check_fit(
 }
 
 /// What the tensors do not show is the same in every published Qwen3 that these models use.
-pub(super) fn inferred_config(shapes: &Shapes) -> Result<Value> {
+pub(super) fn inferred_config(shapes: &Component) -> Result<Value> {
     let prefix = if shapes.has("embed_tokens.weight") { "" } else { "model." };
     let (table, layer) = (format!("{prefix}embed_tokens.weight"), format!("{prefix}layers.0."));
     let attention = |module: &str| format!("{layer}self_attn.{module}.weight");
-    let in_layer = shapes.names().filter(|name| name.starts_with(&layer)).count();
+    let in_layer = shapes.tensors.names().filter(|name| name.starts_with(&layer)).count();
     // Qwen3-VL has the same layers, with another RoPE base.
-    let has_tower = shapes.names().any(|name| name.contains("visual."));
+    let has_tower = shapes.tensors.names().any(|name| name.contains("visual."));
     if !shapes.has(&attention("q_norm")) || in_layer != TENSORS_IN_LAYER || has_tower {
-        return Err(no_qwen3(&shapes.file));
+        return Err(no_qwen3(&shapes.name()));
     }
     let head_dim = shapes.size(&attention("q_norm"), 0)?;
     Ok(json!({

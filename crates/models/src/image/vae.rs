@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use pewter_formats::component::{Component, Shapes};
+use pewter_formats::component::Component;
 use pewter_formats::settings::{MAX_LAYERS, MAX_SIZE, check_above, check_size, unsupported};
 use pewter_formats::{Fields, Weights};
 use pewter_graph::{Activation, DType, Function, Norm, Tensor, Window};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::recorder::{Recorder, runs};
-use super::{COLOURS, Denoiser, Family, PATCH, PATCH_AREA, expect, translated};
+use super::{COLOURS, Denoiser, Family, PATCH, PATCH_AREA, Recorder, runs};
+use crate::nn::names::{split_layer, translated};
 use crate::{Error, Result};
 
 /// Each but the last halves the picture's sides.
@@ -78,13 +78,11 @@ pub(super) fn open(
     files.tensors.remove(BATCH_COUNT);
     files.restore()?;
     files.tensors.rename(&file, in_diffusers)?;
-    if !files.tensors.contains("encoder.conv_in.weight") {
-        files.tensors.retain(|name| !name.starts_with("quant_conv."));
-    }
-    let shapes = Shapes::of(&file, files.tensors.entries());
+    let has_encoder = files.has("encoder.conv_in.weight");
+    files.tensors.retain(|name| has_encoder || !name.starts_with("quant_conv."));
     let config = match &files.config {
-        Some((name, json)) => Vae::from_json(name, json, shapes.has("encoder.conv_in.weight"))?,
-        None => Vae::from_shapes(&shapes)?,
+        Some((name, json)) => Vae::from_json(name, json, has_encoder)?,
+        None => Vae::from_shapes(&files, has_encoder)?,
     };
     config.check_fit(&file, family, denoiser)?;
     Ok((config, files))
@@ -96,54 +94,48 @@ impl Vae {
         let config = Fields::new(file, json)?;
         let (scaling, latent_channels, layers_per_block) = match config.require("_class_name")? {
             "AutoencoderKLFlux2" => {
-                let eps = config.get("batch_norm_eps")?.unwrap_or(BATCH_NORM_EPS);
+                let eps = config.get_or("batch_norm_eps", BATCH_NORM_EPS)?;
                 (LatentScaling::BatchNorm { eps }, 32, 2)
             }
             "AutoencoderKL" => {
-                let factor = config.get("scaling_factor")?.unwrap_or(0.18215);
-                (LatentScaling::Affine { factor, shift: config.get("shift_factor")?.unwrap_or(0.0) }, 4, 1)
+                let factor = config.get_or("scaling_factor", 0.18215)?;
+                (LatentScaling::Affine { factor, shift: config.get_or("shift_factor", 0.0)? }, 4, 1)
             }
             other => {
                 let instead = "with AutoencoderKL or AutoencoderKLFlux2";
                 return Err(unsupported(file, format!("the VAE {other:?}"), instead));
             }
         };
-        expect(
-            config,
-            &[
-                ("in_channels", json!(3)),
-                ("out_channels", json!(3)),
-                ("act_fn", json!("silu")),
-                ("down_block_types", json!(vec!["DownEncoderBlock2D"; LEVELS])),
-                ("up_block_types", json!(vec!["UpDecoderBlock2D"; LEVELS])),
-                ("mid_block_add_attention", json!(true)),
-                ("patch_size", json!([2, 2])),
-                ("latents_mean", Value::Null),
-                ("latents_std", Value::Null),
-                ("quantization_config", Value::Null),
-            ],
-        )?;
+        config.expect("in_channels", COLOURS)?;
+        config.expect("out_channels", COLOURS)?;
+        config.expect("act_fn", "silu")?;
+        config.expect("down_block_types", ["DownEncoderBlock2D"; LEVELS])?;
+        config.expect("up_block_types", ["UpDecoderBlock2D"; LEVELS])?;
+        config.expect("mid_block_add_attention", true)?;
+        config.expect("patch_size", [PATCH; 2])?;
+        for key in ["latents_mean", "latents_std", "quantization_config"] {
+            config.expect(key, Value::Null)?;
+        }
         let widths: Vec<usize> = config.require("block_out_channels")?;
         let config = Self {
-            latent_channels: config.get("latent_channels")?.unwrap_or(latent_channels),
+            latent_channels: config.get_or("latent_channels", latent_channels)?,
             decoder_widths: config.get("decoder_block_out_channels")?.unwrap_or_else(|| widths.clone()),
             widths,
-            layers_per_block: config.get("layers_per_block")?.unwrap_or(layers_per_block),
-            groups: config.get("norm_num_groups")?.unwrap_or(GROUPS),
-            quant_conv: has_encoder && config.get("use_quant_conv")? != Some(false),
-            post_quant_conv: config.get("use_post_quant_conv")? != Some(false),
+            layers_per_block: config.get_or("layers_per_block", layers_per_block)?,
+            groups: config.get_or("norm_num_groups", GROUPS)?,
+            quant_conv: has_encoder && config.get_or("use_quant_conv", true)?,
+            post_quant_conv: config.get_or("use_post_quant_conv", true)?,
             has_encoder,
             scaling,
         };
         config.validated(file)
     }
 
-    fn from_shapes(shapes: &Shapes) -> Result<Self> {
+    fn from_shapes(shapes: &Component, has_encoder: bool) -> Result<Self> {
         let widths_of = |list: &str| {
             let width = |level| shapes.size(&format!("{list}.{level}.resnets.0.conv1.weight"), 0);
             (0..shapes.count(list)?).map(width).collect::<Result<Vec<_>>>()
         };
-        let has_encoder = shapes.has("encoder.conv_in.weight");
         let mut decoder_widths = widths_of("decoder.up_blocks")?;
         decoder_widths.reverse();
         let config = Self {
@@ -160,7 +152,7 @@ impl Vae {
                 false => FLUX1_SCALING,
             },
         };
-        config.validated(&shapes.file)
+        config.validated(&shapes.name())
     }
 
     fn validated(self, file: &str) -> Result<Self> {
@@ -174,21 +166,17 @@ impl Vae {
             }
             for &width in widths {
                 if !check_size(file, "width", width, MAX_SIZE)?.is_multiple_of(groups) {
-                    return Err(Error::damaged(
-                        file,
-                        format!("{groups} groups cannot share {width} channels"),
-                    ));
+                    let cause = format!("{groups} groups cannot share {width} channels");
+                    return Err(Error::damaged(file, cause));
                 }
             }
         }
         match self.scaling {
-            LatentScaling::BatchNorm { eps } => check_above(file, ("batch norm epsilon", eps.into(), 0.0))?,
+            LatentScaling::BatchNorm { eps } => check_above(file, "batch norm epsilon", eps, 0.0)?,
             LatentScaling::Affine { shift, .. } if !shift.is_finite() => {
                 return Err(Error::damaged(file, format!("its shift factor is {shift}")));
             }
-            LatentScaling::Affine { factor, .. } => {
-                check_above(file, ("scaling factor", factor.into(), 0.0))?
-            }
+            LatentScaling::Affine { factor, .. } => check_above(file, "scaling factor", factor, 0.0)?,
         }
         Ok(self)
     }
@@ -214,19 +202,14 @@ fn in_diffusers(name: &str) -> String {
         return rest.to_owned();
     }
     let rest = rest.replace(".nin_shortcut.", ".conv_shortcut.");
-    let in_level = || {
-        let (list, rest) = rest.split_once('.')?;
-        let (level, rest) = rest.split_once('.')?;
+    let in_level = |list: &str| {
+        let (level, rest) = split_layer(&rest, list)?;
         let level: usize = level.parse().ok()?;
         // LDM numbers the decoder's levels from the picture's side, and diffusers as they run.
-        let level = match list {
-            "down" => level,
-            "up" => (LEVELS - 1).checked_sub(level).unwrap_or(level),
-            _ => return None,
-        };
+        let level = if list == "up" && level < LEVELS { LEVELS - 1 - level } else { level };
         Some(format!("{list}_blocks.{level}.{}", translated(&IN_LEVEL, rest)))
     };
-    format!("{half}.{}", in_level().unwrap_or_else(|| translated(&MODULES, &rest)))
+    format!("{half}.{}", in_level("down").or(in_level("up")).unwrap_or_else(|| translated(&MODULES, &rest)))
 }
 
 impl Vae {
@@ -256,7 +239,7 @@ impl Vae {
         squares: Tensor,
         affine: fn(f32, f32) -> (f32, f32),
     ) -> Result<Tensor> {
-        let (offsets, factors) = match self.scaling {
+        let (offsets, factors): (Vec<f32>, Vec<f32>) = match self.scaling {
             LatentScaling::Affine { factor, shift } => {
                 (0..self.latent_channels).map(|_| affine(shift, factor.recip())).unzip()
             }
@@ -278,23 +261,23 @@ impl Vae {
         weights: &Weights,
         [height, width]: [usize; 2],
     ) -> Result<Tensor> {
-        let (picture, half) = (g.argument(&[1, COLOURS, height, width]), weights.scope("encoder"));
+        let (picture, half) = (g.argument(&[1, COLOURS, height, width]), &weights.scope("encoder"));
         let mut net = Layers::new(g, self.groups);
-        let mut x = net.conv(&half.scope("conv_in"), &Map::whole(net.g, picture)?, [self.widths[0], 3], 1)?;
+        let mut x = net.conv(half, "conv_in", &Map::whole(net.g, picture)?, [self.widths[0], 3], 1)?;
         for (level, &channels) in self.widths.iter().enumerate() {
-            let block = half.scope("down_blocks").scope(level);
+            let block = &half.scope("down_blocks").scope(level);
             for index in 0..self.layers_per_block {
-                x = net.residual(&block, index, &x, channels)?;
+                x = net.residual(block, index, &x, channels)?;
             }
             if level + 1 < LEVELS {
-                x = net.conv(&block.scope("downsamplers.0.conv"), &x, [channels, 3], 2)?;
+                x = net.conv(block, "downsamplers.0.conv", &x, [channels, 3], 2)?;
             }
         }
-        x = net.middle(&half, &x)?;
+        x = net.middle(half, &x)?;
         // It gives means, and then variances.
-        x = net.last(&half, &x, 2 * self.latent_channels)?;
+        x = net.last(half, &x, 2 * self.latent_channels)?;
         if self.quant_conv {
-            x = net.conv(&weights.scope("quant_conv"), &x, [x.dims[0], 1], 1)?;
+            x = net.conv(weights, "quant_conv", &x, [x.dims[0], 1], 1)?;
         }
         let moments = x.rows(g, 0..x.dims[1])?;
         let means = g.squares(moments, self.latent_channels, self.packing())?;
@@ -316,23 +299,23 @@ impl Vae {
         let place = g.squares(unpacked, channels, side)?;
         g.store(latents, place)?;
 
-        let (mut x, half) = (Map::whole(g, unpacked)?, weights.scope("decoder"));
+        let (mut x, half) = (Map::whole(g, unpacked)?, &weights.scope("decoder"));
         let mut net = Layers::new(g, self.groups);
         if self.post_quant_conv {
-            x = net.conv(&weights.scope("post_quant_conv"), &x, [channels, 1], 1)?;
+            x = net.conv(weights, "post_quant_conv", &x, [channels, 1], 1)?;
         }
-        x = net.conv(&half.scope("conv_in"), &x, [self.decoder_widths[LEVELS - 1], 3], 1)?;
-        x = net.middle(&half, &x)?;
+        x = net.conv(half, "conv_in", &x, [self.decoder_widths[LEVELS - 1], 3], 1)?;
+        x = net.middle(half, &x)?;
         for (level, &channels) in self.decoder_widths.iter().rev().enumerate() {
-            let block = half.scope("up_blocks").scope(level);
+            let block = &half.scope("up_blocks").scope(level);
             for index in 0..=self.layers_per_block {
-                x = net.residual(&block, index, &x, channels)?;
+                x = net.residual(block, index, &x, channels)?;
             }
             if level + 1 < LEVELS {
-                x = net.conv(&block.scope("upsamplers.0.conv"), &x.doubled(), [channels, 3], 1)?;
+                x = net.conv(block, "upsamplers.0.conv", &x.doubled(), [channels, 3], 1)?;
             }
         }
-        net.last(&half, &x, COLOURS)?.rows(g, 0..size[0])
+        net.last(half, &x, COLOURS)?.rows(g, 0..size[0])
     }
 }
 
@@ -384,11 +367,8 @@ enum Reading {
 impl Map {
     fn whole(g: &Recorder, values: Tensor) -> Result<Self> {
         let [_, dims @ ..] = g.dims::<4>(values)?;
-        Ok(Self {
-            dims,
-            bands: vec![Band { rows: 0..dims[1], values, digest: None }],
-            reading: Reading::Plain,
-        })
+        let band = Band { rows: 0..dims[1], values, digest: None };
+        Ok(Self { dims, bands: vec![band], reading: Reading::Plain })
     }
 
     fn doubled(self) -> Self {
@@ -470,12 +450,8 @@ impl<'a> Layers<'a> {
         for rows in cuts {
             let (values, count, mut digest) = (make(self.g, rows.clone())?, rows.len(), None);
             if count < height {
-                let ends = self.g.strided(
-                    values,
-                    0,
-                    &[1, channels, 2, width],
-                    &[0, count * width, (count - 1) * width, 1],
-                )?;
+                let strides = [0, count * width, (count - 1) * width, 1];
+                let ends = self.g.strided(values, 0, &[1, channels, 2, width], &strides)?;
                 let by_row = self.g.reshape_all(values, &[channels * count, width])?;
                 let [means, variances] =
                     self.moments(by_row)?.map(|each| self.g.reshape_all(each, &[channels, count]));
@@ -529,15 +505,14 @@ impl<'a> Layers<'a> {
         let means = self.g.strided(means, 0, &[groups, channels / groups], &[1, 0])?;
         let [means, factors, biases] =
             [means, factors, shift].map(|each| self.g.reshape_all(each, &[channels, 1, 1]));
-        Ok(Map {
-            reading: Reading::Normed { means: means?, factors: factors?, biases: biases?, silu },
-            ..x.clone()
-        })
+        let reading = Reading::Normed { means: means?, factors: factors?, biases: biases?, silu };
+        Ok(Map { reading, ..x.clone() })
     }
 
     fn conv(
         &mut self,
-        module: &Weights,
+        weights: &Weights,
+        name: &str,
         x: &Map,
         kernel @ [outputs, _]: [usize; 2],
         stride: usize,
@@ -545,22 +520,21 @@ impl<'a> Layers<'a> {
         let [channels, height, width] = x.dims;
         let dims = [outputs, height / stride, width / stride];
         let cuts = x.cut(self.g, dims[1], (stride * channels * width).max(outputs * dims[2]));
-        self.bands(dims, &cuts, |g, rows| convolve_rows(g, module, x, kernel, stride, rows))
+        self.bands(dims, &cuts, |g, rows| convolve_rows(g, weights, name, x, kernel, stride, rows))
     }
 
     fn residual(&mut self, block: &Weights, index: usize, x: &Map, outputs: usize) -> Result<Map> {
-        let ([channels, height, width], block) = (x.dims, block.scope("resnets").scope(index));
+        let ([channels, height, width], block) = (x.dims, &block.scope("resnets").scope(index));
         let (dims, cuts) = ([outputs, height, width], x.cut(self.g, height, channels.max(outputs) * width));
         let normed = self.group_norm(&block.scope("norm1"), x, true)?;
-        let hidden = self.bands(dims, &cuts, |g, rows| {
-            convolve_rows(g, &block.scope("conv1"), &normed, [outputs, 3], 1, rows)
-        })?;
+        let hidden = self
+            .bands(dims, &cuts, |g, rows| convolve_rows(g, block, "conv1", &normed, [outputs, 3], 1, rows))?;
         let normed = self.group_norm(&block.scope("norm2"), &hidden, true)?;
         self.bands(dims, &cuts, |g, rows| {
-            let update = convolve_rows(g, &block.scope("conv2"), &normed, [outputs, 3], 1, rows.clone())?;
+            let update = convolve_rows(g, block, "conv2", &normed, [outputs, 3], 1, rows.clone())?;
             let shortcut = match channels == outputs {
                 true => x.rows(g, rows)?,
-                false => convolve_rows(g, &block.scope("conv_shortcut"), x, [outputs, 1], 1, rows)?,
+                false => convolve_rows(g, block, "conv_shortcut", x, [outputs, 1], 1, rows)?,
             };
             Ok(g.add(update, shortcut)?)
         })
@@ -575,8 +549,7 @@ impl<'a> Layers<'a> {
         let planes = normed.rows(g, 0..height)?;
         let tokens = g.strided(planes, 0, &[places, channels], &[1, places])?;
         let tokens = g.copy(tokens)?;
-        let [q, k, v] =
-            ["to_q", "to_k", "to_v"].map(|name| g.project(&module.scope(name), tokens, channels, true));
+        let [q, k, v] = ["to_q", "to_k", "to_v"].map(|name| g.project(module, name, tokens, channels, true));
         let (q, keys, v) = (q?, g.transpose(k?, 0, 1)?, v?);
         let attended = g.in_pieces(0..places, g.piece_rows(places).min(MAX_SCORES / places), |g, rows| {
             g.next_layer();
@@ -586,7 +559,7 @@ impl<'a> Layers<'a> {
             Ok(g.matmul(shares, v, 1.0, None)?)
         })?;
         g.next_layer();
-        let update = g.project(&module.scope("to_out.0"), attended, channels, true)?;
+        let update = g.project(module, "to_out.0", attended, channels, true)?;
         let update =
             g.strided(update, 0, &[1, channels, height, width], &[0, 1, width * channels, channels])?;
         let cuts = x.cut(g, height, channels * width);
@@ -605,16 +578,17 @@ impl<'a> Layers<'a> {
 
     fn last(&mut self, half: &Weights, x: &Map, outputs: usize) -> Result<Map> {
         let normed = self.group_norm(&half.scope("conv_norm_out"), x, true)?;
-        self.conv(&half.scope("conv_out"), &normed, [outputs, 3], 1)
+        self.conv(half, "conv_out", &normed, [outputs, 3], 1)
     }
 }
 
 /// Some rows of the convolution of `x`.
 fn convolve_rows(
     g: &mut Recorder,
-    module: &Weights,
+    weights: &Weights,
+    name: &str,
     x: &Map,
-    kernel @ [_, side]: [usize; 2],
+    [outputs, side]: [usize; 2],
     stride: usize,
     rows: Range<usize>,
 ) -> Result<Tensor> {
@@ -627,5 +601,5 @@ fn convolve_rows(
         after: [bottom.saturating_sub(height), after],
     };
     let seen = x.rows(g, top.saturating_sub(before)..bottom.min(height))?;
-    g.convolve(module, seen, kernel, window)
+    g.convolve(weights, name, seen, [outputs, side, side], window)
 }

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use pewter_formats::names_type;
+
 use super::Family;
 use crate::Error;
 
@@ -55,7 +57,8 @@ impl Name {
 }
 
 fn published(words: &[String], family: &Family) -> Option<Variant> {
-    let (title, rest) = words.split_at(words.iter().position(|word| is_type(word)).unwrap_or(words.len()));
+    let is_type = |word: &String| names_type(word) || word == "gguf" || word == "ud";
+    let (title, rest) = words.split_at(words.iter().position(is_type).unwrap_or(words.len()));
     // The sizes of a quantisation, the numbers of shards, and the number that a browser gives a second copy.
     let is_detail = |word: &String| {
         is_type(word)
@@ -66,12 +69,6 @@ fn published(words: &[String], family: &Family) -> Option<Variant> {
     let releases = [(&family.base, Variant::Base), (&family.distilled, Variant::Distilled)];
     let found = releases.into_iter().find(|(release, _)| release.names.contains(&title.as_str()));
     found.filter(|_| rest.iter().all(is_detail)).map(|(_, variant)| variant)
-}
-
-/// Such as `bf16`, or the `q4` of `Q4_K_M`.
-fn is_type(word: &str) -> bool {
-    let mut bits = ["q", "iq", "f", "fp", "bf"].iter().filter_map(|start| word.strip_prefix(start));
-    ["gguf", "ud"].contains(&word) || bits.any(|bits| bits.parse::<u8>().is_ok())
 }
 
 pub(super) fn unknown(model: &Path, family: &Family) -> Error {

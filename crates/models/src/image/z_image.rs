@@ -1,18 +1,20 @@
 //! Z-Image. The picture and the caption each pass through a few blocks of their own, and then through the rest as
 //! one sequence. Each block has a norm before and after both of its halves.
 
-use pewter_formats::component::{Component, Shapes};
-use pewter_formats::settings::{MAX_LAYERS, MAX_SIZE, check_above, check_size};
+use pewter_formats::component::Component;
+use pewter_formats::settings::{MAX_LAYERS, check_above, check_size};
 use pewter_formats::{Fields, Weights};
 use pewter_graph::{Activation, DType, Function, Norm, Tensor};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::recorder::{Heads, Recorder, RopeTable, sinusoids};
+use super::denoiser::{Heads, sinusoids};
 use super::{
-    Denoiser, Family, Inpainting, Modules, Name, PATCH, PATCH_AREA, Release, Schedule, Sizes, StepInputs,
-    Variant, check_heads, expect, translated_in_blocks,
+    Denoiser, Family, Inpainting, Name, PATCH, PATCH_AREA, Release, Schedule, Sizes, StepInputs, Variant,
+    translated_in_blocks,
 };
-use crate::{Error, Result};
+use crate::Result;
+use crate::nn::Recorder;
+use crate::nn::names::NameTable;
 
 pub const FAMILY: Family = Family {
     name: "z-image",
@@ -60,9 +62,9 @@ const TIME_HIDDEN_WIDTH: usize = 1024;
 const HEAD_EPS: f32 = 1e-5;
 const LAST_EPS: f32 = 1e-6;
 
-const MODULES: Modules = &[("x_embedder", "all_x_embedder.2-1"), ("final_layer", "all_final_layer.2-1")];
+const MODULES: NameTable = &[("x_embedder", "all_x_embedder.2-1"), ("final_layer", "all_final_layer.2-1")];
 
-const IN_BLOCK: Modules = &[
+const IN_BLOCK: NameTable = &[
     ("attention.out", "attention.to_out.0"),
     ("attention.q_norm", "attention.norm_q"),
     ("attention.k_norm", "attention.norm_k"),
@@ -113,34 +115,28 @@ impl ZImage {
     const TIME_SCALE: f32 = 1000.0;
 
     fn from_json(config: Fields) -> Result<Box<dyn Denoiser>> {
-        let heads: usize = config.get("n_heads")?.unwrap_or(30);
-        expect(
-            config,
-            &[
-                ("all_patch_size", json!([2])),
-                ("all_f_patch_size", json!([1])),
-                ("qk_norm", json!(true)),
-                ("siglip_feat_dim", Value::Null),
-            ],
-        )?;
-        let width: usize = config.get("dim")?.unwrap_or(3840);
+        config.expect("all_patch_size", [2])?;
+        config.expect("all_f_patch_size", [1])?;
+        config.expect("qk_norm", true)?;
+        config.expect("siglip_feat_dim", Value::Null)?;
+        let width: usize = config.get_or("dim", 3840)?;
         Self {
-            channels: config.get("in_channels")?.unwrap_or(16),
+            channels: config.get_or("in_channels", 16)?,
             width,
-            heads,
+            heads: config.get_or("n_heads", 30)?,
             ffn_width: (width as f64 / 3.0 * 8.0) as usize,
-            layers: config.get("n_layers")?.unwrap_or(30),
-            refiner_layers: config.get("n_refiner_layers")?.unwrap_or(2),
-            text_width: config.get("cap_feat_dim")?.unwrap_or(2560),
-            axes: config.get("axes_dims")?.unwrap_or(vec![32, 48, 48]),
-            theta: config.get("rope_theta")?.unwrap_or(Self::THETA),
-            eps: config.get("norm_eps")?.unwrap_or(Self::EPS),
-            time_scale: config.get("t_scale")?.unwrap_or(Self::TIME_SCALE),
+            layers: config.get_or("n_layers", 30)?,
+            refiner_layers: config.get_or("n_refiner_layers", 2)?,
+            text_width: config.get_or("cap_feat_dim", 2560)?,
+            axes: config.get_or("axes_dims", vec![32, 48, 48])?,
+            theta: config.get_or("rope_theta", Self::THETA)?,
+            eps: config.get_or("norm_eps", Self::EPS)?,
+            time_scale: config.get_or("t_scale", Self::TIME_SCALE)?,
         }
         .validated(config.file())
     }
 
-    fn from_shapes(shapes: &Shapes) -> Result<Box<dyn Denoiser>> {
+    fn from_shapes(shapes: &Component) -> Result<Box<dyn Denoiser>> {
         let head_dim = shapes.size("layers.0.attention.norm_q.weight", 0)?;
         let embedder = "all_x_embedder.2-1.weight";
         Self {
@@ -156,23 +152,15 @@ impl ZImage {
             eps: Self::EPS,
             time_scale: Self::TIME_SCALE,
         }
-        .validated(&shapes.file)
+        .validated(&shapes.name())
     }
 
     fn validated(self, file: &str) -> Result<Box<dyn Denoiser>> {
-        let Self { width, heads, .. } = self;
         check_size(file, "number of layers", self.layers, MAX_LAYERS)?;
         check_size(file, "number of refiner layers", self.refiner_layers, MAX_LAYERS)?;
-        check_size(file, "number of channels", self.channels, MAX_SIZE)?;
-        check_size(file, "feed-forward width", self.ffn_width, MAX_SIZE)?;
-        check_size(file, "text width", self.text_width, MAX_SIZE)?;
-        if !width.is_multiple_of(heads) {
-            return Err(Error::damaged(file, format!("{heads} heads cannot share a width of {width}")));
-        }
-        check_heads(file, heads, width / heads.max(1), &self.axes, 3)?;
-        check_above(file, ("RoPE base", self.theta.into(), 1.0))?;
-        check_above(file, ("norm epsilon", self.eps.into(), 0.0))?;
-        check_above(file, ("time scale", self.time_scale.into(), 0.0))?;
+        self.sizes().check(file, &self.axes, 3, self.theta)?;
+        check_above(file, "norm epsilon", self.eps, 0.0)?;
+        check_above(file, "time scale", self.time_scale, 0.0)?;
         Ok(Box::new(self))
     }
 }
@@ -180,8 +168,9 @@ impl ZImage {
 impl Denoiser for ZImage {
     fn sizes(&self) -> Sizes {
         let Self { width, ffn_width, heads, text_width, .. } = *self;
-        let layers = self.layers + 2 * self.refiner_layers;
-        Sizes { layers, width, ffn_width, heads, token_len: PATCH_AREA * self.channels, text_width }
+        let (layers, token_len) =
+            (self.layers + 2 * self.refiner_layers, self.channels.saturating_mul(PATCH_AREA));
+        Sizes { layers, width, ffn_width, heads, token_len, text_width }
     }
 
     fn time(&self, sigma: f32) -> Vec<f32> {
@@ -194,8 +183,7 @@ impl Denoiser for ZImage {
     }
 
     fn record_text(&self, g: &mut Recorder, weights: &Weights, text: Tensor) -> Result<Option<Tensor>> {
-        let scale = g.tensor(weights, "cap_embedder.0.weight", &[self.text_width])?;
-        let normed = g.norm(text, Norm::rms(Some(scale), self.eps))?;
+        let normed = g.normalize(weights, "cap_embedder.0", text, self.eps)?;
         let mut x = self.embed(g, weights, ["cap_embedder.1", "cap_pad_token"], normed)?;
         let [rows, _] = g.dims(x)?;
         let table = g.rope_table(self.theta, &self.axes, &Vec::from_iter(caption_positions(rows)));
@@ -215,31 +203,18 @@ impl Denoiser for ZImage {
             Vec::from_iter((0..picture_rows).map(in_picture).chain(caption_positions(caption_rows)));
         let table = g.rope_table(self.theta, &self.axes, &positions);
 
-        let hidden = g.project(&weights.scope("t_embedder.mlp.0"), inputs.time, TIME_HIDDEN_WIDTH, true)?;
-        let hidden = g.activate(hidden, Activation::Silu)?;
-        let time = g.project(&weights.scope("t_embedder.mlp.2"), hidden, self.width.min(TIME_WIDTH), true)?;
+        let modules = [("mlp.0", TIME_HIDDEN_WIDTH), ("mlp.2", self.width.min(TIME_WIDTH))];
+        let time = g.mlp(&weights.scope("t_embedder"), modules, inputs.time, Activation::Silu)?;
 
         // The same elements in the order of tokens: patch by patch, and place by place within one.
-        let by_token = |g: &mut Recorder, planes: Tensor| {
-            g.strided(
-                planes,
-                0,
-                &[down, across, PATCH, PATCH, channels],
-                &[PATCH * width, PATCH, width, 1, height * width],
-            )
-        };
-        let tokens = by_token(g, inputs.latents)?;
+        let dims = [down, across, PATCH, PATCH, channels];
+        let strides = [PATCH * width, PATCH, width, 1, height * width];
+        let tokens = g.strided(inputs.latents, 0, &dims, &strides)?;
         let tokens = g.reshape_all(tokens, &[patches, token_len])?;
         let mut x = self.embed(g, weights, ["all_x_embedder.2-1", "x_pad_token"], tokens)?;
         for index in 0..self.refiner_layers {
-            x = self.block(
-                g,
-                &weights.scope("noise_refiner").scope(index),
-                Some(time),
-                table,
-                x,
-                picture_rows,
-            )?;
+            let block = weights.scope("noise_refiner").scope(index);
+            x = self.block(g, &block, Some(time), table, x, picture_rows)?;
         }
         x = g.concat(&[x, inputs.text], 0)?;
         for index in 0..self.layers {
@@ -248,13 +223,13 @@ impl Denoiser for ZImage {
         }
 
         let (last, time) = (weights.scope("all_final_layer.2-1"), g.activate(time, Activation::Silu)?);
-        let scale = g.project(&last.scope("adaLN_modulation.1"), time, self.width, true)?;
+        let scale = g.project(&last, "adaLN_modulation.1", time, self.width, true)?;
         let normed = g.ada_layer_norm(x, scale, None, LAST_EPS)?;
-        let tokens = g.project(&last.scope("linear"), normed, token_len, true)?;
-        let tokens = g.reshape_all(tokens, &[down, across, PATCH, PATCH, channels])?;
+        let tokens = g.project(&last, "linear", normed, token_len, true)?;
+        let tokens = g.reshape_all(tokens, &dims)?;
         let (negated, velocity) =
             (g.map(Function::Scale(-1.0), &[tokens])?, g.empty(DType::F32, &[channels, height, width])?);
-        let place = by_token(g, velocity)?;
+        let place = g.strided(velocity, 0, &dims, &strides)?;
         g.store(negated, place)?;
         Ok(velocity)
     }
@@ -274,7 +249,7 @@ impl ZImage {
         tokens: Tensor,
     ) -> Result<Tensor> {
         let (padding, [count, _]) = (g.tensor(weights, padding, &[self.width])?, g.dims(tokens)?);
-        let mut parts = vec![g.project(&weights.scope(module), tokens, self.width, true)?];
+        let mut parts = vec![g.project(weights, module, tokens, self.width, true)?];
         if !count.is_multiple_of(ROW_MULTIPLE) {
             parts.push(g.strided(padding, 0, &[ROW_MULTIPLE - count % ROW_MULTIPLE, self.width], &[0, 1])?);
         }
@@ -284,10 +259,10 @@ impl ZImage {
     /// A block's norms before and after attention, and then the same for feed-forward. A `time` multiplies the weight
     /// of the one by `1 + scale`, and that of the other by `tanh(gate)`.
     fn norms(&self, g: &mut Recorder, block: &Weights, time: Option<Tensor>) -> Result<Vec<Norm>> {
-        let modulate = |time| g.project(&block.scope("adaLN_modulation.0"), time, 4 * self.width, true);
+        let modulate = |time| g.project(block, "adaLN_modulation.0", time, 4 * self.width, true);
         let parts = time.map(modulate).transpose()?.map(|all| g.split::<4>(all)).transpose()?;
         let norm = |(index, name): (usize, &str)| {
-            let mut scale = g.tensor(&block.scope(name), "weight", &[self.width])?;
+            let mut scale = g.weight_of(block, name, &[self.width])?;
             if let Some(parts) = parts {
                 scale = match index % 2 {
                     0 => g.map(Function::AddProduct, &[scale, scale, parts[index]])?,
@@ -297,11 +272,8 @@ impl ZImage {
             }
             Ok(Norm::rms(Some(scale), self.eps))
         };
-        ["attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2"]
-            .into_iter()
-            .enumerate()
-            .map(norm)
-            .collect()
+        let names = ["attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2"];
+        names.into_iter().enumerate().map(norm).collect()
     }
 
     /// Gives only the first `wanted` rows.
@@ -310,7 +282,7 @@ impl ZImage {
         g: &mut Recorder,
         block: &Weights,
         time: Option<Tensor>,
-        table: RopeTable,
+        table: [Tensor; 2],
         x: Tensor,
         wanted: usize,
     ) -> Result<Tensor> {
@@ -318,27 +290,23 @@ impl ZImage {
         let (attention, feed_forward) = (block.scope("attention"), block.scope("feed_forward"));
         g.next_layer();
         let norms = self.norms(g, block, time)?;
-        let [q, k, v] =
-            ["to_q", "to_k", "to_v"].map(|name| g.tensor(&attention.scope(name), "weight", &[width; 2]));
-        let [q_norm, k_norm] = ["norm_q", "norm_k"]
-            .map(|name| g.tensor(&attention.scope(name), "weight", &[width / self.heads]));
-        let heads = Heads { projections: [q?, k?, v?], norms: [q_norm?, k_norm?], eps: HEAD_EPS };
+        let projections = g.weights_of(&attention, ["to_q", "to_k", "to_v"], &[width; 2])?;
+        let head_norms = g.weights_of(&attention, ["norm_q", "norm_k"], &[width / self.heads])?;
         let normed = g.norm(x, norms[0])?;
-        let qkv = g.project_heads(&[(heads, normed)], table)?;
+        let qkv =
+            g.project_heads(&[(Heads { projections, norms: head_norms, eps: HEAD_EPS }, normed)], table)?;
         let attended = g.attend_all(qkv, 0..wanted, 0)?;
 
         g.next_layer();
-        let [gate, up] =
-            ["w1", "w3"].map(|name| g.tensor(&feed_forward.scope(name), "weight", &[ffn_width, width]));
-        let gate_and_up = [gate?, up?];
+        let gate_and_up = g.weights_of(&feed_forward, ["w1", "w3"], &[ffn_width, width])?;
         g.in_pieces(0..wanted, g.piece_rows(ffn_width), |g, rows| {
             let (x, attended) = (g.slice(x, 0, rows.clone())?, g.slice(attended, 0, rows)?);
-            let update = g.project(&attention.scope("to_out.0"), attended, width, false)?;
+            let update = g.project(&attention, "to_out.0", attended, width, false)?;
             let update = g.norm(update, norms[1])?;
             let x = g.add(x, update)?;
             let normed = g.norm(x, norms[2])?;
             let hidden = g.swiglu(normed, gate_and_up)?;
-            let update = g.project(&feed_forward.scope("w2"), hidden, width, false)?;
+            let update = g.project(&feed_forward, "w2", hidden, width, false)?;
             let update = g.norm(update, norms[3])?;
             Ok(g.add(x, update)?)
         })

@@ -3,10 +3,68 @@
 //! The GPU fuses neighbouring ops, so the order in which they are recorded matters for speed.
 
 use pewter_formats::Weights;
-use pewter_graph::{Activation, Builder, Function, Rope, RopePairs, Tensor};
+use pewter_formats::settings::{MAX_HEAD_DIM, MAX_SIZE, check_above, check_size};
+use pewter_graph::{Activation, Function, Rope, RopePairs, Tensor};
 
-use super::{Biases, RopeConfig, TextConfig, check_windows, gated_mlp, linear, rms_norm};
-use crate::{Model, Result};
+use super::{Recorder, RopeConfig};
+use crate::{Error, Model, Result};
+
+/// The settings that every language model has, whichever format they were read from.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct TextConfig {
+    pub layers: usize,
+    pub width: usize,
+    pub ffn_width: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// Rows of the embedding table, which may be more than the tokenizer has tokens.
+    pub vocabulary: usize,
+    /// The longest sequence that the model is meant for.
+    pub context: usize,
+    pub norm_eps: f32,
+    /// Whether the embedding table is also the output head.
+    pub tied_embeddings: bool,
+}
+
+/// Which projections add a bias.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Biases {
+    pub qkv: bool,
+    pub attention_output: bool,
+    pub mlp: bool,
+}
+
+impl Biases {
+    pub const NONE: Self = Self { qkv: false, attention_output: false, mlp: false };
+}
+
+impl TextConfig {
+    pub(crate) fn check(&self, file: &str) -> Result<()> {
+        let Self { heads, kv_heads, .. } = *self;
+        check_size(file, "vocabulary", self.vocabulary, MAX_SIZE)?;
+        check_size(file, "width", self.width, MAX_SIZE)?;
+        check_size(file, "feed-forward width", self.ffn_width, MAX_SIZE)?;
+        check_size(file, "number of heads", heads, MAX_SIZE)?;
+        check_size(file, "number of KV heads", kv_heads, heads)?;
+        check_size(file, "head size", self.head_dim, MAX_HEAD_DIM)?;
+        check_size(file, "context length", self.context, u32::MAX as usize)?;
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(Error::damaged(file, format!("{heads} heads cannot share {kv_heads} KV heads")));
+        }
+        check_above(file, "norm epsilon", self.norm_eps, 0.0)
+    }
+}
+
+pub fn check_windows(file: &str, windows: &[Option<usize>]) -> Result<()> {
+    let check = |&window| check_size(file, "sliding window", window, u32::MAX as usize).map(drop);
+    windows.iter().flatten().try_for_each(check)
+}
+
+/// A flag for each of `count` layers, which is set in all but every `interval`th.
+pub fn all_but_every(interval: usize, count: usize) -> Vec<bool> {
+    (1..=count).map(|number| !number.is_multiple_of(interval)).collect()
+}
 
 /// Layers of attention and a SiLU-gated MLP.
 #[derive(Debug, Clone, PartialEq)]
@@ -30,10 +88,10 @@ impl Model for Decoder {
         self.rope.check(file, self.config.head_dim)
     }
 
-    fn record(&self, g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor> {
+    fn record(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor> {
         let rope = self.rope.load(weights)?;
-        stack(g, &self.config, weights, x, |g, weights, index, x| {
-            self.layer(g, weights, AttentionMode::Cached(Some(&rope)), index, x)
+        g.stack(&weights.scope("layers"), self.config.layers, x, |g, layer, index, x| {
+            self.layer(g, layer, AttentionMode::Cached(Some(&rope)), index, x)
         })
     }
 }
@@ -42,7 +100,7 @@ impl Decoder {
     /// Records one layer, whose scope is `weights`.
     pub fn layer(
         &self,
-        g: &mut Builder,
+        g: &mut Recorder,
         weights: &Weights,
         mode: AttentionMode,
         index: usize,
@@ -56,15 +114,7 @@ impl Decoder {
     pub fn attention<'a>(&self, index: usize, mode: AttentionMode<'a>) -> Attention<'a> {
         let Self { config, biases, qk_norm, .. } = *self;
         let scale = 1.0 / (config.head_dim as f32).sqrt();
-        Attention {
-            config,
-            mode,
-            pairs: self.rope.pairs,
-            scale,
-            window: self.windows[index],
-            biases,
-            qk_norm,
-        }
+        Attention { config, mode, scale, window: self.windows[index], biases, qk_norm }
     }
 
     pub fn mlp(&self) -> Mlp {
@@ -72,25 +122,10 @@ impl Decoder {
     }
 }
 
-/// Passes `x` through each of a model's layers. `layer` records one, given its scope and its index.
-pub fn stack(
-    g: &mut Builder,
-    config: &TextConfig,
-    weights: &Weights,
-    mut x: Tensor,
-    mut layer: impl FnMut(&mut Builder, &Weights, usize, Tensor) -> Result<Tensor>,
-) -> Result<Tensor> {
-    for index in 0..config.layers {
-        x = layer(g, &weights.scope("layers").scope(index), index, x)?;
-        g.next_layer();
-    }
-    Ok(x)
-}
-
 /// The half of a layer in which tokens meet, such as attention. `layer` is the layer's scope.
 pub trait Mixer {
     /// Records all that comes before the output projection.
-    fn mix(&self, g: &mut Builder, layer: &Weights, x: Tensor) -> Result<Tensor>;
+    fn mix(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor>;
 
     /// The name of the output projection, and whether it has a bias.
     fn projection(&self) -> (&'static str, bool);
@@ -98,7 +133,7 @@ pub trait Mixer {
 
 /// The half of a layer that takes each token alone, such as an MLP or a mixture of experts.
 pub trait FeedForward {
-    fn record(&self, g: &mut Builder, layer: &Weights, x: Tensor) -> Result<Tensor>;
+    fn record(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor>;
 }
 
 /// A layer of two halves, each of which reads the normalised residual stream and adds to it.
@@ -118,27 +153,27 @@ impl Block {
 
     pub fn record(
         &self,
-        g: &mut Builder,
+        g: &mut Recorder,
         layer: &Weights,
         mixer: &dyn Mixer,
         feed_forward: &dyn FeedForward,
         mut x: Tensor,
     ) -> Result<Tensor> {
-        let normed = rms_norm(g, &layer.scope("input_layernorm"), x, self.norm_eps)?;
+        let normed = g.decoder_norm(layer, "input_layernorm", x, self.norm_eps)?;
         let mut mixed = mixer.mix(g, layer, normed)?;
         if self.outputs_only {
             (mixed, x) = (g.select_outputs(mixed)?, g.select_outputs(x)?);
         }
         let ((projection, bias), width) = (mixer.projection(), g.shape(x).last());
-        let update = linear(g, &layer.scope(projection), mixed, width, bias)?;
+        let update = g.project(layer, projection, mixed, width, bias)?;
         let x = self.add(g, x, update)?;
 
-        let normed = rms_norm(g, &layer.scope("post_attention_layernorm"), x, self.norm_eps)?;
+        let normed = g.decoder_norm(layer, "post_attention_layernorm", x, self.norm_eps)?;
         let update = feed_forward.record(g, layer, normed)?;
         self.add(g, x, update)
     }
 
-    fn add(&self, g: &mut Builder, x: Tensor, update: Tensor) -> Result<Tensor> {
+    fn add(&self, g: &mut Recorder, x: Tensor, update: Tensor) -> Result<Tensor> {
         Ok(match self.residual_scale {
             1.0 => g.add(x, update)?,
             scale => g.map(Function::AddScaled(scale), &[x, update])?,
@@ -155,8 +190,11 @@ pub struct Mlp {
 }
 
 impl FeedForward for Mlp {
-    fn record(&self, g: &mut Builder, layer: &Weights, x: Tensor) -> Result<Tensor> {
-        gated_mlp(g, &layer.scope("mlp"), x, self.width, self.activation, self.bias)
+    fn record(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor> {
+        let gate = g.project(layer, "mlp.gate_proj", x, self.width, self.bias)?;
+        let up = g.project(layer, "mlp.up_proj", x, self.width, self.bias)?;
+        let hidden = g.gated(gate, up, self.activation)?;
+        g.project(layer, "mlp.down_proj", hidden, g.shape(x).last(), self.bias)
     }
 }
 
@@ -165,9 +203,9 @@ impl FeedForward for Mlp {
 pub enum AttentionMode<'a> {
     /// Through the cache, at the positions that a step gives them. Without a RoPE, only their order counts.
     Cached(Option<&'a Rope>),
-    /// They are one whole sequence, with a row of `cos` and `sin` each. Those where `mask` is 0 are padding, which
+    /// They are one whole sequence, with a row of cosines and of sines each. Those where `mask` is 0 are padding, which
     /// no token sees.
-    Masked { cos: Tensor, sin: Tensor, mask: Tensor },
+    Masked { table: [Tensor; 2], pairs: RopePairs, mask: Tensor },
 }
 
 /// Causal attention with grouped queries.
@@ -175,8 +213,6 @@ pub enum AttentionMode<'a> {
 pub struct Attention<'a> {
     pub config: TextConfig,
     pub mode: AttentionMode<'a>,
-    /// For [`AttentionMode::Masked`], which has no [`Rope`] to say so.
-    pub pairs: RopePairs,
     /// What the scores are multiplied by.
     pub scale: f32,
     pub window: Option<usize>,
@@ -185,14 +221,12 @@ pub struct Attention<'a> {
 }
 
 impl Mixer for Attention<'_> {
-    fn mix(&self, g: &mut Builder, layer: &Weights, x: Tensor) -> Result<Tensor> {
-        let (TextConfig { heads, kv_heads, head_dim, .. }, weights) = (self.config, layer.scope("self_attn"));
-        let mut project = |name: &str, heads: usize| -> Result<Tensor> {
-            let flat = linear(g, &weights.scope(name), x, heads * head_dim, self.biases.qkv)?;
-            Ok(g.reshape(flat, &[heads, head_dim])?)
-        };
-        let qkv = [project("q_proj", heads)?, project("k_proj", kv_heads)?, project("v_proj", kv_heads)?];
-        self.attend(g, &weights, qkv)
+    fn mix(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor> {
+        let TextConfig { heads, kv_heads, .. } = self.config;
+        let q = self.project(g, layer, "self_attn.q_proj", x, heads)?;
+        let k = self.project(g, layer, "self_attn.k_proj", x, kv_heads)?;
+        let v = self.project(g, layer, "self_attn.v_proj", x, kv_heads)?;
+        self.attend(g, layer, [q, k, v])
     }
 
     fn projection(&self) -> (&'static str, bool) {
@@ -201,17 +235,30 @@ impl Mixer for Attention<'_> {
 }
 
 impl Attention<'_> {
-    /// From the projected heads to `[tokens, heads * head_dim]`. `weights` is the scope `self_attn`.
+    /// From the rows of `x` to `[tokens, heads, head_dim]`.
+    pub fn project(
+        &self,
+        g: &mut Recorder,
+        layer: &Weights,
+        name: &str,
+        x: Tensor,
+        heads: usize,
+    ) -> Result<Tensor> {
+        let flat = g.project(layer, name, x, heads * self.config.head_dim, self.biases.qkv)?;
+        Ok(g.reshape(flat, &[heads, self.config.head_dim])?)
+    }
+
+    /// From the projected heads to `[tokens, heads * head_dim]`.
     pub fn attend(
         &self,
-        g: &mut Builder,
-        weights: &Weights,
+        g: &mut Recorder,
+        layer: &Weights,
         [mut q, mut k, v]: [Tensor; 3],
     ) -> Result<Tensor> {
         let TextConfig { heads, kv_heads, head_dim, norm_eps, .. } = self.config;
         if self.qk_norm {
-            q = rms_norm(g, &weights.scope("q_norm"), q, norm_eps)?;
-            k = rms_norm(g, &weights.scope("k_norm"), k, norm_eps)?;
+            q = g.decoder_norm(layer, "self_attn.q_norm", q, norm_eps)?;
+            k = g.decoder_norm(layer, "self_attn.k_norm", k, norm_eps)?;
         }
         let attended = match self.mode {
             AttentionMode::Cached(rope) => {
@@ -222,8 +269,8 @@ impl Attention<'_> {
                 g.cache_write(k, v, state)?;
                 g.attention(q, state, self.scale, self.window)?
             }
-            AttentionMode::Masked { cos, sin, mask } => {
-                let (q, k) = (g.rotate(q, cos, sin, self.pairs)?, g.rotate(k, cos, sin, self.pairs)?);
+            AttentionMode::Masked { table: [cos, sin], pairs, mask } => {
+                let (q, k) = (g.rotate(q, cos, sin, pairs)?, g.rotate(k, cos, sin, pairs)?);
                 g.attend_rows([q, k, v], Some(mask), self.scale, true)?
             }
         };

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use pewter_formats::TensorEntry;
 use pewter_formats::gguf::{FromValue, Metadata, Strings, Value};
-use pewter_formats::settings::{MAX_LAYERS, check_size, unsupported};
+use pewter_formats::settings::{MAX_LAYERS, check_size, expect_activation, unsupported};
 use pewter_graph::RopePairs;
 
 use super::rope::{YARN_BETA_FAST, YARN_BETA_SLOW, yarn_attention_factor};
@@ -51,9 +51,9 @@ impl<'a> GgufConfig<'a> {
     ) -> Result<Self> {
         let (file, architecture) = (metadata.file(), metadata.require("general.architecture")?);
         let gguf = Self { metadata, pairs, architecture, tensors, read: RefCell::default() };
-        if let Some(kind @ "adapter") = metadata.get("general.type")? {
+        if metadata.get("general.type")? == Some("adapter") {
             return Err(Error::Unsupported(format!(
-                "{file} is an {kind}, not a model; merge it into its model"
+                "{file} is an adapter, not a model; merge it into its model"
             )));
         }
         if gguf.get("attention.causal")? == Some(false) {
@@ -118,13 +118,8 @@ impl<'a> GgufConfig<'a> {
         self.expect_silu()?;
         let mut config = self.text_config(&[])?;
         let rope = self.rope(&mut config)?;
-        Ok(Decoder {
-            config,
-            rope,
-            windows: self.windows(config.layers)?,
-            biases: self.biases(),
-            qk_norm: false,
-        })
+        let windows = self.windows(config.layers)?;
+        Ok(Decoder { config, rope, windows, biases: self.biases(), qk_norm: false })
     }
 
     /// The sizes under the keys in `varying` may differ between layers, and the result has the first that is not 0.
@@ -174,7 +169,7 @@ impl<'a> GgufConfig<'a> {
 
     /// Refuses an activation that has none of these `names`.
     pub fn expect_activation(&self, names: &[&str]) -> Result<()> {
-        super::config::expect_activation(self.file(), self.get("hidden_activation")?, names)
+        expect_activation(self.file(), self.get("hidden_activation")?, names)
     }
 
     pub fn biases(&self) -> Biases {
@@ -226,9 +221,9 @@ impl<'a> GgufConfig<'a> {
             original_context: self.nonzero("rope.scaling.original_context_length")?.unwrap_or(context),
             beta_fast: self.nonzero("rope.scaling.yarn_beta_fast")?.unwrap_or(YARN_BETA_FAST),
             beta_slow: self.nonzero("rope.scaling.yarn_beta_slow")?.unwrap_or(YARN_BETA_SLOW),
-            truncate: self.get("rope.scaling.yarn_truncate")?.unwrap_or(true),
+            truncate: self.get_or("rope.scaling.yarn_truncate", true)?,
         };
-        let mscale_all_dim = self.get("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0);
+        let mscale_all_dim = self.get_or("rope.scaling.yarn_log_multiplier", 0.0)?;
         let fitted = yarn_attention_factor(factor, 1.0) / yarn_attention_factor(factor, mscale_all_dim);
         // The converter copies either of two settings to this key. transformers takes `attention_factor`, which is
         // above 1, in place of the fitted factor. It ignores `attn_factor`, which is 1 or damps that factor.

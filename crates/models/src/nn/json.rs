@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use pewter_formats::Fields;
-use pewter_formats::settings::{MAX_LAYERS, check_size, refuse_quantization, unsupported};
+use pewter_formats::settings::{MAX_LAYERS, check_size, expect_activation, refuse_quantization, unsupported};
 use pewter_graph::RopePairs;
 use serde::Deserialize;
 
@@ -22,6 +22,17 @@ pub struct Defaults {
     pub norm_eps: f32,
     pub rope_theta: f64,
     pub tied_embeddings: bool,
+}
+
+impl Defaults {
+    pub const LLAMA: Self = Self {
+        heads: 32,
+        head_dim: None,
+        context: 2048,
+        norm_eps: 1e-6,
+        rope_theta: 1e4,
+        tied_embeddings: false,
+    };
 }
 
 /// A decoder's keys: the whole of `config.json`, or its `text_config`.
@@ -54,15 +65,6 @@ impl<'a> JsonConfig<'a> {
         Ok(json)
     }
 
-    pub fn get_or<T: Deserialize<'a>>(&self, key: &str, default: T) -> Result<T> {
-        Ok(self.get(key)?.unwrap_or(default))
-    }
-
-    /// Whether a key is there and true.
-    pub fn flag(&self, key: &str) -> Result<bool> {
-        self.get_or(key, false)
-    }
-
     /// Llama's decoder. The layers from `first_sliding` on have a window, unless `layer_types` lists them.
     pub fn decoder(
         &self,
@@ -76,13 +78,8 @@ impl<'a> JsonConfig<'a> {
         }
         let mut config = self.text_config(defaults)?;
         let rope = self.rope(&mut config, defaults.rope_theta)?;
-        Ok(Decoder {
-            config,
-            rope,
-            windows: self.windows(config.layers, first_sliding)?,
-            biases,
-            qk_norm: false,
-        })
+        let windows = self.windows(config.layers, first_sliding)?;
+        Ok(Decoder { config, rope, windows, biases, qk_norm: false })
     }
 
     pub fn text_config(&self, defaults: &Defaults) -> Result<TextConfig> {
@@ -92,13 +89,9 @@ impl<'a> JsonConfig<'a> {
             None => self.require("num_attention_heads")?,
         };
         let tied = self.whole.get("tie_word_embeddings")?.or(self.get("tie_word_embeddings")?);
+        let layers = self.require("num_hidden_layers")?;
         Ok(TextConfig {
-            layers: check_size(
-                self.file(),
-                "number of layers",
-                self.require("num_hidden_layers")?,
-                MAX_LAYERS,
-            )?,
+            layers: check_size(self.file(), "number of layers", layers, MAX_LAYERS)?,
             width,
             ffn_width: self.require("intermediate_size")?,
             heads,
@@ -112,12 +105,7 @@ impl<'a> JsonConfig<'a> {
     }
 
     pub fn expect_silu(&self) -> Result<()> {
-        self.expect_activation("hidden_act", &["silu", "swish"])
-    }
-
-    /// Refuses an activation under `key` that has none of these `names`.
-    pub fn expect_activation(&self, key: &str, names: &[&str]) -> Result<()> {
-        super::config::expect_activation(self.file(), self.get(key)?, names)
+        expect_activation(self.file(), self.get("hidden_act")?, &["silu", "swish"])
     }
 
     /// By Llama's two keys.
@@ -183,15 +171,11 @@ impl<'a> JsonConfig<'a> {
 
 fn refuse_other_heads(config: Fields) -> Result<()> {
     let classes: Vec<&str> = config.get("architectures")?.unwrap_or_default();
-    let has_other_head = |class: &&str| {
-        class
-            .split_once("For")
-            .is_some_and(|(_, head)| !["CausalLM", "ConditionalGeneration"].contains(&head))
-    };
-    if let Some(class) = classes.into_iter().find(has_other_head) {
-        return Err(unsupported(config.file(), format!("the class {class}"), "that generates text"));
+    let generates = |head: &str| ["CausalLM", "ConditionalGeneration"].contains(&head);
+    match classes.iter().find(|class| class.split_once("For").is_some_and(|(_, head)| !generates(head))) {
+        Some(class) => Err(unsupported(config.file(), format!("the class {class}"), "that generates text")),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 /// The scaling and its attention factor.
@@ -223,7 +207,7 @@ fn scaling(settings: Fields, original_context: f64, context: f64) -> Result<(Rop
 fn yarn(settings: Fields, original_context: f64, context: f64) -> Result<(RopeScaling, f64)> {
     // transformers takes 0 for absent in these.
     let nonzero = |key: &str| Ok::<_, Error>(settings.get::<f64>(key)?.filter(|&value| value != 0.0));
-    let factor = settings.get("factor")?.unwrap_or(context / original_context);
+    let factor = settings.get_or("factor", context / original_context)?;
     let fitted = match nonzero("mscale")?.zip(nonzero("mscale_all_dim")?) {
         Some((above, below)) => yarn_attention_factor(factor, above) / yarn_attention_factor(factor, below),
         None => yarn_attention_factor(factor, 1.0),
@@ -233,7 +217,7 @@ fn yarn(settings: Fields, original_context: f64, context: f64) -> Result<(RopeSc
         original_context,
         beta_fast: nonzero("beta_fast")?.unwrap_or(YARN_BETA_FAST),
         beta_slow: nonzero("beta_slow")?.unwrap_or(YARN_BETA_SLOW),
-        truncate: settings.get("truncate")?.unwrap_or(true),
+        truncate: settings.get_or("truncate", true)?,
     };
-    Ok((scaling, settings.get("attention_factor")?.unwrap_or(fitted)))
+    Ok((scaling, settings.get_or("attention_factor", fitted)?))
 }

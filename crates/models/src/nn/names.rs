@@ -1,11 +1,33 @@
-//! Language models name tensors as transformers does, without its leading `model.`; this finds them in a file.
+//! Translates the names of tensors from one format to another.
+//!
+//! Language models name them as transformers does, without its leading `model.`.
 
 use pewter_formats::{Naming, Tensors};
 
 use crate::Exceptions;
 
-/// Names in a model and in a GGUF.
+/// Modules or tensors under one naming and under another.
 pub type NameTable = &'static [(&'static str, &'static str)];
+
+/// `name` with the module that it starts with replaced, by the first row of `table` that has it.
+pub fn translate(table: &[(&str, &str)], name: &str) -> Option<String> {
+    table.iter().find_map(|(from, to)| Some(format!("{to}{}", after_module(name, from)?)))
+}
+
+/// The same, and `name` itself if no row has its module.
+pub fn translated(table: &[(&str, &str)], name: &str) -> String {
+    translate(table, name).unwrap_or_else(|| name.to_owned())
+}
+
+/// What follows `module` in the name of a tensor within it.
+pub fn after_module<'a>(name: &'a str, module: &str) -> Option<&'a str> {
+    name.strip_prefix(module).filter(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
+/// The number of the layer of `list` that a tensor is in, and its name within that layer.
+pub fn split_layer<'a>(name: &'a str, list: &str) -> Option<(&'a str, &'a str)> {
+    name.strip_prefix(list)?.strip_prefix('.')?.split_once('.')
+}
 
 const GLOBALS: NameTable = &[
     ("embed_tokens", "token_embd"),
@@ -69,8 +91,9 @@ pub struct GgufNaming {
 impl GgufNaming {
     /// Whether a model of this architecture could ask for the tensor.
     pub fn is_known(&self, name: &str) -> bool {
-        let (in_layer, name) = split_layer(name, "blk.").map_or((false, name), |(_, name)| (true, name));
-        self.names(in_layer).any(|(_, known)| part_of(name, known).is_some())
+        let (in_layer, name) = split_layer(name, "blk").map_or((false, name), |(_, name)| (true, name));
+        let mut parts = self.names(in_layer).filter_map(|(_, known)| name.strip_prefix(known));
+        parts.any(|part| ["", ".weight", ".bias"].contains(&part))
     }
 
     /// The architecture's own, and the usual ones that those do not replace.
@@ -83,18 +106,15 @@ impl GgufNaming {
 
 impl Naming for GgufNaming {
     fn name_in_file(&self, name: &str) -> String {
-        let translate = |in_layer: bool, name: &str| {
-            self.names(in_layer).find_map(|(known, short)| Some(format!("{short}{}", part_of(name, known)?)))
-        };
-        let translated = match split_layer(name, "layers.") {
-            Some((layer, name)) => translate(true, name).map(|name| format!("blk.{layer}.{name}")),
-            None => translate(false, name),
-        };
-        translated.unwrap_or_else(|| name.to_owned())
+        let table = |in_layer: bool| Vec::from_iter(self.names(in_layer).copied());
+        match split_layer(name, "layers") {
+            Some((layer, name)) => format!("blk.{layer}.{}", translated(&table(true), name)),
+            None => translated(&table(false), name),
+        }
     }
 
     fn is_redundant(&self, name: &str) -> bool {
-        let layer = split_layer(name, "blk.").and_then(|(layer, _)| layer.parse().ok());
+        let layer = split_layer(name, "blk").and_then(|(layer, _)| layer.parse().ok());
         let is_draft = self.exceptions.gguf_draft_layers && layer.is_some_and(|at: usize| at >= self.layers);
         // Early converters copied `rotary_emb.inv_freq`.
         let is_rope_table = name.trim_end_matches(".weight").ends_with(".attn_rot_embd");
@@ -105,13 +125,4 @@ impl Naming for GgufNaming {
 fn is_in(parts: &[&str], name: &str) -> bool {
     let name = name.strip_prefix("model.").unwrap_or(name);
     parts.iter().any(|part| name.starts_with(part))
-}
-
-/// What follows `module` in the name of one of its tensors.
-fn part_of<'a>(name: &'a str, module: &str) -> Option<&'a str> {
-    name.strip_prefix(module).filter(|part| ["", ".weight", ".bias"].contains(part))
-}
-
-fn split_layer<'a>(name: &'a str, prefix: &str) -> Option<(&'a str, &'a str)> {
-    name.strip_prefix(prefix)?.split_once('.')
 }

@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use pewter_formats::Weights;
-use pewter_formats::settings::{check_above, check_size, unsupported};
+use pewter_formats::settings::{MAX_HEAD_DIM, check_above, check_size, unsupported};
 use pewter_graph::{Rope, RopePairs};
 
 use super::TextConfig;
@@ -57,11 +57,16 @@ pub(super) fn yarn_attention_factor(factor: f64, mscale: f64) -> f64 {
 }
 
 pub fn unsupported_rope(file: &str, kind: &str) -> Error {
-    unsupported(
-        file,
-        format!("RoPE scaling of the kind {kind:?}"),
-        "with default, linear, llama3 or yarn RoPE",
-    )
+    let instead = "with default, linear, llama3 or yarn RoPE";
+    unsupported(file, format!("RoPE scaling of the kind {kind:?}"), instead)
+}
+
+/// The kernels of attention take a head eight elements at a time.
+pub(crate) fn check_head_dim(file: &str, head_dim: usize) -> Result<()> {
+    if check_size(file, "head size", head_dim, MAX_HEAD_DIM)?.is_multiple_of(8) {
+        return Ok(());
+    }
+    Err(unsupported(file, format!("heads of {head_dim}"), "whose head size is a multiple of 8"))
 }
 
 impl RopeConfig {
@@ -97,43 +102,30 @@ impl RopeConfig {
 
     /// Checks it together with the size of its heads.
     pub fn check(&self, file: &str, head_dim: usize) -> Result<()> {
-        if !head_dim.is_multiple_of(8) {
-            return Err(unsupported(
-                file,
-                format!("heads of {head_dim}"),
-                "whose head size is a multiple of 8",
-            ));
-        }
+        check_head_dim(file, head_dim)?;
         if !check_size(file, "number of rotated dimensions", self.dims, head_dim)?.is_multiple_of(2) {
             return Err(Error::damaged(file, "it rotates an odd number of dimensions"));
         }
-        self.lower_bounds().into_iter().try_for_each(|setting| check_above(file, setting))
-    }
-
-    /// Each setting with its value and what that must exceed.
-    fn lower_bounds(&self) -> Vec<(&'static str, f64, f64)> {
-        let mut bounds =
-            vec![("RoPE base", self.theta, 1.0), ("attention factor", self.attention_factor, 0.0)];
+        check_above(file, "RoPE base", self.theta, 1.0)?;
+        check_above(file, "attention factor", self.attention_factor, 0.0)?;
+        let positive = |what: &str, value: f64| check_above(file, what, value, 0.0);
         match self.scaling {
-            RopeScaling::None => {}
-            RopeScaling::Linear { factor } => bounds.push(("RoPE factor", factor, 0.0)),
-            RopeScaling::Proportional { share } => bounds.push(("partial_rotary_factor", share, 0.0)),
+            RopeScaling::None => Ok(()),
+            RopeScaling::Linear { factor } => positive("RoPE factor", factor),
+            RopeScaling::Proportional { share } => positive("partial_rotary_factor", share),
             RopeScaling::Llama3 { factor, original_context, low_freq_factor, high_freq_factor } => {
-                bounds.extend([
-                    ("RoPE factor", factor, 0.0),
-                    ("original context length", original_context, 0.0),
-                    ("low_freq_factor", low_freq_factor, 0.0),
-                    ("high_freq_factor", high_freq_factor, low_freq_factor),
-                ]);
+                positive("RoPE factor", factor)?;
+                positive("original context length", original_context)?;
+                positive("low_freq_factor", low_freq_factor)?;
+                check_above(file, "high_freq_factor", high_freq_factor, low_freq_factor)
             }
-            RopeScaling::Yarn { factor, original_context, beta_fast, beta_slow, .. } => bounds.extend([
-                ("RoPE factor", factor, 0.0),
-                ("original context length", original_context, 0.0),
-                ("beta_fast", beta_fast, 0.0),
-                ("beta_slow", beta_slow, 0.0),
-            ]),
+            RopeScaling::Yarn { factor, original_context, beta_fast, beta_slow, .. } => {
+                positive("RoPE factor", factor)?;
+                positive("original context length", original_context)?;
+                positive("beta_fast", beta_fast)?;
+                positive("beta_slow", beta_slow)
+            }
         }
-        bounds
     }
 }
 

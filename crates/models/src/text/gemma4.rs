@@ -6,14 +6,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use pewter_formats::settings::{MAX_HEAD_DIM, MAX_SIZE, check_size, unsupported};
+use pewter_formats::settings::{MAX_SIZE, check_above, check_size, expect_activation, unsupported};
 use pewter_formats::{MlxLayout, Weights};
-use pewter_graph::{Activation, Builder, Function, Norm, Rope, RopePairs, StateId, Tensor, Weight};
+use pewter_graph::{Activation, CacheKind, Function, Norm, Rope, RopePairs, StateId, Tensor, Weight};
 use serde_json::Value;
 
 use crate::nn::{
-    Biases, Defaults, GgufConfig, JsonConfig, ROPE_THETA, RopeConfig, RopeScaling, TextConfig, all_but_every,
-    check_windows, gated_mlp, linear, rms_norm, stack, unsupported_rope,
+    Biases, Defaults, FeedForward, GgufConfig, JsonConfig, Mlp, ROPE_THETA, Recorder, RopeConfig,
+    RopeScaling, TextConfig, all_but_every, check_windows, unsupported_rope,
 };
 use crate::{Architecture, Error, Exceptions, Model, Result, RopeOrder};
 
@@ -50,14 +50,8 @@ pub const ARCHITECTURE: Architecture = Architecture {
     },
 };
 
-const DEFAULTS: Defaults = Defaults {
-    heads: 8,
-    head_dim: Some(256),
-    context: 131_072,
-    norm_eps: 1e-6,
-    rope_theta: 1e4,
-    tied_embeddings: true,
-};
+const DEFAULTS: Defaults =
+    Defaults { heads: 8, head_dim: Some(256), context: 131_072, tied_embeddings: true, ..Defaults::LLAMA };
 const FULL_INTERVAL: usize = 6;
 const FULL_THETA: f64 = 1e6;
 const SMALL_MODELS: &str = "such as Gemma 4 E2B or E4B";
@@ -83,7 +77,7 @@ pub struct Gemma4 {
 }
 
 fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
-    json.expect_activation("hidden_activation", &["gelu_pytorch_tanh"])?;
+    expect_activation(json.file(), json.get("hidden_activation")?, &["gelu_pytorch_tanh"])?;
     let config = json.text_config(&DEFAULTS)?;
     let (file, count) = (json.file(), config.layers);
     for (key, what) in [("enable_moe_block", "experts"), ("attention_k_eq_v", "keys that are also values")] {
@@ -123,7 +117,7 @@ fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
 /// It is published as one key, and transformers saves it for each layer.
 fn full_head_dim(json: &JsonConfig, slides: &[bool], usual: usize) -> Result<usize> {
     let Some(layers) = json.get::<BTreeMap<&str, BTreeMap<&str, Value>>>("per_layer_config")? else {
-        return Ok(json.get("global_head_dim")?.unwrap_or(512));
+        return json.get_or("global_head_dim", 512);
     };
     let other =
         || unsupported(json.file(), "this per_layer_config", "whose full layers differ only in head_dim");
@@ -148,9 +142,9 @@ fn rope(
 ) -> Result<RopeConfig> {
     if let Some(settings) = json.object("rope_parameters")?.map(|all| all.object(kind)).transpose()?.flatten()
     {
-        theta = settings.get("rope_theta")?.unwrap_or(theta);
-        share = settings.get("partial_rotary_factor")?.unwrap_or(1.0);
-        match settings.get("rope_type")?.unwrap_or("default") {
+        theta = settings.get_or("rope_theta", theta)?;
+        share = settings.get_or("partial_rotary_factor", 1.0)?;
+        match settings.get_or("rope_type", "default")? {
             "default" if share == 1.0 => {}
             "proportional" if settings.get("factor")?.is_none_or(|factor: f64| factor == 1.0) => {}
             other => return Err(unsupported_rope(json.file(), other)),
@@ -186,15 +180,6 @@ fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
     }))
 }
 
-/// What the layers with one window share.
-struct Kind {
-    head_dim: usize,
-    rope: Rope,
-    window: Option<usize>,
-    /// The latest one's cache.
-    state: Option<StateId>,
-}
-
 impl Model for Gemma4 {
     fn config(&self) -> &TextConfig {
         &self.config
@@ -203,7 +188,7 @@ impl Model for Gemma4 {
     fn check(&self, file: &str) -> Result<()> {
         check_windows(file, &self.windows)?;
         self.sliding_rope.check(file, self.config.head_dim)?;
-        self.full_rope.check(file, check_size(file, "head size", self.full_head_dim, MAX_HEAD_DIM)?)?;
+        self.full_rope.check(file, self.full_head_dim)?;
         for &width in &self.ffn_widths {
             check_size(file, "feed-forward width", width, MAX_SIZE)?;
         }
@@ -215,71 +200,55 @@ impl Model for Gemma4 {
         if !reading.iter().all(|layer| caching.contains(layer)) {
             return Err(Error::damaged(file, "a layer shares keys and values with no layer of its kind"));
         }
-        if let Some(cap) = self.logit_cap.filter(|&cap| !(cap.is_normal() && cap > 0.0)) {
-            return Err(Error::damaged(file, format!("its logit cap is {cap}, not a number above 0")));
-        }
+        self.logit_cap.map_or(Ok(()), |cap| check_above(file, "logit cap", cap, 0.0))?;
         if self.pad_token as usize >= self.config.vocabulary {
-            return Err(Error::damaged(
-                file,
-                format!("its pad token {} is outside its vocabulary", self.pad_token),
-            ));
+            let cause = format!("its pad token {} is outside its vocabulary", self.pad_token);
+            return Err(Error::damaged(file, cause));
         }
         Ok(())
     }
 
-    fn record(&self, g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor> {
+    fn record(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor> {
         let TextConfig { width, norm_eps: eps, .. } = self.config;
         if !matches!(self.full_rope.scaling, RopeScaling::Proportional { .. }) {
             // A GGUF has only this table to say which pairs turn.
             weights.get("rope_divisors.weight", &[self.full_rope.dims / 2])?;
         }
-        let (full_rope, mut kinds) = (self.full_rope.load(weights)?, HashMap::new());
+        let (sliding_rope, full_rope) = (self.sliding_rope.rope(), self.full_rope.load(weights)?);
         let mut per_layer =
             (self.per_layer_width > 0).then(|| self.per_layer_inputs(g, weights, x)).transpose()?;
-        stack(g, &self.config, weights, x, |g, weights, index, mut x| {
-            let window = self.windows[index];
-            let kind = kinds.entry(window).or_insert_with(|| match window {
-                Some(_) => Kind {
-                    head_dim: self.config.head_dim,
-                    rope: self.sliding_rope.rope(),
-                    window,
-                    state: None,
-                },
-                None => {
-                    Kind { head_dim: self.full_head_dim, rope: full_rope.clone(), window: None, state: None }
-                }
-            });
-            let normed = rms_norm(g, &weights.scope("input_layernorm"), x, eps)?;
+        let mut caches = HashMap::new();
+        g.stack(&weights.scope("layers"), self.config.layers, x, |g, layer, index, mut x| {
+            let add_normed = |g: &mut Recorder, name: &str, x: Tensor, update: Tensor| -> Result<Tensor> {
+                let scale = g.weight(layer.scope(name).get("weight", &[width])?.map(|scale| scale)?);
+                Ok(g.norm(update, Norm { shift: Some(x), ..Norm::rms(Some(scale), eps) })?)
+            };
+            let rope = if self.windows[index].is_some() { &sliding_rope } else { &full_rope };
+            let normed = g.decoder_norm(layer, "input_layernorm", x, eps)?;
             let mut attended =
-                self.attention(g, &weights.scope("self_attn"), kind, index < self.caching_layers, normed)?;
+                self.attention(g, &layer.scope("self_attn"), index, rope, &mut caches, normed)?;
             if index + 1 == self.caching_layers {
                 (attended, x) = (g.select_outputs(attended)?, g.select_outputs(x)?);
                 per_layer = per_layer.map(|all| g.select_outputs(all)).transpose()?;
             }
             let update =
-                linear(g, &weights.scope("self_attn.o_proj"), attended, width, self.biases.attention_output)?;
-            x = add_normed(g, &weights.scope("post_attention_layernorm"), x, update, eps)?;
+                g.project(layer, "self_attn.o_proj", attended, width, self.biases.attention_output)?;
+            x = add_normed(g, "post_attention_layernorm", x, update)?;
 
-            let normed = rms_norm(g, &weights.scope("pre_feedforward_layernorm"), x, eps)?;
-            let update = gated_mlp(
-                g,
-                &weights.scope("mlp"),
-                normed,
-                self.ffn_widths[index],
-                Activation::GeluTanh,
-                false,
-            )?;
-            x = add_normed(g, &weights.scope("post_feedforward_layernorm"), x, update, eps)?;
+            let normed = g.decoder_norm(layer, "pre_feedforward_layernorm", x, eps)?;
+            let mlp = Mlp { width: self.ffn_widths[index], activation: Activation::GeluTanh, bias: false };
+            let update = mlp.record(g, layer, normed)?;
+            x = add_normed(g, "post_feedforward_layernorm", x, update)?;
 
             if let Some(all) = per_layer {
                 let input =
                     g.slice(all, 1, index * self.per_layer_width..(index + 1) * self.per_layer_width)?;
-                let gate = linear(g, &weights.scope("per_layer_input_gate"), x, self.per_layer_width, false)?;
+                let gate = g.project(layer, "per_layer_input_gate", x, self.per_layer_width, false)?;
                 let gated = g.gated(gate, input, Activation::GeluTanh)?;
-                let update = linear(g, &weights.scope("per_layer_projection"), gated, width, false)?;
-                x = add_normed(g, &weights.scope("post_per_layer_input_norm"), x, update, eps)?;
+                let update = g.project(layer, "per_layer_projection", gated, width, false)?;
+                x = add_normed(g, "post_per_layer_input_norm", x, update)?;
             }
-            Ok(g.map(Function::Scale(weights.get("layer_scalar", &[1])?.to_f32()?[0]), &[x])?)
+            Ok(g.map(Function::Scale(layer.get("layer_scalar", &[1])?.to_f32()?[0]), &[x])?)
         })
     }
 
@@ -292,7 +261,7 @@ impl Model for Gemma4 {
     }
 
     /// Squeezes them into `-cap..cap`.
-    fn adjust_logits(&self, g: &mut Builder, logits: Tensor) -> Result<Tensor> {
+    fn adjust_logits(&self, g: &mut Recorder, logits: Tensor) -> Result<Tensor> {
         let Some(cap) = self.logit_cap else { return Ok(logits) };
         let steps = [Function::Scale(1.0 / cap), Function::Activate(Activation::Tanh), Function::Scale(cap)];
         Ok(steps.into_iter().try_fold(logits, |x, function| g.map(function, &[x]))?)
@@ -301,68 +270,55 @@ impl Model for Gemma4 {
 
 impl Gemma4 {
     /// `[tokens, layers * per_layer_width]`: the sum, over √2, of a row of a table and a projection of `x`.
-    fn per_layer_inputs(&self, g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor> {
+    fn per_layer_inputs(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor> {
         let (config, layers, each) = (self.config, self.config.layers, self.per_layer_width);
-        let table =
-            g.weight(weights.get("embed_tokens_per_layer.weight", &[config.vocabulary, layers * each])?);
+        let table = g.weight_of(weights, "embed_tokens_per_layer", &[config.vocabulary, layers * each])?;
         let rows = g.host_rows(table)?;
-        let projected = linear(g, &weights.scope("per_layer_model_projection"), x, layers * each, false)?;
+        let projected = g.project(weights, "per_layer_model_projection", x, layers * each, false)?;
         let projected = g.reshape(projected, &[layers, each])?;
-        let scale = g.weight(
-            weights.get("per_layer_projection_norm.weight", &[each])?.map(|scale| scale * FRAC_1_SQRT_2)?,
-        );
+        let scale = weights.get("per_layer_projection_norm.weight", &[each])?;
+        let scale = g.weight(scale.map(|scale| scale * FRAC_1_SQRT_2)?);
         // The projection is meant to be divided by the root of the width first, which only the epsilon feels.
         let normed = g.rms_norm(projected, scale, config.norm_eps * config.width as f32)?;
         let normed = g.reshape(normed, &[layers * each])?;
         Ok(g.map(Function::AddScaled((each as f32).sqrt() * FRAC_1_SQRT_2), &[normed, rows])?)
     }
 
-    /// Up to the output projection. A layer that `caches` makes keys and values.
+    /// Up to the output projection. `caches` has the latest cache of the layers with each window.
     fn attention(
         &self,
-        g: &mut Builder,
+        g: &mut Recorder,
         weights: &Weights,
-        kind: &mut Kind,
-        caches: bool,
+        index: usize,
+        rope: &Rope,
+        caches: &mut HashMap<Option<usize>, StateId>,
         x: Tensor,
     ) -> Result<Tensor> {
-        let (TextConfig { heads, kv_heads, norm_eps: eps, .. }, head_dim) = (self.config, kind.head_dim);
-        let project = |g: &mut Builder, name: &str, heads: usize| -> Result<Tensor> {
-            let flat = linear(g, &weights.scope(name), x, heads * head_dim, self.biases.qkv)?;
+        let (TextConfig { heads, kv_heads, norm_eps: eps, .. }, window) = (self.config, self.windows[index]);
+        let head_dim = if window.is_some() { self.config.head_dim } else { self.full_head_dim };
+        let project = |g: &mut Recorder, name: &str, heads: usize| -> Result<Tensor> {
+            let flat = g.project(weights, name, x, heads * head_dim, self.biases.qkv)?;
             Ok(g.reshape(flat, &[heads, head_dim])?)
         };
-        let query = |g: &mut Builder, q: Tensor| -> Result<Tensor> {
-            let q = rms_norm(g, &weights.scope("q_norm"), q, eps)?;
-            Ok(g.rope(q, &kind.rope)?)
-        };
         let q = project(g, "q_proj", heads)?;
-        let (q, state) = match kind.state.filter(|_| !caches) {
-            Some(state) => {
-                // Checkpoints ship these all the same.
-                ["k_proj", "v_proj", "k_norm"].into_iter().for_each(|name| weights.scope(name).pass_over());
-                (query(g, q)?, state)
-            }
-            None => {
-                let (k, v) = (project(g, "k_proj", kv_heads)?, project(g, "v_proj", kv_heads)?);
-                let ones = g.weight(Weight::from_f32("v_norm", &[head_dim], &vec![1.0; head_dim])?);
-                let (k, v) = (rms_norm(g, &weights.scope("k_norm"), k, eps)?, g.rms_norm(v, ones, eps)?);
-                let (k, q) = (g.rope(k, &kind.rope)?, query(g, q)?);
-                let state = match kind.window {
-                    Some(window) => g.ring_state(kv_heads, head_dim, window)?,
-                    None => g.kv_state(kv_heads, head_dim)?,
-                };
-                g.cache_write(k, v, state)?;
-                (q, state)
-            }
-        };
-        kind.state = Some(state);
-        let attended = g.attention(q, state, 1.0, kind.window)?;
+        let mut made = None;
+        if index < self.caching_layers {
+            let (k, v) = (project(g, "k_proj", kv_heads)?, project(g, "v_proj", kv_heads)?);
+            let ones = g.weight(Weight::from_f32("v_norm", &[head_dim], &vec![1.0; head_dim])?);
+            let (k, v) = (g.decoder_norm(weights, "k_norm", k, eps)?, g.rms_norm(v, ones, eps)?);
+            made = Some((g.rope(k, rope)?, v));
+        } else {
+            // Checkpoints ship these all the same.
+            ["k_proj", "v_proj", "k_norm"].into_iter().for_each(|name| weights.scope(name).pass_over());
+        }
+        let q = g.decoder_norm(weights, "q_norm", q, eps)?;
+        let q = g.rope(q, rope)?;
+        if let Some((k, v)) = made {
+            let kind = window.map_or(CacheKind::Pages, |window| CacheKind::Ring { window });
+            caches.insert(window, g.cache_state(kv_heads, [head_dim; 2], kind)?);
+            g.cache_write(k, v, caches[&window])?;
+        }
+        let attended = g.attention(q, caches[&window], 1.0, window)?;
         Ok(g.reshape(attended, &[heads * head_dim])?)
     }
-}
-
-/// `x + rms_norm(update)`.
-fn add_normed(g: &mut Builder, weights: &Weights, x: Tensor, update: Tensor, eps: f32) -> Result<Tensor> {
-    let scale = g.weight(weights.get("weight", &[g.shape(x).last()])?.map(|scale| scale)?);
-    Ok(g.norm(update, Norm { shift: Some(x), ..Norm::rms(Some(scale), eps) })?)
 }

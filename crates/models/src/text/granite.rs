@@ -3,10 +3,10 @@
 use pewter_formats::Weights;
 use pewter_formats::settings::{check_above, unsupported};
 use pewter_graph::RopePairs::{Adjacent, Halves};
-use pewter_graph::{Builder, Function, Tensor};
+use pewter_graph::{Function, Tensor};
 
 use crate::nn::{
-    Attention, AttentionMode, Block, Decoder, Defaults, GgufConfig, JsonConfig, TextConfig, stack,
+    Attention, AttentionMode, Block, Decoder, Defaults, GgufConfig, JsonConfig, Recorder, TextConfig,
 };
 use crate::{Architecture, Exceptions, Model, Result, RopeOrder};
 
@@ -18,15 +18,6 @@ pub const ARCHITECTURE: Architecture = Architecture {
     from_gguf,
     towers: &[],
     exceptions: Exceptions::NONE,
-};
-
-const DEFAULTS: Defaults = Defaults {
-    heads: 32,
-    head_dim: None,
-    context: 2048,
-    norm_eps: 1e-6,
-    rope_theta: 1e4,
-    tied_embeddings: false,
 };
 
 #[derive(Debug)]
@@ -41,7 +32,7 @@ struct Granite {
 
 fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
     Ok(Box::new(Granite {
-        decoder: json.decoder(&DEFAULTS, json.biases()?, None)?,
+        decoder: json.decoder(&Defaults::LLAMA, json.biases()?, None)?,
         embedding_scale: json.get_or("embedding_multiplier", 1.0)?,
         attention_scale: json.get_or("attention_multiplier", 1.0)?,
         residual_scale: json.get_or("residual_multiplier", 1.0)?,
@@ -55,11 +46,10 @@ fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
         return Err(unsupported(gguf.file(), "layers without RoPE", "whose layers all have it"));
     }
     let decoder = gguf.decoder()?;
+    let usual_scale = (decoder.config.head_dim as f32).powf(-0.5);
     Ok(Box::new(Granite {
         embedding_scale: gguf.nonzero("embedding_scale")?.unwrap_or(1.0),
-        attention_scale: gguf
-            .nonzero("attention.scale")?
-            .unwrap_or((decoder.config.head_dim as f32).powf(-0.5)),
+        attention_scale: gguf.nonzero("attention.scale")?.unwrap_or(usual_scale),
         residual_scale: gguf.nonzero("residual_scale")?.unwrap_or(1.0),
         logit_divisor: gguf.require("logit_scale")?,
         decoder,
@@ -72,16 +62,16 @@ impl Model for Granite {
     }
 
     fn check(&self, file: &str) -> Result<()> {
-        check_above(file, ("embedding multiplier", self.embedding_scale.into(), 0.0))?;
-        check_above(file, ("attention multiplier", self.attention_scale.into(), 0.0))?;
-        check_above(file, ("residual multiplier", self.residual_scale.into(), 0.0))?;
-        check_above(file, ("logit scaling", self.logit_divisor.into(), 0.0))?;
+        check_above(file, "embedding multiplier", self.embedding_scale, 0.0)?;
+        check_above(file, "attention multiplier", self.attention_scale, 0.0)?;
+        check_above(file, "residual multiplier", self.residual_scale, 0.0)?;
+        check_above(file, "logit scaling", self.logit_divisor, 0.0)?;
         self.decoder.check(file)
     }
 
-    fn record(&self, g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor> {
+    fn record(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor> {
         let (decoder, rope) = (&self.decoder, self.decoder.rope.load(weights)?);
-        stack(g, &decoder.config, weights, x, |g, layer, index, x| {
+        g.stack(&weights.scope("layers"), decoder.config.layers, x, |g, layer, index, x| {
             let usual = decoder.attention(index, AttentionMode::Cached(Some(&rope)));
             let attention = Attention { scale: self.attention_scale, ..usual };
             let block = Block { residual_scale: self.residual_scale, ..Block::new(&decoder.config, index) };
@@ -93,7 +83,7 @@ impl Model for Granite {
         self.embedding_scale
     }
 
-    fn adjust_logits(&self, g: &mut Builder, logits: Tensor) -> Result<Tensor> {
+    fn adjust_logits(&self, g: &mut Recorder, logits: Tensor) -> Result<Tensor> {
         Ok(g.map(Function::Scale(1.0 / self.logit_divisor), &[logits])?)
     }
 }

@@ -15,17 +15,8 @@ pub const ARCHITECTURE: Architecture = Architecture {
     exceptions: Exceptions::NONE,
 };
 
-const DEFAULTS: Defaults = Defaults {
-    heads: 32,
-    head_dim: None,
-    context: 2048,
-    norm_eps: 1e-6,
-    rope_theta: 1e4,
-    tied_embeddings: false,
-};
-
 fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
-    Ok(Box::new(json.decoder(&DEFAULTS, json.biases()?, None)?))
+    Ok(Box::new(json.decoder(&Defaults::LLAMA, json.biases()?, None)?))
 }
 
 fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {

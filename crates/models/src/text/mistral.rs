@@ -16,14 +16,7 @@ pub const ARCHITECTURE: Architecture = Architecture {
     exceptions: Exceptions::NONE,
 };
 
-const DEFAULTS: Defaults = Defaults {
-    heads: 32,
-    head_dim: None,
-    context: 131_072,
-    norm_eps: 1e-6,
-    rope_theta: 1e4,
-    tied_embeddings: false,
-};
+const DEFAULTS: Defaults = Defaults { context: 131_072, ..Defaults::LLAMA };
 
 fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
     Ok(Box::new(json.decoder(&DEFAULTS, Biases::NONE, Some(0))?))

@@ -3,11 +3,11 @@
 use pewter_formats::settings::{MAX_LAYERS, MAX_SIZE, check_size, unsupported};
 use pewter_formats::{MlxLayout, Weights};
 use pewter_graph::RopePairs::Halves;
-use pewter_graph::{Activation, Builder, Delta, Rope, Tensor, Weight};
+use pewter_graph::{Activation, Delta, Rope, Tensor, Weight};
 
 use crate::nn::{
-    Attention, AttentionMode, Biases, Block, Decoder, Defaults, GgufConfig, JsonConfig, Mixer, RopeConfig,
-    TextConfig, all_but_every, linear, stack,
+    Attention, AttentionMode, Biases, Block, Decoder, Defaults, GgufConfig, JsonConfig, Mixer, Recorder,
+    RopeConfig, TextConfig, all_but_every,
 };
 use crate::{Architecture, Error, Exceptions, Model, Result, RopeOrder};
 
@@ -55,14 +55,7 @@ pub const ARCHITECTURE: Architecture = Architecture {
     },
 };
 
-const DEFAULTS: Defaults = Defaults {
-    heads: 16,
-    head_dim: Some(256),
-    context: 32_768,
-    norm_eps: 1e-6,
-    rope_theta: 1e4,
-    tied_embeddings: false,
-};
+const DEFAULTS: Defaults = Defaults { heads: 16, head_dim: Some(256), context: 32_768, ..Defaults::LLAMA };
 const FULL_INTERVAL: usize = 4;
 const ROPE_SECTIONS: [usize; 3] = [11, 11, 10];
 const MAX_KERNEL_SIZE: usize = 16;
@@ -90,15 +83,10 @@ fn decoder(config: TextConfig, rope: RopeConfig) -> Decoder {
 }
 
 fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
-    let file = json.file();
     json.expect_silu()?;
-    if json.flag("attention_bias")? {
-        return Err(unsupported(file, "attention_bias", "without it"));
-    }
-    if json.get("attn_output_gate")? == Some(false) {
-        return Err(unsupported(file, "attention without a gate", "with attn_output_gate"));
-    }
-    expect_interleaved(file, json.rope_setting("mrope_interleaved")?)?;
+    json.expect("attention_bias", false)?;
+    json.expect("attn_output_gate", true)?;
+    expect_interleaved(json.file(), json.rope_setting("mrope_interleaved")?)?;
     let mut config = json.text_config(&DEFAULTS)?;
     let mut rope = json.rope(&mut config, DEFAULTS.rope_theta)?;
     rope.dims = (rope.dims as f64 * json.rope_setting("partial_rotary_factor")?.unwrap_or(0.25)) as usize;
@@ -179,10 +167,8 @@ impl Model for Qwen3_5 {
         check_size(file, "number of value heads", value_heads, MAX_SIZE)?;
         check_size(file, "convolution's length", self.kernel_size, MAX_KERNEL_SIZE)?;
         if !value_heads.is_multiple_of(key_heads) {
-            return Err(Error::damaged(
-                file,
-                format!("{value_heads} value heads cannot share {key_heads} key heads"),
-            ));
+            let cause = format!("{value_heads} value heads cannot share {key_heads} key heads");
+            return Err(Error::damaged(file, cause));
         }
         if ![32, 64, 96, 128].contains(&head_dim) || values != value_heads * head_dim {
             let what =
@@ -192,9 +178,9 @@ impl Model for Qwen3_5 {
         self.decoder.check(file)
     }
 
-    fn record(&self, g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor> {
+    fn record(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor> {
         let (decoder, rope) = (&self.decoder, interleaved(self.decoder.rope.rope(), self.rope_sections));
-        stack(g, &decoder.config, weights, x, |g, layer, index, x| {
+        g.stack(&weights.scope("layers"), decoder.config.layers, x, |g, layer, index, x| {
             let full = GatedAttention(decoder.attention(index, AttentionMode::Cached(Some(&rope))));
             let mixer: &dyn Mixer = if self.linear[index] { &LinearAttention(self) } else { &full };
             Block::new(&decoder.config, index).record(g, layer, mixer, &decoder.mlp(), x)
@@ -211,7 +197,7 @@ fn interleaved(rope: Rope, sections: [usize; 3]) -> Rope {
 struct LinearAttention<'a>(&'a Qwen3_5);
 
 impl Mixer for LinearAttention<'_> {
-    fn mix(&self, g: &mut Builder, layer: &Weights, x: Tensor) -> Result<Tensor> {
+    fn mix(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor> {
         let Qwen3_5 { key_heads, value_heads: heads, head_dim, kernel_size, .. } = *self.0;
         let weights = &layer.scope("linear_attn");
         let channels = (2 * key_heads + heads) * head_dim;
@@ -233,7 +219,7 @@ impl Mixer for LinearAttention<'_> {
             b,
             rate: g.weight(rate),
             a_bias: g.weight(a_bias),
-            norm: g.weight(weights.get("norm.weight", &[head_dim])?),
+            norm: g.weight_of(weights, "norm", &[head_dim])?,
             eps: self.0.decoder.config.norm_eps,
             heads,
             size: head_dim,
@@ -252,58 +238,49 @@ impl Mixer for LinearAttention<'_> {
 /// Two projections of `x`, by their names and widths, whose matrices may be stored as one. If not, they are
 /// made one where that is asked for and possible.
 fn projections(
-    g: &mut Builder,
+    g: &mut Recorder,
     weights: &Weights,
     x: Tensor,
     parts: [(&str, usize); 2],
     join: bool,
 ) -> Result<[Tensor; 2]> {
     let ([(first, rows), (second, more)], width) = (parts, g.shape(x).last());
-    let matrices =
+    let mut product = |matrix: Weight| {
+        let matrix = g.weight(matrix);
+        g.linear(x, matrix, None)
+    };
+    let both =
         match weights.get_optional(&format!("in_proj_{first}_{second}.weight"), &[rows + more, width])? {
-            Some(both) => vec![both],
+            Some(both) => product(both)?,
             None => {
-                let [a, b] =
-                    parts.map(|(name, rows)| weights.get(&format!("in_proj_{name}.weight"), &[rows, width]));
-                let (a, b) = (a?, b?);
-                if join && a.dtype() == b.dtype() {
-                    vec![Weight::join(a.name(), vec![a.clone(), b])?]
-                } else {
-                    vec![a, b]
+                let a = weights.get(&format!("in_proj_{first}.weight"), &[rows, width])?;
+                let b = weights.get(&format!("in_proj_{second}.weight"), &[more, width])?;
+                if !join || a.dtype() != b.dtype() {
+                    return Ok([product(a)?, product(b)?]);
                 }
+                product(Weight::join(a.name(), vec![a.clone(), b])?)?
             }
         };
-    let mut results = Vec::new();
-    for matrix in matrices {
-        let matrix = g.weight(matrix);
-        results.push(g.linear(x, matrix, None)?);
-    }
-    Ok(match results[..] {
-        [a, b] => [a, b],
-        _ => [g.slice(results[0], 1, 0..rows)?, g.slice(results[0], 1, rows..rows + more)?],
-    })
+    Ok([g.slice(both, 1, 0..rows)?, g.slice(both, 1, rows..rows + more)?])
 }
 
 struct GatedAttention<'a>(Attention<'a>);
 
 impl Mixer for GatedAttention<'_> {
-    fn mix(&self, g: &mut Builder, layer: &Weights, x: Tensor) -> Result<Tensor> {
+    fn mix(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor> {
         let TextConfig { width, heads, kv_heads, head_dim, .. } = self.0.config;
-        let weights = layer.scope("self_attn");
         // Each head's query is followed by its gate. All the queries go first, so that their rows are dense.
-        let (all, mixed) = (heads * head_dim, weights.get("q_proj.weight", &[2 * heads * head_dim, width])?);
+        let all = heads * head_dim;
+        let mixed = layer.get("self_attn.q_proj.weight", &[2 * all, width])?;
         let starts = [0, head_dim].into_iter().flat_map(|first| (first..2 * all).step_by(2 * head_dim));
-        let parts = starts
-            .map(|start| mixed.slice_rows(start..start + head_dim))
-            .collect::<pewter_graph::Result<_>>()?;
-        let sorted = g.weight(Weight::join(mixed.name(), parts)?);
+        let parts = starts.map(|start| mixed.slice_rows(start..start + head_dim));
+        let sorted = g.weight(Weight::join(mixed.name(), parts.collect::<pewter_graph::Result<_>>()?)?);
         let both = g.linear(x, sorted, None)?;
-        let k = linear(g, &weights.scope("k_proj"), x, kv_heads * head_dim, false)?;
-        let v = linear(g, &weights.scope("v_proj"), x, kv_heads * head_dim, false)?;
+        let k = self.0.project(g, layer, "self_attn.k_proj", x, kv_heads)?;
+        let v = self.0.project(g, layer, "self_attn.v_proj", x, kv_heads)?;
         let (q, gate) = (g.slice(both, 1, 0..all)?, g.slice(both, 1, all..2 * all)?);
-        let (q, k) = (g.reshape(q, &[heads, head_dim])?, g.reshape(k, &[kv_heads, head_dim])?);
-        let v = g.reshape(v, &[kv_heads, head_dim])?;
-        let attended = self.0.attend(g, &weights, [q, k, v])?;
+        let q = g.reshape(q, &[heads, head_dim])?;
+        let attended = self.0.attend(g, layer, [q, k, v])?;
         Ok(g.gated(gate, attended, Activation::Sigmoid)?)
     }
 

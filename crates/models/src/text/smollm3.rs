@@ -1,11 +1,12 @@
 //! SmolLM3: Llama with no RoPE in every fourth layer.
 
 use pewter_formats::Weights;
-use pewter_formats::settings::unsupported;
 use pewter_graph::RopePairs::{Adjacent, Halves};
-use pewter_graph::{Builder, Tensor};
+use pewter_graph::Tensor;
 
-use crate::nn::{AttentionMode, Decoder, Defaults, GgufConfig, JsonConfig, TextConfig, all_but_every, stack};
+use crate::nn::{
+    AttentionMode, Decoder, Defaults, GgufConfig, JsonConfig, Recorder, TextConfig, all_but_every,
+};
 use crate::{Architecture, Error, Exceptions, Model, Result, RopeOrder};
 
 pub const ARCHITECTURE: Architecture = Architecture {
@@ -18,14 +19,8 @@ pub const ARCHITECTURE: Architecture = Architecture {
     exceptions: Exceptions::NONE,
 };
 
-const DEFAULTS: Defaults = Defaults {
-    heads: 16,
-    head_dim: None,
-    context: 32_768,
-    norm_eps: 1e-6,
-    rope_theta: 2e6,
-    tied_embeddings: true,
-};
+const DEFAULTS: Defaults =
+    Defaults { heads: 16, context: 32_768, rope_theta: 2e6, tied_embeddings: true, ..Defaults::LLAMA };
 /// For files that list no layers, as older GGUFs do not.
 const NO_ROPE_INTERVAL: usize = 4;
 
@@ -37,9 +32,7 @@ struct SmolLm3 {
 }
 
 fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
-    if json.flag("use_sliding_window")? {
-        return Err(unsupported(json.file(), "use_sliding_window", "without it"));
-    }
+    json.expect("use_sliding_window", false)?;
     let decoder = json.decoder(&DEFAULTS, json.biases()?, None)?;
     let rotates = match json.get::<Vec<u8>>("no_rope_layers")? {
         // Despite the key's name, 1 marks a layer that has RoPE.
@@ -70,9 +63,9 @@ impl Model for SmolLm3 {
         self.decoder.check(file)
     }
 
-    fn record(&self, g: &mut Builder, weights: &Weights, x: Tensor) -> Result<Tensor> {
+    fn record(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor> {
         let rope = self.decoder.rope.load(weights)?;
-        stack(g, &self.decoder.config, weights, x, |g, layer, index, x| {
+        g.stack(&weights.scope("layers"), self.decoder.config.layers, x, |g, layer, index, x| {
             let mode = AttentionMode::Cached(self.rotates[index].then_some(&rope));
             self.decoder.layer(g, layer, mode, index, x)
         })

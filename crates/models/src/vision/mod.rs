@@ -11,14 +11,14 @@ use std::fmt::Debug;
 use std::ops::Range;
 
 use pewter_formats::gguf::{self, Metadata};
-use pewter_formats::settings::MAX_HEAD_DIM;
+use pewter_formats::settings::{MAX_HEAD_DIM, expect_activation};
 use pewter_formats::{Fields, Tensors, Weights};
-use pewter_graph::{Activation, Builder, DType, Function, RopePairs, Shape, Tensor};
+use pewter_graph::{Activation, DType, RopePairs, Tensor};
 use pewter_media::picture::{Filter, Picture};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::nn::{Linear, Norm};
-use crate::tower::{Recorder, TowerFiles, is_positive, unsupported};
+use crate::nn::Recorder;
+use crate::tower::{TowerFiles, is_positive, unsupported};
 use crate::{Error, Result};
 
 const MAX_PIXELS: usize = 1 << 26;
@@ -27,8 +27,9 @@ const MAX_MERGE: usize = 16;
 const EPS: f32 = 1e-6;
 
 /// The settings that every vision tower and its processor have.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug)]
 struct Vision {
+    files: TowerFiles,
     layers: usize,
     width: usize,
     ffn_width: usize,
@@ -44,10 +45,35 @@ struct Vision {
     levels: [[f32; 2]; 3],
 }
 
+/// What a tower's config class in transformers has for the keys that a file leaves out.
+struct Defaults {
+    layers: usize,
+    width: usize,
+    ffn_width: usize,
+    heads: usize,
+    patch: usize,
+}
+
 impl Vision {
-    fn new([layers, width, ffn_width, heads]: [usize; 4], patch: usize, merge: usize) -> Self {
-        let (head_dim, filter, levels) = (width / heads.max(1), Filter::Bicubic, [[1.0, 0.0]; 3]);
-        Self { layers, width, ffn_width, heads, head_dim, eps: EPS, patch, merge, filter, levels }
+    fn from_json(files: &TowerFiles, json: Fields, usual: Defaults, merge: usize) -> Result<Self> {
+        for key in ["hidden_act", "hidden_activation"] {
+            expect_activation(json.file(), json.get(key)?, &["gelu_pytorch_tanh"])?;
+        }
+        let width = json.get_or("hidden_size", usual.width)?;
+        let heads = json.get_or("num_heads", json.get_or("num_attention_heads", usual.heads)?)?;
+        Ok(Self {
+            files: files.clone(),
+            layers: json.get_or("depth", json.get_or("num_hidden_layers", usual.layers)?)?,
+            width,
+            ffn_width: json.get_or("intermediate_size", usual.ffn_width)?,
+            heads,
+            head_dim: width / heads.max(1),
+            eps: EPS,
+            patch: json.get_or("patch_size", usual.patch)?,
+            merge,
+            filter: Filter::Bicubic,
+            levels: [[1.0, 0.0]; 3],
+        })
     }
 
     fn from_mmproj(files: &TowerFiles, metadata: &Metadata, merge: usize) -> Result<Self> {
@@ -59,35 +85,50 @@ impl Vision {
             let values = metadata.require::<&[f32]>(key)?.try_into();
             values.map_err(|_| Error::damaged(metadata.file(), format!("{key} should have 3 numbers")))
         };
-        let (layers, heads) = (size("block_count")?, size("attention.head_count")?);
-        let sizes = [layers, size("embedding_length")?, size("feed_forward_length")?, heads];
-        files.refuse_unknown_tensors(layers)?;
+        let (mean, deviation) = (channels("clip.vision.image_mean")?, channels("clip.vision.image_std")?);
+        let (width, heads) = (size("embedding_length")?, size("attention.head_count")?);
+        files.refuse_unknown_tensors(size("block_count")?)?;
         Ok(Self {
+            files: files.clone(),
+            layers: size("block_count")?,
+            width,
+            ffn_width: size("feed_forward_length")?,
+            heads,
+            head_dim: width / heads.max(1),
             eps: metadata.require("clip.vision.attention.layer_norm_epsilon")?,
-            levels: levels(
-                1.0 / 255.0,
-                channels("clip.vision.image_mean")?,
-                channels("clip.vision.image_std")?,
-            ),
-            ..Self::new(sizes, size("patch_size")?, merge)
+            patch: size("patch_size")?,
+            merge,
+            filter: Filter::Bicubic,
+            levels: levels(1.0 / 255.0, mean, deviation),
         })
     }
 
-    /// `normalizes` is what this kind of processor does by default.
-    fn read_processor(&mut self, processor: Fields, normalizes: bool) -> Result<()> {
-        let is_on = |key: &str, usual: bool| processor.get(key).map(|on| on.unwrap_or(usual));
-        if !is_on("do_resize", true)? {
-            return Err(processor.wrong("do_resize", "pictures of any size need resizing"));
-        }
+    /// Reads the image processor's usual settings, and gives all of them after the name of their file. Those beside an
+    /// mmproj file count only if their class starts with one of `classes`. `normalizes` is that class's default.
+    fn read_processor(&mut self, classes: &[&str], normalizes: bool) -> Result<(String, Value)> {
+        let is_own = |json: &Value| {
+            let class = json["image_processor_type"].as_str().unwrap_or_default();
+            !self.files.is_mmproj() || classes.iter().any(|own| class.starts_with(own))
+        };
+        let (file, json) = match self.files.processor("image_processor")? {
+            Some((file, json)) if is_own(&json) => (file, json),
+            _ if self.files.is_mmproj() => return Ok((String::new(), json!({}))),
+            _ => {
+                return Err(Error::Invalid(format!(
+                    "{} has no preprocessor_config.json, which says how to prepare pictures; download it too",
+                    self.files.path().display()
+                )));
+            }
+        };
+        let processor = Fields::new(&file, &json)?;
+        processor.expect("do_resize", true)?;
+        processor.expect("do_center_crop", false)?;
         for (key, size) in
             [("patch_size", self.patch), ("merge_size", self.merge), ("pooling_kernel_size", self.merge)]
         {
             if processor.get(key)?.is_some_and(|stated: usize| stated != size) {
                 return Err(processor.wrong(key, format!("the tower has {size}")));
             }
-        }
-        if is_on("do_center_crop", false)? {
-            return Err(unsupported(processor.file(), "whose pictures are cropped (do_center_crop)"));
         }
         if let Some(number) = processor.get("resample")? {
             self.filter = Filter::from_pillow(number).ok_or_else(|| {
@@ -97,35 +138,26 @@ impl Vision {
                 ))
             })?;
         }
-        let scale = match is_on("do_rescale", true)? {
-            true => processor.get("rescale_factor")?.unwrap_or(1.0 / 255.0),
+        let scale = match processor.get_or("do_rescale", true)? {
+            true => processor.get_or("rescale_factor", 1.0 / 255.0)?,
             false => 1.0,
         };
-        self.levels = match is_on("do_normalize", normalizes)? {
+        self.levels = match processor.get_or("do_normalize", normalizes)? {
             true => levels(scale, processor.require("image_mean")?, processor.require("image_std")?),
             false => [[scale, 0.0]; 3],
         };
-        Ok(())
+        Ok((file, json))
     }
 
-    /// As [`TowerFiles::check`], for the tower's whole `config`, with its own `sizes` and rules.
-    fn check(
-        &self,
-        files: &TowerFiles,
-        config: &impl Debug,
-        sizes: &[usize],
-        is_sound: impl Fn() -> bool,
-    ) -> Result<()> {
+    /// As [`TowerFiles::check`], for the whole `tower`, with its own `sizes` and rules.
+    fn check(&self, tower: &impl Debug, sizes: &[usize], is_sound: impl Fn() -> bool) -> Result<()> {
         let Self { layers, width, ffn_width, heads, head_dim, eps, patch, merge, levels, .. } = *self;
-        files.check(
-            config,
-            &[&[layers, width, ffn_width, heads, head_dim, patch, merge], sizes].concat(),
-            || {
-                let has_finite_levels = levels.as_flattened().iter().all(|value| value.is_finite());
-                let is_small = self.row_side() <= 1024 && merge <= MAX_MERGE && head_dim <= MAX_HEAD_DIM;
-                is_small && is_positive(eps) && has_finite_levels && is_sound()
-            },
-        )
+        let sizes = [&[layers, width, ffn_width, heads, head_dim, patch, merge], sizes].concat();
+        self.files.check(tower, &sizes, || {
+            let has_finite_levels = levels.as_flattened().iter().all(|value| value.is_finite());
+            let is_small = self.row_side() <= 1024 && merge <= MAX_MERGE && head_dim <= MAX_HEAD_DIM;
+            is_small && is_positive(eps) && has_finite_levels && is_sound()
+        })
     }
 
     /// How many patches become one row.
@@ -162,28 +194,116 @@ impl Vision {
         self.patches(&picture.resized(grid.map(|side| side * self.patch), self.filter), &[[0, 0]], grid)
     }
 
-    /// Takes in `count` sequences of `len` patches, each of which attends only to itself. `embed` gets a chunk's
-    /// pixels as `[patches, pixels * 3]`, and which patches those are.
+    /// A convolution whose windows are the patches, as a product. The `pixels` are put in the order of its weight
+    /// `name`, which so stays in its file. That spans `frames` that all see the same picture.
     fn embed(
         &self,
         g: &mut Recorder,
+        module: &Weights,
+        (name, frames): (&str, usize),
+        pixels: Tensor,
+        bias: bool,
+    ) -> Result<Tensor> {
+        let (&Self { width, patch, .. }, area, [count, len]) = (self, self.patch.pow(2), g.dims(pixels)?);
+        // PyTorch has the channels before the window. So has Ollama, but with the outputs, as GGUF has four axes at
+        // most. MLX has them last, as has a linear layer.
+        let channels_first = module
+            .get(name, &[width, 3, frames, patch, patch])
+            .or_else(|error| module.get(name, &[width * 3, frames, patch, patch]).map_err(|_| error));
+        let (weight, dims, strides) = match channels_first {
+            Ok(weight) => (weight, [count, 3, frames, area], [len, 1, 0, 3]),
+            Err(error) => {
+                let weight = module.get(name, &[width, frames, patch, patch, 3]);
+                let weight = weight.or_else(|_| module.get(name, &[width, frames * len]));
+                (weight.map_err(|_| error)?, [count, frames, area, 3], [len, 0, 3, 1])
+            }
+        };
+        let weight = g.shared(weight.reshaped(&[width, frames * len])?);
+        let bias = bias.then(|| g.tensor(module, "bias", &[width])).transpose()?;
+        let ordered = g.strided(pixels, 0, &dims, &strides)?;
+        let x = g.reshape_all(ordered, &[count, frames * len])?;
+        Ok(g.linear(x, weight, bias)?)
+    }
+
+    /// Records a network for `count` sequences of `len` patches, each of which attends only to itself.
+    ///
+    /// `embed` gets a chunk's pixels as `[patches, pixels * 3]`, and which patches those are. After the layers, `merge`
+    /// gets a chunk as `[rows, patches, width]`, and makes the language model's rows of it.
+    fn record(
+        &self,
+        g: &mut Recorder,
         [count, len]: [usize; 2],
-        mut embed: impl FnMut(&mut Recorder, Tensor, Range<usize>) -> Result<Tensor>,
-    ) -> Result<Patches> {
+        embed: impl Fn(&mut Recorder, Tensor, Range<usize>) -> Result<Tensor>,
+        block: &impl Block,
+        merge: impl Fn(&mut Recorder, Tensor) -> Result<Tensor>,
+    ) -> Result<Vec<Tensor>> {
         let even = |total: usize, most: usize| total.div_ceil(total.div_ceil(most));
-        // A chunk is whole sequences, or else whole rows of one.
-        let (group_len, chunk_len) = match g.chunk_patches / len {
-            0 => (len, even(len, g.chunk_patches).next_multiple_of(self.merged())),
+        // A group is the chunks of one sequence, each of whole rows, or else one chunk of several sequences.
+        let (group_len, chunk_len) = match g.piece_len / len {
+            0 => (len, even(len, g.piece_len).next_multiple_of(self.merged())),
             most => (even(count, most) * len, count * len),
         };
-        let pixels = g.input(Shape::fixed(&[count * len, 3 * self.patch.pow(2)]));
+        let pixels = g.argument(&[count * len, 3 * self.patch.pow(2)]);
         let mut chunk = |patches: Range<usize>| -> Result<Chunk> {
             let part = g.slice(pixels, 0, patches.clone())?;
             Ok(Chunk { x: embed(g, part, patches.clone())?, patches })
         };
         let groups =
             runs(0..count * len, group_len).map(|group| runs(group, chunk_len).map(&mut chunk).collect());
-        Ok(Patches { vision: *self, pixels, len, groups: groups.collect::<Result<_>>()? })
+        let mut groups: Vec<Vec<Chunk>> = groups.collect::<Result<_>>()?;
+        g.next_layer();
+        g.stack(&self.files.layers(), self.layers, (), |g, layer, _, ()| {
+            groups.iter_mut().try_for_each(|group| self.pass(g, layer, block, group, len))
+        })?;
+        let rows = |Chunk { patches, x }| {
+            let x = g.reshape_all(x, &[patches.len() / self.merged(), self.merged(), self.width])?;
+            merge(g, x)
+        };
+        groups.into_iter().flatten().map(rows).collect()
+    }
+
+    /// Takes a group of sequences of `len` through a layer: first for all their keys and values, and then for the rest.
+    fn pass<B: Block>(
+        &self,
+        g: &mut Recorder,
+        layer: &Weights,
+        block: &B,
+        group: &mut [Chunk],
+        len: usize,
+    ) -> Result<()> {
+        let (&Vision { heads, head_dim, .. }, first) = (self, group[0].patches.start);
+        let (count, inner) = (group.iter().map(|chunk| chunk.patches.len()).sum::<usize>(), heads * head_dim);
+        let [keys, values] = [g.empty(DType::F16, &[count, inner])?, g.empty(DType::F16, &[count, inner])?];
+        let mut only_normed = None;
+        for Chunk { patches, x } in &*group {
+            let normed = block.attention_norm(g, layer, *x)?;
+            for (which, whole) in [(KEYS, keys), (VALUES, values)] {
+                let part = block.project(g, layer, which, normed, patches.clone())?;
+                let target = g.slice(whole, 0, patches.start - first..patches.end - first)?;
+                let dims = g.shape(part).dims(patches.len());
+                let target = g.reshape_all(target, &dims)?;
+                g.store(part, target)?;
+            }
+            // Keeping those of several chunks would take as much memory as the residual.
+            only_normed = Some(normed).filter(|_| group.len() == 1);
+        }
+        let (sequences, scale) = (count / len, B::SCALE.unwrap_or((head_dim as f32).sqrt().recip()));
+        let by_head = |g: &mut Recorder, x: Tensor, rows: usize| {
+            let x = g.reshape_all(x, &[sequences, rows / sequences, heads, head_dim])?;
+            g.transpose(x, 1, 2)
+        };
+        let (keys, values) = (by_head(g, keys, count)?, by_head(g, values, count)?);
+        for Chunk { patches, x } in group {
+            let normed = only_normed.map_or_else(|| block.attention_norm(g, layer, *x), Ok)?;
+            let queries = block.project(g, layer, QUERIES, normed, patches.clone())?;
+            let attended = g.empty(DType::F32, &[patches.len(), inner])?;
+            let (queries, target) =
+                (by_head(g, queries, patches.len())?, by_head(g, attended, patches.len())?);
+            let result = g.attend([queries, keys, values], None, scale, false)?;
+            g.store(result, target)?;
+            *x = block.finish(g, layer, *x, attended)?;
+        }
+        Ok(())
     }
 }
 
@@ -193,34 +313,6 @@ fn runs(whole: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
 
 fn levels(scale: f32, mean: [f32; 3], deviation: [f32; 3]) -> [[f32; 2]; 3] {
     [0, 1, 2].map(|channel| [scale / deviation[channel], -mean[channel] / deviation[channel]])
-}
-
-/// The image processor's settings, after the name of their file. Those beside an mmproj file count only if the name of
-/// their class starts with one of `classes`.
-fn processor(files: &TowerFiles, classes: &[&str]) -> Result<Option<(String, Value)>> {
-    let found = files.processor("image_processor")?;
-    if found.is_none() && !files.is_mmproj() {
-        return Err(Error::Invalid(format!(
-            "{} has no preprocessor_config.json, which says how to prepare pictures; download it too",
-            files.path().display()
-        )));
-    }
-    Ok(found.filter(|(_, json)| {
-        let class = json["image_processor_type"].as_str().unwrap_or_default();
-        !files.is_mmproj() || classes.iter().any(|own| class.starts_with(own))
-    }))
-}
-
-/// A number in one of a processor's objects, such as `longest_edge` in `size`.
-fn edge(processor: Fields, object: &str, edge: &str) -> Result<Option<usize>> {
-    Ok(processor.object(object)?.map(|object| object.get(edge)).transpose()?.flatten())
-}
-
-fn require_gelu_tanh(config: Fields, key: &str) -> Result<()> {
-    match config.get(key)? {
-        None | Some("gelu_pytorch_tanh") => Ok(()),
-        Some(other) => Err(unsupported(config.file(), format!("with the activation {other:?}"))),
-    }
 }
 
 /// The entries along each axis of an mmproj file's table of positions.
@@ -239,223 +331,101 @@ fn implied_by_ollama(tensors: &Tensors, mean: f32, deviation: f32) -> Vec<(&'sta
     ]
 }
 
-/// A convolution whose windows are the patches, as a product. The pixels are put in the order of its weight, which
-/// so stays in its file.
-struct PatchEmbedding {
-    linear: Linear,
-    /// The view of a patch's pixels that has them in that order.
-    dims: [usize; 3],
-    strides: [usize; 3],
+/// The residual of some of a picture's patches.
+struct Chunk {
+    patches: Range<usize>,
+    x: Tensor,
 }
 
-impl PatchEmbedding {
-    /// From the tensor `name`, which spans `frames` that all see the same picture.
-    fn load(g: &mut Builder, vision: &Vision, weights: &Weights, name: &str, frames: usize) -> Result<Self> {
-        let (&Vision { width, patch, .. }, area) = (vision, vision.patch.pow(2));
-        // PyTorch has the channels before the window. So has Ollama, but with the outputs, as GGUF has four axes at
-        // most. MLX has them last, as has a linear layer.
-        let channels_first = weights
-            .get(name, &[width, 3, frames, patch, patch])
-            .or_else(|error| weights.get(name, &[width * 3, frames, patch, patch]).map_err(|_| error));
-        let (weight, dims, strides) = match channels_first {
-            Ok(weight) => (weight, [3, frames, area], [1, 0, 3]),
-            Err(error) => {
-                let weight = weights.get(name, &[width, frames, patch, patch, 3]);
-                let weight = weight.or_else(|_| weights.get(name, &[width, frames * area * 3]));
-                (weight.map_err(|_| error)?, [frames, area, 3], [0, 3, 1])
-            }
-        };
-        let weight = g.weight(weight.reshaped(&[width, frames * area * 3])?);
-        Ok(Self { linear: Linear { weight, bias: None }, dims, strides })
-    }
-
-    fn with_bias(mut self, g: &mut Builder, vision: &Vision, weights: &Weights) -> Result<Self> {
-        self.linear.bias = Some(g.weight(weights.get("bias", &[vision.width])?));
-        Ok(self)
-    }
-
-    fn apply(&self, g: &mut Builder, pixels: Tensor) -> Result<Tensor> {
-        let ([patches, len], [a, b, c]) = (g.dims(pixels)?, self.dims);
-        let ordered = g.strided(pixels, 0, &[patches, a, b, c], &[&[len], &self.strides[..]].concat())?;
-        let x = g.reshape_all(ordered, &[patches, a * b * c])?;
-        self.linear.apply(g, x)
-    }
-}
-
-/// The cosines and sines of RoPE over two axes, each as `[patches, 1, axes, pairs]`.
-#[derive(Clone, Copy)]
-struct Rope([Tensor; 2]);
-
-impl Rope {
-    /// Each axis of `places` turns a quarter as many pairs as a head has elements.
-    fn new(g: &mut Recorder, theta: f32, head_dim: usize, places: &[[usize; 2]]) -> Self {
-        let (pairs, positions) = (head_dim / 4, places.as_flattened());
-        let frequencies =
-            Vec::from_iter((0..pairs).map(|pair| f64::from(theta).powf(-(pair as f64) / pairs as f64)));
-        let angles = (0..=positions.iter().copied().max().unwrap_or(0))
-            .flat_map(|position| frequencies.iter().map(move |frequency| position as f64 * frequency));
-        Self([f64::cos, f64::sin].map(|function| {
-            let by_position = Vec::from_iter(angles.clone().map(|angle| function(angle) as f32));
-            let values = positions.iter().flat_map(|position| &by_position[position * pairs..][..pairs]);
-            g.table(&[places.len(), 1, 2, pairs], values.copied())
-        }))
-    }
-
-    /// Turns `x`, which has the heads of `patches`. A head is one vector, or two `parts` with an axis each, and a
-    /// pair's elements lie half a vector apart.
-    fn apply(&self, g: &mut Builder, x: Tensor, patches: Range<usize>, parts: usize) -> Result<Tensor> {
-        let ([_, _, _, pairs], len) = (g.dims(self.0[0])?, patches.len());
-        let mut table = |whole: Tensor| {
-            let own = g.slice(whole, 0, patches.clone())?;
-            g.reshape_all(own, &[len, 1, parts, 2 * pairs / parts])
-        };
-        let (cos, sin) = (table(self.0[0])?, table(self.0[1])?);
-        let heads = g.shape(x).row_len() / (4 * pairs);
-        let x = g.reshape_all(x, &[len, heads, parts, 4 * pairs / parts])?;
-        Ok(g.rotate(x, cos, sin, RopePairs::Halves)?)
-    }
+/// Turns `x`, which has the heads of `patches`, by a table over two axes. A head is one vector, or two `parts` with an
+/// axis each, and a pair's elements lie half a vector apart.
+fn rotate(
+    g: &mut Recorder,
+    x: Tensor,
+    table: [Tensor; 2],
+    patches: Range<usize>,
+    parts: usize,
+) -> Result<Tensor> {
+    let ([_, _, pairs], len) = (g.dims(table[0])?, patches.len());
+    let [cos, sin] = table.map(|whole| {
+        let own = g.slice(whole, 0, patches.clone())?;
+        g.reshape_all(own, &[len, 1, parts, pairs / parts])
+    });
+    let heads = g.shape(x).row_len() / (2 * pairs);
+    let x = g.reshape_all(x, &[len, heads, parts, 2 * pairs / parts])?;
+    Ok(g.rotate(x, cos?, sin?, RopePairs::Halves)?)
 }
 
 const QUERIES: usize = 0;
 const KEYS: usize = 1;
 const VALUES: usize = 2;
 
-/// One layer of a vision transformer, around its attention.
+/// The layers of a vision transformer, around their attention. `layer` is the scope of one.
 trait Block {
     /// What scores are multiplied by, if not one over the root of the head size.
     const SCALE: Option<f32> = None;
 
-    fn attention_norm(&self) -> Norm;
+    fn attention_norm(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor>;
 
     /// The [`QUERIES`], [`KEYS`] or [`VALUES`] of `patches`, with a row for each.
-    fn project(&self, g: &mut Builder, which: usize, normed: Tensor, patches: Range<usize>)
-    -> Result<Tensor>;
+    fn project(
+        &self,
+        g: &mut Recorder,
+        layer: &Weights,
+        which: usize,
+        normed: Tensor,
+        patches: Range<usize>,
+    ) -> Result<Tensor>;
 
     /// The residual after the layer.
-    fn finish(&self, g: &mut Builder, x: Tensor, attended: Tensor) -> Result<Tensor>;
+    fn finish(&self, g: &mut Recorder, layer: &Weights, x: Tensor, attended: Tensor) -> Result<Tensor>;
 }
 
-/// The residual of all of a picture's patches.
-struct Patches {
-    vision: Vision,
-    /// The input that they come from.
-    pixels: Tensor,
-    /// How many attend to one another.
-    len: usize,
-    /// Each is the chunks of one sequence, or one chunk of several.
-    groups: Vec<Vec<Chunk>>,
+/// The layer of a plain vision transformer, as Qwen3.5 and SigLIP have, by the names of its modules.
+struct PlainBlock<'a> {
+    vision: &'a Vision,
+    rope: Option<[Tensor; 2]>,
+    /// Before attention, and before the MLP.
+    norms: [&'a str; 2],
+    /// For queries, keys, values and the output.
+    attention: [&'a str; 4],
+    /// The module that has the first three of those as one, if the file has it.
+    fused: Option<&'a str>,
+    mlp: [&'a str; 2],
 }
 
-struct Chunk {
-    patches: Range<usize>,
-    x: Tensor,
-}
-
-impl Patches {
-    /// Passes them through all the layers, which `load` gets by their numbers.
-    fn transform<B: Block>(
-        &mut self,
-        g: &mut Recorder,
-        load: impl Fn(&mut Builder, usize) -> Result<B>,
-    ) -> Result<()> {
-        g.layers(self.vision.layers, |g, index| {
-            let block = load(g, index)?;
-            self.groups.iter_mut().try_for_each(|group| pass(g, &self.vision, &block, group, self.len))
-        })
-    }
-
-    /// Ends the network. `project` gets a chunk as `[rows, patches, width]`, and makes the language model's rows of it.
-    /// Returns the input for the pixels.
-    fn into_rows(
-        self,
-        g: &mut Builder,
-        project: impl Fn(&mut Builder, Tensor) -> Result<Tensor>,
-    ) -> Result<Tensor> {
-        let merged = self.vision.merged();
-        for Chunk { patches, x } in self.groups.into_iter().flatten() {
-            let x = g.reshape_all(x, &[patches.len() / merged, merged, self.vision.width])?;
-            let rows = project(g, x)?;
-            g.output(rows)?;
-        }
-        Ok(self.pixels)
-    }
-}
-
-/// Takes a group of sequences of `len` through a layer: first for all their keys and values, and then for the rest.
-fn pass<B: Block>(
-    g: &mut Builder,
-    vision: &Vision,
-    block: &B,
-    group: &mut [Chunk],
-    len: usize,
-) -> Result<()> {
-    let (&Vision { heads, head_dim, .. }, first) = (vision, group[0].patches.start);
-    let (count, inner) = (group.iter().map(|chunk| chunk.patches.len()).sum::<usize>(), heads * head_dim);
-    let [keys, values] = [g.empty(DType::F16, &[count, inner])?, g.empty(DType::F16, &[count, inner])?];
-    let mut only_normed = None;
-    for Chunk { patches, x } in &*group {
-        let normed = block.attention_norm().apply(g, *x)?;
-        for (which, whole) in [(KEYS, keys), (VALUES, values)] {
-            let part = block.project(g, which, normed, patches.clone())?;
-            let target = g.slice(whole, 0, patches.start - first..patches.end - first)?;
-            let target = g.reshape_all(target, &g.shape(part).dims(patches.len()))?;
-            g.store(part, target)?;
-        }
-        // Keeping those of several chunks would take as much memory as the residual.
-        only_normed = Some(normed).filter(|_| group.len() == 1);
-    }
-    let (sequences, scale) = (count / len, B::SCALE.unwrap_or((head_dim as f32).sqrt().recip()));
-    let by_head = |g: &mut Builder, x: Tensor, rows: usize| {
-        let x = g.reshape_all(x, &[sequences, rows / sequences, heads, head_dim])?;
-        g.transpose(x, 1, 2)
-    };
-    let (keys, values) = (by_head(g, keys, count)?, by_head(g, values, count)?);
-    for Chunk { patches, x } in group {
-        let normed = only_normed.map_or_else(|| block.attention_norm().apply(g, *x), Ok)?;
-        let queries = block.project(g, QUERIES, normed, patches.clone())?;
-        let attended = g.empty(DType::F32, &[patches.len(), inner])?;
-        let (queries, target) = (by_head(g, queries, patches.len())?, by_head(g, attended, patches.len())?);
-        let result = g.attend([queries, keys, values], None, scale, false)?;
-        g.store(result, target)?;
-        *x = block.finish(g, *x, attended)?;
-    }
-    Ok(())
-}
-
-/// The layer of a plain vision transformer, as Qwen3.5 and SigLIP have.
-struct PlainBlock {
-    rope: Option<Rope>,
-    attention_norm: Norm,
-    qkv: [Linear; 3],
-    out: Linear,
-    mlp_norm: Norm,
-    up: Linear,
-    down: Linear,
-}
-
-impl Block for PlainBlock {
-    fn attention_norm(&self) -> Norm {
-        self.attention_norm
+impl Block for PlainBlock<'_> {
+    fn attention_norm(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor> {
+        g.layer_norm(layer, self.norms[0], x, self.vision.eps)
     }
 
     fn project(
         &self,
-        g: &mut Builder,
+        g: &mut Recorder,
+        layer: &Weights,
         which: usize,
         normed: Tensor,
         patches: Range<usize>,
     ) -> Result<Tensor> {
-        let x = self.qkv[which].apply(g, normed)?;
-        self.rope.filter(|_| which != VALUES).map_or(Ok(x), |rope| rope.apply(g, x, patches, 1))
+        let width = self.vision.width;
+        let x = match self.fused.map(|name| layer.scope(name)) {
+            Some(fused) => {
+                let weights = g.matrices(&fused, width, [width; 3])?;
+                let biases = fused.get("bias", &[3 * width])?.reshaped(&[3, width])?;
+                let bias = g.shared(biases.slice_rows(which..which + 1)?.reshaped(&[width])?);
+                g.linear(normed, weights[which], Some(bias))?
+            }
+            None => g.project(layer, self.attention[which], normed, width, true)?,
+        };
+        self.rope.filter(|_| which != VALUES).map_or(Ok(x), |table| rotate(g, x, table, patches, 1))
     }
 
-    fn finish(&self, g: &mut Builder, x: Tensor, attended: Tensor) -> Result<Tensor> {
-        let update = self.out.apply(g, attended)?;
+    fn finish(&self, g: &mut Recorder, layer: &Weights, x: Tensor, attended: Tensor) -> Result<Tensor> {
+        let (&Vision { width, ffn_width, eps, .. }, [up, down]) = (self.vision, self.mlp);
+        let update = g.project(layer, self.attention[3], attended, width, true)?;
         let x = g.add(x, update)?;
-        let normed = self.mlp_norm.apply(g, x)?;
-        let hidden = self.up.apply(g, normed)?;
-        let hidden = g.map(Function::Activate(Activation::GeluTanh), &[hidden])?;
-        let update = self.down.apply(g, hidden)?;
+        let normed = g.layer_norm(layer, self.norms[1], x, eps)?;
+        let update = g.mlp(layer, [(up, ffn_width), (down, width)], normed, Activation::GeluTanh)?;
         Ok(g.add(x, update)?)
     }
 }

@@ -1,67 +1,65 @@
 //! Qwen3.5's vision tower. A picture keeps about its own size, and each square of patches becomes a row.
 
+use std::ops::Range;
+
+use pewter_formats::Fields;
 use pewter_formats::gguf::{self, Metadata};
-use pewter_formats::{Fields, Weights};
-use pewter_graph::{Activation, Builder, Function, Tensor};
+use pewter_graph::{Activation, Function, Tensor};
 use pewter_media::picture::{self, Picture};
 
-use super::{MAX_PIXELS, PatchEmbedding, PlainBlock, Rope, Vision, edge};
-use crate::nn::{Linear, Norm};
-use crate::tower::{
-    Layout, Modality, OllamaForm, Recorder, Settings, Span, Tower, TowerFiles, TowerKind, size_or,
-    unsupported,
-};
+use super::{Defaults, MAX_PIXELS, PlainBlock, Vision};
+use crate::nn::Recorder;
+use crate::nn::names::NameTable;
+use crate::tower::{Layout, Modality, OllamaForm, Settings, Span, Tower, TowerFiles, TowerKind, unsupported};
 use crate::{Error, Result};
 
+const DEFAULTS: Defaults = Defaults { layers: 27, width: 1152, ffn_width: 4304, heads: 16, patch: 16 };
 const ROPE_THETA: f32 = 10_000.0;
 const MAX_ELONGATION: usize = 200;
 /// The published model's range, which an mmproj file seldom records.
 const PIXELS: [usize; 2] = [1 << 16, 1 << 24];
 
+const IN_LAYER: NameTable = &[
+    ("norm1", "ln1"),
+    ("norm2", "ln2"),
+    ("attn.qkv", "attn_qkv"),
+    // Ollama's converter stores the three apart.
+    ("attn.q", "attn_q"),
+    ("attn.k", "attn_k"),
+    ("attn.v", "attn_v"),
+    ("attn.proj", "attn_out"),
+    ("mlp.linear_fc1", "ffn_up"),
+    ("mlp.linear_fc2", "ffn_down"),
+];
+
 pub const TOWER: TowerKind = TowerKind {
     modality: Modality::Vision,
     projector: "qwen3vl_merger",
-    layers: "visual.blocks.",
-    in_layer: &[
-        ("norm1.", "ln1."),
-        ("norm2.", "ln2."),
-        ("attn.qkv.", "attn_qkv."),
-        // Ollama's converter stores the three apart.
-        ("attn.q.", "attn_q."),
-        ("attn.k.", "attn_k."),
-        ("attn.v.", "attn_v."),
-        ("attn.proj.", "attn_out."),
-        ("mlp.linear_fc1.", "ffn_up."),
-        ("mlp.linear_fc2.", "ffn_down."),
-    ],
+    layers: "visual.blocks",
+    in_layer: IN_LAYER,
     outside_layers: &[
-        ("visual.patch_embed.proj.", "v.patch_embd."),
-        ("visual.pos_embed.", "v.position_embd."),
-        ("visual.merger.norm.", "v.post_ln."),
-        ("visual.merger.linear_fc1.", "mm.0."),
-        ("visual.merger.linear_fc2.", "mm.2."),
+        ("visual.patch_embed.proj", "v.patch_embd"),
+        ("visual.pos_embed", "v.position_embd"),
+        ("visual.merger.norm", "v.post_ln"),
+        ("visual.merger.linear_fc1", "mm.0"),
+        ("visual.merger.linear_fc2", "mm.2"),
     ],
     ollama: Some(OllamaForm {
-        in_layer: &[
-            ("norm1.", "ln1."),
-            ("norm2.", "ln2."),
-            ("mlp.linear_fc1.", "ffn_up."),
-            ("mlp.linear_fc2.", "ffn_down."),
-        ],
+        in_layer: IN_LAYER,
         outside_layers: &[
-            ("v.patch_embed.", "v.patch_embd."),
-            ("v.pos_embed.", "v.position_embd."),
-            ("v.merger.norm.", "v.post_ln."),
-            ("v.merger.linear_fc1.", "mm.0."),
-            ("v.merger.linear_fc2.", "mm.2."),
+            ("v.patch_embed", "v.patch_embd"),
+            ("v.pos_embed", "v.position_embd"),
+            ("v.merger.norm", "v.post_ln"),
+            ("v.merger.linear_fc1", "mm.0"),
+            ("v.merger.linear_fc2", "mm.2"),
         ],
         implied: |tensors| super::implied_by_ollama(tensors, 0.5, 0.5),
     }),
-    open: |files| Ok(Box::new(Qwen { config: Config::read(&files)?, files })),
+    open: Qwen::open,
 };
 
-#[derive(Debug, Clone, Copy)]
-struct Config {
+#[derive(Debug)]
+struct Qwen {
     vision: Vision,
     /// The side of the square table of positions.
     positions: usize,
@@ -71,41 +69,33 @@ struct Config {
     pixels: [usize; 2],
 }
 
-impl Config {
-    fn read(files: &TowerFiles) -> Result<Self> {
-        let mut config = match files.settings()? {
-            Settings::Json { own, .. } => Self::from_json(own)?,
-            Settings::Mmproj(metadata) => Self::from_mmproj(files, metadata)?,
+impl Qwen {
+    fn open(files: TowerFiles) -> Result<Box<dyn Tower>> {
+        let mut tower = match files.settings()? {
+            Settings::Json { own, .. } => Self::from_json(&files, own)?,
+            Settings::Mmproj(metadata) => Self::from_mmproj(&files, metadata)?,
         };
-        if let Some((file, json)) = super::processor(files, &["Qwen"])? {
-            let (processor, [least, most]) = (Fields::new(&file, &json)?, config.pixels);
-            config.vision.read_processor(processor, true)?;
-            config.pixels = [
-                processor.get("min_pixels")?.or(edge(processor, "size", "shortest_edge")?).unwrap_or(least),
-                processor.get("max_pixels")?.or(edge(processor, "size", "longest_edge")?).unwrap_or(most),
-            ];
-        }
-        let Self { vision, positions, frames, pixels: [least, most] } = config;
+        let (file, json) = tower.vision.read_processor(&["Qwen"], true)?;
+        let (processor, [least, most]) = (Fields::new(&file, &json)?, tower.pixels);
+        tower.pixels = [
+            processor.get_or("min_pixels", processor.get_in("size", "shortest_edge")?.unwrap_or(least))?,
+            processor.get_or("max_pixels", processor.get_in("size", "longest_edge")?.unwrap_or(most))?,
+        ];
+        let Self { ref vision, positions, frames, pixels: [least, most] } = tower;
         let is_sound = || vision.head_dim % 4 == 0 && least <= most && most <= MAX_PIXELS;
-        vision.check(files, &config, &[positions, frames], is_sound).map(|()| config)
+        vision.check(&tower, &[positions, frames], is_sound)?;
+        Ok(Box::new(tower))
     }
 
-    fn from_json(json: Fields) -> Result<Self> {
-        if json.get::<Vec<usize>>("deepstack_visual_indexes")?.is_some_and(|layers| !layers.is_empty()) {
+    fn from_json(files: &TowerFiles, json: Fields) -> Result<Self> {
+        if !json.list::<usize>("deepstack_visual_indexes", "a layer")?.is_empty() {
             return Err(deepstack(json.file()));
         }
-        let rope = json.object("rope_parameters")?.unwrap_or(json);
-        if let Some(theta) = rope.get::<f32>("rope_theta")?.filter(|&theta| theta != ROPE_THETA) {
-            return Err(unsupported(json.file(), format!("with a rope_theta of {theta}")));
-        }
-        super::require_gelu_tanh(json, "hidden_act")?;
-        let size = |key: &str, usual: usize| size_or(json, key, usual);
-        let (layers, heads) = (size("depth", 27)?, size("num_heads", 16)?);
-        let sizes = [layers, size("hidden_size", 1152)?, size("intermediate_size", 4304)?, heads];
+        json.object("rope_parameters")?.unwrap_or(json).expect("rope_theta", ROPE_THETA)?;
         Ok(Self {
-            vision: Vision::new(sizes, size("patch_size", 16)?, size("spatial_merge_size", 2)?),
-            positions: size("num_position_embeddings", 2304)?.isqrt(),
-            frames: size("temporal_patch_size", 2)?,
+            vision: Vision::from_json(files, json, DEFAULTS, json.get_or("spatial_merge_size", 2)?)?,
+            positions: json.get_or::<usize>("num_position_embeddings", 2304)?.isqrt(),
+            frames: json.get_or("temporal_patch_size", 2)?,
             pixels: PIXELS,
         })
     }
@@ -157,11 +147,6 @@ fn deepstack(file: &str) -> Error {
     unsupported(file, "that feeds several of the model's layers (DeepStack)")
 }
 
-struct Qwen {
-    files: TowerFiles,
-    config: Config,
-}
-
 /// An attachment's size is its grid of patches.
 impl Tower for Qwen {
     fn placeholder(&self) -> &'static str {
@@ -173,69 +158,58 @@ impl Tower for Qwen {
     }
 
     fn layout(&self, name: &str, bytes: &[u8]) -> pewter_media::Result<Layout> {
-        let size = self.config.grid(name, picture::size(name, bytes)?)?;
-        let grid = size.map(|side| side / self.config.vision.merge);
+        let size = self.grid(name, picture::size(name, bytes)?)?;
+        let grid = size.map(|side| side / self.vision.merge);
         Ok(Layout { spans: vec![Span::Rows { count: grid[0] * grid[1], grid: Some(grid) }], size })
     }
 
     fn size_for(&self, rows: usize) -> [usize; 2] {
-        let Config { vision, pixels: [_, most], .. } = self.config;
+        let Self { vision, pixels: [_, most], .. } = self;
         let rows = rows.min(most.div_ceil(vision.row_side().pow(2))).max(1);
         [rows.isqrt(), rows.div_ceil(rows.isqrt())].map(|side| side * vision.merge)
     }
 
-    fn record(&self, g: &mut Recorder, grid: [usize; 2]) -> Result<Tensor> {
-        let (Config { vision, positions, .. }, weights) = (self.config, self.files.weights().scope("visual"));
-        let (Vision { width, eps, .. }, places) = (vision, vision.places(grid));
-        let (convolution, second_frame) = self.convolution(g, &weights.scope("patch_embed.proj"))?;
-        let table = g.weight(weights.get("pos_embed.weight", &[positions * positions, width])?);
-        let mut patches = vision.embed(g, [1, places.len()], |g, pixels, chunk| {
-            let mut x = convolution.apply(g, pixels)?;
-            if let Some(convolution) = &second_frame {
-                let other = convolution.apply(g, pixels)?;
-                x = g.add(x, other)?;
-            }
+    fn record(&self, g: &mut Recorder, grid: [usize; 2]) -> Result<Vec<Tensor>> {
+        let vision @ &Vision { width, head_dim, eps, ref files, .. } = &self.vision;
+        let (weights, places) = (files.weights().scope("visual"), vision.places(grid));
+        let table = g.weight_of(&weights, "pos_embed", &[self.positions.pow(2), width])?;
+        let embed = |g: &mut Recorder, pixels: Tensor, chunk: Range<usize>| {
+            let convolution = weights.scope("patch_embed.proj");
+            // llama.cpp's converter stores a convolution for each of the two frames.
+            let x = if files.has("v.patch_embd.weight.1") {
+                let first = vision.embed(g, &convolution, ("weight", 1), pixels, true)?;
+                let second = vision.embed(g, &convolution, ("weight.1", 1), pixels, false)?;
+                g.add(first, second)?
+            } else {
+                vision.embed(g, &convolution, ("weight", self.frames), pixels, true)?
+            };
             self.add_positions(g, x, table, grid, &places[chunk])
-        })?;
-        let rope = Rope::new(g, ROPE_THETA, vision.head_dim, &places);
-        patches.transform(g, |g, index| self.block(g, &weights.scope("blocks").scope(index), rope))?;
-
-        let (merger, merged) = (weights.scope("merger"), width * vision.merged());
-        let norm = Norm::layer(g, &merger.scope("norm"), width, eps)?;
-        let up = Linear::load(g, &merger.scope("linear_fc1"), [merged, merged], true)?;
-        let down = Linear::load(g, &merger.scope("linear_fc2"), [merged, self.files.text_width], true)?;
-        patches.into_rows(g, |g, x| {
-            let normed = norm.apply(g, x)?;
+        };
+        let block = PlainBlock {
+            vision,
+            rope: Some(g.rope_table(ROPE_THETA, &[head_dim / 2; 2], &places)),
+            norms: ["norm1", "norm2"],
+            attention: ["attn.q", "attn.k", "attn.v", "attn.proj"],
+            fused: (!files.has("v.blk.0.attn_q.weight")).then_some("attn.qkv"),
+            mlp: ["mlp.linear_fc1", "mlp.linear_fc2"],
+        };
+        let merged = width * vision.merged();
+        vision.record(g, [1, places.len()], embed, &block, |g, x| {
+            let normed = g.layer_norm(&weights, "merger.norm", x, eps)?;
             let rows = g.reshape(normed, &[merged])?;
-            let hidden = up.apply(g, rows)?;
-            let hidden = g.map(Function::Activate(Activation::Gelu), &[hidden])?;
-            down.apply(g, hidden)
+            let modules = [("merger.linear_fc1", merged), ("merger.linear_fc2", files.text_width)];
+            g.mlp(&weights, modules, rows, Activation::Gelu)
         })
     }
 
     fn content(&self, name: &str, bytes: &[u8]) -> pewter_media::Result<Vec<f32>> {
         let picture = Picture::decode(name, bytes)?;
-        let grid = self.config.grid(name, picture.size())?;
-        Ok(self.config.vision.all_patches(picture, grid))
+        let grid = self.grid(name, picture.size())?;
+        Ok(self.vision.all_patches(picture, grid))
     }
 }
 
 impl Qwen {
-    /// llama.cpp's converter stores one for each of the two frames.
-    fn convolution(
-        &self,
-        g: &mut Builder,
-        weights: &Weights,
-    ) -> Result<(PatchEmbedding, Option<PatchEmbedding>)> {
-        let (vision, is_split) = (&self.config.vision, self.files.has("v.patch_embd.weight.1"));
-        let second = is_split.then(|| PatchEmbedding::load(g, vision, weights, "weight.1", 1)).transpose()?;
-        let frames = if is_split { 1 } else { self.config.frames };
-        Ok((
-            PatchEmbedding::load(g, vision, weights, "weight", frames)?.with_bias(g, vision, weights)?,
-            second,
-        ))
-    }
-
     /// The learned `table` is stretched over the `grid`, corner to corner, and read between its entries.
     fn add_positions(
         &self,
@@ -245,7 +219,7 @@ impl Qwen {
         grid: [usize; 2],
         places: &[[usize; 2]],
     ) -> Result<Tensor> {
-        let side = self.config.positions;
+        let side = self.positions;
         let neighbour = |place: &[usize; 2], axis: usize, step: usize| {
             let exact = (place[axis] * (side - 1)) as f32 / (grid[axis] - 1).max(1) as f32;
             let near = exact as usize + step;
@@ -257,32 +231,9 @@ impl Qwen {
                 (row * side + column, a * b)
             };
             let (ids, shares): (Vec<usize>, Vec<f32>) = places.iter().map(entry).unzip();
-            let (shares, entries) = (g.table(&[places.len(), 1], shares), g.look_up(table, ids.into_iter())?);
+            let (shares, entries) = (g.table(&[places.len(), 1], shares), g.look_up(table, ids)?);
             x = g.map(Function::AddProduct, &[x, shares, entries])?;
         }
         Ok(x)
-    }
-
-    fn block(&self, g: &mut Builder, weights: &Weights, rope: Rope) -> Result<PlainBlock> {
-        let (Vision { width, ffn_width, eps, .. }, attention) = (self.config.vision, weights.scope("attn"));
-        let mut third = |index: usize, name: &str| -> Result<Linear> {
-            let Some(fused) = attention.get_optional("qkv.weight", &[3 * width, width])? else {
-                return Linear::load(g, &attention.scope(name), [width, width], true);
-            };
-            let biases = attention.get("qkv.bias", &[3 * width])?.reshaped(&[3, width])?;
-            Ok(Linear {
-                weight: g.weight(fused.slice_rows(index * width..(index + 1) * width)?),
-                bias: Some(g.weight(biases.slice_rows(index..index + 1)?.reshaped(&[width])?)),
-            })
-        };
-        Ok(PlainBlock {
-            rope: Some(rope),
-            qkv: [third(0, "q")?, third(1, "k")?, third(2, "v")?],
-            attention_norm: Norm::layer(g, &weights.scope("norm1"), width, eps)?,
-            out: Linear::load(g, &attention.scope("proj"), [width, width], true)?,
-            mlp_norm: Norm::layer(g, &weights.scope("norm2"), width, eps)?,
-            up: Linear::load(g, &weights.scope("mlp.linear_fc1"), [width, ffn_width], true)?,
-            down: Linear::load(g, &weights.scope("mlp.linear_fc2"), [ffn_width, width], true)?,
-        })
     }
 }

@@ -63,7 +63,7 @@ fn every_spelling_of_gemma_4_means_the_same() {
 #[test]
 fn other_sizes_of_the_families_are_refused_by_name() {
     for (name, changes, expected) in [
-        ("qwen3_5", json!({ "attn_output_gate": false }), "without a gate"),
+        ("qwen3_5", json!({ "attn_output_gate": false }), "\"attn_output_gate\": false"),
         ("qwen3_5", json!({ "linear_num_key_heads": 3 }), "4 value heads cannot share 3"),
         ("qwen3_5", json!({ "linear_num_key_heads": 0 }), "4 value heads cannot share 0"),
         ("qwen3_5", json!({ "linear_value_head_dim": 64 }), "keys of 128 and values of 64"),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use pewter_graph::{Capacity, Graph, MemoryPlan, Op};
 use pewter_models::Result;
-use pewter_models::tower::{Modality, Tower, TowerGraph, TowerSource};
+use pewter_models::tower::{Modality, Tower, TowerSource};
 use pewter_testing::fixture;
 use tempfile::NamedTempFile;
 
@@ -20,7 +20,7 @@ fn vision_tower(model: &Path) -> Box<dyn Tower> {
 }
 
 fn graph(tower: &dyn Tower, rows: usize, chunk_patches: usize) -> Graph {
-    TowerGraph::new(tower, tower.size_for(rows), chunk_patches).unwrap().graph
+    tower.recording(tower.size_for(rows), chunk_patches).unwrap().graph
 }
 
 fn activation_bytes(graph: &Graph) -> usize {
@@ -107,7 +107,7 @@ fn two_layers_of_real_smolvlm_take_about_the_activations_of_all_twelve() {
     let source = TowerSource::find(&Arc::new(pewter_models::open(&path).unwrap()), 576).unwrap().unwrap();
     let tower = source.open(Modality::Vision).unwrap().unwrap();
     for chunk_patches in [512, 1024, 4096] {
-        let abridged = TowerGraph::abridged(&*tower, tower.size_for(2048), chunk_patches).unwrap();
+        let abridged = tower.abridged(tower.size_for(2048), chunk_patches).unwrap();
         let whole = graph(&*tower, 2048, chunk_patches);
         assert_eq!([abridged.layer_count(), whole.layer_count()], [2 + 2, 12 + 2]);
         let [planned, needed] = [&abridged, &whole].map(activation_bytes);

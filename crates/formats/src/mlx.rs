@@ -1,14 +1,24 @@
-//! MLX's `quantization` in `config.json`, and the three tensors that it makes of each matrix.
+//! Folders that mlx-lm and mlx-vlm wrote. Their tensors are presented as they were before, so that nothing
+//! else needs to know of MLX.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use pewter_graph::DType;
 use pewter_graph::blocks::Affine;
-use serde_json::Value;
+use pewter_graph::{DType, Weight};
 
-use super::Stored;
-use crate::tensors::Tensors;
-use crate::{ElementType, Error, Fields, Result, TensorEntry};
+use crate::tensors::Origin;
+use crate::{ElementType, Error, Fields, Result, TensorEntry, Tensors};
+
+/// Joins the parts of quantised matrices. It changes nothing in a folder that is not MLX's, nor in one whose config
+/// alone shows that it cannot run. `model` is for errors.
+pub(crate) fn restore(model: &str, config: Fields, tensors: &mut Tensors) -> Result<()> {
+    match Quantization::of(config) {
+        Ok(Some(quantization)) => quantization.join_parts(model, tensors),
+        Ok(None) => refuse_undeclared(config, tensors),
+        Err(_) => Ok(()),
+    }
+}
 
 #[derive(Debug, Clone, Copy)]
 struct Setting {
@@ -16,7 +26,7 @@ struct Setting {
     group: usize,
 }
 
-#[derive(Debug)]
+/// The `quantization` of a `config.json`.
 pub(crate) struct Quantization<'a> {
     usual: Setting,
     by_module: BTreeMap<&'a str, Setting>,
@@ -32,8 +42,8 @@ impl<'a> Quantization<'a> {
         let places = [config.object("quantization")?, config.object("quantization_config")?];
         let Some(settings) = places.into_iter().flatten().find(is_mlx) else { return Ok(None) };
         let (usual, mut by_module) = (Setting::of(settings, "")?, BTreeMap::new());
-        for module in settings.keys().filter(|key| settings.value(key).is_some_and(Value::is_object)) {
-            if let Some(own) = settings.object(module)? {
+        for module in settings.keys() {
+            if let Ok(Some(own)) = settings.object(module) {
                 by_module.insert(module, Setting::of(own, &format!(" for {module}"))?);
             }
         }
@@ -41,7 +51,7 @@ impl<'a> Quantization<'a> {
     }
 
     /// Makes one tensor of each module's `weight`, `scales` and `biases`. `model` is for errors.
-    pub(super) fn join_parts(&self, model: &str, tensors: &mut Tensors) -> Result<()> {
+    fn join_parts(&self, model: &str, tensors: &mut Tensors) -> Result<()> {
         let modules = tensors.entries().filter_map(|entry| match entry.name.rsplit_once('.')? {
             (module, "scales" | "biases") => Some(module.to_owned()),
             (module, "weight") if holds_codes(entry) => Some(module.to_owned()),
@@ -52,11 +62,7 @@ impl<'a> Quantization<'a> {
                 ["weight", "scales", "biases"].map(|part| format!("{module}.{part}"));
             let part = |name: &str| {
                 let dtype = tensors.entry(name).is_some_and(holds_codes).then_some(DType::U32);
-                tensors.weight_as(name, dtype)?.ok_or_else(|| {
-                    Error::Invalid(format!(
-                        "{model} lacks the tensor {name}; download or convert the model again"
-                    ))
-                })
+                tensors.weight_as(name, dtype)?.ok_or_else(|| Error::lacks_tensor(model, name))
             };
             let Setting { bits, group } = self.by_module.get(&*module).copied().unwrap_or(self.usual);
             let mut affine =
@@ -77,7 +83,7 @@ impl<'a> Quantization<'a> {
             })?;
             let entry =
                 TensorEntry { name: codes, element, dims: weight.dims().into(), offset, bytes: bytes as u64 };
-            tensors.replace(entry, Stored::Quantized(weight));
+            tensors.insert(entry, Origin::Derived(weight));
             tensors.remove(&scales);
             tensors.remove(&biases);
         }
@@ -88,8 +94,8 @@ impl<'a> Quantization<'a> {
 impl Setting {
     /// `place` is for errors. The defaults are MLX's, also in a module's own setting.
     fn of(settings: Fields, place: &str) -> Result<Self> {
-        let mode = settings.get("mode")?.unwrap_or("affine");
-        let (bits, group) = (settings.get("bits")?.unwrap_or(4), settings.get("group_size")?.unwrap_or(64));
+        let mode = settings.get_or("mode", "affine")?;
+        let (bits, group) = (settings.get_or("bits", 4)?, settings.get_or("group_size", 64)?);
         let kind = match mode {
             "affine" if !Affine::BITS.contains(&bits) => format!("{bits}-bit quantisation"),
             "affine" if !Affine::GROUPS.contains(&group) => format!("quantisation in groups of {group}"),
@@ -105,7 +111,7 @@ impl Setting {
 }
 
 /// An error if there are MLX's codes although `config` speaks of no quantisation.
-pub(super) fn refuse_undeclared(config: Fields, tensors: &Tensors) -> Result<()> {
+fn refuse_undeclared(config: Fields, tensors: &Tensors) -> Result<()> {
     let has_scales = |entry: &&TensorEntry| {
         entry.name.strip_suffix(".weight").is_some_and(|module| tensors.contains(&format!("{module}.scales")))
     };
@@ -122,4 +128,68 @@ pub(super) fn refuse_undeclared(config: Fields, tensors: &Tensors) -> Result<()>
 
 fn holds_codes(entry: &TensorEntry) -> bool {
     matches!(&entry.element, ElementType::Other(name) if name == "U32")
+}
+
+/// How MLX names and stores the tensors of an architecture with towers. It leaves other models as they are.
+#[derive(Debug)]
+pub struct MlxLayout {
+    /// A tensor that has this name only in MLX.
+    pub mark: &'static str,
+    /// The start of a name in MLX and in transformers. The first that fits applies.
+    pub prefixes: &'static [(&'static str, &'static str)],
+    /// The ends of the names of norms whose weights have the 1 that the model adds.
+    pub plus_one: &'static [&'static str],
+}
+
+impl MlxLayout {
+    pub const HEAD: (&str, &str) = ("language_model.lm_head.", "lm_head.");
+    pub const DECODER: (&str, &str) = ("language_model.model.", "model.language_model.");
+
+    /// `model` is for errors.
+    pub(crate) fn undo(&self, model: &str, tensors: &mut Tensors) -> Result<()> {
+        if !tensors.contains(self.mark) {
+            return Ok(());
+        }
+        // A file may have MLX's names and transformers' values. MLX too tells by the depthwise kernels.
+        let is_unchanged =
+            |entry: &TensorEntry| entry.name.ends_with("conv1d.weight") && entry.dims.last() != Some(&1);
+        if !tensors.entries().any(is_unchanged) {
+            self.restore_values(tensors);
+        }
+        tensors.rename(model, |name| {
+            let renamed =
+                |(mlx, original): &(&str, &str)| Some(format!("{original}{}", name.strip_prefix(mlx)?));
+            self.prefixes.iter().find_map(renamed).unwrap_or_else(|| name.to_owned())
+        })
+    }
+
+    fn restore_values(&self, tensors: &mut Tensors) {
+        let weights = tensors.entries().filter(|entry| entry.name.ends_with(".weight"));
+        for mut entry in Vec::from_iter(weights.cloned()) {
+            // A tensor of a type that cannot be used is refused when it is asked for.
+            let Ok(Some(stored)) = tensors.weight(&entry.name) else { continue };
+            if entry.dims.len() > 2 && !stored.dtype().is_quantized() {
+                entry.dims[1..].rotate_right(1);
+                tensors.insert(entry, Origin::Deferred(stored, channels_second));
+            } else if self.plus_one.iter().any(|end| entry.name.ends_with(end)) {
+                tensors.insert(entry, Origin::Deferred(stored, |norm| Ok(norm.map(|value| value - 1.0)?)));
+            }
+        }
+    }
+}
+
+/// MLX has the input channels of a convolution's kernel last.
+fn channels_second(weight: &Weight) -> Result<Weight> {
+    let (size, channels) = (weight.dtype().bytes(1), weight.columns());
+    let mut stored = vec![0; weight.byte_len()];
+    weight.read_rows(0, &mut stored)?;
+    let mut bytes = Vec::with_capacity(stored.len());
+    for kernel in stored.chunks_exact(stored.len() / weight.dims()[0]) {
+        for channel in 0..channels {
+            bytes.extend(kernel.chunks_exact(size).skip(channel).step_by(channels).flatten());
+        }
+    }
+    let mut dims = weight.dims().to_vec();
+    dims[1..].rotate_right(1);
+    Ok(Weight::new(weight.name(), weight.dtype(), &dims, Arc::new(bytes), 0)?)
 }

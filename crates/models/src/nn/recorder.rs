@@ -1,0 +1,232 @@
+//! What every network records its graph with: the builder's ops, and modules that find their own weights.
+
+use std::collections::HashMap;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+
+use pewter_formats::Weights;
+use pewter_graph::{Activation, Builder, DType, Function, Graph, Norm, Shape, Tensor, Weight, Window};
+
+use crate::Result;
+
+/// A graph, with what has to be written to it.
+#[derive(Debug)]
+pub struct Recording {
+    pub graph: Graph,
+    /// The inputs that the caller has the values of, in the order in which they were declared.
+    pub inputs: Vec<Tensor>,
+    /// The inputs that follow from the shapes, such as RoPE's angles, with the bits of their values.
+    pub tables: Vec<(Tensor, Vec<u32>)>,
+}
+
+/// A [`Builder`] that also records modules, each of which is the one called `name` in the scope `weights`.
+#[derive(Default)]
+pub struct Recorder {
+    builder: Builder,
+    inputs: Vec<Tensor>,
+    tables: Vec<(Tensor, Vec<u32>)>,
+    /// By storage, place and rank, so that a weight is one tensor however many pieces of the work read it.
+    weights: HashMap<(*const (), Range<usize>, usize), Tensor>,
+    /// How much work a device has room for at a time: the F32 values in a tensor, or for a tower its patches.
+    pub(crate) piece_len: usize,
+    /// Whether the graph only serves to plan memory. It then has two layers of a stack, and no angles in its tables.
+    pub(crate) is_abridged: bool,
+}
+
+impl Deref for Recorder {
+    type Target = Builder;
+
+    fn deref(&self) -> &Builder {
+        &self.builder
+    }
+}
+
+impl DerefMut for Recorder {
+    fn deref_mut(&mut self) -> &mut Builder {
+        &mut self.builder
+    }
+}
+
+impl Recorder {
+    /// The graph whose outputs `record` gives.
+    pub fn record(
+        piece_len: usize,
+        record: impl FnOnce(&mut Self) -> Result<Vec<Tensor>>,
+    ) -> Result<Recording> {
+        let mut g = Self { piece_len, ..Self::default() };
+        for result in record(&mut g)? {
+            g.output(result)?;
+        }
+        Ok(g.finish())
+    }
+
+    pub fn finish(self) -> Recording {
+        Recording { graph: self.builder.finish(), inputs: self.inputs, tables: self.tables }
+    }
+
+    /// Declares the next of [`Recording::inputs`].
+    pub fn argument(&mut self, dims: &[usize]) -> Tensor {
+        let input = self.input(Shape::fixed(dims));
+        self.inputs.push(input);
+        input
+    }
+
+    pub fn table(&mut self, dims: &[usize], values: impl IntoIterator<Item = f32>) -> Tensor {
+        let input = self.input(Shape::fixed(dims));
+        self.tables.push((input, values.into_iter().map(f32::to_bits).collect()));
+        input
+    }
+
+    /// The rows of `table` that `ids` names.
+    pub fn look_up(&mut self, table: Tensor, ids: impl IntoIterator<Item = usize>) -> Result<Tensor> {
+        let ids = Vec::from_iter(ids.into_iter().map(|id| id as u32));
+        let input = self.input_of(DType::U32, Shape::fixed(&[ids.len()]));
+        self.tables.push((input, ids));
+        Ok(self.gather(table, input)?)
+    }
+
+    /// The cosines and the sines by which RoPE turns each token, both `[tokens, 1, pairs]`. `axes` has the elements of
+    /// a head that each of a token's coordinates turns. Pair `i` of an axis of `n` turns by `coordinate * theta^(-2i / n)`.
+    pub fn rope_table<const N: usize>(
+        &mut self,
+        theta: f32,
+        axes: &[usize],
+        positions: &[[usize; N]],
+    ) -> [Tensor; 2] {
+        let dims = [positions.len(), 1, axes.iter().sum::<usize>() / 2];
+        let positions = if self.is_abridged { &[] } else { positions };
+        [f64::cos, f64::sin].map(|wave| {
+            // Tokens are many, and the values of a coordinate few.
+            let by_coordinate = |(axis, &size): (usize, &usize)| {
+                let rate = |pair: usize| f64::from(theta).powf(-2.0 * pair as f64 / size as f64);
+                let rates = Vec::from_iter((0..size / 2).map(rate));
+                let last = positions.iter().map(|position| position[axis]).max().unwrap_or(0);
+                let waves =
+                    |at: usize| Vec::from_iter(rates.iter().map(|rate| wave(at as f64 * rate) as f32));
+                Vec::from_iter((0..=last).map(waves))
+            };
+            let waves = Vec::from_iter(axes.iter().enumerate().map(by_coordinate));
+            let mut values = Vec::new();
+            for (waves, &at) in positions.iter().flat_map(|position| waves.iter().zip(position)) {
+                values.extend_from_slice(&waves[at]);
+            }
+            self.table(&dims, values)
+        })
+    }
+
+    /// Passes `x` through the first `count` layers of a list. `layer` records one, given its scope and its index.
+    pub fn stack<X>(
+        &mut self,
+        list: &Weights,
+        count: usize,
+        mut x: X,
+        mut layer: impl FnMut(&mut Self, &Weights, usize, X) -> Result<X>,
+    ) -> Result<X> {
+        for index in 0..if self.is_abridged { count.min(2) } else { count } {
+            x = layer(self, &list.scope(index), index, x)?;
+            self.next_layer();
+        }
+        Ok(x)
+    }
+
+    /// As [`Builder::weight`], but with the same tensor each time.
+    pub fn shared(&mut self, weight: Weight) -> Tensor {
+        let (storage, range) = weight.location();
+        let key = (Arc::as_ptr(storage).cast(), range, weight.dims().len());
+        *self.weights.entry(key).or_insert_with(|| self.builder.weight(weight))
+    }
+
+    pub fn tensor(&mut self, weights: &Weights, name: &str, dims: &[usize]) -> Result<Tensor> {
+        Ok(self.shared(weights.get(name, dims)?))
+    }
+
+    /// A module's `weight`.
+    pub fn weight_of(&mut self, weights: &Weights, name: &str, dims: &[usize]) -> Result<Tensor> {
+        self.tensor(weights, &format!("{name}.weight"), dims)
+    }
+
+    pub fn bias_of(&mut self, weights: &Weights, name: &str, len: usize) -> Result<Tensor> {
+        self.tensor(weights, &format!("{name}.bias"), &[len])
+    }
+
+    /// The matrices that lie one after another in a module's weight. Apart, none has a huge result.
+    pub fn matrices<const N: usize>(
+        &mut self,
+        module: &Weights,
+        inputs: usize,
+        outputs: [usize; N],
+    ) -> Result<[Tensor; N]> {
+        let (whole, mut parts, mut start) =
+            (module.get("weight", &[outputs.iter().sum(), inputs])?, Vec::new(), 0);
+        for rows in outputs {
+            parts.push(self.shared(whole.slice_rows(start..start + rows)?));
+            start += rows;
+        }
+        Ok(std::array::from_fn(|index| parts[index]))
+    }
+
+    /// A linear module, from the rows of `x` to rows of `outputs`.
+    pub fn project(
+        &mut self,
+        weights: &Weights,
+        name: &str,
+        x: Tensor,
+        outputs: usize,
+        bias: bool,
+    ) -> Result<Tensor> {
+        let weight = self.weight_of(weights, name, &[outputs, self.shape(x).last()])?;
+        let bias = bias.then(|| self.bias_of(weights, name, outputs)).transpose()?;
+        Ok(self.linear(x, weight, bias)?)
+    }
+
+    /// A convolution module with a bias. `kernel` has its outputs, its height and its width.
+    pub fn convolve(
+        &mut self,
+        weights: &Weights,
+        name: &str,
+        x: Tensor,
+        [outputs, height, width]: [usize; 3],
+        window: Window,
+    ) -> Result<Tensor> {
+        let [_, inputs, _, _] = self.dims(x)?;
+        let weight = self.weight_of(weights, name, &[outputs, inputs, height, width])?;
+        let bias = self.bias_of(weights, name, outputs)?;
+        Ok(self.conv2d(x, weight, Some(bias), window)?)
+    }
+
+    /// An RMS norm module. Its weight stays as the file has it, so that a device knows it again in the next graph.
+    pub fn normalize(&mut self, weights: &Weights, name: &str, x: Tensor, eps: f32) -> Result<Tensor> {
+        let scale = self.weight_of(weights, name, &[self.shape(x).last()])?;
+        Ok(self.norm(x, Norm::rms(Some(scale), eps))?)
+    }
+
+    /// The same in a language model, whose fused kernels take the weight widened to F32.
+    pub fn decoder_norm(&mut self, weights: &Weights, name: &str, x: Tensor, eps: f32) -> Result<Tensor> {
+        let scale = self.weight_of(weights, name, &[self.shape(x).last()])?;
+        Ok(self.rms_norm(x, scale, eps)?)
+    }
+
+    /// A layer norm module, with a bias.
+    pub fn layer_norm(&mut self, weights: &Weights, name: &str, x: Tensor, eps: f32) -> Result<Tensor> {
+        let width = self.shape(x).last();
+        let (scale, shift) = (self.weight_of(weights, name, &[width])?, self.bias_of(weights, name, width)?);
+        Ok(self.norm(x, Norm { centred: true, shift: Some(shift), ..Norm::rms(Some(scale), eps) })?)
+    }
+
+    pub fn activate(&mut self, x: Tensor, activation: Activation) -> Result<Tensor> {
+        Ok(self.map(Function::Activate(activation), &[x])?)
+    }
+
+    /// Two linear modules with biases, each with its name and its outputs, and an activation between them.
+    pub fn mlp(
+        &mut self,
+        weights: &Weights,
+        [(up, inner), (down, outputs)]: [(&str, usize); 2],
+        x: Tensor,
+        activation: Activation,
+    ) -> Result<Tensor> {
+        let hidden = self.project(weights, up, x, inner, true)?;
+        let hidden = self.activate(hidden, activation)?;
+        self.project(weights, down, hidden, outputs, true)
+    }
+}
