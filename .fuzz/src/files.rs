@@ -127,8 +127,8 @@ fn language_model(path: &Path) {
     assert_fits(checkpoint.summary());
     let _ = (checkpoint.generation_defaults(), pewter_models::pooling(&checkpoint));
     let Some(gguf) = checkpoint.gguf() else { return read_decoder(&checkpoint) };
-    for tensor in gguf.tensors() {
-        if let Ok(Some(weight)) = gguf.weight(&tensor.name) {
+    for tensor in gguf.tensors.entries() {
+        if let Ok(Some(weight)) = gguf.tensors.weight(&tensor.name) {
             assert_eq!(weight.bytes().len() as u64, tensor.bytes);
         }
     }

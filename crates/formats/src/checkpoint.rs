@@ -12,12 +12,11 @@ use crate::gguf::{Gguf, SplitName, is_gguf};
 use crate::json::MAX_VALUES;
 use crate::tensors::Tensors;
 use crate::{
-    Error, Fields, GenerationDefaults, MlxLayout, Naming, Pooling, Result, Summary, Weights, check_json_size,
-    mlx, read_json, read_text, refuse_irregular, safetensors,
+    Error, Fields, GenerationDefaults, JsonFile, MlxLayout, Naming, Pooling, Result, Summary, Weights,
+    check_json_size, mlx, read_text, refuse_irregular, safetensors,
 };
 
 pub const CONFIG: &str = "config.json";
-const GENERATION_CONFIG: &str = "generation_config.json";
 /// The weights of a LoRA adapter, as PEFT and MLX save them.
 pub const ADAPTER_FILES: [&str; 3] =
     ["adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"];
@@ -28,6 +27,8 @@ pub const ADAPTER_FILES: [&str; 3] =
 pub struct Checkpoint {
     path: PathBuf,
     source: Source,
+    /// What errors call its `config.json`.
+    config_name: String,
     quantize: Option<DType>,
     appends_token: OnceLock<bool>,
 }
@@ -69,16 +70,16 @@ impl Checkpoint {
             )));
         }
         if has_config {
-            let config = read_json(&path.join(CONFIG))?;
+            let config = JsonFile::read(&path.join(CONFIG))?;
             // With this key, transformers reads no other file or index.
+            let named = config.value["transformers_weights"].as_str();
             let named =
-                config["transformers_weights"].as_str().filter(|name| safetensors::stays_inside(name));
-            let named = named.map(|name| vec![name.to_owned()]);
+                named.filter(|name| safetensors::stays_inside(name)).map(|name| vec![name.to_owned()]);
             if let Some(mut tensors) = safetensors::open_folder(path, named.as_ref().unwrap_or(&names))? {
-                if let Ok(fields) = Fields::new(&path.join(CONFIG).display().to_string(), &config) {
-                    mlx::restore(&path.display().to_string(), fields, &mut tensors)?;
+                if let Ok(config) = config.fields() {
+                    mlx::restore(&path.display().to_string(), config, &mut tensors)?;
                 }
-                return Ok(Self::new(path, Source::Folder { config, tensors }));
+                return Ok(Self::from_tensors(path, config.value, tensors));
             }
         }
         Err(no_model(path, &names))
@@ -103,44 +104,35 @@ impl Checkpoint {
 
     /// The GGUF, which also holds the tokenizer and the chat template. `None` for safetensors.
     pub fn gguf(&self) -> Option<&Gguf> {
-        match &self.source {
-            Source::Gguf(gguf) => Some(gguf),
-            Source::Folder { .. } => None,
-        }
+        if let Source::Gguf(gguf) = &self.source { Some(gguf) } else { None }
     }
 
     /// A folder's `config.json`.
     pub fn json(&self) -> Option<&Value> {
-        match &self.source {
-            Source::Gguf(_) => None,
-            Source::Folder { config, .. } => Some(config),
-        }
+        if let Source::Folder { config, .. } = &self.source { Some(config) } else { None }
+    }
+
+    /// The same, for a checkpoint that is known to be a folder.
+    pub fn config(&self) -> Result<Fields<'_>> {
+        Fields::new(&self.config_name, self.json().unwrap_or(&Value::Null))
     }
 
     /// The architecture as the files name it, supported or not.
     pub fn architecture(&self) -> Result<String> {
-        match &self.source {
-            Source::Gguf(gguf) => gguf.metadata().require("general.architecture").map(str::to_owned),
-            Source::Folder { config, .. } => {
-                Fields::new(&self.name_of(CONFIG), config)?.require("model_type")
-            }
-        }
+        let Some(gguf) = self.gguf() else { return self.config()?.require("model_type") };
+        gguf.metadata().require("general.architecture").map(str::to_owned)
     }
 
     /// Gives back their names and values to the tensors of a folder that MLX wrote with this layout.
     pub fn undo_mlx_layout(&mut self, layout: &MlxLayout) -> Result<()> {
-        match &mut self.source {
-            Source::Gguf(_) => Ok(()),
-            Source::Folder { tensors, .. } => layout.undo(&self.path.display().to_string(), tensors),
-        }
+        let Source::Folder { tensors, .. } = &mut self.source else { return Ok(()) };
+        layout.undo(&self.path.display().to_string(), tensors)
     }
 
     /// The pooling that the files ask for, or why it cannot be done.
     pub fn pooling(&self) -> Result<Option<Pooling>> {
-        match &self.source {
-            Source::Gguf(gguf) => Pooling::from_gguf(gguf.metadata()),
-            Source::Folder { .. } => Pooling::from_folder(&self.path),
-        }
+        self.gguf()
+            .map_or_else(|| Pooling::from_folder(&self.path), |gguf| Pooling::from_gguf(gguf.metadata()))
     }
 
     /// Whether a folder's tokenizer ends each text with a token, as only a model needs that sums the text up in it.
@@ -150,10 +142,8 @@ impl Checkpoint {
             post_processor: Value,
         }
         let appends = |step: &Value| {
-            step["single"]
-                .as_array()
-                .and_then(|all| all.last())
-                .is_some_and(|last| last["SpecialToken"].is_object())
+            let last = step["single"].as_array().and_then(|all| all.last());
+            last.is_some_and(|last| last["SpecialToken"].is_object())
         };
         *self.appends_token.get_or_init(|| {
             let path = self.path.join("tokenizer.json");
@@ -174,14 +164,11 @@ impl Checkpoint {
     }
 
     pub fn generation_defaults(&self) -> Result<GenerationDefaults> {
-        let config = match &self.source {
-            Source::Gguf(gguf) => return GenerationDefaults::from_gguf(gguf.metadata(), gguf.modelfile()),
-            Source::Folder { config, .. } => config,
-        };
-        let (path, name) = (self.path.join(GENERATION_CONFIG), self.name_of(GENERATION_CONFIG));
-        let generation = path.exists().then(|| read_json(&path)).transpose()?;
-        let generation = generation.as_ref().map(|json| Fields::new(&name, json)).transpose()?;
-        GenerationDefaults::from_json(Fields::new(&self.name_of(CONFIG), config)?, generation)
+        if let Some(gguf) = self.gguf() {
+            return GenerationDefaults::from_gguf(gguf.metadata(), gguf.modelfile());
+        }
+        let generation = JsonFile::find(&self.path.join("generation_config.json"))?;
+        GenerationDefaults::from_json(self.config()?, generation.as_ref().map(JsonFile::fields).transpose()?)
     }
 
     /// The root scope. Call [`Weights::finish`] on it once the model has what it needs.
@@ -200,7 +187,8 @@ impl Checkpoint {
     }
 
     fn new(path: &Path, source: Source) -> Self {
-        Self { path: path.to_owned(), source, quantize: None, appends_token: OnceLock::new() }
+        let config_name = path.join(CONFIG).display().to_string();
+        Self { path: path.to_owned(), source, config_name, quantize: None, appends_token: OnceLock::new() }
     }
 
     pub fn tensors(&self) -> &Tensors {
@@ -208,11 +196,6 @@ impl Checkpoint {
             Source::Gguf(gguf) => &gguf.tensors,
             Source::Folder { tensors, .. } => tensors,
         }
-    }
-
-    /// What errors call one of a folder's files.
-    pub fn name_of(&self, file: &str) -> String {
-        self.path.join(file).display().to_string()
     }
 }
 

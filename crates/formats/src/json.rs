@@ -18,6 +18,28 @@ pub fn read_json(path: &Path) -> Result<Value> {
     parse_json(&path.display().to_string(), &read_text(path)?)
 }
 
+/// The contents of a JSON file, with what errors call it.
+#[derive(Debug, Clone)]
+pub struct JsonFile {
+    pub name: String,
+    pub value: Value,
+}
+
+impl JsonFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        Ok(Self { name: path.display().to_string(), value: read_json(path)? })
+    }
+
+    /// `None` if there is no such file.
+    pub fn find(path: &Path) -> Result<Option<Self>> {
+        path.exists().then(|| Self::read(path)).transpose()
+    }
+
+    pub fn fields(&self) -> Result<Fields<'_>> {
+        Fields::new(&self.name, &self.value)
+    }
+}
+
 /// Parses the text of the file `name`, which may start with a byte-order mark.
 pub fn parse_json(name: &str, text: &str) -> Result<Value> {
     check_json_size(name, text.as_bytes(), MAX_VALUES)?;
@@ -103,10 +125,12 @@ impl<'a> Fields<'a> {
         self.get_or(key, false)
     }
 
-    /// The items of a list, each of which is `what`. A lone one counts as a list, and an absent key as an empty list.
-    pub fn list<T: Deserialize<'a>>(&self, key: &str, what: &str) -> Result<Vec<T>> {
-        let items = self.require(key).or_else(|_| self.get(key).map(Vec::from_iter));
-        items.map_err(|_| self.wrong(key, format!("expected {what} or a list of them")))
+    /// The items of a list. A lone value counts as a list of one, and an absent key as an empty list.
+    pub fn list<T: Deserialize<'a>>(&self, key: &str) -> Result<Vec<T>> {
+        match self.value(key) {
+            Some(Value::Array(_)) => self.require(key),
+            _ => self.get(key).map(Vec::from_iter),
+        }
     }
 
     /// A key of the object under `object`.
@@ -143,9 +167,7 @@ impl<'a> Fields<'a> {
 
     /// An error about the value of `key`.
     pub fn wrong(&self, key: &str, cause: impl std::fmt::Display) -> Error {
-        Error::Invalid(format!(
-            "{} has a wrong \"{key}\": {cause}; correct it or download it again",
-            self.file
-        ))
+        let file = self.file;
+        Error::Invalid(format!("{file} has a wrong \"{key}\": {cause}; correct it or download it again"))
     }
 }

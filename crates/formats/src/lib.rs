@@ -21,7 +21,7 @@ pub use checkpoint::{ADAPTER_FILES, CONFIG, Checkpoint};
 pub use error::{Error, Result};
 pub use file::{ModelFiles, names_type, open_with_head, read_text, refuse_irregular};
 pub use generation::GenerationDefaults;
-pub use json::{Fields, check_json_size, json_error, parse_json, read_json};
+pub use json::{Fields, JsonFile, check_json_size, json_error, parse_json, read_json};
 pub use mlx::MlxLayout;
 pub use pooling::Pooling;
 pub use tensors::{ElementType, Summary, TensorEntry, Tensors};

@@ -42,7 +42,7 @@ pub fn find(model: &Path, gguf: &Gguf, projector: &str, width: usize) -> Result<
         } else if !is_above {
             others = strangers;
         }
-        let bytes = |file: &Gguf| file.tensors().map(|tensor| tensor.bytes).sum::<u64>();
+        let bytes = |file: &Gguf| file.tensors.entries().map(|tensor| tensor.bytes).sum::<u64>();
         if let Some((found, _)) = own.into_iter().max_by_key(|(_, file)| bytes(file)) {
             return Ok(Some(found));
         }

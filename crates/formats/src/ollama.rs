@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::file::open_with_head;
-use crate::{Error, Fields, Result, parse_json, read_json, refuse_irregular};
+use crate::{Error, Fields, JsonFile, Result, parse_json, read_json, refuse_irregular};
 
 /// Where a store keeps its manifests. Ollama prefers the first, which it has written since version 0.40.
 pub const MANIFEST_FOLDERS: [&str; 2] = ["manifests-v2", "manifests"];
@@ -24,14 +24,11 @@ pub struct Manifest {
     layers: Vec<Layer>,
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 struct Layer {
-    #[serde(default)]
     media_type: String,
-    #[serde(default)]
     digest: String,
-    #[serde(default)]
     size: u64,
     format: Option<String>,
 }
@@ -47,7 +44,7 @@ pub struct Modelfile {
     pub renderer: Option<String>,
     pub system: Option<String>,
     pub(crate) messages: Vec<(String, String)>,
-    pub(crate) parameters: Option<Value>,
+    parameters: Value,
     pub projectors: Vec<PathBuf>,
     /// The kind of a layer that cannot be applied.
     unsupported: Option<String>,
@@ -75,8 +72,7 @@ impl Manifest {
             }
         }
         let fields = Fields::new(&manifest.file, &json)?;
-        (manifest.config, manifest.layers) =
-            (fields.get("config")?, fields.get("layers")?.unwrap_or_default());
+        (manifest.config, manifest.layers) = (fields.get("config")?, fields.get_or("layers", Vec::new())?);
         Ok(Some(manifest))
     }
 
@@ -90,12 +86,8 @@ impl Manifest {
     pub fn model_files(&self) -> Result<Vec<PathBuf>> {
         let files: Vec<_> = self.of("model").map(|layer| self.whole(layer)).collect::<Result<_>>()?;
         if files.is_empty() {
-            let weights = match self.of("tensor").next() {
-                Some(_) => {
-                    "has its weights as tensor layers for Ollama's MLX runner, which are not supported"
-                }
-                None => "has no weights on this machine",
-            };
+            let for_mlx = "has its weights as tensor layers for Ollama's MLX runner, which are not supported";
+            let weights = self.of("tensor").next().map_or("has no weights on this machine", |_| for_mlx);
             return Err(Error::Unsupported(format!(
                 "the Ollama model {} {weights}; pull a GGUF tag of it, such as one that ends in q4_K_M",
                 self.file
@@ -111,7 +103,7 @@ impl Manifest {
             match layer.kind() {
                 Some("template" | "prompt") => modelfile.template = Some(self.text(layer)?),
                 Some("system") => modelfile.system = Some(self.text(layer)?).filter(|text| !text.is_empty()),
-                Some("params") => modelfile.parameters = Some(json()?),
+                Some("params") => modelfile.parameters = json()?,
                 Some("messages") => modelfile.messages = self.messages(json()?)?,
                 Some("projector") => modelfile.projectors.push(self.whole(layer)?),
                 Some(kind) if kind != "model" && !INERT_LAYERS.contains(&kind) => {
@@ -121,11 +113,10 @@ impl Manifest {
             }
         }
         // Tools that copy a model into a store often leave out its config, which Ollama derives from the GGUF.
-        if let Some(path) =
-            self.config.iter().find_map(|config| self.path(config).ok().filter(|at| at.exists()))
+        if let Some(path) = self.config.as_ref().and_then(|config| self.path(config).ok())
+            && let Some(config) = JsonFile::find(&path)?
         {
-            let renderer = Fields::new(&path.display().to_string(), &read_json(&path)?)?.get("renderer")?;
-            modelfile.renderer = renderer.filter(|name: &String| !name.is_empty());
+            modelfile.renderer = config.fields()?.get("renderer")?.filter(|name: &String| !name.is_empty());
         }
         Ok(modelfile)
     }
@@ -212,7 +203,6 @@ impl Modelfile {
     }
 
     pub(crate) fn parameters(&self) -> Result<Option<Fields<'_>>> {
-        let parameters = self.parameters.as_ref().filter(|json| !json.is_null());
-        parameters.map(|json| Fields::new(&self.file, json)).transpose()
+        (!self.parameters.is_null()).then(|| Fields::new(&self.file, &self.parameters)).transpose()
     }
 }

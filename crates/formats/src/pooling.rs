@@ -6,7 +6,8 @@ use serde::Deserialize;
 
 use crate::gguf::Metadata;
 use crate::safetensors::stays_inside;
-use crate::{CONFIG, Error, Fields, Result, read_json};
+use crate::settings::unsupported;
+use crate::{CONFIG, Error, Fields, JsonFile, Result};
 
 /// sentence-transformers' list of the stages that a text goes through.
 const MODULES: &str = "modules.json";
@@ -31,22 +32,19 @@ impl Pooling {
     pub(crate) fn from_folder(folder: &Path) -> Result<Option<Self>> {
         let Some(stage) = pooling_folder(folder)? else { return Ok(None) };
         let path = folder.join(stage).join(CONFIG);
-        let file = path.display().to_string();
-        if !path.exists() {
-            return Err(Error::missing(&path, "it says how the model pools its tokens"));
-        }
-        let json = read_json(&path)?;
-        match &modes(Fields::new(&file, &json)?)?[..] {
+        let missing = || Error::missing(&path, "it says how the model pools its tokens");
+        let config = JsonFile::find(&path)?.ok_or_else(missing)?;
+        match &modes(config.fields()?)?[..] {
             ["lasttoken"] => Ok(Some(Self::LastToken)),
             ["mean" | "mean_tokens"] => Ok(Some(Self::Mean)),
-            [] => Err(Error::damaged(&file, "it names no pooling")),
-            modes => Err(unsupported(&file, &modes.join(" and "))),
+            [] => Err(Error::damaged(&config.name, "it names no pooling")),
+            modes => Err(other_pooling(&config.name, &modes.join(" and "))),
         }
     }
 
     pub(crate) fn from_gguf(metadata: &Metadata) -> Result<Option<Self>> {
         let architecture: &str = metadata.require("general.architecture")?;
-        let refuse = |name: &str| Err(unsupported(metadata.file(), name));
+        let refuse = |name: &str| Err(other_pooling(metadata.file(), name));
         match metadata.get::<i64>(&format!("{architecture}.pooling_type"))? {
             // "Unspecified", in either signedness, and "none".
             None | Some(-1 | 0xffff_ffff | 0) => Ok(None),
@@ -61,13 +59,10 @@ impl Pooling {
 
 /// Where the pooling's settings are, within `folder`.
 fn pooling_folder(folder: &Path) -> Result<Option<String>> {
-    let path = folder.join(MODULES);
-    if !path.exists() {
+    let Some(JsonFile { name: file, value }) = JsonFile::find(&folder.join(MODULES))? else {
         return Ok(folder.join(USUAL_FOLDER).exists().then(|| USUAL_FOLDER.into()));
-    }
-    let file = path.display().to_string();
-    let modules: Vec<Module> =
-        serde_json::from_value(read_json(&path)?).map_err(|error| Error::damaged(&file, error))?;
+    };
+    let modules: Vec<Module> = serde_json::from_value(value).map_err(|error| Error::damaged(&file, error))?;
     let mut found = None;
     for Module { class, path } in modules {
         let path = path.unwrap_or_default();
@@ -79,10 +74,8 @@ fn pooling_folder(folder: &Path) -> Result<Option<String>> {
                 return Err(Error::damaged(&file, format!("{path:?} is not a folder within the model's")));
             }
             _ => {
-                return Err(Error::Unsupported(format!(
-                    "{file} asks for the module {class}, which is not supported; \
-                     use a model that only pools and normalises"
-                )));
+                let instead = "that only pools and normalises";
+                return Err(unsupported(&file, format!("the module {class}"), instead));
             }
         }
     }
@@ -92,7 +85,7 @@ fn pooling_folder(folder: &Path) -> Result<Option<String>> {
 /// Newer files name the pooling, and older ones have a flag for each kind.
 fn modes<'a>(config: Fields<'a>) -> Result<Vec<&'a str>> {
     if config.value("pooling_mode").is_some() {
-        return config.list("pooling_mode", "a name");
+        return config.list("pooling_mode");
     }
     let mut modes = Vec::new();
     for (key, mode) in config.keys().filter_map(|key| Some((key, key.strip_prefix("pooling_mode_")?))) {
@@ -101,8 +94,6 @@ fn modes<'a>(config: Fields<'a>) -> Result<Vec<&'a str>> {
     Ok(modes)
 }
 
-fn unsupported(file: &str, pooling: &str) -> Error {
-    Error::Unsupported(format!(
-        "{file} asks for {pooling} pooling, which is not supported; use a model with last-token or mean pooling"
-    ))
+fn other_pooling(file: &str, pooling: &str) -> Error {
+    unsupported(file, format!("{pooling} pooling"), "with last-token or mean pooling")
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
+use std::sync::Arc;
 
 use pewter_graph::{DType, Storage};
 use safetensors::tensor::{Dtype, Metadata};
@@ -10,7 +11,7 @@ use crate::file::{MappedFile, has_suffix};
 use crate::gguf::SplitName;
 use crate::json::{MAX_VALUES, check_json_size};
 use crate::tensors::Tensors;
-use crate::{ElementType, Error, Fields, Result, TensorEntry, read_json};
+use crate::{ElementType, Error, JsonFile, Result, TensorEntry};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -23,14 +24,13 @@ pub fn open_folder(folder: &Path, names: &[String]) -> Result<Option<Tensors>> {
         names.iter().map(String::as_str).filter(|name| has_suffix(name, suffix)).collect()
     };
     let (indexes, files) = (ending(".safetensors.index.json"), ending(".safetensors"));
-    let tensors = match (indexes.as_slice(), files.as_slice()) {
-        _ if indexes.contains(&INDEX) => open_indexed(folder, INDEX, &files)?,
-        _ if files.contains(&SINGLE) => open_series(folder, &[SINGLE])?,
-        ([index], _) => open_indexed(folder, index, &files)?,
-        (_, []) => return Ok(None),
-        _ => open_series(folder, &files)?,
-    };
-    Ok(Some(tensors))
+    match (indexes.as_slice(), files.as_slice()) {
+        _ if indexes.contains(&INDEX) => open_indexed(folder, INDEX, &files).map(Some),
+        _ if files.contains(&SINGLE) => open_series(folder, &[SINGLE]).map(Some),
+        ([index], _) => open_indexed(folder, index, &files).map(Some),
+        (_, []) => Ok(None),
+        _ => open_series(folder, &files).map(Some),
+    }
 }
 
 /// Opens a file, or the whole of a numbered series from any of its files.
@@ -42,17 +42,16 @@ pub fn open_file(path: &Path) -> Result<Tensors> {
 }
 
 fn open_indexed(folder: &Path, index: &str, files: &[&str]) -> Result<Tensors> {
-    let path = folder.join(index);
-    let (index, json) = (path.display().to_string(), read_json(&path)?);
-    let shard_of: BTreeMap<String, String> = Fields::new(&index, &json)?.require("weight_map")?;
+    let json = JsonFile::read(&folder.join(index))?;
+    let (index, shard_of) = (&json.name, json.fields()?.require::<BTreeMap<String, String>>("weight_map")?);
     let shards: BTreeSet<&String> = shard_of.values().collect();
     if let Some(shard) = shards.iter().find(|shard| !stays_inside(shard)) {
-        return Err(Error::damaged(&index, format!("the shard {shard:?} lies outside the model's folder")));
+        return Err(Error::damaged(index, format!("the shard {shard:?} lies outside the model's folder")));
     }
     // Or one file would be read again for each spelling.
     let mut paths = BTreeSet::new();
     if let Some(shard) = shards.iter().find(|shard| !paths.insert(folder.join(shard))) {
-        return Err(Error::damaged(&index, format!("the shard {shard:?} is listed under two names")));
+        return Err(Error::damaged(index, format!("the shard {shard:?} is listed under two names")));
     }
     // MLX reads every `model*.safetensors`, and its converters leave the index of the original behind.
     let own = files.iter().copied().filter(|&file| file == SINGLE || file.starts_with("model-0"));
@@ -101,7 +100,7 @@ fn is_mlx(tensors: &Tensors) -> bool {
         #[serde(rename = "__metadata__")]
         notes: BTreeMap<String, String>,
     }
-    tensors.files().all(|file| {
+    tensors.files.iter().all(|file| {
         let len = header_len("", file.bytes(), file.size()).unwrap_or(0);
         let header = serde_json::from_slice::<Header>(file.bytes().get(8..len).unwrap_or_default());
         header.is_ok_and(|header| header.notes.get("format").is_some_and(|format| format == "mlx"))
@@ -136,7 +135,7 @@ pub fn stays_inside(name: &str) -> bool {
         && Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
-fn open_shard(folder: &Path, name: &str) -> Result<(MappedFile, Vec<TensorEntry>)> {
+fn open_shard(folder: &Path, name: &str) -> Result<(Arc<MappedFile>, Vec<TensorEntry>)> {
     let path = folder.join(name);
     if !path.exists() {
         return Err(Error::missing(&path, "it holds part of the model"));
@@ -144,7 +143,7 @@ fn open_shard(folder: &Path, name: &str) -> Result<(MappedFile, Vec<TensorEntry>
     map(&path)
 }
 
-fn map(path: &Path) -> Result<(MappedFile, Vec<TensorEntry>)> {
+fn map(path: &Path) -> Result<(Arc<MappedFile>, Vec<TensorEntry>)> {
     let file = MappedFile::open(path)?;
     parse_header(&file.name(), file.bytes(), file.size()).map(|entries| (file, entries))
 }

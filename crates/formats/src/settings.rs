@@ -19,6 +19,10 @@ pub fn check_size(file: &str, what: &str, size: usize, most: usize) -> Result<us
     Err(Error::damaged(file, format!("its {what} is {size}, not from 1 to {most}")))
 }
 
+pub fn is_positive(number: f32) -> bool {
+    number.is_normal() && number > 0.0
+}
+
 pub fn check_above(file: &str, what: &str, value: impl Into<f64>, bound: f64) -> Result<()> {
     let value = value.into();
     if value > bound && (value as f32).is_normal() {

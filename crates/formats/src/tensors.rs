@@ -72,7 +72,7 @@ pub struct Summary {
 /// The tensors of a model's files, by the names that they have there, or had before MLX converted them.
 #[derive(Debug, Default)]
 pub struct Tensors {
-    files: Vec<Arc<MappedFile>>,
+    pub(crate) files: Vec<Arc<MappedFile>>,
     entries: BTreeMap<String, (TensorEntry, Origin)>,
     /// See [`Tensors::derived`]. It is emptied when `entries` change.
     derived: Mutex<BTreeMap<String, Weight>>,
@@ -91,19 +91,25 @@ pub(crate) enum Origin {
 }
 
 impl Tensors {
-    pub(crate) fn of_file(file: MappedFile, entries: Vec<TensorEntry>) -> Result<Self> {
+    pub(crate) fn of_file(file: Arc<MappedFile>, entries: Vec<TensorEntry>) -> Result<Self> {
         let mut tensors = Self::default();
         tensors.add_file(file, entries).map(|()| tensors)
     }
 
-    pub(crate) fn add_file(&mut self, file: MappedFile, entries: Vec<TensorEntry>) -> Result<()> {
+    /// What a file's header alone tells, before the file is downloaded. The tensors have shapes but no values.
+    pub fn of_header(entries: Vec<TensorEntry>) -> Self {
+        let entries = entries.into_iter().map(|entry| (entry.name.clone(), (entry, Origin::Absent)));
+        Self { entries: entries.collect(), ..Self::default() }
+    }
+
+    pub(crate) fn add_file(&mut self, file: Arc<MappedFile>, entries: Vec<TensorEntry>) -> Result<()> {
         for entry in entries {
             let origin = Origin::File(self.files.len());
             if let Some((twin, _)) = self.entries.insert(entry.name.clone(), (entry, origin)) {
                 return Err(Error::damaged(&file.name(), format!("tensor {} occurs twice", twin.name)));
             }
         }
-        self.files.push(Arc::new(file));
+        self.files.push(file);
         Ok(())
     }
 
@@ -118,10 +124,6 @@ impl Tensors {
     /// Whether any tensor's name starts with `prefix`.
     pub fn has_prefix(&self, prefix: &str) -> bool {
         self.names().any(|name| name.starts_with(prefix))
-    }
-
-    pub fn files(&self) -> impl Iterator<Item = &MappedFile> {
-        self.files.iter().map(Arc::as_ref)
     }
 
     pub fn contains(&self, name: &str) -> bool {
@@ -180,14 +182,9 @@ impl Tensors {
     pub fn put(&mut self, name: &str, weight: &Weight) -> Result<()> {
         let (storage, range) = weight.location();
         let weight = Weight::new(name, weight.dtype(), weight.dims(), storage.clone(), range.start)?;
-        let entry = TensorEntry {
-            name: name.to_owned(),
-            element: ElementType::Supported(weight.dtype()),
-            dims: weight.dims().to_vec(),
-            offset: range.start as u64,
-            bytes: range.len() as u64,
-        };
-        self.insert(entry, Origin::Derived(weight));
+        let (element, dims) = (ElementType::Supported(weight.dtype()), weight.dims().to_vec());
+        let (offset, bytes) = (range.start as u64, range.len() as u64);
+        self.insert(TensorEntry { name: name.into(), element, dims, offset, bytes }, Origin::Derived(weight));
         Ok(())
     }
 
@@ -221,7 +218,7 @@ impl Tensors {
             parameters: self.entries().map(TensorEntry::elements).fold(0, u64::saturating_add),
             tensors: self.entries.len(),
             bytes_by_type: by_type(self.entries().map(|entry| (entry.element.to_string(), entry.bytes))),
-            files: self.files.iter().map(|file| (file.path().to_owned(), file.size())).collect(),
+            files: self.files.iter().map(|file| (file.path.clone(), file.size())).collect(),
         }
     }
 }

@@ -112,10 +112,8 @@ impl<'a> Weights<'a> {
     /// Whether `name` is there and is no exact copy of `original`. A copy need not be read.
     pub fn differs(&self, name: &str, original: &str) -> Result<bool> {
         let Some(a) = self.stored(name)? else { return Ok(false) };
-        let Some(b) = self.stored(original)?.filter(|b| (a.dtype(), a.dims()) == (b.dtype(), b.dims()))
-        else {
-            return Ok(true);
-        };
+        let is_alike = |b: &Weight| (a.dtype(), a.dims()) == (b.dtype(), b.dims());
+        let Some(b) = self.stored(original)?.filter(is_alike) else { return Ok(true) };
         let step = COMPARED_BYTES.div_ceil(a.row_bytes());
         let (mut left, mut right) = (Vec::new(), Vec::new());
         for first in (0..a.rows()).step_by(step) {
@@ -175,16 +173,13 @@ impl<'a> Weights<'a> {
 impl Tally {
     fn warn_of_unconverted(&self, dtype: DType) {
         let Self { converted, already_quantized, odd_rows, .. } = *self;
-        let mut reasons = Vec::new();
-        if already_quantized > 0 {
-            reasons.push(format!("{already_quantized} that are quantised already"));
-        }
-        if odd_rows > 0 {
-            reasons.push(format!("{odd_rows} whose rows are no multiple of {}", dtype.block_len()));
-        }
-        if !reasons.is_empty() {
-            let total = converted + already_quantized + odd_rows;
-            let reasons = reasons.join(" and ");
+        let odd = format!("whose rows are no multiple of {}", dtype.block_len());
+        let reasons = [(already_quantized, "that are quantised already"), (odd_rows, &odd)];
+        let reasons =
+            reasons.iter().filter(|(count, _)| *count > 0).map(|(count, why)| format!("{count} {why}"));
+        let (reasons, total) =
+            (Vec::from_iter(reasons).join(" and "), converted + already_quantized + odd_rows);
+        if converted < total {
             tracing::warn!("quantised {converted} of {total} matrices to {dtype}; {reasons} keep their type");
         }
     }

@@ -5,14 +5,12 @@ use std::fmt::Debug;
 
 use pewter_formats::gguf::{Header, Metadata};
 use pewter_formats::ollama::Modelfile;
-use pewter_formats::{
-    CONFIG, Checkpoint, Fields, MlxLayout, Naming, Pooling, TensorEntry, Weights, unused_tensors,
-};
+use pewter_formats::{Checkpoint, Fields, MlxLayout, Naming, Pooling, Tensors, Weights, unused_tensors};
 use pewter_graph::{Function, Graph, RopePairs, Rows, Shape, Tensor, Weight};
 use serde_json::Value;
 
-use crate::nn::names::{FolderNaming, GgufNaming, NameTable};
-use crate::nn::{GgufConfig, JsonConfig, Recorder, TextConfig};
+use crate::nn::names::{FolderNaming, GgufNaming, NameTable, folder_prefix};
+use crate::nn::{Decoder, GgufConfig, JsonConfig, Recorder, TextConfig};
 use crate::{Result, registry};
 
 /// A family of language models. Each file of `text/` has one, as its `ARCHITECTURE`.
@@ -77,13 +75,16 @@ impl Architecture {
 
 /// An architecture's settings, and the layers that they describe.
 pub trait Model: Any + Debug + Send + Sync {
-    fn config(&self) -> &TextConfig;
+    /// The settings that it shares with Llama.
+    fn decoder(&self) -> &Decoder;
 
-    /// Refuses the settings beyond [`Model::config`] that are damaged or cannot run. `file` is for errors.
-    fn check(&self, file: &str) -> Result<()>;
+    /// Refuses its other settings if they are damaged or cannot run. `file` is for errors.
+    fn check(&self, _file: &str) -> Result<()> {
+        Ok(())
+    }
 
     /// Records the layers, from the tokens' embeddings to the output rows before the final norm.
-    fn record(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor>;
+    fn record(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor>;
 
     /// What the embeddings of text are multiplied by.
     fn embedding_scale(&self) -> f32 {
@@ -116,12 +117,12 @@ impl LanguageModel {
     pub fn read(checkpoint: &Checkpoint) -> Result<Self> {
         if let Some(gguf) = checkpoint.gguf() {
             gguf.modelfile().map_or(Ok(()), Modelfile::check)?;
-            return Self::from_gguf(gguf.metadata(), &Vec::from_iter(gguf.tensors()));
+            return Self::from_gguf(gguf.metadata(), &gguf.tensors);
         }
         // This names the right command for a model of another kind.
         registry::architecture_of(checkpoint)?;
         let mut model =
-            Self::from_json(&checkpoint.name_of(CONFIG), checkpoint.json().unwrap_or(&Value::Null))?;
+            Self::from_json(checkpoint.config()?.file(), checkpoint.json().unwrap_or(&Value::Null))?;
         // Such a model's config is that of the one it was tuned from, whose head may have been its own.
         model.config.tied_embeddings |= only_embeds(checkpoint);
         Ok(model)
@@ -135,34 +136,30 @@ impl LanguageModel {
         let named = inner.filter(|inner| inner.value("model_type").is_some());
         let decoder = named.map_or(Ok(architecture), registry::by_json)?;
         let json = JsonConfig::new(whole, inner, decoder.rope_order.safetensors)?;
-        Self::checked(file, architecture, decoder, (decoder.from_json)(&json)?)
+        let model = (decoder.from_json)(&json)?;
+        Self { architecture, config: model.decoder().config, decoder, model }.checked(file)
     }
 
     /// The same from the header of a GGUF, the first if it is split.
     pub fn from_gguf_header(header: &Header) -> Result<Self> {
-        Self::from_gguf(&header.metadata, &Vec::from_iter(&header.tensors))
+        Self::from_gguf(&header.metadata, &Tensors::of_header(header.tensors.clone()))
     }
 
-    fn from_gguf(metadata: &Metadata, tensors: &[&TensorEntry]) -> Result<Self> {
+    fn from_gguf(metadata: &Metadata, tensors: &Tensors) -> Result<Self> {
         let architecture = registry::by_gguf(metadata)?;
         let gguf = GgufConfig::new(metadata, tensors, architecture.rope_order.gguf)?;
         let model = (architecture.from_gguf)(&gguf)?;
-        gguf.refuse_unread_keys(model.config())?;
-        let naming = GgufNaming { exceptions: &architecture.exceptions, layers: model.config().layers };
+        let config = model.decoder().config;
+        gguf.refuse_unread_keys(&config)?;
+        let naming = GgufNaming { exceptions: &architecture.exceptions, layers: config.layers };
         let is_unused = |name: &&str| !naming.is_known(name) && !naming.is_redundant(name);
-        unused_tensors(gguf.file(), tensors.iter().map(|tensor| tensor.name.as_str()).filter(is_unused))?;
-        Self::checked(gguf.file(), architecture, architecture, model)
+        unused_tensors(gguf.file(), tensors.names().filter(is_unused))?;
+        Self { architecture, config, decoder: architecture, model }.checked(gguf.file())
     }
 
-    fn checked(
-        file: &str,
-        architecture: &'static Architecture,
-        decoder: &'static Architecture,
-        model: Box<dyn Model>,
-    ) -> Result<Self> {
-        model.config().check(file)?;
-        model.check(file)?;
-        Ok(Self { architecture, config: *model.config(), decoder, model })
+    fn checked(self, file: &str) -> Result<Self> {
+        self.model.decoder().check_settings(file)?;
+        self.model.check(file).map(|()| self)
     }
 
     /// The architecture's own settings, if they are of this type.
@@ -177,7 +174,7 @@ impl LanguageModel {
         match checkpoint.gguf() {
             Some(_) => checkpoint.weights(GgufNaming { exceptions, layers: self.config.layers }),
             None => checkpoint.weights(FolderNaming {
-                prefix: FolderNaming::prefix(checkpoint.tensors()),
+                prefix: folder_prefix(checkpoint.tensors()),
                 other_parts: exceptions.other_parts,
                 is_less_one: self.decoder.exceptions.is_less_one,
             }),
@@ -247,22 +244,33 @@ pub struct MediaInputs {
 pub fn build(checkpoint: &Checkpoint) -> Result<TextGraph> {
     let read = LanguageModel::read(checkpoint)?;
     let (model, config, weights) = (&*read.model, read.config, read.weights(checkpoint));
-    let mut g = Recorder::default();
-    let table = g.weight_of(&weights, "embed_tokens", &[config.vocabulary, config.width])?;
-    let (x, media_embeddings) = embed(&mut g, model, table, read.takes_media(checkpoint))?;
-    let hidden = model.record(&mut g, &weights, x)?;
+    let mut media_embeddings = None;
+    let recording = Recorder::record(&weights, usize::MAX, |g| {
+        let (dims, factor) = ([config.vocabulary, config.width], model.embedding_scale());
+        let table = g.weight_of("embed_tokens", &dims)?;
+        let mut x = g.embed(table)?;
+        if read.takes_media(checkpoint) {
+            let (width, stand_in) = (config.width, model.media_stand_in());
+            let [rows, factors] = [width, 1].map(|columns| g.input(Shape::new(Rows::Tokens, &[columns])));
+            media_embeddings = Some(MediaInputs { rows, width, factors, factor, stand_in });
+            x = g.map(Function::AddProduct, &[rows, x, factors])?;
+        } else if factor != 1.0 {
+            x = g.map(Function::Scale(factor), &[x])?;
+        }
+        let hidden = model.record(g, x)?;
 
-    let normed = g.decoder_norm(&weights, "norm", hidden, config.norm_eps)?;
-    // A fine-tune may have trained its head apart while its config still says that it is tied.
-    let tied = config.tied_embeddings && !weights.differs("lm_head.weight", "embed_tokens.weight")?;
-    let head =
-        if tied { table } else { g.weight_of(&weights, "lm_head", &[config.vocabulary, config.width])? };
-    let logits = g.linear(normed, head, None)?;
-    let logits = model.adjust_logits(&mut g, logits)?;
+        let normed = g.decoder_norm("norm", hidden, config.norm_eps)?;
+        // A fine-tune may have trained its head apart while its config still says that it is tied.
+        let tied = config.tied_embeddings && !weights.differs("lm_head.weight", "embed_tokens.weight")?;
+        let head = if tied { table } else { g.weight_of("lm_head", &dims)? };
+        let logits = g.linear(normed, head, None)?;
+        let logits = model.adjust_logits(g, logits)?;
+        Ok(vec![logits, g.sample(logits)?, hidden])
+    });
+    let graph = recording?.graph;
     weights.finish()?;
-    let sampled = g.sample(logits)?;
-    let (logits, sampled, hidden) = (g.output(logits)?, g.output(sampled)?, g.output(hidden)?);
-    let (graph, preferred_context) = (g.finish().graph, checkpoint.preferred_context()?);
+    let [logits, sampled, hidden] = [0, 1, 2].map(|index| graph.outputs()[index]);
+    let preferred_context = checkpoint.preferred_context()?;
     Ok(TextGraph { graph, logits, sampled, hidden, media_embeddings, config, preferred_context })
 }
 
@@ -270,19 +278,4 @@ pub fn build(checkpoint: &Checkpoint) -> Result<TextGraph> {
 pub fn final_norm(checkpoint: &Checkpoint) -> Result<(Weight, f32)> {
     let model = LanguageModel::read(checkpoint)?;
     Ok((model.weights(checkpoint).get("norm.weight", &[model.config.width])?, model.config.norm_eps))
-}
-
-fn embed(
-    g: &mut Recorder,
-    model: &dyn Model,
-    table: Tensor,
-    takes_media: bool,
-) -> Result<(Tensor, Option<MediaInputs>)> {
-    let (x, width, factor) = (g.embed(table)?, model.config().width, model.embedding_scale());
-    if !takes_media {
-        return Ok((if factor == 1.0 { x } else { g.map(Function::Scale(factor), &[x])? }, None));
-    }
-    let [rows, factors] = [width, 1].map(|columns| g.input(Shape::new(Rows::Tokens, &[columns])));
-    let inputs = MediaInputs { rows, width, factors, factor, stand_in: model.media_stand_in() };
-    Ok((g.map(Function::AddProduct, &[rows, x, factors])?, Some(inputs)))
 }

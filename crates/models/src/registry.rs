@@ -116,17 +116,14 @@ pub fn architecture_of(checkpoint: &Checkpoint) -> Result<&'static Architecture>
             "{} is a Whisper model, which only writes down speech; use `pewter transcribe`",
             checkpoint.path().display()
         ))),
-        None => by_model_type(&checkpoint.name_of(CONFIG), &checkpoint.architecture()?),
+        None => by_json(checkpoint.config()?),
     }
 }
 
 pub(crate) fn by_json(config: Fields) -> Result<&'static Architecture> {
-    by_model_type(config.file(), config.require("model_type")?)
-}
-
-fn by_model_type(file: &str, name: &str) -> Result<&'static Architecture> {
+    let name = config.require("model_type")?;
     let found = LANGUAGE_MODELS.iter().find(|architecture| architecture.model_types.contains(&name));
-    found.copied().ok_or_else(|| unknown(file, name))
+    found.copied().ok_or_else(|| unknown(config.file(), name))
 }
 
 pub(crate) fn by_gguf(metadata: &Metadata) -> Result<&'static Architecture> {
@@ -141,9 +138,8 @@ pub(crate) fn by_gguf(metadata: &Metadata) -> Result<&'static Architecture> {
     let named =
         LANGUAGE_MODELS.iter().copied().filter(|architecture| architecture.gguf_names.contains(&name));
     let fitting = named.filter(|architecture| architecture.exceptions.gguf_token.is_none_or(has_token));
-    fitting
-        .max_by_key(|architecture| architecture.exceptions.gguf_token.is_some())
-        .ok_or_else(|| unknown(file, name))
+    let found = fitting.max_by_key(|architecture| architecture.exceptions.gguf_token.is_some());
+    found.ok_or_else(|| unknown(file, name))
 }
 
 fn unknown(file: &str, name: &str) -> Error {

@@ -6,11 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use pewter_formats::gguf::{self, Gguf, Metadata};
-use pewter_formats::{CONFIG, Checkpoint, Fields, Tensors, Weights, mmproj, read_json, unused_tensors};
+use pewter_formats::{Checkpoint, Fields, JsonFile, Tensors, Weights, mmproj, settings, unused_tensors};
 use pewter_graph::{Graph, Tensor};
-use serde_json::Value;
 
-use crate::nn::names::{NameTable, after_module, split_layer, translate, translated};
+use crate::nn::names::{NameTable, after_module, translated_in};
 use crate::nn::{Recorder, Recording};
 use crate::registry::architecture_of;
 use crate::{Error, Result};
@@ -36,6 +35,9 @@ pub trait Tower: Send + Sync {
     /// The [`Layout::size`] of the largest attachment that has about `rows`, or fewer if none can have so many.
     fn size_for(&self, rows: usize) -> [usize; 2];
 
+    /// The root scope of its files.
+    fn weights(&self) -> Weights<'_>;
+
     /// Records the network for an attachment of `size`, whose one argument is its [`Tower::content`]. Gives the rows
     /// of all the layout's spans in order, each as wide as the language model.
     fn record(&self, g: &mut Recorder, size: [usize; 2]) -> Result<Vec<Tensor>>;
@@ -45,13 +47,13 @@ pub trait Tower: Send + Sync {
 
     /// The network, in which about `chunk_patches` pass through a layer at a time.
     fn recording(&self, size: [usize; 2], chunk_patches: usize) -> Result<Recording> {
-        Recorder::record(chunk_patches, |g| self.record(g, size))
+        Recorder::record(&self.weights(), chunk_patches, |g| self.record(g, size))
     }
 
     /// The same with only two of the layers. As the others are alike, it needs about as much working memory as the
     /// whole network, and is far quicker to plan.
     fn abridged(&self, size: [usize; 2], chunk_patches: usize) -> Result<Graph> {
-        let recording = Recorder::record(chunk_patches, |g| {
+        let recording = Recorder::record(&self.weights(), chunk_patches, |g| {
             g.is_abridged = true;
             self.record(g, size)
         });
@@ -107,7 +109,9 @@ pub struct TowerKind {
     pub(crate) in_layer: NameTable,
     pub(crate) outside_layers: NameTable,
     pub(crate) ollama: Option<OllamaForm>,
-    pub(crate) open: fn(TowerFiles) -> Result<Box<dyn Tower>>,
+    /// Reads its part of `config.json`, such as `vision_config`.
+    pub(crate) from_json: fn(&TowerFiles, Fields) -> Result<Box<dyn Tower>>,
+    pub(crate) from_mmproj: fn(&TowerFiles, &Metadata) -> Result<Box<dyn Tower>>,
 }
 
 /// How a tower that Ollama's converter has put into the model's own GGUF file differs from an mmproj file's.
@@ -133,8 +137,8 @@ impl TowerSource {
         let own = Self { checkpoint: model.clone(), kinds: architecture_of(model)?.towers, text_width };
         let Some(gguf) = model.gguf() else { return Ok(Some(own)) };
         let projectors = gguf.modelfile().map(|modelfile| &modelfile.projectors);
-        let sight = own.kinds.iter().find(|kind| kind.modality == Modality::Vision);
-        let found = match (projectors.and_then(|all| all.first()), sight) {
+        let vision = own.kinds.iter().find(|kind| kind.modality == Modality::Vision);
+        let found = match (projectors.and_then(|all| all.first()), vision) {
             (Some(projector), _) => Some(projector.clone()),
             _ if own.is_ollamas()? => return Ok(Some(own)),
             (None, Some(kind)) if projectors.is_none() => {
@@ -173,32 +177,26 @@ impl TowerSource {
     pub fn open(&self, modality: Modality) -> Result<Option<Box<dyn Tower>>> {
         let ((word, letter), tensors) = (modality.names(), self.checkpoint.tensors());
         let mut kinds = self.kinds.iter().copied().filter(|kind| kind.modality == modality);
-        let open = |kind: &'static TowerKind, checkpoint: Arc<Checkpoint>| {
-            let name =
-                checkpoint.gguf().map_or(checkpoint.name_of(CONFIG), |gguf| gguf.metadata().file().into());
-            (kind.open)(TowerFiles { checkpoint, kind, name, text_width: self.text_width }).map(Some)
-        };
+        let files = |kind, checkpoint| TowerFiles { checkpoint, kind, text_width: self.text_width };
         let Some(gguf) = self.checkpoint.gguf() else {
             // A converter for text alone drops a tower's tensors and keeps its config.
             let is_there = |kind: &&TowerKind| {
                 let root = kind.layers.split_inclusive('.').next().unwrap_or_default();
                 tensors.has_prefix(root) || tensors.has_prefix(&format!("model.{root}"))
             };
-            return kinds.find(is_there).map_or(Ok(None), |kind| open(kind, self.checkpoint.clone()));
+            return kinds.find(is_there).map(|kind| files(kind, self.checkpoint.clone()).open()).transpose();
         };
         if self.is_ollamas()? {
             let found = kinds.find_map(|kind| Some((kind, kind.ollama.as_ref()?)));
             let Some((kind, form)) = found.filter(|_| tensors.has_prefix(&format!("{letter}."))) else {
                 return Ok(None);
             };
-            return open(
-                kind,
-                Checkpoint::from_gguf(self.checkpoint.path(), form.as_mmproj(gguf, letter)?).into(),
-            );
+            let mmproj = Checkpoint::from_gguf(self.checkpoint.path(), form.as_mmproj(gguf, letter)?);
+            return files(kind, mmproj.into()).open().map(Some);
         }
         let Some(projector) = mmproj::projector(gguf.metadata(), word)? else { return Ok(None) };
         match kinds.find(|kind| kind.projector == projector) {
-            Some(kind) => open(kind, self.checkpoint.clone()),
+            Some(kind) => files(kind, self.checkpoint.clone()).open().map(Some),
             None => Err(Error::Unsupported(format!(
                 "the {word} tower in {} is of the kind {projector:?}, which is not supported for this model; use the \
                  mmproj file that came with it",
@@ -218,12 +216,10 @@ impl TowerSource {
 
 impl OllamaForm {
     fn as_mmproj(&self, model: &Gguf, letter: &str) -> Result<Gguf> {
-        let tensors = model.tensors.renamed_view(|name| match Vec::from_iter(name.splitn(4, '.'))[..] {
-            [own, "blk", layer, rest] if own == letter => {
-                Some(format!("{own}.blk.{layer}.{}", translated(self.in_layer, rest)))
-            }
-            [own, ..] if own == letter || own == "mm" => Some(translated(self.outside_layers, name)),
-            _ => None,
+        let blocks = format!("{letter}.blk");
+        let tensors = model.tensors.renamed_view(|name| {
+            let is_own = [letter, "mm"].iter().any(|module| after_module(name, module).is_some());
+            is_own.then(|| translated_in(self.outside_layers, &[(&blocks, &blocks, self.in_layer)], name))
         });
         let (metadata, architecture) = (model.metadata(), model.metadata().require("general.architecture")?);
         let stated = metadata.iter().filter_map(|(key, value)| {
@@ -240,37 +236,25 @@ impl OllamaForm {
 /// One tower's files. Ollama's are presented as an mmproj file.
 #[derive(Clone)]
 pub(crate) struct TowerFiles {
-    checkpoint: Arc<Checkpoint>,
-    kind: &'static TowerKind,
-    /// What errors call the file of its settings.
-    name: String,
+    pub checkpoint: Arc<Checkpoint>,
+    pub kind: &'static TowerKind,
     pub text_width: usize,
-}
-
-pub(crate) enum Settings<'a> {
-    /// The tower's part of `config.json`, and all of that.
-    Json {
-        own: Fields<'a>,
-        model: Fields<'a>,
-    },
-    Mmproj(&'a Metadata),
 }
 
 impl Debug for TowerFiles {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.name)
+        self.path().fmt(f)
     }
 }
 
 impl TowerFiles {
-    pub fn settings(&self) -> Result<Settings<'_>> {
+    fn open(&self) -> Result<Box<dyn Tower>> {
         if let Some(gguf) = self.checkpoint.gguf() {
-            return Ok(Settings::Mmproj(gguf.metadata()));
+            return (self.kind.from_mmproj)(self, gguf.metadata());
         }
-        let model = Fields::new(&self.name, self.checkpoint.json().unwrap_or(&Value::Null))?;
-        let key = format!("{}_config", self.kind.modality.names().0);
+        let (model, key) = (self.checkpoint.config()?, format!("{}_config", self.kind.modality.names().0));
         let own = model.object(&key)?.ok_or_else(|| model.wrong(&key, "the model's tower needs one"))?;
-        Ok(Settings::Json { own, model })
+        (self.kind.from_json)(self, own)
     }
 
     pub fn is_mmproj(&self) -> bool {
@@ -292,34 +276,28 @@ impl TowerFiles {
 
     /// The root scope.
     pub fn weights(&self) -> Weights<'_> {
-        let (kind, is_mmproj, tensors) = (self.kind, self.is_mmproj(), self.checkpoint.tensors());
+        let TowerKind { modality, layers, in_layer, outside_layers: outside, .. } = *self.kind;
+        let (is_mmproj, tensors) = (self.is_mmproj(), self.checkpoint.tensors());
         let prefix = if tensors.has_prefix("model.") { "model." } else { "" };
+        let blocks = format!("{}.blk", modality.names().1);
         let naming = move |name: &str| match is_mmproj {
-            true => kind.name_in_mmproj(name).unwrap_or_else(|| name.into()),
+            true => translated_in(outside, &[(layers, &blocks, in_layer)], &name.replace(".linear.", ".")),
             false => format!("{prefix}{name}"),
         };
         Weights::new(self.path().display().to_string(), tensors, naming, None)
     }
 
-    /// The scope that lists its layers.
-    pub fn layers(&self) -> Weights<'_> {
-        self.weights().scope(self.kind.layers)
-    }
-
-    /// The settings of a part of the processor, such as `image_processor`, after the name of their file. For an
-    /// mmproj file, which records few of them, they are looked for beside it.
-    pub fn processor(&self, part: &str) -> Result<Option<(String, Value)>> {
-        let read = |name: &str| {
-            let path =
-                if self.is_mmproj() { self.path().with_file_name(name) } else { self.path().join(name) };
-            path.exists().then(|| read_json(&path).map(|json| (path.display().to_string(), json))).transpose()
-        };
-        if let Some((file, json)) = read(PROCESSOR)?
-            && let Some(settings) = Fields::new(&file, &json)?.value(part).cloned()
+    /// The settings of a part of the processor, such as `image_processor`. For an mmproj file, which records few of
+    /// them, they are looked for beside it.
+    pub fn processor(&self, part: &str) -> Result<Option<JsonFile>> {
+        let model = self.path();
+        let path = if self.is_mmproj() { model.with_file_name(PROCESSOR) } else { model.join(PROCESSOR) };
+        if let Some(file) = JsonFile::find(&path)?
+            && let Some(value) = file.fields()?.value(part).cloned()
         {
-            return Ok(Some((file, settings)));
+            return Ok(Some(JsonFile { value, ..file }));
         }
-        read(PREPROCESSOR)
+        JsonFile::find(&path.with_file_name(PREPROCESSOR))
     }
 
     /// Refuses an mmproj file with a tensor of this tower that it would not read, if it has that many `layers`.
@@ -338,10 +316,8 @@ impl TowerFiles {
             [own, ..] => own == modality.names().1 && !is_among(outside_layers, name),
             [] => false,
         };
-        unused_tensors(
-            &self.path().display().to_string(),
-            self.checkpoint.tensors().names().filter(is_unknown),
-        )
+        let unknown = self.checkpoint.tensors().names().filter(is_unknown);
+        unused_tensors(&self.path().display().to_string(), unknown)
     }
 
     /// Refuses a `config` that is not sound, or that has a size or a count that no real tower has.
@@ -355,23 +331,7 @@ impl TowerFiles {
     }
 }
 
-impl TowerKind {
-    fn name_in_mmproj(&self, name: &str) -> Option<String> {
-        let Some((layer, rest)) = split_layer(name, self.layers) else {
-            return translate(self.outside_layers, name);
-        };
-        let rest = translate(self.in_layer, &rest.replace(".linear.", "."))?;
-        Some(format!("{}.blk.{layer}.{rest}", self.modality.names().1))
-    }
-}
-
-pub(crate) fn is_positive(number: f32) -> bool {
-    number.is_normal() && number > 0.0
-}
-
-/// `what` describes the tower, as in "with attention_bias".
+/// `what` describes the tower, as in "with 80 mel bins".
 pub(crate) fn unsupported(file: &str, what: impl Display) -> Error {
-    Error::Unsupported(format!(
-        "{file} has a tower {what}, which is not supported; use a model whose towers are as published"
-    ))
+    settings::unsupported(file, format!("a tower {what}"), "whose towers are as published")
 }

@@ -6,7 +6,6 @@ mod torch;
 use std::path::{Path, PathBuf};
 
 use pewter_graph::{DType, Weight};
-use serde_json::Value;
 
 pub use self::pickle::PICKLE_BYTES;
 pub use self::torch::parse_head as parse_pickle_head;
@@ -16,7 +15,7 @@ use crate::gguf::{Gguf, Metadata, SplitName, is_gguf};
 use crate::ollama::Manifest;
 use crate::settings::{MAX_LAYERS, MAX_SIZE, check_size};
 use crate::tensors::{Origin, Tensors};
-use crate::{Error, Result, Summary, TensorEntry, Weights, read_json, safetensors};
+use crate::{Error, JsonFile, Result, Summary, TensorEntry, Weights, safetensors};
 
 /// What diffusers and transformers call the weights that go with a `config.json`.
 const STEMS: [&str; 2] = ["diffusion_pytorch_model", "model"];
@@ -29,8 +28,7 @@ pub struct Component {
     pub tensors: Tensors,
     /// It counts the tensors as the files have them.
     pub summary: Summary,
-    /// A `config.json`, with its name for errors.
-    pub config: Option<(String, Value)>,
+    pub config: Option<JsonFile>,
     /// Only a GGUF has it.
     pub metadata: Option<Metadata>,
 }
@@ -40,7 +38,7 @@ impl Component {
     pub fn open(path: &Path) -> Result<Self> {
         let (mut metadata, mut config) = (None, None);
         let tensors = if path.is_dir() {
-            config = Some(path.join(CONFIG));
+            config = Some(JsonFile::read(&path.join(CONFIG))?);
             open_folder(path)?
         } else if is_gguf(path) || has_extension(path, &["gguf"]) || Manifest::find(path)?.is_some() {
             let gguf = Gguf::open(path)?;
@@ -50,20 +48,17 @@ impl Component {
             torch::open(path)?
         } else {
             if path.file_name().and_then(|name| name.to_str()).is_some_and(is_standard) {
-                config = Some(path.with_file_name(CONFIG)).filter(|config| config.exists());
+                config = JsonFile::find(&path.with_file_name(CONFIG))?;
             }
             safetensors::open_file(path)?
         };
-        let config = config.map(|path| read_json(&path).map(|json| (path.display().to_string(), json)));
-        let (summary, config) = (tensors.summary(), config.transpose()?);
-        Ok(Self { path: path.to_owned(), tensors, summary, config, metadata })
+        Ok(Self { path: path.to_owned(), summary: tensors.summary(), tensors, config, metadata })
     }
 
-    /// What a file's header alone tells, before the file is downloaded. Its tensors have shapes but no values.
-    pub fn from_header(file: &str, entries: Vec<TensorEntry>) -> Self {
-        let mut tensors = Tensors::default();
-        entries.into_iter().for_each(|entry| tensors.insert(entry, Origin::Absent));
-        Self { path: file.into(), tensors, summary: Summary::default(), config: None, metadata: None }
+    /// See [`Tensors::of_header`].
+    pub fn from_header(file: &str, entries: Vec<TensorEntry>, metadata: Option<Metadata>) -> Self {
+        let tensors = Tensors::of_header(entries);
+        Self { path: file.into(), tensors, summary: Summary::default(), config: None, metadata }
     }
 
     /// Whether `path` is a folder that is one part, as diffusers and transformers save it.
@@ -136,12 +131,11 @@ impl Component {
     pub fn restore(&mut self) -> Result<()> {
         let file = self.name();
         // Such a file also has scales and settings in other types, which would not name the cause.
-        if let Some(entry) = self.tensors.entries().find(|entry| entry.element.to_string().starts_with("F8_"))
-        {
+        let is_fp8 = |element: &String| element.starts_with("F8_");
+        if let Some(element) = self.tensors.entries().map(|entry| entry.element.to_string()).find(is_fp8) {
             return Err(Error::Unsupported(format!(
-                "{file} has its weights in fp8 ({}), which is not supported; use a version in BF16, or a GGUF \
-                 file in Q8_0, which is as small",
-                entry.element
+                "{file} has its weights in fp8 ({element}), which is not supported; use a version in BF16, or a \
+                 GGUF file in Q8_0, which is as small"
             )));
         }
         self.tensors.entries().try_for_each(|entry| entry.dtype(&file).map(drop))?;
@@ -203,9 +197,8 @@ pub fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
     let with =
         |known: &[&str]| Vec::from_iter(paths.iter().filter(|path| has_extension(path, known)).cloned());
     // Beside other weights, a pickle is what they were converted from.
-    Ok(Some(with(&["safetensors", "sft", "gguf"]))
-        .filter(|found| !found.is_empty())
-        .unwrap_or_else(|| with(&["pth"])))
+    let converted = with(&["safetensors", "sft", "gguf"]);
+    Ok(if converted.is_empty() { with(&["pth"]) } else { converted })
 }
 
 /// Whether a file is a GGUF, safetensors or a `.pth`, by its name or its first bytes.
@@ -239,13 +232,9 @@ fn is_standard(name: &str) -> bool {
 fn open_folder(folder: &Path) -> Result<Tensors> {
     let mut names = file_names(folder)?;
     // Variants such as `.fp16.safetensors` count only where the plain files are absent.
-    let is_plain = |name: &String| {
-        name.split_once('.').is_some_and(|(_, extension)| extension.eq_ignore_ascii_case("safetensors"))
-    };
-    if names.iter().any(|name| is_standard(name) && is_plain(name)) {
-        names.retain(|name| {
-            has_suffix(name, ".safetensors.index.json") || (is_standard(name) && is_plain(name))
-        });
+    let is_plain = |name: &String| is_standard(name) && name.matches('.').count() == 1;
+    if names.iter().any(is_plain) {
+        names.retain(|name| is_plain(name) || has_suffix(name, ".safetensors.index.json"));
     }
     safetensors::open_folder(folder, &names)?.ok_or_else(|| {
         Error::Invalid(format!("{} holds no safetensors; download the model again", folder.display()))

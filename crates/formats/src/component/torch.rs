@@ -249,11 +249,9 @@ impl<'a> View<'a> {
         let mut axes = self.dims.iter().zip(&self.strides);
         let last =
             axes.try_fold(self.offset, |at, (dim, &stride)| at.checked_add(stride.checked_mul(dim - 1)?))?;
-        let end = last
-            .checked_add(1)?
-            .checked_mul(self.storage.element_bytes)
-            .filter(|&end| end <= storage.len())?;
-        Some(storage.start + self.offset * self.storage.element_bytes..storage.start + end)
+        let size = self.storage.element_bytes;
+        let end = last.checked_add(1)?.checked_mul(size).filter(|&end| end <= storage.len())?;
+        Some(storage.start + self.offset * size..storage.start + end)
     }
 
     fn is_contiguous(&self) -> bool {

@@ -16,7 +16,7 @@ use memmap2::Mmap;
 use crate::{Error, Result};
 
 /// Every mapping of the process.
-static MAPPINGS: Mutex<Vec<Weak<Mapping>>> = Mutex::new(Vec::new());
+static MAPPINGS: Mutex<Vec<Weak<MappedFile>>> = Mutex::new(Vec::new());
 /// The error of the first that was dropped after its file had changed.
 static SPOILED: OnceLock<String> = OnceLock::new();
 
@@ -31,7 +31,7 @@ pub struct ModelFiles(Arc<Mutex<Opened>>);
 #[derive(Debug, Default)]
 struct Opened {
     paths: Vec<(PathBuf, Stamp)>,
-    mappings: Vec<Weak<Mapping>>,
+    mappings: Vec<Weak<MappedFile>>,
     /// As [`SPOILED`], for these mappings.
     spoiled: Arc<OnceLock<String>>,
 }
@@ -122,19 +122,20 @@ impl Stamp {
     }
 }
 
+/// A file of weights, mapped read-only.
 #[derive(Debug)]
-pub(super) struct Mapping {
+pub struct MappedFile {
     pub path: PathBuf,
-    pub file: File,
-    pub map: Mmap,
+    pub(super) file: File,
+    pub(super) map: Mmap,
     stamp: Stamp,
     has_faulted: AtomicBool,
     /// [`Opened::spoiled`] of the model that it was recorded for.
     model: Option<Arc<OnceLock<String>>>,
 }
 
-impl Mapping {
-    pub fn new(path: &Path, file: File) -> std::io::Result<Arc<Self>> {
+impl MappedFile {
+    pub(super) fn new(path: &Path, file: File) -> std::io::Result<Arc<Self>> {
         let stamp = Stamp::of(&file.metadata()?);
         // SAFETY: the mapping is read-only and every access is checked against its length. Another process can
         // still write to the file, which `check` tells afterwards.
@@ -167,7 +168,7 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for MappedFile {
     /// Weights may have been copied from it, or an error be on its way up that this explains.
     fn drop(&mut self) {
         if let Err(error) = self.check() {
@@ -178,12 +179,12 @@ impl Drop for Mapping {
     }
 }
 
-fn check(spoiled: &OnceLock<String>, mappings: &[Weak<Mapping>]) -> Result<()> {
+fn check(spoiled: &OnceLock<String>, mappings: &[Weak<MappedFile>]) -> Result<()> {
     alive(mappings).try_for_each(|mapping| mapping.check())?;
     spoiled.get().map_or(Ok(()), |error| Err(Error::Invalid(error.clone())))
 }
 
-fn alive(mappings: &[Weak<Mapping>]) -> impl Iterator<Item = Arc<Mapping>> {
+fn alive(mappings: &[Weak<MappedFile>]) -> impl Iterator<Item = Arc<MappedFile>> {
     mappings.iter().filter_map(Weak::upgrade)
 }
 

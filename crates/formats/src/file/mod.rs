@@ -9,8 +9,7 @@ use std::sync::Arc;
 
 use pewter_graph::Storage;
 
-use self::changes::Mapping;
-pub use self::changes::ModelFiles;
+pub use self::changes::{MappedFile, ModelFiles};
 use crate::{Error, Result};
 
 const BOM: &[u8] = b"\xef\xbb\xbf";
@@ -110,34 +109,26 @@ pub fn open_with_head(path: &Path) -> Result<(File, Vec<u8>)> {
     Ok((file, head))
 }
 
-/// A file of weights, mapped read-only.
-#[derive(Debug)]
-pub struct MappedFile(Arc<Mapping>);
-
 impl MappedFile {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
         let (file, head) = open_with_head(path)?;
         let len = file.metadata().map_err(Error::io(path))?.len();
         refuse_stand_in(&path.display().to_string(), &head, len)?;
-        Mapping::new(path, file).map(Self).map_err(Error::io(path))
-    }
-
-    pub fn path(&self) -> &Path {
-        &self.0.path
+        Self::new(path, file).map_err(Error::io(path))
     }
 
     pub fn name(&self) -> String {
-        self.path().display().to_string()
+        self.path.display().to_string()
     }
 
     pub fn size(&self) -> u64 {
-        self.0.map.len() as u64
+        self.map.len() as u64
     }
 }
 
 impl Storage for MappedFile {
     fn bytes(&self) -> &[u8] {
-        &self.0.map
+        &self.map
     }
 
     fn is_mapped(&self) -> bool {
@@ -145,9 +136,9 @@ impl Storage for MappedFile {
     }
 
     fn read_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
-        let read = read_exact_at(&self.0.file, out, offset as u64);
+        let read = read_exact_at(&self.file, out, offset as u64);
         // Otherwise a copy of the weights could mix two versions of the file.
-        self.0.check().map_err(io::Error::other).and(read)
+        self.check().map_err(io::Error::other).and(read)
     }
 }
 

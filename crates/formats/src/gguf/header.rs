@@ -31,11 +31,10 @@ pub struct Header {
 /// What the first bytes of a file amount to.
 #[derive(Debug, Clone)]
 pub enum Prefix {
+    /// They hold all of the header.
     Complete(Header),
     /// The header goes on. It may be far longer than `at_least`, so fetch at least twice as much.
-    NeedMore {
-        at_least: u64,
-    },
+    NeedMore { at_least: u64 },
 }
 
 impl Header {
@@ -157,12 +156,8 @@ impl<'a> Reader<'a> {
             kind::F32 | kind::F64 => Value::Floats(self.list(count, |r| Ok(r.float(kind)? as f32))?),
             kind::BOOL => Value::Bools(self.list(count, Self::bool)?),
             kind::STRING => {
-                let mut strings = Strings::default();
                 self.expect_items(count, 8)?;
-                for _ in 0..count {
-                    strings.push(&self.string()?);
-                }
-                Value::Strings(strings)
+                Value::Strings((0..count).map(|_| self.string()).collect::<Parsed<Strings>>()?)
             }
             kind::ARRAY if depth == MAX_NESTING => {
                 return Err(self.damaged(format!("{key} nests lists more than {MAX_NESTING} deep")));
@@ -235,10 +230,10 @@ impl<'a> Reader<'a> {
     }
 
     fn float(&mut self, kind: u32) -> Parsed<f64> {
-        Ok(match kind {
-            kind::F32 => f32::from_le_bytes(self.array()?).into(),
-            _ => f64::from_le_bytes(self.array()?),
-        })
+        if kind == kind::F32 {
+            return Ok(f32::from_le_bytes(self.array()?).into());
+        }
+        self.array().map(f64::from_le_bytes)
     }
 
     fn bool(&mut self) -> Parsed<bool> {

@@ -57,11 +57,6 @@ impl Strings {
         (0..self.len()).map(|index| self.at(index))
     }
 
-    pub(super) fn push(&mut self, string: &str) {
-        self.text.push_str(string);
-        self.ends.push(self.text.len());
-    }
-
     fn at(&self, index: usize) -> &str {
         let start = index.checked_sub(1).map_or(0, |previous| self.ends[previous]);
         &self.text[start..self.ends[index]]
@@ -71,7 +66,10 @@ impl Strings {
 impl<S: AsRef<str>> FromIterator<S> for Strings {
     fn from_iter<I: IntoIterator<Item = S>>(items: I) -> Self {
         let mut strings = Self::default();
-        items.into_iter().for_each(|item| strings.push(item.as_ref()));
+        for item in items {
+            strings.text.push_str(item.as_ref());
+            strings.ends.push(strings.text.len());
+        }
         strings
     }
 }

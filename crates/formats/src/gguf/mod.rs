@@ -4,6 +4,7 @@ mod header;
 mod metadata;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub use header::{Header, Prefix};
 pub use metadata::{FromValue, Metadata, Strings, Value};
@@ -12,7 +13,7 @@ use pewter_graph::Storage;
 use crate::file::{MappedFile, open_with_head};
 use crate::ollama::{Manifest, Modelfile};
 use crate::tensors::Tensors;
-use crate::{Error, Result, TensorEntry};
+use crate::{Error, Result};
 
 const MAGIC: [u8; 4] = *b"GGUF";
 
@@ -25,6 +26,7 @@ pub fn is_gguf(path: &Path) -> bool {
 #[derive(Debug)]
 pub struct Gguf {
     pub(crate) metadata: Metadata,
+    /// Those of all its files.
     pub tensors: Tensors,
     modelfile: Option<Box<Modelfile>>,
 }
@@ -59,11 +61,6 @@ impl Gguf {
         &self.metadata
     }
 
-    /// The tensors of all the files, in the order of their names.
-    pub fn tensors(&self) -> impl Iterator<Item = &TensorEntry> {
-        self.tensors.entries()
-    }
-
     pub fn from_parts(metadata: Metadata, tensors: Tensors) -> Self {
         Self { metadata, tensors, modelfile: None }
     }
@@ -74,10 +71,8 @@ impl Gguf {
         let mut add = |number: usize| {
             let path = &paths[number - 1];
             if !path.exists() {
-                return Err(Error::missing(
-                    path,
-                    format!("it is file {number} of the {count} of a split model"),
-                ));
+                let role = format!("it is file {number} of the {count} of a split model");
+                return Err(Error::missing(path, role));
             }
             let (file, Header { metadata, tensors: entries }) = open_one(path)?;
             // Joining a split model leaves a count of 0.
@@ -113,7 +108,7 @@ fn siblings(path: &Path, count: usize) -> Result<Vec<PathBuf>> {
     Ok((1..=count).map(|number| path.with_file_name(name.sibling(number))).collect())
 }
 
-fn open_one(path: &Path) -> Result<(MappedFile, Header)> {
+fn open_one(path: &Path) -> Result<(Arc<MappedFile>, Header)> {
     let file = MappedFile::open(path)?;
     match Header::parse_prefix(&file.name(), file.bytes(), file.size())? {
         Prefix::Complete(header) => Ok((file, header)),

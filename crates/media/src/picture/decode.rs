@@ -68,12 +68,9 @@ fn unended_jpeg(name: &str, bytes: &[u8]) -> Result<DynamicImage> {
     let followed_by = |more: &[u8]| upright(name, &[bytes, more, &JPEG_END].concat());
     let image = followed_by(&[])?;
     let noise = |step: u8| Vec::from_iter((1..=u8::MAX).map(|at| at.wrapping_mul(step).min(0xfe)));
-    match ends_in_a_last_scan(bytes)
-        && [37, 171].into_iter().all(|step| followed_by(&noise(step)).is_ok_and(|other| other == image))
-    {
-        true => Ok(image),
-        false => Err(damaged(name, "it is cut short")),
-    }
+    let is_same = |step: u8| followed_by(&noise(step)).is_ok_and(|other| other == image);
+    let is_whole = ends_in_a_last_scan(bytes) && is_same(37) && is_same(171);
+    if is_whole { Ok(image) } else { Err(damaged(name, "it is cut short")) }
 }
 
 /// A progressive JPEG that was cut between two scans is whole, but coarse. A last scan reaches the highest frequency

@@ -58,12 +58,8 @@ impl Picture {
 
     /// The part with this top left corner, height and width, which must lie within the picture.
     pub fn cropped(&self, [top, left]: [usize; 2], size: [usize; 2]) -> Self {
-        let mut levels = Vec::with_capacity(size[0] * size[1] * 3);
-        for row in
-            self.levels[top * self.size[1] * 3..][..size[0] * self.size[1] * 3].chunks(self.size[1] * 3)
-        {
-            levels.extend_from_slice(&row[left * 3..][..size[1] * 3]);
-        }
+        let row = |row: usize| &self.levels[(row * self.size[1] + left) * 3..][..size[1] * 3];
+        let levels = Vec::from_iter((top..top + size[0]).map(row)).concat();
         Self { size, levels }
     }
 
@@ -74,9 +70,8 @@ impl Picture {
         let mut values = Vec::with_capacity(corners.len() * side * side * 3);
         for &[top, left] in corners {
             for pixel in (top..top + side).flat_map(|row| &pixels[row * self.size[1] + left..][..side]) {
-                values.extend(
-                    pixel.iter().zip(channels).map(|(&level, [by, plus])| f32::from(level) * by + plus),
-                );
+                let scaled = |(&level, [by, plus]): (&u8, [f32; 2])| f32::from(level) * by + plus;
+                values.extend(pixel.iter().zip(channels).map(scaled));
             }
         }
         values

@@ -53,9 +53,8 @@ impl Raster {
 
     pub(super) fn into_opaque(self) -> Picture {
         let mut picture = self.colours;
-        for (pixel, &alpha) in
-            picture.levels.as_chunks_mut::<3>().0.iter_mut().zip(self.alpha.iter().flatten())
-        {
+        let pixels = picture.levels.as_chunks_mut::<3>().0;
+        for (pixel, &alpha) in pixels.iter_mut().zip(self.alpha.iter().flatten()) {
             *pixel = pixel.map(|level| 255 - ((u32::from(255 - level) * u32::from(alpha) + 127) / 255) as u8);
         }
         picture
@@ -64,13 +63,10 @@ impl Raster {
     /// White where a picture is to be repainted: where this is transparent, or else, if it is wholly opaque,
     /// where it is white.
     pub fn into_mask(self) -> Picture {
-        match self.alpha.filter(|alpha| alpha.iter().any(|&alpha| alpha < u8::MAX)) {
-            Some(alpha) => Picture {
-                size: self.colours.size,
-                levels: alpha.iter().flat_map(|alpha| [u8::MAX - alpha; 3]).collect(),
-            },
-            None => self.colours,
-        }
+        let Some(alpha) = self.alpha.filter(|all| all.iter().any(|&alpha| alpha < u8::MAX)) else {
+            return self.colours;
+        };
+        Picture { levels: alpha.iter().flat_map(|alpha| [u8::MAX - alpha; 3]).collect(), ..self.colours }
     }
 }
 

@@ -87,10 +87,8 @@ impl Picture {
     /// With this height and width, neither of them 0.
     pub fn resized(mut self, [height, width]: [usize; 2], filter: Filter) -> Self {
         // Each pass rounds, so their order shows. Pillow starts with the rows when far more of them go.
-        if filter == Filter::Lanczos
-            && height < self.size[0]
-            && self.size[0] + 2 * width > height + 2 * self.size[1]
-        {
+        let sheds_rows = height < self.size[0] && self.size[0] + 2 * width > height + 2 * self.size[1];
+        if filter == Filter::Lanczos && sheds_rows {
             self = self.with_rows(&Taps::new(filter, self.size[0], height));
         }
         if width != self.size[1] {

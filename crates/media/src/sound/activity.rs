@@ -31,6 +31,7 @@ impl Activity {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Detector {
     vad: Vad,
     changes: Vec<bool>,
@@ -40,16 +41,6 @@ pub(super) struct Detector {
 }
 
 impl Detector {
-    pub fn new() -> Self {
-        Self {
-            vad: Vad::new(),
-            changes: Vec::new(),
-            block: [0.0; BANDS],
-            frames: 0,
-            earlier: VecDeque::new(),
-        }
-    }
-
     pub fn finish(self) -> Activity {
         Activity { voice: self.vad.finish(), changes: self.changes }
     }

@@ -8,10 +8,10 @@ use symphonia::core::errors::Error as Fault;
 use symphonia::core::packet::Packet;
 
 use super::codec::Codec;
-use super::container::{Container, Edit, cut_to_nothing};
+use super::container::{Container, Edit};
 use super::mix::Mixer;
 use super::resample::Resampler;
-use super::{RATE, Sound, damaged};
+use super::{RATE, Sound};
 use crate::{Error, Result};
 
 const RATES: RangeInclusive<u32> = 1000..=768_000;
@@ -27,8 +27,7 @@ const PACKET_SECONDS: f64 = 0.02;
 const LOUDEST: f32 = 1e6;
 
 pub(super) struct Decoder {
-    sound: Sound,
-    container: Container,
+    pub container: Container,
     codec: Codec,
     mixer: Mixer,
     /// It is made for the first packet, whose rate is surer than the header's.
@@ -41,7 +40,7 @@ pub(super) struct Decoder {
     /// What is yet to be resampled. Silence may be long, so it is made a little at a time.
     pieces: VecDeque<Piece>,
     keeps_late_start: bool,
-    most_seconds: f64,
+    pub most_seconds: f64,
     /// Played so far, and how much of that was not given out or came from files before this one.
     seconds: f64,
     skipped_seconds: f64,
@@ -65,14 +64,12 @@ impl Decoder {
     pub fn open(sound: &Sound, most_seconds: f64, keeps_late_start: bool) -> Result<Self> {
         let container = Container::open(sound, 0)?;
         let codec = container.codec()?;
-        codec.rate().map(|rate| check_rate(&sound.name, rate)).transpose()?;
-        if let Some(seconds) =
-            container.stated_seconds().filter(|&stated| stated > most_seconds + PADDING_SECONDS)
+        codec.rate().map(|rate| check_rate(sound, rate)).transpose()?;
+        if let Some(seconds) = container.stated_seconds().filter(|&all| all > most_seconds + PADDING_SECONDS)
         {
-            return Err(too_long(&sound.name, &span(seconds), most_seconds));
+            return Err(too_long(sound, &span(seconds), most_seconds));
         }
         Ok(Self {
-            sound: sound.clone(),
             edits: container.edits().iter().cloned().collect(),
             container,
             codec,
@@ -117,15 +114,13 @@ impl Decoder {
 
     /// For a decoder that has been read to its end: what is missing from the recording, if anything.
     pub fn loss(&self) -> Option<Error> {
-        let Self { sound: Sound { name, .. }, seconds, damaged_seconds, .. } = self;
+        let (Self { seconds, damaged_seconds, .. }, name) = (self, &self.container.sound.name);
         let (stated, is_cut) = self.container.ending();
         let missing = stated.map(|stated| self.earlier_seconds + stated - seconds);
         let loss = match (missing, &self.fault) {
             (Some(missing), _) if missing > PADDING_SECONDS => {
-                format!(
-                    "is cut short: it should last {:.1} s, but has only {seconds:.1} s",
-                    seconds + missing
-                )
+                let whole = seconds + missing;
+                format!("is cut short: it should last {whole:.1} s, but has only {seconds:.1} s")
             }
             // Where the stated length is there, only an index or the picture was lost.
             _ if is_cut && missing.is_none_or(|missing| missing < -PADDING_SECONDS) => {
@@ -160,26 +155,25 @@ impl Decoder {
             self.codec = self.container.codec()?;
             outcome = self.codec.decode(packet, &mut self.interleaved);
         }
-        let name = &self.sound.name;
+        let sound = &self.container.sound;
         let (rate, mono) = match outcome {
             Ok((rate, channels)) => {
                 if !self.interleaved.iter().all(|sample| sample.abs() <= LOUDEST) {
-                    return Err(damaged(
-                        name,
-                        "it has samples that are no numbers, or far beyond full scale",
-                    ));
+                    return Err(sound.damaged("it has samples that are no numbers, or far beyond full scale"));
                 }
-                (check_rate(name, rate)?, self.mixer.mix(&self.interleaved, channels.max(1), rate))
+                (check_rate(sound, rate)?, self.mixer.mix(&self.interleaved, channels.max(1), rate))
             }
             // Silence keeps what follows at its time.
             Err(Fault::DecodeError(_) | Fault::IoError(_) | Fault::Unsupported(_)) => {
                 let stated = self.container.seconds(packet.dur.get() as i64).min(1.0);
                 let seconds = if stated > 0.0 { stated } else { PACKET_SECONDS };
                 self.damaged_seconds += seconds;
-                let Some(rate) = self.resampler.as_ref().map(Resampler::input_rate) else { return Ok(()) };
+                let Some(rate) = self.resampler.as_ref().map(|resampler| resampler.from) else {
+                    return Ok(());
+                };
                 (rate, vec![0.0; frames_in(seconds, rate) as usize])
             }
-            Err(fault) => return Err(damaged(name, fault)),
+            Err(fault) => return Err(sound.damaged(fault)),
         };
         let gap = self.container.time_of(packet).map(|time| time - self.frames as f64 / f64::from(rate));
         if let Some(gap) = gap.filter(|&gap| gap > PADDING_SECONDS) {
@@ -207,7 +201,7 @@ impl Decoder {
                 self.skipped_seconds += std::mem::take(&mut silence) as f64 / f64::from(rate);
             }
             if self.seconds - self.skipped_seconds > self.most_seconds + PADDING_SECONDS {
-                return Err(too_long(&self.sound.name, "too long", self.most_seconds));
+                return Err(too_long(&self.container.sound, "too long", self.most_seconds));
             }
             self.has_sound |= !samples.is_empty();
             self.pieces.push_back(Piece { rate, silence, samples });
@@ -220,10 +214,10 @@ impl Decoder {
     }
 
     fn resample(&mut self, Piece { rate, silence, samples }: Piece, out: &mut Vec<f32>) -> Result<()> {
-        if let Some(earlier) = self.resampler.take_if(|resampler| resampler.input_rate() != rate) {
+        if let Some(earlier) = self.resampler.take_if(|resampler| resampler.from != rate) {
             self.rate_changes += 1;
             if f64::from(self.rate_changes) > RATE_CHANGES + self.seconds {
-                return Err(damaged(&self.sound.name, "its rate changes more than once a second"));
+                return Err(self.container.sound.damaged("its rate changes more than once a second"));
             }
             earlier.finish(out);
         }
@@ -239,13 +233,13 @@ impl Decoder {
     }
 
     fn finish(&mut self, out: &mut Vec<f32>) -> Result<()> {
-        let name = &self.sound.name;
+        let sound = &self.container.sound;
         match (self.resampler.take().filter(|_| self.has_sound), &self.fault) {
             (Some(resampler), _) => resampler.finish(out),
-            _ if self.container.ending().1 => return Err(cut_to_nothing(&self.sound)),
-            (None, Some(fault)) => return Err(damaged(name, fault)),
-            _ if self.damaged_seconds > 0.0 => return Err(damaged(name, "none of it can be decoded")),
-            _ => return Err(Error(format!("{name} holds no sound; record or download it again"))),
+            _ if self.container.ending().1 => return Err(sound.cut_to_nothing()),
+            (None, Some(fault)) => return Err(sound.damaged(fault)),
+            _ if self.damaged_seconds > 0.0 => return Err(sound.damaged("none of it can be decoded")),
+            _ => return Err(sound.error("holds no sound; record or download it again")),
         }
         Ok(())
     }
@@ -255,12 +249,12 @@ fn frames_in(seconds: f64, rate: u32) -> u64 {
     (seconds * f64::from(rate)).round() as u64
 }
 
-fn check_rate(name: &str, rate: u32) -> Result<u32> {
+fn check_rate(sound: &Sound, rate: u32) -> Result<u32> {
     if RATES.contains(&rate) {
         return Ok(rate);
     }
     let (least, most) = RATES.into_inner();
-    Err(Error(format!("{name} has {rate} samples a second; resample it to between {least} and {most}")))
+    Err(sound.error(format!("has {rate} samples a second; resample it to between {least} and {most}")))
 }
 
 fn span(seconds: f64) -> String {
@@ -272,9 +266,6 @@ fn span(seconds: f64) -> String {
     format!("{} {unit}", (10.0 * count).round() / 10.0)
 }
 
-fn too_long(name: &str, length: &str, most_seconds: f64) -> Error {
-    Error(format!(
-        "{name} lasts {length}: this model takes at most {}; cut it into parts",
-        span(most_seconds)
-    ))
+fn too_long(sound: &Sound, length: &str, most_seconds: f64) -> Error {
+    sound.error(format!("lasts {length}: this model takes at most {}; cut it into parts", span(most_seconds)))
 }

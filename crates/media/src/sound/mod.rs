@@ -90,6 +90,19 @@ impl Sound {
         decoder.loss().map_or(Ok(samples), Err)
     }
 
+    /// `fault` continues a sentence that starts with its name.
+    fn error(&self, fault: impl Display) -> Error {
+        Error(format!("{} {fault}", self.name))
+    }
+
+    fn damaged(&self, cause: impl Display) -> Error {
+        Error(format!("cannot decode {}: {cause}; download it again, or {CONVERT}", self.name))
+    }
+
+    fn cut_to_nothing(&self) -> Error {
+        self.error("is cut short, and none of it can be read; download or copy it again")
+    }
+
     fn open(&self) -> io::Result<Box<dyn MediaSource>> {
         Ok(match &self.content {
             Content::File(path) => Box::new(File::open(path)?),
@@ -106,8 +119,4 @@ impl std::fmt::Debug for Sound {
 
 fn unreadable(name: &str, cause: &io::Error) -> Error {
     Error(format!("cannot read {name}: {cause}; check the path and its permissions"))
-}
-
-fn damaged(name: &str, cause: impl Display) -> Error {
-    Error(format!("cannot decode {name}: {cause}; download it again, or {CONVERT}"))
 }

@@ -16,7 +16,7 @@ const REACH: usize = 96;
 const KAISER_BETA: f64 = 13.0;
 
 pub(super) struct Resampler {
-    from: u32,
+    pub from: u32,
     to: u32,
     /// `None` if the rates are equal.
     blocks: Option<Blocks>,
@@ -37,10 +37,6 @@ impl Resampler {
     pub fn new(from: u32, to: u32) -> Self {
         let blocks = (from != to).then(|| Blocks::new(from as usize, to as usize));
         Self { from, to, blocks, taken: 0, given: 0 }
-    }
-
-    pub fn input_rate(&self) -> u32 {
-        self.from
     }
 
     pub fn push(&mut self, samples: &[f32], out: &mut Vec<f32>) {

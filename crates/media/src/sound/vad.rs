@@ -37,12 +37,8 @@ static WEIGHTS: LazyLock<Weights> = LazyLock::new(|| {
     let (rows, bias) = values.as_chunks::<WIDTH>();
     let (first, rest) = rows.split_at(BINS + 1);
     let inner = rest.chunks_exact(3 * WIDTH + 1);
-    Weights {
-        first: first.into(),
-        last: inner.remainder()[0],
-        last_bias: bias[0],
-        inner: inner.map(Vec::from).collect(),
-    }
+    let last = inner.remainder()[0];
+    Weights { first: first.into(), inner: inner.map(Vec::from).collect(), last, last_bias: bias[0] }
 });
 
 pub(super) struct Vad {
@@ -55,12 +51,14 @@ pub(super) struct Vad {
     windows: [VecDeque<State>; DILATIONS.len()],
 }
 
-impl Vad {
-    pub fn new() -> Self {
+impl Default for Vad {
+    fn default() -> Self {
         let windows = DILATIONS.map(|dilation| vec![[0.0; WIDTH]; dilation].into());
         Self { logits: Vec::new(), powers: [0.0; BINS], frames: 0, peak: f32::NEG_INFINITY, windows }
     }
+}
 
+impl Vad {
     /// Takes a frame's powers, in any number of Whisper's bands.
     pub fn push(&mut self, powers: &[f32]) {
         for (bin, mean) in self.powers.iter_mut().enumerate() {
@@ -89,9 +87,8 @@ impl Vad {
 
     /// Passes a state through the layers from `first` on, as far as each has seen enough after it.
     fn feed(&mut self, first: usize, mut state: State) {
-        for ((window, dilation), rows) in
-            self.windows.iter_mut().zip(DILATIONS).zip(&WEIGHTS.inner).skip(first)
-        {
+        let layers = self.windows.iter_mut().zip(DILATIONS).zip(&WEIGHTS.inner);
+        for ((window, dilation), rows) in layers.skip(first) {
             window.push_back(state);
             if window.len() <= 2 * dilation {
                 return;
@@ -101,9 +98,8 @@ impl Vad {
             state = std::array::from_fn(|channel| taps[1][channel] + update[channel].max(0.0));
             window.pop_front();
         }
-        self.logits.push(
-            WEIGHTS.last_bias + state.iter().zip(WEIGHTS.last).map(|(x, weight)| x * weight).sum::<f32>(),
-        );
+        let sum: f32 = state.iter().zip(WEIGHTS.last).map(|(x, weight)| x * weight).sum();
+        self.logits.push(WEIGHTS.last_bias + sum);
     }
 }
 
@@ -123,7 +119,7 @@ mod tests {
     fn it_computes_what_pytorch_does() {
         let text = std::fs::read_to_string(pewter_testing::fixture("vad.json")).unwrap();
         let expected: Vec<f32> = serde_json::from_str(&text).unwrap();
-        let mut vad = Vad::new();
+        let mut vad = Vad::default();
         for step in (0..300).map(|frame| f64::from(frame / 2)) {
             let level =
                 |band: f64| 3.0 * (step / 2.0).sin() * (band * (0.9 + step / 300.0)).cos() - band / 20.0;

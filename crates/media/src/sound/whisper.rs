@@ -20,10 +20,7 @@ const RANGE: f32 = 8.0;
 const FAINT: f32 = 2.5;
 
 pub struct WhisperFeatures {
-    sound: Sound,
-    most_seconds: f64,
     spectra: Spectra,
-    bins: usize,
     samples: usize,
     loudest: f32,
     /// Frames from `first` on.
@@ -41,24 +38,15 @@ impl WhisperFeatures {
         mut watch: impl FnMut() -> std::result::Result<(), E>,
     ) -> std::result::Result<(Self, Activity, Option<Error>), E> {
         let (mut spectra, mut frames) = (Spectra::new(sound, bins, most_seconds)?, Vec::new());
-        let (mut loudest, mut detector) = (SILENCE, Detector::new());
+        let (mut loudest, mut detector) = (SILENCE, Detector::default());
         while !spectra.has_ended {
             watch()?;
             spectra.read(&mut frames)?;
             frames.chunks(bins).for_each(|levels| detector.see(levels));
             loudest = frames.drain(..).fold(loudest, f32::max);
         }
-        let features = Self {
-            sound: sound.clone(),
-            most_seconds,
-            samples: spectra.samples,
-            spectra: Spectra::new(sound, bins, most_seconds)?,
-            bins,
-            loudest,
-            kept: Vec::new(),
-            first: 0,
-        };
-        Ok((features, detector.finish(), spectra.decoder.loss()))
+        let (samples, loss, spectra) = (spectra.samples, spectra.decoder.loss(), spectra.rewound()?);
+        Ok((Self { spectra, samples, loudest, kept: Vec::new(), first: 0 }, detector.finish(), loss))
     }
 
     pub fn seconds(&self) -> f64 {
@@ -76,15 +64,15 @@ impl WhisperFeatures {
         frames: Range<usize>,
         mut watch: impl FnMut() -> std::result::Result<(), E>,
     ) -> std::result::Result<Vec<f32>, E> {
+        let bins = self.spectra.bins;
         if frames.start < self.first {
-            self.spectra = Spectra::new(&self.sound, self.bins, self.most_seconds)?;
-            (self.kept, self.first) = (Vec::new(), 0);
+            (self.spectra, self.kept, self.first) = (self.spectra.rewound()?, Vec::new(), 0);
         }
         loop {
-            let passed = (frames.start - self.first).min(self.kept.len() / self.bins);
-            self.kept.drain(..passed * self.bins);
+            let passed = (frames.start - self.first).min(self.kept.len() / bins);
+            self.kept.drain(..passed * bins);
             self.first += passed;
-            if self.kept.len() >= WHISPER_FRAMES * self.bins || self.spectra.has_ended {
+            if self.kept.len() >= WHISPER_FRAMES * bins || self.spectra.has_ended {
                 break;
             }
             watch()?;
@@ -92,15 +80,15 @@ impl WhisperFeatures {
         }
         let is_last = frames.end >= self.frames();
         let len = if is_last { WHISPER_FRAMES } else { frames.len().min(WHISPER_FRAMES) };
-        let heard = &self.kept[..self.kept.len().min(len * self.bins)];
+        let heard = &self.kept[..self.kept.len().min(len * bins)];
         // A voice that is much fainter than the rest of the recording would sink below the floor, so it is raised.
         let below = self.loudest - heard.iter().copied().fold(SILENCE, f32::max);
         let (gain, floor) = (if below > FAINT { below } else { 0.0 }, SILENCE.max(self.loudest - RANGE));
         let scaled = |level: f32| (if level > SILENCE { level + gain } else { level }.max(floor) + 4.0) / 4.0;
         // As in Whisper's own code, zeros fill the last window of a long recording.
         let filling = if is_last && self.frames() > WHISPER_FRAMES { 0.0 } else { scaled(SILENCE) };
-        let mut window = vec![filling; self.bins * WHISPER_FRAMES];
-        for (frame, levels) in heard.chunks(self.bins).enumerate() {
+        let mut window = vec![filling; bins * WHISPER_FRAMES];
+        for (frame, levels) in heard.chunks(bins).enumerate() {
             for (bin, level) in levels.iter().enumerate() {
                 window[bin * WHISPER_FRAMES + frame] = scaled(*level);
             }
@@ -113,6 +101,7 @@ impl WhisperFeatures {
 /// one window, and then both ends are mirrored.
 struct Spectra {
     decoder: Decoder,
+    bins: usize,
     bands: MelBands,
     /// From the start of the next frame.
     pending: Vec<f32>,
@@ -124,22 +113,20 @@ struct Spectra {
 
 impl Spectra {
     fn new(sound: &Sound, bins: usize, most_seconds: f64) -> Result<Self> {
-        Ok(Self {
-            decoder: Decoder::open(sound, most_seconds, true)?,
-            bands: MelBands::new(Scale::Slaney, bins, FRAME, FRAME),
-            pending: Vec::new(),
-            samples: 0,
-            has_begun: false,
-            has_ended: false,
-        })
+        let decoder = Decoder::open(sound, most_seconds, true)?;
+        let bands = MelBands::new(Scale::Slaney, bins, FRAME, FRAME);
+        Ok(Self { decoder, bins, bands, pending: Vec::new(), samples: 0, has_begun: false, has_ended: false })
+    }
+
+    fn rewound(&self) -> Result<Self> {
+        Self::new(&self.decoder.container.sound, self.bins, self.decoder.most_seconds)
     }
 
     /// Appends the next frames, which may be none.
     fn read(&mut self, out: &mut Vec<f32>) -> Result<()> {
-        let (pending, before) = (&mut self.pending, self.samples);
-        let held = pending.len();
+        let (held, pending) = (self.pending.len(), &mut self.pending);
         self.has_ended = !self.decoder.read(pending)?;
-        self.samples = before + pending.len() - held;
+        self.samples += pending.len() - held;
         if self.has_ended {
             pending.resize(pending.len() + (WHISPER_FRAMES * HOP).saturating_sub(self.samples), 0.0);
             pending.extend(Vec::from_iter(pending.iter().rev().skip(1).take(FRAME / 2).copied()));

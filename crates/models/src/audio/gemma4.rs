@@ -3,7 +3,7 @@
 use std::f32::consts::{E, LN_2};
 
 use pewter_formats::gguf::Metadata;
-use pewter_formats::settings::expect_activation;
+use pewter_formats::settings::{expect_activation, is_positive};
 use pewter_formats::{Fields, Weights};
 use pewter_graph::{Activation, DType, Function, Norm, Tensor, Window};
 use pewter_media::sound::{GEMMA4_BINS, RATE, Sound, gemma4_features, gemma4_frames};
@@ -11,9 +11,7 @@ use serde_json::Value;
 
 use crate::Result;
 use crate::nn::Recorder;
-use crate::tower::{
-    Layout, Modality, OllamaForm, Settings, Span, Tower, TowerFiles, TowerKind, is_positive, unsupported,
-};
+use crate::tower::{Layout, Modality, OllamaForm, Span, Tower, TowerFiles, TowerKind, unsupported};
 use crate::vision::gemma4::clipped_linear;
 
 const MAX_SECONDS: usize = 30;
@@ -101,7 +99,8 @@ pub const TOWER: TowerKind = TowerKind {
         outside_layers: &[("a.pre_encode.out", "a.input_projection"), ("mm.a.fc", "a.pre_encode.out")],
         implied: |_| Vec::new(),
     }),
-    open: Conformer::open,
+    from_json: Conformer::from_json,
+    from_mmproj: Conformer::from_mmproj,
 };
 
 #[derive(Debug)]
@@ -121,29 +120,25 @@ struct Conformer {
 }
 
 impl Conformer {
-    fn open(files: TowerFiles) -> Result<Box<dyn Tower>> {
-        let tower = match files.settings()? {
-            Settings::Json { own, .. } => Self::from_json(&files, own)?,
-            Settings::Mmproj(metadata) => Self::from_mmproj(&files, metadata)?,
-        };
-        if let Some((file, json)) = files.processor("feature_extractor")?
-            && json["feature_extractor_type"] == "Gemma4AudioFeatureExtractor"
+    fn validated(self) -> Result<Box<dyn Tower>> {
+        if let Some(file) = self.files.processor("feature_extractor")?
+            && file.value["feature_extractor_type"] == "Gemma4AudioFeatureExtractor"
         {
-            let extractor = Fields::new(&file, &json)?;
+            let extractor = file.fields()?;
             EXTRACTOR.into_iter().try_for_each(|(key, usual)| extractor.expect(key, usual))?;
             extractor.expect("per_bin_mean", Value::Null)?;
             extractor.expect("per_bin_stddev", Value::Null)?;
         }
-        let Self { layers, width, heads, channels, kernel_size, out_width, eps, .. } = tower;
+        let Self { layers, width, heads, channels, kernel_size, out_width, eps, .. } = self;
         let sizes = [layers, width, heads, channels[0], channels[1], kernel_size, out_width];
-        files.check(&tower, &sizes, || width % (2 * heads) == 0 && is_positive(eps))?;
-        Ok(Box::new(tower))
+        self.files.check(&self, &sizes, || width % (2 * heads) == 0 && is_positive(eps))?;
+        Ok(Box::new(self))
     }
 
-    fn from_json(files: &TowerFiles, json: Fields) -> Result<Self> {
+    fn from_json(files: &TowerFiles, json: Fields) -> Result<Box<dyn Tower>> {
         NETWORK.into_iter().try_for_each(|(key, usual)| json.expect(key, usual))?;
         expect_activation(json.file(), json.get("hidden_act")?, &["silu"])?;
-        Ok(Self {
+        Self {
             files: files.clone(),
             layers: json.get_or("num_hidden_layers", 12)?,
             width: json.get_or("hidden_size", 1024)?,
@@ -153,10 +148,11 @@ impl Conformer {
             out_width: json.get_or("output_proj_dims", 1536)?,
             eps: json.get_or("rms_norm_eps", EPS)?,
             clips: json.get_or("use_clipped_linears", true)?,
-        })
+        }
+        .validated()
     }
 
-    fn from_mmproj(files: &TowerFiles, metadata: &Metadata) -> Result<Self> {
+    fn from_mmproj(files: &TowerFiles, metadata: &Metadata) -> Result<Box<dyn Tower>> {
         let bins = metadata.get("clip.audio.num_mel_bins")?.unwrap_or(GEMMA4_BINS);
         if bins != GEMMA4_BINS {
             return Err(unsupported(metadata.file(), format!("with {bins} mel bins")));
@@ -165,7 +161,7 @@ impl Conformer {
         let layers = metadata.require("clip.audio.block_count")?;
         files.refuse_unknown_tensors(layers)?;
         let eps = metadata.get("clip.audio.attention.layer_norm_epsilon")?;
-        Ok(Self {
+        Self {
             files: files.clone(),
             layers,
             width: metadata.require("clip.audio.embedding_length")?,
@@ -176,7 +172,8 @@ impl Conformer {
             // Until May 2026 llama.cpp's converter wrote Gemma 3n's 1e-5 here, whatever the config said.
             eps: eps.filter(|&eps| eps != 1e-5).unwrap_or(EPS),
             clips: files.has("a.blk.0.attn_q.input_min"),
-        })
+        }
+        .validated()
     }
 }
 
@@ -208,21 +205,25 @@ impl Tower for Conformer {
         [(rows * FRAMES_PER_ROW).clamp(1, gemma4_frames(MAX_SAMPLES)), GEMMA4_BINS]
     }
 
+    fn weights(&self) -> Weights<'_> {
+        self.files.weights()
+    }
+
     fn record(&self, g: &mut Recorder, [frames, bins]: [usize; 2]) -> Result<Vec<Tensor>> {
-        let (root, spectrum) = (self.files.weights(), g.argument(&[1, 1, frames, bins]));
-        let x = self.subsample(g, &root.scope("audio_tower.subsample_conv_projection"), spectrum)?;
+        let spectrum = g.argument(&[1, 1, frames, bins]);
+        let x = self.subsample(&mut g.scope("audio_tower.subsample_conv_projection"), spectrum)?;
         let tables = Tables::new(g, frames.div_ceil(FRAMES_PER_ROW), self.width);
         g.next_layer();
-        let x = g.stack(&self.files.layers(), self.layers, x, |g, layer, _, x| {
-            let x = self.feed_forward(g, &layer.scope("feed_forward1"), x)?;
-            let x = self.attend(g, layer, x, tables)?;
-            let x = self.convolve(g, &layer.scope("lconv1d"), x, tables)?;
-            let x = self.feed_forward(g, &layer.scope("feed_forward2"), x)?;
-            g.normalize(layer, "norm_out", x, EPS)
+        let x = g.stack(TOWER.layers, self.layers, x, |g, _, x| {
+            let x = self.feed_forward(&mut g.scope("feed_forward1"), x)?;
+            let x = self.attend(g, x, tables)?;
+            let x = self.convolve(&mut g.scope("lconv1d"), x, tables)?;
+            let x = self.feed_forward(&mut g.scope("feed_forward2"), x)?;
+            g.normalize("norm_out", x, EPS)
         })?;
-        let x = g.project(&root, "audio_tower.output_proj", x, self.out_width, true)?;
+        let x = g.project("audio_tower.output_proj", x, self.out_width, true)?;
         let x = g.norm(x, Norm::rms(None, self.eps))?;
-        Ok(vec![g.project(&root, "embed_audio.embedding_projection", x, self.files.text_width, false)?])
+        Ok(vec![g.project("embed_audio.embedding_projection", x, self.files.text_width, false)?])
     }
 
     fn content(&self, name: &str, bytes: &[u8]) -> pewter_media::Result<Vec<f32>> {
@@ -232,18 +233,18 @@ impl Tower for Conformer {
 
 impl Conformer {
     /// From `[1, channels, time, frequency]` to the rows.
-    fn subsample(&self, g: &mut Recorder, weights: &Weights, mut planes: Tensor) -> Result<Tensor> {
+    fn subsample(&self, g: &mut Recorder, mut planes: Tensor) -> Result<Tensor> {
         let Self { width, channels: [first, second], eps, .. } = *self;
         let (window, mut x) = (Window { stride: [2; 2], before: [1; 2], after: [1; 2] }, planes);
         for (name, [inputs, outputs]) in [("layer0", [1, first]), ("layer1", [first, second])] {
-            let filters = filters(g, &weights.scope(name).scope("conv"), [inputs, outputs])?;
+            let filters = filters(&mut g.scope(name), [inputs, outputs])?;
             let convolved = g.conv2d(planes, filters, None, window)?;
             let [_, _, time, frequency] = g.dims(convolved)?;
             // The norm is over the channels of each place, so those are made neighbours.
             let by_place =
                 g.strided(convolved, 0, &[time, frequency, outputs], &[frequency, 1, time * frequency])?;
             let by_place = g.copy(by_place)?;
-            let scale = g.weight_of(&weights.scope(name), "norm", &[outputs])?;
+            let scale = g.scope(name).weight_of("norm", &[outputs])?;
             let normed = g.norm(by_place, Norm { centred: true, ..Norm::rms(Some(scale), eps) })?;
             x = g.activate(normed, Activation::LeakyRelu(0.0))?;
             planes =
@@ -251,49 +252,49 @@ impl Conformer {
         }
         let columns = g.shape(x).row_len();
         let rows = g.reshape(x, &[columns])?;
-        g.project(weights, "input_proj_linear", rows, width, false)
+        g.project("input_proj_linear", rows, width, false)
     }
 
-    fn feed_forward(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor> {
-        let normed = g.normalize(weights, "pre_layer_norm", x, EPS)?;
-        let hidden = clipped_linear(g, weights, "ffw_layer_1", normed, FFN_FACTOR * self.width, self.clips)?;
+    fn feed_forward(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
+        let normed = g.normalize("pre_layer_norm", x, EPS)?;
+        let hidden = clipped_linear(g, "ffw_layer_1", normed, FFN_FACTOR * self.width, self.clips)?;
         let hidden = g.activate(hidden, Activation::Silu)?;
-        let update = clipped_linear(g, weights, "ffw_layer_2", hidden, self.width, self.clips)?;
-        let update = g.normalize(weights, "post_layer_norm", update, EPS)?;
+        let update = clipped_linear(g, "ffw_layer_2", hidden, self.width, self.clips)?;
+        let update = g.normalize("post_layer_norm", update, EPS)?;
         Ok(g.map(Function::AddScaled(0.5), &[x, update])?)
     }
 
     /// Each row's query is a matrix of its own, and meets its window of keys in a view whose windows overlap.
-    fn attend(&self, g: &mut Recorder, layer: &Weights, x: Tensor, tables: Tables) -> Result<Tensor> {
-        let (weights, heads, [rows, width]) = (&layer.scope("self_attn"), self.heads, g.dims(x)?);
-        let (size, normed) = (width / heads, g.normalize(layer, "norm_pre_attn", x, EPS)?);
+    fn attend(&self, g: &mut Recorder, x: Tensor, tables: Tables) -> Result<Tensor> {
+        let (heads, [rows, width]) = (self.heads, g.dims(x)?);
+        let (size, normed) = (width / heads, g.normalize("norm_pre_attn", x, EPS)?);
         let windows = |g: &mut Recorder, name: &str| -> Result<Tensor> {
-            let projected = clipped_linear(g, weights, name, normed, width, self.clips)?;
+            let projected = clipped_linear(g, name, normed, width, self.clips)?;
             let padded = tables.after_zeros(g, WINDOW - 1, projected)?;
             Ok(g.strided(padded, 0, &[heads, rows, WINDOW, size], &[size, width, width, 1])?)
         };
-        let q = clipped_linear(g, weights, "q_proj", normed, width, self.clips)?;
+        let q = clipped_linear(g, "self_attn.q_proj", normed, width, self.clips)?;
         let q = g.strided(q, 0, &[heads, rows, size], &[size, width, 1])?;
-        let scales = g.weight(self.query_scales(weights, size)?);
+        let scales = g.weight(self.query_scales(&g.weights.scope("self_attn"), size)?);
         let q = g.map(Function::Mul, &[q, scales])?;
 
-        let places = g.project(weights, "relative_k_proj", tables.distances, width, false)?;
+        let places = g.project("self_attn.relative_k_proj", tables.distances, width, false)?;
         let places = g.strided(places, 0, &[heads, size, WINDOW], &[size, 1, width])?;
         let by_place = g.matmul(q, places, 1.0, None)?;
         let (q, by_place) = (g.reshape(q, &[rows, 1, size])?, g.reshape(by_place, &[rows, 1, WINDOW])?);
         let (scale, key_scale) = (1.0 / ((size as f32).sqrt() * LN_2 * SCORE_CAP), (1.0 + E).log2());
-        let keys = windows(g, "k_proj")?;
+        let keys = windows(g, "self_attn.k_proj")?;
         let keys = g.transpose(keys, 2, 3)?;
         let scores = g.matmul(q, keys, scale * key_scale, Some((by_place, scale)))?;
         let scores = g.activate(scores, Activation::Tanh)?;
         let capped = g.map(Function::AddScaled(SCORE_CAP), &[tables.mask, scores])?;
-        let (shares, values) = (g.softmax(capped)?, windows(g, "v_proj")?);
+        let (shares, values) = (g.softmax(capped)?, windows(g, "self_attn.v_proj")?);
         let by_head = g.matmul(shares, values, 1.0, None)?;
 
         let attended = g.transpose(by_head, 0, 1)?;
         let attended = g.reshape_all(attended, &[rows, width])?;
-        let update = clipped_linear(g, weights, "post", attended, width, self.clips)?;
-        let update = g.normalize(layer, "norm_post_attn", update, EPS)?;
+        let update = clipped_linear(g, "self_attn.post", attended, width, self.clips)?;
+        let update = g.normalize("norm_post_attn", update, EPS)?;
         Ok(g.add(x, update)?)
     }
 
@@ -307,23 +308,23 @@ impl Conformer {
     }
 
     /// Each channel by itself, over the rows up to the current one.
-    fn convolve(&self, g: &mut Recorder, weights: &Weights, x: Tensor, tables: Tables) -> Result<Tensor> {
+    fn convolve(&self, g: &mut Recorder, x: Tensor, tables: Tables) -> Result<Tensor> {
         let (&Self { kernel_size, eps, .. }, [rows, width]) = (self, g.dims(x)?);
-        let normed = g.normalize(weights, "pre_layer_norm", x, eps)?;
-        let both = clipped_linear(g, weights, "linear_start", normed, 2 * width, self.clips)?;
+        let normed = g.normalize("pre_layer_norm", x, eps)?;
+        let both = clipped_linear(g, "linear_start", normed, 2 * width, self.clips)?;
         let (gate, up) = (g.slice(both, 1, width..2 * width)?, g.slice(both, 1, 0..width)?);
         let gated = g.gated(gate, up, Activation::Sigmoid)?;
         let padded = tables.after_zeros(g, kernel_size - 1, gated)?;
-        let kernel = g.weight_of(weights, "depthwise_conv1d", &[width, kernel_size])?;
+        let kernel = g.weight_of("depthwise_conv1d", &[width, kernel_size])?;
         let mut sum = tables.zeros;
         for tap in 0..kernel_size {
             let (earlier, factors) =
                 (g.slice(padded, 0, tap..tap + rows)?, g.strided(kernel, tap, &[width], &[kernel_size])?);
             sum = g.map(Function::AddProduct, &[sum, earlier, factors])?;
         }
-        let normed = g.normalize(weights, "conv_norm", sum, eps)?;
+        let normed = g.normalize("conv_norm", sum, eps)?;
         let hidden = g.activate(normed, Activation::Silu)?;
-        let update = clipped_linear(g, weights, "linear_end", hidden, width, self.clips)?;
+        let update = clipped_linear(g, "linear_end", hidden, width, self.clips)?;
         Ok(g.add(x, update)?)
     }
 }
@@ -362,11 +363,11 @@ impl Tables {
     }
 }
 
-/// The weight of a 3x3 convolution, as `[outputs, inputs, 3, 3]`. MLX keeps the inputs last.
-fn filters(g: &mut Recorder, convolution: &Weights, [inputs, outputs]: [usize; 2]) -> Result<Tensor> {
+/// The weight of the 3x3 convolution `conv`, as `[outputs, inputs, 3, 3]`. MLX keeps the inputs last.
+fn filters(g: &mut Recorder, [inputs, outputs]: [usize; 2]) -> Result<Tensor> {
     let dims = [outputs, inputs, 3, 3];
-    convolution.get("weight", &dims).map(|filters| g.weight(filters)).or_else(|error| {
-        let stored = g.weight(convolution.get("weight", &[outputs, 3, 3, inputs]).map_err(|_| error)?);
+    g.weight_of("conv", &dims).or_else(|error| {
+        let stored = g.weight_of("conv", &[outputs, 3, 3, inputs]).map_err(|_| error)?;
         Ok(g.strided(stored, 0, &dims, &[9 * inputs, 1, 3 * inputs, inputs])?)
     })
 }

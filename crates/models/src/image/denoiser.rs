@@ -3,12 +3,11 @@
 use std::fmt::Debug;
 use std::ops::Range;
 
-use pewter_formats::Weights;
 use pewter_formats::settings::{MAX_SIZE, check_above, check_size};
 use pewter_graph::{Activation, DType, Norm, Origin, RopePairs, Tensor};
 
 use super::runs;
-use crate::nn::{Recorder, check_head_dim};
+use crate::nn::{Recorder, check_head_dim, try_array};
 use crate::{Error, Result};
 
 /// A diffusion transformer, which predicts the flow from a picture to noise.
@@ -22,12 +21,12 @@ pub trait Denoiser: Debug + Send + Sync {
     fn text_dims(&self, tokens: usize) -> [usize; 2];
 
     /// What is made of a prompt's embeddings once for all steps. `None` if a step takes them as they are.
-    fn record_text(&self, _: &mut Recorder, _: &Weights, _embeddings: Tensor) -> Result<Option<Tensor>> {
+    fn record_text(&self, _: &mut Recorder, _embeddings: Tensor) -> Result<Option<Tensor>> {
         Ok(None)
     }
 
     /// How the latents change with their share of noise, laid out as they are.
-    fn record_step(&self, g: &mut Recorder, weights: &Weights, inputs: &StepInputs) -> Result<Tensor>;
+    fn record_step(&self, g: &mut Recorder, inputs: &StepInputs) -> Result<Tensor>;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -73,8 +72,9 @@ pub struct StepInputs<'a> {
     pub(super) text: Tensor,
 }
 
-/// The weights that make queries, keys and values, and the norms of the first two.
+/// Some tokens, the weights that make their queries, keys and values, and the norms of the first two.
 pub struct Heads {
+    pub x: Tensor,
     pub projections: [Tensor; 3],
     pub norms: [Tensor; 2],
     pub eps: f32,
@@ -88,16 +88,10 @@ pub fn sinusoids(time: f32, width: usize) -> Vec<f32> {
     angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect()
 }
 
-impl Recorder {
+impl Recorder<'_> {
     /// The weights of several modules of one shape.
-    pub fn weights_of<const N: usize>(
-        &mut self,
-        weights: &Weights,
-        names: [&str; N],
-        dims: &[usize],
-    ) -> Result<[Tensor; N]> {
-        let all = names.iter().map(|name| self.weight_of(weights, name, dims)).collect::<Result<Vec<_>>>()?;
-        Ok(std::array::from_fn(|index| all[index]))
+    pub fn weights_of<const N: usize>(&mut self, names: [&str; N], dims: &[usize]) -> Result<[Tensor; N]> {
+        try_array(|index| self.weight_of(names[index], dims))
     }
 
     pub fn swiglu(&mut self, x: Tensor, [gate, up]: [Tensor; 2]) -> Result<Tensor> {
@@ -106,38 +100,29 @@ impl Recorder {
     }
 
     /// A layer norm without weights, times `1 + scale`, plus `shift`.
-    pub fn ada_layer_norm(
-        &mut self,
-        x: Tensor,
-        scale: Tensor,
-        shift: Option<Tensor>,
-        eps: f32,
-    ) -> Result<Tensor> {
+    pub fn ada_norm(&mut self, x: Tensor, scale: Tensor, shift: Option<Tensor>, eps: f32) -> Result<Tensor> {
         Ok(self.norm(x, Norm { centred: true, eps, scale: Some(scale), scale_offset: 1.0, shift })?)
     }
 
     /// A row in equal parts.
     pub fn split<const N: usize>(&mut self, row: Tensor) -> Result<[Tensor; N]> {
-        let (len, mut parts) = (self.shape(row).last() / N, [row; N]);
-        for (index, part) in parts.iter_mut().enumerate() {
-            *part = self.slice(row, 1, index * len..(index + 1) * len)?;
-        }
-        Ok(parts)
+        let len = self.shape(row).last() / N;
+        try_array(|index| Ok(self.slice(row, 1, index * len..(index + 1) * len)?))
     }
 
     /// The queries, keys and values of the rows of all `streams`, one after another, each `[tokens, heads, size]`.
-    pub fn project_heads(&mut self, streams: &[(Heads, Tensor)], table: [Tensor; 2]) -> Result<[Tensor; 3]> {
+    pub fn project_heads(&mut self, streams: &[Heads], table: [Tensor; 2]) -> Result<[Tensor; 3]> {
         let (mut tokens, mut bounded) = (0, true);
-        for (heads, x) in streams {
+        for Heads { x, norms, .. } in streams {
             tokens += self.dims::<2>(*x)?[0];
-            bounded &= self.bounds(heads.norms[0])? && self.bounds(heads.norms[1])?;
+            bounded &= self.bounds(norms[0])? && self.bounds(norms[1])?;
         }
-        let (width, size) = (self.shape(streams[0].1).last(), 2 * self.shape(table[0]).last());
+        let (width, size) = (self.shape(streams[0].x).last(), 2 * self.shape(table[0]).last());
         // Values have no norm to bound them.
         let (narrow, dims) = (if bounded { DType::F16 } else { DType::F32 }, [tokens, width / size, size]);
         let all = [self.empty(narrow, &dims)?, self.empty(narrow, &dims)?, self.empty(DType::F32, &dims)?];
         let mut start = 0;
-        for &(Heads { projections, norms, eps }, x) in streams {
+        for &Heads { x, projections, norms, eps } in streams {
             let [count, _] = self.dims(x)?;
             for rows in runs(0..count, self.piece_rows(width)) {
                 let (x, among_all) = (self.slice(x, 0, rows.clone())?, start + rows.start..start + rows.end);

@@ -5,18 +5,18 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use pewter_formats::Fields;
 use pewter_formats::component::Component;
 use pewter_formats::settings::{MAX_LAYERS, MAX_SIZE, check_above, check_size};
-use pewter_formats::{Fields, Weights};
 use pewter_graph::{Activation, Function, Tensor, Weight};
 
 use super::denoiser::{Heads, sinusoids};
 use super::{
     Content, Denoiser, DynamicShift, Family, Inpainting, Kind, MAX_TOKENS, Name, Release, Schedule, Sizes,
-    StepInputs, Variant, translated_in_blocks,
+    StepInputs, Variant,
 };
-use crate::nn::Recorder;
-use crate::nn::names::NameTable;
+use crate::nn::names::{NameTable, translated_in};
+use crate::nn::{Recorder, try_array};
 use crate::{Error, Result};
 
 pub const FAMILY: Family = Family {
@@ -31,7 +31,7 @@ pub const FAMILY: Family = Family {
     ],
     from_json: Flux2::from_json,
     from_shapes: Flux2::from_shapes,
-    in_diffusers: |name| translated_in_blocks(MODULES, &LISTS, name),
+    in_diffusers: |name| translated_in(MODULES, &LISTS, name),
     rearrange,
     base: Release {
         title: "Flux.2 klein base",
@@ -226,12 +226,20 @@ struct Modulation {
 
 impl Modulation {
     fn norm(self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
-        g.ada_layer_norm(x, self.scale, Some(self.shift), self.eps)
+        g.ada_norm(x, self.scale, Some(self.shift), self.eps)
     }
 
     fn add(self, g: &mut Recorder, x: Tensor, update: Tensor) -> Result<Tensor> {
         Ok(g.map(Function::AddProduct, &[x, self.gate, update])?)
     }
+}
+
+/// What all the blocks of a step read.
+struct Step {
+    /// Each stream has a modulation for attention and one for feed-forward.
+    double: [[Modulation; 2]; 2],
+    single: Modulation,
+    table: [Tensor; 2],
 }
 
 /// The modules of one of a double block's two streams.
@@ -277,16 +285,14 @@ impl Denoiser for Flux2 {
         [MAX_TOKENS, self.text_width]
     }
 
-    fn record_step(&self, g: &mut Recorder, weights: &Weights, inputs: &StepInputs) -> Result<Tensor> {
-        let (width, embedder) = (self.width(), weights.scope("time_guidance_embed.timestep_embedder"));
-        let mut time = inputs.time;
+    fn record_step(&self, g: &mut Recorder, inputs: &StepInputs) -> Result<Tensor> {
+        let (width, mut time) = (self.width(), inputs.time);
         for module in ["linear_1", "linear_2"] {
-            time = g.project(&embedder, module, time, width, false)?;
+            time = g.scope("time_guidance_embed.timestep_embedder").project(module, time, width, false)?;
             time = g.activate(time, Activation::Silu)?;
         }
-        let [text, picture] = STREAMS.map(|stream| self.modulations(g, weights, stream.modulation, time));
-        let double = [text?, picture?];
-        let [single] = self.modulations(g, weights, "single_stream_modulation.linear", time)?;
+        let double = try_array(|index| self.modulations(g, STREAMS[index].modulation, time))?;
+        let [single] = self.modulations(g, "single_stream_modulation.linear", time)?;
         g.next_layer();
 
         let (mut positions, mut pictures) =
@@ -296,29 +302,28 @@ impl Denoiser for Flux2 {
             let position = |at: usize| [REFERENCE_SPACING * index, at / across, at % across, 0];
             positions.extend((0..down * across).map(position));
             let tokens = g.strided(planes, 0, &[down * across, channels], &[1, down * across])?;
-            pictures.push(g.project(weights, "x_embedder", tokens, width, false)?);
+            pictures.push(g.project("x_embedder", tokens, width, false)?);
         }
-        let table = g.rope_table(self.theta, &self.axes, &positions);
+        let step = Step { double, single, table: g.rope_table(self.theta, &self.axes, &positions) };
         let own = MAX_TOKENS..MAX_TOKENS + g.dims::<2>(pictures[0])?[0];
-        let text = g.project(weights, "context_embedder", inputs.text, width, false)?;
+        let text = g.project("context_embedder", inputs.text, width, false)?;
         let mut streams = [text, g.concat(&pictures, 0)?];
 
         for index in 0..self.double_blocks {
-            let block = weights.scope("transformer_blocks").scope(index);
-            streams = self.double_block(g, &block, double, table, streams)?;
+            streams = self.double_block(&mut g.scope("transformer_blocks").scope(index), &step, streams)?;
         }
         let mut x = g.concat(&streams, 0)?;
         for index in 0..self.single_blocks {
             let wanted = if index + 1 == self.single_blocks { own.clone() } else { 0..positions.len() };
-            let attn = weights.scope("single_transformer_blocks").scope(index).scope("attn");
-            x = self.single_block(g, &attn, single, table, x, wanted)?;
+            let g = &mut g.scope(format_args!("single_transformer_blocks.{index}.attn"));
+            x = self.single_block(g, &step, x, wanted)?;
         }
 
         g.next_layer();
-        let last = g.project(weights, "norm_out.linear", time, 2 * width, false)?;
+        let last = g.project("norm_out.linear", time, 2 * width, false)?;
         let [scale, shift] = g.split(last)?;
-        let normed = g.ada_layer_norm(x, scale, Some(shift), self.eps)?;
-        let tokens = g.project(weights, "proj_out", normed, self.channels, false)?;
+        let normed = g.ada_norm(x, scale, Some(shift), self.eps)?;
+        let tokens = g.project("proj_out", normed, self.channels, false)?;
         let planes = g.transpose(tokens, 0, 1)?;
         Ok(g.copy(planes)?)
     }
@@ -332,52 +337,42 @@ impl Flux2 {
     fn modulations<const N: usize>(
         &self,
         g: &mut Recorder,
-        weights: &Weights,
         name: &str,
         time: Tensor,
     ) -> Result<[Modulation; N]> {
-        let all = g.project(weights, name, time, 3 * N * self.width(), false)?;
-        let mut modulations = Vec::new();
-        for part in g.split::<N>(all)? {
-            let [shift, scale, gate] = g.split(part)?;
-            modulations.push(Modulation { shift, scale, gate, eps: self.eps });
-        }
-        Ok(std::array::from_fn(|index| modulations[index]))
+        let all = g.project(name, time, 3 * N * self.width(), false)?;
+        let parts = g.split::<N>(all)?;
+        try_array(|index| {
+            let [shift, scale, gate] = g.split(parts[index])?;
+            Ok(Modulation { shift, scale, gate, eps: self.eps })
+        })
     }
 
-    /// Each stream has a modulation for attention and one for feed-forward.
-    fn double_block(
-        &self,
-        g: &mut Recorder,
-        block: &Weights,
-        modulations: [[Modulation; 2]; 2],
-        table: [Tensor; 2],
-        mut streams: [Tensor; 2],
-    ) -> Result<[Tensor; 2]> {
-        let (width, attn, mut normed) = (self.width(), block.scope("attn"), Vec::new());
+    fn double_block(&self, g: &mut Recorder, step: &Step, mut streams: [Tensor; 2]) -> Result<[Tensor; 2]> {
+        let (width, mut normed) = (self.width(), Vec::new());
         g.next_layer();
-        for ((modules, x), [modulation, _]) in STREAMS.iter().zip(streams).zip(modulations) {
-            let projections = g.weights_of(&attn, modules.projections, &[width; 2])?;
-            let norms = g.weights_of(&attn, modules.norms, &[self.head_dim])?;
-            normed.push((Heads { projections, norms, eps: self.eps }, modulation.norm(g, x)?));
+        for ((modules, x), [modulation, _]) in STREAMS.iter().zip(streams).zip(step.double) {
+            let projections = g.scope("attn").weights_of(modules.projections, &[width; 2])?;
+            let norms = g.scope("attn").weights_of(modules.norms, &[self.head_dim])?;
+            normed.push(Heads { x: modulation.norm(g, x)?, projections, norms, eps: self.eps });
         }
-        let qkv = g.project_heads(&normed, table)?;
+        let qkv = g.project_heads(&normed, step.table)?;
         let [tokens, _, _] = g.dims(qkv[0])?;
         let all = g.attend_all(qkv, 0..tokens, 0)?;
 
         for (index, rows) in [0..MAX_TOKENS, MAX_TOKENS..tokens].into_iter().enumerate() {
             g.next_layer();
-            let (modules, [first, second], x) = (&STREAMS[index], modulations[index], streams[index]);
-            let (feed_forward, attended) =
-                (block.scope(modules.feed_forward), g.slice(all, 0, rows.clone())?);
-            let gate_and_up = g.matrices(&feed_forward.scope("linear_in"), width, [self.ffn_width; 2])?;
+            let (modules, [first, second], x) = (&STREAMS[index], step.double[index], streams[index]);
+            let attended = g.slice(all, 0, rows.clone())?;
+            let gate_and_up =
+                g.scope(modules.feed_forward).matrices("linear_in", [self.ffn_width; 2], width)?;
             streams[index] = g.in_pieces(0..rows.len(), g.piece_rows(self.ffn_width), |g, rows| {
                 let (x, attended) = (g.slice(x, 0, rows.clone())?, g.slice(attended, 0, rows)?);
-                let update = g.project(&attn, modules.out, attended, width, false)?;
+                let update = g.scope("attn").project(modules.out, attended, width, false)?;
                 let x = first.add(g, x, update)?;
                 let normed = second.norm(g, x)?;
                 let hidden = g.swiglu(normed, gate_and_up)?;
-                let update = g.project(&feed_forward, "linear_out", hidden, width, false)?;
+                let update = g.scope(modules.feed_forward).project("linear_out", hidden, width, false)?;
                 second.add(g, x, update)
             })?;
         }
@@ -385,23 +380,15 @@ impl Flux2 {
     }
 
     /// Gives only the `wanted` rows.
-    fn single_block(
-        &self,
-        g: &mut Recorder,
-        attn: &Weights,
-        modulation: Modulation,
-        table: [Tensor; 2],
-        x: Tensor,
-        wanted: Range<usize>,
-    ) -> Result<Tensor> {
+    fn single_block(&self, g: &mut Recorder, step: &Step, x: Tensor, wanted: Range<usize>) -> Result<Tensor> {
         let (width, ffn_width) = (self.width(), self.ffn_width);
         let [q, k, v, gate, up] =
-            g.matrices(&attn.scope("to_qkv_mlp_proj"), width, [width, width, width, ffn_width, ffn_width])?;
+            g.matrices("to_qkv_mlp_proj", [width, width, width, ffn_width, ffn_width], width)?;
         g.next_layer();
-        let norms = g.weights_of(attn, ["norm_q", "norm_k"], &[self.head_dim])?;
-        let normed = modulation.norm(g, x)?;
-        let qkv =
-            g.project_heads(&[(Heads { projections: [q, k, v], norms, eps: self.eps }, normed)], table)?;
+        let norms = g.weights_of(["norm_q", "norm_k"], &[self.head_dim])?;
+        let normed = step.single.norm(g, x)?;
+        let heads = Heads { x: normed, projections: [q, k, v], norms, eps: self.eps };
+        let qkv = g.project_heads(&[heads], step.table)?;
         g.next_layer();
         g.in_pieces(wanted, g.piece_rows(width + ffn_width), |g, rows| {
             let (x, normed) = (g.slice(x, 0, rows.clone())?, g.slice(normed, 0, rows.clone())?);
@@ -409,8 +396,8 @@ impl Flux2 {
             let (hidden, place) =
                 (g.swiglu(normed, [gate, up])?, g.slice(both, 1, width..width + ffn_width)?);
             g.store(hidden, place)?;
-            let update = g.project(attn, "to_out", both, width, false)?;
-            modulation.add(g, x, update)
+            let update = g.project("to_out", both, width, false)?;
+            step.single.add(g, x, update)
         })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use pewter_formats::component::{Component, holds_tensors, weight_files};
-use pewter_formats::{CONFIG, Fields, Summary, Tensors, read_json};
+use pewter_formats::{CONFIG, JsonFile, Summary, Tensors, read_json};
 
 use super::{FAMILIES, rrdb, supported};
 use crate::{Error, Result};
@@ -173,7 +173,7 @@ impl Outline {
             Content::Upscaler => "rrdbnet".into(),
             Content::OtherGenerator(name) | Content::OtherUpscaler(name) => name.into(),
             Content::Vae | Content::Decoder | Content::Unknown => {
-                Fields::new(&index.display().to_string(), &read_json(&index)?)?.require("_class_name")?
+                JsonFile::read(&index)?.fields()?.require("_class_name")?
             }
         };
         Ok(Some(Self { kind, architecture, summary: files.map(|files| files.summary).unwrap_or_default() }))

@@ -35,7 +35,6 @@ pub use self::variant::Variant;
 use crate::Result;
 use crate::nn::Recorder;
 pub use crate::nn::Recording;
-use crate::nn::names::{NameTable, split_layer, translated};
 
 pub const FAMILIES: [&Family; 2] = [&flux2::FAMILY, &z_image::FAMILY];
 
@@ -122,24 +121,13 @@ fn supported() -> String {
     FAMILIES.map(|family| family.title).join(" or ")
 }
 
-/// A tensor's name in diffusers, for a model with these `modules` and `lists` of blocks. Each list has its two names
-/// and the modules of one block.
-fn translated_in_blocks(modules: NameTable, lists: &[(&str, &str, NameTable)], name: &str) -> String {
-    let name = name.strip_suffix(".scale").map_or(name.to_owned(), |norm| format!("{norm}.weight"));
-    let in_block = lists.iter().find_map(|&(original, list, modules)| {
-        let (index, rest) = split_layer(&name, original)?;
-        Some(format!("{list}.{index}.{}", translated(modules, rest)))
-    });
-    in_block.unwrap_or_else(|| translated(modules, &name))
-}
-
 /// `rows` in the fewest even runs of at most `most` rows, or of one.
 fn runs(rows: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
     let (each, end) = (rows.len().div_ceil(rows.len().div_ceil(most.max(1)).max(1)).max(1), rows.end);
     rows.step_by(each).map(move |start| start..end.min(start + each))
 }
 
-impl Recorder {
+impl Recorder<'_> {
     /// Doubles the sides of `[1, channels, height, width]` by repeating each value.
     fn upsample(&mut self, x: Tensor) -> Result<Tensor> {
         let [_, channels, height, width] = self.dims(x)?;

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use pewter_formats::component::{Component, weight_files};
-use pewter_formats::{Checkpoint, Fields, Summary, Weights, read_json};
+use pewter_formats::{Checkpoint, Fields, JsonFile, Summary, Weights};
 use pewter_graph::DType;
 use serde_json::Value;
 
@@ -57,18 +57,13 @@ pub struct Pipeline {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Task {
     /// From a prompt's first `rows` embeddings to the text of a step. It has no output if the two are the same.
-    Text {
-        rows: usize,
-    },
+    Text { rows: usize },
     /// From the latents, the time, each reference's latents and each text to the velocity for each text. Guidance
     /// has two texts, and in one graph their passes share the memory of activations.
-    Step {
-        size: [usize; 2],
-        references: Vec<[usize; 2]>,
-        texts: Vec<[usize; 2]>,
-    },
+    Step { size: [usize; 2], references: Vec<[usize; 2]>, texts: Vec<[usize; 2]> },
     /// From a picture to its latents.
     Encode([usize; 2]),
+    /// From latents to their picture.
     Decode([usize; 2]),
 }
 
@@ -155,17 +150,14 @@ impl Pipeline {
         Task::Step { size: [GRAIN; 2], references: Vec::new(), texts: vec![self.denoiser.text_dims(1)] }
     }
 
-    fn record_from(
-        &self,
-        [weights, vae_weights]: &[Weights; 2],
-        task: &Task,
-        piece_len: usize,
-    ) -> Result<Recording> {
+    fn record_from(&self, weights: &[Weights; 2], task: &Task, piece_len: usize) -> Result<Recording> {
         let Self { denoiser, vae, .. } = self;
-        Recorder::record(piece_len, |g| match *task {
+        let weights =
+            if matches!(task, Task::Encode(_) | Task::Decode(_)) { &weights[1] } else { &weights[0] };
+        Recorder::record(weights, piece_len, |g| match *task {
             Task::Text { rows } => {
                 let embeddings = g.argument(&[rows, denoiser.sizes().text_width]);
-                Ok(Vec::from_iter(denoiser.record_text(g, weights, embeddings)?))
+                Ok(Vec::from_iter(denoiser.record_text(g, embeddings)?))
             }
             Task::Step { size, ref references, ref texts } => {
                 let (latents, time) =
@@ -174,12 +166,12 @@ impl Pipeline {
                     &Vec::from_iter(references.iter().map(|&size| g.argument(&vae.latent_dims(size))));
                 let pass = |dims: &[usize; 2]| {
                     let text = g.argument(dims);
-                    denoiser.record_step(g, weights, &StepInputs { latents, references, time, text })
+                    denoiser.record_step(g, &StepInputs { latents, references, time, text })
                 };
                 texts.iter().map(pass).collect()
             }
-            Task::Encode(size) => Ok(vec![vae.record_encoder(g, vae_weights, size)?]),
-            Task::Decode(size) => Ok(vec![vae.record_decoder(g, vae_weights, size)?]),
+            Task::Encode(size) => Ok(vec![vae.record_encoder(g, size)?]),
+            Task::Decode(size) => Ok(vec![vae.record_decoder(g, size)?]),
         })
     }
 
@@ -199,7 +191,7 @@ pub(super) fn read_denoiser(files: &mut Component) -> Result<(&'static Family, B
     let (file, content) = (files.name(), Content::of(&files.tensors));
     let Content::Denoiser(index) = content else { return Err(content.refusal(&file, Kind::Generator)) };
     let family = FAMILIES[index];
-    let stated = files.config.as_ref().map(|(name, json)| family.read_json(name, json)).transpose()?;
+    let stated = files.config.as_ref().map(|file| family.read_json(file.fields()?)).transpose()?;
     files.restore()?;
     // ComfyUI's "all in one" checkpoints.
     let has = |prefix: &str| files.tensors.has_prefix(prefix);
@@ -209,15 +201,18 @@ pub(super) fn read_denoiser(files: &mut Component) -> Result<(&'static Family, B
              of the model with a file for each"
         )));
     }
-    let renamed = |name: &str| (family.in_diffusers)(name.strip_prefix(DENOISER_PREFIX).unwrap_or(name));
-    files.tensors.rename(&file, renamed)?;
+    files.tensors.rename(&file, |name| {
+        let name = name.strip_prefix(DENOISER_PREFIX).unwrap_or(name);
+        // The makers' files call a norm's weight its scale.
+        let weight = name.strip_suffix(".scale").map(|norm| format!("{norm}.weight"));
+        (family.in_diffusers)(weight.as_deref().unwrap_or(name))
+    })?;
     let denoiser = stated.map_or_else(|| (family.from_shapes)(files), Ok)?;
     (family.rearrange)(files).map(|()| (family, denoiser))
 }
 
 impl Family {
-    pub(super) fn read_json(&self, file: &str, json: &Value) -> Result<Box<dyn Denoiser>> {
-        let config = Fields::new(file, json)?;
+    pub(super) fn read_json(&self, config: Fields) -> Result<Box<dyn Denoiser>> {
         config.expect("_class_name", self.class)?;
         config.expect("quantization_config", Value::Null)?;
         (self.from_json)(config)
@@ -226,17 +221,15 @@ impl Family {
 
 /// What a diffusers folder says of its pipeline: the family, `is_distilled` and the schedule.
 fn read_index(folder: &Path) -> Result<(&'static Family, Option<bool>, Schedule)> {
-    let [index, scheduler] = [INDEX, SCHEDULER].map(|file| folder.join(file));
-    let (name, json) = (index.display().to_string(), read_json(&index)?);
-    let family = family_of_index(&name, &json)?;
-    let schedule = Schedule::from_json(&scheduler.display().to_string(), &read_json(&scheduler)?)?;
-    Ok((family, Fields::new(&name, &json)?.get("is_distilled")?, schedule))
+    let index = JsonFile::read(&folder.join(INDEX))?;
+    let family = family_of_index(index.fields()?)?;
+    let schedule = Schedule::from_json(JsonFile::read(&folder.join(SCHEDULER))?.fields()?)?;
+    Ok((family, index.fields()?.get("is_distilled")?, schedule))
 }
 
 /// The family of the pipeline that an index names, or why it cannot run.
-pub(super) fn family_of_index(file: &str, json: &Value) -> Result<&'static Family> {
-    let index = Fields::new(file, json)?;
-    let class: &str = index.require("_class_name")?;
+pub(super) fn family_of_index(index: Fields) -> Result<&'static Family> {
+    let (file, class): (_, &str) = (index.file(), index.require("_class_name")?);
     let family = FAMILIES.into_iter().find(|family| family.pipelines.contains(&class)).ok_or_else(|| {
         let title = OTHER_PIPELINES.iter().find(|(other, _)| *other == class);
         let title = title.map_or(String::new(), |(_, title)| format!(" ({title})"));

@@ -90,7 +90,7 @@ impl UpscalerFile {
     /// The graph from a picture of this size, `[3, height, width]`, to the larger one.
     pub fn record(&self, size: [usize; 2], piece_len: usize) -> Result<Recording> {
         let weights = self.weights();
-        let recording = Recorder::record(piece_len, |g| Ok(vec![self.config.record(g, &weights, size)?]))?;
+        let recording = Recorder::record(&weights, piece_len, |g| Ok(vec![self.config.record(g, size)?]))?;
         weights.finish().map(|()| recording)
     }
 
@@ -148,63 +148,62 @@ impl Rrdb {
     }
 
     /// From a picture of this size to a larger one, both with values from 0 to 1.
-    fn record(&self, g: &mut Recorder, weights: &Weights, size: [usize; 2]) -> Result<Tensor> {
+    fn record(&self, g: &mut Recorder, size: [usize; 2]) -> Result<Tensor> {
         let (picture, side) = (g.argument(&[1, COLOURS, size[0], size[1]]), self.packing());
         let ([height, width], squares) = (size.map(|len| len / side), g.squares(picture, COLOURS, side)?);
         let packed = g.reshape_all(squares, &[1, COLOURS * side * side, height, width])?;
-        let first = conv(g, weights, "conv_first", packed, self.features)?;
+        let first = conv(g, "conv_first", packed, self.features)?;
         let mut x = first;
         for index in 0..self.blocks {
             // A dense block takes its input in among its own maps. Without the copy, those would live as long as `x`.
             let mut update = g.copy(x)?;
             for dense in 1..=3 {
-                update =
-                    self.dense_block(g, &weights.scope(format_args!("body.{index}.rdb{dense}")), update)?;
+                update = self.dense_block(&mut g.scope(format_args!("body.{index}.rdb{dense}")), update)?;
             }
             x = g.map(Function::AddScaled(RESIDUAL_SCALE), &[x, update])?;
             g.next_layer();
         }
-        let body = conv(g, weights, "conv_body", x, self.features)?;
+        let body = conv(g, "conv_body", x, self.features)?;
         let (x, mut bands) = (g.add(first, body)?, Vec::new());
 
         for rows in runs(0..height, g.piece_rows(2 * GAIN * GAIN * self.features * width)) {
             g.next_layer();
             let seen = rows.start.saturating_sub(REACH)..height.min(rows.end + REACH);
             let band = g.slice(x, 2, seen.clone())?;
-            let large = self.enlarge(g, weights, band)?;
+            let large = self.enlarge(g, band)?;
             let own = GAIN * (rows.start - seen.start)..GAIN * (rows.end - seen.start);
             bands.push(g.slice(large, 2, own)?);
         }
         Ok(g.concat(&bands, 2)?)
     }
 
-    fn dense_block(&self, g: &mut Recorder, block: &Weights, x: Tensor) -> Result<Tensor> {
+    fn dense_block(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
         let [_, mut filled, height, width] = g.dims(x)?;
         let all = g.empty(DType::F32, &[1, self.dense_width(), height, width])?;
         let own = g.slice(all, 1, 0..filled)?;
         g.store(x, own)?;
         for number in 1..=GROWING {
             let (seen, place) = (g.slice(all, 1, 0..filled)?, g.slice(all, 1, filled..filled + self.growth)?);
-            let grown = conv(g, block, &format!("conv{number}"), seen, self.growth)?;
+            let grown = conv(g, &format!("conv{number}"), seen, self.growth)?;
             let grown = g.activate(grown, LEAK)?;
             g.store(grown, place)?;
             filled += self.growth;
         }
-        let update = conv(g, block, &format!("conv{}", GROWING + 1), all, self.features)?;
+        let update = conv(g, &format!("conv{}", GROWING + 1), all, self.features)?;
         Ok(g.map(Function::AddScaled(RESIDUAL_SCALE), &[own, update])?)
     }
 
-    fn enlarge(&self, g: &mut Recorder, weights: &Weights, mut x: Tensor) -> Result<Tensor> {
+    fn enlarge(&self, g: &mut Recorder, mut x: Tensor) -> Result<Tensor> {
         for (module, doubles) in [("conv_up1", true), ("conv_up2", true), ("conv_hr", false)] {
             x = if doubles { g.upsample(x)? } else { x };
-            x = conv(g, weights, module, x, self.features)?;
+            x = conv(g, module, x, self.features)?;
             x = g.activate(x, LEAK)?;
         }
-        conv(g, weights, "conv_last", x, COLOURS)
+        conv(g, "conv_last", x, COLOURS)
     }
 }
 
 /// A convolution of 3x3 that keeps the size.
-fn conv(g: &mut Recorder, weights: &Weights, name: &str, x: Tensor, outputs: usize) -> Result<Tensor> {
-    g.convolve(weights, name, x, [outputs, 3, 3], Window { stride: [1; 2], before: [1; 2], after: [1; 2] })
+fn conv(g: &mut Recorder, name: &str, x: Tensor, outputs: usize) -> Result<Tensor> {
+    g.convolve(name, x, [outputs, 3, 3], Window { stride: [1; 2], before: [1; 2], after: [1; 2] })
 }

@@ -50,8 +50,7 @@ impl DynamicShift {
 }
 
 impl Schedule {
-    pub(super) fn from_json(file: &str, json: &Value) -> Result<Self> {
-        let config = Fields::new(file, json)?;
+    pub(super) fn from_json(config: Fields) -> Result<Self> {
         config.expect("_class_name", "FlowMatchEulerDiscreteScheduler")?;
         config.expect("num_train_timesteps", 1000)?;
         config.expect("time_shift_type", "exponential")?;
@@ -61,7 +60,7 @@ impl Schedule {
             config.expect(&format!("{sigmas}_sigmas"), false)?;
         }
         let shift = config.get_or("shift", 1.0)?;
-        check_above(file, "shift", shift, 0.0)?;
+        check_above(config.file(), "shift", shift, 0.0)?;
         let is_dynamic = config.flag("use_dynamic_shifting")?;
         Ok(Self { shift, dynamic: is_dynamic.then(|| DynamicShift::from_json(config)).transpose()? })
     }

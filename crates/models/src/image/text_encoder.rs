@@ -38,7 +38,7 @@ impl TextEncoder {
             )));
         };
         let rope = decoder.rope.load(&weights)?;
-        let recording = Recorder::record(usize::MAX, |g| {
+        let recording = Recorder::record(&weights, usize::MAX, |g| {
             let (mut x, mask) = (g.argument(&[MAX_TOKENS, width]), g.argument(&[MAX_TOKENS]));
             let angles =
                 (0..MAX_TOKENS).flat_map(|at| rope.frequencies.iter().map(move |rate| at as f32 * rate));
@@ -48,7 +48,7 @@ impl TextEncoder {
             });
             let (mode, mut states) = (AttentionMode::Masked { table, pairs: rope.pairs, mask }, Vec::new());
             for index in 0..depth {
-                x = decoder.layer(g, &weights.scope("layers").scope(index), mode, index, x)?;
+                x = decoder.layer(&mut g.scope("layers").scope(index), mode, index, x)?;
                 states.extend(depths.contains(&(index + 1)).then_some(x));
                 g.next_layer();
             }
@@ -83,19 +83,14 @@ pub(super) fn open(mut files: Component, family: &Family, denoiser: &dyn Denoise
         crate::open(&path)?
     } else {
         files.restore()?;
-        let config = files.config.take().map_or_else(|| inferred_config(&files), |(_, config)| Ok(config))?;
+        let config = files.config.take().map_or_else(|| inferred_config(&files), |file| Ok(file.value))?;
         Checkpoint::from_tensors(&path, config, files.tensors)
     };
     check_fit(&file, &LanguageModel::read(&encoder)?, family, denoiser)?;
     Ok(encoder)
 }
 
-pub(super) fn check_fit(
-    file: &str,
-    model: &LanguageModel,
-    family: &Family,
-    denoiser: &dyn Denoiser,
-) -> Result<()> {
+pub fn check_fit(file: &str, model: &LanguageModel, family: &Family, denoiser: &dyn Denoiser) -> Result<()> {
     if model.architecture.name() != text::qwen3::ARCHITECTURE.name() {
         return Err(no_qwen3(file));
     }

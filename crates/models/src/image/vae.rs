@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
+use pewter_formats::Fields;
 use pewter_formats::component::Component;
 use pewter_formats::settings::{MAX_LAYERS, MAX_SIZE, check_above, check_size, unsupported};
-use pewter_formats::{Fields, Weights};
 use pewter_graph::{Activation, DType, Function, Norm, Tensor, Window};
 use serde_json::Value;
 
@@ -69,11 +69,7 @@ pub enum LatentScaling {
 }
 
 /// Reads the VAE that `files` hold, if it fits the denoiser.
-pub(super) fn open(
-    mut files: Component,
-    family: &Family,
-    denoiser: &dyn Denoiser,
-) -> Result<(Vae, Component)> {
+pub fn open(mut files: Component, family: &Family, denoiser: &dyn Denoiser) -> Result<(Vae, Component)> {
     let file = files.name();
     files.tensors.remove(BATCH_COUNT);
     files.restore()?;
@@ -81,7 +77,7 @@ pub(super) fn open(
     let has_encoder = files.has("encoder.conv_in.weight");
     files.tensors.retain(|name| has_encoder || !name.starts_with("quant_conv."));
     let config = match &files.config {
-        Some((name, json)) => Vae::from_json(name, json, has_encoder)?,
+        Some(config) => Vae::from_json(config.fields()?, has_encoder)?,
         None => Vae::from_shapes(&files, has_encoder)?,
     };
     config.check_fit(&file, family, denoiser)?;
@@ -90,8 +86,7 @@ pub(super) fn open(
 
 impl Vae {
     /// Defaults are those of diffusers.
-    pub(super) fn from_json(file: &str, json: &Value, has_encoder: bool) -> Result<Self> {
-        let config = Fields::new(file, json)?;
+    pub(super) fn from_json(config: Fields, has_encoder: bool) -> Result<Self> {
         let (scaling, latent_channels, layers_per_block) = match config.require("_class_name")? {
             "AutoencoderKLFlux2" => {
                 let eps = config.get_or("batch_norm_eps", BATCH_NORM_EPS)?;
@@ -103,7 +98,7 @@ impl Vae {
             }
             other => {
                 let instead = "with AutoencoderKL or AutoencoderKLFlux2";
-                return Err(unsupported(file, format!("the VAE {other:?}"), instead));
+                return Err(unsupported(config.file(), format!("the VAE {other:?}"), instead));
             }
         };
         config.expect("in_channels", COLOURS)?;
@@ -117,7 +112,7 @@ impl Vae {
             config.expect(key, Value::Null)?;
         }
         let widths: Vec<usize> = config.require("block_out_channels")?;
-        let config = Self {
+        Self {
             latent_channels: config.get_or("latent_channels", latent_channels)?,
             decoder_widths: config.get("decoder_block_out_channels")?.unwrap_or_else(|| widths.clone()),
             widths,
@@ -127,8 +122,8 @@ impl Vae {
             post_quant_conv: config.get_or("use_post_quant_conv", true)?,
             has_encoder,
             scaling,
-        };
-        config.validated(file)
+        }
+        .validated(config.file())
     }
 
     fn from_shapes(shapes: &Component, has_encoder: bool) -> Result<Self> {
@@ -231,93 +226,80 @@ impl Vae {
         levels.map(|(&width, level)| 90.0 * (width * width) as f64 / 4f64.powi(level)).sum()
     }
 
-    /// `offset + factor * squares`, where `affine` gives those two from a channel's mean and deviation.
-    fn rescale(
-        &self,
-        g: &mut Recorder,
-        weights: &Weights,
-        squares: Tensor,
-        affine: fn(f32, f32) -> (f32, f32),
-    ) -> Result<Tensor> {
+    /// `offset + factor * x`, where `affine` gives those two from a channel's mean and deviation.
+    fn rescale(&self, g: &mut Recorder, x: Tensor, affine: fn(f32, f32) -> (f32, f32)) -> Result<Tensor> {
         let (offsets, factors): (Vec<f32>, Vec<f32>) = match self.scaling {
             LatentScaling::Affine { factor, shift } => {
                 (0..self.latent_channels).map(|_| affine(shift, factor.recip())).unzip()
             }
             LatentScaling::BatchNorm { eps } => {
-                let read = |name| weights.scope("bn").get(name, &[PATCH_AREA * self.latent_channels]);
+                let read = |name| g.weights.scope("bn").get(name, &[PATCH_AREA * self.latent_channels]);
                 let moments = read("running_mean")?.to_f32()?.into_iter().zip(read("running_var")?.to_f32()?);
                 moments.map(|(mean, variance)| affine(mean, (variance + eps).sqrt())).unzip()
             }
         };
         let dims = [self.latent_channels, self.packing(), self.packing(), 1, 1];
         let (offsets, factors) = (g.table(&dims, offsets), g.table(&dims, factors));
-        Ok(g.map(Function::AddProduct, &[offsets, factors, squares])?)
+        Ok(g.map(Function::AddProduct, &[offsets, factors, x])?)
     }
 
     /// From a picture, with values from -1 to 1, to its likeliest latents.
-    pub(super) fn record_encoder(
-        &self,
-        g: &mut Recorder,
-        weights: &Weights,
-        [height, width]: [usize; 2],
-    ) -> Result<Tensor> {
-        let (picture, half) = (g.argument(&[1, COLOURS, height, width]), &weights.scope("encoder"));
-        let mut net = Layers::new(g, self.groups);
-        let mut x = net.conv(half, "conv_in", &Map::whole(net.g, picture)?, [self.widths[0], 3], 1)?;
+    pub(super) fn record_encoder(&self, g: &mut Recorder, [height, width]: [usize; 2]) -> Result<Tensor> {
+        let picture = g.argument(&[1, COLOURS, height, width]);
+        let (net, picture) = (Layers::new(g, self.groups), Map::whole(g, picture)?);
+        let mut x = net.conv(g, "encoder.conv_in", &picture, [self.widths[0], 3, 1])?;
         for (level, &channels) in self.widths.iter().enumerate() {
-            let block = &half.scope("down_blocks").scope(level);
+            let g = &mut g.scope(format_args!("encoder.down_blocks.{level}"));
             for index in 0..self.layers_per_block {
-                x = net.residual(block, index, &x, channels)?;
+                x = net.residual(g, index, &x, channels)?;
             }
             if level + 1 < LEVELS {
-                x = net.conv(block, "downsamplers.0.conv", &x, [channels, 3], 2)?;
+                x = net.conv(g, "downsamplers.0.conv", &x, [channels, 3, 2])?;
             }
         }
-        x = net.middle(half, &x)?;
+        x = net.middle(&mut g.scope("encoder.mid_block"), &x)?;
         // It gives means, and then variances.
-        x = net.last(half, &x, 2 * self.latent_channels)?;
+        x = net.last(&mut g.scope("encoder"), &x, 2 * self.latent_channels)?;
         if self.quant_conv {
-            x = net.conv(weights, "quant_conv", &x, [x.dims[0], 1], 1)?;
+            x = net.conv(g, "quant_conv", &x, [x.dims[0], 1, 1])?;
         }
         let moments = x.rows(g, 0..x.dims[1])?;
         let means = g.squares(moments, self.latent_channels, self.packing())?;
-        self.rescale(g, weights, means, |mean, deviation| (-mean / deviation, deviation.recip()))
+        self.rescale(g, means, |mean, deviation| (-mean / deviation, deviation.recip()))
     }
 
     /// From latents to a picture of this size.
-    pub(super) fn record_decoder(
-        &self,
-        g: &mut Recorder,
-        weights: &Weights,
-        size: [usize; 2],
-    ) -> Result<Tensor> {
+    pub(super) fn record_decoder(&self, g: &mut Recorder, size: [usize; 2]) -> Result<Tensor> {
         let ([_, down, across], channels, side) =
             (self.latent_dims(size), self.latent_channels, self.packing());
         let latents = g.argument(&[channels, side, side, down, across]);
-        let latents = self.rescale(g, weights, latents, |mean, deviation| (mean, deviation))?;
+        let latents = self.rescale(g, latents, |mean, deviation| (mean, deviation))?;
         let unpacked = g.empty(DType::F32, &[1, channels, side * down, side * across])?;
         let place = g.squares(unpacked, channels, side)?;
         g.store(latents, place)?;
 
-        let (mut x, half) = (Map::whole(g, unpacked)?, &weights.scope("decoder"));
-        let mut net = Layers::new(g, self.groups);
+        let (mut x, net) = (Map::whole(g, unpacked)?, Layers::new(g, self.groups));
         if self.post_quant_conv {
-            x = net.conv(weights, "post_quant_conv", &x, [channels, 1], 1)?;
+            x = net.conv(g, "post_quant_conv", &x, [channels, 1, 1])?;
         }
-        x = net.conv(half, "conv_in", &x, [self.decoder_widths[LEVELS - 1], 3], 1)?;
-        x = net.middle(half, &x)?;
+        let g = &mut g.scope("decoder");
+        x = net.conv(g, "conv_in", &x, [self.decoder_widths[LEVELS - 1], 3, 1])?;
+        x = net.middle(&mut g.scope("mid_block"), &x)?;
         for (level, &channels) in self.decoder_widths.iter().rev().enumerate() {
-            let block = &half.scope("up_blocks").scope(level);
+            let g = &mut g.scope(format_args!("up_blocks.{level}"));
             for index in 0..=self.layers_per_block {
-                x = net.residual(block, index, &x, channels)?;
+                x = net.residual(g, index, &x, channels)?;
             }
             if level + 1 < LEVELS {
-                x = net.conv(block, "upsamplers.0.conv", &x.doubled(), [channels, 3], 1)?;
+                x = net.conv(g, "upsamplers.0.conv", &x.doubled(), [channels, 3, 1])?;
             }
         }
-        net.last(half, &x, COLOURS)?.rows(g, 0..size[0])
+        net.last(g, &x, COLOURS)?.rows(g, 0..size[0])
     }
 }
+
+/// A convolution's output channels, the side of its window, and its stride.
+type Kernel = [usize; 3];
 
 /// A feature map in bands of whole rows, so that no tensor is larger than a piece.
 ///
@@ -352,16 +334,12 @@ struct Digest {
 /// What is done to a map's rows as they are read, so that the outcome is never stored whole.
 #[derive(Clone, Copy)]
 enum Reading {
+    /// They are as they were stored.
     Plain,
     /// Each value is repeated down and across.
     Doubled,
     /// `(x - mean) * factor + bias` for each channel, and then perhaps SiLU.
-    Normed {
-        means: Tensor,
-        factors: Tensor,
-        biases: Tensor,
-        silu: bool,
-    },
+    Normed { means: Tensor, factors: Tensor, biases: Tensor, silu: bool },
 }
 
 impl Map {
@@ -410,6 +388,21 @@ impl Map {
         }
     }
 
+    /// Some rows of its convolution by the module `name`.
+    fn convolve(&self, g: &mut Recorder, name: &str, kernel: Kernel, rows: Range<usize>) -> Result<Tensor> {
+        let ([outputs, side, stride], height) = (kernel, self.dims[1]);
+        // A stride has its zeros only at the bottom and the right.
+        let (before, after) = if stride == 1 { (side / 2, side / 2) } else { (0, 1) };
+        let (top, bottom) = (rows.start * stride, (rows.end - 1) * stride + side - before);
+        let window = Window {
+            stride: [stride; 2],
+            before: [before.saturating_sub(top), before],
+            after: [bottom.saturating_sub(height), after],
+        };
+        let seen = self.rows(g, top.saturating_sub(before)..bottom.min(height))?;
+        g.convolve(name, seen, [outputs, side, side], window)
+    }
+
     fn stored_rows(&self, g: &mut Recorder, wanted: Range<usize>) -> Result<Tensor> {
         let mut parts = Vec::new();
         for &Band { ref rows, values, digest } in &self.bands {
@@ -428,113 +421,105 @@ impl Map {
 }
 
 /// Records the layers of the encoder or the decoder, with a layer of the graph for each band.
-struct Layers<'a> {
-    g: &'a mut Recorder,
+struct Layers {
     groups: usize,
     /// The number 1, repeated to make the vector by which a product sums.
     one: Tensor,
 }
 
-impl<'a> Layers<'a> {
-    fn new(g: &'a mut Recorder, groups: usize) -> Self {
-        Self { one: g.table(&[1], vec![1.0]), g, groups }
+impl Layers {
+    fn new(g: &mut Recorder, groups: usize) -> Self {
+        Self { one: g.table(&[1], [1.0]), groups }
     }
 
     fn bands(
-        &mut self,
+        &self,
+        g: &mut Recorder,
         dims @ [channels, height, width]: [usize; 3],
         cuts: &[Range<usize>],
         mut make: impl FnMut(&mut Recorder, Range<usize>) -> Result<Tensor>,
     ) -> Result<Map> {
         let mut bands = Vec::new();
         for rows in cuts {
-            let (values, count, mut digest) = (make(self.g, rows.clone())?, rows.len(), None);
+            let (values, count, mut digest) = (make(g, rows.clone())?, rows.len(), None);
             if count < height {
                 let strides = [0, count * width, (count - 1) * width, 1];
-                let ends = self.g.strided(values, 0, &[1, channels, 2, width], &strides)?;
-                let by_row = self.g.reshape_all(values, &[channels * count, width])?;
+                let ends = g.strided(values, 0, &[1, channels, 2, width], &strides)?;
+                let by_row = g.reshape_all(values, &[channels * count, width])?;
                 let [means, variances] =
-                    self.moments(by_row)?.map(|each| self.g.reshape_all(each, &[channels, count]));
-                digest = Some(Digest { edges: self.g.copy(ends)?, moments: [means?, variances?] });
+                    self.moments(g, by_row)?.map(|each| g.reshape_all(each, &[channels, count]));
+                digest = Some(Digest { edges: g.copy(ends)?, moments: [means?, variances?] });
             }
             bands.push(Band { rows: rows.clone(), values, digest });
-            self.g.next_layer();
+            g.next_layer();
         }
         Ok(Map { dims, bands, reading: Reading::Plain })
     }
 
     /// The mean of each row of a matrix, as a column.
-    fn means(&mut self, x: Tensor) -> Result<Tensor> {
-        let [rows, len] = self.g.dims(x)?;
-        let (ones, columns) = (self.g.strided(self.one, 0, &[1, len], &[0, 0])?, self.g.transpose(x, 0, 1)?);
-        let means = self.g.matmul(ones, columns, (len as f32).recip(), None)?;
-        Ok(self.g.reshape_all(means, &[rows, 1])?)
+    fn means(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
+        let [rows, len] = g.dims(x)?;
+        let (ones, columns) = (g.strided(self.one, 0, &[1, len], &[0, 0])?, g.transpose(x, 0, 1)?);
+        let means = g.matmul(ones, columns, (len as f32).recip(), None)?;
+        Ok(g.reshape_all(means, &[rows, 1])?)
     }
 
     /// The same and the variances. They take two passes, since one would cancel when a mean is large.
-    fn moments(&mut self, x: Tensor) -> Result<[Tensor; 2]> {
-        let means = self.means(x)?;
-        let centred = self.g.map(Function::AddScaled(-1.0), &[x, means])?;
-        let squares = self.g.map(Function::Mul, &[centred, centred])?;
-        Ok([means, self.means(squares)?])
+    fn moments(&self, g: &mut Recorder, x: Tensor) -> Result<[Tensor; 2]> {
+        let means = self.means(g, x)?;
+        let centred = g.map(Function::AddScaled(-1.0), &[x, means])?;
+        let squares = g.map(Function::Mul, &[centred, centred])?;
+        Ok([means, self.means(g, squares)?])
     }
 
-    fn group_norm(&mut self, module: &Weights, x: &Map, silu: bool) -> Result<Map> {
+    fn group_norm(&self, g: &mut Recorder, name: &str, x: &Map, silu: bool) -> Result<Map> {
         let ([channels, height, width], groups) = (x.dims, self.groups);
-        let (scale, shift) =
-            (self.g.tensor(module, "weight", &[channels])?, self.g.tensor(module, "bias", &[channels])?);
+        let (scale, shift) = (g.weight_of(name, &[channels])?, g.bias_of(name, channels)?);
         if let [Band { values, .. }] = x.bands[..] {
-            let planes = self.g.reshape_all(values, &[1, channels, height * width])?;
+            let planes = g.reshape_all(values, &[1, channels, height * width])?;
             let norm = Norm { centred: true, shift: Some(shift), ..Norm::rms(Some(scale), EPS) };
-            let normed = self.g.group_norm(planes, groups, norm)?;
-            let normed = if silu { self.g.activate(normed, Activation::Silu)? } else { normed };
-            let normed = self.g.reshape_all(normed, &[1, channels, height, width])?;
-            return Map::whole(self.g, normed);
+            let normed = g.group_norm(planes, groups, norm)?;
+            let normed = if silu { g.activate(normed, Activation::Silu)? } else { normed };
+            let normed = g.reshape_all(normed, &[1, channels, height, width])?;
+            return Map::whole(g, normed);
         }
         let [row_means, row_variances] = [0, 1].map(|moment| {
             let parts = Vec::from_iter(x.bands.iter().filter_map(|band| Some(band.digest?.moments[moment])));
-            let all = self.g.concat(&parts, 1)?;
-            self.g.reshape_all(all, &[groups, channels / groups * height])
+            let all = g.concat(&parts, 1)?;
+            g.reshape_all(all, &[groups, channels / groups * height])
         });
         // A group's variance is that within its rows plus that between them.
-        let ([means, between], within) = (self.moments(row_means?)?, self.means(row_variances?)?);
-        let variances = self.g.add(within, between)?;
-        let inverse_deviations = self.g.map(Function::Rsqrt(EPS), &[variances])?;
-        let scale = self.g.reshape_all(scale, &[groups, channels / groups])?;
-        let factors = self.g.map(Function::Mul, &[inverse_deviations, scale])?;
-        let means = self.g.strided(means, 0, &[groups, channels / groups], &[1, 0])?;
+        let ([means, between], within) = (self.moments(g, row_means?)?, self.means(g, row_variances?)?);
+        let variances = g.add(within, between)?;
+        let inverse_deviations = g.map(Function::Rsqrt(EPS), &[variances])?;
+        let scale = g.reshape_all(scale, &[groups, channels / groups])?;
+        let factors = g.map(Function::Mul, &[inverse_deviations, scale])?;
+        let means = g.strided(means, 0, &[groups, channels / groups], &[1, 0])?;
         let [means, factors, biases] =
-            [means, factors, shift].map(|each| self.g.reshape_all(each, &[channels, 1, 1]));
+            [means, factors, shift].map(|each| g.reshape_all(each, &[channels, 1, 1]));
         let reading = Reading::Normed { means: means?, factors: factors?, biases: biases?, silu };
         Ok(Map { reading, ..x.clone() })
     }
 
-    fn conv(
-        &mut self,
-        weights: &Weights,
-        name: &str,
-        x: &Map,
-        kernel @ [outputs, _]: [usize; 2],
-        stride: usize,
-    ) -> Result<Map> {
-        let [channels, height, width] = x.dims;
+    fn conv(&self, g: &mut Recorder, name: &str, x: &Map, kernel: Kernel) -> Result<Map> {
+        let ([channels, height, width], [outputs, _, stride]) = (x.dims, kernel);
         let dims = [outputs, height / stride, width / stride];
-        let cuts = x.cut(self.g, dims[1], (stride * channels * width).max(outputs * dims[2]));
-        self.bands(dims, &cuts, |g, rows| convolve_rows(g, weights, name, x, kernel, stride, rows))
+        let cuts = x.cut(g, dims[1], (stride * channels * width).max(outputs * dims[2]));
+        self.bands(g, dims, &cuts, |g, rows| x.convolve(g, name, kernel, rows))
     }
 
-    fn residual(&mut self, block: &Weights, index: usize, x: &Map, outputs: usize) -> Result<Map> {
-        let ([channels, height, width], block) = (x.dims, &block.scope("resnets").scope(index));
-        let (dims, cuts) = ([outputs, height, width], x.cut(self.g, height, channels.max(outputs) * width));
-        let normed = self.group_norm(&block.scope("norm1"), x, true)?;
-        let hidden = self
-            .bands(dims, &cuts, |g, rows| convolve_rows(g, block, "conv1", &normed, [outputs, 3], 1, rows))?;
-        let normed = self.group_norm(&block.scope("norm2"), &hidden, true)?;
-        self.bands(dims, &cuts, |g, rows| {
-            let update = convolve_rows(g, block, "conv2", &normed, [outputs, 3], 1, rows.clone())?;
+    fn residual(&self, g: &mut Recorder, index: usize, x: &Map, outputs: usize) -> Result<Map> {
+        let ([channels, height, width], g) = (x.dims, &mut g.scope(format_args!("resnets.{index}")));
+        let (dims, cuts) = ([outputs, height, width], x.cut(g, height, channels.max(outputs) * width));
+        let normed = self.group_norm(g, "norm1", x, true)?;
+        let hidden =
+            self.bands(g, dims, &cuts, |g, rows| normed.convolve(g, "conv1", [outputs, 3, 1], rows))?;
+        let normed = self.group_norm(g, "norm2", &hidden, true)?;
+        self.bands(g, dims, &cuts, |g, rows| {
+            let update = normed.convolve(g, "conv2", [outputs, 3, 1], rows.clone())?;
             let shortcut = match channels == outputs {
                 true => x.rows(g, rows)?,
-                false => convolve_rows(g, block, "conv_shortcut", x, [outputs, 1], 1, rows)?,
+                false => x.convolve(g, "conv_shortcut", [outputs, 1, 1], rows)?,
             };
             Ok(g.add(update, shortcut)?)
         })
@@ -542,14 +527,13 @@ impl<'a> Layers<'a> {
 
     /// One head over all places. It is too large for flash attention to be quick, so scores are stored, for a run of
     /// queries at a time.
-    fn attention(&mut self, module: &Weights, x: &Map) -> Result<Map> {
+    fn attention(&self, g: &mut Recorder, x: &Map) -> Result<Map> {
         let [channels, height, width] = x.dims;
-        let (places, normed) = (height * width, self.group_norm(&module.scope("group_norm"), x, false)?);
-        let g = &mut *self.g;
+        let (places, normed) = (height * width, self.group_norm(g, "group_norm", x, false)?);
         let planes = normed.rows(g, 0..height)?;
         let tokens = g.strided(planes, 0, &[places, channels], &[1, places])?;
         let tokens = g.copy(tokens)?;
-        let [q, k, v] = ["to_q", "to_k", "to_v"].map(|name| g.project(module, name, tokens, channels, true));
+        let [q, k, v] = ["to_q", "to_k", "to_v"].map(|name| g.project(name, tokens, channels, true));
         let (q, keys, v) = (q?, g.transpose(k?, 0, 1)?, v?);
         let attended = g.in_pieces(0..places, g.piece_rows(places).min(MAX_SCORES / places), |g, rows| {
             g.next_layer();
@@ -559,47 +543,24 @@ impl<'a> Layers<'a> {
             Ok(g.matmul(shares, v, 1.0, None)?)
         })?;
         g.next_layer();
-        let update = g.project(module, "to_out.0", attended, channels, true)?;
+        let update = g.project("to_out.0", attended, channels, true)?;
         let update =
             g.strided(update, 0, &[1, channels, height, width], &[0, 1, width * channels, channels])?;
         let cuts = x.cut(g, height, channels * width);
-        self.bands(x.dims, &cuts, |g, rows| {
+        self.bands(g, x.dims, &cuts, |g, rows| {
             let (x, update) = (x.rows(g, rows.clone())?, g.slice(update, 2, rows)?);
             Ok(g.add(x, update)?)
         })
     }
 
-    fn middle(&mut self, half: &Weights, x: &Map) -> Result<Map> {
-        let block = half.scope("mid_block");
-        let x = self.residual(&block, 0, x, x.dims[0])?;
-        let x = self.attention(&block.scope("attentions.0"), &x)?;
-        self.residual(&block, 1, &x, x.dims[0])
+    fn middle(&self, g: &mut Recorder, x: &Map) -> Result<Map> {
+        let x = self.residual(g, 0, x, x.dims[0])?;
+        let x = self.attention(&mut g.scope("attentions.0"), &x)?;
+        self.residual(g, 1, &x, x.dims[0])
     }
 
-    fn last(&mut self, half: &Weights, x: &Map, outputs: usize) -> Result<Map> {
-        let normed = self.group_norm(&half.scope("conv_norm_out"), x, true)?;
-        self.conv(half, "conv_out", &normed, [outputs, 3], 1)
+    fn last(&self, g: &mut Recorder, x: &Map, outputs: usize) -> Result<Map> {
+        let normed = self.group_norm(g, "conv_norm_out", x, true)?;
+        self.conv(g, "conv_out", &normed, [outputs, 3, 1])
     }
-}
-
-/// Some rows of the convolution of `x`.
-fn convolve_rows(
-    g: &mut Recorder,
-    weights: &Weights,
-    name: &str,
-    x: &Map,
-    [outputs, side]: [usize; 2],
-    stride: usize,
-    rows: Range<usize>,
-) -> Result<Tensor> {
-    // A stride has its zeros only at the bottom and the right.
-    let (before, after) = if stride == 1 { (side / 2, side / 2) } else { (0, 1) };
-    let (top, bottom, height) = (rows.start * stride, (rows.end - 1) * stride + side - before, x.dims[1]);
-    let window = Window {
-        stride: [stride; 2],
-        before: [before.saturating_sub(top), before],
-        after: [bottom.saturating_sub(height), after],
-    };
-    let seen = x.rows(g, top.saturating_sub(before)..bottom.min(height))?;
-    g.convolve(weights, name, seen, [outputs, side, side], window)
 }

@@ -1,20 +1,19 @@
 //! Z-Image. The picture and the caption each pass through a few blocks of their own, and then through the rest as
 //! one sequence. Each block has a norm before and after both of its halves.
 
+use pewter_formats::Fields;
 use pewter_formats::component::Component;
 use pewter_formats::settings::{MAX_LAYERS, check_above, check_size};
-use pewter_formats::{Fields, Weights};
 use pewter_graph::{Activation, DType, Function, Norm, Tensor};
 use serde_json::Value;
 
 use super::denoiser::{Heads, sinusoids};
 use super::{
     Denoiser, Family, Inpainting, Name, PATCH, PATCH_AREA, Release, Schedule, Sizes, StepInputs, Variant,
-    translated_in_blocks,
 };
 use crate::Result;
 use crate::nn::Recorder;
-use crate::nn::names::NameTable;
+use crate::nn::names::{NameTable, translated_in};
 
 pub const FAMILY: Family = Family {
     name: "z-image",
@@ -25,7 +24,7 @@ pub const FAMILY: Family = Family {
     lookalikes: &[("Z-Image Omni", &["cap_pad_token", "siglip_pad_token"])],
     from_json: ZImage::from_json,
     from_shapes: ZImage::from_shapes,
-    in_diffusers: |name| translated_in_blocks(MODULES, &LISTS.map(|list| (list, list, IN_BLOCK)), name),
+    in_diffusers: |name| translated_in(MODULES, &LISTS.map(|list| (list, list, IN_BLOCK)), name),
     rearrange,
     base: Release {
         title: "Z-Image",
@@ -182,18 +181,18 @@ impl Denoiser for ZImage {
         [tokens.next_multiple_of(ROW_MULTIPLE), self.width]
     }
 
-    fn record_text(&self, g: &mut Recorder, weights: &Weights, text: Tensor) -> Result<Option<Tensor>> {
-        let normed = g.normalize(weights, "cap_embedder.0", text, self.eps)?;
-        let mut x = self.embed(g, weights, ["cap_embedder.1", "cap_pad_token"], normed)?;
+    fn record_text(&self, g: &mut Recorder, text: Tensor) -> Result<Option<Tensor>> {
+        let normed = g.normalize("cap_embedder.0", text, self.eps)?;
+        let mut x = self.embed(g, "cap_embedder.1", "cap_pad_token", normed)?;
         let [rows, _] = g.dims(x)?;
         let table = g.rope_table(self.theta, &self.axes, &Vec::from_iter(caption_positions(rows)));
         for index in 0..self.refiner_layers {
-            x = self.block(g, &weights.scope("context_refiner").scope(index), None, table, x, rows)?;
+            x = self.block(&mut g.scope("context_refiner").scope(index), None, table, x, rows)?;
         }
         Ok(Some(x))
     }
 
-    fn record_step(&self, g: &mut Recorder, weights: &Weights, inputs: &StepInputs) -> Result<Tensor> {
+    fn record_step(&self, g: &mut Recorder, inputs: &StepInputs) -> Result<Tensor> {
         let ([channels, height, width], [caption_rows, _]) = (g.dims(inputs.latents)?, g.dims(inputs.text)?);
         let (down, across, token_len) = (height / PATCH, width / PATCH, PATCH_AREA * channels);
         let (patches, picture_rows) = (down * across, (down * across).next_multiple_of(ROW_MULTIPLE));
@@ -204,28 +203,28 @@ impl Denoiser for ZImage {
         let table = g.rope_table(self.theta, &self.axes, &positions);
 
         let modules = [("mlp.0", TIME_HIDDEN_WIDTH), ("mlp.2", self.width.min(TIME_WIDTH))];
-        let time = g.mlp(&weights.scope("t_embedder"), modules, inputs.time, Activation::Silu)?;
+        let time = g.scope("t_embedder").mlp(modules, inputs.time, Activation::Silu)?;
 
         // The same elements in the order of tokens: patch by patch, and place by place within one.
         let dims = [down, across, PATCH, PATCH, channels];
         let strides = [PATCH * width, PATCH, width, 1, height * width];
         let tokens = g.strided(inputs.latents, 0, &dims, &strides)?;
         let tokens = g.reshape_all(tokens, &[patches, token_len])?;
-        let mut x = self.embed(g, weights, ["all_x_embedder.2-1", "x_pad_token"], tokens)?;
+        let mut x = self.embed(g, "all_x_embedder.2-1", "x_pad_token", tokens)?;
         for index in 0..self.refiner_layers {
-            let block = weights.scope("noise_refiner").scope(index);
-            x = self.block(g, &block, Some(time), table, x, picture_rows)?;
+            x = self.block(&mut g.scope("noise_refiner").scope(index), Some(time), table, x, picture_rows)?;
         }
         x = g.concat(&[x, inputs.text], 0)?;
         for index in 0..self.layers {
             let wanted = if index + 1 == self.layers { patches } else { positions.len() };
-            x = self.block(g, &weights.scope("layers").scope(index), Some(time), table, x, wanted)?;
+            x = self.block(&mut g.scope("layers").scope(index), Some(time), table, x, wanted)?;
         }
 
-        let (last, time) = (weights.scope("all_final_layer.2-1"), g.activate(time, Activation::Silu)?);
-        let scale = g.project(&last, "adaLN_modulation.1", time, self.width, true)?;
-        let normed = g.ada_layer_norm(x, scale, None, LAST_EPS)?;
-        let tokens = g.project(&last, "linear", normed, token_len, true)?;
+        let g = &mut g.scope("all_final_layer.2-1");
+        let time = g.activate(time, Activation::Silu)?;
+        let scale = g.project("adaLN_modulation.1", time, self.width, true)?;
+        let normed = g.ada_norm(x, scale, None, LAST_EPS)?;
+        let tokens = g.project("linear", normed, token_len, true)?;
         let tokens = g.reshape_all(tokens, &dims)?;
         let (negated, velocity) =
             (g.map(Function::Scale(-1.0), &[tokens])?, g.empty(DType::F32, &[channels, height, width])?);
@@ -241,15 +240,9 @@ fn caption_positions(rows: usize) -> impl Iterator<Item = [usize; 3]> {
 
 impl ZImage {
     /// Projects `tokens` with a module, and pads them with a learned token.
-    fn embed(
-        &self,
-        g: &mut Recorder,
-        weights: &Weights,
-        [module, padding]: [&str; 2],
-        tokens: Tensor,
-    ) -> Result<Tensor> {
-        let (padding, [count, _]) = (g.tensor(weights, padding, &[self.width])?, g.dims(tokens)?);
-        let mut parts = vec![g.project(weights, module, tokens, self.width, true)?];
+    fn embed(&self, g: &mut Recorder, module: &str, padding: &str, tokens: Tensor) -> Result<Tensor> {
+        let (padding, [count, _]) = (g.tensor(padding, &[self.width])?, g.dims(tokens)?);
+        let mut parts = vec![g.project(module, tokens, self.width, true)?];
         if !count.is_multiple_of(ROW_MULTIPLE) {
             parts.push(g.strided(padding, 0, &[ROW_MULTIPLE - count % ROW_MULTIPLE, self.width], &[0, 1])?);
         }
@@ -258,11 +251,11 @@ impl ZImage {
 
     /// A block's norms before and after attention, and then the same for feed-forward. A `time` multiplies the weight
     /// of the one by `1 + scale`, and that of the other by `tanh(gate)`.
-    fn norms(&self, g: &mut Recorder, block: &Weights, time: Option<Tensor>) -> Result<Vec<Norm>> {
-        let modulate = |time| g.project(block, "adaLN_modulation.0", time, 4 * self.width, true);
+    fn norms(&self, g: &mut Recorder, time: Option<Tensor>) -> Result<Vec<Norm>> {
+        let modulate = |time| g.project("adaLN_modulation.0", time, 4 * self.width, true);
         let parts = time.map(modulate).transpose()?.map(|all| g.split::<4>(all)).transpose()?;
         let norm = |(index, name): (usize, &str)| {
-            let mut scale = g.weight_of(block, name, &[self.width])?;
+            let mut scale = g.weight_of(name, &[self.width])?;
             if let Some(parts) = parts {
                 scale = match index % 2 {
                     0 => g.map(Function::AddProduct, &[scale, scale, parts[index]])?,
@@ -280,33 +273,31 @@ impl ZImage {
     fn block(
         &self,
         g: &mut Recorder,
-        block: &Weights,
         time: Option<Tensor>,
         table: [Tensor; 2],
         x: Tensor,
         wanted: usize,
     ) -> Result<Tensor> {
         let Self { width, ffn_width, .. } = *self;
-        let (attention, feed_forward) = (block.scope("attention"), block.scope("feed_forward"));
         g.next_layer();
-        let norms = self.norms(g, block, time)?;
-        let projections = g.weights_of(&attention, ["to_q", "to_k", "to_v"], &[width; 2])?;
-        let head_norms = g.weights_of(&attention, ["norm_q", "norm_k"], &[width / self.heads])?;
+        let norms = self.norms(g, time)?;
+        let projections = g.scope("attention").weights_of(["to_q", "to_k", "to_v"], &[width; 2])?;
+        let head_norms = g.scope("attention").weights_of(["norm_q", "norm_k"], &[width / self.heads])?;
         let normed = g.norm(x, norms[0])?;
         let qkv =
-            g.project_heads(&[(Heads { projections, norms: head_norms, eps: HEAD_EPS }, normed)], table)?;
+            g.project_heads(&[Heads { x: normed, projections, norms: head_norms, eps: HEAD_EPS }], table)?;
         let attended = g.attend_all(qkv, 0..wanted, 0)?;
 
         g.next_layer();
-        let gate_and_up = g.weights_of(&feed_forward, ["w1", "w3"], &[ffn_width, width])?;
+        let gate_and_up = g.scope("feed_forward").weights_of(["w1", "w3"], &[ffn_width, width])?;
         g.in_pieces(0..wanted, g.piece_rows(ffn_width), |g, rows| {
             let (x, attended) = (g.slice(x, 0, rows.clone())?, g.slice(attended, 0, rows)?);
-            let update = g.project(&attention, "to_out.0", attended, width, false)?;
+            let update = g.project("attention.to_out.0", attended, width, false)?;
             let update = g.norm(update, norms[1])?;
             let x = g.add(x, update)?;
             let normed = g.norm(x, norms[2])?;
             let hidden = g.swiglu(normed, gate_and_up)?;
-            let update = g.project(&feed_forward, "w2", hidden, width, false)?;
+            let update = g.project("feed_forward.w2", hidden, width, false)?;
             let update = g.norm(update, norms[3])?;
             Ok(g.add(x, update)?)
         })

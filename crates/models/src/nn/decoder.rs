@@ -2,8 +2,7 @@
 //!
 //! The GPU fuses neighbouring ops, so the order in which they are recorded matters for speed.
 
-use pewter_formats::Weights;
-use pewter_formats::settings::{MAX_HEAD_DIM, MAX_SIZE, check_above, check_size};
+use pewter_formats::settings::{MAX_SIZE, check_above, check_size};
 use pewter_graph::{Activation, Function, Rope, RopePairs, Tensor};
 
 use super::{Recorder, RopeConfig};
@@ -39,28 +38,6 @@ impl Biases {
     pub const NONE: Self = Self { qkv: false, attention_output: false, mlp: false };
 }
 
-impl TextConfig {
-    pub(crate) fn check(&self, file: &str) -> Result<()> {
-        let Self { heads, kv_heads, .. } = *self;
-        check_size(file, "vocabulary", self.vocabulary, MAX_SIZE)?;
-        check_size(file, "width", self.width, MAX_SIZE)?;
-        check_size(file, "feed-forward width", self.ffn_width, MAX_SIZE)?;
-        check_size(file, "number of heads", heads, MAX_SIZE)?;
-        check_size(file, "number of KV heads", kv_heads, heads)?;
-        check_size(file, "head size", self.head_dim, MAX_HEAD_DIM)?;
-        check_size(file, "context length", self.context, u32::MAX as usize)?;
-        if !heads.is_multiple_of(kv_heads) {
-            return Err(Error::damaged(file, format!("{heads} heads cannot share {kv_heads} KV heads")));
-        }
-        check_above(file, "norm epsilon", self.norm_eps, 0.0)
-    }
-}
-
-pub fn check_windows(file: &str, windows: &[Option<usize>]) -> Result<()> {
-    let check = |&window| check_size(file, "sliding window", window, u32::MAX as usize).map(drop);
-    windows.iter().flatten().try_for_each(check)
-}
-
 /// A flag for each of `count` layers, which is set in all but every `interval`th.
 pub fn all_but_every(interval: usize, count: usize) -> Vec<bool> {
     (1..=count).map(|number| !number.is_multiple_of(interval)).collect()
@@ -79,36 +56,42 @@ pub struct Decoder {
 }
 
 impl Model for Decoder {
-    fn config(&self) -> &TextConfig {
-        &self.config
+    fn decoder(&self) -> &Decoder {
+        self
     }
 
-    fn check(&self, file: &str) -> Result<()> {
-        check_windows(file, &self.windows)?;
-        self.rope.check(file, self.config.head_dim)
-    }
-
-    fn record(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor> {
-        let rope = self.rope.load(weights)?;
-        g.stack(&weights.scope("layers"), self.config.layers, x, |g, layer, index, x| {
-            self.layer(g, layer, AttentionMode::Cached(Some(&rope)), index, x)
+    fn record(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
+        let rope = self.rope.load(&g.weights)?;
+        g.stack("layers", self.config.layers, x, |g, index, x| {
+            self.layer(g, AttentionMode::Cached(Some(&rope)), index, x)
         })
     }
 }
 
 impl Decoder {
-    /// Records one layer, whose scope is `weights`.
-    pub fn layer(
-        &self,
-        g: &mut Recorder,
-        weights: &Weights,
-        mode: AttentionMode,
-        index: usize,
-        x: Tensor,
-    ) -> Result<Tensor> {
+    pub(crate) fn check_settings(&self, file: &str) -> Result<()> {
+        let config @ TextConfig { heads, kv_heads, .. } = self.config;
+        check_size(file, "vocabulary", config.vocabulary, MAX_SIZE)?;
+        check_size(file, "width", config.width, MAX_SIZE)?;
+        check_size(file, "feed-forward width", config.ffn_width, MAX_SIZE)?;
+        check_size(file, "number of heads", heads, MAX_SIZE)?;
+        check_size(file, "number of KV heads", kv_heads, heads)?;
+        check_size(file, "context length", config.context, u32::MAX as usize)?;
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(Error::damaged(file, format!("{heads} heads cannot share {kv_heads} KV heads")));
+        }
+        check_above(file, "norm epsilon", config.norm_eps, 0.0)?;
+        for &window in self.windows.iter().flatten() {
+            check_size(file, "sliding window", window, u32::MAX as usize)?;
+        }
+        self.rope.check(file, config.head_dim)
+    }
+
+    /// Records one layer, within its scope.
+    pub fn layer(&self, g: &mut Recorder, mode: AttentionMode, index: usize, x: Tensor) -> Result<Tensor> {
         let mut block = Block::new(&self.config, index);
         block.outputs_only &= matches!(mode, AttentionMode::Cached(_));
-        block.record(g, weights, &self.attention(index, mode), &self.mlp(), x)
+        block.record(g, &self.attention(index, mode), &self.mlp(), x)
     }
 
     pub fn attention<'a>(&self, index: usize, mode: AttentionMode<'a>) -> Attention<'a> {
@@ -122,10 +105,10 @@ impl Decoder {
     }
 }
 
-/// The half of a layer in which tokens meet, such as attention. `layer` is the layer's scope.
+/// The half of a layer in which tokens meet, such as attention. Both halves record in the layer's scope.
 pub trait Mixer {
     /// Records all that comes before the output projection.
-    fn mix(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor>;
+    fn mix(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor>;
 
     /// The name of the output projection, and whether it has a bias.
     fn projection(&self) -> (&'static str, bool);
@@ -133,7 +116,7 @@ pub trait Mixer {
 
 /// The half of a layer that takes each token alone, such as an MLP or a mixture of experts.
 pub trait FeedForward {
-    fn record(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor>;
+    fn record(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor>;
 }
 
 /// A layer of two halves, each of which reads the normalised residual stream and adds to it.
@@ -154,22 +137,21 @@ impl Block {
     pub fn record(
         &self,
         g: &mut Recorder,
-        layer: &Weights,
         mixer: &dyn Mixer,
         feed_forward: &dyn FeedForward,
         mut x: Tensor,
     ) -> Result<Tensor> {
-        let normed = g.decoder_norm(layer, "input_layernorm", x, self.norm_eps)?;
-        let mut mixed = mixer.mix(g, layer, normed)?;
+        let normed = g.decoder_norm("input_layernorm", x, self.norm_eps)?;
+        let mut mixed = mixer.mix(g, normed)?;
         if self.outputs_only {
             (mixed, x) = (g.select_outputs(mixed)?, g.select_outputs(x)?);
         }
         let ((projection, bias), width) = (mixer.projection(), g.shape(x).last());
-        let update = g.project(layer, projection, mixed, width, bias)?;
+        let update = g.project(projection, mixed, width, bias)?;
         let x = self.add(g, x, update)?;
 
-        let normed = g.decoder_norm(layer, "post_attention_layernorm", x, self.norm_eps)?;
-        let update = feed_forward.record(g, layer, normed)?;
+        let normed = g.decoder_norm("post_attention_layernorm", x, self.norm_eps)?;
+        let update = feed_forward.record(g, normed)?;
         self.add(g, x, update)
     }
 
@@ -190,11 +172,11 @@ pub struct Mlp {
 }
 
 impl FeedForward for Mlp {
-    fn record(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor> {
-        let gate = g.project(layer, "mlp.gate_proj", x, self.width, self.bias)?;
-        let up = g.project(layer, "mlp.up_proj", x, self.width, self.bias)?;
+    fn record(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
+        let gate = g.project("mlp.gate_proj", x, self.width, self.bias)?;
+        let up = g.project("mlp.up_proj", x, self.width, self.bias)?;
         let hidden = g.gated(gate, up, self.activation)?;
-        g.project(layer, "mlp.down_proj", hidden, g.shape(x).last(), self.bias)
+        g.project("mlp.down_proj", hidden, g.shape(x).last(), self.bias)
     }
 }
 
@@ -221,12 +203,12 @@ pub struct Attention<'a> {
 }
 
 impl Mixer for Attention<'_> {
-    fn mix(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor> {
-        let TextConfig { heads, kv_heads, .. } = self.config;
-        let q = self.project(g, layer, "self_attn.q_proj", x, heads)?;
-        let k = self.project(g, layer, "self_attn.k_proj", x, kv_heads)?;
-        let v = self.project(g, layer, "self_attn.v_proj", x, kv_heads)?;
-        self.attend(g, layer, [q, k, v])
+    fn mix(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
+        let TextConfig { heads, kv_heads, head_dim, .. } = self.config;
+        let q = g.heads("self_attn.q_proj", x, [heads, head_dim], self.biases.qkv)?;
+        let k = g.heads("self_attn.k_proj", x, [kv_heads, head_dim], self.biases.qkv)?;
+        let v = g.heads("self_attn.v_proj", x, [kv_heads, head_dim], self.biases.qkv)?;
+        self.attend(g, [q, k, v])
     }
 
     fn projection(&self) -> (&'static str, bool) {
@@ -235,30 +217,12 @@ impl Mixer for Attention<'_> {
 }
 
 impl Attention<'_> {
-    /// From the rows of `x` to `[tokens, heads, head_dim]`.
-    pub fn project(
-        &self,
-        g: &mut Recorder,
-        layer: &Weights,
-        name: &str,
-        x: Tensor,
-        heads: usize,
-    ) -> Result<Tensor> {
-        let flat = g.project(layer, name, x, heads * self.config.head_dim, self.biases.qkv)?;
-        Ok(g.reshape(flat, &[heads, self.config.head_dim])?)
-    }
-
     /// From the projected heads to `[tokens, heads * head_dim]`.
-    pub fn attend(
-        &self,
-        g: &mut Recorder,
-        layer: &Weights,
-        [mut q, mut k, v]: [Tensor; 3],
-    ) -> Result<Tensor> {
+    pub fn attend(&self, g: &mut Recorder, [mut q, mut k, v]: [Tensor; 3]) -> Result<Tensor> {
         let TextConfig { heads, kv_heads, head_dim, norm_eps, .. } = self.config;
         if self.qk_norm {
-            q = g.decoder_norm(layer, "self_attn.q_norm", q, norm_eps)?;
-            k = g.decoder_norm(layer, "self_attn.k_norm", k, norm_eps)?;
+            q = g.decoder_norm("self_attn.q_norm", q, norm_eps)?;
+            k = g.decoder_norm("self_attn.k_norm", k, norm_eps)?;
         }
         let attended = match self.mode {
             AttentionMode::Cached(rope) => {

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
-use pewter_formats::TensorEntry;
+use pewter_formats::Tensors;
 use pewter_formats::gguf::{FromValue, Metadata, Strings, Value};
 use pewter_formats::settings::{MAX_LAYERS, check_size, expect_activation, unsupported};
 use pewter_graph::RopePairs;
@@ -37,18 +37,14 @@ pub struct GgufConfig<'a> {
     pub metadata: &'a Metadata,
     pub pairs: RopePairs,
     architecture: &'a str,
-    tensors: &'a [&'a TensorEntry],
+    tensors: &'a Tensors,
     /// The keys that have been asked for.
     read: RefCell<BTreeSet<String>>,
 }
 
 impl<'a> GgufConfig<'a> {
     /// Refuses what no architecture supports.
-    pub(crate) fn new(
-        metadata: &'a Metadata,
-        tensors: &'a [&'a TensorEntry],
-        pairs: RopePairs,
-    ) -> Result<Self> {
+    pub(crate) fn new(metadata: &'a Metadata, tensors: &'a Tensors, pairs: RopePairs) -> Result<Self> {
         let (file, architecture) = (metadata.file(), metadata.require("general.architecture")?);
         let gguf = Self { metadata, pairs, architecture, tensors, read: RefCell::default() };
         if metadata.get("general.type")? == Some("adapter") {
@@ -60,12 +56,13 @@ impl<'a> GgufConfig<'a> {
             return Err(unsupported(file, "attention in both directions", "that generates text"));
         }
         // The first file of a split model may hold nothing but metadata.
-        if tensors.is_empty() && metadata.get::<usize>("split.tensors.count")?.unwrap_or(0) == 0 {
+        if tensors.names().next().is_none() && metadata.get::<usize>("split.tensors.count")?.unwrap_or(0) == 0
+        {
             return Err(Error::Invalid(format!(
                 "{file} holds a vocabulary but no weights; name a model's file"
             )));
         }
-        tensors.iter().try_for_each(|tensor| tensor.dtype(file).map(drop))?;
+        tensors.entries().try_for_each(|tensor| tensor.dtype(file).map(drop))?;
         Ok(gguf)
     }
 
@@ -109,10 +106,6 @@ impl<'a> GgufConfig<'a> {
         }
     }
 
-    fn tensor(&self, name: &str) -> Option<&'a TensorEntry> {
-        self.tensors.iter().copied().find(|tensor| tensor.name == name)
-    }
-
     /// Llama's decoder.
     pub fn decoder(&self) -> Result<Decoder> {
         self.expect_silu()?;
@@ -125,7 +118,7 @@ impl<'a> GgufConfig<'a> {
     /// The sizes under the keys in `varying` may differ between layers, and the result has the first that is not 0.
     pub fn text_config(&self, varying: &[&str]) -> Result<TextConfig> {
         let (file, metadata) = (self.file(), self.metadata);
-        let vocabulary = match self.tensor("token_embd.weight").and_then(|table| table.dims.first()) {
+        let vocabulary = match self.tensors.entry("token_embd.weight").and_then(|table| table.dims.first()) {
             Some(&rows) => rows,
             None if metadata.value("tokenizer.ggml.tokens").is_none() => self.require("vocab_size")?,
             None => metadata.require::<&Strings>("tokenizer.ggml.tokens")?.len(),
@@ -155,7 +148,7 @@ impl<'a> GgufConfig<'a> {
             vocabulary,
             context: self.require("context_length")?,
             norm_eps: self.require("attention.layer_norm_rms_epsilon")?,
-            tied_embeddings: self.tensor("output.weight").is_none(),
+            tied_embeddings: !self.tensors.contains("output.weight"),
         })
     }
 
@@ -173,7 +166,7 @@ impl<'a> GgufConfig<'a> {
     }
 
     pub fn biases(&self) -> Biases {
-        let has = |module: &str| self.tensor(&format!("blk.0.{module}.bias")).is_some();
+        let has = |module: &str| self.tensors.contains(&format!("blk.0.{module}.bias"));
         Biases { qkv: has("attn_q"), attention_output: has("attn_output"), mlp: has("ffn_up") }
     }
 

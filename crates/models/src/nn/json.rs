@@ -66,18 +66,13 @@ impl<'a> JsonConfig<'a> {
     }
 
     /// Llama's decoder. The layers from `first_sliding` on have a window, unless `layer_types` lists them.
-    pub fn decoder(
-        &self,
-        defaults: &Defaults,
-        biases: Biases,
-        first_sliding: Option<usize>,
-    ) -> Result<Decoder> {
+    pub fn decoder(&self, usual: &Defaults, biases: Biases, first_sliding: Option<usize>) -> Result<Decoder> {
         self.expect_silu()?;
         if self.rope_setting("partial_rotary_factor")?.is_some_and(|share: f64| share != 1.0) {
             return Err(unsupported(self.file(), "a partial_rotary_factor", "that rotates whole heads"));
         }
-        let mut config = self.text_config(defaults)?;
-        let rope = self.rope(&mut config, defaults.rope_theta)?;
+        let mut config = self.text_config(usual)?;
+        let rope = self.rope(&mut config, usual.rope_theta)?;
         let windows = self.windows(config.layers, first_sliding)?;
         Ok(Decoder { config, rope, windows, biases, qk_norm: false })
     }

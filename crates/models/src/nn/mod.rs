@@ -9,10 +9,10 @@ mod rope;
 
 pub use self::decoder::{
     Attention, AttentionMode, Biases, Block, Decoder, FeedForward, Mixer, Mlp, TextConfig, all_but_every,
-    check_windows,
 };
 pub use self::gguf::GgufConfig;
 pub use self::json::{Defaults, JsonConfig};
+pub(crate) use self::recorder::try_array;
 pub use self::recorder::{Recorder, Recording};
 pub(crate) use self::rope::check_head_dim;
 pub use self::rope::{ROPE_THETA, RopeConfig, RopeScaling, unsupported_rope};

@@ -7,16 +7,22 @@ use pewter_formats::{Naming, Tensors};
 use crate::Exceptions;
 
 /// Modules or tensors under one naming and under another.
-pub type NameTable = &'static [(&'static str, &'static str)];
+pub type NameTable = Names<'static>;
+type Names<'a> = &'a [(&'a str, &'a str)];
 
-/// `name` with the module that it starts with replaced, by the first row of `table` that has it.
-pub fn translate(table: &[(&str, &str)], name: &str) -> Option<String> {
-    table.iter().find_map(|(from, to)| Some(format!("{to}{}", after_module(name, from)?)))
+/// `name`, with the module that it starts with replaced by the first row of `table` that has it.
+pub fn translated(table: Names, name: &str) -> String {
+    let found = table.iter().find_map(|(from, to)| Some(format!("{to}{}", after_module(name, from)?)));
+    found.unwrap_or_else(|| name.to_owned())
 }
 
-/// The same, and `name` itself if no row has its module.
-pub fn translated(table: &[(&str, &str)], name: &str) -> String {
-    translate(table, name).unwrap_or_else(|| name.to_owned())
+/// The same for a model with `lists` of layers, each under both names and with the table for one layer.
+pub fn translated_in(table: Names, lists: &[(&str, &str, Names)], name: &str) -> String {
+    let in_layer = lists.iter().find_map(|&(from, to, table)| {
+        let (index, rest) = split_layer(name, from)?;
+        Some(format!("{to}.{index}.{}", translated(table, rest)))
+    });
+    in_layer.unwrap_or_else(|| translated(table, name))
 }
 
 /// What follows `module` in the name of a tensor within it.
@@ -62,11 +68,9 @@ pub struct FolderNaming {
     pub is_less_one: fn(&str) -> bool,
 }
 
-impl FolderNaming {
-    pub fn prefix(tensors: &Tensors) -> &'static str {
-        let has_table = |prefix: &&str| tensors.contains(&format!("{prefix}embed_tokens.weight"));
-        PREFIXES.into_iter().find(has_table).unwrap_or(PREFIXES[0])
-    }
+pub fn folder_prefix(tensors: &Tensors) -> &'static str {
+    let has_table = |prefix: &&str| tensors.contains(&format!("{prefix}embed_tokens.weight"));
+    PREFIXES.into_iter().find(has_table).unwrap_or(PREFIXES[0])
 }
 
 impl Naming for FolderNaming {
@@ -107,10 +111,7 @@ impl GgufNaming {
 impl Naming for GgufNaming {
     fn name_in_file(&self, name: &str) -> String {
         let table = |in_layer: bool| Vec::from_iter(self.names(in_layer).copied());
-        match split_layer(name, "layers") {
-            Some((layer, name)) => format!("blk.{layer}.{}", translated(&table(true), name)),
-            None => translated(&table(false), name),
-        }
+        translated_in(&table(false), &[("layers", "blk", &table(true))], name)
     }
 
     fn is_redundant(&self, name: &str) -> bool {

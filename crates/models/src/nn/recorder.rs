@@ -1,6 +1,7 @@
 //! What every network records its graph with: the builder's ops, and modules that find their own weights.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
@@ -19,61 +20,71 @@ pub struct Recording {
     pub tables: Vec<(Tensor, Vec<u32>)>,
 }
 
-/// A [`Builder`] that also records modules, each of which is the one called `name` in the scope `weights`.
-#[derive(Default)]
-pub struct Recorder {
-    builder: Builder,
-    inputs: Vec<Tensor>,
-    tables: Vec<(Tensor, Vec<u32>)>,
-    /// By storage, place and rank, so that a weight is one tensor however many pieces of the work read it.
-    weights: HashMap<(*const (), Range<usize>, usize), Tensor>,
+/// A [`Builder`] at one place in a model, such as a layer. It records the modules there by their names.
+pub struct Recorder<'a> {
+    graph: &'a mut Unfinished,
+    /// The tensors of that place.
+    pub weights: Weights<'a>,
     /// How much work a device has room for at a time: the F32 values in a tensor, or for a tower its patches.
     pub(crate) piece_len: usize,
     /// Whether the graph only serves to plan memory. It then has two layers of a stack, and no angles in its tables.
     pub(crate) is_abridged: bool,
 }
 
-impl Deref for Recorder {
+#[derive(Default)]
+struct Unfinished {
+    builder: Builder,
+    inputs: Vec<Tensor>,
+    tables: Vec<(Tensor, Vec<u32>)>,
+    /// By storage, place and dimensions.
+    weights: HashMap<(*const (), Range<usize>, Vec<usize>), Tensor>,
+}
+
+impl Deref for Recorder<'_> {
     type Target = Builder;
 
     fn deref(&self) -> &Builder {
-        &self.builder
+        &self.graph.builder
     }
 }
 
-impl DerefMut for Recorder {
+impl DerefMut for Recorder<'_> {
     fn deref_mut(&mut self) -> &mut Builder {
-        &mut self.builder
+        &mut self.graph.builder
     }
 }
 
-impl Recorder {
+impl Recorder<'_> {
     /// The graph whose outputs `record` gives.
     pub fn record(
+        weights: &Weights,
         piece_len: usize,
-        record: impl FnOnce(&mut Self) -> Result<Vec<Tensor>>,
+        record: impl FnOnce(&mut Recorder) -> Result<Vec<Tensor>>,
     ) -> Result<Recording> {
-        let mut g = Self { piece_len, ..Self::default() };
+        let mut graph = Unfinished::default();
+        let mut g = Recorder { graph: &mut graph, weights: weights.clone(), piece_len, is_abridged: false };
         for result in record(&mut g)? {
             g.output(result)?;
         }
-        Ok(g.finish())
+        drop(g);
+        Ok(Recording { graph: graph.builder.finish(), inputs: graph.inputs, tables: graph.tables })
     }
 
-    pub fn finish(self) -> Recording {
-        Recording { graph: self.builder.finish(), inputs: self.inputs, tables: self.tables }
+    /// The recorder of the same graph within the module `name`.
+    pub fn scope(&mut self, name: impl Display) -> Recorder<'_> {
+        Recorder { graph: self.graph, weights: self.weights.scope(name), ..*self }
     }
 
     /// Declares the next of [`Recording::inputs`].
     pub fn argument(&mut self, dims: &[usize]) -> Tensor {
         let input = self.input(Shape::fixed(dims));
-        self.inputs.push(input);
+        self.graph.inputs.push(input);
         input
     }
 
     pub fn table(&mut self, dims: &[usize], values: impl IntoIterator<Item = f32>) -> Tensor {
         let input = self.input(Shape::fixed(dims));
-        self.tables.push((input, values.into_iter().map(f32::to_bits).collect()));
+        self.graph.tables.push((input, values.into_iter().map(f32::to_bits).collect()));
         input
     }
 
@@ -81,7 +92,7 @@ impl Recorder {
     pub fn look_up(&mut self, table: Tensor, ids: impl IntoIterator<Item = usize>) -> Result<Tensor> {
         let ids = Vec::from_iter(ids.into_iter().map(|id| id as u32));
         let input = self.input_of(DType::U32, Shape::fixed(&[ids.len()]));
-        self.tables.push((input, ids));
+        self.graph.tables.push((input, ids));
         Ok(self.gather(table, input)?)
     }
 
@@ -114,102 +125,92 @@ impl Recorder {
         })
     }
 
-    /// Passes `x` through the first `count` layers of a list. `layer` records one, given its scope and its index.
+    /// Passes `x` through the first `count` layers of a list. `layer` records one within its scope, given its index.
     pub fn stack<X>(
         &mut self,
-        list: &Weights,
+        list: &str,
         count: usize,
         mut x: X,
-        mut layer: impl FnMut(&mut Self, &Weights, usize, X) -> Result<X>,
+        mut layer: impl FnMut(&mut Recorder, usize, X) -> Result<X>,
     ) -> Result<X> {
         for index in 0..if self.is_abridged { count.min(2) } else { count } {
-            x = layer(self, &list.scope(index), index, x)?;
+            x = layer(&mut self.scope(list).scope(index), index, x)?;
             self.next_layer();
         }
         Ok(x)
     }
 
-    /// As [`Builder::weight`], but with the same tensor each time.
-    pub fn shared(&mut self, weight: Weight) -> Tensor {
+    /// As [`Builder::weight`], but a weight is one tensor however many pieces of the work read it.
+    pub fn weight(&mut self, weight: Weight) -> Tensor {
         let (storage, range) = weight.location();
-        let key = (Arc::as_ptr(storage).cast(), range, weight.dims().len());
-        *self.weights.entry(key).or_insert_with(|| self.builder.weight(weight))
+        let key = (Arc::as_ptr(storage).cast(), range, weight.dims().to_vec());
+        *self.graph.weights.entry(key).or_insert_with(|| self.graph.builder.weight(weight))
     }
 
-    pub fn tensor(&mut self, weights: &Weights, name: &str, dims: &[usize]) -> Result<Tensor> {
-        Ok(self.shared(weights.get(name, dims)?))
+    pub fn tensor(&mut self, name: &str, dims: &[usize]) -> Result<Tensor> {
+        Ok(self.weight(self.weights.get(name, dims)?))
     }
 
     /// A module's `weight`.
-    pub fn weight_of(&mut self, weights: &Weights, name: &str, dims: &[usize]) -> Result<Tensor> {
-        self.tensor(weights, &format!("{name}.weight"), dims)
+    pub fn weight_of(&mut self, name: &str, dims: &[usize]) -> Result<Tensor> {
+        self.tensor(&format!("{name}.weight"), dims)
     }
 
-    pub fn bias_of(&mut self, weights: &Weights, name: &str, len: usize) -> Result<Tensor> {
-        self.tensor(weights, &format!("{name}.bias"), &[len])
+    pub fn bias_of(&mut self, name: &str, len: usize) -> Result<Tensor> {
+        self.tensor(&format!("{name}.bias"), &[len])
     }
 
     /// The matrices that lie one after another in a module's weight. Apart, none has a huge result.
     pub fn matrices<const N: usize>(
         &mut self,
-        module: &Weights,
-        inputs: usize,
-        outputs: [usize; N],
+        name: &str,
+        rows: [usize; N],
+        width: usize,
     ) -> Result<[Tensor; N]> {
-        let (whole, mut parts, mut start) =
-            (module.get("weight", &[outputs.iter().sum(), inputs])?, Vec::new(), 0);
-        for rows in outputs {
-            parts.push(self.shared(whole.slice_rows(start..start + rows)?));
-            start += rows;
-        }
-        Ok(std::array::from_fn(|index| parts[index]))
+        let whole = self.weights.scope(name).get("weight", &[rows.iter().sum(), width])?;
+        try_array(|index| {
+            let start = rows[..index].iter().sum();
+            Ok(self.weight(whole.slice_rows(start..start + rows[index])?))
+        })
     }
 
     /// A linear module, from the rows of `x` to rows of `outputs`.
-    pub fn project(
-        &mut self,
-        weights: &Weights,
-        name: &str,
-        x: Tensor,
-        outputs: usize,
-        bias: bool,
-    ) -> Result<Tensor> {
-        let weight = self.weight_of(weights, name, &[outputs, self.shape(x).last()])?;
-        let bias = bias.then(|| self.bias_of(weights, name, outputs)).transpose()?;
+    pub fn project(&mut self, name: &str, x: Tensor, outputs: usize, bias: bool) -> Result<Tensor> {
+        let weight = self.weight_of(name, &[outputs, self.shape(x).last()])?;
+        let bias = bias.then(|| self.bias_of(name, outputs)).transpose()?;
         Ok(self.linear(x, weight, bias)?)
     }
 
+    /// The same to `[tokens, heads, head_dim]`, given those two.
+    pub fn heads(&mut self, name: &str, x: Tensor, dims: [usize; 2], bias: bool) -> Result<Tensor> {
+        let flat = self.project(name, x, dims[0] * dims[1], bias)?;
+        Ok(self.reshape(flat, &dims)?)
+    }
+
     /// A convolution module with a bias. `kernel` has its outputs, its height and its width.
-    pub fn convolve(
-        &mut self,
-        weights: &Weights,
-        name: &str,
-        x: Tensor,
-        [outputs, height, width]: [usize; 3],
-        window: Window,
-    ) -> Result<Tensor> {
-        let [_, inputs, _, _] = self.dims(x)?;
-        let weight = self.weight_of(weights, name, &[outputs, inputs, height, width])?;
-        let bias = self.bias_of(weights, name, outputs)?;
+    pub fn convolve(&mut self, name: &str, x: Tensor, kernel: [usize; 3], window: Window) -> Result<Tensor> {
+        let ([_, inputs, _, _], [outputs, height, width]) = (self.dims(x)?, kernel);
+        let weight = self.weight_of(name, &[outputs, inputs, height, width])?;
+        let bias = self.bias_of(name, outputs)?;
         Ok(self.conv2d(x, weight, Some(bias), window)?)
     }
 
     /// An RMS norm module. Its weight stays as the file has it, so that a device knows it again in the next graph.
-    pub fn normalize(&mut self, weights: &Weights, name: &str, x: Tensor, eps: f32) -> Result<Tensor> {
-        let scale = self.weight_of(weights, name, &[self.shape(x).last()])?;
+    pub fn normalize(&mut self, name: &str, x: Tensor, eps: f32) -> Result<Tensor> {
+        let scale = self.weight_of(name, &[self.shape(x).last()])?;
         Ok(self.norm(x, Norm::rms(Some(scale), eps))?)
     }
 
     /// The same in a language model, whose fused kernels take the weight widened to F32.
-    pub fn decoder_norm(&mut self, weights: &Weights, name: &str, x: Tensor, eps: f32) -> Result<Tensor> {
-        let scale = self.weight_of(weights, name, &[self.shape(x).last()])?;
+    pub fn decoder_norm(&mut self, name: &str, x: Tensor, eps: f32) -> Result<Tensor> {
+        let scale = self.weight_of(name, &[self.shape(x).last()])?;
         Ok(self.rms_norm(x, scale, eps)?)
     }
 
     /// A layer norm module, with a bias.
-    pub fn layer_norm(&mut self, weights: &Weights, name: &str, x: Tensor, eps: f32) -> Result<Tensor> {
+    pub fn layer_norm(&mut self, name: &str, x: Tensor, eps: f32) -> Result<Tensor> {
         let width = self.shape(x).last();
-        let (scale, shift) = (self.weight_of(weights, name, &[width])?, self.bias_of(weights, name, width)?);
+        let (scale, shift) = (self.weight_of(name, &[width])?, self.bias_of(name, width)?);
         Ok(self.norm(x, Norm { centred: true, shift: Some(shift), ..Norm::rms(Some(scale), eps) })?)
     }
 
@@ -218,15 +219,15 @@ impl Recorder {
     }
 
     /// Two linear modules with biases, each with its name and its outputs, and an activation between them.
-    pub fn mlp(
-        &mut self,
-        weights: &Weights,
-        [(up, inner), (down, outputs)]: [(&str, usize); 2],
-        x: Tensor,
-        activation: Activation,
-    ) -> Result<Tensor> {
-        let hidden = self.project(weights, up, x, inner, true)?;
-        let hidden = self.activate(hidden, activation)?;
-        self.project(weights, down, hidden, outputs, true)
+    pub fn mlp(&mut self, [up, down]: [(&str, usize); 2], x: Tensor, between: Activation) -> Result<Tensor> {
+        let hidden = self.project(up.0, x, up.1, true)?;
+        let hidden = self.activate(hidden, between)?;
+        self.project(down.0, hidden, down.1, true)
     }
+}
+
+/// As [`std::array::from_fn`], up to the first error.
+pub(crate) fn try_array<T: Copy, const N: usize>(make: impl FnMut(usize) -> Result<T>) -> Result<[T; N]> {
+    let all = (0..N).map(make).collect::<Result<Vec<T>>>()?;
+    Ok(std::array::from_fn(|index| all[index]))
 }

@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use pewter_formats::Weights;
-use pewter_formats::settings::{MAX_HEAD_DIM, check_above, check_size, unsupported};
+use pewter_formats::settings::{MAX_HEAD_DIM, check_above, check_size, is_positive, unsupported};
 use pewter_graph::{Rope, RopePairs};
 
 use super::TextConfig;
@@ -23,27 +23,16 @@ pub struct RopeConfig {
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum RopeScaling {
+    /// No pair is slowed.
     None,
-    Linear {
-        factor: f64,
-    },
+    /// All are slowed by the factor.
+    Linear { factor: f64 },
     /// Only this share of the pairs turns: the fastest.
-    Proportional {
-        share: f64,
-    },
-    Llama3 {
-        factor: f64,
-        original_context: f64,
-        low_freq_factor: f64,
-        high_freq_factor: f64,
-    },
-    Yarn {
-        factor: f64,
-        original_context: f64,
-        beta_fast: f64,
-        beta_slow: f64,
-        truncate: bool,
-    },
+    Proportional { share: f64 },
+    /// Those with fewer than `high_freq_factor` turns in the original context are slowed, wholly below the low one.
+    Llama3 { factor: f64, original_context: f64, low_freq_factor: f64, high_freq_factor: f64 },
+    /// The same from `beta_fast` turns to `beta_slow`, with a ramp over the pairs' indices.
+    Yarn { factor: f64, original_context: f64, beta_fast: f64, beta_slow: f64, truncate: bool },
 }
 
 pub(super) const YARN_BETA_FAST: f64 = 32.0;
@@ -81,11 +70,10 @@ impl RopeConfig {
         let mut frequencies = rope.frequencies.to_vec();
         if let Some(divisors) = weights.get_optional("rope_divisors.weight", &[frequencies.len()])? {
             for (frequency, divisor) in frequencies.iter_mut().zip(divisors.to_f32()?) {
-                if !(divisor.is_normal() && divisor > 0.0) {
-                    let name = divisors.name();
-                    return Err(Error::Invalid(format!(
-                        "tensor {name} holds {divisor}; convert the model again"
-                    )));
+                if !is_positive(divisor) {
+                    let fault =
+                        format!("tensor {} holds {divisor}; convert the model again", divisors.name());
+                    return Err(Error::Invalid(fault));
                 }
                 *frequency /= divisor;
             }

@@ -6,14 +6,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::f32::consts::FRAC_1_SQRT_2;
 
+use pewter_formats::MlxLayout;
 use pewter_formats::settings::{MAX_SIZE, check_above, check_size, expect_activation, unsupported};
-use pewter_formats::{MlxLayout, Weights};
 use pewter_graph::{Activation, CacheKind, Function, Norm, Rope, RopePairs, StateId, Tensor, Weight};
 use serde_json::Value;
 
 use crate::nn::{
-    Biases, Defaults, FeedForward, GgufConfig, JsonConfig, Mlp, ROPE_THETA, Recorder, RopeConfig,
-    RopeScaling, TextConfig, all_but_every, check_windows, unsupported_rope,
+    Biases, Decoder, Defaults, FeedForward, GgufConfig, JsonConfig, Mlp, ROPE_THETA, Recorder, RopeConfig,
+    RopeScaling, TextConfig, all_but_every, unsupported_rope,
 };
 use crate::{Architecture, Error, Exceptions, Model, Result, RopeOrder};
 
@@ -58,11 +58,8 @@ const SMALL_MODELS: &str = "such as Gemma 4 E2B or E4B";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Gemma4 {
-    /// Its head size is that of the sliding layers.
-    pub config: TextConfig,
-    pub windows: Vec<Option<usize>>,
-    pub biases: Biases,
-    pub sliding_rope: RopeConfig,
+    /// Its head size and its RoPE are those of the sliding layers.
+    pub decoder: Decoder,
     /// The head size and the RoPE of the layers without a window.
     pub full_head_dim: usize,
     pub full_rope: RopeConfig,
@@ -99,13 +96,13 @@ fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
     let ffn_width =
         |index| config.ffn_width.saturating_mul(if doubles && index >= caching_layers { 2 } else { 1 });
     let full_head_dim = full_head_dim(json, &slides, config.head_dim)?;
+    let windows = slides.iter().map(|slides| slides.then_some(window)).collect();
+    let biases = Biases { mlp: false, ..json.biases()? };
+    let rope = rope_of(json, "sliding_attention", config.head_dim, DEFAULTS.rope_theta, 1.0)?;
     Ok(Box::new(Gemma4 {
-        config,
-        windows: slides.iter().map(|slides| slides.then_some(window)).collect(),
-        biases: Biases { mlp: false, ..json.biases()? },
-        sliding_rope: rope(json, "sliding_attention", config.head_dim, (DEFAULTS.rope_theta, 1.0))?,
+        decoder: Decoder { config, rope, windows, biases, qk_norm: true },
         full_head_dim,
-        full_rope: rope(json, "full_attention", full_head_dim, (FULL_THETA, 0.25))?,
+        full_rope: rope_of(json, "full_attention", full_head_dim, FULL_THETA, 0.25)?,
         caching_layers,
         per_layer_width: json.get_or("hidden_size_per_layer_input", 256)?,
         ffn_widths: (0..count).map(ffn_width).collect(),
@@ -134,13 +131,9 @@ fn full_head_dim(json: &JsonConfig, slides: &[bool], usual: usize) -> Result<usi
 }
 
 /// The RoPE of a `kind` of layer, given its usual base and share of turning pairs.
-fn rope(
-    json: &JsonConfig,
-    kind: &str,
-    dims: usize,
-    (mut theta, mut share): (f64, f64),
-) -> Result<RopeConfig> {
-    if let Some(settings) = json.object("rope_parameters")?.map(|all| all.object(kind)).transpose()?.flatten()
+fn rope_of(json: &JsonConfig, kind: &str, dims: usize, mut theta: f64, mut share: f64) -> Result<RopeConfig> {
+    if let Some(all) = json.object("rope_parameters")?
+        && let Some(settings) = all.object(kind)?
     {
         theta = settings.get_or("rope_theta", theta)?;
         share = settings.get_or("partial_rotary_factor", 1.0)?;
@@ -165,11 +158,10 @@ fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
     let (full_rope, count) = (gguf.rope(&mut full)?, full.layers);
     let head_dim = gguf.require("attention.key_length_swa")?;
     let dims = gguf.get_or("rope.dimension_count_swa", head_dim)?;
+    let rope = plain_rope(gguf.get_or("rope.freq_base_swa", ROPE_THETA)?, dims, gguf.pairs);
+    let (config, windows) = (TextConfig { head_dim, ..full }, gguf.windows(count)?);
     Ok(Box::new(Gemma4 {
-        config: TextConfig { head_dim, ..full },
-        windows: gguf.windows(count)?,
-        biases: gguf.biases(),
-        sliding_rope: plain_rope(gguf.get_or("rope.freq_base_swa", ROPE_THETA)?, dims, gguf.pairs),
+        decoder: Decoder { config, rope, windows, biases: gguf.biases(), qk_norm: true },
         full_head_dim: full.head_dim,
         full_rope,
         caching_layers: count.saturating_sub(gguf.get_or("attention.shared_kv_layers", 0)?),
@@ -181,13 +173,11 @@ fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
 }
 
 impl Model for Gemma4 {
-    fn config(&self) -> &TextConfig {
-        &self.config
+    fn decoder(&self) -> &Decoder {
+        &self.decoder
     }
 
     fn check(&self, file: &str) -> Result<()> {
-        check_windows(file, &self.windows)?;
-        self.sliding_rope.check(file, self.config.head_dim)?;
         self.full_rope.check(file, self.full_head_dim)?;
         for &width in &self.ffn_widths {
             check_size(file, "feed-forward width", width, MAX_SIZE)?;
@@ -196,64 +186,62 @@ impl Model for Gemma4 {
             let what = format!("per-layer embeddings of {}", self.per_layer_width);
             return Err(unsupported(file, what, "in which they are a multiple of 32"));
         }
-        let (caching, reading) = self.windows.split_at(self.caching_layers);
+        let (caching, reading) = self.decoder.windows.split_at(self.caching_layers);
         if !reading.iter().all(|layer| caching.contains(layer)) {
             return Err(Error::damaged(file, "a layer shares keys and values with no layer of its kind"));
         }
         self.logit_cap.map_or(Ok(()), |cap| check_above(file, "logit cap", cap, 0.0))?;
-        if self.pad_token as usize >= self.config.vocabulary {
+        if self.pad_token as usize >= self.decoder.config.vocabulary {
             let cause = format!("its pad token {} is outside its vocabulary", self.pad_token);
             return Err(Error::damaged(file, cause));
         }
         Ok(())
     }
 
-    fn record(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor> {
-        let TextConfig { width, norm_eps: eps, .. } = self.config;
+    fn record(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
+        let Decoder { config: TextConfig { layers, width, norm_eps: eps, .. }, biases, .. } = self.decoder;
         if !matches!(self.full_rope.scaling, RopeScaling::Proportional { .. }) {
             // A GGUF has only this table to say which pairs turn.
-            weights.get("rope_divisors.weight", &[self.full_rope.dims / 2])?;
+            g.weights.get("rope_divisors.weight", &[self.full_rope.dims / 2])?;
         }
-        let (sliding_rope, full_rope) = (self.sliding_rope.rope(), self.full_rope.load(weights)?);
-        let mut per_layer =
-            (self.per_layer_width > 0).then(|| self.per_layer_inputs(g, weights, x)).transpose()?;
+        let (sliding_rope, full_rope) = (self.decoder.rope.rope(), self.full_rope.load(&g.weights)?);
+        let mut per_layer = (self.per_layer_width > 0).then(|| self.per_layer_inputs(g, x)).transpose()?;
+        let add_normed = |g: &mut Recorder, name: &str, x: Tensor, update: Tensor| -> Result<Tensor> {
+            let scale = g.weight(g.weights.scope(name).get("weight", &[width])?.map(|scale| scale)?);
+            Ok(g.norm(update, Norm { shift: Some(x), ..Norm::rms(Some(scale), eps) })?)
+        };
         let mut caches = HashMap::new();
-        g.stack(&weights.scope("layers"), self.config.layers, x, |g, layer, index, mut x| {
-            let add_normed = |g: &mut Recorder, name: &str, x: Tensor, update: Tensor| -> Result<Tensor> {
-                let scale = g.weight(layer.scope(name).get("weight", &[width])?.map(|scale| scale)?);
-                Ok(g.norm(update, Norm { shift: Some(x), ..Norm::rms(Some(scale), eps) })?)
-            };
-            let rope = if self.windows[index].is_some() { &sliding_rope } else { &full_rope };
-            let normed = g.decoder_norm(layer, "input_layernorm", x, eps)?;
-            let mut attended =
-                self.attention(g, &layer.scope("self_attn"), index, rope, &mut caches, normed)?;
+        g.stack("layers", layers, x, |g, index, mut x| {
+            let rope = if self.decoder.windows[index].is_some() { &sliding_rope } else { &full_rope };
+            let normed = g.decoder_norm("input_layernorm", x, eps)?;
+            let mut attended = self.attention(&mut g.scope("self_attn"), index, rope, &mut caches, normed)?;
             if index + 1 == self.caching_layers {
                 (attended, x) = (g.select_outputs(attended)?, g.select_outputs(x)?);
                 per_layer = per_layer.map(|all| g.select_outputs(all)).transpose()?;
             }
-            let update =
-                g.project(layer, "self_attn.o_proj", attended, width, self.biases.attention_output)?;
+            let update = g.project("self_attn.o_proj", attended, width, biases.attention_output)?;
             x = add_normed(g, "post_attention_layernorm", x, update)?;
 
-            let normed = g.decoder_norm(layer, "pre_feedforward_layernorm", x, eps)?;
+            let normed = g.decoder_norm("pre_feedforward_layernorm", x, eps)?;
             let mlp = Mlp { width: self.ffn_widths[index], activation: Activation::GeluTanh, bias: false };
-            let update = mlp.record(g, layer, normed)?;
+            let update = mlp.record(g, normed)?;
             x = add_normed(g, "post_feedforward_layernorm", x, update)?;
 
             if let Some(all) = per_layer {
                 let input =
                     g.slice(all, 1, index * self.per_layer_width..(index + 1) * self.per_layer_width)?;
-                let gate = g.project(layer, "per_layer_input_gate", x, self.per_layer_width, false)?;
+                let gate = g.project("per_layer_input_gate", x, self.per_layer_width, false)?;
                 let gated = g.gated(gate, input, Activation::GeluTanh)?;
-                let update = g.project(layer, "per_layer_projection", gated, width, false)?;
+                let update = g.project("per_layer_projection", gated, width, false)?;
                 x = add_normed(g, "post_per_layer_input_norm", x, update)?;
             }
-            Ok(g.map(Function::Scale(layer.get("layer_scalar", &[1])?.to_f32()?[0]), &[x])?)
+            let scalar = g.weights.get("layer_scalar", &[1])?.to_f32()?[0];
+            Ok(g.map(Function::Scale(scalar), &[x])?)
         })
     }
 
     fn embedding_scale(&self) -> f32 {
-        (self.config.width as f32).sqrt()
+        (self.decoder.config.width as f32).sqrt()
     }
 
     fn media_stand_in(&self) -> Option<u32> {
@@ -270,13 +258,13 @@ impl Model for Gemma4 {
 
 impl Gemma4 {
     /// `[tokens, layers * per_layer_width]`: the sum, over √2, of a row of a table and a projection of `x`.
-    fn per_layer_inputs(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor> {
-        let (config, layers, each) = (self.config, self.config.layers, self.per_layer_width);
-        let table = g.weight_of(weights, "embed_tokens_per_layer", &[config.vocabulary, layers * each])?;
+    fn per_layer_inputs(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
+        let (config, layers, each) = (self.decoder.config, self.decoder.config.layers, self.per_layer_width);
+        let table = g.weight_of("embed_tokens_per_layer", &[config.vocabulary, layers * each])?;
         let rows = g.host_rows(table)?;
-        let projected = g.project(weights, "per_layer_model_projection", x, layers * each, false)?;
+        let projected = g.project("per_layer_model_projection", x, layers * each, false)?;
         let projected = g.reshape(projected, &[layers, each])?;
-        let scale = weights.get("per_layer_projection_norm.weight", &[each])?;
+        let scale = g.weights.get("per_layer_projection_norm.weight", &[each])?;
         let scale = g.weight(scale.map(|scale| scale * FRAC_1_SQRT_2)?);
         // The projection is meant to be divided by the root of the width first, which only the epsilon feels.
         let normed = g.rms_norm(projected, scale, config.norm_eps * config.width as f32)?;
@@ -288,30 +276,27 @@ impl Gemma4 {
     fn attention(
         &self,
         g: &mut Recorder,
-        weights: &Weights,
         index: usize,
         rope: &Rope,
         caches: &mut HashMap<Option<usize>, StateId>,
         x: Tensor,
     ) -> Result<Tensor> {
-        let (TextConfig { heads, kv_heads, norm_eps: eps, .. }, window) = (self.config, self.windows[index]);
-        let head_dim = if window.is_some() { self.config.head_dim } else { self.full_head_dim };
-        let project = |g: &mut Recorder, name: &str, heads: usize| -> Result<Tensor> {
-            let flat = g.project(weights, name, x, heads * head_dim, self.biases.qkv)?;
-            Ok(g.reshape(flat, &[heads, head_dim])?)
-        };
-        let q = project(g, "q_proj", heads)?;
+        let (TextConfig { heads, kv_heads, norm_eps: eps, .. }, window) =
+            (self.decoder.config, self.decoder.windows[index]);
+        let head_dim = if window.is_some() { self.decoder.config.head_dim } else { self.full_head_dim };
+        let q = g.heads("q_proj", x, [heads, head_dim], self.decoder.biases.qkv)?;
         let mut made = None;
         if index < self.caching_layers {
-            let (k, v) = (project(g, "k_proj", kv_heads)?, project(g, "v_proj", kv_heads)?);
+            let k = g.heads("k_proj", x, [kv_heads, head_dim], self.decoder.biases.qkv)?;
+            let v = g.heads("v_proj", x, [kv_heads, head_dim], self.decoder.biases.qkv)?;
             let ones = g.weight(Weight::from_f32("v_norm", &[head_dim], &vec![1.0; head_dim])?);
-            let (k, v) = (g.decoder_norm(weights, "k_norm", k, eps)?, g.rms_norm(v, ones, eps)?);
+            let (k, v) = (g.decoder_norm("k_norm", k, eps)?, g.rms_norm(v, ones, eps)?);
             made = Some((g.rope(k, rope)?, v));
         } else {
             // Checkpoints ship these all the same.
-            ["k_proj", "v_proj", "k_norm"].into_iter().for_each(|name| weights.scope(name).pass_over());
+            ["k_proj", "v_proj", "k_norm"].into_iter().for_each(|name| g.weights.scope(name).pass_over());
         }
-        let q = g.decoder_norm(weights, "q_norm", q, eps)?;
+        let q = g.decoder_norm("q_norm", q, eps)?;
         let q = g.rope(q, rope)?;
         if let Some((k, v)) = made {
             let kind = window.map_or(CacheKind::Pages, |window| CacheKind::Ring { window });

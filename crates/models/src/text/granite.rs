@@ -1,13 +1,10 @@
 //! Granite's dense models: Llama with four multipliers.
 
-use pewter_formats::Weights;
 use pewter_formats::settings::{check_above, unsupported};
 use pewter_graph::RopePairs::{Adjacent, Halves};
 use pewter_graph::{Function, Tensor};
 
-use crate::nn::{
-    Attention, AttentionMode, Block, Decoder, Defaults, GgufConfig, JsonConfig, Recorder, TextConfig,
-};
+use crate::nn::{Attention, AttentionMode, Block, Decoder, Defaults, GgufConfig, JsonConfig, Recorder};
 use crate::{Architecture, Exceptions, Model, Result, RopeOrder};
 
 pub const ARCHITECTURE: Architecture = Architecture {
@@ -57,25 +54,24 @@ fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
 }
 
 impl Model for Granite {
-    fn config(&self) -> &TextConfig {
-        &self.decoder.config
+    fn decoder(&self) -> &Decoder {
+        &self.decoder
     }
 
     fn check(&self, file: &str) -> Result<()> {
         check_above(file, "embedding multiplier", self.embedding_scale, 0.0)?;
         check_above(file, "attention multiplier", self.attention_scale, 0.0)?;
         check_above(file, "residual multiplier", self.residual_scale, 0.0)?;
-        check_above(file, "logit scaling", self.logit_divisor, 0.0)?;
-        self.decoder.check(file)
+        check_above(file, "logit scaling", self.logit_divisor, 0.0)
     }
 
-    fn record(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor> {
-        let (decoder, rope) = (&self.decoder, self.decoder.rope.load(weights)?);
-        g.stack(&weights.scope("layers"), decoder.config.layers, x, |g, layer, index, x| {
+    fn record(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
+        let (decoder, rope) = (&self.decoder, self.decoder.rope.load(&g.weights)?);
+        g.stack("layers", decoder.config.layers, x, |g, index, x| {
             let usual = decoder.attention(index, AttentionMode::Cached(Some(&rope)));
             let attention = Attention { scale: self.attention_scale, ..usual };
             let block = Block { residual_scale: self.residual_scale, ..Block::new(&decoder.config, index) };
-            block.record(g, layer, &attention, &decoder.mlp(), x)
+            block.record(g, &attention, &decoder.mlp(), x)
         })
     }
 

@@ -1,7 +1,7 @@
 //! Qwen3.5: most layers have linear attention by the gated delta rule, and the others gated full attention.
 
+use pewter_formats::MlxLayout;
 use pewter_formats::settings::{MAX_LAYERS, MAX_SIZE, check_size, unsupported};
-use pewter_formats::{MlxLayout, Weights};
 use pewter_graph::RopePairs::Halves;
 use pewter_graph::{Activation, Delta, Rope, Tensor, Weight};
 
@@ -158,8 +158,8 @@ fn expect_interleaved(file: &str, stated: Option<bool>) -> Result<()> {
 }
 
 impl Model for Qwen3_5 {
-    fn config(&self) -> &TextConfig {
-        &self.decoder.config
+    fn decoder(&self) -> &Decoder {
+        &self.decoder
     }
 
     fn check(&self, file: &str) -> Result<()> {
@@ -175,15 +175,15 @@ impl Model for Qwen3_5 {
                 format!("linear attention with keys of {head_dim} and values of {}", values / value_heads);
             return Err(unsupported(file, what, "in which both are 32, 64, 96 or 128"));
         }
-        self.decoder.check(file)
+        Ok(())
     }
 
-    fn record(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor> {
+    fn record(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
         let (decoder, rope) = (&self.decoder, interleaved(self.decoder.rope.rope(), self.rope_sections));
-        g.stack(&weights.scope("layers"), decoder.config.layers, x, |g, layer, index, x| {
+        g.stack("layers", decoder.config.layers, x, |g, index, x| {
             let full = GatedAttention(decoder.attention(index, AttentionMode::Cached(Some(&rope))));
             let mixer: &dyn Mixer = if self.linear[index] { &LinearAttention(self) } else { &full };
-            Block::new(&decoder.config, index).record(g, layer, mixer, &decoder.mlp(), x)
+            Block::new(&decoder.config, index).record(g, mixer, &decoder.mlp(), x)
         })
     }
 }
@@ -197,13 +197,14 @@ fn interleaved(rope: Rope, sections: [usize; 3]) -> Rope {
 struct LinearAttention<'a>(&'a Qwen3_5);
 
 impl Mixer for LinearAttention<'_> {
-    fn mix(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor> {
+    fn mix(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
         let Qwen3_5 { key_heads, value_heads: heads, head_dim, kernel_size, .. } = *self.0;
-        let weights = &layer.scope("linear_attn");
+        let g = &mut g.scope("linear_attn");
         let channels = (2 * key_heads + heads) * head_dim;
-        let [qkv, z] = projections(g, weights, x, [("qkv", channels), ("z", heads * head_dim)], false)?;
+        let [qkv, z] = projections(g, x, [("qkv", channels), ("z", heads * head_dim)], false)?;
         // As one matrix, these share a GPU's kernel with the two above.
-        let [b, a] = projections(g, weights, x, [("b", heads), ("a", heads)], true)?;
+        let [b, a] = projections(g, x, [("b", heads), ("a", heads)], true)?;
+        let weights = &g.weights;
         let rate = match weights.get_optional("rate", &[heads])? {
             Some(rate) => rate,
             None => weights.get("A_log", &[heads])?.map(|log| -log.exp())?,
@@ -219,7 +220,7 @@ impl Mixer for LinearAttention<'_> {
             b,
             rate: g.weight(rate),
             a_bias: g.weight(a_bias),
-            norm: g.weight_of(weights, "norm", &[head_dim])?,
+            norm: g.weight_of("norm", &[head_dim])?,
             eps: self.0.decoder.config.norm_eps,
             heads,
             size: head_dim,
@@ -237,50 +238,46 @@ impl Mixer for LinearAttention<'_> {
 
 /// Two projections of `x`, by their names and widths, whose matrices may be stored as one. If not, they are
 /// made one where that is asked for and possible.
-fn projections(
-    g: &mut Recorder,
-    weights: &Weights,
-    x: Tensor,
-    parts: [(&str, usize); 2],
-    join: bool,
-) -> Result<[Tensor; 2]> {
+fn projections(g: &mut Recorder, x: Tensor, parts: [(&str, usize); 2], join: bool) -> Result<[Tensor; 2]> {
     let ([(first, rows), (second, more)], width) = (parts, g.shape(x).last());
-    let mut product = |matrix: Weight| {
+    let product = |g: &mut Recorder, matrix: Weight| {
         let matrix = g.weight(matrix);
         g.linear(x, matrix, None)
     };
-    let both =
-        match weights.get_optional(&format!("in_proj_{first}_{second}.weight"), &[rows + more, width])? {
-            Some(both) => product(both)?,
-            None => {
-                let a = weights.get(&format!("in_proj_{first}.weight"), &[rows, width])?;
-                let b = weights.get(&format!("in_proj_{second}.weight"), &[more, width])?;
-                if !join || a.dtype() != b.dtype() {
-                    return Ok([product(a)?, product(b)?]);
-                }
-                product(Weight::join(a.name(), vec![a.clone(), b])?)?
+    let stored =
+        g.weights.get_optional(&format!("in_proj_{first}_{second}.weight"), &[rows + more, width])?;
+    let matrix = match stored {
+        Some(both) => both,
+        None => {
+            let a = g.weights.get(&format!("in_proj_{first}.weight"), &[rows, width])?;
+            let b = g.weights.get(&format!("in_proj_{second}.weight"), &[more, width])?;
+            if !join || a.dtype() != b.dtype() {
+                return Ok([product(g, a)?, product(g, b)?]);
             }
-        };
+            Weight::join(a.name(), vec![a.clone(), b])?
+        }
+    };
+    let both = product(g, matrix)?;
     Ok([g.slice(both, 1, 0..rows)?, g.slice(both, 1, rows..rows + more)?])
 }
 
 struct GatedAttention<'a>(Attention<'a>);
 
 impl Mixer for GatedAttention<'_> {
-    fn mix(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor> {
+    fn mix(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
         let TextConfig { width, heads, kv_heads, head_dim, .. } = self.0.config;
         // Each head's query is followed by its gate. All the queries go first, so that their rows are dense.
         let all = heads * head_dim;
-        let mixed = layer.get("self_attn.q_proj.weight", &[2 * all, width])?;
+        let mixed = g.weights.get("self_attn.q_proj.weight", &[2 * all, width])?;
         let starts = [0, head_dim].into_iter().flat_map(|first| (first..2 * all).step_by(2 * head_dim));
         let parts = starts.map(|start| mixed.slice_rows(start..start + head_dim));
         let sorted = g.weight(Weight::join(mixed.name(), parts.collect::<pewter_graph::Result<_>>()?)?);
         let both = g.linear(x, sorted, None)?;
-        let k = self.0.project(g, layer, "self_attn.k_proj", x, kv_heads)?;
-        let v = self.0.project(g, layer, "self_attn.v_proj", x, kv_heads)?;
+        let k = g.heads("self_attn.k_proj", x, [kv_heads, head_dim], false)?;
+        let v = g.heads("self_attn.v_proj", x, [kv_heads, head_dim], false)?;
         let (q, gate) = (g.slice(both, 1, 0..all)?, g.slice(both, 1, all..2 * all)?);
         let q = g.reshape(q, &[heads, head_dim])?;
-        let attended = self.0.attend(g, layer, [q, k, v])?;
+        let attended = self.0.attend(g, [q, k, v])?;
         Ok(g.gated(gate, attended, Activation::Sigmoid)?)
     }
 

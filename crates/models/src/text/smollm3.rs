@@ -1,12 +1,9 @@
 //! SmolLM3: Llama with no RoPE in every fourth layer.
 
-use pewter_formats::Weights;
 use pewter_graph::RopePairs::{Adjacent, Halves};
 use pewter_graph::Tensor;
 
-use crate::nn::{
-    AttentionMode, Decoder, Defaults, GgufConfig, JsonConfig, Recorder, TextConfig, all_but_every,
-};
+use crate::nn::{AttentionMode, Decoder, Defaults, GgufConfig, JsonConfig, Recorder, all_but_every};
 use crate::{Architecture, Error, Exceptions, Model, Result, RopeOrder};
 
 pub const ARCHITECTURE: Architecture = Architecture {
@@ -52,22 +49,22 @@ fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
 }
 
 impl Model for SmolLm3 {
-    fn config(&self) -> &TextConfig {
-        &self.decoder.config
+    fn decoder(&self) -> &Decoder {
+        &self.decoder
     }
 
     fn check(&self, file: &str) -> Result<()> {
         if self.rotates.len() < self.decoder.config.layers {
             return Err(Error::damaged(file, "it says for too few layers whether they have RoPE"));
         }
-        self.decoder.check(file)
+        Ok(())
     }
 
-    fn record(&self, g: &mut Recorder, weights: &Weights, x: Tensor) -> Result<Tensor> {
-        let rope = self.decoder.rope.load(weights)?;
-        g.stack(&weights.scope("layers"), self.decoder.config.layers, x, |g, layer, index, x| {
+    fn record(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
+        let rope = self.decoder.rope.load(&g.weights)?;
+        g.stack("layers", self.decoder.config.layers, x, |g, index, x| {
             let mode = AttentionMode::Cached(self.rotates[index].then_some(&rope));
-            self.decoder.layer(g, layer, mode, index, x)
+            self.decoder.layer(g, mode, index, x)
         })
     }
 }

@@ -4,16 +4,15 @@
 use std::ops::Range;
 
 use pewter_formats::gguf::Metadata;
+use pewter_formats::settings::is_positive;
 use pewter_formats::{Fields, Weights};
 use pewter_graph::{Activation, Function, Norm, Tensor};
 use pewter_media::picture::{self, Picture};
 
-use super::{Block, Defaults, MAX_PIXELS, VALUES, Vision, rotate};
+use super::{Block, Defaults, MAX_PIXELS, Rope, VALUES, Vision};
 use crate::Result;
 use crate::nn::Recorder;
-use crate::tower::{
-    Layout, Modality, OllamaForm, Settings, Span, Tower, TowerFiles, TowerKind, is_positive, unsupported,
-};
+use crate::tower::{Layout, Modality, OllamaForm, Span, Tower, TowerFiles, TowerKind, unsupported};
 
 const DEFAULTS: Defaults = Defaults { layers: 16, width: 768, ffn_width: 3072, heads: 12, patch: 16 };
 /// The published model's settings, which an mmproj file does not record.
@@ -51,7 +50,8 @@ pub const TOWER: TowerKind = TowerKind {
         outside_layers: &[],
         implied: |tensors| super::implied_by_ollama(tensors, 0.0, 1.0),
     }),
-    open: Gemma::open,
+    from_json: Gemma::from_json,
+    from_mmproj: Gemma::from_mmproj,
 };
 
 #[derive(Debug)]
@@ -66,51 +66,50 @@ struct Gemma {
 }
 
 impl Gemma {
-    fn open(files: TowerFiles) -> Result<Box<dyn Tower>> {
-        let mut tower = match files.settings()? {
-            Settings::Json { own, .. } => Self::from_json(&files, own)?,
-            Settings::Mmproj(metadata) => Self::from_mmproj(&files, metadata)?,
-        };
-        let (file, json) = tower.vision.read_processor(&["Gemma4"], false)?;
-        tower.max_rows = Fields::new(&file, &json)?.get_or("max_soft_tokens", MAX_ROWS)?;
+    /// Adds the processor's settings, and checks them all.
+    fn with_processor(mut self) -> Result<Box<dyn Tower>> {
+        let processor = self.vision.read_processor(&["Gemma4"], false)?;
+        self.max_rows = processor.fields()?.get_or("max_soft_tokens", MAX_ROWS)?;
         // The network takes levels from -1 to 1, where its processor gives them from 0 to 1.
-        tower.vision.levels = tower.vision.levels.map(|[by, plus]| [2.0 * by, 2.0 * plus - 1.0]);
-        let Self { ref vision, positions, rope_theta, max_rows, .. } = tower;
-        vision.check(&tower, &[positions, max_rows], || {
+        self.vision.levels = self.vision.levels.map(|[by, plus]| [2.0 * by, 2.0 * plus - 1.0]);
+        let Self { ref vision, positions, rope_theta, max_rows, .. } = self;
+        vision.check(&self, &[positions, max_rows], || {
             is_positive(rope_theta)
                 && vision.head_dim % 4 == 0
                 && max_rows * vision.row_side().pow(2) <= MAX_PIXELS
         })?;
-        Ok(Box::new(tower))
+        Ok(Box::new(self))
     }
 
-    fn from_json(files: &TowerFiles, json: Fields) -> Result<Self> {
+    fn from_json(files: &TowerFiles, json: Fields) -> Result<Box<dyn Tower>> {
         let vision = Vision::from_json(files, json, DEFAULTS, json.get_or("pooling_kernel_size", 3)?)?;
         if json.get_or("num_key_value_heads", DEFAULTS.heads)? != vision.heads {
             return Err(unsupported(json.file(), "whose heads share their keys"));
         }
         json.expect("attention_bias", false)?;
         let eps = json.get_or("rms_norm_eps", vision.eps)?;
-        Ok(Self {
+        Self {
             vision: Vision { head_dim: json.get_or("head_dim", 64)?, eps, ..vision },
             positions: json.get_or("position_embedding_size", 10_240)?,
             rope_theta: json.object("rope_parameters")?.unwrap_or(json).get_or("rope_theta", ROPE_THETA)?,
             clips: json.flag("use_clipped_linears")?,
             standardizes: json.flag("standardize")?,
             max_rows: MAX_ROWS,
-        })
+        }
+        .with_processor()
     }
 
-    fn from_mmproj(files: &TowerFiles, metadata: &Metadata) -> Result<Self> {
+    fn from_mmproj(files: &TowerFiles, metadata: &Metadata) -> Result<Box<dyn Tower>> {
         let merge = metadata.get("clip.vision.projector.scale_factor")?.unwrap_or(3);
-        Ok(Self {
+        Self {
             vision: Vision::from_mmproj(files, metadata, merge)?,
             positions: super::positions_in_mmproj(files),
             rope_theta: ROPE_THETA,
             clips: files.has("v.blk.0.attn_q.input_min"),
             standardizes: files.has("v.std_bias"),
             max_rows: MAX_ROWS,
-        })
+        }
+        .with_processor()
     }
 
     /// How many patches high and wide a picture of `size` becomes.
@@ -147,38 +146,42 @@ impl Tower for Gemma {
         [1, rows.clamp(1, self.max_rows)].map(|side| side * self.vision.merge)
     }
 
+    fn weights(&self) -> Weights<'_> {
+        self.vision.files.weights()
+    }
+
     fn record(&self, g: &mut Recorder, grid: [usize; 2]) -> Result<Vec<Tensor>> {
         let (vision @ &Vision { width, head_dim, eps, .. }, positions) = (&self.vision, self.positions);
-        let (root, merged) = (vision.files.weights(), vision.merged());
-        let embedder = root.scope("vision_tower.patch_embedder");
+        let merged = vision.merged();
         // Here a patch's column comes before its row.
         let places = Vec::from_iter(vision.places(grid).into_iter().map(|[row, column]| [column, row]));
         // The table has a half for each axis, and no picture reaches far into them.
-        let table = embedder.get("position_embedding_table", &[2, positions, width])?;
+        let table =
+            g.weights.get("vision_tower.patch_embedder.position_embedding_table", &[2, positions, width])?;
         let reach = positions.min(self.max_rows * vision.merge);
         let embed = |g: &mut Recorder, pixels: Tensor, chunk: Range<usize>| {
-            let mut x = vision.embed(g, &embedder.scope("input_proj"), ("weight", 1), pixels, false)?;
+            let g = &mut g.scope("vision_tower.patch_embedder.input_proj");
+            let mut x = vision.embed(g, "weight", 1, pixels, false)?;
             for (axis, first) in [0, positions].into_iter().enumerate() {
-                let half = g.shared(table.slice_rows(first..first + reach)?);
+                let half = g.weight(table.slice_rows(first..first + reach)?);
                 let entries = g.look_up(half, places[chunk.clone()].iter().map(|place| place[axis]))?;
                 x = g.add(x, entries)?;
             }
             Ok(x)
         };
-        let block =
-            GemmaBlock { tower: self, rope: g.rope_table(self.rope_theta, &[head_dim / 2; 2], &places) };
+        let rope = Rope(g.rope_table(self.rope_theta, &[head_dim / 2; 2], &places));
         let pooling = g.table(&[1, merged], vec![(width as f32).sqrt() / merged as f32; merged]);
-        vision.record(g, [1, places.len()], embed, &block, |g, x| {
+        vision.record(g, [1, places.len()], embed, &GemmaBlock { tower: self, rope }, |g, x| {
             let pooled = g.matmul(pooling, x, 1.0, None)?;
             let mut rows = g.reshape(pooled, &[width])?;
             if self.standardizes {
-                let bias = g.tensor(&root, "vision_tower.std_bias", &[width])?;
-                let scale = g.tensor(&root, "vision_tower.std_scale", &[width])?;
+                let bias = g.tensor("vision_tower.std_bias", &[width])?;
+                let scale = g.tensor("vision_tower.std_scale", &[width])?;
                 let centred = g.map(Function::AddScaled(-1.0), &[rows, bias])?;
                 rows = g.map(Function::Mul, &[centred, scale])?;
             }
             let normed = g.norm(rows, Norm::rms(None, eps))?;
-            g.project(&root, "embed_vision.embedding_projection", normed, vision.files.text_width, false)
+            g.project("embed_vision.embedding_projection", normed, vision.files.text_width, false)
         })
     }
 
@@ -191,69 +194,55 @@ impl Tower for Gemma {
 
 struct GemmaBlock<'a> {
     tower: &'a Gemma,
-    rope: [Tensor; 2],
+    rope: Rope,
 }
 
 impl Block for GemmaBlock<'_> {
     const SCALE: Option<f32> = Some(1.0);
 
-    fn attention_norm(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor> {
-        g.normalize(layer, "input_layernorm", x, self.tower.vision.eps)
+    fn attention_norm(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
+        g.normalize("input_layernorm", x, self.tower.vision.eps)
     }
 
-    fn project(
-        &self,
-        g: &mut Recorder,
-        layer: &Weights,
-        which: usize,
-        normed: Tensor,
-        patches: Range<usize>,
-    ) -> Result<Tensor> {
+    fn project(&self, g: &mut Recorder, which: usize, x: Tensor, patches: Range<usize>) -> Result<Tensor> {
         let Gemma { vision: Vision { heads, head_dim, eps, .. }, clips, .. } = *self.tower;
         let name = ["self_attn.q", "self_attn.k", "self_attn.v"][which];
-        let x = clipped_linear(g, layer, &format!("{name}_proj"), normed, heads * head_dim, clips)?;
+        let x = clipped_linear(g, &format!("{name}_proj"), x, heads * head_dim, clips)?;
         let x = g.reshape(x, &[heads, head_dim])?;
         if which == VALUES {
             return Ok(g.norm(x, Norm::rms(None, eps))?);
         }
-        let x = g.normalize(layer, &format!("{name}_norm"), x, eps)?;
+        let x = g.normalize(&format!("{name}_norm"), x, eps)?;
         // The first half of a head turns with the column, and the second with the row.
-        rotate(g, x, self.rope, patches, 2)
+        self.rope.rotate(g, x, patches, 2)
     }
 
-    fn finish(&self, g: &mut Recorder, layer: &Weights, x: Tensor, attended: Tensor) -> Result<Tensor> {
+    fn finish(&self, g: &mut Recorder, x: Tensor, attended: Tensor) -> Result<Tensor> {
         let Gemma { vision: Vision { width, ffn_width, eps, .. }, clips, .. } = *self.tower;
-        let update = clipped_linear(g, layer, "self_attn.o_proj", attended, width, clips)?;
-        let update = g.normalize(layer, "post_attention_layernorm", update, eps)?;
+        let update = clipped_linear(g, "self_attn.o_proj", attended, width, clips)?;
+        let update = g.normalize("post_attention_layernorm", update, eps)?;
         let x = g.add(x, update)?;
-        let normed = g.normalize(layer, "pre_feedforward_layernorm", x, eps)?;
-        let gate = clipped_linear(g, layer, "mlp.gate_proj", normed, ffn_width, clips)?;
-        let up = clipped_linear(g, layer, "mlp.up_proj", normed, ffn_width, clips)?;
+        let normed = g.normalize("pre_feedforward_layernorm", x, eps)?;
+        let gate = clipped_linear(g, "mlp.gate_proj", normed, ffn_width, clips)?;
+        let up = clipped_linear(g, "mlp.up_proj", normed, ffn_width, clips)?;
         let hidden = g.gated(gate, up, Activation::GeluTanh)?;
-        let update = clipped_linear(g, layer, "mlp.down_proj", hidden, width, clips)?;
-        let update = g.normalize(layer, "post_feedforward_layernorm", update, eps)?;
+        let update = clipped_linear(g, "mlp.down_proj", hidden, width, clips)?;
+        let update = g.normalize("post_feedforward_layernorm", update, eps)?;
         Ok(g.add(x, update)?)
     }
 }
 
 /// A linear module of Gemma's towers, which has no bias. If it `clips`, it has bounds for its input and its result.
-pub(crate) fn clipped_linear(
-    g: &mut Recorder,
-    weights: &Weights,
-    name: &str,
-    x: Tensor,
-    outputs: usize,
-    clips: bool,
-) -> Result<Tensor> {
-    let module = weights.scope(name);
+pub fn clipped_linear(g: &mut Recorder, name: &str, x: Tensor, width: usize, clips: bool) -> Result<Tensor> {
+    let g = &mut g.scope(name);
     let clip = |g: &mut Recorder, x: Tensor, [least, most]: [&str; 2]| -> Result<Tensor> {
         if !clips {
             return Ok(x);
         }
-        let (least, most) = (g.tensor(&module, least, &[1])?, g.tensor(&module, most, &[1])?);
+        let (least, most) = (g.tensor(least, &[1])?, g.tensor(most, &[1])?);
         Ok(g.map(Function::Clamp, &[x, least, most])?)
     };
     let x = clip(g, x, ["input_min", "input_max"])?;
-    let y = g.project(&module, "linear", x, outputs, false)?;
+    let y = g.project("linear", x, width, false)?;
     clip(g, y, ["output_min", "output_max"])
 }

@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use pewter_formats::Fields;
+use pewter_formats::gguf::Metadata;
+use pewter_formats::{Fields, Weights};
 use pewter_graph::Tensor;
 use pewter_media::picture::{self, Filter, Picture};
 
 use super::{Defaults, PlainBlock, Vision};
 use crate::Result;
 use crate::nn::Recorder;
-use crate::tower::{Layout, Modality, Settings, Span, Tower, TowerFiles, TowerKind};
+use crate::tower::{Layout, Modality, Span, Tower, TowerFiles, TowerKind};
 
 const DEFAULTS: Defaults = Defaults { layers: 12, width: 1152, ffn_width: 3072, heads: 16, patch: 32 };
 const FENCE: &str = "<fake_token_around_image>";
@@ -39,7 +40,8 @@ pub const TOWER: TowerKind = TowerKind {
         ("connector.modality_projection.proj", "mm.model.fc"),
     ],
     ollama: None,
-    open: Idefics::open,
+    from_json: Idefics::from_json,
+    from_mmproj: Idefics::from_mmproj,
 };
 
 #[derive(Debug)]
@@ -53,23 +55,24 @@ struct Idefics {
 }
 
 impl Idefics {
-    fn open(files: TowerFiles) -> Result<Box<dyn Tower>> {
-        let (mut vision, tile, longest_side) = match files.settings()? {
-            Settings::Json { own, model } => {
-                let vision = Vision::from_json(&files, own, DEFAULTS, model.get_or("scale_factor", 2)?)?;
-                let eps = own.get_or("layer_norm_eps", vision.eps)?;
-                (Vision { eps, ..vision }, own.get_or("image_size", 224)?, 4 * 364)
-            }
-            Settings::Mmproj(metadata) => {
-                let merge = metadata.require("clip.vision.projector.scale_factor")?;
-                let tile = metadata.require("clip.vision.image_size")?;
-                let longest_side = metadata.get("clip.vision.preproc_image_size")?.unwrap_or(tile);
-                (Vision::from_mmproj(&files, metadata, merge)?, tile, longest_side)
-            }
-        };
+    fn from_json(files: &TowerFiles, json: Fields) -> Result<Box<dyn Tower>> {
+        let merge = files.checkpoint.config()?.get_or("scale_factor", 2)?;
+        let vision = Vision::from_json(files, json, DEFAULTS, merge)?;
+        let eps = json.get_or("layer_norm_eps", vision.eps)?;
+        Self::with_processor(Vision { eps, ..vision }, json.get_or("image_size", 224)?, 4 * 364)
+    }
+
+    fn from_mmproj(files: &TowerFiles, metadata: &Metadata) -> Result<Box<dyn Tower>> {
+        let merge = metadata.require("clip.vision.projector.scale_factor")?;
+        let tile = metadata.require("clip.vision.image_size")?;
+        let longest_side = metadata.get("clip.vision.preproc_image_size")?.unwrap_or(tile);
+        Self::with_processor(Vision::from_mmproj(files, metadata, merge)?, tile, longest_side)
+    }
+
+    fn with_processor(mut vision: Vision, tile: usize, longest_side: usize) -> Result<Box<dyn Tower>> {
         vision.filter = Filter::TorchvisionLanczos;
-        let (file, json) = vision.read_processor(&["Idefics3", "SmolVLM"], true)?;
-        let (processor, &Vision { patch, merge, .. }) = (Fields::new(&file, &json)?, &vision);
+        let file = vision.read_processor(&["Idefics3", "SmolVLM"], true)?;
+        let (processor, &Vision { patch, merge, .. }) = (file.fields()?, &vision);
         if processor.get_in("max_image_size", "longest_edge")?.is_some_and(|side: usize| side != tile) {
             return Err(processor.wrong("max_image_size", format!("the tower takes tiles of {tile}")));
         }
@@ -78,7 +81,7 @@ impl Idefics {
             Self { vision, tile, longest_side, splits: processor.get_or("do_image_splitting", true)? };
         tower.vision.check(&tower, &[longest_side], || {
             (patch..=MAX_SIDE).contains(&tile)
-                && tile / patch % merge == 0
+                && (tile / patch).is_multiple_of(merge)
                 && longest_side <= MAX_TILES * tile
         })?;
         Ok(Box::new(tower))
@@ -150,13 +153,17 @@ impl Tower for Idefics {
         [1, (rows / self.tile_rows()).clamp(1, high * wide)]
     }
 
+    fn weights(&self) -> Weights<'_> {
+        self.vision.files.weights()
+    }
+
     fn record(&self, g: &mut Recorder, grid: [usize; 2]) -> Result<Vec<Tensor>> {
         let (vision @ &Vision { width, eps, ref files, .. }, side) = (&self.vision, self.side());
-        let (root, places) = (files.weights(), vision.places([side, side]));
-        let embeddings = root.scope("vision_model.embeddings");
-        let table = g.weight_of(&embeddings, "position_embedding", &[side * side, width])?;
+        let places = vision.places([side, side]);
         let embed = |g: &mut Recorder, pixels: Tensor, chunk: Range<usize>| {
-            let x = vision.embed(g, &embeddings.scope("patch_embedding"), ("weight", 1), pixels, true)?;
+            let g = &mut g.scope("vision_model.embeddings");
+            let x = vision.embed(&mut g.scope("patch_embedding"), "weight", 1, pixels, true)?;
+            let table = g.weight_of("position_embedding", &[side * side, width])?;
             let places = chunk.map(|patch| places[patch % places.len()]);
             let positions = g.look_up(table, places.map(|[row, column]| row * side + column))?;
             Ok(g.add(x, positions)?)
@@ -172,9 +179,9 @@ impl Tower for Idefics {
             mlp: if is_swapped { ["mlp.fc2", "mlp.fc1"] } else { ["mlp.fc1", "mlp.fc2"] },
         };
         vision.record(g, [tiles(grid).count() + 1, places.len()], embed, &block, |g, x| {
-            let normed = g.layer_norm(&root, "vision_model.post_layernorm", x, eps)?;
+            let normed = g.layer_norm("vision_model.post_layernorm", x, eps)?;
             let rows = g.reshape(normed, &[width * vision.merged()])?;
-            g.project(&root, "connector.modality_projection.proj", rows, files.text_width, false)
+            g.project("connector.modality_projection.proj", rows, files.text_width, false)
         })
     }
 

@@ -11,14 +11,14 @@ use std::fmt::Debug;
 use std::ops::Range;
 
 use pewter_formats::gguf::{self, Metadata};
-use pewter_formats::settings::{MAX_HEAD_DIM, expect_activation};
-use pewter_formats::{Fields, Tensors, Weights};
+use pewter_formats::settings::{MAX_HEAD_DIM, expect_activation, is_positive};
+use pewter_formats::{Fields, JsonFile, Tensors};
 use pewter_graph::{Activation, DType, RopePairs, Tensor};
 use pewter_media::picture::{Filter, Picture};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::nn::Recorder;
-use crate::tower::{TowerFiles, is_positive, unsupported};
+use crate::tower::{TowerFiles, unsupported};
 use crate::{Error, Result};
 
 const MAX_PIXELS: usize = 1 << 26;
@@ -103,16 +103,16 @@ impl Vision {
         })
     }
 
-    /// Reads the image processor's usual settings, and gives all of them after the name of their file. Those beside an
-    /// mmproj file count only if their class starts with one of `classes`. `normalizes` is that class's default.
-    fn read_processor(&mut self, classes: &[&str], normalizes: bool) -> Result<(String, Value)> {
-        let is_own = |json: &Value| {
-            let class = json["image_processor_type"].as_str().unwrap_or_default();
+    /// Reads the image processor's usual settings, and gives all of them. Those beside an mmproj file count only if
+    /// their class starts with one of `classes`. `normalizes` is that class's default.
+    fn read_processor(&mut self, classes: &[&str], normalizes: bool) -> Result<JsonFile> {
+        let is_own = |file: &JsonFile| {
+            let class = file.value["image_processor_type"].as_str().unwrap_or_default();
             !self.files.is_mmproj() || classes.iter().any(|own| class.starts_with(own))
         };
-        let (file, json) = match self.files.processor("image_processor")? {
-            Some((file, json)) if is_own(&json) => (file, json),
-            _ if self.files.is_mmproj() => return Ok((String::new(), json!({}))),
+        let file = match self.files.processor("image_processor")? {
+            Some(file) if is_own(&file) => file,
+            _ if self.files.is_mmproj() => return Ok(JsonFile { name: String::new(), value: json!({}) }),
             _ => {
                 return Err(Error::Invalid(format!(
                     "{} has no preprocessor_config.json, which says how to prepare pictures; download it too",
@@ -120,7 +120,7 @@ impl Vision {
                 )));
             }
         };
-        let processor = Fields::new(&file, &json)?;
+        let processor = file.fields()?;
         processor.expect("do_resize", true)?;
         processor.expect("do_center_crop", false)?;
         for (key, size) in
@@ -146,7 +146,7 @@ impl Vision {
             true => levels(scale, processor.require("image_mean")?, processor.require("image_std")?),
             false => [[scale, 0.0]; 3],
         };
-        Ok((file, json))
+        Ok(file)
     }
 
     /// As [`TowerFiles::check`], for the whole `tower`, with its own `sizes` and rules.
@@ -194,33 +194,25 @@ impl Vision {
         self.patches(&picture.resized(grid.map(|side| side * self.patch), self.filter), &[[0, 0]], grid)
     }
 
-    /// A convolution whose windows are the patches, as a product. The `pixels` are put in the order of its weight
+    /// A convolution whose windows are the patches, as a product. The pixels `x` are put in the order of its weight
     /// `name`, which so stays in its file. That spans `frames` that all see the same picture.
-    fn embed(
-        &self,
-        g: &mut Recorder,
-        module: &Weights,
-        (name, frames): (&str, usize),
-        pixels: Tensor,
-        bias: bool,
-    ) -> Result<Tensor> {
-        let (&Self { width, patch, .. }, area, [count, len]) = (self, self.patch.pow(2), g.dims(pixels)?);
+    fn embed(&self, g: &mut Recorder, name: &str, frames: usize, x: Tensor, bias: bool) -> Result<Tensor> {
+        let (&Self { width, patch, .. }, area, [count, len]) = (self, self.patch.pow(2), g.dims(x)?);
+        let get = |dims: &[usize]| g.weights.get(name, dims);
         // PyTorch has the channels before the window. So has Ollama, but with the outputs, as GGUF has four axes at
         // most. MLX has them last, as has a linear layer.
-        let channels_first = module
-            .get(name, &[width, 3, frames, patch, patch])
-            .or_else(|error| module.get(name, &[width * 3, frames, patch, patch]).map_err(|_| error));
+        let channels_first = get(&[width, 3, frames, patch, patch])
+            .or_else(|error| get(&[width * 3, frames, patch, patch]).map_err(|_| error));
         let (weight, dims, strides) = match channels_first {
             Ok(weight) => (weight, [count, 3, frames, area], [len, 1, 0, 3]),
             Err(error) => {
-                let weight = module.get(name, &[width, frames, patch, patch, 3]);
-                let weight = weight.or_else(|_| module.get(name, &[width, frames * len]));
+                let weight = get(&[width, frames, patch, patch, 3]).or_else(|_| get(&[width, frames * len]));
                 (weight.map_err(|_| error)?, [count, frames, area, 3], [len, 0, 3, 1])
             }
         };
-        let weight = g.shared(weight.reshaped(&[width, frames * len])?);
-        let bias = bias.then(|| g.tensor(module, "bias", &[width])).transpose()?;
-        let ordered = g.strided(pixels, 0, &dims, &strides)?;
+        let weight = g.weight(weight.reshaped(&[width, frames * len])?);
+        let bias = bias.then(|| g.tensor("bias", &[width])).transpose()?;
+        let ordered = g.strided(x, 0, &dims, &strides)?;
         let x = g.reshape_all(ordered, &[count, frames * len])?;
         Ok(g.linear(x, weight, bias)?)
     }
@@ -252,8 +244,8 @@ impl Vision {
             runs(0..count * len, group_len).map(|group| runs(group, chunk_len).map(&mut chunk).collect());
         let mut groups: Vec<Vec<Chunk>> = groups.collect::<Result<_>>()?;
         g.next_layer();
-        g.stack(&self.files.layers(), self.layers, (), |g, layer, _, ()| {
-            groups.iter_mut().try_for_each(|group| self.pass(g, layer, block, group, len))
+        g.stack(self.files.kind.layers, self.layers, (), |g, _, ()| {
+            groups.iter_mut().try_for_each(|group| self.pass(g, block, group, len))
         })?;
         let rows = |Chunk { patches, x }| {
             let x = g.reshape_all(x, &[patches.len() / self.merged(), self.merged(), self.width])?;
@@ -263,22 +255,15 @@ impl Vision {
     }
 
     /// Takes a group of sequences of `len` through a layer: first for all their keys and values, and then for the rest.
-    fn pass<B: Block>(
-        &self,
-        g: &mut Recorder,
-        layer: &Weights,
-        block: &B,
-        group: &mut [Chunk],
-        len: usize,
-    ) -> Result<()> {
+    fn pass<B: Block>(&self, g: &mut Recorder, block: &B, group: &mut [Chunk], len: usize) -> Result<()> {
         let (&Vision { heads, head_dim, .. }, first) = (self, group[0].patches.start);
         let (count, inner) = (group.iter().map(|chunk| chunk.patches.len()).sum::<usize>(), heads * head_dim);
         let [keys, values] = [g.empty(DType::F16, &[count, inner])?, g.empty(DType::F16, &[count, inner])?];
         let mut only_normed = None;
         for Chunk { patches, x } in &*group {
-            let normed = block.attention_norm(g, layer, *x)?;
+            let normed = block.attention_norm(g, *x)?;
             for (which, whole) in [(KEYS, keys), (VALUES, values)] {
-                let part = block.project(g, layer, which, normed, patches.clone())?;
+                let part = block.project(g, which, normed, patches.clone())?;
                 let target = g.slice(whole, 0, patches.start - first..patches.end - first)?;
                 let dims = g.shape(part).dims(patches.len());
                 let target = g.reshape_all(target, &dims)?;
@@ -294,14 +279,14 @@ impl Vision {
         };
         let (keys, values) = (by_head(g, keys, count)?, by_head(g, values, count)?);
         for Chunk { patches, x } in group {
-            let normed = only_normed.map_or_else(|| block.attention_norm(g, layer, *x), Ok)?;
-            let queries = block.project(g, layer, QUERIES, normed, patches.clone())?;
+            let normed = only_normed.map_or_else(|| block.attention_norm(g, *x), Ok)?;
+            let queries = block.project(g, QUERIES, normed, patches.clone())?;
             let attended = g.empty(DType::F32, &[patches.len(), inner])?;
             let (queries, target) =
                 (by_head(g, queries, patches.len())?, by_head(g, attended, patches.len())?);
             let result = g.attend([queries, keys, values], None, scale, false)?;
             g.store(result, target)?;
-            *x = block.finish(g, layer, *x, attended)?;
+            *x = block.finish(g, *x, attended)?;
         }
         Ok(())
     }
@@ -337,54 +322,47 @@ struct Chunk {
     x: Tensor,
 }
 
-/// Turns `x`, which has the heads of `patches`, by a table over two axes. A head is one vector, or two `parts` with an
-/// axis each, and a pair's elements lie half a vector apart.
-fn rotate(
-    g: &mut Recorder,
-    x: Tensor,
-    table: [Tensor; 2],
-    patches: Range<usize>,
-    parts: usize,
-) -> Result<Tensor> {
-    let ([_, _, pairs], len) = (g.dims(table[0])?, patches.len());
-    let [cos, sin] = table.map(|whole| {
-        let own = g.slice(whole, 0, patches.clone())?;
-        g.reshape_all(own, &[len, 1, parts, pairs / parts])
-    });
-    let heads = g.shape(x).row_len() / (2 * pairs);
-    let x = g.reshape_all(x, &[len, heads, parts, 2 * pairs / parts])?;
-    Ok(g.rotate(x, cos?, sin?, RopePairs::Halves)?)
+/// The cosines and the sines of RoPE over a patch's two coordinates.
+#[derive(Clone, Copy)]
+struct Rope([Tensor; 2]);
+
+impl Rope {
+    /// Turns `x`, which has the heads of `patches`. A head is one vector, or two `parts` with a coordinate each, and a
+    /// pair's elements lie half a vector apart.
+    fn rotate(self, g: &mut Recorder, x: Tensor, patches: Range<usize>, parts: usize) -> Result<Tensor> {
+        let ([_, _, pairs], len) = (g.dims(self.0[0])?, patches.len());
+        let [cos, sin] = self.0.map(|whole| {
+            let own = g.slice(whole, 0, patches.clone())?;
+            g.reshape_all(own, &[len, 1, parts, pairs / parts])
+        });
+        let heads = g.shape(x).row_len() / (2 * pairs);
+        let x = g.reshape_all(x, &[len, heads, parts, 2 * pairs / parts])?;
+        Ok(g.rotate(x, cos?, sin?, RopePairs::Halves)?)
+    }
 }
 
 const QUERIES: usize = 0;
 const KEYS: usize = 1;
 const VALUES: usize = 2;
 
-/// The layers of a vision transformer, around their attention. `layer` is the scope of one.
+/// The layers of a vision transformer, around their attention. Each method records in a layer's scope.
 trait Block {
     /// What scores are multiplied by, if not one over the root of the head size.
     const SCALE: Option<f32> = None;
 
-    fn attention_norm(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor>;
+    fn attention_norm(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor>;
 
-    /// The [`QUERIES`], [`KEYS`] or [`VALUES`] of `patches`, with a row for each.
-    fn project(
-        &self,
-        g: &mut Recorder,
-        layer: &Weights,
-        which: usize,
-        normed: Tensor,
-        patches: Range<usize>,
-    ) -> Result<Tensor>;
+    /// The [`QUERIES`], [`KEYS`] or [`VALUES`] of `patches`, with a row for each of the normalised `x`.
+    fn project(&self, g: &mut Recorder, which: usize, x: Tensor, patches: Range<usize>) -> Result<Tensor>;
 
     /// The residual after the layer.
-    fn finish(&self, g: &mut Recorder, layer: &Weights, x: Tensor, attended: Tensor) -> Result<Tensor>;
+    fn finish(&self, g: &mut Recorder, x: Tensor, attended: Tensor) -> Result<Tensor>;
 }
 
 /// The layer of a plain vision transformer, as Qwen3.5 and SigLIP have, by the names of its modules.
 struct PlainBlock<'a> {
     vision: &'a Vision,
-    rope: Option<[Tensor; 2]>,
+    rope: Option<Rope>,
     /// Before attention, and before the MLP.
     norms: [&'a str; 2],
     /// For queries, keys, values and the output.
@@ -395,37 +373,30 @@ struct PlainBlock<'a> {
 }
 
 impl Block for PlainBlock<'_> {
-    fn attention_norm(&self, g: &mut Recorder, layer: &Weights, x: Tensor) -> Result<Tensor> {
-        g.layer_norm(layer, self.norms[0], x, self.vision.eps)
+    fn attention_norm(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
+        g.layer_norm(self.norms[0], x, self.vision.eps)
     }
 
-    fn project(
-        &self,
-        g: &mut Recorder,
-        layer: &Weights,
-        which: usize,
-        normed: Tensor,
-        patches: Range<usize>,
-    ) -> Result<Tensor> {
+    fn project(&self, g: &mut Recorder, which: usize, x: Tensor, patches: Range<usize>) -> Result<Tensor> {
         let width = self.vision.width;
-        let x = match self.fused.map(|name| layer.scope(name)) {
+        let x = match self.fused {
             Some(fused) => {
-                let weights = g.matrices(&fused, width, [width; 3])?;
-                let biases = fused.get("bias", &[3 * width])?.reshaped(&[3, width])?;
-                let bias = g.shared(biases.slice_rows(which..which + 1)?.reshaped(&[width])?);
-                g.linear(normed, weights[which], Some(bias))?
+                let weights = g.matrices(fused, [width; 3], width)?;
+                let biases = g.weights.scope(fused).get("bias", &[3 * width])?.reshaped(&[3, width])?;
+                let bias = g.weight(biases.slice_rows(which..which + 1)?.reshaped(&[width])?);
+                g.linear(x, weights[which], Some(bias))?
             }
-            None => g.project(layer, self.attention[which], normed, width, true)?,
+            None => g.project(self.attention[which], x, width, true)?,
         };
-        self.rope.filter(|_| which != VALUES).map_or(Ok(x), |table| rotate(g, x, table, patches, 1))
+        self.rope.filter(|_| which != VALUES).map_or(Ok(x), |rope| rope.rotate(g, x, patches, 1))
     }
 
-    fn finish(&self, g: &mut Recorder, layer: &Weights, x: Tensor, attended: Tensor) -> Result<Tensor> {
+    fn finish(&self, g: &mut Recorder, x: Tensor, attended: Tensor) -> Result<Tensor> {
         let (&Vision { width, ffn_width, eps, .. }, [up, down]) = (self.vision, self.mlp);
-        let update = g.project(layer, self.attention[3], attended, width, true)?;
+        let update = g.project(self.attention[3], attended, width, true)?;
         let x = g.add(x, update)?;
-        let normed = g.layer_norm(layer, self.norms[1], x, eps)?;
-        let update = g.mlp(layer, [(up, ffn_width), (down, width)], normed, Activation::GeluTanh)?;
+        let normed = g.layer_norm(self.norms[1], x, eps)?;
+        let update = g.mlp([(up, ffn_width), (down, width)], normed, Activation::GeluTanh)?;
         Ok(g.add(x, update)?)
     }
 }

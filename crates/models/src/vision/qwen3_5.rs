@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use pewter_formats::Fields;
 use pewter_formats::gguf::{self, Metadata};
+use pewter_formats::{Fields, Weights};
 use pewter_graph::{Activation, Function, Tensor};
 use pewter_media::picture::{self, Picture};
 
-use super::{Defaults, MAX_PIXELS, PlainBlock, Vision};
+use super::{Defaults, MAX_PIXELS, PlainBlock, Rope, Vision};
 use crate::nn::Recorder;
 use crate::nn::names::NameTable;
-use crate::tower::{Layout, Modality, OllamaForm, Settings, Span, Tower, TowerFiles, TowerKind, unsupported};
+use crate::tower::{Layout, Modality, OllamaForm, Span, Tower, TowerFiles, TowerKind, unsupported};
 use crate::{Error, Result};
 
 const DEFAULTS: Defaults = Defaults { layers: 27, width: 1152, ffn_width: 4304, heads: 16, patch: 16 };
@@ -55,7 +55,8 @@ pub const TOWER: TowerKind = TowerKind {
         ],
         implied: |tensors| super::implied_by_ollama(tensors, 0.5, 0.5),
     }),
-    open: Qwen::open,
+    from_json: Qwen::from_json,
+    from_mmproj: Qwen::from_mmproj,
 };
 
 #[derive(Debug)]
@@ -70,37 +71,35 @@ struct Qwen {
 }
 
 impl Qwen {
-    fn open(files: TowerFiles) -> Result<Box<dyn Tower>> {
-        let mut tower = match files.settings()? {
-            Settings::Json { own, .. } => Self::from_json(&files, own)?,
-            Settings::Mmproj(metadata) => Self::from_mmproj(&files, metadata)?,
-        };
-        let (file, json) = tower.vision.read_processor(&["Qwen"], true)?;
-        let (processor, [least, most]) = (Fields::new(&file, &json)?, tower.pixels);
-        tower.pixels = [
+    /// Adds the processor's settings, and checks them all.
+    fn with_processor(mut self) -> Result<Box<dyn Tower>> {
+        let file = self.vision.read_processor(&["Qwen"], true)?;
+        let (processor, [least, most]) = (file.fields()?, self.pixels);
+        self.pixels = [
             processor.get_or("min_pixels", processor.get_in("size", "shortest_edge")?.unwrap_or(least))?,
             processor.get_or("max_pixels", processor.get_in("size", "longest_edge")?.unwrap_or(most))?,
         ];
-        let Self { ref vision, positions, frames, pixels: [least, most] } = tower;
+        let Self { ref vision, positions, frames, pixels: [least, most] } = self;
         let is_sound = || vision.head_dim % 4 == 0 && least <= most && most <= MAX_PIXELS;
-        vision.check(&tower, &[positions, frames], is_sound)?;
-        Ok(Box::new(tower))
+        vision.check(&self, &[positions, frames], is_sound)?;
+        Ok(Box::new(self))
     }
 
-    fn from_json(files: &TowerFiles, json: Fields) -> Result<Self> {
-        if !json.list::<usize>("deepstack_visual_indexes", "a layer")?.is_empty() {
+    fn from_json(files: &TowerFiles, json: Fields) -> Result<Box<dyn Tower>> {
+        if !json.list::<usize>("deepstack_visual_indexes")?.is_empty() {
             return Err(deepstack(json.file()));
         }
         json.object("rope_parameters")?.unwrap_or(json).expect("rope_theta", ROPE_THETA)?;
-        Ok(Self {
+        Self {
             vision: Vision::from_json(files, json, DEFAULTS, json.get_or("spatial_merge_size", 2)?)?,
             positions: json.get_or::<usize>("num_position_embeddings", 2304)?.isqrt(),
             frames: json.get_or("temporal_patch_size", 2)?,
             pixels: PIXELS,
-        })
+        }
+        .with_processor()
     }
 
-    fn from_mmproj(files: &TowerFiles, metadata: &Metadata) -> Result<Self> {
+    fn from_mmproj(files: &TowerFiles, metadata: &Metadata) -> Result<Box<dyn Tower>> {
         let deep = metadata.get::<&[bool]>("clip.vision.is_deepstack_layers")?;
         let listed = metadata.value("clip.vision.deepstack_visual_indexes");
         if deep.is_some_and(|layers| layers.contains(&true))
@@ -112,7 +111,7 @@ impl Qwen {
         let limit = |key: &str, ollamas_key: &str, usual: usize| -> Result<usize> {
             Ok(size(key)?.or(size(ollamas_key)?).filter(|&pixels| pixels > 0).unwrap_or(usual))
         };
-        Ok(Self {
+        Self {
             vision: Vision::from_mmproj(files, metadata, size("spatial_merge_size")?.unwrap_or(2))?,
             positions: super::positions_in_mmproj(files).isqrt(),
             frames: size("temporal_patch_size")?.unwrap_or(2),
@@ -120,7 +119,8 @@ impl Qwen {
                 limit("image_min_pixels", "shortest_edge", PIXELS[0])?,
                 limit("image_max_pixels", "longest_edge", PIXELS[1])?,
             ],
-        })
+        }
+        .with_processor()
     }
 
     /// How many patches high and wide a picture of `size` becomes.
@@ -169,25 +169,20 @@ impl Tower for Qwen {
         [rows.isqrt(), rows.div_ceil(rows.isqrt())].map(|side| side * vision.merge)
     }
 
+    fn weights(&self) -> Weights<'_> {
+        self.vision.files.weights()
+    }
+
     fn record(&self, g: &mut Recorder, grid: [usize; 2]) -> Result<Vec<Tensor>> {
         let vision @ &Vision { width, head_dim, eps, ref files, .. } = &self.vision;
-        let (weights, places) = (files.weights().scope("visual"), vision.places(grid));
-        let table = g.weight_of(&weights, "pos_embed", &[self.positions.pow(2), width])?;
+        let places = vision.places(grid);
         let embed = |g: &mut Recorder, pixels: Tensor, chunk: Range<usize>| {
-            let convolution = weights.scope("patch_embed.proj");
-            // llama.cpp's converter stores a convolution for each of the two frames.
-            let x = if files.has("v.patch_embd.weight.1") {
-                let first = vision.embed(g, &convolution, ("weight", 1), pixels, true)?;
-                let second = vision.embed(g, &convolution, ("weight.1", 1), pixels, false)?;
-                g.add(first, second)?
-            } else {
-                vision.embed(g, &convolution, ("weight", self.frames), pixels, true)?
-            };
-            self.add_positions(g, x, table, grid, &places[chunk])
+            let x = self.convolve(&mut g.scope("visual.patch_embed.proj"), pixels)?;
+            self.add_positions(g, x, grid, &places[chunk])
         };
         let block = PlainBlock {
             vision,
-            rope: Some(g.rope_table(ROPE_THETA, &[head_dim / 2; 2], &places)),
+            rope: Some(Rope(g.rope_table(ROPE_THETA, &[head_dim / 2; 2], &places))),
             norms: ["norm1", "norm2"],
             attention: ["attn.q", "attn.k", "attn.v", "attn.proj"],
             fused: (!files.has("v.blk.0.attn_q.weight")).then_some("attn.qkv"),
@@ -195,10 +190,10 @@ impl Tower for Qwen {
         };
         let merged = width * vision.merged();
         vision.record(g, [1, places.len()], embed, &block, |g, x| {
-            let normed = g.layer_norm(&weights, "merger.norm", x, eps)?;
+            let g = &mut g.scope("visual.merger");
+            let normed = g.layer_norm("norm", x, eps)?;
             let rows = g.reshape(normed, &[merged])?;
-            let modules = [("merger.linear_fc1", merged), ("merger.linear_fc2", files.text_width)];
-            g.mlp(&weights, modules, rows, Activation::Gelu)
+            g.mlp([("linear_fc1", merged), ("linear_fc2", files.text_width)], rows, Activation::Gelu)
         })
     }
 
@@ -210,16 +205,26 @@ impl Tower for Qwen {
 }
 
 impl Qwen {
-    /// The learned `table` is stretched over the `grid`, corner to corner, and read between its entries.
+    fn convolve(&self, g: &mut Recorder, pixels: Tensor) -> Result<Tensor> {
+        if !self.vision.files.has("v.patch_embd.weight.1") {
+            return self.vision.embed(g, "weight", self.frames, pixels, true);
+        }
+        // llama.cpp's converter stores a convolution for each of the two frames.
+        let first = self.vision.embed(g, "weight", 1, pixels, true)?;
+        let second = self.vision.embed(g, "weight.1", 1, pixels, false)?;
+        Ok(g.add(first, second)?)
+    }
+
+    /// The learned table is stretched over the `grid`, corner to corner, and read between its entries.
     fn add_positions(
         &self,
         g: &mut Recorder,
         mut x: Tensor,
-        table: Tensor,
         grid: [usize; 2],
         places: &[[usize; 2]],
     ) -> Result<Tensor> {
         let side = self.positions;
+        let table = g.weight_of("visual.pos_embed", &[side * side, self.vision.width])?;
         let neighbour = |place: &[usize; 2], axis: usize, step: usize| {
             let exact = (place[axis] * (side - 1)) as f32 / (grid[axis] - 1).max(1) as f32;
             let near = exact as usize + step;

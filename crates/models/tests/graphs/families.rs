@@ -1,6 +1,6 @@
 //! The settings that Qwen3.5 and Gemma 4 add to a decoder's.
 
-use pewter_models::nn::RopeScaling;
+use pewter_models::nn::{Decoder, RopeScaling};
 use pewter_models::text::gemma4::Gemma4;
 use pewter_models::text::qwen3_5::Qwen3_5;
 use pewter_models::{LanguageModel, Result};
@@ -52,12 +52,10 @@ fn every_spelling_of_gemma_4_means_the_same() {
         assert_eq!(own, settings(changed("gemma4", changes.clone()).unwrap()), "{changes}");
     }
     let file: Gemma4 = settings(converted("gemma4/gemma4-q8_0.gguf"));
-    assert_eq!((file.config.head_dim, file.sliding_rope.rope()), (256, own.sliding_rope.rope()));
+    assert_eq!((file.decoder.config.head_dim, file.decoder.rope.rope()), (256, own.decoder.rope.rope()));
     // The file has its share of turning pairs as a tensor.
-    assert_eq!(
-        Gemma4 { full_rope: own.full_rope.clone(), sliding_rope: own.sliding_rope.clone(), ..file },
-        own
-    );
+    let decoder = Decoder { rope: own.decoder.rope.clone(), ..file.decoder };
+    assert_eq!(Gemma4 { decoder, full_rope: own.full_rope.clone(), ..file }, own);
 }
 
 #[test]

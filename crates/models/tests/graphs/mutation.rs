@@ -61,7 +61,7 @@ fn damaged_gguf_headers() {
     for (seed, name) in [(1, "llama.gguf"), (2, "qwen3-yarn-tuned.gguf"), (3, "llama-biases-q8_0.gguf")] {
         let source = fixture("gguf").join(name);
         let checkpoint = Checkpoint::open(&source).unwrap();
-        let data_start = checkpoint.gguf().unwrap().tensors().map(|tensor| tensor.offset).min().unwrap();
+        let data_start = checkpoint.tensors().entries().map(|tensor| tensor.offset).min().unwrap();
         let folder = TempDir::new().unwrap();
         let file = folder.path().join(name);
         fs::write(&file, fs::read(source).unwrap()).unwrap();

@@ -81,7 +81,7 @@ pub(super) fn inspect(file: &mut View, form: Form) -> Option<Layout> {
         layout.share_present = (!is_unknown).then_some(share);
         sound.end = file.len;
     } else if let Some(next) = joined_file(file, form, &sound) {
-        layout.next_file = Some(file.start() + next);
+        layout.next_file = Some(file.start + next);
     } else if sound_follows(file, form, &sound) {
         sound.end = file.len;
     }

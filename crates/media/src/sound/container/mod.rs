@@ -25,7 +25,7 @@ use symphonia::core::units::{Duration, TimeBase};
 use self::chunks::Form;
 use self::view::View;
 use super::codec::Codec;
-use super::{CONVERT, Sound, damaged, unreadable};
+use super::{CONVERT, Sound, unreadable};
 use crate::{Error, Result};
 
 /// PCM in MP4 has a packet for each frame. They are joined up to this size.
@@ -54,14 +54,14 @@ struct Layout {
     edits: Vec<Edit>,
     /// The file ends within one of its parts.
     is_cut: bool,
-    /// Of the bytes of sound that are stated.
+    /// The share of the stated bytes of sound that is there.
     share_present: Option<f64>,
     /// Where another file was appended.
     next_file: Option<u64>,
 }
 
 pub(super) struct Container {
-    sound: Sound,
+    pub sound: Sound,
     reader: Box<dyn FormatReader>,
     layout: Layout,
     track: Track,
@@ -80,25 +80,22 @@ impl Container {
         let probe = symphonia::default::get_probe();
         let reader = probe.probe(&Hint::new(), stream, Default::default(), Default::default());
         let mut reader = reader.map_err(|fault| match fault {
-            Fault::Unsupported(what) if what.contains("probe") => Error(format!(
-                "{} is not a recording in a known format; if it has sound, {CONVERT}",
-                sound.name
-            )),
-            Fault::IoError(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => cut_to_nothing(sound),
-            Fault::Unsupported(what) if !what.contains("missing") => {
-                Error(format!("{} cannot be read ({what}); {CONVERT}", sound.name))
+            Fault::Unsupported(what) if what.contains("probe") => {
+                sound.error(format!("is not a recording in a known format; if it has sound, {CONVERT}"))
             }
-            _ if layout.is_cut || layout.share_present.is_some() => cut_to_nothing(sound),
-            fault => damaged(&sound.name, fault),
+            Fault::IoError(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => sound.cut_to_nothing(),
+            Fault::Unsupported(what) if !what.contains("missing") => {
+                sound.error(format!("cannot be read ({what}); {CONVERT}"))
+            }
+            _ if layout.is_cut || layout.share_present.is_some() => sound.cut_to_nothing(),
+            fault => sound.damaged(fault),
         })?;
         let (track, tracks) = choose_track(sound, &*reader, &layout)?;
         if layout.edits.is_empty() {
-            let rate =
-                parameters(&track).and_then(|parameters| parameters.sample_rate).filter(|&rate| rate > 0);
-            let rate = rate.filter(|_| reader.format_info().format == FORMAT_ID_ISOMP4);
-            layout
-                .edits
-                .push(rate.and_then(|rate| mp4::tagged_edit(&mut *reader, rate)).unwrap_or(Edit::ALL));
+            let rate = parameters(&track).and_then(|parameters| parameters.sample_rate);
+            let rate = rate.filter(|&rate| rate > 0 && reader.format_info().format == FORMAT_ID_ISOMP4);
+            let tagged = rate.and_then(|rate| mp4::tagged_edit(&mut *reader, rate));
+            layout.edits.push(tagged.unwrap_or(Edit::ALL));
         }
         Ok(Self { sound: sound.clone(), reader, layout, track, tracks, origin: None, last_packet: [].into() })
     }
@@ -126,7 +123,7 @@ impl Container {
             }
             (Fault::Unsupported(_), CODEC_ID_AC3 | CODEC_ID_EAC3) => refuse("Dolby Digital"),
             (Fault::Unsupported(_), _) => refuse("a rare codec"),
-            (fault, _) => damaged(&self.sound.name, fault),
+            (fault, _) => self.sound.damaged(fault),
         })
     }
 
@@ -259,10 +256,7 @@ fn inspect(sound: &Sound, mut file: View) -> Result<(Box<dyn MediaSource>, Layou
         ("AMR", has(0, &[b"#!AMR"])),
     ];
     if let Some((format, _)) = foreign.iter().find(|(_, is_it)| *is_it) {
-        return Err(Error(format!(
-            "{} is in the {format} format, which cannot be read; {CONVERT}",
-            sound.name
-        )));
+        return Err(sound.error(format!("is in the {format} format, which cannot be read; {CONVERT}")));
     }
     let layout = if has(0, &[b"RIFF", b"RF64", b"BW64"]) && has(8, &[b"WAVE"]) {
         chunks::inspect(&mut file, Form::Wav)
@@ -293,21 +287,20 @@ fn choose_track(sound: &Sound, reader: &dyn FormatReader, layout: &Layout) -> Re
         return Ok(((*track).clone(), tracks.len()));
     };
     let track = reader.tracks().iter().find(|track| track.id == id);
-    let mut track = track.ok_or_else(|| damaged(&sound.name, "its sound track is missing"))?.clone();
+    let mut track = track.ok_or_else(|| sound.damaged("its sound track is missing"))?.clone();
     track.codec_params = layout.pcm.clone().map(CodecParameters::Audio).or(track.codec_params);
     Ok((track, count))
 }
 
 /// The sound track that was asked for, or else the one that a player would play.
 fn choose<'a, T>(sound: &Sound, tracks: &'a [T], mut is_default: impl FnMut(&T) -> bool) -> Result<&'a T> {
-    let Sound { name, track, .. } = sound;
     let Some(first) = tracks.first() else {
-        return Err(Error(format!("{name} has no sound track that can be read; if it has sound, {CONVERT}")));
+        return Err(sound.error(format!("has no sound track that can be read; if it has sound, {CONVERT}")));
     };
-    match *track {
+    match sound.track {
         None => Ok(tracks.iter().find(|track| is_default(track)).unwrap_or(first)),
         Some(number) => number.checked_sub(1).and_then(|index| tracks.get(index)).ok_or_else(|| {
-            Error(format!("{name} has no sound track {number}; choose one from 1 to {}", tracks.len()))
+            sound.error(format!("has no sound track {number}; choose one from 1 to {}", tracks.len()))
         }),
     }
 }
@@ -337,9 +330,5 @@ fn ends_within_a_frame(tail: &[u8], last_whole: &[u8]) -> bool {
 fn undecodable(sound: &Sound, codec: &str, tracks: usize) -> Error {
     let others =
         if tracks > 1 { format!("choose another of its {tracks} sound tracks, or ") } else { String::new() };
-    Error(format!("{} holds {codec}, which cannot be decoded; {others}{CONVERT}", sound.name))
-}
-
-pub(super) fn cut_to_nothing(sound: &Sound) -> Error {
-    Error(format!("{} is cut short, and none of it can be read; download or copy it again", sound.name))
+    sound.error(format!("holds {codec}, which cannot be decoded; {others}{CONVERT}"))
 }

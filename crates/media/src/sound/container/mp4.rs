@@ -10,12 +10,12 @@ use symphonia::core::meta::RawValue;
 
 use super::view::{View, big_endian};
 use super::{Edit, Layout, choose};
+use crate::Result;
 use crate::sound::Sound;
-use crate::{Error, Result};
 
 /// Bounds the search among a box's children.
 const MAX_BOXES: usize = 4096;
-/// Of a box that is read, which holds every field that matters.
+/// No more of a box is read, since that holds every field that matters.
 const HEAD_BYTES: u64 = 64 << 10;
 
 #[derive(Clone)]
@@ -34,11 +34,8 @@ pub(super) fn inspect(sound: &Sound, file: &mut View) -> Result<Layout> {
         last = Some(atom.kind);
     }
     let Some(movie) = movie else {
-        return Err(Error(format!(
-            "{} is cut short, or was not finished: it lacks its index, so none of it can be read; \
-             download or copy it again",
-            sound.name
-        )));
+        let fault = "is cut short, or was not finished: it lacks its index, so none of it can be read";
+        return Err(sound.error(format!("{fault}; download or copy it again")));
     };
     let is_cut = at > file.len && matches!(last.as_ref(), Some(b"mdat" | b"moof"));
     let all = Vec::from_iter(movie.children(file).into_iter().filter(|atom| &atom.kind == b"trak"));
@@ -127,17 +124,8 @@ fn pcm(file: &mut View, track: &Atom) -> Option<AudioCodecParameters> {
             // Samples may lie in wider slots. Those that are aligned high read as samples of the slot's width.
             let slot =
                 (8 * field(56..60)?).checked_div(channels).filter(|&slot| slot == bits || flags & 16 != 0)?;
-            (
-                if flags & 1 != 0 {
-                    'f'
-                } else if flags & 4 != 0 {
-                    's'
-                } else {
-                    'u'
-                },
-                slot,
-                flags & 2 == 0,
-            )
+            let integer = if flags & 4 != 0 { 's' } else { 'u' };
+            (if flags & 1 != 0 { 'f' } else { integer }, slot, flags & 2 == 0)
         }
         b"ipcm" | b"fpcm" => {
             let &[flags, bits] = extensions.head(file, &[b"pcmC"]).get(4..6)? else { return None };

@@ -8,7 +8,7 @@ use symphonia::core::io::MediaSource;
 pub(super) struct View {
     file: BufReader<Box<dyn MediaSource>>,
     /// Where in the file it starts.
-    start: u64,
+    pub start: u64,
     position: u64,
     /// It may be set past the file's end, for a demuxer that refuses a file shorter than its headers state.
     pub len: u64,
@@ -20,14 +20,8 @@ impl View {
     pub fn new(mut file: Box<dyn MediaSource>, start: u64) -> io::Result<Self> {
         let len = file.seek(SeekFrom::End(0))?.saturating_sub(start);
         file.seek(SeekFrom::Start(start))?;
-        Ok(Self {
-            file: BufReader::new(file),
-            start,
-            position: 0,
-            len,
-            is_seekable: true,
-            patches: Vec::new(),
-        })
+        let file = BufReader::new(file);
+        Ok(Self { file, start, position: 0, len, is_seekable: true, patches: Vec::new() })
     }
 
     /// Makes it start `bytes` later.
@@ -35,10 +29,6 @@ impl View {
         let bytes = bytes.min(self.len);
         self.bytes(bytes..bytes);
         (self.start, self.position, self.len) = (self.start + bytes, 0, self.len - bytes);
-    }
-
-    pub fn start(&self) -> u64 {
-        self.start
     }
 
     pub fn patch(&mut self, at: u64, bytes: &[u8]) {
