@@ -1,9 +1,10 @@
 //! Checks what C passes, as far as that can be done, and turns it into Rust's types.
 
 use std::ffi::{CStr, CString, OsStr, c_char};
+use std::fmt::Debug;
 use std::mem::MaybeUninit;
 
-use crate::status::{Result, invalid, require};
+use crate::status::{Result, call, invalid, pewter_status, require};
 use crate::tensor::PEWTER_MAX_DIMS;
 
 /// `name` is the argument's in the header.
@@ -11,10 +12,31 @@ pub(crate) fn given<T>(name: &str, pointer: Option<T>) -> Result<T> {
     pointer.ok_or_else(|| invalid(format_args!("`{name}` is NULL, but this call needs it")))
 }
 
-/// Makes a handle, once there is known to be a place for it.
-pub(crate) fn create<T>(out: Option<&mut MaybeUninit<Box<T>>>, make: impl FnOnce() -> Result<T>) -> Result {
-    given("out", out)?.write(Box::new(make()?));
-    Ok(())
+/// Runs the body of an exported function whose result goes to `out`, once there is known to be such a place.
+pub(crate) fn give<T>(out: Option<&mut MaybeUninit<T>>, make: impl FnOnce() -> Result<T>) -> pewter_status {
+    call(|| {
+        given("out", out)?.write(make()?);
+        Ok(())
+    })
+}
+
+/// The same for a new handle.
+pub(crate) fn create<T>(
+    out: Option<&mut MaybeUninit<Box<T>>>,
+    make: impl FnOnce() -> Result<T>,
+) -> pewter_status {
+    give(out, || make().map(Box::new))
+}
+
+/// What the argument `name` stands for when it is `value`. `advice` names the choices.
+pub(crate) fn choose<K: PartialEq + Debug, T: Copy>(
+    name: &str,
+    value: K,
+    choices: &[(K, T)],
+    advice: &str,
+) -> Result<T> {
+    let found = choices.iter().find(|(key, _)| *key == value).map(|&(_, meaning)| meaning);
+    found.ok_or_else(|| invalid(format_args!("`{name}` is {value:?}; use {advice}")))
 }
 
 /// The elements of an array of these dimensions.
@@ -90,9 +112,8 @@ pub(crate) unsafe fn optional_path<'a>(name: &str, start: *const c_char) -> Resu
     #[cfg(unix)]
     if !start.is_null() {
         // SAFETY: the caller vouches for it.
-        return Ok(Some(std::os::unix::ffi::OsStrExt::from_bytes(
-            unsafe { CStr::from_ptr(start) }.to_bytes(),
-        )));
+        let bytes = unsafe { CStr::from_ptr(start) }.to_bytes();
+        return Ok(Some(std::os::unix::ffi::OsStrExt::from_bytes(bytes)));
     }
     // SAFETY: the caller vouches for it.
     Ok(unsafe { optional_text(name, start) }?.map(OsStr::new))

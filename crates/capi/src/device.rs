@@ -2,25 +2,19 @@
 
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use pewter::tensor::{Batch, Device, DeviceInfo, DeviceOptions};
 
-use crate::arguments::{Builder, create, given, optional_text, unless_zero};
+use crate::arguments::{Builder, create, give, given, optional_text, unless_zero};
 use crate::sized::{self, Blank, Extensible};
-use crate::status::{Result, call, free, invalid, pewter_status};
+use crate::status::{Result, call, free, invalid, lock, pewter_status};
 
 /// A GPU or the CPU, on which tensors live.
 pub struct pewter_device {
     device: Device,
     /// Those begun through this handle.
     batches: Mutex<Vec<Batch>>,
-}
-
-impl pewter_device {
-    fn batches(&self) -> MutexGuard<'_, Vec<Batch>> {
-        self.batches.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 pub(crate) fn opened(handle: Option<&pewter_device>) -> Result<&Device> {
@@ -123,10 +117,7 @@ impl From<&DeviceInfo> for pewter_device_info {
 /// The number of devices: every GPU, and the CPU.
 #[unsafe(no_mangle)]
 pub extern "C" fn pewter_device_count(out: Option<&mut MaybeUninit<usize>>) -> pewter_status {
-    call(|| {
-        given("out", out)?.write(Device::available()?.len());
-        Ok(())
-    })
+    give(out, || Ok(Device::available()?.len()))
 }
 
 /// Describes a device without opening it. The best GPU has index 0, and the CPU is last.
@@ -148,15 +139,14 @@ pub unsafe extern "C" fn pewter_device_open(
     out: Option<&mut MaybeUninit<Box<pewter_device>>>,
 ) -> pewter_status {
     // SAFETY: the header's rules.
-    let open = || unsafe {
+    create(out, || unsafe {
         let options = sized::read("options", options)?;
         let options = DeviceOptions::new()
             .with(optional_text("device", options.device)?, DeviceOptions::device)
             .with(unless_zero(options.threads), DeviceOptions::threads)
             .with(unless_zero(options.gpu_memory), DeviceOptions::gpu_memory);
         Ok(pewter_device { device: options.open()?, batches: Mutex::default() })
-    };
-    call(|| create(out, open))
+    })
 }
 
 /// Frees the handle and ends the batches begun through it. The device closes when all its handles,
@@ -242,7 +232,7 @@ pub extern "C" fn pewter_device_reset(device: Option<&pewter_device>) -> pewter_
 pub extern "C" fn pewter_batch_begin(device: Option<&pewter_device>) -> pewter_status {
     call(|| {
         let handle = given("device", device)?;
-        handle.batches().push(handle.device.batch());
+        lock(&handle.batches).push(handle.device.batch());
         Ok(())
     })
 }
@@ -251,7 +241,7 @@ pub extern "C" fn pewter_batch_begin(device: Option<&pewter_device>) -> pewter_s
 #[unsafe(no_mangle)]
 pub extern "C" fn pewter_batch_end(device: Option<&pewter_device>) -> pewter_status {
     call(|| {
-        let batch = given("device", device)?.batches().pop();
+        let batch = lock(&given("device", device)?.batches).pop();
         let unmatched = || invalid("no batch is open on this handle; call pewter_batch_begin first");
         Ok(batch.ok_or_else(unmatched)?.end()?)
     })
@@ -263,8 +253,5 @@ pub extern "C" fn pewter_batch_is_open(
     device: Option<&pewter_device>,
     out: Option<&mut MaybeUninit<c_int>>,
 ) -> pewter_status {
-    call(|| {
-        given("out", out)?.write(opened(device)?.in_batch().into());
-        Ok(())
-    })
+    give(out, || Ok(opened(device)?.in_batch().into()))
 }

@@ -4,8 +4,8 @@ use std::mem::MaybeUninit;
 
 use pewter::tensor::DType;
 
-use crate::arguments::given;
-use crate::status::{Failure, PEWTER_ERROR_INTERNAL, Result, call, invalid, pewter_status};
+use crate::arguments::{choose, given};
+use crate::status::{Failure, PEWTER_ERROR_INTERNAL, Result, call, pewter_status};
 
 /// How elements are stored. A tensor is PEWTER_F32, PEWTER_F16 or PEWTER_BF16, and a weight may also have a
 /// block type such as PEWTER_Q8_0. The numbers and the bytes of a block are those of a GGUF file.
@@ -61,8 +61,7 @@ const TYPES: [(pewter_dtype, DType); 15] = [
 ];
 
 pub(crate) fn from_number(number: pewter_dtype) -> Result<DType> {
-    let unknown = || invalid(format_args!("`dtype` is {number}; use a type such as PEWTER_F32"));
-    TYPES.iter().find(|(known, _)| *known == number).map(|&(_, dtype)| dtype).ok_or_else(unknown)
+    choose("dtype", number, &TYPES, "a type such as PEWTER_F32")
 }
 
 pub(crate) fn to_number(dtype: DType) -> Result<pewter_dtype> {

@@ -4,12 +4,10 @@ use pewter::tensor::{Device, HeadLayout, Tensor};
 
 use crate::arguments::{array, array_mut, check_array, product};
 use crate::device::{opened, pewter_device};
-use crate::ops::elementwise::{function, pewter_activation};
-use crate::ops::heads::{
-    attention_options, head_layout, pewter_attention_options, pewter_head_layout, pewter_rope_pairing,
-    rope_pairs,
+use crate::ops::{
+    attention_options, conv2d_options, function, head_layout, pewter_activation, pewter_attention_options,
+    pewter_conv2d_options, pewter_head_layout, pewter_rope_pairing, rope_pairs,
 };
-use crate::ops::products::{conv2d_options, pewter_conv2d_options};
 use crate::rope_table::from_values;
 use crate::status::{Result, call, pewter_status, require};
 
@@ -22,14 +20,9 @@ unsafe fn upload(device: &Device, name: &str, values: *const f32, dims: &[usize]
 
 /// # Safety
 /// As for [`upload`].
-unsafe fn optional(
-    device: &Device,
-    name: &str,
-    values: *const f32,
-    dims: &[usize],
-) -> Result<Option<Tensor>> {
+unsafe fn optional(device: &Device, name: &str, start: *const f32, dims: &[usize]) -> Result<Option<Tensor>> {
     // SAFETY: the caller vouches for it.
-    (!values.is_null()).then(|| unsafe { upload(device, name, values, dims) }).transpose()
+    (!start.is_null()).then(|| unsafe { upload(device, name, start, dims) }).transpose()
 }
 
 /// Makes one submission of `op`, and reads its result. No input is borrowed by then, so `out` may be one.
@@ -147,12 +140,8 @@ pub unsafe extern "C" fn pewter_host_rope(
         run(device, out, |device| {
             let (pairing, layout) = (rope_pairs(pairing)?, head_layout(layout)?);
             let x = upload(device, "x", x, &arranged(layout, [batch, tokens, heads, size]))?;
-            Ok(device.output(&x).rope(
-                &x,
-                &from_values(device, cosines, sines, tokens, pairs)?,
-                pairing,
-                layout,
-            )?)
+            let table = from_values(device, cosines, sines, tokens, pairs)?;
+            Ok(device.output(&x).rope(&x, &table, pairing, layout)?)
         })
     }
 }

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use pewter::Pixels;
 
-use crate::arguments::{array, check_array, create, given, product, unless_zero};
+use crate::arguments::{array, check_array, create, give, given, product, unless_zero};
 use crate::sized::{self, Blank, Extensible};
 use crate::status::{Result, call, free, invalid, pewter_status, require};
 
@@ -90,7 +90,7 @@ pub unsafe extern "C" fn pewter_image_decode(
     out: Option<&mut MaybeUninit<Box<pewter_image>>>,
 ) -> pewter_status {
     // SAFETY: the header's rules.
-    call(|| create(out, || Ok(Pixels::decode(unsafe { array("file", file.cast::<u8>(), length) }?)?.into())))
+    create(out, || Ok(Pixels::decode(unsafe { array("file", file.cast::<u8>(), length) }?)?.into()))
 }
 
 /// Frees an image, with its pixels and its PNG.
@@ -147,11 +147,6 @@ pub extern "C" fn pewter_image_get_seed(
     image: Option<&pewter_image>,
     out: Option<&mut MaybeUninit<u64>>,
 ) -> pewter_status {
-    call(|| {
-        let (seed, out) = (given("image", image)?.pixels.seed(), given("out", out)?);
-        out.write(
-            seed.ok_or_else(|| invalid("`image` was decoded or upscaled; only a generated one has a seed"))?,
-        );
-        Ok(())
-    })
+    let unseeded = || invalid("`image` was decoded or upscaled; only a generated one has a seed");
+    give(out, || given("image", image)?.pixels.seed().ok_or_else(unseeded))
 }

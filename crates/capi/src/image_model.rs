@@ -117,12 +117,11 @@ pub unsafe extern "C" fn pewter_image_model_load(
     out: Option<&mut MaybeUninit<Box<pewter_image_model>>>,
 ) -> pewter_status {
     // SAFETY: the header's rules.
-    let load = || unsafe {
+    create(out, || unsafe {
         let (name, options, for_rust) = start_load("name", name, options)?;
         let model = for_rust.load_image_model_with(name, |progress| options.report(progress))?;
         Ok(pewter_image_model { device: c_string(model.device()), model })
-    };
-    call(|| create(out, load))
+    })
 }
 
 /// Frees an image model and its memory. Its images stay.
@@ -153,12 +152,11 @@ pub unsafe extern "C" fn pewter_image_model_generate(
     out: Option<&mut MaybeUninit<Box<pewter_image>>>,
 ) -> pewter_status {
     // SAFETY: the header's rules.
-    let generate = || unsafe {
+    create(out, || unsafe {
         let (model, options) = (&given("model", model)?.model, sized::read("options", options)?);
         let pixels = model.generate_with(&options.request(text("prompt", prompt)?)?, |progress| {
             tell(options.watch, options.watch_user, PEWTER_STAGE_GENERATE, progress)
         })?;
         Ok(pixels.into())
-    };
-    call(|| create(out, generate))
+    })
 }

@@ -27,10 +27,10 @@ pub unsafe extern "C" fn pewter_kernel_compile(
     entry_point: *const c_char,
     out: Option<&mut MaybeUninit<Box<pewter_kernel>>>,
 ) -> pewter_status {
-    call(|| {
+    create(out, || {
         // SAFETY: the header's rules.
         let (wgsl, entry_point) = unsafe { (text("wgsl", wgsl)?, text("entry_point", entry_point)?) };
-        create(out, || Ok(pewter_kernel(opened(device)?.kernel(wgsl, entry_point)?)))
+        Ok(pewter_kernel(opened(device)?.kernel(wgsl, entry_point)?))
     })
 }
 
@@ -56,12 +56,9 @@ pub unsafe extern "C" fn pewter_kernel_dispatch(
             "`parameter_bytes` is {parameter_bytes}; make it a multiple of 4 up to {MAX_PARAMETER_BYTES}"
         );
         // SAFETY: the header's rules.
-        let (tensors, words) = unsafe {
-            (
-                operands("tensors", tensors, count)?,
-                array("parameters", parameters.cast(), parameter_bytes / 4)?,
-            )
-        };
+        let tensors = unsafe { operands("tensors", tensors, count) }?;
+        // SAFETY: as above.
+        let words = unsafe { array("parameters", parameters.cast(), parameter_bytes / 4) }?;
         let words: Vec<u32> = words.iter().copied().map(u32::from_ne_bytes).collect();
         Ok(given("kernel", kernel)?.0.dispatch(&tensors, &words, [x, y, z])?)
     })

@@ -17,8 +17,6 @@ mod device;
 
 mod dtype;
 mod tensor;
-mod view;
-mod weight;
 
 mod rope_table;
 
@@ -32,7 +30,6 @@ mod host_ops;
 
 mod progress;
 
-mod media;
 mod model;
 mod reply;
 

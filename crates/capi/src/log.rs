@@ -4,14 +4,14 @@ use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 use std::fmt::{self, Write as _};
 use std::io::Write as _;
-use std::sync::{Mutex, Once, PoisonError};
+use std::sync::{Mutex, Once};
 
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
 use crate::arguments::c_string;
-use crate::status::{call, pewter_status, require};
+use crate::status::{call, lock, pewter_status, require};
 
 /// A PEWTER_LOG_*. Each level includes those before it.
 pub type pewter_log_level = i32;
@@ -79,7 +79,7 @@ impl Subscriber for Listener {
                 name => write!(message, " {name}={value:?}"),
             };
         });
-        let sink = SINK.lock().unwrap_or_else(PoisonError::into_inner);
+        let sink = lock(&SINK);
         match sink.callback {
             _ if level > sink.level => {}
             Some(callback) => {
@@ -122,7 +122,7 @@ pub unsafe extern "C" fn pewter_set_log(
             (PEWTER_LOG_OFF..=PEWTER_LOG_DEBUG).contains(&level),
             "`level` is {level}; use a PEWTER_LOG_*"
         );
-        *SINK.lock().unwrap_or_else(PoisonError::into_inner) = Sink { level, callback, user };
+        *lock(&SINK) = Sink { level, callback, user };
         Ok(())
     })
 }

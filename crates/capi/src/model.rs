@@ -6,13 +6,13 @@ use std::ops::ControlFlow;
 
 use pewter::{DownloadProgress, KvCache, LoadOptions, Model, Quantization, Variant};
 
-use crate::arguments::{Builder, c_string, create, given, optional_path, optional_text, unless_zero};
+use crate::arguments::{Builder, c_string, choose, create, given, optional_path, optional_text, unless_zero};
 use crate::dtype::{PEWTER_F16, PEWTER_Q4_0, PEWTER_Q8_0, pewter_dtype};
 use crate::progress::{
     PEWTER_STAGE_DOWNLOAD, is_cancelled, pewter_cancel_fn, pewter_progress, pewter_progress_fn,
 };
 use crate::sized::{self, Blank, Extensible};
-use crate::status::{Failure, PEWTER_ERROR_CANCELLED, Result, call, free, invalid, pewter_status, require};
+use crate::status::{Failure, PEWTER_ERROR_CANCELLED, Result, call, free, pewter_status, require};
 
 /// A language model on a device. Any number of threads can have it write replies at once.
 pub struct pewter_model {
@@ -89,38 +89,18 @@ impl pewter_model_options {
     /// # Safety
     /// Its texts keep the header's rules.
     unsafe fn for_rust(&self) -> Result<LoadOptions> {
-        let quantize = match self.quantize {
-            0 => None,
-            PEWTER_Q8_0 => Some(Quantization::Q8_0),
-            PEWTER_Q4_0 => Some(Quantization::Q4_0),
-            other => {
-                return Err(invalid(format_args!(
-                    "`quantize` is {other}; use PEWTER_Q8_0, PEWTER_Q4_0 or 0"
-                )));
-            }
-        };
-        let kv_cache = match self.kv_cache {
-            0 | PEWTER_F16 => KvCache::F16,
-            PEWTER_Q8_0 => KvCache::Q8_0,
-            other => {
-                return Err(invalid(format_args!("`kv_cache` is {other}; use PEWTER_F16, PEWTER_Q8_0 or 0")));
-            }
-        };
+        let types =
+            [(0, None), (PEWTER_Q8_0, Some(Quantization::Q8_0)), (PEWTER_Q4_0, Some(Quantization::Q4_0))];
+        let quantize = choose("quantize", self.quantize, &types, "PEWTER_Q8_0, PEWTER_Q4_0 or 0")?;
+        let caches = [(0, KvCache::F16), (PEWTER_F16, KvCache::F16), (PEWTER_Q8_0, KvCache::Q8_0)];
+        let kv_cache = choose("kv_cache", self.kv_cache, &caches, "PEWTER_F16, PEWTER_Q8_0 or 0")?;
+        let variants = [("base", Variant::Base), ("distilled", Variant::Distilled)];
+        let variant = |name| choose("variant", name, &variants, "\"base\", \"distilled\" or NULL");
         require!(self.reserved == 0, "`reserved` is {}; zero it, or use a later library", self.reserved);
         // SAFETY: the caller vouches for them.
         unsafe {
-            let variant = match optional_text("variant", self.variant)? {
-                None => None,
-                Some("base") => Some(Variant::Base),
-                Some("distilled") => Some(Variant::Distilled),
-                Some(other) => {
-                    return Err(invalid(format_args!(
-                        "`variant` is {other:?}; use \"base\", \"distilled\" or NULL"
-                    )));
-                }
-            };
             Ok(LoadOptions::new()
-                .with(variant, LoadOptions::variant)
+                .with(optional_text("variant", self.variant)?.map(variant).transpose()?, LoadOptions::variant)
                 .kv_cache(kv_cache)
                 .download(self.download != 0)
                 .with(optional_text("device", self.device)?, LoadOptions::device)
@@ -139,10 +119,8 @@ impl pewter_model_options {
 
     /// # Safety
     /// Its callbacks can be called.
-    pub(crate) unsafe fn report(
-        &self,
-        DownloadProgress { file, done, total, .. }: DownloadProgress,
-    ) -> ControlFlow<()> {
+    pub(crate) unsafe fn report(&self, download: DownloadProgress) -> ControlFlow<()> {
+        let DownloadProgress { file, done, total, .. } = download;
         let (size, stage, file) = (size_of::<pewter_progress>(), PEWTER_STAGE_DOWNLOAD, c_string(file));
         let progress = pewter_progress { size, stage, reserved: 0, item: file.as_ptr(), done, total };
         // SAFETY: the caller vouches for them.
@@ -186,12 +164,11 @@ pub unsafe extern "C" fn pewter_model_load(
     out: Option<&mut MaybeUninit<Box<pewter_model>>>,
 ) -> pewter_status {
     // SAFETY: the header's rules.
-    let load = || unsafe {
+    create(out, || unsafe {
         let (name, options, for_rust) = start_load("name", name, options)?;
         let model = for_rust.load_with(name, |progress| options.report(progress))?;
         Ok(pewter_model { device: c_string(model.device()), model })
-    };
-    call(|| create(out, load))
+    })
 }
 
 /// Frees a model and its memory.

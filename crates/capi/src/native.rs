@@ -46,7 +46,7 @@ pub unsafe extern "C" fn pewter_device_get_native(
         // SAFETY: the header's rules.
         let (out, handles) = (unsafe { Blank::new("out", out) }?, native::handles(opened(device)?)?);
         let native::Handles { device, queue, instance, physical_device, queue_family, .. } = handles;
-        let size = size_of::<pewter_native_info>();
+        let (size, reserved) = (size_of::<pewter_native_info>(), 0);
         out.fill(pewter_native_info {
             size,
             device,
@@ -54,7 +54,7 @@ pub unsafe extern "C" fn pewter_device_get_native(
             instance,
             physical_device,
             queue_family,
-            reserved: 0,
+            reserved,
         })
     })
 }
@@ -76,12 +76,11 @@ pub unsafe extern "C" fn pewter_tensor_wrap(
     out: Option<&mut MaybeUninit<Box<pewter_tensor>>>,
 ) -> pewter_status {
     // SAFETY: the header's rules, and those above for the buffer.
-    let wrap = || unsafe {
+    create(out, || unsafe {
         require!(buffer != 0, "`buffer` is NULL, but this call needs it");
         let (dtype, dims) = (dtype::from_number(dtype)?, per_axis("dims", dims, rank)?);
         Ok(native::wrap(opened(device)?, buffer, bytes, dtype, dims)?.into())
-    };
-    call(|| create(out, wrap))
+    })
 }
 
 /// A tensor's id<MTLBuffer> or VkBuffer, and the byte there of its first element. Work on it is submitted

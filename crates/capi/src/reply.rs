@@ -5,11 +5,56 @@ use std::ffi::{c_char, c_int, c_void};
 use pewter::{FinishReason, Message, Piece, Reply, Request};
 
 use crate::arguments::{Builder, array, given, setting, text, unless_zero};
-use crate::media::{Media, pewter_media};
 use crate::model::pewter_model;
 use crate::progress::{is_cancelled, pewter_cancel_fn};
 use crate::sized::{self, Blank, Extensible};
 use crate::status::{Result, call, invalid, pewter_status, require};
+
+/// What a pewter_media holds: a PEWTER_MEDIA_*.
+pub type pewter_media_kind = i32;
+
+/// pewter_media_kind: a picture, as PNG, JPEG, WebP, GIF, HEIC, TIFF or BMP.
+pub const PEWTER_MEDIA_IMAGE: pewter_media_kind = 1;
+/// A recording, as WAV, MP3, FLAC, Ogg or M4A.
+pub const PEWTER_MEDIA_AUDIO: pewter_media_kind = 2;
+
+/// A picture or a recording. In an array, each has the same `size`.
+#[repr(C)]
+pub struct pewter_media {
+    pub size: usize,
+    /// Which of the two it is.
+    pub kind: pewter_media_kind,
+    /// Must be 0.
+    pub reserved: u32,
+    /// The index of the user's message whose text it comes before. For pewter_model_complete() it is 0, and
+    /// the prompt spells the model's placeholder for each.
+    pub message: usize,
+    /// The bytes of its file.
+    pub bytes: *const c_void,
+    /// How many there are.
+    pub length: usize,
+}
+
+// SAFETY: numbers and nullable pointers after a size, with no padding.
+unsafe impl Extensible for pewter_media {}
+
+impl pewter_media {
+    /// Its file, once it has been found to belong to one of so many `messages`.
+    ///
+    /// # Safety
+    /// Its bytes keep the header's rules for `'a`.
+    unsafe fn checked<'a>(&self, name: &str, messages: usize) -> Result<&'a [u8]> {
+        let Self { kind, reserved, message, .. } = *self;
+        require!(
+            [PEWTER_MEDIA_IMAGE, PEWTER_MEDIA_AUDIO].contains(&kind),
+            "`{name}.kind` is {kind}; use PEWTER_MEDIA_IMAGE or PEWTER_MEDIA_AUDIO"
+        );
+        require!(reserved == 0, "`{name}.reserved` is {reserved}; zero it, or use a later library");
+        require!(message < messages, "`{name}.message` is {message}; make it less than {messages}");
+        // SAFETY: the caller vouches for it.
+        unsafe { array(&format!("{name}.bytes"), self.bytes.cast(), self.length) }
+    }
+}
 
 /// What a piece of a reply is: a PEWTER_PIECE_*. Later versions may add kinds, so skip unknown ones.
 pub type pewter_piece_kind = i32;
@@ -132,18 +177,19 @@ impl pewter_reply_options {
     unsafe fn request(&self, prompt: Prompt) -> Result<Request> {
         // SAFETY: the caller vouches for them.
         unsafe {
+            let count = if let Prompt::Chat(messages) = &prompt { messages.len() } else { 1 };
+            let check = |name: &str, media: pewter_media| Ok((media.checked(name, count)?, media));
+            let media = sized::read_each("media", self.media, self.media_count, check)?;
             let mut request = match prompt {
-                Prompt::Raw(text) => {
-                    let media = Media::list(self.media, self.media_count, 1)?;
-                    media.iter().fold(Request::raw(text), |request, media| media.add_to_request(request))
-                }
-                Prompt::Chat(messages) => {
-                    let media = Media::list(self.media, self.media_count, messages.len())?;
-                    Request::chat(messages.into_iter().enumerate().map(|(index, message)| {
-                        let own = media.iter().filter(|media| media.message == index);
-                        own.fold(message, |message, media| media.add_to_message(message))
-                    }))
-                }
+                Prompt::Raw(text) => media.iter().fold(Request::raw(text), |to, &(file, ref media)| {
+                    if media.kind == PEWTER_MEDIA_IMAGE { to.image(file) } else { to.audio(file) }
+                }),
+                Prompt::Chat(messages) => Request::chat((0..).zip(messages).map(|(index, to)| {
+                    let own = media.iter().filter(|(_, media)| media.message == index);
+                    own.fold(to, |to, &(file, ref media)| {
+                        if media.kind == PEWTER_MEDIA_IMAGE { to.image(file) } else { to.audio(file) }
+                    })
+                })),
             };
             for (index, &stop) in array("stop", self.stop, self.stop_count)?.iter().enumerate() {
                 request = request.stop(text(&format!("stop[{index}]"), stop)?);

@@ -42,12 +42,12 @@ pub unsafe extern "C" fn pewter_rope_table_create(
     tokens: usize,
     out: Option<&mut MaybeUninit<Box<pewter_rope_table>>>,
 ) -> pewter_status {
-    call(|| {
+    create(out, || {
         let count = product("positions", &[tokens, axis_count])?;
         // SAFETY: the header's rules.
         let (axes, positions) =
             unsafe { (array("axes", axes, axis_count)?, array("positions", positions, count)?) };
-        create(out, || Ok(pewter_rope_table(opened(device)?.rope_table(theta, axes, positions)?)))
+        Ok(pewter_rope_table(opened(device)?.rope_table(theta, axes, positions)?))
     })
 }
 
@@ -64,7 +64,7 @@ pub unsafe extern "C" fn pewter_rope_table_from_values(
     // SAFETY: the header's rules.
     let make =
         || unsafe { from_values(opened(device)?, cosines, sines, tokens, pairs) }.map(pewter_rope_table);
-    call(|| create(out, make))
+    create(out, make)
 }
 
 /// The tokens from `start` up to but not including `end`, without a copy: the newest, say, while decoding.
@@ -75,7 +75,7 @@ pub extern "C" fn pewter_rope_table_slice(
     end: usize,
     out: Option<&mut MaybeUninit<Box<pewter_rope_table>>>,
 ) -> pewter_status {
-    call(|| create(out, || Ok(pewter_rope_table(given("table", table)?.0.slice(start..end)?))))
+    create(out, || Ok(pewter_rope_table(given("table", table)?.0.slice(start..end)?)))
 }
 
 /// A table for the tokens of `first` and then those of `second`, as for text followed by an image.
@@ -85,9 +85,7 @@ pub extern "C" fn pewter_rope_table_join(
     second: Option<&pewter_rope_table>,
     out: Option<&mut MaybeUninit<Box<pewter_rope_table>>>,
 ) -> pewter_status {
-    call(|| {
-        create(out, || Ok(pewter_rope_table(given("first", first)?.0.join(&given("second", second)?.0)?)))
-    })
+    create(out, || Ok(pewter_rope_table(given("first", first)?.0.join(&given("second", second)?.0)?)))
 }
 
 /// The tokens that it has angles for, and the pairs that it turns in each head.

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pewter::ErrorKind;
 
@@ -112,6 +113,11 @@ fn record(Failure { status, message }: Failure) -> pewter_status {
 /// Frees a handle. A panic has been printed by then, and there is no status to put it in.
 pub(crate) fn free<T>(handle: Option<Box<T>>) {
     drop(catch_unwind(AssertUnwindSafe(|| drop(handle))));
+}
+
+/// A panic has become a status, so it poisons nothing for later calls.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The version of the library, such as "0.1.0". The text is static.

@@ -1,16 +1,16 @@
-//! Tensors: making them, asking about them, and moving values in and out.
+//! The tensor handle: making tensors, views and weights, asking about them, and moving values in and out.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use pewter::tensor::{DType, Element, Tensor, Weight, bf16, f16};
 
-use crate::arguments::{array, array_mut, create, given, per_axis};
+use crate::arguments::{array, array_mut, create, give, given, optional_path, per_axis};
 use crate::device::{opened, pewter_device};
 use crate::dtype::{self, pewter_dtype};
 use crate::sized::{Blank, Extensible};
-use crate::status::{Result, call, free, invalid, pewter_status, require};
+use crate::status::{Result, call, free, invalid, lock, pewter_status, require};
 
 /// The most dimensions that a tensor has.
 pub const PEWTER_MAX_DIMS: usize = 8;
@@ -25,12 +25,6 @@ pub struct pewter_tensor {
     pub(crate) weight: Option<Weight>,
     /// A `Mapped` of the tensor's own type.
     mapping: Mutex<Option<Box<dyn Send>>>,
-}
-
-impl pewter_tensor {
-    fn mapping(&self) -> MutexGuard<'_, Option<Box<dyn Send>>> {
-        self.mapping.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl From<Tensor> for pewter_tensor {
@@ -132,13 +126,12 @@ pub unsafe extern "C" fn pewter_tensor_create(
     out: Option<&mut MaybeUninit<Box<pewter_tensor>>>,
 ) -> pewter_status {
     // SAFETY: the header's rules.
-    let make = || unsafe {
+    create(out, || unsafe {
         let (device, dims) = (opened(device)?, per_axis("dims", dims, rank)?);
         with_element!(dtype::from_number(dtype)?, T => {
             Ok(device.tensor(array("data", data.cast::<T>(), count::<T>(bytes)?)?, dims)?.into())
         })
-    };
-    call(|| create(out, make))
+    })
 }
 
 /// A tensor of zeros.
@@ -150,10 +143,9 @@ pub unsafe extern "C" fn pewter_tensor_zeros(
     rank: usize,
     out: Option<&mut MaybeUninit<Box<pewter_tensor>>>,
 ) -> pewter_status {
-    call(|| {
-        // SAFETY: the header's rules.
-        let dims = unsafe { per_axis("dims", dims, rank) }?;
-        create(out, || Ok(opened(device)?.zeros(dtype::from_number(dtype)?, dims)?.into()))
+    // SAFETY: the header's rules.
+    create(out, || unsafe {
+        Ok(opened(device)?.zeros(dtype::from_number(dtype)?, per_axis("dims", dims, rank)?)?.into())
     })
 }
 
@@ -166,10 +158,9 @@ pub unsafe extern "C" fn pewter_tensor_empty(
     rank: usize,
     out: Option<&mut MaybeUninit<Box<pewter_tensor>>>,
 ) -> pewter_status {
-    call(|| {
-        // SAFETY: the header's rules.
-        let dims = unsafe { per_axis("dims", dims, rank) }?;
-        create(out, || Ok(opened(device)?.empty(dtype::from_number(dtype)?, dims)?.into()))
+    // SAFETY: the header's rules.
+    create(out, || unsafe {
+        Ok(opened(device)?.empty(dtype::from_number(dtype)?, per_axis("dims", dims, rank)?)?.into())
     })
 }
 
@@ -180,7 +171,7 @@ pub extern "C" fn pewter_tensor_convert(
     dtype: pewter_dtype,
     out: Option<&mut MaybeUninit<Box<pewter_tensor>>>,
 ) -> pewter_status {
-    call(|| create(out, || Ok(operand("tensor", tensor)?.convert(dtype::from_number(dtype)?)?.into())))
+    create(out, || Ok(operand("tensor", tensor)?.convert(dtype::from_number(dtype)?)?.into()))
 }
 
 /// Frees a handle to a tensor, a view or a weight, and ends its mapping. With the last handle to some
@@ -265,7 +256,7 @@ pub unsafe extern "C" fn pewter_tensor_map(
         with_element!(handle.tensor.dtype(), T => {
             let mut mapped = handle.tensor.map::<T>()?;
             out.write(mapped.as_mut_ptr().cast());
-            *handle.mapping() = Some(Box::new(mapped));
+            *lock(&handle.mapping) = Some(Box::new(mapped));
             Ok(())
         })
     })
@@ -276,7 +267,7 @@ pub unsafe extern "C" fn pewter_tensor_map(
 pub unsafe extern "C" fn pewter_tensor_unmap(tensor: *mut pewter_tensor) -> pewter_status {
     call(|| {
         // SAFETY: the header's rules.
-        let mapping = given("tensor", unsafe { tensor.as_ref() })?.mapping().take();
+        let mapping = lock(&given("tensor", unsafe { tensor.as_ref() })?.mapping).take();
         mapping.map(drop).ok_or_else(|| invalid("this handle is not mapped; call pewter_tensor_map first"))
     })
 }
@@ -285,4 +276,165 @@ pub unsafe extern "C" fn pewter_tensor_unmap(tensor: *mut pewter_tensor) -> pewt
 #[unsafe(no_mangle)]
 pub extern "C" fn pewter_tensor_persist(tensor: Option<&pewter_tensor>) -> pewter_status {
     call(|| operand("tensor", tensor).map(Tensor::persist))
+}
+
+/// A view of the indices from `start` up to but not including `end` along `axis`. Like every view, it
+/// shares the tensor's elements, and is a handle of its own to free.
+#[unsafe(no_mangle)]
+pub extern "C" fn pewter_tensor_slice(
+    tensor: Option<&pewter_tensor>,
+    axis: usize,
+    start: usize,
+    end: usize,
+    out: Option<&mut MaybeUninit<Box<pewter_tensor>>>,
+) -> pewter_status {
+    create(out, || Ok(operand("tensor", tensor)?.slice(axis, start..end)?.into()))
+}
+
+/// Views that divide it along `axis` into `count` parts of these sizes. `out` is an array of `count`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pewter_tensor_split(
+    tensor: Option<&pewter_tensor>,
+    axis: usize,
+    sizes: *const usize,
+    count: usize,
+    out: *mut MaybeUninit<Box<pewter_tensor>>,
+) -> pewter_status {
+    call(|| {
+        // SAFETY: the header's rules.
+        let (sizes, out) = unsafe { (array("sizes", sizes, count)?, array_mut("out", out, count)?) };
+        for (place, part) in out.iter_mut().zip(operand("tensor", tensor)?.split(axis, sizes)?) {
+            place.write(Box::new(part.into()));
+        }
+        Ok(())
+    })
+}
+
+/// A view with two axes swapped, as between [tokens, heads, size] and [heads, tokens, size].
+#[unsafe(no_mangle)]
+pub extern "C" fn pewter_tensor_transpose(
+    tensor: Option<&pewter_tensor>,
+    a: usize,
+    b: usize,
+    out: Option<&mut MaybeUninit<Box<pewter_tensor>>>,
+) -> pewter_status {
+    create(out, || Ok(operand("tensor", tensor)?.transpose(a, b)?.into()))
+}
+
+/// A view whose axis i is the tensor's axis axes[i].
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pewter_tensor_permute(
+    tensor: Option<&pewter_tensor>,
+    axes: *const usize,
+    rank: usize,
+    out: Option<&mut MaybeUninit<Box<pewter_tensor>>>,
+) -> pewter_status {
+    // SAFETY: the header's rules.
+    create(out, || unsafe { Ok(operand("tensor", tensor)?.permute(per_axis("axes", axes, rank)?)?.into()) })
+}
+
+/// A view of the same elements, in the same order, with other dimensions. It never copies, so some views,
+/// such as a transpose that is to be flattened, need pewter_copy() first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pewter_tensor_reshape(
+    tensor: Option<&pewter_tensor>,
+    dims: *const usize,
+    rank: usize,
+    out: Option<&mut MaybeUninit<Box<pewter_tensor>>>,
+) -> pewter_status {
+    // SAFETY: the header's rules.
+    create(out, || unsafe { Ok(operand("tensor", tensor)?.reshape(per_axis("dims", dims, rank)?)?.into()) })
+}
+
+/// Any view of a contiguous tensor: the element at an index lies `offset` plus the index times `strides`
+/// elements from the tensor's first. That gives a matrix a leading dimension and a batch its stride. A
+/// stride of 0 repeats, and a view in which elements repeat cannot be written.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pewter_tensor_strided(
+    tensor: Option<&pewter_tensor>,
+    offset: usize,
+    dims: *const usize,
+    strides: *const usize,
+    rank: usize,
+    out: Option<&mut MaybeUninit<Box<pewter_tensor>>>,
+) -> pewter_status {
+    create(out, || {
+        // SAFETY: the header's rules.
+        let (dims, strides) = unsafe { (per_axis("dims", dims, rank)?, per_axis("strides", strides, rank)?) };
+        Ok(operand("tensor", tensor)?.strided(offset, dims, strides)?.into())
+    })
+}
+
+fn constant(handle: Option<&pewter_tensor>) -> Result<&Weight> {
+    let pewter_tensor { tensor, weight, .. } = given("weight", handle)?;
+    weight.as_ref().ok_or_else(|| {
+        invalid(format_args!("`weight` is a tensor or a view, {tensor}; pass a handle from pewter_weight_*"))
+    })
+}
+
+/// A weight: a constant tensor that goes to the device once, at its first use or in
+/// pewter_weight_upload(). It keeps a copy of `data`, which lies as in a GGUF or safetensors file.
+///
+/// It serves as any op's operand, and pewter_tensor_free() frees it. One of a block type is a matrix whose
+/// rows are whole blocks; it serves in pewter_linear() and pewter_embedding(), and stays in that type.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pewter_weight_create(
+    device: Option<&pewter_device>,
+    dtype: pewter_dtype,
+    dims: *const usize,
+    rank: usize,
+    data: *const c_void,
+    bytes: usize,
+    out: Option<&mut MaybeUninit<Box<pewter_tensor>>>,
+) -> pewter_status {
+    create(out, || {
+        // SAFETY: the header's rules.
+        let (dims, data) = unsafe { (per_axis("dims", dims, rank)?, array("data", data.cast(), bytes)?) };
+        Ok(opened(device)?.weight_from_bytes(data, dtype::from_number(dtype)?, dims)?.into())
+    })
+}
+
+/// A weight whose bytes start `offset` bytes into a file. The file is mapped, not read, so it must not be
+/// changed or cut short while the weight or a view of it lives.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pewter_weight_from_file(
+    device: Option<&pewter_device>,
+    dtype: pewter_dtype,
+    dims: *const usize,
+    rank: usize,
+    path: *const c_char,
+    offset: u64,
+    out: Option<&mut MaybeUninit<Box<pewter_tensor>>>,
+) -> pewter_status {
+    create(out, || {
+        // SAFETY: the header's rules.
+        let (dims, path) = unsafe { (per_axis("dims", dims, rank)?, optional_path("path", path)?) };
+        let (path, dtype) = (given("path", path)?, dtype::from_number(dtype)?);
+        Ok(opened(device)?.weight_from_file(path, offset, dtype, dims)?.into())
+    })
+}
+
+/// A new weight with this matrix's values in PEWTER_Q8_0 or PEWTER_Q4_0.
+#[unsafe(no_mangle)]
+pub extern "C" fn pewter_weight_quantize(
+    weight: Option<&pewter_tensor>,
+    dtype: pewter_dtype,
+    out: Option<&mut MaybeUninit<Box<pewter_tensor>>>,
+) -> pewter_status {
+    create(out, || Ok(constant(weight)?.quantize(dtype::from_number(dtype)?)?.into()))
+}
+
+/// Puts a weight on the device now, unless it is there.
+#[unsafe(no_mangle)]
+pub extern "C" fn pewter_weight_upload(weight: Option<&pewter_tensor>) -> pewter_status {
+    call(|| Ok(constant(weight)?.upload()?))
+}
+
+/// Whether a weight is on the device.
+#[unsafe(no_mangle)]
+pub extern "C" fn pewter_weight_is_uploaded(
+    weight: Option<&pewter_tensor>,
+    out: Option<&mut MaybeUninit<c_int>>,
+) -> pewter_status {
+    give(out, || Ok(constant(weight)?.is_uploaded().into()))
 }

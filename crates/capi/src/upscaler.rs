@@ -54,13 +54,12 @@ pub unsafe extern "C" fn pewter_upscaler_load(
     options: *const pewter_model_options,
     out: Option<&mut MaybeUninit<Box<pewter_upscaler>>>,
 ) -> pewter_status {
-    let load = || {
+    create(out, || {
         // SAFETY: the header's rules.
         let (path, _, for_rust) = unsafe { start_load("path", path, options) }?;
         let upscaler = for_rust.load_upscaler(path)?;
         Ok(pewter_upscaler { device: c_string(upscaler.device()), upscaler })
-    };
-    call(|| create(out, load))
+    })
 }
 
 /// Frees an upscaler and its memory. Its images stay.
@@ -96,7 +95,7 @@ pub unsafe extern "C" fn pewter_upscaler_upscale(
     out: Option<&mut MaybeUninit<Box<pewter_image>>>,
 ) -> pewter_status {
     // SAFETY: the header's rules.
-    let upscale = || unsafe {
+    create(out, || unsafe {
         let (upscaler, options) = (&given("upscaler", upscaler)?.upscaler, sized::read("options", options)?);
         let pixels = given("pixels", optional_pixels("pixels", pixels)?)?;
         let upscaler = upscaler.clone().with(unless_zero(options.tile), Upscaler::tile);
@@ -104,6 +103,5 @@ pub unsafe extern "C" fn pewter_upscaler_upscale(
             tell(options.watch, options.watch_user, PEWTER_STAGE_UPSCALE, progress)
         })?;
         Ok(large.into())
-    };
-    call(|| create(out, upscale))
+    })
 }

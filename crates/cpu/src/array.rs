@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 
 use half::{bf16, f16};
-use pewter_graph::{Capacity, DType, Graph, Tensor, TensorInfo};
+use pewter_graph::{DType, TensorInfo};
 
 /// Elements that can be read. A position counts elements from the tensor's first.
 #[derive(Clone, Copy)]
@@ -26,24 +26,6 @@ unsafe impl Sync for Array<'_> {}
 
 /// Elements that can be written, all of them distinct.
 pub struct Target<'a>(Array<'a>);
-
-/// The tensors of a node.
-pub struct Operands<'a> {
-    pub graph: &'a Graph,
-    pub out: &'a Target<'a>,
-    /// Finds those that are not weights.
-    pub find: &'a dyn Fn(Tensor) -> Array<'a>,
-}
-
-impl<'a> Operands<'a> {
-    pub fn get(&self, tensor: Tensor) -> Array<'a> {
-        let info = self.graph.info(tensor);
-        match self.graph.weight(self.graph.root(tensor)) {
-            Some(weight) => Array::new(info, Capacity::default().rows(info.shape.rows), weight.bytes()),
-            None => (self.find)(tensor),
-        }
-    }
-}
 
 impl<'a> Array<'a> {
     /// `memory` is that of the root tensor.
@@ -149,5 +131,30 @@ impl<'a> std::ops::Deref for Target<'a> {
 
     fn deref(&self) -> &Array<'a> {
         &self.0
+    }
+}
+
+/// Dense rows that lie `stride` apart.
+#[derive(Clone, Copy)]
+pub struct Strided<'a> {
+    pub values: &'a [f32],
+    pub stride: usize,
+    pub width: usize,
+}
+
+impl<'a> Strided<'a> {
+    pub fn new(values: &'a [f32], stride: usize, width: usize) -> Self {
+        Self { values, stride, width }
+    }
+
+    /// What lies from this row and column on.
+    #[inline(always)]
+    pub fn from(self, row: usize, column: usize) -> Self {
+        Self { values: &self.values[row * self.stride + column..], width: self.width - column, ..self }
+    }
+
+    #[inline(always)]
+    pub fn row(self, row: usize) -> &'a [f32] {
+        &self.values[row * self.stride..][..self.width]
     }
 }

@@ -3,82 +3,49 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use pewter_graph::{Claim, Error, Graph, Program, Result};
+use pewter_graph::{Error, Result};
 
-use crate::fast::{Arrays, Fast, Products};
 use crate::host;
-use crate::pool::Pool;
-use crate::program::CpuProgram;
-use crate::simd::{self, Portable, Simd};
+use crate::ops::{Products, RowKernels, Vectors};
+use crate::simd::{self, Simd};
 
 const CAP_VARIABLE: &str = "PEWTER_CPU_ISA";
 
-struct Choice {
-    /// As [`CAP_VARIABLE`] spells it.
-    key: &'static str,
-    detect: fn() -> Option<InstructionSet>,
-}
-
-/// Best first.
-const CHOICES: &[Choice] = &[
-    #[cfg(target_arch = "x86_64")]
-    Choice {
-        key: "avx512",
-        detect: || simd::Avx512::detect().map(|simd| InstructionSet::of("AVX-512 VNNI", simd, simd)),
-    },
-    #[cfg(target_arch = "x86_64")]
-    Choice {
-        key: "avx-vnni",
-        detect: || simd::AvxVnni::detect().map(|simd| InstructionSet::of("AVX-VNNI", simd.narrow(), simd)),
-    },
-    #[cfg(target_arch = "x86_64")]
-    Choice {
-        key: "avx2",
-        detect: || simd::Avx2::detect().map(|simd| InstructionSet::of("AVX2", simd, simd)),
-    },
-    #[cfg(target_arch = "aarch64")]
-    Choice {
-        key: "i8mm",
-        detect: || simd::NeonI8mm::detect().map(|simd| InstructionSet::of("NEON i8mm", simd.narrow(), simd)),
-    },
-    #[cfg(target_arch = "aarch64")]
-    Choice {
-        key: "neon",
-        detect: || simd::Neon::detect().map(|simd| InstructionSet::of("NEON", simd, simd)),
-    },
-    Choice { key: "portable", detect: || Some(InstructionSet::of("portable", Portable, simd::Portable)) },
-];
-
-/// The flag is that of [`crate::Cpu::with_float_activations`].
-type Compile = dyn Fn(Arc<Pool>, &Graph, Claim, bool) -> Result<Box<dyn Program>> + Send + Sync;
-
-/// The fast path, built for one instruction set.
+/// The fast path's kernels, as they are compiled for one instruction set.
+#[derive(Clone)]
 pub struct InstructionSet {
     pub name: &'static str,
-    /// Rows in a panel of a quantised weight.
-    pub panel_rows: usize,
-    pub compile: Box<Compile>,
-    pub arrays: Box<dyn Fn(Arc<Pool>) -> Arrays + Send + Sync>,
+    pub rows: Arc<dyn RowKernels>,
+    pub vectors: Arc<dyn Vectors>,
+    pub products: Arc<dyn Products>,
+}
+
+/// Each set of the target, best first: how [`CAP_VARIABLE`] spells it, and its kernels if the processor has it.
+fn choices() -> Vec<(&'static str, Option<InstructionSet>)> {
+    /// Sets that differ only in their `int8` products share the code of all other kernels.
+    fn set(name: &'static str, simd: impl Simd, int8: impl Simd) -> InstructionSet {
+        let (rows, vectors, products) = (Arc::new(simd), Arc::new(simd.narrow()), Arc::new(int8));
+        InstructionSet { name, rows, vectors, products }
+    }
+    vec![
+        #[cfg(target_arch = "x86_64")]
+        ("avx512", simd::Avx512::detect().map(|simd| set("AVX-512 VNNI", simd, simd))),
+        #[cfg(target_arch = "x86_64")]
+        ("avx-vnni", simd::AvxVnni::detect().map(|simd| set("AVX-VNNI", simd.narrow(), simd))),
+        #[cfg(target_arch = "x86_64")]
+        ("avx2", simd::Avx2::detect().map(|simd| set("AVX2", simd, simd))),
+        #[cfg(target_arch = "aarch64")]
+        ("i8mm", simd::NeonI8mm::detect().map(|simd| set("NEON i8mm", simd.narrow(), simd))),
+        #[cfg(target_arch = "aarch64")]
+        ("neon", simd::Neon::detect().map(|simd| set("NEON", simd, simd))),
+        ("portable", Some(set("portable", simd::Portable, simd::Portable))),
+    ]
 }
 
 impl InstructionSet {
-    /// Sets that differ only in their `int8` products share the code of all other kernels.
-    fn of<S: Simd>(name: &'static str, simd: S, int8: impl Simd) -> Self {
-        Self::with_products(name, simd, Arc::new(int8))
-    }
-
-    fn with_products<S: Simd>(name: &'static str, simd: S, products: Arc<dyn Products>) -> Self {
-        let (panel_rows, shared) = (products.panel_rows(), products.clone());
-        let compile = move |pool, graph: &Graph, claim, float_activations| {
-            CpuProgram::boxed(graph, Fast::new(simd, shared.clone(), pool, graph, float_activations)?, claim)
-        };
-        let arrays = move |pool| Arrays::new(simd, products.clone(), pool);
-        Self { name, panel_rows, compile: Box::new(compile), arrays: Box::new(arrays) }
-    }
-
     /// All that the processor has, best first.
     pub fn all() -> impl Iterator<Item = Self> {
-        CHOICES.iter().filter_map(|choice| (choice.detect)())
+        choices().into_iter().filter_map(|(_, set)| set)
     }
 
     /// The best that the processor has and the environment allows.
@@ -91,9 +58,9 @@ impl InstructionSet {
 
     /// An empty `cap` allows all.
     pub fn best_within(cap: &OsStr) -> Result<Self> {
-        let allowed = CHOICES.iter().skip_while(|choice| !cap.is_empty() && cap != choice.key);
-        allowed.filter_map(|choice| (choice.detect)()).next().ok_or_else(|| {
-            let keys = CHOICES.iter().rev().map(|choice| choice.key).collect::<Vec<_>>().join(", ");
+        let mut allowed = choices().into_iter().skip_while(|(key, _)| !cap.is_empty() && cap != *key);
+        allowed.find_map(|(_, set)| set).ok_or_else(|| {
+            let keys = Vec::from_iter(choices().into_iter().rev().map(|(key, _)| key)).join(", ");
             Error::Invalid(format!("{CAP_VARIABLE} is {cap:?}; unset it or set it to one of {keys}"))
         })
     }

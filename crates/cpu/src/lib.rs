@@ -4,37 +4,36 @@
 #![allow(clippy::needless_range_loop)]
 
 mod array;
-mod fast;
-mod footprint;
+mod eager;
+mod executor;
 mod host;
 mod instruction_set;
 pub mod math;
 mod memory;
+mod ops;
 mod pool;
 mod program;
 mod reference;
 mod sample;
 mod simd;
-mod slots;
 #[cfg(test)]
 mod tests;
 
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
 
-use pewter_graph::{Backend, Capacity, Graph, Ledger, Op, Program, Result, Weight};
+use pewter_graph::{Backend, Capacity, Claim, Graph, Ledger, Program, Reclaim, Result};
 
-use fast::Arrays;
-pub use fast::Matrix;
-pub use footprint::Footprint;
+use executor::Executor;
 pub use host::{default_memory, default_threads};
 use instruction_set::InstructionSet;
+use ops::Ops;
+pub use ops::Panels;
 pub use pool::Pool;
 use pool::lock;
 use program::CpuProgram;
-use reference::Reference;
+pub use program::Footprint;
 pub use reference::reference_row;
-pub use slots::Slot;
 
 /// The processor's name and the instruction set that [`Cpu::new`] uses on it.
 pub fn describe() -> Result<String> {
@@ -53,23 +52,26 @@ fn unlimited() -> Arc<Ledger> {
 /// The processor, as a device.
 pub struct Cpu {
     name: String,
-    /// The reference has none.
-    fast: Option<FastPath>,
-    float_activations: bool,
+    /// It serves [`Cpu::run`]. Each program gets a fresh one, so that programs can run side by side.
+    executor: Mutex<Executor>,
     ledger: Arc<Ledger>,
+    latest: Arc<Latest>,
 }
 
-struct FastPath {
-    set: InstructionSet,
-    pool: Arc<Pool>,
-    /// For [`Cpu::run`]. Each program has its own.
-    arrays: Mutex<Arrays>,
+/// The repacked weights of the latest program. A tower is compiled for each attachment, and finds them here again.
+#[derive(Default)]
+struct Latest(Mutex<Option<Arc<(Panels, Claim)>>>);
+
+impl Reclaim for Latest {
+    fn reclaim(&self, _: u64) -> bool {
+        lock(&self.0).take_if(|weights| Arc::strong_count(weights) == 1).is_some()
+    }
 }
 
 impl Cpu {
     /// One thread, one op at a time, sums in f64: slow, and what every other path is tested against.
     pub fn reference() -> Self {
-        Self { name: "cpu (reference)".into(), fast: None, float_activations: true, ledger: unlimited() }
+        Self::with_executor("reference", Executor::Reference, unlimited())
     }
 
     /// The fastest path that this processor has and `PEWTER_CPU_ISA` allows.
@@ -89,13 +91,13 @@ impl Cpu {
     }
 
     fn threaded(set: InstructionSet, pool: Arc<Pool>, ledger: Arc<Ledger>) -> Self {
-        let arrays = Mutex::new((set.arrays)(pool.clone()));
-        Self {
-            name: format!("cpu ({})", describe_with(&set)),
-            fast: Some(FastPath { set, pool, arrays }),
-            float_activations: false,
-            ledger,
-        }
+        Self::with_executor(&describe_with(&set), Executor::Fast(Ops::new(set, pool, false)), ledger)
+    }
+
+    fn with_executor(name: &str, executor: Executor, ledger: Arc<Ledger>) -> Self {
+        let latest = Arc::<Latest>::default();
+        ledger.add_cache(Arc::<Latest>::downgrade(&latest));
+        Self { name: format!("cpu ({name})"), executor: executor.into(), ledger, latest }
     }
 
     pub fn ledger(&self) -> &Arc<Ledger> {
@@ -104,39 +106,14 @@ impl Cpu {
 
     /// Whether a product of a fixed shape multiplies a quantised weight by floats, where it would round them to 8 bits.
     pub fn with_float_activations(self, float_activations: bool) -> Self {
-        Self { float_activations, ..self }
+        if let Executor::Fast(ops) = &mut *lock(&self.executor) {
+            ops.float_activations = float_activations;
+        }
+        self
     }
 
     pub fn threads(&self) -> usize {
-        self.fast.as_ref().map_or(1, |fast| fast.pool.threads())
-    }
-
-    /// Makes a weight ready for [`Op::Linear`] in [`Cpu::run`].
-    pub fn matrix(&self, weight: &Weight) -> Result<Matrix> {
-        let fast = self.fast.as_ref().filter(|_| !self.float_activations);
-        Matrix::new(fast.map(|fast| (&*fast.pool, fast.set.panel_rows)), weight)
-    }
-
-    /// Runs a graph of one node, whose tensors are weights or lie in `slots`, and writes nothing but the
-    /// result's own elements. `matrix` is that of the node's weight, if it is a linear.
-    pub fn run(&self, graph: &Graph, slots: &mut [Slot<'_>], matrix: Option<&Matrix>) -> Result<()> {
-        slots::bind(graph, slots, &|node, operands| {
-            let Some(fast) = &self.fast else { return reference::run(&node.op, operands) };
-            let panels = match node.op {
-                Op::Linear { weight, .. } if !self.float_activations => {
-                    Matrix::panels_of(matrix, program::weight_of(graph, weight), fast.set.panel_rows)?
-                }
-                _ => &[],
-            };
-            lock(&fast.arrays).run(&node.op, operands, panels)
-        })
-    }
-
-    /// Frees the room to work in that [`Cpu::run`] keeps between calls.
-    pub fn release_scratch(&self) {
-        if let Some(fast) = &self.fast {
-            lock(&fast.arrays).release_scratch();
-        }
+        if let Executor::Fast(ops) = &*lock(&self.executor) { ops.pool.threads() } else { 1 }
     }
 }
 
@@ -146,14 +123,20 @@ impl Backend for Cpu {
     }
 
     fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
-        program::refuse_external_tensors(graph)?;
-        // It comes first, since compiling reads the weights.
-        let claim = self.ledger.claim(Footprint::new(graph).bytes(Capacity::default()))?;
-        match &self.fast {
-            Some(FastPath { set, pool, .. }) => {
-                (set.compile)(pool.clone(), graph, claim, self.float_activations)
+        let (footprint, executor) = (Footprint::new(graph), lock(&self.executor).fresh());
+        let weights = executor.repacked_weights(graph);
+        let kept = lock(&self.latest.0).take().filter(|kept| kept.0.holds_exactly(&weights));
+        // The claim comes first, since repacking reads the weights.
+        let held = kept.as_ref().map_or(0, |kept| kept.1.bytes());
+        let mut claim = self.ledger.claim(footprint.bytes(Capacity::default()) - held)?;
+        let panels = match kept {
+            Some(kept) => kept,
+            None => {
+                let bytes = weights.iter().map(|weight| weight.byte_len() as u64).sum();
+                Arc::new((executor.repack(&weights)?, claim.split_off(bytes)))
             }
-            None => CpuProgram::boxed(graph, Reference::new(graph), claim),
-        }
+        };
+        *lock(&self.latest.0) = Some(panels.clone()).filter(|_| !weights.is_empty());
+        Ok(Box::new(CpuProgram::new(graph, executor, panels, footprint, claim)?))
     }
 }

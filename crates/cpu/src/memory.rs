@@ -5,13 +5,14 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
-use pewter_graph::{Error, Result};
+use pewter_graph::{Error, Result, Segment};
 
 use crate::simd::CACHE_LINE;
 
 /// The f32 in a cache line.
 pub const LINE: usize = CACHE_LINE / size_of::<f32>();
 
+#[derive(Default)]
 pub struct Region<T> {
     map: Option<MmapMut>,
     element: PhantomData<T>,
@@ -38,18 +39,12 @@ impl<T: Pod> Region<T> {
         }
     }
 
-    /// Makes room for `len` elements. If it has to grow, the contents are lost.
-    pub fn ensure_len(&mut self, len: usize) -> Result<()> {
+    /// Its first `len` elements. If it has to grow for them, the contents are lost.
+    pub fn leading(&mut self, len: usize) -> Result<&mut [T]> {
         if len > self.len() {
             *self = Self::new(len)?;
         }
-        Ok(())
-    }
-}
-
-impl<T> Default for Region<T> {
-    fn default() -> Self {
-        Self { map: None, element: PhantomData }
+        Ok(&mut self[..len])
     }
 }
 
@@ -91,8 +86,8 @@ pub struct Pages {
 }
 
 impl Pages {
-    pub fn new(page_len: usize) -> Self {
-        Self { page_len, regions: Vec::new(), count: 0 }
+    pub fn new(page_bytes: usize) -> Self {
+        Self { page_len: page_bytes / size_of::<half::f16>(), regions: Vec::new(), count: 0 }
     }
 
     pub fn reserve(&mut self, count: usize) -> Result<()> {
@@ -141,6 +136,15 @@ impl Pages {
     pub fn page_mut(&mut self, page: u32) -> &mut [half::f16] {
         let (region, range) = self.locate(page);
         &mut self.regions[region].1[range]
+    }
+
+    /// A sequence's state before its token at `position`.
+    pub fn slot(&mut self, segment: &Segment, position: usize) -> &mut [f32] {
+        let values = bytemuck::cast_slice_mut(self.page_mut(segment.slot.expect("the step was validated")));
+        if position == 0 {
+            values.fill(0.0);
+        }
+        values
     }
 
     pub fn poison(&mut self) {

@@ -32,6 +32,7 @@ struct Job<'a> {
     panic: Mutex<Option<Box<dyn std::any::Any + Send>>>,
 }
 
+#[derive(Default)]
 struct Shared {
     threads: usize,
     job: AtomicPtr<()>,
@@ -63,14 +64,7 @@ impl Pool {
             threads.get() <= MAX_THREADS,
             "cannot run on {threads} threads; ask for at most {MAX_THREADS}"
         );
-        let shared = Arc::new(Shared {
-            threads: threads.get(),
-            job: AtomicPtr::default(),
-            unclaimed: AtomicUsize::new(0),
-            unfinished: AtomicUsize::new(0),
-            sleepers: AtomicUsize::new(0),
-            closing: AtomicBool::new(false),
-        });
+        let shared = Arc::new(Shared { threads: threads.get(), ..Shared::default() });
         let mut pool = Self { shared, workers: Vec::new(), turn: Mutex::new(()), next: AtomicUsize::new(0) };
         for number in 1..threads.get() {
             let shared = pool.shared.clone();

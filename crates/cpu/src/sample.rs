@@ -1,8 +1,10 @@
 //! Draws a token as [`Sampling`] says, in time linear in the vocabulary.
 
-use pewter_graph::{Sampled, Sampling, Token};
+use pewter_graph::{Sampled, Sampling, Tensor, Token};
 
+use crate::executor::Call;
 use crate::math::{exp, fold, larger};
+use crate::simd::{Simd, enter};
 
 /// [`Sampling::noise`] lies between -2.9 and 16.7, so it cannot make up a larger gap than this.
 const NOISE_SPAN: f32 = 20.0;
@@ -28,6 +30,13 @@ pub struct Sampler {
 }
 
 impl Sampler {
+    pub fn run(&mut self, simd: impl Simd, call: Call, logits: Tensor, out: &mut [f32]) {
+        let out: &mut [Sampled] = bytemuck::cast_slice_mut(out);
+        for (row, sampling) in call.step.sampling.iter().enumerate() {
+            out[row] = enter!(simd, { self.draw(call.rows(logits).row(row), sampling, call.drawn) });
+        }
+    }
+
     #[inline(always)]
     pub fn draw(&mut self, row: &[f32], sampling: &Sampling, drawn: &[Sampled]) -> Sampled {
         const FAILED: Sampled = Sampled { token: Sampled::NOT_FINITE, logprob: 0.0 };

@@ -1,24 +1,19 @@
 /// Why a graph could not be built or run.
 #[derive(Debug, Clone, thiserror::Error)]
+#[error("{0}")]
 #[non_exhaustive]
 pub enum Error {
     /// Shapes, types or a step that do not fit together.
-    #[error("{0}")]
     Invalid(String),
     /// Valid work that this device cannot do.
-    #[error("{0}")]
     Unsupported(String),
     /// The device has too little memory.
-    #[error("{0}")]
     OutOfMemory(String),
     /// The device or its driver refused something.
-    #[error("{0}")]
     Device(String),
     /// The device was lost, or dropped submitted work. Opening it again may help.
-    #[error("{0}")]
     DeviceLost(String),
     /// A weight could not be read from its file.
-    #[error("{0}")]
     Io(String),
 }
 

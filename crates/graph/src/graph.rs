@@ -40,6 +40,10 @@ pub struct TensorInfo {
 }
 
 impl TensorInfo {
+    pub fn dense(dtype: DType, shape: Shape, origin: Origin) -> Self {
+        Self { dtype, strides: shape.dense_strides(), shape, offset: 0, origin }
+    }
+
     pub fn row_stride(&self) -> usize {
         self.strides[0]
     }

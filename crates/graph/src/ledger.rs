@@ -138,11 +138,11 @@ impl Claim {
         self.insist_on(bytes.max(self.guaranteed), true).map(|()| self.bytes = bytes)
     }
 
-    /// Takes only memory that is free. The error is what the ledger would have come to.
-    pub fn try_set(&mut self, bytes: u64) -> std::result::Result<(), u64> {
-        self.ledger.replace(self.counted(), bytes.max(self.guaranteed)).map_err(|(_, total)| total)?;
-        self.bytes = bytes;
-        Ok(())
+    /// Moves some of its bytes to a claim of their own. It must have no guarantee.
+    pub fn split_off(&mut self, bytes: u64) -> Self {
+        assert!(bytes <= self.bytes && self.guaranteed == 0);
+        self.bytes -= bytes;
+        Self { ledger: self.ledger.clone(), bytes, guaranteed: 0 }
     }
 
     /// Keeps `bytes` from all others, so that setting the claim to as much can never fail.

@@ -7,7 +7,6 @@ mod builder;
 mod bytes;
 mod error;
 mod graph;
-mod joined;
 mod ledger;
 mod op;
 mod order;

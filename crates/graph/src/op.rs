@@ -14,84 +14,39 @@ pub enum Op {
     /// A row of the matrix `table` for each of the step's tokens: `[tokens, columns]`. With `ids`, a
     /// dense U32 vector of valid rows, it is a row for each of those, and `table` need not be a weight.
     /// The result has dense rows.
-    Embed {
-        table: Tensor,
-        ids: Option<Tensor>,
-    },
+    Embed { table: Tensor, ids: Option<Tensor> },
     /// The same for the step's tokens, from a table too large to hold: the host reads each row as it is needed.
     /// So the tokens must be ids.
-    HostRows {
-        table: Tensor,
-    },
+    HostRows { table: Tensor },
     /// A row of the weight `table` for each of the step's tokens, by its position. Past the table's end it is the last.
-    EmbedPositions {
-        table: Tensor,
-    },
+    EmbedPositions { table: Tensor },
     /// The rows of `x` that [`crate::Step::outputs`] names: `[tokens, ..]` to `[outputs, ..]`.
-    SelectOutputs {
-        x: Tensor,
-    },
+    SelectOutputs { x: Tensor },
     /// A function of each element of `operands`, which are broadcast.
-    Map {
-        function: Function,
-        operands: Vec<Tensor>,
-    },
+    Map { function: Function, operands: Vec<Tensor> },
     /// Normalises over the innermost dimension.
-    Norm {
-        x: Tensor,
-        norm: Norm,
-    },
+    Norm { x: Tensor, norm: Norm },
     /// Normalises `x`, `[batch, channels, places]`, over each of `groups` runs of channels and all
     /// places. The norm is centred, and its scale and shift are vectors of `[channels]`.
-    GroupNorm {
-        x: Tensor,
-        groups: usize,
-        norm: Norm,
-    },
+    GroupNorm { x: Tensor, groups: usize, norm: Norm },
     /// Over the innermost dimension. A value of -1e38 or less counts as hidden and gives 0, even where
     /// all are.
-    Softmax {
-        x: Tensor,
-    },
+    Softmax { x: Tensor },
     /// `x · weightᵀ + bias`, for `x` of `[rows, k]`, a weight of `[n, k]` and a dense bias of `[n]`. `x` and
     /// the result have dense rows. `options` are further operands.
-    Linear {
-        x: Tensor,
-        weight: Tensor,
-        bias: Option<Tensor>,
-        options: LinearOptions,
-    },
+    Linear { x: Tensor, weight: Tensor, bias: Option<Tensor>, options: LinearOptions },
     /// `alpha * a · b + beta * addend`, for `[.., m, k]` and `[.., k, n]`. The leading dimensions and
     /// `addend` are broadcast.
-    Matmul {
-        a: Tensor,
-        b: Tensor,
-        alpha: f32,
-        addend: Option<Tensor>,
-        beta: f32,
-    },
+    Matmul { a: Tensor, b: Tensor, alpha: f32, addend: Option<Tensor>, beta: f32 },
     /// Cross-correlation of `x`, `[batch, in, height, width]`, with `weight`, `[out, in, rows, columns]`,
     /// plus a bias of `[out]`. `x`, `weight` and the result are dense.
-    Conv2d {
-        x: Tensor,
-        weight: Tensor,
-        bias: Option<Tensor>,
-        window: Window,
-    },
+    Conv2d { x: Tensor, weight: Tensor, bias: Option<Tensor>, window: Window },
     /// Turns pair `i` of each innermost vector, `(a, b)`, into `(a cos - b sin, a sin + b cos)`. `cos` and
     /// `sin` have one shape, `[.., pairs]`, whose leading dimensions are broadcast to those of `x`.
     /// Elements past `2 * pairs` are left as they are.
-    Rotate {
-        x: Tensor,
-        cos: Tensor,
-        sin: Tensor,
-        pairs: RopePairs,
-    },
+    Rotate { x: Tensor, cos: Tensor, sin: Tensor, pairs: RopePairs },
     /// Rotates each head of `x`, `[tokens or outputs, heads, head_dim]`, by its token's position.
-    Rope {
-        x: Tensor,
-        rope: Rope,
-    },
+    Rope { x: Tensor, rope: Rope },
     /// Stores `k` and `v`, `[tokens, kv_heads, their size]`, at their tokens' places in the pages of
     /// `state`, clamped to ±65504 and then rounded to its type. It has no result. For a source's state, the rows are
     /// those of the step's source.
@@ -99,21 +54,17 @@ pub enum Op {
     /// For Q8_0, each run of 32 in a head becomes a block: its step is its largest magnitude over 127, a
     /// code is the nearest whole number of steps, and the step is then kept as f16. A NaN makes its whole
     /// block NaN.
-    CacheWrite {
-        k: Tensor,
-        v: Tensor,
-        state: StateId,
-    },
+    CacheWrite { k: Tensor, v: Tensor, state: StateId },
+    /// Attention over a cache or over tensors.
     Attention(Attention),
+    /// A short convolution along each sequence.
     CausalConv(CausalConv),
     /// Linear attention, which gives `[tokens, heads * size]`.
     GatedDelta(Delta),
     /// Draws a token from each row of `logits`, `[outputs, vocabulary]`, as [`crate::Sampling`] says.
     /// The result is U32 `[outputs, 2]`, a [`crate::Sampled`] for each row. It does not run in a step
     /// without sampling.
-    Sample {
-        logits: Tensor,
-    },
+    Sample { logits: Tensor },
 }
 
 /// Each query's mean of the values that it sees, weighted by the softmax of its scores.

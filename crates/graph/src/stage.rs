@@ -50,13 +50,7 @@ impl Graph {
                 let cache = piece.cache(state);
                 let inputs = [cache.key_dim, cache.value_dim].map(|size| {
                     let shape = Shape::new(cache.rows(), &[cache.kv_heads, size]);
-                    TensorInfo {
-                        dtype: DType::F32,
-                        strides: shape.dense_strides(),
-                        shape,
-                        offset: 0,
-                        origin: Origin::Input,
-                    }
+                    TensorInfo::dense(DType::F32, shape, Origin::Input)
                 });
                 let [k, v] = [0, 1].map(|index| Tensor((piece.tensors.len() + index) as u32));
                 piece.tensors = piece.tensors.iter().cloned().chain(inputs).collect();

@@ -169,16 +169,10 @@ impl Graph {
 
     /// `None` if sequences need no slot.
     pub fn slotted(&self) -> Option<Slotted> {
-        self.used_states().filter_map(|(_, state)| state.slotted()).reduce(Slotted::with)
-    }
-}
-
-impl Slotted {
-    fn with(self, other: Self) -> Self {
-        Self {
-            bytes: self.bytes + other.bytes,
-            longest_segment: self.longest_segment.min(other.longest_segment),
-            rewinds: self.rewinds.min(other.rewinds),
-        }
+        self.used_states().filter_map(|(_, state)| state.slotted()).reduce(|one, other| Slotted {
+            bytes: one.bytes + other.bytes,
+            longest_segment: one.longest_segment.min(other.longest_segment),
+            rewinds: one.rewinds.min(other.rewinds),
+        })
     }
 }

@@ -167,21 +167,16 @@ impl Capacity {
     }
 
     pub fn intersection(self, other: Self) -> Self {
-        Self {
-            tokens: self.tokens.min(other.tokens),
-            outputs: self.outputs.min(other.outputs),
-            pages: self.pages.min(other.pages),
-            slots: self.slots.min(other.slots),
-        }
+        self.combine(other, usize::min)
     }
 
     pub fn union(self, other: Self) -> Self {
-        Self {
-            tokens: self.tokens.max(other.tokens),
-            outputs: self.outputs.max(other.outputs),
-            pages: self.pages.max(other.pages),
-            slots: self.slots.max(other.slots),
-        }
+        self.combine(other, usize::max)
+    }
+
+    fn combine(self, other: Self, pick: fn(usize, usize) -> usize) -> Self {
+        let (tokens, outputs) = (pick(self.tokens, other.tokens), pick(self.outputs, other.outputs));
+        Self { tokens, outputs, pages: pick(self.pages, other.pages), slots: pick(self.slots, other.slots) }
     }
 }
 

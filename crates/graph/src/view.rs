@@ -64,7 +64,9 @@ impl View {
         let mut axes: Vec<_> = self.moving_axes().collect();
         axes.sort_by_key(|&(_, stride)| stride);
         axes.into_iter()
-            .try_fold(1, |span, (dim, stride)| (stride >= span).then_some(span + stride * (dim - 1)))
+            .try_fold(1, |span, (dim, stride)| {
+                (stride >= span).then(|| stride.saturating_mul(dim - 1).saturating_add(span))
+            })
             .is_some()
     }
 

@@ -166,9 +166,13 @@ impl Weight {
 
     /// Every element, decoded. Meant for small tensors such as norm weights.
     pub fn to_f32(&self) -> Result<Vec<f32>> {
-        let mut bytes = vec![0; self.range.len()];
-        self.read_rows(0, &mut bytes)?;
-        let mut values = vec![0.0; self.rows() * self.columns()];
+        self.rows_to_f32(0, self.rows())
+    }
+
+    /// The elements of `count` rows from the `first` on, decoded.
+    pub fn rows_to_f32(&self, first: usize, count: usize) -> Result<Vec<f32>> {
+        let (mut bytes, mut values) = (vec![0; count * self.row_bytes()], vec![0.0; count * self.columns()]);
+        self.read_rows(first, &mut bytes)?;
         blocks::decode(self.dtype, &bytes, &mut values);
         Ok(values)
     }

@@ -59,7 +59,7 @@ pub fn q4_0(b: &[u8; 18]) -> [f32; 32] {
     array::from_fn(|i| d * (f32::from(field(&b[2..], 4, 16, i)) - 8.0))
 }
 
-pub fn q4_1(b: &[u8; 20]) -> [f32; 32] {
+pub fn q4_1<const BYTES: usize, const LEN: usize>(b: &[u8; BYTES]) -> [f32; LEN] {
     let (d, min) = (half_at(b, 0), half_at(b, 2));
     array::from_fn(|i| d * f32::from(field(&b[4..], 4, 16, i)) + min)
 }
@@ -82,11 +82,6 @@ pub fn q5_1(b: &[u8; 24]) -> [f32; 32] {
 pub fn q8_0(b: &[u8; 34]) -> [f32; 32] {
     let d = half_at(b, 0);
     array::from_fn(|i| d * f32::from(b[2 + i] as i8))
-}
-
-pub fn q4_g64(b: &[u8; 36]) -> [f32; 64] {
-    let (d, min) = (half_at(b, 0), half_at(b, 2));
-    array::from_fn(|i| d * f32::from(field(&b[4..], 4, 16, i)) + min)
 }
 
 pub fn q6_g32(b: &[u8; 28]) -> [f32; 32] {

@@ -144,7 +144,7 @@ types! {
     IQ4_XS: 256 in 136, iq4_xs, IQ4 { gguf_id: Some(23), wide: 8..136, peak: 1000.0 }
     /// Q4_1 with one scale and offset for two of its blocks. This and the next two are in no file: MLX's tensors are
     /// converted to them.
-    Q4_G64: 64 in 36, q4_g64, AFFINE { wide: 4..36, group: 64 }
+    Q4_G64: 64 in 36, q4_1, AFFINE { wide: 4..36, group: 64 }
     /// An f16 scale and offset, eight bytes with the codes' high two bits, and Q4_1's nibbles.
     Q6_G32: 32 in 28, q6_g32, AFFINE { wide: 12..28, bits: 6, peak: 64.0 }
     /// An f16 scale and offset, and a byte for each code with its top bit flipped, as if it were signed.

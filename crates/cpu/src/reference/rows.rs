@@ -8,8 +8,8 @@ use pewter_graph::{
     RopePairs, Rows, Scales, Tensor, Window, ensure,
 };
 
+use crate::executor::{check_id, weight_of};
 use crate::math::HIDDEN;
-use crate::program::{check_id, weight_of};
 
 /// Rows of a weight that are read at a time.
 const DECODED_ROWS: usize = 16;
@@ -163,7 +163,7 @@ impl Definition<'_> {
         let Some(weight) = self.graph.weight(table) else {
             return Ok(columns.map(self.vector(table, &[id])).collect());
         };
-        let row = weight.slice_rows(id..id + 1)?.to_f32()?;
+        let row = weight.rows_to_f32(id, 1)?;
         Ok(columns.map(|at| row[at].into()).collect())
     }
 
@@ -205,7 +205,7 @@ impl Definition<'_> {
         let plane = scales.map_or(Ok(Vec::new()), |scales| weight_of(self.graph, scales.plane).to_f32())?;
         let mut out = vec![0.0; x.len() / k * rows.len()];
         for first in rows.clone().step_by(DECODED_ROWS) {
-            let mut decoded = weight.slice_rows(first..rows.end.min(first + DECODED_ROWS))?.to_f32()?;
+            let mut decoded = weight.rows_to_f32(first, DECODED_ROWS.min(rows.end - first))?;
             for (row, decoded) in (first..).zip(decoded.chunks_exact_mut(k)) {
                 scales.inspect(|scales| scales.apply(&plane, n, row, decoded));
                 for (x, out) in x.chunks_exact(k).zip(out.chunks_exact_mut(rows.len())) {

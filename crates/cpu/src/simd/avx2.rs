@@ -55,25 +55,12 @@ impl<const VNNI: bool> Simd for Avx<VNNI> {
         unsafe { if VNNI { with_vnni(kernel) } else { enabled(kernel) } }
     }
 
-    #[inline(always)]
-    fn load(self, values: &[f32]) -> __m256 {
-        read(values)
-    }
-
-    #[inline(always)]
-    fn store(self, floats: __m256, out: &mut [f32]) {
-        write(floats, out);
-    }
-
-    #[inline(always)]
-    fn load_words(self, bytes: &[u8]) -> __m256i {
-        read(bytes)
-    }
-
     methods! {
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn settle(floats: __m256) -> __m256 { settle(floats) }
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn load(values: &[f32]) -> __m256 { read(values) }
+        fn store(floats: __m256, out: &mut [f32]) -> () { write(floats, out) }
         fn load_f16(bytes: &[u8]) -> __m256 { _mm256_cvtph_ps(read(bytes)) }
         fn load_i8(bytes: &[u8]) -> __m256 {
             _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read(bytes))))
@@ -94,6 +81,7 @@ impl<const VNNI: bool> Simd for Avx<VNNI> {
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         }
 
+        fn load_words(bytes: &[u8]) -> __m256i { read(bytes) }
         fn load_u16(bytes: &[u8]) -> __m256i { _mm256_cvtepu16_epi32(read(bytes)) }
         fn mask(words: __m256i, mask: u32) -> __m256i {
             _mm256_and_si256(words, _mm256_set1_epi32(mask as i32))

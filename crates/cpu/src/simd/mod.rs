@@ -4,11 +4,23 @@
 //! A kernel is generic over [`Simd`], marked `#[inline(always)]` and called inside [`Simd::enter`], so
 //! that it is compiled with that instruction set. Plain loops there are vectorised with it too.
 
+/// Runs a block inside [`Simd::enter`].
+macro_rules! enter {
+    ($simd:expr, $body:block) => {
+        $simd.enter(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use enter;
+
 /// Defines methods whose bodies use the file's instruction set and stay within their arguments.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! methods {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
+        #[allow(unused_unsafe)]
         fn $name(self, $($argument: $type),*) -> $result {
             // SAFETY: `self` exists only if `detect` found the instructions.
             unsafe { $body }

@@ -8,7 +8,7 @@ use pewter_graph::{DType, Function, Norm};
 
 use super::fast::{allocations, matrix};
 use super::*;
-use crate::{Slot, reference_row};
+use crate::reference_row;
 
 pub fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
     match dtype {
@@ -127,13 +127,12 @@ impl Case {
         let pewter_graph::Origin::External(written) = self.b.info(target).origin else { unreachable!() };
         let run = move |cpu: &Cpu, graph: &Graph| {
             let mut out = self.slots[written].clone();
-            let mut slots: Vec<_> = self.slots.iter().map(|bytes| Slot::Read(bytes)).collect();
-            slots[written] = Slot::Write(&mut out);
+            let slots = Vec::from_iter(self.slots.iter().map(Vec::as_slice));
             let matrix = match graph.nodes()[0].op {
                 pewter_graph::Op::Linear { weight, .. } => Some(cpu.matrix(graph.weight(weight).unwrap())?),
                 _ => None,
             };
-            cpu.run(graph, &mut slots, matrix.as_ref()).map(|()| out)
+            cpu.run(graph, &slots, &mut out, matrix.as_ref()).map(|()| out)
         };
         (self.b.finish(), run)
     }
@@ -159,36 +158,33 @@ fn assert_fails<T>(result: Result<T>, words: &str) {
 }
 
 /// Copies `[2, 3]` of F32 from slot 0 to slot 1. Each has its strides and its offset.
-fn copy(from: (&[usize], usize), to: (&[usize], usize)) -> Graph {
+fn copy(from: (&[usize], usize), to: (&[usize], usize)) -> Result<Graph> {
     let mut b = Builder::new();
     let (x, target) =
         (b.external(0, DType::F32, &[2, 3], from.0, from.1), b.external(1, DType::F32, &[2, 3], to.0, to.1));
     let result = b.copy(x).unwrap();
-    b.place(result, target).unwrap();
-    b.finish()
+    b.place(result, target).map(|()| b.finish())
 }
 
 #[test]
 fn tensors_must_lie_in_their_slots() {
     let dense = (&[3, 1][..], 0);
+    for overlapping in [[0, 1], [2, 1], [1, 1]] {
+        assert_fails(copy(dense, (&overlapping, 0)), "repeats elements");
+    }
     for cpu in all_paths() {
-        let run =
-            |graph: Graph| cpu.run(&graph, &mut [Slot::Read(&[0; 24]), Slot::Write(&mut [0; 24])], None);
+        let run = |graph: Result<Graph>| cpu.run(&graph.unwrap(), &[&[0; 24]], &mut [0; 24], None);
         run(copy((&[0, 1], 3), (&[1, 2], 0))).unwrap();
         for outside in [(&[3, 1][..], 1), (&[4, 1], 0), (&[usize::MAX, 1], 0), (&[3, 1], usize::MAX)] {
             assert_fails(run(copy(outside, dense)), "24 bytes of slot 0");
             assert_fails(run(copy(dense, outside)), "24 bytes of slot 1");
         }
-        for overlapping in [[0, 1], [2, 1], [1, 1]] {
-            assert_fails(run(copy(dense, (&overlapping, 0))), "overlap");
-        }
         assert_fails(run(copy((&[1], 0), dense)), "cannot have the strides");
-        let graph = copy(dense, dense);
-        assert_fails(cpu.run(&graph, &mut [Slot::Read(&[0; 24])], None), "1 slots were given");
-        assert_fails(cpu.run(&graph, &mut [Slot::Read(&[0; 24]), Slot::Read(&[0; 24])], None), "read-only");
+        let graph = copy(dense, dense).unwrap();
+        assert_fails(cpu.run(&graph, &[], &mut [0; 24], None), "the 0 bytes of slot 0");
         assert_fails(cpu.compile(&graph), "external tensor");
-        assert_fails(run(Builder::new().finish()), "one node, not 0");
-        assert_fails(run(super::graph(|b| Ok(input(b, &[2])))), "neither in a slot nor a weight");
+        assert_fails(run(Ok(Builder::new().finish())), "one node, not 0");
+        assert_fails(run(Ok(super::graph(|b| Ok(input(b, &[2]))))), "neither in a slot nor a weight");
     }
 }
 
@@ -212,19 +208,14 @@ fn a_quantised_weight_needs_its_own_matrix() {
     let (graph, cpus) = (case.finish(result, target).0, fast_paths(1));
     let cpu = cpus.last().unwrap();
     let [own, other] = [weight, dense].map(|weight| cpu.matrix(graph.weight(weight).unwrap()).unwrap());
-    assert_eq!([own.bytes(), other.bytes()], [8 * 34, 0]);
-    let run = |matrix| cpu.run(&graph, &mut [Slot::Read(&[0; 128]), Slot::Write(&mut [0; 12])], matrix);
+    let run = |matrix| cpu.run(&graph, &[&[0; 128]], &mut [0; 12], matrix);
     run(Some(&own)).unwrap();
-    assert_fails(run(Some(&other)), "was not made from");
+    assert_fails(run(Some(&other)), "needs the matrix");
     assert_fails(run(None), "needs the matrix");
     let taller = cpus[0].matrix(graph.weight(weight).unwrap()).unwrap();
-    if taller.bytes() != own.bytes() {
-        assert_fails(
-            cpu.run(&graph, &mut [Slot::Read(&[0; 128]), Slot::Write(&mut [0; 12])], Some(&taller)),
-            "needs the matrix",
-        );
+    if cpus[0].name().contains("AVX-512") {
+        assert_fails(cpu.run(&graph, &[&[0; 128]], &mut [0; 12], Some(&taller)), "needs the matrix");
     }
-    assert_fails(cpu.matrix(&Weight::from_f32("w", &[1], &[0.]).unwrap()), "expected a matrix");
 }
 
 #[test]
@@ -239,9 +230,7 @@ fn a_run_allocates_only_its_list_of_inputs_and_survives_the_release_of_its_scrat
     let (graph, cpu, ones) = (b.finish(), shared(fast_paths(1).remove(0)), [1f32; 400]);
     for _ in 0..2 {
         let (mut out, before) = ([0f32; 400], allocations());
-        let slots =
-            &mut [Slot::Read(bytemuck::cast_slice(&ones)), Slot::Write(bytemuck::cast_slice_mut(&mut out))];
-        cpu.run(&graph, slots, None).unwrap();
+        cpu.run(&graph, &[bytemuck::cast_slice(&ones)], bytemuck::cast_slice_mut(&mut out), None).unwrap();
         assert!(allocations() <= before + 1 && out == [20.; 400]);
         cpu.release_scratch();
     }

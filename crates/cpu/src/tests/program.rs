@@ -1,8 +1,12 @@
 //! What [`Program`] promises.
 
-use pewter_graph::{Capacity, Sampled, Sampling};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use pewter_graph::{Capacity, DType, Ledger, Sampled, Sampling, Storage};
 
 use super::*;
+use crate::Pool;
 
 /// A model of three tokens in which each is followed by the next.
 fn counter() -> Graph {
@@ -86,4 +90,43 @@ fn misuse_is_an_error() {
         assert!(run_on(&mut *program, &graph, &step(0, 1), &[]).iter().all(|value| value.is_nan()));
     }
     says(Cpu::new(NonZeroUsize::new(usize::MAX)).map(drop), "at most");
+}
+
+/// It counts the bytes that are read from it.
+struct Counted(Vec<u8>, AtomicUsize);
+
+impl Storage for Counted {
+    fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn read_at(&self, offset: usize, out: &mut [u8]) -> std::io::Result<()> {
+        self.1.fetch_add(out.len(), Relaxed);
+        self.0.read_at(offset, out)
+    }
+}
+
+#[test]
+fn the_latest_weights_are_repacked_once_and_give_way_when_idle() {
+    const BYTES: usize = 16 * 34;
+    let (file, ledger) = (Arc::new(Counted(vec![0; 2 * BYTES], 0.into())), Ledger::of_host(10_000));
+    let cpu = Cpu::sharing(Pool::new(NonZeroUsize::MIN).unwrap().into(), ledger.clone()).unwrap();
+    let compile = |offset: usize, rows: usize| {
+        let mut b = Builder::new();
+        let weight = b.weight(Weight::new("w", DType::Q8_0, &[16, 32], file.clone(), offset).unwrap());
+        let x = b.input(Shape::fixed(&[rows, 32]));
+        b.linear(x, weight, None).unwrap();
+        cpu.compile(&b.finish()).unwrap()
+    };
+    let read_and_held = || [file.1.load(Relaxed), ledger.used() as usize];
+    drop(compile(0, 1));
+    assert_eq!(read_and_held(), [BYTES, BYTES]);
+    let program = compile(0, 2);
+    assert!(!ledger.reclaim(1), "they are in use");
+    assert_eq!(read_and_held(), [BYTES, BYTES + 2 * 4 * (32 + 16)]);
+    drop(program);
+    drop(compile(BYTES, 1));
+    assert_eq!(read_and_held(), [2 * BYTES, BYTES], "only the latest stay");
+    assert!(ledger.claim(10_000).is_ok());
+    assert_eq!(ledger.used(), 0);
 }

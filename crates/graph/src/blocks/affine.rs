@@ -4,8 +4,7 @@ use std::array;
 
 use half::f16;
 
-use super::converted::converted;
-use super::decode;
+use super::converted;
 use crate::{DType, Result, Weight, ensure};
 
 /// Elements that a thread reads and converts at a time.
@@ -79,12 +78,7 @@ impl Affine {
         let dtype = self.dtype();
         let (block_bytes, group_bytes) = (dtype.block_bytes(), dtype.bytes(self.group));
         let groups = out.len() / group_bytes;
-        let numbers = |weight: &Weight| -> Result<Vec<f32>> {
-            let (mut bytes, mut values) = (vec![0; weight.dtype().bytes(groups)], vec![0.0; groups]);
-            weight.read_rows(first_row, &mut bytes)?;
-            decode(weight.dtype(), &bytes, &mut values);
-            Ok(values)
-        };
+        let numbers = |weight: &Weight| weight.rows_to_f32(first_row, groups / weight.columns());
         let (scales, biases) = (numbers(&self.scales)?, numbers(&self.biases)?);
         // The padding lets the last codes be loaded as a whole u64 too.
         let len = groups * self.group * BITS / 8;

@@ -153,11 +153,8 @@ impl Builder {
             }
             None => None,
         };
-        self.typed_node(
-            Op::Linear { x, weight, bias, options },
-            x,
-            Shape::new(rows, &[choices, vec![n]].concat()),
-        )
+        let shape = Shape::new(rows, &[choices, vec![n]].concat());
+        self.typed_node(Op::Linear { x, weight, bias, options }, x, shape)
     }
 
     /// `alpha * a · b`, plus a multiple of `addend`.
@@ -244,7 +241,7 @@ impl Builder {
         if self.real(x)?.is_dense() { Ok(x) } else { self.copy(x) }
     }
 
-    /// Of a fixed shape.
+    /// The dimensions of a tensor with a fixed shape.
     pub fn dims<const RANK: usize>(&self, x: Tensor) -> Result<[usize; RANK]> {
         self.ranked(x, "a tensor", &format!("of {RANK} dimensions"))
     }

@@ -61,11 +61,8 @@ impl Builder {
         scale: f32,
         window: Option<usize>,
     ) -> Result<Tensor> {
-        self.attention_with(Attention {
-            causal: true,
-            window,
-            ..Attention::new(q, Keys::Cached(state), scale)
-        })
+        let op = Attention::new(q, Keys::Cached(state), scale);
+        self.attention_with(Attention { causal: true, window, ..op })
     }
 
     /// Attention over tensors.
@@ -179,12 +176,8 @@ impl Builder {
             "{heads} query heads cannot share {kv_heads} KV heads evenly"
         );
         if let Some(mask) = mask {
-            self.check_broadcast(
-                mask,
-                "the mask",
-                &Shape::fixed(&[batch, heads, queries, keys]),
-                "the scores",
-            )?;
+            let scores = Shape::fixed(&[batch, heads, queries, keys]);
+            self.check_broadcast(mask, "the mask", &scores, "the scores")?;
         }
         Ok((heads, Shape::fixed(&[batch, heads, queries, value_size])))
     }

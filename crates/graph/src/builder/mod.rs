@@ -4,7 +4,8 @@ mod steps;
 mod views;
 
 use crate::{
-    DType, Error, Graph, Node, Op, Origin, Result, Rows, Shape, State, Tensor, TensorInfo, Weight, ensure,
+    DType, Error, Graph, Node, Op, Origin, Result, Rows, Shape, State, Tensor, TensorInfo, View, Weight,
+    ensure,
 };
 
 /// Records a graph. Each method checks shapes and types, so that back ends need not. See [`Op`] for
@@ -109,6 +110,7 @@ impl Builder {
     pub fn place(&mut self, result: Tensor, target: Tensor) -> Result<()> {
         let (node, to) = (self.latest(result)?, &self.real(target)?.shape);
         ensure!(self.shape(result) == to, "the result is {:?}, but the output is {to:?}", self.shape(result));
+        ensure!(self.is_distinct(target), "a tensor that repeats elements cannot be written");
         ensure!(
             self.can_place(target),
             "{} cannot write straight to this output",
@@ -125,13 +127,19 @@ impl Builder {
         Ok(x)
     }
 
+    fn is_distinct(&self, x: Tensor) -> bool {
+        let info @ TensorInfo { shape, strides, .. } = self.info(x);
+        let view = |dims| View { dims, strides: strides.clone(), offset: 0 };
+        info.is_dense() || shape.fixed_dims().is_some_and(|dims| view(dims).is_distinct())
+    }
+
     fn push(&mut self, info: TensorInfo) -> Tensor {
         self.tensors.push(info);
         Tensor(self.tensors.len() as u32 - 1)
     }
 
     fn dense(&mut self, dtype: DType, shape: Shape, origin: Origin) -> Tensor {
-        self.push(TensorInfo { dtype, strides: shape.dense_strides(), shape, offset: 0, origin })
+        self.push(TensorInfo::dense(dtype, shape, origin))
     }
 
     fn push_node(&mut self, op: Op, dtype: DType, shape: Shape) -> Result<Tensor> {

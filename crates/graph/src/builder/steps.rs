@@ -1,10 +1,7 @@
 //! The ops that depend on a step: its tokens, their positions, its pages or its sampling.
 
 use super::Builder;
-use crate::{
-    CausalConv, DType, Delta, Error, Node, Op, Origin, Result, Rope, Rows, Shape, State, StateId, Tensor,
-    ensure,
-};
+use crate::{CausalConv, DType, Delta, Error, Op, Result, Rope, Rows, Shape, State, StateId, Tensor, ensure};
 
 impl Builder {
     /// So much of each sequence's slot, for one op to keep what it likes in.
@@ -121,9 +118,7 @@ impl Builder {
             shape.rows == Rows::Outputs && shape.inner.len() == 1,
             "sampling needs [outputs, vocabulary], not {shape:?}"
         );
-        let sampled = self.dense(DType::U32, Shape::new(Rows::Outputs, &[2]), Origin::Node);
-        self.nodes.push(Node { op: Op::Sample { logits }, output: Some(sampled), layer: self.layer });
-        Ok(sampled)
+        self.push_node(Op::Sample { logits }, DType::U32, Shape::new(Rows::Outputs, &[2]))
     }
 
     fn node(&mut self, op: Op, shape: Shape) -> Result<Tensor> {

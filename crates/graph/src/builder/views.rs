@@ -53,7 +53,10 @@ impl Builder {
     /// Writes `x` to `target`, a view of a [`Builder::empty`]. The latest result goes there without a copy, and then has
     /// the type of `target`.
     pub fn store(&mut self, x: Tensor, target: Tensor) -> Result<()> {
-        ensure!(self.layout(target, 0)?.is_distinct(), "a tensor that repeats elements cannot be written");
+        ensure!(
+            self.assembled.contains(&self.root(target)),
+            "only a view of an empty tensor can be stored to"
+        );
         let mut later = self.tensors[x.index() + 1..].iter();
         let is_viewed = later.any(|info| matches!(info.origin, Origin::View(root) if root == x));
         let is_free = self.latest(x).is_ok() && !is_viewed && !self.outputs.contains(&x);

@@ -4,12 +4,12 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::engine::{Backend, Engine};
-use super::memory::Pool;
-use super::storage::{Class, Storage};
+use pewter_gpu::{Gpu, Queue};
+
+use super::engine::Engine;
+use super::storage::{Class, Constant, Memory, Pool, Storage};
 use super::{DeviceInfo, Ops};
-use crate::Result;
-pub(super) use crate::lock;
+use crate::{Result, lock};
 
 /// A GPU or the CPU, with the tensors on it.
 ///
@@ -36,9 +36,9 @@ pub struct Stats {
     pub tensor_bytes: u64,
     /// Left by dropped tensors, for new ones to reuse.
     pub pool_bytes: u64,
-    /// Of the weights that are on the device.
+    /// Held by the weights that are on the device.
     pub weight_bytes: u64,
-    /// Of the RoPE tables that are on the device.
+    /// Held by the RoPE tables that are on the device.
     pub table_bytes: u64,
     /// A GPU's buffers for transfers and for work within an op.
     pub scratch_bytes: u64,
@@ -114,37 +114,32 @@ impl Device {
     /// Submits all work, even in a batch, and returns when it is done. Work that the GPU dropped is an
     /// error here and in every read.
     pub fn wait(&self) -> Result<()> {
-        Ok(lock(&self.shared.engine).wait()?)
+        Ok(lock(&self.shared.engine).on_queue(Queue::wait)?)
     }
 
     /// Its memory and its counts.
     pub fn stats(&self) -> Stats {
         let engine = lock(&self.shared.engine);
-        let resident_bytes = |class: Class| {
-            let bytes = |storage: Arc<Storage>| match &*storage {
-                Storage::Constant(constant)
-                    if constant.class == class && lock(&constant.resident).is_some() =>
-                {
-                    constant.host.byte_len() as u64
-                }
-                _ => 0,
-            };
-            lock(&self.shared.constants).iter().filter_map(Weak::upgrade).map(bytes).sum()
-        };
-        let (weight_bytes, table_bytes) = (resident_bytes(Class::Weight), resident_bytes(Class::Table));
+        let mut stats =
+            Stats { allocations: engine.allocations, dispatches: engine.cpu_ops, ..Stats::default() };
+        for (class, bytes) in
+            [(Class::Weight, &mut stats.weight_bytes), (Class::Table, &mut stats.table_bytes)]
+        {
+            self.shared.each_constant(class, |Constant { host, resident, .. }| {
+                *bytes += lock(resident).as_ref().map_or(0, |_| host.byte_len() as u64);
+            });
+        }
         let pool = lock(&self.shared.pool);
-        let (tensor_bytes, pool_bytes) = (pool.held_bytes as u64, pool.free_bytes() as u64);
-        let memory = Stats { tensor_bytes, pool_bytes, weight_bytes, table_bytes, ..Stats::default() };
-        match &engine.backend {
-            Backend::Cpu { ops, .. } => Stats { allocations: engine.allocations, dispatches: *ops, ..memory },
-            Backend::Gpu(engine) => Stats {
-                scratch_bytes: engine.queue.held_bytes(),
-                allocations: engine.gpu.counters().buffers,
-                compilations: engine.gpu.compiled_kernels(),
-                dispatches: engine.queue.dispatches(),
-                submissions: engine.queue.submissions(),
-                ..memory
-            },
+        stats.tensor_bytes = pool.held_bytes as u64;
+        stats.pool_bytes = pool.free.values().map(Memory::len).sum::<usize>() as u64;
+        let Some(engine) = &engine.gpu else { return stats };
+        Stats {
+            scratch_bytes: engine.queue.held_bytes(),
+            allocations: engine.gpu.counters().buffers,
+            compilations: engine.gpu.compiled_kernels(),
+            dispatches: engine.queue.dispatches(),
+            submissions: engine.queue.submissions(),
+            ..stats
         }
     }
 
@@ -173,31 +168,30 @@ impl Device {
 
     fn clear_constants(&self, class: Class) -> Result<()> {
         let mut engine = lock(&self.shared.engine);
-        for storage in lock(&self.shared.constants).iter().filter_map(Weak::upgrade) {
-            match &*storage {
-                Storage::Constant(constant) if constant.class == class => *lock(&constant.resident) = None,
-                _ => {}
-            }
-        }
-        Ok(engine.let_go()?)
+        self.shared.each_constant(class, |constant| *lock(&constant.resident) = None);
+        Ok(engine.on_queue(Queue::let_go)?)
     }
 }
 
 impl Shared {
-    pub fn new(info: DeviceInfo, backend: Backend) -> Self {
-        let mut engine = Engine { backend, open_batches: 0, allocations: 0 };
-        let largest_piece = engine.gpu().map(|engine| engine.gpu.target().tuning.largest_piece);
-        Self {
-            info,
-            largest_piece,
-            engine: engine.into(),
-            pool: Mutex::default(),
-            constants: Mutex::default(),
-        }
+    pub fn new(info: DeviceInfo, engine: Engine) -> Self {
+        let largest_piece = engine.gpu.as_ref().map(|engine| engine.gpu.target().tuning.largest_piece);
+        let (pool, constants) = Default::default();
+        Self { info, largest_piece, engine: engine.into(), pool, constants }
+    }
+
+    pub fn gpu(&self) -> Option<Gpu> {
+        lock(&self.engine).gpu.as_ref().map(|engine| engine.gpu.clone())
     }
 
     pub fn is_lost(&self) -> bool {
-        lock(&self.engine).gpu().is_some_and(|engine| engine.queue.ensure_alive().is_err())
+        lock(&self.engine).on_queue(|queue| queue.ensure_alive()).is_err()
+    }
+
+    fn each_constant(&self, class: Class, mut visit: impl FnMut(&Constant)) {
+        for storage in lock(&self.constants).iter().filter_map(Weak::upgrade) {
+            storage.constant().filter(|constant| constant.class == class).map(&mut visit);
+        }
     }
 
     /// Does `work`, and if memory is short, does it once more without the pool. It is told which try is the last.
@@ -215,9 +209,9 @@ impl Shared {
     }
 
     pub fn clear_pool(&self, engine: &mut Engine) -> pewter_graph::Result<()> {
-        let free = lock(&self.pool).drain();
+        let free = std::mem::take(&mut lock(&self.pool).free);
         drop(free);
-        engine.let_go()
+        engine.on_queue(Queue::let_go)
     }
 }
 

@@ -4,17 +4,6 @@ use std::fmt::Display;
 
 use crate::{Error, ErrorKind, error};
 
-/// Returns [`ErrorKind::InvalidInput`] with a formatted message unless the condition holds.
-macro_rules! require {
-    ($condition:expr, $($message:tt)+) => {
-        let holds: bool = $condition;
-        if !holds {
-            return Err($crate::tensor::failure::invalid(format_args!($($message)+)));
-        }
-    };
-}
-pub(super) use require;
-
 pub(super) fn invalid(message: impl Display) -> Error {
     error(ErrorKind::InvalidInput, message)
 }

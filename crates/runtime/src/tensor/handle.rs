@@ -4,14 +4,14 @@ use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use super::device::{Shared, lock};
+use pewter_graph::{View, ensure};
+
+use super::device::Shared;
 use super::engine::Engine;
-use super::failure::{invalid, require};
-use super::memory::{Memory, Pool};
-use super::storage::{Storage, Tenure, Variable};
+use super::failure::invalid;
+use super::storage::{Memory, Pool, Storage, Tenure, Variable};
 use super::{DType, Device, Element};
-use crate::Result;
-use pewter_graph::View;
+use crate::{Result, lock};
 
 /// A handle to elements on a device, in row-major order unless it is a view that says otherwise.
 ///
@@ -38,7 +38,10 @@ impl Device {
     pub fn zeros(&self, dtype: DType, dims: &[usize]) -> Result<Tensor> {
         let mut engine = lock(&self.shared.engine);
         let tensor = Tensor::allocate(&self.shared, &mut engine, dtype, dims)?;
-        engine.zero(&tensor.memory("the tensor")?)?;
+        match tensor.memory("the tensor")? {
+            Memory::Gpu(buffer) => engine.on_queue(|queue| queue.zero(&buffer))?,
+            Memory::Host(words) => lock(&words).fill(0),
+        }
         Ok(tensor)
     }
 
@@ -49,7 +52,7 @@ impl Device {
 }
 
 pub(super) fn check_count(values: usize, view: &View) -> Result<()> {
-    require!(
+    ensure!(
         values == view.len(),
         "there are {values} values, but the shape {:?} has {}",
         view.dims,
@@ -59,7 +62,7 @@ pub(super) fn check_count(values: usize, view: &View) -> Result<()> {
 }
 
 pub(super) fn check_dense(dtype: DType) -> Result<()> {
-    require!(
+    ensure!(
         dtype.is_dense(),
         "a tensor is F32, F16 or BF16, not {dtype}; only a weight can have a block type"
     );
@@ -148,7 +151,7 @@ impl Tensor {
     /// Views that divide it along `axis` into parts of these sizes.
     pub fn split(&self, axis: usize, sizes: &[usize]) -> Result<Vec<Self>> {
         let (size, mut end) = (self.view.size(axis)?, 0);
-        require!(
+        ensure!(
             sizes.iter().fold(0usize, |sum, &size| sum.saturating_add(size)) == size,
             "cannot split axis {axis} of {:?} into {sizes:?}, which do not add up to {size}",
             self.dims()
@@ -191,7 +194,7 @@ impl Tensor {
     }
 
     pub(super) fn viewed(&self, view: View) -> Result<Self> {
-        require!(self.dtype.is_dense(), "{self} is stored in blocks, so it has no views; use it whole");
+        ensure!(self.dtype.is_dense(), "{self} is stored in blocks, so it has no views; use it whole");
         Ok(Self { storage: self.storage.clone(), shared: self.shared.clone(), dtype: self.dtype, view })
     }
 
@@ -208,14 +211,14 @@ impl Tensor {
     /// The caller holds the device's lock, so that it cannot be mapped meanwhile.
     pub(super) fn memory(&self, role: &str) -> Result<Memory> {
         let state = lock(&self.variable(role)?.state);
-        require!(!state.mapped, "{role}, {self}, is mapped; end the mapping first");
+        ensure!(!state.mapped, "{role}, {self}, is mapped; end the mapping first");
         Ok(state.block.memory.clone())
     }
 
     /// Whether an op on `device` could read its elements now.
     pub(super) fn check_operand(&self, role: &str, device: &Arc<Shared>) -> Result<()> {
         self.check_device(role, device)?;
-        require!(
+        ensure!(
             self.dtype.is_dense(),
             "{role} is {self}, but must be F32, F16 or BF16; only linear and embedding take a block type, as their matrix"
         );
@@ -224,7 +227,7 @@ impl Tensor {
 
     pub(super) fn check_device(&self, role: &str, device: &Arc<Shared>) -> Result<()> {
         let opened_twice = if self.shared.info.id == device.info.id { ", opened separately" } else { "" };
-        require!(
+        ensure!(
             Arc::ptr_eq(&self.shared, device),
             "{role} is on {}, but the op runs on {device}{opened_twice}; read it and make it again there",
             self.shared

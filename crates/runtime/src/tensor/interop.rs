@@ -1,22 +1,20 @@
 //! What sharing buffers through wgpu and through a native API have in common.
 
-use pewter_gpu::{Buffer, Gpu};
+use pewter_gpu::{Buffer, Gpu, Queue};
+use pewter_graph::{View, ensure};
 
-use super::device::lock;
-use super::failure::{require, unsupported};
+use super::failure::unsupported;
 use super::handle::check_dense;
-use super::memory::{Block, Memory};
-use super::storage::{Storage, Tenure, Variable};
+use super::storage::{Block, Memory, Storage, Tenure, Variable};
 use super::{DType, Device, Tensor};
-use crate::{Error, Result};
-use pewter_graph::View;
+use crate::{Error, Result, lock};
 
 fn no_gpu() -> Error {
     unsupported("the CPU has no GPU buffers; open a GPU, or map the tensor")
 }
 
 pub(super) fn gpu(device: &Device) -> Result<Gpu> {
-    lock(&device.shared.engine).gpu().map(|engine| engine.gpu.clone()).ok_or_else(no_gpu)
+    device.shared.gpu().ok_or_else(no_gpu)
 }
 
 /// A tensor at the start of the caller's buffer of `size` bytes.
@@ -30,7 +28,7 @@ pub(super) fn borrow(
     let (gpu, view) = (gpu(device)?, View::dense(dims)?);
     let (bytes, largest) = (view.len() * dtype.block_bytes(), gpu.caps().max_binding_bytes);
     let least = bytes.next_multiple_of(4).max(16) as u64;
-    require!(
+    ensure!(
         (least..=largest).contains(&size) && size.is_multiple_of(4),
         "the buffer has {size} bytes, but for {dtype} {dims:?} it needs a multiple of 4 from {least} to {largest}"
     );
@@ -45,6 +43,6 @@ pub(super) fn expose(tensor: &Tensor) -> Result<(Buffer, u64)> {
     let mut engine = lock(&tensor.shared.engine);
     let Memory::Gpu(buffer) = tensor.memory(ROLE)? else { return Err(no_gpu()) };
     tensor.variable(ROLE)?.restrict(Tenure::Exposed);
-    engine.submit()?;
+    engine.on_queue(Queue::submit)?;
     Ok((buffer, (tensor.view.offset * tensor.dtype.block_bytes()) as u64))
 }

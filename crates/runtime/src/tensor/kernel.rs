@@ -4,13 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use pewter_gpu::{Argument, CustomKernel};
+use pewter_graph::ensure;
 
-use super::device::lock;
-use super::failure::{invalid, require, unsupported};
-use super::memory::Memory;
-use super::storage::Storage;
+use super::failure::{invalid, unsupported};
+use super::storage::{Memory, Storage};
 use super::{Device, Tensor};
-use crate::{ErrorKind, Result, error};
+use crate::{ErrorKind, Result, error, lock};
 
 /// A compiled compute shader of the caller's: see [`Device::kernel`].
 #[derive(Clone)]
@@ -28,8 +27,7 @@ impl Device {
     ///
     /// Its accesses are bounds-checked, and it is not compared with the CPU.
     pub fn kernel(&self, wgsl: &str, entry_point: &str) -> Result<Kernel> {
-        let gpu = lock(&self.shared.engine).gpu().map(|engine| engine.gpu.clone());
-        let gpu = gpu.ok_or_else(|| unsupported("the CPU cannot run WGSL; open a GPU"))?;
+        let gpu = self.shared.gpu().ok_or_else(|| unsupported("the CPU cannot run WGSL; open a GPU"))?;
         match CustomKernel::compile(&gpu, wgsl, entry_point) {
             Ok(compiled) => Ok(Kernel { compiled: compiled.into(), device: self.clone() }),
             Err(pewter_graph::Error::Invalid(text)) => Err(error(ErrorKind::Compile, text)),
@@ -56,7 +54,7 @@ impl Kernel {
             };
             let whole =
                 matches!(&*tensor.storage, Storage::Variable(variable) if variable.bytes == tensor.bytes());
-            require!(
+            ensure!(
                 tensor.is_contiguous()
                     && tensor.view.offset == 0
                     && (whole || tensor.bytes().is_multiple_of(4)),
@@ -64,9 +62,7 @@ impl Kernel {
             );
             arguments.push(Argument { buffer, bytes: tensor.bytes() });
         }
-        if let Some(engine) = engine.gpu() {
-            engine.queue.dispatch(&self.compiled, &arguments, parameters, workgroups)?;
-        }
+        engine.on_queue(|queue| queue.dispatch(&self.compiled, &arguments, parameters, workgroups))?;
         Ok(engine.submit_unless_batched()?)
     }
 }

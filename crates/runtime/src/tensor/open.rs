@@ -4,14 +4,13 @@ use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex, Weak};
 
 use pewter_gpu::{Adapter, Tuning};
-use pewter_graph::Bytes;
+use pewter_graph::{Bytes, ensure};
 
 use super::Device;
-use super::device::{Shared, lock};
-use super::engine::Backend;
-use super::failure::{invalid, require};
-use super::gpu_engine::GpuEngine;
-use crate::{DeviceChoice, ErrorKind, Options, Result, error};
+use super::device::Shared;
+use super::engine::Engine;
+use super::failure::invalid;
+use crate::{DeviceChoice, ErrorKind, Options, Result, error, lock};
 
 /// A device, open or not.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -72,7 +71,7 @@ impl DeviceOptions {
     /// Opens the device. If it is open already with these limits, and has not been lost, this is another
     /// handle to it.
     pub fn open(&self) -> Result<Device> {
-        require!(self.threads != Some(0), "the number of threads is 0; make it at least 1");
+        ensure!(self.threads != Some(0), "the number of threads is 0; make it at least 1");
         let options = Options {
             device: self.device.as_deref().unwrap_or("auto").parse().map_err(invalid)?,
             threads: self.threads.and_then(NonZeroUsize::new),
@@ -126,7 +125,7 @@ pub fn open_with(options: &Options, tuning: Option<Tuning>) -> Result<Device> {
 
 /// The chosen GPU with its rank, or `None` for the CPU.
 fn choose(options: &Options) -> Result<Option<(usize, Adapter)>> {
-    require!(
+    ensure!(
         !matches!(options.device, DeviceChoice::List(_)),
         "a tensor lives on one device, not a list of them; open each by itself"
     );
@@ -136,18 +135,11 @@ fn choose(options: &Options) -> Result<Option<(usize, Adapter)>> {
 }
 
 fn open_on(gpu: Option<(usize, Adapter)>, options: &Options, tuning: Option<Tuning>) -> Result<Device> {
-    let backend = match &gpu {
-        Some((_, adapter)) => {
-            let gpu = crate::device::gpu(adapter, options)?;
-            let gpu = tuning.map_or(gpu.clone(), |tuning| gpu.with_tuning(tuning));
-            Backend::Gpu(Box::new(GpuEngine::new(
-                gpu.with_float_activations(options.float_activations),
-                options,
-            )?))
-        }
-        None => Backend::Cpu { cpu: crate::device::cpu(options)?.into(), ops: 0 },
-    };
-    Ok(Device::new(Shared::new(describe(gpu.as_ref(), options)?, backend).into()))
+    let opened = gpu.as_ref().map(|(_, adapter)| crate::device::gpu(adapter, options)).transpose()?;
+    let opened = opened.map(|gpu| tuning.map_or(gpu.clone(), |tuning| gpu.with_tuning(tuning)));
+    let engine =
+        Engine::new(opened.map(|gpu| gpu.with_float_activations(options.float_activations)), options)?;
+    Ok(Device::new(Shared::new(describe(gpu.as_ref(), options)?, engine).into()))
 }
 
 fn describe(gpu: Option<&(usize, Adapter)>, options: &Options) -> Result<DeviceInfo> {

@@ -2,11 +2,11 @@
 
 use std::ops::RangeBounds;
 
-use super::failure::require;
+use pewter_graph::{View, ensure};
+
 use super::storage::Class;
 use super::{DType, Device, Tensor};
 use crate::Result;
-use pewter_graph::View;
 
 /// For each token, the cosine and sine that [`Ops::rope`](super::Ops::rope) turns each pair of a head by.
 ///
@@ -24,12 +24,12 @@ impl Device {
     /// `i` of an axis of `n` elements turns by `position * theta^(-2i / n)`, and the axes' pairs follow one
     /// another. For text, `axes` is `[head size]` and `positions` is 0, 1, 2 and so on.
     pub fn rope_table(&self, theta: f32, axes: &[usize], positions: &[f32]) -> Result<RopeTable> {
-        require!(theta > 0.0 && theta.is_finite(), "theta is {theta}; use a positive one, such as 10000");
-        require!(
+        ensure!(theta > 0.0 && theta.is_finite(), "theta is {theta}; use a positive one, such as 10000");
+        ensure!(
             !axes.is_empty() && axes.iter().all(|size| size.is_multiple_of(2)),
             "the axes turn {axes:?} elements; give at least one axis, and an even number for each"
         );
-        require!(
+        ensure!(
             positions.len().is_multiple_of(axes.len()),
             "there are {} positions, but each token needs one for each of {} axes",
             positions.len(),
@@ -51,7 +51,7 @@ impl Device {
 
     /// A table of the caller's own cosines and sines, each `[tokens, pairs]`.
     pub fn rope_table_from(&self, cos: &[f32], sin: &[f32], tokens: usize) -> Result<RopeTable> {
-        require!(
+        ensure!(
             cos.len() == sin.len() && tokens > 0 && cos.len().is_multiple_of(tokens),
             "there are {} cosines and {} sines, but both must be whole rows for {tokens} tokens",
             cos.len(),
@@ -82,7 +82,7 @@ impl RopeTable {
     /// A table for its tokens and then those of `next`, as for text followed by an image.
     pub fn join(&self, next: &Self) -> Result<Self> {
         next.0.check_device("the second table", &self.0.shared)?;
-        require!(
+        ensure!(
             self.pairs() == next.pairs(),
             "cannot join tables of {} and {} pairs",
             self.pairs(),

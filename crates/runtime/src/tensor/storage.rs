@@ -1,11 +1,15 @@
-//! What the views of one tensor share.
+//! What the views of one tensor share: its memory, which returns to a pool, or a constant's values.
 
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::device::{Shared, lock};
+use pewter_gpu::{Buffer, Queue};
+use pewter_graph::{Bytes, Error};
+
+use super::device::Shared;
 use super::engine::Engine;
-use super::memory::{Block, Memory};
-use crate::Result;
+use crate::{Result, lock};
 
 pub(super) enum Storage {
     Variable(Variable),
@@ -13,6 +17,10 @@ pub(super) enum Storage {
 }
 
 impl Storage {
+    pub fn constant(&self) -> Option<&Constant> {
+        if let Self::Constant(constant) = self { Some(constant) } else { None }
+    }
+
     /// Two that are not the same can still have one buffer, if the caller has wrapped it again.
     pub fn shares_memory(&self, other: &Self) -> bool {
         std::ptr::eq(self, other)
@@ -22,20 +30,15 @@ impl Storage {
     /// Its buffer, if the caller has seen that.
     fn known_buffer(&self) -> Option<pewter_gpu::wgpu::Buffer> {
         let Self::Variable(variable) = self else { return None };
-        match &*lock(&variable.state) {
-            State { block: Block { memory: Memory::Gpu(buffer), .. }, tenure, .. }
-                if *tenure >= Tenure::Exposed =>
-            {
-                Some(buffer.wgpu_buffer().clone())
-            }
-            _ => None,
-        }
+        let State { block, tenure, .. } = &*lock(&variable.state);
+        let Memory::Gpu(buffer) = &block.memory else { return None };
+        (*tenure >= Tenure::Exposed).then(|| buffer.wgpu_buffer().clone())
     }
 }
 
 pub(super) struct Variable {
     device: Arc<Shared>,
-    /// Those of its elements, without the padding after them.
+    /// The bytes of its elements, without the padding after them.
     pub bytes: usize,
     pub state: Mutex<State>,
 }
@@ -78,7 +81,7 @@ impl Drop for Variable {
         let State { block: Block { memory, number }, tenure, .. } = &*lock(&self.state);
         if *tenure == Tenure::Borrowed {
             // The caller may free the buffer next. A failure stays with the device, for its next call.
-            return drop(lock(&self.device.engine).let_go());
+            return drop(lock(&self.device.engine).on_queue(Queue::let_go));
         }
         let mut pool = lock(&self.device.pool);
         pool.held_bytes -= memory.len();
@@ -107,14 +110,10 @@ pub(super) struct Resident {
     /// While the handles live, the self-check finds the weight in the store.
     pub gpu: Option<(pewter_gpu::Weights, pewter_gpu::Pinned)>,
     /// On a GPU it is made only for a product that has fallen back to the CPU.
-    pub cpu: OnceLock<pewter_cpu::Matrix>,
+    pub cpu: OnceLock<pewter_cpu::Panels>,
 }
 
 impl Constant {
-    pub fn new(host: pewter_graph::Weight, class: Class) -> Self {
-        Self { host, class, resident: Mutex::default() }
-    }
-
     pub fn make_resident(&self, device: &Shared, engine: &mut Engine) -> Result<Arc<Resident>> {
         if let Some(resident) = &*lock(&self.resident) {
             return Ok(resident.clone());
@@ -124,27 +123,64 @@ impl Constant {
     }
 }
 
-/// An operand's memory for the length of one op.
-pub(super) enum Bound<'a> {
-    Variable(Memory),
-    /// A dense weight, whose first element lies `origin` bytes into its slot.
-    Constant {
-        host: &'a pewter_graph::Weight,
-        buffer: Option<pewter_gpu::Buffer>,
-        origin: usize,
-    },
+#[derive(Clone)]
+pub(super) enum Memory {
+    Host(Words),
+    Gpu(Buffer),
 }
 
-impl Bound<'_> {
-    pub fn buffer(&self) -> Option<&pewter_gpu::Buffer> {
+pub(super) type Words = Arc<Mutex<Box<[u32]>>>;
+
+pub(super) fn zeroed_words(bytes: usize) -> pewter_graph::Result<Words> {
+    let short =
+        |()| Error::OutOfMemory(format!("cannot allocate {} of memory; use less", Bytes(bytes as u64)));
+    Ok(Arc::new(bytemuck::try_zeroed_slice_box(bytes.div_ceil(4)).map_err(short)?.into()))
+}
+
+impl Memory {
+    pub fn len(&self) -> usize {
         match self {
-            Self::Variable(Memory::Gpu(buffer)) => Some(buffer),
-            Self::Variable(Memory::Host(_)) => None,
-            Self::Constant { buffer, .. } => buffer.as_ref(),
+            Self::Host(words) => size_of_val(&**lock(words)),
+            Self::Gpu(buffer) => buffer.bytes(),
         }
     }
 
-    pub fn origin(&self) -> usize {
-        if let Self::Constant { origin, .. } = self { *origin } else { 0 }
+    /// Where the host can reach it, if it can.
+    pub fn host_pointer(&self) -> Option<NonNull<u8>> {
+        match self {
+            Self::Host(words) => NonNull::new(lock(words).as_mut_ptr().cast()),
+            Self::Gpu(buffer) => buffer.host_pointer(),
+        }
+    }
+}
+
+/// Memory, and the number that orders it in the pool.
+pub(super) struct Block {
+    pub memory: Memory,
+    pub number: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Pool {
+    /// By size and number. Always taking the lowest number gives each round of a loop the same buffers,
+    /// and so the same bind groups.
+    pub free: BTreeMap<(usize, u64), Memory>,
+    /// What tensors hold, in or out of the pool's care.
+    pub held_bytes: usize,
+}
+
+impl Pool {
+    /// Sizes go up by eighths, so that a tensor that grows a little at a time finds its memory again.
+    pub fn size_for(bytes: usize) -> usize {
+        bytes.next_multiple_of((bytes.next_power_of_two() / 16).max(16))
+    }
+
+    pub fn take(&mut self, size: usize) -> Option<Block> {
+        let key = *self.free.range((size, 0)..=(size, u64::MAX)).next()?.0;
+        self.free.remove(&key).map(|memory| Block { memory, number: key.1 })
+    }
+
+    pub fn put(&mut self, Block { memory, number }: Block) {
+        self.free.insert((memory.len(), number), memory);
     }
 }

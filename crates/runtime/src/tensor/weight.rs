@@ -6,15 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use memmap2::{Mmap, MmapMut, MmapOptions};
-use pewter_graph::{Bytes, blocks};
+use pewter_graph::{Bytes, View, blocks, ensure};
 
-use super::device::lock;
-use super::failure::require;
 use super::handle::check_count;
 use super::storage::{Class, Constant, Storage};
 use super::{DType, Device, Element, Tensor};
-use crate::{ErrorKind, Result, error};
-use pewter_graph::View;
+use crate::{ErrorKind, Result, error, lock};
 
 /// A mapping starts on a multiple of this, which every system's pages divide.
 const PAGES: u64 = 64 << 10;
@@ -44,36 +41,27 @@ impl pewter_graph::Storage for Pages {
     }
 }
 
-/// Bytes that are aligned for any element.
-struct Words(Vec<u32>);
+type Values = Arc<dyn pewter_graph::Storage>;
 
-impl pewter_graph::Storage for Words {
-    fn bytes(&self) -> &[u8] {
-        bytemuck::cast_slice(&self.0)
-    }
-}
-
-fn keep(bytes: &[u8]) -> Result<Arc<dyn pewter_graph::Storage>> {
+fn keep(bytes: &[u8]) -> Result<Values> {
     if (bytes.len() as u64) < PAGES {
-        return Ok(Arc::new(Words(bytemuck::pod_collect_to_vec(bytes))));
+        return Ok(Arc::new(bytes.to_vec()));
     }
     let copy = MmapMut::map_anon(bytes.len()).and_then(|mut pages| {
         pages.copy_from_slice(bytes);
         pages.make_read_only()
     });
     let no_room = |cause| {
-        let size = Bytes(bytes.len() as u64);
-        error(
-            ErrorKind::OutOfMemory,
-            format_args!("cannot keep a weight of {size}: {cause}; map it from a file"),
-        )
+        let message =
+            format!("cannot keep a weight of {}: {cause}; map it from a file", Bytes(bytes.len() as u64));
+        error(ErrorKind::OutOfMemory, message)
     };
     Ok(Arc::new(Pages(copy.map_err(no_room)?)))
 }
 
 fn byte_len(dtype: DType, dims: &[usize]) -> Result<usize> {
     let view = View::dense(dims)?;
-    require!(
+    ensure!(
         dtype.is_dense() || dims.len() == 2 && dims[1].is_multiple_of(dtype.block_len()),
         "a {dtype} weight is a matrix whose rows are a multiple of {}, not {dims:?}",
         dtype.block_len()
@@ -105,10 +93,8 @@ impl Device {
     ) -> Result<Weight> {
         let (path, len) = (path.as_ref(), byte_len(dtype, dims)?);
         let failed = |cause: &dyn std::fmt::Display| {
-            error(
-                ErrorKind::Model,
-                format_args!("cannot map {}: {cause}; check the path and the offset", path.display()),
-            )
+            let message = format!("cannot map {}: {cause}; check the path and the offset", path.display());
+            error(ErrorKind::Model, message)
         };
         // Checked before opening, which would wait for ever on a pipe.
         let facts = path.metadata().map_err(|cause| failed(&cause))?;
@@ -129,8 +115,7 @@ impl Device {
         if dtype.is_dense() && !lead.is_multiple_of(dtype.block_bytes()) {
             return self.weight_from_bytes(&pages[lead..], dtype, dims);
         }
-        let host = pewter_graph::Weight::new("weight", dtype.inner(), dims, Arc::new(Pages(pages)), lead)?;
-        self.constant(host, dtype, Class::Weight).map(Weight)
+        self.constant(Arc::new(Pages(pages)), lead, (dtype, dims), Class::Weight).map(Weight)
     }
 
     pub(super) fn constant_from_bytes(
@@ -141,23 +126,25 @@ impl Device {
         class: Class,
     ) -> Result<Tensor> {
         let len = byte_len(dtype, dims)?;
-        require!(bytes.len() == len, "there are {} bytes, but {dtype} {dims:?} takes {len}", bytes.len());
-        self.constant(
-            pewter_graph::Weight::new("weight", dtype.inner(), dims, keep(bytes)?, 0)?,
-            dtype,
-            class,
-        )
+        ensure!(bytes.len() == len, "there are {} bytes, but {dtype} {dims:?} takes {len}", bytes.len());
+        self.constant(keep(bytes)?, 0, (dtype, dims), class)
     }
 
-    pub(super) fn constant(&self, host: pewter_graph::Weight, dtype: DType, class: Class) -> Result<Tensor> {
-        let view = View::dense(host.dims())?;
-        let storage = Arc::new(Storage::Constant(Constant::new(host, class)));
+    fn constant(
+        &self,
+        values: Values,
+        offset: usize,
+        (dtype, dims): (DType, &[usize]),
+        class: Class,
+    ) -> Result<Tensor> {
+        let host = pewter_graph::Weight::new("weight", dtype.inner(), dims, values, offset)?;
+        let storage = Arc::new(Storage::Constant(Constant { host, class, resident: Default::default() }));
         let mut constants = lock(&self.shared.constants);
         if constants.len() == constants.capacity() {
             constants.retain(|constant| constant.strong_count() > 0);
         }
         constants.push(Arc::downgrade(&storage));
-        Ok(Tensor { storage, shared: self.shared.clone(), dtype, view })
+        Ok(Tensor { storage, shared: self.shared.clone(), dtype, view: View::dense(dims)? })
     }
 }
 
@@ -174,17 +161,14 @@ impl Weight {
 
     /// A new weight with this matrix's values in Q8_0 or Q4_0.
     pub fn quantize(&self, dtype: DType) -> Result<Self> {
-        require!(matches!(dtype, DType::Q8_0 | DType::Q4_0), "cannot quantise to {dtype}; use Q8_0 or Q4_0");
+        ensure!(matches!(dtype, DType::Q8_0 | DType::Q4_0), "cannot quantise to {dtype}; use Q8_0 or Q4_0");
         let mut bytes = vec![0; byte_len(dtype, self.dims())?];
         blocks::quantize(&self.constant().host, dtype.inner())?.read_rows(0, &mut bytes)?;
         self.device().weight_from_bytes(&bytes, dtype, self.dims())
     }
 
     fn constant(&self) -> &Constant {
-        match &*self.storage {
-            Storage::Constant(constant) => constant,
-            Storage::Variable(_) => unreachable!("only constants are made weights"),
-        }
+        self.storage.constant().expect("only constants are made weights")
     }
 }
 

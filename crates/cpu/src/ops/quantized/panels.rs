@@ -1,0 +1,211 @@
+//! Quantised weights, repacked so that each lane of a vector belongs to another row.
+//!
+//! A panel is a row for each lane, the last one padded with zeros. For each block it holds the block's
+//! 16-bit fields and then its 32-bit words, every one of them for all rows in turn. The bits are those of the
+//! file, some [regrouped](regroup), so a weight is as large as there. A dot product never sums across lanes.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use pewter_graph::{DType, Error, Result, Weight};
+
+use super::unpack::WORDS;
+use crate::memory::Region;
+use crate::ops::Ops;
+use crate::pool::{Pool, lock};
+use crate::simd::{CACHE_LINE, LANES, MAX_LANES};
+
+/// Bytes that a thread reads from the file at a time.
+const PIECE: usize = 128 << 10;
+
+/// Tells weights apart for as long as they live: the address of the storage, the first byte there, the type, and the
+/// rows and columns.
+type Key = (usize, usize, DType, [usize; 2]);
+
+/// Weights that are ready for products with int8 activations.
+#[derive(Default)]
+pub struct Panels {
+    /// Rows in a panel.
+    lanes: usize,
+    /// All weights one after another, so that a step reads one stream.
+    bytes: Region<u8>,
+    /// Holding a weight keeps its key from any other.
+    places: BTreeMap<Key, (Range<usize>, Weight)>,
+}
+
+impl Panels {
+    pub(crate) fn new(ops: &Ops, weights: &[&Weight]) -> Result<Self> {
+        let (lanes, mut places, mut len) = (ops.set.products.panel_rows(), BTreeMap::new(), 0usize);
+        for &weight in weights {
+            let start = len.next_multiple_of(CACHE_LINE);
+            len = start + weight.rows().next_multiple_of(lanes) * weight.row_bytes();
+            places.insert(Self::key(weight), (start..len, weight.clone()));
+        }
+        let mut bytes = Region::new(len)?;
+        bytes.prefer_huge_pages();
+        for (place, weight) in places.values() {
+            repack(&ops.pool, lanes, weight, &mut bytes[place.clone()])?;
+        }
+        Ok(Self { lanes, bytes, places })
+    }
+
+    pub(crate) fn key(weight: &Weight) -> Key {
+        let (storage, range) = weight.location();
+        (Arc::as_ptr(storage).addr(), range.start, weight.dtype(), [weight.rows(), weight.columns()])
+    }
+
+    pub(crate) fn holds_exactly(&self, weights: &[&Weight]) -> bool {
+        weights.len() == self.places.len()
+            && weights.iter().all(|weight| self.places.contains_key(&Self::key(weight)))
+    }
+
+    /// The panels of `weight`, of which a dense one has none.
+    pub(crate) fn of(&self, ops: &Ops, weight: &Weight) -> Result<&[u8]> {
+        match self.places.get(&Self::key(weight)) {
+            Some((place, _)) if self.lanes == ops.set.products.panel_rows() => Ok(&self.bytes[place.clone()]),
+            _ if !weight.dtype().is_quantized() => Ok(&[]),
+            _ => Err(Error::Invalid(format!("{weight:?} needs the matrix that this device makes of it"))),
+        }
+    }
+}
+
+/// How many 16-bit fields a block has.
+pub const fn half_count(dtype: DType) -> usize {
+    match dtype {
+        // Its scale is followed by the high bits of its parts' scales.
+        DType::IQ4_XS => 2,
+        _ => dtype.format().scale_offsets.len(),
+    }
+}
+
+fn repack(pool: &Pool, lanes: usize, weight: &Weight, out: &mut [u8]) -> Result<()> {
+    let (row_bytes, panel_bytes) = (weight.row_bytes(), lanes * weight.row_bytes());
+    let interleave = if lanes == LANES { interleave::<LANES> } else { interleave::<MAX_LANES> };
+    let piece_panels = PIECE.div_ceil(panel_bytes);
+    let outcome = Mutex::new(Ok(()));
+    pool.run_on_rows(out, panel_bytes, piece_panels, |first_panel, panels| {
+        let mut source = vec![0; piece_panels * panel_bytes];
+        for (piece, out) in panels.chunks_mut(source.len()).enumerate() {
+            let first_row = (first_panel + piece * piece_panels) * lanes;
+            let (rows, padding) = source.split_at_mut(out.len().min((weight.rows() - first_row) * row_bytes));
+            if let Err(error) = weight.read_rows(first_row, rows) {
+                *lock(&outcome) = Err(error);
+                return;
+            }
+            padding.fill(0);
+            for (rows, panel) in source.chunks_exact(panel_bytes).zip(out.chunks_exact_mut(panel_bytes)) {
+                interleave(weight.dtype(), rows, panel);
+            }
+        }
+    });
+    lock(&outcome).clone()
+}
+
+fn interleave<const LANES: usize>(dtype: DType, rows: &[u8], panel: &mut [u8]) {
+    let (block_bytes, row_bytes) = (dtype.block_bytes(), rows.len() / LANES);
+    // The 16-bit fields are together, at one end of the block.
+    let (halves_at, halves_len) = (dtype.format().scale_offsets[0], 2 * half_count(dtype));
+    let words_at = if halves_at == 0 { halves_len } else { 0 };
+    for (block, out) in panel.chunks_exact_mut(LANES * block_bytes).enumerate() {
+        let (halves, words) = out.split_at_mut(LANES * halves_len);
+        let source = &rows[block * block_bytes..];
+        transpose::<2, LANES>(&source[halves_at..], row_bytes, halves);
+        transpose::<4, LANES>(&source[words_at..], row_bytes, words);
+        regroup::<LANES>(dtype, words.as_chunks_mut().0.as_chunks_mut().0);
+    }
+}
+
+/// Fills `out` with the first field of each row, then the second, and so on.
+fn transpose<const FIELD: usize, const LANES: usize>(rows: &[u8], row_bytes: usize, out: &mut [u8]) {
+    let out = out.as_chunks_mut::<FIELD>().0.as_chunks_mut::<LANES>().0;
+    let rows: [&[[u8; FIELD]]; LANES] =
+        std::array::from_fn(|row| &rows[row * row_bytes..].as_chunks().0[..out.len()]);
+    for (field, out) in out.iter_mut().enumerate() {
+        for (out, row) in out.iter_mut().zip(rows) {
+            *out = row[field];
+        }
+    }
+}
+
+/// The same word of each row of a panel.
+type Word<const LANES: usize> = [[u8; 4]; LANES];
+
+/// Parts in a block whose codes are in two pieces.
+const PARTS: usize = 8;
+/// Words in the largest such block.
+const MAX_WORDS: usize = 52;
+
+/// Some bits of each code. In a file they start at word `at`, and each byte holds those of several parts.
+#[derive(Clone, Copy)]
+struct Piece {
+    at: usize,
+    bits: usize,
+    /// Where each part comes in that order.
+    places: [usize; PARTS],
+}
+
+const fn piece(at: usize, bits: usize) -> Piece {
+    Piece { at, bits, places: [0, 1, 2, 3, 4, 5, 6, 7] }
+}
+
+/// Moves the bits of one block of a panel to where [`unpack`](super::unpack) wants them.
+///
+/// In a file, the types with codes in two pieces spread a part over the whole block. A panel's block is over a
+/// kilobyte, and a processor fetches it badly if it is read out of order: Zen 4 at as little as half the speed.
+fn regroup<const LANES: usize>(dtype: DType, words: &mut [Word<LANES>]) {
+    match dtype {
+        DType::Q5_0 | DType::Q5_1 => {
+            words[0] = words[0].map(|word| spread_fifth_bits(u32::from_le_bytes(word)).to_le_bytes());
+        }
+        DType::Q3_K => by_parts(words, 24, [piece(0, 1), piece(8, 2)]),
+        DType::Q5_K => by_parts(words, 0, [piece(3, 1), piece(11, 4)]),
+        DType::Q6_K => {
+            by_parts(words, 48, [piece(32, 2), Piece { places: [0, 2, 1, 3, 4, 6, 5, 7], ..piece(0, 4) }]);
+        }
+        _ => {}
+    }
+}
+
+/// Puts the scales first, and then for each part its high bits and its low ones.
+#[inline(always)]
+fn by_parts<const LANES: usize>(words: &mut [Word<LANES>], scales_at: usize, pieces: [Piece; 2]) {
+    let mut file = [[[0; 4]; LANES]; MAX_WORDS];
+    file[..words.len()].copy_from_slice(words);
+    let part_words = pieces[0].bits + pieces[1].bits;
+    let (scales, parts) = words.split_at_mut(words.len() - PARTS * part_words);
+    scales.copy_from_slice(&file[scales_at..][..scales.len()]);
+    for (part, out) in parts.chunks_exact_mut(part_words).enumerate() {
+        let (high, low) = out.split_at_mut(pieces[0].bits);
+        gather(&file, pieces[0], part, high);
+        gather(&file, pieces[1], part, low);
+    }
+}
+
+/// Fills each byte of `out`, from its lowest bits up, with a piece of the codes in consecutive words of `part`.
+#[inline(always)]
+fn gather<const LANES: usize>(file: &[Word<LANES>], piece: Piece, part: usize, out: &mut [Word<LANES>]) {
+    let (Piece { at, bits, places }, in_byte) = (piece, 8 / piece.bits);
+    let (from, mask) = (places[part] % in_byte * bits, ((1 << bits) - 1) * 0x0101_0101);
+    let sources = &file[at + places[part] / in_byte * WORDS..][..WORDS];
+    for (out, sources) in out.iter_mut().zip(sources.chunks_exact(in_byte)) {
+        let mut gathered = [0; LANES];
+        for (field, source) in sources.iter().enumerate() {
+            for lane in 0..LANES {
+                gathered[lane] |= (u32::from_le_bytes(source[lane]) >> from & mask) << (field * bits);
+            }
+        }
+        *out = gathered.map(u32::to_le_bytes);
+    }
+}
+
+/// Moves bit `4 * i + b` to bit `i` of byte `b`, the byte that holds the rest of that element's code.
+fn spread_fifth_bits(bits: u32) -> u32 {
+    let gather = |byte: u32| {
+        let bits = bits >> byte & 0x1111_1111;
+        let bits = (bits | bits >> 3) & 0x0303_0303;
+        let bits = (bits | bits >> 6) & 0x000f_000f;
+        ((bits | bits >> 12) & 0xff) << (8 * byte)
+    };
+    gather(0) | gather(1) | gather(2) | gather(3)
+}
