@@ -4,10 +4,10 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
 
-use pewter_engine::image;
+use pewter_engine::image::{self, Size};
 
 use crate::error::from_engine;
-use crate::{ImageRequest, LoadOptions, Pixels, Result};
+use crate::{LoadOptions, Pixels, Result};
 
 /// A Flux.2 klein or Z-Image model on a device, which makes and edits pictures.
 ///
@@ -81,9 +81,8 @@ impl ImageModel {
         request: &ImageRequest,
         watch: impl FnMut(ImageProgress<'_>) -> ControlFlow<()>,
     ) -> Result<Pixels> {
-        let request = request.for_engine()?;
-        let image = self.model.generate(&request, &mut reporting_to(watch)).map_err(from_engine)?;
-        Ok(Pixels::generated(image, &request.prompt, &self.name))
+        let image = self.model.generate(&request.0, &mut reporting_to(watch)).map_err(from_engine)?;
+        Ok(Pixels::generated(image, &request.0.prompt, &self.name))
     }
 
     /// The name of the device that runs it.
@@ -122,7 +121,7 @@ impl Upscaler {
         picture: &Pixels,
         watch: impl FnMut(ImageProgress<'_>) -> ControlFlow<()>,
     ) -> Result<Pixels> {
-        let large = self.model.upscale(&picture.raster()?, self.tile, &mut reporting_to(watch));
+        let large = self.model.upscale(&picture.raster(), self.tile, &mut reporting_to(watch));
         large.map(Pixels::from_raster).map_err(from_engine)
     }
 
@@ -143,6 +142,87 @@ impl fmt::Debug for Upscaler {
     }
 }
 
+/// A picture to make, from a prompt alone or from other pictures too.
+///
+/// Settings that are not given are the model's. Values out of range, and settings that the model cannot take,
+/// are refused by [`ImageModel::generate`](crate::ImageModel::generate). Pictures with alpha are laid over white.
+///
+/// ```no_run
+/// use pewter::{ImageRequest, Pixels};
+///
+/// let new = ImageRequest::new("A lighthouse at dawn").size(768, 512).seed(7);
+/// let edit = ImageRequest::new("Make it night").reference(Pixels::from_file("photo.jpg")?);
+/// let inpaint =
+///     ImageRequest::new("A red door").init(Pixels::from_file("house.png")?).mask(Pixels::from_file("door.png")?);
+/// # Ok::<(), pewter::Error>(())
+/// ```
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct ImageRequest(image::ImageRequest);
+
+impl ImageRequest {
+    /// What the picture should show, or how to change its references, in at most 512 tokens.
+    pub fn new(prompt: impl Into<String>) -> Self {
+        Self(image::ImageRequest { prompt: prompt.into(), ..Default::default() })
+    }
+
+    /// Each side is a multiple of 16, up to 4096. The default follows [`ImageRequest::init`], or else the first
+    /// reference, and is 1024 by 1024 with neither.
+    pub fn size(self, width: usize, height: usize) -> Self {
+        Self(image::ImageRequest { size: Some(Size { width, height }), ..self.0 })
+    }
+
+    /// The steps from pure noise to a picture, from 1 to 1000.
+    pub fn steps(self, steps: usize) -> Self {
+        Self(image::ImageRequest { steps: Some(steps), ..self.0 })
+    }
+
+    /// How hard to steer towards the prompt and away from the negative one, for a model that is not distilled.
+    /// It doubles the work of a step.
+    pub fn guidance(self, scale: f32) -> Self {
+        Self(image::ImageRequest { guidance: Some(scale), ..self.0 })
+    }
+
+    /// What guidance steers away from. It is empty by default, and an error without guidance.
+    pub fn negative_prompt(self, text: impl Into<String>) -> Self {
+        Self(image::ImageRequest { negative_prompt: Some(text.into()), ..self.0 })
+    }
+
+    /// One seed gives the same noise on every device. By default it is drawn afresh, and [`Pixels::seed`]
+    /// tells which it was.
+    pub fn seed(self, seed: u64) -> Self {
+        Self(image::ImageRequest { seed: Some(seed), ..self.0 })
+    }
+
+    /// A picture for a Flux.2 model to edit or to draw on. Each call adds one, up to 10.
+    pub fn reference(mut self, picture: Pixels) -> Self {
+        self.0.references.push(picture.raster().over_white());
+        self
+    }
+
+    /// A picture to start from, in place of pure noise.
+    pub fn init(self, picture: Pixels) -> Self {
+        Self(image::ImageRequest { init: Some(picture.raster().over_white()), ..self.0 })
+    }
+
+    /// The share of the steps to run from [`ImageRequest::init`], up to 1. The less it is, the more of that
+    /// picture stays.
+    pub fn strength(self, share: f32) -> Self {
+        Self(image::ImageRequest { strength: Some(share), ..self.0 })
+    }
+
+    /// Repaints [`ImageRequest::init`] where this is white, and keeps it where this is black.
+    pub fn mask(self, mask: Pixels) -> Self {
+        Self(image::ImageRequest { mask: Some(mask.raster().over_white()), ..self.0 })
+    }
+
+    /// Normal noise to use in place of the seed's, such as another program's. Its dimensions are
+    /// `[1, 128, height / 16, width / 16]` for Flux.2, and `[1, 16, height / 8, width / 8]` for Z-Image.
+    pub fn noise(self, values: impl Into<Vec<f32>>, dims: &[usize]) -> Self {
+        Self(image::ImageRequest { noise: Some((dims.into(), values.into())), ..self.0 })
+    }
+}
+
 /// How an image model was trained, which decides its usual steps and guidance: see [`LoadOptions::variant`].
 ///
 /// [`LoadOptions::variant`]: crate::LoadOptions::variant
@@ -153,13 +233,4 @@ pub enum Variant {
     Base,
     /// Takes a few steps without guidance, as Z-Image Turbo and Flux.2 klein do.
     Distilled,
-}
-
-impl Variant {
-    pub(crate) fn inner(self) -> pewter_engine::image::Variant {
-        match self {
-            Self::Base => pewter_engine::image::Variant::Base,
-            Self::Distilled => pewter_engine::image::Variant::Distilled,
-        }
-    }
 }

@@ -23,7 +23,6 @@
 
 mod error;
 mod image;
-mod image_request;
 mod model;
 mod pixels;
 mod reply;
@@ -31,8 +30,7 @@ mod request;
 mod speech;
 pub mod tensor;
 
-pub use image::{ImageModel, ImageProgress, Upscaler, Variant};
-pub use image_request::ImageRequest;
+pub use image::{ImageModel, ImageProgress, ImageRequest, Upscaler, Variant};
 pub use model::{DownloadProgress, KvCache, LoadOptions, Model, Quantization};
 pub use pewter_runtime::{Error, ErrorKind, Result};
 pub use pixels::Pixels;

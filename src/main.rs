@@ -46,13 +46,13 @@ enum Command {
     /// Enlarge a picture with Real-ESRGAN
     Upscale(cli::upscale::Upscale),
     /// Download a model, after checking that it can run
-    Pull(cli::pull::Pull),
+    Pull(cli::options::ModelArgument),
     /// List the models on disk
-    List(cli::list::List),
+    List(cli::store::List),
     /// Show a model's architecture, sizes and memory needs
     Info(cli::info::Info),
     /// Remove a model that Pewter downloaded
-    Rm(cli::rm::Rm),
+    Rm(cli::options::ModelArgument),
     /// List the GPUs and the CPU
     Devices(cli::devices::Devices),
     /// Check each device, and a model, for a bug report
@@ -68,11 +68,12 @@ enum Command {
     /// Write the logits of a list of tokens to a file
     Logits(cli::logits::Logits),
     /// Export precompiled GPU kernels
+    #[command(subcommand)]
     Shaders(cli::shaders::Shaders),
     /// Print a shell's completion script
-    Completions(cli::completions::Completions),
+    Completions(cli::manuals::Completions),
     /// Write a man page for each command
-    Man(cli::man::Man),
+    Man(cli::manuals::Man),
 }
 
 fn main() -> ExitCode {
@@ -96,10 +97,10 @@ fn run(command: Command) -> Result {
         Command::Transcribe(command) => command.run(),
         Command::Image(command) => command.run(),
         Command::Upscale(command) => command.run(),
-        Command::Pull(command) => command.run(),
+        Command::Pull(model) => cli::store::pull(model),
         Command::List(command) => command.run(),
         Command::Info(command) => command.run(),
-        Command::Rm(command) => command.run(),
+        Command::Rm(model) => cli::store::remove(model),
         Command::Devices(command) => command.run(),
         Command::Doctor(command) => command.run(),
         Command::Bench(command) => command.run(),

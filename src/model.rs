@@ -310,7 +310,10 @@ impl LoadOptions {
             text_encoder: part(&self.text_encoder, Parts::TextEncoder)?,
             vae: part(&self.vae, Parts::Vae)?,
             tokenizer: self.text.tokenizer.clone(),
-            variant: self.variant.map(Variant::inner),
+            variant: self.variant.map(|variant| match variant {
+                Variant::Base => image::Variant::Base,
+                Variant::Distilled => image::Variant::Distilled,
+            }),
         };
         let model = image::ImageModel::load(&path, &options, &parts).map_err(from_engine)?;
         // Pictures get passed on, and should not tell what folders their maker has.

@@ -75,9 +75,9 @@ impl Pixels {
         Self { seed, metadata, ..Self::from_raster(image.picture.into()) }
     }
 
-    pub(crate) fn raster(&self) -> Result<Raster> {
-        Raster::from_interleaved([self.height, self.width], self.channels, &self.bytes)
-            .map_err(|error| from_engine(error.into()))
+    pub(crate) fn raster(&self) -> Raster {
+        let raster = Raster::from_interleaved([self.height, self.width], self.channels, &self.bytes);
+        raster.expect("its size was checked when it was made")
     }
 
     /// The pixels in a row.
@@ -108,7 +108,7 @@ impl Pixels {
     /// The contents of a PNG file. If [`ImageModel`](crate::ImageModel) made the picture, the file's text
     /// chunks hold the prompt, the seed and the model's name.
     pub fn to_png(&self) -> Result<Vec<u8>> {
-        self.raster()?.to_png(&self.metadata).map_err(|error| from_engine(error.into()))
+        self.raster().to_png(&self.metadata).map_err(|error| from_engine(error.into()))
     }
 }
 

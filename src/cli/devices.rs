@@ -17,25 +17,21 @@ pub struct Devices {
 
 impl Devices {
     pub fn run(self) -> Result {
-        let devices =
-            pewter_runtime::devices(&self.limits.options()).map_err(pewter_engine::Error::from)?.into_iter();
+        let devices = pewter_runtime::devices(&self.limits.options())?;
         if self.json {
-            return terminal::print_line(Value::from_iter(devices.as_slice().iter().map(to_json)));
+            return terminal::print_line(Value::from_iter(devices.iter().map(to_json)));
         }
-        terminal::print_table(
-            ["ID", "NAME", "BACKEND", "KIND", "TIER", "MEMORY", "DRIVER"],
-            devices.map(|device| {
-                [
-                    device.id,
-                    device.name,
-                    device.backend,
-                    device.kind,
-                    device.tier.map_or("-".into(), |tier| tier.to_string()),
-                    if device.unified_memory { "unified" } else { "own" }.into(),
-                    device.driver.unwrap_or("-".into()),
-                ]
-            }),
-        )
+        terminal::print(terminal::table(devices.into_iter().map(|device| {
+            [
+                ("ID", device.id),
+                ("NAME", device.name),
+                ("BACKEND", device.backend),
+                ("KIND", device.kind),
+                ("TIER", device.tier.map_or("-".into(), |tier| tier.to_string())),
+                ("MEMORY", if device.unified_memory { "unified" } else { "own" }.into()),
+                ("DRIVER", device.driver.unwrap_or("-".into())),
+            ]
+        })))
     }
 }
 

@@ -1,11 +1,12 @@
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
-use pewter_engine::{EmbedInput, ModelKind, Pooling, TextModel};
+use clap::Args;
+use pewter_engine::{EmbedInput, Embedding, LoadOptions, ModelKind, Pooling, TextModel};
 
 use super::failure::{Failure, Result};
+use super::in_order::in_order;
 use super::input::{self, Line, Lines};
-use super::options::{ContextOption, ModelOption, RunOptions, TokenizerOption};
+use super::options::{ContextOption, ModelOption, RunOptions, TokenizerOption, one_of};
 use super::terminal;
 
 #[derive(Args)]
@@ -25,39 +26,25 @@ pub struct Embed {
     pooling: PoolingOption,
 }
 
+const POOLINGS: &[(&str, Pooling)] =
+    &[("mean", Pooling::Mean), ("last", Pooling::LastToken), ("cls", Pooling::FirstToken)];
+
 #[derive(Args)]
 pub struct PoolingOption {
     /// Embed with a model that states none: mean, last or cls
-    #[arg(long, value_name = "KIND", hide_possible_values = true)]
-    pooling: Option<PoolingName>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum PoolingName {
-    Mean,
-    Last,
-    Cls,
-}
-
-impl PoolingOption {
-    pub fn get(&self) -> Option<Pooling> {
-        self.pooling.map(|name| match name {
-            PoolingName::Mean => Pooling::Mean,
-            PoolingName::Last => Pooling::LastToken,
-            PoolingName::Cls => Pooling::FirstToken,
-        })
-    }
+    #[arg(long, value_name = "KIND", hide_possible_values = true, value_parser = one_of(POOLINGS))]
+    pub pooling: Option<Pooling>,
 }
 
 impl Embed {
     pub fn run(self) -> Result {
         let lines = Lines::open(&self.file)?;
-        let (path, mut options) =
-            (self.model.fetch(ModelKind::Text)?, self.run.load_options(self.context.context));
-        options.pooling = self.pooling.get();
-        let model = TextModel::load(&path, &options, &self.tokenizer.options())?;
+        let options =
+            LoadOptions { pooling: self.pooling.pooling, ..self.run.load_options(self.context.context) };
+        let model =
+            TextModel::load(&self.model.fetch(ModelKind::Text)?, &options, &self.tokenizer.options())?;
         model.check_embeds()?;
-        terminal::note(&format!("Running on {}", model.engine().device()));
+        terminal::running_on(model.engine().device());
         let embed = |line: Line, is_stopped: &dyn Fn() -> bool| {
             let number = line.number;
             let embedding = model.embed(&EmbedInput::Text(line.text_in(&self.file)?), &mut || is_stopped());
@@ -65,8 +52,9 @@ impl Embed {
                 Failure::Failed(format!("line {number} of {}: {error}", input::name(&self.file)))
             })
         };
-        input::in_order(lines, embed, |embedding| {
+        let print = |embedding: Result<Embedding>| {
             terminal::print_line(serde_json::to_string(&embedding?.vector).expect("numbers are valid JSON"))
-        })
+        };
+        in_order(lines, embed, |_| None, print)
     }
 }

@@ -16,9 +16,9 @@ pub enum Failure {
 
 pub type Result<T = ()> = std::result::Result<T, Failure>;
 
-/// Call it before a model's result leaves the program.
-pub fn check_model_files() -> Result {
-    ModelFiles::check_all().map_err(|cause| Failure::Failed(cause.to_string()))
+/// Refuses the command line if it `is_wrong`.
+pub fn refuse_if(is_wrong: bool, message: &str) -> Result {
+    if is_wrong { Err(Failure::Usage(message.into())) } else { Ok(()) }
 }
 
 impl Failure {
@@ -44,14 +44,8 @@ impl Failure {
     }
 }
 
-impl From<pewter_engine::Error> for Failure {
-    fn from(error: pewter_engine::Error) -> Self {
-        Self::Failed(error.to_string())
-    }
-}
-
-impl From<pewter_media::Error> for Failure {
-    fn from(error: pewter_media::Error) -> Self {
-        Self::Failed(error.0)
+impl<E: Into<pewter_engine::Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::Failed(error.into().to_string())
     }
 }

@@ -6,7 +6,7 @@ use pewter_engine::{Engine, MediaEmbeddings, ModelKind, TextModel, TextOptions};
 use serde_json::json;
 
 use super::atomic_file::AtomicFile;
-use super::failure::{Failure, Result};
+use super::failure::{Result, refuse_if};
 use super::media::MediaFiles;
 use super::options::{ContextOption, ModelOption, RunOptions};
 use super::terminal;
@@ -39,11 +39,10 @@ fn token_id(text: &str) -> std::result::Result<u32, &'static str> {
 
 impl Logits {
     pub fn run(self) -> Result {
-        if self.output.as_os_str() == "-" {
-            return Err(Failure::Usage(
-                "logits are not printed; name a file, such as logits.safetensors".into(),
-            ));
-        }
+        refuse_if(
+            self.output.as_os_str() == "-",
+            "logits are not printed; name a file, such as logits.safetensors",
+        )?;
         let file = AtomicFile::create(&self.output)?;
         let attachments = self.media.read()?;
         let (path, options) =
@@ -57,9 +56,9 @@ impl Logits {
     }
 
     fn write(&self, engine: &Engine, media_embeddings: Vec<MediaEmbeddings>, mut file: AtomicFile) -> Result {
-        terminal::note(&format!("Running on {}", engine.device()));
+        terminal::running_on(engine.device());
         let count = self.tokens.len();
-        let chunks = engine.logit_rows_with(&self.tokens, 0..count, self.step, media_embeddings)?;
+        let chunks = engine.logit_rows(&self.tokens, 0..count, self.step, media_embeddings)?;
         file.write(&header(count, engine.vocabulary()))?;
         for rows in chunks {
             file.write(&rows?.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<u8>>())?;

@@ -1,7 +1,6 @@
 //! Pictures and recordings from files.
 
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
@@ -58,11 +57,8 @@ impl FromArgMatches for MediaFiles {
 }
 
 pub fn read(kind: MediaKind, path: &Path) -> Result<Attachment> {
-    let (name, mut bytes) = (path.display().to_string(), Vec::new());
-    let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| input::unreadable(&name, &error))? as u64 > MAX_BYTES {
-        return Err(input::too_large(&name, MAX_BYTES));
-    }
+    let name = path.display().to_string();
+    let bytes = input::bytes_up_to(&name, File::open(path), MAX_BYTES)?;
     Ok(Attachment { kind, name, bytes: bytes.into() })
 }
 

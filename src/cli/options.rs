@@ -4,8 +4,9 @@ use std::ffi::{OsStr, OsString};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use clap::{Arg, Args, ValueEnum};
-use pewter_engine::image;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Arg, Args};
+use pewter_engine::image::{self, Variant};
 use pewter_engine::store::{self, Parts};
 use pewter_engine::{Bytes, DType, LoadOptions, ModelKind, Speculation, TextOptions};
 use pewter_runtime::{DeviceChoice, Options, Profile};
@@ -13,25 +14,27 @@ use pewter_runtime::{DeviceChoice, Options, Profile};
 use super::failure::{Failure, Result};
 use super::progress;
 
+/// Takes the name of one of the `choices`, and gives its value.
+pub fn one_of<T: Copy + Send + Sync>(choices: &'static [(&str, T)]) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.iter().map(|(name, _)| name))
+        .map(|given| chosen(choices, &given).expect("no other name passes"))
+}
+
+pub fn chosen<T: Copy>(choices: &[(&str, T)], given: &str) -> Option<T> {
+    choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(given)).map(|&(_, value)| value)
+}
+
 #[derive(Args)]
 pub struct ModelOption {
     /// A folder, a GGUF file, org/name, org/name:Q8_0 or ollama:name
     #[arg(short, long, value_name = "M", env = "PEWTER_MODEL", hide_env = true)]
-    model: OsString,
+    pub model: OsString,
 }
 
 impl ModelOption {
     /// A model that is meant for another kind is not downloaded.
     pub fn fetch(&self, kind: ModelKind) -> Result<PathBuf> {
         fetch_for(&self.model, kind)
-    }
-
-    pub fn fetch_parts(&self, parts: Parts) -> Result<PathBuf> {
-        fetch(&self.model, parts)
-    }
-
-    pub fn public_name(&self) -> String {
-        public_name(&self.model)
     }
 }
 
@@ -42,7 +45,7 @@ pub fn public_name(model: &OsStr) -> String {
 
 /// The model's folder or file, after any download.
 pub fn fetch(name: &OsStr, parts: Parts) -> Result<PathBuf> {
-    Ok(store::resolve(name, parts, &mut progress::download(name))?)
+    Ok(store::resolve_with(name, parts, true, &mut progress::download(name))?)
 }
 
 pub fn fetch_for(name: &OsStr, kind: ModelKind) -> Result<PathBuf> {
@@ -125,12 +128,8 @@ pub struct DeviceLimits {
 
 impl DeviceLimits {
     pub fn options(&self) -> Options {
-        Options {
-            profile: self.gpu_profile,
-            gpu_memory: self.gpu_memory,
-            memory: self.memory,
-            ..Options::default()
-        }
+        let &Self { gpu_profile: profile, gpu_memory, memory } = self;
+        Options { profile, gpu_memory, memory, ..Options::default() }
     }
 }
 
@@ -150,9 +149,10 @@ pub struct DeviceOptions {
 }
 
 impl DeviceOptions {
-    pub fn options(&self) -> Options {
+    pub fn load_options(&self) -> LoadOptions {
         let (device, shader_library) = (self.device.clone(), self.shader_library.clone());
-        Options { device, threads: self.threads, shader_library, ..self.limits.options() }
+        let runtime = Options { device, threads: self.threads, shader_library, ..self.limits.options() };
+        LoadOptions { runtime, ..LoadOptions::default() }
     }
 }
 
@@ -160,23 +160,8 @@ impl DeviceOptions {
 pub struct CacheOption {
     /// Keep keys and values as f16 (the default) or q8_0
     #[arg(long, value_name = "T", ignore_case = true, hide_possible_values = true)]
-    kv_cache: Option<KvCache>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum KvCache {
-    F16,
-    #[value(name = "q8_0")]
-    Q8,
-}
-
-impl CacheOption {
-    pub fn dtype(&self) -> Option<DType> {
-        self.kv_cache.map(|cache| match cache {
-            KvCache::F16 => DType::F16,
-            KvCache::Q8 => DType::Q8_0,
-        })
-    }
+    #[arg(value_parser = one_of(&[("f16", DType::F16), ("q8_0", DType::Q8_0)]))]
+    pub kv_cache: Option<DType>,
 }
 
 #[derive(Args)]
@@ -202,57 +187,44 @@ pub struct TowerOption {
 pub struct QuantizeOption {
     /// Quantise dense weights while loading: q8_0 or q4_0
     #[arg(long, value_name = "T", ignore_case = true, hide_possible_values = true)]
-    quantize: Option<Quantize>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Quantize {
-    #[value(name = "q8_0")]
-    Q8,
-    #[value(name = "q4_0")]
-    Q4,
-}
-
-impl QuantizeOption {
-    pub fn dtype(&self) -> Option<DType> {
-        self.quantize.map(|quantize| match quantize {
-            Quantize::Q8 => DType::Q8_0,
-            Quantize::Q4 => DType::Q4_0,
-        })
-    }
+    #[arg(value_parser = one_of(&[("q8_0", DType::Q8_0), ("q4_0", DType::Q4_0)]))]
+    pub quantize: Option<DType>,
 }
 
 impl RunOptions {
     pub fn load_options(&self, context: Option<NonZeroUsize>) -> LoadOptions {
-        let (runtime, kv_cache) = (self.devices.options(), self.cache.dtype());
-        LoadOptions {
-            runtime,
-            quantize: self.quantize.dtype(),
-            kv_cache,
-            context,
-            mmproj: self.towers.mmproj.clone(),
-            ..Default::default()
-        }
+        let (quantize, kv_cache, mmproj) =
+            (self.quantize.quantize, self.cache.kv_cache, self.towers.mmproj.clone());
+        LoadOptions { quantize, kv_cache, context, mmproj, ..self.devices.load_options() }
     }
 }
 
+/// The options of a command in which a language model writes.
 #[derive(Args)]
-pub struct SpeculationOptions {
+pub struct WriterOptions {
+    #[command(flatten)]
+    context: ContextOption,
+    #[command(flatten)]
+    pub run: RunOptions,
     /// Write faster where the reply repeats earlier text
     #[arg(long)]
     lookup: bool,
     /// Write faster by checking this smaller model's guesses
     #[arg(long, value_name = "M", conflicts_with = "lookup")]
     pub draft: Option<OsString>,
+    #[command(flatten)]
+    pub text: TextFiles,
 }
 
-impl SpeculationOptions {
-    pub fn fetch(&self) -> Result<Speculation> {
-        Ok(match &self.draft {
+impl WriterOptions {
+    /// A draft model is downloaded if it is not on disk.
+    pub fn load_options(&self) -> Result<LoadOptions> {
+        let speculation = match &self.draft {
             Some(name) => Speculation::Draft(fetch_for(name, ModelKind::Text)?),
             None if self.lookup => Speculation::Lookup,
             None => Speculation::Off,
-        })
+        };
+        Ok(LoadOptions { speculation, ..self.run.load_options(self.context.context) })
     }
 }
 
@@ -295,27 +267,16 @@ pub struct ImageNetworks {
     pub vae: Option<OsString>,
     /// base or distilled, for an image model whose name does not tell
     #[arg(long, value_name = "V", ignore_case = true, hide_possible_values = true)]
+    #[arg(value_parser = one_of(&[("base", Variant::Base), ("distilled", Variant::Distilled)]))]
     variant: Option<Variant>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Variant {
-    Base,
-    Distilled,
 }
 
 impl ImageNetworks {
     pub fn fetch(&self, tokenizer: Option<PathBuf>) -> Result<image::Parts> {
         let fetch = |name: &Option<OsString>, parts| name.as_ref().map(|name| fetch(name, parts)).transpose();
-        Ok(image::Parts {
-            text_encoder: fetch(&self.text_encoder, Parts::TextEncoder)?,
-            vae: fetch(&self.vae, Parts::Vae)?,
-            tokenizer,
-            variant: self.variant.map(|variant| match variant {
-                Variant::Base => image::Variant::Base,
-                Variant::Distilled => image::Variant::Distilled,
-            }),
-        })
+        let (text_encoder, vae) =
+            (fetch(&self.text_encoder, Parts::TextEncoder)?, fetch(&self.vae, Parts::Vae)?);
+        Ok(image::Parts { text_encoder, vae, tokenizer, variant: self.variant })
     }
 }
 

@@ -30,14 +30,10 @@ pub struct Perplexity {
 impl Perplexity {
     pub fn run(self) -> Result {
         let text = input::exact_text(&self.file)?;
-        let files = self.tokenizer.options();
-        let model = TextModel::load(
-            &self.model.fetch(ModelKind::Text)?,
-            &self.run.load_options(Some(self.context)),
-            &files,
-        )?;
+        let (path, options) = (self.model.fetch(ModelKind::Text)?, self.run.load_options(Some(self.context)));
+        let model = TextModel::load(&path, &options, &self.tokenizer.options())?;
         model.check_generates()?;
-        terminal::note(&format!("Running on {}", model.engine().device()));
+        terminal::running_on(model.engine().device());
         let bar = progress::bar("[{wide_bar}] chunk {pos} of {len}, perplexity {msg}, {eta} left");
         // llama-perplexity drops a last newline too, and it can decide whether a last chunk is whole.
         let score = model.perplexity(text.strip_suffix('\n').unwrap_or(&text), |score| {
@@ -46,10 +42,8 @@ impl Perplexity {
             bar.set_message(format!("{:.4}", score.value()));
         })?;
         drop(bar);
-        terminal::note(&format!(
-            "Scored {} tokens in {} chunks of {}",
-            score.tokens, score.chunks, self.context
-        ));
+        let (tokens, chunks) = (score.tokens, score.chunks);
+        terminal::note(&format!("Scored {tokens} tokens in {chunks} chunks of {}", self.context));
         if self.json {
             terminal::print_line(json!({"perplexity": score.value()}))
         } else {

@@ -49,10 +49,8 @@ impl Output {
         let count = if self.naming == Naming::Free { 1 } else { count };
         for path in (0..count).map(|index| self.path(index)) {
             if path.canonicalize().is_ok_and(|place| inputs.contains(&place)) {
-                return Err(Failure::Usage(format!(
-                    "the output {} is an input too; name another file",
-                    path.display()
-                )));
+                let message = format!("the output {} is an input too; name another file", path.display());
+                return Err(Failure::Usage(message));
             }
             AtomicFile::check(&path)?;
         }
@@ -67,8 +65,7 @@ impl Output {
         let bytes = if self.is_jpeg { raster.to_jpeg(JPEG_QUALITY) } else { raster.to_png(texts) }?;
         loop {
             let path = self.path(index);
-            let mut file = AtomicFile::create(&path)?;
-            file.write(&bytes)?;
+            let file = AtomicFile::holding(&path, &bytes)?;
             if self.naming != Naming::Free {
                 return file.finish().map(|()| path);
             }

@@ -36,7 +36,10 @@ impl PreviewOption {
         let small = Raster::from(raster.over_white().resized(size, Filter::Bilinear));
         let sequence = match protocol {
             Protocol::Kitty => kitty(&small.to_png(&[])?),
-            Protocol::Iterm => iterm(&small.to_jpeg(JPEG_QUALITY)?),
+            Protocol::Iterm => {
+                let file = small.to_jpeg(JPEG_QUALITY)?;
+                format!("\x1b]1337;File=inline=1;size={}:{}\x07", file.len(), STANDARD.encode(&file))
+            }
         };
         // Ctrl-C waits for this lock, so it cannot leave the terminal within a sequence.
         let _ = writeln!(io::stderr().lock(), "{sequence}");
@@ -73,10 +76,6 @@ fn kitty(png: &[u8]) -> String {
         format!("\x1b_G{keys}m={};{}\x1b\\", u8::from(index + 1 < count), STANDARD.encode(chunk))
     });
     chunks.collect()
-}
-
-fn iterm(file: &[u8]) -> String {
-    format!("\x1b]1337;File=inline=1;size={}:{}\x07", file.len(), STANDARD.encode(file))
 }
 
 /// A height and width, scaled down to lie within `room`.

@@ -24,6 +24,15 @@ pub unsafe fn prepare() {
     bus_errors::survive();
 }
 
+/// By default glibc's allocator gives each thread an arena of its own.
+pub fn use_one_arena() {
+    // SAFETY: `mallopt` takes no pointers, and locks the allocator itself.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
 /// Reading mapped weights raises SIGBUS once their file has shrunk, as it does under `cp`, or its disk is gone.
 #[cfg(unix)]
 mod bus_errors {

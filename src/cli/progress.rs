@@ -2,11 +2,10 @@
 
 use std::ffi::OsStr;
 use std::ops::ControlFlow;
-use std::time::Duration;
 
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+use pewter_engine::image;
 use pewter_engine::store::Progress;
-use pewter_engine::{Reply, Request, TextModel, image};
 
 use super::terminal;
 
@@ -18,7 +17,7 @@ pub fn bar(template: &str) -> ProgressBar {
 }
 
 /// Says nothing until a download starts.
-pub fn download(model: &OsStr) -> impl FnMut(Progress) {
+pub fn download(model: &OsStr) -> impl FnMut(Progress) -> ControlFlow<()> {
     let mut shown: Option<ProgressBar> = None;
     move |progress| {
         let bar = shown.get_or_insert_with(|| {
@@ -27,25 +26,12 @@ pub fn download(model: &OsStr) -> impl FnMut(Progress) {
         });
         bar.set_length(progress.total);
         bar.set_position(progress.done);
+        ControlFlow::Continue(())
     }
 }
 
-/// Towers run before a reply starts, and can take a minute on a CPU.
-pub fn start_reply(
-    model: &TextModel,
-    request: &Request,
-    mut cancelled: impl FnMut() -> bool,
-) -> pewter_engine::Result<Reply> {
-    let spinner = (!request.attachments.is_empty()).then(|| bar("{spinner} Encoding attachments, {elapsed}"));
-    spinner.iter().for_each(|spinner| spinner.enable_steady_tick(Duration::from_millis(200)));
-    model.generate_unless(request, &mut cancelled)
-}
-
-/// Shows the making of one picture until it is dropped, and ends that once `cancelled` says so.
-pub fn picture(
-    label: String,
-    cancelled: impl Fn() -> bool,
-) -> impl FnMut(image::Progress) -> ControlFlow<()> {
+/// Shows the making of one picture until it is dropped, and ends that once `stops` says so.
+pub fn picture(label: String, stops: impl Fn() -> bool) -> impl FnMut(image::Progress) -> ControlFlow<()> {
     const WHOLE: u64 = 10_000;
     let bar = bar("{msg} [{wide_bar}] {percent:>3}%{prefix:12}");
     bar.set_length(WHOLE);
@@ -55,6 +41,6 @@ pub fn picture(
         if bar.position() > 0 {
             bar.set_prefix(format!(", {:#} left", HumanDuration(bar.eta())));
         }
-        if cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        if stops() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 }

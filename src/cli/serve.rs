@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use clap::Args;
 use pewter_engine::store::Parts;
-use pewter_engine::{ModelKind, Speculation, identify};
+use pewter_engine::{LoadOptions, ModelKind, Speculation, identify};
 use pewter_server::{Config, Error, Model, Server};
 
 use super::embed::PoolingOption;
-use super::failure::{Failure, Result};
-use super::options::{self, ContextOption, ImageNetworks, RunOptions, SpeculationOptions, TextFiles};
+use super::failure::{Failure, Result, refuse_if};
+use super::options::{self, ImageNetworks, WriterOptions};
 use super::{interrupt, terminal};
 
 /// How many lines may wait for a slow reader of the log.
@@ -50,13 +50,7 @@ pub struct Serve {
     #[arg(long, value_name = "TIME", value_parser = duration)]
     idle_unload: Option<Duration>,
     #[command(flatten)]
-    context: ContextOption,
-    #[command(flatten)]
-    run: RunOptions,
-    #[command(flatten)]
-    speculation: SpeculationOptions,
-    #[command(flatten)]
-    text: TextFiles,
+    options: WriterOptions,
     #[command(flatten)]
     networks: ImageNetworks,
     #[command(flatten)]
@@ -65,26 +59,22 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self) -> Result {
-        let (mut load, text) = (self.run.load_options(self.context.context), self.text.options());
-        if self.model.len() > 1 && (text.tokenizer.is_some() || text.chat_template.is_some()) {
-            return Err(Failure::Usage(
-                "--tokenizer and --chat-template belong to one model; serve that model alone".into(),
-            ));
-        }
-        if self.model.len() > 1 && load.mmproj.is_some() {
-            return Err(Failure::Usage(
-                "--mmproj belongs to one model; serve that model alone, or put the file beside it".into(),
-            ));
-        }
-        (load.speculation, load.pooling) = (self.speculation.fetch()?, self.pooling.get());
+        let text = self.options.text.options();
+        refuse_if(
+            self.model.len() > 1 && (text.tokenizer.is_some() || text.chat_template.is_some()),
+            "--tokenizer and --chat-template belong to one model; serve that model alone",
+        )?;
+        refuse_if(
+            self.model.len() > 1 && self.options.run.load_options(None).mmproj.is_some(),
+            "--mmproj belongs to one model; serve that model alone, or put the file beside it",
+        )?;
+        let load = LoadOptions { pooling: self.pooling.pooling, ..self.options.load_options()? };
         let parts = self.networks.fetch(text.tokenizer.clone())?;
         let fetch = |argument: &OsString| {
             let (name, model) = name_and_model(argument)?;
             let path = options::fetch(model, Parts::All)?;
-            Ok((
-                Model { name, path, load: load.clone(), text: text.clone(), parts: parts.clone() },
-                PathBuf::from(model),
-            ))
+            let (load, text, parts) = (load.clone(), text.clone(), parts.clone());
+            Ok((Model { name, path, load, text, parts }, PathBuf::from(model)))
         };
         let (mut models, given): (Vec<_>, Vec<_>) = self.model.iter().map(fetch).collect::<Result<_>>()?;
         check_owners(&models)?;
@@ -93,7 +83,7 @@ impl Serve {
             model.path = given;
             model.parts.text_encoder = self.networks.text_encoder.clone().map(PathBuf::from);
             model.parts.vae = self.networks.vae.clone().map(PathBuf::from);
-            if let Some(draft) = &self.speculation.draft {
+            if let Some(draft) = &self.options.draft {
                 model.load.speculation =
                     if index == 0 { Speculation::Draft(draft.into()) } else { Speculation::Off };
             }
@@ -104,7 +94,7 @@ impl Serve {
             lines.iter().for_each(|line| terminal::note(&line));
             drop(logging);
         };
-        std::thread::Builder::new().spawn(write_log).map_err(Error::System)?;
+        std::thread::Builder::new().spawn(write_log).map_err(|cause| failure(Error::System(cause)))?;
         let server = Server::open(&Config {
             models,
             host: self.host,
@@ -117,35 +107,30 @@ impl Serve {
             idle_unload: self.idle_unload,
             log: Some(log),
             ..Config::default()
-        })?;
-        server.stop_on_terminate()?;
+        })
+        .map_err(failure)?;
+        server.stop_on_terminate().map_err(failure)?;
         let (stopper, told) = (server.stopper(), Once::new());
-        interrupt::postpone(
-            move || {
-                stopper.stop();
-                told.call_once(|| {
-                    terminal::note("Stopping when the replies are done; Ctrl-C again cuts them")
-                });
-            },
-            || {
-                for (name, device) in server.devices() {
-                    terminal::note(&format!("Running {name} on {device}"));
-                }
-                terminal::note(&format!("Listening on http://{}", server.address()));
-                server.run();
-                let _ = logged.recv_timeout(LOG_PATIENCE);
-            },
-        );
+        let stop = move || {
+            stopper.stop();
+            told.call_once(|| terminal::note("Stopping when the replies are done; Ctrl-C again cuts them"));
+        };
+        interrupt::postpone(stop, || {
+            for (name, device) in server.devices() {
+                terminal::note(&format!("Running {name} on {device}"));
+            }
+            terminal::note(&format!("Listening on http://{}", server.address()));
+            server.run();
+            let _ = logged.recv_timeout(LOG_PATIENCE);
+        });
         Ok(())
     }
 }
 
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::Config(message) => Self::Usage(message),
-            error => Self::Failed(error.to_string()),
-        }
+fn failure(error: Error) -> Failure {
+    match error {
+        Error::Config(message) => Failure::Usage(message),
+        error => Failure::Failed(error.to_string()),
     }
 }
 
@@ -153,8 +138,7 @@ impl From<Error> for Failure {
 fn check_owners(models: &[Model]) -> Result {
     let Some(Model { load, text, parts, .. }) = models.first() else { return Ok(()) };
     // One that cannot be read is reported when it is loaded, by its name.
-    let Ok(kinds) =
-        models.iter().map(|model| identify(&model.path)).collect::<std::result::Result<Vec<_>, _>>()
+    let Some(kinds) = models.iter().map(|model| identify(&model.path).ok()).collect::<Option<Vec<_>>>()
     else {
         return Ok(());
     };
@@ -165,14 +149,14 @@ fn check_owners(models: &[Model]) -> Result {
         )));
     }
     let has_draft = matches!(load.speculation, Speculation::Draft(_));
-    if generators == models.len() && (text.chat_template.is_some() || load.mmproj.is_some() || has_draft) {
-        return Err(Failure::Usage(
-            "--chat-template, --mmproj and --draft belong to a language model; leave them out".into(),
-        ));
-    }
-    if has_draft && kinds[0] == ModelKind::Generator {
-        return Err(Failure::Usage("--draft is for the first -m; name the language model first".into()));
-    }
+    refuse_if(
+        generators == models.len() && (text.chat_template.is_some() || load.mmproj.is_some() || has_draft),
+        "--chat-template, --mmproj and --draft belong to a language model; leave them out",
+    )?;
+    refuse_if(
+        has_draft && kinds[0] == ModelKind::Generator,
+        "--draft is for the first -m; name the language model first",
+    )?;
     Ok(())
 }
 

@@ -1,29 +1,23 @@
 use std::path::{Path, PathBuf};
 
-use clap::{Args, Subcommand, ValueEnum};
-use pewter_engine::ModelKind;
-use pewter_engine::shaders::{self, Api, ExportOptions, Profile};
+use clap::{Args, Subcommand};
+use pewter_engine::shaders::{self, Api, Profile};
+use pewter_engine::{LoadOptions, ModelKind};
 use serde_json::Value;
 
 use super::atomic_file::AtomicFolder;
 use super::failure::{Failure, Result};
-use super::options::{CacheOption, ModelOption, QuantizeOption};
+use super::options::{CacheOption, ModelOption, QuantizeOption, one_of};
 use super::terminal;
 
-#[derive(Args)]
-pub struct Shaders {
-    #[command(subcommand)]
-    action: Action,
-}
-
 #[derive(Subcommand)]
-enum Action {
+pub enum Shaders {
     /// Write the kernels that a model needs, for use with --shader-library
     Export(Export),
 }
 
 #[derive(Args)]
-struct Export {
+pub struct Export {
     #[command(flatten)]
     model: ModelOption,
     /// The folder to write to
@@ -31,7 +25,8 @@ struct Export {
     output: PathBuf,
     /// msl or spirv [default: msl on a Mac or with a profile]
     #[arg(long, value_name = "T", ignore_case = true, hide_possible_values = true)]
-    target: Option<Language>,
+    #[arg(value_parser = one_of(&[("msl", Api::Metal), ("spirv", Api::Vulkan)]))]
+    target: Option<Api>,
     /// The GPU to export for: gpu or gpu:N
     #[arg(long, value_name = "D", default_value = "gpu", value_parser = gpu_rank)]
     device: usize,
@@ -44,12 +39,6 @@ struct Export {
     cache: CacheOption,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Language {
-    Msl,
-    Spirv,
-}
-
 fn gpu_rank(text: &str) -> std::result::Result<usize, &'static str> {
     match text.to_lowercase().as_str() {
         "gpu" => Ok(0),
@@ -59,39 +48,26 @@ fn gpu_rank(text: &str) -> std::result::Result<usize, &'static str> {
 
 impl Shaders {
     pub fn run(self) -> Result {
-        let Action::Export(Export { model, output, target, device, gpu_profile, quantize, cache }) =
-            self.action;
-        let api = match target {
-            Some(Language::Msl) => Api::Metal,
-            None if gpu_profile.is_some() || cfg!(target_vendor = "apple") => Api::Metal,
-            Some(Language::Spirv) | None => Api::Vulkan,
-        };
-        let (quantize, kv_cache) = (quantize.dtype(), cache.dtype());
-        let options = ExportOptions { api, gpu: device, profile: gpu_profile, quantize, kv_cache };
+        let Self::Export(Export { model, output, target, device, gpu_profile, quantize, cache }) = self;
+        let is_for_mac = gpu_profile.is_some() || cfg!(target_vendor = "apple");
+        let api = target.unwrap_or(if is_for_mac { Api::Metal } else { Api::Vulkan });
+        let mut options =
+            LoadOptions { quantize: quantize.quantize, kv_cache: cache.kv_cache, ..Default::default() };
+        options.runtime.profile = gpu_profile;
         check_replaceable(&output)?;
         let folder = AtomicFolder::create(&output)?;
-        let staging = folder.staging().to_owned();
-        let exported =
-            shaders::export(&model.fetch(ModelKind::Text)?, &staging, &options).map_err(|error| {
-                Failure::Failed(
-                    error.to_string().replace(&*staging.to_string_lossy(), &output.to_string_lossy()),
-                )
-            })?;
+        let (staging, path) = (folder.staging().to_owned(), model.fetch(ModelKind::Text)?);
+        let exported = shaders::export(&path, &staging, api, device, &options).map_err(|error| {
+            Failure::Failed(error.to_string().replace(&*staging.to_string_lossy(), &output.to_string_lossy()))
+        })?;
         folder.finish()?;
         let placed = |path: &Path| {
-            quoted(
-                &output
-                    .components()
-                    .chain(path.strip_prefix(&staging).unwrap_or(path).components())
-                    .collect::<PathBuf>(),
-            )
+            let within = path.strip_prefix(&staging).unwrap_or(path);
+            quoted(&PathBuf::from_iter(output.components().chain(within.components())))
         };
         terminal::print_line(format_args!("Wrote {} kernels to {}", exported.kernels, output.display()))?;
-        if let Some(script) = &exported.build_script {
-            terminal::print_line(format_args!(
-                "Build them on a Mac that has Xcode's Metal tools: sh {}",
-                placed(script)
-            ))?;
+        if let Some(script) = exported.build_script.as_deref().map(placed) {
+            terminal::print_line(format!("Build them on a Mac that has Xcode's Metal tools: sh {script}"))?;
         }
         terminal::print_line(format_args!("Use them with: --shader-library {}", placed(&exported.library)))
     }

@@ -1,13 +1,13 @@
 use std::time::Duration;
 
 use clap::Args;
-use pewter_engine::stress::{self, Check, GROWTH_LIMIT, Memory, Report};
-use pewter_engine::{ModelKind, TextOptions};
+use pewter_engine::ModelKind;
+use pewter_engine::stress::{self, Check, GROWTH_LIMIT, Memory};
 use serde_json::{Value, json};
 
 use super::failure::{Failure, Result};
 use super::options::{ModelOption, RunOptions};
-use super::terminal;
+use super::{process, terminal};
 
 #[derive(Args)]
 pub struct Stress {
@@ -25,43 +25,26 @@ pub struct Stress {
 
 impl Stress {
     pub fn run(self) -> Result {
-        use_one_arena();
-        let model = stress::load(
-            &self.model.fetch(ModelKind::Text)?,
-            &self.run.load_options(None),
-            &TextOptions::default(),
-        )?;
+        // glibc keeps freed pages in each thread's arena, by amounts that vary by more than a small model's limit. From one
+        // arena it gives them all back when asked.
+        process::use_one_arena();
+        let model = stress::load(&self.model.fetch(ModelKind::Text)?, &self.run.load_options(None))?;
         let device = model.engine().device();
-        terminal::note(&format!("Running on {device}"));
-        let report = stress::run(
-            &model,
-            Duration::from_secs(self.seconds.into()),
-            &mut resident_bytes,
-            &mut |check| terminal::note(&format!("{}: {}", check.name, verdict(check))),
-        )?;
-        let printed = if self.json { terminal::print_line(to_json(&report, device)) } else { print(&report) };
+        terminal::running_on(device);
+        let done = &mut |check: &Check| terminal::note(&format!("{}: {}", check.name, verdict(check)));
+        let checks =
+            stress::run(&model, Duration::from_secs(self.seconds.into()), &mut resident_bytes, done)?;
+        let printed = if self.json { terminal::print_line(to_json(&checks, device)) } else { print(&checks) };
+        let mut problems = String::new();
+        for Check { name, problems: found, .. } in &checks {
+            problems.extend(found.iter().map(|problem| format!("\n  {name}: {problem}")));
+        }
         // A failure counts even if nobody reads the tables.
-        if report.passed() {
+        if problems.is_empty() {
             return printed;
         }
-        let problems = report
-            .checks
-            .iter()
-            .flat_map(|check| check.problems.iter().map(|problem| format!("\n  {}: {problem}", check.name)));
-        Err(Failure::Failed(format!(
-            "not every check held; `pewter doctor` tests the device, and --device chooses another{}",
-            String::from_iter(problems)
-        )))
-    }
-}
-
-/// glibc gives each thread an arena, and keeps freed pages there by amounts that vary by more than a small
-/// model's limit. Of one arena it gives them all back when asked.
-fn use_one_arena() {
-    // SAFETY: `mallopt` takes no pointers, and the only other thread is waiting for Ctrl-C.
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1);
+        let advice = "`pewter doctor` tests the device, and --device chooses another";
+        Err(Failure::Failed(format!("not every check held; {advice}{problems}")))
     }
 }
 
@@ -78,56 +61,36 @@ fn verdict(check: &Check) -> &'static str {
     if check.passed() { "ok" } else { "FAILED" }
 }
 
-fn print(report: &Report) -> Result {
-    let header = [
-        "check",
-        "result",
-        "seconds",
-        "read/s",
-        "written/s",
-        "compared",
-        "near-ties",
-        "non-finite",
-        "preemptions",
-        "pages lost",
-    ];
+fn print(checks: &[Check]) -> Result {
     let row = |check: &Check| {
         [
-            check.name.into(),
-            verdict(check).into(),
-            format!("{:.1}", check.elapsed.as_secs_f64()),
-            format!("{:.1}", check.prompt_tokens_per_second()),
-            format!("{:.1}", check.tokens_per_second()),
-            check.compared.to_string(),
-            check.near_ties.to_string(),
-            check.non_finite.to_string(),
-            check.preemptions.to_string(),
-            check.pages_lost.to_string(),
+            ("check", check.name.into()),
+            ("result", verdict(check).into()),
+            ("seconds", format!("{:.1}", check.elapsed.as_secs_f64())),
+            ("read/s", format!("{:.1}", check.per_second(check.prompt_tokens))),
+            ("written/s", format!("{:.1}", check.per_second(check.generated_tokens))),
+            ("compared", check.compared.to_string()),
+            ("near-ties", check.near_ties.to_string()),
+            ("non-finite", check.non_finite.to_string()),
+            ("preemptions", check.preemptions.to_string()),
+            ("pages lost", check.pages_lost.to_string()),
         ]
     };
-    terminal::print_table(header, report.checks.iter().map(row))?;
-    if report.memory.is_empty() {
-        return Ok(());
-    }
+    terminal::print(terminal::table(checks.iter().map(row)))?;
     let row = |memory: &Memory| {
-        let growth = format!("{:+.2}%", 100.0 * memory.growth());
-        let limit = format!("{}%", 100.0 * GROWTH_LIMIT);
         [
-            memory.name.clone(),
-            terminal::size(memory.after_warm_up),
-            terminal::size(memory.at_end),
-            growth,
-            limit,
+            ("memory", memory.name.clone()),
+            ("after warm-up", terminal::size(memory.after_warm_up)),
+            ("at the end", terminal::size(memory.at_end)),
+            ("growth", format!("{:+.2}%", 100.0 * memory.growth())),
+            ("limit", format!("{}%", 100.0 * GROWTH_LIMIT)),
         ]
     };
-    terminal::print("\n")?;
-    terminal::print_table(
-        ["memory", "after warm-up", "at the end", "growth", "limit"],
-        report.memory.iter().map(row),
-    )
+    let table = terminal::table(checks.iter().flat_map(|check| &check.memory).map(row));
+    if table.is_empty() { Ok(()) } else { terminal::print(format!("\n{table}")) }
 }
 
-fn to_json(report: &Report, device: &str) -> Value {
+fn to_json(checks: &[Check], device: &str) -> Value {
     let check = |check: &Check| {
         json!({
             "name": check.name,
@@ -135,7 +98,7 @@ fn to_json(report: &Report, device: &str) -> Value {
             "seconds": check.elapsed.as_secs_f64(),
             "prompt_tokens": check.prompt_tokens,
             "generated_tokens": check.generated_tokens,
-            "tokens_per_second": check.tokens_per_second(),
+            "tokens_per_second": check.per_second(check.generated_tokens),
             "compared": check.compared,
             "near_ties": check.near_ties,
             "non_finite": check.non_finite,
@@ -153,9 +116,9 @@ fn to_json(report: &Report, device: &str) -> Value {
         })
     };
     json!({
-        "passed": report.passed(),
+        "passed": checks.iter().all(Check::passed),
         "device": device,
-        "checks": Value::from_iter(report.checks.iter().map(check)),
-        "memory": Value::from_iter(report.memory.iter().map(memory)),
+        "checks": Value::from_iter(checks.iter().map(check)),
+        "memory": Value::from_iter(checks.iter().flat_map(|check| &check.memory).map(memory)),
     })
 }

@@ -1,14 +1,11 @@
 //! Results go to standard output, and everything else to standard error.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use pewter_engine::Drafts;
-use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
-use tracing_subscriber::registry::LookupSpan;
+use pewter_engine::ModelFiles;
+use tracing::Level;
 
 use super::failure::{Failure, Result};
 
@@ -28,7 +25,7 @@ pub fn printable(text: &str) -> String {
 
 /// Writes part of the result at once. A terminal gets it [`printable`], and a file or a pipe as it is.
 pub fn print(text: impl Display) -> Result {
-    super::failure::check_model_files()?;
+    ModelFiles::check_all()?;
     let mut stdout = io::stdout().lock();
     let text = if stdout.is_terminal() { printable(&text.to_string()) } else { text.to_string() };
     write!(stdout, "{text}").and_then(|()| stdout.flush()).map_err(|error| match error.kind() {
@@ -41,13 +38,11 @@ pub fn print_line(text: impl Display) -> Result {
     print(format!("{text}\n"))
 }
 
-/// Prints rows in aligned columns.
-pub fn print_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result {
-    print(table(header, rows))
-}
-
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<[String; N]> = [header.map(String::from)].into_iter().chain(rows).collect();
+/// Rows in aligned columns. Each cell comes with its column's heading.
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [(&'static str, String); N]>) -> String {
+    let mut rows = rows.into_iter().peekable();
+    let header = rows.peek().map(|row| row.each_ref().map(|(heading, _)| heading.to_string()));
+    let rows = Vec::from_iter(header.into_iter().chain(rows.map(|row| row.map(|(_, cell)| cell))));
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let line = |row: &[String; N]| {
@@ -60,6 +55,10 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 /// A size in the decimal units that download pages use.
 pub fn size(bytes: u64) -> String {
     indicatif::DecimalBytes(bytes).to_string()
+}
+
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// Writes text that is not part of the result. With standard error closed there is nobody to tell.
@@ -75,10 +74,14 @@ pub fn error(message: &str) {
     let _ = writeln!(io::stderr(), "{} {}", styled(RED, "error:"), printable(message));
 }
 
+pub fn running_on(device: &str) {
+    note(&format!("Running on {device}"));
+}
+
 /// Prints the warnings of every layer below, one line each.
 pub fn show_warnings() {
-    let subscriber = tracing_subscriber::fmt().with_max_level(Level::WARN).with_writer(io::stderr);
-    subscriber.log_internal_errors(false).event_format(Warning).init();
+    let messages = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
+    messages.with_max_level(Level::WARN).log_internal_errors(false).with_writer(|| Warning).init();
 }
 
 /// Runs `work`, and returns the warnings of all threads meanwhile instead of printing them.
@@ -92,26 +95,21 @@ fn collected_warnings() -> MutexGuard<'static, Option<Vec<String>>> {
     COLLECTED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Gets each warning as one line, in one write.
 struct Warning;
 
-impl<S, N> FormatEvent<S, N> for Warning
-where
-    S: Subscriber + for<'a> LookupSpan<'a>,
-    N: for<'a> FormatFields<'a> + 'static,
-{
-    fn format_event(
-        &self,
-        context: &FmtContext<'_, S, N>,
-        mut out: Writer<'_>,
-        event: &Event,
-    ) -> fmt::Result {
-        if let Some(warnings) = &mut *collected_warnings() {
-            let mut line = String::new();
-            return context.format_fields(Writer::new(&mut line), event).map(|()| warnings.push(line));
+impl Write for Warning {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let text = String::from_utf8_lossy(line);
+        match &mut *collected_warnings() {
+            Some(warnings) => warnings.push(text.trim_end_matches('\n').into()),
+            None => io::stderr().write_all(format!("{} {text}", styled(YELLOW, "warning:")).as_bytes())?,
         }
-        write!(out, "{} ", styled(YELLOW, "warning:"))?;
-        context.format_fields(out.by_ref(), event)?;
-        writeln!(out)
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -129,9 +127,4 @@ fn styled(style: &str, text: &str) -> String {
     } else {
         text.to_string()
     }
-}
-
-/// The end of a reply's statistics.
-pub fn drafts(Drafts { drafted, accepted }: Drafts) -> String {
-    if drafted == 0 { String::new() } else { format!("; accepted {accepted} of {drafted} drafted") }
 }

@@ -6,7 +6,7 @@ use pewter_engine::{Chat, Text};
 use serde_json::Value;
 
 use super::failure::{Failure, Result};
-use super::options::{ModelOption, TextFiles};
+use super::options::{self, ModelOption, TextFiles};
 use super::{input, terminal};
 
 #[derive(Args)]
@@ -26,7 +26,7 @@ pub struct Tokenize {
 impl Tokenize {
     pub fn run(self) -> Result {
         let load = || -> Result<Text> {
-            Ok(Text::load(&self.model.fetch_parts(Parts::NoWeights)?, &self.text.options())?)
+            Ok(Text::load(&options::fetch(&self.model.model, Parts::NoWeights)?, &self.text.options())?)
         };
         let tokens = if self.chat {
             let chat = self.read_chat()?;

@@ -2,17 +2,24 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use clap::{Args, ValueEnum};
+use clap::Args;
+use pewter_engine::ModelKind;
+use pewter_engine::speech::TranscriptFormat::{self, Srt, Text, Vtt};
 use pewter_engine::speech::{
-    Progress, Segment, Sound, TranscribeOptions, Transcriber, Transcript, TranscriptFormat, language_name,
+    Progress, Segment, Sound, TranscribeOptions, Transcriber, Transcript, language_name,
 };
-use pewter_engine::{LoadOptions, ModelKind};
 use serde_json::{Value, json};
 
 use super::atomic_file::AtomicFile;
-use super::failure::{Failure, Result};
-use super::options::{DeviceOptions, ModelOption};
+use super::failure::{Failure, Result, refuse_if};
+use super::options::{DeviceOptions, ModelOption, chosen, one_of};
 use super::{input, progress, terminal};
+
+/// `None` is JSON.
+type Format = Option<TranscriptFormat>;
+
+const FORMATS: &[(&str, Format)] =
+    &[("text", Some(Text)), ("srt", Some(Srt)), ("vtt", Some(Vtt)), ("json", None)];
 
 #[derive(Args)]
 pub struct Transcribe {
@@ -36,7 +43,7 @@ pub struct Transcribe {
     #[arg(long, value_name = "T", default_value_t = 0.0, allow_negative_numbers = true)]
     temp: f32,
     /// text, srt, vtt or json [default: by the output's extension, or text]
-    #[arg(long, value_name = "F", ignore_case = true, hide_possible_values = true)]
+    #[arg(long, value_name = "F", ignore_case = true, hide_possible_values = true, value_parser = one_of(FORMATS))]
     format: Option<Format>,
     /// The same as --format json
     #[arg(long, conflicts_with = "format")]
@@ -48,17 +55,10 @@ pub struct Transcribe {
     devices: DeviceOptions,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    Text,
-    Srt,
-    Vtt,
-    Json,
-}
-
 impl Transcribe {
     pub fn run(self) -> Result {
-        let format = self.format();
+        let by_extension = || chosen(FORMATS, self.output.as_ref()?.extension()?.to_str()?);
+        let format = self.format.or(self.json.then_some(None)).or_else(by_extension).unwrap_or(Some(Text));
         let options = TranscribeOptions {
             language: self.language,
             translate: self.translate,
@@ -66,19 +66,21 @@ impl Transcribe {
             temperature: self.temp,
             allow_loss: true,
         };
-        options.validate().map_err(|error| Failure::Usage(error.to_string()))?;
+        options.validate().map_err(Failure::of_request)?;
         let output = self.output.as_deref().filter(|path| path.as_os_str() != "-");
         let place = |path: &Path| path.canonicalize().ok();
-        if place(&self.audio).is_some_and(|audio| output.and_then(place) == Some(audio)) {
-            return Err(Failure::Usage("the output is the recording itself; name another file".into()));
-        }
+        refuse_if(
+            place(&self.audio).is_some_and(|audio| output.and_then(place) == Some(audio)),
+            "the output is the recording itself; name another file",
+        )?;
         // Both are tried before a download or a load.
         let sound = open(&self.audio, self.track)?;
         let mut file = output.map(AtomicFile::create).transpose()?;
-        let load = LoadOptions { runtime: self.devices.options(), ..LoadOptions::default() };
-        let model = Transcriber::load(&self.model.fetch(ModelKind::Speech)?, &load, None)?;
+
+        let model =
+            Transcriber::load(&self.model.fetch(ModelKind::Speech)?, &self.devices.load_options(), None)?;
         model.check(&sound, &options)?;
-        terminal::note(&format!("Running on {}", model.device()));
+        terminal::running_on(model.device());
 
         let mut write = |text: &str| match &mut file {
             Some(file) => file.write(text.as_bytes()),
@@ -98,17 +100,6 @@ impl Transcribe {
         terminal::note(&format!("{seconds:.1} s of sound in {took:.1} s; {heard}"));
         transcript.loss.map_or(Ok(()), |loss| Err(loss.into()))
     }
-
-    /// `None` is JSON.
-    fn format(&self) -> Option<TranscriptFormat> {
-        let by_extension = || Format::from_str(self.output.as_ref()?.extension()?.to_str()?, true).ok();
-        match self.format.or(self.json.then_some(Format::Json)).or_else(by_extension) {
-            None | Some(Format::Text) => Some(TranscriptFormat::Text),
-            Some(Format::Srt) => Some(TranscriptFormat::Srt),
-            Some(Format::Vtt) => Some(TranscriptFormat::Vtt),
-            Some(Format::Json) => None,
-        }
-    }
 }
 
 fn open(path: &Path, track: Option<usize>) -> pewter_engine::Result<Sound> {
@@ -126,7 +117,7 @@ fn stream(
     model: &Transcriber,
     sound: &Sound,
     options: &TranscribeOptions,
-    format: Option<TranscriptFormat>,
+    format: Format,
     write: &mut dyn FnMut(&str) -> Result,
 ) -> Result<Transcript> {
     let bar = progress::bar("{msg} [{wide_bar}] {pos} / {len} s, {eta} left").with_message("Reading");

@@ -3,12 +3,12 @@ use std::time::Instant;
 
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
+use pewter_engine::ModelKind;
 use pewter_engine::image::Upscaler;
-use pewter_engine::{LoadOptions, ModelKind};
 use serde_json::json;
 
 use super::failure::Result;
-use super::options::{DeviceOptions, ModelOption};
+use super::options::{self, DeviceOptions, ModelOption};
 use super::picture_file::{Naming, Output};
 use super::preview::PreviewOption;
 use super::{media, progress, terminal};
@@ -39,17 +39,17 @@ pub struct Upscale {
 
 impl Upscale {
     pub fn run(self) -> Result {
-        let output = self.output()?;
+        let mut name = self.input.file_stem().unwrap_or_default().to_owned();
+        name.push("-upscaled.png");
+        let naming = if self.output.is_some() { Naming::Exact } else { Naming::Free };
+        let output = Output::new(self.output.unwrap_or(name.into()), naming)?;
         let input = media::read_raster(&self.input)?;
         output.check(1, &[&self.input])?;
-        let (path, name) = (self.model.fetch(ModelKind::Upscaler)?, self.model.public_name());
+        let (path, name) = (self.model.fetch(ModelKind::Upscaler)?, options::public_name(&self.model.model));
         let started = Instant::now();
-        let model = Upscaler::load(
-            &path,
-            &LoadOptions { runtime: self.devices.options(), ..LoadOptions::default() },
-        )?;
+        let model = Upscaler::load(&path, &self.devices.load_options())?;
         let load = started.elapsed().as_secs_f64();
-        terminal::note(&format!("Running on {}", model.device()));
+        terminal::running_on(model.device());
 
         let started = Instant::now();
         let large = model.upscale(&input, self.tile, &mut progress::picture(String::new(), || false))?;
@@ -71,14 +71,5 @@ impl Upscale {
             "device": model.device(),
             "timings": {"load_seconds": load, "total_seconds": seconds},
         }))
-    }
-
-    fn output(&self) -> Result<Output> {
-        if let Some(path) = &self.output {
-            return Output::new(path.clone(), Naming::Exact);
-        }
-        let mut name = self.input.file_stem().unwrap_or_default().to_owned();
-        name.push("-upscaled.png");
-        Output::new(name.into(), Naming::Free)
     }
 }

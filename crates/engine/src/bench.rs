@@ -1,15 +1,15 @@
 //! Speed tests with llama-bench's meanings, on the step loop that replies use.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
-use pewter_graph::KernelTime;
+use pewter_graph::{Attention, CausalConv, Delta, Graph, KernelTime, Keys, Op};
 
-use crate::batch::Batch;
-use crate::sampling::{Sampler, split_mix};
-use crate::scheduler::{Draw, Goal, STEP_TOKENS};
-use crate::{Engine, Error, Result};
+use crate::sampling::split_mix;
+use crate::scheduler::{Batch, Draw, Goal, STEP_TOKENS};
+use crate::{Engine, Result};
 
 /// An idle H100 runs at a sixth of its clock, and takes some tenths of a second of work to raise it.
 const WARM_UP_SECONDS: f64 = 0.5;
@@ -32,7 +32,7 @@ pub struct Test {
     pub parallel: NonZeroUsize,
 }
 
-/// Tokens per second over all sequences: the mean of the repetitions and their sample deviation.
+/// The mean of the repetitions and their sample deviation.
 #[derive(Debug, Clone, Copy)]
 pub struct Rate {
     pub mean: f64,
@@ -51,8 +51,10 @@ pub struct StepBytes {
 #[derive(Debug)]
 pub struct Timing {
     pub test: Test,
+    /// Tokens per second over all sequences.
     pub rate: Rate,
     pub bytes: Option<StepBytes>,
+    /// The time per kernel in the test's first step.
     pub kernels: Option<Vec<KernelTime>>,
 }
 
@@ -60,12 +62,10 @@ impl Timing {
     pub fn of(engine: &Engine, test: Test, repetitions: NonZeroUsize, profile: bool) -> Result<Self> {
         let bench = Bench::warm_up(engine, test)?;
         let rate = bench.measure(repetitions)?;
-        Ok(Self {
-            test,
-            rate,
-            bytes: bench.step_bytes(),
-            kernels: profile.then(|| bench.profile()).transpose()?,
-        })
+        // A prompt is not bound by memory.
+        let bytes = (test.work == Work::Generation).then(|| engine.traffic.step_bytes(&test));
+        let kernels = profile.then(|| bench.start().and_then(|()| bench.batch.profile())).transpose()?;
+        Ok(Self { test, rate, bytes, kernels })
     }
 }
 
@@ -92,20 +92,16 @@ pub struct Bench<'a> {
 impl<'a> Bench<'a> {
     /// Fills the sequences and runs the test, so that pools are grown and a GPU has raised its clock.
     pub fn warm_up(engine: &'a Engine, test: Test) -> Result<Self> {
-        if test.positions() > engine.context() {
-            return Err(Error::Invalid(format!(
-                "{test} at depth {} needs a context of {} tokens, but it is {}; use a smaller test or a larger context",
-                test.depth,
-                test.positions(),
-                engine.context()
-            )));
-        }
-        if test.parallel.get() > STEP_TOKENS {
-            return Err(Error::Invalid(format!(
-                "{} sequences do not fit in one step; use at most {STEP_TOKENS}",
-                test.parallel
-            )));
-        }
+        let (Test { depth, parallel, .. }, needed, context) = (test, test.positions(), engine.context());
+        require!(
+            needed <= context,
+            "{test} at depth {depth} needs a context of {needed} tokens, but it is {context}; use a smaller test \
+                 or a larger context"
+        );
+        require!(
+            parallel.get() <= STEP_TOKENS,
+            "{parallel} sequences do not fit in one step; use at most {STEP_TOKENS}"
+        );
         let bench = Self { engine, test, batch: engine.batch(test.parallel.get(), STEP_TOKENS) };
         if test.depth > 0 {
             for member in 0..test.parallel.get() {
@@ -127,21 +123,6 @@ impl<'a> Bench<'a> {
         Ok(Rate::of(&rates))
     }
 
-    /// `None` for a prompt, which is not bound by memory.
-    pub fn step_bytes(&self) -> Option<StepBytes> {
-        let (Test { work, depth, parallel, .. }, traffic) = (self.test, &self.engine.traffic);
-        (work == Work::Generation).then(|| StepBytes {
-            weights: traffic.weight_bytes(parallel.get()),
-            cache: traffic.cache_bytes(parallel.get(), depth..self.test.positions()),
-        })
-    }
-
-    /// Time per kernel in the test's first step.
-    pub fn profile(&self) -> Result<Vec<KernelTime>> {
-        self.start()?;
-        self.batch.profile()
-    }
-
     fn seconds(&self) -> Result<f64> {
         self.start()?;
         let started = Instant::now();
@@ -157,7 +138,7 @@ impl<'a> Bench<'a> {
         self.batch.rewind(depth);
         self.batch.refill()?;
         for member in 0..parallel.get() {
-            let goal = Goal::Draw(Draw::new(Sampler::greedy(), until, Vec::new()));
+            let goal = Goal::Draw(Draw { until, ..Draw::default() });
             self.batch.feed(member, &self.tokens(member, depth, given), goal);
         }
         Ok(())
@@ -170,11 +151,61 @@ impl<'a> Bench<'a> {
 }
 
 impl Rate {
-    pub(crate) fn of(rates: &[f64]) -> Self {
+    pub fn of(rates: &[f64]) -> Self {
         let count = rates.len() as f64;
         let mean = rates.iter().sum::<f64>() / count;
         let squares: f64 = rates.iter().map(|rate| (rate - mean).powi(2)).sum();
         Self { mean, stddev: (squares / (count - 1.0).max(1.0)).sqrt() }
+    }
+}
+
+/// The bytes that a decode step must read, which set its floor on a device with a given bandwidth.
+#[derive(Debug)]
+pub(crate) struct Traffic {
+    /// Read once, however many sequences share the step.
+    shared_weights: usize,
+    /// A row of each table that is only looked up.
+    rows: usize,
+    /// The bytes of a token in each layer's cache, and the layer's window.
+    caches: Vec<(usize, Option<usize>)>,
+    /// A sequence's recurrent states, which are read and written.
+    recurrent: usize,
+}
+
+impl Traffic {
+    pub fn of(graph: &Graph) -> Self {
+        let (mut whole, mut tables, mut caches) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+        let mut recurrent = 0;
+        for node in graph.nodes() {
+            match node.op {
+                Op::Embed { table, .. } | Op::HostRows { table } => tables.extend([table]),
+                Op::CausalConv(CausalConv { state, .. }) | Op::GatedDelta(Delta { state, .. }) => {
+                    recurrent += 2 * graph.states()[state.index()].unit_bytes();
+                }
+                Op::Attention(Attention { keys: Keys::Cached(state), window, .. }) => {
+                    caches.push((graph.cache(state).bytes_per_token(), window));
+                }
+                ref op => whole.extend(op.inputs()),
+            }
+        }
+        let looked_up = tables.difference(&whole).filter_map(|&table| graph.weight(table));
+        Self {
+            shared_weights: whole.iter().filter_map(|&tensor| Some(graph.weight(tensor)?.byte_len())).sum(),
+            rows: looked_up.map(|table| table.byte_len() / table.rows()).sum(),
+            caches,
+            recurrent,
+        }
+    }
+
+    fn step_bytes(&self, test: &Test) -> StepBytes {
+        let at = |position: usize| -> u64 {
+            let seen = |window: Option<usize>| window.unwrap_or(usize::MAX).min(position + 1) as u64;
+            self.caches.iter().map(|&(bytes, window)| bytes as u64 * seen(window)).sum()
+        };
+        let (sequences, steps) = (test.parallel.get(), test.tokens.get() as u64);
+        let mean = (test.depth..test.positions()).map(at).sum::<u64>() / steps;
+        let weights = (self.shared_weights + sequences * self.rows) as u64;
+        StepBytes { weights, cache: (mean + self.recurrent as u64) * sequences as u64 }
     }
 }
 

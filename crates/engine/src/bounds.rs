@@ -111,11 +111,10 @@ pub(crate) fn check_schemas(shape: &Shape) -> Result<()> {
         (size.formats, MAX_FORMATS, "formats"),
         (size.range_digits, MAX_RANGE_DIGITS, "digits in ranges"),
     ] {
-        if found > most {
-            return Err(Error::Invalid(format!(
-                "the schemas of the request hold {found} {what}, but may hold {most}; shorten them"
-            )));
-        }
+        require!(
+            found <= most,
+            "the schemas of the request hold {found} {what}, but may hold {most}; shorten them"
+        );
     }
     Ok(())
 }
@@ -123,9 +122,9 @@ pub(crate) fn check_schemas(shape: &Shape) -> Result<()> {
 #[derive(Default)]
 struct Size {
     values: usize,
-    /// Of strings and keys.
+    /// The bytes of strings and keys.
     bytes: usize,
-    /// Of those that a schema takes as regular expressions.
+    /// The bytes of those that a schema takes as regular expressions.
     pattern_bytes: usize,
     unicode_classes: usize,
     formats: usize,

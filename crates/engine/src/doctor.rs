@@ -23,7 +23,7 @@ const COMPARED_TEXT: &str = "Pewter is an alloy of tin with a little antimony an
     and so for hundreds of years it was cast into plates, spoons and mugs for the table.";
 
 /// All that was found. A part is missing if one of `problems` kept it from being measured.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Checkup {
     pub architecture: String,
     pub summary: Summary,
@@ -75,16 +75,8 @@ impl Checkup {
         let (model, runtime) = (build()?, &options.runtime);
         let tokens = compared_tokens(path, model.config.vocabulary, model.config.context);
         let wants_gpu = !runtime.chosen(&runtime.adapters())?.is_empty();
-        let mut checkup = Self {
-            architecture: checkpoint.architecture()?,
-            summary: checkpoint.summary(),
-            placement: None,
-            gpus: Vec::new(),
-            agreements: Vec::new(),
-            timings: Vec::new(),
-            step: None,
-            problems: Vec::new(),
-        };
+        let (architecture, summary) = (checkpoint.architecture()?, checkpoint.summary());
+        let mut checkup = Self { architecture, summary, ..Self::default() };
         // The CPU goes first, so that the model is never in memory twice.
         let on_cpu = || {
             let runtime = pewter_runtime::Options { device: DeviceChoice::Cpu, ..runtime.clone() };
@@ -114,7 +106,7 @@ impl Checkup {
             && self.agreements.iter().all(Agreement::is_close)
     }
 
-    fn attempt<T>(&mut self, what: &str, result: std::result::Result<T, Error>) -> Option<T> {
+    fn attempt<T>(&mut self, what: &str, result: Result<T, Error>) -> Option<T> {
         result.map_err(|error| self.problems.push(format!("{what}: {error}"))).ok()
     }
 

@@ -4,8 +4,8 @@ use pewter_formats::{Checkpoint, Pooling};
 use pewter_text::EncodeOptions;
 
 use crate::bounds::Bounds;
-use crate::scheduler::{Goal, Output, RowKind, STEP_TOKENS};
-use crate::{Error, Result, TextModel};
+use crate::scheduler::{Goal, Kind, Output, STEP_TOKENS};
+use crate::{Cancel, Error, Result, TextModel};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum EmbedInput {
@@ -26,7 +26,7 @@ pub struct Embedding {
 /// What the host needs to turn hidden states into an embedding.
 pub(crate) struct Embedder {
     /// A pooling that cannot be done matters only once there is something to embed.
-    pooling: std::result::Result<Option<Pooling>, String>,
+    pooling: Result<Option<Pooling>, String>,
     only_embeds: bool,
     norm_weight: Vec<f32>,
     norm_eps: f32,
@@ -48,12 +48,8 @@ impl Embedder {
             ),
             _ => {}
         }
-        Ok(Self {
-            pooling,
-            only_embeds: pewter_models::only_embeds(checkpoint),
-            norm_weight: norm_weight.to_f32()?,
-            norm_eps,
-        })
+        let only_embeds = pewter_models::only_embeds(checkpoint);
+        Ok(Self { pooling, only_embeds, norm_weight: norm_weight.to_f32()?, norm_eps })
     }
 
     /// Adds rows of the residual stream to `sum`, each after the model's final norm.
@@ -104,7 +100,7 @@ impl TextModel {
     }
 
     /// Calls on several threads share the model's steps. `cancelled` is asked between them.
-    pub fn embed(&self, input: &EmbedInput, cancelled: &mut dyn FnMut() -> bool) -> Result<Embedding> {
+    pub fn embed(&self, input: &EmbedInput, cancelled: Cancel) -> Result<Embedding> {
         let pooling = self.pooling()?;
         self.pool(&self.tokens_to_embed(input)?, pooling, cancelled)
     }
@@ -124,12 +120,7 @@ impl TextModel {
         Ok(tokens)
     }
 
-    pub(crate) fn pool(
-        &self,
-        tokens: &[u32],
-        pooling: Pooling,
-        cancelled: &mut dyn FnMut() -> bool,
-    ) -> Result<Embedding> {
+    pub(crate) fn pool(&self, tokens: &[u32], pooling: Pooling, cancelled: Cancel) -> Result<Embedding> {
         let (engine, embedder) = (self.engine(), &self.embedder);
         engine.check_tokens(tokens, 0)?;
         let positions = match pooling {
@@ -137,30 +128,25 @@ impl TextModel {
             Pooling::Mean => 0..tokens.len(),
             Pooling::FirstToken => 0..1,
         };
-        let rows_per_step = engine.rows_per_step();
-        let batch = engine.batch(1, STEP_TOKENS);
-        batch.feed(
-            0,
-            &tokens[..positions.end],
-            Goal::Rows { kind: RowKind::Hidden, positions, rows_per_step },
-        );
+        let (batch, rows_per_step) = (engine.batch(1, STEP_TOKENS), engine.rows_per_step());
+        let read = &tokens[..positions.end];
+        batch.feed(0, read, Goal::Rows { kind: Kind::Hidden, positions, rows_per_step });
 
         let mut sum = vec![0.0; self.embedding_width()];
         while let Some(Output::Rows(rows)) = batch.next_unless(0, cancelled)? {
             embedder.accumulate(&rows, &mut sum);
         }
         let length = sum.iter().map(|x| x * x).sum::<f64>().sqrt();
-        if !length.is_normal() {
-            return Err(Error::Invalid(format!(
-                "the embedding has the length {length}, so the model's weights are damaged; download it again"
-            )));
-        }
+        require!(
+            length.is_normal(),
+            "the embedding has the length {length}, so the model's weights are damaged; download it again"
+        );
         Ok(Embedding { vector: sum.iter().map(|x| (x / length) as f32).collect(), tokens: tokens.len() })
     }
 
     fn encode_to_embed(&self, text: &str) -> Result<Vec<u32>> {
         Bounds::to_run(self.engine(), 0).check_text(text)?;
-        let tokenizer = self.text().tokenizer();
+        let tokenizer = &self.text.tokenizer;
         let mut tokens = tokenizer.encode(text, EncodeOptions { add_bos: true, parse_special: false })?;
         tokens.extend(tokenizer.appended_token());
         // An empty text has a vector too, so that a blank line keeps its place in a list.

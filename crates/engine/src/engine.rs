@@ -5,11 +5,10 @@ use std::sync::Arc;
 use pewter_formats::Checkpoint;
 use pewter_graph::{Bytes, DType, EXACT_TOKENS, Graph, PAGE_TOKENS, Slotted};
 use pewter_models::{TextConfig, TextGraph};
-use pewter_runtime::{Gpu, Loaded, Requirements, Runtime};
+use pewter_runtime::{Compiled, Gpu, Loaded, Requirements, Runtime};
 
-use crate::batch::Batch;
-use crate::scheduler::{Budget, Drafter, Layout, Limits, STEP_TOKENS, Scheduler, SlotLimits, Stats};
-use crate::traffic::Traffic;
+use crate::bench::Traffic;
+use crate::scheduler::{Batch, Budget, Layout, Limits, STEP_TOKENS, Scheduler, SlotLimits, Stats};
 use crate::{Error, Length, Result, Speculation};
 
 /// The default context is the model's own, up to this unless its files ask for more. Its memory is taken only as it fills.
@@ -47,7 +46,7 @@ pub struct LoadOptions {
 
 /// A model's weights on a device. It works on token ids; [`crate::TextModel`] adds the tokenizer.
 pub struct Engine {
-    scheduler: Arc<Scheduler>,
+    pub(crate) scheduler: Arc<Scheduler>,
     config: TextConfig,
     device: String,
     gpus: Vec<Gpu>,
@@ -60,7 +59,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Loads a folder or a GGUF file; [`crate::store::resolve`] finds one by name.
+    /// Loads a folder or a GGUF file; [`crate::store::resolve_with`] finds one by name.
     pub fn load(path: &Path, options: &LoadOptions) -> Result<Self> {
         Self::new(build(&open(path, options)?, options.kv_cache)?, options)
     }
@@ -75,44 +74,51 @@ impl Engine {
     }
 
     pub(crate) fn new(model: TextGraph, options: &LoadOptions) -> Result<Self> {
-        let requirements = requirements(&model, options)?;
-        Self::meeting(&requirements, model, options)
+        Self::meeting(&requirements(&model, options)?, model, options)
     }
 
-    pub(crate) fn meeting(
-        requirements: &Requirements,
-        model: TextGraph,
-        options: &LoadOptions,
-    ) -> Result<Self> {
+    pub(crate) fn meeting(needs: &Requirements, model: TextGraph, options: &LoadOptions) -> Result<Self> {
         if options.speculation != Speculation::Off {
             check_rewinds(&model)?;
         }
-        warn_of_long_context(&model, requirements);
-        let (capped, own) = (requirements.context, default_context(&model));
-        if requirements.may_shrink && capped < own {
+        warn_of_long_context(&model, needs);
+        let (capped, own) = (needs.context, default_context(&model));
+        if needs.may_shrink && capped < own {
             tracing::warn!(
                 "the context is {capped} tokens, not {own}, to leave other models room; -c sets it"
             );
         }
-        let layout = Layout {
-            logits: model.logits,
-            sampled: model.sampled,
-            hidden: model.hidden,
-            media_embeddings: model.media_embeddings,
-            source: None,
+        let TextGraph { graph, logits, sampled, hidden, media_embeddings, config, .. } = model;
+        let layout = Layout { logits, sampled, hidden, media_embeddings, source: None };
+        Self::start(&graph, layout, config, needs, options)
+    }
+
+    /// Puts any graph over a step's tokens on its devices.
+    pub(crate) fn start(
+        graph: &Graph,
+        layout: Layout,
+        config: TextConfig,
+        needs: &Requirements,
+        options: &LoadOptions,
+    ) -> Result<Self> {
+        let mut compiled = Runtime::open(&options.runtime)?.compile(graph, needs)?;
+        let page_bytes = PAGE_TOKENS * graph.state_bytes_per_token().max(1);
+        let most = options.most_slots.map_or(u32::MAX as usize, |most| most.max(2));
+        let limits = Limits {
+            parallel: options.parallel.map_or(DEFAULT_PARALLEL, NonZeroUsize::get),
+            pages: options.kv_memory.map_or(u32::MAX as usize, |bytes| bytes.0 as usize / page_bytes),
+            slots: graph.slotted().map(|Slotted { longest_segment, rewinds, .. }| SlotLimits {
+                most,
+                longest_segment,
+                rewinds,
+            }),
         };
-        let Started { scheduler, device, gpus, loads, context } =
-            start(&model.graph, layout, requirements, options)?;
-        Ok(Self {
-            scheduler,
-            device,
-            gpus,
-            loads,
-            media_width: model.media_embeddings.map(|inputs| inputs.width),
-            traffic: Traffic::of(&model.graph),
-            config: model.config,
-            context,
-        })
+        let mut budget = Budget::new(graph, needs, &mut compiled);
+        budget.trims &= options.kv_memory.is_none();
+        let Compiled { program, device, gpus, loads, context, .. } = compiled;
+        let scheduler = Scheduler::new(program, device.clone(), layout, limits, budget);
+        let (media_width, traffic) = (layout.media_embeddings.map(|inputs| inputs.width), Traffic::of(graph));
+        Ok(Self { scheduler, config, device, gpus, loads, context, media_width, traffic })
     }
 
     pub fn device(&self) -> &str {
@@ -139,7 +145,7 @@ impl Engine {
 
     /// Whether its device was lost or a thread panicked in a step, so that it must be loaded again.
     pub fn is_lost(&self) -> bool {
-        self.scheduler.lock().is_lost() || self.gpus.iter().any(Gpu::is_lost)
+        self.scheduler.lock().lost || self.gpus.iter().any(Gpu::is_lost)
     }
 
     /// Whether a draft would leave every reply as it is. If not, this warns that there will be none.
@@ -152,19 +158,13 @@ impl Engine {
         inexact.is_none()
     }
 
-    pub(crate) fn speculate(&self, drafter: Box<dyn Drafter>) {
-        self.scheduler.speculate(drafter);
-    }
-
     pub(crate) fn batch(&self, sequences: usize, step_tokens: usize) -> Batch {
         Batch::open(&self.scheduler, sequences, step_tokens)
     }
 
     /// Checks that a prompt of this many `tokens` fits the context with `spare` more.
     pub(crate) fn check_length(&self, tokens: usize, spare: usize) -> Result<()> {
-        if tokens == 0 {
-            return Err(Error::Invalid("the prompt has no tokens; give the model some text".into()));
-        }
+        require!(tokens != 0, "the prompt has no tokens; give the model some text");
         if tokens + spare > self.context {
             return Err(self.too_long(Length::Tokens(tokens), spare));
         }
@@ -189,38 +189,6 @@ impl Engine {
     }
 }
 
-/// A graph over a step's tokens on its devices, with the scheduler that runs it.
-pub(crate) struct Started {
-    pub scheduler: Arc<Scheduler>,
-    pub device: String,
-    pub gpus: Vec<Gpu>,
-    pub loads: Vec<Loaded>,
-    pub context: usize,
-}
-
-pub(crate) fn start(
-    graph: &Graph,
-    layout: Layout,
-    requirements: &Requirements,
-    options: &LoadOptions,
-) -> Result<Started> {
-    let mut compiled = Runtime::open(&options.runtime)?.compile(graph, requirements)?;
-    let (context, page_bytes) = (compiled.context, PAGE_TOKENS * graph.state_bytes_per_token().max(1));
-    let limits = Limits {
-        parallel: options.parallel.map_or(DEFAULT_PARALLEL, NonZeroUsize::get),
-        pages: options.kv_memory.map_or(u32::MAX as usize, |bytes| bytes.0 as usize / page_bytes),
-        slots: graph.slotted().map(|Slotted { longest_segment, rewinds, .. }| SlotLimits {
-            most: options.most_slots.map_or(u32::MAX as usize, |most| most.max(2)),
-            longest_segment,
-            rewinds,
-        }),
-    };
-    let mut budget = Budget::new(graph, requirements, &mut compiled);
-    budget.trims &= options.kv_memory.is_none();
-    let scheduler = Scheduler::new(compiled.program, compiled.device.clone(), layout, limits, budget);
-    Ok(Started { scheduler, device: compiled.device, gpus: compiled.gpus, loads: compiled.loads, context })
-}
-
 pub(crate) fn open(path: &Path, options: &LoadOptions) -> Result<Checkpoint> {
     let mut checkpoint = pewter_models::open(path)?;
     if let Some(dtype) = options.quantize {
@@ -240,11 +208,10 @@ pub(crate) fn build(checkpoint: &Checkpoint, kv_cache: Option<DType>) -> Result<
 
 /// Speculation takes back the tokens that it guessed wrongly.
 pub(crate) fn check_rewinds(model: &TextGraph) -> Result<()> {
-    if model.graph.slotted().is_some_and(|slotted| slotted.rewinds < EXACT_TOKENS) {
-        return Err(Error::Invalid(
-            "a model with linear attention, such as Qwen3.5, cannot take back a wrong guess; run it without speculation".into(),
-        ));
-    }
+    require!(
+        model.graph.slotted().is_none_or(|slotted| slotted.rewinds >= EXACT_TOKENS),
+        "a model with linear attention, such as Qwen3.5, cannot take back a wrong guess; run it without speculation"
+    );
     Ok(())
 }
 
@@ -256,11 +223,10 @@ pub(crate) fn requirements(model: &TextGraph, options: &LoadOptions) -> Result<R
     let (may_shrink, trained) = (options.context.is_none(), model.config.context);
     let usual = default_context(model).min(options.context_cap.unwrap_or(usize::MAX));
     let context = options.context.map_or(usual, NonZeroUsize::get);
-    if context > MAX_CONTEXT {
-        return Err(Error::Invalid(format!(
-            "a context of {context} tokens is too long; use at most {MAX_CONTEXT} (the model's own is {trained})"
-        )));
-    }
+    require!(
+        context <= MAX_CONTEXT,
+        "a context of {context} tokens is too long; use at most {MAX_CONTEXT} (the model's own is {trained})"
+    );
     let outputs = if options.speculation == Speculation::Off { 1 } else { EXACT_TOKENS };
     Ok(Requirements { may_shrink, outputs, ..Requirements::new(STEP_TOKENS, context) })
 }

@@ -1,5 +1,15 @@
 use crate::Length;
 
+/// Returns [`Error::Invalid`] with this message, unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::Invalid(format!($($message)+)));
+        }
+    };
+}
+
 /// Why a model could not be loaded or run. Each message names the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -40,6 +50,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn out_of_memory(message: String) -> Self {
+        Self::Device(pewter_graph::Error::OutOfMemory(message))
+    }
+
     /// Tells a fault in a request from one in the model's files.
     pub(crate) fn from_text(error: pewter_text::Error) -> Self {
         match error {
@@ -52,7 +66,7 @@ impl Error {
     }
 }
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl From<pewter_media::Error> for Error {
     fn from(error: pewter_media::Error) -> Self {

@@ -29,7 +29,7 @@ impl MediaEmbeddings {
 
 impl Engine {
     /// Checks that they lie in order among a sequence's `tokens`, and have the model's width.
-    pub(crate) fn check_inserts(&self, media_embeddings: &[MediaEmbeddings], tokens: usize) -> Result<()> {
+    pub(crate) fn check_media(&self, media_embeddings: &[MediaEmbeddings], tokens: usize) -> Result<()> {
         let mut end = 0;
         for MediaEmbeddings { positions, values, grid, .. } in media_embeddings {
             let Some(width) = self.media_width else {
@@ -39,13 +39,12 @@ impl Engine {
             };
             let fills = values.len() == positions.len() * width
                 && grid.is_none_or(|[rows, columns]| rows * columns == positions.len());
-            if positions.start < end || positions.is_empty() || positions.end > tokens || !fills {
-                return Err(Error::Invalid(format!(
-                    "{} values do not make rows of {width} for the positions {positions:?} of {tokens} tokens; use the \
+            require!(
+                end <= positions.start && !positions.is_empty() && positions.end <= tokens && fills,
+                "{} values do not make rows of {width} for the positions {positions:?} of {tokens} tokens; use the \
                      towers that came with the model",
-                    values.len()
-                )));
-            }
+                values.len()
+            );
             end = positions.end;
         }
         Ok(())
@@ -59,23 +58,22 @@ pub(crate) struct SequenceMedia(pub Vec<MediaEmbeddings>);
 impl SequenceMedia {
     /// What tells these positions from others that have the same tokens and follow the same prefix.
     pub fn digests(&self, positions: Range<usize>) -> Vec<[u8; 32]> {
-        let starting = self.0.iter().filter(|insert| positions.contains(&insert.positions.start));
-        starting.map(|insert| insert.digest).collect()
+        let starting = self.0.iter().filter(|media| positions.contains(&media.positions.start));
+        starting.map(|media| media.digest).collect()
     }
 
     /// Each that has some of `positions`, with those.
     pub fn within(&self, positions: Range<usize>) -> impl Iterator<Item = (&MediaEmbeddings, Range<usize>)> {
-        self.0.iter().filter_map(move |insert| {
-            let Range { start, end } = insert.positions;
+        self.0.iter().filter_map(move |media| {
+            let Range { start, end } = media.positions;
             let shared = start.max(positions.start)..end.min(positions.end);
-            (!shared.is_empty()).then_some((insert, shared))
+            (!shared.is_empty()).then_some((media, shared))
         })
     }
 
     /// As [`pewter_graph::Segment::mrope_positions`]. A grid takes as many places as its longer side.
     pub fn mrope_positions(&self, positions: Range<usize>) -> Vec<[u32; 3]> {
-        let grids =
-            Vec::from_iter(self.0.iter().filter_map(|insert| Some((&insert.positions, insert.grid?))));
+        let grids = Vec::from_iter(self.0.iter().filter_map(|media| Some((&media.positions, media.grid?))));
         let place = |position: usize| {
             let mut spared = 0;
             for &(held, [rows, columns]) in grids.iter().take_while(|(held, _)| held.start <= position) {

@@ -1,14 +1,13 @@
 //! From a request to its tokens, and to what its reply may be.
 
-use pewter_formats::GenerationDefaults;
 use pewter_text::{
     Calls, Chat, Dialect, EncodeOptions, Expected, GENERIC, ReasoningTags, Shape, Thinking, Tool,
 };
 use serde_json::{Value, json};
 
 use crate::bounds::Bounds;
-use crate::media::Media;
-use crate::{Attachment, Effort, Error, MediaKind, Prompt, Request, Result, Text, ToolChoice};
+use crate::media::Expansion;
+use crate::{Attachment, Effort, Error, MediaKind, Prompt, Request, Result, TextModel, ToolChoice};
 
 /// The variable in which some templates take an effort.
 const EFFORT: &str = "reasoning_effort";
@@ -36,50 +35,69 @@ pub struct Encoded {
     dialect: Option<&'static Dialect>,
 }
 
-/// What a model brings to its prompts.
-pub(crate) struct Encoder<'a> {
-    pub text: &'a Text,
-    pub media: &'a Media,
-    pub defaults: &'a GenerationDefaults,
-    pub bounds: Option<Bounds<'a>>,
-}
+impl TextModel {
+    /// The length of a request's prompt with its attachments, even one that the context has no room for.
+    pub fn count_tokens(&self, request: &Request) -> Result<usize> {
+        Ok(self.expand(&self.encode_within(request, None)?, None)?.len)
+    }
 
-impl Encoder<'_> {
+    /// The same for a stranger's request, which is refused if it is far larger than any context.
+    pub fn count_tokens_within_limits(&self, request: &Request) -> Result<usize> {
+        let bounds = Some(Bounds::to_count(&self.engine));
+        Ok(self.expand(&self.encode_within(request, bounds)?, bounds)?.len)
+    }
+
+    /// The part of [`Self::generate`] that replies to the same prompt can share.
     pub fn encode(&self, request: &Request) -> Result<Encoded> {
+        self.check_generates()?;
+        self.encode_within(request, Some(Bounds::to_run(&self.engine, 1)))
+    }
+
+    /// The tokens that the model would get for a request, with a placeholder for each row of its attachments.
+    pub fn prompt_tokens(&self, request: &Request) -> Result<Vec<u32>> {
+        let bounds = Some(Bounds::to_run(&self.engine, 0));
+        let prompt = self.encode_within(request, bounds)?;
+        let expansion = self.expand(&prompt, bounds)?;
+        self.engine.check_length(expansion.len, 0).map(|()| expansion.tokens())
+    }
+
+    pub(crate) fn expand<'a>(&self, prompt: &'a Encoded, bounds: Option<Bounds>) -> Result<Expansion<'a>> {
+        match &prompt.attachments[..] {
+            // Ids may be any that the model has drawn, a placeholder among them.
+            [] if prompt.is_verbatim => Ok(Expansion::unchanged(&prompt.tokens)),
+            attachments => self.media.expand(&prompt.tokens, attachments, bounds),
+        }
+    }
+
+    fn encode_within(&self, request: &Request, bounds: Option<Bounds>) -> Result<Encoded> {
         request.validate()?;
         let attachments = request.attachments.clone();
         match &request.prompt {
-            Prompt::Chat(chat) => self.encode_chat(chat, request),
+            Prompt::Chat(chat) => self.encode_chat(chat, request, bounds),
             Prompt::Tokens(tokens) => {
                 Ok(Encoded { tokens: tokens.clone(), attachments, is_verbatim: true, ..Encoded::default() })
             }
             Prompt::Raw(raw) => {
-                self.check_text(raw)?;
-                let tokens = self
-                    .text
-                    .tokenizer()
-                    .encode(raw, EncodeOptions { add_bos: true, parse_special: true })?;
+                bounds.map_or(Ok(()), |bounds| bounds.check_text(raw))?;
+                let options = EncodeOptions { add_bos: true, parse_special: true };
+                let tokens = self.text.tokenizer.encode(raw, options)?;
                 Ok(Encoded { tokens, attachments, ..Encoded::default() })
             }
         }
     }
 
-    fn check_text(&self, text: &str) -> Result<()> {
-        self.bounds.map_or(Ok(()), |bounds| bounds.check_text(text))
-    }
-
-    fn encode_chat(&self, chat: &Chat, request: &Request) -> Result<Encoded> {
-        let may_be_long = self.bounds.map_or(Ok(false), |bounds| bounds.check_chat(chat))?;
+    fn encode_chat(&self, chat: &Chat, request: &Request, bounds: Option<Bounds>) -> Result<Encoded> {
+        let may_be_long = bounds.map_or(Ok(false), |bounds| bounds.check_chat(chat))?;
         let mut chat = chat.clone();
         let attachments = self.shown(&mut chat, &request.attachments);
         chat.markers = self.media.markers(&attachments)?;
         let tools = callable(&mut chat, &request.tool_choice)?;
         self.add_presets(&mut chat);
         let think_budget = self.set_reasoning(&mut chat, request)?;
-        let (template, tokenizer) = (self.text.template()?, self.text.tokenizer());
+        let (template, tokenizer) = (self.text.template()?, &self.text.tokenizer);
         let encode = |chat: Chat| {
-            if may_be_long {
-                match template.render(&chat, tokenizer).map(|rendered| self.check_text(&rendered)) {
+            if let Some(bounds) = bounds.filter(|_| may_be_long) {
+                match template.render(&chat, tokenizer).map(|rendered| bounds.check_text(&rendered)) {
                     Ok(Err(too_long)) => return Ok(Err(too_long)),
                     // Encoding has another way for a template that knows only text.
                     Err(error) if chat.markers.is_empty() => return Err(error),
@@ -122,10 +140,8 @@ impl Encoder<'_> {
                 parts.filter(|part| MediaKind::of_part(part).is_some()).zip(&mut attachments)
             {
                 if is_result && self.media.check(attachment).is_err() {
-                    let text = format!(
-                        "[The {} that was here could not be shown to you.]",
-                        attachment.kind.part_type()
-                    );
+                    let kind = attachment.kind.part_type();
+                    let text = format!("[The {kind} that was here could not be shown to you.]");
                     *part = json!({ "type": "text", "text": text });
                 } else {
                     shown.push(attachment.clone());
@@ -177,11 +193,10 @@ fn callable(chat: &mut Chat, choice: &ToolChoice) -> Result<Vec<Tool>> {
         ToolChoice::None => (chat.tools, tools) = Default::default(),
         ToolChoice::Named(name) => {
             tools.retain(|tool| tool.name == *name);
-            if tools.is_empty() {
-                return Err(Error::Invalid(format!(
-                    "the tool choice names {name:?}, which is not among the tools; add it or name another"
-                )));
-            }
+            require!(
+                !tools.is_empty(),
+                "the tool choice names {name:?}, which is not among the tools; add it or name another"
+            );
         }
     }
     Ok(tools)

@@ -1,7 +1,12 @@
-use pewter_text::Chat;
-use serde_json::Value;
+//! What is asked of a language model.
 
-use crate::{Attachment, Error, Result, SamplingOptions};
+use std::fmt;
+use std::sync::Arc;
+
+use pewter_text::Chat;
+use serde_json::{Value, json};
+
+use crate::{Error, Result, SamplingOptions};
 
 /// The most alternatives that [`Request::logprobs`] can ask for.
 pub const MAX_ALTERNATIVES: usize = 20;
@@ -127,29 +132,95 @@ impl Request {
 
     /// The checks that need no model.
     pub fn validate(&self) -> Result<()> {
-        let invalid = |message: &str| Err(Error::Invalid(message.into()));
-        if self.stop.iter().any(String::is_empty) {
-            return invalid("a stop string is empty; give it some text or leave it out");
-        }
-        let steers_reasoning = self.think.is_some() || self.effort.is_some() || self.think_budget.is_some();
-        if steers_reasoning && !matches!(self.prompt, Prompt::Chat(_)) {
-            return invalid("only a chat template switches reasoning; leave that out for a raw prompt");
-        }
-        if let Some(count) = self.logprobs.filter(|&count| count > MAX_ALTERNATIVES) {
-            return invalid(&format!(
-                "{count} alternatives for each token are too many; ask for at most {MAX_ALTERNATIVES}"
-            ));
-        }
-        let has_tools = matches!(&self.prompt, Prompt::Chat(chat) if !chat.tools.is_empty());
-        if matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_)) && !has_tools {
-            return invalid(
-                "the tool choice asks for a call, but there are no tools; add one or leave it out",
-            );
-        }
+        require!(
+            !self.stop.contains(&String::new()),
+            "a stop string is empty; give it some text or leave it out"
+        );
+        let chat = if let Prompt::Chat(chat) = &self.prompt { Some(chat) } else { None };
+        require!(
+            chat.is_some() || self.think.is_none() && self.effort.is_none() && self.think_budget.is_none(),
+            "only a chat template switches reasoning; leave that out for a raw prompt"
+        );
+        let count = self.logprobs.unwrap_or(0);
+        require!(
+            count <= MAX_ALTERNATIVES,
+            "{count} alternatives for each token are too many; ask for at most {MAX_ALTERNATIVES}"
+        );
+        let asks_for_call = matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        require!(
+            !asks_for_call || chat.is_some_and(|chat| !chat.tools.is_empty()),
+            "the tool choice asks for a call, but there are no tools; add one or leave it out"
+        );
         self.sampling.validate()
     }
 
     pub(crate) fn allows_several_calls(&self) -> bool {
         self.parallel_tool_calls && !matches!(self.tool_choice, ToolChoice::Named(_))
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum MediaKind {
+    Picture,
+    Sound,
+}
+
+impl MediaKind {
+    pub const ALL: [Self; 2] = [Self::Picture, Self::Sound];
+
+    pub(crate) fn plural(self) -> &'static str {
+        match self {
+            Self::Picture => "pictures",
+            Self::Sound => "recordings",
+        }
+    }
+
+    /// The `type` of the part that holds its place in a message.
+    pub fn part_type(self) -> &'static str {
+        match self {
+            Self::Picture => "image",
+            Self::Sound => "audio",
+        }
+    }
+
+    pub fn of_part(part: &Value) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| part["type"] == kind.part_type())
+    }
+}
+
+/// A picture or a recording, as the bytes of its file.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Attachment {
+    pub kind: MediaKind,
+    /// What errors call it.
+    pub name: String,
+    pub bytes: Arc<[u8]>,
+}
+
+impl Attachment {
+    /// What holds its place in a message.
+    pub fn part(&self) -> Value {
+        json!({ "type": self.kind.part_type() })
+    }
+
+    /// The height and width of a picture, from its header alone.
+    pub fn picture_size(&self) -> Result<[usize; 2]> {
+        Ok(pewter_media::picture::size(&self.name, &self.bytes)?)
+    }
+
+    /// Puts the parts for these at the start of a message that has a string or a list as its content.
+    pub fn lead(attachments: &[Self], message: &mut Value) {
+        let Some(content) = message.get_mut("content").filter(|_| !attachments.is_empty()) else { return };
+        let rest = match content.take() {
+            Value::Array(parts) => parts,
+            text => vec![json!({ "type": "text", "text": text })],
+        };
+        *content = attachments.iter().map(Self::part).chain(rest).collect();
+    }
+}
+
+impl fmt::Debug for Attachment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} {} of {} bytes", self.kind, self.name, self.bytes.len())
     }
 }

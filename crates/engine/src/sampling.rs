@@ -6,6 +6,7 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use pewter_formats::GenerationDefaults;
+use pewter_graph::blocks::Random;
 use pewter_graph::{Sampling, Token};
 
 use crate::{Error, Result};
@@ -36,36 +37,6 @@ pub struct SamplingOptions {
     pub seed: Option<u64>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct SamplingSettings {
-    pub temperature: f32,
-    pub top_k: u32,
-    pub top_p: f32,
-    pub min_p: f32,
-    pub repeat_penalty: f32,
-}
-
-impl SamplingSettings {
-    /// The model's distribution as it is.
-    const NEUTRAL: Self = Self { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, repeat_penalty: 1.0 };
-    /// For a model whose files say nothing on how to draw from it.
-    const FALLBACK: Self = Self { temperature: 0.7, top_k: 40, top_p: 0.95, min_p: 0.05, ..Self::NEUTRAL };
-
-    fn new(user: &SamplingOptions, model: &GenerationDefaults) -> Self {
-        // A model's values are tuned as a set, so the fallback's are not mixed in with them.
-        let is_tuned = model.temperature.or(model.top_p).or(model.min_p).is_some() || model.top_k.is_some();
-        let base = if is_tuned { Self::NEUTRAL } else { Self::FALLBACK };
-        let greedy = (model.do_sample == Some(false)).then_some(0.0);
-        Self {
-            temperature: user.temperature.or(greedy).or(model.temperature).unwrap_or(base.temperature),
-            top_k: user.top_k.or(model.top_k).unwrap_or(base.top_k),
-            top_p: user.top_p.or(model.top_p).unwrap_or(base.top_p),
-            min_p: user.min_p.or(model.min_p).unwrap_or(base.min_p),
-            repeat_penalty: user.repeat_penalty.or(model.repeat_penalty).unwrap_or(base.repeat_penalty),
-        }
-    }
-}
-
 impl SamplingOptions {
     pub const TEMPERATURES: RangeInclusive<f32> = 0.0..=100.0;
     pub const REPEAT_PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
@@ -87,19 +58,44 @@ impl SamplingOptions {
             }
         }
         let mut biased = HashSet::new();
-        match self.logit_bias.iter().find(|(token, bias)| !(bias.is_finite() && biased.insert(token))) {
-            Some((token, _)) => {
-                Err(Error::Invalid(format!("token {token} needs one finite bias, and no more")))
-            }
-            None => Ok(()),
+        for (token, bias) in &self.logit_bias {
+            require!(
+                bias.is_finite() && biased.insert(token),
+                "token {token} needs one finite bias, and no more"
+            );
+        }
+        Ok(())
+    }
+
+    fn settings(&self, model: &GenerationDefaults) -> Sampling {
+        // A model's values are tuned as a set, so ours for a model that has none are not mixed in with them.
+        let is_tuned = model.temperature.or(model.top_p).or(model.min_p).is_some() || model.top_k.is_some();
+        let base = match is_tuned {
+            true => Sampling { temperature: 1.0, ..Sampling::greedy() },
+            false => Sampling { temperature: 0.7, top_k: 40, top_p: 0.95, min_p: 0.05, ..Sampling::greedy() },
+        };
+        let greedy = (model.do_sample == Some(false)).then_some(0.0);
+        let temperature = self.temperature.or(greedy).or(model.temperature).unwrap_or(base.temperature);
+        let top_p = self.top_p.or(model.top_p).unwrap_or(base.top_p);
+        let mut bias = BTreeMap::from_iter(model.banned_tokens.iter().map(|&token| (token, BAN)));
+        bias.extend(self.logit_bias.iter().copied());
+        Sampling {
+            // Their limits are greedy, but on a device the one would overflow and the other keep no token.
+            temperature: if temperature < 1e-5 || top_p == 0.0 { 0.0 } else { temperature },
+            top_p,
+            top_k: self.top_k.or(model.top_k).unwrap_or(base.top_k),
+            min_p: self.min_p.or(model.min_p).unwrap_or(base.min_p),
+            repeat_penalty: self.repeat_penalty.or(model.repeat_penalty).unwrap_or(1.0),
+            presence_penalty: self.presence_penalty.or(model.presence_penalty).unwrap_or(0.0),
+            frequency_penalty: self.frequency_penalty.or(model.frequency_penalty).unwrap_or(0.0),
+            bias: bias.into_iter().collect(),
+            seed: self.seed.or(model.seed).unwrap_or_else(|| RandomState::new().hash_one(())),
+            ..base
         }
     }
 
     pub(crate) fn sampler(&self, model: &GenerationDefaults, prompt: &[u32]) -> Sampler {
-        let seed = self.seed.or(model.seed).unwrap_or_else(|| RandomState::new().hash_one(()));
-        let settings = SamplingSettings::new(self, model);
-        let mut bias = BTreeMap::from_iter(model.banned_tokens.iter().map(|&token| (token, BAN)));
-        bias.extend(self.logit_bias.iter().copied());
+        let settings = self.settings(model);
         let repeat_window = match model.repeat_window.or(self.repeat_penalty.map(|_| REPEAT_WINDOW)) {
             _ if settings.repeat_penalty == 1.0 => Window::Last(0),
             Some(count) => Window::Last(count),
@@ -108,19 +104,13 @@ impl SamplingOptions {
                 Window::All { distinct: distinct.into_iter().map(Token::Id).collect(), prompt: prompt.len() }
             }
         };
-        Sampler {
-            presence_penalty: self.presence_penalty.or(model.presence_penalty).unwrap_or(0.0),
-            frequency_penalty: self.frequency_penalty.or(model.frequency_penalty).unwrap_or(0.0),
-            repeat_window,
-            bias: bias.into_iter().collect(),
-            ..Sampler::new(settings, seed)
-        }
+        Sampler { settings, repeat_window }
     }
 }
 
 /// The tokens that the repeat penalty applies to.
 #[derive(Debug, Clone)]
-enum Window {
+pub(crate) enum Window {
     Last(usize),
     /// Those of the prompt are listed once each, since a long one has few that differ.
     All {
@@ -129,49 +119,32 @@ enum Window {
     },
 }
 
-/// Makes the settings of one sequence's draws.
+/// Makes the settings of one sequence's draws. By default they are greedy.
 #[derive(Debug, Clone)]
 pub(crate) struct Sampler {
-    settings: SamplingSettings,
-    presence_penalty: f32,
-    frequency_penalty: f32,
-    repeat_window: Window,
-    bias: Vec<(u32, f32)>,
-    seed: u64,
+    /// What all of them share. Each one's seed follows from this one's.
+    pub settings: Sampling,
+    pub repeat_window: Window,
+}
+
+impl Default for Sampler {
+    fn default() -> Self {
+        Self { settings: Sampling::greedy(), repeat_window: Window::Last(0) }
+    }
 }
 
 impl Sampler {
-    pub fn new(mut settings: SamplingSettings, seed: u64) -> Self {
-        // Their limits are greedy, but on a device the one would overflow and the other keep no token.
-        if settings.temperature < 1e-5 || settings.top_p == 0.0 {
-            settings.temperature = 0.0;
-        }
-        let repeat_window = Window::Last(if settings.repeat_penalty == 1.0 { 0 } else { REPEAT_WINDOW });
-        Self {
-            settings,
-            presence_penalty: 0.0,
-            frequency_penalty: 0.0,
-            repeat_window,
-            bias: Vec::new(),
-            seed,
-        }
-    }
-
-    pub fn greedy() -> Self {
-        Self::new(SamplingSettings { temperature: 0.0, ..SamplingSettings::NEUTRAL }, 0)
-    }
-
     /// The same, for a model that lacks the ids from `vocabulary` on.
     pub fn within(&self, vocabulary: u32) -> Self {
         let mut sampler = self.clone();
-        sampler.bias.retain(|&(token, _)| token < vocabulary);
+        sampler.settings.bias.retain(|&(token, _)| token < vocabulary);
         sampler
     }
 
     /// How to draw the token after the positions of `reply`. It does not depend on how the sequence was cut into steps.
     pub fn draw(&self, reply: Range<usize>, token_at: impl Fn(usize) -> Option<Token>) -> Sampling {
-        let SamplingSettings { temperature, top_k, top_p, min_p, repeat_penalty } = self.settings;
-        let (Self { presence_penalty, frequency_penalty, .. }, position) = (self, reply.end);
+        let (Sampling { presence_penalty, frequency_penalty, seed, .. }, position) =
+            (&self.settings, reply.end);
         let (earlier, repeated) = match &self.repeat_window {
             Window::Last(count) => (&[][..], position.saturating_sub(*count)),
             Window::All { distinct, prompt } => (&distinct[..], *prompt),
@@ -183,26 +156,15 @@ impl Sampler {
             recent: earlier.iter().copied().chain((first..position).filter_map(token_at)).collect(),
             repeat_from: repeated - first,
             count_from: earlier.len() + counted - first,
-            presence_penalty: *presence_penalty,
-            frequency_penalty: *frequency_penalty,
-            bias: self.bias.clone(),
-            repeat_penalty,
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            seed: split_mix(self.seed, position as u64),
-            ..Sampling::greedy()
+            seed: split_mix(*seed, position as u64),
+            ..self.settings.clone()
         }
     }
 }
 
 /// Output `index` of the SplitMix64 generator that starts from `seed`.
 pub(crate) fn split_mix(seed: u64, index: u64) -> u64 {
-    let x = seed.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ (x >> 31)
+    Random(seed.wrapping_add(index.wrapping_mul(0x9e37_79b9_7f4a_7c15))).bits()
 }
 
 #[cfg(test)]
@@ -212,19 +174,20 @@ mod tests {
     #[test]
     fn the_user_outranks_the_model_which_outranks_the_fallback() {
         let (nothing, silent) = (SamplingOptions::default(), GenerationDefaults::default());
-        assert_eq!(SamplingSettings::new(&nothing, &silent), SamplingSettings::FALLBACK);
+        let values = |user: &SamplingOptions, model: &GenerationDefaults| {
+            let Sampling { temperature, top_k, top_p, min_p, repeat_penalty, .. } = user.settings(model);
+            (temperature, top_k, top_p, min_p, repeat_penalty)
+        };
+        assert_eq!(values(&nothing, &silent), (0.7, 40, 0.95, 0.05, 1.0));
 
         let tuned = GenerationDefaults { temperature: Some(0.6), top_p: Some(0.9), ..silent };
-        let expected =
-            SamplingSettings { temperature: 0.6, top_k: 0, top_p: 0.9, min_p: 0.0, repeat_penalty: 1.0 };
-        assert_eq!(SamplingSettings::new(&nothing, &tuned), expected);
+        assert_eq!(values(&nothing, &tuned), (0.6, 0, 0.9, 0.0, 1.0));
 
         let hot = SamplingOptions { temperature: Some(1.5), ..SamplingOptions::default() };
-        assert_eq!(SamplingSettings::new(&hot, &tuned), SamplingSettings { temperature: 1.5, ..expected });
+        assert_eq!(values(&hot, &tuned), (1.5, 0, 0.9, 0.0, 1.0));
 
         let greedy = GenerationDefaults { do_sample: Some(false), ..tuned };
-        assert_eq!(SamplingSettings::new(&nothing, &greedy).temperature, 0.0);
-        assert_eq!(SamplingSettings::new(&hot, &greedy).temperature, 1.5);
+        assert_eq!((values(&nothing, &greedy).0, values(&hot, &greedy).0), (0.0, 1.5));
     }
 
     #[test]
@@ -244,8 +207,10 @@ mod tests {
 
     #[test]
     fn no_two_draws_of_neighbouring_seeds_share_their_noise() {
-        let draw =
-            |seed, position| Sampler::new(SamplingSettings::NEUTRAL, seed).draw(0..position, |_| None).seed;
+        let draw = |seed, position| {
+            let options = SamplingOptions { seed: Some(seed), ..SamplingOptions::default() };
+            options.sampler(&GenerationDefaults::default(), &[]).draw(0..position, |_| None).seed
+        };
         let seeds: HashSet<u64> = (0..50).flat_map(|seed| (0..50).map(move |at| draw(seed, at))).collect();
         assert_eq!(seeds.len(), 2500);
     }

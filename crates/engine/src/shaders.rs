@@ -4,29 +4,17 @@ use std::path::Path;
 
 pub use pewter_gpu::{Api, Exported, Profile};
 use pewter_gpu::{Caps, Target};
-use pewter_graph::DType;
 
 use crate::{Error, LoadOptions, Result, engine};
 
-#[derive(Debug, Clone)]
-pub struct ExportOptions {
-    /// MSL for Metal, SPIR-V for Vulkan.
-    pub api: Api,
-    /// The rank of the GPU. None is needed for MSL with a profile.
-    pub gpu: usize,
-    pub profile: Option<Profile>,
-    pub quantize: Option<DType>,
-    pub kv_cache: Option<DType>,
+/// Writes MSL for Metal or SPIR-V for Vulkan, for the GPU of this rank. MSL with a profile needs no GPU.
+pub fn export(model: &Path, folder: &Path, api: Api, gpu: usize, options: &LoadOptions) -> Result<Exported> {
+    let target = Target::new(&caps(api, gpu, options.runtime.profile)?, None);
+    let model = engine::build(&engine::open(model, options)?, options.kv_cache)?;
+    Ok(pewter_gpu::export(&model.graph, &target, folder)?)
 }
 
-pub fn export(model: &Path, folder: &Path, options: &ExportOptions) -> Result<Exported> {
-    let target = Target::new(&caps(options)?, None);
-    let checkpoint =
-        engine::open(model, &LoadOptions { quantize: options.quantize, ..LoadOptions::default() })?;
-    Ok(pewter_gpu::export(&engine::build(&checkpoint, options.kv_cache)?.graph, &target, folder)?)
-}
-
-fn caps(&ExportOptions { api, gpu, profile, .. }: &ExportOptions) -> Result<Caps> {
+fn caps(api: Api, gpu: usize, profile: Option<Profile>) -> Result<Caps> {
     if let (Api::Metal, Some(profile)) = (api, profile) {
         return Ok(profile.caps());
     }

@@ -14,36 +14,25 @@ use pewter_text::Tokenizer;
 
 use crate::Result;
 
-/// The model's folder or file, downloaded if it is not on disk and can run.
-pub fn resolve(name: &OsStr, parts: Parts, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-    resolve_with(name, parts, true, &mut to_the_end(progress))
+/// Hears how far a download has come. A break cancels it.
+pub type Watch<'a> = &'a mut dyn FnMut(Progress) -> ControlFlow<()>;
+
+/// The model's folder or file. One that is not on disk is downloaded if it can run, and if `download` allows.
+pub fn resolve_with(name: &OsStr, parts: Parts, download: bool, progress: Watch) -> Result<PathBuf> {
+    let mut config = Config::from_env();
+    config.download = download;
+    let preflight = &mut Preflight { parts, wanted: None, progress };
+    Ok(Hub::new(config).resolve(&ModelName::parse(name)?, parts, preflight)?)
 }
 
-/// As [`resolve`], but a model of another kind is not downloaded.
-pub fn resolve_for(name: &OsStr, kind: ModelKind, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-    let (name, parts, progress) = (ModelName::parse(name)?, Parts::All, &mut to_the_end(progress));
+/// The same for a whole model, which is not downloaded if it is of another kind.
+pub fn resolve_for(name: &OsStr, kind: ModelKind, progress: Watch) -> Result<PathBuf> {
+    let (name, parts) = (ModelName::parse(name)?, Parts::All);
     Ok(hub().resolve(&name, parts, &mut Preflight { parts, wanted: Some((&name, kind)), progress })?)
 }
 
-/// As [`resolve`], but the network is used only if `download` says so, and `progress` can cancel.
-pub fn resolve_with(
-    name: &OsStr,
-    parts: Parts,
-    download: bool,
-    progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
-) -> Result<PathBuf> {
-    let mut config = Config::from_env();
-    config.download = download;
-    Ok(Hub::new(config).resolve(
-        &ModelName::parse(name)?,
-        parts,
-        &mut Preflight { parts, wanted: None, progress },
-    )?)
-}
-
 /// Downloads the newest revision of a model that can run.
-pub fn pull(name: &OsStr, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-    let progress = &mut to_the_end(progress);
+pub fn pull(name: &OsStr, progress: Watch) -> Result<PathBuf> {
     Ok(hub().pull(&ModelName::parse(name)?, &mut Preflight { parts: Parts::All, wanted: None, progress })?)
 }
 
@@ -60,22 +49,15 @@ fn hub() -> Hub {
     Hub::new(Config::from_env())
 }
 
-fn to_the_end(show: &mut dyn FnMut(Progress)) -> impl FnMut(Progress) -> ControlFlow<()> {
-    move |progress| {
-        show(progress);
-        ControlFlow::Continue(())
-    }
-}
-
 /// Refuses to download weights that could not run.
 struct Preflight<'a> {
     parts: Parts,
     wanted: Option<(&'a ModelName, ModelKind)>,
-    progress: &'a mut dyn FnMut(Progress) -> ControlFlow<()>,
+    progress: Watch<'a>,
 }
 
 impl Observer for Preflight<'_> {
-    fn check(&mut self, preview: Preview<'_>) -> std::result::Result<(), Refusal> {
+    fn check(&mut self, preview: Preview<'_>) -> Result<(), Refusal> {
         // A tokenizer is of use whatever the architecture.
         if self.parts == Parts::NoWeights {
             return Ok(());
@@ -97,7 +79,7 @@ impl Observer for Preflight<'_> {
 }
 
 /// What a model may be for, or why it cannot run.
-fn kinds_of(preview: Preview, parts: Parts) -> std::result::Result<&'static [ModelKind], Refusal> {
+fn kinds_of(preview: Preview, parts: Parts) -> Result<&'static [ModelKind], Refusal> {
     Ok(match preview {
         Preview::Folder { config, files, weights } => {
             if let Some(name) = ADAPTER_FILES.iter().find(|name| files.contains(name)) {
@@ -129,13 +111,13 @@ fn kinds_of(preview: Preview, parts: Parts) -> std::result::Result<&'static [Mod
     })
 }
 
-fn check_by_tensors(mut head: FileHead) -> std::result::Result<(), Refusal> {
+fn check_by_tensors(mut head: FileHead) -> Result<(), Refusal> {
     let (name, size) = (head.name().to_owned(), head.size());
     let len = preflight::safetensors_header_len(&name, head.leading(size_of::<u64>())?, size)?;
     Ok(preflight::safetensors(&name, head.leading(len)?, size)?)
 }
 
-fn remote_header(mut head: FileHead) -> std::result::Result<Header, Refusal> {
+fn remote_header(mut head: FileHead) -> Result<Header, Refusal> {
     let (name, size) = (head.name().to_owned(), head.size());
     let mut len = 1 << 20;
     loop {

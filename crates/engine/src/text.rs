@@ -17,9 +17,9 @@ pub struct TextOptions {
 
 /// A model's tokenizer and chat template.
 pub struct Text {
-    tokenizer: Tokenizer,
+    pub(crate) tokenizer: Tokenizer,
     /// A missing or broken template matters only once there is a conversation to encode.
-    template: std::result::Result<ChatTemplate, String>,
+    template: Result<ChatTemplate, String>,
     warned: Once,
 }
 
@@ -64,10 +64,6 @@ impl Text {
         Ok(Self { tokenizer, template, warned: Once::new() })
     }
 
-    pub(crate) fn tokenizer(&self) -> &Tokenizer {
-        &self.tokenizer
-    }
-
     /// The text alone: no BOS, and the spelling of a control token stays text.
     pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.tokenizer.encode(text, EncodeOptions::default())?)
@@ -84,12 +80,9 @@ impl Text {
 
     /// Says so once, however many requests ask for it.
     pub(crate) fn warn_if_it_cannot_reason(&self) {
+        let warning = "this model's chat template has no switch for reasoning, so it is left as it is";
         if self.template().is_ok_and(|template| !template.has_reasoning()) {
-            self.warned.call_once(|| {
-                tracing::warn!(
-                    "this model's chat template has no switch for reasoning, so it is left as it is"
-                );
-            });
+            self.warned.call_once(|| tracing::warn!("{warning}"));
         }
     }
 }

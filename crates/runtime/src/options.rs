@@ -105,7 +105,8 @@ impl Options {
         Ok(self.asked_tuning_time()?.or(usual).filter(|time| !time.is_zero()))
     }
 
-    pub(crate) fn asked_tuning_time(&self) -> Result<Option<Duration>> {
+    /// The time that the user has set, here or in the environment.
+    pub fn asked_tuning_time(&self) -> Result<Option<Duration>> {
         let (None, Some(value)) = (self.tuning_time, variable(TUNING_VARIABLE)) else {
             return Ok(self.tuning_time);
         };

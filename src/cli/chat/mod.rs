@@ -1,26 +1,33 @@
 //! A conversation in the terminal.
 
-mod answer;
 mod conversation;
-mod entry;
 mod saved;
 
-use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use clap::Args;
-use pewter_engine::{LoadOptions, ModelKind, Prompt, TextModel};
+use pewter_engine::{MediaKind, ModelKind, Prompt, TextModel};
 
-use self::answer::Answerer;
-use self::conversation::{Conversation, Turn};
-use self::entry::Entry;
-use super::editor::{HistoryOption, Source};
+use self::conversation::{Answerer, Conversation, Turn};
+use super::editor::{self, Entry, HistoryOption, Source};
 use super::failure::{Failure, Result};
-use super::options::{ContextOption, ModelOption, RunOptions, SpeculationOptions, TextFiles};
-use super::reply_options::ReplyOptions;
+use super::options::{ModelOption, WriterOptions};
+use super::reply::ReplyOptions;
 use super::{media, terminal};
 
 const HISTORY_FILE: &str = "chat-history";
+
+const HELP: &str = r#"/system TEXT   Set the system prompt; alone it shows it, and /system - removes it
+/image FILE    Send a picture with the next message; /image - takes it back
+/audio FILE    Send a recording likewise
+/clear         Forget the conversation, but not the system prompt
+/save FILE     Save the conversation
+/load FILE     Go on from a saved conversation
+/help          Show this
+/exit          Leave, as Ctrl-D does
+
+For several lines, paste them, break them with Alt-Enter, or put them between """ and """.
+Ctrl-C stops a reply. Up and Ctrl-R find earlier messages."#;
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true, help_template = super::options::short_help(&[]))]
@@ -35,33 +42,25 @@ pub struct Chat {
     #[command(flatten)]
     history: HistoryOption,
     #[command(flatten)]
-    context: ContextOption,
-    #[command(flatten)]
-    run: RunOptions,
-    #[command(flatten)]
-    speculation: SpeculationOptions,
-    #[command(flatten)]
-    text: TextFiles,
+    options: WriterOptions,
 }
 
 impl Chat {
     pub fn run(self) -> Result {
-        let mut conversation = Conversation::default();
-        conversation.system = self.system;
+        let mut conversation = Conversation::new(self.system);
         let greeting = conversation.prompt(&Turn { user: "Hello".into(), ..Turn::default() });
         let settings = self.reply.request(Prompt::Chat(greeting.chat.clone()));
-        settings.validate().map_err(|error| Failure::Usage(error.to_string()))?;
-        let (path, speculation) = (self.model.fetch(ModelKind::Text)?, self.speculation.fetch()?);
-        let options = LoadOptions { speculation, ..self.run.load_options(self.context.context) };
-        let model = TextModel::load(&path, &options, &self.text.options())?;
+        settings.validate().map_err(Failure::of_request)?;
+        let (path, options) = (self.model.fetch(ModelKind::Text)?, self.options.load_options()?);
+        let model = TextModel::load(&path, &options, &self.options.text.options())?;
         let answerer = Answerer { model: &model, settings: &settings };
         // A model that cannot chat says so before anything is typed.
         model.check_generates()?;
         answerer.count(greeting)?;
-        terminal::note(&format!("Running on {}", model.engine().device()));
+        terminal::running_on(model.engine().device());
 
         let source = Source::open(self.history.file(&options.runtime, HISTORY_FILE))?;
-        let ended = source.each_entry(|text| act(&answerer, &mut conversation, Entry::parse(text)?));
+        let ended = source.each_entry(HELP, "clear", |entry| act(&answerer, &mut conversation, entry));
         if !matches!(ended, Err(Failure::ClosedPipe)) {
             warn_of_unsent(&conversation, "the chat ended");
         }
@@ -69,51 +68,54 @@ impl Chat {
     }
 }
 
-fn act(answerer: &Answerer, conversation: &mut Conversation, entry: Entry) -> Result<ControlFlow<()>> {
+/// Does what one entry at the prompt asks for.
+fn act(answerer: &Answerer, conversation: &mut Conversation, entry: Entry) -> Result {
+    let wrong = |message: String| Err(Failure::Failed(message));
+    let kind = |name| if name == "image" { MediaKind::Picture } else { MediaKind::Sound };
     match entry {
-        Entry::Blank => {}
-        Entry::Message(message) => answerer.answer(conversation, message)?,
-        Entry::ShowSystem => {
-            terminal::note(conversation.system.as_deref().unwrap_or("There is no system prompt"));
+        Entry::Text(message) => answerer.answer(conversation, message.into())?,
+        Entry::Command("system", "") => {
+            terminal::note(conversation.system.as_deref().unwrap_or("There is no system prompt"))
         }
-        Entry::SetSystem(system) => {
-            terminal::note(if system.is_some() {
-                "Set the system prompt"
-            } else {
-                "Removed the system prompt"
-            });
-            conversation.system = system;
+        Entry::Command("system", text) => {
+            conversation.system = (text != "-").then(|| editor::unquoted(text).into());
+            terminal::note(if text == "-" { "Removed the system prompt" } else { "Set the system prompt" });
         }
-        Entry::Attach(kind, paths) => {
-            let read = |path: &PathBuf| {
-                let attachment = media::read(kind, path)?;
-                Ok((answerer.measure(&attachment)?, attachment))
-            };
-            for (tokens, attachment) in paths.iter().map(read).collect::<Result<Vec<_>>>()? {
-                terminal::note(&format!(
-                    "{} goes with the next message, as {tokens} tokens",
-                    attachment.name
-                ));
-                conversation.unsent.push(attachment);
-            }
+        Entry::Command(name @ ("image" | "audio"), "") => {
+            return wrong(format!("name a file after /{name}, or drop one there"));
         }
-        Entry::Detach(kind) => {
-            let taken = conversation.unsent.extract_if(.., |attachment| attachment.kind == kind);
+        Entry::Command(name @ ("image" | "audio"), "-") => {
+            let taken = conversation.unsent.extract_if(.., |attachment| attachment.kind == kind(name));
             terminal::note(&match Vec::from_iter(taken.map(|attachment| attachment.name)).as_slice() {
                 [] => "There is none to take back".into(),
                 names => format!("Took back {}", names.join(", ")),
             });
         }
-        Entry::Clear => {
-            conversation.clear();
+        Entry::Command(name @ ("image" | "audio"), files) => {
+            let read = |path: &PathBuf| {
+                let attachment = media::read(kind(name), path)?;
+                Ok((answerer.measure(&attachment)?, attachment))
+            };
+            for (tokens, file) in editor::paths(files).iter().map(read).collect::<Result<Vec<_>>>()? {
+                terminal::note(&format!("{} goes with the next message, as {tokens} tokens", file.name));
+                conversation.unsent.push(file);
+            }
+        }
+        Entry::Command("clear", "") => {
+            *conversation = Conversation::new(conversation.system.take());
             terminal::note("Cleared the conversation");
         }
-        Entry::Save(path) => {
+        Entry::Command(name @ ("save" | "load"), "") => {
+            return wrong(format!("name a file, as in /{name} chat.json"));
+        }
+        Entry::Command("save", file) => {
+            let path = editor::path(file);
             let place = if saved::save(&path, conversation)? { "over the chat in" } else { "to" };
             terminal::note(&format!("Saved {} {place} {}", turns(conversation), path.display()));
             warn_of_unsent(conversation, "the chat was saved");
         }
-        Entry::Load(path) => {
+        Entry::Command("load", file) => {
+            let path = editor::path(file);
             let mut loaded = saved::load(&path)?;
             // Otherwise every later message would fail.
             for attachment in loaded.turns.iter().flat_map(|turn| &turn.attachments) {
@@ -123,10 +125,12 @@ fn act(answerer: &Answerer, conversation: &mut Conversation, entry: Entry) -> Re
             *conversation = loaded;
             terminal::note(&format!("Loaded {} from {}", turns(conversation), path.display()));
         }
-        Entry::Help => terminal::note(entry::HELP),
-        Entry::Exit => return Ok(ControlFlow::Break(())),
+        Entry::Command(name, _) => {
+            let advice = "/help lists them, and a space before it sends it as a message";
+            return wrong(format!("there is no command /{name}; {advice}"));
+        }
     }
-    Ok(ControlFlow::Continue(()))
+    Ok(())
 }
 
 fn warn_of_unsent(conversation: &Conversation, event: &str) {
@@ -136,8 +140,5 @@ fn warn_of_unsent(conversation: &Conversation, event: &str) {
 }
 
 fn turns(conversation: &Conversation) -> String {
-    match conversation.turns.len() {
-        1 => "1 turn".into(),
-        count => format!("{count} turns"),
-    }
+    terminal::counted(conversation.turns.len(), "turn")
 }

@@ -32,9 +32,7 @@ pub fn save(path: &Path, conversation: &Conversation) -> Result<bool> {
             path.display()
         )));
     }
-    let mut messages = conversation.start();
-    conversation.turns.iter().for_each(|turn| turn.add_to(&mut messages));
-    let Messages { mut chat, attachments } = messages;
+    let Messages { mut chat, attachments } = conversation.messages(0);
     let parts = chat.messages.iter_mut().filter_map(|message| message["content"].as_array_mut()).flatten();
     for (part, attachment) in parts.filter(|part| MediaKind::of_part(part).is_some()).zip(&attachments) {
         part["name"] = attachment.name.as_str().into();
@@ -48,10 +46,7 @@ pub fn save(path: &Path, conversation: &Conversation) -> Result<bool> {
             MAX_BYTES >> 20
         )));
     }
-    let mut file = AtomicFile::create(path)?;
-    file.write(saved.as_bytes())?;
-    file.finish()?;
-    Ok(replaces)
+    AtomicFile::holding(path, saved.as_bytes())?.finish().map(|()| replaces)
 }
 
 pub fn load(path: &Path) -> Result<Conversation> {
@@ -101,8 +96,8 @@ fn parse(messages: &Value) -> std::result::Result<Conversation, String> {
         Ok::<_, String>((text.to_owned(), attachments))
     };
     let has_system = messages.first().is_some_and(|message| message["role"] == "system");
-    let mut conversation = Conversation::default();
-    conversation.system = has_system.then(|| content(0, "system")).transpose()?.map(|(text, _)| text);
+    let system = has_system.then(|| content(0, "system")).transpose()?;
+    let mut conversation = Conversation::new(system.map(|(text, _)| text));
     for index in (usize::from(has_system)..messages.len()).step_by(2) {
         let ((user, attachments), (assistant, _)) =
             (content(index, "user")?, content(index + 1, "assistant")?);

@@ -9,64 +9,56 @@ use serde_json::{Deserializer, Value, from_value, json};
 
 use super::{Generate, lead_with, read_to_json};
 use crate::cli::failure::{Failure, Result};
+use crate::cli::in_order::in_order;
 use crate::cli::input::{self, Line, Lines};
 use crate::cli::{media, terminal};
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
-pub struct Batch {
-    name: String,
+/// Answers each line. `defaults` holds the command's options.
+pub fn run(
     lines: Lines,
-}
-
-impl Batch {
-    pub fn open(file: &Path) -> Result<Self> {
-        Ok(Self { name: input::name(file), lines: Lines::open(file)? })
+    command: &Generate,
+    defaults: &Request,
+    model: &TextModel,
+    load: Duration,
+) -> Result {
+    let name = lines.name.clone();
+    let (lines, unit) = requests(&name, lines)?;
+    // One at a time, as templates and schemas take large stacks, and pictures much memory. Replies run together.
+    let starting = Mutex::new(());
+    let answer = |line: Line, is_stopped: &dyn Fn() -> bool| {
+        let text = line.text.map_err(|fault| format!("it {fault}"));
+        let result = text.and_then(|text| request(&text, command, defaults)).and_then(|request| {
+            let (turn, stops) = (starting.lock(), &mut || is_stopped());
+            let mut reply = model.generate_unless(&request, stops).map_err(|error| error.to_string())?;
+            drop(turn);
+            read_to_json(&mut reply, model.engine().device(), load, stops).map_err(message)
+        });
+        (line.number, result)
+    };
+    let (mut printed, mut cut, mut failed, mut first_error) = (0, 0, 0, None);
+    let gap = |number| Some((number, Err("it was interrupted; send it again".to_owned())));
+    in_order(lines, answer, gap, |(number, result)| {
+        let output = result.unwrap_or_else(|cause| {
+            let error = format!("{unit} {number}: {cause}");
+            failed += 1;
+            first_error.get_or_insert_with(|| error.clone());
+            json!({ "error": error, "line": number })
+        });
+        cut += usize::from(output["finish_reason"] == "length");
+        printed += 1;
+        terminal::print_line(output)
+    })?;
+    if printed == 0 {
+        tracing::warn!("{name} holds no requests");
     }
-
-    /// `defaults` holds the command's options.
-    pub fn run(self, command: &Generate, defaults: &Request, model: &TextModel, load: Duration) -> Result {
-        let (lines, unit) = requests(&self.name, self.lines)?;
-        // One at a time, as templates and schemas take large stacks, and pictures much memory. Replies run together.
-        let starting = Mutex::new(());
-        let start = |request: &Request, is_stopped: &dyn Fn() -> bool| {
-            let _turn = starting.lock();
-            model.generate_unless(request, &mut || is_stopped())
-        };
-        let answer = |line: Line, is_stopped: &dyn Fn() -> bool| {
-            let text = line.text.map_err(|fault| format!("it {fault}"));
-            let result = text.and_then(|text| request(&text, command, defaults)).and_then(|request| {
-                let read = |mut reply| read_to_json(&mut reply, model.engine().device(), load, is_stopped);
-                start(&request, is_stopped).and_then(read).map_err(|error| error.to_string())
-            });
-            (line.number, result)
-        };
-        let (mut printed, mut cut, mut failed, mut first_error) = (0, 0, 0, None);
-        let gap = |number| Some((number, Err("it was interrupted; send it again".to_owned())));
-        input::in_order_with_gaps(lines, answer, gap, |(number, result)| {
-            let output = result.unwrap_or_else(|cause| {
-                let error = format!("{unit} {number}: {cause}");
-                failed += 1;
-                first_error.get_or_insert_with(|| error.clone());
-                json!({ "error": error, "line": number })
-            });
-            cut += usize::from(output["finish_reason"] == "length");
-            printed += 1;
-            terminal::print_line(output)
-        })?;
-        if printed == 0 {
-            tracing::warn!("{} holds no requests", self.name);
-        }
-        if cut > 0 {
-            tracing::warn!("{cut} of {printed} replies were cut; raise -n, max_tokens or -c for more");
-        }
-        first_error.map_or(Ok(()), |first| {
-            Err(Failure::Failed(format!(
-                "{failed} of {printed} requests in {} failed, first {first}",
-                self.name
-            )))
-        })
+    if cut > 0 {
+        tracing::warn!("{cut} of {printed} replies were cut; raise -n, max_tokens or -c for more");
     }
+    let failure =
+        |first| Failure::Failed(format!("{failed} of {printed} requests in {name} failed, first {first}"));
+    first_error.map(failure).map_or(Ok(()), Err)
 }
 
 type Requests = Box<dyn Iterator<Item = Result<Line>> + Send>;
@@ -116,7 +108,7 @@ fn request(line: &str, command: &Generate, defaults: &Request) -> std::result::R
     };
     fields.retain(|_, value| !value.is_null());
     let (mut attachments, mut in_messages) = (defaults.attachments.clone(), Vec::new());
-    for kind in [MediaKind::Picture, MediaKind::Sound] {
+    for kind in MediaKind::ALL {
         let paths = match fields.remove(kind.part_type()) {
             Some(Value::Array(paths)) => paths,
             path => Vec::from_iter(path),
@@ -197,8 +189,12 @@ fn attachment(kind: MediaKind, path: &Value) -> std::result::Result<Attachment, 
     let path = path.as_str().ok_or_else(|| {
         format!(r#"an {name} has no path; write "{name}": "FILE", or the part {{"type": "{name}", "path": "FILE"}}"#)
     })?;
-    media::read(kind, Path::new(path)).map_err(|failure| match failure {
+    media::read(kind, Path::new(path)).map_err(message)
+}
+
+fn message(failure: Failure) -> String {
+    match failure {
         Failure::Failed(message) | Failure::Usage(message) => message,
         Failure::ClosedPipe => unreachable!("reading prints nothing"),
-    })
+    }
 }

@@ -5,18 +5,16 @@ use std::time::{Duration, Instant};
 
 use clap::{ArgAction, Args};
 use pewter_engine::{
-    Attachment, Chat, Finish, Format, LoadOptions, ModelKind, Piece, Prompt, Reply, Request, TextModel,
+    Attachment, Cancel, Chat, Finish, Format, ModelKind, Piece, Prompt, Reply, Request, TextModel,
 };
 use serde_json::{Value, json};
 
-use super::failure::{Failure, Result};
+use super::failure::{Failure, Result, refuse_if};
+use super::input::{self, Lines};
 use super::media::MediaFiles;
-use super::options::{
-    self, ContextOption, ModelOption, RunOptions, SpeculationOptions, StrayWords, TextFiles,
-};
-use super::reply_options::{ReplyOptions, warn_if_cut};
-use super::{input, terminal};
-use batch::Batch;
+use super::options::{self, ModelOption, StrayWords, WriterOptions};
+use super::reply::{self, ReplyOptions, Screen};
+use super::terminal;
 
 const RARE: &[&str] = &["mmproj", "tokenizer", "chat-template", "shader-library", "gpu-profile"];
 
@@ -53,13 +51,7 @@ pub struct Generate {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    context: ContextOption,
-    #[command(flatten)]
-    run: RunOptions,
-    #[command(flatten)]
-    speculation: SpeculationOptions,
-    #[command(flatten)]
-    text: TextFiles,
+    options: WriterOptions,
     #[arg(short, long, action = ArgAction::HelpShort, hide = true)]
     help: (),
 }
@@ -67,29 +59,28 @@ pub struct Generate {
 impl Generate {
     pub fn run(self) -> Result {
         let request = self.request()?;
-        request.validate().map_err(|error| Failure::Usage(error.to_string()))?;
-        let batch = self.batch.as_deref().map(Batch::open).transpose()?;
-        let path = self.model.fetch(ModelKind::Text)?;
-        let options = LoadOptions {
-            speculation: self.speculation.fetch()?,
-            ..self.run.load_options(self.context.context)
-        };
+        request.validate().map_err(Failure::of_request)?;
+        let batch = self.batch.as_deref().map(Lines::open).transpose()?;
+        let (path, options) = (self.model.fetch(ModelKind::Text)?, self.options.load_options()?);
         let started = Instant::now();
-        let model = TextModel::load(&path, &options, &self.text.options())?;
+        let model = TextModel::load(&path, &options, &self.options.text.options())?;
         let load = started.elapsed();
         let device = model.engine().device();
-        terminal::note(&format!("Running on {device}"));
-        if let Some(batch) = batch {
-            return batch.run(&self, &request, &model, load);
+        terminal::running_on(device);
+        if let Some(lines) = batch {
+            return batch::run(lines, &self, &request, &model, load);
         }
 
-        let mut reply = super::progress::start_reply(&model, &request, || false)?;
+        let mut reply = reply::start(&model, &request, &mut || false)?;
         if self.json {
-            terminal::print_line(read_to_json(&mut reply, device, load, || false)?)?;
+            terminal::print_line(read_to_json(&mut reply, device, load, &mut || false)?)?;
         } else {
-            stream(&mut reply)?;
+            let mut screen = Screen::default();
+            reply.try_for_each(|piece| screen.show(&piece?)).and(screen.close())?;
         }
-        report(&reply, load, model.engine().context());
+        let (load, rate) = (load.as_secs_f64(), reply::rate(reply.timings().prompt_rate()));
+        let read = format!("Loaded in {load:.2} s; read {} tokens{rate}", reply.prompt_tokens());
+        reply::report(&reply, &read, reply.tokens().len(), model.engine().context());
         Ok(())
     }
 
@@ -97,8 +88,16 @@ impl Generate {
     fn request(&self) -> Result<Request> {
         let format = self.format()?;
         let attachments = self.media.read()?;
-        let text =
-            if self.batch.is_some() { String::new() } else { self.prompt_text(!attachments.is_empty())? };
+        let text = match self.batch {
+            Some(_) => String::new(),
+            // A picture or a recording can be the whole prompt.
+            None => input::prompt(
+                self.file.as_deref(),
+                self.prompt.as_deref(),
+                self.raw,
+                !attachments.is_empty(),
+            )?,
+        };
         let mut prompt = self.prompt_of(text);
         lead_with(&attachments, &mut prompt);
         Ok(Request { format, attachments, ..self.reply.request(prompt) })
@@ -106,9 +105,10 @@ impl Generate {
 
     fn format(&self) -> Result<Format> {
         let Some(file) = &self.schema else { return Ok(Format::Text) };
-        if file == input::STDIN && [&self.file, &self.batch].contains(&&self.schema) {
-            return Err(Failure::Usage("standard input can be read once; put the schema in a file".into()));
-        }
+        refuse_if(
+            file == input::STDIN && [&self.file, &self.batch].contains(&&self.schema),
+            "standard input can be read once; put the schema in a file",
+        )?;
         Format::parse_schema(&input::text(file)?)
             .map_err(|error| Failure::Failed(format!("{}: {error}", input::name(file))))
     }
@@ -122,16 +122,6 @@ impl Generate {
         chat.push("user", &text);
         Prompt::Chat(chat)
     }
-
-    /// A picture or a recording can be the whole prompt.
-    fn prompt_text(&self, has_media: bool) -> Result<String> {
-        let document = input::document(self.file.as_deref())?;
-        // Editors and `echo` end a text with a newline that its writer does not think of as part of it.
-        let document = document.as_deref().map(|text| {
-            if self.raw { text.strip_suffix('\n').unwrap_or(text) } else { text.trim_end_matches('\n') }
-        });
-        input::prompt(document, self.prompt.as_deref(), has_media)
-    }
 }
 
 /// Puts them before the user's first words. A raw prompt spells its own placeholders.
@@ -143,37 +133,9 @@ fn lead_with(attachments: &[Attachment], prompt: &mut Prompt) {
     }
 }
 
-fn stream(reply: &mut Reply) -> Result {
-    let (mut reasoning_is_open, mut text_is_open) = (false, false);
-    let streamed = reply.try_for_each(|piece| match piece? {
-        Piece::Reasoning(text) => {
-            reasoning_is_open = true;
-            terminal::aside(&text);
-            Ok(())
-        }
-        Piece::Text(text) => {
-            if std::mem::take(&mut reasoning_is_open) {
-                terminal::note("\n");
-            }
-            text_is_open = !text.ends_with('\n');
-            terminal::print(text)
-        }
-        _ => unreachable!("this command offers no tools"),
-    });
-    if reasoning_is_open {
-        terminal::note("");
-    }
-    streamed.and(if text_is_open { terminal::print("\n") } else { Ok(()) })
-}
-
-fn read_to_json(
-    reply: &mut Reply,
-    device: &str,
-    load: Duration,
-    mut cancelled: impl FnMut() -> bool,
-) -> pewter_engine::Result<Value> {
+fn read_to_json(reply: &mut Reply, device: &str, load: Duration, stops: Cancel) -> Result<Value> {
     let (mut text, mut reasoning) = (String::new(), String::new());
-    while let Some(piece) = reply.next_unless(&mut cancelled) {
+    while let Some(piece) = reply.next_unless(stops) {
         match piece? {
             Piece::Text(piece) => text.push_str(&piece),
             Piece::Reasoning(piece) => reasoning.push_str(&piece),
@@ -199,19 +161,4 @@ fn read_to_json(
             "accepted_tokens": reply.drafts().accepted,
         },
     }))
-}
-
-fn report(reply: &Reply, load: Duration, context: usize) {
-    let written = reply.tokens().len();
-    warn_if_cut(reply.finish(), written, context);
-    let rate = |rate: Option<f64>| rate.map_or(String::new(), |rate| format!(" at {rate:.1}/s"));
-    let timings = reply.timings();
-    terminal::note(&format!(
-        "Loaded in {:.2} s; read {} tokens{}; wrote {written}{}{}",
-        load.as_secs_f64(),
-        reply.prompt_tokens(),
-        rate(timings.prompt_rate()),
-        rate(timings.generation_rate()),
-        terminal::drafts(reply.drafts()),
-    ));
 }

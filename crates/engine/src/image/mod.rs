@@ -2,7 +2,6 @@
 
 mod flow;
 mod generate;
-mod model;
 mod pixels;
 mod progress;
 mod prompt;
@@ -13,13 +12,14 @@ use std::time::Duration;
 
 pub use pewter_formats::component::read_noise;
 pub use pewter_media::picture::{Picture, Raster};
-pub use pewter_models::image::{Kind, Parts, Variant};
+pub use pewter_models::image::{Kind, Outline, Parts, Pipeline, UpscalerFile, Variant};
+use pewter_runtime::{DeviceChoice, Network, Options};
 
-pub use self::model::ImageModel;
-pub(crate) use self::progress::Profile;
-pub use self::progress::{Progress, Stage, Watch};
+pub use self::generate::ImageModel;
+pub use self::progress::{Profile, Progress, Stage, Watch};
 pub use self::request::{ImageRequest, MAX_REFERENCES, MAX_SIDE, MAX_STEPS, Settings, Size};
 pub use self::upscale::Upscaler;
+use crate::Result;
 
 #[derive(Debug, Clone)]
 pub struct Image {
@@ -65,4 +65,23 @@ impl Image {
         texts.push(("Software", format!("Pewter {}", env!("CARGO_PKG_VERSION"))));
         texts
     }
+}
+
+/// The first of the chosen devices that passes `check`.
+fn open_network(options: &Options, check: impl Fn(&Network) -> Result<()>) -> Result<Network> {
+    let open = |choice: &DeviceChoice| -> Result<Network> {
+        let network = Network::open(&Options { device: choice.clone(), ..options.clone() })?;
+        check(&network).map(|()| network)
+    };
+    let choices = match &options.device {
+        DeviceChoice::List(list) => list.clone(),
+        DeviceChoice::Auto => vec![DeviceChoice::Auto, DeviceChoice::Cpu],
+        choice => vec![choice.clone()],
+    };
+    choices[1..].iter().fold(open(&choices[0]), |opened, next| {
+        opened.or_else(|error| {
+            tracing::warn!("using the next device, because {error}");
+            open(next)
+        })
+    })
 }

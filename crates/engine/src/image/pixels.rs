@@ -45,12 +45,8 @@ pub fn stretched(picture: &Picture, size: [usize; 2]) -> Picture {
 }
 
 /// How much of each square of `side` pixels is repainted, going by those of its pixels at `offsets` along each axis.
-pub fn mask(
-    picture: &Picture,
-    size @ [height, width]: [usize; 2],
-    side: usize,
-    offsets: &[usize],
-) -> Vec<f32> {
+pub fn mask(picture: &Picture, size: [usize; 2], side: usize, offsets: &[usize]) -> Vec<f32> {
+    let [height, width] = size;
     let grey = stretched(picture, size).grey();
     let share = |top: usize, left: usize| {
         let places = offsets

@@ -44,17 +44,40 @@ pub struct Progress {
 pub type Watch<'a> = &'a mut dyn FnMut(Progress) -> ControlFlow<()>;
 
 /// The time per kernel in each graph that ran.
-pub(crate) type Profile = Vec<(Stage, KernelTime)>;
+pub struct Profile(Vec<(Stage, KernelTime)>);
 
-/// Work is counted in multiplications.
-pub(super) struct Meter<'a> {
-    pub network: &'a Network,
-    pub watch: Watch<'a>,
-    pub total: f64,
-    pub done: f64,
-    /// With one, every graph runs a second time to be timed.
-    pub profile: Option<&'a mut Profile>,
+impl Profile {
+    pub(super) fn of<T>(network: &Network, work: impl FnOnce(Meter) -> Result<T>) -> Result<Self> {
+        require!(
+            network.gpu().is_some(),
+            "an image model's kernels are timed only on a GPU; leave out --profile"
+        );
+        let mut profile = Self(Vec::new());
+        let watch = &mut |_| ControlFlow::Continue(());
+        work(Meter { profile: Some(&mut profile), ..Meter::new(network, watch) }).map(|_| profile)
+    }
+
+    /// A stage may run several graphs, or one several times.
+    pub fn kernels(&self, wanted: Stage) -> Vec<KernelTime> {
+        let kernels = self.0.iter().filter(|(stage, _)| *stage == wanted);
+        KernelTime::summarize(kernels.flat_map(|(_, KernelTime { name, calls, total })| {
+            std::iter::repeat_n((name.clone(), *total / *calls as u32), *calls)
+        }))
+    }
 }
+
+/// Work is counted in multiplications, and its `total` is set before any is done.
+pub(super) struct Meter<'a> {
+    network: &'a Network,
+    watch: Watch<'a>,
+    pub total: f64,
+    done: f64,
+    /// With one, every graph runs a second time to be timed.
+    profile: Option<&'a mut Profile>,
+}
+
+/// A stage, and how much of the total one run of its graph is.
+type Work = (Stage, f64);
 
 /// A recording on the device.
 pub(super) struct Compiled<'a> {
@@ -62,7 +85,11 @@ pub(super) struct Compiled<'a> {
     recording: &'a Recording,
 }
 
-impl Meter<'_> {
+impl<'m> Meter<'m> {
+    pub fn new(network: &'m Network, watch: Watch<'m>) -> Self {
+        Self { network, watch, total: 0.0, done: 0.0, profile: None }
+    }
+
     pub fn compile<'a>(&mut self, stage: Stage, recording: &'a Recording) -> Result<Compiled<'a>> {
         self.report(stage, 0.0)?;
         let compile = || {
@@ -74,30 +101,22 @@ impl Meter<'_> {
     }
 
     /// Gives the graph's outputs, which must be finite. Its inputs past the given ones keep their values.
-    pub fn run(
-        &mut self,
-        (stage, work): (Stage, f64),
-        compiled: &mut Compiled,
-        inputs: &[&[f32]],
-    ) -> Result<Vec<Vec<f32>>> {
-        let Compiled { run, recording } = compiled;
+    pub fn run(&mut self, work: Work, compiled: &mut Compiled, inputs: &[&[f32]]) -> Result<Vec<Vec<f32>>> {
+        let ((stage, work), Compiled { run, recording }) = (work, compiled);
         self.report(stage, 0.0)?;
         let mut compute = || {
             recording.inputs.iter().zip(inputs).try_for_each(|(input, values)| run.write(*input, values))?;
             let outputs = run.run(&mut |share| self.report(stage, share * work))?;
             if let Some(profile) = &mut self.profile {
-                profile.extend(run.profile()?.into_iter().map(|kernel| (stage, kernel)));
+                profile.0.extend(run.profile()?.into_iter().map(|kernel| (stage, kernel)));
             }
             Ok(outputs)
         };
         let outputs = compute().map_err(|error| self.failure(stage, error))?;
         // Folded rather than searched, which compiles to vector instructions.
         if !outputs.iter().flatten().fold(true, |finite, value| finite & value.is_finite()) {
-            return Err(Error::NotFinite {
-                stage: stage.to_string(),
-                device: self.network.name().into(),
-                what: "values",
-            });
+            let (stage, device) = (stage.to_string(), self.network.name().into());
+            return Err(Error::NotFinite { stage, device, what: "values" });
         }
         self.done += work;
         self.report(stage, 0.0)?;
@@ -105,12 +124,7 @@ impl Meter<'_> {
     }
 
     /// The same for a graph that has one output and runs once.
-    pub fn run_once(
-        &mut self,
-        work: (Stage, f64),
-        recording: &Recording,
-        inputs: &[&[f32]],
-    ) -> Result<Vec<f32>> {
+    pub fn run_once(&mut self, work: Work, recording: &Recording, inputs: &[&[f32]]) -> Result<Vec<f32>> {
         let mut compiled = self.compile(work.0, recording)?;
         Ok(self.run(work, &mut compiled, inputs)?.swap_remove(0))
     }

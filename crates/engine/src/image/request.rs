@@ -8,7 +8,7 @@ use pewter_models::image::{Family, GRAIN};
 
 use super::Picture;
 use super::pixels::natural_size;
-use crate::{Error, Result};
+use crate::Result;
 
 pub const MAX_SIDE: usize = 4096;
 pub const MAX_STEPS: usize = 1000;
@@ -42,7 +42,7 @@ impl fmt::Display for Size {
 impl FromStr for Size {
     type Err = String;
 
-    fn from_str(text: &str) -> std::result::Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, String> {
         let parse = |(width, height): (&str, &str)| {
             Some(Self { width: width.trim().parse().ok()?, height: height.trim().parse().ok()? })
         };
@@ -83,15 +83,6 @@ pub struct Settings {
     /// `None` if the prompt alone is followed.
     pub guidance: Option<f32>,
     pub strength: Option<f32>,
-}
-
-macro_rules! require {
-    ($condition:expr, $($message:tt)+) => {
-        let holds: bool = $condition;
-        if !holds {
-            return Err(Error::Invalid(format!($($message)+)));
-        }
-    };
 }
 
 impl ImageRequest {

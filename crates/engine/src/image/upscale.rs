@@ -2,17 +2,17 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use pewter_media::picture::MAX_PIXELS;
 use pewter_models::image::{Recording, UpscalerFile};
 use pewter_runtime::Network;
 
-use super::model::{Latest, open_network};
 use super::pixels::{self, Planes, UNIT};
 use super::progress::Meter;
-use super::{Picture, Profile, Raster, Stage, Watch};
-use crate::{Error, LoadOptions, Result};
+use super::{Picture, Profile, Raster, Stage, Watch, open_network};
+use crate::cache::Cache;
+use crate::{Error, LoadOptions, Result, lock};
 
 /// The pixels around a tile that are computed and thrown away, so that its edges do not show.
 const MARGIN: usize = 32;
@@ -23,10 +23,8 @@ const MAX_TILE: usize = 768;
 /// Real-ESRGAN.
 pub struct Upscaler {
     file: UpscalerFile,
-    /// By the size of what a tile sees.
-    recordings: Latest<[usize; 2], Recording>,
-    /// Pictures take turns at this.
-    turn: Mutex<()>,
+    /// The latest, by the size of what a tile sees. Pictures take turns at this.
+    recordings: Mutex<Cache<[usize; 2], Recording>>,
     network: Network,
 }
 
@@ -47,7 +45,7 @@ impl Upscaler {
         // Recording finds any tensor that is missing, misshapen or left over.
         file.record([MIN_TILE; 2], usize::MAX)?;
         let network = open_network(&options.runtime, |_| Ok(()))?;
-        Ok(Self { file, recordings: Latest::new(1), turn: Mutex::default(), network })
+        Ok(Self { file, recordings: Cache::new(1, |_| 1).into(), network })
     }
 
     pub fn scale(&self) -> usize {
@@ -58,63 +56,44 @@ impl Upscaler {
         self.network.name()
     }
 
-    pub fn network(&self) -> &Network {
-        &self.network
-    }
-
     /// `tile` is the most pixels on a side that are enlarged at once, by default as many as the device has room
     /// for. Alpha is enlarged with a Lanczos filter.
     pub fn upscale(&self, raster: &Raster, tile: Option<usize>, watch: Watch) -> Result<Raster> {
-        self.make(raster, tile, watch, None)
+        self.make(raster, tile, Meter::new(&self.network, watch))
     }
 
-    pub(crate) fn make(
-        &self,
-        raster: &Raster,
-        tile: Option<usize>,
-        watch: Watch,
-        profile: Option<&mut Profile>,
-    ) -> Result<Raster> {
+    /// Enlarges a picture for the time that its kernels take.
+    pub fn profile(&self, raster: &Raster) -> Result<Profile> {
+        Profile::of(&self.network, |meter| self.make(raster, None, meter))
+    }
+
+    fn make(&self, raster: &Raster, tile: Option<usize>, meter: Meter) -> Result<Raster> {
         let (size @ [height, width], scale) = (raster.colours.size(), self.scale());
-        if (height * width * scale * scale) as u64 > 4 * MAX_PIXELS {
-            return Err(Error::Invalid(format!(
-                "a picture of {width}x{height} would grow past {} million pixels; scale it down or cut it up",
-                4 * MAX_PIXELS / 1_000_000
-            )));
+        require!(
+            (height * width * scale * scale) as u64 <= 4 * MAX_PIXELS,
+            "a picture of {width}x{height} would grow past {} million pixels; scale it down or cut it up",
+            4 * MAX_PIXELS / 1_000_000
+        );
+        if let Some(tile @ ..MIN_TILE) = tile {
+            return Err(Error::Invalid(format!("a tile of {tile} is too small; use at least {MIN_TILE}")));
         }
+        let roomy = self.file.config.most_side(self.network.piece_len()).saturating_sub(2 * MARGIN);
+        let tile = tile.unwrap_or(roomy.clamp(MIN_TILE, MAX_TILE * self.file.config.packing()));
         let large = size.map(|side| side * scale);
-        let colours = self.enlarge(&raster.colours, self.checked_tile(tile)?, watch, profile)?;
+        let colours = self.enlarge(&raster.colours, tile, meter)?;
         let alpha = raster.alpha.as_ref().map(|alpha| Picture::from_grey(size, alpha)).transpose()?;
         Ok(Raster { colours, alpha: alpha.map(|alpha| pixels::stretched(&alpha, large).grey()) })
     }
 
-    fn checked_tile(&self, tile: Option<usize>) -> Result<usize> {
-        let roomy = self.file.config.most_side(self.network.piece_len()).saturating_sub(2 * MARGIN);
-        match tile {
-            None => Ok(roomy.clamp(MIN_TILE, MAX_TILE * self.file.config.packing())),
-            Some(tile @ MIN_TILE..) => Ok(tile),
-            Some(tile) => {
-                Err(Error::Invalid(format!("a tile of {tile} is too small; use at least {MIN_TILE}")))
-            }
-        }
-    }
-
-    fn enlarge(
-        &self,
-        picture: &Picture,
-        tile: usize,
-        watch: Watch,
-        profile: Option<&mut Profile>,
-    ) -> Result<Picture> {
+    fn enlarge(&self, picture: &Picture, tile: usize, mut meter: Meter) -> Result<Picture> {
         let ([height, width], scale, grain) = (picture.size(), self.scale(), self.file.config.packing());
         let (rows, columns) = (spans(height, tile, grain), spans(width, tile, grain));
         let seen = [rows[0].seen.len(), columns[0].seen.len()];
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut recordings = lock(&self.recordings);
         let recording =
-            self.recordings.get_or_make(&seen, || Ok(self.file.record(seen, self.network.piece_len())?))?;
+            recordings.get_or_make(&seen, || Ok(self.file.record(seen, self.network.piece_len())?))?;
         // Every tile is the same work.
-        let total = (rows.len() * columns.len()) as f64;
-        let mut meter = Meter { network: &self.network, watch, total, done: 0.0, profile };
+        meter.total = (rows.len() * columns.len()) as f64;
         let mut compiled = meter.compile(Stage::Upscale, &recording)?;
 
         let mut out = vec![[0; 3]; height * width * scale * scale];

@@ -10,8 +10,8 @@ use pewter_models::nn::Recording;
 use pewter_models::tower::Tower;
 use pewter_runtime::{DeviceChoice, Network, Options};
 
-use super::{Towers, lock};
-use crate::{Attachment, DeviceError, Error, Result};
+use super::{Placed, Towers};
+use crate::{Attachment, Cancel, DeviceError, Error, Result, lock};
 
 /// There is always room for an attachment of this many rows: for Qwen3.5, a picture of 1920x1080.
 const USUAL_ROWS: usize = 2048;
@@ -55,15 +55,9 @@ pub(super) struct Encoder {
     /// Each is opened when it is first needed, and keeps the towers' weights while there is room for them.
     gpu: Mutex<Option<Network>>,
     cpu: Mutex<Option<Network>>,
-    queue: Mutex<Queue>,
+    /// The tickets of the requests that have come, which count up. The first has its turn.
+    queue: Mutex<BTreeSet<u64>>,
     moved: Condvar,
-}
-
-#[derive(Default)]
-struct Queue {
-    /// The requests that have come, by their numbers. The first has its turn.
-    tickets: BTreeSet<u64>,
-    next: u64,
 }
 
 /// A request's right to run the towers, which share the memory that the model leaves.
@@ -80,16 +74,15 @@ impl Encoder {
     }
 
     /// Waits for the requests that came earlier. `cancelled` is asked with no lock held.
-    pub fn wait(&self, cancelled: &mut dyn FnMut() -> bool) -> Result<Turn<'_>> {
+    pub fn wait(&self, cancelled: Cancel) -> Result<Turn<'_>> {
         let mut queue = lock(&self.queue);
-        let ticket = queue.next;
-        queue.next += 1;
-        queue.tickets.insert(ticket);
+        let ticket = queue.last().map_or(0, |last| last + 1);
+        queue.insert(ticket);
         drop(queue);
         let turn = Turn { encoder: self, ticket };
         while !cancelled() {
             let queue = lock(&self.queue);
-            if queue.tickets.first() == Some(&ticket) {
+            if queue.first() == Some(&ticket) {
                 return Ok(turn);
             }
             drop(self.moved.wait_timeout(queue, PATIENCE));
@@ -100,25 +93,19 @@ impl Encoder {
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        lock(&self.encoder.queue).tickets.remove(&self.ticket);
+        lock(&self.encoder.queue).remove(&self.ticket);
         self.encoder.moved.notify_all();
     }
 }
 
 impl Turn<'_> {
-    /// The values of the rows for an attachment of `size`. `cancelled` is asked between layers.
-    pub fn encode(
-        &self,
-        tower: &dyn Tower,
-        attachment: &Attachment,
-        size: [usize; 2],
-        cancelled: &mut dyn FnMut() -> bool,
-    ) -> Result<Vec<f32>> {
+    /// The values of the rows for an attachment. `cancelled` is asked between layers.
+    pub fn encode(&self, tower: &dyn Tower, placed: &Placed, cancelled: Cancel) -> Result<Vec<f32>> {
         let Encoder { options, on_gpu, gpu, cpu, .. } = self.encoder;
         let mut run_on = |slot: &Mutex<Option<Network>>, options: &Options| {
             let kept = lock(slot).take();
             let network = kept.map_or_else(|| Network::open(options), Ok)?;
-            let values = run(&network, tower, attachment, size, cancelled);
+            let values = run(&network, tower, placed, cancelled);
             // A device that has failed is opened again for the next attachment.
             let has_failed =
                 matches!(values, Err(Error::Device(DeviceError::DeviceLost(_) | DeviceError::Device(_))));
@@ -126,46 +113,34 @@ impl Turn<'_> {
             values
         };
         if *on_gpu {
-            match run_on(gpu, options) {
-                Err(Error::Device(DeviceError::OutOfMemory(shortage))) if options.device.allows_cpu() => {
-                    tracing::warn!("{shortage}, so the CPU encodes it");
-                }
-                Err(Error::Device(DeviceError::OutOfMemory(shortage))) => {
-                    let remedy =
-                        "make it smaller, raise --gpu-memory, or let the CPU take it with --device gpu,cpu";
-                    return Err(DeviceError::OutOfMemory(format!("{shortage}; {remedy}")).into());
-                }
-                result => return result,
+            let result = run_on(gpu, options);
+            let Err(Error::Device(DeviceError::OutOfMemory(shortage))) = &result else { return result };
+            if !options.device.allows_cpu() {
+                let remedy =
+                    "make it smaller, raise --gpu-memory, or let the CPU take it with --device gpu,cpu";
+                return Err(Error::out_of_memory(format!("{shortage}; {remedy}")));
             }
+            tracing::warn!("{shortage}, so the CPU encodes it");
         }
-        run_on(cpu, &Options { device: DeviceChoice::Cpu, ..options.clone() }).map_err(|error| match error {
-            Error::Device(DeviceError::OutOfMemory(shortage)) => {
-                DeviceError::OutOfMemory(format!("{shortage}; make it smaller, or raise --memory")).into()
-            }
-            error => error,
-        })
+        let result = run_on(cpu, &Options { device: DeviceChoice::Cpu, ..options.clone() });
+        let Err(Error::Device(DeviceError::OutOfMemory(shortage))) = &result else { return result };
+        Err(Error::out_of_memory(format!("{shortage}; make it smaller, or raise --memory")))
     }
 }
 
 /// If memory is short, the error says how much is needed but gives no remedy.
-fn run(
-    network: &Network,
-    tower: &dyn Tower,
-    Attachment { name, bytes, .. }: &Attachment,
-    size: [usize; 2],
-    cancelled: &mut dyn FnMut() -> bool,
-) -> Result<Vec<f32>> {
+fn run(network: &Network, tower: &dyn Tower, placed: &Placed, cancelled: Cancel) -> Result<Vec<f32>> {
+    let (Attachment { name, bytes, .. }, size) = (placed.attachment, placed.layout.size);
     let mut go_on = |_| if cancelled() { Err(Error::Cancelled) } else { Ok(()) };
     let gpu = network.gpu().map(|gpu| (gpu.target(), gpu.memory_limit()));
     go_on(0.0)?;
     let values = tower.content(name, bytes)?;
     let Recording { graph, inputs, tables } = tower.recording(size, chunk_patches(gpu.map(|it| it.1)))?;
     let content = inputs[0];
-    if values.len() != graph.info(content).shape.fixed_dims().iter().flatten().product::<usize>() {
-        return Err(Error::Invalid(format!(
-            "{name} does not have the size that its header states; save it again"
-        )));
-    }
+    require!(
+        values.len() == graph.info(content).shape.fixed_dims().iter().flatten().product::<usize>(),
+        "{name} does not have the size that its header states; save it again"
+    );
     go_on(0.0)?;
     let outputs = network.compile(&graph).map_err(Error::from).and_then(|mut run| {
         run.write(content, &values)?;
@@ -173,19 +148,13 @@ fn run(
         tables.into_iter().try_for_each(|(input, bits)| run.write(input, &bits))?;
         run.run(&mut go_on)
     });
+    let (stage, device) = (format!("encoding {name}"), network.name().to_owned());
     match outputs {
         Ok(outputs) if outputs.iter().flatten().all(|value| value.is_finite()) => Ok(outputs.concat()),
-        Ok(_) => Err(Error::NotFinite {
-            stage: format!("encoding {name}"),
-            device: network.name().into(),
-            what: "rows",
-        }),
+        Ok(_) => Err(Error::NotFinite { stage, device, what: "rows" }),
         Err(Error::Device(DeviceError::OutOfMemory(_))) => {
-            let (needed, device) = (Bytes(working_bytes(tower, size, gpu)?), network.name());
-            Err(DeviceError::OutOfMemory(format!(
-                "{name} needs {needed} on {device}, but less is left there"
-            ))
-            .into())
+            let needed = Bytes(working_bytes(tower, size, gpu)?);
+            Err(Error::out_of_memory(format!("{name} needs {needed} on {device}, but less is left there")))
         }
         Err(error) => Err(error),
     }

@@ -1,23 +1,23 @@
 //! From a prompt's tokens and attachments to its expanded tokens and the rows that stand in some of them.
 
-mod cache;
 mod encoder;
-mod expansion;
 mod towers;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
 
-use cache::{Cache, Key};
-pub(crate) use encoder::leave_free;
-use encoder::{Encoder, Turn};
-pub(crate) use expansion::Expansion;
-use expansion::Placed;
 use pewter_models::tower::{Layout, Span};
-use pewter_text::Tokenizer;
-pub(crate) use towers::Towers;
+use pewter_runtime::Options;
+use pewter_text::{EncodeOptions, Tokenizer};
+use sha2::{Digest, Sha256};
 
-use crate::{Attachment, Engine, Error, MediaEmbeddings, MediaKind, Result};
+pub(crate) use self::encoder::leave_free;
+use self::encoder::{Encoder, Turn};
+pub(crate) use self::towers::Towers;
+use crate::bounds::Bounds;
+use crate::cache::Cache;
+use crate::{Attachment, Cancel, Engine, Error, MediaEmbeddings, MediaKind, Result, lock};
 
 const MAX_ATTACHMENTS: usize = 1000;
 /// The cache holds the rows of one context, up to this.
@@ -26,10 +26,13 @@ const MAX_CACHE_BYTES: usize = 256 << 20;
 pub(crate) struct Media {
     towers: Towers,
     tokenizer: Tokenizer,
-    width: usize,
     encoder: Encoder,
-    cache: Mutex<Cache>,
+    /// The attachments that were encoded last, since each turn of a chat brings the earlier ones again.
+    cache: Mutex<Cache<Key, Encoding>>,
 }
+
+/// An attachment's kind, and the digest of its bytes.
+type Key = (MediaKind, [u8; 32]);
 
 /// What a tower made of an attachment.
 struct Encoding {
@@ -38,23 +41,50 @@ struct Encoding {
     rows: Vec<Arc<[f32]>>,
 }
 
+/// Where each attachment's rows lie among a prompt's tokens. Finding that runs no tower.
+#[derive(Default)]
+pub(crate) struct Expansion<'a> {
+    /// Each with how often it repeats, so that a prompt far too long for the context takes little memory.
+    tokens: Vec<(u32, usize)>,
+    pub len: usize,
+    attachments: Vec<Placed<'a>>,
+}
+
+struct Placed<'a> {
+    attachment: &'a Attachment,
+    key: Key,
+    layout: Layout,
+    /// The positions and the grid of each of the layout's runs of rows.
+    runs: Vec<(Range<usize>, Option<[usize; 2]>)>,
+}
+
+impl Expansion<'_> {
+    /// For tokens that are to stay as they are.
+    pub fn unchanged(tokens: &[u32]) -> Self {
+        Self {
+            tokens: tokens.iter().map(|&token| (token, 1)).collect(),
+            len: tokens.len(),
+            ..Self::default()
+        }
+    }
+
+    pub fn tokens(&self) -> Vec<u32> {
+        self.tokens.iter().flat_map(|&(token, count)| std::iter::repeat_n(token, count)).collect()
+    }
+
+    fn push(&mut self, token: u32, count: usize) {
+        self.tokens.push((token, count));
+        self.len += count;
+    }
+}
+
 impl Media {
     /// `options` are those that `engine` was placed with.
-    pub fn new(
-        towers: Towers,
-        tokenizer: &Tokenizer,
-        engine: &Engine,
-        options: &pewter_runtime::Options,
-    ) -> Self {
-        let width = towers.width();
-        let cached_bytes = (engine.context() * width * size_of::<f32>()).min(MAX_CACHE_BYTES);
-        Self {
-            towers,
-            tokenizer: tokenizer.clone(),
-            width,
-            encoder: Encoder::new(options, !engine.gpus().is_empty()),
-            cache: Cache::new(cached_bytes).into(),
-        }
+    pub fn new(towers: Towers, tokenizer: &Tokenizer, engine: &Engine, options: &Options) -> Self {
+        let limit = (engine.context() * towers.width * size_of::<f32>()).min(MAX_CACHE_BYTES);
+        let cache = Cache::new(limit, |it: &Encoding| it.rows.iter().map(|rows| size_of_val(&**rows)).sum());
+        let encoder = Encoder::new(options, !engine.gpus().is_empty());
+        Self { towers, tokenizer: tokenizer.clone(), encoder, cache: cache.into() }
     }
 
     /// The token that stands for an attachment of `kind`, or why the model takes none.
@@ -87,13 +117,9 @@ impl Media {
 
     /// Runs the towers, for the attachments that they have not seen lately. `cancelled` is asked while the request
     /// waits for them, and between their layers.
-    pub fn media_embeddings(
-        &self,
-        expansion: &Expansion,
-        cancelled: &mut dyn FnMut() -> bool,
-    ) -> Result<Vec<MediaEmbeddings>> {
+    pub fn media_embeddings(&self, expansion: &Expansion, cancelled: Cancel) -> Result<Vec<MediaEmbeddings>> {
         let (mut media_embeddings, mut turn) = (Vec::new(), None);
-        for placed in expansion.attachments() {
+        for placed in &expansion.attachments {
             let cached = || lock(&self.cache).get(&placed.key);
             let encoding = match cached() {
                 Some(encoding) => encoding,
@@ -109,34 +135,133 @@ impl Media {
                 MediaEmbeddings::new(positions.clone(), rows.clone(), *grid)
             }));
         }
-        media_embeddings.sort_by_key(|insert| insert.positions.start);
+        media_embeddings.sort_by_key(|media| media.positions.start);
         Ok(media_embeddings)
     }
 
-    fn layout(&self, attachment: &Attachment, key: &Key) -> Result<Layout> {
-        let cached = lock(&self.cache).get(key);
-        match cached {
-            Some(encoding) => Ok(encoding.layout.clone()),
-            None => Ok(self.towers.get(attachment.kind)?.layout(&attachment.name, &attachment.bytes)?),
-        }
+    fn encode(&self, turn: &Turn, placed: &Placed, cancelled: Cancel) -> Result<Arc<Encoding>> {
+        let Placed { attachment, key, layout, .. } = placed;
+        let values = turn.encode(self.towers.get(attachment.kind)?, placed, cancelled)?;
+        let mut rest = &values[..];
+        let rows = runs(layout).filter_map(|(count, _)| rest.split_off(..count * self.towers.width));
+        let encoding = Encoding { layout: layout.clone(), rows: rows.map(Arc::from).collect() };
+        Ok(lock(&self.cache).put(key, encoding))
     }
 
-    fn encode(
+    /// Replaces each placeholder as the model's processor does, for the next attachment of its kind.
+    pub fn expand<'a>(
         &self,
-        turn: &Turn,
-        placed: &Placed,
-        cancelled: &mut dyn FnMut() -> bool,
-    ) -> Result<Arc<Encoding>> {
-        let Placed { attachment, key, layout, .. } = placed;
-        let values = turn.encode(self.towers.get(attachment.kind)?, attachment, layout.size, cancelled)?;
-        let mut rest = &values[..];
-        let rows = runs(layout)
-            .filter_map(|(count, _)| rest.split_off(..count * self.width))
-            .map(Arc::from)
-            .collect();
-        let encoding = Arc::new(Encoding { layout: layout.clone(), rows });
-        lock(&self.cache).put(*key, encoding.clone());
-        Ok(encoding)
+        tokens: &[u32],
+        attachments: &'a [Attachment],
+        bounds: Option<Bounds>,
+    ) -> Result<Expansion<'a>> {
+        let mut waiting = Vec::new();
+        for (kind, placeholder, attached) in self.by_kind(attachments)? {
+            let places = tokens.iter().filter(|&&token| token == placeholder).count();
+            require!(
+                places == attached.len(),
+                "the {} attached number {}, but the prompt's places for them ({}) number {places}; give one for \
+                     each place, and check that the chat template shows them",
+                kind.plural(),
+                attached.len(),
+                self.towers.get(kind)?.placeholder()
+            );
+            waiting.push((placeholder, attached.into_iter()));
+        }
+        let mut expansion = Expansion::default();
+        for &token in tokens {
+            let attached = waiting.iter_mut().find(|(placeholder, _)| *placeholder == token);
+            let Some(attachment) = attached.and_then(|(_, attached)| attached.next()) else {
+                expansion.push(token, 1);
+                continue;
+            };
+            // A picture is measured by its header, but a recording only by decoding it.
+            if let (MediaKind::Sound, Some(bounds)) = (attachment.kind, bounds) {
+                bounds.check_tokens_so_far(expansion.len)?;
+            }
+            let mut placed = self.laid_out(attachment)?;
+            for span in &placed.layout.spans {
+                match *span {
+                    Span::Text(ref text) => {
+                        let options = EncodeOptions { add_bos: false, parse_special: true };
+                        let tokens = self.tokenizer.encode(text, options)?;
+                        tokens.into_iter().for_each(|token| expansion.push(token, 1));
+                    }
+                    Span::Rows { count, grid } => {
+                        placed.runs.push((expansion.len..expansion.len + count, grid));
+                        expansion.push(token, count);
+                    }
+                }
+            }
+            expansion.attachments.push(placed);
+        }
+        Ok(expansion)
+    }
+
+    /// For tokens that a processor has expanded already, and so have a placeholder for each row.
+    pub fn locate<'a>(&self, tokens: &[u32], attachments: &'a [Attachment]) -> Result<Expansion<'a>> {
+        let mut expansion = Expansion::unchanged(tokens);
+        for (kind, placeholder, attached) in self.by_kind(attachments)? {
+            let mut all = attached.into_iter().map(|one| self.laid_out(one)).collect::<Result<Vec<_>>>()?;
+            let counts =
+                Vec::from_iter(all.iter().flat_map(|placed| runs(&placed.layout)).map(|(count, _)| count));
+            let places = Vec::from_iter((0..tokens.len()).filter(|&at| tokens[at] == placeholder));
+            let misfit = || {
+                Error::Invalid(format!(
+                    "the {} need runs of {counts:?} placeholders (token {placeholder}), but the tokens hold {} in \
+                     all; use the tokens that the model's processor gives for these files",
+                    kind.plural(),
+                    places.len()
+                ))
+            };
+            let mut rest = &places[..];
+            for placed in &mut all {
+                for (count, grid) in runs(&placed.layout) {
+                    match rest.split_off(..count).and_then(|run| run.first().zip(run.last())) {
+                        Some((&first, &last)) if last - first + 1 == count => {
+                            placed.runs.push((first..last + 1, grid))
+                        }
+                        _ => return Err(misfit()),
+                    }
+                }
+            }
+            if !rest.is_empty() {
+                return Err(misfit());
+            }
+            expansion.attachments.extend(all);
+        }
+        Ok(expansion)
+    }
+
+    /// Each kind that the model takes, with its placeholder and its attachments.
+    fn by_kind<'a>(
+        &self,
+        attachments: &'a [Attachment],
+    ) -> Result<Vec<(MediaKind, u32, Vec<&'a Attachment>)>> {
+        require!(
+            attachments.len() <= MAX_ATTACHMENTS,
+            "there are {} attachments, but a prompt may have {MAX_ATTACHMENTS}; leave some out",
+            attachments.len()
+        );
+        let mut kinds = Vec::new();
+        for kind in MediaKind::ALL {
+            let attached = Vec::from_iter(attachments.iter().filter(|attachment| attachment.kind == kind));
+            match self.placeholder(kind) {
+                Ok(placeholder) => kinds.push((kind, placeholder, attached)),
+                Err(_) if attached.is_empty() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(kinds)
+    }
+
+    fn laid_out<'a>(&self, attachment: &'a Attachment) -> Result<Placed<'a>> {
+        let Attachment { kind, name, bytes } = attachment;
+        let key = (*kind, Sha256::digest(bytes).into());
+        let cached = lock(&self.cache).get(&key).map(|encoding| Ok(encoding.layout.clone()));
+        let layout =
+            cached.unwrap_or_else(|| Ok::<_, Error>(self.towers.get(*kind)?.layout(name, bytes)?))?;
+        Ok(Placed { attachment, key, layout, runs: Vec::new() })
     }
 }
 
@@ -146,19 +271,4 @@ fn runs(layout: &Layout) -> impl Iterator<Item = (usize, Option<[usize; 2]>)> {
         Span::Rows { count, grid } => Some((count, grid)),
         Span::Text(_) => None,
     })
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl MediaKind {
-    pub(crate) const ALL: [Self; 2] = [Self::Picture, Self::Sound];
-
-    fn plural(self) -> &'static str {
-        match self {
-            Self::Picture => "pictures",
-            Self::Sound => "recordings",
-        }
-    }
 }

@@ -9,12 +9,12 @@ use pewter_models::tower::{Modality, Tower, TowerSource};
 use crate::{Error, MediaKind, Result};
 
 /// A tower, or why there is none. That matters only once something is attached.
-type Found = std::result::Result<Box<dyn Tower>, String>;
+type Found = Result<Box<dyn Tower>, String>;
 
 pub(crate) struct Towers {
-    pictures: Found,
-    sound: Found,
-    width: usize,
+    /// In the order of [`MediaKind::ALL`].
+    found: [Found; 2],
+    pub width: usize,
 }
 
 impl Towers {
@@ -45,22 +45,14 @@ impl Towers {
                 Err(error) => broken(&error),
             })
         };
-        Ok(Self { pictures: find(MediaKind::Picture)?, sound: find(MediaKind::Sound)?, width })
-    }
-
-    pub fn width(&self) -> usize {
-        self.width
+        Ok(Self { found: [find(MediaKind::Picture)?, find(MediaKind::Sound)?], width })
     }
 
     pub fn get(&self, kind: MediaKind) -> Result<&dyn Tower> {
-        let found = match kind {
-            MediaKind::Picture => &self.pictures,
-            MediaKind::Sound => &self.sound,
-        };
-        found.as_deref().map_err(|problem| Error::Invalid(problem.clone()))
+        self.found[kind as usize].as_deref().map_err(|problem| Error::Invalid(problem.clone()))
     }
 
     pub fn all(&self) -> impl Iterator<Item = &dyn Tower> {
-        [&self.pictures, &self.sound].into_iter().filter_map(|found| found.as_deref().ok())
+        self.found.iter().filter_map(|found| found.as_deref().ok())
     }
 }

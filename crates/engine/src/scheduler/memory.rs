@@ -180,8 +180,7 @@ impl Table {
             self.device,
             self.pages.limit * PAGE_TOKENS
         );
-        let error = Error::Device(pewter_graph::Error::OutOfMemory(message));
-        self.sequences.entry(oldest).and_modify(|sequence| sequence.fail(error));
+        self.sequences.entry(oldest).and_modify(|sequence| sequence.fail(Error::out_of_memory(message)));
     }
 
     /// Takes a paused sequence's pages, or else the newest's, whatever kind of work it is. Its tokens are fed again once
@@ -311,15 +310,15 @@ impl Scheduler {
         change: impl FnOnce(&mut Table, &mut Runner),
     ) -> bool {
         let may_wait = STEPPING.get() == 0;
-        let state = if may_wait { Some(self.lock()) } else { self.state.try_lock().ok() };
-        let Some(mut state) = state.filter(|state| is_useful(state)) else { return false };
+        let table = if may_wait { Some(self.lock()) } else { self.table.try_lock().ok() };
+        let Some(mut table) = table.filter(|table| is_useful(table)) else { return false };
         // Readers stand back, or one would take each turn as soon as it had left it.
-        state.claimants += 1;
-        let is_taken = |state: &mut super::State| may_wait && state.runner.is_none();
-        let mut state = self.stepped.wait_while(state, is_taken).unwrap_or_else(|error| error.into_inner());
-        state.claimants -= 1;
-        let Some(mut turn) = self.turn(&mut state) else { return false };
-        drop(state);
+        table.claimants += 1;
+        let is_taken = |table: &mut Table| may_wait && table.runner.is_none();
+        let mut table = self.stepped.wait_while(table, is_taken).unwrap_or_else(|error| error.into_inner());
+        table.claimants -= 1;
+        let Some(mut turn) = self.turn(&mut table) else { return false };
+        drop(table);
         let Some(runner) = &mut turn.runner else { return false };
         let mut table = self.drain(runner);
         let had = table.reserved;

@@ -4,8 +4,7 @@
 //! It has no thread. A reader who finds nothing to read runs the next step for everyone, or waits for the
 //! reader who does. So a lone reply crosses no thread, and an idle model takes no processor time.
 
-mod goal;
-mod media_upload;
+mod batch;
 mod memory;
 mod plan;
 mod pool;
@@ -17,42 +16,37 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::ops::{ControlFlow, Deref, DerefMut};
+use std::ops::ControlFlow;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
-use pewter_graph::{KernelTime, Program};
+use pewter_graph::Program;
 
-pub(crate) use self::goal::{Chooser, Constraint, Draw, Drawn, Goal, Output, RowKind};
+pub(crate) use self::batch::Batch;
 pub(crate) use self::memory::Budget;
 use self::memory::STEPPING;
 pub(crate) use self::runner::Layout;
 use self::runner::Runner;
+pub(crate) use self::sequence::{Chooser, Constraint, Draw, Drawn, Goal, Kind, Output};
 pub(crate) use self::snapshots::SlotLimits;
 pub(crate) use self::speculate::Drafter;
 pub use self::speculate::Drafts;
+pub(crate) use self::table::Limits;
 pub use self::table::Stats;
-pub(crate) use self::table::{Limits, SequenceId, Table};
-use crate::{Error, Result};
+use self::table::Table;
+use crate::{Error, Result, lock};
 
 /// The most tokens in a step, unless the caller says otherwise.
 pub(crate) const STEP_TOKENS: usize = 512;
 
+/// Older sequences have lower ones.
+type SequenceId = u64;
+
 pub(crate) struct Scheduler {
-    state: Mutex<State>,
+    table: Mutex<Table>,
     stepped: Condvar,
     /// The bytes that another model asked for during a step.
     owed: AtomicU64,
-}
-
-pub(crate) struct State {
-    table: Table,
-    /// Absent while a thread runs a step.
-    runner: Option<Runner>,
-    /// A thread panicked while it had the runner.
-    broken: bool,
-    /// The threads that wait for the runner to take memory back.
-    claimants: usize,
 }
 
 /// A thread's turn at running steps. When it ends, the waiting readers look again.
@@ -71,9 +65,9 @@ impl Scheduler {
         limits: Limits,
         budget: Budget,
     ) -> Arc<Self> {
-        let (ledgers, runner) = (budget.ledgers.clone(), Some(Runner::new(program, layout)));
-        let state = State { table: Table::new(device, limits, budget), runner, broken: false, claimants: 0 };
-        let scheduler = Arc::new(Self { state: Mutex::new(state), stepped: Condvar::new(), owed: 0.into() });
+        let ledgers = budget.ledgers.clone();
+        let table = Table::new(device, limits, budget, Runner::new(program, layout)).into();
+        let scheduler = Arc::new(Self { table, stepped: Condvar::new(), owed: 0.into() });
         ledgers.iter().for_each(|ledger| ledger.add_cache(Arc::<Self>::downgrade(&scheduler)));
         scheduler
     }
@@ -86,50 +80,24 @@ impl Scheduler {
     }
 
     /// After a panic it is still good for closing sequences and for reading that the model is lost.
-    pub fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// A sequence's next result, or `None` once it has reached its goal. `cancelled` is asked between steps,
-    /// with no lock held.
-    pub fn next(&self, id: SequenceId, cancelled: &mut dyn FnMut() -> bool) -> Result<Option<Output>> {
-        while !cancelled() {
-            let mut state = self.lock();
-            let Some(sequence) = state.sequences.get_mut(&id) else { return Ok(None) };
-            if !sequence.outputs.is_empty() || sequence.goal.is_none() {
-                return sequence.outputs.pop_front().transpose();
-            }
-            if let Some(mut turn) = self.take_turn(state)? {
-                turn.runner.iter_mut().for_each(|runner| self.advance(runner));
-            }
-        }
-        Err(Error::Cancelled)
-    }
-
-    /// Runs the next step for its time per kernel. Its results are lost, so rewind its sequences next.
-    pub fn profile(&self) -> Result<Vec<KernelTime>> {
-        loop {
-            let Some(mut turn) = self.take_turn(self.lock())? else { continue };
-            let Some(runner) = &mut turn.runner else { continue };
-            let plan = self.drain(runner).plan(runner, None);
-            return plan.map_or(Ok(Vec::new()), |mut plan| Ok(runner.profile(&mut plan)?));
-        }
+    pub fn lock(&self) -> MutexGuard<'_, Table> {
+        lock(&self.table)
     }
 
     /// If another thread has the turn, it waits for that to end and gives `None`.
-    fn take_turn(&self, mut state: MutexGuard<'_, State>) -> Result<Option<Turn<'_>>> {
-        if state.broken {
+    fn take_turn(&self, mut table: MutexGuard<'_, Table>) -> Result<Option<Turn<'_>>> {
+        if table.broken {
             return Err(Error::Poisoned);
         }
-        let turn = if state.claimants == 0 { self.turn(&mut state) } else { None };
+        let turn = if table.claimants == 0 { self.turn(&mut table) } else { None };
         if turn.is_none() {
-            drop(self.stepped.wait(state));
+            drop(self.stepped.wait(table));
         }
         Ok(turn)
     }
 
-    fn turn(&self, state: &mut State) -> Option<Turn<'_>> {
-        let runner = state.runner.take_if(|_| !state.broken)?;
+    fn turn(&self, table: &mut Table) -> Option<Turn<'_>> {
+        let runner = table.runner.take_if(|_| !table.broken)?;
         Some(Turn { scheduler: self, runner: Some(runner), outer: STEPPING.replace(self.address()) })
     }
 
@@ -138,7 +106,7 @@ impl Scheduler {
     }
 
     /// Finishes the steps in flight.
-    fn drain(&self, runner: &mut Runner) -> MutexGuard<'_, State> {
+    fn drain(&self, runner: &mut Runner) -> MutexGuard<'_, Table> {
         while let Some((plan, reads)) = runner.finish() {
             self.lock().deliver(&plan, reads);
         }
@@ -165,25 +133,11 @@ impl Scheduler {
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         STEPPING.set(self.outer);
-        let mut state = self.scheduler.lock();
-        state.runner = self.runner.take();
-        state.broken |= std::thread::panicking();
-        state.table.lost |= state.broken;
-        drop(state);
+        let mut table = self.scheduler.lock();
+        table.runner = self.runner.take();
+        table.broken |= std::thread::panicking();
+        table.lost |= table.broken;
+        drop(table);
         self.scheduler.stepped.notify_all();
-    }
-}
-
-impl Deref for State {
-    type Target = Table;
-
-    fn deref(&self) -> &Table {
-        &self.table
-    }
-}
-
-impl DerefMut for State {
-    fn deref_mut(&mut self) -> &mut Table {
-        &mut self.table
     }
 }

@@ -1,28 +1,31 @@
 //! Decides what the next step holds: who is admitted, how many tokens each feeds, and who must give way.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use pewter_graph::{Capacity, EXACT_TOKENS, PAGE_TOKENS, Step};
 
-use super::goal::{Goal, Kind};
-use super::media_upload::Placed;
 use super::runner::Runner;
-use super::sequence::{Sequence, Share};
+use super::sequence::{Goal, Kind, Sequence, Share};
 use super::speculate::Draft;
 use super::{SequenceId, Table};
+use crate::MediaEmbeddings;
 
 /// A step, and whose tokens it holds.
+#[derive(Default)]
 pub(super) struct Plan {
     pub step: Step,
     pub kind: Kind,
     pub with_logits: bool,
     pub shares: Vec<(SequenceId, Share)>,
-    pub media_embeddings: Vec<Placed>,
+    /// Some of each attachment's positions, and the row of the step at which they start.
+    pub media_embeddings: Vec<(MediaEmbeddings, Range<usize>, usize)>,
     /// The rows for [`Step::source`].
     pub source: Option<Arc<[f32]>>,
 }
 
 /// A sequence that is to be in the step.
+#[derive(Default)]
 struct Member {
     id: SequenceId,
     kind: Kind,
@@ -48,7 +51,7 @@ impl Table {
             let kinds = members.iter().filter(|member| member.ready > 0).map(|member| member.kind);
             let kind = kinds.min_by_key(|kind| self.served.get(kind))?;
             members.retain(|member| member.kind == kind);
-            self.share_out(&mut members, if is_replying { runner.prompt_chunk() } else { usize::MAX });
+            self.share_out(&mut members, if is_replying { runner.prompt_chunk } else { usize::MAX });
             members.retain(|member| member.count > 0);
             if members.is_empty() {
                 return None;
@@ -99,7 +102,7 @@ impl Table {
         let active = self.sequences.iter().filter(|(_, sequence)| sequence.is_active());
         let ids =
             Vec::from_iter(active.filter_map(|(id, sequence)| Some((*id, sequence.goal.as_ref()?.kind()))));
-        let mut counts = [0; Kind::COUNT];
+        let mut counts = [0; Kind::Cache as usize + 1];
         for (id, kind) in ids {
             let sequence = &self.sequences[&id];
             if counts[kind as usize] >= self.limits.parallel.max(sequence.group).min(self.most_outputs) {
@@ -138,15 +141,8 @@ impl Table {
                 || sequence.unsent_source().is_some()
                     && members.iter().any(|earlier| self.sequence(earlier).unsent_source().is_some());
             counts[kind as usize] += 1;
-            members.push(Member {
-                id,
-                kind,
-                drawing,
-                ready: if waits { 0 } else { sequence.ready(drawing.is_some()) },
-                count: 0,
-                draft: Vec::new(),
-                saves: false,
-            });
+            let ready = if waits { 0 } else { sequence.ready(drawing.is_some()) };
+            members.push(Member { id, kind, drawing, ready, ..Member::default() });
         }
         members
     }
@@ -229,45 +225,29 @@ impl Table {
 
     /// `None` if every sequence failed to join.
     fn commit(&mut self, kind: Kind, members: Vec<Member>) -> Option<Plan> {
-        let mut plan = Plan {
-            step: Step::default(),
-            kind,
-            with_logits: false,
-            shares: Vec::new(),
-            media_embeddings: Vec::new(),
-            source: None,
-        };
-        let mut copied = Vec::new();
+        let (mut plan, mut copied) = (Plan { kind, ..Plan::default() }, Vec::new());
         self.stats.steps += 1;
         self.served.insert(kind, self.stats.steps);
         for Member { id, drawing, count, draft, saves, .. } in members {
             let (sequence, first_row) = (self.sequences.get_mut(&id)?, plan.step.tokens.len());
-            match sequence.join(&mut plan.step, count, drawing, draft, &mut self.pages) {
-                Ok(mut share) => {
-                    let source = sequence.unsent_source().cloned();
-                    if self.limits.slots.is_some() {
-                        copied.extend(sequence.join_slots(
-                            &mut plan.step,
-                            &mut share,
-                            saves,
-                            &mut self.slots,
-                        ));
-                    }
-                    if source.is_some() {
-                        (plan.step.source, plan.source) = (sequence.holding.slot(), source);
-                    }
-                    for (media, positions) in sequence.media_embeddings.within(share.positions.clone()) {
-                        let first_row = first_row + positions.start - share.positions.start;
-                        plan.media_embeddings.push(Placed { media: media.clone(), positions, first_row });
-                    }
-                    let of_prompt = share.positions.start..share.positions.end.min(sequence.given);
-                    self.stats.prompt_tokens += of_prompt.len() as u64;
-                    plan.with_logits |=
-                        !share.rows.is_empty() && sequence.draw().is_some_and(|draw| draw.with_logits);
-                    plan.shares.push((id, share));
-                }
-                Err(error) => sequence.fail(error),
+            let joined = sequence.join(&mut plan.step, count, drawing, draft, &mut self.pages);
+            let Ok(mut share) = joined.map_err(|error| sequence.fail(error)) else { continue };
+            let source = sequence.unsent_source().cloned();
+            if self.limits.slots.is_some() {
+                copied.extend(sequence.join_slots(&mut plan.step, &mut share, saves, &mut self.slots));
             }
+            if source.is_some() {
+                (plan.step.source, plan.source) = (sequence.holding.slot(), source);
+            }
+            for (media, positions) in sequence.media_embeddings.within(share.positions.clone()) {
+                let first_row = first_row + positions.start - share.positions.start;
+                plan.media_embeddings.push((media.clone(), positions, first_row));
+            }
+            let of_prompt = share.positions.start..share.positions.end.min(sequence.given);
+            self.stats.prompt_tokens += of_prompt.len() as u64;
+            plan.with_logits |=
+                !share.rows.is_empty() && sequence.draw().is_some_and(|draw| draw.with_logits);
+            plan.shares.push((id, share));
         }
         // Only now, or the step might also write a snapshot that it reads.
         self.slots.give_back(copied);

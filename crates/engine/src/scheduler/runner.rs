@@ -3,12 +3,11 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use pewter_graph::{Error, KernelTime, Program, Result, Tensor};
+use pewter_graph::{Error, KernelTime, Program, Result, Tensor, Token};
 use pewter_models::MediaInputs;
 
-use super::goal::Kind;
-use super::media_upload::MediaUpload;
 use super::plan::Plan;
+use super::sequence::Kind;
 use super::{Drafter, STEP_TOKENS, SequenceId};
 
 /// About how long prompts may hold up each token of the replies that are under way.
@@ -30,11 +29,12 @@ pub(crate) struct Layout {
 pub(super) struct Runner {
     program: Box<dyn Program>,
     layout: Layout,
-    media_upload: Option<MediaUpload>,
+    /// How many leading rows of the inputs for media leave embeddings as they are. Such steps write nothing.
+    plain_rows: usize,
     /// Submitted steps, oldest first, each with the time that submitting it took.
     in_flight: VecDeque<(Plan, Duration)>,
     /// Prompt tokens that take about [`STALL`].
-    chunk: usize,
+    pub prompt_chunk: usize,
     pub drafter: Option<Box<dyn Drafter>>,
 }
 
@@ -43,21 +43,17 @@ impl Runner {
         Self {
             program,
             layout,
-            media_upload: layout.media_embeddings.map(MediaUpload::new),
+            plain_rows: 0,
             in_flight: VecDeque::new(),
-            chunk: MIN_CHUNK,
+            prompt_chunk: MIN_CHUNK,
             drafter: None,
         }
     }
 
     /// For changing its capacity, after which its inputs must be written again.
     pub fn program(&mut self) -> &mut dyn Program {
-        self.media_upload.iter_mut().for_each(MediaUpload::forget);
+        self.plain_rows = 0;
         &mut *self.program
-    }
-
-    pub fn prompt_chunk(&self) -> usize {
-        self.chunk
     }
 
     pub fn is_busy(&self) -> bool {
@@ -105,7 +101,7 @@ impl Runner {
         let tokens = plan.step.tokens.len();
         if tokens >= MIN_CHUNK {
             let fitting = tokens as f64 * STALL.div_duration_f64(submitting + start.elapsed());
-            self.chunk = (fitting as usize).clamp(MIN_CHUNK, STEP_TOKENS.min(4 * self.chunk));
+            self.prompt_chunk = (fitting as usize).clamp(MIN_CHUNK, STEP_TOKENS.min(4 * self.prompt_chunk));
         }
         Some((plan, reads))
     }
@@ -119,8 +115,28 @@ impl Runner {
         if let Some((input, rows)) = self.layout.source.zip(plan.source.take()) {
             self.program.write(input, bytemuck::cast_slice(&rows))?;
         }
-        self.media_upload.iter_mut().try_for_each(|media_upload| {
-            media_upload.fill(&mut *self.program, &mut plan.step, &plan.media_embeddings)
-        })
+        self.layout.media_embeddings.map_or(Ok(()), |inputs| self.fill_media(inputs, plan))
+    }
+
+    /// Hands the program the rows that take the place of some tokens' embeddings.
+    fn fill_media(&mut self, inputs: MediaInputs, plan: &mut Plan) -> Result<()> {
+        let MediaInputs { rows, factors, width, factor, stand_in } = inputs;
+        let (tokens, is_plain) = (plan.step.tokens.len(), plan.media_embeddings.is_empty());
+        if is_plain && tokens <= self.plain_rows {
+            return Ok(());
+        }
+        let (mut values, mut each_factor) = (vec![0.0f32; tokens * width], vec![factor; tokens]);
+        for (media, positions, first_row) in &plan.media_embeddings {
+            let given = &media.values[(positions.start - media.positions.start) * width..];
+            let to = *first_row..first_row + positions.len();
+            values[to.start * width..to.end * width].copy_from_slice(&given[..to.len() * width]);
+            each_factor[to.clone()].fill(0.0);
+            stand_in.inspect(|&id| plan.step.tokens[to].fill(Token::Id(id)));
+        }
+        self.plain_rows = 0;
+        self.program.write(rows, bytemuck::cast_slice(&values))?;
+        self.program.write(factors, bytemuck::cast_slice(&each_factor))?;
+        self.plain_rows = if is_plain { tokens } else { 0 };
+        Ok(())
     }
 }

@@ -1,15 +1,109 @@
+//! A sequence: what it is asked for, how it joins a step, and what it gives.
+
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
 use pewter_graph::{PAGE_TOKENS, Sampled, Sampling, Segment, Step, Token};
 
-use super::goal::{Draw, Drawn, Goal, Output};
 use super::pool::{Contents, Pages, Prefix};
 use super::snapshots::{Holding, Landmark, Slots};
 use super::speculate::{Drafts, Throttle};
 use crate::media_embeddings::SequenceMedia;
+use crate::sampling::Sampler;
 use crate::{Error, Result};
+
+/// What is wanted of a sequence once its tokens are in.
+pub(crate) enum Goal {
+    Draw(Draw),
+    /// A row of logits or hidden states for each of these positions, at most `rows_per_step` at a time.
+    Rows {
+        kind: Kind,
+        positions: Range<usize>,
+        rows_per_step: usize,
+    },
+    /// Like a draw, but the host picks each token.
+    Choose(Chooser),
+    /// Only fill the cache.
+    Cache,
+}
+
+/// Draws tokens until one of `end_tokens` comes or the sequence is `until` tokens long.
+#[derive(Default)]
+pub(crate) struct Draw {
+    pub sampler: Sampler,
+    pub until: usize,
+    pub end_tokens: Vec<u32>,
+    pub constraint: Option<Box<dyn Constraint>>,
+    /// Each token comes with the logits that it was drawn from.
+    pub with_logits: bool,
+    /// It uses the pages that others have filled, and leaves them its own.
+    pub shares_prefix: bool,
+    /// Its prompt ends with the result of a tool, so that the next will soon take its place.
+    pub follows_tool: bool,
+}
+
+impl Draw {
+    pub fn free_draws(&self) -> usize {
+        self.constraint.as_ref().map_or(usize::MAX, |constraint| constraint.free_draws())
+    }
+}
+
+/// Picks a token from its logits, and gives its log-probability and whether another is to follow. Whichever thread
+/// runs a step calls it, so that all who shared that step are ready for the next.
+pub(crate) type Chooser = Box<dyn FnMut(&mut [f32]) -> (Sampled, bool) + Send>;
+
+/// Limits what may be drawn. Whichever thread runs a step calls it: `mask` and `accept`, in turn.
+pub(crate) trait Constraint: Send {
+    /// As [`pewter_graph::Sampling::mask`].
+    fn mask(&mut self) -> Result<Option<Arc<[u32]>>>;
+    fn accept(&mut self, token: u32) -> Result<()>;
+
+    /// How many of the next draws are sure to have no mask, whatever is drawn. Steps and drafts may run so far ahead.
+    fn free_draws(&self) -> usize {
+        0
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Output {
+    Token(Drawn),
+    /// The next whole rows.
+    Rows(Vec<f32>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Drawn {
+    pub token: u32,
+    /// As [`pewter_graph::Sampled::logprob`].
+    pub logprob: f32,
+    /// Before any penalty, bias or mask.
+    pub logits: Option<Vec<f32>>,
+    /// Its part in a draft. Those that were rejected count with the token drawn in their place.
+    pub drafts: Drafts,
+}
+
+/// A step reads one kind of result for all of its outputs, so only goals of one kind share it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Kind {
+    #[default]
+    Draw,
+    Logits,
+    /// The residual stream before the final norm.
+    Hidden,
+    Cache,
+}
+
+impl Goal {
+    pub(super) fn kind(&self) -> Kind {
+        match self {
+            Self::Draw(_) => Kind::Draw,
+            Self::Rows { kind, .. } => *kind,
+            Self::Choose(_) => Kind::Logits,
+            Self::Cache => Kind::Cache,
+        }
+    }
+}
 
 /// A sequence pauses when its reader lags by this many tokens. Only the reader sees a stop string, so
 /// more would be wasted.
@@ -30,6 +124,7 @@ pub(super) struct Share {
     pub epoch: u64,
 }
 
+#[derive(Default)]
 pub(super) struct Sequence {
     /// The tokens that the host knows: those it was given and those drawn so far.
     pub tokens: Vec<u32>,
@@ -42,7 +137,7 @@ pub(super) struct Sequence {
     pub pages: Vec<u32>,
     pub holding: Holding,
     /// The most positions that its slot has held.
-    reach: usize,
+    pub reach: usize,
     /// The positions at which it is to leave a snapshot, until that is done.
     pub marks: BTreeMap<usize, Landmark>,
     /// How many of its leading pages are known to the cache, and the prefix that they make.
@@ -66,30 +161,6 @@ pub(super) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(step_tokens: usize, group: usize) -> Self {
-        Self {
-            tokens: Vec::new(),
-            fed: 0,
-            media_embeddings: SequenceMedia::default(),
-            source: None,
-            pages: Vec::new(),
-            holding: Holding::Nothing,
-            reach: 0,
-            marks: BTreeMap::new(),
-            published: Default::default(),
-            goal: None,
-            outputs: VecDeque::new(),
-            step_tokens,
-            group,
-            epoch: 0,
-            given: 0,
-            cached: 0,
-            preempted: false,
-            throttle: Throttle::default(),
-            drafts: Drafts::default(),
-        }
-    }
-
     pub fn draw(&self) -> Option<&Draw> {
         if let Some(Goal::Draw(draw)) = &self.goal { Some(draw) } else { None }
     }
@@ -153,10 +224,8 @@ impl Sequence {
     }
 
     fn contents(&self, page: usize) -> Contents {
-        (
-            self.tokens.as_chunks().0[page],
-            self.media_embeddings.digests(page * PAGE_TOKENS..(page + 1) * PAGE_TOKENS),
-        )
+        let digests = self.media_embeddings.digests(page * PAGE_TOKENS..(page + 1) * PAGE_TOKENS);
+        (self.tokens.as_chunks().0[page], digests)
     }
 
     /// How many of its first `most` pages `other` has too.
@@ -203,13 +272,9 @@ impl Sequence {
     ) -> Result<Share> {
         let (start, end) = (self.fed, self.fed + count);
         let wanted = self.wanted(count, self.ready(drawing.is_some()));
-        let token_at = |position: usize| match self
-            .tokens
-            .get(position)
-            .or_else(|| draft.get(position - self.tokens.len()))
-        {
-            Some(&id) => Some(Token::Id(id)),
-            None => drawing.map(|row| Token::Sampled(row as u32)),
+        let token_at = |position: usize| {
+            let known = self.tokens.get(position).or_else(|| draft.get(position - self.tokens.len()));
+            known.map(|&id| Token::Id(id)).or(drawing.map(|row| Token::Sampled(row as u32)))
         };
         if let Some(Goal::Draw(draw)) = &mut self.goal {
             for position in wanted.clone() {
@@ -225,22 +290,12 @@ impl Sequence {
         for _ in 0..self.missing_pages(end) {
             self.pages.push(pages.take());
         }
-        let mrope_positions = self.media_embeddings.mrope_positions(start..end);
-        step.segments.push(Segment {
-            len: count,
-            position: start,
-            pages: self.pages.clone(),
-            slot: None,
-            mrope_positions,
-        });
+        let (pages, mrope_positions) =
+            (self.pages.clone(), self.media_embeddings.mrope_positions(start..end));
+        step.segments.push(Segment { len: count, position: start, pages, slot: None, mrope_positions });
         (self.fed, self.reach) = (end, self.reach.max(end));
-        Ok(Share {
-            positions: start..end,
-            rows: first_row..step.outputs.len(),
-            draft,
-            snapshot: None,
-            epoch: self.epoch,
-        })
+        let rows = first_row..step.outputs.len();
+        Ok(Share { positions: start..end, rows, draft, snapshot: None, epoch: self.epoch })
     }
 
     /// Takes in its `rows` of a finished step's result, and its `logits` if they were read as well. Says
@@ -328,11 +383,6 @@ impl Sequence {
             self.goal = None;
         }
         true
-    }
-
-    /// How many positions its slot would have to take back for it to have `len`.
-    pub fn rewind_to(&self, len: usize) -> usize {
-        self.reach.saturating_sub(len)
     }
 
     /// Gives up its keys and values from position `len` on. If it has published any, that is all of them.

@@ -2,22 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use pewter_graph::{Capacity, Result};
 
-use super::goal::{Goal, Kind};
+use super::SequenceId;
 use super::memory::Budget;
 use super::plan::Plan;
 use super::pool::Pages;
-use super::sequence::Sequence;
+use super::runner::Runner;
+use super::sequence::{Kind, Sequence};
 use super::snapshots::{SlotLimits, Slots};
 use super::speculate::Drafts;
-use crate::{Error, MediaEmbeddings};
-
-/// Older sequences have lower ones.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct SequenceId(u64);
+use crate::Error;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Limits {
@@ -67,17 +63,24 @@ pub(crate) struct Table {
     pub(super) most_outputs: usize,
     /// Whether all was given up for the oldest sequence.
     pub(super) has_retreated: bool,
-    /// By one sequence.
+    /// The most pages that one sequence has held.
     pub(super) most_pages_held: usize,
     /// The latest step of each kind, so that the kinds take turns.
     pub(super) served: BTreeMap<Kind, u64>,
     pub(super) stats: Stats,
-    pub(super) lost: bool,
-    opened: u64,
+    pub lost: bool,
+    /// How many sequences there have been.
+    pub(super) opened: u64,
+    /// Absent while a thread runs a step.
+    pub(super) runner: Option<Runner>,
+    /// Whether a thread panicked while it had the runner.
+    pub(super) broken: bool,
+    /// The threads that wait for the runner to take memory back.
+    pub(super) claimants: usize,
 }
 
 impl Table {
-    pub(super) fn new(device: String, limits: Limits, budget: Budget) -> Self {
+    pub(super) fn new(device: String, limits: Limits, budget: Budget, runner: Runner) -> Self {
         Self {
             device,
             limits,
@@ -94,76 +97,22 @@ impl Table {
             stats: Stats::default(),
             lost: false,
             opened: 0,
+            runner: Some(runner),
+            broken: false,
+            claimants: 0,
         }
     }
 
-    /// One of `group` sequences that have one reader.
-    pub fn open(&mut self, step_tokens: usize, group: usize) -> SequenceId {
-        self.opened += 1;
-        self.sequences.insert(SequenceId(self.opened), Sequence::new(step_tokens, group));
-        SequenceId(self.opened)
-    }
-
-    /// Appends tokens to a sequence that has no goal, and sets one. Nothing runs yet.
-    pub fn feed(
-        &mut self,
-        id: SequenceId,
-        tokens: &[u32],
-        goal: Goal,
-        media_embeddings: Vec<MediaEmbeddings>,
-    ) {
-        if let Some(sequence) = self.sequences.get_mut(&id) {
-            sequence.tokens.extend(tokens);
-            sequence.media_embeddings.0.extend(media_embeddings);
-            (sequence.given, sequence.goal) = (sequence.tokens.len(), Some(goal));
-        }
-        self.reset_limits();
-    }
-
-    /// Has a sequence without a goal feed the tokens that it has, if any are left to feed.
-    pub fn refill(&mut self, id: SequenceId) {
-        if self.sequences.get(&id).is_some_and(|sequence| sequence.fed < sequence.tokens.len()) {
-            self.feed(id, &[], Goal::Cache, Vec::new());
-        }
-    }
-
-    /// Drops a sequence's goal, its results, and its tokens from `len` on. A step in flight may still write
-    /// its pages, but whoever takes them next writes later.
-    pub fn rewind(&mut self, id: SequenceId, len: usize) {
-        if let Some(sequence) = self.sequences.get_mut(&id) {
-            sequence.goal = None;
-            sequence.outputs.clear();
-            sequence.tokens.truncate(len);
-            sequence.media_embeddings.0.retain(|media| media.positions.end <= len);
-            self.most_pages_held = self.most_pages_held.max(sequence.pages.len());
-            let is_too_far = self.limits.slots.is_some_and(|slots| sequence.rewind_to(len) > slots.rewinds);
-            sequence.unfeed(if is_too_far { 0 } else { len }, &mut self.pages, &mut self.slots);
-        }
-    }
-
-    /// Gives a sequence without tokens the rows that it is to attend to besides them.
-    pub fn set_source(&mut self, id: SequenceId, source: Arc<[f32]>) {
-        self.sequences.entry(id).and_modify(|sequence| sequence.source = Some(source));
-    }
-
-    /// Drops the tokens from `len` on of a sequence that has a source and no goal. Unlike a rewind, this never costs it
-    /// its slot, which holds the source's keys and values, nor its pages, by which it can be preempted.
-    pub fn truncate(&mut self, id: SequenceId, len: usize) {
-        if let Some(sequence) = self.sequences.get_mut(&id) {
-            sequence.tokens.truncate(len);
-            sequence.fed = sequence.fed.min(len);
-        }
-    }
-
-    pub fn close(&mut self, id: SequenceId) {
-        self.rewind(id, 0);
-        self.sequences.remove(&id);
-        debug_assert!(!self.sequences.is_empty() || self.pages.in_use() == 0, "a page was lost");
-        self.reset_limits();
-    }
-
-    pub fn cached_tokens(&self, id: SequenceId) -> usize {
-        self.sequences.get(&id).map_or(0, |sequence| sequence.cached)
+    pub(super) fn rewind(&mut self, id: SequenceId, len: usize) {
+        let Some(sequence) = self.sequences.get_mut(&id) else { return };
+        sequence.goal = None;
+        sequence.outputs.clear();
+        sequence.tokens.truncate(len);
+        sequence.media_embeddings.0.retain(|media| media.positions.end <= len);
+        self.most_pages_held = self.most_pages_held.max(sequence.pages.len());
+        let is_too_far =
+            self.limits.slots.is_some_and(|slots| sequence.reach.saturating_sub(len) > slots.rewinds);
+        sequence.unfeed(if is_too_far { 0 } else { len }, &mut self.pages, &mut self.slots);
     }
 
     pub fn stats(&self) -> Stats {
@@ -179,10 +128,6 @@ impl Table {
             slots_in_use: self.slots.in_use(),
             ..self.stats
         }
-    }
-
-    pub fn is_lost(&self) -> bool {
-        self.lost
     }
 
     /// Hands out what a step read, or its failure.
@@ -212,11 +157,8 @@ impl Table {
                 self.stats.generated_tokens += (sequence.tokens.len() - known) as u64;
                 self.stats.drafts += std::mem::take(&mut sequence.drafts);
             } else {
-                sequence.fail(Error::NotFinite {
-                    stage: stage(&share.positions),
-                    device: self.device.clone(),
-                    what: "logits",
-                });
+                let (stage, device) = (stage(&share.positions), self.device.clone());
+                sequence.fail(Error::NotFinite { stage, device, what: "logits" });
                 // The fault may lie in any page that it read.
                 self.pages.forget();
             }
@@ -226,11 +168,8 @@ impl Table {
     pub(super) fn fail(&mut self, id: SequenceId, positions: Range<usize>, cause: &pewter_graph::Error) {
         self.lost |= matches!(cause, pewter_graph::Error::DeviceLost(_));
         if let Some(sequence) = self.sequences.get_mut(&id) {
-            sequence.fail(Error::Step {
-                stage: stage(&positions),
-                device: self.device.clone(),
-                cause: cause.clone(),
-            });
+            let (stage, device) = (stage(&positions), self.device.clone());
+            sequence.fail(Error::Step { stage, device, cause: cause.clone() });
         }
     }
 }

@@ -1,15 +1,18 @@
 //! Writes down one window, and does so again at higher temperatures while the text looks wrong.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use miniz_oxide::deflate::core::{
     CompressionStrategy, CompressorOxide, TDEFLFlush, compress_to_output, create_comp_flags_from_zip_params,
 };
 use pewter_graph::Sampled;
 
+use super::Window;
 use super::passages::{Evidence, SECOND};
-use super::{Transcriber, Window, rules};
-use crate::Result;
+use super::rules::{draw, logprob, restrict};
+use super::vocabulary::Vocabulary;
+use crate::{Cancel, Result};
 
 /// These four are Whisper's own.
 const MAX_COMPRESSION_RATIO: f32 = 2.4;
@@ -29,6 +32,11 @@ const TOKENS_IN_A_LINE: usize = 8;
 
 /// What is asked of the model for a window.
 pub(super) struct Task<'a> {
+    pub vocabulary: &'a Arc<Vocabulary>,
+    /// The most tokens for one window.
+    pub context: usize,
+    pub window: Window,
+    pub cancelled: Cancel<'a>,
     /// The tokens before the start, and those after it.
     pub earlier: &'a [u32],
     pub instructions: Vec<u32>,
@@ -71,25 +79,30 @@ impl Attempt {
         !self.repeats() && !self.is_empty() && self.scores.mean_logprob >= MIN_LOGPROB
     }
 
+    /// Cuts a loop off where it begins to show.
+    pub fn end_loop(&mut self, vocabulary: &Vocabulary) {
+        while self.repeats() {
+            self.tokens.pop();
+            self.text = vocabulary.text(&self.tokens);
+            self.scores.compression_ratio = compression_ratio(&self.text);
+        }
+    }
+
     /// Whisper's own test.
     fn is_silence(&self) -> bool {
         self.scores.no_speech_probability > NO_SPEECH_PROBABILITY && self.scores.mean_logprob < MIN_LOGPROB
     }
 }
 
-impl Transcriber {
+impl Task<'_> {
     /// The first attempt that is sound, or else the best. `None` if nobody seems to have said it.
-    pub(super) fn write(
-        &self,
-        window: &mut Window,
-        task: &Task,
-        cancelled: &mut dyn FnMut() -> bool,
-    ) -> Result<Option<Attempt>> {
-        let mut best = self.attempt(window, task, task.temperature, true, cancelled)?;
-        for temperature in (1..).map(|step| task.temperature + step as f32 * TEMPERATURE_STEP) {
+    pub(super) fn write(mut self) -> Result<Option<Attempt>> {
+        let mut best = self.attempt(self.temperature, true)?;
+        for step in 1.. {
+            let temperature = self.temperature + step as f32 * TEMPERATURE_STEP;
             let hottest =
-                if best.repeats() && task.is_divisible { MAX_TEMPERATURE_IF_DIVISIBLE } else { 1.01 };
-            let is_worth_another = match task.evidence {
+                if best.repeats() && self.is_divisible { MAX_TEMPERATURE_IF_DIVISIBLE } else { 1.01 };
+            let is_worth_another = match self.evidence {
                 Evidence::Speech => !best.is_sound(),
                 Evidence::Word => {
                     best.repeats() && best.scores.no_speech_probability <= NO_SPEECH_PROBABILITY
@@ -100,7 +113,7 @@ impl Transcriber {
             if !is_worth_another || temperature > hottest {
                 break;
             }
-            let next = self.attempt(window, task, temperature, true, cancelled)?;
+            let next = self.attempt(temperature, true)?;
             let rank = |attempt: &Attempt| {
                 let is_usable = !attempt.is_empty() && (attempt.is_finished || !attempt.repeats());
                 (attempt.is_sound(), is_usable, attempt.scores.mean_logprob)
@@ -109,29 +122,23 @@ impl Transcriber {
                 best = next;
             }
         }
-        if !self.was_said(&best, task) {
+        if !self.was_said(&best) {
             return Ok(None);
         }
-        self.reword(&mut best, window, task, cancelled)?;
+        self.reword(&mut best)?;
         Ok(Some(best))
     }
 
     /// Whisper errs a little less without timestamps. A recording that is one segment needs them only at its ends,
     /// so the words between those are written once more.
-    fn reword(
-        &self,
-        timed: &mut Attempt,
-        window: &mut Window,
-        task: &Task,
-        cancelled: &mut dyn FnMut() -> bool,
-    ) -> Result<()> {
+    fn reword(&mut self, timed: &mut Attempt) -> Result<()> {
         let words = timed.tokens.iter().filter(|&&token| token < self.vocabulary.end).count();
         let is_one_segment =
             timed.tokens.iter().skip(1).take(words).all(|&token| token < self.vocabulary.end);
-        if !(task.is_whole_recording && is_one_segment && words > 0 && timed.tokens.len() <= words + 2) {
+        if !(self.is_whole_recording && is_one_segment && words > 0 && timed.tokens.len() <= words + 2) {
             return Ok(());
         }
-        let mut plain = self.attempt(window, task, task.temperature, false, cancelled)?;
+        let mut plain = self.attempt(self.temperature, false)?;
         // It may also stop early without them.
         if plain.is_sound() && plain.is_finished && 3 * plain.tokens.len() >= 2 * words {
             plain.tokens = [&timed.tokens[..1], &plain.tokens, &timed.tokens[1 + words..]].concat();
@@ -141,7 +148,7 @@ impl Transcriber {
     }
 
     /// The less the detector found, the more Whisper's text must look like something that it heard.
-    fn was_said(&self, attempt: &Attempt, task: &Task) -> bool {
+    fn was_said(&self, attempt: &Attempt) -> bool {
         let Scores { mean_logprob, no_speech_probability, .. } = attempt.scores;
         let different = attempt.tokens.iter().filter(|&&token| token < self.vocabulary.end);
         let different = HashSet::<_>::from_iter(different).len();
@@ -149,15 +156,15 @@ impl Transcriber {
         let is_text = no_speech_probability <= NO_SPEECH_PROBABILITY
             && !attempt.is_empty()
             && (!attempt.repeats() || attempt.is_finished && different >= 3 * TOKENS_IN_A_LINE);
-        let fills_window = different >= TOKENS_IN_A_PHRASE && 2 * different * SECOND >= 3 * task.frames;
-        match task.evidence {
+        let fills_window = different >= TOKENS_IN_A_PHRASE && 2 * different * SECOND >= 3 * self.frames;
+        match self.evidence {
             Evidence::Speech => true,
             // A lone token, mostly "you", is what Whisper writes when it has heard nothing.
             Evidence::Word if different == 1 => is_text,
             Evidence::Word => !attempt.is_silence() && !attempt.repeats() && !attempt.is_empty(),
             Evidence::Syllable => is_text && mean_logprob >= MIN_LOGPROB,
             Evidence::Traces | Evidence::Sound => {
-                let lines = if task.evidence == Evidence::Traces { 1 } else { 2 };
+                let lines = if self.evidence == Evidence::Traces { 1 } else { 2 };
                 let is_phrase = fills_window && mean_logprob >= MIN_LOGPROB;
                 is_text
                     && (is_phrase
@@ -166,71 +173,37 @@ impl Transcriber {
         }
     }
 
-    fn attempt(
-        &self,
-        window: &mut Window,
-        task: &Task,
-        temperature: f32,
-        timestamps: bool,
-        cancelled: &mut dyn FnMut() -> bool,
-    ) -> Result<Attempt> {
+    fn attempt(&mut self, temperature: f32, timestamps: bool) -> Result<Attempt> {
         let vocabulary = self.vocabulary.clone();
-        let mut prompt = [task.earlier, &[vocabulary.start]].concat();
-        let no_speech_probability =
-            rules::logprob(&window.logits_after(&prompt)?, vocabulary.no_speech()).exp();
-        prompt.extend(&task.instructions);
+        let mut prompt = [self.earlier, &[vocabulary.start]].concat();
+        let no_speech_probability = logprob(&self.window.logits_after(&prompt)?, vocabulary.no_speech).exp();
+        prompt.extend(&self.instructions);
         prompt.extend((!timestamps).then_some(vocabulary.no_timestamps));
-        let (room, frames) = (self.context() - prompt.len(), task.frames);
+        let (room, frames) = (self.context - prompt.len(), self.frames);
         // A passage starts with its speech. Anywhere else that may come late.
-        let latest_start = if matches!(task.evidence, Evidence::Traces | Evidence::Sound) {
-            usize::MAX
-        } else {
-            vocabulary.latest_start
-        };
+        let may_be_late = matches!(self.evidence, Evidence::Traces | Evidence::Sound);
+        let latest_start = if may_be_late { usize::MAX } else { vocabulary.latest_start };
         let mut written = Vec::new();
         let choose = move |logits: &mut [f32]| {
-            rules::restrict(logits, &vocabulary, &written, timestamps.then_some(latest_start));
+            restrict(logits, &vocabulary, &written, timestamps.then_some(latest_start));
             // The same recording always gives the same text.
             let seed = u64::from(temperature.to_bits()) << 32 | written.len() as u64;
-            let token = rules::draw(logits, temperature, seed);
+            let token = draw(logits, temperature, seed);
             written.push(token);
             let loops = written.len() * SECOND > MAX_TOKENS_PER_SECOND * frames
                 && written.len().is_multiple_of(LOOP_CHECK_TOKENS)
                 && compression_ratio(&vocabulary.text(&written)) > MAX_COMPRESSION_RATIO;
             let goes_on = token != vocabulary.end && written.len() < room && !loops;
-            (Sampled { token, logprob: rules::logprob(logits, token) }, goes_on)
+            (Sampled { token, logprob: logprob(logits, token) }, goes_on)
         };
-        let chosen = window.write(&prompt, Box::new(choose), cancelled)?;
+        let chosen = self.window.write(&prompt, Box::new(choose), self.cancelled)?;
         let mean_logprob = chosen.iter().map(|one| one.logprob).sum::<f32>() / chosen.len() as f32;
         let mut tokens = Vec::from_iter(chosen.iter().map(|one| one.token));
         let is_finished = tokens.pop_if(|last| *last == self.vocabulary.end).is_some();
         let text = self.vocabulary.text(&tokens);
-        let scores = Scores {
-            temperature,
-            mean_logprob,
-            compression_ratio: compression_ratio(&text),
-            no_speech_probability,
-        };
+        let compression_ratio = compression_ratio(&text);
+        let scores = Scores { temperature, mean_logprob, compression_ratio, no_speech_probability };
         Ok(Attempt { tokens, text, is_finished, scores })
-    }
-
-    /// Cuts a loop off where it begins to show.
-    pub(super) fn end_loop(&self, attempt: &mut Attempt) {
-        while attempt.repeats() {
-            attempt.tokens.pop();
-            attempt.text = self.vocabulary.text(&attempt.tokens);
-            attempt.scores.compression_ratio = compression_ratio(&attempt.text);
-        }
-    }
-
-    /// The index of the language, which is the likeliest unless it is `known`, and its probability.
-    pub(super) fn language_in(&self, window: &mut Window, known: Option<usize>) -> Result<(usize, f32)> {
-        if self.vocabulary.languages.len() == 1 {
-            return Ok((0, 1.0));
-        }
-        let logits = &window.logits_after(&[self.vocabulary.start])?[self.vocabulary.language_tokens()];
-        let language = known.unwrap_or_else(|| rules::largest(logits));
-        Ok((language, rules::logprob(logits, language as u32).exp()))
     }
 }
 

@@ -1,12 +1,12 @@
 //! Goes through a recording's passages in windows of up to 30 s, so that all of their speech is written once.
 
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 
 use pewter_media::sound::{WHISPER_FRAMES, WhisperFeatures};
 
 use super::attempts::{Attempt, Task};
 use super::passages::{Evidence, Passages, SECOND};
-use super::{Progress, Segment, TranscribeOptions, Transcriber, segments};
+use super::{Progress, Segment, TranscribeOptions, Transcriber, Watch};
 use crate::{Error, Result};
 
 /// Less speech than this, such as a greeting, is a poor guide to the language.
@@ -14,6 +14,7 @@ const LANGUAGE_SAMPLE: usize = 6 * SECOND;
 /// Whisper seldom hears a language in music or noise with more than this probability, or in a word with less.
 const LANGUAGE_IN_SOUND: f32 = 0.7;
 const LANGUAGE_IN_A_WORD: f32 = 0.3;
+const FRAMES_PER_TIMESTAMP: usize = 2;
 
 pub(super) struct Listener<'a> {
     pub model: &'a Transcriber,
@@ -24,7 +25,7 @@ pub(super) struct Listener<'a> {
     pub passages: Passages,
     pub language: Option<usize>,
     pub segments: Vec<Segment>,
-    pub watch: &'a mut dyn FnMut(Progress) -> ControlFlow<()>,
+    pub watch: Watch<'a>,
 }
 
 /// Where the next window lies.
@@ -95,7 +96,7 @@ impl Listener<'_> {
                     self.warn(&window, "is speech, but no words can be made out");
                 } else if !attempt.is_finished {
                     self.warn(&window, "makes the model loop, so its text is cut off");
-                    self.model.end_loop(&mut attempt);
+                    attempt.end_loop(&self.model.vocabulary);
                 }
             }
             let next = self.keep(&attempt, &window, is_passage);
@@ -120,7 +121,7 @@ impl Listener<'_> {
             .features
             .window(frames.clone(), || if cancelled() { Err(Error::Cancelled) } else { Ok(()) })?;
         let mut window = model.listen(&heard, &mut cancelled)?;
-        let (language, probability) = model.language_in(&mut window, self.language)?;
+        let (language, probability) = window.language(&model.vocabulary, self.language)?;
         let is_worth_writing = |evidence: &Evidence| match evidence {
             Evidence::Sound => probability >= LANGUAGE_IN_SOUND,
             Evidence::Traces => probability >= LANGUAGE_IN_A_WORD,
@@ -129,6 +130,10 @@ impl Listener<'_> {
         };
         let Some(evidence) = evidence.filter(is_worth_writing) else { return Ok((None, language)) };
         let task = Task {
+            vocabulary: &model.vocabulary,
+            context: model.context(),
+            window,
+            cancelled: &mut cancelled,
             earlier: &self.earlier,
             instructions: model.vocabulary.task(language, self.options.translate),
             temperature: self.options.temperature,
@@ -137,7 +142,7 @@ impl Listener<'_> {
             is_whole_recording: frames.len() == self.features.frames(),
             is_divisible: self.passages.divide(frames).is_some(),
         };
-        let attempt = model.write(&mut window, &task, &mut cancelled)?;
+        let attempt = task.write()?;
         self.language = attempt.as_ref().map(|_| language).or(self.language);
         Ok((attempt, language))
     }
@@ -145,7 +150,7 @@ impl Listener<'_> {
     /// Keeps the attempt's whole segments.
     fn keep(&mut self, attempt: &Attempt, window: &Range<usize>, is_passage: bool) -> Next {
         let vocabulary = &self.model.vocabulary;
-        let (stretches, settled) = segments::split(&attempt.tokens, vocabulary.first_timestamp());
+        let (stretches, settled) = split(&attempt.tokens, vocabulary.first_timestamp());
         let frame = |offset: usize| window.end.min(window.start + offset);
         let mut written_to = window.start;
         for (frames, tokens) in stretches {
@@ -189,4 +194,55 @@ impl Listener<'_> {
 
 fn window_at(frames: &Range<usize>) -> Range<usize> {
     frames.start..frames.end.min(frames.start + WHISPER_FRAMES)
+}
+
+/// A segment's frames within the window, and its tokens.
+type Stretch<'a> = (Range<usize>, &'a [u32]);
+
+/// Cuts a window's tokens at their timestamps into whole segments, and says how many frames those settle.
+/// One that the window's end cut off is left to the next.
+fn split(tokens: &[u32], first_timestamp: u32) -> (Vec<Stretch<'_>>, usize) {
+    let frame = |token: &u32| {
+        token
+            .checked_sub(first_timestamp)
+            .map(|time| (time as usize * FRAMES_PER_TIMESTAMP).min(WHISPER_FRAMES))
+    };
+    let mut parts = Vec::from_iter(tokens.chunk_by(|a, b| frame(a).and(frame(b)).is_none()));
+    if parts.len() < 2 {
+        let end = tokens.iter().rev().find_map(frame).filter(|&end| end > 0);
+        return (vec![(0..end.unwrap_or(WHISPER_FRAMES), tokens)], WHISPER_FRAMES);
+    }
+    // A lone timestamp at the end says that no more is spoken in this window.
+    let is_settled = matches!(tokens, [.., before, last] if frame(before).is_none() && frame(last).is_some());
+    if !is_settled {
+        parts.pop();
+    }
+    let stretches = Vec::from_iter(parts.into_iter().map(|part| {
+        let [start, end] = [part.first(), part.last()].map(|token| token.and_then(frame).unwrap_or(0));
+        (start..end.max(start), part)
+    }));
+    let reached = stretches.last().map(|(frames, _)| frames.end).filter(|&end| end > 0 && !is_settled);
+    (stretches, reached.unwrap_or(WHISPER_FRAMES))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_is_settled_up_to_its_last_whole_segment() {
+        let check = |tokens: &[u32], expected: &[(usize, usize)], done: usize| {
+            let (stretches, settled) = split(tokens, 1000);
+            let frames = Vec::from_iter(stretches.iter().map(|(frames, _)| (frames.start, frames.end)));
+            assert_eq!((&frames[..], settled), (expected, done), "{tokens:?}");
+        };
+        check(&[], &[(0, 3000)], 3000);
+        check(&[1, 2], &[(0, 3000)], 3000);
+        check(&[1000, 1, 1100], &[(0, 200)], 3000);
+        check(&[1000, 1, 1100, 1110, 2, 1200], &[(0, 200), (220, 400)], 3000);
+        check(&[1000, 1, 1100, 1110, 2, 1200, 1200], &[(0, 200), (220, 400)], 400);
+        check(&[1000, 1, 1100, 1110, 2], &[(0, 200)], 200);
+        // The next window must start later than this one.
+        check(&[1, 1000, 1000], &[(0, 0)], 3000);
+    }
 }

@@ -3,19 +3,18 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
-use std::sync::Mutex;
 
 use pewter_formats::{Checkpoint, Fields};
-use pewter_graph::{Capacity, Graph, MemoryPlan};
+use pewter_models::TextConfig;
 use pewter_models::audio::whisper::{self, Config};
 use pewter_models::registry::is_speech;
-use pewter_runtime::{Gpu, Network, Options, Requirements, Runtime};
+use pewter_runtime::{Gpu, Network, Requirements};
 use pewter_text::Tokenizer;
 
 use super::Transcriber;
 use super::vocabulary::Vocabulary;
 use crate::scheduler::Layout;
-use crate::{Error, LoadOptions, MediaKind, Needs, Result, Sizes, engine};
+use crate::{Engine, LoadOptions, Result};
 
 /// Refuses a file of whisper.cpp, naming the same model in the form that runs.
 fn refuse_ggml(path: &Path) -> Result<()> {
@@ -43,21 +42,22 @@ fn refuse_ggml(path: &Path) -> Result<()> {
 }
 
 /// A model as its files describe it.
-struct Recorded {
+pub(crate) struct Recorded {
     config: Config,
     vocabulary: Vocabulary,
-    encoder: whisper::Encoder,
-    decoder: whisper::Decoder,
+    pub encoder: whisper::Encoder,
+    pub decoder: whisper::Decoder,
 }
 
 impl Recorded {
-    fn new(checkpoint: &Checkpoint, tokenizer: Option<&Path>) -> Result<Self> {
+    /// Fails where loading would, but reads no matrices.
+    pub fn new(checkpoint: &Checkpoint, tokenizer: Option<&Path>) -> Result<Self> {
+        let (folder, file) = (checkpoint.path(), checkpoint.path().join("config.json").display().to_string());
         let Some(json) = checkpoint.json().filter(|json| is_speech(json)) else {
             let fault = "is not a Whisper model in safetensors; use one such as openai/whisper-small, or give \
                          the recording to a language model that hears with `pewter generate --audio`";
-            return Err(unsupported(checkpoint, fault));
+            return Err(pewter_formats::Error::Unsupported(format!("{} {fault}", folder.display())).into());
         };
-        let (folder, file) = (checkpoint.path(), checkpoint.path().join("config.json").display().to_string());
         let fields = Fields::new(&file, json)?;
         let config = Config::new(fields)?;
         let tokenizer = tokenizer.map_or_else(|| Tokenizer::from_folder(folder), Tokenizer::from_file)?;
@@ -66,23 +66,16 @@ impl Recorded {
         Ok(Self { config, vocabulary, encoder, decoder })
     }
 
-    fn requirements(&self) -> Requirements {
-        Requirements::new(self.config.context, self.config.context)
+    /// The decoder's requirements, which leave room for the encoder on the `gpu`, or else on the CPU.
+    pub fn requirements(&self, gpu: Option<&Gpu>) -> Result<Requirements> {
+        let leave_free = Network::working_bytes(gpu.map(Gpu::target), &self.encoder.graph)?;
+        Ok(Requirements { leave_free, ..Requirements::new(self.config.context, self.config.context) })
     }
-}
 
-/// Fails where loading would, but reads no matrices.
-pub(crate) fn needs(checkpoint: &Checkpoint, options: &Options) -> Result<Needs> {
-    let model = Recorded::new(checkpoint, None)?;
-    let Config { width, encoder, decoder, vocabulary, context, .. } = model.config;
-    let (graphs, capacity) =
-        ([&model.encoder.graph, &model.decoder.graph], model.requirements().capacity(context));
-    let total =
-        |bytes: fn(&Graph, Capacity) -> usize| graphs.iter().map(|graph| bytes(graph, capacity) as u64).sum();
-    let leave_free = Network::working_bytes(None, graphs[0])?;
-    let requirements = Requirements { leave_free, ..model.requirements() };
-    Ok(Needs {
-        sizes: Sizes {
+    /// The decoder's sizes, but with the layers of both halves.
+    pub fn sizes(&self) -> TextConfig {
+        let Config { width, encoder, decoder, vocabulary, context, .. } = self.config;
+        TextConfig {
             layers: encoder.layers + decoder.layers,
             width,
             ffn_width: decoder.ffn_width,
@@ -91,21 +84,14 @@ pub(crate) fn needs(checkpoint: &Checkpoint, options: &Options) -> Result<Needs>
             head_dim: width / decoder.heads,
             vocabulary,
             context,
-        },
-        context,
-        weight_bytes: total(|graph, _| graph.weight_bytes()),
-        cache_bytes: total(Graph::state_bytes),
-        working_bytes: total(|graph, capacity| MemoryPlan::for_graph(graph).buffer_bytes(capacity).sum()),
-        takes_text: false,
-        media: vec![MediaKind::Sound],
-        tower_bytes: 0,
-        fits: pewter_runtime::fits(graphs[1], &requirements, options)?,
-        refusal: Runtime::open(options)?.refusal(graphs[1], &requirements),
-    })
+            norm_eps: 1e-5,
+            tied_embeddings: true,
+        }
+    }
 }
 
 impl Transcriber {
-    /// Loads a folder; [`crate::store::resolve`] finds one by name. `tokenizer` replaces its own.
+    /// Loads a folder; [`crate::store::resolve_with`] finds one by name. `tokenizer` replaces its own.
     pub fn load(path: &Path, options: &LoadOptions, tokenizer: Option<&Path>) -> Result<Self> {
         refuse_ggml(path)?;
         let model = Recorded::new(&pewter_models::open(path)?, tokenizer)?;
@@ -113,30 +99,23 @@ impl Transcriber {
             tracing::warn!("{} is a Whisper model, whose weights are not quantised", path.display());
         }
         let network = Network::open(&options.runtime)?;
-        let leave_free = Network::working_bytes(network.gpu().map(Gpu::target), &model.encoder.graph)?;
+
+        // Tuning the decoder would lengthen a first run, and makes no later one faster.
+        let mut options = options.clone();
+        options.runtime.tuning_time = Some(options.runtime.asked_tuning_time()?.unwrap_or_default());
         let whisper::Decoder { ref graph, source, logits } = model.decoder;
         // Only logits are ever read.
         let layout =
             Layout { logits, sampled: logits, hidden: logits, media_embeddings: None, source: Some(source) };
         let decoder =
-            engine::start(graph, layout, &Requirements { leave_free, ..model.requirements() }, options)?;
+            Engine::start(graph, layout, model.sizes(), &model.requirements(network.gpu())?, &options)?;
         // So that its kernels are compiled and checked now, and not for the first recording.
         network.compile(&model.encoder.graph)?;
-        let mut device = decoder.device;
+        let mut device = decoder.device().to_owned();
         if !device.contains(network.name()) {
             device = format!("{} + {device}", network.name());
         }
-        Ok(Self {
-            config: model.config,
-            encoder: model.encoder,
-            network: Mutex::new(network),
-            decoder: decoder.scheduler,
-            vocabulary: model.vocabulary.into(),
-            device,
-        })
+        let Recorded { config, encoder, vocabulary, .. } = model;
+        Ok(Self { config, encoder, network: network.into(), decoder, vocabulary: vocabulary.into(), device })
     }
-}
-
-fn unsupported(checkpoint: &Checkpoint, fault: &str) -> Error {
-    pewter_formats::Error::Unsupported(format!("{} {fault}", checkpoint.path().display())).into()
 }

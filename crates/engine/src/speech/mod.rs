@@ -3,34 +3,31 @@
 //! A detector finds the passages with speech, and Whisper hears each in windows of up to 30 s.
 
 mod attempts;
-mod languages;
 mod listener;
 mod load;
 mod passages;
 mod rules;
-mod segments;
 mod subtitles;
 mod vocabulary;
-mod window;
 
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex};
 
-pub use attempts::Scores;
-pub use languages::language_name;
-use listener::Listener;
-pub(crate) use load::needs;
-use passages::Passages;
+use pewter_graph::Sampled;
 pub use pewter_media::sound::Sound;
 use pewter_media::sound::WhisperFeatures;
 use pewter_models::audio::whisper::{Config, Encoder};
 use pewter_runtime::Network;
-pub use subtitles::TranscriptFormat;
-use vocabulary::Vocabulary;
-pub use window::Window;
 
-use crate::scheduler::Scheduler;
-use crate::{Error, Result, Stats};
+pub use self::attempts::Scores;
+use self::listener::Listener;
+pub(crate) use self::load::Recorded;
+use self::passages::Passages;
+pub use self::subtitles::TranscriptFormat;
+use self::vocabulary::Vocabulary;
+pub use self::vocabulary::language_name;
+use crate::scheduler::{Batch, Chooser, Goal, Kind, Output, STEP_TOKENS};
+use crate::{Cancel, Engine, Error, Result, Stats, lock};
 
 const MAX_SECONDS: f64 = 24.0 * 3600.0;
 
@@ -97,6 +94,9 @@ pub struct Progress<'a> {
     pub segments: &'a [Segment],
 }
 
+/// A break cancels.
+type Watch<'a> = &'a mut dyn FnMut(Progress) -> ControlFlow<()>;
+
 /// A model that writes down speech. Any number of threads may use it at once.
 pub struct Transcriber {
     config: Config,
@@ -104,7 +104,7 @@ pub struct Transcriber {
     /// It runs the encoder. One window fills a device, so they take turns.
     network: Mutex<Network>,
     /// All windows that are being written share its steps.
-    decoder: Arc<Scheduler>,
+    decoder: Engine,
     vocabulary: Arc<Vocabulary>,
     device: String,
 }
@@ -119,14 +119,26 @@ impl Transcriber {
         self.config.context
     }
 
-    /// Those of the decoder.
+    /// What its decoder is doing, and has done.
     pub fn stats(&self) -> Stats {
-        self.decoder.lock().stats()
+        self.decoder.stats()
     }
 
     /// As [`crate::Engine::is_lost`].
     pub fn is_lost(&self) -> bool {
-        self.decoder.lock().is_lost()
+        self.decoder.is_lost()
+    }
+
+    /// Encodes a window of `[bins, WHISPER_FRAMES]`. `cancelled` is asked between layers.
+    pub fn listen(&self, features: &[f32], cancelled: Cancel) -> Result<Window> {
+        let network = lock(&self.network);
+        let mut encoder = network.compile(&self.encoder.graph)?;
+        encoder.write(self.encoder.features, features)?;
+        let mut rows = encoder.run(&mut |_| if cancelled() { Err(Error::Cancelled) } else { Ok(()) })?;
+        drop((encoder, network));
+        let batch = self.decoder.batch(1, self.context());
+        batch.set_source(0, rows.swap_remove(0).into());
+        Ok(Window { batch, prompt: Vec::new() })
     }
 
     /// Finds what is wrong with the options or with the recording's header, at next to no cost.
@@ -136,20 +148,13 @@ impl Transcriber {
         Ok(sound.check(MAX_SECONDS)?)
     }
 
-    /// Calls `watch` between all steps of the work, and last with every segment. A break cancels.
-    pub fn transcribe(
-        &self,
-        sound: &Sound,
-        options: &TranscribeOptions,
-        watch: &mut dyn FnMut(Progress) -> ControlFlow<()>,
-    ) -> Result<Transcript> {
+    /// Calls `watch` between all steps of the work, and last with every segment.
+    pub fn transcribe(&self, sound: &Sound, options: &TranscribeOptions, watch: Watch) -> Result<Transcript> {
         self.check(sound, options)?;
+        let unread = Progress { seconds_done: 0.0, seconds: None, segments: &[] };
+        let go_on = || watch(unread).continue_value().ok_or(Error::Cancelled);
         let (features, activity, loss) =
-            WhisperFeatures::survey(sound, self.config.bins, MAX_SECONDS, || {
-                watch(Progress { seconds_done: 0.0, seconds: None, segments: &[] })
-                    .continue_value()
-                    .ok_or(Error::Cancelled)
-            })?;
+            WhisperFeatures::survey(sound, self.config.bins, MAX_SECONDS, go_on)?;
         if let Some(loss) = loss.as_ref().filter(|_| !options.allow_loss) {
             return Err(loss.clone().into());
         }
@@ -167,5 +172,51 @@ impl Transcriber {
         let Listener { language, features, segments, .. } = listener;
         let language = language.map(|index| self.vocabulary.languages[index].clone());
         Ok(Transcript { language, seconds: features.seconds(), segments, loss })
+    }
+}
+
+/// A window that has been encoded, as a sequence of the decoder's scheduler.
+pub struct Window {
+    batch: Batch,
+    /// What its text starts with. A later prompt that starts alike is not computed again.
+    prompt: Vec<u32>,
+}
+
+impl Window {
+    /// The logits of the token that follows `prompt`, which is not empty.
+    pub fn logits_after(&mut self, prompt: &[u32]) -> Result<Vec<f32>> {
+        let positions = prompt.len() - 1..prompt.len();
+        self.start(prompt, Goal::Rows { kind: Kind::Logits, positions, rows_per_step: STEP_TOKENS });
+        let Some(Output::Rows(logits)) = self.batch.next(0)? else { unreachable!("a row was asked for") };
+        Ok(logits)
+    }
+
+    /// The index of the language, which is the likeliest unless it is `known`, and its probability.
+    fn language(&mut self, vocabulary: &Vocabulary, known: Option<usize>) -> Result<(usize, f32)> {
+        if vocabulary.languages.len() == 1 {
+            return Ok((0, 1.0));
+        }
+        let logits = &self.logits_after(&[vocabulary.start])?[vocabulary.language_tokens()];
+        let language = known.unwrap_or_else(|| rules::largest(logits));
+        Ok((language, rules::logprob(logits, language as u32).exp()))
+    }
+
+    /// All that `choose` picks after `prompt`.
+    fn write(&mut self, prompt: &[u32], choose: Chooser, cancelled: Cancel) -> Result<Vec<Sampled>> {
+        self.start(prompt, Goal::Choose(choose));
+        let mut chosen = Vec::new();
+        while let Some(Output::Token(drawn)) = self.batch.next_unless(0, cancelled)? {
+            chosen.push(Sampled { token: drawn.token, logprob: drawn.logprob });
+        }
+        Ok(chosen)
+    }
+
+    fn start(&mut self, prompt: &[u32], goal: Goal) {
+        // The last token is always computed, for its logits.
+        let known =
+            self.prompt.iter().zip(&prompt[..prompt.len() - 1]).take_while(|(old, new)| old == new).count();
+        self.batch.truncate(0, known);
+        self.batch.feed(0, &prompt[known..], goal);
+        self.prompt = prompt.to_vec();
     }
 }

@@ -8,7 +8,6 @@ use pewter_models::audio::whisper::Config;
 use pewter_text::{EncodeOptions, Tokenizer};
 
 use super::TranscribeOptions;
-use super::languages::language_code;
 use crate::{Error, Result};
 
 /// Models for English alone have one token fewer.
@@ -23,6 +22,7 @@ pub(super) struct Vocabulary {
     transcribe: u32,
     /// Comes before text that was said earlier.
     earlier: u32,
+    pub no_speech: u32,
     pub no_timestamps: u32,
     is_multilingual: bool,
     /// Their codes, in the order of their tokens.
@@ -86,13 +86,10 @@ impl Vocabulary {
             translate,
             transcribe,
             earlier,
+            no_speech: no_timestamps - 1,
             no_timestamps,
             is_multilingual,
         })
-    }
-
-    pub fn no_speech(&self) -> u32 {
-        self.no_timestamps - 1
     }
 
     pub fn first_timestamp(&self) -> u32 {
@@ -105,22 +102,19 @@ impl Vocabulary {
 
     /// The index of the language, or `None` if it is to be detected. Refuses a task that the model cannot do.
     pub fn chosen_language(&self, options: &TranscribeOptions) -> Result<Option<usize>> {
-        if options.translate && !self.can_translate {
-            let cause =
-                if self.is_multilingual { "is a turbo or distilled one" } else { "knows only English" };
-            return Err(Error::Invalid(format!(
-                "this model {cause}, and cannot translate; use openai/whisper-large-v3 or openai/whisper-small"
-            )));
-        }
+        let cause = if self.is_multilingual { "is a turbo or distilled one" } else { "knows only English" };
+        require!(
+            self.can_translate || !options.translate,
+            "this model {cause}, and cannot translate; use openai/whisper-large-v3 or openai/whisper-small"
+        );
         let asked = options.language.as_ref().filter(|name| !name.eq_ignore_ascii_case("auto"));
         let Some(name) = asked.or(self.own_language.as_ref()) else { return Ok(None) };
         let code = language_code(name);
         let index = self.languages.iter().position(|known| *known == code);
-        if !self.is_multilingual && index.is_none() {
-            return Err(Error::Invalid(
-                "this model knows only English; use a multilingual one, such as openai/whisper-small".into(),
-            ));
-        }
+        require!(
+            self.is_multilingual || index.is_some(),
+            "this model knows only English; use a multilingual one, such as openai/whisper-small"
+        );
         index.map(Some).ok_or_else(|| {
             let (name, mut known) = (String::from_iter(name.chars().take(64)), self.languages.clone());
             known.sort();
@@ -163,6 +157,37 @@ impl Vocabulary {
     pub fn text(&self, tokens: &[u32]) -> String {
         self.tokenizer.decode(&Vec::from_iter(tokens.iter().copied().filter(|&token| token < self.end)))
     }
+}
+
+/// Each code with the name that OpenAI's API gives it.
+const LANGUAGES: &str = "\
+    af=afrikaans, am=amharic, ar=arabic, as=assamese, az=azerbaijani, ba=bashkir, be=belarusian, \
+    bg=bulgarian, bn=bengali, bo=tibetan, br=breton, bs=bosnian, ca=catalan, cs=czech, cy=welsh, da=danish, \
+    de=german, el=greek, en=english, es=spanish, et=estonian, eu=basque, fa=persian, fi=finnish, fo=faroese, \
+    fr=french, gl=galician, gu=gujarati, ha=hausa, haw=hawaiian, he=hebrew, hi=hindi, hr=croatian, \
+    ht=haitian creole, hu=hungarian, hy=armenian, id=indonesian, is=icelandic, it=italian, ja=japanese, \
+    jw=javanese, ka=georgian, kk=kazakh, km=khmer, kn=kannada, ko=korean, la=latin, lb=luxembourgish, \
+    ln=lingala, lo=lao, lt=lithuanian, lv=latvian, mg=malagasy, mi=maori, mk=macedonian, ml=malayalam, \
+    mn=mongolian, mr=marathi, ms=malay, mt=maltese, my=myanmar, ne=nepali, nl=dutch, nn=nynorsk, \
+    no=norwegian, oc=occitan, pa=punjabi, pl=polish, ps=pashto, pt=portuguese, ro=romanian, ru=russian, \
+    sa=sanskrit, sd=sindhi, si=sinhala, sk=slovak, sl=slovenian, sn=shona, so=somali, sq=albanian, \
+    sr=serbian, su=sundanese, sv=swedish, sw=swahili, ta=tamil, te=telugu, tg=tajik, th=thai, tk=turkmen, \
+    tl=tagalog, tr=turkish, tt=tatar, uk=ukrainian, ur=urdu, uz=uzbek, vi=vietnamese, yi=yiddish, yo=yoruba, \
+    yue=cantonese, zh=chinese";
+
+fn languages() -> impl Iterator<Item = (&'static str, &'static str)> {
+    LANGUAGES.split(", ").filter_map(|language| language.split_once('='))
+}
+
+pub fn language_name(code: &str) -> Option<&'static str> {
+    languages().find(|&(known, _)| known == code).map(|(_, name)| name)
+}
+
+/// From a name, a token such as `<|de|>`, or a code in any case and with any region, as in `pt-BR`.
+fn language_code(text: &str) -> String {
+    let text = text.trim_matches(['<', '|', '>', ' ']).to_lowercase();
+    let named = languages().find(|&(_, name)| name == text).map(|(code, _)| code);
+    named.or(text.split(['-', '_']).next()).unwrap_or_default().into()
 }
 
 #[cfg(test)]

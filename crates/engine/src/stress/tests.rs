@@ -10,11 +10,15 @@ fn options() -> LoadOptions {
 }
 
 fn model() -> TextModel {
-    load(&pewter_testing::fixture("qwen2"), &options(), &TextOptions::default()).unwrap()
+    load(&pewter_testing::fixture("qwen2"), &options()).unwrap()
+}
+
+fn bare(model: &TextModel) -> Stress<'_> {
+    Stress { model, cases: Vec::new() }
 }
 
 fn stress(model: &TextModel) -> Stress<'_> {
-    let mut stress = Stress { work: Work(model), cases: Vec::new() };
+    let mut stress = bare(model);
     stress.cases = stress.cases().unwrap();
     stress
 }
@@ -30,7 +34,7 @@ fn with_final_norm(byte: u8) -> (tempfile::TempDir, TextModel) {
         }
         std::fs::write(folder.path().join(entry.file_name()), bytes).unwrap();
     }
-    let model = load(folder.path(), &options(), &TextOptions::default()).unwrap();
+    let model = load(folder.path(), &options()).unwrap();
     (folder, model)
 }
 
@@ -40,9 +44,7 @@ fn all_checks(stress: &Stress) -> [Check; 5] {
         stress.check("batch", |check| stress.batch(check)),
         stress.check("memory pressure", |check| stress.memory_pressure(check)),
         stress.check("continuous", |check| stress.continuous(check, Duration::ZERO)),
-        stress.check("long run", |check| {
-            stress.long_run(check, Duration::ZERO, &mut Vec::new(), &mut || Some(1))
-        }),
+        stress.check("long run", |check| stress.long_run(check, Duration::ZERO, &mut || Some(1))),
     ]
 }
 
@@ -57,15 +59,15 @@ fn a_reply_from_other_keys_fails_each_check_that_compares() {
     let mut stress = stress(&model);
     let [first, second, ..] = &stress.cases[..] else { unreachable!() };
     let mut check = Check::default();
-    stress.work.judge(&mut check, first, &first.alone[..9], 9).unwrap();
+    stress.judge(&mut check, first, &first.alone[..9], 9).unwrap();
     assert!(check.passed() && (check.compared, check.near_ties) == (1, 0), "{check:?}");
-    stress.work.judge(&mut check, first, &first.alone[..8], 9).unwrap();
+    stress.judge(&mut check, first, &first.alone[..8], 9).unwrap();
     fails(&check, "8 tokens in place of 9");
 
     let mut last_is_wrong = first.alone.clone();
     last_is_wrong[REPLY_TOKENS - 1] += 1;
     for reply in [&second.alone, &last_is_wrong] {
-        let check = stress.check("", |check| stress.work.judge(check, first, reply, REPLY_TOKENS));
+        let check = stress.check("", |check| stress.judge(check, first, reply, REPLY_TOKENS));
         fails(&check, "differs from the one made alone");
         assert_eq!(check.near_ties, 0);
     }
@@ -83,14 +85,14 @@ fn a_reply_that_parts_at_a_tie_passes() {
     let (_folder, model) = with_final_norm(0);
     let case = Case { prompt: vec![5, 6], alone: vec![7, 8] };
     let mut check = Check::default();
-    Work(&model).judge(&mut check, &case, &[7, 9], 2).unwrap();
+    bare(&model).judge(&mut check, &case, &[7, 9], 2).unwrap();
     assert!(check.passed() && check.near_ties == 1, "{check:?}");
 }
 
 #[test]
 fn values_that_are_not_finite_fail_every_check() {
     let (_folder, broken) = with_final_norm(0xff);
-    let stress = Stress { work: Work(&broken), cases: stress(&model()).cases };
+    let stress = Stress { model: &broken, cases: stress(&model()).cases };
     for check in all_checks(&stress) {
         fails(&check, "not finite");
         assert!(check.non_finite > 0 && check.pages_lost == 0, "{check:?}");
@@ -100,7 +102,7 @@ fn values_that_are_not_finite_fail_every_check() {
 #[test]
 fn another_texts_embedding_fails() {
     let model = model();
-    let embed = |seed| Work(&model).embed(&Work(&model).prompt(seed, 33).unwrap()).unwrap();
+    let embed = |seed| bare(&model).embed(&bare(&model).prompt(seed, 33).unwrap()).unwrap();
     let mut check = Check::default();
     judge_vector(&mut check, &embed(1), &embed(1));
     assert!(check.passed());
@@ -121,7 +123,7 @@ fn pages_that_are_never_given_back_fail() {
     let model = model();
     let stress = stress(&model);
     let check = stress.check("", |_| {
-        let batch = stress.work.start(&[&stress.cases[1].prompt], 1, false)?;
+        let batch = stress.start(&[&stress.cases[1].prompt], 1, false);
         read(&batch, 0, 1)?;
         std::mem::forget(batch);
         Ok(())
@@ -135,7 +137,7 @@ fn memory_that_grows_after_warm_up_fails_the_long_run() {
     let stress = stress(&model);
     let long_run = |mut readings: Vec<u64>| {
         let resident = &mut || readings.pop();
-        stress.check("", |check| stress.long_run(check, Duration::ZERO, &mut Vec::new(), resident))
+        stress.check("", |check| stress.long_run(check, Duration::ZERO, resident))
     };
     let level = long_run(vec![1019, 1000]);
     assert!(level.passed() && level.compared > 0, "{level:?}");

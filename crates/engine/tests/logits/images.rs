@@ -5,11 +5,9 @@ mod pieces;
 mod requests;
 
 use std::fs;
-use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 
-use pewter_engine::bench_image::GeneratorBench;
-use pewter_engine::image::{ImageRequest, Progress, Raster, Size, Upscaler};
+use pewter_engine::image::{ImageRequest, Progress, Raster, Size, Stage, Upscaler};
 use pewter_engine::{Bytes, LoadOptions};
 use pewter_runtime::{Devices, Tier};
 use pewter_testing::{fixture, image_model};
@@ -132,6 +130,26 @@ fn a_gpu_with_less_memory_than_the_weights_meets_the_same_limits() {
 }
 
 #[test]
+fn the_cpu_refuses_a_picture_that_is_too_large_for_its_memory() {
+    let mut device = Device::cpu();
+    device.options.memory = Some(Bytes(12 << 20));
+    device.options.devices = Devices::private();
+    // The transformer's 17 MiB of weights do not fit at once, so it runs in stages.
+    let case = Case::named("z-image-init");
+    let model = case.load(&device);
+    case.compare(&model, &device).unwrap();
+
+    // At the smaller size the steps fit, and only the decoding does not.
+    for side in [256, 2048] {
+        let size = Some(Size { width: side, height: side });
+        let request = ImageRequest { prompt: "A tin cup".into(), size, ..ImageRequest::default() };
+        let error = model.generate(&request, &mut |_| panic!("the work has begun")).unwrap_err().to_string();
+        let expected = [&format!("a picture of {side}x{side} needs"), "has 12 MiB", "a higher --memory"];
+        assert!(expected.iter().all(|part| error.contains(part)), "{error}");
+    }
+}
+
+#[test]
 fn a_seed_gives_the_same_picture_on_every_device() {
     let case = Case::named("z-image");
     let request = |seed| ImageRequest { seed, noise: None, steps: Some(2), ..case.request() };
@@ -182,14 +200,14 @@ fn a_second_image_reuses_the_embeddings_and_the_weights() {
 #[test]
 fn a_profile_parts_the_kernels_by_stage() {
     let (case, size) = (Case::named("z-image"), Size { width: 32, height: 32 });
-    let measure = |model| GeneratorBench::new(model, true).measure(size, NonZeroUsize::MIN);
-    let on_cpu = case.load(&Device::cpu());
-    assert!(measure(&on_cpu).unwrap_err().to_string().contains("only on a GPU"));
+    let request = ImageRequest { size: Some(size), steps: Some(2), noise: None, ..case.request() };
+    let refusal = case.load(&Device::cpu()).profile(&request).err().unwrap().to_string();
+    assert!(refusal.contains("only on a GPU"), "{refusal}");
 
     let Some(on_gpu) = Device::gpu(Tier::Portable).map(|device| case.load(&device)) else { return };
-    let names = measure(&on_gpu).unwrap().map(|timing| {
-        Vec::from_iter(timing.kernels.unwrap().into_iter().map(|kernel| kernel.name)).join(", ")
-    });
+    let profile = on_gpu.profile(&request).unwrap();
+    let names = [Stage::Step { index: 1, count: 2 }, Stage::Decode]
+        .map(|stage| Vec::from_iter(profile.kernels(stage).into_iter().map(|kernel| kernel.name)).join(", "));
     assert_eq!(names.each_ref().map(|names| names.contains("attend")), [true, false], "{names:?}");
     assert_eq!(names.each_ref().map(|names| names.contains("conv")), [false, true], "{names:?}");
 }

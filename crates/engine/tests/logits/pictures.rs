@@ -97,7 +97,9 @@ impl Device {
         assert_eq!(&prompt[..prompt.len() - opened], tokens, "{reference}");
         let media_embeddings = model.media_embeddings(tokens, &request.attachments).unwrap();
         let logits = |step: usize| {
-            engine.logits_with(tokens, NonZeroUsize::new(step), media_embeddings.clone()).unwrap()
+            let rows =
+                engine.logit_rows(tokens, 0..tokens.len(), NonZeroUsize::new(step), media_embeddings.clone());
+            Vec::from_iter(rows.unwrap().flat_map(Result::unwrap))
         };
         // A reply that nobody reads still takes its part in the next steps.
         let beside_others = || {

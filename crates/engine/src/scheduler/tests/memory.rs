@@ -23,7 +23,7 @@ impl Rig {
     fn embed(&self, tokens: &[u32]) -> Batch {
         self.one(
             tokens,
-            Goal::Rows { kind: RowKind::Hidden, positions: 0..tokens.len(), rows_per_step: STEP_TOKENS },
+            Goal::Rows { kind: Kind::Hidden, positions: 0..tokens.len(), rows_per_step: STEP_TOKENS },
         )
     }
 

@@ -7,13 +7,13 @@ mod steps;
 use std::sync::{Arc, Mutex};
 
 use pewter_graph::{
-    Builder, Capacity, Delta, Graph, Moves, PAGE_TOKENS, Rope, RopePairs, Step, Tensor, Token, Weight,
+    Builder, Capacity, Delta, Graph, KernelTime, Moves, PAGE_TOKENS, Rope, RopePairs, Sampling, Step, Tensor,
+    Token, Weight,
 };
 use pewter_runtime::{Compiled, DeviceChoice, Options, Requirements, Runtime};
 
 use super::*;
-use crate::batch::Batch;
-use crate::sampling::{Sampler, SamplingSettings, split_mix};
+use crate::sampling::{Sampler, Window, split_mix};
 
 const WIDTH: usize = 64;
 const WINDOW: usize = 30;
@@ -245,8 +245,9 @@ fn host(bytes: u64) -> Options {
 /// With a penalty, so that the draws matter twice.
 fn draw(prompt: &[u32], count: usize) -> Draw {
     let settings =
-        SamplingSettings { temperature: 0.5, top_k: 8, top_p: 1.0, min_p: 0.0, repeat_penalty: 1.3 };
-    Draw::new(Sampler::new(settings, 7), prompt.len() + count, Vec::new())
+        Sampling { temperature: 0.5, top_k: 8, repeat_penalty: 1.3, seed: 7, ..Sampling::greedy() };
+    let sampler = Sampler { settings, repeat_window: Window::Last(64) };
+    Draw { sampler, until: prompt.len() + count, ..Draw::default() }
 }
 
 fn prompt(seed: u64, len: usize) -> Vec<u32> {

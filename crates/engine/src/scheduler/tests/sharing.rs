@@ -124,7 +124,7 @@ fn rows_take_turns_with_replies_and_none_repeats_after_a_preemption() {
         let values = |output| if let Output::Rows(values) = output { values } else { panic!("{output:?}") };
         Vec::from_iter(std::iter::from_fn(|| batch.next(0).unwrap()).flat_map(values))
     };
-    let goal = || Goal::Rows { kind: RowKind::Hidden, positions: 100..190, rows_per_step: 20 };
+    let goal = || Goal::Rows { kind: Kind::Hidden, positions: 100..190, rows_per_step: 20 };
     let expected = rows(&Rig::new(false).one(&prompt(1, 190), goal()));
     assert_eq!(expected.len(), 90 * WIDTH);
 
@@ -173,14 +173,14 @@ fn a_panic_in_a_step_leaves_no_reader_waiting() {
     let rig = Rig::new(true);
     let (faulty, other) = (counting(&rig, 0), rig.share(&prompt(2, 9), 30));
     assert!(thread::spawn(move || next(&faulty, 0)).join().is_err());
-    assert!(matches!(other.next(0), Err(Error::Poisoned)) && rig.scheduler.lock().is_lost());
+    assert!(matches!(other.next(0), Err(Error::Poisoned)) && rig.scheduler.lock().lost);
 }
 
 #[test]
 fn a_token_comes_with_its_own_logits() {
     let (rig, tokens) = (Rig::new(true), prompt(3, 30));
     let _beside = rig.share(&prompt(4, 7), 10);
-    let greedy = Draw { with_logits: true, ..Draw::new(Sampler::greedy(), 40, Vec::new()) };
+    let greedy = Draw { with_logits: true, until: 40, ..Draw::default() };
     let batch = rig.one(&tokens, Goal::Draw(greedy));
     for _ in 0..10 {
         let Some(Output::Token(Drawn { token, logits: Some(logits), .. })) = batch.next(0).unwrap() else {

@@ -90,7 +90,7 @@ fn an_end_token_or_a_drop_leaves_nothing_behind() {
 fn a_rewound_sequence_equals_a_fresh_one() {
     let rig = Rig::new(true);
     let tokens = prompt(11, 100);
-    let goal = || Goal::Draw(Draw::new(Sampler::greedy(), 110, Vec::new()));
+    let goal = || Goal::Draw(Draw { until: 110, ..Draw::default() });
     let batch = Batch::open(&rig.scheduler, 1, STEP_TOKENS);
     batch.feed(0, &tokens, goal());
     let fresh = rest(&batch, 0);
@@ -108,7 +108,7 @@ fn lost_work_is_an_error_that_names_the_stage() {
     let message = batch.next(0).unwrap_err().to_string();
     assert!(message.contains("decoding at position 11") && message.contains("work was lost"), "{message}");
     assert_eq!(next(&batch, 0), None);
-    assert!(rig.scheduler.lock().is_lost());
+    assert!(rig.scheduler.lock().lost);
     drop(batch);
     rig.assert_idle();
 }
@@ -123,7 +123,7 @@ fn a_value_that_is_not_finite_is_an_error_for_its_own_sequence() {
     assert_eq!(rest(&batch, 1), rig.alone(&prompt(13, 5), 4));
 
     let batch = Batch::open(&rig.scheduler, 1, 1);
-    batch.feed(0, &broken, Goal::Rows { kind: RowKind::Logits, positions: 0..3, rows_per_step: 1 });
+    batch.feed(0, &broken, Goal::Rows { kind: Kind::Logits, positions: 0..3, rows_per_step: 1 });
     let message = batch.finish().unwrap_err().to_string();
     assert!(message.contains("not finite") && message.contains("decoding at position 2"), "{message}");
 }

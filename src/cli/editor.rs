@@ -1,10 +1,6 @@
 //! Where entries come from: a line editor on a terminal, or else the lines of standard input.
 
-pub mod paths;
-pub mod syntax;
-
 use std::io::{self, IsTerminal};
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -13,13 +9,13 @@ use pewter_runtime::Options;
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 
-use self::syntax::{closes_quotes, opens_quotes};
 use super::failure::{Failure, Result};
 use super::interrupt::Caught;
 use super::{input, terminal};
 
 const PROMPT: &str = ">>> ";
 const NEXT_PROMPT: &str = "... ";
+const QUOTES: &str = r#"""""#;
 const HISTORY_ENTRIES: usize = 1000;
 
 #[derive(Args)]
@@ -38,6 +34,13 @@ impl HistoryOption {
 pub enum Source {
     Terminal { editor: Box<DefaultEditor>, history: Option<PathBuf> },
     Pipe(input::Lines),
+}
+
+pub enum Entry<'a> {
+    /// It is not blank, and has lost its triple quotes.
+    Text(&'a str),
+    /// A name and its argument.
+    Command(&'a str, &'a str),
 }
 
 enum Line {
@@ -65,8 +68,9 @@ impl Source {
         Ok(Self::Terminal { editor, history })
     }
 
-    /// Hands each entry to `act` until it breaks or the input ends. An entry that fails is only reported.
-    pub fn each_entry(mut self, mut act: impl FnMut(&str) -> Result<ControlFlow<()>>) -> Result {
+    /// Hands each entry to `act` until `/exit` or the end of the input, and answers `/help` itself. The command `bare`
+    /// takes no argument, like those two. An entry that fails is only reported.
+    pub fn each_entry(mut self, help: &str, bare: &str, mut act: impl FnMut(Entry) -> Result) -> Result {
         // On a terminal, a Ctrl-C that just misses the work must not end the program.
         let _interrupts = self.is_terminal().then(Caught::new);
         if self.is_terminal() {
@@ -74,9 +78,21 @@ impl Source {
         }
         let mut failed = 0;
         while let Some(text) = self.next_entry()? {
-            match act(&text) {
-                Ok(ControlFlow::Continue(())) => {}
-                Ok(ControlFlow::Break(())) => break,
+            let result = match command(&text) {
+                None if unquoted(&text).trim().is_empty() => continue,
+                None => act(Entry::Text(unquoted(&text))),
+                Some(("exit", "")) => break,
+                Some(("help", "")) => {
+                    terminal::note(help);
+                    continue;
+                }
+                Some((name, argument)) if ["exit", "help", bare].contains(&name) && !argument.is_empty() => {
+                    Err(Failure::Failed(format!("/{name} takes nothing after it")))
+                }
+                Some((name, argument)) => act(Entry::Command(name, argument)),
+            };
+            match result {
+                Ok(()) => {}
                 Err(Failure::Failed(message) | Failure::Usage(message)) => {
                     terminal::error(&message);
                     failed += 1;
@@ -106,11 +122,12 @@ impl Source {
                 }
                 Line::End => return Ok(None),
             };
-            let mut is_open = opens_quotes(&entry);
+            let text = command(&entry).map_or(&*entry, |(_, argument)| argument);
+            let mut is_open = text.strip_prefix(QUOTES).is_some_and(|rest| !rest.contains(QUOTES));
             while is_open {
                 match self.line(NEXT_PROMPT)? {
                     Line::Text(line) => {
-                        is_open = !closes_quotes(&line);
+                        is_open = !line.trim_end().ends_with(QUOTES);
                         entry.extend(["\n", &line]);
                     }
                     Line::End if !self.is_terminal() => {
@@ -169,4 +186,59 @@ fn warn_of_history(path: &Path, error: &ReadlineError) {
 
 fn unusable(error: ReadlineError) -> Failure {
     Failure::Failed(format!("cannot read from the terminal: {error}; pipe the messages in instead"))
+}
+
+/// A command's name and argument. A path or a comment that starts with a slash is no command.
+fn command(text: &str) -> Option<(&str, &str)> {
+    let text = text.strip_prefix('/')?;
+    let (name, argument) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
+    let is_name = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphabetic());
+    is_name.then(|| (name, argument.trim()))
+}
+
+pub fn unquoted(text: &str) -> &str {
+    let inside = text.trim_end().strip_prefix(QUOTES).and_then(|rest| rest.strip_suffix(QUOTES));
+    inside.map_or(text, |inside| inside.trim_matches('\n'))
+}
+
+/// A file's name as it is typed or dropped, which no shell has seen: without its quotes and with `~` expanded.
+pub fn path(name: &str) -> PathBuf {
+    let quoted = ['"', '\''].into_iter().find_map(|quote| name.strip_prefix(quote)?.strip_suffix(quote));
+    expanded(quoted.unwrap_or(name))
+}
+
+/// Names as a shell would part them, unless the whole text names a file or leaves a quote open.
+pub fn paths(text: &str) -> Vec<PathBuf> {
+    let whole = path(text);
+    match words(text).filter(|_| !whole.exists()) {
+        Some(words) => words.iter().map(|word| expanded(word)).collect(),
+        None => vec![whole],
+    }
+}
+
+fn expanded(name: &str) -> PathBuf {
+    let path = PathBuf::from(name);
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    }
+}
+
+fn words(text: &str) -> Option<Vec<String>> {
+    let (mut words, mut word, mut quote) = (Vec::new(), String::new(), None);
+    let mut characters = text.chars();
+    while let Some(character) = characters.next() {
+        match (character, quote) {
+            ('"' | '\'', None) => quote = Some(character),
+            _ if quote == Some(character) => quote = None,
+            // On Windows it parts folders.
+            ('\\', None) if !cfg!(windows) => word.push(characters.next()?),
+            // A Mac names its screenshots with a narrow space, which its terminal does not escape.
+            (_, None) if character.is_ascii_whitespace() => words.push(std::mem::take(&mut word)),
+            _ => word.push(character),
+        }
+    }
+    words.push(word);
+    words.retain(|word| !word.is_empty());
+    (quote.is_none() && !words.is_empty()).then_some(words)
 }

@@ -7,9 +7,9 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use super::Line;
-use crate::cli::failure::{Failure, Result};
-use crate::cli::interrupt;
+use super::failure::{Failure, Result};
+use super::input::Line;
+use super::interrupt;
 
 /// As many as share one step of a model.
 const AT_ONCE: usize = 32;
@@ -29,23 +29,20 @@ enum Event<T> {
 
 /// Delivers each result as soon as those before it are out, so a program can send a line and wait for it.
 /// `work` also gets a function that says whether its result is no longer wanted.
+///
+/// A signal that ends the program first delivers every finished result. `gap` gives what keeps the place of an
+/// unfinished line before one, from that line's number. The results end at a line for which it gives nothing.
 pub fn in_order<T: Send + 'static>(
-    lines: impl Iterator<Item = Result<Line>> + Send + 'static,
-    work: impl Fn(Line, &dyn Fn() -> bool) -> T + Sync,
-    deliver: impl FnMut(T) -> Result,
-) -> Result {
-    in_order_with_gaps(lines, work, |_| None, deliver)
-}
-
-/// As [`in_order`], and a signal that ends the program first delivers every finished result. `gap` gives what
-/// keeps the place of an unfinished line before one, from that line's number.
-pub fn in_order_with_gaps<T: Send + 'static>(
     mut lines: impl Iterator<Item = Result<Line>> + Send + 'static,
     work: impl Fn(Line, &dyn Fn() -> bool) -> T + Sync,
     gap: impl Fn(usize) -> Option<T>,
     mut deliver: impl FnMut(T) -> Result,
 ) -> Result {
-    spare_address_space();
+    // glibc reserves 64 MiB of addresses for each thread's arena, which would use up a `ulimit -v`.
+    #[cfg(target_os = "linux")]
+    if rlimit::Resource::AS.get().is_ok_and(|(limit, _)| limit != rlimit::INFINITY) {
+        super::process::use_one_arena();
+    }
     let no_thread =
         |error| Failure::Failed(format!("cannot start a thread: {error}; allow more processes or memory"));
     let (sender, events) = mpsc::channel();
@@ -119,16 +116,4 @@ pub fn in_order_with_gaps<T: Send + 'static>(
         stopped.store(true, Ordering::Relaxed);
         result
     })
-}
-
-/// glibc reserves 64 MiB of addresses for each thread that allocates, which would use up a `ulimit -v`.
-fn spare_address_space() {
-    // SAFETY: the pointer outlives its call, and `mallopt` takes none and locks the allocator itself.
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    unsafe {
-        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-        if libc::getrlimit(libc::RLIMIT_AS, &mut limit) == 0 && limit.rlim_cur != libc::RLIM_INFINITY {
-            libc::mallopt(libc::M_ARENA_MAX, 1);
-        }
-    }
 }

@@ -1,12 +1,21 @@
+//! The commands that manage the models on disk.
+
 use clap::Args;
 use pewter_engine::LoadOptions;
 use pewter_engine::image::Parts;
-use pewter_engine::store::{self, Entry};
+use pewter_engine::store::{self, Entry, Removal};
 use pewter_runtime::{DeviceChoice, Options};
 use serde_json::{Value, json};
 
 use super::failure::Result;
-use super::terminal;
+use super::info::Facts;
+use super::options::ModelArgument;
+use super::{progress, terminal};
+
+pub fn pull(model: ModelArgument) -> Result {
+    let name = model.named_or_default()?;
+    terminal::print_line(store::pull(&name, &mut progress::download(&name))?.display())
+}
 
 #[derive(Args)]
 pub struct List {
@@ -41,9 +50,10 @@ impl List {
                 Some(_) if !entry.complete => "no: incomplete",
                 Some(_) => "no: see `pewter info`",
             };
-            [entry.name.clone(), terminal::size(entry.size), entry.source.to_string(), runs.into()]
+            let (name, size) = (entry.name.clone(), terminal::size(entry.size));
+            [("NAME", name), ("SIZE", size), ("SOURCE", entry.source.to_string()), ("RUNS", runs.into())]
         });
-        terminal::print_table(["NAME", "SIZE", "SOURCE", "RUNS"], rows)
+        terminal::print(terminal::table(rows))
     }
 }
 
@@ -51,17 +61,15 @@ fn problem(entry: &Entry) -> Option<String> {
     if !entry.complete {
         return Some("some of its files are missing; pull it again".into());
     }
-    match pewter_engine::describe_image(&entry.path, &Parts::default()) {
-        Ok(Some(description)) => return description.details.err(),
-        Ok(None) => {}
-        Err(error) => return Some(error.to_string()),
-    }
-    let without_gpus = Options { device: DeviceChoice::Cpu, ..Options::default() };
-    match pewter_engine::describe(
-        &entry.path,
-        &LoadOptions { runtime: without_gpus, ..LoadOptions::default() },
-    ) {
-        Ok(description) => description.needs.err(),
-        Err(error) => Some(error.to_string()),
-    }
+    let runtime = Options { device: DeviceChoice::Cpu, ..Options::default() };
+    let facts = Facts::of(&entry.path, &LoadOptions { runtime, ..LoadOptions::default() }, &Parts::default());
+    facts.map_or_else(|error| Some(error.to_string()), |facts| facts.fault)
+}
+
+pub fn remove(model: ModelArgument) -> Result {
+    let name = model.named()?;
+    let Removal { freed, left, .. } = store::remove(&name)?;
+    left.iter().for_each(|left| terminal::note(left));
+    let what = if left.is_some() { "Pewter's part of " } else { "" };
+    terminal::print_line(format!("Removed {what}{} and freed {}", name.display(), terminal::size(freed)))
 }
