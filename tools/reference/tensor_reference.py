@@ -4,7 +4,7 @@ usage: python tools/reference/tensor_reference.py
 Needs the PyPI packages torch and safetensors.
 
 CASE.0, CASE.1 and so on are a case's operands in f32, and CASE is its result in f64. Each case's settings are
-repeated in crates/runtime/tests/tensor/anchors.rs.
+repeated in crates/runtime/tests/ops/anchors.rs.
 """
 
 import math

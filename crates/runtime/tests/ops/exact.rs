@@ -2,10 +2,10 @@
 
 use pewter_graph::{Backend, Builder, DType, EXACT_TOKENS, Graph, Result, RopePairs, Step};
 
-use crate::cases::{TABLE_ROWS, linear, norm, rope};
-use crate::harness::steps;
-use crate::random::{Random, matrix};
-use crate::subjects::{self, Subject};
+use crate::cases::decoder::{linear, norm, rope};
+use crate::harness::random::{Random, matrix};
+use crate::harness::{Subject, TABLE_ROWS, steps};
+use crate::subjects;
 
 struct Layer {
     dtype: DType,
@@ -48,8 +48,9 @@ impl Layer {
         let graph = self.record().unwrap();
         let together = steps(&[&[self.context], &[EXACT_TOKENS], &[2], &[5]]);
         let alone = steps(&[&[&[self.context][..]][..], &[&[1][..]; EXACT_TOKENS + 7]].concat());
-        for Subject { name, backend, .. } in subjects {
-            let [together, alone] = [&together, &alone].map(|steps| run(&**backend, &graph, steps).unwrap());
+        for subject in subjects {
+            let (name, backend) = (&subject.name, subject.backend().unwrap());
+            let [together, alone] = [&together, &alone].map(|steps| run(backend, &graph, steps).unwrap());
             assert!(alone.iter().flatten().all(|&bits| f32::from_bits(bits).is_finite()), "{name}");
             let differing = together.iter().zip(&alone).position(|(together, alone)| together != alone);
             assert_eq!(differing, None, "{} with a {} cache on {name}", self.dtype, self.cache);

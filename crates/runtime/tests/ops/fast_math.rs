@@ -5,9 +5,9 @@ use std::sync::Arc;
 use pewter_graph::{Builder, DType, Graph, Sampled, Sampling, Step};
 use pewter_runtime::{Compiled, Faults, Tier};
 
-use crate::cases::{TABLE_ROWS, linear, norm};
-use crate::harness::steps;
-use crate::random::{Random, matrix};
+use crate::cases::decoder::{linear, norm};
+use crate::harness::random::{Random, matrix};
+use crate::harness::{TABLE_ROWS, steps};
 use crate::trust::User;
 
 const SUM: &str = "var value = fma(sums.x, scale, extra.bias);";

@@ -1,60 +1,52 @@
 //! Every op, weight type and tier against the CPU reference, on odd sizes and with poisoned memory.
+//!
+//! `cases` lists the cases, and `harness` takes them to each of the subjects below and in `msl`.
 
-#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
-mod arrays;
+#[macro_use]
 mod cases;
+
+mod anchors;
 mod exact;
 mod fast_math;
+mod fusion;
 mod harness;
-mod linear;
+mod library;
 #[cfg(target_os = "linux")]
 mod msl;
 mod networks;
-mod random;
-mod sampling;
-mod slots;
 mod subjects;
+mod tensor;
 mod transfers;
 mod trust;
 mod tuning;
 
-macro_rules! tables {
-    ($($name:ident: $cases:path,)+) => {
-        mod cpu {
-            $(#[test]
-            fn $name() {
-                crate::harness::check(&crate::subjects::cpus(), $cases());
-            })+
-        }
+use cases::{decoder, linear, slots};
+use harness::Table;
 
-        mod gpu {
-            $(#[test]
-            fn $name() {
-                crate::harness::check(&crate::subjects::gpus(), $cases());
-            })+
-        }
-    };
+mod cpu {
+    test_graphs!(|table| table.check(&crate::subjects::cpus()));
+    test_calls!(|table| table.check(&crate::subjects::cpus()));
 }
 
-tables! {
-    rows: crate::cases::rows,
-    weight_types: crate::cases::weight_types,
-    products: crate::cases::products,
-    linear_options: crate::linear::options,
-    fused: crate::linear::fused,
-    heads: crate::cases::heads,
-    attention: crate::cases::attention,
-    attention_settings: crate::cases::attention_settings,
-    arrays_attention: crate::arrays::attention_settings,
-    quantized_cache: crate::cases::quantized_cache,
-    sampling: crate::sampling::cases,
-    slots: crate::slots::cases,
+mod gpu {
+    test_graphs!(|table| table.check(&crate::subjects::gpus()));
+    test_calls!(|table| table.check(&crate::subjects::gpus()));
+}
+
+mod library_on_the_gpu {
+    test_calls!(crate::library::check_on_the_gpu);
+}
+
+/// The reference on typed views and weights, against itself on the same values in dense arrays.
+mod reference {
+    test_calls!(|table| table.check(&[crate::subjects::reference()]));
 }
 
 #[test]
 fn matrices_larger_than_a_buffer_are_split() {
-    harness::check(&subjects::with_small_buffers(), cases::pieces());
-    harness::check(&subjects::with_small_buffers(), linear::options_in_pieces());
+    let subjects = subjects::with_small_buffers();
+    harness::check(&subjects, &decoder::pieces());
+    harness::check(&subjects, &linear::options_in_pieces());
 }
 
 /// Lavapipe's subgroups are as wide as its vectors, which a variable sets when it is loaded.
@@ -71,18 +63,24 @@ fn subgroups_of_16() {
         return assert!(ran.status.success() && report.contains("1 passed"), "{report}");
     }
     assert_eq!(adapter.caps().subgroup_widths, Some((16, 16)));
-    harness::check(&subjects::subgroup_tier(&adapter), cases::reductions());
+    harness::check(&subjects::subgroup_tier(&adapter), &decoder::reductions());
 }
 
 /// Too slow for a software driver, so it is run by hand on real GPUs.
 #[test]
 #[ignore = "needs a real GPU"]
 fn real_dimensions() {
-    harness::check(&subjects::gpus(), cases::real_dimensions());
+    harness::check(&subjects::gpus(), &decoder::real_dimensions());
 }
 
 #[test]
 #[ignore = "needs a real GPU"]
 fn real_dimensions_in_slots() {
-    harness::check(&subjects::gpus(), slots::real_dimensions());
+    harness::check(&subjects::gpus(), &slots::real_dimensions());
+}
+
+#[test]
+#[ignore = "needs a real GPU"]
+fn real_dimensions_in_the_library() {
+    library::check_on_the_gpu(Table::Calls(cases::real::real_dimensions));
 }

@@ -3,28 +3,9 @@
 use pewter_gpu::{Profile, Target, Tier, Tuning};
 use pewter_msl::Executor;
 
-use crate::harness::{Case, check, failures};
-use crate::subjects::Subject;
-use crate::{arrays, cases, linear, sampling, slots};
-
-type Table = (&'static str, fn() -> Vec<Case>);
-
-const TABLES: [Table; 14] = [
-    ("rows", cases::rows),
-    ("weight_types", cases::weight_types),
-    ("products", cases::products),
-    ("linear_options", linear::options),
-    ("fused", linear::fused),
-    ("heads", cases::heads),
-    ("attention", cases::attention),
-    ("attention_settings", cases::attention_settings),
-    ("arrays_attention", arrays::attention_settings),
-    ("quantized_cache", cases::quantized_cache),
-    ("sampling", sampling::cases),
-    ("slots", slots::cases),
-    ("arrays", arrays::cases),
-    ("tuned", cases::tuned),
-];
+use crate::cases::{TABLES, decoder};
+use crate::harness::draw::Share;
+use crate::harness::{Runner, Subject, Table, check, failures};
 
 /// A Mac's kernels, and the width of its simdgroups.
 #[derive(Debug, Clone, Copy)]
@@ -66,12 +47,11 @@ impl Mac {
         let Self { profile, tier, width, option } = self;
         let mut target = Target::new(&profile.caps(), Some(tier));
         target.tuning.unmeasured = option;
+        let name = format!("MSL for {profile}, {}, simdgroups of {width}, option {option}", target.tier);
+        let (form, half_sums) = (crate::subjects::form(&target), target.tuning.half_sums || option > 0);
         let subject = |executor| Subject {
-            name: format!("MSL for {profile}, {}, simdgroups of {width}, option {option}", target.tier),
-            backend: Box::new(change(executor)),
-            int8: false,
-            f16: target.tier == Tier::Matrix,
-            half_sums: target.tuning.half_sums || option > 0,
+            half_sums,
+            ..Subject::new(name, Runner::Backend(Box::new(change(executor))), form, Share::First)
         };
         Vec::from_iter(Executor::new(target.clone(), width).map(subject))
     }
@@ -81,38 +61,29 @@ impl Mac {
     }
 }
 
-macro_rules! tables {
-    ($($mac:ident: $($table:ident),+;)+) => {$(
-        mod $mac {
-            $(#[test]
-            fn $table() {
-                super::check(&super::Mac::$mac().subjects(), super::table(stringify!($table)));
-            })+
-        }
-    )+};
+mod intel {
+    test_graphs!(|table| table.check(&super::Mac::intel().subjects()));
+    test_calls!(|table| table.check(&super::Mac::intel().subjects()));
 }
 
-tables! {
-    intel: rows, weight_types, products, heads, attention, quantized_cache, sampling, slots, arrays,
-        attention_settings, arrays_attention, linear_options, fused;
-    radeon: rows, weight_types, products, heads, attention, quantized_cache, sampling, slots, arrays,
-        attention_settings, arrays_attention, linear_options, fused;
-    apple: rows, weight_types, products, heads, attention, quantized_cache, sampling, slots, arrays,
-        attention_settings, arrays_attention, linear_options, fused;
+mod radeon {
+    test_graphs!(|table| table.check(&super::Mac::radeon().subjects()));
+    test_calls!(|table| table.check(&super::Mac::radeon().subjects()));
 }
 
-fn table(name: &str) -> Vec<Case> {
-    TABLES.iter().find(|table| table.0 == name).unwrap().1()
+mod apple {
+    test_graphs!(|table| table.check(&super::Mac::apple().subjects()));
+    test_calls!(|table| table.check(&super::Mac::apple().subjects()));
 }
 
 #[test]
 fn every_option_of_apple_silicon() {
-    check(&Mac::apple().with_each_option(), cases::tuned());
+    check(&Mac::apple().with_each_option(), &decoder::tuned());
 }
 
 #[test]
 fn every_option_of_a_radeon() {
-    check(&Mac { width: 32, ..Mac::radeon() }.with_each_option(), cases::tuned());
+    check(&Mac { width: 32, ..Mac::radeon() }.with_each_option(), &decoder::tuned());
 }
 
 #[test]
@@ -124,7 +95,7 @@ fn short_steps_are_exact_under_fast_math() {
 /// They alone take no sums in f16.
 #[test]
 fn products_of_the_oldest_macs() {
-    check(&Mac::new("firepro-d500", 64).subjects(), cases::products());
+    check(&Mac::new("firepro-d500", 64).subjects(), &decoder::products());
 }
 
 #[test]
@@ -138,12 +109,13 @@ fn every_mac_in_every_tier() {
         }
     }
     let subjects = Vec::from_iter(macs.iter().flat_map(|mac| mac.subjects()));
-    check(&subjects, TABLES.iter().flat_map(|table| table.1()).collect());
-    check(&Vec::from_iter(macs.into_iter().flat_map(Mac::with_each_option)), cases::tuned());
+    TABLES.iter().for_each(|(_, table)| table.check(&subjects));
+    check(&subjects, &decoder::tuned());
+    check(&Vec::from_iter(macs.into_iter().flat_map(Mac::with_each_option)), &decoder::tuned());
 }
 
 /// `PEWTER_TEST_MSL` has settings such as `profile=apple-m1,tier=subgroup,width=64,option=3,case=gated`, where
-/// `case` is a table's name or a part of a case's, and `option` may be `all`.
+/// `case` is a table's name or a part of a graph's, and `option` may be `all`.
 #[test]
 #[ignore = "is run by hand, with PEWTER_TEST_MSL"]
 fn chosen() {
@@ -160,20 +132,25 @@ fn chosen() {
             _ => panic!("{setting:?} sets none of profile, tier, width, option and case"),
         }
     }
-    let cases = match TABLES.iter().find(|table| table.0 == wanted) {
-        Some((_, cases)) => cases(),
-        None => TABLES.iter().flat_map(|table| table.1()).filter(|case| case.name.contains(wanted)).collect(),
-    };
+    let subjects = Vec::from_iter(options.flat_map(|option| Mac { option, ..mac }.subjects()));
+    let tables = [TABLES, &[("tuned", Table::Graphs(decoder::tuned))]].concat();
+    if let Some((_, table)) = tables.iter().find(|(name, _)| *name == wanted) {
+        return table.check(&subjects);
+    }
+    let graphs = tables
+        .iter()
+        .flat_map(|(_, table)| if let Table::Graphs(cases) = table { cases() } else { Vec::new() });
+    let cases = Vec::from_iter(graphs.filter(|case| case.name.contains(wanted)));
     assert!(!cases.is_empty(), "no case has {wanted:?} in its name");
-    check(&Vec::from_iter(options.flat_map(|option| Mac { option, ..mac }.subjects())), cases);
+    check(&subjects, &cases);
 }
 
 /// The faults that a product of many rows shows once `edit` has changed Apple Silicon's MSL.
 fn faults_of_a_product(edit: fn(String) -> String) -> Option<String> {
     let subjects = Mac::apple().subjects_with(|executor| executor.with_edit(edit));
     let cases =
-        Vec::from_iter(cases::weight_types().into_iter().filter(|case| case.name == "linear Q8_0 of 352"));
-    (!subjects.is_empty()).then(|| failures(&subjects, cases).concat())
+        Vec::from_iter(decoder::weight_types().into_iter().filter(|case| case.name == "linear Q8_0 of 352"));
+    (!subjects.is_empty()).then(|| failures(&subjects, &cases).concat())
 }
 
 #[test]

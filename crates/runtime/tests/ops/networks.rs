@@ -4,7 +4,7 @@ use pewter_cpu::Cpu;
 use pewter_graph::{Backend, Builder, Bytes, DType, Error, Function, Graph, Result, Shape, Step, Weight};
 use pewter_runtime::{Devices, Faults, Network, Options};
 
-use crate::random::{Random, matrix_at};
+use crate::harness::random::{Random, matrix_at};
 use crate::trust::User;
 
 const WIDTH: usize = 256;

@@ -6,26 +6,23 @@ use pewter_cpu::Cpu;
 use pewter_gpu::{Adapter, Caps, Gpu, Options, Target, Tier, Tuning};
 use pewter_graph::Backend;
 
-pub struct Subject {
-    pub name: String,
-    pub backend: Box<dyn Backend>,
-    /// It may round the input of a quantised product to 8 bits.
-    pub int8: bool,
-    /// It may round the operands of a product to f16.
-    pub f16: bool,
-    /// It may do so, and sum a few products in f16, for a quantised weight.
-    pub half_sums: bool,
+use crate::harness::draw::{Form, Share};
+use crate::harness::{Runner, Subject};
+use crate::library;
+use crate::tensor::devices;
+
+pub fn reference() -> Subject {
+    Subject::new("the reference", Runner::Backend(Box::new(Cpu::reference())), Form::Cpu, Share::Few)
 }
 
+/// Each instruction set that the processor has, and the tensor library on the best.
 pub fn cpus() -> Vec<Subject> {
     let subject = |cpu: Cpu| Subject {
-        name: cpu.name().into(),
-        backend: Box::new(cpu),
         int8: true,
-        f16: false,
-        half_sums: false,
+        ..Subject::new(cpu.name().to_owned(), Runner::Backend(Box::new(cpu)), Form::Cpu, Share::Whole)
     };
-    Cpu::on_each_instruction_set(NonZeroUsize::new(3)).unwrap().into_iter().map(subject).collect()
+    let backends = Cpu::on_each_instruction_set(NonZeroUsize::new(3)).unwrap().into_iter().map(subject);
+    backends.chain([library::subject(devices::cpu(), Form::Cpu)]).collect()
 }
 
 pub fn adapter() -> Option<Adapter> {
@@ -36,14 +33,23 @@ pub fn adapter() -> Option<Adapter> {
     best
 }
 
+pub fn form(Target { tier, tuning, .. }: &Target) -> Form {
+    match tier {
+        Tier::Portable => Form::Portable,
+        Tier::Subgroup => Form::Subgroup,
+        Tier::Matrix if tuning.packed_halves => Form::Matrix,
+        Tier::Matrix => Form::MatrixAsOnMetal,
+    }
+}
+
+/// It takes little of each grid, since the tensor library takes the rest to the same kernels.
 fn subject(gpu: Gpu, choices: &str) -> Subject {
-    let Target { caps, tier, tuning, .. } = gpu.target().clone();
+    let target @ Target { caps, tier, tuning, .. } = &gpu.target().clone();
+    let name = format!("{}, {tier}, {choices}", caps.name);
     Subject {
-        name: format!("{}, {tier}, {choices}", caps.name),
-        int8: tuning.int8_activations && tier > Tier::Portable,
-        f16: tier == Tier::Matrix,
+        int8: tuning.int8_activations && *tier > Tier::Portable,
         half_sums: caps.short_types && (tuning.half_sums || tuning.unmeasured > 0),
-        backend: Box::new(gpu),
+        ..Subject::new(name, Runner::Backend(Box::new(gpu)), form(target), Share::First)
     }
 }
 
@@ -110,5 +116,7 @@ pub fn gpus() -> Vec<Subject> {
         (Tier::Matrix, "repacked, int8", Tuning { int8_activations: true, ..own }),
     ];
     let usable = variants.into_iter().filter(|variant| variant.0 <= caps.tier());
-    usable.map(|(tier, choices, tuning)| open(&adapter, tier, choices, tuning)).collect()
+    // They share it, and so the kernels that they have in common.
+    let gpu = adapter.open(&Options::default()).unwrap();
+    usable.map(|(tier, choices, tuning)| subject(gpu.with_tier(tier).with_tuning(tuning), choices)).collect()
 }

@@ -1,6 +1,6 @@
 use pewter_gpu::{Buffer, Options, Queue};
 
-use crate::random::Random;
+use crate::harness::random::Random;
 
 #[test]
 fn any_range_can_be_read_and_any_words_written() {

@@ -13,9 +13,8 @@ use pewter_graph::{
 use pewter_runtime::{Compiled, DeviceChoice, Event, Faults, Options, Requirements, Runtime, Tier};
 use tempfile::TempDir;
 
-use crate::cases::TABLE_ROWS;
-use crate::harness::steps;
-use crate::random::{Random, matrix, matrix_at, vector};
+use crate::harness::random::{Random, matrix, matrix_at, vector};
+use crate::harness::{TABLE_ROWS, steps};
 
 const MATVEC: &str = "matvec F32 64x64";
 const LINEAR: &str = "linear F32 64x64";

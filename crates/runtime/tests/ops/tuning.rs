@@ -9,20 +9,21 @@ use std::time::Duration;
 use pewter_graph::Error;
 use pewter_runtime::{Event, Faults};
 
+use crate::cases::decoder;
 use crate::trust::{User, assert_right};
-use crate::{cases, harness, subjects};
+use crate::{harness, subjects};
 
 const AMPLE: Option<Duration> = Some(Duration::from_secs(600));
 
 #[test]
 fn every_option_is_right() {
-    harness::check(&subjects::with_each_option(), cases::tuned());
+    harness::check(&subjects::with_each_option(), &decoder::tuned());
 }
 
 #[test]
 #[ignore = "needs a real GPU"]
 fn every_option_is_right_at_real_dimensions() {
-    harness::check(&subjects::with_each_option(), cases::real_dimensions());
+    harness::check(&subjects::with_each_option(), &decoder::real_dimensions());
 }
 
 fn record_of(user: &User) -> PathBuf {

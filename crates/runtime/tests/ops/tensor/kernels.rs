@@ -3,7 +3,7 @@
 use pewter_runtime::ErrorKind;
 use pewter_runtime::tensor::{DType, bf16};
 
-use crate::subjects::{counter, counting, cpu, fails, gpu, refused, values};
+use super::devices::{counter, counting, cpu, fails, gpu, refused, values};
 
 const AXPY: &str = "
 struct Parameters { factor: f32, count: u32 }

@@ -1,20 +1,57 @@
-//! Seeded property tests. A case is built from a list of numbers, which proptest shrinks towards 0.
+//! Draws seeded calls from a grid of variants.
 //!
-//! A variant fixes all that selects a kernel, so that its cases, which vary the rest, share one.
+//! A variant fixes all that selects a kernel, so that its calls, which vary the rest, share one.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::ops::Range;
 
-use pewter_runtime::tensor::DType;
-use proptest::test_runner::{Config, RngAlgorithm, TestCaseError, TestError, TestRng, TestRunner};
+use pewter_graph::DType;
 
-use crate::case::{Case, DENSE, Operand, Output, Values};
-use crate::op::Op;
-use crate::subjects::{Form, Subject};
+use super::call::{Call, Operand, Output, Values};
+use super::op::Op;
+use super::random::Random;
 
-const NUMBERS: usize = 96;
-const STEPS: usize = 1024;
+/// The kernels that a subject has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Cpu,
+    Portable,
+    Subgroup,
+    Matrix,
+    MatrixAsOnMetal,
+}
+
+/// How much of a grid a subject has time for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Share {
+    /// One variant.
+    First,
+    /// Enough for every op to have every type. A software GPU takes a second to compile a product.
+    Few,
+    /// Every variant, and some at the sizes of a real GPU's tiles.
+    Whole,
+    /// Every variant at those sizes.
+    Roomy,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Reach {
+    pub form: Form,
+    pub share: Share,
+}
+
+/// The calls that a table has drawn for subjects of one reach.
+pub struct Calls {
+    pub reach: Reach,
+    pub list: Vec<Call>,
+}
+
+impl Calls {
+    pub fn of(table: fn(&mut Self), reach: Reach) -> Vec<Call> {
+        let mut calls = Self { reach, list: Vec::new() };
+        table(&mut calls);
+        calls.list
+    }
+}
 
 /// The kernels that a variant's sizes, offsets and strides lead to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,8 +64,8 @@ pub enum Path {
     Mixed,
 }
 
-pub struct Draw<'a> {
-    numbers: std::iter::Cycle<std::slice::Iter<'a, usize>>,
+pub struct Draw {
+    random: Random,
     pub variant: usize,
     pub path: Path,
     /// Those of the first operand.
@@ -38,9 +75,9 @@ pub struct Draw<'a> {
     roomy: bool,
 }
 
-impl Draw<'_> {
+impl Draw {
     pub fn below(&mut self, end: usize) -> usize {
-        self.numbers.next().unwrap() * end / STEPS
+        self.random.below(end)
     }
 
     pub fn one_in(&mut self, count: usize) -> bool {
@@ -56,11 +93,11 @@ impl Draw<'_> {
         choices[self.variant % choices.len()].clone()
     }
 
-    /// Of the first operand, the others and the result. Each 3 variants have every type in every place,
+    /// The types of the first operand, the others and the result. Each 3 variants have every type in every place,
     /// each 9 every pair of operands, and each 27 every triple.
     pub fn types(&self) -> [DType; 3] {
         let (i, turn) = (self.variant, self.variant / 3);
-        [i, i + turn, i + 2 * turn + turn / 3].map(|index| DENSE[index % 3])
+        [i, i + turn, i + 2 * turn + turn / 3].map(|index| DType::DENSE[index % 3])
     }
 
     /// From 1 to `most`, for a dimension that no kernel aligns.
@@ -148,27 +185,28 @@ impl Draw<'_> {
         Operand { strides, offset: unit * self.below(5), ..Operand::dense(dtype, dims) }
     }
 
-    /// Completes a case whose result has `dims` with an output of the variant's type, and the first
+    /// Completes a call whose result has `dims` with an output of the variant's type, and the first
     /// operand's values. `in_place` lets the first operand be the output.
-    pub fn case(
+    pub fn call(
         &mut self,
         op: Op,
         mut operands: Vec<Option<Operand>>,
         dims: &[usize],
         in_place: bool,
-    ) -> Case {
+    ) -> Call {
         let (first, dtype) = (operands[0].as_mut().unwrap(), self.types()[2]);
         first.values = self.values;
         let is_writable = first.dtype == dtype && !first.is_weight && !first.strides.contains(&0);
+        let is_free = in_place || self.path == Path::Mixed;
         let output = match self.below(if is_writable { 6 } else { 3 }) {
             0 if first.dtype == dtype => Output::New,
             0 => Output::Typed(dtype),
-            1 | 2 if in_place || self.path == Path::Mixed => Output::Given(self.any(dtype, dims)),
+            1 | 2 if is_free => Output::Given(self.any(dtype, dims)),
             1 | 2 => Output::Given(self.rows(dtype, dims)),
-            3 | 4 if first.dims == dims && (in_place || self.path == Path::Mixed) => Output::InPlace(0),
+            3 | 4 if first.dims == dims && is_free => Output::InPlace(0),
             _ => Output::Overlapping(self.below(3) * if self.path == Path::Vector { 8 } else { 1 }),
         };
-        Case { op, operands, output }
+        Call { op, operands, dims: dims.into(), output }
     }
 }
 
@@ -176,65 +214,40 @@ impl Draw<'_> {
 pub struct Grid<'a> {
     /// Vector and scalar ones take turns. A quarter as many mixed ones follow.
     pub variants: usize,
-    /// Those that a software GPU runs in the portable, subgroup, matrix and Metal forms.
+    /// The few for the portable, subgroup, matrix and Metal forms. A form has none if its kernels are those of the
+    /// form before.
     pub few: [&'a [Range<usize>]; 4],
     /// Besides ordinary values.
     pub stresses: &'a [Values],
 }
 
 impl Grid<'_> {
-    pub fn explore(&self, subject: &Subject, build: impl Fn(&mut Draw) -> Case) {
-        let variants: Vec<usize> = match subject.is_software {
-            true => self.few[subject.form as usize - 1].iter().cloned().flatten().collect(),
-            false => (0..self.variants + self.variants.div_ceil(4)).collect(),
+    pub fn explore(&self, calls: &mut Calls, build: impl Fn(&mut Draw) -> Call) {
+        let Reach { form, share } = calls.reach;
+        let forms = &self.few[..(form as usize).max(1)];
+        let own = forms[forms.len() - 1];
+        let variants = match share {
+            Share::First => Vec::from_iter(forms.iter().rev().find_map(|few| Some(few.first()?.start))),
+            Share::Few => own.iter().cloned().flatten().collect(),
+            _ if own.is_empty() => Vec::new(),
+            _ => (0..self.variants + self.variants.div_ceil(4)).collect(),
         };
+        let ordinary =
+            std::iter::repeat_n((Values::Ordinary, false), if share == Share::Roomy { 6 } else { 3 });
+        let stresses = self.stresses.iter().map(|&values| (values, false));
+        let rounds = Vec::from_iter(ordinary.chain([(Values::Ordinary, true)]).chain(stresses));
         for variant in variants {
-            let ordinary = [(Values::Ordinary, false), (Values::Ordinary, true)];
-            let mut rounds = ordinary.into_iter().chain(self.stresses.iter().map(|&values| (values, false)));
-            let failure =
-                rounds.find_map(|(values, largest)| self.round(subject, variant, values, largest, &build));
-            subject
-                .failures
-                .borrow_mut()
-                .extend(failure.map(|failure| format!("variant {variant}: {failure}")));
+            let path = if variant >= self.variants {
+                Path::Mixed
+            } else {
+                [Path::Vector, Path::Scalar][variant % 2]
+            };
+            for &(values, largest) in &rounds {
+                let roomy =
+                    share == Share::Roomy || share == Share::Whole && largest && variant.is_multiple_of(7);
+                let random = Random(calls.list.len() as u64);
+                calls.list.push(build(&mut Draw { random, variant, path, values, largest, roomy }));
+            }
         }
     }
-
-    fn round(
-        &self,
-        subject: &Subject,
-        variant: usize,
-        values: Values,
-        largest: bool,
-        build: &impl Fn(&mut Draw) -> Case,
-    ) -> Option<String> {
-        let is_real_gpu = !subject.is_software && subject.form != Form::Cpu;
-        let roomy = is_real_gpu || subject.form == Form::Cpu && largest && variant.is_multiple_of(7);
-        let path =
-            if variant >= self.variants { Path::Mixed } else { [Path::Vector, Path::Scalar][variant % 2] };
-        let cases = if values != Values::Ordinary || largest { 1 } else { 3 + 3 * u32::from(is_real_gpu) };
-        // Each failure says much the same, and shrinking it compiles more kernels.
-        let steps = if subject.failures.borrow().len() < 3 { 600 } else { 0 };
-        // Shrinking a number that the case does not use gives the same case again.
-        let known = RefCell::new(HashMap::new());
-        let seed = [variant, values as usize, usize::from(largest), subject.cases.get()];
-        let numbers = proptest::collection::vec(0..STEPS, NUMBERS);
-        let failure = runner(cases, steps, seed).run(&numbers, |numbers| {
-            let case =
-                build(&mut Draw { numbers: numbers.iter().cycle(), variant, path, values, largest, roomy });
-            let failure = known
-                .borrow_mut()
-                .entry(format!("{case:?}"))
-                .or_insert_with(|| case.failure(subject))
-                .clone();
-            failure.map_or(Ok(()), |failure| Err(TestCaseError::fail(failure)))
-        });
-        failure.err().map(|(TestError::Fail(reason, _) | TestError::Abort(reason))| reason.message().into())
-    }
-}
-
-pub fn runner(cases: u32, max_shrink_iters: u32, seed: [usize; 4]) -> TestRunner {
-    let config = Config { cases, max_shrink_iters, failure_persistence: None, ..Config::default() };
-    let seed = seed.map(|part| (part as u64).to_le_bytes());
-    TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::ChaCha, seed.as_flattened()))
 }

@@ -2,7 +2,7 @@
 
 use pewter_runtime::tensor::{Activation, DType, Device, Stats, Tensor, Weight};
 
-use crate::subjects::{counter, counting, devices, gpu, values};
+use super::devices::{counter, counting, devices, gpu, values};
 
 /// Half of a transformer block, with weights of the type of its activations.
 struct Block {

@@ -1,21 +1,13 @@
 //! A product's further operands, and the maps that are fused after a node.
 
-use std::sync::Arc;
-
-use pewter_gpu::internals::lower;
-use pewter_gpu::{Profile, Target};
 use pewter_graph::Activation::{Gelu, LeakyRelu, Silu};
 use pewter_graph::DType::{self, BF16, F16, F32, Q4_K, Q6_K, Q8_0, U32};
 use pewter_graph::Function::{Activate, AddProduct, AddScaled, Scale};
-use pewter_graph::{
-    Adapter, Builder, Graph, LinearOptions, Norm, Result, Rows, Scales, Shape, Tensor, Weight, Window,
-};
-use pewter_runtime::{Faults, Network};
+use pewter_graph::{Adapter, Builder, LinearOptions, Norm, Result, Rows, Scales, Shape, Tensor, Window};
 
-use crate::cases::{self, input, strided_input};
+use super::decoder::{self, input, strided_input};
+use crate::harness::random::{Random, matrix};
 use crate::harness::{Case, steps};
-use crate::random::{Random, matrix};
-use crate::trust::User;
 
 /// A row count for one row, for a few and for tiles.
 const FORMS: &[&[usize]] = &[&[1], &[3], &[19]];
@@ -62,7 +54,7 @@ fn stacked(dtype: DType, [n, k]: [usize; 2], shares_input: bool, block: Option<[
     })
 }
 
-pub fn options() -> Vec<Case> {
+pub fn linear_options() -> Vec<Case> {
     vec![
         scaled(F16, [131, 288], [128, 128]),
         scaled(Q6_K, [37, 512], [16, 128]),
@@ -84,7 +76,7 @@ pub fn options_in_pieces() -> Vec<Case> {
     ]
 }
 
-type Record = fn(&mut Builder, &mut Random) -> Result<Vec<Tensor>>;
+pub type Record = fn(&mut Builder, &mut Random) -> Result<Vec<Tensor>>;
 
 fn fixed(g: &mut Builder, dims: &[usize]) -> Tensor {
     g.input(Shape::fixed(dims))
@@ -92,14 +84,14 @@ fn fixed(g: &mut Builder, dims: &[usize]) -> Tensor {
 
 fn feed_forward(g: &mut Builder, random: &mut Random, rows: usize) -> Result<Vec<Tensor>> {
     let (x, factors) = (fixed(g, &[rows, 64]), fixed(g, &[1, 64]));
-    let [gate, up] = [(); 2].map(|()| cases::linear(g, random, x, F16, 75, false));
+    let [gate, up] = [(); 2].map(|()| decoder::linear(g, random, x, F16, 75, false));
     let hidden = g.gated(gate?, up?, Silu)?;
-    let update = cases::linear(g, random, hidden, F32, 64, true)?;
+    let update = decoder::linear(g, random, hidden, F32, 64, true)?;
     Ok(vec![g.map(AddProduct, &[x, factors, update])?])
 }
 
 /// Each graph's name, how it is recorded, and the kernels that it takes on Apple Silicon.
-const FUSED: &[(&str, Record, &str)] = &[
+pub const FUSED: &[(&str, Record, &str)] = &[
     (
         "a gate and a gated residual",
         |g, random| feed_forward(g, random, 37),
@@ -114,7 +106,7 @@ const FUSED: &[(&str, Record, &str)] = &[
         "a product whose maps are recorded later, one with an operand that is not ready",
         |g, random| {
             let x = fixed(g, &[3, 64]);
-            let product = cases::linear(g, random, x, Q8_0, 64, true)?;
+            let product = decoder::linear(g, random, x, Q8_0, 64, true)?;
             let other = g.softmax(x)?;
             let activated = g.map(Activate(Gelu), &[product])?;
             Ok(vec![g.add(other, activated)?, other])
@@ -171,9 +163,9 @@ const FUSED: &[(&str, Record, &str)] = &[
         |g, random| {
             let (x, whole) = (fixed(g, &[19, 64]), g.empty(F32, &[19, 64])?);
             g.store(x, whole)?;
-            let product = cases::linear(g, random, whole, F16, 64, false)?;
+            let product = decoder::linear(g, random, whole, F16, 64, false)?;
             g.map(Activate(Gelu), &[product]).and_then(|activated| g.store(activated, whole))?;
-            Ok(vec![cases::linear(g, random, whole, F16, 37, false)?])
+            Ok(vec![decoder::linear(g, random, whole, F16, 37, false)?])
         },
         "map to_halves linear_matrix map to_halves linear_matrix",
     ),
@@ -193,82 +185,4 @@ const FUSED: &[(&str, Record, &str)] = &[
 
 pub fn fused() -> Vec<Case> {
     FUSED.iter().map(|&(name, record, _)| Case::new(name, steps(&[&[1]]), record)).collect()
-}
-
-fn graph(record: Record) -> Graph {
-    let mut g = Builder::new();
-    record(&mut g, &mut Random(1)).unwrap().into_iter().for_each(|result| _ = g.output(result).unwrap());
-    g.finish()
-}
-
-fn kernels(record: Record) -> Vec<&'static str> {
-    let target = Target::new(&"apple-m1".parse::<Profile>().unwrap().caps(), None);
-    lower(&graph(record), &target)
-        .unwrap()
-        .dispatches
-        .iter()
-        .map(|dispatch| dispatch.kernel.template)
-        .collect()
-}
-
-#[test]
-fn fused_nodes_take_no_kernels_of_their_own() {
-    let found = Vec::from_iter(FUSED.iter().map(|&(name, record, _)| (name, kernels(record).join(" "))));
-    assert_eq!(found, Vec::from_iter(FUSED.iter().map(|&(name, _, expected)| (name, expected.to_owned()))));
-}
-
-#[test]
-fn sound_fused_kernels_pass_the_self_check() {
-    let Some(user) = User::with(Faults::default()) else { return };
-    let network = Network::open(&user.options).unwrap();
-    FUSED.iter().for_each(|&(_, record, _)| drop(network.compile(&graph(record)).unwrap()));
-    let files = user.options.cache_dir.as_ref().unwrap().join("verdicts-v2").read_dir().unwrap();
-    let verdicts = Vec::from_iter(files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()));
-    // Each finding ends by saying what is done about it.
-    assert!(verdicts.len() > FUSED.len() && !verdicts.concat().contains(", so it "), "{verdicts:?}");
-}
-
-#[test]
-fn a_norm_and_its_projections_fuse_in_any_order() {
-    fn record<const APART: bool>(g: &mut Builder, random: &mut Random) -> Result<Vec<Tensor>> {
-        let x = input(g, &[64]);
-        let (normed, mut results) = (cases::norm(g, random, x)?, Vec::new());
-        for _ in 0..2 {
-            results.extend(APART.then(|| g.softmax(x)).transpose()?);
-            results.push(cases::linear(g, random, normed, F16, 32, false)?);
-        }
-        Ok(results)
-    }
-    assert_eq!(kernels(record::<true>), [kernels(record::<false>), vec!["softmax"; 2]].concat());
-}
-
-#[test]
-fn operands_that_do_not_suit_a_product_are_refused() {
-    let g = &mut Builder::new();
-    let mut zeros = |dims: &[usize]| {
-        g.weight(
-            Weight::new("w", F32, dims, Arc::new(vec![0; 4 * dims.iter().product::<usize>()]), 0).unwrap(),
-        )
-    };
-    let [matrix, stack, plane, down, up] =
-        [&[8, 256][..], &[2, 8, 256], &[1, 2], &[4, 256], &[8, 4]].map(&mut zeros);
-    let (x, ids) = (input(g, &[256]), g.input_of(U32, Shape::new(Rows::Tokens, &[2])));
-    let with_ids = |ids| LinearOptions { ids: Some(ids), ..Default::default() };
-    let with_scales = |block| LinearOptions { scales: Some(Scales { plane, block }), ..Default::default() };
-    let with_adapter =
-        |up, scale| LinearOptions { adapter: Some(Adapter { down, up, scale }), ..Default::default() };
-    for (weight, options, cause) in [
-        (stack, LinearOptions::default(), "expected a matrix"),
-        (matrix, with_ids(ids), "need a stack"),
-        (stack, with_ids(x), "must be dense U32"),
-        (matrix, with_scales([8, 64]), "a multiple of 128"),
-        (matrix, with_scales([0, 128]), "blocks of [0, 128]"),
-        (matrix, with_scales([4, 128]), "needs scales of [2, 2]"),
-        (matrix, with_adapter(down, 1.0), "second matrix of [8, 4]"),
-        (matrix, with_adapter(up, f32::NAN), "finite"),
-        (stack, LinearOptions { ids: Some(ids), ..with_adapter(up, 1.0) }, "cannot have an adapter"),
-    ] {
-        let error = g.linear_with(x, weight, None, options).unwrap_err().to_string();
-        assert!(error.contains(cause), "{error}");
-    }
 }

@@ -1,14 +1,15 @@
-//! Runs a table of cases on back ends and compares each row of each output with the reference.
+//! A graph with its steps, and the comparison of each row of each output with the reference.
+
+use std::fmt;
 
 use pewter_cpu::Cpu;
 use pewter_graph::{
     Attention, Backend, Builder, DType, Graph, Keys, Op, PAGE_TOKENS, Result, Sampled, Segment, Step, Tensor,
     Token,
 };
-use rayon::prelude::*;
 
-use crate::random::Random;
-use crate::subjects::Subject;
+use super::random::Random;
+use super::{AnyCase, Checked, Outcome, Subject, decode};
 
 // Limits on a row's relative L2 error, each a few times the rounding that its arithmetic must have.
 const F32_LIMIT: f32 = 5e-5;
@@ -22,6 +23,9 @@ const LOGPROB_LIMIT: f32 = 1e-3;
 
 /// A U32 input holds ids below this.
 const IDS: usize = 6;
+
+/// A step's tokens are below this.
+pub const TABLE_ROWS: usize = 37;
 
 type Edit = fn(&mut [f32]);
 
@@ -85,7 +89,7 @@ impl Case {
         self.steps.iter().map(|_| program.wait()).collect()
     }
 
-    fn limit(&self, subject: &Subject) -> f32 {
+    fn row_limit(&self, subject: &Subject) -> f32 {
         let limit = |op: &Op| match *op {
             Op::Linear { weight, .. } if subject.int8 && self.graph.info(weight).dtype.is_quantized() => {
                 INT8_LIMIT
@@ -110,89 +114,75 @@ impl Case {
         self.graph.nodes().iter().map(|node| limit(&node.op)).fold(0.0, f32::max)
     }
 
-    /// The largest error as a share of its limit, or what is wrong.
-    fn compare(&self, subject: &Subject, expected: &[Vec<Vec<u8>>]) -> std::result::Result<f32, String> {
-        let found = self.run(&*subject.backend).map_err(|error| error.to_string())?;
-        let mut worst = 0f32;
-        for (step, (found, expected)) in found.iter().zip(expected).enumerate() {
-            for (output, &tensor) in self.graph.outputs().iter().enumerate() {
-                let info = self.graph.info(tensor);
-                assert_eq!(found[output].len(), expected[output].len(), "{}, step {step}", self.name);
-                let rows =
-                    found[output].chunks(info.row_bytes()).zip(expected[output].chunks(info.row_bytes()));
-                for (row, (found, expected)) in rows.enumerate() {
-                    let share = match info.dtype {
-                        DType::U32 => compare_draws(found, expected),
-                        _ => compare_rows(found, expected, self.limit(subject)),
-                    };
-                    worst = worst.max(
-                        share.map_err(|fault| format!("step {step}, output {output}, row {row}: {fault}"))?,
-                    );
+    fn compare(&self, subject: &Subject, tensor: Tensor, [found, expected]: [&[u8]; 2]) -> Checked<f32> {
+        let (info, mut worst) = (self.graph.info(tensor), 0f32);
+        assert_eq!(found.len(), expected.len());
+        for (row, (found, expected)) in
+            found.chunks(info.row_bytes()).zip(expected.chunks(info.row_bytes())).enumerate()
+        {
+            let share = match info.dtype {
+                DType::U32 => compare_draws(found, expected),
+                dtype => {
+                    compare_rows([found, expected].map(|bytes| decode(dtype, bytes)), self.row_limit(subject))
                 }
-            }
+            };
+            worst = worst.max(share.map_err(|fault| format!("row {row}: {fault}"))?);
         }
         Ok(worst)
     }
 }
 
-fn compare_rows(found: &[u8], expected: &[u8], limit: f32) -> std::result::Result<f32, String> {
-    let [found, expected] = [found, expected].map(bytemuck::pod_collect_to_vec::<u8, f32>);
+impl AnyCase for Case {
+    fn prepare(&self) -> impl FnMut(&Subject) -> Outcome {
+        let expected = self.run(&Cpu::reference()).unwrap();
+        move |subject| {
+            let compare = |backend| {
+                let mut worst = 0f32;
+                for (step, (found, expected)) in self.run(backend)?.iter().zip(&expected).enumerate() {
+                    for (output, &tensor) in self.graph.outputs().iter().enumerate() {
+                        let share = self.compare(subject, tensor, [&found[output], &expected[output]]);
+                        worst = worst
+                            .max(share.map_err(|fault| format!("step {step}, output {output}, {fault}"))?);
+                    }
+                }
+                Ok(worst)
+            };
+            subject.backend().map(compare)
+        }
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+/// Written so that NaN fails.
+fn share_of(limit: f32, error: f32, fault: impl FnOnce() -> String) -> Checked<f32> {
+    if error <= limit { Ok(error / limit) } else { Err(fault().into()) }
+}
+
+fn compare_rows([found, expected]: [Vec<f32>; 2], limit: f32) -> Checked<f32> {
     let norm = |values: &mut dyn Iterator<Item = f32>| {
         values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
     };
     let distance = norm(&mut found.iter().zip(&expected).map(|(found, expected)| found - expected));
     let error = (distance / norm(&mut expected.iter().copied()).max(1e-30)) as f32;
-    let shown = found.len().min(4);
-    // Written so that NaN fails.
-    (error <= limit).then_some(error / limit).ok_or_else(|| {
-        format!(
-            "relative error {error:e} is over {limit:e}; it starts {:?}, not {:?}",
-            &found[..shown],
-            &expected[..shown]
-        )
+    let [found, expected] = [&found, &expected].map(|row| &row[..row.len().min(4)]);
+    share_of(limit, error, || {
+        format!("relative error {error:e} is over {limit:e}; it starts {found:?}, not {expected:?}")
     })
 }
 
-fn compare_draws(found: &[u8], expected: &[u8]) -> std::result::Result<f32, String> {
+fn compare_draws(found: &[u8], expected: &[u8]) -> Checked<f32> {
     let [found, expected] = [found, expected].map(bytemuck::pod_read_unaligned::<Sampled>);
-    let error =
-        if expected.token == Sampled::NOT_FINITE { 0.0 } else { (found.logprob - expected.logprob).abs() };
-    let right = found.token == expected.token && error <= LOGPROB_LIMIT;
-    right.then_some(error / LOGPROB_LIMIT).ok_or_else(|| format!("drew {found:?}, not {expected:?}"))
-}
-
-pub fn check(subjects: &[Subject], cases: Vec<Case>) {
-    let failures = failures(subjects, cases);
-    assert!(failures.is_empty(), "{} failures:\n{}", failures.len(), failures.join("\n"));
-}
-
-pub fn failures(subjects: &[Subject], cases: Vec<Case>) -> Vec<String> {
-    if subjects.is_empty() {
-        return Vec::new();
-    }
-    let results: Vec<Vec<_>> = (cases.par_iter())
-        .map(|case| {
-            let expected = case.run(&Cpu::reference()).unwrap();
-            subjects.iter().map(|subject| case.compare(subject, &expected)).collect()
-        })
-        .collect();
-    let mut failures = Vec::new();
-    for (index, subject) in subjects.iter().enumerate() {
-        let mut worst = 0f32;
-        for (case, results) in cases.iter().zip(&results) {
-            match &results[index] {
-                Ok(share) => worst = worst.max(*share),
-                Err(fault) => failures.push(format!("{} on {}: {fault}", case.name, subject.name)),
-            }
-        }
-        println!(
-            "{}: {} cases, the largest passing error is {:.0}% of its limit",
-            subject.name,
-            cases.len(),
-            100.0 * worst
-        );
-    }
-    failures
+    let error = match expected.token {
+        token if token != found.token => f32::NAN,
+        Sampled::NOT_FINITE => 0.0,
+        _ => (found.logprob - expected.logprob).abs(),
+    };
+    share_of(LOGPROB_LIMIT, error, || format!("drew {found:?}, not {expected:?}"))
 }
 
 /// Steps in which sequence `s` gains `lengths[s]` tokens. The sequences' pages interleave, and every
@@ -216,7 +206,7 @@ pub fn steps(schedule: &[&[usize]]) -> Vec<Step> {
                 slot: Some(sequence as u32),
                 ..Segment::default()
             });
-            step.tokens.extend((0..len).map(|_| Token::Id(random.below(crate::cases::TABLE_ROWS) as u32)));
+            step.tokens.extend((0..len).map(|_| Token::Id(random.below(TABLE_ROWS) as u32)));
         }
         step.outputs = (0..step.tokens.len() as u32).rev().collect();
         step

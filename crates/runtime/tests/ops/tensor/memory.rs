@@ -7,9 +7,7 @@ use pewter_graph::Bytes;
 use pewter_runtime::tensor::{DType, Device, DeviceOptions, HeadLayout, RopePairs, Stats};
 use pewter_runtime::{ErrorKind, Event, Faults, Options, Tier};
 
-use crate::subjects::{
-    adapter_with, counter, counting, devices, fails, gpu_with, refused, unchecked, values,
-};
+use super::devices::{adapter_with, counter, counting, devices, fails, gpu_with, refused, unchecked, values};
 
 const MIB: usize = 1 << 20;
 

@@ -6,11 +6,19 @@ use pewter_runtime::tensor::{DType, HeadLayout, RopePairs, open_with};
 use pewter_runtime::{DeviceChoice, ErrorKind, Options, Tier};
 use tempfile::TempDir;
 
-use crate::case::{Case, Operand, random_blocks};
-use crate::op::Op;
-use crate::subjects::{
-    Form, Subject, adapter_with, counter, counting, cpu, devices, fails, refused, unchecked, values,
-};
+use super::devices::{adapter_with, counter, counting, cpu, devices, fails, refused, unchecked, values};
+use crate::harness::call::{Call, Operand};
+use crate::harness::draw::Form;
+use crate::harness::op::Op;
+use crate::harness::{check_in_order, decode};
+use crate::library::{self, graph_type};
+
+/// Random blocks and their values, from the decoder that is tested against the `gguf` package.
+fn random_blocks(random: &mut Random, dtype: DType, [rows, columns]: [usize; 2]) -> (Vec<u8>, Vec<f32>) {
+    let bytes = random.matrix_bytes(graph_type(dtype), rows, columns);
+    let values = decode(graph_type(dtype), &bytes);
+    (bytes, values)
+}
 
 #[test]
 fn a_weight_is_uploaded_once_at_first_use_or_before() {
@@ -100,16 +108,17 @@ fn a_matrix_may_be_split_over_buffers() {
     let Some(adapter) = adapter_with(Tier::Portable) else { return };
     let tuning = Tuning { largest_piece: 2600, ..Tuning::for_device(adapter.caps()) };
     let form = if adapter.caps().tier() == Tier::Matrix { Form::Matrix } else { Form::Portable };
-    let subject = Subject::of(form, open_with(&unchecked(), Some(tuning)).unwrap());
+    let (device, dense) = (open_with(&unchecked(), Some(tuning)).unwrap(), |dtype, dims: &[usize]| {
+        Operand::dense(graph_type(dtype), dims)
+    });
     for (dtype, rows) in [(DType::BF16, 7), (DType::Q8_0, 1)] {
-        let weight = Operand::dense(dtype, &[39, 64]).weight();
-        let (x, bias) = (Operand::dense(DType::BF16, &[rows, 64]), Operand::dense(DType::F32, &[39]));
-        Case::new(Op::Linear, [x, weight.clone(), bias]).check(&subject);
-        Case::new(Op::Embedding { ids: vec![38, 0, 19, 20, 37] }, [weight]).check(&subject);
+        let (x, weight) = (dense(DType::BF16, &[rows, 64]), dense(dtype, &[39, 64]).weight());
+        let product = Call::new(Op::Linear, [x, weight.clone(), dense(DType::F32, &[39])], &[rows, 39]);
+        let lookup = Call::new(Op::Embedding { ids: vec![38, 0, 19, 20, 37] }, [weight], &[5, 64]);
+        check_in_order(library::subject(device.clone(), form), &[product, lookup]);
     }
-    let split = subject.device.weight(&counting(1024), &[16, 64]).unwrap();
-    fails(subject.device.copy(&split), ErrorKind::OutOfMemory, &["F32 [16, 64]", "linear and embedding"]);
-    subject.conclude();
+    let split = device.weight(&counting(1024), &[16, 64]).unwrap();
+    fails(device.copy(&split), ErrorKind::OutOfMemory, &["F32 [16, 64]", "linear and embedding"]);
 }
 
 #[test]

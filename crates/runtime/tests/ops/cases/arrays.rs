@@ -1,14 +1,13 @@
-//! Cases for the tensor library's kernels, recorded as graphs. `tests/tensor` has far more of them, but only for
-//! devices that the library can open.
+//! Graphs of the ops that do not depend on a step, with the settings that only a graph has.
 
 use pewter_graph::DType::{self, BF16, F16, F32};
 use pewter_graph::{
     Activation, Attention, Builder, Function, Keys, Norm, Result, RopePairs, Shape, Tensor, Window,
 };
 
-use crate::cases::Settings;
+use super::decoder::Settings;
+use crate::harness::random::{Random, matrix};
 use crate::harness::{Case, steps};
-use crate::random::{Random, matrix};
 
 fn case(name: String, record: impl FnOnce(&mut Builder, &mut Random) -> Result<Vec<Tensor>>) -> Case {
     Case::new(name, steps(&[&[1]]), record)
@@ -120,7 +119,7 @@ fn attend_with(dtype: DType, [queries, keys, size, value_size]: [usize; 4], sett
 }
 
 /// Each of the three algorithms with each setting.
-pub fn attention_settings() -> Vec<Case> {
+pub fn settings_over_tensors() -> Vec<Case> {
     let all = Settings { causal: true, window: Some(40), logit_cap: Some(1.5), sinks: true };
     let both_ways = Settings { window: Some(9), ..Settings::default() };
     vec![
@@ -142,7 +141,7 @@ fn linear(x: DType, dtype: DType, rows: usize) -> Case {
     })
 }
 
-pub fn cases() -> Vec<Case> {
+pub fn arrays() -> Vec<Case> {
     use Activation::*;
     use Function::*;
     let activations = [Silu, Gelu, GeluTanh, Sigmoid, Tanh, LeakyRelu(0.2)].map(Activate);

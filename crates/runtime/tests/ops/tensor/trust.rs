@@ -3,29 +3,32 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicIsize, Ordering::SeqCst};
 
-use pewter_graph::Bytes;
-use pewter_runtime::tensor::DType::{BF16, F16, F32, Q8_0};
-use pewter_runtime::tensor::{Activation, DType, Device, HeadLayout, RopePairs, open_with};
+use pewter_graph::DType::{self, BF16, F16, F32, Q8_0};
+use pewter_graph::{Activation, Bytes, Function, RopePairs, Window};
+use pewter_runtime::tensor::{Device, open_with};
 use pewter_runtime::{ErrorKind, Event, Faults, Options, Result, Tier};
 
-use crate::case::{Case, Operand, Output, Values};
-use crate::op::Op;
-use crate::subjects::{
-    Form, Subject, adapter_with, checked, counter, counting, fails, gpu_with, has_real_gpu, unchecked,
-    values, with_warnings,
+use super::devices::{
+    adapter_with, checked, counter, counting, fails, gpu_with, has_real_gpu, unchecked, values, with_warnings,
 };
+use crate::harness::call::{Call, Operand, Output, Values};
+use crate::harness::check_in_order;
+use crate::harness::draw::{Calls, Form, Reach, Share};
+use crate::harness::op::{Layout, MATMUL, Op, layer_norm};
+use crate::library;
 
-fn case(op: Op, dtype: DType, shapes: &[&[usize]]) -> Case {
-    Case::new(op, shapes.iter().map(|dims| Operand::dense(dtype, dims)))
+/// Its result has the shape of its first operand.
+fn case(op: Op, dtype: DType, shapes: &[&[usize]]) -> Call {
+    Call::dense(op, dtype, shapes, shapes[0])
 }
 
-fn product(dtype: DType) -> Case {
-    case(Op::Gemm { alpha: 1.0, beta: 0.0 }, dtype, &[&[24, 40], &[40, 16]])
+fn product(dtype: DType) -> Call {
+    Call::dense(MATMUL, dtype, &[&[24, 40], &[40, 16]], &[24, 16])
 }
 
 /// A case for each kernel, with the start of its label.
-fn cases() -> Vec<(&'static str, Case)> {
-    let (eps, layout) = (1e-5, HeadLayout::TokensFirst);
+fn cases() -> Vec<(&'static str, Call)> {
+    let (eps, layout) = (1e-5, Layout::TokensFirst);
     let rope =
         Op::Rope { theta: 1e4, axes: vec![8], positions: vec![3.0, 4.0], pairs: RopePairs::Halves, layout };
     let attention = Op::Attention { layout, scale: None, causal: true, padding: true };
@@ -36,35 +39,33 @@ fn cases() -> Vec<(&'static str, Case)> {
     vec![
         (
             "map",
-            Case {
+            Call {
                 output: Output::Given(gapped),
-                ..case(Op::Gated(Activation::Gelu), F16, &[&[3, 7], &[7]])
+                ..case(Op::Map(Function::Gate(Activation::Gelu)), F16, &[&[3, 7], &[7]])
             },
         ),
         (
             "norm",
-            Case {
+            Call {
                 output: Output::InPlace(0),
-                ..case(Op::LayerNorm { eps }, BF16, &[&[3, 40], &[40], &[40]])
+                ..case(Op::Norm(layer_norm(eps)), BF16, &[&[3, 40], &[40], &[40]])
             },
         ),
         ("softmax", case(Op::Softmax, F32, &[&[3, 33]])),
-        ("group_norm", case(Op::GroupNorm { groups: 2, eps }, F32, &[&[1, 4, 4, 4], &[4], &[4]])),
+        ("group_norm", case(Op::GroupNorm(2, layer_norm(eps)), F32, &[&[1, 4, 4, 4], &[4], &[4]])),
         ("rotate", case(rope, F16, &[&[2, 3, 8]])),
-        ("gather", Case::new(Op::Embedding { ids: vec![3, 1] }, [table])),
+        ("gather", Call::new(Op::Embedding { ids: vec![3, 1] }, [table], &[2, 24])),
         ("matmul_portable", product(F32)),
         ("attend", attention),
     ]
 }
 
 /// Checks the cases on a new device, and returns the warnings and the kernels that were dispatched.
-fn run(options: &Options, cases: &[Case]) -> (Vec<String>, u64) {
+fn run(options: &Options, cases: &[Call]) -> (Vec<String>, u64) {
     let (dispatches, warnings) = with_warnings(|| {
-        let subject = Subject::of(Form::Matrix, open_with(options, None).unwrap());
-        cases.iter().for_each(|case| case.check(&subject));
-        let dispatches = subject.device.stats().dispatches;
-        subject.conclude();
-        dispatches
+        let device = open_with(options, None).unwrap();
+        check_in_order(library::subject(device.clone(), Form::Matrix), cases);
+        device.stats().dispatches
     });
     (warnings, dispatches)
 }
@@ -100,28 +101,39 @@ fn assert_one(warnings: &[String], parts: &[&str]) {
 fn sound_kernels_pass_the_self_check() {
     let Some(_) = adapter_with(Tier::Portable) else { return };
     let linear = |rows, dtype| {
-        Case::new(Op::Linear, [Operand::dense(BF16, &[rows, 64]), Operand::dense(dtype, &[24, 64]).weight()])
+        Call::new(
+            Op::Linear,
+            [Operand::dense(BF16, &[rows, 64]), Operand::dense(dtype, &[24, 64]).weight()],
+            &[rows, 24],
+        )
     };
-    let conv2d = Op::Conv2d { stride: [2, 2], rows: [0, 1], columns: [0, 1] };
+    let conv2d = Op::Conv2d(Window { stride: [2; 2], before: [0; 2], after: [1; 2] });
     let mut all = Vec::from_iter(cases().into_iter().map(|(_, case)| case));
     all.extend([
         linear(1, Q8_0),
-        case(conv2d, BF16, &[&[1, 3, 8, 8], &[4, 3, 3, 3], &[4]]),
-        case(Op::Upsample, F16, &[&[2, 3]]),
+        Call::dense(conv2d, BF16, &[&[1, 3, 8, 8], &[4, 3, 3, 3], &[4]], &[1, 4, 4, 4]),
+        Call::dense(Op::Upsample, F16, &[&[2, 3]], &[4, 6]),
     ]);
     // A vector of one element, whose norm is all rounding, and a result that overflows.
-    all.push(case(Op::LayerNorm { eps: 1e-5 }, F32, &[&[3, 1]]));
-    all.push(Case { output: Output::Typed(F16), ..case(Op::Scale(1e6), F32, &[&[8]]) });
+    all.push(case(Op::Norm(layer_norm(1e-5)), F32, &[&[3, 1]]));
+    all.push(Call { output: Output::Typed(F16), ..case(Op::Map(Function::Scale(1e6)), F32, &[&[8]]) });
     let (options, _cache) = checked();
     let (warnings, dispatches) = run(&options, &all);
     assert!(warnings.is_empty() && dispatches >= all.len() as u64, "{warnings:?}");
 
     if has_real_gpu() {
-        use crate::grid::*;
-        let subject = Subject::of(Form::Matrix, open_with(&options, None).unwrap());
-        let families = [arithmetic, rope, embedding, softmax, group_norm, linear_of_few_rows, attention];
-        assert_eq!(with_warnings(|| families.iter().for_each(|family| family(&subject))).1, [""; 0]);
-        subject.conclude();
+        use crate::cases::grid::*;
+        let reach = Reach { form: Form::Portable, share: Share::Roomy };
+        let tables = [
+            arithmetic,
+            rotations,
+            embedding,
+            softmax,
+            group_norm,
+            linear_of_few_rows,
+            attention_over_tensors,
+        ];
+        assert_eq!(run(&options, &tables.map(|table| Calls::of(table, reach)).concat()).0, [""; 0]);
     }
 }
 

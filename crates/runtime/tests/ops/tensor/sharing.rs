@@ -4,7 +4,7 @@ use pewter_runtime::tensor::wgpu_31::wgpu::{self, BufferUsages};
 use pewter_runtime::tensor::{DType, Device, f16, native, wgpu_31};
 use pewter_runtime::{ErrorKind, Options};
 
-use crate::subjects::{counter, counting, cpu, devices, fails, gpu, gpu_with, refused, unchecked, values};
+use super::devices::{counter, counting, cpu, devices, fails, gpu, gpu_with, refused, unchecked, values};
 
 #[test]
 fn a_mapping_is_the_tensors_own_memory_and_locks_it() {

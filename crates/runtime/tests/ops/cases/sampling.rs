@@ -2,9 +2,8 @@
 
 use pewter_graph::{DType, Rows, Sampling, Shape, Step, Token};
 
-use crate::cases::TABLE_ROWS;
-use crate::harness::{Case, steps};
-use crate::random::{Random, matrix};
+use crate::harness::random::{Random, matrix};
+use crate::harness::{Case, TABLE_ROWS, steps};
 
 /// Every mix of filters, under a few seeds each.
 fn filtered() -> Vec<Sampling> {
@@ -66,7 +65,7 @@ pub fn filters(vocabulary: usize, seeds: u64) -> Case {
     case("filters", vocabulary, drawing(filtered(), seeds))
 }
 
-pub fn cases() -> Vec<Case> {
+pub fn sampling() -> Vec<Case> {
     let mut fed_back = drawing(vec![Sampling::greedy(); 2], 3);
     for step in &mut fed_back[1..] {
         step.tokens = vec![Token::Sampled(1), Token::Sampled(0)];

@@ -1,79 +1,13 @@
-//! The devices under test.
+//! Opens devices, and makes and reads small tensors.
 
-use std::cell::{Cell, RefCell};
 use std::io::{Read, Seek};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use pewter_gpu::{Adapter, Kind, Tuning};
+use pewter_gpu::{Adapter, Kind};
 use pewter_runtime::tensor::{Device, Tensor, open_with};
 use pewter_runtime::{DeviceChoice, ErrorKind, Options, Result, Tier};
 use tempfile::TempDir;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Form {
-    Cpu,
-    Portable,
-    Subgroup,
-    Matrix,
-    MatrixAsOnMetal,
-}
-
-/// A device whose kernels run unchecked, so that no fallback hides a fault, and what it got wrong.
-pub struct Subject {
-    pub form: Form,
-    pub device: Device,
-    pub is_software: bool,
-    pub cases: Cell<usize>,
-    pub failures: RefCell<Vec<String>>,
-}
-
-impl Subject {
-    pub fn open(form: Form) -> Option<Self> {
-        let tier = match form {
-            Form::Cpu => return Some(Self::of(form, cpu())),
-            Form::Portable => Tier::Portable,
-            Form::Subgroup => Tier::Subgroup,
-            Form::Matrix | Form::MatrixAsOnMetal => Tier::Matrix,
-        };
-        let own = Tuning::for_device(adapter_with(tier)?.caps());
-        let tuning = match form {
-            Form::MatrixAsOnMetal => {
-                Tuning { packed_halves: false, int8_activations: false, repack: false, ..own }
-            }
-            Form::Matrix => Tuning { repack: true, ..own },
-            _ => own,
-        };
-        Some(Self::of(
-            form,
-            open_with(&Options { max_tier: Some(tier), ..unchecked() }, Some(tuning)).unwrap(),
-        ))
-    }
-
-    pub fn of(form: Form, device: Device) -> Self {
-        let is_software = device.info().kind == "software";
-        Self { form, device, is_software, cases: Cell::new(0), failures: RefCell::default() }
-    }
-
-    pub fn has_matrix_units(&self) -> bool {
-        matches!(self.form, Form::Matrix | Form::MatrixAsOnMetal)
-    }
-
-    /// Fails the test if any case failed.
-    #[track_caller]
-    pub fn conclude(self) {
-        let (failures, name) = (self.failures.take(), &self.device.info().name);
-        println!("{} cases ran, on {} kernels", self.cases.get(), self.device.stats().compilations);
-        assert!(self.cases.get() > 0);
-        assert!(
-            failures.is_empty(),
-            "{} failures on {name}, {:?}:\n\n{}\n",
-            failures.len(),
-            self.form,
-            failures.join("\n\n")
-        );
-    }
-}
 
 pub fn adapter_with(tier: Tier) -> Option<Adapter> {
     let best = pewter_gpu::adapters().into_iter().next().filter(|adapter| adapter.caps().tier() >= tier);

@@ -6,9 +6,9 @@ use pewter_graph::{
     Sampling, Shape, SlotCopy, Step, Token,
 };
 
-use crate::cases::{TABLE_ROWS, input, linear, norm, rope, strided_input};
-use crate::harness::{Case, steps};
-use crate::random::{matrix, vector};
+use super::decoder::{input, linear, norm, rope, strided_input};
+use crate::harness::random::{matrix, vector};
+use crate::harness::{Case, TABLE_ROWS, steps};
 
 /// Each sequence moves to another slot before every other step, and has mrope_positions that differ in each axis.
 fn moving(schedule: &[&[usize]]) -> Vec<Step> {
@@ -162,7 +162,7 @@ fn host_rows_of_draws() -> Case {
     })
 }
 
-pub fn cases() -> Vec<Case> {
+pub fn slots() -> Vec<Case> {
     // Segments shorter than the convolution, a fresh sequence among older ones, and more than a batch of the scan.
     let mixed: &[&[usize]] = &[&[1], &[2, 37], &[1, 1, 1], &[1, 2, 16], &[1, 1], &[1, 0, 1], &[5]];
     let wrapping: &[&[usize]] = &[&[70, 3], &[88, 1], &[1, 1], &[87, 60], &[8], &[1, 1]];

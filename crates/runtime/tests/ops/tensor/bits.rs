@@ -2,7 +2,8 @@
 
 use pewter_runtime::tensor::{DType, Device, Element, Tensor, bf16, f16};
 
-use crate::subjects::devices;
+use super::devices::{devices, gpu};
+use crate::library::graph_type;
 
 fn every_pattern<T: Element + bytemuck::Pod>() -> Vec<T> {
     bytemuck::pod_collect_to_vec(&Vec::from_iter(0..=u16::MAX))
@@ -40,7 +41,7 @@ fn check_conversion<From: Element + Into<f32>>(device: &Device, values: &[From],
         assert_eq!(converted.dtype(), to);
         for (&value, found) in values.iter().zip(converted.to_vec::<f32>().unwrap()) {
             let value: f32 = value.into();
-            let expected = crate::case::round(value, to);
+            let expected = crate::harness::call::round(value, graph_type(to));
             let is_right = found.to_bits() == expected.to_bits() || found.is_nan() && expected.is_nan();
             assert!(is_right, "{value:e} in {x:?} became {found:e} in {to}, not {expected:e}");
         }
@@ -79,5 +80,24 @@ fn writing_and_reading_convert() {
         assert_eq!(x.to_vec::<f32>().unwrap(), [256.0, 260.0, 999_424.0]);
         assert_eq!(x.to_vec::<f16>().unwrap()[1..], [f16::from_f32(260.0), f16::INFINITY]);
         assert_eq!((x.len(), x.bytes(), x.to_string()), (3, 6, "BF16 [3]".into()));
+    }
+}
+
+#[test]
+#[ignore = "needs a real GPU"]
+fn over_70_million_elements() {
+    let Some(gpu) = gpu() else { return };
+    // Small whole numbers are exact in BF16, and a period of 251 divides no grid's width.
+    let x = Vec::from_iter((0..72_000_000).map(|index| bf16::from_f32((index % 251) as f32)));
+    let (x, one) = (gpu.tensor(&x, &[x.len()]).unwrap(), gpu.tensor(&[1f32], &[1]).unwrap());
+    for start in [0, 3] {
+        let x = x.slice(0, start..).unwrap();
+        for (result, factor, addend) in
+            [(gpu.add(&x, &x), 2, 0), (gpu.output_type(DType::F16).add(&x, &one), 1, 1)]
+        {
+            let found = result.unwrap().to_vec::<f32>().unwrap();
+            let is_wrong = |&index: &usize| found[index] != ((start + index) % 251 * factor + addend) as f32;
+            assert_eq!((0..found.len()).find(is_wrong), None, "{factor} x + {addend}, from element {start}");
+        }
     }
 }

@@ -1,10 +1,11 @@
 //! A wrong shape, type or device is an error that names both sides, and changes nothing.
 
+use pewter_graph::{Activation, Function, Norm, Window};
 use pewter_runtime::tensor::HeadLayout::TokensFirst;
-use pewter_runtime::tensor::{Activation, AttentionOptions, Conv2dOptions, DType, Device, RopePairs, Tensor};
+use pewter_runtime::tensor::{AttentionOptions, Conv2dOptions, DType, Device, RopePairs, Tensor};
 
-use crate::op::Op;
-use crate::subjects::{counter, counting, cpu, devices, gpu, refused, values};
+use super::devices::{counter, counting, cpu, devices, gpu, refused, values};
+use crate::harness::op::{Layout, Op, ada_layer_norm, layer_norm};
 
 type Dims = &'static [usize];
 
@@ -13,27 +14,32 @@ struct Call(Op, &'static [Dims], Dims);
 
 fn calls() -> Vec<Call> {
     const X: Dims = &[2, 6];
-    let (eps, layout) = (1e-5, TokensFirst);
-    let rope =
-        Op::Rope { theta: 1e4, axes: vec![4], positions: counting(3), pairs: RopePairs::Halves, layout };
+    let (eps, layout) = (1e-5, Layout::TokensFirst);
+    let rope = Op::Rope {
+        theta: 1e4,
+        axes: vec![4],
+        positions: counting(3),
+        pairs: pewter_graph::RopePairs::Halves,
+        layout,
+    };
     let attention = |padding| Op::Attention { layout, scale: None, causal: true, padding };
-    let conv2d = Op::Conv2d { stride: [1; 2], rows: [0; 2], columns: [0; 2] };
+    let conv2d = Op::Conv2d(Window { stride: [1; 2], before: [0; 2], after: [0; 2] });
     vec![
-        Call(Op::Copy, &[X], X),
-        Call(Op::Add, &[X, &[6]], X),
-        Call(Op::Mul, &[X, &[6]], X),
-        Call(Op::Scale(2.0), &[X], X),
-        Call(Op::AddScaled(2.0), &[X, X], X),
-        Call(Op::AddGated, &[X, X, X], X),
-        Call(Op::Activate(Activation::Silu), &[X], X),
-        Call(Op::Gated(Activation::Silu), &[X, X], X),
+        Call(Op::Map(Function::Copy), &[X], X),
+        Call(Op::Map(Function::Add), &[X, &[6]], X),
+        Call(Op::Map(Function::Mul), &[X, &[6]], X),
+        Call(Op::Map(Function::Scale(2.0)), &[X], X),
+        Call(Op::Map(Function::AddScaled(2.0)), &[X, X], X),
+        Call(Op::Map(Function::AddProduct), &[X, X, X], X),
+        Call(Op::Map(Function::Activate(Activation::Silu)), &[X], X),
+        Call(Op::Map(Function::Gate(Activation::Silu)), &[X, X], X),
         Call(Op::Concat { axis: 0 }, &[X, &[3, 6]], &[5, 6]),
         Call(Op::Upsample, &[X], &[4, 12]),
         Call(Op::Softmax, &[X], X),
-        Call(Op::RmsNorm { eps }, &[X, &[6]], X),
-        Call(Op::LayerNorm { eps }, &[X, &[6], &[6]], X),
-        Call(Op::AdaLayerNorm { eps }, &[X, &[6], &[6]], X),
-        Call(Op::GroupNorm { groups: 2, eps }, &[&[2, 6, 3], &[6], &[6]], &[2, 6, 3]),
+        Call(Op::Norm(Norm::rms(None, eps)), &[X, &[6]], X),
+        Call(Op::Norm(layer_norm(eps)), &[X, &[6], &[6]], X),
+        Call(Op::Norm(ada_layer_norm(eps)), &[X, &[6], &[6]], X),
+        Call(Op::GroupNorm(2, layer_norm(eps)), &[&[2, 6, 3], &[6], &[6]], &[2, 6, 3]),
         Call(rope, &[&[3, 2, 4]], &[3, 2, 4]),
         Call(Op::Embedding { ids: vec![1, 0, 1] }, &[X], &[3, 6]),
         Call(Op::Gemm { alpha: 1.0, beta: 1.0 }, &[X, &[6, 3], &[2, 3]], &[2, 3]),
@@ -78,9 +84,9 @@ fn an_operand_of_the_wrong_shape_is_named_with_what_it_does_not_fit() {
                 let (axis, other) = match (&call.0, index) {
                     (Op::Gemm { .. }, 1) => (0, "[2, 6]"),
                     (Op::Gemm { .. }, _) => (1, "[2, 3]"),
-                    (Op::Conv2d { .. }, 1) => (1, "[1, 2, 4, 4]"),
-                    (Op::Conv2d { .. } | Op::Linear, 2) => (0, "[3]"),
-                    (Op::GroupNorm { .. }, _) => (0, "[6]"),
+                    (Op::Conv2d(_), 1) => (1, "[1, 2, 4, 4]"),
+                    (Op::Conv2d(_) | Op::Linear, 2) => (0, "[3]"),
+                    (Op::GroupNorm(..), _) => (0, "[6]"),
                     (Op::Attention { padding: false, .. }, 3) => (1, "[1, 4, 3, 5]"),
                     (Op::Attention { .. }, 2 | 3) => (0, "[5, 2, 6]"),
                     (Op::Attention { .. }, _) => (2, "[3, 4, 6]"),

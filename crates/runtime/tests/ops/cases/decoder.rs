@@ -1,14 +1,13 @@
-//! The tables of cases.
+//! The ops of a language model, alone and as a back end may fuse them.
 
 use pewter_graph::{
     Activation, Attention, Builder, CacheKind, DType, Function, Keys, Result, Rope, RopePairs, Rows, Shape,
     Tensor,
 };
 
-use crate::harness::{Case, steps};
-use crate::random::{Random, matrix, matrix_at, vector};
+use crate::harness::random::{Random, matrix, matrix_at, vector};
+use crate::harness::{Case, TABLE_ROWS, steps};
 
-pub const TABLE_ROWS: usize = 37;
 /// A row count for each form of the matrix product.
 const EVERY_FORM: &[&[usize]] = &[&[1], &[3], &[8], &[5, 2], &[19], &[70], &[201]];
 const FEW_FORMS: &[&[usize]] = &[&[1], &[70]];
@@ -196,7 +195,7 @@ pub fn reductions() -> Vec<Case> {
         attend([2, 1, 64], 1.0, None, &[&[260], &[1]]),
     ];
     cases.extend(heads().pop());
-    cases.extend(crate::sampling::cases().into_iter().take(1));
+    cases.extend(super::sampling::sampling().into_iter().take(1));
     cases
 }
 
@@ -371,7 +370,7 @@ pub fn real_dimensions() -> Vec<Case> {
         attend([32, 4, 64], 0.5, None, &[&[512], &[1]]),
         attend([16, 2, 128], 0.5, None, &[&[512], &[1]]),
         attend([2, 2, 128], 0.5, None, &[&[2100], &[2100], &[1]]),
-        crate::sampling::filters(32_000, 2),
-        crate::sampling::filters(151_936, 2),
+        super::sampling::filters(32_000, 2),
+        super::sampling::filters(151_936, 2),
     ]
 }

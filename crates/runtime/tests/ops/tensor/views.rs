@@ -1,11 +1,12 @@
 //! Views against index arithmetic.
 
-use pewter_runtime::tensor::{Device, Tensor};
+use pewter_graph::View;
+use pewter_runtime::tensor::{DType, Device, Tensor};
 use proptest::prelude::*;
+use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 
-use crate::case::{DENSE, Operand, places};
-use crate::draw::runner;
-use crate::subjects::{counter, counting, devices, refused, values};
+use super::devices::{counter, counting, devices, refused, values};
+use crate::harness::call::places;
 
 /// A view as a plain array: which element of the whole tensor each of its own is.
 #[derive(Debug, Clone)]
@@ -17,7 +18,7 @@ struct Model {
 impl Model {
     /// The array of `dims` whose index `i` along axis `a` is `first[a] + i` along axis `axes[a]` of this one.
     fn select(&self, dims: Vec<usize>, axes: &[usize], first: &[usize]) -> Self {
-        let own = Operand::dense(DENSE[0], &self.dims).strides;
+        let own = View::dense(&self.dims).unwrap().strides;
         let steps = Vec::from_iter(axes.iter().map(|&axis| own[axis]));
         let start = first.iter().zip(&steps).map(|(first, step)| first * step).sum();
         Self {
@@ -28,7 +29,7 @@ impl Model {
 
     /// Whether an offset and strides can describe it.
     fn is_strided(&self) -> bool {
-        let own = Operand::dense(DENSE[0], &self.dims).strides;
+        let own = View::dense(&self.dims).unwrap().strides;
         let stride = |(&dim, &step): (&usize, &usize)| {
             self.elements[step * usize::from(dim > 1)].checked_sub(self.elements[0])
         };
@@ -91,7 +92,7 @@ fn check(
     steps: Vec<[usize; 4]>,
 ) -> Result<(), TestCaseError> {
     let len = dims.iter().product();
-    let whole = device.empty(DENSE[dtype], &dims).map_err(failed)?;
+    let whole = device.empty([DType::F32, DType::F16, DType::BF16][dtype], &dims).map_err(failed)?;
     whole.write(&counting(len)).map_err(failed)?;
     let (mut view, mut model) = (whole.clone(), Model { dims, elements: (0..len).collect() });
     for numbers in steps {
@@ -121,7 +122,8 @@ fn chains_of_views_read_and_write_the_right_elements() {
     let chains = (0..3usize, dims, prop::collection::vec(prop::array::uniform4(0..64usize), 0..6));
     for device in devices() {
         let cases = if device.info().kind == "software" { 150 } else { 3000 };
-        let outcome = runner(cases, 2000, [0; 4])
+        let config = Config { cases, max_shrink_iters: 2000, failure_persistence: None, ..Config::default() };
+        let outcome = TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::ChaCha, &[0; 32]))
             .run(&chains, |(dtype, dims, steps)| check(&device, dtype, dims, steps));
         outcome.unwrap_or_else(|failure| panic!("on {device:?}: {failure}"));
     }
@@ -152,7 +154,7 @@ fn splits_regions_and_repeats_share_the_elements() {
 
 #[test]
 fn a_view_that_cannot_be_is_refused() {
-    let x = counter(&crate::subjects::cpu(), &[2, 3]);
+    let x = counter(&super::devices::cpu(), &[2, 3]);
     let turned = x.transpose(0, 1).unwrap();
     refused(x.slice(2, ..), &["[2, 3]", "axis 2"]);
     refused(x.slice(1, 2..4), &["[2, 3]", "2..4"]);
