@@ -93,6 +93,8 @@ set_up_vulkan() {
 # Lavapipe spends far longer compiling the tests' kernels than running them.
 hasten_lavapipe() {
   export GALLIVM_PERF=${GALLIVM_PERF-nopt}
+  # Mesa keeps what it compiles, so a warm build has warm kernels. They would crowd the user's own cache.
+  export MESA_SHADER_CACHE_DIR=${MESA_SHADER_CACHE_DIR:-$PEWTER_TEST_DATA/shaders}
   # Both the loader and cargo would split the path.
   [[ $PEWTER_TEST_DATA != *[[:space:]:]* ]] || return 0
   # Every AMD processor with CLFLUSHOPT (Zen and later) runs code compiled for a Skylake.

@@ -43,6 +43,7 @@ jobs:
         run: |
           rustup update --no-self-update stable
           cargo build --locked
+          echo "FIXTURES=$(cargo run --locked -p pewter-testing --example fixtures)" >>"$GITHUB_ENV"
 
       # Each later step tells something of its own, so one failure does not skip the rest.
       - name: Doctor
@@ -52,17 +53,17 @@ jobs:
         if: ${{ !cancelled() && steps.build.outcome == 'success' }}
         run: |
           for profile in firepro-d500 intel-uhd630 radeon-5500m apple-m1; do
-            target/debug/pewter shaders export -m tests/fixtures/llama --gpu-profile "$profile" -o "target/shaders/$profile"
+            target/debug/pewter shaders export -m "$FIXTURES/llama" --gpu-profile "$profile" -o "target/shaders/$profile"
             sh "target/shaders/$profile/build.sh"
           done
 
       - name: Generate from a .metallib
         if: ${{ !cancelled() && steps.build.outcome == 'success' }}
         run: |
-          target/debug/pewter shaders export -m tests/fixtures/llama -o target/shaders/own
+          target/debug/pewter shaders export -m "$FIXTURES/llama" -o target/shaders/own
           sh target/shaders/own/build.sh
           generate() {
-            target/debug/pewter generate -m tests/fixtures/llama --device gpu --temp 0 -n 16 "$@" "Why is the sky blue?"
+            target/debug/pewter generate -m "$FIXTURES/llama" --device gpu --temp 0 -n 16 "$@" "Why is the sky blue?"
           }
           generate >target/source.txt
           status=0

@@ -1,4 +1,6 @@
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
+use std::path::Path;
 use std::process::Command;
 
 use pewter_testing::{data, llama_program};
@@ -43,6 +45,26 @@ fn a_short_text_is_refused_with_both_counts() {
     home.pewter("perplexity --device cpu -c 2 text").fails(1, "nothing to score");
 }
 
+/// What llama.cpp reports. It is kept for as long as the program, the model and the text stay the same.
+fn llama_perplexity(program: &Path, model: &Path, cache: &str, home: &Home) -> f64 {
+    let mut command = Command::new(program);
+    command.args(["-c", "512", "-b", "512", "-ngl", "0", "--device", "none", "--no-warmup", "-m"]).arg(model);
+    command.args(["-ctk", cache, "-ctv", cache, "-f"]);
+    let (mut key, changed) =
+        (DefaultHasher::new(), |file: &Path| file.metadata().unwrap().modified().unwrap());
+    (format!("{command:?}"), changed(program), changed(model), TEXT).hash(&mut key);
+    let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("perplexity-{:x}", key.finish()));
+    if let Some(figure) = std::fs::read_to_string(&kept).ok().and_then(|text| text.parse().ok()) {
+        return figure;
+    }
+    let ran = command.arg(home.path("text")).ok();
+    let log = ran.stdout + &ran.stderr;
+    let estimate = log.split("Final estimate: PPL = ").nth(1).unwrap_or_else(|| panic!("{log}"));
+    let figure = estimate.split(' ').next().unwrap();
+    std::fs::write(kept, figure).unwrap();
+    figure.parse().unwrap()
+}
+
 #[test]
 fn smollm2_agrees_with_llama_perplexity() {
     let Some(program) = llama_program("llama-perplexity") else { return };
@@ -57,15 +79,7 @@ fn smollm2_agrees_with_llama_perplexity() {
         ("q4_k_m", "f16", 0.02),
     ] {
         let Some(model) = data(&format!("gguf/smollm2-{kind}.gguf")) else { return };
-        let theirs = Command::new(&program)
-            .args(["-c", "512", "-b", "512", "-ngl", "0", "--device", "none", "--no-warmup", "-m"])
-            .arg(&model)
-            .args(["-ctk", cache, "-ctv", cache, "-f"])
-            .arg(home.path("text"))
-            .ok();
-        let log = theirs.stdout + &theirs.stderr;
-        let estimate = log.split("Final estimate: PPL = ").nth(1).unwrap_or_else(|| panic!("{log}"));
-        let theirs: f64 = estimate.split(' ').next().unwrap().parse().unwrap();
+        let theirs = llama_perplexity(&program, &model, cache, &home);
         let ours = home
             .pewter(&format!("perplexity --device cpu --kv-cache {cache} --json text -m"))
             .arg(&model)

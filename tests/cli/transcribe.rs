@@ -143,8 +143,8 @@ fn subtitles_go_to_standard_output_or_a_file_of_their_extension() {
     home.write("talk.txt", std::fs::read(sound("long.mp3")).unwrap());
     let run = |options: &str| small(&home, &format!("talk.txt --prompt Bread {options}")).ok().stdout;
     let (srt, vtt) = (run("--format srt"), run("--format VTT"));
-    assert!(srt.starts_with("1\n00:00:00,900 --> 00:00:16,740\nw\n\n2\n00:00:21,360 --> "), "{srt}");
-    assert!(vtt.starts_with("WEBVTT\n\n00:00:00.900 --> 00:00:16.740\nw\n\n00:00:21.360 --> "), "{vtt}");
+    assert!(srt.starts_with("1\n00:00:00,580 --> 00:00:12,780\n$\n\n2\n00:00:13,940 --> "), "{srt}");
+    assert!(vtt.starts_with("WEBVTT\n\n00:00:00.580 --> 00:00:12.780\n$\n\n00:00:13.940 --> "), "{vtt}");
     assert_eq!(run("").lines().count(), cases("small")[1]["segments"].as_array().unwrap().len());
     for (name, expected) in [("out.SRT", srt), ("out.vtt", vtt), ("out.json", run("--json"))] {
         assert_eq!(run(&format!("-o {name}")), "");

@@ -19,7 +19,8 @@ ROOT = Path(__file__).resolve().parents[2]
 PEWTER = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug" / "pewter"
 DATA = ROOT / os.environ.get("PEWTER_TEST_DATA", "target/test-data")
 TEMPLATES = DATA / "vocab" / "templates"
-FIXTURES = ROOT / "tests" / "fixtures"
+# tests/fixtures, with its recipes expanded.
+FIXTURES = Path(subprocess.check_output([PEWTER.parent / "examples/fixtures"], cwd=ROOT, text=True).strip())
 QUANTIZED = DATA / "gguf" / "smollm2-q8_0.gguf"
 SMOLLM2 = QUANTIZED if QUANTIZED.exists() else DATA / "smollm2"
 
@@ -29,9 +30,9 @@ expect.set_options(timeout=60_000)
 
 
 def image_model(name: str) -> Path:
-    """A small model with random weights, from `pewter_testing::image_model`."""
-    program = PEWTER.parent / "examples" / "image_model"
-    return ROOT / subprocess.check_output([program, name], cwd=ROOT, text=True).removesuffix("\n")
+    """A small model with random weights: its folder, or its file if it has only one."""
+    folder = FIXTURES / "images" / "models" / name
+    return next(folder.glob(f"{name}.safetensors"), folder)
 
 
 class Server:

@@ -4,7 +4,7 @@ Each request goes to a new `pewter serve` on loopback, on the CPU, that may allo
 what lies past each limit, and fails unless the answer is a 4xx within a second of processor time. `growth`
 sends a usual input and one ten times as large. `answers` asks for long answers that are not streamed.
 
-    cargo build --release && cargo build -p pewter-testing --example image_model
+    cargo build --release && cargo build -p pewter-testing --example fixtures
     python3 tools/bench/limits.py refusals growth answers
 """
 
@@ -57,10 +57,10 @@ class Cost:
 
 
 def model_path(name: str) -> Path:
-    if name == "image":
-        expand = [str(ROOT / "target/debug/examples/image_model"), "flux2-klein"]
-        return ROOT / subprocess.check_output(expand, cwd=ROOT, text=True).strip()
-    return {"text": DATA / "gguf/smollm2-q8_0.gguf", "speech": DATA / "whisper"}.get(name, FIXTURES / name)
+    if real := {"text": "gguf/smollm2-q8_0.gguf", "speech": "whisper"}.get(name):
+        return DATA / real
+    expanded = subprocess.check_output([ROOT / "target/debug/examples/fixtures"], cwd=ROOT, text=True).strip()
+    return Path(expanded, "images/models/flux2-klein" if name == "image" else name)
 
 
 @contextlib.contextmanager

@@ -255,16 +255,16 @@ class Builder:
             "pad_token": "<|endoftext|>",
             "chat_template": CHAT_TEMPLATE,
         }
-        whole = self.recipes.copied("tokenizer.json", tokenizer.backend_tokenizer.to_str().encode())
+        whole = Part(tokenizer.backend_tokenizer.to_str().encode())
         return tokenizer, {
             "tokenizer.json": whole,
-            "tokenizer_config.json": self.recipes.json("tokenizer_config", settings),
+            "tokenizer_config.json": self.recipes.json(settings),
         }
 
     def encoder(self, name: str, config: Json, *gains: Gains) -> dict[str, Part]:
         table = table_of(shapes_of(new_model(config)), "BF16", ENCODER_GAINS, *gains)
         return {
-            "config.json": self.recipes.json(name, config),
+            "config.json": self.recipes.json(config),
             "model.safetensors": self.recipes.safetensors(name, table),
         }
 
@@ -303,7 +303,7 @@ class Builder:
 
     def module(self, name: str, module: Any, dtype: str, *gains: Gains, shards: int = 1) -> dict[str, Part]:
         table, stem = table_of(shapes_of(module), dtype, *gains), "diffusion_pytorch_model"
-        files = {"config.json": self.recipes.json(name, config_of(module))}
+        files = {"config.json": self.recipes.json(config_of(module))}
         if shards == 1:
             return files | {f"{stem}.safetensors": self.recipes.safetensors(name, table)}
         shard_of: dict[str, str] = {}
@@ -311,20 +311,20 @@ class Builder:
             file, share = f"{stem}-{index + 1:05}-of-{shards:05}.safetensors", list(table)[index::shards]
             files[file] = self.recipes.safetensors(f"{name}-{index + 1}", {key: table[key] for key in share})
             shard_of |= dict.fromkeys(share, file)
-        listing = self.recipes.json(f"{name}-shards", {"metadata": {}, "weight_map": shard_of})
+        listing = self.recipes.json({"metadata": {}, "weight_map": shard_of})
         return files | {f"{stem}.safetensors.index.json": listing}
 
     def folder(self, name: str, index: Json, schedule: Json, **folders: dict[str, Part]) -> Any:
         """A diffusers folder, and the pipeline that diffusers loads from it."""
         scheduler = config_of(DIFFUSERS.FlowMatchEulerDiscreteScheduler(**schedule))
-        folders["scheduler"] = {"scheduler_config.json": self.recipes.json(f"{name}-scheduler", scheduler)}
+        folders["scheduler"] = {"scheduler_config.json": self.recipes.json(scheduler)}
         index = index | {
             "scheduler": ["diffusers", scheduler["_class_name"]],
             "tokenizer": ["transformers", "Qwen2Tokenizer"],
         }
         for part in ("transformer", "vae"):
             index[part] = ["diffusers", json.loads(folders[part]["config.json"].content)["_class_name"]]
-        files = {"model_index.json": self.recipes.json(f"{name}-index", index)}
+        files = {"model_index.json": self.recipes.json(index)}
         for folder, parts in (folders | {"tokenizer": self.tokenizer_files}).items():
             files |= {f"{folder}/{file}": part for file, part in parts.items()}
         path = self.recipes.model(name, files)

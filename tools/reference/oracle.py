@@ -10,6 +10,8 @@ OUT/logits/NAME.safetensors  tokens [n] and logits [n, vocabulary], or only the 
 OUT/embedding                a model laid out as Qwen3-Embedding is; OUT/gguf has it too
 OUT/embeddings.json          texts, and their pooled vectors from that model and from OUT/llama
 OUT/rope.json                RoPE frequencies at the settings of full-size models
+
+Files with weights are written as recipes; see recipes.py.
 """
 
 import argparse
@@ -17,7 +19,6 @@ import copy
 import json
 import math
 import runpy
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -28,6 +29,7 @@ from unittest import mock
 
 import torch
 import transformers
+from recipes import editing, refill_gguf, seeded
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from torch import Tensor
@@ -37,6 +39,7 @@ Tensors = dict[str, Tensor]
 
 VOCABULARY = 323  # Odd, so that kernels meet a partial tile.
 TOKEN_COUNT = 70  # More than one page of the KV cache.
+KEPT_LOGITS = 40  # A token keeps this many where another reference has all that the same head gives.
 MIN_EFFECT = 0.06  # Three times the tests' limit: how far a variant's logits must be from all others.
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -61,11 +64,13 @@ SMOLLM2_CHAT = [
     },
 ]
 
+# A kernel is compiled for each shape of a weight, so every family has these sizes unless it says why not.
+WIDTHS: Json = {"hidden_size": 96, "intermediate_size": 160}
+
 # Written as model makers publish them. Head sizes are real, so the kernels are those that users run.
 DECODER: Json = {
     "vocab_size": VOCABULARY,
-    "hidden_size": 96,
-    "intermediate_size": 160,
+    **WIDTHS,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -100,7 +105,7 @@ BASES: dict[str, Json] = {
     | {
         "architectures": ["Qwen2ForCausalLM"],
         "model_type": "qwen2",
-        "hidden_size": 128,
+        "hidden_size": 128,  # Its heads are an equal share of this, and MLX's usual groups divide it.
         "num_attention_heads": 2,
         "num_key_value_heads": 1,
         "sliding_window": 24,  # Published configs name a window and switch it off.
@@ -173,7 +178,7 @@ RELATIVES: dict[str, Json] = {
     "smollm3": {"architectures": ["SmolLM3ForCausalLM"], "model_type": "smollm3", "pad_token_id": None},
 }
 # Their GGUF files have weights of their own: the converter drops Granite's `head_dim`, and SmolLM3's older
-# files imply that every fourth layer lacks RoPE.
+# files imply that every fourth layer lacks RoPE. They are narrow since Granite's is committed whole.
 NARROW: Json = DECODER | {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -203,14 +208,7 @@ MIXED_TYPES = {
 }
 
 # As in Qwen3-Embedding-8B, the config is that of a model with a head of its own, which the weights lack.
-EMBEDDING: Json = BASES["qwen3"] | {
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 64,
-    "tie_word_embeddings": False,
-}
+EMBEDDING: Json = BASES["qwen3"] | {"tie_word_embeddings": False}
 EMBEDDED_TEXTS = ["Why is the sky blue?", "a", " Zinn ist weich, 锡很软 ", TRAINING_TEXT * 3]
 
 FULL_SIZE_ROPE: dict[str, Json] = {
@@ -251,13 +249,17 @@ def write_tensors(path: Path, tensors: Tensors) -> None:
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
 
 
-def draw(name: str, shape: torch.Size) -> Tensor:
-    """Values that keep activations near 1 and make each tensor matter to the output."""
+def draw(name: str, shape: torch.Size, gain: float = 1) -> Tensor:
+    """Values that keep activations near 1 and make each tensor matter to the output, times `gain`."""
     if name.endswith("bias"):
-        return 0.3 * torch.randn(shape)
+        return seeded(name, shape, 0, 0.5 * gain)
     if len(shape) == 1:
-        return 0.5 + torch.rand(shape)
-    return torch.randn(shape) / math.sqrt(shape[1])
+        return seeded(name, shape, gain, 0.5 * gain)
+    return seeded(name, shape, 0, math.sqrt(3 / shape[1]) * gain)
+
+
+def some_columns(vocabulary: int) -> Tensor:
+    return torch.linspace(0, vocabulary - 1, KEPT_LOGITS).int()
 
 
 def new_model(config: Json) -> Any:
@@ -337,18 +339,20 @@ def require_large_activations(model: Any, tokens: Tensor) -> None:
 def write_checkpoints(out: Path, scratch: Path, tokens: Tensor) -> None:
     """Writes the bases to `out`, and each variant both as its changes there and whole in `scratch`."""
     logits: Tensors = {}
+    columns = some_columns(VOCABULARY)
     for name, config in BASES.items():
         folder = write_model(out / name, config, draw_missing(config, {}))
-        logits[name] = write_logits(out, name, load_model(folder), tokens)
+        logits[name] = write_logits(out, name, load_model(folder), tokens)[:, columns]
     for name, variant in VARIANTS.items():
         config = BASES[variant.base] | variant.settings
         base = load_file(out / variant.base / "model.safetensors")
-        changes = draw_missing(config, base) | {key: base[key] * gain for key, gain in variant.gains.items()}
+        changes = draw_missing(config, base)
+        changes |= {key: draw(key, base[key].shape, gain).bfloat16() for key, gain in variant.gains.items()}
         write_json(out / "variants" / name / "config.json", config)
         if changes:
             write_tensors(out / "variants" / name / "changes.safetensors", changes)
         folder = write_model(scratch / name, config, base | changes)
-        logits[name] = write_logits(out, name, load_model(folder), tokens)
+        logits[name] = write_logits(out, name, load_model(folder), tokens, columns)[:, columns]
         for other in logits.keys() - {name}:
             effect = float((logits[name] - logits[other]).norm() / logits[other].norm())
             if effect < MIN_EFFECT:
@@ -396,7 +400,7 @@ def load_dequantized(config: Json, file: Path) -> Any:
 
 def write_ggufs(out: Path, scratch: Path, tokens: Tensor, tools: LlamaCpp) -> None:
     folder = out / "gguf"
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     tools.convert(out / "llama", folder / "llama.gguf", "f16")
     tools.convert(scratch / "qwen3-yarn-tuned", folder / "qwen3-yarn-tuned.gguf", "bf16")
     whole = tools.convert(out / "qwen2", scratch / "qwen2.gguf", "f16")
@@ -410,18 +414,19 @@ def write_ggufs(out: Path, scratch: Path, tokens: Tensor, tools: LlamaCpp) -> No
     dense, file = tools.convert(wide, scratch / "wide.gguf", "f16"), folder / "llama-mixed.gguf"
     overrides = [part for name, dtype in MIXED_TYPES.items() for part in ("--tensor-type", f"{name}={dtype}")]
     tools.run("llama-quantize", *overrides, dense, file, "Q4_K_M")
+    refill_gguf(file)
     write_logits(out, file.stem, load_dequantized(WIDE, file), tokens)
 
 
 def write_relatives(out: Path, scratch: Path, tokens: Tensor, tools: LlamaCpp) -> None:
-    torch.manual_seed(0)  # So that they do not depend on what was drawn before them.
     llama = load_file(out / "llama" / "model.safetensors")
     for name, settings in RELATIVES.items():
         config = BASES["llama"] | settings | {"rope_scaling": None}
         if name == "smollm3":
             config["no_rope_layers"] = [0, 1]
         write_json(out / "variants" / name / "config.json", config)
-        write_logits(out, name, load_model(write_model(scratch / name, config, llama)), tokens)
+        model = load_model(write_model(scratch / name, config, llama))
+        write_logits(out, name, model, tokens, some_columns(VOCABULARY))
 
         config = NARROW | settings
         narrow = write_model(scratch / f"{name}-narrow", config, draw_missing(config, {}))
@@ -451,7 +456,6 @@ def write_embedding_model(folder: Path) -> None:
 
 
 def write_embeddings(out: Path, tools: LlamaCpp) -> None:
-    torch.manual_seed(0)  # So that the model does not depend on what was drawn before it.
     write_embedding_model(out / "embedding")
     tools.convert(out / "embedding", out / "gguf" / "embedding.gguf", "bf16")
     cases: Json = {"texts": EMBEDDED_TEXTS}
@@ -496,14 +500,13 @@ def main() -> None:
     parser.add_argument("--llama-source", type=Path, required=True, help="holds convert_hf_to_gguf.py")
     parser.add_argument("--llama-bin", type=Path, required=True, help="holds llama-quantize")
     parser.add_argument("--smollm2", type=Path, required=True, help="SmolLM2-135M-Instruct's folder")
-    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
-    torch.manual_seed(arguments.seed)
+    torch.manual_seed(0)
     torch.set_grad_enabled(False)
     tokens = torch.randint(len(SPECIAL_TOKENS), VOCABULARY, (TOKEN_COUNT,))
-    with tempfile.TemporaryDirectory() as directory:
-        scratch, staged = Path(directory), Path(directory) / "fixtures"
+    with editing(arguments.out) as staged, tempfile.TemporaryDirectory() as directory:
+        scratch = Path(directory)
         write_checkpoints(staged, scratch, tokens)
         tools = LlamaCpp(arguments.llama_source, arguments.llama_bin)
         write_ggufs(staged, scratch, tokens, tools)
@@ -511,7 +514,6 @@ def main() -> None:
         write_relatives(staged, scratch, tokens, tools)
         write_smollm2(staged, arguments.smollm2)
         write_rope(staged)
-        shutil.copytree(staged, arguments.out, dirs_exist_ok=True)
 
 
 if __name__ == "__main__":

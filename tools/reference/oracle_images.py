@@ -3,7 +3,7 @@
 
     oracle_images.py FIXTURES
 
-FIXTURES/images/models            the recipes; see image_recipes.py
+FIXTURES/images/models            the models, with their weights as recipes; see recipes.py
 FIXTURES/images/cases.json        each case's request, and what was measured of the reference itself
 FIXTURES/images/CASE.png          the picture
 FIXTURES/images/CASE.safetensors  embeddings (the rows that cases.json lists), sigmas (of the steps that
@@ -349,7 +349,7 @@ def main() -> None:
     torch.manual_seed(0)
     write_inputs(out)
     with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
-        builder = Builder(Recipes(out / "models", Path(scratch)))
+        builder = Builder(Recipes(out.parent, Path(scratch)))
         for name, scale, dtype in [("esrgan-x4", 4, "F32"), ("esrgan-x2", 2, "F16")]:
             write_upscaled(name, builder.upscaler(name, scale, dtype), out)
         pipelines, cases = builder.generators(), {}

@@ -8,6 +8,8 @@ FIXTURES/mlx/NAME-text.json  mlx-lm's config for the latter, whose tensors it wr
 FIXTURES/mlx/blocks          a matrix for each width and group; expected.bin has their values, as safetensors
 FIXTURES/logits              mlx-NAME, also with -pictures and -sound, as oracle.py writes them,
                              from the dequantised weights
+
+Seeded codes, scales and biases replace the converters' own, except in qwen2 and blocks; see recipes.py.
 """
 
 import argparse
@@ -18,6 +20,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import mlx.core as mx
 import mlx_lm
@@ -30,12 +33,15 @@ import torch
 from mlx_vlm.convert import convert as convert_with_towers
 from oracle import TOKEN_COUNT, VOCABULARY, Json, Tensors, write_json, write_logits, write_tensors
 from PIL import Image
+from recipes import WHOLE, editing, refill_mlx
 from torch import Tensor
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUPS = (32, 64, 128)
 NUMBER_TYPES = ("float16", "bfloat16", "float32")
 MLX_DISTANCE = 0.002  # In relative L2, between mlx-lm in f32 and transformers.
+# mlx-vlm replaces this with its own when it converts a model.
+LOAD_PROCESSOR = oracle_pictures.LOADERS.AutoProcessor.from_pretrained
 QWEN3_5_NORMS = ("layernorm.weight", "q_norm.weight", "k_norm.weight", "language_model.norm.weight")
 
 
@@ -73,9 +79,12 @@ TEXT_MODELS: dict[str, Json] = {
 MODELS_WITH_TOWERS: dict[str, Json] = {
     # The gate of a linear layer then has another type than the matrices beside it.
     "qwen3_5": {
-        "quant_predicate": by_module({"in_proj_z": (6, 64), "in_proj_a": (8, 64), "down_proj": (6, 128)})
+        "q_group_size": 32,
+        "quant_predicate": by_module(
+            {"in_proj_z": (6, 32), "in_proj_a": (8, 32), "out_proj": (6, 128), "o_proj": (4, 64)}
+        ),
     },
-    "gemma4": {},
+    "gemma4": {"q_group_size": 32},
 }
 
 
@@ -184,13 +193,8 @@ def write_blocks(folder: Path) -> None:
     write_tensors(folder / "expected.bin", expected)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("fixtures", type=Path)
-    fixtures: Path = parser.parse_args().fixtures
+def write_all(fixtures: Path) -> None:
     out = fixtures / "mlx"
-
-    torch.set_grad_enabled(False)
     torch.manual_seed(0)
     tokens = torch.randint(len(oracle_multimodal.GEMMA_SPECIAL), VOCABULARY, (TOKEN_COUNT,))
     shutil.rmtree(out, ignore_errors=True)
@@ -201,16 +205,29 @@ def main() -> None:
             source = with_vocabulary(fixtures / name, copy)
             mlx_lm.convert(str(source), str(text), quantize=True, **options)
             if name in TEXT_MODELS:
+                if f"mlx/{name}/model.safetensors" not in WHOLE:
+                    refill_mlx(text)
                 keep(text, out / name)
                 write_reference(fixtures, name, oracle.load_model(source), text, tokens)
                 continue
             convert_with_towers(str(source), str(whole), quantize=True, **options)
             require_same_decoder(text, whole)
+            refill_mlx(text)
+            refill_mlx(whole)
             keep(whole, out / name)
             shutil.copy(text / "config.json", out / f"{name}-text.json")
             model = oracle_multimodal.load_model(source)
             write_reference(fixtures, name, model, text, tokens)
-            write_media_references(fixtures, name, model)
+            with mock.patch("transformers.AutoProcessor.from_pretrained", LOAD_PROCESSOR):
+                write_media_references(fixtures, name, model)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("fixtures", type=Path)
+    torch.set_grad_enabled(False)
+    with editing(parser.parse_args().fixtures) as fixtures:
+        write_all(fixtures)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ Every matrix holds values that Q8_0 keeps exactly, so all of a model's files sha
 import argparse
 import json
 import math
-import zlib
+import re
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,19 +25,21 @@ from oracle import (
     MIN_EFFECT,
     TRAINING_TEXT,
     VOCABULARY,
+    WIDTHS,
     Json,
     LlamaCpp,
     Tensors,
     new_model,
+    some_columns,
     write_json,
     write_logits,
     write_tensors,
 )
+from recipes import editing, seeded
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from torch import Tensor
 
 TOKEN_COUNT = 200  # Far enough for a sliding window's ring of 128 to wrap.
-BLOCK = 32
 
 QWEN_SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
 QWEN_SPECIAL += ["<|image_pad|>", "<|video_pad|>"]
@@ -63,8 +65,7 @@ QWEN: Json = {
         "vocab_size": VOCABULARY,
         "eos_token_id": 0,
         "tie_word_embeddings": True,
-        "hidden_size": 64,
-        "intermediate_size": 128,
+        **WIDTHS,
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": 4096,
@@ -102,7 +103,7 @@ QWEN: Json = {
         "spatial_merge_size": 2,
         "num_position_embeddings": 36,
         "deepstack_visual_indexes": [],
-        "out_hidden_size": 64,
+        "out_hidden_size": WIDTHS["hidden_size"],
     },
 }
 QWEN_PROCESSOR: Json = {
@@ -153,9 +154,8 @@ GEMMA: Json = {
         "eos_token_id": 1,
         "bos_token_id": 2,
         "tie_word_embeddings": True,
-        "hidden_size": 64,
+        **WIDTHS,
         "hidden_size_per_layer_input": 32,
-        "intermediate_size": 64,
         "hidden_activation": "gelu_pytorch_tanh",
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": 4096,
@@ -199,7 +199,7 @@ GEMMA: Json = {
         "hidden_size": 32,
         "num_hidden_layers": 2,
         "num_attention_heads": 2,
-        "output_proj_dims": 96,
+        "output_proj_dims": 64,
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
         "subsampling_conv_channels": [128, 8],
@@ -213,41 +213,46 @@ GEMMA: Json = {
     },
 }
 
+# By a pattern in the tensor's name.
+GAINS: dict[str, dict[str, float]] = {
+    # So that full attention has a say.
+    "qwen3_5": {"q_norm.weight|o_proj.weight": 2},
+    # Logits large enough to feel the cap.
+    "gemma4": {"language_model.norm.weight": 8},
+}
 # The residual reaches millions, while every weight still fits f16.
 LARGE_GAINS = {
-    "qwen3_5": {"layers.0.post_attention_layernorm.weight": 2048, "layers.2.input_layernorm.weight": 4},
+    "qwen3_5": {"layers.0.post_attention_layernorm.weight": 4096, "layers.2.input_layernorm.weight": 4},
     "gemma4": {"layers.0.pre_feedforward_layernorm.weight": 2048, "layers.3.layer_scalar": 2**22},
 }
 
 
-def in_blocks(noise: Tensor) -> Tensor:
-    """About `noise` over the root of its row length, in whole steps of which each block has 127."""
-    codes = (40 * noise).round().clamp(-127, 127).reshape(-1, BLOCK)
-    peaks = codes.abs().argmax(1, keepdim=True)
-    codes.scatter_(1, peaks, 127 * codes.gather(1, peaks).sign())
-    return codes.reshape(noise.shape) * 2.0 ** -round(math.log2(40 * math.sqrt(noise[0].numel())))
-
-
-def draw(name: str, shape: torch.Size) -> Tensor:
+def draw(name: str, shape: torch.Size, gain: float) -> Tensor:
     """Values that keep activations near 1 and make the tensor matter. They depend on its name alone."""
-    torch.manual_seed(zlib.crc32(name.encode()))
-    noise, uniform = torch.randn(shape), torch.rand(shape)
     if name.endswith(("_min", "_max")):  # Tight enough to clip.
-        return (1.5 + uniform) * (-1 if name.endswith("_min") else 1)
-    if name.endswith("A_log"):  # A slow decay, so that the state remembers.
-        return -4 + 3 * uniform
-    if name.endswith("layer_scalar"):
-        return 0.5 + 0.4 * uniform
-    if name.endswith(("bias", "per_dim_scale", "position_embedding_table")):
-        return 0.3 * noise
-    if len(shape) == 1:
-        return 0.5 + uniform
-    return in_blocks(noise) if len(shape) == 2 else noise / math.sqrt(noise[0].numel())
+        centre, spread = -2.0 if name.endswith("_min") else 2.0, 0.5
+    elif name.endswith("A_log"):  # A slow decay, so that the state remembers.
+        centre, spread = -2.5, 1.5
+    elif name.endswith("layer_scalar"):
+        centre, spread = 0.7, 0.2
+    elif name.endswith(("bias", "per_dim_scale", "position_embedding_table")):
+        centre, spread = 0, 0.5
+    elif len(shape) == 1:
+        centre, spread = 1, 0.5
+    elif len(shape) == 2:  # The steps have a standard deviation of 76.
+        return seeded(name, shape, 0, gain * 2.0 ** -round(math.log2(76 * math.sqrt(shape[1]))), "steps")
+    else:
+        centre, spread = 0, math.sqrt(3 / math.prod(shape[1:]))
+    return seeded(name, shape, gain * centre, gain * spread)
 
 
-def draw_all(config: Json) -> Tensors:
+def draw_all(config: Json, gains: dict[str, float]) -> Tensors:
+    def gain_of(name: str) -> float:
+        return math.prod(gain for pattern, gain in gains.items() if re.search(pattern, name))
+
     state = new_model(config).state_dict()
-    return {name: draw(name, like.shape) for name, like in state.items() if name != "lm_head.weight"}
+    heads = ("lm_head.weight", "proj_out.weight")
+    return {name: draw(name, like.shape, gain_of(name)) for name, like in state.items() if name not in heads}
 
 
 def write_qwen_tokenizer(folder: Path) -> None:
@@ -304,14 +309,12 @@ def write_gemma_tokenizer(folder: Path) -> Any:
 
 def write_qwen(folder: Path) -> Tensors:
     tensors = {}
-    for name, tensor in draw_all(QWEN).items():
-        if name.endswith(("q_norm.weight", "o_proj.weight")):  # So that full attention has a say.
-            tensor = 2 * tensor
+    for name, tensor in draw_all(QWEN, GAINS["qwen3_5"]).items():
         if "language_model" in name and name.endswith("norm.weight") and "linear_attn" not in name:
             tensor = tensor - 1
         # As published, two tensors of each linear layer are F32.
         tensors[name] = tensor if name.endswith(("A_log", "linear_attn.norm.weight")) else tensor.bfloat16()
-    # So is the unused draft head. Zeros take no room in git.
+    # So is the unused draft head.
     layer, width = "model.language_model.layers.1.", QWEN["text_config"]["hidden_size"]
     shapes = {
         f"layers.0.{name.removeprefix(layer)}": like.shape for name, like in tensors.items() if layer in name
@@ -332,11 +335,9 @@ def write_qwen(folder: Path) -> Tensors:
 
 def write_gemma(folder: Path) -> Tensors:
     tensors = {}
-    for name, tensor in draw_all(GEMMA).items():
+    for name, tensor in draw_all(GEMMA, GAINS["gemma4"]).items():
         if name.endswith("k_norm.weight"):  # Gemma does not scale its attention scores.
             tensor = tensor / math.sqrt(len(tensor))
-        if name.endswith("language_model.norm.weight"):  # Logits large enough to feel the cap.
-            tensor = 8 * tensor
         tensors[name] = tensor.bfloat16()
     # As published, a layer that borrows its keys and values still has weights for them.
     for part in ("k_proj", "v_proj", "k_norm"):
@@ -369,7 +370,8 @@ def load_model(folder: Path) -> Any:
 
 def write_references(out: Path, name: str, tensors: Tensors, tokens: Tensor) -> None:
     model = load_model(out / name)
-    usual = write_logits(out, name, model, tokens)
+    columns = some_columns(model.config.text_config.vocab_size)
+    usual = write_logits(out, name, model, tokens)[:, columns]
     gains = {f"model.language_model.{key}": gain for key, gain in LARGE_GAINS[name].items()}
     changes = {key: tensors[key] * gain for key, gain in gains.items()}
     write_tensors(out / "variants" / f"{name}-large" / "changes.safetensors", changes)
@@ -377,7 +379,7 @@ def write_references(out: Path, name: str, tensors: Tensors, tokens: Tensor) -> 
     peaks: list[float] = []
     norm = model.model.language_model.norm
     norm.register_forward_pre_hook(lambda _, inputs: peaks.append(float(inputs[0].abs().max())))
-    large = write_logits(out, f"{name}-large", model, tokens)
+    large = write_logits(out, f"{name}-large", model, tokens, columns)[:, columns]
     if peaks[0] < 1e6 or (large - usual).norm() < MIN_EFFECT * usual.norm():
         raise RuntimeError(f"the residual of {name} reaches only {peaks[0]}, or the logits do not change")
 
@@ -401,9 +403,10 @@ def main() -> None:
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
     tokens = torch.randint(len(GEMMA_SPECIAL), VOCABULARY, (TOKEN_COUNT,))
-    for name, write in (("qwen3_5", write_qwen), ("gemma4", write_gemma)):
-        write_references(arguments.out, name, write(arguments.out / name), tokens)
-    write_ggufs(arguments.out, LlamaCpp(arguments.llama_source, Path()))
+    with editing(arguments.out) as out:
+        for name, write in (("qwen3_5", write_qwen), ("gemma4", write_gemma)):
+            write_references(out, name, write(out / name), tokens)
+        write_ggufs(out, LlamaCpp(arguments.llama_source, Path()))
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from recipes import editing
+
 Json = dict[str, Any]
 
 # The library's Qwen3.5 has these.
@@ -171,8 +173,7 @@ def write_prompts(fixtures: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("fixtures", type=Path)
-    fixtures = parser.parse_args().fixtures.resolve()
-    with tempfile.TemporaryDirectory() as scratch:
+    with editing(parser.parse_args().fixtures) as fixtures, tempfile.TemporaryDirectory() as scratch:
         write_store(fixtures, Path(scratch))
         write_prompts(fixtures, Path(scratch))
 

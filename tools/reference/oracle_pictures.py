@@ -25,9 +25,20 @@ from unittest import mock
 import numpy as np
 import torch
 import transformers
-from oracle import TRAINING_TEXT, VOCABULARY, Json, LlamaCpp, Tensors, write_json, write_tensors
+from oracle import (
+    TRAINING_TEXT,
+    VOCABULARY,
+    WIDTHS,
+    Json,
+    LlamaCpp,
+    Tensors,
+    some_columns,
+    write_json,
+    write_tensors,
+)
 from oracle_multimodal import draw_all, load_model
 from PIL import Image, ImageDraw, ImageFont, ImageOps
+from recipes import editing
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional
@@ -35,7 +46,6 @@ from transformers.image_transforms import convert_to_rgb
 
 LOADERS: Any = transformers
 ORIENTATION = 0x0112
-KEPT_LOGITS = 40
 QUESTION = "What do the two pictures have in common, and where do they differ?"
 FILTERS = {"lanczos": 1, "bilinear": 2, "bicubic": 3}
 # Heights and widths: tiny, halfway between two sizes, a screen's, a phone's and long ones.
@@ -70,11 +80,10 @@ SMOL: Json = {
         "vocab_size": VOCABULARY,
         "pad_token_id": 0,
         "eos_token_id": 2,
-        "hidden_size": 64,
-        "intermediate_size": 64,
+        **WIDTHS,
         "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-        "num_key_value_heads": 1,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
         "head_dim": 64,
         "max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
@@ -186,7 +195,7 @@ def write_pillows_operations(folder: Path) -> None:
 
 
 def write_small_smolvlm(folder: Path) -> None:
-    tensors = draw_all(SMOL)
+    tensors = draw_all(SMOL, {})
     tensors["lm_head.weight"] = tensors["model.text_model.embed_tokens.weight"].flip(0)
     write_tensors(folder / "model.safetensors", {name: tensor.bfloat16() for name, tensor in tensors.items()})
     write_json(folder / "config.json", SMOL)
@@ -253,7 +262,7 @@ def resizing_steps(processor: Any, file: Path, settings: Json) -> Json:
 
 def write_reference(file: Path, model: Any, inputs: Any) -> None:
     logits = model(**inputs, use_cache=False).logits[0]
-    columns = torch.linspace(0, logits.shape[1] - 1, KEPT_LOGITS).int()
+    columns = some_columns(logits.shape[1])
     tokens = inputs["input_ids"][0].int()
     write_tensors(file, {"tokens": tokens, "columns": columns, "logits": logits[:, columns].half()})
 
@@ -323,7 +332,8 @@ def main() -> None:
 
     torch.set_grad_enabled(False)
     if arguments.llama_source:
-        write_random_models(arguments.fixtures, LlamaCpp(arguments.llama_source, Path()))
+        with editing(arguments.fixtures) as fixtures:
+            write_random_models(fixtures, LlamaCpp(arguments.llama_source, Path()))
     if arguments.smolvlm and arguments.photos:
         write_answers(arguments.fixtures, arguments.smolvlm, arguments.photos)
 

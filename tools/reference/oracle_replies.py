@@ -18,6 +18,7 @@ import transformers
 from oracle import Json
 from oracle_multimodal import load_model
 from PIL import Image
+from recipes import editing
 
 RATE = 16_000
 TOKENS = 6
@@ -96,13 +97,13 @@ def replies(checkpoint: Path, folder: Path) -> list[Json]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("fixtures", type=Path)
-    fixtures: Path = parser.parse_args().fixtures
-    folder = fixtures / "attachments"
-    folder.mkdir(exist_ok=True)
     torch.set_grad_enabled(False)
-    write_files(folder)
-    cases = [{"model": name, **case} for name in CASES for case in replies(fixtures / name, folder)]
-    (folder / "replies.json").write_text("[\n" + ",\n".join(map(json.dumps, cases)) + "\n]\n")
+    with editing(parser.parse_args().fixtures) as fixtures:
+        folder = fixtures / "attachments"
+        folder.mkdir(exist_ok=True)
+        write_files(folder)
+        cases = [{"model": name, **case} for name in CASES for case in replies(fixtures / name, folder)]
+        (folder / "replies.json").write_text("[\n" + ",\n".join(map(json.dumps, cases)) + "\n]\n")
 
 
 if __name__ == "__main__":

@@ -26,8 +26,9 @@ import torch
 import transformers
 from mutagen.mp4 import MP4, MP4FreeForm
 from numpy.typing import NDArray
-from oracle import MIN_EFFECT, Json, Tensors, new_model, write_json, write_tensors
-from oracle_multimodal import draw, load_model
+from oracle import MIN_EFFECT, Json, Tensors, write_json, write_tensors
+from oracle_multimodal import draw_all, load_model
+from recipes import editing
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 Samples: TypeAlias = NDArray[np.float32]
@@ -248,11 +249,10 @@ def write_features(folder: Path) -> None:
 
 
 def write_small_whisper(folder: Path) -> None:
-    state = new_model(WHISPER).state_dict()
-    tensors = {name: draw(name, like.shape) for name, like in state.items() if name != "proj_out.weight"}
-    for name in tensors:
-        if name.endswith(("q_proj.weight", "positions.weight")):  # So that attention and order matter.
-            tensors[name] *= 4
+    """Unlike transformers, Pewter tries a doubtful window again, and returns to speech that was skipped. With
+    other weights, either may happen in one of TRANSCRIPTS."""
+    # So that attention and order matter, and the model is sure of its text.
+    tensors = draw_all(WHISPER, {"q_proj.weight|positions.weight|decoder.layer_norm.weight": 4})
     write_tensors(folder / "model.safetensors", {name: tensor.half() for name, tensor in tensors.items()})
     write_json(folder / "config.json", WHISPER)
     (folder / "generation_config.json").write_text(json.dumps(GENERATION) + "\n")
@@ -338,14 +338,8 @@ def require_effect(logits: torch.Tensor, of_another_sound: torch.Tensor) -> None
         raise RuntimeError(f"another sound changes the logits by only {effect}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("fixtures", type=Path)
-    parser.add_argument("--whisper", type=Path, required=True)
-    arguments = parser.parse_args()
-    fixtures, folder = arguments.fixtures, arguments.fixtures / "sound"
-
-    torch.set_grad_enabled(False)
+def write_all(fixtures: Path, whisper: Path) -> None:
+    folder = fixtures / "sound"
     write_tensors(folder / "samples.bin", write_formats(folder / "formats"))
     write_containers(folder / "containers")
     speak(SHORT, "en-us", "-ar 44100 -ac 2 -b:a 64k", folder / "short.mp3")
@@ -357,7 +351,7 @@ def main() -> None:
     write_small_whisper(fixtures / "whisper")
     write_whisper_logits(fixtures)
     write_gemma_logits(fixtures, load_model(fixtures / "gemma4"), "gemma4")
-    folders = {"real": arguments.whisper, "small": fixtures / "whisper"}
+    folders = {"real": whisper, "small": fixtures / "whisper"}
     cases = [
         {
             "model": model,
@@ -368,6 +362,16 @@ def main() -> None:
         for model, name, options in TRANSCRIPTS
     ]
     write_json(folder / "transcripts.json", cases)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("fixtures", type=Path)
+    parser.add_argument("--whisper", type=Path, required=True)
+    arguments = parser.parse_args()
+    torch.set_grad_enabled(False)
+    with editing(arguments.fixtures) as fixtures:
+        write_all(fixtures, arguments.whisper)
 
 
 if __name__ == "__main__":

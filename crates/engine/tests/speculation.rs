@@ -149,7 +149,15 @@ fn gemma_4_takes_drafts_back_from_its_rings() {
         SamplingOptions { logit_bias: vec![(1, -100.0), (12, -100.0)], ..sampled() },
     );
     let expected = write(&open(Speculation::Off), &request).0;
-    let (written, drafts) = write(&open(Speculation::Draft(fixture("mlx/gemma4"))), &request);
+    // With a slightly shorter window, the same weights draft most tokens rightly but not all.
+    let draft = tempfile::tempdir().unwrap();
+    for file in fixture("gemma4").read_dir().unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), draft.path().join(file.file_name())).unwrap();
+    }
+    let mut config = pewter_formats::read_json(&fixture("gemma4/config.json")).unwrap();
+    config["text_config"]["sliding_window"] = json!(23);
+    std::fs::write(draft.path().join("config.json"), config.to_string()).unwrap();
+    let (written, drafts) = write(&open(Speculation::Draft(draft.path().into())), &request);
     assert_eq!((written.tokens.len(), &written), (250, &expected));
     assert!((1..drafts.drafted).contains(&drafts.accepted), "{drafts:?}");
 }

@@ -81,13 +81,13 @@ impl GenerationDefaults {
             repeat_penalty: settings.get("repetition_penalty")?,
             // `max_length` counts the prompt, and is most often the 20 that transformers once wrote everywhere.
             max_tokens: settings.get("max_new_tokens")?.and_then(positive),
-            stop: settings.list("stop_strings")?,
+            stop: settings.list("stop_strings", "a text")?,
             banned_tokens: settings.get("suppress_tokens")?.unwrap_or_default(),
             ..Self::default()
         };
         defaults.read_sampler(settings)?;
         for place in [config.object("text_config")?, Some(config), generation].into_iter().flatten() {
-            defaults.end_tokens.extend(place.list::<u32>("eos_token_id")?);
+            defaults.end_tokens.extend(place.list::<u32>("eos_token_id", "a token id")?);
         }
         for word in settings.get::<Vec<Vec<u32>>>("bad_words_ids")?.unwrap_or_default() {
             match word[..] {
@@ -174,7 +174,7 @@ impl GenerationDefaults {
         self.repeat_penalty = parameters.get("repeat_penalty")?.or(self.repeat_penalty);
         self.seed = parameters.get::<i64>("seed")?.and_then(|seed| seed.try_into().ok());
         self.max_tokens = parameters.get("num_predict")?.and_then(positive);
-        self.stop = parameters.list("stop")?;
+        self.stop = parameters.list("stop", "a text")?;
         Ok(())
     }
 

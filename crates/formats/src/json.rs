@@ -125,12 +125,13 @@ impl<'a> Fields<'a> {
         self.get_or(key, false)
     }
 
-    /// The items of a list. A lone value counts as a list of one, and an absent key as an empty list.
-    pub fn list<T: Deserialize<'a>>(&self, key: &str) -> Result<Vec<T>> {
-        match self.value(key) {
+    /// A list of such an `item` as "a text". A lone one counts as a list of one, and an absent key as an empty list.
+    pub fn list<T: Deserialize<'a>>(&self, key: &str, item: &str) -> Result<Vec<T>> {
+        let items = match self.value(key) {
             Some(Value::Array(_)) => self.require(key),
             _ => self.get(key).map(Vec::from_iter),
-        }
+        };
+        items.map_err(|_| self.wrong(key, format!("expected {item} or a list of them")))
     }
 
     /// A key of the object under `object`.

@@ -85,7 +85,7 @@ fn pooling_folder(folder: &Path) -> Result<Option<String>> {
 /// Newer files name the pooling, and older ones have a flag for each kind.
 fn modes<'a>(config: Fields<'a>) -> Result<Vec<&'a str>> {
     if config.value("pooling_mode").is_some() {
-        return config.list("pooling_mode");
+        return config.list("pooling_mode", "a text");
     }
     let mut modes = Vec::new();
     for (key, mode) in config.keys().filter_map(|key| Some((key, key.strip_prefix("pooling_mode_")?))) {

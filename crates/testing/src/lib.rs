@@ -1,14 +1,13 @@
 //! Finds what tests need from outside the repository. `scripts/test` sets all of it up.
 
 pub mod hub;
-mod image_models;
+mod recipes;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use sha2::{Digest, Sha256};
-
-pub use crate::image_models::image_model;
 
 /// Says that the running test is skipped for want of `what`. Under CI that is a failure.
 pub fn skip(what: &str) {
@@ -30,13 +29,30 @@ pub fn llama_program(name: &str) -> Option<PathBuf> {
     find("PEWTER_TEST_LLAMA", name)
 }
 
-/// A file or folder committed under `tests/fixtures`.
+/// `tests/fixtures`, with its recipes expanded. A test that changes anything must work on a copy.
+pub fn fixtures() -> &'static Path {
+    static EXPANDED: LazyLock<PathBuf> = LazyLock::new(|| {
+        // A test binary may run on another machine than the one that built it.
+        let starts = [env!("CARGO_MANIFEST_DIR").into(), std::env::current_dir().unwrap_or_default()];
+        let is_root = |dir: &&Path| dir.join("Cargo.lock").is_file() && dir.join("tests/fixtures").is_dir();
+        let root = starts.iter().flat_map(|start| start.ancestors()).find(is_root);
+        recipes::expanded(
+            &root.expect("tests/fixtures was not found; run from the repository").join("tests/fixtures"),
+        )
+    });
+    &EXPANDED
+}
+
+/// A file or folder of the [`fixtures`].
 pub fn fixture(relative: &str) -> PathBuf {
-    // A test binary may run on another machine than the one that built it.
-    let starts = [env!("CARGO_MANIFEST_DIR").into(), std::env::current_dir().unwrap_or_default()];
-    let is_root = |dir: &&Path| dir.join("Cargo.lock").is_file() && dir.join("tests/fixtures").is_dir();
-    let root = starts.iter().flat_map(|start| start.ancestors()).find(is_root);
-    root.expect("tests/fixtures was not found; run from the repository").join("tests/fixtures").join(relative)
+    fixtures().join(relative)
+}
+
+/// The folder of a small image model, or the file of a model that has only one.
+pub fn image_model(name: &str) -> PathBuf {
+    let folder = fixture("images/models").join(name);
+    let file = folder.join(format!("{name}.safetensors"));
+    if file.exists() { file } else { folder }
 }
 
 fn find(variable: &str, relative: &str) -> Option<PathBuf> {

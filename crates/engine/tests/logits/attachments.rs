@@ -13,9 +13,8 @@ use pewter_engine::{
 use pewter_runtime::{Devices, Event, Faults, Network, Options, Tier};
 use pewter_testing::fixture;
 
-use crate::Device;
-use crate::ollama::manifest;
 use crate::pictures::{FAMILIES, ask, attach, blank, copy_of, edit_json, gguf, picture};
+use crate::{Device, software_tier};
 
 const MIB: u64 = 1 << 20;
 
@@ -192,7 +191,7 @@ fn an_mmproj_file_is_named_or_found_beside_the_model() {
     finds().unwrap();
 
     assert_refused(with_mmproj(&model, &model), "is not an mmproj file");
-    assert_refused(with_mmproj(&fixture("llama"), &own), "for a model of width 64, and this one has 96");
+    assert_refused(with_mmproj(&fixture("qwen2"), &own), "for a model of width 96, and this one has 128");
 }
 
 #[test]
@@ -238,7 +237,7 @@ fn towers_are_cancelled_between_layers_and_keep_only_what_they_have_finished() {
 
 #[test]
 fn an_attachment_that_does_not_fit_the_gpu_goes_to_the_cpu_or_is_refused() {
-    let Some(gpu) = Device::gpu(Tier::Portable) else { return };
+    let Some(gpu) = Device::gpu(Tier::Subgroup) else { return };
     let within = |device: &str| {
         let (device, gpu_memory) = (device.parse().unwrap(), Some(Bytes(20 * MIB)));
         let runtime = Options { device, gpu_memory, devices: Devices::private(), ..gpu.options.clone() };
@@ -252,7 +251,10 @@ fn an_attachment_that_does_not_fit_the_gpu_goes_to_the_cpu_or_is_refused() {
     let [small, large] = [picture("tall.webp"), blank(1408, 1408)].map(|picture| ask(&[picture], "Hi"));
     let (only_gpu, on_cpu) = (within("gpu"), on_cpu(&gguf("qwen3_5")));
     assert_refused(only_gpu.generate(&large), "raise --gpu-memory, or let the CPU take it");
-    assert!((outcome(&only_gpu, &small).1 - outcome(&on_cpu, &small).1).abs() < 0.3);
+    // One token, since two devices' replies part at the first near-tie.
+    let small = Request { max_tokens: Some(1), ..small };
+    let [found, expected] = [&only_gpu, &on_cpu].map(|model| outcome(model, &small).1);
+    assert!((found - expected).abs() < 0.05, "{found} on the GPU, and {expected} on the CPU");
     let tokens = on_cpu.prompt_tokens(&large).unwrap();
     let rows =
         |model: &TextModel| format!("{:?}", model.media_embeddings(&tokens, &large.attachments).unwrap());
@@ -270,14 +272,15 @@ fn a_second_attachment_uploads_no_weights() {
     let runtime = Options { devices: Devices::private(), skip_self_check: true, ..gpu.options.clone() };
     // This keeps the device open, and so its compiled kernels.
     let _device = Network::open(&runtime).unwrap();
-    for (path, kinds) in [
-        (fixture("gemma4"), &[&pictures, &recordings][..]),
-        (fixture("mlx/gemma4"), &[&recordings]),
-        (fixture("mlx/qwen3_5"), &[&pictures]),
-        (gguf("qwen3_5"), &[&pictures]),
-        (manifest("qwen3_5"), &[&pictures]),
+    for (name, kinds) in [
+        ("gemma4", &[&pictures, &recordings][..]),
+        ("mlx/gemma4", &[&recordings]),
+        ("mlx/qwen3_5", &[&pictures]),
+        ("gguf/qwen3_5/qwen3_5-q8_0.gguf", &[&pictures]),
+        ("ollama/manifests/registry.ollama.ai/library/qwen3_5/latest", &[&pictures]),
     ] {
-        let model = load(&path, LoadOptions { runtime: runtime.clone(), ..Default::default() }).unwrap();
+        let runtime = Options { max_tier: Some(software_tier(name)), ..runtime.clone() };
+        let model = load(&fixture(name), LoadOptions { runtime, ..Default::default() }).unwrap();
         let weight_bytes = || {
             let counters = model.engine().gpus()[0].counters();
             counters.copied_bytes + counters.wrapped_bytes
@@ -291,7 +294,7 @@ fn a_second_attachment_uploads_no_weights() {
                 drop(model.generate(&request).unwrap());
                 weight_bytes() - before
             });
-            assert!(first > 0 && second == 0, "{}: {first} and then {second} bytes", path.display());
+            assert!(first > 0 && second == 0, "{name}: {first} and then {second} bytes");
         }
     }
 }

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use half::{bf16, f16};
 use pewter_graph::DType;
-use pewter_runtime::Tier;
 use pewter_testing::fixture;
 use safetensors::Dtype;
 use serde_json::{Map, json};
@@ -25,17 +24,6 @@ pub struct Case {
 }
 
 impl Case {
-    /// Cases with the same shapes and types share a tier, and so their compiled kernels.
-    pub fn software_tier(&self) -> Tier {
-        match self.name.as_str() {
-            "llama" | "llama-plain" | "llama-linear" | "llama-large" | "mistral" => Tier::Matrix,
-            "granite" | "smollm3" => Tier::Matrix,
-            "gemma4" | "gemma4-large" | "qwen3_5" | "qwen3_5-large" => Tier::Matrix,
-            name if name.starts_with("qwen") => Tier::Subgroup,
-            _ => Tier::Portable,
-        }
-    }
-
     fn at(name: &str, path: PathBuf, reference: &str) -> Self {
         let reference = Reference::read(reference);
         Self { name: name.into(), path, quantize: None, is_quantized: false, reference, _folder: None }

@@ -15,9 +15,11 @@ use pewter_testing::{fixture, image_model};
 use self::cases::{Case, MEAN_LEVELS, mean_error};
 use crate::Device;
 
-/// What a software rasteriser runs: each family, quantised weights, and large activations where f16 is used.
-const ON_SOFTWARE: [(&str, Tier); 4] = [
+/// What a software rasteriser runs: each family in each tier, quantised weights, and large activations where f16 is used.
+const ON_SOFTWARE: [(&str, Tier); 6] = [
     ("flux2-klein-inpaint-reference", Tier::Portable),
+    ("z-image-init", Tier::Portable),
+    ("flux2-klein-single", Tier::Subgroup),
     ("z-image-files", Tier::Subgroup),
     ("flux2-klein-large", Tier::Matrix),
     ("z-image-large", Tier::Matrix),
@@ -40,7 +42,7 @@ impl Device {
     fn check_all_images(&self) {
         let is_chosen = |case: &Case| {
             self.runs_everything()
-                || ON_SOFTWARE.iter().any(|&(name, tier)| name == case.name && self.runs(tier))
+                || ON_SOFTWARE.iter().any(|&(name, tier)| name == case.name && self.runs_in(tier))
         };
         let mut failures = Vec::new();
         for case in Case::all().into_iter().filter(is_chosen) {
@@ -53,7 +55,7 @@ impl Device {
         let small = raster("small.png");
         for (name, scale, software_tier) in [("esrgan-x4", 4, Tier::Matrix), ("esrgan-x2", 2, Tier::Portable)]
         {
-            if !self.runs(software_tier) {
+            if !self.runs_in(software_tier) {
                 continue;
             }
             let upscaler = Upscaler::load(&image_model(name), &self.load_options()).unwrap();
@@ -144,7 +146,7 @@ fn the_cpu_refuses_a_picture_that_is_too_large_for_its_memory() {
         let size = Some(Size { width: side, height: side });
         let request = ImageRequest { prompt: "A tin cup".into(), size, ..ImageRequest::default() };
         let error = model.generate(&request, &mut |_| panic!("the work has begun")).unwrap_err().to_string();
-        let expected = [&format!("a picture of {side}x{side} needs"), "has 12 MiB", "a higher --memory"];
+        let expected = [&format!("a picture of {side}x{side} needs"), "has 12.0 MiB", "a higher --memory"];
         assert!(expected.iter().all(|part| error.contains(part)), "{error}");
     }
 }

@@ -1,8 +1,8 @@
 //! Logits against those of transformers (see `tools/reference/oracle.py`), on each device, with the tokens fed
 //! all at once and one by one. Run with `--nocapture` to see the measured errors.
 //!
-//! A real GPU runs every case in every tier. A software rasteriser takes seconds to compile the
-//! kernels of each model, so it runs each case in one tier, unless `PEWTER_TEST_ALL_TIERS` is set.
+//! A real GPU runs every case in every tier. A software rasteriser takes seconds to compile the kernels of each
+//! model. So it runs each family in every tier, and its other files in one, unless `PEWTER_TEST_ALL_TIERS` is set.
 
 mod attachments;
 mod cases;
@@ -19,11 +19,28 @@ mod slots;
 mod sound;
 
 use std::num::NonZeroUsize;
+use std::sync::OnceLock;
 
 use pewter_engine::{Engine, LoadOptions};
-use pewter_runtime::{DeviceChoice, Options, Tier};
+use pewter_runtime::{DeviceChoice, Network, Options, Tier};
 
 use crate::cases::Case;
+
+/// A fixture of each language model's architecture.
+const FAMILIES: [&str; 9] =
+    ["llama", "mistral", "granite", "smollm3", "qwen2", "qwen3", "qwen3_5", "gemma4", "idefics3"];
+
+/// The tier in which a software rasteriser runs a family's other cases and files. Each has the same one in every
+/// test, so that its kernels are compiled once.
+fn software_tier(name: &str) -> Tier {
+    match name.trim_start_matches("gguf/") {
+        // The matrix tier rounds activations to f16, which large ones would overflow.
+        name if name.ends_with("-large") => Tier::Matrix,
+        "gemma4/gemma4-q8_0.gguf" => Tier::Matrix,
+        name if name.contains("qwen") => Tier::Subgroup,
+        _ => Tier::Portable,
+    }
+}
 
 struct Device {
     label: String,
@@ -50,6 +67,9 @@ impl Device {
             skip_self_check: true,
             ..Options::default()
         };
+        // An open device keeps its compiled kernels, so each is compiled once for all tests that share it.
+        static KEPT_OPEN: OnceLock<Network> = OnceLock::new();
+        KEPT_OPEN.get_or_init(|| Network::open(&options).unwrap());
         Some(Self { label: tier.to_string(), options, is_software: best.kind == "software" })
     }
 
@@ -57,14 +77,18 @@ impl Device {
         !self.is_software || std::env::var_os("PEWTER_TEST_ALL_TIERS").is_some()
     }
 
-    fn runs(&self, software_tier: Tier) -> bool {
+    fn runs_in(&self, software_tier: Tier) -> bool {
         self.runs_everything() || self.options.max_tier == Some(software_tier)
+    }
+
+    fn runs(&self, name: &str) -> bool {
+        FAMILIES.contains(&name) || self.runs_in(software_tier(name))
     }
 
     /// Runs every case before it fails, since the pattern of failures points to their cause.
     fn check(&self, cases: &[Case]) {
         let mut failures = Vec::new();
-        for case in cases.iter().filter(|case| self.runs(case.software_tier())) {
+        for case in cases.iter().filter(|case| self.runs(&case.name)) {
             let options = LoadOptions {
                 runtime: self.options.clone(),
                 quantize: case.quantize,

@@ -46,8 +46,12 @@ pub fn ask(attachments: &[Attachment], question: &str) -> Request {
     request
 }
 
+pub fn gguf_name(family: &str) -> String {
+    format!("gguf/{family}/{family}-q8_0.gguf")
+}
+
 pub fn gguf(family: &str) -> PathBuf {
-    fixture(&format!("gguf/{family}/{family}-q8_0.gguf"))
+    fixture(&gguf_name(family))
 }
 
 /// A folder with the files of `folder`.
@@ -129,14 +133,13 @@ impl Device {
 
     fn check_all_pictures(&self) {
         let mut failures = Vec::new();
-        for (family, software_tier) in
-            FAMILIES.into_iter().zip([Tier::Subgroup, Tier::Matrix, Tier::Portable])
-        {
-            if !self.runs(software_tier) {
-                continue;
+        for family in FAMILIES {
+            for (name, reference) in [(family.into(), family.into()), (gguf_name(family), published(family))]
+            {
+                if self.runs(&name) {
+                    self.check_pictures(&fixture(&name), &reference, &mut failures);
+                }
             }
-            self.check_pictures(&fixture(family), family, &mut failures);
-            self.check_pictures(&gguf(family), &published(family), &mut failures);
             if family != "idefics3" && !self.is_software {
                 self.check_pictures(&fixture("mlx").join(family), &format!("mlx-{family}"), &mut failures);
             }

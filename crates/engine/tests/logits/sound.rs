@@ -12,7 +12,7 @@ use pewter_testing::fixture;
 use serde_json::json;
 
 use crate::Device;
-use crate::pictures::{attach, copy_of, edit_json, gguf};
+use crate::pictures::{attach, copy_of, edit_json, gguf, gguf_name};
 use crate::reference::Reference;
 
 const QUESTION: &str = "What is said in these two recordings?";
@@ -63,12 +63,9 @@ impl Device {
 
     fn check_all_sound(&self) {
         let mut failures = Vec::new();
-        if self.runs(Tier::Subgroup) {
-            self.check_whisper(&mut failures);
-        }
-        // The tier in which other tests have compiled Gemma's language model.
-        if self.runs(Tier::Matrix) {
-            self.check_gemma(&fixture("gemma4"), "gemma4", &mut failures);
+        self.check_whisper(&mut failures);
+        self.check_gemma(&fixture("gemma4"), "gemma4", &mut failures);
+        if self.runs(&gguf_name("gemma4")) {
             self.check_gemma(&gguf("gemma4"), "gemma4", &mut failures);
         }
         if !self.is_software {
@@ -160,9 +157,7 @@ fn gemma_refuses_what_it_would_hear_wrongly() {
         let folder = copy_of(&fixture("gemma4"));
         edit_json(&folder.path().join(file), |json| *json.pointer_mut(pointer).unwrap() = 1.into());
         let message = refusal(folder.path(), "hello.flac");
-        assert!(
-            message.contains(&format!("{} is 1 and not 0", pointer.rsplit('/').next().unwrap())),
-            "{message}"
-        );
+        let setting = format!("{file} asks for \"{}\": 1", pointer.rsplit('/').next().unwrap());
+        assert!(message.contains(&setting) && message.contains("in which it is 0"), "{message}");
     }
 }

@@ -86,7 +86,7 @@ impl Qwen {
     }
 
     fn from_json(files: &TowerFiles, json: Fields) -> Result<Box<dyn Tower>> {
-        if !json.list::<usize>("deepstack_visual_indexes")?.is_empty() {
+        if !json.list::<usize>("deepstack_visual_indexes", "a layer")?.is_empty() {
             return Err(deepstack(json.file()));
         }
         json.object("rope_parameters")?.unwrap_or(json).expect("rope_theta", ROPE_THETA)?;

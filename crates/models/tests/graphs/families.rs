@@ -44,7 +44,7 @@ fn every_spelling_of_gemma_4_means_the_same() {
     let own: Gemma4 = settings(changed("gemma4", json!({})).unwrap());
     assert_eq!(
         (own.full_head_dim, own.caching_layers, &*own.ffn_widths),
-        (512, 3, &[64, 64, 64, 128, 128][..])
+        (512, 3, &[160, 160, 160, 320, 320][..])
     );
     assert_eq!(own.full_rope.scaling, RopeScaling::Proportional { share: 0.25 });
     let saved = json!({ "global_head_dim": null, "per_layer_config": { "2": { "head_dim": 512 }, "4": { "head_dim": 512 } } });

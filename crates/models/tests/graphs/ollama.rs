@@ -142,7 +142,7 @@ fn a_projector_layer_gives_the_towers_and_a_split_model_is_joined() {
         ["idefics3-q8_0", "mmproj-idefics3-f16"].map(|name| gguf(&format!("idefics3/{name}.gguf")));
     let sees = |layers: &[(&str, &[u8])]| {
         let store = Store::with(layers);
-        let towers = TowerSource::find(&Arc::new(store.open().unwrap()), 64).unwrap();
+        let towers = TowerSource::find(&Arc::new(store.open().unwrap()), 96).unwrap();
         towers.is_some_and(|towers| towers.open(Modality::Vision).unwrap().is_some())
     };
     assert!(sees(&[("model", &model), ("projector", &projector)]) && !sees(&[("model", &model)]));

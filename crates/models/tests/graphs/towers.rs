@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 
 use crate::assert_refused;
 
-const WIDTH: usize = 64;
+const WIDTH: usize = 96;
 
 fn vision_tower(model: &Path) -> Box<dyn Tower> {
     let model = Arc::new(pewter_models::open(model).unwrap());

@@ -33,8 +33,8 @@ fn every_format_has_what_transformers_writes() {
         json!({ "text": text, "usage": { "type": "duration", "seconds": 43 } })
     );
     assert_eq!(ask("response_format=text temperature=0 stream=false").body, format!("{text}\n"));
-    assert!(ask("response_format=srt").body.starts_with("1\n00:00:00,900 --> 00:00:16,740\nw\n\n2\n"));
-    assert!(ask("response_format=vtt").body.starts_with("WEBVTT\n\n00:00:00.900 --> 00:00:16.740\nw\n\n"));
+    assert!(ask("response_format=srt").body.starts_with("1\n00:00:00,580 --> 00:00:12,780\n$\n\n2\n"));
+    assert!(ask("response_format=vtt").body.starts_with("WEBVTT\n\n00:00:00.580 --> 00:00:12.780\n$\n\n"));
     let verbose = ask("response_format=verbose_json timestamp_granularities[]=segment").ok();
     assert_eq!([&verbose["language"], &verbose["duration"]], [&json!("english"), &expected["duration"]]);
     for key in ["start", "end", "text"] {

@@ -1,0 +1,5 @@
+//! Expands the fixtures and prints their folder, for tests in other languages.
+
+fn main() {
+    println!("{}", pewter_testing::fixtures().display());
+}
