@@ -83,9 +83,12 @@ fn main() -> ExitCode {
     unsafe { cli::process::prepare() };
     cli::terminal::show_warnings();
     cli::interrupt::exit_on_interrupt();
-    command
-        .map_or_else(|| cli::terminal::print(Arguments::command().render_help()), run)
-        .map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+    let outcome = command.map_or_else(|| cli::terminal::print(Arguments::command().render_help()), run);
+    let status = outcome.map_or_else(Failure::report, |()| 0);
+    if pewter_runtime::is_compiling() {
+        cli::process::exit_now(status);
+    }
+    status.into()
 }
 
 fn run(command: Command) -> Result {

@@ -1,5 +1,3 @@
-use std::process::ExitCode;
-
 use pewter_engine::ModelFiles;
 
 use super::terminal;
@@ -30,9 +28,10 @@ impl Failure {
         }
     }
 
-    pub fn report(self) -> ExitCode {
+    /// Gives the exit status.
+    pub fn report(self) -> u8 {
         let (message, status) = match self {
-            Self::ClosedPipe => return ExitCode::SUCCESS,
+            Self::ClosedPipe => return 0,
             // Weights that were written over fail in many ways, none of which names the cause.
             Self::Failed(message) => {
                 (ModelFiles::check_all().map_or_else(|cause| cause.to_string(), |()| message), 1)
@@ -40,7 +39,7 @@ impl Failure {
             Self::Usage(message) => (message, 2),
         };
         terminal::error(&message);
-        ExitCode::from(status)
+        status
     }
 }
 

@@ -8,7 +8,9 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use pewter_runtime::CACHE_FILES;
 
-const INTERRUPTED: i32 = 130;
+use super::process::exit_now;
+
+const INTERRUPTED: u8 = 130;
 
 static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
@@ -49,7 +51,7 @@ pub fn postpone(stop: impl Fn() + Send + Sync + 'static, work: impl FnOnce()) {
     work();
     if caught.happened() {
         let _files = remove_unfinished();
-        exit_now();
+        exit_now(INTERRUPTED);
     }
 }
 
@@ -101,7 +103,7 @@ pub fn exit_on_interrupt() {
         if std::io::stderr().is_terminal() {
             super::terminal::note("");
         }
-        exit_now();
+        exit_now(INTERRUPTED);
     });
     if let Err(error) = installed {
         tracing::warn!("Ctrl-C may leave a partial file behind: {error}");
@@ -135,15 +137,4 @@ fn is_ignored(signal: libc::c_int) -> bool {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
     }
-}
-
-/// Exits without running the destructors of GPU drivers, which other threads are still using.
-fn exit_now() -> ! {
-    // SAFETY: `_exit` takes no pointers and may be called from any thread at any time.
-    #[cfg(unix)]
-    unsafe {
-        libc::_exit(INTERRUPTED)
-    }
-    #[cfg(not(unix))]
-    std::process::exit(INTERRUPTED)
 }

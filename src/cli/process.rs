@@ -33,6 +33,17 @@ pub fn use_one_arena() {
     }
 }
 
+/// Exits without running the destructors of GPU drivers, which crash a thread that is still using one.
+pub fn exit_now(status: u8) -> ! {
+    // SAFETY: `_exit` takes no pointers and may be called from any thread at any time.
+    #[cfg(unix)]
+    unsafe {
+        libc::_exit(status.into())
+    }
+    #[cfg(not(unix))]
+    std::process::exit(status.into())
+}
+
 /// Reading mapped weights raises SIGBUS once their file has shrunk, as it does under `cp`, or its disk is gone.
 #[cfg(unix)]
 mod bus_errors {

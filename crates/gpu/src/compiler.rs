@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, LazyLock, Mutex, mpsc};
 use std::time::Duration;
 
 use pewter_graph::{Error, Result};
@@ -18,6 +18,14 @@ use crate::{Faults, Options};
 /// Some Mac drivers never finish some kernels.
 const DEADLINE: Duration = Duration::from_secs(60);
 const TRIAL_DEADLINE: Duration = Duration::from_secs(5);
+
+/// Each thread that compiles holds a clone.
+static THREADS: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
+
+/// Whether a thread is in a driver's compiler, as one that passed its deadline may be for good.
+pub fn is_compiling() -> bool {
+    Arc::strong_count(&THREADS) > 1
+}
 
 #[derive(Clone)]
 pub struct Pipeline {
@@ -168,11 +176,11 @@ impl Compiler {
         loop {
             while let Some(job) = waiting.pop_if(|_| running.len() < most) {
                 running.insert(job.key.clone(), job.clone());
-                let (compiler, sender) = (self.clone(), sender.clone());
+                let (compiler, sender, counted) = (self.clone(), sender.clone(), THREADS.clone());
                 let work = move || {
                     let result = compiler.compile(&job);
                     // If this thread held the device last, it would close it out of turn, or as the process ends.
-                    drop(compiler);
+                    drop((compiler, counted));
                     drop(sender.send((result, job.key)))
                 };
                 let started = std::thread::Builder::new().name("pewter compiler".into()).spawn(work);

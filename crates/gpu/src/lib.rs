@@ -30,6 +30,7 @@ mod tuning;
 pub use adapter::{Adapter, Options, adapters};
 pub use cache_files::{CACHE_FILES, CacheFiles};
 pub use caps::{Api, Caps, Family, Kind, Matrices, Tier};
+pub use compiler::is_compiling;
 pub use device::{Counters, Device};
 pub use exec::{Argument, Buffer, CustomKernel, Pinned, Plan, Queue, Weights};
 pub use faults::{Event, Faults};

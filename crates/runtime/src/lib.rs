@@ -24,7 +24,7 @@ pub use error::{Error, ErrorKind, Result, error};
 pub use list::{DeviceInfo, Fit, devices, fits};
 pub use network::{Network, Run};
 pub use options::Options;
-pub use pewter_gpu::{CACHE_FILES, Counters, Event, Faults, Gpu, Profile, Tier};
+pub use pewter_gpu::{CACHE_FILES, Counters, Event, Faults, Gpu, Profile, Tier, is_compiling};
 pub use placement::Requirements;
 pub use runtime::{Compiled, Loaded, Runtime};
 pub use staged::{Placement, compile};

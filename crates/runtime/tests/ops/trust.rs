@@ -199,6 +199,7 @@ fn a_kernel_that_hangs_the_compiler_steps_down() {
     let Some(user) = User::with(faults) else { return };
     user.expect_step_down(MATVEC, Tier::Portable, "did not compile");
     assert_eq!(hangs.try_iter().count(), 1);
+    assert!(pewter_runtime::is_compiling(), "the command would exit through the driver's destructors");
 }
 
 #[test]
