@@ -15,11 +15,9 @@ use pewter_testing::{fixture, image_model};
 use self::cases::{Case, MEAN_LEVELS, mean_error};
 use crate::Device;
 
-/// What a software rasteriser runs: each family in each tier, quantised weights, and large activations where f16 is used.
-const ON_SOFTWARE: [(&str, Tier); 6] = [
+/// What a software rasteriser runs: each family, quantised weights, and large activations where f16 is used.
+const ON_SOFTWARE: [(&str, Tier); 4] = [
     ("flux2-klein-inpaint-reference", Tier::Portable),
-    ("z-image-init", Tier::Portable),
-    ("flux2-klein-single", Tier::Subgroup),
     ("z-image-files", Tier::Subgroup),
     ("flux2-klein-large", Tier::Matrix),
     ("z-image-large", Tier::Matrix),

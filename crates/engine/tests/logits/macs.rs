@@ -122,7 +122,8 @@ fn weights_are_copied_when_the_driver_refuses_to_wrap_them() {
 #[test]
 fn a_model_split_over_two_gpus_and_the_cpu_matches() {
     let Some(options) = confined("firepro-d500") else { return };
-    let case = fixture("qwen2");
+    // Of its four layers, some are left for the CPU.
+    let case = fixture("smollm3-narrow.gguf");
     let load_with = |device: &str, gpu_memory| {
         let runtime =
             Options { device: device.parse().unwrap(), gpu_memory, skip_self_check: true, ..options.clone() };
@@ -138,10 +139,10 @@ fn a_model_split_over_two_gpus_and_the_cpu_matches() {
     };
     let whole = load_with("gpu", None).unwrap();
     let needed = whole.gpus()[0].counters().memory_bytes;
-    // The first limit that leaves a layer to each of the three.
-    let split =
-        (50..100).map(|percent| load_with("gpu:0,gpu:0,cpu", Some(Bytes(needed * percent / 100))).unwrap());
-    let split = split.into_iter().find(|engine| engine.gpus().len() == 2).unwrap();
+    // The least limit that leaves a layer to both GPUs.
+    let mut splits =
+        (20..100).map(|percent| load_with("gpu:0,gpu:0,cpu", Some(Bytes(needed * percent / 100))).unwrap());
+    let split = splits.find(|engine| engine.gpus().len() == 2).unwrap();
     assert!(split.device().contains(" + cpu"), "{}", split.device());
     let (tokens, step) = (&case.reference.tokens, NonZeroUsize::new(1));
     let [split, whole] = [&split, &whole].map(|engine| engine.logits(tokens, step).unwrap());

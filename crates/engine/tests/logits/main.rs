@@ -2,7 +2,7 @@
 //! all at once and one by one. Run with `--nocapture` to see the measured errors.
 //!
 //! A real GPU runs every case in every tier. A software rasteriser takes seconds to compile the kernels of each
-//! model. So it runs each family in every tier, and its other files in one, unless `PEWTER_TEST_ALL_TIERS` is set.
+//! model. So it runs each case in one tier, unless `PEWTER_TEST_ALL_TIERS` is set.
 
 mod attachments;
 mod cases;
@@ -26,17 +26,12 @@ use pewter_runtime::{DeviceChoice, Network, Options, Tier};
 
 use crate::cases::Case;
 
-/// A fixture of each language model's architecture.
-const FAMILIES: [&str; 9] =
-    ["llama", "mistral", "granite", "smollm3", "qwen2", "qwen3", "qwen3_5", "gemma4", "idefics3"];
-
-/// The tier in which a software rasteriser runs a family's other cases and files. Each has the same one in every
-/// test, so that its kernels are compiled once.
+/// The tier in which a software rasteriser runs a case. It is the same in every test, so that the case's kernels are
+/// compiled once.
 fn software_tier(name: &str) -> Tier {
-    match name.trim_start_matches("gguf/") {
+    match name {
         // The matrix tier rounds activations to f16, which large ones would overflow.
-        name if name.ends_with("-large") => Tier::Matrix,
-        "gemma4/gemma4-q8_0.gguf" => Tier::Matrix,
+        name if name.ends_with("-large") || name.contains("gemma4") => Tier::Matrix,
         name if name.contains("qwen") => Tier::Subgroup,
         _ => Tier::Portable,
     }
@@ -82,7 +77,7 @@ impl Device {
     }
 
     fn runs(&self, name: &str) -> bool {
-        FAMILIES.contains(&name) || self.runs_in(software_tier(name))
+        self.runs_in(software_tier(name))
     }
 
     /// Runs every case before it fails, since the pattern of failures points to their cause.

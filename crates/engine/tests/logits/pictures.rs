@@ -46,12 +46,8 @@ pub fn ask(attachments: &[Attachment], question: &str) -> Request {
     request
 }
 
-pub fn gguf_name(family: &str) -> String {
-    format!("gguf/{family}/{family}-q8_0.gguf")
-}
-
 pub fn gguf(family: &str) -> PathBuf {
-    fixture(&gguf_name(family))
+    fixture(&format!("gguf/{family}/{family}-q8_0.gguf"))
 }
 
 /// A folder with the files of `folder`.
@@ -134,12 +130,11 @@ impl Device {
     fn check_all_pictures(&self) {
         let mut failures = Vec::new();
         for family in FAMILIES {
-            for (name, reference) in [(family.into(), family.into()), (gguf_name(family), published(family))]
-            {
-                if self.runs(&name) {
-                    self.check_pictures(&fixture(&name), &reference, &mut failures);
-                }
+            if !self.runs(family) {
+                continue;
             }
+            self.check_pictures(&fixture(family), family, &mut failures);
+            self.check_pictures(&gguf(family), &published(family), &mut failures);
             if family != "idefics3" && !self.is_software {
                 self.check_pictures(&fixture("mlx").join(family), &format!("mlx-{family}"), &mut failures);
             }

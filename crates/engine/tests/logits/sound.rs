@@ -12,7 +12,7 @@ use pewter_testing::fixture;
 use serde_json::json;
 
 use crate::Device;
-use crate::pictures::{attach, copy_of, edit_json, gguf, gguf_name};
+use crate::pictures::{attach, copy_of, edit_json, gguf};
 use crate::reference::Reference;
 
 const QUESTION: &str = "What is said in these two recordings?";
@@ -63,9 +63,11 @@ impl Device {
 
     fn check_all_sound(&self) {
         let mut failures = Vec::new();
-        self.check_whisper(&mut failures);
-        self.check_gemma(&fixture("gemma4"), "gemma4", &mut failures);
-        if self.runs(&gguf_name("gemma4")) {
+        if self.runs_in(Tier::Subgroup) {
+            self.check_whisper(&mut failures);
+        }
+        if self.runs("gemma4") {
+            self.check_gemma(&fixture("gemma4"), "gemma4", &mut failures);
             self.check_gemma(&gguf("gemma4"), "gemma4", &mut failures);
         }
         if !self.is_software {
