@@ -262,11 +262,17 @@ impl Run<'_> {
         let rows = Vec::from_iter(seen.iter().map(|key| &v.values[key * value_size..][..value_size]));
         let least =
             floor * rows.iter().copied().flatten().fold(0f64, |peak, value| peak.max(value.abs())) + SMALLEST;
-        let summing = sum_error(self.graph.info(keys).shape.inner[1]) + rounding + of_v;
+        let summing = sum_error(self.graph.info(keys).shape.inner[1]) + of_v;
         let shares =
             Vec::from_iter(weights.iter().zip(weight_errors).map(|(weight, error)| error + weight * summing));
-        let error =
-            |at: usize| rows.iter().zip(&shares).map(|(row, share)| share * row[at].abs() + least).sum();
+        let error = |at: usize| {
+            let weighted = || rows.iter().map(|row| row[at]).zip(&weights);
+            let mean: f64 = weighted().map(|(value, weight)| weight * value).sum();
+            // The rounded weights are divided by their own sum, so only a value's distance from the mean counts.
+            let spread: f64 = weighted().map(|(value, weight)| weight * (value - mean).abs()).sum();
+            let own: f64 = rows.iter().zip(&shares).map(|(row, share)| share * row[at].abs() + least).sum();
+            own + rounding * spread
+        };
         self.columns.clone().map(error).collect()
     }
 }
