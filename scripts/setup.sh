@@ -99,9 +99,9 @@ hasten_lavapipe() {
   [[ $PEWTER_TEST_DATA != *[[:space:]:]* ]] || return 0
   # Every AMD processor with CLFLUSHOPT (Zen and later) runs code compiled for a Skylake.
   if grep -qs AuthenticAMD /proc/cpuinfo && grep -qw clflushopt /proc/cpuinfo &&
-    cc -shared -fPIC -o "$PEWTER_TEST_DATA/llvm-gathers.so" scripts/llvm-gathers.c; then
+    cc -shared -fPIC -o "$PEWTER_TEST_DATA/quick-llvm.so" scripts/quick-llvm.c; then
     # Through a runner, since rustc has an LLVM too.
-    export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="env LD_PRELOAD=$PEWTER_TEST_DATA/llvm-gathers.so"
+    export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="env LD_PRELOAD=$PEWTER_TEST_DATA/quick-llvm.so"
   fi
 }
 
