@@ -71,7 +71,7 @@ impl Facts {
             let Description { architecture, summary, needs } = describe(path, options)?;
             let facts = Self::new(path, &architecture, &summary);
             return Ok(match needs {
-                Ok(needs) => facts.with_needs(&needs),
+                Ok(needs) => facts.with_needs(&needs, &summary),
                 Err(fault) => facts.with_fault(fault),
             });
         };
@@ -164,7 +164,12 @@ impl Facts {
         self
     }
 
-    fn with_needs(mut self, needs: &Needs) -> Self {
+    fn with_needs(mut self, needs: &Needs, summary: &Summary) -> Self {
+        let active = summary.parameters.saturating_sub(needs.idle_parameters);
+        if needs.idle_parameters > 0 {
+            self.line("active", format!("{} parameters for each token", HumanCount(active)));
+        }
+        self.json["active_parameters"] = active.into();
         let Needs { sizes, context, .. } = needs;
         self.count("layers", "layers", sizes.layers);
         self.line("width", format!("{}, feed-forward {}", sizes.width, sizes.ffn_width));

@@ -22,6 +22,18 @@ fn it_gives_the_shape_the_types_and_the_memory() {
 }
 
 #[test]
+fn the_active_parameters_leave_out_the_experts_that_are_not_chosen() {
+    // Two layers, in which two of five experts of 32 are chosen, with a width of 96.
+    let idle = 2 * 3 * (3 * 96 * 32);
+    let counts = ["gpt_oss", "gpt_oss.gguf", "gpt_oss-mlx"].map(|name| {
+        let info =
+            Home::new().pewter("info --json").arg(pewter_testing::fixture("experts").join(name)).json();
+        ["parameters", "active_parameters"].map(|key| info[key].as_u64().unwrap())
+    });
+    assert_eq!(counts, [[counts[0][0], counts[0][0] - idle]; 3]);
+}
+
+#[test]
 fn a_model_that_cannot_run_is_described_with_the_reason() {
     let home = Home::with_model();
     home.edit_json("model/config.json", |config| config["model_type"] = "mamba".into());

@@ -13,6 +13,7 @@ mod downloads;
 mod embed;
 mod examples;
 mod generate;
+mod greedy;
 mod image;
 mod image_files;
 #[cfg(unix)]
@@ -33,7 +34,6 @@ mod saved_files;
 mod schema;
 mod shaders;
 mod smollm2;
-mod smollm3;
 mod speculation;
 mod stress;
 mod support;

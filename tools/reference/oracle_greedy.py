@@ -3,10 +3,11 @@
 
     oracle_greedy.py smollm2 FOLDER Q4_K_M.gguf >tests/fixtures/smollm2-greedy.json
     oracle_greedy.py smollm3 FOLDER >tests/fixtures/smollm3-greedy.json
+    oracle_greedy.py granite FOLDER >tests/fixtures/granite-greedy.json
 
-FOLDER is SmolLM2-135M-Instruct or SmolLM3-3B as published, and the GGUF is what scripts/test makes of the
-first. `margins` has how far each drawn token's logit is above the next one's, which tells a near tie from a
-fault.
+FOLDER is SmolLM2-135M-Instruct, SmolLM3-3B or granite-3.1-1b-a400m-instruct as published, and the GGUF is
+what scripts/test makes of the first. `margins` has how far each drawn token's logit is above the next one's,
+which tells a near tie from a fault.
 """
 
 import argparse
@@ -21,6 +22,8 @@ CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 # Each with whether the model reasons. Its template writes today's date, so that is pinned.
 SMOLLM3_QUESTIONS = {"Why is the sky blue?": False, "What is 17 times 23?": True}
 SMOLLM3_DATE = "08 July 2025"
+# Granite's own system message has today's date.
+GRANITE_SYSTEM = "You are a helpful assistant."
 
 
 def reply(model: Any, tokenizer: Any, prompt: torch.Tensor, max_tokens: int) -> dict[str, Any]:
@@ -70,21 +73,30 @@ def smollm3(tokenizer: Any, folder: Path) -> dict[str, Any]:
     return {"date": SMOLLM3_DATE, "cases": cases}
 
 
+def granite(tokenizer: Any, folder: Path) -> dict[str, Any]:
+    model, cases = load(folder), []
+    for question in SMOLLM3_QUESTIONS:
+        chat = [{"role": "system", "content": GRANITE_SYSTEM}, {"role": "user", "content": question}]
+        prompt = encode(tokenizer, chat)
+        cases.append({"question": question, "prompt": prompt[0].tolist()} | reply(model, tokenizer, prompt, 32))
+    return {"system": GRANITE_SYSTEM, "cases": cases}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", choices=["smollm2", "smollm3"])
+    parser.add_argument("model", choices=["smollm2", "smollm3", "granite"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("gguf", type=Path, nargs="?")
     arguments = parser.parse_args()
     if (arguments.model == "smollm2") != (arguments.gguf is not None):
-        parser.error("smollm2 takes a GGUF, and smollm3 none")
+        parser.error("smollm2 takes a GGUF, and the others none")
 
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(arguments.folder)
     entries: dict[str, Any] = {"transformers": transformers.__version__}
     if arguments.model == "smollm2":
         entries |= smollm2(tokenizer, arguments.folder, arguments.gguf)
     else:
-        entries |= smollm3(tokenizer, arguments.folder)
+        entries |= (smollm3 if arguments.model == "smollm3" else granite)(tokenizer, arguments.folder)
     print("{\n" + ",\n".join(f'  "{name}": {json.dumps(value)}' for name, value in entries.items()) + "\n}")
 
 

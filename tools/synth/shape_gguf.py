@@ -12,6 +12,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as T
 
+GRID_TYPES = (T.IQ3_S, T.IQ3_XXS, T.IQ2_S, T.IQ2_XS, T.IQ2_XXS, T.IQ1_S)
 # the usual type and the type of the sensitive matrices
 MIXES = {
     "q4_0": (T.Q4_0, T.Q6_K),
@@ -19,7 +20,7 @@ MIXES = {
     "q4_k_m": (T.Q4_K, T.Q6_K),
     "q5_k_m": (T.Q5_K, T.Q6_K),
     "f16": (T.F16, T.F16),
-}
+} | {kind.name.lower(): (kind, kind) for kind in GRID_TYPES}
 # byte offset and value of each f16 scale in a block, sized so that activations stay finite
 SCALES = {
     T.Q4_0: {0: 3e-3},
@@ -27,7 +28,8 @@ SCALES = {
     T.Q4_K: {0: 5e-5, 2: 3.75e-4},
     T.Q5_K: {0: 2.5e-5, 2: 3.875e-4},
     T.Q6_K: {208: 1e-5},
-}
+    T.MXFP4: {},
+} | {kind: {0: 1e-3 if kind == T.IQ1_S else 1e-4} for kind in GRID_TYPES}
 MEDIA_TOKENS = ["<|image>", "<|image|>", "<image|>", "<|audio>", "<|audio|>", "<audio|>"]
 # A prime above any vocabulary, so that no row of a table repeats.
 POOL_BLOCKS = 1_000_003
@@ -42,6 +44,8 @@ def random_blocks(kind: T) -> np.ndarray:
     blocks = np.frombuffer(RNG.bytes(POOL_BLOCKS * size), np.uint8).reshape(POOL_BLOCKS, size).copy()
     for offset, value in SCALES[kind].items():
         blocks[:, offset : offset + 2] = np.array([value], np.float16).view(np.uint8)
+    if kind == T.MXFP4:
+        blocks[:, 0] = 119  # Its scale is a power of two.
     return blocks
 
 
@@ -122,6 +126,14 @@ class File:
         self.matrix(f"blk.{layer}.ffn_up", ffn, width)
         self.matrix(f"blk.{layer}.ffn_down", width, ffn, self.raised(layer))
 
+    def experts(self, layer: int, width: int, ffn: int, count: int, kinds: tuple[T, T]) -> None:
+        """`kinds` are the type of `gate` and `up`, and that of `down`."""
+        self.noise(f"blk.{layer}.ffn_gate_inp.weight", 0.05, count, width)
+        for name, rows, columns in (("gate", ffn, width), ("up", ffn, width), ("down", width, ffn)):
+            kind = kinds[name == "down"]
+            stack = matrix(count * rows, columns, kind).reshape(count, rows, -1)
+            self.writer.add_tensor(f"blk.{layer}.ffn_{name}_exps.weight", stack, raw_dtype=kind)
+
     def clamped(self, name: str, rows: int, columns: int) -> None:
         self.matrix(name, rows, columns)
         for side in ("input", "output"):
@@ -146,6 +158,48 @@ def plain_decoder(architecture: str, sizes: tuple[int, int, int, int, int, int],
         if architecture == "qwen2":
             for name, rows in (("q", width), ("k", keys), ("v", keys)):
                 file.noise(f"blk.{layer}.attn_{name}.bias", 0.1, rows)
+
+
+def qwen3_moe(file: File) -> None:
+    layers, width, heads, kv_heads, head, ffn, experts = 48, 2048, 32, 4, 128, 768, 128
+    writer = file.begin_decoder("qwen3moe", layers, width, heads, kv_heads, 6144)
+    writer.add_key_length(head)
+    writer.add_value_length(head)
+    writer.add_rope_freq_base(1e6)
+    writer.add_expert_count(experts)
+    writer.add_expert_used_count(8)
+    writer.add_expert_feed_forward_length(ffn)
+    file.vocabulary(151936, width, False, [])
+    for layer in range(layers):
+        file.norms(f"blk.{layer}", width, "attn_norm", "ffn_norm")
+        file.norms(f"blk.{layer}", head, "attn_q_norm", "attn_k_norm")
+        file.attention(layer, width, heads * head, kv_heads * head, heads * head)
+        file.experts(layer, width, ffn, experts, (file.usual, file.raised(layer)))
+
+
+def gpt_oss(file: File) -> None:
+    """Its experts are in MXFP4 whatever the mix. The usual file has the rest in Q8_0."""
+    layers, width, heads, kv_heads, head, experts = 24, 2880, 64, 8, 64, 32
+    writer = file.begin_decoder("gpt-oss", layers, width, heads, kv_heads, width)
+    writer.add_key_length(head)
+    writer.add_value_length(head)
+    writer.add_rope_freq_base(1.5e5)
+    writer.add_sliding_window(128)
+    writer.add_expert_count(experts)
+    writer.add_expert_used_count(4)
+    writer.add_expert_feed_forward_length(width)
+    file.vocabulary(201088, width, False, [])
+    for layer in range(layers):
+        block = f"blk.{layer}"
+        file.norms(block, width, "attn_norm", "post_attention_norm")
+        file.attention(layer, width, heads * head, kv_heads * head, heads * head)
+        file.experts(layer, width, width, experts, (T.MXFP4, T.MXFP4))
+        file.noise(f"{block}.attn_sinks.weight", 1, heads)
+        file.noise(f"{block}.ffn_gate_inp.bias", 0.1, experts)
+        for name, rows in (("q", heads * head), ("k", kv_heads * head), ("v", kv_heads * head), ("output", width)):
+            file.noise(f"{block}.attn_{name}.bias", 0.01, rows)
+        for name in ("gate", "up", "down"):
+            file.noise(f"{block}.ffn_{name}_exps.bias", 0.01, experts, width)
 
 
 def qwen3_5(file: File) -> None:
@@ -281,6 +335,8 @@ MODELS: dict[str, Callable[[File], None]] = {
     "llama3.2-3b": partial(plain_decoder, "llama", (28, 3072, 24, 8, 8192, 128256)),
     "qwen2.5-3b": partial(plain_decoder, "qwen2", (36, 2048, 16, 2, 11008, 151936)),
     "llama2-7b": partial(plain_decoder, "llama", (32, 4096, 32, 32, 11008, 32000)),
+    "qwen3-30b-a3b": qwen3_moe,
+    "gpt-oss-20b": gpt_oss,
     "qwen3.5-4b": qwen3_5,
     "gemma4-e4b": gemma4,
     "gemma4-e4b-mmproj": gemma4_towers,

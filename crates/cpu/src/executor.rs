@@ -33,11 +33,9 @@ impl Executor {
 
     /// The weights of a graph that need panels, each once and in the order of their first use.
     pub fn repacked_weights<'a>(&self, graph: &'a Graph) -> Vec<&'a Weight> {
-        let weights = graph.nodes().iter().filter_map(|node| match node.op {
-            Op::Linear { weight, .. } => {
-                graph.weight(weight).filter(|w| self.repacks(w, graph.is_fusable(node)))
-            }
-            _ => None,
+        let weights = graph.nodes().iter().flat_map(|node| {
+            let matrices = node.op.matrices().into_iter().filter_map(|matrix| graph.weight(matrix));
+            matrices.filter(move |weight| self.repacks(weight, graph.is_fusable(node)))
         });
         let mut seen = BTreeSet::new();
         weights.filter(|weight| seen.insert(Panels::key(weight))).collect()

@@ -171,9 +171,9 @@ impl CpuProgram {
 }
 
 fn kernel_name(graph: &Graph, op: &Op) -> String {
-    match *op {
-        Op::Linear { weight, .. } => format!("{} {}", op.name(), graph.info(weight).dtype),
-        _ => op.name().into(),
+    match op.matrices().first() {
+        Some(&weight) => format!("{} {}", op.name(), graph.info(weight).dtype),
+        None => op.name().into(),
     }
 }
 

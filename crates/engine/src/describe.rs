@@ -26,6 +26,8 @@ pub struct Needs {
     /// The context that these figures are for.
     pub context: usize,
     pub weight_bytes: u64,
+    /// Those of the experts that a token does not go through.
+    pub idle_parameters: u64,
     /// Once the context is full.
     pub cache_bytes: u64,
     /// The activations of the largest step, before a back end fuses any away or adds scratch space.
@@ -54,6 +56,7 @@ impl Needs {
             sizes,
             context: requirements.context,
             weight_bytes: total(&Graph::weight_bytes),
+            idle_parameters: total(&Graph::idle_parameters),
             cache_bytes: total(&|graph| graph.state_bytes(capacity)),
             working_bytes: total(&|graph| MemoryPlan::for_graph(graph).buffer_bytes(capacity).sum()),
             takes_text: true,

@@ -129,6 +129,12 @@ impl Checkpoint {
         layout.undo(&self.path.display().to_string(), tensors)
     }
 
+    /// Lets `change` rearrange a folder's tensors. It gets the model's name for its errors.
+    pub fn rearrange(&mut self, change: fn(&str, &mut Tensors) -> Result<()>) -> Result<()> {
+        let Source::Folder { tensors, .. } = &mut self.source else { return Ok(()) };
+        change(&self.path.display().to_string(), tensors)
+    }
+
     /// The pooling that the files ask for, or why it cannot be done.
     pub fn pooling(&self) -> Result<Option<Pooling>> {
         self.gguf()

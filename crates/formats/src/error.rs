@@ -28,7 +28,7 @@ impl Error {
         Self::Invalid(format!("{file} is damaged: {cause}; download or convert it again"))
     }
 
-    pub(crate) fn lacks_tensor(model: &str, name: &str) -> Self {
+    pub fn lacks_tensor(model: &str, name: &str) -> Self {
         Self::Invalid(format!("{model} lacks the tensor {name}; download or convert the model again"))
     }
 

@@ -10,6 +10,7 @@ pub mod gguf;
 mod json;
 mod mlx;
 pub mod mmproj;
+mod mxfp4;
 pub mod ollama;
 mod pooling;
 pub mod safetensors;

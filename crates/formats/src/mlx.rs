@@ -24,6 +24,8 @@ pub(crate) fn restore(model: &str, config: Fields, tensors: &mut Tensors) -> Res
 struct Setting {
     bits: usize,
     group: usize,
+    /// Otherwise it is affine.
+    is_mxfp4: bool,
 }
 
 /// The `quantization` of a `config.json`.
@@ -64,7 +66,13 @@ impl<'a> Quantization<'a> {
                 let dtype = tensors.entry(name).is_some_and(holds_codes).then_some(DType::U32);
                 tensors.weight_as(name, dtype)?.ok_or_else(|| Error::lacks_tensor(model, name))
             };
-            let Setting { bits, group } = self.by_module.get(&*module).copied().unwrap_or(self.usual);
+            let Setting { bits, group, is_mxfp4 } =
+                self.by_module.get(&*module).copied().unwrap_or(self.usual);
+            if is_mxfp4 {
+                let weight = tensors.take_mxfp4(model, &codes, [&codes, &scales])?;
+                tensors.put(&codes, &weight)?;
+                continue;
+            }
             let mut affine =
                 Affine { codes: part(&codes)?, scales: part(&scales)?, biases: part(&biases)?, bits, group };
             // MLX goes by the shapes where the config does not name a module. A wrong group then gives a
@@ -99,12 +107,12 @@ impl Setting {
         let kind = match mode {
             "affine" if !Affine::BITS.contains(&bits) => format!("{bits}-bit quantisation"),
             "affine" if !Affine::GROUPS.contains(&group) => format!("quantisation in groups of {group}"),
-            "affine" => return Ok(Self { bits, group }),
+            "affine" | "mxfp4" => return Ok(Self { bits, group, is_mxfp4: mode == "mxfp4" }),
             _ => format!("{mode:?} quantisation"),
         };
         Err(Error::Unsupported(format!(
             "{} asks for MLX's {kind}{place}, which is not supported; use an affine version of the model with 2 \
-             to 6 or 8 bits in groups of 32, 64 or 128, such as `mlx_lm.convert -q` writes, or a GGUF file",
+             to 6 or 8 bits in groups of 32, 64 or 128, such as `mlx_lm.convert -q` writes, an MXFP4 one, or a GGUF file",
             settings.file()
         )))
     }
@@ -168,7 +176,8 @@ impl MlxLayout {
         for mut entry in Vec::from_iter(weights.cloned()) {
             // A tensor of a type that cannot be used is refused when it is asked for.
             let Ok(Some(stored)) = tensors.weight(&entry.name) else { continue };
-            if entry.dims.len() > 2 && !stored.dtype().is_quantized() {
+            // Stacks of experts are in modules called `switch_mlp` or `switch_glu`, and lie as transformers has them.
+            if entry.dims.len() > 2 && !entry.name.contains(".switch_") && !stored.dtype().is_quantized() {
                 entry.dims[1..].rotate_right(1);
                 tensors.insert(entry, Origin::Deferred(stored, channels_second));
             } else if self.plus_one.iter().any(|end| entry.name.ends_with(end)) {

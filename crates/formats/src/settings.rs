@@ -37,7 +37,7 @@ pub fn expect_activation(file: &str, stated: Option<&str>, names: &[&str]) -> Re
     Err(unsupported(file, format!("the activation {other:?}"), &format!("with {}", names[0])))
 }
 
-/// Refuses a `config.json` whose weights are quantised by anything but MLX's affine mode.
+/// Refuses a `config.json` whose weights are quantised by anything but MLX.
 pub fn refuse_quantization(config: Fields) -> Result<()> {
     if mlx::Quantization::of(config)?.is_some() {
         return Ok(());

@@ -153,6 +153,12 @@ impl Tensors {
         weight.map(Some).map_err(|error| Error::damaged(&file.name(), error))
     }
 
+    /// A tensor of any type that is still as its file has it, with that file.
+    pub(crate) fn in_file(&self, name: &str) -> Option<(&TensorEntry, Arc<MappedFile>)> {
+        let (entry, Origin::File(file)) = self.entries.get(name)? else { return None };
+        Some((entry, self.files[*file].clone()))
+    }
+
     /// The weight that `make` gave when `key` was first asked for. A device knows a weight by the address of its
     /// storage, so one that was converted or rearranged anew would be uploaded anew.
     pub fn derived(&self, key: &str, make: impl FnOnce() -> Result<Weight>) -> Result<Weight> {

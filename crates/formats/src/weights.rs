@@ -81,6 +81,27 @@ impl<'a> Weights<'a> {
     }
 
     pub fn get_optional(&self, name: &str, dims: &[usize]) -> Result<Option<Weight>> {
+        let quantized =
+            |weight: Weight| if dims.len() == 2 { self.quantized(name, weight) } else { Ok(weight) };
+        self.checked(name, dims)?.map(quantized).transpose()
+    }
+
+    /// The same for a stack of matrices.
+    pub fn get_stack(&self, name: &str, dims: [usize; 3]) -> Result<Weight> {
+        self.quantized(name, self.get_as_stored(name, &dims)?)
+    }
+
+    /// The same for a matrix that is never quantised at load.
+    pub fn get_as_stored(&self, name: &str, dims: &[usize]) -> Result<Weight> {
+        self.checked(name, dims)?
+            .ok_or_else(|| Error::lacks_tensor(&self.source.model, &self.name_in_file(name)))
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.source.tensors.contains(&self.name_in_file(name))
+    }
+
+    fn checked(&self, name: &str, dims: &[usize]) -> Result<Option<Weight>> {
         let Some(weight) = self.stored(name)? else { return Ok(None) };
         if !weight.dims().iter().filter(|&&dim| dim != 1).eq(dims.iter().filter(|&&dim| dim != 1)) {
             return Err(Error::Invalid(format!(
@@ -94,7 +115,7 @@ impl<'a> Weights<'a> {
         if self.source.naming.is_less_one(&self.name_in_file(name)) {
             return self.derived(&format!("{name} + 1"), || Ok(weight.map(|stored| stored + 1.0)?)).map(Some);
         }
-        self.quantized(name, weight.reshaped(dims)?).map(Some)
+        Ok(Some(weight.reshaped(dims)?))
     }
 
     /// A weight of the model's own making, such as a join of others, which is made once for this scope and `label`.
@@ -153,9 +174,7 @@ impl<'a> Weights<'a> {
     }
 
     fn quantized(&self, name: &str, weight: Weight) -> Result<Weight> {
-        let Some(dtype) = self.source.quantize.filter(|_| weight.dims().len() == 2) else {
-            return Ok(weight);
-        };
+        let Some(dtype) = self.source.quantize else { return Ok(weight) };
         let mut tally = self.source.tally.borrow_mut();
         if weight.dtype().is_quantized() {
             tally.already_quantized += 1;

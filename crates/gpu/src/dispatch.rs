@@ -175,7 +175,7 @@ impl Work {
 pub enum Constant {
     Matrix {
         weight: Weight,
-        layout: Layout,
+        layout: Box<Layout>,
     },
     /// One word: the byte at which an earlier constant, a matrix in its file's layout, starts in its buffer.
     Origin {
@@ -188,7 +188,7 @@ impl Constant {
     /// Adds a matrix, followed by its origin if it has one, and returns its index.
     pub fn push_matrix(constants: &mut Vec<Self>, weight: Weight, layout: Layout) -> usize {
         let (matrix, has_origin) = (constants.len(), !layout.repacked);
-        constants.push(Self::Matrix { weight, layout });
+        constants.push(Self::Matrix { weight, layout: layout.into() });
         constants.extend(has_origin.then_some(Self::Origin { matrix }));
         matrix
     }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use pewter_graph::{
-    Activation, Attention, CausalConv, DType, Delta, Function, Graph, Keys, Node, Op, Rope, Rows, StateId,
-    Tensor, Weight,
+    Activation, Attention, CausalConv, DType, Delta, Experts, Function, Graph, Keys, Node, Op, Rope, Rows,
+    StateId, Tensor, Weight,
 };
 
 /// More would pass the number of bindings that every device has.
@@ -32,6 +32,7 @@ pub enum Group<'a> {
         convolution: &'a CausalConv,
         out: Tensor,
     },
+    Mixture(Mixture<'a>),
     /// Any other node, and the maps that its kernel applies to its result.
     Single(&'a Node, &'a [Node]),
 }
@@ -48,6 +49,15 @@ pub struct NormedSum {
     pub norm: Norm,
     pub residual: Tensor,
     pub factor: f32,
+    pub out: Tensor,
+}
+
+/// Experts, with the norm before them and the sum after them.
+pub struct Mixture<'a> {
+    pub op: &'a Experts,
+    pub x: Tensor,
+    pub norm: Option<Norm>,
+    pub residual: Option<Tensor>,
     pub out: Tensor,
 }
 
@@ -114,6 +124,7 @@ pub fn fuse(graph: &Graph) -> Vec<(Group<'_>, Range<usize>)> {
     while !rest.is_empty() {
         let (group, taken) = finder
             .product(rest)
+            .or_else(|| finder.mixture(rest))
             .or_else(|| finder.normed_sum(rest))
             .or_else(|| finder.heads(rest))
             .or_else(|| finder.delta(rest))
@@ -157,9 +168,7 @@ impl<'a> Finder<'a> {
             |tensor: Tensor| graph.info(tensor).is_dense() && graph.info(tensor).shape == info.shape;
         let mut tensors = others.chain([out]);
         let suits = match first.op {
-            Op::Linear { options, .. } => {
-                options.ids.is_none() && reads.len() <= MAX_READS + 1 && tensors.all(is_along)
-            }
+            Op::Linear { .. } => reads.len() <= MAX_READS + 1 && tensors.all(is_along),
             Op::Conv2d { .. } => reads.len() <= MAX_READS + 1 && tensors.all(is_like_out),
             Op::Map { function: Function::Copy, .. } => false,
             Op::Map { .. } | Op::Norm { .. } | Op::GroupNorm { .. } | Op::Matmul { .. } => {
@@ -270,6 +279,23 @@ impl<'a> Finder<'a> {
             }
             _ => None,
         }
+    }
+
+    fn mixture(&self, nodes: &'a [Node]) -> Option<(Group<'a>, usize)> {
+        let norm = self.norm(&nodes[0]);
+        let at = usize::from(norm.is_some());
+        let &Node { op: Op::Experts(ref op), output: Some(sum), .. } = nodes.get(at)? else { return None };
+        (norm.is_none() || nodes[0].output == Some(op.x) && self.read_once(op.x)).then_some(())?;
+        let part = Part { weight: op.down.weight, bias: None, out: sum };
+        let (residual, out) = match nodes.get(at + 1).and_then(|node| self.finish(node, &[part])) {
+            Some(Finish::Residual { residual, out }) => (Some(residual), out),
+            _ => (None, sum),
+        };
+        let (x, norm) = norm.map_or((op.x, None), |(x, norm)| (x, Some(norm)));
+        Some((
+            Group::Mixture(Mixture { op, x, norm, residual, out }),
+            at + 1 + usize::from(residual.is_some()),
+        ))
     }
 
     fn delta(&self, nodes: &'a [Node]) -> Option<(Group<'a>, usize)> {

@@ -1,13 +1,28 @@
 //! Where a matrix's bytes lie on the device. `kernels/linear/weights.wgsl` is the reading side.
 
-use pewter_graph::Weight;
+use std::sync::LazyLock;
+
+use pewter_graph::blocks::{GRID_ENTRIES, Grid};
+use pewter_graph::{DType, Weight};
 use serde::Serialize;
 
 /// Weights in a unit, the amount that one thread decodes at a time.
 pub const UNIT: usize = 32;
 const VECTOR_BYTES: usize = 16;
 
-/// A block, or a unit of a dense type, is a range of whole 16-byte vectors and a narrow rest.
+/// Two words for each entry of each grid: a byte for each element, which is its code if its flag is not set.
+pub static GRID_CODES: LazyLock<Vec<u32>> = LazyLock::new(|| {
+    let mut codes = vec![[0; 8]; GRID_ENTRIES.len()];
+    for format in DType::WEIGHTS.map(DType::format) {
+        let Some(grid @ Grid { start, count, .. }) = format.grid else { continue };
+        for (index, entry) in codes[start..][..count].iter_mut().enumerate() {
+            *entry = std::array::from_fn(|i| format.zero.wrapping_add_signed(grid.element(index, i)));
+        }
+    }
+    bytemuck::pod_collect_to_vec(&codes)
+});
+
+/// A block, or a unit of a dense type, is a range of whole 16-byte vectors or words, and a narrow rest.
 /// Repacking puts all the wide ranges first and all the rests after them, so that loads are aligned.
 #[derive(Debug, Clone, Serialize)]
 pub struct Layout {
@@ -27,7 +42,7 @@ pub struct Layout {
     block_units: usize,
     block_bytes: usize,
     wide_start: usize,
-    wide_count: usize,
+    wide_bytes: usize,
     narrow_start: usize,
     narrow_bytes: usize,
     narrow_plane: usize,
@@ -38,19 +53,29 @@ pub struct Layout {
     has_minimum: bool,
     /// Which of a unit's wide vectors holds its codes, if they are just the nibbles of one.
     pub nibbles: Option<u8>,
+    /// The first entry of its grid in [`GRID_CODES`].
+    pub grid: Option<usize>,
     pub scales: Option<Box<ScalePlane>>,
+    pub stacked: Option<Stacked>,
+}
+
+/// How a kernel finds an expert's matrix in a stack.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Stacked {
+    /// The rows of each expert, and where the matrix starts among them.
+    pub pitch: usize,
+    pub first_row: usize,
 }
 
 /// How a matrix finds its [`pewter_graph::Scales`].
 #[derive(Debug, Clone, Serialize)]
 pub struct ScalePlane {
-    /// Where this piece starts in the whole weight, and the rows of each of that weight's matrices.
+    /// Where this piece starts in the whole weight.
     pub first_row: usize,
-    pub matrix_rows: usize,
     /// The rows and the units that share a scale.
     pub block: [usize; 2],
-    /// The scales down and across one matrix.
-    pub dims: [usize; 2],
+    /// The scales in a row of the plane.
+    pub across: usize,
 }
 
 impl Layout {
@@ -77,12 +102,14 @@ impl Layout {
             block_units: block_len / UNIT,
             block_bytes: dtype.bytes(block_len),
             wide_start: wide.start,
-            wide_count: wide.len() / VECTOR_BYTES,
+            wide_bytes: wide.len(),
             narrow_start: if wide.start == 0 { wide.end } else { 0 },
             narrow_bytes: dtype.bytes(block_len) - wide.len(),
             narrow_plane: rows * row_blocks * wide.len(),
             run_gap: format.run_gap,
+            grid: format.grid.map(|grid| grid.start),
             scales: None,
+            stacked: None,
             zero: format.zero,
             has_minimum: format.has_minimum(),
             // The codes follow whatever else is wide.
@@ -118,19 +145,19 @@ impl Layout {
     /// Where the wide and the narrow bytes of a repacked `row` start.
     pub fn row_offsets(&self, row: usize) -> [usize; 2] {
         let block = row * self.row_blocks;
-        [block * self.wide_count * VECTOR_BYTES, self.narrow_plane + block * self.narrow_bytes]
+        [block * self.wide_bytes, self.narrow_plane + block * self.narrow_bytes]
     }
 
     /// The wide and the narrow bytes of whole blocks.
     pub fn split(&self, blocks: &[u8]) -> [Vec<u8>; 2] {
         let count = blocks.len() / self.block_bytes;
-        let mut wide = Vec::with_capacity(count * self.wide_count * VECTOR_BYTES);
+        let mut wide = Vec::with_capacity(count * self.wide_bytes);
         let mut narrow = Vec::with_capacity(count * self.narrow_bytes);
         for block in blocks.chunks_exact(self.block_bytes) {
             // Copies of a fixed size compile to plain moves.
-            for vector in &block[self.wide_start..].as_chunks::<VECTOR_BYTES>().0[..self.wide_count] {
-                wide.extend_from_slice(vector);
-            }
+            let (vectors, words) = block[self.wide_start..][..self.wide_bytes].as_chunks::<VECTOR_BYTES>();
+            vectors.iter().for_each(|vector| wide.extend_from_slice(vector));
+            words.as_chunks::<4>().0.iter().for_each(|word| wide.extend_from_slice(word));
             let (pairs, odd) = block[self.narrow_start..][..self.narrow_bytes].as_chunks::<2>();
             pairs.iter().for_each(|pair| narrow.extend_from_slice(pair));
             narrow.extend(odd.first());

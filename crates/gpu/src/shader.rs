@@ -21,7 +21,7 @@ macro_rules! kernels {
     };
 }
 
-pub const KERNELS: [(&str, &str); 32] = kernels! {
+pub const KERNELS: [(&str, &str); 35] = kernels! {
     "attention/" "attend_decode": ["include/reduce", "attention/scores", "attention/tensors"],
     "attention/" "attend_matrix": ["attention/scores", "attention/tensors", "attention/flash"],
     "attention/" "attend_tiled": ["attention/scores", "attention/tensors", "attention/tiled"],
@@ -37,11 +37,14 @@ pub const KERNELS: [(&str, &str); 32] = kernels! {
     "elementwise/" "norm": ["include/reduce", "elementwise/moments"],
     "elementwise/" "rotate": [],
     "elementwise/" "softmax": ["include/reduce"],
+    "experts/" "add_pairs": [],
+    "experts/" "group_pairs": [],
+    "experts/" "route": ["include/reduce"],
     "" "fence": [],
     "linear/" "embed": ["linear/weights"],
-    "linear/" "linear_matrix": ["linear/weights", "linear/linear"],
-    "linear/" "linear_portable": ["linear/weights", "linear/linear"],
-    "linear/" "matvec": ["include/reduce", "linear/weights", "linear/linear", "linear/staging"],
+    "linear/" "linear_matrix": ["linear/weights", "linear/experts", "linear/linear"],
+    "linear/" "linear_portable": ["linear/weights", "linear/experts", "linear/linear"],
+    "linear/" "matvec": ["include/reduce", "linear/weights", "linear/experts", "linear/linear", "linear/staging"],
     "linear/" "stage_rows": ["include/reduce", "linear/staging"],
     "linear/" "to_halves": ["include/reduce"],
     "matmul/" "matmul_matrix": ["matmul/matmul"],

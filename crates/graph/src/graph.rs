@@ -203,6 +203,16 @@ impl Graph {
         self.weights().filter(|&(tensor, _)| !stays(tensor)).map(|(_, weight)| weight.byte_len()).sum()
     }
 
+    /// The weights of the experts that a token does not go through.
+    pub fn idle_parameters(&self) -> usize {
+        let of = |node: &Node| {
+            let Op::Experts(op) = node.op else { return None };
+            let down = self.weight(op.down.weight)?.dims();
+            Some(3 * (down[0] - self.info(op.routes).shape.inner[0]) * down[1] * down[2])
+        };
+        self.nodes.iter().filter_map(of).sum()
+    }
+
     /// One more than the highest token id that every embedding table has a row for.
     pub fn vocabulary(&self) -> Option<usize> {
         let rows = |node: &Node| match node.op {

@@ -6,6 +6,7 @@ pub mod blocks;
 mod builder;
 mod bytes;
 mod error;
+mod experts;
 mod graph;
 mod ledger;
 mod op;
@@ -23,6 +24,7 @@ pub use backend::{Backend, KernelTime, Moves, Program};
 pub use builder::Builder;
 pub use bytes::Bytes;
 pub use error::{Error, Result};
+pub use experts::{Experts, Gating, Route, Scoring, Stack};
 pub use graph::{Graph, Node, Origin, Tensor, TensorInfo};
 pub use ledger::{Claim, Ledger, Reclaim};
 pub use op::{

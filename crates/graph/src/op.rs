@@ -1,7 +1,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Graph, Result, Segment, StateId, Tensor};
+use crate::{Experts, Graph, Result, Route, Segment, StateId, Tensor};
 
 /// One coarse operation. Its arithmetic is f32 whatever the types of its tensors, and a result is
 /// rounded to its type once.
@@ -61,6 +61,10 @@ pub enum Op {
     CausalConv(CausalConv),
     /// Linear attention, which gives `[tokens, heads * size]`.
     GatedDelta(Delta),
+    /// Chooses each row's experts.
+    Route(Route),
+    /// The weighted sum of what the chosen experts make of each row.
+    Experts(Experts),
     /// Draws a token from each row of `logits`, `[outputs, vocabulary]`, as [`crate::Sampling`] says.
     /// The result is U32 `[outputs, 2]`, a [`crate::Sampled`] for each row. It does not run in a step
     /// without sampling.
@@ -237,19 +241,14 @@ pub struct Norm {
 /// What an [`Op::Linear`] may take beside its input, its weight and its bias.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct LinearOptions {
-    /// Dense U32 `[rows, choices]`, for a weight that is a stack of matrices, `[matrices, n, k]`, and a bias of
-    /// `[matrices, n]`. The result is `[rows, choices, n]`, each vector a product with the matrix that its id names. An
-    /// id past the end names the last. `x` is `[rows, choices, k]`, or `[rows, k]` if a row's choices share their input.
-    pub ids: Option<Tensor>,
     pub scales: Option<Scales>,
-    /// A stack of matrices cannot have one.
     pub adapter: Option<Adapter>,
 }
 
-/// Multiplies element `[i, j]` of each matrix by element `[i / block[0], j / block[1]]` of its plane.
+/// Multiplies element `[i, j]` of the matrix by element `[i / block[0], j / block[1]]` of its plane.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Scales {
-    /// A dense weight of the matrices' rank, with a scale for each block, ragged ones included.
+    /// A dense matrix with a scale for each block, ragged ones included.
     pub plane: Tensor,
     /// A block's rows and columns. The latter are all that there are, or a multiple of [`Scales::COLUMNS`].
     pub block: [usize; 2],
@@ -278,10 +277,10 @@ impl Scales {
     /// The elements that a kernel decodes together lie within this many columns.
     pub const COLUMNS: usize = 128;
 
-    /// Scales one row of a stack of matrices of `n` rows each. `plane` has the values of [`Scales::plane`].
-    pub fn apply(&self, plane: &[f32], n: usize, row: usize, values: &mut [f32]) {
+    /// Scales one row of the matrix. `plane` has the values of [`Scales::plane`].
+    pub fn apply(&self, plane: &[f32], row: usize, values: &mut [f32]) {
         let [down, across] = self.block;
-        let first = (row / n * n.div_ceil(down) + row % n / down) * values.len().div_ceil(across);
+        let first = row / down * values.len().div_ceil(across);
         for (block, scale) in values.chunks_mut(across).zip(&plane[first..]) {
             block.iter_mut().for_each(|value| *value *= scale);
         }
@@ -410,6 +409,8 @@ impl Op {
             Self::Attention(_) => "attention",
             Self::CausalConv(_) => "causal_conv",
             Self::GatedDelta(_) => "gated_delta",
+            Self::Route(_) => "route",
+            Self::Experts(_) => "experts",
             Self::Sample { .. } => "sample",
         }
     }
@@ -429,11 +430,9 @@ impl Op {
             Self::Norm { x, norm } | Self::GroupNorm { x, norm, .. } => {
                 present(&[Some(x), norm.scale, norm.shift])
             }
-            Self::Linear { x, weight, bias, options } => [Some(x), Some(weight), bias, options.ids]
-                .into_iter()
-                .chain(options.weights())
-                .flatten()
-                .collect(),
+            Self::Linear { x, weight, bias, options } => {
+                [Some(x), Some(weight), bias].into_iter().chain(options.weights()).flatten().collect()
+            }
             Self::Conv2d { x: a, weight: b, bias: c, .. } | Self::Matmul { a, b, addend: c, .. } => {
                 present(&[Some(a), Some(b), c])
             }
@@ -442,11 +441,25 @@ impl Op {
                 present(&[Some(q), Some(k), Some(v), mask, sinks])
             }
             Self::CausalConv(CausalConv { x, weight, bias, .. }) => present(&[Some(x), Some(weight), bias]),
+            Self::Route(Route { logits, bias, scales, .. }) => present(&[Some(logits), bias, Some(scales)]),
+            Self::Experts(ref op) => {
+                let weights = op.stacks().into_iter().flat_map(|stack| [Some(stack.weight), stack.bias]);
+                [op.x, op.routes].into_iter().chain(weights.flatten()).collect()
+            }
             Self::Rotate { x, cos, sin, .. } => vec![x, cos, sin],
             Self::CacheWrite { k, v, .. } => vec![k, v],
             Self::GatedDelta(Delta { qkv, z, a, b, rate, a_bias, norm, .. }) => {
                 vec![qkv, z, a, b, rate, a_bias, norm]
             }
+        }
+    }
+
+    /// The weights that it multiplies its input by.
+    pub fn matrices(&self) -> Vec<Tensor> {
+        match self {
+            Self::Linear { weight, .. } => vec![*weight],
+            Self::Experts(op) => op.stacks().map(|stack| stack.weight).into(),
+            _ => Vec::new(),
         }
     }
 
@@ -466,6 +479,7 @@ impl Op {
     pub fn depends_on_step(&self) -> bool {
         use Op::*;
         matches!(self, Embed { ids: None, .. } | HostRows { .. } | SelectOutputs { .. } | Sample { .. })
+            || matches!(self, Route(_) | Experts(_))
             || self.depends_on_position()
     }
 

@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use crate::{DType, Graph, Node, Op, Origin, Result, Shape, Tensor, TensorInfo, ensure};
+use crate::{DType, Graph, Node, Op, Origin, Result, Route, Shape, Tensor, TensorInfo, ensure};
 
 impl Graph {
     pub fn layer_count(&self) -> usize {
@@ -41,25 +41,44 @@ impl Graph {
     }
 
     /// As a stage, but for trying the nodes by themselves: a cache that they only read is filled from two more
-    /// inputs.
+    /// inputs. Experts are chosen by logits that are inputs too, since rounding could tip a near-tie between real ones.
     pub fn piece(&self, nodes: Range<usize>) -> Result<Graph> {
         let mut piece = self.cut(nodes)?;
         for (state, _) in Vec::from_iter(piece.used_states()) {
             let mut users = piece.nodes.iter().filter(|node| node.op.state() == Some(state));
             if users.all(|node| matches!(node.op, Op::Attention(_))) {
                 let cache = piece.cache(state);
-                let inputs = [cache.key_dim, cache.value_dim].map(|size| {
-                    let shape = Shape::new(cache.rows(), &[cache.kv_heads, size]);
-                    TensorInfo::dense(DType::F32, shape, Origin::Input)
-                });
-                let [k, v] = [0, 1].map(|index| Tensor((piece.tensors.len() + index) as u32));
-                piece.tensors = piece.tensors.iter().cloned().chain(inputs).collect();
-                piece.inputs.extend([k, v]);
+                let [k, v] = [cache.key_dim, cache.value_dim]
+                    .map(|size| piece.add_input(Shape::new(cache.rows(), &[cache.kv_heads, size])));
                 let layer = piece.nodes[0].layer;
                 piece.nodes.insert(0, Node { op: Op::CacheWrite { k, v, state }, output: None, layer });
             }
         }
+        let is_missing = |node: &&Node| {
+            matches!(node.op, Op::Route(_))
+                && node.output.is_some_and(|routes| piece.inputs.contains(&routes))
+        };
+        for router in Vec::from_iter(self.nodes.iter().filter(is_missing)) {
+            piece.inputs.retain(|&input| Some(input) != router.output);
+            piece.nodes.insert(0, router.clone());
+        }
+        for index in 0..piece.nodes.len() {
+            if let Op::Route(route) = piece.nodes[index].op
+                && !piece.inputs.contains(&route.logits)
+            {
+                let logits = piece.add_input(self.info(route.logits).shape.clone());
+                piece.nodes[index].op = Op::Route(Route { logits, ..route });
+            }
+        }
         Ok(piece)
+    }
+
+    fn add_input(&mut self, shape: Shape) -> Tensor {
+        let (input, info) =
+            (Tensor(self.tensors.len() as u32), TensorInfo::dense(DType::F32, shape, Origin::Input));
+        self.tensors = self.tensors.iter().cloned().chain([info]).collect();
+        self.inputs.push(input);
+        input
     }
 
     /// A node and the maps that are fused after it, by themselves, for trying them at their real size. All their tensors

@@ -51,8 +51,12 @@ fn record_settings(op: &Op, to: &mut Recorder) {
     match *op {
         Op::Embed { .. } | Op::SelectOutputs { .. } | Op::Softmax { .. } => {}
         Op::HostRows { .. } | Op::EmbedPositions { .. } | Op::Sample { .. } => {}
-        Op::Linear { options: LinearOptions { ids, scales, adapter }, .. } => {
-            (ids.is_some(), scales.map(|scales| scales.block), adapter.map(|adapter| adapter.scale.to_bits()))
+        Op::Linear { options: LinearOptions { scales, adapter }, .. } => {
+            (scales.map(|scales| scales.block), adapter.map(|adapter| adapter.scale.to_bits())).hash(to)
+        }
+        Op::Route(route) => (route.scoring, route.renormalize).hash(to),
+        Op::Experts(ref op) => {
+            (op.stacks().map(|stack| (stack.first_row, stack.bias.is_some())), format!("{:?}", op.gating))
                 .hash(to)
         }
         Op::Map { function, operands: _ } => {

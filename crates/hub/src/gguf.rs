@@ -7,10 +7,40 @@ use crate::plan::{ambiguous, no_such};
 use crate::{Error, RepoId, Result};
 
 /// What is taken when no quantisation is named: Q4_K_M, then its neighbours in size.
-const PREFERRED: [&str; 25] = [
-    "Q4_K_M", "Q4_K", "Q4_K_S", "Q4_K_L", "Q4_K_XL", "Q4_0", "IQ4_NL", "IQ4_XS", "Q4_1", "Q5_K_S", "Q5_K_M",
-    "Q5_K", "Q5_0", "Q5_1", "Q3_K_L", "Q3_K_M", "Q3_K", "Q6_K", "Q8_0", "Q3_K_S", "Q2_K", "F16", "BF16",
-    "F32", "Q2_K_S",
+const PREFERRED: [&str; 33] = [
+    "Q4_K_M",
+    "Q4_K",
+    "Q4_K_S",
+    "Q4_K_L",
+    "Q4_K_XL",
+    "Q4_0",
+    "IQ4_NL",
+    "IQ4_XS",
+    "Q4_1",
+    "MXFP4",
+    "MXFP4_MOE",
+    "Q5_K_S",
+    "Q5_K_M",
+    "Q5_K",
+    "Q5_0",
+    "Q5_1",
+    "Q3_K_L",
+    "Q3_K_M",
+    "Q3_K",
+    "Q6_K",
+    "Q8_0",
+    "Q3_K_S",
+    "IQ3_M",
+    "IQ3_S",
+    "IQ3_XS",
+    "IQ3_XXS",
+    "Q2_K",
+    "F16",
+    "BF16",
+    "F32",
+    "Q2_K_S",
+    "IQ2_M",
+    "IQ2_S",
 ];
 
 /// The same for an mmproj file. Towers lose more than language models do when they are quantised.

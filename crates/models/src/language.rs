@@ -9,7 +9,7 @@ use pewter_formats::{Checkpoint, Fields, MlxLayout, Naming, Pooling, Tensors, We
 use pewter_graph::{Function, Graph, RopePairs, Rows, Shape, Tensor, Weight};
 use serde_json::Value;
 
-use crate::nn::names::{FolderNaming, GgufNaming, NameTable, folder_prefix};
+use crate::nn::names::{FolderNaming, GgufNaming, NameTable, folder_prefix, found_in};
 use crate::nn::{Decoder, GgufConfig, JsonConfig, Recorder, TextConfig};
 use crate::{Result, registry};
 
@@ -42,8 +42,10 @@ pub struct Exceptions {
     /// Names in the model and in a GGUF, outside the layers and within one. They prevail over the usual ones.
     pub gguf_globals: NameTable,
     pub gguf_in_layer: NameTable,
-    /// The token that tells its GGUF from that of another architecture with the same name.
-    pub gguf_token: Option<&'static str>,
+    /// The same within a layer of a folder.
+    pub folder_in_layer: NameTable,
+    /// What tells its GGUF from that of another architecture with the same name.
+    pub gguf_mark: Option<fn(&Metadata) -> bool>,
     /// Whether a GGUF may have layers after the model's own, which predict further tokens.
     pub gguf_draft_layers: bool,
     /// How the names of tensors start that are not its decoder's, after any `model.`.
@@ -51,6 +53,9 @@ pub struct Exceptions {
     /// Whether a tensor in safetensors holds a norm's weight less one.
     pub is_less_one: fn(&str) -> bool,
     pub mlx_layout: Option<MlxLayout>,
+    /// The `quant_method` of its published folders, and what makes the usual tensors of theirs, given the model's name.
+    pub quant_method: Option<&'static str>,
+    pub rearrange: fn(&str, &mut Tensors) -> Result<()>,
     pub pooling: fn(&Checkpoint) -> Result<Option<Pooling>>,
 }
 
@@ -58,11 +63,14 @@ impl Exceptions {
     pub const NONE: Self = Self {
         gguf_globals: &[],
         gguf_in_layer: &[],
-        gguf_token: None,
+        folder_in_layer: &[],
+        gguf_mark: None,
         gguf_draft_layers: false,
         other_parts: &[],
         is_less_one: |_| false,
         mlx_layout: None,
+        quant_method: None,
+        rearrange: |_, _| Ok(()),
         pooling: Checkpoint::pooling,
     };
 }
@@ -94,6 +102,11 @@ pub trait Model: Any + Debug + Send + Sync {
     /// See [`MediaInputs::stand_in`].
     fn media_stand_in(&self) -> Option<u32> {
         None
+    }
+
+    /// Whether a picture's tokens are meant to see the later ones too, which no back end lets them.
+    fn sees_pictures_whole(&self) -> bool {
+        false
     }
 
     /// Records what follows the output head.
@@ -135,7 +148,7 @@ impl LanguageModel {
         let inner = whole.object("text_config")?.filter(|_| !architecture.towers.is_empty());
         let named = inner.filter(|inner| inner.value("model_type").is_some());
         let decoder = named.map_or(Ok(architecture), registry::by_json)?;
-        let json = JsonConfig::new(whole, inner, decoder.rope_order.safetensors)?;
+        let json = JsonConfig::new(whole, inner, decoder)?;
         let model = (decoder.from_json)(&json)?;
         Self { architecture, config: model.decoder().config, decoder, model }.checked(file)
     }
@@ -175,10 +188,15 @@ impl LanguageModel {
             Some(_) => checkpoint.weights(GgufNaming { exceptions, layers: self.config.layers }),
             None => checkpoint.weights(FolderNaming {
                 prefix: folder_prefix(checkpoint.tensors()),
+                in_layer: found_in(checkpoint.tensors(), self.decoder.exceptions.folder_in_layer),
                 other_parts: exceptions.other_parts,
                 is_less_one: self.decoder.exceptions.is_less_one,
             }),
         }
+    }
+
+    pub(crate) fn sees_pictures_whole(&self) -> bool {
+        self.model.sees_pictures_whole()
     }
 
     /// Whether its decoder was trained to take rows from towers. Those of a GGUF may be in another file.

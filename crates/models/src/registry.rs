@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use pewter_formats::gguf::{Header, Metadata, Strings};
+use pewter_formats::gguf::{Header, Metadata};
 use pewter_formats::{CONFIG, Checkpoint, Fields, open_with_head, read_json};
 use serde_json::Value;
 
@@ -26,12 +26,17 @@ macro_rules! language_models {
 language_models! {
     llama,
     mistral,
+    mixtral,
     qwen2,
     qwen3,
+    qwen3_moe,
     qwen3_5,
+    qwen3_5_moe,
     gemma4,
     idefics3,
+    gpt_oss,
     granite,
+    granite_moe,
     smollm3,
 }
 
@@ -100,10 +105,9 @@ pub fn open(path: &Path) -> Result<Checkpoint> {
         Err(_) => image::kind_of(path).ok().flatten(),
     };
     let mut checkpoint = kind.map_or(opened, |kind| Err(kind.misused(path)))?;
-    if let Ok(Architecture { exceptions, .. }) = architecture_of(&checkpoint)
-        && let Some(layout) = &exceptions.mlx_layout
-    {
-        checkpoint.undo_mlx_layout(layout)?;
+    if let Ok(Architecture { exceptions, .. }) = architecture_of(&checkpoint) {
+        exceptions.mlx_layout.iter().try_for_each(|layout| checkpoint.undo_mlx_layout(layout))?;
+        checkpoint.rearrange(exceptions.rearrange)?;
     }
     Ok(checkpoint)
 }
@@ -133,18 +137,26 @@ pub(crate) fn by_gguf(metadata: &Metadata) -> Result<&'static Architecture> {
             "{file} holds only a model's towers; name the model's own file, and this one with --mmproj"
         )));
     }
-    let tokens = metadata.get::<&Strings>("tokenizer.ggml.tokens").ok().flatten();
-    let has_token = |token: &str| tokens.is_some_and(|tokens| tokens.iter().any(|other| other == token));
     let named =
         LANGUAGE_MODELS.iter().copied().filter(|architecture| architecture.gguf_names.contains(&name));
-    let fitting = named.filter(|architecture| architecture.exceptions.gguf_token.is_none_or(has_token));
-    let found = fitting.max_by_key(|architecture| architecture.exceptions.gguf_token.is_some());
+    let fitting = named
+        .filter(|architecture| architecture.exceptions.gguf_mark.is_none_or(|has_mark| has_mark(metadata)));
+    let found = fitting.max_by_key(|architecture| architecture.exceptions.gguf_mark.is_some());
     found.ok_or_else(|| unknown(file, name))
 }
 
 fn unknown(file: &str, name: &str) -> Error {
+    // Relatives have names that start alike.
+    let likeness = |architecture: &Architecture| {
+        let names = architecture.model_types.iter().chain(architecture.gguf_names);
+        names.map(|known| known.bytes().zip(name.bytes()).take_while(|(a, b)| a == b).count()).max()
+    };
+    let nearest = LANGUAGE_MODELS.iter().rev().max_by_key(|architecture| likeness(architecture));
+    let nearest = nearest.filter(|architecture| likeness(architecture) >= Some(4));
+    let nearest = nearest.map(|architecture| format!("the nearest that runs is {}; ", architecture.name()));
     Error::Unsupported(format!(
-        "{file} has the architecture {name:?}, which is not supported; use a model of one of {}",
+        "{file} has the architecture {name:?}, which is not supported; {}use a model of one of {}",
+        nearest.unwrap_or_default(),
         Vec::from_iter(LANGUAGE_MODELS.iter().map(|architecture| architecture.name())).join(", ")
     ))
 }

@@ -129,12 +129,19 @@ pub struct TowerSource {
     checkpoint: Arc<Checkpoint>,
     kinds: &'static [&'static TowerKind],
     text_width: usize,
+    sees_pictures_whole: bool,
 }
 
 impl TowerSource {
+    fn new(checkpoint: Arc<Checkpoint>, model: &Checkpoint, text_width: usize) -> Result<Self> {
+        let sees_pictures_whole =
+            crate::LanguageModel::read(model).is_ok_and(|model| model.sees_pictures_whole());
+        Ok(Self { checkpoint, kinds: architecture_of(model)?.towers, text_width, sees_pictures_whole })
+    }
+
     /// The model's own files, its Ollama projector, or its mmproj file nearby. `text_width` is the model's.
     pub fn find(model: &Arc<Checkpoint>, text_width: usize) -> Result<Option<Self>> {
-        let own = Self { checkpoint: model.clone(), kinds: architecture_of(model)?.towers, text_width };
+        let own = Self::new(model.clone(), model, text_width)?;
         let Some(gguf) = model.gguf() else { return Ok(Some(own)) };
         let projectors = gguf.modelfile().map(|modelfile| &modelfile.projectors);
         let vision = own.kinds.iter().find(|kind| kind.modality == Modality::Vision);
@@ -151,8 +158,7 @@ impl TowerSource {
 
     /// The mmproj file at `path`, which must be for a language model of `text_width`.
     pub fn in_mmproj(path: &Path, model: &Checkpoint, text_width: usize) -> Result<Self> {
-        let checkpoint = Checkpoint::open(path)?.into();
-        let source = Self { checkpoint, kinds: architecture_of(model)?.towers, text_width };
+        let source = Self::new(Checkpoint::open(path)?.into(), model, text_width)?;
         let width = match source.checkpoint.gguf().map(Gguf::metadata) {
             Some(metadata) if source.is_ollamas()? => {
                 Some(metadata.require(&format!("{}.embedding_length", source.checkpoint.architecture()?))?)
@@ -175,6 +181,13 @@ impl TowerSource {
 
     /// Reads a tower's settings. `None` if the files have no tower for `modality`.
     pub fn open(&self, modality: Modality) -> Result<Option<Box<dyn Tower>>> {
+        if modality == Modality::Vision && self.sees_pictures_whole {
+            return Err(Error::Unsupported(
+                "this model reads a picture with attention in both directions, which is not supported; give it only \
+                 text, or use a model such as Gemma 4 E4B or Qwen3.5"
+                    .into(),
+            ));
+        }
         let ((word, letter), tensors) = (modality.names(), self.checkpoint.tensors());
         let mut kinds = self.kinds.iter().copied().filter(|kind| kind.modality == modality);
         let files = |kind, checkpoint| TowerFiles { checkpoint, kind, text_width: self.text_width };

@@ -4,7 +4,7 @@ use std::array;
 
 use half::{bf16, f16};
 
-use crate::{DType, IQ4_VALUES};
+use crate::{DType, FP4_VALUES, Grid, IQ4_VALUES};
 
 /// Decodes whole blocks. `bytes` may have any alignment and must hold exactly `out.len()` elements.
 pub fn decode(dtype: DType, bytes: &[u8], out: &mut [f32]) {
@@ -165,4 +165,101 @@ pub fn iq4_xs(b: &[u8; 136]) -> [f32; 256] {
     array::from_fn(|i| {
         d * f32::from(scales[i / 32]) * f32::from(IQ4_VALUES[usize::from(field(&b[8..], 4, 16, i))])
     })
+}
+
+fn short_at(block: &[u8], at: usize) -> usize {
+    usize::from(block[at]) | usize::from(block[at + 1]) << 8
+}
+
+/// Element `i` of a block, from the index of its entry and a byte with the signs of its eight neighbours.
+fn signed(grid: Grid, index: usize, signs: u8, i: usize) -> f32 {
+    f32::from(grid.element(index, i % grid.len)) * if signs >> (i % 8) & 1 == 1 { -1.0 } else { 1.0 }
+}
+
+/// Of eight signs only seven are stored. An even number are negative.
+fn with_parity(seven: usize) -> u8 {
+    (seven & 127) as u8 | ((seven & 127).count_ones() as u8) << 7
+}
+
+/// The signs for element `i` and the scale, from a word with four runs of seven signs and a nibble.
+fn signs_and_scale(word: &[u8], i: usize) -> (u8, u8) {
+    (with_parity((short_at(word, 0) | short_at(word, 2) << 16) >> (i % 32 / 8 * 7)), word[3] >> 4)
+}
+
+/// The parts of these types have odd scales, and only the number before the last bit is stored.
+fn odd(half: impl Into<f32>) -> f32 {
+    2.0 * half.into() + 1.0
+}
+
+pub fn iq2_xxs(b: &[u8; 66]) -> [f32; 256] {
+    array::from_fn(|i| {
+        let part = &b[2 + i / 32 * 8..];
+        let (signs, scale) = signs_and_scale(&part[4..], i);
+        half_at(b, 0) * odd(scale) / 8.0 * signed(Grid::IQ2_XXS, part[i / 8 % 4].into(), signs, i)
+    })
+}
+
+pub fn iq2_xs(b: &[u8; 74]) -> [f32; 256] {
+    array::from_fn(|i| {
+        let (both, scale) = (short_at(b, 2 + i / 8 * 2), field(&b[66..], 4, 1, i / 16));
+        half_at(b, 0) * odd(scale) / 8.0 * signed(Grid::IQ2_XS, both & 511, with_parity(both >> 9), i)
+    })
+}
+
+pub fn iq2_s(b: &[u8; 82]) -> [f32; 256] {
+    array::from_fn(|i| {
+        let index = usize::from(b[2 + i / 8]) | usize::from(field(&b[66..], 2, 1, i / 8)) << 8;
+        half_at(b, 0) * odd(field(&b[74..], 4, 1, i / 16)) / 8.0
+            * signed(Grid::IQ2_S, index, b[34 + i / 8], i)
+    })
+}
+
+pub fn iq3_xxs(b: &[u8; 98]) -> [f32; 256] {
+    array::from_fn(|i| {
+        let (signs, scale) = signs_and_scale(&b[66 + i / 32 * 4..], i);
+        half_at(b, 0) * odd(scale) / 4.0 * signed(Grid::IQ3_XXS, b[2 + i / 4].into(), signs, i)
+    })
+}
+
+pub fn iq3_s(b: &[u8; 110]) -> [f32; 256] {
+    array::from_fn(|i| {
+        let index = usize::from(b[2 + i / 4]) | usize::from(field(&b[66..], 1, 1, i / 4)) << 8;
+        half_at(b, 0) * odd(field(&b[106..], 4, 1, i / 32)) * signed(Grid::IQ3_S, index, b[74 + i / 8], i)
+    })
+}
+
+/// Element `i` of a block of IQ1, from the low byte of its entry's index and the three bits above that.
+fn shifted(low: u8, high: usize, is_down: bool, i: usize) -> f32 {
+    let level = Grid::IQ1.element(usize::from(low) | (high & 7) << 8, i % 8);
+    f32::from(level + if is_down { -1 } else { 1 }) / 8.0
+}
+
+pub fn iq1_s(b: &[u8; 50]) -> [f32; 256] {
+    array::from_fn(|i| {
+        let part = short_at(b, 34 + i / 32 * 2);
+        half_at(b, 0)
+            * odd((part >> 12) as u8 & 7)
+            * shifted(b[2 + i / 8], part >> (i / 8 % 4 * 3), part >> 15 == 1, i)
+    })
+}
+
+pub fn iq1_m(b: &[u8; 56]) -> [f32; 256] {
+    let d = half_at(&[b[49] >> 4 | b[51] & 0xf0, b[53] >> 4 | b[55] & 0xf0], 0);
+    array::from_fn(|i| {
+        let (high, scale) = (field(&b[32..], 4, 1, i / 8), short_at(b, 48 + i / 64 * 2) >> (i / 16 % 4 * 3));
+        d * odd(scale as u8 & 7) * shifted(b[i / 8], high.into(), high > 7, i)
+    })
+}
+
+pub fn mxfp4(b: &[u8; 17]) -> [f32; 32] {
+    let d = 2f64.powi(i32::from(b[0]) - 128) as f32;
+    array::from_fn(|i| d * f32::from(FP4_VALUES[usize::from(field(&b[1..], 4, 16, i))]))
+}
+
+pub fn q2_0(b: &[u8; 18]) -> [f32; 64] {
+    array::from_fn(|i| half_at(b, 0) * (f32::from(field(&b[2..], 2, 1, i)) - 1.0))
+}
+
+pub fn q1_0(b: &[u8; 18]) -> [f32; 128] {
+    array::from_fn(|i| half_at(b, 0) * (2.0 * f32::from(field(&b[2..], 1, 1, i)) - 1.0))
 }

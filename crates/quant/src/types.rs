@@ -5,17 +5,19 @@ use std::ops::Range;
 
 use half::f16;
 
-use crate::{decode, encode};
+use crate::{Grid, decode, encode};
 
 /// What the 4-bit codes of IQ4_NL and IQ4_XS stand for.
 pub const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+/// Twice the numbers of four bits with two of exponent and one of mantissa.
+pub const FP4_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// What back ends and file formats know about a type. An element of a block is `scale * (code - zero) - minimum`.
 #[derive(Debug, Clone)]
 pub struct Format {
     pub gguf_id: Option<u32>,
-    /// The bytes of a block that are whole vectors of 16. The rest lies at one end, and a GPU may keep it in a plane
-    /// of its own.
+    /// The bytes of a block that are whole vectors of 16, or for a type of under 4 bits perhaps only whole words. The
+    /// rest lies at one end, and a GPU may keep it in a plane of its own.
     pub wide: Range<usize>,
     pub scale: Scale,
     /// The bytes at which the block's scale and its minimum, if it has one, start. Any bytes are a valid block once
@@ -27,8 +29,8 @@ pub struct Format {
     pub bits: usize,
     /// It is 128 where codes are signed bytes.
     pub zero: u8,
-    /// What the stored codes stand for, unless it is themselves.
-    pub codebook: Option<&'static [i8]>,
+    /// The codebook, if one index stands for several elements.
+    pub grid: Option<Grid>,
     /// A vector of 16 bytes has the codes of two runs of 16 elements. The second is this many runs after the first.
     pub run_gap: usize,
     /// Roughly the largest element of a block whose scale is 1.
@@ -45,6 +47,8 @@ pub enum Scale {
     F16,
     /// One byte: a power of two, plus 127.
     E8M0,
+    /// An f16 whose nibbles, from the lowest on, are the top ones of four 16-bit fields.
+    Nibbles,
 }
 
 impl Scale {
@@ -53,6 +57,12 @@ impl Scale {
         match self {
             Self::F16 => bytes[..2].copy_from_slice(&f16::from_f32(value).to_le_bytes()),
             Self::E8M0 => bytes[0] = (value.to_bits() >> 23) as u8,
+            Self::Nibbles => {
+                let half = f16::from_f32(value).to_bits();
+                for (field, top) in bytes[1..8].iter_mut().step_by(2).enumerate() {
+                    *top = *top & 15 | ((half >> (4 * field)) as u8) << 4;
+                }
+            }
         }
     }
 }
@@ -72,7 +82,7 @@ const DENSE: Format = Format {
     group: 32,
     bits: 4,
     zero: 0,
-    codebook: None,
+    grid: None,
     run_gap: 1,
     peak: 16.0,
     encode: None,
@@ -80,7 +90,10 @@ const DENSE: Format = Format {
 const SYMMETRIC: Format = Format { scale_offsets: &[0], ..DENSE };
 const AFFINE: Format = Format { scale_offsets: &[0, 2], ..DENSE };
 const SIGNED: Format = Format { bits: 8, zero: 128, peak: 100.0, ..SYMMETRIC };
-const IQ4: Format = Format { codebook: Some(&IQ4_VALUES), ..SIGNED };
+/// A level of a grid and a sign make a code.
+const SIGNED_GRID: Format = Format { bits: 7, zero: 64, peak: 100.0, ..SYMMETRIC };
+/// A level of a grid and a shift of one eighth, up or down.
+const SHIFTED_GRID: Format = Format { grid: Some(Grid::IQ1), bits: 5, zero: 9, ..SYMMETRIC };
 const K_AFFINE: Format = Format { run_gap: 2, peak: 1000.0, ..AFFINE };
 const K_NARROW: Format = Format { run_gap: 2, group: 16, ..DENSE };
 
@@ -140,8 +153,24 @@ types! {
     Q6_K: 256 in 210, q6_k, K_NARROW {
         gguf_id: Some(14), wide: 0..208, scale_offsets: &[208], bits: 6, zero: 32, run_gap: 4, peak: 1000.0
     }
-    IQ4_NL: 32 in 18, iq4_nl, IQ4 { gguf_id: Some(20), wide: 2..18 }
-    IQ4_XS: 256 in 136, iq4_xs, IQ4 { gguf_id: Some(23), wide: 8..136, peak: 1000.0 }
+    IQ4_NL: 32 in 18, iq4_nl, SIGNED { gguf_id: Some(20), wide: 2..18 }
+    IQ4_XS: 256 in 136, iq4_xs, SIGNED { gguf_id: Some(23), wide: 8..136, peak: 1000.0 }
+    IQ3_S: 256 in 110, iq3_s, SIGNED_GRID { gguf_id: Some(21), wide: 2..110, grid: Some(Grid::IQ3_S), peak: 250.0 }
+    IQ3_XXS: 256 in 98, iq3_xxs, SIGNED_GRID {
+        gguf_id: Some(18), wide: 2..98, grid: Some(Grid::IQ3_XXS), peak: 250.0
+    }
+    IQ2_S: 256 in 82, iq2_s, SIGNED_GRID { gguf_id: Some(22), wide: 2..82, grid: Some(Grid::IQ2_S), group: 16 }
+    IQ2_XS: 256 in 74, iq2_xs, SIGNED_GRID { gguf_id: Some(17), wide: 2..74, grid: Some(Grid::IQ2_XS), group: 16 }
+    IQ2_XXS: 256 in 66, iq2_xxs, SIGNED_GRID { gguf_id: Some(16), wide: 2..66, grid: Some(Grid::IQ2_XXS) }
+    IQ1_M: 256 in 56, iq1_m, SHIFTED_GRID {
+        gguf_id: Some(29), wide: 0..56, scale: Scale::Nibbles, scale_offsets: &[48], group: 16
+    }
+    IQ1_S: 256 in 50, iq1_s, SHIFTED_GRID { gguf_id: Some(19), wide: 2..50 }
+    MXFP4: 32 in 17, mxfp4, SYMMETRIC {
+        gguf_id: Some(39), wide: 1..17, scale: Scale::E8M0, bits: 5, zero: 16, peak: 2.0
+    }
+    Q2_0: 64 in 18, q2_0, SYMMETRIC { gguf_id: Some(42), wide: 2..18, group: 64, bits: 2, zero: 1, peak: 2.0 }
+    Q1_0: 128 in 18, q1_0, SYMMETRIC { gguf_id: Some(41), wide: 2..18, group: 128, bits: 2, zero: 1, peak: 1.0 }
     /// Q4_1 with one scale and offset for two of its blocks. This and the next two are in no file: MLX's tensors are
     /// converted to them.
     Q4_G64: 64 in 36, q4_1, AFFINE { wide: 4..36, group: 64 }

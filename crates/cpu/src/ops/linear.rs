@@ -38,50 +38,29 @@ impl Ops {
         if options == LinearOptions::default() {
             return self.product(op);
         }
-        let (Linear { x, weight: stack, panels, bias, out, .. }, LinearOptions { ids, scales, adapter }) =
-            (op, options);
+        let (Linear { x, weight, panels, bias, out, .. }, LinearOptions { scales, adapter }) = (op, options);
         let whole = |tensor| weight_of(operands.call.graph, tensor);
-        let ([_, n], k, ids) = (out.dims(), stack.columns(), ids.map(|ids| operands.get(ids)));
-        let choices = ids.map_or(1, |ids| ids.axis(0).0);
-        let start = |array: &Array<'_>, vector: usize| match array.rank() {
-            2 => vector / choices * array.axis(1).1,
-            _ => vector / choices * array.axis(2).1 + vector % choices * array.axis(1).1,
-        };
-        let matrix_of =
-            |vector: usize| ids.map_or(0, |ids| (ids.bits(vector) as usize).min(stack.rows() / n - 1));
-        // The vectors that take one matrix go through it together.
-        let mut order = Vec::from_iter(0..out.count() / n);
-        order.sort_by_key(|&vector| matrix_of(vector));
+        let ([m, n], k) = (out.dims(), weight.columns());
         let plane = scales.map_or(Ok(Vec::new()), |scales| whole(scales.plane).to_f32())?;
-        for vectors in order.chunk_by(|&a, &b| matrix_of(a) == matrix_of(b)) {
-            let (first, mut inputs) = (matrix_of(vectors[0]) * n, vec![0.0; vectors.len() * k]);
-            for (&vector, values) in vectors.iter().zip(inputs.chunks_exact_mut(k)) {
-                x.load(&*self.set.vectors, start(&x, vector), 1, values);
-            }
-            let scale = |row: usize, values: &mut [f32]| {
-                _ = scales.inspect(|all| all.apply(&plane, n, first + row, values))
-            };
-            // A matrix of a stack has panels of its own only if it starts one.
-            let lanes = self.set.products.panel_rows();
-            let own = panels
-                .get(first * stack.row_bytes()..)
-                .and_then(|rest| rest.get(..n.next_multiple_of(lanes) * stack.row_bytes()));
-            let panels =
-                own.filter(|_| scales.is_none() && (ids.is_none() || n.is_multiple_of(lanes))).unwrap_or(&[]);
-            let (weight, scaling) = (&stack.slice_rows(first..first + n)?, scales.map(|_| &scale as Scaling));
-            let mut results = self.multiplied(&inputs, weight, panels, scaling)?;
-            if let Some(Adapter { down, up, scale }) = adapter {
-                let hidden = self.multiplied(&inputs, whole(down), &[], None)?;
-                let update = self.multiplied(&hidden, whole(up), &[], None)?;
-                results.iter_mut().zip(update).for_each(|(result, update)| *result += scale * update);
-            }
-            let (v, mut added) = (&*self.set.vectors, vec![0.0; n]);
-            bias.inspect(|bias| bias.load(v, first, 1, &mut added));
-            for (&vector, values) in vectors.iter().zip(results.chunks_exact_mut(n)) {
-                values.iter_mut().zip(&added).for_each(|(value, added)| *value += added);
-                // SAFETY: no other thread is at work.
-                unsafe { out.store(v, start(out, vector), 1, values) };
-            }
+        let mut inputs = vec![0.0; m * k];
+        for (row, values) in inputs.chunks_exact_mut(k).enumerate() {
+            x.load(&*self.set.vectors, row * x.axis(1).1, 1, values);
+        }
+        let scale = |row: usize, values: &mut [f32]| _ = scales.inspect(|all| all.apply(&plane, row, values));
+        let (panels, scaling) =
+            if scales.is_some() { (&[][..], Some(&scale as Scaling)) } else { (panels, None) };
+        let mut results = self.multiplied(&inputs, weight, panels, scaling)?;
+        if let Some(Adapter { down, up, scale }) = adapter {
+            let hidden = self.multiplied(&inputs, whole(down), &[], None)?;
+            let update = self.multiplied(&hidden, whole(up), &[], None)?;
+            results.iter_mut().zip(update).for_each(|(result, update)| *result += scale * update);
+        }
+        let (v, mut added) = (&*self.set.vectors, vec![0.0; n]);
+        bias.inspect(|bias| bias.load(v, 0, 1, &mut added));
+        for (row, values) in results.chunks_exact_mut(n).enumerate() {
+            values.iter_mut().zip(&added).for_each(|(value, added)| *value += added);
+            // SAFETY: no other thread is at work.
+            unsafe { out.store(v, row * out.axis(1).1, 1, values) };
         }
         Ok(())
     }
@@ -151,7 +130,7 @@ impl Ops {
         let parts = [m.min(BATCH_ROWS) * k, m.min(BATCH_ROWS) * n, n];
         let [inputs, results, widened] = carve(self.scratch.leading(room_for(&parts))?, parts);
         bias.inspect(|bias| bias.load(v, 0, 1, widened));
-        let packed = Packed { weight, panels, bias: bias.map(|_| &*widened) };
+        let bias = bias.map(|_| &*widened);
         for rows in pieces(0..m, BATCH_ROWS) {
             let (inputs, results) = (&mut inputs[..rows.len() * k], &mut results[..rows.len() * n]);
             self.pool.run_on_rows(inputs, k, GRAIN.div_ceil(k), |first, inputs| {
@@ -162,7 +141,12 @@ impl Ops {
             self.rounded = None;
             let int8 = self.int8.leading(inputs.len() / BLOCK_LEN)?;
             self.set.products.quantize(&self.pool, Strided::new(inputs, k, k), weight.dtype(), int8);
-            self.set.products.multiply(&self.pool, int8, packed, results);
+            self.set.products.multiply(
+                &self.pool,
+                weight,
+                n,
+                vec![Packed { x: int8, panels, bias, out: results }],
+            );
             self.pool.run_on_rows(results, n, GRAIN.div_ceil(n), |first, results| {
                 for (row, values) in (rows.start + first..).zip(results.chunks_exact(n)) {
                     // SAFETY: the pool's ranges of rows are disjoint.

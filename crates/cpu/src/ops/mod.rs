@@ -9,6 +9,7 @@ mod attention;
 mod cache;
 mod conv;
 mod dense;
+mod experts;
 mod linear;
 mod map;
 mod matmul;

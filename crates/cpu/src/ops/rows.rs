@@ -1,7 +1,7 @@
 //! The nodes that language models record have F32 rows, and kernels that are compiled for the widest vectors and read
 //! their operands in place.
 
-use pewter_graph::{Activation, Attention, Function, Graph, Keys, Node, Op, Result};
+use pewter_graph::{Activation, Attention, Function, Graph, Keys, Node, Op, Result, Stack};
 
 use super::quantized::{BLOCK_LEN, Packed};
 use super::{GRAIN, Ops, attention, cache, dense};
@@ -22,6 +22,12 @@ pub fn constants(graph: &Graph, node: &Node) -> Result<Option<Vec<Vec<f32>>>> {
         }
         Op::CausalConv(op) => return op.planes(graph).map(|(weights, bias)| Some(vec![weights, bias])),
         Op::GatedDelta(op) => vec![op.rate, op.a_bias, op.norm],
+        Op::Route(op) => [op.scales].into_iter().chain(op.bias).collect(),
+        Op::Experts(op) => {
+            let biases =
+                |stack: Stack| stack.bias.map_or(Ok(Vec::new()), |bias| weight_of(graph, bias).to_f32());
+            return op.stacks().into_iter().map(biases).collect::<Result<_>>().map(Some);
+        }
         Op::Linear { bias, .. } => Vec::from_iter(bias),
         Op::Norm { norm, .. } => Vec::from_iter(norm.scale),
         Op::Attention(op) => Vec::from_iter(op.sinks),
@@ -51,13 +57,13 @@ impl<S: Simd> RowKernels for S {
                     dense::multiply(simd, pool, x, weight, vector, out);
                     return Ok(());
                 }
-                let packed = Packed { weight, panels: call.panels.of(ops, weight)?, bias: vector };
+                let panels = call.panels.of(ops, weight)?;
                 let (products, form) = (&ops.set.products, (input, weight.dtype()));
                 let int8 = ops.int8.leading(out.len() / width * x.width / BLOCK_LEN)?;
                 if ops.rounded.replace(form) != Some(form) {
                     products.quantize(pool, x, weight.dtype(), int8);
                 }
-                products.multiply(pool, int8, packed, out);
+                products.multiply(pool, weight, width, vec![Packed { x: int8, panels, bias: vector, out }]);
             }
             Op::Map { function, ref operands } => {
                 let operands = [call.rows(operands[0]), call.rows(operands[1])];
@@ -83,6 +89,8 @@ impl<S: Simd> RowKernels for S {
             }
             Op::CausalConv(ref op) => each_row.convolve(op, constants, pages, out),
             Op::GatedDelta(ref op) => each_row.gated_delta(op, constants, pages, out),
+            Op::Route(ref op) => each_row.route(op, constants, out),
+            Op::Experts(ref op) => ops.experts(simd, op, call, out)?,
             Op::Sample { logits } => ops.sampler.run(simd.narrow(), call, logits, out),
             ref op => unreachable!("{} has no kernel for rows", op.name()),
         }

@@ -1,5 +1,6 @@
 //! Each op as its definition reads, with sums in f64. Speed is no aim here.
 
+mod experts;
 mod rows;
 mod steps;
 
@@ -53,8 +54,7 @@ fn run_by_rows(operands: &Operands<'_>) -> Result<()> {
     };
     // Nothing is stored until all is computed, since the result may take an operand's place.
     let mut results = Region::<u32>::new(out.count())?;
-    let batch =
-        if matches!(op, Op::Linear { options, .. } if options.ids.is_none()) { LINEAR_ROWS } else { 1 };
+    let batch = if matches!(op, Op::Linear { .. }) { LINEAR_ROWS } else { 1 };
     for (first, results) in (0..).step_by(batch).zip(results.chunks_mut(batch * width)) {
         let values = match *op {
             Op::Linear { x, weight, bias, options } => {

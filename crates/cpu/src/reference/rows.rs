@@ -167,27 +167,24 @@ impl Definition<'_> {
         Ok(columns.map(|at| row[at].into()).collect())
     }
 
-    /// Several vectors of the result that take one matrix, and so share its decoding.
+    /// Several vectors of the result, which share the matrix's decoding.
     pub fn linear(
         &self,
         [x, weight]: [Tensor; 2],
         bias: Option<Tensor>,
-        LinearOptions { ids, scales, adapter }: LinearOptions,
+        LinearOptions { scales, adapter }: LinearOptions,
         indices: &[Vec<usize>],
         columns: Range<usize>,
     ) -> Result<Vec<f64>> {
-        let ([n, k], axes) = (self.last_dims(weight), self.graph.info(x).shape.inner.len());
-        let id = ids.map_or(0.0, |ids| self.vector(ids, &indices[0][..1])(indices[0][1]));
-        let matrix = (id as usize).min(weight_of(self.graph, weight).rows() / n - 1);
-        let x = Vec::from_iter(indices.iter().flat_map(|index| (0..k).map(self.vector(x, &index[..axes]))));
-        let mut out =
-            self.products(&x, weight, scales, matrix * n + columns.start..matrix * n + columns.end)?;
+        let [_, k] = self.last_dims(weight);
+        let x = Vec::from_iter(indices.iter().flat_map(|index| (0..k).map(self.vector(x, index))));
+        let mut out = self.products(&x, weight, scales, columns.clone())?;
         if let Some(Adapter { down, up, scale }) = adapter {
             let hidden = self.products(&x, down, None, 0..weight_of(self.graph, down).rows())?;
             let update = self.products(&hidden, up, None, columns.clone())?;
             out.iter_mut().zip(update).for_each(|(out, update)| *out += f64::from(scale) * update);
         }
-        if let Some(bias) = bias.map(|bias| self.vector(bias, &[matrix])) {
+        if let Some(bias) = bias.map(|bias| self.vector(bias, &[])) {
             out.iter_mut().zip(columns.cycle()).for_each(|(out, column)| *out += bias(column));
         }
         Ok(out)
@@ -201,13 +198,13 @@ impl Definition<'_> {
         scales: Option<Scales>,
         rows: Range<usize>,
     ) -> Result<Vec<f64>> {
-        let ([n, k], weight) = (self.last_dims(weight), weight_of(self.graph, weight));
+        let ([_, k], weight) = (self.last_dims(weight), weight_of(self.graph, weight));
         let plane = scales.map_or(Ok(Vec::new()), |scales| weight_of(self.graph, scales.plane).to_f32())?;
         let mut out = vec![0.0; x.len() / k * rows.len()];
         for first in rows.clone().step_by(DECODED_ROWS) {
             let mut decoded = weight.rows_to_f32(first, DECODED_ROWS.min(rows.end - first))?;
             for (row, decoded) in (first..).zip(decoded.chunks_exact_mut(k)) {
-                scales.inspect(|scales| scales.apply(&plane, n, row, decoded));
+                scales.inspect(|scales| scales.apply(&plane, row, decoded));
                 for (x, out) in x.chunks_exact(k).zip(out.chunks_exact_mut(rows.len())) {
                     out[row - rows.start] =
                         x.iter().zip(&*decoded).map(|(x, &weight)| x * f64::from(weight)).sum();
@@ -260,7 +257,7 @@ fn apply(function: Function, operand: impl Fn(usize) -> f64) -> f64 {
     }
 }
 
-fn activate(activation: Activation, x: f64) -> f64 {
+pub fn activate(activation: Activation, x: f64) -> f64 {
     match activation {
         Activation::Silu => x / (1.0 + (-x).exp()),
         Activation::Gelu => x / 2.0 * libm::erfc(-x * FRAC_1_SQRT_2),

@@ -8,6 +8,7 @@ use pewter_graph::{
     Segment, Tensor, blocks,
 };
 
+use super::experts;
 use super::rows::{attention_weights, is_in_sight};
 use crate::executor::{Call, weight_of};
 use crate::memory::Pages;
@@ -53,6 +54,16 @@ pub fn run(call: Call, pages: &mut Pages, out: &mut [f32]) -> Result<()> {
         }
         Op::CausalConv(ref op) => convolve(op, call, pages, out)?,
         Op::GatedDelta(ref op) => gated_delta(op, call, pages, out)?,
+        Op::Route(ref op) => {
+            for (row, (out, _)) in rows {
+                experts::route(op, call, row, out)?;
+            }
+        }
+        Op::Experts(ref op) => {
+            for (row, (out, _)) in rows {
+                experts::experts(op, call, row, out)?;
+            }
+        }
         Op::Sample { logits } => Sampler::default().run(Portable, call, logits, out),
         ref op => unreachable!("{} does not depend on a step", op.name()),
     }
@@ -185,11 +196,11 @@ fn gated_delta(op: &Delta, call: Call, slots: &mut Pages, out: &mut [f32]) -> Re
     Ok(())
 }
 
-fn wide(values: &[f32]) -> Vec<f64> {
+pub fn wide(values: &[f32]) -> Vec<f64> {
     values.iter().copied().map(f64::from).collect()
 }
 
-fn weight(graph: &Graph, tensor: Tensor) -> Result<Vec<f64>> {
+pub fn weight(graph: &Graph, tensor: Tensor) -> Result<Vec<f64>> {
     Ok(wide(&weight_of(graph, tensor).to_f32()?))
 }
 
@@ -199,11 +210,11 @@ fn over_root(x: &[f64], of_squares: impl Fn(f64) -> f64) -> Vec<f64> {
     x.iter().map(|x| x / root).collect()
 }
 
-fn dot(a: &[f64], b: &[f64]) -> f64 {
+pub fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-fn sigmoid(x: f64) -> f64 {
+pub fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }
 

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{LANES, Narrow, Simd, read, write};
+use super::{LANES, Narrow, Simd, last, read, write};
 
 #[derive(Clone, Copy)]
 pub struct Avx<const VNNI: bool>(());
@@ -87,6 +87,7 @@ impl<const VNNI: bool> Simd for Avx<VNNI> {
             _mm256_and_si256(words, _mm256_set1_epi32(mask as i32))
         }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
         fn shift_left(words: __m256i, bits: usize) -> __m256i {
             _mm256_sll_epi32(words, _mm_cvtsi32_si128(bits as i32))
         }
@@ -98,6 +99,9 @@ impl<const VNNI: bool> Simd for Avx<VNNI> {
         }
         fn look_up(bytes: __m256i, table: &[i8; 16]) -> __m256i {
             _mm256_shuffle_epi8(cast([*table; 2]), bytes)
+        }
+        fn gather(table: &[u32], indices: __m256i) -> __m256i {
+            _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), _mm256_and_si256(indices, _mm256_set1_epi32(last(table))))
         }
         fn convert(words: __m256i) -> __m256 { _mm256_cvtepi32_ps(words) }
         fn reinterpret(words: __m256i) -> __m256 { _mm256_castsi256_ps(words) }

@@ -5,7 +5,7 @@ use std::mem::transmute;
 
 use bytemuck::cast;
 
-use super::{Avx2, Simd, read, write};
+use super::{Avx2, Simd, last, read, write};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(Avx2);
@@ -77,6 +77,7 @@ impl Simd for Avx512 {
             _mm512_and_si512(words, _mm512_set1_epi32(mask as i32))
         }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn shift_left(words: __m512i, bits: usize) -> __m512i {
             _mm512_sll_epi32(words, _mm_cvtsi32_si128(bits as i32))
         }
@@ -88,6 +89,9 @@ impl Simd for Avx512 {
         }
         fn look_up(bytes: __m512i, table: &[i8; 16]) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), bytes)
+        }
+        fn gather(table: &[u32], indices: __m512i) -> __m512i {
+            _mm512_i32gather_epi32::<4>(_mm512_and_si512(indices, _mm512_set1_epi32(last(table))), table.as_ptr().cast())
         }
         fn convert(words: __m512i) -> __m512 { _mm512_cvtepi32_ps(words) }
         fn reinterpret(words: __m512i) -> __m512 { _mm512_castsi512_ps(words) }

@@ -113,6 +113,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load_u16(self, bytes: &[u8]) -> Self::Words;
     fn mask(self, words: Self::Words, mask: u32) -> Self::Words;
     fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn shift_left(self, words: Self::Words, bits: usize) -> Self::Words;
     fn shift_right(self, words: Self::Words, bits: usize) -> Self::Words;
     fn shift_right_signed(self, words: Self::Words, bits: usize) -> Self::Words;
@@ -123,6 +124,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
     /// Replaces each byte, which is below 16, by its entry in `table`.
     fn look_up(self, bytes: Self::Words, table: &[i8; 16]) -> Self::Words;
+    /// The entry of `table` for each index, which is taken modulo the table's length: a power of two.
+    fn gather(self, table: &[u32], indices: Self::Words) -> Self::Words;
     /// The values of signed integers.
     fn convert(self, words: Self::Words) -> Self::Floats;
     /// The floats with these bits.
@@ -130,7 +133,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     /// Adds to each lane of `sums` the sum over `i` and `b` of byte `b` of `codes[i]` times `x[i][b]`.
     ///
-    /// Codes of 8 `bits` are signed. Narrower ones are not, and have at most 6. `x` holds no -128. Both
+    /// Codes of 8 `bits` are signed. Narrower ones are not, and have at most 7. `x` holds no -128. Both
     /// have the same length, which is [`Simd::DOT_WORDS`] or 4.
     fn dot(self, sums: Self::Words, codes: &[Self::Words], x: &[[i8; 4]], bits: usize) -> Self::Words;
 
@@ -184,6 +187,21 @@ pub trait Narrow: Simd {
         }
         square
     }
+}
+
+/// A mask that keeps any index within `table`.
+#[inline(always)]
+fn last(table: &[u32]) -> i32 {
+    i32::from(u16::try_from(table.len().wrapping_sub(1)).expect("a table is short, and not empty"))
+}
+
+/// [`Simd::gather`] without an instruction for it.
+#[inline(always)]
+fn gather(table: &[u32], mut indices: [u32; LANES]) -> [u32; LANES] {
+    for index in &mut indices {
+        *index = table[*index as usize & last(table) as usize];
+    }
+    indices
 }
 
 /// The value whose bytes are at the start of `slice`.

@@ -5,7 +5,7 @@ use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 use std::mem::transmute;
 
-use super::{LANES, Narrow, Simd, read, write};
+use super::{LANES, Narrow, Simd, gather, read, write};
 
 #[derive(Clone, Copy)]
 pub struct Arm<const I8MM: bool>(());
@@ -145,6 +145,7 @@ impl<const I8MM: bool> Simd for Arm<I8MM> {
         }
         fn mask(words: Words, mask: u32) -> Words { both!(|i| vandq_u32(words[i], vdupq_n_u32(mask))) }
         fn or(a: Words, b: Words) -> Words { both!(|i| vorrq_u32(a[i], b[i])) }
+        fn xor(a: Words, b: Words) -> Words { both!(|i| veorq_u32(a[i], b[i])) }
         fn shift_left(words: Words, bits: usize) -> Words {
             both!(|i| vshlq_u32(words[i], vdupq_n_s32(bits as i32)))
         }
@@ -162,6 +163,9 @@ impl<const I8MM: bool> Simd for Arm<I8MM> {
         fn look_up(bytes: Words, table: &[i8; 16]) -> Words {
             let table = vld1q_s8(table.as_ptr());
             both!(|i| vreinterpretq_u32_s8(vqtbl1q_s8(table, vreinterpretq_u8_u32(bytes[i]))))
+        }
+        fn gather(table: &[u32], indices: Words) -> Words {
+            transmute::<[u32; LANES], Words>(gather(table, transmute::<Words, [u32; LANES]>(indices)))
         }
         fn convert(words: Words) -> Floats { both!(|i| vcvtq_f32_s32(vreinterpretq_s32_u32(words[i]))) }
         fn reinterpret(words: Words) -> Floats { both!(|i| vreinterpretq_f32_u32(words[i])) }

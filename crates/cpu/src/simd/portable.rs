@@ -3,7 +3,7 @@
 use bytemuck::cast;
 use wide::{f32x8, i16x8, i16x16, i32x8, u32x8};
 
-use super::{LANES, Narrow, Simd, read, write};
+use super::{LANES, Narrow, Simd, gather, read, write};
 use crate::math::{ROUNDER, larger};
 
 #[derive(Clone, Copy)]
@@ -65,11 +65,13 @@ impl Simd for Portable {
         }
         fn mask(self, words: u32x8, mask: u32) -> u32x8 { words & u32x8::splat(mask) }
         fn or(self, a: u32x8, b: u32x8) -> u32x8 { a | b }
+        fn xor(self, a: u32x8, b: u32x8) -> u32x8 { a ^ b }
         fn shift_left(self, words: u32x8, bits: usize) -> u32x8 { words << bits as u32 }
         fn shift_right(self, words: u32x8, bits: usize) -> u32x8 { words >> bits as u32 }
         fn shift_right_signed(self, words: u32x8, bits: usize) -> u32x8 {
             cast(cast::<_, i32x8>(words) >> bits as u32)
         }
+        fn gather(self, table: &[u32], indices: u32x8) -> u32x8 { cast(gather(table, cast(indices))) }
         fn convert(self, words: u32x8) -> f32x8 { f32x8::from_i32x8(cast(words)) }
         fn reinterpret(self, words: u32x8) -> f32x8 { cast(words) }
 

@@ -17,7 +17,7 @@ pub fn matrix(b: &mut Builder, dtype: DType, dims: [usize; 2], mut byte: impl Fn
     let mut bytes: Vec<u8> = (0..dtype.bytes(dims[0] * dims[1])).map(|_| byte() & mask).collect();
     for block in bytes.chunks_exact_mut(dtype.block_bytes()) {
         for &at in dtype.format().scale_offsets {
-            block[at..at + 2].copy_from_slice(&f16::from_f32(1.0 / 64.0).to_le_bytes());
+            dtype.format().scale.write(1.0 / 64.0, &mut block[at..]);
         }
     }
     b.weight(Weight::new("w", dtype, &dims, Arc::new(bytes), 0).unwrap())

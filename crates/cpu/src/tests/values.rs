@@ -1,7 +1,9 @@
 //! The ops that do not depend on a step, on values that can be worked out on paper or that are extreme.
 
 use half::{bf16, f16};
-use pewter_graph::{Activation, Adapter, DType, Function, LinearOptions, Norm, RopePairs, Scales, Window};
+use pewter_graph::{
+    Activation, Adapter, DType, Function, LinearOptions, Norm, RopePairs, Route, Scales, Scoring, Window,
+};
 
 use super::arrays::ACTIVATIONS;
 use super::direct::{Case, decode, encode};
@@ -190,7 +192,7 @@ fn a_product_takes_scales_and_an_adapter() {
             scale: 0.5,
         });
         let bias = Some(weight(b, &[3], &[100., 200., 300.]));
-        b.linear_with(x, matrix, bias, LinearOptions { ids: None, scales, adapter })
+        b.linear_with(x, matrix, bias, LinearOptions { scales, adapter })
     };
     for cpu in all_paths() {
         // The products 21, 43 and 65 become 42, 86 and -65, and the adapter adds half of 14, 0 and 28.
@@ -199,17 +201,24 @@ fn a_product_takes_scales_and_an_adapter() {
 }
 
 #[test]
-fn ids_choose_matrices_of_a_stack_with_their_scales_and_biases() {
-    let record = |b: &mut Builder| {
-        let (x, ids) = (input(b, &[2]), b.input_of(DType::U32, Shape::new(Rows::Tokens, &[2])));
-        let (stack, bias) =
-            (weight(b, &[3, 1, 2], &[1., 2., 3., 4., 5., 6.]), weight(b, &[3, 1], &[100., 200., 300.]));
-        let scales = Some(Scales { plane: weight(b, &[3, 1, 1], &[1., 2., -1.]), block: [1, 2] });
-        b.linear_with(x, stack, Some(bias), LinearOptions { ids: Some(ids), scales, adapter: None })
+fn routes_are_the_best_experts_with_their_weights() {
+    let routes = |scoring, bias: Option<[f32; 4]>, renormalize| {
+        graph(|b| {
+            let (logits, scales) = (input(b, &[4]), weight(b, &[4], &[1., 2., 1., 10.]));
+            let bias = bias.map(|bias| weight(b, &[4], &bias));
+            b.route(Route { logits, choices: 2, scoring, bias, renormalize, scales })
+        })
     };
-    let ids = [1, 0, 9, 1].map(f32::from_bits);
-    for cpu in all_paths() {
-        let found = run(&cpu, &graph(record), &step(0, 2), &[&[1., 10., 2., 0.], &ids]);
-        assert_close(&cpu, &found, &[286., 121., 290., 212.]);
+    // Their softmax is 0.1, 0.3, 0.3 and 0.3, and their sigmoids are 0.5 and 0.75.
+    let logits = [1f32, 3., 3., 3.].map(f32::ln);
+    for (graph, expected) in [
+        (routes(Scoring::Softmax, None, false), [1., 0.6, 2., 0.3]),
+        (routes(Scoring::Softmax, None, true), [1., 1., 2., 0.5]),
+        (routes(Scoring::Sigmoid, Some([0.5, 0., 0., 0.1]), false), [0., 0.5, 3., 7.5]),
+        (routes(Scoring::Sigmoid, Some([0.5, 0., 0., 0.1]), true), [0., 0.4, 3., 6.]),
+    ] {
+        for cpu in all_paths() {
+            assert_close(&cpu, &run(&cpu, &graph, &step(0, 1), &[&logits]), &expected);
+        }
     }
 }

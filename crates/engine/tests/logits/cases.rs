@@ -13,6 +13,8 @@ use tempfile::TempDir;
 use crate::draft::{Draft, write_tensors};
 use crate::reference::Reference;
 
+pub const EXPERTS: [&str; 6] = ["mixtral", "granitemoe", "qwen3_moe", "qwen3_5_moe", "gemma4_moe", "gpt_oss"];
+
 pub struct Case {
     pub name: String,
     pub path: PathBuf,
@@ -108,6 +110,16 @@ pub fn mlx() -> Vec<Case> {
         ..Case::at(&format!("{name} by MLX"), fixture("mlx").join(name), &format!("mlx-{name}"))
     };
     ["llama", "qwen2", "qwen3", "qwen3_5", "gemma4"].map(case).into()
+}
+
+/// As GGUF, and with `all_formats` also as published and as mlx-lm converts them.
+pub fn experts(all_formats: bool) -> Vec<Case> {
+    let ends = if all_formats { &[".gguf", "", "-mlx"][..] } else { &[".gguf"] };
+    let case = |name: &str, end: &str| {
+        let file = format!("{name}{end}");
+        Case { is_quantized: end == ".gguf", ..Case::at(&file, fixture("experts").join(&file), name) }
+    };
+    EXPERTS.iter().flat_map(|name| ends.iter().map(move |end| case(name, end))).collect()
 }
 
 pub fn smollm2() -> Option<Case> {

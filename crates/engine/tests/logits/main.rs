@@ -9,6 +9,7 @@ mod cases;
 mod dispatches;
 #[path = "../../../formats/tests/files/draft.rs"]
 mod draft;
+mod experts;
 mod images;
 mod macs;
 mod mixes;
@@ -109,7 +110,7 @@ impl Device {
     fn check_all(&self) {
         // On a software rasteriser the profiles in `macs` run the real model, once in each tier.
         let smollm2 = if self.is_software { None } else { cases::smollm2() };
-        let fixtures = [cases::safetensors(), cases::gguf(), cases::mlx()];
+        let fixtures = [cases::safetensors(), cases::gguf(), cases::mlx(), cases::experts(!self.is_software)];
         self.check(&Vec::from_iter(fixtures.into_iter().flatten().chain(smollm2)));
     }
 }

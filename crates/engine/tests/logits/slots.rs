@@ -12,14 +12,14 @@ use crate::reference::Reference;
 const FAMILIES: [&str; 2] = ["qwen3_5", "gemma4"];
 const REPLY_TOKENS: usize = 12;
 
-fn request(tokens: &[u32]) -> Request {
+pub fn request(tokens: &[u32]) -> Request {
     let mut request = Request::new(Prompt::Tokens(tokens.into()));
     (request.max_tokens, request.logprobs, request.sampling.temperature) =
         (Some(REPLY_TOKENS), Some(0), Some(0.0));
     request
 }
 
-fn prompt(seed: u32, len: u32) -> Vec<u32> {
+pub fn prompt(seed: u32, len: u32) -> Vec<u32> {
     (0..len).map(|at| 20 + (at * at + 37 * seed * (at + 1)) % 283).collect()
 }
 

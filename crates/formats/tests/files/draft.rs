@@ -40,6 +40,13 @@ impl Draft {
         Self { config, tensors }
     }
 
+    /// A folder with one file of tensors.
+    #[allow(dead_code, reason = "not all that include this file use it")]
+    pub fn at(folder: &Path) -> Self {
+        let config = serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
+        Self { config, tensors: read_tensors(&folder.join("model.safetensors")) }
+    }
+
     /// Writes a model's folder, with a space and an accent in its name.
     pub fn write(&self) -> TempDir {
         let folder = TempDir::with_prefix("modèle d'essai ").unwrap();

@@ -116,7 +116,7 @@ fn impossible_headers_are_refused() {
 
 #[test]
 fn an_unsupported_block_type_can_be_inspected_but_not_run() {
-    for (kind, name) in [(16, "IQ2_XXS"), (99, "type 99")] {
+    for (kind, name) in [(35, "TQ2_0"), (99, "type 99")] {
         let file = saved(&Writer::model("llama").tensor("blk.0.ffn_up.weight", &[256, 1], kind, &[0; 66]));
         let checkpoint = Checkpoint::open(file.path()).unwrap();
         assert_eq!(checkpoint.architecture().unwrap(), "llama");

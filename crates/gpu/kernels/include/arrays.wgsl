@@ -189,8 +189,9 @@ fn within(values: vec4<f32>, column: u32, columns: u32, filler: f32) -> vec4<f32
 {#- Where a row of an F32 activation starts, when its place is baked into the kernel. #}
 {% macro row_start(operand, row) %}({{ operand.offset }}u + ({{ row }}) * {{ operand.stride }}u){% endmacro %}
 
-{#- The coordinates of a product's vector. With a stack of matrices, a row has one for each of its choices. #}
-{% macro vector_at(row) %}vec3(0u, {{ row ~ " / " ~ stack.choices ~ "u, " ~ row ~ " % " ~ stack.choices ~ "u" if stack else "0u, " ~ row }}){% endmacro %}
+{#- For a row of a product of experts, its pair and the vector of input that it multiplies. See `experts.wgsl`. #}
+{% macro pair_of(row) %}{{ "pairs[" ~ row ~ "]" if experts and experts.form == "grouped" else row }}{% endmacro %}
+{% macro input_of(row) %}{{ pair_of(row) }}{{ " / CHOICES" if experts and experts.share_input else "" }}{% endmacro %}
 
 {#- Declares an activation, baked in or an array, and `load_NAME(row, column)`: four columns from a
 multiple of 4, zero past the end. #}
@@ -198,13 +199,13 @@ multiple of 4, zero past the end. #}
 {% if operand.type %}
 {{ tensor(operand) }}
 fn load_{{ name }}(row: u32, column: u32) -> vec4<f32> {
-    return within(read_{{ name }}(start_{{ name }}({{ vector_at("row") }}), column, {{ columns }}u), column, {{ columns }}u, 0.0);
+    return within(read_{{ name }}(start_{{ name }}(vec3(0u, 0u, row)), column, {{ columns }}u), column, {{ columns }}u, 0.0);
 }
 {% else %}
 {% set aligned = operand.offset % 4 == 0 and operand.stride % 4 == 0 and columns % 4 == 0 %}
 {{ bind(name, "vec4<f32>" if aligned else "f32") }}
 fn load_{{ name }}(row: u32, column: u32) -> vec4<f32> {
-    let start = {{ row_start(operand, "row") }};
+    let start = {{ row_start(operand, input_of("row") if name == "x" else "row") }};
 {% if aligned and columns % 32 == 0 %}
     // No caller looks past the last unit of 32.
     return {{ name }}[(start + column) / 4u];

@@ -23,27 +23,33 @@ struct Part {
 {{ matrix(one, layout, name) }}
 {% endfor %}
 fn fetch_{{ name }}(matrix: u32, row: u32, unit: u32) -> Raw_{{ name }} {
+{% if experts and experts.form == "joined" %}
+    expert = expert_of(first_pair + unit / (UNITS / CHOICES));
+    return fetch_{{ kind.matrices[0][0] }}(row, unit % (UNITS / CHOICES));
+{% else %}
 {% for one, _ in kind.matrices[:-1] %}
     if matrix == {{ loop.index0 }}u {
         return fetch_{{ one }}(row, unit);
     }
 {% endfor %}
     return fetch_{{ kind.matrices[-1][0] }}(row, unit);
+{% endif %}
 }
 {% endfor %}
-{% if stack %}
-{{ bind("ids", "u32") }}
-// Where the matrix of a vector starts. If another piece has it, that is past the end of this one.
-fn stack_row(vector: u32) -> u32 {
-    return (min(ids[p.ids_offset + vector], {{ stack.last }}u) - {{ stack.first }}u) * {{ stack.rows }}u;
-}
-{% endif %}
 {% if bias %}
 {{ tensor(bias) }}
 {% elif "bias" in bindings %}
 {{ bind("bias", "f32") }}
 fn one_bias(column: u32) -> f32 {
-    return bias[column];
+{% if experts and experts.form == "joined" %}
+    var sum = 0.0;
+    for (var pair = first_pair; pair < first_pair + CHOICES; pair++) {
+        sum = fma(weight_of(pair), bias[expert_of(pair) * {{ experts.rows }}u + column], sum);
+    }
+    return sum;
+{% else %}
+    return bias[{{ "expert * " ~ experts.rows ~ "u + " if experts else "" }}column];
+{% endif %}
 }
 {% endif %}
 {% if residual %}
@@ -56,6 +62,13 @@ fn one_bias(column: u32) -> f32 {
 {{ declare_epilogue() }}
 {% if gated or gating or activated %}
 {{ activation(gated or gating or activated, "f32") }}
+fn gate(value: f32, up: f32) -> f32 {
+{% if clamp %}
+    return activate({{ clamp.alpha }} * min(value, {{ clamp.limit }})) / {{ clamp.alpha }} * (clamp(up, -{{ clamp.limit }}, {{ clamp.limit }}) + 1.0);
+{% else %}
+    return activate(value) * up;
+{% endif %}
+}
 {% endif %}
 
 // What is added to a result. It is apart from `finish`, so that it can be loaded early.
@@ -63,6 +76,9 @@ struct Addends {
     bias: f32,
     up_bias: f32,
     residual: f32,
+{% if experts %}
+    pair: u32,
+{% endif %}
 {% for name in epilogue_operands %}
     {{ name }}: f32,
 {% endfor %}
@@ -70,9 +86,12 @@ struct Addends {
 
 fn addends(row: u32, column: u32) -> Addends {
     return Addends(
-        {{ "one_bias(p.bias_offset + " ~ ("stack_row(row) + " if stack else "") ~ "column)" if bias else "one_bias(column)" if "bias" in bindings else "0.0" }},
-        {{ "one_bias(" ~ kinds[0].weight.rows ~ "u + column)" if gated and "bias" in bindings else "0.0" }},
-        {{ "residual[" ~ row_start(residual, "row") ~ " + column]" if residual else "0.0" }},
+        {{ "one_bias(p.bias_offset + column)" if bias else "one_bias(column)" if "bias" in bindings else "0.0" }},
+        {{ "one_bias(" ~ (experts.count * experts.rows if experts else kinds[0].weight.rows) ~ "u + column)" if gated and "bias" in bindings else "0.0" }},
+        {{ "residual[" ~ row_start(residual, pair_of("row")) ~ " + column]" if residual else "0.0" }},
+{% if experts %}
+        {{ pair_of("row") }},
+{% endif %}
 {% for name in epilogue_operands %}
         one_{{ name }}(start_{{ name }}(vec3(0u, 0u, row)) + column * p.{{ name }}_step),
 {% endfor %}
@@ -83,9 +102,9 @@ fn addends(row: u32, column: u32) -> Addends {
 fn finish(row: u32, column: u32, sums: vec2<f32>, scale: f32, extra: Addends) {
     var value = fma(sums.x, scale, extra.bias);
 {% if gated %}
-    value = activate(value) * fma(sums.y, scale, extra.up_bias);
+    value = gate(value, fma(sums.y, scale, extra.up_bias));
 {% elif gating %}
-    value = activate(value) * extra.residual;
+    value = gate(value, extra.residual);
 {% elif activated %}
     value = activate(value);
 {% elif residual %}
@@ -93,10 +112,13 @@ fn finish(row: u32, column: u32, sums: vec2<f32>, scale: f32, extra: Addends) {
 {% elif epilogue %}
     value = epilogue(vec4(value){% for name in epilogue_operands %}, vec4(extra.{{ name }}){% endfor %}).x;
 {% endif %}
+{% if experts and experts.form == "pairs" and (gated or gating) %}
+    value *= weight_of(row);
+{% endif %}
 {% if out.type %}
-    put_out(start_out({{ vector_at("row") }}) + column, value);
+    put_out(start_out(vec3(0u, 0u, row)) + column, value);
 {% else %}
-    out[{{ row_start(out, "row") }} + column] = value;
+    out[{{ row_start(out, "extra.pair" if experts else "row") }} + column] = value;
 {% endif %}
 }
 

@@ -158,7 +158,7 @@ fn octet_kind{{ p }}(matrix: u32, row: u32, unit: u32, octet: u32) -> vec4<u32> 
 {% endif %}
 
 fn kind{{ p }}(subgroup: u32, lane: u32, first_row: u32, part: Part) {
-    let last_row = {{ rows }} - 1u;
+    let last_row = {{ "last_place" if experts else rows ~ " - 1u" }};
     let thread = subgroup * {{ width }}u + lane;
     // As a constant, a base would take an instruction apart from its mask's.
     let zero = hidden_zero();
@@ -180,7 +180,7 @@ fn kind{{ p }}(subgroup: u32, lane: u32, first_row: u32, part: Part) {
 {% endfor %}
 {% for i in range(input_loads) %}
     let tile_row{{ i }} = row_of(thread / (4u * ROUND)) + {{ i }}u * THREADS / (4u * ROUND);
-    let input_start{{ i }} = min(first_row + tile_row{{ i }}, last_row) * 4u * UNITS;
+    let input_start{{ i }} = {{ input_of("min(first_row + tile_row" ~ i ~ ", last_row)") }} * 4u * UNITS;
 {% for stage in range(stages) %}
     var x{{ stage }}_{{ i }}: vec4<u32>;
 {% endfor %}
@@ -268,7 +268,7 @@ alias Share = array<f32, {{ share }}>;
 alias Extras = array<Addends, {{ share }}>;
 
 fn scales_of(row: u32, last_row: u32) -> Share {
-    return Share({% for e in range(share) %}scales[min(row + {{ e }}u * ROW_STEP, last_row)], {% endfor %});
+    return Share({% for e in range(share) %}scales[{{ input_of("min(row + " ~ e ~ "u * ROW_STEP, last_row)") }}], {% endfor %});
 }
 
 fn addends_of(row: u32, last_row: u32, column: u32) -> Extras {
@@ -307,5 +307,6 @@ fn main(
     @builtin(subgroup_id) subgroup: u32,
     @builtin(subgroup_invocation_id) lane: u32,
 ) {
-{{ run_part("group.y", "subgroup, lane, " ~ numbered("group.x") ~ " * " ~ tile.rows ~ "u") }}
+{{ enter_rows(tile.rows) }}
+{{ run_part("group.y", "subgroup, lane, first_row") }}
 }

@@ -47,7 +47,7 @@ var<workgroup> inputs: array<{{ vector }}, {{ tile.rows }}u * PITCH>;
             let row = min(first_row + item / VECTORS, last_row);
 {% if in_halves %}
             let octet = 2u * (first_run_kind{{ p }}({{ unit }}) + item % 4u / 2u * {{ w.run_gap }}u) + item % 2u;
-            x{{ i }} = halves[row * 4u * UNITS + octet];
+            x{{ i }} = halves[{{ input_of("row") }} * 4u * UNITS + octet];
 {% else %}
             x{{ i }} = load_x(row, {{ quad_column(w, "first_run_kind" ~ p ~ "(" ~ unit ~ ")", "item % 8u") }});
 {% endif %}
@@ -91,7 +91,7 @@ fn add_octet(sum: vec2<f16>, x: vec4<u32>, w: vec4<u32>) -> vec2<f16> {
 {% set p = loop.index0 %}
 {% set w = kind.weight %}
 fn kind{{ p }}(thread: u32, first_row: u32, part: Part) {
-    let last_row = {{ rows }} - 1u;
+    let last_row = {{ "last_place" if experts else rows ~ " - 1u" }};
     // Neighbours read the same weights, and the next but one the same input, so that their loads are merged.
     let across = thread / 2u % ACROSS;
     let down = thread / (2u * ACROSS) * 2u + thread % 2u;
@@ -151,7 +151,7 @@ fn kind{{ p }}(thread: u32, first_row: u32, part: Part) {
             let column = part.first + across + j * ACROSS;
             if row <= last_row && column < part.rows {
                 let both = vec2(sums[8u * i + j], sums[8u * i + (j + 4u) % 8u]);
-                finish(row, part.first_column + column, both, {{ "scales[row]" if in_halves else "1.0" }}, addends(row, part.first_column + column));
+                finish(row, part.first_column + column, both, {{ "scales[" ~ input_of("row") ~ "]" if in_halves else "1.0" }}, addends(row, part.first_column + column));
             }
         }
     }
@@ -161,5 +161,6 @@ fn kind{{ p }}(thread: u32, first_row: u32, part: Part) {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-{{ run_part("group.y", "thread, " ~ numbered("group.x") ~ " * " ~ tile.rows ~ "u") }}
+{{ enter_rows(tile.rows) }}
+{{ run_part("group.y", "thread, first_row") }}
 }

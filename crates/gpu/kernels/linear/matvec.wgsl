@@ -93,14 +93,14 @@ var<workgroup> partial: array<array<f32, {{ slots + 1 }}>, {{ matrix_rows * inpu
 {% set p = loop.index0 %}
 {% set w = kind.weight %}
 fn kind{{ p }}(me: Invocation, part: Part) {
-    let first_input = {{ "0u" if in_registers and not prepared and not stack else numbered("me.group.x") }} * {{ inputs }}u;
+    let first_input = {{ "0u" if in_registers and not prepared and not experts else numbered("me.group.x") }} * {{ inputs }}u;
     let last_input = {{ rows }} - 1u;
     let one = hidden_one();
     let thread = thread_index(me);
     let lane = thread % LANES;
     let team = thread / LANES;
 {% for s in range(streams) %}
-    let row{{ s }} = {{ "stack_row(first_input) + " if stack else "" }}min(part.first + team * {{ team_rows }}u + {{ s % team_rows }}u, part.rows - 1u);
+    let row{{ s }} = min(part.first + team * {{ team_rows }}u + {{ s % team_rows }}u, part.rows - 1u);
 {% for n in range(inputs) %}
     var sum{{ n }}_{{ s }} = 0.0;
 {% endfor %}
@@ -253,10 +253,10 @@ fn sums_at(row: u32, width: u32, one: f32) -> vec2<f32> {
 
 @compute @workgroup_size(THREADS)
 fn main(me: Invocation) {
-{% if stack %}
-    if stack_row({{ numbered("me.group.x") }}) >= {{ kinds[0].weight.rows }}u {
-        return;
-    }
+{% if experts and experts.form == "joined" %}
+    first_pair = {{ numbered("me.group.x") }} * CHOICES;
+{% elif experts %}
+    expert = expert_of({{ numbered("me.group.x") }});
 {% endif %}
 {{ run_part("me.group.y", "me") }}
 }

@@ -9,7 +9,7 @@ apart: the two that one 16-byte load of its type yields. `matrix` and `decoder` 
 
 and `quad(w, raw, unit, i)` is four of a decoded unit's weights, for i from 0 to 7.
 
-A block's bytes are wide (a range of whole 16-byte vectors) or narrow (the rest). They are read
+A block's bytes are wide (a range of whole 16-byte vectors, or of words) or narrow (the rest). They are read
 either from the file's own layout, in the widest loads that its alignment allows, or, repacked, from an
 aligned plane each. #}
 
@@ -36,6 +36,13 @@ fn high_pairs(pairs: u32) -> vec4<u32> {
     return vec4(pairs << 4u, pairs << 2u, pairs, pairs >> 2u) & vec4(0x30303030u);
 }
 
+// Each pair of bits in `pairs`, as a byte.
+fn spread_pairs(pairs: u32) -> vec4<u32> {
+    let bytes = (vec4(pairs) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
+    let nibbles = bytes | (bytes << vec4(12u));
+    return (nibbles | (nibbles << vec4(6u))) & vec4(0x03030303u);
+}
+
 // The IQ4 level of each nibble, plus 128.
 fn iq4_levels(nibbles: vec4<u32>) -> vec4<u32> {
     var levels = vec4(0u);
@@ -51,6 +58,63 @@ fn iq4_levels(nibbles: vec4<u32>) -> vec4<u32> {
 {% endfor %}
     return levels;
 }
+
+// The low four bits of `flags`, each as the lowest of a byte.
+fn flag_bytes(flags: u32) -> u32 {
+    return ((flags & 15u) * 0x00204081u) & 0x01010101u;
+}
+
+// Codes above `zero`, a power of two, mirrored below it in the bytes where `signs` has a 1.
+fn with_signs(codes: vec4<u32>, signs: vec4<u32>, zero: u32) -> vec4<u32> {
+    return (codes ^ (signs * (2u * zero - 1u))) + signs;
+}
+
+// Twice the size of each nibble's number: 0 to 4, 6, 8 or 12.
+fn fp4_sizes(nibbles: vec4<u32>) -> vec4<u32> {
+    let above = nibbles & (((nibbles >> vec4(2u)) & vec4(0x11111111u)) * 3u);
+    return (nibbles & vec4(0x77777777u)) + above + (above & (above << vec4(1u)) & vec4(0x22222222u));
+}
+
+{% if "grids" in bindings %}
+{{ bind("grids", "vec2<u32>") }}
+
+fn each_byte(word: u32) -> vec4<u32> {
+    return (vec4(word) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
+}
+
+// A unit from four entries of eight elements.
+fn octets(at: vec4<u32>, scale: vec2<f32>) -> Quants {
+    return Quants(vec4(grids[at.x], grids[at.y]), vec4(grids[at.z], grids[at.w]), scale, vec2(0.0));
+}
+
+fn quartets(at: vec4<u32>) -> vec4<u32> {
+    return vec4(grids[at.x].x, grids[at.y].x, grids[at.z].x, grids[at.w].x);
+}
+
+// `signs` has a byte's worth for each eight elements.
+fn signed_unit(unit: Quants, signs: vec4<u32>) -> Quants {
+    let first = vec4(flag_bytes(signs.x), flag_bytes(signs.x >> 4u), flag_bytes(signs.y), flag_bytes(signs.y >> 4u));
+    let second = vec4(flag_bytes(signs.z), flag_bytes(signs.z >> 4u), flag_bytes(signs.w), flag_bytes(signs.w >> 4u));
+    return Quants(with_signs(unit.first, first, 64u), with_signs(unit.second, second, 64u), unit.scale, vec2(0.0));
+}
+
+// Of eight signs only seven are stored. An even number are negative.
+fn with_parity(sevens: vec4<u32>) -> vec4<u32> {
+    let stored = sevens & vec4(127u);
+    return stored | (countOneBits(stored) << vec4(7u));
+}
+
+// Each eight elements move by one, down if the lowest bit of `down` is set.
+fn shifted_unit(unit: Quants, down: vec4<u32>) -> Quants {
+    let steps = select(vec4(0x01010101u), vec4(0xfefefeffu), (down & vec4(1u)) != vec4(0u));
+    return Quants(unit.first + steps.xxyy, unit.second + steps.zzww, unit.scale, vec2(0.0));
+}
+
+// The odd numbers that have the bits of `halves` in `mask` before their last.
+fn odd(halves: vec2<u32>, mask: u32) -> vec2<f32> {
+    return vec2<f32>(2u * (halves & vec2(mask)) + 1u);
+}
+{% endif %}
 
 // From a word and the bit at which the half starts. Shifting it as it is loaded would wait for the load.
 fn half_of(loaded: vec2<u32>) -> u32 {
@@ -68,7 +132,8 @@ fn two_bytes(word: u32, gap: u32) -> vec2<f32> {
 }
 
 {#- For each type: the wide vectors, narrow words and narrow half word that unit `u` of a block needs. Where it needs
-only eight bytes of its last vector, `eight` says at which of the block's wide bytes they start. #}
+only eight bytes of its last vector, `eight` says at which of the block's wide bytes they start. A type whose units
+are smaller than a vector has `inner` words in place of those, by their places among its wide words. #}
 {% set loads = {
     "F32": {"wide": range(8)},
     "F16": {"wide": range(4)},
@@ -85,12 +150,22 @@ only eight bytes of its last vector, `eight` says at which of the block's wide b
     "Q6_K": {"wide": ["u", "8u + u / 4u * 2u + u % 2u", 12], "half": 0, "eight": "192u + u / 4u * 8u"},
     "IQ4_NL": {"wide": [0], "half": 0},
     "IQ4_XS": {"wide": ["u"], "words": [0, 4]},
+    "IQ3_S": {"inner": ["2u * u", "2u * u + 1u", "16u + u / 4u", "18u + u", 26], "half": 0},
+    "IQ3_XXS": {"inner": ["2u * u", "2u * u + 1u", "16u + u"], "half": 0},
+    "IQ2_S": {"inner": ["u", "8u + u", "16u + u / 4u", "18u + u / 4u"], "half": 0},
+    "IQ2_XS": {"inner": ["2u * u", "2u * u + 1u", "16u + u / 4u"], "half": 0},
+    "IQ2_XXS": {"inner": ["2u * u", "2u * u + 1u"], "half": 0},
+    "IQ1_M": {"inner": ["u", "8u + u / 2u", 12, 13]},
+    "IQ1_S": {"inner": ["u", "8u + u / 2u"], "half": 0},
+    "MXFP4": {"wide": [0], "half": 0},
+    "Q2_0": {"inner": ["2u * u", "2u * u + 1u"], "half": 0},
+    "Q1_0": {"inner": ["u"], "half": 0},
     "Q4_G64": {"wide": ["u"], "words": [0]},
     "Q6_G32": {"wide": [0], "words": [0, 4, 8]},
     "Q8_G32": {"wide": [0, 1], "words": [0]},
 } %}
 
-{% macro decode(type) %}
+{% macro decode(type, grid) %}
 {% if type == "Q4_0" %}
     return Quants(bits(raw.wide0, 0u, 15u), bits(raw.wide0, 4u, 15u), vec2(d), vec2(0.0));
 {% elif type in ["Q4_1", "Q4_G64"] %}
@@ -152,20 +227,73 @@ only eight bytes of its last vector, `eight` says at which of the block's wide b
     let d = unpack2x16float(raw.word0).x * (f32(six) - 32.0);
 {% endif %}
     return Quants(iq4_levels(raw.wide0), iq4_levels(raw.wide0 >> vec4(4u)), vec2(d), vec2(0.0));
+{% elif type in ["IQ3_S", "IQ3_XXS"] %}
+    var first = {{ grid }} + each_byte(raw.inner0);
+    var second = {{ grid }} + each_byte(raw.inner1);
+{% if type == "IQ3_S" %}
+    let high = vec4(raw.inner2 >> (u % 4u * 8u));
+    first += (high << vec4(8u, 7u, 6u, 5u)) & vec4(256u);
+    second += (high << vec4(4u, 3u, 2u, 1u)) & vec4(256u);
+    let scale = d * odd(vec2(raw.inner4 >> (4u * u)), 15u);
+    let signs = each_byte(raw.inner3);
+{% else %}
+    let scale = 0.25 * d * odd(vec2(raw.inner2 >> 28u), 15u);
+    let signs = with_parity(vec4(raw.inner2) >> vec4(0u, 7u, 14u, 21u));
+{% endif %}
+    return signed_unit(Quants(quartets(first), quartets(second), scale, vec2(0.0)), signs);
+{% elif type == "IQ2_S" %}
+    let high = (vec4(raw.inner2 >> (u % 4u * 8u)) << vec4(8u, 6u, 4u, 2u)) & vec4(0x300u);
+    let scale = 0.125 * d * odd(vec2(raw.inner3) >> (u % 4u * 8u + vec2(0u, 4u)), 15u);
+    return signed_unit(octets({{ grid }} + (each_byte(raw.inner0) | high), scale), each_byte(raw.inner1));
+{% elif type == "IQ2_XS" %}
+    let both = vec4(raw.inner0, raw.inner0 >> 16u, raw.inner1, raw.inner1 >> 16u);
+    let scale = 0.125 * d * odd(vec2(raw.inner2) >> (u % 4u * 8u + vec2(0u, 4u)), 15u);
+    return signed_unit(octets({{ grid }} + (both & vec4(511u)), scale), with_parity(both >> vec4(9u)));
+{% elif type == "IQ2_XXS" %}
+    let scale = 0.125 * d * odd(vec2(raw.inner1 >> 28u), 15u);
+    return signed_unit(octets({{ grid }} + each_byte(raw.inner0), scale), with_parity(vec4(raw.inner1) >> vec4(0u, 7u, 14u, 21u)));
+{% elif type == "IQ1_M" %}
+    let tops = vec2(raw.inner2, raw.inner3);
+    let bytes = ((tops >> vec2(12u)) & vec2(15u)) | ((tops >> vec2(24u)) & vec2(0xf0u));
+    let scales = select(tops.x, tops.y, u >= 4u) >> ((u & 2u) * 8u + u % 2u * 6u);
+    let scale = 0.125 * unpack2x16float(bytes.x | (bytes.y << 8u)).x * odd(vec2(scales, scales >> 3u), 7u);
+    let high = vec4(raw.inner1 >> (u % 2u * 16u)) >> vec4(0u, 4u, 8u, 12u);
+    return shifted_unit(octets({{ grid }} + each_byte(raw.inner0) + 256u * (high & vec4(7u)), scale), high >> vec4(3u));
+{% elif type == "IQ1_S" %}
+    let rest = raw.inner1 >> (u % 2u * 16u);
+    let high = (vec4(rest) >> vec4(0u, 3u, 6u, 9u)) & vec4(7u);
+    let scale = 0.125 * d * odd(vec2(rest >> 12u), 7u);
+    return shifted_unit(octets({{ grid }} + each_byte(raw.inner0) + 256u * high, scale), vec4(rest >> 15u));
+{% elif type == "MXFP4" %}
+    let sizes = fp4_sizes(raw.wide0);
+    let first = with_signs(bits(sizes, 0u, 15u) | vec4(0x10101010u), bits(raw.wide0, 3u, 1u), 16u);
+    let second = with_signs(bits(sizes, 4u, 15u) | vec4(0x10101010u), bits(raw.wide0, 7u, 1u), 16u);
+    return Quants(first, second, vec2(0.5 * bitcast<f32>((half_of(raw.half_word) & 255u) << 23u)), vec2(0.0));
+{% elif type == "Q2_0" %}
+    return Quants(spread_pairs(raw.inner0), spread_pairs(raw.inner1), vec2(d), vec2(0.0));
+{% elif type == "Q1_0" %}
+    return Quants(fifth_bits(raw.inner0) >> vec4(3u), fifth_bits(raw.inner0 >> 16u) >> vec4(3u), vec2(d), vec2(0.0));
 {% endif %}
 {% endmacro %}
 
+{% macro stacked_row(w) %}{{ "(expert * " ~ w.stacked.pitch ~ "u + " ~ w.stacked.first_row ~ "u + row)" if w.stacked else "row" }}{% endmacro %}
+
 {% macro repacked_accessors(name, w) %}
-{{ bind(name, "vec4<u32>") }}
+{% set in_words = "inner" in loads[w.type] %}
+{{ bind(name, "u32" if in_words else "vec4<u32>") }}
 fn locate_{{ name }}(row: u32, block: u32) -> u32 {
-    return row * {{ w.row_blocks }}u + block;
+    return {{ stacked_row(w) }} * {{ w.row_blocks }}u + block;
 }
-fn wide_{{ name }}(block: u32, index: u32) -> vec4<u32> {
-    return {{ name }}[block * {{ w.wide_count }}u + index];
+fn {{ "inner" if in_words else "wide" }}_{{ name }}(block: u32, index: u32) -> {{ "u32" if in_words else "vec4<u32>" }} {
+    return {{ name }}[block * {{ w.wide_bytes // (4 if in_words else 16) }}u + index];
 }
 fn half_{{ name }}(block: u32, byte: u32) -> vec2<u32> {
     let at = block * {{ w.narrow_bytes }}u + byte;
+{% if in_words %}
+    return vec2({{ name }}[{{ w.narrow_plane // 4 }}u + at / 4u], at % 4u * 8u);
+{% else %}
     return vec2({{ name }}[{{ w.narrow_plane // 16 }}u + at / 16u][at / 4u % 4u], at % 4u * 8u);
+{% endif %}
 }
 fn word_{{ name }}(block: u32, byte: u32) -> u32 {
 {% if w.narrow_bytes % 4 == 0 %}
@@ -204,7 +332,7 @@ fn words{{ count }}_{{ name }}(at: u32) -> {{ type }} {
 {{ bind(name, element) }}
 {{ bind(name ~ "_origin", "u32") }}
 fn locate_{{ name }}(row: u32, block: u32) -> u32 {
-    return {{ name }}_origin[0] + row * {{ w.row_bytes }}u + block * {{ w.block_bytes }}u;
+    return {{ name }}_origin[0] + {{ stacked_row(w) }} * {{ w.row_bytes }}u + block * {{ w.block_bytes }}u;
 }
 fn load_{{ name }}(index: u32) -> {{ element }} {
 {% if w.columns % 32 != 0 %}
@@ -220,6 +348,9 @@ fn load_{{ name }}(index: u32) -> {{ element }} {
 fn wide_{{ name }}(block: u32, index: u32) -> vec4<u32> {
     return words4_{{ name }}(block + {{ w.wide_start }}u + 16u * index);
 }
+fn inner_{{ name }}(block: u32, index: u32) -> u32 {
+    return words1_{{ name }}(block + {{ w.wide_start }}u + 4u * index);
+}
 fn word_{{ name }}(block: u32, byte: u32) -> u32 {
     return words1_{{ name }}(block + {{ w.narrow_start }}u + byte);
 }
@@ -228,7 +359,7 @@ fn half_{{ name }}(block: u32, byte: u32) -> vec2<u32> {
     let at = block + {{ w.narrow_start }}u + byte;
 {% if grain == 2 %}
     return vec2(u32(load_{{ name }}(at / 2u)), 0u);
-{% elif w.alignment == 2 %}
+{% elif w.alignment == 2 or w.narrow_bytes == 1 %}
     return vec2(load_{{ name }}(at / 4u), at % 4u * 8u);
 {% else %}
     return vec2((load_{{ name }}(at / 4u) >> (at % 4u * 8u)) | ((load_{{ name }}((at + 1u) / 4u) << 1u) << (31u - at % 4u * 8u)), 0u);
@@ -245,16 +376,18 @@ fn half_{{ name }}(block: u32, byte: u32) -> vec2<u32> {
 {% set s = w.scales %}
 {{ bind(name ~ "_scales", "f32") }}
 fn scale_{{ name }}(row: u32, unit: u32) -> f32 {
-    let at = {{ s.first_row }}u + row;
-    let down = at / {{ s.matrix_rows }}u * {{ s.dims[0] }}u + at % {{ s.matrix_rows }}u / {{ s.block[0] }}u;
-    return {{ name }}_scales[down * {{ s.dims[1] }}u + unit / {{ s.block[1] }}u];
+    let down = ({{ s.first_row }}u + row) / {{ s.block[0] }}u;
+    return {{ name }}_scales[down * {{ s.across }}u + unit / {{ s.block[1] }}u];
 }
 {% endif %}
 fn fetch_{{ name }}(row: u32, unit: u32) -> Raw_{{ like }} {
     let block = locate_{{ name }}(row, unit / {{ w.block_units }}u);
     let u = unit % {{ w.block_units }}u;
     return Raw_{{ like }}(
-{% for index in load.wide %}
+{% for index in load.inner | default([]) %}
+        inner_{{ name }}(block, {{ index }}),
+{% endfor %}
+{% for index in load.wide | default([]) %}
 {% if loop.last and "eight" in load and not w.repacked %}
         words2_{{ name }}(block + {{ load.eight }}).xyxy,
 {% else %}
@@ -278,7 +411,10 @@ fn fetch_{{ name }}(row: u32, unit: u32) -> Raw_{{ like }} {
 {% macro decoder(name, w) %}
 {% set load = loads[w.type] %}
 struct Raw_{{ name }} {
-{% for _ in load.wide %}
+{% for _ in load.inner | default([]) %}
+    inner{{ loop.index0 }}: u32,
+{% endfor %}
+{% for _ in load.wide | default([]) %}
     wide{{ loop.index0 }}: vec4<u32>,
 {% endfor %}
 {% for _ in load.words | default([]) %}
@@ -306,10 +442,10 @@ fn decode_{{ name }}(raw: Raw_{{ name }}, unit: u32) -> Unit_{{ name }} {
 fn {{ "unscaled" if w.scales else "decode" }}_{{ name }}(raw: Raw_{{ name }}, unit: u32) -> Unit_{{ name }} {
 {% if w.quantized %}
     let u = unit % {{ w.block_units }}u;
-{% if "half" in load %}
+{% if "half" in load and w.narrow_bytes > 1 %}
     let d = unpack2x16float(half_of(raw.half_word)).x;
 {% endif %}
-{{ decode(w.type) }}
+{{ decode(w.type, w.grid ~ "u") }}
 {% else %}
 {% for i in range(8) %}
 {% if w.type == "F32" %}

@@ -285,8 +285,8 @@ fn copy_matrix(
     let len = origin + weight.byte_len();
     let buffer = allocate(queue, len)?;
     let written = if layout.reorders() {
-        // An even number of rows is a whole number of words in each plane.
-        let piece_rows = (THREAD_BYTES / weight.row_bytes() / 2 * 2).max(2);
+        // A multiple of four rows is a whole number of words in each plane.
+        let piece_rows = (THREAD_BYTES / weight.row_bytes() / 4 * 4).max(4);
         let places = |first: usize| {
             let [start, end] =
                 [first, weight.rows().min(first + piece_rows)].map(|row| layout.row_offsets(row));

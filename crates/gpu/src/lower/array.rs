@@ -218,8 +218,10 @@ impl Lowering<'_> {
                 let whole = (self.graph.root(tensor), usize::MAX);
                 let index = *self.matrices.entry(whole).or_insert(self.constants.len());
                 if index == self.constants.len() {
-                    self.constants
-                        .push(Constant::Matrix { weight: weight.clone(), layout: Layout::of_rows(weight) });
+                    self.constants.push(Constant::Matrix {
+                        weight: weight.clone(),
+                        layout: Layout::of_rows(weight).into(),
+                    });
                 }
                 (Resource::Constant(index), info.offset)
             }

@@ -28,7 +28,7 @@ use self::epilogue::Epilogue;
 use self::rows::Lookup;
 use crate::dispatch::{Constant, Dispatch, Lowered, MAX_WORDS, MIN_GROUPS, Resource, Work};
 use crate::fuse::{Group, fuse};
-use crate::layout::Layout;
+use crate::layout::{GRID_CODES, Layout};
 use crate::shader::Kernel;
 use crate::step_data::StepSizes;
 use crate::tuning::{Tunable, Workload};
@@ -50,15 +50,19 @@ impl Target {
         Self { caps: caps.clone(), tier, tuning: Tuning::for_device(caps), demotions: BTreeMap::new() }
     }
 
-    /// The ranges of a weight's rows that each fit in a buffer. A stack of matrices is cut between them.
+    /// The ranges of a matrix's rows that each fit in a buffer.
     pub(crate) fn pieces(&self, weight: &Weight) -> Result<Vec<Range<usize>>> {
-        let (grain, what) = if let &[_, rows, _] = weight.dims() { (rows, "matrix") } else { (1, "row") };
-        let (count, most) = (weight.rows() / grain, self.tuning.largest_piece / weight.row_bytes() / grain);
+        self.cut(weight, weight.rows(), "row")
+    }
+
+    /// The same for any `count` of equal parts of a weight, each of which is a `part`.
+    fn cut(&self, weight: &Weight, count: usize, part: &str) -> Result<Vec<Range<usize>>> {
+        let most = self.tuning.largest_piece / (weight.byte_len() / count);
         if most == 0 {
-            return Err(self.unsupported(format!("{weight:?}: one {what} is larger than its largest buffer")));
+            return Err(self.unsupported(format!("{weight:?}: one {part} is larger than its largest buffer")));
         }
-        let each = grain * count.div_ceil(count.div_ceil(most));
-        Ok((0..weight.rows()).step_by(each).map(|start| start..weight.rows().min(start + each)).collect())
+        let each = count.div_ceil(count.div_ceil(most));
+        Ok((0..count).step_by(each).map(|start| start..count.min(start + each)).collect())
     }
 
     fn unsupported(&self, what: String) -> Error {
@@ -81,6 +85,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
         values: vec![None; graph.tensor_count()],
         moved: HashMap::new(),
         halved: Vec::new(),
+        grouped: Vec::new(),
         copied: HashSet::new(),
         nodes: 0..0,
         name: String::new(),
@@ -89,11 +94,13 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Lowered> {
     for (group, nodes) in fuse(graph) {
         if graph.nodes()[nodes.start].layer != graph.nodes()[lowering.nodes.start].layer {
             lowering.halved.clear();
+            lowering.grouped.clear();
         }
         lowering.nodes = nodes;
         lowering.copy_slots();
         match group {
             Group::Product(product) => lowering.product(&product)?,
+            Group::Mixture(mixture) => lowering.mixture(&mixture)?,
             Group::NormedSum(sum) => lowering.normed_sum(&sum)?,
             Group::Heads(jobs) => lowering.heads(&jobs, false)?,
             Group::Attention { op, jobs, out } => lowering.attention(op, &jobs, out)?,
@@ -155,6 +162,8 @@ struct Lowering<'a> {
     moved: HashMap<Tensor, Operand>,
     /// The inputs of this layer's products that lie rounded to f16.
     halved: Vec<linear::Halved>,
+    /// The orders of this layer's pairs of a row and an expert.
+    grouped: Vec<linear::Grouped>,
     /// The states whose slots have a dispatch to copy them.
     copied: HashSet<StateId>,
     /// What the dispatches emitted next belong to: their nodes, and their kernel's name and tier.
@@ -190,6 +199,7 @@ impl<'a> Lowering<'a> {
             }
             (Op::Attention(op), Some(out)) => self.attention(op, &[], out)?,
             (&Op::Rotate { x, cos, sin, pairs }, Some(out)) => self.rotate([x, cos, sin], pairs, out)?,
+            (Op::Route(op), Some(out)) => self.route(op, out)?,
             (&Op::Sample { logits }, Some(out)) => self.sample(logits, out)?,
             (op, _) => return Err(self.unsupported(format!("the {} op", op.name()))),
         }
@@ -299,10 +309,16 @@ impl<'a> Lowering<'a> {
             .entry((tensor, rows.start))
             .or_insert_with(|| Constant::push_matrix(&mut self.constants, weight, layout.clone()));
         let origin = (!layout.repacked).then_some(Resource::Constant(matrix + 1));
-        Ok((
-            bindings.read(name, Resource::Constant(matrix)).read_if(format!("{name}_origin"), origin),
-            layout,
-        ))
+        let bindings =
+            bindings.read(name, Resource::Constant(matrix)).read_if(format!("{name}_origin"), origin);
+        Ok((self.bind_grids(bindings, &layout), layout))
+    }
+
+    /// One buffer serves all of a kernel's matrices that have a grid.
+    fn bind_grids(&mut self, bindings: Bindings, layout: &Layout) -> Bindings {
+        let is_missing =
+            layout.grid.is_some() && bindings.buffers.iter().all(|buffer| buffer.name != "grids");
+        bindings.read_if("grids", is_missing.then(|| self.words(GRID_CODES.clone())))
     }
 
     fn emit(

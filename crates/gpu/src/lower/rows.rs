@@ -99,6 +99,7 @@ impl Lowering<'_> {
         let bindings = Bindings::sliced().array(&out).index("first_id", 0).read("table", Resource::StepData);
         let bindings = bindings.read("table_origin", self.words(vec![0]));
         let (table, threads) = (Layout::of_rows(weight), EMBED_THREADS);
+        let bindings = self.bind_grids(bindings, &table);
         let parameters =
             Embed { table, short_loads: false, positions: None, from_host: true, out: &out, threads };
         self.emit("embed", &dtype, bindings, parameters, move |step| [step.tokens, groups, 1]);

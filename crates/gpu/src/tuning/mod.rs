@@ -9,7 +9,7 @@ mod tiles;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use pewter_graph::{Graph, Rows};
+use pewter_graph::{Graph, Op, Rows};
 use serde::Serialize;
 
 pub(crate) use self::matvec::{Matvec, MatvecShape};
@@ -107,7 +107,10 @@ impl Tunable {
         const USUAL_OUTPUTS: usize = 32;
         let piece = graph.piece(self.nodes.clone()).ok()?;
         let over_tokens = piece.inputs().iter().any(|&input| piece.info(input).shape.rows == Rows::Tokens);
-        (over_tokens || self.step.rows <= USUAL_OUTPUTS).then_some(piece)
+        // A trial's logits are all equal, which would send every row to the same experts.
+        let is_lopsided =
+            self.step.rows > 1 && piece.nodes().iter().any(|node| matches!(node.op, Op::Experts(_)));
+        ((over_tokens || self.step.rows <= USUAL_OUTPUTS) && !is_lopsided).then_some(piece)
     }
 }
 

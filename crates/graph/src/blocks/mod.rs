@@ -12,7 +12,7 @@ use rayon::prelude::*;
 
 use crate::{DType, Error, Result, Storage, Weight, ensure};
 pub use affine::Affine;
-pub use pewter_quant::{IQ4_VALUES, Random, decode};
+pub use pewter_quant::{FP4_VALUES, GRID_ENTRIES, Grid, IQ4_VALUES, Random, Scale, decode};
 
 /// Elements that a thread reads and converts at a time.
 const PIECE: usize = 1 << 16;
@@ -106,7 +106,7 @@ impl Weight {
 
 /// The weight whose whole rows `fill` writes, from a first one on. A thread is given about `piece` elements
 /// at a time.
-fn converted(
+pub fn converted(
     name: &str,
     dtype: DType,
     dims: &[usize],

@@ -98,52 +98,30 @@ impl Builder {
         options: LinearOptions,
     ) -> Result<Tensor> {
         let x = self.with_dense_rows(x)?;
-        let (rows, matrices) = (self.shape(x).rows, self.constant(weight)?);
-        let (stack, choices, [n, k]) = match (options.ids.map(|ids| self.info(ids)), matrices.dims()) {
-            (None, _) => (vec![], vec![], self.matrix(weight)?),
-            (Some(ids), &[count, n, k]) => {
-                ensure!(
-                    ids.dtype == DType::U32
-                        && ids.is_dense()
-                        && ids.shape.rows == rows
-                        && matches!(ids.shape.inner[..], [choices] if choices > 0),
-                    "ids must be dense U32 [rows, choices], with the rows of {:?}, not {} {:?}",
-                    self.shape(x),
-                    ids.dtype,
-                    ids.shape
-                );
-                (vec![count], ids.shape.inner.to_vec(), [n, k])
-            }
-            _ => return Err(Error::Invalid(format!("ids need a stack of matrices, not {matrices:?}"))),
-        };
-        ensure!(
-            self.shape(x).inner == [k] || self.shape(x).inner == [&choices[..], &[k]].concat(),
-            "cannot multiply {:?} by {matrices:?}",
-            self.shape(x)
-        );
+        let (rows, matrix) = (self.shape(x).rows, self.constant(weight)?);
+        let [n, k] = self.matrix(weight)?;
+        ensure!(self.shape(x).inner == [k], "cannot multiply {:?} by {matrix:?}", self.shape(x));
         let check = |what: &str, tensor: Tensor, dims: &[usize]| -> Result<()> {
-            let (found, dims) = (self.constant(tensor)?, [&stack, dims].concat());
+            let found = self.constant(tensor)?;
             let suits = !found.dtype().is_quantized() && found.dims() == dims;
-            ensure!(suits, "{matrices:?} needs {what} of {dims:?} in F32, F16 or BF16, not {found:?}");
+            ensure!(suits, "{matrix:?} needs {what} of {dims:?} in F32, F16 or BF16, not {found:?}");
             Ok(())
         };
         if let Some(Scales { plane, block: block @ [down, across] }) = options.scales {
             ensure!(
                 down > 0 && across > 0 && (across >= k || across.is_multiple_of(Scales::COLUMNS)),
-                "{matrices:?} cannot have scales for blocks of {block:?}; a block spans whole rows or a multiple of {} columns",
+                "{matrix:?} cannot have scales for blocks of {block:?}; a block spans whole rows or a multiple of {} columns",
                 Scales::COLUMNS
             );
             check("scales", plane, &[n.div_ceil(down), k.div_ceil(across)])?;
         }
         if let Some(Adapter { down, up, scale }) = options.adapter {
-            ensure!(stack.is_empty(), "the stack of matrices {matrices:?} cannot have an adapter");
             ensure!(scale.is_finite(), "an adapter's scale must be a finite number, not {scale}");
             let rank = self.constant(down)?.rows();
             check("an adapter's first matrix", down, &[rank, k])?;
             check("an adapter's second matrix", up, &[n, rank])?;
         }
         let bias = match bias {
-            Some(bias) if !stack.is_empty() => check("a bias", bias, &[n]).map(|()| Some(bias))?,
             Some(bias) if self.constant(bias).is_ok() && self.shape(x).fixed_dims().is_none() => {
                 Some(self.vector(bias, n)?)
             }
@@ -153,8 +131,7 @@ impl Builder {
             }
             None => None,
         };
-        let shape = Shape::new(rows, &[choices, vec![n]].concat());
-        self.typed_node(Op::Linear { x, weight, bias, options }, x, shape)
+        self.typed_node(Op::Linear { x, weight, bias, options }, x, Shape::new(rows, &[n]))
     }
 
     /// `alpha * a · b`, plus a multiple of `addend`.

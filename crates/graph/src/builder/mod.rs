@@ -1,5 +1,6 @@
 mod arrays;
 mod attention;
+mod experts;
 mod steps;
 mod views;
 

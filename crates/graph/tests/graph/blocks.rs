@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use pewter_graph::blocks::{decode, quantize};
+use pewter_graph::blocks::{Scale, decode, quantize};
 use pewter_graph::{DType, Storage, Weight};
 
 use crate::assert_fails;
@@ -37,7 +37,8 @@ fn every_type_decodes_exactly_at_any_alignment() {
 
 #[test]
 fn scale_offsets_name_the_fields_that_can_make_a_block_nan() {
-    for dtype in DType::WEIGHTS.into_iter().filter(|dtype| dtype.is_quantized()) {
+    let has_halves = |dtype: &DType| dtype.is_quantized() && dtype.format().scale == Scale::F16;
+    for dtype in DType::WEIGHTS.into_iter().filter(has_halves) {
         let makes_nan = |&offset: &usize| {
             let mut blocks = vec![0; dtype.bytes(DECODED_LEN)];
             blocks[offset..offset + 2].fill(0xff);

@@ -3,9 +3,9 @@
 //! The GPU fuses neighbouring ops, so the order in which they are recorded matters for speed.
 
 use pewter_formats::settings::{MAX_SIZE, check_above, check_size};
-use pewter_graph::{Activation, Function, Rope, RopePairs, Tensor};
+use pewter_graph::{Activation, Function, Keys, Rope, RopePairs, Tensor};
 
-use super::{Recorder, RopeConfig};
+use super::{Mixture, Recorder, RopeConfig};
 use crate::{Error, Model, Result};
 
 /// The settings that every language model has, whichever format they were read from.
@@ -43,7 +43,7 @@ pub fn all_but_every(interval: usize, count: usize) -> Vec<bool> {
     (1..=count).map(|number| !number.is_multiple_of(interval)).collect()
 }
 
-/// Layers of attention and a SiLU-gated MLP.
+/// Layers of attention and a SiLU-gated MLP, or experts.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Decoder {
     pub config: TextConfig,
@@ -53,6 +53,7 @@ pub struct Decoder {
     pub biases: Biases,
     /// Whether each head of q and k is normalised.
     pub qk_norm: bool,
+    pub experts: Option<Mixture>,
 }
 
 impl Model for Decoder {
@@ -84,6 +85,7 @@ impl Decoder {
         for &window in self.windows.iter().flatten() {
             check_size(file, "sliding window", window, u32::MAX as usize)?;
         }
+        self.experts.iter().try_for_each(|experts| experts.check(file, config.width))?;
         self.rope.check(file, config.head_dim)
     }
 
@@ -91,17 +93,25 @@ impl Decoder {
     pub fn layer(&self, g: &mut Recorder, mode: AttentionMode, index: usize, x: Tensor) -> Result<Tensor> {
         let mut block = Block::new(&self.config, index);
         block.outputs_only &= matches!(mode, AttentionMode::Cached(_));
-        block.record(g, &self.attention(index, mode), &self.mlp(), x)
+        block.record(g, &self.attention(index, mode), self, x)
     }
 
     pub fn attention<'a>(&self, index: usize, mode: AttentionMode<'a>) -> Attention<'a> {
         let Self { config, biases, qk_norm, .. } = *self;
         let scale = 1.0 / (config.head_dim as f32).sqrt();
-        Attention { config, mode, scale, window: self.windows[index], biases, qk_norm }
+        Attention { config, mode, scale, window: self.windows[index], biases, qk_norm, sinks: false }
     }
+}
 
-    pub fn mlp(&self) -> Mlp {
-        Mlp { width: self.config.ffn_width, activation: Activation::Silu, bias: self.biases.mlp }
+impl FeedForward for Decoder {
+    fn add_to(&self, g: &mut Recorder, block: &Block, x: Tensor) -> Result<Tensor> {
+        if let Some(experts) = &self.experts {
+            return experts.add_to(g, block, x);
+        }
+        let mlp = Mlp { width: self.config.ffn_width, activation: Activation::Silu, bias: self.biases.mlp };
+        let normed = block.normed(g, x)?;
+        let update = mlp.record(g, normed)?;
+        block.add(g, x, update)
     }
 }
 
@@ -116,7 +126,8 @@ pub trait Mixer {
 
 /// The half of a layer that takes each token alone, such as an MLP or a mixture of experts.
 pub trait FeedForward {
-    fn record(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor>;
+    /// Gives `x` plus what it makes of [`Block::normed`].
+    fn add_to(&self, g: &mut Recorder, block: &Block, x: Tensor) -> Result<Tensor>;
 }
 
 /// A layer of two halves, each of which reads the normalised residual stream and adds to it.
@@ -149,13 +160,15 @@ impl Block {
         let ((projection, bias), width) = (mixer.projection(), g.shape(x).last());
         let update = g.project(projection, mixed, width, bias)?;
         let x = self.add(g, x, update)?;
-
-        let normed = g.decoder_norm("post_attention_layernorm", x, self.norm_eps)?;
-        let update = feed_forward.record(g, normed)?;
-        self.add(g, x, update)
+        feed_forward.add_to(g, self, x)
     }
 
-    fn add(&self, g: &mut Recorder, x: Tensor, update: Tensor) -> Result<Tensor> {
+    /// The input of the second half.
+    pub fn normed(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
+        g.decoder_norm("post_attention_layernorm", x, self.norm_eps)
+    }
+
+    pub fn add(&self, g: &mut Recorder, x: Tensor, update: Tensor) -> Result<Tensor> {
         Ok(match self.residual_scale {
             1.0 => g.add(x, update)?,
             scale => g.map(Function::AddScaled(scale), &[x, update])?,
@@ -171,8 +184,8 @@ pub struct Mlp {
     pub bias: bool,
 }
 
-impl FeedForward for Mlp {
-    fn record(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
+impl Mlp {
+    pub fn record(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
         let gate = g.project("mlp.gate_proj", x, self.width, self.bias)?;
         let up = g.project("mlp.up_proj", x, self.width, self.bias)?;
         let hidden = g.gated(gate, up, self.activation)?;
@@ -200,6 +213,8 @@ pub struct Attention<'a> {
     pub window: Option<usize>,
     pub biases: Biases,
     pub qk_norm: bool,
+    /// Whether each head has a score of its own that takes a share of every softmax.
+    pub sinks: bool,
 }
 
 impl Mixer for Attention<'_> {
@@ -231,7 +246,14 @@ impl Attention<'_> {
                 }
                 let state = g.kv_state(kv_heads, head_dim)?;
                 g.cache_write(k, v, state)?;
-                g.attention(q, state, self.scale, self.window)?
+                let sinks = self.sinks.then(|| g.tensor("self_attn.sinks", &[heads])).transpose()?;
+                let plain = pewter_graph::Attention::new(q, Keys::Cached(state), self.scale);
+                g.attention_with(pewter_graph::Attention {
+                    causal: true,
+                    window: self.window,
+                    sinks,
+                    ..plain
+                })?
             }
             AttentionMode::Masked { table: [cos, sin], pairs, mask } => {
                 let (q, k) = (g.rotate(q, cos, sin, pairs)?, g.rotate(k, cos, sin, pairs)?);

@@ -24,7 +24,10 @@ const FOREIGN_TERMS: [&str; 8] = [
     "rope.scaling.alpha",
     "swin_norm",
 ];
-const FOREIGN_FACTORS: [&str; 6] = [
+const FOREIGN_FACTORS: [&str; 9] = [
+    "expert_weights_scale",
+    "expert_group_count",
+    "expert_gating_func",
     "logit_scale",
     "embedding_scale",
     "residual_scale",
@@ -112,7 +115,7 @@ impl<'a> GgufConfig<'a> {
         let mut config = self.text_config(&[])?;
         let rope = self.rope(&mut config)?;
         let windows = self.windows(config.layers)?;
-        Ok(Decoder { config, rope, windows, biases: self.biases(), qk_norm: false })
+        Ok(Decoder { config, rope, windows, biases: self.biases(), qk_norm: false, experts: None })
     }
 
     /// The sizes under the keys in `varying` may differ between layers, and the result has the first that is not 0.
@@ -137,11 +140,16 @@ impl<'a> GgufConfig<'a> {
             }
             Ok(sizes.into_iter().find(|&size| size != 0).unwrap_or(0))
         };
-        let kv_heads = "attention.head_count_kv";
+        let (kv_heads, ffn, experts) =
+            ("attention.head_count_kv", "feed_forward_length", "expert_feed_forward_length");
         Ok(TextConfig {
             layers,
             width,
-            ffn_width: size("feed_forward_length")?,
+            ffn_width: size(if self.value(ffn).is_none() && self.value(experts).is_some() {
+                experts
+            } else {
+                ffn
+            })?,
             heads,
             kv_heads: self.value(kv_heads).map_or(Ok(heads), |_| size(kv_heads))?,
             head_dim,
@@ -165,8 +173,12 @@ impl<'a> GgufConfig<'a> {
         expect_activation(self.file(), self.get("hidden_activation")?, names)
     }
 
+    pub fn has_tensor(&self, name: &str) -> bool {
+        self.tensors.contains(name)
+    }
+
     pub fn biases(&self) -> Biases {
-        let has = |module: &str| self.tensors.contains(&format!("blk.0.{module}.bias"));
+        let has = |module: &str| self.has_tensor(&format!("blk.0.{module}.bias"));
         Biases { qkv: has("attn_q"), attention_output: has("attn_output"), mlp: has("ffn_up") }
     }
 

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::rope::{YARN_BETA_FAST, YARN_BETA_SLOW, yarn_attention_factor};
 use super::{Biases, Decoder, RopeConfig, RopeScaling, TextConfig, unsupported_rope};
-use crate::{Error, Result};
+use crate::{Architecture, Error, Result};
 
 /// What an architecture's config class in transformers has for the keys that a file leaves out.
 #[derive(Debug, Clone, Copy)]
@@ -52,12 +52,17 @@ impl<'a> Deref for JsonConfig<'a> {
 
 impl<'a> JsonConfig<'a> {
     /// Refuses what no architecture supports.
-    pub(crate) fn new(whole: Fields<'a>, inner: Option<Fields<'a>>, pairs: RopePairs) -> Result<Self> {
-        let json = Self { whole, inner, pairs };
-        refuse_quantization(whole)?;
+    pub(crate) fn new(whole: Fields<'a>, inner: Option<Fields<'a>>, decoder: &Architecture) -> Result<Self> {
+        let json = Self { whole, inner, pairs: decoder.rope_order.safetensors };
+        let own = decoder.exceptions.quant_method;
+        if own.is_none() || whole.get_in("quantization_config", "quant_method")? != own {
+            refuse_quantization(whole)?;
+        }
         refuse_other_heads(whole)?;
         if json.get("is_causal")? == Some(false)
-            || json.value("use_bidirectional_attention").is_some_and(|kind| *kind != false)
+            || json
+                .value("use_bidirectional_attention")
+                .is_some_and(|kind| *kind != false && *kind != "vision")
         {
             let instead = "whose tokens see only earlier ones, such as Qwen3 or Gemma 4 E4B";
             return Err(unsupported(json.file(), "attention in both directions", instead));
@@ -74,7 +79,7 @@ impl<'a> JsonConfig<'a> {
         let mut config = self.text_config(usual)?;
         let rope = self.rope(&mut config, usual.rope_theta)?;
         let windows = self.windows(config.layers, first_sliding)?;
-        Ok(Decoder { config, rope, windows, biases, qk_norm: false })
+        Ok(Decoder { config, rope, windows, biases, qk_norm: false, experts: None })
     }
 
     pub fn text_config(&self, defaults: &Defaults) -> Result<TextConfig> {
@@ -88,7 +93,10 @@ impl<'a> JsonConfig<'a> {
         Ok(TextConfig {
             layers: check_size(self.file(), "number of layers", layers, MAX_LAYERS)?,
             width,
-            ffn_width: self.require("intermediate_size")?,
+            ffn_width: match (self.get::<usize>("intermediate_size")?, self.get("moe_intermediate_size")?) {
+                (None, Some(of_experts)) => of_experts,
+                _ => self.require("intermediate_size")?,
+            },
             heads,
             kv_heads: self.get_or("num_key_value_heads", heads)?,
             head_dim: self.get_or("head_dim", defaults.head_dim.unwrap_or(width / heads.max(1)))?,

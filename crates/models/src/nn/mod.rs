@@ -1,6 +1,7 @@
 //! What architectures share: the recorder, a decoder's layers, and the readers of the settings that most of them have.
 
 mod decoder;
+mod experts;
 mod gguf;
 mod json;
 pub(crate) mod names;
@@ -10,6 +11,7 @@ mod rope;
 pub use self::decoder::{
     Attention, AttentionMode, Biases, Block, Decoder, FeedForward, Mixer, Mlp, TextConfig, all_but_every,
 };
+pub use self::experts::Mixture;
 pub use self::gguf::GgufConfig;
 pub use self::json::{Defaults, JsonConfig};
 pub(crate) use self::recorder::try_array;

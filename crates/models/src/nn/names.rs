@@ -56,6 +56,15 @@ const IN_LAYER: NameTable = &[
     ("mlp.gate_proj", "ffn_gate"),
     ("mlp.up_proj", "ffn_up"),
     ("mlp.down_proj", "ffn_down"),
+    ("mlp.gate", "ffn_gate_inp"),
+    ("mlp.experts.gate_proj", "ffn_gate_exps"),
+    ("mlp.experts.up_proj", "ffn_up_exps"),
+    ("mlp.experts.gate_up_proj", "ffn_gate_up_exps"),
+    ("mlp.experts.down_proj", "ffn_down_exps"),
+    ("mlp.shared_expert.gate_proj", "ffn_gate_shexp"),
+    ("mlp.shared_expert.up_proj", "ffn_up_shexp"),
+    ("mlp.shared_expert.down_proj", "ffn_down_shexp"),
+    ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
 ];
 
 /// What comes before a decoder's tensors in a folder: alone, or beside towers.
@@ -64,6 +73,7 @@ const PREFIXES: [&str; 4] = ["model.", "", "model.language_model.", "model.text_
 pub struct FolderNaming {
     /// It comes before everything but the output head.
     pub prefix: &'static str,
+    pub in_layer: Vec<(&'static str, &'static str)>,
     pub other_parts: &'static [&'static str],
     pub is_less_one: fn(&str) -> bool,
 }
@@ -73,8 +83,18 @@ pub fn folder_prefix(tensors: &Tensors) -> &'static str {
     PREFIXES.into_iter().find(has_table).unwrap_or(PREFIXES[0])
 }
 
+/// The rows of `table` whose module the folder has. transformers has saved some under more than one name.
+pub fn found_in(tensors: &Tensors, table: NameTable) -> Vec<(&'static str, &'static str)> {
+    let is_found = |(_, module): &(&str, &str)| {
+        let module = format!(".{module}.");
+        tensors.names().any(|name| name.contains(&module))
+    };
+    table.iter().copied().filter(is_found).collect()
+}
+
 impl Naming for FolderNaming {
     fn name_in_file(&self, name: &str) -> String {
+        let name = translated_in(&[], &[("layers", "layers", &self.in_layer)], name);
         format!("{}{name}", if name.starts_with("lm_head.") { "" } else { self.prefix })
     }
 

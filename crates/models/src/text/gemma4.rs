@@ -1,18 +1,19 @@
-//! Gemma 4 E2B and E4B: sliding and full attention, a norm after each block as well as before, an embedding
-//! for each layer, and last layers that read the keys and values of earlier ones.
+//! Gemma 4: sliding and full attention, and a norm after each block as well as before.
 //!
-//! Nothing later depends on those last layers, so they run only for the output rows.
+//! E2B and E4B have an embedding for each layer, and last layers that read the keys and values of earlier ones. Nothing
+//! later depends on those layers, so they run only for the output rows. In the larger models, full attention makes its
+//! values of its keys, and 26B-A4B has experts beside each MLP.
 
 use std::collections::{BTreeMap, HashMap};
 use std::f32::consts::FRAC_1_SQRT_2;
 
 use pewter_formats::MlxLayout;
 use pewter_formats::settings::{MAX_SIZE, check_above, check_size, expect_activation, unsupported};
-use pewter_graph::{Activation, CacheKind, Function, Norm, Rope, RopePairs, StateId, Tensor, Weight};
+use pewter_graph::{Activation, CacheKind, Function, Gating, Norm, Rope, RopePairs, StateId, Tensor, Weight};
 use serde_json::Value;
 
 use crate::nn::{
-    Biases, Decoder, Defaults, FeedForward, GgufConfig, JsonConfig, Mlp, ROPE_THETA, Recorder, RopeConfig,
+    Biases, Decoder, Defaults, GgufConfig, JsonConfig, Mixture, Mlp, ROPE_THETA, Recorder, RopeConfig,
     RopeScaling, TextConfig, all_but_every, unsupported_rope,
 };
 use crate::{Architecture, Error, Exceptions, Model, Result, RopeOrder};
@@ -38,7 +39,13 @@ pub const ARCHITECTURE: Architecture = Architecture {
             ("per_layer_projection", "proj"),
             ("post_per_layer_input_norm", "post_norm"),
             ("layer_scalar", "layer_output_scale.weight"),
+            ("pre_feedforward_layernorm_2", "pre_ffw_norm_2"),
+            ("post_feedforward_layernorm_1", "post_ffw_norm_1"),
+            ("post_feedforward_layernorm_2", "post_ffw_norm_2"),
+            ("router.scale", "ffn_gate_inp.scale"),
+            ("router.per_expert_scale", "ffn_down_exps.scale"),
         ],
+        folder_in_layer: &[("mlp.gate", "router.proj"), ("mlp.experts", "experts")],
         // The towers, as transformers and Ollama name them.
         other_parts: &["vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.", "v.", "a.", "mm."],
         mlx_layout: Some(MlxLayout {
@@ -60,9 +67,13 @@ const SMALL_MODELS: &str = "such as Gemma 4 E2B or E4B";
 pub struct Gemma4 {
     /// Its head size and its RoPE are those of the sliding layers.
     pub decoder: Decoder,
-    /// The head size and the RoPE of the layers without a window.
+    /// Those of the layers without a window.
     pub full_head_dim: usize,
+    pub full_kv_heads: usize,
     pub full_rope: RopeConfig,
+    /// Whether those layers have no projection for values.
+    pub keys_are_values: bool,
+    pub sees_pictures_whole: bool,
     /// The leading layers, which make keys and values. Each later one reads those of the last of its kind.
     pub caching_layers: usize,
     /// The width of a token's embedding for each layer, or 0.
@@ -77,12 +88,10 @@ fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
     expect_activation(json.file(), json.get("hidden_activation")?, &["gelu_pytorch_tanh"])?;
     let config = json.text_config(&DEFAULTS)?;
     let (file, count) = (json.file(), config.layers);
-    for (key, what) in [("enable_moe_block", "experts"), ("attention_k_eq_v", "keys that are also values")] {
-        if json.flag(key)? {
-            return Err(unsupported(file, what, SMALL_MODELS));
-        }
-    }
-    if json.get_or("vocab_size_per_layer_input", config.vocabulary)? != config.vocabulary {
+    let per_layer_width = json.get_or("hidden_size_per_layer_input", 256)?;
+    if per_layer_width > 0
+        && json.get_or("vocab_size_per_layer_input", config.vocabulary)? != config.vocabulary
+    {
         return Err(unsupported(file, "per-layer embeddings for some tokens only", SMALL_MODELS));
     }
     let window = json.get_or("sliding_window", 512)?;
@@ -95,39 +104,66 @@ fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
     let doubles = json.flag("use_double_wide_mlp")?;
     let ffn_width =
         |index| config.ffn_width.saturating_mul(if doubles && index >= caching_layers { 2 } else { 1 });
-    let full_head_dim = full_head_dim(json, &slides, config.head_dim)?;
+    let keys_are_values = json.flag("attention_k_eq_v")?;
+    let [full_head_dim, full_kv_heads] = full_heads(json, &slides, &config, keys_are_values)?;
+    let experts = json.flag("enable_moe_block")?.then(|| {
+        let sizes = ["num_experts", "top_k_experts", "moe_intermediate_size"].map(|key| json.require(key));
+        let [count, chosen, width] = sizes;
+        Result::Ok(with_gelu(Mixture::new(count?, chosen?, width?)))
+    });
     let windows = slides.iter().map(|slides| slides.then_some(window)).collect();
     let biases = Biases { mlp: false, ..json.biases()? };
     let rope = rope_of(json, "sliding_attention", config.head_dim, DEFAULTS.rope_theta, 1.0)?;
     Ok(Box::new(Gemma4 {
-        decoder: Decoder { config, rope, windows, biases, qk_norm: true },
+        decoder: Decoder { config, rope, windows, biases, qk_norm: true, experts: experts.transpose()? },
         full_head_dim,
+        full_kv_heads,
+        keys_are_values,
+        sees_pictures_whole: json.value("use_bidirectional_attention").is_some_and(|kind| kind == "vision"),
         full_rope: rope_of(json, "full_attention", full_head_dim, FULL_THETA, 0.25)?,
         caching_layers,
-        per_layer_width: json.get_or("hidden_size_per_layer_input", 256)?,
+        per_layer_width,
         ffn_widths: (0..count).map(ffn_width).collect(),
         logit_cap: json.get("final_logit_softcapping")?,
         pad_token: json.get_or("pad_token_id", 0)?,
     }))
 }
 
-/// It is published as one key, and transformers saves it for each layer.
-fn full_head_dim(json: &JsonConfig, slides: &[bool], usual: usize) -> Result<usize> {
+fn with_gelu(experts: Mixture) -> Mixture {
+    Mixture { gating: Gating::Plain(Activation::GeluTanh), ..experts }
+}
+
+/// The head size and the KV heads of the layers without a window. Each is published as one key, and transformers saves
+/// them for each layer.
+fn full_heads(
+    json: &JsonConfig,
+    slides: &[bool],
+    config: &TextConfig,
+    keys_are_values: bool,
+) -> Result<[usize; 2]> {
     let Some(layers) = json.get::<BTreeMap<&str, BTreeMap<&str, Value>>>("per_layer_config")? else {
-        return json.get_or("global_head_dim", 512);
+        let kv_heads = json.get("num_global_key_value_heads")?.filter(|_| keys_are_values);
+        return Ok([json.get_or("global_head_dim", 512)?, kv_heads.unwrap_or(config.kv_heads)]);
     };
     let other =
-        || unsupported(json.file(), "this per_layer_config", "whose full layers differ only in head_dim");
+        || unsupported(json.file(), "this per_layer_config", "whose full layers differ only in their heads");
+    let usual = [config.head_dim, config.kv_heads];
     let mut sizes = vec![usual; slides.len()];
     for (index, settings) in layers {
-        let size = index.parse().ok().and_then(|index: usize| sizes.get_mut(index)).ok_or_else(other)?;
+        let sizes = index.parse().ok().and_then(|index: usize| sizes.get_mut(index)).ok_or_else(other)?;
         for (key, value) in settings.into_iter().filter(|(key, value)| json.value(key) != Some(value)) {
-            *size = value.as_u64().filter(|_| key == "head_dim").ok_or_else(other)? as usize;
+            let place = ["head_dim", "num_key_value_heads"].iter().position(|known| *known == key);
+            sizes[place.ok_or_else(other)?] = value.as_u64().ok_or_else(other)? as usize;
         }
     }
-    let full = sizes[slides.len() - 1];
-    let agrees = sizes.iter().zip(slides).all(|(&size, &slides)| size == if slides { usual } else { full });
-    agrees.then_some(full).ok_or_else(other)
+    of_full_layers(&sizes, slides, usual).ok_or_else(other)
+}
+
+/// What the layers without a window have, if they agree and the others have the `usual`.
+fn of_full_layers<T: Copy + PartialEq>(each: &[T], slides: &[bool], usual: T) -> Option<T> {
+    let layers = || each.iter().copied().zip(slides.iter().copied());
+    let full = layers().find(|&(_, slides)| !slides).map_or(usual, |(own, _)| own);
+    layers().all(|(own, slides)| own == if slides { usual } else { full }).then_some(full)
 }
 
 /// The RoPE of a `kind` of layer, given its usual base and share of turning pairs.
@@ -151,21 +187,36 @@ fn plain_rope(theta: f64, dims: usize, pairs: RopePairs) -> RopeConfig {
 }
 
 fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
+    const KV_HEADS: &str = "attention.head_count_kv";
     gguf.expect_activation(&["gelu_pytorch_tanh", "gelu", "geglu"])?;
     gguf.expect_attention_scale(1.0)?;
     // The file's plain keys are those of the layers without a window.
-    let mut full = gguf.text_config(&["feed_forward_length"])?;
+    let mut full = gguf.text_config(&["feed_forward_length", KV_HEADS])?;
     let (full_rope, count) = (gguf.rope(&mut full)?, full.layers);
     let head_dim = gguf.require("attention.key_length_swa")?;
     let dims = gguf.get_or("rope.dimension_count_swa", head_dim)?;
     let rope = plain_rope(gguf.get_or("rope.freq_base_swa", ROPE_THETA)?, dims, gguf.pairs);
     let (config, windows) = (TextConfig { head_dim, ..full }, gguf.windows(count)?);
+    let slides = Vec::from_iter(windows.iter().map(Option::is_some));
+    let kv_heads = gguf.value(KV_HEADS).map_or(Ok(Vec::new()), |_| gguf.each_layer(KV_HEADS, count))?;
+    let full_kv_heads = of_full_layers(&kv_heads, &slides, config.kv_heads);
+    let first_full = slides.iter().position(|slides| !slides).unwrap_or(0);
+    let has = |module: &str| gguf.has_tensor(&format!("blk.{first_full}.{module}.weight"));
+    let experts = gguf
+        .nonzero::<usize>("expert_count")?
+        .map(|_| Mixture::from_gguf(gguf).map(with_gelu))
+        .transpose()?;
+    let per_layer_width = gguf.get_or("embedding_length_per_layer_input", 0)?;
     Ok(Box::new(Gemma4 {
-        decoder: Decoder { config, rope, windows, biases: gguf.biases(), qk_norm: true },
+        decoder: Decoder { config, rope, windows, biases: gguf.biases(), qk_norm: true, experts },
         full_head_dim: full.head_dim,
+        full_kv_heads: full_kv_heads.ok_or_else(|| gguf.differs_by_layer(KV_HEADS))?,
+        keys_are_values: has("attn_k") && !has("attn_v"),
+        // No key says so, but it holds for all that lack those embeddings.
+        sees_pictures_whole: per_layer_width == 0,
         full_rope,
         caching_layers: count.saturating_sub(gguf.get_or("attention.shared_kv_layers", 0)?),
-        per_layer_width: gguf.get_or("embedding_length_per_layer_input", 0)?,
+        per_layer_width,
         ffn_widths: gguf.each_layer("feed_forward_length", count)?,
         logit_cap: gguf.nonzero("final_logit_softcapping")?,
         pad_token: gguf.metadata.get("tokenizer.ggml.padding_token_id")?.unwrap_or(0),
@@ -179,6 +230,10 @@ impl Model for Gemma4 {
 
     fn check(&self, file: &str) -> Result<()> {
         self.full_rope.check(file, self.full_head_dim)?;
+        let (heads, kv_heads) = (self.decoder.config.heads, self.full_kv_heads);
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(Error::damaged(file, format!("{heads} heads cannot share {kv_heads} KV heads")));
+        }
         for &width in &self.ffn_widths {
             check_size(file, "feed-forward width", width, MAX_SIZE)?;
         }
@@ -224,7 +279,12 @@ impl Model for Gemma4 {
 
             let normed = g.decoder_norm("pre_feedforward_layernorm", x, eps)?;
             let mlp = Mlp { width: self.ffn_widths[index], activation: Activation::GeluTanh, bias: false };
-            let update = mlp.record(g, normed)?;
+            let mut update = mlp.record(g, normed)?;
+            if let Some(experts) = &self.decoder.experts {
+                let dense = g.decoder_norm("post_feedforward_layernorm_1", update, eps)?;
+                let routed = self.routed(g, experts, x)?;
+                update = add_normed(g, "post_feedforward_layernorm_2", dense, routed)?;
+            }
             x = add_normed(g, "post_feedforward_layernorm", x, update)?;
 
             if let Some(all) = per_layer {
@@ -248,6 +308,10 @@ impl Model for Gemma4 {
         Some(self.pad_token)
     }
 
+    fn sees_pictures_whole(&self) -> bool {
+        self.sees_pictures_whole
+    }
+
     /// Squeezes them into `-cap..cap`.
     fn adjust_logits(&self, g: &mut Recorder, logits: Tensor) -> Result<Tensor> {
         let Some(cap) = self.logit_cap else { return Ok(logits) };
@@ -257,6 +321,17 @@ impl Model for Gemma4 {
 }
 
 impl Gemma4 {
+    fn routed(&self, g: &mut Recorder, experts: &Mixture, x: Tensor) -> Result<Tensor> {
+        let TextConfig { width, norm_eps: eps, .. } = self.decoder.config;
+        let scale =
+            g.weight(g.weights.get("router.scale", &[width])?.map(|scale| scale / (width as f32).sqrt())?);
+        let normed = g.rms_norm(x, scale, eps)?;
+        let logits = experts.logits(g, normed)?;
+        let routes = experts.route(g, logits, g.weights.get("router.per_expert_scale", &[experts.count])?)?;
+        let normed = g.decoder_norm("pre_feedforward_layernorm_2", x, eps)?;
+        experts.experts(g, normed, routes)
+    }
+
     /// `[tokens, layers * per_layer_width]`: the sum, over √2, of a row of a table and a projection of `x`.
     fn per_layer_inputs(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
         let (config, layers, each) = (self.decoder.config, self.decoder.config.layers, self.per_layer_width);
@@ -283,12 +358,18 @@ impl Gemma4 {
     ) -> Result<Tensor> {
         let (TextConfig { heads, kv_heads, norm_eps: eps, .. }, window) =
             (self.decoder.config, self.decoder.windows[index]);
-        let head_dim = if window.is_some() { self.decoder.config.head_dim } else { self.full_head_dim };
+        let [kv_heads, head_dim] = match window {
+            Some(_) => [kv_heads, self.decoder.config.head_dim],
+            None => [self.full_kv_heads, self.full_head_dim],
+        };
         let q = g.heads("q_proj", x, [heads, head_dim], self.decoder.biases.qkv)?;
         let mut made = None;
         if index < self.caching_layers {
             let k = g.heads("k_proj", x, [kv_heads, head_dim], self.decoder.biases.qkv)?;
-            let v = g.heads("v_proj", x, [kv_heads, head_dim], self.decoder.biases.qkv)?;
+            let v = match window.is_none() && self.keys_are_values {
+                true => k,
+                false => g.heads("v_proj", x, [kv_heads, head_dim], self.decoder.biases.qkv)?,
+            };
             let ones = g.weight(Weight::from_f32("v_norm", &[head_dim], &vec![1.0; head_dim])?);
             let (k, v) = (g.decoder_norm("k_norm", k, eps)?, g.rms_norm(v, ones, eps)?);
             made = Some((g.rope(k, rope)?, v));

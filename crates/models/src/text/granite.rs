@@ -4,15 +4,17 @@ use pewter_formats::settings::{check_above, unsupported};
 use pewter_graph::RopePairs::{Adjacent, Halves};
 use pewter_graph::{Function, Tensor};
 
-use crate::nn::{Attention, AttentionMode, Block, Decoder, Defaults, GgufConfig, JsonConfig, Recorder};
+use crate::nn::{
+    Attention, AttentionMode, Block, Decoder, Defaults, GgufConfig, JsonConfig, Mixture, Recorder,
+};
 use crate::{Architecture, Exceptions, Model, Result, RopeOrder};
 
 pub const ARCHITECTURE: Architecture = Architecture {
     model_types: &["granite"],
     gguf_names: &["granite"],
     rope_order: RopeOrder { safetensors: Halves, gguf: Adjacent },
-    from_json,
-    from_gguf,
+    from_json: |json| from_json(json, None),
+    from_gguf: |gguf| from_gguf(gguf, None),
     towers: &[],
     exceptions: Exceptions::NONE,
 };
@@ -27,9 +29,9 @@ struct Granite {
     logit_divisor: f32,
 }
 
-fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
+pub(super) fn from_json(json: &JsonConfig, experts: Option<Mixture>) -> Result<Box<dyn Model>> {
     Ok(Box::new(Granite {
-        decoder: json.decoder(&Defaults::LLAMA, json.biases()?, None)?,
+        decoder: Decoder { experts, ..json.decoder(&Defaults::LLAMA, json.biases()?, None)? },
         embedding_scale: json.get_or("embedding_multiplier", 1.0)?,
         attention_scale: json.get_or("attention_multiplier", 1.0)?,
         residual_scale: json.get_or("residual_multiplier", 1.0)?,
@@ -37,12 +39,12 @@ fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
     }))
 }
 
-fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
+pub(super) fn from_gguf(gguf: &GgufConfig, experts: Option<Mixture>) -> Result<Box<dyn Model>> {
     // For Granite, llama.cpp takes this key as the switch of RoPE.
     if gguf.get("rope.scaling.finetuned")? == Some(false) {
         return Err(unsupported(gguf.file(), "layers without RoPE", "whose layers all have it"));
     }
-    let decoder = gguf.decoder()?;
+    let decoder = Decoder { experts, ..gguf.decoder()? };
     let usual_scale = (decoder.config.head_dim as f32).powf(-0.5);
     Ok(Box::new(Granite {
         embedding_scale: gguf.nonzero("embedding_scale")?.unwrap_or(1.0),
@@ -71,7 +73,7 @@ impl Model for Granite {
             let usual = decoder.attention(index, AttentionMode::Cached(Some(&rope)));
             let attention = Attention { scale: self.attention_scale, ..usual };
             let block = Block { residual_scale: self.residual_scale, ..Block::new(&decoder.config, index) };
-            block.record(g, &attention, &decoder.mlp(), x)
+            block.record(g, &attention, decoder, x)
         })
     }
 

@@ -6,8 +6,8 @@ use pewter_graph::RopePairs::Halves;
 use pewter_graph::{Activation, Delta, Rope, Tensor, Weight};
 
 use crate::nn::{
-    Attention, AttentionMode, Biases, Block, Decoder, Defaults, GgufConfig, JsonConfig, Mixer, Recorder,
-    RopeConfig, TextConfig, all_but_every,
+    Attention, AttentionMode, Biases, Block, Decoder, Defaults, GgufConfig, JsonConfig, Mixer, Mixture,
+    Recorder, RopeConfig, TextConfig, all_but_every,
 };
 use crate::{Architecture, Error, Exceptions, Model, Result, RopeOrder};
 
@@ -15,8 +15,8 @@ pub const ARCHITECTURE: Architecture = Architecture {
     model_types: &["qwen3_5", "qwen3_5_text"],
     gguf_names: &["qwen35"],
     rope_order: RopeOrder { safetensors: Halves, gguf: Halves },
-    from_json,
-    from_gguf,
+    from_json: |json| from_json(json, None),
+    from_gguf: |gguf| from_gguf(gguf, None),
     towers: &[&crate::vision::qwen3_5::TOWER],
     exceptions: Exceptions {
         gguf_in_layer: &[
@@ -78,11 +78,11 @@ pub struct Qwen3_5 {
     pub rope_sections: [usize; 3],
 }
 
-fn decoder(config: TextConfig, rope: RopeConfig) -> Decoder {
-    Decoder { config, rope, windows: vec![None; config.layers], biases: Biases::NONE, qk_norm: true }
+fn decoder(config: TextConfig, rope: RopeConfig, experts: Option<Mixture>) -> Decoder {
+    Decoder { config, rope, windows: vec![None; config.layers], biases: Biases::NONE, qk_norm: true, experts }
 }
 
-fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
+pub(super) fn from_json(json: &JsonConfig, experts: Option<Mixture>) -> Result<Box<dyn Model>> {
     json.expect_silu()?;
     json.expect("attention_bias", false)?;
     json.expect("attn_output_gate", true)?;
@@ -93,7 +93,7 @@ fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
     let usual = all_but_every(json.get_or("full_attention_interval", FULL_INTERVAL)?, config.layers);
     let value_heads = json.get_or("linear_num_value_heads", 32)?;
     Ok(Box::new(Qwen3_5 {
-        decoder: decoder(config, rope),
+        decoder: decoder(config, rope, experts),
         linear: json.layers_of_kind("linear_attention", config.layers)?.unwrap_or(usual),
         key_heads: json.get_or("linear_num_key_heads", 16)?,
         value_heads,
@@ -105,7 +105,7 @@ fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
     }))
 }
 
-fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
+pub(super) fn from_gguf(gguf: &GgufConfig, experts: Option<Mixture>) -> Result<Box<dyn Model>> {
     const KV_HEADS: &str = "attention.head_count_kv";
     let file = gguf.file();
     gguf.expect_silu()?;
@@ -138,7 +138,7 @@ fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
     };
     let rope = gguf.rope(&mut config)?;
     Ok(Box::new(Qwen3_5 {
-        decoder: decoder(config, rope),
+        decoder: decoder(config, rope, experts),
         linear,
         key_heads: gguf.require("ssm.group_count")?,
         value_heads: gguf.require("ssm.time_step_rank")?,
@@ -183,7 +183,7 @@ impl Model for Qwen3_5 {
         g.stack("layers", decoder.config.layers, x, |g, index, x| {
             let full = GatedAttention(decoder.attention(index, AttentionMode::Cached(Some(&rope))));
             let mixer: &dyn Mixer = if self.linear[index] { &LinearAttention(self) } else { &full };
-            Block::new(&decoder.config, index).record(g, mixer, &decoder.mlp(), x)
+            Block::new(&decoder.config, index).record(g, mixer, decoder, x)
         })
     }
 }

@@ -243,7 +243,7 @@ fn a_gguf_without_a_model_that_runs_says_what_it_holds() {
     assert_refused(from_gguf(Writer::model("clip")), &["--mmproj"]);
     let vocabulary = Writer::new().text("general.architecture", "llama");
     assert_refused(from_gguf(vocabulary), &["a vocabulary but no weights"]);
-    for (kind, name) in [(16, "IQ2_XXS"), (99, "type 99")] {
+    for (kind, name) in [(35, "TQ2_0"), (99, "type 99")] {
         let writer = Writer::model("llama").tensor("blk.0.ffn_up.weight", &[256, 1], kind, &[0; 66]);
         assert_refused(from_gguf(writer), &[name, "blk.0.ffn_up.weight", "Q4_K", "IQ4_XS"]);
     }

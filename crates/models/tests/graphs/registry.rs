@@ -30,17 +30,35 @@ fn every_kind_is_identified_in_each_of_its_forms() {
 fn no_name_belongs_to_two_architectures() {
     let mut seen = BTreeSet::new();
     for architecture in LANGUAGE_MODELS {
-        let token = architecture.exceptions.gguf_token;
+        let mark = architecture.exceptions.gguf_mark.map(|_| architecture.name());
         let in_json = architecture.model_types.iter().map(|name| ("JSON", name, None));
-        for name in in_json.chain(architecture.gguf_names.iter().map(|name| ("GGUF", name, token))) {
+        for name in in_json.chain(architecture.gguf_names.iter().map(|name| ("GGUF", name, mark))) {
             assert!(seen.insert(name), "{name:?}");
         }
     }
 }
 
 #[test]
-fn a_token_tells_the_gguf_of_smolvlm_from_a_llamas() {
-    for (file, name) in [("llama.gguf", "llama"), ("idefics3/idefics3-q8_0.gguf", "idefics3")] {
-        assert_eq!(architecture_of(&open(&fixture("gguf").join(file)).unwrap()).unwrap().name(), name);
+fn the_ggufs_that_call_themselves_llama_are_told_apart() {
+    for (file, name) in [
+        ("gguf/llama.gguf", "llama"),
+        ("gguf/idefics3/idefics3-q8_0.gguf", "idefics3"),
+        ("experts/mixtral.gguf", "mixtral"),
+    ] {
+        assert_eq!(architecture_of(&open(&fixture(file)).unwrap()).unwrap().name(), name);
+    }
+}
+
+#[test]
+fn a_refusal_names_the_nearest_architecture_that_runs() {
+    for (name, nearest) in
+        [("gemma3_text", Some("gemma4")), ("granitemoehybrid", Some("granitemoe")), ("gptj", None)]
+    {
+        let mut draft = crate::draft::Draft::of("llama");
+        draft.config["model_type"] = name.into();
+        let message = architecture_of(&open(draft.write().path()).unwrap()).err().unwrap().to_string();
+        let named =
+            message.split_once("the nearest that runs is ").and_then(|(_, rest)| rest.split(';').next());
+        assert_eq!(named, nearest, "{message}");
     }
 }

@@ -223,7 +223,9 @@ fn the_newest_language_version_and_bounds_checks() {
 
 #[test]
 fn the_graphs_reach_every_template_that_a_mac_can_run() {
-    let graphs = [graphs::layers(), graphs::tensor_ops(), vec![graphs::every_form_of(DType::Q4_K)]].concat();
+    let graphs =
+        [graphs::models(), graphs::layers(), graphs::tensor_ops(), vec![graphs::every_form_of(DType::Q4_K)]]
+            .concat();
     for profile in Profile::ALL {
         let targets = macs().into_iter().filter(|target| target.caps.name == profile.to_string());
         let lowered =

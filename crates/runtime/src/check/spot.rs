@@ -71,9 +71,6 @@ impl<'a> SpotCheck<'a> {
                 (&Op::Embed { table, .. }, DType::U32) => random
                     .below(graph.info(table).shape.fixed_dims().map_or(1, |dims| dims[0].min(1 << 24)))
                     as f32,
-                (&Op::Linear { weight, .. }, DType::U32) => {
-                    random.below(graph.weight(weight).map_or(1, |stack| stack.dims()[0])) as f32
-                }
                 _ => {
                     // These are exact in every type. Only a mask wants zeros, which as factors would hide all else.
                     let value = (random.below(257) as f32 - 128.0) / 128.0;

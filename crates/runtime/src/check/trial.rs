@@ -58,9 +58,8 @@ impl Trial {
     /// For a few nodes, whose kernels all run in steps of `row_counts`.
     pub fn of_piece(graph: Graph, row_counts: &[usize], cpu: &dyn Backend) -> Result<Self> {
         let rounds = |op: &Op| match *op {
-            Op::Linear { weight, .. } => graph.info(weight).dtype.is_quantized(),
             Op::CacheWrite { state, .. } => graph.cache(state).dtype.is_quantized(),
-            _ => false,
+            _ => op.matrices().iter().any(|&weight| graph.info(weight).dtype.is_quantized()),
         };
         let limit =
             if graph.nodes().iter().any(|node| rounds(&node.op)) { QUANTIZED_LIMIT } else { DENSE_LIMIT };

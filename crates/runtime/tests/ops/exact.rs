@@ -3,6 +3,7 @@
 use pewter_graph::{Backend, Builder, DType, EXACT_TOKENS, Graph, Result, RopePairs, Step};
 
 use crate::cases::decoder::{linear, norm, rope};
+use crate::cases::experts::Mixture;
 use crate::harness::random::{Random, matrix};
 use crate::harness::{Subject, TABLE_ROWS, steps};
 use crate::subjects;
@@ -37,6 +38,11 @@ impl Layer {
         let attended = g.reshape(attended, &[heads * head_dim])?;
         let update = linear(g, random, attended, dtype, width, false)?;
         let x = g.add(x, update)?;
+        // With so few experts, a step that need not be exact would take tiles from four rows on.
+        let mixture =
+            Mixture { types: [dtype; 3], widths: [width, dtype.block_len().max(64)], ..Mixture::SMALL };
+        let logits = linear(g, random, x, DType::F32, mixture.count, false)?;
+        let x = mixture.record(g, random, x, logits)?;
         let normed = norm(g, random, x)?;
         let [gate, up] = [(); 2].map(|()| linear(g, random, normed, dtype, width + 5, false));
         let hidden = g.gated(gate?, up?, pewter_graph::Activation::Silu)?;

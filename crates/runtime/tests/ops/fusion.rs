@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use pewter_gpu::internals::lower;
 use pewter_gpu::{Profile, Target};
-use pewter_graph::DType::{F16, F32, U32};
-use pewter_graph::{Adapter, Builder, Graph, LinearOptions, Result, Rows, Scales, Shape, Tensor, Weight};
+use pewter_graph::DType::{F16, F32};
+use pewter_graph::{Adapter, Builder, Graph, LinearOptions, Result, Scales, Tensor, Weight};
 use pewter_runtime::{Faults, Network};
 
 use crate::cases::decoder::{self, input};
@@ -70,21 +70,17 @@ fn operands_that_do_not_suit_a_product_are_refused() {
     };
     let [matrix, stack, plane, down, up] =
         [&[8, 256][..], &[2, 8, 256], &[1, 2], &[4, 256], &[8, 4]].map(&mut zeros);
-    let (x, ids) = (input(g, &[256]), g.input_of(U32, Shape::new(Rows::Tokens, &[2])));
-    let with_ids = |ids| LinearOptions { ids: Some(ids), ..Default::default() };
+    let x = input(g, &[256]);
     let with_scales = |block| LinearOptions { scales: Some(Scales { plane, block }), ..Default::default() };
     let with_adapter =
         |up, scale| LinearOptions { adapter: Some(Adapter { down, up, scale }), ..Default::default() };
     for (weight, options, cause) in [
         (stack, LinearOptions::default(), "expected a matrix"),
-        (matrix, with_ids(ids), "need a stack"),
-        (stack, with_ids(x), "must be dense U32"),
         (matrix, with_scales([8, 64]), "a multiple of 128"),
         (matrix, with_scales([0, 128]), "blocks of [0, 128]"),
         (matrix, with_scales([4, 128]), "needs scales of [2, 2]"),
         (matrix, with_adapter(down, 1.0), "second matrix of [8, 4]"),
         (matrix, with_adapter(up, f32::NAN), "finite"),
-        (stack, LinearOptions { ids: Some(ids), ..with_adapter(up, 1.0) }, "cannot have an adapter"),
     ] {
         let error = g.linear_with(x, weight, None, options).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");

@@ -20,7 +20,7 @@ mod transfers;
 mod trust;
 mod tuning;
 
-use cases::{decoder, linear, slots};
+use cases::{decoder, experts, linear, slots};
 use harness::Table;
 
 mod cpu {
@@ -47,6 +47,7 @@ fn matrices_larger_than_a_buffer_are_split() {
     let subjects = subjects::with_small_buffers();
     harness::check(&subjects, &decoder::pieces());
     harness::check(&subjects, &linear::options_in_pieces());
+    harness::check(&subjects, &experts::in_pieces());
 }
 
 /// Lavapipe's subgroups are as wide as its vectors, which a variable sets when it is loaded.
@@ -71,6 +72,12 @@ fn subgroups_of_16() {
 #[ignore = "needs a real GPU"]
 fn real_dimensions() {
     harness::check(&subjects::gpus(), &decoder::real_dimensions());
+}
+
+#[test]
+#[ignore = "needs a real GPU"]
+fn real_dimensions_of_experts() {
+    harness::check(&subjects::gpus(), &experts::real_dimensions());
 }
 
 #[test]

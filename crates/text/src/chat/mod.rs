@@ -4,7 +4,7 @@ mod bounds;
 mod escapes;
 pub(crate) mod history;
 mod jinja;
-mod parts;
+pub(crate) mod parts;
 mod probe;
 mod python;
 mod source;
@@ -14,6 +14,7 @@ use std::sync::OnceLock;
 
 use serde_json::{Map, Value, json};
 
+use crate::dialects::harmony;
 use crate::{Error, Result, Tokenizer};
 use escapes::Escapes;
 use jinja::Compiled;
@@ -115,7 +116,7 @@ fn check_message(message: &Value, number: usize) -> Result<()> {
     Ok(())
 }
 
-fn reasoning_of(message: &Value) -> Option<&Value> {
+pub(crate) fn reasoning_of(message: &Value) -> Option<&Value> {
     let names = ["reasoning_content", "thinking", "reasoning"];
     names.iter().map(|&name| &message[name]).find(|text| !text.is_null())
 }
@@ -170,8 +171,9 @@ impl ChatTemplate {
         let text = escapes.reveal(&text);
         let ends_with = |tag: &str| chat.add_generation_prompt && text.trim_end().ends_with(tag);
         let tags = self.reasoning_tags(tokenizer);
-        let [opens_reasoning, closes_reasoning] =
-            [&[tags.open, tags.label].concat(), tags.close].map(ends_with);
+        let opens_reasoning = ends_with(&[tags.open, tags.label].concat());
+        let closes_reasoning =
+            !opens_reasoning && ends_with(if tags.has_channels { harmony::MESSAGE } else { tags.close });
         Ok(Prompt { tokens, opens_reasoning, closes_reasoning, written: String::new() })
     }
 

@@ -26,6 +26,7 @@ const CHANNEL: ReasoningTags = ReasoningTags {
     close: "<channel|>",
     are_tokens: true,
     closing_call: Some(OPEN),
+    has_channels: false,
 };
 const MAX_DEPTH: usize = 64;
 

@@ -6,8 +6,7 @@ use crate::reply::json::quote;
 
 pub(crate) const OPEN: &str = "<tool_call>";
 pub(crate) const CLOSE: &str = "</tool_call>";
-const THINK: ReasoningTags =
-    ReasoningTags { open: "<think>", label: "", close: "</think>", are_tokens: false, closing_call: None };
+const THINK: ReasoningTags = ReasoningTags::THINK;
 
 pub(super) const HERMES: Dialect = Dialect {
     name: "Hermes",

@@ -26,10 +26,10 @@ fn grammar(lark: &mut Lark, offers: &[Offer]) -> Vec<Entry> {
 }
 
 /// Gives each of a message's calls a turn of its own, followed by its result.
-fn history(messages: Vec<Value>) -> Vec<Value> {
+pub(super) fn history(messages: Vec<Value>) -> Vec<Value> {
     let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
     while let Some(message) = messages.next() {
-        let Some(calls) = message["tool_calls"].as_array().filter(|calls| calls.len() > 1) else {
+        let Some(calls) = message["tool_calls"].as_array().filter(|calls| calls.len() > 1).cloned() else {
             turns.push(message);
             continue;
         };
@@ -40,10 +40,11 @@ fn history(messages: Vec<Value>) -> Vec<Value> {
         for (at, result) in results.iter().enumerate() {
             claimed.get_mut(&result["tool_call_id"]).unwrap_or(&mut unclaimed).push_back(at);
         }
-        let mut said = message["content"].clone();
+        let mut first = Some(message);
         for call in calls {
-            let content = std::mem::replace(&mut said, "".into());
-            turns.push(json!({ "role": "assistant", "content": content, "tool_calls": [call] }));
+            let mut turn = first.take().unwrap_or_else(|| json!({ "role": "assistant", "content": "" }));
+            turn["tool_calls"] = json!([call]);
+            turns.push(turn);
             let own = claimed.get_mut(&call["id"]).and_then(VecDeque::pop_front);
             turns.extend(own.or_else(|| unclaimed.pop_front()).map(|at| results[at].take()));
         }

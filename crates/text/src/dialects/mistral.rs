@@ -17,7 +17,7 @@ const ID: &str = "[CALL_ID]";
 const ARGUMENTS: &str = "[ARGS]";
 const ID_PATTERN: &str = "/[0-9A-Za-z]{9}/";
 const THINK: ReasoningTags =
-    ReasoningTags { open: "[THINK]", label: "", close: "[/THINK]", are_tokens: true, closing_call: None };
+    ReasoningTags { open: "[THINK]", close: "[/THINK]", are_tokens: true, ..ReasoningTags::THINK };
 
 /// `f[ARGS]{...}`, in Devstral, Magistral and Ministral 3.
 pub(super) const PLAIN: Dialect = Dialect {

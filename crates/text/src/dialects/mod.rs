@@ -1,6 +1,7 @@
 //! How each family writes tool calls and reasoning. A dialect is one file and one line of [`DIALECTS`].
 
 pub(crate) mod gemma;
+pub(crate) mod harmony;
 pub(crate) mod hermes;
 mod llama3;
 mod mistral;
@@ -12,7 +13,7 @@ use crate::grammar::{Entry, Lark, Offer};
 use crate::reply::reader::{Reader, Reading};
 use crate::{ChatTemplate, Tokenizer, Tool};
 
-pub const DIALECTS: [&Dialect; 7] = [
+pub const DIALECTS: [&Dialect; 8] = [
     &hermes::HERMES,
     &xml::XML,
     &gemma::GEMMA,
@@ -20,6 +21,7 @@ pub const DIALECTS: [&Dialect; 7] = [
     &mistral::LIST,
     &mistral::WITH_IDS,
     &mistral::PLAIN,
+    &harmony::HARMONY,
 ];
 
 /// What a model with no dialect of its own is asked to write.
@@ -60,9 +62,25 @@ pub struct ReasoningTags {
     pub are_tokens: bool,
     /// The token of a call, if it closes the reasoning too.
     pub closing_call: Option<&'static str>,
+    /// Whether the reasoning and the answer are each a message with a header, as in [`harmony`].
+    pub(crate) has_channels: bool,
 }
 
 impl ReasoningTags {
+    const THINK: Self = Self {
+        open: "<think>",
+        label: "",
+        close: "</think>",
+        are_tokens: false,
+        closing_call: None,
+        has_channels: false,
+    };
+
+    /// The tag by which to know them in a template. Other formats end their messages as Harmony does.
+    fn mark(&self) -> &'static str {
+        if self.has_channels { self.open } else { self.close }
+    }
+
     pub(crate) async fn is_next(&self, reader: &mut Reader, tag: &str) -> bool {
         if self.are_tokens { reader.sees_token(tag).await } else { reader.sees(tag).await }
     }
@@ -76,13 +94,13 @@ impl ChatTemplate {
     /// Those that the template knows, else those that the tokenizer has tokens for, else `<think>`.
     pub fn reasoning_tags(&self, tokenizer: &Tokenizer) -> &'static ReasoningTags {
         let possible = || reasoning_tags().filter(|tags| tags.are_in(tokenizer));
-        let known = possible().find(|tags| self.mentions(tags.close));
+        let known = possible().find(|tags| self.mentions(tags.mark()));
         known.or_else(|| possible().find(|tags| tags.are_tokens)).unwrap_or(GENERIC.reasoning)
     }
 
     /// Whether the template knows of reasoning, in any form.
     pub fn has_reasoning(&self) -> bool {
-        reasoning_tags().any(|tags| self.mentions(tags.open) || self.mentions(tags.close))
+        reasoning_tags().any(|tags| self.mentions(tags.open) || self.mentions(tags.mark()))
     }
 }
 

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::lark::{Entry, Lark, Offer, Rules, literal};
 use super::schema::{self, Rigour};
-use crate::dialects::{Dialect, ReasoningTags};
+use crate::dialects::{Dialect, ReasoningTags, harmony};
 use crate::reply::call::head_pattern;
 use crate::reply::json::quote;
 use crate::{Result, Tokenizer, Tool};
@@ -59,7 +59,7 @@ impl Shape<'_> {
             let (title, mut lark) = ("the schema", Lark::new(tokenizer, false));
             let rigour = if self.written.is_empty() { Rigour::Strict } else { Rigour::GrammarOnly };
             let answer = lark.schema(title, schema::prepare(title, schema, rigour, &mut budget)?);
-            let start = self.start(&mut lark, tokenizer);
+            let start = [self.start(&mut lark, tokenizer), self.answer_header(&lark)].join(" ");
             ways.extend((!required).then(|| lark.finish(&format!("{start} {answer}"), self.written)));
         }
         let Some(calls) = self.calls.filter(|_| ways.is_empty() || self.written.is_empty()) else {
@@ -69,12 +69,17 @@ impl Shape<'_> {
         let mut lark = Lark::new(tokenizer, calls.parallel);
         let entries = (calls.dialect.grammar)(&mut lark, &offers);
         let unclosed = self.unclosed(lark.clone(), &entries);
+        let header = self.answer_header(&lark);
         let answer = match (required || !ways.is_empty(), &entries[0]) {
-            (false, _) => self.text_and_calls(&mut lark, &entries, &offers),
+            (false, Entry { opener: "", rule }) if self.has_channels() => {
+                format!("{rule} | {header} ({})", self.text_and_calls(&mut lark, &entries, &offers))
+            }
+            (false, _) => format!("{header} ({})", self.text_and_calls(&mut lark, &entries, &offers)),
             (true, Entry { opener: "", rule }) => rule.clone(),
             // The lexer never backs up, so after ` <` it must still have this tag in view beside `<think>`.
             (true, Entry { opener, rule }) => {
-                format!("{} {rule}", lark.token(opener).unwrap_or_else(|| format!("/ ?{}/", literal(opener))))
+                let opener = lark.token(opener).unwrap_or_else(|| format!("/ ?{}/", literal(opener)));
+                format!("{header} {opener} {rule}")
             }
         };
         let start = self.start(&mut lark, tokenizer);
@@ -83,12 +88,24 @@ impl Shape<'_> {
         Ok(ways)
     }
 
+    fn has_channels(&self) -> bool {
+        matches!(self.thinking, Thinking::Optional(tags) | Thinking::Open(tags) if tags.has_channels)
+    }
+
+    fn answer_header(&self, lark: &Lark) -> String {
+        if self.has_channels() { harmony::answer_header(lark) } else { String::new() }
+    }
+
     /// The rule for what comes before the answer.
     fn start(&self, lark: &mut Lark, tokenizer: &Tokenizer) -> String {
         // SentencePiece spells the first word with a space, which decoding drops.
         let space = if tokenizer.strips_leading_space() && self.written.is_empty() { r#"" "?"# } else { "" };
         match self.thinking {
             Thinking::Never => space.into(),
+            Thinking::Optional(tags) if tags.has_channels => {
+                format!("({})*", harmony::message(lark, "analysis"))
+            }
+            Thinking::Open(tags) if tags.has_channels => harmony::rest_of_message(lark),
             Thinking::Optional(tags) => format!("({} {GAP})? {space}", self.thought(lark, tags.close, "")),
             Thinking::Open(tags) => format!("{} {GAP}", self.thought(lark, tags.close, "")),
         }
@@ -107,7 +124,8 @@ impl Shape<'_> {
     /// A model may start its calls without closing its reasoning, and then end its reply.
     fn unclosed(&self, mut lark: Lark, entries: &[Entry]) -> Option<Rules> {
         let (Thinking::Optional(tags) | Thinking::Open(tags)) = self.thinking else { return None };
-        let Entry { opener, rule } = entries.first().filter(|entry| !entry.opener.is_empty())?;
+        let Entry { opener, rule } =
+            entries.first().filter(|entry| !entry.opener.is_empty() && !tags.has_channels)?;
         let closed = if tags.are_tokens { String::new() } else { format!("{ANY}{}", literal(tags.close)) };
         let thought = self.thought(&mut lark, opener, &closed);
         Some(lark.finish(&format!("{thought} {rule} {GAP}"), ""))
@@ -116,7 +134,7 @@ impl Shape<'_> {
     /// Any text, in which a call is enforced from its start.
     fn text_and_calls(&self, lark: &mut Lark, entries: &[Entry], offers: &[Offer]) -> String {
         let thought = match self.thinking {
-            Thinking::Optional(tags) if !tags.are_tokens => opening(tags),
+            Thinking::Optional(tags) if !tags.are_tokens && !tags.has_channels => opening(tags),
             _ => String::new(),
         };
         let tagged = entries.iter().filter(|entry| !entry.opener.is_empty());

@@ -12,7 +12,7 @@ use std::sync::{Mutex, PoisonError};
 
 use serde_json::Value;
 
-use crate::dialects::{Dialect, GENERIC, ReasoningTags};
+use crate::dialects::{Dialect, GENERIC, ReasoningTags, harmony};
 use crate::{Tool, ToolCall};
 use call::Framing;
 use output::Output;
@@ -129,13 +129,17 @@ impl Expected {
     }
 
     async fn reply(&self, reader: &mut Reader) {
+        if self.reasoning.is_some_and(|tags| tags.has_channels) {
+            harmony::read_messages(self, reader).await;
+            return reader.out.end_text();
+        }
         if let Some(tags) = self.reasoning {
             let is_opened = !tags.are_tokens && reader.word(tags.open).await;
             if is_opened || self.is_reasoning {
                 self.reasoning(reader, tags, is_opened).await;
             }
         }
-        self.answer(reader).await;
+        self.answer(reader, None).await;
         reader.out.end_text();
     }
 
@@ -194,15 +198,21 @@ impl Expected {
         reader.out.drafts.take().unwrap_or_default()
     }
 
-    async fn answer(&self, reader: &mut Reader) {
+    /// Reads up to the token `end`, or to the end of the reply.
+    pub(crate) async fn answer(&self, reader: &mut Reader, end: Option<&'static str>) {
         let tags = self.reasoning.filter(|tags| tags.are_tokens);
         let is_loose = !self.tools.is_empty() && self.schema.is_none();
-        let mut marks = self.openers().to_vec();
+        let mut marks = [self.openers(), end.as_slice()].concat();
         marks.extend(tags.iter().flat_map(|tags| [tags.open, tags.close]));
         marks.extend(WRAPPERS.map(|[open, _]| open).into_iter().chain(["{", "["]).filter(|_| is_loose));
         let sets = self.schema.as_ref().filter(|schema| has_sets(schema));
         let mut is_fenced = false;
         loop {
+            if let Some(end) = end
+                && reader.sees_token(end).await
+            {
+                return;
+            }
             if let Some(tags) = tags {
                 if reader.sees_token(tags.open).await && reader.take(tags.open).await {
                     self.reasoning(reader, tags, true).await;

@@ -43,7 +43,7 @@ impl Output {
         drop(self.sender.as_ref().map(|sender| sender.send(parsed)));
     }
 
-    pub(super) fn text(&mut self, text: &str) {
+    pub fn text(&mut self, text: &str) {
         let ready = if self.trims_text { after_gap(&mut self.text_gap, text) } else { text.into() };
         if !ready.is_empty() {
             (self.has_text, self.follows_call) = (true, false);
@@ -58,7 +58,7 @@ impl Output {
         }
     }
 
-    pub(super) fn reasoning(&mut self, text: &str) {
+    pub fn reasoning(&mut self, text: &str) {
         let ready = after_gap(&mut self.reasoning_gap, text);
         if !ready.is_empty() {
             self.send(Parsed::Reasoning(ready));
@@ -123,7 +123,7 @@ impl Output {
         &self.json
     }
 
-    pub(super) fn break_off(&mut self, before: usize) {
+    pub fn break_off(&mut self, before: usize) {
         if self.stream.is_some() {
             self.broken_before = before;
         }

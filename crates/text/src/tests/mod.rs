@@ -5,6 +5,7 @@ mod chat;
 mod files;
 mod gemma;
 mod grammar;
+mod harmony;
 mod history;
 mod llama_cpp;
 mod media;

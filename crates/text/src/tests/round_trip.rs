@@ -2,11 +2,11 @@
 
 use serde_json::{Map, Value, json};
 
-use super::tools::{GEMMA, HERMES, LLAMA3, MISTRAL, XML, calling, read};
+use super::tools::{GEMMA, HARMONY, HERMES, LLAMA3, MISTRAL, XML, calling, read};
 use super::{Random, real_template, rendered, tagged, user};
 use crate::{Chat, Dialect, End, Expected, Parsed, Tool};
 
-pub const NATIVE: [(&str, &Dialect); 15] = [
+pub const NATIVE: [(&str, &Dialect); 16] = [
     ("Qwen-Qwen2.5-7B-Instruct", HERMES),
     ("Qwen-Qwen3-0.6B", HERMES),
     ("Qwen-QwQ-32B", HERMES),
@@ -22,6 +22,7 @@ pub const NATIVE: [(&str, &Dialect); 15] = [
     ("Mistral-Small-3.2-24B-Instruct-2506", MISTRAL[1]),
     ("mistralai-Ministral-3-14B-Reasoning-2512", MISTRAL[2]),
     ("unsloth-mistral-Devstral-Small-2507", MISTRAL[2]),
+    ("openai-gpt-oss-120b", HARMONY),
 ];
 /// What strings are made of: other values, and the markup of every dialect.
 const SCRAPS: [&str; 30] = [
@@ -125,7 +126,8 @@ fn what_a_template_writes_is_read_back_whole_or_in_any_pieces() {
         let Some(template) = real_template(name) else { return };
         let template = template.unwrap();
         for _ in 0..60 {
-            let count = if name.contains("meta-llama") { 1 } else { 1 + random.below(3) };
+            let has_channels = dialect.reasoning.has_channels;
+            let count = if has_channels || name.contains("meta-llama") { 1 } else { 1 + random.below(3) };
             let names = &["edit", "mcp__notes.find", "edit_all"][..count];
             let (tools, arguments): (Vec<_>, Vec<_>) = names.iter().map(|name| tool(random, name)).unzip();
             let calls =
@@ -136,11 +138,13 @@ fn what_a_template_writes_is_read_back_whole_or_in_any_pieces() {
             chat.messages.push(calling(&calls));
             let prompt = rendered(&template, &tokenizer, chat);
             let turn = prompt.split_once("Go_on_now.").unwrap().1;
-            let turn = turn[turn.find(dialect.openers[0]).unwrap()..].trim_end();
-            let ends = ["<|im_end|>", "<|eot_id|>", "</s>", "<|tool_response>"];
+            let turn =
+                turn[turn.find(if has_channels { " to=" } else { dialect.openers[0] }).unwrap()..].trim_end();
+            let ends = ["<|im_end|>", "<|eot_id|>", "</s>", "<|tool_response>", "<|call|>"];
             let turn = ends.iter().find_map(|end| turn.strip_suffix(end)).unwrap_or(turn);
 
-            let expected = Expected { dialect, tools: Tool::list(&tools).unwrap(), ..Expected::default() };
+            let (reasoning, tools) = (has_channels.then_some(dialect.reasoning), Tool::list(&tools).unwrap());
+            let expected = Expected { dialect, reasoning, tools, ..Expected::default() };
             let whole = read(&expected, &[turn], End::Finished);
             let found = whole.iter().map(|part| match part {
                 Parsed::Call(call) => (&*call.name, serde_json::from_str::<Value>(&call.arguments).unwrap()),

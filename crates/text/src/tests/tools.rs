@@ -10,6 +10,7 @@ pub const XML: &Dialect = DIALECTS[1];
 pub const GEMMA: &Dialect = DIALECTS[2];
 pub const LLAMA3: &Dialect = DIALECTS[3];
 pub const MISTRAL: [&Dialect; 3] = [DIALECTS[4], DIALECTS[5], DIALECTS[6]];
+pub const HARMONY: &Dialect = DIALECTS[7];
 
 pub fn offered() -> Vec<Value> {
     let properties = json!({

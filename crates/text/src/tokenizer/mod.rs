@@ -20,6 +20,7 @@ use std::sync::Arc;
 
 use pewter_formats::gguf::Metadata;
 
+use crate::dialects::harmony;
 use crate::{Decoder, Error, Result, dialects};
 use added::{AddedTokens, Piece};
 use merge::{Merger, Scratch};
@@ -28,7 +29,7 @@ use steps::{Delimiter, Step};
 use vocabulary::{SPACE_MARK, Vocabulary};
 
 /// Tokens that end a turn or a text in the chat formats in use, whichever one a file calls EOS.
-const END_TEXTS: [&str; 11] = [
+const END_TEXTS: [&str; 13] = [
     "<|eot_id|>",
     "<|eom_id|>",
     "<|im_end|>",
@@ -41,6 +42,8 @@ const END_TEXTS: [&str; 11] = [
     "<turn|>",
     // Gemma 4 writes this after its calls, and waits for their results.
     "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
 ];
 
 /// Restores in a piece of text what was hidden from the search for control tokens.
@@ -119,7 +122,9 @@ impl Tokenizer {
             let spaces = Pattern::new(&format!("{SPACE_MARK}+"))?;
             parts.steps.push(Step::Split(spaces, Delimiter::MergedWithNext));
         }
-        let by_text = END_TEXTS.iter().filter_map(|text| parts.added.id(text));
+        // A reply in channels goes on after each of its messages.
+        let goes_on = |text: &str| text == harmony::END && parts.added.id(harmony::CHANNEL).is_some();
+        let by_text = END_TEXTS.iter().filter(|text| !goes_on(text)).filter_map(|text| parts.added.id(text));
         parts.end_tokens.extend(by_text.filter(|&id| parts.vocabulary.is_control(id)));
         parts.end_tokens.extend(parts.named.get("eos_token"));
         parts.end_tokens.sort_unstable();
@@ -226,7 +231,8 @@ impl Tokenizer {
     /// them as control tokens, since the reply is split at them.
     pub(crate) fn visible_bytes(&self, id: u32) -> &[u8] {
         let bytes = self.token_bytes(id);
-        if self.is_control(id) && !dialects::is_tag(bytes) { &[] } else { bytes }
+        let is_tag = || dialects::is_tag(bytes) && !self.end_tokens().contains(&id);
+        if self.is_control(id) && !is_tag() { &[] } else { bytes }
     }
 
     pub(crate) fn strips_leading_space(&self) -> bool {

@@ -11,6 +11,11 @@ const TEKKEN: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 );
+const O200K: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+);
 const THREE_DIGITS: &str = "[0-9]{3}";
 const DEEPSEEK_CJK: &str = r"[\x{4E00}-\x{9FA5}\x{800}-\x{4E00}\x{AC00}-\x{D7FF}]+";
 
@@ -52,7 +57,7 @@ pub(super) fn recognize(tokens: &Strings) -> Option<&'static str> {
     VOCABULARIES.iter().find(|(words, _)| words.iter().all(has)).map(|&(_, name)| name)
 }
 
-pub(super) const PRE_TOKENIZERS: [PreTokenizer; 9] = [
+pub(super) const PRE_TOKENIZERS: [PreTokenizer; 10] = [
     merged(&["gpt-2", "phi-2", "mpt", "olmo"], &[GPT2]),
     tiktoken(&["llama-bpe", "llama3", "llama-v3", "falcon3"], &[LLAMA3]),
     merged(&["dbrx", "smaug-bpe"], &[LLAMA3]),
@@ -60,6 +65,7 @@ pub(super) const PRE_TOKENIZERS: [PreTokenizer; 9] = [
     merged(&["qwen35"], &[QWEN35]),
     merged(&["smollm", "starcoder", "refact", "command-r", "exaone", "minerva-7b"], &[r"\p{N}", GPT2]),
     tiktoken(&["tekken", "pixtral"], &[TEKKEN]),
+    merged(&["gpt-4o"], &[O200K]),
     merged(&["deepseek-coder"], &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CJK, r"\p{N}"]),
     merged(&["falcon"], &[r"[\p{P}$+<=>^~|`]+", GPT2, THREE_DIGITS]),
 ];

@@ -63,7 +63,7 @@ impl<S: Simd> Kernels<S> {
 /// Runs `body` for each part of a block. Where it is unrolled, the index and all shifts are constants.
 macro_rules! each_part {
     ($unrolled:expr, $format:ty, |$index:ident| $body:block) => {
-        if const { $unrolled && <$format>::PARTS > 1 } {
+        if const { $unrolled && <$format>::UNROLLS } {
             each_part!(@ $format, $index $body 0 1 2 3 4 5 6 7);
         } else {
             for $index in 0..<$format>::PARTS $body

@@ -23,12 +23,13 @@ const CACHED_BYTES: usize = 192 << 10;
 /// Bytes of weights that are worth handing to a thread.
 const GRAIN_BYTES: usize = 16 << 10;
 
-/// A weight with its panels and its bias.
-#[derive(Clone, Copy)]
+/// The product of some rows of input and a matrix.
 pub struct Packed<'a> {
-    pub weight: &'a Weight,
+    pub x: &'a [Block],
+    /// Those of the matrix, which others may follow.
     pub panels: &'a [u8],
     pub bias: Option<&'a [f32]>,
+    pub out: &'a mut [f32],
 }
 
 /// An instruction set's products with quantised weights.
@@ -38,7 +39,8 @@ pub trait Products: Send + Sync {
     /// Makes `x` ready for weights of `dtype`.
     fn quantize(&self, pool: &Pool, x: Strided<'_>, dtype: DType, out: &mut [Block]);
 
-    fn multiply(&self, pool: &Pool, x: &[Block], packed: Packed<'_>, out: &mut [f32]);
+    /// Each matrix is `rows` of `weight`. The threads share out all the products at once.
+    fn multiply(&self, pool: &Pool, weight: &Weight, rows: usize, products: Vec<Packed<'_>>);
 }
 
 impl<S: Simd> Products for S {
@@ -50,22 +52,36 @@ impl<S: Simd> Products for S {
         int8::quantize(*self, pool, x, Kernels::<S>::of(dtype).form, out);
     }
 
-    fn multiply(&self, pool: &Pool, x: &[Block], Packed { weight, panels, bias }: Packed, out: &mut [f32]) {
-        let (rows, blocks) = (weight.rows(), weight.columns() / BLOCK_LEN);
-        let (kernels, panel_bytes) = (Kernels::of(weight.dtype()), S::LANES * weight.row_bytes());
-        let job =
-            Job { s: *self, kernels, x, blocks, panels, panel_bytes, rows, bias, out: Disjoint::new(out) };
+    fn multiply(&self, pool: &Pool, weight: &Weight, rows: usize, products: Vec<Packed<'_>>) {
+        let (blocks, each) = (weight.columns() / BLOCK_LEN, rows.div_ceil(S::LANES));
+        let (kernels, panel_bytes) = (&Kernels::of(weight.dtype()), S::LANES * weight.row_bytes());
+        let jobs = Vec::from_iter(products.into_iter().map(|Packed { x, panels, bias, out }| Job {
+            s: *self,
+            kernels,
+            x,
+            blocks,
+            panels,
+            panel_bytes,
+            rows,
+            bias,
+            out: Disjoint::new(out),
+        }));
         // Two panels are multiplied together, or else fill a cache line of results.
         let grain = GRAIN_BYTES.div_ceil(panel_bytes).next_multiple_of(PANELS);
-        let run = if x.len() == blocks { Job::one_token } else { Job::tiles };
-        // SAFETY: the pool's ranges are disjoint.
-        pool.run(rows.div_ceil(S::LANES), grain, &|panels, _| unsafe { run(&job, panels) });
+        pool.run(jobs.len() * each, grain, &|range, _| {
+            for number in range.start / each..range.end.div_ceil(each) {
+                let (job, first) = (&jobs[number], number * each);
+                let run = if job.x.len() == blocks { Job::one_token } else { Job::tiles };
+                // SAFETY: the pool's ranges are disjoint.
+                unsafe { run(job, range.start.saturating_sub(first)..each.min(range.end - first)) };
+            }
+        });
     }
 }
 
 struct Job<'a, S: Simd> {
     s: S,
-    kernels: Kernels<S>,
+    kernels: &'a Kernels<S>,
     x: &'a [Block],
     /// In a row of `x`.
     blocks: usize,

@@ -1,7 +1,7 @@
 //! Quantised weights, repacked so that each lane of a vector belongs to another row.
 //!
 //! A panel is a row for each lane, the last one padded with zeros. For each block it holds the block's
-//! 16-bit fields and then its 32-bit words, every one of them for all rows in turn. The bits are those of the
+//! narrower fields and then its 32-bit words, every one of them for all rows in turn. The bits are those of the
 //! file, some [regrouped](regroup), so a weight is as large as there. A dot product never sums across lanes.
 
 use std::collections::BTreeMap;
@@ -70,12 +70,14 @@ impl Panels {
     }
 }
 
-/// How many 16-bit fields a block has.
-pub const fn half_count(dtype: DType) -> usize {
+/// The bytes of a block that are in fields of 16 bits, or of 8 if there is only one.
+pub const fn narrow_bytes(dtype: DType) -> usize {
     match dtype {
-        // Its scale is followed by the high bits of its parts' scales.
-        DType::IQ4_XS => 2,
-        _ => dtype.format().scale_offsets.len(),
+        DType::MXFP4 => 1,
+        // Their scale is followed by bits of their parts' scales.
+        DType::IQ4_XS => 4,
+        DType::IQ1_M => 8,
+        _ => 2 * dtype.format().scale_offsets.len(),
     }
 }
 
@@ -93,6 +95,7 @@ fn repack(pool: &Pool, lanes: usize, weight: &Weight, out: &mut [u8]) -> Result<
                 *lock(&outcome) = Err(error);
                 return;
             }
+            respell(weight.dtype(), rows);
             padding.fill(0);
             for (rows, panel) in source.chunks_exact(panel_bytes).zip(out.chunks_exact_mut(panel_bytes)) {
                 interleave(weight.dtype(), rows, panel);
@@ -104,13 +107,14 @@ fn repack(pool: &Pool, lanes: usize, weight: &Weight, out: &mut [u8]) -> Result<
 
 fn interleave<const LANES: usize>(dtype: DType, rows: &[u8], panel: &mut [u8]) {
     let (block_bytes, row_bytes) = (dtype.block_bytes(), rows.len() / LANES);
-    // The 16-bit fields are together, at one end of the block.
-    let (halves_at, halves_len) = (dtype.format().scale_offsets[0], 2 * half_count(dtype));
+    // The narrow fields are together, at one end of the block.
+    let (halves_at, halves_len) = (dtype.format().scale_offsets[0], narrow_bytes(dtype));
     let words_at = if halves_at == 0 { halves_len } else { 0 };
     for (block, out) in panel.chunks_exact_mut(LANES * block_bytes).enumerate() {
         let (halves, words) = out.split_at_mut(LANES * halves_len);
         let source = &rows[block * block_bytes..];
-        transpose::<2, LANES>(&source[halves_at..], row_bytes, halves);
+        let narrow = if halves_len == 1 { transpose::<1, LANES> } else { transpose::<2, LANES> };
+        narrow(&source[halves_at..], row_bytes, halves);
         transpose::<4, LANES>(&source[words_at..], row_bytes, words);
         regroup::<LANES>(dtype, words.as_chunks_mut().0.as_chunks_mut().0);
     }
@@ -156,7 +160,7 @@ const fn piece(at: usize, bits: usize) -> Piece {
 fn regroup<const LANES: usize>(dtype: DType, words: &mut [Word<LANES>]) {
     match dtype {
         DType::Q5_0 | DType::Q5_1 => {
-            words[0] = words[0].map(|word| spread_fifth_bits(u32::from_le_bytes(word)).to_le_bytes());
+            words[0] = words[0].map(|word| spread_bits(u32::from_le_bytes(word)).to_le_bytes());
         }
         DType::Q3_K => by_parts(words, 24, [piece(0, 1), piece(8, 2)]),
         DType::Q5_K => by_parts(words, 0, [piece(3, 1), piece(11, 4)]),
@@ -200,7 +204,7 @@ fn gather<const LANES: usize>(file: &[Word<LANES>], piece: Piece, part: usize, o
 }
 
 /// Moves bit `4 * i + b` to bit `i` of byte `b`, the byte that holds the rest of that element's code.
-fn spread_fifth_bits(bits: u32) -> u32 {
+fn spread_bits(bits: u32) -> u32 {
     let gather = |byte: u32| {
         let bits = bits >> byte & 0x1111_1111;
         let bits = (bits | bits >> 3) & 0x0303_0303;
@@ -208,4 +212,68 @@ fn spread_fifth_bits(bits: u32) -> u32 {
         ((bits | bits >> 12) & 0xff) << (8 * byte)
     };
     gather(0) | gather(1) | gather(2) | gather(3)
+}
+
+/// Exchanges the bits in `mask` with those `distance` above them.
+fn swap_bits(bits: u32, mask: u32, distance: u32) -> u32 {
+    let differing = (bits ^ bits >> distance) & mask;
+    bits ^ differing ^ differing << distance
+}
+
+/// Moves bit `8 * o + 4 * h + b` to bit `4 * h + o` of byte `b`. So each eighth sign lies in the top nibble.
+fn spread_signs(signs: u32) -> u32 {
+    swap_bits(swap_bits(signs, 0x00aa_00aa, 7), 0x0000_cccc, 14)
+}
+
+/// The same for four runs of seven signs, with `nibble` in place of the eighths.
+fn spread_sevens(sevens: [u32; 4], nibble: u32) -> u32 {
+    spread_signs(u32::from_le_bytes(sevens.map(|seven| seven as u8 & 127))) | nibble << 28
+}
+
+/// As [`regroup`], for the types whose bits are best moved while each block is still in one piece.
+fn respell(dtype: DType, blocks: &mut [u8]) {
+    let mut each = |bytes: Range<usize>, step: usize, change: fn(u32) -> u32| {
+        for block in blocks.chunks_exact_mut(dtype.block_bytes()) {
+            for word in block[bytes.clone()].as_chunks_mut().0.iter_mut().step_by(step) {
+                *word = change(u32::from_le_bytes(*word)).to_le_bytes();
+            }
+        }
+    };
+    let signs_and_scale = |word: u32| spread_sevens([0, 7, 14, 21].map(|from| word >> from), word >> 28);
+    match dtype {
+        DType::IQ3_S => each(74..106, 1, spread_signs),
+        DType::IQ3_XXS => each(66..98, 1, signs_and_scale),
+        DType::IQ2_S => each(34..66, 1, spread_signs),
+        DType::IQ2_XXS => each(6..66, 2, signs_and_scale),
+        DType::Q1_0 => each(2..18, 1, spread_bits),
+        // A byte's four codes go to four bytes.
+        DType::Q2_0 => each(2..18, 1, |word| swap_bits(swap_bits(word, 0x00cc_00cc, 6), 0x0000_f0f0, 12)),
+        DType::IQ2_XS => {
+            // A part becomes the low bytes of its indices, and its signs with their ninth bits.
+            for part in blocks
+                .as_chunks_mut::<74>()
+                .0
+                .iter_mut()
+                .flat_map(|block| block[2..66].as_chunks_mut::<8>().0)
+            {
+                let [low, high] = [0, 1].map(|byte| [0, 2, 4, 6].map(|at| part[at + byte]));
+                let ninths = high.iter().rev().fold(0, |ninths, &high| ninths << 1 | u32::from(high & 1));
+                part[..4].copy_from_slice(&low);
+                part[4..].copy_from_slice(
+                    &spread_sevens(high.map(|high| u32::from(high >> 1)), ninths).to_le_bytes(),
+                );
+            }
+        }
+        DType::IQ1_M => {
+            // The four fields become the block's scale, and each bit of all its runs' scales.
+            for block in blocks.as_chunks_mut::<56>().0 {
+                let fields: [u16; 4] = bytemuck::pod_read_unaligned(&block[48..]);
+                let scale = fields.iter().rev().fold(0, |scale, field| scale << 4 | field >> 12);
+                let plane =
+                    |bit: usize| (0..16).map(|run| (fields[run / 4] >> (run % 4 * 3 + bit) & 1) << run).sum();
+                block[48..].copy_from_slice(bytemuck::bytes_of(&[scale, plane(0), plane(1), plane(2)]));
+            }
+        }
+        _ => {}
+    }
 }

@@ -1,11 +1,12 @@
 //! Each block type, from a panel into one form that a single dot product serves.
 
 use pewter_graph::DType;
-use pewter_graph::blocks::IQ4_VALUES;
+use pewter_graph::blocks::{FP4_VALUES, GRID_ENTRIES, Grid, IQ4_VALUES, Scale};
 
 use super::dots::Kernels;
 use super::int8::BLOCK_LEN;
-use super::panels::half_count;
+use super::panels::narrow_bytes;
+use crate::math::ROUNDER;
 use crate::simd::Simd;
 
 /// Words of four codes in a part.
@@ -30,6 +31,8 @@ pub trait Format {
     /// How many runs, 1 or 2, of a part have a scale of their own.
     const RUNS: usize = BLOCK_LEN.div_ceil(Self::DTYPE.format().group);
     const PARTS: usize = Self::DTYPE.block_len() / BLOCK_LEN;
+    /// Whether each part is worth code of its own. With a grid the time goes to looking up.
+    const UNROLLS: bool = Self::PARTS > 1 && Self::DTYPE.format().grid.is_none();
 
     /// Part `index` of a block.
     fn part<S: Simd>(block: Block<'_, S>, index: usize) -> Part<S>;
@@ -49,7 +52,13 @@ pub struct Block<'a, S: Simd> {
 impl<'a, S: Simd> Block<'a, S> {
     #[inline(always)]
     pub fn new<F: Format>(s: S, bytes: &'a [u8]) -> Self {
-        let (halves, words) = bytes.split_at(const { 2 * S::LANES * half_count(F::DTYPE) });
+        let (halves, words) = bytes.split_at(const { S::LANES * narrow_bytes(F::DTYPE) });
+        if const { matches!(F::DTYPE.format().scale, Scale::E8M0) } {
+            // The byte becomes the low bits of a float, and from there its exponent.
+            let exponent = s.shift_left(s.bits(s.add(s.load_i8(halves), s.splat(ROUNDER))), 23);
+            let scale = s.reinterpret(s.mask(exponent, 0xff << 23));
+            return Self { s, scale, minimum: scale, halves, words };
+        }
         let minimum = s.load_f16(&halves[halves.len() - 2 * S::LANES..]);
         Self { s, scale: s.load_f16(halves), minimum, halves, words }
     }
@@ -137,12 +146,109 @@ impl<'a, S: Simd> Block<'a, S> {
     }
 
     #[inline(always)]
-    fn iq4_values(self, first_word: usize) -> [S::Words; WORDS] {
+    fn values(self, first_word: usize, table: &[i8; 16]) -> [S::Words; WORDS] {
         let mut codes = self.nibbles(first_word);
         for code in &mut codes {
-            *code = self.s.look_up(*code, &IQ4_VALUES);
+            *code = self.s.look_up(*code, table);
         }
         codes
+    }
+
+    /// Codes that are the pieces of `bits` in consecutive words, placed at bit `to`.
+    #[inline(always)]
+    fn pieces(self, first_word: usize, bits: usize, to: usize) -> [S::Words; WORDS] {
+        let mut codes = [self.word(first_word); WORDS];
+        for (i, code) in codes.iter_mut().enumerate() {
+            *code = self.piece(first_word, i, bits, to);
+        }
+        codes
+    }
+
+    /// The words from `first_word` on, as a row's string of bits, from bit `from` to the end of its word.
+    #[inline(always)]
+    fn bits_from(self, first_word: usize, from: usize) -> S::Words {
+        self.s.shift_right(self.word(first_word + from / 32), from % 32)
+    }
+
+    /// The codes of a part with a grid. Its indices have their low bytes from `first_word` on, and any other bits in
+    /// `high`, `step` apart. `flag` gives bit 3 of each byte of a word of codes: a sign, or the direction of a shift.
+    #[inline(always)]
+    fn looked_up<F: Format>(
+        self,
+        first_word: usize,
+        (high, step): (S::Words, usize),
+        flag: impl Fn(usize) -> S::Words,
+    ) -> [S::Words; WORDS] {
+        let (s, grid) = (self.s, const { F::DTYPE.format().grid.unwrap() });
+        let (entries, mut codes) = (&GRID_ENTRIES[grid.start..][..grid.count], [high; WORDS]);
+        for entry in 0..BLOCK_LEN / grid.len {
+            let above = self.moved(high, entry * step, 8, (grid.count as u32 - 1) & !0xff);
+            let levels = s.gather(entries, s.or(self.field(4 * first_word + entry, 0, 8, 0), above));
+            for half in 0..grid.len / 4 {
+                let word = entry * grid.len / 4 + half;
+                let levels =
+                    if grid.len == 4 { levels } else { self.moved(levels, 4 * half, 0, 0x0707_0707) };
+                codes[word] = s.look_up(s.or(levels, flag(word)), &const { grid_codes(F::DTYPE) });
+            }
+        }
+        codes
+    }
+
+    /// The same, with `signs` as [`panels`](super::panels) has spread them.
+    #[inline(always)]
+    fn signed<F: Format>(
+        self,
+        first_word: usize,
+        high: (S::Words, usize),
+        signs: S::Words,
+    ) -> [S::Words; WORDS] {
+        self.looked_up::<F>(
+            first_word,
+            high,
+            #[inline(always)]
+            |word| self.moved(signs, word / 2 + word % 2 * 4, 3, 0x0808_0808),
+        )
+    }
+
+    /// Spread signs, whose top nibble holds something else in place of those that make each eight even.
+    #[inline(always)]
+    fn with_parity(self, signs: S::Words) -> S::Words {
+        let s = self.s;
+        let stored = s.mask(signs, 0x0fff_ffff);
+        let halves = s.xor(stored, s.shift_left(stored, 16));
+        let bytes = s.xor(halves, s.shift_left(halves, 8));
+        s.or(stored, s.mask(s.xor(bytes, s.shift_left(bytes, 4)), 0xf000_0000))
+    }
+
+    /// The block's scale times `unit` times the odd number that has the low `bits` of `half` before its last.
+    #[inline(always)]
+    fn odd_scale(self, half: S::Words, bits: usize, unit: f32) -> S::Floats {
+        let s = self.s;
+        s.mul(
+            s.mul_add(s.convert(s.mask(half, (1 << bits) - 1)), s.splat(2.0 * unit), s.splat(unit)),
+            self.scale,
+        )
+    }
+
+    /// Those of the two runs of part `index`, in a row of nibbles.
+    #[inline(always)]
+    fn odd_scales(self, first_word: usize, index: usize) -> [S::Floats; 2] {
+        let both = self.bits_from(first_word, 8 * index);
+        [self.odd_scale(both, 4, 0.125), self.odd_scale(self.s.shift_right(both, 4), 4, 0.125)]
+    }
+
+    /// A part of IQ2_XXS or IQ3_XXS, in which word `last` has the signs and the scale.
+    #[inline(always)]
+    fn xxs<F: Format>(self, first_word: usize, last: usize, unit: f32) -> Part<S> {
+        let both = self.word(last);
+        let codes = self.signed::<F>(first_word, (both, 0), self.with_parity(both));
+        Part::scaled(codes, [self.odd_scale(self.s.shift_right(both, 28), 4, unit)])
+    }
+
+    /// Bit 3 of each byte is bit `from` of `word`.
+    #[inline(always)]
+    fn flag(self, word: S::Words, from: usize) -> S::Words {
+        self.s.mask(self.s.shift_right_signed(self.s.shift_left(word, 31 - from), 31), 0x0808_0808)
     }
 
     #[inline(always)]
@@ -190,6 +296,17 @@ impl<'a, S: Simd> Block<'a, S> {
         self.biased_scale(low, self.field(8 + half % 4, half / 4 * 2, 2, 4))
     }
 
+    /// The three 16-bit fields after the block's scale each have one bit of every run's.
+    #[inline(always)]
+    fn iq1_m_scale(self, run: usize) -> S::Floats {
+        let (s, mut scale) = (self.s, self.s.bits(self.s.splat(0.0)));
+        for bit in 0..3 {
+            let field = s.shift_right(s.load_u16(&self.halves[2 * S::LANES * (1 + bit)..]), run);
+            scale = s.or(scale, self.moved(field, 0, bit, 1 << bit));
+        }
+        self.odd_scale(scale, 3, 0.125)
+    }
+
     #[inline(always)]
     fn q6_k_scale(self, half: usize) -> S::Floats {
         let s = self.s;
@@ -211,6 +328,31 @@ impl<S: Simd> Part<S> {
         Self { codes, scales: [first.0, last.0], offsets: [first.1, last.1] }
     }
 }
+
+/// The code for each level of a type's grid, and from 8 on for that level with its flag set.
+const fn grid_codes(dtype: DType) -> [i8; 16] {
+    let (zero, Some(Grid { levels, .. })) = (dtype.format().zero as i8, dtype.format().grid) else {
+        unreachable!()
+    };
+    let (mut codes, mut at) = ([0; 16], 0);
+    while at < levels.len() {
+        // Only the grid of IQ1 has signs of its own.
+        let (up, down) =
+            if levels[0] < 0 { (levels[at] + 1, levels[at] - 1) } else { (levels[at], -levels[at]) };
+        (codes[at], codes[at + 8]) = (zero + up, zero + down);
+        at += 1;
+    }
+    codes
+}
+
+const FP4_CODES: [i8; 16] = {
+    let (mut codes, mut at) = (FP4_VALUES, 0);
+    while at < codes.len() {
+        codes[at] += DType::MXFP4.format().zero as i8;
+        at += 1;
+    }
+    codes
+};
 
 /// Defines a [`Format`] for each type, from how its parts are unpacked, and the kernels for them all.
 macro_rules! formats {
@@ -247,10 +389,10 @@ formats! {
     Q4_G64, |b, i| Part::offset(b.nibbles(4 * i), [(b.scale, b.minimum)]);
     Q6_G32, |b, _| Part::offset(b.over_nibbles(2), [(b.scale, b.minimum)]);
     Q8_G32, |b, _| Part::offset(b.codes(0, 0, 8), [(b.scale, b.signed_offset())]);
-    IQ4_NL, |b, _| Part::scaled(b.iq4_values(0), [b.scale]);
+    IQ4_NL, |b, _| Part::scaled(b.values(0, &IQ4_VALUES), [b.scale]);
     IQ4_XS, |b, i| {
         let high = b.moved(b.s.load_u16(&b.halves[2 * S::LANES..]), 2 * i, 4, 0x30);
-        Part::scaled(b.iq4_values(1 + 4 * i), [b.biased_scale(b.field(i / 2, i % 2 * 4, 4, 0), high)])
+        Part::scaled(b.values(1 + 4 * i, &IQ4_VALUES), [b.biased_scale(b.field(i / 2, i % 2 * 4, 4, 0), high)])
     };
     Q2_K, |b, i| {
         Part::offset(b.codes(4 + i / 4 * 8, i % 4 * 2, 2), [b.q2_k_scaling(2 * i), b.q2_k_scaling(2 * i + 1)])
@@ -263,4 +405,28 @@ formats! {
     Q6_K, |b, i| {
         Part::scaled(b.regrouped(4 + 6 * i, 2, 4), [b.q6_k_scale(2 * i), b.q6_k_scale(2 * i + 1)])
     };
+    IQ3_S, |b, i| {
+        let codes = b.signed::<Self>(2 * i, (b.bits_from(16, 8 * i), 1), b.word(18 + i));
+        Part::scaled(codes, [b.odd_scale(b.bits_from(26, 4 * i), 4, 1.0)])
+    };
+    IQ3_XXS, |b, i| b.xxs::<Self>(2 * i, 16 + i, 0.25);
+    IQ2_S, |b, i| Part::scaled(b.signed::<Self>(i, (b.bits_from(16, 8 * i), 2), b.word(8 + i)), b.odd_scales(18, i));
+    IQ2_XS, |b, i| {
+        let (high, signs) = (b.bits_from(2 * i + 1, 28), b.with_parity(b.word(2 * i + 1)));
+        Part::scaled(b.signed::<Self>(2 * i, (high, 1), signs), b.odd_scales(16, i))
+    };
+    IQ2_XXS, |b, i| b.xxs::<Self>(2 * i, 2 * i + 1, 0.125);
+    IQ1_M, |b, i| {
+        let high = b.bits_from(8, 16 * i);
+        let codes = b.looked_up::<Self>(i, (high, 4), #[inline(always)] |word| b.flag(high, word / 2 * 4 + 3));
+        Part::scaled(codes, [b.iq1_m_scale(2 * i), b.iq1_m_scale(2 * i + 1)])
+    };
+    IQ1_S, |b, i| {
+        let rest = b.bits_from(8, 16 * i);
+        let codes = b.looked_up::<Self>(i, (rest, 3), #[inline(always)] |_| b.flag(rest, 15));
+        Part::scaled(codes, [b.odd_scale(b.s.shift_right(rest, 12), 3, 0.125)])
+    };
+    MXFP4, |b, _| Part::scaled(b.values(0, &FP4_CODES), [b.times(b.scale, 0.5)]);
+    Q2_0, |b, i| Part::scaled(b.pieces(2 * i, 2, 0), [b.scale]);
+    Q1_0, |b, i| Part::scaled(b.pieces(i, 1, 1), [b.scale]);
 }

@@ -3,7 +3,7 @@
 use pewter_graph::{EXACT_TOKENS, Result, Rows};
 use serde::Serialize;
 
-use super::{Linear, Route, Shared};
+use super::{Crossover, Linear, Shared};
 use crate::Tier;
 use crate::layout::Layout;
 use crate::lower::Lowering;
@@ -36,13 +36,13 @@ struct Prepared {
 }
 
 impl Lowering<'_> {
-    pub(super) fn matvec(&mut self, shared: &Shared, route: Route) -> Result<()> {
-        if !route.reaches(&(1..=route.few)) {
+    pub(super) fn matvec(&mut self, shared: &Shared, crossover: Crossover) -> Result<()> {
+        if !crossover.reaches(&(1..=crossover.few)) {
             return Ok(());
         }
         let tuning = &self.target.tuning;
         let matvec = Matvec {
-            results: shared.results(),
+            results: shared.results() * shared.pairs(),
             units: shared.units,
             matrices: shared.matrices,
             subgroups: self.tier > Tier::Portable,
@@ -53,26 +53,27 @@ impl Lowering<'_> {
         let single = self.choose(&shared.detail, Workload::OneRow, matvec.single_shapes(tuning));
         let padded_units = shared.units.next_multiple_of(single.lanes);
         let (rows, short_loads) = (shared.rows, self.has_short_loads(&shared.layouts));
-        if route.reaches(&(1..=1)) {
+        if crossover.reaches(&(1..=1)) {
             let (parameters, groups) =
                 shaped(shared, matvec, single, padded_units.min(matvec.most_staged_units()), short_loads);
             let (bindings, input) = self.bind_input(shared.bindings(), &shared.input)?;
-            let choices = shared.stack().map(|stack| stack.choices);
+            // Rows seldom share an expert, so there each takes the kernel for one.
+            let (most, pairs) = (shared.experts.map_or(1, |_| usize::MAX), shared.pairs());
             self.emit("matvec", &shared.detail, bindings, (parameters, input), move |step| {
-                [choices.map_or(usize::from(step.rows(rows) == 1), |each| step.rows(rows) * each), groups, 1]
+                [crossover.few_rows(step).filter(|&count| count <= most).unwrap_or(0) * pairs, groups, 1]
             })
             .work = shared.work();
         }
-        if !route.reaches(&(2..=route.few)) {
+        if !crossover.reaches(&(2..=crossover.few)) || shared.experts.is_some() {
             return Ok(());
         }
 
-        let most = rows.count().unwrap_or(route.few.max(EXACT_TOKENS));
+        let most = rows.count().unwrap_or(crossover.few.max(EXACT_TOKENS));
         let most_rows = Rows::Fixed(most);
         let staged = self.scratch(most_rows, padded_units * if matvec.int8 { 8 } else { 32 });
         let facts = self.scratch(most_rows, 4 * padded_units);
         let scales = shared.input.norm().map(|_| self.scratch(most_rows, 1));
-        let count = move |step: &_| route.few_rows(step).filter(|&count| count > 1).unwrap_or(0);
+        let count = move |step: &_| crossover.few_rows(step).filter(|&count| count > 1).unwrap_or(0);
 
         let bindings = shared.input.first_bindings().write("staged", staged).write("run_facts", facts);
         let bindings = scales.into_iter().fold(bindings, |bindings, scales| bindings.write("scales", scales));
@@ -97,7 +98,7 @@ impl Lowering<'_> {
             .read("prepared_facts", facts)
             .read_if("scales", scales);
         for (counts, typical) in [(2..=FEW_ROWS, FEW_ROWS), (FEW_ROWS + 1..=most, EXACT_TOKENS)] {
-            if !route.reaches(&counts) {
+            if !crossover.reaches(&counts) {
                 continue;
             }
             let options = matvec.few_shapes(tuning, single, typical);

@@ -1,5 +1,6 @@
 //! Matrix products. Each is lowered in several forms, and a step's row count picks one.
 
+mod experts;
 mod matvec;
 mod tiled;
 
@@ -10,9 +11,10 @@ use pewter_graph::{
 };
 use serde::Serialize;
 
+pub(super) use self::experts::Grouped;
+use self::experts::{Clamp, Stack};
 pub(super) use self::tiled::Halved;
 use super::array::Array;
-use super::rows::ELEMENT_WORK;
 use super::{Bindings, Epilogue, Lowering, Operand};
 use crate::Tier;
 use crate::dispatch::{Word, Work};
@@ -24,13 +26,13 @@ use crate::tuning::{FEW_ROWS, Workload};
 
 /// Which steps take the matrix-vector kernels, and which the tiled ones.
 #[derive(Clone, Copy)]
-struct Route {
+struct Crossover {
     rows: Rows,
     /// The most rows for the former, in a step that need not be exact.
     few: usize,
 }
 
-impl Route {
+impl Crossover {
     fn reaches(self, counts: &RangeInclusive<usize>) -> bool {
         self.rows.count().map_or(!counts.is_empty(), |count| counts.contains(&count))
     }
@@ -55,6 +57,7 @@ type Piece = (Part, Range<usize>);
 #[derive(Clone)]
 enum Input {
     Baked(Tensor, Option<Norm>),
+    Scratch(Operand),
     Array(Array),
 }
 
@@ -83,6 +86,7 @@ struct Shared<'a> {
     /// All but the input.
     bindings: Bindings,
     results: Results<'a>,
+    experts: Option<Stack>,
     detail: String,
 }
 
@@ -110,6 +114,7 @@ enum Results<'a> {
         gated: Option<&'static str>,
         gating: Option<&'static str>,
         activated: Option<&'static str>,
+        clamp: Option<Clamp>,
         residual: Option<Operand>,
         out: Operand,
     },
@@ -119,19 +124,7 @@ enum Results<'a> {
         epilogue: &'a Epilogue,
         operands: Vec<Array>,
         out: Array,
-        stack: Option<Stack>,
     },
-}
-
-/// A piece of a stack of matrices. Each choice of each row is a matrix-vector product of its own.
-#[derive(Clone, Copy, Serialize)]
-struct Stack {
-    choices: usize,
-    /// The rows of one matrix.
-    rows: usize,
-    /// The id of this piece's first matrix, and that of the whole stack's last.
-    first: usize,
-    last: usize,
 }
 
 /// The parameters of `kernels/linear/linear.wgsl`.
@@ -145,6 +138,7 @@ struct Linear<'a> {
     /// The columns that a workgroup writes.
     group_columns: usize,
     short_loads: bool,
+    experts: Option<Stack>,
     #[serde(flatten)]
     results: &'a Results<'a>,
 }
@@ -177,22 +171,29 @@ impl Input {
     }
 }
 
-impl Shared<'_> {
+impl<'a> Shared<'a> {
+    fn new(input: Input, rows: Rows, layouts: Vec<Layout>, bindings: Bindings, results: Results<'a>) -> Self {
+        let mut types = Vec::from_iter(layouts.iter().map(|layout| layout.name));
+        types.dedup();
+        let (matrix_rows, columns) =
+            (layouts.iter().map(|layout| layout.rows).sum::<usize>(), layouts[0].columns);
+        let (detail, units) =
+            (format!("{} {matrix_rows}x{columns}", types.join("+")), columns.div_ceil(UNIT));
+        let matrices = if matches!(results, Results::Baked { gated: Some(_), .. }) { 2 } else { 1 };
+        Self { input, rows, columns, units, layouts, matrices, bindings, results, experts: None, detail }
+    }
+
     fn bindings(&self) -> Bindings {
         self.bindings.clone()
     }
 
-    fn stack(&self) -> Option<Stack> {
-        if let Results::Arrays { stack, .. } = self.results { stack } else { None }
-    }
-
-    /// The rows of a matrix that one vector meets.
-    fn rows_of(&self, layout: &Layout) -> usize {
-        self.stack().map_or(layout.rows, |stack| stack.rows)
+    /// How many of its rows each of the step's is: one, or one for each choice of an expert.
+    fn pairs(&self) -> usize {
+        self.experts.map_or(1, Stack::pairs)
     }
 
     fn matrix_rows(&self) -> usize {
-        self.layouts.iter().map(|layout| self.rows_of(layout)).sum()
+        self.layouts.iter().map(|layout| layout.rows).sum()
     }
 
     fn results(&self) -> usize {
@@ -201,9 +202,7 @@ impl Shared<'_> {
 
     fn work(&self) -> Work {
         let each = self.matrix_rows() * self.columns;
-        self.stack().map_or(Work::PerRow(self.rows, each), |stack| {
-            Work::Each(self.rows, stack.choices * each * ELEMENT_WORK)
-        })
+        self.experts.map_or(Work::PerRow(self.rows, each), |stack| stack.work(self.rows, each))
     }
 
     fn quantized(&self) -> bool {
@@ -218,7 +217,7 @@ impl Shared<'_> {
         let may_share = !apart || self.matrices > 1;
         for kind in self.layouts.chunk_by(|a, b| may_share && a.same_type(b)) {
             let mut parts = Vec::new();
-            for rows in kind.iter().step_by(self.matrices).map(|layout| self.rows_of(layout)) {
+            for rows in kind.iter().step_by(self.matrices).map(|layout| layout.rows) {
                 let end_group = first_group + rows.div_ceil(group_columns);
                 parts.push(Share { rows, first_group, end_group, first_column });
                 (first_group, first_column) = (end_group, first_column + rows);
@@ -232,8 +231,8 @@ impl Shared<'_> {
             _ if matches!(self.input, Input::Array(_)) => "p.rows".into(),
             Rows::Fixed(count) | Rows::Source(count) => format!("{count}u"),
         };
-        let Self { columns, units, ref results, .. } = *self;
-        (Linear { rows, columns, units, kinds, group_columns, short_loads, results }, first_group)
+        let Self { columns, units, ref results, experts, .. } = *self;
+        (Linear { rows, columns, units, kinds, group_columns, short_loads, experts, results }, first_group)
     }
 }
 
@@ -338,7 +337,7 @@ impl Lowering<'_> {
         let shift = |operand: Operand| Operand { offset: operand.offset + first_column, ..operand };
         let residual = residual.map(|residual| shift(self.operand(residual)));
         let bindings = bindings.read_if("residual", residual).write("out", out);
-        let results = Results::Baked { gated, gating, activated, residual, out: shift(out) };
+        let results = Results::Baked { gated, gating, activated, clamp: None, residual, out: shift(out) };
         self.every_form(input, self.graph.info(product.x).shape.rows, layouts, bindings, results)
     }
 
@@ -351,15 +350,7 @@ impl Lowering<'_> {
         epilogue: &Epilogue,
         out: Tensor,
     ) -> Result<()> {
-        let (rows, rank) = (self.graph.info(x).shape.rows, self.graph.info(out).strides.len());
-        // The axis of a stack's choices lies between the rows and the columns.
-        let mut vectors = |name, tensor: Tensor| {
-            let (own, mut array) = (self.graph.info(tensor).strides.len(), self.rows(name, tensor)?);
-            let apart = if own == rank { self.graph.info(tensor).shape.last() } else { 0 };
-            array.strides.splice(1..1, options.ids.map(|_| apart));
-            Result::Ok(array)
-        };
-        let (x, out) = (vectors("x", x)?, vectors("out", out)?);
+        let (rows, x, out) = (self.graph.info(x).shape.rows, self.rows("x", x)?, self.rows("out", out)?);
         let bias = bias
             .map(|bias| self.array("bias", bias, 2))
             .transpose()?
@@ -392,20 +383,15 @@ impl Lowering<'_> {
         &mut self,
         Strided { x, rows, weight, bias, options, epilogue, operands, out }: Strided,
     ) -> Result<()> {
-        let whole = self.weight(weight)?;
-        let (n, k) = (whole.dims()[whole.dims().len() - 2], whole.columns());
+        let (n, k) = (self.weight(weight)?.rows(), self.weight(weight)?.columns());
         let input = Input::Array(x.vectorised(k));
         for piece in self.pieces(weight)? {
-            let stack = options.ids.map(|ids| {
-                let choices = self.graph.info(ids).shape.last();
-                Stack { choices, rows: n, first: piece.start / n, last: whole.rows() / n - 1 }
-            });
             let shift = |array: &Array, columns: usize| Array {
                 offset: array.offset + columns * array.strides[array.strides.len() - 1],
                 ..array.clone()
             };
             let (bias, out) =
-                (bias.as_ref().map(|bias| shift(bias, piece.start)), shift(&out, piece.start % n).written());
+                (bias.as_ref().map(|bias| shift(bias, piece.start)), shift(&out, piece.start).written());
             let operands = Vec::from_iter(operands.iter().map(|operand| shift(operand, piece.start)));
             let (bindings, mut layout) =
                 self.bind_matrix(input.first_bindings(), &matrix_name(0), weight, piece.clone())?;
@@ -414,20 +400,15 @@ impl Lowering<'_> {
                 .arrays(&operands)
                 .array(&out)
                 .word("rows", Word::Rows(rows, 1));
-            if let Some(ids) = options.ids {
-                bindings = self.bind_ids(bindings, ids)?;
-            }
             if let Some(Scales { plane, block: [down, across] }) = options.scales {
-                let (block, dims) =
-                    ([down.min(n), across.min(k).div_ceil(UNIT)], [n.div_ceil(down), k.div_ceil(across)]);
-                layout.scales =
-                    Some(ScalePlane { first_row: piece.start, matrix_rows: n, block, dims }.into());
+                let (block, across) = ([down.min(n), across.min(k).div_ceil(UNIT)], k.div_ceil(across));
+                layout.scales = Some(ScalePlane { first_row: piece.start, block, across }.into());
                 bindings = bindings.read(matrix_name(0) + "_scales", self.vector(plane)?);
             }
             if let Some(Adapter { scale, .. }) = options.adapter {
                 bindings = bindings.float("adapter_scale", scale);
             }
-            let results = Results::Arrays { bias, epilogue, operands, out, stack };
+            let results = Results::Arrays { bias, epilogue, operands, out };
             self.every_form(input.clone(), rows, vec![layout], bindings, results)?;
         }
         Ok(())
@@ -441,18 +422,8 @@ impl Lowering<'_> {
         bindings: Bindings,
         results: Results,
     ) -> Result<()> {
-        let mut types = Vec::from_iter(layouts.iter().map(|layout| layout.name));
-        types.dedup();
-        let (matrix_rows, columns) =
-            (layouts.iter().map(|layout| layout.rows).sum::<usize>(), layouts[0].columns);
-        let detail = format!("{} {matrix_rows}x{columns}", types.join("+"));
-        let matrices = if matches!(results, Results::Baked { gated: Some(_), .. }) { 2 } else { 1 };
-        let (units, is_baked) = (columns.div_ceil(UNIT), matches!(input, Input::Baked(..)));
-        let shared = Shared { input, rows, columns, units, layouts, matrices, bindings, results, detail };
-        if shared.stack().is_some() {
-            self.begin(format!("matvec {}", shared.detail));
-            return self.matvec(&shared, Route { rows: Rows::Fixed(1), few: 1 });
-        }
+        let is_baked = matches!(input, Input::Baked(..));
+        let shared = Shared::new(input, rows, layouts, bindings, results);
         let (trial_rows, options) = match self.target.tier {
             Tier::Matrix if self.target.tuning.int8_activations && shared.quantized() && is_baked => {
                 (8, vec![8, FEW_ROWS])
@@ -460,12 +431,12 @@ impl Lowering<'_> {
             Tier::Matrix => (8, vec![FEW_ROWS, 8]),
             _ => (16, vec![16, 8]),
         };
-        let route =
-            Route { rows, few: self.choose(&shared.detail, Workload::Crossover(trial_rows), options) };
+        let crossover =
+            Crossover { rows, few: self.choose(&shared.detail, Workload::Crossover(trial_rows), options) };
         self.begin(format!("matvec {}", shared.detail));
-        self.matvec(&shared, route)?;
+        self.matvec(&shared, crossover)?;
         self.begin(format!("linear {}", shared.detail));
-        self.tiled(&shared, route)
+        self.tiled(&shared, crossover)
     }
 
     /// Binds the input and the norm's weight, for a kernel that applies the norm itself.
@@ -475,6 +446,7 @@ impl Lowering<'_> {
                 return Ok((bindings.array(x), Reading { x: Place::Array(x.clone()), norm: None }));
             }
             Input::Baked(x, norm) => (self.operand(x), norm),
+            Input::Scratch(x) => (x, None),
         };
         let weight = norm.map(|norm| self.vector(norm.weight)).transpose()?;
         let reading = Reading { x: Place::Baked(x), norm: norm.map(|norm| float(norm.eps)) };

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use pewter_graph::{Result, Rows};
 use serde::Serialize;
 
-use super::{Input, Place, Reading, Route, Shared};
+use super::{Crossover, Input, Place, Reading, Shared, Stack};
 use crate::dispatch::Resource;
 use crate::layout::UNIT;
 use crate::lower::array::Array;
@@ -57,30 +57,36 @@ impl Halved {
 }
 
 impl Lowering<'_> {
-    pub(super) fn tiled(&mut self, shared: &Shared, route: Route) -> Result<()> {
-        let reached =
-            |(counts, _): &Class| route.reaches(&(*counts.start().max(&(route.few + 1))..=*counts.end()));
+    pub(super) fn tiled(&mut self, shared: &Shared, crossover: Crossover) -> Result<()> {
+        let reached = |(counts, _): &Class| {
+            crossover.reaches(&(*counts.start().max(&(crossover.few + 1))..=*counts.end()))
+        };
         let classes = Vec::from_iter(ROW_CLASSES.into_iter().filter(reached));
         let (caps, tuning) = (&self.target.caps, &self.target.tuning);
         let on_matrices = caps.matrices().filter(|_| self.tier == Tier::Matrix).and_then(|matrices| {
-            let tiles = |&(_, rows): &Class| tuning.tiles(caps, matrices, rows, shared.matrix_rows());
+            let tiles = |&(_, rows): &Class| match shared.experts {
+                Some(stack) => tuning.expert_tiles(caps, matrices, stack.rows_of_each(rows)),
+                None => tuning.tiles(caps, matrices, rows, shared.matrix_rows()),
+            };
             let options = Vec::from_iter(classes.iter().map(tiles));
             options.iter().all(|tiles| !tiles.is_empty()).then_some((matrices, options))
         });
         match on_matrices {
             _ if classes.is_empty() => Ok(()),
             Some((matrices, options)) => {
-                self.linear_matrix(shared, route, matrices, classes.into_iter().zip(options))
+                self.linear_matrix(shared, crossover, matrices, classes.into_iter().zip(options))
             }
-            None => self.linear_portable(shared, route, classes),
+            None => self.linear_portable(shared, crossover, classes),
         }
     }
 
-    fn linear_portable(&mut self, shared: &Shared, route: Route, classes: Vec<Class>) -> Result<()> {
+    fn linear_portable(&mut self, shared: &Shared, crossover: Crossover, classes: Vec<Class>) -> Result<()> {
         // Beside a quantised weight's own error, that of f16 is slight.
         let may_halve = self.has_short_types() && shared.quantized();
         let chosen = Vec::from_iter(classes.into_iter().map(|(counts, typical)| {
-            let options = self.target.tuning.portable_tiles(may_halve, typical, shared.matrix_rows());
+            let (rows, matrices) =
+                shared.experts.map_or((typical, 1), |stack| (stack.rows_of_each(typical), stack.all));
+            let options = self.target.tuning.portable_tiles(may_halve, rows, matrices * shared.matrix_rows());
             (counts, self.choose(&shared.detail, Workload::Tiles(typical), options))
         }));
         for in_halves in [false, true] {
@@ -93,7 +99,7 @@ impl Lowering<'_> {
                 ROW_CLASSES
                     .iter()
                     .zip(served)
-                    .any(|((counts, _), served)| served && route.is_tiled(step, counts))
+                    .any(|((counts, _), served)| served && crossover.is_tiled(step, counts))
             };
             let (bindings, input) = match shared.input {
                 _ if in_halves => (self.halve_input(shared, PEAK_FOR_HALF_SUMS, false, needed)?, None),
@@ -112,7 +118,7 @@ impl Lowering<'_> {
             for (counts, tile) in chosen {
                 let parameters = (Tiles { tile, in_halves, interleaved: false }, &input);
                 let kernel = ("linear_portable", bindings.clone().into_sliced(), parameters);
-                self.emit_tiles(kernel, shared, route, counts.clone(), [tile.rows, tile.columns]);
+                self.emit_tiles(kernel, shared, crossover, counts.clone(), [tile.rows, tile.columns]);
             }
         }
         Ok(())
@@ -121,13 +127,13 @@ impl Lowering<'_> {
     fn linear_matrix(
         &mut self,
         shared: &Shared,
-        route: Route,
+        crossover: Crossover,
         matrices: Matrices,
         classes: impl Iterator<Item = (Class, Vec<Tile>)>,
     ) -> Result<()> {
         let units = self.matrix_units(matrices);
         let interleaved = units.vector_tiles && shared.quantized();
-        let needed = move |step: &StepSizes| route.few_rows(step).is_none();
+        let needed = move |step: &StepSizes| crossover.few_rows(step).is_none();
         let bindings = self.halve_input(shared, PEAK_FOR_MATRICES, interleaved, needed)?;
         // A GPU with larger matrices ends any product in milliseconds, and a parameter costs NVIDIA's a microsecond.
         let bindings = if matrices.side < 16 { bindings.into_sliced() } else { bindings };
@@ -135,7 +141,7 @@ impl Lowering<'_> {
             let tile = self.choose(&shared.detail, Workload::Tiles(typical), options);
             let parameters = (Tiles { tile, in_halves: false, interleaved }, &units);
             let kernel = ("linear_matrix", bindings.clone(), parameters);
-            self.emit_tiles(kernel, shared, route, counts, [tile.rows, tile.columns]);
+            self.emit_tiles(kernel, shared, crossover, counts, [tile.rows, tile.columns]);
         }
         Ok(())
     }
@@ -158,11 +164,14 @@ impl Lowering<'_> {
         let (halves, scales) = match self.halved.iter().find(|halved| Some(&halved.key) == key.as_ref()) {
             Some(halved) => (halved.halves, halved.scales),
             None => {
-                let (halves, scales) = (self.scratch(rows, units * UNIT / 2), self.scratch(rows, 1));
-                let bindings = shared.input.first_bindings().write("halves", halves).write("scales", scales);
+                let each = shared.experts.map_or(1, Stack::inputs);
+                let (halves, scales) =
+                    (self.scratch(rows, each * units * UNIT / 2), self.scratch(rows, each));
+                let bindings = if each > 1 { Bindings::sliced() } else { shared.input.first_bindings() };
+                let bindings = bindings.write("halves", halves).write("scales", scales);
                 let (bindings, input) = self.bind_input(bindings, &shared.input)?;
                 self.emit("to_halves", "", bindings, (form, input), move |step| {
-                    [step.rows(rows), 1, usize::from(needed(step))]
+                    [step.rows(rows) * each, 1, usize::from(needed(step))]
                 });
                 self.halved.extend(key.map(|key| Halved { key, halves, scales }));
                 (halves, scales)
@@ -176,14 +185,21 @@ impl Lowering<'_> {
         &mut self,
         (template, bindings, parameters): (&'static str, Bindings, impl Serialize),
         shared: &Shared,
-        route: Route,
+        crossover: Crossover,
         counts: RangeInclusive<usize>,
         [tile_rows, tile_columns]: [usize; 2],
     ) {
         let (parts, groups) =
             shared.share_out(tile_columns / shared.matrices, false, self.has_short_loads(&shared.layouts));
+        let experts = shared.experts;
+        let bindings = match experts {
+            Some(stack) => self.bind_groups(bindings, stack, crossover, (counts.clone(), tile_rows)),
+            None => bindings,
+        };
         let grid = move |step: &StepSizes| {
-            [step.rows(route.rows).div_ceil(tile_rows), groups, usize::from(route.is_tiled(step, &counts))]
+            let rows = step.rows(crossover.rows);
+            let tiles = experts.map_or(rows.div_ceil(tile_rows), |stack| stack.most_tiles(rows, tile_rows));
+            [tiles, groups, usize::from(crossover.is_tiled(step, &counts))]
         };
         let least_groups = self.target.tuning.busy_groups;
         let dispatch = self.emit(template, &shared.detail, bindings, (parameters, parts), grid);

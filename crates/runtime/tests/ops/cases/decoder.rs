@@ -93,6 +93,7 @@ pub fn weight_types() -> Vec<Case> {
             1 => &[203, 224],
             32 => &[352],
             64 => &[320],
+            128 => &[384],
             _ => &[768],
         };
         for &columns in widths {

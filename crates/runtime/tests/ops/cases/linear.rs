@@ -1,9 +1,9 @@
 //! A product's further operands, and the maps that are fused after a node.
 
 use pewter_graph::Activation::{Gelu, LeakyRelu, Silu};
-use pewter_graph::DType::{self, BF16, F16, F32, Q4_K, Q6_K, Q8_0, U32};
+use pewter_graph::DType::{self, BF16, F16, F32, Q4_K, Q6_K, Q8_0};
 use pewter_graph::Function::{Activate, AddProduct, AddScaled, Scale};
-use pewter_graph::{Adapter, Builder, LinearOptions, Norm, Result, Rows, Scales, Shape, Tensor, Window};
+use pewter_graph::{Adapter, Builder, LinearOptions, Norm, Result, Scales, Shape, Tensor, Window};
 
 use super::decoder::{self, input, strided_input};
 use crate::harness::random::{Random, matrix};
@@ -12,14 +12,13 @@ use crate::harness::{Case, steps};
 /// A row count for one row, for a few and for tiles.
 const FORMS: &[&[usize]] = &[&[1], &[3], &[19]];
 
-fn weight(g: &mut Builder, random: &mut Random, dtype: DType, dims: &[usize]) -> Result<Tensor> {
+pub fn weight(g: &mut Builder, random: &mut Random, dtype: DType, dims: &[usize]) -> Result<Tensor> {
     let (&columns, outer) = dims.split_last().unwrap();
     Ok(g.weight(matrix(random, dtype, outer.iter().product(), columns).reshaped(dims)?))
 }
 
 fn scales(g: &mut Builder, random: &mut Random, dims: &[usize], block: [usize; 2]) -> Result<Option<Scales>> {
-    let (stack, [n, k]) = dims.split_last_chunk().unwrap();
-    let dims = [stack, &[n.div_ceil(block[0]), k.div_ceil(block[1])]].concat();
+    let dims = [0, 1].map(|axis| dims[axis].div_ceil(block[axis]));
     Ok(Some(Scales { plane: weight(g, random, BF16, &dims)?, block }))
 }
 
@@ -42,18 +41,6 @@ fn adapted(dtype: DType, dims @ [n, k]: [usize; 2], rank: usize) -> Case {
     })
 }
 
-/// The harness draws some ids that lie past a stack of five.
-fn stacked(dtype: DType, [n, k]: [usize; 2], shares_input: bool, block: Option<[usize; 2]>) -> Case {
-    let name = format!("a stack of {dtype} {n}x{k}, shared input {shares_input}, scales {block:?}");
-    Case::new(name, steps(FORMS), |g, random| {
-        let scales = block.map_or(Ok(None), |block| scales(g, random, &[5, n, k], block))?;
-        let ids = Some(g.input_of(U32, Shape::new(Rows::Tokens, &[3])));
-        let x = if shares_input { strided_input(g, &[k])? } else { strided_input(g, &[3, k])? };
-        let (stack, bias) = (weight(g, random, dtype, &[5, n, k])?, weight(g, random, F16, &[5, n])?);
-        Ok(vec![g.linear_with(x, stack, Some(bias), LinearOptions { ids, scales, adapter: None })?])
-    })
-}
-
 pub fn linear_options() -> Vec<Case> {
     vec![
         scaled(F16, [131, 288], [128, 128]),
@@ -61,19 +48,12 @@ pub fn linear_options() -> Vec<Case> {
         scaled(Q4_K, [37, 256], [1, 256]),
         scaled(F32, [37, 70], [37, 70]),
         adapted(Q8_0, [41, 96], 5),
-        stacked(Q4_K, [48, 256], true, None),
-        stacked(Q8_0, [21, 64], false, None),
-        stacked(BF16, [21, 140], false, Some([8, 128])),
     ]
 }
 
 /// For buffers of 4000 bytes.
 pub fn options_in_pieces() -> Vec<Case> {
-    vec![
-        scaled(Q8_0, [101, 64], [16, 64]),
-        adapted(Q8_0, [101, 64], 5),
-        stacked(Q8_0, [21, 64], true, Some([8, 64])),
-    ]
+    vec![scaled(Q8_0, [101, 64], [16, 64]), adapted(Q8_0, [101, 64], 5)]
 }
 
 pub type Record = fn(&mut Builder, &mut Random) -> Result<Vec<Tensor>>;

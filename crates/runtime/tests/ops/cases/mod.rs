@@ -2,6 +2,7 @@
 
 pub mod arrays;
 pub mod decoder;
+pub mod experts;
 pub mod grid;
 pub mod linear;
 pub mod real;
@@ -38,6 +39,7 @@ tables! {
         Graphs(decoder::attention),
         Graphs(decoder::attention_settings),
         Graphs(decoder::quantized_cache),
+        Graphs(experts::experts),
         Graphs(linear::linear_options),
         Graphs(linear::fused),
         Graphs(sampling::sampling),

@@ -21,9 +21,6 @@ const F16_LIMIT: f32 = 3e-3;
 const INT8_LIMIT: f32 = 2e-2;
 const LOGPROB_LIMIT: f32 = 1e-3;
 
-/// A U32 input holds ids below this.
-const IDS: usize = 6;
-
 /// A step's tokens are below this.
 pub const TABLE_ROWS: usize = 37;
 
@@ -79,9 +76,6 @@ impl Case {
                 let shape = &self.graph.info(input).shape;
                 let mut values = random.numbers(step.rows(shape.rows) * shape.row_len(), self.input_scale);
                 (self.edit_input)(&mut values);
-                if self.graph.info(input).dtype == DType::U32 {
-                    values.fill_with(|| f32::from_bits(random.below(IDS) as u32));
-                }
                 program.write(input, bytemuck::cast_slice(&values))?;
             }
             program.submit(step, self.graph.outputs())?;
@@ -90,16 +84,13 @@ impl Case {
     }
 
     fn row_limit(&self, subject: &Subject) -> f32 {
+        let is_quantized =
+            |op: &Op| op.matrices().iter().any(|&one| self.graph.info(one).dtype.is_quantized());
         let limit = |op: &Op| match *op {
-            Op::Linear { weight, .. } if subject.int8 && self.graph.info(weight).dtype.is_quantized() => {
-                INT8_LIMIT
-            }
-            Op::Linear { weight, .. }
-                if subject.half_sums && self.graph.info(weight).dtype.is_quantized() =>
-            {
-                F16_LIMIT
-            }
+            _ if subject.int8 && is_quantized(op) => INT8_LIMIT,
+            _ if subject.half_sums && is_quantized(op) => F16_LIMIT,
             Op::Linear { .. }
+            | Op::Experts(_)
             | Op::Matmul { .. }
             | Op::Conv2d { .. }
             | Op::Attention(Attention { keys: Keys::Tensors { .. }, .. })

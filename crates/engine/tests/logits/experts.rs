@@ -1,0 +1,69 @@
+//! Mixtures of experts, beside other replies and with faults planted. `cases` has them alone.
+
+use std::num::NonZeroUsize;
+
+use pewter_engine::TextModel;
+use pewter_runtime::Tier;
+use pewter_testing::fixture;
+
+use crate::Device;
+use crate::cases::EXPERTS;
+use crate::draft::{Draft, Stored};
+use crate::reference::{Errors, Reference};
+use crate::slots::{prompt, request};
+
+fn errors(model: &TextModel, family: &str) -> Errors {
+    let (expected, engine) = (Reference::read(family), model.engine());
+    expected.compare(&engine.logits(&expected.tokens, NonZeroUsize::new(9)).unwrap(), engine.vocabulary())
+}
+
+fn check_beside_others(device: &Device) {
+    for family in EXPERTS.into_iter().filter(|family| device.runs(&format!("{family}.gguf"))) {
+        let model = device.load(&fixture("experts").join(format!("{family}.gguf")));
+        let _others = [7, 8, 9].map(|seed| model.generate(&request(&prompt(seed, 40))).unwrap());
+        let errors = errors(&model, family);
+        assert!(errors.are_within_limits(true), "{family}: {errors}");
+    }
+}
+
+#[test]
+fn beside_others_on_the_cpu() {
+    check_beside_others(&Device::cpu());
+}
+
+#[test]
+fn beside_others_on_a_gpu() {
+    Tier::ALL.into_iter().filter_map(Device::gpu).for_each(|gpu| check_beside_others(&gpu));
+}
+
+/// Gives the matrix's row `r` what its row `source(r)` had.
+fn reorder(matrix: &mut Stored, source: impl Fn(usize) -> usize) {
+    let rows = Vec::from_iter(matrix.bytes.chunks(matrix.bytes.len() / matrix.shape[0]));
+    matrix.bytes = (0..rows.len()).flat_map(|row| rows[source(row)]).copied().collect();
+}
+
+#[test]
+fn a_wrong_router_or_a_wrong_order_of_rope_is_outside_the_limits() {
+    const ROUTERS: [&str; 4] = [".gate.weight", "router.weight", "router.layer.weight", "router.proj.weight"];
+    for family in EXPERTS {
+        let fails = |plant: &dyn Fn(&str, &mut Stored)| {
+            let mut draft = Draft::at(&fixture("experts").join(family));
+            draft.tensors.iter_mut().for_each(|(name, tensor)| plant(name, tensor));
+            !errors(&Device::cpu().load(draft.write().path()), family).are_within_limits(false)
+        };
+        assert!(!fails(&|_, _| ()), "{family}");
+        let swap_two_experts = |name: &str, router: &mut Stored| {
+            if name.contains("layers.0.") && ROUTERS.iter().any(|end| name.ends_with(end)) {
+                reorder(router, |row| if row < 2 { 1 - row } else { row });
+            }
+        };
+        assert!(fails(&swap_two_experts), "{family}");
+        // Queries and keys change alike, so their products would stay the same but for RoPE.
+        let pair_other_dimensions = |name: &str, tensor: &mut Stored| {
+            if name.contains("self_attn.q_") || name.contains("self_attn.k_") {
+                reorder(tensor, |row| row / 16 * 16 + row % 16 / 2 + row % 2 * 8);
+            }
+        };
+        assert!(fails(&pair_other_dimensions), "{family}");
+    }
+}
