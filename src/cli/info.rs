@@ -210,6 +210,11 @@ impl Facts {
             None => self.line("runs", if needs.takes_text { "yes" } else { "yes, with `pewter transcribe`" }),
         }
 
+        if let Some(share) = &needs.cpu_share {
+            self.line("placement", format!("the CPU takes {share}"));
+        }
+        self.json["cpu_share"] = needs.cpu_share.clone().into();
+
         let (mut gpus, mut cpu) = (Vec::new(), None);
         for &Fit { ref id, ref name, needed_bytes: needed, limit_bytes: limit, context: most } in &needs.fits
         {

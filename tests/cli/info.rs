@@ -27,7 +27,7 @@ fn the_active_parameters_leave_out_the_experts_that_are_not_chosen() {
     let idle = 2 * 3 * (3 * 96 * 32);
     let counts = ["gpt_oss", "gpt_oss.gguf", "gpt_oss-mlx"].map(|name| {
         let info =
-            Home::new().pewter("info --json").arg(pewter_testing::fixture("experts").join(name)).json();
+            Home::new().pewter("info --json").arg(pewter_testing::fixture("families").join(name)).json();
         ["parameters", "active_parameters"].map(|key| info[key].as_u64().unwrap())
     });
     assert_eq!(counts, [[counts[0][0], counts[0][0] - idle]; 3]);

@@ -2,7 +2,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use pewter_formats::{Checkpoint, Summary};
-use pewter_graph::{Graph, MemoryPlan};
+use pewter_graph::{Error, Graph, MemoryPlan};
 use pewter_models::{ModelKind, TextConfig, TextGraph, identify};
 use pewter_runtime::{Fit, Options, Requirements, Runtime};
 use pewter_text::Tokenizer;
@@ -40,6 +40,8 @@ pub struct Needs {
     pub fits: Vec<Fit>,
     /// Why loading it would be refused for want of memory.
     pub refusal: Option<String>,
+    /// What the CPU would compute, if the GPUs are too small.
+    pub cpu_share: Option<String>,
 }
 
 impl Needs {
@@ -52,6 +54,7 @@ impl Needs {
     ) -> Result<Self> {
         let (scheduled, capacity) = (graphs[graphs.len() - 1], requirements.capacity(requirements.context));
         let total = |bytes: &dyn Fn(&Graph) -> usize| graphs.iter().map(|graph| bytes(graph) as u64).sum();
+        let placed = Runtime::open(options)?.cpu_share(scheduled, requirements);
         Ok(Self {
             sizes,
             context: requirements.context,
@@ -63,7 +66,12 @@ impl Needs {
             media: Vec::new(),
             tower_bytes: 0,
             fits: pewter_runtime::fits(scheduled, requirements, options)?,
-            refusal: Runtime::open(options)?.refusal(scheduled, requirements),
+            refusal: placed
+                .as_ref()
+                .err()
+                .filter(|error| matches!(error, Error::OutOfMemory(_)))
+                .map(Error::to_string),
+            cpu_share: placed.ok().flatten(),
         })
     }
 
@@ -88,7 +96,7 @@ pub fn describe(path: &Path, options: &LoadOptions) -> Result<Description> {
 
 /// Also fails for what loading would refuse besides the network.
 fn build_checked(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<TextGraph> {
-    let model = engine::build(checkpoint, options.kv_cache)?;
+    let model = engine::build(checkpoint, options)?;
     checkpoint.generation_defaults()?;
     // A file without a vocabulary runs with a `tokenizer.json`.
     match checkpoint.gguf().map(|gguf| Tokenizer::check_gguf(gguf.metadata())) {

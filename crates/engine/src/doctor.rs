@@ -71,7 +71,7 @@ impl Checkup {
     /// Only a model that cannot be read or built is an error. What a device does to it is in the result.
     pub fn run(path: &Path, options: &LoadOptions) -> Result<Self> {
         let checkpoint = engine::open(path, options)?;
-        let build = || engine::build(&checkpoint, options.kv_cache);
+        let build = || engine::build(&checkpoint, options);
         let (model, runtime) = (build()?, &options.runtime);
         let tokens = compared_tokens(path, model.config.vocabulary, model.config.context);
         let wants_gpu = !runtime.chosen(&runtime.adapters())?.is_empty();

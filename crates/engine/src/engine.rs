@@ -61,7 +61,7 @@ pub struct Engine {
 impl Engine {
     /// Loads a folder or a GGUF file; [`crate::store::resolve_with`] finds one by name.
     pub fn load(path: &Path, options: &LoadOptions) -> Result<Self> {
-        Self::new(build(&open(path, options)?, options.kv_cache)?, options)
+        Self::new(build(&open(path, options)?, options)?, options)
     }
 
     /// The same, but a model whose logits would mean nothing is refused.
@@ -70,7 +70,7 @@ impl Engine {
         if pewter_models::only_embeds(&checkpoint) {
             return Err(crate::embed::headless());
         }
-        Self::new(build(&checkpoint, options.kv_cache)?, options)
+        Self::new(build(&checkpoint, options)?, options)
     }
 
     pub(crate) fn new(model: TextGraph, options: &LoadOptions) -> Result<Self> {
@@ -197,9 +197,9 @@ pub(crate) fn open(path: &Path, options: &LoadOptions) -> Result<Checkpoint> {
     Ok(checkpoint)
 }
 
-pub(crate) fn build(checkpoint: &Checkpoint, kv_cache: Option<DType>) -> Result<TextGraph> {
-    let mut model = pewter_models::build(checkpoint)?;
-    if let Some(dtype) = kv_cache {
+pub(crate) fn build(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<TextGraph> {
+    let mut model = pewter_models::build_for(checkpoint, options.context.map(NonZeroUsize::get))?;
+    if let Some(dtype) = options.kv_cache {
         model.graph =
             model.graph.with_cache_type(dtype).map_err(|error| Error::Invalid(error.to_string()))?;
     }

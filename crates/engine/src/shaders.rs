@@ -10,7 +10,7 @@ use crate::{Error, LoadOptions, Result, engine};
 /// Writes MSL for Metal or SPIR-V for Vulkan, for the GPU of this rank. MSL with a profile needs no GPU.
 pub fn export(model: &Path, folder: &Path, api: Api, gpu: usize, options: &LoadOptions) -> Result<Exported> {
     let target = Target::new(&caps(api, gpu, options.runtime.profile)?, None);
-    let model = engine::build(&engine::open(model, options)?, options.kv_cache)?;
+    let model = engine::build(&engine::open(model, options)?, options)?;
     Ok(pewter_gpu::export(&model.graph, &target, folder)?)
 }
 

@@ -90,7 +90,7 @@ impl DraftFiles {
             return Err(refuse("it makes embeddings and has no output head; name a model that writes"));
         }
         let as_draft = |error| if let Error::Invalid(cause) = error { refuse(&cause) } else { error };
-        let model = engine::build(&checkpoint, options.kv_cache).map_err(as_draft)?;
+        let model = engine::build(&checkpoint, options).map_err(as_draft)?;
         engine::check_rewinds(&model).map_err(as_draft)?;
         Ok(Self { checkpoint, model })
     }

@@ -56,7 +56,7 @@ pub fn shared_context(models: &[(&Path, &LoadOptions)], beside_images: bool) -> 
     let mut graphs = Vec::new();
     for &(path, options) in models {
         let checkpoint = Arc::new(engine::open(path, options)?);
-        let model = engine::build(&checkpoint, options.kv_cache)?;
+        let model = engine::build(&checkpoint, options)?;
         let (_, requirements) = with_towers(&checkpoint, &model, options)?;
         if let Speculation::Draft(path) = &options.speculation {
             graphs.push(DraftFiles::open(path, options)?.needs(&requirements));
@@ -86,7 +86,7 @@ impl TextModel {
                 Error::Unavailable(format!("the system started no thread ({cause}); try again"))
             })?;
             let text = || reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            let model = engine::build(&checkpoint, options.kv_cache)?;
+            let model = engine::build(&checkpoint, options)?;
             let (towers, needs) = with_towers(&checkpoint, &model, options)?;
             let Speculation::Draft(path) = &options.speculation else {
                 return Ok((Engine::meeting(&needs, model, options)?, towers, text()?));

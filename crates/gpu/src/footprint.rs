@@ -3,6 +3,7 @@ use std::collections::BTreeSet;
 use pewter_graph::{Cache, Capacity, Graph, MemoryPlan, PAGE_TOKENS, State, StateId};
 
 use crate::dispatch::{Constant, Dispatch, Lowered};
+use crate::spill::{self, Spill};
 
 /// The device memory that a graph takes, known before anything is loaded.
 #[derive(Debug, Clone)]
@@ -10,6 +11,7 @@ pub struct Footprint {
     weights: u64,
     /// The most weights that one layer has.
     pub(crate) largest_layer: u64,
+    spills: Vec<Spill>,
     pub(crate) plan: MemoryPlan,
     pub(crate) pools: Vec<(StateId, State)>,
 }
@@ -29,6 +31,7 @@ impl Footprint {
                 .max()
                 .unwrap_or(0),
             weights: lowered.constants.iter().map(Constant::bytes).sum::<usize>() as u64,
+            spills: spill::find(graph, lowered),
             plan: lowered.plan.clone(),
             pools: graph.used_states().collect(),
         }
@@ -45,6 +48,17 @@ impl Footprint {
     /// The same when weights are streamed, a layer at a time.
     pub fn streamed_bytes(&self, capacity: Capacity) -> u64 {
         self.bytes(capacity) - self.weights + self.largest_layer
+    }
+
+    /// What can be left on the host in the layers from `first_layer` on.
+    pub fn spills(&self, first_layer: usize) -> &[Spill] {
+        &self.spills[self.spills.partition_point(|spill| spill.layer < first_layer)..]
+    }
+
+    /// The bytes when that is, with room for the largest to pass through.
+    pub fn spilled_bytes(&self, capacity: Capacity, first_layer: usize) -> u64 {
+        let sizes = || self.spills(first_layer).iter().map(|spill| spill.bytes);
+        self.bytes(capacity) - sizes().sum::<u64>() + sizes().max().unwrap_or(0)
     }
 
     /// Weights are split to fit, so this is of the activations and the caches.

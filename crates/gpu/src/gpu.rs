@@ -7,10 +7,10 @@ use std::sync::Arc;
 use pewter_graph::{Backend, Graph, Ledger, Program, Result};
 
 use crate::device::{Counters, Device};
-use crate::exec::{GpuProgram, Plan, Weights};
+use crate::exec::{GpuProgram, Plan, Streamed, Weights};
 use crate::lower::Target;
 use crate::residency::Residency;
-use crate::{Caps, Handles, Options, Tier, Tuning, native, shader};
+use crate::{Caps, Handles, Options, Spill, Tier, Tuning, native, shader};
 
 /// Its clones, and the variants made by its `with_` methods, share the device and compiled kernels.
 #[derive(Clone)]
@@ -102,7 +102,21 @@ impl Gpu {
 
     /// A program that brings each layer's weights as a step reaches it. They stay as far as there is room.
     pub fn streaming(&self, graph: &Graph, plan: Arc<Plan>, weights: Weights) -> Result<Box<dyn Program>> {
-        Ok(Box::new(GpuProgram::new(self, graph, plan, weights, true)?))
+        let streamed = Streamed { nodes: 0..graph.nodes().len(), bytes: plan.footprint.largest_layer };
+        Ok(Box::new(GpuProgram::new(self, graph, plan, weights, vec![streamed])?))
+    }
+
+    /// A program that streams only the weights of the spills from `first_layer` on. A step may also stop before a spill
+    /// and read its inputs, and the next go on after it once its outputs are written.
+    pub fn spilling(&self, graph: &Graph, first_layer: usize) -> Result<(Box<dyn Program>, Vec<Spill>)> {
+        let (plan, weights) = Plan::new(self, graph)?;
+        let spills = plan.footprint.spills(first_layer).to_vec();
+        let streamed = spills.iter().map(|spill| Streamed { nodes: spill.nodes.clone(), bytes: spill.bytes });
+        let mut program = GpuProgram::new(self, graph, plan.into(), weights, streamed.collect())?;
+        for spill in &spills {
+            program.expose(&graph.stage(spill.nodes.clone())?);
+        }
+        Ok((Box::new(program), spills))
     }
 
     /// Changes with anything that could change what this GPU's kernels compute: the device, its
@@ -129,6 +143,6 @@ impl Backend for Gpu {
 
     fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
         let (plan, weights) = Plan::new(self, graph)?;
-        Ok(Box::new(GpuProgram::new(self, graph, plan.into(), weights, false)?))
+        Ok(Box::new(GpuProgram::new(self, graph, plan.into(), weights, Vec::new())?))
     }
 }

@@ -24,6 +24,7 @@ mod probe;
 mod profile;
 mod residency;
 mod shader;
+mod spill;
 mod step_data;
 mod tuning;
 
@@ -41,5 +42,6 @@ pub use native::Handles;
 pub use precompiled::{Exported, export};
 pub use probe::Probe;
 pub use profile::Profile;
+pub use spill::Spill;
 pub use tuning::{GemmTile, Measured, Tuning};
 pub use wgpu;

@@ -25,6 +25,34 @@ impl Graph {
         Ok(stage)
     }
 
+    /// Several stages without state as one graph, for steps that each run one of them.
+    pub fn parts(&self, ranges: &[Range<usize>]) -> Graph {
+        let (tensors, states) = (self.tensors.clone(), self.states.clone());
+        let mut parts = Graph { tensors, states, nodes: Vec::new(), inputs: Vec::new(), outputs: Vec::new() };
+        for part in ranges.iter().filter_map(|nodes| self.cut(nodes.clone()).ok()) {
+            parts.nodes.extend(part.nodes);
+            parts.inputs.extend(part.inputs);
+            parts.outputs.extend(part.outputs);
+        }
+        parts.inputs = BTreeSet::from_iter(parts.inputs).into_iter().collect();
+        parts
+    }
+
+    /// The same graph with its table of embeddings left on the host, if that saves a device the table's memory.
+    pub fn with_table_on_host(&self) -> Option<Graph> {
+        let (index, table) = self.nodes.iter().enumerate().find_map(|(index, node)| match node.op {
+            Op::Embed { table, ids: None } => Some((index, table)),
+            _ => None,
+        })?;
+        let readers = self.nodes.iter().filter(|node| node.op.inputs().contains(&table)).count();
+        let has_one = self.nodes.iter().any(|node| matches!(node.op, Op::HostRows { .. }));
+        (readers == 1 && !has_one && self.weight(table)?.columns().is_multiple_of(32)).then(|| {
+            let mut graph = self.clone();
+            graph.nodes[index].op = Op::HostRows { table };
+            graph
+        })
+    }
+
     /// The least range around `nodes` that [`Graph::stage`] can cut out.
     pub fn unbroken(&self, mut nodes: Range<usize>) -> Range<usize> {
         loop {

@@ -94,6 +94,11 @@ pub trait Model: Any + Debug + Send + Sync {
     /// Records the layers, from the tokens' embeddings to the output rows before the final norm.
     fn record(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor>;
 
+    /// Its default context, if a longer [`Recorder::context`] changes what it computes at every position.
+    fn short_context(&self) -> Option<usize> {
+        None
+    }
+
     /// What the embeddings of text are multiplied by.
     fn embedding_scale(&self) -> f32 {
         1.0
@@ -145,7 +150,9 @@ impl LanguageModel {
     pub fn from_json(file: &str, json: &Value) -> Result<Self> {
         let whole = Fields::new(file, json)?;
         let architecture = registry::by_json(whole)?;
-        let inner = whole.object("text_config")?.filter(|_| !architecture.towers.is_empty());
+        let inner = whole
+            .object("text_config")?
+            .filter(|_| !architecture.towers.is_empty() || whole.value("hidden_size").is_none());
         let named = inner.filter(|inner| inner.value("model_type").is_some());
         let decoder = named.map_or(Ok(architecture), registry::by_json)?;
         let json = JsonConfig::new(whole, inner, decoder)?;
@@ -203,7 +210,7 @@ impl LanguageModel {
     fn takes_media(&self, checkpoint: &Checkpoint) -> bool {
         let names_towers =
             |json: &Value| ["vision_config", "audio_config"].iter().any(|key| json[key].is_object());
-        checkpoint.json().map_or(!self.architecture.towers.is_empty(), names_towers)
+        !self.architecture.towers.is_empty() && checkpoint.json().is_none_or(names_towers)
     }
 }
 
@@ -221,7 +228,9 @@ pub fn only_embeds(checkpoint: &Checkpoint) -> bool {
 }
 
 pub(crate) fn has_head(checkpoint: &Checkpoint) -> bool {
-    ["lm_head.weight", "output.weight"].iter().any(|name| checkpoint.tensors().contains(name))
+    ["lm_head.weight", "language_model.lm_head.weight", "output.weight"]
+        .iter()
+        .any(|name| checkpoint.tensors().contains(name))
 }
 
 /// A language model, from a step's tokens to the next ones.
@@ -260,10 +269,17 @@ pub struct MediaInputs {
 
 /// Records the checkpoint's model. Matrices stay in their files unless they are quantised at load.
 pub fn build(checkpoint: &Checkpoint) -> Result<TextGraph> {
+    build_for(checkpoint, None)
+}
+
+/// The same for a context that was asked for.
+pub fn build_for(checkpoint: &Checkpoint, context: Option<usize>) -> Result<TextGraph> {
     let read = LanguageModel::read(checkpoint)?;
     let (model, config, weights) = (&*read.model, read.config, read.weights(checkpoint));
-    let mut media_embeddings = None;
+    let (mut media_embeddings, preferred_context) =
+        (None, checkpoint.preferred_context()?.or(model.short_context()));
     let recording = Recorder::record(&weights, usize::MAX, |g| {
+        g.context = context.or(preferred_context);
         let (dims, factor) = ([config.vocabulary, config.width], model.embedding_scale());
         let table = g.weight_of("embed_tokens", &dims)?;
         let mut x = g.embed(table)?;
@@ -288,7 +304,6 @@ pub fn build(checkpoint: &Checkpoint) -> Result<TextGraph> {
     let graph = recording?.graph;
     weights.finish()?;
     let [logits, sampled, hidden] = [0, 1, 2].map(|index| graph.outputs()[index]);
-    let preferred_context = checkpoint.preferred_context()?;
     Ok(TextGraph { graph, logits, sampled, hidden, media_embeddings, config, preferred_context })
 }
 

@@ -14,8 +14,8 @@ pub mod vision;
 pub use pewter_formats::{Error, Result};
 
 pub use self::language::{
-    Architecture, Exceptions, LanguageModel, MediaInputs, Model, RopeOrder, TextGraph, build, final_norm,
-    only_embeds, pooling,
+    Architecture, Exceptions, LanguageModel, MediaInputs, Model, RopeOrder, TextGraph, build, build_for,
+    final_norm, only_embeds, pooling,
 };
 pub use self::nn::TextConfig;
 pub use self::registry::{ModelKind, identify, open, text};

@@ -26,17 +26,21 @@ macro_rules! language_models {
 language_models! {
     llama,
     mistral,
+    mistral3,
     mixtral,
     qwen2,
     qwen3,
     qwen3_moe,
     qwen3_5,
     qwen3_5_moe,
+    qwen3_next,
     gemma4,
+    gemma3,
     idefics3,
     gpt_oss,
     granite,
     granite_moe,
+    phi3,
     smollm3,
 }
 

@@ -12,6 +12,7 @@ mod network;
 mod options;
 mod placement;
 mod runtime;
+mod spilled;
 mod staged;
 pub mod tensor;
 mod tune;

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use pewter_gpu::{Adapter, Target};
 use pewter_graph::{Bytes, Capacity, Claim, Error, Graph, Ledger, PAGE_TOKENS, Result};
 
-use crate::Options;
 use crate::device::{self, Account};
+use crate::{Options, spilled};
 
 /// A default context shrinks to this before layers go to a slower device.
 pub(crate) const USEFUL_CONTEXT: usize = 4096;
@@ -104,7 +104,39 @@ pub(crate) struct Plan {
     pub context: usize,
     /// The layers of the first few devices, in order. A range may be empty.
     pub layers: Vec<Range<usize>>,
+    /// From this layer on, the last GPU leaves its spills on the host.
+    pub spills_from: Option<usize>,
 }
+
+impl Plan {
+    fn is_whole(&self, graph: &Graph) -> bool {
+        self.layers.last().is_some_and(|last| last.end == graph.layer_count())
+    }
+
+    /// In words, what the CPU computes beside so many GPUs.
+    pub fn cpu_share(&self, graph: &Graph, gpus: usize) -> Option<String> {
+        let end = self.layers.get(gpus.checked_sub(1)?)?.end;
+        // The head counts as a layer of the graph, but not of the model.
+        let (layers, part) = (
+            graph.layer_count() - 1,
+            if graph.idle_parameters() > 0 { "experts" } else { "feed-forward part" },
+        );
+        let spilled = self
+            .spills_from
+            .map(|first| format!("the {part} of {} of its {layers} layers", end.min(layers) - first));
+        let whole = match end {
+            0 => Some("all of it".into()),
+            _ if end < layers => {
+                Some(format!("its head and the last {} of its {layers} layers", layers - end))
+            }
+            _ => (end == layers).then(|| "its head".into()),
+        };
+        spilled.into_iter().chain(whole).reduce(|spilled, whole| format!("{spilled}, and {whole}"))
+    }
+}
+
+/// For a GPU that keeps all its weights.
+const NO_SPILLS: usize = usize::MAX;
 
 pub(crate) struct Planner<'a> {
     graph: &'a Graph,
@@ -132,14 +164,15 @@ impl<'a> Planner<'a> {
         let (useful, least) =
             (self.requirements.at_least(USEFUL_CONTEXT), self.requirements.at_least(MIN_CONTEXT));
         let (asked, all) = (self.requirements.context, self.budgets.len());
-        let gpus = self.budgets.iter().filter(|budget| budget.target.is_some()).count();
+        let gpus = self.gpus();
         let mut longest = 0;
         for devices in chosen.max(1)..=all {
             // The context is kept short so that fewer layers go to the CPU, which gains nothing if they all do.
-            let spills = devices > gpus && self.fill(gpus, useful)?.iter().any(|layers| !layers.is_empty());
+            let on_gpus = |plan: Plan| plan.layers.iter().take(gpus).any(|layers| !layers.is_empty());
+            let spills = devices > gpus && on_gpus(self.fill(devices, useful)?);
             longest = self.longest_context(devices, if spills { useful } else { asked })?;
             if longest >= if gpus < all && devices < all { useful } else { least } {
-                return Ok(Plan { context: longest, layers: self.fill(devices, longest)? });
+                return self.fill(devices, longest);
             }
         }
         Err(self.refusal(longest)?)
@@ -148,58 +181,112 @@ impl<'a> Planner<'a> {
     /// Records what the plan takes on each device, so that later models leave it alone.
     pub fn allot(&mut self, plan: &Plan) -> Result<Vec<Claim>> {
         let capacity = self.requirements.capacity(plan.context);
-        let used = plan.layers.iter().enumerate().filter(|(_, layers)| !layers.is_empty());
-        used.map(|(device, layers)| {
-            self.budgets[device].allotted.claim(self.bytes(device, layers.clone(), capacity)?)
-        })
-        .collect()
+        let (mut claims, last_gpu) = (Vec::new(), self.gpus().wrapping_sub(1));
+        for (device, layers) in plan.layers.iter().enumerate().filter(|(_, layers)| !layers.is_empty()) {
+            let spills_from = plan.spills_from.filter(|_| device == last_gpu).unwrap_or(NO_SPILLS);
+            claims.push(self.budgets[device].allotted.claim(self.bytes(
+                device,
+                layers.clone(),
+                spills_from,
+                capacity,
+            )?)?);
+            if spills_from != NO_SPILLS {
+                let bytes = self.spilled_to_host(device, layers.clone(), spills_from, capacity)?;
+                claims.push(self.budgets[device + 1].allotted.claim(bytes)?);
+            }
+        }
+        Ok(claims)
+    }
+
+    fn gpus(&self) -> usize {
+        self.budgets.iter().filter(|budget| budget.target.is_some()).count()
     }
 
     /// What the whole graph takes on the first device with this context.
     pub fn whole_bytes(&mut self, context: usize) -> Result<u64> {
-        self.bytes(0, 0..self.graph.layer_count(), self.requirements.capacity(context))
+        self.bytes(0, 0..self.graph.layer_count(), NO_SPILLS, self.requirements.capacity(context))
     }
 
     /// The longest context, up to `most`, with which the first `devices` hold every layer.
     pub fn longest_context(&mut self, devices: usize, most: usize) -> Result<usize> {
-        let layers = self.graph.layer_count();
-        longest(most, |context| {
-            Ok(self.fill(devices, context)?.last().is_some_and(|last| last.end == layers))
-        })
+        longest(most, |context| Ok(self.fill(devices, context)?.is_whole(self.graph)))
     }
 
-    /// Gives each device in turn as many layers as it has room for.
-    fn fill(&mut self, devices: usize, context: usize) -> Result<Vec<Range<usize>>> {
+    /// Spills may ask too much of the host, when caches take the GPU's room.
+    fn fill(&mut self, devices: usize, context: usize) -> Result<Plan> {
+        let spilling = self.take_in_turn(devices, context, true)?;
+        if spilling.spills_from.is_none() || spilling.is_whole(self.graph) {
+            return Ok(spilling);
+        }
+        self.take_in_turn(devices, context, false)
+    }
+
+    /// Gives each device as many layers as it has room for. If the CPU takes part, the last GPU may take more by
+    /// spilling as few as it must.
+    fn take_in_turn(&mut self, devices: usize, context: usize, may_spill: bool) -> Result<Plan> {
         let (capacity, mut start, mut on_host) = (self.requirements.capacity(context), 0, 0);
-        let take = |device: usize| {
+        let mut plan = Plan { context, layers: Vec::new(), spills_from: None };
+        for device in 0..devices {
             let (first, DeviceBudget { target, allotted, .. }) = (self.cuts[start], &self.budgets[device]);
+            let host =
+                self.budgets[..devices].get(device + 1).filter(|next| may_spill && next.target.is_none());
             // A GPU's unified memory is missing from the CPU's.
             let room = allotted.free().saturating_sub(if target.is_none() { on_host } else { 0 });
-            start += greatest(self.cuts.len() - 1 - start, |count| {
-                let layers = first..self.cuts[start + count];
-                let binds = match (self.footprint(device, layers.clone())?, target) {
+            let fits = |planner: &mut Self, layers: Range<usize>, spills_from: usize| {
+                let binds = match (planner.footprint(device, layers.clone())?, target) {
                     (Footprint::Gpu(gpu), Some(target)) => {
                         gpu.largest_buffer(capacity) <= target.caps.max_binding_bytes
                     }
                     _ => true,
                 };
-                Ok(binds && self.bytes(device, layers, capacity)? <= room)
+                Ok(binds && planner.bytes(device, layers, spills_from, capacity)? <= room)
+            };
+            let most_spills = if host.is_some() { first } else { NO_SPILLS };
+            start += greatest(self.cuts.len() - 1 - start, |count| {
+                fits(self, first..self.cuts[start + count], most_spills)
             })?;
-            let layers = first..self.cuts[start];
-            if allotted.is_hosts() && !layers.is_empty() {
-                on_host += self.bytes(device, layers.clone(), capacity)?;
+            let (layers, mut spills_from) = (first..self.cuts[start], NO_SPILLS);
+            if host.is_some() && !layers.is_empty() && !fits(self, layers.clone(), NO_SPILLS)? {
+                spills_from =
+                    first + greatest(layers.len(), |kept| fits(self, layers.clone(), first + kept))?;
+                plan.spills_from = Some(spills_from);
+                on_host += self.spilled_to_host(device, layers.clone(), spills_from, capacity)?;
             }
-            Ok(layers)
-        };
-        (0..devices).map(take).collect()
+            if allotted.is_hosts() && !layers.is_empty() {
+                on_host += self.bytes(device, layers.clone(), spills_from, capacity)?;
+            }
+            if host.is_some_and(|host| plan.spills_from.is_some() && on_host > host.allotted.free()) {
+                return Ok(Plan { layers: Vec::new(), ..plan });
+            }
+            plan.layers.push(layers);
+        }
+        Ok(plan)
     }
 
-    fn bytes(&mut self, device: usize, layers: Range<usize>, capacity: Capacity) -> Result<u64> {
+    fn bytes(
+        &mut self,
+        device: usize,
+        layers: Range<usize>,
+        spills_from: usize,
+        capacity: Capacity,
+    ) -> Result<u64> {
         let left_free = if device == 0 { self.requirements.leave_free } else { 0 };
         Ok(match self.footprint(device, layers)? {
-            Footprint::Gpu(gpu) => gpu.bytes(capacity) + left_free,
+            Footprint::Gpu(gpu) => gpu.spilled_bytes(capacity, spills_from) + left_free,
             Footprint::Cpu(cpu) => cpu.bytes(capacity) + left_free,
         })
+    }
+
+    fn spilled_to_host(
+        &mut self,
+        device: usize,
+        layers: Range<usize>,
+        spills_from: usize,
+        capacity: Capacity,
+    ) -> Result<u64> {
+        let stage = self.graph.stage(self.graph.layer_nodes(layers.clone()))?;
+        let Footprint::Gpu(gpu) = self.footprint(device, layers)? else { return Ok(0) };
+        Ok(pewter_cpu::Footprint::new(&spilled::on_host(&stage, gpu.spills(spills_from))).bytes(capacity))
     }
 
     fn footprint(&mut self, device: usize, layers: Range<usize>) -> Result<&Footprint> {
@@ -357,7 +444,7 @@ mod tests {
     #[test]
     fn a_default_context_shrinks_so_that_the_model_stays_on_one_firepro() {
         let limit = Profile::ALL[0].caps().memory_limit(None) / MIB;
-        let Plan { context, layers } = plan(&[limit, limit], 1, true, 32_768, true).unwrap();
+        let Plan { context, layers, .. } = plan(&[limit, limit], 1, true, 32_768, true).unwrap();
         assert_eq!((layers.len(), layers[0].clone()), (1, 0..37));
         // Weights, 36 KiB a token and some tens of MiB for activations.
         let spare = limit * MIB - qwen().weight_bytes() as u64 - context as u64 * 36 * 1024;
@@ -366,19 +453,31 @@ mod tests {
 
     #[test]
     fn a_context_that_was_asked_for_takes_a_second_gpu() {
-        let Plan { context, layers } = plan(&[2688, 2688], 1, true, 32_768, false).unwrap();
+        let Plan { context, layers, .. } = plan(&[2688, 2688], 1, true, 32_768, false).unwrap();
         assert_eq!((context, layers.len(), layers[1].end), (32_768, 2, 37));
         assert!((28..36).contains(&layers[0].end), "{layers:?}");
     }
 
     #[test]
     fn the_cpu_takes_what_is_left() {
-        // The table takes 243 MiB and a layer 45 MiB with its cache.
-        let Plan { context, layers } = plan(&[1024], 1, true, 32_768, true).unwrap();
-        assert_eq!(context, USEFUL_CONTEXT);
-        assert!((15..=17).contains(&layers[0].end), "{layers:?}");
-        let Plan { context, layers } = plan(&[100], 1, true, 32_768, true).unwrap();
+        // The table takes 243 MiB, and a layer 45 MiB with its cache. Of that 38.5 can spill, and need room to pass.
+        let Plan { context, layers, spills_from } = plan(&[1024], 1, true, 32_768, true).unwrap();
+        assert_eq!((context, layers[0].clone()), (USEFUL_CONTEXT, 0..37));
+        assert!((10..=12).contains(&spills_from.unwrap()), "{spills_from:?}");
+        let Plan { layers, .. } = plan(&[450], 1, true, 32_768, true).unwrap();
+        assert!((15..=22).contains(&layers[0].end), "{layers:?}");
+        let Plan { context, layers, .. } = plan(&[100], 1, true, 32_768, true).unwrap();
         assert_eq!((context, layers[0].len()), (32_768, 0));
+    }
+
+    #[test]
+    fn the_cpus_share_is_put_in_words() {
+        let share = |end, spills_from| {
+            Plan { context: 1, layers: vec![0..end, end..37], spills_from }.cpu_share(&qwen(), 1)
+        };
+        assert_eq!(share(37, None), None);
+        assert_eq!(share(37, Some(11)).unwrap(), "the feed-forward part of 25 of its 36 layers");
+        assert_eq!(share(30, None).unwrap(), "its head and the last 6 of its 36 layers");
     }
 
     #[test]

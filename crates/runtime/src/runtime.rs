@@ -1,5 +1,6 @@
 //! Takes a graph from a user's choice of devices to a program that can be trusted.
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -10,6 +11,7 @@ use pewter_graph::{Backend, Claim, Error, Graph, Ledger, Program, Result};
 
 use crate::check::{self, Verdict};
 use crate::placement::{self, DeviceBudget, Plan, Planner};
+use crate::spilled::Spilling;
 use crate::{DeviceChoice, Devices, Options, Placement, Requirements, device, tune};
 
 /// The devices that a choice led to. Each is opened only if it gets layers.
@@ -80,6 +82,7 @@ impl Runtime {
 
     /// Places and compiles `graph`, with room reserved for a first step of any size and guaranteed for its context.
     pub fn compile(&self, graph: &Graph, requirements: &Requirements) -> Result<Compiled> {
+        let graph = &*self.fitted(graph, requirements);
         let load = |gpus, placed| self.load(graph, requirements, gpus, placed);
         let on_gpus = match self.place(graph, requirements, &self.gpus) {
             // The CPU was part of that plan.
@@ -99,10 +102,11 @@ impl Runtime {
         }
     }
 
-    /// Why [`Runtime::compile`] would refuse the graph for want of memory, if it would.
-    pub fn refusal(&self, graph: &Graph, requirements: &Requirements) -> Option<String> {
-        let planned = Planner::new(graph, &self.budgets(&self.gpus).ok()?, requirements).plan(self.chosen);
-        planned.err().filter(|error| matches!(error, Error::OutOfMemory(_))).map(|error| error.to_string())
+    /// In words, what [`Runtime::compile`] would give the CPU beside the GPUs, or else why it would fail.
+    pub fn cpu_share(&self, graph: &Graph, requirements: &Requirements) -> Result<Option<String>> {
+        let graph = self.fitted(graph, requirements);
+        let plan = Planner::new(&graph, &self.budgets(&self.gpus)?, requirements).plan(self.chosen)?;
+        Ok(plan.cpu_share(&graph, self.gpus.len()))
     }
 
     /// The most that the default contexts of these models may be, for all of them to be loaded. With `leaves_a_part`, a
@@ -114,6 +118,20 @@ impl Runtime {
         let fitting =
             placement::shared_context(models, preferred, if leaves_a_part { room / 4 * 3 } else { room })?;
         Ok(fitting.max(if cpu.is_empty() { placement::MIN_CONTEXT } else { placement::USEFUL_CONTEXT }))
+    }
+
+    /// The graph itself if its GPUs have room for a useful context. If not, its table of embeddings is the first to go.
+    fn fitted<'a>(&self, graph: &'a Graph, requirements: &Requirements) -> Cow<'a, Graph> {
+        let is_short = |budgets: Vec<DeviceBudget>| {
+            let useful = requirements.at_least(placement::USEFUL_CONTEXT);
+            Planner::new(graph, &budgets, requirements)
+                .longest_context(self.chosen, useful)
+                .is_ok_and(|most| most < useful)
+        };
+        let smaller = graph
+            .with_table_on_host()
+            .filter(|_| self.chosen > 0 && self.budgets(&self.gpus).is_ok_and(is_short));
+        smaller.map_or(Cow::Borrowed(graph), Cow::Owned)
     }
 
     fn cpu(&self) -> Result<&Cpu> {
@@ -146,12 +164,10 @@ impl Runtime {
                 requirements.context
             );
         }
-        let on_cpu = plan.layers.get(gpus.len()).map_or(0, Range::len);
-        if on_cpu > 0 && !gpus.is_empty() && self.options.device == DeviceChoice::Auto {
-            tracing::warn!(
-                "the model does not fit the GPU's memory, so {on_cpu} of its {} layers run on the CPU",
-                graph.layer_count()
-            );
+        if let Some(share) =
+            plan.cpu_share(graph, gpus.len()).filter(|_| self.options.device == DeviceChoice::Auto)
+        {
+            tracing::warn!("the model does not fit the GPU's memory, so the CPU takes {share}");
         }
         planner.allot(&plan).map(|allotment| (plan, allotment))
     }
@@ -180,17 +196,22 @@ impl Runtime {
             verdicts.push(verdict);
         }
         let mut ledgers = Vec::from_iter(gpus.iter().map(|gpu| gpu.ledger().clone()));
-        if owners.contains(&None) {
+        if owners.contains(&None) || plan.spills_from.is_some() {
             ledgers.push(self.cpu()?.ledger().clone());
             names.push(self.cpu()?.name());
         }
+        let spilling = match gpus.last().zip(plan.spills_from) {
+            Some((gpu, first_layer)) => Some(Spilling { gpu, cpu: self.cpu()?, first_layer }),
+            None => None,
+        };
         let mut placements: Vec<Placement> = Vec::new();
         for run in owners.chunk_by(|a, b| a == b) {
             let start = placements.last().map_or(0, |last| last.nodes.end);
             let nodes: Range<usize> = start..start + run.len();
-            let backend: &dyn Backend = match run[0] {
-                Some(gpu) => &gpus[gpu],
-                None => self.cpu()?,
+            let backend: &dyn Backend = match (run[0], &spilling) {
+                (Some(gpu), Some(spilling)) if gpu + 1 == gpus.len() => spilling,
+                (Some(gpu), _) => &gpus[gpu],
+                (None, _) => self.cpu()?,
             };
             placements.push(Placement { backend, nodes });
         }

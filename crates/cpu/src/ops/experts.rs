@@ -169,11 +169,11 @@ impl Ops {
                 x: blocks,
                 panels: &panels[first * weight.row_bytes()..],
                 bias,
-                out: results,
+                out: Disjoint::new(results),
             });
         }
         if dtype.is_quantized() {
-            products.multiply(&self.pool, weight, n, packed);
+            products.multiply(&self.pool, weight, n, &packed);
         }
         Ok(())
     }

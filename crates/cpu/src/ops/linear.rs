@@ -9,6 +9,7 @@ use super::{GRAIN, Ops, pieces};
 use crate::array::{Array, Strided, Target};
 use crate::executor::{Operands, weight_of};
 use crate::memory::{carve, room_for};
+use crate::pool::Disjoint;
 
 /// Rows that meet a quantised weight at a time, which bounds the room for them and their results as f32.
 const BATCH_ROWS: usize = 4 * MAX_TOKENS;
@@ -145,7 +146,7 @@ impl Ops {
                 &self.pool,
                 weight,
                 n,
-                vec![Packed { x: int8, panels, bias, out: results }],
+                &[Packed { x: int8, panels, bias, out: Disjoint::new(results) }],
             );
             self.pool.run_on_rows(results, n, GRAIN.div_ceil(n), |first, results| {
                 for (row, values) in (rows.start + first..).zip(results.chunks_exact(n)) {

@@ -9,6 +9,7 @@ use crate::array::Strided;
 use crate::executor::{Call, weight_of};
 use crate::math::sigmoid;
 use crate::memory::Pages;
+use crate::pool::Disjoint;
 use crate::pool::Pool;
 use crate::simd::{Simd, enter};
 
@@ -63,7 +64,12 @@ impl<S: Simd> RowKernels for S {
                 if ops.rounded.replace(form) != Some(form) {
                     products.quantize(pool, x, weight.dtype(), int8);
                 }
-                products.multiply(pool, weight, width, vec![Packed { x: int8, panels, bias: vector, out }]);
+                products.multiply(
+                    pool,
+                    weight,
+                    width,
+                    &[Packed { x: int8, panels, bias: vector, out: Disjoint::new(out) }],
+                );
             }
             Op::Map { function, ref operands } => {
                 let operands = [call.rows(operands[0]), call.rows(operands[1])];

@@ -108,7 +108,7 @@ impl Memory {
 
 /// Loads a model with the context and the KV memory that [`run`] is made for.
 pub fn load(path: &Path, options: &LoadOptions) -> Result<TextModel> {
-    let graph = engine::build(&pewter_models::open(path)?, options.kv_cache)?.graph;
+    let graph = engine::build(&pewter_models::open(path)?, options)?.graph;
     let page_bytes = PAGE_TOKENS * graph.state_bytes_per_token();
     let (context, kv_memory) = (NonZeroUsize::new(CONTEXT), Some(Bytes((PAGES * page_bytes) as u64)));
     let options = LoadOptions { context, kv_memory, most_slots: Some(CASES), ..options.clone() };

@@ -13,7 +13,12 @@ use tempfile::TempDir;
 use crate::draft::{Draft, write_tensors};
 use crate::reference::Reference;
 
-pub const EXPERTS: [&str; 6] = ["mixtral", "granitemoe", "qwen3_moe", "qwen3_5_moe", "gemma4_moe", "gpt_oss"];
+/// Those of `tools/reference/oracle_families.py`.
+pub const EXPERTS: [&str; 7] =
+    ["mixtral", "granitemoe", "qwen3_moe", "qwen3_5_moe", "qwen3_next", "gemma4_moe", "gpt_oss"];
+pub const DENSE: [&str; 3] = ["gemma3", "ministral3", "phi3"];
+/// A software rasteriser runs only these. The others have no op that they and the older fixtures lack.
+pub const ON_SOFTWARE: [&str; 3] = ["qwen3_moe", "gpt_oss", "ministral3"];
 
 pub struct Case {
     pub name: String,
@@ -112,14 +117,20 @@ pub fn mlx() -> Vec<Case> {
     ["llama", "qwen2", "qwen3", "qwen3_5", "gemma4"].map(case).into()
 }
 
-/// As GGUF, and with `all_formats` also as published and as mlx-lm converts them.
-pub fn experts(all_formats: bool) -> Vec<Case> {
-    let ends = if all_formats { &[".gguf", "", "-mlx"][..] } else { &[".gguf"] };
+/// As published, as GGUF and as mlx-lm converts them.
+pub fn families(is_software: bool) -> Vec<Case> {
     let case = |name: &str, end: &str| {
         let file = format!("{name}{end}");
-        Case { is_quantized: end == ".gguf", ..Case::at(&file, fixture("experts").join(&file), name) }
+        Case { is_quantized: end == ".gguf", ..Case::at(&file, fixture("families").join(&file), name) }
     };
-    EXPERTS.iter().flat_map(|name| ends.iter().map(move |end| case(name, end))).collect()
+    if is_software {
+        return ON_SOFTWARE.map(|name| case(name, ".gguf")).into();
+    }
+    EXPERTS
+        .into_iter()
+        .chain(DENSE)
+        .flat_map(|name| ["", ".gguf", "-mlx"].map(|end| case(name, end)))
+        .collect()
 }
 
 pub fn smollm2() -> Option<Case> {

@@ -9,7 +9,7 @@ mod cases;
 mod dispatches;
 #[path = "../../../formats/tests/files/draft.rs"]
 mod draft;
-mod experts;
+mod families;
 mod images;
 mod macs;
 mod mixes;
@@ -18,6 +18,7 @@ mod pictures;
 mod reference;
 mod slots;
 mod sound;
+mod spills;
 
 use std::num::NonZeroUsize;
 use std::sync::OnceLock;
@@ -110,7 +111,8 @@ impl Device {
     fn check_all(&self) {
         // On a software rasteriser the profiles in `macs` run the real model, once in each tier.
         let smollm2 = if self.is_software { None } else { cases::smollm2() };
-        let fixtures = [cases::safetensors(), cases::gguf(), cases::mlx(), cases::experts(!self.is_software)];
+        let fixtures =
+            [cases::safetensors(), cases::gguf(), cases::mlx(), cases::families(!self.runs_everything())];
         self.check(&Vec::from_iter(fixtures.into_iter().flatten().chain(smollm2)));
     }
 }

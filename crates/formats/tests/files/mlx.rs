@@ -110,7 +110,6 @@ fn settings_may_be_under_either_key_and_need_not_name_every_width() {
 #[test]
 fn other_kinds_are_refused_by_name_and_can_still_be_described() {
     for (settings, expected) in [
-        (json!({ "bits": 4, "group_size": 32, "mode": "mxfp4" }), "\"mxfp4\""),
         (json!({ "bits": 4, "group_size": 16, "mode": "nvfp4" }), "\"nvfp4\""),
         (json!({ "bits": 1, "group_size": 128 }), "1-bit"),
         (json!({ "bits": 4, "group_size": 0 }), "groups of 0"),

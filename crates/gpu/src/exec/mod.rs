@@ -18,6 +18,6 @@ mod timing;
 pub use self::buffer::Buffer;
 pub use self::custom::{Argument, CustomKernel};
 pub use self::plan::Plan;
-pub use self::program::GpuProgram;
+pub use self::program::{GpuProgram, Streamed};
 pub use self::queue::Queue;
 pub use self::store::{Pinned, Store, Weights};

@@ -30,7 +30,7 @@ pub struct GpuProgram {
     pub(super) plan: Arc<Plan>,
     /// Made on first use, and kept until a buffer is replaced.
     bind_groups: Vec<Option<wgpu::BindGroup>>,
-    /// All its weights, or those of the latest layer.
+    /// The weights that are not streamed.
     pinned: Pinned,
     stream: Option<Stream>,
     memory: Memory,
@@ -46,33 +46,52 @@ pub struct GpuProgram {
 
 struct Stream {
     weights: Weights,
+    /// For each dispatch.
+    is_streamed: Vec<bool>,
+    /// Those of the latest layer.
+    brought: Pinned,
     /// The buffer of each constant in the bind groups.
     bound: HashMap<usize, u64>,
     /// Room for one layer to pass through, so that a step can always go on.
     _room: Claim,
 }
 
+/// Nodes whose weights are brought as a step reaches them, and the most that they have in one layer.
+pub struct Streamed {
+    pub nodes: Range<usize>,
+    pub bytes: u64,
+}
+
 /// A slice of the dispatch with this index.
 pub(super) type Launch = (usize, Slice);
 
 impl GpuProgram {
-    /// Unless it `streams` them, its weights are pinned for as long as it lives.
-    pub fn new(gpu: &Gpu, graph: &Graph, plan: Arc<Plan>, weights: Weights, streams: bool) -> Result<Self> {
+    /// The weights that are not `streamed` are pinned for as long as it lives.
+    pub fn new(
+        gpu: &Gpu,
+        graph: &Graph,
+        plan: Arc<Plan>,
+        weights: Weights,
+        streamed: Vec<Streamed>,
+    ) -> Result<Self> {
+        let mut is_streamed = vec![false; plan.dispatches.len()];
+        streamed.iter().for_each(|part| is_streamed[plan.dispatches_of(part.nodes.clone())].fill(true));
         let (device, mut queue) = (&gpu.device, Queue::new(gpu)?);
         let memory = Memory::new(device, &plan.footprint)?;
         let pinned = std::thread::scope(|scope| {
             scope.spawn(|| plan.compile_ahead(gpu));
-            if streams { Ok(Pinned::default()) } else { weights.pin(&mut queue) }
+            let staying = plan.dispatches.iter().zip(&is_streamed).filter(|(_, is_streamed)| !**is_streamed);
+            weights.pin_some(&mut queue, staying.flat_map(|(dispatch, _)| dispatch.constants()))
         })?;
         plan.pipelines(&device.compiler)?;
         queue.free_staging();
-        let room = streams.then(|| device.ledger.claim(plan.footprint.largest_layer));
-        let describe =
-            |&tensor: &Tensor| (tensor, (graph.info(tensor).shape.rows, graph.info(tensor).row_bytes()));
+        let room = streamed.iter().map(|part| part.bytes).max().map(|bytes| device.ledger.claim(bytes));
+        let stream =
+            |_room| Stream { weights, is_streamed, brought: Pinned::default(), bound: HashMap::new(), _room };
         Ok(Self {
-            stream: room.transpose()?.map(|_room| Stream { weights, bound: HashMap::new(), _room }),
-            inputs: graph.inputs().iter().map(describe).collect(),
-            outputs: graph.outputs().iter().map(describe).collect(),
+            stream: room.transpose()?.map(stream),
+            inputs: rows_of(graph, graph.inputs()).collect(),
+            outputs: rows_of(graph, graph.outputs()).collect(),
             vocabulary: graph.vocabulary(),
             slotted: graph.slotted(),
             host_table: HostTable::of(graph),
@@ -87,6 +106,12 @@ impl GpuProgram {
             finished: VecDeque::new(),
             queue,
         })
+    }
+
+    /// Lets the caller stand in for a `stage` of its graph.
+    pub fn expose(&mut self, stage: &Graph) {
+        self.outputs.extend(rows_of(stage, stage.inputs()));
+        self.inputs.extend(rows_of(stage, stage.outputs()));
     }
 
     fn resize(&mut self, capacity: Capacity, moves: &Moves) -> Result<()> {
@@ -128,13 +153,20 @@ impl GpuProgram {
 
     /// Queues launches of the prepared step. With `queries`, a timestamp is written around each.
     pub(super) fn launch(&mut self, launches: &[Launch], queries: Option<&wgpu::QuerySet>) -> Result<()> {
-        let (plan, streams) = (self.plan.clone(), self.stream.is_some());
+        let plan = self.plan.clone();
         let pipelines = plan.pipelines(&self.queue.device.compiler)?;
         let is_early = self.in_flight.is_empty() && launches.len() >= MIN_DISPATCHES_TO_START_EARLY;
         let stamp = |at: usize| queries.map(|queries| Command::Timestamp(queries.clone(), at as u32));
         let mut at = 0;
-        for layer in launches.chunk_by(|a, b| !streams || plan.layers[a.0] == plan.layers[b.0]) {
-            self.bring_weights(layer)?;
+        let mut rest = launches;
+        while let Some(first) = rest.first() {
+            let streamed_layer = self.streamed_layer(first);
+            let layer;
+            (layer, rest) = rest
+                .split_at(rest.iter().take_while(|next| self.streamed_layer(next) == streamed_layer).count());
+            if streamed_layer.is_some() {
+                self.bring_weights(layer)?;
+            }
             self.bind(layer)?;
             stamp(0).filter(|_| at == 0).into_iter().for_each(|first| self.queue.push(first));
             for &(index, slice) in layer {
@@ -150,20 +182,23 @@ impl GpuProgram {
         Ok(())
     }
 
+    fn streamed_layer(&self, &(index, _): &Launch) -> Option<usize> {
+        self.stream.as_ref().filter(|stream| stream.is_streamed[index]).map(|_| self.plan.layers[index])
+    }
+
     fn bring_weights(&mut self, layer: &[Launch]) -> Result<()> {
-        let Some(Stream { weights, bound, .. }) = &mut self.stream else { return Ok(()) };
+        let Some(Stream { weights, brought, bound, .. }) = &mut self.stream else { return Ok(()) };
         // What passed through for the layer before must be gone before its room is used again.
-        if self.pinned.has_passing() {
+        if brought.has_passing() {
             self.queue.wait()?;
         } else {
-            self.queue.held.extend(self.pinned.buffers());
+            self.queue.held.extend(brought.buffers());
         }
-        self.pinned = Pinned::default();
+        *brought = Pinned::default();
         let constants = || layer.iter().flat_map(|launch| self.plan.dispatches[launch.0].constants());
-        self.pinned = weights.stream(&mut self.queue, constants())?;
+        *brought = weights.stream(&mut self.queue, constants())?;
         let mut has_moved = false;
-        for (index, buffer) in constants().filter_map(|index| Some((index, self.pinned.buffer(index)?.id())))
-        {
+        for (index, buffer) in constants().filter_map(|index| Some((index, brought.buffer(index)?.id()))) {
             has_moved |= bound.insert(index, buffer).is_some_and(|before| before != buffer);
         }
         if has_moved {
@@ -179,7 +214,10 @@ impl GpuProgram {
         let (device, plan) = (&self.queue.device, &self.plan);
         let pipelines = plan.pipelines(&device.compiler)?;
         let buffer = |resource: Resource| match resource {
-            Resource::Constant(index) => Ok(self.pinned.buffer(index).expect("it is pinned").wgpu_buffer()),
+            Resource::Constant(index) => {
+                let brought = || self.stream.as_ref()?.brought.buffer(index);
+                Ok(self.pinned.buffer(index).or_else(brought).expect("it is pinned").wgpu_buffer())
+            }
             _ => self.memory.buffer(&plan.footprint, resource),
         };
         device.reporter.guarded("starting a step", || {
@@ -239,8 +277,8 @@ impl GpuProgram {
         if let Some((table, read)) = self.host_table.as_mut().zip(draws) {
             table.note_draws(&reads[read]);
         }
-        if self.stream.is_some() && self.in_flight.is_empty() {
-            self.pinned = Pinned::default();
+        if let Some(stream) = self.stream.as_mut().filter(|_| self.in_flight.is_empty()) {
+            stream.brought = Pinned::default();
         }
         Ok(reads)
     }
@@ -248,6 +286,11 @@ impl GpuProgram {
     fn buffer_of(&self, tensor: Tensor) -> Result<wgpu::Buffer> {
         self.memory.buffer(&self.plan.footprint, Resource::Value(tensor.index())).cloned()
     }
+}
+
+/// Each with its rows, and the bytes in one.
+fn rows_of(graph: &Graph, tensors: &[Tensor]) -> impl Iterator<Item = (Tensor, (Rows, usize))> {
+    tensors.iter().map(|&tensor| (tensor, (graph.info(tensor).shape.rows, graph.info(tensor).row_bytes())))
 }
 
 impl Program for GpuProgram {

@@ -128,8 +128,12 @@ impl Weights {
 
     /// Makes all of them resident.
     pub fn pin(&self, queue: &mut Queue) -> Result<Pinned> {
+        self.pin_some(queue, 0..self.0.len())
+    }
+
+    pub(super) fn pin_some(&self, queue: &mut Queue, indices: impl Iterator<Item = usize>) -> Result<Pinned> {
         let ledger = queue.device.ledger.clone();
-        self.load(queue, 0..self.0.len(), |bytes| ledger.claim(bytes).map(Some))
+        self.load(queue, indices, |bytes| ledger.claim(bytes).map(Some))
     }
 
     /// Makes some resident. Those for which there is no room only pass through: they go with the result.

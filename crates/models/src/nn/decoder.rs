@@ -3,7 +3,7 @@
 //! The GPU fuses neighbouring ops, so the order in which they are recorded matters for speed.
 
 use pewter_formats::settings::{MAX_SIZE, check_above, check_size};
-use pewter_graph::{Activation, Function, Keys, Rope, RopePairs, Tensor};
+use pewter_graph::{Activation, CacheKind, Function, Keys, Rope, RopePairs, Tensor};
 
 use super::{Mixture, Recorder, RopeConfig};
 use crate::{Error, Model, Result};
@@ -99,7 +99,16 @@ impl Decoder {
     pub fn attention<'a>(&self, index: usize, mode: AttentionMode<'a>) -> Attention<'a> {
         let Self { config, biases, qk_norm, .. } = *self;
         let scale = 1.0 / (config.head_dim as f32).sqrt();
-        Attention { config, mode, scale, window: self.windows[index], biases, qk_norm, sinks: false }
+        Attention {
+            config,
+            mode,
+            scale,
+            window: self.windows[index],
+            biases,
+            qk_norm,
+            sinks: false,
+            keeps_only_window: false,
+        }
     }
 }
 
@@ -215,15 +224,14 @@ pub struct Attention<'a> {
     pub qk_norm: bool,
     /// Whether each head has a score of its own that takes a share of every softmax.
     pub sinks: bool,
+    /// That saves memory, but a cached prefix then serves only where it has a snapshot.
+    pub keeps_only_window: bool,
 }
 
 impl Mixer for Attention<'_> {
     fn mix(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
-        let TextConfig { heads, kv_heads, head_dim, .. } = self.config;
-        let q = g.heads("self_attn.q_proj", x, [heads, head_dim], self.biases.qkv)?;
-        let k = g.heads("self_attn.k_proj", x, [kv_heads, head_dim], self.biases.qkv)?;
-        let v = g.heads("self_attn.v_proj", x, [kv_heads, head_dim], self.biases.qkv)?;
-        self.attend(g, [q, k, v])
+        let qkv = self.project(g, x)?;
+        self.attend(g, qkv)
     }
 
     fn projection(&self) -> (&'static str, bool) {
@@ -232,6 +240,14 @@ impl Mixer for Attention<'_> {
 }
 
 impl Attention<'_> {
+    /// The heads of q, k and v.
+    pub fn project(&self, g: &mut Recorder, x: Tensor) -> Result<[Tensor; 3]> {
+        let TextConfig { heads, kv_heads, head_dim, .. } = self.config;
+        let q = g.heads("self_attn.q_proj", x, [heads, head_dim], self.biases.qkv)?;
+        let k = g.heads("self_attn.k_proj", x, [kv_heads, head_dim], self.biases.qkv)?;
+        Ok([q, k, g.heads("self_attn.v_proj", x, [kv_heads, head_dim], self.biases.qkv)?])
+    }
+
     /// From the projected heads to `[tokens, heads * head_dim]`.
     pub fn attend(&self, g: &mut Recorder, [mut q, mut k, v]: [Tensor; 3]) -> Result<Tensor> {
         let TextConfig { heads, kv_heads, head_dim, norm_eps, .. } = self.config;
@@ -244,7 +260,9 @@ impl Attention<'_> {
                 if let Some(rope) = rope {
                     (q, k) = (g.rope(q, rope)?, g.rope(k, rope)?);
                 }
-                let state = g.kv_state(kv_heads, head_dim)?;
+                let ring =
+                    self.window.filter(|_| self.keeps_only_window).map(|window| CacheKind::Ring { window });
+                let state = g.cache_state(kv_heads, [head_dim; 2], ring.unwrap_or(CacheKind::Pages))?;
                 g.cache_write(k, v, state)?;
                 let sinks = self.sinks.then(|| g.tensor("self_attn.sinks", &[heads])).transpose()?;
                 let plain = pewter_graph::Attention::new(q, Keys::Cached(state), self.scale);

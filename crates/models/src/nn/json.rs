@@ -16,6 +16,10 @@ use crate::{Architecture, Error, Result};
 pub struct Defaults {
     /// Only a `text_config` may leave it out, as it leaves out all that equals the default.
     pub heads: usize,
+    /// `None` is as many as there are heads.
+    pub kv_heads: Option<usize>,
+    /// Where published files leave it out.
+    pub vocabulary: Option<usize>,
     /// `None` is the width over the number of heads.
     pub head_dim: Option<usize>,
     pub context: usize,
@@ -27,6 +31,8 @@ pub struct Defaults {
 impl Defaults {
     pub const LLAMA: Self = Self {
         heads: 32,
+        kv_heads: None,
+        vocabulary: None,
         head_dim: None,
         context: 2048,
         norm_eps: 1e-6,
@@ -39,6 +45,8 @@ impl Defaults {
 pub struct JsonConfig<'a> {
     whole: Fields<'a>,
     inner: Option<Fields<'a>>,
+    /// The settings of RoPE for one kind of layer.
+    own_rope: Option<Fields<'a>>,
     pub pairs: RopePairs,
 }
 
@@ -53,7 +61,7 @@ impl<'a> Deref for JsonConfig<'a> {
 impl<'a> JsonConfig<'a> {
     /// Refuses what no architecture supports.
     pub(crate) fn new(whole: Fields<'a>, inner: Option<Fields<'a>>, decoder: &Architecture) -> Result<Self> {
-        let json = Self { whole, inner, pairs: decoder.rope_order.safetensors };
+        let json = Self { whole, inner, own_rope: None, pairs: decoder.rope_order.safetensors };
         let own = decoder.exceptions.quant_method;
         if own.is_none() || whole.get_in("quantization_config", "quant_method")? != own {
             refuse_quantization(whole)?;
@@ -98,9 +106,12 @@ impl<'a> JsonConfig<'a> {
                 _ => self.require("intermediate_size")?,
             },
             heads,
-            kv_heads: self.get_or("num_key_value_heads", heads)?,
+            kv_heads: self.get_or("num_key_value_heads", defaults.kv_heads.unwrap_or(heads))?,
             head_dim: self.get_or("head_dim", defaults.head_dim.unwrap_or(width / heads.max(1)))?,
-            vocabulary: self.require("vocab_size")?,
+            vocabulary: self
+                .get("vocab_size")?
+                .or(defaults.vocabulary)
+                .map_or_else(|| self.require("vocab_size"), Ok)?,
             context: self.get_or("max_position_embeddings", defaults.context)?,
             norm_eps: self.get_or("rms_norm_eps", defaults.norm_eps)?,
             tied_embeddings: tied.unwrap_or(defaults.tied_embeddings),
@@ -144,8 +155,17 @@ impl<'a> JsonConfig<'a> {
         Ok(Some(kinds.into_iter().map(|other| other == kind).collect()))
     }
 
+    /// The same for one kind of layer, if that has settings of RoPE of its own.
+    pub fn of_kind(&self, kind: &str) -> Result<Option<Self>> {
+        let own_rope = self.object("rope_parameters")?.map(|all| all.object(kind)).transpose()?.flatten();
+        Ok(own_rope.map(|_| Self { own_rope, ..*self }))
+    }
+
     /// Someone who adds `rope_scaling` to a newer config means it, so it comes first.
     fn rope_places(&self) -> Result<[Option<Fields<'a>>; 3]> {
+        if self.own_rope.is_some() {
+            return Ok([self.own_rope, None, None]);
+        }
         Ok([self.object("rope_scaling")?, self.object("rope_parameters")?, Some(**self)])
     }
 

@@ -68,10 +68,11 @@ const IN_LAYER: NameTable = &[
 ];
 
 /// What comes before a decoder's tensors in a folder: alone, or beside towers.
-const PREFIXES: [&str; 4] = ["model.", "", "model.language_model.", "model.text_model."];
+const PREFIXES: [&str; 5] =
+    ["model.", "", "model.language_model.", "model.text_model.", "language_model.model."];
 
 pub struct FolderNaming {
-    /// It comes before everything but the output head.
+    /// It comes before everything but the output head, which lies beside any `model` that it ends with.
     pub prefix: &'static str,
     pub in_layer: Vec<(&'static str, &'static str)>,
     pub other_parts: &'static [&'static str],
@@ -95,7 +96,8 @@ pub fn found_in(tensors: &Tensors, table: NameTable) -> Vec<(&'static str, &'sta
 impl Naming for FolderNaming {
     fn name_in_file(&self, name: &str) -> String {
         let name = translated_in(&[], &[("layers", "layers", &self.in_layer)], name);
-        format!("{}{name}", if name.starts_with("lm_head.") { "" } else { self.prefix })
+        let of_head = if self.prefix.ends_with(".model.") { "language_model." } else { "" };
+        format!("{}{name}", if name.starts_with("lm_head.") { of_head } else { self.prefix })
     }
 
     fn is_redundant(&self, name: &str) -> bool {

@@ -29,6 +29,8 @@ pub struct Recorder<'a> {
     pub(crate) piece_len: usize,
     /// Whether the graph only serves to plan memory. It then has two layers of a stack, and no angles in its tables.
     pub(crate) is_abridged: bool,
+    /// The context that a language model is to have, if one was asked for.
+    pub context: Option<usize>,
 }
 
 #[derive(Default)]
@@ -62,7 +64,13 @@ impl Recorder<'_> {
         record: impl FnOnce(&mut Recorder) -> Result<Vec<Tensor>>,
     ) -> Result<Recording> {
         let mut graph = Unfinished::default();
-        let mut g = Recorder { graph: &mut graph, weights: weights.clone(), piece_len, is_abridged: false };
+        let mut g = Recorder {
+            graph: &mut graph,
+            weights: weights.clone(),
+            piece_len,
+            is_abridged: false,
+            context: None,
+        };
         for result in record(&mut g)? {
             g.output(result)?;
         }
@@ -205,6 +213,13 @@ impl Recorder<'_> {
     pub fn decoder_norm(&mut self, name: &str, x: Tensor, eps: f32) -> Result<Tensor> {
         let scale = self.weight_of(name, &[self.shape(x).last()])?;
         Ok(self.rms_norm(x, scale, eps)?)
+    }
+
+    /// `x` plus that norm of `update`.
+    pub fn add_normed(&mut self, name: &str, x: Tensor, update: Tensor, eps: f32) -> Result<Tensor> {
+        let scale = self.weights.scope(name).get("weight", &[self.shape(x).last()])?;
+        let scale = self.weight(scale.map(|scale| scale)?);
+        Ok(self.norm(update, Norm { shift: Some(x), ..Norm::rms(Some(scale), eps) })?)
     }
 
     /// A layer norm module, with a bias.

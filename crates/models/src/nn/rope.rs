@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use pewter_formats::Weights;
 use pewter_formats::settings::{MAX_HEAD_DIM, check_above, check_size, is_positive, unsupported};
-use pewter_graph::{Rope, RopePairs};
+use pewter_graph::{Rope, RopePairs, Weight};
 
 use super::TextConfig;
 use crate::{Error, Result};
@@ -59,6 +59,10 @@ pub(crate) fn check_head_dim(file: &str, head_dim: usize) -> Result<()> {
 }
 
 impl RopeConfig {
+    pub fn plain(theta: f64, dims: usize, pairs: RopePairs) -> Self {
+        Self { theta, dims, pairs, scaling: RopeScaling::None, attention_factor: 1.0 }
+    }
+
     pub fn rope(&self) -> Rope {
         let frequencies = (0..self.dims / 2).map(|pair| frequency(self, pair) as f32).collect();
         Rope { frequencies, pairs: self.pairs, scale: self.attention_factor as f32, axes: None }
@@ -66,19 +70,32 @@ impl RopeConfig {
 
     /// The same, for a checkpoint that may store its scaling as a table.
     pub fn load(&self, weights: &Weights) -> Result<Rope> {
+        let divisors = weights.get_optional("rope_divisors.weight", &[self.dims / 2])?;
+        divisors.map_or_else(|| Ok(self.rope()), |divisors| self.slowed_by(&divisors))
+    }
+
+    /// With each pair's frequency divided.
+    pub fn slowed(&self, divisors: &[f32]) -> Rope {
         let rope = self.rope();
-        let mut frequencies = rope.frequencies.to_vec();
-        if let Some(divisors) = weights.get_optional("rope_divisors.weight", &[frequencies.len()])? {
-            for (frequency, divisor) in frequencies.iter_mut().zip(divisors.to_f32()?) {
-                if !is_positive(divisor) {
-                    let fault =
-                        format!("tensor {} holds {divisor}; convert the model again", divisors.name());
-                    return Err(Error::Invalid(fault));
-                }
-                *frequency /= divisor;
-            }
+        Rope {
+            frequencies: rope
+                .frequencies
+                .iter()
+                .zip(divisors)
+                .map(|(plain, divisor)| plain / divisor)
+                .collect(),
+            ..rope
         }
-        Ok(Rope { frequencies: frequencies.into(), ..rope })
+    }
+
+    pub fn slowed_by(&self, table: &Weight) -> Result<Rope> {
+        let divisors = table.to_f32()?;
+        match divisors.iter().find(|&&divisor| !is_positive(divisor)) {
+            Some(wrong) => {
+                Err(Error::Invalid(format!("tensor {} holds {wrong}; convert the model again", table.name())))
+            }
+            None => Ok(self.slowed(&divisors)),
+        }
     }
 
     /// Model cards have users add YaRN to a config and leave its context length as it is.

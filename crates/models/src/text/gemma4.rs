@@ -9,7 +9,7 @@ use std::f32::consts::FRAC_1_SQRT_2;
 
 use pewter_formats::MlxLayout;
 use pewter_formats::settings::{MAX_SIZE, check_above, check_size, expect_activation, unsupported};
-use pewter_graph::{Activation, CacheKind, Function, Gating, Norm, Rope, RopePairs, StateId, Tensor, Weight};
+use pewter_graph::{Activation, CacheKind, Function, Gating, Rope, RopePairs, StateId, Tensor, Weight};
 use serde_json::Value;
 
 use crate::nn::{
@@ -179,11 +179,10 @@ fn rope_of(json: &JsonConfig, kind: &str, dims: usize, mut theta: f64, mut share
             other => return Err(unsupported_rope(json.file(), other)),
         }
     }
-    Ok(RopeConfig { scaling: RopeScaling::Proportional { share }, ..plain_rope(theta, dims, json.pairs) })
-}
-
-fn plain_rope(theta: f64, dims: usize, pairs: RopePairs) -> RopeConfig {
-    RopeConfig { theta, dims, pairs, scaling: RopeScaling::None, attention_factor: 1.0 }
+    Ok(RopeConfig {
+        scaling: RopeScaling::Proportional { share },
+        ..RopeConfig::plain(theta, dims, json.pairs)
+    })
 }
 
 fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
@@ -195,7 +194,7 @@ fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
     let (full_rope, count) = (gguf.rope(&mut full)?, full.layers);
     let head_dim = gguf.require("attention.key_length_swa")?;
     let dims = gguf.get_or("rope.dimension_count_swa", head_dim)?;
-    let rope = plain_rope(gguf.get_or("rope.freq_base_swa", ROPE_THETA)?, dims, gguf.pairs);
+    let rope = RopeConfig::plain(gguf.get_or("rope.freq_base_swa", ROPE_THETA)?, dims, gguf.pairs);
     let (config, windows) = (TextConfig { head_dim, ..full }, gguf.windows(count)?);
     let slides = Vec::from_iter(windows.iter().map(Option::is_some));
     let kv_heads = gguf.value(KV_HEADS).map_or(Ok(Vec::new()), |_| gguf.each_layer(KV_HEADS, count))?;
@@ -261,10 +260,6 @@ impl Model for Gemma4 {
         }
         let (sliding_rope, full_rope) = (self.decoder.rope.rope(), self.full_rope.load(&g.weights)?);
         let mut per_layer = (self.per_layer_width > 0).then(|| self.per_layer_inputs(g, x)).transpose()?;
-        let add_normed = |g: &mut Recorder, name: &str, x: Tensor, update: Tensor| -> Result<Tensor> {
-            let scale = g.weight(g.weights.scope(name).get("weight", &[width])?.map(|scale| scale)?);
-            Ok(g.norm(update, Norm { shift: Some(x), ..Norm::rms(Some(scale), eps) })?)
-        };
         let mut caches = HashMap::new();
         g.stack("layers", layers, x, |g, index, mut x| {
             let rope = if self.decoder.windows[index].is_some() { &sliding_rope } else { &full_rope };
@@ -275,7 +270,7 @@ impl Model for Gemma4 {
                 per_layer = per_layer.map(|all| g.select_outputs(all)).transpose()?;
             }
             let update = g.project("self_attn.o_proj", attended, width, biases.attention_output)?;
-            x = add_normed(g, "post_attention_layernorm", x, update)?;
+            x = g.add_normed("post_attention_layernorm", x, update, eps)?;
 
             let normed = g.decoder_norm("pre_feedforward_layernorm", x, eps)?;
             let mlp = Mlp { width: self.ffn_widths[index], activation: Activation::GeluTanh, bias: false };
@@ -283,9 +278,9 @@ impl Model for Gemma4 {
             if let Some(experts) = &self.decoder.experts {
                 let dense = g.decoder_norm("post_feedforward_layernorm_1", update, eps)?;
                 let routed = self.routed(g, experts, x)?;
-                update = add_normed(g, "post_feedforward_layernorm_2", dense, routed)?;
+                update = g.add_normed("post_feedforward_layernorm_2", dense, routed, eps)?;
             }
-            x = add_normed(g, "post_feedforward_layernorm", x, update)?;
+            x = g.add_normed("post_feedforward_layernorm", x, update, eps)?;
 
             if let Some(all) = per_layer {
                 let input =
@@ -293,7 +288,7 @@ impl Model for Gemma4 {
                 let gate = g.project("per_layer_input_gate", x, self.per_layer_width, false)?;
                 let gated = g.gated(gate, input, Activation::GeluTanh)?;
                 let update = g.project("per_layer_projection", gated, width, false)?;
-                x = add_normed(g, "post_per_layer_input_norm", x, update)?;
+                x = g.add_normed("post_per_layer_input_norm", x, update, eps)?;
             }
             let scalar = g.weights.get("layer_scalar", &[1])?.to_f32()?[0];
             Ok(g.map(Function::Scale(scalar), &[x])?)

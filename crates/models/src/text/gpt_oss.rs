@@ -37,7 +37,7 @@ const DEFAULTS: Defaults = Defaults {
     context: 131_072,
     norm_eps: 1e-5,
     rope_theta: 1.5e5,
-    tied_embeddings: false,
+    ..Defaults::LLAMA
 };
 const ALPHA: f32 = 1.702;
 const LIMIT: f32 = 7.0;

@@ -15,8 +15,8 @@ pub const ARCHITECTURE: Architecture = Architecture {
     model_types: &["qwen3_5", "qwen3_5_text"],
     gguf_names: &["qwen35"],
     rope_order: RopeOrder { safetensors: Halves, gguf: Halves },
-    from_json: |json| from_json(json, None),
-    from_gguf: |gguf| from_gguf(gguf, None),
+    from_json: |json| Ok(Box::new(from_json(json, None)?)),
+    from_gguf: |gguf| Ok(Box::new(from_gguf(gguf, None)?)),
     towers: &[&crate::vision::qwen3_5::TOWER],
     exceptions: Exceptions {
         gguf_in_layer: &[
@@ -35,6 +35,9 @@ pub const ARCHITECTURE: Architecture = Architecture {
             ("linear_attn.rate", "ssm_a"),
             ("linear_attn.in_proj_qkv_z", "attn_qkv_gate"),
             ("linear_attn.in_proj_b_a", "ssm_beta_alpha"),
+            // Qwen3-Next's, which are in the order of the key heads.
+            ("linear_attn.in_proj_qkvz", "ssm_in"),
+            ("linear_attn.in_proj_ba", "ssm_ba"),
         ],
         gguf_draft_layers: true,
         // The draft head, and the tower as transformers, MLX and Ollama name it.
@@ -43,18 +46,20 @@ pub const ARCHITECTURE: Architecture = Architecture {
         mlx_layout: Some(MlxLayout {
             mark: "language_model.model.embed_tokens.weight",
             prefixes: &[MlxLayout::HEAD, MlxLayout::DECODER, ("vision_tower.", "model.visual.")],
-            plus_one: &[
-                ".input_layernorm.weight",
-                ".post_attention_layernorm.weight",
-                ".q_norm.weight",
-                ".k_norm.weight",
-                "model.norm.weight",
-            ],
+            plus_one: NORMS,
         }),
         ..Exceptions::NONE
     },
 };
 
+/// Those to whose weights it adds 1.
+pub(super) const NORMS: &[&str] = &[
+    ".input_layernorm.weight",
+    ".post_attention_layernorm.weight",
+    ".q_norm.weight",
+    ".k_norm.weight",
+    "model.norm.weight",
+];
 const DEFAULTS: Defaults = Defaults { heads: 16, head_dim: Some(256), context: 32_768, ..Defaults::LLAMA };
 const FULL_INTERVAL: usize = 4;
 const ROPE_SECTIONS: [usize; 3] = [11, 11, 10];
@@ -82,7 +87,7 @@ fn decoder(config: TextConfig, rope: RopeConfig, experts: Option<Mixture>) -> De
     Decoder { config, rope, windows: vec![None; config.layers], biases: Biases::NONE, qk_norm: true, experts }
 }
 
-pub(super) fn from_json(json: &JsonConfig, experts: Option<Mixture>) -> Result<Box<dyn Model>> {
+pub(super) fn from_json(json: &JsonConfig, experts: Option<Mixture>) -> Result<Qwen3_5> {
     json.expect_silu()?;
     json.expect("attention_bias", false)?;
     json.expect("attn_output_gate", true)?;
@@ -92,7 +97,7 @@ pub(super) fn from_json(json: &JsonConfig, experts: Option<Mixture>) -> Result<B
     rope.dims = (rope.dims as f64 * json.rope_setting("partial_rotary_factor")?.unwrap_or(0.25)) as usize;
     let usual = all_but_every(json.get_or("full_attention_interval", FULL_INTERVAL)?, config.layers);
     let value_heads = json.get_or("linear_num_value_heads", 32)?;
-    Ok(Box::new(Qwen3_5 {
+    Ok(Qwen3_5 {
         decoder: decoder(config, rope, experts),
         linear: json.layers_of_kind("linear_attention", config.layers)?.unwrap_or(usual),
         key_heads: json.get_or("linear_num_key_heads", 16)?,
@@ -102,10 +107,10 @@ pub(super) fn from_json(json: &JsonConfig, experts: Option<Mixture>) -> Result<B
         kernel_size: json.get_or("linear_conv_kernel_dim", 4)?,
         tiled_heads: false,
         rope_sections: json.rope_setting("mrope_section")?.unwrap_or(ROPE_SECTIONS),
-    }))
+    })
 }
 
-pub(super) fn from_gguf(gguf: &GgufConfig, experts: Option<Mixture>) -> Result<Box<dyn Model>> {
+pub(super) fn from_gguf(gguf: &GgufConfig, experts: Option<Mixture>) -> Result<Qwen3_5> {
     const KV_HEADS: &str = "attention.head_count_kv";
     let file = gguf.file();
     gguf.expect_silu()?;
@@ -137,7 +142,7 @@ pub(super) fn from_gguf(gguf: &GgufConfig, experts: Option<Mixture>) -> Result<B
         None => ROPE_SECTIONS,
     };
     let rope = gguf.rope(&mut config)?;
-    Ok(Box::new(Qwen3_5 {
+    Ok(Qwen3_5 {
         decoder: decoder(config, rope, experts),
         linear,
         key_heads: gguf.require("ssm.group_count")?,
@@ -147,7 +152,7 @@ pub(super) fn from_gguf(gguf: &GgufConfig, experts: Option<Mixture>) -> Result<B
         kernel_size: gguf.require("ssm.conv_kernel")?,
         tiled_heads: gguf.get_or("ssm.v_head_reordered", true)?,
         rope_sections,
-    }))
+    })
 }
 
 fn expect_interleaved(file: &str, stated: Option<bool>) -> Result<()> {
@@ -201,9 +206,11 @@ impl Mixer for LinearAttention<'_> {
         let Qwen3_5 { key_heads, value_heads: heads, head_dim, kernel_size, .. } = *self.0;
         let g = &mut g.scope("linear_attn");
         let channels = (2 * key_heads + heads) * head_dim;
-        let [qkv, z] = projections(g, x, [("qkv", channels), ("z", heads * head_dim)], false)?;
+        let (keys, values) = (key_heads * head_dim, heads * head_dim);
+        let parts = [("qkv", &[keys, keys, values][..]), ("z", &[values])];
+        let [qkv, z] = projections(g, x, parts, key_heads, false)?;
         // As one matrix, these share a GPU's kernel with the two above.
-        let [b, a] = projections(g, x, [("b", heads), ("a", heads)], true)?;
+        let [b, a] = projections(g, x, [("b", &[heads]), ("a", &[heads])], key_heads, true)?;
         let weights = &g.weights;
         let rate = match weights.get_optional("rate", &[heads])? {
             Some(rate) => rate,
@@ -236,19 +243,28 @@ impl Mixer for LinearAttention<'_> {
     }
 }
 
-/// Two projections of `x`, by their names and widths, whose matrices may be stored as one. If not, they are
-/// made one where that is asked for and possible.
-fn projections(g: &mut Recorder, x: Tensor, parts: [(&str, usize); 2], join: bool) -> Result<[Tensor; 2]> {
-    let ([(first, rows), (second, more)], width) = (parts, g.shape(x).last());
+/// Two projections of `x`, by their names and the widths of their parts, whose matrices may be stored as one. If not,
+/// they are made one where that is asked for and possible.
+fn projections(
+    g: &mut Recorder,
+    x: Tensor,
+    parts: [(&str, &[usize]); 2],
+    key_heads: usize,
+    join: bool,
+) -> Result<[Tensor; 2]> {
+    let ([(first, rows), (second, more)], width) =
+        (parts.map(|(name, parts)| (name, parts.iter().sum::<usize>())), g.shape(x).last());
     let product = |g: &mut Recorder, matrix: Weight| {
         let matrix = g.weight(matrix);
         g.linear(x, matrix, None)
     };
-    let stored =
-        g.weights.get_optional(&format!("in_proj_{first}_{second}.weight"), &[rows + more, width])?;
-    let matrix = match stored {
-        Some(both) => both,
-        None => {
+    let both = |gap: &str| {
+        g.weights.get_optional(&format!("in_proj_{first}{gap}{second}.weight"), &[rows + more, width])
+    };
+    let matrix = match (both("_")?, both("")?) {
+        (Some(both), _) => both,
+        (_, Some(mixed)) => sorted(&mixed, key_heads, &[parts[0].1, parts[1].1].concat())?,
+        _ => {
             let a = g.weights.get(&format!("in_proj_{first}.weight"), &[rows, width])?;
             let b = g.weights.get(&format!("in_proj_{second}.weight"), &[more, width])?;
             if !join || a.dtype() != b.dtype() {
@@ -261,6 +277,17 @@ fn projections(g: &mut Recorder, x: Tensor, parts: [(&str, usize); 2], join: boo
     Ok([g.slice(both, 1, 0..rows)?, g.slice(both, 1, rows..rows + more)?])
 }
 
+/// A matrix in which each of some `heads` has its share of all `parts`, with each part's rows together instead.
+fn sorted(mixed: &Weight, heads: usize, parts: &[usize]) -> Result<Weight> {
+    let (mut runs, mut first) = (Vec::new(), 0);
+    for share in parts.iter().map(|rows| rows / heads) {
+        let starts = (first..mixed.rows()).step_by(mixed.rows() / heads);
+        runs.extend(starts.map(|start| mixed.slice_rows(start..start + share)));
+        first += share;
+    }
+    Ok(Weight::join(mixed.name(), runs.into_iter().collect::<pewter_graph::Result<_>>()?)?)
+}
+
 struct GatedAttention<'a>(Attention<'a>);
 
 impl Mixer for GatedAttention<'_> {
@@ -269,9 +296,7 @@ impl Mixer for GatedAttention<'_> {
         // Each head's query is followed by its gate. All the queries go first, so that their rows are dense.
         let all = heads * head_dim;
         let mixed = g.weights.get("self_attn.q_proj.weight", &[2 * all, width])?;
-        let starts = [0, head_dim].into_iter().flat_map(|first| (first..2 * all).step_by(2 * head_dim));
-        let parts = starts.map(|start| mixed.slice_rows(start..start + head_dim));
-        let sorted = g.weight(Weight::join(mixed.name(), parts.collect::<pewter_graph::Result<_>>()?)?);
+        let sorted = g.weight(sorted(&mixed, heads, &[all, all])?);
         let both = g.linear(x, sorted, None)?;
         let k = g.heads("self_attn.k_proj", x, [kv_heads, head_dim], false)?;
         let v = g.heads("self_attn.v_proj", x, [kv_heads, head_dim], false)?;

@@ -18,11 +18,16 @@ pub const ARCHITECTURE: Architecture = Architecture {
 
 const DEFAULTS: Defaults = Defaults { context: 32_768, ..Defaults::LLAMA };
 
-fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
+pub(super) fn expect_experts_in_every_layer(json: &JsonConfig) -> Result<()> {
     let dense_layers: Vec<usize> = json.get_or("mlp_only_layers", Vec::new())?;
     if !dense_layers.is_empty() || json.get_or("decoder_sparse_step", 1)? != 1 {
         return Err(unsupported(json.file(), "some layers without experts", "whose layers all have them"));
     }
+    Ok(())
+}
+
+fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
+    expect_experts_in_every_layer(json)?;
     let experts = Mixture::from_json(json, [128, 8], json.get_or("moe_intermediate_size", 768)?)?;
     let experts = Some(Mixture { renormalize: json.flag("norm_topk_prob")?, ..experts });
     let (biases, first_sliding) =

@@ -107,7 +107,7 @@ fn yarn_extends_the_context() {
 fn what_cannot_run_is_refused_by_name() {
     let quantized = |method: &str| json!({ "quantization_config": { "quant_method": method, "bits": 4 } });
     for (changes, expected) in [
-        (json!({ "model_type": "mamba" }), &["\"mamba\"", "llama, mistral, qwen2, qwen3"][..]),
+        (json!({ "model_type": "mamba" }), &["\"mamba\"", "llama, mistral, mistral3, mixtral"][..]),
         (quantized("awq"), &["AWQ", "GGUF"]),
         (quantized("gptq"), &["GPTQ"]),
         (quantized("fp8"), &["FP8"]),
@@ -125,7 +125,7 @@ fn what_cannot_run_is_refused_by_name() {
     }
     let llama = || Writer::model("llama");
     for (writer, expected) in [
-        (Writer::model("gemma2"), &["\"gemma2\"", "llama, mistral, qwen2, qwen3"][..]),
+        (Writer::model("gemma2"), &["\"gemma2\"", "llama, mistral, mistral3, mixtral"][..]),
         (llama().u32("llama.expert_count", 8), &["8 experts"]),
         (llama().text("general.type", "adapter"), &["adapter"]),
         (llama().u32("llama.attention.value_length", 16), &["different sizes"]),
@@ -252,8 +252,8 @@ fn a_gguf_without_a_model_that_runs_says_what_it_holds() {
 #[test]
 fn a_quantisation_of_mlx_that_cannot_run_is_refused_by_its_config() {
     let mut config = read_json(&fixture("mlx/qwen2/config.json")).unwrap();
-    config["quantization"]["mode"] = json!("mxfp4");
-    assert_refused(LanguageModel::from_json("config.json", &config), &["MLX", "\"mxfp4\""]);
+    config["quantization"]["mode"] = json!("nvfp4");
+    assert_refused(LanguageModel::from_json("config.json", &config), &["MLX", "\"nvfp4\""]);
 }
 
 #[test]

@@ -43,7 +43,7 @@ fn the_ggufs_that_call_themselves_llama_are_told_apart() {
     for (file, name) in [
         ("gguf/llama.gguf", "llama"),
         ("gguf/idefics3/idefics3-q8_0.gguf", "idefics3"),
-        ("experts/mixtral.gguf", "mixtral"),
+        ("families/mixtral.gguf", "mixtral"),
     ] {
         assert_eq!(architecture_of(&open(&fixture(file)).unwrap()).unwrap().name(), name);
     }
@@ -52,7 +52,7 @@ fn the_ggufs_that_call_themselves_llama_are_told_apart() {
 #[test]
 fn a_refusal_names_the_nearest_architecture_that_runs() {
     for (name, nearest) in
-        [("gemma3_text", Some("gemma4")), ("granitemoehybrid", Some("granitemoe")), ("gptj", None)]
+        [("gemma3n", Some("gemma3")), ("granitemoehybrid", Some("granitemoe")), ("gptj", None)]
     {
         let mut draft = crate::draft::Draft::of("llama");
         draft.config["model_type"] = name.into();

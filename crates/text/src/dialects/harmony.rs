@@ -3,7 +3,9 @@
 //! A call is a message to a tool, `<|channel|>commentary to=functions.f <|constrain|>json<|message|>{...}`, and ends
 //! the reply.
 
-use serde_json::Value;
+use std::mem::{replace, take};
+
+use serde_json::{Value, json};
 
 use super::{Dialect, ReasoningTags, llama3};
 use crate::chat::{parts, reasoning_of};
@@ -84,7 +86,7 @@ pub(crate) async fn read_messages(expected: &Expected, reader: &mut Reader) {
                 reader.at = start;
             }
         }
-        if std::mem::take(&mut is_reasoning) {
+        if take(&mut is_reasoning) {
             reader.blank().await;
             while !reader.sees_token(END).await
                 && let Some(next) = reader.next().await
@@ -152,15 +154,23 @@ fn shows(parameters: &Value) -> bool {
         && parameters["properties"].as_object().is_none_or(|properties| properties.values().all(is_plain))
 }
 
-/// Its template takes one call to a message, with either text or reasoning, and writes both as reasoning.
+/// Its template takes one call to a message. It writes such a message's text or its reasoning, not both, as reasoning,
+/// and drops that once an answer follows. From then on the text is a message of its own.
 fn history(messages: Vec<Value>) -> Vec<Value> {
-    let mut messages = llama3::history(messages);
-    for message in messages.iter_mut().filter(|message| message["tool_calls"].is_array()) {
-        let Some(thought) = reasoning_of(message).filter(|thought| *thought != "").cloned() else { continue };
-        let said = Some(message["content"].take()).filter(|said| said != "");
-        let joined = parts::join([thought].into_iter().chain(said), "\n\n");
+    let (mut turns, mut is_answered) = (Vec::new(), false);
+    for mut message in llama3::history(messages).into_iter().rev() {
+        if !message["tool_calls"].is_array() {
+            is_answered |= message["role"] == "assistant";
+            turns.push(message);
+            continue;
+        }
+        let mut said = Some(replace(&mut message["content"], "".into())).filter(|said| said != "");
+        let thought = reasoning_of(&message).filter(|thought| *thought != "").cloned();
+        let joined = parts::join(thought.into_iter().chain(said.take_if(|_| !is_answered)), "\n\n");
         (message["reasoning_content"], message["thinking"]) = (joined.clone(), joined);
-        message["content"] = "".into();
+        turns.push(message);
+        turns.extend(said.map(|said| json!({ "role": "assistant", "content": said })));
     }
-    messages
+    turns.reverse();
+    turns
 }

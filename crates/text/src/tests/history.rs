@@ -67,6 +67,8 @@ fn no_template_refuses_a_conversation_or_drops_its_text() {
             if !messages.is_empty() {
                 let prompt = rendered(&template, &tokenizer, Chat { messages, tools, ..Chat::default() });
                 assert!(texts.iter().all(|text| prompt.contains(text)), "{name}, {roles}: {prompt}");
+                // Harmony's own name for the system's message.
+                let prompt = prompt.replacen("<|start|>developer", "", 1);
                 assert!(!prompt.contains("developer") && !prompt.contains(r#"\"text\""#), "{name}: {prompt}");
             }
         }

@@ -29,7 +29,7 @@ pub struct Packed<'a> {
     /// Those of the matrix, which others may follow.
     pub panels: &'a [u8],
     pub bias: Option<&'a [f32]>,
-    pub out: &'a mut [f32],
+    pub out: Disjoint<'a, f32>,
 }
 
 /// An instruction set's products with quantised weights.
@@ -40,7 +40,7 @@ pub trait Products: Send + Sync {
     fn quantize(&self, pool: &Pool, x: Strided<'_>, dtype: DType, out: &mut [Block]);
 
     /// Each matrix is `rows` of `weight`. The threads share out all the products at once.
-    fn multiply(&self, pool: &Pool, weight: &Weight, rows: usize, products: Vec<Packed<'_>>);
+    fn multiply(&self, pool: &Pool, weight: &Weight, rows: usize, products: &[Packed<'_>]);
 }
 
 impl<S: Simd> Products for S {
@@ -52,25 +52,15 @@ impl<S: Simd> Products for S {
         int8::quantize(*self, pool, x, Kernels::<S>::of(dtype).form, out);
     }
 
-    fn multiply(&self, pool: &Pool, weight: &Weight, rows: usize, products: Vec<Packed<'_>>) {
+    fn multiply(&self, pool: &Pool, weight: &Weight, rows: usize, products: &[Packed<'_>]) {
         let (blocks, each) = (weight.columns() / BLOCK_LEN, rows.div_ceil(S::LANES));
         let (kernels, panel_bytes) = (&Kernels::of(weight.dtype()), S::LANES * weight.row_bytes());
-        let jobs = Vec::from_iter(products.into_iter().map(|Packed { x, panels, bias, out }| Job {
-            s: *self,
-            kernels,
-            x,
-            blocks,
-            panels,
-            panel_bytes,
-            rows,
-            bias,
-            out: Disjoint::new(out),
-        }));
         // Two panels are multiplied together, or else fill a cache line of results.
         let grain = GRAIN_BYTES.div_ceil(panel_bytes).next_multiple_of(PANELS);
-        pool.run(jobs.len() * each, grain, &|range, _| {
+        pool.run(products.len() * each, grain, &|range, _| {
             for number in range.start / each..range.end.div_ceil(each) {
-                let (job, first) = (&jobs[number], number * each);
+                let (&Packed { x, panels, bias, ref out }, first) = (&products[number], number * each);
+                let job = &Job { s: *self, kernels, x, blocks, panels, panel_bytes, rows, bias, out };
                 let run = if job.x.len() == blocks { Job::one_token } else { Job::tiles };
                 // SAFETY: the pool's ranges are disjoint.
                 unsafe { run(job, range.start.saturating_sub(first)..each.min(range.end - first)) };
@@ -89,7 +79,7 @@ struct Job<'a, S: Simd> {
     panel_bytes: usize,
     rows: usize,
     bias: Option<&'a [f32]>,
-    out: Disjoint<'a, f32>,
+    out: &'a Disjoint<'a, f32>,
 }
 
 impl<S: Simd> Job<'_, S> {

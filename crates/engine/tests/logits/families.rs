@@ -1,13 +1,13 @@
-//! Mixtures of experts, beside other replies and with faults planted. `cases` has them alone.
+//! The checkpoints in `fixtures/families`, beside other replies and with faults planted. `cases` has them alone.
 
 use std::num::NonZeroUsize;
 
-use pewter_engine::TextModel;
+use pewter_engine::{Engine, LoadOptions, TextModel};
 use pewter_runtime::Tier;
 use pewter_testing::fixture;
 
 use crate::Device;
-use crate::cases::EXPERTS;
+use crate::cases::{DENSE, EXPERTS, ON_SOFTWARE};
 use crate::draft::{Draft, Stored};
 use crate::reference::{Errors, Reference};
 use crate::slots::{prompt, request};
@@ -18,8 +18,10 @@ fn errors(model: &TextModel, family: &str) -> Errors {
 }
 
 fn check_beside_others(device: &Device) {
-    for family in EXPERTS.into_iter().filter(|family| device.runs(&format!("{family}.gguf"))) {
-        let model = device.load(&fixture("experts").join(format!("{family}.gguf")));
+    let runs =
+        |family: &&str| device.runs_everything() || ON_SOFTWARE.contains(family) && device.runs(family);
+    for family in EXPERTS.into_iter().chain(DENSE).filter(runs) {
+        let model = device.load(&fixture("families").join(format!("{family}.gguf")));
         let _others = [7, 8, 9].map(|seed| model.generate(&request(&prompt(seed, 40))).unwrap());
         let errors = errors(&model, family);
         assert!(errors.are_within_limits(true), "{family}: {errors}");
@@ -45,9 +47,9 @@ fn reorder(matrix: &mut Stored, source: impl Fn(usize) -> usize) {
 #[test]
 fn a_wrong_router_or_a_wrong_order_of_rope_is_outside_the_limits() {
     const ROUTERS: [&str; 4] = [".gate.weight", "router.weight", "router.layer.weight", "router.proj.weight"];
-    for family in EXPERTS {
+    for family in EXPERTS.into_iter().chain(DENSE) {
         let fails = |plant: &dyn Fn(&str, &mut Stored)| {
-            let mut draft = Draft::at(&fixture("experts").join(family));
+            let mut draft = Draft::at(&fixture("families").join(family));
             draft.tensors.iter_mut().for_each(|(name, tensor)| plant(name, tensor));
             !errors(&Device::cpu().load(draft.write().path()), family).are_within_limits(false)
         };
@@ -57,13 +59,41 @@ fn a_wrong_router_or_a_wrong_order_of_rope_is_outside_the_limits() {
                 reorder(router, |row| if row < 2 { 1 - row } else { row });
             }
         };
-        assert!(fails(&swap_two_experts), "{family}");
+        assert_eq!(fails(&swap_two_experts), EXPERTS.contains(&family), "{family}");
         // Queries and keys change alike, so their products would stay the same but for RoPE.
         let pair_other_dimensions = |name: &str, tensor: &mut Stored| {
-            if name.contains("self_attn.q_") || name.contains("self_attn.k_") {
-                reorder(tensor, |row| row / 16 * 16 + row % 16 / 2 + row % 2 * 8);
+            if name.contains("self_attn.q") || name.contains("self_attn.k_") {
+                // Phi's values are the last fifth of the same matrix.
+                let end = if name.contains("qkv") { tensor.shape[0] / 5 * 4 } else { usize::MAX };
+                reorder(
+                    tensor,
+                    |row| if row < end { row / 16 * 16 + row % 16 / 2 + row % 2 * 8 } else { row },
+                );
             }
         };
         assert!(fails(&pair_other_dimensions), "{family}");
+    }
+}
+
+#[test]
+fn longrope_takes_its_long_factors_only_for_a_context_past_the_original() {
+    for file in ["phi3", "phi3.gguf"] {
+        let matches = |context: usize, reference: &str| {
+            let options = LoadOptions {
+                runtime: Device::cpu().options,
+                context: NonZeroUsize::new(context),
+                ..Default::default()
+            };
+            let (engine, expected) = (
+                Engine::load(&fixture("families").join(file), &options).unwrap(),
+                Reference::read(reference),
+            );
+            expected
+                .compare(&engine.logits(&expected.tokens, None).unwrap(), engine.vocabulary())
+                .are_within_limits(file != "phi3")
+        };
+        let outcomes =
+            [matches(0, "phi3"), matches(128, "phi3"), matches(129, "phi3"), matches(150, "phi3-long")];
+        assert_eq!(outcomes, [true, true, false, true], "{file}");
     }
 }

@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
-"""Build a small checkpoint of each family with experts, and transformers' logits for it.
+"""Build a small checkpoint of each family that has no script of its own, and transformers' logits for it.
 
-    oracle_experts.py OUT --llama-source DIR [NAME ...]
+    oracle_families.py OUT --llama-source DIR [NAME ...]
 
-OUT/experts/NAME       the checkpoint in its published layout, without a tokenizer
-OUT/experts/NAME.gguf  the same by llama.cpp's converter
-OUT/experts/NAME-mlx   the same by mlx-lm, which quantises nothing here
+OUT/families/NAME       the checkpoint in its published layout, without a tokenizer
+OUT/families/NAME.gguf  the same by llama.cpp's converter
+OUT/families/NAME-mlx   the same by mlx-lm, which quantises nothing here
 OUT/logits/NAME        as oracle.py writes them
 
 Every matrix holds values that Q8_0 keeps exactly, so all of a model's files share one reference. The tokens are
@@ -49,7 +49,71 @@ def named(model_type: str, model_class: str) -> Json:
 
 # The converters take the size of these families' heads from their number.
 LLAMA = without(BASES["llama"], "head_dim") | {"rope_scaling": None, "intermediate_size": INNER, "num_attention_heads": 6}
+PHI_PAIRS = 12
+# For towers that Pewter passes over.
+TOWER: Json = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
 CONFIGS: dict[str, Json] = {
+    "qwen3_next": without(QWEN["text_config"], "mtp_num_hidden_layers", "rope_parameters", "layer_types")
+    | QWEN_COUNTS
+    | named("qwen3_next", "Qwen3NextForCausalLM")
+    | {
+        "num_hidden_layers": 2,
+        "tie_word_embeddings": False,
+        "shared_expert_intermediate_size": WIDTHS["intermediate_size"],
+        "norm_topk_prob": True,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+    },
+    # As Gemma 3 4B's does, this leaves out what equals the default.
+    "gemma3": named("gemma3", "Gemma3ForConditionalGeneration")
+    | {
+        "text_config": WIDTHS
+        | {
+            "model_type": "gemma3_text",
+            "vocab_size": VOCABULARY,
+            "num_hidden_layers": 6,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+            "sliding_window": 24,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+        "vision_config": TOWER | {"model_type": "siglip_vision_model", "vision_use_head": False},
+        "vocab_size": VOCABULARY,  # mlx-lm reads it here.
+        "mm_tokens_per_image": 4,
+        "tie_word_embeddings": True,
+    },
+    "ministral3": named("mistral3", "Mistral3ForConditionalGeneration")
+    | {
+        "text_config": without(BASES["llama"], "architectures", "rope_scaling", "rope_theta")
+        | {
+            "model_type": "ministral3",
+            "max_position_embeddings": 128,
+            "sliding_window": None,
+            "rope_parameters": YARN
+            | {"rope_theta": 100.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.7}
+            | {"beta_fast": 2.0, "beta_slow": 0.5},
+        },
+        "vision_config": TOWER | {"model_type": "pixtral", "head_dim": 16},
+        "tie_word_embeddings": False,
+    },
+    "phi3": without(DECODER, "rope_theta")
+    | named("phi3", "Phi3ForCausalLM")
+    | {
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "partial_rotary_factor": 0.75,
+        "rope_theta": 1e4,
+        "pad_token_id": 0,
+        "sliding_window": 40,
+        "original_max_position_embeddings": 128,
+        "rope_scaling": {
+            "type": "longrope",
+            "short_factor": [1 + pair / 4 for pair in range(PHI_PAIRS)],
+            "long_factor": [1.0 + 4 * pair for pair in range(PHI_PAIRS)],
+        },
+    },
     "mixtral": LLAMA | COUNTS | named("mixtral", "MixtralForCausalLM") | {"sliding_window": None},
     "granitemoe": LLAMA
     | COUNTS
@@ -113,6 +177,9 @@ MXFP4: Json = {
 }
 
 
+LESS_ONE = r"^model\.(language_model|layers|norm)(.*(?<!attn\.)norm)?\.weight"
+
+
 def drawn(config: Json) -> Tensors:
     """By the names that transformers has for them in memory."""
     tensors = {}
@@ -122,7 +189,7 @@ def drawn(config: Json) -> Tensors:
         is_stack = ".experts." in name and like.dim() == 3
         shape = torch.Size([like.shape[0] * like.shape[1], like.shape[2]]) if is_stack else like.shape
         tensor = draw(name, shape, 1).reshape(like.shape)
-        if config["model_type"] == "qwen3_5_moe" and re.search(r"language_model.*(?<!attn\.)norm\.weight", name):
+        if config["model_type"] in ("qwen3_5_moe", "qwen3_next", "gemma3") and re.search(LESS_ONE, name):
             tensor = tensor - 1
         if config["model_type"] == "gemma4" and re.search(r"language_model.*k_norm", name):
             tensor = tensor / math.sqrt(len(tensor))  # Gemma does not scale its attention scores.
@@ -163,13 +230,29 @@ def gpt_oss(name: str, tensor: Tensor) -> Tensors:
     }
 
 
+def beside_tower(name: str, tensor: Tensor) -> Tensors:
+    """The names from before transformers 4.52, which it still saves."""
+    name = name.replace("model.language_model.", "language_model.model.").replace("lm_head", "language_model.lm_head")
+    return {name.removeprefix("model."): tensor}
+
+
+def write_phi_tokenizer(folder: Path) -> None:
+    """The converter takes any other class for SentencePiece."""
+    write_tokenizer(folder)
+    path = folder / "tokenizer_config.json"
+    write_json(path, json.loads(path.read_text()) | {"tokenizer_class": "GPT2Tokenizer"})
+
+
 LAYOUTS: dict[str, Callable[[str, Tensor], Tensors]] = {
     "mixtral": apart("block_sparse_moe", ("w1", "w3", "w2")),
     "qwen3_moe": apart("mlp", ("gate_proj", "up_proj", "down_proj")),
+    "qwen3_next": apart("mlp", ("gate_proj", "up_proj", "down_proj")),
+    "gemma3": beside_tower,
+    "ministral3": beside_tower,
     "granitemoe": granite,
     "gpt_oss": gpt_oss,
 }
-TOKENIZERS: dict[str, Callable[[Path], Any]] = {"qwen3_5_moe": write_qwen_tokenizer, "gemma4_moe": write_gemma_tokenizer}
+TOKENIZERS: dict[str, Callable[[Path], Any]] = {"qwen3_5_moe": write_qwen_tokenizer, "gemma4_moe": write_gemma_tokenizer, "phi3": write_phi_tokenizer}
 
 
 def write_checkpoint(folder: Path, name: str) -> None:
@@ -201,6 +284,8 @@ def clear_tokens(model: Any) -> Tensor:
         margins.append((best[:, -2] - best[:, -1]) / (logits - logits.mean(-1, keepdim=True)).std())
 
     hooks = [one.register_forward_hook(note) for one in model.modules() if type(one).__name__.endswith("Router")]
+    if not hooks:
+        return torch.randint(32, VOCABULARY, (TOKEN_COUNT,))
     tokens = torch.empty(0, dtype=torch.long)
     while len(tokens) < TOKEN_COUNT:
         tries = torch.cat([tokens.expand(8, -1), torch.randint(32, VOCABULARY, (8, 1))], 1)
@@ -236,13 +321,15 @@ def main() -> None:
     with editing(arguments.out) as out, tempfile.TemporaryDirectory() as directory:
         for name in arguments.names:
             torch.manual_seed(0)
-            folder, kept = Path(directory, name), out / "experts" / name
+            folder, kept = Path(directory, name), out / "families" / name
             write_checkpoint(folder, name)
             keep_model(folder, kept)
             model = load_model(folder)
             write_logits(out, name, model, clear_tokens(model), some_columns(VOCABULARY))
+            if name == "phi3":  # Past its original context, it turns all positions otherwise.
+                write_logits(out, "phi3-long", model, torch.randint(32, VOCABULARY, (150,)), some_columns(VOCABULARY))
             # The converter joins `gate` and `up` only if it is asked to.
-            options = {"qwen3_5_moe": ["--no-mtp", "--fuse-gate-up-exps"]}.get(name, [])
+            options = {"qwen3_5_moe": ["--no-mtp", "--fuse-gate-up-exps"], "qwen3_next": ["--no-mtp"]}.get(name, [])
             tools.convert(folder, kept.with_suffix(".gguf"), "q8_0", *options)
             write_mlx(folder, kept.with_name(f"{name}-mlx"), Path(directory, f"{name}-mlx"))
 
