@@ -46,7 +46,7 @@ def library_fixture(name: str, library: ctypes.CDLL, rng: np.random.Generator) -
     blocks[:, :2] = rng.standard_normal((len(blocks), 1)).astype("<f2").view(np.uint8)
     values = np.empty(ELEMENTS, "<f4")
     library[f"dequantize_row_{name.lower()}"](blocks.ctypes, values.ctypes, ctypes.c_int64(ELEMENTS))
-    return blocks.tobytes() + values.tobytes()
+    return bytes(blocks.tobytes() + values.tobytes())
 
 
 def grid_entries(name: str) -> bytes:

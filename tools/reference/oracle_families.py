@@ -8,8 +8,8 @@ OUT/families/NAME.gguf  the same by llama.cpp's converter
 OUT/families/NAME-mlx   the same by mlx-lm, which quantises nothing here
 OUT/logits/NAME        as oracle.py writes them
 
-Every matrix holds values that Q8_0 keeps exactly, so all of a model's files share one reference. The tokens are
-chosen so that no router comes near a tie, which any rounding could tip.
+Every matrix holds values that Q8_0 keeps exactly, so all of a model's files share one reference. The tokens
+are chosen so that no router comes near a tie, which any rounding could tip.
 """
 
 import argparse
@@ -25,8 +25,23 @@ from typing import Any
 import mlx_lm
 import torch
 import transformers
-from oracle import BASES, DECODER, RELATIVES, VOCABULARY, WIDTHS, YARN, Json, LlamaCpp, Tensors
-from oracle import new_model, some_columns, write_json, write_logits, write_tensors, write_tokenizer
+from oracle import (
+    BASES,
+    DECODER,
+    RELATIVES,
+    VOCABULARY,
+    WIDTHS,
+    YARN,
+    Json,
+    LlamaCpp,
+    Tensors,
+    new_model,
+    some_columns,
+    write_json,
+    write_logits,
+    write_tensors,
+    write_tokenizer,
+)
 from oracle_multimodal import GEMMA, QWEN, draw, write_gemma_tokenizer, write_qwen_tokenizer
 from recipes import editing
 from torch import Tensor
@@ -48,10 +63,21 @@ def named(model_type: str, model_class: str) -> Json:
 
 
 # The converters take the size of these families' heads from their number.
-LLAMA = without(BASES["llama"], "head_dim") | {"rope_scaling": None, "intermediate_size": INNER, "num_attention_heads": 6}
+LLAMA = without(BASES["llama"], "head_dim") | {
+    "rope_scaling": None,
+    "intermediate_size": INNER,
+    "num_attention_heads": 6,
+}
 PHI_PAIRS = 12
 # For towers that Pewter passes over.
-TOWER: Json = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+TOWER: Json = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
 CONFIGS: dict[str, Json] = {
     "qwen3_next": without(QWEN["text_config"], "mtp_num_hidden_layers", "rope_parameters", "layer_types")
     | QWEN_COUNTS
@@ -205,8 +231,14 @@ def apart(module: str, names: tuple[str, str, str]) -> Callable[[str, Tensor], T
         stem, _, last = name.rpartition(".")
         if last not in ("gate_up_proj", "down_proj"):
             return {name: tensor}
-        parts = dict(zip(names, tensor.chunk(2, 1), strict=False)) if last != "down_proj" else {names[2]: tensor}
-        return {f"{stem}.{at}.{part}.weight": all_[at].clone() for part, all_ in parts.items() for at in range(EXPERTS)}
+        parts = (
+            dict(zip(names, tensor.chunk(2, 1), strict=False)) if last != "down_proj" else {names[2]: tensor}
+        )
+        return {
+            f"{stem}.{at}.{part}.weight": all_[at].clone()
+            for part, all_ in parts.items()
+            for at in range(EXPERTS)
+        }
 
     return published
 
@@ -232,7 +264,9 @@ def gpt_oss(name: str, tensor: Tensor) -> Tensors:
 
 def beside_tower(name: str, tensor: Tensor) -> Tensors:
     """The names from before transformers 4.52, which it still saves."""
-    name = name.replace("model.language_model.", "language_model.model.").replace("lm_head", "language_model.lm_head")
+    name = name.replace("model.language_model.", "language_model.model.").replace(
+        "lm_head", "language_model.lm_head"
+    )
     return {name.removeprefix("model."): tensor}
 
 
@@ -252,11 +286,16 @@ LAYOUTS: dict[str, Callable[[str, Tensor], Tensors]] = {
     "granitemoe": granite,
     "gpt_oss": gpt_oss,
 }
-TOKENIZERS: dict[str, Callable[[Path], Any]] = {"qwen3_5_moe": write_qwen_tokenizer, "gemma4_moe": write_gemma_tokenizer, "phi3": write_phi_tokenizer}
+TOKENIZERS: dict[str, Callable[[Path], Any]] = {
+    "qwen3_5_moe": write_qwen_tokenizer,
+    "gemma4_moe": write_gemma_tokenizer,
+    "phi3": write_phi_tokenizer,
+}
 
 
 def write_checkpoint(folder: Path, name: str) -> None:
-    config, layout = CONFIGS[name], LAYOUTS.get(name, lambda key, tensor: {key: tensor})
+    config = CONFIGS[name]
+    layout: Callable[[str, Tensor], Tensors] = LAYOUTS.get(name, lambda key, tensor: {key: tensor})
     tensors = {key: part for item in drawn(config).items() for key, part in layout(*item).items()}
     write_tensors(folder / "model.safetensors", tensors)
     write_json(folder / "config.json", config | ({"quantization_config": MXFP4} if name == "gpt_oss" else {}))
@@ -264,8 +303,13 @@ def write_checkpoint(folder: Path, name: str) -> None:
 
 
 def load_model(folder: Path) -> Any:
-    config, loaders = json.loads((folder / "config.json").read_text()), transformers
-    options = {"quantization_config": loaders.Mxfp4Config(dequantize=True)} if "quantization_config" in config else {}
+    config = json.loads((folder / "config.json").read_text())
+    loaders: Any = transformers
+    options = (
+        {"quantization_config": loaders.Mxfp4Config(dequantize=True)}
+        if "quantization_config" in config
+        else {}
+    )
     model, report = getattr(loaders, config["architectures"][0]).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
     )
@@ -283,7 +327,9 @@ def clear_tokens(model: Any) -> Tensor:
         best = logits.topk(CHOSEN + 1).values
         margins.append((best[:, -2] - best[:, -1]) / (logits - logits.mean(-1, keepdim=True)).std())
 
-    hooks = [one.register_forward_hook(note) for one in model.modules() if type(one).__name__.endswith("Router")]
+    hooks = [
+        one.register_forward_hook(note) for one in model.modules() if type(one).__name__.endswith("Router")
+    ]
     if not hooks:
         return torch.randint(32, VOCABULARY, (TOKEN_COUNT,))
     tokens = torch.empty(0, dtype=torch.long)
@@ -327,9 +373,13 @@ def main() -> None:
             model = load_model(folder)
             write_logits(out, name, model, clear_tokens(model), some_columns(VOCABULARY))
             if name == "phi3":  # Past its original context, it turns all positions otherwise.
-                write_logits(out, "phi3-long", model, torch.randint(32, VOCABULARY, (150,)), some_columns(VOCABULARY))
+                write_logits(
+                    out, "phi3-long", model, torch.randint(32, VOCABULARY, (150,)), some_columns(VOCABULARY)
+                )
             # The converter joins `gate` and `up` only if it is asked to.
-            options = {"qwen3_5_moe": ["--no-mtp", "--fuse-gate-up-exps"], "qwen3_next": ["--no-mtp"]}.get(name, [])
+            options = {"qwen3_5_moe": ["--no-mtp", "--fuse-gate-up-exps"], "qwen3_next": ["--no-mtp"]}.get(
+                name, []
+            )
             tools.convert(folder, kept.with_suffix(".gguf"), "q8_0", *options)
             write_mlx(folder, kept.with_name(f"{name}-mlx"), Path(directory, f"{name}-mlx"))
 

@@ -24,6 +24,7 @@ SMOLLM3_QUESTIONS = {"Why is the sky blue?": False, "What is 17 times 23?": True
 SMOLLM3_DATE = "08 July 2025"
 # Granite's own system message has today's date.
 GRANITE_SYSTEM = "You are a helpful assistant."
+GRANITE_QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a string."]
 
 
 def reply(model: Any, tokenizer: Any, prompt: torch.Tensor, max_tokens: int) -> dict[str, Any]:
@@ -75,10 +76,12 @@ def smollm3(tokenizer: Any, folder: Path) -> dict[str, Any]:
 
 def granite(tokenizer: Any, folder: Path) -> dict[str, Any]:
     model, cases = load(folder), []
-    for question in SMOLLM3_QUESTIONS:
+    for question in GRANITE_QUESTIONS:
         chat = [{"role": "system", "content": GRANITE_SYSTEM}, {"role": "user", "content": question}]
         prompt = encode(tokenizer, chat)
-        cases.append({"question": question, "prompt": prompt[0].tolist()} | reply(model, tokenizer, prompt, 32))
+        cases.append(
+            {"question": question, "prompt": prompt[0].tolist()} | reply(model, tokenizer, prompt, 32)
+        )
     return {"system": GRANITE_SYSTEM, "cases": cases}
 
 

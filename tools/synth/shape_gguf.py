@@ -196,7 +196,12 @@ def gpt_oss(file: File) -> None:
         file.experts(layer, width, width, experts, (T.MXFP4, T.MXFP4))
         file.noise(f"{block}.attn_sinks.weight", 1, heads)
         file.noise(f"{block}.ffn_gate_inp.bias", 0.1, experts)
-        for name, rows in (("q", heads * head), ("k", kv_heads * head), ("v", kv_heads * head), ("output", width)):
+        for name, rows in (
+            ("q", heads * head),
+            ("k", kv_heads * head),
+            ("v", kv_heads * head),
+            ("output", width),
+        ):
             file.noise(f"{block}.attn_{name}.bias", 0.01, rows)
         for name in ("gate", "up", "down"):
             file.noise(f"{block}.ffn_{name}_exps.bias", 0.01, experts, width)
@@ -335,6 +340,7 @@ MODELS: dict[str, Callable[[File], None]] = {
     "llama3.2-3b": partial(plain_decoder, "llama", (28, 3072, 24, 8, 8192, 128256)),
     "qwen2.5-3b": partial(plain_decoder, "qwen2", (36, 2048, 16, 2, 11008, 151936)),
     "llama2-7b": partial(plain_decoder, "llama", (32, 4096, 32, 32, 11008, 32000)),
+    "llama3-8b": partial(plain_decoder, "llama", (32, 4096, 32, 8, 14336, 128256)),
     "qwen3-30b-a3b": qwen3_moe,
     "gpt-oss-20b": gpt_oss,
     "qwen3.5-4b": qwen3_5,

@@ -8,7 +8,8 @@
 {{ activation("sigmoid", "f32", "sigmoid") }}
 const CHOICES = {{ choices }}u;
 
-var<workgroup> merits: array<u32, {{ count }}>;
+{% set padded = (count + 7) // 8 * 8 %}
+var<workgroup> merits: array<u32, {{ padded }}>;
 var<workgroup> chosen: array<u32, CHOICES>;
 
 // In the order of the numbers, and in some order for NaNs too, so that no two experts get one rank.
@@ -29,12 +30,18 @@ fn main(me: Invocation) {
     for (var expert = thread; expert < {{ count }}u; expert += THREADS) {
         merits[expert] = ordered({{ "sigmoid(logits[start + expert]) + bias[expert]" if "bias" in bindings else "logits[start + expert]" }});
     }
+    if {{ count }}u + thread < {{ padded }}u {
+        merits[{{ count }}u + thread] = 0u;
+    }
     workgroupBarrier();
     for (var expert = thread; expert < {{ count }}u; expert += THREADS) {
         let mine = merits[expert];
         var rank = 0u;
-        for (var other = 0u; other < {{ bound(count) }}; other++) {
-            rank += u32(merits[other] + u32(other < expert) > mine);
+        // Eight at a time, so that their loads overlap.
+        for (var first = 0u; first < {{ bound(padded) }}; first += 8u) {
+{% for i in range(8) %}
+            rank += u32(merits[first + {{ i }}u] + u32(first + {{ i }}u < expert) > mine);
+{% endfor %}
         }
         if rank < CHOICES {
             chosen[rank] = expert;

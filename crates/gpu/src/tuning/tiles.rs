@@ -53,16 +53,11 @@ const FOR_16: &[Tile] = &[
     tile([16, 32, 8], [1, 1, 8], 1, 1),
 ];
 // Experts are many and have few rows each, so a wide tile still keeps the device busy, and reads its input less often.
-const FOR_EXPERTS_16: &[Tile] = &[
-    tile([128, 128, 1], [2, 2, 1], 1, 1),
-    tile([64, 128, 2], [2, 4, 1], 1, 1),
-    tile([64, 128, 1], [1, 4, 1], 1, 1),
-    tile([32, 128, 2], [1, 4, 1], 1, 1),
-    tile([32, 128, 2], [1, 4, 2], 1, 1),
-    tile([32, 128, 1], [1, 4, 1], 1, 1),
-    tile([32, 256, 1], [1, 4, 1], 1, 1),
-    tile([16, 128, 2], [1, 4, 1], 1, 1),
-    tile([16, 64, 4], [1, 2, 4], 2, 1),
+// Each comes with the usual rows of an expert from which it serves. One tile should take most experts whole.
+const FOR_EXPERTS_16: [(usize, Tile); 3] = [
+    (128, tile([128, 128, 1], [2, 2, 1], 1, 1)),
+    (32, tile([64, 128, 1], [1, 4, 1], 1, 1)),
+    (0, tile([16, 128, 2], [1, 4, 1], 1, 1)),
 ];
 // Apple's start from the tile that llama.cpp uses there, of which a core holds several.
 const FOR_8: &[Tile] = &[
@@ -98,8 +93,10 @@ impl Tile {
 impl Tuning {
     /// For about `rows` input rows of each expert.
     pub(crate) fn expert_tiles(&self, caps: &Caps, matrices: Matrices, rows: usize) -> Vec<Tile> {
-        let suits = |tile: &Tile| matrices.side == 16 && tile.rows <= rows && tile.fits(caps, matrices);
-        let wide = FOR_EXPERTS_16.iter().copied().filter(suits).filter(|tile| 2 * tile.rows > rows.min(128));
+        let suits = |(least, tile): &(usize, Tile)| {
+            matrices.side == 16 && rows >= *least && tile.fits(caps, matrices)
+        };
+        let wide = FOR_EXPERTS_16.into_iter().find(suits).map(|(_, tile)| tile).into_iter();
         let mut tiles = distinct(wide.chain(self.tiles(caps, matrices, rows, usize::MAX / rows)));
         tiles.truncate(Self::MAX_OPTIONS);
         tiles

@@ -149,7 +149,7 @@ impl Lowering<'_> {
             Stack { form, choices, first, count, all, rows: inner, share_input: true, routes }
         };
         // Tiles are worth it once an expert has so many halves of a pair.
-        let halves = if self.target.tier == Tier::Matrix { 3 } else { 8 };
+        let halves = if self.target.tier == Tier::Matrix { 5 } else { 8 };
         let crossover = Crossover { rows, few: (halves * all / (2 * choices)).min(MAX_FEW_ROWS) };
         let (residual, out) = (mixture.residual.map(|x| self.operand(x)), self.operand(mixture.out));
 
