@@ -88,7 +88,10 @@ fn a_small_gpu_shrinks_the_default_context_or_refuses_with_the_sizes() {
     let context = small("info --json").json()["gpus"][0]["context"].as_u64().unwrap();
     assert!((512..32768).contains(&context));
     small("generate hi -n 0 --device gpu").ok().says(&format!("the context is {context} tokens, not 32768"));
-    small("generate hi --device gpu -c 32768").fails(1, "may use 8.0 MiB").says(&format!("-c {context}"));
+    // The table of embeddings stays on the host if it must, which makes room for one more page.
+    let most = format!("-c {}", context + 64);
+    small("generate hi --device gpu -c 32768").fails(1, "may use 8.0 MiB").says(&most);
+    small(&format!("generate hi -n 0 --device gpu {most}")).ok();
     let spilled = small("generate hi -n 0 --json -c 32768 --device gpu,cpu").json();
     assert!(spilled["device"].as_str().unwrap().contains("cpu"));
 }

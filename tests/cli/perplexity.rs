@@ -5,7 +5,7 @@ use std::process::Command;
 
 use pewter_testing::{data, llama_program};
 
-use crate::support::{Home, Run, all_cores, ids, joined, read_logits};
+use crate::support::{Home, Run, ids, joined, read_logits};
 
 pub const TEXT: &str = include_str!("ferry.txt");
 
@@ -49,7 +49,8 @@ fn a_short_text_is_refused_with_both_counts() {
 fn llama_perplexity(program: &Path, model: &Path, cache: &str, home: &Home) -> f64 {
     let mut command = Command::new(program);
     command.args(["-c", "512", "-b", "512", "-ngl", "0", "--device", "none", "--no-warmup", "-m"]).arg(model);
-    command.args(["-ctk", cache, "-ctv", cache, "-f"]);
+    // Beside other tests, threads would spend most of their time waiting for each other.
+    command.args(["-t", "1", "-ctk", cache, "-ctv", cache, "-f"]);
     let (mut key, changed) =
         (DefaultHasher::new(), |file: &Path| file.metadata().unwrap().modified().unwrap());
     (format!("{command:?}"), changed(program), changed(model), TEXT).hash(&mut key);
@@ -68,7 +69,7 @@ fn llama_perplexity(program: &Path, model: &Path, cache: &str, home: &Home) -> f
 #[test]
 fn smollm2_agrees_with_llama_perplexity() {
     let Some(program) = llama_program("llama-perplexity") else { return };
-    let (home, _cores) = (Home::new(), all_cores());
+    let home = Home::new();
     home.write("text", TEXT);
     let mut seen = Vec::new();
     for (kind, cache, tolerance) in [
@@ -81,7 +82,7 @@ fn smollm2_agrees_with_llama_perplexity() {
         let Some(model) = data(&format!("gguf/smollm2-{kind}.gguf")) else { return };
         let theirs = llama_perplexity(&program, &model, cache, &home);
         let ours = home
-            .pewter(&format!("perplexity --device cpu --kv-cache {cache} --json text -m"))
+            .pewter(&format!("perplexity --device cpu -t 1 --kv-cache {cache} --json text -m"))
             .arg(&model)
             .json();
         let ours = ours["perplexity"].as_f64().unwrap();

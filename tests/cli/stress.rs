@@ -2,15 +2,14 @@
 
 use serde_json::Value;
 
-use crate::support::{Home, Run, all_cores};
+use crate::support::{Home, Run};
 
 const CHECKS: [&str; 6] = ["alone", "concurrent", "batch", "memory pressure", "continuous", "long run"];
 
 #[test]
 fn a_real_model_passes() {
     let Some(model) = pewter_testing::data("gguf/smollm2-q8_0.gguf") else { return };
-    let _cores = all_cores();
-    let report = Home::new().pewter("stress --device cpu --seconds 5 --json -m").arg(model).json();
+    let report = Home::new().pewter("stress --device cpu -t 1 --seconds 5 --json -m").arg(model).json();
     let checks = report["checks"].as_array().unwrap();
     assert_eq!(Vec::from_iter(checks.iter().map(|check| check["name"].as_str().unwrap())), CHECKS);
     for check in checks {

@@ -56,10 +56,10 @@ fn whisper_tiny_writes_what_it_does_in_transformers() {
 
 /// The real model's JSON for a file, if that model is here.
 fn heard(file: &Path, options: &str) -> Option<Value> {
-    let (model, _cores) = (pewter_testing::data("whisper")?, all_cores());
+    let model = pewter_testing::data("whisper")?;
     Some(
         Home::new()
-            .pewter(&format!("transcribe --device cpu --json {options} -m"))
+            .pewter(&format!("transcribe --device cpu -t 1 --json {options} -m"))
             .arg(model)
             .arg(file)
             .json(),

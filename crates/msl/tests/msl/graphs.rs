@@ -236,6 +236,10 @@ pub fn every_form_of_every_type() -> Vec<Graph> {
     types_and_widths(512).map(|(dtype, width)| products(dtype, width).unwrap()).collect()
 }
 
+pub fn a_product_of(dtype: DType) -> Graph {
+    product(dtype, 4096, 0).unwrap()
+}
+
 pub fn a_product_of_every_type(start: usize) -> Vec<Graph> {
     types_and_widths(4096).map(|(dtype, width)| product(dtype, width, start).unwrap()).collect()
 }

@@ -173,9 +173,12 @@ fn tensor_ops() {
 }
 
 #[test]
-fn every_weight_type_in_every_shape() {
+fn every_weight_type_and_each_kind_in_every_shape() {
     let mut variants = Variants::default();
-    variants.add(&graphs::a_product_of_every_type(0), &with_each_option(&with_each_layout(&macs())));
+    variants.add(&graphs::a_product_of_every_type(0), &with_each_layout(&macs()));
+    // Dense, plain nibbles, with a minimum, in two planes, on a grid, and of an odd size.
+    let kinds = [DType::F16, DType::Q4_0, DType::Q4_K, DType::Q6_K, DType::IQ2_XS, DType::MXFP4];
+    variants.add(&kinds.map(graphs::a_product_of), &with_each_option(&with_each_layout(&macs())));
     variants.check();
 }
 
@@ -202,7 +205,7 @@ fn every_form_of_product_in_every_shape() {
 #[ignore = "takes minutes"]
 fn every_combination() {
     let (mut variants, all) = (Variants::default(), with_each_option(&with_each_layout(&macs())));
-    let misaligned = MISALIGNED.into_iter().flat_map(graphs::a_product_of_every_type);
+    let misaligned = MISALIGNED.into_iter().chain([0]).flat_map(graphs::a_product_of_every_type);
     let products = Vec::from_iter(misaligned.chain(graphs::every_form_of_every_type()));
     variants.add(&products, &all);
     variants.add_demoted(&products, &macs());
