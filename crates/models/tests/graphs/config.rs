@@ -126,11 +126,11 @@ fn what_cannot_run_is_refused_by_name() {
     let llama = || Writer::model("llama");
     for (writer, expected) in [
         (Writer::model("gemma2"), &["\"gemma2\"", "llama, mistral, mistral3, mixtral"][..]),
-        (llama().u32("llama.expert_count", 8), &["8 experts"]),
+        (Writer::model("qwen2").u32("qwen2.expert_count", 8), &["8 experts"]),
         (llama().text("general.type", "adapter"), &["adapter"]),
         (llama().u32("llama.attention.value_length", 16), &["different sizes"]),
         (llama().u32("llama.block_count", u32::MAX), &["number of layers"]),
-        (llama().tensor("blk.0.ffn_up_exps.weight", &[1], 0, &[0; 4]), &["blk.0.ffn_up_exps.weight"]),
+        (llama().tensor("blk.0.ssm_out.weight", &[1], 0, &[0; 4]), &["blk.0.ssm_out.weight"]),
     ] {
         assert_refused(from_gguf(writer), &[&["test.gguf"], expected].concat());
     }
