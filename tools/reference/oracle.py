@@ -22,6 +22,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -272,7 +273,7 @@ def draw_missing(config: Json, known: Tensors) -> Tensors:
     return {name: draw(name, like.shape).bfloat16() for name, like in parameters if name not in known}
 
 
-def write_tokenizer(folder: Path) -> None:
+def write_tokenizer(folder: Path, more_special: Sequence[str] = ()) -> None:
     """A byte-level BPE that splits text as SmolLM2's does."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -281,7 +282,7 @@ def write_tokenizer(folder: Path) -> None:
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY,
-        special_tokens=SPECIAL_TOKENS,
+        special_tokens=[*SPECIAL_TOKENS, *more_special],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )

@@ -15,6 +15,7 @@ import argparse
 import json
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -128,6 +129,8 @@ GEMMA_MEDIA = {
 }
 GEMMA_SPECIAL = ["<pad>", "<eos>", "<bos>", "<unk>", *GEMMA_MEDIA.values(), "<|turn>", "<turn|>", "<|think|>"]
 GEMMA_SPECIAL += ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", '<|"|>']
+# llama.cpp's converter makes control tokens of only those that are named here.
+GEMMA_NAMES = {"sot_token": "<|turn>", "eot_token": "<turn|>", "think_token": "<|think|>", **GEMMA_MEDIA}
 GEMMA_VOCABULARY = 389
 GEMMA_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
@@ -284,24 +287,25 @@ def write_qwen_tokenizer(folder: Path) -> None:
     (folder / "chat_template.jinja").write_text(QWEN_TEMPLATE)
 
 
-def write_gemma_tokenizer(folder: Path) -> Any:
-    learner, first = Tokenizer(models.BPE()), [*GEMMA_SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256))]
+def write_gemma_tokenizer(
+    folder: Path, special: list[str] = GEMMA_SPECIAL, names: Json = GEMMA_NAMES, extra: Sequence[str] = ()
+) -> Any:
+    """`names` are those of special tokens, and `extra` is more text to learn from."""
+    learner, first = Tokenizer(models.BPE()), [*special, *(f"<0x{byte:02X}>" for byte in range(256))]
     learner.pre_tokenizer = pre_tokenizers.Metaspace()
     size = GEMMA_VOCABULARY - len(first)
     trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=["\n"], show_progress=False)
-    learner.train_from_iterator([TRAINING_TEXT], trainer)
+    learner.train_from_iterator([TRAINING_TEXT, *extra], trainer)
     learnt = json.loads(learner.to_str())["model"]
     vocabulary = {text: index for index, text in enumerate([*first, *learnt["vocab"]])}
     loaders: Any = transformers
     tokenizer = loaders.GemmaTokenizer(
         vocabulary, [tuple(pair) for pair in learnt["merges"]], mask_token=None
     )
-    tokenizer.add_tokens([AddedToken(text, special=True) for text in GEMMA_SPECIAL], special_tokens=True)
+    tokenizer.add_tokens([AddedToken(text, special=True) for text in special], special_tokens=True)
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     named = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk")}
-    # llama.cpp's converter makes control tokens of only those that are named here.
-    named |= {"sot_token": "<|turn>", "eot_token": "<turn|>", "think_token": "<|think|>"}
-    settings = {"tokenizer_class": "GemmaTokenizer", "mask_token": None, **named, **GEMMA_MEDIA}
+    settings = {"tokenizer_class": "GemmaTokenizer", "mask_token": None, **named, **names}
     write_json(folder / "tokenizer_config.json", settings)
     (folder / "chat_template.jinja").write_text(GEMMA_TEMPLATE)
     return loaders.AutoTokenizer.from_pretrained(folder)

@@ -116,6 +116,14 @@ impl<'a> Call<'a> {
         Strided::new(&bytemuck::cast_slice(memory)[info.offset..], info.row_stride(), info.shape.row_len())
     }
 
+    /// One head of an F32 activation whose heads may lie apart.
+    pub fn head(&self, tensor: Tensor, row: usize, head: usize) -> &'a [f32] {
+        let (info, memory) =
+            (self.graph.info(tensor), self.bytes(tensor).expect("no row is written in place"));
+        &bytemuck::cast_slice(memory)[info.offset + row * info.strides[0] + head * info.strides[1]..]
+            [..info.shape.last()]
+    }
+
     /// The step's rows of a dense result of 32-bit elements, or none if the node has no result.
     pub fn dense<'o>(&self, out: &'o mut [u8]) -> &'o mut [f32] {
         let len =

@@ -5,7 +5,7 @@ use std::fmt;
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
-use pewter_graph::{Attention, CausalConv, Delta, Graph, KernelTime, Keys, Op};
+use pewter_graph::{Attention, CausalConv, Delta, Graph, KernelTime, Keys, Op, Scan};
 
 use crate::sampling::split_mix;
 use crate::scheduler::{Batch, Draw, Goal, STEP_TOKENS};
@@ -179,7 +179,9 @@ impl Traffic {
         for node in graph.nodes() {
             match node.op {
                 Op::Embed { table, .. } | Op::HostRows { table } => tables.extend([table]),
-                Op::CausalConv(CausalConv { state, .. }) | Op::GatedDelta(Delta { state, .. }) => {
+                Op::CausalConv(CausalConv { state, .. })
+                | Op::GatedDelta(Delta { state, .. })
+                | Op::SelectiveScan(Scan { state, .. }) => {
                     recurrent += 2 * graph.states()[state.index()].unit_bytes();
                 }
                 Op::Attention(Attention { keys: Keys::Cached(state), window, .. }) => {

@@ -14,6 +14,8 @@ pub struct MediaEmbeddings {
     pub(crate) values: Arc<[f32]>,
     /// Its rows and columns, for a model whose positions have a height and a width.
     grid: Option<[usize; 2]>,
+    /// Whether its rows see one another, and so must be in one step.
+    pub(crate) two_way: bool,
     /// Tells it from any other in the prefix cache.
     digest: [u8; 32],
 }
@@ -23,7 +25,7 @@ impl MediaEmbeddings {
     pub fn new(positions: Range<usize>, values: Arc<[f32]>, grid: Option<[usize; 2]>) -> Self {
         let shape = format!("{positions:?} {grid:?}");
         let digest = Sha256::new().chain_update(shape).chain_update(bytemuck::cast_slice(&values)).finalize();
-        Self { positions, values, grid, digest: digest.into() }
+        Self { positions, values, grid, two_way: false, digest: digest.into() }
     }
 }
 
@@ -31,7 +33,14 @@ impl Engine {
     /// Checks that they lie in order among a sequence's `tokens`, and have the model's width.
     pub(crate) fn check_media(&self, media_embeddings: &[MediaEmbeddings], tokens: usize) -> Result<()> {
         let mut end = 0;
-        for MediaEmbeddings { positions, values, grid, .. } in media_embeddings {
+        for MediaEmbeddings { positions, values, grid, two_way, .. } in media_embeddings {
+            let most = self.scheduler.lock().limits.slots.map_or(usize::MAX, |slots| slots.longest_segment);
+            require!(
+                !two_way || positions.len() <= most,
+                "a picture of {} tokens is more than the {most} that this model can read at once; lower max_soft_tokens \
+                 in its processor's settings",
+                positions.len()
+            );
             let Some(width) = self.media_width else {
                 return Err(Error::Invalid(
                     "this model takes only text; use one that was trained with pictures or sound".into(),
@@ -69,6 +78,14 @@ impl SequenceMedia {
             let shared = start.max(positions.start)..end.min(positions.end);
             (!shared.is_empty()).then_some((media, shared))
         })
+    }
+
+    /// As [`pewter_graph::Segment::two_way`].
+    pub fn two_way(&self, positions: Range<usize>) -> Vec<Range<usize>> {
+        self.within(positions)
+            .filter(|(media, _)| media.two_way)
+            .map(|(media, _)| media.positions.clone())
+            .collect()
     }
 
     /// As [`pewter_graph::Segment::mrope_positions`]. A grid takes as many places as its longer side.

@@ -43,7 +43,7 @@ pub(crate) fn with_towers(
     model: &TextGraph,
     options: &LoadOptions,
 ) -> Result<(Towers, Requirements)> {
-    let towers = Towers::find(checkpoint, options.mmproj.as_deref(), model.config.width)?;
+    let towers = Towers::find(checkpoint, options.mmproj.as_deref(), model)?;
     let mut requirements = engine::requirements(model, options)?;
     requirements.leave_free = media::leave_free(&towers, requirements.context, &options.runtime)?;
     Ok((towers, requirements))

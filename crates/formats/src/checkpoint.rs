@@ -77,6 +77,7 @@ impl Checkpoint {
                 named.filter(|name| safetensors::stays_inside(name)).map(|name| vec![name.to_owned()]);
             if let Some(mut tensors) = safetensors::open_folder(path, named.as_ref().unwrap_or(&names))? {
                 if let Ok(config) = config.fields() {
+                    tensors.join_scales(&path.display().to_string())?;
                     mlx::restore(&path.display().to_string(), config, &mut tensors)?;
                 }
                 return Ok(Self::from_tensors(path, config.value, tensors));

@@ -43,8 +43,10 @@ impl JsonFile {
 /// Parses the text of the file `name`, which may start with a byte-order mark.
 pub fn parse_json(name: &str, text: &str) -> Result<Value> {
     check_json_size(name, text.as_bytes(), MAX_VALUES)?;
-    serde_json::from_str(text.strip_prefix('\u{feff}').unwrap_or(text))
-        .map_err(|error| json_error(name, text, &error))
+    let bare = text.strip_prefix('\u{feff}').unwrap_or(text);
+    // Python writes this, which is not JSON, for the upper limit of Mamba's steps.
+    let unbounded = |error| serde_json::from_str(&bare.replace(" Infinity", " null")).map_err(|_| error);
+    serde_json::from_str(bare).or_else(unbounded).map_err(|error| json_error(name, text, &error))
 }
 
 /// Says what `text`, which gave `error`, is instead of JSON.

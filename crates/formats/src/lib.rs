@@ -14,6 +14,7 @@ mod mxfp4;
 pub mod ollama;
 mod pooling;
 pub mod safetensors;
+mod scaled;
 pub mod settings;
 mod tensors;
 mod weights;

@@ -21,11 +21,11 @@ pub(crate) fn restore(model: &str, config: Fields, tensors: &mut Tensors) -> Res
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Setting {
-    bits: usize,
-    group: usize,
-    /// Otherwise it is affine.
-    is_mxfp4: bool,
+enum Setting {
+    Affine { bits: usize, group: usize },
+    Mxfp4,
+    Mxfp8,
+    Nvfp4,
 }
 
 /// The `quantization` of a `config.json`.
@@ -66,13 +66,13 @@ impl<'a> Quantization<'a> {
                 let dtype = tensors.entry(name).is_some_and(holds_codes).then_some(DType::U32);
                 tensors.weight_as(name, dtype)?.ok_or_else(|| Error::lacks_tensor(model, name))
             };
-            let Setting { bits, group, is_mxfp4 } =
-                self.by_module.get(&*module).copied().unwrap_or(self.usual);
-            if is_mxfp4 {
-                let weight = tensors.take_mxfp4(model, &codes, [&codes, &scales])?;
-                tensors.put(&codes, &weight)?;
-                continue;
-            }
+            let (bits, group) = match self.by_module.get(&*module).copied().unwrap_or(self.usual) {
+                Setting::Affine { bits, group } => (bits, group),
+                other => {
+                    other.join_floats(model, tensors, [&codes, &scales])?;
+                    continue;
+                }
+            };
             let mut affine =
                 Affine { codes: part(&codes)?, scales: part(&scales)?, biases: part(&biases)?, bits, group };
             // MLX goes by the shapes where the config does not name a module. A wrong group then gives a
@@ -100,6 +100,15 @@ impl<'a> Quantization<'a> {
 }
 
 impl Setting {
+    /// For the modes whose codes are small floats, and have scales but no biases.
+    fn join_floats(self, model: &str, tensors: &mut Tensors, parts @ [codes, _]: [&str; 2]) -> Result<()> {
+        match self {
+            Self::Mxfp8 => tensors.take_fp8(model, parts),
+            Self::Nvfp4 => tensors.take_nvfp4(model, codes, parts, vec![1.0]),
+            _ => tensors.take_mxfp4(model, codes, parts).and_then(|weight| tensors.put(codes, &weight)),
+        }
+    }
+
     /// `place` is for errors. The defaults are MLX's, also in a module's own setting.
     fn of(settings: Fields, place: &str) -> Result<Self> {
         let mode = settings.get_or("mode", "affine")?;
@@ -107,12 +116,15 @@ impl Setting {
         let kind = match mode {
             "affine" if !Affine::BITS.contains(&bits) => format!("{bits}-bit quantisation"),
             "affine" if !Affine::GROUPS.contains(&group) => format!("quantisation in groups of {group}"),
-            "affine" | "mxfp4" => return Ok(Self { bits, group, is_mxfp4: mode == "mxfp4" }),
+            "affine" => return Ok(Self::Affine { bits, group }),
+            "mxfp4" => return Ok(Self::Mxfp4),
+            "mxfp8" => return Ok(Self::Mxfp8),
+            "nvfp4" => return Ok(Self::Nvfp4),
             _ => format!("{mode:?} quantisation"),
         };
         Err(Error::Unsupported(format!(
             "{} asks for MLX's {kind}{place}, which is not supported; use an affine version of the model with 2 \
-             to 6 or 8 bits in groups of 32, 64 or 128, such as `mlx_lm.convert -q` writes, an MXFP4 one, or a GGUF file",
+             to 6 or 8 bits in groups of 32, 64 or 128, such as `mlx_lm.convert -q` writes, one in mxfp4, mxfp8 or nvfp4, or a GGUF file",
             settings.file()
         )))
     }

@@ -20,16 +20,16 @@ pub fn projector<'a>(metadata: &'a Metadata, modality: &str) -> Result<Option<&'
     Ok(metadata.get(&format!("clip.{modality}.projector_type"))?.or(metadata.get("clip.projector_type")?))
 }
 
-/// The file of the `gguf` at `model`, whose vision tower is of the kind `projector`. It is in the model's folder or,
+/// The file of the `gguf` at `model`, whose vision tower is of one of these `kinds`. It is in the model's folder or,
 /// as repositories keep each large type in a folder, in the one above. Copies of one tower in several types count as
 /// one, and the largest is taken.
-pub fn find(model: &Path, gguf: &Gguf, projector: &str, width: usize) -> Result<Option<PathBuf>> {
+pub fn find(model: &Path, gguf: &Gguf, kinds: &[&str], width: usize) -> Result<Option<PathBuf>> {
     let path = std::path::absolute(model).map_err(Error::io(model))?;
     let mut others = Vec::new();
     let folders = path.ancestors().skip(1).enumerate();
     for (level, folder) in folders.take_while(|&(level, folder)| level < 2 || is_in_repository(folder)) {
         let is_above = level > 0;
-        let fitting = match fitting(folder, projector, width) {
+        let fitting = match fitting(folder, kinds, width) {
             Err(_) if is_above => break,
             fitting => fitting?,
         };
@@ -61,7 +61,7 @@ pub fn find(model: &Path, gguf: &Gguf, projector: &str, width: usize) -> Result<
     )))
 }
 
-fn fitting(folder: &Path, projector: &str, width: usize) -> Result<Vec<(PathBuf, Gguf)>> {
+fn fitting(folder: &Path, kinds: &[&str], width: usize) -> Result<Vec<(PathBuf, Gguf)>> {
     let mut fitting = Vec::new();
     for name in file_names(folder)? {
         let lower = name.to_lowercase();
@@ -71,7 +71,7 @@ fn fitting(folder: &Path, projector: &str, width: usize) -> Result<Vec<(PathBuf,
         let path = folder.join(name);
         let file = Gguf::open(&path)?;
         if projected_width(file.metadata())? == Some(width)
-            && self::projector(file.metadata(), "vision")? == Some(projector)
+            && projector(file.metadata(), "vision")?.is_some_and(|kind| kinds.contains(&kind))
         {
             fitting.push((path, file));
         }

@@ -1,10 +1,11 @@
 //! Checks on the settings that a model's files state.
 
-use crate::{Error, Fields, Result, mlx};
+use crate::{Error, Fields, Result, mlx, scaled};
 
 /// Bounds that no real model comes near, so that a damaged config can size no allocation.
 pub const MAX_LAYERS: usize = 4096;
 pub const MAX_HEAD_DIM: usize = 4096;
+pub const MAX_KERNEL_SIZE: usize = 16;
 pub const MAX_SIZE: usize = 1 << 24;
 
 /// The error for a setting that cannot run. `instead` completes "use a model".
@@ -37,7 +38,7 @@ pub fn expect_activation(file: &str, stated: Option<&str>, names: &[&str]) -> Re
     Err(unsupported(file, format!("the activation {other:?}"), &format!("with {}", names[0])))
 }
 
-/// Refuses a `config.json` whose weights are quantised by anything but MLX.
+/// Refuses a `config.json` whose weights are quantised by anything but MLX, unless to FP8 or NVFP4.
 pub fn refuse_quantization(config: Fields) -> Result<()> {
     if mlx::Quantization::of(config)?.is_some() {
         return Ok(());
@@ -45,6 +46,9 @@ pub fn refuse_quantization(config: Fields) -> Result<()> {
     let Some(settings) = config.object("quantization_config")?.or(config.object("quantization")?) else {
         return Ok(());
     };
+    if scaled::is_scaled(settings)? {
+        return Ok(());
+    }
     let method = match settings.get::<&str>("quant_method")? {
         Some(method) => method.to_uppercase(),
         None if settings.value("load_in_4bit").or(settings.value("load_in_8bit")).is_some() => {
@@ -52,6 +56,6 @@ pub fn refuse_quantization(config: Fields) -> Result<()> {
         }
         None => "an unnamed".into(),
     };
-    let instead = "in F32, F16 or BF16 safetensors, or a GGUF or MLX version of this one";
+    let instead = "in F32, F16, BF16, FP8 or NVFP4 safetensors, or a GGUF or MLX version of this one";
     Err(unsupported(config.file(), format!("{method} quantisation"), instead))
 }

@@ -99,7 +99,10 @@ impl Tensors {
     /// What a file's header alone tells, before the file is downloaded. The tensors have shapes but no values.
     pub fn of_header(entries: Vec<TensorEntry>) -> Self {
         let entries = entries.into_iter().map(|entry| (entry.name.clone(), (entry, Origin::Absent)));
-        Self { entries: entries.collect(), ..Self::default() }
+        let mut tensors = Self { entries: entries.collect(), ..Self::default() };
+        // It reads no values, and so cannot fail.
+        _ = tensors.join_gguf_scales("");
+        tensors
     }
 
     pub(crate) fn add_file(&mut self, file: Arc<MappedFile>, entries: Vec<TensorEntry>) -> Result<()> {
@@ -132,6 +135,12 @@ impl Tensors {
 
     pub fn entry(&self, name: &str) -> Option<&TensorEntry> {
         self.entries.get(name).map(|(entry, _)| entry)
+    }
+
+    /// Refuses a tensor of a type that cannot be used. `file` is for errors.
+    pub fn check_types(&self, file: &str) -> Result<()> {
+        let mut stored = self.entries.values().filter(|(_, origin)| !matches!(origin, Origin::Derived(_)));
+        stored.try_for_each(|(entry, _)| entry.dtype(file).map(drop))
     }
 
     pub fn weight(&self, name: &str) -> Result<Option<Weight>> {

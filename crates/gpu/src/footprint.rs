@@ -79,10 +79,10 @@ pub fn pool_bytes(state: State, capacity: Capacity) -> [usize; 2] {
 
 /// In each of those, as `kernels/attention/cache.wgsl` lays them out. Any other state has only the first.
 pub(crate) fn unit_bytes(state: State) -> [usize; 2] {
-    let Some(Cache { kv_heads, key_dim, value_dim, dtype, .. }) = state.cache() else {
+    let Some(cache @ Cache { kv_heads, dtype, .. }) = state.cache() else {
         return [state.unit_bytes(), 0];
     };
     let vector =
         |size: usize| if dtype.is_quantized() { size + 8 * size.div_ceil(128) } else { dtype.bytes(size) };
-    [key_dim, value_dim].map(|size| PAGE_TOKENS * kv_heads * vector(size))
+    cache.stored_dims().map(|size| PAGE_TOKENS * kv_heads * vector(size))
 }

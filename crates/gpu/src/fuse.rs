@@ -323,6 +323,7 @@ impl<'a> Finder<'a> {
                 let is_of_tokens = |x: Tensor| self.graph.info(x).shape.rows == Rows::Tokens;
                 jobs.iter().zip(own).all(|(job, own)| job.to == own && is_of_tokens(job.x))
                     && is_of_tokens(q)
+                    && !self.graph.cache(state).latent
                     && (jobs.len() == 2 || self.read_once(q))
             };
             return Some(match attention_at(run + 1).filter(takes_all) {
@@ -347,10 +348,8 @@ impl<'a> Finder<'a> {
     fn stores(&self, before: &'a [Node], write: &Node) -> Option<Vec<HeadJob<'a>>> {
         let Op::CacheWrite { k, v, state } = write.op else { return None };
         let mut left: Vec<&Node> = before.iter().collect();
-        let mut jobs = vec![
-            self.peel(&mut left, k, Destination::Keys(state)),
-            self.peel(&mut left, v, Destination::Values(state)),
-        ];
+        let mut jobs = vec![self.peel(&mut left, k, Destination::Keys(state))];
+        jobs.extend(v.map(|v| self.peel(&mut left, v, Destination::Values(state))));
         if let Some(Node { op: Op::Rope { .. }, output: Some(q), .. }) = left.last()
             && [*q, k].iter().all(|&x| self.graph.info(x).shape.rows == Rows::Tokens)
         {

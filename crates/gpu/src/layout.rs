@@ -111,7 +111,7 @@ impl Layout {
             scales: None,
             stacked: None,
             zero: format.zero,
-            has_minimum: format.has_minimum(),
+            has_minimum: format.has_minimum,
             // The codes follow whatever else is wide.
             nibbles: (dtype.is_quantized() && format.bits == 4)
                 .then(|| ((wide.len() - block_len / 2) / VECTOR_BYTES) as u8),

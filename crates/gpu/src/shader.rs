@@ -21,7 +21,7 @@ macro_rules! kernels {
     };
 }
 
-pub const KERNELS: [(&str, &str); 35] = kernels! {
+pub const KERNELS: [(&str, &str); 37] = kernels! {
     "attention/" "attend_decode": ["include/reduce", "attention/scores", "attention/tensors"],
     "attention/" "attend_matrix": ["attention/scores", "attention/tensors", "attention/flash"],
     "attention/" "attend_tiled": ["attention/scores", "attention/tensors", "attention/tiled"],
@@ -30,6 +30,7 @@ pub const KERNELS: [(&str, &str); 35] = kernels! {
     "attention/" "attention_merge": ["include/reduce", "attention/scores", "attention/cache", "attention/pages", "attention/decode"],
     "attention/" "attention_tiled": ["attention/scores", "attention/cache", "attention/pages", "attention/tiled"],
     "attention/" "heads": ["attention/cache", "attention/head_jobs"],
+    "attention/" "join_heads": [],
     "elementwise/" "add_normed": ["include/reduce"],
     "elementwise/" "gather": [],
     "elementwise/" "group_norm": ["include/reduce", "elementwise/moments"],
@@ -52,10 +53,11 @@ pub const KERNELS: [(&str, &str); 35] = kernels! {
     "matmul/" "matmul_row": ["matmul/matmul"],
     "recurrent/" "causal_conv": ["recurrent/convolution"],
     "recurrent/" "copy_slots": [],
-    "recurrent/" "delta_finish": ["recurrent/convolution", "recurrent/delta"],
-    "recurrent/" "delta_prepare": ["recurrent/convolution", "recurrent/delta"],
-    "recurrent/" "delta_scan": ["include/reduce", "recurrent/convolution", "recurrent/delta"],
-    "recurrent/" "delta_step": ["recurrent/convolution", "recurrent/delta"],
+    "recurrent/" "delta_finish": ["recurrent/softplus", "recurrent/convolution", "recurrent/delta"],
+    "recurrent/" "delta_prepare": ["recurrent/softplus", "recurrent/convolution", "recurrent/delta"],
+    "recurrent/" "delta_scan": ["include/reduce", "recurrent/softplus", "recurrent/convolution", "recurrent/delta"],
+    "recurrent/" "delta_step": ["recurrent/softplus", "recurrent/convolution", "recurrent/delta"],
+    "recurrent/" "selective_scan": ["recurrent/softplus"],
     "" "sample": ["include/reduce"],
 };
 

@@ -42,7 +42,9 @@ pub fn find(graph: &Graph, Lowered { dispatches, constants, .. }: &Lowered) -> V
         (bytes > 0).then(|| Spill { layer: layer(&run[0]), nodes, bytes })
     };
     let of_layer = |dispatches: &[Dispatch]| {
-        let last_state = dispatches.iter().rposition(|one| ops(one).any(|op| op.state().is_some()))?;
+        let last_state = dispatches.iter().rposition(|one| ops(one).any(|op| op.state().is_some()));
+        // A layer without a state is all MLP or experts, unless it is the output head.
+        let last_state = last_state.or((layer(&dispatches[0]) + 1 < graph.layer_count()).then_some(0))?;
         let runs = dispatches[last_state..].split(|dispatch| !may_spill(dispatch));
         runs.filter_map(spill).max_by_key(|spill| spill.bytes)
     };

@@ -11,7 +11,7 @@ const SAMPLED_BIT: u32 = 1 << 31;
 const SETTINGS_WORDS: usize = 17;
 const DECODE_WORDS: usize = 5;
 const TILE_WORDS: usize = 4;
-const TOKEN_WORDS: usize = 7;
+const TOKEN_WORDS: usize = 8;
 /// The tokens of a segment up to this long attend one by one, and those of a longer one in tiles.
 const LONGEST_DECODE_SEGMENT: usize = EXACT_TOKENS;
 pub const TILE_TOKENS: usize = 64;
@@ -45,6 +45,8 @@ pub struct Queries {
     /// The pages and the portion of the decode query that has most.
     pub decode_pages: usize,
     pub decode_portion: usize,
+    /// The most keys that a query may see past its own.
+    pub ahead: usize,
     pub tiles: usize,
     /// Pairs of a query and a key that it may see.
     pub scores: usize,
@@ -115,8 +117,9 @@ pub fn pack(step: &Step, words: &mut Vec<u32>) -> StepSizes {
 /// Adds the tables about the rows of `segments`, the decode queries first.
 fn pack_segments(segments: &[Segment], exact: bool, words: &mut Vec<u32>) -> (Tables, Queries) {
     let positions = |segment: &Segment| segment.position..segment.position + segment.len;
+    let last_seen = |segment: &Segment| Vec::from_iter(positions(segment).map(|at| segment.last_seen(at)));
     let decode =
-        || segments.iter().filter(|segment| segment.len <= LONGEST_DECODE_SEGMENT).flat_map(positions);
+        || segments.iter().filter(|segment| segment.len <= LONGEST_DECODE_SEGMENT).flat_map(last_seen);
     let pages_to = |position: usize| position / PAGE_TOKENS + 1;
     let (decode_pages, all_pages) = (decode().map(pages_to).max().unwrap_or(0), decode().map(pages_to).sum());
     let portion =
@@ -126,6 +129,7 @@ fn pack_segments(segments: &[Segment], exact: bool, words: &mut Vec<u32>) -> (Ta
         decode: decode().count(),
         decode_pages,
         decode_portion: portion(decode_pages),
+        ahead: segments.iter().flat_map(|segment| &segment.two_way).map(|run| run.len()).max().unwrap_or(0),
         tiles: tiled.map(|segment| segment.len.div_ceil(TILE_TOKENS)).sum(),
         scores: segments.iter().flat_map(positions).map(|position| position + 1).sum(),
     };
@@ -141,15 +145,16 @@ fn pack_segments(segments: &[Segment], exact: bool, words: &mut Vec<u32>) -> (Ta
     for (number, segment) in segments.iter().enumerate() {
         words.extend([row as u32, segment.position as u32, segment.len as u32, segment.slot.unwrap_or(0)]);
         let pages_at = words.len();
-        words.extend(&segment.pages[..(segment.position + segment.len).div_ceil(PAGE_TOKENS)]);
+        words.extend(&segment.pages[..pages_to(segment.last_seen(positions(segment).end - 1))]);
         put(words, tables.segments + number, [pages_at]);
         for (index, position) in positions(segment).enumerate() {
             let (page, at) =
                 (segment.pages[position / PAGE_TOKENS] as usize, tables.tokens + TOKEN_WORDS * row);
             put(words, at + 1, [position, page, pages_at]);
-            words[at + 4..at + TOKEN_WORDS].copy_from_slice(&segment.mrope_position(index));
+            words[at + 4..at + 7].copy_from_slice(&segment.mrope_position(index));
+            put(words, at + 7, [segment.last_seen(position)]);
             if segment.len <= LONGEST_DECODE_SEGMENT {
-                let portion = portion(pages_to(position));
+                let portion = portion(pages_to(segment.last_seen(position)));
                 put(words, decode_at, [row, position, pages_at, portion, allotted]);
                 (decode_at, allotted) = (decode_at + DECODE_WORDS, allotted + portion);
             } else if index.is_multiple_of(TILE_TOKENS) {

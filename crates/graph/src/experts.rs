@@ -18,6 +18,23 @@ pub struct Route {
     pub renormalize: bool,
     /// A weight of `[experts]`. An expert's weight is its score times this.
     pub scales: Tensor,
+    pub groups: Option<Groups>,
+}
+
+/// The experts form `count` equal runs, and only those of the best `kept` can be chosen. A run is as good as its best
+/// score after a softmax, and as the sum of its best two, with their bias, after a sigmoid.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Groups {
+    pub count: usize,
+    pub kept: usize,
+}
+
+impl Groups {
+    /// Whether so many `choices` can be made among so many `experts`.
+    pub fn suit(self, experts: usize, choices: usize) -> bool {
+        let each = experts / self.count.max(1);
+        each >= 2 && each * self.count == experts && self.kept <= self.count && choices <= self.kept * each
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -41,7 +58,8 @@ pub struct Experts {
     /// The result of a [`Route`].
     pub routes: Tensor,
     pub gate: Stack,
-    pub up: Stack,
+    /// Without it, the gating is plain and is only the activation.
+    pub up: Option<Stack>,
     pub down: Stack,
     pub gating: Gating,
 }
@@ -70,7 +88,8 @@ impl Experts {
     /// straight on to another's.
     pub const GRAIN: usize = 32;
 
-    pub fn stacks(&self) -> [Stack; 3] {
-        [self.gate, self.up, self.down]
+    /// `gate`, `down`, and any `up`.
+    pub fn stacks(&self) -> Vec<Stack> {
+        [self.gate, self.down].into_iter().chain(self.up).collect()
     }
 }

@@ -208,7 +208,7 @@ impl Graph {
         let of = |node: &Node| {
             let Op::Experts(op) = node.op else { return None };
             let down = self.weight(op.down.weight)?.dims();
-            Some(3 * (down[0] - self.info(op.routes).shape.inner[0]) * down[1] * down[2])
+            Some(op.stacks().len() * (down[0] - self.info(op.routes).shape.inner[0]) * down[1] * down[2])
         };
         self.nodes.iter().filter_map(of).sum()
     }

@@ -12,6 +12,7 @@ mod ledger;
 mod op;
 mod order;
 mod plan;
+mod recurrent;
 mod shape;
 mod stage;
 mod state;
@@ -24,15 +25,15 @@ pub use backend::{Backend, KernelTime, Moves, Program};
 pub use builder::Builder;
 pub use bytes::Bytes;
 pub use error::{Error, Result};
-pub use experts::{Experts, Gating, Route, Scoring, Stack};
+pub use experts::{Experts, Gating, Groups, Route, Scoring, Stack};
 pub use graph::{Graph, Node, Origin, Tensor, TensorInfo};
 pub use ledger::{Claim, Ledger, Reclaim};
 pub use op::{
-    Activation, Adapter, Attention, CausalConv, Delta, Function, Keys, LinearOptions, Norm, Op, Rope,
-    RopePairs, Scales, Window,
+    Activation, Adapter, Attention, Function, Keys, LinearOptions, Norm, Op, Rope, RopePairs, Scales, Window,
 };
 pub use pewter_quant::DType;
 pub use plan::{Lifetime, MemoryPlan};
+pub use recurrent::{CausalConv, Delta, Scan, ScanSizes};
 pub use shape::{Rows, Shape};
 pub use state::{Cache, CacheKind, Slotted, State, StateId};
 pub use step::{Capacity, EXACT_TOKENS, PAGE_TOKENS, Sampled, Sampling, Segment, SlotCopy, Step, Token};

@@ -1,7 +1,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Experts, Graph, Result, Route, Segment, StateId, Tensor};
+use crate::{CausalConv, Delta, Experts, Route, Scan, Segment, StateId, Tensor};
 
 /// One coarse operation. Its arithmetic is f32 whatever the types of its tensors, and a result is
 /// rounded to its type once.
@@ -35,6 +35,11 @@ pub enum Op {
     /// `x · weightᵀ + bias`, for `x` of `[rows, k]`, a weight of `[n, k]` and a dense bias of `[n]`. `x` and
     /// the result have dense rows. `options` are further operands.
     Linear { x: Tensor, weight: Tensor, bias: Option<Tensor>, options: LinearOptions },
+    /// Multiplies each head of `x`, `[tokens or outputs, heads, k]`, by its own matrix of `weight`, `[heads, n, k]`. Here
+    /// and in the next, heads may lie apart.
+    HeadLinear { x: Tensor, weight: Tensor },
+    /// Each head of `a` and then the same head of `b`.
+    JoinHeads { a: Tensor, b: Tensor },
     /// `alpha * a · b + beta * addend`, for `[.., m, k]` and `[.., k, n]`. The leading dimensions and
     /// `addend` are broadcast.
     Matmul { a: Tensor, b: Tensor, alpha: f32, addend: Option<Tensor>, beta: f32 },
@@ -49,18 +54,20 @@ pub enum Op {
     Rope { x: Tensor, rope: Rope },
     /// Stores `k` and `v`, `[tokens, kv_heads, their size]`, at their tokens' places in the pages of
     /// `state`, clamped to ±65504 and then rounded to its type. It has no result. For a source's state, the rows are
-    /// those of the step's source.
+    /// those of the step's source. A latent cache takes no `v`.
     ///
     /// For Q8_0, each run of 32 in a head becomes a block: its step is its largest magnitude over 127, a
     /// code is the nearest whole number of steps, and the step is then kept as f16. A NaN makes its whole
     /// block NaN.
-    CacheWrite { k: Tensor, v: Tensor, state: StateId },
+    CacheWrite { k: Tensor, v: Option<Tensor>, state: StateId },
     /// Attention over a cache or over tensors.
     Attention(Attention),
     /// A short convolution along each sequence.
     CausalConv(CausalConv),
     /// Linear attention, which gives `[tokens, heads * size]`.
     GatedDelta(Delta),
+    /// Mamba-2's recurrence, which gives `[tokens, heads * head_dim]`.
+    SelectiveScan(Scan),
     /// Chooses each row's experts.
     Route(Route),
     /// The weighted sum of what the chosen experts make of each row.
@@ -82,6 +89,8 @@ pub struct Attention {
     pub scale: f32,
     /// A query sees no key past its own position.
     pub causal: bool,
+    /// But within one of [`Segment::two_way`], it sees on to the end of that, whatever its window.
+    pub two_way: bool,
     /// A query sees only the keys that are less than this far from its position.
     pub window: Option<usize>,
     pub logit_cap: Option<f32>,
@@ -104,7 +113,13 @@ pub enum Keys {
 impl Attention {
     /// Every query sees every key.
     pub fn new(q: Tensor, keys: Keys, scale: f32) -> Self {
-        Self { q, keys, scale, causal: false, window: None, logit_cap: None, sinks: None }
+        Self { q, keys, scale, causal: false, two_way: false, window: None, logit_cap: None, sinks: None }
+    }
+
+    /// The keys that any of the queries at `positions` of a segment sees, in a cache that has so many `keys` for it.
+    pub fn seen_in(&self, segment: &Segment, positions: Range<usize>, keys: usize) -> Range<usize> {
+        let seen = self.seen(positions.start as isize..positions.end as isize, keys);
+        if self.two_way { seen.start..segment.last_seen(positions.end - 1) + 1 } else { seen }
     }
 
     /// Which of so many `keys` any of the queries at `positions` sees, but for a mask.
@@ -112,82 +127,6 @@ impl Attention {
         let far = self.window.map_or(isize::MAX / 2, |window| window as isize - 1);
         let within = |key: isize| key.clamp(0, keys as isize) as usize;
         within(positions.start - far)..within(positions.end + if self.causal { 0 } else { far })
-    }
-}
-
-/// Convolves each channel of `x`, `[tokens, channels]`, over its sequence, which is zeros before position 0. Then it
-/// adds `bias`, and applies SiLU if asked.
-#[derive(Debug, Clone, Copy)]
-pub struct CausalConv {
-    pub x: Tensor,
-    /// A weight of `[channels, kernel_size]`, whose last column is for the token itself.
-    pub weight: Tensor,
-    pub bias: Option<Tensor>,
-    pub silu: bool,
-    /// It has room for `kernel_size` rows of `x`.
-    pub state: StateId,
-}
-
-impl CausalConv {
-    /// The weight as `[kernel_size, channels]`, which suits a pass over channels, and the bias or zeros.
-    pub fn planes(&self, graph: &Graph) -> Result<(Vec<f32>, Vec<f32>)> {
-        let weight = |tensor| graph.weight(tensor).expect("the builder takes only weights here");
-        let (by_channel, size) = (weight(self.weight).to_f32()?, weight(self.weight).columns());
-        let planes = (0..size).flat_map(|column| by_channel[column..].iter().step_by(size).copied());
-        let bias =
-            self.bias.map_or_else(|| Ok(vec![0.0; by_channel.len() / size]), |bias| weight(bias).to_f32());
-        Ok((planes.collect(), bias?))
-    }
-}
-
-/// The gated delta rule, for `heads` square matrices of `size`, which are zero before position 0.
-///
-/// A token's `qkv` is parted into queries and keys of `key_heads`, and values. Each query and key is divided by
-/// `sqrt(its sum of squares + 1e-6)`, and a query also by `sqrt(size)`. Then, for each head and its matrix `S`:
-///
-/// ```text
-/// S *= exp(rate * softplus(a + a_bias))
-/// S += k ⊗ (v - k · S) * sigmoid(b)
-/// result = rms_norm(q · S) * norm * silu(z)
-/// ```
-///
-/// A step of one token may round otherwise than a longer one, whatever [`crate::EXACT_TOKENS`] says.
-#[derive(Debug, Clone, Copy)]
-pub struct Delta {
-    pub qkv: Tensor,
-    pub z: Tensor,
-    /// `[tokens, heads]`, as is `b`.
-    pub a: Tensor,
-    pub b: Tensor,
-    /// Weights: two of `[heads]`, and `[size]`.
-    pub rate: Tensor,
-    pub a_bias: Tensor,
-    pub norm: Tensor,
-    pub eps: f32,
-    pub heads: usize,
-    pub size: usize,
-    pub key_heads: usize,
-    /// Head `h` has key head `h % key_heads`, and otherwise `h / (heads / key_heads)`.
-    pub tiled: bool,
-    /// A slot of [`Delta::state_bytes`].
-    pub state: StateId,
-}
-
-impl Delta {
-    /// Added to a query's or a key's sum of squares.
-    pub const LENGTH_EPS: f32 = 1e-6;
-
-    pub fn state_bytes(heads: usize, size: usize) -> usize {
-        heads * size * size * size_of::<f32>()
-    }
-
-    /// The length of a row of `qkv`.
-    pub fn channels(&self) -> usize {
-        (2 * self.key_heads + self.heads) * self.size
-    }
-
-    pub fn key_head_of(&self, head: usize) -> usize {
-        if self.tiled { head % self.key_heads } else { head / (self.heads / self.key_heads) }
     }
 }
 
@@ -225,6 +164,8 @@ pub enum Activation {
     Tanh,
     /// With its slope below zero.
     LeakyRelu(f32),
+    /// `max(x, 0)²`.
+    ReluSquared,
 }
 
 /// `d / sqrt(mean(d²) + eps) * (scale_offset + scale) + shift`, where `d` is `x`, less its mean if
@@ -298,9 +239,11 @@ pub struct Window {
 }
 
 /// Rotary position embedding. Pair `i` turns by `position * frequencies[i]` radians and is multiplied
-/// by `scale`. Elements past `2 * frequencies.len()` are left as they are.
+/// by `scale`. The pairs are a run of a head's elements, and the others are left as they are.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Rope {
+    /// Where that run starts: a multiple of 8.
+    pub first: usize,
     pub frequencies: Arc<[f32]>,
     pub pairs: RopePairs,
     pub scale: f32,
@@ -309,6 +252,11 @@ pub struct Rope {
 }
 
 impl Rope {
+    /// From a head's first element on, by each token's position.
+    pub fn new(frequencies: Arc<[f32]>, pairs: RopePairs, scale: f32) -> Self {
+        Self { first: 0, frequencies, pairs, scale, axes: None }
+    }
+
     /// What `pair` turns by, in the token at `index` of `segment`.
     pub fn position(&self, pair: usize, segment: &Segment, index: usize) -> usize {
         match &self.axes {
@@ -377,6 +325,7 @@ impl Activation {
             Self::Sigmoid => "sigmoid",
             Self::Tanh => "tanh",
             Self::LeakyRelu(_) => "leaky_relu",
+            Self::ReluSquared => "relu_squared",
         }
     }
 }
@@ -400,6 +349,8 @@ impl Op {
             Self::GroupNorm { .. } => "group_norm",
             Self::Softmax { .. } => "softmax",
             Self::Linear { .. } => "linear",
+            Self::HeadLinear { .. } => "head_linear",
+            Self::JoinHeads { .. } => "join_heads",
             Self::Matmul { .. } => "matmul",
             Self::Conv2d { .. } => "conv2d",
             Self::Attention(Attention { keys: Keys::Tensors { .. }, .. }) => "attend",
@@ -409,6 +360,7 @@ impl Op {
             Self::Attention(_) => "attention",
             Self::CausalConv(_) => "causal_conv",
             Self::GatedDelta(_) => "gated_delta",
+            Self::SelectiveScan(_) => "selective_scan",
             Self::Route(_) => "route",
             Self::Experts(_) => "experts",
             Self::Sample { .. } => "sample",
@@ -447,7 +399,11 @@ impl Op {
                 [op.x, op.routes].into_iter().chain(weights.flatten()).collect()
             }
             Self::Rotate { x, cos, sin, .. } => vec![x, cos, sin],
-            Self::CacheWrite { k, v, .. } => vec![k, v],
+            Self::CacheWrite { k, v, .. } => present(&[Some(k), v]),
+            Self::HeadLinear { x: a, weight: b } | Self::JoinHeads { a, b } => vec![a, b],
+            Self::SelectiveScan(Scan { xbc, z, dt, rate, dt_bias, skip, .. }) => {
+                vec![xbc, z, dt, rate, dt_bias, skip]
+            }
             Self::GatedDelta(Delta { qkv, z, a, b, rate, a_bias, norm, .. }) => {
                 vec![qkv, z, a, b, rate, a_bias, norm]
             }
@@ -457,8 +413,8 @@ impl Op {
     /// The weights that it multiplies its input by.
     pub fn matrices(&self) -> Vec<Tensor> {
         match self {
-            Self::Linear { weight, .. } => vec![*weight],
-            Self::Experts(op) => op.stacks().map(|stack| stack.weight).into(),
+            Self::Linear { weight, .. } | Self::HeadLinear { weight, .. } => vec![*weight],
+            Self::Experts(op) => op.stacks().iter().map(|stack| stack.weight).collect(),
             _ => Vec::new(),
         }
     }
@@ -479,7 +435,7 @@ impl Op {
     pub fn depends_on_step(&self) -> bool {
         use Op::*;
         matches!(self, Embed { ids: None, .. } | HostRows { .. } | SelectOutputs { .. } | Sample { .. })
-            || matches!(self, Route(_) | Experts(_))
+            || matches!(self, Route(_) | Experts(_) | HeadLinear { .. } | JoinHeads { .. })
             || self.depends_on_position()
     }
 
@@ -494,6 +450,7 @@ impl Op {
             Self::CacheWrite { state, .. }
             | Self::Attention(Attention { keys: Keys::Cached(state), .. })
             | Self::CausalConv(CausalConv { state, .. })
+            | Self::SelectiveScan(Scan { state, .. })
             | Self::GatedDelta(Delta { state, .. }) => Some(state),
             _ => None,
         }

@@ -76,8 +76,9 @@ impl Graph {
             let mut users = piece.nodes.iter().filter(|node| node.op.state() == Some(state));
             if users.all(|node| matches!(node.op, Op::Attention(_))) {
                 let cache = piece.cache(state);
-                let [k, v] = [cache.key_dim, cache.value_dim]
-                    .map(|size| piece.add_input(Shape::new(cache.rows(), &[cache.kv_heads, size])));
+                let mut add =
+                    |size: usize| piece.add_input(Shape::new(cache.rows(), &[cache.kv_heads, size]));
+                let (k, v) = (add(cache.key_dim), (!cache.latent).then(|| add(cache.value_dim)));
                 let layer = piece.nodes[0].layer;
                 piece.nodes.insert(0, Node { op: Op::CacheWrite { k, v, state }, output: None, layer });
             }

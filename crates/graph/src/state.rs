@@ -33,6 +33,8 @@ pub struct Cache {
     /// F16, unless [`Graph::with_cache_type`] made it Q8_0.
     pub dtype: DType,
     pub kind: CacheKind,
+    /// A value is the start of its key, and takes no memory of its own.
+    pub latent: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -57,9 +59,14 @@ pub struct Slotted {
 }
 
 impl Cache {
+    /// What it stores of one head: so many elements of a key, and of a value.
+    pub fn stored_dims(self) -> [usize; 2] {
+        [self.key_dim, if self.latent { 0 } else { self.value_dim }]
+    }
+
     /// Keys and values together.
     pub fn bytes_per_token(self) -> usize {
-        self.dtype.bytes(self.kv_heads * (self.key_dim + self.value_dim))
+        self.dtype.bytes(self.kv_heads * self.stored_dims().iter().sum::<usize>())
     }
 
     /// The pages in a slot, or 0. A ring has room for its window and a segment as long.

@@ -33,9 +33,16 @@ pub struct Segment {
     pub slot: Option<u32>,
     /// Each token's time, row and column, or none if all three are its position.
     pub mrope_positions: Vec<[u32; 3]>,
+    /// Runs of positions, in order, whose tokens see one another: pictures, for some models. None ends after the segment.
+    pub two_way: Vec<Range<usize>>,
 }
 
 impl Segment {
+    /// The last position that the token at `position` sees, in attention that heeds [`Segment::two_way`].
+    pub fn last_seen(&self, position: usize) -> usize {
+        self.two_way.iter().find(|run| run.contains(&position)).map_or(position, |run| run.end - 1)
+    }
+
     pub fn mrope_position(&self, index: usize) -> [u32; 3] {
         self.mrope_positions.get(index).copied().unwrap_or([(self.position + index) as u32; 3])
     }
@@ -234,9 +241,17 @@ impl Step {
         let wanted = Vec::from_iter(self.outputs.iter().map(|&row| owners[row as usize]));
         let part = |run: &[(usize, usize)]| {
             let ((number, first), len) = (run[0], run.len());
-            let Segment { position, ref pages, slot, ref mrope_positions, .. } = self.segments[number];
+            let Segment { position, ref pages, slot, ref mrope_positions, ref two_way, .. } =
+                self.segments[number];
             let mrope_positions = mrope_positions.get(first..first + len).unwrap_or_default().to_vec();
-            Segment { len, position: position + first, pages: pages.clone(), slot, mrope_positions }
+            Segment {
+                len,
+                position: position + first,
+                pages: pages.clone(),
+                slot,
+                mrope_positions,
+                two_way: two_way.clone(),
+            }
         };
         wanted.chunk_by(|a, b| (a.0, a.1 + 1) == *b).map(part).collect()
     }
@@ -275,7 +290,11 @@ impl Step {
             "the segments hold {packed} tokens, but the step has {}",
             needs.tokens
         );
-        for Segment { len, position, pages, mrope_positions, .. } in &self.segments {
+        for Segment { len, position, pages, mrope_positions, two_way, .. } in &self.segments {
+            ensure!(
+                two_way.iter().flat_map(|run| [run.start, run.end]).chain([position + len]).is_sorted(),
+                "the runs {two_way:?} overlap, or pass the end of their segment"
+            );
             ensure!(
                 [0, *len].contains(&mrope_positions.len()),
                 "a segment of {len} tokens has {} M-RoPE positions",

@@ -51,13 +51,15 @@ fn record_settings(op: &Op, to: &mut Recorder) {
     match *op {
         Op::Embed { .. } | Op::SelectOutputs { .. } | Op::Softmax { .. } => {}
         Op::HostRows { .. } | Op::EmbedPositions { .. } | Op::Sample { .. } => {}
+        Op::HeadLinear { .. } | Op::JoinHeads { .. } => {}
+        Op::SelectiveScan(scan) => (scan.sizes, scan.state).hash(to),
         Op::Linear { options: LinearOptions { scales, adapter }, .. } => {
             (scales.map(|scales| scales.block), adapter.map(|adapter| adapter.scale.to_bits())).hash(to)
         }
-        Op::Route(route) => (route.scoring, route.renormalize).hash(to),
+        Op::Route(route) => (route.scoring, route.renormalize, route.groups).hash(to),
         Op::Experts(ref op) => {
-            (op.stacks().map(|stack| (stack.first_row, stack.bias.is_some())), format!("{:?}", op.gating))
-                .hash(to)
+            op.stacks().iter().for_each(|stack| (stack.first_row, stack.bias.is_some()).hash(to));
+            (op.up.is_some(), format!("{:?}", op.gating)).hash(to)
         }
         Op::Map { function, operands: _ } => {
             let activation = function.activation().as_ref().map(discriminant);
@@ -70,14 +72,20 @@ fn record_settings(op: &Op, to: &mut Recorder) {
         Op::Rotate { pairs, .. } => pairs.hash(to),
         Op::Rope { ref rope, x: _ } => {
             (bytemuck::cast_slice::<f32, u32>(&rope.frequencies), rope.pairs, rope.scale.to_bits()).hash(to);
-            rope.axes.hash(to);
+            (rope.first, &rope.axes).hash(to);
         }
         Op::CacheWrite { state, .. } => state.hash(to),
         Op::GatedDelta(delta) => (delta.eps.to_bits(), delta.key_heads, delta.tiled, delta.state).hash(to),
         Op::CausalConv(CausalConv { silu, state, .. }) => (silu, state).hash(to),
-        Op::Attention(Attention { scale, causal, window, logit_cap, sinks, q: _, keys: _ }) => {
-            (op.state(), scale.to_bits(), causal, window, logit_cap.map(f32::to_bits), sinks.is_some())
-                .hash(to)
-        }
+        Op::Attention(Attention { scale, causal, two_way, window, logit_cap, sinks, q: _, keys: _ }) => (
+            op.state(),
+            scale.to_bits(),
+            causal,
+            two_way,
+            window,
+            logit_cap.map(f32::to_bits),
+            sinks.is_some(),
+        )
+            .hash(to),
     }
 }

@@ -48,6 +48,8 @@ pub struct Exceptions {
     pub gguf_mark: Option<fn(&Metadata) -> bool>,
     /// Whether a GGUF may have layers after the model's own, which predict further tokens.
     pub gguf_draft_layers: bool,
+    /// Whether a GGUF may have the tensors of a [`crate::nn::Mamba`].
+    pub has_mamba: bool,
     /// How the names of tensors start that are not its decoder's, after any `model.`.
     pub other_parts: &'static [&'static str],
     /// Whether a tensor in safetensors holds a norm's weight less one.
@@ -66,6 +68,7 @@ impl Exceptions {
         folder_in_layer: &[],
         gguf_mark: None,
         gguf_draft_layers: false,
+        has_mamba: false,
         other_parts: &[],
         is_less_one: |_| false,
         mlx_layout: None,
@@ -109,9 +112,14 @@ pub trait Model: Any + Debug + Send + Sync {
         None
     }
 
-    /// Whether a picture's tokens are meant to see the later ones too, which no back end lets them.
+    /// See [`MediaInputs::two_way`].
     fn sees_pictures_whole(&self) -> bool {
         false
+    }
+
+    /// After how many of its first layers it adds more of a tower's rows.
+    fn deepstack_layers(&self) -> usize {
+        0
     }
 
     /// Records what follows the output head.
@@ -190,20 +198,23 @@ impl LanguageModel {
     /// The decoder's root scope. Its names are those of transformers without the leading `model.`, whatever the
     /// format: `layers.0.self_attn.q_proj.weight`.
     pub fn weights<'a>(&self, checkpoint: &'a Checkpoint) -> Weights<'a> {
-        let exceptions = &self.architecture.exceptions;
+        let (exceptions, layers) = (&self.architecture.exceptions, self.config.layers);
+        let drafts =
+            checkpoint.json().and_then(|json| json["num_nextn_predict_layers"].as_u64()).unwrap_or(0);
         match checkpoint.gguf() {
-            Some(_) => checkpoint.weights(GgufNaming { exceptions, layers: self.config.layers }),
+            Some(_) => checkpoint.weights(GgufNaming { exceptions, layers }),
             None => checkpoint.weights(FolderNaming {
                 prefix: folder_prefix(checkpoint.tensors()),
                 in_layer: found_in(checkpoint.tensors(), self.decoder.exceptions.folder_in_layer),
                 other_parts: exceptions.other_parts,
                 is_less_one: self.decoder.exceptions.is_less_one,
+                draft_layers: layers..layers.saturating_add(drafts as usize),
             }),
         }
     }
 
-    pub(crate) fn sees_pictures_whole(&self) -> bool {
-        self.model.sees_pictures_whole()
+    pub(crate) fn deepstack_layers(&self) -> usize {
+        self.model.deepstack_layers()
     }
 
     /// Whether its decoder was trained to take rows from towers. Those of a GGUF may be in another file.
@@ -257,7 +268,7 @@ pub struct TextGraph {
 /// `rows + embeddings * factors`.
 #[derive(Debug, Clone, Copy)]
 pub struct MediaInputs {
-    /// `[tokens, width]`.
+    /// `[tokens, width]`. Past the model's own width, it has what [`Model::deepstack_layers`] add.
     pub rows: Tensor,
     pub width: usize,
     /// `[tokens, 1]`, and what it holds for a token of text.
@@ -265,6 +276,8 @@ pub struct MediaInputs {
     pub factor: f32,
     /// The token that a step must have in such a place, if it matters.
     pub stand_in: Option<u32>,
+    /// Whether a picture's tokens see one another, as a run of [`pewter_graph::Segment::two_way`].
+    pub two_way: bool,
 }
 
 /// Records the checkpoint's model. Matrices stay in their files unless they are quantised at load.
@@ -284,10 +297,19 @@ pub fn build_for(checkpoint: &Checkpoint, context: Option<usize>) -> Result<Text
         let table = g.weight_of("embed_tokens", &dims)?;
         let mut x = g.embed(table)?;
         if read.takes_media(checkpoint) {
-            let (width, stand_in) = (config.width, model.media_stand_in());
+            let (width, stand_in) = (config.width * (1 + model.deepstack_layers()), model.media_stand_in());
             let [rows, factors] = [width, 1].map(|columns| g.input(Shape::new(Rows::Tokens, &[columns])));
-            media_embeddings = Some(MediaInputs { rows, width, factors, factor, stand_in });
-            x = g.map(Function::AddProduct, &[rows, x, factors])?;
+            media_embeddings = Some(MediaInputs {
+                rows,
+                width,
+                factors,
+                factor,
+                stand_in,
+                two_way: model.sees_pictures_whole(),
+            });
+            g.media_rows = Some(rows);
+            let first = g.slice(rows, 1, 0..config.width)?;
+            x = g.map(Function::AddProduct, &[first, x, factors])?;
         } else if factor != 1.0 {
             x = g.map(Function::Scale(factor), &[x])?;
         }

@@ -34,14 +34,22 @@ language_models! {
     qwen3_5,
     qwen3_5_moe,
     qwen3_next,
+    qwen3_vl,
+    qwen3_vl_moe,
     gemma4,
     gemma3,
     idefics3,
     gpt_oss,
     granite,
     granite_moe,
+    granite_hybrid,
     phi3,
     smollm3,
+    deepseek,
+    glm4_moe,
+    lfm2,
+    lfm2_moe,
+    nemotron_h,
 }
 
 /// What a model is for.

@@ -21,8 +21,13 @@ const MAX_SIZE: usize = 1 << 16;
 
 /// `name` is what errors call the file whose contents are `bytes`.
 pub trait Tower: Send + Sync {
-    /// The token that stands for an attachment in a prompt, and then for each of its rows.
+    /// The token that stands for an attachment in a prompt.
     fn placeholder(&self) -> &'static str;
+
+    /// The token that then stands for each of its rows.
+    fn row_token(&self) -> &'static str {
+        self.placeholder()
+    }
 
     /// What the model's own chat template writes for an attachment.
     fn marker(&self) -> &'static str {
@@ -39,7 +44,7 @@ pub trait Tower: Send + Sync {
     fn weights(&self) -> Weights<'_>;
 
     /// Records the network for an attachment of `size`, whose one argument is its [`Tower::content`]. Gives the rows
-    /// of all the layout's spans in order, each as wide as the language model.
+    /// of all the layout's spans in order, each [`crate::MediaInputs::width`] wide.
     fn record(&self, g: &mut Recorder, size: [usize; 2]) -> Result<Vec<Tensor>>;
 
     /// The attachment as the network takes it: patches of pixels, or a spectrum.
@@ -103,7 +108,7 @@ pub struct TowerKind {
     pub(crate) modality: Modality,
     /// Its `projector_type` in an mmproj file.
     pub(crate) projector: &'static str,
-    /// The module that lists its layers.
+    /// The module that lists its layers. A tower without any names another of its own.
     pub(crate) layers: &'static str,
     /// From the published names to those of an mmproj file: within a layer, and for the other tensors.
     pub(crate) in_layer: NameTable,
@@ -129,14 +134,13 @@ pub struct TowerSource {
     checkpoint: Arc<Checkpoint>,
     kinds: &'static [&'static TowerKind],
     text_width: usize,
-    sees_pictures_whole: bool,
+    deepstack_layers: usize,
 }
 
 impl TowerSource {
     fn new(checkpoint: Arc<Checkpoint>, model: &Checkpoint, text_width: usize) -> Result<Self> {
-        let sees_pictures_whole =
-            crate::LanguageModel::read(model).is_ok_and(|model| model.sees_pictures_whole());
-        Ok(Self { checkpoint, kinds: architecture_of(model)?.towers, text_width, sees_pictures_whole })
+        let deepstack_layers = crate::LanguageModel::read(model).map_or(0, |model| model.deepstack_layers());
+        Ok(Self { checkpoint, kinds: architecture_of(model)?.towers, text_width, deepstack_layers })
     }
 
     /// The model's own files, its Ollama projector, or its mmproj file nearby. `text_width` is the model's.
@@ -144,12 +148,13 @@ impl TowerSource {
         let own = Self::new(model.clone(), model, text_width)?;
         let Some(gguf) = model.gguf() else { return Ok(Some(own)) };
         let projectors = gguf.modelfile().map(|modelfile| &modelfile.projectors);
-        let vision = own.kinds.iter().find(|kind| kind.modality == Modality::Vision);
-        let found = match (projectors.and_then(|all| all.first()), vision) {
-            (Some(projector), _) => Some(projector.clone()),
+        let vision = own.kinds.iter().filter(|kind| kind.modality == Modality::Vision);
+        let kinds = Vec::from_iter(vision.map(|kind| kind.projector));
+        let found = match projectors.and_then(|all| all.first()) {
+            Some(projector) => Some(projector.clone()),
             _ if own.is_ollamas()? => return Ok(Some(own)),
-            (None, Some(kind)) if projectors.is_none() => {
-                mmproj::find(model.path(), gguf, kind.projector, text_width)?
+            None if projectors.is_none() && !kinds.is_empty() => {
+                mmproj::find(model.path(), gguf, &kinds, text_width)?
             }
             _ => None,
         };
@@ -181,16 +186,14 @@ impl TowerSource {
 
     /// Reads a tower's settings. `None` if the files have no tower for `modality`.
     pub fn open(&self, modality: Modality) -> Result<Option<Box<dyn Tower>>> {
-        if modality == Modality::Vision && self.sees_pictures_whole {
-            return Err(Error::Unsupported(
-                "this model reads a picture with attention in both directions, which is not supported; give it only \
-                 text, or use a model such as Gemma 4 E4B or Qwen3.5"
-                    .into(),
-            ));
-        }
         let ((word, letter), tensors) = (modality.names(), self.checkpoint.tensors());
         let mut kinds = self.kinds.iter().copied().filter(|kind| kind.modality == modality);
-        let files = |kind, checkpoint| TowerFiles { checkpoint, kind, text_width: self.text_width };
+        let files = |kind, checkpoint| TowerFiles {
+            checkpoint,
+            kind,
+            text_width: self.text_width,
+            deepstack_layers: self.deepstack_layers,
+        };
         let Some(gguf) = self.checkpoint.gguf() else {
             // A converter for text alone drops a tower's tensors and keeps its config.
             let is_there = |kind: &&TowerKind| {
@@ -251,7 +254,9 @@ impl OllamaForm {
 pub(crate) struct TowerFiles {
     pub checkpoint: Arc<Checkpoint>,
     pub kind: &'static TowerKind,
+    /// Those of the language model.
     pub text_width: usize,
+    pub deepstack_layers: usize,
 }
 
 impl Debug for TowerFiles {

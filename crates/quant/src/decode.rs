@@ -84,6 +84,18 @@ pub fn q8_0(b: &[u8; 34]) -> [f32; 32] {
     array::from_fn(|i| d * f32::from(b[2 + i] as i8))
 }
 
+pub fn q2_g64(b: &[u8; 20]) -> [f32; 64] {
+    array::from_fn(|i| half_at(b, 0) * f32::from(field(&b[4..], 2, 4, i)) + half_at(b, 2))
+}
+
+pub fn q3_g64(b: &[u8; 28]) -> [f32; 64] {
+    array::from_fn(|i| {
+        let part = &b[4 + i / 32 * 12..];
+        half_at(b, 0) * f32::from(field(part, 1, 4, i % 32) << 2 | field(&part[4..], 2, 4, i % 32))
+            + half_at(b, 2)
+    })
+}
+
 pub fn q6_g32(b: &[u8; 28]) -> [f32; 32] {
     let (d, min) = (half_at(b, 0), half_at(b, 2));
     array::from_fn(|i| d * f32::from(field(&b[4..], 2, 4, i) << 4 | field(&b[12..], 4, 16, i)) + min)
@@ -254,6 +266,10 @@ pub fn iq1_m(b: &[u8; 56]) -> [f32; 256] {
 pub fn mxfp4(b: &[u8; 17]) -> [f32; 32] {
     let d = 2f64.powi(i32::from(b[0]) - 128) as f32;
     array::from_fn(|i| d * f32::from(FP4_VALUES[usize::from(field(&b[1..], 4, 16, i))]))
+}
+
+pub fn fp4_g16(b: &[u8; 20]) -> [f32; 32] {
+    array::from_fn(|i| half_at(b, i / 16 * 2) * f32::from(FP4_VALUES[usize::from(field(&b[4..], 4, 16, i))]))
 }
 
 pub fn q2_0(b: &[u8; 18]) -> [f32; 64] {

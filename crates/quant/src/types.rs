@@ -20,9 +20,10 @@ pub struct Format {
     /// rest lies at one end, and a GPU may keep it in a plane of its own.
     pub wide: Range<usize>,
     pub scale: Scale,
-    /// The bytes at which the block's scale and its minimum, if it has one, start. Any bytes are a valid block once
+    /// The bytes at which the block's scale and its minimum, or a second scale, start. Any bytes are a valid block once
     /// these are finite.
     pub scale_offsets: &'static [usize],
+    pub has_minimum: bool,
     /// How many neighbours share a scale, which may be a multiple of the block's.
     pub group: usize,
     /// The width of a code, after any codebook.
@@ -67,18 +68,13 @@ impl Scale {
     }
 }
 
-impl Format {
-    pub const fn has_minimum(&self) -> bool {
-        self.scale_offsets.len() == 2
-    }
-}
-
 // What rows have in common.
 const DENSE: Format = Format {
     gguf_id: None,
     wide: 0..0,
     scale: Scale::F16,
     scale_offsets: &[],
+    has_minimum: false,
     group: 32,
     bits: 4,
     zero: 0,
@@ -88,7 +84,7 @@ const DENSE: Format = Format {
     encode: None,
 };
 const SYMMETRIC: Format = Format { scale_offsets: &[0], ..DENSE };
-const AFFINE: Format = Format { scale_offsets: &[0, 2], ..DENSE };
+const AFFINE: Format = Format { scale_offsets: &[0, 2], has_minimum: true, ..DENSE };
 const SIGNED: Format = Format { bits: 8, zero: 128, peak: 100.0, ..SYMMETRIC };
 /// A level of a grid and a sign make a code.
 const SIGNED_GRID: Format = Format { bits: 7, zero: 64, peak: 100.0, ..SYMMETRIC };
@@ -144,7 +140,9 @@ types! {
     Q5_0: 32 in 22, q5_0, SYMMETRIC { gguf_id: Some(6), wide: 6..22, bits: 5, zero: 16 }
     Q5_1: 32 in 24, q5_1, AFFINE { gguf_id: Some(7), wide: 8..24, bits: 5 }
     Q8_0: 32 in 34, q8_0, SIGNED { gguf_id: Some(8), wide: 2..34, encode: Some(encode::q8_0) }
-    Q2_K: 256 in 84, q2_k, K_NARROW { gguf_id: Some(10), wide: 0..80, scale_offsets: &[80, 82], bits: 2 }
+    Q2_K: 256 in 84, q2_k, K_NARROW {
+        gguf_id: Some(10), wide: 0..80, scale_offsets: &[80, 82], has_minimum: true, bits: 2
+    }
     Q3_K: 256 in 110, q3_k, K_NARROW {
         gguf_id: Some(11), wide: 0..96, scale_offsets: &[108], bits: 3, zero: 4, peak: 100.0
     }
@@ -171,8 +169,15 @@ types! {
     }
     Q2_0: 64 in 18, q2_0, SYMMETRIC { gguf_id: Some(42), wide: 2..18, group: 64, bits: 2, zero: 1, peak: 2.0 }
     Q1_0: 128 in 18, q1_0, SYMMETRIC { gguf_id: Some(41), wide: 2..18, group: 128, bits: 2, zero: 1, peak: 1.0 }
-    /// Q4_1 with one scale and offset for two of its blocks. This and the next two are in no file: MLX's tensors are
-    /// converted to them.
+    /// MXFP4's nibbles after an f16 scale for each 16. This and the rest are in no file. NVFP4 is converted to it, since
+    /// that has a further scale for a whole matrix.
+    FP4_G16: 32 in 20, fp4_g16, SYMMETRIC { wide: 4..20, scale_offsets: &[0, 2], group: 16, bits: 5, zero: 16, peak: 12.0 }
+    /// An f16 scale and offset, and for each 32 elements eight bytes with their two bits. MLX's tensors are converted to this
+    /// and the next four.
+    Q2_G64: 64 in 20, q2_g64, AFFINE { wide: 4..20, group: 64, bits: 2, peak: 4.0 }
+    /// The same, with four bytes of third bits before each eight.
+    Q3_G64: 64 in 28, q3_g64, AFFINE { wide: 4..28, group: 64, bits: 3, peak: 8.0 }
+    /// Q4_1 with one scale and offset for two of its blocks.
     Q4_G64: 64 in 36, q4_1, AFFINE { wide: 4..36, group: 64 }
     /// An f16 scale and offset, eight bytes with the codes' high two bits, and Q4_1's nibbles.
     Q6_G32: 32 in 28, q6_g32, AFFINE { wide: 12..28, bits: 6, peak: 64.0 }

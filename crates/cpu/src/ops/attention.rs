@@ -10,7 +10,7 @@ use std::ops::Range;
 use pewter_graph::{Cache, EXACT_TOKENS, PAGE_TOKENS, Result, Segment};
 
 use super::GRAIN;
-use super::cache::{BLOCK_LEN, Product, head_of};
+use super::cache::{BLOCK_LEN, Product, head_of, values_of};
 use crate::array::Strided;
 use crate::math::{exp_lanes, larger, tanh};
 use crate::memory::{Pages, Region, carve, room_for};
@@ -39,8 +39,8 @@ impl Inputs<'_> {
 
     /// The keys that any of these `tokens` of a tile sees.
     fn seen(&self, tile: &Tile, tokens: Range<usize>) -> Range<usize> {
-        let [start, end] = [tokens.start, tokens.end].map(|token| (tile.positions.start + token) as isize);
-        self.op.seen(start..end, self.cache.keys(&self.segments[tile.segment]))
+        let (segment, first) = (&self.segments[tile.segment], tile.positions.start);
+        self.op.seen_in(segment, first + tokens.start..first + tokens.end, self.cache.keys(segment))
     }
 
     /// The pages with the keys that any of its tokens sees.
@@ -168,16 +168,20 @@ struct Reader<'a> {
     /// For the current page: scores, and then their weights.
     scores: &'a mut [f32],
     steps: &'a mut [f32],
+    /// The page's values, if its cache is latent.
+    values: &'a mut [u8],
 }
 
 impl<'a> Reader<'a> {
-    fn parts(queries: usize, Cache { key_dim, value_dim, .. }: Cache) -> [usize; 3] {
-        [queries * key_dim, queries * PAGE_TOKENS, key_dim.max(value_dim) / BLOCK_LEN * PAGE_TOKENS]
+    fn parts(queries: usize, Cache { key_dim, value_dim, dtype, latent, .. }: Cache) -> [usize; 4] {
+        let values = if latent { PAGE_TOKENS * dtype.bytes(value_dim) / size_of::<f32>() } else { 0 };
+        [queries * key_dim, queries * PAGE_TOKENS, key_dim.max(value_dim) / BLOCK_LEN * PAGE_TOKENS, values]
     }
 
     fn new(inputs: &'a Inputs<'a>, tile: &'a Tile, room: &'a mut [f32]) -> Self {
         let (head_dim, group) = (inputs.cache.key_dim, inputs.group());
-        let [queries, scores, steps] = carve(room, Self::parts(tile.positions.len() * group, inputs.cache));
+        let [queries, scores, steps, values] =
+            carve(room, Self::parts(tile.positions.len() * group, inputs.cache));
         let count = tile.positions.len() * group;
         for token in 0..tile.positions.len() {
             let heads =
@@ -188,7 +192,7 @@ impl<'a> Reader<'a> {
                 }
             }
         }
-        Self { inputs, tile, queries, scores, steps }
+        Self { inputs, tile, queries, scores, steps, values: bytemuck::cast_slice_mut(values) }
     }
 
     fn read<'r, S: Simd>(&mut self, simd: S, span: Range<usize>, room: &'r mut [f32]) -> Softmax<'r> {
@@ -232,6 +236,10 @@ impl<'a> Reader<'a> {
                 }
             }
         });
+        if cache.latent {
+            values_of(keys, cache, slots_seen(0, tokens), self.values);
+        }
+        let values = if cache.latent { &*self.values } else { values };
         // Values of slots that no query sees are left out, since 0 times NaN is NaN. In a short step, so
         // are those that only other tokens see.
         let is_uneven = slots_seen(0, 1) != slots_seen(tokens - 1, 1);

@@ -2,7 +2,8 @@
 //!
 //! Each KV head has its keys as `[key_dim, PAGE_TOKENS]` and then its values as `[PAGE_TOKENS,
 //! value_dim]`. So both products of attention broadcast one operand and sum no lanes. In Q8_0 these are
-//! codes, and each of the two is followed by its f16 steps as `[blocks in a head, PAGE_TOKENS]`.
+//! codes, and each of the two is followed by its f16 steps as `[blocks in a head, PAGE_TOKENS]`. A latent cache has only
+//! the keys.
 
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
@@ -22,7 +23,7 @@ pub const BLOCK_LEN: usize = DType::Q8_0.block_len();
 
 /// How much of a page, in its 16-bit units, the keys and the values of one head take.
 fn part_lens(cache: Cache) -> [usize; 2] {
-    [cache.key_dim, cache.value_dim].map(|size| PAGE_TOKENS * cache.dtype.bytes(size) / size_of::<f16>())
+    cache.stored_dims().map(|size| PAGE_TOKENS * cache.dtype.bytes(size) / size_of::<f16>())
 }
 
 /// The keys and the values of one KV head.
@@ -32,7 +33,27 @@ pub fn head_of(page: &[f16], head: usize, cache: Cache) -> (&[u8], &[u8]) {
     (bytemuck::cast_slice(keys), bytemuck::cast_slice(values))
 }
 
-pub fn write(pool: &Pool, [k, v]: [Strided<'_>; 2], cache: Cache, step: &Step, pages: &mut Pages) {
+/// Fills `values` from the `keys` of a latent cache, for some of a page's `slots`.
+pub fn values_of(keys: &[u8], cache: Cache, slots: Range<usize>, values: &mut [u8]) {
+    fn turn<const SIZE: usize>(keys: &[u8], slots: Range<usize>, value_dim: usize, values: &mut [u8]) {
+        let (keys, values) =
+            (keys.as_chunks::<SIZE>().0.as_chunks::<PAGE_TOKENS>().0, values.as_chunks_mut().0);
+        for slot in slots {
+            values[slot * value_dim..][..value_dim]
+                .iter_mut()
+                .zip(keys)
+                .for_each(|(to, row)| *to = row[slot]);
+        }
+    }
+    if cache.dtype != DType::Q8_0 {
+        return turn::<2>(keys, slots, cache.value_dim, values);
+    }
+    let (codes, steps) = values.split_at_mut(PAGE_TOKENS * cache.value_dim);
+    turn::<1>(keys, slots, cache.value_dim, codes);
+    steps.copy_from_slice(&keys[PAGE_TOKENS * cache.key_dim..][..steps.len()]);
+}
+
+pub fn write(pool: &Pool, k: Strided, v: Option<Strided>, cache: Cache, step: &Step, pages: &mut Pages) {
     let (Cache { key_dim, value_dim, .. }, [keys_len, values_len]) = (cache, part_lens(cache));
     let head_len = keys_len + values_len;
     let store = if cache.dtype == DType::Q8_0 { store_q8_0 } else { store_f16 };
@@ -49,7 +70,13 @@ pub fn write(pool: &Pool, [k, v]: [Strided<'_>; 2], cache: Cache, step: &Step, p
                     let (keys, values) = stored.split_at_mut(keys_len);
                     for (row, slot) in (first_row..).zip(first_slot..first_slot + tokens) {
                         let key = &k.row(row)[head * key_dim..][..key_dim];
-                        store(key, &v.row(row)[head * value_dim..][..value_dim], slot, keys, values);
+                        store(
+                            key,
+                            v.map_or(&[], |v| &v.row(row)[head * value_dim..][..value_dim]),
+                            slot,
+                            keys,
+                            values,
+                        );
                     }
                 }
             });
@@ -59,15 +86,12 @@ pub fn write(pool: &Pool, [k, v]: [Strided<'_>; 2], cache: Cache, step: &Step, p
 }
 
 fn store_f16(key: &[f32], value: &[f32], slot: usize, keys: &mut [f16], values: &mut [f16]) {
-    let place = &mut values[slot * value.len()..][..value.len()];
-    // The value's place holds as much of the key as it can, until that is spread over its column.
-    for (key, keys) in key.chunks(value.len()).zip(keys.chunks_mut(value.len() * PAGE_TOKENS)) {
-        narrow(key, &mut place[..key.len()]);
-        for (row, &element) in keys.chunks_exact_mut(PAGE_TOKENS).zip(&*place) {
-            row[slot] = element;
-        }
+    let mut halves = [f16::ZERO; 64];
+    for (key, keys) in key.chunks(halves.len()).zip(keys.chunks_mut(halves.len() * PAGE_TOKENS)) {
+        narrow(key, &mut halves[..key.len()]);
+        keys.chunks_exact_mut(PAGE_TOKENS).zip(&halves).for_each(|(row, &element)| row[slot] = element);
     }
-    narrow(value, place);
+    narrow(value, &mut values[slot * value.len()..][..value.len()]);
 }
 
 fn narrow(values: &[f32], out: &mut [f16]) {

@@ -1,7 +1,5 @@
 //! A mixture of experts. The rows that chose one expert go through its matrices together.
 
-use std::array;
-
 use pewter_graph::{Activation, Experts, Function, Gating, Result, Route, Scoring, Stack, Tensor};
 
 use super::quantized::{BLOCK_LEN, Packed};
@@ -38,6 +36,16 @@ impl<S: Simd> EachRow<'_, S> {
                     *merit = sigmoid(*merit) + bias;
                 }
                 let better = |a: &(f32, usize), b: &(f32, usize)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
+                if let Some(groups) = op.groups {
+                    let counted = if op.scoring == Scoring::Softmax { 1 } else { 2 };
+                    let mut runs =
+                        Vec::from_iter(merits.chunks_mut(logits.len() / groups.count).map(|run| {
+                            run.sort_unstable_by(better);
+                            ((run[..counted].iter().map(|member| member.0).sum(), run[0].1), &*run)
+                        }));
+                    runs.sort_unstable_by(|a, b| better(&a.0, &b.0));
+                    merits = runs[..groups.kept].iter().flat_map(|run| run.1).copied().collect();
+                }
                 merits.select_nth_unstable_by(op.choices - 1, better);
                 let chosen = &mut merits[..op.choices];
                 chosen.sort_unstable_by(better);
@@ -87,11 +95,13 @@ impl Ops {
                     vector.copy_from_slice(x.row(choice.row));
                 }
             });
-            let (stacks, biases) = (op.stacks(), call.constants.unwrap_or_default());
-            let [to_gate, to_up, to_down] = array::from_fn(|index| (stacks[index], &*biases[index]));
+            let biases = call.constants.unwrap_or_default();
             self.rounded = None;
-            self.project(simd, call, to_gate, batch, (vectors, op.x), gate)?;
-            self.project(simd, call, to_up, batch, (vectors, op.x), up)?;
+            self.project(simd, call, (op.gate, &biases[0]), batch, (vectors, op.x), gate)?;
+            match op.up {
+                Some(stack) => self.project(simd, call, (stack, &biases[2]), batch, (vectors, op.x), up)?,
+                None => up.fill(1.0),
+            }
             pool.run_on_rows(gate, inner, GRAIN.div_ceil(inner), |first, gate| {
                 let up = &up[first * inner..][..gate.len()];
                 match op.gating {
@@ -109,7 +119,7 @@ impl Ops {
                     }),
                 }
             });
-            self.project(simd, call, to_down, batch, (gate, op.routes), vectors)?;
+            self.project(simd, call, (op.down, &biases[1]), batch, (gate, op.routes), vectors)?;
             let sums = Disjoint::new(out);
             pool.run(width, GRAIN.div_ceil(batch.len()).next_multiple_of(BLOCK_LEN), &|columns, _| {
                 enter!(simd, {
@@ -124,6 +134,39 @@ impl Ops {
                     }
                 });
             });
+        }
+        (self.scratch, self.rounded) = (scratch, None);
+        Ok(())
+    }
+
+    /// Each head is an expert that every row chooses.
+    pub(super) fn head_linear<S: Simd>(
+        &mut self,
+        simd: S,
+        [x, weight]: [Tensor; 2],
+        call: Call,
+        out: &mut [f32],
+    ) -> Result<()> {
+        let (shape, k) = (&call.info().shape, call.graph.info(x).shape.last());
+        let (rows, heads, n) = (out.len() / shape.row_len(), shape.inner[0], shape.last());
+        let choices = Vec::from_iter((0..heads * rows).map(|at| Choice {
+            expert: at / rows,
+            row: at % rows,
+            weight: 1.0,
+        }));
+        let (mut scratch, stack) =
+            (std::mem::take(&mut self.scratch), Stack { weight, first_row: 0, bias: None });
+        for batch in choices.chunks(BATCH) {
+            let parts = [k, n].map(|len| batch.len() * len);
+            let [vectors, results] = carve(scratch.leading(room_for(&parts))?, parts);
+            for (vector, choice) in vectors.chunks_exact_mut(k).zip(batch) {
+                vector.copy_from_slice(call.head(x, choice.row, choice.expert));
+            }
+            self.rounded = None;
+            self.project(simd, call, (stack, &[]), batch, (vectors, x), results)?;
+            for (result, choice) in results.chunks_exact(n).zip(batch) {
+                out[(choice.row * heads + choice.expert) * n..][..n].copy_from_slice(result);
+            }
         }
         (self.scratch, self.rounded) = (scratch, None);
         Ok(())

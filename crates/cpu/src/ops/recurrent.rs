@@ -1,6 +1,6 @@
-//! Causal convolution, and the gated delta rule.
+//! Causal convolution, the gated delta rule and the selective scan.
 
-use pewter_graph::{CausalConv, Delta};
+use pewter_graph::{CausalConv, Delta, Scan, ScanSizes};
 
 use super::rows::EachRow;
 use crate::math::{fold, sigmoid};
@@ -70,7 +70,7 @@ impl<S: Simd> EachRow<'_, S> {
                                 q: part(key_head),
                                 k: part(key_heads + key_head),
                                 v: part(2 * key_heads + head),
-                                decay: (rate[head] * (a.max(0.0) + (-a.abs()).exp().ln_1p())).exp(),
+                                decay: (rate[head] * softplus(a)).exp(),
                                 beta: sigmoid(b.row(row)[head]),
                             };
                             let at = row * self.width + head * size;
@@ -86,6 +86,67 @@ impl<S: Simd> EachRow<'_, S> {
             );
         }
     }
+
+    /// A head is a task. Its matrix lies by columns, in strips of a row for each lane, so that no sum goes across lanes.
+    pub fn selective_scan(self, op: &Scan, constants: &[Vec<f32>], slots: &mut Pages, out: &mut [f32]) {
+        let (Self { simd: s, call, .. }, sizes @ ScanSizes { head_dim, state_size, .. }) = (self, op.sizes);
+        let ([rate, dt_bias, skip], out) = ([0, 1, 2].map(|at| &constants[at]), Disjoint::new(out));
+        let ([xbc, z, dt], mut rows) = ([op.xbc, op.z, op.dt].map(|x| call.rows(x)), 0..0);
+        for segment in &call.step.segments {
+            rows = rows.end..rows.end + segment.len;
+            let (matrices, len) = (slots.slot(segment, segment.position), head_dim * state_size);
+            self.pool.run_on_rows(matrices, len, 1, |first, matrices| {
+                for (head, matrix) in (first..).zip(matrices.chunks_exact_mut(len)) {
+                    for row in rows.clone() {
+                        let [x, b, c] = sizes.starts(head).map(|start| &xbc.row(row)[start..]);
+                        let (step, at) = (softplus(dt.row(row)[head] + dt_bias[head]), head * head_dim);
+                        // SAFETY: these columns are this head's alone.
+                        let out =
+                            unsafe { out.slice(row * self.width + at..row * self.width + at + head_dim) };
+                        let decay = (rate[head] * step).exp();
+                        enter!(s, {
+                            for (number, strip) in matrix.chunks_exact_mut(S::LANES * state_size).enumerate()
+                            {
+                                let taken = s.mul(s.load(&x[number * S::LANES..]), s.splat(step));
+                                let read = scan_strip(s, strip, [b, c], taken, s.splat(decay));
+                                s.store(read, &mut out[number * S::LANES..]);
+                            }
+                            for ((out, x), &z) in out.iter_mut().zip(x).zip(&z.row(row)[at..]) {
+                                *out = (*out + skip[head] * x) * z * sigmoid(z);
+                            }
+                        });
+                    }
+                }
+            });
+        }
+    }
+}
+
+/// Lets a strip decay, adds `taken ⊗ b`, and gives its product with `c`.
+#[inline(always)]
+fn scan_strip<S: Simd>(
+    s: S,
+    strip: &mut [f32],
+    [b, c]: [&[f32]; 2],
+    taken: S::Floats,
+    decay: S::Floats,
+) -> S::Floats {
+    // Several sums, so that none waits for its last term.
+    let mut sums = [s.splat(0.0); 4];
+    let factors = b.as_chunks::<4>().0.iter().zip(c.as_chunks::<4>().0);
+    for (columns, (b, c)) in strip.chunks_exact_mut(4 * S::LANES).zip(factors) {
+        for i in 0..4 {
+            let column = &mut columns[i * S::LANES..];
+            let entries = s.mul_add(s.load(column), decay, s.mul(taken, s.splat(b[i])));
+            s.store(entries, column);
+            sums[i] = s.mul_add(entries, s.splat(c[i]), sums[i]);
+        }
+    }
+    s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3]))
+}
+
+fn softplus(x: f32) -> f32 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
 }
 
 #[inline(always)]

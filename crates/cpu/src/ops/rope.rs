@@ -42,7 +42,7 @@ impl<S: Simd> EachRow<'_, S> {
                 let (sines, cosines) = (&sines[row * pairs..][..pairs], &cosines[row * pairs..][..pairs]);
                 out.copy_from_slice(x.row(row));
                 for head in out.chunks_exact_mut(head_dim) {
-                    turn(rope.pairs, head, cosines, sines);
+                    turn(rope.pairs, &mut head[rope.first..], cosines, sines);
                 }
             },
         );

@@ -23,6 +23,7 @@ pub fn constants(graph: &Graph, node: &Node) -> Result<Option<Vec<Vec<f32>>>> {
         }
         Op::CausalConv(op) => return op.planes(graph).map(|(weights, bias)| Some(vec![weights, bias])),
         Op::GatedDelta(op) => vec![op.rate, op.a_bias, op.norm],
+        Op::SelectiveScan(op) => vec![op.rate, op.dt_bias, op.skip],
         Op::Route(op) => [op.scales].into_iter().chain(op.bias).collect(),
         Op::Experts(op) => {
             let biases =
@@ -81,7 +82,7 @@ impl<S: Simd> RowKernels for S {
             }
             Op::Rope { x, ref rope } => each_row.rope(call.rows(x), rope, &mut ops.angles, out),
             Op::CacheWrite { k, v, state } => {
-                cache::write(pool, [call.rows(k), call.rows(v)], graph.cache(state), step, pages)
+                cache::write(pool, call.rows(k), v.map(|v| call.rows(v)), graph.cache(state), step, pages)
             }
             Op::Attention(ref op @ Attention { keys: Keys::Cached(state), .. }) => {
                 let (cache, segments) = (graph.cache(state), &step.segments_of(info.shape.rows));
@@ -95,6 +96,15 @@ impl<S: Simd> RowKernels for S {
             }
             Op::CausalConv(ref op) => each_row.convolve(op, constants, pages, out),
             Op::GatedDelta(ref op) => each_row.gated_delta(op, constants, pages, out),
+            Op::SelectiveScan(ref op) => each_row.selective_scan(op, constants, pages, out),
+            Op::HeadLinear { x, weight } => ops.head_linear(simd, [x, weight], call, out)?,
+            Op::JoinHeads { a, b } => each_row.run(out, |row, out| {
+                for (head, out) in out.chunks_exact_mut(info.shape.last()).enumerate() {
+                    let (first, second) = out.split_at_mut(graph.info(a).shape.last());
+                    first.copy_from_slice(call.head(a, row, head));
+                    second.copy_from_slice(call.head(b, row, head));
+                }
+            }),
             Op::Route(ref op) => each_row.route(op, constants, out),
             Op::Experts(ref op) => ops.experts(simd, op, call, out)?,
             Op::Sample { logits } => ops.sampler.run(simd.narrow(), call, logits, out),

@@ -154,6 +154,9 @@ impl<S: Narrow> Vectors for S {
                         *a = math::tanh(*a);
                     }
                 }
+                Some(Activation::ReluSquared) => {
+                    a.iter_mut().for_each(|a| *a = if *a < 0.0 { 0.0 } else { *a * *a })
+                }
                 Some(Activation::LeakyRelu(slope)) => {
                     a.iter_mut().for_each(|a| *a = if *a < 0.0 { slope * *a } else { *a });
                 }

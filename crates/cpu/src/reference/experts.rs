@@ -19,6 +19,19 @@ pub fn route(op: &Route, call: Call, row: usize, out: &mut [f32]) -> Result<()> 
     let merit = |expert: usize| bias.as_ref().map_or(logits[expert], |bias| score(expert) + bias[expert]);
     let mut chosen = Vec::from_iter(0..logits.len());
     chosen.sort_by(|&a, &b| merit(b).total_cmp(&merit(a)));
+    if let Some(groups) = op.groups {
+        let each = logits.len() / groups.count;
+        let of_group = |group: usize| -> f64 {
+            let members = chosen.iter().filter(|&&expert| expert / each == group);
+            members
+                .take(if op.scoring == Scoring::Softmax { 1 } else { 2 })
+                .map(|&expert| merit(expert))
+                .sum()
+        };
+        let mut best = Vec::from_iter(0..groups.count);
+        best.sort_by(|&a, &b| of_group(b).total_cmp(&of_group(a)));
+        chosen.retain(|expert| best[..groups.kept].contains(&(expert / each)));
+    }
     chosen.truncate(op.choices);
     let sum = chosen.iter().copied().map(score).sum::<f64>() + f64::from(Route::LEAST_SUM);
     for (out, expert) in out.as_chunks_mut().0.iter_mut().zip(chosen) {
@@ -41,7 +54,8 @@ pub fn experts(op: &Experts, call: Call, row: usize, out: &mut [f32]) -> Result<
                 matrix.chunks(x.len()).zip(wide(&bias)).map(|(row, bias)| dot(row, x) + bias),
             ))
         };
-        let both = project(op.gate, &x, inner)?.into_iter().zip(project(op.up, &x, inner)?);
+        let up = op.up.map_or(Ok(vec![1.0; inner]), |up| project(up, &x, inner))?;
+        let both = project(op.gate, &x, inner)?.into_iter().zip(up);
         let hidden = Vec::from_iter(both.map(|(gate, up)| match op.gating {
             Gating::Plain(activation) => activate(activation, gate) * up,
             Gating::Clamped { alpha, limit } => {

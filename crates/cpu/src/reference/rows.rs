@@ -264,6 +264,13 @@ pub fn activate(activation: Activation, x: f64) -> f64 {
         Activation::GeluTanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
         Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Activation::Tanh => x.tanh(),
+        Activation::ReluSquared => {
+            if x < 0.0 {
+                0.0
+            } else {
+                x * x
+            }
+        }
         Activation::LeakyRelu(slope) if x < 0.0 => f64::from(slope) * x,
         Activation::LeakyRelu(_) => x,
     }

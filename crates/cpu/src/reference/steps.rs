@@ -4,8 +4,8 @@
 
 use half::f16;
 use pewter_graph::{
-    Attention, Cache, CausalConv, DType, Delta, Graph, Keys, Op, PAGE_TOKENS, Result, Rope, RopePairs,
-    Segment, Tensor, blocks,
+    Attention, Cache, CausalConv, DType, Delta, Graph, Keys, Op, PAGE_TOKENS, Result, Rope, RopePairs, Scan,
+    ScanSizes, Segment, Tensor, blocks,
 };
 
 use super::experts;
@@ -38,12 +38,13 @@ pub fn run(call: Call, pages: &mut Pages, out: &mut [f32]) -> Result<()> {
         Op::Rope { x, ref rope } => {
             for (row, (out, (segment, index))) in rows {
                 out.copy_from_slice(call.rows(x).row(row));
-                out.chunks_exact_mut(info.shape.last()).for_each(|head| rotate(head, rope, segment, index));
+                out.chunks_exact_mut(info.shape.last())
+                    .for_each(|head| rotate(&mut head[rope.first..], rope, segment, index));
             }
         }
         Op::CacheWrite { k, v, state } => {
             for (row, (segment, index)) in tokens_of(&segments).enumerate() {
-                let values = [k, v].map(|x| call.rows(x).row(row)).concat();
+                let values = [call.rows(k).row(row), v.map_or(&[], |v| call.rows(v).row(row))].concat();
                 store(&values, (graph.cache(state), pages), segment, segment.position + index);
             }
         }
@@ -54,6 +55,25 @@ pub fn run(call: Call, pages: &mut Pages, out: &mut [f32]) -> Result<()> {
         }
         Op::CausalConv(ref op) => convolve(op, call, pages, out)?,
         Op::GatedDelta(ref op) => gated_delta(op, call, pages, out)?,
+        Op::SelectiveScan(ref op) => selective_scan(op, call, pages, out)?,
+        Op::HeadLinear { x, weight } => {
+            let (stack, n) = (weight_of(graph, weight), info.shape.last());
+            for (row, (out, _)) in rows {
+                for (head, out) in out.chunks_exact_mut(n).enumerate() {
+                    let (x, matrix) = (wide(call.head(x, row, head)), wide(&stack.rows_to_f32(head * n, n)?));
+                    out.iter_mut()
+                        .zip(matrix.chunks(x.len()))
+                        .for_each(|(out, row)| *out = dot(row, &x) as f32);
+                }
+            }
+        }
+        Op::JoinHeads { a, b } => {
+            for (row, (out, _)) in rows {
+                for (head, out) in out.chunks_exact_mut(info.shape.last()).enumerate() {
+                    out.copy_from_slice(&[a, b].map(|x| call.head(x, row, head)).concat());
+                }
+            }
+        }
         Op::Route(ref op) => {
             for (row, (out, _)) in rows {
                 experts::route(op, call, row, out)?;
@@ -119,15 +139,18 @@ fn attend(
     let Cache { kv_heads, key_dim, value_dim, .. } = cache;
     let entry = |at: usize| {
         let page: &[u8] = bytemuck::cast_slice(pages.page(cache.unit_of(segment, at / PAGE_TOKENS)));
-        let (len, mut entry) = (cache.bytes_per_token(), vec![0.0; kv_heads * (key_dim + value_dim)]);
+        let (len, mut entry) =
+            (cache.bytes_per_token(), vec![0.0; kv_heads * cache.stored_dims().iter().sum::<usize>()]);
         blocks::decode(cache.dtype, &page[at % PAGE_TOKENS * len..][..len], &mut entry);
         entry
     };
     let position = segment.position + index;
-    let seen = (0..cache.keys(segment)).filter(|&key| is_in_sight(op, position as isize, key));
+    let ahead = position + 1..=if op.two_way { segment.last_seen(position) } else { position };
+    let seen = (0..cache.keys(segment)).filter(|&key| is_in_sight(op, position as isize, key)).chain(ahead);
     let (seen, group) = (Vec::from_iter(seen.map(entry)), q.len() / key_dim / kv_heads);
     for (head, (q, out)) in q.chunks_exact(key_dim).zip(out.chunks_exact_mut(value_dim)).enumerate() {
-        let (key_at, value_at) = (head / group * key_dim, kv_heads * key_dim + head / group * value_dim);
+        let key_at = head / group * key_dim;
+        let value_at = if cache.latent { key_at } else { kv_heads * key_dim + head / group * value_dim };
         let product = |entry: &Vec<f32>| {
             q.iter().zip(&entry[key_at..]).map(|(&q, &key)| f64::from(q) * f64::from(key)).sum()
         };
@@ -191,6 +214,28 @@ fn gated_delta(op: &Delta, call: Call, slots: &mut Pages, out: &mut [f32]) -> Re
             for (column, at) in (head * size..(head + 1) * size).enumerate() {
                 out[at] = (normed[column] * norm[column] * z[at] * sigmoid(z[at])) as f32;
             }
+        }
+    }
+    Ok(())
+}
+
+/// A slot holds the matrices.
+fn selective_scan(op: &Scan, call: Call, slots: &mut Pages, out: &mut [f32]) -> Result<()> {
+    let (sizes @ ScanSizes { head_dim, state_size, .. }, Call { graph, step, .. }) = (op.sizes, call);
+    let (rate, dt_bias, skip) =
+        (weight(graph, op.rate)?, weight(graph, op.dt_bias)?, weight(graph, op.skip)?);
+    for ((row, (segment, position)), out) in
+        step.positions().enumerate().zip(out.chunks_exact_mut(sizes.width()))
+    {
+        let [xbc, z, dt] = [op.xbc, op.z, op.dt].map(|x| wide(call.rows(x).row(row)));
+        for (at, entries) in slots.slot(segment, position).chunks_exact_mut(state_size).enumerate() {
+            let head = at / head_dim;
+            let ([_, b, c], step) = (sizes.starts(head), softplus(dt[head] + dt_bias[head]));
+            for (entry, b) in entries.iter_mut().zip(&xbc[b..]) {
+                *entry = (f64::from(*entry) * (rate[head] * step).exp() + step * xbc[at] * b) as f32;
+            }
+            out[at] =
+                ((dot(&wide(entries), &xbc[c..]) + skip[head] * xbc[at]) * z[at] * sigmoid(z[at])) as f32;
         }
     }
     Ok(())

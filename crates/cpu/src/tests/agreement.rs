@@ -87,7 +87,7 @@ fn every_weight_type_multiplies_as_the_reference_does() {
 fn every_other_op_computes_what_the_reference_does() {
     const DIMS: [usize; 2] = [3, 72];
     fn rope(pairs: RopePairs) -> Rope {
-        Rope { frequencies: Random(5).values(33).into(), pairs, scale: 1.5, axes: None }
+        Rope::new(Random(5).values(33).into(), pairs, 1.5)
     }
     type Record = fn(&mut Builder, Tensor, Tensor) -> Result<Tensor>;
     let records: [Record; 10] = [

@@ -71,15 +71,7 @@ fn norms_rope_and_activations() {
     let graph = graph(|b| {
         let (x, scale) = (input(b, &[47, 70]), weight(b, &[70], &Random(14).values(70)));
         let y = b.rms_norm(x, scale, 1e-5)?;
-        let y = b.rope(
-            y,
-            &Rope {
-                frequencies: Random(15).values(35).into(),
-                pairs: RopePairs::Halves,
-                scale: 1.0,
-                axes: None,
-            },
-        )?;
+        let y = b.rope(y, &Rope::new(Random(15).values(35).into(), RopePairs::Halves, 1.0))?;
         let y = b.gated(y, x, Activation::Silu)?;
         let y = b.norm(y, Norm { centred: true, ..Norm::rms(Some(scale), 1e-5) })?;
         let y = b.gated(y, x, Activation::GeluTanh)?;

@@ -16,8 +16,9 @@ pub fn matrix(b: &mut Builder, dtype: DType, dims: [usize; 2], mut byte: impl Fn
     let mask = if dtype.is_quantized() { 0xff } else { 0xbf };
     let mut bytes: Vec<u8> = (0..dtype.bytes(dims[0] * dims[1])).map(|_| byte() & mask).collect();
     for block in bytes.chunks_exact_mut(dtype.block_bytes()) {
-        for &at in dtype.format().scale_offsets {
-            dtype.format().scale.write(1.0 / 64.0, &mut block[at..]);
+        // With equal scales a block's halves could cancel, and leave only their rounding.
+        for (&at, scale) in dtype.format().scale_offsets.iter().zip([1.0, 0.75].into_iter().cycle()) {
+            dtype.format().scale.write(scale / 64.0, &mut block[at..]);
         }
     }
     b.weight(Weight::new("w", dtype, &dims, Arc::new(bytes), 0).unwrap())
@@ -79,12 +80,7 @@ fn a_linear_gives_the_same_bits_for_any_batch_and_thread_count() {
 fn int8_inputs_and_angles_are_reused_only_when_they_are_the_same() {
     let graph = graph(|b| {
         let (x, y) = (input(b, &[32]), input(b, &[32]));
-        let rope = |frequency: f32| Rope {
-            frequencies: [frequency].into(),
-            pairs: RopePairs::Halves,
-            scale: 1.0,
-            axes: None,
-        };
+        let rope = |frequency: f32| Rope::new([frequency].into(), RopePairs::Halves, 1.0);
         let mut results = Vec::new();
         for (x, dtype, frequency) in [
             (x, DType::F32, 0.1),
@@ -203,10 +199,7 @@ fn an_ordinary_step_allocates_nothing() {
         let x = b.embed(table)?;
         let y = b.rms_norm(x, norm, 1e-5)?;
         let y = b.reshape(y, &[4, 8])?;
-        let y = b.rope(
-            y,
-            &Rope { frequencies: [1.0; 4].into(), pairs: RopePairs::Adjacent, scale: 1.0, axes: None },
-        )?;
+        let y = b.rope(y, &Rope::new([1.0; 4].into(), RopePairs::Adjacent, 1.0))?;
         b.cache_write(y, y, state)?;
         let y = b.attention(y, state, 1.0, None)?;
         let y = b.transpose(y, 1, 2)?;

@@ -104,7 +104,7 @@ fn rope_turns_pairs_and_leaves_the_rest() {
     {
         let graph = graph(|b| {
             let x = input(b, &[2, 6]);
-            b.rope(x, &Rope { frequencies: [FRAC_PI_6, FRAC_PI_2].into(), pairs, scale: 2.0, axes: None })
+            b.rope(x, &Rope::new([FRAC_PI_6, FRAC_PI_2].into(), pairs, 2.0))
         });
         check(&graph, &step(3, 1), &[&[1., 2., 3., 4., 5., 6.].repeat(2)], &expected.repeat(2));
     }

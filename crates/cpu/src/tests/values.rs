@@ -206,7 +206,7 @@ fn routes_are_the_best_experts_with_their_weights() {
         graph(|b| {
             let (logits, scales) = (input(b, &[4]), weight(b, &[4], &[1., 2., 1., 10.]));
             let bias = bias.map(|bias| weight(b, &[4], &bias));
-            b.route(Route { logits, choices: 2, scoring, bias, renormalize, scales })
+            b.route(Route { logits, choices: 2, scoring, bias, renormalize, scales, groups: None })
         })
     };
     // Their softmax is 0.1, 0.3, 0.3 and 0.3, and their sigmoids are 0.5 and 0.75.

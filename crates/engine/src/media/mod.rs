@@ -19,6 +19,7 @@ use crate::bounds::Bounds;
 use crate::cache::Cache;
 use crate::{Attachment, Cancel, Engine, Error, MediaEmbeddings, MediaKind, Result, lock};
 
+const AS_WRITTEN: EncodeOptions = EncodeOptions { add_bos: false, parse_special: true };
 const MAX_ATTACHMENTS: usize = 1000;
 /// The cache holds the rows of one context, up to this.
 const MAX_CACHE_BYTES: usize = 256 << 20;
@@ -99,6 +100,13 @@ impl Media {
         })
     }
 
+    /// The token that stands for each of an attachment's rows. A GGUF may lack one that has no embedding.
+    fn row_token(&self, kind: MediaKind) -> Result<u32> {
+        self.tokenizer
+            .added_token(self.towers.get(kind)?.row_token())
+            .map_or_else(|| self.placeholder(kind), Ok)
+    }
+
     /// Whether the model takes this attachment and can read it. No network runs.
     pub fn check(&self, attachment: &Attachment) -> Result<()> {
         self.placeholder(attachment.kind)?;
@@ -132,7 +140,9 @@ impl Media {
             };
             let runs = placed.runs.iter().zip(&encoding.rows);
             media_embeddings.extend(runs.map(|((positions, grid), rows)| {
-                MediaEmbeddings::new(positions.clone(), rows.clone(), *grid)
+                let mut media = MediaEmbeddings::new(positions.clone(), rows.clone(), *grid);
+                media.two_way = self.towers.two_way && placed.attachment.kind == MediaKind::Picture;
+                media
             }));
         }
         media_embeddings.sort_by_key(|media| media.positions.start);
@@ -168,13 +178,17 @@ impl Media {
             );
             waiting.push((placeholder, attached.into_iter()));
         }
-        let mut expansion = Expansion::default();
+        let (mut expansion, mut follows_attachment) = (Expansion::default(), false);
         for &token in tokens {
             let attached = waiting.iter_mut().find(|(placeholder, _)| *placeholder == token);
             let Some(attachment) = attached.and_then(|(_, attached)| attached.next()) else {
-                expansion.push(token, 1);
+                match std::mem::take(&mut follows_attachment) {
+                    true => self.push_at_seam(&mut expansion, token)?,
+                    false => expansion.push(token, 1),
+                }
                 continue;
             };
+            follows_attachment = true;
             // A picture is measured by its header, but a recording only by decoding it.
             if let (MediaKind::Sound, Some(bounds)) = (attachment.kind, bounds) {
                 bounds.check_tokens_so_far(expansion.len)?;
@@ -183,13 +197,13 @@ impl Media {
             for span in &placed.layout.spans {
                 match *span {
                     Span::Text(ref text) => {
-                        let options = EncodeOptions { add_bos: false, parse_special: true };
-                        let tokens = self.tokenizer.encode(text, options)?;
-                        tokens.into_iter().for_each(|token| expansion.push(token, 1));
+                        for token in self.tokenizer.encode(text, AS_WRITTEN)? {
+                            self.push_at_seam(&mut expansion, token)?;
+                        }
                     }
                     Span::Rows { count, grid } => {
                         placed.runs.push((expansion.len..expansion.len + count, grid));
-                        expansion.push(token, count);
+                        expansion.push(self.row_token(attachment.kind)?, count);
                     }
                 }
             }
@@ -198,10 +212,30 @@ impl Media {
         Ok(expansion)
     }
 
+    /// A processor expands the text before it is tokenised, so line breaks on both sides of a seam are one run.
+    fn push_at_seam(&self, expansion: &mut Expansion, token: u32) -> Result<()> {
+        let breaks = |token: u32| {
+            Some(self.tokenizer.token_bytes(token))
+                .filter(|bytes| bytes.iter().all(|&byte| byte == b'\n'))
+                .map_or(0, <[u8]>::len)
+        };
+        let Some((last, _)) = expansion.tokens.pop_if(|&mut (last, _)| breaks(last).min(breaks(token)) > 0)
+        else {
+            expansion.push(token, 1);
+            return Ok(());
+        };
+        expansion.len -= 1;
+        for token in self.tokenizer.encode(&"\n".repeat(breaks(last) + breaks(token)), AS_WRITTEN)? {
+            expansion.push(token, 1);
+        }
+        Ok(())
+    }
+
     /// For tokens that a processor has expanded already, and so have a placeholder for each row.
     pub fn locate<'a>(&self, tokens: &[u32], attachments: &'a [Attachment]) -> Result<Expansion<'a>> {
         let mut expansion = Expansion::unchanged(tokens);
-        for (kind, placeholder, attached) in self.by_kind(attachments)? {
+        for (kind, _, attached) in self.by_kind(attachments)? {
+            let placeholder = self.row_token(kind)?;
             let mut all = attached.into_iter().map(|one| self.laid_out(one)).collect::<Result<Vec<_>>>()?;
             let counts =
                 Vec::from_iter(all.iter().flat_map(|placed| runs(&placed.layout)).map(|(count, _)| count));

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use pewter_formats::Checkpoint;
+use pewter_models::TextGraph;
 use pewter_models::tower::{Modality, Tower, TowerSource};
 
 use crate::{Error, MediaKind, Result};
@@ -14,12 +15,16 @@ type Found = Result<Box<dyn Tower>, String>;
 pub(crate) struct Towers {
     /// In the order of [`MediaKind::ALL`].
     found: [Found; 2],
+    /// Of a row.
     pub width: usize,
+    /// As [`pewter_models::MediaInputs::two_way`].
+    pub two_way: bool,
 }
 
 impl Towers {
-    /// For a language model of `width`. A fault in an `mmproj` file that the user has named is an error at once.
-    pub fn find(model: &Arc<Checkpoint>, mmproj: Option<&Path>, width: usize) -> Result<Self> {
+    /// A fault in an `mmproj` file that the user has named is an error at once.
+    pub fn find(model: &Arc<Checkpoint>, mmproj: Option<&Path>, text: &TextGraph) -> Result<Self> {
+        let (width, inputs) = (text.config.width, text.media_embeddings);
         let files = match mmproj {
             Some(path) => Ok(Some(TowerSource::in_mmproj(path, model, width)?)),
             None => TowerSource::find(model, width),
@@ -45,7 +50,8 @@ impl Towers {
                 Err(error) => broken(&error),
             })
         };
-        Ok(Self { found: [find(MediaKind::Picture)?, find(MediaKind::Sound)?], width })
+        let (width, two_way) = inputs.map_or((width, false), |inputs| (inputs.width, inputs.two_way));
+        Ok(Self { found: [find(MediaKind::Picture)?, find(MediaKind::Sound)?], width, two_way })
     }
 
     pub fn get(&self, kind: MediaKind) -> Result<&dyn Tower> {

@@ -148,6 +148,11 @@ impl Table {
             }
             let wanted = self.bytes(has.union(needs)) - self.bytes(has);
             self.shrink(runner, self.without(wanted, least));
+        } else if needs.outputs > has.outputs.max(self.most_outputs)
+            || needs.tokens > has.tokens.max(self.most_tokens)
+        {
+            // A picture that is read whole cannot be narrowed.
+            return Some(false);
         } else if needs.outputs > has.outputs {
             self.most_outputs = narrower(needs.outputs, has.outputs);
         } else if needs.tokens > has.tokens {

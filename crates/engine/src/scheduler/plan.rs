@@ -52,6 +52,7 @@ impl Table {
             let kind = kinds.min_by_key(|kind| self.served.get(kind))?;
             members.retain(|member| member.kind == kind);
             self.share_out(&mut members, if is_replying { runner.prompt_chunk } else { usize::MAX });
+            self.keep_pictures_whole(&mut members);
             members.retain(|member| member.count > 0);
             if members.is_empty() {
                 return None;
@@ -178,6 +179,23 @@ impl Table {
                 member.count = member.count.min(positions.start.saturating_sub(sequence.fed) + most);
                 rows += sequence.wanted(member.count, member.ready).len();
             }
+        }
+    }
+
+    /// A share that would end among tokens that see one another ends before them. If it starts with them it takes them
+    /// all, though the step is then wider than it should be; so only the oldest does.
+    fn keep_pictures_whole(&self, members: &mut [Member]) {
+        let mut may_widen = true;
+        for member in members.iter_mut().filter(|member| member.count > 0) {
+            let Sequence { fed, ref media_embeddings, .. } = *self.sequence(member);
+            let last = fed + member.count - 1;
+            let Some(run) = media_embeddings.two_way(last..last + 1).pop().filter(|run| run.end > last + 1)
+            else {
+                continue;
+            };
+            member.count =
+                if run.start <= fed && std::mem::take(&mut may_widen) { run.end } else { run.start.max(fed) }
+                    - fed;
         }
     }
 

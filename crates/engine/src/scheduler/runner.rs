@@ -120,7 +120,7 @@ impl Runner {
 
     /// Hands the program the rows that take the place of some tokens' embeddings.
     fn fill_media(&mut self, inputs: MediaInputs, plan: &mut Plan) -> Result<()> {
-        let MediaInputs { rows, factors, width, factor, stand_in } = inputs;
+        let MediaInputs { rows, factors, width, factor, stand_in, .. } = inputs;
         let (tokens, is_plain) = (plan.step.tokens.len(), plan.media_embeddings.is_empty());
         if is_plain && tokens <= self.plain_rows {
             return Ok(());

@@ -292,7 +292,17 @@ impl Sequence {
         }
         let (pages, mrope_positions) =
             (self.pages.clone(), self.media_embeddings.mrope_positions(start..end));
-        step.segments.push(Segment { len: count, position: start, pages, slot: None, mrope_positions });
+        let two_way = self.media_embeddings.two_way(start..end);
+        step.segments.push(Segment {
+            len: count,
+            position: start,
+            pages,
+            slot: None,
+            mrope_positions,
+            two_way,
+        });
+        // No snapshot can be taken within a picture that is read whole.
+        self.marks.retain(|mark, _| !(start + 1..end).contains(mark));
         (self.fed, self.reach) = (end, self.reach.max(end));
         let rows = first_row..step.outputs.len();
         Ok(Share { positions: start..end, rows, draft, snapshot: None, epoch: self.epoch })

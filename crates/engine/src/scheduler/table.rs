@@ -50,7 +50,7 @@ pub struct Stats {
 
 pub(crate) struct Table {
     pub(super) device: String,
-    pub(super) limits: Limits,
+    pub(crate) limits: Limits,
     pub(super) sequences: BTreeMap<SequenceId, Sequence>,
     pub(super) pages: Pages,
     /// A model without slots has none.

@@ -14,11 +14,27 @@ use crate::draft::{Draft, write_tensors};
 use crate::reference::Reference;
 
 /// Those of `tools/reference/oracle_families.py`.
-pub const EXPERTS: [&str; 7] =
-    ["mixtral", "granitemoe", "qwen3_moe", "qwen3_5_moe", "qwen3_next", "gemma4_moe", "gpt_oss"];
-pub const DENSE: [&str; 3] = ["gemma3", "ministral3", "phi3"];
+pub const EXPERTS: [&str; 15] = [
+    "mixtral",
+    "granitemoe",
+    "qwen3_moe",
+    "qwen3_5_moe",
+    "qwen3_next",
+    "gemma4_moe",
+    "gpt_oss",
+    "qwen3_vl_moe",
+    "deepseek_v2",
+    "deepseek_v3",
+    "glm4_moe_lite",
+    "glm4_moe",
+    "lfm2_moe",
+    "granite4_moe",
+    "nemotron_h_moe",
+];
+pub const DENSE: [&str; 8] =
+    ["gemma3", "gemma4_unified", "ministral3", "phi3", "qwen3_vl", "lfm2", "granite4", "nemotron_h"];
 /// A software rasteriser runs only these. The others have no op that they and the older fixtures lack.
-pub const ON_SOFTWARE: [&str; 3] = ["qwen3_moe", "gpt_oss", "ministral3"];
+pub const ON_SOFTWARE: [&str; 4] = ["gpt_oss", "ministral3", "deepseek_v3", "nemotron_h_moe"];
 
 pub struct Case {
     pub name: String,
@@ -131,6 +147,34 @@ pub fn families(is_software: bool) -> Vec<Case> {
         .chain(DENSE)
         .flat_map(|name| ["", ".gguf", "-mlx"].map(|end| case(name, end)))
         .collect()
+}
+
+/// Those of `tools/reference/oracle_scaled.py`. A software rasteriser has their block types in the op harness.
+pub fn scaled() -> Vec<Case> {
+    let case = |file: &str| Case {
+        is_quantized: true,
+        ..Case::at(file, fixture("scaled").join(file), file.trim_end_matches(".gguf"))
+    };
+    let converted = ["fp8-whole", "fp8-blocks", "fp8-rows", "nvfp4"]
+        .into_iter()
+        .flat_map(|name| [case(name), case(&format!("{name}.gguf"))]);
+    let by_mlx = ["mlx-2bit", "mlx-3bit", "mlx-mxfp8", "mlx-nvfp4"].map(case);
+    converted.chain(by_mlx).chain([nvfp4_by_model_optimizer()]).collect()
+}
+
+/// It has other names than compressed-tensors, and a factor for each matrix in place of a divisor.
+fn nvfp4_by_model_optimizer() -> Case {
+    let mut draft = Draft::at(&fixture("scaled/nvfp4"));
+    draft.config["quantization_config"] = json!({ "quant_method": "modelopt", "quant_algo": "NVFP4" });
+    for (name, mut tensor) in std::mem::take(&mut draft.tensors) {
+        if name.ends_with("weight_global_scale") {
+            tensor.bytes = f32::from_le_bytes(tensor.bytes.try_into().unwrap()).recip().to_le_bytes().into();
+            tensor.shape.clear();
+        }
+        let name = name.replace("_packed", "").replace("weight_global_scale", "weight_scale_2");
+        draft.tensors.insert(name.replace("input_global_scale", "input_scale"), tensor);
+    }
+    Case { is_quantized: true, ..Case::written("nvfp4 by Model Optimizer", draft.write(), "nvfp4") }
 }
 
 pub fn smollm2() -> Option<Case> {

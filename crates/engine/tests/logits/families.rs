@@ -54,24 +54,32 @@ fn a_wrong_router_or_a_wrong_order_of_rope_is_outside_the_limits() {
             !errors(&Device::cpu().load(draft.write().path()), family).are_within_limits(false)
         };
         assert!(!fails(&|_, _| ()), "{family}");
+        let names = Draft::at(&fixture("families").join(family)).tensors.into_keys();
+        let is_router = |name: &String| ROUTERS.iter().any(|end| name.ends_with(end));
+        let first_router = names.filter(is_router).min();
         let swap_two_experts = |name: &str, router: &mut Stored| {
-            if name.contains("layers.0.") && ROUTERS.iter().any(|end| name.ends_with(end)) {
+            if first_router.as_deref() == Some(name) {
                 reorder(router, |row| if row < 2 { 1 - row } else { row });
             }
         };
         assert_eq!(fails(&swap_two_experts), EXPERTS.contains(&family), "{family}");
         // Queries and keys change alike, so their products would stay the same but for RoPE.
         let pair_other_dimensions = |name: &str, tensor: &mut Stored| {
-            if name.contains("self_attn.q") || name.contains("self_attn.k_") {
+            let Some((_, part)) = name.split_once("self_attn.").or(name.split_once("mixer.")) else { return };
+            let (is_latent, rows) =
+                (family.starts_with("deepseek") || family.ends_with("lite"), tensor.shape[0]);
+            let turns = |row: usize| match part.split('.').next().unwrap() {
+                // Latent attention turns the second half of each query, and what follows the compressed row.
+                "q_proj" | "q_b_proj" if is_latent => row % 64 >= 32,
+                "kv_a_proj_with_mqa" => row >= 64,
                 // Phi's values are the last fifth of the same matrix.
-                let end = if name.contains("qkv") { tensor.shape[0] / 5 * 4 } else { usize::MAX };
-                reorder(
-                    tensor,
-                    |row| if row < end { row / 16 * 16 + row % 16 / 2 + row % 2 * 8 } else { row },
-                );
-            }
+                "qkv_proj" => row < rows / 5 * 4,
+                part => !is_latent && (part.starts_with("q_") || part.starts_with("k_")),
+            };
+            reorder(tensor, |row| if turns(row) { row / 16 * 16 + row % 16 / 2 + row % 2 * 8 } else { row });
         };
-        assert!(fails(&pair_other_dimensions), "{family}");
+        let has_rope = !family.starts_with("granite4") && !family.starts_with("nemotron");
+        assert_eq!(fails(&pair_other_dimensions), has_rope, "{family}");
     }
 }
 

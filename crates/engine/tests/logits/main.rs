@@ -113,7 +113,8 @@ impl Device {
         let smollm2 = if self.is_software { None } else { cases::smollm2() };
         let fixtures =
             [cases::safetensors(), cases::gguf(), cases::mlx(), cases::families(!self.runs_everything())];
-        self.check(&Vec::from_iter(fixtures.into_iter().flatten().chain(smollm2)));
+        let scaled = self.runs_everything().then(cases::scaled);
+        self.check(&Vec::from_iter(fixtures.into_iter().chain(scaled).flatten().chain(smollm2)));
     }
 }
 

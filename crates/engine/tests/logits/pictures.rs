@@ -17,6 +17,9 @@ use crate::ollama::manifest;
 use crate::reference::Reference;
 
 pub const FAMILIES: [&str; 3] = ["qwen3_5", "gemma4", "idefics3"];
+/// Those in `fixtures/families` that have a tower. A software rasteriser runs none: the op harness has their ops.
+const OTHER_FAMILIES: [&str; 7] =
+    ["gemma3", "ministral3", "qwen3_vl", "gemma4_unified", "gemma4_moe", "qwen3_vl_moe", "qwen3_5_moe"];
 const QUESTION: &str = "What do the two pictures have in common, and where do they differ?";
 
 pub fn attach(path: &Path) -> Attachment {
@@ -76,8 +79,11 @@ fn published(family: &str) -> String {
 
 impl Device {
     pub fn load(&self, path: &Path) -> TextModel {
-        let options = LoadOptions { runtime: self.options.clone(), ..Default::default() };
-        TextModel::load(path, &options, &TextOptions::default()).unwrap()
+        let mmproj = Some(path.with_extension("mmproj")).filter(|mmproj| path.is_file() && mmproj.exists());
+        // The converter stores only the real vocabularies rightly.
+        let tokenizer = mmproj.is_some().then(|| path.with_extension("").join("tokenizer.json"));
+        let options = LoadOptions { runtime: self.options.clone(), mmproj, ..Default::default() };
+        TextModel::load(path, &options, &TextOptions { tokenizer, chat_template: None }).unwrap()
     }
 
     /// Holds a request's logits against `reference`: alone, and in steps of `shared_step` tokens beside `others`.
@@ -139,6 +145,15 @@ impl Device {
                 self.check_pictures(&fixture("mlx").join(family), &format!("mlx-{family}"), &mut failures);
             }
         }
+        for family in OTHER_FAMILIES.into_iter().filter(|_| self.runs_everything()) {
+            let folder = fixture("families").join(family);
+            self.check_pictures(&folder, family, &mut failures);
+            self.check_pictures(
+                &folder.with_extension("gguf"),
+                &format!("{family}-published"),
+                &mut failures,
+            );
+        }
         assert!(failures.is_empty(), "outside the limits:\n{}", failures.join("\n"));
     }
 }
@@ -146,6 +161,21 @@ impl Device {
 #[test]
 fn cpu() {
     Device::cpu().check_all_pictures();
+}
+
+#[test]
+fn a_recording_for_gemma_4_12b() {
+    let mut request =
+        ask(&[Attachment { kind: MediaKind::Sound, ..attach(&fixture("attachments/chirp.wav")) }], "Hi");
+    if let Prompt::Chat(chat) = &mut request.prompt {
+        chat.messages[0]["content"][0]["type"] = "audio".into();
+    }
+    let mut failures = Vec::new();
+    for file in ["gemma4_unified", "gemma4_unified.gguf"] {
+        let (path, others) = (fixture("families").join(file), [ask(&[], "Why?"), ask(&[], QUESTION)]);
+        Device::cpu().check_attached(&path, "gemma4_unified-sound", &request, (others, 40), &mut failures);
+    }
+    assert!(failures.is_empty(), "outside the limits:\n{}", failures.join("\n"));
 }
 
 #[test]

@@ -43,7 +43,7 @@ impl Gguf {
         if count > 1 {
             return Self::open_parts(&siblings(path, count)?);
         }
-        Ok(Self::from_parts(header.metadata, Tensors::of_file(file, header.tensors)?))
+        Self::of_files(header.metadata, Tensors::of_file(file, header.tensors)?)
     }
 
     /// What Ollama's layers add to the file, if it was opened by its manifest.
@@ -63,6 +63,10 @@ impl Gguf {
 
     pub fn from_parts(metadata: Metadata, tensors: Tensors) -> Self {
         Self { metadata, tensors, modelfile: None }
+    }
+
+    fn of_files(metadata: Metadata, mut tensors: Tensors) -> Result<Self> {
+        tensors.join_gguf_scales(metadata.file()).map(|()| Self::from_parts(metadata, tensors))
     }
 
     /// `paths` are all the files of a model, in their order.
@@ -90,7 +94,7 @@ impl Gguf {
             Some(expected) if expected != found && count > 1 => {
                 Err(Error::damaged(metadata.file(), format!("its files hold {found} tensors of {expected}")))
             }
-            _ => Ok(Self::from_parts(metadata, tensors)),
+            _ => Self::of_files(metadata, tensors),
         }
     }
 }

@@ -43,7 +43,7 @@ impl Draft {
     /// A folder with one file of tensors.
     #[allow(dead_code, reason = "not all that include this file use it")]
     pub fn at(folder: &Path) -> Self {
-        let config = serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
+        let config = pewter_formats::read_json(&folder.join("config.json")).unwrap();
         Self { config, tensors: read_tensors(&folder.join("model.safetensors")) }
     }
 

@@ -46,7 +46,11 @@ fn every_width_and_group_has_the_values_that_mlx_gives() {
         let (bits, group) = (setting("bits"), setting("group_size"));
         let (weight, values) = matrix(&draft, &module, [3, 256]).unwrap();
         let block_bits = weight.byte_len() * 8 / values.len();
-        assert!(block_bits <= bits.max(4) + 1, "{module} is {}", weight.dtype());
+        assert!(
+            block_bits <= if group == 32 { bits.max(4) } else { bits } + 1,
+            "{module} is {}",
+            weight.dtype()
+        );
         // In steps between codes. Scales from f32 are rounded, and tiny ones are replaced.
         let limit = match &module {
             name if name.contains("tiny") => 0.6,
@@ -110,12 +114,12 @@ fn settings_may_be_under_either_key_and_need_not_name_every_width() {
 #[test]
 fn other_kinds_are_refused_by_name_and_can_still_be_described() {
     for (settings, expected) in [
-        (json!({ "bits": 4, "group_size": 16, "mode": "nvfp4" }), "\"nvfp4\""),
+        (json!({ "bits": 4, "group_size": 16, "mode": "nf4" }), "\"nf4\""),
         (json!({ "bits": 1, "group_size": 128 }), "1-bit"),
         (json!({ "bits": 4, "group_size": 0 }), "groups of 0"),
         (
-            json!({ "bits": 4, "lm_head": { "bits": 8, "mode": "mxfp8" } }),
-            "\"mxfp8\" quantisation for lm_head",
+            json!({ "bits": 4, "lm_head": { "bits": 8, "mode": "mxfp6" } }),
+            "\"mxfp6\" quantisation for lm_head",
         ),
     ] {
         let mut draft = mlx("qwen2");

@@ -23,7 +23,7 @@ fn paired(files: &[(&str, &str)]) -> Result<Option<String>> {
         fs::write(folder.path().join(name), file.bytes()).unwrap();
     }
     let model = folder.path().join(files[0].0);
-    let found = mmproj::find(&model, &Gguf::open(&model)?, "gemma4v", 64)?;
+    let found = mmproj::find(&model, &Gguf::open(&model)?, &["gemma4v"], 64)?;
     Ok(found.map(|path| path.file_name().unwrap().to_string_lossy().into()))
 }
 

@@ -1,6 +1,6 @@
 {#- The layout of KV pools; `footprint.rs` has its size. A pool is a slab for each KV head of each page, and a
 slab is PAGE vectors: f16, or else bytes of 128 more than each code. Those are followed by each
-vector's f16 steps, one for 32 codes, padded to a multiple of four. #}
+vector's f16 steps, one for 32 codes, padded to a multiple of four. A latent cache has only a pool of keys. #}
 {% if cache %}
 {% for name, part, size in [("keys", "KEY", cache.key_dim), ("values", "VALUE", cache.value_dim)] %}
 const {{ part }}_SIZE = {{ size }}u;
@@ -61,7 +61,11 @@ fn unpack_octet(packed: vec4<u32>, octet: u32) -> array<vec4<f32>, 2> {
 
 {#- The tiled kernel, which has `spans`, reads quads, and the others octets. #}
 {% for name in ["keys", "values"] %}
-{% if spans %}
+{% if name == "values" and cache.latent %}
+fn fetch_values(slab: u32, token: u32, part: u32) -> {{ "vec2<u32>" if spans else "vec4<u32>" }} {
+    return fetch_keys(slab, token, part);
+}
+{% elif spans %}
 {{ bind(name, "u32" if cache.quantized else "vec2<u32>") }}
 fn fetch_{{ name }}(slab: u32, token: u32, quad: u32) -> vec2<u32> {
     let packed = {{ name }}[2u * octet_in_{{ name }}(slab, token, 0u) + quad];

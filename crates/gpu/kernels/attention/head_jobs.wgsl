@@ -54,13 +54,15 @@ fn head_quad{{ j }}(start: u32, first: u32, token: u32, scale: f32) -> vec4<f32>
     var quad = weighted{{ j }}(start, elements);
 {% if job.rope %}
     const PAIRS = {{ job.rope.pairs }}u;
+    // Before the first that turns, these wrap to large numbers.
+    let turning = elements - {{ job.rope.first }}u;
 {% if job.rope.adjacent %}
-    let pairs = min(elements / 2u, vec4(PAIRS - 1u));
+    let pairs = min(turning / 2u, vec4(PAIRS - 1u));
     let partners = quad.yxwz * vec4(-1.0, 1.0, -1.0, 1.0);
 {% else %}
-    let pairs = elements % PAIRS;
-    let others = weighted{{ j }}(start, (elements + PAIRS) % (2u * PAIRS));
-    let partners = select(others, -others, elements < vec4(PAIRS));
+    let pairs = turning % PAIRS;
+    let others = weighted{{ j }}(start, {{ job.rope.first }}u + (turning + PAIRS) % (2u * PAIRS));
+    let partners = select(others, -others, turning < vec4(PAIRS));
 {% endif %}
     // A frequency is a fraction of a turn in 32 bits, so that the product wraps exactly and sin and cos
     // get the small argument that GPUs compute well.
@@ -72,7 +74,7 @@ fn head_quad{{ j }}(start: u32, first: u32, token: u32, scale: f32) -> vec4<f32>
 {% endif %}
     let turns = position * vec4({% for i in range(4) %}frequencies{{ j }}[pairs[{{ i }}]], {% endfor %});
     let angles = vec4<f32>(bitcast<vec4<i32>>(turns)) * (6.283185307179586 / 4294967296.0);
-    quad = select(quad, fma(quad, cos(angles), partners * sin(angles)) * {{ job.rope.scale }}, elements < vec4(2u * PAIRS));
+    quad = select(quad, fma(quad, cos(angles), partners * sin(angles)) * {{ job.rope.scale }}, turning < vec4(2u * PAIRS));
 {% endif %}
     return {{ "quad * scale" if job.to in ["tensor", "queries"] else "within_f16(quad * scale)" }};
 }
@@ -130,7 +132,7 @@ fn do_head_job(thread: u32, job: u32, head: u32, row: u32) {
 {% endfor %}
 {% endif %}
 {% if quantizes %}
-{% for job in jobs[:2] %}
+{% for job in jobs if job.to in ["keys", "values"] %}
 {{ each_octet(loop.index0, job) }}
 {{ finished_octet(loop.index0) }}
         let peaks = max(bitcast<vec4<u32>>(low) & vec4(0x7fffffffu), bitcast<vec4<u32>>(high) & vec4(0x7fffffffu));

@@ -14,7 +14,9 @@ fn earliest(position: u32) -> u32 {
 
 // The latest, for a query of the segment at `pages_at`.
 fn latest(pages_at: u32, position: u32) -> u32 {
-{% if causal %}
+{% if two_way %}
+    return step_data[token_at(segment_at(pages_at).first_row + position - segment_at(pages_at).position) + 7u];
+{% elif causal %}
     return position;
 {% elif cache.source %}
     return {{ cache.source - 1 }}u;

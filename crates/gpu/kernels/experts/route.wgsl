@@ -18,6 +18,33 @@ fn ordered(merit: f32) -> u32 {
     return min(bits ^ select(0x80000000u, 0xffffffffu, bits >= 0x80000000u), 0xfffffffeu);
 }
 
+{% if groups %}
+const EACH = {{ count // groups[0] }}u;
+var<workgroup> group_merits: array<u32, {{ groups[0] }}>;
+
+// Gives the experts outside the best groups the least merit. Every thread must call it.
+fn keep_best_groups(thread: u32) {
+    for (var group = thread; group < {{ groups[0] }}u; group += THREADS) {
+        var best = vec2(0u);
+        for (var member = 0u; member < {{ bound(count // groups[0]) }}; member++) {
+            let merit = merits[group * EACH + member];
+            best = vec2(max(best.x, merit), max(best.y, min(best.x, merit)));
+        }
+        let numbers = bitcast<vec2<f32>>(best ^ select(vec2(0xffffffffu), vec2(0x80000000u), best >= vec2(0x80000000u)));
+        group_merits[group] = {{ "best.x" if softmax else "ordered(numbers.x + numbers.y)" }};
+    }
+    workgroupBarrier();
+    for (var expert = thread; expert < {{ count }}u; expert += THREADS) {
+        var rank = 0u;
+        for (var other = 0u; other < {{ bound(groups[0]) }}; other++) {
+            rank += u32(group_merits[other] + u32(other < expert / EACH) > group_merits[expert / EACH]);
+        }
+        merits[expert] = select(0u, merits[expert], rank < {{ groups[1] }}u);
+    }
+    workgroupBarrier();
+}
+{% endif %}
+
 fn score(logit: f32, top: f32) -> f32 {
     return {{ "decays(vec4(logit - top)).x" if softmax else "sigmoid(logit)" }};
 }
@@ -34,6 +61,9 @@ fn main(me: Invocation) {
         merits[{{ count }}u + thread] = 0u;
     }
     workgroupBarrier();
+{% if groups %}
+    keep_best_groups(thread);
+{% endif %}
     for (var expert = thread; expert < {{ count }}u; expert += THREADS) {
         let mine = merits[expert];
         var rank = 0u;

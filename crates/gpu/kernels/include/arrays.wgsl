@@ -190,7 +190,7 @@ fn within(values: vec4<f32>, column: u32, columns: u32, filler: f32) -> vec4<f32
 {% macro row_start(operand, row) %}({{ operand.offset }}u + ({{ row }}) * {{ operand.stride }}u){% endmacro %}
 
 {#- For a row of a product of experts, its pair and the vector of input that it multiplies. See `experts.wgsl`. #}
-{% macro pair_of(row) %}{{ "pairs[" ~ row ~ "]" if experts and experts.form == "grouped" else row }}{% endmacro %}
+{% macro pair_of(row) %}{{ row if not experts or experts.form != "grouped" else "((" ~ row ~ ") * CHOICES + expert)" if experts.fixed else "pairs[" ~ row ~ "]" }}{% endmacro %}
 {% macro input_of(row) %}{{ pair_of(row) }}{{ " / CHOICES" if experts and experts.share_input else "" }}{% endmacro %}
 
 {#- Declares an activation, baked in or an array, and `load_NAME(row, column)`: four columns from a

@@ -63,9 +63,10 @@ const SOURCE_SLOT = 14u;
 const DECODE_QUERIES = 15u;
 const SAMPLED_BIT = 0x80000000u;
 
-// Where a row has its token, its position, its page, its segment's `pages_at` and its three places.
+// Where a row has its token, its position, its page, its segment's `pages_at`, its three places and the last
+// position that it sees.
 fn token_at(row: u32) -> u32 {
-    return step_data[{{ "OUTPUT_TOKENS_AT" if over_outputs else "TOKENS_AT" }}] + 7u * row;
+    return step_data[{{ "OUTPUT_TOKENS_AT" if over_outputs else "TOKENS_AT" }}] + 8u * row;
 }
 
 struct Segment {
@@ -113,6 +114,8 @@ fn decays(x: vec4<f32>) -> vec4<f32> {
 fn {{ function }}(x: {{ type }}) -> {{ type }} {
 {% if name == "leaky_relu" %}
     return select(x, {{ slope }} * x, x < {{ type }}(0.0));
+{% elif name == "relu_squared" %}
+    return select(x * x, {{ type }}(0.0), x < {{ type }}(0.0));
 {% elif name == "tanh" %}
     // The built-in is coarse near 0 on some GPUs, and overflows under fast math.
     let series = x * (1.0 + x * x * (-1.0 / 3.0 + x * x * (2.0 / 15.0 - 17.0 / 315.0 * x * x)));

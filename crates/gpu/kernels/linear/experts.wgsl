@@ -2,13 +2,21 @@
 
   "pairs"    `matvec` has a row for each pair, and multiplies its result by the pair's weight
   "joined"   `matvec` takes the matrices of a row's choices as one, side by side
-  "grouped"  a tile has pairs of one expert, in the order that `group_pairs.wgsl` gave them #}
+  "grouped"  a tile has pairs of one expert, in the order that `group_pairs.wgsl` gave them
+
+If the choices are `fixed`, each row has every matrix in turn: one for each of its heads. #}
 {% if experts %}
 const CHOICES = {{ experts.choices }}u;
 // Within the piece.
 var<private> expert: u32;
 
-{% if experts.form == "grouped" %}
+{% if experts.fixed %}
+var<private> last_place: u32;
+
+fn expert_of(pair: u32) -> u32 {
+    return pair % CHOICES;
+}
+{% elif experts.form == "grouped" %}
 {{ bind("pairs", "u32") }}
 {{ bind("tiles", "vec4<u32>") }}
 var<private> last_place: u32;
@@ -40,7 +48,11 @@ fn weight_of(pair: u32) -> f32 {
 
 {#- Starts a tiled kernel, whose tiles are `height` rows. It declares `first_row`. #}
 {% macro enter_rows(height) %}
-{% if experts %}
+{% if experts and experts.fixed %}
+    expert = expert_of({{ numbered("group.x") }});
+    last_place = {{ rows }} - 1u;
+    let first_row = {{ numbered("group.x") }} / CHOICES * {{ height }}u;
+{% elif experts %}
     if !has_tile({{ numbered("group.x") }}) {
         return;
     }

@@ -112,7 +112,7 @@ fn finish(row: u32, column: u32, sums: vec2<f32>, scale: f32, extra: Addends) {
 {% elif epilogue %}
     value = epilogue(vec4(value){% for name in epilogue_operands %}, vec4(extra.{{ name }}){% endfor %}).x;
 {% endif %}
-{% if experts and experts.form == "pairs" and (gated or gating) %}
+{% if experts and experts.form == "pairs" and (gated or gating or activated) %}
     value *= weight_of(row);
 {% endif %}
 {% if out.type %}

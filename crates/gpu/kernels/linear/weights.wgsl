@@ -160,6 +160,9 @@ are smaller than a vector has `inner` words in place of those, by their places a
     "MXFP4": {"wide": [0], "half": 0},
     "Q2_0": {"inner": ["2u * u", "2u * u + 1u"], "half": 0},
     "Q1_0": {"inner": ["u"], "half": 0},
+    "FP4_G16": {"wide": [0], "words": [0]},
+    "Q2_G64": {"inner": ["2u * u", "2u * u + 1u"], "words": [0]},
+    "Q3_G64": {"inner": ["3u * u + 1u", "3u * u + 2u", "3u * u"], "words": [0]},
     "Q4_G64": {"wide": ["u"], "words": [0]},
     "Q6_G32": {"wide": [0], "words": [0, 4, 8]},
     "Q8_G32": {"wide": [0, 1], "words": [0]},
@@ -264,11 +267,24 @@ are smaller than a vector has `inner` words in place of those, by their places a
     let high = (vec4(rest) >> vec4(0u, 3u, 6u, 9u)) & vec4(7u);
     let scale = 0.125 * d * odd(vec2(rest >> 12u), 7u);
     return shifted_unit(octets({{ grid }} + each_byte(raw.inner0) + 256u * high, scale), vec4(rest >> 15u));
-{% elif type == "MXFP4" %}
+{% elif type in ["MXFP4", "FP4_G16"] %}
     let sizes = fp4_sizes(raw.wide0);
     let first = with_signs(bits(sizes, 0u, 15u) | vec4(0x10101010u), bits(raw.wide0, 3u, 1u), 16u);
     let second = with_signs(bits(sizes, 4u, 15u) | vec4(0x10101010u), bits(raw.wide0, 7u, 1u), 16u);
+{% if type == "MXFP4" %}
     return Quants(first, second, vec2(0.5 * bitcast<f32>((half_of(raw.half_word) & 255u) << 23u)), vec2(0.0));
+{% else %}
+    return Quants(first, second, unpack2x16float(raw.word0), vec2(0.0));
+{% endif %}
+{% elif type in ["Q2_G64", "Q3_G64"] %}
+    let dm = unpack2x16float(raw.word0);
+    var first = (vec4(raw.inner0) >> vec4(0u, 2u, 4u, 6u)) & vec4(0x03030303u);
+    var second = (vec4(raw.inner1) >> vec4(0u, 2u, 4u, 6u)) & vec4(0x03030303u);
+{% if type == "Q3_G64" %}
+    first |= vec4(raw.inner2 << 2u, raw.inner2 << 1u, raw.inner2, raw.inner2 >> 1u) & vec4(0x04040404u);
+    second |= (vec4(raw.inner2) >> vec4(2u, 3u, 4u, 5u)) & vec4(0x04040404u);
+{% endif %}
+    return Quants(first, second, dm.xx, -dm.yy);
 {% elif type == "Q2_0" %}
     return Quants(spread_pairs(raw.inner0), spread_pairs(raw.inner1), vec2(d), vec2(0.0));
 {% elif type == "Q1_0" %}

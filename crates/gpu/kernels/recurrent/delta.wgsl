@@ -29,11 +29,8 @@ fn unit_factors(squares: vec2<f32>) -> vec2<f32> {
 fn gates(row: u32, head: u32) -> vec2<f32> {
     let own = weights[QUADS + head];
     let logits = vec2(a[{{ row_start(a, "row") }} + head] + own.y, b[{{ row_start(b, "row") }} + head]);
-    let odds = decays(-abs(logits.xyxy));
-    // `log` is coarse near 1, and an error in a decay compounds.
-    let series = odds.x * (1.0 - odds.x * (0.5 - odds.x * (1.0 / 3.0 - 0.25 * odds.x)));
-    let softplus = max(logits.x, 0.0) + select(log(1.0 + odds.x), series, odds.x < 0.03);
-    return vec2(decays(vec4(own.x * softplus)).x, select(1.0, odds.y, logits.y < 0.0) / (1.0 + odds.y));
+    let odds = decays(-abs(logits.yyyy)).x;
+    return vec2(decays(vec4(own.x * softplus(logits.x))).x, select(1.0, odds, logits.y < 0.0) / (1.0 + odds));
 }
 {% endif %}
 

@@ -50,6 +50,7 @@ struct OverPages {
     heads: usize,
     cache: CacheLayout,
     causal: bool,
+    two_way: bool,
     scale: String,
     /// The scale that makes scores powers of two.
     base_two_scale: String,
@@ -155,6 +156,7 @@ impl Lowering<'_> {
             heads,
             cache: self.cache_layout(state)?,
             causal: op.causal,
+            two_way: op.two_way,
             scale: float(op.scale),
             base_two_scale: float(op.scale * LOG2_E),
         };
@@ -188,7 +190,7 @@ impl Lowering<'_> {
             }
         };
         let bindings = Bindings::sliced().read("q", adapter.q).write("out", adapter.out);
-        let bindings = bindings.read("keys", Resource::Keys(state)).read("values", Resource::Values(state));
+        let bindings = self.bind_pools(bindings, state, false);
         let grid = move |step: &StepSizes| [heads, step.queries(rows).tiles, TILE_TOKENS / tile];
         self.emit(template, "", bindings.read_if("sinks", sinks), constants, grid).work = work;
     }
@@ -210,10 +212,11 @@ impl Lowering<'_> {
         let most_splits = self.choose(&detail, Workload::LongContext, options);
         // `kernels/attention/decode.wgsl` works out the same for each query, whose window may reach both ways.
         let reach = window.map(|window| if adapter.causal { window } else { window + EXACT_TOKENS });
-        let most_pages = reach.map_or(usize::MAX, |keys| keys.div_ceil(PAGE_TOKENS) + 1);
+        let most_pages =
+            move |ahead: usize| reach.map_or(usize::MAX, |keys| (keys + ahead).div_ceil(PAGE_TOKENS) + 1);
         let pages = move |step: &StepSizes| match source {
             Some(keys) => keys.div_ceil(PAGE_TOKENS),
-            None => step.queries(rows).decode_pages.min(most_pages),
+            None => step.queries(rows).decode_pages.min(most_pages(step.queries(rows).ahead)),
         };
         let splits = move |step: &StepSizes| match pages(step) {
             ..=UNSPLIT_PAGES => 1,
@@ -234,11 +237,7 @@ impl Lowering<'_> {
         let stores = jobs.len() > 1;
         let bindings =
             Bindings::new().read("q", adapter.q).write("out", adapter.out).write("partials", partials);
-        let bindings = bindings.with("keys", Resource::Keys(state), stores).with(
-            "values",
-            Resource::Values(state),
-            stores,
-        );
+        let bindings = self.bind_pools(bindings, state, stores);
         let (bindings, jobs) = self.bind_head_jobs(bindings.read_if("sinks", sinks), jobs, true)?;
         // Little work is bound by latency, so each head gets a workgroup. More is bound by bandwidth, so heads
         // that share keys are scored together. Both give the same bits.

@@ -2,9 +2,10 @@
 
 use std::f64::consts::TAU;
 
-use pewter_graph::{Cache, Result, RopePairs, Rows, StateId};
+use pewter_graph::{Cache, Result, RopePairs, Rows, StateId, Tensor};
 use serde::Serialize;
 
+use super::rows::threads_for;
 use super::{Bindings, Lowering, Operand};
 use crate::dispatch::Resource;
 use crate::fuse::{Destination, HeadJob};
@@ -12,7 +13,8 @@ use crate::shader::float;
 
 /// Heads in a workgroup.
 const TEAMS: usize = 16;
-const MAX_CACHED_HEAD: usize = 512;
+/// That of a key in latent attention.
+const MAX_CACHED_HEAD: usize = 576;
 
 /// For `kernels/attention/cache.wgsl`.
 #[derive(Clone, Serialize)]
@@ -21,6 +23,7 @@ pub(super) struct CacheLayout {
     key_dim: usize,
     value_dim: usize,
     quantized: bool,
+    latent: bool,
     /// The pages in a slot, or 0 if the step names them.
     ring: usize,
     /// The number of keys, if they are a source's.
@@ -45,6 +48,7 @@ pub(super) struct JobLayout {
 
 #[derive(Clone, Serialize)]
 struct RopeLayout {
+    first: usize,
     pairs: usize,
     adjacent: bool,
     scale: String,
@@ -61,7 +65,38 @@ struct Heads {
     over_outputs: bool,
 }
 
+/// For `kernels/attention/join_heads.wgsl`.
+#[derive(Serialize)]
+struct JoinHeads {
+    a: Operand,
+    b: Operand,
+    heads: usize,
+    sizes: [usize; 2],
+    head_strides: [usize; 2],
+    threads: usize,
+}
+
 impl Lowering<'_> {
+    pub(super) fn join_heads(&mut self, parts: [Tensor; 2], out: Tensor) {
+        self.begin("join_heads");
+        let (shape, infos) = (&self.graph.info(out).shape, parts.map(|part| self.graph.info(part)));
+        let ([a, b], rows, heads) = (parts.map(|part| self.operand(part)), shape.rows, shape.inner[0]);
+        let bindings = Bindings::new().read("a", a).read("b", b).write("out", self.operand(out));
+        let (sizes, head_strides) = (infos.map(|info| info.shape.last()), infos.map(|info| info.strides[1]));
+        let constants = JoinHeads { a, b, heads, sizes, head_strides, threads: threads_for(shape.last()) };
+        self.emit("join_heads", "", bindings, constants, move |step| [step.rows(rows), heads, 1]);
+    }
+
+    /// Binds a cache's pools, of which a latent one has only the first.
+    pub(super) fn bind_pools(&self, bindings: Bindings, state: StateId, written: bool) -> Bindings {
+        let bindings = bindings.with("keys", Resource::Keys(state), written);
+        if self.graph.cache(state).latent {
+            bindings
+        } else {
+            bindings.with("values", Resource::Values(state), written)
+        }
+    }
+
     /// With `in_attention`, steps of single tokens leave the jobs to the attention kernel.
     pub(super) fn heads(&mut self, jobs: &[HeadJob], in_attention: bool) -> Result<()> {
         self.begin("heads");
@@ -69,7 +104,7 @@ impl Lowering<'_> {
         let mut cache = None;
         if let Destination::Keys(state) = jobs[0].to {
             cache = Some(self.cache_layout(state)?);
-            bindings = bindings.write("keys", Resource::Keys(state)).write("values", Resource::Values(state));
+            bindings = self.bind_pools(bindings, state, true);
         }
         let shapes = jobs.iter().map(|job| &self.graph.info(job.x).shape);
         let groups = shapes.map(|shape| shape.row_len() / shape.last()).sum::<usize>().div_ceil(TEAMS);
@@ -82,7 +117,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn cache_layout(&self, state: StateId) -> Result<CacheLayout> {
-        let cache @ Cache { kv_heads, key_dim, value_dim, dtype, .. } = self.graph.cache(state);
+        let cache @ Cache { kv_heads, key_dim, value_dim, dtype, latent, .. } = self.graph.cache(state);
         let largest = key_dim.max(value_dim);
         if largest > MAX_CACHED_HEAD {
             return Err(
@@ -90,7 +125,7 @@ impl Lowering<'_> {
             );
         }
         let (quantized, ring, source) = (dtype.is_quantized(), cache.slot_pages(), cache.rows().count());
-        Ok(CacheLayout { kv_heads, key_dim, value_dim, quantized, ring, source })
+        Ok(CacheLayout { kv_heads, key_dim, value_dim, quantized, latent, ring, source })
     }
 
     /// For `kernels/attention/head_jobs.wgsl`, but for the pools. With `to_queries`, no activation is written.
@@ -131,6 +166,7 @@ impl Lowering<'_> {
                     .is_none_or(|rope| rope.pairs == RopePairs::Adjacent || rope.frequencies.len() % 4 == 0);
             let norm = job.norm.map(|norm| float(norm.eps));
             let rope = job.rope.map(|rope| RopeLayout {
+                first: rope.first,
                 pairs: rope.frequencies.len(),
                 adjacent: rope.pairs == RopePairs::Adjacent,
                 scale: float(rope.scale),

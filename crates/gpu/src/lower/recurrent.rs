@@ -1,6 +1,6 @@
 //! The ops whose state lies in a slot, and the copies of slots.
 
-use pewter_graph::{CausalConv, Delta, Result, Rows, Tensor};
+use pewter_graph::{CausalConv, Delta, Result, Rows, Scan, ScanSizes, Tensor};
 use serde::Serialize;
 
 use super::{Bindings, Lowering, Operand};
@@ -15,6 +15,8 @@ const THREAD_BYTES: usize = 16;
 /// Heads in a workgroup, before and after the scan.
 const BANDS: usize = 8;
 const SCANNED_COLUMNS: usize = 32;
+/// The rows of a matrix in a workgroup of the selective scan.
+const SCANNED_ROWS: usize = 16;
 /// An entry of a matrix takes four multiplications, far from the rate of a matrix product.
 const ENTRY_WORK: usize = 32;
 
@@ -50,6 +52,18 @@ struct DeltaRule {
     tiled: bool,
     eps: String,
     length_eps: String,
+}
+
+/// For `selective_scan.wgsl`. The names are those of [`Scan`].
+#[derive(Serialize)]
+struct Scanned {
+    xbc: Operand,
+    z: Operand,
+    dt: Operand,
+    heads: usize,
+    head_dim: usize,
+    groups: usize,
+    state_size: usize,
 }
 
 /// For `copy_slots.wgsl`.
@@ -167,6 +181,25 @@ impl Lowering<'_> {
         })
         .work = work;
         self.emit("delta_finish", "", gated(inputs).read("reads", reads), constants, in_bands(heads));
+        Ok(())
+    }
+
+    pub(super) fn selective_scan(&mut self, op: &Scan, out: Tensor) -> Result<()> {
+        self.begin("selective_scan");
+        let sizes @ ScanSizes { heads, head_dim, groups, state_size } = op.sizes;
+        let [xbc, z, dt, out] = [op.xbc, op.z, op.dt, out].map(|tensor| self.operand(tensor));
+        let values = |tensor| self.weight(tensor)?.to_f32();
+        let (rate, bias, skip) = (values(op.rate)?, values(op.dt_bias)?, values(op.skip)?);
+        let weights = (0..heads).flat_map(|head| [rate[head], bias[head], skip[head], 0.0]).map(f32::to_bits);
+        let bindings = Bindings::new().read("xbc", xbc).read("z", z).read("dt", dt).write("out", out);
+        let bindings = bindings
+            .read("weights", self.words(weights.collect()))
+            .write("matrices", Resource::Keys(op.state));
+        let constants = Scanned { xbc, z, dt, heads, head_dim, groups, state_size };
+        self.emit("selective_scan", "", bindings, constants, move |step| {
+            [step.segments, sizes.width() / SCANNED_ROWS, 1]
+        })
+        .work = Work::Each(Rows::Tokens, ENTRY_WORK * sizes.width() * state_size);
         Ok(())
     }
 

@@ -67,7 +67,9 @@ impl Affine {
     fn dtype(&self) -> DType {
         match self.bits {
             ..=4 if self.group == PART_LEN => DType::Q4_1,
-            ..=4 => DType::Q4_G64,
+            2 => DType::Q2_G64,
+            3 => DType::Q3_G64,
+            4 => DType::Q4_G64,
             5 => DType::Q5_1,
             6 => DType::Q6_G32,
             _ => DType::Q8_G32,
@@ -97,7 +99,7 @@ impl Affine {
             for block in out.chunks_exact_mut(block_bytes) {
                 block[..2].copy_from_slice(&step.to_le_bytes());
                 block[2..4].copy_from_slice(&offset.to_le_bytes());
-                for part in block[4..].chunks_exact_mut(4 * BITS.max(4)) {
+                for part in block[4..].chunks_exact_mut(4 * dtype.format().bits) {
                     let codes = unpack::<BITS>(&packed[at..]);
                     pack::<BITS>(factor.map_or(codes, |factor| rescaled(codes, factor)), part);
                     at += PART_LEN * BITS / 8;
@@ -142,7 +144,7 @@ fn unpack<const BITS: usize>(packed: &[u8]) -> Codes {
     })
 }
 
-/// Writes what follows a block's scale and offset, or one half of that in Q4_G64.
+/// Writes what follows a block's scale and offset, or one half of that in a block of 64.
 #[inline(always)]
 fn pack<const BITS: usize>(codes: Codes, out: &mut [u8]) {
     if BITS == 8 {
@@ -150,6 +152,18 @@ fn pack<const BITS: usize>(codes: Codes, out: &mut [u8]) {
             *out = (eight ^ (0x80 * EACH_BYTE)).to_le_bytes();
         }
         return;
+    }
+    let words: [u32; 8] = bytemuck::cast(codes);
+    // Each byte of a word gets `bits` of the same byte of each of several words in turn.
+    let gathered = |words: &[u32], from: usize, bits: usize| {
+        let mask = ((1 << bits) - 1) * 0x0101_0101;
+        words.iter().rev().fold(0, |all: u32, word| all << bits | word >> from & mask).to_le_bytes()
+    };
+    if out.len() < 16 {
+        let (thirds, pairs) = out.split_at_mut(out.len() - 8);
+        thirds.copy_from_slice(&gathered(&words, 2, 1)[..thirds.len()]);
+        return pairs
+            .copy_from_slice([0, 4].map(|first| gathered(&words[first..first + 4], 0, 2)).as_flattened());
     }
     let (high, nibbles) = out.split_at_mut(4 * BITS.saturating_sub(4));
     let low = codes.map(|eight| eight & (15 * EACH_BYTE));
@@ -161,8 +175,6 @@ fn pack<const BITS: usize>(codes: Codes, out: &mut [u8]) {
             &codes.map(|eight| ((eight >> 4 & EACH_BYTE).wrapping_mul(0x0102_0408_1020_4080) >> 56) as u8),
         );
     } else if BITS == 6 {
-        let pairs = codes.map(|eight| eight >> 4 & (3 * EACH_BYTE)).map(|pairs| (pairs | pairs >> 30) as u32);
-        high[..4].copy_from_slice(&(pairs[0] | pairs[1] << 4).to_le_bytes());
-        high[4..].copy_from_slice(&(pairs[2] | pairs[3] << 4).to_le_bytes());
+        high.copy_from_slice([0, 4].map(|first| gathered(&words[first..first + 4], 4, 2)).as_flattened());
     }
 }

@@ -81,6 +81,26 @@ pub fn as_halves(weight: &Weight) -> Result<Weight> {
     })
 }
 
+/// Each matrix of a stack, or a lone one, with its rows and its columns exchanged. A quantised one becomes F16.
+pub fn transposed(weight: &Weight) -> Result<Weight> {
+    let source = if weight.dtype().is_quantized() { as_halves(weight)? } else { weight.clone() };
+    let Some((outer, &[rows, columns])) = weight.dims().split_last_chunk() else {
+        return Err(Error::Invalid(format!("cannot transpose {weight:?}, which is no matrix")));
+    };
+    let (dtype, size) = (source.dtype(), source.dtype().block_bytes());
+    converted(weight.name(), dtype, &[outer, &[columns, rows]].concat(), PIECE, move |first, out| {
+        let (bytes, count) = (source.bytes(), out.len() / (rows * size));
+        // Along the source's rows, so that its cache lines are used up.
+        for row in 0..rows {
+            for (index, at) in (first..first + count).enumerate() {
+                let from = (at / columns * rows + row) * columns + at % columns;
+                out[(index * rows + row) * size..][..size].copy_from_slice(&bytes[from * size..][..size]);
+            }
+        }
+        Ok(())
+    })
+}
+
 impl Weight {
     /// The rows of `parts` in turn.
     pub fn join(name: &str, parts: Vec<Self>) -> Result<Self> {

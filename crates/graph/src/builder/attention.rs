@@ -36,20 +36,45 @@ impl Builder {
             !matches!(kind, CacheKind::Ring { window: 0 } | CacheKind::Source { len: 0 }),
             "an attention window or a source must hold at least one token"
         );
-        Ok(self.state(State::Cache(Cache { kv_heads, key_dim, value_dim, dtype: DType::F16, kind })))
+        Ok(self.state(State::Cache(Cache {
+            kv_heads,
+            key_dim,
+            value_dim,
+            dtype: DType::F16,
+            kind,
+            latent: false,
+        })))
+    }
+
+    /// Stores `k`, `[tokens, 1, size]`, in a new latent cache whose values are `value_dim` long.
+    pub fn latent_cache(&mut self, k: Tensor, value_dim: usize) -> Result<StateId> {
+        let (k, key_dim) = (self.activation(k)?, self.shape(k).last());
+        ensure!(
+            *self.shape(k) == Shape::new(Rows::Tokens, &[1, key_dim]) && value_dim <= key_dim,
+            "cannot store {:?} in a latent cache with values of {value_dim}",
+            self.shape(k)
+        );
+        let state = self.cache_state(1, [key_dim, value_dim], CacheKind::Pages)?;
+        self.states[state.index()] = State::Cache(Cache { latent: true, ..self.cache(state)? });
+        self.nodes.push(Node { op: Op::CacheWrite { k, v: None, state }, output: None, layer: self.layer });
+        Ok(state)
     }
 
     pub fn cache_write(&mut self, k: Tensor, v: Tensor, state: StateId) -> Result<()> {
         let (k, v, cache @ Cache { kv_heads, .. }) =
             (self.activation(k)?, self.activation(v)?, self.cache(state)?);
-        for (x, size) in [(k, cache.key_dim), (v, cache.value_dim)] {
+        for (x, size) in [k, v].into_iter().zip(cache.stored_dims()) {
             ensure!(
                 *self.shape(x) == Shape::new(cache.rows(), &[kv_heads, size]),
                 "cannot store {:?} in a cache of {kv_heads} heads of {size}",
                 self.shape(x)
             );
         }
-        self.nodes.push(Node { op: Op::CacheWrite { k, v, state }, output: None, layer: self.layer });
+        self.nodes.push(Node {
+            op: Op::CacheWrite { k, v: Some(v), state },
+            output: None,
+            layer: self.layer,
+        });
         Ok(())
     }
 
@@ -116,6 +141,10 @@ impl Builder {
         ensure!(
             op.logit_cap.is_none_or(|cap| cap.is_normal() && cap > 0.0),
             "a cap on attention's scores must be a positive number, such as 50"
+        );
+        ensure!(
+            !op.two_way || op.causal && matches!(op.keys, Keys::Cached(_)),
+            "only causal attention over a cache can have runs of tokens that see each other"
         );
         let (heads, shape) = match op.keys {
             Keys::Cached(state) => {

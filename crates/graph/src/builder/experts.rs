@@ -1,3 +1,5 @@
+//! The ops that choose among a stack of matrices.
+
 use super::Builder;
 use crate::{
     Activation, DType, Error, Experts, Gating, Op, Result, Route, Rows, Scoring, Shape, Stack, Tensor, ensure,
@@ -16,6 +18,15 @@ impl Builder {
         ensure!(
             route.bias.is_none() || route.scoring == Scoring::Sigmoid,
             "only sigmoid scores can have a bias"
+        );
+        ensure!(
+            route.groups.is_none_or(|groups| groups.suit(experts, choices)),
+            "cannot choose {choices} of {experts} experts within {:?}",
+            route.groups
+        );
+        ensure!(
+            route.groups.is_none() || route.bias.is_some() || route.scoring == Scoring::Softmax,
+            "sigmoid scores in groups need a bias"
         );
         route.bias = route.bias.map(|bias| self.vector(bias, experts)).transpose()?;
         route.scales = self.vector(route.scales, experts)?;
@@ -41,7 +52,7 @@ impl Builder {
             "experts need widths that are multiples of {}, not {width} and {inner}",
             Experts::GRAIN
         );
-        for (stack, dims) in op.stacks().into_iter().zip([[inner, width], [inner, width], [width, inner]]) {
+        for (stack, dims) in op.stacks().into_iter().zip([[inner, width], [width, inner], [inner, width]]) {
             self.check_stack(stack, count, dims)?;
         }
         ensure!(
@@ -50,9 +61,22 @@ impl Builder {
         );
         if let Gating::Clamped { alpha, limit } = op.gating {
             let is_sound = [alpha, limit].iter().all(|number| number.is_normal() && *number > 0.0);
+            ensure!(op.up.is_some(), "a clamped gate needs something to gate");
             ensure!(is_sound, "a clamped gate needs positive numbers, not {alpha} and {limit}");
         }
         self.push_node(Op::Experts(op), DType::F32, Shape::new(rows, &[width]))
+    }
+
+    pub fn head_linear(&mut self, x: Tensor, weight: Tensor) -> Result<Tensor> {
+        let ([heads, k], n) =
+            (self.dense_heads(x)?, self.constant(weight)?.dims().get(1).copied().unwrap_or(0));
+        ensure!(
+            k.is_multiple_of(Experts::GRAIN),
+            "cannot multiply heads of {k}, no multiple of {}",
+            Experts::GRAIN
+        );
+        self.check_stack(Stack { weight, first_row: 0, bias: None }, heads, [n, k])?;
+        self.push_node(Op::HeadLinear { x, weight }, DType::F32, Shape::new(self.shape(x).rows, &[heads, n]))
     }
 
     fn check_stack(

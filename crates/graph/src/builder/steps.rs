@@ -1,7 +1,9 @@
 //! The ops that depend on a step: its tokens, their positions, its pages or its sampling.
 
 use super::Builder;
-use crate::{CausalConv, DType, Delta, Error, Op, Result, Rope, Rows, Shape, State, StateId, Tensor, ensure};
+use crate::{
+    CausalConv, DType, Delta, Error, Op, Result, Rope, Rows, Scan, Shape, State, StateId, Tensor, ensure,
+};
 
 impl Builder {
     /// So much of each sequence's slot, for one op to keep what it likes in.
@@ -53,8 +55,9 @@ impl Builder {
         let [_, head_dim] = self.heads(x)?;
         let rotated = 2 * rope.frequencies.len();
         ensure!(
-            (2..=head_dim).contains(&rotated),
-            "cannot rotate {rotated} elements of a head of {head_dim}"
+            rope.first.is_multiple_of(8) && (2..=head_dim.saturating_sub(rope.first)).contains(&rotated),
+            "cannot rotate {rotated} elements of a head of {head_dim}, from element {} on",
+            rope.first
         );
         ensure!(
             rope.axes.iter().all(|axes| 2 * axes.len() == rotated && axes.iter().all(|&axis| axis < 3)),
@@ -94,21 +97,66 @@ impl Builder {
             "linear attention needs at least one head and a size of 32, 64, 96 or 128, not {heads} of {size}"
         );
         ensure!(heads.is_multiple_of(key_heads), "{heads} heads cannot share {key_heads} key heads");
-        ensure!(
-            self.states[state.index()] == State::Slot { bytes: Delta::state_bytes(heads, size) }
-                && self.nodes.iter().all(|node| node.op.state() != Some(state)),
-            "{heads} heads of {size} need a state of their own, for their matrices"
-        );
+        self.check_slot(state, Delta::state_bytes(heads, size))?;
         let Delta { qkv, z, a, b, rate, a_bias, norm, .. } = &mut delta;
         for (x, width) in [(qkv, channels), (z, heads * size), (a, heads), (b, heads)] {
-            *x = self.activation(*x)?;
-            let expected = Shape::new(Rows::Tokens, &[width]);
-            ensure!(*self.shape(*x) == expected, "expected {expected:?}, found {:?}", self.shape(*x));
+            *x = self.of_tokens(*x, width)?;
         }
         for (vector, len) in [(rate, heads), (a_bias, heads), (norm, size)] {
             *vector = self.vector(*vector, len)?;
         }
         self.node(Op::GatedDelta(delta), Shape::new(Rows::Tokens, &[heads * size]))
+    }
+
+    pub fn selective_scan(&mut self, mut scan: Scan) -> Result<Tensor> {
+        let Scan { xbc, z, dt, rate, dt_bias, skip, sizes, state } = &mut scan;
+        ensure!(sizes.are_supported(), "a selective scan needs {}, not {sizes:?}", crate::ScanSizes::RULE);
+        self.check_slot(*state, sizes.state_bytes())?;
+        for (x, width) in [(xbc, sizes.channels()), (z, sizes.width()), (dt, sizes.heads)] {
+            *x = self.of_tokens(*x, width)?;
+        }
+        for vector in [rate, dt_bias, skip] {
+            *vector = self.vector(*vector, sizes.heads)?;
+        }
+        self.node(Op::SelectiveScan(scan), Shape::new(Rows::Tokens, &[scan.sizes.width()]))
+    }
+
+    fn check_slot(&self, state: StateId, bytes: usize) -> Result<()> {
+        ensure!(
+            self.states[state.index()] == State::Slot { bytes }
+                && self.nodes.iter().all(|node| node.op.state() != Some(state)),
+            "a recurrence needs a state of its own for its matrices, of {bytes} bytes"
+        );
+        Ok(())
+    }
+
+    /// `x` as an activation, which must have a vector of `width` for each token.
+    fn of_tokens(&mut self, x: Tensor, width: usize) -> Result<Tensor> {
+        let (x, expected) = (self.activation(x)?, Shape::new(Rows::Tokens, &[width]));
+        ensure!(*self.shape(x) == expected, "expected {expected:?}, found {:?}", self.shape(x));
+        Ok(x)
+    }
+
+    pub fn join_heads(&mut self, a: Tensor, b: Tensor) -> Result<Tensor> {
+        let ([heads, first], [others, second], rows) =
+            (self.dense_heads(a)?, self.dense_heads(b)?, self.shape(a).rows);
+        ensure!(
+            (rows, heads) == (self.shape(b).rows, others),
+            "cannot join the heads of {:?} and {:?}",
+            self.shape(a),
+            self.shape(b)
+        );
+        self.node(Op::JoinHeads { a, b }, Shape::new(rows, &[heads, first + second]))
+    }
+
+    /// As [`Builder::heads`], for F32 heads whose own elements are neighbours.
+    pub(super) fn dense_heads(&self, x: Tensor) -> Result<[usize; 2]> {
+        let (dims, info) = (self.heads(x)?, self.computed(x)?);
+        ensure!(
+            info.dtype == DType::F32 && info.strides[2] == 1,
+            "expected dense heads of F32, found {info:?}"
+        );
+        Ok(dims)
     }
 
     pub fn sample(&mut self, logits: Tensor) -> Result<Tensor> {

@@ -50,12 +50,7 @@ fn attention_must_agree_with_its_cache() {
     assert_fails(b.attention(three, state, 1.0, None), "cannot share");
     assert_fails(b.attention(long, state, 1.0, None), "cannot share");
     assert_fails(b.attention(four, state, 1.0, Some(0)), "at least one token");
-    let rope = |pairs: usize| Rope {
-        frequencies: vec![1.0; pairs].into(),
-        pairs: RopePairs::Halves,
-        scale: 1.0,
-        axes: None,
-    };
+    let rope = |pairs: usize| Rope::new(vec![1.0; pairs].into(), RopePairs::Halves, 1.0);
     assert_fails(b.rope(four, &rope(5)), "cannot rotate 10");
     assert_fails(b.rope(four, &rope(0)), "cannot rotate 0");
     let fixed = b.input(Shape::new(Rows::Fixed(1), &[4, 8]));

@@ -15,7 +15,7 @@ use crate::tower::{Layout, Modality, OllamaForm, Span, Tower, TowerFiles, TowerK
 use crate::vision::gemma4::clipped_linear;
 
 const MAX_SECONDS: usize = 30;
-const MAX_SAMPLES: usize = MAX_SECONDS * RATE as usize;
+pub(super) const MAX_SAMPLES: usize = MAX_SECONDS * RATE as usize;
 const FRAMES_PER_ROW: usize = 4;
 /// The rows that attention sees, the current one included.
 const WINDOW: usize = 12;
@@ -196,9 +196,7 @@ impl Tower for Conformer {
 
     fn layout(&self, name: &str, bytes: &[u8]) -> pewter_media::Result<Layout> {
         let frames = gemma4_frames(samples(name, bytes)?.len());
-        let rows = Span::Rows { count: frames.div_ceil(FRAMES_PER_ROW), grid: None };
-        let spans = vec![Span::Text("<|audio>".into()), rows, Span::Text("<audio|>".into())];
-        Ok(Layout { spans, size: [frames, GEMMA4_BINS] })
+        Ok(Layout { spans: spans(frames.div_ceil(FRAMES_PER_ROW)), size: [frames, GEMMA4_BINS] })
     }
 
     fn size_for(&self, rows: usize) -> [usize; 2] {
@@ -229,6 +227,11 @@ impl Tower for Conformer {
     fn content(&self, name: &str, bytes: &[u8]) -> pewter_media::Result<Vec<f32>> {
         Ok(gemma4_features(&samples(name, bytes)?))
     }
+}
+
+/// What takes the place of a recording of so many rows.
+pub(super) fn spans(count: usize) -> Vec<Span> {
+    vec![Span::Text("<|audio>".into()), Span::Rows { count, grid: None }, Span::Text("<audio|>".into())]
 }
 
 impl Conformer {
@@ -372,7 +375,7 @@ fn filters(g: &mut Recorder, [inputs, outputs]: [usize; 2]) -> Result<Tensor> {
     })
 }
 
-fn samples(name: &str, bytes: &[u8]) -> pewter_media::Result<Vec<f32>> {
+pub(super) fn samples(name: &str, bytes: &[u8]) -> pewter_media::Result<Vec<f32>> {
     let mut samples = Sound::from_bytes(name, bytes).samples(MAX_SECONDS as f64)?;
     // What little is over the limit counts as an encoder's padding.
     samples.truncate(MAX_SAMPLES);

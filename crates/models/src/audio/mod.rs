@@ -1,4 +1,5 @@
 //! Models that hear.
 
 pub mod gemma4;
+pub mod gemma4_unified;
 pub mod whisper;

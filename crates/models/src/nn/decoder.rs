@@ -70,6 +70,18 @@ impl Model for Decoder {
 }
 
 impl Decoder {
+    /// With full attention, and without biases, norms of heads or experts.
+    pub fn new(config: TextConfig, rope: RopeConfig) -> Self {
+        Self {
+            config,
+            rope,
+            windows: vec![None; config.layers],
+            biases: Biases::NONE,
+            qk_norm: false,
+            experts: None,
+        }
+    }
+
     pub(crate) fn check_settings(&self, file: &str) -> Result<()> {
         let config @ TextConfig { heads, kv_heads, .. } = self.config;
         check_size(file, "vocabulary", config.vocabulary, MAX_SIZE)?;
@@ -108,13 +120,14 @@ impl Decoder {
             qk_norm,
             sinks: false,
             keeps_only_window: false,
+            two_way: false,
         }
     }
 }
 
 impl FeedForward for Decoder {
     fn add_to(&self, g: &mut Recorder, block: &Block, x: Tensor) -> Result<Tensor> {
-        if let Some(experts) = &self.experts {
+        if let Some(experts) = self.experts.filter(|experts| block.index >= experts.dense_layers) {
             return experts.add_to(g, block, x);
         }
         let mlp = Mlp { width: self.config.ffn_width, activation: Activation::Silu, bias: self.biases.mlp };
@@ -142,6 +155,7 @@ pub trait FeedForward {
 /// A layer of two halves, each of which reads the normalised residual stream and adds to it.
 #[derive(Debug, Clone, Copy)]
 pub struct Block {
+    pub index: usize,
     pub norm_eps: f32,
     /// What each half's result is multiplied by.
     pub residual_scale: f32,
@@ -151,7 +165,12 @@ pub struct Block {
 
 impl Block {
     pub fn new(config: &TextConfig, index: usize) -> Self {
-        Self { norm_eps: config.norm_eps, residual_scale: 1.0, outputs_only: index + 1 == config.layers }
+        Self {
+            index,
+            norm_eps: config.norm_eps,
+            residual_scale: 1.0,
+            outputs_only: index + 1 == config.layers,
+        }
     }
 
     pub fn record(
@@ -159,8 +178,14 @@ impl Block {
         g: &mut Recorder,
         mixer: &dyn Mixer,
         feed_forward: &dyn FeedForward,
-        mut x: Tensor,
+        x: Tensor,
     ) -> Result<Tensor> {
+        let x = self.mix(g, mixer, x)?;
+        feed_forward.add_to(g, self, x)
+    }
+
+    /// Only the first half.
+    pub fn mix(&self, g: &mut Recorder, mixer: &dyn Mixer, mut x: Tensor) -> Result<Tensor> {
         let normed = g.decoder_norm("input_layernorm", x, self.norm_eps)?;
         let mut mixed = mixer.mix(g, normed)?;
         if self.outputs_only {
@@ -168,8 +193,7 @@ impl Block {
         }
         let ((projection, bias), width) = (mixer.projection(), g.shape(x).last());
         let update = g.project(projection, mixed, width, bias)?;
-        let x = self.add(g, x, update)?;
-        feed_forward.add_to(g, self, x)
+        self.add(g, x, update)
     }
 
     /// The input of the second half.
@@ -226,6 +250,8 @@ pub struct Attention<'a> {
     pub sinks: bool,
     /// That saves memory, but a cached prefix then serves only where it has a snapshot.
     pub keeps_only_window: bool,
+    /// Whether the tokens of a picture see one another.
+    pub two_way: bool,
 }
 
 impl Mixer for Attention<'_> {
@@ -268,6 +294,7 @@ impl Attention<'_> {
                 let plain = pewter_graph::Attention::new(q, Keys::Cached(state), self.scale);
                 g.attention_with(pewter_graph::Attention {
                     causal: true,
+                    two_way: self.two_way,
                     window: self.window,
                     sinks,
                     ..plain

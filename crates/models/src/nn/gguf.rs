@@ -12,6 +12,9 @@ use super::rope::{YARN_BETA_FAST, YARN_BETA_SLOW, yarn_attention_factor};
 use super::{Biases, Decoder, ROPE_THETA, RopeConfig, RopeScaling, TextConfig, unsupported_rope};
 use crate::{Error, Result};
 
+const KV_HEADS: &str = "attention.head_count_kv";
+const RMS_EPS: &str = "attention.layer_norm_rms_epsilon";
+
 /// Keys that change what a model computes, and so are refused unless its architecture reads them. Writers put 0, or
 /// 1 for a factor, where one is off.
 const FOREIGN_TERMS: [&str; 8] = [
@@ -35,6 +38,12 @@ const FOREIGN_FACTORS: [&str; 9] = [
     "attention.value_scale",
     "num_loops",
 ];
+
+/// Whether a GGUF's vocabulary has it.
+pub fn has_token(metadata: &Metadata, spelling: &str) -> bool {
+    let tokens = metadata.get::<&Strings>("tokenizer.ggml.tokens").ok().flatten();
+    tokens.is_some_and(|tokens| tokens.iter().any(|token| token == spelling))
+}
 
 pub struct GgufConfig<'a> {
     pub metadata: &'a Metadata,
@@ -65,7 +74,7 @@ impl<'a> GgufConfig<'a> {
                 "{file} holds a vocabulary but no weights; name a model's file"
             )));
         }
-        tensors.entries().try_for_each(|tensor| tensor.dtype(file).map(drop))?;
+        tensors.check_types(file)?;
         Ok(gguf)
     }
 
@@ -102,11 +111,22 @@ impl<'a> GgufConfig<'a> {
     /// A size that is given once, or for each of `count` layers.
     pub fn each_layer(&self, key: &str, count: usize) -> Result<Vec<usize>> {
         match self.value(key) {
-            Some(Value::Integers(sizes)) if sizes.len() == count => {
-                Ok(sizes.iter().map(|&size| size as usize).collect())
+            Some(Value::Integers(sizes)) if sizes.len() == count + self.draft_layers()? => {
+                Ok(sizes[..count].iter().map(|&size| size as usize).collect())
             }
             _ => Ok(vec![self.require(key)?; count]),
         }
+    }
+
+    /// Which of `count` layers have attention. The others have no KV heads.
+    pub fn attending_layers(&self, count: usize) -> Result<Vec<bool>> {
+        let heads = self.value(KV_HEADS).map_or(Ok(vec![1; count]), |_| self.each_layer(KV_HEADS, count))?;
+        Ok(heads.into_iter().map(|heads| heads > 0).collect())
+    }
+
+    /// Those after the model's own, which predict further tokens.
+    fn draft_layers(&self) -> Result<usize> {
+        Ok(self.get_or("nextn_predict_layers", 0)?.min(MAX_LAYERS))
     }
 
     /// Llama's decoder.
@@ -118,7 +138,8 @@ impl<'a> GgufConfig<'a> {
         Ok(Decoder { config, rope, windows, biases: self.biases(), qk_norm: false, experts: None })
     }
 
-    /// The sizes under the keys in `varying` may differ between layers, and the result has the first that is not 0.
+    /// The sizes under the keys in `varying` may differ between layers, or from that of a key, and the result has the
+    /// first that is not 0. Any may be 0 in some layers.
     pub fn text_config(&self, varying: &[&str]) -> Result<TextConfig> {
         let (file, metadata) = (self.file(), self.metadata);
         let vocabulary = match self.tensors.entry("token_embd.weight").and_then(|table| table.dims.first()) {
@@ -129,19 +150,22 @@ impl<'a> GgufConfig<'a> {
         let width: usize = self.require("embedding_length")?;
         let heads: usize = self.require("attention.head_count")?;
         let head_dim = self.get_or("attention.key_length", width / heads.max(1))?;
-        if self.get_or("attention.value_length", head_dim)? != head_dim {
+        if !varying.contains(&"attention.value_length")
+            && self.get_or("attention.value_length", head_dim)? != head_dim
+        {
             return Err(unsupported(file, "keys and values of different sizes", "in which they are equal"));
         }
-        let layers = check_size(file, "number of layers", self.require("block_count")?, MAX_LAYERS)?;
+        let layers = self.require::<usize>("block_count")?.saturating_sub(self.draft_layers()?);
+        let layers = check_size(file, "number of layers", layers, MAX_LAYERS)?;
         let size = |key: &str| {
-            let sizes = self.each_layer(key, layers)?;
+            let mut sizes = self.each_layer(key, layers)?;
+            sizes.retain(|&size| size != 0);
             if !varying.contains(&key) && sizes.iter().any(|&size| size != sizes[0]) {
                 return Err(self.differs_by_layer(key));
             }
-            Ok(sizes.into_iter().find(|&size| size != 0).unwrap_or(0))
+            Ok(sizes.first().copied().unwrap_or(0))
         };
-        let (kv_heads, ffn, experts) =
-            ("attention.head_count_kv", "feed_forward_length", "expert_feed_forward_length");
+        let (ffn, experts) = ("feed_forward_length", "expert_feed_forward_length");
         Ok(TextConfig {
             layers,
             width,
@@ -151,11 +175,14 @@ impl<'a> GgufConfig<'a> {
                 ffn
             })?,
             heads,
-            kv_heads: self.value(kv_heads).map_or(Ok(heads), |_| size(kv_heads))?,
+            kv_heads: self.value(KV_HEADS).map_or(Ok(heads), |_| size(KV_HEADS))?,
             head_dim,
             vocabulary,
             context: self.require("context_length")?,
-            norm_eps: self.require("attention.layer_norm_rms_epsilon")?,
+            norm_eps: match (self.get::<f32>(RMS_EPS)?, self.get("attention.layer_norm_epsilon")?) {
+                (None, Some(eps)) => eps,
+                _ => self.require(RMS_EPS)?,
+            },
             tied_embeddings: !self.tensors.contains("output.weight"),
         })
     }

@@ -20,6 +20,9 @@ pub struct Defaults {
     pub kv_heads: Option<usize>,
     /// Where published files leave it out.
     pub vocabulary: Option<usize>,
+    /// Where they have them under other keys.
+    pub layers: Option<usize>,
+    pub ffn_width: Option<usize>,
     /// `None` is the width over the number of heads.
     pub head_dim: Option<usize>,
     pub context: usize,
@@ -33,6 +36,8 @@ impl Defaults {
         heads: 32,
         kv_heads: None,
         vocabulary: None,
+        layers: None,
+        ffn_width: None,
         head_dim: None,
         context: 2048,
         norm_eps: 1e-6,
@@ -78,6 +83,11 @@ impl<'a> JsonConfig<'a> {
         Ok(json)
     }
 
+    /// With any towers' settings.
+    pub fn whole(&self) -> Fields<'a> {
+        self.whole
+    }
+
     /// Llama's decoder. The layers from `first_sliding` on have a window, unless `layer_types` lists them.
     pub fn decoder(&self, usual: &Defaults, biases: Biases, first_sliding: Option<usize>) -> Result<Decoder> {
         self.expect_silu()?;
@@ -90,6 +100,16 @@ impl<'a> JsonConfig<'a> {
         Ok(Decoder { config, rope, windows, biases, qk_norm: false, experts: None })
     }
 
+    /// [`Decoder::new`], with RoPE over so much of each head unless the file says otherwise.
+    pub fn plain_decoder(&self, usual: &Defaults, rotated: f64) -> Result<Decoder> {
+        self.expect_silu()?;
+        let mut config = self.text_config(usual)?;
+        let rope = self.rope(&mut config, usual.rope_theta)?;
+        let dims =
+            (rope.dims as f64 * self.rope_setting("partial_rotary_factor")?.unwrap_or(rotated)) as usize;
+        Ok(Decoder::new(config, RopeConfig { dims, ..rope }))
+    }
+
     pub fn text_config(&self, defaults: &Defaults) -> Result<TextConfig> {
         let width: usize = self.require("hidden_size")?;
         let heads: usize = match self.inner {
@@ -97,13 +117,13 @@ impl<'a> JsonConfig<'a> {
             None => self.require("num_attention_heads")?,
         };
         let tied = self.whole.get("tie_word_embeddings")?.or(self.get("tie_word_embeddings")?);
-        let layers = self.require("num_hidden_layers")?;
+        let layers = defaults.layers.map_or_else(|| self.require("num_hidden_layers"), Ok)?;
         Ok(TextConfig {
             layers: check_size(self.file(), "number of layers", layers, MAX_LAYERS)?,
             width,
             ffn_width: match (self.get::<usize>("intermediate_size")?, self.get("moe_intermediate_size")?) {
                 (None, Some(of_experts)) => of_experts,
-                _ => self.require("intermediate_size")?,
+                _ => defaults.ffn_width.map_or_else(|| self.require("intermediate_size"), Ok)?,
             },
             heads,
             kv_heads: self.get_or("num_key_value_heads", defaults.kv_heads.unwrap_or(heads))?,
@@ -145,6 +165,7 @@ impl<'a> JsonConfig<'a> {
     /// Which of `count` layers are of `kind`, where the others have full attention, if `layer_types` lists them.
     pub fn layers_of_kind(&self, kind: &str, count: usize) -> Result<Option<Vec<bool>>> {
         let Some(kinds) = self.get::<Vec<&str>>("layer_types")? else { return Ok(None) };
+        let kinds = Vec::from_iter(kinds.into_iter().map(current_layer_type));
         if kinds.len() != count {
             return Err(self.wrong("layer_types", format!("it lists {} layers of {count}", kinds.len())));
         }
@@ -189,6 +210,15 @@ impl<'a> JsonConfig<'a> {
         let rope = RopeConfig { theta, dims: config.head_dim, pairs: self.pairs, scaling, attention_factor };
         rope.extend_context(config);
         Ok(rope)
+    }
+}
+
+/// transformers has renamed two kinds of layer.
+pub fn current_layer_type(name: &str) -> &str {
+    match name {
+        "mamba" => "linear_attention",
+        "attention" => "full_attention",
+        other => other,
     }
 }
 

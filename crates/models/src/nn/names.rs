@@ -2,6 +2,8 @@
 //!
 //! Language models name them as transformers does, without its leading `model.`.
 
+use std::ops::Range;
+
 use pewter_formats::{Naming, Tensors};
 
 use crate::Exceptions;
@@ -56,6 +58,7 @@ const IN_LAYER: NameTable = &[
     ("mlp.gate_proj", "ffn_gate"),
     ("mlp.up_proj", "ffn_up"),
     ("mlp.down_proj", "ffn_down"),
+    ("mlp.gate.e_score_correction_bias", "exp_probs_b.bias"),
     ("mlp.gate", "ffn_gate_inp"),
     ("mlp.experts.gate_proj", "ffn_gate_exps"),
     ("mlp.experts.up_proj", "ffn_up_exps"),
@@ -77,6 +80,8 @@ pub struct FolderNaming {
     pub in_layer: Vec<(&'static str, &'static str)>,
     pub other_parts: &'static [&'static str],
     pub is_less_one: fn(&str) -> bool,
+    /// Those that predict further tokens.
+    pub draft_layers: Range<usize>,
 }
 
 pub fn folder_prefix(tensors: &Tensors) -> &'static str {
@@ -87,8 +92,8 @@ pub fn folder_prefix(tensors: &Tensors) -> &'static str {
 /// The rows of `table` whose module the folder has. transformers has saved some under more than one name.
 pub fn found_in(tensors: &Tensors, table: NameTable) -> Vec<(&'static str, &'static str)> {
     let is_found = |(_, module): &(&str, &str)| {
-        let module = format!(".{module}.");
-        tensors.names().any(|name| name.contains(&module))
+        let (module, tensor) = (format!(".{module}."), format!(".{module}"));
+        tensors.names().any(|name| name.contains(&module) || name.ends_with(&tensor))
     };
     table.iter().copied().filter(is_found).collect()
 }
@@ -101,7 +106,11 @@ impl Naming for FolderNaming {
     }
 
     fn is_redundant(&self, name: &str) -> bool {
-        name.ends_with(".rotary_emb.inv_freq") || is_in(self.other_parts, name)
+        let layer =
+            name.strip_prefix(self.prefix).and_then(|name| split_layer(name, "layers")?.0.parse().ok());
+        layer.is_some_and(|layer| self.draft_layers.contains(&layer))
+            || name.ends_with(".rotary_emb.inv_freq")
+            || is_in(self.other_parts, name)
     }
 
     fn is_less_one(&self, name: &str) -> bool {
@@ -126,7 +135,10 @@ impl GgufNaming {
     fn names(&self, in_layer: bool) -> impl Iterator<Item = &(&'static str, &'static str)> {
         let Exceptions { gguf_globals, gguf_in_layer, .. } = *self.exceptions;
         let (own, usual) = if in_layer { (gguf_in_layer, IN_LAYER) } else { (gguf_globals, GLOBALS) };
-        own.iter().chain(usual.iter().filter(move |(name, _)| own.iter().all(|(other, _)| other != name)))
+        let of_mamba = if in_layer && self.exceptions.has_mamba { super::Mamba::IN_GGUF } else { &[] };
+        own.iter()
+            .chain(of_mamba)
+            .chain(usual.iter().filter(move |(name, _)| own.iter().all(|(other, _)| other != name)))
     }
 }
 

@@ -31,6 +31,8 @@ pub struct Recorder<'a> {
     pub(crate) is_abridged: bool,
     /// The context that a language model is to have, if one was asked for.
     pub context: Option<usize>,
+    /// Its [`crate::MediaInputs::rows`], if it takes any.
+    pub media_rows: Option<Tensor>,
 }
 
 #[derive(Default)]
@@ -70,6 +72,7 @@ impl Recorder<'_> {
             piece_len,
             is_abridged: false,
             context: None,
+            media_rows: None,
         };
         for result in record(&mut g)? {
             g.output(result)?;
@@ -112,13 +115,23 @@ impl Recorder<'_> {
         axes: &[usize],
         positions: &[[usize; N]],
     ) -> [Tensor; 2] {
-        let dims = [positions.len(), 1, axes.iter().sum::<usize>() / 2];
+        let rates = |&size: &usize| {
+            Vec::from_iter((0..size / 2).map(|pair| f64::from(theta).powf(-2.0 * pair as f64 / size as f64)))
+        };
+        self.rope_table_at(&Vec::from_iter(axes.iter().map(rates)), positions)
+    }
+
+    /// The same, given the rate at which each axis turns each of its pairs.
+    pub fn rope_table_at<const N: usize>(
+        &mut self,
+        axes: &[Vec<f64>],
+        positions: &[[usize; N]],
+    ) -> [Tensor; 2] {
+        let dims = [positions.len(), 1, axes.iter().map(Vec::len).sum()];
         let positions = if self.is_abridged { &[] } else { positions };
         [f64::cos, f64::sin].map(|wave| {
             // Tokens are many, and the values of a coordinate few.
-            let by_coordinate = |(axis, &size): (usize, &usize)| {
-                let rate = |pair: usize| f64::from(theta).powf(-2.0 * pair as f64 / size as f64);
-                let rates = Vec::from_iter((0..size / 2).map(rate));
+            let by_coordinate = |(axis, rates): (usize, &Vec<f64>)| {
                 let last = positions.iter().map(|position| position[axis]).max().unwrap_or(0);
                 let waves =
                     |at: usize| Vec::from_iter(rates.iter().map(|rate| wave(at as f64 * rate) as f32));
@@ -201,6 +214,29 @@ impl Recorder<'_> {
         let weight = self.weight_of(name, &[outputs, inputs, height, width])?;
         let bias = self.bias_of(name, outputs)?;
         Ok(self.conv2d(x, weight, Some(bias), window)?)
+    }
+
+    /// A causal convolution module over each channel of a step's tokens, with SiLU if asked.
+    pub fn short_convolution(
+        &mut self,
+        name: &str,
+        x: Tensor,
+        kernel_size: usize,
+        bias: bool,
+        silu: bool,
+    ) -> Result<Tensor> {
+        let channels = self.shape(x).last();
+        let weight = self.weights.scope(name).get_as_stored("weight", &[channels, kernel_size])?;
+        let (weight, bias) = (self.weight(weight), bias.then(|| self.bias_of(name, channels)).transpose()?);
+        Ok(self.causal_conv(x, weight, bias, silu)?)
+    }
+
+    /// How fast the state of each of a recurrence's heads decays. A GGUF has that, and a folder its logarithm.
+    pub fn decay_rates(&mut self, heads: usize) -> Result<Tensor> {
+        Ok(self.weight(match self.weights.get_optional("rate", &[heads])? {
+            Some(rate) => rate,
+            None => self.weights.get("A_log", &[heads])?.map(|log| -log.exp())?,
+        }))
     }
 
     /// An RMS norm module. Its weight stays as the file has it, so that a device knows it again in the next graph.

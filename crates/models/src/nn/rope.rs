@@ -41,7 +41,7 @@ pub(super) const YARN_BETA_SLOW: f64 = 1.0;
 pub const ROPE_THETA: f64 = 10_000.0;
 
 /// The attention factor that the YaRN paper fits to a scaling factor.
-pub(super) fn yarn_attention_factor(factor: f64, mscale: f64) -> f64 {
+pub(crate) fn yarn_attention_factor(factor: f64, mscale: f64) -> f64 {
     if factor <= 1.0 { 1.0 } else { 1.0 + 0.1 * mscale * factor.ln() }
 }
 
@@ -65,7 +65,7 @@ impl RopeConfig {
 
     pub fn rope(&self) -> Rope {
         let frequencies = (0..self.dims / 2).map(|pair| frequency(self, pair) as f32).collect();
-        Rope { frequencies, pairs: self.pairs, scale: self.attention_factor as f32, axes: None }
+        Rope::new(frequencies, self.pairs, self.attention_factor as f32)
     }
 
     /// The same, for a checkpoint that may store its scaling as a table.

@@ -1,4 +1,4 @@
-//! Gemma 3's decoder: five sliding layers to each full one, and a norm after each half of a layer as well as before.
+//! Gemma 3: five sliding layers to each full one, and a norm after each half of a layer as well as before.
 
 use pewter_formats::settings::{check_above, expect_activation, unsupported};
 use pewter_graph::RopePairs::Halves;
@@ -16,7 +16,7 @@ pub const ARCHITECTURE: Architecture = Architecture {
     rope_order: RopeOrder { safetensors: Halves, gguf: Halves },
     from_json,
     from_gguf,
-    towers: &[],
+    towers: &[&crate::vision::gemma3::TOWER],
     exceptions: Exceptions {
         gguf_in_layer: &[
             ("post_attention_layernorm", "post_attention_norm"),
@@ -24,6 +24,15 @@ pub const ARCHITECTURE: Architecture = Architecture {
             ("post_feedforward_layernorm", "post_ffw_norm"),
         ],
         other_parts: &["vision_tower.", "multi_modal_projector."],
+        // transformers has dropped this module from the names in memory, and may come to save them so.
+        rearrange: |model, tensors| {
+            let is_bare = |name: &&str| !name.contains(".vision_model.");
+            tensors.rename(model, |name| {
+                Some(name)
+                    .filter(is_bare)
+                    .map_or(name.into(), |name| name.replace("vision_tower.", "vision_tower.vision_model."))
+            })
+        },
         is_less_one: |name| name.ends_with("norm.weight"),
         ..Exceptions::NONE
     },
@@ -120,7 +129,12 @@ impl Model for Gemma3 {
         g.stack("layers", layers, x, |g, index, mut x| {
             let rope = &ropes[usize::from(self.decoder.windows[index].is_some())];
             let usual = self.decoder.attention(index, AttentionMode::Cached(Some(rope)));
-            let attention = Attention { scale: self.attention_scale, keeps_only_window: true, ..usual };
+            let attention = Attention {
+                scale: self.attention_scale,
+                keeps_only_window: true,
+                two_way: g.media_rows.is_some(),
+                ..usual
+            };
             let normed = g.decoder_norm("input_layernorm", x, eps)?;
             let mut attended = attention.mix(g, normed)?;
             if index + 1 == layers {
@@ -133,6 +147,10 @@ impl Model for Gemma3 {
                 Mlp { width: ffn_width, activation: Activation::GeluTanh, bias: false }.record(g, normed)?;
             g.add_normed("post_feedforward_layernorm", x, update, eps)
         })
+    }
+
+    fn sees_pictures_whole(&self) -> bool {
+        true
     }
 
     fn embedding_scale(&self) -> f32 {

@@ -2,14 +2,17 @@
 //!
 //! E2B and E4B have an embedding for each layer, and last layers that read the keys and values of earlier ones. Nothing
 //! later depends on those layers, so they run only for the output rows. In the larger models, full attention makes its
-//! values of its keys, and 26B-A4B has experts beside each MLP.
+//! values of its keys, and 26B-A4B has experts beside each MLP. There the tokens of a picture see one another in the
+//! sliding layers.
 
 use std::collections::{BTreeMap, HashMap};
 use std::f32::consts::FRAC_1_SQRT_2;
 
 use pewter_formats::MlxLayout;
 use pewter_formats::settings::{MAX_SIZE, check_above, check_size, expect_activation, unsupported};
-use pewter_graph::{Activation, CacheKind, Function, Gating, Rope, RopePairs, StateId, Tensor, Weight};
+use pewter_graph::{
+    Activation, Attention, CacheKind, Function, Gating, Keys, Rope, RopePairs, StateId, Tensor, Weight,
+};
 use serde_json::Value;
 
 use crate::nn::{
@@ -19,12 +22,17 @@ use crate::nn::{
 use crate::{Architecture, Error, Exceptions, Model, Result, RopeOrder};
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    model_types: &["gemma4", "gemma4_text"],
+    model_types: &["gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"],
     gguf_names: &["gemma4"],
     rope_order: RopeOrder { safetensors: RopePairs::Halves, gguf: RopePairs::Halves },
     from_json,
     from_gguf,
-    towers: &[&crate::vision::gemma4::TOWER, &crate::audio::gemma4::TOWER],
+    towers: &[
+        &crate::vision::gemma4::TOWER,
+        &crate::audio::gemma4::TOWER,
+        &crate::vision::gemma4_unified::TOWER,
+        &crate::audio::gemma4_unified::TOWER,
+    ],
     exceptions: Exceptions {
         gguf_globals: &[
             ("embed_tokens_per_layer", "per_layer_token_embd"),
@@ -47,7 +55,16 @@ pub const ARCHITECTURE: Architecture = Architecture {
         ],
         folder_in_layer: &[("mlp.gate", "router.proj"), ("mlp.experts", "experts")],
         // The towers, as transformers and Ollama name them.
-        other_parts: &["vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.", "v.", "a.", "mm."],
+        other_parts: &[
+            "vision_tower.",
+            "audio_tower.",
+            "vision_embedder.",
+            "embed_vision.",
+            "embed_audio.",
+            "v.",
+            "a.",
+            "mm.",
+        ],
         mlx_layout: Some(MlxLayout {
             mark: "language_model.model.embed_tokens.weight",
             prefixes: &[MlxLayout::HEAD, MlxLayout::DECODER, ("", "model.")],
@@ -61,6 +78,7 @@ const DEFAULTS: Defaults =
     Defaults { heads: 8, head_dim: Some(256), context: 131_072, tied_embeddings: true, ..Defaults::LLAMA };
 const FULL_INTERVAL: usize = 6;
 const FULL_THETA: f64 = 1e6;
+const TWO_WAY: &str = "use_bidirectional_attention";
 const SMALL_MODELS: &str = "such as Gemma 4 E2B or E4B";
 
 #[derive(Debug, Clone, PartialEq)]
@@ -74,6 +92,8 @@ pub struct Gemma4 {
     /// Whether those layers have no projection for values.
     pub keys_are_values: bool,
     pub sees_pictures_whole: bool,
+    /// A GGUF in NVFP4 or FP8 has them in its weights' own scales.
+    pub has_expert_scales: bool,
     /// The leading layers, which make keys and values. Each later one reads those of the last of its kind.
     pub caching_layers: usize,
     /// The width of a token's embedding for each layer, or 0.
@@ -88,13 +108,15 @@ fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
     expect_activation(json.file(), json.get("hidden_activation")?, &["gelu_pytorch_tanh"])?;
     let config = json.text_config(&DEFAULTS)?;
     let (file, count) = (json.file(), config.layers);
-    let per_layer_width = json.get_or("hidden_size_per_layer_input", 256)?;
+    // 12B has a type of its own, with other defaults.
+    let is_unified = json.whole().require::<&str>("model_type")?.contains("unified");
+    let per_layer_width = if is_unified { 0 } else { json.get_or("hidden_size_per_layer_input", 256)? };
     if per_layer_width > 0
         && json.get_or("vocab_size_per_layer_input", config.vocabulary)? != config.vocabulary
     {
         return Err(unsupported(file, "per-layer embeddings for some tokens only", SMALL_MODELS));
     }
-    let window = json.get_or("sliding_window", 512)?;
+    let window = json.get_or("sliding_window", if is_unified { 1024 } else { 512 })?;
     let listed = json.layers_of_kind("sliding_attention", count)?;
     let mut slides = listed.unwrap_or_else(|| all_but_every(FULL_INTERVAL, count));
     // transformers has it so, whatever the config says.
@@ -119,7 +141,10 @@ fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
         full_head_dim,
         full_kv_heads,
         keys_are_values,
-        sees_pictures_whole: json.value("use_bidirectional_attention").is_some_and(|kind| kind == "vision"),
+        sees_pictures_whole: json
+            .value(TWO_WAY)
+            .map_or(is_unified && !json.is_null(TWO_WAY), |kind| kind == "vision"),
+        has_expert_scales: true,
         full_rope: rope_of(json, "full_attention", full_head_dim, FULL_THETA, 0.25)?,
         caching_layers,
         per_layer_width,
@@ -213,6 +238,7 @@ fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
         keys_are_values: has("attn_k") && !has("attn_v"),
         // No key says so, but it holds for all that lack those embeddings.
         sees_pictures_whole: per_layer_width == 0,
+        has_expert_scales: gguf.has_tensor("blk.0.ffn_down_exps.scale"),
         full_rope,
         caching_layers: count.saturating_sub(gguf.get_or("attention.shared_kv_layers", 0)?),
         per_layer_width,
@@ -322,7 +348,9 @@ impl Gemma4 {
             g.weight(g.weights.get("router.scale", &[width])?.map(|scale| scale / (width as f32).sqrt())?);
         let normed = g.rms_norm(x, scale, eps)?;
         let logits = experts.logits(g, normed)?;
-        let routes = experts.route(g, logits, g.weights.get("router.per_expert_scale", &[experts.count])?)?;
+        let scales =
+            self.has_expert_scales.then(|| g.weights.get("router.per_expert_scale", &[experts.count]));
+        let routes = experts.route(g, logits, scales.transpose()?, 1.0)?;
         let normed = g.decoder_norm("pre_feedforward_layernorm_2", x, eps)?;
         experts.experts(g, normed, routes)
     }
@@ -379,7 +407,11 @@ impl Gemma4 {
             caches.insert(window, g.cache_state(kv_heads, [head_dim; 2], kind)?);
             g.cache_write(k, v, caches[&window])?;
         }
-        let attended = g.attention(q, caches[&window], 1.0, window)?;
+        let (plain, two_way) = (
+            Attention::new(q, Keys::Cached(caches[&window]), 1.0),
+            self.sees_pictures_whole && window.is_some(),
+        );
+        let attended = g.attention_with(Attention { causal: true, two_way, window, ..plain })?;
         Ok(g.reshape(attended, &[heads * head_dim])?)
     }
 }

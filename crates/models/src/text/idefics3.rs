@@ -1,9 +1,9 @@
 //! Idefics3 and SmolVLM: a Llama that takes pictures.
 
 use pewter_formats::MlxLayout;
-use pewter_formats::gguf::Strings;
 
 use super::llama;
+use crate::nn::has_token;
 use crate::{Architecture, Exceptions};
 
 pub const ARCHITECTURE: Architecture = Architecture {
@@ -11,10 +11,7 @@ pub const ARCHITECTURE: Architecture = Architecture {
     towers: &[&crate::vision::idefics3::TOWER],
     exceptions: Exceptions {
         // Its GGUF is a Llama's in all else.
-        gguf_mark: Some(|metadata| {
-            let tokens = metadata.get::<&Strings>("tokenizer.ggml.tokens").ok().flatten();
-            tokens.is_some_and(|tokens| tokens.iter().any(|token| token == "<fake_token_around_image>"))
-        }),
+        gguf_mark: Some(|metadata| has_token(metadata, "<fake_token_around_image>")),
         other_parts: &["vision_model.", "connector."],
         mlx_layout: Some(MlxLayout {
             mark: "language_model.embed_tokens.weight",

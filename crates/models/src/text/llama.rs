@@ -2,7 +2,7 @@
 
 use pewter_graph::RopePairs::{Adjacent, Halves};
 
-use crate::nn::{Defaults, GgufConfig, JsonConfig};
+use crate::nn::{Decoder, Defaults, GgufConfig, JsonConfig};
 use crate::{Architecture, Exceptions, Model, Result, RopeOrder};
 
 pub const ARCHITECTURE: Architecture = Architecture {
@@ -10,7 +10,7 @@ pub const ARCHITECTURE: Architecture = Architecture {
     gguf_names: &["llama"],
     rope_order: RopeOrder { safetensors: Halves, gguf: Adjacent },
     from_json,
-    from_gguf,
+    from_gguf: |gguf| Ok(Box::new(from_gguf(gguf)?)),
     towers: &[],
     exceptions: Exceptions::NONE,
 };
@@ -19,11 +19,11 @@ fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
     Ok(Box::new(json.decoder(&Defaults::LLAMA, json.biases()?, None)?))
 }
 
-fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
+pub(super) fn from_gguf(gguf: &GgufConfig) -> Result<Decoder> {
     let mut decoder = gguf.decoder()?;
     // Converters, Ollama's among them, have derived this from the width although the heads have their own size.
     if decoder.rope.dims == decoder.config.width / decoder.config.heads.max(1) {
         decoder.rope.dims = decoder.config.head_dim;
     }
-    Ok(Box::new(decoder))
+    Ok(decoder)
 }

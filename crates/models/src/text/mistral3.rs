@@ -1,20 +1,30 @@
-//! The decoder of Mistral Small 3, Ministral 3 and Devstral: Mistral, whose queries may grow with their position.
+//! Mistral Small 3, Ministral 3 and Devstral: a Mistral that takes pictures, and whose queries may grow with their position.
 
 use pewter_formats::settings::{check_above, check_size};
 use pewter_graph::{Function, Tensor, Weight};
 
-use super::mistral;
+use super::{llama, mistral};
 use crate::nn::{
     Attention, AttentionMode, Biases, Block, Decoder, Defaults, GgufConfig, JsonConfig, Mixer, Recorder,
+    has_token,
 };
 use crate::{Architecture, Exceptions, Model, Result};
 
 pub const ARCHITECTURE: Architecture = Architecture {
     model_types: &["mistral3", "ministral3"],
-    gguf_names: &["mistral3"],
+    gguf_names: &["mistral3", "llama"],
     from_json,
     from_gguf,
-    exceptions: Exceptions { other_parts: &["vision_tower.", "multi_modal_projector."], ..Exceptions::NONE },
+    towers: &[&crate::vision::pixtral::TOWER],
+    exceptions: Exceptions {
+        // Mistral Small 3.1 and 3.2 were converted as Llamas.
+        gguf_mark: Some(|metadata| {
+            matches!(metadata.get("general.architecture"), Ok(Some("mistral3")))
+                || has_token(metadata, "[IMG_BREAK]")
+        }),
+        other_parts: &["vision_tower.", "multi_modal_projector."],
+        ..Exceptions::NONE
+    },
     ..mistral::ARCHITECTURE
 };
 
@@ -57,7 +67,7 @@ fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
 
 fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
     let period = || gguf.require("rope.scaling.original_context_length");
-    model(gguf.decoder()?, gguf.nonzero("attention.temperature_scale")?, period)
+    model(llama::from_gguf(gguf)?, gguf.nonzero("attention.temperature_scale")?, period)
 }
 
 impl Model for Mistral3 {

@@ -1,13 +1,13 @@
 //! Qwen3.5: most layers have linear attention by the gated delta rule, and the others gated full attention.
 
 use pewter_formats::MlxLayout;
-use pewter_formats::settings::{MAX_LAYERS, MAX_SIZE, check_size, unsupported};
+use pewter_formats::settings::{MAX_KERNEL_SIZE, MAX_SIZE, check_size, unsupported};
 use pewter_graph::RopePairs::Halves;
 use pewter_graph::{Activation, Delta, Rope, Tensor, Weight};
 
 use crate::nn::{
-    Attention, AttentionMode, Biases, Block, Decoder, Defaults, GgufConfig, JsonConfig, Mixer, Mixture,
-    Recorder, RopeConfig, TextConfig, all_but_every,
+    Attention, AttentionMode, Block, Decoder, Defaults, GgufConfig, JsonConfig, Mixer, Mixture, Recorder,
+    TextConfig, all_but_every,
 };
 use crate::{Architecture, Error, Exceptions, Model, Result, RopeOrder};
 
@@ -63,7 +63,6 @@ pub(super) const NORMS: &[&str] = &[
 const DEFAULTS: Defaults = Defaults { heads: 16, head_dim: Some(256), context: 32_768, ..Defaults::LLAMA };
 const FULL_INTERVAL: usize = 4;
 const ROPE_SECTIONS: [usize; 3] = [11, 11, 10];
-const MAX_KERNEL_SIZE: usize = 16;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Qwen3_5 {
@@ -83,22 +82,15 @@ pub struct Qwen3_5 {
     pub rope_sections: [usize; 3],
 }
 
-fn decoder(config: TextConfig, rope: RopeConfig, experts: Option<Mixture>) -> Decoder {
-    Decoder { config, rope, windows: vec![None; config.layers], biases: Biases::NONE, qk_norm: true, experts }
-}
-
 pub(super) fn from_json(json: &JsonConfig, experts: Option<Mixture>) -> Result<Qwen3_5> {
-    json.expect_silu()?;
     json.expect("attention_bias", false)?;
     json.expect("attn_output_gate", true)?;
-    expect_interleaved(json.file(), json.rope_setting("mrope_interleaved")?)?;
-    let mut config = json.text_config(&DEFAULTS)?;
-    let mut rope = json.rope(&mut config, DEFAULTS.rope_theta)?;
-    rope.dims = (rope.dims as f64 * json.rope_setting("partial_rotary_factor")?.unwrap_or(0.25)) as usize;
+    let decoder = Decoder { qk_norm: true, experts, ..json.plain_decoder(&DEFAULTS, 0.25)? };
+    let config = decoder.config;
     let usual = all_but_every(json.get_or("full_attention_interval", FULL_INTERVAL)?, config.layers);
     let value_heads = json.get_or("linear_num_value_heads", 32)?;
     Ok(Qwen3_5 {
-        decoder: decoder(config, rope, experts),
+        decoder,
         linear: json.layers_of_kind("linear_attention", config.layers)?.unwrap_or(usual),
         key_heads: json.get_or("linear_num_key_heads", 16)?,
         value_heads,
@@ -106,44 +98,23 @@ pub(super) fn from_json(json: &JsonConfig, experts: Option<Mixture>) -> Result<Q
         value_width: json.get_or("linear_value_head_dim", 128usize)?.saturating_mul(value_heads),
         kernel_size: json.get_or("linear_conv_kernel_dim", 4)?,
         tiled_heads: false,
-        rope_sections: json.rope_setting("mrope_section")?.unwrap_or(ROPE_SECTIONS),
+        rope_sections: sections_in_json(json)?.unwrap_or(ROPE_SECTIONS),
     })
 }
 
 pub(super) fn from_gguf(gguf: &GgufConfig, experts: Option<Mixture>) -> Result<Qwen3_5> {
-    const KV_HEADS: &str = "attention.head_count_kv";
-    let file = gguf.file();
-    gguf.expect_silu()?;
-    expect_interleaved(file, gguf.get("rope.mrope_interleaved")?)?;
-    if let Some(order) = gguf.get::<&str>("rope.section_order")?.filter(|&order| order != "tyxz") {
-        return Err(unsupported(file, format!("RoPE axes in the order {order:?}"), "with time first"));
-    }
-    let mut config = gguf.text_config(&[KV_HEADS])?;
-    let kv_heads =
-        gguf.value(KV_HEADS).map_or(Ok(Vec::new()), |_| gguf.each_layer(KV_HEADS, config.layers))?;
-    if !kv_heads.iter().all(|heads| [0, config.kv_heads].contains(heads)) {
-        return Err(gguf.differs_by_layer(KV_HEADS));
-    }
-    let count = config.layers.saturating_sub(gguf.get_or("nextn_predict_layers", 0)?);
-    config.layers = check_size(file, "number of layers", count, MAX_LAYERS)?;
+    let decoder = Decoder { qk_norm: true, experts, ..gguf.decoder()? };
+    let (count, attends) = (decoder.config.layers, gguf.attending_layers(decoder.config.layers)?);
     let linear = match gguf.get::<&[bool]>("attention.recurrent_layers")? {
         Some(flags) => {
-            flags.get(..count).ok_or_else(|| Error::damaged(file, "it lists too few layers"))?.to_vec()
+            flags.get(..count).ok_or_else(|| Error::damaged(gguf.file(), "it lists too few layers"))?.to_vec()
         }
         // Ollama marks the linear layers so.
-        None if kv_heads.contains(&0) => kv_heads[..count].iter().map(|&heads| heads == 0).collect(),
+        None if attends.contains(&false) => attends.into_iter().map(|attends| !attends).collect(),
         None => all_but_every(gguf.get_or("full_attention_interval", FULL_INTERVAL)?, count),
     };
-    let rope_sections = match gguf.get::<&[i64]>("rope.dimension_sections")? {
-        Some(&[time, rows, columns, ..]) if time.min(rows).min(columns) >= 0 => {
-            [time, rows, columns].map(|pairs| pairs as usize)
-        }
-        Some(_) => return Err(Error::damaged(file, "its RoPE sections are not three counts")),
-        None => ROPE_SECTIONS,
-    };
-    let rope = gguf.rope(&mut config)?;
     Ok(Qwen3_5 {
-        decoder: decoder(config, rope, experts),
+        decoder,
         linear,
         key_heads: gguf.require("ssm.group_count")?,
         value_heads: gguf.require("ssm.time_step_rank")?,
@@ -151,8 +122,28 @@ pub(super) fn from_gguf(gguf: &GgufConfig, experts: Option<Mixture>) -> Result<Q
         value_width: gguf.require("ssm.inner_size")?,
         kernel_size: gguf.require("ssm.conv_kernel")?,
         tiled_heads: gguf.get_or("ssm.v_head_reordered", true)?,
-        rope_sections,
+        rope_sections: sections_in_gguf(gguf)?.unwrap_or(ROPE_SECTIONS),
     })
+}
+
+pub(super) fn sections_in_json(json: &JsonConfig) -> Result<Option<[usize; 3]>> {
+    expect_interleaved(json.file(), json.rope_setting("mrope_interleaved")?)?;
+    json.rope_setting("mrope_section")
+}
+
+pub(super) fn sections_in_gguf(gguf: &GgufConfig) -> Result<Option<[usize; 3]>> {
+    let file = gguf.file();
+    expect_interleaved(file, gguf.get("rope.mrope_interleaved")?)?;
+    if let Some(order) = gguf.get::<&str>("rope.section_order")?.filter(|&order| order != "tyxz") {
+        return Err(unsupported(file, format!("RoPE axes in the order {order:?}"), "with time first"));
+    }
+    match gguf.get::<&[i64]>("rope.dimension_sections")? {
+        Some(&[time, rows, columns, ..]) if time.min(rows).min(columns) >= 0 => {
+            Ok(Some([time, rows, columns].map(|pairs| pairs as usize)))
+        }
+        Some(_) => Err(Error::damaged(file, "its RoPE sections are not three counts")),
+        None => Ok(None),
+    }
 }
 
 fn expect_interleaved(file: &str, stated: Option<bool>) -> Result<()> {
@@ -194,7 +185,7 @@ impl Model for Qwen3_5 {
 }
 
 /// The pairs follow time, row and column in turn, and time once the other two have had their sections.
-fn interleaved(rope: Rope, sections: [usize; 3]) -> Rope {
+pub(super) fn interleaved(rope: Rope, sections: [usize; 3]) -> Rope {
     let axis = |pair: usize| if pair / 3 < sections[pair % 3] { (pair % 3) as u8 } else { 0 };
     Rope { axes: Some((0..rope.frequencies.len()).map(axis).collect()), ..rope }
 }
@@ -205,27 +196,20 @@ impl Mixer for LinearAttention<'_> {
     fn mix(&self, g: &mut Recorder, x: Tensor) -> Result<Tensor> {
         let Qwen3_5 { key_heads, value_heads: heads, head_dim, kernel_size, .. } = *self.0;
         let g = &mut g.scope("linear_attn");
-        let channels = (2 * key_heads + heads) * head_dim;
         let (keys, values) = (key_heads * head_dim, heads * head_dim);
         let parts = [("qkv", &[keys, keys, values][..]), ("z", &[values])];
         let [qkv, z] = projections(g, x, parts, key_heads, false)?;
         // As one matrix, these share a GPU's kernel with the two above.
         let [b, a] = projections(g, x, [("b", &[heads]), ("a", &[heads])], key_heads, true)?;
         let weights = &g.weights;
-        let rate = match weights.get_optional("rate", &[heads])? {
-            Some(rate) => rate,
-            None => weights.get("A_log", &[heads])?.map(|log| -log.exp())?,
-        };
         let a_bias =
             weights.get_optional("dt", &[heads])?.map_or_else(|| weights.get("dt_bias", &[heads]), Ok)?;
-        let convolution = weights.get("conv1d.weight", &[channels, 1, kernel_size])?;
-        let convolution = g.weight(convolution.reshaped(&[channels, kernel_size])?);
         let delta = Delta {
-            qkv: g.causal_conv(qkv, convolution, None, true)?,
+            qkv: g.short_convolution("conv1d", qkv, kernel_size, false, true)?,
             z,
             a,
             b,
-            rate: g.weight(rate),
+            rate: g.decay_rates(heads)?,
             a_bias: g.weight(a_bias),
             norm: g.weight_of("norm", &[head_dim])?,
             eps: self.0.decoder.config.norm_eps,

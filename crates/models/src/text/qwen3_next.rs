@@ -29,6 +29,7 @@ fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
     let experts = Mixture {
         renormalize: json.get_or("norm_topk_prob", true)?,
         shared_width: Some(json.get_or("shared_expert_intermediate_size", 512)?),
+        weighs_shared: true,
         ..Mixture::from_json(json, [512, 10], json.get_or("moe_intermediate_size", 512)?)?
     };
     Ok(Box::new(qwen3_5::from_json(json, Some(experts))?))
@@ -36,6 +37,9 @@ fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
 
 fn from_gguf(gguf: &GgufConfig) -> Result<Box<dyn Model>> {
     let shared_width = Some(gguf.require("expert_shared_feed_forward_length")?);
-    let model = qwen3_5::from_gguf(gguf, Some(Mixture { shared_width, ..Mixture::from_gguf(gguf)? }))?;
+    let model = qwen3_5::from_gguf(
+        gguf,
+        Some(Mixture { shared_width, weighs_shared: true, ..Mixture::from_gguf(gguf)? }),
+    )?;
     Ok(Box::new(Qwen3_5 { tiled_heads: false, ..model }))
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use pewter_formats::gguf::Metadata;
 use pewter_formats::settings::is_positive;
 use pewter_formats::{Fields, Weights};
-use pewter_graph::{Activation, Function, Norm, Tensor};
+use pewter_graph::{Function, Norm, RopePairs, Tensor};
 use pewter_media::picture::{self, Picture};
 
 use super::{Block, Defaults, MAX_PIXELS, Rope, VALUES, Vision};
@@ -16,7 +16,7 @@ use crate::tower::{Layout, Modality, OllamaForm, Span, Tower, TowerFiles, TowerK
 
 const DEFAULTS: Defaults = Defaults { layers: 16, width: 768, ffn_width: 3072, heads: 12, patch: 16 };
 /// The published model's settings, which an mmproj file does not record.
-const MAX_ROWS: usize = 280;
+pub(super) const MAX_ROWS: usize = 280;
 const ROPE_THETA: f32 = 100.0;
 
 pub const TOWER: TowerKind = TowerKind {
@@ -113,21 +113,38 @@ impl Gemma {
     }
 
     /// How many patches high and wide a picture of `size` becomes.
-    fn grid(&self, name: &str, size @ [height, width]: [usize; 2]) -> pewter_media::Result<[usize; 2]> {
-        let side = self.vision.row_side();
-        let factor = ((self.max_rows * side.pow(2)) as f64 / (height * width) as f64).sqrt();
-        let rows = match size.map(|len| (factor * len as f64 / side as f64) as usize) {
-            [0, _] => [1, (width / height).clamp(1, self.max_rows)],
-            [_, 0] => [(height / width).clamp(1, self.max_rows), 1],
-            rows => rows,
-        };
-        if rows[0].max(rows[1]) * self.vision.merge > self.positions {
-            return Err(pewter_media::Error(format!(
-                "{name} has {width}x{height} pixels, which is too long and narrow for this model; crop it"
-            )));
-        }
-        Ok(rows.map(|count| count * self.vision.merge))
+    fn grid(&self, name: &str, size: [usize; 2]) -> pewter_media::Result<[usize; 2]> {
+        let Vision { merge, .. } = self.vision;
+        Ok(rows_of(name, size, self.vision.row_side(), [self.max_rows, self.positions / merge])?
+            .map(|count| count * merge))
     }
+}
+
+/// How many rows high and wide a picture of `size` becomes, if each is a square of `side` pixels. There may be so many in
+/// all, and so many along an edge.
+pub(super) fn rows_of(
+    name: &str,
+    size @ [height, width]: [usize; 2],
+    side: usize,
+    [most, longest]: [usize; 2],
+) -> pewter_media::Result<[usize; 2]> {
+    let factor = ((most * side.pow(2)) as f64 / (height * width) as f64).sqrt();
+    let rows = match size.map(|len| (factor * len as f64 / side as f64) as usize) {
+        [0, _] => [1, (width / height).clamp(1, most)],
+        [_, 0] => [(height / width).clamp(1, most), 1],
+        rows => rows,
+    };
+    if rows[0].max(rows[1]) > longest {
+        return Err(pewter_media::Error(format!(
+            "{name} has {width}x{height} pixels, which is too long and narrow for this model; crop it"
+        )));
+    }
+    Ok(rows)
+}
+
+/// What takes the place of a picture of so many rows.
+pub(super) fn spans(count: usize) -> Vec<Span> {
+    vec![Span::Text("<|image>".into()), Span::Rows { count, grid: None }, Span::Text("<image|>".into())]
 }
 
 /// An attachment's size is its grid of patches.
@@ -138,8 +155,7 @@ impl Tower for Gemma {
 
     fn layout(&self, name: &str, bytes: &[u8]) -> pewter_media::Result<Layout> {
         let size = self.grid(name, picture::size(name, bytes)?)?;
-        let rows = Span::Rows { count: size[0] * size[1] / self.vision.merged(), grid: None };
-        Ok(Layout { spans: vec![Span::Text("<|image>".into()), rows, Span::Text("<image|>".into())], size })
+        Ok(Layout { spans: spans(size[0] * size[1] / self.vision.merged()), size })
     }
 
     fn size_for(&self, rows: usize) -> [usize; 2] {
@@ -152,7 +168,6 @@ impl Tower for Gemma {
 
     fn record(&self, g: &mut Recorder, grid: [usize; 2]) -> Result<Vec<Tensor>> {
         let (vision @ &Vision { width, head_dim, eps, .. }, positions) = (&self.vision, self.positions);
-        let merged = vision.merged();
         // Here a patch's column comes before its row.
         let places = Vec::from_iter(vision.places(grid).into_iter().map(|[row, column]| [column, row]));
         // The table has a half for each axis, and no picture reaches far into them.
@@ -169,11 +184,9 @@ impl Tower for Gemma {
             }
             Ok(x)
         };
-        let rope = Rope(g.rope_table(self.rope_theta, &[head_dim / 2; 2], &places));
-        let pooling = g.table(&[1, merged], vec![(width as f32).sqrt() / merged as f32; merged]);
-        vision.record(g, [1, places.len()], embed, &GemmaBlock { tower: self, rope }, |g, x| {
-            let pooled = g.matmul(pooling, x, 1.0, None)?;
-            let mut rows = g.reshape(pooled, &[width])?;
+        let rope = Rope(g.rope_table(self.rope_theta, &[head_dim / 2; 2], &places), RopePairs::Halves);
+        vision.record(g, [1, places.len()], embed, &GemmaBlock { tower: self, rope }, |g, x, _| {
+            let mut rows = vision.pooled(g, x, (width as f32).sqrt())?;
             if self.standardizes {
                 let bias = g.tensor("vision_tower.std_bias", &[width])?;
                 let scale = g.tensor("vision_tower.std_scale", &[width])?;
@@ -225,7 +238,7 @@ impl Block for GemmaBlock<'_> {
         let normed = g.normalize("pre_feedforward_layernorm", x, eps)?;
         let gate = clipped_linear(g, "mlp.gate_proj", normed, ffn_width, clips)?;
         let up = clipped_linear(g, "mlp.up_proj", normed, ffn_width, clips)?;
-        let hidden = g.gated(gate, up, Activation::GeluTanh)?;
+        let hidden = g.gated(gate, up, self.tower.vision.activation)?;
         let update = clipped_linear(g, "mlp.down_proj", hidden, width, clips)?;
         let update = g.normalize("post_feedforward_layernorm", update, eps)?;
         Ok(g.add(x, update)?)

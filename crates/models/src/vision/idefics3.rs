@@ -1,13 +1,11 @@
 //! The vision tower of SmolVLM and Idefics3. It sees a picture as square tiles, and then whole in one more.
 
-use std::ops::Range;
-
 use pewter_formats::gguf::Metadata;
 use pewter_formats::{Fields, Weights};
 use pewter_graph::Tensor;
 use pewter_media::picture::{self, Filter, Picture};
 
-use super::{Defaults, PlainBlock, Vision};
+use super::{Defaults, Vision, siglip};
 use crate::Result;
 use crate::nn::Recorder;
 use crate::tower::{Layout, Modality, Span, Tower, TowerFiles, TowerKind};
@@ -23,16 +21,7 @@ pub const TOWER: TowerKind = TowerKind {
     modality: Modality::Vision,
     projector: "idefics3",
     layers: "vision_model.encoder.layers",
-    in_layer: &[
-        ("layer_norm1", "ln1"),
-        ("layer_norm2", "ln2"),
-        ("self_attn.q_proj", "attn_q"),
-        ("self_attn.k_proj", "attn_k"),
-        ("self_attn.v_proj", "attn_v"),
-        ("self_attn.out_proj", "attn_out"),
-        ("mlp.fc1", "ffn_up"),
-        ("mlp.fc2", "ffn_down"),
-    ],
+    in_layer: siglip::IN_LAYER,
     outside_layers: &[
         ("vision_model.embeddings.patch_embedding", "v.patch_embd"),
         ("vision_model.embeddings.position_embedding", "v.position_embd"),
@@ -58,8 +47,7 @@ impl Idefics {
     fn from_json(files: &TowerFiles, json: Fields) -> Result<Box<dyn Tower>> {
         let merge = files.checkpoint.config()?.get_or("scale_factor", 2)?;
         let vision = Vision::from_json(files, json, DEFAULTS, merge)?;
-        let eps = json.get_or("layer_norm_eps", vision.eps)?;
-        Self::with_processor(Vision { eps, ..vision }, json.get_or("image_size", 224)?, 4 * 364)
+        Self::with_processor(vision, json.get_or("image_size", 224)?, 4 * 364)
     }
 
     fn from_mmproj(files: &TowerFiles, metadata: &Metadata) -> Result<Box<dyn Tower>> {
@@ -158,28 +146,8 @@ impl Tower for Idefics {
     }
 
     fn record(&self, g: &mut Recorder, grid: [usize; 2]) -> Result<Vec<Tensor>> {
-        let (vision @ &Vision { width, eps, ref files, .. }, side) = (&self.vision, self.side());
-        let places = vision.places([side, side]);
-        let embed = |g: &mut Recorder, pixels: Tensor, chunk: Range<usize>| {
-            let g = &mut g.scope("vision_model.embeddings");
-            let x = vision.embed(&mut g.scope("patch_embedding"), "weight", 1, pixels, true)?;
-            let table = g.weight_of("position_embedding", &[side * side, width])?;
-            let places = chunk.map(|patch| places[patch % places.len()]);
-            let positions = g.look_up(table, places.map(|[row, column]| row * side + column))?;
-            Ok(g.add(x, positions)?)
-        };
-        // llama.cpp's converter once gave each of these the other's name, and SmolVLM's published files are from then.
-        let is_swapped = files.dims("v.blk.0.ffn_down.weight").first().is_some_and(|&rows| rows > width);
-        let block = PlainBlock {
-            vision,
-            rope: None,
-            norms: ["layer_norm1", "layer_norm2"],
-            attention: ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.out_proj"],
-            fused: None,
-            mlp: if is_swapped { ["mlp.fc2", "mlp.fc1"] } else { ["mlp.fc1", "mlp.fc2"] },
-        };
-        vision.record(g, [tiles(grid).count() + 1, places.len()], embed, &block, |g, x| {
-            let normed = g.layer_norm("vision_model.post_layernorm", x, eps)?;
+        let vision @ &Vision { width, ref files, .. } = &self.vision;
+        siglip::record(vision, g, "vision_model", [tiles(grid).count() + 1, self.side()], |g, normed| {
             let rows = g.reshape(normed, &[width * vision.merged()])?;
             g.project("connector.modality_projection.proj", rows, files.text_width, false)
         })

@@ -3,9 +3,13 @@
 //! Patches pass through a layer a chunk at a time. So only the pixels, the residual and one layer's keys and values,
 //! in F16, grow with the picture.
 
+pub mod gemma3;
 pub mod gemma4;
+pub mod gemma4_unified;
 pub mod idefics3;
+pub mod pixtral;
 pub mod qwen3_5;
+mod siglip;
 
 use std::fmt::Debug;
 use std::ops::Range;
@@ -18,7 +22,7 @@ use pewter_media::picture::{Filter, Picture};
 use serde_json::json;
 
 use crate::nn::Recorder;
-use crate::tower::{TowerFiles, unsupported};
+use crate::tower::TowerFiles;
 use crate::{Error, Result};
 
 const MAX_PIXELS: usize = 1 << 26;
@@ -36,6 +40,9 @@ struct Vision {
     heads: usize,
     head_dim: usize,
     eps: f32,
+    activation: Activation,
+    /// The layers whose results are merged as well as the last one's, and lengthen its rows.
+    deepstack: Vec<usize>,
     /// The side of a patch, in pixels.
     patch: usize,
     /// The side of a square of patches that becomes one row.
@@ -56,9 +63,8 @@ struct Defaults {
 
 impl Vision {
     fn from_json(files: &TowerFiles, json: Fields, usual: Defaults, merge: usize) -> Result<Self> {
-        for key in ["hidden_act", "hidden_activation"] {
-            expect_activation(json.file(), json.get(key)?, &["gelu_pytorch_tanh"])?;
-        }
+        let stated = json.get("hidden_act")?.or(json.get("hidden_activation")?);
+        expect_activation(json.file(), stated, &["gelu_pytorch_tanh", "gelu", "silu"])?;
         let width = json.get_or("hidden_size", usual.width)?;
         let heads = json.get_or("num_heads", json.get_or("num_attention_heads", usual.heads)?)?;
         Ok(Self {
@@ -68,7 +74,13 @@ impl Vision {
             ffn_width: json.get_or("intermediate_size", usual.ffn_width)?,
             heads,
             head_dim: width / heads.max(1),
-            eps: EPS,
+            eps: json.get_or("layer_norm_eps", EPS)?,
+            activation: match stated {
+                Some("gelu") => Activation::Gelu,
+                Some("silu") => Activation::Silu,
+                _ => Activation::GeluTanh,
+            },
+            deepstack: Vec::new(),
             patch: json.get_or("patch_size", usual.patch)?,
             merge,
             filter: Filter::Bicubic,
@@ -77,9 +89,6 @@ impl Vision {
     }
 
     fn from_mmproj(files: &TowerFiles, metadata: &Metadata, merge: usize) -> Result<Self> {
-        if metadata.get("clip.use_silu")? == Some(true) {
-            return Err(unsupported(metadata.file(), "with the activation SiLU"));
-        }
         let size = |key: &str| metadata.require::<usize>(&format!("clip.vision.{key}"));
         let channels = |key: &str| {
             let values = metadata.require::<&[f32]>(key)?.try_into();
@@ -96,6 +105,12 @@ impl Vision {
             heads,
             head_dim: width / heads.max(1),
             eps: metadata.require("clip.vision.attention.layer_norm_epsilon")?,
+            activation: if metadata.get("clip.use_silu")? == Some(true) {
+                Activation::Silu
+            } else {
+                Activation::GeluTanh
+            },
+            deepstack: Vec::new(),
             patch: size("patch_size")?,
             merge,
             filter: Filter::Bicubic,
@@ -126,7 +141,8 @@ impl Vision {
         for (key, size) in
             [("patch_size", self.patch), ("merge_size", self.merge), ("pooling_kernel_size", self.merge)]
         {
-            if processor.get(key)?.is_some_and(|stated: usize| stated != size) {
+            // Pixtral's may have a height and a width.
+            if processor.value(key).is_some_and(|stated| *stated.get("height").unwrap_or(stated) != size) {
                 return Err(processor.wrong(key, format!("the tower has {size}")));
             }
         }
@@ -217,17 +233,25 @@ impl Vision {
         Ok(g.linear(x, weight, bias)?)
     }
 
+    /// The mean of each row's patches in `x`, `[rows, patches, width]`, times `factor`.
+    fn pooled(&self, g: &mut Recorder, x: Tensor, factor: f32) -> Result<Tensor> {
+        let shares = g.table(&[1, self.merged()], vec![factor / self.merged() as f32; self.merged()]);
+        let pooled = g.matmul(shares, x, 1.0, None)?;
+        Ok(g.reshape(pooled, &[self.width])?)
+    }
+
     /// Records a network for `count` sequences of `len` patches, each of which attends only to itself.
     ///
     /// `embed` gets a chunk's pixels as `[patches, pixels * 3]`, and which patches those are. After the layers, `merge`
-    /// gets a chunk as `[rows, patches, width]`, and makes the language model's rows of it.
+    /// gets a chunk as `[rows, patches, width]`, and makes the language model's rows of it. Its last argument is 0, and
+    /// counts on from there for each of [`Vision::deepstack`].
     fn record(
         &self,
         g: &mut Recorder,
         [count, len]: [usize; 2],
         embed: impl Fn(&mut Recorder, Tensor, Range<usize>) -> Result<Tensor>,
         block: &impl Block,
-        merge: impl Fn(&mut Recorder, Tensor) -> Result<Tensor>,
+        merge: impl Fn(&mut Recorder, Tensor, usize) -> Result<Tensor>,
     ) -> Result<Vec<Tensor>> {
         let even = |total: usize, most: usize| total.div_ceil(total.div_ceil(most));
         // A group is the chunks of one sequence, each of whole rows, or else one chunk of several sequences.
@@ -238,18 +262,30 @@ impl Vision {
         let pixels = g.argument(&[count * len, 3 * self.patch.pow(2)]);
         let mut chunk = |patches: Range<usize>| -> Result<Chunk> {
             let part = g.slice(pixels, 0, patches.clone())?;
-            Ok(Chunk { x: embed(g, part, patches.clone())?, patches })
+            Ok(Chunk { x: embed(g, part, patches.clone())?, patches, kept: Vec::new() })
         };
         let groups =
             runs(0..count * len, group_len).map(|group| runs(group, chunk_len).map(&mut chunk).collect());
         let mut groups: Vec<Vec<Chunk>> = groups.collect::<Result<_>>()?;
         g.next_layer();
-        g.stack(self.files.kind.layers, self.layers, (), |g, _, ()| {
-            groups.iter_mut().try_for_each(|group| self.pass(g, block, group, len))
+        g.stack(self.files.kind.layers, self.layers, (), |g, index, ()| {
+            groups.iter_mut().try_for_each(|group| self.pass(g, block, group, len))?;
+            // An abridged graph must hold as many, though it lacks their layers.
+            let is_kept = |&&layer: &&usize| if g.is_abridged { index == 0 } else { layer == index };
+            for _ in 0..self.deepstack.iter().filter(is_kept).count() {
+                for Chunk { x, kept, .. } in groups.iter_mut().flatten() {
+                    kept.push(if g.is_abridged { g.copy(*x)? } else { *x });
+                }
+            }
+            Ok(())
         })?;
-        let rows = |Chunk { patches, x }| {
-            let x = g.reshape_all(x, &[patches.len() / self.merged(), self.merged(), self.width])?;
-            merge(g, x)
+        let rows = |Chunk { patches, x, kept }| {
+            let mut parts = Vec::new();
+            for (which, x) in [x].into_iter().chain(kept).enumerate() {
+                let x = g.reshape_all(x, &[patches.len() / self.merged(), self.merged(), self.width])?;
+                parts.push(merge(g, x, which)?);
+            }
+            Ok(g.concat(&parts, 1)?)
         };
         groups.into_iter().flatten().map(rows).collect()
     }
@@ -260,7 +296,7 @@ impl Vision {
         let (count, inner) = (group.iter().map(|chunk| chunk.patches.len()).sum::<usize>(), heads * head_dim);
         let [keys, values] = [g.empty(DType::F16, &[count, inner])?, g.empty(DType::F16, &[count, inner])?];
         let mut only_normed = None;
-        for Chunk { patches, x } in &*group {
+        for Chunk { patches, x, .. } in &*group {
             let normed = block.attention_norm(g, *x)?;
             for (which, whole) in [(KEYS, keys), (VALUES, values)] {
                 let part = block.project(g, which, normed, patches.clone())?;
@@ -278,7 +314,7 @@ impl Vision {
             g.transpose(x, 1, 2)
         };
         let (keys, values) = (by_head(g, keys, count)?, by_head(g, values, count)?);
-        for Chunk { patches, x } in group {
+        for Chunk { patches, x, .. } in group {
             let normed = only_normed.map_or_else(|| block.attention_norm(g, *x), Ok)?;
             let queries = block.project(g, QUERIES, normed, patches.clone())?;
             let attended = g.empty(DType::F32, &[patches.len(), inner])?;
@@ -320,15 +356,16 @@ fn implied_by_ollama(tensors: &Tensors, mean: f32, deviation: f32) -> Vec<(&'sta
 struct Chunk {
     patches: Range<usize>,
     x: Tensor,
+    /// What it was after each layer of [`Vision::deepstack`].
+    kept: Vec<Tensor>,
 }
 
 /// The cosines and the sines of RoPE over a patch's two coordinates.
 #[derive(Clone, Copy)]
-struct Rope([Tensor; 2]);
+struct Rope([Tensor; 2], RopePairs);
 
 impl Rope {
-    /// Turns `x`, which has the heads of `patches`. A head is one vector, or two `parts` with a coordinate each, and a
-    /// pair's elements lie half a vector apart.
+    /// Turns `x`, which has the heads of `patches`. A head is one vector, or two `parts` with a coordinate each.
     fn rotate(self, g: &mut Recorder, x: Tensor, patches: Range<usize>, parts: usize) -> Result<Tensor> {
         let ([_, _, pairs], len) = (g.dims(self.0[0])?, patches.len());
         let [cos, sin] = self.0.map(|whole| {
@@ -337,7 +374,7 @@ impl Rope {
         });
         let heads = g.shape(x).row_len() / (2 * pairs);
         let x = g.reshape_all(x, &[len, heads, parts, 2 * pairs / parts])?;
-        Ok(g.rotate(x, cos?, sin?, RopePairs::Halves)?)
+        Ok(g.rotate(x, cos?, sin?, self.1)?)
     }
 }
 
@@ -396,7 +433,7 @@ impl Block for PlainBlock<'_> {
         let update = g.project(self.attention[3], attended, width, true)?;
         let x = g.add(x, update)?;
         let normed = g.layer_norm(self.norms[1], x, eps)?;
-        let update = g.mlp([(up, ffn_width), (down, width)], normed, Activation::GeluTanh)?;
+        let update = g.mlp([(up, ffn_width), (down, width)], normed, self.vision.activation)?;
         Ok(g.add(x, update)?)
     }
 }

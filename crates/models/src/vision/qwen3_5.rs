@@ -1,16 +1,16 @@
-//! Qwen3.5's vision tower. A picture keeps about its own size, and each square of patches becomes a row.
+//! The vision tower of Qwen3-VL and Qwen3.5. A picture keeps about its own size, and each square of patches becomes a row.
 
 use std::ops::Range;
 
-use pewter_formats::gguf::{self, Metadata};
+use pewter_formats::gguf::Metadata;
 use pewter_formats::{Fields, Weights};
-use pewter_graph::{Activation, Function, Tensor};
+use pewter_graph::{Activation, Function, RopePairs, Tensor};
 use pewter_media::picture::{self, Picture};
 
 use super::{Defaults, MAX_PIXELS, PlainBlock, Rope, Vision};
 use crate::nn::Recorder;
 use crate::nn::names::NameTable;
-use crate::tower::{Layout, Modality, OllamaForm, Span, Tower, TowerFiles, TowerKind, unsupported};
+use crate::tower::{Layout, Modality, OllamaForm, Span, Tower, TowerFiles, TowerKind};
 use crate::{Error, Result};
 
 const DEFAULTS: Defaults = Defaults { layers: 27, width: 1152, ffn_width: 4304, heads: 16, patch: 16 };
@@ -43,6 +43,7 @@ pub const TOWER: TowerKind = TowerKind {
         ("visual.merger.norm", "v.post_ln"),
         ("visual.merger.linear_fc1", "mm.0"),
         ("visual.merger.linear_fc2", "mm.2"),
+        ("visual.deepstack_merger_list", "v.deepstack"),
     ],
     ollama: Some(OllamaForm {
         in_layer: IN_LAYER,
@@ -81,17 +82,23 @@ impl Qwen {
         ];
         let Self { ref vision, positions, frames, pixels: [least, most] } = self;
         let is_sound = || vision.head_dim % 4 == 0 && least <= most && most <= MAX_PIXELS;
+        let (own, wanted) = (&vision.deepstack, vision.files.deepstack_layers);
+        if own.len() != wanted || !own.iter().chain([&vision.layers]).is_sorted_by(|a, b| a < b) {
+            let cause = format!(
+                "its tower passes on the layers {own:?} of {}, and its model takes {wanted}",
+                vision.layers
+            );
+            return Err(Error::damaged(&vision.files.path().display().to_string(), cause));
+        }
         vision.check(&self, &[positions, frames], is_sound)?;
         Ok(Box::new(self))
     }
 
     fn from_json(files: &TowerFiles, json: Fields) -> Result<Box<dyn Tower>> {
-        if !json.list::<usize>("deepstack_visual_indexes", "a layer")?.is_empty() {
-            return Err(deepstack(json.file()));
-        }
         json.object("rope_parameters")?.unwrap_or(json).expect("rope_theta", ROPE_THETA)?;
+        let vision = Vision::from_json(files, json, DEFAULTS, json.get_or("spatial_merge_size", 2)?)?;
         Self {
-            vision: Vision::from_json(files, json, DEFAULTS, json.get_or("spatial_merge_size", 2)?)?,
+            vision: Vision { deepstack: deepstack_in_json(json)?, ..vision },
             positions: json.get_or::<usize>("num_position_embeddings", 2304)?.isqrt(),
             frames: json.get_or("temporal_patch_size", 2)?,
             pixels: PIXELS,
@@ -100,19 +107,17 @@ impl Qwen {
     }
 
     fn from_mmproj(files: &TowerFiles, metadata: &Metadata) -> Result<Box<dyn Tower>> {
-        let deep = metadata.get::<&[bool]>("clip.vision.is_deepstack_layers")?;
-        let listed = metadata.value("clip.vision.deepstack_visual_indexes");
-        if deep.is_some_and(|layers| layers.contains(&true))
-            || matches!(listed, Some(gguf::Value::Integers(layers)) if !layers.is_empty())
-        {
-            return Err(deepstack(metadata.file()));
-        }
+        let flags = metadata.get::<&[bool]>("clip.vision.is_deepstack_layers")?.unwrap_or_default();
+        let deepstack = (0..flags.len()).filter(|&layer| flags[layer]).collect();
         let size = |key: &str| metadata.get::<usize>(&format!("clip.vision.{key}"));
         let limit = |key: &str, ollamas_key: &str, usual: usize| -> Result<usize> {
             Ok(size(key)?.or(size(ollamas_key)?).filter(|&pixels| pixels > 0).unwrap_or(usual))
         };
         Self {
-            vision: Vision::from_mmproj(files, metadata, size("spatial_merge_size")?.unwrap_or(2))?,
+            vision: Vision {
+                deepstack,
+                ..Vision::from_mmproj(files, metadata, size("spatial_merge_size")?.unwrap_or(2))?
+            },
             positions: super::positions_in_mmproj(files).isqrt(),
             frames: size("temporal_patch_size")?.unwrap_or(2),
             pixels: [
@@ -143,8 +148,8 @@ impl Qwen {
     }
 }
 
-fn deepstack(file: &str) -> Error {
-    unsupported(file, "that feeds several of the model's layers (DeepStack)")
+pub(crate) fn deepstack_in_json(json: Fields) -> Result<Vec<usize>> {
+    json.list("deepstack_visual_indexes", "a layer")
 }
 
 /// An attachment's size is its grid of patches.
@@ -182,18 +187,29 @@ impl Tower for Qwen {
         };
         let block = PlainBlock {
             vision,
-            rope: Some(Rope(g.rope_table(ROPE_THETA, &[head_dim / 2; 2], &places))),
+            rope: Some(Rope(g.rope_table(ROPE_THETA, &[head_dim / 2; 2], &places), RopePairs::Halves)),
             norms: ["norm1", "norm2"],
             attention: ["attn.q", "attn.k", "attn.v", "attn.proj"],
             fused: (!files.has("v.blk.0.attn_q.weight")).then_some("attn.qkv"),
             mlp: ["mlp.linear_fc1", "mlp.linear_fc2"],
         };
         let merged = width * vision.merged();
-        vision.record(g, [1, places.len()], embed, &block, |g, x| {
-            let g = &mut g.scope("visual.merger");
+        vision.record(g, [1, places.len()], embed, &block, |g, x, which| {
+            // An mmproj file numbers the other mergers by their layers. Those normalise a whole row at once.
+            let (module, [up, down]) = match which {
+                0 => ("merger".into(), ["linear_fc1", "linear_fc2"]),
+                _ if files.is_mmproj() => {
+                    (format!("deepstack_merger_list.{}", vision.deepstack[which - 1]), ["fc1", "fc2"])
+                }
+                _ => (format!("deepstack_merger_list.{}", which - 1), ["linear_fc1", "linear_fc2"]),
+            };
+            let (x, g) = (
+                if which == 0 { x } else { g.reshape(x, &[merged])? },
+                &mut g.scope(format!("visual.{module}")),
+            );
             let normed = g.layer_norm("norm", x, eps)?;
             let rows = g.reshape(normed, &[merged])?;
-            g.mlp([("linear_fc1", merged), ("linear_fc2", files.text_width)], rows, Activation::Gelu)
+            g.mlp([(up, merged), (down, files.text_width)], rows, Activation::Gelu)
         })
     }
 

@@ -61,7 +61,7 @@ fn product(dtype: DType, width: usize, start: usize) -> Result<Graph> {
 fn attention(head_dim: usize, pairs: RopePairs, window: Option<usize>, cache: DType) -> Result<Graph> {
     let mut g = Builder::new();
     let [q, k, v] = [8, 2, 2].map(|heads| g.input(Shape::new(Rows::Tokens, &[heads, head_dim])));
-    let rope = Rope { frequencies: vec![0.5; head_dim / 2].into(), pairs, scale: 1.0, axes: None };
+    let rope = Rope::new(vec![0.5; head_dim / 2].into(), pairs, 1.0);
     let (q, k) = (norm(&mut g, q)?, norm(&mut g, k)?);
     let (q, k) = (g.rope(q, &rope)?, g.rope(k, &rope)?);
     let state = g.kv_state(2, head_dim)?;
@@ -105,8 +105,7 @@ fn slotted() -> Result<Graph> {
     g.cache_write(head, head, ring)?;
     let wanted = g.select_outputs(head)?;
     let axes = Some([1; 32].into());
-    let q =
-        g.rope(wanted, &Rope { frequencies: [0.5; 32].into(), pairs: RopePairs::Halves, scale: 1.0, axes })?;
+    let q = g.rope(wanted, &Rope { axes, ..Rope::new([0.5; 32].into(), RopePairs::Halves, 1.0) })?;
     let attended = g.attention(q, ring, 1.0, Some(512))?;
     g.output(attended)?;
     Ok(g.finish())

@@ -23,7 +23,7 @@ impl Decoder {
             g.linear(x, weight, None)
         };
         let frequencies = (0..head_dim / 2).map(|pair| 0.8f32.powi(pair as i32)).collect();
-        let rope = Rope { frequencies, pairs: RopePairs::Halves, scale: 1.0, axes: None };
+        let rope = Rope::new(frequencies, RopePairs::Halves, 1.0);
 
         let mut x = g.embed(table)?;
         for _ in 0..self.layers {

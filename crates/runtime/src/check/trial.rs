@@ -136,6 +136,7 @@ impl Trial {
             pages,
             slot: Some(slot),
             mrope_positions: mrope_positions.collect(),
+            two_way: Vec::from_iter((len > EXACT_TOKENS).then(|| position + 2..position + len - 1)),
         }];
         let copies = vec![SlotCopy { from: 1 - slot, to: slot }];
         // Later steps find the source's keys and values in the copy.

@@ -170,5 +170,6 @@ fn activation(function: graph::Activation) -> Activation {
         graph::Activation::Sigmoid => Activation::Sigmoid,
         graph::Activation::Tanh => Activation::Tanh,
         graph::Activation::LeakyRelu(slope) => Activation::LeakyRelu(slope),
+        graph::Activation::ReluSquared => unreachable!("only language models have it"),
     }
 }

@@ -27,7 +27,7 @@ pub trait Format {
     const BITS: usize = Self::DTYPE.format().bits;
     /// With one, an element is `(code - zero) * scale`; without, `code * scale + offset`.
     const ZERO: Option<i32> =
-        if Self::DTYPE.format().has_minimum() { None } else { Some(Self::DTYPE.format().zero as i32) };
+        if Self::DTYPE.format().has_minimum { None } else { Some(Self::DTYPE.format().zero as i32) };
     /// How many runs, 1 or 2, of a part have a scale of their own.
     const RUNS: usize = BLOCK_LEN.div_ceil(Self::DTYPE.format().group);
     const PARTS: usize = Self::DTYPE.block_len() / BLOCK_LEN;
@@ -42,7 +42,7 @@ pub trait Format {
 #[derive(Clone, Copy)]
 pub struct Block<'a, S: Simd> {
     s: S,
-    /// Its first and last f16 field: the scale, and the minimum if it has one.
+    /// Its first and last f16 field: the scale, and the minimum or a second scale if it has one.
     scale: S::Floats,
     minimum: S::Floats,
     halves: &'a [u8],
@@ -386,6 +386,8 @@ formats! {
     Q5_0, |b, _| Part::scaled(b.over_nibbles(1), [b.scale]);
     Q5_1, |b, _| Part::offset(b.over_nibbles(1), [(b.scale, b.minimum)]);
     Q8_0, |b, _| Part::scaled(b.codes(0, 0, 8), [b.scale]);
+    Q2_G64, |b, i| Part::offset(b.pieces(2 * i, 2, 0), [(b.scale, b.minimum)]);
+    Q3_G64, |b, i| Part::offset(b.regrouped(3 * i, 1, 2), [(b.scale, b.minimum)]);
     Q4_G64, |b, i| Part::offset(b.nibbles(4 * i), [(b.scale, b.minimum)]);
     Q6_G32, |b, _| Part::offset(b.over_nibbles(2), [(b.scale, b.minimum)]);
     Q8_G32, |b, _| Part::offset(b.codes(0, 0, 8), [(b.scale, b.signed_offset())]);
@@ -427,6 +429,7 @@ formats! {
         Part::scaled(codes, [b.odd_scale(b.s.shift_right(rest, 12), 3, 0.125)])
     };
     MXFP4, |b, _| Part::scaled(b.values(0, &FP4_CODES), [b.times(b.scale, 0.5)]);
+    FP4_G16, |b, _| Part::scaled(b.values(0, &FP4_CODES), [b.scale, b.minimum]);
     Q2_0, |b, i| Part::scaled(b.pieces(2 * i, 2, 0), [b.scale]);
     Q1_0, |b, i| Part::scaled(b.pieces(i, 1, 1), [b.scale]);
 }

@@ -37,7 +37,7 @@ fn network(slots: bool) -> pewter_graph::Result<(Graph, Layout)> {
     let table = matrix(&mut builder, 1, VOCABULARY, Some(f32::NAN))?;
     let x = builder.embed(table)?;
     let frequencies = (0..WIDTH / 2).map(|pair| 0.8f32.powi(pair as i32)).collect();
-    let rope = Rope { frequencies, pairs: RopePairs::Halves, scale: 1.0, axes: None };
+    let rope = Rope::new(frequencies, RopePairs::Halves, 1.0);
     let mut project = |seed| {
         let weight = matrix(&mut builder, seed, WIDTH, None)?;
         let projected = builder.linear(x, weight, None)?;

@@ -5,7 +5,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use pewter_graph::{Activation, Gating, Result, Route, Rows, Scoring, Tensor};
+use pewter_graph::{Activation, Function, Gating, Result, Route, Rows, Scoring, Tensor};
 use serde::Serialize;
 
 use super::{Crossover, Input, Results, Shared, matrix_name};
@@ -13,10 +13,12 @@ use crate::Tier;
 use crate::dispatch::{Resource, Word, Work};
 use crate::fuse::Mixture;
 use crate::layout::Stacked;
+use crate::lower::array::Array;
 use crate::lower::rows::{ELEMENT_WORK, threads_for};
-use crate::lower::{Bindings, Lowering, Operand};
+use crate::lower::{Bindings, Epilogue, Lowering, Operand};
 use crate::shader::float;
 use crate::step_data::StepSizes;
+use crate::tuning::FEW_ROWS;
 
 /// The self-check reaches no kernel that takes over from far more rows.
 const MAX_FEW_ROWS: usize = 128;
@@ -43,8 +45,10 @@ pub struct Stack {
     rows: usize,
     /// A row's pairs have one input, and otherwise each its own.
     share_input: bool,
+    /// Whether there are no `routes`.
+    fixed: bool,
     #[serde(skip)]
-    routes: Operand,
+    routes: Option<Operand>,
 }
 
 /// The numbers of [`Gating::Clamped`], as literals.
@@ -68,6 +72,8 @@ struct Routing {
     choices: usize,
     softmax: bool,
     renormalize: bool,
+    /// How many there are, and how many are kept.
+    groups: Option<[usize; 2]>,
     least_sum: String,
     threads: usize,
 }
@@ -104,6 +110,9 @@ impl Stack {
 
     /// Each expert's last tile may be nearly empty.
     pub fn most_tiles(self, rows: usize, height: usize) -> usize {
+        if self.fixed {
+            return rows.div_ceil(height) * self.all;
+        }
         (rows * self.choices).min(rows * self.choices / height + self.all)
     }
 
@@ -127,6 +136,7 @@ impl Lowering<'_> {
             choices: op.choices,
             softmax: op.scoring == Scoring::Softmax,
             renormalize: op.renormalize,
+            groups: op.groups.map(|groups| [groups.count, groups.kept]),
             least_sum: float(Route::LEAST_SUM),
             threads: threads_for(count),
         };
@@ -146,7 +156,17 @@ impl Lowering<'_> {
         }
         let piece = |form: Form, experts: &Range<usize>| {
             let (first, count) = (experts.start, experts.len());
-            Stack { form, choices, first, count, all, rows: inner, share_input: true, routes }
+            Stack {
+                form,
+                choices,
+                first,
+                count,
+                all,
+                rows: inner,
+                share_input: true,
+                fixed: false,
+                routes: Some(routes),
+            }
         };
         // Tiles are worth it once an expert has so many halves of a pair.
         let halves = if self.target.tier == Tier::Matrix { 5 } else { 8 };
@@ -192,6 +212,42 @@ impl Lowering<'_> {
         Ok(())
     }
 
+    pub(in crate::lower) fn head_linear(&mut self, [x, weight]: [Tensor; 2], out: Tensor) -> Result<()> {
+        let (info, matrices) = (self.graph.info(x), self.weight(weight)?);
+        let (shape, all, rows) = (&info.shape, info.shape.inner[0], matrices.dims()[1]);
+        if self.target.cut(matrices, all, "head")?.len() > 1 {
+            return Err(self.unsupported(format!("{matrices:?}, which is larger than its largest buffer")));
+        }
+        // Products take all heads of all rows at one stride.
+        let (mut input, mut stride) = (self.operand(x), info.strides[1]);
+        if input.stride != all * stride {
+            (input, stride) = (self.scratch(shape.rows, shape.row_len()), shape.last());
+            let arrays = vec![self.array("a", x, 3)?, Array::of_operand("out", input, shape).written()];
+            self.map_arrays(Function::Copy, arrays, &Epilogue::default(), shape);
+        }
+        let (crossover, out) =
+            (Crossover { rows: shape.rows, few: FEW_ROWS }, Operand { stride: rows, ..self.operand(out) });
+        for form in [Form::Pairs, Form::Grouped] {
+            let stack = Stack {
+                form,
+                choices: all,
+                first: 0,
+                count: all,
+                all,
+                rows,
+                share_input: false,
+                fixed: true,
+                routes: None,
+            };
+            let (input, matrix) = (
+                Input::Scratch(Operand { stride, ..input }),
+                pewter_graph::Stack { weight, first_row: 0, bias: None },
+            );
+            self.stacked_product(input, &[matrix], stack, crossover, results(None, None, None, out))?;
+        }
+        Ok(())
+    }
+
     /// Fills `hidden` with a vector for each pair.
     fn gate_and_up(
         &mut self,
@@ -201,12 +257,18 @@ impl Lowering<'_> {
         hidden: Operand,
     ) -> Result<()> {
         let (input, out) = (Input::Baked(x, norm), Operand { stride: stack.rows, ..hidden });
-        if self.graph.info(op.gate.weight).dtype == self.graph.info(op.up.weight).dtype {
+        let Some(second) = op.up else {
+            let activated = Some(activation_name(op.gating));
+            let results =
+                Results::Baked { gated: None, gating: None, activated, clamp: None, residual: None, out };
+            return self.stacked_product(input, &[op.gate], stack, crossover, results);
+        };
+        if self.graph.info(op.gate.weight).dtype == self.graph.info(second.weight).dtype {
             let results = results(Some(op.gating), None, None, out);
-            return self.stacked_product(input, &[op.gate, op.up], stack, crossover, results);
+            return self.stacked_product(input, &[op.gate, second], stack, crossover, results);
         }
         let up = Operand { stride: stack.rows, ..self.scratch(crossover.rows, hidden.stride) };
-        self.stacked_product(input.clone(), &[op.up], stack, crossover, results(None, None, None, up))?;
+        self.stacked_product(input.clone(), &[second], stack, crossover, results(None, None, None, up))?;
         self.stacked_product(
             input,
             &[op.gate],
@@ -247,7 +309,7 @@ impl Lowering<'_> {
         if let Results::Baked { residual, out, .. } = results {
             bindings = bindings.read_if("residual", residual).write("out", out);
         }
-        let bindings = bindings.read_if("routes", (form != Form::Grouped).then_some(stack.routes));
+        let bindings = bindings.read_if("routes", stack.routes.filter(|_| form != Form::Grouped));
         let mut shared =
             Shared { experts: Some(stack), ..Shared::new(input, crossover.rows, layouts, bindings, results) };
         shared.detail = format!("{} of {} experts {}", stack.choices, stack.all, shared.detail);
@@ -270,6 +332,7 @@ impl Lowering<'_> {
         crossover: Crossover,
         tiling: (RangeInclusive<usize>, usize),
     ) -> Bindings {
+        let Some(routes) = routes else { return bindings };
         let (key, (counts, height)) = ((routes.resource, tiling.clone()), tiling);
         let known = self.grouped.iter().find(|grouped| grouped.key == key);
         let (pairs, tiles) = known.map(|grouped| (grouped.pairs, grouped.tiles)).unwrap_or_else(|| {
@@ -303,7 +366,10 @@ fn results(
         Some(Gating::Clamped { alpha, limit }) => Some(Clamp { alpha: float(alpha), limit: float(limit) }),
         _ => None,
     };
-    let name =
-        |gating| if let Gating::Plain(activation) = gating { activation } else { Activation::Silu }.name();
-    Results::Baked { gated: gated.map(name), gating: gating.map(name), activated: None, clamp, residual, out }
+    let [gated, gating] = [gated, gating].map(|gating| gating.map(activation_name));
+    Results::Baked { gated, gating, activated: None, clamp, residual, out }
+}
+
+fn activation_name(gating: Gating) -> &'static str {
+    if let Gating::Plain(activation) = gating { activation } else { Activation::Silu }.name()
 }

@@ -43,12 +43,7 @@ pub fn norm(g: &mut Builder, random: &mut Random, x: Tensor) -> Result<Tensor> {
 }
 
 pub fn rope(pairs: RopePairs, count: usize, scale: f32) -> Rope {
-    Rope {
-        frequencies: (0..count).map(|i| 1e4f32.powf(-(i as f32) / count as f32)).collect(),
-        pairs,
-        scale,
-        axes: None,
-    }
+    Rope::new((0..count).map(|i| 1e4f32.powf(-(i as f32) / count as f32)).collect(), pairs, scale)
 }
 
 pub fn rows() -> Vec<Case> {
@@ -315,6 +310,43 @@ fn attend_with(
     })
 }
 
+/// The keys are joined from two parts, and only the second rotates.
+fn latent_attention([heads, rank, rotated]: [usize; 3], pairs: RopePairs, schedule: &[&[usize]]) -> Case {
+    Case::new(
+        format!("latent attention of {heads} heads of {rank} and {rotated}"),
+        steps(schedule),
+        |g, _| {
+            let (q, rope) = (
+                strided_input(g, &[heads, rank + rotated])?,
+                Rope { first: rank, ..rope(pairs, rotated / 2, 1.1) },
+            );
+            let (latent, wide) = (input(g, &[1, rank]), input(g, &[1, rotated + 3]));
+            let turning = g.slice(wide, 2, 3..3 + rotated)?;
+            let k = g.join_heads(latent, turning)?;
+            let (k, q) = (g.rope(k, &rope)?, g.rope(q, &rope)?);
+            let state = g.latent_cache(k, rank)?;
+            Ok(vec![g.attention(q, state, (rank as f32).powf(-0.25), None)?])
+        },
+    )
+}
+
+/// For all tokens, and for outputs that are single rows and longer runs of a picture.
+fn two_way_attention(window: Option<usize>) -> Case {
+    let mut steps = steps(&[&[300, 12], &[6, 1], &[1, 1]]);
+    steps[0].segments[0].two_way = vec![3..9, 20..290];
+    steps[1].segments[0].two_way.push(298..305);
+    steps[0].outputs = (0..312).filter(|row| row % 50 < 20 || row % 50 == 27).collect();
+    Case::new(format!("attention both ways, window {window:?}"), steps, |g, _| {
+        let ([q, k, v], state) = ([2, 1, 1].map(|heads| input(g, &[heads, 32])), g.kv_state(1, 32)?);
+        g.cache_write(k, v, state)?;
+        let (wanted, plain) = (g.select_outputs(q)?, Attention::new(q, Keys::Cached(state), 0.6));
+        [q, wanted]
+            .into_iter()
+            .map(|q| g.attention_with(Attention { q, causal: true, two_way: true, window, ..plain }))
+            .collect()
+    })
+}
+
 pub fn attention_settings() -> Vec<Case> {
     // Tiles, short segments across a page's end, and lone tokens whose pages are split.
     let schedule: &[&[usize]] = &[&[317, 3], &[6, 1], &[1, 1]];
@@ -327,6 +359,9 @@ pub fn attention_settings() -> Vec<Case> {
             Settings { window: Some(4), sinks: true, ..Settings::default() },
             schedule,
         ),
+        latent_attention([3, 64, 32], RopePairs::Adjacent, schedule),
+        latent_attention([2, 160, 32], RopePairs::Halves, &[&[70], &[1]]).cache_type(DType::Q8_0),
+        two_way_attention(Some(30)),
         attend_with([2, 2, 192, 128], causal, &[&[70], &[1]]).cache_type(DType::Q8_0),
         attend_with([2, 2, 32, 96], causal, &[&[70], &[1]]).cache_type(DType::Q8_0),
     ]
@@ -358,6 +393,9 @@ pub fn real_dimensions() -> Vec<Case> {
         rotate_and_attend([32, 32, 128], rope(RopePairs::Adjacent, 64, 1.0), long),
         rotate_and_attend([16, 2, 128], rope(RopePairs::Halves, 64, 1.0), long),
         rotate_and_attend([32, 4, 64], rope(RopePairs::Adjacent, 32, 1.0), long).cache_type(Q8_0),
+        latent_attention([20, 512, 64], RopePairs::Adjacent, long),
+        latent_attention([20, 512, 64], RopePairs::Adjacent, long).cache_type(Q8_0),
+        two_way_attention(None),
         residual(Q5_K, 11008, 2048, schedule),
         projections([Q4_0; 3], 2048, [2048, 256, 256], schedule),
         projections([Q4_K, Q4_K, Q6_K], 2048, [2048, 256, 256], schedule),

@@ -1,9 +1,9 @@
 //! Routing, and the products of a mixture of experts. Logits are inputs, so that both sides make the same choices.
 
-use pewter_graph::Activation::{GeluTanh, Silu};
+use pewter_graph::Activation::{GeluTanh, ReluSquared, Silu};
 use pewter_graph::DType::{self, BF16, F16, IQ3_S, MXFP4, Q4_K, Q6_K, Q8_0};
 use pewter_graph::Scoring::{Sigmoid, Softmax};
-use pewter_graph::{Builder, Experts, Gating, Result, Route, Scoring, Stack, Tensor};
+use pewter_graph::{Builder, Experts, Gating, Groups, Result, Route, Scoring, Stack, Tensor};
 
 use super::decoder::{input, norm, strided_input};
 use super::linear::weight;
@@ -12,20 +12,23 @@ use crate::harness::{Case, steps};
 
 const CLAMPED: Gating = Gating::Clamped { alpha: 1.702, limit: 0.6 };
 
+/// With whether it renormalises.
+type How = (Scoring, bool, Option<Groups>);
+
 fn route(
     g: &mut Builder,
     random: &mut Random,
     logits: Tensor,
     choices: usize,
-    how: (Scoring, bool),
+    (scoring, renormalize, groups): How,
 ) -> Result<Tensor> {
-    let (count, (scoring, renormalize)) = (g.shape(logits).last(), how);
+    let count = g.shape(logits).last();
     let (scales, bias) =
         (g.weight(vector(random, count)), (scoring == Sigmoid).then(|| g.weight(vector(random, count))));
-    g.route(Route { logits, choices, scoring, bias, renormalize, scales })
+    g.route(Route { logits, choices, scoring, bias, renormalize, scales, groups })
 }
 
-fn routing(count: usize, choices: usize, how: (Scoring, bool)) -> Case {
+fn routing(count: usize, choices: usize, how: How) -> Case {
     Case::new(format!("{choices} of {count} by {how:?}"), steps(&[&[1], &[9]]), |g, random| {
         let logits = strided_input(g, &[count])?;
         let routes = route(g, random, logits, choices, how)?;
@@ -43,6 +46,7 @@ pub struct Mixture {
     pub choices: usize,
     /// The model's, and an expert's.
     pub widths: [usize; 2],
+    /// With a squared ReLU it has no `up`.
     pub gating: Gating,
     /// `gate` and `up` are one tensor.
     pub joined: bool,
@@ -65,7 +69,7 @@ impl Mixture {
 
     pub fn record(self, g: &mut Builder, random: &mut Random, x: Tensor, logits: Tensor) -> Result<Tensor> {
         let Self { types, count, widths: [width, inner], gating, .. } = self;
-        let routes = route(g, random, logits, self.choices, (Softmax, true))?;
+        let routes = route(g, random, logits, self.choices, (Softmax, true, None))?;
         let mut stack = |dtype: DType, dims: [usize; 2], rows: usize| -> Result<Stack> {
             let bias = self.bias.then(|| weight(g, random, F16, &[count, rows])).transpose()?;
             Ok(Stack { weight: weight(g, random, dtype, &[count, dims[0], dims[1]])?, first_row: 0, bias })
@@ -74,6 +78,7 @@ impl Mixture {
         let (apart, down) =
             (stack(types[1], [inner, width], inner)?, stack(types[2], [width, inner], width)?);
         let up = if self.joined { Stack { weight: gate.weight, first_row: inner, ..apart } } else { apart };
+        let up = (gating != Gating::Plain(ReluSquared)).then_some(up);
         let normed = if self.in_layer { norm(g, random, x)? } else { x };
         let sum = g.experts(Experts { x: normed, routes, gate, up, down, gating })?;
         if self.in_layer { g.add(x, sum) } else { Ok(sum) }
@@ -98,18 +103,34 @@ impl Mixture {
     }
 }
 
+/// Once of heads at one stride, and once of rows that lie further apart.
+fn head_products(dtype: DType, dims @ [heads, _, k]: [usize; 3], schedule: &[&[usize]]) -> Case {
+    Case::new(format!("a product by heads with {dtype} {dims:?}"), steps(schedule), |g, random| {
+        let (weight, inputs) = (
+            weight(g, random, dtype, &dims)?,
+            [input(g, &[heads, k + 8]), strided_input(g, &[heads, k + 8])?],
+        );
+        let product = |x| g.slice(x, 2, 0..k).and_then(|x| g.head_linear(x, weight));
+        inputs.into_iter().map(product).collect()
+    })
+}
+
 pub fn experts() -> Vec<Case> {
     const FORMS: &[&[usize]] = &[&[1], &[3], &[70]];
     let small = Mixture::SMALL;
     vec![
-        routing(5, 5, (Softmax, false)),
-        routing(300, 10, (Softmax, true)),
-        routing(37, 4, (Sigmoid, true)),
-        routing(6, 2, (Softmax, true))
+        routing(5, 5, (Softmax, false, None)),
+        routing(300, 10, (Softmax, true, None)),
+        routing(37, 4, (Sigmoid, true, None)),
+        routing(48, 5, (Sigmoid, true, Some(Groups { count: 6, kept: 2 }))),
+        routing(20, 6, (Softmax, false, Some(Groups { count: 5, kept: 2 }))),
+        routing(6, 2, (Softmax, true, None))
             .edit_input(|logits| logits.iter_mut().for_each(|logit| *logit = logit.signum())),
         Mixture { types: [MXFP4; 3], gating: CLAMPED, bias: true, ..small }.case(FORMS),
         Mixture { types: [BF16; 3], gating: Gating::Plain(GeluTanh), joined: true, in_layer: false, ..small }
             .case(FORMS),
+        Mixture { gating: Gating::Plain(ReluSquared), ..small }.case(FORMS),
+        head_products(Q8_0, [3, 64, 96], FORMS),
         Mixture { types: [Q4_K, IQ3_S, Q6_K], count: 9, choices: 3, widths: [256, 256], ..small }.case(FORMS),
     ]
 }
@@ -123,11 +144,13 @@ pub fn in_pieces() -> Vec<Case> {
     ])]
 }
 
-/// Those of Qwen3 30B-A3B, of gpt-oss with fewer experts, and of Gemma 4 26B-A4B.
+/// Those of GLM-4.7-Flash, of Qwen3 30B-A3B, of gpt-oss with fewer experts, and of Gemma 4 26B-A4B.
 pub fn real_dimensions() -> Vec<Case> {
     const ROWS: &[&[usize]] = &[&[1], &[7], &[40], &[200]];
     let real = |types, count, choices, widths| Mixture { types, count, choices, widths, ..Mixture::SMALL };
     vec![
+        head_products(Q8_0, [20, 512, 192], ROWS),
+        head_products(BF16, [20, 256, 512], ROWS),
         real([Q4_K, Q4_K, Q6_K], 128, 8, [2048, 768]).case(ROWS),
         Mixture { gating: CLAMPED, bias: true, ..real([MXFP4; 3], 8, 4, [2880, 2880]) }.case(&[
             &[1],

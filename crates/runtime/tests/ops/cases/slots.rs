@@ -3,7 +3,7 @@
 use pewter_graph::blocks::quantize;
 use pewter_graph::{
     Activation, Attention, Builder, CacheKind, DType, Delta, Function, Keys, Norm, Rope, RopePairs, Rows,
-    Sampling, Shape, SlotCopy, Step, Token,
+    Sampling, Scan, ScanSizes, Shape, SlotCopy, Step, Token,
 };
 
 use super::decoder::{input, linear, norm, rope, strided_input};
@@ -55,6 +55,23 @@ fn delta([heads, key_heads, size, kernel_size]: [usize; 4], tiled: bool, schedul
             state: g.slot_state(Delta::state_bytes(heads, size))?,
         };
         Ok(vec![g.gated_delta(delta)?])
+    })
+}
+
+fn scan([heads, head_dim, groups, state_size]: [usize; 4], schedule: &[&[usize]]) -> Case {
+    let sizes = ScanSizes { heads, head_dim, groups, state_size };
+    Case::new(format!("a selective scan of {sizes:?}"), moving(schedule), |g, random| {
+        let scan = Scan {
+            xbc: input(g, &[sizes.channels()]),
+            z: strided_input(g, &[sizes.width()])?,
+            dt: strided_input(g, &[heads])?,
+            rate: g.weight(vector(random, heads).map(|x| -0.05 * x.abs())?),
+            dt_bias: g.weight(vector(random, heads).map(|x| 4.0 * x - 4.0)?),
+            skip: g.weight(vector(random, heads)),
+            sizes,
+            state: g.slot_state(sizes.state_bytes())?,
+        };
+        Ok(vec![g.selective_scan(scan)?])
     })
 }
 
@@ -170,6 +187,7 @@ pub fn slots() -> Vec<Case> {
         delta([4, 2, 128, 4], true, mixed),
         delta([18, 9, 32, 2], false, mixed),
         delta([2, 1, 32, 0], false, mixed),
+        scan([6, 48, 2, 96], mixed),
         convolution([1100, 4], true, true, mixed),
         convolution([12, 3], false, false, mixed),
         convolution([8, 1], true, false, &mixed[..3]),
@@ -208,13 +226,15 @@ pub fn slots() -> Vec<Case> {
     ]
 }
 
-/// Those of Qwen3.5 4B, Gemma 4 E4B and Whisper large.
+/// Those of Qwen3.5 4B, Nemotron 3 Nano, Gemma 4 E4B and Whisper large.
 pub fn real_dimensions() -> Vec<Case> {
     let long: &[&[usize]] = &[&[200, 20], &[1], &[1, 1], &[8]];
     let wrapping: &[&[usize]] = &[&[512, 20], &[500], &[100], &[1, 1], &[8], &[1]];
     vec![
         delta([32, 16, 128, 4], true, long),
         delta([3, 1, 96, 4], false, long),
+        scan([64, 64, 8, 128], long),
+        scan([4, 80, 1, 32], long),
         ring([8, 2, 256], 512, moving(wrapping)),
         ring([2, 1, 512], 512, moving(wrapping)),
         cross_attention([20, 20, 64], 1500),

@@ -307,6 +307,7 @@ fn activation_error(activation: Activation, x: f64, up: f64, value: f64) -> f64 
         // These come from an exponential that is taken from 1, so their error is a few places of 1.
         Activation::Tanh => 8.0 * ULP * up.abs(),
         Activation::Gelu | Activation::GeluTanh => 8.0 * ULP * (x * up).abs() + rounding,
+        Activation::ReluSquared => 2.0 * rounding,
         Activation::LeakyRelu(_) => f64::from(x < 0.0) * rounding,
     }
 }

@@ -91,6 +91,7 @@ impl Case {
             _ if subject.half_sums && is_quantized(op) => F16_LIMIT,
             Op::Linear { .. }
             | Op::Experts(_)
+            | Op::HeadLinear { .. }
             | Op::Matmul { .. }
             | Op::Conv2d { .. }
             | Op::Attention(Attention { keys: Keys::Tensors { .. }, .. })
