@@ -6,7 +6,7 @@ pub(crate) mod history;
 mod jinja;
 pub(crate) mod parts;
 mod probe;
-mod python;
+pub(crate) mod python;
 mod source;
 
 use std::collections::BTreeMap;
@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 
 use serde_json::{Map, Value, json};
 
-use crate::dialects::harmony;
+use crate::dialects::{self, harmony};
 use crate::{Error, Result, Tokenizer};
 use escapes::Escapes;
 use jinja::Compiled;
@@ -24,7 +24,7 @@ use probe::Quirks;
 const END_MARK: &str = "PEWTER0CONTINUES0HERE";
 
 /// The variables that a template sees.
-type Context = Map<String, Value>;
+pub(crate) type Context = Map<String, Value>;
 
 /// A conversation, in the shapes that transformers' `apply_chat_template` takes.
 #[derive(Debug, Clone, PartialEq)]
@@ -160,7 +160,9 @@ impl ChatTemplate {
     /// The prompt's text, for people to read. Encoding it would let messages forge control tokens:
     /// use [`Self::encode`] for that.
     pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<String> {
-        self.choose(chat).render(chat.context()?, tokenizer, "")
+        let (template, mut context) = (self.choose(chat), chat.context()?);
+        dialects::fill(&mut context, &template.source, tokenizer);
+        template.render(context, tokenizer, "")
     }
 
     /// The prompt's tokens. Only the template can write control tokens; in a message, a tool or a
@@ -224,6 +226,7 @@ impl ChatTemplate {
     fn render_escaped(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<(String, Escapes)> {
         let (template, mut context) = (self.choose(chat), chat.context()?);
         let escapes = Escapes::cover(&mut context, &template.source, tokenizer)?;
+        dialects::fill(&mut context, &template.source, tokenizer);
         let render = |context| template.render(context, tokenizer, &escapes.stand_ins());
         let marked = (!chat.markers.is_empty()).then(|| parts::with_markers(context.clone(), &chat.markers));
         let rendered = match (render(context), marked) {

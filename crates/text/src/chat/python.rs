@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Rest, Tuple, ValueKind, ValueOrKwargs, from_args};
+use minijinja::value::{Kwargs, Rest, Serde, Tuple, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 use super::bounds::{MAX_OUTPUT_BYTES, invalid, pay};
@@ -130,6 +130,12 @@ fn find(text: &str, needle: &str, start: i64) -> Option<usize> {
     Some(start + rest[..rest.find(needle)?].chars().count())
 }
 
+/// As `tojson` writes it in a template.
+pub(crate) fn to_json(json: &serde_json::Value) -> String {
+    let mut writer = Writer { comma: ", ".into(), colon: ": ".into(), ..Writer::default() };
+    writer.value(&Value::from(Serde(json)), 0).map_or_else(|_| json.to_string(), |()| writer.output)
+}
+
 /// This is `json.dumps`: `tojson(ensure_ascii=False, indent=None, separators=None, sort_keys=False)`
 fn tojson(state: &State, value: &Value, arguments: Rest<ValueOrKwargs>) -> Result<String, Error> {
     let arguments: Vec<_> = arguments.0.into_iter().map(ValueOrKwargs::into_value).collect();
@@ -163,6 +169,7 @@ fn tojson(state: &State, value: &Value, arguments: Rest<ValueOrKwargs>) -> Resul
     Ok(writer.output)
 }
 
+#[derive(Default)]
 struct Writer {
     ensure_ascii: bool,
     sort_keys: bool,

@@ -42,6 +42,7 @@ pub(super) const GEMMA: Dialect = Dialect {
     has_result_messages: false,
     shows,
     history,
+    fill: |_, _| (),
 };
 
 async fn read(reader: &mut Reader, tools: &[Tool]) -> Read {
@@ -139,20 +140,11 @@ impl Values<'_, '_> {
     fn object(&mut self, mut properties: Vec<Property>, depth: usize) -> Option<String> {
         // The template's order.
         properties.sort_by_key(|property| property.name.to_lowercase());
-        // What may follow a member, and the ways to start, each from the last property back.
-        let (mut rest, mut starts, mut may_be_empty) = (String::new(), Vec::new(), true);
-        for Property { name, schema, is_required } in properties.into_iter().rev() {
-            let member = format!("{} {}", quote(&format!("{name}:")), self.rule(schema, depth + 1)?);
-            if is_required {
-                (starts, may_be_empty) = (Vec::new(), false);
-            }
-            starts.push(format!("{member} {rest}"));
-            rest = self.lark.rule(&format!(r#"("," {member}){} {rest}"#, if is_required { "" } else { "?" }));
-        }
-        if starts.is_empty() {
-            return Some(r#""{" "}""#.into());
-        }
-        Some(format!(r#""{{" ({}){} "}}""#, starts.join(" | "), if may_be_empty { "?" } else { "" }))
+        let member = |Property { name, schema, is_required }| {
+            Some((format!("{} {}", quote(&format!("{name}:")), self.rule(schema, depth + 1)?), is_required))
+        };
+        let members = properties.into_iter().map(member).collect::<Option<_>>()?;
+        Some(format!(r#""{{" {} "}}""#, self.lark.members(members, ",")))
     }
 
     fn reference(&mut self, path: &str, depth: usize) -> Option<String> {

@@ -41,6 +41,7 @@ pub(super) const HARMONY: Dialect = Dialect {
     has_result_messages: false,
     shows,
     history,
+    fill: |_, _| (),
 };
 
 /// What stands before a message's text.

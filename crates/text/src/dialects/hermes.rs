@@ -24,6 +24,7 @@ pub(super) const HERMES: Dialect = Dialect {
     has_result_messages: true,
     shows: |_| true,
     history: |messages| messages,
+    fill: |_, _| (),
 };
 
 fn grammar(lark: &mut Lark, offers: &[Offer]) -> Vec<Entry> {

@@ -1,19 +1,26 @@
 //! How each family writes tool calls and reasoning. A dialect is one file and one line of [`DIALECTS`].
 
+mod deepseek;
 pub(crate) mod gemma;
+mod glm;
+mod granite;
 pub(crate) mod harmony;
 pub(crate) mod hermes;
+mod lfm;
 mod llama3;
 mod mistral;
+mod parameters;
 mod xml;
 
 use serde_json::Value;
 
+use crate::chat::Context;
 use crate::grammar::{Entry, Lark, Offer};
 use crate::reply::reader::{Reader, Reading};
+use crate::tools::function;
 use crate::{ChatTemplate, Tokenizer, Tool};
 
-pub const DIALECTS: [&Dialect; 8] = [
+pub const DIALECTS: [&Dialect; 12] = [
     &hermes::HERMES,
     &xml::XML,
     &gemma::GEMMA,
@@ -22,6 +29,10 @@ pub const DIALECTS: [&Dialect; 8] = [
     &mistral::WITH_IDS,
     &mistral::PLAIN,
     &harmony::HARMONY,
+    &glm::GLM,
+    &lfm::LFM,
+    &granite::GRANITE,
+    &deepseek::DEEPSEEK,
 ];
 
 /// What a model with no dialect of its own is asked to write.
@@ -49,6 +60,8 @@ pub struct Dialect {
     pub(crate) shows: fn(&Value) -> bool,
     /// Puts earlier calls and results as its templates need them.
     pub(crate) history: fn(Vec<Value>) -> Vec<Value>,
+    /// Adds what a template with this source would leave out. Tags in what it adds become tokens.
+    pub(crate) fill: fn(&mut Context, &str),
 }
 
 /// How a model marks its reasoning.
@@ -106,6 +119,25 @@ impl ChatTemplate {
 
 fn reasoning_tags() -> impl Iterator<Item = &'static ReasoningTags> {
     DIALECTS.into_iter().map(|dialect| dialect.reasoning)
+}
+
+/// Lets each dialect that `tokenizer` has the tokens of complete what `template` is given.
+pub(crate) fn fill(context: &mut Context, template: &str, tokenizer: &Tokenizer) {
+    let has_tokens = |dialect: &&Dialect| tokenizer.added_token(dialect.openers[0]).is_some();
+    DIALECTS.into_iter().filter(has_tokens).for_each(|dialect| (dialect.fill)(context, template));
+}
+
+/// For a template that knows of no calls, puts each message's at the end of its text, as `write` spells them.
+fn show_calls(context: &mut Context, template: &str, write: fn(Vec<Value>) -> String) {
+    let messages = context["messages"].as_array_mut().filter(|_| !template.contains("tool_calls"));
+    for message in messages.into_iter().flatten() {
+        let (Some(calls), Some(said)) = (message["tool_calls"].as_array(), message["content"].as_str())
+        else {
+            continue;
+        };
+        let calls = write(calls.iter().map(function).cloned().collect());
+        message["content"] = [said, &calls].concat().into();
+    }
 }
 
 /// Whether a reply is split into reasoning, text and calls at a token that is spelled so.

@@ -64,7 +64,7 @@ pub(super) struct Rules {
 }
 
 /// A pattern for exactly `text`, to go between slashes.
-pub(super) fn literal(text: &str) -> String {
+pub(crate) fn literal(text: &str) -> String {
     llguidance::regex_to_lark(&fancy_regex::escape(text), "")
 }
 
@@ -128,6 +128,27 @@ impl<'a> Lark<'a> {
         [call, if self.allows_several_calls { &more } else { "" }].concat()
     }
 
+    /// The rule for `members` in their order, each a rule and whether it is required.
+    pub fn members(&mut self, members: Vec<(String, bool)>, separator: &str) -> String {
+        // What may follow a member, and the ways to start, each from the last member back.
+        let (mut rest, mut starts, mut may_be_empty) = (String::new(), Vec::new(), true);
+        for (member, is_required) in members.into_iter().rev() {
+            if is_required {
+                (starts, may_be_empty) = (Vec::new(), false);
+            }
+            starts.push(format!("{member} {rest}"));
+            rest = self.rule(&format!(
+                "({} {member}){} {rest}",
+                quote(separator),
+                if is_required { "" } else { "?" }
+            ));
+        }
+        if starts.is_empty() {
+            return String::new();
+        }
+        format!("({}){}", starts.join(" | "), if may_be_empty { "?" } else { "" })
+    }
+
     /// The text `before`, and then `{"name": "f", "KEY": {...}` without its last brace.
     pub fn json_call(&mut self, before: &str, offer: &Offer, key: &str) -> String {
         let head = format!(r#"{before}{{"name": {}, "{key}": "#, quote(offer.name));
@@ -146,6 +167,10 @@ impl<'a> Lark<'a> {
     pub fn arguments(&mut self, offer: &Offer) -> String {
         let any = || json!({ "type": "object", "x-guidance": schema::options(true) });
         self.schema(&offer.title, offer.schema.clone().unwrap_or_else(any))
+    }
+
+    pub fn any_json(&mut self) -> String {
+        self.schema("a value", json!({ "x-guidance": schema::options(true) }))
     }
 
     /// A part of a tool's schema as JSON.

@@ -16,7 +16,7 @@ use llguidance::{Matcher, ParserFactory};
 
 use crate::{Error, Result, Tokenizer, dialects, watch};
 use lark::Rules;
-pub(crate) use lark::{Entry, Lark, Offer};
+pub(crate) use lark::{Entry, Lark, Offer, literal};
 pub use shape::{Calls, Shape, Thinking};
 
 /// Each takes about 2 kB while a grammar is compiled.

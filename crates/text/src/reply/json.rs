@@ -55,7 +55,7 @@ pub(crate) fn parse_object(text: &str, types: &Types) -> Read<String> {
     require(json.starts_with('{')).map(|()| json)
 }
 
-pub(super) fn value<'a>(reader: &'a mut Reader, types: &'a Types, depth: usize) -> Reading<'a> {
+pub(crate) fn value<'a>(reader: &'a mut Reader, types: &'a Types, depth: usize) -> Reading<'a> {
     Box::pin(async move {
         require(depth < MAX_DEPTH)?;
         let blank = blank(reader).await;
@@ -121,11 +121,15 @@ async fn string(reader: &mut Reader) -> Read {
         while let Some(text) = reader.text_before(marks).await {
             reader.out.write_escaped(&text);
         }
-        if reader.take(marks[0]).await {
+        if !reader.take(marks[0]).await {
+            escape(reader).await?;
+        } else if marks[0] == "'" && reader.peek().await.is_some_and(char::is_alphanumeric) {
+            // LFM's templates escape no apostrophe, and no word can follow a string.
+            reader.out.write("'");
+        } else {
             reader.out.write("\"");
             return Ok(());
         }
-        escape(reader).await?;
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::tools::{GEMMA, HERMES, LLAMA3, MISTRAL, XML, call, parse, xml};
+use super::tools::{DEEPSEEK, GEMMA, GLM, GRANITE, HERMES, LFM, LLAMA3, MISTRAL, XML, call, parse, xml};
 use super::{PLAIN, gguf_tokenizer, tiny};
 use crate::{Calls, EncodeOptions, Expected, Grammars, Parsed, Shape, Thinking, Tokenizer, Tool};
 
@@ -207,7 +207,11 @@ fn a_strict_tool_is_enforced_in_every_form_that_is_read_and_the_others_stay_free
     };
     let in_xml = |name: &str, age: &str| xml(name, &[("name", "A"), ("age", age)]);
     type Form<'a> = &'a dyn Fn(&str, &str) -> String;
-    let forms: [(_, Form); 9] = [
+    let in_glm = |name: &str, age: &str| {
+        let pair = |key, value| format!("<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n");
+        format!("<tool_call>{name}\n{}{}</tool_call>", pair("name", "A"), pair("age", age))
+    };
+    let forms: [(_, Form); 14] = [
         (HERMES, &|name, age| format!("<tool_call>\n{}\n</tool_call>", json(name, age))),
         (HERMES, &|name, age| format!("```json\n{}\n```", json(name, age))),
         (XML, &in_xml),
@@ -219,6 +223,16 @@ fn a_strict_tool_is_enforced_in_every_form_that_is_read_and_the_others_stay_free
             format!(r#"[TOOL_CALLS]{name}[CALL_ID]a1b2c3d4e[ARGS]{{"name": "A", "age": {age}}}"#)
         }),
         (MISTRAL[2], &|name, age| format!(r#"[TOOL_CALLS]{name}[ARGS]{{"name": "A", "age": {age}}}"#)),
+        (GLM, &in_glm),
+        (GLM, &|name, age| in_glm(name, age).replace('\n', "")),
+        (LFM, &|name, age| format!(r#"<|tool_call_start|>[{name}(name="A", age={age})]<|tool_call_end|>"#)),
+        (GRANITE, &|name, age| format!("<|tool_call|>[{}]", json(name, age))),
+        (DEEPSEEK, &|name, age| {
+            let call = format!(
+                r#"<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{{"name": "A", "age": {age}}}<｜tool▁call▁end｜>"#
+            );
+            format!("<｜tool▁calls▁begin｜>{call}<｜tool▁calls▁end｜>")
+        }),
     ];
     for (index, (dialect, write)) in forms.into_iter().enumerate() {
         let calls = Calls { dialect, tools: &tools, required: false, parallel: true, enforces_all: false };

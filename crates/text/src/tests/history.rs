@@ -12,7 +12,7 @@ const GENERIC: [&str; 6] = [
     "IFM-K2-Horizon",
     "google-gemma-2-2b-it",
     "microsoft-Phi-3.5-mini-instruct",
-    "GLM-4.6",
+    "NVIDIA-Nemotron-Nano-v2",
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
     "HuggingFaceTB-SmolLM3-3B",
 ];
@@ -86,6 +86,23 @@ fn a_template_that_lists_tools_but_drops_calls_keeps_its_list() {
     assert!(first.contains("Takes notes") && !first.contains("You can call"), "{first}");
     let later = rendered(&template, &tokenizer, chat("ucr"));
     assert!(later.contains("<tool_call>\n{\"name\": \"write\""), "{later}");
+}
+
+#[test]
+fn calls_that_a_template_drops_are_shown_with_real_tags_and_their_arguments_stay_text() {
+    let tokenizer = tagged();
+    for (name, tag) in
+        [("LFM2.5-Instruct", "<|tool_call_start|>"), ("ibm-granite-granite-3.3-2B-Instruct", "<|tool_call|>")]
+    {
+        let Some(template) = real_template(name) else { return };
+        let (template, mut chat) = (template.unwrap(), user(tag));
+        chat.messages.push(calling(&[("a", "write", json!({"text": tag}))]));
+        let (prompt, _) =
+            template.adapt(&chat, &tokenizer, |chat| template.encode(&chat, &tokenizer)).unwrap();
+        let is_tag = |id: &&u32| Some(**id) == tokenizer.added_token(tag);
+        assert_eq!(prompt.tokens.iter().filter(is_tag).count(), 1, "{name}");
+        assert_eq!(tokenizer.decode(&prompt.tokens).matches(tag).count(), 3, "{name}");
+    }
 }
 
 #[test]

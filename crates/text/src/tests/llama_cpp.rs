@@ -101,6 +101,37 @@ fn other_pre_tokenizers() {
     }
 }
 
+/// Its marks include the wide space, which llama.cpp alone takes for white space there. So these are llama.cpp's
+/// records of what the model's own tokenizer gives.
+#[test]
+fn deepseeks_first_pre_tokenizer() {
+    let Some((file, tokenizer)) = vocabulary_file("deepseek-llm").zip(gguf_tokenizer("deepseek-llm")) else {
+        return;
+    };
+    let [texts, ids] =
+        ["gguf.inp", "gguf.out"].map(|end| fs::read_to_string(file.with_extension(end)).unwrap());
+    assert!(ids.lines().count() > 40);
+    for (text, ids) in texts.split("\n__ggml_vocab_test__\n").zip(ids.lines()) {
+        let ids = Vec::from_iter(ids.split_whitespace().map(|id| id.parse::<u32>().unwrap()));
+        assert_eq!(tokenizer.encode(text, PLAIN).unwrap(), ids, "{text:?}");
+    }
+}
+
+/// Their own vocabularies are not at hand, so each cuts the text for Llama 3's.
+#[test]
+fn pre_tokenizers_on_another_vocabulary() {
+    let Some(file) = vocabulary_file("llama-bpe") else { return };
+    let (bytes, folder) = (fs::read(file).unwrap(), folder(&[]));
+    let stored = |name: &str| [&(name.len() as u64).to_le_bytes(), name.as_bytes()].concat();
+    let old = stored("llama-bpe");
+    let at = bytes[..4096].windows(old.len()).rposition(|text| text == old).unwrap();
+    for name in ["lfm2", "deepseek-v3", "dbrx"] {
+        let path = folder.path().join(name);
+        fs::write(&path, [&bytes[..at], &stored(name), &bytes[at + old.len()..]].concat()).unwrap();
+        compare(Some(path), &[SPECIAL]);
+    }
+}
+
 /// A real vocabulary, with these keys under `tokenizer.ggml` set, or left out.
 fn changed(file: &Path, changes: &[(&str, Option<gguf::Value>)]) -> Result<Tokenizer> {
     let gguf = Gguf::open(file).unwrap();

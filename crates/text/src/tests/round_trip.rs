@@ -2,11 +2,13 @@
 
 use serde_json::{Map, Value, json};
 
-use super::tools::{GEMMA, HARMONY, HERMES, LLAMA3, MISTRAL, XML, calling, read};
+use super::tools::{
+    DEEPSEEK, GEMMA, GLM, GRANITE, HARMONY, HERMES, LFM, LLAMA3, MISTRAL, XML, calling, read,
+};
 use super::{Random, real_template, rendered, tagged, user};
 use crate::{Chat, Dialect, End, Expected, Parsed, Tool};
 
-pub const NATIVE: [(&str, &Dialect); 16] = [
+pub const NATIVE: [(&str, &Dialect); 24] = [
     ("Qwen-Qwen2.5-7B-Instruct", HERMES),
     ("Qwen-Qwen3-0.6B", HERMES),
     ("Qwen-QwQ-32B", HERMES),
@@ -23,9 +25,17 @@ pub const NATIVE: [(&str, &Dialect); 16] = [
     ("mistralai-Ministral-3-14B-Reasoning-2512", MISTRAL[2]),
     ("unsloth-mistral-Devstral-Small-2507", MISTRAL[2]),
     ("openai-gpt-oss-120b", HARMONY),
+    ("GLM-4.6", GLM),
+    ("GLM-4.7-Flash", GLM),
+    ("LFM2-8B-A1B", LFM),
+    ("LFM2.5-Instruct", LFM),
+    ("ibm-granite-granite-3.3-2B-Instruct", GRANITE),
+    ("ibm-granite-granite-4.0", HERMES),
+    ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", XML),
+    ("deepseek-ai-DeepSeek-V3.1", DEEPSEEK),
 ];
 /// What strings are made of: other values, and the markup of every dialect.
-const SCRAPS: [&str; 30] = [
+const SCRAPS: [&str; 32] = [
     "a",
     "two words",
     " ",
@@ -56,6 +66,8 @@ const SCRAPS: [&str; 30] = [
     "[ARGS]",
     "<|tool_call>",
     "<tool_call|>",
+    "</arg_value>.",
+    ")]",
 ];
 
 /// A schema, and a value that fits it.
@@ -110,9 +122,13 @@ fn tool(random: &mut Random, name: &str) -> (Value, Value) {
 
 #[test]
 fn the_dialect_is_learnt_from_the_template() {
-    let generic =
-        ["google-gemma-2-2b-it", "microsoft-Phi-3.5-mini-instruct", "GLM-4.6"].map(|name| (name, None));
-    for (name, dialect) in NATIVE.map(|(name, dialect)| (name, Some(dialect))).into_iter().chain(generic) {
+    // The last escapes nothing in its strings, so what it writes cannot always be read back.
+    let others = [
+        ("google-gemma-2-2b-it", None),
+        ("microsoft-Phi-3.5-mini-instruct", None),
+        ("LFM2.5-8B-A1B", Some(LFM)),
+    ];
+    for (name, dialect) in NATIVE.map(|(name, dialect)| (name, Some(dialect))).into_iter().chain(others) {
         let Some(template) = real_template(name) else { return };
         let found = template.unwrap().dialect(&tagged()).unwrap();
         assert_eq!(found.map(|it| it.name), dialect.map(|it| it.name), "{name}");
@@ -140,7 +156,15 @@ fn what_a_template_writes_is_read_back_whole_or_in_any_pieces() {
             let turn = prompt.split_once("Go_on_now.").unwrap().1;
             let turn =
                 turn[turn.find(if has_channels { " to=" } else { dialect.openers[0] }).unwrap()..].trim_end();
-            let ends = ["<|im_end|>", "<|eot_id|>", "</s>", "<|tool_response>", "<|call|>"];
+            let ends = [
+                "<|im_end|>",
+                "<|eot_id|>",
+                "</s>",
+                "<|tool_response>",
+                "<|call|>",
+                "<|end_of_text|>",
+                "<｜end▁of▁sentence｜>",
+            ];
             let turn = ends.iter().find_map(|end| turn.strip_suffix(end)).unwrap_or(turn);
 
             let (reasoning, tools) = (has_channels.then_some(dialect.reasoning), Tool::list(&tools).unwrap());

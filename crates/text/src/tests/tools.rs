@@ -11,6 +11,10 @@ pub const GEMMA: &Dialect = DIALECTS[2];
 pub const LLAMA3: &Dialect = DIALECTS[3];
 pub const MISTRAL: [&Dialect; 3] = [DIALECTS[4], DIALECTS[5], DIALECTS[6]];
 pub const HARMONY: &Dialect = DIALECTS[7];
+pub const GLM: &Dialect = DIALECTS[8];
+pub const LFM: &Dialect = DIALECTS[9];
+pub const GRANITE: &Dialect = DIALECTS[10];
+pub const DEEPSEEK: &Dialect = DIALECTS[11];
 
 pub fn offered() -> Vec<Value> {
     let properties = json!({
@@ -428,4 +432,29 @@ fn an_enforced_set_holds_no_item_twice() {
     assert_eq!(parse(&expected, &reply), [call("f", written)]);
     expected.tools[0].strict = true;
     assert_eq!(parse(&expected, &reply), [call("f", mended)]);
+}
+
+#[test]
+fn calls_in_pythons_form() {
+    let tagged = |calls: &str| format!("<|tool_call_start|>{calls}<|tool_call_end|>");
+    let forms = [
+        r#"[write(text="it's, (so)", count=-2.5, force=True, tags=["a"])]"#,
+        r"[write(text='it\'s, (so)', count=-2.5, force=true, tags=['a'])]",
+        "write( text = 'it's, (so)',\n count=-2.5 , force=True, tags=['a'], )",
+        r#"[write(**{"text":"it's, (so)","count":-2.5,"force":true,"tags":["a"]})]"#,
+    ];
+    let arguments = r#"{"text":"it's, (so)","count":-2.5,"force":true,"tags":["a"]}"#;
+    assert_call(&expecting(LFM), &forms.map(tagged), "write", arguments);
+    // An argument without a name, one that is missing, and one that is no literal.
+    for calls in [r#"[copy("a", "b")]"#, r#"[copy(source="a")]"#, "[write(count=len(x))]"] {
+        assert_text(&expecting(LFM), &[&tagged(calls)]);
+    }
+}
+
+#[test]
+fn a_value_of_glm_that_is_not_closed_makes_no_call() {
+    let pair = |key: &str, end: &str| format!("<arg_key>{key}</arg_key><arg_value>x{end}");
+    let reply =
+        format!("<tool_call>copy{}{}</tool_call>", pair("source", ""), pair("target", "</arg_value>"));
+    assert_text(&expecting(GLM), &[&reply]);
 }

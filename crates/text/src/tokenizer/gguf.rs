@@ -147,9 +147,10 @@ pub(super) fn load(metadata: &Metadata) -> Result<Parts> {
     }
     // Early files of Gemma 4 deny the BOS that it needs. So does Ollama's converter for Llama 3, whose config is
     // silent on it; only that converter gives merged tokens scores.
-    let is_denied_wrongly = is_gemma || is_tiktoken && metadata.value(&key("scores")).is_some();
+    let usually_adds = matches!(family, Family::ByteLevel(pre) if pre.adds_bos);
+    let is_denied_wrongly = is_gemma || usually_adds && metadata.value(&key("scores")).is_some();
     let adds_bos =
-        is_denied_wrongly || metadata.get(&key("add_bos_token"))?.unwrap_or(is_pieces || is_tiktoken);
+        is_denied_wrongly || metadata.get(&key("add_bos_token"))?.unwrap_or(is_pieces || usually_adds);
     let adds_eos = metadata.get(&key("add_eos_token"))?.unwrap_or(false);
     Ok(Parts {
         vocabulary,

@@ -18,22 +18,33 @@ const O200K: &str = concat!(
 );
 const THREE_DIGITS: &str = "[0-9]{3}";
 const DEEPSEEK_CJK: &str = r"[\x{4E00}-\x{9FA5}\x{800}-\x{4E00}\x{AC00}-\x{D7FF}]+";
+/// Letters with a case, less the ranges that DeepSeek's first tokenizer does not list.
+const DEEPSEEK_WORD: &str = concat!(
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&\p{Age:14.0}--\x{560}-\x{588}\x{10C7}-\x{10FF}\x{1C80}-\x{1C88}\x{2D00}-\x{2D2D}",
+    r"\x{A790}-\x{A7FA}\x{AB30}-\x{AB68}\x{10570}-\x{105BC}\x{16E40}-\x{1DF1E}]+"
+);
+const DEEPSEEK_MARKS: &str =
+    r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]+";
+const DEEPSEEK3_CJK: &str = r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+";
+const DEEPSEEK3: &str = r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// One way of cutting text into words.
 pub(super) struct PreTokenizer {
     pub names: &'static [&'static str],
     /// Each cuts the pieces that the one before it made.
     pub patterns: &'static [&'static str],
-    /// A word that is a token is not merged, and BOS is added unless the file says otherwise.
+    /// A word that is a token is not merged.
     pub is_tiktoken: bool,
+    /// Unless the file says otherwise.
+    pub adds_bos: bool,
 }
 
 const fn merged(names: &'static [&'static str], patterns: &'static [&'static str]) -> PreTokenizer {
-    PreTokenizer { names, patterns, is_tiktoken: false }
+    PreTokenizer { names, patterns, is_tiktoken: false, adds_bos: false }
 }
 
 const fn tiktoken(names: &'static [&'static str], patterns: &'static [&'static str]) -> PreTokenizer {
-    PreTokenizer { names, patterns, is_tiktoken: true }
+    PreTokenizer { names, patterns, is_tiktoken: true, adds_bos: true }
 }
 
 /// The published vocabularies, each by two of its words with their ids, and the pre-tokenizer that it has.
@@ -57,9 +68,10 @@ pub(super) fn recognize(tokens: &Strings) -> Option<&'static str> {
     VOCABULARIES.iter().find(|(words, _)| words.iter().all(has)).map(|&(_, name)| name)
 }
 
-pub(super) const PRE_TOKENIZERS: [PreTokenizer; 10] = [
+pub(super) const PRE_TOKENIZERS: [PreTokenizer; 13] = [
     merged(&["gpt-2", "phi-2", "mpt", "olmo"], &[GPT2]),
-    tiktoken(&["llama-bpe", "llama3", "llama-v3", "falcon3"], &[LLAMA3]),
+    tiktoken(&["llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"], &[LLAMA3]),
+    PreTokenizer { adds_bos: false, ..tiktoken(&["glm4", "glm5"], &[LLAMA3]) },
     merged(&["dbrx", "smaug-bpe"], &[LLAMA3]),
     merged(&["qwen2", "deepseek-r1-qwen", "megrez", "stablelm2"], &[QWEN2]),
     merged(&["qwen35"], &[QWEN35]),
@@ -67,5 +79,7 @@ pub(super) const PRE_TOKENIZERS: [PreTokenizer; 10] = [
     tiktoken(&["tekken", "pixtral"], &[TEKKEN]),
     merged(&["gpt-4o"], &[O200K]),
     merged(&["deepseek-coder"], &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CJK, r"\p{N}"]),
+    merged(&["deepseek-llm"], &[r"[\r\n]", DEEPSEEK_WORD, DEEPSEEK_MARKS, r"\s+$", DEEPSEEK_CJK, r"\p{N}+"]),
+    merged(&["deepseek-v3"], &[r"\p{N}{1,3}", DEEPSEEK3_CJK, DEEPSEEK3]),
     merged(&["falcon"], &[r"[\p{P}$+<=>^~|`]+", GPT2, THREE_DIGITS]),
 ];
