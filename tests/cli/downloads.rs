@@ -79,11 +79,11 @@ fn an_mlx_model_is_pulled_described_and_run_unless_its_mode_is_unknown() {
     assert!(!home.pewter(&format!("{GREEDY} -m org/tiny-4bit")).ok().stdout.trim().is_empty());
 
     home.edit_json("model/config.json", |config| {
-        config["quantization"] = json!({ "bits": 4, "mode": "nvfp4" })
+        config["quantization"] = json!({ "bits": 4, "mode": "nf4" })
     });
-    hub.publish_folder("org/tiny-nvfp4", &home.path("model"));
+    hub.publish_folder("org/tiny-nf4", &home.path("model"));
     hub.take_requests();
-    online(&home, &hub, "pull org/tiny-nvfp4").fails(1, "MLX's \"nvfp4\" quantisation");
+    online(&home, &hub, "pull org/tiny-nf4").fails(1, "MLX's \"nf4\" quantisation");
     assert!(hub.take_requests().iter().all(|request| !request.path.contains(".safetensors")));
 }
 

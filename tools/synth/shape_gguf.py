@@ -13,6 +13,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as T
 
 GRID_TYPES = (T.IQ3_S, T.IQ3_XXS, T.IQ2_S, T.IQ2_XS, T.IQ2_XXS, T.IQ1_S)
+RARE_TYPES = (*GRID_TYPES, T.IQ1_M, T.MXFP4, T.NVFP4, T.Q1_0)
 # the usual type and the type of the sensitive matrices
 MIXES = {
     "q4_0": (T.Q4_0, T.Q6_K),
@@ -20,7 +21,7 @@ MIXES = {
     "q4_k_m": (T.Q4_K, T.Q6_K),
     "q5_k_m": (T.Q5_K, T.Q6_K),
     "f16": (T.F16, T.F16),
-} | {kind.name.lower(): (kind, kind) for kind in GRID_TYPES}
+} | {kind.name.lower(): (kind, kind) for kind in RARE_TYPES}
 # byte offset and value of each f16 scale in a block, sized so that activations stay finite
 SCALES = {
     T.Q4_0: {0: 3e-3},
@@ -28,7 +29,7 @@ SCALES = {
     T.Q4_K: {0: 5e-5, 2: 3.75e-4},
     T.Q5_K: {0: 2.5e-5, 2: 3.875e-4},
     T.Q6_K: {208: 1e-5},
-    T.MXFP4: {},
+    T.Q1_0: {0: 1e-2},
 } | {kind: {0: 1e-3 if kind == T.IQ1_S else 1e-4} for kind in GRID_TYPES}
 MEDIA_TOKENS = ["<|image>", "<|image|>", "<image|>", "<|audio>", "<|audio|>", "<audio|>"]
 # A prime above any vocabulary, so that no row of a table repeats.
@@ -42,10 +43,14 @@ def random_blocks(kind: T) -> np.ndarray:
         return (RNG.standard_normal((32 * POOL_BLOCKS, 1), np.float32) * 0.015).astype(np.float16)
     size = gguf.GGML_QUANT_SIZES[kind][1]
     blocks = np.frombuffer(RNG.bytes(POOL_BLOCKS * size), np.uint8).reshape(POOL_BLOCKS, size).copy()
-    for offset, value in SCALES[kind].items():
+    for offset, value in SCALES.get(kind, {}).items():
         blocks[:, offset : offset + 2] = np.array([value], np.float16).view(np.uint8)
     if kind == T.MXFP4:
         blocks[:, 0] = 119  # Its scale is a power of two.
+    if kind == T.NVFP4:
+        blocks[:, :4] = 2  # Four scales in FP8.
+    if kind == T.IQ1_M:
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | [0, 0, 0x40, 0x10]  # The nibbles of its scale.
     return blocks
 
 
@@ -68,7 +73,7 @@ class File:
         return self.writer
 
     def begin_decoder(
-        self, architecture: str, layers: int, width: int, heads: int, kv_heads: int, ffn: int
+        self, architecture: str, layers: int, width: int, heads: int, kv_heads: int | list[int], ffn: int
     ) -> gguf.GGUFWriter:
         writer = self.begin(architecture)
         writer.add_block_count(layers)
@@ -108,8 +113,8 @@ class File:
     def noise(self, name: str, scale: float, *shape: int) -> None:
         self.writer.add_tensor(name, RNG.standard_normal(shape, np.float32) * scale)
 
-    def fill(self, name: str, value: float, size: int) -> None:
-        self.writer.add_tensor(name, np.full(size, value, np.float32))
+    def fill(self, name: str, value: float, *shape: int) -> None:
+        self.writer.add_tensor(name, np.full(shape, value, np.float32))
 
     def norms(self, block: str, size: int, *names: str) -> None:
         for name in names:
@@ -121,18 +126,20 @@ class File:
         self.matrix(f"blk.{layer}.attn_v", keys, width, self.raised(layer))
         self.matrix(f"blk.{layer}.attn_output", width, attended)
 
-    def feed_forward(self, layer: int, width: int, ffn: int) -> None:
-        self.matrix(f"blk.{layer}.ffn_gate", ffn, width)
-        self.matrix(f"blk.{layer}.ffn_up", ffn, width)
-        self.matrix(f"blk.{layer}.ffn_down", width, ffn, self.raised(layer))
+    def feed_forward(self, layer: int, width: int, ffn: int, suffix: str = "") -> None:
+        self.matrix(f"blk.{layer}.ffn_gate{suffix}", ffn, width)
+        self.matrix(f"blk.{layer}.ffn_up{suffix}", ffn, width)
+        self.matrix(f"blk.{layer}.ffn_down{suffix}", width, ffn, self.raised(layer))
 
     def experts(self, layer: int, width: int, ffn: int, count: int, kinds: tuple[T, T]) -> None:
         """`kinds` are the type of `gate` and `up`, and that of `down`."""
         self.noise(f"blk.{layer}.ffn_gate_inp.weight", 0.05, count, width)
         for name, rows, columns in (("gate", ffn, width), ("up", ffn, width), ("down", width, ffn)):
-            kind = kinds[name == "down"]
-            stack = matrix(count * rows, columns, kind).reshape(count, rows, -1)
-            self.writer.add_tensor(f"blk.{layer}.ffn_{name}_exps.weight", stack, raw_dtype=kind)
+            self.stack(f"blk.{layer}.ffn_{name}_exps", count, rows, columns, kinds[name == "down"])
+
+    def stack(self, name: str, count: int, rows: int, columns: int, kind: T) -> None:
+        stack = matrix(count * rows, columns, kind).reshape(count, rows, -1)
+        self.writer.add_tensor(f"{name}.weight", stack, raw_dtype=kind)
 
     def clamped(self, name: str, rows: int, columns: int) -> None:
         self.matrix(name, rows, columns)
@@ -174,6 +181,80 @@ def qwen3_moe(file: File) -> None:
         file.norms(f"blk.{layer}", width, "attn_norm", "ffn_norm")
         file.norms(f"blk.{layer}", head, "attn_q_norm", "attn_k_norm")
         file.attention(layer, width, heads * head, kv_heads * head, heads * head)
+        file.experts(layer, width, ffn, experts, (file.usual, file.raised(layer)))
+
+
+def glm4_flash(file: File) -> None:
+    layers, width, heads, ffn, experts = 47, 2048, 20, 1536, 64
+    query_rank, rank, plain, turned, value = 768, 512, 192, 64, 256
+    writer = file.begin_decoder("deepseek2", layers, width, heads, 1, 10240)
+    writer.add_key_length(rank + turned)
+    writer.add_value_length(rank)
+    writer.add_key_length_mla(plain + turned)
+    writer.add_value_length_mla(value)
+    writer.add_q_lora_rank(query_rank)
+    writer.add_kv_lora_rank(rank)
+    writer.add_rope_dimension_count(turned)
+    writer.add_rope_freq_base(1e6)
+    writer.add_leading_dense_block_count(1)
+    writer.add_expert_count(experts)
+    writer.add_expert_used_count(4)
+    writer.add_expert_shared_count(1)
+    writer.add_expert_feed_forward_length(ffn)
+    writer.add_expert_weights_scale(1.8)
+    writer.add_expert_weights_norm(True)
+    writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+    file.vocabulary(154880, width, False, [])
+    for layer in range(layers):
+        block = f"blk.{layer}"
+        file.norms(block, width, "attn_norm", "ffn_norm")
+        file.norms(block, query_rank, "attn_q_a_norm")
+        file.norms(block, rank, "attn_kv_a_norm")
+        file.matrix(f"{block}.attn_q_a", query_rank, width)
+        file.matrix(f"{block}.attn_q_b", heads * (plain + turned), query_rank)
+        file.matrix(f"{block}.attn_kv_a_mqa", rank + turned, width, T.Q8_0)
+        file.stack(f"{block}.attn_k_b", heads, rank, plain, T.Q8_0)
+        file.stack(f"{block}.attn_v_b", heads, value, rank, T.Q8_0)
+        file.matrix(f"{block}.attn_output", width, heads * value)
+        file.feed_forward(layer, width, *((ffn, "_shexp") if layer else (10240, "")))
+        if layer:
+            file.noise(f"{block}.exp_probs_b.bias", 0.01, experts)
+            file.experts(layer, width, ffn, experts, (file.usual, file.raised(layer)))
+
+
+def granite4_tiny(file: File) -> None:
+    layers, width, heads, ffn, experts, inner, mamba_heads, state = 40, 1536, 12, 512, 64, 3072, 48, 128
+    kv_heads = [4 * (layer % 10 == 5) for layer in range(layers)]
+    writer = file.begin_decoder("granitehybrid", layers, width, heads, kv_heads, ffn)
+    writer.add_expert_count(experts)
+    writer.add_expert_used_count(6)
+    writer.add_expert_shared_feed_forward_length(2 * ffn)
+    writer.add_ssm_conv_kernel(4)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_group_count(1)
+    writer.add_ssm_inner_size(inner)
+    writer.add_ssm_time_step_rank(mamba_heads)
+    writer.add_rope_scaling_finetuned(False)
+    writer.add_attention_scale(1 / 128)
+    writer.add_embedding_scale(12.0)
+    writer.add_residual_scale(0.22)
+    writer.add_logit_scale(6.0)
+    file.vocabulary(100352, width, True, [])
+    for layer in range(layers):
+        block = f"blk.{layer}"
+        file.norms(block, width, "attn_norm", "ffn_norm")
+        if kv_heads[layer]:
+            file.attention(layer, width, width, 4 * width // heads, width)
+        else:
+            file.matrix(f"{block}.ssm_in", 2 * inner + 2 * state + mamba_heads, width)
+            file.noise(f"{block}.ssm_conv1d.weight", 0.5, inner + 2 * state, 4)
+            file.noise(f"{block}.ssm_conv1d.bias", 0.1, inner + 2 * state)
+            file.noise(f"{block}.ssm_dt.bias", 0.1, mamba_heads)
+            file.fill(f"{block}.ssm_a", -1, mamba_heads, 1)
+            file.fill(f"{block}.ssm_d", 1, mamba_heads, 1)
+            file.fill(f"{block}.ssm_norm.weight", 1, 1, inner)
+            file.matrix(f"{block}.ssm_out", width, inner)
+        file.feed_forward(layer, width, 2 * ffn, "_shexp")
         file.experts(layer, width, ffn, experts, (file.usual, file.raised(layer)))
 
 
@@ -343,6 +424,8 @@ MODELS: dict[str, Callable[[File], None]] = {
     "llama3-8b": partial(plain_decoder, "llama", (32, 4096, 32, 8, 14336, 128256)),
     "qwen3-30b-a3b": qwen3_moe,
     "gpt-oss-20b": gpt_oss,
+    "glm-4.7-flash": glm4_flash,
+    "granite-4.0-h-tiny": granite4_tiny,
     "qwen3.5-4b": qwen3_5,
     "gemma4-e4b": gemma4,
     "gemma4-e4b-mmproj": gemma4_towers,

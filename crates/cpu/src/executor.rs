@@ -32,9 +32,14 @@ impl Executor {
     }
 
     /// The weights of a graph that need panels, each once and in the order of their first use.
-    pub fn repacked_weights<'a>(&self, graph: &'a Graph) -> Vec<&'a Weight> {
+    pub fn repacked_weights<'a>(&self, graph: &'a Graph, paged: &BTreeSet<Tensor>) -> Vec<&'a Weight> {
         let weights = graph.nodes().iter().flat_map(|node| {
-            let matrices = node.op.matrices().into_iter().filter_map(|matrix| graph.weight(matrix));
+            let matrices = node
+                .op
+                .matrices()
+                .into_iter()
+                .filter(|matrix| !paged.contains(matrix))
+                .filter_map(|matrix| graph.weight(matrix));
             matrices.filter(move |weight| self.repacks(weight, graph.is_fusable(node)))
         });
         let mut seen = BTreeSet::new();

@@ -6,6 +6,7 @@
 mod array;
 mod eager;
 mod executor;
+mod footprint;
 mod host;
 mod instruction_set;
 pub mod math;
@@ -25,6 +26,7 @@ use std::sync::{Arc, Mutex};
 use pewter_graph::{Backend, Capacity, Claim, Graph, Ledger, Program, Reclaim, Result};
 
 use executor::Executor;
+pub use footprint::Footprint;
 pub use host::{default_memory, default_threads};
 use instruction_set::InstructionSet;
 use ops::Ops;
@@ -32,7 +34,6 @@ pub use ops::Panels;
 pub use pool::Pool;
 use pool::lock;
 use program::CpuProgram;
-pub use program::Footprint;
 pub use reference::reference_row;
 
 /// The processor's name and the instruction set that [`Cpu::new`] uses on it.
@@ -56,6 +57,8 @@ pub struct Cpu {
     executor: Mutex<Executor>,
     ledger: Arc<Ledger>,
     latest: Arc<Latest>,
+    /// The bytes of a program's weights that it holds in memory.
+    most_weights: u64,
 }
 
 /// The repacked weights of the latest program. A tower is compiled for each attachment, and finds them here again.
@@ -97,7 +100,13 @@ impl Cpu {
     fn with_executor(name: &str, executor: Executor, ledger: Arc<Ledger>) -> Self {
         let latest = Arc::<Latest>::default();
         ledger.add_cache(Arc::<Latest>::downgrade(&latest));
-        Self { name: format!("cpu ({name})"), executor: executor.into(), ledger, latest }
+        Self {
+            name: format!("cpu ({name})"),
+            executor: executor.into(),
+            ledger,
+            latest,
+            most_weights: u64::MAX,
+        }
     }
 
     pub fn ledger(&self) -> &Arc<Ledger> {
@@ -112,6 +121,11 @@ impl Cpu {
         self
     }
 
+    /// Its programs leave weights in their files as [`Footprint::keeping`] does, and read them again in each step.
+    pub fn keeping(self, most_weights: u64) -> Self {
+        Self { most_weights, ..self }
+    }
+
     pub fn threads(&self) -> usize {
         if let Executor::Fast(ops) = &*lock(&self.executor) { ops.pool.threads() } else { 1 }
     }
@@ -123,8 +137,9 @@ impl Backend for Cpu {
     }
 
     fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
-        let (footprint, executor) = (Footprint::new(graph), lock(&self.executor).fresh());
-        let weights = executor.repacked_weights(graph);
+        let (footprint, executor) =
+            (Footprint::new(graph).keeping(self.most_weights), lock(&self.executor).fresh());
+        let weights = executor.repacked_weights(graph, &footprint.paged());
         let kept = lock(&self.latest.0).take().filter(|kept| kept.0.holds_exactly(&weights));
         // The claim comes first, since repacking reads the weights.
         let held = kept.as_ref().map_or(0, |kept| kept.1.bytes());

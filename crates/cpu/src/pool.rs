@@ -20,8 +20,8 @@ use pewter_graph::{Error, Result, ensure};
 const MAX_THREADS: usize = 1024;
 /// How long a waiting thread keeps its core before it offers it to others.
 const SPIN: Duration = Duration::from_micros(30);
-/// How long a worker goes without work before it sleeps.
-const STAY_AWAKE: Duration = Duration::from_micros(500);
+/// How long a worker goes without work before it sleeps. A GPU's turn at a layer that spills should end within it.
+const STAY_AWAKE: Duration = Duration::from_millis(2);
 
 type Task<'a> = dyn Fn(Range<usize>, usize) + Sync + 'a;
 

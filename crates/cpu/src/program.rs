@@ -1,51 +1,19 @@
 //! A compiled graph: it holds the buffers and the pages, checks each step, and hands its nodes to the executor.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pewter_graph::{
-    Capacity, Claim, Error, Graph, KernelTime, MemoryPlan, Moves, Op, Origin, Program, Result, Sampled,
-    Slotted, State, Step, Tensor, ensure,
+    Capacity, Claim, Error, Graph, KernelTime, Moves, Op, Origin, Program, Result, Sampled, Slotted, Step,
+    Tensor, ensure,
 };
 
 use crate::executor::{Call, Executor, Memory, buffer_of};
+use crate::footprint::Footprint;
 use crate::memory::{Pages, Region};
 use crate::ops::{Panels, constants};
 use crate::sample::token_id;
-
-/// The host memory that a graph takes, known before anything is loaded.
-#[derive(Debug, Clone)]
-pub struct Footprint {
-    weights: u64,
-    plan: MemoryPlan,
-    states: Vec<State>,
-}
-
-impl Footprint {
-    /// A weight that is used in place in its mapped file counts like a copy, since every step reads all of it. A table
-    /// of embeddings does not count, since only single rows of it are read.
-    pub fn new(graph: &Graph) -> Self {
-        let nodes =
-            graph.nodes().iter().filter(|node| !matches!(node.op, Op::Embed { .. } | Op::HostRows { .. }));
-        let operands = BTreeSet::from_iter(nodes.flat_map(|node| node.op.inputs()));
-        let weights = operands.into_iter().filter_map(|tensor| graph.weight(tensor));
-        Self {
-            weights: weights.map(|weight| weight.byte_len() as u64).sum(),
-            plan: MemoryPlan::for_graph(graph),
-            states: graph.used_states().map(|(_, state)| state).collect(),
-        }
-    }
-
-    pub fn weights(&self) -> u64 {
-        self.weights
-    }
-
-    pub fn bytes(&self, capacity: Capacity) -> u64 {
-        let pools = self.states.iter().map(|state| state.units(capacity) * state.unit_bytes());
-        self.weights + self.plan.buffer_bytes(capacity).chain(pools).sum::<usize>() as u64
-    }
-}
 
 pub struct CpuProgram {
     graph: Graph,
@@ -89,7 +57,7 @@ impl CpuProgram {
             executor,
             constants: graph.nodes().iter().map(|node| constants(graph, node)).collect::<Result<_>>()?,
             buffers: footprint.plan.buffer_bytes(Capacity::default()).map(|_| Region::default()).collect(),
-            footprint: Footprint { weights: footprint.weights - panels.1.bytes(), ..footprint },
+            footprint: footprint.less_weights(panels.1.bytes()),
             panels,
             pages: graph.states().iter().map(|state| Pages::new(state.unit_bytes())).collect(),
             drawn: Vec::new(),

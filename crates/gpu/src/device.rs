@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pewter_graph::{Bytes, Error, Ledger, Result};
 use wgpu::BufferUsages;
@@ -280,5 +280,13 @@ impl Device {
     pub fn wait_for(&self, submission: impl Into<Option<wgpu::SubmissionIndex>>) -> Result<()> {
         let wait = wgpu::PollType::Wait { submission_index: submission.into(), timeout: None };
         self.raw.poll(wait).map(drop).map_err(|error| self.reporter.failed("waiting for its work", error))
+    }
+
+    /// Looks for the end of a submission without sleeping, for a while. To wake takes longer than a layer of a model.
+    pub fn spin_for(&self, submission: &wgpu::SubmissionIndex) {
+        let (start, timeout) = (Instant::now(), Some(Duration::ZERO));
+        let look =
+            || self.raw.poll(wgpu::PollType::Wait { submission_index: Some(submission.clone()), timeout });
+        while look().is_err() && start.elapsed() < Duration::from_millis(2) {}
     }
 }

@@ -40,7 +40,7 @@ pub struct Layout {
     row_bytes: usize,
     row_blocks: usize,
     block_units: usize,
-    block_bytes: usize,
+    pub block_bytes: usize,
     wide_start: usize,
     wide_bytes: usize,
     narrow_start: usize,

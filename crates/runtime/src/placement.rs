@@ -106,6 +106,8 @@ pub(crate) struct Plan {
     pub layers: Vec<Range<usize>>,
     /// From this layer on, the last GPU leaves its spills on the host.
     pub spills_from: Option<usize>,
+    /// The bytes of weights that each program on the CPU holds, if the others must stay in their files.
+    pub kept_weights: Option<u64>,
 }
 
 impl Plan {
@@ -146,6 +148,8 @@ pub(crate) struct Planner<'a> {
     /// The numbers of layers after which another device may take over: those that part no cache from its readers.
     cuts: Vec<usize>,
     footprints: HashMap<(usize, Range<usize>), Footprint>,
+    /// As in the [`Plan`].
+    kept_weights: Option<u64>,
 }
 
 impl<'a> Planner<'a> {
@@ -156,7 +160,7 @@ impl<'a> Planner<'a> {
         if requirements.leave_free > budgets[0].allotted.limit() / 2 {
             requirements.leave_free = 0;
         }
-        Self { graph, budgets, requirements, cuts, footprints: HashMap::new() }
+        Self { graph, budgets, requirements, cuts, footprints: HashMap::new(), kept_weights: None }
     }
 
     /// Tries the first `chosen` GPUs, then all of them, and then the CPU as well.
@@ -175,7 +179,26 @@ impl<'a> Planner<'a> {
                 return self.fill(devices, longest);
             }
         }
-        Err(self.refusal(longest)?)
+        let paging = if gpus < all {
+            self.paging(useful)?.map_or_else(|| self.paging(least), |plan| Ok(Some(plan)))?
+        } else {
+            None
+        };
+        paging.map_or_else(|| Err(self.refusal(longest)?), Ok)
+    }
+
+    /// The plan that keeps the most weights in the host's memory, and leaves the others in their files.
+    fn paging(&mut self, context: usize) -> Result<Option<Plan>> {
+        const STEPS: u64 = 64;
+        let (all, step) = (self.budgets.len(), self.budgets[self.budgets.len() - 1].allotted.free() / STEPS);
+        let mut fill = |steps: usize| {
+            self.kept_weights = Some(steps as u64 * step);
+            self.fill(all, context).map(|plan| Some(plan).filter(|plan| plan.is_whole(self.graph)))
+        };
+        let steps = greatest(STEPS as usize, |steps| Ok(fill(steps)?.is_some()))?;
+        let plan = fill(steps)?;
+        self.kept_weights = plan.as_ref().and_then(|plan| plan.kept_weights);
+        Ok(plan)
     }
 
     /// Records what the plan takes on each device, so that later models leave it alone.
@@ -225,7 +248,8 @@ impl<'a> Planner<'a> {
     /// spilling as few as it must.
     fn take_in_turn(&mut self, devices: usize, context: usize, may_spill: bool) -> Result<Plan> {
         let (capacity, mut start, mut on_host) = (self.requirements.capacity(context), 0, 0);
-        let mut plan = Plan { context, layers: Vec::new(), spills_from: None };
+        let mut plan =
+            Plan { context, layers: Vec::new(), spills_from: None, kept_weights: self.kept_weights };
         for device in 0..devices {
             let (first, DeviceBudget { target, allotted, .. }) = (self.cuts[start], &self.budgets[device]);
             let host =
@@ -271,9 +295,10 @@ impl<'a> Planner<'a> {
         capacity: Capacity,
     ) -> Result<u64> {
         let left_free = if device == 0 { self.requirements.leave_free } else { 0 };
+        let kept = self.kept_weights.unwrap_or(u64::MAX);
         Ok(match self.footprint(device, layers)? {
             Footprint::Gpu(gpu) => gpu.spilled_bytes(capacity, spills_from) + left_free,
-            Footprint::Cpu(cpu) => cpu.bytes(capacity) + left_free,
+            Footprint::Cpu(cpu) => cpu.clone().keeping(kept).bytes(capacity) + left_free,
         })
     }
 
@@ -285,8 +310,11 @@ impl<'a> Planner<'a> {
         capacity: Capacity,
     ) -> Result<u64> {
         let stage = self.graph.stage(self.graph.layer_nodes(layers.clone()))?;
+        let kept = self.kept_weights.unwrap_or(u64::MAX);
         let Footprint::Gpu(gpu) = self.footprint(device, layers)? else { return Ok(0) };
-        Ok(pewter_cpu::Footprint::new(&spilled::on_host(&stage, gpu.spills(spills_from))).bytes(capacity))
+        Ok(pewter_cpu::Footprint::new(&spilled::on_host(&stage, gpu.spills(spills_from)))
+            .keeping(kept)
+            .bytes(capacity))
     }
 
     fn footprint(&mut self, device: usize, layers: Range<usize>) -> Result<&Footprint> {
@@ -461,7 +489,7 @@ mod tests {
     #[test]
     fn the_cpu_takes_what_is_left() {
         // The table takes 243 MiB, and a layer 45 MiB with its cache. Of that 38.5 can spill, and need room to pass.
-        let Plan { context, layers, spills_from } = plan(&[1024], 1, true, 32_768, true).unwrap();
+        let Plan { context, layers, spills_from, .. } = plan(&[1024], 1, true, 32_768, true).unwrap();
         assert_eq!((context, layers[0].clone()), (USEFUL_CONTEXT, 0..37));
         assert!((10..=12).contains(&spills_from.unwrap()), "{spills_from:?}");
         let Plan { layers, .. } = plan(&[450], 1, true, 32_768, true).unwrap();
@@ -473,7 +501,8 @@ mod tests {
     #[test]
     fn the_cpus_share_is_put_in_words() {
         let share = |end, spills_from| {
-            Plan { context: 1, layers: vec![0..end, end..37], spills_from }.cpu_share(&qwen(), 1)
+            Plan { context: 1, layers: vec![0..end, end..37], spills_from, kept_weights: None }
+                .cpu_share(&qwen(), 1)
         };
         assert_eq!(share(37, None), None);
         assert_eq!(share(37, Some(11)).unwrap(), "the feed-forward part of 25 of its 36 layers");

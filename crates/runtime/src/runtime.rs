@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use pewter_cpu::Cpu;
 use pewter_gpu::{Adapter, Counters, Gpu};
-use pewter_graph::{Backend, Claim, Error, Graph, Ledger, Program, Result};
+use pewter_graph::{Backend, Bytes, Claim, Error, Graph, Ledger, Program, Result};
 
 use crate::check::{self, Verdict};
 use crate::placement::{self, DeviceBudget, Plan, Planner};
@@ -169,6 +169,12 @@ impl Runtime {
         {
             tracing::warn!("the model does not fit the GPU's memory, so the CPU takes {share}");
         }
+        if plan.kept_weights.is_some() {
+            let limit = Bytes(budgets[budgets.len() - 1].allotted.limit());
+            tracing::warn!(
+                "the model does not fit the {limit} of memory that it may use, so some weights are read from its file for each token; --memory raises that"
+            );
+        }
         planner.allot(&plan).map(|allotment| (plan, allotment))
     }
 
@@ -196,12 +202,17 @@ impl Runtime {
             verdicts.push(verdict);
         }
         let mut ledgers = Vec::from_iter(gpus.iter().map(|gpu| gpu.ledger().clone()));
+        let paging = plan
+            .kept_weights
+            .map(|most| device::cpu(&self.options).map(|cpu| cpu.keeping(most)))
+            .transpose()?;
+        let cpu = || paging.as_ref().map_or_else(|| self.cpu(), Ok);
         if owners.contains(&None) || plan.spills_from.is_some() {
-            ledgers.push(self.cpu()?.ledger().clone());
-            names.push(self.cpu()?.name());
+            ledgers.push(cpu()?.ledger().clone());
+            names.push(cpu()?.name());
         }
         let spilling = match gpus.last().zip(plan.spills_from) {
-            Some((gpu, first_layer)) => Some(Spilling { gpu, cpu: self.cpu()?, first_layer }),
+            Some((gpu, first_layer)) => Some(Spilling { gpu, cpu: cpu()?, first_layer }),
             None => None,
         };
         let mut placements: Vec<Placement> = Vec::new();
@@ -211,7 +222,7 @@ impl Runtime {
             let backend: &dyn Backend = match (run[0], &spilling) {
                 (Some(gpu), Some(spilling)) if gpu + 1 == gpus.len() => spilling,
                 (Some(gpu), _) => &gpus[gpu],
-                (None, _) => self.cpu()?,
+                (None, _) => cpu()?,
             };
             placements.push(Placement { backend, nodes });
         }

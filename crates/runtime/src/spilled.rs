@@ -13,7 +13,7 @@ use pewter_graph::{
 
 /// The two ways round differently, so the choice goes by these usual rates and not by a clock: a seed then always
 /// gives the same reply.
-const UPLOADED_BYTES_PER_SECOND: f64 = 6e9;
+const UPLOADED_BYTES_PER_SECOND: f64 = 1.6e10;
 const MULTIPLICATIONS_PER_SECOND_AND_THREAD: f64 = 8e10;
 /// Steps that only decode stay on the CPU.
 const MIN_CPU_ROWS: usize = 32;

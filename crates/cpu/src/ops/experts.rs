@@ -184,7 +184,7 @@ impl Ops {
     ) -> Result<()> {
         let weight = weight_of(call.graph, stack.weight);
         let (n, k, dtype) = (out.len() / batch.len(), weight.columns(), weight.dtype());
-        let (panels, products) = (call.panels.of(self, weight)?, &self.set.products);
+        let (panels, products) = (call.panels.kept(weight), &self.set.products);
         let is_rounded = self.rounded.replace((name, dtype)) == Some((name, dtype));
         let (mut int8, mut packed) = (self.int8.leading(x.len() / BLOCK_LEN)?, Vec::new());
         for group in batch.chunk_by(|a, b| a.expert == b.expert) {
@@ -208,15 +208,10 @@ impl Ops {
             if !is_rounded {
                 products.quantize(&self.pool, vectors, dtype, blocks);
             }
-            packed.push(Packed {
-                x: blocks,
-                panels: &panels[first * weight.row_bytes()..],
-                bias,
-                out: Disjoint::new(results),
-            });
+            packed.push(Packed { x: blocks, panels, first_row: first, bias, out: Disjoint::new(results) });
         }
         if dtype.is_quantized() {
-            products.multiply(&self.pool, weight, n, &packed);
+            products.multiply(&self.pool, weight, n, &packed)?;
         }
         Ok(())
     }

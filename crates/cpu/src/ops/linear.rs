@@ -146,8 +146,8 @@ impl Ops {
                 &self.pool,
                 weight,
                 n,
-                &[Packed { x: int8, panels, bias, out: Disjoint::new(results) }],
-            );
+                &[Packed { x: int8, panels, first_row: 0, bias, out: Disjoint::new(results) }],
+            )?;
             self.pool.run_on_rows(results, n, GRAIN.div_ceil(n), |first, results| {
                 for (row, values) in (rows.start + first..).zip(results.chunks_exact(n)) {
                     // SAFETY: the pool's ranges of rows are disjoint.

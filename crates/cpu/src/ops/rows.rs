@@ -59,7 +59,7 @@ impl<S: Simd> RowKernels for S {
                     dense::multiply(simd, pool, x, weight, vector, out);
                     return Ok(());
                 }
-                let panels = call.panels.of(ops, weight)?;
+                let panels = call.panels.kept(weight);
                 let (products, form) = (&ops.set.products, (input, weight.dtype()));
                 let int8 = ops.int8.leading(out.len() / width * x.width / BLOCK_LEN)?;
                 if ops.rounded.replace(form) != Some(form) {
@@ -69,8 +69,8 @@ impl<S: Simd> RowKernels for S {
                     pool,
                     weight,
                     width,
-                    &[Packed { x: int8, panels, bias: vector, out: Disjoint::new(out) }],
-                );
+                    &[Packed { x: int8, panels, first_row: 0, bias: vector, out: Disjoint::new(out) }],
+                )?;
             }
             Op::Map { function, ref operands } => {
                 let operands = [call.rows(operands[0]), call.rows(operands[1])];

@@ -1,8 +1,8 @@
-//! Models that a GPU cannot hold.
+//! Models that a GPU cannot hold, or the host either.
 
 use std::num::NonZeroUsize;
 
-use pewter_engine::{Bytes, LoadOptions, TextModel, TextOptions, describe};
+use pewter_engine::{Bytes, Engine, LoadOptions, TextModel, TextOptions, describe};
 use pewter_runtime::{Devices, Options};
 use pewter_testing::fixture;
 
@@ -57,5 +57,42 @@ fn the_cpu_decodes_what_has_spilled_and_for_a_prompt_it_passes_through_the_gpu()
             let limit = if is_quantized { 0.05 } else { 0.01 };
             assert!((one.logprob - (last[one.token as usize] - total)).abs() < limit, "{name}: {one:?}");
         }
+    }
+}
+
+#[test]
+fn weights_that_the_host_has_no_room_for_are_read_from_their_file_with_the_same_bits() {
+    for file in ["families/qwen3_moe.gguf", "families/deepseek_v3.gguf", "gguf/llama-mixed.gguf", "llama"] {
+        let (path, tokens) = (fixture(file), Vec::from_iter(40..80));
+        let within = |memory: Option<u64>| LoadOptions {
+            runtime: Options {
+                memory: memory.map(Bytes),
+                devices: Devices::private(),
+                ..Device::cpu().options
+            },
+            context: NonZeroUsize::new(tokens.len()),
+            ..Default::default()
+        };
+        let logits = |memory| {
+            let engine = Engine::load(&path, &within(memory))?;
+            [None, Some(NonZeroUsize::MIN)]
+                .map(|step| engine.logits(&tokens, step))
+                .into_iter()
+                .collect::<Result<Vec<_>, _>>()
+        };
+        let described = describe(&path, &within(None)).unwrap();
+        let (needed, expected) = (described.needs.unwrap().fits[0].needed_bytes, logits(None).unwrap());
+        let weights = pewter_formats::Checkpoint::open(&path)
+            .unwrap()
+            .summary()
+            .bytes_by_type
+            .iter()
+            .map(|(_, bytes)| bytes)
+            .sum::<u64>();
+        for lacking in [weights / 20, weights / 2] {
+            assert!(logits(Some(needed - lacking)).unwrap() == expected, "{file} without {lacking}");
+        }
+        let refusal = logits(Some((needed - weights) / 2)).unwrap_err().to_string();
+        assert!(refusal.contains("--memory"), "{refusal}");
     }
 }

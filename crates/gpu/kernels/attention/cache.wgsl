@@ -61,7 +61,7 @@ fn unpack_octet(packed: vec4<u32>, octet: u32) -> array<vec4<f32>, 2> {
 
 {#- The tiled kernel, which has `spans`, reads quads, and the others octets. #}
 {% for name in ["keys", "values"] %}
-{% if name == "values" and cache.latent %}
+{% if name == "values" and cache.latent and "keys" in bindings %}
 fn fetch_values(slab: u32, token: u32, part: u32) -> {{ "vec2<u32>" if spans else "vec4<u32>" }} {
     return fetch_keys(slab, token, part);
 }

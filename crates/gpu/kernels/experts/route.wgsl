@@ -10,7 +10,8 @@ const CHOICES = {{ choices }}u;
 
 {% set padded = (count + 7) // 8 * 8 %}
 var<workgroup> merits: array<u32, {{ padded }}>;
-var<workgroup> chosen: array<u32, CHOICES>;
+// The expert, its logit and its scale.
+var<workgroup> chosen: array<vec3<f32>, CHOICES>;
 
 // In the order of the numbers, and in some order for NaNs too, so that no two experts get one rank.
 fn ordered(merit: f32) -> u32 {
@@ -49,14 +50,33 @@ fn score(logit: f32, top: f32) -> f32 {
     return {{ "decays(vec4(logit - top)).x" if softmax else "sigmoid(logit)" }};
 }
 
+fn rank_of(expert: u32) -> u32 {
+    let mine = merits[expert];
+    var rank = 0u;
+    // Eight at a time, so that their loads overlap. Unrolled, the code would take longer to fetch than to run.
+    for (var first = 0u; first < {{ padded }}u + hidden_zero(); first += 8u) {
+{% for i in range(8) %}
+        rank += u32(merits[first + {{ i }}u] + u32(first + {{ i }}u < expert) > mine);
+{% endfor %}
+    }
+    return rank;
+}
+
 @compute @workgroup_size(THREADS)
 fn main(me: Invocation) {
     let row = {{ numbered("me.group.x") }};
     let start = {{ row_start(logits, "row") }};
     let thread = thread_index(me);
-    for (var expert = thread; expert < {{ count }}u; expert += THREADS) {
-        merits[expert] = ordered({{ "sigmoid(logits[start + expert]) + bias[expert]" if "bias" in bindings else "logits[start + expert]" }});
+    // All loads come first, since each has a long wait.
+{% set turns = (count + threads - 1) // threads %}
+{% for t in range(turns) %}
+    let expert{{ t }} = min(thread + {{ t * threads }}u, {{ count - 1 }}u);
+    let own{{ t }} = vec3(f32(expert{{ t }}), logits[start + expert{{ t }}], scales[expert{{ t }}]);
+    let merit{{ t }} = ordered({{ "sigmoid(own" ~ t ~ ".y) + bias[expert" ~ t ~ "]" if "bias" in bindings else "own" ~ t ~ ".y" }});
+    if thread + {{ t * threads }}u < {{ count }}u {
+        merits[expert{{ t }}] = merit{{ t }};
     }
+{% endfor %}
     if {{ count }}u + thread < {{ padded }}u {
         merits[{{ count }}u + thread] = 0u;
     }
@@ -64,37 +84,34 @@ fn main(me: Invocation) {
 {% if groups %}
     keep_best_groups(thread);
 {% endif %}
-    for (var expert = thread; expert < {{ count }}u; expert += THREADS) {
-        let mine = merits[expert];
-        var rank = 0u;
-        // Eight at a time, so that their loads overlap.
-        for (var first = 0u; first < {{ bound(padded) }}; first += 8u) {
-{% for i in range(8) %}
-            rank += u32(merits[first + {{ i }}u] + u32(first + {{ i }}u < expert) > mine);
-{% endfor %}
-        }
+{% for t in range(turns) %}
+    if thread + {{ t * threads }}u < {{ count }}u {
+        let rank = rank_of(expert{{ t }});
         if rank < CHOICES {
-            chosen[rank] = expert;
+            chosen[rank] = own{{ t }};
         }
     }
+{% endfor %}
     workgroupBarrier();
 
-    let expert = chosen[min(thread, CHOICES - 1u)];
-    let top = logits[start + chosen[0]];
-    let own = score(logits[start + expert], top);
-    let scale = scales[expert];
+    let top = chosen[0].y;
 {% if renormalize %}
-    let divisor = workgroup_sum(me, select(0.0, own, thread < CHOICES)) + {{ least_sum }};
+    var divisor = 0.0;
+    for (var choice = 0u; choice < {{ bound(choices) }}; choice++) {
+        divisor += score(chosen[choice].y, top);
+    }
+    divisor += {{ least_sum }};
 {% elif softmax %}
     var sum = 0.0;
-    for (var other = thread; other < {{ count }}u; other += THREADS) {
-        sum += score(logits[start + other], top);
-    }
+{% for t in range(turns) %}
+    sum += select(0.0, score(own{{ t }}.y, top), thread + {{ t * threads }}u < {{ count }}u);
+{% endfor %}
     let divisor = workgroup_sum(me, sum);
 {% else %}
     let divisor = 1.0;
 {% endif %}
     if thread < CHOICES {
-        out[row * CHOICES + thread] = vec2(f32(expert), own / divisor * scale);
+        let mine = chosen[thread];
+        out[row * CHOICES + thread] = vec2(mine.x, score(mine.y, top) / divisor * mine.z);
     }
 }

@@ -2,7 +2,7 @@
 
   "pairs"    `matvec` has a row for each pair, and multiplies its result by the pair's weight
   "joined"   `matvec` takes the matrices of a row's choices as one, side by side
-  "grouped"  a tile has pairs of one expert, in the order that `group_pairs.wgsl` gave them
+  "grouped"  a tile, or the few rows of `matvec`, are pairs of one expert, in the order that `group_pairs.wgsl` gave them
 
 If the choices are `fixed`, each row has every matrix in turn: one for each of its heads. #}
 {% if experts %}

@@ -9,6 +9,7 @@ const BATCH = {{ depth * lanes }}u;
 {% set slots = lanes // 4 if subgroups else lanes %}
 {% set chunked = not prepared and not in_registers and staged_runs < 2 * units %}
 {% set copied = prepared and not in_registers %}
+{% set grouped = experts and experts.form == "grouped" %}
 {% set matrix_rows = threads // lanes * streams %}
 {% set copies = (staged_runs + threads - 1) // threads if copied else 0 %}
 
@@ -55,7 +56,7 @@ var<workgroup> partial: array<array<f32, {{ slots + 1 }}>, {{ matrix_rows * inpu
             let x{{ r }}_{{ i }} = staged[run{{ r }} + {{ i }}u * STAGED_RUNS];
 {% endfor %}
 {% elif prepared %}
-            let input{{ r }} = (first_input + {{ n }}u) * ROW_RUNS;
+            let input{{ r }} = {{ "start" ~ n if experts else "(first_input + " ~ n ~ "u) * ROW_RUNS" }};
             let run{{ r }} = 2u * at + {{ 2 * d * lanes }}u + slot{{ r }};
             let facts{{ r }} = prepared_facts[input{{ r }} + run{{ r }}];
 {% for i in range(planes) %}
@@ -93,8 +94,16 @@ var<workgroup> partial: array<array<f32, {{ slots + 1 }}>, {{ matrix_rows * inpu
 {% set p = loop.index0 %}
 {% set w = kind.weight %}
 fn kind{{ p }}(me: Invocation, part: Part) {
+{% if grouped %}
+    let first_input = enter_tile({{ numbered("me.group.x") }});
+    let last_input = last_place;
+{% else %}
     let first_input = {{ "0u" if in_registers and not prepared and not experts else numbered("me.group.x") }} * {{ inputs }}u;
-    let last_input = {{ rows }} - 1u;
+    let last_input = {{ "first_input" if experts else rows ~ " - 1u" }};
+{% endif %}
+{% for n in range(inputs if experts and prepared else 0) %}
+    let start{{ n }} = {{ input_of("min(first_input + " ~ n ~ "u, last_input)") }} * ROW_RUNS;
+{% endfor %}
     let one = hidden_one();
     let thread = thread_index(me);
     let lane = thread % LANES;
@@ -218,7 +227,7 @@ fn kind{{ p }}(me: Invocation, part: Part) {
         let column = part.first + result % {{ group_columns }}u;
         if input <= last_input && column < part.rows {
             let whole = sums_at(result / {{ group_columns }}u * {{ matrix_rows }}u + result % {{ group_columns }}u, width, one);
-            finish(input, part.first_column + column, whole, {{ "scales[input]" if norm else "scale" }}, addends(input, part.first_column + column));
+            finish(input, part.first_column + column, whole, {{ "scales[" ~ input_of("input") ~ "]" if norm else "scale" }}, addends(input, part.first_column + column));
         }
     }
 {% else %}
@@ -253,7 +262,11 @@ fn sums_at(row: u32, width: u32, one: f32) -> vec2<f32> {
 
 @compute @workgroup_size(THREADS)
 fn main(me: Invocation) {
-{% if experts and experts.form == "joined" %}
+{% if grouped %}
+    if !has_tile({{ numbered("me.group.x") }}) {
+        return;
+    }
+{% elif experts and experts.form == "joined" %}
     first_pair = {{ numbered("me.group.x") }} * CHOICES;
 {% elif experts %}
     expert = expert_of({{ numbered("me.group.x") }});

@@ -78,6 +78,10 @@ impl Buffer {
         Self::of(device, raw, bytes, Backing::Weights(mapping), None)
     }
 
+    pub(super) fn is_wrapped(&self) -> bool {
+        matches!(self.0.backing, Backing::Weights(Some(_)))
+    }
+
     /// One that the host can reach too, if the device has unified memory and agrees.
     pub fn shared(gpu: &Gpu, bytes: usize) -> Result<Option<Self>> {
         let Some(alignment) = gpu.caps().wraps().filter(|_| !gpu.device.faults.strike(Event::Wrap)) else {

@@ -85,6 +85,7 @@ impl GpuProgram {
         })?;
         plan.pipelines(&device.compiler)?;
         queue.free_staging();
+        queue.spills = !streamed.is_empty();
         let room = streamed.iter().map(|part| part.bytes).max().map(|bytes| device.ledger.claim(bytes));
         let stream =
             |_room| Stream { weights, is_streamed, brought: Pinned::default(), bound: HashMap::new(), _room };
@@ -194,7 +195,7 @@ impl GpuProgram {
         } else {
             self.queue.held.extend(brought.buffers());
         }
-        *brought = Pinned::default();
+        self.queue.spare_weights = std::mem::take(brought).into_passing();
         let constants = || layer.iter().flat_map(|launch| self.plan.dispatches[launch.0].constants());
         *brought = weights.stream(&mut self.queue, constants())?;
         let mut has_moved = false;

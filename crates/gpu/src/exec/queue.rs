@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use pewter_graph::{Error, Result, ensure};
 use rayon::prelude::*;
-use wgpu::BufferUsages;
+use wgpu::{BufferUsages, WriteOnly};
 
 use super::Buffer;
 use super::eager::Eager;
@@ -40,6 +40,10 @@ pub struct Queue {
     busy: Option<(Instant, f64)>,
     staging: StagingPool,
     spare_readbacks: Vec<wgpu::Buffer>,
+    /// Those that a layer has passed through, for the next. To allocate them takes half as long as to fill them.
+    pub(super) spare_weights: Vec<Buffer>,
+    /// Whether its program spills. Its steps are then short, and the host can do nothing until each has ended.
+    pub(super) spills: bool,
     /// After work has failed, no buffer's contents can be trusted.
     failure: Option<Error>,
     submissions: u64,
@@ -103,6 +107,8 @@ impl Queue {
             busy: None,
             staging: StagingPool::default(),
             spare_readbacks: Vec::new(),
+            spare_weights: Vec::new(),
+            spills: false,
             failure: None,
             submissions: 0,
             eager: Eager::default(),
@@ -194,16 +200,17 @@ impl Queue {
         Ok(())
     }
 
-    /// Writes what `make` gives for each of `pieces`, on as many threads as a staging buffer has pieces. About
+    /// Has `make` write each of `pieces`, on as many threads as a staging buffer has pieces. About
     /// `expected` bytes are being uploaded in all.
     pub(super) fn write_pieces(
         &mut self,
         buffer: &wgpu::Buffer,
         mut pieces: &[Places],
         expected: usize,
-        make: impl Fn(&Places) -> Result<[Vec<u8>; 2]> + Sync,
+        make: impl Fn(&Places, [WriteOnly<'_, [u8]>; 2]) -> Result<()> + Sync,
     ) -> Result<()> {
         let size = |places: &Places| places.iter().map(|place| staging::aligned(place.len())).sum::<usize>();
+        self.staging.streams = self.spills;
         while !pieces.is_empty() {
             let ends = pieces.iter().scan(0, |end, places| {
                 *end += size(places);
@@ -219,15 +226,10 @@ impl Queue {
                 shares.push(places.each_ref().map(|place| {
                     let share;
                     (share, rest) = std::mem::take(&mut rest).split_at(staging::aligned(place.len()));
-                    share
+                    share.into_slice(..place.len())
                 }));
             }
-            batch.par_iter().zip(shares).try_for_each(|(places, shares)| -> Result<()> {
-                for (bytes, share) in make(places)?.iter().zip(shares) {
-                    share.into_slice(..bytes.len()).copy_from_slice(bytes);
-                }
-                Ok(())
-            })?;
+            batch.par_iter().zip(shares).try_for_each(|(places, shares)| make(places, shares))?;
             let mut from = staged.range.start;
             for place in batch.iter().flatten().filter(|place| !place.is_empty()) {
                 self.copy_staged(&staged.buffer, from, buffer, place.clone());
@@ -361,6 +363,9 @@ impl Queue {
         let Ticket { readback, places, submission, hash, tokens, busy } = ticket;
         self.attempt("running its work", |queue| {
             let (device, asked) = (&queue.device, Instant::now());
+            if queue.spills {
+                device.spin_for(&submission);
+            }
             device.wait_for(submission)?;
             if let Some((since, work)) = busy {
                 device.budget().record(tokens, work, since.elapsed(), asked.elapsed());

@@ -14,6 +14,8 @@ use crate::device::Device;
 
 /// A transfer is cut into pieces of this size.
 pub const MAX_BYTES: usize = 16 << 20;
+/// For weights that pass through in each step. Between pieces all threads but one are idle, so long ones are a half faster.
+const STREAMED_BYTES: usize = 64 << 20;
 /// About how much of that one thread takes at a time.
 pub const THREAD_BYTES: usize = 1 << 20;
 const MIN_BYTES: usize = 64 << 10;
@@ -27,6 +29,7 @@ pub struct StagingPool {
     in_flight: VecDeque<InFlight>,
     /// No buffer is smaller, and it only grows.
     size: usize,
+    pub streams: bool,
 }
 
 struct InFlight {
@@ -68,14 +71,18 @@ impl StagingPool {
 
     /// What can be staged before a submission is due.
     pub fn room(&self) -> usize {
-        MAX_BYTES.saturating_sub(self.used)
+        self.most().saturating_sub(self.used)
+    }
+
+    fn most(&self) -> usize {
+        if self.streams { STREAMED_BYTES } else { MAX_BYTES }
     }
 
     /// `expected` is about how much will follow, so that buffers need not grow by degrees.
     pub fn stage(&mut self, device: &Device, len: usize, expected: usize) -> Result<Staged> {
         let len = aligned(len);
         if self.filling.is_empty() || self.used + len > self.size {
-            let wanted = (self.used + expected.max(len)).next_power_of_two().clamp(MIN_BYTES, MAX_BYTES);
+            let wanted = (self.used + expected.max(len)).next_power_of_two().clamp(MIN_BYTES, self.most());
             let size = self.size.max(wanted).max(len);
             self.in_flight.retain(|one| one.buffer.size() >= size as u64);
             let buffer = self.free_buffer(device, size)?;

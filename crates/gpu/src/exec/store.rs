@@ -2,6 +2,7 @@
 //! host's memory, and otherwise as a copy. It stays while its handle lives, unless its memory is needed and it is not
 //! pinned; then it comes back from its file at its next use.
 
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -173,6 +174,9 @@ impl Weights {
             let bytes =
                 |handle: &&Handle| (handle.constant.bytes() + 4 * usize::from(handle.has_origin)) as u64;
             let claims: Vec<_> = missing.iter().map(bytes).map(&mut claim).collect::<Result<_>>()?;
+            if claims.iter().any(Option::is_some) || !holds_all(&queue.spare_weights, &missing) {
+                queue.spare_weights.clear();
+            }
             let placed = place(queue, &missing);
             // Other queues may use them from now on.
             queue.submit()?;
@@ -182,6 +186,7 @@ impl Weights {
                 found.insert(std::ptr::from_ref(handle), resident);
             }
         }
+        queue.spare_weights.clear();
         let pin = |index: usize| (index, (found[&Arc::as_ptr(&self.0[index].0)].clone(), self.0[index].1));
         Ok(Pinned(indices.into_iter().map(pin).collect()))
     }
@@ -201,11 +206,35 @@ impl Pinned {
         self.0.values().any(|(resident, _)| resident.claim.is_none())
     }
 
+    /// The device's own buffers of those that only passed through, from the smallest.
+    pub(super) fn into_passing(self) -> Vec<Buffer> {
+        let passing = self
+            .0
+            .into_values()
+            .filter_map(|(resident, _)| Arc::into_inner(resident).filter(|it| it.claim.is_none()));
+        let mut buffers = Vec::from_iter(
+            passing.flat_map(|resident| resident.buffers).filter(|buffer| !buffer.is_wrapped()),
+        );
+        buffers.sort_by_key(Buffer::bytes);
+        buffers
+    }
+
     /// The buffer of a dense matrix and the byte of its first element, unless it had to be split.
     pub fn in_one_buffer(&self) -> Option<(&Buffer, usize)> {
         let (first, _) = self.0.get(&0)?;
         (self.0.len() == first.buffers.len()).then(|| (&first.buffers[0], first.origin))
     }
+}
+
+/// Whether each matrix finds room in one of `spares`, which are in order of size. Then none is allocated beside them.
+fn holds_all(spares: &[Buffer], handles: &[&Handle]) -> bool {
+    let mut needs = Vec::from_iter(handles.iter().filter_map(|handle| match &handle.constant {
+        Constant::Matrix { weight, layout } => Some(layout.origin_of_copy(weight) + weight.byte_len()),
+        _ => None,
+    }));
+    needs.sort_unstable();
+    needs.len() <= spares.len()
+        && needs.iter().rev().zip(spares.iter().rev()).all(|(&need, spare)| need <= spare.bytes())
 }
 
 /// Each handle's buffers, and the byte of the first at which it starts.
@@ -287,7 +316,10 @@ fn copy_matrix(
 ) -> Result<(Buffer, usize)> {
     let origin = layout.origin_of_copy(weight);
     let len = origin + weight.byte_len();
-    let buffer = allocate(queue, len)?;
+    let buffer = match queue.spare_weights.iter().position(|spare| spare.bytes() >= len) {
+        Some(spare) => queue.spare_weights.remove(spare),
+        None => allocate(queue, len)?,
+    };
     let written = if layout.reorders() {
         // A multiple of four rows is a whole number of words in each plane.
         let piece_rows = (THREAD_BYTES / weight.row_bytes() / 4 * 4).max(4);
@@ -298,19 +330,52 @@ fn copy_matrix(
         };
         let pieces = Vec::from_iter((0..weight.rows()).step_by(piece_rows).map(places));
         let wide_row_bytes = layout.row_offsets(1)[0];
-        queue.write_pieces(buffer.wgpu_buffer(), &pieces, expected, |[wide, narrow]| {
-            let mut bytes = vec![0; wide.len() + narrow.len()];
-            weight.read_rows(wide.start / wide_row_bytes, &mut bytes)?;
-            Ok(layout.split(&bytes))
+        queue.write_pieces(buffer.wgpu_buffer(), &pieces, expected, |[wide, narrow], mut out| {
+            let start = wide.start / wide_row_bytes * weight.row_bytes();
+            read_in_runs(weight, start..start + wide.len() + narrow.len(), layout.block_bytes, |blocks| {
+                for (bytes, out) in layout.split(blocks).iter().zip(&mut out) {
+                    write(out, bytes);
+                }
+            })
         })
     } else {
         let pieces = (0..len).step_by(THREAD_BYTES).map(|start| [start..len.min(start + THREAD_BYTES), 0..0]);
-        queue.write_pieces(buffer.wgpu_buffer(), &Vec::from_iter(pieces), expected, |[place, _]| {
-            let (mut bytes, lead) = (vec![0; place.len()], origin.saturating_sub(place.start));
-            weight.read_bytes(place.start + lead - origin, &mut bytes[lead..])?;
-            Ok([bytes, Vec::new()])
-        })
+        queue.write_pieces(
+            buffer.wgpu_buffer(),
+            &Vec::from_iter(pieces),
+            expected,
+            |[place, _], [mut out, _]| {
+                let lead = origin.saturating_sub(place.start);
+                write(&mut out, &vec![0; lead]);
+                read_in_runs(weight, place.start + lead - origin..place.end - origin, 1, |bytes| {
+                    write(&mut out, bytes)
+                })
+            },
+        )
     };
     queue.held.push(buffer.clone());
     written.map(|()| (buffer, origin))
+}
+
+/// Fills the start of `out`, and leaves the rest.
+fn write(out: &mut wgpu::WriteOnly<'_, [u8]>, bytes: &[u8]) {
+    out.split_off(..bytes.len()).expect("a piece has room for its bytes").copy_from_slice(bytes);
+}
+
+/// Gives `take` some `bytes` of a weight, in runs of whole units that are short enough to stay in the cache.
+fn read_in_runs(
+    weight: &Weight,
+    bytes: Range<usize>,
+    unit: usize,
+    mut take: impl FnMut(&[u8]),
+) -> Result<()> {
+    let run = (64 << 10) / unit * unit;
+    thread_local!(static READ: RefCell<Vec<u8>> = RefCell::default());
+    READ.with_borrow_mut(|read| {
+        read.resize(read.len().max(bytes.len()), 0);
+        let read = &mut read[..bytes.len()];
+        weight.read_bytes(bytes.start, read)?;
+        read.chunks(run).for_each(&mut take);
+        Ok(())
+    })
 }

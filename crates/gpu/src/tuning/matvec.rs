@@ -127,6 +127,18 @@ impl Matvec {
         distinct(small.chain(staged.map(|sizes| shape(sizes, false))))
     }
 
+    /// For one pair of a row and an expert, among many. It keeps the lanes of `single`, and with them its bits.
+    pub fn pair_shape(self, single: MatvecShape) -> MatvecShape {
+        let (threads, team_rows) = (single.lanes.max(64), if self.dense { 2 } else { 4 } / self.matrices);
+        MatvecShape { threads, team_rows, depth: 1, inputs: 1, in_registers: true, ahead: false, ..single }
+    }
+
+    /// For a few pairs of one expert.
+    pub fn grouped_shape(self, tuning: &Tuning) -> MatvecShape {
+        let (team_rows, inputs) = (2 / self.matrices, if tuning.compact { 2 } else { FEW_ROWS });
+        MatvecShape { threads: 64, lanes: 16, team_rows, depth: 1, inputs, in_registers: true, ahead: false }
+    }
+
     /// The workgroup memory that a shape for several rows takes.
     fn workgroup_bytes(self, shape: MatvecShape) -> usize {
         let MatvecShape { threads, lanes, team_rows, depth, inputs, in_registers, .. } = shape;

@@ -57,7 +57,7 @@ const FOR_16: &[Tile] = &[
 const FOR_EXPERTS_16: [(usize, Tile); 3] = [
     (128, tile([128, 128, 1], [2, 2, 1], 1, 1)),
     (32, tile([64, 128, 1], [1, 4, 1], 1, 1)),
-    (0, tile([16, 128, 2], [1, 4, 1], 1, 1)),
+    (0, tile([16, 64, 2], [1, 2, 2], 2, 1)),
 ];
 // Apple's start from the tile that llama.cpp uses there, of which a core holds several.
 const FOR_8: &[Tile] = &[

@@ -42,7 +42,7 @@ fn scale_offsets_name_the_fields_that_can_make_a_block_nan() {
         let makes_nan = |&offset: &usize| {
             let mut blocks = vec![0; dtype.bytes(DECODED_LEN)];
             blocks[offset..offset + 2].fill(0xff);
-            decoded(dtype, &blocks)[0].is_nan()
+            decoded(dtype, &blocks)[..dtype.block_len()].iter().any(|value| value.is_nan())
         };
         let found: Vec<usize> = (0..dtype.block_bytes()).step_by(2).filter(makes_nan).collect();
         assert_eq!(found, dtype.format().scale_offsets, "{dtype}");

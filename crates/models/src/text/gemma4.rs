@@ -144,7 +144,7 @@ fn from_json(json: &JsonConfig) -> Result<Box<dyn Model>> {
         sees_pictures_whole: json
             .value(TWO_WAY)
             .map_or(is_unified && !json.is_null(TWO_WAY), |kind| kind == "vision"),
-        has_expert_scales: true,
+        has_expert_scales: json.get_or("enable_moe_block", false)?,
         full_rope: rope_of(json, "full_attention", full_head_dim, FULL_THETA, 0.25)?,
         caching_layers,
         per_layer_width,

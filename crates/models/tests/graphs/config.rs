@@ -110,7 +110,7 @@ fn what_cannot_run_is_refused_by_name() {
         (json!({ "model_type": "mamba" }), &["\"mamba\"", "llama, mistral, mistral3, mixtral"][..]),
         (quantized("awq"), &["AWQ", "GGUF"]),
         (quantized("gptq"), &["GPTQ"]),
-        (quantized("fp8"), &["FP8"]),
+        (quantized("bitsandbytes"), &["bitsandbytes"]),
         (json!({ "architectures": ["LlamaForSequenceClassification"] }), &["LlamaForSequenceClassification"]),
         (json!({ "hidden_act": "gelu" }), &["\"gelu\""]),
         (json!({ "layer_types": ["full_attention", "linear_attention"] }), &["linear_attention"]),
@@ -148,8 +148,7 @@ fn the_settings_of_llamas_relatives_are_checked() {
     }
     let granite = Writer::model("granite").f32("granite.logit_scale", 8.0);
     assert_refused(from_gguf(Writer::model("granite")), &["granite.logit_scale"]);
-    assert_refused(from_gguf(granite.clone().u32("granite.expert_count", 8)), &["8 experts"]);
-    assert_refused(from_gguf(granite.value("granite.rope.scaling.finetuned", 7, &[0])), &["without RoPE"]);
+    assert_refused(from_gguf(granite.u32("granite.expert_count", 8)), &["8 experts"]);
 }
 
 #[test]
@@ -252,8 +251,8 @@ fn a_gguf_without_a_model_that_runs_says_what_it_holds() {
 #[test]
 fn a_quantisation_of_mlx_that_cannot_run_is_refused_by_its_config() {
     let mut config = read_json(&fixture("mlx/qwen2/config.json")).unwrap();
-    config["quantization"]["mode"] = json!("nvfp4");
-    assert_refused(LanguageModel::from_json("config.json", &config), &["MLX", "\"nvfp4\""]);
+    config["quantization"]["mode"] = json!("nf4");
+    assert_refused(LanguageModel::from_json("config.json", &config), &["MLX", "\"nf4\""]);
 }
 
 #[test]

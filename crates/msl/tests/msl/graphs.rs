@@ -202,7 +202,12 @@ fn products_of_arrays(dtype: DType) -> Result<Graph> {
 pub fn models() -> Vec<Graph> {
     let names =
         ["llama", "qwen2", "qwen3", "qwen3_5", "gemma4", "idefics3", "gguf/llama-mixed.gguf", "mlx/qwen3"];
-    let names = names.into_iter().chain(["families/gpt_oss.gguf", "families/granitemoe"]);
+    let names = names.into_iter().chain([
+        "families/gpt_oss.gguf",
+        "families/granitemoe",
+        "families/deepseek_v3.gguf",
+        "families/nemotron_h_moe.gguf",
+    ]);
     let record = |name| pewter_models::build(&pewter_models::open(&pewter_testing::fixture(name))?);
     names.map(|name| record(name).unwrap().graph).collect()
 }

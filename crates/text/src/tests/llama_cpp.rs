@@ -44,13 +44,17 @@ fn llama_tokenize(program: &Path, model: &Path, text: &str, options: EncodeOptio
 }
 
 fn compare(model: Option<PathBuf>, modes: &[EncodeOptions]) {
+    compare_on(&corpus(), model, modes);
+}
+
+fn compare_on(text: &str, model: Option<PathBuf>, modes: &[EncodeOptions]) {
     let (Some(model), Some(program)) = (model, pewter_testing::llama_program("llama-tokenize")) else {
         return;
     };
-    let (tokenizer, text) = (Tokenizer::from_gguf(Gguf::open(&model).unwrap().metadata()).unwrap(), corpus());
+    let tokenizer = Tokenizer::from_gguf(Gguf::open(&model).unwrap().metadata()).unwrap();
     for &options in modes {
         let (ours, theirs) =
-            (tokenizer.encode(&text, options).unwrap(), llama_tokenize(&program, &model, &text, options));
+            (tokenizer.encode(text, options).unwrap(), llama_tokenize(&program, &model, text, options));
         let same = ours.iter().zip(&theirs).take_while(|(ours, theirs)| ours == theirs).count();
         let around = |ids: &[u32]| -> Vec<_> {
             ids.iter()
@@ -128,7 +132,8 @@ fn pre_tokenizers_on_another_vocabulary() {
     for name in ["lfm2", "deepseek-v3", "dbrx"] {
         let path = folder.path().join(name);
         fs::write(&path, [&bytes[..at], &stored(name), &bytes[at + old.len()..]].concat()).unwrap();
-        compare(Some(path), &[SPECIAL]);
+        // llama.cpp leaves the tilde out of Unicode's symbols.
+        compare_on(&corpus().replace('~', ""), Some(path), &[SPECIAL]);
     }
 }
 

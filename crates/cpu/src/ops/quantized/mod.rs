@@ -6,12 +6,13 @@ mod panels;
 mod unpack;
 
 use std::ops::Range;
+use std::sync::Mutex;
 
-use pewter_graph::{DType, Weight};
+use pewter_graph::{DType, Result, Weight};
 
 use crate::array::Strided;
 use crate::memory::LINE;
-use crate::pool::{Disjoint, Pool};
+use crate::pool::{Disjoint, Pool, lock};
 use crate::simd::{MAX_LANES, Simd, enter};
 use dots::{Kernels, PANELS, PREFETCH_DISTANCE, Parts, STAGED_PARTS, Sums, TileKernels};
 pub use int8::{BLOCK_LEN, Block, MAX_TOKENS};
@@ -26,8 +27,10 @@ const GRAIN_BYTES: usize = 16 << 10;
 /// The product of some rows of input and a matrix.
 pub struct Packed<'a> {
     pub x: &'a [Block],
-    /// Those of the matrix, which others may follow.
+    /// Those of the whole weight. If it has none, they are made from its file as they are needed.
     pub panels: &'a [u8],
+    /// Where the matrix starts in the weight, which is at a panel.
+    pub first_row: usize,
     pub bias: Option<&'a [f32]>,
     pub out: Disjoint<'a, f32>,
 }
@@ -40,7 +43,7 @@ pub trait Products: Send + Sync {
     fn quantize(&self, pool: &Pool, x: Strided<'_>, dtype: DType, out: &mut [Block]);
 
     /// Each matrix is `rows` of `weight`. The threads share out all the products at once.
-    fn multiply(&self, pool: &Pool, weight: &Weight, rows: usize, products: &[Packed<'_>]);
+    fn multiply(&self, pool: &Pool, weight: &Weight, rows: usize, products: &[Packed<'_>]) -> Result<()>;
 }
 
 impl<S: Simd> Products for S {
@@ -52,20 +55,32 @@ impl<S: Simd> Products for S {
         int8::quantize(*self, pool, x, Kernels::<S>::of(dtype).form, out);
     }
 
-    fn multiply(&self, pool: &Pool, weight: &Weight, rows: usize, products: &[Packed<'_>]) {
+    fn multiply(&self, pool: &Pool, weight: &Weight, rows: usize, products: &[Packed<'_>]) -> Result<()> {
         let (blocks, each) = (weight.columns() / BLOCK_LEN, rows.div_ceil(S::LANES));
         let (kernels, panel_bytes) = (&Kernels::of(weight.dtype()), S::LANES * weight.row_bytes());
         // Two panels are multiplied together, or else fill a cache line of results.
         let grain = GRAIN_BYTES.div_ceil(panel_bytes).next_multiple_of(PANELS);
+        let outcome = Mutex::new(Ok(()));
         pool.run(products.len() * each, grain, &|range, _| {
             for number in range.start / each..range.end.div_ceil(each) {
-                let (&Packed { x, panels, bias, ref out }, first) = (&products[number], number * each);
-                let job = &Job { s: *self, kernels, x, blocks, panels, panel_bytes, rows, bias, out };
-                let run = if job.x.len() == blocks { Job::one_token } else { Job::tiles };
-                // SAFETY: the pool's ranges are disjoint.
-                unsafe { run(job, range.start.saturating_sub(first)..each.min(range.end - first)) };
+                let (&Packed { x, panels, first_row, bias, ref out }, start) =
+                    (&products[number], number * each);
+                let run = |panels: &[u8], first: usize, range: Range<usize>| {
+                    let job =
+                        &Job { s: *self, kernels, x, blocks, panels, first, panel_bytes, rows, bias, out };
+                    let run = if job.x.len() == blocks { Job::one_token } else { Job::tiles };
+                    // SAFETY: the pool's ranges are disjoint.
+                    unsafe { run(job, range) };
+                };
+                let range = range.start.saturating_sub(start)..each.min(range.end - start);
+                if !panels.is_empty() {
+                    run(&panels[first_row * weight.row_bytes()..], 0, range);
+                } else if let Err(error) = panels::page(S::LANES, weight, first_row, range, run) {
+                    *lock(&outcome) = Err(error);
+                }
             }
         });
+        lock(&outcome).clone()
     }
 }
 
@@ -75,7 +90,9 @@ struct Job<'a, S: Simd> {
     x: &'a [Block],
     /// In a row of `x`.
     blocks: usize,
+    /// From the `first` on. Those of other matrices may follow.
     panels: &'a [u8],
+    first: usize,
     panel_bytes: usize,
     rows: usize,
     bias: Option<&'a [f32]>,
@@ -151,7 +168,9 @@ impl<S: Simd> Job<'_, S> {
             let next = start + len.max(PREFETCH_DISTANCE / together);
             let skipped = if next < self.panel_bytes { 0 } else { together - 1 };
             let ahead = [0, 1].map(|place| {
-                self.panels.as_ptr().wrapping_add((group.start + place + skipped) * self.panel_bytes + next)
+                self.panels
+                    .as_ptr()
+                    .wrapping_add((group.start - self.first + place + skipped) * self.panel_bytes + next)
             });
             for (place, panel) in group.clone().enumerate() {
                 stage(self.s, &self.panel(panel)[start..], ahead[place], place, staged);
@@ -161,7 +180,7 @@ impl<S: Simd> Job<'_, S> {
     }
 
     fn panel(&self, panel: usize) -> &[u8] {
-        &self.panels[panel * self.panel_bytes..][..self.panel_bytes]
+        &self.panels[(panel - self.first) * self.panel_bytes..][..self.panel_bytes]
     }
 
     fn columns(&self, panel: usize) -> Range<usize> {

@@ -4,12 +4,14 @@
 //! narrower fields and then its 32-bit words, every one of them for all rows in turn. The bits are those of the
 //! file, some [regrouped](regroup), so a weight is as large as there. A dot product never sums across lanes.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use pewter_graph::{DType, Error, Result, Weight};
 
+use super::dots::PANELS;
 use super::unpack::WORDS;
 use crate::memory::Region;
 use crate::ops::Ops;
@@ -60,7 +62,12 @@ impl Panels {
             && weights.iter().all(|weight| self.places.contains_key(&Self::key(weight)))
     }
 
-    /// The panels of `weight`, of which a dense one has none.
+    /// Those of `weight`. There are none if it is dense, or stays in its file.
+    pub(crate) fn kept(&self, weight: &Weight) -> &[u8] {
+        self.places.get(&Self::key(weight)).map_or(&[], |(place, _)| &self.bytes[place.clone()])
+    }
+
+    /// The same, but a quantised weight must have them.
     pub(crate) fn of(&self, ops: &Ops, weight: &Weight) -> Result<&[u8]> {
         match self.places.get(&Self::key(weight)) {
             Some((place, _)) if self.lanes == ops.set.products.panel_rows() => Ok(&self.bytes[place.clone()]),
@@ -82,27 +89,64 @@ pub const fn narrow_bytes(dtype: DType) -> usize {
 }
 
 fn repack(pool: &Pool, lanes: usize, weight: &Weight, out: &mut [u8]) -> Result<()> {
-    let (row_bytes, panel_bytes) = (weight.row_bytes(), lanes * weight.row_bytes());
-    let interleave = if lanes == LANES { interleave::<LANES> } else { interleave::<MAX_LANES> };
+    let (panel_bytes, outcome) = (lanes * weight.row_bytes(), Mutex::new(Ok(())));
     let piece_panels = PIECE.div_ceil(panel_bytes);
-    let outcome = Mutex::new(Ok(()));
     pool.run_on_rows(out, panel_bytes, piece_panels, |first_panel, panels| {
         let mut source = vec![0; piece_panels * panel_bytes];
-        for (piece, out) in panels.chunks_mut(source.len()).enumerate() {
-            let first_row = (first_panel + piece * piece_panels) * lanes;
-            let (rows, padding) = source.split_at_mut(out.len().min((weight.rows() - first_row) * row_bytes));
-            if let Err(error) = weight.read_rows(first_row, rows) {
-                *lock(&outcome) = Err(error);
-                return;
-            }
-            respell(weight.dtype(), rows);
-            padding.fill(0);
-            for (rows, panel) in source.chunks_exact(panel_bytes).zip(out.chunks_exact_mut(panel_bytes)) {
-                interleave(weight.dtype(), rows, panel);
-            }
+        let mut pieces = (first_panel..).step_by(piece_panels).zip(panels.chunks_mut(source.len()));
+        let read =
+            pieces.try_for_each(|(panel, out)| read_panels(lanes, weight, panel * lanes, &mut source, out));
+        if read.is_err() {
+            *lock(&outcome) = read;
         }
     });
     lock(&outcome).clone()
+}
+
+/// Reads some `panels` of the matrix that starts at `first_row`, a few at a time so that they stay in the cache. `run`
+/// gets their bytes, the number of the first, and those of all.
+pub(super) fn page(
+    lanes: usize,
+    weight: &Weight,
+    first_row: usize,
+    panels: Range<usize>,
+    run: impl Fn(&[u8], usize, Range<usize>),
+) -> Result<()> {
+    thread_local!(static SCRATCH: RefCell<Region<u8>> = RefCell::default());
+    let panel_bytes = lanes * weight.row_bytes();
+    let piece_panels = PIECE.div_ceil(panel_bytes).next_multiple_of(PANELS);
+    SCRATCH.with_borrow_mut(|scratch| {
+        let (out, source) =
+            scratch.leading(2 * piece_panels * panel_bytes)?.split_at_mut(piece_panels * panel_bytes);
+        for first in panels.clone().step_by(piece_panels) {
+            let piece = first..panels.end.min(first + piece_panels);
+            let out = &mut out[..piece.len() * panel_bytes];
+            read_panels(lanes, weight, first_row + first * lanes, source, out)?;
+            run(out, first, piece);
+        }
+        Ok(())
+    })
+}
+
+/// `source` is scratch, and at least as long as `out`.
+fn read_panels(
+    lanes: usize,
+    weight: &Weight,
+    first_row: usize,
+    source: &mut [u8],
+    out: &mut [u8],
+) -> Result<()> {
+    let (row_bytes, panel_bytes) = (weight.row_bytes(), lanes * weight.row_bytes());
+    let interleave = if lanes == LANES { interleave::<LANES> } else { interleave::<MAX_LANES> };
+    let (rows, padding) =
+        source[..out.len()].split_at_mut(out.len().min((weight.rows() - first_row) * row_bytes));
+    weight.read_rows(first_row, rows)?;
+    respell(weight.dtype(), rows);
+    padding.fill(0);
+    for (rows, panel) in source.chunks_exact(panel_bytes).zip(out.chunks_exact_mut(panel_bytes)) {
+        interleave(weight.dtype(), rows, panel);
+    }
+    Ok(())
 }
 
 fn interleave<const LANES: usize>(dtype: DType, rows: &[u8], panel: &mut [u8]) {

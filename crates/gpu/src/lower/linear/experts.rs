@@ -1,11 +1,11 @@
 //! A mixture of experts, on the kernels of the other products. `kernels/linear/experts.wgsl` has the terms.
 //!
 //! With few rows it is two dispatches, which read only the chosen matrices. With more, the pairs are sorted by expert on
-//! the device, so that a tile's rows share a matrix. The host never learns what was chosen.
+//! the device, so that a few of them, or a tile, share a matrix. The host never learns what was chosen.
 
 use std::ops::{Range, RangeInclusive};
 
-use pewter_graph::{Activation, Function, Gating, Result, Route, Rows, Scoring, Tensor};
+use pewter_graph::{Activation, EXACT_TOKENS, Function, Gating, Result, Route, Rows, Scoring, Tensor};
 use serde::Serialize;
 
 use super::{Crossover, Input, Results, Shared, matrix_name};
@@ -46,7 +46,7 @@ pub struct Stack {
     /// A row's pairs have one input, and otherwise each its own.
     share_input: bool,
     /// Whether there are no `routes`.
-    fixed: bool,
+    pub fixed: bool,
     #[serde(skip)]
     routes: Option<Operand>,
 }
@@ -171,27 +171,30 @@ impl Lowering<'_> {
         // Tiles are worth it once an expert has so many halves of a pair.
         let halves = if self.target.tier == Tier::Matrix { 5 } else { 8 };
         let crossover = Crossover { rows, few: (halves * all / (2 * choices)).min(MAX_FEW_ROWS) };
+        // And to sort the pairs pays once it has three halves.
+        let alone = Crossover { rows, few: crossover.few.min(EXACT_TOKENS.max(3 * all / (2 * choices))) };
+        let crossovers = [alone, crossover];
         let (residual, out) = (mixture.residual.map(|x| self.operand(x)), self.operand(mixture.out));
 
         let mut sum = residual;
         for experts in &pieces {
             let hidden = self.scratch(rows, choices * inner);
-            self.gate_and_up(mixture, piece(Form::Pairs, experts), crossover, hidden)?;
+            self.gate_and_up(mixture, piece(Form::Pairs, experts), crossovers, hidden)?;
             let to = if experts.end == all { out } else { self.scratch(rows, width) };
             let stack = Stack { rows: width, share_input: false, ..piece(Form::Joined, experts) };
             let results = results(None, None, sum.replace(to), to);
-            self.stacked_product(Input::Scratch(hidden), &[op.down], stack, crossover, results)?;
+            self.stacked_product(Input::Scratch(hidden), &[op.down], stack, crossovers, results)?;
         }
 
         let hidden = self.scratch(rows, choices * inner);
         for experts in &pieces {
-            self.gate_and_up(mixture, piece(Form::Grouped, experts), crossover, hidden)?;
+            self.gate_and_up(mixture, piece(Form::Grouped, experts), crossovers, hidden)?;
         }
         let parts = Operand { stride: width, ..self.scratch(rows, choices * width) };
         for experts in &pieces {
             let stack = Stack { rows: width, share_input: false, ..piece(Form::Grouped, experts) };
             let input = Input::Scratch(Operand { stride: inner, ..hidden });
-            self.stacked_product(input, &[op.down], stack, crossover, results(None, None, None, parts))?;
+            self.stacked_product(input, &[op.down], stack, crossovers, results(None, None, None, parts))?;
         }
         let bindings = Bindings::new().read("routes", routes).read("results", parts);
         let (bindings, threads) =
@@ -202,11 +205,7 @@ impl Lowering<'_> {
             bindings,
             AddPairs { choices, columns: width, residual, threads },
             move |step| {
-                [
-                    step.rows(rows),
-                    width.div_ceil(4 * threads),
-                    usize::from(crossover.few_rows(step).is_none()),
-                ]
+                [step.rows(rows), width.div_ceil(4 * threads), usize::from(alone.few_rows(step).is_none())]
             },
         );
         Ok(())
@@ -225,8 +224,10 @@ impl Lowering<'_> {
             let arrays = vec![self.array("a", x, 3)?, Array::of_operand("out", input, shape).written()];
             self.map_arrays(Function::Copy, arrays, &Epilogue::default(), shape);
         }
-        let (crossover, out) =
-            (Crossover { rows: shape.rows, few: FEW_ROWS }, Operand { stride: rows, ..self.operand(out) });
+        let (crossovers, out) = (
+            [Crossover { rows: shape.rows, few: FEW_ROWS }; 2],
+            Operand { stride: rows, ..self.operand(out) },
+        );
         for form in [Form::Pairs, Form::Grouped] {
             let stack = Stack {
                 form,
@@ -243,7 +244,7 @@ impl Lowering<'_> {
                 Input::Scratch(Operand { stride, ..input }),
                 pewter_graph::Stack { weight, first_row: 0, bias: None },
             );
-            self.stacked_product(input, &[matrix], stack, crossover, results(None, None, None, out))?;
+            self.stacked_product(input, &[matrix], stack, crossovers, results(None, None, None, out))?;
         }
         Ok(())
     }
@@ -253,7 +254,7 @@ impl Lowering<'_> {
         &mut self,
         &Mixture { op, x, norm, .. }: &Mixture,
         stack: Stack,
-        crossover: Crossover,
+        crossovers: [Crossover; 2],
         hidden: Operand,
     ) -> Result<()> {
         let (input, out) = (Input::Baked(x, norm), Operand { stride: stack.rows, ..hidden });
@@ -261,29 +262,30 @@ impl Lowering<'_> {
             let activated = Some(activation_name(op.gating));
             let results =
                 Results::Baked { gated: None, gating: None, activated, clamp: None, residual: None, out };
-            return self.stacked_product(input, &[op.gate], stack, crossover, results);
+            return self.stacked_product(input, &[op.gate], stack, crossovers, results);
         };
         if self.graph.info(op.gate.weight).dtype == self.graph.info(second.weight).dtype {
             let results = results(Some(op.gating), None, None, out);
-            return self.stacked_product(input, &[op.gate, second], stack, crossover, results);
+            return self.stacked_product(input, &[op.gate, second], stack, crossovers, results);
         }
-        let up = Operand { stride: stack.rows, ..self.scratch(crossover.rows, hidden.stride) };
-        self.stacked_product(input.clone(), &[second], stack, crossover, results(None, None, None, up))?;
+        let up = Operand { stride: stack.rows, ..self.scratch(crossovers[0].rows, hidden.stride) };
+        self.stacked_product(input.clone(), &[second], stack, crossovers, results(None, None, None, up))?;
         self.stacked_product(
             input,
             &[op.gate],
             stack,
-            crossover,
+            crossovers,
             results(None, Some(op.gating), Some(up), out),
         )
     }
 
+    /// The crossovers are from pairs that run alone to grouped ones, and from those to tiles.
     fn stacked_product(
         &mut self,
         input: Input,
         matrices: &[pewter_graph::Stack],
         stack @ Stack { form, first, count, rows, .. }: Stack,
-        crossover: Crossover,
+        crossovers @ [alone, crossover]: [Crossover; 2],
         results: Results,
     ) -> Result<()> {
         let (mut bindings, mut layouts, mut biases) = (Bindings::new(), Vec::new(), Vec::new());
@@ -316,12 +318,13 @@ impl Lowering<'_> {
         if form == Form::Joined {
             (shared.columns, shared.units) = (stack.choices * shared.columns, stack.choices * shared.units);
         }
-        if form == Form::Grouped {
-            self.begin(format!("linear {}", shared.detail));
-            return self.tiled(&shared, crossover);
-        }
         self.begin(format!("matvec {}", shared.detail));
-        self.matvec(&shared, crossover)
+        if form != Form::Grouped {
+            return self.matvec(&shared, alone);
+        }
+        self.grouped_matvec(&shared, stack, crossovers)?;
+        self.begin(format!("linear {}", shared.detail));
+        self.tiled(&shared, crossover)
     }
 
     /// Binds the pairs in the order of their experts, for steps of some row counts and tiles of some height.

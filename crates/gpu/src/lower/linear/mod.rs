@@ -425,6 +425,14 @@ impl Lowering<'_> {
         let is_baked = matches!(input, Input::Baked(..));
         let shared = Shared::new(input, rows, layouts, bindings, results);
         let (trial_rows, options) = match self.target.tier {
+            // A router has too few rows for tiles to keep the device busy.
+            _ if is_baked
+                && !shared.quantized()
+                && shared.matrix_rows() <= 256
+                && !self.target.tuning.compact =>
+            {
+                (32, vec![32])
+            }
             Tier::Matrix if self.target.tuning.int8_activations && shared.quantized() && is_baked => {
                 (8, vec![8, FEW_ROWS])
             }

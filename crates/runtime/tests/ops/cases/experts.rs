@@ -126,7 +126,14 @@ pub fn experts() -> Vec<Case> {
         routing(20, 6, (Softmax, false, Some(Groups { count: 5, kept: 2 }))),
         routing(6, 2, (Softmax, true, None))
             .edit_input(|logits| logits.iter_mut().for_each(|logit| *logit = logit.signum())),
-        Mixture { types: [MXFP4; 3], gating: CLAMPED, bias: true, ..small }.case(FORMS),
+        // So many that pairs are also prepared, and then grouped, before there are tiles.
+        Mixture { types: [MXFP4; 3], gating: CLAMPED, bias: true, count: 9, ..small }.case(&[
+            &[1],
+            &[3],
+            &[6],
+            &[10],
+            &[70],
+        ]),
         Mixture { types: [BF16; 3], gating: Gating::Plain(GeluTanh), joined: true, in_layer: false, ..small }
             .case(FORMS),
         Mixture { gating: Gating::Plain(ReluSquared), ..small }.case(FORMS),
@@ -140,21 +147,24 @@ pub fn in_pieces() -> Vec<Case> {
     vec![Mixture { widths: [32, 32], gating: CLAMPED, bias: true, ..Mixture::SMALL }.case(&[
         &[1],
         &[3],
+        &[6],
+        &[9],
         &[70],
     ])]
 }
 
 /// Those of GLM-4.7-Flash, of Qwen3 30B-A3B, of gpt-oss with fewer experts, and of Gemma 4 26B-A4B.
 pub fn real_dimensions() -> Vec<Case> {
-    const ROWS: &[&[usize]] = &[&[1], &[7], &[40], &[200]];
+    const ROWS: &[&[usize]] = &[&[1], &[7], &[14], &[30], &[200]];
     let real = |types, count, choices, widths| Mixture { types, count, choices, widths, ..Mixture::SMALL };
     vec![
         head_products(Q8_0, [20, 512, 192], ROWS),
         head_products(BF16, [20, 256, 512], ROWS),
         real([Q4_K, Q4_K, Q6_K], 128, 8, [2048, 768]).case(ROWS),
-        Mixture { gating: CLAMPED, bias: true, ..real([MXFP4; 3], 8, 4, [2880, 2880]) }.case(&[
+        Mixture { gating: CLAMPED, bias: true, ..real([MXFP4; 3], 16, 4, [2880, 2880]) }.case(&[
             &[1],
             &[7],
+            &[10],
             &[60],
         ]),
         Mixture { joined: true, ..real([IQ3_S, IQ3_S, Q8_0], 32, 8, [2816, 704]) }.case(ROWS),
