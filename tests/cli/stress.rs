@@ -7,6 +7,7 @@ use crate::support::{Home, Run};
 const CHECKS: [&str; 6] = ["alone", "concurrent", "batch", "memory pressure", "continuous", "long run"];
 
 #[test]
+#[ignore = "takes a minute"]
 fn a_real_model_passes() {
     let Some(model) = pewter_testing::data("gguf/smollm2-q8_0.gguf") else { return };
     let report = Home::new().pewter("stress --device cpu -t 1 --seconds 5 --json -m").arg(model).json();
@@ -24,8 +25,8 @@ fn a_real_model_passes() {
 }
 
 #[test]
-fn models_with_slots_pass() {
-    for family in ["qwen3_5", "gemma4"] {
+fn models_with_slots_and_without_pass() {
+    for family in ["llama", "qwen3_5", "gemma4"] {
         let model = pewter_testing::fixture(family);
         let ran = Home::new().pewter("stress --device cpu -t 1 --seconds 1 --json -m").arg(model).run();
         let report: Value = serde_json::from_str(&ran.stdout).unwrap();

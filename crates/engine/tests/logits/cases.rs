@@ -33,8 +33,8 @@ pub const EXPERTS: [&str; 15] = [
 ];
 pub const DENSE: [&str; 8] =
     ["gemma3", "gemma4_unified", "ministral3", "phi3", "qwen3_vl", "lfm2", "granite4", "nemotron_h"];
-/// A software rasteriser runs only these. The others have no op that they and the older fixtures lack.
-pub const ON_SOFTWARE: [&str; 4] = ["gpt_oss", "ministral3", "deepseek_v3", "nemotron_h_moe"];
+/// A software rasteriser runs only these, and has the ops of the others in the op harness.
+pub const ON_SOFTWARE: [&str; 3] = ["qwen3_moe", "gpt_oss", "ministral3"];
 
 pub struct Case {
     pub name: String,

@@ -239,13 +239,25 @@ fn a_picture_of_any_size_gets_its_processors_tokens() {
 
 #[test]
 fn real_smolvlm_answers_as_transformers_does() {
+    check_real_smolvlm(false);
+}
+
+#[test]
+#[ignore = "takes half a minute"]
+fn real_smolvlm_reads_a_picture_of_several_tiles() {
+    check_real_smolvlm(true);
+}
+
+fn check_real_smolvlm(has_tiles: bool) {
     let Some((published, photos)) = pewter_testing::data("smolvlm").zip(pewter_testing::data("photos"))
     else {
         return;
     };
     let (folder, recorded) = (copy_of(&published), fixture("pictures/smolvlm.json"));
     let recorded = pewter_formats::read_json(&recorded).unwrap();
-    for case in recorded["answers"].as_array().unwrap() {
+    for case in
+        recorded["answers"].as_array().unwrap().iter().filter(|case| (case["side"] != 512) == has_tiles)
+    {
         let settings = folder.path().join("preprocessor_config.json");
         edit_json(&settings, |settings| settings["size"]["longest_edge"] = case["side"].clone());
         let name = case["file"].as_str().unwrap();

@@ -34,6 +34,9 @@ fn the_cpu_decodes_what_has_spilled_and_for_a_prompt_it_passes_through_the_gpu()
         let needed = describe(&path, &within(None)).unwrap().needs.unwrap().fits[0].needed_bytes;
         let mut models = (1..needed / 30_000).map(|step| load(needed - 30_000 * step));
         let (model, limit) = models.find(|(model, _)| model.engine().device().contains(" + cpu")).unwrap();
+        // So the second passes through the buffers of the first.
+        let share = describe(&path, &within(Some(limit))).unwrap().needs.unwrap().cpu_share.unwrap();
+        assert!(share.ends_with("of 2 of its 2 layers"), "{share}");
         let (engine, counters) = (model.engine(), || model.engine().gpus()[0].counters());
         let brought = || counters().copied_bytes + counters().wrapped_bytes;
 

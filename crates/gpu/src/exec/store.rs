@@ -2,7 +2,7 @@
 //! host's memory, and otherwise as a copy. It stays while its handle lives, unless its memory is needed and it is not
 //! pinned; then it comes back from its file at its next use.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -363,19 +363,14 @@ fn write(out: &mut wgpu::WriteOnly<'_, [u8]>, bytes: &[u8]) {
 }
 
 /// Gives `take` some `bytes` of a weight, in runs of whole units that are short enough to stay in the cache.
-fn read_in_runs(
-    weight: &Weight,
-    bytes: Range<usize>,
-    unit: usize,
-    mut take: impl FnMut(&[u8]),
-) -> Result<()> {
+fn read_in_runs(weight: &Weight, bytes: Range<usize>, unit: usize, take: impl FnMut(&[u8])) -> Result<()> {
     let run = (64 << 10) / unit * unit;
-    thread_local!(static READ: RefCell<Vec<u8>> = RefCell::default());
-    READ.with_borrow_mut(|read| {
-        read.resize(read.len().max(bytes.len()), 0);
-        let read = &mut read[..bytes.len()];
-        weight.read_bytes(bytes.start, read)?;
-        read.chunks(run).for_each(&mut take);
-        Ok(())
-    })
+    thread_local!(static SPARE: Cell<Vec<u8>> = Cell::default());
+    // It is taken, not borrowed: while a conversion waits for the pool, this thread may be given another piece.
+    let mut read = SPARE.take();
+    read.resize(bytes.len(), 0);
+    weight.read_bytes(bytes.start, &mut read)?;
+    read.chunks(run).for_each(take);
+    SPARE.set(read);
+    Ok(())
 }

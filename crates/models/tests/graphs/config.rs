@@ -110,7 +110,7 @@ fn what_cannot_run_is_refused_by_name() {
         (json!({ "model_type": "mamba" }), &["\"mamba\"", "llama, mistral, mistral3, mixtral"][..]),
         (quantized("awq"), &["AWQ", "GGUF"]),
         (quantized("gptq"), &["GPTQ"]),
-        (quantized("bitsandbytes"), &["bitsandbytes"]),
+        (quantized("bitsandbytes"), &["BITSANDBYTES"]),
         (json!({ "architectures": ["LlamaForSequenceClassification"] }), &["LlamaForSequenceClassification"]),
         (json!({ "hidden_act": "gelu" }), &["\"gelu\""]),
         (json!({ "layer_types": ["full_attention", "linear_attention"] }), &["linear_attention"]),

@@ -51,7 +51,9 @@ fn the_ggufs_that_call_themselves_llama_are_told_apart() {
 
 #[test]
 fn a_refusal_names_the_nearest_architecture_that_runs() {
-    for (name, nearest) in [("gemma3n", Some("gemma3")), ("qwen3_omni_moe", Some("qwen3")), ("gptj", None)] {
+    for (name, nearest) in
+        [("gemma3n", Some("gemma3")), ("qwen3_omni_moe", Some("qwen3_moe")), ("gptj", None)]
+    {
         let mut draft = crate::draft::Draft::of("llama");
         draft.config["model_type"] = name.into();
         let message = architecture_of(&open(draft.write().path()).unwrap()).err().unwrap().to_string();

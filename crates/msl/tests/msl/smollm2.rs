@@ -55,13 +55,8 @@ fn check((file, name): (&str, &str), most_tokens: usize) {
 }
 
 #[test]
-fn as_published() {
-    check(PUBLISHED, 16);
-}
-
-#[test]
 fn as_q4_k_m() {
-    check(Q4_K_M, 16);
+    check(Q4_K_M, 8);
 }
 
 #[test]

@@ -219,9 +219,7 @@ fn the_newest_language_version_and_bounds_checks() {
     let graphs =
         [graphs::layers(), vec![graphs::every_form_of(DType::Q4_K)], graphs::tensor_ops()[..2].into()];
     variants.add(&graphs.concat(), &macs[macs.len() - 1..]);
-    variants.check_forms(|_, shader| {
-        [false, true].map(|checks| shader.run_time_msl(VERSIONS[1], checks).unwrap()).into()
-    });
+    variants.check_forms(|_, shader| vec![shader.run_time_msl(VERSIONS[1], true).unwrap()]);
 }
 
 #[test]

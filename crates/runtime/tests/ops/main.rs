@@ -29,7 +29,7 @@ mod cpu {
 }
 
 mod gpu {
-    test_graphs!(|table| table.check(&crate::subjects::gpus()));
+    test_graphs!(|table| table.check(&crate::subjects::gpus_for_graphs()));
     test_calls!(|table| table.check(&crate::subjects::gpus()));
 }
 

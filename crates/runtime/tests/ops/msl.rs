@@ -62,12 +62,12 @@ impl Mac {
 }
 
 mod intel {
-    test_graphs!(|table| table.check(&super::Mac::intel().subjects()));
+    test_graphs!(|table| table.check(&crate::harness::in_turns(super::Mac::intel().subjects(), 1)));
     test_calls!(|table| table.check(&super::Mac::intel().subjects()));
 }
 
 mod radeon {
-    test_graphs!(|table| table.check(&super::Mac::radeon().subjects()));
+    test_graphs!(|table| table.check(&crate::harness::in_turns(super::Mac::radeon().subjects(), 0)));
     test_calls!(|table| table.check(&super::Mac::radeon().subjects()));
 }
 

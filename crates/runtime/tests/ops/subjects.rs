@@ -120,3 +120,9 @@ pub fn gpus() -> Vec<Subject> {
     let gpu = adapter.open(&Options::default()).unwrap();
     usable.map(|(tier, choices, tuning)| subject(gpu.with_tier(tier).with_tuning(tuning), choices)).collect()
 }
+
+/// On a software rasteriser each graph runs on two of them: once in each layout, and once on matrices.
+pub fn gpus_for_graphs() -> Vec<Subject> {
+    let is_software = adapter().is_some_and(|adapter| adapter.caps().kind == pewter_gpu::Kind::Software);
+    if is_software { crate::harness::in_turns(gpus(), 0) } else { gpus() }
+}

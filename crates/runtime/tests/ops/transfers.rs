@@ -1,4 +1,5 @@
 use pewter_gpu::{Buffer, Options, Queue};
+use pewter_graph::{Backend, Builder, DType, Rows, Shape, Step, blocks};
 
 use crate::harness::random::Random;
 
@@ -25,4 +26,30 @@ fn any_range_can_be_read_and_any_words_written() {
     for result in [queue.write(&buffer, len, &[1]), queue.read(&buffer, usize::MAX, &mut [0])] {
         assert!(result.unwrap_err().to_string().contains("pass the end"));
     }
+}
+
+/// A conversion has the threads of the upload share its work, so a thread may begin one piece inside another.
+#[test]
+fn a_weight_that_is_converted_as_it_is_read_arrives_whole() {
+    const DIMS: [usize; 2] = [8192, 512];
+    let Some(adapter) = crate::subjects::adapter() else { return };
+    let fill = |first: usize, out: &mut [u8]| {
+        std::thread::yield_now();
+        for (index, element) in out.as_chunks_mut().0.iter_mut().enumerate() {
+            *element = ((first + index / DIMS[1]) as f32).to_le_bytes();
+        }
+        Ok(())
+    };
+    let mut g = Builder::new();
+    let weight = g.weight(blocks::converted("rows", DType::F32, &DIMS, 4 * DIMS[1], fill).unwrap());
+    let x = g.input(Shape::new(Rows::Fixed(1), &DIMS[1..]));
+    let sums = g.linear(x, weight, None).and_then(|sums| g.output(sums)).unwrap();
+    let (gpu, graph) = (adapter.open(&Options::default()).unwrap(), g.finish());
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(12).build().unwrap();
+    let mut program = pool.install(|| gpu.compile(&graph)).unwrap();
+    program.reserve(Step::default().needs()).unwrap();
+    program.write(x, bytemuck::cast_slice(&[1.0f32; DIMS[1]])).unwrap();
+    program.submit(&Step::default(), &[sums]).unwrap();
+    let found: Vec<f32> = bytemuck::pod_collect_to_vec(&program.wait().unwrap()[0]);
+    assert!(found == Vec::from_iter((0..DIMS[0]).map(|row| (row * DIMS[1]) as f32)));
 }

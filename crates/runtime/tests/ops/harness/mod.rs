@@ -40,17 +40,28 @@ pub struct Subject {
     pub f16: bool,
     /// It may do so, and sum a few products in f16, for a quantised weight.
     pub half_sums: bool,
+    /// Whether it takes only the even cases of a table, or only the odd ones.
+    pub turn: Option<usize>,
 }
 
 impl Subject {
     pub fn new(name: impl Into<String>, runner: Runner, form: Form, share: Share) -> Self {
         let (name, f16) = (name.into(), matches!(form, Form::Matrix | Form::MatrixAsOnMetal));
-        Self { name, runner, reach: Reach { form, share }, int8: false, f16, half_sums: false }
+        Self { name, runner, reach: Reach { form, share }, int8: false, f16, half_sums: false, turn: None }
     }
 
     pub fn backend(&self) -> Option<&dyn Backend> {
         if let Runner::Backend(backend) = &self.runner { Some(&**backend) } else { None }
     }
+}
+
+/// For subjects that spend their time compiling: each takes every other case, unless `PEWTER_TEST_ALL_TIERS` is set.
+pub fn in_turns(subjects: Vec<Subject>, first: usize) -> Vec<Subject> {
+    let takes_turns = std::env::var_os("PEWTER_TEST_ALL_TIERS").is_none();
+    (first..)
+        .zip(subjects)
+        .map(|(turn, subject)| Subject { turn: takes_turns.then_some(turn % 2), ..subject })
+        .collect()
 }
 
 pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
@@ -67,9 +78,12 @@ pub trait AnyCase: Display + Sync {
     fn prepare(&self) -> impl FnMut(&Subject) -> Outcome;
 }
 
-fn outcomes(subjects: &[Subject], case: &impl AnyCase) -> Vec<Option<Result<f32, String>>> {
+fn outcomes(subjects: &[Subject], (index, case): (usize, &impl AnyCase)) -> Vec<Option<Result<f32, String>>> {
     let mut trial = case.prepare();
-    let outcome = |subject| {
+    let outcome = |subject: &Subject| {
+        if subject.turn.is_some_and(|turn| turn != index % 2) {
+            return None;
+        }
         let outcome =
             catch_unwind(AssertUnwindSafe(|| trial(subject))).unwrap_or(Some(Err("a panic".into())));
         outcome.map(|outcome| outcome.map_err(|fault| format!("{case}\n  on {}: {fault}", subject.name)))
@@ -83,7 +97,8 @@ pub fn failures(subjects: &[Subject], cases: &[impl AnyCase]) -> Vec<String> {
     }
     // In one pool for all tests, every thread would wait for the same device, which compiles one kernel at a time.
     let pool = rayon::ThreadPoolBuilder::new().build().unwrap();
-    let results: Vec<_> = pool.install(|| cases.par_iter().map(|case| outcomes(subjects, case)).collect());
+    let results: Vec<_> =
+        pool.install(|| cases.par_iter().enumerate().map(|case| outcomes(subjects, case)).collect());
     for (index, subject) in subjects.iter().enumerate() {
         let ran = || results.iter().filter_map(|outcomes| outcomes[index].as_ref());
         let (count, worst) = (ran().count(), 100.0 * ran().flatten().copied().fold(0.0, f32::max));
@@ -103,7 +118,7 @@ pub fn check(subjects: &[Subject], cases: &[impl AnyCase]) {
 #[track_caller]
 pub fn check_in_order(subject: Subject, cases: &[impl AnyCase]) {
     for case in cases {
-        let outcome = outcomes(std::slice::from_ref(&subject), case).remove(0);
+        let outcome = outcomes(std::slice::from_ref(&subject), (0, case)).remove(0);
         outcome.expect("the tensor library runs no graphs").unwrap_or_else(|fault| panic!("{fault}"));
     }
 }
