@@ -102,7 +102,7 @@ PROCESSORS: dict[str, Callable[[Path], None]] = {
 def write_media_references(out: Path, name: str, model: Any) -> None:
     processor = LOADERS.AutoProcessor.from_pretrained(out / "families" / name)
     pictures = [Image.open(out / "pictures" / file) for file in ("wide.png", "tall.webp")]
-    implied = next((settings for start, settings in IMPLIED.items() if name.startswith(start)), {})
+    implied: Any = next((settings for start, settings in IMPLIED.items() if name.startswith(start)), {})
     for form, settings in ((name, {}), (f"{name}-published", implied)):
         inputs = prepare(processor, pictures, QUESTION, settings)
         # Only in Gemma 4 12B's `forward` do global layers see a picture whole: not in `generate`.
