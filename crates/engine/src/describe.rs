@@ -40,7 +40,7 @@ pub struct Needs {
     pub fits: Vec<Fit>,
     /// Why loading it would be refused for want of memory.
     pub refusal: Option<String>,
-    /// What the CPU would compute, if the GPUs are too small.
+    /// What the CPU would compute, if the GPUs are too small or it would have to page.
     pub cpu_share: Option<String>,
 }
 

@@ -23,6 +23,8 @@ pub struct Runtime {
     cpu: OnceCell<Cpu>,
 }
 
+const PAGED: &str = "with some weights read from its file for each token";
+
 struct Candidate {
     name: String,
     adapter: Adapter,
@@ -102,11 +104,16 @@ impl Runtime {
         }
     }
 
-    /// In words, what [`Runtime::compile`] would give the CPU beside the GPUs, or else why it would fail.
+    /// In words, what [`Runtime::compile`] would give the CPU if that is not simply all or nothing, or else why it
+    /// would fail.
     pub fn cpu_share(&self, graph: &Graph, requirements: &Requirements) -> Result<Option<String>> {
         let graph = self.fitted(graph, requirements);
         let plan = Planner::new(&graph, &self.budgets(&self.gpus)?, requirements).plan(self.chosen)?;
-        Ok(plan.cpu_share(&graph, self.gpus.len()))
+        let share = plan.cpu_share(&graph, self.gpus.len());
+        Ok(match plan.kept_weights {
+            Some(_) => Some(format!("{}, {PAGED}", share.as_deref().unwrap_or("all of it"))),
+            None => share,
+        })
     }
 
     /// The most that the default contexts of these models may be, for all of them to be loaded. With `leaves_a_part`, a
@@ -171,9 +178,7 @@ impl Runtime {
         }
         if plan.kept_weights.is_some() {
             let limit = Bytes(budgets[budgets.len() - 1].allotted.limit());
-            tracing::warn!(
-                "the model does not fit the {limit} of memory that it may use, so some weights are read from its file for each token; --memory raises that"
-            );
+            tracing::warn!("the model does not fit {limit}, so it runs {PAGED}; --memory raises that");
         }
         planner.allot(&plan).map(|allotment| (plan, allotment))
     }

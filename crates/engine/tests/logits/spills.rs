@@ -94,6 +94,8 @@ fn weights_that_the_host_has_no_room_for_are_read_from_their_file_with_the_same_
             .sum::<u64>();
         for lacking in [weights / 20, weights / 2] {
             assert!(logits(Some(needed - lacking)).unwrap() == expected, "{file} without {lacking}");
+            let share = describe(&path, &within(Some(needed - lacking))).unwrap().needs.unwrap().cpu_share;
+            assert!(share.unwrap().contains("read from its file"), "{file}");
         }
         let refusal = logits(Some((needed - weights) / 2)).unwrap_err().to_string();
         assert!(refusal.contains("--memory"), "{refusal}");
